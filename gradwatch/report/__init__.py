@@ -1,0 +1,1 @@
+"""The findings as data, and the views of that data."""

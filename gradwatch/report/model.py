@@ -1,0 +1,145 @@
+"""What a run found, as frozen plain data. Every view renders these classes, and the JSON mirrors their fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's program. `line` is 0, and `file` empty, where the place is unknown."""
+
+    file: str = ""
+    line: int = 0
+    source: str = ""
+    """The line's text, stripped, as it was during the run."""
+    library: Location | None = None
+    """The line in an installed package that did the work, where the user's line only led to it."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """One line of a finding's story."""
+
+    kind: str
+    """What happened there: `backward`, `clear`, `update`, `read`, `optimizer`, `made`, `cut`, `clip` and the like."""
+    text: str
+    location: Location
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Value:
+    """An observed value. `before` is `None` unless the story is about its change."""
+
+    name: str
+    value: str
+    before: str | None = None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replace `removed`, the whole lines that start at `line`, with `added`. Both keep their line endings."""
+
+    file: str
+    sha256: str
+    """Of the file's bytes when the run read it."""
+    line: int
+    removed: tuple[str, ...]
+    added: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause. Steps count updates from 1, so the first backward pass belongs to step 1."""
+
+    rule: str
+    severity: Severity
+    tensors: tuple[str, ...]
+    location: Location
+    message: str
+    """Lower case, no full stop, identifiers in backticks. `help` and `evidence` are written alike."""
+    help: str
+    first_step: int
+    count: int
+    events: tuple[Event, ...] = ()
+    values: tuple[Value, ...] = ()
+    evidence: str | None = None
+    """The measured damage; `None` where it was not measured."""
+    provisional: bool = False
+    """A "never" finding of a run that has not ended, which is withdrawn if the tensor joins in later."""
+    ranks: tuple[int, ...] = ()
+    edits: tuple[Edit, ...] = ()
+    """The patch; empty where no safe one is known."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A point on a cohort's timeline."""
+
+    order: int
+    """Its place in the run, comparable across cohorts."""
+    step: int
+    kind: Literal["backward", "clear", "update", "read"]
+    line: int
+    """An index into the cohort's `lines`."""
+    depth: int
+    """How many backward passes `.grad` holds after it."""
+    fault: Literal["", "stale", "lost"] = ""
+    gap: bool = False
+    """Whether marks were left out just before this one."""
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """A row of the ledger: leaves with the same history. `id` and the versions are those of its first leaf."""
+
+    name: str
+    count: int
+    names: tuple[str, ...]
+    """Its first few leaves."""
+    id: int
+    version: int
+    grad_version: int | None
+    accumulated: int
+    """Backward passes since the last clear."""
+    backwards: int
+    clears: int
+    updates: int
+    last_backward: Location | None = None
+    last_clear: Location | None = None
+    last_update: Location | None = None
+    lines: tuple[Location, ...] = ()
+    marks: tuple[Mark, ...] = ()
+    """The first and the latest events, and those around each finding's first occurrence."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Everything that a watch found, so far or in all."""
+
+    findings: list[Finding] = field(default_factory=list)
+    tensors: list[Cohort] = field(default_factory=list)
+    tensor_count: int = 0
+    backwards: int = 0
+    updates: int = 0
+    complete: bool = True
+    """False for a report taken while the run was going."""
+    unchecked: tuple[str, ...] = ()
+    """What could not be checked, a sentence each."""
+    ignored: int = 0
+    """How many findings were dropped on request."""
+    first_loss: float | None = None
+    last_loss: float | None = None
+    """Of the first and the latest backward pass; `None` where it was no finite scalar."""
+    ranks: tuple[int, ...] = ()
+    """The ranks that it covers; empty outside `torch.distributed`."""
+    world_size: int | None = None
+    root: str = ""
+    """The run's working folder. Views show paths relative to it."""
+    version: int = FORMAT_VERSION
