@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TextIO
+
+if TYPE_CHECKING:
+    from os import PathLike
 
 FORMAT_VERSION = 1
 
@@ -143,3 +146,20 @@ class Report:
     root: str = ""
     """The run's working folder. Views show paths relative to it."""
     version: int = FORMAT_VERSION
+
+    def print(self, tensors: bool = False, file: TextIO | None = None) -> None:
+        """Print the report to `file`, by default stdout. `tensors` adds the ledger."""
+        from gradwatch.report.streams import print_report
+
+        print_report(self, file, tensors=tensors)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the report as JSON, atomically. `gradwatch.load` reads it back."""
+        from gradwatch.report.storage import save
+
+        save(self, path)
+
+    def _repr_html_(self) -> str:
+        from gradwatch.report.page import fragment
+
+        return fragment(self)

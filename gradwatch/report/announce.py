@@ -1,0 +1,118 @@
+"""What a watch says on stderr: a line for each finding as it appears, and the report at the end."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gradwatch.report import wording
+from gradwatch.report.model import Finding, Report
+from gradwatch.report.streams import render, say
+
+if TYPE_CHECKING:
+    from gradwatch.report.board import Board
+    from gradwatch.settings import Settings
+
+PATIENCE_S = 5.0
+"""The longest that the first rank of a machine waits for the reports of the others."""
+
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+_STARTED = time.time() - 0.1  # file times come from a coarser clock
+_serials = itertools.count()
+_absent_ranks: set[str] = set()
+"""Ranks that were waited for in vain. They may not be watching at all, so they get no second wait."""
+
+
+def live_line(finding: Finding, report: Report) -> str:
+    """The finding on one line. It needs no rich, so nothing heavy is imported in the middle of training."""
+    details = [f"step {finding.first_step:,}"]
+    if ranks := finding.ranks or report.ranks:
+        details.append(wording.rank_phrase(wording.spans(ranks)))
+    if finding.provisional:
+        details.append("provisional")
+    where = wording.place(finding.location, report.root)
+    line = f"gradwatch: {where}: {finding.severity}[{finding.rule}]: {finding.message} ({', '.join(details)})"
+    return wording.printable(line) + "\n"
+
+
+class Announcer:
+    """Speaks for one watch.
+
+    The ranks of a distributed job agree on who speaks through a temporary folder, never through the process group.
+    The first to see a finding prints its line, and rank 0 prints one table for all the ranks of its machine.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._quiet = settings.quiet
+        self._serial = next(_serials)  # ranks run the same program, so their nth watches belong together
+
+    def finding(self, finding: Finding, report: Report) -> None:
+        """Print the line for a finding that has just appeared."""
+        if self._quiet:
+            return
+        board = self._board(report)
+        if board is None or board.claim(finding, report.root):
+            say(live_line(finding, report))
+
+    def final(self, report: Report) -> None:
+        """Print the report of a watch that has ended, or hand it to the rank that does."""
+        if self._quiet:
+            return
+        if not _is_one_of_several(report):
+            self.table(report)
+            return
+        [rank] = report.ranks
+        if rank != 0:  # rank 0 may be on another machine, or gone
+            for finding in report.findings:
+                if finding.severity != "note":
+                    self.finding(finding, report)
+        if board := self._board(report):
+            report = _share(report, board)
+        if rank == 0:
+            self.table(report)
+
+    def table(self, report: Report) -> None:
+        """Print the whole report, whichever ranks it covers."""
+        if not self._quiet and sys.stderr is not None:
+            with suppress(OSError, ValueError):  # asking a closed stream about itself
+                say(render(report, sys.stderr))
+
+    def _board(self, report: Report) -> Board | None:
+        if not _is_one_of_several(report):
+            return None
+        from gradwatch.report.board import Board
+
+        job = [os.environ.get(name) for name in _JOB_VARIABLES] if "MASTER_PORT" in os.environ else os.getppid()
+        try:
+            return Board.find((job, self._serial), _STARTED)
+        except OSError:
+            return None
+
+
+def _is_one_of_several(report: Report) -> bool:
+    return len(report.ranks) == 1 and (report.world_size or 1) > 1
+
+
+def _share(report: Report, board: Board) -> Report:
+    """Post the report. The machine's first rank instead collects them all, and takes the board down."""
+    from gradwatch.report.merge import merge
+
+    [rank] = report.ranks
+    local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
+    size = max(1, int(local_size)) if local_size.isdecimal() else report.world_size or 1
+    if rank % size:
+        with suppress(OSError):
+            board.post(str(rank), report)
+        return report
+    expected = {str(other) for other in range(rank + 1, rank + size)} - _absent_ranks
+    deadline = time.monotonic() + PATIENCE_S
+    while (missing := expected - board.names()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    _absent_ranks.update(missing)
+    merged = merge([report, *board.reports(but=str(rank))], name_missing=False)
+    board.remove()
+    return merged

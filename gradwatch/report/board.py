@@ -1,0 +1,79 @@
+"""A folder through which the processes of one job on one machine share their findings. Nothing here blocks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradwatch.errors import ReportError
+from gradwatch.report.merge import identity
+from gradwatch.report.model import Finding, Report
+from gradwatch.report.storage import load, save
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Board:
+    """Files from before `since` were left by an earlier job, and count for nothing."""
+
+    folder: Path
+    since: float = 0.0
+
+    @classmethod
+    def create(cls) -> Board:
+        """A new board, for processes that will be told where it is."""
+        return cls(Path(tempfile.mkdtemp(prefix="gradwatch-")))
+
+    @classmethod
+    def find(cls, job: object, since: float) -> Board:
+        """The board that every process which names the same `job` gets. Raises `OSError` if it is not ours alone."""
+        user = os.getuid() if hasattr(os, "getuid") else 0
+        folder = Path(tempfile.gettempdir(), f"gradwatch-{_digest((user, job))}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != user:
+            raise PermissionError(f"{folder} belongs to someone else")
+        return cls(folder, since)
+
+    def claim(self, finding: Finding, root: str) -> bool:
+        """Is this process the first to announce the finding? In doubt it is: better twice than never."""
+        path = self.folder / f"{_digest(identity(finding, root))}.said"
+        with suppress(OSError):
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                if self._is_fresh(path):
+                    return False
+                path.touch()
+        return True
+
+    def post(self, name: str, report: Report) -> None:
+        save(report, self.folder / f"{name}.json")
+
+    def names(self) -> set[str]:
+        """Who has posted a report."""
+        with suppress(OSError):
+            return {path.stem for path in self.folder.glob("*.json") if self._is_fresh(path)}
+        return set()
+
+    def reports(self, but: str) -> Iterator[Report]:
+        """What the others have posted."""
+        for name in sorted(self.names() - {but}):
+            with suppress(ReportError):
+                yield load(self.folder / f"{name}.json")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _is_fresh(self, path: Path) -> bool:
+        return path.stat().st_mtime >= self.since

@@ -1,0 +1,167 @@
+"""The report for a terminal, a pipe or a log. All text goes through `Text`, so none of it is read as markup."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gradwatch.report import wording
+from gradwatch.report.model import Finding, Location, Report
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+
+
+def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
+    """The report as it should be written to `stream`: in its width, encoding and colours."""
+    console = Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = 80
+    console.width = max(console.width, 40)
+    # Rendered, not printed: rich answers a broken pipe by ending the process.
+    segments = console.render(view(report, tensors=tensors))
+    text = "".join(s.style.render(s.text) if s.style and console.color_system else s.text for s in segments)
+    return "".join(line.rstrip(" ") + "\n" for line in text.splitlines())
+
+
+def view(report: Report, *, tensors: bool = False) -> RenderableType:
+    """The table, each finding's story, the ledger if asked for, and the verdict."""
+    parts: list[RenderableType] = []
+    findings = wording.by_severity(report.findings)
+    if findings:
+        parts += [Text(), _findings_table(findings, report.root), Text()]
+    for finding in findings:
+        parts += [*_story(finding, report.root), Text()]
+    if tensors and report.tensors:
+        parts += [_ledger_table(report), Text()]
+    parts += [_labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
+    verdict = _text(wording.verdict(report), "green" if wording.is_clean(report) else "bold")
+    # A clean run gets exactly one line, however narrow the terminal.
+    is_alone = not parts
+    line = Text.assemble(("gradwatch: ", "bold"), verdict, no_wrap=is_alone, overflow="ignore" if is_alone else "fold")
+    return Group(*parts, line)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(wording.printable(text).expandtabs(4), style, overflow="fold")
+
+
+def _prose(text: str, style: str = "") -> Text:
+    prose = Text("\n", overflow="fold").join(_text(line, style) for line in text.split("\n"))
+    prose.highlight_regex(r"`[^`]*`", "cyan")
+    return prose
+
+
+def _hanging(head: Text, body: Text, indent: int = 0) -> RenderableType:
+    """`body` wraps beside `head`."""
+    grid = Table.grid(padding=(0, 1, 0, 0))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(head, body)
+    return Padding(grid, (0, 0, 0, indent))
+
+
+def _labelled(label: str, text: str, style: str, indent: int = 0) -> RenderableType:
+    return _hanging(Text(f"{label}:", style), _prose(text), indent)
+
+
+def _table(*headers: str, numeric: tuple[str, ...]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for header in headers:
+        table.add_column(header, overflow="fold", justify="right" if header in numeric else "left")
+    return table
+
+
+def _findings_table(findings: list[Finding], root: str) -> Table:
+    headers = ("severity", "rule", "tensors", "first\nstep", "count", "location")
+    table = _table(*headers, numeric=headers[3:5])
+    for index in (0, 1, 3, 4):
+        table.columns[index].no_wrap = True
+    for finding in findings:
+        where = _text(wording.place(finding.location, root, brief=True))
+        if finding.ranks:
+            where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
+        table.add_row(
+            Text(finding.severity, _COLOURS[finding.severity]),
+            _text(finding.rule),
+            _text(wording.tensor_label(finding), "cyan"),
+            Text(f"{finding.first_step:,}"),
+            Text(f"{finding.count:,}"),
+            where,
+        )
+    return table
+
+
+def _story(finding: Finding, root: str) -> Iterator[RenderableType]:
+    label = _text(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
+    yield Text.assemble(label, ": ", _prose(finding.message, "bold"), overflow="fold")
+    is_quoted_below = any(event.location == finding.location for event in finding.events)
+    yield from _quote(finding.location, wording.occurrence(finding), root, with_source=not is_quoted_below)
+    for event in finding.events:
+        yield from _quote(event.location, wording.caption(event), root)
+    if finding.values:
+        yield Padding(_values_table(finding), (0, 0, 0, 2))
+    if finding.evidence:
+        yield _labelled("evidence", finding.evidence, "bold")
+    if finding.provisional:
+        yield Text(wording.PROVISIONAL, "dim")
+    if finding.help:
+        yield _labelled("help", finding.help, "bold green")
+    for edit in finding.edits:
+        yield Padding(_text(wording.place(Location(edit.file, edit.line), root), "blue"), (0, 0, 0, 2))
+        for line in wording.diff(edit):
+            colour = "red" if line.startswith("-") else "green"
+            yield _hanging(Text(line[0], colour), _text(line[2:], colour), 4)
+
+
+def _quote(location: Location, caption: str, root: str, *, with_source: bool = True) -> Iterator[RenderableType]:
+    line = Text.assemble(_text(wording.place(location, root), "blue"), "  ", _prose(caption), overflow="fold")
+    yield Padding(line, (0, 0, 0, 2))
+    if not with_source:
+        return
+    if location.source:
+        yield _hanging(Text("|", "dim"), _text(location.source), 4)
+    if library := location.library:
+        yield Padding(_text(f"in {wording.place(library, root)}", "dim"), (0, 0, 0, 4))
+        if library.source:
+            yield _hanging(Text("|", "dim"), _text(library.source, "dim"), 4)
+
+
+def _values_table(finding: Finding) -> Table:
+    has_before = any(value.before is not None for value in finding.values)
+    table = Table(box=None, show_header=has_before, header_style="dim", pad_edge=False)
+    for header in ("", "before", "after") if has_before else ("", ""):
+        table.add_column(header, overflow="fold")
+    for value in finding.values:
+        before = [_text(value.before or "")] if has_before else []
+        table.add_row(_text(value.name, "dim"), *before, _text(value.value))
+    return table
+
+
+def _ledger_table(report: Report) -> Table:
+    headers = ("tensors", "_version", "passes\nheld", "backward\npasses", "clears", "updates")
+    table = _table(*headers, numeric=headers[1:])
+
+    def tally(count: int, last: Location | None) -> Text:
+        where = [_text(wording.place(last, report.root, brief=True), "blue")] if last else []
+        return Text("\n", overflow="fold").join([Text(f"{count:,}"), *where])
+
+    for cohort in report.tensors:
+        name = cohort.name.replace("`", "")
+        if cohort.count > 1 and not name.endswith("tensors)"):
+            name += f" ({wording.plural(cohort.count, 'tensor')})"
+        table.add_row(
+            Text.assemble(_text(name, "cyan"), (f"\nid {cohort.id:#x}", "dim"), overflow="fold"),
+            Text(f"{cohort.version}\ngrad {'-' if cohort.grad_version is None else cohort.grad_version}"),
+            Text(f"{cohort.accumulated:,}"),
+            tally(cohort.backwards, cohort.last_backward),
+            tally(cohort.clears, cohort.last_clear),
+            tally(cohort.updates, cohort.last_update),
+        )
+    return table

@@ -1,0 +1,137 @@
+"""One report from those of several ranks or processes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from gradwatch.errors import ReportError
+from gradwatch.report.model import Cohort, Finding, Report
+from gradwatch.report.storage import FilePath, load
+from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans
+
+_MISSING = "there is no report from "
+
+Identity = tuple[str, str, int, tuple[str, ...]]
+
+
+def identity(finding: Finding, root: str) -> Identity:
+    """Equal for the same finding in two processes, even if they run in different folders."""
+    return finding.rule, relative(finding.location.file, root), finding.location.line, tuple(sorted(finding.tensors))
+
+
+class _Total:
+    """Ranks take the same steps side by side, so the largest count stands for all. Other processes add up."""
+
+    def __init__(self) -> None:
+        self._ranked = self._unranked = 0
+
+    def add(self, count: int, report: Report) -> None:
+        if report.ranks:
+            self._ranked = max(self._ranked, count)
+        else:
+            self._unranked += count
+
+    def __int__(self) -> int:
+        return self._ranked + self._unranked
+
+
+class _SameFinding:
+    """One finding, as seen by any number of processes."""
+
+    def __init__(self) -> None:
+        self._versions: list[Finding] = []
+        self._ranks: set[int] = set()
+        self._count = _Total()
+
+    def add(self, finding: Finding, report: Report) -> None:
+        self._versions.append(finding)
+        self._ranks.update(finding.ranks or report.ranks)
+        self._count.add(finding.count, report)
+
+    def merged(self) -> Finding:
+        told = min(self._versions, key=lambda f: (SEVERITIES.index(f.severity), f.provisional, f.first_step))
+        return replace(told, count=int(self._count), ranks=tuple(sorted(self._ranks)))
+
+
+def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
+    """Give each finding once, with its ranks. The ledger keeps one copy of each cohort, a faulty one if there is any.
+
+    Reports are consumed one at a time, so a generator keeps memory flat.
+    """
+    findings: dict[tuple[Identity, int], _SameFinding] = {}
+    cohorts: dict[tuple[str, int], Cohort] = {}
+    backwards, updates, ignored = _Total(), _Total(), _Total()
+    heads: list[Report] = []
+    for report in reports:
+        # The counters keep apart the look-alikes within one report.
+        repeats: Counter[object] = Counter()
+        for finding in report.findings:
+            key = identity(finding, report.root)
+            repeats[key] += 1
+            findings.setdefault((key, repeats[key]), _SameFinding()).add(finding, report)
+        for cohort in report.tensors:
+            repeats[cohort.name] += 1
+            slot = cohort.name, repeats[cohort.name]
+            if slot not in cohorts or (not _is_faulty(cohorts[slot]) and _is_faulty(cohort)):
+                cohorts[slot] = cohort
+        backwards.add(report.backwards, report)
+        updates.add(report.updates, report)
+        ignored.add(report.ignored, report)
+        heads.append(replace(report, findings=[], tensors=[]))
+
+    ranks = sorted({rank for head in heads for rank in head.ranks})
+    world_size = max((head.world_size or 0 for head in heads), default=0)
+    unchecked = [sentence for head in heads for sentence in head.unchecked if not sentence.startswith(_MISSING)]
+    if name_missing and (gaps := _gaps(ranks, world_size)):
+        unchecked.append(_MISSING + rank_phrase(gaps))
+    lead = min(heads, key=lambda head: (not head.backwards, head.ranks), default=Report())
+    return replace(
+        lead,
+        findings=[same.merged() for same in findings.values()],
+        tensors=list(cohorts.values()),
+        tensor_count=max([head.tensor_count for head in heads] + [_count_tensors(cohorts.values(), heads)]),
+        backwards=int(backwards),
+        updates=int(updates),
+        ignored=int(ignored),
+        complete=all(head.complete for head in heads),
+        unchecked=tuple(dict.fromkeys(unchecked)),
+        ranks=tuple(ranks),
+        world_size=world_size or None,
+    )
+
+
+def merge_files(paths: Sequence[FilePath]) -> Report:
+    """Merge saved reports. A damaged one is named under `unchecked`; if none can be read, raise `ReportError`."""
+    failures: list[ReportError] = []
+
+    def readable() -> Iterator[Report]:
+        for path in paths:
+            try:
+                yield load(path)
+            except ReportError as error:
+                failures.append(error)
+
+    merged = merge(readable())
+    if failures and len(failures) == len(paths):
+        raise failures[0]
+    return replace(merged, unchecked=(*merged.unchecked, *map(str, failures)))
+
+
+def _is_faulty(cohort: Cohort) -> bool:
+    return any(mark.fault for mark in cohort.marks)
+
+
+def _count_tensors(cohorts: Iterable[Cohort], heads: list[Report]) -> int:
+    """Processes may hold different tensors, as pipeline stages do, but no more than all of theirs together."""
+    return min(sum(cohort.count for cohort in cohorts), sum(head.tensor_count for head in heads))
+
+
+def _gaps(ranks: list[int], world_size: int) -> list[tuple[int, int]]:
+    gaps, expected = [], 0
+    for first, last in [*spans(rank for rank in ranks if 0 <= rank < world_size), (world_size, world_size)]:
+        if first > expected:
+            gaps.append((expected, first - 1))
+        expected = last + 1
+    return gaps

@@ -1,0 +1,50 @@
+"""Writing to the watched program's streams without disturbing it."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+from gradwatch.report.model import Report
+
+
+def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
+    """The console report, fit for `stream`. This is the one place that imports rich."""
+    if "rich.style" not in sys.modules:
+        # Importing rich draws from the global generator, which the program may have seeded.
+        state = random.getstate()
+        import rich.style  # noqa: F401
+
+        random.setstate(state)
+    from gradwatch.report import console
+
+    return console.render(report, stream, tensors=tensors)
+
+
+def print_report(report: Report, stream: TextIO | None = None, *, tensors: bool = False) -> None:
+    """Write the console report to `stream`, by default stdout."""
+    stream = stream or sys.stdout
+    if stream is not None:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write(render(report, stream, tensors=tensors).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say(text: str) -> None:
+    """Write to stderr in one piece. If it is closed, full or gone, the text is lost and nothing else happens."""
+    stream = sys.stderr
+    if stream is None:
+        return
+    with suppress(Exception):  # the program may have put any object there
+        stream.flush()
+    with suppress(Exception):
+        if stream is sys.__stderr__ and not stream.isatty():
+            # Past the buffer: bytes stuck in it would turn the exit status into 120.
+            data = text.encode(stream.encoding, "backslashreplace")
+            while data:
+                data = data[os.write(stream.fileno(), data) :]
+        else:
+            stream.write(text)
+            stream.flush()

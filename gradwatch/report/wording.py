@@ -1,0 +1,129 @@
+"""The phrases that every view shares."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable
+
+from gradwatch.report.model import Edit, Event, Finding, Location, Report
+
+SEVERITIES = ("error", "warning", "note")
+PROVISIONAL = "provisional: withdrawn if the rest of the run proves it wrong"
+
+# Control characters could drive a terminal, direction overrides reorder a line, and surrogates cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]", re.DOTALL)
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with whatever is not plain text spelt out as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
+def relative(file: str, root: str) -> str:
+    """The path from `root` if the file is under it, and otherwise as it stands."""
+    if not root or not file:
+        return file
+    return os.path.normpath(file).removeprefix(root.rstrip(os.sep) + os.sep)
+
+
+def place(location: Location, root: str, *, brief: bool = False) -> str:
+    """`train.py:12`, or `cell 3, line 2` in a notebook. `brief` leaves out the folders."""
+    if not location.file:
+        return "unknown line"
+    if cell := _cell_number(location.file):
+        return f"cell {cell}, line {location.line}"
+    installed = _INSTALLED.match(location.file)
+    file = location.file[installed.end() :] if installed else relative(location.file, root)
+    return f"{os.path.basename(file) if brief else file}:{location.line}"
+
+
+def _cell_number(file: str) -> str | None:
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    name_cell = getattr(getattr(get_shell and get_shell(), "compile", None), "format_code_name", None)
+    label = name_cell and name_cell(file)  # ("Cell", "In[3]") for a cell of this shell
+    return re.sub(r"\D", "", label[1]) if label else None
+
+
+def tensor_label(finding: Finding) -> str:
+    from gradwatch.labels import summarise
+
+    return summarise(finding.tensors).replace("`", "") if finding.tensors else "-"
+
+
+def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive numbers."""
+    runs: list[tuple[int, int]] = []
+    for number in sorted(set(numbers)):
+        first = runs.pop()[0] if runs and runs[-1][1] == number - 1 else number
+        runs.append((first, number))
+    return runs
+
+
+def rank_phrase(runs: list[tuple[int, int]]) -> str:
+    """`rank 3`, `ranks 0, 1` or `ranks 0-7, 9`."""
+    parts = [str(a) if a == b else f"{a}, {b}" if b == a + 1 else f"{a}-{b}" for a, b in runs]
+    is_single = len(runs) == 1 and runs[0][0] == runs[0][1]
+    return f"{'rank' if is_single else 'ranks'} {', '.join(parts)}"
+
+
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))
+
+
+def occurrence(finding: Finding) -> str:
+    """When, how often and on which ranks."""
+    parts = [f"first at step {finding.first_step:,}", plural(finding.count, "time")]
+    return ", ".join([*parts, f"on {rank_phrase(spans(finding.ranks))}"] if finding.ranks else parts)
+
+
+def caption(event: Event) -> str:
+    """The event's text, with its step unless the text gives one."""
+    if event.step is None or re.search(r"\bstep \d", event.text):
+        return event.text
+    return f"step {event.step:,}: {event.text}"
+
+
+def diff(edit: Edit) -> list[str]:
+    """The edit's lines, each behind `-` or `+`."""
+    signed = (("-", edit.removed), ("+", edit.added))
+    return [f"{sign} " + line.rstrip("\r\n") for sign, lines in signed for line in lines]
+
+
+def is_clean(report: Report) -> bool:
+    return report.backwards > 0 and all(finding.severity == "note" for finding in report.findings)
+
+
+def verdict(report: Report) -> str:
+    """One line: what was found, in how much."""
+    tally = Counter(finding.severity for finding in report.findings)
+    found = [plural(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
+    if is_clean(report):
+        found.insert(0, "no problems so far" if not report.complete else "no problems" if report.unchecked else "clean")
+    if found:
+        amounts = [
+            plural(report.tensor_count, "tensor"),
+            plural(report.backwards, "backward pass", "es"),
+            plural(report.updates, "update"),
+        ]
+        line = f"{', '.join(found)}; checked {', '.join(amounts)}"
+    else:
+        line = "no backward pass was seen, so nothing was checked"
+    if report.ranks:
+        line += f" on {rank_phrase(spans(report.ranks))}"
+        if report.world_size and report.world_size > len(report.ranks):
+            line += f" of {report.world_size:,}"
+    return f"{line}; {plural(report.ignored, 'finding')} ignored" if report.ignored else line
+
+
+def caveats(report: Report) -> list[tuple[str, str]]:
+    """What limits the verdict, as labels and sentences."""
+    unfinished = [] if report.complete else [("incomplete", "the run had not ended when this report was taken")]
+    return unfinished + [("unchecked", sentence) for sentence in report.unchecked]
