@@ -58,12 +58,12 @@ class Announcer:
         if board is None or board.claim(finding, report.root):
             say(live_line(finding, report))
 
-    def final(self, report: Report) -> None:
+    def final(self, report: Report, *, tensors: bool = False) -> None:
         """Print the report of a watch that has ended, or hand it to the rank that does."""
         if self._quiet:
             return
         if not _is_one_of_several(report):
-            self.table(report)
+            self.table(report, tensors=tensors)
             return
         [rank] = report.ranks
         if rank != 0:  # rank 0 may be on another machine, or gone
@@ -73,13 +73,13 @@ class Announcer:
         if board := self._board(report):
             report = _share(report, board)
         if rank == 0:
-            self.table(report)
+            self.table(report, tensors=tensors)
 
-    def table(self, report: Report) -> None:
+    def table(self, report: Report, *, tensors: bool = False) -> None:
         """Print the whole report, whichever ranks it covers."""
         if not self._quiet and sys.stderr is not None:
             with suppress(OSError, ValueError):  # asking a closed stream about itself
-                say(render(report, sys.stderr))
+                say(render(report, sys.stderr, tensors=tensors))
 
     def _board(self, report: Report) -> Board | None:
         if not _is_one_of_several(report):

@@ -101,10 +101,12 @@ def _findings_table(findings: list[Finding], root: str) -> Table:
 def _story(finding: Finding, root: str) -> Iterator[RenderableType]:
     label = _text(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
     yield Text.assemble(label, ": ", _prose(finding.message, "bold"), overflow="fold")
-    is_quoted_below = any(event.location == finding.location for event in finding.events)
-    yield from _quote(finding.location, wording.occurrence(finding), root, with_source=not is_quoted_below)
+    yield _hanging(Text("-->", "dim"), _placed(finding.location, wording.occurrence(finding), root), 2)
+    if all(event.location != finding.location for event in finding.events):
+        yield from _source(finding.location, root)
     for event in finding.events:
-        yield from _quote(event.location, wording.caption(event), root)
+        yield Padding(_placed(event.location, wording.caption(event), root), (0, 0, 0, 2))
+        yield from _source(event.location, root)
     if finding.values:
         yield Padding(_values_table(finding), (0, 0, 0, 2))
     if finding.evidence:
@@ -120,11 +122,11 @@ def _story(finding: Finding, root: str) -> Iterator[RenderableType]:
             yield _hanging(Text(line[0], colour), _text(line[2:], colour), 4)
 
 
-def _quote(location: Location, caption: str, root: str, *, with_source: bool = True) -> Iterator[RenderableType]:
-    line = Text.assemble(_text(wording.place(location, root), "blue"), "  ", _prose(caption), overflow="fold")
-    yield Padding(line, (0, 0, 0, 2))
-    if not with_source:
-        return
+def _placed(location: Location, caption: str, root: str) -> Text:
+    return Text.assemble(_text(wording.place(location, root), "blue"), "  ", _prose(caption), overflow="fold")
+
+
+def _source(location: Location, root: str) -> Iterator[RenderableType]:
     if location.source:
         yield _hanging(Text("|", "dim"), _text(location.source), 4)
     if library := location.library:

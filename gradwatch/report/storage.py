@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields
 from functools import cache
 from itertools import accumulate
 from types import UnionType
@@ -124,10 +124,9 @@ def _decoder(hint: Any) -> _Decoder:
         return _sequence_decoder(origin, _decoder(arguments[0]))
     if origin is Literal:
         return _choice_decoder(arguments)
-    if is_dataclass(hint):
-        return lambda value: _record_decoder(hint)(value)  # looked up late, as a Location holds a Location
     scalars: dict[type, _Decoder] = {str: _text, int: _integer, float: _number, bool: _flag}
-    return scalars[hint]
+    # A record's decoder is looked up late, as a Location holds a Location.
+    return scalars.get(hint) or (lambda value: _record_decoder(hint)(value))
 
 
 @cache

@@ -34,13 +34,14 @@ def print_report(report: Report, stream: TextIO | None = None, *, tensors: bool 
 
 def say(text: str) -> None:
     """Write to stderr in one piece. If it is closed, full or gone, the text is lost and nothing else happens."""
-    stream = sys.stderr
+    is_original = sys.stderr is sys.__stderr__
+    stream: TextIO | None = sys.stderr
     if stream is None:
         return
     with suppress(Exception):  # the program may have put any object there
         stream.flush()
     with suppress(Exception):
-        if stream is sys.__stderr__ and not stream.isatty():
+        if is_original and not stream.isatty():
             # Past the buffer: bytes stuck in it would turn the exit status into 120.
             data = text.encode(stream.encoding, "backslashreplace")
             while data:

@@ -103,7 +103,7 @@ def is_clean(report: Report) -> bool:
 
 def verdict(report: Report) -> str:
     """One line: what was found, in how much."""
-    tally = Counter(finding.severity for finding in report.findings)
+    tally: Counter[str] = Counter(finding.severity for finding in report.findings)
     found = [plural(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
     if is_clean(report):
         found.insert(0, "no problems so far" if not report.complete else "no problems" if report.unchecked else "clean")

@@ -1,0 +1,95 @@
+"""The `gradwatch` command. Each subcommand imports what it needs only when it is chosen."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from gradwatch import __version__
+from gradwatch.errors import UsageError
+from gradwatch.report.streams import say
+from gradwatch.report.wording import printable
+from gradwatch.settings import FAIL_LEVELS
+
+BAD_INPUT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. `run` takes over the process, as `python` would."""
+    try:
+        arguments = _parser().parse_args(argv)
+        status: int = import_module(f"gradwatch.cli.{arguments.command}").main(arguments)
+        if arguments.command != "run" and sys.stdout is not None:
+            sys.stdout.flush()
+    except UsageError as error:
+        say(f"gradwatch: {printable(str(error))}\n")
+        return BAD_INPUT
+    except BrokenPipeError:  # `gradwatch show ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gradwatch", description="Find stale, lost and corrupt gradients in PyTorch programs.")
+    parser.add_argument("--version", action="version", version=f"gradwatch {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run a script and watch its gradients",
+        description="Run a script as `python` would, and report on its gradients on stderr.",
+        usage="%(prog)s [options] (script.py | -m module) [args]",
+        allow_abbrev=False,
+    )
+    _add_program_arguments(run)
+    _add_report_arguments(run)
+    run.add_argument("--ignore", action="append", metavar="RULE[:GLOB]", help="drop a rule; may be repeated")
+    run.add_argument("--strict", action="store_true", default=None, help="raise GradientError at the first error")
+    run.add_argument("--quiet", action="store_true", default=None, help="print nothing")
+
+    show = commands.add_parser(
+        "show",
+        help="print a saved report, or merge several",
+        description="Print a saved report. Several, such as one for each rank, are merged.",
+        allow_abbrev=False,
+    )
+    show.add_argument("reports", nargs="+", metavar="REPORT.json")
+    _add_report_arguments(show)
+
+    explain = commands.add_parser(
+        "explain",
+        help="say what a rule means",
+        description="Say what a rule means, with a wrong and a right example. With no rule, list them all.",
+    )
+    explain.add_argument("rule", nargs="?", metavar="RULE")
+    return parser
+
+
+def _add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("--steps", type=_positive, metavar="N", help="stop the script cleanly after N updates")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py [args]", help="what to run")
+
+
+def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="OUT", help="write the report as JSON")
+    parser.add_argument("--html", metavar="OUT", help="write the report as one web page, with a timeline")
+    parser.add_argument("--sarif", metavar="OUT", help="write the findings as SARIF 2.1.0")
+    parser.add_argument("--tensors", action="store_true", help="also print the ledger")
+    parser.add_argument("--fail-on", choices=FAIL_LEVELS, help="exit with 3 if there is a finding this severe or worse")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

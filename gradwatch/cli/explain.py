@@ -1,0 +1,78 @@
+"""`gradwatch explain`, and the manual's page of rules, both from the text that lives beside each rule."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import textwrap
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from gradwatch.rules import RULES
+from gradwatch.settings import check_rule
+
+if TYPE_CHECKING:
+    from gradwatch.rules import Rule
+
+
+def main(arguments: argparse.Namespace) -> int:
+    width = max(40, min(shutil.get_terminal_size().columns, 100))
+    if arguments.rule is None:
+        print(_index(width))
+    else:
+        check_rule(arguments.rule)
+        print(_explanation(RULES[arguments.rule], width))
+    return 0
+
+
+def markdown() -> str:
+    """The text of docs/rules.md."""
+    parts = [
+        "# Rules",
+        "<!-- Made by `python docs/make_rules.py` from the text in gradwatch/rules/. Edit it there. -->",
+        "An **error** is wrong whatever the author meant. A **warning** is a bug unless it was meant, and can be\n"
+        "[silenced](settings.md). A **note** is context. `gradwatch explain RULE` prints the same text as this page.",
+    ]
+    rows = [f"| [`{r.name}`](#{r.name}) | {r.severity} | {_one_line(r.summary)} |" for r in _grouped()]
+    parts.append("\n".join(["| rule | severity | what happened |", "|---|---|---|", *rows]))
+    for group, rules in groupby(_grouped(), lambda rule: rule.group):
+        parts.append(f"## {group.capitalize()}")
+        for rule in rules:
+            parts += [f"### {rule.name}", f"{rule.severity.capitalize()}: {rule.summary}", rule.why]
+            parts += ["Wrong:", f"```python\n{rule.wrong}\n```", "Right:", f"```python\n{rule.right}\n```"]
+            parts += [f"**{title}:** {text}" for title, text in _closing_sections(rule)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _grouped() -> list[type[Rule]]:
+    groups = [rule.group for rule in RULES.values()]
+    return sorted(RULES.values(), key=lambda rule: groups.index(rule.group))
+
+
+def _closing_sections(rule: type[Rule]) -> list[tuple[str, str]]:
+    return [(title, text) for title, text in (("Evidence", rule.evidence), ("Limits", rule.limits)) if text]
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = "") -> str:
+    wrapper = textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join(wrapper.fill(_one_line(paragraph)) for paragraph in text.split("\n\n"))
+
+
+def _index(width: int) -> str:
+    column = max(map(len, RULES)) + 2
+    blocks = []
+    for group, rules in groupby(_grouped(), lambda rule: rule.group):
+        lines = [_wrap(rule.summary, width, f"  {rule.name:{column}}", " " * (column + 2)) for rule in rules]
+        blocks.append("\n".join([group.capitalize(), *lines]))
+    return "\n\n".join(blocks)
+
+
+def _explanation(rule: type[Rule], width: int) -> str:
+    parts = [_wrap(f"{rule.severity}[{rule.name}]: {rule.summary}", width), _wrap(rule.why, width)]
+    parts += ["Wrong:", textwrap.indent(rule.wrong, "    "), "Right:", textwrap.indent(rule.right, "    ")]
+    parts += [_wrap(f"{title}: {text}", width) for title, text in _closing_sections(rule)]
+    return "\n\n".join(parts)

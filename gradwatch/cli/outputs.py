@@ -1,0 +1,89 @@
+"""What `run` and `show` make of a report: the files behind `--json`, `--html` and `--sarif`, and the exit status."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradwatch.errors import UsageError
+from gradwatch.report.model import Report
+from gradwatch.report.storage import is_stream, save, write_atomically
+
+FINDINGS = 3
+"""The exit status under `--fail-on`."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Absolute paths by format, so that a script which changes folder does not move them."""
+
+    paths: dict[str, Path]
+
+    @classmethod
+    def from_flags(cls, arguments: argparse.Namespace, *, rank: int | None = None, keep: Iterable[str] = ()) -> Outputs:
+        """Raises `UsageError` for a path that cannot be written, or that names one of the inputs in `keep`."""
+        paths = {}
+        taken = {os.path.realpath(path): "an input" for path in keep}
+        for kind in ("json", "html", "sarif"):
+            if (given := getattr(arguments, kind)) is None:
+                continue
+            path = Path(given).absolute()
+            if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
+                raise UsageError(f"cannot write {given or repr(given)}: it is a folder; give --{kind} a file's name")
+            if not is_stream(path):
+                path = path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+                real = os.path.realpath(path)
+                if real in taken or path.suffix == ".py":
+                    raise UsageError(f"--{kind} would overwrite {given}, which is {taken.get(real, 'a script')}")
+                taken[real] = f"the file for --{kind}"
+                _check_writable(real, given)
+            paths[kind] = path
+        return cls(paths)
+
+    def checkpoint(self, report: Report) -> None:
+        """Bring the JSON up to date during a run. A pipe gets only the final report."""
+        if (path := self.paths.get("json")) and not is_stream(path):
+            save(report, path)
+
+    def write(self, report: Report) -> list[str]:
+        """Write every file that can be written, and return a sentence for each that cannot."""
+        failures = []
+        for kind, path in self.paths.items():
+            try:
+                _write(kind, report, path)
+            except OSError as error:
+                failures.append(f"cannot write {path}: {error.strerror}")
+        return failures
+
+
+def status_for(report: Report, fail_on: str | None) -> int:
+    """3 if there is a finding as severe as `fail_on`, else 0."""
+    failing = ("error", fail_on) if fail_on else ()
+    return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0
+
+
+def _check_writable(path: str, given: str) -> None:
+    try:
+        with tempfile.TemporaryFile(dir=os.path.dirname(path)):
+            pass
+        if os.path.lexists(path):
+            os.close(os.open(path, os.O_WRONLY))
+    except OSError as error:
+        raise UsageError(f"cannot write {given}: {error.strerror}") from None
+
+
+def _write(kind: str, report: Report, path: Path) -> None:
+    if kind == "html":
+        from gradwatch.report.page import page
+
+        write_atomically(path, page(report))
+    elif kind == "sarif":
+        from gradwatch.report.sarif import sarif
+
+        write_atomically(path, sarif(report))
+    else:
+        save(report, path)

@@ -1,0 +1,89 @@
+"""`gradwatch run`: a program under watch, which ends as it would have ended alone."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from gradwatch.cli import steps
+from gradwatch.cli.outputs import Outputs, status_for
+from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wind_down
+from gradwatch.cli.session import Plan, Session
+from gradwatch.errors import UsageError
+from gradwatch.report.model import Report
+from gradwatch.settings import resolve
+
+
+def main(arguments: argparse.Namespace) -> int:
+    program = Program.from_words(arguments.program, arguments.is_module)
+    plan = _plan(arguments, program)
+    program.enter()
+    _replace_old_report(plan)
+    session = Session(plan)
+    session.start()
+    error = _execute(program, session)
+    try:
+        status = report_ending(error)
+    except UsageError:
+        session.abandon()
+        raise
+
+    is_stuck = False
+    if not session.is_forked:  # else the script called `os.fork`, and the report is its parent's to make
+        if session.limit.is_reached:
+            steps.end_children()
+            is_stuck = not steps.threads_end_soon()
+        if is_stuck:
+            run_exit_handlers()
+        else:
+            wind_down()
+        report = session.finish(error)
+        status = status or status_for(report, plan.settings.fail_on)
+    if is_stuck:
+        os._exit(status)
+    if isinstance(error, KeyboardInterrupt) and status == 1:
+        # The interpreter answers this exception by dying of SIGINT, after its clean-up. The traceback is out already.
+        sys.excepthook = lambda *_: None
+        raise error
+    return status
+
+
+def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
+    settings = resolve(
+        strict=arguments.strict, quiet=arguments.quiet, ignore=arguments.ignore, fail_on=arguments.fail_on
+    )
+    rank = _launcher_rank()
+    inputs = [] if program.is_module else [program.target]
+    outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
+    return Plan(settings, outputs, arguments.steps, arguments.tensors, root=os.getpid(), rank=rank)
+
+
+def _launcher_rank() -> tuple[int, int] | None:
+    """This process's rank and the world size, if a launcher started one `gradwatch run` for each rank."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and size.isdecimal() and (int(size) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
+        return int(rank), int(size)
+    return None
+
+
+def _replace_old_report(plan: Plan) -> None:
+    """A run that is killed before its first finding must not leave the last run's report in place."""
+    ranks, world_size = (plan.rank[:1], plan.rank[1]) if plan.rank else ((), None)
+    try:
+        plan.outputs.checkpoint(Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd()))
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
+
+
+def _execute(program: Program, session: Session) -> BaseException | None:
+    """What the program raised, if anything."""
+    try:
+        try:
+            session.limit.listen()
+            program.execute()
+        finally:
+            session.limit.stop_listening()
+    except BaseException as error:
+        return error
+    return None

@@ -1,0 +1,21 @@
+"""`gradwatch show`: print saved reports, merged."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from gradwatch.cli.outputs import Outputs, status_for
+from gradwatch.errors import UsageError
+from gradwatch.report.merge import merge_files
+
+
+def main(arguments: argparse.Namespace) -> int:
+    paths = list({os.path.realpath(path): path for path in arguments.reports}.values())
+    outputs = Outputs.from_flags(arguments, keep=paths)
+    report = merge_files(paths)
+    failures = outputs.write(report)
+    report.print(tensors=arguments.tensors)
+    if failures:
+        raise UsageError("; ".join(failures))
+    return status_for(report, arguments.fail_on)

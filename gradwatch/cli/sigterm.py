@@ -1,0 +1,141 @@
+"""A report on SIGTERM, for a program that would simply have died of it.
+
+Our handler stands in for the default action only. The program never sees it, because frameworks call the handler that
+they replace, and ours would then end a run that they meant to save.
+"""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_TURN_S = 1.0
+"""How long the main thread gets to take the signal, before the report is made beside it."""
+_DEADLINE_S = 10.0
+"""How long the report may take, before the process dies without it."""
+
+_set_handler, _get_handler = signal.signal, signal.getsignal
+_active: Guard | None = None
+_forking = threading.local()
+
+
+class Guard:
+    """Calls `last_words` on a SIGTERM that the program does not handle, and then dies of that signal."""
+
+    def __init__(self, last_words: Callable[[], object]) -> None:
+        self._last_words = last_words
+        self._is_held = False
+        self._is_doomed = False
+        self._pipe: tuple[int, ...] = ()
+
+    def install(self) -> None:
+        global _active
+        if os.name != "posix" or os.getpid() == 1:  # the default action does not end a container's first process
+            return
+        if threading.current_thread() is not threading.main_thread() or _get_handler(signal.SIGTERM) != signal.SIG_DFL:
+            return
+        _active = self
+        _set_handler(signal.SIGTERM, _on_sigterm)
+        signal.signal, signal.getsignal = _disguised_signal, _disguised_getsignal
+        # Python runs handlers between bytecodes, so never while the main thread waits in a collective operation.
+        # The wake-up descriptor is written at once. A raw thread reads it, which `threading` does not list.
+        self._pipe = os.pipe()
+        os.set_blocking(self._pipe[1], False)
+        signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
+        _thread.start_new_thread(self._keep_watch, ())
+
+    @contextmanager
+    def last_stretch(self) -> Iterator[None]:
+        """Let the ordinary final report finish before a SIGTERM takes effect, and then step aside."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self.remove()
+            if self._is_doomed:
+                _die()
+
+    def remove(self, *, is_forked: bool = False) -> None:
+        global _active
+        if _active is not self:
+            return
+        _active = None
+        signal.signal, signal.getsignal = _set_handler, _get_handler
+        if _get_handler(signal.SIGTERM) is _on_sigterm:
+            _set_handler(signal.SIGTERM, signal.SIG_DFL)
+        if (descriptor := signal.set_wakeup_fd(-1)) != self._pipe[1]:
+            signal.set_wakeup_fd(descriptor)  # the program's own
+        elif is_forked:
+            for end in self._pipe:
+                with suppress(OSError):
+                    os.close(end)
+
+    def terminate(self) -> None:
+        was_doomed, self._is_doomed = self._is_doomed, True
+        if was_doomed or self._is_held:
+            return
+        try:
+            self._last_words()
+        finally:
+            _die()
+
+    def _keep_watch(self) -> None:
+        with suppress(OSError):
+            while numbers := os.read(self._pipe[0], 64):
+                if signal.SIGTERM in numbers and _get_handler(signal.SIGTERM) is _on_sigterm:
+                    time.sleep(_TURN_S)
+                    _thread.start_new_thread(self.terminate, ())
+                    time.sleep(_DEADLINE_S)
+                    _die()
+
+
+def _on_sigterm(number: int, frame: object) -> None:
+    if _active is None:
+        _die()
+    else:
+        _active.terminate()
+
+
+def _die() -> None:
+    ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)  # `signal.signal` refuses any thread but the main one
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _disguised_signal(signalnum: int, handler: Any) -> Any:
+    if _active is not None and signalnum == signal.SIGTERM and handler == signal.SIG_DFL:
+        handler = _on_sigterm
+    previous = _set_handler(signalnum, handler)
+    return signal.SIG_DFL if previous is _on_sigterm else previous
+
+
+def _disguised_getsignal(signalnum: int) -> Any:
+    handler = _get_handler(signalnum)
+    return signal.SIG_DFL if handler is _on_sigterm else handler
+
+
+# A new child has our handler and our wake-up descriptor until `_after_fork` has run. A SIGTERM in that moment
+# (`start(); terminate()`) would be lost to the child and wake the parent, so it is blocked across the fork.
+def _before_fork() -> None:
+    _forking.mask = _active and signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork(*, in_child: bool) -> None:
+    if in_child and _active is not None:
+        _active.remove(is_forked=True)
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )

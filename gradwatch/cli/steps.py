@@ -1,0 +1,85 @@
+"""`--steps`: ending a program that has not come to its end."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+
+_GRACE_S = 3.0
+# Unless it is handled this signal does nothing, so it is safe to send to a parent that may have gone.
+_SIGNAL = getattr(signal, "SIGURG", None)
+
+
+class StepsDone(SystemExit):
+    """Raised into the program after its last update. It passes `except Exception`, and `finally` blocks run."""
+
+
+class StepLimit:
+    """Stops the whole program, whose first process is `root`, when any process or thread has made `steps` updates."""
+
+    def __init__(self, steps: int | None, root: int) -> None:
+        self._steps = steps
+        self._root = root
+        self._is_listening = False
+        self.is_reached = False
+
+    def listen(self) -> None:
+        """In the first process: let a child or a thread interrupt the main thread, which may be waiting for it."""
+        if self._steps is not None and _SIGNAL is not None:
+            self._is_listening = True
+            signal.signal(_SIGNAL, self._on_signal)
+
+    def stop_listening(self) -> None:
+        self._is_listening = False
+
+    def on_update(self, count: int) -> None:
+        if self._steps is None or count < self._steps:
+            return
+        was_reached, self.is_reached = self.is_reached, True
+        main_thread = threading.main_thread()
+        if os.getpid() == self._root and threading.current_thread() is main_thread:
+            self.stop_listening()
+        elif not was_reached and _SIGNAL is not None:
+            with suppress(OSError):
+                if os.getpid() == self._root:
+                    signal.pthread_kill(main_thread.ident or 0, _SIGNAL)
+                else:
+                    os.kill(self._root, _SIGNAL)
+        raise StepsDone(0)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if os.getpid() == self._root:
+            self.is_reached = True
+            if self._is_listening:
+                self.stop_listening()
+                raise StepsDone(0)
+
+
+def end_children() -> None:
+    """Give child processes a moment to reach their own limit, and end those that wait for work that will not come."""
+    for child in _stragglers():
+        child.terminate()
+    for child in _stragglers():
+        child.kill()
+
+
+def _stragglers() -> list[BaseProcess]:
+    deadline = time.monotonic() + _GRACE_S
+    children = [child for child in multiprocessing.active_children() if not child.daemon]
+    for child in children:
+        child.join(max(0, deadline - time.monotonic()))
+    return [child for child in children if child.is_alive()]
+
+
+def threads_end_soon() -> bool:
+    """Would waiting for the program's threads end? One may be waiting for a word that the script never got to say."""
+    deadline = time.monotonic() + _GRACE_S
+    threads = [t for t in threading.enumerate() if not t.daemon and t is not threading.current_thread()]
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)

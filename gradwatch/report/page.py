@@ -1,0 +1,162 @@
+"""The report as HTML: a fragment for notebooks, and a self-contained page with the timeline."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from gradwatch.report import wording
+from gradwatch.report.model import Cohort, Finding, Location, Report
+
+
+def fragment(report: Report) -> str:
+    """The verdict and the findings, with no script, in the colours of whatever surrounds them."""
+    return _styled(_verdict(report) + "".join(_stories(report.findings, report.root)))
+
+
+def stories(findings: Iterable[Finding], root: str) -> str:
+    """Like `fragment`, for some findings alone."""
+    return _styled("".join(_stories(findings, root)))
+
+
+def page(report: Report) -> str:
+    """One document that loads nothing from anywhere."""
+    script = _asset("timeline.js")
+    return Template(_asset("page.html")).substitute(
+        style=_asset("findings.css") + _asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        verdict=_verdict(report),
+        findings="".join(_stories(report.findings, report.root, with_buttons=True)),
+        # Inside a script element only `<` can end the data early.
+        data=json.dumps(_timeline(report), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return files("gradwatch.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def _styled(body: str) -> str:
+    return f'<div class="gradwatch"><style>{_asset("findings.css")}</style>{body}</div>'
+
+
+def _text(text: str) -> str:
+    return html.escape(wording.printable(text))
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"`([^`]*)`", r"<code>\1</code>", "<br>".join(map(_text, text.split("\n"))))
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"<p><b>{label}:</b> {_prose(text)}</p>"
+
+
+def _verdict(report: Report) -> str:
+    caveats = "".join(_labelled(label, sentence) for label, sentence in wording.caveats(report))
+    return f'<p class="gw-verdict"><b>gradwatch:</b> {_text(wording.verdict(report))}</p>{caveats}'
+
+
+def _stories(findings: Iterable[Finding], root: str, *, with_buttons: bool = False) -> Iterator[str]:
+    for index, finding in enumerate(wording.by_severity(findings)):
+        yield f'<section class="gw-finding gw-{finding.severity}">'
+        yield f'<h3><span class="gw-rule">{finding.severity}[{_text(finding.rule)}]</span> '
+        yield f"{_prose(finding.message)}</h3><p>"
+        if finding.tensors:
+            yield f"<code>{_text(wording.tensor_label(finding))}</code>, "
+        yield f"{_text(wording.occurrence(finding))}, at {_place(finding.location, root)}"
+        if with_buttons:
+            yield f' <button type="button" data-finding="{index}" aria-pressed="false">Show on the timeline</button>'
+        yield "</p>"
+        if all(event.location != finding.location for event in finding.events):
+            yield _source(finding.location, root)
+        yield from _details(finding, root)
+        yield "</section>"
+
+
+def _details(finding: Finding, root: str) -> Iterator[str]:
+    yield "<ol>"
+    for event in finding.events:
+        yield f"<li>{_place(event.location, root)} {_prose(wording.caption(event))}{_source(event.location, root)}</li>"
+    yield "</ol>"
+    if finding.values:
+        has_before = any(value.before is not None for value in finding.values)
+        yield "<table><tr><td></td><th>before</th><th>after</th></tr>" if has_before else "<table>"
+        for value in finding.values:
+            before = f"<td>{_text(value.before or '')}</td>" if has_before else ""
+            yield f"<tr><th>{_text(value.name)}</th>{before}<td>{_text(value.value)}</td></tr>"
+        yield "</table>"
+    if finding.evidence:
+        yield _labelled("evidence", finding.evidence)
+    if finding.provisional:
+        yield f"<p><i>{wording.PROVISIONAL}</i></p>"
+    if finding.help:
+        yield _labelled("help", finding.help)
+    for edit in finding.edits:
+        tagged = (("del" if line.startswith("-") else "ins", line) for line in wording.diff(edit))
+        lines = "".join(f"<{tag}>{_text(line)}</{tag}>" for tag, line in tagged)
+        yield f"{_place(Location(edit.file, edit.line), root)}<pre>{lines}</pre>"
+
+
+def _place(location: Location, root: str) -> str:
+    return f'<span class="gw-place">{_text(wording.place(location, root))}</span>'
+
+
+def _source(location: Location, root: str) -> str:
+    quoted = f"<pre>{_text(location.source)}</pre>" if location.source else ""
+    if library := location.library:
+        quoted += f'<div class="gw-library">in {_place(library, root)}{_source(library, root)}</div>'
+    return quoted
+
+
+def _timeline(report: Report) -> dict[str, Any]:
+    """The script's data. Faulty lanes come first, and a line that many lanes share is stored once."""
+    cohorts = sorted(report.tensors, key=lambda cohort: not any(mark.fault for mark in cohort.marks))
+    lines: dict[Location, int] = {Location(): 0}
+    by_name: defaultdict[str, list[int]] = defaultdict(list)
+    lanes = []
+    for index, cohort in enumerate(cohorts):
+        lanes.append(_lane(cohort, lines))
+        for name in {cohort.name, *cohort.names}:
+            by_name[name].append(index)
+
+    def line(location: Location) -> list[str]:
+        parts = [wording.place(location, report.root), location.source]
+        if library := location.library:
+            parts += [wording.place(library, report.root), library.source]
+        return [wording.printable(part) for part in parts]
+
+    findings = [
+        {
+            "rule": wording.printable(finding.rule),
+            "lanes": sorted({lane for name in finding.tensors for lane in by_name.get(name, ())}),
+            "first": finding.first_step,
+            "steps": sorted({finding.first_step, *(e.step for e in finding.events if e.step is not None)}),
+        }
+        for finding in wording.by_severity(report.findings)
+    ]
+    return {"lanes": lanes, "lines": [line(location) for location in lines], "findings": findings}
+
+
+def _lane(cohort: Cohort, lines: dict[Location, int]) -> dict[str, Any]:
+    shared = {index: lines.setdefault(location, len(lines)) for index, location in enumerate(cohort.lines)}
+    counts = [
+        wording.plural(cohort.backwards, "backward pass", "es"),
+        wording.plural(cohort.clears, "clear"),
+        wording.plural(cohort.updates, "update"),
+    ]
+    return {
+        "name": wording.printable(cohort.name.replace("`", "")),
+        "names": [wording.printable(name) for name in cohort.names],
+        "counts": ", ".join(counts),
+        "marks": [[m.order, m.step, m.kind, shared.get(m.line, 0), m.depth, m.fault, int(m.gap)] for m in cohort.marks],
+    }

@@ -1,0 +1,120 @@
+"""The findings as SARIF 2.1.0, which code hosts show on a pull request."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from gradwatch import __version__
+from gradwatch.report import wording
+from gradwatch.report.model import Finding, Location, Report
+from gradwatch.rules import RULES
+
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+
+_Object = dict[str, Any]
+
+
+def sarif(report: Report) -> str:
+    """The log's text. Paths are relative to the git repository that holds the run's folder, or else to that folder."""
+    paths = _Paths(report.root)
+    rules = list(dict.fromkeys(finding.rule for finding in report.findings))
+    indexes = {rule: index for index, rule in enumerate(rules)}
+    repeats: Counter[str] = Counter()
+    results = []
+    for finding in report.findings:
+        digest = _fingerprint(finding, paths)
+        repeats[digest] += 1
+        results.append(_result(finding, indexes[finding.rule], f"{digest}:{repeats[digest]}", paths))
+    notices = [{"level": "warning", "message": _message(f"{a}: {b}")} for a, b in wording.caveats(report)]
+    if not report.backwards:
+        notices.append({"level": "warning", "message": _message(wording.verdict(report))})
+    run = {
+        "tool": {"driver": {"name": "gradwatch", "version": __version__, "rules": [_rule(name) for name in rules]}},
+        "invocations": [{"executionSuccessful": report.complete, "toolExecutionNotifications": notices}],
+        "results": results,
+    }
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+class _Paths:
+    def __init__(self, root: str) -> None:
+        self._root = Path(root).absolute()
+        folders = (self._root, *self._root.parents)
+        self._repository = next((folder for folder in folders if os.path.exists(folder / ".git")), self._root)
+
+    def artifact(self, file: str) -> _Object:
+        path = Path(os.path.normpath(self._root / file))
+        is_inside = path.is_relative_to(self._repository)
+        shown = path.relative_to(self._repository) if is_inside else path
+        uri = quote(shown.as_posix().lstrip("/"), safe="/" if is_inside else "/:", errors="backslashreplace")
+        return {"uri": uri, "uriBaseId": "%SRCROOT%"} if is_inside else {"uri": f"file:///{uri}"}
+
+    def location(self, location: Location) -> _Object:
+        """Empty where the place is unknown."""
+        if not location.file:
+            return {}
+        physical: _Object = {"artifactLocation": self.artifact(location.file)}
+        if location.line > 0:
+            physical["region"] = {"startLine": location.line}
+            if location.source:
+                physical["region"]["snippet"] = {"text": wording.printable(location.source)}
+        return {"physicalLocation": physical}
+
+
+def _message(*lines: str) -> _Object:
+    """In SARIF's plain text, braces are placeholders and `[text](target)` is a link."""
+    text = "\n".join(map(wording.printable, lines)).replace("{", "{{").replace("}", "}}")
+    return {"text": re.sub(r"[\[\]\\]", r"\\\g<0>", text) if "](" in text else text}
+
+
+def _fingerprint(finding: Finding, paths: _Paths) -> str:
+    """The line's text stands for its number, so that a finding is still the same after an edit above it."""
+    parts = (finding.rule, paths.artifact(finding.location.file)["uri"], "".join(finding.location.source.split()))
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _rule(name: str) -> _Object:
+    rule = RULES.get(name)
+    if rule is None:  # from a later version of gradwatch
+        return {"id": name}
+    examples = f"Wrong:\n\n```python\n{rule.wrong}\n```\n\nRight:\n\n```python\n{rule.right}\n```"
+    return {
+        "id": name,
+        "shortDescription": {"text": " ".join(rule.summary.split())},
+        "fullDescription": {"text": " ".join(rule.why.split("\n\n")[0].split())},
+        "help": {"text": f"{rule.why}\n\n{rule.limits}", "markdown": f"{rule.why}\n\n{examples}\n\n{rule.limits}"},
+        "defaultConfiguration": {"level": rule.severity},
+        "properties": {"tags": ["correctness", rule.group.lower()]},
+    }
+
+
+def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) -> _Object:
+    related = []
+    for event in finding.events:
+        related.append({**paths.location(event.location), "message": _message(wording.caption(event))})
+        if library := event.location.library:
+            related.append({**paths.location(library), "message": _message("the library's line that did it")})
+    asides = (("evidence", finding.evidence), ("help", finding.help))
+    return {
+        "ruleId": finding.rule,
+        "ruleIndex": rule_index,
+        "level": finding.severity,
+        "message": _message(finding.message, *(f"{label}: {text}" for label, text in asides if text)),
+        "locations": [paths.location(finding.location)] if finding.location.file else [],
+        "relatedLocations": [{"id": number, **location} for number, location in enumerate(related, 1)],
+        "partialFingerprints": {"gradwatch/v1": fingerprint},
+        "occurrenceCount": max(1, finding.count),
+        "properties": {
+            "tensors": [wording.printable(name) for name in finding.tensors],
+            "firstStep": finding.first_step,
+            "ranks": finding.ranks,
+            "provisional": finding.provisional,
+        },
+    }
