@@ -1,1 +1,25 @@
+"""A runtime gradient-hygiene debugger for PyTorch. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradwatch.api import last_report, paused, watch
+from gradwatch.errors import GradientError, ReportError, UsageError
+from gradwatch.report.model import Finding, Report
+from gradwatch.report.storage import load
+
 __version__ = "0.1.0"
+__all__ = ["Finding", "GradientError", "Report", "ReportError", "UsageError", "last_report", "load", "paused", "watch"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from gradwatch import ipython
+
+    ipython.load_ipython_extension(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from gradwatch import ipython
+
+    ipython.unload_ipython_extension(shell)

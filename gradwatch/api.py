@@ -1,0 +1,174 @@
+"""The ways in from Python: the context manager, the decorator, and pausing."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from gradwatch import watcher
+from gradwatch.errors import UsageError
+from gradwatch.report.model import Report
+from gradwatch.settings import Settings, resolve
+from gradwatch.watcher import Watcher
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Watch:
+    """A context manager, and a decorator. Each `with` block starts a fresh report."""
+
+    def __init__(self, settings: Settings, names: Mapping[str, object] | None) -> None:
+        self._settings = settings
+        self._names = names
+        self._open: list[Watcher] = []
+        self._last = Report(complete=False)
+
+    @property
+    def report(self) -> Report:
+        """What has been found so far, or in the block that ended last."""
+        return self._open[-1].report if self._open else self._last
+
+    def __enter__(self) -> Watch:
+        self._open.append(Watcher(self._settings, names=self._names))
+        self._open[-1].start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        ending = self._open.pop()
+        self._last = ending.stop(error)
+        if error is None and (failure := ending.unraised_error(self._last)):
+            raise failure
+
+    def __call__(self, function: Callable[_P, _R]) -> Watched[_P, _R]:
+        if not callable(function) or inspect.isclass(function):
+            raise UsageError(
+                f"`watch` decorates a function, not {function!r}; give a model as `names={{'model': model}}`"
+            )
+        return Watched(function, self._settings, self._names)
+
+
+class Watched(Generic[_P, _R]):
+    """A function under watch. The watch starts with the first call, and lasts until `close` or the interpreter's exit."""
+
+    def __init__(self, function: Callable[_P, _R], settings: Settings, names: Mapping[str, object] | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._start = functools.partial(Watcher, settings, names=names, is_scoped=True)
+        self._watcher: Watcher | None = None
+        self._last = Report(complete=False)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return str(self._function.__qualname__)  # by name, like the function that it stands for
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if self._watcher is None or not self._watcher.is_running:
+            self._watcher = self._start()
+            self._watcher.start()
+            atexit.register(self._finish)
+        current = self._watcher
+        current.enter()
+        try:
+            result = self._function(*args, **kwargs)
+        except Exception as error:
+            current.explain(error)
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            current.leave()
+        return _stepwise(result, current) if isinstance(result, types.GeneratorType) else result  # type: ignore[return-value]
+
+    @property
+    def report(self) -> Report:
+        return self._watcher.report if self._watcher else self._last
+
+    def close(self) -> Report:
+        """End the watch and print its report. A later call of the function starts a new one."""
+        ending = self._watcher
+        self._finish()
+        if ending and (failure := ending.unraised_error(self._last)):
+            raise failure
+        return self._last
+
+    def _finish(self) -> None:
+        atexit.unregister(self._finish)
+        ending, self._watcher = self._watcher, None
+        if ending:
+            self._last = ending.stop()
+
+
+def _stepwise(generator: Any, current: Watcher) -> Iterator[Any]:
+    """A generator's body runs after the call has returned, and is watched until it ends."""
+    current.enter()
+    try:
+        return (yield from generator)  # type: ignore[no-any-return]
+    finally:
+        current.leave()
+
+
+@overload
+def watch(function: Callable[_P, _R], /) -> Watched[_P, _R]: ...
+
+
+@overload
+def watch(
+    *,
+    strict: bool | None = None,
+    quiet: bool | None = None,
+    ignore: Iterable[str] | None = None,
+    names: Mapping[str, object] | None = None,
+) -> Watch: ...
+
+
+def watch(
+    function: Callable[_P, _R] | None = None,
+    /,
+    *,
+    strict: bool | None = None,
+    quiet: bool | None = None,
+    ignore: Iterable[str] | None = None,
+    names: Mapping[str, object] | None = None,
+) -> Watch | Watched[_P, _R]:
+    """Watch a `with` block or a function for stale, lost and corrupt gradients.
+
+    `strict` raises `GradientError` as soon as an error is certain. `quiet` prints nothing. `ignore` drops rules, as
+    `"rule"` or `"rule:tensor-glob"`. `names` gives modules and tensors other names than the program's variables do.
+    `None` leaves an option to the project's settings.
+    """
+    if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
+        raise UsageError(
+            f"`names` maps names to modules or tensors, as in {{'policy': model}}, not {type(names).__name__}"
+        )
+    if hasattr(function, "named_parameters"):
+        raise UsageError("`watch` needs no model, since it finds tensors by itself: write `gradwatch.watch()`")
+    rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    made = Watch(resolve(strict=strict, quiet=quiet, ignore=rules), names)
+    return made if function is None else made(function)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A stretch that no watch judges. Nothing is blamed afterwards on what happened inside."""
+    watchers = watcher.running()
+    for one in watchers:
+        one.pause()
+    try:
+        yield
+    finally:
+        for one in watchers:
+            one.resume()
+
+
+def last_report() -> Report:
+    """The report of the watch that started or ended last."""
+    if (report := watcher.latest_report()) is None:
+        raise UsageError("nothing has been watched yet: run the code under `with gradwatch.watch():` first")
+    return report

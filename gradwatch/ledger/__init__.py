@@ -1,0 +1,1 @@
+"""Turns events into each leaf's history and each contribution's fate."""

@@ -1,0 +1,88 @@
+"""What the parts of one observer share, and how closely they are looking."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from gradwatch import events as ev
+from gradwatch.observe.registry import Registry
+from gradwatch.observe.settled import Loop
+
+_LOOK_BUDGET = 2000
+"""A new backward site is watched closely for this many steps, divided by its number of leaves."""
+_SHORTEST_LOOK = 8
+_LONGEST_LOOK = 100
+_BRIEF_LOOK = 3
+_PASSES_BETWEEN_LOOKS = 48
+
+
+class Listener(Protocol):
+    feedback: ev.Feedback
+    wants_updates: bool
+
+    def record(self, event: ev.Event) -> None: ...
+
+    def checkpoint(self, is_between_steps: bool) -> BaseException | None:
+        """Publish what is new. Gives the exception, if any, that the program is to get now."""
+
+    def has_suspicions(self) -> bool:
+        """Does any rule need to see more before the loop may settle?"""
+
+    def updated(self, count: int) -> BaseException | None: ...
+
+    def unchecked(self, what: str) -> None: ...
+
+    def failed(self, error: Exception, what: str) -> None: ...
+
+
+class Escape(BaseException):
+    """Carries an exception that is meant for the program past our own safety net."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Context:
+    def __init__(self, listener: Listener, given: Mapping[str, object]) -> None:
+        self.listener = listener
+        self.feedback = listener.feedback
+        self.registry = Registry(self.emit, given)
+        self.loop = Loop(self.registry, self.feedback)
+        self.passes = 0
+        """Those observed in full."""
+        self.closely = True
+        """Whether values are being looked at."""
+        self._look_until = (_BRIEF_LOOK, _SHORTEST_LOOK)
+        self._last_look = 0
+
+    def emit(self, event: ev.Event) -> None:
+        self.loop.keep(event)
+        self.listener.record(event)
+
+    def checkpoint(self, is_between_steps: bool = False) -> None:
+        if error := self.listener.checkpoint(is_between_steps):
+            raise Escape(error)
+
+    def look_at_new_site(self, size: int) -> None:
+        self.look(max(_SHORTEST_LOOK, min(_LONGEST_LOOK, _LOOK_BUDGET // max(size, 1))))
+
+    def look(self, steps: int = _BRIEF_LOOK) -> None:
+        """Look at values for this many steps, or for a bounded number of passes where steps are rare."""
+        updates, passes = self._look_until if self.closely else (0, 0)
+        self._look_until = max(updates, self.feedback.updates + steps), max(passes, self.passes + steps + 32)
+        self.closely = True
+
+    def count_pass(self) -> None:
+        self.passes += 1
+        feedback = self.feedback
+        if (
+            feedback.zeros
+            or feedback.samples
+            or feedback.changes
+            or self.passes > self._last_look + _PASSES_BETWEEN_LOOKS
+        ):
+            self.look(2)
+        self.closely = self.closely and feedback.updates < self._look_until[0] and self.passes < self._look_until[1]
+        if self.closely:
+            self._last_look = self.passes

@@ -1,0 +1,199 @@
+"""Follows a few forward passes operation by operation, on suspicion, to see where values leave the graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradwatch.observe import private, values
+from gradwatch.observe.patching import drop_own_frame, stand_in
+from gradwatch.observe.private import Ref
+from gradwatch.observe.sites import Author, author, site_of, stack, variables
+from gradwatch.observe.stamps import stamp_of
+from gradwatch.subjects import Leaf, Site
+
+_ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
+_TEMPLATES = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})
+_SUMS = frozenset({"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"})
+_IGNORED = frozenset({"backward", "_grad", "requires_grad_", "register_hook", "retain_grad"})
+_MOST_RECORDS = 4096
+
+
+@dataclass(eq=False)
+class Cut:
+    operation: str
+    site: Site
+    leaves: int = 0
+    """A bit for each leaf that the value came from."""
+    order: int = 0
+    escape: int = 0
+    """2 where a tracked tensor became a number or array here, 1 where the result became one later."""
+    nodes: set[int] = field(default_factory=set)
+    """The sequence numbers of the nodes that it cut off."""
+    is_of_old_graph: bool = False
+
+
+@dataclass
+class Term:
+    """Something without a gradient that was added to a scalar with one."""
+
+    site: Site
+    value: float | None
+    cuts: frozenset[Cut]
+    live_names: frozenset[str]
+
+
+Taint = tuple[int, frozenset[Cut]]
+"""The leaves that a tensor is connected to, and the cuts that it was computed from."""
+_CLEAN: Taint = 0, frozenset()
+
+
+def _tensors(value: object, depth: int = 3) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item, depth - 1)
+
+
+def _name_of(func: Any) -> str:
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "__name__", "")
+        return "_grad" if attribute == "grad" else attribute + "=" * (name == "__set__")
+    return name
+
+
+class ForwardTrace(TorchFunctionMode):
+    def __init__(
+        self, leaves: Mapping[int, Leaf], watched: Mapping[int, Leaf], fail: Callable[[Exception], None]
+    ) -> None:
+        """`leaves` are followed, by `id`. Writes to `watched`, by storage address, are noted."""
+        super().__init__()
+        self.leaves = list(leaves.values())
+        self.is_finished = False
+        self.used = 0
+        self.cuts: dict[tuple[Site, str], Cut] = {}
+        self.terms: dict[int, Term] = {}
+        """By the sequence number of the node that added them."""
+        self.writes: dict[Leaf, Site] = {}
+        self._bits = {key: 1 << index for index, key in enumerate(leaves)}
+        self._watched = watched
+        self._taints: dict[int, tuple[Ref, Taint]] = {}
+        self._order = 0
+        self._fail = fail
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        frame = caller = sys._getframe(1)
+        if frame.f_code.co_name == "handle_torch_function" and frame.f_back:
+            caller = frame.f_back.f_back or frame
+        try:
+            result = stand_in(caller)(func, args, kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            drop_own_frame(error)
+            raise
+        if not self.is_finished and not private.is_in_backward() and not private.is_in_transform():
+            try:
+                with private.without_torch_function():
+                    self._follow(_name_of(func), args, kwargs, result, frame)
+            except Exception as error:
+                self.is_finished = True
+                self._fail(error)
+        return result
+
+    def leaves_of(self, mask: int) -> tuple[Leaf, ...]:
+        return tuple(leaf for index, leaf in enumerate(self.leaves) if mask >> index & 1)
+
+    def taint_of(self, tensor: Tensor) -> Taint:
+        if (bit := self._bits.get(id(tensor))) and tensor.requires_grad:
+            return bit, frozenset()
+        ref, (live, cuts) = self._taints.get(id(tensor), (None, _CLEAN))
+        if ref is None or ref() is not tensor:
+            return _CLEAN
+        if not live and tensor.grad_fn is not None:
+            # A custom Function computes without tracking, and is joined to the graph afterwards.
+            for cut in cuts:
+                live |= cut.leaves
+            return live, frozenset()
+        return live, cuts
+
+    def _follow(self, name: str, args: Any, kwargs: Any, result: object, frame: FrameType) -> None:
+        if name in _IGNORED or name.endswith("_like") or name.startswith("new_"):
+            return
+        inputs = list(_tensors(args[:1] if name in _TEMPLATES else [*args, *kwargs.values()]))
+        is_write = name in ("__setitem__", "data=") or (name.endswith("_") and not name.endswith("__"))
+        if is_write and self._watched and inputs and author(frame.f_code.co_filename) is not Author.SYSTEM:
+            self._note_write(inputs[0], frame)
+        outputs = inputs[:1] if name == "__setitem__" else list(_tensors(result))
+        if not outputs and name not in _ESCAPES:
+            return
+        live, cuts = _CLEAN
+        for tensor in inputs:
+            its_live, its_cuts = self.taint_of(tensor)
+            live, cuts = live | its_live, cuts | its_cuts
+        if name in _SUMS and len(args) > 1 and outputs and outputs[0].grad_fn is not None and outputs[0].numel() == 1:
+            self._note_term(args[:2], outputs[0], frame)
+        if not outputs:
+            for cut in cuts if not live else ():
+                cut.escape = cut.escape or 1
+            if live:
+                self._cut(name.strip("_"), live, inputs, frame).escape = 2
+        for output in outputs if live or cuts else ():
+            if id(output) in self._bits:
+                continue
+            if output.grad_fn is not None:
+                self.used |= live
+                taint = live, cuts
+            elif live:
+                operation = name.strip("_") if torch.is_grad_enabled() or name in ("detach", "data") else "no_grad"
+                taint = 0, cuts | {self._cut(operation, live, inputs, frame)}
+            else:
+                taint = 0, cuts
+            self._taints[id(output)] = Ref(output), taint
+
+    def _cut(self, operation: str, leaves: int, inputs: list[Tensor], frame: FrameType) -> Cut:
+        site = site_of(frame)
+        if operation == "no_grad" and any(f.f_code.co_name == "sample" for f in stack(frame)[:3]):
+            operation = "sample"
+        cut = self.cuts.setdefault((site, operation), Cut(operation, site))
+        self._order += 1
+        cut.leaves, cut.order = cut.leaves | leaves, self._order
+        for node in (tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None):
+            stamp = stamp_of(node)
+            cut.is_of_old_graph = stamp is not None and stamp.walked_by is not None
+            if len(cut.nodes) < _MOST_RECORDS:
+                cut.nodes.add(private.sequence_number(node))
+                cut.nodes.update(private.sequence_number(child) for child, _ in node.next_functions if child)
+        return cut
+
+    def _note_term(self, operands: Any, output: Tensor, frame: FrameType) -> None:
+        constants = [x for x in operands if not isinstance(x, Tensor) or not x.requires_grad]
+        if isinstance(operands[0], Tensor) and operands[0] is output and output.grad_fn.next_functions[0][0] is None:  # type: ignore[union-attr]
+            constants = [output]  # `constant += tracked`, after which the constant is gone
+        if len(constants) != 1 or len(self.terms) > _MOST_RECORDS:
+            return
+        constant = constants[0]
+        value = (
+            constant if isinstance(constant, float | int) else None if constant is output else values.scalar(constant)
+        )
+        cuts = self._taints.get(id(constant), (None, _CLEAN)) if isinstance(constant, Tensor) else (None, _CLEAN)
+        user = next((f for f in stack(frame) if author(f.f_code.co_filename) is Author.USER), None)
+        if value != 0 and user:
+            with variables(user) as found:
+                live = frozenset(n for n, v in found.items() if issubclass(type(v), Tensor) and v.requires_grad)
+            known = cuts[1][1] if cuts[0] is not None and cuts[0]() is constant else frozenset()
+            self.terms[private.sequence_number(output.grad_fn)] = Term(site_of(frame), value, known, live)
+
+    def _note_write(self, target: Tensor, frame: FrameType) -> None:
+        leaf = self._watched.get(values.address(target)) or self._watched.get(id(target))
+        if leaf and not any(f.f_code.co_name == "wrapper" and "optim" in f.f_code.co_filename for f in stack(frame)):
+            self.writes[leaf] = site_of(frame)

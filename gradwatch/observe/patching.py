@@ -1,0 +1,77 @@
+"""Replacing attributes so that they can be put back, and calling on the program's behalf without showing."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradwatch.observe import private
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_ABSENT = object()
+STAND_IN = "<gradwatch>"
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+
+        def restore() -> None:
+            if vars(owner).get(name) is not value:
+                return  # somebody has wrapped ours, which now only passes calls on
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+        self._undo.append(restore)
+
+    def wrap(self, owner: object, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+        original = getattr(owner, name)
+        self.set(owner, name, functools.update_wrapper(uncompiled(make(original)), original))
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def uncompiled(function: _F) -> _F:
+    private.hide_from_dynamo(function.__code__, callees_too=False)
+    return function
+
+
+def unseen(function: _F) -> _F:
+    """Keep dynamo out of the function and all that it calls."""
+    private.hide_from_dynamo(function.__code__, callees_too=True)
+    return function
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """For use before a bare `raise`, so that the traceback reads as it would without us."""
+    if error.__traceback__:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+@functools.lru_cache(maxsize=4096)
+def _stand_in_code(file: str, line: int) -> types.CodeType:
+    code = _CALL.replace(co_filename=file, co_firstlineno=line, co_name=STAND_IN)
+    private.hide_from_dynamo(code, callees_too=False)
+    return code
+
+
+@unseen
+def stand_in(frame: types.FrameType) -> Callable[[Any, Any, Any], Any]:
+    """A caller that passes for `frame`: PyTorch's warnings name the innermost Python line, which must not be ours."""
+    return types.FunctionType(_stand_in_code(frame.f_code.co_filename, frame.f_lineno or 1), frame.f_globals)

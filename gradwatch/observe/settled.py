@@ -1,0 +1,279 @@
+"""The cheap path for a loop that repeats itself.
+
+While the observer is awake, the loop learns transitions: from one backward or step call to the next, with what became
+of a few sentinel gradients in between, and the events that this stood for. Asleep, it only checks that each call is a
+transition that has never led to a finding. Anything else wakes the observer, which gets the last few transitions'
+events again, so the ledger stands where it would have stood and even a single slip is judged.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import Tensor
+
+from gradwatch import events as ev
+from gradwatch.observe import private, values
+from gradwatch.observe.graph import Graph
+from gradwatch.observe.private import get_grad, version_of
+from gradwatch.observe.registry import Registry, parameters_of
+from gradwatch.observe.tracking import Tracked
+
+AUDIT_EVERY = 48
+"""Every leaf is looked at on each 48th repeat of a transition."""
+_FIRST_NAP = 512
+_LONGEST_NAP = 16_384
+_MOST_TRANSITIONS = 4096
+_MOST_SENTINELS = 8
+_TRAIL = 8
+_STREAK = 6
+_REPLAYED = (
+    ev.Began,
+    ev.Deposited,
+    ev.Ended,
+    ev.Read,
+    ev.Tapped,
+    ev.Cleared,
+    ev.Written,
+    ev.Moved,
+    ev.Step,
+    ev.Unscaled,
+    ev.Resynced,
+)
+
+Stop = dict[tuple[Hashable, tuple[object, ...]], "Transition"]
+"""The known ways on from one call, by the next call and the sentinels' states."""
+Subject = torch.optim.Optimizer | Iterable[Tensor]
+"""What a call is about: the optimizer that steps, or the outputs of a backward pass."""
+
+
+class Transition:
+    __slots__ = ("censuses", "counted", "events", "hits", "seen", "target", "updates")
+
+    def __init__(self, target: Stop) -> None:
+        self.target = target
+        self.events: list[ev.Event] = []
+        self.updates = self.seen = self.hits = self.counted = 0
+        self.censuses: set[int] = set()
+
+
+class Sentinel:
+    __slots__ = ("grad_version", "is_manual", "ref", "version")
+
+    def __init__(self, tracked: Tracked) -> None:
+        self.ref = tracked.ref
+        self.is_manual = not tracked.leaf.optimizers
+        self.grad_version: int | None = None
+        self.version = 0
+
+    def sense(self) -> object:
+        """What has become of its gradient since the last call, in integers."""
+        tensor = self.ref()
+        if tensor is None:
+            return "dead"
+        grad, before = get_grad(tensor), self.grad_version
+        state: object
+        if grad is None:
+            state = self.grad_version = None
+        else:
+            self.grad_version = version = private.version(grad)
+            state = "new" if before is None else version - before
+            if state == 0 and type(grad) is Tensor and grad.is_cpu and not grad.is_sparse:
+                state = "kept" if grad.any() else "zero"  # a clear through `.data` raises no version
+        if self.is_manual:
+            before, self.version = self.version, version_of(tensor)
+            return state, self.version != before
+        return state
+
+
+class Loop:
+    def __init__(self, registry: Registry, feedback: ev.Feedback) -> None:
+        self.is_asleep = False
+        self.updates = 0
+        """The count so far, while asleep."""
+        self._registry = registry
+        self._feedback = feedback
+        self._sentinels: list[Sentinel] = []
+        self._owners: set[object] = set()
+        self._manual_age = 8
+        self._stops: dict[Hashable, Stop] = {}
+        self._transitions: list[Transition] = []
+        self._stop: Stop | None = None
+        self._arrival: tuple[Hashable, tuple[object, ...]] = None, ()
+        self._events: list[ev.Event] = []
+        self._trail: deque[Transition] = deque(maxlen=_TRAIL)
+        self._streak = self._alarms = self._slept = 0
+        self._nap = _FIRST_NAP
+        self._odd_census: int | None = None
+        self._device_check: tuple[torch.cuda.Event, Tensor] | None = None
+
+    def keep(self, event: ev.Event) -> None:
+        if type(event) in _REPLAYED and self._stop is not None:
+            self._events.append(event)
+            if len(self._events) > 1000 + 16 * len(self._registry.leaves):
+                self._stop, self._events = None, []
+
+    def follows(self, call: Hashable, subject: Subject) -> bool:
+        """Is the loop asleep, and this call the usual next one?"""
+        self._arrival = arrival = call, tuple([sentinel.sense() for sentinel in self._sentinels])
+        if not self.is_asleep or self._stop is None:
+            return False
+        transition = self._stop.get(arrival)
+        if transition is None or transition.seen < 2:
+            return False
+        if self._slept >= self._nap:
+            self._nap = min(2 * self._nap, _LONGEST_NAP)
+            return False
+        if self._device_check and self._device_check[0].query():
+            (_, is_finite), self._device_check = self._device_check, None
+            if not is_finite:
+                return False
+        if (
+            transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1
+            and (census := self._census(subject)) not in transition.censuses
+        ):
+            self._odd_census = census
+            transition.hits += 1
+            transition.counted += 1
+            return False
+        transition.hits += 1
+        self._slept += 1
+        self.updates += transition.updates
+        self._trail.append(transition)
+        self._stop = transition.target
+        return True
+
+    def learn(self, subject: Subject) -> bool:
+        """Record the way to the call that `follows` has just seen. Tells whether the loop could sleep from here."""
+        call, _ = self._arrival
+        if self._feedback.alarms != self._alarms:
+            self._alarms, self._streak = self._feedback.alarms, 0
+            for known in self._transitions:
+                known.seen = 0
+        target = self._stops.setdefault(call, {})
+        if self._stop is not None:
+            if (transition := self._stop.get(self._arrival)) is None:
+                transition = self._stop[self._arrival] = Transition(target)
+                self._transitions.append(transition)
+            transition.events, transition.updates = self._events, self._feedback.updates - self.updates
+            transition.seen += 1
+            self._streak = self._streak + 1 if transition.seen > 2 else 0
+            if self._odd_census is not None and len(transition.censuses) < 256:
+                transition.censuses.add(self._odd_census)
+            elif transition.seen > 1 and not transition.censuses:
+                transition.censuses.add(self._census(subject))
+        self._stop, self._events, self.updates, self._odd_census = target, [], self._feedback.updates, None
+        if len(self._transitions) > _MOST_TRANSITIONS or any(sentinel.ref() is None for sentinel in self._sentinels):
+            self._manual_age *= 2
+            self.forget()
+        return self._streak >= _STREAK
+
+    def forget(self) -> None:
+        self._sentinels, self._owners = [], set()
+        self._unlearn()
+
+    def _unlearn(self) -> None:
+        self._stops, self._transitions, self._stop, self._streak = {}, [], None, 0
+
+    def post_sentinel(self, owner: object, candidates: Iterable[Tracked]) -> None:
+        """Have the smallest of these watched for its owner, unless one is already."""
+        if owner not in self._owners and len(self._sentinels) < _MOST_SENTINELS:
+            dense = [one for one in candidates if one.grad is not None and one.leaf.size and _is_ordinary(one)]
+            if dense:
+                self._owners.add(owner)
+                self._sentinels.append(Sentinel(min(dense, key=lambda one: one.leaf.size)))
+                self._unlearn()
+
+    def is_old_enough(self, passes: int) -> bool:
+        """May a hand-updated leaf that has lasted this many passes be a sentinel?"""
+        return passes >= self._manual_age
+
+    def tally(self) -> list[ev.Skipped]:
+        """What has gone by unobserved since the last tally."""
+        skipped = []
+        for transition in self._transitions:
+            if times := transition.hits - transition.counted:
+                skipped.append(ev.Skipped(transition.events, times, transition.updates))
+                transition.counted = transition.hits
+        return skipped
+
+    def wake(self, is_at_call: bool) -> list[ev.Event]:
+        """The events that bring the ledger up to now, apart from clears since the last call, which can be seen."""
+        events: list[ev.Event] = [*self.tally()]
+        events += (ev.Skipped(transition.events, -1, transition.updates) for transition in self._trail)
+        self._events = self._likely_events(is_at_call)
+        recent = [event for transition in self._trail for event in transition.events] + self._events
+        events.append(ev.Resumed(recent, after_gap=self._slept > len(self._trail)))
+        self.is_asleep, self._slept, self._streak = False, 0, 0
+        self._trail.clear()
+        return events
+
+    def _likely_events(self, is_at_call: bool) -> list[ev.Event]:
+        call, states = self._arrival if is_at_call else (None, tuple(s.sense() for s in self._sentinels))
+        ways = sorted((self._stop or {}).items(), key=lambda way: (way[0][0] == call, way[1].seen + way[1].hits))
+        if not ways:
+            return []
+        (_, usual), transition = ways[-1]
+        left_out: tuple[type, ...] = (ev.Cleared,)
+        if any(type(now) is tuple and type(then) is tuple and then[1] > now[1] for now, then in zip(states, usual)):
+            left_out += (ev.Read, ev.Moved)  # the usual hand-written update has not run
+        events = [event for event in transition.events if not isinstance(event, left_out)]
+        if any(isinstance(event, ev.Cleared) for event in transition.events):
+            # What was written after a clear is part of that clear.
+            events = [event for event in events if not isinstance(event, ev.Written) or not event.replaces]
+        return events
+
+    def _census(self, subject: Subject) -> int:
+        """A hash of which leaves have a gradient, a zero one or a broken one, and of whether new ones take part."""
+        with private.without_torch_function():
+            if isinstance(subject, torch.optim.Optimizer):
+                grads = [get_grad(parameter) for parameter in parameters_of(subject)]
+                self._start_device_check(grads)
+                return hash(
+                    (
+                        *map(_condition, grads),
+                        *(group.get("lr") == 0.0 for group in subject.param_groups if _is_number(group)),
+                    )
+                )
+            reached = Graph(subject).leaves
+            known = [(tracked, leaf) for leaf in reached if (tracked := self._registry.find(leaf))]
+            trained = [(tracked.leaf, leaf) for tracked, leaf in known if tracked.leaf in self._feedback.trained]
+            return hash(
+                (
+                    len(reached),
+                    len(trained),
+                    *(_condition(get_grad(tensor)) for _, tensor in trained),
+                    *(_condition(tensor) == "broken" for leaf, tensor in trained if not leaf.optimizers),
+                )
+            )
+
+    def _start_device_check(self, grads: list[Tensor | None]) -> None:
+        """On a GPU the answer is copied back in the background, and read once it has arrived."""
+        parts = [
+            dense
+            for grad in grads
+            if grad is not None and grad.is_cuda and (dense := values.readable(grad)) is not None
+        ]
+        if parts and self._device_check is None:
+            with torch.cuda.device(parts[0].device):
+                is_finite = torch.nn.utils.get_total_norm(parts, math.inf).isfinite().to("cpu", non_blocking=True)
+                self._device_check = torch.cuda.current_stream().record_event(), is_finite
+
+
+def _is_number(group: dict[str, object]) -> bool:
+    return isinstance(group.get("lr"), int | float)
+
+
+def _is_ordinary(tracked: Tracked) -> bool:
+    tensor = tracked.ref()
+    return tensor is not None and not tensor.is_inference()
+
+
+def _condition(tensor: Tensor | None) -> str | None:
+    if tensor is None:
+        return None
+    peak = values.peak(tensor, values.DIGEST_SIZE) if tensor.is_cpu else None
+    return "zero" if peak == 0 else "sound" if math.isfinite(peak or 0.0) else "broken"

@@ -1,0 +1,113 @@
+"""Looks at tensors' values, through bounded samples. Call these with torch functions disabled."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradwatch.events import Digest, Sample
+from gradwatch.observe import private
+
+DIGEST_SIZE = 4096
+EVIDENCE_SIZE = 1024
+WHOLE_SIZE = 1 << 17
+"""Up to this many elements, a tensor is checked whole for NaN."""
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_LAZY_DEVICES = ("meta", "xla", "lazy")
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """The tensor's own dense elements, or `None` where reading them is not safe."""
+    if private.is_intercepted():
+        return None
+    tensor = private.local_values(tensor)
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter and not private.is_plain(tensor):
+        return None
+    if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    if not tensor.is_cpu and tensor.device.type in _LAZY_DEVICES:
+        return None
+    # Sharded training frees a parameter's storage and keeps its shape.
+    return tensor.detach() if tensor.numel() and tensor.data_ptr() and tensor.untyped_storage().nbytes() else None
+
+
+def sample(dense: Tensor, most: int) -> Tensor:
+    """About `most` evenly spaced elements, as a view where the layout allows."""
+    if dense.numel() <= most:
+        return dense
+    if not dense.is_contiguous():
+        dense = dense.permute(sorted(range(dense.dim()), key=lambda axis: -dense.stride(axis)))
+    spacing = -(-dense.numel() // most)
+    while math.gcd(spacing, dense.shape[-1]) != 1:  # or it would visit a few columns only
+        spacing += 1
+    return dense.reshape(-1)[::spacing]
+
+
+def digest(tensor: Tensor) -> Digest | None:
+    if (dense := readable(tensor)) is None:
+        return None
+    part = sample(dense, DIGEST_SIZE).cpu().contiguous()
+    return hash(ctypes.string_at(part.data_ptr(), part.nbytes))
+
+
+def peak(tensor: Tensor, most: int = WHOLE_SIZE) -> float | None:
+    """The largest magnitude, which is NaN if any element is. Zero is exact; anything else may come from a sample."""
+    if (dense := readable(tensor)) is None:
+        return None
+    if dense.numel() > most and (largest := _peak(sample(dense, DIGEST_SIZE))):
+        return largest
+    return _peak(dense)
+
+
+def _peak(dense: Tensor) -> float:
+    low, high = torch.aminmax(torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense)
+    return max(high.item(), -low.item())
+
+
+def is_nonfinite(tensor: Tensor) -> bool:
+    return not math.isfinite(peak(tensor) or 0.0)
+
+
+def is_uniform(tensor: Tensor) -> bool:
+    return len(set(listed(tensor, 32))) <= 1
+
+
+def nonfinite_share(tensor: Tensor) -> float:
+    dense = readable(tensor)
+    return 0.0 if dense is None else 1 - int(dense.isfinite().sum()) / dense.numel()
+
+
+def listed(tensor: Tensor, most: int = EVIDENCE_SIZE) -> Sample:
+    dense = None if tensor.is_sparse else readable(tensor)
+    if dense is None or dense.is_complex():
+        return []
+    return sample(dense.contiguous(), most).reshape(-1).tolist()
+
+
+def scalar(tensor: object) -> float | None:
+    dense = readable(tensor) if isinstance(tensor, Tensor) and tensor.numel() == 1 else None
+    return None if dense is None or dense.is_complex() else float(dense.item())
+
+
+def total_norm(tensors: Iterable[Tensor]) -> float:
+    parts = (dense for tensor in tensors if (dense := readable(tensor)) is not None)
+    return math.hypot(*(torch.linalg.vector_norm(part).item() for part in parts))
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def address(tensor: Tensor) -> int:
+    """Where its elements are, which `tensor.data = …` changes; 0 where it has none of its own."""
+    has_storage = tensor.layout is torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
+    return tensor.data_ptr() if has_storage and not tensor.is_nested and not private.is_in_transform() else 0
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return math.isnan(peak(tensor) or 0.0)

@@ -1,0 +1,131 @@
+"""`discarded-grad`"""
+
+from __future__ import annotations
+
+from gradwatch.labels import counted
+from gradwatch.ledger.accounts import Account, Applied, Pass, Source, Update, Wasted
+from gradwatch.ledger.books import Ledger
+from gradwatch.rules.base import TENSORS, Beat, Case, Rule, on
+from gradwatch.subjects import NOWHERE, Site
+
+
+class DiscardedGrad(Rule):
+    name = "discarded-grad"
+    group = "Lost"
+    severity = "warning"
+    explains = ("ghost-update", "misplaced-clip")
+    summary = """
+        Gradient was cleared or overwritten before any update used it.
+    """
+    why = """
+        `zero_grad()` throws away whatever `.grad` holds, applied or not. Between `backward()` and `step()` it leaves
+        the step nothing to apply. On every batch of an accumulation window, it leaves only the last batch.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for batch in range(1, 13):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            if batch % 4 == 0:
+                optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for batch in range(1, 13):
+            nn.functional.mse_loss(model(x), y).backward()
+            if batch % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    limits = """
+        A pass counts as used if any of its gradient was read, clipped, applied or open to a hook, and it is excused
+        if it was not finite. It is an error when nothing from that `backward()` is ever applied.
+    """
+    evidence = """
+        How many of that line's backward passes were thrown away.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self._sources: dict[Case, Source] = {}
+        self._first_waste: dict[Site, int] = {}
+        self._counted: list[Pass] = []
+
+    @on(Wasted)
+    def wasted(self, fact: Wasted) -> None:
+        backward = fact.backward
+        accounts = [account for account, _, _ in backward.dropped]
+        if backward.source.update is None:
+            # Warm-up, timing and evaluation passes are never meant to be applied.
+            is_trained = any(optimizer.steps for account in accounts for optimizer in account.leaf.optimizers)
+            if backward.began.is_evaluating or not is_trained or len(self._first_waste) > 512:
+                return
+            if self._first_waste.setdefault(backward.site, backward.step) == backward.step:
+                return
+        _, site, overwrites = backward.dropped[0]
+        self._record(backward, accounts, site, overwrites)
+
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        """A step that finds nothing, because all that was meant for it has just been cleared."""
+        starved = (self.ledger.accounts.get(leaf) for leaf in fact.step.starved) if fact.step else ()
+        robbed = [
+            a for a in starved if a and a.was_dropped and a.last_pass is self.ledger.latest and a.is_cleared_in_bulk
+        ]
+        robbed = [a for a in robbed if not a.updates and a.hunger and a.hunger.steps > 1]
+        if robbed and self.ledger.latest and not self.ledger.latest.is_nonfinite:
+            self._record(self.ledger.latest, robbed, robbed[0].last_clear or NOWHERE, False, fact.update)
+
+    def _record(
+        self, backward: Pass, accounts: list[Account], site: Site, overwrites: bool, step: Update | None = None
+    ) -> None:
+        def case() -> Case:
+            optimizers = accounts[0].leaf.optimizers
+            update = step or accounts[0].last_update
+            is_total = step is not None or backward.source.update is None
+            story = [
+                Beat("backward", "backward computes the gradient", backward.site, backward.step),
+                Beat(
+                    "overwrite" if overwrites else "clear",
+                    f"it is {verb} before anything has used it",
+                    site,
+                    backward.step,
+                ),
+                Beat(
+                    "update",
+                    "the update runs here",
+                    update.site if update else optimizers[-1].last_step if optimizers else None,
+                ),
+            ]
+            if overwrites:
+                advice = "add to `.grad` with `+=` instead of assigning to it"
+            elif is_total:
+                advice = "clear before `backward()` or after `step()`, never between them"
+            else:
+                advice = "clear only after a `step()`, and make sure that a step follows every group of backward passes"
+            message = f"gradient of {TENSORS} is {verb} before any update uses it"
+            severity = "error" if (is_total and step) or overwrites else None
+            return Case(site if site.line else backward.site, message, advice, backward.step, story, severity=severity)  # type: ignore[arg-type]
+
+        verb = "overwritten" if overwrites else "cleared"
+        if backward not in self._counted:
+            self._counted = [*self._counted[-8:], backward]
+            found = self.record(
+                backward.site.place, (account.leaf for account in accounts), case, moment=backward.number
+            )
+            self._sources[found] = backward.source
+
+    def is_standing(self, case: Case) -> bool:
+        total = sum(s.passes for s in self.ledger.sources.values() if s.site.place == self._sources[case].site.place)
+        case.evidence = f"{case.count} of {counted(max(total, case.count), 'backward pass')} from that line went unused"
+        return True
