@@ -47,7 +47,8 @@ class Board:
 
     def claim(self, finding: Finding, root: str) -> bool:
         """Is this process the first to announce the finding? In doubt it is: better twice than never."""
-        path = self.folder / f"{_digest(identity(finding, root))}.said"
+        # Not by its tensors, which may grow in number as the run goes on.
+        path = self.folder / f"{_digest(identity(finding, root)[:3])}.said"
         with suppress(OSError):
             try:
                 path.touch(exist_ok=False)

@@ -157,6 +157,6 @@ def _lane(cohort: Cohort, lines: dict[Location, int]) -> dict[str, Any]:
     return {
         "name": wording.printable(cohort.name.replace("`", "")),
         "names": [wording.printable(name) for name in cohort.names],
-        "counts": ", ".join(counts),
+        "counts": counts,
         "marks": [[m.order, m.step, m.kind, shared.get(m.line, 0), m.depth, m.fault, int(m.gap)] for m in cohort.marks],
     }

@@ -1,8 +1,8 @@
 // Draws the timeline. Only one page of lanes is in the document at a time, and users' text enters as text nodes alone.
 "use strict";
 
-const LANES_PER_PAGE = 20;
-const COLUMN = 20;
+const LANES_PER_PAGE = 10;
+const COLUMN = 22;
 const TOP = 30, FLOOR = 112, MARKS = 125, HEIGHT = 150;
 const KINDS = {
   backward: { name: "backward pass", shape: "M0 -5L5 4H-5Z" },
@@ -134,7 +134,8 @@ function drawMark(view, mark, index) {
 
 function drawLane(view, width) {
   const { lane, marks } = view;
-  const label = html("div", { class: "label" }, html("code", {}, lane.name), html("small", {}, lane.counts));
+  const counts = lane.counts.map((count) => html("small", {}, count));
+  const label = html("div", { class: "label" }, html("code", {}, lane.name), ...counts);
   for (const [fault, { flag, name }] of Object.entries(FAULTS)) {
     if (marks.some((mark) => mark.fault === fault)) label.append(html("b", { class: fault }, `${flag} ${name}`));
   }

@@ -1,0 +1,59 @@
+import pytest
+import samples
+
+from gradwatch.errors import ReportError
+from gradwatch.report.merge import merge, merge_files
+from gradwatch.report.model import Location, Report
+
+
+def rank(number, size=4, **changes):
+    return samples.report(ranks=(number,), world_size=size, **changes)
+
+
+def test_the_same_finding_is_given_once_with_its_ranks():
+    own = samples.finding(rule="dead-grad")
+    elsewhere = samples.finding(location=Location("/node2/train.py", 12), count=9)
+    merged = merge(
+        [rank(1, 3, findings=[samples.finding(), own]), rank(0, 3), rank(2, 3, findings=[elsewhere], root="/node2")]
+    )
+    assert [(f.rule, f.ranks, f.count) for f in merged.findings] == [
+        ("stale-grad", (0, 1, 2), 9),
+        ("dead-grad", (1,), 5),
+    ]
+    assert (merged.ranks, merged.updates, merged.tensor_count, len(merged.tensors)) == ((0, 1, 2), 6, 2, 1)
+    assert merged.unchecked == ()
+
+
+def test_processes_without_ranks_add_up():
+    merged = merge([Report(), samples.report(), samples.report(complete=False)])
+    assert (merged.updates, merged.findings[0].count, merged.complete) == (12, 10, False)
+    assert (merged.root, merged.first_loss) == ("/project", 1.5)
+
+
+def test_one_report_is_left_as_it_is():
+    report = samples.report(findings=[samples.finding(), samples.finding(count=1)], tensors=[samples.cohort()] * 2)
+    assert merge([report]) == report
+
+
+def test_the_ledger_shows_the_rank_with_the_fault():
+    merged = merge([rank(0, tensors=[samples.cohort(marks=())]), rank(1)])
+    assert merged.tensors == [samples.cohort()]
+
+
+def test_missing_ranks_are_named_until_they_arrive():
+    partial = merge([rank(0, 8), rank(2, 8)])
+    assert partial.unchecked == ("there is no report from ranks 1, 3-7",)
+    assert merge([partial, *(rank(n, 8) for n in (1, 3, 4, 5, 6, 7))]).unchecked == ()
+
+
+def test_a_damaged_file_is_named_and_the_others_are_kept(tmp_path):
+    paths = [tmp_path / f"out.rank{n}.json" for n in range(1024)]
+    for number, path in enumerate(paths):
+        rank(number, 1024).save(path)
+    paths[7].write_text("{")
+    merged = merge_files(paths)
+    assert len(merged.findings[0].ranks) == 1023
+    assert merged.unchecked[0] == "there is no report from rank 7"
+    assert "out.rank7.json: it is truncated" in merged.unchecked[1]
+    with pytest.raises(ReportError, match="truncated"):
+        merge_files([paths[7]])

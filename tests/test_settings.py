@@ -1,0 +1,90 @@
+import pytest
+
+from gradwatch.errors import UsageError
+from gradwatch.settings import Settings, resolve
+
+TOML = '[tool.gradwatch]\nstrict = true\nfail-on = "warning"\nignore = ["dead-grad", "missing-grad:grid[0, 1]"]\n'
+CFG = "[gradwatch]\nstrict = yes\nfail_on = warning  # in CI\nignore =\n    dead-grad,\n    missing-grad:grid[0, 1]\n"
+FROM_FILE = Settings(strict=True, ignore=("dead-grad", "missing-grad:grid[0, 1]"), fail_on="warning")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "src").mkdir()
+    monkeypatch.chdir(tmp_path / "src")
+
+
+def test_defaults():
+    assert resolve() == Settings(strict=False, quiet=False, ignore=(), fail_on=None)
+
+
+@pytest.mark.parametrize(("name", "text"), [("pyproject.toml", TOML), ("setup.cfg", CFG)])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_file_is_found_above_the_working_folder(tmp_path, name, text, encoding, newline):
+    (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
+    assert resolve() == FROM_FILE
+
+
+def test_arguments_win_and_ignore_lists_add_up(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(TOML)
+    settings = resolve(strict=False, quiet=None, ignore=["stale-grad,dead-grad"], fail_on="error")
+    assert settings == Settings(False, False, (*FROM_FILE.ignore, "stale-grad"), "error")
+
+
+def test_nearest_file_with_a_section_wins(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(TOML)
+    (tmp_path / "src/pyproject.toml").write_text('[project]\ndependencies = ["gradwatch"]\n')
+    assert resolve() == FROM_FILE
+    (tmp_path / "src/setup.cfg").write_text("[DEFAULT]\nother = 1\n[gradwatch]\nquiet = true\n")
+    assert resolve() == Settings(quiet=True)
+
+
+def test_a_broken_file_that_is_not_about_gradwatch_is_passed_over(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[[[")
+    assert resolve() == Settings()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "complaint"),
+    [
+        ("pyproject.toml", "[tool.gradwatch]\nstrikt = true", "'strikt'; did you mean 'strict'"),
+        ("pyproject.toml", '[tool.gradwatch]\nignore = ["stale_grad:w"]', "did you mean 'stale-grad'"),
+        ("pyproject.toml", '[tool.gradwatch]\nquiet = "no"', "true or false"),
+        ("pyproject.toml", "[tool.gradwatch]\nignore = [3]", "rule names"),
+        ("pyproject.toml", '[tool.gradwatch]\nignore = "dead-grad:"', "no tensor"),
+        ("pyproject.toml", "[tool]\ngradwatch = 1", "must be a table"),
+        ("pyproject.toml", "[tool.gradwatch\n", "line 1"),
+        ("setup.cfg", "[gradwatch]\nfail-on = note", "'error' or 'warning'"),
+        ("setup.cfg", "[gradwatch]\nstrict\n", "line 2"),
+    ],
+)
+def test_mistakes_get_one_line_that_names_the_file(tmp_path, name, text, complaint):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=complaint) as caught:
+        resolve()
+    assert str(tmp_path / name) in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_one_rule_may_be_given_as_a_string():
+    assert resolve(ignore="stale-grad").ignore == ("stale-grad",)
+
+
+@pytest.mark.parametrize(
+    ("entry", "tensor", "is_ignored"),
+    [
+        ("missing-grad", None, True),
+        ("missing-grad", "w", True),
+        ("dead-grad", "w", False),
+        ("missing-grad:*.pooler.*", "bert.pooler.dense.bias", True),
+        ("missing-grad:*.pooler.*", "bert.encoder.bias", False),
+        ("missing-grad:*.pooler.*", None, False),
+        ("missing-grad:params['a:b']", "params['a:b']", True),
+        ("missing-grad:layers[0].*", "layers[0].weight", True),
+        ("missing-grad:layers[0].*", "layers0.weight", False),
+        ("missing-grad:w?", "w1", True),
+        ("missing-grad:w", "w1", False),
+    ],
+)
+def test_ignores(entry, tensor, is_ignored):
+    assert resolve(ignore=[entry]).ignores("missing-grad", tensor) is is_ignored

@@ -1,0 +1,108 @@
+"""`gradwatch show`, `gradwatch explain`, and bad input to any command."""
+
+import os
+from pathlib import Path
+
+import pytest
+import samples
+from samples import command
+
+from gradwatch import load
+from gradwatch.cli import explain, main
+from gradwatch.rules import RULES
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples.report().save("out.json")
+    samples.write(tmp_path, "print('started')")
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--help", "explain stale-grad", "show out.json --tensors --html a.html --sarif a.sarif"],
+)
+def test_torch_is_not_imported(tmp_path, words):
+    result = samples.python(tmp_path, "-X", "importtime", "-m", "gradwatch", *words.split())
+    assert result.returncode == 0
+    assert result.stdout
+    assert "torch" not in [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
+
+
+def test_show_merges_ranks(capsys):
+    for rank in (0, 1):
+        samples.report(ranks=(rank,), world_size=3).save(f"out.rank{rank}.json")
+    Path("out.rank2.json").write_text('{"version": 1, "find')
+    assert main(["show", "out.rank0.json", "out.rank1.json", "out.rank2.json", "--json", "all.json"]) == 0
+    text = capsys.readouterr().out
+    assert text.count("error[stale-grad]") == 1
+    assert "no report from rank 2" in text
+    assert load("all.json").findings[0].ranks == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("severity", "level", "status"),
+    [
+        ("error", "error", 3),
+        ("error", "warning", 3),
+        ("warning", "warning", 3),
+        ("warning", "error", 0),
+        ("note", "warning", 0),
+    ],
+)
+def test_fail_on(severity, level, status):
+    samples.report(findings=[samples.finding(severity=severity)]).save("out.json")
+    assert main(["show", "out.json", "--fail-on", level]) == status
+
+
+def test_show_into_a_closed_pipe_is_silent(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert command(tmp_path, "show", "out.json", stdout=writer).stderr == ""
+    os.close(writer)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("", "required: COMMAND"),
+        ("run", "nothing to run"),
+        ("run absent.py", "cannot run absent.py: there is no such file"),
+        ("run .", "no __main__.py"),
+        ("run -m absent", "no module named 'absent'"),
+        ("run -m json.absent", "No module named json.absent"),
+        ("run --steps 0 train.py", "'0' is not a whole number"),
+        ("run --ignore stale-grads train.py", "did you mean 'stale-grad'?"),
+        ("run --json absent/out.json train.py", "cannot write absent/out.json"),
+        ("run --html . train.py", "it is a folder"),
+        ("run --json train.py train.py", "would overwrite train.py"),
+        ("run --json a --sarif a train.py", "would overwrite a"),
+        ("show absent.json", "cannot read absent.json"),
+        ("show train.py", "not JSON"),
+        ("show out.json --html out.json", "would overwrite out.json"),
+        ("explain stalegrad", "did you mean 'stale-grad'?"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(tmp_path, words, complaint):
+    result = command(tmp_path, *words.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    [line] = result.stderr.splitlines()
+    assert complaint in line
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_explain_gives_both_examples(capsys, name):
+    assert main(["explain", name]) == 0
+    text = "".join(capsys.readouterr().out.split())
+    assert all("".join(getattr(RULES[name], part).split()) in text for part in ("why", "wrong", "right", "limits"))
+
+
+def test_explain_alone_lists_the_rules(capsys):
+    assert main(["explain"]) == 0
+    assert set(RULES) <= set(capsys.readouterr().out.split())
+
+
+def test_the_page_of_rules_is_current():
+    page = Path(__file__).parents[1] / "docs" / "rules.md"
+    assert page.read_text(encoding="utf-8") == explain.markdown(), "run `python docs/make_rules.py`"

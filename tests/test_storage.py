@@ -1,0 +1,117 @@
+import io
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+import samples
+
+from gradwatch.errors import ReportError
+from gradwatch.report import storage
+from gradwatch.report.merge import merge
+from gradwatch.report.page import page
+from gradwatch.report.sarif import sarif
+
+FORMAT_SAMPLE = Path(__file__).with_name("report-v1.json")
+
+
+def test_the_format_has_not_changed(tmp_path):
+    samples.report().save(tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == json.loads(FORMAT_SAMPLE.read_text())
+    assert storage.load(FORMAT_SAMPLE) == samples.report()
+
+
+def test_any_text_survives_a_round_trip(tmp_path):
+    report = samples.hostile_report()
+    report.findings.append(samples.finding(message='\\"' + "[{" * 100 + "\\", help="é 中"))
+    report.save(tmp_path / "out.json")
+    assert storage.load(tmp_path / "out.json") == report
+
+
+def test_saving_follows_a_link_and_leaves_nothing_else_behind(tmp_path):
+    (tmp_path / "latest.json").symlink_to("run.json")
+    samples.report().save(tmp_path / "latest.json")
+    assert (tmp_path / "latest.json").is_symlink()
+    assert sorted(os.listdir(tmp_path)) == ["latest.json", "run.json"]
+
+
+def test_a_failed_write_keeps_the_old_report(tmp_path):
+    samples.report().save(tmp_path / "out.json")
+    code = """
+import resource, gradwatch
+report = gradwatch.load("out.json")
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+report.save("out.json")
+"""
+    assert "File too large: 'out.json'" in samples.python(tmp_path, "-B", "-c", code).stderr
+    assert storage.load(tmp_path / "out.json") == samples.report()
+    assert os.listdir(tmp_path) == ["out.json"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ('"version": 1,\n', '"version": 2,\n', "newer.*upgrade"),
+        ('"findings"', '"results"', "not a gradwatch report"),
+        ('"root": "/project"\n}', '"root": "/pro', "truncated"),
+        ("1.5", "NaN", "NaN"),
+        ("1.5", "1e999", "first_loss should be a finite number"),
+        ('"line": 12', '"line": true', r"findings\[0\].location.line should be a 64-bit integer"),
+        ('"error"', '"fatal"', r"findings\[0\].severity should be one of"),
+        ('"rule"', '"name"', r"findings\[0\] has no 'rule'"),
+        pytest.param("1.5", "[" * 100_000, "deeper than the limit of 32", id="deep"),
+    ],
+)
+def test_damage_is_named(tmp_path, old, new, complaint):
+    (tmp_path / "bad.json").write_text(FORMAT_SAMPLE.read_text().replace(old, new, 1))
+    with pytest.raises(ReportError, match=f"bad.json: .*{complaint}"):
+        storage.load(tmp_path / "bad.json")
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with open(tmp_path / "huge.json", "wb") as file:
+        file.truncate(storage.MAX_BYTES + 1)
+    with pytest.raises(ReportError, match="larger than the limit"):
+        storage.load(tmp_path / "huge.json")
+
+
+def test_unknown_members_are_passed_over(tmp_path):
+    (tmp_path / "out.json").write_text(FORMAT_SAMPLE.read_text().replace('"rule"', '"later": [1], "rule"'))
+    assert storage.load(tmp_path / "out.json") == samples.report()
+
+
+def slots(node):
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from slots(node[key])
+
+
+def mutate(generator, data):
+    if generator.random() < 0.3:
+        start = generator.randrange(len(data))
+        return data[:start] + generator.randbytes(generator.randrange(3)) + data[start + generator.randrange(9) :]
+    document = json.loads(data)
+    node, key = generator.choice(list(slots(document)))
+    odd = [None, True, -1, 0, 2**63, 10**30, 0.5, "", "\x00\ud800", "a" * 300, [], [[]], [-3, 2**62], {}, {"a": 1}]
+    if generator.random() < 0.2:
+        del node[key]
+    else:
+        node[key] = generator.choice(odd)
+    return json.dumps(document).encode()
+
+
+def test_fuzzed_files_are_refused_or_load_and_display(tmp_path):
+    generator, data, loaded = random.Random(0), FORMAT_SAMPLE.read_bytes(), 0
+    for _ in range(2000):
+        (tmp_path / "fuzz.json").write_bytes(mutate(generator, data))
+        try:
+            report = merge([storage.load(tmp_path / "fuzz.json")])
+        except ReportError:
+            continue
+        loaded += 1
+        text = io.StringIO()
+        report.print(tensors=True, file=text)
+        assert (text.getvalue() + page(report) + sarif(report)).encode()
+    assert 100 < loaded < 1000
