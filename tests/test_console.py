@@ -101,6 +101,11 @@ def test_long_text_wraps_within_80_columns_and_none_is_lost():
     assert "…" not in text
 
 
+def test_text_to_copy_is_not_wrapped():
+    found = samples.finding(help="word " * 12 + "add `# gradwatch: ignore[stale-grad]`")
+    assert "`# gradwatch: ignore[stale-grad]`" in text_of(samples.report(findings=[found]))
+
+
 def test_an_ascii_stream_can_take_it():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     samples.report(findings=[samples.finding(message="41° away")]).print(file=stream)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import shutil
+import sys
 import textwrap
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from gradwatch.report.streams import encodable
 from gradwatch.rules import RULES
 from gradwatch.settings import check_rule
 
@@ -18,10 +20,11 @@ if TYPE_CHECKING:
 def main(arguments: argparse.Namespace) -> int:
     width = max(40, min(shutil.get_terminal_size().columns, 100))
     if arguments.rule is None:
-        print(_index(width))
+        text = _index(width)
     else:
         check_rule(arguments.rule)
-        print(_explanation(RULES[arguments.rule], width))
+        text = _explanation(RULES[arguments.rule], width)
+    print(encodable(text, sys.stdout))
     return 0
 
 

@@ -15,12 +15,11 @@ _GRACE_S = 3.0
 _SIGNAL = getattr(signal, "SIGURG", None)
 
 
-class StepsDone(SystemExit):
-    """Raised into the program after its last update. It passes `except Exception`, and `finally` blocks run."""
-
-
 class StepLimit:
-    """Stops the whole program, whose first process is `root`, when any process or thread has made `steps` updates."""
+    """Stops the whole program, whose first process is `root`, when any process or thread has made `steps` updates.
+
+    It raises a plain `SystemExit`, which passes `except Exception`, runs `finally` blocks and ends a thread quietly.
+    """
 
     def __init__(self, steps: int | None, root: int) -> None:
         self._steps = steps
@@ -50,14 +49,14 @@ class StepLimit:
                     signal.pthread_kill(main_thread.ident or 0, _SIGNAL)
                 else:
                     os.kill(self._root, _SIGNAL)
-        raise StepsDone(0)
+        raise SystemExit(0)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if os.getpid() == self._root:
             self.is_reached = True
             if self._is_listening:
                 self.stop_listening()
-                raise StepsDone(0)
+                raise SystemExit(0)
 
 
 def end_children() -> None:

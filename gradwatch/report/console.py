@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -16,6 +17,9 @@ from gradwatch.report import wording
 from gradwatch.report.model import Finding, Location, Report
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+_CODE = r"`[^`]*`"
+# Stands for a space inside backticks while rich wraps, so that code to be copied stays on one line.
+_GLUE = "\N{BRAILLE PATTERN BLANK}"
 
 
 def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
@@ -25,12 +29,12 @@ def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
         console.width = 80
     console.width = max(console.width, 40)
     # Rendered, not printed: rich answers a broken pipe by ending the process.
-    segments = console.render(view(report, tensors=tensors))
+    segments = console.render(_view(report, tensors=tensors))
     text = "".join(s.style.render(s.text) if s.style and console.color_system else s.text for s in segments)
-    return "".join(line.rstrip(" ") + "\n" for line in text.splitlines())
+    return "".join(line.rstrip(" ") + "\n" for line in text.replace(_GLUE, " ").splitlines())
 
 
-def view(report: Report, *, tensors: bool = False) -> RenderableType:
+def _view(report: Report, *, tensors: bool = False) -> RenderableType:
     """The table, each finding's story, the ledger if asked for, and the verdict."""
     parts: list[RenderableType] = []
     findings = wording.by_severity(report.findings)
@@ -53,8 +57,9 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _prose(text: str, style: str = "") -> Text:
+    text = re.sub(_CODE, lambda code: code[0].replace(" ", _GLUE) if len(code[0]) <= 70 else code[0], text)
     prose = Text("\n", overflow="fold").join(_text(line, style) for line in text.split("\n"))
-    prose.highlight_regex(r"`[^`]*`", "cyan")
+    prose.highlight_regex(_CODE, "cyan")
     return prose
 
 

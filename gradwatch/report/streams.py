@@ -28,8 +28,13 @@ def print_report(report: Report, stream: TextIO | None = None, *, tensors: bool 
     """Write the console report to `stream`, by default stdout."""
     stream = stream or sys.stdout
     if stream is not None:
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(render(report, stream, tensors=tensors).encode(encoding, "backslashreplace").decode(encoding))
+        stream.write(encodable(render(report, stream, tensors=tensors), stream))
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """`text`, with an escape for each character that `stream` cannot take."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str) -> None:

@@ -40,16 +40,20 @@ function matchingLanes() {
 }
 
 // The lanes on show share one axis, with a column for each event and extra room where events were left out.
+// One call of step() or zero_grad() makes a mark in each lane, and these go in one column.
 function layOut(views) {
-  const marks = views.flatMap((view) => view.marks);
-  const afterGap = new Set(marks.filter((mark) => mark.gap).map((mark) => mark.order));
-  const columns = new Map();
-  let x = 0;
-  for (const order of [...new Set(marks.map((mark) => mark.order))].sort((a, b) => a - b)) {
-    x += afterGap.has(order) ? 3 * COLUMN : COLUMN;
-    columns.set(order, x);
+  const marks = views.flatMap((view) => view.marks.map((mark) => ({ mark, view })));
+  const columns = [];
+  for (const { mark, view } of marks.sort((a, b) => a.mark.order - b.mark.order)) {
+    const event = `${mark.step} ${mark.kind} ${mark.line}`, last = columns.at(-1);
+    if (last?.event !== event || last.marks.has(view)) columns.push({ event, marks: new Map() });
+    columns.at(-1).marks.set(view, mark);
   }
-  for (const mark of marks) mark.x = columns.get(mark.order);
+  let x = 0;
+  for (const column of columns) {
+    x += [...column.marks.values()].some((mark) => mark.gap) ? 3 * COLUMN : COLUMN;
+    for (const mark of column.marks.values()) mark.x = x;
+  }
   return x + 3 * COLUMN;
 }
 
