@@ -14,7 +14,7 @@ from gradwatch.rules import RULES
 from gradwatch.settings import check_rule
 
 if TYPE_CHECKING:
-    from gradwatch.rules import Rule
+    from gradwatch.rules.base import Rule
 
 
 def main(arguments: argparse.Namespace) -> int:

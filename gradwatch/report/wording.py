@@ -117,9 +117,9 @@ def verdict(report: Report) -> str:
     else:
         line = "no backward pass was seen, so nothing was checked"
     if report.ranks:
-        line += f" on {rank_phrase(spans(report.ranks))}"
-        if report.world_size and report.world_size > len(report.ranks):
-            line += f" of {report.world_size:,}"
+        is_partial = (report.world_size or 0) > len(report.ranks)
+        covered = f"{rank_phrase(spans(report.ranks))} of {report.world_size:,}" if is_partial else None
+        line += f" on {covered or plural(len(report.ranks), 'rank')}"
     return f"{line}; {plural(report.ignored, 'finding')} ignored" if report.ignored else line
 
 
