@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gradwatch import source
 from gradwatch.labels import pattern, summarise
@@ -54,7 +55,7 @@ def finding(entry: Entry, settings: Settings, is_final: bool) -> Finding | None:
     advice = case.help
     if severity == "warning":
         advice += f"; if this is meant, add `# gradwatch: ignore[{rule}]` to line {case.site.line}"
-    return Finding(
+    found = Finding(
         rule,
         severity,
         tuple(names[:MOST_NAMES]),
@@ -68,6 +69,11 @@ def finding(entry: Entry, settings: Settings, is_final: bool) -> Finding | None:
         case.evidence,
         provisional=entry.is_provisional and not is_final,
     )
+    if not is_final:
+        return found
+    from gradwatch.report.patches import suggest  # late, so that a healthy run never loads it
+
+    return replace(found, edits=suggest(found, case.hints))
 
 
 def cohorts(ledger: Ledger, concerned: set[str]) -> list[Cohort]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import os
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -12,6 +14,7 @@ from gradwatch.subjects import Line
 
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 _GRAD_OFF = ("no_grad", "inference_mode", "set_grad_enabled")
+_watch_began = time.time()
 
 
 class Tree:
@@ -54,7 +57,14 @@ def tree(file: str) -> Tree:
             return Tree(ast.parse(""))
 
 
+def is_newer(file: str) -> bool:
+    """Was the file saved during the watch? Its text is read late, so it may then not be the text that ran."""
+    return _watch_began < os.path.getmtime(file) <= time.time()
+
+
 def forget() -> None:
+    global _watch_began
+    _watch_began = time.time()
     lines.cache_clear()
     tree.cache_clear()
 
