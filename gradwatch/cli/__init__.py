@@ -65,6 +65,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     show.add_argument("reports", nargs="+", metavar="REPORT.json")
     _add_report_arguments(show)
+    show.add_argument("--diff", action="store_true", help="print only the patch, as a diff for `git apply`")
+
+    fix = commands.add_parser(
+        "fix",
+        help="patch a script's findings, and check the patch by running the script twice",
+        description="Run a script, patch its findings, and run it again to check the patch. The script runs twice, "
+        "so whatever it does, such as saving a checkpoint, happens twice. The diff goes to stdout.",
+        usage="%(prog)s [--steps N] [--write] (script.py | -m module) [args]",
+        allow_abbrev=False,
+    )
+    _add_program_arguments(fix)
+    fix.add_argument("--write", action="store_true", help="apply the patch to your files, if it passes")
 
     explain = commands.add_parser(
         "explain",

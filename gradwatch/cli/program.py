@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import io
 import os
 import pkgutil
 import runpy
@@ -70,7 +71,7 @@ class Program:
         path = self._path()
         namespace = vars(sys.modules["__main__"])
         namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-        with open(path, "rb") as file:
+        with io.open_code(path) as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
         exec(code, namespace)
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 
+from gradwatch.cli.diff import print_diff
 from gradwatch.cli.outputs import Outputs, status_for
 from gradwatch.errors import UsageError
 from gradwatch.report.merge import merge_files
+from gradwatch.report.patches.patch import Patch
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -15,7 +17,10 @@ def main(arguments: argparse.Namespace) -> int:
     outputs = Outputs.from_flags(arguments, keep=paths)
     report = merge_files(paths)
     failures = outputs.write(report)
-    report.print(tensors=arguments.tensors)
+    if arguments.diff:
+        print_diff(Patch(report.findings, under=os.getcwd()), report)
+    else:
+        report.print(tensors=arguments.tensors)
     if failures:
         raise UsageError("; ".join(failures))
     return status_for(report, arguments.fail_on)

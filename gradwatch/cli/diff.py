@@ -1,0 +1,28 @@
+"""A report's patch on stdout, for `show --diff` and `fix`."""
+
+from __future__ import annotations
+
+import sys
+
+from gradwatch.report.model import Finding, Report
+from gradwatch.report.patches.patch import Patch
+from gradwatch.report.streams import say
+from gradwatch.report.wording import place, printable
+
+
+def print_diff(patch: Patch, report: Report) -> None:
+    """The diff goes out as bytes, since it has to match files of any encoding. What it leaves out goes to stderr."""
+    for finding, reason in patch.skipped:
+        tell(f"no patch for {label(finding, report)}: {reason}")
+    if sys.stdout is not None:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(patch.diff())
+        sys.stdout.buffer.flush()
+
+
+def label(finding: Finding, report: Report) -> str:
+    return f"{finding.rule} at {place(finding.location, report.root)}"
+
+
+def tell(sentence: str) -> None:
+    say(f"gradwatch: {printable(sentence)}\n")

@@ -1,0 +1,160 @@
+"""`gradwatch fix`: run a program, patch it aside, and run it again to see whether the patch holds."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradwatch.cli.diff import label, print_diff, tell
+from gradwatch.cli.outputs import FINDINGS, status_for
+from gradwatch.cli.program import Program
+from gradwatch.errors import UsageError
+from gradwatch.report.model import Finding, Report
+from gradwatch.report.patches.files import File
+from gradwatch.report.patches.patch import Patch
+from gradwatch.report.storage import load
+from gradwatch.report.streams import render, say
+from gradwatch.report.wording import caveats, plural, relative, verdict
+from gradwatch.settings import resolve
+
+
+@dataclass(frozen=True)
+class _Run:
+    status: int
+    report: Report
+
+    @property
+    def problems(self) -> list[Finding]:
+        return [finding for finding in self.report.findings if finding.severity != "note"]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    program = Program.from_words(arguments.program, arguments.is_module)
+    try:
+        return _fix(program, arguments.steps, arguments.write)
+    except KeyboardInterrupt:
+        tell("interrupted")
+        return 128 + signal.SIGINT
+    except subprocess.CalledProcessError as refusal:  # `run` has said what is wrong
+        return refusal.returncode
+
+
+def _fix(program: Program, steps: int | None, write: bool) -> int:
+    before = _run(program, steps, {})
+    if not before.problems:
+        tell(verdict(before.report))
+        tell(
+            f"the script ended with status {before.status}, and no finding explains it"
+            if before.status
+            else "nothing to fix"
+        )
+        return int(before.status != 0)
+    say(render(before.report, sys.stderr))
+    patch = Patch(before.problems)
+    print_diff(patch, before.report)
+    for finding in before.problems:
+        if not finding.edits:
+            tell(f"no safe patch is known for {label(finding, before.report)}; see its help")
+    if not patch.repaired:
+        return FINDINGS
+
+    tell("running the script again, with the patch")
+    after = _run(program, steps, patch.new)
+    has_passed = _judge(patch, before, after)
+    tell(f"loss before the patch: {_losses(before.report)}")
+    tell(f"loss after the patch:  {_losses(after.report)}")
+    if not has_passed:
+        tell("the patch did not pass; no file was changed")
+        return FINDINGS
+    if write:
+        _write(patch)
+        tell(f"the patch passed, and is written to {', '.join(relative(path, os.getcwd()) for path in patch.new)}")
+    else:
+        tell("the patch passed; no file was changed (--write applies it)")
+    return FINDINGS if after.problems else 0
+
+
+def _run(program: Program, steps: int | None, patched: Mapping[str, bytes]) -> _Run:
+    """Run the program in a process of its own. Its stdout goes to stderr, which leaves ours to the diff."""
+    fail_on = resolve().fail_on
+    with tempfile.TemporaryDirectory(prefix="gradwatch-") as folder:
+        copies = {path: os.path.join(folder, f"{index}.py") for index, path in enumerate(patched)}
+        for path, copy in copies.items():
+            Path(copy).write_bytes(patched[path])
+        listing, output = Path(folder, "copies.json"), Path(folder, "report", "run.json")
+        listing.write_text(json.dumps(copies), encoding="utf-8")
+        output.parent.mkdir()
+        command = [sys.executable, "-m", "gradwatch.cli.overlay", str(listing), "run", "--quiet", "--json", str(output)]
+        command += ["--steps", str(steps)] * (steps is not None) + ["-m"] * program.is_module
+        status = subprocess.call([*command, "--", program.target, *program.arguments], stdout=2)
+        if status == -signal.SIGINT:
+            raise KeyboardInterrupt
+        saved = list(output.parent.glob("run*.json"))  # under a launcher, its name has the rank in it
+        report = load(saved[0]) if saved else Report(complete=False)
+    if status == 2 and not report.complete and not report.backwards:
+        raise subprocess.CalledProcessError(status, command)
+    return _Run(0 if status == status_for(report, fail_on) else status, report)
+
+
+def _judge(patch: Patch, before: _Run, after: _Run) -> bool:
+    """Say what became of each finding. Has the patch done all that it was for, and no harm?"""
+    if after.status or not after.report.complete:
+        tell(f"the patched script did not run to its end (status {after.status})")
+        has_passed = False
+    elif not after.report.backwards:
+        tell("the patched script ran no backward pass, so nothing was checked")
+        has_passed = False
+    else:
+        has_passed = True
+    is_conclusive = has_passed
+    untouched = [finding for finding in before.problems if finding not in patch.repaired]
+    remaining = list(after.problems)
+    for finding in untouched:
+        if match := next((other for other in remaining if _is_same(finding, other)), None):
+            remaining.remove(match)
+            tell(f"still there, with no patch: {label(finding, before.report)}")
+    new = [other for other in remaining if not any(_is_same(finding, other) for finding in patch.repaired)]
+    for finding in patch.repaired:
+        if any(_is_same(finding, other) for other in remaining):
+            tell(f"still there: {label(finding, before.report)}")
+        elif is_conclusive:
+            tell(f"gone: {label(finding, before.report)}")
+    for finding in new:
+        tell(f"new: {label(finding, after.report)} of the patched source: {finding.message}")
+    if is_conclusive and not new:
+        tell("no new finding came")
+    for kind, sentence in caveats(after.report):
+        tell(f"{kind}: {sentence}")
+    return has_passed and not remaining
+
+
+def _is_same(one: Finding, other: Finding) -> bool:
+    """A patch moves lines, so line numbers cannot tell."""
+    is_alike = one.location.source == other.location.source or not set(one.tensors).isdisjoint(other.tensors)
+    return one.rule == other.rule and is_alike
+
+
+def _losses(report: Report) -> str:
+    first, last = ("unknown" if loss is None else f"{loss:.6g}" for loss in (report.first_loss, report.last_loss))
+    return f"{first} at first, {last} after {plural(report.backwards, 'backward pass', 'es')}"
+
+
+def _write(patch: Patch) -> None:
+    for path in patch.new:
+        if File.read(path) != patch.old[path]:
+            raise UsageError(f"{path} has changed since the run, so no file was written; run `gradwatch fix` again")
+        if not os.access(path, os.W_OK):
+            raise UsageError(f"cannot write {path}, so no file was written")
+    for path, data in patch.new.items():
+        try:
+            Path(path).write_bytes(data)  # in place, which keeps its mode, its owner and its links
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
