@@ -216,6 +216,7 @@ class Traced(Event):
 class Overwritten(Event):
     leaf: Leaf
     site: Site
+    digest: Digest | None
 
 
 @dataclass(slots=True)
@@ -300,6 +301,7 @@ class Resynced(Event):
     leaf: Leaf
     has_grad: bool
     is_zero: bool
+    has_moved: bool
 
 
 @dataclass(slots=True)

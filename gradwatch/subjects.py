@@ -76,6 +76,7 @@ class Leaf:
 class Optimizer:
     name: str
     made_at: Site | None
+    thread: int
     leaves: tuple[Leaf, ...] = ()
     repeated: tuple[Leaf, ...] = ()
     """Leaves that it lists more than once."""

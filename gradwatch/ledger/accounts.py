@@ -17,6 +17,8 @@ class Source:
 
     site: Site
     passes: int = 0
+    owners: set[Owner] = field(default_factory=set)
+    """Those of the leaves that its latest pass reached."""
     consumers: set[Owner] = field(default_factory=set)
     """Who has used its gradient: the optimizers, and `None` for the program's own reads."""
     update: Update | None = None
@@ -35,6 +37,7 @@ class Pass:
     """Those of the leaves that it reached."""
     is_used: bool = False
     """Whether any of its gradient was applied, or may have been taken by the program."""
+    is_applied: bool = False
     is_inspected: bool = False
     is_nonfinite: bool = False
     is_stranded: bool = False
@@ -68,6 +71,8 @@ class Hunger:
     updates_before: int
     first_step: int
     is_frozen: bool
+    is_by_clear: bool = False
+    """Whether the pass before such a step did reach the leaf, so that its gradient was taken away."""
 
     @property
     def steps(self) -> int:

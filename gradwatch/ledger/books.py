@@ -165,6 +165,7 @@ class Ledger:
             if len(account.pending) > KEPT_PASSES:
                 del account.pending[KEPT_PASSES // 2]
             backward.owners.update(leaf.optimizers or (None,))
+            backward.source.owners = backward.owners
             account.read_before = None if account.is_zero else account.read_at or account.read_before
             account.read_at = account.cleared_read = None
             account.is_inspected = account.was_dropped = False
@@ -284,9 +285,13 @@ class Ledger:
         event.optimizer.last_step = event.site
         for leaf in event.starved:
             starved = self.accounts.get(leaf)
-            if starved and (not starved.hunger or starved.hunger.is_frozen != leaf.is_frozen):
+            if starved is None:
+                continue
+            if not starved.hunger or starved.hunger.is_frozen != leaf.is_frozen:
                 steps = event.optimizer.steps - 1
                 starved.starving = Hunger(event.optimizer, steps, starved.updates, self.step, leaf.is_frozen)
+            if starved.starving and starved.last_pass and starved.last_pass is self.latest:
+                starved.starving.is_by_clear = True
         if self.latest and not accounts and event.optimizer not in self.latest.owners:
             self.latest.is_stranded = True
         self._apply(Update(event.optimizer, event.site, 0, None), accounts, event)
@@ -297,11 +302,14 @@ class Ledger:
         update.step = self.updates
 
     def _apply(self, update: Update, accounts: list[Account], step: ev.Step | None) -> None:
+        if accounts and accounts[0].pending and not accounts[0].pending[-1].is_applied:
+            self._round.clear()
         self._count(update, is_repeat=bool(step and step.is_repeat and self.updates))
         update.backward = next((account.pending[-1].site for account in accounts if account.pending), None)
         for account in accounts:
             for backward in account.pending:
-                backward.is_used, source = True, backward.source
+                backward.is_used = backward.is_applied = True
+                source = backward.source
                 source.update = update
                 source.trains_modules |= account.leaf.is_attribute
                 source.largest_trained = max(source.largest_trained, account.leaf.size)
@@ -366,6 +374,8 @@ class Ledger:
     def _resynced(self, event: ev.Resynced) -> None:
         if (account := self.accounts.get(event.leaf)) is None:
             return
+        if event.has_moved and not account.moves and (account.hunger or not account.updates):
+            account.updates += 1  # it joined in while the loop was settled
         account.is_scaled = False
         is_held = bool(account.pending or account.spent or account.is_foreign)
         if event.has_grad and not event.is_zero:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+from torch import Tensor
+
 from gradwatch import events as ev
+from gradwatch.observe import private
 from gradwatch.observe.registry import Registry
 from gradwatch.observe.settled import Loop
 
@@ -59,6 +62,10 @@ class Context:
     def emit(self, event: ev.Event) -> None:
         self.loop.keep(event)
         self.listener.record(event)
+
+    def claim(self, tensors: Iterable[Tensor]) -> None:
+        if not private.is_in_backward() and self.registry.claim(tensors):
+            self.listener.unchecked("tensors that several threads train at once were not checked")
 
     def checkpoint(self, is_between_steps: bool = False) -> None:
         if error := self.listener.checkpoint(is_between_steps):

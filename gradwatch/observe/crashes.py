@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import math
 import re
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -94,7 +95,7 @@ class Crashes:
             names=tuple(held[:1]) or _assigned_names(made.site, used_at),
             made=made,
             freed_at=(stamp is not None and stamp.walked_by) or NOWHERE,
-            is_same_loss=user is None,
+            is_same_loss=user is None or (stamp is not None and stamp.was_loss and bool(used_at.library)),
             passes_ago=STAMPER.generation.number - stamp.generation.number if stamp is not None else 0,
             used_at=used_at,
         )
@@ -102,6 +103,8 @@ class Crashes:
     def _changed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType], message: str) -> ev.Crashed:
         found = re.search(r"is at version (\d+); expected version (\d+)", message)
         versions = (int(found[2]), int(found[1])) if found else None
+        shape = re.search(r"\[([\d, ]*)\]\]", message)
+        size = math.prod(map(int, re.findall(r"\d+", shape[1]))) if shape else None
         latest_first = sorted(walked.edges, key=private.sequence_number, reverse=True)
         node, slot = next(((n, slot) for n in latest_first if (slot := _failure(n, CHANGED))), (None, None))
         if node is None or slot is None:
@@ -115,7 +118,12 @@ class Crashes:
                 else None
             )
             tracked = None if leaf is None else registry.find(leaf)
-            if tracked and leaf is not None and versions and private.version(leaf) == versions[1]:
+            if (
+                tracked
+                and leaf is not None
+                and versions
+                and (private.version(leaf), leaf.numel()) == (versions[1], size)
+            ):
                 return ev.ChangedInPlace(site, False, (tracked.leaf.name,), tracked.leaf, saved, versions=versions)
         later = [n for n in reversed(latest_first) if private.sequence_number(n) > private.sequence_number(node)]
         writers = [origin_of(n) for n in later if n.next_functions and n.next_functions[0][0] in producers]

@@ -83,7 +83,8 @@ class ForwardTrace(TorchFunctionMode):
         self.cuts: dict[tuple[Site, str], Cut] = {}
         self.terms: dict[int, Term] = {}
         """By the sequence number of the node that added them."""
-        self.writes: dict[Leaf, Site] = {}
+        self.writes: dict[tuple[Leaf, int | None], Site] = {}
+        """By the leaf, and the digest of the value that it was given."""
         self._bits = {key: 1 << index for index, key in enumerate(leaves)}
         self._watched = watched
         self._taints: dict[int, tuple[Ref, Taint]] = {}
@@ -196,4 +197,4 @@ class ForwardTrace(TorchFunctionMode):
     def _note_write(self, target: Tensor, frame: FrameType) -> None:
         leaf = self._watched.get(values.address(target)) or self._watched.get(id(target))
         if leaf and not any(f.f_code.co_name == "wrapper" and "optim" in f.f_code.co_filename for f in stack(frame)):
-            self.writes[leaf] = site_of(frame)
+            self.writes[leaf, values.digest(target)] = site_of(frame)

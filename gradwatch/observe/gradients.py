@@ -95,6 +95,12 @@ class Gradients:
         for tracked in held:
             tracked.is_rescaled = True
 
+    def scaled(self, scaler: torch.amp.GradScaler, result: object) -> None:
+        outputs = result if isinstance(result, list | tuple) else [result]
+        nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None]
+        self._passes.scaled = [*self._passes.scaled[-15:], *map(private.sequence_number, nodes)]
+        self.scaler = weakref.ref(scaler)
+
     def unscaled(self, optimizer: torch.optim.Optimizer) -> None:
         held = self._held(parameters_of(optimizer))
         self._context.emit(ev.Unscaled(tuple(tracked.leaf for tracked in held)))

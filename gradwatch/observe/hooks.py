@@ -86,16 +86,16 @@ def _after_set(setting: list[tuple[Observer, Any]], tensor: Tensor, frame: Frame
 
 
 @unseen
-def _is_usual(observer: Observer, frame: FrameType | None, mark: int, subject: Any, is_backward: bool) -> bool:
+def _is_usual(observer: Observer, frame: FrameType | None, subject: Any, is_backward: bool) -> bool:
     """The whole cost of a settled loop. A call is known by where each of the nearest frames stands."""
-    key = [mark, threading.get_ident()]
+    key = []
     for _ in range(_CALL_DEPTH):
         if frame is None:
             break
         key.append(frame.f_lasti)
         frame = frame.f_back
     try:
-        return observer.follows(tuple(key), subject, is_backward)
+        return observer.follows(key, subject, is_backward)
     except Escape as escape:
         raise escape.error from None
     except Exception as error:
@@ -120,8 +120,7 @@ def _before_backward(
             HUB.call(observer, action, _call(outputs, args, is_compiled, frame))
         return []
     for observer in HUB.observers:
-        mark, observer.replicas.synced_forwards = observer.replicas.synced_forwards, 0
-        if not _is_usual(observer, frame.f_back, mark, outputs, True):
+        if not _is_usual(observer, frame.f_back, outputs, True):
             call = _call(outputs, args, is_compiled, frame)
             if running := HUB.call(observer, observer.before_backward, call):
                 started.append((observer, running, call))
@@ -142,7 +141,8 @@ def _run_backward(original: Function) -> Function:
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates, is_compiled = kwargs.get("accumulate_grad", False), private.in_compiled_region() is not None
         started = _before_backward(outputs, args, accumulates, is_compiled, sys._getframe(1))
-        is_paused = STAMPER.is_on and STAMPER.pause()
+        if is_paused := STAMPER.is_on:
+            STAMPER.pause()
         try:
             result = original(outputs, *args, **kwargs)
         except BaseException as error:
@@ -207,7 +207,7 @@ def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame
         return None
     closure = _closure_of(args, kwargs)
     for observer in HUB.observers if closure is None else HUB.awake:
-        if closure is not None or not _is_usual(observer, frame.f_back, id(optimizer), optimizer, False):
+        if closure is not None or not _is_usual(observer, frame.f_back, optimizer, False):
             HUB.call(observer, observer.before_step, optimizer, frame, closure is not None)
     if closure is None or not HUB.awake or type(closure) is _Closure:
         return None
@@ -225,7 +225,7 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
 @unseen
 def _step_ends(optimizer: torch.optim.Optimizer, has_closure: bool, frame: FrameType) -> None:
     for observer in () if values.is_capturing() else HUB.observers if has_closure else HUB.awake:
-        if not has_closure or not _is_usual(observer, frame.f_back, id(optimizer), optimizer, False):
+        if not has_closure or not _is_usual(observer, frame.f_back, optimizer, False):
             HUB.call(observer, observer.after_step, optimizer, frame, has_closure)
 
 
@@ -282,11 +282,8 @@ def _clipping(frame: FrameType, parameters: Any, limit: float, norm: Tensor | No
 
 
 def _scaled(result: Any, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
-    outputs = result if isinstance(result, list | tuple) else [result]
-    nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None and scaler.is_enabled()]
-    for observer in HUB.observers if nodes else ():
-        observer.passes.scaled = [*observer.passes.scaled[-15:], *map(private.sequence_number, nodes)]
-        observer.gradients.scaler = weakref.ref(scaler)
+    for observer in HUB.observers if scaler.is_enabled() else ():
+        HUB.call(observer, observer.gradients.scaled, scaler, result)
 
 
 def _unscaling(_: object, scaler: torch.amp.GradScaler, optimizer: Any = None, *__: Any, **___: Any) -> None:

@@ -34,6 +34,7 @@ class Observer:
         self.listener = listener
         self.context = context = Context(listener, names)
         self.loop, self.registry = context.loop, context.registry
+        self.registry.is_scoped = is_scoped
         self.replicas = Replicas()
         self.bindings = Bindings(context)
         self.probes = Probes(context)
@@ -46,6 +47,7 @@ class Observer:
         self.depth = 0 if is_scoped else 1
         self._made_inside = range(0)
         self._last_call: Hashable = None
+        self._thread = 0
 
     def enter(self) -> None:
         self.depth += 1
@@ -55,9 +57,17 @@ class Observer:
         self.depth -= 1
         self._made_inside = range(self._made_inside.start, private.next_sequence_number())
 
-    def follows(self, call: Hashable, subject: Subject, is_backward: bool) -> bool:
+    def follows(self, place: list[int], subject: Any, is_backward: bool) -> bool:
         """The settled path. If it does not hold, the observer is awake afterwards."""
-        if not self.loop.follows(call, subject):
+        if is_backward:
+            mark, self.replicas.synced_forwards = self.replicas.synced_forwards, 0
+        else:  # an optimizer is known by its first tensor, so that one made anew on each step is the same
+            mark = id(first[0]) if subject.param_groups and (first := subject.param_groups[0]["params"]) else 0
+        call = (mark, *place)
+        if self._thread != (thread := threading.get_ident()) and not private.is_in_backward():
+            self.registry.is_threaded |= bool(self._thread)
+            self._thread = thread
+        if self.registry.is_threaded or not self.loop.follows(call, subject):
             return False
         if self.listener.wants_updates:
             is_between_steps, self._last_call = is_backward or call == self._last_call, call
@@ -68,15 +78,18 @@ class Observer:
     def wake(self, is_at_call: bool = False) -> None:
         if not self.loop.is_asleep:
             return
-        for event in self.loop.wake(is_at_call):
+        for event in self.loop.wake(is_at_call or threading.get_ident() != self._thread):
             self.listener.record(event)
+        if self.registry.is_threaded:
+            self.loop.forget()
+            self.listener.record(ev.Resumed([], after_gap=True))
         self._excuse_broken_loss()
         self.context.look()
         self.replicas.assume_synced()
         for tracked, tensor in self.registry.living().items():
-            tracked.note_value(tensor, closely=True)
+            has_moved = tracked.note_value(tensor, closely=True)
             tracked.note_grad(tensor, closely=True)
-            self.context.emit(ev.Resynced(tracked.leaf, tracked.grad is not None, tracked.peak == 0))
+            self.context.emit(ev.Resynced(tracked.leaf, tracked.grad is not None, tracked.peak == 0, has_moved))
 
     def _excuse_broken_loss(self) -> None:
         loss, self.last_loss = values.scalar(self.last_loss), None
@@ -102,8 +115,13 @@ class Observer:
         self.refresh()
 
     def _falls_asleep(self, subject: Subject) -> bool:
-        is_busy = self.wants_stamps or self.passes.is_threaded or private.is_in_backward()
-        if self.loop.learn(subject) and not is_busy and not self.listener.has_suspicions():
+        is_busy = self.wants_stamps or private.is_in_backward()
+        if (
+            not self.registry.is_threaded
+            and self.loop.learn(subject)
+            and not is_busy
+            and not self.listener.has_suspicions()
+        ):
             self.loop.is_asleep = True
             self.steps.forget()
         return self.loop.is_asleep
@@ -195,6 +213,7 @@ class Observer:
 
     def optimizer_made(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         if self.depth:
+            self.wake()
             self.registry.record_of(optimizer, site_of(frame))
 
     def registering(self, old: nn.Module | Tensor | None, new: nn.Module | Tensor | None, frame: FrameType) -> None:

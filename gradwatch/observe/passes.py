@@ -75,14 +75,12 @@ class Passes:
         """The sequence numbers of the latest losses that a `GradScaler` has multiplied."""
         self.is_hooked = False
         """Whether the program has put a hook on a tensor since the last pass."""
-        self.is_threaded = False
         self._context = context
         self._bindings = bindings
         self._probes = probes
         self._replicas = replicas
         self._places: dict[Site, _Place] = {}
         self._running: dict[int, Running] = {}
-        self._thread = 0
 
     @property
     def running(self) -> Running | None:
@@ -103,29 +101,28 @@ class Passes:
         self._bindings.before_backward(site, frames, walked)
         for tracked, tensor in registry.living(self.touched).items():
             tracked.catch_up(tensor, context.emit, context.closely)
-        self.touched = set()
+        self.touched = {tracked for tracked in self.touched if not tracked.is_within_reach and not tracked.is_shared}
         registry.bury()
         fresh: Held = {}
         held = registry.adopt(walked.leaves, context.closely, fresh)
-        self._name(place, frames, fresh)
+        context.claim(walked.leaves)
+        self._name(place, frames, held, fresh)
         for tracked, tensor in held.items():
             if tracked not in fresh:
                 tracked.catch_up(tensor, context.emit, context.closely, before_backward=True)
         return held
 
-    def _name(self, place: _Place, frames: Sequence[FrameType], fresh: Held) -> None:
+    def _name(self, place: _Place, frames: Sequence[FrameType], held: Held, fresh: Held) -> None:
         context, registry = self._context, self._context.registry
         in_graph = list(fresh)
-        for optimizer in registry.living_optimizers():
-            registry.members(optimizer, context.closely, fresh)
+        registry.update_optimizers(held, context.closely, fresh)
         place.searches += bool(fresh)
         is_due = place.searches < 6 or place.searches.bit_count() == 1 or len(fresh) != len(place.fresh)
         if not place.passes or (fresh and is_due) or (context.closely and registry.has_new_attributes()):
             known = len(registry.optimizers)
             self._replicas.notice(registry.name(frames, fresh).modules)
             if len(registry.optimizers) > known:
-                for optimizer in registry.living_optimizers():
-                    registry.members(optimizer, context.closely, fresh)
+                registry.update_optimizers(held, context.closely, fresh)
                 registry.name(frames, fresh)
         else:  # a loop that makes new leaves on each step gives them the same names each time
             for new, old in zip(in_graph, place.fresh):
@@ -135,8 +132,6 @@ class Passes:
     def begin(self, call: Call, walked: graph.Graph, held: Held) -> Running:
         context, site = self._context, site_of(call.frame)
         place, thread = self._places[site], threading.get_ident()
-        self.is_threaded |= self._thread not in (0, thread)
-        self._thread = thread
         context.count_pass()
         self._probes.before_backward(site, not place.passes, call.outputs, walked)
         self.retention.before_backward(site, stack(call.frame))
@@ -221,7 +216,7 @@ class Passes:
         if not call.keeps_graph:
             for node in running.graph.edges if self._context.closely else ():
                 if (stamp := stamp_of(node)) is not None and stamp.walked_by is None:
-                    stamp.walked_by = running.site
+                    stamp.walked_by, stamp.was_loss = running.site, node in running.graph.roots
         if unnamed := {
             t: x for t, x in running.held.items() if not t.leaf.is_named and self._places[running.site].passes < 3
         }:

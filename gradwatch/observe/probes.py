@@ -53,8 +53,9 @@ class Probes:
         if self._sums.get(site) and not is_new:
             self._sums[site] -= 1
             self._judge_terms(trace, site, walked)
-        for leaf, written_at in trace.writes.items():
-            self._context.emit(ev.Overwritten(leaf, written_at))
+        while trace.writes:
+            (leaf, digest), written_at = trace.writes.popitem()
+            self._context.emit(ev.Overwritten(leaf, written_at, digest))
         self._whole = set(self._targets)
         if self._passes >= _LONGEST_TRACE:
             self._report(trace, self._targets)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -40,6 +41,9 @@ class Registry:
         """Each with the number of its attributes, to notice a new one."""
         self.files: dict[str, None] = {}
         """The user's files that take part."""
+        self.is_scoped = False
+        self.is_threaded = False
+        """Whether more than one thread has run a backward pass or a step."""
         self.given = given
         self._emit = emit
         self._notes: dict[int, Note] = {}
@@ -47,10 +51,11 @@ class Registry:
         self._dead: deque[Tracked | Optimizer] = deque()
 
     def find(self, tensor: Tensor) -> Tracked | None:
-        return self.leaves.get(id(tensor))
+        tracked = self.leaves.get(id(tensor))
+        return tracked if tracked and tracked.is_within_reach else None
 
     def living(self, tracked: Iterable[Tracked] | None = None) -> Held:
-        everyone = list(self.leaves.values() if tracked is None else tracked)
+        everyone = [one for one in list(self.leaves.values() if tracked is None else tracked) if one.is_within_reach]
         return {one: tensor for one in everyone if (tensor := one.ref.tensor()) is not None and tensor.is_leaf}
 
     def bury(self) -> None:
@@ -68,8 +73,20 @@ class Registry:
             if (tracked := self.leaves.get(id(tensor))) is None:
                 tracked = self._track(tensor, closely)
                 fresh[tracked] = tensor
-            held[tracked] = tensor
+            if tracked.is_within_reach:
+                held[tracked] = tensor
         return held
+
+    def claim(self, tensors: Iterable[Tensor]) -> bool:
+        """This thread is training these. Tells whether another is too, in which case they are left alone for good."""
+        thread, is_contested = threading.current_thread(), False
+        for tracked in filter(None, (self.leaves.get(id(tensor)) for tensor in tensors)):
+            if tracked.is_within_reach:
+                tracked.thread = thread
+            elif not tracked.is_shared:
+                tracked.is_shared = is_contested = True
+                self._emit(ev.Tapped((tracked.leaf,)))
+        return is_contested
 
     def _track(self, tensor: Tensor, closely: bool) -> Tracked:
         shape, key = tuple(tensor.shape) if not tensor.is_nested else (), id(tensor)
@@ -109,7 +126,7 @@ class Registry:
     def record_of(self, optimizer: torch.optim.Optimizer, made_at: Site | None = None) -> Optimizer:
         if (key := id(optimizer)) not in self.optimizers:
             ref = weakref.ref(optimizer, self._on_death(self.optimizers, key))
-            self.optimizers[key] = ref, Optimizer("", made_at)
+            self.optimizers[key] = ref, Optimizer("", made_at, threading.get_ident())
         return self.optimizers[key][1]
 
     def living_optimizers(self) -> Iterator[torch.optim.Optimizer]:
@@ -126,9 +143,20 @@ class Registry:
             for leaf in leaves:
                 leaf.optimizers = [*(other for other in leaf.optimizers[-_MOST_HOLDERS:] if other.is_alive), record]
             record.leaves = leaves
-        counts = Counter(map(id, listed)) if len(listed) > len(held) else {}
+        counts = Counter(map(id, listed)) if len(listed) > len(held) else Counter()
         record.repeated = tuple(self.leaves[key].leaf for key, count in counts.items() if count > 1)
         return held
+
+    def update_optimizers(self, reached: Held, closely: bool, fresh: Held) -> None:
+        """Where other threads or unwatched code run, only the optimizers of the leaves at hand are ours."""
+        is_alone = threading.active_count() == 1 and not self.is_scoped
+        ours = set() if is_alone else set(map(id, reached.values()))
+        for optimizer in self.living_optimizers():
+            is_made_here = self.record_of(optimizer).thread == threading.get_ident() and not (
+                self.is_threaded or self.is_scoped
+            )
+            if is_alone or is_made_here or not ours.isdisjoint(map(id, parameters_of(optimizer))):
+                self.members(optimizer, closely, fresh)
 
     def has_new_attributes(self) -> bool:
         """Might a flag have been set on a module or a parameter since the last search?"""

@@ -26,7 +26,7 @@ AUDIT_EVERY = 48
 """Every leaf is looked at on each 48th repeat of a transition."""
 _FIRST_NAP = 512
 _LONGEST_NAP = 16_384
-_MOST_TRANSITIONS = 4096
+_MOST_EVENTS = 8192
 _MOST_SENTINELS = 8
 _TRAIL = 8
 _STREAK = 6
@@ -105,7 +105,7 @@ class Loop:
         self._arrival: tuple[Hashable, tuple[object, ...]] = None, ()
         self._events: list[ev.Event] = []
         self._trail: deque[Transition] = deque(maxlen=_TRAIL)
-        self._streak = self._alarms = self._slept = 0
+        self._streak = self._alarms = self._slept = self._stored = 0
         self._nap = _FIRST_NAP
         self._odd_census: int | None = None
         self._device_check: tuple[torch.cuda.Event, Tensor] | None = None
@@ -158,6 +158,7 @@ class Loop:
             if (transition := self._stop.get(self._arrival)) is None:
                 transition = self._stop[self._arrival] = Transition(target)
                 self._transitions.append(transition)
+            self._stored += len(self._events) - len(transition.events)
             transition.events, transition.updates = self._events, self._feedback.updates - self.updates
             transition.seen += 1
             self._streak = self._streak + 1 if transition.seen > 2 else 0
@@ -166,7 +167,8 @@ class Loop:
             elif transition.seen > 1 and not transition.censuses:
                 transition.censuses.add(self._census(subject))
         self._stop, self._events, self.updates, self._odd_census = target, [], self._feedback.updates, None
-        if len(self._transitions) > _MOST_TRANSITIONS or any(sentinel.ref() is None for sentinel in self._sentinels):
+        is_full = self._stored + len(self._transitions) > _MOST_EVENTS + 64 * len(self._registry.leaves)
+        if is_full or any(sentinel.ref() is None for sentinel in self._sentinels):
             self._manual_age *= 2
             self.forget()
         return self._streak >= _STREAK
@@ -176,7 +178,7 @@ class Loop:
         self._unlearn()
 
     def _unlearn(self) -> None:
-        self._stops, self._transitions, self._stop, self._streak = {}, [], None, 0
+        self._stops, self._transitions, self._stop, self._streak, self._stored = {}, [], None, 0, 0
 
     def post_sentinel(self, owner: object, candidates: Iterable[Tracked]) -> None:
         """Have the smallest of these watched for its owner, unless one is already."""

@@ -30,11 +30,12 @@ class Generation:
 class Stamp(list[str]):
     """An empty stack to PyTorch, which expects a list of strings."""
 
-    __slots__ = ("generation", "site", "walked_by")
+    __slots__ = ("generation", "site", "walked_by", "was_loss")
 
     site: Site
     generation: Generation
     walked_by: Site | None
+    was_loss: bool
 
 
 class Stamper:
@@ -44,6 +45,7 @@ class Stamper:
         """The finished generations that something still keeps alive."""
         self.last_site: Site | None = None
         self._wanted: set[object] = set()
+        self._lock = threading.RLock()
         self._paused = 0
         self._thread = 0
         self._is_barred = False
@@ -52,7 +54,7 @@ class Stamper:
 
     def install(self, patches: Patches) -> None:
         self._users_mode = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-        self._thread, self._is_barred, self._paused = 0, False, 0
+        self._thread, self._is_barred, self._paused, self._lock = 0, False, 0, threading.RLock()
         patches.set(torch, "is_anomaly_enabled", uncompiled(lambda: self._users_mode[0]))
         patches.set(torch, "is_anomaly_check_nan_enabled", uncompiled(lambda: self._users_mode[1]))
         patches.set(torch, "set_anomaly_enabled", self._set_users_mode)
@@ -67,19 +69,18 @@ class Stamper:
     def is_on(self) -> bool:
         return self._formatter is not None
 
-    @uncompiled
-    def pause(self) -> bool:
-        """Anomaly mode changes backward's errors, so it is off while the engine runs. Tells whether to `resume`."""
-        if self._formatter is None:
-            return False
-        self._paused += 1
-        private.set_anomaly_mode(*self._users_mode)
-        return True
+    @unseen
+    def pause(self) -> None:
+        """Anomaly mode changes backward's errors, so it is off while the engine runs."""
+        with self._lock:
+            self._paused += 1
+            private.set_anomaly_mode(*self._users_mode)
 
     @unseen
     def resume(self) -> None:
-        self._paused -= 1
-        self._apply()
+        with self._lock:
+            self._paused = max(self._paused - 1, 0)
+            self._apply()
 
     @unseen
     def next_generation(self, is_kept_on_purpose: bool) -> None:
@@ -98,14 +99,15 @@ class Stamper:
         self._apply()
 
     def _apply(self) -> None:
-        is_on = bool(self._wanted) and not self._users_mode[0] and not self._is_barred
-        if is_on and self._formatter is None:
-            self._formatter = Patches()
-            self._formatter.set(torch.fx.traceback, "format_stack", self._stamp)
-        private.set_anomaly_mode(*((True, False) if is_on and not self._paused else self._users_mode))
-        if not is_on and self._formatter:
-            self._formatter.undo()
-            self._formatter = None
+        with self._lock:
+            is_on = bool(self._wanted) and not self._users_mode[0] and not self._is_barred
+            if is_on and self._formatter is None:
+                self._formatter = Patches()
+                self._formatter.set(torch.fx.traceback, "format_stack", self._stamp)
+            private.set_anomaly_mode(*((True, False) if is_on and not self._paused else self._users_mode))
+            if not is_on and self._formatter:
+                self._formatter.undo()
+                self._formatter = None
 
     @unseen
     def _stamp(self) -> list[str]:
@@ -117,7 +119,7 @@ class Stamper:
                 self._thread = thread
             stamp = Stamp()
             stamp.site = self.last_site = site_of(sys._getframe().f_back)
-            stamp.generation, stamp.walked_by = self.generation, None
+            stamp.generation, stamp.walked_by, stamp.was_loss = self.generation, None, False
         except Exception:
             return []  # an error here would surface in the middle of the program's forward pass
         return stamp

@@ -18,7 +18,7 @@ from gradwatch.observe.bindings import Bindings
 from gradwatch.observe.context import Context
 from gradwatch.observe.passes import Passes
 from gradwatch.observe.probes import Probes
-from gradwatch.observe.registry import Held
+from gradwatch.observe.registry import Held, parameters_of
 from gradwatch.observe.sites import site_of, stack
 from gradwatch.observe.tracking import Tracked
 from gradwatch.subjects import Leaf, Optimizer, Site
@@ -86,6 +86,7 @@ class Steps:
         registry.bury()
         fresh: Held = {}
         held = registry.members(optimizer, context.closely, fresh)
+        context.claim(parameters_of(optimizer))
         record = registry.record_of(optimizer)
         if (fresh and context.closely) or (
             not record.steps and not record.name and len(registry.optimizers) < 8 and context.closely

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -32,6 +33,7 @@ class Tracked:
         "grad_digest",
         "is_consumed",
         "is_rescaled",
+        "is_shared",
         "leaf",
         "module",
         "paths",
@@ -47,7 +49,9 @@ class Tracked:
         self.paths: list[Path] = []
         """The variables that refer to it, unless a module has registered it."""
         self.module: weakref.ref[nn.Module] | None = None
-        self.thread = 0
+        self.thread: threading.Thread | None = None
+        """The thread that trains it."""
+        self.is_shared = False
         self.address = 0
         self.digest: ev.Digest | None = None
         self.grad: Ref | None = None
@@ -66,6 +70,13 @@ class Tracked:
     @property
     def is_nonfinite(self) -> bool:
         return not math.isfinite(self.peak or 0.0)
+
+    @property
+    def is_within_reach(self) -> bool:
+        """PyTorch frees a gradient without the GIL, so a look at another thread's can crash the process."""
+        thread = self.thread
+        is_ours = thread is None or thread.ident == threading.get_ident() or not thread.is_alive()
+        return not self.is_shared and (is_ours or private.is_in_backward())
 
     def has_new_grad(self, tensor: Tensor) -> bool:
         grad = get_grad(tensor)
@@ -135,7 +146,7 @@ class Tracked:
             self.is_consumed = False
             cleared = ev.Cleared(self.leaf, site, False, access is Access.ZERO_GRAD)
             # Zeros that were written some other way may be a gradient, and not a clear.
-            return [cleared] if access in _CLEARING else [cleared, ev.Written(self.leaf, site)]
+            return [cleared] if access in (*_CLEARING, Access.MODIFY) else [cleared, ev.Written(self.leaf, site)]
         if is_changed or access in _WRITING:
             return [ev.Written(self.leaf, site, replaces=access is Access.WRITE and self.peak is not None)]
         return []

@@ -99,6 +99,8 @@ def _unexplained(rule: Rule, case: Case, causes: list[tuple[Rule, Case]]) -> Cas
     for other, cause in causes:
         if rule.name in other.explains and (cause.severity or other.severity) != "note":
             covered = cause.related.union(cause.leaves)
+            if cause.site.place == case.site.place and not rule.is_per_tensor:
+                return None
             if covered.isdisjoint(case.leaves) and covered.isdisjoint(case.related):
                 continue
             rest = {leaf: None for leaf in case.leaves if leaf not in covered}

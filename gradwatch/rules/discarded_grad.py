@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from gradwatch.labels import counted
 from gradwatch.ledger.accounts import Account, Applied, Pass, Source, Update, Wasted
 from gradwatch.ledger.books import Ledger
@@ -59,6 +61,8 @@ class DiscardedGrad(Rule):
         super().__init__(ledger)
         self._sources: dict[Case, Source] = {}
         self._first_waste: dict[Site, int] = {}
+        self._early: Counter[Site] = Counter()
+        """Passes that were let off, and that count after all if their line goes on to waste more."""
         self._counted: list[Pass] = []
 
     @on(Wasted)
@@ -68,9 +72,10 @@ class DiscardedGrad(Rule):
         if backward.source.update is None:
             # Warm-up, timing and evaluation passes are never meant to be applied.
             is_trained = any(optimizer.steps for account in accounts for optimizer in account.leaf.optimizers)
-            if backward.began.is_evaluating or not is_trained or len(self._first_waste) > 512:
+            if backward.began.is_evaluating or len(self._first_waste) > 512:
                 return
-            if self._first_waste.setdefault(backward.site, backward.step) == backward.step:
+            if self._first_waste.setdefault(backward.site, backward.step) == backward.step or not is_trained:
+                self._early[backward.site] += 1
                 return
         _, site, overwrites = backward.dropped[0]
         self._record(backward, accounts, site, overwrites)
@@ -123,6 +128,8 @@ class DiscardedGrad(Rule):
             found = self.record(
                 backward.site.place, (account.leaf for account in accounts), case, moment=backward.number
             )
+            found.count += self._early.pop(backward.site, 0)
+            found.first_step = min(found.first_step, self._first_waste.get(backward.site, found.first_step))
             self._sources[found] = backward.source
 
     def is_standing(self, case: Case) -> bool:

@@ -140,9 +140,10 @@ class LostUpdate(Rule):
 
     @on(ev.Overwritten)
     def overwritten(self, event: ev.Overwritten) -> None:
-        if resets := self._resets.get(event.leaf):
+        resets, account = self._resets.get(event.leaf), self.ledger.accounts.get(event.leaf)
+        if resets and account and event.digest == account.first_digest:
             resets.site = resets.site or event.site
-        self.feedback.writes.discard(event.leaf)
+            self.feedback.writes.discard(event.leaf)
 
     @on(Closed)
     def closed(self, fact: Closed) -> None:

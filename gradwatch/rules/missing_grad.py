@@ -103,6 +103,7 @@ class MissingGrad(Rule):
             is_due = _is_never(account, hunger) or (_is_late(account, hunger) and hunger.steps >= 3)
             if (
                 is_due
+                and not hunger.is_by_clear
                 and leaf not in self._traces
                 and not leaf.replaced_at
                 and hunger.optimizer.is_alive
@@ -130,11 +131,7 @@ class MissingGrad(Rule):
         accounts = list(self.ledger.all_accounts())
         # Target networks are changed by hand while the trained ones are not.
         all_moved = all(account.moves for account in accounts if account.updates)
-        hungry = [
-            a
-            for a in accounts
-            if a.hunger and (all_moved or a.moves < 2) and not (a.was_dropped and not a.is_cleared_in_bulk)
-        ]
+        hungry = [a for a in accounts if a.hunger and (all_moved or a.moves < 2) and not a.hunger.is_by_clear]
         for optimizer, group in grouped(hungry, lambda account: account.hunger and account.hunger.optimizer).items():
             is_all = (
                 optimizer is not None and len(group) == len(optimizer.leaves) and all(a.leaf.is_frozen for a in group)
@@ -145,11 +142,7 @@ class MissingGrad(Rule):
 
     def _cause(self, account: Account, is_all_frozen: bool) -> Origin | FalseFlag | str | None:
         leaf, hunger, trace = account.leaf, account.hunger, self._traces.get(account.leaf)
-        if (
-            hunger is None
-            or leaf.replaced_at
-            or (account.was_dropped and account.last_pass and account.last_pass.is_nonfinite)
-        ):
+        if hunger is None or leaf.replaced_at:
             return None
         if leaf.is_frozen:
             if leaf.false_flag and leaf.false_flag.value:

@@ -62,7 +62,11 @@ class MissingStep(Rule):
         ).items():
             first = max(accounts, key=lambda account: account.backwards)
             assert first.last_pass
-            backward, name = first.last_pass, called(optimizer) if optimizer else "optimizer"
+            name = called(optimizer) if optimizer else "optimizer"
+            own = (
+                s for s in self.ledger.sources.values() if optimizer in s.owners and not s.consumers and s.passes > 1
+            )
+            backward = next(own, first.last_pass.source) if first.last_pass.source.update else first.last_pass.source
             is_window_open = first.clears < 2
             if optimizer:
                 message = f"`{name}.step()` never runs, so the gradients of {TENSORS} are never applied"
@@ -84,7 +88,7 @@ class MissingStep(Rule):
                 dict.fromkeys(account.leaf for account in accounts),
                 count=first.backwards,
                 evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
-                severity="note" if not optimizer else "warning" if backward.source.update else None,
+                severity="note" if not optimizer else "warning" if backward.update else None,
                 least=patience if is_cut_short and is_window_open else 4,
                 patience=patience,
             )
