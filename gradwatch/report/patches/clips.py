@@ -26,10 +26,13 @@ def misplaced(story: Story) -> list[Change]:
     optimizer, step = names.stepped(script, update), only(s.methods(update, "step"))
     while isinstance(above := script.tree.parents[clip], ast.For | ast.If) and above.body + above.orelse == [clip]:
         clip = above
-    need(
-        script.tree.scope(clip) is script.tree.scope(update)
-        and s.loop_around(script, clip) is s.loop_around(script, update)
-    )
+    if script.tree.scope(clip) is not script.tree.scope(update):
+        backward = story.within(script, "backward")
+        need(step.receiver is optimizer and not isinstance(script.tree.parents[update], ast.If))
+        need(isinstance(clip, ast.Expr) and backward in s.later(script, clip) and not s.loop_around(script, clip))
+        need(len(s.methods(script.tree.scope(clip), "backward")) == 1)
+        return [script.take(clip), script.after(backward, *script.lines_of(clip))]
+    need(s.loop_around(script, clip) is s.loop_around(script, update))
     first, last = sorted((clip.lineno, update.lineno))
     passed = [node for node in script.tree.statements if first < node.lineno < last and not s.holds(clip, node)]
     need(not any(s.uses(clip, target) for target in s.stores(passed)))
@@ -48,6 +51,11 @@ def scaled(story: Story) -> list[Change]:
     if not story.events("clip"):
         return _step_through_scaler(story)
     script, clip = story.at("clip")
+    if story.has("backward", script):
+        backward = s.outside_with(script, story.within(script, "backward"))
+        if script.tree.scope(clip) is not script.tree.scope(backward):  # a helper clips, some time after this
+            need(s.later(script, backward))
+            clip = s.later(script, backward)[0]
     # `unscale_` may run only once for each step, so it has to go in the step's own block.
     for level in (clip, *s.enclosing(script, clip)):
         steps = []

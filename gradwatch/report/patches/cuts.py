@@ -55,6 +55,8 @@ def _mend(script: Script, statement: ast.stmt, operation: str) -> list[Change]:
         need(not mentions(node) & _FURTHER_CUTS and not s.calls(node, "float", "int", "requires_grad_"))
     # State that outlives the step is detached on purpose.
     need(all(isinstance(target, ast.Name) for target in s.stores(statement)))
+    if isinstance(statement, ast.Assign) and statement.value is whole and s.same(statement.targets[0], attribute.value):
+        return [script.remove(statement)]
     end = script.span(whole)[1]
     start = script.span(attribute.value)[1]
     return [Change(script, start + script.between(start, end).rindex("."), end, "")]

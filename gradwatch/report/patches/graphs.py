@@ -7,13 +7,18 @@ import ast
 from gradwatch.report.patches import names
 from gradwatch.report.patches import syntax as s
 from gradwatch.report.patches.leaves import without_tracking
-from gradwatch.report.patches.script import Change, Script, expect, need, only
+from gradwatch.report.patches.script import Change, Script, Unsure, expect, need, only
 from gradwatch.report.patches.story import Story, ending
-from gradwatch.source import last_name, mentions
+from gradwatch.source import last_name
 
 
 def retained(story: Story) -> list[Change]:
     script, statement = story.at("kept")
+    scope = script.tree.scope(statement)
+    if isinstance(scope, ast.FunctionDef) and not s.methods(scope, "backward") and scope.name != "forward":
+        # A meter may be given plain numbers as well, so the loss is detached where it is handed over.
+        given = [value for call in s.calls(script.tree.module, scope.name) for value in call.args]
+        return [script.append(only(v for v in given if isinstance(v, ast.Name) and _is_loss(script, v)), ".detach()")]
     if isinstance(statement, ast.AugAssign | ast.Assign):
         value = statement.value
         need(isinstance(statement, ast.AugAssign) or isinstance(value, ast.BinOp) or _is_loss(script, value))
@@ -27,7 +32,10 @@ def retained(story: Story) -> list[Change]:
 def freed(story: Story) -> list[Change]:
     script, harm = story.at("harm")
     if story.hints.get("kind") == "carried":
-        return _detach_in_loop(story, script, harm) or _detach_in_module(story, script, harm)
+        try:
+            return _detach_in_module(story, script, harm)
+        except Unsure:
+            return _detach_in_loop(story, script, harm)
     first = story.within(script, "backward")
     backward = s.bare_method(first, "backward")
     need(story.hints.get("kind") == "shared" and not backward.call.args and not backward.call.keywords)
@@ -62,33 +70,36 @@ def _is_loss(script: Script, node: ast.expr) -> bool:
     return any(s.uses(method.receiver, node) for method in s.methods(script.tree.scope(node), "backward", "item"))
 
 
-def _detached(story: Story, script: Script, state: ast.expr) -> str:
-    """The state without its graph. An LSTM's is a pair."""
-    text = script.text(state)
-    known = [name for name in story.finding.tensors if ending(name) == last_name(state)]
-    if any(name.endswith("]") for name in known):
-        return f"tuple(part.detach() for part in {text})"
-    is_unpacked = isinstance(script.tree.parents.get(script.tree.parents[state]), ast.Tuple)
-    need(known or is_unpacked or not any("LSTM" in name for name in mentions(script.tree.module)))
-    return f"{text}.detach()"
+def _detached(story: Story, script: Script, state: ast.expr, call: ast.expr) -> str:
+    """The state without its graph. An LSTM's is a pair, unless `call` puts the pair together itself."""
+    text, modules = script.text(state), (script.tree.module, story.at("made")[0].tree.module)
+    is_pair = any(name.endswith("]") and ending(name) == last_name(state) for name in story.finding.tensors)
+    if s.uses(s.find(call, ast.Tuple), state):
+        is_pair = False
+    elif not is_pair and s.calls(modules, "LSTM", "LSTMCell"):
+        need(not s.methods(modules, "GRU", "GRUCell", "RNN", "RNNCell"))
+        is_pair = True
+    return f"tuple(part.detach() for part in {text})" if is_pair else f"{text}.detach()"
 
 
 def _detach_in_loop(story: Story, script: Script, backward: ast.stmt) -> list[Change]:
     """`output, state = model(x, state)`, where the loop never starts `state` afresh."""
     whole, loop = s.outside_with(script, backward), s.loop_around(script, backward)
     if loop is None or whole not in loop.body:
-        return []
+        raise Unsure
+    elsewhere, made = story.at("made")
+    need(made in ast.walk(loop) or s.function_name(elsewhere, made) == "forward")
     states, fresh = {}, set()
     for node in s.find(s.earlier(script, whole), ast.Assign):
         for target in s.stores(node.targets):
             name = ast.unparse(target)
             if name not in fresh and isinstance(node.value, ast.Call) and s.uses(node.value.args, target):
-                states[name] = target
+                states[name] = target, node.value
             elif name not in states:
                 fresh.add(name)
-    carried = [state for state in states.values() if not names.loop_source(script, state)]
+    carried = [(state, call) for state, call in states.values() if not names.loop_source(script, state)]
     need(not s.calls(s.later(script, whole), "backward"))
-    lines = [f"{script.text(state)} = {_detached(story, script, state)}" for state in carried]
+    lines = [f"{script.text(state)} = {_detached(story, script, state, call)}" for state, call in carried]
     steps = [node for node in s.later(script, whole) if isinstance(node, ast.Expr) and s.methods(node, "step")]
     return [script.after(steps[-1] if steps else whole, *lines)] if lines else []
 
@@ -105,8 +116,8 @@ def _detach_in_module(story: Story, script: Script, backward: ast.stmt) -> list[
     store, state = only((n, t) for n in kept for t in s.stores(n) if isinstance(t, ast.Attribute) and s.uses(call, t))
     need(not s.uses(s.rest_of_scope(script, store), state))
     if store is made:
-        return [script.after(made, f"{script.text(state)} = {_detached(story, script, state)}")]
-    return [script.replace(store.value, _detached(story, script, expect(store.value, ast.Name)))]
+        return [script.after(made, f"{script.text(state)} = {_detached(story, script, state, call)}")]
+    return [script.replace(store.value, _detached(story, script, expect(store.value, ast.Name), call))]
 
 
 def _is_update(node: ast.stmt) -> bool:

@@ -22,8 +22,12 @@ def rebound(story: Story) -> list[Change]:
     script, first = story.at("rebind", 0)
     reported = [story.within(script, "rebind", index) for index in range(len(story.events("rebind")))]
     is_optimized = ".copy_(" in story.finding.help
-    target = expect(first, ast.Assign).targets[0]
-    if isinstance(target, ast.Tuple) or not _keeps_shape(expect(first, ast.Assign).value, target):
+    target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
+    if isinstance(value, ast.ListComp | ast.DictComp):
+        member = value.elt if isinstance(value, ast.ListComp) else value.value
+        need(not is_optimized and s.attributes(member, "grad") and not s.methods(script.tree.scope(first), "zero_"))
+        return [script.replace(member, f"{script.operand(member)}.detach().requires_grad_()")]
+    if isinstance(target, ast.Tuple) or not _keeps_shape(value, target):
         need(not is_optimized and set(reported) == {first})
         return _make_leaf_again(story, script, expect(first, ast.Assign))
 
@@ -73,6 +77,16 @@ def false_flag(story: Story) -> list[Change]:
     if ".requires_grad_(" not in story.finding.help:
         return [script.rename(target, "requires_grad")]
     return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
+
+
+def rewrapped(script: Script, statement: ast.stmt) -> list[Change]:
+    """For `self.w = nn.Parameter(… self.w …)`, a change of the tensor that the optimizer holds. Otherwise nothing."""
+    if not isinstance(statement, ast.Assign) or not _keeps_shape(statement.value, statement.targets[0]):
+        return []
+    lines = _in_place(script, statement)
+    if not source.tracking_turned_off(Line(script.path, statement.lineno)):
+        lines = without_tracking(script, statement, lines)
+    return [script.put(statement, statement, lines)]
 
 
 def without_tracking(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from gradwatch.report.patches import names
+from gradwatch.report.patches import leaves, names
 from gradwatch.report.patches import syntax as s
 from gradwatch.report.patches.script import Change, Script, expect, need, only
 from gradwatch.report.patches.story import Story, ending
@@ -13,18 +13,20 @@ from gradwatch.source import last_name, mentions
 
 
 def orphaned(story: Story) -> list[Change]:
+    elsewhere, cause = story.at("replaced" if story.events("replaced") else "made")
+    if in_place := leaves.rewrapped(elsewhere, cause):
+        return in_place
     script, statement = story.at("optimizer")
     made = expect(statement, ast.Assign)
     optimizer, call = only(made.targets), expect(made.value, ast.Call)
     need(names.is_optimizer_call(call))
     models = [method.receiver for method in s.methods(names.given_parameters(call), "parameters", "named_parameters")]
-    cause = story.within(script, "replaced" if story.events("replaced") else "made")
     if cause in s.earlier(script, made) and not story.events("replaced"):
         return _other_model(story, script, made, cause, only(models))
 
     def is_change(node: ast.stmt) -> bool:
-        is_cause = node is cause or (isinstance(node, ast.If) and s.holds(node, cause))
-        is_call = isinstance(node, ast.Expr | ast.Assign) and s.calls(node, s.function_name(script, cause) or "?")
+        is_cause = node is cause or (isinstance(node, ast.If) and cause in ast.walk(node))
+        is_call = isinstance(node, ast.Expr | ast.Assign) and s.calls(node, s.function_name(elsewhere, cause) or "?")
         return bool(is_cause or is_call) and any(last_name(model) in mentions(node) for model in models)
 
     changes = list(filter(is_change, s.later(script, made)))

@@ -78,16 +78,21 @@ def missing(story: Story) -> list[Change]:
     if written:
         return [script.append(expect(script.tree.parents[only(written)], ast.Expr), "()")]
     need(not s.calls(script.tree.module, "scale"))
-    whole = s.outside_with(script, backward)
-    clear = only(m for m in s.methods(s.block(script, whole), "zero_grad") if last_name(m.receiver) == name)
-    need(s.statement_of(script, clear.call) in s.block(script, whole))
-    for statement in s.later(script, whole):
-        if s.methods(statement, "zero_grad"):
+    statements = s.block(script, s.outside_with(script, backward))
+    clear = only(m for m in s.methods(statements, "zero_grad") if last_name(m.receiver) == name)
+    cleared, step = s.statement_of(script, clear.call), f"{script.text(clear.receiver)}.step()"
+    need(cleared in statements)
+    # The story names the latest pass that reached the tensors. Their own is the first after their clear.
+    last = None
+    for statement in s.later(script, cleared):
+        if last and s.methods(statement, "zero_grad", "step"):
             break
-        need(not s.calls(statement, "backward"))
-        if s.attributes(statement, "grad") or s.calls(statement, "clip_grad_norm_", "clip_grad_value_"):
-            whole = statement
-    return [script.after(whole, f"{script.text(clear.receiver)}.step()")]
+        is_clip = s.attributes(statement, "grad") or s.calls(statement, "clip_grad_norm_", "clip_grad_value_")
+        if s.calls(statement, "backward") or (last and is_clip):
+            last = statement
+    if len(s.calls(statements, "backward")) > 1:
+        need(last and not s.calls(s.earlier(script, cleared)[-1:], "backward"))
+    return [script.after(last, step) if last else script.before(cleared, step)]
 
 
 def _add_instead(script: Script, statement: ast.stmt) -> list[Change]:

@@ -1,0 +1,130 @@
+"""`gradwatch fix`, which runs real programs in processes of their own."""
+
+import marshal
+import os
+import re
+import subprocess
+
+import pytest
+
+from gradwatch.cli import main
+
+# Updates by hand spare each run the seconds that `torch.optim` takes to load.
+TRAIN = """\
+import torch
+def train(steps=5):
+    w = torch.zeros(1, requires_grad=True)
+    for _ in range(steps):
+        (w - 1).square().sum().backward()
+        with torch.no_grad():
+            w -= 0.1 * w.grad
+    return w
+"""
+PATCHED = TRAIN.replace("        (w - 1)", "        w.grad = None\n        (w - 1)")
+
+
+@pytest.fixture
+def fix(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+    def run(*words):
+        return main(["fix", *words]), *capfd.readouterr()
+
+    return run
+
+
+def test_patch_in_an_imported_module_is_tried_aside(fix, tmp_path):
+    (tmp_path / "src").mkdir()
+    module = tmp_path / "src" / "loop.py"
+    module.write_text(TRAIN)
+    (tmp_path / "src" / "main.py").write_text(
+        "import os, sys, loop\nprint('SEEN', __file__, loop.__file__, sys.argv, sys.path, os.getcwd())\nloop.train()\n"
+    )
+    status, diff, said = fix("src/main.py", "--write", "a b")
+    assert status == 0 and module.read_text() == TRAIN
+    first, second = re.findall("SEEN.*", said)
+    assert first == second and f"{module} ['src/main.py', '--write', 'a b']" in first
+    assert "gone: stale-grad at src/loop.py:5" in said and "no new finding" in said
+    assert f"loss after the patch:  1 at first, {0.8**8:.6g} after 5 backward passes" in said
+
+    # The bytecode cache must not have kept the patched module.
+    (cached,) = module.parent.glob("__pycache__/loop.*.pyc")
+    assert marshal.loads(cached.read_bytes()[16:]) == compile(TRAIN, module, "exec")
+    subprocess.run(["git", "apply"], input=diff, text=True, check=True)
+    assert module.read_text() == PATCHED
+
+
+def test_write_with_steps(fix, tmp_path):
+    script = tmp_path / "endless.py"
+    script.write_text(TRAIN + "train(10**9)\n")
+    script.chmod(0o754)
+    status, _, said = fix("--write", "--steps", "4", "-m", "endless")
+    assert status == 0 and "written to endless.py" in said
+    assert script.read_text() == PATCHED + "train(10**9)\n"
+    assert script.stat().st_mode & 0o777 == 0o754
+
+
+def test_spawned_child_runs_the_patch(fix, tmp_path):
+    start = "child = multiprocessing.get_context('spawn').Process(target=train); child.start(); child.join()"
+    (tmp_path / "train.py").write_text(f"{TRAIN}import multiprocessing\nif __name__ == '__main__':\n    {start}\n")
+    status, _, said = fix("train.py")
+    assert status == 0 and "gone: stale-grad" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (TRAIN + "assert train().item() > 1\n", "did not run to its end (status 1)"),
+        (
+            TRAIN + "if (w := train()).item() < 1:\n    w -= 0.1 * w.grad\n",
+            "new: modified-in-place at train.py:11",
+        ),
+    ],
+)
+def test_patch_that_fails_is_not_written(fix, tmp_path, text, complaint):
+    script = tmp_path / "train.py"
+    script.write_text(text)
+    status, _, said = fix("--write", "train.py")
+    assert status == 3 and complaint in said and "did not pass" in said
+    assert script.read_text() == text
+
+
+def test_file_edited_during_the_second_run_is_not_overwritten(fix, tmp_path):
+    text = TRAIN + "if train().item() < 1:\n    with open(__file__, 'a') as file:\n        file.write('# mine')\n"
+    (tmp_path / "train.py").write_text(text)
+    status, _, said = fix("--write", "train.py")
+    assert status == 2 and "has changed since the run" in said
+    assert (tmp_path / "train.py").read_text() == text + "# mine"
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "sentence"),
+    [
+        (PATCHED + "train()\n", 0, "nothing to fix"),
+        ("raise KeyError\n", 1, "ended with status 1"),
+        (
+            TRAIN.replace("backward()", "backward(); pass").replace("():\n            w", "(): w") + "train()\n",
+            3,
+            "no safe",
+        ),
+    ],
+)
+def test_without_a_patch_the_script_runs_once(fix, tmp_path, text, status, sentence):
+    (tmp_path / "train.py").write_text("print('STARTED')\n" + text)
+    ended, diff, said = fix("--write", "train.py")
+    assert (ended, diff, said.count("STARTED")) == (status, "", 1)
+    assert sentence in said
+
+
+@pytest.mark.parametrize("words", [(), ("absent.py",), ("-m", "absent"), ("--steps", "0", "train.py")])
+def test_bad_input(fix, words):
+    status, diff, said = fix(*words)
+    assert (status, diff, len(said.splitlines())) == (2, "", 1)
+    assert os.listdir() == []
+
+
+def test_help_says_that_the_script_runs_twice(capsys):
+    with pytest.raises(SystemExit):
+        main(["fix", "--help"])
+    assert "The script runs twice" in " ".join(capsys.readouterr().out.split())
