@@ -159,6 +159,14 @@ REPAIRS = {
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()  #+
         """),
+    "step added before the scheduler's": ("missing-step", programs.SGD, """
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for _ in range(6):
+            loss().backward()
+            optimizer.step()  #+
+            schedule.step()
+            optimizer.zero_grad()
+        """),
     "second step removed": ("reused-grad", programs.SGD + LOOP + "    optimizer.step()  #-\n"),
     "updates in place, the unreached one too": ("rebound-leaf", PAIR, """
         for _ in range(3):

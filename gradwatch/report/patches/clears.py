@@ -99,14 +99,14 @@ def runs_once_for(script: Script, backward: ast.stmt, update: ast.stmt) -> bool:
 
 def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
     """The first of the backward passes that add up to one gradient with this one."""
-    need(s.calls(backward, "backward"))
+    need(s.calls(backward, *s.BACKWARD))
     for statement in reversed(s.earlier(script, s.outside_with(script, backward))):
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             continue
         if s.methods(statement, "step", "zero_grad") or s.attributes(statement, "grad"):
             break
         need(not s.hides_backward(script, statement))
-        if s.calls(statement, "backward"):
+        if s.calls(statement, *s.BACKWARD):
             backward = statement
     return backward
 
@@ -114,7 +114,7 @@ def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
 def end_of_update(script: Script, update: ast.stmt) -> ast.stmt:
     """The last statement that still needs the gradient which `update` applies."""
     for statement in s.later(script, update):
-        if s.calls(statement, "backward") or isinstance(statement, ast.Return):
+        if s.calls(statement, *s.BACKWARD) or isinstance(statement, ast.Return):
             break
         if s.attributes(statement, "grad") or (
             isinstance(statement, ast.Expr) and s.methods(statement, "step", "update")
@@ -149,7 +149,7 @@ def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr) -> lis
         return []
     found = []
     for statement in s.later(script, update):
-        if s.calls(statement, "backward"):
+        if s.calls(statement, *s.BACKWARD):
             break
         if isinstance(statement, ast.Expr) and s.methods(statement, "step"):
             other = names.stepped(script, statement)

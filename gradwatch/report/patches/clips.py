@@ -60,7 +60,7 @@ def scaled(story: Story) -> list[Change]:
     for level in (clip, *s.enclosing(script, clip)):
         steps = []
         for statement in s.later(script, level):
-            if s.calls(statement, "backward"):
+            if s.calls(statement, *s.BACKWARD):
                 break
             if isinstance(statement, ast.Expr):
                 steps += [
@@ -68,7 +68,7 @@ def scaled(story: Story) -> list[Change]:
                 ]
         if steps:
             break
-    need(steps and not s.calls(level, "backward"))
+    need(steps and not s.calls(level, *s.BACKWARD))
     changes, lines = [], []
     for step in steps:
         if _unscalings(s.earlier(script, level), step.call.args[0]):

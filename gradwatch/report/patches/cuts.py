@@ -76,9 +76,9 @@ def _users(script: Script, statement: ast.stmt) -> list[ast.stmt]:
 
 def _check_single_use(script: Script, statement: ast.stmt) -> None:
     """With the cut gone, a second backward pass through the same value would meet a freed graph."""
-    if len(s.calls(script.tree.module, "backward")) == 1:
+    if len(s.calls(script.tree.module, *s.BACKWARD)) == 1:
         return
-    backward = next((node for node in (statement, *s.later(script, statement)) if s.calls(node, "backward")), None)
+    backward = next((node for node in (statement, *s.later(script, statement)) if s.calls(node, *s.BACKWARD)), None)
     if backward is None or any(node.lineno > backward.lineno for node in _users(script, statement)):
         raise Unsure
 

@@ -44,7 +44,7 @@ def freed(story: Story) -> list[Change]:
         need(loop.body == [first] and not loop.orelse and s.same(loop.target, backward.receiver))
         return [script.replace(loop, f"sum({script.text(loop.iter)}).backward()")]
     need(harm in s.later(script, first) and not s.methods(s.between(script, first, harm), "step", "zero_grad"))
-    need(len(s.calls(s.block(script, first), "backward")) == 2)
+    need(len(s.calls(s.block(script, first), *s.BACKWARD)) == 2)
     return [script.add_argument(backward.call, "retain_graph=True")]
 
 
@@ -98,7 +98,7 @@ def _detach_in_loop(story: Story, script: Script, backward: ast.stmt) -> list[Ch
             elif name not in states:
                 fresh.add(name)
     carried = [(state, call) for state, call in states.values() if not names.loop_source(script, state)]
-    need(not s.calls(s.later(script, whole), "backward"))
+    need(not s.calls(s.later(script, whole), *s.BACKWARD))
     lines = [f"{script.text(state)} = {_detached(story, script, state, call)}" for state, call in carried]
     steps = [node for node in s.later(script, whole) if isinstance(node, ast.Expr) and s.methods(node, "step")]
     return [script.after(steps[-1] if steps else whole, *lines)] if lines else []

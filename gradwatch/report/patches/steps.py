@@ -21,7 +21,7 @@ def discarded(story: Story) -> list[Change]:
     optimizer, cleared = names.stepped(script, update), s.bare_method(clear, "zero_grad").receiver
     steps = s.methods(script.tree.scope(update), "step")
     if not s.same(cleared, optimizer):  # a module's clear can be moved only if it serves no other update
-        need(len(s.calls(script.tree.scope(update), "backward")) == 1)
+        need(len(s.calls(script.tree.scope(update), *s.BACKWARD)) == 1)
         need(not any(s.uses(step.call, cleared) for step in steps))
     others = [
         statement
@@ -83,16 +83,19 @@ def missing(story: Story) -> list[Change]:
     cleared, step = s.statement_of(script, clear.call), f"{script.text(clear.receiver)}.step()"
     need(cleared in statements)
     # The story names the latest pass that reached the tensors. Their own is the first after their clear.
-    last = None
-    for statement in s.later(script, cleared):
+    last, following = None, s.later(script, cleared)
+    if not s.calls(following, *s.BACKWARD):
+        need(len(s.calls(statements, *s.BACKWARD)) == 1)
+        following = s.earlier(script, cleared)
+    for statement in following:
         if last and s.methods(statement, "zero_grad", "step"):
             break
         is_clip = s.attributes(statement, "grad") or s.calls(statement, "clip_grad_norm_", "clip_grad_value_")
-        if s.calls(statement, "backward") or (last and is_clip):
+        if s.calls(statement, *s.BACKWARD) or (last and is_clip):
             last = statement
-    if len(s.calls(statements, "backward")) > 1:
-        need(last and not s.calls(s.earlier(script, cleared)[-1:], "backward"))
-    return [script.after(last, step) if last else script.before(cleared, step)]
+    if len(s.calls(statements, *s.BACKWARD)) > 1:
+        need(last and not s.calls(s.earlier(script, cleared)[-1:], *s.BACKWARD))
+    return [script.after(expect(last, ast.stmt), step)]
 
 
 def _add_instead(script: Script, statement: ast.stmt) -> list[Change]:

@@ -11,6 +11,7 @@ from gradwatch.source import Scope, last_name
 
 _N = TypeVar("_N", bound=ast.AST)
 Nodes = ast.AST | Iterable[ast.AST]
+BACKWARD = ("backward", "manual_backward")  # the second is Lightning's
 LOOPS = (ast.For, ast.While)
 OPERATORS: dict[type[ast.operator], str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
@@ -157,4 +158,4 @@ def is_periodic(node: ast.AST) -> bool:
 def hides_backward(script: Script, nodes: Nodes) -> bool:
     """Does the code call a function of this file that runs a backward pass?"""
     functions = find(script.tree.module, ast.FunctionDef)
-    return bool(calls(nodes, *(f.name for f in functions if f.name != "backward" and calls(f, "backward"))))
+    return bool(calls(nodes, *(f.name for f in functions if f.name != "backward" and calls(f, *BACKWARD))))
