@@ -54,7 +54,7 @@ class Watch:
 
 
 class Watched(Generic[_P, _R]):
-    """A function under watch. The watch starts with the first call, and lasts until `close` or the interpreter's exit."""
+    """A function under watch. The watch lasts from the first call until `close` or the interpreter's exit."""
 
     def __init__(self, function: Callable[_P, _R], settings: Settings, names: Mapping[str, object] | None) -> None:
         functools.update_wrapper(self, function, updated=())

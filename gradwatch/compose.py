@@ -16,7 +16,6 @@ from gradwatch.rules.casebook import Entry
 from gradwatch.settings import Settings
 from gradwatch.subjects import Site
 
-MOST_NAMES = 2000
 MOST_COHORTS = 200
 _LONGEST_LINE = 300
 _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?:\[([^\]]*)\])?")
@@ -58,7 +57,7 @@ def finding(entry: Entry, settings: Settings, is_final: bool) -> Finding | None:
     found = Finding(
         rule,
         severity,
-        tuple(names[:MOST_NAMES]),
+        tuple(names),
         locate(case.site),
         case.message.replace(TENSORS, label),
         advice.replace(TENSORS, label),
@@ -110,9 +109,9 @@ def _cohort(accounts: list[Account]) -> Cohort:
         first.backwards,
         first.clears,
         first.updates,
-        first.last_pass and locate(first.last_pass.site),
+        locate(first.last_pass.site) if first.last_pass else None,
         first.last_clear and locate(first.last_clear),
-        first.last_update and locate(first.last_update.site),
+        locate(first.last_update.site) if first.last_update else None,
         tuple(map(locate, lines)),
         tuple(
             Mark(t.order, t.step, t.kind, lines[t.site._replace(callers=())], t.depth, t.fault, t.gap) for t in ticks

@@ -296,7 +296,7 @@ class Resumed(Event):
 
 @dataclass(slots=True)
 class Resynced(Event):
-    """What `.grad` really holds as observation starts again."""
+    """What `.grad` really holds as observation of the leaf starts, or starts again."""
 
     leaf: Leaf
     has_grad: bool

@@ -1,4 +1,7 @@
-"""Runs code once the program has imported torch. Importing it earlier would freeze settings that the program makes first."""
+"""Runs code once the program has imported torch.
+
+Importing it earlier would fix the thread count and the visible devices before the program could set them.
+"""
 
 from __future__ import annotations
 

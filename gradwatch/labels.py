@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 
@@ -10,8 +9,10 @@ def pattern(names: Sequence[str]) -> str:
     """The narrowest glob that covers the names, cut at a dot or bracket: `model.encoder.*`."""
     if len(set(names)) == 1:
         return names[0]
-    prefix = os.path.commonprefix(list(names))
-    return prefix[: max(prefix.rfind("."), prefix.rfind("[")) + 1] + "*"
+    first, last = min(names), max(names)
+    prefix = first[: next((at for at, (a, b) in enumerate(zip(first, last)) if a != b), len(first))]
+    stem = prefix[: max(prefix.rfind("."), prefix.rfind("[")) + 1]
+    return stem + "*" + "]" * (stem.endswith("[") and all(name.endswith("]") for name in names))
 
 
 def summarise(names: Sequence[str]) -> str:

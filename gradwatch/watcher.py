@@ -16,6 +16,7 @@ from gradwatch.events import Event
 from gradwatch.importing import AfterTorch
 from gradwatch.report.announce import Announcer
 from gradwatch.report.model import Finding, Report
+from gradwatch.report.streams import say
 from gradwatch.rules.casebook import Casebook
 from gradwatch.settings import Settings
 
@@ -88,7 +89,7 @@ class Watcher:
 
     def _ask(self, action: Callable[[Observer], object]) -> None:
         if observer := self._observer:
-            from gradwatch.observe.hooks import HUB
+            from gradwatch.observe.hub import HUB
 
             HUB.call(observer, action, observer)
 
@@ -180,6 +181,7 @@ class Watcher:
         is_due = is_between_steps and self._ledger.backwards >= self._reviewed_at + _PASSES_BETWEEN_REVIEWS
         if is_between_steps:
             self._ledger.settle_doubts()
+            self._note_rank()
         if (self._casebook.take_news() or is_due) and (error := self._publish()):
             return error
         return self.updated(self._ledger.updates) if is_between_steps else None
@@ -208,13 +210,11 @@ class Watcher:
         sentence = f"{what} went unchecked, because gradwatch failed: {type(error).__name__}: {error}"[:500]
         if sentence not in self._unchecked and len(self._unchecked) < 50:
             self.unchecked(sentence)
-            if not self.settings.quiet and sys.stderr:
-                with contextlib.suppress(OSError, ValueError):
-                    print(f"gradwatch: {sentence}; training goes on", file=sys.stderr)
+            if not self.settings.quiet:
+                say(f"gradwatch: {sentence}; training goes on\n")
 
     def _publish(self) -> GradientError | None:
         self._reviewed_at = self._ledger.backwards
-        self._note_rank()
         findings, _ = self._findings(is_final=False, is_cut_short=False, is_complete=False)
         keys = set(map(_key, findings))
         if keys == self._shown:
@@ -248,7 +248,8 @@ class Watcher:
 
     def _compose(self, is_final: bool, is_cut_short: bool = False, is_complete: bool | None = None) -> Report:
         ledger, is_complete = self._ledger, is_final if is_complete is None else is_complete
-        findings, ignored, rows = [], 0, []
+        findings: list[Finding] = []
+        ignored, rows = 0, []
         try:
             with self._observer.lock if self._observer else self._lock:
                 self._note_rank()

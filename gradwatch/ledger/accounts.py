@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gradwatch.events import Began, Digest, Owner, Sample, Step
 from gradwatch.ledger.history import History
-from gradwatch.subjects import Leaf, Optimizer, Origin, Site
+from gradwatch.subjects import Leaf, Line, Optimizer, Origin, Site
 
 KEPT_PASSES = 8
 
@@ -23,6 +23,8 @@ class Source:
     """Who has used its gradient: the optimizers, and `None` for the program's own reads."""
     update: Update | None = None
     """The latest that applied its gradient."""
+    routine_reads: set[Line] = field(default_factory=set)
+    """Lines that read gradients which an optimizer then applied, as logging and clipping by hand do."""
     trains_modules: bool = False
     largest_trained: int = 0
 
@@ -60,6 +62,8 @@ class Update:
     site: Site
     step: int
     backward: Site | None
+    is_step: bool = False
+    """Whether it was seen as an optimizer's step, and not inferred from a change of value."""
 
 
 @dataclass(slots=True)

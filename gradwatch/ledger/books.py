@@ -294,7 +294,7 @@ class Ledger:
                 starved.starving.is_by_clear = True
         if self.latest and not accounts and event.optimizer not in self.latest.owners:
             self.latest.is_stranded = True
-        self._apply(Update(event.optimizer, event.site, 0, None), accounts, event)
+        self._apply(Update(event.optimizer, event.site, 0, None, is_step=True), accounts, event)
 
     def _count(self, update: Update, is_repeat: bool = False) -> None:
         self.feedback.updates += not self._round and not is_repeat
@@ -311,6 +311,8 @@ class Ledger:
                 backward.is_used = backward.is_applied = True
                 source = backward.source
                 source.update = update
+                if account.read_at and update.owner:
+                    source.routine_reads.add(account.read_at.place)
                 source.trains_modules |= account.leaf.is_attribute
                 source.largest_trained = max(source.largest_trained, account.leaf.size)
                 if len(source.consumers) < 64:

@@ -60,6 +60,8 @@ class Context:
         self._last_look = 0
 
     def emit(self, event: ev.Event) -> None:
+        if type(event) is ev.Moved and event.by_compiled_code and event.leaf.optimizers:
+            self.listener.unchecked("steps inside `torch.compile` were checked for stale gradients only")
         self.loop.keep(event)
         self.listener.record(event)
 

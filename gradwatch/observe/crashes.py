@@ -132,7 +132,7 @@ class Crashes:
         return ev.ChangedInPlace(site, False, changed, None, saved, changed_at, versions)
 
     def _in_place_after(self, saved: Site) -> Site:
-        """A change to a tensor without a gradient leaves no node, so look in the source for one to a name used there."""
+        """A change to a tensor without a gradient leaves no node, so look in the source for a name used there."""
         for place in (saved.place, *saved.callers):
             parsed, saving = source.tree(place.file), source.statement(place)
             for node in sorted(parsed.statements, key=lambda n: (n.lineno < place.line, n.lineno)) if saving else ():
@@ -171,7 +171,9 @@ class Crashes:
             leaf = graph.sole_leaf(tensor.grad_fn)
             tracked = None if leaf is None else registry.find(leaf)
             harm = "its `.grad` is used here, and is `None`"
-            self._context.emit(ev.NonLeafUsed(tracked and tracked.leaf, name, origin_of(tensor.grad_fn), harm, site))
+            self._context.emit(
+                ev.NonLeafUsed(tracked.leaf if tracked else None, name, origin_of(tensor.grad_fn), harm, site)
+            )
         elif registry.find(tensor) is None:
             cut = None if tensor.requires_grad else Origin("frozen", site)
             self._context.emit(ev.NoGradient(site, True, (name,), cut, is_read=True))
@@ -210,7 +212,8 @@ def _assigned_names(made: Site, used: Site = NOWHERE) -> tuple[str, ...]:
 def _changed_by(node: ast.stmt | None) -> tuple[str, ...]:
     if node is None or hasattr(node, "body"):
         return ()
-    changed = (
+    changed: list[ast.expr] = []
+    changed += (
         [node.target]
         if isinstance(node, ast.AugAssign)
         else [t for t in source.targets(node) if isinstance(t, ast.Subscript)]

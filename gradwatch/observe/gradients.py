@@ -39,7 +39,7 @@ class Gradients:
             elif not is_none and not tensor.is_leaf:
                 context.emit(ev.Tapped())  # through `retain_grad`
             return
-        if not tensor.is_leaf:
+        if not tensor.is_leaf or self._passes.relays(tracked, tensor):
             return
         self.catch_up(tracked, tensor)
         if is_none or access is Access.GLANCE:
@@ -61,12 +61,16 @@ class Gradients:
     def catch_up(self, tracked: Tracked, tensor: Tensor) -> None:
         """Before the program gets at `.grad` again, put down what its last access did."""
         if running := self._passes.running:
+            if self._passes.relays(tracked, tensor):
+                return
             self._passes.deposit(running, [tracked])
         is_changed = tracked.has_new_grad(tensor) or private.version(tensor) != tracked.leaf.version
         if is_changed or tracked.access not in _PASSIVE:
             tracked.catch_up(tensor, self._context.emit, self._context.closely)
 
     def assigned(self, tracked: Tracked, tensor: Tensor, frame: FrameType) -> None:
+        if self._passes.relays(tracked, tensor):
+            return
         access = classify(frame.f_code, frame.f_lasti)
         tracked.assigned(tensor, site_of(frame), access, self._context.emit, self._context.closely)
         self._passes.touched.add(tracked)

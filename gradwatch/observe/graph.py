@@ -93,7 +93,8 @@ def sole_leaf(node: Node) -> Tensor | None:
 
 def spine(roots: Sequence[Node]) -> Iterator[Node]:
     """The nodes that the loss depends on linearly, down to and including each term's own."""
-    waiting, seen = list(roots), set()
+    waiting = list(roots)
+    seen: set[Node] = set()
     while waiting and len(seen) < 2000:
         if (node := waiting.pop()) in seen or type(node) is AccumulateGrad:
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 from gradwatch.observe import private
@@ -12,14 +13,15 @@ from gradwatch.observe.patching import unseen
 from gradwatch.observe.stamps import STAMPER
 
 _T = TypeVar("_T")
+_CALL_DEPTH = 6
 
 
 class Hub:
-    def __init__(self, on_attention: Callable[[bool], None]) -> None:
-        """`on_attention` is told whether any observer is awake, whenever that may have changed."""
+    def __init__(self) -> None:
         self.observers: tuple[Observer, ...] = ()
         self.awake: tuple[Observer, ...] = ()
-        self._on_attention = on_attention
+        self.on_attention: Callable[[bool], None] = lambda is_awake: None
+        """Told whether any observer is awake, whenever that may have changed."""
 
     @unseen
     def call(self, observer: Observer, action: Callable[..., _T], *args: Any) -> _T | None:
@@ -40,6 +42,23 @@ class Hub:
             self.give_up(observer, error)
         return None
 
+    @unseen
+    def is_usual(self, observer: Observer, frame: FrameType | None, subject: Any, is_backward: bool) -> bool:
+        """The whole cost of a settled loop. A call is known by where each of the nearest frames stands."""
+        key = []
+        for _ in range(_CALL_DEPTH):
+            if frame is None:
+                break
+            key.append(frame.f_lasti)
+            frame = frame.f_back
+        try:
+            return observer.follows(key, subject, is_backward)
+        except Escape as escape:
+            raise escape.error from None
+        except Exception as error:
+            self.give_up(observer, error)
+            return True
+
     def give_up(self, observer: Observer, error: Exception) -> None:
         self.remove(observer)
         observer.listener.failed(error, "everything from then on")
@@ -57,4 +76,7 @@ class Hub:
         self.awake = tuple(observer for observer in self.observers if not observer.loop.is_asleep)
         for observer in self.observers:
             STAMPER.want(observer, observer.wants_stamps)
-        self._on_attention(bool(self.awake))
+        self.on_attention(bool(self.awake))
+
+
+HUB = Hub()

@@ -131,7 +131,9 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
     user = source.statement(added)
     if user is None or not isinstance(value := getattr(user, "value", None), ast.expr):
         return None
-    sums = [part for part in ast.walk(value) if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub)]
+    sums: list[ast.expr] = [
+        part for part in ast.walk(value) if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub)
+    ]
     terms = [term for part in sums or [value] for term in _terms(part) if not is_live(term)]
     return next(filter(None, (trace(added.file, user, term) for term in terms)), None)
 

@@ -110,7 +110,7 @@ def _children(value: Any) -> list[tuple[bool, Any, Any]]:
     if _is(value, dict):
         items = iter(dict.items(value))
     elif kind := next((kind for kind in (list, tuple, deque) if _is(value, kind)), None):
-        items = enumerate(kind.__iter__(value))  # type: ignore[attr-defined]
+        items = enumerate(kind.__iter__(value))
     else:
         return [(True, name, child) for name, child in list(_attributes(value).items())]
     first = list(islice(items, _MOST_ITEMS))
@@ -250,7 +250,7 @@ def _roots(frames: Sequence[types.FrameType]) -> list[tuple[Path, Any]]:
 
 
 def survey(frames: Sequence[types.FrameType], given: Mapping[str, object], wanted: Sequence[Tensor] = ()) -> Survey:
-    """Search the given names, then the user's frames, and libraries' frames only if a wanted tensor is still missing."""
+    """Search the given names, then the user's frames, then libraries' if a wanted tensor is still missing."""
     result = Survey()
     for name, value in given.items():
         result.search([(Path(0, ((True, name),)), value)])

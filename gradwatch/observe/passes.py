@@ -62,6 +62,8 @@ class Running:
     """Those that the pass has not been seen to reach yet."""
     is_tapped: bool
     probe: NodeProbe | None = None
+    relayed: Held = field(default_factory=dict)
+    """Shards outside the graph, to which PyTorch hands their part of its gradient."""
     reached: list[Tracked] = field(default_factory=list)
     before: dict[Leaf, ev.Sample] = field(default_factory=dict)
 
@@ -137,7 +139,7 @@ class Passes:
         self.retention.before_backward(site, stack(call.frame))
         place.passes += 1
         for tracked in held:
-            module = tracked.module and tracked.module()
+            module = tracked.module() if tracked.module else None
             tracked.leaf.is_evaluating = module is not None and not module.training
         in_modules = [tracked.leaf.is_evaluating for tracked in held if tracked.module]
         if context.closely:
@@ -177,14 +179,25 @@ class Passes:
                 tracked.catch_up(tensor, context.emit, context.closely, before_backward=True)
             running.held[tracked] = running.waiting[tracked] = tensor
 
+    def relays(self, tracked: Tracked, tensor: Tensor) -> bool:
+        """Is this access to `.grad` part of handing a shard its gradient, as FSDP does inside backward?"""
+        running = self.running
+        if running is None or tracked in running.held or not private.is_shard(tensor):
+            return False
+        if tracked not in running.relayed:
+            tracked.catch_up(tensor, self._context.emit, self._context.closely, before_backward=True)
+            running.relayed[tracked] = tensor
+        return True
+
     def deposit(self, running: Running, leaves: Sequence[Tracked]) -> None:
         """Report those of the leaves that the running pass has added to by now."""
         closely = self._context.closely
         reached = {one: t for one in leaves if (t := running.waiting.get(one)) is not None and one.has_new_grad(t)}
+        reached |= {one: running.relayed.pop(one) for one in leaves if one in running.relayed}
         reached = {one: tensor for one, tensor in reached.items() if private.get_grad(tensor) is not None}
         samples = {}
         for tracked, tensor in reached.items():
-            del running.waiting[tracked]
+            running.waiting.pop(tracked, None)
             tracked.note_grad(tensor, closely)
             tracked.is_consumed = False
             if tracked.leaf in running.before and (grad := private.get_grad(tensor)) is not None:
@@ -208,9 +221,9 @@ class Passes:
         probe = running.probe
         if probe:
             probe.close()
-        self.deposit(running, list(running.waiting))
+        self.deposit(running, [*running.waiting, *running.relayed])
         zeroed = {t.leaf: probe.zeroed_by[id(x)] for t, x in running.held.items() if probe and id(x) in probe.zeroed_by}
-        self._context.emit(ev.Ended(running.is_tapped or has_failed, probe and probe.nonfinite_origin, zeroed))
+        self._context.emit(ev.Ended(running.is_tapped or has_failed, probe.nonfinite_origin if probe else None, zeroed))
         if has_failed:
             return
         if not call.keeps_graph:

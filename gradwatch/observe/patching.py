@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from gradwatch.observe import private
 
+Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ABSENT = object()
 STAND_IN = "<gradwatch>"
@@ -55,6 +56,7 @@ def unseen(function: _F) -> _F:
     return function
 
 
+@unseen
 def drop_own_frame(error: BaseException) -> None:
     """For use before a bare `raise`, so that the traceback reads as it would without us."""
     if error.__traceback__:

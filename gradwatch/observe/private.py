@@ -35,7 +35,7 @@ sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 set_anomaly_mode = torch._C.set_anomaly_enabled
 in_compiled_region = _eval_frame.get_eval_frame_callback
 """Gives `None` outside `torch.compile`, and also below a function that dynamo skips with its callees."""
-AccumulateGrad = torch._C._functions.AccumulateGrad
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 STAMP_KEY = "traceback_"
 
 
@@ -46,8 +46,8 @@ class Ref(weakref.ref[Any]):
 
     def tensor(self) -> Tensor | None:
         tensor: Tensor | None = self()
-        if tensor is not None:
-            tensor._fix_weakref()  # older versions must be told that Python owns the object again
+        if tensor is not None:  # older versions must be told that Python owns the object again
+            tensor._fix_weakref()  # type: ignore[attr-defined]
         return tensor
 
 
@@ -63,6 +63,10 @@ def local_values(tensor: Tensor) -> Tensor:
     """A DTensor's own shard, or a sparse tensor's stored values."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor._values() if tensor.is_sparse else tensor
+
+
+def is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
 
 
 def is_plain(tensor: Tensor) -> bool:

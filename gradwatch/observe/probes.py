@@ -158,7 +158,7 @@ class Probes:
                 best = next((cut for cut in reversed(cuts) if cut.leaves >> index & 1), None)
                 groups.setdefault((best, bool(trace.used >> index & 1)), []).append(leaf)
         for (best, is_used), group in groups.items():
-            origin = best and _origin(best)
+            origin = _origin(best) if best else None
             if is_used and not best and self._backward:
                 origin = inference.likely_cut(
                     self._backward, self._context.registry.files, None, ("Parameter", "Variable")
@@ -180,7 +180,7 @@ class Probes:
                 self._context.emit(ev.ConstantTerm(trace.leaves_of(cut.leaves), _origin(cut), term.site, backward))
 
     def _number_cuts(self, trace: ForwardTrace, term: Term) -> list[Cut]:
-        """A Python number carries no trace, so it must change as the model trains, and the source must lead to a cut."""
+        """A Python number carries no trace, so it must change as the model trains, and its source lead to a cut."""
         before = self._numbers.get(term.site, term.value)
         self._numbers[term.site] = term.value
         escapes: dict[Line, Cut] = {

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -100,12 +101,12 @@ class Registry:
         tracked.note_grad(tensor, closely)
         self._emit(ev.Found(leaf, tracked.digest))
         if tracked.grad is not None:
-            self._emit(ev.Written(leaf, tracked.access_site))
+            self._emit(ev.Resynced(leaf, True, False, False))
         return tracked
 
-    def _on_death(self, table: dict[int, object] | Mapping[int, object], key: int) -> Callable[[object], None]:
+    def _on_death(self, table: dict[int, Any], key: int) -> Callable[[object], None]:
         def forget(_: object) -> None:
-            entry = table.pop(key, None)  # type: ignore[attr-defined]
+            entry = table.pop(key, None)
             if isinstance(entry, Tracked | tuple):
                 self._dead.append(entry[1] if isinstance(entry, tuple) else entry)
 

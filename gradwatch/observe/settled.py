@@ -24,8 +24,9 @@ from gradwatch.observe.tracking import Tracked
 
 AUDIT_EVERY = 48
 """Every leaf is looked at on each 48th repeat of a transition."""
-_FIRST_NAP = 512
-_LONGEST_NAP = 16_384
+_FIRST_NAP = 2048
+_LONGEST_NAP = 32_768
+"""After so many calls the observer wakes by itself, for what no sentinel shows. Each nap is twice the last."""
 _MOST_EVENTS = 8192
 _MOST_SENTINELS = 8
 _TRAIL = 8
@@ -79,9 +80,13 @@ class Sentinel:
         if grad is None:
             state = self.grad_version = None
         else:
-            self.grad_version = version = private.version(grad)
+            try:
+                self.grad_version = version = version_of(grad)
+            except RuntimeError:  # made under `inference_mode`, where tensors have no version
+                return "unversioned"
             state = "new" if before is None else version - before
-            if state == 0 and type(grad) is Tensor and grad.is_cpu and not grad.is_sparse:
+            # With no step call in between, the last pass has raised the version by one.
+            if state == self.is_manual and type(grad) is Tensor and grad.is_cpu and not grad.is_sparse:
                 state = "kept" if grad.any() else "zero"  # a clear through `.data` raises no version
         if self.is_manual:
             before, self.version = self.version, version_of(tensor)
@@ -259,7 +264,7 @@ class Loop:
             for grad in grads
             if grad is not None and grad.is_cuda and (dense := values.readable(grad)) is not None
         ]
-        if parts and self._device_check is None:
+        if parts and self._device_check is None and not values.is_capturing():
             with torch.cuda.device(parts[0].device):
                 is_finite = torch.nn.utils.get_total_norm(parts, math.inf).isfinite().to("cpu", non_blocking=True)
                 self._device_check = torch.cuda.current_stream().record_event(), is_finite

@@ -51,6 +51,7 @@ class Stamper:
         self._is_barred = False
         self._users_mode = (False, True)
         self._formatter: Patches | None = None
+        self.is_on = False
 
     def install(self, patches: Patches) -> None:
         self._users_mode = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
@@ -64,10 +65,6 @@ class Stamper:
         if is_wanted != (who in self._wanted):
             (self._wanted.add if is_wanted else self._wanted.discard)(who)
             self._apply()
-
-    @property
-    def is_on(self) -> bool:
-        return self._formatter is not None
 
     @unseen
     def pause(self) -> None:
@@ -100,7 +97,7 @@ class Stamper:
 
     def _apply(self) -> None:
         with self._lock:
-            is_on = bool(self._wanted) and not self._users_mode[0] and not self._is_barred
+            is_on = self.is_on = bool(self._wanted) and not self._users_mode[0] and not self._is_barred
             if is_on and self._formatter is None:
                 self._formatter = Patches()
                 self._formatter.set(torch.fx.traceback, "format_stack", self._stamp)

@@ -57,7 +57,7 @@ class Tracked:
         self.grad: Ref | None = None
         self.grad_digest: ev.Digest | None = None
         self.peak: float | None = None
-        """The gradient's largest magnitude, where known."""
+        """A measure of the gradient's size, where known."""
         self.access: Access | None = None
         """The latest access to `.grad` whose effect has not been looked for yet."""
         self.access_site = NOWHERE
@@ -81,8 +81,8 @@ class Tracked:
     def has_new_grad(self, tensor: Tensor) -> bool:
         grad = get_grad(tensor)
         if grad is None or self.grad is None:
-            return grad is not self.grad
-        return self.grad() is not grad or private.version(grad) != self.leaf.grad_version
+            return (grad is None) != (self.grad is None)
+        return private.version(grad) != self.leaf.grad_version or self.grad() is not grad
 
     def note_grad(self, tensor: Tensor, closely: bool) -> None:
         grad, self.is_rescaled = get_grad(tensor), False
@@ -116,7 +116,7 @@ class Tracked:
                     self.digest,
                     is_uniform=is_seen and values.is_uniform(tensor),
                     is_nonfinite=is_seen and self.is_consumed and values.is_nonfinite(tensor),
-                    by_compiled_code=self.used_at is None and private.uses_compile(),
+                    by_compiled_code=not any(o.steps for o in self.leaf.optimizers) and private.uses_compile(),
                 )
             )
         for event in change if is_cleared else ():

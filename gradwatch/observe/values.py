@@ -17,6 +17,8 @@ EVIDENCE_SIZE = 1024
 WHOLE_SIZE = 1 << 17
 """Up to this many elements, a tensor is checked whole for NaN."""
 
+_TINY = 128
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
 _LAZY_DEVICES = ("meta", "xla", "lazy")
 
@@ -26,7 +28,7 @@ def readable(tensor: Tensor) -> Tensor | None:
     if private.is_intercepted():
         return None
     tensor = private.local_values(tensor)
-    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter and not private.is_plain(tensor):
+    if type(tensor) not in _ORDINARY and not private.is_plain(tensor):
         return None
     if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
         return None
@@ -41,14 +43,23 @@ def sample(dense: Tensor, most: int) -> Tensor:
     if dense.numel() <= most:
         return dense
     if not dense.is_contiguous():
-        dense = dense.permute(sorted(range(dense.dim()), key=lambda axis: -dense.stride(axis)))
+        dense = dense.permute(sorted(range(dense.dim()), key=dense.stride().__getitem__, reverse=True))
     spacing = -(-dense.numel() // most)
     while math.gcd(spacing, dense.shape[-1]) != 1:  # or it would visit a few columns only
         spacing += 1
     return dense.reshape(-1)[::spacing]
 
 
+def _memory(tensor: Tensor, most: int) -> bytes | None:
+    """A small ordinary CPU tensor's bytes, which are several times cheaper to get at than through any operation."""
+    if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.numel() > most or not (start := address(tensor)):
+        return None
+    return ctypes.string_at(start, tensor.nbytes) if tensor.is_contiguous() and not tensor.storage_offset() else None
+
+
 def digest(tensor: Tensor) -> Digest | None:
+    if (memory := _memory(tensor, DIGEST_SIZE)) is not None:
+        return hash(memory)
     if (dense := readable(tensor)) is None:
         return None
     part = sample(dense, DIGEST_SIZE).cpu().contiguous()
@@ -56,7 +67,9 @@ def digest(tensor: Tensor) -> Digest | None:
 
 
 def peak(tensor: Tensor, most: int = WHOLE_SIZE) -> float | None:
-    """The largest magnitude, which is NaN if any element is. Zero is exact; anything else may come from a sample."""
+    """A measure of size that is zero only if all elements are, and is not finite if a sampled one is not."""
+    if tensor.dtype is torch.float32 and (memory := _memory(tensor, _TINY)) is not None:
+        return sum(map(abs, memoryview(memory).cast("f")))
     if (dense := readable(tensor)) is None:
         return None
     if dense.numel() > most and (largest := _peak(sample(dense, DIGEST_SIZE))):
@@ -105,7 +118,7 @@ def is_capturing() -> bool:
 
 def address(tensor: Tensor) -> int:
     """Where its elements are, which `tensor.data = …` changes; 0 where it has none of its own."""
-    has_storage = tensor.layout is torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
+    has_storage = tensor.layout is torch.strided and type(tensor) in _ORDINARY
     return tensor.data_ptr() if has_storage and not tensor.is_nested and not private.is_in_transform() else 0
 
 

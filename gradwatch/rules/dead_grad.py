@@ -128,7 +128,7 @@ class DeadGrad(Rule):
         dead = (
             a
             for a in self.ledger.all_accounts()
-            if a.leaf in self._causes and a.leaf in self._zeros and not a.writes > a.clears + 1
+            if a.leaf in self._causes and a.leaf in self._zeros and a.writes <= a.clears
         )
         for accounts in grouped(dead, lambda account: self._causes[account.leaf].site.place).values():
             first, cause = accounts[0], self._causes[accounts[0].leaf]
@@ -146,7 +146,7 @@ class DeadGrad(Rule):
                 story,
                 dict.fromkeys(account.leaf for account in accounts),
                 count=first.updates,
-                evidence=f"the gradient of {weights} was zero in all {counted(self._zeros[first.leaf], 'checked pass')}",
+                evidence=f"the gradient of {weights} was 0 in all {counted(self._zeros[first.leaf], 'checked pass')}",
                 least=6,
                 patience=PATIENCE,
             )

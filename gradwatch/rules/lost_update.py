@@ -204,7 +204,7 @@ def _rounded(leaves: list[Leaf], stuck: _Stuck) -> Case:
         [Beat("update", "there is a gradient, but the step leaves the value as it was", site, stuck.first_step)],
         dict.fromkeys(leaves),
         count=stuck.steps,
-        evidence=f"{percent(share)} of the optimizer's sampled elements with a gradient kept their old value in {dtype}",
+        evidence=f"{percent(share)} of the sampled elements with a gradient kept their old value in {dtype}",
         least=5,
         patience=24,
     )

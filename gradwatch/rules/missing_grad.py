@@ -91,9 +91,9 @@ class MissingGrad(Rule):
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        for account in fact.accounts:
-            if account.starving and not account.starving.is_frozen:
-                self._intermittent.add(_likeness(account.leaf))
+        for fed in fact.accounts:
+            if fed.starving and not fed.starving.is_frozen:
+                self._intermittent.add(_likeness(fed.leaf))
         for leaf in fact.step.starved if fact.step else ():
             account = self.ledger.accounts.get(leaf)
             if not account or not (hunger := account.hunger) or leaf.is_frozen:
@@ -132,7 +132,9 @@ class MissingGrad(Rule):
         # Target networks are changed by hand while the trained ones are not.
         all_moved = all(account.moves for account in accounts if account.updates)
         hungry = [a for a in accounts if a.hunger and (all_moved or a.moves < 2) and not a.hunger.is_by_clear]
-        for optimizer, group in grouped(hungry, lambda account: account.hunger and account.hunger.optimizer).items():
+        for optimizer, group in grouped(
+            hungry, lambda account: account.hunger.optimizer if account.hunger else None
+        ).items():
             is_all = (
                 optimizer is not None and len(group) == len(optimizer.leaves) and all(a.leaf.is_frozen for a in group)
             )

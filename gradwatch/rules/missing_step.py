@@ -81,7 +81,7 @@ class MissingStep(Rule):
                 advice,
                 first.first_step,
                 [
-                    Beat("optimizer", "the optimizer is created", optimizer and optimizer.made_at),
+                    Beat("optimizer", "the optimizer is created", optimizer.made_at if optimizer else None),
                     Beat("backward", "backward computes the gradient, and no update follows", backward.site),
                     Beat("clear", "it is cleared unused", first.last_clear),
                 ],
@@ -95,7 +95,7 @@ class MissingStep(Rule):
 
     def _is_waiting(self, account: Account) -> bool:
         backward, optimizers = account.last_pass, account.leaf.optimizers
-        if not backward or account.updates or account.reads or account.writes > 1 or backward.is_nonfinite:
+        if not backward or account.updates or account.reads or account.writes or backward.is_nonfinite:
             return False
         if any(optimizer.steps for optimizer in optimizers) or None in backward.source.consumers:
             return False

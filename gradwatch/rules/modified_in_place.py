@@ -67,10 +67,16 @@ class ModifiedInPlace(Rule):
         account = self.ledger.accounts.get(event.leaf) if event.leaf else None
         if account and account.last_update:
             changed_at, how, kind = account.last_update.site, "an update changes it in place", "update"
-            advice = "run each `backward()` before this update, or compute the later loss after it; detach any state carried between steps"
+            advice = (
+                "run each `backward()` before this update, or compute the later loss after it; "
+                "detach any state carried between steps"
+            )
         else:
             changed_at, how, kind = event.changed_at, "it is changed in place", "operation"
-            advice = "make a new tensor instead: `x = x + y` for `x += y`, `inplace=False` in a layer, or `.clone()` before assigning to elements"
+            advice = (
+                "make a new tensor instead: `x = x + y` for `x += y`, `inplace=False` in a layer, "
+                "or `.clone()` before assigning to elements"
+            )
         story = [
             Beat("saved", f"`{event.saved.operation}` saves {subject} for its backward pass", event.saved.site),
             Beat("change", how, changed_at),

@@ -103,9 +103,7 @@ class NonfiniteGrad(Rule):
 
     def _record(self, accounts: list[Account], update: Site, step: int) -> Case:
         def case() -> Case:
-            passes = [
-                backward for account in accounts for backward in account.pending or [account.last_pass] if backward
-            ]
+            passes = [p for account in accounts for p in (*account.pending, account.last_pass) if p]
             backward = next((p for p in passes if p.is_nonfinite), passes[0] if passes else None)
             origin = backward.origin if backward and backward.origin and backward.origin.site.line else None
             story = [
@@ -119,7 +117,7 @@ class NonfiniteGrad(Rule):
                     "backward carries that into `.grad`"
                     if origin
                     else "`.grad` is not finite after this pass; the operation at fault is not known",
-                    backward and backward.site,
+                    backward.site if backward else None,
                     step,
                 ),
                 Beat("update", "the update applies it", update, step),

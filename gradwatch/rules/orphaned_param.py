@@ -70,7 +70,9 @@ class OrphanedParam(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
         strays = list(unclaimed(self.ledger))
         starving = (account for account in self.ledger.all_accounts() if strays and account.hunger)
-        for optimizer, hungry in grouped(starving, lambda account: account.hunger and account.hunger.optimizer).items():
+        for optimizer, hungry in grouped(
+            starving, lambda account: account.hunger.optimizer if account.hunger else None
+        ).items():
             is_all = optimizer is not None and len(hungry) == len(optimizer.leaves)
             old = [a for a in hungry if is_all or a.leaf.replaced_at or not a.leaf.is_named]
             if not old or not optimizer or not (hunger := old[0].hunger):
@@ -101,13 +103,13 @@ class OrphanedParam(Rule):
                 "the model gets new tensors",
                 made if replaced or new[0].leaf.is_attribute else None,
             ),
-            Beat("backward", "they get the gradient", backward and backward.site, hunger.first_step),
+            Beat("backward", "they get the gradient", backward.site if backward else None, hunger.first_step),
             Beat("update", "the step finds no gradient on its own tensors", optimizer.last_step, hunger.first_step),
         ]
         return Case(
             optimizer.made_at or replaced or optimizer.last_step,
             f"the gradients go to {TENSORS}, but `{called(optimizer)}` holds other tensors",
-            f"create `{called(optimizer)}` after the model's last change, from the parameters of the model that is trained",
+            f"create `{called(optimizer)}` after the model's last change, from the model that is trained",
             hunger.first_step,
             story,
             dict.fromkeys(account.leaf for account in new),

@@ -91,7 +91,7 @@ class ReboundLeaf(Rule):
         account = next((a for a in self.ledger.all_accounts() if a.leaf is event.leaf), None)
         backward = account.last_pass if account else None
         story = [
-            Beat("backward", "backward fills the leaf's `.grad`", backward and backward.site),
+            Beat("backward", "backward fills the leaf's `.grad`", backward.site if backward else None),
             Beat("rebind", f"`{event.name}` now names a new tensor", event.site),
             Beat("harm", _HARM[event.harm], event.harm_site),
         ]

@@ -64,7 +64,8 @@ class RetainedGraph(Rule):
             Beat("kept", f"`{event.holder}` takes in a tensor that has a graph", event.site),
             Beat("backward", "backward is done with that graph, yet it stays alive", event.backward),
         ]
-        growth = f"{event.nodes / event.passes:.0f} graph nodes and {event.saved_bytes / event.passes:,.0f} bytes of saved tensors"
+        nodes, size = event.nodes / event.passes, event.saved_bytes / event.passes
+        growth = f"{nodes:.0f} graph nodes and {size:,.0f} bytes of saved tensors"
         case = Case(
             event.site if event.site.line else event.backward,
             f"{TENSORS} keeps the graph of every step alive, so memory grows",

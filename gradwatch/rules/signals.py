@@ -22,9 +22,13 @@ def grouped(accounts: Iterable[Account], key: Callable[[Account], _K]) -> dict[_
 def unclaimed(ledger: Ledger) -> Iterator[tuple[Account, Pass]]:
     """Leaves that get gradients which nothing uses and no optimizer could, each with its latest pass."""
     for account in ledger.all_accounts():
-        is_untouched = not (account.updates or account.reads or account.moves or account.writes)
-        if account.last_pass and is_untouched and not account.leaf.optimizers and not account.leaf.is_evaluating:
-            yield account, account.last_pass
+        backward, leaf = account.last_pass, account.leaf
+        if backward and not (account.updates or account.moves or leaf.optimizers or leaf.is_evaluating):
+            is_routine = account.last_read and (
+                account.last_read.place in backward.source.routine_reads or backward.is_stranded
+            )
+            if not (account.reads or account.writes) or (is_routine and leaf.is_parameter):
+                yield account, backward
 
 
 def looks_like_a_weight(account: Account, backward: Pass) -> bool:

@@ -55,10 +55,9 @@ class StaleGrad(Rule):
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        by_hand = fact.update.owner is None
-        stale = [
-            a for a in fact.accounts if a.spent and a.pending and not a.is_zero and (a.spent.owner is None) == by_hand
-        ]
+        # A move by hand before a step is a perturbation, so only like updates count.
+        is_step = fact.update.is_step
+        stale = [a for a in fact.accounts if a.spent and a.pending and not a.is_zero and a.spent.is_step == is_step]
         if stale:
             case = self._record(stale, fact.update)
             subject = f"the gradient applied at step {fact.update.step}"

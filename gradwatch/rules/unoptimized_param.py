@@ -98,7 +98,7 @@ class UnoptimizedParam(Rule):
         if leaf.container:
             kind = "Module" if leaf.is_parameter and "." in leaf.name.rpartition("]")[2] else "Parameter"
             kind += "Dict" if leaf.name.startswith(f"{leaf.container}['") else "List"
-            advice = f"`{leaf.container}` is a plain container, which `parameters()` does not look into: make it an `nn.{kind}`"
+            advice = f"`{leaf.container}` is a plain container, which `parameters()` skips: make it an `nn.{kind}`"
         elif leaf.is_attribute and not leaf.is_parameter:
             advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
         else:
@@ -106,7 +106,7 @@ class UnoptimizedParam(Rule):
             advice = f"{holder}, or freeze with `requires_grad_(False)` what is to stay fixed"
         story = [
             Beat("made", "the tensor is made", leaf.made_at),
-            Beat("optimizer", "the optimizer is not given it", update.owner and update.owner.made_at),
+            Beat("optimizer", "the optimizer is not given it", update.owner.made_at if update.owner else None),
             Beat("backward", "it gets a gradient", backward.site, first.first_step),
             Beat("update", "the update leaves it out", update.site, first.first_step),
         ]

@@ -1,0 +1,69 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import programs
+import pytest
+
+import gradwatch
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "rules"),
+    [
+        ("forgotten_zero_grad", ["stale-grad"]),
+        ("rebound_leaf", ["rebound-leaf"]),
+        ("replaced_head", ["orphaned-param"]),
+    ],
+)
+def test_the_classic_mistakes(name, rules):
+    assert programs.run(EXAMPLES / f"{name}.py", raises=AttributeError).rules == rules
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"), [("with_block", "0 findings in 4 updates\n"), ("decorator", "stopped by stale-grad\n")]
+)
+def test_the_ways_in(name, printed):
+    assert subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True).stdout == printed
+
+
+def test_fine_tuning_distilgpt2(tmp_path):
+    pytest.importorskip("transformers")
+    script, broken = EXAMPLES / "finetune_distilgpt2.py", tmp_path / "broken.py"
+    broken.write_text(script.read_text().replace("    optimizer.zero_grad()\n", ""))
+    watched = ["-m", "gradwatch", "run", "--json", tmp_path / "out.json"]
+
+    def losses(*arguments):
+        return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
+
+    assert losses(script) == losses(*watched, script)
+    clean = gradwatch.load(tmp_path / "out.json")
+    assert (clean.findings, clean.updates, clean.tensor_count) == ([], 4, 76)
+    losses(*watched, broken)
+    assert [(f.rule, f.location.source) for f in gradwatch.load(tmp_path / "out.json").findings] == [
+        ("stale-grad", "loss.backward()")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("package", "barred"),
+    [
+        ("observe", ["ledger", "rules", "report", "watcher", "cli"]),
+        ("ledger", ["torch", "observe", "rules", "report", "watcher", "cli"]),
+        ("rules", ["torch", "observe", "watcher", "cli"]),
+        ("report", ["torch", "observe", "ledger", "watcher", "cli"]),
+    ],
+)
+def test_imports_run_one_way(package, barred):
+    nodes = [
+        node
+        for path in (ROOT / "gradwatch" / package).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+    ]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert modules and not {module.removeprefix("gradwatch.").partition(".")[0] for module in modules} & set(barred)
