@@ -163,6 +163,8 @@ class Clipped(Event):
     norm: float | None = None
     scale: float | None = None
     """The `GradScaler`'s factor, where it may still be in the gradients."""
+    given: int = 1
+    """How many tensors it was given, tracked or not."""
 
 
 @dataclass(slots=True)

@@ -170,12 +170,13 @@ except RuntimeError:
 HOOKS = [
     *(
         (Observer, name)
-        for name in ("follows", "before_backward", "nested_backward", "after_backward", "backward_failed")
+        for name in ("before_backward", "nested_backward", "after_backward", "backward_failed")
     ),
     *((Observer, name) for name in ("before_step", "after_step", "before_closure", "after_closure", "fetched")),
     *((Observer, name) for name in ("optimizer_made", "registering", "catch_up")),
     *((Gradients, name) for name in ("assigned", "clipping", "unscaled", "scaled")),
     (Passes, "differentiated"),
+    (Loop, "follows"),
     (Loop, "_census"),
 ]
 

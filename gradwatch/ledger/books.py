@@ -382,5 +382,7 @@ class Ledger:
         is_held = bool(account.pending or account.spent or account.is_foreign)
         if event.has_grad and not event.is_zero:
             account.is_zero, account.is_foreign = False, account.is_foreign or not is_held
+            if self.latest and not is_held:
+                self.latest.is_inspected = True  # the last pass was not the usual one, so its fate is unknown
         elif is_held:
             self._cleared(ev.Cleared(event.leaf, account.last_clear or NOWHERE, not event.has_grad))

@@ -16,31 +16,43 @@ from gradwatch.observe.patching import Function, drop_own_frame, unseen
 from gradwatch.observe.stamps import STAMPER
 
 
-def _call(outputs: Any, args: tuple[Any, ...], is_compiled: bool, frame: FrameType) -> Call:
+@unseen
+def _call(outputs: Any, args: tuple[Any, ...], compiler: object, frame: FrameType) -> Call:
     _, retains, creates, inputs = (*args, None, None, None, None)[:4]
-    return Call(outputs, inputs or (), bool(retains or creates), frame, is_compiled)
+    return Call(outputs, inputs or (), bool(retains or creates), frame, compiler is not None)
 
 
 @unseen
-def _before_backward(
-    outputs: Any, args: tuple[Any, ...], accumulates: bool, is_compiled: bool, frame: FrameType
-) -> list[tuple[Observer, Running, Call]]:
-    started = []
-    is_nested = private.is_in_backward()
-    if is_nested or not accumulates:
-        for observer in () if values.is_capturing() or private.is_in_transform() else HUB.awake:
-            action = observer.nested_backward if accumulates else observer.passes.differentiated
-            HUB.call(observer, action, _call(outputs, args, is_compiled, frame))
-        return []
+def _unusual(outputs: Any, frame: FrameType) -> list[Observer]:
+    """The observers for which this pass is not just the next turn of a settled loop."""
+    unusual = []
     for observer in HUB.observers:
-        if not HUB.is_usual(observer, frame.f_back, outputs, True) and not values.is_capturing():
-            call = _call(outputs, args, is_compiled, frame)
-            if running := HUB.call(observer, observer.before_backward, call):
-                started.append((observer, running, call))
+        try:
+            mark, observer.replicas.synced_forwards = observer.replicas.synced_forwards, 0
+            if not observer.loop.follows(frame, mark, outputs):
+                unusual.append(observer)
                 continue
-        if outputs and type(loss := outputs[0]) is Tensor and not loss.ndim:
-            observer.last_loss = loss.data
-    return started
+            loss = outputs[0]
+            if type(loss) is Tensor and not loss.ndim:
+                observer.last_loss = loss.item() if loss.is_cpu else loss.data
+        except Exception as error:
+            HUB.give_up(observer, error)
+        if observer.listener.wants_updates:
+            HUB.call(observer, observer.tell_updates)
+    return unusual
+
+
+@unseen
+def _begin(observers: list[Observer], call: Call) -> list[tuple[Observer, Running, Call]]:
+    begun = [(one, HUB.call(one, one.before_backward, call)) for one in observers if not values.is_capturing()]
+    return [(observer, running, call) for observer, running in begun if running]
+
+
+@unseen
+def _aside(call: Call, accumulates: bool) -> None:
+    """A pass inside another, or `autograd.grad`."""
+    for observer in () if values.is_capturing() or private.is_in_transform() else HUB.awake:
+        HUB.call(observer, observer.nested_backward if accumulates else observer.passes.differentiated, call)
 
 
 @unseen
@@ -52,8 +64,12 @@ def _after_backward(started: list[tuple[Observer, Running, Call]], has_failed: b
 
 def wrap_engine(original: Function) -> Function:
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        accumulates, is_compiled = kwargs.get("accumulate_grad", False), private.in_compiled_region() is not None
-        started = _before_backward(outputs, args, accumulates, is_compiled, sys._getframe(1))
+        started, accumulates = None, kwargs.get("accumulate_grad", False)
+        if accumulates and private.graph_task_id() == -1:
+            if unusual := _unusual(outputs, sys._getframe(2)):
+                started = _begin(unusual, _call(outputs, args, private.in_compiled_region(), sys._getframe(1)))
+        elif HUB.awake:
+            _aside(_call(outputs, args, None, sys._getframe(1)), accumulates)
         if is_paused := STAMPER.is_on:
             STAMPER.pause()
         try:

@@ -134,6 +134,13 @@ class ForwardTrace(TorchFunctionMode):
         is_write = name in ("__setitem__", "data=") or (name.endswith("_") and not name.endswith("__"))
         if is_write and self._watched and inputs and author(frame.f_code.co_filename) is not Author.SYSTEM:
             self._note_write(inputs[0], frame)
+        if (
+            name in ("data=", "copy_")
+            and len(inputs) > 1
+            and inputs[1].grad_fn is not None
+            and inputs[0].grad_fn is None
+        ):
+            self._cut("data", self.taint_of(inputs[1])[0], inputs[1:], frame).escape = 2
         outputs = inputs[:1] if name == "__setitem__" else list(_tensors(result))
         if not outputs and name not in _ESCAPES:
             return

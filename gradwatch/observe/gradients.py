@@ -89,13 +89,15 @@ class Gradients:
             if grads and not parameters:
                 return
         held, closely = self._held(parameters), self._context.closely
-        if not held and any(p.requires_grad or isinstance(p, torch.nn.Parameter) for p in parameters):
-            return  # tensors that this watch has not seen take part
+        if not held and any(_may_take_part(parameter) for parameter in parameters):
+            return
         scaler = self.scaler() if self.scaler and closely else None
         scale = None if scaler is None else values.scalar(private.scale_of(scaler))
         measured = values.scalar(norm) if closely and type(norm) is Tensor else None
         leaves = tuple(tracked.leaf for tracked in held)
-        self._context.emit(ev.Clipped(site_of(frame), leaves, float(limit), norm is not None, False, measured, scale))
+        self._context.emit(
+            ev.Clipped(site_of(frame), leaves, float(limit), norm is not None, False, measured, scale, len(parameters))
+        )
         for tracked in held:
             tracked.is_rescaled = True
 
@@ -110,3 +112,9 @@ class Gradients:
         self._context.emit(ev.Unscaled(tuple(tracked.leaf for tracked in held)))
         for tracked in held:
             tracked.is_rescaled = True
+
+
+def _may_take_part(tensor: Tensor) -> bool:
+    """Is it frozen for now, or has it a gradient that this watch did not see arrive?"""
+    is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    return is_frozen or not tensor.is_leaf or private.get_grad(tensor) is not None

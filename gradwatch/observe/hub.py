@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar
 
 from gradwatch.observe import private
@@ -13,7 +12,6 @@ from gradwatch.observe.patching import unseen
 from gradwatch.observe.stamps import STAMPER
 
 _T = TypeVar("_T")
-_CALL_DEPTH = 6
 
 
 class Hub:
@@ -41,23 +39,6 @@ class Hub:
         except Exception as error:
             self.give_up(observer, error)
         return None
-
-    @unseen
-    def is_usual(self, observer: Observer, frame: FrameType | None, subject: Any, is_backward: bool) -> bool:
-        """The whole cost of a settled loop. A call is known by where each of the nearest frames stands."""
-        key = []
-        for _ in range(_CALL_DEPTH):
-            if frame is None:
-                break
-            key.append(frame.f_lasti)
-            frame = frame.f_back
-        try:
-            return observer.follows(key, subject, is_backward)
-        except Escape as escape:
-            raise escape.error from None
-        except Exception as error:
-            self.give_up(observer, error)
-            return True
 
     def give_up(self, observer: Observer, error: Exception) -> None:
         self.remove(observer)

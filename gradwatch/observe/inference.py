@@ -61,11 +61,17 @@ def _slice(site: Site, files: Collection[str]) -> Iterator[_Found]:
             queue += _returns(files, calls | {"forward"})
 
 
+def _is_factory(node: ast.expr) -> bool:
+    calls = (source.last_name(part) for part in ast.walk(node) if isinstance(part, ast.Call))
+    return any(name.startswith(("zeros", "ones", "rand", "full", "empty", "eye")) for name in calls)
+
+
 def _cut_in(node: ast.stmt, kinds: Collection[str] | None) -> str | None:
     for part in ast.walk(node):
         name = source.last_name(part)
         if isinstance(part, ast.Call) and name in REWRAPS:
-            if part.args and source.mentions(part.args[0]) - {"torch"} and (kinds is None or name in kinds):
+            is_of_data = part.args and source.mentions(part.args[0]) and not _is_factory(part.args[0])
+            if is_of_data and (kinds is None or name in kinds):
                 return f"{name}(…)"
         elif kinds is not None:
             continue
@@ -140,6 +146,12 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
 
 def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bool, on_module: bool) -> Line | None:
     """The line that most likely set `holder.attribute`."""
+    files = list(files)
+    uses = (node for file in files for node in source.tree(file).parents if getattr(node, "attr", None) == attribute)
+    if not attribute.startswith("requires_grad") and any(
+        isinstance(getattr(node, "ctx", None), ast.Load) for node in uses
+    ):
+        return None  # the program reads this flag itself
     best: tuple[int, Line] | None = None
     for place, target, node in source.attribute_assignments(files, attribute):
         if isinstance(node.value, ast.Constant) and node.value.value != value:

@@ -76,12 +76,12 @@ class _Context(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _resembles_flag(attribute: str) -> bool:
-    return difflib.SequenceMatcher(None, attribute.lower(), "requires_grad").ratio() > 0.8
+    return attribute == "trainable" or difflib.SequenceMatcher(None, attribute.lower(), "requires_grad").ratio() > 0.8
 
 
 def _false_flag(holder: object, path: Path) -> Flag | None:
     for attribute, value in vars(holder).items():
-        if type(value) is bool and attribute[:1] in "rR" and _resembles_flag(attribute):
+        if type(value) is bool and attribute[:1] in "rRt" and _resembles_flag(attribute):
             return Flag(path.name, attribute, value, holder if isinstance(holder, nn.Module) else None)
     return None
 

@@ -42,12 +42,11 @@ class Observer:
         self.steps = Steps(context, self.passes, self.bindings, self.probes)
         self.gradients = Gradients(context, self.passes, self.bindings)
         self.crashes = Crashes(context, self.bindings)
-        self.last_loss: Tensor | None = None
+        self.last_loss: Tensor | float | None = None
         """Of the latest pass that went by unobserved, without its graph."""
         self.depth = 0 if is_scoped else 1
         self._made_inside = range(0)
         self._last_call: Hashable = None
-        self._thread = 0
 
     def enter(self) -> None:
         self.depth += 1
@@ -57,28 +56,15 @@ class Observer:
         self.depth -= 1
         self._made_inside = range(self._made_inside.start, private.next_sequence_number())
 
-    def follows(self, place: list[int], subject: Any, is_backward: bool) -> bool:
-        """The settled path. If it does not hold, the observer is awake afterwards."""
-        if is_backward:
-            mark, self.replicas.synced_forwards = self.replicas.synced_forwards, 0
-        else:  # an optimizer is known by its first tensor, so that one made anew on each step is the same
-            mark = id(first[0]) if subject.param_groups and (first := subject.param_groups[0]["params"]) else 0
-        call = (mark, *place)
-        if self._thread != (thread := threading.get_ident()) and not private.is_in_backward():
-            self.registry.is_threaded |= bool(self._thread)
-            self._thread = thread
-        if self.registry.is_threaded or not self.loop.follows(call, subject):
-            return False
-        if self.listener.wants_updates:
-            is_between_steps, self._last_call = is_backward or call == self._last_call, call
-            if is_between_steps and (error := self.listener.updated(self.loop.updates)):
-                raise Escape(error)
-        return True
+    def tell_updates(self) -> None:
+        """Asleep, between two steps."""
+        if error := self.listener.updated(self.loop.updates):
+            raise Escape(error)
 
     def wake(self, is_at_call: bool = False) -> None:
         if not self.loop.is_asleep:
             return
-        for event in self.loop.wake(is_at_call or threading.get_ident() != self._thread):
+        for event in self.loop.wake(is_at_call):
             self.listener.record(event)
         if self.registry.is_threaded:
             self.loop.forget()
@@ -92,7 +78,8 @@ class Observer:
             self.context.emit(ev.Resynced(tracked.leaf, tracked.grad is not None, tracked.peak == 0, has_moved))
 
     def _excuse_broken_loss(self) -> None:
-        loss, self.last_loss = values.scalar(self.last_loss), None
+        loss = self.last_loss if isinstance(self.last_loss, float) else values.scalar(self.last_loss)
+        self.last_loss = None
         if loss is not None:
             self.listener.record(ev.LastLoss(loss))
 
@@ -141,6 +128,7 @@ class Observer:
         if call.is_compiled:
             self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         held = self.passes.prepare(call, walked)
+        self.loop.reach_user(call.frame.f_back)
         self.context.checkpoint(is_between_steps=True)
         return None if self._falls_asleep(call.outputs) else self.passes.begin(call, walked, held)
 

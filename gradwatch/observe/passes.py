@@ -135,7 +135,7 @@ class Passes:
         context, site = self._context, site_of(call.frame)
         place, thread = self._places[site], threading.get_ident()
         context.count_pass()
-        self._probes.before_backward(site, not place.passes, call.outputs, walked)
+        self._probes.before_backward(site, call.outputs, walked)
         self.retention.before_backward(site, stack(call.frame))
         place.passes += 1
         for tracked in held:

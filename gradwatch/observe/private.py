@@ -32,6 +32,7 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 without_torch_function = torch._C.DisableTorchFunction
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+graph_task_id = torch._C._current_graph_task_id
 set_anomaly_mode = torch._C.set_anomaly_enabled
 in_compiled_region = _eval_frame.get_eval_frame_callback
 """Gives `None` outside `torch.compile`, and also below a function that dynamo skips with its callees."""
@@ -84,7 +85,7 @@ def is_in_transform() -> bool:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return graph_task_id() != -1
 
 
 def has_hooks(tensor: Tensor) -> bool:

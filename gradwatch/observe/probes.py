@@ -19,6 +19,8 @@ from gradwatch.subjects import Leaf, Line, Optimizer, Origin, Site
 
 _LONGEST_TRACE = 16
 _TERM_PASSES = 2
+_MOST_TERMS = 4
+_MOST_SITES = 64
 
 
 class Probes:
@@ -33,6 +35,7 @@ class Probes:
         self._backward: Site | None = None
         self._sums: dict[Site, int] = {}
         """Backward sites whose loss has a term without a gradient, with the passes still to trace."""
+        self._term_counts: dict[Site, int] = {}
         self._numbers: dict[Site, float | None] = {}
         self._targets: set[Leaf] = set()
         self._whole: set[Leaf] = set()
@@ -41,10 +44,11 @@ class Probes:
     def is_busy(self) -> bool:
         return self._trace is not None
 
-    def before_backward(self, site: Site, is_new: bool, outputs: Sequence[Any], walked: graph.Graph) -> None:
+    def before_backward(self, site: Site, outputs: Sequence[Any], walked: graph.Graph) -> None:
         trace = self._trace
-        if is_new and next(graph.sums(walked.roots), None) is not None:
-            self._sums[site] = _TERM_PASSES
+        count = min(sum(1 for _ in graph.sums(walked.roots)), _MOST_TERMS)
+        if is_new := count > self._term_counts.get(site, 0) and len(self._term_counts) < _MOST_SITES:
+            self._sums[site], self._term_counts[site] = _TERM_PASSES, count
         if trace is None or trace.is_finished:
             return
         self._passes += 1

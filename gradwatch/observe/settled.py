@@ -11,24 +11,29 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Hashable, Iterable
+from threading import get_ident
+from types import FrameType
 
 import torch
 from torch import Tensor
 
 from gradwatch import events as ev
 from gradwatch.observe import private, values
-from gradwatch.observe.graph import Graph
+from gradwatch.observe.graph import Graph, sums
+from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import get_grad, version_of
 from gradwatch.observe.registry import Registry, parameters_of
+from gradwatch.observe.sites import Author, author, stack
 from gradwatch.observe.tracking import Tracked
 
-AUDIT_EVERY = 48
-"""Every leaf is looked at on each 48th repeat of a transition."""
+AUDIT_EVERY = 64
+"""Every leaf is looked at on each 64th repeat of a transition."""
 _FIRST_NAP = 2048
 _LONGEST_NAP = 32_768
 """After so many calls the observer wakes by itself, for what no sentinel shows. Each nap is twice the last."""
 _MOST_EVENTS = 8192
 _MOST_SENTINELS = 8
+_DEEPEST = 12
 _TRAIL = 8
 _STREAK = 6
 _REPLAYED = (
@@ -112,8 +117,15 @@ class Loop:
         self._trail: deque[Transition] = deque(maxlen=_TRAIL)
         self._streak = self._alarms = self._slept = self._stored = 0
         self._nap = _FIRST_NAP
+        self._thread = 0
+        self._depth = range(2)
         self._odd_census: int | None = None
         self._device_check: tuple[torch.cuda.Event, Tensor] | None = None
+
+    @property
+    def is_repeating(self) -> bool:
+        """Was the latest call the same as the one before it?"""
+        return len(self._trail) > 1 and self._trail[-1].target is self._trail[-2].target
 
     def keep(self, event: ev.Event) -> None:
         if type(event) in _REPLAYED and self._stop is not None:
@@ -121,28 +133,28 @@ class Loop:
             if len(self._events) > 1000 + 16 * len(self._registry.leaves):
                 self._stop, self._events = None, []
 
-    def follows(self, call: Hashable, subject: Subject) -> bool:
-        """Is the loop asleep, and this call the usual next one?"""
-        self._arrival = arrival = call, tuple([sentinel.sense() for sentinel in self._sentinels])
-        if not self.is_asleep or self._stop is None:
+    @unseen
+    def follows(self, frame: FrameType | None, mark: int, subject: Subject) -> bool:
+        """Is the loop asleep, and this call the usual next one? This is the whole cost of a settled loop.
+
+        A call is known by `mark`, and by where `frame` and its callers stand.
+        """
+        if self._thread != get_ident() and not private.is_in_backward():
+            self._registry.is_threaded |= bool(self._thread)
+            self._thread = get_ident()
+        if self._registry.is_threaded:
             return False
-        transition = self._stop.get(arrival)
+        call = mark
+        for _ in self._depth:
+            if frame is not None:
+                call, frame = call << 20 | frame.f_lasti, frame.f_back
+        self._arrival = arrival = call, tuple(map(Sentinel.sense, self._sentinels))
+        transition = self._stop.get(arrival) if self.is_asleep and self._stop else None
         if transition is None or transition.seen < 2:
             return False
-        if self._slept >= self._nap:
-            self._nap = min(2 * self._nap, _LONGEST_NAP)
-            return False
-        if self._device_check and self._device_check[0].query():
-            (_, is_finite), self._device_check = self._device_check, None
-            if not is_finite:
-                return False
-        if (
-            transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1
-            and (census := self._census(subject)) not in transition.censuses
+        if (transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1 or self._device_check) and self._is_odd(
+            transition, subject
         ):
-            self._odd_census = census
-            transition.hits += 1
-            transition.counted += 1
             return False
         transition.hits += 1
         self._slept += 1
@@ -150,6 +162,31 @@ class Loop:
         self._trail.append(transition)
         self._stop = transition.target
         return True
+
+    def _is_odd(self, transition: Transition, subject: Subject) -> bool:
+        if self._slept >= self._nap:
+            self._nap = min(2 * self._nap, _LONGEST_NAP)
+            return True
+        if values.is_capturing():
+            return False
+        if self._device_check and self._device_check[0].query():
+            (_, is_finite), self._device_check = self._device_check, None
+            if not is_finite:
+                return True
+        if transition.hits % AUDIT_EVERY != AUDIT_EVERY - 1 or (census := self._census(subject)) in transition.censuses:
+            return False
+        self._odd_census = census
+        transition.hits += 1  # past the audit, without counting as a repeat
+        transition.counted += 1
+        return True
+
+    def reach_user(self, frame: FrameType | None) -> None:
+        """Look far enough up the stack from now on to take in this call's two nearest lines of the user's."""
+        frames = stack(frame)[:_DEEPEST]
+        users = [depth for depth, one in enumerate(frames, 1) if author(one.f_code.co_filename) is Author.USER]
+        if (depth := users[:2][-1] if users else _DEEPEST) > len(self._depth):
+            self._depth = range(depth)
+            self._unlearn()
 
     def learn(self, subject: Subject) -> bool:
         """Record the way to the call that `follows` has just seen. Tells whether the loop could sleep from here."""
@@ -209,6 +246,7 @@ class Loop:
 
     def wake(self, is_at_call: bool) -> list[ev.Event]:
         """The events that bring the ledger up to now, apart from clears since the last call, which can be seen."""
+        is_at_call = is_at_call or self._registry.is_threaded or get_ident() != self._thread
         events: list[ev.Event] = [*self.tally()]
         events += (ev.Skipped(transition.events, -1, transition.updates) for transition in self._trail)
         self._events = self._likely_events(is_at_call)
@@ -245,13 +283,16 @@ class Loop:
                         *(group.get("lr") == 0.0 for group in subject.param_groups if _is_number(group)),
                     )
                 )
-            reached = Graph(subject).leaves
+            walked = Graph(subject)
+            reached = walked.leaves
             known = [(tracked, leaf) for leaf in reached if (tracked := self._registry.find(leaf))]
             trained = [(tracked.leaf, leaf) for tracked, leaf in known if tracked.leaf in self._feedback.trained]
             return hash(
                 (
                     len(reached),
                     len(trained),
+                    next(sums(walked.roots), None) is None,
+                    self._registry.has_new_attributes(),
                     *(_condition(get_grad(tensor)) for _, tensor in trained),
                     *(_condition(tensor) == "broken" for leaf, tensor in trained if not leaf.optimizers),
                 )

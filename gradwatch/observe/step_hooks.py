@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 
 from gradwatch.observe import values
 from gradwatch.observe.hub import HUB
+from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
 
 
@@ -51,6 +52,19 @@ def _closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return kwargs.get("closure")
 
 
+def _is_usual(observer: Observer, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
+    try:
+        # An optimizer is known by its first tensor, so that one made anew on each step is the same.
+        first = optimizer.param_groups[0]["params"] if optimizer.param_groups else ()
+        is_usual = observer.loop.follows(frame.f_back, id(first[0]) if first else 0, optimizer)
+    except Exception as error:
+        HUB.give_up(observer, error)
+        return True
+    if is_usual and observer.listener.wants_updates and observer.loop.is_repeating:
+        HUB.call(observer, observer.tell_updates)
+    return is_usual
+
+
 @uncompiled
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     return None if is_compiling() else _step_begins(optimizer, args, kwargs, sys._getframe(1))
@@ -60,7 +74,7 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any
 def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
     closure = _closure_of(args, kwargs) if kwargs or len(args) > 1 else None
     for observer in HUB.observers if closure is None else HUB.awake:
-        is_usual = closure is None and HUB.is_usual(observer, frame.f_back, optimizer, False)
+        is_usual = closure is None and _is_usual(observer, optimizer, frame)
         if not is_usual and not values.is_capturing():
             HUB.call(observer, observer.before_step, optimizer, frame, closure is not None)
     if closure is None or not HUB.awake or type(closure) is _Closure:
@@ -79,5 +93,5 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
 @unseen
 def _step_ends(optimizer: torch.optim.Optimizer, has_closure: bool, frame: FrameType) -> None:
     for observer in () if values.is_capturing() else HUB.observers if has_closure else HUB.awake:
-        if not has_closure or not HUB.is_usual(observer, frame.f_back, optimizer, False):
+        if not has_closure or not _is_usual(observer, optimizer, frame):
             HUB.call(observer, observer.after_step, optimizer, frame, has_closure)

@@ -146,7 +146,7 @@ class DeadGrad(Rule):
                 story,
                 dict.fromkeys(account.leaf for account in accounts),
                 count=first.updates,
-                evidence=f"the gradient of {weights} was 0 in all {counted(self._zeros[first.leaf], 'checked pass')}",
+                evidence=f"{weights} had a zero gradient in all {counted(self._zeros[first.leaf], 'checked pass')}",
                 least=6,
                 patience=PATIENCE,
             )

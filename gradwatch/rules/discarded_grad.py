@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 
+from gradwatch import source
 from gradwatch.labels import counted
 from gradwatch.ledger.accounts import Account, Applied, Pass, Source, Update, Wasted
 from gradwatch.ledger.books import Ledger
@@ -51,7 +53,8 @@ class DiscardedGrad(Rule):
     """
     limits = """
         A pass counts as used if any of its gradient was read, clipped, applied or open to a hook, and it is excused
-        if it was not finite. It is an error when nothing from that `backward()` is ever applied.
+        if it was not finite, or if a test of the loss or an early stop skips the step. It is an error when nothing
+        from that `backward()` is ever applied.
     """
     evidence = """
         How many of that line's backward passes were thrown away.
@@ -77,6 +80,8 @@ class DiscardedGrad(Rule):
             if self._first_waste.setdefault(backward.site, backward.step) == backward.step or not is_trained:
                 self._early[backward.site] += 1
                 return
+        elif _is_skipped_on_purpose(backward.site, backward.source.update.site):
+            return
         _, site, overwrites = backward.dropped[0]
         self._record(backward, accounts, site, overwrites)
 
@@ -136,3 +141,22 @@ class DiscardedGrad(Rule):
         total = sum(s.passes for s in self.ledger.sources.values() if s.site.place == self._sources[case].site.place)
         case.evidence = f"{case.count} of {counted(max(total, case.count), 'backward pass')} from that line went unused"
         return True
+
+
+def _is_skipped_on_purpose(backward: Site, step: Site) -> bool:
+    """Does a condition between the two lines stop early, or pass over the step because of the loss itself?"""
+    parsed, call = source.tree(backward.file), source.statement(backward.place)
+    if call is None or step.file != backward.file:
+        return False
+    names = [node for node in ast.walk(call) if isinstance(node, ast.Name)]
+    loss = min(names, key=lambda name: (name.lineno, name.col_offset)).id if names else None
+    for node in parsed.statements:
+        if (
+            isinstance(node, ast.If)
+            and backward.line < node.lineno <= step.line
+            and parsed.scope(node) is parsed.scope(call)
+        ):
+            stops = isinstance(node.body[-1], ast.Break | ast.Return) and node.body[-1].lineno < step.line
+            if stops or loss in source.mentions(node.test):
+                return True
+    return False

@@ -69,7 +69,7 @@ class FalseFreeze(Rule):
             Beat("update", "the update changes the tensors all the same", update.site, update.step),
         ]
         advice = (
-            f"call `{flag.holder}.requires_grad_(False)`"
+            f"call `requires_grad_(False)` on `{flag.holder}`"
             if flag.on_module
             else f"write `requires_grad`, not `{flag.attribute}`"
         )

@@ -92,6 +92,7 @@ class LostUpdate(Rule):
         """For each optimizer now at a zero rate, its steps before that, and the run's step when it began."""
         self._stuck: dict[Leaf, _Stuck] = {}
         self._moving: set[Leaf] = set()
+        self._swapped: set[Leaf] = set()
         self._resets: dict[Leaf, _Resets] = {}
 
     @on(Applied)
@@ -126,9 +127,11 @@ class LostUpdate(Rule):
     @on(ev.Moved)
     def moved(self, event: ev.Moved) -> None:
         account, leaf = self.ledger.accounts.get(event.leaf), event.leaf
+        if account and account.pending and not account.read_at:
+            self._swapped.add(leaf)  # other weights stand in for the pass, and the trained ones are kept elsewhere
         if not account or event.digest is None or event.digest != account.first_digest or event.is_uniform:
             return
-        if leaf in self._moving and (update := account.last_update) and update.owner:
+        if leaf in self._moving and leaf not in self._swapped and (update := account.last_update) and update.owner:
             resets = self._resets.get(leaf)
             if resets is None or resets.optimizer is not update.owner:
                 resets = self._resets[leaf] = _Resets(update.owner, update.step, since=1)
@@ -149,6 +152,7 @@ class LostUpdate(Rule):
     def closed(self, fact: Closed) -> None:
         leaf = fact.account.leaf
         self._moving.discard(leaf)
+        self._swapped.discard(leaf)
         if leaf in self._stuck and (self._stuck[leaf].steps < 5 or len(self._stuck) > 10_000):
             del self._stuck[leaf]
         if leaf in self._resets and (self._resets[leaf].count < 3 or len(self._resets) > 10_000):

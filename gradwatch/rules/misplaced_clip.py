@@ -17,6 +17,7 @@ _KINDS = {
         "it is given no parameters",
         "pass a list of the parameters, or a fresh `model.parameters()`: an iterator can be read only once",
     ),
+    "elsewhere": ("it is given tensors that get no gradient", "pass the parameters that the optimizer updates"),
     "copy": ("it returns a copy, which is dropped", "clip in place, with the underscore: `clamp_`"),
 }
 
@@ -82,15 +83,10 @@ class MisplacedClip(Rule):
         if fresh and not event.is_thrown_away:
             self._protected.update(fresh)
             return
-        kind = (
-            "copy"
-            if event.is_thrown_away
-            else "empty"
-            if not accounts
-            else "late"
-            if any(a.spent for a in accounts)
-            else "early"
-        )
+        if accounts:
+            kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in accounts) else "early"
+        else:
+            kind = "elsewhere" if event.given else "empty"
         leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
         self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
 
@@ -119,7 +115,7 @@ class MisplacedClip(Rule):
             Beat("backward", "backward computes the gradient", update.backward, update.step),
             Beat("update", "the update applies it unclipped", update.site, update.step),
         ]
-        if kind in ("copy", "empty"):
+        if kind in ("copy", "empty", "elsewhere"):
             story[:2] = story[1::-1]
         message = f"clipping has no effect on the update of {TENSORS}: {text}"
         fresh = Case(clip.site, message, advice, update.step, story, hints={"kind": kind}, least=2, patience=2)

@@ -170,7 +170,7 @@ class MissingGrad(Rule):
         elif isinstance(cause, FalseFlag):
             site, reason = cause.site, "it is still frozen"
             middle = Beat("flag", f"this only sets an attribute `{cause.attribute}`, which autograd never reads", site)
-            advice = f"call `{cause.holder or 'tensor'}.requires_grad_(True)`"
+            advice = f"call `requires_grad_(True)` on {f'`{cause.holder}`' if cause.holder else 'the tensors'}"
         else:
             reason, advice = _OTHER_CAUSES[cause]
             middle = Beat("made", "the tensor is made", first.leaf.made_at)

@@ -66,7 +66,7 @@ class NonfiniteGrad(Rule):
     """
     limits = """
         Steps that a `GradScaler` or the program skips are fine. The operation is named when the NaN first appears in
-        a pass whose values are checked. In a settled loop the NaN is noticed up to 48 steps later, and the finding
+        a pass whose values are checked. In a settled loop the NaN is noticed up to 64 steps later, and the finding
         points at the `backward()`.
     """
     evidence = """

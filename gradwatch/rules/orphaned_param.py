@@ -91,6 +91,7 @@ class OrphanedParam(Rule):
         replaced = next((account.leaf.replaced_at for account in old if account.leaf.replaced_at), None)
         made = replaced or new[0].leaf.made_at
         held = [account.leaf.name for account in old if account.leaf.is_named and not account.leaf.replaced_at]
+        held = [] if {account.leaf.name for account in new}.intersection(held) else held
         backward = new[0].last_pass
         story = [
             Beat(

@@ -74,7 +74,7 @@ def false_flag(story: Story) -> list[Change]:
     script, statement = story.at("flag")
     flag = expect(statement, ast.Assign)
     target = expect(only(flag.targets), ast.Attribute)
-    if ".requires_grad_(" not in story.finding.help:
+    if "requires_grad_(" not in story.finding.help:
         return [script.rename(target, "requires_grad")]
     return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
 
