@@ -7,6 +7,7 @@ import torch
 from programs import MODEL, SGD
 
 import gradwatch
+from gradwatch.observe.audit import Audit
 from gradwatch.observe.gradients import Gradients
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.passes import Passes
@@ -168,16 +169,13 @@ except RuntimeError:
     result = [p.tolist() for p in model.parameters()]
 """
 HOOKS = [
-    *(
-        (Observer, name)
-        for name in ("before_backward", "nested_backward", "after_backward", "backward_failed")
-    ),
+    *((Observer, name) for name in ("before_backward", "nested_backward", "after_backward", "backward_failed")),
     *((Observer, name) for name in ("before_step", "after_step", "before_closure", "after_closure", "fetched")),
     *((Observer, name) for name in ("optimizer_made", "registering", "catch_up")),
     *((Gradients, name) for name in ("assigned", "clipping", "unscaled", "scaled")),
     (Passes, "differentiated"),
     (Loop, "follows"),
-    (Loop, "_census"),
+    (Audit, "census"),
 ]
 
 
@@ -215,3 +213,21 @@ def test_a_deleted_source_and_a_closed_stderr(run, monkeypatch):
     sys.stderr.close()
     program = "import os\nfor step in range(4):\n  loss().backward()\n  optimizer.step()\n  step or os.remove(__file__)"
     assert run(SGD, program, quiet=False).only("stale-grad").location.source == "loss().backward()"
+
+
+@pytest.mark.parametrize("steps", [300, 301])
+def test_a_hand_written_loop_keeps_its_counts_and_last_loss_and_may_skip_a_nan(run, steps):
+    outcome = run(f"""
+        import torch
+        w = torch.ones(3, requires_grad=True)
+        for step in range({steps}):
+            loss = (w - 3).square().sum() * (torch.nan if step == 250 else 1)
+            loss.backward()
+            if step != 250:
+                with torch.no_grad():
+                    w -= 1e-3 * w.grad
+            w.grad = None
+    """)
+    report = outcome.report
+    assert (report.findings, report.backwards, report.updates) == ([], steps, steps - 1)
+    assert report.last_loss == outcome.variables["loss"].item()

@@ -34,7 +34,7 @@ def _unusual(outputs: Any, frame: FrameType) -> list[Observer]:
                 continue
             loss = outputs[0]
             if type(loss) is Tensor and not loss.ndim:
-                observer.last_loss = loss.item() if loss.is_cpu else loss.data
+                observer.loop.last_loss = loss.item() if loss.is_cpu else loss.data
         except Exception as error:
             HUB.give_up(observer, error)
         if observer.listener.wants_updates:

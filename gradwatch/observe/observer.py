@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradwatch import events as ev
 from gradwatch.observe import graph, private, values
+from gradwatch.observe.audit import Subject
 from gradwatch.observe.bindings import Bindings
 from gradwatch.observe.context import Context, Escape, Listener
 from gradwatch.observe.crashes import Crashes
@@ -20,7 +21,6 @@ from gradwatch.observe.passes import Call, Passes, Running
 from gradwatch.observe.probes import Probes
 from gradwatch.observe.registry import parameters_of
 from gradwatch.observe.replicas import Replicas
-from gradwatch.observe.settled import Subject
 from gradwatch.observe.sites import site_of
 from gradwatch.observe.stamps import STAMPER
 from gradwatch.observe.steps import Steps
@@ -42,8 +42,6 @@ class Observer:
         self.steps = Steps(context, self.passes, self.bindings, self.probes)
         self.gradients = Gradients(context, self.passes, self.bindings)
         self.crashes = Crashes(context, self.bindings)
-        self.last_loss: Tensor | float | None = None
-        """Of the latest pass that went by unobserved, without its graph."""
         self.depth = 0 if is_scoped else 1
         self._made_inside = range(0)
         self._last_call: Hashable = None
@@ -78,8 +76,8 @@ class Observer:
             self.context.emit(ev.Resynced(tracked.leaf, tracked.grad is not None, tracked.peak == 0, has_moved))
 
     def _excuse_broken_loss(self) -> None:
-        loss = self.last_loss if isinstance(self.last_loss, float) else values.scalar(self.last_loss)
-        self.last_loss = None
+        kept, self.loop.last_loss = self.loop.last_loss, None
+        loss = kept if isinstance(kept, float) else values.scalar(kept)
         if loss is not None:
             self.listener.record(ev.LastLoss(loss))
 

@@ -8,21 +8,19 @@ events again, so the ledger stands where it would have stood and even a single s
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Hashable, Iterable
 from threading import get_ident
 from types import FrameType
 
-import torch
 from torch import Tensor
 
 from gradwatch import events as ev
 from gradwatch.observe import private, values
-from gradwatch.observe.graph import Graph, sums
+from gradwatch.observe.audit import Audit, Subject
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import get_grad, version_of
-from gradwatch.observe.registry import Registry, parameters_of
+from gradwatch.observe.registry import Registry
 from gradwatch.observe.sites import Author, author, stack
 from gradwatch.observe.tracking import Tracked
 
@@ -52,8 +50,6 @@ _REPLAYED = (
 
 Stop = dict[tuple[Hashable, tuple[object, ...]], "Transition"]
 """The known ways on from one call, by the next call and the sentinels' states."""
-Subject = torch.optim.Optimizer | Iterable[Tensor]
-"""What a call is about: the optimizer that steps, or the outputs of a backward pass."""
 
 
 class Transition:
@@ -117,10 +113,12 @@ class Loop:
         self._trail: deque[Transition] = deque(maxlen=_TRAIL)
         self._streak = self._alarms = self._slept = self._stored = 0
         self._nap = _FIRST_NAP
+        self.last_loss: Tensor | float | None = None
+        """Of the latest pass that went by unobserved, without its graph."""
         self._thread = 0
         self._depth = range(2)
         self._odd_census: int | None = None
-        self._device_check: tuple[torch.cuda.Event, Tensor] | None = None
+        self._audit = Audit(registry, feedback)
 
     @property
     def is_repeating(self) -> bool:
@@ -152,7 +150,7 @@ class Loop:
         transition = self._stop.get(arrival) if self.is_asleep and self._stop else None
         if transition is None or transition.seen < 2:
             return False
-        if (transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1 or self._device_check) and self._is_odd(
+        if (transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1 or self._audit.device_check) and self._is_odd(
             transition, subject
         ):
             return False
@@ -169,11 +167,12 @@ class Loop:
             return True
         if values.is_capturing():
             return False
-        if self._device_check and self._device_check[0].query():
-            (_, is_finite), self._device_check = self._device_check, None
-            if not is_finite:
-                return True
-        if transition.hits % AUDIT_EVERY != AUDIT_EVERY - 1 or (census := self._census(subject)) in transition.censuses:
+        if self._audit.has_bad_news():
+            return True
+        if (
+            transition.hits % AUDIT_EVERY != AUDIT_EVERY - 1
+            or (census := self._audit.census(subject)) in transition.censuses
+        ):
             return False
         self._odd_census = census
         transition.hits += 1  # past the audit, without counting as a repeat
@@ -207,7 +206,7 @@ class Loop:
             if self._odd_census is not None and len(transition.censuses) < 256:
                 transition.censuses.add(self._odd_census)
             elif transition.seen > 1 and not transition.censuses:
-                transition.censuses.add(self._census(subject))
+                transition.censuses.add(self._audit.census(subject))
         self._stop, self._events, self.updates, self._odd_census = target, [], self._feedback.updates, None
         is_full = self._stored + len(self._transitions) > _MOST_EVENTS + 64 * len(self._registry.leaves)
         if is_full or any(sentinel.ref() is None for sentinel in self._sentinels):
@@ -271,57 +270,7 @@ class Loop:
             events = [event for event in events if not isinstance(event, ev.Written) or not event.replaces]
         return events
 
-    def _census(self, subject: Subject) -> int:
-        """A hash of which leaves have a gradient, a zero one or a broken one, and of whether new ones take part."""
-        with private.without_torch_function():
-            if isinstance(subject, torch.optim.Optimizer):
-                grads = [get_grad(parameter) for parameter in parameters_of(subject)]
-                self._start_device_check(grads)
-                return hash(
-                    (
-                        *map(_condition, grads),
-                        *(group.get("lr") == 0.0 for group in subject.param_groups if _is_number(group)),
-                    )
-                )
-            walked = Graph(subject)
-            reached = walked.leaves
-            known = [(tracked, leaf) for leaf in reached if (tracked := self._registry.find(leaf))]
-            trained = [(tracked.leaf, leaf) for tracked, leaf in known if tracked.leaf in self._feedback.trained]
-            return hash(
-                (
-                    len(reached),
-                    len(trained),
-                    next(sums(walked.roots), None) is None,
-                    self._registry.has_new_attributes(),
-                    *(_condition(get_grad(tensor)) for _, tensor in trained),
-                    *(_condition(tensor) == "broken" for leaf, tensor in trained if not leaf.optimizers),
-                )
-            )
-
-    def _start_device_check(self, grads: list[Tensor | None]) -> None:
-        """On a GPU the answer is copied back in the background, and read once it has arrived."""
-        parts = [
-            dense
-            for grad in grads
-            if grad is not None and grad.is_cuda and (dense := values.readable(grad)) is not None
-        ]
-        if parts and self._device_check is None and not values.is_capturing():
-            with torch.cuda.device(parts[0].device):
-                is_finite = torch.nn.utils.get_total_norm(parts, math.inf).isfinite().to("cpu", non_blocking=True)
-                self._device_check = torch.cuda.current_stream().record_event(), is_finite
-
-
-def _is_number(group: dict[str, object]) -> bool:
-    return isinstance(group.get("lr"), int | float)
-
 
 def _is_ordinary(tracked: Tracked) -> bool:
     tensor = tracked.ref()
     return tensor is not None and not tensor.is_inference()
-
-
-def _condition(tensor: Tensor | None) -> str | None:
-    if tensor is None:
-        return None
-    peak = values.peak(tensor, values.DIGEST_SIZE) if tensor.is_cpu else None
-    return "zero" if peak == 0 else "sound" if math.isfinite(peak or 0.0) else "broken"
