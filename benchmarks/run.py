@@ -116,7 +116,7 @@ def command_line_times():
     with tempfile.TemporaryDirectory() as folder:
         report, script = (
             Path(folder, "report.json"),
-            Path(__file__).parent.parent / "examples" / "forgotten_zero_grad.py",
+            Path(__file__).parent.parent / "examples" / "no_zero_grad.py",
         )
         command = [sys.executable, "-m", "gradwatch"]
         subprocess.run([*command, "run", "--json", report, script], capture_output=True, check=True)

@@ -67,7 +67,8 @@ class Ended(Event):
     is_tapped: bool = False
     """Whether the program may have taken the gradient by a way that cannot be seen, such as a hook."""
     nonfinite_origin: Origin | None = None
-    zeroed_by: Mapping[Leaf, Origin] = field(default_factory=dict)
+    zeroed_by: Mapping[Leaf, tuple[Origin, bool]] = field(default_factory=dict)
+    """Each with whether the operation acts on the leaf itself."""
 
 
 @dataclass(slots=True)

@@ -28,7 +28,7 @@ class Outcome:
         return [finding.rule for finding in self.report.findings if finding.severity != "note"]
 
     def only(self, rule):
-        assert self.rules == [rule]
+        assert self.rules == [rule], self.rules
         return self.report.findings[0]
 
 

@@ -15,7 +15,7 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("name", "rules"),
     [
-        ("forgotten_zero_grad", ["stale-grad"]),
+        ("no_zero_grad", ["stale-grad"]),
         ("rebound_leaf", ["rebound-leaf"]),
         ("replaced_head", ["orphaned-param"]),
     ],

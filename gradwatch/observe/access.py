@@ -62,6 +62,8 @@ def _classify(file: str, code: CodeType, offset: int) -> Access:
     here = max(index for index, op in enumerate(instructions) if op.offset <= offset or not index)
     if instructions[here].argval not in ("grad", "_grad"):
         return Access.USE  # fetched through getattr
+    if instructions[here - 1].opname in ("COPY", "DUP_TOP"):
+        return Access.MODIFY  # `p.grad *= …`
     following = instructions[here + 1 : here + _LOOKAHEAD]
     while following and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and following[0].argval in _ALIASES:
         following = following[2:] if _is_call(following[1]) else following[1:]

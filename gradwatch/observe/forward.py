@@ -38,11 +38,12 @@ class Cut:
     nodes: set[int] = field(default_factory=set)
     """The sequence numbers of the nodes that it cut off."""
     is_of_old_graph: bool = False
+    is_subtracted: bool = False
 
 
 @dataclass
 class Term:
-    """Something without a gradient that was added to a scalar with one."""
+    """Something without a gradient that was added to something with one."""
 
     site: Site
     value: float | None
@@ -148,8 +149,8 @@ class ForwardTrace(TorchFunctionMode):
         for tensor in inputs:
             its_live, its_cuts = self.taint_of(tensor)
             live, cuts = live | its_live, cuts | its_cuts
-        if name in _SUMS and len(args) > 1 and outputs and outputs[0].grad_fn is not None and outputs[0].numel() == 1:
-            self._note_term(args[:2], outputs[0], frame)
+        if name in _SUMS | {"stack"} and args and outputs and outputs[0].grad_fn is not None:
+            self._note_term(name, list(args[0] if name == "stack" else args[:2]), outputs[0], frame)
         if not outputs:
             for cut in cuts if not live else ():
                 cut.escape = cut.escape or 1
@@ -183,23 +184,27 @@ class ForwardTrace(TorchFunctionMode):
                 cut.nodes.update(private.sequence_number(child) for child, _ in node.next_functions if child)
         return cut
 
-    def _note_term(self, operands: Any, output: Tensor, frame: FrameType) -> None:
+    def _note_term(self, name: str, operands: list[Any], output: Tensor, frame: FrameType) -> None:
+        node: Any = output.grad_fn
         constants = [x for x in operands if not isinstance(x, Tensor) or not x.requires_grad]
-        if isinstance(operands[0], Tensor) and operands[0] is output and output.grad_fn.next_functions[0][0] is None:  # type: ignore[union-attr]
+        if operands[0] is output and node.next_functions[0][0] is None:
             constants = [output]  # `constant += tracked`, after which the constant is gone
-        if len(constants) != 1 or len(self.terms) > _MOST_RECORDS:
-            return
-        constant = constants[0]
-        value = (
-            constant if isinstance(constant, float | int) else None if constant is output else values.scalar(constant)
-        )
-        cuts = self._taints.get(id(constant), (None, _CLEAN)) if isinstance(constant, Tensor) else (None, _CLEAN)
-        user = next((f for f in stack(frame) if author(f.f_code.co_filename) is Author.USER), None)
-        if value != 0 and user:
-            with variables(user) as found:
-                live = frozenset(n for n, v in found.items() if issubclass(type(v), Tensor) and v.requires_grad)
-            known = cuts[1][1] if cuts[0] is not None and cuts[0]() is constant else frozenset()
-            self.terms[private.sequence_number(output.grad_fn)] = Term(site_of(frame), value, known, live)
+        taints = [self._taints.get(id(x)) for x in constants]
+        cuts = frozenset().union(*(taint[1][1] for taint, x in zip(taints, constants) if taint and taint[0]() is x))
+        is_scalar = output.numel() == 1 and len(constants) == 1
+        # What was taken off earlier and is now put back is a shift, as in a stable logsumexp.
+        is_shift = any(cut.is_subtracted for cut in cuts)
+        if "sub" in name and not is_scalar:  # a target or a baseline
+            for cut in cuts:
+                cut.is_subtracted = True
+        elif (cuts or is_scalar) and not is_shift and len(self.terms) < _MOST_RECORDS:
+            value = constants[0] if isinstance(constants[0], float | int) else values.scalar(constants[0])
+            user = next((f for f in stack(frame) if author(f.f_code.co_filename) is Author.USER), None)
+            if (value != 0 or cuts) and user:
+                with variables(user) as found:
+                    live = frozenset(n for n, v in found.items() if issubclass(type(v), Tensor) and v.requires_grad)
+                known = None if constants[0] is output else value
+                self.terms[private.sequence_number(node)] = Term(site_of(frame), known, cuts, live)
 
     def _note_write(self, target: Tensor, frame: FrameType) -> None:
         leaf = self._watched.get(values.address(target)) or self._watched.get(id(target))

@@ -107,8 +107,10 @@ def spine(roots: Sequence[Node]) -> Iterator[Node]:
 
 def sums(roots: Sequence[Node]) -> Iterator[Node]:
     """The additions on the spine that have an operand without a gradient."""
-    additions = (node for node in spine(roots) if operation_of(node) in ("Add", "Sub", "Rsub"))
-    return (node for node in additions if sum(child is not None for child, _ in node.next_functions) == 1)
+    additions = (node for node in spine(roots) if operation_of(node) in ("Add", "Sub", "Rsub", "Stack"))
+    return (
+        node for node in additions if len(node.next_functions) < 2 or any(c is None for c, _ in node.next_functions)
+    )
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:

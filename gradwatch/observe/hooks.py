@@ -5,6 +5,7 @@ Dynamo inlines some of them into compiled code, so those begin by asking `is_com
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import weakref
@@ -163,6 +164,9 @@ class _Installation:
 
 _INSTALLATION = _Installation()
 HUB.on_attention = _INSTALLATION.attend
+if hasattr(os, "register_at_fork"):  # a child removes the patches, so no other thread may be changing them
+    for lock in (STAMPER.lock, _INSTALLATION.lock):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def attach(observer: Observer) -> None:

@@ -44,7 +44,7 @@ Grads = Sequence[Tensor | None]
 class NodeProbe:
     def __init__(self, graph: Graph, is_loss_finite: bool, zero_leaves: Sequence[Tensor]) -> None:
         self.nonfinite_origin: Origin | None = None
-        self.zeroed_by: dict[int, Origin] = {}
+        self.zeroed_by: dict[int, tuple[Origin, bool]] = {}
         """By the leaf's `id`."""
         self._graph = graph
         self._handles = []
@@ -69,7 +69,7 @@ class NodeProbe:
                     seen.add(node)
                     waiting += self._graph.edges[node]
                     if type(node) is AccumulateGrad and id(node.variable) in self._zero_leaves:
-                        self.zeroed_by.setdefault(id(node.variable), origin_of(killer))
+                        self.zeroed_by.setdefault(id(node.variable), (origin_of(killer), node is cut_off))
 
     def _check_finite(self, node: Node, made: Grads, given: Grads) -> None:
         with private.without_torch_function():

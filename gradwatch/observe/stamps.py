@@ -45,7 +45,7 @@ class Stamper:
         """The finished generations that something still keeps alive."""
         self.last_site: Site | None = None
         self._wanted: set[object] = set()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._paused = 0
         self._thread = 0
         self._is_barred = False
@@ -55,7 +55,7 @@ class Stamper:
 
     def install(self, patches: Patches) -> None:
         self._users_mode = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-        self._thread, self._is_barred, self._paused, self._lock = 0, False, 0, threading.RLock()
+        self._thread, self._is_barred, self._paused = 0, False, 0
         patches.set(torch, "is_anomaly_enabled", uncompiled(lambda: self._users_mode[0]))
         patches.set(torch, "is_anomaly_check_nan_enabled", uncompiled(lambda: self._users_mode[1]))
         patches.set(torch, "set_anomaly_enabled", self._set_users_mode)
@@ -69,13 +69,13 @@ class Stamper:
     @unseen
     def pause(self) -> None:
         """Anomaly mode changes backward's errors, so it is off while the engine runs."""
-        with self._lock:
+        with self.lock:
             self._paused += 1
             private.set_anomaly_mode(*self._users_mode)
 
     @unseen
     def resume(self) -> None:
-        with self._lock:
+        with self.lock:
             self._paused = max(self._paused - 1, 0)
             self._apply()
 
@@ -96,7 +96,7 @@ class Stamper:
         self._apply()
 
     def _apply(self) -> None:
-        with self._lock:
+        with self.lock:
             is_on = self.is_on = bool(self._wanted) and not self._users_mode[0] and not self._is_barred
             if is_on and self._formatter is None:
                 self._formatter = Patches()

@@ -155,8 +155,7 @@ class Tracked:
         """The program has just set `.grad`."""
         had_grad, grad = self.grad is not None, get_grad(tensor)
         if grad is not None and self.grad is not None and self.grad() is grad:
-            self.access, self.access_site = Access.MODIFY, site  # the end of `p.grad += …`
-            return
+            return  # the end of `p.grad += …`
         self.note_grad(tensor, closely or (grad is not None and grad.is_cpu))
         self.is_consumed = False
         if had_grad and (grad is None or self.peak == 0):

@@ -47,7 +47,7 @@ class ConstantTerm(Rule):
             optimizer.step()
     """
     limits = """
-        It looks at scalar terms in the first passes from each `backward()` and when one joins later, and not under
+        It looks at added terms in the first passes from each `backward()` and when one joins later, and not under
         `torch.compile`. Python numbers are followed through the source. Targets, baselines, weights and
         straight-through estimates stay silent.
     """

@@ -24,6 +24,7 @@ _ADVICE = (
         ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"),
         "pass the gradient straight through: `x + (f(x) - x).detach()`",
     ),
+    (("Relu",), "a ReLU passes no gradient at or below zero: start above zero, or use `softplus` or `leaky_relu`"),
     (("Softmax", "LogSoftmax"), "check `dim`: a softmax over an axis of length one is always 1"),
     (
         ("Mm", "Addmm", "Bmm", "Mul", "Convolution"),
@@ -106,8 +107,10 @@ class DeadGrad(Rule):
     def ended(self, event: ev.Ended) -> None:
         is_stuck = self._is_all_zero and bool(self.ledger.last_loss)
         for leaf in self._probed:
-            cause = event.zeroed_by.get(leaf)
-            if cause and (not cause.operation.startswith(_GATES) or (is_stuck and cause.operation == "Relu")):
+            cause, is_direct = event.zeroed_by.get(leaf, (None, False))
+            if cause and (
+                not cause.operation.startswith(_GATES) or ((is_stuck or is_direct) and cause.operation == "Relu")
+            ):
                 self._causes[leaf] = cause
         self.feedback.zeros.difference_update(self._probed)
         self._probed = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter
 
+from gradwatch import events as ev
 from gradwatch import source
 from gradwatch.labels import counted
 from gradwatch.ledger.accounts import Account, Applied, Pass, Source, Update, Wasted
@@ -96,6 +97,15 @@ class DiscardedGrad(Rule):
         if robbed and self.ledger.latest and not self.ledger.latest.is_nonfinite:
             self._record(self.ledger.latest, robbed, robbed[0].last_clear or NOWHERE, False, fact.update)
 
+    @on(ev.Moved)
+    def moved(self, event: ev.Moved) -> None:
+        """A hand-written update that applies the zeros left by a clear."""
+        account = self.ledger.accounts.get(event.leaf)
+        if account and account.was_dropped and account.is_zero and account.read_at and not account.updates:
+            update, backward = Update(None, account.read_at, self.ledger.step, None), account.last_pass
+            if backward and account.moves and not event.leaf.optimizers:
+                self._record(backward, [account], account.last_clear or NOWHERE, False, update)
+
     def _record(
         self, backward: Pass, accounts: list[Account], site: Site, overwrites: bool, step: Update | None = None
     ) -> None:
@@ -128,7 +138,9 @@ class DiscardedGrad(Rule):
             return Case(site if site.line else backward.site, message, advice, backward.step, story, severity=severity)  # type: ignore[arg-type]
 
         verb = "overwritten" if overwrites else "cleared"
-        if backward not in self._counted:
+        if backward in self._counted and (known := self.incidents.get(backward.site.place)):
+            known.leaves.update(dict.fromkeys(account.leaf for account in accounts))
+        else:
             self._counted = [*self._counted[-8:], backward]
             found = self.record(
                 backward.site.place, (account.leaf for account in accounts), case, moment=backward.number

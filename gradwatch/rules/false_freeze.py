@@ -46,8 +46,9 @@ class FalseFreeze(Rule):
             optimizer.step()
     """
     limits = """
-        The assignment must be in the program's own source. A module that has also frozen some of its parameters
-        properly, or only records its own option, stays silent.
+        The assignment must be in the program's own source. One to a temporary, as in `p.data.requires_grad = False`,
+        leaves no trace. A module that has also frozen some of its parameters properly, or only records its own
+        option, stays silent.
     """
     evidence = """
         How many weights went on being updated.

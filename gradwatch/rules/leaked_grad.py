@@ -7,7 +7,7 @@ from gradwatch.ledger.accounts import Account, Applied, Pass, Update
 from gradwatch.rules import contamination
 from gradwatch.rules.base import TENSORS, Beat, Case, Rule, called, on
 from gradwatch.rules.signals import grouped
-from gradwatch.subjects import Optimizer
+from gradwatch.subjects import Optimizer, Site
 
 
 class LeakedGrad(Rule):
@@ -72,8 +72,8 @@ class LeakedGrad(Rule):
                 self._record(accounts, leaks, fact.update, owner)
 
     def _record(self, accounts: list[Account], leaks: list[tuple[Pass, str]], update: Update, owner: Optimizer) -> None:
-        (leak, purpose), sites = leaks[0], {backward.site for backward, _ in leaks}
-        own = next((p for p in accounts[0].pending if p.site not in sites), leak)
+        (leak, purpose), kinds = leaks[0], {_kind(backward) for backward, _ in leaks}
+        own = next((p for p in accounts[0].pending if _kind(p) not in kinds), leak)
 
         def case() -> Case:
             beats = [
@@ -90,7 +90,9 @@ class LeakedGrad(Rule):
                 Beat("update", "the update applies both", update.site, update.step),
             ]
             clear = f"{called(owner)}.zero_grad()"
-            if leak.number < own.number:
+            if purpose == "evaluation":
+                advice = "evaluate under `torch.no_grad()`, with no `backward()`"
+            elif leak.number < own.number:
                 advice = f"call `{clear}` after this pass, just before the `backward()` on line {own.site.line}"
             else:
                 advice = f"call `{called(owner)}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
@@ -99,14 +101,20 @@ class LeakedGrad(Rule):
 
         found = self.record(leak.site.place, (account.leaf for account in accounts), case)
         subject = f"the gradient applied at step {update.step}"
-        contamination.measure(found, accounts, self.feedback, subject, "what was meant", lambda p: p.site not in sites)
+        contamination.measure(
+            found, accounts, self.feedback, subject, "what was meant", lambda p: _kind(p) not in kinds
+        )
+
+
+def _kind(backward: Pass) -> tuple[Site, bool]:
+    return backward.site, backward.began.is_evaluating
 
 
 def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: ev.Owner) -> str | None:
     """What else the suspect was for, if it is a by-product among the passes that `owner` applies."""
-    others = [backward for backward in passes if backward.site != suspect.site]
+    others = [backward for backward in passes if _kind(backward) != _kind(suspect)]
     if suspect.began.is_evaluating and others and not any(other.began.is_evaluating for other in others):
-        repeats = sum(backward.site == suspect.site for backward in passes)
+        repeats = sum(_kind(backward) == _kind(suspect) for backward in passes)
         if repeats > 1 and all(other.number > suspect.number for other in others):
             return "evaluation"
     for consumer in suspect.source.consumers - {owner}:
@@ -115,7 +123,7 @@ def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: ev.Owner) -> str | 
         # Either the pass only went through the owner's leaves to reach the consumer's, as a generator's loss does,
         # or the consumer takes this pass and leaves the other, as a discriminator does.
         is_passing_through = (consumer, owner) in suspect.began.feeds
-        for other in others:
+        for other in (other for other in others if other.site != suspect.site):
             is_left = consumer is not None and consumer in other.owners and consumer not in other.source.consumers
             if (is_passing_through and consumer not in other.owners) or (is_left and not is_passing_through):
                 return (

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
+from gradwatch import source
 from gradwatch.labels import counted
 from gradwatch.ledger.accounts import Account
 from gradwatch.rules.base import PATIENCE, TENSORS, Beat, Case, Rule, called
 from gradwatch.rules.signals import grouped
+from gradwatch.subjects import Site
 
 
 class MissingStep(Rule):
     name = "missing-step"
     group = "Lost"
     severity = "error"
-    explains = ("discarded-grad", "misplaced-clip")
+    explains = ("discarded-grad", "misplaced-clip", "piled-up-grad")
     summary = """
         Gradients are computed again and again, and no update ever runs.
     """
@@ -55,7 +58,31 @@ class MissingStep(Rule):
         The number of backward passes that no update followed.
     """
 
+    def _dropped_updates(self) -> Iterator[Case]:
+        idle = (a for a in self.ledger.all_accounts() if a.reads > 1 and not a.moves and not a.updates)
+        cases: dict[Site, Case] = {}
+        for account in idle:
+            if account.last_pass and (site := account.last_read) and _drops_its_result(site):
+                story = [Beat("read", "this makes a new tensor, which nothing keeps", site)]
+                message = f"the update of {TENSORS} is computed and dropped"
+                advice = "update in place: `-=` under `torch.no_grad()`, or `sub_` with the underscore"
+                evidence = f"{counted(account.backwards, 'backward pass')} reached these tensors, and no update did"
+                case = Case(
+                    site,
+                    message,
+                    advice,
+                    account.first_step,
+                    story,
+                    count=account.reads,
+                    evidence=evidence,
+                    least=2,
+                    patience=8,
+                )
+                cases.setdefault(account.last_pass.site, case).leaves[account.leaf] = None
+        yield from cases.values()
+
     def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
+        yield from self._dropped_updates()
         waiting = (account for account in self.ledger.all_accounts() if self._is_waiting(account))
         for optimizer, accounts in grouped(
             waiting, lambda a: a.leaf.optimizers[-1] if a.leaf.optimizers else None
@@ -102,3 +129,15 @@ class MissingStep(Rule):
         if backward.source.update:
             return bool(optimizers) and not account.leaf.is_evaluating and backward.source.trains_modules
         return not backward.is_used and (bool(optimizers) or not self.ledger.updates)
+
+
+def _drops_its_result(site: Site) -> bool:
+    statement = source.statement(site.place)
+    value = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(value, ast.BinOp):
+        return isinstance(value.op, ast.Add | ast.Sub)
+    # `w.sub(lr * w.grad)` names its tensor twice, which `seen.add(w.grad)` does not.
+    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in ("add", "sub"):
+        given = {name for argument in value.args for name in source.mentions(argument)}
+        return bool((source.mentions(value.func.value) - {"data", "self"}) & given)
+    return False
