@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import gradwatch
 from gradwatch.rules import RULES
 
 ENVIRONMENT = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+KINDS = ["ddp", "views", "unused", "zero"] + ["fsdp"] * (torch.__version__ >= "2.7")  # 2.6 has FSDP2 for GPUs only
 PROGRAM = """
 import contextlib, json, sys
 import torch
@@ -55,7 +57,7 @@ def train(kind, rank, clears):
 
 def work(rank, store):
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-    for kind in ("ddp", "views", "unused", "zero", "fsdp"):
+    for kind in sys.argv[2:]:
         plain = train(kind, rank, True)
         for clears in (True, False):
             with gradwatch.watch(quiet=True) as watch:
@@ -81,11 +83,11 @@ def python(folder, *arguments):
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "train.py").write_text(PROGRAM)
-    python(folder, "train.py", (folder / "store").as_uri())
+    python(folder, "train.py", (folder / "store").as_uri(), *KINDS)
     return lambda kind, clears: [gradwatch.load(folder / f"{kind}-{clears}-{rank}.json") for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "views", "unused", "zero", "fsdp"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_parallelism(reports, kind):
     assert [(r.findings, r.updates, r.ranks) for r in reports(kind, True)] == [([], 90, (0,)), ([], 90, (1,))]
     assert [[finding.rule for finding in report.findings] for report in reports(kind, False)] == [["stale-grad"]] * 2

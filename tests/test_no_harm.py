@@ -3,6 +3,7 @@ import gc
 import io
 import pickle
 import runpy
+import sys
 import threading
 import traceback
 import warnings
@@ -45,7 +46,10 @@ def test_a_faulty_program_computes_prints_and_raises_the_same(name, tmp_path, ca
             exec(compile(path.read_text(), str(path), "exec"), variables)
             ending = None
         except Exception as error:
-            ending = repr(error), traceback.format_tb(error.__traceback__)
+            frames = traceback.format_tb(error.__traceback__)
+            if sys.version_info < (3, 11):  # where a bare `raise` cannot leave its own frame out
+                frames = [frame for frame in frames if "in run_backward" not in frame.splitlines()[0]]
+            ending = repr(error), frames
         tensors = [p for value in variables.values() if isinstance(value, nn.Module) for p in value.parameters()]
         return ending, repr([p.tolist() for p in tensors]), capsys.readouterr().out, torch.rand(1).item()
 

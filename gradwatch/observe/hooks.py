@@ -30,7 +30,7 @@ from gradwatch.observe.stamps import STAMPER
 
 def _noticing(notice: Callable[..., None], is_after: bool = False) -> Callable[[Function], Function]:
     """A wrapper that shows `notice` the caller's frame and the arguments, or with `is_after` the result as well."""
-    unseen(notice)
+    notice = unseen(notice)
 
     def make(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gradwatch.observe import private
 
@@ -53,7 +53,19 @@ def uncompiled(function: _F) -> _F:
 def unseen(function: _F) -> _F:
     """Keep dynamo out of the function and all that it calls."""
     private.hide_from_dynamo(function.__code__, callees_too=True)
-    return function
+    if private.CAN_HIDE_CALLEES:
+        return function
+
+    @functools.wraps(function)
+    @uncompiled
+    def without_dynamo(*args: Any, **kwargs: Any) -> Any:
+        compiler = private.set_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            private.set_compiler(compiler)
+
+    return cast(_F, without_dynamo)
 
 
 @unseen

@@ -37,6 +37,8 @@ set_anomaly_mode = torch._C.set_anomaly_enabled
 in_compiled_region = _eval_frame.get_eval_frame_callback
 """Gives `None` outside `torch.compile`, and also below a function that dynamo skips with its callees."""
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+set_compiler = _eval_frame.set_eval_frame
+CAN_HIDE_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # not in torch 2.6
 STAMP_KEY = "traceback_"
 
 
@@ -162,7 +164,7 @@ def uses_compile() -> bool:
 def hide_from_dynamo(code: types.CodeType, callees_too: bool) -> None:
     """Stop dynamo from compiling the code as a frame of its own, which would add graph breaks."""
     api: Any = _eval_frame
-    if hasattr(api, "set_code_exec_strategy"):
+    if CAN_HIDE_CALLEES:
         action = api._FrameAction
         api.set_code_exec_strategy(
             code, api._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
