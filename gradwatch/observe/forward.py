@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -198,9 +199,9 @@ class ForwardTrace(TorchFunctionMode):
             for cut in cuts:
                 cut.is_subtracted = True
         elif (cuts or is_scalar) and not is_shift and len(self.terms) < _MOST_RECORDS:
-            value = constants[0] if isinstance(constants[0], float | int) else values.scalar(constants[0])
+            value = float(constants[0]) if isinstance(constants[0], numbers.Real) else values.scalar(constants[0])
             user = next((f for f in stack(frame) if author(f.f_code.co_filename) is Author.USER), None)
-            if (value != 0 or cuts) and user:
+            if value != 0 and user:
                 with variables(user) as found:
                     live = frozenset(n for n, v in found.items() if issubclass(type(v), Tensor) and v.requires_grad)
                 known = None if constants[0] is output else value

@@ -12,7 +12,8 @@ from gradwatch.subjects import Line, Origin, Site
 ESCAPES = frozenset({"item", "tolist", "numpy", "float", "int"})
 REWRAPS = frozenset({"Parameter", "Variable", "tensor", "Tensor", "FloatTensor", "from_numpy"})
 _CUTTING_METHODS = frozenset({"detach", "item", "tolist", "numpy", "argmax", "argmin", "sample", "long", "int", "eq"})
-_NUMBER_WRAPPERS = REWRAPS | {"sum", "mean", "abs", "sqrt", "array", "as_tensor", "to", "cuda", "norm", "float"}
+_NUMBER_WRAPPERS = REWRAPS | {"sum", "mean", "abs", "sqrt", "array", "as_tensor", "to", "cuda", "norm", "append"}
+_NUMERIC = ("np.", "numpy.", "math.", "scipy.")
 _MOST_STATEMENTS = 300
 
 _Found = tuple[str, ast.stmt]
@@ -125,7 +126,7 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
             following += ((file, found, found.value) for found in _definitions(file, user, name))  # type: ignore[attr-defined]
         elif isinstance(node, ast.Call):
             following += ((where, found, found) for where, found in _returns(files, {name}))
-        if not isinstance(node, ast.Call) or name in _NUMBER_WRAPPERS or name == "append":
+        if not isinstance(node, ast.Call) or name in _NUMBER_WRAPPERS or ast.unparse(node).startswith(_NUMERIC):
             following += ((file, user, child) for child in ast.iter_child_nodes(node))
         return next(filter(None, (trace(*step) for step in following)), None)
 
