@@ -293,6 +293,8 @@ class Resumed(Event):
 
     recent: list[Event]
     after_gap: bool
+    may_be_written: bool = False
+    """Whether the program may have put new values in `.grad` since the last of `recent`."""
     is_forgiving: bool = False
     """Whether the program asked for the gap, so that suspicions from before it are dropped too."""
 

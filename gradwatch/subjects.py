@@ -49,6 +49,8 @@ class Leaf:
     size: int
     dtype: str
     is_parameter: bool
+    serial: int
+    """How many leaves were found before it."""
     is_named: bool = False
     """False while `name` is only a description."""
     is_frozen: bool = False

@@ -1,6 +1,7 @@
 import gc
 import io
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -231,3 +232,21 @@ def test_a_hand_written_loop_keeps_its_counts_and_last_loss_and_may_skip_a_nan(r
     report = outcome.report
     assert (report.findings, report.backwards, report.updates) == ([], steps, steps - 1)
     assert report.last_loss == outcome.variables["loss"].item()
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        # Gradients that are assigned, beside others that are cleared.
+        "other.grad = None; other.sum().backward(); other.grad.sum()\n"
+        "for p, g in zip(model.parameters(), torch.autograd.grad(loss(), model.parameters())): p.grad = g",
+        # A leaf for each step, which outlives it.
+        "kept.append(torch.ones((), requires_grad=True)); optimizer.zero_grad(); (loss() * kept[-1]).backward()",
+    ],
+)
+def test_waking_up_invents_no_fault(run, turn):
+    loop = textwrap.indent(turn + "\nif step % 151: optimizer.step()\nelse: optimizer.step()", "  ")
+    report = run(
+        SGD, "other, kept = torch.ones(2, requires_grad=True), []", "for step in range(1, 500):\n" + loop
+    ).report
+    assert (report.findings, report.updates) == ([], 499)

@@ -95,7 +95,8 @@ def test_models_still_copy_pickle_save_swap_and_script():
         train(*pair)
         torch.save(pair, io.BytesIO())
         torch.utils.swap_tensors(pair[0].weight, nn.Parameter(torch.ones(1, 4)))
-        assert torch.jit.trace(pair[0], torch.ones(4))(torch.ones(4)) == pair[0](torch.ones(4))
+        if hasattr(torch.jit, "trace"):  # gone in torch 2.16
+            assert torch.jit.trace(pair[0], torch.ones(4))(torch.ones(4)) == pair[0](torch.ones(4))
     assert not watch.report.findings and watch.report.updates == 9
 
 

@@ -23,6 +23,7 @@ from gradwatch.ledger.accounts import (
     Wasted,
 )
 from gradwatch.ledger.history import Kind, Tick
+from gradwatch.ledger.repeats import count_repeats
 from gradwatch.subjects import NOWHERE, Leaf, Site
 
 MOST_SOURCES = 512
@@ -65,7 +66,7 @@ class Ledger:
             ev.Moved: self._moved,
             ev.Step: self._step,
             ev.Unscaled: self._unscaled,
-            ev.Skipped: self._skipped,
+            ev.Skipped: lambda event: count_repeats(self, event),
             ev.Resumed: self._resumed,
             ev.Resynced: self._resynced,
             ev.LastLoss: lambda event: self._note_loss(event.loss),
@@ -334,28 +335,6 @@ class Ledger:
             if account := self.accounts.get(leaf):
                 account.is_scaled = False
 
-    def _skipped(self, event: ev.Skipped) -> None:
-        self.feedback.updates += event.updates * event.times
-        for repeated in event.events:
-            if isinstance(repeated, ev.Began):
-                self.backwards += event.times
-                if source := self.sources.get(repeated.site):
-                    source.passes += event.times
-            elif isinstance(repeated, ev.Deposited):
-                self._add(repeated.leaves, "backwards", event.times)
-            elif isinstance(repeated, ev.Cleared):
-                self._add((repeated.leaf,), "clears", event.times)
-            elif isinstance(repeated, ev.Step) and not repeated.is_repeat:
-                repeated.optimizer.steps += event.times
-                self._add(repeated.leaves, "updates", event.times)
-            elif isinstance(repeated, ev.Moved) and not repeated.leaf.optimizers:
-                self._add((repeated.leaf,), "updates", event.times * (repeated.leaf in self.feedback.trained))
-
-    def _add(self, leaves: tuple[Leaf, ...], counter: str, times: int) -> None:
-        for leaf in leaves:
-            if account := self.accounts.get(leaf):
-                setattr(account, counter, getattr(account, counter) + times)
-
     def _resumed(self, event: ev.Resumed) -> None:
         if event.after_gap:
             self._doubtful.clear()
@@ -372,6 +351,8 @@ class Ledger:
             self.settle_doubts()
         finally:
             self._judge = judge
+        for account in self.accounts.values() if event.may_be_written else ():
+            account.is_foreign |= account.spent is not None
 
     def _resynced(self, event: ev.Resynced) -> None:
         if (account := self.accounts.get(event.leaf)) is None:

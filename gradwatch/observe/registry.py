@@ -42,6 +42,7 @@ class Registry:
         """Each with the number of its attributes, to notice a new one."""
         self.files: dict[str, None] = {}
         """The user's files that take part."""
+        self.found = 0
         self.is_scoped = False
         self.is_threaded = False
         """Whether more than one thread has run a backward pass or a step."""
@@ -93,7 +94,10 @@ class Registry:
         shape, key = tuple(tensor.shape) if not tensor.is_nested else (), id(tensor)
         is_parameter = isinstance(tensor, nn.Parameter)
         name = f"<{'parameter' if is_parameter else 'tensor'} {'x'.join(map(str, shape)) or 'scalar'}>"
-        leaf = Leaf(key, name, shape, tensor.numel(), str(tensor.dtype).removeprefix("torch."), is_parameter)
+        leaf = Leaf(
+            key, name, shape, tensor.numel(), str(tensor.dtype).removeprefix("torch."), is_parameter, self.found
+        )
+        self.found += 1
         if note := self._notes.get(key):
             leaf.made_at, leaf.replaced_at = note.made_at, note.replaced_at
         tracked = self.leaves[key] = Tracked(Ref(tensor, self._on_death(self.leaves, key)), leaf)

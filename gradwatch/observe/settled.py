@@ -8,8 +8,9 @@ events again, so the ledger stands where it would have stood and even a single s
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from threading import get_ident
 from types import FrameType
 
@@ -53,23 +54,25 @@ Stop = dict[tuple[Hashable, tuple[object, ...]], "Transition"]
 
 
 class Transition:
-    __slots__ = ("censuses", "counted", "events", "hits", "seen", "target", "updates")
+    __slots__ = ("censuses", "counted", "events", "hits", "known", "seen", "target", "updates")
 
     def __init__(self, target: Stop) -> None:
         self.target = target
         self.events: list[ev.Event] = []
         self.updates = self.seen = self.hits = self.counted = 0
         self.censuses: set[int] = set()
+        self.known = 0
+        """How many leaves had been found when it was last observed."""
 
 
 class Sentinel:
-    __slots__ = ("grad_version", "is_manual", "ref", "version")
+    __slots__ = ("grad_id", "grad_version", "is_manual", "ref", "version")
 
     def __init__(self, tracked: Tracked) -> None:
         self.ref = tracked.ref
         self.is_manual = not tracked.leaf.optimizers
         self.grad_version: int | None = None
-        self.version = 0
+        self.version = self.grad_id = 0
 
     def sense(self) -> object:
         """What has become of its gradient since the last call, in integers."""
@@ -85,7 +88,8 @@ class Sentinel:
                 self.grad_version = version = version_of(grad)
             except RuntimeError:  # made under `inference_mode`, where tensors have no version
                 return "unversioned"
-            state = "new" if before is None else version - before
+            state = "new" if before is None or id(grad) != self.grad_id else version - before
+            self.grad_id = id(grad)
             # With no step call in between, the last pass has raised the version by one.
             if state == self.is_manual and type(grad) is Tensor and grad.is_cpu and not grad.is_sparse:
                 state = "kept" if grad.any() else "zero"  # a clear through `.data` raises no version
@@ -199,6 +203,9 @@ class Loop:
             if (transition := self._stop.get(self._arrival)) is None:
                 transition = self._stop[self._arrival] = Transition(target)
                 self._transitions.append(transition)
+            if transition.seen and transition.known < self._registry.found:
+                self._events = list(_without_newcomers(self._events, transition.known))
+            transition.known = self._registry.found
             self._stored += len(self._events) - len(transition.events)
             transition.events, transition.updates = self._events, self._feedback.updates - self.updates
             transition.seen += 1
@@ -250,7 +257,8 @@ class Loop:
         events += (ev.Skipped(transition.events, -1, transition.updates) for transition in self._trail)
         self._events = self._likely_events(is_at_call)
         recent = [event for transition in self._trail for event in transition.events] + self._events
-        events.append(ev.Resumed(recent, after_gap=self._slept > len(self._trail)))
+        is_untouched = is_at_call and all(state in (None, 0, "kept", "zero") for state in self._arrival[1])
+        events.append(ev.Resumed(recent, self._slept > len(self._trail), may_be_written=not is_untouched))
         self.is_asleep, self._slept, self._streak = False, 0, 0
         self._trail.clear()
         return events
@@ -264,11 +272,18 @@ class Loop:
         left_out: tuple[type, ...] = (ev.Cleared,)
         if any(type(now) is tuple and type(then) is tuple and then[1] > now[1] for now, then in zip(states, usual)):
             left_out += (ev.Read, ev.Moved)  # the usual hand-written update has not run
-        events = [event for event in transition.events if not isinstance(event, left_out)]
-        if any(isinstance(event, ev.Cleared) for event in transition.events):
-            # What was written after a clear is part of that clear.
-            events = [event for event in events if not isinstance(event, ev.Written) or not event.replaces]
-        return events
+        return [event for event in transition.events if not isinstance(event, left_out)]
+
+
+def _without_newcomers(events: list[ev.Event], known: int) -> Iterator[ev.Event]:
+    """Leaves that were made for one turn of the loop take no part in the next."""
+    for event in events:
+        if isinstance(event, ev.Deposited | ev.Step | ev.Unscaled):
+            yield dataclasses.replace(event, leaves=tuple(leaf for leaf in event.leaves if leaf.serial < known))
+        elif (leaf := getattr(event, "leaf", None)) is None or leaf.serial < known:
+            yield event
+        elif isinstance(event, ev.Read):
+            yield ev.Tapped()
 
 
 def _is_ordinary(tracked: Tracked) -> bool:
