@@ -126,7 +126,10 @@ def test_knowing_where_we_are():
     torch.set_default_device(None)
     assert seen == [True] * 5 and private.has_hooks(w) and not private.has_hooks(leaf())
     assert not (
-        private.is_in_backward() or private.is_intercepted() or private.function_modes() or private.in_compiled_region()
+        private.is_in_backward()
+        or private.is_intercepted()
+        or private.function_modes()
+        or private.is_in_compiled_region()
     )
 
 

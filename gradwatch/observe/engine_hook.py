@@ -17,9 +17,9 @@ from gradwatch.observe.stamps import STAMPER
 
 
 @unseen
-def _call(outputs: Any, args: tuple[Any, ...], compiler: object, frame: FrameType) -> Call:
+def _call(outputs: Any, args: tuple[Any, ...], is_compiled: bool, frame: FrameType) -> Call:
     _, retains, creates, inputs = (*args, None, None, None, None)[:4]
-    return Call(outputs, inputs or (), bool(retains or creates), frame, compiler is not None)
+    return Call(outputs, inputs or (), bool(retains or creates), frame, is_compiled)
 
 
 @unseen
@@ -67,9 +67,9 @@ def wrap_engine(original: Function) -> Function:
         started, accumulates = None, kwargs.get("accumulate_grad", False)
         if accumulates and private.graph_task_id() == -1:
             if unusual := _unusual(outputs, sys._getframe(2)):
-                started = _begin(unusual, _call(outputs, args, private.in_compiled_region(), sys._getframe(1)))
+                started = _begin(unusual, _call(outputs, args, private.is_in_compiled_region(), sys._getframe(1)))
         elif HUB.awake:
-            _aside(_call(outputs, args, None, sys._getframe(1)), accumulates)
+            _aside(_call(outputs, args, False, sys._getframe(1)), accumulates)
         if is_paused := STAMPER.is_on:
             STAMPER.pause()
         try:

@@ -34,8 +34,6 @@ next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 graph_task_id = torch._C._current_graph_task_id
 set_anomaly_mode = torch._C.set_anomaly_enabled
-in_compiled_region = _eval_frame.get_eval_frame_callback
-"""Gives `None` outside `torch.compile`, and also below a function that dynamo skips with its callees."""
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 set_compiler = _eval_frame.set_eval_frame
 CAN_HIDE_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # not in torch 2.6
@@ -171,3 +169,14 @@ def hide_from_dynamo(code: types.CodeType, callees_too: bool) -> None:
         )
     else:
         api.skip_code(code)
+
+
+def is_in_compiled_region() -> bool:
+    """Always false below a function that dynamo skips with its callees."""
+    # Not `get_eval_frame_callback`, after which torch 2.6 loses the callback.
+    compiler = set_compiler(None)
+    set_compiler(compiler)
+    return compiler is not None
+
+
+hide_from_dynamo(is_in_compiled_region.__code__, callees_too=False)
