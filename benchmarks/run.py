@@ -87,8 +87,13 @@ def measure(workload, plan, rivals):
     first = take_turns(ours, 1, FIRST_STEPS)
     take_turns(ours, warm_up - FIRST_STEPS, 1)
     settled = take_turns(ours, steps, blocks)
-    take_turns({rival: connections[rival] for rival in usable}, 2, 1)
-    theirs = take_turns({variant: connections[variant] for variant in ("plain", *usable)}, steps, max(blocks // 10, 4))
+    for rival in list(usable):
+        try:
+            take_turns({rival: connections[rival]}, 1, 1)
+        except EOFError:  # torcheck cannot handle a model that returns no tensor
+            usable.remove(rival)
+            del connections[rival]
+    theirs = take_turns({variant: connections[variant] for variant in ("plain", *usable)}, steps, max(blocks // 10, 3))
     for connection in connections.values():
         connection.send(0)
     memory = {variant: connection.recv() for variant, connection in connections.items()}

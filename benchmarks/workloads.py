@@ -80,5 +80,5 @@ WORKLOADS = {
     "10000-tensors": (lambda: many(10_000), 24, 1, 48),
     "transformer": (transformer, 100, 2, 150),
     "convnet": (convnet, 120, 2, 150),
-    "distilgpt2": (distilgpt2, 32, 1, 48),
+    "distilgpt2": (distilgpt2, 26, 1, 20),
 }
