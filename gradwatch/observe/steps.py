@@ -218,7 +218,7 @@ def _is_zero(rate: object) -> bool:
 def _has_sampled_gradient(tensor: Tensor) -> bool:
     """A digest sees only a sample, so it proves nothing where the gradient touches other elements only."""
     grad = private.get_grad(tensor)
-    return grad is not None and any(values.listed(grad, values.DIGEST_SIZE))
+    return grad is not None and any(values.listed(grad, values.digest_size(grad)))
 
 
 def _change(before: ev.Sample, grad: ev.Sample, after: ev.Sample) -> ev.Change:

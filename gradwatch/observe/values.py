@@ -50,6 +50,11 @@ def sample(dense: Tensor, most: int) -> Tensor:
     return dense.reshape(-1)[::spacing]
 
 
+def digest_size(tensor: Tensor) -> int:
+    """Each element of a large tensor's sample is a cache miss, so those get fewer."""
+    return DIGEST_SIZE if tensor.numel() <= WHOLE_SIZE else DIGEST_SIZE // 16
+
+
 def _memory(tensor: Tensor, most: int) -> bytes | None:
     """A small ordinary CPU tensor's bytes, which are several times cheaper to get at than through any operation."""
     if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.numel() > most or not (start := address(tensor)):
@@ -62,7 +67,7 @@ def digest(tensor: Tensor) -> Digest | None:
         return hash(memory)
     if (dense := readable(tensor)) is None:
         return None
-    part = sample(dense, DIGEST_SIZE).cpu().contiguous()
+    part = sample(dense, digest_size(dense)).cpu().contiguous()
     return hash(ctypes.string_at(part.data_ptr(), part.nbytes))
 
 
@@ -72,7 +77,7 @@ def peak(tensor: Tensor, most: int = WHOLE_SIZE) -> float | None:
         return sum(map(abs, memoryview(memory).cast("f")))
     if (dense := readable(tensor)) is None:
         return None
-    if dense.numel() > most and (largest := _peak(sample(dense, DIGEST_SIZE))):
+    if dense.numel() > most and (largest := _peak(sample(dense, digest_size(dense)))):
         return largest
     return _peak(dense)
 
