@@ -250,3 +250,17 @@ def test_waking_up_invents_no_fault(run, turn):
         SGD, "other, kept = torch.ones(2, requires_grad=True), []", "for step in range(1, 500):\n" + loop
     ).report
     assert (report.findings, report.updates) == ([], 499)
+
+
+def test_a_loop_with_a_closure_settles_and_counts_its_updates(run):
+    loop = """
+        def closure():
+            optimizer.zero_grad()
+            loss().backward()
+        settled = 0
+        for _ in range(300):
+            optimizer.step(closure)
+            settled += "grad" not in vars(torch.Tensor)
+    """
+    outcome = run(SGD, loop)
+    assert (outcome.report.findings, outcome.report.updates) == ([], 300) and outcome.variables["settled"] > 180

@@ -100,6 +100,9 @@ class Sentinel:
 
 
 class Loop:
+    closure_code: object = None
+    """That of the wrapper round a step's closure, which is on the stack only while the observer is awake."""
+
     def __init__(self, registry: Registry, feedback: ev.Feedback) -> None:
         self.is_asleep = False
         self.updates = 0
@@ -148,6 +151,8 @@ class Loop:
             return False
         call = mark
         for _ in self._depth:
+            if frame is not None and frame.f_code is self.closure_code:
+                frame = frame.f_back
             if frame is not None:
                 call, frame = call << 20 | frame.f_lasti, frame.f_back
         self._arrival = arrival = call, tuple(map(Sentinel.sense, self._sentinels))

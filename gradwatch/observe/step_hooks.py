@@ -15,6 +15,7 @@ from gradwatch.observe import values
 from gradwatch.observe.hub import HUB
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
+from gradwatch.observe.settled import Loop
 
 
 class _Closure:
@@ -38,6 +39,9 @@ class _Closure:
         for observer in HUB.awake:
             HUB.call(observer, observer.after_closure, sys._getframe(1))
         return result
+
+
+Loop.closure_code = _Closure.__call__.__code__
 
 
 @functools.lru_cache(maxsize=256)
