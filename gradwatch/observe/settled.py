@@ -124,6 +124,7 @@ class Loop:
         """Of the latest pass that went by unobserved, without its graph."""
         self._thread = 0
         self._depth = range(2)
+        self._is_by_line = False
         self._odd_census: int | None = None
         self._audit = Audit(registry, feedback)
 
@@ -154,7 +155,7 @@ class Loop:
             if frame is not None and frame.f_code is self.closure_code:
                 frame = frame.f_back
             if frame is not None:
-                call, frame = call << 20 | frame.f_lasti, frame.f_back
+                call, frame = call << 20 | ((frame.f_lineno or 0) if self._is_by_line else frame.f_lasti), frame.f_back
         self._arrival = arrival = call, tuple(map(Sentinel.sense, self._sentinels))
         transition = self._stop.get(arrival) if self.is_asleep and self._stop else None
         if transition is None or transition.seen < 2:
@@ -191,6 +192,10 @@ class Loop:
     def reach_user(self, frame: FrameType | None) -> None:
         """Look far enough up the stack from now on to take in this call's two nearest lines of the user's."""
         frames = stack(frame)[:_DEEPEST]
+        if not self._is_by_line and any(one.f_code is self.closure_code for one in frames):
+            # A caller's `f_lasti` differs between calling a function and calling our wrapper. Its line does not.
+            self._is_by_line = True
+            self._unlearn()
         users = [depth for depth, one in enumerate(frames, 1) if author(one.f_code.co_filename) is Author.USER]
         if (depth := users[:2][-1] if users else _DEEPEST) > len(self._depth):
             self._depth = range(depth)
