@@ -1,10 +1,13 @@
 """Times plain and watched training steps, interleaved in one run, and prints the ratios.
 
-Each variant has a process of its own, since a watch patches the whole process. They share one core and take turns
-in short blocks, so that all meet the same noise. A second plain process shows how much of it is left.
+Each variant has a process of its own, since a watch patches the whole process. They are forked from one that has built
+the workload, so they start with the same memory layout, and they share one core in slices so short that all meet the
+same noise: short steps take turns in blocks, and long ones run at once, for the scheduler to interleave. A second plain
+process shows how much noise is left.
 """
 
 import argparse
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -14,10 +17,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 RIVALS = {"detect_anomaly": "torch", "torcheck": "torcheck", "torch-audit": "torch_audit"}
 FIRST_STEPS = 20
+# glibc keeps freed memory. Otherwise page faults make up half of a large step's time, and most of its noise.
+MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
+FORMATS = {
+    "plain step": "{:,.2f} ms",
+    "gradwatch": "{:.3f}",
+    "added": "{:+,.0f} µs",
+    "noise": "{:.3f}",
+    "first 20 steps": "{:+.2f} s",
+    "peak memory": "{:.3f}",
+}
 
 
 def set_up(variant, model, optimizer):
@@ -42,13 +56,10 @@ def set_up(variant, model, optimizer):
     return None
 
 
-def serve(connection, workload, variant):
-    import torch
-    from workloads import WORKLOADS
-
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    step, model, optimizer = WORKLOADS[workload][0]()
+def serve(connection, variant, step, model, optimizer):
+    for _ in range(3):  # the steps and the collection take this process's own copy of the pages that they write
+        step()
+    gc.collect()
     start = time.process_time()
     tool = set_up(variant, model, optimizer)
     connection.send(time.process_time() - start)
@@ -58,62 +69,76 @@ def serve(connection, workload, variant):
             step()
         connection.send(time.process_time() - start)
     if variant == "gradwatch" and (tool.report.findings or tool.report.unchecked or not tool.report.updates):
-        raise RuntimeError(f"the watch of {workload} is not clean: {tool.report.findings} {tool.report.unchecked}")
+        raise RuntimeError(f"the watch is not clean: {tool.report.findings} {tool.report.unchecked}")
     connection.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def take_turns(connections, steps, blocks):
-    """Each variant's seconds in each block."""
-    seconds = {variant: [] for variant in connections}
-    order = list(connections)
-    for _ in range(blocks):
-        order = order[1:] + order[:1]
-        for variant in order:
-            connections[variant].send(steps)
-            seconds[variant].append(connections[variant].recv())
-    return seconds
-
-
-def measure(workload, plan, rivals):
-    _, warm_up, steps, blocks = plan
-    context, connections = multiprocessing.get_context("spawn"), {}
-    usable = [rival for rival in rivals if workload != "bare" or rival == "detect_anomaly"]
-    for variant in ("plain", "plain again", "gradwatch", *usable):
+def race(variants, built, phases, at_once):
+    """For each variant: its seconds to start, its seconds in each phase of (steps, blocks), and its peak memory."""
+    context, connections = multiprocessing.get_context("fork"), {}
+    for variant in variants:
         connections[variant], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, workload, variant), daemon=True).start()
+        context.Process(target=serve, args=(theirs, variant, *built), daemon=True).start()
         theirs.close()
-    started = {variant: connection.recv() for variant, connection in connections.items()}
-    ours = {variant: connections[variant] for variant in connections if variant not in rivals}
-    first = take_turns(ours, 1, FIRST_STEPS)
-    take_turns(ours, warm_up - FIRST_STEPS, 1)
-    settled = take_turns(ours, steps, blocks)
-    for rival in list(usable):
-        try:
-            take_turns({rival: connections[rival]}, 1, 1)
-        except EOFError:  # torcheck cannot handle a model that returns no tensor
-            usable.remove(rival)
-            del connections[rival]
-    theirs = take_turns({variant: connections[variant] for variant in ("plain", *usable)}, steps, max(blocks // 10, 3))
-    for connection in connections.values():
-        connection.send(0)
-    memory = {variant: connection.recv() for variant, connection in connections.items()}
 
-    plain = statistics.mean([sum(settled["plain"]), sum(settled["plain again"])])
-    watched, count = sum(settled["gradwatch"]), steps * blocks
-    extra = (
-        sum(first["gradwatch"])
-        + started["gradwatch"]
-        - statistics.mean([sum(first["plain"]), sum(first["plain again"])])
-    )
+    def ask(steps):
+        for connection in connections.values():
+            connection.send(steps)
+            if not at_once:
+                connection.poll(None)
+        return [connection.recv() for connection in connections.values()]
+
+    try:
+        columns = [[connection.recv() for connection in connections.values()]]
+        columns += [list(map(sum, zip(*(ask(steps) for _ in range(blocks))))) for steps, blocks in phases]
+        return list(zip(*columns, ask(0)))
+    finally:
+        for child in multiprocessing.active_children():
+            child.kill()
+            child.join()
+
+
+def measure(workload, rivals):
+    """One round, in a fresh process: the figures of the table's columns."""
+    import torch
+    from workloads import WORKLOADS
+
+    plan = WORKLOADS[workload]
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    built = plan.build()
+    phases = [(1, FIRST_STEPS), (plan.warm_up - FIRST_STEPS, 1), (plan.block, plan.blocks)]
+    one, again, watched = race(("plain", "plain again", "gradwatch"), built, phases, plan.at_once)
+    plain, steps = [statistics.mean(pair) for pair in zip(one, again)], plan.block * plan.blocks
+    (_, plain_first, _, plain_time, plain_memory), (start, first, _, seconds, memory) = plain, watched
+    figures = {
+        "plain step": plain_time / steps * 1e3,
+        "gradwatch": seconds / plain_time,
+        "added": (seconds - plain_time) / steps * 1e6,
+        "noise": again[3] / one[3],
+        "first 20 steps": start + first - plain_first,
+        "peak memory": memory / plain_memory,
+    }
+    for rival in rivals if built[1] else [rival for rival in rivals if rival == "detect_anomaly"]:
+        try:
+            phases = [(1, 1), (plan.block, max(plan.blocks // 20, 1))]
+            without, within = race(("plain", rival), built, phases, plan.at_once)
+        except EOFError:  # torcheck cannot handle a model that returns no tensor
+            continue
+        figures[rival] = within[2] / without[2]
+    return figures
+
+
+def row(workload, rounds, rivals):
+    """Each column's median over the rounds."""
+    results = []
+    for _ in range(rounds):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results.append(pool.submit(measure, workload, rivals).result())
+    formats = FORMATS | dict.fromkeys(rivals, "{:.2f}")
     return [
-        workload,
-        f"{plain / count * 1e3:.3g} ms",
-        f"{watched / plain:.3f}",
-        f"{(watched - plain) / count * 1e6:+,.0f} µs",
-        f"{sum(settled['plain again']) / sum(settled['plain']):.3f}",
-        f"{extra:+.2f} s",
-        f"{memory['gradwatch'] / memory['plain']:.3f}",
-        *(f"{sum(theirs[rival]) / sum(theirs['plain']):.2f}" if rival in theirs else "n/a" for rival in rivals),
+        form.format(statistics.median(result[column] for result in results)) if column in results[0] else "n/a"
+        for column, form in formats.items()
     ]
 
 
@@ -143,14 +168,14 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": MALLOC}
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     rivals = [] if args.alone else [rival for rival, module in RIVALS.items() if importlib.util.find_spec(module)]
-    header = ["workload", "plain step", "gradwatch", "added", "noise", "first 20 steps", "peak memory", *rivals]
+    header = ["workload", *FORMATS, *rivals]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     for workload in args.workloads or WORKLOADS:
-        print("|", " | ".join(measure(workload, WORKLOADS[workload], rivals)), "|", flush=True)
+        print("|", " | ".join([workload, *row(workload, WORKLOADS[workload].rounds, rivals)]), "|", flush=True)
     if not args.workloads:
         command_line_times()
 

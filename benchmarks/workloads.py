@@ -1,5 +1,8 @@
 """The training steps that are timed. Each builder gives the step, and its model and optimizer if it has them."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
@@ -18,17 +21,25 @@ def _regression(model, x, optimizer):
     return _stepper(model, optimizer, lambda: nn.functional.mse_loss(model(x), y))
 
 
-def bare():
+def bare(style):
     x, y = torch.randn(32, 3), torch.randn(32)
     w, b = torch.zeros(3, requires_grad=True), torch.zeros((), requires_grad=True)
 
     def step():
         (x @ w + b - y).square().mean().backward()
+        if style == "data":
+            for leaf in w, b:
+                leaf.data.sub_(1e-4 * leaf.grad.data)
+                leaf.grad.data.zero_()
+            return
         with torch.no_grad():
             w.sub_(1e-4 * w.grad)
             b.sub_(1e-4 * b.grad)
-        w.grad.zero_()
-        b.grad.zero_()
+        if style == "none":
+            w.grad = b.grad = None
+        else:
+            w.grad.zero_()
+            b.grad.zero_()
 
     return step, None, None
 
@@ -72,13 +83,25 @@ def distilgpt2():
     return _stepper(model, optimizer, lambda: model(input_ids=ids, labels=ids).loss)
 
 
-# name: (builder, steps before timing, steps in a block, blocks)
+class Plan(NamedTuple):
+    """The timed steps are a multiple of 64, so that they take in their share of the audits."""
+
+    build: Callable
+    warm_up: int
+    block: int
+    blocks: int
+    rounds: int
+    at_once: bool = True
+
+
 WORKLOADS = {
-    "bare": (bare, 300, 100, 200),
-    "mlp": (mlp, 300, 25, 320),
-    "1000-tensors": (lambda: many(1000), 40, 2, 150),
-    "10000-tensors": (lambda: many(10_000), 24, 1, 48),
-    "transformer": (transformer, 100, 2, 150),
-    "convnet": (convnet, 120, 2, 150),
-    "distilgpt2": (distilgpt2, 26, 1, 20),
+    "bare-zero": Plan(lambda: bare("zero"), 300, 64, 320, 5, at_once=False),
+    "bare-none": Plan(lambda: bare("none"), 300, 64, 320, 5, at_once=False),
+    "bare-data": Plan(lambda: bare("data"), 300, 64, 320, 5, at_once=False),
+    "mlp": Plan(mlp, 300, 16, 320, 3, at_once=False),
+    "1000-tensors": Plan(lambda: many(1000), 40, 4, 64, 3),
+    "10000-tensors": Plan(lambda: many(10_000), 24, 1, 64, 1),
+    "transformer": Plan(transformer, 100, 4, 48, 3),
+    "convnet": Plan(convnet, 120, 4, 48, 3),
+    "distilgpt2": Plan(distilgpt2, 26, 1, 64, 1),
 }

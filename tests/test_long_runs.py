@@ -63,23 +63,6 @@ def test_a_late_fault_is_reported_within_100_steps(run, rule, change):
     assert outcome.report.backwards == 5100
 
 
-@pytest.mark.parametrize("clear", ["w.grad = None", "w.grad.zero_()", "w.grad.data.zero_()"])
-@pytest.mark.parametrize(("rule", "skipped"), [("stale-grad", "clear"), ("discarded-grad", "update")])
-def test_one_late_slip_in_a_hand_written_loop(run, clear, rule, skipped):
-    finding = run(f"""
-        import torch
-        w = torch.ones(3, requires_grad=True)
-        for step in range(1, 900):
-            (w - 3).square().sum().backward()
-            if (step, "{skipped}") != (800, "update"):
-                with torch.no_grad():
-                    w -= 1e-4 * w.grad
-            if (step, "{skipped}") != (800, "clear"):
-                {clear}
-    """).only(rule)
-    assert (finding.count, finding.first_step) == (1, 800 + (rule == "stale-grad"))
-
-
 def test_long_uneven_loops_settle_and_stay_silent(run):
     program = """
         critic = nn.Linear(1, 1)
@@ -216,24 +199,6 @@ def test_a_deleted_source_and_a_closed_stderr(run, monkeypatch):
     assert run(SGD, program, quiet=False).only("stale-grad").location.source == "loss().backward()"
 
 
-@pytest.mark.parametrize("steps", [300, 301])
-def test_a_hand_written_loop_keeps_its_counts_and_last_loss_and_may_skip_a_nan(run, steps):
-    outcome = run(f"""
-        import torch
-        w = torch.ones(3, requires_grad=True)
-        for step in range({steps}):
-            loss = (w - 3).square().sum() * (torch.nan if step == 250 else 1)
-            loss.backward()
-            if step != 250:
-                with torch.no_grad():
-                    w -= 1e-3 * w.grad
-            w.grad = None
-    """)
-    report = outcome.report
-    assert (report.findings, report.backwards, report.updates) == ([], steps, steps - 1)
-    assert report.last_loss == outcome.variables["loss"].item()
-
-
 @pytest.mark.parametrize(
     "turn",
     [
@@ -252,15 +217,47 @@ def test_waking_up_invents_no_fault(run, turn):
     assert (report.findings, report.updates) == ([], 499)
 
 
-def test_a_loop_with_a_closure_settles_and_counts_its_updates(run):
-    loop = """
+@pytest.mark.parametrize("optimizer", ["SGD(model.parameters(), lr=1e-3)", "LBFGS(model.parameters(), 1e-4, 3)"])
+@pytest.mark.parametrize("late", ["pass", "loss().backward()"])
+def test_a_loop_with_a_closure_settles_and_counts_its_updates(run, optimizer, late):
+    """The extra pass wakes it in the middle of a step."""
+    loop = f"""
+        optimizer = torch.optim.{optimizer}
         def closure():
             optimizer.zero_grad()
-            loss().backward()
+            if step == 250: {late}
+            (value := loss()).backward()
+            return value
         settled = 0
-        for _ in range(300):
+        for step in range(300):
             optimizer.step(closure)
             settled += "grad" not in vars(torch.Tensor)
     """
-    outcome = run(SGD, loop)
-    assert (outcome.report.findings, outcome.report.updates) == ([], 300) and outcome.variables["settled"] > 180
+    outcome = run(MODEL, loop)
+    assert (outcome.report.findings, outcome.report.updates) == ([], 300) and outcome.variables["settled"] > 120
+
+
+@pytest.mark.parametrize("mode", ["TorchDispatchMode", "TorchFunctionMode"])
+@pytest.mark.parametrize("update", ["optimizer.step()", "with torch.no_grad(): w.sub_(1e-4 * w.grad)"])
+def test_a_mode_sees_nothing_of_a_settled_watch(run, mode, update):
+    program = f"""
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+class Log({mode}):
+    def __{"torch_dispatch" if "Dispatch" in mode else "torch_function"}__(self, function, types, args=(), kwargs=None):
+        seen.append(function.__name__)
+        return function(*args, **(kwargs or dict()))
+w, seen, log = torch.ones(3, requires_grad=True), [], Log()
+optimizer = torch.optim.SGD([w], lr=1e-4) if "optimizer" in {update!r} else None
+for step in range(400):
+    if step == 300: log.__enter__()
+    (w - 3).square().sum().backward()
+    {update}
+    w.grad.zero_()
+log.__exit__(None, None, None)
+"""
+    expected = {}
+    exec(program, expected)
+    outcome = run(program)
+    assert outcome.variables["seen"] == expected["seen"] and not outcome.rules

@@ -44,6 +44,16 @@ def test_backward_and_grad_share_one_entry_to_the_engine():
     assert second[1][4][0] is w and not second[2]["accumulate_grad"]
 
 
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_the_engine_takes_its_flags_by_position(accumulates):
+    w, unused = leaf(), leaf()
+    given = getattr(*private.RUN_BACKWARD)((w.sum(),), (torch.ones(()),), False, False, (w, unused), True, accumulates)
+    assert (w.grad if accumulates else given[0]).tolist() == [1, 1, 1]
+    assert (w.grad is not None) == accumulates
+    with pytest.raises(RuntimeError, match="allow_unused"):
+        getattr(*private.RUN_BACKWARD)((w.sum(),), (torch.ones(()),), False, False, (unused,), False, False)
+
+
 def test_optimizers_and_clips_pass_through_the_patched_names():
     w = leaf()
     w.sum().backward()

@@ -22,7 +22,7 @@ class GradAttribute:
         if tensor is None:
             return private.GRAD  # tensor subclasses dispatch on the identity of `Tensor.grad.__get__`
         frame = sys._getframe(1)
-        is_plain_leaf = type(tensor) is nn.Parameter or (type(tensor) is Tensor and tensor.is_leaf)
+        is_plain_leaf = type(tensor) is nn.Parameter or (type(tensor) is Tensor and _is_leaf(tensor))
         grad = private.get_grad(tensor) if is_plain_leaf else stand_in(frame)(private.get_grad, (tensor,), {})
         _fetched(tensor, grad is None, frame)
         return grad
@@ -42,6 +42,12 @@ class GradAttribute:
         setting = _before_set(tensor)
         private.GRAD.__delete__(tensor)
         _after_set(setting, tensor, sys._getframe(1))
+
+
+@unseen
+def _is_leaf(tensor: Tensor) -> bool:
+    with private.without_torch_function():
+        return tensor.is_leaf
 
 
 @unseen

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradwatch.observe import private
+from gradwatch.observe import groove, private
 from gradwatch.observe.context import Escape
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import unseen
@@ -18,6 +18,8 @@ class Hub:
     def __init__(self) -> None:
         self.observers: tuple[Observer, ...] = ()
         self.awake: tuple[Observer, ...] = ()
+        self.in_groove: groove.Follows = groove.never
+        """Only a lone observer has one."""
         self.on_attention: Callable[[bool], None] = lambda is_awake: None
         """Told whether any observer is awake, whenever that may have changed."""
 
@@ -54,6 +56,7 @@ class Hub:
         self.refresh()
 
     def refresh(self) -> None:
+        self.in_groove = groove.never
         self.awake = tuple(observer for observer in self.observers if not observer.loop.is_asleep)
         for observer in self.observers:
             STAMPER.want(observer, observer.wants_stamps)

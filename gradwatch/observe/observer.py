@@ -77,8 +77,7 @@ class Observer:
 
     def _excuse_broken_loss(self) -> None:
         kept, self.loop.last_loss = self.loop.last_loss, None
-        loss = kept if isinstance(kept, float) else values.scalar(kept)
-        if loss is not None:
+        if (loss := values.scalar(kept)) is not None:
             self.listener.record(ev.LastLoss(loss))
 
     def refresh(self) -> None:
@@ -134,9 +133,9 @@ class Observer:
         is_made_inside = any(private.sequence_number(node) in self._made_inside for node in walked.edges)
         return is_made_inside or any(map(self.registry.find, walked.leaves))
 
-    def nested_backward(self, call: Call) -> None:
+    def nested_backward(self, outputs: Sequence[Any]) -> None:
         if running := self.passes.running:
-            self.passes.extend(running, call)
+            self.passes.extend(running, outputs)
 
     def after_backward(self, running: Running, call: Call, has_failed: bool) -> None:
         self.passes.end(running, call, has_failed)

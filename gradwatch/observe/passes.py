@@ -33,10 +33,9 @@ _NODES_PER_LEAF = 20
 
 @dataclass
 class Call:
-    """One call into the engine."""
+    """One outermost backward pass."""
 
     outputs: Sequence[Any]
-    inputs: Sequence[Any]
     keeps_graph: bool
     frame: FrameType
     is_compiled: bool
@@ -168,11 +167,11 @@ class Passes:
             or any(type(node).__name__ == "BackwardHookFunctionBackward" for node in walked.edges)
         )
 
-    def extend(self, running: Running, call: Call) -> None:
+    def extend(self, running: Running, outputs: Sequence[Any]) -> None:
         """A pass inside a pass, as in reentrant checkpointing, is part of the outer one."""
         context, registry = self._context, self._context.registry
         # The detached inputs of a recomputed segment are only the segment's way to hand gradient back.
-        leaves = [x for x in graph.Graph(call.outputs).leaves if registry.find(x) or type(x) is not Tensor]
+        leaves = [x for x in graph.Graph(outputs).leaves if registry.find(x) or type(x) is not Tensor]
         fresh: Held = {}
         for tracked, tensor in registry.adopt(leaves, context.closely, fresh).items():
             if tracked not in running.held:
@@ -243,9 +242,9 @@ class Passes:
         place.ages = Counter({tracked: place.ages[tracked] + 1 for tracked in manual})
         loop.post_sentinel(id(place), [tracked for tracked in manual if loop.is_old_enough(place.ages[tracked])])
 
-    def differentiated(self, call: Call) -> None:
+    def differentiated(self, inputs: Sequence[Any]) -> None:
         """`autograd.grad` hands the program the gradient of its inputs, whatever happens to their `.grad`."""
-        tensors = (x if x.grad_fn is None else graph.sole_leaf(x.grad_fn) for x in call.inputs if isinstance(x, Tensor))
+        tensors = (x if x.grad_fn is None else graph.sole_leaf(x.grad_fn) for x in inputs if isinstance(x, Tensor))
         found = (self._context.registry.find(tensor) for tensor in tensors if tensor is not None)
         if leaves := tuple(tracked.leaf for tracked in found if tracked):
             self._context.emit(ev.Tapped(leaves))

@@ -1,4 +1,7 @@
-"""Every private PyTorch name that gradwatch relies on. `tests/test_torch_facts.py` pins each."""
+"""Every private PyTorch name that gradwatch relies on. `tests/test_torch_facts.py` pins each.
+
+For speed, `groove.py` also reads `_version` directly.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,7 @@ without_torch_function = torch._C.DisableTorchFunction
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 graph_task_id = torch._C._current_graph_task_id
+dispatch_modes = torch._C._len_torch_dispatch_stack
 set_anomaly_mode = torch._C.set_anomaly_enabled
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 set_compiler = _eval_frame.set_eval_frame
@@ -77,7 +81,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_intercepted() -> bool:
     """Would a dispatch mode, such as a FLOP counter, or a tracer see our own operations?"""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_in_transform())
+    return bool(dispatch_modes() or torch._C._is_tracing() or is_in_transform())
 
 
 def is_in_transform() -> bool:

@@ -17,24 +17,25 @@ from types import FrameType
 from torch import Tensor
 
 from gradwatch import events as ev
-from gradwatch.observe import private, values
-from gradwatch.observe.audit import Audit, Subject
+from gradwatch.observe import groove, private, values
+from gradwatch.observe.audit import AUDIT_EVERY, Audit, Subject
 from gradwatch.observe.patching import unseen
-from gradwatch.observe.private import get_grad, version_of
 from gradwatch.observe.registry import Registry
+from gradwatch.observe.sentinel import Sentinel
 from gradwatch.observe.sites import Author, author, stack
 from gradwatch.observe.tracking import Tracked
 
-AUDIT_EVERY = 64
-"""Every leaf is looked at on each 64th repeat of a transition."""
 _FIRST_NAP = 2048
 _LONGEST_NAP = 32_768
 """After so many calls the observer wakes by itself, for what no sentinel shows. Each nap is twice the last."""
 _MOST_EVENTS = 8192
 _MOST_SENTINELS = 8
+_MOST_OWNERS = 32
 _DEEPEST = 12
 _TRAIL = 8
 _STREAK = 6
+_CHOOSERS = (Author.USER, Author.LIBRARY)
+"""Those whose code decides what a pass is for."""
 _REPLAYED = (
     ev.Began,
     ev.Deposited,
@@ -65,48 +66,13 @@ class Transition:
         """How many leaves had been found when it was last observed."""
 
 
-class Sentinel:
-    __slots__ = ("grad_id", "grad_version", "is_manual", "ref", "version")
-
-    def __init__(self, tracked: Tracked) -> None:
-        self.ref = tracked.ref
-        self.is_manual = not tracked.leaf.optimizers
-        self.grad_version: int | None = None
-        self.version = self.grad_id = 0
-
-    def sense(self) -> object:
-        """What has become of its gradient since the last call, in integers."""
-        tensor = self.ref()
-        if tensor is None:
-            return "dead"
-        grad, before = get_grad(tensor), self.grad_version
-        state: object
-        if grad is None:
-            state = self.grad_version = None
-        else:
-            try:
-                self.grad_version = version = version_of(grad)
-            except RuntimeError:  # made under `inference_mode`, where tensors have no version
-                return "unversioned"
-            state = "new" if before is None or id(grad) != self.grad_id else version - before
-            self.grad_id = id(grad)
-            # With no step call in between, the last pass has raised the version by one.
-            if state == self.is_manual and type(grad) is Tensor and grad.is_cpu and not grad.is_sparse:
-                state = "kept" if grad.any() else "zero"  # a clear through `.data` raises no version
-        if self.is_manual:
-            before, self.version = self.version, version_of(tensor)
-            return state, self.version != before
-        return state
-
-
 class Loop:
-    closure_code: object = None
-    """That of the wrapper round a step's closure, which is on the stack only while the observer is awake."""
-
     def __init__(self, registry: Registry, feedback: ev.Feedback) -> None:
         self.is_asleep = False
         self.updates = 0
         """The count so far, while asleep."""
+        self.is_audited = False
+        """Whether the latest usual call was."""
         self._registry = registry
         self._feedback = feedback
         self._sentinels: list[Sentinel] = []
@@ -120,13 +86,13 @@ class Loop:
         self._trail: deque[Transition] = deque(maxlen=_TRAIL)
         self._streak = self._alarms = self._slept = self._stored = 0
         self._nap = _FIRST_NAP
-        self.last_loss: Tensor | float | None = None
+        self.last_loss: Tensor | None = None
         """Of the latest pass that went by unobserved, without its graph."""
         self._thread = 0
         self._depth = range(2)
-        self._is_by_line = False
         self._odd_census: int | None = None
         self._audit = Audit(registry, feedback)
+        self._groove: groove.Groove | None = None
 
     @property
     def is_repeating(self) -> bool:
@@ -145,6 +111,8 @@ class Loop:
 
         A call is known by `mark`, and by where `frame` and its callers stand.
         """
+        if self._groove:
+            self._leave_groove()
         if self._thread != get_ident() and not private.is_in_backward():
             self._registry.is_threaded |= bool(self._thread)
             self._thread = get_ident()
@@ -152,17 +120,15 @@ class Loop:
             return False
         call = mark
         for _ in self._depth:
-            if frame is not None and frame.f_code is self.closure_code:
-                frame = frame.f_back
             if frame is not None:
-                call, frame = call << 20 | ((frame.f_lineno or 0) if self._is_by_line else frame.f_lasti), frame.f_back
-        self._arrival = arrival = call, tuple(map(Sentinel.sense, self._sentinels))
+                call, frame = call << 20 | frame.f_lasti, frame.f_back
+        with private.without_torch_function():
+            self._arrival = arrival = call, tuple(map(Sentinel.sense, self._sentinels))
         transition = self._stop.get(arrival) if self.is_asleep and self._stop else None
         if transition is None or transition.seen < 2:
             return False
-        if (transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1 or self._audit.device_check) and self._is_odd(
-            transition, subject
-        ):
+        is_due = self.is_audited = transition.hits % AUDIT_EVERY == AUDIT_EVERY - 1
+        if (is_due or self._audit.device_check) and self._is_odd(transition, subject):
             return False
         transition.hits += 1
         self._slept += 1
@@ -170,6 +136,24 @@ class Loop:
         self._trail.append(transition)
         self._stop = transition.target
         return True
+
+    def cut_groove(self, frame: FrameType, depth: int) -> groove.Follows:
+        """A quicker check for the turns to come, if they are simple. `frame` will be `depth` frames above it."""
+        if len(self._sentinels) == 1 and self.is_repeating and not self._audit.device_check:
+            frames = enumerate(stack(frame, len(self._depth)), depth)
+            callers = [(up, one.f_lasti) for up, one in frames if author(one.f_code.co_filename) in _CHOOSERS]
+            self._groove = groove.cut(self._sentinels[0], self._arrival[1][0], callers, self._audit)
+        return self._groove.follows if self._groove else groove.never
+
+    def _leave_groove(self) -> None:
+        left, self._groove = self._groove, None
+        turns, loss = left.close() if left else (0, None)
+        if turns:
+            transition, self.last_loss = self._trail[-1], loss
+            transition.hits += turns
+            self._slept += turns
+            self.updates += turns * transition.updates
+            self._trail += [transition] * min(turns, _TRAIL)
 
     def _is_odd(self, transition: Transition, subject: Subject) -> bool:
         if self._slept >= self._nap:
@@ -179,10 +163,7 @@ class Loop:
             return False
         if self._audit.has_bad_news():
             return True
-        if (
-            transition.hits % AUDIT_EVERY != AUDIT_EVERY - 1
-            or (census := self._audit.census(subject)) in transition.censuses
-        ):
+        if not self.is_audited or (census := self._audit.census(subject)) in transition.censuses:
             return False
         self._odd_census = census
         transition.hits += 1  # past the audit, without counting as a repeat
@@ -191,11 +172,7 @@ class Loop:
 
     def reach_user(self, frame: FrameType | None) -> None:
         """Look far enough up the stack from now on to take in this call's two nearest lines of the user's."""
-        frames = stack(frame)[:_DEEPEST]
-        if not self._is_by_line and any(one.f_code is self.closure_code for one in frames):
-            # A caller's `f_lasti` differs between calling a function and calling our wrapper. Its line does not.
-            self._is_by_line = True
-            self._unlearn()
+        frames = stack(frame, _DEEPEST)
         users = [depth for depth, one in enumerate(frames, 1) if author(one.f_code.co_filename) is Author.USER]
         if (depth := users[:2][-1] if users else _DEEPEST) > len(self._depth):
             self._depth = range(depth)
@@ -240,12 +217,14 @@ class Loop:
 
     def post_sentinel(self, owner: object, candidates: Iterable[Tracked]) -> None:
         """Have the smallest of these watched for its owner, unless one is already."""
-        if owner not in self._owners and len(self._sentinels) < _MOST_SENTINELS:
+        if owner not in self._owners and len(self._owners) < _MOST_OWNERS and len(self._sentinels) < _MOST_SENTINELS:
             dense = [one for one in candidates if one.grad is not None and one.leaf.size and _is_ordinary(one)]
             if dense:
                 self._owners.add(owner)
-                self._sentinels.append(Sentinel(min(dense, key=lambda one: one.leaf.size)))
-                self._unlearn()
+                smallest = min(dense, key=lambda one: one.leaf.size)
+                if all(sentinel.ref is not smallest.ref for sentinel in self._sentinels):
+                    self._sentinels.append(Sentinel(smallest))
+                    self._unlearn()
 
     def is_old_enough(self, passes: int) -> bool:
         """May a hand-updated leaf that has lasted this many passes be a sentinel?"""
@@ -253,6 +232,7 @@ class Loop:
 
     def tally(self) -> list[ev.Skipped]:
         """What has gone by unobserved since the last tally."""
+        self._leave_groove()
         skipped = []
         for transition in self._transitions:
             if times := transition.hits - transition.counted:
@@ -279,10 +259,16 @@ class Loop:
         if not ways:
             return []
         (_, usual), transition = ways[-1]
-        left_out: tuple[type, ...] = (ev.Cleared,)
+        events = [event for event in transition.events if type(event) is not ev.Cleared]
         if any(type(now) is tuple and type(then) is tuple and then[1] > now[1] for now, then in zip(states, usual)):
-            left_out += (ev.Read, ev.Moved)  # the usual hand-written update has not run
-        return [event for event in transition.events if not isinstance(event, left_out)]
+            return _without_update(events)
+        return events
+
+
+def _without_update(events: list[ev.Event]) -> list[ev.Event]:
+    """A hand-written update has not run. Each leaf's last read was its own; an earlier one may be why it has not."""
+    last_reads = set(map(id, {event.leaf: event for event in events if type(event) is ev.Read}.values()))
+    return [event for event in events if type(event) is not ev.Moved and id(event) not in last_reads]
 
 
 def _without_newcomers(events: list[ev.Event], known: int) -> Iterator[ev.Event]:

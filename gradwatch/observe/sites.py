@@ -45,10 +45,10 @@ def author(file: str) -> Author:
     return Author.SYSTEM if file.startswith(_SYSTEM) else Author.USER
 
 
-def stack(frame: FrameType | None) -> list[FrameType]:
+def stack(frame: FrameType | None, most: int | None = None) -> list[FrameType]:
     """The program's frames, innermost first."""
-    frames = []
-    while frame is not None and author(frame.f_code.co_filename) is not Author.RUNNER:
+    frames: list[FrameType] = []
+    while frame is not None and len(frames) != most and author(frame.f_code.co_filename) is not Author.RUNNER:
         if frame.f_code.co_name != STAND_IN:
             frames.append(frame)
         frame = frame.f_back

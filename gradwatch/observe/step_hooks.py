@@ -15,11 +15,13 @@ from gradwatch.observe import values
 from gradwatch.observe.hub import HUB
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
-from gradwatch.observe.settled import Loop
 
 
 class _Closure:
-    """A step's closure, which tells the observers when it runs."""
+    """A step's closure, which tells the observers when it runs.
+
+    It stands in while they sleep too, since a settled loop knows a call by its stack.
+    """
 
     def __init__(self, closure: Function) -> None:
         self.__wrapped__ = closure
@@ -39,9 +41,6 @@ class _Closure:
         for observer in HUB.awake:
             HUB.call(observer, observer.after_closure, sys._getframe(1))
         return result
-
-
-Loop.closure_code = _Closure.__call__.__code__
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,11 +76,12 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any
 @unseen
 def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
     closure = _closure_of(args, kwargs) if kwargs or len(args) > 1 else None
-    for observer in HUB.observers if closure is None else HUB.awake:
-        is_usual = closure is None and _is_usual(observer, optimizer, frame)
-        if not is_usual and not values.is_capturing():
+    for observer in HUB.observers:
+        if closure is not None and observer.loop.is_asleep:
+            observer.steps.began_unseen = observer.loop.updates, observer.context.passes
+        elif (closure is not None or not _is_usual(observer, optimizer, frame)) and not values.is_capturing():
             HUB.call(observer, observer.before_step, optimizer, frame, closure is not None)
-    if closure is None or not HUB.awake or type(closure) is _Closure:
+    if closure is None or type(closure) is _Closure:
         return None
     if "closure" in kwargs:
         return args, {**kwargs, "closure": _Closure(closure)}

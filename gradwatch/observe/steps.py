@@ -44,6 +44,8 @@ class Open:
 
 class Steps:
     def __init__(self, context: Context, passes: Passes, bindings: Bindings, probes: Probes) -> None:
+        self.began_unseen = 0, 0
+        """The counts of updates and of observed passes when a step with a closure last began in a settled loop."""
         self._context = context
         self._passes = passes
         self._bindings = bindings
@@ -154,8 +156,9 @@ class Steps:
         steps = self._unfinished(frame)
         step = steps[-1] if steps and steps[-1].frame_id == id(frame) else None
         if step is None:  # it began while the loop was settled
-            step = self.enter(optimizer, frame)
-            step.rounds = 1
+            step, (updates, passes) = self.enter(optimizer, frame), self.began_unseen
+            is_uncounted = self._context.feedback.updates == updates and self._context.passes > passes
+            step.rounds, self.began_unseen = int(not is_uncounted), (0, 0)
         if not step.is_running and (held := look_again()):
             self.judge(step, optimizer, held, frame)
             step.is_active = True

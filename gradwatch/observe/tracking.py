@@ -104,11 +104,13 @@ class Tracked:
 
     def catch_up(self, tensor: Tensor, emit: Emit, closely: bool, before_backward: bool = False) -> None:
         """Report what has happened to the leaf and its gradient since the last look."""
+        # Through `.data`, an update of weights that are NaN already leaves no trace.
+        is_spoiling = self.is_consumed and self.is_nonfinite and not self.leaf.optimizers
         change = self._grad_change(tensor, closely, before_backward)
         is_cleared = bool(change) and isinstance(change[0], ev.Cleared)
         for event in () if is_cleared else change:
             emit(event)
-        if self.note_value(tensor, closely):
+        if self.note_value(tensor, closely) or (is_spoiling and values.has_nan(tensor)):
             is_seen = self.digest is not None
             emit(
                 ev.Moved(

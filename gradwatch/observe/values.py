@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Iterable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,6 +22,10 @@ _TINY = 128
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
 _LAZY_DEVICES = ("meta", "xla", "lazy")
+
+
+def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
+    return type(tensor) in _ORDINARY
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -55,7 +60,7 @@ def digest_size(tensor: Tensor) -> int:
     return DIGEST_SIZE if tensor.numel() <= WHOLE_SIZE else DIGEST_SIZE // 16
 
 
-def _memory(tensor: Tensor, most: int) -> bytes | None:
+def memory(tensor: Tensor, most: int = DIGEST_SIZE) -> bytes | None:
     """A small ordinary CPU tensor's bytes, which are several times cheaper to get at than through any operation."""
     if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.numel() > most or not (start := address(tensor)):
         return None
@@ -63,8 +68,8 @@ def _memory(tensor: Tensor, most: int) -> bytes | None:
 
 
 def digest(tensor: Tensor) -> Digest | None:
-    if (memory := _memory(tensor, DIGEST_SIZE)) is not None:
-        return hash(memory)
+    if (raw := memory(tensor)) is not None:
+        return hash(raw)
     if (dense := readable(tensor)) is None:
         return None
     part = sample(dense, digest_size(dense)).cpu().contiguous()
@@ -73,8 +78,8 @@ def digest(tensor: Tensor) -> Digest | None:
 
 def peak(tensor: Tensor, most: int = WHOLE_SIZE) -> float | None:
     """A measure of size that is zero only if all elements are, and is not finite if a sampled one is not."""
-    if tensor.dtype is torch.float32 and (memory := _memory(tensor, _TINY)) is not None:
-        return sum(map(abs, memoryview(memory).cast("f")))
+    if tensor.dtype is torch.float32 and (raw := memory(tensor, _TINY)) is not None:
+        return sum(map(abs, memoryview(raw).cast("f")))
     if (dense := readable(tensor)) is None:
         return None
     if dense.numel() > most and (largest := _peak(sample(dense, digest_size(dense)))):

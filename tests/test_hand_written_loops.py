@@ -1,0 +1,126 @@
+"""Long loops without an optimizer, which settle into a groove."""
+
+import threading
+
+import pytest
+
+import gradwatch
+from gradwatch.observe import engine_hook
+from gradwatch.observe.audit import Audit
+
+LOOP = """
+import gradwatch, torch
+torch.manual_seed(0)
+x, y = torch.randn(8, 3), torch.randn(8)
+w, b = torch.zeros(3, requires_grad=True), torch.zeros((), requires_grad=True)
+for step in range(1, {steps} + 1):
+    once, late = step == 1000, step >= 1000
+    {before}
+    loss = ({forward} + b - y).square().mean()
+    loss.backward()
+    if {updates}:
+        for leaf in (leaf for leaf in (w, b) if leaf.grad is not None):
+            {update}
+    for leaf in {cleared}:
+        {clear}
+live = gradwatch.last_report()
+"""
+USUAL = {"steps": 1100, "before": "", "forward": "x @ w", "updates": "True", "cleared": "w, b"}
+IN_PLACE, BY_DATA = "with torch.no_grad(): leaf -= 1e-4 * leaf.grad", "leaf.data -= 1e-4 * leaf.grad"
+STYLES = {
+    "none": {"update": IN_PLACE, "clear": "leaf.grad = None"},
+    "zero": {"update": IN_PLACE, "clear": "leaf.grad.zero_()"},
+    "data zero": {"update": IN_PLACE, "clear": "leaf.grad.data.zero_()"},
+    "all data": {"update": BY_DATA, "clear": "leaf.grad.data.zero_()"},
+    "data none": {"update": BY_DATA, "clear": "leaf.grad = None"},
+}
+each_style = pytest.mark.parametrize("style", STYLES)
+
+
+def loop(style, **change):
+    return LOOP.format(**USUAL | STYLES[style] | change)
+
+
+@each_style
+def test_most_turns_are_in_the_groove_and_all_are_counted(run, monkeypatch, style):
+    outside, unusual = [], engine_hook._unusual
+    monkeypatch.setattr(engine_hook, "_unusual", lambda *args: outside.append(1) or unusual(*args))
+    outcome = run(loop(style, steps=3000))
+    assert len(outside) < 300
+    assert outcome.variables["live"].backwards == 2999  # a turn is counted when the next begins
+    assert (outcome.report.findings, outcome.report.backwards) == ([], 3000)
+    assert (outcome.report.updates, outcome.report.last_loss) == (3000, outcome.variables["loss"].item())
+
+
+@each_style
+def test_one_skipped_clear(run, style):
+    finding = run(loop(style, cleared="() if once else (w, b)")).only("stale-grad")
+    assert (finding.count, finding.first_step) == (1, 1001)
+
+
+@pytest.mark.parametrize("style", ["none", "zero", "data zero"])
+def test_one_skipped_update(run, style):
+    finding = run(loop(style, updates="not once")).only("discarded-grad")
+    assert (finding.count, finding.first_step) == (1, 1000)
+
+
+@each_style
+@pytest.mark.parametrize(
+    ("rule", "change"),
+    [
+        ("stale-grad", {"cleared": "[b] if late else (w, b)"}),
+        ("nonfinite-grad", {"before": "if once: x[0, 0] = torch.nan"}),
+    ],
+)
+def test_a_late_fault_beside_the_sentinel_is_reported_within_100_steps(run, style, rule, change):
+    assert [finding.rule for finding in run(loop(style, **change)).variables["live"].findings] == [rule]
+
+
+@pytest.mark.parametrize("style", ["none", "zero", "data zero", "all data"])
+def test_a_leaf_that_is_cut_off_wakes_the_loop(run, style):
+    before = "woke = late and (woke or 'grad' in vars(torch.Tensor))"
+    assert run(loop(style, before=before, forward="x @ (w.detach() if late else w)")).variables["woke"]
+
+
+@each_style
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"forward": "x @ w * (torch.nan if once else 1)", "updates": "not once"},
+        {"forward": "x @ w * (1e9 if once else 1)", "updates": "w.grad.norm() + b.grad.norm() < 1e6"},
+        {"before": "if once: torch.autograd.grad((x @ w + b).sum(), w)"},
+    ],
+    ids=["nan", "spike", "grad"],
+)
+def test_correct_departures_are_silent(run, style, change):
+    report = run(loop(style, **change)).report
+    assert (report.findings, report.backwards) == ([], 1100)
+
+
+def test_a_second_watch_sees_a_loop_that_is_in_the_groove(run):
+    before = "if once: inner = gradwatch.watch(quiet=True).__enter__()"
+    outcome = run(loop("zero", before=before), "inner.__exit__(None, None, None)")
+    assert (outcome.report.backwards, outcome.variables["inner"].report.backwards) == (1100, 101)
+
+
+def test_reports_from_another_thread_lose_no_turn(run):
+    is_over = threading.Event()
+
+    def monitor():
+        while not is_over.wait(0.002):
+            gradwatch.last_report()
+
+    thread = threading.Thread(target=monitor)
+    thread.start()
+    try:
+        report = run(loop("zero", steps=2000)).report
+    finally:
+        is_over.set()
+        thread.join()
+    assert (report.findings, report.backwards) == ([], 2000)
+
+
+def test_a_failure_in_the_groove_leaves_the_turn_to_the_settled_loop(run, monkeypatch):
+    monkeypatch.setattr(Audit, "keeps_pace", lambda self: 1 / 0)
+    report = run(loop("zero", cleared="[b] if late else (w, b)")).report
+    assert ([finding.rule for finding in report.findings], report.backwards) == (["stale-grad"], 1100)
