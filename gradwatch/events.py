@@ -331,5 +331,7 @@ class Feedback:
     changes: set[Leaf] = field(default_factory=set)
     norm: bool = False
     """Requests for evidence: samples of `.grad`, of an update's effect, and the norm at the next step."""
+    look_until: int = 0
+    """Values are to be looked at until there have been this many updates."""
     trained: set[Leaf] = field(default_factory=set)
     """The living leaves that something has updated."""

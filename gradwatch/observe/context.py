@@ -13,7 +13,7 @@ from gradwatch.observe.registry import Registry
 from gradwatch.observe.settled import Loop
 
 _LOOK_BUDGET = 2000
-"""A new backward site is watched closely for this many steps, divided by its number of leaves."""
+"""A new backward site is watched closely for this many steps, divided by the cost of one."""
 _SHORTEST_LOOK = 8
 _LONGEST_LOOK = 100
 _BRIEF_LOOK = 3
@@ -73,8 +73,8 @@ class Context:
         if error := self.listener.checkpoint(is_between_steps):
             raise Escape(error)
 
-    def look_at_new_site(self, size: int) -> None:
-        self.look(max(_SHORTEST_LOOK, min(_LONGEST_LOOK, _LOOK_BUDGET // max(size, 1))))
+    def look_at_new_site(self, cost: int) -> None:
+        self.look(max(_SHORTEST_LOOK, min(_LONGEST_LOOK, _LOOK_BUDGET // max(cost, 1))))
 
     def look(self, steps: int = _BRIEF_LOOK) -> None:
         """Look at values for this many steps, or for a bounded number of passes where steps are rare."""
@@ -89,6 +89,7 @@ class Context:
             feedback.zeros
             or feedback.samples
             or feedback.changes
+            or feedback.updates < feedback.look_until
             or self.passes > self._last_look + _PASSES_BETWEEN_LOOKS
         ):
             self.look(2)

@@ -29,6 +29,7 @@ from gradwatch.subjects import Leaf, Site
 _MOST_SITES = 512
 _MOST_OWNERS = 16
 _NODES_PER_LEAF = 20
+_LEAVES_PER_LARGE_ONE = 8
 
 
 @dataclass
@@ -98,10 +99,11 @@ class Passes:
             if len(self._places) >= _MOST_SITES:
                 del self._places[next(iter(self._places))]
             place = self._places[site] = _Place()
-            context.look_at_new_site(len(walked.leaves) + len(walked.edges) // _NODES_PER_LEAF)
+            context.look_at_new_site(_cost(walked))
         self._bindings.before_backward(site, frames, walked)
-        for tracked, tensor in registry.living(self.touched).items():
-            tracked.catch_up(tensor, context.emit, context.closely)
+        touched, in_graph = registry.living(self.touched), set(map(id, walked.leaves))
+        for tracked, tensor in touched.items():
+            tracked.catch_up(tensor, context.emit, context.closely, before_backward=id(tensor) in in_graph)
         self.touched = {tracked for tracked in self.touched if not tracked.is_within_reach and not tracked.is_shared}
         registry.bury()
         fresh: Held = {}
@@ -109,7 +111,7 @@ class Passes:
         context.claim(walked.leaves)
         self._name(place, frames, held, fresh)
         for tracked, tensor in held.items():
-            if tracked not in fresh:
+            if tracked not in fresh and tracked not in touched:
                 tracked.catch_up(tensor, context.emit, context.closely, before_backward=True)
         return held
 
@@ -248,6 +250,12 @@ class Passes:
         found = (self._context.registry.find(tensor) for tensor in tensors if tensor is not None)
         if leaves := tuple(tracked.leaf for tracked in found if tracked):
             self._context.emit(ev.Tapped(leaves))
+
+
+def _cost(walked: graph.Graph) -> int:
+    """Of a close look at one step, counted in small leaves."""
+    leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > values.WHOLE_SIZE else 1 for leaf in walked.leaves)
+    return leaves + len(walked.edges) // _NODES_PER_LEAF
 
 
 def _may_read(output: object, closely: bool) -> bool:

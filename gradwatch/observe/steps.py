@@ -206,7 +206,7 @@ class Steps:
         )
         for tracked, tensor in held.items():
             had_grad, peak = tracked.grad is not None, tracked.peak
-            if tracked.has_new_grad(tensor) or context.closely:
+            if tracked.has_new_grad(tensor) or (context.closely and tracked.has_new_grad_values(tensor)):
                 tracked.note_grad(tensor, context.closely)
                 if had_grad and (tracked.grad is None or (tracked.peak == 0 and peak != 0)):
                     context.emit(ev.Cleared(tracked.leaf, step.site, tracked.grad is None))

@@ -84,6 +84,11 @@ class Tracked:
             return (grad is None) != (self.grad is None)
         return private.version(grad) != self.leaf.grad_version or self.grad() is not grad
 
+    def has_new_grad_values(self, tensor: Tensor) -> bool:
+        """Also true where they are not known."""
+        grad = get_grad(tensor)
+        return grad is None or self.grad_digest is None or self.is_rescaled or values.digest(grad) != self.grad_digest
+
     def note_grad(self, tensor: Tensor, closely: bool) -> None:
         grad, self.is_rescaled = get_grad(tensor), False
         self.access = self.grad = self.leaf.grad_version = self.grad_digest = self.peak = None

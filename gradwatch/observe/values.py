@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Iterable
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ WHOLE_SIZE = 1 << 17
 _TINY = 128
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_WORDS: dict[torch.dtype, Any] = {torch.float16: "H", torch.bfloat16: "H", torch.float32: "I", torch.float64: "Q"}
 _LAZY_DEVICES = ("meta", "xla", "lazy")
 
 
@@ -49,10 +51,15 @@ def sample(dense: Tensor, most: int) -> Tensor:
         return dense
     if not dense.is_contiguous():
         dense = dense.permute(sorted(range(dense.dim()), key=dense.stride().__getitem__, reverse=True))
-    spacing = -(-dense.numel() // most)
-    while math.gcd(spacing, dense.shape[-1]) != 1:  # or it would visit a few columns only
+    return dense.reshape(-1)[:: _spacing(dense.shape, most)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _spacing(shape: torch.Size, most: int) -> int:
+    spacing = -(-shape.numel() // most)
+    while math.gcd(spacing, shape[-1]) != 1:  # or it would visit a few columns only
         spacing += 1
-    return dense.reshape(-1)[::spacing]
+    return spacing
 
 
 def digest_size(tensor: Tensor) -> int:
@@ -60,16 +67,24 @@ def digest_size(tensor: Tensor) -> int:
     return DIGEST_SIZE if tensor.numel() <= WHOLE_SIZE else DIGEST_SIZE // 16
 
 
+def _start(tensor: Tensor) -> int:
+    """Where an ordinary CPU tensor's bytes lie in order, or 0. They are far cheaper to get at than by an operation."""
+    start = address(tensor) if tensor.is_cpu else 0
+    return start if start and tensor.is_contiguous() and not tensor.storage_offset() else 0
+
+
 def memory(tensor: Tensor, most: int = DIGEST_SIZE) -> bytes | None:
-    """A small ordinary CPU tensor's bytes, which are several times cheaper to get at than through any operation."""
-    if type(tensor) not in _ORDINARY or not tensor.is_cpu or tensor.numel() > most or not (start := address(tensor)):
-        return None
-    return ctypes.string_at(start, tensor.nbytes) if tensor.is_contiguous() and not tensor.storage_offset() else None
+    """All the bytes of a tensor of up to `most` elements, where they are simple to get."""
+    return ctypes.string_at(start, tensor.nbytes) if (start := _start(tensor)) and tensor.numel() <= most else None
 
 
 def digest(tensor: Tensor) -> Digest | None:
-    if (raw := memory(tensor)) is not None:
-        return hash(raw)
+    if start := _start(tensor):
+        if tensor.numel() <= DIGEST_SIZE:
+            return hash(ctypes.string_at(start, tensor.nbytes))
+        if word := _WORDS.get(tensor.dtype):
+            elements = memoryview((ctypes.c_char * tensor.nbytes).from_address(start)).cast("B").cast(word)
+            return hash(elements[:: _spacing(tensor.shape, digest_size(tensor))].tobytes())
     if (dense := readable(tensor)) is None:
         return None
     part = sample(dense, digest_size(dense)).cpu().contiguous()

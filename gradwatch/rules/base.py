@@ -114,6 +114,10 @@ class Rule:
         """Does an incident still hold, given what has happened since?"""
         return True
 
+    def ask_for_values(self, steps: int) -> None:
+        """Keep up the close look, which for a large model is short, for this many more steps."""
+        self.feedback.look_until = max(self.feedback.look_until, self.ledger.updates + steps)
+
     def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Case], moment: object = None) -> Case:
         """Count one occurrence, at most once a step or `moment`, of the case with this key."""
         if (case := self.incidents.get(key)) is None:

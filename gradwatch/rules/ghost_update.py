@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gradwatch import events as ev
-from gradwatch.ledger.accounts import Account, Applied, Update
+from gradwatch.ledger.accounts import Account, Applied, Closed, Update
 from gradwatch.ledger.books import Ledger
 from gradwatch.rules.base import TENSORS, Beat, Case, Rule, called, on
-from gradwatch.subjects import Optimizer
+from gradwatch.subjects import Leaf, Optimizer
 
 
 class GhostUpdate(Rule):
@@ -60,21 +60,30 @@ class GhostUpdate(Rule):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
         self._idle: dict[Optimizer, tuple[Update, list[tuple[Account, Update | None]]]] = {}
+        self._seen_idle: set[Leaf] = set()
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        if fact.step and fact.step.is_checked:
-            has_fresh = any(account.pending for account in fact.accounts)
-            idle = [
-                (account, account.spent)
-                for account in fact.accounts
-                if not account.pending and not account.is_foreign
-                if account.is_zero
-                or account.leaf.is_frozen
-                or (has_fresh and account.spent and account.spent.owner is fact.update.owner)
-            ]
-            if idle:
-                self._idle[fact.step.optimizer] = fact.update, idle
+        if not fact.step:
+            return
+        has_fresh = any(account.pending for account in fact.accounts)
+        idle = [
+            (account, account.spent)
+            for account in fact.accounts
+            if not account.pending and not account.is_foreign
+            if account.is_zero
+            or account.leaf.is_frozen
+            or (has_fresh and account.spent and account.spent.owner is fact.update.owner)
+        ]
+        if idle and fact.step.is_checked:
+            self._idle[fact.step.optimizer] = fact.update, idle
+        if unseen := {account.leaf for account, _ in idle} - self._seen_idle:
+            self._seen_idle |= unseen
+            self.ask_for_values(3)
+
+    @on(Closed)
+    def closed(self, fact: Closed) -> None:
+        self._seen_idle.discard(fact.account.leaf)
 
     @on(ev.Stepped)
     def stepped(self, event: ev.Stepped) -> None:

@@ -13,6 +13,7 @@ from gradwatch.rules.base import PATIENCE, TENSORS, Beat, Case, Rule, on
 from gradwatch.rules.signals import percent
 from gradwatch.subjects import Leaf, Optimizer, Site
 
+_STUCK_PATIENCE = 24
 _HALF = ("bfloat16", "float16")
 
 
@@ -20,6 +21,7 @@ _HALF = ("bfloat16", "float16")
 class _Stuck:
     optimizer: Optimizer
     first_step: int
+    digest: ev.Digest
     steps: int = 0
     share: float | None = None
 
@@ -110,11 +112,15 @@ class LostUpdate(Rule):
         for leaf in event.digests if self._resets else ():
             if resets := self._resets.get(leaf):
                 resets.since += 1
-        for leaf in event.moved if self._stuck else ():
-            self._stuck.pop(leaf, None)
+        for leaf, digest in event.digests.items() if self._stuck else ():
+            if leaf in self._stuck and self._stuck[leaf].digest != digest:  # perhaps in a step that was not looked at
+                del self._stuck[leaf]
+                self._moving.add(leaf)
         for leaf in () if event.optimizer in self._rates else event.stuck - self._moving:
-            stuck = self._stuck.setdefault(leaf, _Stuck(event.optimizer, self.ledger.step))
+            stuck = self._stuck.setdefault(leaf, _Stuck(event.optimizer, self.ledger.step, event.digests[leaf]))
             stuck.steps += 1
+            if stuck.steps < _STUCK_PATIENCE and (leaf.dtype in _HALF or not event.moved):
+                self.ask_for_values(1)  # compensated summation moves it only now and then
             if stuck.steps == 3 and leaf.dtype in _HALF:
                 self.feedback.changes.update(event.optimizer.leaves[:64])
         if event.changes and self._stuck:
@@ -210,7 +216,7 @@ def _rounded(leaves: list[Leaf], stuck: _Stuck) -> Case:
         count=stuck.steps,
         evidence=f"{percent(share)} of the sampled elements with a gradient kept their old value in {dtype}",
         least=5,
-        patience=24,
+        patience=_STUCK_PATIENCE,
     )
 
 
