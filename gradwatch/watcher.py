@@ -14,6 +14,7 @@ from gradwatch import compose, source
 from gradwatch.errors import GradientError
 from gradwatch.events import Event
 from gradwatch.importing import AfterTorch
+from gradwatch.launcher import given_rank
 from gradwatch.report.announce import Announcer
 from gradwatch.report.model import Finding, Report
 from gradwatch.report.streams import say
@@ -243,8 +244,8 @@ class Watcher:
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             self._rank = distributed.get_rank(), distributed.get_world_size()
-        elif not self._rank and os.environ.get("RANK", "").isdigit() and os.environ.get("WORLD_SIZE", "").isdigit():
-            self._rank = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        elif not self._rank:
+            self._rank = given_rank()
 
     def _compose(self, is_final: bool, is_cut_short: bool = False, is_complete: bool | None = None) -> Report:
         ledger, is_complete = self._ledger, is_final if is_complete is None else is_complete

@@ -11,6 +11,7 @@ from gradwatch.cli.outputs import Outputs, status_for
 from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wind_down
 from gradwatch.cli.session import Plan, Session
 from gradwatch.errors import UsageError
+from gradwatch.launcher import given_rank
 from gradwatch.report.model import Report
 from gradwatch.settings import resolve
 
@@ -53,18 +54,10 @@ def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
     settings = resolve(
         strict=arguments.strict, quiet=arguments.quiet, ignore=arguments.ignore, fail_on=arguments.fail_on
     )
-    rank = _launcher_rank()
+    rank = given_rank()
     inputs = [] if program.is_module else [program.target]
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
     return Plan(settings, outputs, arguments.steps, arguments.tensors, root=os.getpid(), rank=rank)
-
-
-def _launcher_rank() -> tuple[int, int] | None:
-    """This process's rank and the world size, if a launcher started one `gradwatch run` for each rank."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and size.isdecimal() and (int(size) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
-        return int(rank), int(size)
-    return None
 
 
 def _replace_old_report(plan: Plan) -> None:

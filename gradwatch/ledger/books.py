@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections import deque
@@ -10,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 from gradwatch import events as ev
+from gradwatch.ledger import repeats
 from gradwatch.ledger.accounts import (
     KEPT_PASSES,
     Account,
@@ -23,8 +25,7 @@ from gradwatch.ledger.accounts import (
     Wasted,
 )
 from gradwatch.ledger.history import Kind, Tick
-from gradwatch.ledger.repeats import count_repeats
-from gradwatch.subjects import NOWHERE, Leaf, Site
+from gradwatch.subjects import Leaf, Site
 
 MOST_SOURCES = 512
 MOST_CLOSED = 512
@@ -50,7 +51,7 @@ class Ledger:
         self._closed: deque[Account] = deque(maxlen=MOST_CLOSED)
         self._closed_unused: deque[Account] = deque(maxlen=4 * MOST_CLOSED)
         self._running: dict[int, Pass] = {}
-        self._doubtful: dict[Pass, None] = {}
+        self.doubtful: dict[Pass, None] = {}
         self._round: set[ev.Owner] = set()
         self._ticks: dict[object, Tick] = {}
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -66,9 +67,9 @@ class Ledger:
             ev.Moved: self._moved,
             ev.Step: self._step,
             ev.Unscaled: self._unscaled,
-            ev.Skipped: lambda event: count_repeats(self, event),
-            ev.Resumed: self._resumed,
-            ev.Resynced: self._resynced,
+            ev.Skipped: lambda event: repeats.count(self, event),
+            ev.Resumed: lambda event: repeats.resume(self, event),
+            ev.Resynced: lambda event: repeats.resync(self, event),
             ev.LastLoss: lambda event: self._note_loss(event.loss),
         }
 
@@ -91,12 +92,20 @@ class Ledger:
         if handler := self._handlers.get(type(event)):
             handler(event)
 
+    @contextlib.contextmanager
+    def unjudged(self) -> Iterator[None]:
+        judge, self._judge = self._judge, lambda fact: None
+        try:
+            yield
+        finally:
+            self._judge = judge
+
     def settle_doubts(self) -> None:
         """Judge the passes that were dropped somewhere, once no trained leaf holds them any more."""
-        for backward in list(self._doubtful):
+        for backward in list(self.doubtful):
             is_excused = backward.is_used or backward.is_inspected or backward.is_nonfinite or backward.is_stranded
-            if is_excused or backward.open <= 0 or len(self._doubtful) > 64:
-                del self._doubtful[backward]
+            if is_excused or backward.open <= 0 or len(self.doubtful) > 64:
+                del self.doubtful[backward]
                 if not is_excused and backward.open <= 0:
                     for account, _, _ in backward.dropped:
                         account.history.flag(backward.number * ORDERS_PER_PASS, "lost")
@@ -118,7 +127,7 @@ class Ledger:
     def _died(self, event: ev.Died) -> None:
         feedback, account = self.feedback, self.accounts.pop(event.leaf)
         self._judge(Closed(account))
-        self._release(account)
+        self.release(account)
         for wanted in (feedback.cuts, feedback.writes, feedback.zeros, feedback.samples, feedback.changes):
             wanted.discard(event.leaf)
         feedback.trained.discard(event.leaf)
@@ -211,7 +220,8 @@ class Ledger:
         if self.latest and not event.leaves:
             self.latest.is_used = True
 
-    def _release(self, account: Account) -> None:
+    def release(self, account: Account) -> None:
+        """Let go of its contributions without a judgement."""
         for backward in account.pending:
             backward.open -= account.is_counted
         account.pending, account.samples = [], []
@@ -226,8 +236,8 @@ class Ledger:
             for backward in account.pending:
                 if not backward.is_used and not account.is_inspected:
                     backward.dropped.append((account, site, overwrites))
-                    self._doubtful[backward] = None
-        self._release(account)
+                    self.doubtful[backward] = None
+        self.release(account)
         account.spent, account.depth = None, 0
 
     def _cleared(self, event: ev.Cleared) -> None:
@@ -321,7 +331,7 @@ class Ledger:
         self._judge(Applied(update, accounts, step))
         for account in accounts:
             self._credit(account, update, is_stale=bool(account.spent and not account.is_zero))
-            self._release(account)
+            self.release(account)
             account.spent = None if account.is_zero else update
 
     def _credit(self, account: Account, update: Update, is_stale: bool = False) -> None:
@@ -334,36 +344,3 @@ class Ledger:
         for leaf in event.leaves:
             if account := self.accounts.get(leaf):
                 account.is_scaled = False
-
-    def _resumed(self, event: ev.Resumed) -> None:
-        if event.after_gap:
-            self._doubtful.clear()
-            for account in self.accounts.values():
-                self._release(account)
-                account.spent = account.cleared_read = None
-                account.depth, account.is_zero, account.history.skips = 0, False, True
-                if event.is_forgiving:
-                    account.starving = account.last_pass = None
-        judge, self._judge = self._judge, lambda fact: None
-        try:
-            for recent in event.recent:
-                self.record(recent)
-            self.settle_doubts()
-        finally:
-            self._judge = judge
-        for account in self.accounts.values() if event.may_be_written else ():
-            account.is_foreign |= account.spent is not None
-
-    def _resynced(self, event: ev.Resynced) -> None:
-        if (account := self.accounts.get(event.leaf)) is None:
-            return
-        if event.has_moved and not account.moves and (account.hunger or not account.updates):
-            account.updates += 1  # it joined in while the loop was settled
-        account.is_scaled = False
-        is_held = bool(account.pending or account.spent or account.is_foreign)
-        if event.has_grad and not event.is_zero:
-            account.is_zero, account.is_foreign = False, account.is_foreign or not is_held
-            if self.latest and not is_held:
-                self.latest.is_inspected = True  # the last pass was not the usual one, so its fate is unknown
-        elif is_held:
-            self._cleared(ev.Cleared(event.leaf, account.last_clear or NOWHERE, not event.has_grad))

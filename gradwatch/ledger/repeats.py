@@ -1,4 +1,4 @@
-"""Counts the turns of a settled loop, which went by unobserved."""
+"""Brings the books up to date after turns of a loop that went by unobserved."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gradwatch import events as ev
-from gradwatch.subjects import Leaf
+from gradwatch.subjects import NOWHERE, Leaf
 
 if TYPE_CHECKING:
     from gradwatch.ledger.books import Ledger
 
 
-def count_repeats(ledger: Ledger, skipped: ev.Skipped) -> None:
+def count(ledger: Ledger, skipped: ev.Skipped) -> None:
     times = skipped.times
 
     def add(leaves: Iterable[Leaf], counter: str) -> None:
@@ -34,3 +34,36 @@ def count_repeats(ledger: Ledger, skipped: ev.Skipped) -> None:
             add(event.leaves, "updates")
         elif isinstance(event, ev.Moved) and not event.leaf.optimizers and event.leaf in ledger.feedback.trained:
             add([event.leaf], "updates")
+
+
+def resume(ledger: Ledger, event: ev.Resumed) -> None:
+    if event.after_gap:
+        ledger.doubtful.clear()
+        for account in ledger.accounts.values():
+            ledger.release(account)
+            account.spent = account.cleared_read = None
+            account.depth, account.is_zero, account.history.skips = 0, False, True
+            if event.is_forgiving:
+                account.starving = account.last_pass = None
+    with ledger.unjudged():
+        for recent in event.recent:
+            ledger.record(recent)
+        ledger.settle_doubts()
+    for account in ledger.accounts.values() if event.may_be_written else ():
+        account.is_foreign |= account.spent is not None
+
+
+def resync(ledger: Ledger, event: ev.Resynced) -> None:
+    if (account := ledger.accounts.get(event.leaf)) is None:
+        return
+    if event.has_moved and not account.moves and (account.hunger or not account.updates):
+        account.updates += 1  # it joined in while the loop was settled
+    account.is_scaled = False
+    is_held = bool(account.pending or account.spent or account.is_foreign)
+    if event.has_grad and not event.is_zero:
+        account.is_zero, account.is_foreign = False, account.is_foreign or not is_held
+        if ledger.latest and not is_held:
+            ledger.latest.is_inspected = True  # the last pass was not the usual one, so its fate is unknown
+    elif is_held:
+        with ledger.unjudged():
+            ledger.record(ev.Cleared(event.leaf, account.last_clear or NOWHERE, not event.has_grad))

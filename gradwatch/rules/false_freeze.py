@@ -74,7 +74,9 @@ class FalseFreeze(Rule):
             if flag.on_module
             else f"write `requires_grad`, not `{flag.attribute}`"
         )
-        fresh = Case(flag.site, f"this does not freeze {TENSORS}, and the updates go on", advice, update.step, story)
+        message = f"this does not freeze {TENSORS}, and the updates go on"
+        hints = {"holder": "module" if flag.on_module else "tensor"}
+        fresh = Case(flag.site, message, advice, update.step, story, hints=hints)
         case = self.record(flag.site.place, (account.leaf for account in accounts), lambda: fresh)
         case.evidence = (
             f"{counted(sum(leaf.size for leaf in case.leaves), 'weight')} that were to stay fixed got updates"

@@ -97,7 +97,8 @@ class LeakedGrad(Rule):
             else:
                 advice = f"call `{called(owner)}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
             message = f"the update of {TENSORS} applies gradient from a backward pass meant for {purpose}"
-            return Case(leak.site, message, advice, update.step, story, hints={"clear": clear})
+            hints = {"meant for": purpose.strip("`") if purpose.startswith("`") else ""}
+            return Case(leak.site, message, advice, update.step, story, hints=hints)
 
         found = self.record(leak.site.place, (account.leaf for account in accounts), case)
         subject = f"the gradient applied at step {update.step}"

@@ -9,7 +9,7 @@ from gradwatch import source
 from gradwatch.labels import counted
 from gradwatch.ledger.accounts import Account
 from gradwatch.rules.base import PATIENCE, TENSORS, Beat, Case, Rule, called
-from gradwatch.rules.signals import grouped
+from gradwatch.rules.signals import grouped, read_in_vain
 from gradwatch.subjects import Site
 
 
@@ -59,9 +59,8 @@ class MissingStep(Rule):
     """
 
     def _dropped_updates(self) -> Iterator[Case]:
-        idle = (a for a in self.ledger.all_accounts() if a.reads > 1 and not a.moves and not a.updates)
         cases: dict[Site, Case] = {}
-        for account in idle:
+        for account in read_in_vain(self.ledger):
             if account.last_pass and (site := account.last_read) and _drops_its_result(site):
                 story = [Beat("read", "this makes a new tensor, which nothing keeps", site)]
                 message = f"the update of {TENSORS} is computed and dropped"
@@ -115,6 +114,7 @@ class MissingStep(Rule):
                 dict.fromkeys(account.leaf for account in accounts),
                 count=first.backwards,
                 evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
+                hints={"optimizer": name} if optimizer else {},
                 severity="note" if not optimizer else "warning" if backward.update else None,
                 least=patience if is_cut_short and is_window_open else 4,
                 patience=patience,

@@ -10,7 +10,7 @@ from gradwatch import source
 from gradwatch.labels import counted
 from gradwatch.report.model import Value
 from gradwatch.rules.base import TENSORS, Beat, Case, Rule, on
-from gradwatch.rules.signals import grouped, unmoved
+from gradwatch.rules.signals import grouped, read_in_vain, unmoved
 from gradwatch.subjects import Site
 
 _HARM = {
@@ -115,12 +115,12 @@ class ReboundLeaf(Rule):
             story,
             values=values,
             evidence=evidence,
+            hints={"harm": event.harm},
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
         """`for p in parameters: p = p - lr * p.grad` rebinds only the loop's variable, and nothing trips over it."""
-        idle = (a for a in self.ledger.all_accounts() if a.reads > 1 and not a.moves and not a.updates)
-        for site, accounts in grouped(idle, lambda account: account.last_read).items():
+        for site, accounts in grouped(read_in_vain(self.ledger), lambda account: account.last_read).items():
             if site and (name := _rebound_loop_variable(site)):
                 story = [Beat("rebind", f"the result goes to the loop's variable `{name}`, and is dropped", site)]
                 message = f"the update makes a new tensor and leaves {TENSORS} unchanged"

@@ -31,6 +31,11 @@ def unclaimed(ledger: Ledger) -> Iterator[tuple[Account, Pass]]:
                 yield account, backward
 
 
+def read_in_vain(ledger: Ledger) -> Iterator[Account]:
+    """Leaves whose gradient the program reads again and again, though they never change."""
+    return (a for a in ledger.all_accounts() if a.reads > 1 and not a.moves and not a.updates)
+
+
 def looks_like_a_weight(account: Account, backward: Pass) -> bool:
     """Data may require a gradient too. A weight belongs to a module, or does not feed the trained ones."""
     leaf, source = account.leaf, backward.source

@@ -95,11 +95,13 @@ class UnoptimizedParam(Rule):
         first = accounts[0]
         assert first.last_pass and first.last_pass.source.update
         backward, update, leaf = first.last_pass, first.last_pass.source.update, first.leaf
+        kind = ""
         if leaf.container:
             kind = "Module" if leaf.is_parameter and "." in leaf.name.rpartition("]")[2] else "Parameter"
             kind += "Dict" if leaf.name.startswith(f"{leaf.container}['") else "List"
             advice = f"`{leaf.container}` is a plain container, which `parameters()` skips: make it an `nn.{kind}`"
         elif leaf.is_attribute and not leaf.is_parameter:
+            kind = "Parameter"
             advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
         else:
             holder = f"give {TENSORS} to `{called(update.owner)}`" if update.owner else f"update {TENSORS} too"
@@ -124,7 +126,7 @@ class UnoptimizedParam(Rule):
             dict.fromkeys(account.leaf for account in accounts),
             count=steps,
             evidence=unmoved(accounts, self.ledger, steps),
-            hints={"container": leaf.container or ""},
+            hints={"container": leaf.container or "", "make it": kind},
             least=3,
             patience=PATIENCE,
         )

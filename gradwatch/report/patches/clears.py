@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from gradwatch.report.patches import names
 from gradwatch.report.patches import syntax as s
@@ -70,8 +69,7 @@ def leaked(story: Story) -> list[Change]:
     script, backward = story.at("backward")
     call = s.bare_method(backward, "backward").call
     need(not call.args and {keyword.arg for keyword in call.keywords} <= {"retain_graph"})
-    meant_for = only(re.findall(r"meant for `([\w.]+)`$", story.finding.message))
-    given = expect(names.given_parameters(names.construction(script, ending(meant_for))), ast.Call)
+    given = expect(names.given_parameters(names.construction(script, ending(story.hint("meant for")))), ast.Call)
     need(s.callee(given) == "parameters")
     parameters = names.carried(script, given, backward)
     return [script.add_argument(call, f"inputs=[p for p in {parameters} if p.requires_grad]")]

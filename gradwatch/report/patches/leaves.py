@@ -21,7 +21,7 @@ _DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose
 def rebound(story: Story) -> list[Change]:
     script, first = story.at("rebind", 0)
     reported = [story.within(script, "rebind", index) for index in range(len(story.events("rebind")))]
-    is_optimized = ".copy_(" in story.finding.help
+    is_optimized = story.hints.get("harm") == "step"
     target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
     if isinstance(value, ast.ListComp | ast.DictComp):
         member = value.elt if isinstance(value, ast.ListComp) else value.value
@@ -74,7 +74,7 @@ def false_flag(story: Story) -> list[Change]:
     script, statement = story.at("flag")
     flag = expect(statement, ast.Assign)
     target = expect(only(flag.targets), ast.Attribute)
-    if "requires_grad_(" not in story.finding.help:
+    if story.hints.get("holder") == "tensor":
         return [script.rename(target, "requires_grad")]
     return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
 

@@ -63,7 +63,7 @@ def unoptimized(story: Story) -> list[Change]:
     need(s.callee(value) in ("Parameter", "requires_grad_") or is_flagged)
     tensor = only(story.finding.tensors)
     target = only(node for node in s.stores(made) if last_name(node) == ending(tensor))
-    if "an `nn.Parameter`" in story.finding.help:
+    if story.hints.get("make it") == "Parameter":
         need(s.function_name(script, made) == "__init__" and isinstance(value, ast.Call))
         need(len(s.assignments(script.tree.module, last_name(target))) == 1)
         plain = script.without_keyword(expect(value, ast.Call), "requires_grad")
@@ -92,7 +92,7 @@ def _other_model(story: Story, script: Script, made: ast.Assign, cause: ast.stmt
 
 
 def _register_container(story: Story, script: Script, made: ast.stmt, container: str) -> list[Change]:
-    kind = only(re.findall(r"`nn\.(\w+)`", story.finding.help))
+    kind = story.hint("make it")
     need(all(re.match(rf"{re.escape(container)}\[[^]]*\](\.|$)", name) for name in story.finding.tensors))
     owner = next((node for node in script.tree.ancestors(made) if isinstance(node, ast.ClassDef)), script.tree.module)
     assignment = only(s.assignments(owner, ending(container)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from gradwatch.report.patches import names
 from gradwatch.report.patches import syntax as s
@@ -73,7 +72,7 @@ def reused(story: Story) -> list[Change]:
 
 def missing(story: Story) -> list[Change]:
     script, backward = story.at("backward")
-    name = ending(only(re.findall(r"^`([\w.]+)\.step\(\)`", story.finding.message)))
+    name = ending(story.hint("optimizer"))
     written = [node for node in s.attributes(script.tree.module, "step") if last_name(node.value) == name]
     if written:
         return [script.append(expect(script.tree.parents[only(written)], ast.Expr), "()")]

@@ -16,6 +16,11 @@ class Story:
         self.hints = hints
         self._scripts: dict[str, Script] = {}
 
+    def hint(self, key: str) -> str:
+        """One that the patch cannot do without."""
+        need(self.hints.get(key))
+        return self.hints[key]
+
     def events(self, kind: str) -> list[Event]:
         return [event for event in self.finding.events if event.kind == kind]
 
