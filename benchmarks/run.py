@@ -22,8 +22,6 @@ from pathlib import Path
 
 RIVALS = {"detect_anomaly": "torch", "torcheck": "torcheck", "torch-audit": "torch_audit"}
 FIRST_STEPS = 20
-# glibc keeps freed memory. Otherwise page faults make up half of a large step's time, and most of its noise.
-MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 FORMATS = {
     "plain step": "{:,.2f} ms",
     "gradwatch": "{:.3f}",
@@ -168,7 +166,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
-    os.environ |= {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": MALLOC}
+    os.environ["OMP_NUM_THREADS"] = "1"
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     rivals = [] if args.alone else [rival for rival, module in RIVALS.items() if importlib.util.find_spec(module)]

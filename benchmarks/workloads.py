@@ -79,7 +79,7 @@ def distilgpt2():
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     ids = torch.randint(50_000, (2, 32))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     return _stepper(model, optimizer, lambda: model(input_ids=ids, labels=ids).loss)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 torch.manual_seed(0)
 def tower():
-    return nn.ParameterList(torch.randn(2) for _ in range(260))
+    return nn.ParameterList(torch.randn(2) for _ in range(520))
 def size(tensors):
     return torch.stack(list(tensors)).float().square().sum()
 """
@@ -27,7 +27,7 @@ def test_updates_that_add_up_to_a_move_are_not_lost(run, keeps_remainder, rules)
                     p.copy_(wanted)
                     if {keeps_remainder}:
                         self.state[p]["wanted"] = wanted
-        gains = [torch.ones(2, dtype=torch.bfloat16, requires_grad=True) for _ in range(260)]
+        gains = [torch.ones(2, dtype=torch.bfloat16, requires_grad=True) for _ in range(520)]
         optimizer = Compensated(gains, dict())
         for _ in range(30):
             optimizer.zero_grad()
@@ -49,6 +49,21 @@ def test_a_task_that_is_left_with_its_gradient_is_reported(run, switch):
             optimizer.step()
     """
     assert run(LARGE, program).rules == ["ghost-update"]
+
+
+def test_weights_that_are_restored_every_few_steps_are_reported(run):
+    program = """
+        online, target = tower(), tower()
+        target.load_state_dict(online.state_dict())
+        optimizer = torch.optim.SGD(online.parameters(), lr=0.01)
+        for step in range(1, 19):
+            optimizer.zero_grad()
+            size(online).backward()
+            optimizer.step()
+            if step % 3 == 0:
+                online.load_state_dict(target.state_dict())
+    """
+    assert run(LARGE, program).rules == ["lost-update"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64])

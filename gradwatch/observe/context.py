@@ -14,7 +14,7 @@ from gradwatch.observe.settled import Loop
 
 _LOOK_BUDGET = 2000
 """A new backward site is watched closely for this many steps, divided by the cost of one."""
-_SHORTEST_LOOK = 8
+_SHORTEST_LOOK = 4
 _LONGEST_LOOK = 100
 _BRIEF_LOOK = 3
 _PASSES_BETWEEN_LOOKS = 48

@@ -29,7 +29,7 @@ from gradwatch.subjects import Leaf, Site
 _MOST_SITES = 512
 _MOST_OWNERS = 16
 _NODES_PER_LEAF = 20
-_LEAVES_PER_LARGE_ONE = 8
+_LEAVES_PER_LARGE_ONE = 16
 
 
 @dataclass

@@ -144,6 +144,8 @@ class LostUpdate(Rule):
             if resets.since:
                 resets.count, resets.longest, resets.since = resets.count + 1, max(resets.longest, resets.since), 0
                 resets.undone = account.updates
+                if resets.count < 3:
+                    self.ask_for_values(min(resets.longest, _STUCK_PATIENCE) + 1)
                 if resets.count == 2:
                     self.feedback.writes.add(leaf)
 
