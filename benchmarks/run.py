@@ -20,6 +20,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import gradwatch
+
 RIVALS = {"detect_anomaly": "torch", "torcheck": "torcheck", "torch-audit": "torch_audit"}
 FIRST_STEPS = 20
 FORMATS = {
@@ -37,8 +39,6 @@ def set_up(variant, model, optimizer):
     import torch
 
     if variant == "gradwatch":
-        import gradwatch
-
         return gradwatch.watch(quiet=True).__enter__()
     if variant == "detect_anomaly":
         return torch.autograd.set_detect_anomaly(True)

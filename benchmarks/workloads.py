@@ -78,7 +78,7 @@ def distilgpt2():
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    ids = torch.randint(50_000, (2, 32))
+    ids = torch.randint(50_000, (1, 16))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     return _stepper(model, optimizer, lambda: model(input_ids=ids, labels=ids).loss)
 
@@ -99,9 +99,9 @@ WORKLOADS = {
     "bare-none": Plan(lambda: bare("none"), 300, 64, 320, 5, at_once=False),
     "bare-data": Plan(lambda: bare("data"), 300, 64, 320, 5, at_once=False),
     "mlp": Plan(mlp, 300, 16, 320, 3, at_once=False),
-    "1000-tensors": Plan(lambda: many(1000), 40, 4, 64, 3),
+    "1000-tensors": Plan(lambda: many(1000), 24, 4, 32, 3),
     "10000-tensors": Plan(lambda: many(10_000), 24, 1, 64, 1),
-    "transformer": Plan(transformer, 100, 4, 48, 3),
-    "convnet": Plan(convnet, 120, 4, 48, 3),
-    "distilgpt2": Plan(distilgpt2, 26, 1, 64, 1),
+    "transformer": Plan(transformer, 90, 4, 32, 3),
+    "convnet": Plan(convnet, 110, 4, 32, 3),
+    "distilgpt2": Plan(distilgpt2, 21, 1, 64, 3),
 }
