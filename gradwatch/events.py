@@ -307,6 +307,8 @@ class Resynced(Event):
     has_grad: bool
     is_zero: bool
     has_moved: bool
+    is_routine: bool = False
+    """Whether the loop was doing nothing new when it woke."""
 
 
 @dataclass(slots=True)

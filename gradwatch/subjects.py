@@ -83,6 +83,8 @@ class Optimizer:
     repeated: tuple[Leaf, ...] = ()
     """Leaves that it lists more than once."""
     is_alive: bool = True
+    starts: int = 0
+    """Raised when it is built, and when its state is loaded."""
     steps: int = 0
     last_step: Site = NOWHERE
 

@@ -63,6 +63,35 @@ def test_a_late_fault_is_reported_within_100_steps(run, rule, change):
     assert outcome.report.backwards == 5100
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_gradient_of_zeros_at_an_audit_is_no_clear(run, set_to_none):
+    """Of 64 zeros that are 65 steps apart, one meets each audit."""
+    program = f"""
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+        for step in range(1, 65 * 68):
+            optimizer.zero_grad({set_to_none})
+            (loss() * (step % 65 > 0)).backward()
+            optimizer.step()
+    """
+    assert not run(MODEL, program).report.findings
+
+
+@pytest.mark.parametrize(("restart", "rules"), [("optimizer.load_state_dict(state)", []), ("pass", ["lost-update"])])
+def test_runs_that_restart_their_optimizer_too_lose_nothing(run, restart, rules):
+    program = f"""
+        import copy
+        weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        for fold in range(6):
+            model.load_state_dict(weights)
+            {restart}
+            for _ in range(10):
+                optimizer.zero_grad()
+                loss().backward()
+                optimizer.step()
+    """
+    assert run(SGD, program).rules == rules
+
+
 def test_long_uneven_loops_settle_and_stay_silent(run):
     program = """
         critic = nn.Linear(1, 1)

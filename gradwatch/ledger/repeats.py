@@ -65,5 +65,8 @@ def resync(ledger: Ledger, event: ev.Resynced) -> None:
         if ledger.latest and not is_held:
             ledger.latest.is_inspected = True  # the last pass was not the usual one, so its fate is unknown
     elif is_held:
+        may_be_computed = event.has_grad and event.is_routine and bool(account.pending)  # zeros, but by no clear
+        account.is_inspected |= may_be_computed
         with ledger.unjudged():
             ledger.record(ev.Cleared(event.leaf, account.last_clear or NOWHERE, not event.has_grad))
+        account.is_foreign |= may_be_computed

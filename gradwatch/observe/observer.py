@@ -62,6 +62,7 @@ class Observer:
     def wake(self, is_at_call: bool = False) -> None:
         if not self.loop.is_asleep:
             return
+        is_routine = not is_at_call or self.loop.knows_arrival
         for event in self.loop.wake(is_at_call):
             self.listener.record(event)
         if self.registry.is_threaded:
@@ -73,7 +74,8 @@ class Observer:
         for tracked, tensor in self.registry.living().items():
             has_moved = tracked.note_value(tensor, closely=True)
             tracked.note_grad(tensor, closely=True)
-            self.context.emit(ev.Resynced(tracked.leaf, tracked.grad is not None, tracked.peak == 0, has_moved))
+            has_grad, is_zero = tracked.grad is not None, tracked.peak == 0
+            self.context.emit(ev.Resynced(tracked.leaf, has_grad, is_zero, has_moved, is_routine))
 
     def _excuse_broken_loss(self) -> None:
         kept, self.loop.last_loss = self.loop.last_loss, None
@@ -199,7 +201,7 @@ class Observer:
     def optimizer_made(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         if self.depth:
             self.wake()
-            self.registry.record_of(optimizer, site_of(frame))
+            self.registry.record_of(optimizer, site_of(frame)).starts += 1
 
     def registering(self, old: nn.Module | Tensor | None, new: nn.Module | Tensor | None, frame: FrameType) -> None:
         """A module is about to get `new` as a parameter or submodule, in place of `old`."""

@@ -99,6 +99,11 @@ class Loop:
         """Was the latest call the same as the one before it?"""
         return len(self._trail) > 1 and self._trail[-1].target is self._trail[-2].target
 
+    @property
+    def knows_arrival(self) -> bool:
+        """Is the latest call one that has come this way before?"""
+        return self._arrival in (self._stop or ())
+
     def keep(self, event: ev.Event) -> None:
         if type(event) in _REPLAYED and self._stop is not None:
             self._events.append(event)

@@ -29,6 +29,7 @@ class _Stuck:
 @dataclass
 class _Resets:
     optimizer: Optimizer
+    starts: int
     first_step: int
     count: int = 0
     since: int = 0
@@ -81,7 +82,8 @@ class LostUpdate(Rule):
     limits = """
         A zero rate must hold for the whole optimizer, in the last quarter of its steps or more. Rounding is reported
         for 16-bit tensors that never move, and for others only if nothing in the optimizer does. Overwriting is
-        reported when the tensor keeps returning to its first value under one optimizer.
+        reported when the tensor keeps returning to its first value under one optimizer. Runs that are restarted on
+        purpose look the same, unless they also build the optimizer again or reload its state.
     """
     evidence = """
         The share of the elements that were rounded back, the number of steps at a zero rate, or the number of updates
@@ -139,8 +141,8 @@ class LostUpdate(Rule):
             return
         if leaf in self._moving and leaf not in self._swapped and (update := account.last_update) and update.owner:
             resets = self._resets.get(leaf)
-            if resets is None or resets.optimizer is not update.owner:
-                resets = self._resets[leaf] = _Resets(update.owner, update.step, since=1)
+            if resets is None or (resets.optimizer, resets.starts) != (update.owner, update.owner.starts):
+                resets = self._resets[leaf] = _Resets(update.owner, update.owner.starts, update.step, since=1)
             if resets.since:
                 resets.count, resets.longest, resets.since = resets.count + 1, max(resets.longest, resets.since), 0
                 resets.undone = account.updates
