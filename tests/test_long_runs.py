@@ -8,6 +8,7 @@ import torch
 from programs import MODEL, SGD
 
 import gradwatch
+from gradwatch.observe import settled
 from gradwatch.observe.audit import Audit
 from gradwatch.observe.gradients import Gradients
 from gradwatch.observe.observer import Observer
@@ -90,6 +91,23 @@ def test_runs_that_restart_their_optimizer_too_lose_nothing(run, restart, rules)
                 optimizer.step()
     """
     assert run(SGD, program).rules == rules
+
+
+def test_adversarial_training_is_silent_wherever_it_wakes(run, monkeypatch):
+    monkeypatch.setattr(settled, "_FIRST_NAP", 100)
+    monkeypatch.setattr(settled, "_LONGEST_NAP", 100)
+    program = """
+        for step in range(500):
+            delta = torch.zeros_like(x, requires_grad=True)
+            for _ in range(5):
+                (model(x + delta) - y).square().mean().backward()
+                delta.data += 0.01 * delta.grad.sign()
+                delta.grad.zero_()
+            optimizer.zero_grad()
+            (model(x + delta.detach()) - y).square().mean().backward()
+            optimizer.step()
+    """
+    assert not run(SGD, program).report.findings
 
 
 def test_long_uneven_loops_settle_and_stay_silent(run):

@@ -47,7 +47,8 @@ def resume(ledger: Ledger, event: ev.Resumed) -> None:
                 account.starving = account.last_pass = None
     with ledger.unjudged():
         for recent in event.recent:
-            ledger.record(recent)
+            is_of_gone_leaf = isinstance(recent, ev.Read) and recent.leaf not in ledger.accounts
+            ledger.record(ev.Tapped() if is_of_gone_leaf else recent)  # its successor's gradient was used in its place
         ledger.settle_doubts()
     for account in ledger.accounts.values() if event.may_be_written else ():
         account.is_foreign |= account.spent is not None
