@@ -76,10 +76,13 @@ def test_a_late_fault_beside_the_sentinel_is_reported_within_100_steps(run, styl
     assert [finding.rule for finding in run(loop(style, **change)).variables["live"].findings] == [rule]
 
 
-@pytest.mark.parametrize("style", ["none", "zero", "data zero", "all data"])
-def test_a_leaf_that_is_cut_off_wakes_the_loop(run, style):
-    before = "woke = late and (woke or 'grad' in vars(torch.Tensor))"
-    assert run(loop(style, before=before, forward="x @ (w.detach() if late else w)")).variables["woke"]
+@pytest.mark.parametrize("style", ["zero", "data zero", "all data"])
+@pytest.mark.parametrize("start", [1000, 1016, 1032, 1048])
+def test_a_leaf_that_is_cut_off_is_reported_within_100_steps(run, style, start):
+    outcome = run(loop(style, steps=start + 100, forward=f"x @ (w.detach() if step >= {start} else w)"))
+    finding = outcome.only("missing-grad")
+    assert "w.detach()" in finding.location.source and finding.tensors == ("w",)
+    assert [finding.rule for finding in outcome.variables["live"].findings] == ["missing-grad"]
 
 
 @each_style
@@ -89,8 +92,11 @@ def test_a_leaf_that_is_cut_off_wakes_the_loop(run, style):
         {"forward": "x @ w * (torch.nan if once else 1)", "updates": "not once"},
         {"forward": "x @ w * (1e9 if once else 1)", "updates": "w.grad.norm() + b.grad.norm() < 1e6"},
         {"before": "if once: torch.autograd.grad((x @ w + b).sum(), w)"},
+        {"before": "if once: w.requires_grad_(False)"},
+        {"forward": "(0 if late else x @ w)"},
+        {"forward": "x @ (w.detach() if 800 < step < 950 else w)"},
     ],
-    ids=["nan", "spike", "grad"],
+    ids=["nan", "spike", "grad", "frozen", "retired", "paused"],
 )
 def test_correct_departures_are_silent(run, style, change):
     report = run(loop(style, **change)).report

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradwatch import events as ev
-from gradwatch.ledger.accounts import Account, Applied, Closed, Hunger
+from gradwatch.ledger.accounts import Account, Applied, Closed, Consulted, Hunger
 from gradwatch.ledger.books import Ledger
 from gradwatch.rules.base import PATIENCE, TENSORS, Beat, Case, Rule, on
 from gradwatch.rules.cuts import describe_cut, mend_cut
@@ -79,6 +79,7 @@ class MissingGrad(Rule):
 
         It stays silent on frozen tensors among trained ones, on unused entries of a `ModuleDict`, and on idle experts
         whose like come and go. A tensor that was trained for 100 steps and is then cut off is reported after 24 more.
+        If it is updated by hand, that takes a `.grad` that is cleared to zeros, not to `None`.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.
@@ -88,6 +89,8 @@ class MissingGrad(Rule):
         super().__init__(ledger)
         self._traces: dict[Leaf, ev.Traced | None] = {}
         self._intermittent: set[tuple[tuple[int, ...], str]] = set()
+        self._unfed: dict[Account, list[int]] = {}
+        """Hand-updated leaves that passes have stopped reaching, with the first and the latest step since."""
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
@@ -112,12 +115,26 @@ class MissingGrad(Rule):
                 self._traces[leaf] = None
                 self.feedback.cuts.add(leaf)
 
+    @on(Consulted)
+    def consulted(self, fact: Consulted) -> None:
+        """With no optimizer, a late cut shows as an update that goes on reading the zeros of the last clear."""
+        account, step = fact.account, self.ledger.step
+        if account.pending or account.is_foreign or not account.is_zero or account.leaf.optimizers:
+            self._unfed.pop(account, None)
+        elif account.updates >= _ESTABLISHED and account.last_pass is not self.ledger.latest:
+            steps = self._unfed.setdefault(account, [step, step])
+            steps[1] = step
+            if step >= steps[0] + 3 and account.leaf not in self._traces:
+                self._traces[account.leaf] = None
+                self.feedback.cuts.add(account.leaf)
+
     @on(ev.Traced)
     def traced(self, event: ev.Traced) -> None:
         self._traces.update(dict.fromkeys(event.leaves, event))
 
     @on(Closed)
     def closed(self, fact: Closed) -> None:
+        self._unfed.pop(fact.account, None)
         if not fact.account.hunger or fact.account.hunger.steps < _LEAST:
             self._traces.pop(fact.account.leaf, None)
 
@@ -141,6 +158,28 @@ class MissingGrad(Rule):
             for cause, starved in grouped(group, lambda account, is_all=is_all: self._cause(account, is_all)).items():  # type: ignore[misc]
                 if cause is not None:
                     yield self._case(cause, starved)
+        for cut, unfed in grouped(self._unfed, self._cut_of).items():
+            if cut is not None:
+                yield self._case_by_hand(cut, unfed)
+
+    def _cut_of(self, account: Account) -> Origin | None:
+        trace = self._traces.get(account.leaf)
+        return trace.cut if trace else None
+
+    def _case_by_hand(self, cut: Origin, accounts: list[Account]) -> Case:
+        (reason, advice), (first, latest) = _about(cut), self._unfed[accounts[0]]
+        return Case(
+            cut.site,
+            f"no gradient reaches {TENSORS} any more: {reason}",
+            advice,
+            first,
+            [Beat("cut", reason, cut.site), Beat("read", "the update finds only zeros", accounts[0].last_read, first)],
+            dict.fromkeys(account.leaf for account in accounts),
+            count=latest - first + 1,
+            evidence=unmoved(accounts, self.ledger, latest - first + 1),
+            least=_LATE_PATIENCE,
+            patience=_LATE_PATIENCE,
+        )
 
     def _cause(self, account: Account, is_all_frozen: bool) -> Origin | FalseFlag | str | None:
         leaf, hunger, trace = account.leaf, account.hunger, self._traces.get(account.leaf)
