@@ -24,10 +24,13 @@ import gradwatch
 
 RIVALS = {"detect_anomaly": "torch", "torcheck": "torcheck", "torch-audit": "torch_audit"}
 FIRST_STEPS = 20
+# By default glibc hands a step's activations back to the system, or not, as the heap happens to lie. Any import can
+# change that, and the page faults move a convnet's time by up to a tenth, either way.
+KEEP_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 FORMATS = {
     "plain step": "{:,.2f} ms",
     "gradwatch": "{:.3f}",
-    "added": "{:+,.0f} µs",
+    "added": "{:+,.1f} µs",
     "noise": "{:.3f}",
     "first 20 steps": "{:+.2f} s",
     "peak memory": "{:.3f}",
@@ -127,10 +130,11 @@ def measure(workload, rivals):
     return figures
 
 
-def row(workload, rounds, rivals):
+def row(workload, plan, rivals):
     """Each column's median over the rounds."""
+    os.environ["GLIBC_TUNABLES"] = KEEP_MEMORY if plan.keeps_memory else ""
     results = []
-    for _ in range(rounds):
+    for _ in range(plan.rounds):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results.append(pool.submit(measure, workload, rivals).result())
     formats = FORMATS | dict.fromkeys(rivals, "{:.2f}")
@@ -173,7 +177,7 @@ def main():
     header = ["workload", *FORMATS, *rivals]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     for workload in args.workloads or WORKLOADS:
-        print("|", " | ".join([workload, *row(workload, WORKLOADS[workload].rounds, rivals)]), "|", flush=True)
+        print("|", " | ".join([workload, *row(workload, WORKLOADS[workload], rivals)]), "|", flush=True)
     if not args.workloads:
         command_line_times()
 

@@ -92,6 +92,7 @@ class Plan(NamedTuple):
     blocks: int
     rounds: int
     at_once: bool = True
+    keeps_memory: bool = False
 
 
 WORKLOADS = {
@@ -101,7 +102,7 @@ WORKLOADS = {
     "mlp": Plan(mlp, 300, 16, 320, 3, at_once=False),
     "1000-tensors": Plan(lambda: many(1000), 24, 4, 32, 3),
     "10000-tensors": Plan(lambda: many(10_000), 24, 1, 64, 1),
-    "transformer": Plan(transformer, 90, 4, 32, 3),
-    "convnet": Plan(convnet, 110, 4, 32, 3),
+    "transformer": Plan(transformer, 90, 4, 32, 5, keeps_memory=True),
+    "convnet": Plan(convnet, 110, 4, 32, 5, keeps_memory=True),
     "distilgpt2": Plan(distilgpt2, 21, 1, 64, 3),
 }
