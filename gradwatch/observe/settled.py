@@ -223,7 +223,7 @@ class Loop:
     def post_sentinel(self, owner: object, candidates: Iterable[Tracked]) -> None:
         """Have the smallest of these watched for its owner, unless one is already."""
         if owner not in self._owners and len(self._owners) < _MOST_OWNERS and len(self._sentinels) < _MOST_SENTINELS:
-            dense = [one for one in candidates if one.grad is not None and one.leaf.size and _is_ordinary(one)]
+            dense = [one for one in candidates if one.grad is not None and one.leaf.size and _has_version(one)]
             if dense:
                 self._owners.add(owner)
                 smallest = min(dense, key=lambda one: one.leaf.size)
@@ -287,6 +287,6 @@ def _without_newcomers(events: list[ev.Event], known: int) -> Iterator[ev.Event]
             yield ev.Tapped()
 
 
-def _is_ordinary(tracked: Tracked) -> bool:
+def _has_version(tracked: Tracked) -> bool:
     tensor = tracked.ref()
     return tensor is not None and not tensor.is_inference()

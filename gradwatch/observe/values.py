@@ -35,7 +35,7 @@ def readable(tensor: Tensor) -> Tensor | None:
     if private.is_intercepted():
         return None
     tensor = private.local_values(tensor)
-    if type(tensor) not in _ORDINARY and not private.is_plain(tensor):
+    if not is_ordinary(tensor) and not private.is_plain(tensor):
         return None
     if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
         return None
@@ -143,7 +143,7 @@ def is_capturing() -> bool:
 
 def address(tensor: Tensor) -> int:
     """Where its elements are, which `tensor.data = …` changes; 0 where it has none of its own."""
-    has_storage = tensor.layout is torch.strided and type(tensor) in _ORDINARY
+    has_storage = tensor.layout is torch.strided and is_ordinary(tensor)
     return tensor.data_ptr() if has_storage and not tensor.is_nested and not private.is_in_transform() else 0
 
 
