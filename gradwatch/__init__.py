@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradwatch.api import last_report, paused, watch
-from gradwatch.errors import GradientError, ReportError, UsageError
+from gradwatch.model.errors import GradientError, ReportError, UsageError
 from gradwatch.report.model import Finding, Report
 from gradwatch.report.storage import load
 

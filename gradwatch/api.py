@@ -10,11 +10,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from gradwatch import watcher
-from gradwatch.errors import UsageError
+from gradwatch.model.errors import UsageError
 from gradwatch.report.model import Report
-from gradwatch.settings import Settings, resolve
-from gradwatch.watcher import Watcher
+from gradwatch.run import watcher
+from gradwatch.run.settings import Settings, resolve
+from gradwatch.run.watcher import Watcher
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -7,14 +7,14 @@ import io
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gradwatch.errors import UsageError
+from gradwatch.model.errors import UsageError
 from gradwatch.report import page
 from gradwatch.report.announce import Announcer
 from gradwatch.report.merge import Identity, identity
 from gradwatch.report.model import Finding, Report
 from gradwatch.report.streams import render
-from gradwatch.settings import Settings, resolve
-from gradwatch.watcher import Watcher
+from gradwatch.run.settings import Settings, resolve
+from gradwatch.run.watcher import Watcher
 
 _extensions: dict[Any, _Extension] = {}
 

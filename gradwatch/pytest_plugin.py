@@ -10,9 +10,9 @@ from typing import Any
 import pytest
 
 import gradwatch
-from gradwatch.errors import UsageError
+from gradwatch.model.errors import UsageError
 from gradwatch.report.model import Report
-from gradwatch.settings import Settings, resolve
+from gradwatch.run.settings import Settings, resolve
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -45,7 +45,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if not is_asked or "gradwatch" in getattr(item, "fixturenames", ()):
         yield
         return
-    from gradwatch.watcher import Watcher
+    from gradwatch.run.watcher import Watcher
 
     watcher = Watcher(_settings(item))
     watcher.start()

@@ -7,12 +7,12 @@ from pathlib import Path
 import samples
 
 from gradwatch.report.announce import Announcer
-from gradwatch.settings import Settings
+from gradwatch.run.settings import Settings
 
 RANK = """
 import sys, samples
 from gradwatch.report import announce
-from gradwatch.settings import Settings
+from gradwatch.run.settings import Settings
 
 rank, announce.PATIENCE_S = int(sys.argv[1]), float(sys.argv[2])
 findings = [samples.finding(), *[samples.finding(rule="dead-grad")] * rank]

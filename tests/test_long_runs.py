@@ -15,7 +15,7 @@ from gradwatch.observe.observer import Observer
 from gradwatch.observe.passes import Passes
 from gradwatch.observe.settled import Loop
 from gradwatch.rules import RULES
-from gradwatch.rules.base import PATIENCE
+from gradwatch.rules.engine.rule import PATIENCE
 
 LATE = """
 import gradwatch

@@ -1,7 +1,7 @@
 import pytest
 import samples
 
-from gradwatch.errors import ReportError
+from gradwatch.model.errors import ReportError
 from gradwatch.report.merge import merge, merge_files
 from gradwatch.report.model import Location, Report
 

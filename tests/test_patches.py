@@ -11,9 +11,9 @@ import programs
 import pytest
 
 from gradwatch.cli import main
+from gradwatch.fixes import suggest
+from gradwatch.fixes.patch import Patch
 from gradwatch.report.model import Edit
-from gradwatch.report.patches import suggest
-from gradwatch.report.patches.patch import Patch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from gradwatch.errors import UsageError
-from gradwatch.settings import Settings, resolve
+from gradwatch.model.errors import UsageError
+from gradwatch.run.settings import Settings, resolve
 
 TOML = '[tool.gradwatch]\nstrict = true\nfail-on = "warning"\nignore = ["dead-grad", "missing-grad:grid[0, 1]"]\n'
 CFG = "[gradwatch]\nstrict = yes\nfail_on = warning  # in CI\nignore =\n    dead-grad,\n    missing-grad:grid[0, 1]\n"

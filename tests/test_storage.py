@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import samples
 
-from gradwatch.errors import ReportError
+from gradwatch.model.errors import ReportError
 from gradwatch.report import storage
 from gradwatch.report.merge import merge
 from gradwatch.report.page import page

@@ -10,10 +10,10 @@ from importlib import import_module
 from typing import NoReturn
 
 from gradwatch import __version__
-from gradwatch.errors import UsageError
+from gradwatch.model.errors import UsageError
 from gradwatch.report.streams import say
 from gradwatch.report.wording import printable
-from gradwatch.settings import FAIL_LEVELS
+from gradwatch.run.settings import FAIL_LEVELS
 
 BAD_INPUT = 2
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from gradwatch.fixes.patch import Patch
 from gradwatch.report.model import Finding, Report
-from gradwatch.report.patches.patch import Patch
 from gradwatch.report.streams import say
 from gradwatch.report.wording import place, printable
 

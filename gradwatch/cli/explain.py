@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from gradwatch.report.streams import encodable
 from gradwatch.rules import RULES
-from gradwatch.settings import check_rule
+from gradwatch.run.settings import check_rule
 
 if TYPE_CHECKING:
-    from gradwatch.rules.base import Rule
+    from gradwatch.rules.engine.rule import Rule
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -16,14 +16,14 @@ from pathlib import Path
 from gradwatch.cli.diff import label, print_diff, tell
 from gradwatch.cli.outputs import FINDINGS, status_for
 from gradwatch.cli.program import Program
-from gradwatch.errors import UsageError
+from gradwatch.fixes.files import File
+from gradwatch.fixes.patch import Patch
+from gradwatch.model.errors import UsageError
 from gradwatch.report.model import Finding, Report
-from gradwatch.report.patches.files import File
-from gradwatch.report.patches.patch import Patch
 from gradwatch.report.storage import load
 from gradwatch.report.streams import render, say
 from gradwatch.report.wording import caveats, plural, relative, verdict
-from gradwatch.settings import resolve
+from gradwatch.run.settings import resolve
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch.errors import UsageError
+from gradwatch.model.errors import UsageError
 from gradwatch.report.model import Report
 from gradwatch.report.storage import is_stream, save, write_atomically
 

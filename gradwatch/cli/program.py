@@ -17,7 +17,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType, TracebackType
 
-from gradwatch.errors import UsageError
+from gradwatch.model.errors import UsageError
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

@@ -10,10 +10,10 @@ from gradwatch.cli import steps
 from gradwatch.cli.outputs import Outputs, status_for
 from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wind_down
 from gradwatch.cli.session import Plan, Session
-from gradwatch.errors import UsageError
-from gradwatch.launcher import given_rank
+from gradwatch.model.errors import UsageError
 from gradwatch.report.model import Report
-from gradwatch.settings import resolve
+from gradwatch.run.launcher import given_rank
+from gradwatch.run.settings import resolve
 
 
 def main(arguments: argparse.Namespace) -> int:

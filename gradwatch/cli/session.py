@@ -19,8 +19,8 @@ from gradwatch.report.merge import merge
 from gradwatch.report.model import Finding, Report
 from gradwatch.report.streams import say
 from gradwatch.report.wording import printable
-from gradwatch.settings import Settings
-from gradwatch.watcher import Watcher
+from gradwatch.run.settings import Settings
+from gradwatch.run.watcher import Watcher
 
 _start_process = BaseProcess.start
 _LOADER_WORKERS = "torch.utils.data._utils.worker"

@@ -7,9 +7,9 @@ import os
 
 from gradwatch.cli.diff import print_diff
 from gradwatch.cli.outputs import Outputs, status_for
-from gradwatch.errors import UsageError
+from gradwatch.fixes.patch import Patch
+from gradwatch.model.errors import UsageError
 from gradwatch.report.merge import merge_files
-from gradwatch.report.patches.patch import Patch
 
 
 def main(arguments: argparse.Namespace) -> int:

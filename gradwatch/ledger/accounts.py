@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradwatch.events import Began, Digest, Owner, Sample, Step
 from gradwatch.ledger.history import History
-from gradwatch.subjects import Leaf, Line, Optimizer, Origin, Site
+from gradwatch.model.events import Began, Digest, Owner, Sample, Step
+from gradwatch.model.subjects import Leaf, Line, Optimizer, Origin, Site
 
 KEPT_PASSES = 8
 

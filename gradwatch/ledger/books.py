@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-from gradwatch import events as ev
 from gradwatch.ledger import repeats
 from gradwatch.ledger.accounts import (
     KEPT_PASSES,
@@ -25,7 +24,8 @@ from gradwatch.ledger.accounts import (
     Wasted,
 )
 from gradwatch.ledger.history import Kind, Tick
-from gradwatch.subjects import Leaf, Site
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Site
 
 MOST_SOURCES = 512
 MOST_CLOSED = 512

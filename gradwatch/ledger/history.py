@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from gradwatch.subjects import Site
+from gradwatch.model.subjects import Site
 
 FIRST = 48
 LATEST = 24

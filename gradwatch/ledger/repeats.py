@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gradwatch import events as ev
-from gradwatch.subjects import NOWHERE, Leaf
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE, Leaf
 
 if TYPE_CHECKING:
     from gradwatch.ledger.books import Ledger

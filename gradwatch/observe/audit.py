@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, sums
 from gradwatch.observe.private import Ref, get_grad, version_of

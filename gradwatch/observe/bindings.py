@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from gradwatch import events as ev
-from gradwatch import source
+from gradwatch.blame import source
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE, Identity, Line, Site
 from gradwatch.observe import graph, private
 from gradwatch.observe.context import Context
 from gradwatch.observe.names import Path, look_up
@@ -17,7 +18,6 @@ from gradwatch.observe.private import Ref
 from gradwatch.observe.sites import stack
 from gradwatch.observe.stamps import origin_of
 from gradwatch.observe.tracking import Tracked
-from gradwatch.subjects import NOWHERE, Identity, Line, Site
 
 _MOST_LEAVES = 64
 _MOST_SITES = 32

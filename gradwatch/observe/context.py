@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
 from gradwatch.observe import private
 from gradwatch.observe.registry import Registry
 from gradwatch.observe.settled import Loop

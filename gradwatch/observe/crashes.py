@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwatch import events as ev
-from gradwatch import source
-from gradwatch.observe import graph, inference, names, private, sites
+from gradwatch.blame import inference, source
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE, Origin, Site
+from gradwatch.observe import graph, names, private, sites
 from gradwatch.observe.bindings import Bindings
 from gradwatch.observe.context import Context
 from gradwatch.observe.private import Node
 from gradwatch.observe.stamps import STAMPER, operation_of, origin_of, stamp_of
-from gradwatch.subjects import NOWHERE, Origin, Site
 
 FREED = "backward through the graph a second time"
 CHANGED = "modified by an inplace operation"

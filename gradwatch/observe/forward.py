@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import private, values
 from gradwatch.observe.patching import drop_own_frame, stand_in
 from gradwatch.observe.private import Ref
 from gradwatch.observe.sites import Author, author, site_of, stack, variables
 from gradwatch.observe.stamps import stamp_of
-from gradwatch.subjects import Leaf, Site
 
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
 _TEMPLATES = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})

@@ -9,7 +9,7 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
 from gradwatch.observe import private, values
 from gradwatch.observe.access import Access, classify
 from gradwatch.observe.bindings import Bindings

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from gradwatch.model.subjects import Origin
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, saved_tensors
 from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.stamps import operation_of, origin_of
-from gradwatch.subjects import Origin
 
 SINGULAR = frozenset(
     {

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.audit import Subject
 from gradwatch.observe.bindings import Bindings
@@ -24,7 +25,6 @@ from gradwatch.observe.replicas import Replicas
 from gradwatch.observe.sites import site_of
 from gradwatch.observe.stamps import STAMPER
 from gradwatch.observe.steps import Steps
-from gradwatch.subjects import NOWHERE
 
 
 class Observer:

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.bindings import Bindings
 from gradwatch.observe.context import Context
@@ -24,7 +25,6 @@ from gradwatch.observe.retention import Retention
 from gradwatch.observe.sites import site_of, stack
 from gradwatch.observe.stamps import stamp_of
 from gradwatch.observe.tracking import Tracked
-from gradwatch.subjects import Leaf, Site
 
 _MOST_SITES = 512
 _MOST_OWNERS = 16

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwatch import events as ev
-from gradwatch import source
-from gradwatch.observe import graph, inference, private, values
+from gradwatch.blame import inference, source
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Line, Optimizer, Origin, Site
+from gradwatch.observe import graph, private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.forward import Cut, ForwardTrace, Term
 from gradwatch.observe.patching import Patches
-from gradwatch.subjects import Leaf, Line, Optimizer, Origin, Site
 
 _LONGEST_TRACE = 16
 _TERM_PASSES = 2

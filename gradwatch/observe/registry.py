@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwatch import events as ev
-from gradwatch.observe import graph, inference, names, private
+from gradwatch.blame import inference
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import FalseFlag, Leaf, Optimizer, Site
+from gradwatch.observe import graph, names, private
 from gradwatch.observe.private import Ref
 from gradwatch.observe.sites import user_files
 from gradwatch.observe.stamps import origin_of
 from gradwatch.observe.tracking import Emit, Tracked
-from gradwatch.subjects import FalseFlag, Leaf, Optimizer, Site
 
 _MOST_HOLDERS = 8
 Held = dict[Tracked, Tensor]

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwatch.model.subjects import Leaf
 from gradwatch.observe import private
 from gradwatch.observe.registry import Held
-from gradwatch.subjects import Leaf
 
 
 @dataclass

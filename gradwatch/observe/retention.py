@@ -7,11 +7,12 @@ from types import FrameType
 
 from torch import Tensor
 
-from gradwatch import events as ev
-from gradwatch.observe import graph, inference, names, private
+from gradwatch.blame import inference
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Site
+from gradwatch.observe import graph, names, private
 from gradwatch.observe.context import Context
 from gradwatch.observe.stamps import STAMPER, origin_of, stamp_of
-from gradwatch.subjects import Site
 
 KEPT_PASSES = 32
 """So many passes' graphs must be alive at once before it counts as growth."""

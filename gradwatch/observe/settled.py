@@ -16,7 +16,7 @@ from types import FrameType
 
 from torch import Tensor
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
 from gradwatch.observe import groove, private, values
 from gradwatch.observe.audit import AUDIT_EVERY, Audit, Subject
 from gradwatch.observe.patching import unseen

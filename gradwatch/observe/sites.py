@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from gradwatch import source
+from gradwatch.blame import source
+from gradwatch.model.subjects import NOWHERE, Line, Site
 from gradwatch.observe.patching import STAND_IN
-from gradwatch.subjects import NOWHERE, Line, Site
 
 _MOST_CALLERS = 6
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep

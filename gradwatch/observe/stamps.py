@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.fx.traceback
 
+from gradwatch.model.subjects import NOWHERE, Origin, Site
 from gradwatch.observe import private
 from gradwatch.observe.patching import Patches, uncompiled, unseen
 from gradwatch.observe.sites import site_of
-from gradwatch.subjects import NOWHERE, Origin, Site
 
 
 class Generation:

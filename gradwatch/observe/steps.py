@@ -12,7 +12,8 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Optimizer, Site
 from gradwatch.observe import private, values
 from gradwatch.observe.bindings import Bindings
 from gradwatch.observe.context import Context
@@ -21,7 +22,6 @@ from gradwatch.observe.probes import Probes
 from gradwatch.observe.registry import Held, parameters_of
 from gradwatch.observe.sites import site_of, stack
 from gradwatch.observe.tracking import Tracked
-from gradwatch.subjects import Leaf, Optimizer, Site
 
 
 @dataclass(eq=False)

@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from gradwatch import events as ev
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE, Leaf, Site
 from gradwatch.observe import private, values
 from gradwatch.observe.access import Access
 from gradwatch.observe.names import Path
 from gradwatch.observe.private import Ref, get_grad
-from gradwatch.subjects import NOWHERE, Leaf, Site
 
 Emit = Callable[[ev.Event], None]
 _CLEARING = (Access.ZERO, Access.ZERO_GRAD)

@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from gradwatch.events import Digest, Sample
+from gradwatch.model.events import Digest, Sample
 from gradwatch.observe import private
 
 DIGEST_SIZE = 4096

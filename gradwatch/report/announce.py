@@ -15,7 +15,7 @@ from gradwatch.report.streams import render, say
 
 if TYPE_CHECKING:
     from gradwatch.report.board import Board
-    from gradwatch.settings import Settings
+    from gradwatch.run.settings import Settings
 
 PATIENCE_S = 5.0
 """The longest that the first rank of a machine waits for the reports of the others."""

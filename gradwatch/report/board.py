@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch.errors import ReportError
+from gradwatch.model.errors import ReportError
 from gradwatch.report.merge import identity
 from gradwatch.report.model import Finding, Report
 from gradwatch.report.storage import load, save

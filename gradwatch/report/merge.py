@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gradwatch.errors import ReportError
+from gradwatch.model.errors import ReportError
 from gradwatch.report.model import Cohort, Finding, Report
 from gradwatch.report.storage import FilePath, load
 from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans

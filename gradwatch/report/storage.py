@@ -14,7 +14,7 @@ from itertools import accumulate
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from gradwatch.errors import ReportError
+from gradwatch.model.errors import ReportError
 from gradwatch.report.model import FORMAT_VERSION, Report
 
 MAX_BYTES = 128 * 2**20

@@ -53,7 +53,7 @@ def _cell_number(file: str) -> str | None:
 
 
 def tensor_label(finding: Finding) -> str:
-    from gradwatch.labels import summarise
+    from gradwatch.model.labels import summarise
 
     return summarise(finding.tensors).replace("`", "") if finding.tensors else "-"
 

@@ -1,29 +1,29 @@
 """Small checks on the ledger, each with its explanation and examples beside it."""
 
-from gradwatch.rules.base import Rule
-from gradwatch.rules.constant_term import ConstantTerm
-from gradwatch.rules.dead_grad import DeadGrad
-from gradwatch.rules.discarded_grad import DiscardedGrad
-from gradwatch.rules.false_freeze import FalseFreeze
-from gradwatch.rules.freed_graph import FreedGraph
-from gradwatch.rules.ghost_update import GhostUpdate
-from gradwatch.rules.leaked_grad import LeakedGrad
-from gradwatch.rules.lost_update import LostUpdate
-from gradwatch.rules.misplaced_clip import MisplacedClip
-from gradwatch.rules.missing_grad import MissingGrad
-from gradwatch.rules.missing_step import MissingStep
-from gradwatch.rules.modified_in_place import ModifiedInPlace
-from gradwatch.rules.non_leaf_param import NonLeafParam
-from gradwatch.rules.nonfinite_grad import NonfiniteGrad
-from gradwatch.rules.orphaned_param import OrphanedParam
-from gradwatch.rules.piled_up_grad import PiledUpGrad
-from gradwatch.rules.rebound_leaf import ReboundLeaf
-from gradwatch.rules.retained_graph import RetainedGraph
-from gradwatch.rules.reused_grad import ReusedGrad
-from gradwatch.rules.scaled_grad import ScaledGrad
-from gradwatch.rules.stale_grad import StaleGrad
-from gradwatch.rules.unoptimized_param import UnoptimizedParam
-from gradwatch.rules.unsynced_grad import UnsyncedGrad
+from gradwatch.rules.corrupt.misplaced_clip import MisplacedClip
+from gradwatch.rules.corrupt.nonfinite_grad import NonfiniteGrad
+from gradwatch.rules.corrupt.scaled_grad import ScaledGrad
+from gradwatch.rules.corrupt.unsynced_grad import UnsyncedGrad
+from gradwatch.rules.crashes.freed_graph import FreedGraph
+from gradwatch.rules.crashes.modified_in_place import ModifiedInPlace
+from gradwatch.rules.engine.rule import Rule
+from gradwatch.rules.lost.dead_grad import DeadGrad
+from gradwatch.rules.lost.discarded_grad import DiscardedGrad
+from gradwatch.rules.lost.lost_update import LostUpdate
+from gradwatch.rules.lost.missing_grad import MissingGrad
+from gradwatch.rules.lost.missing_step import MissingStep
+from gradwatch.rules.lost.non_leaf_param import NonLeafParam
+from gradwatch.rules.lost.orphaned_param import OrphanedParam
+from gradwatch.rules.lost.rebound_leaf import ReboundLeaf
+from gradwatch.rules.lost.unoptimized_param import UnoptimizedParam
+from gradwatch.rules.stale.ghost_update import GhostUpdate
+from gradwatch.rules.stale.leaked_grad import LeakedGrad
+from gradwatch.rules.stale.piled_up_grad import PiledUpGrad
+from gradwatch.rules.stale.reused_grad import ReusedGrad
+from gradwatch.rules.stale.stale_grad import StaleGrad
+from gradwatch.rules.subtle.constant_term import ConstantTerm
+from gradwatch.rules.subtle.false_freeze import FalseFreeze
+from gradwatch.rules.subtle.retained_graph import RetainedGraph
 
 RULES: dict[str, type[Rule]] = {
     rule.name: rule

@@ -1,0 +1,186 @@
+"""What the source says where the run left no trace: which line cut a graph, added a number, or set a flag."""
+
+from __future__ import annotations
+
+import ast
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+
+from gradwatch.blame import source
+from gradwatch.model.subjects import Line, Origin, Site
+
+ESCAPES = frozenset({"item", "tolist", "numpy", "float", "int"})
+REWRAPS = frozenset({"Parameter", "Variable", "tensor", "Tensor", "FloatTensor", "from_numpy"})
+_CUTTING_METHODS = frozenset({"detach", "item", "tolist", "numpy", "argmax", "argmin", "sample", "long", "int", "eq"})
+_NUMBER_WRAPPERS = REWRAPS | {"sum", "mean", "abs", "sqrt", "array", "as_tensor", "to", "cuda", "norm", "append"}
+_NUMERIC = ("np.", "numpy.", "math.", "scipy.")
+_MOST_STATEMENTS = 300
+
+_Found = tuple[str, ast.stmt]
+
+
+def _definitions(file: str, user: ast.stmt, name: str) -> list[ast.stmt]:
+    """The statements in `user`'s scope that give `name` its value, nearest first."""
+    parsed = source.tree(file)
+    scope = parsed.scope(user)
+    found = []
+    for node in sorted(parsed.statements, key=lambda node: -node.lineno):
+        if node.lineno >= user.lineno or parsed.scope(node) is not scope:
+            continue
+        if name in map(source.last_name, source.targets(node)):
+            found.append(node)
+            if isinstance(node, ast.Assign) and parsed.parents[node] in parsed.ancestors(user):
+                break
+        elif isinstance(node, ast.Expr) and ast.unparse(node).startswith((f"{name}.append(", f"{name}.extend(")):
+            found.append(node)
+    return found
+
+
+def _returns(files: Iterable[str], names: Collection[str]) -> Iterator[_Found]:
+    for file in files:
+        parsed = source.tree(file)
+        for node in parsed.statements:
+            if isinstance(node, ast.Return) and getattr(parsed.scope(node), "name", None) in names:
+                yield file, node
+
+
+def _slice(site: Site, files: Collection[str]) -> Iterator[_Found]:
+    """The statements that the values on the site's line come from, nearest first."""
+    starts = [(place.file, source.statement(place)) for place in (site.place, *site.callers)]
+    queue = deque((file, node) for file, node in starts[:1] if node)
+    callers = [(file, node) for file, node in starts[1:] if node]
+    seen: set[ast.stmt] = set()
+    while (queue or callers) and len(seen) < _MOST_STATEMENTS:
+        file, node = queue.popleft() if queue else callers.pop(0)
+        if node in seen or hasattr(node, "body"):
+            continue
+        seen.add(node)
+        yield file, node
+        value = getattr(node, "value", None) or node
+        queue += ((file, found) for name in sorted(source.mentions(value)) for found in _definitions(file, node, name))
+        if calls := {source.last_name(call) for call in ast.walk(value) if isinstance(call, ast.Call)}:
+            queue += _returns(files, calls | {"forward"})
+
+
+def _is_factory(node: ast.expr) -> bool:
+    calls = (source.last_name(part) for part in ast.walk(node) if isinstance(part, ast.Call))
+    return any(name.startswith(("zeros", "ones", "rand", "full", "empty", "eye")) for name in calls)
+
+
+def _cut_in(node: ast.stmt, kinds: Collection[str] | None) -> str | None:
+    for part in ast.walk(node):
+        name = source.last_name(part)
+        if isinstance(part, ast.Call) and name in REWRAPS:
+            is_of_data = part.args and source.mentions(part.args[0]) and not _is_factory(part.args[0])
+            if is_of_data and (kinds is None or name in kinds):
+                return f"{name}(…)"
+        elif kinds is not None:
+            continue
+        elif (isinstance(part, ast.Call) and isinstance(part.func, ast.Attribute) and name in _CUTTING_METHODS) or (
+            isinstance(part, ast.Attribute) and name == "data"
+        ):
+            return name
+        elif isinstance(part, ast.Compare) and not isinstance(part.ops[0], ast.Is | ast.IsNot | ast.In):
+            return "a comparison"
+    return None
+
+
+def likely_cut(
+    backward: Site, files: Collection[str], last_tracked: Site | None, kinds: Collection[str] | None = None
+) -> Origin | None:
+    """The line that probably cut the loss off. `last_tracked` made the latest graph node, so the cut is not before."""
+    suspects = []
+    for file, node in _slice(backward, files):
+        if kinds is None and (guard := source.tracking_turned_off(Line(file, node.lineno))):
+            suspects.append(Origin("no_grad", Site(*guard)))
+        elif operation := _cut_in(node, kinds):
+            suspects.append(Origin(operation, Site(file, node.lineno)))
+    if last_tracked:
+        after = [s for s in suspects if s.site.file == last_tracked.file and 0 <= s.site.line - last_tracked.line < 6]
+        suspects = sorted(after, key=lambda suspect: suspect.site.line) or suspects
+    return suspects[0] if suspects else None
+
+
+def _terms(node: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        yield from _terms(node.left)
+        yield from _terms(node.right)
+    else:
+        yield node
+
+
+def number_source(added: Line, escapes: Collection[Line], live_names: Collection[str]) -> Line | None:
+    """Which of the `escapes`, lines that turned a tensor into a number, made a whole term of the sum at `added`."""
+    files = {added.file, *(escape.file for escape in escapes)}
+    seen: set[ast.AST] = set()
+
+    def trace(file: str, user: ast.stmt, node: ast.AST) -> Line | None:
+        if node in seen or len(seen) > _MOST_STATEMENTS:
+            return None
+        seen.add(node)
+        name = source.last_name(node)
+        if isinstance(node, ast.Call) and name in ESCAPES and Line(file, node.lineno) in escapes:
+            return Line(file, node.lineno)
+        following: list[tuple[str, ast.stmt, ast.AST]] = []
+        if isinstance(node, ast.Name | ast.Attribute):
+            following += ((file, found, found.value) for found in _definitions(file, user, name))  # type: ignore[attr-defined]
+        elif isinstance(node, ast.Call):
+            following += ((where, found, found) for where, found in _returns(files, {name}))
+        if not isinstance(node, ast.Call) or name in _NUMBER_WRAPPERS or ast.unparse(node).startswith(_NUMERIC):
+            following += ((file, user, child) for child in ast.iter_child_nodes(node))
+        return next(filter(None, (trace(*step) for step in following)), None)
+
+    def is_live(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and source.last_name(node) in ESCAPES:
+            return False
+        return getattr(node, "id", None) in live_names or any(map(is_live, ast.iter_child_nodes(node)))
+
+    user = source.statement(added)
+    if user is None or not isinstance(value := getattr(user, "value", None), ast.expr):
+        return None
+    sums: list[ast.expr] = [
+        part for part in ast.walk(value) if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub)
+    ]
+    terms = [term for part in sums or [value] for term in _terms(part) if not is_live(term)]
+    return next(filter(None, (trace(added.file, user, term) for term in terms)), None)
+
+
+def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bool, on_module: bool) -> Line | None:
+    """The line that most likely set `holder.attribute`."""
+    files = list(files)
+    uses = (node for file in files for node in source.tree(file).parents if getattr(node, "attr", None) == attribute)
+    if not attribute.startswith("requires_grad") and any(
+        isinstance(getattr(node, "ctx", None), ast.Load) for node in uses
+    ):
+        return None  # the program reads this flag itself
+    best: tuple[int, Line] | None = None
+    for place, target, node in source.attribute_assignments(files, attribute):
+        if isinstance(node.value, ast.Constant) and node.value.value != value:
+            continue
+        owner = source.last_name(target.value)
+        loops = [above for above in source.tree(place.file).ancestors(node) if isinstance(above, ast.For)]
+        over = " ".join(ast.unparse(loop.iter) for loop in loops if owner in source.mentions(loop.target))
+        is_tensor = "param" in over or owner in ("weight", "bias")
+        if (on_module and is_tensor) or (owner == "self" and not isinstance(node.value, ast.Constant)):
+            continue  # a real freeze, or a module that only records its own option
+        score = 2 * (owner in holder.replace("[", ".").split(".")) + bool(over)
+        if best is None or score > best[0]:
+            best = score, place
+    return best[1] if best else None
+
+
+def keeping_line(files: Iterable[str], container: str) -> Line | None:
+    """The line that puts something into the container of this name."""
+    for file in files:
+        for node in source.tree(file).statements:
+            call = node.value if isinstance(node, ast.Expr) else None
+            if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+                if call.func.attr in ("append", "extend", "add") and source.last_name(call.func.value) == container:
+                    return Line(file, node.lineno)
+            elif any(
+                source.last_name(target) == container
+                and (isinstance(target, ast.Subscript) or type(node) is ast.AugAssign)
+                for target in source.targets(node)
+            ):
+                return Line(file, node.lineno)
+    return None

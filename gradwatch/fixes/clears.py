@@ -1,0 +1,206 @@
+"""Add, move or widen a clear."""
+
+from __future__ import annotations
+
+import ast
+
+from gradwatch.blame.source import last_name, mentions
+from gradwatch.fixes import names
+from gradwatch.fixes import syntax as s
+from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
+from gradwatch.fixes.story import Story, ending
+
+
+def stale(story: Story) -> list[Change]:
+    script, update = story.at("update")
+    if not story.hints.get("clear", "").endswith(".zero_grad()"):
+        return _stale_by_hand(story, script, update)
+    optimizer = names.stepped(script, update)
+    need(story.events("update")[0].location == story.events("update")[-1].location)
+    for uncalled in s.find(script.tree.scope(update), ast.Expr):
+        if ast.unparse(uncalled) == f"{ast.unparse(optimizer)}.zero_grad":
+            return [script.append(uncalled, "()")]
+    if story.has("clear", script) and isinstance(clear := story.within(script, "clear"), ast.Expr):
+        return _widen(script, clear, optimizer)
+
+    step = only(s.methods(update, "step"))
+    if step.receiver is optimizer and (step.call.args or step.call.keywords):
+        backward = story.within(script, "backward")
+        need(s.function_name(script, backward) in mentions(step.call) and not s.loop_around(script, backward))
+        anchor = first_backward(script, backward)
+        return [script.before(anchor, f"{names.carried(script, optimizer, anchor)}.zero_grad()")]
+
+    loop = s.loop_around(script, update)
+    for clear_call in s.methods(loop or script.tree.scope(update), "zero_grad"):
+        statement = s.statement_of(script, clear_call.call)
+        guard = script.tree.parents[statement]
+        if isinstance(guard, ast.If) and s.same(clear_call.receiver, optimizer) and not s.holds(guard, update):
+            # Only every n-th pass clears, so it is the step that has strayed from the accumulation.
+            need(s.is_periodic(guard) and guard in s.later(script, update)[:1] and step.receiver is optimizer)
+            return [script.take(update), script.before(guard.body[0], *script.lines_of(update))]
+
+    optimizers = [optimizer, *_never_cleared(script, update, optimizer)]
+    if story.has("backward", script) and runs_once_for(script, backward := story.within(script, "backward"), update):
+        anchor = first_backward(script, backward)
+        added = script.before(anchor, *(f"{names.carried(script, o, anchor)}.zero_grad()" for o in optimizers))
+        return [added, *_superseded(script, anchor, optimizer)]
+    need(isinstance(update, ast.Expr))
+    return [script.after(end_of_update(script, update), *(f"{script.text(o)}.zero_grad()" for o in optimizers))]
+
+
+def piled_up(story: Story) -> list[Change]:
+    script, backward = story.at("backward")
+    read = story.within(script, "read")
+    need(s.beside(script, read, s.outside_with(script, backward)))
+    anchor = first_backward(script, backward) if story.within(script, "read", 0) is read else backward
+    return [script.before(anchor, *_resets(story, script, read, anchor))]
+
+
+def leaked(story: Story) -> list[Change]:
+    script, update = story.at("update")
+    leak, own = story.events("backward")[-1], story.events("own-backward")[-1]
+    need(leak.location != own.location)
+    if story.finding.events.index(leak) < story.finding.events.index(own):
+        backward = story.within(script, "own-backward")
+        need(runs_once_for(script, backward, update))
+        return [
+            script.before(backward, f"{names.carried(script, names.stepped(script, update), backward)}.zero_grad()")
+        ]
+    script, backward = story.at("backward")
+    call = s.bare_method(backward, "backward").call
+    need(not call.args and {keyword.arg for keyword in call.keywords} <= {"retain_graph"})
+    given = expect(names.given_parameters(names.construction(script, ending(story.hint("meant for")))), ast.Call)
+    need(s.callee(given) == "parameters")
+    parameters = names.carried(script, given, backward)
+    return [script.add_argument(call, f"inputs=[p for p in {parameters} if p.requires_grad]")]
+
+
+def ghost(story: Story) -> list[Change]:
+    script, clear = story.at("clear")
+    if not s.methods(clear, "zero_"):
+        call = s.bare_method(clear, "zero_grad").call
+        flag = only([*call.args, *(keyword.value for keyword in call.keywords)])
+        need(s.is_constant(flag, False))
+        return [script.replace(flag, "True")]
+    gradient = expect(s.without_data(s.bare_method(clear, "zero_").receiver), ast.Attribute)
+    need(gradient.attr == "grad")
+    # Whatever else computes with this `.grad` would trip over `None`.
+    need(all(isinstance(script.tree.parents[use], ast.Compare) or use is gradient for use in _gradients(script, clear)))
+    return [script.replace(clear, f"{script.text(gradient)} = None")]
+
+
+def runs_once_for(script: Script, backward: ast.stmt, update: ast.stmt) -> bool:
+    """Does the update follow every run of this backward pass, so that nothing is meant to add up?"""
+    first, last = s.outside_with(script, backward), s.outside_with(script, update)
+    return last in s.later(script, first) and not s.find(s.between(script, first, last), ast.Continue)
+
+
+def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
+    """The first of the backward passes that add up to one gradient with this one."""
+    need(s.calls(backward, *s.BACKWARD))
+    for statement in reversed(s.earlier(script, s.outside_with(script, backward))):
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            continue
+        if s.methods(statement, "step", "zero_grad") or s.attributes(statement, "grad"):
+            break
+        need(not s.hides_backward(script, statement))
+        if s.calls(statement, *s.BACKWARD):
+            backward = statement
+    return backward
+
+
+def end_of_update(script: Script, update: ast.stmt) -> ast.stmt:
+    """The last statement that still needs the gradient which `update` applies."""
+    for statement in s.later(script, update):
+        if s.calls(statement, *s.BACKWARD) or isinstance(statement, ast.Return):
+            break
+        if s.attributes(statement, "grad") or (
+            isinstance(statement, ast.Expr) and s.methods(statement, "step", "update")
+        ):
+            update = statement
+    return update
+
+
+def is_cleared(nodes: s.Nodes, tensor: ast.expr) -> bool:
+    zeroed = [s.without_data(method.receiver) for method in s.methods(nodes, "zero_", "fill_")]
+    cleared = {ast.unparse(s.without_data(node)) for node in (*zeroed, *s.stores(nodes))}
+    return f"{ast.unparse(tensor)}.grad" in cleared
+
+
+def _gradients(script: Script, near: ast.stmt) -> list[ast.Attribute]:
+    return s.attributes(script.tree.scope(near), "grad")
+
+
+def _widen(script: Script, clear: ast.Expr, optimizer: ast.expr) -> list[Change]:
+    narrow = s.bare_method(clear, "zero_grad").receiver
+    need(not s.same(narrow, optimizer))
+    name = names.carried(script, optimizer, clear)
+    steps = s.methods(script.tree.module, "step")
+    if all(s.uses(step.call, optimizer) for step in steps) and not _gradients(script, clear):
+        return [script.replace(narrow, name)]
+    return [script.after(clear, f"{name}.zero_grad()")]  # the old clear may serve something else as well
+
+
+def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr) -> list[ast.expr]:
+    """Further optimizers that apply the same backward pass, and that lack a clear too."""
+    if s.methods(s.loop_around(script, update) or script.tree.scope(update), "zero_grad"):
+        return []
+    found = []
+    for statement in s.later(script, update):
+        if s.calls(statement, *s.BACKWARD):
+            break
+        if isinstance(statement, ast.Expr) and s.methods(statement, "step"):
+            other = names.stepped(script, statement)
+            made = s.assignments(script.tree.module, last_name(other))
+            if not s.same(other, optimizer) and any(names.is_optimizer_call(node.value) for node in made):
+                found.append(other)
+    return found
+
+
+def _superseded(script: Script, anchor: ast.stmt, optimizer: ast.expr) -> list[Change]:
+    """Remove a clear that stood just outside the loop which now has its own."""
+    loop = s.loop_around(script, anchor)
+    for statement in reversed(s.earlier(script, loop)) if loop and anchor in loop.body else ():
+        if ast.unparse(statement) == f"{ast.unparse(optimizer)}.zero_grad()":
+            return [script.remove(statement)]
+        if not isinstance(statement, ast.Assign) or s.find(statement, ast.Call):
+            break
+    return []
+
+
+def _stale_by_hand(story: Story, script: Script, update: ast.stmt) -> list[Change]:
+    backward = story.within(script, "backward") if story.has("backward", script) else None
+    whole = s.beside(script, update, s.outside_with(script, backward)) if backward else None
+    if backward and whole and not isinstance(whole, ast.If) and runs_once_for(script, backward, whole):
+        anchor = first_backward(script, backward)
+        try:
+            return [script.before(anchor, *_resets(story, script, update, anchor))]
+        except Unsure:
+            pass  # the tensors have no name up there, so clear them where they have one
+    last = end_of_update(script, update)
+    holders = _holders(story, script, update, s.block(script, update))
+    need(not s.attributes(s.rest_of_scope(script, last), "grad") and not isinstance(last, ast.Return))
+    need(not any(names.loop_source(script, holder, inline_only=True) for holder in holders))
+    return [script.after(last, *(f"{script.text(holder)}.grad = None" for holder in holders))]
+
+
+def _resets(story: Story, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
+    """Statements that clear, just before `anchor`, the gradients that `use` and its neighbours read."""
+    lines = []
+    for holder in _holders(story, script, use, s.later(script, s.outside_with(script, anchor))):
+        loop = names.loop_source(script, holder)
+        if loop is None or loop in list(s.enclosing(script, anchor)):
+            lines.append(f"{names.carried(script, holder, anchor)}.grad = None")
+        else:
+            module = only(s.methods(loop.iter, "parameters", "named_parameters")).receiver
+            lines.append(f"{names.carried(script, module, anchor)}.zero_grad()")
+    return list(dict.fromkeys(lines))
+
+
+def _holders(story: Story, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
+    """The finding's tensors, as the code spells them before `.grad`."""
+    named = [node for node in s.attributes(region, "grad") if last_name(node.value) in story.tensor_endings]
+    holders = list({ast.unparse(node.value): node.value for node in (*s.attributes(use, "grad"), *named)}.values())
+    is_all = any(names.loop_source(script, holder) for holder in holders) or len(holders) >= len(story.finding.tensors)
+    need(holders and is_all and not s.find(holders, ast.Call))
+    return holders

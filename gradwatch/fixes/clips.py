@@ -1,0 +1,113 @@
+"""Make a clip act on the gradient that is applied, at its true scale."""
+
+from __future__ import annotations
+
+import ast
+
+from gradwatch.blame.source import last_name
+from gradwatch.fixes import names
+from gradwatch.fixes import syntax as s
+from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.story import Story
+
+_ITERATORS = ("parameters", "filter", "map", "chain", "iter")
+
+
+def misplaced(story: Story) -> list[Change]:
+    script, clip = story.at("clip")
+    if story.hints.get("kind") == "copy":
+        method = s.bare_method(clip, "clamp", "clip", "clamp_min", "clamp_max")
+        need(s.attributes(method.receiver, "grad"))
+        return [script.rename(method.attribute, f"{method.attribute.attr}_")]
+    if story.hints.get("kind") == "empty":
+        return _keep_parameters(script, clip)
+
+    update = story.within(script, "update")
+    optimizer, step = names.stepped(script, update), only(s.methods(update, "step"))
+    while isinstance(above := script.tree.parents[clip], ast.For | ast.If) and above.body + above.orelse == [clip]:
+        clip = above
+    if script.tree.scope(clip) is not script.tree.scope(update):
+        backward = story.within(script, "backward")
+        need(step.receiver is optimizer and not isinstance(script.tree.parents[update], ast.If))
+        need(isinstance(clip, ast.Expr) and backward in s.later(script, clip) and not s.loop_around(script, clip))
+        need(len(s.methods(script.tree.scope(clip), "backward")) == 1)
+        return [script.take(clip), script.after(backward, *script.lines_of(clip))]
+    need(s.loop_around(script, clip) is s.loop_around(script, update))
+    first, last = sorted((clip.lineno, update.lineno))
+    passed = [node for node in script.tree.statements if first < node.lineno < last and not s.holds(clip, node)]
+    need(not any(s.uses(clip, target) for target in s.stores(passed)))
+    if isinstance(clip, ast.Assign) and clip.lineno < update.lineno:  # its result must not be missed where it was
+        need(clip in s.block(script, update) and not any(s.uses(passed, target) for target in s.stores(clip)))
+    lines = script.lines_of(clip)
+    if step.receiver is optimizer:
+        need(not step.call.args and not step.call.keywords)
+    elif not _unscalings(s.earlier(script, update), optimizer):
+        need(not _unscalings(script.tree.scope(update), optimizer))
+        lines.insert(0, f"{script.text(step.receiver)}.unscale_({script.text(optimizer)})")
+    return [script.take(clip), script.before(update, *lines)]
+
+
+def scaled(story: Story) -> list[Change]:
+    if not story.events("clip"):
+        return _step_through_scaler(story)
+    script, clip = story.at("clip")
+    if story.has("backward", script):
+        backward = s.outside_with(script, story.within(script, "backward"))
+        if script.tree.scope(clip) is not script.tree.scope(backward):  # a helper clips, some time after this
+            need(s.later(script, backward))
+            clip = s.later(script, backward)[0]
+    # `unscale_` may run only once for each step, so it has to go in the step's own block.
+    for level in (clip, *s.enclosing(script, clip)):
+        steps = []
+        for statement in s.later(script, level):
+            if s.calls(statement, *s.BACKWARD):
+                break
+            if isinstance(statement, ast.Expr):
+                steps += [
+                    m for m in s.methods(statement, "step") if m.call.args and names.is_scaler(script, m.receiver)
+                ]
+        if steps:
+            break
+    need(steps and not s.calls(level, *s.BACKWARD))
+    changes, lines = [], []
+    for step in steps:
+        if _unscalings(s.earlier(script, level), step.call.args[0]):
+            continue
+        if found := _unscalings(script.tree.scope(level), step.call.args[0]):
+            late = s.statement_of(script, only(found))
+            need(late in s.later(script, level))
+            changes.append(script.take(late))
+            lines += script.lines_of(late)
+        else:
+            scaler, optimizer = (names.carried(script, node, level) for node in (step.receiver, step.call.args[0]))
+            lines.append(f"{scaler}.unscale_({optimizer})")
+    need(lines)
+    return [script.before(level, *lines), *changes]
+
+
+def _step_through_scaler(story: Story) -> list[Change]:
+    script, update = story.at("update")
+    step = s.bare_method(update, "step")
+    need(not step.call.args and not step.call.keywords)
+    scaler = only(s.methods(story.within(script, "backward"), "scale")).receiver
+    name, scope = names.carried(script, scaler, update), script.tree.scope(update)
+    need(not any(s.uses(other.call.args, step.receiver) for other in s.methods(scope, "step")))
+    changes = [script.replace(step.call, f"{name}.step({script.text(step.receiver)})")]
+    updates = [method for method in s.methods(scope, "update") if s.same(method.receiver, scaler)]
+    need(all(method.call.lineno > update.lineno for method in updates))
+    return changes if updates else [*changes, script.after(update, f"{name}.update()")]
+
+
+def _unscalings(nodes: s.Nodes, optimizer: ast.expr) -> list[ast.Call]:
+    return [call for call in s.calls(nodes, "unscale_") if s.uses(call, optimizer)]
+
+
+def _keep_parameters(script: Script, clip: ast.stmt) -> list[Change]:
+    given = names.given_parameters(only(s.calls(clip, "clip_grad_norm_", "clip_grad_value_")))
+    need(isinstance(given, ast.Name | ast.Attribute))
+    made = only(s.assignments(script.tree.module, last_name(given)))
+    value = expect(made.value, ast.expr)
+    if isinstance(value, ast.GeneratorExp):
+        return [script.replace(value, f"[{script.text(value)[1:-1]}]")]
+    need(s.callee(value) in _ITERATORS)
+    return [script.replace(value, f"list({script.text(value)})")]

@@ -1,0 +1,204 @@
+"""Keep a name on its leaf: update it in place, make it last, and set the flag that autograd reads."""
+
+from __future__ import annotations
+
+import ast
+
+from gradwatch.blame import source
+from gradwatch.fixes import names
+from gradwatch.fixes import syntax as s
+from gradwatch.fixes.clears import is_cleared
+from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.story import Story
+from gradwatch.model.subjects import Line
+
+_IN_PLACE = ("clamp", "clip", "clamp_min", "clamp_max", "add", "sub", "mul", "div", "abs", "relu", "lerp")
+_SHAPE_KEEPING = (*_IN_PLACE, "normalize", "softmax", "where", "minimum", "maximum", "detach", "clone", "Parameter")
+_CONVERSIONS = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "view", "reshape", "unsqueeze")
+_DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose", "permute", "repeat", "clone")
+
+
+def rebound(story: Story) -> list[Change]:
+    script, first = story.at("rebind", 0)
+    reported = [story.within(script, "rebind", index) for index in range(len(story.events("rebind")))]
+    is_optimized = story.hints.get("harm") == "step"
+    target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
+    if isinstance(value, ast.ListComp | ast.DictComp):
+        member = value.elt if isinstance(value, ast.ListComp) else value.value
+        need(not is_optimized and s.attributes(member, "grad") and not s.methods(script.tree.scope(first), "zero_"))
+        return [script.replace(member, f"{script.operand(member)}.detach().requires_grad_()")]
+    if isinstance(target, ast.Tuple) or not _keeps_shape(value, target):
+        need(not is_optimized and set(reported) == {first})
+        return _make_leaf_again(story, script, expect(first, ast.Assign))
+
+    # A crash at the first tensor hides the same mistake on the lines beside it.
+    updates = [expect(node, ast.Assign) for node in s.block(script, first) if node in reported or _is_descent(node)]
+    need(set(reported) <= set(updates))
+    scope, lines = script.tree.scope(first), []
+    for update, following in zip(updates, [*updates[1:], None]):
+        target = only(update.targets)
+        need(
+            _keeps_shape(update.value, target)
+            and len(s.assignments(s.block(script, first), source.last_name(target))) <= 1
+        )
+        lines += _in_place(script, update)
+        if following:
+            start, end = script.after(update).start, script.span(following)[0]
+            need(not s.between(script, update, following))
+            lines += [line.strip() for line in script.between(start, end).splitlines()[1:-1]]
+    if not source.tracking_turned_off(Line(script.path, first.lineno)):
+        lines = without_tracking(script, first, lines)
+    # The new tensor came without a gradient. The old one keeps its own, so it now needs a clear.
+    is_repeated = s.loop_around(script, first) or not isinstance(scope, ast.Module)
+    if is_repeated and not is_optimized and not s.methods(script.tree.module, "zero_grad"):
+        dirty = [u.targets[0] for u in updates if not is_cleared(scope, u.targets[0])]
+        need(not dirty or not (s.methods(script.tree.module, "zero_") and names.loop_source(script, dirty[0])))
+        need(not any(s.uses(s.attributes(s.later(script, updates[-1]), "grad"), tensor) for tensor in dirty))
+        lines += [f"{script.text(tensor)}.grad = None" for tensor in dirty]
+    return [script.put(updates[0], updates[-1], lines)]
+
+
+def non_leaf(story: Story) -> list[Change]:
+    script, statement = story.at("made")
+    made = expect(statement, ast.Assign)
+    need(s.function_name(script, made) != "forward")
+    values = [value for value in _values(made) if _buried_leaf(value)]
+    if not values:
+        return _derived_later(script, made)
+    # A leaf without a name can never be trained, so the lines beside this one are as wrong as it is.
+    siblings = (node for node in s.block(script, made) if isinstance(node, ast.Assign))
+    return [_made_last(script, value) for node in siblings for value in _values(node) if _buried_leaf(value)]
+
+
+def false_flag(story: Story) -> list[Change]:
+    script, statement = story.at("flag")
+    flag = expect(statement, ast.Assign)
+    target = expect(only(flag.targets), ast.Attribute)
+    if story.hints.get("holder") == "tensor":
+        return [script.rename(target, "requires_grad")]
+    return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
+
+
+def rewrapped(script: Script, statement: ast.stmt) -> list[Change]:
+    """For `self.w = nn.Parameter(… self.w …)`, a change of the tensor that the optimizer holds. Otherwise nothing."""
+    if not isinstance(statement, ast.Assign) or not _keeps_shape(statement.value, statement.targets[0]):
+        return []
+    lines = _in_place(script, statement)
+    if not source.tracking_turned_off(Line(script.path, statement.lineno)):
+        lines = without_tracking(script, statement, lines)
+    return [script.put(statement, statement, lines)]
+
+
+def without_tracking(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
+    return script.nested(f"with {names.imported(script, 'torch.no_grad', at)}():", lines)
+
+
+def _is_descent(node: ast.stmt) -> bool:
+    """Is this `w = w - … w.grad …`?"""
+    if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.BinOp):
+        return False
+    return s.same(node.value.left, node.targets[0]) and bool(s.uses(s.attributes(node.value, "grad"), node.targets[0]))
+
+
+def _keeps_shape(value: ast.expr, target: ast.expr) -> bool:
+    """Is the value an element-by-element change of the target?"""
+    if s.same(s.without_data(value), target):
+        return True
+    if isinstance(value, ast.BinOp) and type(value.op) in s.OPERATORS:
+        return _keeps_shape(value.left, target) or _keeps_shape(value.right, target)
+    if isinstance(value, ast.Call) and s.callee(value) in _SHAPE_KEEPING:
+        receivers = [value.func.value] if isinstance(value.func, ast.Attribute) else []
+        return any(_keeps_shape(part, target) for part in (*receivers, *value.args))
+    return False
+
+
+def _in_place(script: Script, update: ast.Assign) -> list[str]:
+    target, value = update.targets[0], update.value
+    if isinstance(value, ast.Call) and s.callee(value) == "Parameter":
+        value = only(value.args)
+    name = script.text(target)
+    if isinstance(value, ast.BinOp) and s.same(s.without_data(value.left), target):
+        right = script.text(value.right)
+        text = f"{name} {s.OPERATORS[type(value.op)]}= " + (f"({right})" if "\n" in right else right)
+    elif s.callee(value) in _IN_PLACE and s.same(_receiver(value), target):
+        function = expect(value, ast.Call).func
+        text = f"{script.text(function)}_{script.between(script.span(function)[1], script.span(value)[1])}"
+    else:
+        text = f"{name}.copy_({script.text(value)})"
+    return script.lines_with(update, text)
+
+
+def _receiver(node: ast.expr) -> ast.expr:
+    """What a method is called on, or else the node itself."""
+    return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else node
+
+
+def _make_leaf_again(story: Story, script: Script, statement: ast.Assign) -> list[Change]:
+    """The new value comes from elsewhere, so it becomes the next step's leaf."""
+    tensors = [node for node in s.stores(statement) if source.last_name(node) in story.tensor_endings]
+    need(len(tensors) == len(story.finding.tensors) and s.loop_around(script, statement))
+    for tensor in tensors:
+        need(isinstance(tensor, ast.Name) and not names.loop_source(script, tensor))
+        need(not is_cleared(script.tree.scope(statement), tensor))
+    return [script.after(statement, *(f"{n} = {n}.detach().requires_grad_()" for n in map(script.text, tensors)))]
+
+
+def _values(node: ast.Assign) -> list[ast.expr]:
+    return node.value.elts if isinstance(node.value, ast.Tuple | ast.List) else [node.value]
+
+
+def _is_leaf(node: ast.expr) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    flags = [keyword.value for keyword in node.keywords if keyword.arg == "requires_grad"]
+    if s.callee(node) in ("Parameter", "requires_grad_"):
+        flags += node.args[s.callee(node) == "Parameter" :]
+        return all(s.is_constant(flag, True) for flag in flags)
+    return any(s.is_constant(flag, True) for flag in flags)
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp):
+        return [node.left, node.right]
+    if isinstance(node, ast.UnaryOp):
+        return [node.operand]
+    return [_receiver(node)] if s.callee(node) in _DERIVATIONS and _receiver(node) is not node else []
+
+
+def _buried_leaf(node: ast.expr) -> ast.Call | None:
+    """The call that makes a leaf, if the node only goes on to scale, move or reshape it."""
+    for part in _operands(node):
+        if isinstance(part, ast.Call) and _is_leaf(part):
+            is_named = s.callee(part) == "requires_grad_" and not isinstance(_receiver(part), ast.Call | ast.BinOp)
+            return None if is_named else part
+        if found := _buried_leaf(part):
+            return found
+    return None
+
+
+def _made_last(script: Script, value: ast.expr) -> Change:
+    leaf = expect(_buried_leaf(value), ast.Call)
+    need(sum(map(_is_leaf, s.find(value, ast.Call))) == 1 or s.callee(leaf) == "Parameter")
+    (start, end), (leaf_start, leaf_end) = script.span(value), script.span(leaf)
+
+    def around(plain: str) -> str:
+        return script.between(start, leaf_start) + plain + script.between(leaf_end, end)
+
+    if s.callee(leaf) == "Parameter":
+        data = only(leaf.args[:1] or (keyword.value for keyword in leaf.keywords if keyword.arg == "data"))
+        return script.replace(value, f"{script.text(leaf.func)}({around(script.operand(data))})")
+    if s.callee(leaf) == "requires_grad_":
+        text = around(script.operand(_receiver(leaf)))
+    else:
+        text = around(script.without_keyword(leaf, "requires_grad"))
+    return script.replace(value, f"{text if isinstance(value, ast.Call) else f'({text})'}.requires_grad_()")
+
+
+def _derived_later(script: Script, made: ast.Assign) -> list[Change]:
+    """`w = w.to(device)`, on a line of its own after the leaf's."""
+    target = expect(only(made.targets), ast.Name)
+    need(_operands(made.value) and s.uses(made.value, target))
+    origin = only(s.assignments(s.earlier(script, made), target.id))
+    need(origin in s.block(script, made) and _is_leaf(origin.value))
+    need(not s.uses(s.between(script, origin, made), target))
+    return [script.replace(made.value, f"{script.operand(made.value)}.detach().requires_grad_()")]

@@ -1,0 +1,132 @@
+"""How to spell something at the place where an edit lands."""
+
+from __future__ import annotations
+
+import ast
+
+from gradwatch.blame.source import Scope, last_name, mentions
+from gradwatch.fixes.script import Script, Unsure, need, only
+from gradwatch.fixes.syntax import assignments, callee, enclosing, find, holds, methods, same
+
+_INLINE_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+def carried(script: Script, node: ast.expr, to: ast.stmt) -> str:
+    """The node's text, if it means the same just before `to` as where it is written."""
+    need(node in script.tree.parents and "\n" not in script.text(node))
+    for name in find(node, ast.Name):
+        need(not loop_source(script, name, inline_only=True))
+        home = _home(script, name.id, name)
+        if home is not _home(script, name.id, to):
+            need(name.id == "self" and _class(script, name) and _class(script, name) is _class(script, to))
+        elif home is script.tree.scope(to):
+            _check_bound(script, name, to)
+        else:
+            need(not loop_source(script, name))
+    return script.text(node)
+
+
+def is_defined(script: Script, name: str, at: ast.stmt) -> bool:
+    home = _home(script, name, at)
+    lines = _bindings(script, name, home)
+    return any(line < at.lineno for line in lines) if home is script.tree.scope(at) else bool(lines)
+
+
+def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) -> ast.For | ast.comprehension | None:
+    """The loop or comprehension whose variable this is."""
+    for above in script.tree.ancestors(name) if isinstance(name, ast.Name) else ():
+        loops: list[ast.For | ast.comprehension] = [above] if isinstance(above, ast.For) and not inline_only else []
+        for loop in above.generators if isinstance(above, _INLINE_SCOPES) else loops:
+            if last_name(name) in mentions(loop.target):
+                return loop
+        if isinstance(above, Scope):
+            break
+    return None
+
+
+def imported(script: Script, dotted: str, at: ast.stmt) -> str:
+    """How the file spells something of torch's, such as `torch.nn.ModuleList`."""
+    spellings = []
+    for node in script.tree.statements:
+        scope = script.tree.scope(node)
+        if not isinstance(node, ast.Import | ast.ImportFrom) or node.lineno > at.lineno:
+            continue
+        for alias in node.names:
+            local = alias.asname or alias.name.partition(".")[0]
+            if isinstance(node, ast.ImportFrom):
+                meant = f"{'.' * node.level}{node.module}.{alias.name}"
+            else:
+                meant = alias.name if alias.asname else local
+            if f"{dotted}.".startswith(f"{meant}.") and _home(script, local, at) is scope:
+                spellings.append(local + dotted.removeprefix(meant))
+    need(spellings)
+    return min(spellings, key=len)
+
+
+def stepped(script: Script, statement: ast.stmt) -> ast.expr:
+    """The optimizer of `optimizer.step()` or `scaler.step(optimizer)`."""
+    need(not hasattr(statement, "body"))
+    step = only(methods(statement, "step"))
+    return step.call.args[0] if step.call.args and is_scaler(script, step.receiver) else step.receiver
+
+
+def is_scaler(script: Script, node: ast.expr) -> bool:
+    return any(same(scale.receiver, node) for scale in methods(script.tree.module, "scale", "unscale_"))
+
+
+def construction(script: Script, name: str) -> ast.Call:
+    """The one call that makes the optimizer of this name."""
+    value = only(assignments(script.tree.module, name)).value
+    if not isinstance(value, ast.Call) or not is_optimizer_call(value):
+        raise Unsure
+    return value
+
+
+def is_optimizer_call(node: ast.expr) -> bool:
+    if not isinstance(node, ast.Call) or "lr_scheduler" in mentions(node.func):
+        return False
+    return "optim" in mentions(node.func) or callee(node) in ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
+
+
+def given_parameters(call: ast.Call) -> ast.expr:
+    """The first argument of an optimizer or a clip."""
+    return only(call.args[:1] or (k.value for k in call.keywords if k.arg in ("params", "parameters")))
+
+
+def _check_bound(script: Script, name: ast.Name, to: ast.stmt) -> None:
+    loop = loop_source(script, name)
+    need(loop is None or loop in list(enclosing(script, to)))
+    lines = _bindings(script, name.id, script.tree.scope(to))
+    need(any(line < to.lineno for line in lines))
+    if script.tree.scope(name) is script.tree.scope(to) and not holds(to, name):
+        need(not any(min(to.lineno, name.lineno) <= line < max(to.lineno, name.lineno) for line in lines))
+
+
+def _bindings(script: Script, name: str, scope: Scope) -> list[int]:
+    """The lines that give the name a new object. `x -= …` keeps a tensor's identity, so it is not one."""
+    lines = []
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
+            is_new = not isinstance(script.tree.parents[node], ast.AugAssign | ast.comprehension)
+        elif isinstance(node, ast.arg):
+            is_new = node.arg == name
+        else:
+            continue
+        if is_new and script.tree.scope(node) is scope:
+            lines.append(node.lineno)
+    return lines
+
+
+def _home(script: Script, name: str, at: ast.AST) -> Scope:
+    """The scope whose variable the name is, seen from `at`."""
+    for scope in script.tree.ancestors(at):
+        if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
+            shared = [node for node in ast.walk(scope) if isinstance(node, ast.Global | ast.Nonlocal)]
+            aliases = (alias.asname or alias.name.partition(".")[0] for alias in find(scope, ast.alias))
+            if (_bindings(script, name, scope) or name in aliases) and not any(name in node.names for node in shared):
+                return scope
+    return script.tree.module
+
+
+def _class(script: Script, node: ast.AST) -> ast.ClassDef | None:
+    return next((above for above in script.tree.ancestors(node) if isinstance(above, ast.ClassDef)), None)

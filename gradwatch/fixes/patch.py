@@ -1,0 +1,87 @@
+"""The edits of a whole report, as new file contents and as a unified diff."""
+
+from __future__ import annotations
+
+import difflib
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from gradwatch.fixes.files import File, split
+from gradwatch.report.model import Edit, Finding
+from gradwatch.report.wording import by_severity
+
+
+class Patch:
+    """Takes each finding's edits together or not at all, the gravest finding first."""
+
+    def __init__(self, findings: Iterable[Finding], under: str | None = None) -> None:
+        """With `under`, files outside that folder are left alone."""
+        self.repaired: list[Finding] = []
+        self.skipped: list[tuple[Finding, str]] = []
+        """The findings whose edits were left out, each with the reason."""
+        self.old: dict[str, File] = {}
+        self.new: dict[str, bytes] = {}
+        """By real path."""
+        self._under = under and os.path.join(os.path.realpath(under), "")
+        self._edits: dict[str, set[Edit]] = {}
+        for finding in by_severity(finding for finding in findings if finding.edits):
+            if reason := self._add(finding.edits):
+                self.skipped.append((finding, reason))
+            else:
+                self.repaired.append(finding)
+
+    def diff(self) -> bytes:
+        """In each file's own encoding, with paths relative to the current folder."""
+        return b"".join(line for path in sorted(self.new) for line in _diff(path, self.old[path].data, self.new[path]))
+
+    def _add(self, edits: tuple[Edit, ...]) -> str | None:
+        """Returns why the edits cannot be taken, or `None` once they are."""
+        wanted: dict[str, set[Edit]] = {}
+        for edit in edits:
+            if "\0" in edit.file:
+                return "its file has no valid name"
+            path = os.path.realpath(edit.file)
+            if self._under and not path.startswith(self._under):
+                return f"{path} is outside the current folder"
+            if not (file := self.old.get(path) or File.read(path)):
+                return f"{path} is gone, or is not one of the program's own files"
+            found = split(file.text)[edit.line - 1 :][: len(edit.removed)]
+            if file.sha256 != edit.sha256 or edit.line < 1 or tuple(found) != edit.removed:
+                return f"{path} has changed since the run"
+            self.old[path] = file
+            wanted.setdefault(path, set(self._edits.get(path, ()))).add(edit)
+        new = {}
+        for path, together in wanted.items():
+            if (data := _applied(self.old[path], together)) is None:
+                return "it does not fit with the patch of another finding; apply that one, and run again"
+            new[path] = data
+        self._edits.update(wanted)
+        self.new.update(new)
+        return None
+
+
+def _applied(file: File, edits: set[Edit]) -> bytes | None:
+    ordered = sorted(edits, key=lambda edit: edit.line)
+    if any(one.line + max(len(one.removed), 1) > following.line for one, following in pairwise(ordered)):
+        return None
+    lines = split(file.text)
+    for edit in reversed(ordered):
+        lines[edit.line - 1 : edit.line - 1 + len(edit.removed)] = edit.added
+    return file.rewritten("".join(lines))
+
+
+def _diff(path: str, old: bytes, new: bytes) -> Iterator[bytes]:
+    # No `diff --git` line: with one, git would read the paths from the top of the repository, not from here.
+    name = os.fsencode(os.path.relpath(path).replace(os.sep, "/"))
+    sides = io.BytesIO(old).readlines(), io.BytesIO(new).readlines()
+    for line in difflib.diff_bytes(difflib.unified_diff, *sides, _header(b"a/" + name), _header(b"b/" + name)):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def _header(name: bytes) -> bytes:
+    """A path as git spells it."""
+    escaped = re.sub(rb'["\\\x00-\x1f]', lambda match: b"\\%03o" % match[0][0], name)
+    return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)

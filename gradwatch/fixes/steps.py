@@ -1,0 +1,114 @@
+"""Put the clear, the backward pass and the step in order, once each."""
+
+from __future__ import annotations
+
+import ast
+
+from gradwatch.blame.source import last_name
+from gradwatch.fixes import names
+from gradwatch.fixes import syntax as s
+from gradwatch.fixes.clears import end_of_update, first_backward, runs_once_for
+from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.story import Story, ending
+
+
+def discarded(story: Story) -> list[Change]:
+    if story.events("overwrite"):
+        return _add_instead(*story.at("overwrite"))
+    script, clear = story.at("clear")
+    backward, update = story.within(script, "backward"), story.within(script, "update")
+    optimizer, cleared = names.stepped(script, update), s.bare_method(clear, "zero_grad").receiver
+    steps = s.methods(script.tree.scope(update), "step")
+    if not s.same(cleared, optimizer):  # a module's clear can be moved only if it serves no other update
+        need(len(s.calls(script.tree.scope(update), *s.BACKWARD)) == 1)
+        need(not any(s.uses(step.call, cleared) for step in steps))
+    others = [
+        statement
+        for method in s.methods(script.tree.scope(clear), "zero_grad")
+        if (statement := s.statement_of(script, method.call)) is not clear
+        if s.same(method.receiver, optimizer) or not any(s.uses(step.call, method.receiver) for step in steps)
+    ]
+    whole = s.outside_with(script, backward)
+
+    if runs_once_for(script, backward, update):
+        need(clear in s.between(script, whole, update))
+        if set(others) & set(s.block(script, clear)):
+            return [script.remove(clear)]
+        return [script.take(clear), script.before(first_backward(script, backward), *script.lines_of(clear))]
+
+    guard = script.tree.parents[update]
+    if isinstance(guard, ast.If) and guard in s.later(script, whole):
+        need(s.is_periodic(guard) and (clear in s.block(script, whole) or clear in s.earlier(script, update)))
+        if set(others) & set(s.later(script, update)):
+            return [script.remove(clear)]
+        return [script.take(clear), script.after(end_of_update(script, update), *script.lines_of(clear))]
+
+    loop = expect(script.tree.parents[whole], ast.For)
+    need(clear in s.earlier(script, whole) and update in s.later(script, loop)[:1])
+    if _is_averaged(script, backward):
+        return [script.take(clear), script.before(loop, *script.lines_of(clear))]
+    need(not s.methods(s.later(script, update), "update") and not s.find(loop, ast.Continue))
+    return [script.take(update), script.after(loop.body[-1], *script.lines_of(update))]
+
+
+def reused(story: Story) -> list[Change]:
+    if story.events("optimizer"):
+        script, made = story.at("optimizer")
+        given = names.given_parameters(only(filter(names.is_optimizer_call, s.find(made, ast.Call))))
+        listed = only(s.assignments(script.tree.scope(made), given.id)).value if isinstance(given, ast.Name) else given
+        need(s.methods(listed, "parameters") and not s.find(listed, ast.Dict) and not s.calls(listed, "dict"))
+        return [script.replace(given, f"list(dict.fromkeys({script.text(given)}))")]
+    script, second = story.at("update")
+    first = story.within(script, "update", 0)
+    need(second in s.later(script, first) and s.same(names.stepped(script, first), names.stepped(script, second)))
+    plain = [step for step in (first, second) if not s.bare_method(step, "step").call.args]
+    need(plain)
+    # If the block clears an optimizer that it never steps, the second step is a slip of the name.
+    steps = [step.call for step in s.methods(s.block(script, second), "step")]
+    for clear in s.methods(s.block(script, second), "zero_grad"):
+        need(s.uses(steps, clear.receiver))
+    return [script.remove(plain[-1])]
+
+
+def missing(story: Story) -> list[Change]:
+    script, backward = story.at("backward")
+    name = ending(story.hint("optimizer"))
+    written = [node for node in s.attributes(script.tree.module, "step") if last_name(node.value) == name]
+    if written:
+        return [script.append(expect(script.tree.parents[only(written)], ast.Expr), "()")]
+    need(not s.calls(script.tree.module, "scale"))
+    statements = s.block(script, s.outside_with(script, backward))
+    clear = only(m for m in s.methods(statements, "zero_grad") if last_name(m.receiver) == name)
+    cleared, step = s.statement_of(script, clear.call), f"{script.text(clear.receiver)}.step()"
+    need(cleared in statements)
+    # The story names the latest pass that reached the tensors. Their own is the first after their clear.
+    last, following = None, s.later(script, cleared)
+    if not s.calls(following, *s.BACKWARD):
+        need(len(s.calls(statements, *s.BACKWARD)) == 1)
+        following = s.earlier(script, cleared)
+    for statement in following:
+        if last and s.methods(statement, "zero_grad", "step"):
+            break
+        is_clip = s.attributes(statement, "grad") or s.calls(statement, "clip_grad_norm_", "clip_grad_value_")
+        if s.calls(statement, *s.BACKWARD) or (last and is_clip):
+            last = statement
+    if len(s.calls(statements, *s.BACKWARD)) > 1:
+        need(last and not s.calls(s.earlier(script, cleared)[-1:], *s.BACKWARD))
+    return [script.after(expect(last, ast.stmt), step)]
+
+
+def _add_instead(script: Script, statement: ast.stmt) -> list[Change]:
+    assignment = expect(statement, ast.Assign)
+    target = expect(only(assignment.targets), ast.Attribute)
+    need(target.attr == "grad" and not isinstance(assignment.value, ast.Constant))
+    need(not s.attributes(assignment.value, "grad") and not s.calls(assignment.value, "zeros", "zeros_like"))
+    start, end = script.span(target)[1], script.span(assignment.value)[0]
+    return [Change(script, start, end, script.between(start, end).replace("=", "+=", 1))]
+
+
+def _is_averaged(script: Script, backward: ast.stmt) -> bool:
+    """Is the loss divided, as it is when several passes are meant to add up?"""
+    loss = only(s.methods(backward, "backward")).receiver
+    made = [node for node in s.earlier(script, backward) if any(s.same(t, loss) for t in s.stores(node))]
+    values = [loss, *made, *(node.value for node in made if isinstance(node, ast.Assign))]
+    return any(isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Div) for node in values)

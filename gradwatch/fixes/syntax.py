@@ -1,0 +1,161 @@
+"""Questions about a piece of syntax, and about its place among other statements."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from gradwatch.blame.source import Scope, last_name
+from gradwatch.fixes.script import Script, Unsure, expect, last_line
+
+_N = TypeVar("_N", bound=ast.AST)
+Nodes = ast.AST | Iterable[ast.AST]
+BACKWARD = ("backward", "manual_backward")  # the second is Lightning's
+LOOPS = (ast.For, ast.While)
+OPERATORS: dict[type[ast.operator], str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+
+
+class Method(NamedTuple):
+    """`receiver.name(…)`"""
+
+    call: ast.Call
+    attribute: ast.Attribute
+
+    @property
+    def receiver(self) -> ast.expr:
+        return self.attribute.value
+
+
+def find(nodes: Nodes, kind: type[_N]) -> list[_N]:
+    """In the order of the source."""
+    roots = [nodes] if isinstance(nodes, ast.AST) else nodes
+    found = [part for root in roots for part in ast.walk(root) if isinstance(part, kind)]
+    return sorted(found, key=lambda part: (getattr(part, "lineno", 0), getattr(part, "col_offset", 0)))
+
+
+def calls(nodes: Nodes, *names: str) -> list[ast.Call]:
+    return [call for call in find(nodes, ast.Call) if callee(call) in names]
+
+
+def callee(node: ast.AST) -> str:
+    """`zeros` for `torch.zeros(3)`; empty for anything but a call by name."""
+    return last_name(node) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute) else ""
+
+
+def methods(nodes: Nodes, *names: str) -> list[Method]:
+    return [Method(call, call.func) for call in calls(nodes, *names) if isinstance(call.func, ast.Attribute)]
+
+
+def bare_method(statement: ast.stmt, *names: str) -> Method:
+    """The call, if the statement is that and nothing more."""
+    call = expect(expect(statement, ast.Expr).value, ast.Call)
+    if callee(call) not in names:
+        raise Unsure
+    return Method(call, expect(call.func, ast.Attribute))
+
+
+def attributes(nodes: Nodes, name: str) -> list[ast.Attribute]:
+    return [node for node in find(nodes, ast.Attribute) if node.attr == name]
+
+
+def same(one: ast.AST, other: ast.AST) -> bool:
+    return ast.unparse(one) == ast.unparse(other)
+
+
+def uses(nodes: Nodes, wanted: ast.expr) -> list[ast.expr]:
+    """Where the code reads `wanted`."""
+    alike = (node for node in find(nodes, type(wanted)) if same(node, wanted))
+    return [node for node in alike if not isinstance(getattr(node, "ctx", None), ast.Store)]
+
+
+def stores(nodes: Nodes) -> list[ast.expr]:
+    """The names, attributes and elements that the code assigns to."""
+    written = (node for node in find(nodes, ast.expr) if isinstance(getattr(node, "ctx", None), ast.Store))
+    return [node for node in written if isinstance(node, ast.Name | ast.Attribute | ast.Subscript)]
+
+
+def assignments(nodes: Nodes, name: str) -> list[ast.Assign]:
+    """Each `name = …` and `something.name = …`."""
+    plain = (node for node in find(nodes, ast.Assign) if isinstance(node.targets[0], ast.Name | ast.Attribute))
+    return [node for node in plain if last_name(node.targets[0]) == name]
+
+
+def is_constant(node: ast.AST, value: object) -> bool:
+    return isinstance(node, ast.Constant) and node.value is value
+
+
+def without_data(node: ast.expr) -> ast.expr:
+    return node.value if isinstance(node, ast.Attribute) and node.attr == "data" else node
+
+
+def holds(outer: ast.stmt, inner: ast.stmt | ast.expr) -> bool:
+    return outer.lineno <= inner.lineno <= last_line(outer)
+
+
+def enclosing(script: Script, node: ast.AST) -> Iterator[ast.stmt]:
+    """The statements around the node, innermost first, as far as its function."""
+    for above in script.tree.ancestors(node):
+        if isinstance(above, Scope | ast.ClassDef):
+            return
+        if isinstance(above, ast.stmt):
+            yield above
+
+
+def statement_of(script: Script, node: ast.expr) -> ast.stmt:
+    return expect(next(enclosing(script, node), None), ast.stmt)
+
+
+def block(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    """The statement and its siblings."""
+    fields = (value for _, value in ast.iter_fields(script.tree.parents[node]))
+    return next(value for value in fields if isinstance(value, list) and node in value)
+
+
+def earlier(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    siblings = block(script, node)
+    return siblings[: siblings.index(node)]
+
+
+def later(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    siblings = block(script, node)
+    return siblings[siblings.index(node) + 1 :]
+
+
+def between(script: Script, first: ast.stmt, last: ast.stmt) -> list[ast.stmt]:
+    return [node for node in later(script, first) if node.lineno < last.lineno]
+
+
+def rest_of_scope(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    return [other for level in (node, *enclosing(script, node)) for other in later(script, level)]
+
+
+def outside_with(script: Script, node: ast.stmt) -> ast.stmt:
+    """The statement, or the `with` around it, which runs exactly as often."""
+    while isinstance(parent := script.tree.parents[node], ast.With):
+        node = parent
+    return node
+
+
+def beside(script: Script, node: ast.stmt, anchor: ast.stmt) -> ast.stmt | None:
+    """The sibling of `anchor` that is or contains `node`; `None` if there is none in the same function."""
+    return next((level for level in (node, *enclosing(script, node)) if level in block(script, anchor)), None)
+
+
+def loop_around(script: Script, node: ast.AST) -> ast.For | ast.While | None:
+    return next((above for above in enclosing(script, node) if isinstance(above, LOOPS)), None)
+
+
+def function_name(script: Script, node: ast.AST) -> str:
+    return getattr(script.tree.scope(node), "name", "")
+
+
+def is_periodic(node: ast.AST) -> bool:
+    """Is this an `if` that counts, like the one around the step of gradient accumulation?"""
+    return isinstance(node, ast.If) and bool(find(node.test, ast.Mod)) and not node.orelse
+
+
+def hides_backward(script: Script, nodes: Nodes) -> bool:
+    """Does the code call a function of this file that runs a backward pass?"""
+    functions = find(script.tree.module, ast.FunctionDef)
+    return bool(calls(nodes, *(f.name for f in functions if f.name != "backward" and calls(f, *BACKWARD))))

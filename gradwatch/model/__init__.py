@@ -1,0 +1,1 @@
+"""Events, subjects, requests and fixes, as plain data."""

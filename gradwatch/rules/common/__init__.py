@@ -1,0 +1,1 @@
+"""Queries, measurements and wording that several rules share."""

@@ -1,0 +1,1 @@
+"""The applied gradient had the wrong value."""

@@ -1,0 +1,126 @@
+"""`misplaced-clip`"""
+
+from __future__ import annotations
+
+from gradwatch.ledger.accounts import Applied, Closed
+from gradwatch.ledger.books import Ledger
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Line
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+
+_MEASURING = 1e6
+_MOVE = "move the clip between `backward()` and `step()`"
+_KINDS = {
+    "early": ("it runs when there is no gradient", _MOVE),
+    "late": ("it runs on gradients that have already been applied", _MOVE),
+    "empty": (
+        "it is given no parameters",
+        "pass a list of the parameters, or a fresh `model.parameters()`: an iterator can be read only once",
+    ),
+    "elsewhere": ("it is given tensors that get no gradient", "pass the parameters that the optimizer updates"),
+    "copy": ("it returns a copy, which is dropped", "clip in place, with the underscore: `clamp_`"),
+}
+
+
+class MisplacedClip(Rule):
+    name = "misplaced-clip"
+    group = "Corrupt"
+    severity = "warning"
+    summary = """
+        Clipping had no effect on the update: it ran before backward, after the step, on a spent iterator, or on a
+        copy.
+    """
+    why = """
+        A clip changes what `.grad` holds at that moment. Before `backward()` there is nothing to clip, and after
+        `step()` it is too late. An iterator of parameters is empty once the optimizer has read it, and `clamp`
+        without the underscore returns a copy.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    """
+    limits = """
+        It needs two updates that no other clip protects. A limit of a million or more is taken for a way to measure
+        the norm.
+    """
+    evidence = """
+        The norm that the next step applied, against the limit.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__(ledger)
+        self._idle: dict[Line, tuple[ev.Clipped, str, set[Leaf]]] = {}
+        self._protected: set[Leaf] = set()
+
+    @on(ev.Clipped)
+    def clipped(self, event: ev.Clipped) -> None:
+        if event.limit is not None and not event.limit < _MEASURING:
+            return
+        accounts = [account for leaf in event.leaves if (account := self.ledger.accounts.get(leaf))]
+        fresh = [account.leaf for account in accounts if account.pending or account.is_foreign]
+        if fresh and not event.is_thrown_away:
+            self._protected.update(fresh)
+            return
+        if accounts:
+            kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in accounts) else "early"
+        else:
+            kind = "elsewhere" if event.given else "empty"
+        leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
+        self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
+
+    @on(Closed)
+    def closed(self, fact: Closed) -> None:
+        self._protected.discard(fact.account.leaf)
+
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        if not self._idle and not self._protected:
+            return
+        fresh = [account.leaf for account in fact.accounts if account.pending]
+        exposed = [leaf for leaf in fresh if leaf not in self._protected]
+        self._protected.difference_update(account.leaf for account in fact.accounts)
+        for place, (clip, kind, leaves) in list(self._idle.items()):
+            if fresh and (not leaves or not leaves.isdisjoint(fresh)):
+                del self._idle[place]
+                if hit := [leaf for leaf in exposed if leaf in leaves or (not leaves and len(exposed) == len(fresh))]:
+                    self._record(clip, kind, hit, fact)
+
+    def _record(self, clip: ev.Clipped, kind: str, leaves: list[Leaf], fact: Applied) -> None:
+        text, advice = _KINDS[kind]
+        update = fact.update
+        story = [
+            TraceLine("clip", text, clip.site),
+            TraceLine("backward", "backward computes the gradient", update.backward, update.step),
+            TraceLine("update", "the update applies it unclipped", update.site, update.step),
+        ]
+        if kind in ("copy", "empty", "elsewhere"):
+            story[:2] = story[1::-1]
+        message = f"clipping has no effect on the update of {TENSORS}: {text}"
+        fresh = Case(clip.site, message, advice, update.step, story, hints={"kind": kind}, least=2, patience=2)
+        case = self.record(clip.site.place, leaves, lambda: fresh)
+        if fact.step and fact.step.norm is not None and not case.evidence:
+            limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
+            case.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
+        self.feedback.norm = not case.evidence

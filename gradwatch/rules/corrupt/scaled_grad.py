@@ -1,0 +1,102 @@
+"""`scaled-grad`"""
+
+from __future__ import annotations
+
+import math
+
+from gradwatch.ledger.accounts import Account, Applied
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+
+
+class ScaledGrad(Rule):
+    name = "scaled-grad"
+    group = "Corrupt"
+    severity = "error"
+    explains = ("nonfinite-grad",)
+    summary = """
+        Gradients were clipped or applied while they were still multiplied by a `GradScaler`'s scale.
+    """
+    why = """
+        `scaler.scale(loss).backward()` leaves gradients that are tens of thousands of times too large. Only
+        `scaler.unscale_` or `scaler.step` divides that out. A clip before then shrinks the true gradient to almost
+        nothing, and a plain `optimizer.step()` applies it at full size.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler("cpu")
+        for _ in range(5):
+            optimizer.zero_grad()
+            scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler("cpu")
+        for _ in range(5):
+            optimizer.zero_grad()
+            scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    limits = """
+        A limit above a twentieth of the scale is taken to allow for it. Loss scaling by hand is not followed.
+    """
+    evidence = """
+        The norm that the clip saw and the limit that it really imposed, or the norm that was applied.
+    """
+
+    @on(ev.Clipped)
+    def clipped(self, event: ev.Clipped) -> None:
+        scaled = [a for leaf in event.leaves if (a := self.ledger.accounts.get(leaf)) and a.is_scaled and a.pending]
+        limit, scale = event.limit, event.scale
+        is_known = event.site.place in self.incidents
+        if not scaled or limit is None or not (limit * 20 < scale if scale else is_known):
+            return
+        optimizers = scaled[0].leaf.optimizers
+        name = called(optimizers[-1]) if optimizers else "optimizer"
+        harm = TraceLine("clip", "the clip sees the scaled gradient", event.site, self.ledger.step)
+        advice = f"call `scaler.unscale_({name})` before the clip"
+        case = self.record(
+            event.site.place, (a.leaf for a in scaled), lambda: self._case(scaled[0], "clipped", harm, advice, name)
+        )
+        if scale and not case.evidence and (event.norm is None or math.isfinite(event.norm)):
+            seen = "" if event.norm is None else f"the clip saw a norm of {event.norm:.3g}; "
+            case.evidence = f"{seen}at a scale of {scale:g}, its limit of {limit:g} is really {limit / scale:.3g}"
+
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        scaled = [account for account in fact.accounts if account.is_scaled and account.pending]
+        if scaled and fact.step:
+            name = called(fact.step.optimizer)
+            harm = TraceLine("update", "the step applies the scaled gradient", fact.update.site, fact.update.step)
+            advice = f"call `scaler.step({name})` and then `scaler.update()`, instead of `{name}.step()`"
+            case = self.record(
+                fact.update.site.place,
+                (a.leaf for a in scaled),
+                lambda: self._case(scaled[0], "applied", harm, advice, name),
+            )
+            if fact.step.norm is not None and not case.evidence:
+                case.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
+            self.feedback.norm = not case.evidence
+
+    def _case(self, account: Account, verb: str, harm: TraceLine, advice: str, optimizer: str) -> Case:
+        backward = account.pending[-1]
+        story = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
+        message = f"the gradient of {TENSORS} is {verb} while still multiplied by the scaler's factor"
+        return Case(harm.site or NOWHERE, message, advice, backward.step, story, hints={"optimizer": optimizer})

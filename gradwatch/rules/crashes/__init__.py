@@ -1,0 +1,1 @@
+"""PyTorch raised, and the report explains why."""

@@ -1,0 +1,105 @@
+"""`freed-graph`"""
+
+from __future__ import annotations
+
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+
+
+class FreedGraph(Rule):
+    name = "freed-graph"
+    group = "Crashes"
+    severity = "error"
+    explains = ("missing-step", "discarded-grad", "misplaced-clip")
+    summary = """
+        Backward reached a part of the graph that an earlier backward pass had freed.
+    """
+    why = """
+        To save memory, `backward()` frees what each operation kept for it. A tensor that outlives that call, such as
+        a carried hidden state, a stored log-probability or a trunk shared by two losses, still points into the freed
+        graph.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        cell = nn.RNNCell(2, 4)
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        state = torch.zeros(1, 4)
+        for _ in range(3):
+            optimizer.zero_grad()
+            state = cell(torch.randn(1, 2), state)
+            state.sum().backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        cell = nn.RNNCell(2, 4)
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        state = torch.zeros(1, 4)
+        for _ in range(3):
+            optimizer.zero_grad()
+            state = cell(torch.randn(1, 2), state)
+            state.sum().backward()
+            optimizer.step()
+            state = state.detach()
+    """
+    limits = """
+        The line that made the tensor is known only for forward passes that ran while the loop was watched closely. A
+        crash that the program catches is a note.
+    """
+    evidence = """
+        None: PyTorch stops the pass, so no wrong value is applied.
+    """
+
+    @on(ev.GraphFreed)
+    def crashed(self, event: ev.GraphFreed) -> None:
+        case = self.record(event.site.place, [], lambda: self._case(event))
+        case.severity = "error" if event.is_fatal else "note"
+        case.related.update(self.ledger.accounts)
+
+    def _case(self, event: ev.GraphFreed) -> Case:
+        made = event.made.site if event.made else NOWHERE
+        subject = TENSORS if event.names else "a tensor"
+        is_repeat = event.freed_at.place == event.site.place
+        is_carried = any(
+            a.last_update and a.last_pass and a.last_update.step >= a.last_pass.step - 1
+            for a in self.ledger.accounts.values()
+        )
+        site = made if made.line else event.site
+        if event.is_same_loss:
+            site = (
+                event.freed_at
+                if event.site.library and event.freed_at.line and not event.freed_at.library
+                else event.site
+            )
+            advice, kind = (
+                "call `backward()` once for each forward pass; for a second call, give the first `retain_graph=True`",
+                "twice",
+            )
+        elif is_repeat and is_carried:
+            advice, kind = (
+                f"detach {subject} before carrying it into the next step, or compute it anew in each step",
+                "carried",
+            )
+        else:
+            advice, kind = (
+                "add the losses and call `backward()` once, or detach what the second one should not train",
+                "shared",
+            )
+        story = [
+            TraceLine("made", f"{subject} is made" if made.line else "", made),
+            TraceLine("backward", "this backward pass frees its graph", event.freed_at),
+            TraceLine("used", "it is used again", event.used_at if not event.is_same_loss else None),
+            TraceLine(
+                "harm",
+                "this one reaches the freed graph, and fails"
+                + "; where the tensor was made is not known" * (not made.line),
+                event.site,
+            ),
+        ]
+        message = f"backward reaches the graph of {subject}, which an earlier backward pass has freed"
+        return Case(site, message, advice, self.ledger.step, story, names=event.names, hints={"kind": kind})

@@ -1,0 +1,1 @@
+"""Gradient never reached the tensor that the program goes on using."""

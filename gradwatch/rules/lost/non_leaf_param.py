@@ -1,0 +1,98 @@
+"""`non-leaf-param`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradwatch.blame import source
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE, Origin, Site
+from gradwatch.rules.common.queries import grouped, looks_like_a_weight, unclaimed, unmoved
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+
+
+class NonLeafParam(Rule):
+    name = "non-leaf-param"
+    group = "Lost"
+    severity = "error"
+    explains = ("unoptimized-param", "missing-grad", "missing-step", "orphaned-param")
+    summary = """
+        The tensor that is meant to be trained is the result of an operation (`.to()`, `* 0.01`, `.view()`), so its
+        `.grad` stays `None`.
+    """
+    why = """
+        Only leaves keep a gradient. An operation on a leaf gives a new tensor that merely passes gradient back to it.
+        If only that result has a name, the real leaf is out of reach: a module does not register it, and no update
+        finds it.
+    """
+    wrong = """
+        import torch
+
+        w = torch.randn(3, requires_grad=True) * 0.01
+        optimizer = torch.optim.SGD([w], lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (w - 1).square().sum().backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+
+        w = (torch.randn(3) * 0.01).requires_grad_()
+        optimizer = torch.optim.SGD([w], lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (w - 1).square().sum().backward()
+            optimizer.step()
+    """
+    limits = """
+        The result must be at most four operations from one leaf that has no name of its own. `.to(device)` makes no
+        copy where the tensor is already there, so the same code may be sound on the CPU.
+    """
+    evidence = """
+        The share of the weights that got no update, and for how many steps. Where PyTorch raises at once, there is
+        nothing to measure.
+    """
+
+    @on(ev.NonLeafUsed)
+    def used(self, event: ev.NonLeafUsed) -> None:
+        def case() -> Case:
+            made = _case(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
+            made.names = () if event.leaf else (event.name,)
+            return made
+
+        found = self.record(event.origin.site.place, [event.leaf] if event.leaf else [], case)
+        if (account := event.leaf and self.ledger.accounts.get(event.leaf)) and self.ledger.updates:
+            found.evidence = unmoved([account], self.ledger, self.ledger.updates)
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
+        reported = {leaf for case in self.incidents.values() for leaf in case.leaves}
+        hidden = (
+            account
+            for account, backward in unclaimed(self.ledger)
+            if account.leaf.derived and account.leaf not in reported and looks_like_a_weight(account, backward)
+        )
+        for origin, accounts in grouped(
+            hidden, lambda a: a.leaf.derived and a.leaf.derived._replace(site=Site(*a.leaf.derived.site.place))
+        ).items():
+            backward = accounts[0].last_pass
+            if origin and backward and backward.source.update:
+                harm = TraceLine("backward", "its gradient goes on to a leaf that nothing updates", backward.site)
+                case = _case(origin, harm, accounts[0].first_step)
+                case.leaves, case.count = dict.fromkeys(account.leaf for account in accounts), accounts[0].backwards
+                case.evidence = unmoved(accounts, self.ledger, self.ledger.updates - accounts[0].first_step + 1)
+                case.least, case.patience = 2, 8
+                yield case
+
+
+def _case(origin: Origin, harm: TraceLine, step: int) -> Case:
+    what = {"ToCopy": "`.to(…)`", "Mul": "factor", "Div": "divisor", "View": "`.view(…)`"}.get(
+        origin.operation, "operation"
+    )
+    if "Parameter" in source.text(*origin.site.place):
+        advice = f"move the {what} inside `nn.Parameter(…)`, so that the parameter is made last"
+    else:
+        advice = f"apply the {what} first, to a plain tensor, and call `.requires_grad_()` on the result"
+    story = [TraceLine("made", f"`{origin.operation}` makes a new tensor from the leaf", origin.site), harm]
+    message = f"{TENSORS} is the result of an operation, not a leaf, so it is never trained"
+    return Case(origin.site if origin.site.line else harm.site or NOWHERE, message, advice, step, story)

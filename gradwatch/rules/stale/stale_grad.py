@@ -1,0 +1,106 @@
+"""`stale-grad`"""
+
+from __future__ import annotations
+
+from gradwatch.ledger.accounts import Account, Applied, Consulted, Update
+from gradwatch.model.subjects import Site
+from gradwatch.report.model import Value
+from gradwatch.rules.common import contamination
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+
+
+class StaleGrad(Rule):
+    name = "stale-grad"
+    group = "Stale"
+    severity = "error"
+    explains = ("leaked-grad", "reused-grad", "ghost-update", "piled-up-grad")
+    summary = """
+        `.grad` was not cleared after an update, so the next backward pass added to it and the next update applied
+        both.
+    """
+    why = """
+        `backward()` adds to `.grad`, so that several batches or losses can be summed. Neither `backward()` nor
+        `step()` ever empties it. Without a clear, update 10 applies the sum of the gradients of steps 1 to 10.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    limits = """
+        A gradient that the program changes in place after the update, as in `p.grad.mul_(0.9)`, is taken to be kept
+        on purpose.
+    """
+    evidence = """
+        The size of the applied gradient against that of the step's own, and the angle between them.
+    """
+
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        # A move by hand before a step is a perturbation, so only like updates count.
+        is_step = fact.update.is_step
+        stale = [a for a in fact.accounts if a.spent and a.pending and not a.is_zero and a.spent.is_step == is_step]
+        if stale:
+            case = self._record(stale, fact.update)
+            subject = f"the gradient applied at step {fact.update.step}"
+            contamination.measure(case, stale, self.feedback, subject, "that step's own", lambda _: True)
+
+    @on(Consulted)
+    def consulted(self, fact: Consulted) -> None:
+        # The line that made the last hand-written update is about to make the next.
+        account, spent = fact.account, fact.account.spent
+        if spent and spent.owner is None and spent.site == fact.site and account.pending and not account.is_zero:
+            self._record([account], Update(None, fact.site, self.ledger.step, None))
+
+    def _record(self, stale: list[Account], update: Update) -> Case:
+        return self.record(stale[0].pending[-1].site.place, (a.leaf for a in stale), lambda: self._case(stale, update))
+
+    def _case(self, stale: list[Account], update: Update) -> Case:
+        first = stale[0]
+        spent, backward = first.spent or update, first.pending[-1]
+        near_miss = self._clear_of_siblings(stale, update)
+        clear = f"{called(update.owner)}.zero_grad()" if update.owner else f"{first.leaf.name}.grad = None"
+        if near_miss:
+            advice = f"clear everything that is updated: use `{clear}`"
+        elif update.owner:
+            advice = f"call `{clear}` between each `step()` and the next `backward()`"
+        else:
+            advice = f"clear each gradient after its update: `{clear}`"
+        story = [
+            TraceLine("update", "an update applies the gradient", spent.site, spent.step),
+            TraceLine("clear", f"this clear misses {TENSORS}", near_miss, backward.step),
+            TraceLine("backward", "backward adds to the gradient that is still there", backward.site, backward.step),
+            TraceLine("update", "the next update applies both", update.site, update.step),
+        ]
+        message = f"the gradient of {TENSORS} is not cleared after an update, so it is applied again"
+        values = [Value("backward passes since the last clear", str(first.depth))]
+        return Case(
+            near_miss or backward.site, message, advice, update.step, story, values=values, hints={"clear": clear}
+        )
+
+    def _clear_of_siblings(self, stale: list[Account], update: Update) -> Site | None:
+        """Where the rest of what the same update applies was cleared."""
+        spent, since = stale[0].spent, stale[0].pending[0].number - 1
+        for other in self.ledger.accounts.values():
+            is_sibling = spent and update.owner and other.last_update is spent
+            if is_sibling and other.last_clear and other.last_clear.line and other.last_clear_pass >= since:
+                return other.last_clear
+        return None

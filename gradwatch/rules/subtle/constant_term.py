@@ -1,0 +1,75 @@
+"""`constant-term`"""
+
+from __future__ import annotations
+
+from gradwatch.model import events as ev
+from gradwatch.rules.common.cuts import describe_cut, mend_cut
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+
+
+class ConstantTerm(Rule):
+    name = "constant-term"
+    group = "Subtle"
+    severity = "warning"
+    summary = """
+        A term that is added to the loss was computed from trainable tensors and then cut off, so it trains nothing.
+    """
+    why = """
+        The gradient of a constant is zero. A penalty that has passed through `item()`, `detach()`, `argmax` or
+        `autograd.grad` without `create_graph=True` still shows in the logged loss, while the weights never feel it.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            penalty = model[0].weight.abs().sum().item()
+            loss = nn.functional.mse_loss(model(x), y) + 0.1 * penalty
+            loss.backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            penalty = model[0].weight.abs().sum()
+            loss = nn.functional.mse_loss(model(x), y) + 0.1 * penalty
+            loss.backward()
+            optimizer.step()
+    """
+    limits = """
+        It looks at added terms in the first passes from each `backward()` and when one joins later, and not under
+        `torch.compile`. Python numbers are followed through the source. Targets, baselines, weights and
+        straight-through estimates stay silent.
+    """
+    evidence = """
+        None: the term has no gradient that could be measured.
+    """
+
+    @on(ev.ConstantTerm)
+    def found(self, event: ev.ConstantTerm) -> None:
+        reason = describe_cut(event.cut.operation)
+        story = [
+            TraceLine("cut", reason, event.cut.site),
+            TraceLine("added", "the result is added to the loss", event.added_at),
+            TraceLine("backward", "backward treats it as a constant", event.backward, self.ledger.step),
+        ]
+        message = f"a term of the loss is computed from {TENSORS}, but trains nothing: {reason}"
+        case = Case(
+            event.cut.site,
+            message,
+            mend_cut(event.cut.operation),
+            self.ledger.step,
+            story,
+            hints={"cut": event.cut.operation},
+        )
+        self.record(event.cut.site.place, event.leaves, lambda: case)

@@ -1,0 +1,79 @@
+"""`retained-graph`"""
+
+from __future__ import annotations
+
+from gradwatch.model import events as ev
+from gradwatch.model.labels import counted
+from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+
+
+class RetainedGraph(Rule):
+    name = "retained-graph"
+    group = "Subtle"
+    severity = "warning"
+    summary = """
+        A value that outlives its step keeps that step's graph, so memory grows.
+    """
+    why = """
+        A tensor keeps alive the whole graph that made it. `backward()` frees the saved activations that it passes
+        through, but not the nodes, nor side branches. A running total, a list of losses or a moving average therefore
+        grows with every step.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        total = 0
+        for _ in range(60):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(x), y)
+            loss.backward()
+            optimizer.step()
+            total += loss
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        total = 0
+        for _ in range(60):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(x), y)
+            loss.backward()
+            optimizer.step()
+            total += loss.detach()
+    """
+    limits = """
+        It speaks once 32 passes' graphs are alive at once, and a variable that holds them is found. Passes with
+        `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` follows are left
+        alone.
+    """
+    evidence = """
+        The graph nodes and the bytes of saved tensors that are kept for each backward pass.
+    """
+
+    @on(ev.Retained)
+    def found(self, event: ev.Retained) -> None:
+        story = [
+            TraceLine("kept", f"`{event.holder}` takes in a tensor that has a graph", event.site),
+            TraceLine("backward", "backward is done with that graph, yet it stays alive", event.backward),
+        ]
+        nodes, size = event.nodes / event.passes, event.saved_bytes / event.passes
+        growth = f"{nodes:.0f} graph nodes and {size:,.0f} bytes of saved tensors"
+        case = Case(
+            event.site if event.site.line else event.backward,
+            f"{TENSORS} keeps the graph of every step alive, so memory grows",
+            "keep only the value: use `.detach()` or `.item()` on what goes into it",
+            max(1, self.ledger.step - event.passes),
+            story,
+            names=(event.holder,),
+            count=event.passes - 1,
+            evidence=f"it grows by {growth} a pass, over {counted(event.passes, 'backward pass')}",
+        )
+        self.record(case.site.place, [], lambda: case)

@@ -1,0 +1,1 @@
+"""One watched run: wires the observer, the ledger, the rules and the report together."""

@@ -1,0 +1,163 @@
+"""Settings, layered as defaults, then the project's file, then flags and arguments."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from gradwatch.model.errors import UsageError
+
+FAIL_LEVELS = ("error", "warning")
+_KEYS = ("strict", "quiet", "ignore", "fail-on")
+# A comma inside brackets belongs to a tensor's name, as in `grid[0, 1]`.
+_SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a watch behaves. Each entry of `ignore` is `rule` or `rule:glob`."""
+
+    strict: bool = False
+    quiet: bool = False
+    ignore: tuple[str, ...] = ()
+    fail_on: str | None = None
+
+    def ignores(self, rule: str, tensor: str | None = None) -> bool:
+        """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
+        for entry in self.ignore:
+            name, _, glob = entry.partition(":")
+            if name == rule and (not glob or (tensor is not None and _pattern(glob).fullmatch(tensor))):
+                return True
+        return False
+
+
+def resolve(
+    *,
+    strict: bool | None = None,
+    quiet: bool | None = None,
+    ignore: Iterable[str] | None = None,
+    fail_on: str | None = None,
+    folder: Path | None = None,
+) -> Settings:
+    """Lay the arguments over the nearest settings file at or above `folder`, by default the working folder.
+
+    `None` means "not given". Lists of ignored rules add up. Raises `UsageError` for a bad value in either layer.
+    """
+    settings = _from_nearest_file(folder)
+    given = {
+        "strict": None if strict is None else bool(strict),
+        "quiet": None if quiet is None else bool(quiet),
+        "ignore": ignore,
+        "fail-on": fail_on,
+    }
+    return _overlay(settings, {key: value for key, value in given.items() if value is not None})
+
+
+def check_rule(name: str) -> None:
+    """Raise `UsageError`, with the nearest valid name, unless `name` is a rule."""
+    from gradwatch.rules import RULES
+
+    if name not in RULES:
+        raise _unknown("rule", name, RULES)
+
+
+def _unknown(what: str, name: str, valid: Iterable[str]) -> UsageError:
+    from difflib import get_close_matches
+
+    [nearest] = get_close_matches(name.lower(), list(valid), n=1, cutoff=0)
+    return UsageError(f"unknown {what} {name!r}; did you mean {nearest!r}?")
+
+
+@lru_cache(maxsize=256)
+def _pattern(glob: str) -> re.Pattern[str]:
+    """Only `*` and `?` are special: `fnmatch` would read the `[0]` of `layers[0].weight` as a set."""
+    return re.compile(re.escape(glob).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
+
+
+def _overlay(settings: Settings, values: Mapping[str, object]) -> Settings:
+    changes: dict[str, Any] = {}
+    for written, value in values.items():
+        key = written.replace("_", "-")
+        if key not in _KEYS:
+            raise _unknown("setting", written, _KEYS)
+        if key == "ignore":
+            value = tuple(dict.fromkeys([*settings.ignore, *_entries(value)]))
+        elif key == "fail-on":
+            if value not in FAIL_LEVELS:
+                raise UsageError(f"{written} must be 'error' or 'warning', not {value!r}")
+        elif not isinstance(value, bool):
+            raise UsageError(f"{written} must be true or false, not {value!r}")
+        changes[key.replace("-", "_")] = value
+    return replace(settings, **changes)
+
+
+def _entries(value: object) -> list[str]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    entries = []
+    for item in items:
+        if not isinstance(item, str):
+            raise UsageError(f"ignore takes rule names, such as ['stale-grad'], not {item!r}")
+        for entry in filter(str.strip, _SEPARATOR.split(item)):
+            rule, colon, glob = (part.strip() for part in entry.partition(":"))
+            check_rule(rule)
+            if colon and not glob:
+                raise UsageError(f"no tensor after {rule + ':'!r}; add a pattern such as '*.bias', or drop the colon")
+            entries.append(rule + colon + glob)
+    return entries
+
+
+def _from_nearest_file(folder: Path | None) -> Settings:
+    try:
+        start = (folder or Path()).absolute()
+    except FileNotFoundError:  # the working folder was deleted
+        return Settings()
+    for parent in (start, *start.parents):
+        for path, parse in ((parent / "pyproject.toml", _parse_toml), (parent / "setup.cfg", _parse_cfg)):
+            try:
+                data = path.read_bytes()
+            except OSError:
+                continue
+            if b"gradwatch" not in data:  # then its mistakes are no reason to stop a training run
+                continue
+            try:
+                section = parse(data.decode("utf-8-sig"))
+                if section is not None:
+                    return _overlay(Settings(), section)
+            except ValueError as error:
+                raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
+    return Settings()
+
+
+def _parse_toml(text: str) -> Mapping[str, object] | None:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    tool = tomllib.loads(text).get("tool")
+    section = tool.get("gradwatch") if isinstance(tool, dict) else None
+    if not isinstance(section, dict | None):
+        raise UsageError("tool.gradwatch must be a table, written [tool.gradwatch]")
+    return section
+
+
+def _parse_cfg(text: str) -> Mapping[str, object] | None:
+    import configparser
+
+    # With no default section, the keys under another tool's [DEFAULT] are not taken for ours.
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
+    try:
+        parser.read_file(text.splitlines(), "setup.cfg")
+    except configparser.Error as error:
+        raise UsageError(str(error)) from None
+    if not parser.has_section("gradwatch"):
+        return None
+    return {
+        key: parser.BOOLEAN_STATES.get(value.lower(), value) if key in ("strict", "quiet") else value
+        for key, value in parser.items("gradwatch")
+    }

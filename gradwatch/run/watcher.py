@@ -1,0 +1,301 @@
+"""One watched run: wires the observer, the ledger, the rules and the report together."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from gradwatch.blame import source
+from gradwatch.model.errors import GradientError
+from gradwatch.model.events import Event
+from gradwatch.report.announce import Announcer
+from gradwatch.report.model import Finding, Report
+from gradwatch.report.streams import say
+from gradwatch.rules.engine.runner import Casebook
+from gradwatch.run import compose
+from gradwatch.run.importing import AfterTorch
+from gradwatch.run.launcher import given_rank
+from gradwatch.run.settings import Settings
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_PASSES_BETWEEN_REVIEWS = 8
+_SEVERITIES = ("error", "warning", "note")
+
+_running: list[Watcher] = []
+_latest: list[Watcher | Report] = []
+
+
+class Watcher:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        names: Mapping[str, object] | None = None,
+        announcer: Any = None,
+        on_change: Callable[[Report], None] | None = None,
+        on_update: Callable[[int], None] | None = None,
+        is_scoped: bool = False,
+    ) -> None:
+        """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
+        updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`."""
+        self.settings = settings
+        self.wants_updates = on_update is not None
+        self._names = names or {}
+        self._announcer = announcer or Announcer(settings)
+        self._on_change = on_change
+        self._on_update = on_update
+        self._is_scoped = is_scoped
+        self._casebook = Casebook(self.failed)
+        self._ledger = self._casebook.ledger
+        self.feedback = self._ledger.feedback
+        self.record: Callable[[Event], None] = self._ledger.record
+        self._observer: Observer | None = None
+        self._waiting: AfterTorch | None = None
+        self._final: Report | None = None
+        self._root = os.getcwd()
+        self._unchecked: dict[str, None] = {}
+        self._shown: set[Hashable] = set()
+        self._announced: set[Hashable] = set()
+        self._raised: set[Hashable] = set()
+        self._reviewed_at = self._told = self._pauses = 0
+        self._has_given_up = False
+        self._rank: tuple[int, int] | None = None
+        self._lock = threading.RLock()
+
+    def start(self) -> None:
+        if self._is_scoped:
+            importlib.import_module("torch")  # `enter` follows at once, and needs the observer
+        if not _running:
+            source.forget()
+        _running.append(self)
+        _latest[:] = [self]
+        self._waiting = AfterTorch(self._attach)
+
+    def _attach(self) -> None:
+        try:
+            from gradwatch.observe import hooks
+            from gradwatch.observe.observer import Observer
+
+            self._observer = Observer(self, self._names, self._is_scoped)
+            if not self._pauses:
+                hooks.attach(self._observer)
+        except Exception as error:
+            self.failed(error, "everything")
+
+    def _ask(self, action: Callable[[Observer], object]) -> None:
+        if observer := self._observer:
+            from gradwatch.observe.hub import HUB
+
+            HUB.call(observer, action, observer)
+
+    def _detach(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+        if self._observer:
+            from gradwatch.observe import hooks
+
+            hooks.detach(self._observer)
+
+    def stop(self, error: BaseException | None = None, *, cut_short: bool = False) -> Report:
+        """End the watch, explaining `error` if it can. `cut_short` tells that the next step might have come."""
+        if self._final is None:
+            try:
+                self._ask(lambda observer: observer.catch_up(error))
+            finally:
+                self._detach()
+                with contextlib.suppress(ValueError):
+                    _running.remove(self)
+            self._final = self._compose(is_final=True, is_cut_short=cut_short or _is_interruption(error))
+            self._observer, self._names = None, {}
+            _latest[:] = [self._final]
+            self._announcer.final(self._final)
+        return self._final
+
+    def abandon(self) -> None:
+        """In a forked child, where the parent's books would be wrong and its report is the parent's to print."""
+        self._lock = threading.RLock()
+        self._detach()
+        self._observer, self._final = None, Report(complete=False)
+
+    @property
+    def report(self) -> Report:
+        if self._final:
+            return self._final
+        self._ask(lambda observer: observer.refresh())
+        return self._compose(is_final=False)
+
+    def review(self, error: BaseException | None = None) -> Report:
+        """Judge as if the run ended here, and go on watching."""
+        self._ask(lambda observer: observer.catch_up(error))
+        return self._final or self._compose(is_final=True, is_cut_short=_is_interruption(error), is_complete=False)
+
+    @property
+    def is_running(self) -> bool:
+        return self._final is None
+
+    def enter(self) -> None:
+        """A scoped watcher minds what happens from here to `leave`, and what is later done with the tensors used."""
+        if self._observer:
+            self._observer.enter()
+
+    def leave(self) -> None:
+        if self._observer:
+            self._observer.leave()
+
+    def explain(self, error: BaseException) -> None:
+        """`error` is leaving the watched code, though the watch goes on."""
+        self._ask(lambda observer: observer.explain(error))
+
+    def pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1:
+            self._ask(lambda observer: observer.suspend())
+            if self._observer:
+                self._detach()
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses and self._observer and not self._has_given_up:
+            from gradwatch.observe import hooks
+
+            hooks.attach(self._observer)
+            self._ask(lambda observer: observer.forgive())
+
+    def unraised_error(self, report: Report) -> GradientError | None:
+        """In strict mode, the exception for an error of which the program has not been told yet."""
+        for finding in report.findings if self.settings.strict else ():
+            if finding.severity == "error" and not finding.provisional and _key(finding) not in self._raised:
+                self._raised.add(_key(finding))
+                place = f"{finding.location.file}:{finding.location.line}"
+                return GradientError(f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report)
+        return None
+
+    # What the observer calls.
+
+    def checkpoint(self, is_between_steps: bool) -> BaseException | None:
+        is_due = is_between_steps and self._ledger.backwards >= self._reviewed_at + _PASSES_BETWEEN_REVIEWS
+        if is_between_steps:
+            self._ledger.settle_doubts()
+            self._note_rank()
+        if (self._casebook.take_news() or is_due) and (error := self._publish()):
+            return error
+        return self.updated(self._ledger.updates) if is_between_steps else None
+
+    def has_suspicions(self) -> bool:
+        if not self._casebook.is_suspicious:
+            self._casebook.review(is_final=False)
+        return self._casebook.is_suspicious
+
+    def updated(self, count: int) -> BaseException | None:
+        if self._on_update and count > self._told:
+            self._told = count
+            try:
+                self._on_update(count)
+            except BaseException as error:
+                return error
+        return None
+
+    def unchecked(self, what: str) -> None:
+        self._unchecked[what] = None
+
+    def failed(self, error: Exception, what: str) -> None:
+        if os.environ.get("GRADWATCH_TESTING"):
+            raise error
+        self._has_given_up |= what.startswith("everything")
+        sentence = f"{what} went unchecked, because gradwatch failed: {type(error).__name__}: {error}"[:500]
+        if sentence not in self._unchecked and len(self._unchecked) < 50:
+            self.unchecked(sentence)
+            if not self.settings.quiet:
+                say(f"gradwatch: {sentence}; training goes on\n")
+
+    def _publish(self) -> GradientError | None:
+        self._reviewed_at = self._ledger.backwards
+        findings, _ = self._findings(is_final=False, is_cut_short=False, is_complete=False)
+        keys = set(map(_key, findings))
+        if keys == self._shown:
+            return None
+        self._shown, report = keys, self._compose(is_final=False)
+        for finding in report.findings:
+            if _key(finding) not in self._announced and finding.severity != "note":
+                self._announced.add(_key(finding))
+                self._announcer.finding(finding, report)
+        try:
+            if self._on_change:
+                self._on_change(report)
+        except OSError as error:
+            self.unchecked(f"the report file could not be kept up to date: {error.strerror or error}")
+        except Exception as error:
+            self.failed(error, "keeping the report file up to date")
+        return self.unraised_error(report)
+
+    def _findings(self, is_final: bool, is_cut_short: bool, is_complete: bool) -> tuple[list[Finding], int]:
+        entries = self._casebook.review(is_final, is_cut_short)
+        findings = [found for entry in entries if (found := compose.finding(entry, self.settings, is_complete))]
+        findings.sort(key=lambda finding: (_SEVERITIES.index(finding.severity), finding.first_step))
+        return findings, len(entries) - len(findings)
+
+    def _note_rank(self) -> None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            self._rank = distributed.get_rank(), distributed.get_world_size()
+        elif not self._rank:
+            self._rank = given_rank()
+
+    def _compose(self, is_final: bool, is_cut_short: bool = False, is_complete: bool | None = None) -> Report:
+        ledger, is_complete = self._ledger, is_final if is_complete is None else is_complete
+        findings: list[Finding] = []
+        ignored, rows = 0, []
+        try:
+            with self._observer.lock if self._observer else self._lock:
+                self._note_rank()
+                findings, ignored = self._findings(is_final, is_cut_short, is_complete)
+                rows = compose.cohorts(ledger, {name for finding in findings for name in finding.tensors})
+        except Exception as error:
+            self.failed(error, "part of the report")
+        return Report(
+            findings,
+            rows,
+            ledger.tensor_count,
+            ledger.backwards,
+            ledger.updates,
+            is_complete,
+            tuple(self._unchecked),
+            ignored,
+            ledger.first_loss,
+            ledger.last_loss,
+            self._rank[:1] if self._rank else (),
+            self._rank[1] if self._rank else None,
+            self._root,
+        )
+
+
+def _key(finding: Finding) -> Hashable:
+    return finding.rule, finding.location.file, finding.location.line
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def running() -> list[Watcher]:
+    return list(_running)
+
+
+def latest_report() -> Report | None:
+    return None if not _latest else _latest[0] if isinstance(_latest[0], Report) else _latest[0].report
+
+
+def _abandon_all() -> None:
+    while _running:
+        _running.pop().abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)
