@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
-from gradwatch.report.model import Cohort, Edit, Event, Finding, Location, Mark, Report, Value
+from gradwatch.report.model import Cohort, Edit, Finding, Location, Mark, RelatedLine, Report, Value
 
 HOSTILE = "<script>alert(1)</script>[red]"
 BACKWARD = Location("/project/train.py", 12, "loss.backward()")
@@ -44,8 +44,8 @@ def finding(**changes):
         first_step=2,
         count=5,
         events=(
-            Event("update", "this update uses the gradient", UPDATE, 1),
-            Event("backward", "this pass adds to it", BACKWARD, 2),
+            RelatedLine("update", "this update uses the gradient", UPDATE, 1),
+            RelatedLine("backward", "this pass adds to it", BACKWARD, 2),
         ),
         values=(Value("_version", "2", before="1"), Value("shape", "(1, 2)")),
         evidence="the update was 2.0 times the size of this step's gradient",
@@ -93,7 +93,7 @@ def hostile_report():
         location=place,
         message=f"`{HOSTILE}` is stale",
         help=f"[/bold] {HOSTILE} $script :smile: \x1b[2J \udc80",
-        events=(Event("backward", HOSTILE, place, 2),),
+        events=(RelatedLine("backward", HOSTILE, place, 2),),
         values=(Value(HOSTILE, HOSTILE, HOSTILE),),
         evidence=f"<img src=x onerror=alert(2)> {{0}} [link](1) {HOSTILE}",
         edits=(Edit(HOSTILE, "", 1, (HOSTILE,), (HOSTILE,)),),

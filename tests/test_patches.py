@@ -11,8 +11,10 @@ import programs
 import pytest
 
 from gradwatch.cli import main
-from gradwatch.fixes import suggest
+from gradwatch.fixes import program, suggest
 from gradwatch.fixes.patch import Patch
+from gradwatch.model import fixes
+from gradwatch.model.subjects import Site
 from gradwatch.report.model import Edit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
@@ -476,20 +478,23 @@ def test_installed_package_and_cell_get_no_patch(script):
     os.utime(installed, (0, 0))
 
     def suggested(file):
-        events = tuple(replace(e, location=replace(e.location, file=str(file))) for e in finding.events)
-        return suggest(replace(finding, events=events), {"clear": "optimizer.zero_grad()"})
+        update, backward, _ = (Site(str(file), related.location.line) for related in finding.events)
+        return suggest(fixes.AddClear(backward, update, update), finding.tensors)
 
     assert suggested(script) == finding.edits != ()
     assert suggested(installed) == suggested("<ipython-input-1-abc>") == ()
 
 
-def test_our_own_failure_costs_only_the_patch(script, monkeypatch):
-    script.write_text(STALE)
-    finding = programs.run(script).only("stale-grad")
-    with pytest.raises(AttributeError):
-        suggest(finding, {"clear": 3})
+def test_every_type_of_fix_has_its_own_function():
+    kinds = {kind for kind in vars(fixes).values() if isinstance(kind, type) and issubclass(kind, fixes.Fix)}
+    assert kinds - {fixes.Fix} == set(program.repair.registry) - {object}
+
+
+def test_our_own_failure_costs_only_the_patch(monkeypatch):
+    with pytest.raises(TypeError):
+        suggest(fixes.Fix(None), ())
     monkeypatch.delenv("GRADWATCH_TESTING")
-    assert suggest(finding, {"clear": 3}) == ()
+    assert suggest(fixes.Fix(None), ()) == ()
 
 
 def test_edits_of_several_findings(script):

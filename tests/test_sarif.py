@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 import samples
 
-from gradwatch.report.model import Event, Location, Report
+from gradwatch.report.model import Location, RelatedLine, Report
 from gradwatch.report.sarif import sarif
 from gradwatch.rules import RULES
 
@@ -30,7 +30,9 @@ def first_result(report):
         Report(complete=False),
         samples.hostile_report(),
         samples.report(findings=[samples.finding(rule=name, ranks=(0, 1)) for name in [*RULES, "from-the-future"]]),
-        samples.report(findings=[samples.finding(location=Location(), events=(Event("cut", "?", Location()),) * 2)]),
+        samples.report(
+            findings=[samples.finding(location=Location(), events=(RelatedLine("cut", "?", Location()),) * 2)]
+        ),
     ],
     ids=["empty", "hostile", "every-rule", "unknown-place"],
 )

@@ -7,25 +7,25 @@ import ast
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
+from gradwatch.fixes.program import Program, ending, is_in, repair
 from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
-from gradwatch.fixes.story import Story, ending
+from gradwatch.model import fixes
 
 
-def stale(story: Story) -> list[Change]:
-    script, update = story.at("update")
-    if not story.hints.get("clear", "").endswith(".zero_grad()"):
-        return _stale_by_hand(story, script, update)
-    optimizer = names.stepped(script, update)
-    need(story.events("update")[0].location == story.events("update")[-1].location)
+@repair.register
+def add_clear(fix: fixes.AddClear, program: Program) -> list[Change]:
+    script, update = program.at(fix.update)
+    optimizer, previous = names.stepped(script, update), fix.previous_update
+    need(not previous.line or (previous.place, previous.library) == (fix.update.place, fix.update.library))
     for uncalled in s.find(script.tree.scope(update), ast.Expr):
         if ast.unparse(uncalled) == f"{ast.unparse(optimizer)}.zero_grad":
             return [script.append(uncalled, "()")]
-    if story.has("clear", script) and isinstance(clear := story.within(script, "clear"), ast.Expr):
+    if is_in(script, fix.partial_clear) and isinstance(clear := program.within(script, fix.partial_clear), ast.Expr):
         return _widen(script, clear, optimizer)
 
     step = only(s.methods(update, "step"))
     if step.receiver is optimizer and (step.call.args or step.call.keywords):
-        backward = story.within(script, "backward")
+        backward = program.within(script, fix.at)
         need(s.function_name(script, backward) in mentions(step.call) and not s.loop_around(script, backward))
         anchor = first_backward(script, backward)
         return [script.before(anchor, f"{names.carried(script, optimizer, anchor)}.zero_grad()")]
@@ -40,7 +40,7 @@ def stale(story: Story) -> list[Change]:
             return [script.take(update), script.before(guard.body[0], *script.lines_of(update))]
 
     optimizers = [optimizer, *_never_cleared(script, update, optimizer)]
-    if story.has("backward", script) and runs_once_for(script, backward := story.within(script, "backward"), update):
+    if is_in(script, fix.at) and runs_once_for(script, backward := program.within(script, fix.at), update):
         anchor = first_backward(script, backward)
         added = script.before(anchor, *(f"{names.carried(script, o, anchor)}.zero_grad()" for o in optimizers))
         return [added, *_superseded(script, anchor, optimizer)]
@@ -48,35 +48,38 @@ def stale(story: Story) -> list[Change]:
     return [script.after(end_of_update(script, update), *(f"{script.text(o)}.zero_grad()" for o in optimizers))]
 
 
-def piled_up(story: Story) -> list[Change]:
-    script, backward = story.at("backward")
-    read = story.within(script, "read")
+@repair.register
+def clear_between_reads(fix: fixes.ClearBetweenReads, program: Program) -> list[Change]:
+    script, backward = program.at(fix.at)
+    read = program.within(script, fix.read)
+    first_read = program.within(script, fix.first_read) if fix.first_read and fix.first_read.line else read
     need(s.beside(script, read, s.outside_with(script, backward)))
-    anchor = first_backward(script, backward) if story.within(script, "read", 0) is read else backward
-    return [script.before(anchor, *_resets(story, script, read, anchor))]
+    anchor = first_backward(script, backward) if first_read is read else backward
+    return [script.before(anchor, *_resets(program, script, read, anchor))]
 
 
-def leaked(story: Story) -> list[Change]:
-    script, update = story.at("update")
-    leak, own = story.events("backward")[-1], story.events("own-backward")[-1]
-    need(leak.location != own.location)
-    if story.finding.events.index(leak) < story.finding.events.index(own):
-        backward = story.within(script, "own-backward")
-        need(runs_once_for(script, backward, update))
-        return [
-            script.before(backward, f"{names.carried(script, names.stepped(script, update), backward)}.zero_grad()")
-        ]
-    script, backward = story.at("backward")
+@repair.register
+def clear_after_leak(fix: fixes.ClearAfterLeak, program: Program) -> list[Change]:
+    script, update = program.at(fix.update)
+    backward = program.within(script, fix.at)
+    need(runs_once_for(script, backward, update))
+    return [script.before(backward, f"{names.carried(script, names.stepped(script, update), backward)}.zero_grad()")]
+
+
+@repair.register
+def limit_backward(fix: fixes.LimitBackward, program: Program) -> list[Change]:
+    script, backward = program.at(fix.at)
     call = s.bare_method(backward, "backward").call
     need(not call.args and {keyword.arg for keyword in call.keywords} <= {"retain_graph"})
-    given = expect(names.given_parameters(names.construction(script, ending(story.hint("meant for")))), ast.Call)
+    given = expect(names.given_parameters(names.construction(script, ending(fix.optimizer))), ast.Call)
     need(s.callee(given) == "parameters")
     parameters = names.carried(script, given, backward)
     return [script.add_argument(call, f"inputs=[p for p in {parameters} if p.requires_grad]")]
 
 
-def ghost(story: Story) -> list[Change]:
-    script, clear = story.at("clear")
+@repair.register
+def clear_to_none(fix: fixes.ClearToNone, program: Program) -> list[Change]:
+    script, clear = program.at(fix.at)
     if not s.methods(clear, "zero_"):
         call = s.bare_method(clear, "zero_grad").call
         flag = only([*call.args, *(keyword.value for keyword in call.keywords)])
@@ -168,26 +171,28 @@ def _superseded(script: Script, anchor: ast.stmt, optimizer: ast.expr) -> list[C
     return []
 
 
-def _stale_by_hand(story: Story, script: Script, update: ast.stmt) -> list[Change]:
-    backward = story.within(script, "backward") if story.has("backward", script) else None
+@repair.register
+def clear_by_hand(fix: fixes.ClearByHand, program: Program) -> list[Change]:
+    script, update = program.at(fix.update)
+    backward = program.within(script, fix.at) if is_in(script, fix.at) else None
     whole = s.beside(script, update, s.outside_with(script, backward)) if backward else None
     if backward and whole and not isinstance(whole, ast.If) and runs_once_for(script, backward, whole):
         anchor = first_backward(script, backward)
         try:
-            return [script.before(anchor, *_resets(story, script, update, anchor))]
+            return [script.before(anchor, *_resets(program, script, update, anchor))]
         except Unsure:
             pass  # the tensors have no name up there, so clear them where they have one
     last = end_of_update(script, update)
-    holders = _holders(story, script, update, s.block(script, update))
+    holders = _holders(program, script, update, s.block(script, update))
     need(not s.attributes(s.rest_of_scope(script, last), "grad") and not isinstance(last, ast.Return))
     need(not any(names.loop_source(script, holder, inline_only=True) for holder in holders))
     return [script.after(last, *(f"{script.text(holder)}.grad = None" for holder in holders))]
 
 
-def _resets(story: Story, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
+def _resets(program: Program, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
     """Statements that clear, just before `anchor`, the gradients that `use` and its neighbours read."""
     lines = []
-    for holder in _holders(story, script, use, s.later(script, s.outside_with(script, anchor))):
+    for holder in _holders(program, script, use, s.later(script, s.outside_with(script, anchor))):
         loop = names.loop_source(script, holder)
         if loop is None or loop in list(s.enclosing(script, anchor)):
             lines.append(f"{names.carried(script, holder, anchor)}.grad = None")
@@ -197,10 +202,10 @@ def _resets(story: Story, script: Script, use: ast.stmt, anchor: ast.stmt) -> li
     return list(dict.fromkeys(lines))
 
 
-def _holders(story: Story, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
+def _holders(program: Program, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
     """The finding's tensors, as the code spells them before `.grad`."""
-    named = [node for node in s.attributes(region, "grad") if last_name(node.value) in story.tensor_endings]
+    named = [node for node in s.attributes(region, "grad") if last_name(node.value) in program.tensor_endings]
     holders = list({ast.unparse(node.value): node.value for node in (*s.attributes(use, "grad"), *named)}.values())
-    is_all = any(names.loop_source(script, holder) for holder in holders) or len(holders) >= len(story.finding.tensors)
+    is_all = any(names.loop_source(script, holder) for holder in holders) or len(holders) >= len(program.tensors)
     need(holders and is_all and not s.find(holders, ast.Call))
     return holders

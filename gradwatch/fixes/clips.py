@@ -7,27 +7,30 @@ import ast
 from gradwatch.blame.source import last_name
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
-from gradwatch.fixes.script import Change, Script, expect, need, only
-from gradwatch.fixes.story import Story
+from gradwatch.fixes.program import Program, is_in, repair
+from gradwatch.fixes.script import Change, expect, need, only
+from gradwatch.model import fixes
 
 _ITERATORS = ("parameters", "filter", "map", "chain", "iter")
 
 
-def misplaced(story: Story) -> list[Change]:
-    script, clip = story.at("clip")
-    if story.hints.get("kind") == "copy":
-        method = s.bare_method(clip, "clamp", "clip", "clamp_min", "clamp_max")
-        need(s.attributes(method.receiver, "grad"))
-        return [script.rename(method.attribute, f"{method.attribute.attr}_")]
-    if story.hints.get("kind") == "empty":
-        return _keep_parameters(script, clip)
+@repair.register
+def clip_in_place(fix: fixes.ClipInPlace, program: Program) -> list[Change]:
+    script, clip = program.at(fix.at)
+    method = s.bare_method(clip, "clamp", "clip", "clamp_min", "clamp_max")
+    need(s.attributes(method.receiver, "grad"))
+    return [script.rename(method.attribute, f"{method.attribute.attr}_")]
 
-    update = story.within(script, "update")
+
+@repair.register
+def move_clip(fix: fixes.MoveClip, program: Program) -> list[Change]:
+    script, clip = program.at(fix.at)
+    update = program.within(script, fix.update)
     optimizer, step = names.stepped(script, update), only(s.methods(update, "step"))
     while isinstance(above := script.tree.parents[clip], ast.For | ast.If) and above.body + above.orelse == [clip]:
         clip = above
     if script.tree.scope(clip) is not script.tree.scope(update):
-        backward = story.within(script, "backward")
+        backward = program.within(script, fix.backward)
         need(step.receiver is optimizer and not isinstance(script.tree.parents[update], ast.If))
         need(isinstance(clip, ast.Expr) and backward in s.later(script, clip) and not s.loop_around(script, clip))
         need(len(s.methods(script.tree.scope(clip), "backward")) == 1)
@@ -47,12 +50,11 @@ def misplaced(story: Story) -> list[Change]:
     return [script.take(clip), script.before(update, *lines)]
 
 
-def scaled(story: Story) -> list[Change]:
-    if not story.events("clip"):
-        return _step_through_scaler(story)
-    script, clip = story.at("clip")
-    if story.has("backward", script):
-        backward = s.outside_with(script, story.within(script, "backward"))
+@repair.register
+def add_unscale(fix: fixes.AddUnscale, program: Program) -> list[Change]:
+    script, clip = program.at(fix.at)
+    if is_in(script, fix.backward):
+        backward = s.outside_with(script, program.within(script, fix.backward))
         if script.tree.scope(clip) is not script.tree.scope(backward):  # a helper clips, some time after this
             need(s.later(script, backward))
             clip = s.later(script, backward)[0]
@@ -85,11 +87,12 @@ def scaled(story: Story) -> list[Change]:
     return [script.before(level, *lines), *changes]
 
 
-def _step_through_scaler(story: Story) -> list[Change]:
-    script, update = story.at("update")
+@repair.register
+def step_through_scaler(fix: fixes.StepThroughScaler, program: Program) -> list[Change]:
+    script, update = program.at(fix.at)
     step = s.bare_method(update, "step")
     need(not step.call.args and not step.call.keywords)
-    scaler = only(s.methods(story.within(script, "backward"), "scale")).receiver
+    scaler = only(s.methods(program.within(script, fix.backward), "scale")).receiver
     name, scope = names.carried(script, scaler, update), script.tree.scope(update)
     need(not any(s.uses(other.call.args, step.receiver) for other in s.methods(scope, "step")))
     changes = [script.replace(step.call, f"{name}.step({script.text(step.receiver)})")]
@@ -102,7 +105,9 @@ def _unscalings(nodes: s.Nodes, optimizer: ast.expr) -> list[ast.Call]:
     return [call for call in s.calls(nodes, "unscale_") if s.uses(call, optimizer)]
 
 
-def _keep_parameters(script: Script, clip: ast.stmt) -> list[Change]:
+@repair.register
+def keep_parameters(fix: fixes.KeepParameters, program: Program) -> list[Change]:
+    script, clip = program.at(fix.at)
     given = names.given_parameters(only(s.calls(clip, "clip_grad_norm_", "clip_grad_value_")))
     need(isinstance(given, ast.Name | ast.Attribute))
     made = only(s.assignments(script.tree.module, last_name(given)))

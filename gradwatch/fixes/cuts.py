@@ -5,34 +5,18 @@ from __future__ import annotations
 import ast
 
 from gradwatch.blame.source import last_name, mentions
-from gradwatch.fixes import leaves
 from gradwatch.fixes import syntax as s
+from gradwatch.fixes.program import Program, repair
 from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
-from gradwatch.fixes.story import Story
+from gradwatch.model import fixes
 
 _FURTHER_CUTS = {"numpy", "np", "math", "tolist", "tensor", "as_tensor", "Tensor", "FloatTensor", "Variable", "argmax"}
 _DISCRETE = {"Categorical", "OneHotCategorical", "Bernoulli", "Binomial", "Multinomial", "Poisson", "Geometric"}
 
 
-def missing(story: Story) -> list[Change]:
-    if story.events("flag"):
-        return leaves.false_flag(story)
-    script, statement = story.at("cut")
-    reason = story.events("cut")[-1].text
-    if "no_grad" in reason:
-        # Unless the backward pass has failed, the block may be a way to freeze, and the optimizer the mistake.
-        need(story.events("harm"))
-        return _track_again(script, expect(statement, ast.With))
-    return _mend(
-        script, statement, only(name for name in ("detach", "data", "item", "sample") if f"`{name}`" in reason)
-    )
-
-
-def constant(story: Story) -> list[Change]:
-    return _mend(*story.at("cut"), story.hints.get("cut", ""))
-
-
-def _mend(script: Script, statement: ast.stmt, operation: str) -> list[Change]:
+@repair.register
+def remove_cut(fix: fixes.RemoveCut, program: Program) -> list[Change]:
+    (script, statement), operation = program.at(fix.at), fix.operation
     need(not hasattr(statement, "body"))
     if operation == "grad":
         call = only(s.calls(statement, "grad"))
@@ -83,7 +67,10 @@ def _check_single_use(script: Script, statement: ast.stmt) -> None:
         raise Unsure
 
 
-def _track_again(script: Script, guard: ast.With) -> list[Change]:
+@repair.register
+def remove_no_grad(fix: fixes.RemoveNoGrad, program: Program) -> list[Change]:
+    script, statement = program.at(fix.at)
+    guard = expect(statement, ast.With)
     need(last_name(only(guard.items).context_expr) == "no_grad" and guard.body[0].lineno == guard.lineno + 1)
     need(all(isinstance(node, ast.Assign) for node in guard.body) and not s.attributes(guard, "grad"))
     need(all(isinstance(target, ast.Name) for target in s.stores(guard)) and "#" not in script.lines_of(guard)[0])

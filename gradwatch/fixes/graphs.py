@@ -8,12 +8,14 @@ from gradwatch.blame.source import last_name
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
 from gradwatch.fixes.leaves import without_tracking
+from gradwatch.fixes.program import Program, ending, repair
 from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
-from gradwatch.fixes.story import Story, ending
+from gradwatch.model import fixes
 
 
-def retained(story: Story) -> list[Change]:
-    script, statement = story.at("kept")
+@repair.register
+def detach_kept(fix: fixes.DetachKept, program: Program) -> list[Change]:
+    script, statement = program.at(fix.at)
     scope = script.tree.scope(statement)
     if isinstance(scope, ast.FunctionDef) and not s.methods(scope, "backward") and scope.name != "forward":
         # A meter may be given plain numbers as well, so the loss is detached where it is handed over.
@@ -29,38 +31,41 @@ def retained(story: Story) -> list[Change]:
     return [script.replace(value, f"{script.operand(value)}.detach()")]
 
 
-def freed(story: Story) -> list[Change]:
-    script, harm = story.at("harm")
-    if story.hints.get("kind") == "carried":
-        try:
-            return _detach_in_module(story, script, harm)
-        except Unsure:
-            return _detach_in_loop(story, script, harm)
-    first = story.within(script, "backward")
+@repair.register
+def detach_state(fix: fixes.DetachState, program: Program) -> list[Change]:
+    script, backward = program.at(fix.backward)
+    try:
+        return _detach_in_module(fix, program, script, backward)
+    except Unsure:
+        return _detach_in_loop(fix, program, script, backward)
+
+
+@repair.register
+def share_graph(fix: fixes.ShareGraph, program: Program) -> list[Change]:
+    script, second = program.at(fix.second)
+    first = program.within(script, fix.at)
     backward = s.bare_method(first, "backward")
-    need(story.hints.get("kind") == "shared" and not backward.call.args and not backward.call.keywords)
-    if first is harm:
+    need(not backward.call.args and not backward.call.keywords)
+    if first is second:
         loop = expect(script.tree.parents[first], ast.For)
         need(loop.body == [first] and not loop.orelse and s.same(loop.target, backward.receiver))
         return [script.replace(loop, f"sum({script.text(loop.iter)}).backward()")]
-    need(harm in s.later(script, first) and not s.methods(s.between(script, first, harm), "step", "zero_grad"))
+    need(second in s.later(script, first) and not s.methods(s.between(script, first, second), "step", "zero_grad"))
     need(len(s.calls(s.block(script, first), *s.BACKWARD)) == 2)
     return [script.add_argument(backward.call, "retain_graph=True")]
 
 
-def modified(story: Story) -> list[Change]:
-    if story.hints.get("kind") == "leaf":
-        return _stop_tracking(*story.at("change"))
-    if story.hints.get("kind") == "update":
-        return _compute_after_step(story)
-    script, statement = story.at("change" if story.events("change") else "saved")
+@repair.register
+def make_out_of_place(fix: fixes.MakeOutOfPlace, program: Program) -> list[Change]:
+    is_located = fix.at and fix.at.line
+    script, statement = program.at(fix.at if is_located else fix.saved)
     if not isinstance(statement, ast.AugAssign):
         flag = only(k.value for k in s.find(statement, ast.keyword) if k.arg == "inplace")
-        need(story.events("change") and s.is_constant(flag, True))
+        need(is_located and s.is_constant(flag, True))
         return [script.replace(flag, "False")]
     target = expect(statement.target, ast.Name)
     need(type(statement.op) in s.OPERATORS and s.uses(s.rest_of_scope(script, statement), target))
-    need(story.events("change") or s.uses(statement.value, target))
+    need(is_located or s.uses(statement.value, target))
     right = script.operand(statement.value)
     return [script.replace(statement, f"{target.id} = {target.id} {s.OPERATORS[type(statement.op)]} {right}")]
 
@@ -70,10 +75,10 @@ def _is_loss(script: Script, node: ast.expr) -> bool:
     return any(s.uses(method.receiver, node) for method in s.methods(script.tree.scope(node), "backward", "item"))
 
 
-def _detached(story: Story, script: Script, state: ast.expr, call: ast.expr) -> str:
+def _detached(fix: fixes.DetachState, program: Program, script: Script, state: ast.expr, call: ast.expr) -> str:
     """The state without its graph. An LSTM's is a pair, unless `call` puts the pair together itself."""
-    text, modules = script.text(state), (script.tree.module, story.at("made")[0].tree.module)
-    is_pair = any(name.endswith("]") and ending(name) == last_name(state) for name in story.finding.tensors)
+    text, modules = script.text(state), (script.tree.module, program.at(fix.at)[0].tree.module)
+    is_pair = any(name.endswith("]") and ending(name) == last_name(state) for name in program.tensors)
     if s.uses(s.find(call, ast.Tuple), state):
         is_pair = False
     elif not is_pair and s.calls(modules, "LSTM", "LSTMCell"):
@@ -82,12 +87,12 @@ def _detached(story: Story, script: Script, state: ast.expr, call: ast.expr) -> 
     return f"tuple(part.detach() for part in {text})" if is_pair else f"{text}.detach()"
 
 
-def _detach_in_loop(story: Story, script: Script, backward: ast.stmt) -> list[Change]:
+def _detach_in_loop(fix: fixes.DetachState, program: Program, script: Script, backward: ast.stmt) -> list[Change]:
     """`output, state = model(x, state)`, where the loop never starts `state` afresh."""
     whole, loop = s.outside_with(script, backward), s.loop_around(script, backward)
     if loop is None or whole not in loop.body:
         raise Unsure
-    elsewhere, made = story.at("made")
+    elsewhere, made = program.at(fix.at)
     need(made in ast.walk(loop) or s.function_name(elsewhere, made) == "forward")
     states, fresh = {}, set()
     for node in s.find(s.earlier(script, whole), ast.Assign):
@@ -99,25 +104,25 @@ def _detach_in_loop(story: Story, script: Script, backward: ast.stmt) -> list[Ch
                 fresh.add(name)
     carried = [(state, call) for state, call in states.values() if not names.loop_source(script, state)]
     need(not s.calls(s.later(script, whole), *s.BACKWARD))
-    lines = [f"{script.text(state)} = {_detached(story, script, state, call)}" for state, call in carried]
+    lines = [f"{script.text(state)} = {_detached(fix, program, script, state, call)}" for state, call in carried]
     steps = [node for node in s.later(script, whole) if isinstance(node, ast.Expr) and s.methods(node, "step")]
     return [script.after(steps[-1] if steps else whole, *lines)] if lines else []
 
 
-def _detach_in_module(story: Story, script: Script, backward: ast.stmt) -> list[Change]:
+def _detach_in_module(fix: fixes.DetachState, program: Program, script: Script, backward: ast.stmt) -> list[Change]:
     """A state that a module keeps from one call to the next."""
     # If several calls feed one backward pass, a cut after each would keep the gradient from reaching back.
     whole = s.outside_with(script, backward)
     need(not any(s.find(s.earlier(script, whole), kind) for kind in (*s.LOOPS, ast.comprehension)))
-    script, made = story.at("made")
+    script, made = program.at(fix.at)
     need(not s.loop_around(script, made))
     call = expect(made, ast.Assign).value
     kept = (node for node in (made, *s.later(script, made)) if isinstance(node, ast.Assign))
     store, state = only((n, t) for n in kept for t in s.stores(n) if isinstance(t, ast.Attribute) and s.uses(call, t))
     need(not s.uses(s.rest_of_scope(script, store), state))
     if store is made:
-        return [script.after(made, f"{script.text(state)} = {_detached(story, script, state, call)}")]
-    return [script.replace(store.value, _detached(story, script, expect(store.value, ast.Name), call))]
+        return [script.after(made, f"{script.text(state)} = {_detached(fix, program, script, state, call)}")]
+    return [script.replace(store.value, _detached(fix, program, script, expect(store.value, ast.Name), call))]
 
 
 def _is_update(node: ast.stmt) -> bool:
@@ -126,7 +131,9 @@ def _is_update(node: ast.stmt) -> bool:
     return (isinstance(node, ast.AugAssign) or is_call) and bool(s.attributes(node, "grad"))
 
 
-def _stop_tracking(script: Script, first: ast.stmt) -> list[Change]:
+@repair.register
+def add_no_grad(fix: fixes.AddNoGrad, program: Program) -> list[Change]:
+    script, first = program.at(fix.at)
     is_projection = isinstance(first, ast.Expr) and s.callee(first.value) in ("clamp_", "clip_", "copy_", "fill_")
     need((_is_update(first) or is_projection) and s.function_name(script, first) != "forward")
     last = first
@@ -137,9 +144,10 @@ def _stop_tracking(script: Script, first: ast.stmt) -> list[Change]:
     return [script.put(first, last, without_tracking(script, first, script.lines_of(first, last)))]
 
 
-def _compute_after_step(story: Story) -> list[Change]:
-    script, step = story.at("change")
-    loss, backward = expect(story.within(script, "saved"), ast.Assign), story.within(script, "harm")
+@repair.register
+def compute_after_step(fix: fixes.ComputeAfterStep, program: Program) -> list[Change]:
+    script, step = program.at(fix.step)
+    loss, backward = expect(program.within(script, fix.at), ast.Assign), program.within(script, fix.backward)
     need(loss in s.earlier(script, step) and backward in s.later(script, step))
     name, passed = only(loss.targets), s.between(script, loss, step)
     need(s.same(s.bare_method(backward, "backward").receiver, name) and not s.uses(passed, name))

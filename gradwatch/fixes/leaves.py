@@ -8,8 +8,9 @@ from gradwatch.blame import source
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
 from gradwatch.fixes.clears import is_cleared
+from gradwatch.fixes.program import Program, repair
 from gradwatch.fixes.script import Change, Script, expect, need, only
-from gradwatch.fixes.story import Story
+from gradwatch.model import fixes
 from gradwatch.model.subjects import Line
 
 _IN_PLACE = ("clamp", "clip", "clamp_min", "clamp_max", "add", "sub", "mul", "div", "abs", "relu", "lerp")
@@ -18,18 +19,22 @@ _CONVERSIONS = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "typ
 _DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose", "permute", "repeat", "clone")
 
 
-def rebound(story: Story) -> list[Change]:
-    script, first = story.at("rebind", 0)
-    reported = [story.within(script, "rebind", index) for index in range(len(story.events("rebind")))]
-    is_optimized = story.hints.get("harm") == "step"
+@repair.register
+def update_in_place(fix: fixes.UpdateInPlace, program: Program) -> list[Change]:
+    script, first = program.at(fix.at)
+    reported = [first, *(program.within(script, site) for site in fix.others if site.line)]
     target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
     if isinstance(value, ast.ListComp | ast.DictComp):
         member = value.elt if isinstance(value, ast.ListComp) else value.value
-        need(not is_optimized and s.attributes(member, "grad") and not s.methods(script.tree.scope(first), "zero_"))
+        need(
+            not fix.is_in_optimizer
+            and s.attributes(member, "grad")
+            and not s.methods(script.tree.scope(first), "zero_")
+        )
         return [script.replace(member, f"{script.operand(member)}.detach().requires_grad_()")]
     if isinstance(target, ast.Tuple) or not _keeps_shape(value, target):
-        need(not is_optimized and set(reported) == {first})
-        return _make_leaf_again(story, script, expect(first, ast.Assign))
+        need(not fix.is_in_optimizer and set(reported) == {first})
+        return _make_leaf_again(program, script, expect(first, ast.Assign))
 
     # A crash at the first tensor hides the same mistake on the lines beside it.
     updates = [expect(node, ast.Assign) for node in s.block(script, first) if node in reported or _is_descent(node)]
@@ -50,7 +55,7 @@ def rebound(story: Story) -> list[Change]:
         lines = without_tracking(script, first, lines)
     # The new tensor came without a gradient. The old one keeps its own, so it now needs a clear.
     is_repeated = s.loop_around(script, first) or not isinstance(scope, ast.Module)
-    if is_repeated and not is_optimized and not s.methods(script.tree.module, "zero_grad"):
+    if is_repeated and not fix.is_in_optimizer and not s.methods(script.tree.module, "zero_grad"):
         dirty = [u.targets[0] for u in updates if not is_cleared(scope, u.targets[0])]
         need(not dirty or not (s.methods(script.tree.module, "zero_") and names.loop_source(script, dirty[0])))
         need(not any(s.uses(s.attributes(s.later(script, updates[-1]), "grad"), tensor) for tensor in dirty))
@@ -58,8 +63,9 @@ def rebound(story: Story) -> list[Change]:
     return [script.put(updates[0], updates[-1], lines)]
 
 
-def non_leaf(story: Story) -> list[Change]:
-    script, statement = story.at("made")
+@repair.register
+def make_leaf_last(fix: fixes.MakeLeafLast, program: Program) -> list[Change]:
+    script, statement = program.at(fix.at)
     made = expect(statement, ast.Assign)
     need(s.function_name(script, made) != "forward")
     values = [value for value in _values(made) if _buried_leaf(value)]
@@ -70,12 +76,17 @@ def non_leaf(story: Story) -> list[Change]:
     return [_made_last(script, value) for node in siblings for value in _values(node) if _buried_leaf(value)]
 
 
-def false_flag(story: Story) -> list[Change]:
-    script, statement = story.at("flag")
+@repair.register
+def rename_flag(fix: fixes.RenameFlag, program: Program) -> list[Change]:
+    script, flag = program.at(fix.at)
+    return [script.rename(expect(only(expect(flag, ast.Assign).targets), ast.Attribute), "requires_grad")]
+
+
+@repair.register
+def call_requires_grad(fix: fixes.CallRequiresGrad, program: Program) -> list[Change]:
+    script, statement = program.at(fix.at)
     flag = expect(statement, ast.Assign)
     target = expect(only(flag.targets), ast.Attribute)
-    if story.hints.get("holder") == "tensor":
-        return [script.rename(target, "requires_grad")]
     return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
 
 
@@ -133,10 +144,10 @@ def _receiver(node: ast.expr) -> ast.expr:
     return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else node
 
 
-def _make_leaf_again(story: Story, script: Script, statement: ast.Assign) -> list[Change]:
+def _make_leaf_again(program: Program, script: Script, statement: ast.Assign) -> list[Change]:
     """The new value comes from elsewhere, so it becomes the next step's leaf."""
-    tensors = [node for node in s.stores(statement) if source.last_name(node) in story.tensor_endings]
-    need(len(tensors) == len(story.finding.tensors) and s.loop_around(script, statement))
+    tensors = [node for node in s.stores(statement) if source.last_name(node) in program.tensor_endings]
+    need(len(tensors) == len(program.tensors) and s.loop_around(script, statement))
     for tensor in tensors:
         need(isinstance(tensor, ast.Name) and not names.loop_source(script, tensor))
         need(not is_cleared(script.tree.scope(statement), tensor))

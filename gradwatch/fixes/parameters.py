@@ -8,21 +8,23 @@ import re
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import leaves, names
 from gradwatch.fixes import syntax as s
+from gradwatch.fixes.program import Program, ending, repair
 from gradwatch.fixes.script import Change, Script, expect, need, only
-from gradwatch.fixes.story import Story, ending
+from gradwatch.model import fixes
 
 
-def orphaned(story: Story) -> list[Change]:
-    elsewhere, cause = story.at("replaced" if story.events("replaced") else "made")
+@repair.register
+def rebuild_optimizer(fix: fixes.RebuildOptimizer, program: Program) -> list[Change]:
+    elsewhere, cause = program.at(fix.made)
     if in_place := leaves.rewrapped(elsewhere, cause):
         return in_place
-    script, statement = story.at("optimizer")
+    script, statement = program.at(fix.at)
     made = expect(statement, ast.Assign)
     optimizer, call = only(made.targets), expect(made.value, ast.Call)
     need(names.is_optimizer_call(call))
     models = [method.receiver for method in s.methods(names.given_parameters(call), "parameters", "named_parameters")]
-    if cause in s.earlier(script, made) and not story.events("replaced"):
-        return _other_model(story, script, made, cause, only(models))
+    if cause in s.earlier(script, made) and not fix.is_replacement:
+        return _other_model(program, script, made, cause, only(models))
 
     def is_change(node: ast.stmt) -> bool:
         is_cause = node is cause or (isinstance(node, ast.If) and cause in ast.walk(node))
@@ -51,24 +53,21 @@ def orphaned(story: Story) -> list[Change]:
     return [*map(script.take, moved), script.after(last, *(line for node in moved for line in script.lines_of(node)))]
 
 
-def unoptimized(story: Story) -> list[Change]:
-    script, made = story.at("made")
-    other, optimizer = story.at("optimizer")
-    if container := story.hints.get("container"):
-        need(s.methods(other.tree.scope(optimizer), "parameters", "named_parameters"))
-        return _register_container(story, script, made, container)
-    # A whole network that is left out may be a teacher, so only what was declared trainable by hand is added.
-    value = expect(made, ast.Assign).value
-    is_flagged = any(k.arg == "requires_grad" and s.is_constant(k.value, True) for k in s.find(value, ast.keyword))
-    need(s.callee(value) in ("Parameter", "requires_grad_") or is_flagged)
-    tensor = only(story.finding.tensors)
-    target = only(node for node in s.stores(made) if last_name(node) == ending(tensor))
-    if story.hints.get("make it") == "Parameter":
-        need(s.function_name(script, made) == "__init__" and isinstance(value, ast.Call))
-        need(len(s.assignments(script.tree.module, last_name(target))) == 1)
-        plain = script.without_keyword(expect(value, ast.Call), "requires_grad")
-        return [script.replace(value, f"{names.imported(script, 'torch.nn.Parameter', made)}({plain})")]
+@repair.register
+def make_parameter(fix: fixes.MakeParameter, program: Program) -> list[Change]:
+    script, made = program.at(fix.at)
+    target, value = _declared_trainable(program, made)
+    need(program.at(fix.optimizer) and s.function_name(script, made) == "__init__")
+    need(len(s.assignments(script.tree.module, last_name(target))) == 1)
+    plain = script.without_keyword(expect(value, ast.Call), "requires_grad")
+    return [script.replace(value, f"{names.imported(script, 'torch.nn.Parameter', made)}({plain})")]
 
+
+@repair.register
+def add_to_optimizer(fix: fixes.AddToOptimizer, program: Program) -> list[Change]:
+    (script, made), (other, optimizer) = program.at(fix.at), program.at(fix.optimizer)
+    _declared_trainable(program, made)
+    tensor = only(program.tensors)
     need(re.fullmatch(r"[\w.]+", tensor) and names.is_defined(other, tensor.partition(".")[0], optimizer))
     need(other.tree.scope(optimizer) is not script.tree.scope(made) or made.lineno < optimizer.lineno)
     given = names.given_parameters(only(filter(names.is_optimizer_call, s.find(optimizer, ast.Call))))
@@ -79,21 +78,32 @@ def unoptimized(story: Story) -> list[Change]:
     return [other.replace(given, f"[*{other.text(given)}, {tensor}]")]
 
 
+def _declared_trainable(program: Program, made: ast.stmt) -> tuple[ast.expr, ast.expr]:
+    """The target and the value. A whole network that is left out may be a teacher, so it is never added."""
+    value = expect(made, ast.Assign).value
+    is_flagged = any(k.arg == "requires_grad" and s.is_constant(k.value, True) for k in s.find(value, ast.keyword))
+    need(s.callee(value) in ("Parameter", "requires_grad_") or is_flagged)
+    return only(node for node in s.stores(made) if last_name(node) == ending(only(program.tensors))), value
+
+
 def _is_scheduler(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and bool(re.search(r"[sS]chedule|LR$", ast.unparse(node.func)))
 
 
-def _other_model(story: Story, script: Script, made: ast.Assign, cause: ast.stmt, old: ast.expr) -> list[Change]:
+def _other_model(program: Program, script: Script, made: ast.Assign, cause: ast.stmt, old: ast.expr) -> list[Change]:
     """A new model is built, and the optimizer that follows still names the one before."""
     new = expect(only(expect(cause, ast.Assign).targets), ast.Name)
-    need(all(name.startswith(f"{new.id}.") for name in story.finding.tensors) and not s.same(old, new))
+    need(all(name.startswith(f"{new.id}.") for name in program.tensors) and not s.same(old, new))
     need(isinstance(old, ast.Name))
     return [script.replace(old, new.id)]
 
 
-def _register_container(story: Story, script: Script, made: ast.stmt, container: str) -> list[Change]:
-    kind = story.hint("make it")
-    need(all(re.match(rf"{re.escape(container)}\[[^]]*\](\.|$)", name) for name in story.finding.tensors))
+@repair.register
+def register_container(fix: fixes.RegisterContainer, program: Program) -> list[Change]:
+    (script, made), (other, optimizer) = program.at(fix.at), program.at(fix.optimizer)
+    container, kind = fix.container, fix.kind
+    need(s.methods(other.tree.scope(optimizer), "parameters", "named_parameters"))
+    need(all(re.match(rf"{re.escape(container)}\[[^]]*\](\.|$)", name) for name in program.tensors))
     owner = next((node for node in script.tree.ancestors(made) if isinstance(node, ast.ClassDef)), script.tree.module)
     assignment = only(s.assignments(owner, ending(container)))
     target, value = expect(assignment.targets[0], ast.Attribute), assignment.value

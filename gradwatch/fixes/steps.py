@@ -8,15 +8,15 @@ from gradwatch.blame.source import last_name
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
 from gradwatch.fixes.clears import end_of_update, first_backward, runs_once_for
+from gradwatch.fixes.program import Program, ending, repair
 from gradwatch.fixes.script import Change, Script, expect, need, only
-from gradwatch.fixes.story import Story, ending
+from gradwatch.model import fixes
 
 
-def discarded(story: Story) -> list[Change]:
-    if story.events("overwrite"):
-        return _add_instead(*story.at("overwrite"))
-    script, clear = story.at("clear")
-    backward, update = story.within(script, "backward"), story.within(script, "update")
+@repair.register
+def move_clear(fix: fixes.MoveClear, program: Program) -> list[Change]:
+    script, clear = program.at(fix.at)
+    backward, update = program.within(script, fix.backward), program.within(script, fix.update)
     optimizer, cleared = names.stepped(script, update), s.bare_method(clear, "zero_grad").receiver
     steps = s.methods(script.tree.scope(update), "step")
     if not s.same(cleared, optimizer):  # a module's clear can be moved only if it serves no other update
@@ -51,15 +51,19 @@ def discarded(story: Story) -> list[Change]:
     return [script.take(update), script.after(loop.body[-1], *script.lines_of(update))]
 
 
-def reused(story: Story) -> list[Change]:
-    if story.events("optimizer"):
-        script, made = story.at("optimizer")
-        given = names.given_parameters(only(filter(names.is_optimizer_call, s.find(made, ast.Call))))
-        listed = only(s.assignments(script.tree.scope(made), given.id)).value if isinstance(given, ast.Name) else given
-        need(s.methods(listed, "parameters") and not s.find(listed, ast.Dict) and not s.calls(listed, "dict"))
-        return [script.replace(given, f"list(dict.fromkeys({script.text(given)}))")]
-    script, second = story.at("update")
-    first = story.within(script, "update", 0)
+@repair.register
+def list_once(fix: fixes.ListOnce, program: Program) -> list[Change]:
+    script, made = program.at(fix.at)
+    given = names.given_parameters(only(filter(names.is_optimizer_call, s.find(made, ast.Call))))
+    listed = only(s.assignments(script.tree.scope(made), given.id)).value if isinstance(given, ast.Name) else given
+    need(s.methods(listed, "parameters") and not s.find(listed, ast.Dict) and not s.calls(listed, "dict"))
+    return [script.replace(given, f"list(dict.fromkeys({script.text(given)}))")]
+
+
+@repair.register
+def remove_second_step(fix: fixes.RemoveSecondStep, program: Program) -> list[Change]:
+    script, second = program.at(fix.at)
+    first = program.within(script, fix.first)
     need(second in s.later(script, first) and s.same(names.stepped(script, first), names.stepped(script, second)))
     plain = [step for step in (first, second) if not s.bare_method(step, "step").call.args]
     need(plain)
@@ -70,9 +74,10 @@ def reused(story: Story) -> list[Change]:
     return [script.remove(plain[-1])]
 
 
-def missing(story: Story) -> list[Change]:
-    script, backward = story.at("backward")
-    name = ending(story.hint("optimizer"))
+@repair.register
+def add_step(fix: fixes.AddStep, program: Program) -> list[Change]:
+    script, backward = program.at(fix.at)
+    name = ending(fix.optimizer)
     written = [node for node in s.attributes(script.tree.module, "step") if last_name(node.value) == name]
     if written:
         return [script.append(expect(script.tree.parents[only(written)], ast.Expr), "()")]
@@ -81,7 +86,7 @@ def missing(story: Story) -> list[Change]:
     clear = only(m for m in s.methods(statements, "zero_grad") if last_name(m.receiver) == name)
     cleared, step = s.statement_of(script, clear.call), f"{script.text(clear.receiver)}.step()"
     need(cleared in statements)
-    # The story names the latest pass that reached the tensors. Their own is the first after their clear.
+    # The fix names the latest pass that reached the tensors. Their own is the first after their clear.
     last, following = None, s.later(script, cleared)
     if not s.calls(following, *s.BACKWARD):
         need(len(s.calls(statements, *s.BACKWARD)) == 1)
@@ -97,7 +102,9 @@ def missing(story: Story) -> list[Change]:
     return [script.after(expect(last, ast.stmt), step)]
 
 
-def _add_instead(script: Script, statement: ast.stmt) -> list[Change]:
+@repair.register
+def add_to_grad(fix: fixes.AddToGrad, program: Program) -> list[Change]:
+    script, statement = program.at(fix.at)
     assignment = expect(statement, ast.Assign)
     target = expect(only(assignment.targets), ast.Attribute)
     need(target.attr == "grad" and not isinstance(assignment.value, ast.Constant))

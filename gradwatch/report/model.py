@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TextIO
 
+from gradwatch.model.values import Severity, Value
+
 if TYPE_CHECKING:
     from os import PathLike
 
 FORMAT_VERSION = 1
-
-Severity = Literal["error", "warning", "note"]
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,14 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Event:
-    """One line of a finding's story."""
+class RelatedLine:
+    """One of the lines that led to a finding."""
 
     kind: str
     """What happened there: `backward`, `clear`, `update`, `read`, `optimizer`, `made`, `cut`, `clip` and the like."""
     text: str
     location: Location
     step: int | None = None
-
-
-@dataclass(frozen=True)
-class Value:
-    """An observed value. `before` is `None` unless the story is about its change."""
-
-    name: str
-    value: str
-    before: str | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +61,7 @@ class Finding:
     help: str
     first_step: int
     count: int
-    events: tuple[Event, ...] = ()
+    events: tuple[RelatedLine, ...] = ()
     values: tuple[Value, ...] = ()
     evidence: str | None = None
     """The measured damage; `None` where it was not measured."""

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
-from gradwatch.report.model import Edit, Event, Finding, Location, Report
+from gradwatch.report.model import Edit, Finding, Location, RelatedLine, Report
 
 SEVERITIES = ("error", "warning", "note")
 PROVISIONAL = "provisional: withdrawn if the rest of the run proves it wrong"
@@ -84,7 +84,7 @@ def occurrence(finding: Finding) -> str:
     return ", ".join([*parts, f"on {rank_phrase(spans(finding.ranks))}"] if finding.ranks else parts)
 
 
-def caption(event: Event) -> str:
+def caption(event: RelatedLine) -> str:
     """The event's text, with its step unless the text gives one."""
     if event.step is None or re.search(r"\bstep \d", event.text):
         return event.text

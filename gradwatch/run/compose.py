@@ -11,7 +11,7 @@ from gradwatch.ledger.accounts import Account
 from gradwatch.ledger.books import Ledger
 from gradwatch.model.labels import pattern, summarise
 from gradwatch.model.subjects import Site
-from gradwatch.report.model import Cohort, Event, Finding, Location, Mark
+from gradwatch.report.model import Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.rules.engine.rule import TENSORS
 from gradwatch.rules.engine.runner import Entry
 from gradwatch.run.settings import Settings
@@ -63,16 +63,18 @@ def finding(entry: Entry, settings: Settings, is_final: bool) -> Finding | None:
         advice.replace(TENSORS, label),
         case.first_step,
         case.count,
-        tuple(Event(beat.kind, beat.text.replace(TENSORS, label), locate(site), beat.step) for beat, site in beats),
+        tuple(
+            RelatedLine(beat.kind, beat.text.replace(TENSORS, label), locate(site), beat.step) for beat, site in beats
+        ),
         tuple(case.values),
         case.evidence,
         provisional=entry.is_provisional and not is_final,
     )
-    if not is_final:
+    if not is_final or not case.fix or severity == "note":
         return found
     from gradwatch.fixes import suggest  # late, so that a healthy run never loads it
 
-    return replace(found, edits=suggest(found, case.hints))
+    return replace(found, edits=suggest(case.fix, found.tensors))
 
 
 def cohorts(ledger: Ledger, concerned: set[str]) -> list[Cohort]:

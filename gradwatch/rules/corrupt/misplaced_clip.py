@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradwatch.ledger.accounts import Applied, Closed
 from gradwatch.ledger.books import Ledger
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
@@ -118,7 +119,9 @@ class MisplacedClip(Rule):
         if kind in ("copy", "empty", "elsewhere"):
             story[:2] = story[1::-1]
         message = f"clipping has no effect on the update of {TENSORS}: {text}"
-        fresh = Case(clip.site, message, advice, update.step, story, hints={"kind": kind}, least=2, patience=2)
+        repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
+        fix = repairs.get(kind, fixes.MoveClip(clip.site, update.backward, update.site))
+        fresh = Case(clip.site, message, advice, update.step, story, fix=fix, least=2, patience=2)
         case = self.record(clip.site.place, leaves, lambda: fresh)
         if fact.step and fact.step.norm is not None and not case.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""

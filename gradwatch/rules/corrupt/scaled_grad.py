@@ -6,6 +6,7 @@ import math
 
 from gradwatch.ledger.accounts import Account, Applied
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
 
@@ -73,7 +74,7 @@ class ScaledGrad(Rule):
         harm = TraceLine("clip", "the clip sees the scaled gradient", event.site, self.ledger.step)
         advice = f"call `scaler.unscale_({name})` before the clip"
         case = self.record(
-            event.site.place, (a.leaf for a in scaled), lambda: self._case(scaled[0], "clipped", harm, advice, name)
+            event.site.place, (a.leaf for a in scaled), lambda: self._case(scaled[0], "clipped", harm, advice)
         )
         if scale and not case.evidence and (event.norm is None or math.isfinite(event.norm)):
             seen = "" if event.norm is None else f"the clip saw a norm of {event.norm:.3g}; "
@@ -89,14 +90,15 @@ class ScaledGrad(Rule):
             case = self.record(
                 fact.update.site.place,
                 (a.leaf for a in scaled),
-                lambda: self._case(scaled[0], "applied", harm, advice, name),
+                lambda: self._case(scaled[0], "applied", harm, advice),
             )
             if fact.step.norm is not None and not case.evidence:
                 case.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
             self.feedback.norm = not case.evidence
 
-    def _case(self, account: Account, verb: str, harm: TraceLine, advice: str, optimizer: str) -> Case:
+    def _case(self, account: Account, verb: str, harm: TraceLine, advice: str) -> Case:
         backward = account.pending[-1]
         story = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
         message = f"the gradient of {TENSORS} is {verb} while still multiplied by the scaler's factor"
-        return Case(harm.site or NOWHERE, message, advice, backward.step, story, hints={"optimizer": optimizer})
+        fix = (fixes.AddUnscale if verb == "clipped" else fixes.StepThroughScaler)(harm.site, backward.site)
+        return Case(harm.site or NOWHERE, message, advice, backward.step, story, fix=fix)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
@@ -70,25 +71,26 @@ class FreedGraph(Rule):
             for a in self.ledger.accounts.values()
         )
         site = made if made.line else event.site
+        fix: fixes.Fix | None
         if event.is_same_loss:
             site = (
                 event.freed_at
                 if event.site.library and event.freed_at.line and not event.freed_at.library
                 else event.site
             )
-            advice, kind = (
+            advice, fix = (
                 "call `backward()` once for each forward pass; for a second call, give the first `retain_graph=True`",
-                "twice",
+                None,
             )
         elif is_repeat and is_carried:
-            advice, kind = (
+            advice, fix = (
                 f"detach {subject} before carrying it into the next step, or compute it anew in each step",
-                "carried",
+                fixes.DetachState(made, event.site),
             )
         else:
-            advice, kind = (
+            advice, fix = (
                 "add the losses and call `backward()` once, or detach what the second one should not train",
-                "shared",
+                fixes.ShareGraph(event.freed_at, event.site),
             )
         story = [
             TraceLine("made", f"{subject} is made" if made.line else "", made),
@@ -102,4 +104,4 @@ class FreedGraph(Rule):
             ),
         ]
         message = f"backward reaches the graph of {subject}, which an earlier backward pass has freed"
-        return Case(site, message, advice, self.ledger.step, story, names=event.names, hints={"kind": kind})
+        return Case(site, message, advice, self.ledger.step, story, names=event.names, fix=fix)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from gradwatch.model import events as ev
-from gradwatch.report.model import Value
+from gradwatch.model import fixes
+from gradwatch.model.values import Value
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
 
@@ -62,17 +63,19 @@ class ModifiedInPlace(Rule):
                 step,
                 story,
                 names=event.names,
-                hints={"kind": "leaf"},
+                fix=fixes.AddNoGrad(event.site),
             )
         account = self.ledger.accounts.get(event.leaf) if event.leaf else None
         if account and account.last_update:
-            changed_at, how, kind = account.last_update.site, "an update changes it in place", "update"
+            changed_at, how = account.last_update.site, "an update changes it in place"
+            fix: fixes.Fix = fixes.ComputeAfterStep(event.saved.site, changed_at, event.site)
             advice = (
                 "run each `backward()` before this update, or compute the later loss after it; "
                 "detach any state carried between steps"
             )
         else:
-            changed_at, how, kind = event.changed_at, "it is changed in place", "operation"
+            changed_at, how = event.changed_at, "it is changed in place"
+            fix = fixes.MakeOutOfPlace(changed_at, event.saved.site)
             advice = (
                 "make a new tensor instead: `x = x + y` for `x += y`, `inplace=False` in a layer, "
                 "or `.clone()` before assigning to elements"
@@ -90,4 +93,4 @@ class ModifiedInPlace(Rule):
         values = [Value("_version", str(event.versions[1]), str(event.versions[0]))] if event.versions else []
         site = next((site for site in (changed_at, event.saved.site) if site.line), event.site)
         message = f"{subject} is changed in place between the forward and the backward pass"
-        return Case(site, message, advice, step, story, names=event.names, values=values, hints={"kind": kind})
+        return Case(site, message, advice, step, story, names=event.names, values=values, fix=fix)

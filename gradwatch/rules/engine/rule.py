@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from gradwatch.ledger.books import Ledger
+from gradwatch.model.fixes import Fix
 from gradwatch.model.subjects import Leaf, Optimizer, Site
-from gradwatch.report.model import Severity, Value
+from gradwatch.model.values import Severity, Value
 
 PATIENCE = 200
 """After this many steps, a "never" finding is shown as provisional."""
@@ -50,8 +51,8 @@ class Case:
     evidence: str | None = None
     severity: Severity | None = None
     """Where it is not the rule's usual one."""
-    hints: dict[str, str] = field(default_factory=dict)
-    """What a patch needs to know beyond the story."""
+    fix: Fix | None = None
+    """The repair to offer as a patch. A note gets none."""
     least: int = 1
     """The count at which it is reported when the run ends."""
     patience: int = 1

@@ -9,8 +9,10 @@ from gradwatch.blame import source
 from gradwatch.ledger.accounts import Account, Applied, Pass, Source, Update, Wasted
 from gradwatch.ledger.books import Ledger
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import NOWHERE, Site
+from gradwatch.model.values import Severity
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
 
@@ -112,6 +114,7 @@ class DiscardedGrad(Rule):
         def case() -> Case:
             optimizers = accounts[0].leaf.optimizers
             update = step or accounts[0].last_update
+            update_site = update.site if update else optimizers[-1].last_step if optimizers else None
             is_total = step is not None or backward.source.update is None
             story = [
                 TraceLine("backward", "backward computes the gradient", backward.site, backward.step),
@@ -121,11 +124,7 @@ class DiscardedGrad(Rule):
                     site,
                     backward.step,
                 ),
-                TraceLine(
-                    "update",
-                    "the update runs here",
-                    update.site if update else optimizers[-1].last_step if optimizers else None,
-                ),
+                TraceLine("update", "the update runs here", update_site),
             ]
             if overwrites:
                 advice = "add to `.grad` with `+=` instead of assigning to it"
@@ -134,8 +133,11 @@ class DiscardedGrad(Rule):
             else:
                 advice = "clear only after a `step()`, and make sure that a step follows every group of backward passes"
             message = f"gradient of {TENSORS} is {verb} before any update uses it"
-            severity = "error" if (is_total and step) or overwrites else None
-            return Case(site if site.line else backward.site, message, advice, backward.step, story, severity=severity)  # type: ignore[arg-type]
+            fix = fixes.AddToGrad(site) if overwrites else fixes.MoveClear(site, backward.site, update_site)
+            severity: Severity | None = "error" if (is_total and step) or overwrites else None
+            return Case(
+                site if site.line else backward.site, message, advice, backward.step, story, severity=severity, fix=fix
+            )
 
         verb = "overwritten" if overwrites else "cleared"
         if backward in self._counted and (known := self.incidents.get(backward.site.place)):

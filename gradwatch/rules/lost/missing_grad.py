@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gradwatch.ledger.accounts import Account, Applied, Closed, Consulted, Hunger
 from gradwatch.ledger.books import Ledger
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import grouped, unmoved
@@ -180,6 +181,7 @@ class MissingGrad(Rule):
             dict.fromkeys(account.leaf for account in accounts),
             count=latest - first + 1,
             evidence=unmoved(accounts, self.ledger, latest - first + 1),
+            fix=_mended(cut),
             least=_LATE_PATIENCE,
             patience=_LATE_PATIENCE,
         )
@@ -205,14 +207,15 @@ class MissingGrad(Rule):
         assert hunger
         optimizer, trace = hunger.optimizer, self._traces.get(first.leaf)
         site = optimizer.made_at or optimizer.last_step
+        fix: fixes.Fix | None = None
         if isinstance(cause, Origin):
             cut = trace.cut if trace and trace.cut else cause
-            site, (reason, advice) = cut.site, _about(cut)
+            site, (reason, advice), fix = cut.site, _about(cut), _mended(cut)
             middle = TraceLine(
                 "cut", reason + " (inferred from the source)" * bool(trace and trace.is_inferred), cut.site
             )
         elif isinstance(cause, FalseFlag):
-            site, reason = cause.site, "it is still frozen"
+            site, reason, fix = cause.site, "it is still frozen", fixes.CallRequiresGrad(cause.site)
             middle = TraceLine(
                 "flag", f"this only sets an attribute `{cause.attribute}`, which autograd never reads", site
             )
@@ -235,6 +238,7 @@ class MissingGrad(Rule):
             dict.fromkeys(account.leaf for account in accounts),
             count=hunger.steps,
             evidence=unmoved(accounts, self.ledger, hunger.steps),
+            fix=fix,
             least=_LATE_PATIENCE if is_late else _LEAST,
             patience=_LATE_PATIENCE if is_late else PATIENCE,
         )
@@ -257,6 +261,13 @@ def _about(cut: Origin) -> tuple[str, str]:
     return describe_cut(cut.operation), mend_cut(cut.operation)
 
 
+def _mended(cut: Origin, has_failed: bool = False) -> fixes.Fix | None:
+    if "no_grad" in cut.operation:
+        # Unless the backward pass has failed, the block may be a way to freeze, and the optimizer the mistake.
+        return fixes.RemoveNoGrad(cut.site) if has_failed else None
+    return fixes.RemoveCut(cut.site, cut.operation) if cut.operation in ("detach", "data", "item", "sample") else None
+
+
 def _crash(event: ev.NoGradient, step: int) -> Case:
     harm = "its `.grad` is `None` here" if event.is_read else "backward fails, because the loss has no graph"
     if event.cut is None:
@@ -274,4 +285,5 @@ def _crash(event: ev.NoGradient, step: int) -> Case:
         TraceLine("harm", harm, event.site),
     ]
     message = f"no gradient reaches {TENSORS if event.names else 'any tensor'}: {reason}"
-    return Case(event.cut.site if event.cut else event.site, message, advice, step, story, names=event.names)
+    fix = _mended(event.cut, has_failed=True) if event.cut and is_located else None
+    return Case(event.cut.site if event.cut else event.site, message, advice, step, story, names=event.names, fix=fix)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gradwatch.blame import source
 from gradwatch.ledger.accounts import Account
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common.queries import grouped, read_in_vain
@@ -114,7 +115,7 @@ class MissingStep(Rule):
                 dict.fromkeys(account.leaf for account in accounts),
                 count=first.backwards,
                 evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
-                hints={"optimizer": name} if optimizer else {},
+                fix=fixes.AddStep(backward.site, name) if optimizer else None,
                 severity="note" if not optimizer else "warning" if backward.update else None,
                 least=patience if is_cut_short and is_window_open else 4,
                 patience=patience,

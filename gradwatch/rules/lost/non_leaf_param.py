@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from gradwatch.blame import source
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE, Origin, Site
 from gradwatch.rules.common.queries import grouped, looks_like_a_weight, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
@@ -95,4 +96,5 @@ def _case(origin: Origin, harm: TraceLine, step: int) -> Case:
         advice = f"apply the {what} first, to a plain tensor, and call `.requires_grad_()` on the result"
     story = [TraceLine("made", f"`{origin.operation}` makes a new tensor from the leaf", origin.site), harm]
     message = f"{TENSORS} is the result of an operation, not a leaf, so it is never trained"
-    return Case(origin.site if origin.site.line else harm.site or NOWHERE, message, advice, step, story)
+    fix = fixes.MakeLeafLast(origin.site)
+    return Case(origin.site if origin.site.line else harm.site or NOWHERE, message, advice, step, story, fix=fix)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradwatch.ledger.accounts import Account, Hunger
+from gradwatch.model import fixes
 from gradwatch.model.labels import summarise
 from gradwatch.model.subjects import Optimizer
 from gradwatch.rules.common.queries import grouped, unclaimed, unmoved
@@ -89,7 +90,7 @@ class OrphanedParam(Rule):
 
     def _case(self, optimizer: Optimizer, hunger: Hunger, old: list[Account], new: list[Account]) -> Case:
         replaced = next((account.leaf.replaced_at for account in old if account.leaf.replaced_at), None)
-        made = replaced or new[0].leaf.made_at
+        made = replaced or (new[0].leaf.made_at if new[0].leaf.is_attribute else None)
         held = [account.leaf.name for account in old if account.leaf.is_named and not account.leaf.replaced_at]
         held = [] if {account.leaf.name for account in new}.intersection(held) else held
         backward = new[0].last_pass
@@ -99,11 +100,7 @@ class OrphanedParam(Rule):
                 f"the optimizer is given {summarise(held) if held else 'the old tensors'}",
                 optimizer.made_at,
             ),
-            TraceLine(
-                "replaced" if replaced else "made",
-                "the model gets new tensors",
-                made if replaced or new[0].leaf.is_attribute else None,
-            ),
+            TraceLine("replaced" if replaced else "made", "the model gets new tensors", made),
             TraceLine("backward", "they get the gradient", backward.site if backward else None, hunger.first_step),
             TraceLine(
                 "update", "the step finds no gradient on its own tensors", optimizer.last_step, hunger.first_step
@@ -119,6 +116,7 @@ class OrphanedParam(Rule):
             related={account.leaf for account in old},
             count=hunger.steps,
             evidence=unmoved(new, self.ledger, hunger.steps),
+            fix=fixes.RebuildOptimizer(optimizer.made_at, made, is_replacement=bool(replaced)),
             least=2,
             patience=24,
         )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 
 from gradwatch.blame import source
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Site
-from gradwatch.report.model import Value
+from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import grouped, read_in_vain, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
@@ -86,6 +88,8 @@ class ReboundLeaf(Rule):
         case = self.record(key, [event.leaf], lambda: self._case(event))
         if not any(beat.site == event.site for beat in case.story) and len(case.story) < 12:
             case.story.insert(-1, TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site))
+            if isinstance(case.fix, fixes.UpdateInPlace):
+                case.fix = dataclasses.replace(case.fix, others=(*case.fix.others, event.site))
 
     def _case(self, event: ev.Rebound) -> Case:
         account = next((a for a in self.ledger.all_accounts() if a.leaf is event.leaf), None)
@@ -115,7 +119,7 @@ class ReboundLeaf(Rule):
             story,
             values=values,
             evidence=evidence,
-            hints={"harm": event.harm},
+            fix=fixes.UpdateInPlace(event.site, is_in_optimizer=event.harm == "step"),
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
@@ -138,6 +142,7 @@ class ReboundLeaf(Rule):
                     leaves,
                     count=count,
                     evidence=evidence,
+                    fix=fixes.UpdateInPlace(site),
                     least=2,
                     patience=8,
                 )

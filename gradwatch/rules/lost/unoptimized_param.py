@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradwatch.ledger.accounts import Account, Update
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.common.queries import looks_like_a_weight, unclaimed, unmoved
@@ -95,20 +96,22 @@ class UnoptimizedParam(Rule):
         first = accounts[0]
         assert first.last_pass and first.last_pass.source.update
         backward, update, leaf = first.last_pass, first.last_pass.source.update, first.leaf
-        kind = ""
+        given_at = update.owner.made_at if update.owner else None
+        fix = fixes.AddToOptimizer(leaf.made_at, given_at)
         if leaf.container:
             kind = "Module" if leaf.is_parameter and "." in leaf.name.rpartition("]")[2] else "Parameter"
             kind += "Dict" if leaf.name.startswith(f"{leaf.container}['") else "List"
             advice = f"`{leaf.container}` is a plain container, which `parameters()` skips: make it an `nn.{kind}`"
+            fix = fixes.RegisterContainer(leaf.made_at, given_at, leaf.container, kind)
         elif leaf.is_attribute and not leaf.is_parameter:
-            kind = "Parameter"
+            fix = fixes.MakeParameter(leaf.made_at, given_at)
             advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
         else:
             holder = f"give {TENSORS} to `{called(update.owner)}`" if update.owner else f"update {TENSORS} too"
             advice = f"{holder}, or freeze with `requires_grad_(False)` what is to stay fixed"
         story = [
             TraceLine("made", "the tensor is made", leaf.made_at),
-            TraceLine("optimizer", "the optimizer is not given it", update.owner.made_at if update.owner else None),
+            TraceLine("optimizer", "the optimizer is not given it", given_at),
             TraceLine("backward", "it gets a gradient", backward.site, first.first_step),
             TraceLine("update", "the update leaves it out", update.site, first.first_step),
         ]
@@ -126,7 +129,7 @@ class UnoptimizedParam(Rule):
             dict.fromkeys(account.leaf for account in accounts),
             count=steps,
             evidence=unmoved(accounts, self.ledger, steps),
-            hints={"container": leaf.container or "", "make it": kind},
+            fix=fix,
             least=3,
             patience=PATIENCE,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradwatch.ledger.accounts import Account, Applied, Closed, Update
 from gradwatch.ledger.books import Ledger
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import Leaf, Optimizer
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
 
@@ -111,6 +112,6 @@ def _case(account: Account, spent: Update | None, update: Update, optimizer: Opt
         advice = f"clear with `{called(optimizer)}.zero_grad(set_to_none=True)`: a step skips only a `.grad` of `None`"
     else:
         advice = "freeze with `requires_grad_(False)`, or set `.grad = None`: a step skips only a `.grad` of `None`"
-    return Case(
-        update.site, f"the optimizer moves {TENSORS}, though {state}", advice, update.step, story, least=2, patience=2
-    )
+    message = f"the optimizer moves {TENSORS}, though {state}"
+    fix = None if spent else fixes.ClearToNone(account.last_clear)
+    return Case(update.site, message, advice, update.step, story, fix=fix, least=2, patience=2)

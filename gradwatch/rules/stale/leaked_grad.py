@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradwatch.ledger.accounts import Account, Applied, Pass, Update
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import Optimizer, Site
 from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import grouped
@@ -97,8 +98,13 @@ class LeakedGrad(Rule):
             else:
                 advice = f"call `{called(owner)}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
             message = f"the update of {TENSORS} applies gradient from a backward pass meant for {purpose}"
-            hints = {"meant for": purpose.strip("`") if purpose.startswith("`") else ""}
-            return Case(leak.site, message, advice, update.step, story, hints=hints)
+            fix: fixes.Fix | None = None
+            if leak.site._replace(callers=()) != own.site._replace(callers=()):
+                if leak.number < own.number:
+                    fix = fixes.ClearAfterLeak(own.site, update.site)
+                elif purpose.startswith("`"):
+                    fix = fixes.LimitBackward(leak.site, purpose.strip("`"))
+            return Case(leak.site, message, advice, update.step, story, fix=fix)
 
         found = self.record(leak.site.place, (account.leaf for account in accounts), case)
         subject = f"the gradient applied at step {update.step}"

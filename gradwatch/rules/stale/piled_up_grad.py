@@ -5,8 +5,9 @@ from __future__ import annotations
 from gradwatch.ledger.accounts import Account, Consulted, Pass, Source
 from gradwatch.ledger.books import Ledger
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
-from gradwatch.report.model import Value
+from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, on
 
@@ -83,4 +84,5 @@ class PiledUpGrad(Rule):
         how = "call `zero_grad()` on the model" if account.leaf.is_attribute else f"set `{clear}`"
         advice = f"{how} before each `backward()`, or use `torch.autograd.grad`, which adds to nothing"
         values = [Value("backward passes since the last clear", str(account.depth))]
-        return Case(backward.site, message, advice, backward.step, story, values=values, patience=PATIENCE)
+        fix = fixes.ClearBetweenReads(backward.site, account.read_before, read_at)
+        return Case(backward.site, message, advice, backward.step, story, values=values, fix=fix, patience=PATIENCE)

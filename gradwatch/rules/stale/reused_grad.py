@@ -6,6 +6,7 @@ from collections import Counter
 
 from gradwatch.ledger.accounts import Applied, Update
 from gradwatch.ledger.books import Ledger
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Leaf, Optimizer
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
@@ -93,7 +94,8 @@ def _listed_twice(optimizer: Optimizer, update: Update) -> Case:
     evidence = (
         f"{len(optimizer.repeated)} of {counted(len(optimizer.leaves), 'tensor')} had more than one update a step"
     )
-    return Case(optimizer.made_at or update.site, message, advice, update.step, story, evidence=evidence)
+    fix = fixes.ListOnce(optimizer.made_at)
+    return Case(optimizer.made_at or update.site, message, advice, update.step, story, evidence=evidence, fix=fix)
 
 
 def _stepped_twice(first: Update, second: Update) -> Case:
@@ -103,9 +105,9 @@ def _stepped_twice(first: Update, second: Update) -> Case:
         TraceLine("update", "this step applies it again", second.site, first.step),
     ]
     message = f"one gradient of {TENSORS} is applied by two steps"
+    fix = fixes.RemoveSecondStep(second.site, first.site)
     if first.owner is second.owner or not first.owner or not second.owner:
-        return Case(
-            second.site, message, "remove the second step, or run a new `backward()` before it", first.step, story
-        )
+        advice = "remove the second step, or run a new `backward()` before it"
+        return Case(second.site, message, advice, first.step, story, fix=fix)
     advice = f"keep these tensors in only one of `{called(first.owner)}` and `{called(second.owner)}`"
-    return Case(second.site, message, advice, first.step, story, severity="warning")
+    return Case(second.site, message, advice, first.step, story, severity="warning", fix=fix)

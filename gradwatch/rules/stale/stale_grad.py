@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gradwatch.ledger.accounts import Account, Applied, Consulted, Update
+from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
-from gradwatch.report.model import Value
+from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
 
@@ -92,9 +93,10 @@ class StaleGrad(Rule):
         ]
         message = f"the gradient of {TENSORS} is not cleared after an update, so it is applied again"
         values = [Value("backward passes since the last clear", str(first.depth))]
-        return Case(
-            near_miss or backward.site, message, advice, update.step, story, values=values, hints={"clear": clear}
-        )
+        fix: fixes.Fix = fixes.ClearByHand(backward.site, update.site)
+        if update.owner:
+            fix = fixes.AddClear(backward.site, update.site, spent.site, near_miss)
+        return Case(near_miss or backward.site, message, advice, update.step, story, values=values, fix=fix)
 
     def _clear_of_siblings(self, stale: list[Account], update: Update) -> Site | None:
         """Where the rest of what the same update applies was cleared."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
@@ -70,6 +71,6 @@ class ConstantTerm(Rule):
             mend_cut(event.cut.operation),
             self.ledger.step,
             story,
-            hints={"cut": event.cut.operation},
+            fix=fixes.RemoveCut(event.cut.site, event.cut.operation),
         )
         self.record(event.cut.site.place, event.leaves, lambda: case)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradwatch.ledger.accounts import Account, Applied, Update
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
@@ -75,8 +76,8 @@ class FalseFreeze(Rule):
             else f"write `requires_grad`, not `{flag.attribute}`"
         )
         message = f"this does not freeze {TENSORS}, and the updates go on"
-        hints = {"holder": "module" if flag.on_module else "tensor"}
-        fresh = Case(flag.site, message, advice, update.step, story, hints=hints)
+        fix = (fixes.CallRequiresGrad if flag.on_module else fixes.RenameFlag)(flag.site)
+        fresh = Case(flag.site, message, advice, update.step, story, fix=fix)
         case = self.record(flag.site.place, (account.leaf for account in accounts), lambda: fresh)
         case.evidence = (
             f"{counted(sum(leaf.size for leaf in case.leaves), 'weight')} that were to stay fixed got updates"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradwatch.model import events as ev
+from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
 
@@ -73,6 +74,7 @@ class RetainedGraph(Rule):
             max(1, self.ledger.step - event.passes),
             story,
             names=(event.holder,),
+            fix=fixes.DetachKept(event.site),
             count=event.passes - 1,
             evidence=f"it grows by {growth} a pass, over {counted(event.passes, 'backward pass')}",
         )

@@ -1,0 +1,17 @@
+"""What a rule and a report both say about a finding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Value:
+    """An observed value. `before` is `None` unless the finding is about its change."""
+
+    name: str
+    value: str
+    before: str | None = None
