@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from gradwatch.api import last_report, paused, watch
-from gradwatch.model.errors import GradientError, ReportError, UsageError
-from gradwatch.report.model import Finding, Report
-from gradwatch.report.storage import load
+from gradwatch.model.errors import ReportError, UsageError
+from gradwatch.model.report import Finding
+from gradwatch.report.report import GradientError, Report, load
 
 __version__ = "0.1.0"
 __all__ = ["Finding", "GradientError", "Report", "ReportError", "UsageError", "last_report", "load", "paused", "watch"]

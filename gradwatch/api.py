@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from gradwatch.model.errors import UsageError
-from gradwatch.report.model import Report
+from gradwatch.report.report import Report
 from gradwatch.run import watcher
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.watcher import Watcher
@@ -125,6 +125,7 @@ def watch(
     quiet: bool | None = None,
     ignore: Iterable[str] | None = None,
     names: Mapping[str, object] | None = None,
+    thorough: bool | None = None,
 ) -> Watch: ...
 
 
@@ -136,12 +137,14 @@ def watch(
     quiet: bool | None = None,
     ignore: Iterable[str] | None = None,
     names: Mapping[str, object] | None = None,
+    thorough: bool | None = None,
 ) -> Watch | Watched[_P, _R]:
     """Watch a `with` block or a function for stale, lost and corrupt gradients.
 
     `strict` raises `GradientError` as soon as an error is certain. `quiet` prints nothing. `ignore` drops rules, as
     `"rule"` or `"rule:tensor-glob"`. `names` gives modules and tensors other names than the program's variables do.
-    `None` leaves an option to the project's settings.
+    `thorough` takes every look on every step, synchronising if it must. `None` leaves an option to the project's
+    settings.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
         raise UsageError(
@@ -150,7 +153,7 @@ def watch(
     if hasattr(function, "named_parameters"):
         raise UsageError("`watch` needs no model, since it finds tensors by itself: write `gradwatch.watch()`")
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    made = Watch(resolve(strict=strict, quiet=quiet, ignore=rules), names)
+    made = Watch(resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough), names)
     return made if function is None else made(function)
 
 

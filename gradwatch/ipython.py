@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradwatch.model.errors import UsageError
+from gradwatch.model.report import Finding
 from gradwatch.report import page
 from gradwatch.report.announce import Announcer
 from gradwatch.report.merge import Identity, identity
-from gradwatch.report.model import Finding, Report
+from gradwatch.report.report import Report
 from gradwatch.report.streams import render
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.watcher import Watcher
@@ -49,7 +50,7 @@ class _Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._settings = _settings()
-        self._announcer = Announcer(self._settings)
+        self._announcer = Announcer(quiet=self._settings.quiet)
         self._watcher: Watcher | None = None
         self._counts: dict[Identity, int] = {}
         """The findings shown so far, and how often each had happened by then."""

@@ -7,7 +7,11 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
-from gradwatch.report.model import Cohort, Edit, Finding, Location, Mark, RelatedLine, Report, Value
+import gradwatch.report.sarif
+from gradwatch.model.report import Cohort, Edit, Finding, Location, Mark, RelatedLine
+from gradwatch.model.values import Value
+from gradwatch.report.report import Report
+from gradwatch.rules import RULES
 
 HOSTILE = "<script>alert(1)</script>[red]"
 BACKWARD = Location("/project/train.py", 12, "loss.backward()")
@@ -30,6 +34,14 @@ def train(steps, clear):
             optimizer.zero_grad()
         model(torch.ones(2)).square().sum().backward()
         optimizer.step()
+"""
+
+# Put before a program, it makes gradwatch fail as it would for a user: every rule raises when it is asked for verdicts.
+BREAK_THE_WATCH = """\
+import os, gradwatch.rules
+os.environ.pop("GRADWATCH_TESTING", None)
+for rule in gradwatch.rules.RULES.values():
+    rule.verdicts = lambda *_, **__: 1 / 0
 """
 
 
@@ -100,6 +112,10 @@ def hostile_report():
     )
     lane = cohort(HOSTILE, count=1, names=(HOSTILE, "<!--<script>"), lines=(place, place))
     return report(findings=[found], tensors=[lane], unchecked=(HOSTILE,))
+
+
+def sarif(report):
+    return gradwatch.report.sarif.sarif(report, RULES, gradwatch.__version__)
 
 
 def write(folder, text, name="train.py"):

@@ -6,18 +6,16 @@ from pathlib import Path
 
 import samples
 
-from gradwatch.report.announce import Announcer
-from gradwatch.run.settings import Settings
+from gradwatch.report.announce import Announcer, live_line
 
 RANK = """
 import sys, samples
 from gradwatch.report import announce
-from gradwatch.run.settings import Settings
 
 rank, announce.PATIENCE_S = int(sys.argv[1]), float(sys.argv[2])
 findings = [samples.finding(), *[samples.finding(rule="dead-grad")] * rank]
 report = samples.report(findings=findings, ranks=(rank,), world_size=2)
-announcer = announce.Announcer(Settings())
+announcer = announce.Announcer(quiet=False)
 print("ready", flush=True)
 input()
 announcer.finding(findings[0], report)
@@ -25,8 +23,8 @@ announcer.final(report)
 """
 
 
-def speak(settings):
-    announcer = Announcer(settings)
+def speak(quiet=False):
+    announcer = Announcer(quiet=quiet)
     announcer.finding(samples.finding(), samples.report())
     announcer.final(samples.report())
 
@@ -42,15 +40,20 @@ def job(folder, ranks, patience):
 
 
 def test_a_line_and_then_the_report_go_to_stderr(capsys):
-    speak(Settings())
+    speak()
     out, err = capsys.readouterr()
     assert out == ""
     assert err.startswith(f"gradwatch: train.py:12: error[stale-grad]: {samples.finding().message} (step 2)\n")
     assert "help: " in err
 
 
+def test_the_line_of_a_sampled_finding_claims_no_first_step():
+    line = live_line(samples.finding(first_step=2537, last_well=2500), samples.report())
+    assert line.endswith("(noticed at step 2,537, all was last well at step 2,500)\n")
+
+
 def test_quiet_prints_nothing(capsys):
-    speak(Settings(quiet=True))
+    speak(quiet=True)
     assert capsys.readouterr() == ("", "")
 
 
@@ -59,7 +62,7 @@ def test_a_closed_or_missing_stderr_is_no_trouble(monkeypatch, capsys):
     closed.close()
     for stream in (closed, None):
         monkeypatch.setattr(sys, "stderr", stream)
-        speak(Settings())
+        speak()
     assert capsys.readouterr().out == ""
 
 

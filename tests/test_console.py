@@ -4,7 +4,8 @@ import os
 import pytest
 import samples
 
-from gradwatch.report.model import Location, Report
+from gradwatch.model.report import Location
+from gradwatch.report.report import Report
 
 EXPECTED = """
                                                    first
@@ -133,3 +134,16 @@ gradwatch.Report().print()
 assert random.random() == random.Random(0).random()
 """
     assert samples.python(tmp_path, "-c", code).returncode == 0
+
+
+@pytest.mark.parametrize(("last_well", "phrase"), [(32, "all was last well at step 32"), (0, "never seen well")])
+def test_a_sampled_finding_claims_no_first_step_and_no_exact_count(last_well, phrase):
+    report = samples.report(findings=[samples.finding(first_step=40, last_well=last_well)])
+    table, _, rest = " ".join(text_of(report).split()).partition("error[stale-grad]")
+    assert "noticed at at least" in table and "first" not in table + rest
+    for text in (rest, report._repr_html_()):
+        assert f"noticed at step 40, {phrase}, at least 5 times" in text
+
+
+def test_a_failed_watch_is_not_clean():
+    assert text_of(samples.report(findings=[], failed=True)).startswith("gradwatch: the watch failed; checked 2")

@@ -6,6 +6,7 @@ import re
 import subprocess
 
 import pytest
+import samples
 
 from gradwatch.cli import main
 
@@ -128,3 +129,18 @@ def test_help_says_that_the_script_runs_twice(capsys):
     with pytest.raises(SystemExit):
         main(["fix", "--help"])
     assert "The script runs twice" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(("when", "status"), [("True", 4), ("train().item() < 1", 3)])
+def test_a_failed_watch_proves_nothing(fix, tmp_path, when, status):
+    text = f"{TRAIN}if {when}:\n    exec({samples.BREAK_THE_WATCH!r})\n"
+    (tmp_path / "train.py").write_text(text)
+    ended, _, said = fix("--write", "train.py")
+    assert ended == status and "the watch failed" in said
+    assert (tmp_path / "train.py").read_text() == text
+
+
+def test_both_runs_are_thorough(fix, tmp_path):
+    tell = "from gradwatch.run import watcher\nprint('THOROUGH', watcher.running()[0].settings.thorough)\n"
+    (tmp_path / "train.py").write_text(f"{tell}{TRAIN}train()\n")
+    assert re.findall("THOROUGH (.*)", fix("--thorough", "train.py")[2]) == ["True", "True"]

@@ -2,8 +2,9 @@ import pytest
 import samples
 
 from gradwatch.model.errors import ReportError
+from gradwatch.model.report import Location
 from gradwatch.report.merge import merge, merge_files
-from gradwatch.report.model import Location, Report
+from gradwatch.report.report import Report
 
 
 def rank(number, size=4, **changes):
@@ -57,3 +58,23 @@ def test_a_damaged_file_is_named_and_the_others_are_kept(tmp_path):
     assert "out.rank7.json: it is truncated" in merged.unchecked[1]
     with pytest.raises(ReportError, match="truncated"):
         merge_files([paths[7]])
+
+
+def test_one_failed_watch_fails_the_whole():
+    assert merge([rank(0), rank(1, failed=True)]).failed
+    assert not merge([rank(0), rank(1)]).failed
+
+
+@pytest.mark.parametrize(
+    ("seen", "merged"),
+    [
+        ([(40, 32), (36, 20)], (36, 20)),
+        ([(30, None), (40, 0)], (30, 0)),
+        ([(30, None), (90, 80)], (30, 29)),
+        ([(30, None), (20, None)], (20, None)),
+    ],
+)
+def test_all_was_last_well_when_it_was_on_every_rank(seen, merged):
+    findings = [samples.finding(first_step=first, last_well=well) for first, well in seen]
+    [found] = merge(rank(number, findings=[finding]) for number, finding in enumerate(findings)).findings
+    assert (found.first_step, found.last_well) == merged

@@ -6,8 +6,8 @@ import pytest
 import samples
 from samples import HOSTILE
 
-from gradwatch.report.model import Report
 from gradwatch.report.page import page
+from gradwatch.report.report import Report
 
 playwright = pytest.importorskip("playwright.sync_api")
 

@@ -14,8 +14,8 @@ from gradwatch.cli import main
 from gradwatch.fixes import program, suggest
 from gradwatch.fixes.patch import Patch
 from gradwatch.model import fixes
+from gradwatch.model.report import Edit
 from gradwatch.model.subjects import Site
-from gradwatch.report.model import Edit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
 

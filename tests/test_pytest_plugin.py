@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 import pytest
-from samples import python, write
+from samples import BREAK_THE_WATCH, LOOP, python, write
 
 SUITE = """
 import unittest, pytest, torch
@@ -114,3 +114,29 @@ def test_bad_settings_stop_the_run_only_when_it_is_watched(tmp_path):
     result = python(tmp_path, "-m", "pytest", "--gradwatch")
     assert result.returncode == pytest.ExitCode.USAGE_ERROR
     assert "did you mean 'ignore'" in result.stderr
+
+
+def test_a_failed_watch_fails_the_test(tmp_path):
+    tests = "def test_flag():\n    train(3, True)\ndef test_fixture(gradwatch):\n    train(3, True)\n"
+    write(tmp_path, BREAK_THE_WATCH + LOOP + tests, "test_training.py")
+    output = python(tmp_path, "-m", "pytest", "--gradwatch").stdout
+    assert "2 failed" in output and "test_fixture - Failed: gradwatch: the watch failed" in output
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_went_unchecked_is_listed_though_the_tests_pass(tmp_path, workers):
+    if workers:
+        pytest.importorskip("xdist")
+    suite = """
+        import pytest
+        from gradwatch.run import watcher
+
+        @pytest.mark.parametrize("number", range(3))
+        def test_it(number):
+            if number:
+                watcher.running()[0].unchecked("the replayed steps")
+    """
+    write(tmp_path, suite, "test_light.py")
+    result = python(tmp_path, "-m", "pytest", "--gradwatch", *(["-n", workers] if workers else []))
+    assert result.returncode == 0
+    assert result.stdout.count("] and 1 more: the replayed steps") == 1

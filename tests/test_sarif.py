@@ -3,9 +3,10 @@ from importlib import metadata
 
 import pytest
 import samples
+from samples import sarif
 
-from gradwatch.report.model import Location, RelatedLine, Report
-from gradwatch.report.sarif import sarif
+from gradwatch.model.report import Location, RelatedLine
+from gradwatch.report.report import Report
 from gradwatch.rules import RULES
 
 
@@ -74,3 +75,19 @@ def test_fingerprints_outlast_a_moved_line_and_checkout_but_tell_findings_apart(
 
 def test_users_text_is_no_placeholder_or_link():
     assert r"{{0}} \[link\](1)" in first_result(samples.hostile_report())["message"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_success"), [({}, True), ({"failed": True}, False), ({"complete": False}, False)]
+)
+def test_the_execution_succeeds_only_if_the_whole_run_was_watched(changes, is_success):
+    [invocation] = json.loads(sarif(samples.report(**changes)))["runs"][0]["invocations"]
+    assert invocation["executionSuccessful"] is is_success
+
+
+def test_a_sampled_finding_claims_no_first_step():
+    result = first_result(samples.report(findings=[samples.finding(first_step=40, last_well=32)]))
+    assert "noticed at step 40, all was last well at step 32, at least 5 times" in result["message"]["text"]
+    assert (result["properties"]["noticedAtStep"], result["properties"]["lastWellStep"]) == (40, 32)
+    assert "firstStep" not in result["properties"]
+    assert first_result(samples.report())["properties"]["firstStep"] == 2

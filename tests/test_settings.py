@@ -1,6 +1,8 @@
 import pytest
 
+import gradwatch
 from gradwatch.model.errors import UsageError
+from gradwatch.run import watcher
 from gradwatch.run.settings import Settings, resolve
 
 TOML = '[tool.gradwatch]\nstrict = true\nfail-on = "warning"\nignore = ["dead-grad", "missing-grad:grid[0, 1]"]\n'
@@ -88,3 +90,11 @@ def test_one_rule_may_be_given_as_a_string():
 )
 def test_ignores(entry, tensor, is_ignored):
     assert resolve(ignore=[entry]).ignores("missing-grad", tensor) is is_ignored
+
+
+def test_thorough_comes_from_the_file_or_the_argument(tmp_path):
+    assert not resolve().thorough
+    (tmp_path / "setup.cfg").write_text("[gradwatch]\nthorough = on\n")
+    for given, is_thorough in ((None, True), (False, False)):
+        with gradwatch.watch(quiet=True, thorough=given):
+            assert watcher.running()[-1].settings.thorough is is_thorough

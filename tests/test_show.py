@@ -106,3 +106,12 @@ def test_explain_alone_lists_the_rules(capsys):
 def test_the_page_of_rules_is_current():
     page = Path(__file__).parents[1] / "docs" / "rules.md"
     assert page.read_text(encoding="utf-8") == explain.markdown(), "run `python docs/make_rules.py`"
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--fail-on", "error"], 4)])
+def test_a_failed_watch_does_not_pass(tmp_path, flags, status):
+    samples.write(tmp_path, samples.BREAK_THE_WATCH + samples.LOOP + "train(3, True)\nprint('done')")
+    result = command(tmp_path, "run", *flags, "--json", "out.json", "--sarif", "out.sarif", "train.py")
+    assert (result.returncode, result.stdout) == (status, "done\n")
+    assert '"executionSuccessful": false' in Path("out.sarif").read_text()
+    assert main(["show", "out.json", *flags]) == status

@@ -6,27 +6,30 @@ from pathlib import Path
 
 import pytest
 import samples
+from samples import sarif
 
+import gradwatch
 from gradwatch.model.errors import ReportError
 from gradwatch.report import storage
 from gradwatch.report.merge import merge
 from gradwatch.report.page import page
-from gradwatch.report.sarif import sarif
 
 FORMAT_SAMPLE = Path(__file__).with_name("report-v1.json")
 
 
 def test_the_format_has_not_changed(tmp_path):
     samples.report().save(tmp_path / "out.json")
-    assert json.loads((tmp_path / "out.json").read_text()) == json.loads(FORMAT_SAMPLE.read_text())
-    assert storage.load(FORMAT_SAMPLE) == samples.report()
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert (saved.pop("failed"), saved["findings"][0].pop("last_well")) == (False, None)  # added since, with defaults
+    assert saved == json.loads(FORMAT_SAMPLE.read_text())
+    assert gradwatch.load(FORMAT_SAMPLE) == samples.report()
 
 
 def test_any_text_survives_a_round_trip(tmp_path):
     report = samples.hostile_report()
     report.findings.append(samples.finding(message='\\"' + "[{" * 100 + "\\", help="é 中"))
     report.save(tmp_path / "out.json")
-    assert storage.load(tmp_path / "out.json") == report
+    assert gradwatch.load(tmp_path / "out.json") == report
 
 
 def test_saving_follows_a_link_and_leaves_nothing_else_behind(tmp_path):
@@ -45,7 +48,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 report.save("out.json")
 """
     assert "File too large: 'out.json'" in samples.python(tmp_path, "-B", "-c", code).stderr
-    assert storage.load(tmp_path / "out.json") == samples.report()
+    assert gradwatch.load(tmp_path / "out.json") == samples.report()
     assert os.listdir(tmp_path) == ["out.json"]
 
 
@@ -66,19 +69,19 @@ report.save("out.json")
 def test_damage_is_named(tmp_path, old, new, complaint):
     (tmp_path / "bad.json").write_text(FORMAT_SAMPLE.read_text().replace(old, new, 1))
     with pytest.raises(ReportError, match=f"bad.json: .*{complaint}"):
-        storage.load(tmp_path / "bad.json")
+        gradwatch.load(tmp_path / "bad.json")
 
 
 def test_a_huge_file_is_refused(tmp_path):
     with open(tmp_path / "huge.json", "wb") as file:
         file.truncate(storage.MAX_BYTES + 1)
     with pytest.raises(ReportError, match="larger than the limit"):
-        storage.load(tmp_path / "huge.json")
+        gradwatch.load(tmp_path / "huge.json")
 
 
 def test_unknown_members_are_passed_over(tmp_path):
     (tmp_path / "out.json").write_text(FORMAT_SAMPLE.read_text().replace('"rule"', '"later": [1], "rule"'))
-    assert storage.load(tmp_path / "out.json") == samples.report()
+    assert gradwatch.load(tmp_path / "out.json") == samples.report()
 
 
 def slots(node):
@@ -107,7 +110,7 @@ def test_fuzzed_files_are_refused_or_load_and_display(tmp_path):
     for _ in range(2000):
         (tmp_path / "fuzz.json").write_bytes(mutate(generator, data))
         try:
-            report = merge([storage.load(tmp_path / "fuzz.json")])
+            report = merge([gradwatch.load(tmp_path / "fuzz.json")])
         except ReportError:
             continue
         loaded += 1

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         help="patch a script's findings, and check the patch by running the script twice",
         description="Run a script, patch its findings, and run it again to check the patch. The script runs twice, "
         "so whatever it does, such as saving a checkpoint, happens twice. The diff goes to stdout.",
-        usage="%(prog)s [--steps N] [--write] (script.py | -m module) [args]",
+        usage="%(prog)s [--steps N] [--thorough] [--write] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     _add_program_arguments(fix)
@@ -90,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
 def _add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("--steps", type=_positive, metavar="N", help="stop the script cleanly after N updates")
+    parser.add_argument(
+        "--thorough", action="store_true", default=None, help="take every look on every step, synchronising if it must"
+    )
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py [args]", help="what to run")
 
 
@@ -98,7 +101,11 @@ def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="OUT", help="write the report as one web page, with a timeline")
     parser.add_argument("--sarif", metavar="OUT", help="write the findings as SARIF 2.1.0")
     parser.add_argument("--tensors", action="store_true", help="also print the ledger")
-    parser.add_argument("--fail-on", choices=FAIL_LEVELS, help="exit with 3 if there is a finding this severe or worse")
+    parser.add_argument(
+        "--fail-on",
+        choices=FAIL_LEVELS,
+        help="exit with 3 on a finding this severe or worse, and with 4 if the watch fails",
+    )
 
 
 def _positive(text: str) -> int:

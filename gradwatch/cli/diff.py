@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 
 from gradwatch.fixes.patch import Patch
-from gradwatch.report.model import Finding, Report
+from gradwatch.model.report import Finding
+from gradwatch.report.report import Report
 from gradwatch.report.streams import say
 from gradwatch.report.wording import place, printable
 

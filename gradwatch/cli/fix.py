@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwatch.cli.diff import label, print_diff, tell
-from gradwatch.cli.outputs import FINDINGS, status_for
+from gradwatch.cli.outputs import FINDINGS, WATCH_FAILED, status_for
 from gradwatch.cli.program import Program
 from gradwatch.fixes.files import File
 from gradwatch.fixes.patch import Patch
 from gradwatch.model.errors import UsageError
-from gradwatch.report.model import Finding, Report
-from gradwatch.report.storage import load
+from gradwatch.model.report import Finding
+from gradwatch.report.report import Report, load
 from gradwatch.report.streams import render, say
 from gradwatch.report.wording import caveats, plural, relative, verdict
 from gradwatch.run.settings import resolve
@@ -38,8 +38,10 @@ class _Run:
 
 def main(arguments: argparse.Namespace) -> int:
     program = Program.from_words(arguments.program, arguments.is_module)
+    words = ["--steps", str(arguments.steps)] * bool(arguments.steps) + ["--thorough"] * bool(arguments.thorough)
+    words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
     try:
-        return _fix(program, arguments.steps, arguments.write)
+        return _fix(words, arguments.write)
     except KeyboardInterrupt:
         tell("interrupted")
         return 128 + signal.SIGINT
@@ -47,8 +49,11 @@ def main(arguments: argparse.Namespace) -> int:
         return refusal.returncode
 
 
-def _fix(program: Program, steps: int | None, write: bool) -> int:
-    before = _run(program, steps, {})
+def _fix(words: list[str], write: bool) -> int:
+    before = _run(words, {})
+    if before.report.failed and not before.problems:
+        say(render(before.report, sys.stderr))
+        return WATCH_FAILED
     if not before.problems:
         tell(verdict(before.report))
         tell(
@@ -67,7 +72,7 @@ def _fix(program: Program, steps: int | None, write: bool) -> int:
         return FINDINGS
 
     tell("running the script again, with the patch")
-    after = _run(program, steps, patch.new)
+    after = _run(words, patch.new)
     has_passed = _judge(patch, before, after)
     tell(f"loss before the patch: {_losses(before.report)}")
     tell(f"loss after the patch:  {_losses(after.report)}")
@@ -82,8 +87,8 @@ def _fix(program: Program, steps: int | None, write: bool) -> int:
     return FINDINGS if after.problems else 0
 
 
-def _run(program: Program, steps: int | None, patched: Mapping[str, bytes]) -> _Run:
-    """Run the program in a process of its own. Its stdout goes to stderr, which leaves ours to the diff."""
+def _run(words: list[str], patched: Mapping[str, bytes]) -> _Run:
+    """`gradwatch run` with these words, in a process of its own. Its stdout goes to stderr, as ours is the diff's."""
     fail_on = resolve().fail_on
     with tempfile.TemporaryDirectory(prefix="gradwatch-") as folder:
         copies = {path: os.path.join(folder, f"{index}.py") for index, path in enumerate(patched)}
@@ -93,8 +98,7 @@ def _run(program: Program, steps: int | None, patched: Mapping[str, bytes]) -> _
         listing.write_text(json.dumps(copies), encoding="utf-8")
         output.parent.mkdir()
         command = [sys.executable, "-m", "gradwatch.cli.overlay", str(listing), "run", "--quiet", "--json", str(output)]
-        command += ["--steps", str(steps)] * (steps is not None) + ["-m"] * program.is_module
-        status = subprocess.call([*command, "--", program.target, *program.arguments], stdout=2)
+        status = subprocess.call([*command, *words], stdout=2)
         if status == -signal.SIGINT:
             raise KeyboardInterrupt
         saved = list(output.parent.glob("run*.json"))  # under a launcher, its name has the rank in it
@@ -106,15 +110,13 @@ def _run(program: Program, steps: int | None, patched: Mapping[str, bytes]) -> _
 
 def _judge(patch: Patch, before: _Run, after: _Run) -> bool:
     """Say what became of each finding. Has the patch done all that it was for, and no harm?"""
+    is_conclusive = False
     if after.status or not after.report.complete:
         tell(f"the patched script did not run to its end (status {after.status})")
-        has_passed = False
-    elif not after.report.backwards:
-        tell("the patched script ran no backward pass, so nothing was checked")
-        has_passed = False
+    elif after.report.failed or not after.report.backwards:
+        tell(f"the patch could not be checked: {verdict(after.report)}")
     else:
-        has_passed = True
-    is_conclusive = has_passed
+        is_conclusive = True
     untouched = [finding for finding in before.problems if finding not in patch.repaired]
     remaining = list(after.problems)
     for finding in untouched:
@@ -133,7 +135,7 @@ def _judge(patch: Patch, before: _Run, after: _Run) -> bool:
         tell("no new finding came")
     for kind, sentence in caveats(after.report):
         tell(f"{kind}: {sentence}")
-    return has_passed and not remaining
+    return is_conclusive and not remaining
 
 
 def _is_same(one: Finding, other: Finding) -> bool:

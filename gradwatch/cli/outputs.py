@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradwatch import __version__
 from gradwatch.model.errors import UsageError
-from gradwatch.report.model import Report
+from gradwatch.report.report import Report
 from gradwatch.report.storage import is_stream, save, write_atomically
 
 FINDINGS = 3
-"""The exit status under `--fail-on`."""
+WATCH_FAILED = 4
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,10 @@ class Outputs:
 
 
 def status_for(report: Report, fail_on: str | None) -> int:
-    """3 if there is a finding as severe as `fail_on`, else 0."""
-    failing = ("error", fail_on) if fail_on else ()
-    return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0
+    """The exit status that `--fail-on` asks for."""
+    if fail_on and report.failed:
+        return WATCH_FAILED
+    return FINDINGS if fail_on and any(finding.severity in ("error", fail_on) for finding in report.findings) else 0
 
 
 def _check_writable(path: str, given: str) -> None:
@@ -83,7 +85,8 @@ def _write(kind: str, report: Report, path: Path) -> None:
         write_atomically(path, page(report))
     elif kind == "sarif":
         from gradwatch.report.sarif import sarif
+        from gradwatch.rules import RULES
 
-        write_atomically(path, sarif(report))
+        write_atomically(path, sarif(report, RULES, __version__))
     else:
         save(report, path)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from dataclasses import fields
 
 from gradwatch.cli import steps
 from gradwatch.cli.outputs import Outputs, status_for
 from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wind_down
 from gradwatch.cli.session import Plan, Session
 from gradwatch.model.errors import UsageError
-from gradwatch.report.model import Report
+from gradwatch.report.report import Report
 from gradwatch.run.launcher import given_rank
-from gradwatch.run.settings import resolve
+from gradwatch.run.settings import Settings, resolve
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -51,9 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
-    settings = resolve(
-        strict=arguments.strict, quiet=arguments.quiet, ignore=arguments.ignore, fail_on=arguments.fail_on
-    )
+    settings = resolve(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
     rank = given_rank()
     inputs = [] if program.is_module else [program.target]
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)

@@ -13,10 +13,11 @@ from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import failure_in, hide_our_frames
 from gradwatch.cli.sigterm import Guard
 from gradwatch.cli.steps import StepLimit
+from gradwatch.model.report import Finding
 from gradwatch.report.announce import Announcer, live_line
 from gradwatch.report.board import Board
 from gradwatch.report.merge import merge
-from gradwatch.report.model import Finding, Report
+from gradwatch.report.report import Report
 from gradwatch.report.streams import say
 from gradwatch.report.wording import printable
 from gradwatch.run.settings import Settings
@@ -49,7 +50,7 @@ class Session:
         self._plan = plan
         self._pid = os.getpid()
         self._name = f"{self._pid}-{os.urandom(4).hex()}"
-        self._announcer = Announcer(plan.settings)
+        self._announcer = Announcer(quiet=plan.settings.quiet)
         self._guard = Guard(lambda: self._conclude(None, cut_short=True))
         self.limit = StepLimit(plan.steps, plan.root)
         self._watcher = Watcher(

@@ -8,7 +8,7 @@ from gradwatch.fixes import clears, clips, cuts, graphs, leaves, parameters, ste
 from gradwatch.fixes.program import Program, repair
 from gradwatch.fixes.script import Unsure
 from gradwatch.model.fixes import Fix
-from gradwatch.report.model import Edit
+from gradwatch.model.report import Edit
 
 
 def suggest(fix: Fix, tensors: tuple[str, ...]) -> tuple[Edit, ...]:

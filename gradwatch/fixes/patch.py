@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from gradwatch.fixes.files import File, split
-from gradwatch.report.model import Edit, Finding
+from gradwatch.model.report import Edit, Finding
 from gradwatch.report.wording import by_severity
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from gradwatch.blame import source
 from gradwatch.fixes.files import File, split
-from gradwatch.report.model import Edit
+from gradwatch.model.report import Edit
 
 _T = TypeVar("_T")
 Placed = ast.stmt | ast.expr | ast.keyword

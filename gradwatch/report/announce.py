@@ -7,15 +7,13 @@ import os
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from gradwatch.model.report import Finding
 from gradwatch.report import wording
-from gradwatch.report.model import Finding, Report
+from gradwatch.report.board import Board
+from gradwatch.report.merge import merge
+from gradwatch.report.report import Report
 from gradwatch.report.streams import render, say
-
-if TYPE_CHECKING:
-    from gradwatch.report.board import Board
-    from gradwatch.run.settings import Settings
 
 PATIENCE_S = 5.0
 """The longest that the first rank of a machine waits for the reports of the others."""
@@ -29,7 +27,7 @@ _absent_ranks: set[str] = set()
 
 def live_line(finding: Finding, report: Report) -> str:
     """The finding on one line. It needs no rich, so nothing heavy is imported in the middle of training."""
-    details = [f"step {finding.first_step:,}"]
+    details = [f"step {finding.first_step:,}" if finding.last_well is None else wording.onset(finding)]
     if ranks := finding.ranks or report.ranks:
         details.append(wording.rank_phrase(wording.spans(ranks)))
     if finding.provisional:
@@ -46,8 +44,8 @@ class Announcer:
     The first to see a finding prints its line, and rank 0 prints one table for all the ranks of its machine.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._quiet = settings.quiet
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
         self._serial = next(_serials)  # ranks run the same program, so their nth watches belong together
 
     def finding(self, finding: Finding, report: Report) -> None:
@@ -84,8 +82,6 @@ class Announcer:
     def _board(self, report: Report) -> Board | None:
         if not _is_one_of_several(report):
             return None
-        from gradwatch.report.board import Board
-
         job = [os.environ.get(name) for name in _JOB_VARIABLES] if "MASTER_PORT" in os.environ else os.getppid()
         try:
             return Board.find((job, self._serial), _STARTED)
@@ -99,8 +95,6 @@ def _is_one_of_several(report: Report) -> bool:
 
 def _share(report: Report, board: Board) -> Report:
     """Post the report. The machine's first rank instead collects them all, and takes the board down."""
-    from gradwatch.report.merge import merge
-
     [rank] = report.ranks
     local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
     size = max(1, int(local_size)) if local_size.isdecimal() else report.world_size or 1

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwatch.model.errors import ReportError
+from gradwatch.model.report import Finding
 from gradwatch.report.merge import identity
-from gradwatch.report.model import Finding, Report
-from gradwatch.report.storage import load, save
+from gradwatch.report.report import Report, load
+from gradwatch.report.storage import save
 
 
 def _digest(value: object) -> str:

@@ -13,8 +13,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from gradwatch.model.report import Finding, Location, ReportData
 from gradwatch.report import wording
-from gradwatch.report.model import Finding, Location, Report
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _CODE = r"`[^`]*`"
@@ -22,7 +22,7 @@ _CODE = r"`[^`]*`"
 _GLUE = "\N{BRAILLE PATTERN BLANK}"
 
 
-def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
+def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
     """The report as it should be written to `stream`: in its width, encoding and colours."""
     console = Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
     if not console.is_terminal and "COLUMNS" not in os.environ:
@@ -34,7 +34,7 @@ def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
     return "".join(line.rstrip(" ") + "\n" for line in text.replace(_GLUE, " ").splitlines())
 
 
-def _view(report: Report, *, tensors: bool = False) -> RenderableType:
+def _view(report: ReportData, *, tensors: bool = False) -> RenderableType:
     """The table, each finding's story, the ledger if asked for, and the verdict."""
     parts: list[RenderableType] = []
     findings = wording.by_severity(report.findings)
@@ -84,7 +84,8 @@ def _table(*headers: str, numeric: tuple[str, ...]) -> Table:
 
 
 def _findings_table(findings: list[Finding], root: str) -> Table:
-    headers = ("severity", "rule", "tensors", "first\nstep", "count", "location")
+    is_exact = all(finding.last_well is None for finding in findings)
+    headers = ("severity", "rule", "tensors", "first\nstep" if is_exact else "step", "count", "location")
     table = _table(*headers, numeric=headers[3:5])
     for index in (0, 1, 3, 4):
         table.columns[index].no_wrap = True
@@ -92,12 +93,13 @@ def _findings_table(findings: list[Finding], root: str) -> Table:
         where = _text(wording.place(finding.location, root, brief=True))
         if finding.ranks:
             where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
+        when = "" if is_exact else "first at\n" if finding.last_well is None else "noticed at\n"
         table.add_row(
             Text(finding.severity, _COLOURS[finding.severity]),
             _text(finding.rule),
             _text(wording.tensor_label(finding), "cyan"),
-            Text(f"{finding.first_step:,}"),
-            Text(f"{finding.count:,}"),
+            Text(f"{when}{finding.first_step:,}"),
+            Text(f"{finding.count:,}" if finding.last_well is None else f"at least\n{finding.count:,}"),
             where,
         )
     return table
@@ -151,7 +153,7 @@ def _values_table(finding: Finding) -> Table:
     return table
 
 
-def _ledger_table(report: Report) -> Table:
+def _ledger_table(report: ReportData) -> Table:
     headers = ("tensors", "_version", "passes\nheld", "backward\npasses", "clears", "updates")
     table = _table(*headers, numeric=headers[1:])
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.model.errors import ReportError
-from gradwatch.report.model import Cohort, Finding, Report
-from gradwatch.report.storage import FilePath, load
+from gradwatch.model.report import Cohort, Finding
+from gradwatch.report.report import Report, load
+from gradwatch.report.storage import FilePath
 from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans
 
 _MISSING = "there is no report from "
@@ -21,38 +22,24 @@ def identity(finding: Finding, root: str) -> Identity:
     return finding.rule, relative(finding.location.file, root), finding.location.line, tuple(sorted(finding.tensors))
 
 
-class _Total:
+def _total(counts: Iterable[tuple[int, Report]]) -> int:
     """Ranks take the same steps side by side, so the largest count stands for all. Other processes add up."""
-
-    def __init__(self) -> None:
-        self._ranked = self._unranked = 0
-
-    def add(self, count: int, report: Report) -> None:
-        if report.ranks:
-            self._ranked = max(self._ranked, count)
-        else:
-            self._unranked += count
-
-    def __int__(self) -> int:
-        return self._ranked + self._unranked
+    pairs = list(counts)
+    return max((n for n, report in pairs if report.ranks), default=0) + sum(
+        n for n, report in pairs if not report.ranks
+    )
 
 
-class _SameFinding:
-    """One finding, as seen by any number of processes."""
-
-    def __init__(self) -> None:
-        self._versions: list[Finding] = []
-        self._ranks: set[int] = set()
-        self._count = _Total()
-
-    def add(self, finding: Finding, report: Report) -> None:
-        self._versions.append(finding)
-        self._ranks.update(finding.ranks or report.ranks)
-        self._count.add(finding.count, report)
-
-    def merged(self) -> Finding:
-        told = min(self._versions, key=lambda f: (SEVERITIES.index(f.severity), f.provisional, f.first_step))
-        return replace(told, count=int(self._count), ranks=tuple(sorted(self._ranks)))
+def _joined(copies: list[tuple[Finding, Report]]) -> Finding:
+    """One finding, as seen by any number of processes. It is exact only if it was exact in each."""
+    found = [finding for finding, _ in copies]
+    is_exact = all(f.last_well is None for f in found)
+    return replace(
+        min(found, key=lambda f: (SEVERITIES.index(f.severity), f.provisional, f.first_step)),
+        count=_total((finding.count, report) for finding, report in copies),
+        ranks=tuple(sorted({rank for finding, report in copies for rank in finding.ranks or report.ranks})),
+        last_well=None if is_exact else min(f.first_step - 1 if f.last_well is None else f.last_well for f in found),
+    )
 
 
 def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
@@ -60,26 +47,22 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
 
     Reports are consumed one at a time, so a generator keeps memory flat.
     """
-    findings: dict[tuple[Identity, int], _SameFinding] = {}
+    findings: dict[tuple[Identity, int], list[tuple[Finding, Report]]] = {}
     cohorts: dict[tuple[str, int], Cohort] = {}
-    backwards, updates, ignored = _Total(), _Total(), _Total()
     heads: list[Report] = []
     for report in reports:
+        heads.append(replace(report, findings=[], tensors=[]))
         # The counters keep apart the look-alikes within one report.
         repeats: Counter[object] = Counter()
         for finding in report.findings:
             key = identity(finding, report.root)
             repeats[key] += 1
-            findings.setdefault((key, repeats[key]), _SameFinding()).add(finding, report)
+            findings.setdefault((key, repeats[key]), []).append((finding, heads[-1]))
         for cohort in report.tensors:
             repeats[cohort.name] += 1
             slot = cohort.name, repeats[cohort.name]
             if slot not in cohorts or (not _is_faulty(cohorts[slot]) and _is_faulty(cohort)):
                 cohorts[slot] = cohort
-        backwards.add(report.backwards, report)
-        updates.add(report.updates, report)
-        ignored.add(report.ignored, report)
-        heads.append(replace(report, findings=[], tensors=[]))
 
     ranks = sorted({rank for head in heads for rank in head.ranks})
     world_size = max((head.world_size or 0 for head in heads), default=0)
@@ -89,13 +72,14 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     lead = min(heads, key=lambda head: (not head.backwards, head.ranks), default=Report())
     return replace(
         lead,
-        findings=[same.merged() for same in findings.values()],
+        findings=list(map(_joined, findings.values())),
         tensors=list(cohorts.values()),
         tensor_count=max([head.tensor_count for head in heads] + [_count_tensors(cohorts.values(), heads)]),
-        backwards=int(backwards),
-        updates=int(updates),
-        ignored=int(ignored),
+        backwards=_total((head.backwards, head) for head in heads),
+        updates=_total((head.updates, head) for head in heads),
+        ignored=_total((head.ignored, head) for head in heads),
         complete=all(head.complete for head in heads),
+        failed=any(head.failed for head in heads),
         unchecked=tuple(dict.fromkeys(unchecked)),
         ranks=tuple(ranks),
         world_size=world_size or None,

@@ -13,11 +13,11 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from gradwatch.model.report import Cohort, Finding, Location, ReportData
 from gradwatch.report import wording
-from gradwatch.report.model import Cohort, Finding, Location, Report
 
 
-def fragment(report: Report) -> str:
+def fragment(report: ReportData) -> str:
     """The verdict and the findings, with no script, in the colours of whatever surrounds them."""
     return _styled(_verdict(report) + "".join(_stories(report.findings, report.root)))
 
@@ -27,7 +27,7 @@ def stories(findings: Iterable[Finding], root: str) -> str:
     return _styled("".join(_stories(findings, root)))
 
 
-def page(report: Report) -> str:
+def page(report: ReportData) -> str:
     """One document that loads nothing from anywhere."""
     script = _asset("timeline.js")
     return Template(_asset("page.html")).substitute(
@@ -61,7 +61,7 @@ def _labelled(label: str, text: str) -> str:
     return f"<p><b>{label}:</b> {_prose(text)}</p>"
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: ReportData) -> str:
     caveats = "".join(_labelled(label, sentence) for label, sentence in wording.caveats(report))
     return f'<p class="gw-verdict"><b>gradwatch:</b> {_text(wording.verdict(report))}</p>{caveats}'
 
@@ -118,7 +118,7 @@ def _source(location: Location, root: str) -> str:
     return quoted
 
 
-def _timeline(report: Report) -> dict[str, Any]:
+def _timeline(report: ReportData) -> dict[str, Any]:
     """The script's data. Faulty lanes come first, and a line that many lanes share is stored once."""
     cohorts = sorted(report.tensors, key=lambda cohort: not any(mark.fault for mark in cohort.marks))
     lines: dict[Location, int] = {Location(): 0}

@@ -7,22 +7,21 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from gradwatch import __version__
+from gradwatch.model.report import Finding, Location, ReportData
 from gradwatch.report import wording
-from gradwatch.report.model import Finding, Location, Report
-from gradwatch.rules import RULES
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
 _Object = dict[str, Any]
 
 
-def sarif(report: Report) -> str:
-    """The log's text. Paths are relative to the git repository that holds the run's folder, or else to that folder."""
+def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> str:
+    """The log's text. `rule_texts` has the class of each rule by its name, and `version` is gradwatch's."""
     paths = _Paths(report.root)
     rules = list(dict.fromkeys(finding.rule for finding in report.findings))
     indexes = {rule: index for index, rule in enumerate(rules)}
@@ -35,15 +34,20 @@ def sarif(report: Report) -> str:
     notices = [{"level": "warning", "message": _message(f"{a}: {b}")} for a, b in wording.caveats(report)]
     if not report.backwards:
         notices.append({"level": "warning", "message": _message(wording.verdict(report))})
+    described = [_rule(name, rule_texts.get(name)) for name in rules]
     run = {
-        "tool": {"driver": {"name": "gradwatch", "version": __version__, "rules": [_rule(name) for name in rules]}},
-        "invocations": [{"executionSuccessful": report.complete, "toolExecutionNotifications": notices}],
+        "tool": {"driver": {"name": "gradwatch", "version": version, "rules": described}},
+        "invocations": [
+            {"executionSuccessful": report.complete and not report.failed, "toolExecutionNotifications": notices}
+        ],
         "results": results,
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 class _Paths:
+    """Makes paths relative to the git repository that holds the run's folder, or else to that folder."""
+
     def __init__(self, root: str) -> None:
         self._root = Path(root).absolute()
         folders = (self._root, *self._root.parents)
@@ -80,8 +84,7 @@ def _fingerprint(finding: Finding, paths: _Paths) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _rule(name: str) -> _Object:
-    rule = RULES.get(name)
+def _rule(name: str, rule: Any) -> _Object:
     if rule is None:  # from a later version of gradwatch
         return {"id": name}
     examples = f"Wrong:\n\n```python\n{rule.wrong}\n```\n\nRight:\n\n```python\n{rule.right}\n```"
@@ -96,12 +99,13 @@ def _rule(name: str) -> _Object:
 
 
 def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) -> _Object:
-    related = []
+    related, step = [], finding.first_step
     for event in finding.events:
         related.append({**paths.location(event.location), "message": _message(wording.caption(event))})
         if library := event.location.library:
             related.append({**paths.location(library), "message": _message("the library's line that did it")})
-    asides = (("evidence", finding.evidence), ("help", finding.help))
+    sampled = finding.last_well is not None and wording.occurrence(finding)
+    asides = (("when", sampled), ("evidence", finding.evidence), ("help", finding.help))
     return {
         "ruleId": finding.rule,
         "ruleIndex": rule_index,
@@ -113,7 +117,7 @@ def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) 
         "occurrenceCount": max(1, finding.count),
         "properties": {
             "tensors": [wording.printable(name) for name in finding.tensors],
-            "firstStep": finding.first_step,
+            **({"noticedAtStep": step, "lastWellStep": finding.last_well} if sampled else {"firstStep": step}),
             "ranks": finding.ranks,
             "provisional": finding.provisional,
         },

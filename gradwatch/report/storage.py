@@ -15,7 +15,7 @@ from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from gradwatch.model.errors import ReportError
-from gradwatch.report.model import FORMAT_VERSION, Report
+from gradwatch.model.report import FORMAT_VERSION, ReportData
 
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 32
@@ -27,7 +27,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord('"'): 0}
 
 
-def save(report: Report, path: FilePath) -> None:
+def save(report: ReportData, path: FilePath) -> None:
     """Write `report` as strict JSON. A reader sees the old file or the new one, never a part."""
     encode = json.JSONEncoder(default=vars, allow_nan=False).encode
     members = []
@@ -64,8 +64,8 @@ def write_atomically(path: FilePath, text: str) -> None:
             os.unlink(draft)
 
 
-def load(path: FilePath) -> Report:
-    """Read a saved report. Whatever is wrong with the file, the only exception is `ReportError`."""
+def read(path: FilePath) -> ReportData:
+    """Whatever is wrong with the file, the only exception is `ReportError`."""
     try:
         with open(path, "rb") as file:
             return _parse(file.read(MAX_BYTES + 1))
@@ -75,7 +75,7 @@ def load(path: FilePath) -> Report:
         raise ReportError(f"cannot read {os.fspath(path)}: {error}") from None
 
 
-def _parse(data: bytes) -> Report:
+def _parse(data: bytes) -> ReportData:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     if _is_too_deep(data):
@@ -91,7 +91,7 @@ def _parse(data: bytes) -> Report:
     if document["version"] < 1 or "tensors" not in document:
         raise ValueError("it is not a gradwatch report")
     try:
-        report: Report = _record_decoder(Report)(document)
+        report: ReportData = _record_decoder(ReportData)(document)
     except _Mismatch as error:
         raise ValueError(f"it is damaged: {error.where.lstrip('.')} {error}") from None
     return report

@@ -8,10 +8,10 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from gradwatch.report.model import Report
+from gradwatch.model.report import ReportData
 
 
-def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
+def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
     """The console report, fit for `stream`. This is the one place that imports rich."""
     if "rich.style" not in sys.modules:
         # Importing rich draws from the global generator, which the program may have seeded.
@@ -24,7 +24,7 @@ def render(report: Report, stream: TextIO, *, tensors: bool = False) -> str:
     return console.render(report, stream, tensors=tensors)
 
 
-def print_report(report: Report, stream: TextIO | None = None, *, tensors: bool = False) -> None:
+def print_report(report: ReportData, stream: TextIO | None = None, *, tensors: bool = False) -> None:
     """Write the console report to `stream`, by default stdout."""
     stream = stream or sys.stdout
     if stream is not None:

@@ -8,7 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
-from gradwatch.report.model import Edit, Finding, Location, RelatedLine, Report
+from gradwatch.model.labels import summarise
+from gradwatch.model.report import Edit, Finding, Location, RelatedLine, ReportData
 
 SEVERITIES = ("error", "warning", "note")
 PROVISIONAL = "provisional: withdrawn if the rest of the run proves it wrong"
@@ -53,8 +54,6 @@ def _cell_number(file: str) -> str | None:
 
 
 def tensor_label(finding: Finding) -> str:
-    from gradwatch.model.labels import summarise
-
     return summarise(finding.tensors).replace("`", "") if finding.tensors else "-"
 
 
@@ -78,9 +77,17 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))
 
 
+def onset(finding: Finding) -> str:
+    """When it began, as far as that is known."""
+    if finding.last_well is None:
+        return f"first at step {finding.first_step:,}"
+    well = f"all was last well at step {finding.last_well:,}" if finding.last_well else "never seen well"
+    return f"noticed at step {finding.first_step:,}, {well}"
+
+
 def occurrence(finding: Finding) -> str:
     """When, how often and on which ranks."""
-    parts = [f"first at step {finding.first_step:,}", plural(finding.count, "time")]
+    parts = [onset(finding), "at least " * (finding.last_well is not None) + plural(finding.count, "time")]
     return ", ".join([*parts, f"on {rank_phrase(spans(finding.ranks))}"] if finding.ranks else parts)
 
 
@@ -97,15 +104,17 @@ def diff(edit: Edit) -> list[str]:
     return [f"{sign} " + line.rstrip("\r\n") for sign, lines in signed for line in lines]
 
 
-def is_clean(report: Report) -> bool:
-    return report.backwards > 0 and all(finding.severity == "note" for finding in report.findings)
+def is_clean(report: ReportData) -> bool:
+    return report.backwards > 0 and not report.failed and all(finding.severity == "note" for finding in report.findings)
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     """One line: what was found, in how much."""
     tally: Counter[str] = Counter(finding.severity for finding in report.findings)
     found = [plural(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
-    if is_clean(report):
+    if report.failed:
+        found.append("the watch failed")
+    elif is_clean(report):
         found.insert(0, "no problems so far" if not report.complete else "no problems" if report.unchecked else "clean")
     if found:
         amounts = [
@@ -123,7 +132,7 @@ def verdict(report: Report) -> str:
     return f"{line}; {plural(report.ignored, 'finding')} ignored" if report.ignored else line
 
 
-def caveats(report: Report) -> list[tuple[str, str]]:
+def caveats(report: ReportData) -> list[tuple[str, str]]:
     """What limits the verdict, as labels and sentences."""
     unfinished = [] if report.complete else [("incomplete", "the run had not ended when this report was taken")]
     return unfinished + [("unchecked", sentence) for sentence in report.unchecked]

@@ -10,8 +10,8 @@ from gradwatch.blame import source
 from gradwatch.ledger.accounts import Account
 from gradwatch.ledger.books import Ledger
 from gradwatch.model.labels import pattern, summarise
+from gradwatch.model.report import Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.model.subjects import Site
-from gradwatch.report.model import Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.rules.engine.rule import TENSORS
 from gradwatch.rules.engine.runner import Entry
 from gradwatch.run.settings import Settings

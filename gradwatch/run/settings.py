@@ -13,7 +13,8 @@ from typing import Any
 from gradwatch.model.errors import UsageError
 
 FAIL_LEVELS = ("error", "warning")
-_KEYS = ("strict", "quiet", "ignore", "fail-on")
+_SWITCHES = ("strict", "quiet", "thorough")
+_KEYS = (*_SWITCHES, "ignore", "fail-on")
 # A comma inside brackets belongs to a tensor's name, as in `grid[0, 1]`.
 _SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
 
@@ -26,6 +27,8 @@ class Settings:
     quiet: bool = False
     ignore: tuple[str, ...] = ()
     fail_on: str | None = None
+    thorough: bool = False
+    """Every look on every step, synchronising if it must."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
         """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
@@ -36,26 +39,13 @@ class Settings:
         return False
 
 
-def resolve(
-    *,
-    strict: bool | None = None,
-    quiet: bool | None = None,
-    ignore: Iterable[str] | None = None,
-    fail_on: str | None = None,
-    folder: Path | None = None,
-) -> Settings:
+def resolve(*, folder: Path | None = None, **given: object) -> Settings:
     """Lay the arguments over the nearest settings file at or above `folder`, by default the working folder.
 
     `None` means "not given". Lists of ignored rules add up. Raises `UsageError` for a bad value in either layer.
     """
-    settings = _from_nearest_file(folder)
-    given = {
-        "strict": None if strict is None else bool(strict),
-        "quiet": None if quiet is None else bool(quiet),
-        "ignore": ignore,
-        "fail-on": fail_on,
-    }
-    return _overlay(settings, {key: value for key, value in given.items() if value is not None})
+    values = {key: bool(value) if key in _SWITCHES else value for key, value in given.items() if value is not None}
+    return _overlay(_from_nearest_file(folder), values)
 
 
 def check_rule(name: str) -> None:
@@ -158,6 +148,6 @@ def _parse_cfg(text: str) -> Mapping[str, object] | None:
     if not parser.has_section("gradwatch"):
         return None
     return {
-        key: parser.BOOLEAN_STATES.get(value.lower(), value) if key in ("strict", "quiet") else value
+        key: parser.BOOLEAN_STATES.get(value.lower(), value) if key in _SWITCHES else value
         for key, value in parser.items("gradwatch")
     }

@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.blame import source
-from gradwatch.model.errors import GradientError
 from gradwatch.model.events import Event
+from gradwatch.model.report import Finding
 from gradwatch.report.announce import Announcer
-from gradwatch.report.model import Finding, Report
+from gradwatch.report.report import GradientError, Report
 from gradwatch.report.streams import say
 from gradwatch.rules.engine.runner import Casebook
 from gradwatch.run import compose
@@ -48,7 +48,7 @@ class Watcher:
         self.settings = settings
         self.wants_updates = on_update is not None
         self._names = names or {}
-        self._announcer = announcer or Announcer(settings)
+        self._announcer = announcer or Announcer(quiet=settings.quiet)
         self._on_change = on_change
         self._on_update = on_update
         self._is_scoped = is_scoped
@@ -65,7 +65,7 @@ class Watcher:
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
         self._reviewed_at = self._told = self._pauses = 0
-        self._has_given_up = False
+        self._has_given_up = self._has_failed = False
         self._rank: tuple[int, int] | None = None
         self._lock = threading.RLock()
 
@@ -208,6 +208,7 @@ class Watcher:
     def failed(self, error: Exception, what: str) -> None:
         if os.environ.get("GRADWATCH_TESTING"):
             raise error
+        self._has_failed = True
         self._has_given_up |= what.startswith("everything")
         sentence = f"{what} went unchecked, because gradwatch failed: {type(error).__name__}: {error}"[:500]
         if sentence not in self._unchecked and len(self._unchecked) < 50:
@@ -273,6 +274,7 @@ class Watcher:
             self._rank[:1] if self._rank else (),
             self._rank[1] if self._rank else None,
             self._root,
+            failed=self._has_failed,
         )
 
 

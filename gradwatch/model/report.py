@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TextIO
+from typing import Literal
 
 from gradwatch.model.values import Severity, Value
-
-if TYPE_CHECKING:
-    from os import PathLike
 
 FORMAT_VERSION = 1
 
@@ -70,6 +67,11 @@ class Finding:
     ranks: tuple[int, ...] = ()
     edits: tuple[Edit, ...] = ()
     """The patch; empty where no safe one is known."""
+    last_well: int | None = None
+    """Set where a sampled look found it: the last step at which all was seen well, or 0 if there was none.
+
+    The fault then began after this step and no later than `first_step`, and `count` is a lower bound.
+    """
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,8 @@ class Cohort:
 
 
 @dataclass(frozen=True)
-class Report:
-    """Everything that a watch found, so far or in all."""
+class ReportData:
+    """The fields of a `gradwatch.Report`, which is all that a view needs."""
 
     findings: list[Finding] = field(default_factory=list)
     tensors: list[Cohort] = field(default_factory=list)
@@ -137,20 +139,5 @@ class Report:
     root: str = ""
     """The run's working folder. Views show paths relative to it."""
     version: int = FORMAT_VERSION
-
-    def print(self, tensors: bool = False, file: TextIO | None = None) -> None:
-        """Print the report to `file`, by default stdout. `tensors` adds the ledger."""
-        from gradwatch.report.streams import print_report
-
-        print_report(self, file, tensors=tensors)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the report as JSON, atomically. `gradwatch.load` reads it back."""
-        from gradwatch.report.storage import save
-
-        save(self, path)
-
-    def _repr_html_(self) -> str:
-        from gradwatch.report.page import fragment
-
-        return fragment(self)
+    failed: bool = False
+    """Whether gradwatch itself failed, and so missed part of the run or all of it. `unchecked` says which."""

@@ -1,0 +1,41 @@
+"""The report that users hold: its data, with the ways to print, save and load it."""
+
+from __future__ import annotations
+
+from typing import TextIO
+
+from gradwatch.model.report import ReportData
+from gradwatch.report import storage, streams
+
+
+class Report(ReportData):
+    """Everything that a watch found, so far or in all."""
+
+    def print(self, tensors: bool = False, file: TextIO | None = None) -> None:
+        """Print the report to `file`, by default stdout. `tensors` adds the ledger."""
+        streams.print_report(self, file, tensors=tensors)
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write the report as JSON, atomically. `gradwatch.load` reads it back."""
+        storage.save(self, path)
+
+    def _repr_html_(self) -> str:
+        from gradwatch.report.page import fragment
+
+        return fragment(self)
+
+
+class GradientError(RuntimeError):
+    """A strict watch found an error. `report` holds everything found up to then."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[type[GradientError], tuple[str, Report]]:
+        return type(self), (str(self), self.report)
+
+
+def load(path: storage.FilePath) -> Report:
+    """Read a saved report. Whatever is wrong with the file, the only exception is `ReportError`."""
+    return Report(**vars(storage.read(path)))
