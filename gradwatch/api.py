@@ -143,8 +143,7 @@ def watch(
 
     `strict` raises `GradientError` as soon as an error is certain. `quiet` prints nothing. `ignore` drops rules, as
     `"rule"` or `"rule:tensor-glob"`. `names` gives modules and tensors other names than the program's variables do.
-    `thorough` takes every look on every step, synchronising if it must. `None` leaves an option to the project's
-    settings.
+    `thorough` runs every check on every step, which is slower. `None` leaves an option to the project's settings.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
         raise UsageError(

@@ -58,10 +58,11 @@ def test_patch_in_an_imported_module_is_tried_aside(fix, tmp_path):
 
 def test_write_with_steps(fix, tmp_path):
     script = tmp_path / "endless.py"
+    script.symlink_to("real.py")
     script.write_text(TRAIN + "train(10**9)\n")
     script.chmod(0o754)
     status, _, said = fix("--write", "--steps", "4", "-m", "endless")
-    assert status == 0 and "written to endless.py" in said
+    assert status == 0 and "written to real.py" in said and script.is_symlink()
     assert script.read_text() == PATCHED + "train(10**9)\n"
     assert script.stat().st_mode & 0o777 == 0o754
 
@@ -144,3 +145,13 @@ def test_both_runs_are_thorough(fix, tmp_path):
     tell = "from gradwatch.run import watcher\nprint('THOROUGH', watcher.running()[0].settings.thorough)\n"
     (tmp_path / "train.py").write_text(f"{tell}{TRAIN}train()\n")
     assert re.findall("THOROUGH (.*)", fix("--thorough", "train.py")[2]) == ["True", "True"]
+
+
+def test_a_full_disk_leaves_the_script_whole(tmp_path):
+    # The patched run takes away the room of `fix` itself, which is its parent.
+    fill = "resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (50, 50))"
+    text = f"{TRAIN}import os, resource\nif train().item() < 1:\n    {fill}\n"
+    script = samples.write(tmp_path, text)
+    result = samples.python(tmp_path, "-B", "-m", "gradwatch", "fix", "--write", "train.py")
+    assert result.returncode == 2 and result.stderr.endswith(f"cannot write {script}: File too large\n")
+    assert script.read_text() == text and os.listdir(tmp_path) == ["train.py"]

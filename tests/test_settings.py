@@ -58,6 +58,16 @@ def test_a_broken_file_that_is_not_about_gradwatch_is_passed_over(tmp_path):
         ("pyproject.toml", "[tool.gradwatch\n", "line 1"),
         ("setup.cfg", "[gradwatch]\nfail-on = note", "'error' or 'warning'"),
         ("setup.cfg", "[gradwatch]\nstrict\n", "line 2"),
+        ("pyproject.toml", "[tool.GradWatch]\nstrict = true", r"\[tool.GradWatch\] is not read; write \[tool.gradw"),
+        ("pyproject.toml", "[tool:gradwatch]\nstrict = true", r"write \[tool.gradwatch\]"),
+        ("pyproject.toml", "[tools.grad-watch]\nstrict = true", r"write \[tool.gradwatch\]"),
+        ("pyproject.toml", "[gradwatch]\nstrict = true", r"write \[tool.gradwatch\]"),
+        ("setup.cfg", "[tool:gradwatch]\nstrict = true", r"write \[gradwatch\]"),
+        ("setup.cfg", "[gradwatch]\n[GRADWATCH]\nstrict = true", r"write \[gradwatch\]"),
+        ("setup.cfg", "[ gradwatch ]\nstrict = true", r"write \[gradwatch\]"),
+        ("setup.cfg", "[metadata]\nname = a\n  [gradwatch]\n  strict = true", "at the start of a line"),
+        ("setup.cfg", "[gradwatch]\nignore = dead-grad stale-grad", "put a comma between rules"),
+        ("setup.cfg", "[gradwatch]\nignore = dead-grad:*.bias stale-grad:w", "put a comma between rules"),
     ],
 )
 def test_mistakes_get_one_line_that_names_the_file(tmp_path, name, text, complaint):
@@ -98,3 +108,17 @@ def test_thorough_comes_from_the_file_or_the_argument(tmp_path):
     for given, is_thorough in ((None, True), (False, False)):
         with gradwatch.watch(quiet=True, thorough=given):
             assert watcher.running()[-1].settings.thorough is is_thorough
+
+
+@pytest.mark.parametrize(("name", "text"), [("pyproject.toml", TOML), ("setup.cfg", CFG)])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_another_encoding_is_refused(tmp_path, name, text, encoding):
+    (tmp_path / name).write_text(text + "# café" * (encoding == "cp1252"), encoding=encoding)
+    with pytest.raises(UsageError, match=f"{name}: .*save the file as UTF-8"):
+        resolve()
+
+
+def test_other_mentions_of_gradwatch_are_no_near_miss(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.tox]\ncommands = [\n  ["gradwatch"]\n]\n[tool.gradwatcher]\n')
+    (tmp_path / "setup.cfg").write_text("[mypy-gradwatch.*]\n# [tool:gradwatch]\n")
+    assert resolve() == Settings()

@@ -1,6 +1,7 @@
 """`gradwatch show`, `gradwatch explain`, and bad input to any command."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,30 @@ def test_a_failed_watch_does_not_pass(tmp_path, flags, status):
     assert (result.returncode, result.stdout) == (status, "done\n")
     assert '"executionSuccessful": false' in Path("out.sarif").read_text()
     assert main(["show", "out.json", *flags]) == status
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("words", ["show out.json", "explain"])
+def test_output_that_runs_out_gets_one_line_and_status_2(tmp_path, words, unbuffered):
+    code = f"""
+import resource, sys, gradwatch.cli
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+sys.exit(gradwatch.cli.main({words.split()}))
+"""
+    with open("out.txt", "w") as file:
+        result = samples.python(tmp_path, "-B", "-c", code, stdout=file, env={"PYTHONUNBUFFERED": unbuffered})
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 2 and "File too large" in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_that_runs_out_gets_one_line_and_status_2(tmp_path):
+    samples.report(unchecked=("a" * 60_000_000,)).save("large.json")
+    code = """
+import resource, sys, gradwatch.cli
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 50_000_000
+resource.setrlimit(resource.RLIMIT_AS, (size, size))
+print(gradwatch.cli.main(["show", "out.json"]), gradwatch.cli.main(["show", "out.json", "large.json"]))
+"""
+    result = samples.python(tmp_path, "-c", code)
+    assert result.stdout.endswith("0 2\n") and result.stderr == "gradwatch: cannot read large.json: out of memory\n"

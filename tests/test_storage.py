@@ -2,6 +2,7 @@ import io
 import json
 import os
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -118,3 +119,25 @@ def test_fuzzed_files_are_refused_or_load_and_display(tmp_path):
         report.print(tensors=True, file=text)
         assert (text.getvalue() + page(report) + sarif(report)).encode()
     assert 100 < loaded < 1000
+
+
+def test_loading_a_small_file_takes_little_memory():
+    gradwatch.load(FORMAT_SAMPLE)  # whatever it imports
+    tracemalloc.start()
+    try:
+        gradwatch.load(FORMAT_SAMPLE)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_full_disk_changes_none_of_several_files(tmp_path):
+    paths = [samples.write(tmp_path, "old", name) for name in ("small.py", "large.py")]
+    code = """
+import resource
+from gradwatch.report.storage import replace_files
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+replace_files({"small.py": b"new", "large.py": b"new" * 100})
+"""
+    assert "File too large: 'large.py'" in samples.python(tmp_path, "-B", "-c", code).stderr
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(paths, "old")

@@ -6,15 +6,20 @@ import ast
 import functools
 import linecache
 import os
+import sys
 import time
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import CodeType
+from typing import Any
 
 from gradwatch.model.subjects import Line
 
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 _GRAD_OFF = ("no_grad", "inference_mode", "set_grad_enabled")
-_watch_began = time.time()
+_imported_at = _watch_began = time.time()
 
 
 class Tree:
@@ -41,32 +46,55 @@ class Tree:
 
 @functools.lru_cache(maxsize=256)
 def lines(file: str) -> list[str]:
-    """Empty where the file cannot be read."""
+    """The text that ran. Empty where the file cannot be read, or may have been edited since Python compiled it."""
     linecache.checkcache(file)
-    return linecache.getlines(file)
+    found = linecache.getlines(file)
+    if not _is_saved_since(file, _imported_at):
+        return found
+    # pytest compiles a test file with its asserts rewritten, so that code never matches the text.
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if "@pytest_ar" not in frame.f_globals)
+    if running := [frame.f_code for frame in frames if frame.f_code.co_filename == file]:
+        return found if _holds(compiled("".join(found)), running[-1]) else []
+    return [] if is_newer(file) else found
+
+
+def compiled(text: str | bytes, flags: int = 0) -> Any:
+    """The result of `compile`, or `None` where the text is not Python."""
+    with warnings.catch_warnings(), suppress(SyntaxError, ValueError):
+        warnings.simplefilter("ignore")  # Python has already warned about this file's escapes
+        return compile(text, "<source>", "exec", flags, dont_inherit=True)
+    return None
+
+
+def _holds(outer: object, code: CodeType) -> bool:
+    if not isinstance(outer, CodeType):
+        return False
+    is_same = outer == code and list(outer.co_lines()) == list(code.co_lines())  # `==` skips lines on Python 3.10
+    return is_same or any(_holds(inner, code) for inner in outer.co_consts)
 
 
 @functools.lru_cache(maxsize=32)
 def tree(file: str) -> Tree:
     """Empty where the file is not Python as it stands."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has already warned about this file's escapes
-        try:
-            return Tree(ast.parse("".join(lines(file))))
-        except SyntaxError:
-            return Tree(ast.parse(""))
+    return Tree(compiled("".join(lines(file)), ast.PyCF_ONLY_AST) or ast.parse(""))
 
 
 def is_newer(file: str) -> bool:
-    """Was the file saved during the watch? Its text is read late, so it may then not be the text that ran."""
-    return _watch_began < os.path.getmtime(file) <= time.time()
+    """Was the file saved during the watch?"""
+    return _is_saved_since(file, _watch_began)
+
+
+def _is_saved_since(file: str, moment: float) -> bool:
+    return os.path.isfile(file) and moment < os.path.getmtime(file) <= time.time()
 
 
 def forget() -> None:
+    """Begin a new watch. The script is read at once, before anyone can edit it."""
     global _watch_began
     _watch_began = time.time()
     lines.cache_clear()
     tree.cache_clear()
+    lines(getattr(sys.modules.get("__main__"), "__file__", None) or "")
 
 
 def text(file: str, line: int) -> str:

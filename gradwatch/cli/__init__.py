@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 from typing import NoReturn
 
@@ -27,16 +27,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. `run` takes over the process, as `python` would."""
     try:
         arguments = _parser().parse_args(argv)
-        status: int = import_module(f"gradwatch.cli.{arguments.command}").main(arguments)
-        if arguments.command != "run" and sys.stdout is not None:
-            sys.stdout.flush()
-    except UsageError as error:
-        say(f"gradwatch: {printable(str(error))}\n")
-        return BAD_INPUT
+        command = import_module(f"gradwatch.cli.{arguments.command}")
+        with nullcontext() if arguments.command == "run" else _checked_stdout():
+            return int(command.main(arguments))
     except BrokenPipeError:  # `gradwatch show ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return status
+    except (UsageError, OSError, MemoryError) as error:
+        problem = "out of memory" if isinstance(error, MemoryError) else str(error)
+    say(f"gradwatch: {printable(problem)}\n")  # out here, the failed work's memory is free again
+    return BAD_INPUT
+
+
+@contextmanager
+def _checked_stdout() -> Iterator[None]:
+    """Print through a buffer of our own, so that a failed write raises here and leaves nothing to retry at exit.
+
+    Under `python -u`, the interpreter's own stdout would drop the rest of a partial write in silence.
+    """
+    if sys.stdout is None or sys.stdout is not sys.__stdout__:
+        yield
+        return
+    sys.stdout.flush()
+    with open(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False) as ours, redirect_stdout(ours):
+        yield
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,7 +104,7 @@ def _add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("--steps", type=_positive, metavar="N", help="stop the script cleanly after N updates")
     parser.add_argument(
-        "--thorough", action="store_true", default=None, help="take every look on every step, synchronising if it must"
+        "--thorough", action="store_true", default=None, help="run every check on every step, which is slower"
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py [args]", help="what to run")
 

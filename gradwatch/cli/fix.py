@@ -21,6 +21,7 @@ from gradwatch.fixes.patch import Patch
 from gradwatch.model.errors import UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import Report, load
+from gradwatch.report.storage import replace_files
 from gradwatch.report.streams import render, say
 from gradwatch.report.wording import caveats, plural, relative, verdict
 from gradwatch.run.settings import resolve
@@ -155,8 +156,7 @@ def _write(patch: Patch) -> None:
             raise UsageError(f"{path} has changed since the run, so no file was written; run `gradwatch fix` again")
         if not os.access(path, os.W_OK):
             raise UsageError(f"cannot write {path}, so no file was written")
-    for path, data in patch.new.items():
-        try:
-            Path(path).write_bytes(data)  # in place, which keeps its mode, its owner and its links
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        replace_files(patch.new)
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None

@@ -17,6 +17,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType, TracebackType
 
+from gradwatch.blame import source
 from gradwatch.model.errors import UsageError
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -73,6 +74,7 @@ class Program:
         namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         with io.open_code(path) as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
+        source.lines(path)  # now, before anyone can edit it
         exec(code, namespace)
 
     def _path(self) -> str:

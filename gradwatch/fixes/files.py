@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import io
 import tokenize
-import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from gradwatch.blame.source import compiled
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,10 @@ class File:
 
     def rewritten(self, text: str) -> bytes | None:
         """`text` in this file's encoding, or `None` if that would not compile."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has already warned about this file's escapes
-            try:
-                data = text.encode(self.encoding)
-                compile(data, "<patched>", "exec", dont_inherit=True)
-            except (SyntaxError, ValueError):
-                return None
-        return data
+        with suppress(UnicodeError):
+            if compiled(data := text.encode(self.encoding)):
+                return data
+        return None
 
 
 def split(text: str) -> list[str]:

@@ -95,6 +95,8 @@ def merge_files(paths: Sequence[FilePath]) -> Report:
             try:
                 yield load(path)
             except ReportError as error:
+                if isinstance(error.__cause__, MemoryError):  # the file may be sound, so its findings must not be lost
+                    raise
                 failures.append(error)
 
     merged = merge(readable())

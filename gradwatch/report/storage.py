@@ -6,11 +6,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, fields
 from functools import cache
 from itertools import accumulate
+from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -45,37 +47,54 @@ def is_stream(path: FilePath) -> bool:
 
 
 def write_atomically(path: FilePath, text: str) -> None:
-    """Replace the file, or the file that it links to, with `text` in UTF-8."""
-    data = text.encode("utf-8")
+    """Replace the file with `text` in UTF-8. A device or a pipe is written to."""
     if is_stream(path):
-        with open(path, "wb") as stream:
-            stream.write(data)
-        return
-    target = os.path.realpath(path)
-    draft = os.path.join(os.path.dirname(target), f".gradwatch-{os.urandom(8).hex()}.tmp")
+        Path(path).write_bytes(text.encode())
+    else:
+        replace_files({os.fspath(path): text.encode()})
+
+
+def replace_files(contents: Mapping[str, bytes]) -> None:
+    """Give each file, or the file that it links to, its new bytes. It keeps its mode and, if permitted, its owner.
+
+    No file is replaced before all are on the disk, so a full disk changes none of them.
+    """
+    drafts = {path: Path(os.path.realpath(path)).with_name(f".gradwatch-{os.urandom(8).hex()}") for path in contents}
     try:
-        with open(draft, "xb") as file:
-            file.write(data)
-        os.replace(draft, target)
+        for path, draft in drafts.items():
+            with open(draft, "xb") as file:
+                with suppress(OSError, AttributeError):  # Windows has no `chown`
+                    os.chown(draft, os.stat(path).st_uid, os.stat(path).st_gid)
+                with suppress(OSError):  # a new file, or a file system without modes
+                    shutil.copymode(path, draft)
+                file.write(contents[path])
+                file.flush()
+                os.fsync(file.fileno())
+        for path, draft in drafts.items():
+            draft.replace(os.path.realpath(path))
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, path) from None
     finally:
-        with suppress(OSError):
-            os.unlink(draft)
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
 
 
 def read(path: FilePath) -> ReportData:
     """Whatever is wrong with the file, the only exception is `ReportError`."""
     try:
+        data = bytearray()
         with open(path, "rb") as file:
-            return _parse(file.read(MAX_BYTES + 1))
-    except OSError as error:
-        raise ReportError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
-    except ValueError as error:
-        raise ReportError(f"cannot read {os.fspath(path)}: {error}") from None
+            while len(data) <= MAX_BYTES and (piece := file.read(2**16)):  # `read(n)` reserves all n bytes at once
+                data += piece
+        return _parse(data)
+    except (OSError, ValueError) as error:
+        raise ReportError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', error)}") from None
+    except MemoryError as error:
+        raise ReportError(f"cannot read {os.fspath(path)}: out of memory") from error.with_traceback(None)
 
 
-def _parse(data: bytes) -> ReportData:
+def _parse(data: bytearray) -> ReportData:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     if _is_too_deep(data):
@@ -101,7 +120,7 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is no JSON number")
 
 
-def _is_too_deep(data: bytes) -> bool:
+def _is_too_deep(data: bytearray) -> bool:
     """Count brackets outside strings, in linear time, before the recursive parser sees them."""
     structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     brackets = re.sub(rb'"[^"]*"?', b"", structure.replace(b'""', b""))

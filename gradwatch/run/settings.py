@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,8 @@ _SWITCHES = ("strict", "quiet", "thorough")
 _KEYS = (*_SWITCHES, "ignore", "fail-on")
 # A comma inside brackets belongs to a tensor's name, as in `grid[0, 1]`.
 _SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
+# Any header that can only have been meant for gradwatch, rightly spelt or not.
+_HEADER = re.compile(r"\s*(\[+\s*(?:tools?[\W_]*)?grad[-_ ]?watch(?:[.:]\w+)?\s*\]+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     fail_on: str | None = None
     thorough: bool = False
-    """Every look on every step, synchronising if it must."""
+    """Run every check on every step, even if that means waiting for the device."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
         """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
@@ -87,6 +90,8 @@ def _overlay(settings: Settings, values: Mapping[str, object]) -> Settings:
 
 
 def _entries(value: object) -> list[str]:
+    from gradwatch.rules import RULES
+
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     entries = []
     for item in items:
@@ -94,6 +99,8 @@ def _entries(value: object) -> list[str]:
             raise UsageError(f"ignore takes rule names, such as ['stale-grad'], not {item!r}")
         for entry in filter(str.strip, _SEPARATOR.split(item)):
             rule, colon, glob = (part.strip() for part in entry.partition(":"))
+            if any(word.partition(":")[0] in RULES for word in entry.split()[1:]):
+                raise UsageError(f"{entry.strip()!r} names more than one rule; put a comma between rules")
             check_rule(rule)
             if colon and not glob:
                 raise UsageError(f"no tensor after {rule + ':'!r}; add a pattern such as '*.bias', or drop the colon")
@@ -107,20 +114,34 @@ def _from_nearest_file(folder: Path | None) -> Settings:
     except FileNotFoundError:  # the working folder was deleted
         return Settings()
     for parent in (start, *start.parents):
-        for path, parse in ((parent / "pyproject.toml", _parse_toml), (parent / "setup.cfg", _parse_cfg)):
+        for path in (parent / "pyproject.toml", parent / "setup.cfg"):
             try:
-                data = path.read_bytes()
-            except OSError:
-                continue
-            if b"gradwatch" not in data:  # then its mistakes are no reason to stop a training run
-                continue
-            try:
-                section = parse(data.decode("utf-8-sig"))
-                if section is not None:
+                if os.path.isfile(path) and (section := _section(path)) is not None:
                     return _overlay(Settings(), section)
-            except ValueError as error:
-                raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
+            except (OSError, ValueError) as error:
+                raise UsageError(f"{path}: {' '.join(str(getattr(error, 'strerror', error)).split())}") from None
     return Settings()
+
+
+def _section(path: Path) -> Mapping[str, object] | None:
+    """The file's settings, or `None` if it has none for gradwatch."""
+    data = path.read_bytes()
+    if b"gradwatch" not in data.lower().translate(None, b"\0-_ "):  # then its mistakes are no reason to stop a run
+        return None
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise UsageError("it has NUL characters, as UTF-16 text does; save the file as UTF-8")
+    wanted, parse = ("[tool.gradwatch]", _parse_toml) if path.suffix == ".toml" else ("[gradwatch]", _parse_cfg)
+    headers = [match[1] for match in map(_HEADER.match, text.splitlines()) if match]
+    misspelt = [header for header in headers if header.replace(" ", "") != wanted]
+    section = None if misspelt else parse(text)
+    if headers and section is None:
+        raise UsageError(f"the section {(misspelt or headers)[0]} is not read; write {wanted} at the start of a line")
+    return section
 
 
 def _parse_toml(text: str) -> Mapping[str, object] | None:
