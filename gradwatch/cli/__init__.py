@@ -44,12 +44,13 @@ def _checked_stdout() -> Iterator[None]:
 
     Under `python -u`, the interpreter's own stdout would drop the rest of a partial write in silence.
     """
-    if sys.stdout is None or sys.stdout is not sys.__stdout__:
+    stdout = sys.__stdout__
+    if stdout is None or stdout is not sys.stdout:
         yield
-        return
-    sys.stdout.flush()
-    with open(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False) as ours, redirect_stdout(ours):
-        yield
+    else:
+        stdout.flush()
+        with open(stdout.fileno(), "w", encoding=stdout.encoding, closefd=False) as ours, redirect_stdout(ours):
+            yield
 
 
 def _parser() -> argparse.ArgumentParser:
