@@ -55,7 +55,7 @@ class _Extension:
         self._counts: dict[Identity, int] = {}
         """The findings shown so far, and how often each had happened by then."""
         self._is_live = False
-        """Is the user's code running, with nothing but the kernel's watch to speak for it?"""
+        """Is the user's code running, with no watch but the kernel's?"""
         self._has_own_report = False
         self._start()
         shell.events.register("pre_run_cell", self._before_cell)
@@ -104,7 +104,7 @@ class _Extension:
             _display(report, page.fragment(report))
 
     def finding(self, finding: Finding, report: Report) -> None:
-        """A line at once, as the cell may run for hours. Its story follows when the cell ends."""
+        """A line at once, as the cell may run for hours. The details follow when the cell ends."""
         if self._is_live and finding.severity != "note":
             self._announcer.finding(finding, report)
 

@@ -11,8 +11,7 @@ from typing import NoReturn
 
 from gradwatch import __version__
 from gradwatch.model.errors import UsageError
-from gradwatch.report.streams import say
-from gradwatch.report.wording import printable
+from gradwatch.report.streams import tell
 from gradwatch.run.settings import FAIL_LEVELS
 
 BAD_INPUT = 2
@@ -34,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (UsageError, OSError, MemoryError) as error:
         problem = "out of memory" if isinstance(error, MemoryError) else str(error)
-    say(f"gradwatch: {printable(problem)}\n")  # out here, the failed work's memory is free again
+    tell(problem)  # out here, the failed work's memory is free again
     return BAD_INPUT
 
 

@@ -7,8 +7,8 @@ import sys
 from gradwatch.fixes.patch import Patch
 from gradwatch.model.report import Finding
 from gradwatch.report.report import Report
-from gradwatch.report.streams import say
-from gradwatch.report.wording import place, printable
+from gradwatch.report.streams import tell
+from gradwatch.report.wording import place
 
 
 def print_diff(patch: Patch, report: Report) -> None:
@@ -23,7 +23,3 @@ def print_diff(patch: Patch, report: Report) -> None:
 
 def label(finding: Finding, report: Report) -> str:
     return f"{finding.rule} at {place(finding.location, report.root)}"
-
-
-def tell(sentence: str) -> None:
-    say(f"gradwatch: {printable(sentence)}\n")

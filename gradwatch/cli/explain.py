@@ -1,4 +1,4 @@
-"""`gradwatch explain`, and the manual's page of rules, both from the text that lives beside each rule."""
+"""`gradwatch explain`, from the text that lives beside each rule."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ import shutil
 import sys
 import textwrap
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from gradwatch.report.streams import encodable
 from gradwatch.rules import RULES
+from gradwatch.rules.engine.rule import Rule
 from gradwatch.run.settings import check_rule
-
-if TYPE_CHECKING:
-    from gradwatch.rules.engine.rule import Rule
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -28,47 +25,28 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def markdown() -> str:
-    """The text of docs/rules.md."""
-    parts = [
-        "# Rules",
-        "<!-- Made by `python docs/make_rules.py` from the text in gradwatch/rules/. Edit it there. -->",
-        "An **error** is wrong whatever the author meant. A **warning** is a bug unless it was meant, and can be\n"
-        "[silenced](settings.md). A **note** is context. `gradwatch explain RULE` prints the same text as this page.",
-    ]
-    rows = [f"| [`{r.name}`](#{r.name}) | {r.severity} | {_one_line(r.summary)} |" for r in _grouped()]
-    parts.append("\n".join(["| rule | severity | what happened |", "|---|---|---|", *rows]))
-    for group, rules in groupby(_grouped(), lambda rule: rule.group):
-        parts.append(f"## {group.capitalize()}")
-        for rule in rules:
-            parts += [f"### {rule.name}", f"{rule.severity.capitalize()}: {rule.summary}", rule.why]
-            parts += ["Wrong:", f"```python\n{rule.wrong}\n```", "Right:", f"```python\n{rule.right}\n```"]
-            parts += [f"**{title}:** {text}" for title, text in _closing_sections(rule)]
-    return "\n\n".join(parts) + "\n"
-
-
-def _grouped() -> list[type[Rule]]:
+def grouped() -> list[type[Rule]]:
     groups = [rule.group for rule in RULES.values()]
     return sorted(RULES.values(), key=lambda rule: groups.index(rule.group))
 
 
-def _closing_sections(rule: type[Rule]) -> list[tuple[str, str]]:
+def closing_sections(rule: type[Rule]) -> list[tuple[str, str]]:
     return [(title, text) for title, text in (("Evidence", rule.evidence), ("Limits", rule.limits)) if text]
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
 def _wrap(text: str, width: int, first: str = "", rest: str = "") -> str:
     wrapper = textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False)
-    return "\n\n".join(wrapper.fill(_one_line(paragraph)) for paragraph in text.split("\n\n"))
+    return "\n\n".join(wrapper.fill(one_line(paragraph)) for paragraph in text.split("\n\n"))
 
 
 def _index(width: int) -> str:
     column = max(map(len, RULES)) + 2
     blocks = []
-    for group, rules in groupby(_grouped(), lambda rule: rule.group):
+    for group, rules in groupby(grouped(), lambda rule: rule.group):
         lines = [_wrap(rule.summary, width, f"  {rule.name:{column}}", " " * (column + 2)) for rule in rules]
         blocks.append("\n".join([group.capitalize(), *lines]))
     return "\n\n".join(blocks)
@@ -77,5 +55,5 @@ def _index(width: int) -> str:
 def _explanation(rule: type[Rule], width: int) -> str:
     parts = [_wrap(f"{rule.severity}[{rule.name}]: {rule.summary}", width), _wrap(rule.why, width)]
     parts += ["Wrong:", textwrap.indent(rule.wrong, "    "), "Right:", textwrap.indent(rule.right, "    ")]
-    parts += [_wrap(f"{title}: {text}", width) for title, text in _closing_sections(rule)]
+    parts += [_wrap(f"{title}: {text}", width) for title, text in closing_sections(rule)]
     return "\n\n".join(parts)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch.cli.diff import label, print_diff, tell
+from gradwatch.cli.diff import label, print_diff
 from gradwatch.cli.outputs import FINDINGS, WATCH_FAILED, status_for
 from gradwatch.cli.program import Program
 from gradwatch.fixes.files import File
@@ -22,8 +22,8 @@ from gradwatch.model.errors import UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import Report, load
 from gradwatch.report.storage import replace_files
-from gradwatch.report.streams import render, say
-from gradwatch.report.wording import caveats, plural, relative, verdict
+from gradwatch.report.streams import render, say, tell
+from gradwatch.report.wording import by_severity, caveats, plural, relative, verdict
 from gradwatch.run.settings import resolve
 
 
@@ -57,14 +57,11 @@ def _fix(words: list[str], write: bool) -> int:
         return WATCH_FAILED
     if not before.problems:
         tell(verdict(before.report))
-        tell(
-            f"the script ended with status {before.status}, and no finding explains it"
-            if before.status
-            else "nothing to fix"
-        )
+        unexplained = f"the script ended with status {before.status}, and no finding explains it"
+        tell(unexplained if before.status else "nothing to fix")
         return int(before.status != 0)
     say(render(before.report, sys.stderr))
-    patch = Patch(before.problems)
+    patch = Patch(by_severity(before.problems))
     print_diff(patch, before.report)
     for finding in before.problems:
         if not finding.edits:
@@ -95,14 +92,12 @@ def _run(words: list[str], patched: Mapping[str, bytes]) -> _Run:
         copies = {path: os.path.join(folder, f"{index}.py") for index, path in enumerate(patched)}
         for path, copy in copies.items():
             Path(copy).write_bytes(patched[path])
-        listing, output = Path(folder, "copies.json"), Path(folder, "report", "run.json")
-        listing.write_text(json.dumps(copies), encoding="utf-8")
-        output.parent.mkdir()
-        command = [sys.executable, "-m", "gradwatch.cli.overlay", str(listing), "run", "--quiet", "--json", str(output)]
+        options = ["run", "--quiet", "--json", os.path.join(folder, "run.json")]
+        command = [sys.executable, "-c", "from gradwatch.cli.overlay import main; main()", json.dumps(copies), *options]
         status = subprocess.call([*command, *words], stdout=2)
         if status == -signal.SIGINT:
             raise KeyboardInterrupt
-        saved = list(output.parent.glob("run*.json"))  # under a launcher, its name has the rank in it
+        saved = list(Path(folder).glob("run*.json"))  # under a launcher, its name has the rank in it
         report = load(saved[0]) if saved else Report(complete=False)
     if status == 2 and not report.complete and not report.backwards:
         raise subprocess.CalledProcessError(status, command)

@@ -5,17 +5,23 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gradwatch import __version__
 from gradwatch.model.errors import UsageError
+from gradwatch.report.page import page
 from gradwatch.report.report import Report
-from gradwatch.report.storage import is_stream, save, write_atomically
+from gradwatch.report.sarif import sarif
+from gradwatch.report.storage import as_json, is_stream, write_atomically
+from gradwatch.rules import RULES
 
 FINDINGS = 3
 WATCH_FAILED = 4
+_FORMATS: dict[str, Callable[[Report], str]]
+_FORMATS = {"json": as_json, "html": page, "sarif": partial(sarif, rule_texts=RULES, version=__version__)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Outputs:
         """Raises `UsageError` for a path that cannot be written, or that names one of the inputs in `keep`."""
         paths = {}
         taken = {os.path.realpath(path): "an input" for path in keep}
-        for kind in ("json", "html", "sarif"):
+        for kind in _FORMATS:
             if (given := getattr(arguments, kind)) is None:
                 continue
             path = Path(given).absolute()
@@ -45,17 +51,17 @@ class Outputs:
             paths[kind] = path
         return cls(paths)
 
-    def checkpoint(self, report: Report) -> None:
+    def update_json(self, report: Report) -> None:
         """Bring the JSON up to date during a run. A pipe gets only the final report."""
         if (path := self.paths.get("json")) and not is_stream(path):
-            save(report, path)
+            report.save(path)
 
     def write(self, report: Report) -> list[str]:
         """Write every file that can be written, and return a sentence for each that cannot."""
         failures = []
         for kind, path in self.paths.items():
             try:
-                _write(kind, report, path)
+                write_atomically(path, _FORMATS[kind](report))
             except OSError as error:
                 failures.append(f"cannot write {path}: {error.strerror}")
         return failures
@@ -70,23 +76,8 @@ def status_for(report: Report, fail_on: str | None) -> int:
 
 def _check_writable(path: str, given: str) -> None:
     try:
-        with tempfile.TemporaryFile(dir=os.path.dirname(path)):
-            pass
+        tempfile.TemporaryFile(dir=os.path.dirname(path)).close()
         if os.path.lexists(path):
             os.close(os.open(path, os.O_WRONLY))
     except OSError as error:
         raise UsageError(f"cannot write {given}: {error.strerror}") from None
-
-
-def _write(kind: str, report: Report, path: Path) -> None:
-    if kind == "html":
-        from gradwatch.report.page import page
-
-        write_atomically(path, page(report))
-    elif kind == "sarif":
-        from gradwatch.report.sarif import sarif
-        from gradwatch.rules import RULES
-
-        write_atomically(path, sarif(report, RULES, __version__))
-    else:
-        save(report, path)

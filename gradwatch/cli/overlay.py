@@ -1,7 +1,7 @@
 """`gradwatch`, in a process where Python reads some source files from patched copies.
 
 Only the reading is redirected, so `__file__`, `sys.path` and tracebacks keep the user's paths.
-Usage: `python -m gradwatch.cli.overlay COPIES.json run …`, where the file maps each real path to its copy.
+`main` takes a JSON object that maps each real path to its copy, and then the command's usual arguments.
 """
 
 from __future__ import annotations
@@ -51,8 +51,6 @@ class _Inherited:
         return install, (self._copies,)
 
 
-if __name__ == "__main__":
-    from gradwatch.cli import overlay  # by its own name, since `__main__` is about to become the program
-
-    overlay.install(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
+def main() -> None:
+    install(json.loads(sys.argv[1]))
     sys.exit(cli.main(sys.argv[2:]))

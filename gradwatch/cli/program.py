@@ -148,7 +148,7 @@ def hide_our_frames(error: BaseException) -> None:
             pending += current.exceptions
 
 
-def wind_down() -> None:
+def wait_and_run_exit_handlers() -> None:
     """Wait for the program's threads and run its `atexit` handlers now, while they can still be watched.
 
     The interpreter would do both a moment later, in this order, and then finds nothing left to do.

@@ -9,7 +9,7 @@ from dataclasses import fields
 
 from gradwatch.cli import steps
 from gradwatch.cli.outputs import Outputs, status_for
-from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wind_down
+from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wait_and_run_exit_handlers
 from gradwatch.cli.session import Plan, Session
 from gradwatch.model.errors import UsageError
 from gradwatch.report.report import Report
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
         if is_stuck:
             run_exit_handlers()
         else:
-            wind_down()
+            wait_and_run_exit_handlers()
         report = session.finish(error)
         status = status or status_for(report, plan.settings.fail_on)
     if is_stuck:
@@ -63,7 +63,7 @@ def _replace_old_report(plan: Plan) -> None:
     """A run that is killed before its first finding must not leave the last run's report in place."""
     ranks, world_size = (plan.rank[:1], plan.rank[1]) if plan.rank else ((), None)
     try:
-        plan.outputs.checkpoint(Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd()))
+        plan.outputs.update_json(Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd()))
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
 

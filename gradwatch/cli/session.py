@@ -11,15 +11,14 @@ from typing import Any
 
 from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import failure_in, hide_our_frames
-from gradwatch.cli.sigterm import Guard
+from gradwatch.cli.sigterm import SigtermHandler
 from gradwatch.cli.steps import StepLimit
 from gradwatch.model.report import Finding
 from gradwatch.report.announce import Announcer, live_line
-from gradwatch.report.board import Board
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
-from gradwatch.report.streams import say
-from gradwatch.report.wording import printable
+from gradwatch.report.shared_folder import SharedFolder
+from gradwatch.report.streams import say, tell
 from gradwatch.run.settings import Settings
 from gradwatch.run.watcher import Watcher
 
@@ -39,19 +38,19 @@ class Plan:
     """The first process, which merges and prints."""
     rank: tuple[int, int] | None
     """The first process's rank and world size, if a launcher such as `torchrun` gave it one."""
-    board: Board | None = None
+    shared: SharedFolder | None = None
     """Made when the first child starts."""
 
 
 class Session:
-    """Watches this process. A child posts its report on the board, and the first process merges them all."""
+    """Watches this process. A child writes its report to a shared folder, and the first process merges them all."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._pid = os.getpid()
         self._name = f"{self._pid}-{os.urandom(4).hex()}"
         self._announcer = Announcer(quiet=plan.settings.quiet)
-        self._guard = Guard(lambda: self._conclude(None, cut_short=True))
+        self._sigterm = SigtermHandler(lambda: self._conclude(None, cut_short=True))
         self.limit = StepLimit(plan.steps, plan.root)
         self._watcher = Watcher(
             plan.settings,
@@ -70,22 +69,22 @@ class Session:
             self._follow(process)
 
         BaseProcess.start = start  # type: ignore[method-assign, assignment]
-        self._guard.install()
+        self._sigterm.install()
         self._watcher.start()
 
     def finish(self, error: BaseException | None) -> Report:
         """End the watch. In the first process, also write the files and print the report, which covers the children."""
-        with self._guard.last_stretch():
+        with self._sigterm.deferred():
             return self._conclude(failure_in(error), cut_short=self.limit.is_reached)
 
     def abandon(self) -> None:
         """End the watch of a program that never began."""
-        with self._guard.last_stretch():
+        with self._sigterm.deferred():
             self._watcher.stop()
 
     def finding(self, finding: Finding, report: Report) -> None:
-        board = self._plan.board
-        if self._plan.settings.quiet or (board and not board.claim(finding, report.root)):
+        shared = self._plan.shared
+        if self._plan.settings.quiet or (shared and not shared.claim(finding, report.root)):
             return
         if self._pid == self._plan.root:
             self._announcer.finding(finding, self._ranked(report))
@@ -93,7 +92,7 @@ class Session:
             say(live_line(finding, report))
 
     def final(self, report: Report) -> None:
-        """The watcher's last word waits for `_conclude`, which adds the children's."""
+        """`_conclude` prints the final report, once it has merged those of the children."""
 
     def _ranked(self, report: Report) -> Report:
         """A rank that never joins a process group is still one of its job's ranks."""
@@ -104,17 +103,17 @@ class Session:
         return replace(report, findings=findings, ranks=(rank,), world_size=world_size)
 
     def _merged(self, report: Report) -> Report:
-        others = list(self._plan.board.reports(but=self._name)) if self._plan.board else []
+        others = list(self._plan.shared.reports(but=self._name)) if self._plan.shared else []
         return self._ranked(merge([report, *others], name_missing=self._plan.rank is None) if others else report)
 
     def _publish(self, report: Report) -> None:
         """Keep the files whole and current, for a run that ends with `kill -9`."""
-        if board := self._plan.board:
-            if not board.folder.exists():  # this child has outlived the run
+        if shared := self._plan.shared:
+            if not shared.path.exists():  # this child has outlived the run
                 return
-            board.post(self._name, report)
+            shared.post(self._name, report)
         if "json" in self._plan.outputs.paths:
-            self._plan.outputs.checkpoint(replace(self._merged(report), complete=False))
+            self._plan.outputs.update_json(replace(self._merged(report), complete=False))
 
     def _conclude(self, error: BaseException | None, *, cut_short: bool) -> Report:
         BaseProcess.start = _start_process  # type: ignore[method-assign]
@@ -125,42 +124,42 @@ class Session:
                     self._publish(report)
             return report
         report = self._merged(report)
-        if self._plan.board:
-            self._plan.board.remove()
+        if self._plan.shared:
+            self._plan.shared.remove()
         failures = self._plan.outputs.write(report)
-        if self._plan.rank is None and self._plan.board:
+        if self._plan.rank is None and self._plan.shared:
             self._announcer.table(report, tensors=self._plan.tensors)
         else:
             self._announcer.final(report, tensors=self._plan.tensors)
         for failure in failures:
-            say(f"gradwatch: {printable(failure)}\n")
+            tell(failure)
         return report
 
     def _follow(self, process: BaseProcess) -> None:
         """Start `process` with a session of its own around its work."""
         is_loader = getattr(getattr(process, "_target", None), "__module__", None) == _LOADER_WORKERS
-        if not is_loader and not self.is_forked and self._has_board():
+        if not is_loader and not self.is_forked and self._has_shared_folder():
             # On the instance, it reaches the child by fork or by pickle alike.
-            vars(process)["_bootstrap"] = partial(_live_as_child, self._plan, process)
+            vars(process)["_bootstrap"] = partial(_bootstrap_child, self._plan, process)
         try:
             _start_process(process)
         finally:
             vars(process).pop("_bootstrap", None)
 
-    def _has_board(self) -> bool:
-        if self._plan.board is None:
+    def _has_shared_folder(self) -> bool:
+        if self._plan.shared is None:
             with suppress(OSError):
-                board = Board.create()
+                shared = SharedFolder.create()
                 report = self._watcher.report
-                board.post(self._name, report)
+                shared.post(self._name, report)
                 for finding in report.findings:
-                    board.claim(finding, report.root)
-                self._plan = replace(self._plan, board=board)
-        return self._plan.board is not None
+                    shared.claim(finding, report.root)
+                self._plan = replace(self._plan, shared=shared)
+        return self._plan.shared is not None
 
 
-def _live_as_child(plan: Plan, process: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `BaseProcess._bootstrap`, which is a child's whole life, its threads included."""
+def _bootstrap_child(plan: Plan, process: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `BaseProcess._bootstrap`, which runs all of a child's work, its threads included."""
     del process._bootstrap
     errors: list[BaseException] = []
     work = process.run

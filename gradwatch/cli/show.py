@@ -10,6 +10,7 @@ from gradwatch.cli.outputs import Outputs, status_for
 from gradwatch.fixes.patch import Patch
 from gradwatch.model.errors import UsageError
 from gradwatch.report.merge import merge_files
+from gradwatch.report.wording import by_severity
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -18,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     report = merge_files(paths)
     failures = outputs.write(report)
     if arguments.diff:
-        print_diff(Patch(report.findings, under=os.getcwd()), report)
+        print_diff(Patch(by_severity(report.findings), under=os.getcwd()), report)
     else:
         report.print(tensors=arguments.tensors)
     if failures:

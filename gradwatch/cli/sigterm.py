@@ -16,23 +16,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_TURN_S = 1.0
+_MAIN_THREAD_WAIT_S = 1.0
 """How long the main thread gets to take the signal, before the report is made beside it."""
 _DEADLINE_S = 10.0
 """How long the report may take, before the process dies without it."""
 
 _set_handler, _get_handler = signal.signal, signal.getsignal
-_active: Guard | None = None
+_active: SigtermHandler | None = None
 _forking = threading.local()
 
 
-class Guard:
-    """Calls `last_words` on a SIGTERM that the program does not handle, and then dies of that signal."""
+class SigtermHandler:
+    """Calls `write_report` on a SIGTERM that the program does not handle, and then dies of that signal."""
 
-    def __init__(self, last_words: Callable[[], object]) -> None:
-        self._last_words = last_words
-        self._is_held = False
-        self._is_doomed = False
+    def __init__(self, write_report: Callable[[], object]) -> None:
+        self._write_report = write_report
+        self._is_deferred = False
+        self._is_pending = False
         self._pipe: tuple[int, ...] = ()
 
     def install(self) -> None:
@@ -43,24 +43,24 @@ class Guard:
             return
         _active = self
         _set_handler(signal.SIGTERM, _on_sigterm)
-        signal.signal, signal.getsignal = _disguised_signal, _disguised_getsignal
+        signal.signal, signal.getsignal = _patched_signal, _patched_getsignal
         # Python runs handlers between bytecodes, so never while the main thread waits in a collective operation.
         # The wake-up descriptor is written at once. A raw thread reads it, which `threading` does not list.
         self._pipe = os.pipe()
         os.set_blocking(self._pipe[1], False)
         signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
-        _thread.start_new_thread(self._keep_watch, ())
+        _thread.start_new_thread(self._wait_for_signal, ())
 
     @contextmanager
-    def last_stretch(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         """Let the ordinary final report finish before a SIGTERM takes effect, and then step aside."""
-        self._is_held = True
+        self._is_deferred = True
         try:
             yield
         finally:
             self.remove()
-            if self._is_doomed:
-                _die()
+            if self._is_pending:
+                _kill_process()
 
     def remove(self, *, is_forked: bool = False) -> None:
         global _active
@@ -78,44 +78,44 @@ class Guard:
                     os.close(end)
 
     def terminate(self) -> None:
-        was_doomed, self._is_doomed = self._is_doomed, True
-        if was_doomed or self._is_held:
+        was_pending, self._is_pending = self._is_pending, True
+        if was_pending or self._is_deferred:
             return
         try:
-            self._last_words()
+            self._write_report()
         finally:
-            _die()
+            _kill_process()
 
-    def _keep_watch(self) -> None:
+    def _wait_for_signal(self) -> None:
         with suppress(OSError):
             while numbers := os.read(self._pipe[0], 64):
                 if signal.SIGTERM in numbers and _get_handler(signal.SIGTERM) is _on_sigterm:
-                    time.sleep(_TURN_S)
+                    time.sleep(_MAIN_THREAD_WAIT_S)
                     _thread.start_new_thread(self.terminate, ())
                     time.sleep(_DEADLINE_S)
-                    _die()
+                    _kill_process()
 
 
 def _on_sigterm(number: int, frame: object) -> None:
     if _active is None:
-        _die()
+        _kill_process()
     else:
         _active.terminate()
 
 
-def _die() -> None:
+def _kill_process() -> None:
     ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)  # `signal.signal` refuses any thread but the main one
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _disguised_signal(signalnum: int, handler: Any) -> Any:
+def _patched_signal(signalnum: int, handler: Any) -> Any:
     if _active is not None and signalnum == signal.SIGTERM and handler == signal.SIG_DFL:
         handler = _on_sigterm
     previous = _set_handler(signalnum, handler)
     return signal.SIG_DFL if previous is _on_sigterm else previous
 
 
-def _disguised_getsignal(signalnum: int) -> Any:
+def _patched_getsignal(signalnum: int) -> Any:
     handler = _get_handler(signalnum)
     return signal.SIG_DFL if handler is _on_sigterm else handler
 

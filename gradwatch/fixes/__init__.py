@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from gradwatch.fixes import clears, clips, cuts, graphs, leaves, parameters, steps  # noqa: F401 (they register)
-from gradwatch.fixes.program import Program, repair
-from gradwatch.fixes.script import Unsure
+from gradwatch.fixes.script import NoSafePatch
+from gradwatch.fixes.sources import Sources, repair
 from gradwatch.model.fixes import Fix
 from gradwatch.model.report import Edit
 
@@ -14,12 +14,10 @@ from gradwatch.model.report import Edit
 def suggest(fix: Fix, tensors: tuple[str, ...]) -> tuple[Edit, ...]:
     """The edits that make the fix for the named tensors, or none where no safe repair is known."""
     try:
-        changes = repair(fix, Program(tensors))
+        changes = repair(fix, Sources(tensors))
         scripts = dict.fromkeys(change.script for change in changes)
         return tuple(edit for script in scripts for edit in script.edits([c for c in changes if c.script is script]))
-    except Unsure:
-        return ()
-    except Exception:  # our own failure costs the patch, and never the finding
-        if os.environ.get("GRADWATCH_TESTING"):
+    except Exception as error:  # our own failure costs the patch, and never the finding
+        if not isinstance(error, NoSafePatch) and os.environ.get("GRADWATCH_TESTING"):
             raise
         return ()

@@ -3,83 +3,84 @@
 from __future__ import annotations
 
 import ast
+from contextlib import suppress
 
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
-from gradwatch.fixes.program import Program, ending, is_in, repair
-from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
+from gradwatch.fixes.script import Change, NoSafePatch, Script, expect, need, only
+from gradwatch.fixes.sources import Sources, ending, is_in, repair
 from gradwatch.model import fixes
 
 
 @repair.register
-def add_clear(fix: fixes.AddClear, program: Program) -> list[Change]:
-    script, update = program.at(fix.update)
+def add_clear(fix: fixes.AddClear, sources: Sources) -> list[Change]:
+    script, update = sources.at(fix.update)
     optimizer, previous = names.stepped(script, update), fix.previous_update
     need(not previous.line or (previous.place, previous.library) == (fix.update.place, fix.update.library))
     for uncalled in s.find(script.tree.scope(update), ast.Expr):
         if ast.unparse(uncalled) == f"{ast.unparse(optimizer)}.zero_grad":
             return [script.append(uncalled, "()")]
-    if is_in(script, fix.partial_clear) and isinstance(clear := program.within(script, fix.partial_clear), ast.Expr):
+    if is_in(script, fix.partial_clear) and isinstance(clear := sources.within(script, fix.partial_clear), ast.Expr):
         return _widen(script, clear, optimizer)
 
     step = only(s.methods(update, "step"))
     if step.receiver is optimizer and (step.call.args or step.call.keywords):
-        backward = program.within(script, fix.at)
+        backward = sources.within(script, fix.at)
         need(s.function_name(script, backward) in mentions(step.call) and not s.loop_around(script, backward))
         anchor = first_backward(script, backward)
-        return [script.before(anchor, f"{names.carried(script, optimizer, anchor)}.zero_grad()")]
+        return [script.before(anchor, f"{names.text_at(script, optimizer, anchor)}.zero_grad()")]
 
     loop = s.loop_around(script, update)
     for clear_call in s.methods(loop or script.tree.scope(update), "zero_grad"):
         statement = s.statement_of(script, clear_call.call)
         guard = script.tree.parents[statement]
         if isinstance(guard, ast.If) and s.same(clear_call.receiver, optimizer) and not s.holds(guard, update):
-            # Only every n-th pass clears, so it is the step that has strayed from the accumulation.
+            # Only every n-th pass clears, so it is the step that is outside the accumulation.
             need(s.is_periodic(guard) and guard in s.later(script, update)[:1] and step.receiver is optimizer)
             return [script.take(update), script.before(guard.body[0], *script.lines_of(update))]
 
     optimizers = [optimizer, *_never_cleared(script, update, optimizer)]
-    if is_in(script, fix.at) and runs_once_for(script, backward := program.within(script, fix.at), update):
+    if is_in(script, fix.at) and runs_once_for(script, backward := sources.within(script, fix.at), update):
         anchor = first_backward(script, backward)
-        added = script.before(anchor, *(f"{names.carried(script, o, anchor)}.zero_grad()" for o in optimizers))
+        added = script.before(anchor, *(f"{names.text_at(script, o, anchor)}.zero_grad()" for o in optimizers))
         return [added, *_superseded(script, anchor, optimizer)]
     need(isinstance(update, ast.Expr))
     return [script.after(end_of_update(script, update), *(f"{script.text(o)}.zero_grad()" for o in optimizers))]
 
 
 @repair.register
-def clear_between_reads(fix: fixes.ClearBetweenReads, program: Program) -> list[Change]:
-    script, backward = program.at(fix.at)
-    read = program.within(script, fix.read)
-    first_read = program.within(script, fix.first_read) if fix.first_read and fix.first_read.line else read
+def clear_between_reads(fix: fixes.ClearBetweenReads, sources: Sources) -> list[Change]:
+    script, backward = sources.at(fix.at)
+    read = sources.within(script, fix.read)
+    first_read = sources.within(script, fix.first_read) if fix.first_read and fix.first_read.line else read
     need(s.beside(script, read, s.outside_with(script, backward)))
     anchor = first_backward(script, backward) if first_read is read else backward
-    return [script.before(anchor, *_resets(program, script, read, anchor))]
+    return [script.before(anchor, *_resets(sources, script, read, anchor))]
 
 
 @repair.register
-def clear_after_leak(fix: fixes.ClearAfterLeak, program: Program) -> list[Change]:
-    script, update = program.at(fix.update)
-    backward = program.within(script, fix.at)
+def clear_after_leak(fix: fixes.ClearAfterLeak, sources: Sources) -> list[Change]:
+    script, update = sources.at(fix.update)
+    backward = sources.within(script, fix.at)
     need(runs_once_for(script, backward, update))
-    return [script.before(backward, f"{names.carried(script, names.stepped(script, update), backward)}.zero_grad()")]
+    return [script.before(backward, f"{names.text_at(script, names.stepped(script, update), backward)}.zero_grad()")]
 
 
 @repair.register
-def limit_backward(fix: fixes.LimitBackward, program: Program) -> list[Change]:
-    script, backward = program.at(fix.at)
+def limit_backward(fix: fixes.LimitBackward, sources: Sources) -> list[Change]:
+    script, backward = sources.at(fix.at)
     call = s.bare_method(backward, "backward").call
     need(not call.args and {keyword.arg for keyword in call.keywords} <= {"retain_graph"})
     given = expect(names.given_parameters(names.construction(script, ending(fix.optimizer))), ast.Call)
     need(s.callee(given) == "parameters")
-    parameters = names.carried(script, given, backward)
+    parameters = names.text_at(script, given, backward)
     return [script.add_argument(call, f"inputs=[p for p in {parameters} if p.requires_grad]")]
 
 
 @repair.register
-def clear_to_none(fix: fixes.ClearToNone, program: Program) -> list[Change]:
-    script, clear = program.at(fix.at)
+def clear_to_none(fix: fixes.ClearToNone, sources: Sources) -> list[Change]:
+    script, clear = sources.at(fix.at)
     if not s.methods(clear, "zero_"):
         call = s.bare_method(clear, "zero_grad").call
         flag = only([*call.args, *(keyword.value for keyword in call.keywords)])
@@ -114,12 +115,11 @@ def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
 
 def end_of_update(script: Script, update: ast.stmt) -> ast.stmt:
     """The last statement that still needs the gradient which `update` applies."""
-    for statement in s.later(script, update):
-        if s.calls(statement, *s.BACKWARD) or isinstance(statement, ast.Return):
+    for statement in s.until_backward(script, update):
+        if isinstance(statement, ast.Return):
             break
-        if s.attributes(statement, "grad") or (
-            isinstance(statement, ast.Expr) and s.methods(statement, "step", "update")
-        ):
+        is_step = isinstance(statement, ast.Expr) and s.methods(statement, "step", "update")
+        if is_step or s.attributes(statement, "grad"):
             update = statement
     return update
 
@@ -137,7 +137,7 @@ def _gradients(script: Script, near: ast.stmt) -> list[ast.Attribute]:
 def _widen(script: Script, clear: ast.Expr, optimizer: ast.expr) -> list[Change]:
     narrow = s.bare_method(clear, "zero_grad").receiver
     need(not s.same(narrow, optimizer))
-    name = names.carried(script, optimizer, clear)
+    name = names.text_at(script, optimizer, clear)
     steps = s.methods(script.tree.module, "step")
     if all(s.uses(step.call, optimizer) for step in steps) and not _gradients(script, clear):
         return [script.replace(narrow, name)]
@@ -149,9 +149,7 @@ def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr) -> lis
     if s.methods(s.loop_around(script, update) or script.tree.scope(update), "zero_grad"):
         return []
     found = []
-    for statement in s.later(script, update):
-        if s.calls(statement, *s.BACKWARD):
-            break
+    for statement in s.until_backward(script, update):
         if isinstance(statement, ast.Expr) and s.methods(statement, "step"):
             other = names.stepped(script, statement)
             made = s.assignments(script.tree.module, last_name(other))
@@ -172,40 +170,38 @@ def _superseded(script: Script, anchor: ast.stmt, optimizer: ast.expr) -> list[C
 
 
 @repair.register
-def clear_by_hand(fix: fixes.ClearByHand, program: Program) -> list[Change]:
-    script, update = program.at(fix.update)
-    backward = program.within(script, fix.at) if is_in(script, fix.at) else None
+def clear_by_hand(fix: fixes.ClearByHand, sources: Sources) -> list[Change]:
+    script, update = sources.at(fix.update)
+    backward = sources.within(script, fix.at) if is_in(script, fix.at) else None
     whole = s.beside(script, update, s.outside_with(script, backward)) if backward else None
     if backward and whole and not isinstance(whole, ast.If) and runs_once_for(script, backward, whole):
         anchor = first_backward(script, backward)
-        try:
-            return [script.before(anchor, *_resets(program, script, update, anchor))]
-        except Unsure:
-            pass  # the tensors have no name up there, so clear them where they have one
+        with suppress(NoSafePatch):  # where the tensors have no name up there, they are cleared after the update
+            return [script.before(anchor, *_resets(sources, script, update, anchor))]
     last = end_of_update(script, update)
-    holders = _holders(program, script, update, s.block(script, update))
+    holders = _holders(sources, script, update, s.block(script, update))
     need(not s.attributes(s.rest_of_scope(script, last), "grad") and not isinstance(last, ast.Return))
     need(not any(names.loop_source(script, holder, inline_only=True) for holder in holders))
     return [script.after(last, *(f"{script.text(holder)}.grad = None" for holder in holders))]
 
 
-def _resets(program: Program, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
+def _resets(sources: Sources, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
     """Statements that clear, just before `anchor`, the gradients that `use` and its neighbours read."""
     lines = []
-    for holder in _holders(program, script, use, s.later(script, s.outside_with(script, anchor))):
+    for holder in _holders(sources, script, use, s.later(script, s.outside_with(script, anchor))):
         loop = names.loop_source(script, holder)
         if loop is None or loop in list(s.enclosing(script, anchor)):
-            lines.append(f"{names.carried(script, holder, anchor)}.grad = None")
+            lines.append(f"{names.text_at(script, holder, anchor)}.grad = None")
         else:
             module = only(s.methods(loop.iter, "parameters", "named_parameters")).receiver
-            lines.append(f"{names.carried(script, module, anchor)}.zero_grad()")
+            lines.append(f"{names.text_at(script, module, anchor)}.zero_grad()")
     return list(dict.fromkeys(lines))
 
 
-def _holders(program: Program, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
+def _holders(sources: Sources, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
     """The finding's tensors, as the code spells them before `.grad`."""
-    named = [node for node in s.attributes(region, "grad") if last_name(node.value) in program.tensor_endings]
+    named = [node for node in s.attributes(region, "grad") if last_name(node.value) in sources.tensor_endings]
     holders = list({ast.unparse(node.value): node.value for node in (*s.attributes(use, "grad"), *named)}.values())
-    is_all = any(names.loop_source(script, holder) for holder in holders) or len(holders) >= len(program.tensors)
+    is_all = any(names.loop_source(script, holder) for holder in holders) or len(holders) >= len(sources.tensors)
     need(holders and is_all and not s.find(holders, ast.Call))
     return holders

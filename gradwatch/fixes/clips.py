@@ -7,30 +7,30 @@ import ast
 from gradwatch.blame.source import last_name
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
-from gradwatch.fixes.program import Program, is_in, repair
-from gradwatch.fixes.script import Change, expect, need, only
+from gradwatch.fixes.script import Change, need, only
+from gradwatch.fixes.sources import Sources, is_in, repair
 from gradwatch.model import fixes
 
 _ITERATORS = ("parameters", "filter", "map", "chain", "iter")
 
 
 @repair.register
-def clip_in_place(fix: fixes.ClipInPlace, program: Program) -> list[Change]:
-    script, clip = program.at(fix.at)
+def clip_in_place(fix: fixes.ClipInPlace, sources: Sources) -> list[Change]:
+    script, clip = sources.at(fix.at)
     method = s.bare_method(clip, "clamp", "clip", "clamp_min", "clamp_max")
     need(s.attributes(method.receiver, "grad"))
     return [script.rename(method.attribute, f"{method.attribute.attr}_")]
 
 
 @repair.register
-def move_clip(fix: fixes.MoveClip, program: Program) -> list[Change]:
-    script, clip = program.at(fix.at)
-    update = program.within(script, fix.update)
+def move_clip(fix: fixes.MoveClip, sources: Sources) -> list[Change]:
+    script, clip = sources.at(fix.at)
+    update = sources.within(script, fix.update)
     optimizer, step = names.stepped(script, update), only(s.methods(update, "step"))
     while isinstance(above := script.tree.parents[clip], ast.For | ast.If) and above.body + above.orelse == [clip]:
         clip = above
     if script.tree.scope(clip) is not script.tree.scope(update):
-        backward = program.within(script, fix.backward)
+        backward = sources.within(script, fix.backward)
         need(step.receiver is optimizer and not isinstance(script.tree.parents[update], ast.If))
         need(isinstance(clip, ast.Expr) and backward in s.later(script, clip) and not s.loop_around(script, clip))
         need(len(s.methods(script.tree.scope(clip), "backward")) == 1)
@@ -51,23 +51,17 @@ def move_clip(fix: fixes.MoveClip, program: Program) -> list[Change]:
 
 
 @repair.register
-def add_unscale(fix: fixes.AddUnscale, program: Program) -> list[Change]:
-    script, clip = program.at(fix.at)
+def add_unscale(fix: fixes.AddUnscale, sources: Sources) -> list[Change]:
+    script, clip = sources.at(fix.at)
     if is_in(script, fix.backward):
-        backward = s.outside_with(script, program.within(script, fix.backward))
+        backward = s.outside_with(script, sources.within(script, fix.backward))
         if script.tree.scope(clip) is not script.tree.scope(backward):  # a helper clips, some time after this
             need(s.later(script, backward))
             clip = s.later(script, backward)[0]
     # `unscale_` may run only once for each step, so it has to go in the step's own block.
     for level in (clip, *s.enclosing(script, clip)):
-        steps = []
-        for statement in s.later(script, level):
-            if s.calls(statement, *s.BACKWARD):
-                break
-            if isinstance(statement, ast.Expr):
-                steps += [
-                    m for m in s.methods(statement, "step") if m.call.args and names.is_scaler(script, m.receiver)
-                ]
+        bare = [statement for statement in s.until_backward(script, level) if isinstance(statement, ast.Expr)]
+        steps = [step for step in s.methods(bare, "step") if step.call.args and names.is_scaler(script, step.receiver)]
         if steps:
             break
     need(steps and not s.calls(level, *s.BACKWARD))
@@ -81,19 +75,19 @@ def add_unscale(fix: fixes.AddUnscale, program: Program) -> list[Change]:
             changes.append(script.take(late))
             lines += script.lines_of(late)
         else:
-            scaler, optimizer = (names.carried(script, node, level) for node in (step.receiver, step.call.args[0]))
+            scaler, optimizer = (names.text_at(script, node, level) for node in (step.receiver, step.call.args[0]))
             lines.append(f"{scaler}.unscale_({optimizer})")
     need(lines)
     return [script.before(level, *lines), *changes]
 
 
 @repair.register
-def step_through_scaler(fix: fixes.StepThroughScaler, program: Program) -> list[Change]:
-    script, update = program.at(fix.at)
+def step_through_scaler(fix: fixes.StepThroughScaler, sources: Sources) -> list[Change]:
+    script, update = sources.at(fix.at)
     step = s.bare_method(update, "step")
     need(not step.call.args and not step.call.keywords)
-    scaler = only(s.methods(program.within(script, fix.backward), "scale")).receiver
-    name, scope = names.carried(script, scaler, update), script.tree.scope(update)
+    scaler = only(s.methods(sources.within(script, fix.backward), "scale")).receiver
+    name, scope = names.text_at(script, scaler, update), script.tree.scope(update)
     need(not any(s.uses(other.call.args, step.receiver) for other in s.methods(scope, "step")))
     changes = [script.replace(step.call, f"{name}.step({script.text(step.receiver)})")]
     updates = [method for method in s.methods(scope, "update") if s.same(method.receiver, scaler)]
@@ -106,12 +100,11 @@ def _unscalings(nodes: s.Nodes, optimizer: ast.expr) -> list[ast.Call]:
 
 
 @repair.register
-def keep_parameters(fix: fixes.KeepParameters, program: Program) -> list[Change]:
-    script, clip = program.at(fix.at)
+def keep_parameters(fix: fixes.KeepParameters, sources: Sources) -> list[Change]:
+    script, clip = sources.at(fix.at)
     given = names.given_parameters(only(s.calls(clip, "clip_grad_norm_", "clip_grad_value_")))
     need(isinstance(given, ast.Name | ast.Attribute))
-    made = only(s.assignments(script.tree.module, last_name(given)))
-    value = expect(made.value, ast.expr)
+    value = only(s.assignments(script.tree.module, last_name(given))).value
     if isinstance(value, ast.GeneratorExp):
         return [script.replace(value, f"[{script.text(value)[1:-1]}]")]
     need(s.callee(value) in _ITERATORS)

@@ -1,4 +1,4 @@
-"""Mend a graph that was cut on the way to the loss."""
+"""Rejoin a graph that was cut on the way to the loss."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import ast
 
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import syntax as s
-from gradwatch.fixes.program import Program, repair
-from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
+from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.sources import Sources, repair
 from gradwatch.model import fixes
 
 _FURTHER_CUTS = {"numpy", "np", "math", "tolist", "tensor", "as_tensor", "Tensor", "FloatTensor", "Variable", "argmax"}
@@ -15,8 +15,8 @@ _DISCRETE = {"Categorical", "OneHotCategorical", "Bernoulli", "Binomial", "Multi
 
 
 @repair.register
-def remove_cut(fix: fixes.RemoveCut, program: Program) -> list[Change]:
-    (script, statement), operation = program.at(fix.at), fix.operation
+def remove_cut(fix: fixes.RemoveCut, sources: Sources) -> list[Change]:
+    (script, statement), operation = sources.at(fix.at), fix.operation
     need(not hasattr(statement, "body"))
     if operation == "grad":
         call = only(s.calls(statement, "grad"))
@@ -63,13 +63,12 @@ def _check_single_use(script: Script, statement: ast.stmt) -> None:
     if len(s.calls(script.tree.module, *s.BACKWARD)) == 1:
         return
     backward = next((node for node in (statement, *s.later(script, statement)) if s.calls(node, *s.BACKWARD)), None)
-    if backward is None or any(node.lineno > backward.lineno for node in _users(script, statement)):
-        raise Unsure
+    need(backward and all(node.lineno <= backward.lineno for node in _users(script, statement)))
 
 
 @repair.register
-def remove_no_grad(fix: fixes.RemoveNoGrad, program: Program) -> list[Change]:
-    script, statement = program.at(fix.at)
+def remove_no_grad(fix: fixes.RemoveNoGrad, sources: Sources) -> list[Change]:
+    script, statement = sources.at(fix.at)
     guard = expect(statement, ast.With)
     need(last_name(only(guard.items).context_expr) == "no_grad" and guard.body[0].lineno == guard.lineno + 1)
     need(all(isinstance(node, ast.Assign) for node in guard.body) and not s.attributes(guard, "grad"))

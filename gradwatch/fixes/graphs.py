@@ -8,14 +8,14 @@ from gradwatch.blame.source import last_name
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
 from gradwatch.fixes.leaves import without_tracking
-from gradwatch.fixes.program import Program, ending, repair
-from gradwatch.fixes.script import Change, Script, Unsure, expect, need, only
+from gradwatch.fixes.script import Change, NoSafePatch, Script, expect, need, only
+from gradwatch.fixes.sources import Sources, ending, repair
 from gradwatch.model import fixes
 
 
 @repair.register
-def detach_kept(fix: fixes.DetachKept, program: Program) -> list[Change]:
-    script, statement = program.at(fix.at)
+def detach_kept(fix: fixes.DetachKept, sources: Sources) -> list[Change]:
+    script, statement = sources.at(fix.at)
     scope = script.tree.scope(statement)
     if isinstance(scope, ast.FunctionDef) and not s.methods(scope, "backward") and scope.name != "forward":
         # A meter may be given plain numbers as well, so the loss is detached where it is handed over.
@@ -32,18 +32,18 @@ def detach_kept(fix: fixes.DetachKept, program: Program) -> list[Change]:
 
 
 @repair.register
-def detach_state(fix: fixes.DetachState, program: Program) -> list[Change]:
-    script, backward = program.at(fix.backward)
+def detach_state(fix: fixes.DetachState, sources: Sources) -> list[Change]:
+    script, backward = sources.at(fix.backward)
     try:
-        return _detach_in_module(fix, program, script, backward)
-    except Unsure:
-        return _detach_in_loop(fix, program, script, backward)
+        return _detach_in_module(fix, sources, script, backward)
+    except NoSafePatch:
+        return _detach_in_loop(fix, sources, script, backward)
 
 
 @repair.register
-def share_graph(fix: fixes.ShareGraph, program: Program) -> list[Change]:
-    script, second = program.at(fix.second)
-    first = program.within(script, fix.at)
+def share_graph(fix: fixes.ShareGraph, sources: Sources) -> list[Change]:
+    script, second = sources.at(fix.second)
+    first = sources.within(script, fix.at)
     backward = s.bare_method(first, "backward")
     need(not backward.call.args and not backward.call.keywords)
     if first is second:
@@ -56,9 +56,9 @@ def share_graph(fix: fixes.ShareGraph, program: Program) -> list[Change]:
 
 
 @repair.register
-def make_out_of_place(fix: fixes.MakeOutOfPlace, program: Program) -> list[Change]:
+def make_out_of_place(fix: fixes.MakeOutOfPlace, sources: Sources) -> list[Change]:
     is_located = fix.at and fix.at.line
-    script, statement = program.at(fix.at if is_located else fix.saved)
+    script, statement = sources.at(fix.at if is_located else fix.saved)
     if not isinstance(statement, ast.AugAssign):
         flag = only(k.value for k in s.find(statement, ast.keyword) if k.arg == "inplace")
         need(is_located and s.is_constant(flag, True))
@@ -75,10 +75,10 @@ def _is_loss(script: Script, node: ast.expr) -> bool:
     return any(s.uses(method.receiver, node) for method in s.methods(script.tree.scope(node), "backward", "item"))
 
 
-def _detached(fix: fixes.DetachState, program: Program, script: Script, state: ast.expr, call: ast.expr) -> str:
+def _detached(fix: fixes.DetachState, sources: Sources, script: Script, state: ast.expr, call: ast.expr) -> str:
     """The state without its graph. An LSTM's is a pair, unless `call` puts the pair together itself."""
-    text, modules = script.text(state), (script.tree.module, program.at(fix.at)[0].tree.module)
-    is_pair = any(name.endswith("]") and ending(name) == last_name(state) for name in program.tensors)
+    text, modules = script.text(state), (script.tree.module, sources.at(fix.at)[0].tree.module)
+    is_pair = any(name.endswith("]") and ending(name) == last_name(state) for name in sources.tensors)
     if s.uses(s.find(call, ast.Tuple), state):
         is_pair = False
     elif not is_pair and s.calls(modules, "LSTM", "LSTMCell"):
@@ -87,12 +87,12 @@ def _detached(fix: fixes.DetachState, program: Program, script: Script, state: a
     return f"tuple(part.detach() for part in {text})" if is_pair else f"{text}.detach()"
 
 
-def _detach_in_loop(fix: fixes.DetachState, program: Program, script: Script, backward: ast.stmt) -> list[Change]:
+def _detach_in_loop(fix: fixes.DetachState, sources: Sources, script: Script, backward: ast.stmt) -> list[Change]:
     """`output, state = model(x, state)`, where the loop never starts `state` afresh."""
     whole, loop = s.outside_with(script, backward), s.loop_around(script, backward)
     if loop is None or whole not in loop.body:
-        raise Unsure
-    elsewhere, made = program.at(fix.at)
+        raise NoSafePatch
+    elsewhere, made = sources.at(fix.at)
     need(made in ast.walk(loop) or s.function_name(elsewhere, made) == "forward")
     states, fresh = {}, set()
     for node in s.find(s.earlier(script, whole), ast.Assign):
@@ -104,25 +104,25 @@ def _detach_in_loop(fix: fixes.DetachState, program: Program, script: Script, ba
                 fresh.add(name)
     carried = [(state, call) for state, call in states.values() if not names.loop_source(script, state)]
     need(not s.calls(s.later(script, whole), *s.BACKWARD))
-    lines = [f"{script.text(state)} = {_detached(fix, program, script, state, call)}" for state, call in carried]
+    lines = [f"{script.text(state)} = {_detached(fix, sources, script, state, call)}" for state, call in carried]
     steps = [node for node in s.later(script, whole) if isinstance(node, ast.Expr) and s.methods(node, "step")]
     return [script.after(steps[-1] if steps else whole, *lines)] if lines else []
 
 
-def _detach_in_module(fix: fixes.DetachState, program: Program, script: Script, backward: ast.stmt) -> list[Change]:
+def _detach_in_module(fix: fixes.DetachState, sources: Sources, script: Script, backward: ast.stmt) -> list[Change]:
     """A state that a module keeps from one call to the next."""
     # If several calls feed one backward pass, a cut after each would keep the gradient from reaching back.
     whole = s.outside_with(script, backward)
     need(not any(s.find(s.earlier(script, whole), kind) for kind in (*s.LOOPS, ast.comprehension)))
-    script, made = program.at(fix.at)
+    script, made = sources.at(fix.at)
     need(not s.loop_around(script, made))
     call = expect(made, ast.Assign).value
     kept = (node for node in (made, *s.later(script, made)) if isinstance(node, ast.Assign))
     store, state = only((n, t) for n in kept for t in s.stores(n) if isinstance(t, ast.Attribute) and s.uses(call, t))
     need(not s.uses(s.rest_of_scope(script, store), state))
     if store is made:
-        return [script.after(made, f"{script.text(state)} = {_detached(fix, program, script, state, call)}")]
-    return [script.replace(store.value, _detached(fix, program, script, expect(store.value, ast.Name), call))]
+        return [script.after(made, f"{script.text(state)} = {_detached(fix, sources, script, state, call)}")]
+    return [script.replace(store.value, _detached(fix, sources, script, expect(store.value, ast.Name), call))]
 
 
 def _is_update(node: ast.stmt) -> bool:
@@ -132,8 +132,8 @@ def _is_update(node: ast.stmt) -> bool:
 
 
 @repair.register
-def add_no_grad(fix: fixes.AddNoGrad, program: Program) -> list[Change]:
-    script, first = program.at(fix.at)
+def add_no_grad(fix: fixes.AddNoGrad, sources: Sources) -> list[Change]:
+    script, first = sources.at(fix.at)
     is_projection = isinstance(first, ast.Expr) and s.callee(first.value) in ("clamp_", "clip_", "copy_", "fill_")
     need((_is_update(first) or is_projection) and s.function_name(script, first) != "forward")
     last = first
@@ -145,9 +145,9 @@ def add_no_grad(fix: fixes.AddNoGrad, program: Program) -> list[Change]:
 
 
 @repair.register
-def compute_after_step(fix: fixes.ComputeAfterStep, program: Program) -> list[Change]:
-    script, step = program.at(fix.step)
-    loss, backward = expect(program.within(script, fix.at), ast.Assign), program.within(script, fix.backward)
+def compute_after_step(fix: fixes.ComputeAfterStep, sources: Sources) -> list[Change]:
+    script, step = sources.at(fix.step)
+    loss, backward = expect(sources.within(script, fix.at), ast.Assign), sources.within(script, fix.backward)
     need(loss in s.earlier(script, step) and backward in s.later(script, step))
     name, passed = only(loss.targets), s.between(script, loss, step)
     need(s.same(s.bare_method(backward, "backward").receiver, name) and not s.uses(passed, name))

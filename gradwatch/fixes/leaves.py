@@ -8,8 +8,8 @@ from gradwatch.blame import source
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
 from gradwatch.fixes.clears import is_cleared
-from gradwatch.fixes.program import Program, repair
 from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.sources import Sources, repair
 from gradwatch.model import fixes
 from gradwatch.model.subjects import Line
 
@@ -20,21 +20,18 @@ _DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose
 
 
 @repair.register
-def update_in_place(fix: fixes.UpdateInPlace, program: Program) -> list[Change]:
-    script, first = program.at(fix.at)
-    reported = [first, *(program.within(script, site) for site in fix.others if site.line)]
+def update_in_place(fix: fixes.UpdateInPlace, sources: Sources) -> list[Change]:
+    script, first = sources.at(fix.at)
+    reported = [first, *(sources.within(script, site) for site in fix.others if site.line)]
     target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
     if isinstance(value, ast.ListComp | ast.DictComp):
         member = value.elt if isinstance(value, ast.ListComp) else value.value
-        need(
-            not fix.is_in_optimizer
-            and s.attributes(member, "grad")
-            and not s.methods(script.tree.scope(first), "zero_")
-        )
+        need(not fix.is_in_optimizer and s.attributes(member, "grad"))
+        need(not s.methods(script.tree.scope(first), "zero_"))
         return [script.replace(member, f"{script.operand(member)}.detach().requires_grad_()")]
     if isinstance(target, ast.Tuple) or not _keeps_shape(value, target):
         need(not fix.is_in_optimizer and set(reported) == {first})
-        return _make_leaf_again(program, script, expect(first, ast.Assign))
+        return _make_leaf_again(sources, script, expect(first, ast.Assign))
 
     # A crash at the first tensor hides the same mistake on the lines beside it.
     updates = [expect(node, ast.Assign) for node in s.block(script, first) if node in reported or _is_descent(node)]
@@ -42,49 +39,46 @@ def update_in_place(fix: fixes.UpdateInPlace, program: Program) -> list[Change]:
     scope, lines = script.tree.scope(first), []
     for update, following in zip(updates, [*updates[1:], None]):
         target = only(update.targets)
-        need(
-            _keeps_shape(update.value, target)
-            and len(s.assignments(s.block(script, first), source.last_name(target))) <= 1
-        )
+        need(_keeps_shape(update.value, target))
+        need(len(s.assignments(s.block(script, first), source.last_name(target))) <= 1)
         lines += _in_place(script, update)
         if following:
             start, end = script.after(update).start, script.span(following)[0]
             need(not s.between(script, update, following))
             lines += [line.strip() for line in script.between(start, end).splitlines()[1:-1]]
-    if not source.tracking_turned_off(Line(script.path, first.lineno)):
-        lines = without_tracking(script, first, lines)
+    lines = _untracked(script, first, lines)
     # The new tensor came without a gradient. The old one keeps its own, so it now needs a clear.
     is_repeated = s.loop_around(script, first) or not isinstance(scope, ast.Module)
     if is_repeated and not fix.is_in_optimizer and not s.methods(script.tree.module, "zero_grad"):
-        dirty = [u.targets[0] for u in updates if not is_cleared(scope, u.targets[0])]
-        need(not dirty or not (s.methods(script.tree.module, "zero_") and names.loop_source(script, dirty[0])))
-        need(not any(s.uses(s.attributes(s.later(script, updates[-1]), "grad"), tensor) for tensor in dirty))
-        lines += [f"{script.text(tensor)}.grad = None" for tensor in dirty]
+        uncleared = [u.targets[0] for u in updates if not is_cleared(scope, u.targets[0])]
+        need(not uncleared or not (s.methods(script.tree.module, "zero_") and names.loop_source(script, uncleared[0])))
+        need(not any(s.uses(s.attributes(s.later(script, updates[-1]), "grad"), tensor) for tensor in uncleared))
+        lines += [f"{script.text(tensor)}.grad = None" for tensor in uncleared]
     return [script.put(updates[0], updates[-1], lines)]
 
 
 @repair.register
-def make_leaf_last(fix: fixes.MakeLeafLast, program: Program) -> list[Change]:
-    script, statement = program.at(fix.at)
+def make_leaf_last(fix: fixes.MakeLeafLast, sources: Sources) -> list[Change]:
+    script, statement = sources.at(fix.at)
     made = expect(statement, ast.Assign)
     need(s.function_name(script, made) != "forward")
-    values = [value for value in _values(made) if _buried_leaf(value)]
+    values = [value for value in _values(made) if _inner_leaf(value)]
     if not values:
         return _derived_later(script, made)
     # A leaf without a name can never be trained, so the lines beside this one are as wrong as it is.
     siblings = (node for node in s.block(script, made) if isinstance(node, ast.Assign))
-    return [_made_last(script, value) for node in siblings for value in _values(node) if _buried_leaf(value)]
+    return [_made_last(script, value) for node in siblings for value in _values(node) if _inner_leaf(value)]
 
 
 @repair.register
-def rename_flag(fix: fixes.RenameFlag, program: Program) -> list[Change]:
-    script, flag = program.at(fix.at)
+def rename_flag(fix: fixes.RenameFlag, sources: Sources) -> list[Change]:
+    script, flag = sources.at(fix.at)
     return [script.rename(expect(only(expect(flag, ast.Assign).targets), ast.Attribute), "requires_grad")]
 
 
 @repair.register
-def call_requires_grad(fix: fixes.CallRequiresGrad, program: Program) -> list[Change]:
-    script, statement = program.at(fix.at)
+def call_requires_grad(fix: fixes.CallRequiresGrad, sources: Sources) -> list[Change]:
+    script, statement = sources.at(fix.at)
     flag = expect(statement, ast.Assign)
     target = expect(only(flag.targets), ast.Attribute)
     return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
@@ -94,10 +88,12 @@ def rewrapped(script: Script, statement: ast.stmt) -> list[Change]:
     """For `self.w = nn.Parameter(… self.w …)`, a change of the tensor that the optimizer holds. Otherwise nothing."""
     if not isinstance(statement, ast.Assign) or not _keeps_shape(statement.value, statement.targets[0]):
         return []
-    lines = _in_place(script, statement)
-    if not source.tracking_turned_off(Line(script.path, statement.lineno)):
-        lines = without_tracking(script, statement, lines)
-    return [script.put(statement, statement, lines)]
+    return [script.put(statement, statement, _untracked(script, statement, _in_place(script, statement)))]
+
+
+def _untracked(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
+    """The lines under `no_grad`, unless they already are."""
+    return lines if source.tracking_turned_off(Line(script.path, at.lineno)) else without_tracking(script, at, lines)
 
 
 def without_tracking(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
@@ -144,10 +140,10 @@ def _receiver(node: ast.expr) -> ast.expr:
     return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else node
 
 
-def _make_leaf_again(program: Program, script: Script, statement: ast.Assign) -> list[Change]:
+def _make_leaf_again(sources: Sources, script: Script, statement: ast.Assign) -> list[Change]:
     """The new value comes from elsewhere, so it becomes the next step's leaf."""
-    tensors = [node for node in s.stores(statement) if source.last_name(node) in program.tensor_endings]
-    need(len(tensors) == len(program.tensors) and s.loop_around(script, statement))
+    tensors = [node for node in s.stores(statement) if source.last_name(node) in sources.tensor_endings]
+    need(len(tensors) == len(sources.tensors) and s.loop_around(script, statement))
     for tensor in tensors:
         need(isinstance(tensor, ast.Name) and not names.loop_source(script, tensor))
         need(not is_cleared(script.tree.scope(statement), tensor))
@@ -176,19 +172,19 @@ def _operands(node: ast.expr) -> list[ast.expr]:
     return [_receiver(node)] if s.callee(node) in _DERIVATIONS and _receiver(node) is not node else []
 
 
-def _buried_leaf(node: ast.expr) -> ast.Call | None:
+def _inner_leaf(node: ast.expr) -> ast.Call | None:
     """The call that makes a leaf, if the node only goes on to scale, move or reshape it."""
     for part in _operands(node):
         if isinstance(part, ast.Call) and _is_leaf(part):
             is_named = s.callee(part) == "requires_grad_" and not isinstance(_receiver(part), ast.Call | ast.BinOp)
             return None if is_named else part
-        if found := _buried_leaf(part):
+        if found := _inner_leaf(part):
             return found
     return None
 
 
 def _made_last(script: Script, value: ast.expr) -> Change:
-    leaf = expect(_buried_leaf(value), ast.Call)
+    leaf = expect(_inner_leaf(value), ast.Call)
     need(sum(map(_is_leaf, s.find(value, ast.Call))) == 1 or s.callee(leaf) == "Parameter")
     (start, end), (leaf_start, leaf_end) = script.span(value), script.span(leaf)
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 import ast
 
 from gradwatch.blame.source import Scope, last_name, mentions
-from gradwatch.fixes.script import Script, Unsure, need, only
+from gradwatch.fixes.script import Script, expect, need, only
 from gradwatch.fixes.syntax import assignments, callee, enclosing, find, holds, methods, same
 
 _INLINE_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-def carried(script: Script, node: ast.expr, to: ast.stmt) -> str:
+def text_at(script: Script, node: ast.expr, to: ast.stmt) -> str:
     """The node's text, if it means the same just before `to` as where it is written."""
     need(node in script.tree.parents and "\n" not in script.text(node))
     for name in find(node, ast.Name):
         need(not loop_source(script, name, inline_only=True))
-        home = _home(script, name.id, name)
-        if home is not _home(script, name.id, to):
+        scope = _defining_scope(script, name.id, name)
+        if scope is not _defining_scope(script, name.id, to):
             need(name.id == "self" and _class(script, name) and _class(script, name) is _class(script, to))
-        elif home is script.tree.scope(to):
+        elif scope is script.tree.scope(to):
             _check_bound(script, name, to)
         else:
             need(not loop_source(script, name))
@@ -27,9 +27,9 @@ def carried(script: Script, node: ast.expr, to: ast.stmt) -> str:
 
 
 def is_defined(script: Script, name: str, at: ast.stmt) -> bool:
-    home = _home(script, name, at)
-    lines = _bindings(script, name, home)
-    return any(line < at.lineno for line in lines) if home is script.tree.scope(at) else bool(lines)
+    scope = _defining_scope(script, name, at)
+    lines = _bindings(script, name, scope)
+    return any(line < at.lineno for line in lines) if scope is script.tree.scope(at) else bool(lines)
 
 
 def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) -> ast.For | ast.comprehension | None:
@@ -57,7 +57,7 @@ def imported(script: Script, dotted: str, at: ast.stmt) -> str:
                 meant = f"{'.' * node.level}{node.module}.{alias.name}"
             else:
                 meant = alias.name if alias.asname else local
-            if f"{dotted}.".startswith(f"{meant}.") and _home(script, local, at) is scope:
+            if f"{dotted}.".startswith(f"{meant}.") and _defining_scope(script, local, at) is scope:
                 spellings.append(local + dotted.removeprefix(meant))
     need(spellings)
     return min(spellings, key=len)
@@ -76,9 +76,8 @@ def is_scaler(script: Script, node: ast.expr) -> bool:
 
 def construction(script: Script, name: str) -> ast.Call:
     """The one call that makes the optimizer of this name."""
-    value = only(assignments(script.tree.module, name)).value
-    if not isinstance(value, ast.Call) or not is_optimizer_call(value):
-        raise Unsure
+    value = expect(only(assignments(script.tree.module, name)).value, ast.Call)
+    need(is_optimizer_call(value))
     return value
 
 
@@ -117,7 +116,7 @@ def _bindings(script: Script, name: str, scope: Scope) -> list[int]:
     return lines
 
 
-def _home(script: Script, name: str, at: ast.AST) -> Scope:
+def _defining_scope(script: Script, name: str, at: ast.AST) -> Scope:
     """The scope whose variable the name is, seen from `at`."""
     for scope in script.tree.ancestors(at):
         if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):

@@ -8,23 +8,23 @@ import re
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import leaves, names
 from gradwatch.fixes import syntax as s
-from gradwatch.fixes.program import Program, ending, repair
 from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.sources import Sources, ending, repair
 from gradwatch.model import fixes
 
 
 @repair.register
-def rebuild_optimizer(fix: fixes.RebuildOptimizer, program: Program) -> list[Change]:
-    elsewhere, cause = program.at(fix.made)
+def rebuild_optimizer(fix: fixes.RebuildOptimizer, sources: Sources) -> list[Change]:
+    elsewhere, cause = sources.at(fix.made)
     if in_place := leaves.rewrapped(elsewhere, cause):
         return in_place
-    script, statement = program.at(fix.at)
+    script, statement = sources.at(fix.at)
     made = expect(statement, ast.Assign)
     optimizer, call = only(made.targets), expect(made.value, ast.Call)
     need(names.is_optimizer_call(call))
     models = [method.receiver for method in s.methods(names.given_parameters(call), "parameters", "named_parameters")]
     if cause in s.earlier(script, made) and not fix.is_replacement:
-        return _other_model(program, script, made, cause, only(models))
+        return _other_model(sources, script, made, cause, only(models))
 
     def is_change(node: ast.stmt) -> bool:
         is_cause = node is cause or (isinstance(node, ast.If) and cause in ast.walk(node))
@@ -54,20 +54,20 @@ def rebuild_optimizer(fix: fixes.RebuildOptimizer, program: Program) -> list[Cha
 
 
 @repair.register
-def make_parameter(fix: fixes.MakeParameter, program: Program) -> list[Change]:
-    script, made = program.at(fix.at)
-    target, value = _declared_trainable(program, made)
-    need(program.at(fix.optimizer) and s.function_name(script, made) == "__init__")
+def make_parameter(fix: fixes.MakeParameter, sources: Sources) -> list[Change]:
+    script, made = sources.at(fix.at)
+    target, value = _declared_trainable(sources, made)
+    need(sources.at(fix.optimizer) and s.function_name(script, made) == "__init__")
     need(len(s.assignments(script.tree.module, last_name(target))) == 1)
     plain = script.without_keyword(expect(value, ast.Call), "requires_grad")
     return [script.replace(value, f"{names.imported(script, 'torch.nn.Parameter', made)}({plain})")]
 
 
 @repair.register
-def add_to_optimizer(fix: fixes.AddToOptimizer, program: Program) -> list[Change]:
-    (script, made), (other, optimizer) = program.at(fix.at), program.at(fix.optimizer)
-    _declared_trainable(program, made)
-    tensor = only(program.tensors)
+def add_to_optimizer(fix: fixes.AddToOptimizer, sources: Sources) -> list[Change]:
+    (script, made), (other, optimizer) = sources.at(fix.at), sources.at(fix.optimizer)
+    _declared_trainable(sources, made)
+    tensor = only(sources.tensors)
     need(re.fullmatch(r"[\w.]+", tensor) and names.is_defined(other, tensor.partition(".")[0], optimizer))
     need(other.tree.scope(optimizer) is not script.tree.scope(made) or made.lineno < optimizer.lineno)
     given = names.given_parameters(only(filter(names.is_optimizer_call, s.find(optimizer, ast.Call))))
@@ -78,32 +78,32 @@ def add_to_optimizer(fix: fixes.AddToOptimizer, program: Program) -> list[Change
     return [other.replace(given, f"[*{other.text(given)}, {tensor}]")]
 
 
-def _declared_trainable(program: Program, made: ast.stmt) -> tuple[ast.expr, ast.expr]:
+def _declared_trainable(sources: Sources, made: ast.stmt) -> tuple[ast.expr, ast.expr]:
     """The target and the value. A whole network that is left out may be a teacher, so it is never added."""
     value = expect(made, ast.Assign).value
     is_flagged = any(k.arg == "requires_grad" and s.is_constant(k.value, True) for k in s.find(value, ast.keyword))
     need(s.callee(value) in ("Parameter", "requires_grad_") or is_flagged)
-    return only(node for node in s.stores(made) if last_name(node) == ending(only(program.tensors))), value
+    return only(node for node in s.stores(made) if last_name(node) == ending(only(sources.tensors))), value
 
 
 def _is_scheduler(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and bool(re.search(r"[sS]chedule|LR$", ast.unparse(node.func)))
 
 
-def _other_model(program: Program, script: Script, made: ast.Assign, cause: ast.stmt, old: ast.expr) -> list[Change]:
+def _other_model(sources: Sources, script: Script, made: ast.Assign, cause: ast.stmt, old: ast.expr) -> list[Change]:
     """A new model is built, and the optimizer that follows still names the one before."""
     new = expect(only(expect(cause, ast.Assign).targets), ast.Name)
-    need(all(name.startswith(f"{new.id}.") for name in program.tensors) and not s.same(old, new))
+    need(all(name.startswith(f"{new.id}.") for name in sources.tensors) and not s.same(old, new))
     need(isinstance(old, ast.Name))
     return [script.replace(old, new.id)]
 
 
 @repair.register
-def register_container(fix: fixes.RegisterContainer, program: Program) -> list[Change]:
-    (script, made), (other, optimizer) = program.at(fix.at), program.at(fix.optimizer)
+def register_container(fix: fixes.RegisterContainer, sources: Sources) -> list[Change]:
+    (script, made), (other, optimizer) = sources.at(fix.at), sources.at(fix.optimizer)
     container, kind = fix.container, fix.kind
     need(s.methods(other.tree.scope(optimizer), "parameters", "named_parameters"))
-    need(all(re.match(rf"{re.escape(container)}\[[^]]*\](\.|$)", name) for name in program.tensors))
+    need(all(re.match(rf"{re.escape(container)}\[[^]]*\](\.|$)", name) for name in sources.tensors))
     owner = next((node for node in script.tree.ancestors(made) if isinstance(node, ast.ClassDef)), script.tree.module)
     assignment = only(s.assignments(owner, ending(container)))
     target, value = expect(assignment.targets[0], ast.Attribute), assignment.value

@@ -11,11 +11,10 @@ from itertools import pairwise
 
 from gradwatch.fixes.files import File, split
 from gradwatch.model.report import Edit, Finding
-from gradwatch.report.wording import by_severity
 
 
 class Patch:
-    """Takes each finding's edits together or not at all, the gravest finding first."""
+    """Takes each finding's edits together or not at all. Where two findings clash, the earlier wins."""
 
     def __init__(self, findings: Iterable[Finding], under: str | None = None) -> None:
         """With `under`, files outside that folder are left alone."""
@@ -27,7 +26,7 @@ class Patch:
         """By real path."""
         self._under = under and os.path.join(os.path.realpath(under), "")
         self._edits: dict[str, set[Edit]] = {}
-        for finding in by_severity(finding for finding in findings if finding.edits):
+        for finding in (finding for finding in findings if finding.edits):
             if reason := self._add(finding.edits):
                 self.skipped.append((finding, reason))
             else:

@@ -17,13 +17,13 @@ Placed = ast.stmt | ast.expr | ast.keyword
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.ListComp)
 
 
-class Unsure(Exception):
+class NoSafePatch(Exception):
     """The code is not of a form whose repair is known."""
 
 
 def need(condition: object) -> None:
     if not condition:
-        raise Unsure
+        raise NoSafePatch
 
 
 def only(candidates: Iterable[_T]) -> _T:
@@ -34,7 +34,7 @@ def only(candidates: Iterable[_T]) -> _T:
 
 def expect(node: object, kind: type[_T]) -> _T:
     if not isinstance(node, kind):
-        raise Unsure
+        raise NoSafePatch
     return node
 
 
@@ -48,7 +48,7 @@ class Change(NamedTuple):
 
 
 class Script:
-    """Raises `Unsure` for a file that must not be patched, and for a change that its layout does not allow."""
+    """Raises `NoSafePatch` for a file that must not be patched, and for a change that its layout does not allow."""
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -8,15 +8,15 @@ from gradwatch.blame.source import last_name
 from gradwatch.fixes import names
 from gradwatch.fixes import syntax as s
 from gradwatch.fixes.clears import end_of_update, first_backward, runs_once_for
-from gradwatch.fixes.program import Program, ending, repair
 from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.sources import Sources, ending, repair
 from gradwatch.model import fixes
 
 
 @repair.register
-def move_clear(fix: fixes.MoveClear, program: Program) -> list[Change]:
-    script, clear = program.at(fix.at)
-    backward, update = program.within(script, fix.backward), program.within(script, fix.update)
+def move_clear(fix: fixes.MoveClear, sources: Sources) -> list[Change]:
+    script, clear = sources.at(fix.at)
+    backward, update = sources.within(script, fix.backward), sources.within(script, fix.update)
     optimizer, cleared = names.stepped(script, update), s.bare_method(clear, "zero_grad").receiver
     steps = s.methods(script.tree.scope(update), "step")
     if not s.same(cleared, optimizer):  # a module's clear can be moved only if it serves no other update
@@ -52,8 +52,8 @@ def move_clear(fix: fixes.MoveClear, program: Program) -> list[Change]:
 
 
 @repair.register
-def list_once(fix: fixes.ListOnce, program: Program) -> list[Change]:
-    script, made = program.at(fix.at)
+def list_once(fix: fixes.ListOnce, sources: Sources) -> list[Change]:
+    script, made = sources.at(fix.at)
     given = names.given_parameters(only(filter(names.is_optimizer_call, s.find(made, ast.Call))))
     listed = only(s.assignments(script.tree.scope(made), given.id)).value if isinstance(given, ast.Name) else given
     need(s.methods(listed, "parameters") and not s.find(listed, ast.Dict) and not s.calls(listed, "dict"))
@@ -61,9 +61,9 @@ def list_once(fix: fixes.ListOnce, program: Program) -> list[Change]:
 
 
 @repair.register
-def remove_second_step(fix: fixes.RemoveSecondStep, program: Program) -> list[Change]:
-    script, second = program.at(fix.at)
-    first = program.within(script, fix.first)
+def remove_second_step(fix: fixes.RemoveSecondStep, sources: Sources) -> list[Change]:
+    script, second = sources.at(fix.at)
+    first = sources.within(script, fix.first)
     need(second in s.later(script, first) and s.same(names.stepped(script, first), names.stepped(script, second)))
     plain = [step for step in (first, second) if not s.bare_method(step, "step").call.args]
     need(plain)
@@ -75,8 +75,8 @@ def remove_second_step(fix: fixes.RemoveSecondStep, program: Program) -> list[Ch
 
 
 @repair.register
-def add_step(fix: fixes.AddStep, program: Program) -> list[Change]:
-    script, backward = program.at(fix.at)
+def add_step(fix: fixes.AddStep, sources: Sources) -> list[Change]:
+    script, backward = sources.at(fix.at)
     name = ending(fix.optimizer)
     written = [node for node in s.attributes(script.tree.module, "step") if last_name(node.value) == name]
     if written:
@@ -103,8 +103,8 @@ def add_step(fix: fixes.AddStep, program: Program) -> list[Change]:
 
 
 @repair.register
-def add_to_grad(fix: fixes.AddToGrad, program: Program) -> list[Change]:
-    script, statement = program.at(fix.at)
+def add_to_grad(fix: fixes.AddToGrad, sources: Sources) -> list[Change]:
+    script, statement = sources.at(fix.at)
     assignment = expect(statement, ast.Assign)
     target = expect(only(assignment.targets), ast.Attribute)
     need(target.attr == "grad" and not isinstance(assignment.value, ast.Constant))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 from gradwatch.blame.source import Scope, last_name
-from gradwatch.fixes.script import Script, Unsure, expect, last_line
+from gradwatch.fixes.script import Script, expect, last_line, need
 
 _N = TypeVar("_N", bound=ast.AST)
 Nodes = ast.AST | Iterable[ast.AST]
@@ -50,8 +51,7 @@ def methods(nodes: Nodes, *names: str) -> list[Method]:
 def bare_method(statement: ast.stmt, *names: str) -> Method:
     """The call, if the statement is that and nothing more."""
     call = expect(expect(statement, ast.Expr).value, ast.Call)
-    if callee(call) not in names:
-        raise Unsure
+    need(callee(call) in names)
     return Method(call, expect(call.func, ast.Attribute))
 
 
@@ -120,6 +120,11 @@ def earlier(script: Script, node: ast.stmt) -> list[ast.stmt]:
 def later(script: Script, node: ast.stmt) -> list[ast.stmt]:
     siblings = block(script, node)
     return siblings[siblings.index(node) + 1 :]
+
+
+def until_backward(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    """The later siblings, as far as the next backward pass."""
+    return list(takewhile(lambda statement: not calls(statement, *BACKWARD), later(script, node)))
 
 
 def between(script: Script, first: ast.stmt, last: ast.stmt) -> list[ast.stmt]:

@@ -68,7 +68,7 @@ class Finding:
     edits: tuple[Edit, ...] = ()
     """The patch; empty where no safe one is known."""
     last_well: int | None = None
-    """Set where a sampled look found it: the last step at which all was seen well, or 0 if there was none.
+    """Set where a sampled check found it: the last step at which all was seen well, or 0 if there was none.
 
     The fault then began after this step and no later than `first_step`, and `count` is a lower bound.
     """

@@ -10,12 +10,12 @@ from contextlib import suppress
 
 from gradwatch.model.report import Finding
 from gradwatch.report import wording
-from gradwatch.report.board import Board
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
+from gradwatch.report.shared_folder import SharedFolder
 from gradwatch.report.streams import render, say
 
-PATIENCE_S = 5.0
+WAIT_S = 5.0
 """The longest that the first rank of a machine waits for the reports of the others."""
 
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
@@ -38,9 +38,9 @@ def live_line(finding: Finding, report: Report) -> str:
 
 
 class Announcer:
-    """Speaks for one watch.
+    """Prints for one watch.
 
-    The ranks of a distributed job agree on who speaks through a temporary folder, never through the process group.
+    The ranks of a distributed job agree on who prints through a temporary folder, never through the process group.
     The first to see a finding prints its line, and rank 0 prints one table for all the ranks of its machine.
     """
 
@@ -52,8 +52,8 @@ class Announcer:
         """Print the line for a finding that has just appeared."""
         if self._quiet:
             return
-        board = self._board(report)
-        if board is None or board.claim(finding, report.root):
+        shared = self._shared_folder(report)
+        if shared is None or shared.claim(finding, report.root):
             say(live_line(finding, report))
 
     def final(self, report: Report, *, tensors: bool = False) -> None:
@@ -68,8 +68,8 @@ class Announcer:
             for finding in report.findings:
                 if finding.severity != "note":
                     self.finding(finding, report)
-        if board := self._board(report):
-            report = _share(report, board)
+        if shared := self._shared_folder(report):
+            report = _share(report, shared)
         if rank == 0:
             self.table(report, tensors=tensors)
 
@@ -79,12 +79,12 @@ class Announcer:
             with suppress(OSError, ValueError):  # asking a closed stream about itself
                 say(render(report, sys.stderr, tensors=tensors))
 
-    def _board(self, report: Report) -> Board | None:
+    def _shared_folder(self, report: Report) -> SharedFolder | None:
         if not _is_one_of_several(report):
             return None
         job = [os.environ.get(name) for name in _JOB_VARIABLES] if "MASTER_PORT" in os.environ else os.getppid()
         try:
-            return Board.find((job, self._serial), _STARTED)
+            return SharedFolder.find((job, self._serial), _STARTED)
         except OSError:
             return None
 
@@ -93,20 +93,20 @@ def _is_one_of_several(report: Report) -> bool:
     return len(report.ranks) == 1 and (report.world_size or 1) > 1
 
 
-def _share(report: Report, board: Board) -> Report:
-    """Post the report. The machine's first rank instead collects them all, and takes the board down."""
+def _share(report: Report, shared: SharedFolder) -> Report:
+    """Post the report. The machine's first rank instead collects them all, and removes the folder."""
     [rank] = report.ranks
     local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
     size = max(1, int(local_size)) if local_size.isdecimal() else report.world_size or 1
     if rank % size:
         with suppress(OSError):
-            board.post(str(rank), report)
+            shared.post(str(rank), report)
         return report
     expected = {str(other) for other in range(rank + 1, rank + size)} - _absent_ranks
-    deadline = time.monotonic() + PATIENCE_S
-    while (missing := expected - board.names()) and time.monotonic() < deadline:
+    deadline = time.monotonic() + WAIT_S
+    while (missing := expected - shared.names()) and time.monotonic() < deadline:
         time.sleep(0.02)
     _absent_ranks.update(missing)
-    merged = merge([report, *board.reports(but=str(rank))], name_missing=False)
-    board.remove()
+    merged = merge([report, *shared.reports(but=str(rank))], name_missing=False)
+    shared.remove()
     return merged

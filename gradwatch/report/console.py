@@ -19,7 +19,7 @@ from gradwatch.report import wording
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _CODE = r"`[^`]*`"
 # Stands for a space inside backticks while rich wraps, so that code to be copied stays on one line.
-_GLUE = "\N{BRAILLE PATTERN BLANK}"
+_UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
 
 
 def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
@@ -31,17 +31,17 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
     # Rendered, not printed: rich answers a broken pipe by ending the process.
     segments = console.render(_view(report, tensors=tensors))
     text = "".join(s.style.render(s.text) if s.style and console.color_system else s.text for s in segments)
-    return "".join(line.rstrip(" ") + "\n" for line in text.replace(_GLUE, " ").splitlines())
+    return "".join(line.rstrip(" ") + "\n" for line in text.replace(_UNBREAKABLE_SPACE, " ").splitlines())
 
 
 def _view(report: ReportData, *, tensors: bool = False) -> RenderableType:
-    """The table, each finding's story, the ledger if asked for, and the verdict."""
+    """The table, each finding's details, the ledger if asked for, and the verdict."""
     parts: list[RenderableType] = []
     findings = wording.by_severity(report.findings)
     if findings:
         parts += [Text(), _findings_table(findings, report.root), Text()]
     for finding in findings:
-        parts += [*_story(finding, report.root), Text()]
+        parts += [*_details(finding, report.root), Text()]
     if tensors and report.tensors:
         parts += [_ledger_table(report), Text()]
     parts += [_labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
@@ -57,7 +57,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _prose(text: str, style: str = "") -> Text:
-    text = re.sub(_CODE, lambda code: code[0].replace(" ", _GLUE) if len(code[0]) <= 70 else code[0], text)
+    text = re.sub(_CODE, lambda code: code[0].replace(" ", _UNBREAKABLE_SPACE) if len(code[0]) <= 70 else code[0], text)
     prose = Text("\n", overflow="fold").join(_text(line, style) for line in text.split("\n"))
     prose.highlight_regex(_CODE, "cyan")
     return prose
@@ -105,7 +105,7 @@ def _findings_table(findings: list[Finding], root: str) -> Table:
     return table
 
 
-def _story(finding: Finding, root: str) -> Iterator[RenderableType]:
+def _details(finding: Finding, root: str) -> Iterator[RenderableType]:
     label = _text(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
     yield Text.assemble(label, ": ", _prose(finding.message, "bold"), overflow="fold")
     yield _hanging(Text("-->", "dim"), _placed(finding.location, wording.occurrence(finding), root), 2)

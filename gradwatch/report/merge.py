@@ -25,9 +25,8 @@ def identity(finding: Finding, root: str) -> Identity:
 def _total(counts: Iterable[tuple[int, Report]]) -> int:
     """Ranks take the same steps side by side, so the largest count stands for all. Other processes add up."""
     pairs = list(counts)
-    return max((n for n, report in pairs if report.ranks), default=0) + sum(
-        n for n, report in pairs if not report.ranks
-    )
+    ranked = [count for count, report in pairs if report.ranks]
+    return max(ranked, default=0) + sum(count for count, report in pairs if not report.ranks)
 
 
 def _joined(copies: list[tuple[Finding, Report]]) -> Finding:
@@ -49,37 +48,37 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     """
     findings: dict[tuple[Identity, int], list[tuple[Finding, Report]]] = {}
     cohorts: dict[tuple[str, int], Cohort] = {}
-    heads: list[Report] = []
+    parts: list[Report] = []  # each report, less its findings and its ledger
     for report in reports:
-        heads.append(replace(report, findings=[], tensors=[]))
+        parts.append(replace(report, findings=[], tensors=[]))
         # The counters keep apart the look-alikes within one report.
         repeats: Counter[object] = Counter()
         for finding in report.findings:
             key = identity(finding, report.root)
             repeats[key] += 1
-            findings.setdefault((key, repeats[key]), []).append((finding, heads[-1]))
+            findings.setdefault((key, repeats[key]), []).append((finding, parts[-1]))
         for cohort in report.tensors:
             repeats[cohort.name] += 1
             slot = cohort.name, repeats[cohort.name]
             if slot not in cohorts or (not _is_faulty(cohorts[slot]) and _is_faulty(cohort)):
                 cohorts[slot] = cohort
 
-    ranks = sorted({rank for head in heads for rank in head.ranks})
-    world_size = max((head.world_size or 0 for head in heads), default=0)
-    unchecked = [sentence for head in heads for sentence in head.unchecked if not sentence.startswith(_MISSING)]
+    ranks = sorted({rank for part in parts for rank in part.ranks})
+    world_size = max((part.world_size or 0 for part in parts), default=0)
+    unchecked = [sentence for part in parts for sentence in part.unchecked if not sentence.startswith(_MISSING)]
     if name_missing and (gaps := _gaps(ranks, world_size)):
         unchecked.append(_MISSING + rank_phrase(gaps))
-    lead = min(heads, key=lambda head: (not head.backwards, head.ranks), default=Report())
+    first = min(parts, key=lambda part: (not part.backwards, part.ranks), default=Report())
     return replace(
-        lead,
+        first,
         findings=list(map(_joined, findings.values())),
         tensors=list(cohorts.values()),
-        tensor_count=max([head.tensor_count for head in heads] + [_count_tensors(cohorts.values(), heads)]),
-        backwards=_total((head.backwards, head) for head in heads),
-        updates=_total((head.updates, head) for head in heads),
-        ignored=_total((head.ignored, head) for head in heads),
-        complete=all(head.complete for head in heads),
-        failed=any(head.failed for head in heads),
+        tensor_count=max([part.tensor_count for part in parts] + [_count_tensors(cohorts.values(), parts)]),
+        backwards=_total((part.backwards, part) for part in parts),
+        updates=_total((part.updates, part) for part in parts),
+        ignored=_total((part.ignored, part) for part in parts),
+        complete=all(part.complete for part in parts),
+        failed=any(part.failed for part in parts),
         unchecked=tuple(dict.fromkeys(unchecked)),
         ranks=tuple(ranks),
         world_size=world_size or None,
@@ -109,9 +108,9 @@ def _is_faulty(cohort: Cohort) -> bool:
     return any(mark.fault for mark in cohort.marks)
 
 
-def _count_tensors(cohorts: Iterable[Cohort], heads: list[Report]) -> int:
+def _count_tensors(cohorts: Iterable[Cohort], parts: list[Report]) -> int:
     """Processes may hold different tensors, as pipeline stages do, but no more than all of theirs together."""
-    return min(sum(cohort.count for cohort in cohorts), sum(head.tensor_count for head in heads))
+    return min(sum(cohort.count for cohort in cohorts), sum(part.tensor_count for part in parts))
 
 
 def _gaps(ranks: list[int], world_size: int) -> list[tuple[int, int]]:

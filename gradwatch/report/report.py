@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TextIO
 
 from gradwatch.model.report import ReportData
@@ -13,11 +14,12 @@ class Report(ReportData):
 
     def print(self, tensors: bool = False, file: TextIO | None = None) -> None:
         """Print the report to `file`, by default stdout. `tensors` adds the ledger."""
-        streams.print_report(self, file, tensors=tensors)
+        if (stream := file or sys.stdout) is not None:
+            stream.write(streams.encodable(streams.render(self, stream, tensors=tensors), stream))
 
     def save(self, path: storage.FilePath) -> None:
         """Write the report as JSON, atomically. `gradwatch.load` reads it back."""
-        storage.save(self, path)
+        storage.write_atomically(path, storage.as_json(self))
 
     def _repr_html_(self) -> str:
         from gradwatch.report.page import fragment

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from gradwatch.model.report import ReportData
+from gradwatch.report.wording import printable
 
 
 def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
@@ -24,17 +25,15 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
     return console.render(report, stream, tensors=tensors)
 
 
-def print_report(report: ReportData, stream: TextIO | None = None, *, tensors: bool = False) -> None:
-    """Write the console report to `stream`, by default stdout."""
-    stream = stream or sys.stdout
-    if stream is not None:
-        stream.write(encodable(render(report, stream, tensors=tensors), stream))
-
-
 def encodable(text: str, stream: TextIO) -> str:
     """`text`, with an escape for each character that `stream` cannot take."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def tell(sentence: str) -> None:
+    """Say one line in gradwatch's name."""
+    say(f"gradwatch: {printable(sentence)}\n")
 
 
 def say(text: str) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import configparser
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from gradwatch.model.errors import UsageError
+from gradwatch.rules import RULES
 
 FAIL_LEVELS = ("error", "warning")
 _SWITCHES = ("strict", "quiet", "thorough")
@@ -53,20 +55,15 @@ def resolve(*, folder: Path | None = None, **given: object) -> Settings:
 
 def check_rule(name: str) -> None:
     """Raise `UsageError`, with the nearest valid name, unless `name` is a rule."""
-    from gradwatch.rules import RULES
-
     if name not in RULES:
         raise _unknown("rule", name, RULES)
 
 
 def _unknown(what: str, name: str, valid: Iterable[str]) -> UsageError:
-    from difflib import get_close_matches
-
     [nearest] = get_close_matches(name.lower(), list(valid), n=1, cutoff=0)
     return UsageError(f"unknown {what} {name!r}; did you mean {nearest!r}?")
 
 
-@lru_cache(maxsize=256)
 def _pattern(glob: str) -> re.Pattern[str]:
     """Only `*` and `?` are special: `fnmatch` would read the `[0]` of `layers[0].weight` as a set."""
     return re.compile(re.escape(glob).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
@@ -90,8 +87,6 @@ def _overlay(settings: Settings, values: Mapping[str, object]) -> Settings:
 
 
 def _entries(value: object) -> list[str]:
-    from gradwatch.rules import RULES
-
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     entries = []
     for item in items:
@@ -158,8 +153,6 @@ def _parse_toml(text: str) -> Mapping[str, object] | None:
 
 
 def _parse_cfg(text: str) -> Mapping[str, object] | None:
-    import configparser
-
     # With no default section, the keys under another tool's [DEFAULT] are not taken for ours.
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
     try:

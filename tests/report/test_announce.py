@@ -12,7 +12,7 @@ RANK = """
 import sys, samples
 from gradwatch.report import announce
 
-rank, announce.PATIENCE_S = int(sys.argv[1]), float(sys.argv[2])
+rank, announce.WAIT_S = int(sys.argv[1]), float(sys.argv[2])
 findings = [samples.finding(), *[samples.finding(rule="dead-grad")] * rank]
 report = samples.report(findings=findings, ranks=(rank,), world_size=2)
 announcer = announce.Announcer(quiet=False)
@@ -29,11 +29,11 @@ def speak(quiet=False):
     announcer.final(samples.report())
 
 
-def job(folder, ranks, patience):
+def job(folder, ranks, wait):
     """Run the ranks to their end, in this order, and return what each printed."""
     env = samples.environment(TMPDIR=str(folder), PYTHONPATH=str(Path(samples.__file__).parent))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    commands = [[sys.executable, "-c", RANK, str(rank), str(patience)] for rank in ranks]
+    commands = [[sys.executable, "-c", RANK, str(rank), str(wait)] for rank in ranks]
     processes = [subprocess.Popen(words, env=env, text=True, **pipes) for words in commands]
     assert all(process.stdout.readline() == "ready\n" for process in processes)
     return [process.communicate("\n", timeout=60)[1] for process in processes]
@@ -67,7 +67,7 @@ def test_a_closed_or_missing_stderr_is_no_trouble(monkeypatch, capsys):
 
 
 def test_ranks_share_one_line_for_each_finding_and_one_table(tmp_path):
-    second, first = job(tmp_path, [1, 0], patience=60)
+    second, first = job(tmp_path, [1, 0], wait=60)
     assert [line.split()[2] for line in second.splitlines()] == ["error[stale-grad]:", "error[dead-grad]:"]
     assert "gradwatch: train.py" not in first
     assert "5 times, on ranks 0, 1" in first
@@ -76,7 +76,7 @@ def test_ranks_share_one_line_for_each_finding_and_one_table(tmp_path):
 
 
 def test_rank_0_does_not_wait_for_ever_and_a_late_rank_still_speaks(tmp_path):
-    first, late = job(tmp_path, [0, 1], patience=0.1)
+    first, late = job(tmp_path, [0, 1], wait=0.1)
     assert "on rank 0 of 2" in " ".join(first.split())
     assert "error[dead-grad]" in late
     assert "severity" not in late

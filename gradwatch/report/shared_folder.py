@@ -16,7 +16,6 @@ from gradwatch.model.errors import ReportError
 from gradwatch.model.report import Finding
 from gradwatch.report.merge import identity
 from gradwatch.report.report import Report, load
-from gradwatch.report.storage import save
 
 
 def _digest(value: object) -> str:
@@ -24,20 +23,20 @@ def _digest(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Board:
+class SharedFolder:
     """Files from before `since` were left by an earlier job, and count for nothing."""
 
-    folder: Path
+    path: Path
     since: float = 0.0
 
     @classmethod
-    def create(cls) -> Board:
-        """A new board, for processes that will be told where it is."""
+    def create(cls) -> SharedFolder:
+        """A new folder, for processes that will be told where it is."""
         return cls(Path(tempfile.mkdtemp(prefix="gradwatch-")))
 
     @classmethod
-    def find(cls, job: object, since: float) -> Board:
-        """The board that every process which names the same `job` gets. Raises `OSError` if it is not ours alone."""
+    def find(cls, job: object, since: float) -> SharedFolder:
+        """The folder that every process which names the same `job` gets. Raises `OSError` if it is not ours alone."""
         user = os.getuid() if hasattr(os, "getuid") else 0
         folder = Path(tempfile.gettempdir(), f"gradwatch-{_digest((user, job))}")
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -49,7 +48,7 @@ class Board:
     def claim(self, finding: Finding, root: str) -> bool:
         """Is this process the first to announce the finding? In doubt it is: better twice than never."""
         # Not by its tensors, which may grow in number as the run goes on.
-        path = self.folder / f"{_digest(identity(finding, root)[:3])}.said"
+        path = self.path / f"{_digest(identity(finding, root)[:3])}.said"
         with suppress(OSError):
             try:
                 path.touch(exist_ok=False)
@@ -60,22 +59,22 @@ class Board:
         return True
 
     def post(self, name: str, report: Report) -> None:
-        save(report, self.folder / f"{name}.json")
+        report.save(self.path / f"{name}.json")
 
     def names(self) -> set[str]:
         """Who has posted a report."""
         with suppress(OSError):
-            return {path.stem for path in self.folder.glob("*.json") if self._is_fresh(path)}
+            return {path.stem for path in self.path.glob("*.json") if self._is_fresh(path)}
         return set()
 
     def reports(self, but: str) -> Iterator[Report]:
         """What the others have posted."""
         for name in sorted(self.names() - {but}):
             with suppress(ReportError):
-                yield load(self.folder / f"{name}.json")
+                yield load(self.path / f"{name}.json")
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def _is_fresh(self, path: Path) -> bool:
         return path.stat().st_mtime >= self.since

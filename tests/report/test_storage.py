@@ -15,7 +15,7 @@ from gradwatch.report import storage
 from gradwatch.report.merge import merge
 from gradwatch.report.page import page
 
-FORMAT_SAMPLE = Path(__file__).with_name("report-v1.json")
+FORMAT_SAMPLE = Path(__file__).parents[1] / "report-v1.json"
 
 
 def test_the_format_has_not_changed(tmp_path):
@@ -60,10 +60,11 @@ report.save("out.json")
         ('"findings"', '"results"', "not a gradwatch report"),
         ('"root": "/project"\n}', '"root": "/pro', "truncated"),
         ("1.5", "NaN", "NaN"),
-        ("1.5", "1e999", "first_loss should be a finite number"),
-        ('"line": 12', '"line": true', r"findings\[0\].location.line should be a 64-bit integer"),
-        ('"error"', '"fatal"', r"findings\[0\].severity should be one of"),
-        ('"rule"', '"name"', r"findings\[0\] has no 'rule'"),
+        ("1.5", "1e999", "1e999 is not a finite number"),
+        ('"line": 12', f'"line": {2**64}', "not a 64-bit integer"),
+        ('"line": 12', '"line": true', r"Expected `int`, got `bool`.*findings\[0\].location.line"),
+        ('"error"', '"fatal"', r"'fatal'.*findings\[0\].severity"),
+        ('"rule"', '"name"', r"missing required field `rule`.*findings\[0\]"),
         pytest.param("1.5", "[" * 100_000, "deeper than the limit of 32", id="deep"),
     ],
 )

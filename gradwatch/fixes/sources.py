@@ -11,7 +11,7 @@ from gradwatch.model.fixes import Fix
 from gradwatch.model.subjects import Site
 
 
-class Program:
+class Sources:
     """The source files that one fix touches, and the names of the finding's tensors."""
 
     def __init__(self, tensors: tuple[str, ...]) -> None:
@@ -31,8 +31,8 @@ class Program:
 
 
 @functools.singledispatch
-def repair(fix: Fix, program: Program) -> list[Change]:
-    """Each type of fix registers its function here. It raises `Unsure` where it knows no safe repair."""
+def repair(fix: Fix, sources: Sources) -> list[Change]:
+    """Each type of fix registers its function here. It raises `NoSafePatch` where it knows no safe repair."""
     raise TypeError(f"no function makes the changes for {fix!r}")
 
 

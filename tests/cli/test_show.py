@@ -1,6 +1,7 @@
 """`gradwatch show`, `gradwatch explain`, and bad input to any command."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import samples
 from samples import command
 
 from gradwatch import load
-from gradwatch.cli import explain, main
+from gradwatch.cli import main
 from gradwatch.rules import RULES
 
 
@@ -105,8 +106,9 @@ def test_explain_alone_lists_the_rules(capsys):
 
 
 def test_the_page_of_rules_is_current():
-    page = Path(__file__).parents[1] / "docs" / "rules.md"
-    assert page.read_text(encoding="utf-8") == explain.markdown(), "run `python docs/make_rules.py`"
+    docs = Path(__file__).parents[2] / "docs"
+    current = runpy.run_path(str(docs / "make_rules.py"))["markdown"]()
+    assert (docs / "rules.md").read_text(encoding="utf-8") == current, "run `python docs/make_rules.py`"
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--fail-on", "error"], 4)])

@@ -11,7 +11,7 @@ import programs
 import pytest
 
 from gradwatch.cli import main
-from gradwatch.fixes import program, suggest
+from gradwatch.fixes import sources, suggest
 from gradwatch.fixes.patch import Patch
 from gradwatch.model import fixes
 from gradwatch.model.report import Edit
@@ -487,7 +487,7 @@ def test_installed_package_and_cell_get_no_patch(script):
 
 def test_every_type_of_fix_has_its_own_function():
     kinds = {kind for kind in vars(fixes).values() if isinstance(kind, type) and issubclass(kind, fixes.Fix)}
-    assert kinds - {fixes.Fix} == set(program.repair.registry) - {object}
+    assert kinds - {fixes.Fix} == set(sources.repair.registry) - {object}
 
 
 def test_our_own_failure_costs_only_the_patch(monkeypatch):
