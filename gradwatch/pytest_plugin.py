@@ -1,7 +1,5 @@
 """The pytest plugin. pytest loads it everywhere, so it does nothing until a flag, a marker or a fixture asks."""
 
-from __future__ import annotations
-
 import io
 import itertools
 from collections.abc import Generator, Iterator

@@ -1,7 +1,5 @@
 """The program's source text and syntax trees, read once per watch."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import linecache

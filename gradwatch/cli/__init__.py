@@ -1,7 +1,5 @@
 """The `gradwatch` command. Each subcommand imports what it needs only when it is chosen."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Iterator, Sequence

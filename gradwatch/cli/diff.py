@@ -1,7 +1,5 @@
 """A report's patch on stdout, for `show --diff` and `fix`."""
 
-from __future__ import annotations
-
 import sys
 
 from gradwatch.fixes.patch import Patch

@@ -1,7 +1,5 @@
 """`gradwatch explain`, from the text that lives beside each rule."""
 
-from __future__ import annotations
-
 import argparse
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """`gradwatch fix`: run a program, patch it aside, and run it again to see whether the patch holds."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

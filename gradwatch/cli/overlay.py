@@ -4,8 +4,6 @@ Only the reading is redirected, so `__file__`, `sys.path` and tracebacks keep th
 `main` takes a JSON object that maps each real path to its copy, and then the command's usual arguments.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """`gradwatch run`: a program under watch, which ends as it would have ended alone."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """One process's part in `gradwatch run`: its watcher, and the children that it starts through `multiprocessing`."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace

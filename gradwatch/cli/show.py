@@ -1,7 +1,5 @@
 """`gradwatch show`: print saved reports, merged."""
 
-from __future__ import annotations
-
 import argparse
 import os
 

@@ -1,7 +1,5 @@
 """Turns the fix that a rule asks for into edits, worked out from the program's syntax tree."""
 
-from __future__ import annotations
-
 import os
 
 from gradwatch.fixes import clears, clips, cuts, graphs, leaves, parameters, steps  # noqa: F401 (they register)

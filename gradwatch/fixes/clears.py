@@ -1,7 +1,5 @@
 """Add, move or widen a clear."""
 
-from __future__ import annotations
-
 import ast
 from contextlib import suppress
 

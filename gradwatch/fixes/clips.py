@@ -1,7 +1,5 @@
 """Make a clip act on the gradient that is applied, at its true scale."""
 
-from __future__ import annotations
-
 import ast
 
 from gradwatch.blame.source import last_name

@@ -1,7 +1,5 @@
 """Rejoin a graph that was cut on the way to the loss."""
 
-from __future__ import annotations
-
 import ast
 
 from gradwatch.blame.source import last_name, mentions

@@ -1,7 +1,5 @@
 """Let go of a graph when its step is over, and leave alone what its backward pass needs."""
 
-from __future__ import annotations
-
 import ast
 
 from gradwatch.blame.source import last_name

@@ -1,7 +1,5 @@
 """Keep a name on its leaf: update it in place, make it last, and set the flag that autograd reads."""
 
-from __future__ import annotations
-
 import ast
 
 from gradwatch.blame import source

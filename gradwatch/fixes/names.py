@@ -1,7 +1,5 @@
 """How to spell something at the place where an edit lands."""
 
-from __future__ import annotations
-
 import ast
 
 from gradwatch.blame.source import Scope, last_name, mentions

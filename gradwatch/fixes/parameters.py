@@ -1,7 +1,5 @@
 """Give the optimizer the tensors that the model uses."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """The edits of a whole report, as new file contents and as a unified diff."""
 
-from __future__ import annotations
-
 import difflib
 import io
 import os

@@ -1,7 +1,5 @@
 """Finds the statements at a fix's sites, and the function that makes its changes."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

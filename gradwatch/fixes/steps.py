@@ -1,7 +1,5 @@
 """Put the clear, the backward pass and the step in order, once each."""
 
-from __future__ import annotations
-
 import ast
 
 from gradwatch.blame.source import last_name

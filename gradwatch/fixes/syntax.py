@@ -1,7 +1,5 @@
 """Questions about a piece of syntax, and about its place among other statements."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Iterator
 from itertools import takewhile

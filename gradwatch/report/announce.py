@@ -1,7 +1,5 @@
 """What a watch says on stderr: a line for each finding as it appears, and the report at the end."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys

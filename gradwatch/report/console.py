@@ -1,7 +1,5 @@
 """The report for a terminal, a pipe or a log. All text goes through `Text`, so none of it is read as markup."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

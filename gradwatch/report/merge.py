@@ -1,7 +1,5 @@
 """One report from those of several ranks or processes."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The findings as SARIF 2.1.0, which code hosts show on a pull request."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

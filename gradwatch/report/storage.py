@@ -1,7 +1,5 @@
 """Reports as JSON files: atomic writes, and a loader that trusts nothing."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

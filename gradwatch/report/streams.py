@@ -1,7 +1,5 @@
 """Writing to the watched program's streams without disturbing it."""
 
-from __future__ import annotations
-
 import os
 import random
 import sys

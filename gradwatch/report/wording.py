@@ -1,7 +1,5 @@
 """The phrases that every view shares."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

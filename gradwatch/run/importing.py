@@ -3,8 +3,6 @@
 Importing it earlier would fix the thread count and the visible devices before the program could set them.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Callable

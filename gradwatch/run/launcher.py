@@ -1,7 +1,5 @@
 """What a launcher such as `torchrun` tells each process about its place in the job."""
 
-from __future__ import annotations
-
 import os
 
 

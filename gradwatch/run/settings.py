@@ -1,7 +1,5 @@
 """Settings, layered as defaults, then the project's file, then flags and arguments."""
 
-from __future__ import annotations
-
 import configparser
 import os
 import re
