@@ -9,6 +9,36 @@ os.environ["GRADWATCH_TESTING"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="where the tests' tensors are made: cpu, cuda, mps, xpu, or deferred for the CPU with an accelerator's path",
+    )
+
+
+@pytest.fixture
+def deferred(monkeypatch):
+    """Has gradwatch treat CPU tensors as it does an accelerator's, whose values it reads later."""
+    from gradwatch.observe import devices
+
+    monkeypatch.setattr(devices, "is_host", lambda tensor: False)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    name = request.config.getoption("--device")
+    if name == "deferred":
+        request.getfixturevalue("deferred")
+    if name in ("cpu", "deferred"):
+        yield name
+        return
+    import torch
+
+    with torch.device(name):
+        yield name
+
+
 @pytest.fixture
 def run(tmp_path):
     """Runs a program's text under a watch, in this process."""

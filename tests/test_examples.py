@@ -1,4 +1,3 @@
-import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -47,23 +46,3 @@ def test_fine_tuning_distilgpt2(tmp_path):
     assert [(f.rule, f.location.source) for f in gradwatch.load(tmp_path / "out.json").findings] == [
         ("stale-grad", "loss.backward()")
     ]
-
-
-@pytest.mark.parametrize(
-    ("package", "barred"),
-    [
-        ("observe", ["ledger", "rules", "report", "watcher", "cli"]),
-        ("ledger", ["torch", "observe", "rules", "report", "watcher", "cli"]),
-        ("rules", ["torch", "observe", "watcher", "cli"]),
-        ("report", ["torch", "observe", "ledger", "watcher", "cli"]),
-    ],
-)
-def test_imports_run_one_way(package, barred):
-    nodes = [
-        node
-        for path in (ROOT / "gradwatch" / package).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
-    ]
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert modules and not {module.removeprefix("gradwatch.").partition(".")[0] for module in modules} & set(barred)

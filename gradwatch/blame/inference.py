@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gradwatch.blame import source
 from gradwatch.model.subjects import Line, Origin, Site
@@ -86,19 +86,19 @@ def _cut_in(node: ast.stmt, kinds: Collection[str] | None) -> str | None:
 
 
 def likely_cut(
-    backward: Site, files: Collection[str], last_tracked: Site | None, kinds: Collection[str] | None = None
+    backward: Site, files: Collection[str], since_node: Sequence[Line] = (), kinds: Collection[str] | None = None
 ) -> Origin | None:
-    """The line that probably cut the loss off. `last_tracked` made the latest graph node, so the cut is not before."""
+    """The line that probably cut the loss off. `since_node` are the lines that ran from the latest graph node on."""
     suspects = []
     for file, node in _slice(backward, files):
         if kinds is None and (guard := source.tracking_turned_off(Line(file, node.lineno))):
-            suspects.append(Origin("no_grad", Site(*guard)))
+            suspects.append(Origin("no_grad", Site(*guard), True))
         elif operation := _cut_in(node, kinds):
-            suspects.append(Origin(operation, Site(file, node.lineno)))
-    if last_tracked:
-        after = [s for s in suspects if s.site.file == last_tracked.file and 0 <= s.site.line - last_tracked.line < 6]
-        suspects = sorted(after, key=lambda suspect: suspect.site.line) or suspects
-    return suspects[0] if suspects else None
+            suspects.append(Origin(operation, Site(file, node.lineno), True))
+    ran = [source.statement(line) for line in since_node if line.file in files]
+    later = [suspect for suspect in suspects if source.statement(suspect.site.place) in ran]
+    later.sort(key=lambda suspect: ran.index(source.statement(suspect.site.place)))
+    return next(iter(later or suspects), None)
 
 
 def _terms(node: ast.expr) -> Iterator[ast.expr]:
@@ -177,7 +177,7 @@ def keeping_line(files: Iterable[str], container: str) -> Line | None:
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
                 if call.func.attr in ("append", "extend", "add") and source.last_name(call.func.value) == container:
                     return Line(file, node.lineno)
-            elif any(
+            elif source.rebinds(node, container) or any(
                 source.last_name(target) == container
                 and (isinstance(target, ast.Subscript) or type(node) is ast.AugAssign)
                 for target in source.targets(node)

@@ -1,65 +1,61 @@
-"""A leaf's bounded timeline: the first marks, the latest, and those around a finding."""
+"""A cohort's bounded timeline: the first marks, the latest, and those around a finding."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections import deque
+from typing import Literal
 
 from gradwatch.model.subjects import Site
 
 FIRST = 48
-LATEST = 24
+LATEST = 32
 MOST = 160
 
 Kind = Literal["backward", "clear", "update", "read"]
 Fault = Literal["", "stale", "lost"]
-
-
-class Tick(NamedTuple):
-    order: int
-    step: int
-    kind: Kind
-    site: Site
-    depth: int
-    fault: Fault = ""
-    gap: bool = False
+Entry = tuple[int, int, int, Kind, Site, int, Fault]
+"""A mark's serial number in its history, then its order in the run, step, kind, site, depth and fault."""
 
 
 class History:
-    __slots__ = ("kept", "latest", "room", "skips")
+    __slots__ = ("_count", "_kept", "_latest", "_room")
 
     def __init__(self) -> None:
-        self.kept: list[Tick] = []
-        self.latest: list[Tick] = []
-        self.room = FIRST
-        self.skips = False
-        """Whether marks were left out since the last one."""
+        self._kept: list[Entry] = []
+        self._latest: deque[Entry] = deque(maxlen=LATEST)
+        self._room = FIRST
+        self._count = 0
 
-    def add(self, tick: Tick) -> None:
-        if self.skips:
-            tick, self.skips = tick._replace(gap=True), False
-        if len(self.kept) < self.room:
-            self.kept.append(tick)
-            return
-        self.latest.append(tick)
-        if len(self.latest) > 2 * LATEST:
-            self.latest[: LATEST + 1] = [self.latest[LATEST]._replace(gap=True)]
+    def copy(self) -> History:
+        twin = History()
+        twin._kept, twin._latest, twin._room = self._kept.copy(), self._latest.copy(), self._room
+        twin._count = self._count
+        return twin
+
+    def add(self, order: int, step: int, kind: Kind, site: Site, depth: int, fault: Fault = "") -> None:
+        self._count += 1
+        marks = self._kept if len(self._kept) < self._room else self._latest
+        marks.append((self._count, order, step, kind, site, depth, fault))
+
+    def skip(self) -> None:
+        """Something went unobserved since the last mark."""
+        self._count += 1
 
     def pin(self) -> None:
         """Keep the latest marks and the next few for good."""
-        if len(self.kept) < MOST:
-            self.kept += self.latest
-            self.latest = []
-            self.room = max(self.room, len(self.kept) + LATEST)
+        if len(self._kept) < MOST:
+            self._kept += self._latest
+            self._latest.clear()
+            self._room = max(self._room, len(self._kept) + LATEST)
 
-    def flag(self, order: int, fault: Fault) -> None:
-        """Mark the backward pass at `order`, once its fate is known."""
-        for ticks in (self.latest, self.kept):
-            for index in range(len(ticks) - 1, -1, -1):
-                if ticks[index].order < order:
-                    return
-                if ticks[index].order == order and ticks[index].kind == "backward":
-                    ticks[index] = ticks[index]._replace(fault=fault)
+    def flag_as_lost(self, order: int) -> None:
+        for marks in (self._latest, self._kept):
+            for index in range(len(marks) - 1, -1, -1):
+                mark = marks[index]
+                if mark[1] <= order:
+                    if mark[1] == order and mark[3] == "backward":
+                        marks[index] = (*mark[:6], "lost")
                     return
 
-    def ticks(self) -> tuple[Tick, ...]:
-        return (*self.kept, *self.latest)
+    def entries(self) -> tuple[Entry, ...]:
+        return (*self._kept, *self._latest)

@@ -1,162 +1,133 @@
-"""What the observer tells the ledger, as plain data, and the little that flows back."""
+"""What the observer tells the ledger and the rules. Each event is frozen, and is about many leaves at once."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
-from gradwatch.model.subjects import NOWHERE, Identity, Leaf, Optimizer, Origin, Site
+from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, NonfiniteOrigin, Optimizer, Origin, Site, TensorState
 
+Event = tuple[Any, ...]
+"""Any of the classes below."""
+PassNumber = int
+"""Backward passes are numbered from 1."""
 Digest = int
 """A hash of a sample of a tensor's elements."""
-
 Sample = list[float]
 """Evenly spaced elements of a tensor."""
 
-Owner = Optimizer | None
-"""Who updates a leaf; `None` stands for the program's own code."""
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+# Events that are sent every time that they happen. The ledger books them.
 
 
-class Event:
-    __slots__ = ()
+class LeavesFound(NamedTuple):
+    leaves: Leaves
 
 
-@dataclass(slots=True)
-class Found(Event):
-    leaf: Leaf
-    digest: Digest | None
+class LeavesDied(NamedTuple):
+    leaves: Leaves
 
 
-@dataclass(slots=True)
-class Died(Event):
-    leaf: Leaf
+class OptimizerChanged(NamedTuple):
+    """These are the optimizer's leaves from now on."""
+
+    optimizer: Optimizer
+    leaves: Leaves
+    repeated: Leaves = ()
+    """Those that it lists more than once."""
+    has_empty_group: bool = False
 
 
-@dataclass(slots=True)
-class Began(Event):
-    """A backward pass starts."""
+class OptimizerLoaded(NamedTuple):
+    optimizer: Optimizer
 
+
+class OptimizerDied(NamedTuple):
+    optimizer: Optimizer
+
+
+class BackwardBegan(NamedTuple):
+    number: PassNumber
     site: Site
     loss: float | None = None
-    """`None` where it was not looked at, or is no scalar."""
+    """`None` where it is no scalar, or is still on its way from an accelerator."""
     is_scaled: bool = False
     is_evaluating: bool = False
-    keeps_graph: bool = False
-    feeds: frozenset[tuple[Owner, Owner]] = frozenset()
-    """Pairs (a, b) where the forward pass fed something made from a's leaves into b's."""
+    """Whether every module that it reaches is in eval mode."""
+    feeds: frozenset[tuple[Optimizer | None, Optimizer | None]] = frozenset()
+    """Pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no optimizer."""
 
 
-@dataclass(slots=True)
-class Deposited(Event):
-    """The running pass added to these leaves' `.grad`."""
+class LossArrived(NamedTuple):
+    """The loss of an earlier pass, read from an accelerator."""
 
-    leaves: tuple[Leaf, ...]
-    is_checked: bool = False
-    """Whether the values were looked at, without which `zero` and `nonfinite` say nothing."""
-    zero: frozenset[Leaf] = frozenset()
-    nonfinite: frozenset[Leaf] = frozenset()
-    unsynced: Mapping[Leaf, str] = field(default_factory=dict)
+    number: PassNumber
+    loss: float
+
+
+class GradAdded(NamedTuple):
+    """A backward pass added to these leaves' `.grad`."""
+
+    leaves: Leaves
+    number: PassNumber
+    evaluating: Leaves = ()
+    """Those whose module is in eval mode."""
+    unsynced: Mapping[Leaf, str] = _NOTHING
     """Replicated leaves whose gradient was not reduced, each with the reason."""
-    samples: Mapping[Leaf, tuple[Sample, Sample]] = field(default_factory=dict)
-    """`.grad` before and after."""
+    samples: Mapping[Leaf, tuple[Sample, Sample]] = _NOTHING
+    """`.grad` before and after, on request."""
 
 
-@dataclass(slots=True)
-class Ended(Event):
-    is_tapped: bool = False
-    """Whether the program may have taken the gradient by a way that cannot be seen, such as a hook."""
-    nonfinite_origin: Origin | None = None
-    zeroed_by: Mapping[Leaf, tuple[Origin, bool]] = field(default_factory=dict)
-    """Each with whether the operation acts on the leaf itself."""
+class GradRead(NamedTuple):
+    """The program used `.grad`."""
 
-
-@dataclass(slots=True)
-class Read(Event):
-    """`.grad` was used. `by_torch` marks PyTorch's own look, as in clipping or unscaling."""
-
-    leaf: Leaf
+    leaves: Leaves
     site: Site
-    by_torch: bool = False
 
 
-@dataclass(slots=True)
-class Tapped(Event):
-    """The program took gradient from the latest pass, or through `autograd.grad` for these leaves."""
+class GradInspected(NamedTuple):
+    """PyTorch used `.grad` on the program's behalf, as in clipping or unscaling."""
 
-    leaves: tuple[Leaf, ...] = ()
+    leaves: Leaves
 
 
-@dataclass(slots=True)
-class Cleared(Event):
-    leaf: Leaf
+class GradEscaped(NamedTuple):
+    """The program got the gradient of these leaves, or of this pass, some other way: a hook or `autograd.grad`."""
+
+    leaves: Leaves = ()
+    number: PassNumber = 0
+
+
+class GradCleared(NamedTuple):
+    leaves: Leaves
     site: Site
-    to_none: bool
+    to_none: bool = True
     by_zero_grad: bool = False
 
 
-@dataclass(slots=True)
-class Written(Event):
-    """The program put other values than zeros in `.grad`."""
+class GradWritten(NamedTuple):
+    """`.grad` got values, other than the zeros of a clear, from something that is not a backward pass."""
 
-    leaf: Leaf
+    leaves: Leaves
     site: Site
     replaces: bool = False
 
 
-@dataclass(slots=True)
-class Moved(Event):
-    """The leaf's value changed outside any optimizer's step."""
+class GradFound(NamedTuple):
+    """`.grad` holds something from before the watch."""
 
-    leaf: Leaf
-    digest: Digest | None
-    is_uniform: bool = False
-    """Whether all its elements are now equal, as after a projection onto a bound."""
-    is_nonfinite: bool = False
-    by_compiled_code: bool = False
+    leaves: Leaves
 
 
-@dataclass(slots=True)
-class Step(Event):
-    """An optimizer applies the `.grad` of `leaves`; those in `starved` have none."""
+class GradUnscaled(NamedTuple):
+    leaves: Leaves
 
-    optimizer: Optimizer
+
+class GradClipped(NamedTuple):
+    leaves: Leaves
     site: Site
-    leaves: tuple[Leaf, ...]
-    starved: tuple[Leaf, ...] = ()
-    is_checked: bool = False
-    is_repeat: bool = False
-    """A further round of a step that runs its closure several times."""
-    has_zero_rate: bool = False
-    nonfinite: Mapping[Leaf, float] = field(default_factory=dict)
-    """Each with the share of its elements that are NaN or infinite."""
-    norm: float | None = None
-
-
-class Change(NamedTuple):
-    """What a step did to a leaf's sampled elements."""
-
-    unchanged: float
-    """The share of those with a gradient that kept their value."""
-    relative: float
-
-
-@dataclass(slots=True)
-class Stepped(Event):
-    """The step has ended. `digests` has each leaf whose value was looked at."""
-
-    optimizer: Optimizer
-    digests: Mapping[Leaf, Digest] = field(default_factory=dict)
-    moved: frozenset[Leaf] = frozenset()
-    stuck: frozenset[Leaf] = frozenset()
-    """Leaves that had a gradient other than zero and kept their value."""
-    changes: Mapping[Leaf, Change] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class Clipped(Event):
-    site: Site
-    leaves: tuple[Leaf, ...]
     limit: float | None
     is_by_norm: bool = False
     is_thrown_away: bool = False
@@ -168,34 +139,114 @@ class Clipped(Event):
     """How many tensors it was given, tracked or not."""
 
 
-@dataclass(slots=True)
-class Unscaled(Event):
-    leaves: tuple[Leaf, ...]
+class WeightsMoved(NamedTuple):
+    """The leaves were written to outside any optimizer's step."""
+
+    leaves: Leaves
+    is_reset: bool = False
+    """Whether a look found them back at their first values."""
+    by_compiled_step: bool = False
 
 
-@dataclass(slots=True)
-class Poisoned(Event):
-    """Weights turned NaN or infinite between two looks at them."""
+class Step(NamedTuple):
+    """An optimizer applies the `.grad` of `leaves`, and passes over `skipped`, which have none."""
 
     optimizer: Optimizer
-    leaves: tuple[Leaf, ...]
+    site: Site
+    leaves: Leaves
+    skipped: Leaves = ()
+    frozen: Leaves = ()
+    is_repeat: bool = False
+    """A further round of a step that runs its closure several times."""
+    has_zero_rate: bool = False
+    norm: float | None = None
+    """Of all the gradients, on request."""
 
 
-@dataclass(slots=True)
-class Rebound(Event):
+class NonfiniteUpdate(NamedTuple):
+    """An update applies, or has applied, a gradient that is not finite."""
+
+    leaves: Leaves
+    site: Site
+    step: int
+    backward: Site
+    origin: NonfiniteOrigin | None = None
+    share: float | None = None
+    """Of the update's elements; `None` where the gradient was gone before it could be measured."""
+
+
+class Resumed(NamedTuple):
+    """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
+
+
+# Events that come from a look at values or from a probe. Only the rules hear them.
+
+
+class Zeroing(NamedTuple):
+    """Why a leaf's gradient is all zeros."""
+
+    origin: Origin
+    kind: Literal["flat", "factor", "constant input", "computed input", "dead input"]
+    """The operation has no slope there, or multiplies by a constant zero; or the leaf multiplies an input of zeros,
+    which is a constant, is computed from data, or comes from a ReLU. In the last two cases that is the origin."""
+    is_direct: bool = False
+    """Whether the operation acts on the leaf itself."""
+
+
+class GradsChecked(NamedTuple):
+    """The gradients that the latest pass left were tested for being all zeros."""
+
+    leaves: Leaves
+    zero: frozenset[Leaf]
+    zeroed_by: Mapping[Leaf, Zeroing] = _NOTHING
+    """On request."""
+
+
+class Change(NamedTuple):
+    """What a step did to a leaf's sampled elements."""
+
+    unchanged: float
+    """The share of those with a gradient that kept their value."""
+    relative: float
+
+
+class StepChecked(NamedTuple):
+    """The weights were compared before and after a step."""
+
+    optimizer: Optimizer
+    digests: Mapping[Leaf, Digest]
+    moved: frozenset[Leaf] = frozenset()
+    stuck: frozenset[Leaf] = frozenset()
+    """Leaves that had a gradient other than zero and kept their value."""
+    changes: Mapping[Leaf, Change] = _NOTHING
+    """On request."""
+
+
+class WeightsSampled(NamedTuple):
+    samples: Mapping[Leaf, Sample]
+    is_after_step: bool
+
+
+class FalseFlagFound(NamedTuple):
+    leaves: Leaves
+    last_well: int | None
+    """The step of the latest look that did not find it; `None` if the first look did."""
+
+
+class Rebound(NamedTuple):
     """A leaf's name now refers to another tensor, and the program has tripped over that."""
 
     leaf: Leaf
     name: str
     site: Site
-    before: Identity
-    after: Identity
+    before: TensorState
+    after: TensorState
     harm: Literal["read", "backward", "step"]
     harm_site: Site
+    is_inferred: bool = False
 
 
-@dataclass(slots=True)
-class NonLeafUsed(Event):
+class NonLeafUsed(NamedTuple):
     """The result of an operation on one leaf was treated as the leaf."""
 
     leaf: Leaf | None
@@ -205,135 +256,81 @@ class NonLeafUsed(Event):
     harm_site: Site
 
 
-@dataclass(slots=True)
-class Traced(Event):
+class CutTraced(NamedTuple):
     """What a traced forward pass did with leaves that get no gradient."""
 
-    leaves: tuple[Leaf, ...]
+    leaves: Leaves
     cut: Origin | None
     is_used: bool
-    is_inferred: bool = False
 
 
-@dataclass(slots=True)
-class Overwritten(Event):
+class Overwritten(NamedTuple):
+    """This line wrote the value that a leaf now has, or put its first value back."""
+
     leaf: Leaf
     site: Site
-    digest: Digest | None
+    is_reset: bool = True
 
 
-@dataclass(slots=True)
-class ConstantTerm(Event):
-    leaves: tuple[Leaf, ...]
+class UpdateDropped(NamedTuple):
+    """A leaf and its gradient were added into a new tensor, which died unused."""
+
+    leaf: Leaf
+    site: Site
+    variable: str | None
+    """The variable that held the leaf, where the result was assigned to that."""
+
+
+class ConstantTerm(NamedTuple):
+    leaves: Leaves
     cut: Origin
     added_at: Site
     backward: Site
+    first_step: int
+    """When the loss first had this term."""
 
 
-@dataclass(slots=True)
-class Retained(Event):
+class GraphRetained(NamedTuple):
     holder: str
-    site: Site
+    origin: Origin
     backward: Site
     passes: int
     nodes: int
     saved_bytes: int
 
 
-@dataclass(slots=True)
-class Crashed(Event):
-    """PyTorch raised. A crash is sent once more, with `is_fatal`, if it ends the watch."""
+# PyTorch's errors. Each is sent once more, with `is_fatal`, if it ends the watch.
 
+
+class GraphFreed(NamedTuple):
     site: Site
     is_fatal: bool = False
-
-
-@dataclass(slots=True)
-class GraphFreed(Crashed):
     names: tuple[str, ...] = ()
     made: Origin | None = None
     freed_at: Site = NOWHERE
     is_same_loss: bool = False
-    passes_ago: int = 0
-    """How many backward passes have ended since the tensor was made."""
     used_at: Site = NOWHERE
 
 
-@dataclass(slots=True)
-class ChangedInPlace(Crashed):
+class ChangedInPlace(NamedTuple):
+    site: Site
+    is_fatal: bool = False
     names: tuple[str, ...] = ()
     leaf: Leaf | None = None
     saved: Origin | None = None
     """`None` where autograd refused the change at once, because it was made to a leaf."""
-    changed_at: Site = NOWHERE
+    changed: Origin = Origin("", NOWHERE)
     versions: tuple[int, int] | None = None
 
 
-@dataclass(slots=True)
-class NoGradient(Crashed):
+class NoGradient(NamedTuple):
     """The loss has no graph, or the program used a `.grad` that was `None`."""
 
+    site: Site
+    is_fatal: bool = False
     names: tuple[str, ...] = ()
     cut: Origin | None = None
     is_read: bool = False
 
 
-@dataclass(slots=True)
-class Skipped(Event):
-    """A settled loop repeated these events unobserved. Negative `times` takes repeats back."""
-
-    events: list[Event]
-    times: int
-    updates: int
-
-
-@dataclass(slots=True)
-class Resumed(Event):
-    """Observation starts again. `recent` are the events that led here, which are not to be judged."""
-
-    recent: list[Event]
-    after_gap: bool
-    may_be_written: bool = False
-    """Whether the program may have put new values in `.grad` since the last of `recent`."""
-    is_forgiving: bool = False
-    """Whether the program asked for the gap, so that suspicions from before it are dropped too."""
-
-
-@dataclass(slots=True)
-class Resynced(Event):
-    """What `.grad` really holds as observation of the leaf starts, or starts again."""
-
-    leaf: Leaf
-    has_grad: bool
-    is_zero: bool
-    has_moved: bool
-    is_routine: bool = False
-    """Whether the loop was doing nothing new when it woke."""
-
-
-@dataclass(slots=True)
-class LastLoss(Event):
-    """The loss of the latest pass that went by unobserved."""
-
-    loss: float
-
-
-@dataclass(slots=True)
-class Feedback:
-    """What the ledger and the rules ask of the observer."""
-
-    updates: int = 0
-    alarms: int = 0
-    """How often a rule has fired. A stretch of a loop during which this rises is never skipped."""
-    cuts: set[Leaf] = field(default_factory=set)
-    writes: set[Leaf] = field(default_factory=set)
-    zeros: set[Leaf] = field(default_factory=set)
-    """Leaves for which to find the line that cuts them off, overwrites them, or zeroes their gradient."""
-    samples: set[Leaf] = field(default_factory=set)
-    changes: set[Leaf] = field(default_factory=set)
-    norm: bool = False
-    """Requests for evidence: samples of `.grad`, of an update's effect, and the norm at the next step."""
-    look_until: int = 0
-    """Values are to be looked at until there have been this many updates."""
-    trained: set[Leaf] = field(default_factory=set)
-    """The living leaves that something has updated."""
+Crash = GraphFreed | ChangedInPlace | NoGradient

@@ -1,9 +1,13 @@
-"""Plain descriptions of the things that events are about. The observer keeps them current; none holds a tensor."""
+"""The things that events are about. None holds a tensor.
+
+A `Leaf` or an `Optimizer` stands for one object of the program. The observer fills in its name and description as it
+learns them. Everything that has happened to it is in the ledger.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 
 class Line(NamedTuple):
@@ -29,6 +33,29 @@ class Site(NamedTuple):
 NOWHERE = Site("", 0)
 
 
+class Origin(NamedTuple):
+    """An operation of the forward pass."""
+
+    operation: str
+    site: Site
+    is_inferred: bool = False
+    """Whether the line comes from the source or from another pass, and was not seen to run."""
+
+
+class NonfiniteOrigin(NamedTuple):
+    """Where finite values first became NaN or infinite."""
+
+    origin: Origin
+    phase: Literal["forward", "backward", "batch", "weights"]
+    """For `batch` and `weights`, the operation was given values that were not finite already."""
+    backward: Site
+    module: str = ""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """Of the operation's inputs."""
+    is_certain: bool = True
+    """False where the operation is only the likeliest."""
+
+
 class FalseFlag(NamedTuple):
     """An attribute that looks like `requires_grad` and that autograd never reads."""
 
@@ -39,28 +66,36 @@ class FalseFlag(NamedTuple):
     on_module: bool
 
 
+class TensorState(NamedTuple):
+    """What tells a rebound tensor from the one before it."""
+
+    id: int
+    version: int
+    is_leaf: bool
+    requires_grad: bool
+
+
 @dataclass(eq=False, slots=True)
 class Leaf:
     """One leaf tensor. The object is its identity: `id` alone is reused as soon as a tensor dies."""
 
-    id: int
     name: str
-    shape: tuple[int, ...]
-    size: int
-    dtype: str
-    is_parameter: bool
-    serial: int
-    """How many leaves were found before it."""
+    shape: tuple[int, ...] = ()
+    size: int = 1
+    dtype: str = "float32"
+    is_parameter: bool = True
+    id: int = 0
+    order: int = 0
+    """Its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
     is_named: bool = False
     """False while `name` is only a description."""
-    is_frozen: bool = False
     is_attribute: bool = False
     """Whether a module holds it, registered or not."""
+    is_buffer: bool = False
+    first_digest: int | None = None
+    """A hash of its first values, which a copy shares; `None` where they are all alike, or were not seen."""
     is_alternative: bool = False
     """Whether it sits in a `ModuleDict`, whose entries a program chooses between."""
-    is_evaluating: bool = False
-    """Whether its module was in eval mode at its latest backward pass."""
-    module: int | None = None
     container: str | None = None
     """The name of the plain list or dict that hides it from `parameters()`."""
     derived: Origin | None = None
@@ -70,36 +105,15 @@ class Leaf:
     replaced_at: Site | None = None
     version: int = 0
     grad_version: int | None = None
-    optimizers: list[Optimizer] = field(default_factory=list)
-    """The optimizers that hold it, and the last that did."""
+    """As of the latest report."""
 
 
 @dataclass(eq=False, slots=True)
 class Optimizer:
-    name: str
-    made_at: Site | None
-    thread: int
-    leaves: tuple[Leaf, ...] = ()
-    repeated: tuple[Leaf, ...] = ()
-    """Leaves that it lists more than once."""
-    is_alive: bool = True
-    starts: int = 0
-    """Raised when it is built, and when its state is loaded."""
-    steps: int = 0
-    last_step: Site = NOWHERE
+    name: str = ""
+    """Empty until a variable is found that holds it."""
+    made_at: Site | None = None
 
 
-class Origin(NamedTuple):
-    """An operation of the forward pass."""
-
-    operation: str
-    site: Site
-
-
-class Identity(NamedTuple):
-    """What tells a rebound tensor from the one before it."""
-
-    id: int
-    version: int
-    is_leaf: bool
-    requires_grad: bool
+Leaves = tuple[Leaf, ...]
+"""Each leaf at most once."""

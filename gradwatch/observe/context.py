@@ -1,98 +1,75 @@
-"""What the parts of one observer share, and how closely they are looking."""
+"""What the parts of one observer share, and what it needs of the run that it reports to."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from torch import Tensor
-
 from gradwatch.model import events as ev
-from gradwatch.observe import private
-from gradwatch.observe.registry import Registry
-from gradwatch.observe.settled import Loop
-
-_LOOK_BUDGET = 2000
-"""A new backward site is watched closely for this many steps, divided by the cost of one."""
-_SHORTEST_LOOK = 4
-_LONGEST_LOOK = 100
-_BRIEF_LOOK = 3
-_PASSES_BETWEEN_LOOKS = 48
+from gradwatch.model.requests import Probe
+from gradwatch.model.subjects import Optimizer
+from gradwatch.observe import values
+from gradwatch.observe.probes.shapes import Shapes
+from gradwatch.observe.schedule.looks import Schedule
+from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.optimizers import Optimizers
+from gradwatch.observe.tracking.registry import Registry
 
 
 class Listener(Protocol):
-    feedback: ev.Feedback
-    wants_updates: bool
-
     def record(self, event: ev.Event) -> None: ...
 
-    def checkpoint(self, is_between_steps: bool) -> BaseException | None:
-        """Publish what is new. Gives the exception, if any, that the program is to get now."""
+    def count_updates(self) -> int: ...
 
-    def has_suspicions(self) -> bool:
-        """Does any rule need to see more before the loop may settle?"""
+    def current_step(self) -> int:
+        """The step that the latest pass or update belongs to."""
 
-    def updated(self, count: int) -> BaseException | None: ...
+    def next_step(self) -> int:
+        """The step that a pass which began now would belong to."""
+
+    def publish(self) -> BaseException | None:
+        """Make known what is new. Like the next two, it gives the exception, if any, that the program is to get now."""
+
+    def before_backward(self, is_inside_step: bool) -> BaseException | None: ...
+
+    def before_step(self, optimizer: Optimizer) -> BaseException | None: ...
 
     def unchecked(self, what: str) -> None: ...
 
     def failed(self, error: Exception, what: str) -> None: ...
 
 
-class Escape(BaseException):
-    """Carries an exception that is meant for the program past our own safety net."""
+class ForProgram(BaseException):
+    """Carries an exception that is meant for the program past the handler of our own failures."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
+def raise_in_program(error: BaseException | None) -> None:
+    if error is not None:
+        raise ForProgram(error)
+
+
 class Context:
-    def __init__(self, listener: Listener, given: Mapping[str, object]) -> None:
+    def __init__(self, listener: Listener, is_thorough: bool, is_strict: bool, is_scoped: bool) -> None:
         self.listener = listener
-        self.feedback = listener.feedback
-        self.registry = Registry(self.emit, given)
-        self.loop = Loop(self.registry, self.feedback)
-        self.passes = 0
-        """Those observed in full."""
-        self.closely = True
-        """Whether values are being looked at."""
-        self._look_until = (_BRIEF_LOOK, _SHORTEST_LOOK)
-        self._last_look = 0
+        self.emit = listener.record
+        self.is_strict = is_strict
+        self.is_scoped = is_scoped
+        self.waits_for_devices = is_thorough or is_strict
+        self.schedule = Schedule(is_thorough)
+        self.registry = Registry(self.emit, self.schedule)
+        self.optimizers = Optimizers(self.emit, self.registry)
+        self.shapes = Shapes()
+        self.passes: ev.PassNumber = 0
 
-    def emit(self, event: ev.Event) -> None:
-        if type(event) is ev.Moved and event.by_compiled_code and event.leaf.optimizers:
-            self.listener.unchecked("steps inside `torch.compile` were checked for stale gradients only")
-        self.loop.keep(event)
-        self.listener.record(event)
+    def sample_weights(self, group: Group, is_after_step: bool) -> None:
+        if chosen := self.schedule.wanted.get(Probe.WEIGHTS):
+            samples = {tracked.leaf: values.listed(x) for tracked, x in group.items() if tracked.leaf in chosen}
+            self.emit(ev.WeightsSampled(samples, is_after_step))
 
-    def claim(self, tensors: Iterable[Tensor]) -> None:
-        if not private.is_in_backward() and self.registry.claim(tensors):
+    def claim(self, group: Group) -> Group:
+        """This thread is about to train these leaves. Gives those that no other is training."""
+        if self.registry.claim(group):
             self.listener.unchecked("tensors that several threads train at once were not checked")
-
-    def checkpoint(self, is_between_steps: bool = False) -> None:
-        if error := self.listener.checkpoint(is_between_steps):
-            raise Escape(error)
-
-    def look_at_new_site(self, cost: int) -> None:
-        self.look(max(_SHORTEST_LOOK, min(_LONGEST_LOOK, _LOOK_BUDGET // max(cost, 1))))
-
-    def look(self, steps: int = _BRIEF_LOOK) -> None:
-        """Look at values for this many steps, or for a bounded number of passes where steps are rare."""
-        updates, passes = self._look_until if self.closely else (0, 0)
-        self._look_until = max(updates, self.feedback.updates + steps), max(passes, self.passes + steps + 32)
-        self.closely = True
-
-    def count_pass(self) -> None:
-        self.passes += 1
-        feedback = self.feedback
-        if (
-            feedback.zeros
-            or feedback.samples
-            or feedback.changes
-            or feedback.updates < feedback.look_until
-            or self.passes > self._last_look + _PASSES_BETWEEN_LOOKS
-        ):
-            self.look(2)
-        self.closely = self.closely and feedback.updates < self._look_until[0] and self.passes < self._look_until[1]
-        if self.closely:
-            self._last_look = self.passes
+        return self.registry.reachable(group)

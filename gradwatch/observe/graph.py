@@ -2,43 +2,55 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradwatch.observe import private
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.stamps import operation_of
 
 _LONGEST_DERIVATION = 4
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
 )
+_ACCUMULATORS = repeat(AccumulateGrad)
+_variable = attrgetter("variable")
 
 
 class Graph:
     """Everything below some outputs. It keeps the nodes alive, so it must not outlive the call that made it."""
 
     def __init__(self, outputs: Iterable[Tensor | GradientEdge]) -> None:
-        self.roots: list[Node] = []
-        self.leaves: list[Tensor] = []
-        self.edges: dict[Node, list[Node]] = {}
+        nodes: list[Node] = []
+        bare: dict[int, Tensor] = {}
+        seen: set[Node] = {None}
         for output in outputs:
             node = output.grad_fn if isinstance(output, Tensor) else output.node
-            if node is not None:
-                self.roots.append(node)
-            elif isinstance(output, Tensor) and output.requires_grad:
-                self.leaves.append(output)
-        waiting = list(self.roots)
-        while waiting:
-            node = waiting.pop()
-            if node in self.edges:
-                continue
-            self.edges[node] = below = [child for child, _ in node.next_functions if child is not None]
-            waiting += below
-            if type(node) is AccumulateGrad:
-                self.leaves.append(node.variable)
+            if node not in seen:
+                seen.add(node)
+                nodes.append(node)
+            elif node is None and isinstance(output, Tensor) and output.requires_grad:
+                bare[id(output)] = output
+        self.roots = nodes.copy()
+        for node in nodes:
+            for child, _ in node.next_functions:
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+        self.nodes = nodes
+        """Breadth first, so that the same graph always gives the same order."""
+        self.kinds: list[type] = list(map(type, nodes))
+        self.leaves: list[Tensor] = list(map(_variable, compress(nodes, map(is_, self.kinds, _ACCUMULATORS))))
+        if bare:
+            self.leaves = list((bare | dict(zip(map(id, self.leaves), self.leaves))).values())
+
+    @functools.cached_property
+    def edges(self) -> dict[Node, list[Node]]:
+        return {node: children(node) for node in self.nodes}
 
     def bottom_up(self) -> list[Node]:
         """Each node after all that it was computed from."""
@@ -62,20 +74,37 @@ class Graph:
         alone: dict[Node, int] = {}
         meetings: set[tuple[int, int]] = set()
         for node in self.bottom_up():
-            children = self.edges[node]
+            inputs = self.edges[node]
             if type(node) is AccumulateGrad:
                 if (group := groups.get(id(node.variable))) is not None:
                     alone[node] = group
                 below[node] = 0 if group is None else 1 << group
                 continue
             below[node] = 0
-            for child in children:
+            for child in inputs:
                 below[node] |= below[child]
-            if len(children) == 1 and children[0] in alone:
-                alone[node] = alone[children[0]]
+            if len(inputs) == 1 and inputs[0] in alone:
+                alone[node] = alone[inputs[0]]
             else:
-                meetings.update((below[node], alone[child]) for child in children if child in alone)
+                meetings.update((below[node], alone[child]) for child in inputs if child in alone)
         return {(a, b) for mask, b in meetings for a in range(mask.bit_length()) if mask >> a & 1 and a != b}
+
+
+def operation_of(kind: type) -> str:
+    """`Sqrt` for the class `SqrtBackward0`."""
+    return kind.__name__.partition("Backward")[0]
+
+
+def node_of(tensor: Tensor) -> Node:
+    """Its `grad_fn`. Asking for that raises for a view that was made without tracking and has been changed since."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def children(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
 
 
 def sole_leaf(node: Node) -> Tensor | None:
@@ -84,10 +113,9 @@ def sole_leaf(node: Node) -> Tensor | None:
         if type(node) is AccumulateGrad:
             leaf: Tensor = node.variable
             return leaf
-        children = [child for child, _ in node.next_functions if child is not None]
-        if len(children) != 1:
+        if len(below := children(node)) != 1:
             break
-        node = children[0]
+        node = below[0]
     return None
 
 
@@ -100,14 +128,14 @@ def spine(roots: Sequence[Node]) -> Iterator[Node]:
             continue
         seen.add(node)
         yield node
-        children = [child for child, _ in node.next_functions if child is not None]
-        if operation_of(node) in _LINEAR or (operation_of(node) in ("Mul", "Div") and len(children) == 1):
-            waiting += children
+        operation, below = operation_of(type(node)), children(node)
+        if operation in _LINEAR or (operation in ("Mul", "Div") and len(below) == 1):
+            waiting += below
 
 
 def sums(roots: Sequence[Node]) -> Iterator[Node]:
     """The additions on the spine that have an operand without a gradient."""
-    additions = (node for node in spine(roots) if operation_of(node) in ("Add", "Sub", "Rsub", "Stack"))
+    additions = (node for node in spine(roots) if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"))
     return (
         node for node in additions if len(node.next_functions) < 2 or any(c is None for c, _ in node.next_functions)
     )
@@ -115,7 +143,7 @@ def sums(roots: Sequence[Node]) -> Iterator[Node]:
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
     """Those that backward could still read."""
-    for name in dict(private.saved_slots(node)):
+    for name in private.saved_names(node):
         try:
             yield from ((name, tensor) for tensor in private.unpack(node, name))
         except RuntimeError:

@@ -46,13 +46,13 @@ class Patches:
 
 
 def uncompiled(function: _F) -> _F:
-    private.hide_from_dynamo(function.__code__, callees_too=False)
+    private.hide_from_dynamo([function.__code__], callees_too=False)
     return function
 
 
 def unseen(function: _F) -> _F:
     """Keep dynamo out of the function and all that it calls."""
-    private.hide_from_dynamo(function.__code__, callees_too=True)
+    private.hide_from_dynamo([function.__code__], callees_too=True)
     if private.CAN_HIDE_CALLEES:
         return function
 
@@ -81,7 +81,7 @@ _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 @functools.lru_cache(maxsize=4096)
 def _stand_in_code(file: str, line: int) -> types.CodeType:
     code = _CALL.replace(co_filename=file, co_firstlineno=line, co_name=STAND_IN)
-    private.hide_from_dynamo(code, callees_too=False)
+    private.hide_from_dynamo([code], callees_too=False)
     return code
 
 

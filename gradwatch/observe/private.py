@@ -1,15 +1,14 @@
-"""Every private PyTorch name that gradwatch relies on. `tests/test_torch_facts.py` pins each.
-
-For speed, `groove.py` also reads `_version` directly.
-"""
+"""Every private PyTorch name that gradwatch relies on. `tests/observe/test_private.py` pins each."""
 
 from __future__ import annotations
 
+import inspect
 import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -30,18 +29,39 @@ DDP_POST_FORWARD = (DistributedDataParallel, "_post_forward")
 GRAD_ATTRIBUTES = ("grad", "_grad")
 
 GRAD: Any = torch._C.TensorBase.grad
+DATA: Any = torch._C.TensorBase.data
+CLIP_LIMITS = {"_clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
+"""The clips that group their gradients, each with the name of its limit."""
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_CONVERSION = torch.nn.Module._apply.__code__
+"""It assigns to `.data` in `to()`, `cpu()` and the like, which changes no weight."""
+COMPILED_CHILD = "_orig_mod"
+"""Where `torch.compile` keeps the module that it was given."""
+MODULE_HOOK_NODE = "BackwardHookFunctionBackward"
+COMPILED_NODE = "CompiledFunctionBackward"
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
 get_grad: Callable[[Tensor], Tensor | None] = GRAD.__get__
-version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+tensor_hooks: Callable[[Tensor], object] = operator.attrgetter("_backward_hooks")
+flatten: Callable[..., Tensor] = torch._C._nn.flatten_dense_tensors
+norms: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 without_torch_function = torch._C.DisableTorchFunction
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 graph_task_id = torch._C._current_graph_task_id
-dispatch_modes = torch._C._len_torch_dispatch_stack
-set_anomaly_mode = torch._C.set_anomaly_enabled
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+is_in_transform = torch._C._are_functorch_transforms_active
+function_mode_count = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
 set_compiler = _eval_frame.set_eval_frame
 CAN_HIDE_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # not in torch 2.6
-STAMP_KEY = "traceback_"
+CAN_SEE_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # nor is this
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_VERSION, _NONE = repeat("_version"), repeat(None)
+_FUNCTION_CHECKS = frozenset(f"{p}has_torch_function{s}" for p in ("", "_") for s in ("", "_unary", "_variadic"))
 
 
 class Ref(weakref.ref[Any]):
@@ -60,6 +80,13 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    try:
+        return list(map(getattr, tensors, _VERSION, _NONE))
+    except RuntimeError:  # a tensor made in inference mode has none
+        return [None if tensor is None else version(tensor) for tensor in tensors]
+
+
 def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -67,7 +94,9 @@ def base(tensor: Tensor) -> Tensor:
 def local_values(tensor: Tensor) -> Tensor:
     """A DTensor's own shard, or a sparse tensor's stored values."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    return tensor._values() if tensor.is_sparse else tensor
+    if tensor.layout is torch.strided or tensor.is_nested or tensor.is_mkldnn:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.detach().values()
 
 
 def is_shard(tensor: Tensor) -> bool:
@@ -81,23 +110,15 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_intercepted() -> bool:
     """Would a dispatch mode, such as a FLOP counter, or a tracer see our own operations?"""
-    return bool(dispatch_modes() or torch._C._is_tracing() or is_in_transform())
-
-
-def is_in_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return bool(_dispatch_modes() or _is_jit_tracing() or is_in_transform())
 
 
 def is_in_backward() -> bool:
     return graph_task_id() != -1
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks)
+    return bool(vars(module).get("_backward_hooks"))
 
 
 def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -109,28 +130,40 @@ def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return tuple(table if isinstance(table, dict) else {} for table in tables)  # type: ignore[return-value]
 
 
-def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
-    """The node's saved tensors by name, as records that `unpack` reads; those behind a user's hook are left out."""
+def is_custom(node: Node) -> bool:
+    """Is its backward written in Python, as an `autograd.Function`?"""
+    return hasattr(type(node), "_forward_cls")
+
+
+def saved_names(node: Node) -> Iterator[str]:
+    """Of the saved tensors that `unpack` can read without running a hook of the program's, or using them up."""
+    if getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False):
+        return
     for attribute in dir(node):
         if attribute.startswith("_raw_saved_"):
             try:
                 slots = getattr(node, attribute)
             except RuntimeError:  # a list of saved tensors raises once it is freed
-                yield attribute[11:], None
-                continue
-            for slot in slots if isinstance(slots, tuple) else (slots,):
-                if getattr(slot, "unpack_hook", None) is None:
-                    yield attribute[11:], slot
+                slots = ()
+            if not any(getattr(slot, "unpack_hook", None) for slot in (slots if type(slots) is tuple else (slots,))):
+                yield attribute[11:]
 
 
 def unpack(node: Node, name: str) -> list[Tensor]:
     """Raises what backward would, where the tensor was freed or changed."""
-    saved = (
-        node.saved_tensors
-        if name == "tensors" and hasattr(type(node), "saved_tensors")
-        else getattr(node, f"_saved_{name}")
-    )
+    saved = node.saved_tensors if name == "tensors" and is_custom(node) else getattr(node, f"_saved_{name}")
     return [tensor for tensor in (saved if isinstance(saved, tuple) else (saved,)) if tensor is not None]
+
+
+def constant_exponent(node: Node) -> Any:
+    """Of `x ** number`; `None` for any other power."""
+    return node._saved_exponent if type(node).__name__ == "PowBackward0" else None
+
+
+def input_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
+    """Of those of the operation's inputs that require a gradient."""
+    metadata = (child._input_metadata[index] for child, index in node.next_functions if child is not None)
+    return tuple(tuple(one.shape) for one in metadata if not one.is_nested_tensor)
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
@@ -143,36 +176,55 @@ def replicated_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
     return [] if is_bypassed else ddp._module_parameters
 
 
-def function_modes() -> list[object]:
-    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+def is_default_device_mode(mode: object) -> bool:
+    return type(mode).__module__ == "torch.utils._device"
 
 
-def set_function_modes(modes: list[object]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+def asks_for_torch_function(code: types.CodeType) -> bool:
+    """Does the function hand itself to a torch function mode, or take another path when there is one?"""
+    return not _FUNCTION_CHECKS.isdisjoint(code.co_names)
 
 
-def has_default_device() -> bool:
-    return getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None) is not None
+def changes_function_modes(code: types.CodeType) -> bool:
+    return not {"_push_on_torch_function_stack", "_pop_torch_function_stack"}.isdisjoint(code.co_names)
 
 
-def uses_compile() -> bool:
-    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
-    return any(backend is not None for backend in list(backends.values()))
+def runs_compiled_code(code: types.CodeType) -> bool:
+    """Is it the wrapper through which `torch.compile` and `torch.export` call a function?"""
+    return "error_on_nested_fx_trace" in code.co_names and code.co_filename.endswith("eval_frame.py")
 
 
-def hide_from_dynamo(code: types.CodeType, callees_too: bool) -> None:
+def is_reentrant_checkpoint(frame: types.FrameType) -> bool:
+    """Is it the forward pass of `checkpoint(…, use_reentrant=True)`, which runs without tracking?"""
+    return frame.f_code.co_name == "forward" and frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def backward_code(node: Node) -> types.CodeType | None:
+    """Of a custom `autograd.Function`."""
+    function = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    return getattr(function and inspect.unwrap(function), "__code__", None)
+
+
+def is_autograd_compiled() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hide_from_dynamo(codes: Iterable[types.CodeType], callees_too: bool) -> None:
     """Stop dynamo from compiling the code as a frame of its own, which would add graph breaks."""
     api: Any = _eval_frame
-    if CAN_HIDE_CALLEES:
-        action = api._FrameAction
-        api.set_code_exec_strategy(
-            code, api._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
-        )
-    else:
-        api.skip_code(code)
+    for code in codes:
+        if CAN_HIDE_CALLEES:
+            action = api._FrameAction
+            callees = action.SKIP if callees_too else action.DEFAULT
+            api.set_code_exec_strategy(code, api._FrameExecStrategy(action.SKIP, callees))
+        else:
+            api.skip_code(code)
 
 
 def is_in_compiled_region() -> bool:
@@ -183,4 +235,4 @@ def is_in_compiled_region() -> bool:
     return compiler is not None
 
 
-hide_from_dynamo(is_in_compiled_region.__code__, callees_too=False)
+hide_from_dynamo([is_in_compiled_region.__code__], callees_too=False)

@@ -1,48 +1,77 @@
-"""Looks at tensors' values, through bounded samples. Call these with torch functions disabled."""
+"""Reads tensors' values. Call these with torch functions disabled."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import math
-from collections.abc import Iterable
-from typing import Any, TypeGuard
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from gradwatch.model.events import Digest, Sample
-from gradwatch.observe import private
+from gradwatch.observe import devices, private
 
 DIGEST_SIZE = 4096
 EVIDENCE_SIZE = 1024
-WHOLE_SIZE = 1 << 17
-"""Up to this many elements, a tensor is checked whole for NaN."""
+LARGE = 1 << 14
+"""The work on a tensor with more elements than this outweighs the cost of a call."""
 
-_TINY = 128
+_JOINED = 256
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_ONLY_TENSORS = {Tensor}
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
-_WORDS: dict[torch.dtype, Any] = {torch.float16: "H", torch.bfloat16: "H", torch.float32: "I", torch.float64: "Q"}
-_LAZY_DEVICES = ("meta", "xla", "lazy")
+_numel = Tensor.numel
 
 
-def is_ordinary(tensor: object) -> TypeGuard[Tensor]:
-    return type(tensor) in _ORDINARY
+def is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in _ORDINARY and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """The tensor's own dense elements, or `None` where reading them is not safe."""
+    """The tensor's own dense elements, or `None` where it has none or reading them is not safe."""
     if private.is_intercepted():
         return None
-    tensor = private.local_values(tensor)
-    if not is_ordinary(tensor) and not private.is_plain(tensor):
-        return None
-    if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
-        return None
-    if not tensor.is_cpu and tensor.device.type in _LAZY_DEVICES:
+    if not is_ordinary(tensor):
+        tensor = private.local_values(tensor)
+        if not private.is_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            return None
+    if tensor.dtype not in _DTYPES or not devices.has_values(tensor):
         return None
     # Sharded training frees a parameter's storage and keeps its shape.
-    return tensor.detach() if tensor.numel() and tensor.data_ptr() and tensor.untyped_storage().nbytes() else None
+    is_stored = tensor.numel() and tensor.data_ptr() and tensor.untyped_storage().nbytes()
+    return (tensor.detach() if tensor.requires_grad else tensor) if is_stored else None
+
+
+def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """A few scalars that are all finite only if every element is, and whether every element could be read.
+
+    Finite elements can add up to infinity too, so bad news has to be confirmed.
+    """
+    if set(map(type, tensors)) == _ONLY_TENSORS and not private.is_intercepted() and devices.is_host(tensors[0]):
+        try:
+            if len(tensors) <= _JOINED and max(map(_numel, tensors)) <= LARGE:
+                return [private.flatten(tensors).sum()], True
+            small = [tensor for tensor in tensors if tensor.numel() <= LARGE]
+            parts = [private.flatten(small[at : at + _JOINED]).sum() for at in range(0, len(small), _JOINED)]
+            return parts + [_total(tensor) for tensor in tensors if tensor.numel() > LARGE], True
+        except RuntimeError:  # some are sparse, or on another device
+            pass
+    by_device: dict[torch.device, list[Tensor]] = {}
+    is_whole = True
+    for tensor in tensors:
+        if (dense := readable(tensor)) is not None:
+            by_device.setdefault(dense.device, []).append(dense)
+        elif private.local_values(tensor).numel():
+            is_whole = False
+    return [torch.stack(list(private.norms(group))).sum() for group in by_device.values()], is_whole
+
+
+def _total(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.float32 and tensor.is_contiguous() and tensor.numel() < 1 << 31:
+        return torch.dot(tensor.view(-1), tensor.view(-1))  # the quickest way through the memory
+    return tensor.sum()
 
 
 def sample(dense: Tensor, most: int) -> Tensor:
@@ -64,47 +93,29 @@ def _spacing(shape: torch.Size, most: int) -> int:
 
 def digest_size(tensor: Tensor) -> int:
     """Each element of a large tensor's sample is a cache miss, so those get fewer."""
-    return DIGEST_SIZE if tensor.numel() <= WHOLE_SIZE else DIGEST_SIZE // 16
-
-
-def _start(tensor: Tensor) -> int:
-    """Where an ordinary CPU tensor's bytes lie in order, or 0. They are far cheaper to get at than by an operation."""
-    start = address(tensor) if tensor.is_cpu else 0
-    return start if start and tensor.is_contiguous() and not tensor.storage_offset() else 0
-
-
-def memory(tensor: Tensor, most: int = DIGEST_SIZE) -> bytes | None:
-    """All the bytes of a tensor of up to `most` elements, where they are simple to get."""
-    return ctypes.string_at(start, tensor.nbytes) if (start := _start(tensor)) and tensor.numel() <= most else None
+    return DIGEST_SIZE if tensor.numel() <= 8 * LARGE else DIGEST_SIZE // 16
 
 
 def digest(tensor: Tensor) -> Digest | None:
-    if start := _start(tensor):
-        if tensor.numel() <= DIGEST_SIZE:
-            return hash(ctypes.string_at(start, tensor.nbytes))
-        if word := _WORDS.get(tensor.dtype):
-            elements = memoryview((ctypes.c_char * tensor.nbytes).from_address(start)).cast("B").cast(word)
-            return hash(elements[:: _spacing(tensor.shape, digest_size(tensor))].tobytes())
     if (dense := readable(tensor)) is None:
         return None
     part = sample(dense, digest_size(dense)).cpu().contiguous()
     return hash(ctypes.string_at(part.data_ptr(), part.nbytes))
 
 
-def peak(tensor: Tensor, most: int = WHOLE_SIZE) -> float | None:
-    """A measure of size that is zero only if all elements are, and is not finite if a sampled one is not."""
-    if tensor.dtype is torch.float32 and (raw := memory(tensor, _TINY)) is not None:
-        return sum(map(abs, memoryview(raw).cast("f")))
+def peak(tensor: Tensor) -> float | None:
+    """The largest size of an element, or NaN if one is. `None` where the tensor cannot be read."""
     if (dense := readable(tensor)) is None:
         return None
-    if dense.numel() > most and (largest := _peak(sample(dense, digest_size(dense)))):
-        return largest
-    return _peak(dense)
-
-
-def _peak(dense: Tensor) -> float:
     low, high = torch.aminmax(torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense)
     return max(high.item(), -low.item())
+
+
+def is_zero(tensor: Tensor) -> bool:
+    """Are all its elements known to be zero? For most tensors a few of them tell."""
+    if (dense := readable(tensor)) is None:
+        return tensor.is_sparse and not private.local_values(tensor).numel()
+    return not (dense.numel() > LARGE and sample(dense, 256).count_nonzero()) and not dense.count_nonzero()
 
 
 def is_nonfinite(tensor: Tensor) -> bool:
@@ -115,21 +126,26 @@ def is_uniform(tensor: Tensor) -> bool:
     return len(set(listed(tensor, 32))) <= 1
 
 
-def nonfinite_share(tensor: Tensor) -> float:
+def nonfinite_count(tensor: Tensor) -> int:
     dense = readable(tensor)
-    return 0.0 if dense is None else 1 - int(dense.isfinite().sum()) / dense.numel()
+    return 0 if dense is None else dense.numel() - int(dense.isfinite().sum())
 
 
 def listed(tensor: Tensor, most: int = EVIDENCE_SIZE) -> Sample:
-    dense = None if tensor.is_sparse else readable(tensor)
+    dense = readable(tensor) if tensor.layout is torch.strided else None
     if dense is None or dense.is_complex():
         return []
     return sample(dense.contiguous(), most).reshape(-1).tolist()
 
 
-def scalar(tensor: object) -> float | None:
+def readable_scalar(tensor: object) -> Tensor | None:
     dense = readable(tensor) if isinstance(tensor, Tensor) and tensor.numel() == 1 else None
-    return None if dense is None or dense.is_complex() else float(dense.item())
+    return None if dense is None or dense.is_complex() else dense
+
+
+def scalar(tensor: object) -> float | None:
+    dense = readable_scalar(tensor)
+    return None if dense is None else float(dense.item())
 
 
 def total_norm(tensors: Iterable[Tensor]) -> float:
@@ -137,15 +153,10 @@ def total_norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(torch.linalg.vector_norm(part).item() for part in parts))
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def address(tensor: Tensor) -> int:
-    """Where its elements are, which `tensor.data = …` changes; 0 where it has none of its own."""
-    has_storage = tensor.layout is torch.strided and is_ordinary(tensor)
-    return tensor.data_ptr() if has_storage and not tensor.is_nested and not private.is_in_transform() else 0
-
-
-def has_nan(tensor: Tensor) -> bool:
-    return math.isnan(peak(tensor) or 0.0)
+def version_counter(tensor: Tensor) -> Tensor | None:
+    """An empty tensor whose version rises with this one's, and that keeps none of its memory alive."""
+    if not is_ordinary(tensor) or private.is_intercepted() or tensor.is_inference() or tensor.is_quantized:
+        return None
+    counter = tensor.detach()
+    private.DATA.__set__(counter, counter.new_empty(0))
+    return counter

@@ -1,23 +1,25 @@
-"""Turns the casebook and the ledger into a report."""
+"""Turns the rules' drafts and the ledger into a report."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import attrgetter
 
 from gradwatch.blame import source
-from gradwatch.ledger.accounts import Account
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger import records
+from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.labels import pattern, summarise
 from gradwatch.model.report import Cohort, Finding, Location, Mark, RelatedLine
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.engine.rule import TENSORS
-from gradwatch.rules.engine.runner import Entry
+from gradwatch.rules.engine.runner import Result
 from gradwatch.run.settings import Settings
 
 MOST_COHORTS = 200
 _LONGEST_LINE = 300
+_order = attrgetter("order")
 _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?:\[([^\]]*)\])?")
 
 
@@ -37,85 +39,91 @@ def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
     return False
 
 
-def finding(entry: Entry, settings: Settings, is_final: bool) -> Finding | None:
+def finding(result: Result, settings: Settings, is_final: bool) -> Finding | None:
     """`None` where the user has asked to ignore it."""
-    rule, case = entry.rule.name, entry.case
-    beats = [(beat, beat.site) for beat in case.story if beat.site and beat.site.line]
-    everyone = [*case.names, *(leaf.name for leaf in case.leaves)]
+    rule, draft = result.rule.name, result.draft
+    lines = [(line, line.site) for line in draft.lines if line.site and line.site.line]
+    everyone = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]
     names = [name for name in dict.fromkeys(everyone) if not settings.ignores(rule, name)]
     if (
         settings.ignores(rule)
         or (everyone and not names)
-        or _is_silenced(rule, [case.site, *(site for _, site in beats)])
+        or _is_silenced(rule, [draft.site, *(site for _, site in lines)])
     ):
-        entry.original.is_dismissed = True
         return None
-    label, severity = summarise(names), case.severity or entry.rule.severity
-    advice = case.help
+    label, severity = summarise(names), draft.severity or result.rule.severity
+    advice = draft.help
     if severity == "warning":
-        advice += f"; if this is meant, add `# gradwatch: ignore[{rule}]` to line {case.site.line}"
+        advice += f"; if this is meant, add `# gradwatch: ignore[{rule}]` to line {draft.site.line}"
     found = Finding(
         rule,
         severity,
         tuple(names),
-        locate(case.site),
-        case.message.replace(TENSORS, label),
+        locate(draft.site),
+        draft.message.replace(TENSORS, label),
         advice.replace(TENSORS, label),
-        case.first_step,
-        case.count,
+        draft.first_step,
+        draft.count,
         tuple(
-            RelatedLine(beat.kind, beat.text.replace(TENSORS, label), locate(site), beat.step) for beat, site in beats
+            RelatedLine(
+                one.kind, one.text.replace(TENSORS, label) + " (inferred)" * one.is_inferred, locate(site), one.step
+            )
+            for one, site in lines
         ),
-        tuple(case.values),
-        case.evidence,
-        provisional=entry.is_provisional and not is_final,
+        tuple(draft.values),
+        draft.evidence,
+        provisional=result.is_provisional and not is_final,
+        last_well=draft.last_well,
     )
-    if not is_final or not case.fix or severity == "note":
+    if not is_final or not draft.fix or severity == "note":
         return found
     from gradwatch.fixes import suggest  # late, so that a healthy run never loads it
 
-    return replace(found, edits=suggest(case.fix, found.tensors))
+    return replace(found, edits=suggest(draft.fix, found.tensors))
 
 
 def cohorts(ledger: Ledger, concerned: set[str]) -> list[Cohort]:
     """Leaves with one history share a row. Beyond the limit, the rows that a finding concerns are kept first."""
-    groups: dict[object, list[Account]] = {}
-    for account in ledger.all_accounts():
-        is_short_lived = (
-            account.leaf not in ledger.accounts and not account.leaf.is_attribute and account.backwards < 16
-        )
-        history = account.backwards, account.updates, account.clears, _outline(account)
-        groups.setdefault(account.leaf.name if is_short_lived else history, []).append(account)
-    rows = sorted(groups.values(), key=lambda accounts: accounts[0].leaf.name not in concerned)
-    return [_cohort(accounts) for accounts in rows[:MOST_COHORTS]]
+    groups: dict[object, list[records.Cohort]] = {}
+    for cohort in ledger.cohorts:
+        leaf = next(iter(cohort.leaves))
+        is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.backwards < 16
+        history = cohort.backwards, cohort.updates, cohort.clears, _outline(cohort)
+        groups.setdefault(leaf.name if is_short_lived else history, []).append(cohort)
+    rows = [(alike[0], sorted((leaf for one in alike for leaf in one.leaves), key=_order)) for alike in groups.values()]
+    rows.sort(key=lambda row: (concerned.isdisjoint(leaf.name for leaf in row[1]), row[1][0].order))
+    return [_row(*row) for row in rows[:MOST_COHORTS]]
 
 
-def _outline(account: Account) -> int:
+def _outline(cohort: records.Cohort) -> int:
     """Hand-written updates take a line for each tensor, which does not make their histories differ."""
-    return hash(tuple((t.step, t.kind, t.depth, t.fault) for t in account.history.ticks() if t.kind != "read"))
+    entries = cohort.history.entries()
+    return hash(tuple((step, kind, depth, fault) for _, _, step, kind, _, depth, fault in entries if kind != "read"))
 
 
-def _cohort(accounts: list[Account]) -> Cohort:
-    first, names = accounts[0], list(dict.fromkeys(account.leaf.name for account in accounts))
-    ticks = first.history.ticks()
-    lines = {site: index for index, site in enumerate(dict.fromkeys(tick.site._replace(callers=()) for tick in ticks))}
+def _row(cohort: records.Cohort, leaves: list[Leaf]) -> Cohort:
+    names = list(dict.fromkeys(leaf.name for leaf in leaves))
+    lines: dict[Site, int] = {}
+    marks, previous = [], 0
+    for serial, order, step, kind, site, depth, fault in cohort.history.entries():
+        line = lines.setdefault(site._replace(callers=()), len(lines))
+        marks.append(Mark(order, step, kind, line, depth, fault, serial != previous + 1))
+        previous = serial
     shared = pattern(names)
     return Cohort(
         shared if shared != "*" else summarise(names).replace("`", "").partition(" (")[0],
-        len(accounts),
+        len(leaves),
         tuple(names[:8]),
-        first.leaf.id,
-        first.leaf.version,
-        first.leaf.grad_version,
-        first.depth,
-        first.backwards,
-        first.clears,
-        first.updates,
-        locate(first.last_pass.site) if first.last_pass else None,
-        first.last_clear and locate(first.last_clear),
-        locate(first.last_update.site) if first.last_update else None,
+        leaves[0].id,
+        leaves[0].version,
+        leaves[0].grad_version,
+        cohort.depth,
+        cohort.backwards,
+        cohort.clears,
+        cohort.updates,
+        locate(cohort.last_pass.site) if cohort.last_pass else None,
+        cohort.last_clear and locate(cohort.last_clear),
+        locate(cohort.last_update.site) if cohort.last_update else None,
         tuple(map(locate, lines)),
-        tuple(
-            Mark(t.order, t.step, t.kind, lines[t.site._replace(callers=())], t.depth, t.fault, t.gap) for t in ticks
-        ),
+        tuple(marks),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import os
 import sys
 import threading
@@ -13,10 +14,13 @@ from typing import TYPE_CHECKING, Any
 from gradwatch.blame import source
 from gradwatch.model.events import Event
 from gradwatch.model.report import Finding
+from gradwatch.model.requests import Request
+from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
 from gradwatch.report.streams import say
-from gradwatch.rules.engine.runner import Casebook
+from gradwatch.rules import RULES
+from gradwatch.rules.engine.runner import Runner
 from gradwatch.run import compose
 from gradwatch.run.importing import AfterTorch
 from gradwatch.run.launcher import given_rank
@@ -25,7 +29,11 @@ from gradwatch.run.settings import Settings
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_PASSES_BETWEEN_REVIEWS = 8
+_PASSES_BETWEEN_REVIEWS = 32
+_PASSES_BETWEEN_CLOSE_REVIEWS = 8
+"""In a run's first passes, and while a draft is on its way to being reported."""
+_COHORTS_PER_PASS = 4
+"""A review goes through every cohort, so with many of them it comes less often."""
 _SEVERITIES = ("error", "warning", "note")
 
 _running: list[Watcher] = []
@@ -46,16 +54,14 @@ class Watcher:
         """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
         updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`."""
         self.settings = settings
-        self.wants_updates = on_update is not None
         self._names = names or {}
         self._announcer = announcer or Announcer(quiet=settings.quiet)
         self._on_change = on_change
         self._on_update = on_update
         self._is_scoped = is_scoped
-        self._casebook = Casebook(self.failed)
-        self._ledger = self._casebook.ledger
-        self.feedback = self._ledger.feedback
-        self.record: Callable[[Event], None] = self._ledger.record
+        self._runner = Runner(RULES.values(), self._request, self.failed)
+        self._ledger = self._runner.ledger
+        self.record: Callable[[Event], None] = self._runner.record
         self._observer: Observer | None = None
         self._waiting: AfterTorch | None = None
         self._final: Report | None = None
@@ -64,7 +70,7 @@ class Watcher:
         self._shown: set[Hashable] = set()
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
-        self._reviewed_at = self._told = self._pauses = 0
+        self._review_at, self._told, self._pauses = _PASSES_BETWEEN_CLOSE_REVIEWS, 0, 0
         self._has_given_up = self._has_failed = False
         self._rank: tuple[int, int] | None = None
         self._lock = threading.RLock()
@@ -80,28 +86,33 @@ class Watcher:
 
     def _attach(self) -> None:
         try:
-            from gradwatch.observe import hooks
+            from gradwatch.observe.hooks import install
             from gradwatch.observe.observer import Observer
 
-            self._observer = Observer(self, self._names, self._is_scoped)
+            is_thorough, is_strict = self.settings.thorough, self.settings.strict
+            self._observer = Observer(
+                self, self._names, is_thorough=is_thorough, is_strict=is_strict, is_scoped=self._is_scoped
+            )
             if not self._pauses:
-                hooks.attach(self._observer)
+                install.attach(self._observer)
+                if not self._is_scoped:
+                    self.expect_forward()
         except Exception as error:
             self.failed(error, "everything")
 
     def _ask(self, action: Callable[[Observer], object]) -> None:
         if observer := self._observer:
-            from gradwatch.observe.hub import HUB
+            from gradwatch.observe.hooks.dispatch import DISPATCHER
 
-            HUB.call(observer, action, observer)
+            DISPATCHER.call(observer, action, observer)
 
     def _detach(self) -> None:
         if self._waiting:
             self._waiting.cancel()
         if self._observer:
-            from gradwatch.observe import hooks
+            from gradwatch.observe.hooks import install
 
-            hooks.detach(self._observer)
+            install.detach(self._observer)
 
     def stop(self, error: BaseException | None = None, *, cut_short: bool = False) -> Report:
         """End the watch, explaining `error` if it can. `cut_short` tells that the next step might have come."""
@@ -144,10 +155,16 @@ class Watcher:
         """A scoped watcher minds what happens from here to `leave`, and what is later done with the tensors used."""
         if self._observer:
             self._observer.enter()
+            self.expect_forward()
 
     def leave(self) -> None:
         if self._observer:
             self._observer.leave()
+
+    def expect_forward(self) -> None:
+        """The program's code is about to run, and the lines of its first forward pass are wanted."""
+        frame = sys._getframe(1)
+        self._ask(lambda observer: observer.expect_forward(frame))
 
     def explain(self, error: BaseException) -> None:
         """`error` is leaving the watched code, though the watch goes on."""
@@ -156,17 +173,17 @@ class Watcher:
     def pause(self) -> None:
         self._pauses += 1
         if self._pauses == 1:
-            self._ask(lambda observer: observer.suspend())
+            self._ask(lambda observer: observer.catch_up(None))
             if self._observer:
                 self._detach()
 
     def resume(self) -> None:
         self._pauses -= 1
         if not self._pauses and self._observer and not self._has_given_up:
-            from gradwatch.observe import hooks
+            from gradwatch.observe.hooks import install
 
-            hooks.attach(self._observer)
-            self._ask(lambda observer: observer.forgive())
+            install.attach(self._observer)
+            self._ask(lambda observer: observer.start_afresh())
 
     def unraised_error(self, report: Report) -> GradientError | None:
         """In strict mode, the exception for an error of which the program has not been told yet."""
@@ -179,27 +196,41 @@ class Watcher:
 
     # What the observer calls.
 
-    def checkpoint(self, is_between_steps: bool) -> BaseException | None:
-        is_due = is_between_steps and self._ledger.backwards >= self._reviewed_at + _PASSES_BETWEEN_REVIEWS
-        if is_between_steps:
-            self._ledger.settle_doubts()
-            self._note_rank()
-        if (self._casebook.take_news() or is_due) and (error := self._publish()):
+    def count_updates(self) -> int:
+        return self._ledger.updates.count
+
+    def current_step(self) -> int:
+        return self._ledger.step
+
+    def next_step(self) -> int:
+        return self._ledger.step + bool(self._ledger.updates.owners)
+
+    def publish(self) -> BaseException | None:
+        return self._publish() if self._runner.has_news else None
+
+    def before_backward(self, is_inside_step: bool) -> BaseException | None:
+        if not is_inside_step and self._on_update and (error := self._tell_updates()):
             return error
-        return self.updated(self._ledger.updates) if is_between_steps else None
+        self._ledger.settle_doubts()
+        if self._ledger.backwards >= self._review_at or not self._ledger.backwards:
+            self._note_rank()
+            return self._publish()
+        return self._publish() if self._runner.has_news else None
 
-    def has_suspicions(self) -> bool:
-        if not self._casebook.is_suspicious:
-            self._casebook.review(is_final=False)
-        return self._casebook.is_suspicious
+    def before_step(self, optimizer: Optimizer) -> BaseException | None:
+        if self._on_update and self._ledger.updates.count > self._told:
+            record = self._ledger.record_of(optimizer)
+            if self._ledger.updates.is_new(record, self._ledger.cohorts.containing(record.leaves)):
+                return self._tell_updates()
+        return None
 
-    def updated(self, count: int) -> BaseException | None:
-        if self._on_update and count > self._told:
-            self._told = count
+    def _tell_updates(self) -> BaseException | None:
+        if self._on_update and self._ledger.updates.count > self._told:
             try:
-                self._on_update(count)
+                self._on_update(self._ledger.updates.count)
             except BaseException as error:
                 return error
+            self._told = self._ledger.updates.count
         return None
 
     def unchecked(self, what: str) -> None:
@@ -216,9 +247,16 @@ class Watcher:
             if not self.settings.quiet:
                 say(f"gradwatch: {sentence}; training goes on\n")
 
+    def _request(self, request: Request) -> None:
+        if self._observer:
+            self._observer.schedule.request(request)
+
     def _publish(self) -> GradientError | None:
-        self._reviewed_at = self._ledger.backwards
+        self._runner.has_news, passes = False, self._ledger.backwards
         findings, _ = self._findings(is_final=False, is_cut_short=False, is_complete=False)
+        is_close = self._runner.has_waiting_drafts or passes < 2 * _PASSES_BETWEEN_REVIEWS
+        wait = _PASSES_BETWEEN_CLOSE_REVIEWS if is_close else _PASSES_BETWEEN_REVIEWS
+        self._review_at = passes + max(wait, len(self._ledger.cohorts.living) // _COHORTS_PER_PASS)
         keys = set(map(_key, findings))
         if keys == self._shown:
             return None
@@ -237,7 +275,7 @@ class Watcher:
         return self.unraised_error(report)
 
     def _findings(self, is_final: bool, is_cut_short: bool, is_complete: bool) -> tuple[list[Finding], int]:
-        entries = self._casebook.review(is_final, is_cut_short)
+        entries = self._runner.review(is_final, is_cut_short)
         findings = [found for entry in entries if (found := compose.finding(entry, self.settings, is_complete))]
         findings.sort(key=lambda finding: (_SEVERITIES.index(finding.severity), finding.first_step))
         return findings, len(entries) - len(findings)
@@ -265,12 +303,12 @@ class Watcher:
             rows,
             ledger.tensor_count,
             ledger.backwards,
-            ledger.updates,
+            ledger.updates.count,
             is_complete,
             tuple(self._unchecked),
             ignored,
-            ledger.first_loss,
-            ledger.last_loss,
+            _finite(ledger.first_loss),
+            _finite(ledger.latest.loss) if ledger.latest else None,
             self._rank[:1] if self._rank else (),
             self._rank[1] if self._rank else None,
             self._root,
@@ -280,6 +318,10 @@ class Watcher:
 
 def _key(finding: Finding) -> Hashable:
     return finding.rule, finding.location.file, finding.location.line
+
+
+def _finite(loss: float | None) -> float | None:
+    return loss if loss is not None and math.isfinite(loss) else None
 
 
 def _is_interruption(error: BaseException | None) -> bool:

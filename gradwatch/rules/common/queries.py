@@ -2,58 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
-from gradwatch.ledger.accounts import Account, Pass
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.records import BackwardSite, Cohort, Pass
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model.labels import counted
+from gradwatch.model.subjects import Leaf
+from gradwatch.rules.engine.rule import Draft, Rule
 
 _K = TypeVar("_K", bound=Hashable)
+_T = TypeVar("_T")
 
 
-def grouped(accounts: Iterable[Account], key: Callable[[Account], _K]) -> dict[_K, list[Account]]:
-    groups: dict[_K, list[Account]] = {}
-    for account in accounts:
-        groups.setdefault(key(account), []).append(account)
+class Unclaimed(NamedTuple):
+    leaf: Leaf
+    cohort: Cohort
+    backward: Pass
+    """The latest that reached it."""
+
+
+def leaves_in(cohorts: Iterable[Cohort]) -> Iterator[Leaf]:
+    return chain.from_iterable(cohort.leaves for cohort in cohorts)
+
+
+def first_leaf(cohort: Cohort) -> Leaf:
+    return min(cohort.leaves, key=lambda leaf: leaf.order)
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
+    groups: dict[_K, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
-def unclaimed(ledger: Ledger) -> Iterator[tuple[Account, Pass]]:
-    """Leaves that get gradients which nothing uses and no optimizer could, each with its latest pass."""
-    for account in ledger.all_accounts():
-        backward, leaf = account.last_pass, account.leaf
-        if backward and not (account.updates or account.moves or leaf.optimizers or leaf.is_evaluating):
-            is_routine = account.last_read and (
-                account.last_read.place in backward.source.routine_reads or backward.is_stranded
+def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
+    """Leaves that get gradients which nothing uses and no optimizer could."""
+    for cohort in ledger.cohorts():
+        backward = cohort.last_pass
+        if backward and not (cohort.updates or cohort.moves or cohort.optimizers or cohort.is_evaluating):
+            is_routine = cohort.last_read and (
+                cohort.last_read.place in backward.source.routine_reads or backward.is_stranded
             )
-            if not (account.reads or account.writes) or (is_routine and leaf.is_parameter):
-                yield account, backward
+            for leaf in sorted(cohort.leaves, key=lambda leaf: leaf.order):
+                if not (cohort.reads or cohort.writes) or (is_routine and leaf.is_parameter):
+                    yield Unclaimed(leaf, cohort, backward)
 
 
-def read_in_vain(ledger: Ledger) -> Iterator[Account]:
-    """Leaves whose gradient the program reads again and again, though they never change."""
-    return (a for a in ledger.all_accounts() if a.reads > 1 and not a.moves and not a.updates)
+def read_in_vain(ledger: LedgerView, leaves: Collection[Leaf]) -> list[Cohort]:
+    """The cohorts of those of the leaves whose gradient the program reads again and again, though they never change."""
+    unchanged = (cohort for cohort in ledger.cohorts() if cohort.reads > 1 and not cohort.moves and not cohort.updates)
+    return [cohort for cohort in unchanged if not cohort.leaves.keys().isdisjoint(leaves)]
 
 
-def looks_like_a_weight(account: Account, backward: Pass) -> bool:
+def is_fatal_or_stops_training(rule: Rule, draft: Draft) -> bool:
+    """Of a draft about one of autograd's errors. A program that catches it, and trains all the same, expected it."""
+    trained = {leaf.name for leaf in leaves_in(cohort for cohort in rule.ledger.cohorts() if cohort.updates)}
+    named = {leaf.name for leaf in draft.related}.intersection(draft.names)
+    return draft.severity != "note" or not (named & trained if named else trained)
+
+
+def trains_modules(source: BackwardSite) -> bool:
+    return any(leaf.is_attribute for leaf in source.trained)
+
+
+def looks_like_a_weight(leaf: Leaf, backward: Pass) -> bool:
     """Data may require a gradient too. A weight belongs to a module, or does not feed the trained ones."""
-    leaf, source = account.leaf, backward.source
+    source = backward.source
     if leaf.is_attribute:
-        return source.trains_modules  # otherwise an input is being optimized through a fixed network
+        return trains_modules(source)  # otherwise an input is being optimized through a fixed network
     if leaf.is_parameter or leaf.size == 1:
         return True
-    if not source.trains_modules:
-        return leaf.size <= source.largest_trained
+    if not trains_modules(source):
+        return any(leaf.size <= trained.size for trained in source.trained)
     return not any(upstream is None for upstream, _ in backward.began.feeds)
 
 
-def unmoved(accounts: list[Account], ledger: Ledger, steps: int) -> str:
+def unmoved(leaves: Iterable[Leaf], ledger: LedgerView, steps: int) -> str:
     """Evidence for leaves that no update has reached."""
-    chosen = set(accounts)
-    everyone = [account for account in ledger.all_accounts() if account.updates or account in chosen]
-    share = sum(account.leaf.size for account in accounts) / max(sum(account.leaf.size for account in everyone), 1)
-    subject = f"{len(accounts)} of {counted(len(everyone), 'tensor')} ({percent(share)} of the weights)"
+    chosen = set(leaves)
+    everyone = chosen.union(leaves_in(cohort for cohort in ledger.cohorts() if cohort.updates))
+    share = sum(leaf.size for leaf in chosen) / max(sum(leaf.size for leaf in everyone), 1)
+    subject = f"{len(chosen)} of {counted(len(everyone), 'tensor')} ({percent(share)} of the weights)"
     return f"{subject} got no update in {counted(steps, 'step')}"
 
 

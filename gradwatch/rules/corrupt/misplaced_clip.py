@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Applied, Closed
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.requests import Probe
 from gradwatch.model.subjects import Leaf, Line
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.queries import leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _MEASURING = 1e6
 _MOVE = "move the clip between `backward()` and `step()`"
@@ -70,60 +72,61 @@ class MisplacedClip(Rule):
         The norm that the next step applied, against the limit.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._idle: dict[Line, tuple[ev.Clipped, str, set[Leaf]]] = {}
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._idle: dict[Line, tuple[ev.GradClipped, str, set[Leaf]]] = {}
         self._protected: set[Leaf] = set()
 
-    @on(ev.Clipped)
-    def clipped(self, event: ev.Clipped) -> None:
+    @on(ev.GradClipped)
+    def clipped(self, event: ev.GradClipped) -> None:
         if event.limit is not None and not event.limit < _MEASURING:
             return
-        accounts = [account for leaf in event.leaves if (account := self.ledger.accounts.get(leaf))]
-        fresh = [account.leaf for account in accounts if account.pending or account.is_foreign]
+        cohorts = self.ledger.cohorts_of(event.leaves)
+        fresh = set(event.leaves).intersection(leaves_in(c for c in cohorts if c.pending or c.is_foreign))
         if fresh and not event.is_thrown_away:
             self._protected.update(fresh)
             return
-        if accounts:
-            kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in accounts) else "early"
+        if cohorts:
+            kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in cohorts) else "early"
         else:
             kind = "elsewhere" if event.given else "empty"
         leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
         self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
 
-    @on(Closed)
-    def closed(self, fact: Closed) -> None:
-        self._protected.discard(fact.account.leaf)
+    @on(ev.LeavesDied)
+    def died(self, event: ev.LeavesDied) -> None:
+        self._protected.difference_update(event.leaves)
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
         if not self._idle and not self._protected:
             return
-        fresh = [account.leaf for account in fact.accounts if account.pending]
+        fresh = list(leaves_in(cohort for cohort in fact.cohorts if cohort.pending)) if self._idle else []
         exposed = [leaf for leaf in fresh if leaf not in self._protected]
-        self._protected.difference_update(account.leaf for account in fact.accounts)
+        self._protected.difference_update(leaves_in(fact.cohorts))
         for place, (clip, kind, leaves) in list(self._idle.items()):
             if fresh and (not leaves or not leaves.isdisjoint(fresh)):
                 del self._idle[place]
                 if hit := [leaf for leaf in exposed if leaf in leaves or (not leaves and len(exposed) == len(fresh))]:
                     self._record(clip, kind, hit, fact)
 
-    def _record(self, clip: ev.Clipped, kind: str, leaves: list[Leaf], fact: Applied) -> None:
+    def _record(self, clip: ev.GradClipped, kind: str, leaves: list[Leaf], fact: Applied) -> None:
         text, advice = _KINDS[kind]
         update = fact.update
-        story = [
+        lines = [
             TraceLine("clip", text, clip.site),
             TraceLine("backward", "backward computes the gradient", update.backward, update.step),
             TraceLine("update", "the update applies it unclipped", update.site, update.step),
         ]
         if kind in ("copy", "empty", "elsewhere"):
-            story[:2] = story[1::-1]
+            lines[:2] = lines[1::-1]
         message = f"clipping has no effect on the update of {TENSORS}: {text}"
         repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
         fix = repairs.get(kind, fixes.MoveClip(clip.site, update.backward, update.site))
-        fresh = Case(clip.site, message, advice, update.step, story, fix=fix, least=2, patience=2)
-        case = self.record(clip.site.place, leaves, lambda: fresh)
-        if fact.step and fact.step.norm is not None and not case.evidence:
+        fresh = Draft(clip.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)
+        draft = self.record(clip.site.place, leaves, lambda: fresh)
+        if fact.step and fact.step.norm is not None and not draft.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
-            case.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
-        self.feedback.norm = not case.evidence
+            draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
+        if draft.count < 8:
+            self.ask(Probe.NORM, passes=-1 if draft.evidence else 64)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Account, Applied
 from gradwatch.model import events as ev
-from gradwatch.model.subjects import Site
+from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import percent
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 _ADVICE = (
     (
@@ -14,15 +13,26 @@ _ADVICE = (
         "a row that is all `-inf` has no softmax: mask with a large finite value, such as `-1e9`",
     ),
     (
-        ("Sqrt", "Rsqrt", "Pow", "Std", "Norm", "LinalgVectorNorm", "Cdist", "Log", "Div", "Reciprocal"),
-        "keep its input away from zero: add a small constant such as `1e-8`, or clamp it first",
+        ("Div", "Reciprocal"),
+        "keep the divisor away from zero, as with `count.clamp(min=1)` or by adding `1e-8`",
+    ),
+    (
+        ("Sqrt", "Rsqrt", "Pow", "Std", "Norm", "LinalgVectorNorm", "Cdist", "Log"),
+        "keep its input above zero: clamp it first, as with `.clamp(min=1e-8)`",
     ),
     (("Exp", "Sinh", "Cosh"), "clamp its input first, also in a branch that `torch.where` does not select"),
     (("Acos", "Asin", "Atanh"), "clamp its input to just inside its range, such as ±(1 - 1e-6)"),
 )
-_GENERAL = (
-    "check the batch for NaN, lower the learning rate or clip the gradient, and skip the step when it is not finite"
-)
+_ADVICE_BY_PHASE = {
+    "batch": "look for NaN or infinity in the batch where it is loaded, and repair or skip such samples",
+    "weights": "the weights were not finite before this pass: check how they are initialised, loaded and changed",
+}
+_PHASES = {
+    "forward": "turns finite values into NaN or infinity in the forward pass",
+    "backward": "has a finite result, but its slope is NaN or infinite in the backward pass",
+    "batch": "is given data that is already NaN or infinite in the batch",
+    "weights": "is given weights that are already NaN or infinite",
+}
 
 
 class NonfiniteGrad(Rule):
@@ -65,66 +75,54 @@ class NonfiniteGrad(Rule):
             optimizer.step()
     """
     limits = """
-        Steps that a `GradScaler` or the program skips are fine. The operation is named when the NaN first appears in
-        a pass whose values are checked. In a settled loop the NaN is noticed up to 64 steps later, and the finding
-        points at the `backward()`.
+        Steps that a `GradScaler` or the program skips are fine. Every element of every update is checked. On an
+        accelerator the answer is read a step or so later, unless the watch is strict or thorough, and outside the
+        looks the operation is then inferred from which tensors the NaN reached. A strict watch stops PyTorch's own
+        optimizers before the update, and a hand-written one from its second step on. Other optimizers may repair the
+        gradient, so they are judged by the weights afterwards.
     """
     evidence = """
         The share of the gradient's elements that were NaN or infinite.
     """
 
-    @on(Applied)
-    def applied(self, fact: Applied) -> None:
-        if fact.step and fact.step.nonfinite:
-            shares = fact.step.nonfinite
-            case = self._record([a for a in fact.accounts if a.leaf in shares], fact.update.site, fact.update.step)
-            broken = sum(share * leaf.size for leaf, share in shares.items()) / sum(a.leaf.size for a in fact.accounts)
-            evidence = f"{percent(broken)} of the gradient's elements were NaN or infinite at step {fact.update.step}"
-            case.evidence = case.evidence or evidence
+    is_clipping = False
 
-    @on(ev.Moved)
-    def moved(self, event: ev.Moved) -> None:
-        account = self.ledger.accounts.get(event.leaf)
-        if event.is_nonfinite and account and account.read_at and any(p.is_nonfinite for p in account.pending):
-            self._record([account], account.read_at, self.ledger.step)
+    @on(ev.GradClipped)
+    def clipped(self, event: ev.GradClipped) -> None:
+        self.is_clipping = True
 
-    @on(ev.Poisoned)
-    def poisoned(self, event: ev.Poisoned) -> None:
-        accounts = [account for leaf in event.leaves if (account := self.ledger.accounts.get(leaf)) and account.updates]
-        if accounts and not self.incidents:
-            case = self._record(accounts, event.optimizer.last_step, self.ledger.updates)
-            case.story.append(
-                TraceLine(
-                    "harm",
-                    "the weights were found NaN at the end, so it began at or before this step",
-                    event.optimizer.last_step,
-                )
-            )
-
-    def _record(self, accounts: list[Account], update: Site, step: int) -> Case:
-        def case() -> Case:
-            passes = [p for account in accounts for p in (*account.pending, account.last_pass) if p]
-            backward = next((p for p in passes if p.is_nonfinite), passes[0] if passes else None)
-            origin = backward.origin if backward and backward.origin and backward.origin.site.line else None
-            story = [
-                TraceLine(
-                    "made",
-                    f"`{origin.operation}` turns finite values into NaN or infinity" if origin else "",
-                    origin and origin.site,
-                ),
-                TraceLine(
-                    "backward",
-                    "backward carries that into `.grad`"
-                    if origin
-                    else "`.grad` is not finite after this pass; the operation at fault is not known",
-                    backward.site if backward else None,
-                    step,
-                ),
-                TraceLine("update", "the update applies it", update, step),
-            ]
-            advice = next((text for kinds, text in _ADVICE if origin and origin.operation.startswith(kinds)), _GENERAL)
-            site = origin.site if origin else backward.site if backward else update
-            return Case(site, f"a NaN or infinite gradient is applied to {TENSORS}", advice, step, story)
-
+    @on(ev.NonfiniteUpdate)
+    def applied(self, event: ev.NonfiniteUpdate) -> None:
         # Once the weights are NaN, every later pass is, so there is only ever one cause.
-        return self.record(None, (account.leaf for account in accounts), case)
+        first = self.incidents.get(None)
+        if first and first.first_step == event.step and event.origin and first.site == event.backward:
+            fresh = self._draft(event)  # the same update again, now that the operation's line is known
+            first.site, first.lines = fresh.site, fresh.lines
+        else:
+            self.record(None, event.leaves, lambda: self._draft(event), moment=event.step)
+
+    def _draft(self, event: ev.NonfiniteUpdate) -> Draft:
+        step, cause = event.step, event.origin
+        advice = "check the batch for NaN, lower the learning rate" + " or clip the gradient" * (not self.is_clipping)
+        advice += ", and skip the step when it is not finite"
+        carried = "`.grad` is not finite after this pass; the operation at fault is not known"
+        lines, values = [], []
+        if cause:
+            origin = cause.origin
+            text = f"`{origin.operation}` {_PHASES[cause.phase]}" + " (the likeliest operation)" * (
+                not cause.is_certain
+            )
+            lines = [TraceLine("made", text, origin.site, step, origin.is_inferred)]
+            carried = "backward carries that into `.grad`" if origin.site.line else f"{text}; its line is not known"
+            by_operation = next((text for kinds, text in _ADVICE if origin.operation.startswith(kinds)), advice)
+            advice = _ADVICE_BY_PHASE.get(cause.phase, by_operation)
+            shapes = ", ".join(str(list(shape)) for shape in cause.shapes)
+            values = [Value(name, text) for name, text in (("module", cause.module), ("input shapes", shapes)) if text]
+        lines += [
+            TraceLine("backward", carried, event.backward, step),
+            TraceLine("update", "the update applies it", event.site, step),
+        ]
+        site = next((line.site for line in lines if line.site and line.site.line), event.site)
+        share = event.share and f"{percent(event.share)} of the gradient's elements were NaN or infinite at step {step}"
+        message = f"a NaN or infinite gradient is applied to {TENSORS}"
+        return Draft(site, message, advice, step, lines, values=values, evidence=share or None)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 
-from gradwatch.ledger.accounts import Account, Applied
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Cohort
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.requests import Probe
 from gradwatch.model.subjects import NOWHERE
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+from gradwatch.rules.common.queries import leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class ScaledGrad(Rule):
@@ -62,43 +65,43 @@ class ScaledGrad(Rule):
         The norm that the clip saw and the limit that it really imposed, or the norm that was applied.
     """
 
-    @on(ev.Clipped)
-    def clipped(self, event: ev.Clipped) -> None:
-        scaled = [a for leaf in event.leaves if (a := self.ledger.accounts.get(leaf)) and a.is_scaled and a.pending]
+    @on(ev.GradClipped)
+    def clipped(self, event: ev.GradClipped) -> None:
+        scaled = [cohort for cohort in self.ledger.cohorts_of(event.leaves) if cohort.is_scaled and cohort.pending]
         limit, scale = event.limit, event.scale
         is_known = event.site.place in self.incidents
         if not scaled or limit is None or not (limit * 20 < scale if scale else is_known):
             return
-        optimizers = scaled[0].leaf.optimizers
-        name = called(optimizers[-1]) if optimizers else "optimizer"
+        optimizers = scaled[0].optimizers
+        name = optimizers[-1].name if optimizers else "optimizer"
         harm = TraceLine("clip", "the clip sees the scaled gradient", event.site, self.ledger.step)
         advice = f"call `scaler.unscale_({name})` before the clip"
-        case = self.record(
-            event.site.place, (a.leaf for a in scaled), lambda: self._case(scaled[0], "clipped", harm, advice)
+        draft = self.record(
+            event.site.place, leaves_in(scaled), lambda: self._draft(scaled[0], "clipped", harm, advice)
         )
-        if scale and not case.evidence and (event.norm is None or math.isfinite(event.norm)):
+        if scale and not draft.evidence and (event.norm is None or math.isfinite(event.norm)):
             seen = "" if event.norm is None else f"the clip saw a norm of {event.norm:.3g}; "
-            case.evidence = f"{seen}at a scale of {scale:g}, its limit of {limit:g} is really {limit / scale:.3g}"
+            draft.evidence = f"{seen}at a scale of {scale:g}, its limit of {limit:g} is really {limit / scale:.3g}"
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        scaled = [account for account in fact.accounts if account.is_scaled and account.pending]
-        if scaled and fact.step:
-            name = called(fact.step.optimizer)
+        scaled = [cohort for cohort in fact.cohorts if cohort.is_scaled and cohort.pending]
+        if scaled and fact.step and fact.update.owner:
+            name = fact.update.owner.name
             harm = TraceLine("update", "the step applies the scaled gradient", fact.update.site, fact.update.step)
             advice = f"call `scaler.step({name})` and then `scaler.update()`, instead of `{name}.step()`"
-            case = self.record(
+            draft = self.record(
                 fact.update.site.place,
-                (a.leaf for a in scaled),
-                lambda: self._case(scaled[0], "applied", harm, advice),
+                leaves_in(scaled),
+                lambda: self._draft(scaled[0], "applied", harm, advice),
             )
-            if fact.step.norm is not None and not case.evidence:
-                case.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
-            self.feedback.norm = not case.evidence
+            if fact.step.norm is not None and not draft.evidence:
+                draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
+            self.ask(Probe.NORM, passes=-1 if draft.evidence else 16)
 
-    def _case(self, account: Account, verb: str, harm: TraceLine, advice: str) -> Case:
-        backward = account.pending[-1]
-        story = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
+    def _draft(self, cohort: Cohort, verb: str, harm: TraceLine, advice: str) -> Draft:
+        backward = cohort.pending[-1]
+        lines = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
         message = f"the gradient of {TENSORS} is {verb} while still multiplied by the scaler's factor"
         fix = (fixes.AddUnscale if verb == "clipped" else fixes.StepThroughScaler)(harm.site, backward.site)
-        return Case(harm.site or NOWHERE, message, advice, backward.step, story, fix=fix)
+        return Draft(harm.site or NOWHERE, message, advice, backward.step, lines, fix=fix)

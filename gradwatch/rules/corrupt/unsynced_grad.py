@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Applied
-from gradwatch.model import events as ev
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, on
+from gradwatch.ledger.facts import Applied, Moved
+from gradwatch.rules.common.queries import leaves_in
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
 
 _REASONS = {
     "bypassed": (
@@ -91,22 +91,22 @@ class UnsyncedGrad(Rule):
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        unsynced = [account for account in fact.accounts if account.unsynced and account.pending]
+        unsynced = [cohort for cohort in fact.cohorts if cohort.unsynced and cohort.pending]
         if unsynced:
             backward, reason = unsynced[0].pending[-1], unsynced[0].unsynced or ""
             text, advice = _REASONS[reason]
-            story = [
+            lines = [
                 TraceLine("backward", text, backward.site, backward.step),
                 TraceLine("update", "this rank steps on its own gradient", fact.update.site, fact.update.step),
             ]
             message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
             patience = PATIENCE if reason == "no_sync" else 24  # local SGD averages the weights now and then
-            case = Case(backward.site, message, advice, fact.update.step, story, least=2, patience=patience)
-            self.record(backward.site.place, (account.leaf for account in unsynced), lambda: case)
+            draft = Draft(backward.site, message, advice, fact.update.step, lines, least=2, patience=patience)
+            self.record(backward.site.place, leaves_in(unsynced), lambda: draft)
 
-    @on(ev.Moved)
-    def moved(self, event: ev.Moved) -> None:
-        for key, case in list(self.incidents.items()):
-            if event.leaf in case.leaves:
+    @on(Moved)
+    def moved(self, fact: Moved) -> None:
+        for key, draft in list(self.incidents.items()):
+            if not draft.leaves.keys().isdisjoint(fact.cohort.leaves):
                 del self.incidents[key]
-                self.has_news = True
+                self.outbox.has_news = True

@@ -5,7 +5,8 @@ from __future__ import annotations
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class FreedGraph(Rule):
@@ -49,26 +50,27 @@ class FreedGraph(Rule):
             state = state.detach()
     """
     limits = """
-        The line that made the tensor is known only for forward passes that ran while the loop was watched closely. A
-        crash that the program catches is a note.
+        Outside the first steps, the line that made the tensor is inferred from a traced pass with a like graph. A
+        crash that the program catches is a note, and only if nothing trains.
     """
     evidence = """
         None: PyTorch stops the pass, so no wrong value is applied.
     """
 
+    is_standing = is_fatal_or_stops_training
+
     @on(ev.GraphFreed)
     def crashed(self, event: ev.GraphFreed) -> None:
-        case = self.record(event.site.place, [], lambda: self._case(event))
-        case.severity = "error" if event.is_fatal else "note"
-        case.related.update(self.ledger.accounts)
+        draft = self.record(event.site.place, [], lambda: self._draft(event))
+        draft.severity = "error" if event.is_fatal else "note"
+        draft.related.update(leaves_in(self.ledger.cohorts()))
 
-    def _case(self, event: ev.GraphFreed) -> Case:
+    def _draft(self, event: ev.GraphFreed) -> Draft:
         made = event.made.site if event.made else NOWHERE
         subject = TENSORS if event.names else "a tensor"
         is_repeat = event.freed_at.place == event.site.place
         is_carried = any(
-            a.last_update and a.last_pass and a.last_update.step >= a.last_pass.step - 1
-            for a in self.ledger.accounts.values()
+            a.last_update and a.last_pass and a.last_update.step >= a.last_pass.step - 1 for a in self.ledger.cohorts()
         )
         site = made if made.line else event.site
         fix: fixes.Fix | None
@@ -92,8 +94,14 @@ class FreedGraph(Rule):
                 "add the losses and call `backward()` once, or detach what the second one should not train",
                 fixes.ShareGraph(event.freed_at, event.site),
             )
-        story = [
-            TraceLine("made", f"{subject} is made" if made.line else "", made),
+        lines = [
+            TraceLine(
+                "made",
+                f"{subject} is made" if made.line else "",
+                made,
+                None,
+                bool(event.made and event.made.is_inferred),
+            ),
             TraceLine("backward", "this backward pass frees its graph", event.freed_at),
             TraceLine("used", "it is used again", event.used_at if not event.is_same_loss else None),
             TraceLine(
@@ -104,4 +112,4 @@ class FreedGraph(Rule):
             ),
         ]
         message = f"backward reaches the graph of {subject}, which an earlier backward pass has freed"
-        return Case(site, message, advice, self.ledger.step, story, names=event.names, fix=fix)
+        return Draft(site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)

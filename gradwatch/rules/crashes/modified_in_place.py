@@ -5,7 +5,8 @@ from __future__ import annotations
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class ModifiedInPlace(Rule):
@@ -38,51 +39,60 @@ class ModifiedInPlace(Rule):
         activation.sum().backward()
     """
     limits = """
-        The lines are known only for forward passes that ran while the loop was watched closely. For a tensor without
-        a gradient, the changing line is inferred from the source. A crash that the program catches is a note.
+        Outside the first steps, the lines are inferred from a traced pass with a like graph. For a tensor without a
+        gradient, the changing line is inferred from the source. A crash that the program catches is a note, and only
+        if nothing trains.
     """
     evidence = """
         None: PyTorch stops the pass, so no wrong value is applied.
     """
 
+    is_standing = is_fatal_or_stops_training
+
     @on(ev.ChangedInPlace)
     def crashed(self, event: ev.ChangedInPlace) -> None:
-        case = self.record(event.site.place, [], lambda: self._case(event))
-        case.severity = "error" if event.is_fatal else "note"
-        case.related.update(self.ledger.accounts)
+        draft = self.record(event.site.place, [], lambda: self._draft(event))
+        draft.severity = "error" if event.is_fatal else "note"
+        draft.related.update(leaves_in(self.ledger.cohorts()))
 
-    def _case(self, event: ev.ChangedInPlace) -> Case:
+    def _draft(self, event: ev.ChangedInPlace) -> Draft:
         subject, step = TENSORS if event.names else "a tensor", self.ledger.step
         if event.saved is None:
-            story = [TraceLine("change", "autograd refuses to change a leaf in place while it is tracking", event.site)]
+            lines = [TraceLine("change", "autograd refuses to change a leaf in place while it is tracking", event.site)]
             message = f"{subject} is a leaf, and is changed in place while gradients are tracked"
-            return Case(
+            return Draft(
                 event.site,
                 message,
                 "put the change under `with torch.no_grad():`",
                 step,
-                story,
+                lines,
                 names=event.names,
                 fix=fixes.AddNoGrad(event.site),
             )
-        account = self.ledger.accounts.get(event.leaf) if event.leaf else None
-        if account and account.last_update:
-            changed_at, how = account.last_update.site, "an update changes it in place"
+        cohort = self.ledger.cohort_of(event.leaf) if event.leaf else None
+        if cohort and cohort.last_update:
+            changed_at, how = cohort.last_update.site, "an update changes it in place"
             fix: fixes.Fix = fixes.ComputeAfterStep(event.saved.site, changed_at, event.site)
             advice = (
                 "run each `backward()` before this update, or compute the later loss after it; "
                 "detach any state carried between steps"
             )
         else:
-            changed_at, how = event.changed_at, "it is changed in place"
+            changed_at, how = event.changed.site, "it is changed in place"
             fix = fixes.MakeOutOfPlace(changed_at, event.saved.site)
             advice = (
                 "make a new tensor instead: `x = x + y` for `x += y`, `inplace=False` in a layer, "
                 "or `.clone()` before assigning to elements"
             )
-        story = [
-            TraceLine("saved", f"`{event.saved.operation}` saves {subject} for its backward pass", event.saved.site),
-            TraceLine("change", how, changed_at),
+        lines = [
+            TraceLine(
+                "saved",
+                f"`{event.saved.operation}` saves {subject} for its backward pass",
+                event.saved.site,
+                None,
+                event.saved.is_inferred,
+            ),
+            TraceLine("change", how, changed_at, None, changed_at == event.changed.site and event.changed.is_inferred),
             TraceLine(
                 "harm",
                 "backward needs the old value, and fails"
@@ -93,4 +103,4 @@ class ModifiedInPlace(Rule):
         values = [Value("_version", str(event.versions[1]), str(event.versions[0]))] if event.versions else []
         site = next((site for site in (changed_at, event.saved.site) if site.line), event.site)
         message = f"{subject} is changed in place between the forward and the backward pass"
-        return Case(site, message, advice, step, story, names=event.names, values=values, fix=fix)
+        return Draft(site, message, advice, step, lines, names=event.names, values=values, fix=fix)

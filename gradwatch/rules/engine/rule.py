@@ -1,22 +1,23 @@
-"""What a rule is, and the case that it builds."""
+"""What a rule is, and the draft of a finding that it builds."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model.fixes import Fix
-from gradwatch.model.subjects import Leaf, Optimizer, Site
+from gradwatch.model.requests import Probe, Request
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.values import Severity, Value
 
 PATIENCE = 200
 """After this many steps, a "never" finding is shown as provisional."""
 TENSORS = "\0"
 """Stands for the finding's tensors in a text. They are filled in last, when all have joined and have their names."""
-_MOST_CASES = 50
+_MOST_DRAFTS = 50
 _MOST_LEAVES = 20_000
 _TEXTS = ("summary", "why", "wrong", "right", "limits", "evidence")
 
@@ -24,23 +25,24 @@ _M = TypeVar("_M", bound=Callable[..., None])
 
 
 class TraceLine(NamedTuple):
-    """A line of a case's story; it is left out where `site` is unknown."""
+    """One of the lines that a finding shows. It is left out where `site` is unknown."""
 
     kind: str
     text: str
     site: Site | None
     step: int | None = None
+    is_inferred: bool = False
 
 
 @dataclass(eq=False)
-class Case:
+class Draft:
     """A finding in the making."""
 
     site: Site
     message: str
     help: str
     first_step: int
-    story: list[TraceLine]
+    lines: list[TraceLine]
     leaves: dict[Leaf, None] = field(default_factory=dict)
     names: tuple[str, ...] = ()
     """Of tensors that are not tracked leaves."""
@@ -56,10 +58,22 @@ class Case:
     least: int = 1
     """The count at which it is reported when the run ends."""
     patience: int = 1
-    """The count at which it is reported while the run goes on."""
+    """The count at which it is reported while the run goes on. Above 2, it is shown as provisional until the end."""
+    last_well: int | None = None
+    """Set where it rests on sampled looks: the last step at which one found all well, or 0."""
     counted_at: object = None
-    is_dismissed: bool = False
-    """Whether the user has asked to ignore it."""
+
+
+class Outbox(Protocol):
+    """All that a rule can do besides reading the ledger and making drafts."""
+
+    has_news: bool
+    """Set it to have the drafts reviewed at once."""
+
+    def request(self, request: Request) -> None: ...
+
+    def keep_history(self, leaves: Iterable[Leaf]) -> None:
+        """Keep the marks round this moment on the leaves' timelines."""
 
 
 def on(*kinds: type) -> Callable[[_M], _M]:
@@ -96,58 +110,52 @@ class Rule:
             is_prose = text not in ("wrong", "right")
             setattr(cls, text, "\n\n".join(" ".join(p.split()) for p in cleaned.split("\n\n")) if is_prose else cleaned)
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         self.ledger = ledger
-        self.feedback = ledger.feedback
-        self.incidents: dict[Hashable, Case] = {}
-        self.has_news = False
+        self.outbox = outbox
+        self.incidents: dict[Hashable, Draft] = {}
 
     def handlers(self) -> Iterable[tuple[type, Callable[[Any], None]]]:
         for name, method in vars(type(self)).items():
             for kind in getattr(method, "hears", ()):
                 yield kind, getattr(self, name)
 
-    def verdicts(self, is_cut_short: bool) -> Iterable[Case]:
+    def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
         """`is_cut_short` tells that the run was stopped from outside, so that its next step might have come."""
         return ()
 
-    def is_standing(self, case: Case) -> bool:
+    def is_standing(self, draft: Draft) -> bool:
         """Does an incident still hold, given what has happened since?"""
         return True
 
-    def ask_for_values(self, steps: int) -> None:
-        """Keep up the close look, which for a large model is short, for this many more steps."""
-        self.feedback.look_until = max(self.feedback.look_until, self.ledger.updates + steps)
+    def ask(self, probe: Probe, leaves: Iterable[Leaf] = (), passes: int = 64) -> None:
+        """Have a probe run in the next passes, in place of this rule's earlier request for it."""
+        self.outbox.request(Request(self.name, probe, frozenset(leaves), self.ledger.backwards + passes))
 
-    def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Case], moment: object = None) -> Case:
-        """Count one occurrence, at most once a step or `moment`, of the case with this key."""
-        if (case := self.incidents.get(key)) is None:
-            case = make()
-            if len(self.incidents) < _MOST_CASES:
-                self.incidents[key] = case
-        for leaf in leaves:
-            if leaf not in case.leaves and len(case.leaves) < _MOST_LEAVES:
-                case.leaves[leaf] = None
-                if not case.count and (account := self.ledger.accounts.get(leaf)):
-                    account.history.pin()
-        if case.counted_at != (now := moment or (self.ledger.backwards, self.ledger.step)):
-            case.count, case.counted_at = case.count + 1, now
-            self.has_news |= case.count == case.patience
-            self.feedback.alarms += not case.is_dismissed
-            if case.count % 64 == 0:
-                _thin_out(case, self.ledger)
-        return case
+    def withdraw(self, probe: Probe) -> None:
+        self.ask(probe, passes=-1)
 
+    def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None) -> Draft:
+        """Count one occurrence, at most once a step or `moment`, of the incident with this key."""
+        if (draft := self.incidents.get(key)) is None:
+            draft = make()
+            if len(self.incidents) < _MOST_DRAFTS:
+                self.incidents[key] = draft
+        if len(draft.leaves) < _MOST_LEAVES:
+            draft.leaves.update(dict.fromkeys(leaves))
+        if not draft.count:
+            self.outbox.keep_history(draft.leaves)
+        if draft.counted_at != (now := moment or (self.ledger.backwards, self.ledger.step)):
+            draft.count, draft.counted_at = draft.count + 1, now
+            self.outbox.has_news |= draft.count == draft.patience
+            if draft.count % 64 == 0:
+                self.thin_out(draft.leaves)
+        return draft
 
-def _thin_out(case: Case, ledger: Ledger) -> None:
-    """A loop that makes new leaves on each step must not grow its case for ever."""
-    names: set[str] = set()
-    for leaf in list(case.leaves):
-        if leaf not in ledger.accounts and leaf.name in names:
-            del case.leaves[leaf]
-        names.add(leaf.name)
-
-
-def called(optimizer: Optimizer) -> str:
-    """The optimizer's name for use in code."""
-    return optimizer.name or "optimizer"
+    def thin_out(self, leaves: dict[Leaf, None]) -> None:
+        """A loop that makes new leaves on each step must not grow a draft for ever."""
+        names: set[str] = set()
+        for leaf in list(leaves):
+            if leaf.name in names and not self.ledger.cohort_of(leaf):
+                del leaves[leaf]
+            names.add(leaf.name)

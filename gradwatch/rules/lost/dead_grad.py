@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from gradwatch.ledger.accounts import Applied, Closed
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.records import Cohort
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import NOWHERE, Leaf, Origin
+from gradwatch.model.requests import Probe
+from gradwatch.model.subjects import NOWHERE, Leaf
+from gradwatch.model.values import Severity
 from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _GATES = (
     *("Where", "Masked", "Index", "Select", "Slice", "Cat", "Stack", "Unbind", "Split", "Gather", "Scatter", "Copy"),
     *("Max", "Min", "Amax", "Amin", "Topk", "Sort", "Relu", "Clamp", "Threshold", "Hardtanh", "Embedding", "Dropout"),
-    *("MultiMargin", "Margin", "Hinge", "Triplet", "NativeDropout", "Abs", "Pow"),
+    *("MultiMargin", "Margin", "Hinge", "Triplet", "NativeDropout", "Abs", "Pow", "Norm", "LinalgVectorNorm"),
 )
 """Operations that pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
+_STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+_LEAST = 6
 _ADVICE = (
     ((), "this operation is flat where it is used: replace it with a smooth one, or rescale its input"),
     (
-        ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn"),
+        _STEPS,
         "pass the gradient straight through: `x + (f(x) - x).detach()`",
     ),
     (("Relu",), "a ReLU passes no gradient at or below zero: start above zero, or use `softplus` or `leaky_relu`"),
@@ -31,6 +36,25 @@ _ADVICE = (
         "the other factor is all zeros: start at least one of the two from random values",
     ),
 )
+_BY_KIND = {
+    "factor": (
+        "this multiplies by zero, and nothing else has a gradient",
+        "check the weight or mask that is used here",
+    ),
+    "constant input": ("this is given an input of zeros", "nothing, if the zeros are meant: the weights are only idle"),
+    "computed input": ("this gives a layer an input of all zeros", "check this computation, and the data that it gets"),
+}
+
+
+@dataclass
+class _Zeros:
+    """The looks in a row that have found a leaf's gradient all zeros."""
+
+    first_step: int
+    last_well: int
+    updates_before: int
+    checks: int = 0
+    cause: ev.Zeroing | None = None
 
 
 class DeadGrad(Rule):
@@ -76,80 +100,100 @@ class DeadGrad(Rule):
     """
     limits = """
         It needs six updates. It stays silent where the zero comes from a mask, a selection, a weight of zero, a
-        satisfied margin or terms that cancel in a bias, and it does not run under `torch.compile`.
+        satisfied margin or terms that cancel in a bias, and it does not look inside `torch.compile`. A weight whose
+        input is zeros that are not seen to be computed from data is a note, and a run with no gradient but zeros is
+        an error. A gradient that turns zero later in a run is reported only behind a step function, such as `round`:
+        saturation and convergence give zeros too.
     """
     evidence = """
         The number of passes whose gradient was checked and found zero, and the share of the weights concerned.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._zeros: dict[Leaf, int] = {}
-        self._alive: set[Leaf] = set()
-        self._causes: dict[Leaf, Origin] = {}
-        self._probed: list[Leaf] = []
-        self._is_all_zero = False
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._zeros: dict[Leaf, _Zeros] = {}
+        self._well_at: dict[Leaf, int] = {}
+        self._probed: set[Leaf] = set()
+        self._has_seen_a_slope = False
 
-    @on(ev.Deposited)
-    def deposited(self, event: ev.Deposited) -> None:
-        if not event.is_checked:
-            return
-        self._probed += self.feedback.zeros.intersection(event.leaves)
-        self._is_all_zero = len(event.zero) == len(event.leaves)
+    @on(ev.GradsChecked)
+    def checked(self, event: ev.GradsChecked) -> None:
+        step, latest = self.ledger.step, self.ledger.latest
+        sound = set(event.leaves) - event.zero if event.zero else event.leaves
+        self._well_at.update(dict.fromkeys(sound, step))
+        for leaf in self._zeros.keys() & sound if self._zeros else ():
+            del self._zeros[leaf]
+        due, is_open = set(), False
+        dead_relus = {cause.origin for cause in event.zeroed_by.values() if cause.kind == "dead input"}
+        self._has_seen_a_slope = self._has_seen_a_slope or any(leaf.is_parameter or leaf.is_named for leaf in sound)
+        for leaf in event.zero:
+            if (cohort := self.ledger.cohort_of(leaf)) is None:
+                continue
+            zeros = self._zeros.setdefault(leaf, _Zeros(step, self._well_at.get(leaf, 0), cohort.updates))
+            zeros.checks += 1
+            if cause := event.zeroed_by.get(leaf):
+                is_stuck = cause.is_direct or cause.origin in dead_relus or (not sound and bool(latest and latest.loss))
+                if cause.origin.operation in _STEPS if zeros.last_well else _is_fault(cause, is_stuck):
+                    zeros.cause = cause
+            if cohort.updates >= zeros.updates_before + 2 and leaf not in self._probed:
+                due.add(leaf)
+            is_open |= zeros.checks < _LEAST and (leaf not in self._probed or zeros.cause is not None)
+        if due:
+            self._probed |= due
+            self.ask(Probe.ZEROS, due, passes=max(2, self.ledger.backwards // max(self.ledger.updates, 1)))
+        if is_open or due:
+            self.ask(Probe.VALUES, passes=4)
+
+    @on(ev.LeavesDied)
+    def died(self, event: ev.LeavesDied) -> None:
+        self._probed.difference_update(event.leaves)
         for leaf in event.leaves:
-            if leaf not in event.zero:
-                self._alive.add(leaf)
-                self._zeros.pop(leaf, None)
-            elif leaf not in self._alive:
-                self._zeros[leaf] = self._zeros.get(leaf, 0) + 1
+            self._well_at.pop(leaf, None)
+            if leaf in self._zeros and (not self._zeros[leaf].cause or len(self._zeros) > 10_000):
+                del self._zeros[leaf]
 
-    @on(ev.Ended)
-    def ended(self, event: ev.Ended) -> None:
-        is_stuck = self._is_all_zero and bool(self.ledger.last_loss)
-        for leaf in self._probed:
-            cause, is_direct = event.zeroed_by.get(leaf, (None, False))
-            if cause and (
-                not cause.operation.startswith(_GATES) or ((is_stuck or is_direct) and cause.operation == "Relu")
-            ):
-                self._causes[leaf] = cause
-        self.feedback.zeros.difference_update(self._probed)
-        self._probed = []
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        causes = {leaf: zeros.cause for leaf, zeros in self._zeros.items() if zeros.cause}
+        if self._has_seen_a_slope:  # then a weight or mask of zero is a choice
+            causes = {leaf: cause for leaf, cause in causes.items() if cause.kind != "factor"}
+        cohorts = (cohort for cohort in self.ledger.cohorts() if causes and cohort.writes <= cohort.clears)
+        dead = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves if leaf in causes}
+        for leaves in grouped(dead, lambda leaf: causes[leaf].origin.site.place).values():
+            leaves.sort(key=lambda leaf: leaf.order)
+            yield self._draft(leaves, dead[leaves[0]], causes[leaves[0]])
 
-    @on(Applied)
-    def applied(self, fact: Applied) -> None:
-        self.feedback.zeros.update(a.leaf for a in fact.accounts if a.updates == 3 and a.leaf in self._zeros)
-
-    @on(Closed)
-    def closed(self, fact: Closed) -> None:
-        leaf = fact.account.leaf
-        self._alive.discard(leaf)
-        if leaf not in self._causes or len(self._causes) > 10_000:
-            self._zeros.pop(leaf, None)
-            self._causes.pop(leaf, None)
-
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
-        dead = (
-            a
-            for a in self.ledger.all_accounts()
-            if a.leaf in self._causes and a.leaf in self._zeros and a.writes <= a.clears
+    def _draft(self, leaves: list[Leaf], first: Cohort, cause: ev.Zeroing) -> Draft:
+        zeros, origin = self._zeros[leaves[0]], cause.origin
+        backward, updates = first.last_pass.site if first.last_pass else NOWHERE, first.updates - zeros.updates_before
+        flat = f"the backward of `{origin.operation}` turns the gradient into zeros"
+        advice = next((text for kinds, text in _ADVICE if origin.operation in kinds), _ADVICE[0][1])
+        reason, advice = _BY_KIND.get(cause.kind, (flat, advice))
+        lines = [
+            TraceLine("made", reason, origin.site, None, origin.is_inferred),
+            TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, zeros.first_step),
+        ]
+        weights = counted(sum(leaf.size for leaf in leaves), "weight")
+        message = f"the gradient of {TENSORS} is exactly zero every time" + " now" * bool(zeros.last_well)
+        severity: Severity | None = None if self._has_seen_a_slope else "error"
+        if cause.kind == "constant input" and self._has_seen_a_slope:
+            message, severity = f"the input of {TENSORS} is all zeros, so the gradient is too", "note"
+        return Draft(
+            origin.site if origin.site.line else backward,
+            message,
+            advice,
+            zeros.first_step,
+            lines,
+            dict.fromkeys(leaves),
+            count=min(updates, zeros.checks),
+            evidence=f"{weights} had a zero gradient in all {counted(zeros.checks, 'checked pass')}",
+            severity=severity,
+            least=_LEAST,
+            patience=_LEAST if updates >= PATIENCE else PATIENCE,
+            last_well=zeros.last_well if zeros.last_well or zeros.checks < first.backwards else None,
         )
-        for accounts in grouped(dead, lambda account: self._causes[account.leaf].site.place).values():
-            first, cause = accounts[0], self._causes[accounts[0].leaf]
-            backward = first.last_pass.site if first.last_pass else NOWHERE
-            story = [
-                TraceLine("made", f"the backward of `{cause.operation}` turns the gradient into zeros", cause.site),
-                TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, first.first_step),
-            ]
-            weights = counted(sum(account.leaf.size for account in accounts), "weight")
-            yield Case(
-                cause.site if cause.site.line else backward,
-                f"the gradient of {TENSORS} is exactly zero every time",
-                next((text for kinds, text in _ADVICE if cause.operation in kinds), _ADVICE[0][1]),
-                first.first_step,
-                story,
-                dict.fromkeys(account.leaf for account in accounts),
-                count=first.updates,
-                evidence=f"{weights} had a zero gradient in all {counted(self._zeros[first.leaf], 'checked pass')}",
-                least=6,
-                patience=PATIENCE,
-            )
+
+
+def _is_fault(cause: ev.Zeroing, is_stuck: bool) -> bool:
+    """A ReLU counts only where it stops all learning through it: it acts on the leaf itself, or feeds a layer zeros."""
+    operation = cause.origin.operation
+    return cause.kind != "flat" or not operation.startswith(_GATES) or (is_stuck and operation == "Relu")

@@ -2,18 +2,65 @@
 
 from __future__ import annotations
 
-import ast
-from collections import Counter
+import dataclasses
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from gradwatch.blame import source
-from gradwatch.ledger.accounts import Account, Applied, Pass, Source, Update, Wasted
-from gradwatch.ledger.books import Ledger
-from gradwatch.model import events as ev
+from gradwatch.ledger.facts import Moved, Skipped, Wasted
+from gradwatch.ledger.records import BackwardSite, Cohort, Pass, Update
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import NOWHERE, Site
-from gradwatch.model.values import Severity
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.model.subjects import NOWHERE, Leaf, Line, Site
+from gradwatch.rules.common.queries import leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+
+_LONG_RUN = 24
+_MOST_SITES = 512
+
+
+@dataclass
+class _Run:
+    """Passes in a row from one line whose gradient was thrown away."""
+
+    first: int
+    last: int
+    draft: Draft
+
+
+@dataclass
+class _Waste:
+    source: BackwardSite
+    is_partial: bool
+    """Whether the step did apply the rest of those passes."""
+    runs: deque[_Run] = field(default_factory=lambda: deque(maxlen=13))
+    leaves: dict[Leaf, None] = field(default_factory=dict)
+    first: _Run | None = None
+    count: int = 0
+    outliers: int = 0
+    """How many had a loss far above those that were applied."""
+    steps: int = 0
+    last_step: int = 0
+
+    def recurring(self) -> tuple[_Run, int] | None:
+        """Where the loss recurs until now: the run from which it has, and the count of passes since."""
+        runs, passes, first = list(self.runs), self.source.passes, self.first
+        latest, since = runs[-1], passes - runs[-1].last
+        length = latest.last - latest.first + 1
+        if first is None or self.outliers == self.count:
+            return None
+        if not self.is_partial and len(runs) > 1:
+            gaps = [later.first - earlier.first for earlier, later in itertools.pairwise(runs)]
+            is_from_start = len(runs) == 2 and latest.last == 2 * runs[0].last and gaps[0] == runs[0].last
+            is_periodic = any(len(gaps) >= 3 * n - 1 and gaps[-8:][n:] == gaps[-8:][:-n] for n in (1, 2, 3))
+            is_most = self.count >= 6 and 3 * self.count >= 2 * (passes - first.first + 1)
+            if (is_from_start or is_periodic or is_most) and since <= max(gaps[-3:]) + 1:
+                return first, self.count
+        is_long = length >= (_LONG_RUN if self.is_partial and latest.first > 1 else 2 if latest.first == 1 else 3)
+        return (latest, length) if is_long and since <= 1 else None
 
 
 class DiscardedGrad(Rule):
@@ -56,121 +103,123 @@ class DiscardedGrad(Rule):
     """
     limits = """
         A pass counts as used if any of its gradient was read, clipped, applied or open to a hook, and it is excused
-        if it was not finite, or if a test of the loss or an early stop skips the step. It is an error when nothing
-        from that `backward()` is ever applied.
+        if its loss was not finite. The loss must recur until that line's last pass: on every pass, with a period, or
+        on two passes in three. So a guard that fires now and then is silent, as are a warm-up that ends and a guard
+        that drops only unusually large losses. A guard that fires with a fixed period looks like a bug.
     """
     evidence = """
         How many of that line's backward passes were thrown away.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._sources: dict[Case, Source] = {}
-        self._first_waste: dict[Site, int] = {}
-        self._early: Counter[Site] = Counter()
-        """Passes that were let off, and that count after all if their line goes on to waste more."""
-        self._counted: list[Pass] = []
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._wastes: dict[tuple[Site, bool], _Waste] = {}
 
     @on(Wasted)
     def wasted(self, fact: Wasted) -> None:
         backward = fact.backward
-        accounts = [account for account, _, _ in backward.dropped]
-        if backward.source.update is None:
-            # Warm-up, timing and evaluation passes are never meant to be applied.
-            is_trained = any(optimizer.steps for account in accounts for optimizer in account.leaf.optimizers)
-            if backward.began.is_evaluating or len(self._first_waste) > 512:
-                return
-            if self._first_waste.setdefault(backward.site, backward.step) == backward.step or not is_trained:
-                self._early[backward.site] += 1
-                return
-        elif _is_skipped_on_purpose(backward.site, backward.source.update.site):
-            return
-        _, site, overwrites = backward.dropped[0]
-        self._record(backward, accounts, site, overwrites)
+        if backward.source.update or not backward.began.is_evaluating:
+            drop = backward.drops[0]
+            self._count(backward, [one.cohort for one in backward.drops], drop.site, drop.overwrites)
 
-    @on(Applied)
-    def applied(self, fact: Applied) -> None:
-        """A step that finds nothing, because all that was meant for it has just been cleared."""
-        starved = (self.ledger.accounts.get(leaf) for leaf in fact.step.starved) if fact.step else ()
-        robbed = [
-            a for a in starved if a and a.was_dropped and a.last_pass is self.ledger.latest and a.is_cleared_in_bulk
-        ]
-        robbed = [a for a in robbed if not a.updates and a.hunger and a.hunger.steps > 1]
-        if robbed and self.ledger.latest and not self.ledger.latest.is_nonfinite:
-            self._record(self.ledger.latest, robbed, robbed[0].last_clear or NOWHERE, False, fact.update)
+    @on(Skipped)
+    def skipped(self, fact: Skipped) -> None:
+        """A step that finds nothing, because what was meant for it has just been cleared."""
+        latest = self.ledger.latest
+        cleared = [c for c in fact.cohorts if c.was_dropped and c.last_pass is latest and c.is_cleared_in_bulk]
+        if cleared and latest and math.isfinite(latest.loss or 0.0):
+            self._count(
+                latest,
+                cleared,
+                cleared[0].last_clear or NOWHERE,
+                False,
+                fact.update,
+                latest.open > 0 or latest.is_applied,
+            )
 
-    @on(ev.Moved)
-    def moved(self, event: ev.Moved) -> None:
+    @on(Moved)
+    def moved(self, fact: Moved) -> None:
         """A hand-written update that applies the zeros left by a clear."""
-        account = self.ledger.accounts.get(event.leaf)
-        if account and account.was_dropped and account.is_zero and account.read_at and not account.updates:
-            update, backward = Update(None, account.read_at, self.ledger.step, None), account.last_pass
-            if backward and account.moves and not event.leaf.optimizers:
-                self._record(backward, [account], account.last_clear or NOWHERE, False, update)
+        cohort = fact.cohort
+        if cohort.was_dropped and cohort.is_zero and cohort.read_at and cohort.last_pass and not cohort.optimizers:
+            update = Update(None, cohort.read_at, self.ledger.step)
+            self._count(cohort.last_pass, [cohort], cohort.last_clear or NOWHERE, False, update)
 
-    def _record(
-        self, backward: Pass, accounts: list[Account], site: Site, overwrites: bool, step: Update | None = None
+    def _count(
+        self,
+        backward: Pass,
+        cohorts: list[Cohort],
+        site: Site,
+        overwrites: bool,
+        step: Update | None = None,
+        is_partial: bool = False,
     ) -> None:
-        def case() -> Case:
-            optimizers = accounts[0].leaf.optimizers
-            update = step or accounts[0].last_update
-            update_site = update.site if update else optimizers[-1].last_step if optimizers else None
-            is_total = step is not None or backward.source.update is None
-            story = [
-                TraceLine("backward", "backward computes the gradient", backward.site, backward.step),
-                TraceLine(
-                    "overwrite" if overwrites else "clear",
-                    f"it is {verb} before anything has used it",
-                    site,
-                    backward.step,
-                ),
-                TraceLine("update", "the update runs here", update_site),
-            ]
-            if overwrites:
-                advice = "add to `.grad` with `+=` instead of assigning to it"
-            elif is_total:
-                advice = "clear before `backward()` or after `step()`, never between them"
-            else:
-                advice = "clear only after a `step()`, and make sure that a step follows every group of backward passes"
-            message = f"gradient of {TENSORS} is {verb} before any update uses it"
-            fix = fixes.AddToGrad(site) if overwrites else fixes.MoveClear(site, backward.site, update_site)
-            severity: Severity | None = "error" if (is_total and step) or overwrites else None
-            return Case(
-                site if site.line else backward.site, message, advice, backward.step, story, severity=severity, fix=fix
-            )
-
-        verb = "overwritten" if overwrites else "cleared"
-        if backward in self._counted and (known := self.incidents.get(backward.site.place)):
-            known.leaves.update(dict.fromkeys(account.leaf for account in accounts))
+        if (waste := self._wastes.get(key := (backward.site, is_partial))) is None:
+            if len(self._wastes) >= _MOST_SITES:
+                return
+            waste = self._wastes[key] = _Waste(backward.source, is_partial)
+            self.outbox.keep_history(leaves_in(cohorts))
+        waste.leaves.update(dict.fromkeys(leaves_in(cohorts)))
+        if waste.runs and backward.serial <= waste.runs[-1].last:
+            return
+        if waste.runs and backward.serial == waste.runs[-1].last + 1:
+            waste.runs[-1].last += 1
         else:
-            self._counted = [*self._counted[-8:], backward]
-            found = self.record(
-                backward.site.place, (account.leaf for account in accounts), case, moment=backward.number
-            )
-            found.count += self._early.pop(backward.site, 0)
-            found.first_step = min(found.first_step, self._first_waste.get(backward.site, found.first_step))
-            self._sources[found] = backward.source
+            draft = _draft(backward, cohorts[0], site, overwrites, None if is_partial else step)
+            waste.runs.append(_Run(backward.serial, backward.serial, draft))
+        waste.first, waste.count = waste.first or waste.runs[0], waste.count + 1
+        waste.outliers += 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0)
+        # Warm-up and timing passes are never meant to be applied, and come before or between the steps.
+        if step or backward.source.update or (backward.step != waste.last_step and any(c.is_stepped for c in cohorts)):
+            waste.steps += 1
+        waste.last_step = backward.step
+        self.outbox.has_news |= waste.count in (2, 3)
+        if waste.count % 64 == 0:
+            self.thin_out(waste.leaves)
 
-    def is_standing(self, case: Case) -> bool:
-        total = sum(s.passes for s in self.ledger.sources.values() if s.site.place == self._sources[case].site.place)
-        case.evidence = f"{case.count} of {counted(max(total, case.count), 'backward pass')} from that line went unused"
-        return True
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        drafts: dict[Line, Draft] = {}
+        for waste in self._wastes.values():
+            if (waste.source.update or waste.steps > 1) and (found := waste.recurring()):
+                place, (run, count) = waste.source.site.place, found
+                draft = drafts.setdefault(place, dataclasses.replace(run.draft, leaves={}))
+                draft.leaves.update(waste.leaves)
+                draft.count += count
+                total = sum(source.passes for source in self.ledger.sites() if source.site.place == place)
+                draft.evidence = (
+                    f"{draft.count} of {counted(max(total, draft.count), 'backward pass')} from that line went unused"
+                )
+                if waste.is_partial:
+                    draft.evidence += " for these tensors"
+                    draft.severity = "note" if is_cut_short else None  # a warm-up that had not ended looks the same
+        return iter(drafts.values())
 
 
-def _is_skipped_on_purpose(backward: Site, step: Site) -> bool:
-    """Does a condition between the two lines stop early, or pass over the step because of the loss itself?"""
-    parsed, call = source.tree(backward.file), source.statement(backward.place)
-    if call is None or step.file != backward.file:
-        return False
-    names = [node for node in ast.walk(call) if isinstance(node, ast.Name)]
-    loss = min(names, key=lambda name: (name.lineno, name.col_offset)).id if names else None
-    for node in parsed.statements:
-        if (
-            isinstance(node, ast.If)
-            and backward.line < node.lineno <= step.line
-            and parsed.scope(node) is parsed.scope(call)
-        ):
-            stops = isinstance(node.body[-1], ast.Break | ast.Return) and node.body[-1].lineno < step.line
-            if stops or loss in source.mentions(node.test):
-                return True
-    return False
+def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: Update | None) -> Draft:
+    """`step` is an update that found nothing at all to apply."""
+    verb, update = "overwritten" if overwrites else "cleared", step or cohort.last_update
+    update_site = update.site if update else cohort.optimizers[-1].last_step if cohort.optimizers else None
+    lines = [
+        TraceLine("backward", "backward computes the gradient", backward.site, backward.step),
+        TraceLine(
+            "overwrite" if overwrites else "clear", f"it is {verb} before anything has used it", site, backward.step
+        ),
+        TraceLine("update", "the update runs here", update_site),
+    ]
+    if overwrites:
+        advice = "add to `.grad` with `+=` instead of assigning to it"
+    elif step or backward.open or backward.source.update is None:
+        advice = "clear before `backward()` or after `step()`, never between them"
+    else:
+        advice = "clear only after a `step()`, and make sure that a step follows every group of backward passes"
+    is_error = overwrites or step is not None
+    return Draft(
+        site if site.line else backward.site,
+        f"gradient of {TENSORS} is {verb} before any update uses it",
+        advice,
+        backward.step,
+        lines,
+        severity="error" if is_error else None,
+        fix=fixes.AddToGrad(site) if overwrites else fixes.MoveClear(site, backward.site, update_site),
+        patience=2 if is_error and backward.serial == 1 else _LONG_RUN,
+    )

@@ -5,32 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradwatch.ledger.accounts import Applied, Closed
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.facts import Applied, Moved
+from gradwatch.ledger.records import Cohort, OptimizerRecord
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import Leaf, Optimizer, Site
+from gradwatch.model.requests import Probe
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.common.queries import percent
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.setbacks import SHORTEST_PERIOD, Setbacks
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _STUCK_PATIENCE = 24
+_MOST_MISSES = 4
 _HALF = ("bfloat16", "float16")
 
 
 @dataclass
 class _Stuck:
-    optimizer: Optimizer
+    optimizer: OptimizerRecord
     first_step: int
     digest: ev.Digest
+    steps_before: int
     steps: int = 0
     share: float | None = None
 
 
 @dataclass
 class _Resets:
-    optimizer: Optimizer
-    starts: int
+    optimizer: OptimizerRecord
+    loads: int
     first_step: int
+    last_well: int | None
     count: int = 0
     since: int = 0
     longest: int = 0
@@ -82,111 +88,165 @@ class LostUpdate(Rule):
     limits = """
         A zero rate must hold for the whole optimizer, in the last quarter of its steps or more. Rounding is reported
         for 16-bit tensors that never move, and for others only if nothing in the optimizer does. Overwriting is
-        reported when the tensor keeps returning to its first value under one optimizer. Runs that are restarted on
-        purpose look the same, unless they also build the optimizer again or reload its state.
+        reported when the tensor keeps returning to its first value under one optimizer. It is also reported when a
+        write recurs with a fixed period and takes the weights more than half of the way back, as their average does,
+        unless it interpolates in a straight line. Runs that are restarted on purpose look the same, unless they also
+        build the optimizer again or reload its state.
     """
     evidence = """
         The share of the elements that were rounded back, the number of steps at a zero rate, or the number of updates
         undone.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._rates: dict[Optimizer, tuple[int, int]] = {}
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._rates: dict[OptimizerRecord, tuple[int, int]] = {}
         """For each optimizer now at a zero rate, its steps before that, and the run's step when it began."""
         self._stuck: dict[Leaf, _Stuck] = {}
         self._moving: set[Leaf] = set()
         self._swapped: set[Leaf] = set()
         self._resets: dict[Leaf, _Resets] = {}
+        self._setbacks: dict[OptimizerRecord, Setbacks] = {}
+        self._checks = self._checked_at = self._checked_before = 0
+        """How many steps have been looked at, and which was the latest before the last gap between looks."""
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        if fact.step and fact.step.has_zero_rate and fact.accounts and len(self._rates) < 1000:
-            self._rates.setdefault(fact.step.optimizer, (fact.step.optimizer.steps - 1, fact.update.step))
-        elif fact.step:
-            self._rates.pop(fact.step.optimizer, None)
+        if fact.step and (optimizer := fact.update.owner):
+            if fact.step.has_zero_rate and fact.cohorts and len(self._rates) < 1000:
+                self._rates.setdefault(optimizer, (optimizer.steps - 1, fact.update.step))
+            elif self._rates:
+                self._rates.pop(optimizer, None)
+            one = self._setbacks.get(optimizer) if self._setbacks else None
+            if one and optimizer.steps == one.written_at + one.period and one.misses < _MOST_MISSES:
+                self.ask(Probe.WEIGHTS, [one.leaf], passes=1)
+                if one.count and not one.site:
+                    self.ask(Probe.WRITES, [one.leaf], passes=1)
 
-    @on(ev.Stepped)
-    def stepped(self, event: ev.Stepped) -> None:
+    @on(ev.WeightsSampled)
+    def sampled(self, event: ev.WeightsSampled) -> None:
+        for optimizer, one in self._setbacks.items():
+            if (sample := event.samples.get(one.leaf)) and one.is_waiting and not event.is_after_step:
+                one.sampled(sample, self.ledger.step)
+            elif sample and event.is_after_step and optimizer.steps == one.written_at + one.period:
+                one.trained = sample
+
+    def _written(self, cohort: Cohort, optimizer: OptimizerRecord) -> None:
+        """The program has written to weights that the optimizer trains."""
+        one = self._setbacks.get(optimizer)
+        if one is None and optimizer.steps >= SHORTEST_PERIOD and len(self._setbacks) < 2:
+            one = self._setbacks[optimizer] = Setbacks(max(cohort.leaves, key=lambda leaf: leaf.size))
+        if one and one.leaf in cohort.leaves and optimizer.steps > one.written_at and one.misses < _MOST_MISSES:
+            one.written(optimizer.steps)
+            one.misses += one.period < SHORTEST_PERIOD
+            self.ask(Probe.WEIGHTS, [one.leaf], passes=1)
+
+    @on(ev.StepChecked)
+    def checked(self, event: ev.StepChecked) -> None:
+        optimizer, step = self.ledger.record_of(event.optimizer), self.ledger.step
+        self._checked_before = self._checked_at if step > self._checked_at + 1 else self._checked_before
+        self._checks, self._checked_at = self._checks + 1, step
         if event.moved:
-            self._rates.pop(event.optimizer, None)  # it sets its own rate
+            self._rates.pop(optimizer, None)  # it sets its own rate
         self._moving.update(event.moved)
-        for leaf in event.digests if self._resets else ():
-            if resets := self._resets.get(leaf):
-                resets.since += 1
-        for leaf, digest in event.digests.items() if self._stuck else ():
-            if leaf in self._stuck and self._stuck[leaf].digest != digest:  # perhaps in a step that was not looked at
+        for leaf in event.digests.keys() & self._resets.keys():
+            self._resets[leaf].since += 1
+        for leaf in event.digests.keys() & self._stuck.keys():
+            if self._stuck[leaf].digest != event.digests[leaf]:  # perhaps in a step that was not looked at
                 del self._stuck[leaf]
                 self._moving.add(leaf)
-        for leaf in () if event.optimizer in self._rates else event.stuck - self._moving:
-            stuck = self._stuck.setdefault(leaf, _Stuck(event.optimizer, self.ledger.step, event.digests[leaf]))
+        wants_values = wants_changes = False
+        for leaf in () if optimizer in self._rates else event.stuck - self._moving:
+            stuck = self._stuck.setdefault(leaf, _Stuck(optimizer, step, event.digests[leaf], optimizer.steps - 1))
             stuck.steps += 1
-            if stuck.steps < _STUCK_PATIENCE and (leaf.dtype in _HALF or not event.moved):
-                self.ask_for_values(1)  # compensated summation moves it only now and then
-            if stuck.steps == 3 and leaf.dtype in _HALF:
-                self.feedback.changes.update(event.optimizer.leaves[:64])
+            # Compensated summation moves a 16-bit weight only now and then.
+            wants_values |= stuck.steps < _STUCK_PATIENCE and (leaf.dtype in _HALF or not event.moved)
+            wants_changes |= stuck.steps == 3 and leaf.dtype in _HALF
+        if wants_values:
+            self.ask(Probe.VALUES, passes=self._passes_for(1))
+        if wants_changes:
+            self.ask(Probe.CHANGES, optimizer.leaves[:64], self._passes_for(2))
         if event.changes and self._stuck:
-            sizes = {leaf: leaf.size for leaf in event.changes}
-            share = sum(change.unchanged * sizes[leaf] for leaf, change in event.changes.items()) / sum(sizes.values())
+            kept = sum(change.unchanged * leaf.size for leaf, change in event.changes.items())
             for stuck in self._stuck.values():
-                stuck.share = share if stuck.optimizer is event.optimizer else stuck.share
-            self.feedback.changes.difference_update(event.changes)
+                if stuck.optimizer is optimizer:
+                    stuck.share = kept / max(sum(leaf.size for leaf in event.changes), 1)
+            self.withdraw(Probe.CHANGES)
 
-    @on(ev.Moved)
-    def moved(self, event: ev.Moved) -> None:
-        account, leaf = self.ledger.accounts.get(event.leaf), event.leaf
-        if account and account.pending and not account.read_at:
-            self._swapped.add(leaf)  # other weights stand in for the pass, and the trained ones are kept elsewhere
-        if not account or event.digest is None or event.digest != account.first_digest or event.is_uniform:
+    def _passes_for(self, steps: int) -> int:
+        return steps * -(-self.ledger.backwards // max(self.ledger.step, 1))
+
+    @on(Moved)
+    def moved(self, fact: Moved) -> None:
+        cohort, update = fact.cohort, fact.cohort.last_update
+        if cohort.pending and not cohort.read_at:
+            self._swapped.update(
+                cohort.leaves
+            )  # other weights stand in for the pass, and the trained are kept elsewhere
+        if not update or not (optimizer := update.owner):
             return
-        if leaf in self._moving and leaf not in self._swapped and (update := account.last_update) and update.owner:
+        if not fact.is_reset:
+            return None if cohort.pending else self._written(cohort, optimizer)
+        last_well, newest = self._checked_before or (0 if self._checks < update.step else None), None
+        for leaf in (self._moving & cohort.leaves.keys()) - self._swapped:
             resets = self._resets.get(leaf)
-            if resets is None or (resets.optimizer, resets.starts) != (update.owner, update.owner.starts):
-                resets = self._resets[leaf] = _Resets(update.owner, update.owner.starts, update.step, since=1)
+            if resets is None or (resets.optimizer, resets.loads) != (optimizer, optimizer.loads):
+                resets = self._resets[leaf] = _Resets(optimizer, optimizer.loads, update.step, last_well, since=1)
             if resets.since:
                 resets.count, resets.longest, resets.since = resets.count + 1, max(resets.longest, resets.since), 0
-                resets.undone = account.updates
-                if resets.count < 3:
-                    self.ask_for_values(min(resets.longest, _STUCK_PATIENCE) + 1)
-                if resets.count == 2:
-                    self.feedback.writes.add(leaf)
+                resets.undone, newest = cohort.updates, resets
+        if newest and newest.count < 3:
+            self.ask(Probe.VALUES, passes=self._passes_for(min(newest.longest, _STUCK_PATIENCE) + 1))
+        if newest and newest.count == 2:
+            self.ask(Probe.WRITES, (leaf for leaf, resets in self._resets.items() if not resets.site), passes=16)
 
     @on(ev.Overwritten)
     def overwritten(self, event: ev.Overwritten) -> None:
-        resets, account = self._resets.get(event.leaf), self.ledger.accounts.get(event.leaf)
-        if resets and account and event.digest == account.first_digest:
+        for optimizer, one in self._setbacks.items():
+            if one.leaf is event.leaf and event.site.place != optimizer.last_step.place:
+                one.site = event.site
+        if event.is_reset and (resets := self._resets.get(event.leaf)):
             resets.site = resets.site or event.site
-            self.feedback.writes.discard(event.leaf)
+            self.withdraw(Probe.WRITES)
 
-    @on(Closed)
-    def closed(self, fact: Closed) -> None:
-        leaf = fact.account.leaf
-        self._moving.discard(leaf)
-        self._swapped.discard(leaf)
-        if leaf in self._stuck and (self._stuck[leaf].steps < 5 or len(self._stuck) > 10_000):
-            del self._stuck[leaf]
-        if leaf in self._resets and (self._resets[leaf].count < 3 or len(self._resets) > 10_000):
-            del self._resets[leaf]
+    @on(ev.LeavesDied)
+    def died(self, event: ev.LeavesDied) -> None:
+        self._moving.difference_update(event.leaves)
+        self._swapped.difference_update(event.leaves)
+        for leaf in event.leaves if self._stuck or self._resets else ():
+            if leaf in self._stuck and (self._stuck[leaf].steps < 5 or len(self._stuck) > 10_000):
+                del self._stuck[leaf]
+            if leaf in self._resets and (self._resets[leaf].count < 3 or len(self._resets) > 10_000):
+                del self._resets[leaf]
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
+    def _trainable(self, optimizer: OptimizerRecord) -> list[Leaf]:
+        return [leaf for leaf in optimizer.leaves if not ((cohort := self.ledger.cohort_of(leaf)) and cohort.is_frozen)]
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         for optimizer, (before, step) in self._rates.items():
             if before or not is_cut_short:
-                yield _zero_rate(optimizer, before, step)
+                yield _zero_rate(optimizer, self._trainable(optimizer), before, step)
         for optimizer in dict.fromkeys(stuck.optimizer for stuck in self._stuck.values()):
             leaves = [leaf for leaf, stuck in self._stuck.items() if stuck.optimizer is optimizer]
-            if len(leaves) < sum(not leaf.is_frozen for leaf in optimizer.leaves):
+            if len(leaves) < len(self._trainable(optimizer)):
                 leaves = [leaf for leaf in leaves if leaf.dtype in _HALF]
             if leaves:
                 yield _rounded(leaves, self._stuck[leaves[0]])
+        trained = [optimizer for optimizer in self.ledger.optimizers() if optimizer.steps] if self._setbacks else []
+        for optimizer, one in self._setbacks.items():
+            # Replicas that are averaged with each other, as in federated learning, go back in the same way.
+            shapes = [leaf.shape for leaf in optimizer.leaves]
+            if one.count and not any([x.shape for x in o.leaves] == shapes for o in trained if o is not optimizer):
+                yield _set_back(optimizer, self._trainable(optimizer), one)
         undone = {leaf: resets for leaf, resets in self._resets.items() if resets.since <= resets.longest + 1}
         for optimizer in dict.fromkeys(resets.optimizer for resets in undone.values()):
             leaves = [leaf for leaf, resets in undone.items() if resets.optimizer is optimizer]
-            yield _undone(leaves, undone[leaves[0]])
+            yield _undone(leaves, max((undone[leaf] for leaf in leaves), key=lambda one: bool(one.site)), self._checks)
 
 
-def _zero_rate(optimizer: Optimizer, before: int, step: int) -> Case:
+def _zero_rate(optimizer: OptimizerRecord, leaves: list[Leaf], before: int, step: int) -> Draft:
     steps = optimizer.steps - before
-    return Case(
+    return Draft(
         optimizer.last_step,
         f"the learning rate is zero{f' from step {step} on' if before else ''}, so steps leave {TENSORS} unchanged",
         "make the schedule as long as the run, and step it as often as it expects"
@@ -197,7 +257,7 @@ def _zero_rate(optimizer: Optimizer, before: int, step: int) -> Case:
             TraceLine("optimizer", "the optimizer is created", optimizer.made_at),
             TraceLine("update", "this step has a rate of zero", optimizer.last_step, step),
         ],
-        dict.fromkeys(leaf for leaf in optimizer.leaves if not leaf.is_frozen),
+        dict.fromkeys(leaves),
         count=steps,
         evidence=f"{steps} of {counted(optimizer.steps, 'step')} ran at a learning rate of zero",
         least=min(max(4, optimizer.steps // 4), PATIENCE),
@@ -205,10 +265,10 @@ def _zero_rate(optimizer: Optimizer, before: int, step: int) -> Case:
     )
 
 
-def _rounded(leaves: list[Leaf], stuck: _Stuck) -> Case:
+def _rounded(leaves: list[Leaf], stuck: _Stuck) -> Draft:
     site, dtype = stuck.optimizer.last_step, leaves[0].dtype
     share = 1.0 if stuck.share is None else stuck.share
-    return Case(
+    return Draft(
         site,
         f"each update of {TENSORS} is too small for {dtype}, and is rounded away",
         "keep the weights in float32, and use `torch.autocast` for speed"
@@ -221,12 +281,13 @@ def _rounded(leaves: list[Leaf], stuck: _Stuck) -> Case:
         evidence=f"{percent(share)} of the sampled elements with a gradient kept their old value in {dtype}",
         least=5,
         patience=_STUCK_PATIENCE,
+        last_well=0 if stuck.steps < stuck.optimizer.steps - stuck.steps_before else None,
     )
 
 
-def _undone(leaves: list[Leaf], resets: _Resets) -> Case:
+def _undone(leaves: list[Leaf], resets: _Resets, checks: int) -> Draft:
     step = resets.optimizer.last_step
-    return Case(
+    return Draft(
         resets.site or step,
         f"the updates of {TENSORS} are overwritten with the starting values, again and again",
         "restore a backup before `step()`, not after it, and check which way any copy between networks goes",
@@ -239,5 +300,25 @@ def _undone(leaves: list[Leaf], resets: _Resets) -> Case:
         count=resets.count,
         evidence=f"after {counted(resets.undone, 'update')}, the sampled elements were back at their first values",
         least=3,
-        patience=50,
+        patience=8,
+        last_well=resets.last_well or (0 if checks < resets.optimizer.steps else None),
+    )
+
+
+def _set_back(optimizer: OptimizerRecord, leaves: list[Leaf], one: Setbacks) -> Draft:
+    return Draft(
+        one.site or optimizer.last_step,
+        f"every {one.period} steps, {TENSORS} are overwritten with older values, which undoes most of the training",
+        "evaluate averaged weights in a copy of the model, or put the trained weights back afterwards",
+        one.first_step,
+        [
+            TraceLine("update", "the steps change the weights", optimizer.last_step),
+            TraceLine("overwrite", "this takes them most of the way back", one.site, one.first_step),
+        ],
+        dict.fromkeys(leaves),
+        count=one.count,
+        evidence=f"a sample of `{one.leaf.name}` kept {percent(one.kept)} of the distance that it had moved",
+        least=2,
+        patience=3,
+        last_well=0,
     )

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gradwatch.ledger.accounts import Account, Applied, Closed, Consulted, Hunger
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.facts import Applied, FirstRead, Skipped
+from gradwatch.ledger.records import Cohort, MissingGradStreak
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.requests import Probe
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
-from gradwatch.rules.common.queries import grouped, unmoved
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in, unmoved
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _LEAST = 3
 _LATE_PATIENCE = 24
-_ESTABLISHED = 100
+_LATE_TRACE = 8
 _OTHER_CAUSES = {
     "unused": (
         "the forward pass never uses it",
@@ -31,6 +33,8 @@ _OTHER_CAUSES = {
     ),
     "frozen": ("everything in the optimizer is frozen", "call `requires_grad_(True)` on what is to be trained"),
 }
+Cause = Origin | FalseFlag | str
+"""A cut, a flag that froze nothing, or a key of the table above."""
 
 
 class MissingGrad(Rule):
@@ -75,145 +79,170 @@ class MissingGrad(Rule):
             optimizer.step()
     """
     limits = """
-        The cut is found by tracing the next forward pass, which is not done once the program uses `torch.compile`.
+        The cut is found by tracing the next forward pass, which is not done under `torch.compile` or a debugger.
         Where the very first `backward()` fails, the cut is inferred from the source, and the finding is an error.
 
-        It stays silent on frozen tensors among trained ones, on unused entries of a `ModuleDict`, and on idle experts
-        whose like come and go. A tensor that was trained for 100 steps and is then cut off is reported after 24 more.
-        If it is updated by hand, that takes a `.grad` that is cleared to zeros, not to `None`.
+        A tensor that is unused, or whose result is dropped, is a note unless none of its optimizer's tensors gets a
+        gradient. Where nothing in the run trains, it is an error. It stays silent on frozen tensors among trained
+        ones, on unused entries of a `ModuleDict`, and on idle experts whose like come and go. A tensor that was
+        trained on every step and is then cut off is reported after 24 more. If it is updated by hand, that takes a
+        `.grad` that is cleared to zeros, not to `None`.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._traces: dict[Leaf, ev.Traced | None] = {}
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._traces: dict[Leaf, ev.CutTraced] = {}
+        self._untraced: set[Leaf] = set()
         self._intermittent: set[tuple[tuple[int, ...], str]] = set()
-        self._unfed: dict[Account, list[int]] = {}
-        """Hand-updated leaves that passes have stopped reaching, with the first and the latest step since."""
+        """The likenesses of leaves that get a gradient on some steps and not on others."""
+        self._unfed: dict[Leaf, tuple[int, int, int]] = {}
+        """Hand-updated leaves that passes have stopped reaching: their updates, and the first and latest step since."""
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        for fed in fact.accounts:
-            if fed.starving and not fed.starving.is_frozen:
-                self._intermittent.add(_likeness(fed.leaf))
-        for leaf in fact.step.starved if fact.step else ():
-            account = self.ledger.accounts.get(leaf)
-            if not account or not (hunger := account.hunger) or leaf.is_frozen:
-                continue
-            if account.updates and hunger.steps_before:
-                self._intermittent.add(_likeness(leaf))
-            is_due = _is_never(account, hunger) or (_is_late(account, hunger) and hunger.steps >= 3)
+        for cohort in fact.cohorts:
             if (
-                is_due
-                and not hunger.is_by_clear
-                and leaf not in self._traces
-                and not leaf.replaced_at
-                and hunger.optimizer.is_alive
-                and len(self._traces) < 50_000
+                cohort.last_streak
+                and cohort.last_streak.updates_before == cohort.updates
+                and not cohort.last_streak.is_frozen
             ):
-                self._traces[leaf] = None
-                self.feedback.cuts.add(leaf)
+                self._note_intermittent(cohort)
 
-    @on(Consulted)
-    def consulted(self, fact: Consulted) -> None:
+    def _note_intermittent(self, cohort: Cohort) -> None:
+        if cohort.updates < 4 or cohort.updates % 64 == 0 or self._traces:
+            self._intermittent.update(map(_likeness, cohort.leaves))
+            for leaf in cohort.leaves if self._traces else ():
+                self._traces.pop(leaf, None)
+
+    @on(Skipped)
+    def skipped(self, fact: Skipped) -> None:
+        for cohort in fact.cohorts:
+            streak = cohort.last_streak
+            if not streak or streak.steps > _LATE_TRACE or cohort.is_frozen:
+                continue
+            if streak.steps == 1 and cohort.updates and streak.steps_before:
+                self._note_intermittent(cohort)
+            is_due = (
+                streak.steps == 1
+                if _is_never(cohort, streak)
+                else streak.steps == _LATE_TRACE and _is_late(cohort, streak)
+            )
+            if is_due and not streak.is_by_clear:
+                self._trace(leaf for leaf in cohort.leaves if not leaf.replaced_at and leaf not in self._traces)
+
+    def _trace(self, leaves: Iterable[Leaf]) -> None:
+        before = len(self._untraced)
+        self._untraced.update(leaves)
+        if len(self._untraced) > before:
+            self.ask(Probe.CUTS, self._untraced, passes=32)
+
+    @on(FirstRead)
+    def read(self, fact: FirstRead) -> None:
         """With no optimizer, a late cut shows as an update that goes on reading the zeros of the last clear."""
-        account, step = fact.account, self.ledger.step
-        if account.pending or account.is_foreign or not account.is_zero or account.leaf.optimizers:
-            self._unfed.pop(account, None)
-        elif account.updates >= _ESTABLISHED and account.last_pass is not self.ledger.latest:
-            steps = self._unfed.setdefault(account, [step, step])
-            steps[1] = step
-            if step >= steps[0] + 3 and account.leaf not in self._traces:
-                self._traces[account.leaf] = None
-                self.feedback.cuts.add(account.leaf)
+        cohort, latest = fact.cohort, self.ledger.latest
+        is_unfed = cohort.is_zero and not (cohort.pending or cohort.is_foreign or cohort.optimizers)
+        if is_unfed and cohort.updates and latest and cohort.last_pass is not latest:
+            updates, first, _ = self._unfed.get(first_leaf(cohort), (0, 0, 0))
+            first = first if updates == cohort.updates else latest.step
+            self._unfed.update(dict.fromkeys(cohort.leaves, (cohort.updates, first, latest.step)))
+            if latest.step == first + _LATE_TRACE:
+                self._trace(cohort.leaves)
 
-    @on(ev.Traced)
-    def traced(self, event: ev.Traced) -> None:
+    @on(ev.CutTraced)
+    def traced(self, event: ev.CutTraced) -> None:
         self._traces.update(dict.fromkeys(event.leaves, event))
+        self._untraced.difference_update(event.leaves)
+        self.ask(Probe.CUTS, self._untraced, passes=32 if self._untraced else -1)
 
-    @on(Closed)
-    def closed(self, fact: Closed) -> None:
-        self._unfed.pop(fact.account, None)
-        if not fact.account.hunger or fact.account.hunger.steps < _LEAST:
-            self._traces.pop(fact.account.leaf, None)
+    @on(ev.LeavesDied)
+    def died(self, event: ev.LeavesDied) -> None:
+        self._untraced.difference_update(event.leaves)
+        for leaf in event.leaves if self._traces or self._unfed else ():
+            self._unfed.pop(leaf, None)
+            if not (cohort := self.ledger.cohort_of(leaf)) or not cohort.streak or len(self._traces) > 50_000:
+                self._traces.pop(leaf, None)
 
     @on(ev.NoGradient)
     def crashed(self, event: ev.NoGradient) -> None:
-        case = self.record(event.site.place, [], lambda: _crash(event, self.ledger.step))
-        case.severity = "error" if event.is_fatal else "note"
-        case.related.update(self.ledger.accounts)
+        draft = self.record(event.site.place, [], lambda: _crash(event, self.ledger.step))
+        draft.severity = "error" if event.is_fatal else "note"
+        draft.related.update(leaves_in(self.ledger.cohorts()))
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
-        accounts = list(self.ledger.all_accounts())
+    is_standing = is_fatal_or_stops_training
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        skipped = [(c, c.streak) for c in self.ledger.cohorts() if c.streak and not c.streak.is_by_clear]
         # Target networks are changed by hand while the trained ones are not.
-        all_moved = all(account.moves for account in accounts if account.updates)
-        hungry = [a for a in accounts if a.hunger and (all_moved or a.moves < 2) and not a.hunger.is_by_clear]
-        for optimizer, group in grouped(
-            hungry, lambda account: account.hunger.optimizer if account.hunger else None
-        ).items():
-            is_all = (
-                optimizer is not None and len(group) == len(optimizer.leaves) and all(a.leaf.is_frozen for a in group)
-            )
-            for cause, starved in grouped(group, lambda account, is_all=is_all: self._cause(account, is_all)).items():  # type: ignore[misc]
-                if cause is not None:
-                    yield self._case(cause, starved)
-        for cut, unfed in grouped(self._unfed, self._cut_of).items():
-            if cut is not None:
-                yield self._case_by_hand(cut, unfed)
+        all_moved = skipped and all(cohort.moves for cohort in self.ledger.cohorts() if cohort.updates)
+        skipped = [(cohort, streak) for cohort, streak in skipped if all_moved or cohort.moves < 2]
+        for optimizer, group in grouped(skipped, lambda pair: pair[1].optimizer).items():
+            is_all = sum(len(cohort.leaves) for cohort, _ in group if cohort.is_frozen) == len(optimizer.leaves)
+            is_idle = sum(len(cohort.leaves) for cohort, _ in group) == len(optimizer.leaves)
+            causes: dict[Cause, dict[Leaf, Cohort]] = {}
+            for cohort, streak in group:
+                for leaf in cohort.leaves if cohort.is_frozen or _is_never(cohort, streak) or self._traces else ():
+                    if cause := self._cause(leaf, cohort, streak, is_all, is_idle):
+                        causes.setdefault(cause, {})[leaf] = cohort
+            for cause, leaves in causes.items():
+                draft = self._draft(cause, leaves)
+                if is_idle and not any(cohort.updates or cohort.moves > 1 for cohort in self.ledger.cohorts()):
+                    draft.severity, draft.message = "error", f"nothing trains: {draft.message}"
+                elif isinstance(cause, str) and not is_idle:
+                    draft.severity = "note"
+                yield draft
+        unfed = (leaf for leaf, (n, *_) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.updates == n)
+        for cut, cut_off in grouped(unfed, lambda leaf: leaf in self._traces and self._traces[leaf].cut).items():
+            if isinstance(cut, Origin):
+                yield self._draft_by_hand(cut, cut_off)
 
-    def _cut_of(self, account: Account) -> Origin | None:
-        trace = self._traces.get(account.leaf)
-        return trace.cut if trace else None
-
-    def _case_by_hand(self, cut: Origin, accounts: list[Account]) -> Case:
-        (reason, advice), (first, latest) = _about(cut), self._unfed[accounts[0]]
-        return Case(
+    def _draft_by_hand(self, cut: Origin, leaves: list[Leaf]) -> Draft:
+        (reason, advice), (_, first, latest) = _about(cut), self._unfed[leaves[0]]
+        read = TraceLine("read", "the update finds only zeros", self.ledger.cohorts_of(leaves)[0].last_read, first)
+        return Draft(
             cut.site,
             f"no gradient reaches {TENSORS} any more: {reason}",
             advice,
             first,
-            [
-                TraceLine("cut", reason, cut.site),
-                TraceLine("read", "the update finds only zeros", accounts[0].last_read, first),
-            ],
-            dict.fromkeys(account.leaf for account in accounts),
+            [TraceLine("cut", reason, cut.site, None, cut.is_inferred), read],
+            dict.fromkeys(leaves),
             count=latest - first + 1,
-            evidence=unmoved(accounts, self.ledger, latest - first + 1),
+            evidence=unmoved(leaves, self.ledger, latest - first + 1),
             fix=_mended(cut),
             least=_LATE_PATIENCE,
             patience=_LATE_PATIENCE,
         )
 
-    def _cause(self, account: Account, is_all_frozen: bool) -> Origin | FalseFlag | str | None:
-        leaf, hunger, trace = account.leaf, account.hunger, self._traces.get(account.leaf)
-        if hunger is None or leaf.replaced_at:
+    def _cause(
+        self, leaf: Leaf, cohort: Cohort, streak: MissingGradStreak, is_all_frozen: bool, is_idle: bool
+    ) -> Cause | None:
+        trace = self._traces.get(leaf)
+        if leaf.replaced_at:
             return None
-        if leaf.is_frozen:
+        if cohort.is_frozen:
             if leaf.false_flag and leaf.false_flag.value:
                 return leaf.false_flag._replace(holder=leaf.false_flag.holder if leaf.false_flag.on_module else "")
-            return "frozen" if is_all_frozen and not hunger.steps_before else None
-        if trace and trace.cut and (_is_never(account, hunger) or _is_late(account, hunger)):
+            return "frozen" if is_all_frozen and not streak.steps_before else None
+        if trace and trace.cut and (_is_never(cohort, streak) or _is_late(cohort, streak)):
             return Origin("", Site(*trace.cut.site.place))
-        if not _is_never(account, hunger) or leaf.is_alternative or not leaf.size:
-            return None
-        if _likeness(leaf) in self._intermittent:
+        is_waiting_its_turn = not is_idle and (leaf.is_alternative or _likeness(leaf) in self._intermittent)
+        if not _is_never(cohort, streak) or not leaf.size or is_waiting_its_turn:
             return None
         return "untraced" if trace is None else "unreached" if trace.is_used else "unused"
 
-    def _case(self, cause: Origin | FalseFlag | str, accounts: list[Account]) -> Case:
-        first, hunger = accounts[0], accounts[0].hunger
-        assert hunger
-        optimizer, trace = hunger.optimizer, self._traces.get(first.leaf)
+    def _draft(self, cause: Cause, leaves: dict[Leaf, Cohort]) -> Draft:
+        leaf = min(leaves, key=lambda leaf: leaf.order)
+        first, streak = leaves[leaf], leaves[leaf].streak
+        assert streak
+        optimizer, trace = streak.optimizer, self._traces.get(leaf)
         site = optimizer.made_at or optimizer.last_step
         fix: fixes.Fix | None = None
         if isinstance(cause, Origin):
             cut = trace.cut if trace and trace.cut else cause
             site, (reason, advice), fix = cut.site, _about(cut), _mended(cut)
-            middle = TraceLine(
-                "cut", reason + " (inferred from the source)" * bool(trace and trace.is_inferred), cut.site
-            )
+            middle = TraceLine("cut", reason, cut.site, None, cut.is_inferred)
         elif isinstance(cause, FalseFlag):
             site, reason, fix = cause.site, "it is still frozen", fixes.CallRequiresGrad(cause.site)
             middle = TraceLine(
@@ -222,35 +251,35 @@ class MissingGrad(Rule):
             advice = f"call `requires_grad_(True)` on {f'`{cause.holder}`' if cause.holder else 'the tensors'}"
         else:
             reason, advice = _OTHER_CAUSES[cause]
-            middle = TraceLine("made", "the tensor is made", first.leaf.made_at)
-        story = [
+            middle = TraceLine("made", "the tensor is made", leaf.made_at)
+        lines = [
             TraceLine("optimizer", f"the optimizer is given {TENSORS}", optimizer.made_at),
             middle,
-            TraceLine("update", "the step finds no gradient, and skips it", optimizer.last_step, hunger.first_step),
+            TraceLine("update", "the step finds no gradient, and skips it", optimizer.last_step, streak.first_step),
         ]
-        is_late = not _is_never(first, hunger) and not first.leaf.is_frozen
-        return Case(
+        is_late = not _is_never(first, streak) and not first.is_frozen
+        return Draft(
             site,
             f"no gradient reaches {TENSORS}{' any more' * is_late}: {reason}",
             advice,
-            hunger.first_step,
-            story,
-            dict.fromkeys(account.leaf for account in accounts),
-            count=hunger.steps,
-            evidence=unmoved(accounts, self.ledger, hunger.steps),
+            streak.first_step,
+            lines,
+            dict.fromkeys(leaves),
+            count=streak.steps,
+            evidence=unmoved(leaves, self.ledger, streak.steps),
             fix=fix,
             least=_LATE_PATIENCE if is_late else _LEAST,
             patience=_LATE_PATIENCE if is_late else PATIENCE,
         )
 
 
-def _is_never(account: Account, hunger: Hunger) -> bool:
-    return not hunger.steps_before or not account.updates
+def _is_never(cohort: Cohort, streak: MissingGradStreak) -> bool:
+    return not streak.steps_before or not cohort.updates
 
 
-def _is_late(account: Account, hunger: Hunger) -> bool:
-    """Did it get a gradient on nearly every step, for long, before it got none?"""
-    return hunger.steps_before >= _ESTABLISHED and account.updates >= 0.95 * hunger.steps_before
+def _is_late(cohort: Cohort, streak: MissingGradStreak) -> bool:
+    """Did it get a gradient on nearly every step before it got none?"""
+    return cohort.updates >= 0.95 * streak.steps_before
 
 
 def _likeness(leaf: Leaf) -> tuple[tuple[int, ...], str]:
@@ -268,7 +297,7 @@ def _mended(cut: Origin, has_failed: bool = False) -> fixes.Fix | None:
     return fixes.RemoveCut(cut.site, cut.operation) if cut.operation in ("detach", "data", "item", "sample") else None
 
 
-def _crash(event: ev.NoGradient, step: int) -> Case:
+def _crash(event: ev.NoGradient, step: int) -> Draft:
     harm = "its `.grad` is `None` here" if event.is_read else "backward fails, because the loss has no graph"
     if event.cut is None:
         reason, advice = _OTHER_CAUSES["untraced"]
@@ -280,10 +309,10 @@ def _crash(event: ev.NoGradient, step: int) -> Case:
     else:
         reason, advice = _about(event.cut)
     is_located = event.cut is not None and event.cut.site != event.site
-    story = [
-        TraceLine("cut", f"{reason} (inferred from the source)", event.cut.site if event.cut and is_located else None),
+    lines = [
+        TraceLine("cut", reason, event.cut.site if event.cut and is_located else None, None, True),
         TraceLine("harm", harm, event.site),
     ]
     message = f"no gradient reaches {TENSORS if event.names else 'any tensor'}: {reason}"
     fix = _mended(event.cut, has_failed=True) if event.cut and is_located else None
-    return Case(event.cut.site if event.cut else event.site, message, advice, step, story, names=event.names, fix=fix)
+    return Draft(event.cut.site if event.cut else event.site, message, advice, step, lines, names=event.names, fix=fix)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
-from gradwatch.blame import source
-from gradwatch.ledger.accounts import Account
+from gradwatch.ledger.facts import Applied, FirstRead
+from gradwatch.ledger.records import Cohort, OptimizerRecord
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import Site
-from gradwatch.rules.common.queries import grouped, read_in_vain
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, called
+from gradwatch.model.requests import Probe
+from gradwatch.model.subjects import Leaf, Site
+from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, trains_modules
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+
+_MOST_TRACES = 3
 
 
 class MissingStep(Rule):
     name = "missing-step"
     group = "Lost"
     severity = "error"
-    explains = ("discarded-grad", "misplaced-clip", "piled-up-grad")
+    explains = ("discarded-grad", "misplaced-clip", "piled-up-grad", "unoptimized-param")
     summary = """
         Gradients are computed again and again, and no update ever runs.
     """
@@ -59,40 +64,63 @@ class MissingStep(Rule):
         The number of backward passes that no update followed.
     """
 
-    def _dropped_updates(self) -> Iterator[Case]:
-        cases: dict[Site, Case] = {}
-        for account in read_in_vain(self.ledger):
-            if account.last_pass and (site := account.last_read) and _drops_its_result(site):
-                story = [TraceLine("read", "this makes a new tensor, which nothing keeps", site)]
-                message = f"the update of {TENSORS} is computed and dropped"
-                advice = "update in place: `-=` under `torch.no_grad()`, or `sub_` with the underscore"
-                evidence = f"{counted(account.backwards, 'backward pass')} reached these tensors, and no update did"
-                case = Case(
-                    site,
-                    message,
-                    advice,
-                    account.first_step,
-                    story,
-                    count=account.reads,
-                    evidence=evidence,
-                    least=2,
-                    patience=8,
-                )
-                cases.setdefault(account.last_pass.site, case).leaves[account.leaf] = None
-        yield from cases.values()
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._suspects: list[Leaf] = []
+        self._asked_at: set[int] = set()
+        self._dropped: dict[Leaf, Site] = {}
+        self._empty: OptimizerRecord | None = None
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
-        yield from self._dropped_updates()
-        waiting = (account for account in self.ledger.all_accounts() if self._is_waiting(account))
-        for optimizer, accounts in grouped(
-            waiting, lambda a: a.leaf.optimizers[-1] if a.leaf.optimizers else None
-        ).items():
-            first = max(accounts, key=lambda account: account.backwards)
-            assert first.last_pass
-            name = called(optimizer) if optimizer else "optimizer"
-            own = (
-                s for s in self.ledger.sources.values() if optimizer in s.owners and not s.consumers and s.passes > 1
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        if (optimizer := fact.update.owner) and not optimizer.leaves and optimizer.has_empty_group:
+            self._empty = optimizer
+
+    @on(FirstRead)
+    def read(self, fact: FirstRead) -> None:
+        """A second read with no move in between may be part of an update that is computed and never applied."""
+        cohort, number = fact.cohort, self.ledger.backwards
+        is_in_vain = cohort.reads == 1 and not cohort.moves and not cohort.updates and not self.ledger.updates
+        if is_in_vain and (len(self._asked_at) < _MOST_TRACES or number in self._asked_at):
+            self._suspects = [*(self._suspects if number in self._asked_at else ()), *cohort.leaves]
+            self._asked_at.add(number)
+            self.ask(Probe.DROPPED_UPDATES, self._suspects, passes=2)
+
+    @on(ev.UpdateDropped)
+    def dropped(self, event: ev.UpdateDropped) -> None:
+        if not event.variable:
+            self._dropped[event.leaf] = event.site
+
+    def _dropped_updates(self) -> Iterator[Draft]:
+        for cohorts in grouped(
+            read_in_vain(self.ledger, self._dropped), lambda c: c.last_pass and c.last_pass.site
+        ).values():
+            first, leaves = cohorts[0], dict.fromkeys(leaves_in(cohorts))
+            site = min(self._dropped[leaf][:2] for leaf in leaves if leaf in self._dropped)
+            yield Draft(
+                Site(*site),
+                f"the update of {TENSORS} is computed and dropped",
+                "update in place: `-=` under `torch.no_grad()`, or `sub_` with the underscore",
+                first.first_step,
+                [TraceLine("read", "this makes a new tensor, which nothing keeps", Site(*site))],
+                leaves,
+                count=first.reads,
+                evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
+                least=2,
+                patience=8,
             )
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        yield from self._dropped_updates() if self._dropped else ()
+        if self._empty and not any(cohort.updates or cohort.moves > 1 for cohort in self.ledger.cohorts()):
+            yield _holds_nothing(self._empty, leaves_in(self.ledger.cohorts()))
+            return
+        waiting = (cohort for cohort in self.ledger.cohorts() if self._is_waiting(cohort))
+        for optimizer, cohorts in grouped(waiting, lambda a: a.optimizers[-1] if a.optimizers else None).items():
+            first = max(cohorts, key=lambda cohort: cohort.backwards)
+            assert first.last_pass
+            name = optimizer.name if optimizer else "optimizer"
+            own = (s for s in self.ledger.sites() if optimizer in s.owners and not s.consumers and s.passes > 1)
             backward = next(own, first.last_pass.source) if first.last_pass.source.update else first.last_pass.source
             is_window_open = first.clears < 2
             if optimizer:
@@ -102,7 +130,7 @@ class MissingStep(Rule):
                 message = f"the gradients of {TENSORS} are computed again and again, and nothing uses them"
                 advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
             patience = 10 * PATIENCE if is_window_open else PATIENCE
-            yield Case(
+            yield Draft(
                 backward.site,
                 message,
                 advice,
@@ -112,7 +140,7 @@ class MissingStep(Rule):
                     TraceLine("backward", "backward computes the gradient, and no update follows", backward.site),
                     TraceLine("clear", "it is cleared unused", first.last_clear),
                 ],
-                dict.fromkeys(account.leaf for account in accounts),
+                dict.fromkeys(leaves_in(cohorts)),
                 count=first.backwards,
                 evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
                 fix=fixes.AddStep(backward.site, name) if optimizer else None,
@@ -121,24 +149,29 @@ class MissingStep(Rule):
                 patience=patience,
             )
 
-    def _is_waiting(self, account: Account) -> bool:
-        backward, optimizers = account.last_pass, account.leaf.optimizers
-        if not backward or account.updates or account.reads or account.writes or backward.is_nonfinite:
+    def _is_waiting(self, cohort: Cohort) -> bool:
+        backward, optimizers = cohort.last_pass, cohort.optimizers
+        if not backward or cohort.updates or cohort.reads or cohort.writes or not math.isfinite(backward.loss or 0.0):
             return False
         if any(optimizer.steps for optimizer in optimizers) or None in backward.source.consumers:
             return False
         if backward.source.update:
-            return bool(optimizers) and not account.leaf.is_evaluating and backward.source.trains_modules
+            return bool(optimizers) and not cohort.is_evaluating and trains_modules(backward.source)
         return not backward.is_used and (bool(optimizers) or not self.ledger.updates)
 
 
-def _drops_its_result(site: Site) -> bool:
-    statement = source.statement(site.place)
-    value = statement.value if isinstance(statement, ast.Expr) else None
-    if isinstance(value, ast.BinOp):
-        return isinstance(value.op, ast.Add | ast.Sub)
-    # `w.sub(lr * w.grad)` names its tensor twice, which `seen.add(w.grad)` does not.
-    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in ("add", "sub"):
-        given = {name for argument in value.args for name in source.mentions(argument)}
-        return bool((source.mentions(value.func.value) - {"data", "self"}) & given)
-    return False
+def _holds_nothing(optimizer: OptimizerRecord, everyone: Iterable[Leaf]) -> Draft:
+    return Draft(
+        optimizer.made_at or optimizer.last_step,
+        f"nothing trains: {optimizer.label} holds no tensor",
+        "check the filter that chooses the parameters, and that it runs after they are added and unfrozen",
+        1,
+        [
+            TraceLine("optimizer", "the optimizer is given no tensor", optimizer.made_at),
+            TraceLine("update", "so this step changes nothing", optimizer.last_step, 1),
+        ],
+        related=set(everyone),
+        count=optimizer.steps,
+        evidence=f"{counted(optimizer.steps, 'step')} changed no tensor",
+        patience=PATIENCE,
+    )

@@ -9,7 +9,7 @@ from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE, Origin, Site
 from gradwatch.rules.common.queries import grouped, looks_like_a_weight, unclaimed, unmoved
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class NonLeafParam(Rule):
@@ -57,36 +57,34 @@ class NonLeafParam(Rule):
 
     @on(ev.NonLeafUsed)
     def used(self, event: ev.NonLeafUsed) -> None:
-        def case() -> Case:
-            made = _case(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
+        def draft() -> Draft:
+            made = _draft(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
             made.names = () if event.leaf else (event.name,)
             return made
 
-        found = self.record(event.origin.site.place, [event.leaf] if event.leaf else [], case)
-        if (account := event.leaf and self.ledger.accounts.get(event.leaf)) and self.ledger.updates:
-            found.evidence = unmoved([account], self.ledger, self.ledger.updates)
+        found = self.record(event.origin.site.place, [event.leaf] if event.leaf else [], draft)
+        if event.leaf and self.ledger.updates:
+            found.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
-        reported = {leaf for case in self.incidents.values() for leaf in case.leaves}
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        reported = {leaf for draft in self.incidents.values() for leaf in draft.leaves}
         hidden = (
-            account
-            for account, backward in unclaimed(self.ledger)
-            if account.leaf.derived and account.leaf not in reported and looks_like_a_weight(account, backward)
+            (one, one.leaf.derived._replace(site=Site(*one.leaf.derived.site.place)))
+            for one in unclaimed(self.ledger)
+            if one.leaf.derived and one.leaf not in reported and looks_like_a_weight(one.leaf, one.backward)
         )
-        for origin, accounts in grouped(
-            hidden, lambda a: a.leaf.derived and a.leaf.derived._replace(site=Site(*a.leaf.derived.site.place))
-        ).items():
-            backward = accounts[0].last_pass
-            if origin and backward and backward.source.update:
+        for origin, found in grouped(hidden, lambda pair: pair[1]).items():
+            _, cohort, backward = found[0][0]
+            if update := backward.source.update:
                 harm = TraceLine("backward", "its gradient goes on to a leaf that nothing updates", backward.site)
-                case = _case(origin, harm, accounts[0].first_step)
-                case.leaves, case.count = dict.fromkeys(account.leaf for account in accounts), accounts[0].backwards
-                case.evidence = unmoved(accounts, self.ledger, self.ledger.updates - accounts[0].first_step + 1)
-                case.least, case.patience = 2, 8
-                yield case
+                draft = _draft(origin, harm, cohort.first_step)
+                draft.leaves, draft.count = dict.fromkeys(one.leaf for one, _ in found), cohort.backwards
+                draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
+                draft.least, draft.patience = 2, 8
+                yield draft
 
 
-def _case(origin: Origin, harm: TraceLine, step: int) -> Case:
+def _draft(origin: Origin, harm: TraceLine, step: int) -> Draft:
     what = {"ToCopy": "`.to(…)`", "Mul": "factor", "Div": "divisor", "View": "`.view(…)`"}.get(
         origin.operation, "operation"
     )
@@ -94,7 +92,7 @@ def _case(origin: Origin, harm: TraceLine, step: int) -> Case:
         advice = f"move the {what} inside `nn.Parameter(…)`, so that the parameter is made last"
     else:
         advice = f"apply the {what} first, to a plain tensor, and call `.requires_grad_()` on the result"
-    story = [TraceLine("made", f"`{origin.operation}` makes a new tensor from the leaf", origin.site), harm]
+    lines = [TraceLine("made", f"`{origin.operation}` makes a new tensor from the leaf", origin.site), harm]
     message = f"{TENSORS} is the result of an operation, not a leaf, so it is never trained"
     fix = fixes.MakeLeafLast(origin.site)
-    return Case(origin.site if origin.site.line else harm.site or NOWHERE, message, advice, step, story, fix=fix)
+    return Draft(origin.site if origin.site.line else harm.site or NOWHERE, message, advice, step, lines, fix=fix)

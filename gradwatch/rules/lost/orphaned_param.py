@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradwatch.ledger.accounts import Account, Hunger
+from gradwatch.ledger.records import MissingGradStreak, Pass
 from gradwatch.model import fixes
 from gradwatch.model.labels import summarise
-from gradwatch.model.subjects import Optimizer
+from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import grouped, unclaimed, unmoved
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 
 
 class OrphanedParam(Rule):
@@ -68,54 +68,51 @@ class OrphanedParam(Rule):
         The share of the weights that got no update, and for how many steps.
     """
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
-        strays = list(unclaimed(self.ledger))
-        starving = (account for account in self.ledger.all_accounts() if strays and account.hunger)
-        for optimizer, hungry in grouped(
-            starving, lambda account: account.hunger.optimizer if account.hunger else None
-        ).items():
-            is_all = optimizer is not None and len(hungry) == len(optimizer.leaves)
-            old = [a for a in hungry if is_all or a.leaf.replaced_at or not a.leaf.is_named]
-            if not old or not optimizer or not (hunger := old[0].hunger):
-                continue
-            shapes = {account.leaf.shape for account in old}
-            new = [
-                account
-                for account, backward in strays
-                if hunger.first_step <= backward.step < hunger.first_step + 16 * (hunger.steps + 1)
-                if account.leaf.is_named and (account.leaf.is_parameter or account.leaf.shape in shapes)
-            ]
-            if new:
-                yield self._case(optimizer, hunger, old, new)
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        skipped = [(cohort, cohort.streak) for cohort in self.ledger.cohorts() if cohort.streak]
+        strays = [one for one in unclaimed(self.ledger) if one.leaf.is_named] if skipped else []
+        for optimizer, group in grouped(skipped if strays else (), lambda pair: pair[1].optimizer).items():
+            streaks = {leaf: streak for cohort, streak in group for leaf in cohort.leaves}
+            is_all = len(streaks) == len(optimizer.leaves)
+            if old := [leaf for leaf in streaks if is_all or leaf.replaced_at or not leaf.is_named]:
+                streak, shapes = streaks[old[0]], {leaf.shape for leaf in old}
+                since = [
+                    one for one in strays if 0 <= one.backward.number - streak.first_pass < 32 * (streak.steps + 1)
+                ]
+                if new := [one for one in since if one.leaf.is_parameter or one.leaf.shape in shapes]:
+                    yield self._draft(streak, old, [one.leaf for one in new], new[0].backward)
 
-    def _case(self, optimizer: Optimizer, hunger: Hunger, old: list[Account], new: list[Account]) -> Case:
-        replaced = next((account.leaf.replaced_at for account in old if account.leaf.replaced_at), None)
-        made = replaced or (new[0].leaf.made_at if new[0].leaf.is_attribute else None)
-        held = [account.leaf.name for account in old if account.leaf.is_named and not account.leaf.replaced_at]
-        held = [] if {account.leaf.name for account in new}.intersection(held) else held
-        backward = new[0].last_pass
-        story = [
+    def _draft(self, streak: MissingGradStreak, old: list[Leaf], new: list[Leaf], backward: Pass) -> Draft:
+        optimizer, replaced = streak.optimizer, next((leaf.replaced_at for leaf in old if leaf.replaced_at), None)
+        made = replaced or (new[0].made_at if new[0].is_attribute else None)
+        held = [
+            leaf.name for leaf in sorted(old, key=lambda leaf: leaf.order) if leaf.is_named and not leaf.replaced_at
+        ]
+        held = [] if {leaf.name for leaf in new}.intersection(held) else held
+        lines = [
             TraceLine(
                 "optimizer",
                 f"the optimizer is given {summarise(held) if held else 'the old tensors'}",
                 optimizer.made_at,
             ),
             TraceLine("replaced" if replaced else "made", "the model gets new tensors", made),
-            TraceLine("backward", "they get the gradient", backward.site if backward else None, hunger.first_step),
+            TraceLine("backward", "they get the gradient", backward.site, streak.first_step),
             TraceLine(
-                "update", "the step finds no gradient on its own tensors", optimizer.last_step, hunger.first_step
+                "update", "the step finds no gradient on its own tensors", optimizer.last_step, streak.first_step
             ),
         ]
-        return Case(
+        return Draft(
             optimizer.made_at or replaced or optimizer.last_step,
-            f"the gradients go to {TENSORS}, but `{called(optimizer)}` holds other tensors",
-            f"create `{called(optimizer)}` after the model's last change, from the model that is trained",
-            hunger.first_step,
-            story,
-            dict.fromkeys(account.leaf for account in new),
-            related={account.leaf for account in old},
-            count=hunger.steps,
-            evidence=unmoved(new, self.ledger, hunger.steps),
+            f"the gradients go to {TENSORS}, but {optimizer.label} holds other tensors",
+            "make the model's last change before the trainer builds its optimizer, or build the trainer again"
+            if optimizer.made_at and optimizer.made_at.library
+            else f"create {optimizer.label} after the model's last change, from the model that is trained",
+            streak.first_step,
+            lines,
+            dict.fromkeys(new),
+            related=set(old),
+            count=streak.steps,
+            evidence=unmoved(new, self.ledger, streak.steps),
             fix=fixes.RebuildOptimizer(optimizer.made_at, made, is_replacement=bool(replaced)),
             least=2,
             patience=24,

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 from collections.abc import Iterator
 
-from gradwatch.blame import source
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.values import Value
-from gradwatch.rules.common.queries import grouped, read_in_vain, unmoved
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.queries import leaves_in, read_in_vain, unmoved
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _HARM = {
     "read": "its `.grad` is `None` here",
@@ -74,29 +73,35 @@ class ReboundLeaf(Rule):
         tensor stops.
     """
 
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._dropped: dict[Site, tuple[str, dict[Leaf, None]]] = {}
+
     @on(ev.Rebound)
     def rebound(self, event: ev.Rebound) -> None:
         key = next(
             (
                 key
-                for key, case in self.incidents.items()
-                if case.counted_at == (self.ledger.backwards, self.ledger.step)
+                for key, draft in self.incidents.items()
+                if draft.counted_at == (self.ledger.backwards, self.ledger.step)
             ),
             event.site.place,
         )
-        key = next((key for key, case in self.incidents.items() if event.leaf in case.leaves), key)
-        case = self.record(key, [event.leaf], lambda: self._case(event))
-        if not any(beat.site == event.site for beat in case.story) and len(case.story) < 12:
-            case.story.insert(-1, TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site))
-            if isinstance(case.fix, fixes.UpdateInPlace):
-                case.fix = dataclasses.replace(case.fix, others=(*case.fix.others, event.site))
+        key = next((key for key, draft in self.incidents.items() if event.leaf in draft.leaves), key)
+        draft = self.record(key, [event.leaf], lambda: self._draft(event))
+        if not any(line.site == event.site for line in draft.lines) and len(draft.lines) < 12:
+            draft.lines.insert(
+                -1, TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, None, event.is_inferred)
+            )
+            if isinstance(draft.fix, fixes.UpdateInPlace):
+                draft.fix = dataclasses.replace(draft.fix, others=(*draft.fix.others, event.site))
 
-    def _case(self, event: ev.Rebound) -> Case:
-        account = next((a for a in self.ledger.all_accounts() if a.leaf is event.leaf), None)
-        backward = account.last_pass if account else None
-        story = [
+    def _draft(self, event: ev.Rebound) -> Draft:
+        cohort = next((a for a in self.ledger.cohorts() if event.leaf in a.leaves), None)
+        backward = cohort.last_pass if cohort else None
+        lines = [
             TraceLine("backward", "backward fills the leaf's `.grad`", backward.site if backward else None),
-            TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site),
+            TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, None, event.is_inferred),
             TraceLine("harm", _HARM[event.harm], event.harm_site),
         ]
         values = [
@@ -109,60 +114,38 @@ class ReboundLeaf(Rule):
         advice = f"change the tensor in place, under `torch.no_grad()`: write {how} instead of `{event.name} = …`"
         message = f"an assignment replaces {TENSORS} with a new tensor, which is never trained"
         evidence = (
-            f"the leaf had {counted(account.updates, 'update')} in place before its name moved on" if account else None
+            f"the leaf had {counted(cohort.updates, 'update')} in place before its name moved on" if cohort else None
         )
-        return Case(
+        return Draft(
             event.site,
             message,
             advice,
             backward.step if backward else self.ledger.step,
-            story,
+            lines,
             values=values,
             evidence=evidence,
             fix=fixes.UpdateInPlace(event.site, is_in_optimizer=event.harm == "step"),
         )
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
+    @on(ev.UpdateDropped)
+    def dropped(self, event: ev.UpdateDropped) -> None:
         """`for p in parameters: p = p - lr * p.grad` rebinds only the loop's variable, and nothing trips over it."""
-        for site, accounts in grouped(read_in_vain(self.ledger), lambda account: account.last_read).items():
-            if site and (name := _rebound_loop_variable(site)):
-                story = [TraceLine("rebind", f"the result goes to the loop's variable `{name}`, and is dropped", site)]
-                message = f"the update makes a new tensor and leaves {TENSORS} unchanged"
-                advice = (
-                    f"change the tensor in place, under `torch.no_grad()`: write `{name} -= …` instead of `{name} = …`"
-                )
-                leaves, count = dict.fromkeys(account.leaf for account in accounts), accounts[0].reads
-                evidence = unmoved(accounts, self.ledger, count)
-                yield Case(
+        if event.variable and len(self._dropped) < 64:
+            self._dropped.setdefault(event.site, (event.variable, {}))[1][event.leaf] = None
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        for site, (name, leaves) in self._dropped.items():
+            if site.place not in self.incidents and (cohorts := read_in_vain(self.ledger, leaves)):
+                yield Draft(
                     site,
-                    message,
-                    advice,
-                    accounts[0].first_step,
-                    story,
-                    leaves,
-                    count=count,
-                    evidence=evidence,
+                    f"the update makes a new tensor and leaves {TENSORS} unchanged",
+                    f"change the tensor in place, under `torch.no_grad()`: write `{name} -= …` instead of `{name} = …`",
+                    cohorts[0].first_step,
+                    [TraceLine("rebind", f"the result goes to the loop's variable `{name}`, and is dropped", site)],
+                    dict.fromkeys(leaves_in(cohorts)),
+                    count=cohorts[0].reads,
+                    evidence=unmoved(leaves_in(cohorts), self.ledger, cohorts[0].reads),
                     fix=fixes.UpdateInPlace(site),
                     least=2,
                     patience=8,
                 )
-
-
-def _rebound_loop_variable(site: Site) -> str | None:
-    statement = source.statement(site.place)
-    if not isinstance(statement, ast.Assign) or not isinstance(target := statement.targets[0], ast.Name):
-        return None
-    loops = (node for node in source.tree(site.file).ancestors(statement) if isinstance(node, ast.For))
-    loop = next((node for node in loops if target.id in source.mentions(node.target)), None)
-    if (
-        loop is None
-        or not isinstance(statement.value, ast.BinOp)
-        or source.last_name(statement.value.left) not in (target.id, "data")
-    ):
-        return None
-    later = (node for node in loop.body if node.lineno > statement.lineno)
-    is_kept = any(
-        target.id in source.mentions(node) and not {"grad", "requires_grad", "requires_grad_"} & source.mentions(node)
-        for node in later
-    )
-    return None if is_kept else target.id

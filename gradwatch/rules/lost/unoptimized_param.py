@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradwatch.ledger.accounts import Account, Update
+from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import Line, Site
-from gradwatch.rules.common.queries import looks_like_a_weight, unclaimed, unmoved
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, called
+from gradwatch.model.subjects import Leaf, Line, Site
+from gradwatch.rules.common.queries import Unclaimed, grouped, leaves_in, looks_like_a_weight, unclaimed, unmoved
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine
+
+_NOTES = {
+    "buffer": (
+        f"gradients reach the buffer {TENSORS}, which nothing updates",
+        "nothing, if it is meant to stay fixed; a buffer need not require a gradient",
+    ),
+    "copy": (
+        f"gradients reach {TENSORS}, a copy of trained weights that nothing updates",
+        "run a target network under `torch.no_grad()` to save the work; give it to an optimizer if it is to train",
+    ),
+}
 
 
 class UnoptimizedParam(Rule):
@@ -50,41 +61,43 @@ class UnoptimizedParam(Rule):
             optimizer.step()
     """
     limits = """
-        It stays silent on modules in eval mode, on tensors that were trained earlier or that the program changes or
-        reads itself, and on a fixed network through which only an input is optimized.
+        It stays silent on modules in eval mode, on tensors that the program changes or reads itself, and on a fixed
+        network through which only an input is optimized. A buffer is a note, and so is a network that began as a copy
+        of the trained one. A tensor that a rebuilt optimizer leaves out is a note if most of the weights were left
+        out.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.
     """
 
-    def verdicts(self, is_cut_short: bool) -> Iterator[Case]:
-        left_out: dict[Line, list[Account]] = {}
-        remade: dict[Site, list[Account]] = {}
-        for account, backward in unclaimed(self.ledger):
-            leaf, update = account.leaf, backward.source.update
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        left_out: dict[Line, list[Unclaimed]] = {}
+        remade: dict[Site, list[Unclaimed]] = {}
+        for one in unclaimed(self.ledger):
+            leaf, update = one.leaf, one.backward.source.update
             if not update or leaf.derived:
                 continue
-            if backward.step > account.first_step and looks_like_a_weight(account, backward):
-                left_out.setdefault(_site(update).place, []).append(account)
-            elif leaf.made_at and leaf not in self.ledger.accounts and update.owner:
-                remade.setdefault(leaf.made_at, []).append(account)
-        for accounts in left_out.values():
-            yield self._left_out(accounts)
-        for site, accounts in remade.items():
+            if one.backward.step > one.cohort.first_step and looks_like_a_weight(leaf, one.backward):
+                left_out.setdefault(_site(update).place, []).append(one)
+            elif leaf.made_at and not one.cohort.is_alive and update.owner:
+                remade.setdefault(leaf.made_at, []).append(one)
+        for found in left_out.values():
+            yield from self._by_kind(found)
+        yield from self._dropped()
+        for site, found in remade.items():
             # Made by the forward pass itself: the line that makes it is reached from the loop, on step after step.
-            steps = {account.first_step for account in accounts}
-            first = [account for account in accounts if account.first_step == min(steps)]
-            story = [TraceLine("made", "a new layer with fresh random weights is made on every step", site)]
+            steps = {one.cohort.first_step for one in found}
+            lines = [TraceLine("made", "a new layer with fresh random weights is made on every step", site)]
             message = f"each step makes {TENSORS} anew, so no optimizer can train them"
             advice = "create the layer once, in `__init__`, before the optimizer"
-            leaves = dict.fromkeys(account.leaf for account in first)
+            leaves = dict.fromkeys(one.leaf for one in found if one.cohort.first_step == min(steps))
             evidence = f"in {counted(len(steps), 'step')}, none of these tensors got an update"
-            yield Case(
+            yield Draft(
                 site,
                 message,
                 advice,
                 min(steps),
-                story,
+                lines,
                 leaves,
                 count=len(steps),
                 evidence=evidence,
@@ -92,10 +105,61 @@ class UnoptimizedParam(Rule):
                 patience=24,
             )
 
-    def _left_out(self, accounts: list[Account]) -> Case:
-        first = accounts[0]
-        assert first.last_pass and first.last_pass.source.update
-        backward, update, leaf = first.last_pass, first.last_pass.source.update, first.leaf
+    def _by_kind(self, found: list[Unclaimed]) -> Iterator[Draft]:
+        trained = {leaf.first_digest for leaf in leaves_in(one for one in self.ledger.cohorts() if one.updates)}
+        copies: set[Leaf] = set()
+        for family in grouped((one.leaf for one in found), _network).values():
+            digests = {leaf.first_digest for leaf in family} - {None}
+            if digests and digests <= trained:
+                copies.update(leaf for leaf in family if not leaf.container)
+        kinds = grouped(found, lambda one: "buffer" if one.leaf.is_buffer else "copy" if one.leaf in copies else "")
+        for kind, group in kinds.items():
+            draft = self._left_out(group)
+            if kind:
+                draft.severity, (draft.message, draft.help) = "note", _NOTES[kind]
+            yield draft
+
+    def _dropped(self) -> Iterator[Draft]:
+        """Tensors that one optimizer trained, and that the optimizer which took over from it was not given."""
+        dropped: dict[tuple[OptimizerRecord, OptimizerRecord], list[Cohort]] = {}
+        for cohort in self.ledger.cohorts():
+            old, backward = cohort.last_update and cohort.last_update.owner, cohort.last_pass
+            new = backward.source.update.owner if backward and backward.source.update else None
+            if old and new and backward and cohort.optimizers[-1:] == (old,) and not cohort.is_evaluating:
+                is_since = old.last_pass < new.first_pass <= backward.number and backward.number >= new.last_pass
+                if is_since and not cohort.moves and not set(old.leaves).isdisjoint(new.leaves):
+                    dropped.setdefault((old, new), []).append(cohort)
+        for (old, new), cohorts in dropped.items():
+            leaves, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0].last_pass
+            assert backward and backward.source.update
+            step, steps = cohorts[0].step + 1, max(backward.source.update.step - cohorts[0].step, new.steps)
+            # To go on with a small part alone is a way to fine-tune.
+            is_minor = 2 * sum(leaf.size for leaf in leaves) < sum(leaf.size for leaf in old.leaves)
+            lines = [
+                TraceLine("update", "the first optimizer trains it", old.last_step, step - 1),
+                TraceLine(
+                    "optimizer", "the new one is not given it" + ": a group is empty" * new.has_empty_group, new.made_at
+                ),
+                TraceLine("backward", "it still gets a gradient", backward.site, step),
+            ]
+            yield Draft(
+                new.made_at or new.last_step,
+                f"gradients still reach {TENSORS}, but no update has since the optimizer was rebuilt",
+                "give the new optimizer a fresh list of the parameters, or freeze what is to stay fixed",
+                step,
+                lines,
+                leaves,
+                count=steps,
+                evidence=unmoved(leaves, self.ledger, steps),
+                severity=None if is_minor or new.has_empty_group else "note",
+                least=3,
+                patience=PATIENCE,
+            )
+
+    def _left_out(self, found: list[Unclaimed]) -> Draft:
+        leaf, first, backward = found[0]
+        update = backward.source.update
+        assert update
         given_at = update.owner.made_at if update.owner else None
         fix = fixes.AddToOptimizer(leaf.made_at, given_at)
         if leaf.container:
@@ -107,32 +171,34 @@ class UnoptimizedParam(Rule):
             fix = fixes.MakeParameter(leaf.made_at, given_at)
             advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
         else:
-            holder = f"give {TENSORS} to `{called(update.owner)}`" if update.owner else f"update {TENSORS} too"
+            holder = f"give {TENSORS} to {update.owner.label}" if update.owner else f"update {TENSORS} too"
             advice = f"{holder}, or freeze with `requires_grad_(False)` what is to stay fixed"
-        story = [
+        lines = [
             TraceLine("made", "the tensor is made", leaf.made_at),
             TraceLine("optimizer", "the optimizer is not given it", given_at),
             TraceLine("backward", "it gets a gradient", backward.site, first.first_step),
             TraceLine("update", "the update leaves it out", update.site, first.first_step),
         ]
-        steps = (
-            first.backwards
-            if first.leaf not in self.ledger.accounts
-            else min(first.backwards, self.ledger.updates - first.first_step + 1)
-        )
-        return Case(
+        steps = min(first.backwards, max(update.step - first.first_step + 1, 1))
+        return Draft(
             _site(update),
             f"gradients reach {TENSORS}, but no update does",
             advice,
             first.first_step,
-            story,
-            dict.fromkeys(account.leaf for account in accounts),
+            lines,
+            dict.fromkeys(one.leaf for one in found),
             count=steps,
-            evidence=unmoved(accounts, self.ledger, steps),
+            evidence=unmoved((one.leaf for one in found), self.ledger, steps),
             fix=fix,
             least=3,
             patience=PATIENCE,
         )
+
+
+def _network(leaf: Leaf) -> str:
+    """`target` for `target.weight`, and `agent.target` for `agent.target.head.weight`."""
+    parts = leaf.name.split(".")
+    return ".".join(parts[: 2 if len(parts) > 3 else 1])
 
 
 def _site(update: Update) -> Site:

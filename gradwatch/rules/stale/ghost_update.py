@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Account, Applied, Closed, Update
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
-from gradwatch.model.subjects import Leaf, Optimizer
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+from gradwatch.model.requests import Probe
+from gradwatch.model.subjects import Site
+from gradwatch.rules.common.queries import first_leaf, leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 
 class GhostUpdate(Rule):
@@ -58,60 +61,63 @@ class GhostUpdate(Rule):
         How far one step moved the tensors, against their size.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._idle: dict[Optimizer, tuple[Update, list[tuple[Account, Update | None]]]] = {}
-        self._seen_idle: set[Leaf] = set()
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._idle: tuple[Update, list[tuple[Cohort, Update | None]]] | None = None
+        """The running step's cohorts that have no new gradient, each with the update that applied the old one."""
+        self._first: dict[Site, tuple[int, int]] = {}
+        """For each line that has stepped such a cohort, when it first did, and how often."""
+        self._asked: set[int] = set()
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        if not fact.step:
+        self._idle = None
+        if not fact.step or not (unfed := [c for c in fact.cohorts if not c.pending and not c.is_foreign]):
             return
-        has_fresh = any(account.pending for account in fact.accounts)
+        has_fresh, update = any(cohort.pending for cohort in fact.cohorts), fact.update
         idle = [
-            (account, account.spent)
-            for account in fact.accounts
-            if not account.pending and not account.is_foreign
-            if account.is_zero
-            or account.leaf.is_frozen
-            or (has_fresh and account.spent and account.spent.owner is fact.update.owner)
+            (c, c.spent)
+            for c in unfed
+            if c.is_zero or c.is_frozen or (has_fresh and c.spent and c.spent.owner is update.owner)
         ]
-        if idle and fact.step.is_checked:
-            self._idle[fact.step.optimizer] = fact.update, idle
-        if unseen := {account.leaf for account, _ in idle} - self._seen_idle:
-            self._seen_idle |= unseen
-            self.ask_for_values(3)
+        if idle:
+            first, times = self._first.get(update.site, (update.step, 0))
+            self._idle, self._first[update.site] = (update, idle), (first, times + 1)
+            if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
+                self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
+                self.ask(Probe.VALUES, passes=4)
 
-    @on(Closed)
-    def closed(self, fact: Closed) -> None:
-        self._seen_idle.discard(fact.account.leaf)
-
-    @on(ev.Stepped)
-    def stepped(self, event: ev.Stepped) -> None:
-        update, idle = self._idle.pop(event.optimizer, (None, []))
-        moved = [(account, spent) for account, spent in idle if account.leaf in event.moved]
-        if not update or not moved:
+    @on(ev.StepChecked)
+    def checked(self, event: ev.StepChecked) -> None:
+        (update, idle), self._idle = self._idle or (None, []), None
+        moved = [(cohort, spent) for cohort, spent in idle if not event.moved.isdisjoint(cohort.leaves)]
+        if not update or not update.owner or not moved:
             return
-        leaves = [account.leaf for account, _ in moved]
-        case = self.record(update.site.place, leaves, lambda: _case(*moved[0], update, event.optimizer))
+        leaves, optimizer = [leaf for leaf in leaves_in(c for c, _ in moved) if leaf in event.moved], update.owner
+        draft = self.record(update.site.place, leaves, lambda: _draft(*moved[0], update, optimizer))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
-            case.evidence = f"step {update.step} moved them by up to {max(changes):.2%} of their size (from a sample)"
-            self.feedback.changes.difference_update(case.leaves)
-        elif not case.evidence and case.count < 8:
-            self.feedback.changes.update(leaves[:64])
+            draft.evidence = f"step {update.step} moved them by up to {max(changes):.2%} of their size (from a sample)"
+            self.withdraw(Probe.CHANGES)
+        elif not draft.evidence and draft.count < 8:
+            self.ask(Probe.CHANGES, leaves[:64], passes=8)
+
+    def is_standing(self, draft: Draft) -> bool:
+        first, times = self._first[draft.site]
+        draft.last_well = first - 1 if times > draft.count else None
+        return True
 
 
-def _case(account: Account, spent: Update | None, update: Update, optimizer: Optimizer) -> Case:
-    state = "frozen" if account.leaf.is_frozen else "without a gradient"
+def _draft(cohort: Cohort, spent: Update | None, update: Update, optimizer: OptimizerRecord) -> Draft:
+    state = "frozen" if cohort.is_frozen else "without a gradient"
     if spent:
         cause = TraceLine("update", "the gradient from this step stays in `.grad`", spent.site, spent.step)
     else:
-        cause = TraceLine("clear", "`.grad` is set to zeros, not to `None`", account.last_clear)
-    story = [cause, TraceLine("update", "the optimizer moves the tensor all the same", update.site, update.step)]
-    if spent or account.is_cleared_in_bulk:
-        advice = f"clear with `{called(optimizer)}.zero_grad(set_to_none=True)`: a step skips only a `.grad` of `None`"
+        cause = TraceLine("clear", "`.grad` is set to zeros, not to `None`", cohort.last_clear)
+    lines = [cause, TraceLine("update", "the optimizer moves the tensor all the same", update.site, update.step)]
+    if spent or cohort.is_cleared_in_bulk:
+        advice = f"clear with `{optimizer.name}.zero_grad(set_to_none=True)`: a step skips only a `.grad` of `None`"
     else:
         advice = "freeze with `requires_grad_(False)`, or set `.grad = None`: a step skips only a `.grad` of `None`"
     message = f"the optimizer moves {TENSORS}, though {state}"
-    fix = None if spent else fixes.ClearToNone(account.last_clear)
-    return Case(update.site, message, advice, update.step, story, fix=fix, least=2, patience=2)
+    fix = None if spent else fixes.ClearToNone(cohort.last_clear)
+    return Draft(update.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Account, Applied, Pass, Update
-from gradwatch.model import events as ev
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Cohort, OptimizerRecord, Pass, Update
 from gradwatch.model import fixes
-from gradwatch.model.subjects import Optimizer, Site
+from gradwatch.model.subjects import Site
 from gradwatch.rules.common import contamination
-from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+from gradwatch.rules.common.queries import grouped, leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+
+_PARALLEL_DEGREES = 0.5
+Purpose = OptimizerRecord | str
+"""Another optimizer, or words for some other use."""
 
 
 class LeakedGrad(Rule):
@@ -57,7 +61,7 @@ class LeakedGrad(Rule):
     """
     limits = """
         A pass that is meant both for an attack and as a loss term looks the same as a leak. Networks that are all
-        updated by hand cannot be told apart.
+        updated by hand cannot be told apart. A leak that only scales the gradient is a note.
     """
     evidence = """
         The size of the applied gradient against the same without the leak, and the angle between them.
@@ -66,58 +70,67 @@ class LeakedGrad(Rule):
     @on(Applied)
     def applied(self, fact: Applied) -> None:
         owner = fact.update.owner
-        mixed = (account for account in fact.accounts if len(account.pending) > 1 and not account.is_zero)
-        for passes, accounts in grouped(mixed if owner else (), lambda account: tuple(account.pending)).items():
-            leaks = [(p, why) for p in passes if (why := _purpose(p, passes, owner))]
-            if leaks and owner:
-                self._record(accounts, leaks, fact.update, owner)
+        if owner and (mixed := [cohort for cohort in fact.cohorts if len(cohort.pending) > 1]):
+            for passes, cohorts in grouped(mixed, lambda cohort: cohort.pending).items():
+                if len(set(map(_kind, passes))) > 1 and (
+                    leaks := [(p, why) for p in passes if (why := _purpose(p, passes, owner))]
+                ):
+                    self._record(cohorts, leaks, fact.update, owner)
 
-    def _record(self, accounts: list[Account], leaks: list[tuple[Pass, str]], update: Update, owner: Optimizer) -> None:
-        (leak, purpose), kinds = leaks[0], {_kind(backward) for backward, _ in leaks}
-        own = next((p for p in accounts[0].pending if _kind(p) not in kinds), leak)
+    def _record(
+        self, cohorts: list[Cohort], leaks: list[tuple[Pass, Purpose]], update: Update, owner: OptimizerRecord
+    ) -> None:
+        (leak, meant_for), kinds = leaks[0], {_kind(backward) for backward, _ in leaks}
+        purpose = (
+            meant_for
+            if isinstance(meant_for, str)
+            else f"`{meant_for.name}`"
+            if meant_for.optimizer.name
+            else "another optimizer"
+        )
+        own = next((p for p in cohorts[0].pending if _kind(p) not in kinds), leak)
 
-        def case() -> Case:
-            beats = [
-                (
-                    leak.number,
-                    TraceLine(
-                        "backward", f"this backward pass is for {purpose}, but reaches {TENSORS}", leak.site, leak.step
-                    ),
+        def draft() -> Draft:
+            lines = [
+                TraceLine(
+                    "backward", f"this backward pass is for {purpose}, but reaches {TENSORS}", leak.site, leak.step
                 ),
-                (own.number, TraceLine("own-backward", "this one is for the update", own.site, own.step)),
-            ]
-            story = [
-                *(beat for _, beat in sorted(beats, key=lambda b: b[0])),
-                TraceLine("update", "the update applies both", update.site, update.step),
-            ]
-            clear = f"{called(owner)}.zero_grad()"
+                TraceLine("own-backward", "this one is for the update", own.site, own.step),
+            ][:: 1 if leak.number <= own.number else -1]
+            lines.append(TraceLine("update", "the update applies both", update.site, update.step))
+            clear = f"{owner.name}.zero_grad()"
             if purpose == "evaluation":
                 advice = "evaluate under `torch.no_grad()`, with no `backward()`"
             elif leak.number < own.number:
-                advice = f"call `{clear}` after this pass, just before the `backward()` on line {own.site.line}"
+                before = (
+                    "the backward pass that is for it"
+                    if own.site.library
+                    else f"the `backward()` on line {own.site.line}"
+                )
+                advice = f"call `{clear}` after this pass, just before {before}"
             else:
-                advice = f"call `{called(owner)}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
+                advice = f"call `{owner.name}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
             message = f"the update of {TENSORS} applies gradient from a backward pass meant for {purpose}"
             fix: fixes.Fix | None = None
             if leak.site._replace(callers=()) != own.site._replace(callers=()):
                 if leak.number < own.number:
                     fix = fixes.ClearAfterLeak(own.site, update.site)
-                elif purpose.startswith("`"):
-                    fix = fixes.LimitBackward(leak.site, purpose.strip("`"))
-            return Case(leak.site, message, advice, update.step, story, fix=fix)
+                elif isinstance(meant_for, OptimizerRecord) and meant_for.optimizer.name:
+                    fix = fixes.LimitBackward(leak.site, meant_for.name)
+            return Draft(leak.site, message, advice, update.step, lines, fix=fix, patience=2)
 
-        found = self.record(leak.site.place, (account.leaf for account in accounts), case)
+        found = self.record(leak.site.place, leaves_in(cohorts), draft)
         subject = f"the gradient applied at step {update.step}"
-        contamination.measure(
-            found, accounts, self.feedback, subject, "what was meant", lambda p: _kind(p) not in kinds
-        )
+        angle = contamination.measure(self, found, cohorts, subject, "what was meant", lambda p: _kind(p) not in kinds)
+        if angle is not None and angle < _PARALLEL_DEGREES:
+            found.severity, found.message = "note", f"{found.message}, though in the same direction"
 
 
 def _kind(backward: Pass) -> tuple[Site, bool]:
     return backward.site, backward.began.is_evaluating
 
 
-def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: ev.Owner) -> str | None:
+def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: OptimizerRecord) -> Purpose | None:
     """What else the suspect was for, if it is a by-product among the passes that `owner` applies."""
     others = [backward for backward in passes if _kind(backward) != _kind(suspect)]
     if suspect.began.is_evaluating and others and not any(other.began.is_evaluating for other in others):
@@ -129,15 +142,9 @@ def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: ev.Owner) -> str | 
             continue
         # Either the pass only went through the owner's leaves to reach the consumer's, as a generator's loss does,
         # or the consumer takes this pass and leaves the other, as a discriminator does.
-        is_passing_through = (consumer, owner) in suspect.began.feeds
+        is_passing_through = (consumer and consumer.optimizer, owner.optimizer) in suspect.began.feeds
         for other in (other for other in others if other.site != suspect.site):
             is_left = consumer is not None and consumer in other.owners and consumer not in other.source.consumers
             if (is_passing_through and consumer not in other.owners) or (is_left and not is_passing_through):
-                return (
-                    "an input's gradient"
-                    if consumer is None
-                    else f"`{consumer.name}`"
-                    if consumer.name
-                    else "another optimizer"
-                )
+                return consumer or "an input's gradient"
     return None

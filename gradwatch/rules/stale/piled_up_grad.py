@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Account, Consulted, Pass, Source
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.facts import FirstRead
+from gradwatch.ledger.records import BackwardSite, Cohort, Pass
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.labels import summarise
 from gradwatch.model.subjects import Site
 from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.common.queries import first_leaf
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 
 class PiledUpGrad(Rule):
@@ -49,40 +52,42 @@ class PiledUpGrad(Rule):
         The size of the value read against that of the latest pass's own gradient, and the angle between them.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._sources: dict[Case, Source] = {}
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._sources: dict[Draft, BackwardSite] = {}
 
-    @on(Consulted)
-    def consulted(self, fact: Consulted) -> None:
-        account = fact.account
-        if not account.read_before or not account.pending or (backward := account.pending[-1]).source.update:
+    @on(FirstRead)
+    def read(self, fact: FirstRead) -> None:
+        cohort = fact.cohort
+        if not cohort.read_before or not cohort.pending or (backward := cohort.pending[-1]).source.update:
             return
-        case = self.record(backward.site.place, [account.leaf], lambda: self._case(account, backward, fact.site))
+        draft = self.record(backward.site.place, cohort.leaves, lambda: self._draft(cohort, backward, fact.site))
         if backward.site.place in self.incidents:
-            self._sources[case] = backward.source
-        subject = f"the gradient of `{account.leaf.name}` that was read"
-        contamination.measure(case, [account], self.feedback, subject, "the latest pass's own", lambda p: p is backward)
+            self._sources[draft] = backward.source
+        subject = f"the gradient of {summarise([leaf.name for leaf in cohort.leaves])} that was read"
+        contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda p: p is backward)
 
-    @on(ev.Cleared, ev.Died)
-    def given_up(self, event: ev.Cleared | ev.Died) -> None:
-        for case, origin in self._sources.items():
-            if case.patience > 1 and event.leaf in case.leaves and not origin.update and not event.leaf.optimizers:
-                case.patience, self.has_news = 1, True
+    @on(ev.GradCleared, ev.LeavesDied)
+    def given_up(self, event: ev.GradCleared | ev.LeavesDied) -> None:
+        for draft, source in self._sources.items():
+            if draft.patience > 1 and not source.update:
+                cohorts = self.ledger.cohorts_of(leaf for leaf in event.leaves if leaf in draft.leaves)
+                if any(not cohort.optimizers for cohort in cohorts):
+                    draft.patience, self.outbox.has_news = 1, True
 
-    def is_standing(self, case: Case) -> bool:
-        return self._sources[case].update is None
+    def is_standing(self, draft: Draft) -> bool:
+        return self._sources[draft].update is None
 
-    def _case(self, account: Account, backward: Pass, read_at: Site) -> Case:
-        clear = f"{account.leaf.name}.grad = None"
-        story = [
-            TraceLine("read", "the gradient is read", account.read_before),
+    def _draft(self, cohort: Cohort, backward: Pass, read_at: Site) -> Draft:
+        clear = f"{first_leaf(cohort).name}.grad = None"
+        lines = [
+            TraceLine("read", "the gradient is read", cohort.read_before),
             TraceLine("backward", "backward adds to it, with no clear in between", backward.site),
             TraceLine("read", "the sum is read", read_at),
         ]
         message = f"the gradient of {TENSORS} adds up over backward passes, but is read as if it were fresh"
-        how = "call `zero_grad()` on the model" if account.leaf.is_attribute else f"set `{clear}`"
+        how = "call `zero_grad()` on the model" if first_leaf(cohort).is_attribute else f"set `{clear}`"
         advice = f"{how} before each `backward()`, or use `torch.autograd.grad`, which adds to nothing"
-        values = [Value("backward passes since the last clear", str(account.depth))]
-        fix = fixes.ClearBetweenReads(backward.site, account.read_before, read_at)
-        return Case(backward.site, message, advice, backward.step, story, values=values, fix=fix, patience=PATIENCE)
+        values = [Value("backward passes since the last clear", str(cohort.depth))]
+        fix = fixes.ClearBetweenReads(backward.site, cohort.read_before, read_at)
+        return Draft(backward.site, message, advice, backward.step, lines, values=values, fix=fix, patience=PATIENCE)

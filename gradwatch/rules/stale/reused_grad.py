@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
-from gradwatch.ledger.accounts import Applied, Update
-from gradwatch.ledger.books import Ledger
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import OptimizerRecord, Update
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.subjects import Leaf, Optimizer
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+from gradwatch.rules.common.queries import leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 
 class ReusedGrad(Rule):
@@ -57,49 +56,51 @@ class ReusedGrad(Rule):
         How many times one gradient was applied.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(ledger)
-        self._times: tuple[int, Counter[Leaf]] = 0, Counter()
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._times = 0, 0
+        """The latest pass whose gradient was applied again, and how often."""
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        if fact.step is None:
+        optimizer, site = fact.update.owner, fact.update.site
+        if fact.step is None or optimizer is None:
             return
-        optimizer, site = fact.step.optimizer, fact.update.site
-        if repeated := [a.leaf for a in fact.accounts if a.pending and a.leaf in optimizer.repeated]:
+        if optimizer.repeated and (
+            repeated := [leaf for leaf in leaves_in(c for c in fact.cohorts if c.pending) if leaf in optimizer.repeated]
+        ):
             self.record(("listed", optimizer.made_at), repeated, lambda: _listed_twice(optimizer, fact.update))
-        has_fresh = any(account.pending for account in fact.accounts)
-        again = [
-            (account, spent)
-            for account in fact.accounts
-            if (spent := account.spent) and spent.owner and not account.pending and not account.is_foreign
-            if not account.leaf.is_frozen and (spent.owner is not optimizer or not has_fresh)
-        ]
-        if again and (fact.step.is_checked or site.place in self.incidents):
-            leaves = [account.leaf for account, _ in again]
-            case = self.record(site.place, leaves, lambda: _stepped_twice(again[0][1], fact.update))
-            if self._times[0] != self.ledger.backwards:
-                self._times = self.ledger.backwards, Counter()
-            self._times[1][leaves[0]] += 1
-            case.evidence = f"the gradient of one backward pass was applied {self._times[1][leaves[0]] + 1} times"
+        if not (
+            spent := [(c, c.spent) for c in fact.cohorts if c.spent and not (c.pending or c.is_foreign or c.is_frozen)]
+        ):
+            return
+        has_fresh = any(cohort.pending for cohort in fact.cohorts)
+        if again := [
+            (c, first) for c, first in spent if first.owner and (first.owner is not optimizer or not has_fresh)
+        ]:
+            draft = self.record(
+                site.place, leaves_in(c for c, _ in again), lambda: _stepped_twice(again[0][1], fact.update)
+            )
+            self._times = self.ledger.backwards, self._times[1] + 1 if self._times[0] == self.ledger.backwards else 2
+            draft.evidence = f"the gradient of one backward pass was applied {self._times[1]} times"
 
 
-def _listed_twice(optimizer: Optimizer, update: Update) -> Case:
-    story = [
+def _listed_twice(optimizer: OptimizerRecord, update: Update) -> Draft:
+    lines = [
         TraceLine("optimizer", "the optimizer is given the same tensor more than once", optimizer.made_at),
         TraceLine("update", "each entry gets an update of its own", update.site, update.step),
     ]
-    message = f"`{called(optimizer)}` lists {TENSORS} twice, so each gradient is applied twice"
+    message = f"{optimizer.label} lists {TENSORS} twice, so each gradient is applied twice"
     advice = "list each shared tensor once: `nn.ModuleList([…]).parameters()` leaves out repeats"
     evidence = (
         f"{len(optimizer.repeated)} of {counted(len(optimizer.leaves), 'tensor')} had more than one update a step"
     )
     fix = fixes.ListOnce(optimizer.made_at)
-    return Case(optimizer.made_at or update.site, message, advice, update.step, story, evidence=evidence, fix=fix)
+    return Draft(optimizer.made_at or update.site, message, advice, update.step, lines, evidence=evidence, fix=fix)
 
 
-def _stepped_twice(first: Update, second: Update) -> Case:
-    story = [
+def _stepped_twice(first: Update, second: Update) -> Draft:
+    lines = [
         TraceLine("backward", "backward computes the gradient", first.backward, first.step),
         TraceLine("update", "this step applies it", first.site, first.step),
         TraceLine("update", "this step applies it again", second.site, first.step),
@@ -108,6 +109,6 @@ def _stepped_twice(first: Update, second: Update) -> Case:
     fix = fixes.RemoveSecondStep(second.site, first.site)
     if first.owner is second.owner or not first.owner or not second.owner:
         advice = "remove the second step, or run a new `backward()` before it"
-        return Case(second.site, message, advice, first.step, story, fix=fix)
-    advice = f"keep these tensors in only one of `{called(first.owner)}` and `{called(second.owner)}`"
-    return Case(second.site, message, advice, first.step, story, severity="warning", fix=fix)
+        return Draft(second.site, message, advice, first.step, lines, fix=fix)
+    advice = f"keep these tensors in only one of `{first.owner.name}` and `{second.owner.name}`"
+    return Draft(second.site, message, advice, first.step, lines, severity="warning", fix=fix)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Account, Applied, Consulted, Update
+from gradwatch.ledger.facts import Applied, FirstRead
+from gradwatch.ledger.records import Cohort, Update
 from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
 from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, called, on
+from gradwatch.rules.common.queries import first_leaf, leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class StaleGrad(Rule):
@@ -57,35 +59,33 @@ class StaleGrad(Rule):
     @on(Applied)
     def applied(self, fact: Applied) -> None:
         # A move by hand before a step is a perturbation, so only like updates count.
-        is_step = fact.update.is_step
-        stale = [a for a in fact.accounts if a.spent and a.pending and not a.is_zero and a.spent.is_step == is_step]
-        if stale:
-            case = self._record(stale, fact.update)
+        if stale := [c for c in fact.cohorts if c.spent and c.pending and c.spent.is_step == fact.update.is_step]:
+            draft = self._record(stale, fact.update)
             subject = f"the gradient applied at step {fact.update.step}"
-            contamination.measure(case, stale, self.feedback, subject, "that step's own", lambda _: True)
+            contamination.measure(self, draft, stale, subject, "that step's own", lambda _: True)
 
-    @on(Consulted)
-    def consulted(self, fact: Consulted) -> None:
+    @on(FirstRead)
+    def read(self, fact: FirstRead) -> None:
         # The line that made the last hand-written update is about to make the next.
-        account, spent = fact.account, fact.account.spent
-        if spent and spent.owner is None and spent.site == fact.site and account.pending and not account.is_zero:
-            self._record([account], Update(None, fact.site, self.ledger.step, None))
+        cohort, spent = fact.cohort, fact.cohort.spent
+        if spent and spent.owner is None and spent.site == fact.site and cohort.pending:
+            self._record([cohort], Update(None, fact.site, cohort.step + 1))
 
-    def _record(self, stale: list[Account], update: Update) -> Case:
-        return self.record(stale[0].pending[-1].site.place, (a.leaf for a in stale), lambda: self._case(stale, update))
+    def _record(self, stale: list[Cohort], update: Update) -> Draft:
+        return self.record(stale[0].pending[-1].site.place, leaves_in(stale), lambda: self._draft(stale, update))
 
-    def _case(self, stale: list[Account], update: Update) -> Case:
+    def _draft(self, stale: list[Cohort], update: Update) -> Draft:
         first = stale[0]
         spent, backward = first.spent or update, first.pending[-1]
         near_miss = self._clear_of_siblings(stale, update)
-        clear = f"{called(update.owner)}.zero_grad()" if update.owner else f"{first.leaf.name}.grad = None"
+        clear = f"{update.owner.name}.zero_grad()" if update.owner else f"{first_leaf(first).name}.grad = None"
         if near_miss:
             advice = f"clear everything that is updated: use `{clear}`"
         elif update.owner:
             advice = f"call `{clear}` between each `step()` and the next `backward()`"
         else:
             advice = f"clear each gradient after its update: `{clear}`"
-        story = [
+        lines = [
             TraceLine("update", "an update applies the gradient", spent.site, spent.step),
             TraceLine("clear", f"this clear misses {TENSORS}", near_miss, backward.step),
             TraceLine("backward", "backward adds to the gradient that is still there", backward.site, backward.step),
@@ -96,12 +96,12 @@ class StaleGrad(Rule):
         fix: fixes.Fix = fixes.ClearByHand(backward.site, update.site)
         if update.owner:
             fix = fixes.AddClear(backward.site, update.site, spent.site, near_miss)
-        return Case(near_miss or backward.site, message, advice, update.step, story, values=values, fix=fix)
+        return Draft(near_miss or backward.site, message, advice, update.step, lines, values=values, fix=fix)
 
-    def _clear_of_siblings(self, stale: list[Account], update: Update) -> Site | None:
+    def _clear_of_siblings(self, stale: list[Cohort], update: Update) -> Site | None:
         """Where the rest of what the same update applies was cleared."""
         spent, since = stale[0].spent, stale[0].pending[0].number - 1
-        for other in self.ledger.accounts.values():
+        for other in self.ledger.cohorts():
             is_sibling = spent and update.owner and other.last_update is spent
             if is_sibling and other.last_clear and other.last_clear.line and other.last_clear_pass >= since:
                 return other.last_clear

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class ConstantTerm(Rule):
@@ -49,7 +49,8 @@ class ConstantTerm(Rule):
     """
     limits = """
         It looks at added terms in the first passes from each `backward()` and when one joins later, and not under
-        `torch.compile`. Python numbers are followed through the source. Targets, baselines, weights and
+        `torch.compile`. A Python number is traced to a cut whose value it follows in proportion, and otherwise through
+        the source. Targets, baselines, weights and
         straight-through estimates stay silent.
     """
     evidence = """
@@ -59,18 +60,19 @@ class ConstantTerm(Rule):
     @on(ev.ConstantTerm)
     def found(self, event: ev.ConstantTerm) -> None:
         reason = describe_cut(event.cut.operation)
-        story = [
-            TraceLine("cut", reason, event.cut.site),
+        lines = [
+            TraceLine("cut", reason, event.cut.site, None, event.cut.is_inferred),
             TraceLine("added", "the result is added to the loss", event.added_at),
             TraceLine("backward", "backward treats it as a constant", event.backward, self.ledger.step),
         ]
         message = f"a term of the loss is computed from {TENSORS}, but trains nothing: {reason}"
-        case = Case(
+        draft = Draft(
             event.cut.site,
             message,
             mend_cut(event.cut.operation),
             self.ledger.step,
-            story,
+            lines,
+            last_well=event.first_step - 1,
             fix=fixes.RemoveCut(event.cut.site, event.cut.operation),
         )
-        self.record(event.cut.site.place, event.leaves, lambda: case)
+        self.record(event.cut.site.place, event.leaves, lambda: draft)

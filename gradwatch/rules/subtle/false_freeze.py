@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.accounts import Account, Applied, Update
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Update
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.model.subjects import FalseFlag, Leaf
+from gradwatch.rules.common.queries import grouped, leaves_in
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 
 class FalseFreeze(Rule):
@@ -55,18 +59,30 @@ class FalseFreeze(Rule):
         How many weights went on being updated.
     """
 
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._flagged: dict[Leaf, int | None] = {}
+        """Each with the last step at which it was seen without its flag."""
+
+    @on(ev.FalseFlagFound)
+    def found(self, event: ev.FalseFlagFound) -> None:
+        self._flagged.update(dict.fromkeys(event.leaves, event.last_well))
+
+    @on(ev.LeavesDied)
+    def died(self, event: ev.LeavesDied) -> None:
+        for leaf in self._flagged.keys() & event.leaves:
+            del self._flagged[leaf]
+
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        flagged = (a for a in fact.accounts if a.pending and a.leaf.false_flag and not a.leaf.false_flag.value)
-        for accounts in grouped(
-            flagged, lambda account: account.leaf.false_flag and account.leaf.false_flag.site
-        ).values():
-            self._record(accounts, fact.update)
+        if self._flagged:
+            updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.pending)
+            flags = ((leaf, leaf.false_flag) for leaf in updated if leaf.false_flag and not leaf.false_flag.value)
+            for pairs in grouped(flags, lambda pair: pair[1].site).values():
+                self._record([leaf for leaf, _ in pairs], min(pairs, key=lambda pair: pair[0].order)[1], fact.update)
 
-    def _record(self, accounts: list[Account], update: Update) -> None:
-        flag = accounts[0].leaf.false_flag
-        assert flag
-        story = [
+    def _record(self, leaves: list[Leaf], flag: FalseFlag, update: Update) -> None:
+        lines = [
             TraceLine("flag", f"this only sets an attribute `{flag.attribute}`, which autograd never reads", flag.site),
             TraceLine("update", "the update changes the tensors all the same", update.site, update.step),
         ]
@@ -77,8 +93,8 @@ class FalseFreeze(Rule):
         )
         message = f"this does not freeze {TENSORS}, and the updates go on"
         fix = (fixes.CallRequiresGrad if flag.on_module else fixes.RenameFlag)(flag.site)
-        fresh = Case(flag.site, message, advice, update.step, story, fix=fix)
-        case = self.record(flag.site.place, (account.leaf for account in accounts), lambda: fresh)
-        case.evidence = (
-            f"{counted(sum(leaf.size for leaf in case.leaves), 'weight')} that were to stay fixed got updates"
+        fresh = Draft(flag.site, message, advice, update.step, lines, fix=fix, last_well=self._flagged[leaves[0]])
+        draft = self.record(flag.site.place, leaves, lambda: fresh)
+        draft.evidence = (
+            f"{counted(sum(leaf.size for leaf in draft.leaves), 'weight')} that were to stay fixed got updates"
         )

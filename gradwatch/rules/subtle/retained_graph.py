@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.rules.engine.rule import TENSORS, Case, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class RetainedGraph(Rule):
@@ -59,23 +59,27 @@ class RetainedGraph(Rule):
         The graph nodes and the bytes of saved tensors that are kept for each backward pass.
     """
 
-    @on(ev.Retained)
-    def found(self, event: ev.Retained) -> None:
-        story = [
-            TraceLine("kept", f"`{event.holder}` takes in a tensor that has a graph", event.site),
+    @on(ev.GraphRetained)
+    def found(self, event: ev.GraphRetained) -> None:
+        site = event.origin.site
+        lines = [
+            TraceLine(
+                "kept", f"`{event.holder}` takes in a tensor that has a graph", site, None, event.origin.is_inferred
+            ),
             TraceLine("backward", "backward is done with that graph, yet it stays alive", event.backward),
         ]
         nodes, size = event.nodes / event.passes, event.saved_bytes / event.passes
         growth = f"{nodes:.0f} graph nodes and {size:,.0f} bytes of saved tensors"
-        case = Case(
-            event.site if event.site.line else event.backward,
+        draft = Draft(
+            site if site.line else event.backward,
             f"{TENSORS} keeps the graph of every step alive, so memory grows",
             "keep only the value: use `.detach()` or `.item()` on what goes into it",
-            max(1, self.ledger.step - event.passes),
-            story,
+            self.ledger.step,
+            lines,
             names=(event.holder,),
-            fix=fixes.DetachKept(event.site),
+            last_well=0,
+            fix=fixes.DetachKept(site),
             count=event.passes - 1,
             evidence=f"it grows by {growth} a pass, over {counted(event.passes, 'backward pass')}",
         )
-        self.record(case.site.place, [], lambda: case)
+        self.record(draft.site.place, [], lambda: draft)

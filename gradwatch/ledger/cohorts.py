@@ -1,0 +1,64 @@
+"""Which cohort each leaf is in."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from gradwatch.ledger.records import Cohort
+from gradwatch.model.subjects import Leaf, Leaves
+
+MOST_DEAD = 512
+
+
+class Cohorts:
+    def __init__(self) -> None:
+        self.of_leaf: dict[Leaf, Cohort] = {}
+        self.living: dict[Cohort, None] = {}
+        self._dead: deque[Cohort] = deque(maxlen=MOST_DEAD)
+        self._dead_unused: deque[Cohort] = deque(maxlen=MOST_DEAD)
+
+    def __iter__(self) -> Iterator[Cohort]:
+        """The living, and the latest of the dead."""
+        return chain(self.living, self._dead_unused, self._dead)
+
+    def add(self, cohort: Cohort) -> Cohort:
+        self.living[cohort] = None
+        self.of_leaf.update(dict.fromkeys(cohort.leaves, cohort))
+        return cohort
+
+    def remove(self, cohort: Cohort) -> None:
+        cohort.is_alive = False
+        del self.living[cohort]
+        for leaf in cohort.leaves:
+            del self.of_leaf[leaf]
+        is_weight = cohort.backwards > 2 or any(leaf.is_parameter for leaf in cohort.leaves)
+        (self._dead_unused if is_weight and not cohort.updates else self._dead).append(cohort)
+
+    def containing(self, leaves: Iterable[Leaf]) -> list[Cohort]:
+        return list(dict.fromkeys(filter(None, map(self.of_leaf.get, leaves))))
+
+    def exactly(self, leaves: Leaves) -> list[Cohort]:
+        """Cohorts that hold these living leaves and no others, split off where need be.
+
+        As long as nothing splits, the work for each leaf runs in C.
+        """
+        found: list[Cohort] = list({}.fromkeys(map(self.of_leaf.__getitem__, leaves)))
+        size = 0
+        for cohort in found:
+            size += len(cohort.leaves)
+        if size == len(leaves):
+            return found
+        parts: dict[Cohort, dict[Leaf, None]] = {cohort: {} for cohort in found}
+        for leaf in leaves:
+            parts[self.of_leaf[leaf]][leaf] = None
+        return [whole if len(part) == len(whole.leaves) else self._split(whole, part) for whole, part in parts.items()]
+
+    def _split(self, whole: Cohort, leaves: dict[Leaf, None]) -> Cohort:
+        part = copy.copy(whole)
+        part.leaves, part.history = leaves, whole.history.copy()
+        for leaf in leaves:
+            del whole.leaves[leaf]
+        return self.add(part)

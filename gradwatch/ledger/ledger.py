@@ -1,0 +1,375 @@
+"""The ledger: follows each contribution from the pass that made it to its fate, a cohort at a time."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from gradwatch.ledger import facts
+from gradwatch.ledger.cohorts import Cohorts
+from gradwatch.ledger.history import Kind
+from gradwatch.ledger.records import (
+    MOST_PENDING,
+    BackwardSite,
+    Cohort,
+    Drop,
+    MissingGradStreak,
+    OptimizerRecord,
+    Owner,
+    Pass,
+    Update,
+)
+from gradwatch.ledger.updates import UpdateCounter
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Optimizer, Site
+
+MOST_SITES = 512
+ORDERS_PER_PASS = 1000
+"""A mark's order is its pass's number times this, plus its place among the events that follow that pass."""
+_MOST_HOLDERS = 8
+_MOST_DOUBTFUL = 64
+_MOVES_BEFORE_A_STEP = 8
+"""Weights that move this often, under an optimizer that never steps, are being updated by hand."""
+
+
+class Ledger:
+    def __init__(self, judge: Callable[[ev.Event], None]) -> None:
+        """`judge` gets each fact that the ledger works out."""
+        self.cohorts = Cohorts()
+        self.sites: dict[Site, BackwardSite] = {}
+        self.optimizers: dict[Optimizer, OptimizerRecord] = {}
+        self.updates = UpdateCounter()
+        self._tensors = 0
+        self._activations: set[str] = set()
+        """The names of leaves that lived for one pass and were never updated."""
+        self.backwards = 0
+        self.step = 1
+        """The step that the latest pass or update belongs to."""
+        self.first_loss: float | None = None
+        self.latest: Pass | None = None
+        self._judge = judge
+        self._recent: deque[Pass] = deque(maxlen=32)
+        self._doubtful: dict[Pass, None] = {}
+        self._order = 0
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            ev.LeavesFound: self._found,
+            ev.LeavesDied: self._died,
+            ev.OptimizerChanged: self._optimizer_changed,
+            ev.OptimizerLoaded: self._optimizer_loaded,
+            ev.OptimizerDied: self._optimizer_died,
+            ev.BackwardBegan: self._began,
+            ev.LossArrived: self._loss_arrived,
+            ev.GradAdded: self._added,
+            ev.GradRead: self._read,
+            ev.GradInspected: self._inspected,
+            ev.GradEscaped: self._escaped,
+            ev.GradCleared: self._cleared,
+            ev.GradWritten: self._written,
+            ev.GradFound: self._grad_found,
+            ev.GradUnscaled: self._unscaled,
+            ev.WeightsMoved: self._moved,
+            ev.Step: self._step,
+            ev.Resumed: self._resumed,
+        }
+
+    @property
+    def tensor_count(self) -> int:
+        """Leaving out activations, which are leaves only for one pass."""
+        living = (leaf for cohort in self.cohorts.living for leaf in _activations(cohort))
+        return self._tensors - sum(leaf.name in self._activations or not leaf.is_named for leaf in living)
+
+    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        return self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, OptimizerRecord(optimizer))
+
+    def settle_doubts(self) -> None:
+        """Judge the passes that were dropped somewhere, once no trained leaf holds them any more."""
+        for backward in list(self._doubtful) if self._doubtful else ():
+            is_excused = backward.is_used or backward.is_inspected or backward.is_stranded
+            if is_excused or backward.open <= 0 or len(self._doubtful) > _MOST_DOUBTFUL:
+                del self._doubtful[backward]
+                if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
+                    for drop in backward.drops:
+                        drop.cohort.history.flag_as_lost(backward.number * ORDERS_PER_PASS)
+                    self._judge(facts.Wasted(backward))
+                backward.drops = ()
+
+    def _mark(self, cohort: Cohort, kind: Kind, site: Site, is_stale: bool = False) -> None:
+        order = self.backwards * ORDERS_PER_PASS + (self._order if self._order < ORDERS_PER_PASS else 999)
+        cohort.history.add(order, self.step, kind, site, cohort.depth, "stale" if is_stale else "")
+
+    def _pass(self, number: ev.PassNumber) -> Pass | None:
+        return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
+
+    def _found(self, event: ev.LeavesFound) -> None:
+        self.cohorts.add(Cohort(dict.fromkeys(event.leaves)))
+        self._tensors += len(event.leaves)
+
+    def _died(self, event: ev.LeavesDied) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            _release(cohort)
+            self.cohorts.remove(cohort)
+            for leaf in _activations(cohort):
+                self._tensors -= 1
+                if len(self._activations) < MOST_SITES:
+                    self._activations.add(leaf.name)
+
+    def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
+        record = self.record_of(event.optimizer)
+        left = set(record.leaves).difference(event.leaves)
+        for cohort in self.cohorts.exactly(tuple(leaf for leaf in left if leaf in self.cohorts.of_leaf)):
+            cohort.optimizers = tuple(other for other in cohort.optimizers if other is not record)
+        for cohort in self.cohorts.exactly(event.leaves):
+            others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
+            cohort.optimizers = (*others, record)
+        record.leaves, record.repeated, record.has_empty_group = event[1:]
+
+    def _optimizer_loaded(self, event: ev.OptimizerLoaded) -> None:
+        self.record_of(event.optimizer).loads += 1
+
+    def _optimizer_died(self, event: ev.OptimizerDied) -> None:
+        if record := self.optimizers.pop(event.optimizer, None):
+            record.is_alive = False
+
+    def _began(self, event: ev.BackwardBegan) -> None:
+        self.settle_doubts()
+        if (source := self.sites.get(event.site)) is None:
+            if len(self.sites) >= MOST_SITES:
+                del self.sites[next(iter(self.sites))]
+            source = self.sites[event.site] = BackwardSite(event.site)
+        source.passes += 1
+        self.backwards, self._order = event.number, 0
+        self.step += bool(self.updates.owners)
+        self.updates.owners.clear()
+        self.latest = Pass(source, event, source.passes, self.step, event.loss, set())
+        self._recent.append(self.latest)
+        if event.number == 1:
+            self.first_loss = event.loss
+
+    def _loss_arrived(self, event: ev.LossArrived) -> None:
+        if backward := self._pass(event.number):
+            backward.loss = event.loss
+        if event.number == 1:
+            self.first_loss = event.loss
+
+    def _added(self, event: ev.GradAdded) -> None:
+        backward = self.latest if event.number == self.backwards else self._pass(event.number)
+        if backward is None:
+            return
+        evaluating = self.cohorts.exactly(event.evaluating) if event.evaluating else ()
+        for reason in set(event.unsynced.values()) if event.unsynced else ():
+            self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
+        cohorts = self.cohorts.exactly(event.leaves)
+        self.step = backward.step = cohorts[0].step + 1 if len(cohorts) == 1 else _step_of(backward, cohorts)
+        if event.samples:
+            backward.samples = {**(backward.samples or {}), **event.samples}
+        backward.source.owners = backward.owners
+        for cohort in cohorts:
+            if cohort.last_pass is backward:
+                continue
+            if not cohort.backwards:
+                cohort.step = cohort.step or backward.step - 1
+                cohort.first_step = cohort.step + 1
+            if not (pending := cohort.pending):
+                cohort.is_counted = bool(cohort.optimizers or cohort.updates)
+            elif len(pending) >= MOST_PENDING:
+                pending = pending[: MOST_PENDING // 2] + pending[MOST_PENDING // 2 + 1 :]
+            cohort.pending = (*pending, backward)
+            backward.open += cohort.is_counted * len(cohort.leaves)
+            backward.owners.update(cohort.optimizers or (None,))
+            cohort.read_before = None if cohort.is_zero else cohort.read_at or cohort.read_before
+            cohort.read_at = cohort.cleared_read = None
+            cohort.is_inspected = cohort.was_dropped = cohort.is_zero = False
+            cohort.is_scaled = backward.began.is_scaled
+            cohort.is_evaluating = bool(evaluating) and next(iter(cohort.leaves)) in event.evaluating
+            cohort.unsynced = event.unsynced.get(next(iter(cohort.leaves))) if event.unsynced else None
+            cohort.last_pass = backward
+            cohort.depth += 1
+            cohort.backwards += 1
+            order = event.number * ORDERS_PER_PASS
+            cohort.history.add(
+                order, self.step, "backward", backward.began.site, cohort.depth, (cohort.spent and "stale") or ""
+            )
+
+    def _read(self, event: ev.GradRead) -> None:
+        self._order += 1
+        for cohort in self.cohorts.exactly(event.leaves):
+            if cohort.read_at is None:
+                self._judge(facts.FirstRead(cohort, event.site))
+                cohort.reads += 1
+                self._mark(cohort, "read", event.site)
+            cohort.read_at = cohort.last_read = event.site
+            cohort.unsynced = None
+            for backward in cohort.pending:
+                backward.is_used = True
+                if not cohort.optimizers:
+                    backward.source.consumers.add(None)
+
+    def _inspected(self, event: ev.GradInspected) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            cohort.is_inspected = True
+            for backward in cohort.pending:
+                backward.is_inspected = True
+
+    def _escaped(self, event: ev.GradEscaped) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            cohort.reads += 1
+        if event.number and (backward := self._pass(event.number)):
+            backward.is_used = True
+
+    def _drop(self, cohort: Cohort, site: Site, overwrites: bool) -> None:
+        if cohort.pending and cohort.read_at:
+            cohort.cleared_read = cohort.read_at
+        elif cohort.pending:
+            cohort.was_dropped = True
+            for backward in cohort.pending:
+                if not backward.is_used and not cohort.is_inspected:
+                    backward.drops += (Drop(cohort, site, overwrites),)
+                    self._doubtful[backward] = None
+        _release(cohort)
+        cohort.spent, cohort.depth = None, 0
+
+    def _cleared(self, event: ev.GradCleared) -> None:
+        self._order += 1
+        for cohort in self.cohorts.exactly(event.leaves):
+            self._drop(cohort, event.site, False)
+            cohort.is_zero = not event.to_none
+            cohort.clears += 1
+            cohort.last_clear, cohort.last_clear_pass = event.site, self.backwards
+            cohort.is_cleared_in_bulk = event.by_zero_grad
+            self._mark(cohort, "clear", event.site)
+
+    def _written(self, event: ev.GradWritten) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            if event.replaces and not cohort.read_at:
+                self._drop(cohort, event.site, True)
+            for backward in cohort.pending:
+                backward.is_used = True
+            if not cohort.pending or event.replaces:
+                cohort.spent = cohort.read_before = None
+            if not cohort.pending:
+                cohort.read_at = None
+            cohort.is_foreign = True
+            cohort.is_zero = cohort.is_scaled = False
+            cohort.unsynced = None
+            cohort.writes += 1
+
+    def _grad_found(self, event: ev.GradFound) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            cohort.is_foreign = True
+
+    def _unscaled(self, event: ev.GradUnscaled) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            cohort.is_scaled = False
+
+    def _moved(self, event: ev.WeightsMoved) -> None:
+        for cohort in self.cohorts.exactly(event.leaves):
+            self._judge(facts.Moved(cohort, event.is_reset))
+            cohort.moves += 1
+            if event.by_compiled_step and cohort.pending and cohort.optimizers:
+                owner = cohort.optimizers[-1]
+                self._apply(owner, cohort.pending[-1].site, [cohort], self._count(None, [cohort]))
+            elif cohort.optimizers and (cohort.is_stepped or cohort.moves <= _MOVES_BEFORE_A_STEP):
+                # With an optimizer in charge, a move by hand is a perturbation, as in SAM or adversarial training.
+                cohort.read_at = cohort.read_before = None
+            elif cohort.pending and cohort.read_at:
+                self._apply(None, cohort.read_at, [cohort], self._count(None, [cohort]))
+            elif cohort.cleared_read and cohort.last_pass:
+                update = Update(None, cohort.cleared_read, self._count(None, [cohort]), cohort.last_pass.site)
+                cohort.last_pass.source.update = update
+                self._credit(cohort, update, False)
+            for backward in cohort.pending:
+                backward.is_inspected = True
+
+    def _step(self, event: ev.Step) -> None:
+        record = self.record_of(event.optimizer)
+        if event.frozen:
+            self.cohorts.exactly(event.frozen)
+        skipped = self.cohorts.exactly(event.skipped) if event.skipped else []
+        cohorts = self.cohorts.exactly(event.leaves)
+        everyone, frozen = cohorts + skipped, self.cohorts.containing(event.frozen) if event.frozen else ()
+        for cohort in everyone:
+            cohort.is_frozen = cohort in frozen
+        if event.is_repeat:
+            cohorts = [cohort for cohort in cohorts if cohort.pending]
+        record.steps += not event.is_repeat
+        record.last_step, record.last_pass = event.site, self.backwards
+        record.first_pass = record.first_pass or self.backwards
+        step, latest = self._count(record, everyone, event.is_repeat), self.latest
+        if not everyone:
+            self.step = step = record.steps
+        for cohort in skipped:
+            streak = cohort.streak
+            if not streak or streak.is_frozen != cohort.is_frozen:
+                streak = MissingGradStreak(
+                    record, record.steps - 1, cohort.updates, step, self.backwards, cohort.is_frozen
+                )
+            is_by_clear = latest and cohort.last_pass is latest and not streak.is_by_clear
+            cohort.last_streak = streak._replace(is_by_clear=True) if is_by_clear else streak
+        if latest and not cohorts and record not in latest.owners:
+            latest.is_stranded = True
+        if skipped:
+            self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
+        self._apply(record, event.site, cohorts, step, event)
+
+    def _count(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
+        self._order += 1
+        self.step = self.updates.add(owner, cohorts, is_repeat)
+        return self.step
+
+    def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:
+        fresh = next((cohort.pending[-1].began.site for cohort in cohorts if cohort.pending), None)
+        update = Update(owner, site, step, fresh, event is not None)
+        for cohort in cohorts:
+            for backward in cohort.pending:
+                source, backward.is_used, backward.is_applied = backward.source, True, True
+                source.update = update
+                source.usual_loss = max(source.usual_loss * 0.95, abs(backward.loss or 0.0))
+                if cohort.read_at and owner:
+                    source.routine_reads.add(cohort.read_at.place)
+                if cohort.updates < 2 or not source.trained:
+                    source.trained += tuple(islice(cohort.leaves, max(0, 1024 - len(source.trained))))
+                if len(source.consumers) < 64:
+                    source.consumers.add(owner)
+        self._judge(facts.Applied(update, cohorts, event))
+        for cohort in cohorts:
+            self._credit(cohort, update, cohort.spent is not None)
+            _release(cohort)
+            cohort.spent = None if cohort.is_zero else update
+
+    def _credit(self, cohort: Cohort, update: Update, is_stale: bool) -> None:
+        cohort.updates += 1
+        cohort.last_update, cohort.cleared_read = update, None
+        self._mark(cohort, "update", update.site, is_stale)
+
+    def _resumed(self, event: ev.Resumed) -> None:
+        self._doubtful.clear()
+        for cohort in self.cohorts.living:
+            _release(cohort)
+            cohort.spent = cohort.cleared_read = cohort.last_streak = cohort.last_pass = None
+            cohort.depth, cohort.is_zero = 0, False
+            cohort.history.skip()
+
+
+def _activations(cohort: Cohort) -> list[Leaf]:
+    is_passing = cohort.backwards < 2 and not (cohort.updates or cohort.optimizers)
+    return [leaf for leaf in cohort.leaves if not leaf.is_parameter] if is_passing else []
+
+
+def _step_of(backward: Pass, cohorts: list[Cohort]) -> int:
+    """A pass through several networks belongs to the step of the one that it is for."""
+    update = backward.source.update
+    own = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
+    return 1 + max(cohort.step for cohort in own or cohorts)
+
+
+def _release(cohort: Cohort) -> None:
+    """Let go of its contributions without a judgement."""
+    if cohort.is_counted:
+        for backward in cohort.pending:
+            backward.open -= len(cohort.leaves)
+    cohort.pending = ()
+    cohort.read_at = cohort.read_before = cohort.unsynced = None
+    cohort.is_foreign = cohort.is_scaled = cohort.is_inspected = False

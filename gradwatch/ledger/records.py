@@ -1,0 +1,204 @@
+"""What the ledger keeps. Rules read these records, and only the ledger writes to them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradwatch.ledger.history import History
+from gradwatch.model.events import BackwardBegan, Sample
+from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Line, Optimizer, Site
+
+MOST_PENDING = 8
+"""Of a longer accumulation, a cohort remembers the first passes and the latest."""
+
+
+@dataclass(eq=False, slots=True)
+class OptimizerRecord:
+    optimizer: Optimizer
+    leaves: Leaves = ()
+    repeated: Leaves = ()
+    """Leaves that it lists more than once."""
+    has_empty_group: bool = False
+    is_alive: bool = True
+    loads: int = 0
+    """How often its state has been loaded."""
+    steps: int = 0
+    last_step: Site = NOWHERE
+    first_pass: int = 0
+    last_pass: int = 0
+    """The run's count of passes at its first and its latest step."""
+
+    @property
+    def name(self) -> str:
+        """For use in code."""
+        return self.optimizer.name or "optimizer"
+
+    @property
+    def label(self) -> str:
+        """For use in a sentence."""
+        return f"`{self.optimizer.name}`" if self.optimizer.name else "the optimizer"
+
+    @property
+    def made_at(self) -> Site | None:
+        return self.optimizer.made_at
+
+
+Owner = OptimizerRecord | None
+"""Who updates a leaf; `None` stands for the program's own code."""
+
+
+class Update(NamedTuple):
+    """One owner's part in an update."""
+
+    owner: Owner
+    site: Site
+    step: int
+    backward: Site | None = None
+    is_step: bool = False
+    """Whether it was seen as an optimizer's step, and not as a change of the weights."""
+
+
+@dataclass(eq=False, slots=True)
+class BackwardSite:
+    """A backward call in the program, over all its passes."""
+
+    site: Site
+    passes: int = 0
+    owners: set[Owner] = field(default_factory=set)
+    """Those of the leaves that its latest pass reached."""
+    consumers: set[Owner] = field(default_factory=set)
+    """Who has used its gradient: the optimizers, and `None` for the program's own reads."""
+    update: Update | None = None
+    """The latest that applied its gradient."""
+    routine_reads: set[Line] = field(default_factory=set)
+    """Lines that read gradients which an optimizer then applied, as logging and clipping by hand do."""
+    trained: Leaves = ()
+    """Some of the leaves that its gradient has trained."""
+    usual_loss: float = 0.0
+    """The largest size of its recently applied losses."""
+
+
+class Drop(NamedTuple):
+    """A contribution was cleared, or overwritten, before anything had used it."""
+
+    cohort: Cohort
+    site: Site
+    overwrites: bool
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    source: BackwardSite
+    began: BackwardBegan
+    serial: int
+    """How many passes its site has made, this one included."""
+    step: int
+    loss: float | None
+    owners: set[Owner]
+    """Those of the leaves that it reached."""
+    is_used: bool = False
+    """Whether any of its gradient was applied, or may have been taken by the program."""
+    is_applied: bool = False
+    is_inspected: bool = False
+    is_stranded: bool = False
+    """Whether the step that followed it belonged to an optimizer that it did not reach."""
+    open: int = 0
+    """How many trained leaves still hold its contribution."""
+    drops: tuple[Drop, ...] = ()
+    samples: Mapping[Leaf, tuple[Sample, Sample]] | None = None
+
+    @property
+    def site(self) -> Site:
+        return self.source.site
+
+    @property
+    def number(self) -> int:
+        return self.began.number
+
+
+class MissingGradStreak(NamedTuple):
+    """A run of steps in which an optimizer has found no gradient on a cohort."""
+
+    optimizer: OptimizerRecord
+    steps_before: int
+    updates_before: int
+    first_step: int
+    first_pass: int
+    is_frozen: bool
+    is_by_clear: bool = False
+    """Whether the pass before such a step did reach the cohort, so that its gradient was taken away."""
+
+    @property
+    def steps(self) -> int:
+        return self.optimizer.steps - self.steps_before
+
+
+@dataclass(eq=False, slots=True)
+class Cohort:
+    """Leaves with the same history, which are booked as one. It splits when an event concerns only some of them."""
+
+    leaves: dict[Leaf, None]
+    history: History = field(default_factory=History)
+    is_alive: bool = True
+    optimizers: tuple[OptimizerRecord, ...] = ()
+    """The optimizers that hold it, and the last that did."""
+    is_frozen: bool = False
+    """As of its optimizer's latest step."""
+    is_evaluating: bool = False
+    """Whether its modules were in eval mode at its latest backward pass."""
+
+    # What `.grad` holds now.
+    pending: tuple[Pass, ...] = ()
+    """The passes that no update has applied."""
+    depth: int = 0
+    """Backward passes since the last clear."""
+    spent: Update | None = None
+    """The update that has applied what is still in it."""
+    is_foreign: bool = False
+    """Whether it holds values that no observed pass put there."""
+    is_zero: bool = False
+    """Whether it holds the zeros of a clear."""
+    is_counted: bool = False
+    """Whether the pending passes count these leaves as `open`."""
+    is_scaled: bool = False
+    is_inspected: bool = False
+    unsynced: str | None = None
+    read_at: Site | None = None
+    """Where the program read it, since the latest pass."""
+    read_before: Site | None = None
+    """Where the program read it before that pass, with no clear or update since."""
+    cleared_read: Site | None = None
+    """A read whose gradient was then cleared, and that an update may yet follow."""
+
+    # Over the whole run.
+    step: int = 0
+    """The number of its latest step. Steps count the updates of these tensors, and not those of other optimizers."""
+    stepped_in: int = 0
+    """The run's count of updates at that step."""
+    backwards: int = 0
+    clears: int = 0
+    updates: int = 0
+    reads: int = 0
+    writes: int = 0
+    moves: int = 0
+    first_step: int = 1
+    last_pass: Pass | None = None
+    last_read: Site | None = None
+    last_clear: Site | None = None
+    last_clear_pass: int = 0
+    is_cleared_in_bulk: bool = False
+    last_update: Update | None = None
+    was_dropped: bool = False
+    """Whether its latest contribution was cleared unused."""
+    last_streak: MissingGradStreak | None = None
+
+    @property
+    def streak(self) -> MissingGradStreak | None:
+        """`None` if an update has applied a gradient to it since a step last skipped it."""
+        return self.last_streak if self.last_streak and self.last_streak.updates_before == self.updates else None
+
+    @property
+    def is_stepped(self) -> bool:
+        return any(optimizer.steps for optimizer in self.optimizers)

@@ -1,0 +1,58 @@
+"""The ledger as the rules see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from gradwatch.ledger.ledger import Ledger
+from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
+from gradwatch.model.subjects import Leaf, Optimizer
+
+
+class LedgerView:
+    """It answers questions, and has no way to book anything."""
+
+    __slots__ = ("_ledger",)
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    @property
+    def backwards(self) -> int:
+        return self._ledger.backwards
+
+    @property
+    def updates(self) -> int:
+        """Over the whole run, whichever tensors they concern."""
+        return self._ledger.updates.count
+
+    @property
+    def step(self) -> int:
+        """The step that the latest pass or update belongs to."""
+        return self._ledger.step
+
+    @property
+    def latest(self) -> Pass | None:
+        return self._ledger.latest
+
+    def cohorts(self) -> Iterator[Cohort]:
+        """The living, and the latest of the dead."""
+        return iter(self._ledger.cohorts)
+
+    def cohort_of(self, leaf: Leaf) -> Cohort | None:
+        """`None` once the leaf has died."""
+        return self._ledger.cohorts.of_leaf.get(leaf)
+
+    def cohorts_of(self, leaves: Iterable[Leaf]) -> list[Cohort]:
+        """Those that hold any of the leaves."""
+        return self._ledger.cohorts.containing(leaves)
+
+    def sites(self) -> Iterator[BackwardSite]:
+        return iter(self._ledger.sites.values())
+
+    def optimizers(self) -> Iterator[OptimizerRecord]:
+        """The living."""
+        return iter(self._ledger.optimizers.values())
+
+    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        return self._ledger.optimizers[optimizer]

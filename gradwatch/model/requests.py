@@ -1,0 +1,41 @@
+"""The one thing that flows back from the rules to the observer: a request for a costly look."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from gradwatch.model.subjects import Leaf
+
+
+class Probe(enum.Enum):
+    VALUES = enum.auto()
+    """Test gradients for zeros, and compare the weights before and after each step."""
+    GRAD_SAMPLES = enum.auto()
+    """Sample these leaves' `.grad` before and after each pass."""
+    CHANGES = enum.auto()
+    """Measure how far a step moves these leaves."""
+    WEIGHTS = enum.auto()
+    """Sample these leaves before each pass and after each step."""
+    NORM = enum.auto()
+    """Measure the norm that a step applies."""
+    ZEROS = enum.auto()
+    """Find the operation that turns these leaves' gradient into zeros."""
+    CUTS = enum.auto()
+    """Find the line that cuts these leaves off from the loss."""
+    WRITES = enum.auto()
+    """Find the line that overwrites these leaves."""
+    TERMS = enum.auto()
+    """Find out where the terms of the loss that have no gradient come from."""
+    DROPPED_UPDATES = enum.auto()
+    """Find out whether an update of these leaves is computed and never used."""
+
+
+class Request(NamedTuple):
+    """It replaces its owner's earlier request for the same probe, and nobody else's."""
+
+    owner: str
+    probe: Probe
+    leaves: frozenset[Leaf]
+    expires_at: int
+    """The number of the last backward pass that it holds for. A number in the past withdraws it."""

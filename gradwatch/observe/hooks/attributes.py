@@ -1,0 +1,112 @@
+"""Stands in for `Tensor.grad` and `Tensor.data`, to see each fetch and assignment with its line."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradwatch.observe import devices, private
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
+from gradwatch.observe.patching import drop_own_frame, stand_in, uncompiled, unseen
+from gradwatch.observe.private import DATA, GRAD, get_grad
+from gradwatch.observe.tracking.bytecode import Access, classify
+
+_set_grad, _get_data = GRAD.__set__, DATA.__get__
+
+
+class GradAttribute:
+    @uncompiled
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:
+            return GRAD  # tensor subclasses dispatch on the identity of `Tensor.grad.__get__`
+        if (batch := FETCHES.batch) is not None:
+            batch.append(tensor)
+            return get_grad(tensor)
+        frame = sys._getframe(1)
+        is_plain_leaf = owner is Parameter or (owner is Tensor and _is_leaf(tensor))
+        grad = get_grad(tensor) if is_plain_leaf else stand_in(frame)(get_grad, (tensor,), {})
+        _fetched(tensor, grad is None, frame)
+        return grad
+
+    @uncompiled
+    def __set__(self, tensor: Tensor, grad: Tensor | None) -> None:
+        setting = _before_set(tensor, grad) if FETCHES.batch is None else None
+        try:
+            _set_grad(tensor, grad)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if setting:
+            _after_set(setting, tensor, sys._getframe(1))
+
+    @uncompiled
+    def __delete__(self, tensor: Tensor) -> None:
+        setting = _before_set(tensor, None)
+        GRAD.__delete__(tensor)
+        _after_set(setting, tensor, sys._getframe(1))
+
+
+class DataAttribute:
+    @uncompiled
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:
+            return DATA
+        alias = _get_data(tensor)
+        if FETCHES.batch is None:
+            _data_used(tensor, alias)
+        return alias
+
+    @uncompiled
+    def __set__(self, tensor: Tensor, data: Tensor) -> None:
+        try:
+            DATA.__set__(tensor, data)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if FETCHES.batch is None and sys._getframe(1).f_code is not private.MODULE_CONVERSION:
+            _data_used(tensor, None)
+
+    @uncompiled
+    def __delete__(self, tensor: Tensor) -> None:
+        DATA.__delete__(tensor)
+
+
+@unseen
+def _is_leaf(tensor: Tensor) -> bool:
+    with private.without_torch_function():
+        return tensor.is_leaf
+
+
+@unseen
+def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
+    access = classify(frame)
+    if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
+        if access is Access.BY_TORCH:
+            FETCHES.by_torch[id(tensor)] = None
+        if access is Access.BY_TORCH or not is_none or type(tensor) is not Tensor:
+            return
+    for observer in () if devices.is_capturing() else DISPATCHER.observers:
+        DISPATCHER.call(observer, observer.accesses.fetched, tensor, is_none, access, frame)
+
+
+@unseen
+def _before_set(tensor: Tensor, grad: Tensor | None) -> list[Any]:
+    observers = () if devices.is_capturing() else DISPATCHER.observers
+    return [(one, found) for one in observers if (found := DISPATCHER.call(one, one.accesses.before_set, tensor, grad))]
+
+
+@unseen
+def _after_set(setting: list[Any], tensor: Tensor, frame: FrameType) -> None:
+    for observer, tracked in setting:
+        DISPATCHER.call(observer, observer.accesses.after_set, tracked, tensor, frame)
+
+
+@unseen
+def _data_used(tensor: Tensor, alias: Tensor | None) -> None:
+    for observer in DISPATCHER.observers:
+        if id(tensor) in observer.registry.leaves and not private.is_in_backward():
+            DISPATCHER.call(observer, observer.accesses.data_used, tensor, alias)

@@ -1,0 +1,83 @@
+"""The running observers, and the handler of our own failures that every call to them goes through."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, MutableSequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from gradwatch.observe.context import ForProgram
+from gradwatch.observe.observer import Observer
+from gradwatch.observe.patching import unseen
+from gradwatch.observe.private import without_torch_function
+from gradwatch.observe.probes import lines
+
+_T = TypeVar("_T")
+
+
+class Fetches(threading.local):
+    """Where this thread's fetches of `.grad` go when PyTorch makes them by the hundred."""
+
+    def __init__(self) -> None:
+        self.batch: MutableSequence[Tensor | None] | None = None
+        """Set while `zero_grad` or an optimizer's own code runs. Their effect is looked at afterwards, all at once."""
+        self.by_torch: dict[int, None] = {}
+        """The `id` of each other tensor whose gradient PyTorch has fetched since the last call of an observer."""
+
+
+FETCHES = Fetches()
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        self.observers: tuple[Observer, ...] = ()
+
+    @unseen
+    def call(self, observer: Observer, action: Callable[..., _T], *args: Any) -> _T | None:
+        """Run our code. If it fails, that observer stops, since half-kept books would raise false alarms."""
+        if FETCHES.by_torch:
+            keys, FETCHES.by_torch = FETCHES.by_torch, {}
+            for other in self.observers:
+                self.call(other, other.accesses.inspected, keys)
+        if observer not in self.observers:
+            return None
+        try:
+            with observer.lock, without_torch_function():
+                if observer.is_interrupted:
+                    observer.start_afresh()
+                return action(*args)
+        except ForProgram as carrier:
+            raise carrier.error from None
+        except Exception as error:
+            self.give_up(observer, error)
+            return None
+        except BaseException:
+            observer.is_interrupted = True
+            raise
+
+    def give_up(self, observer: Observer, error: Exception) -> None:
+        """The hooks stay until the watch ends: PyTorch may be going through its list of them right now."""
+        self.remove(observer)
+        observer.listener.failed(error, "everything from then on")
+
+    def add(self, observer: Observer) -> None:
+        self.observers += (observer,)
+
+    def remove(self, observer: Observer) -> None:
+        self.observers = tuple(other for other in self.observers if other is not observer)
+        FETCHES.batch = None
+        if self.observers:
+            lines.tracer().stop()
+        else:
+            lines.stop_all()
+
+    @unseen
+    def note_interruption(self) -> None:
+        """An exception from outside, such as Ctrl-C's, has cut off something that the observers were following."""
+        for observer in self.observers:
+            observer.is_interrupted = True
+
+
+DISPATCHER = Dispatcher()

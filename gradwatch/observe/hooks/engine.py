@@ -1,0 +1,71 @@
+"""The wrapper round autograd's engine, which `backward` and `autograd.grad` both go through."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from gradwatch.observe import devices, private
+from gradwatch.observe.graph import Graph
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
+from gradwatch.observe.observer import Observer
+from gradwatch.observe.patching import Function, drop_own_frame, unseen
+from gradwatch.observe.tracking.passes import Call, Running
+
+Started = list[tuple[Observer, Running]]
+
+
+@unseen
+def _begin(call: Call) -> Started:
+    started, batch = [], FETCHES.batch
+    FETCHES.batch = None
+    is_capturing = devices.is_capturing()
+    for observer in DISPATCHER.observers:
+        if is_capturing:
+            DISPATCHER.call(observer, lambda observer=observer: observer.passes.captured(Graph(call.outputs)))
+        elif running := DISPATCHER.call(observer, observer.before_backward, call, bool(batch)):
+            started.append((observer, running))
+    return started
+
+
+@unseen
+def _aside(outputs: Sequence[Any], inputs: Any, accumulates: bool) -> None:
+    """A pass inside another, or `autograd.grad`."""
+    for observer in () if devices.is_capturing() or private.is_in_transform() else DISPATCHER.observers:
+        if accumulates:
+            DISPATCHER.call(observer, observer.nested_backward, outputs)
+        else:
+            DISPATCHER.call(observer, observer.passes.differentiated, inputs or ())
+
+
+@unseen
+def _failed(error: BaseException, call: Call, started: Started) -> None:
+    for observer in DISPATCHER.observers if isinstance(error, RuntimeError) and not private.is_in_backward() else ():
+        DISPATCHER.call(observer, observer.backward_failed, error, call.outputs, call.frame)
+    for observer, running in started:
+        DISPATCHER.call(observer, observer.after_backward, running, call, True)
+
+
+def wrap_engine(original: Function) -> Function:
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # After `outputs`, the engine takes the gradients, `keep_graph`, `create_graph`, `inputs` and two more flags.
+        accumulates = kwargs.get("accumulate_grad", args[5:6] == (True,))
+        inputs = args[3] if len(args) > 3 else kwargs.get("inputs")
+        call = Call(outputs, any(args[1:3]), sys._getframe(1), private.is_in_compiled_region(), bool(inputs))
+        started: Started = []
+        if accumulates and private.graph_task_id() == -1:
+            started = _begin(call)
+        else:
+            _aside(outputs, inputs, accumulates)
+        try:
+            result = original(outputs, *args, **kwargs)
+        except BaseException as error:
+            _failed(error, call, started)
+            drop_own_frame(error)
+            raise
+        for observer, running in started:
+            DISPATCHER.call(observer, observer.after_backward, running, call, False)
+        return result
+
+    return run_backward

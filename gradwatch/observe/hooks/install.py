@@ -1,0 +1,87 @@
+"""Puts every patch and hook into PyTorch, for as long as some watch runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+from torch.optim import optimizer as optimizer_hooks
+
+from gradwatch.observe import private
+from gradwatch.observe.hooks import calls, engine, steps
+from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
+from gradwatch.observe.hooks.calls import noticing
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.observer import Observer
+from gradwatch.observe.patching import Patches
+from gradwatch.observe.probes import lines
+
+_lock = threading.RLock()
+_patches = Patches()
+_attached: set[Observer] = set()
+
+
+class _WeakrefModule:
+    """What `torch.utils.swap_tensors` sees of `weakref`: it refuses weakly referenced tensors, but ours do no harm."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(weakref, name)
+
+    @staticmethod
+    def getweakrefs(target: object) -> list[Any]:
+        return [ref for ref in weakref.getweakrefs(target) if not isinstance(ref, private.Ref)]
+
+
+def _install(patches: Patches) -> None:
+    patches.wrap(*private.RUN_BACKWARD, engine.wrap_engine)
+    for name in private.GRAD_ATTRIBUTES:
+        patches.set(Tensor, name, GradAttribute())
+    patches.set(Tensor, "data", DataAttribute())
+    patches.wrap(torch.optim.Optimizer, "zero_grad", calls.wrap_zero_grad)
+    patches.wrap(nn.Module, "zero_grad", calls.wrap_zero_grad)
+    patches.wrap(*private.OPTIMIZER_SET_UP, noticing(calls.optimizer_set_up))
+    patches.wrap(*private.CLIP_BY_NORM, noticing(calls.clipping_by_norm))
+    patches.wrap(nn.utils, "clip_grads_with_norm_", noticing(calls.clipping_by_norm))
+    patches.wrap(*private.CLIP_GROUPING, noticing(calls.grouping))
+    patches.wrap(*private.DDP_POST_FORWARD, noticing(calls.replica_ran))
+    patches.wrap(torch.amp.GradScaler, "scale", noticing(calls.scaled, is_after=True))
+    patches.wrap(torch.amp.GradScaler, "unscale_", noticing(calls.unscaling))
+    patches.wrap(torch.amp.GradScaler, "step", noticing(calls.unscaling))
+    patches.wrap(Tensor, "register_hook", noticing(calls.hooking))
+    patches.set(torch.utils, "weakref", _WeakrefModule())
+    if lines.CAN_TRACE:
+        patches.set(sys, "gettrace", lines.gettrace)
+        patches.set(sys, "settrace", lines.settrace)
+    for handle in (
+        optimizer_hooks.register_optimizer_step_pre_hook(steps.before_step),
+        optimizer_hooks.register_optimizer_step_post_hook(steps.after_step),
+        module_hooks.register_module_parameter_registration_hook(calls.registering),
+        module_hooks.register_module_module_registration_hook(calls.registering),
+    ):
+        patches.on_undo(handle.remove)
+
+
+def attach(observer: Observer) -> None:
+    with _lock:
+        if not _attached:
+            _install(_patches)
+        _attached.add(observer)
+        DISPATCHER.add(observer)
+
+
+def detach(observer: Observer) -> None:
+    with _lock:
+        DISPATCHER.remove(observer)
+        _attached.discard(observer)
+        if not _attached:
+            _patches.undo()
+
+
+if hasattr(os, "register_at_fork"):  # a child removes the patches, so no other thread may be changing them
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,99 @@
+"""The global hooks round optimizer steps. Dynamo inlines them, so they begin by asking `is_compiling`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections import deque
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from gradwatch.observe import devices, private
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
+from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
+from gradwatch.observe.tracking.changes import Changes
+
+
+class _Closure:
+    """A step's closure, which tells the observers when it runs."""
+
+    def __init__(self, closure: Function) -> None:
+        self.__wrapped__ = closure
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    @uncompiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _closure_begins(sys._getframe(1))
+        try:
+            result = self.__wrapped__(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        _closure_ends(sys._getframe(1))
+        return result
+
+
+@unseen
+def _closure_begins(frame: FrameType) -> None:
+    was_active, FETCHES.batch = bool(FETCHES.batch), None
+    for observer in DISPATCHER.observers:
+        DISPATCHER.call(observer, observer.steps.pause, frame, True, was_active)
+
+
+@unseen
+def _closure_ends(frame: FrameType) -> None:
+    if any([DISPATCHER.call(observer, observer.after_closure, frame) for observer in DISPATCHER.observers]):
+        FETCHES.batch = deque(maxlen=1)
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_closure_first(kind: Any) -> bool:
+    return list(inspect.signature(kind.step).parameters)[1:2] == ["closure"]
+
+
+@private.run_while_compiling
+def _note_compiled_step() -> None:
+    Changes.has_compiled_step = True
+
+
+@uncompiled
+def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if is_compiling():
+        return _note_compiled_step()
+    return _step_begins(optimizer, args, kwargs, sys._getframe(1))
+
+
+@unseen
+def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
+    if devices.is_capturing():
+        return None
+    is_positional = len(args) > 1 and callable(args[1]) and _takes_closure_first(args[0].__class__)
+    closure, is_running = args[1] if is_positional else kwargs.get("closure"), False
+    for observer in DISPATCHER.observers:
+        is_running |= bool(DISPATCHER.call(observer, observer.before_step, optimizer, frame, closure is not None))
+    FETCHES.batch = deque(maxlen=1) if is_running else None
+    if closure is None or type(closure) is _Closure:
+        return None
+    if is_positional:
+        return (args[0], _Closure(closure), *args[2:]), kwargs
+    return args, {**kwargs, "closure": _Closure(closure)}
+
+
+@uncompiled
+def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not is_compiling():
+        _step_ends(optimizer, sys._getframe(1))
+
+
+@unseen
+def _step_ends(optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+    was_active, FETCHES.batch = bool(FETCHES.batch), None
+    for observer in DISPATCHER.observers:
+        if DISPATCHER.call(observer, observer.after_step, optimizer, frame, was_active):
+            FETCHES.batch = deque([None], maxlen=1)  # the step round this one goes on

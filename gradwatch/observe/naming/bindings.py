@@ -1,0 +1,102 @@
+"""Notices when the program goes on with a tensor that is not the leaf: one that took its name, or a result of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from gradwatch.blame import source
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE, Site, TensorState
+from gradwatch.observe import graph, private
+from gradwatch.observe.context import Context
+from gradwatch.observe.naming.names import Names
+from gradwatch.observe.naming.search import Path, look_up
+from gradwatch.observe.naming.sites import site_of, stack
+from gradwatch.observe.private import Ref
+from gradwatch.observe.tracking.leaves import Tracked
+
+_MOST_LEAVES = 64
+Harm = Literal["read", "backward", "step"]
+
+
+class Successor(NamedTuple):
+    old: Tracked
+    path: Path
+    tensor: Tensor
+
+
+class Bindings:
+    def __init__(self, context: Context, names: Names) -> None:
+        self.empty_read: tuple[Ref, Site] | None = None
+        """The latest `.grad` that the program fetched and found to be `None`."""
+        self._context = context
+        self._names = names
+
+    def read_none(self, tensor: Tensor, frame: FrameType, latest: Collection[Tracked]) -> None:
+        """The `.grad` of a tensor that takes no part. `latest` are the leaves of the latest pass."""
+        context, site, node = self._context, site_of(frame), tensor.grad_fn
+        self.empty_read = Ref(tensor), site
+        # A backward pass has run since the name moved on, and this was no leaf of it.
+        if node is None:
+            passed_over = () if tensor.requires_grad else self._names.by_path.values()
+            suspects = [old for old in passed_over if old not in latest]
+        else:
+            is_walked = any(private.sequence_number(node) in shape.numbers for shape in context.shapes.recent)
+            suspects = list(self._names.by_path.values()) if is_walked and not tensor.retains_grad else []
+        suspects = [old for old in suspects if old.used_at and not tensor.is_nested and old.leaf.shape == tensor.shape]
+        for found in self._successors(suspects, stack(frame) if suspects else ()):
+            if found.tensor is tensor:
+                self._report(found, "read", site)
+                return
+        if node is not None and (leaf := graph.sole_leaf(node)) is not None:
+            tracked = context.registry.find(leaf)
+            if tracked and tracked.leaf.derived and private.get_grad(leaf) is not None:
+                harm = "its `.grad` is read here, and is `None`"
+                context.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
+
+    def skipped(self, leaves: Iterable[Tracked], site: Site, frame: FrameType) -> None:
+        """A step has found no gradient on these. A name that has moved on to another optimized tensor is a loop's."""
+        if bare := [tracked for tracked in leaves if tracked.paths][:_MOST_LEAVES]:
+            for found in self._successors(bare, stack(frame)):
+                successor = self._context.registry.find(found.tensor)
+                if not (successor and successor.owner) and found.path == found.old.paths[0]:
+                    self._report(found, "step", site)
+
+    def explain_crash(self, harm: Harm, site: Site, frames: Sequence[FrameType]) -> bool:
+        """Blame a rebinding, if there was one, for a `.grad` of `None` or a loss without a graph."""
+        successors = self._successors(list(self._names.by_path.values())[-_MOST_LEAVES:], frames)
+        untrained = [found for found in successors if not (found.tensor.requires_grad and found.tensor.is_leaf)]
+        if harm == "backward":
+            untrained = [found for found in untrained if found.old.used_at or found.old.is_stepped]
+        elif not (self.empty_read and any(found.tensor is self.empty_read[0]() for found in untrained)):
+            return False
+        for found in untrained:
+            self._report(found, harm, site)
+        return bool(untrained)
+
+    def _successors(self, leaves: Iterable[Tracked], frames: Sequence[FrameType]) -> Iterator[Successor]:
+        for old in leaves:
+            for path in old.paths:
+                tensor = look_up(path, frames)
+                is_other = tensor is not None and tensor is not old.ref() and not tensor.is_nested
+                if tensor is not None and is_other and tuple(tensor.shape) == old.leaf.shape:
+                    yield Successor(old, path, tensor)
+                    break
+
+    def _report(self, found: Successor, harm: Harm, harm_site: Site) -> None:
+        old, path, tensor = found
+        made = NOWHERE if tensor.grad_fn is None else self._context.shapes.origin(tensor.grad_fn).site
+        near = old.used_at or harm_site
+        places = source.rebindings(self._names.files, path.identifier)
+        places.sort(
+            key=lambda at: (at != made.place, at.file != near.file, at.line < near.line, abs(at.line - near.line))
+        )
+        site = Site(*places[0]) if places else made if made.line else near
+        before = TensorState(old.leaf.id, old.version, True, True)
+        after = TensorState(id(tensor), private.version(tensor), tensor.is_leaf, tensor.requires_grad)
+        is_inferred = site.place not in (made.place, near.place)
+        self._context.emit(ev.Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))

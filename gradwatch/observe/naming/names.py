@@ -1,0 +1,163 @@
+"""Gives leaves, modules and optimizers the names that a search of the program's variables finds."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from types import FrameType
+
+from torch import Tensor, nn
+
+from gradwatch.blame import inference, source
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import FalseFlag, Site
+from gradwatch.observe import graph, private
+from gradwatch.observe.context import Context
+from gradwatch.observe.naming import search
+from gradwatch.observe.naming.sites import site_of, stack, user_files
+from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
+
+_MOST_PATHS = 256
+
+
+class Family:
+    """The modules under one outermost module."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = list(map(weakref.ref, modules))
+        self._attributes = self._count_attributes()
+        self.well_at: int | None = None
+        """The step of the latest look that found no new attribute."""
+
+    def living(self) -> list[nn.Module]:
+        return [module for ref in self._modules if (module := ref()) is not None]
+
+    def _count_attributes(self) -> int:
+        tables = (table for module in self.living() for table in (module, *private.members(module)[0].values()))
+        return sum(len(vars(table)) for table in tables if table is not None)
+
+    def has_new_attributes(self) -> bool:
+        """Might a flag have been set on a module or a parameter since the last asking?"""
+        before, self._attributes = self._attributes, self._count_attributes()
+        return before != self._attributes
+
+
+class Names:
+    def __init__(self, context: Context, given: Mapping[str, object]) -> None:
+        self.given = given
+        self.files: dict[str, None] = {}
+        """The user's files that take part."""
+        self.by_path: dict[search.Path, Tracked] = {}
+        """The latest leaf, dead or alive, that each plain variable referred to."""
+        self._context = context
+        self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+
+    def of_module(self, module: nn.Module | None) -> str:
+        ref, name = self._modules.get(id(module), (None, ""))
+        return "" if module is None else name if ref and ref() is module else type(module).__name__
+
+    def of_tensor(self, tensor: Tensor, frames: Sequence[FrameType]) -> str:
+        sighting = search.survey(frames, self.given, [tensor]).tensors.get(id(tensor))
+        return sighting.paths[0].name if sighting else "<tensor>"
+
+    def registering(self, module: nn.Module, name: str, new: nn.Module | Tensor | None, frame: FrameType) -> None:
+        """The module is about to get `new` as a parameter or submodule."""
+        registry, (parameters, children, _) = self._context.registry, private.members(module)
+        if isinstance(new, Tensor):
+            tracked = registry.note(new)
+            tracked.leaf.made_at, tracked.module = tracked.leaf.made_at or site_of(frame), weakref.proxy(module)
+            tracked.member = type(module).__name__, name
+        if (old := parameters.get(name, children.get(name))) is not None and old is not new:
+            site = site_of(frame)
+            for holder, replaced_at in ((old, site), (new, None)):
+                for parameter in (
+                    [holder] if isinstance(holder, Tensor) else holder.parameters() if holder is not None else ()
+                ):
+                    registry.note(parameter).leaf.replaced_at = replaced_at
+
+    def survey(self, frame: FrameType) -> search.Survey:
+        return search.survey(stack(frame), self.given)
+
+    def find(self, frame: FrameType | Sequence[FrameType], wanted: Group | None = None) -> search.Survey:
+        """Name all that can be reached from the stack, and look further for `wanted`."""
+        context, frames = self._context, stack(frame) if isinstance(frame, FrameType) else frame
+        called = (module for ref in tracer().outermost if (module := ref()) is not None)
+        survey = search.survey(frames, self.given, wanted.tensors if wanted else (), called)
+        self.files |= dict.fromkeys(user_files(frames)) | survey.files
+        self._modules = {key: (weakref.ref(module), name) for key, (module, name) in survey.module_names.items()}
+        for optimizer, name in survey.optimizers.values():
+            subject = context.optimizers.record_of(context.optimizers.unwrapped(optimizer)).subject
+            subject.name = subject.name or name
+        families = {root: Family(modules) for root, modules in survey.modules.items()}
+        flags: dict[tuple[str, str], FalseFlag | None] = {}
+        flagged: dict[int | None, list[Tracked]] = {}
+        for order, sighting in enumerate(survey.tensors.values()):
+            tensor = sighting.tensor
+            if not (sighting.is_registered or id(tensor) in context.registry.leaves):
+                continue
+            tracked = context.registry.note(tensor)
+            if flag := sighting.flag:
+                kind = (flag.holder if flag.module is not None else "", flag.attribute)
+                flags[kind] = flags[kind] if kind in flags else self._false_flag(flag)
+            found = flags[kind] if flag else None
+            if found and not tracked.leaf.false_flag:
+                flagged.setdefault(tracked.family and tracked.family.well_at, []).append(tracked)
+            tracked.leaf.false_flag, tracked.family = found, families.get(id(sighting.root))
+            self._describe(tracked, sighting, order)
+        for well_at, everyone in flagged.items():
+            context.emit(ev.FalseFlagFound(leaves_of(everyone), well_at))
+        if wanted and not all(tracked.leaf.is_named for tracked in wanted.tracked):
+            self._name_by_results(survey)
+            for tracked in wanted.tracked:
+                if not tracked.leaf.is_named and tracked.member and tracked.leaf.made_at:
+                    tracked.leaf.name = _by_module(*tracked.member, tracked.leaf.made_at)
+        return survey
+
+    def _describe(self, tracked: Tracked, sighting: search.Sighting, order: int) -> None:
+        leaf = tracked.leaf
+        if not leaf.is_named or (sighting.module is not None and not leaf.is_attribute):
+            leaf.name, leaf.is_named, leaf.derived, leaf.order = sighting.paths[0].name, True, None, order
+            self._set_paths(tracked, () if sighting.is_registered else sighting.paths)
+        if sighting.module is not None:
+            tracked.module = weakref.proxy(sighting.module)
+            leaf.is_buffer = any(one is sighting.tensor for one in private.members(sighting.module)[2].values())
+            leaf.is_attribute, leaf.is_alternative, leaf.container = True, sighting.is_alternative, sighting.container
+
+    def _set_paths(self, tracked: Tracked, paths: Sequence[search.Path]) -> None:
+        tracked.paths = paths
+        if paths and (paths[0] in self.by_path or len(self.by_path) < _MOST_PATHS):
+            self.by_path[paths[0]] = tracked
+
+    def inherit(self, fresh: Iterable[Tracked], earlier: Iterable[Tracked]) -> None:
+        """A loop that makes new leaves on each step gives them the same names each time."""
+        for new, old in zip(fresh, earlier):
+            new.leaf.name, new.leaf.is_named, new.leaf.order = old.leaf.name, old.leaf.is_named, old.leaf.order
+            new.leaf.is_attribute = old.leaf.is_attribute
+            self._set_paths(new, old.paths)
+
+    def _false_flag(self, flag: search.Flag) -> FalseFlag | None:
+        is_on_module = flag.module is not None
+        if flag.module is not None and any(p.requires_grad == flag.value for p in flag.module.parameters()):
+            return None  # the flag only records what was also done properly
+        place = inference.flag_assignment(self.files, flag.holder, flag.attribute, flag.value, is_on_module)
+        return place and FalseFlag(flag.holder, flag.attribute, flag.value, Site(*place), is_on_module)
+
+    def _name_by_results(self, survey: search.Survey) -> None:
+        """A leaf that no variable holds goes by the name of the first result made from it alone."""
+        results = [sighting for sighting in survey.tensors.values() if graph.node_of(sighting.tensor) is not None]
+        for sighting in sorted(results, key=lambda sighting: private.sequence_number(sighting.tensor.grad_fn)):
+            leaf = graph.sole_leaf(sighting.tensor.grad_fn)
+            tracked = None if leaf is None else self._context.registry.find(leaf)
+            if tracked and not tracked.leaf.is_named and tracked.leaf.size == sighting.tensor.numel():
+                tracked.leaf.name, tracked.leaf.is_named = sighting.paths[0].name, True
+                tracked.leaf.derived = self._context.shapes.origin(sighting.tensor.grad_fn)
+                tracked.leaf.is_attribute = sighting.module is not None
+
+
+def _by_module(kind: str, attribute: str, made_at: Site) -> str:
+    """For a parameter that no variable leads to: by the name that its module was given when made, or by its class."""
+    statement = source.statement(made_at.place)
+    assigned = source.targets(statement)
+    is_module = len(assigned) == 1 and source.last_name(getattr(statement, "value", assigned[0])) == kind
+    return f"{source.last_name(assigned[0]) if is_module else kind}.{attribute}"

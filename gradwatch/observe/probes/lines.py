@@ -1,0 +1,335 @@
+"""Dates graph nodes to the lines that made them, by noting autograd's sequence number as each line of Python starts.
+
+A trace function only listens: no operation is re-routed, and no lock of PyTorch's is involved. It runs for a few
+passes at a time, and gives up on a long stretch of code that makes no node.
+"""
+
+from __future__ import annotations
+
+import bisect
+import enum
+import functools
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from gradwatch.model.subjects import Site
+from gradwatch.observe import private
+from gradwatch.observe.naming.sites import TORCH_FOLDER, Author, author, has_shared_locals, site_of, stack, variables
+from gradwatch.observe.patching import STAND_IN, unseen
+from gradwatch.observe.private import next_sequence_number
+
+_IDLE_EVENTS = 60_000
+_MOST_EVENTS = 2_000_000
+_FIRST_SPANS = 1024
+"""The earliest are kept for good, since a tensor that is made with the model lasts as long."""
+_OTHER_TRACERS = tuple(TORCH_FOLDER + name for name in ("jit/_trace", "fx/_symbolic_trace", "export/", "onnx/"))
+_settrace, _gettrace = sys.settrace, sys.gettrace
+CAN_TRACE = isinstance(_settrace, types.BuiltinFunctionType)
+"""False under a debugger that has put its own function there, and objects to its use."""
+
+
+class Span(NamedTuple):
+    """A line that made the nodes with sequence numbers up to, but not including, `end`."""
+
+    end: int
+    site: Site
+    module: weakref.ref[nn.Module] | None
+
+
+class Follower(Protocol):
+    """A torch function mode that the tracer keeps out of sight of Python code."""
+
+    def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+class _Kind(enum.Enum):
+    OTHER = enum.auto()
+    LINES = enum.auto()
+    MODULE_CALL = enum.auto()
+    IMPORT = enum.auto()
+    OVERRIDABLE = enum.auto()
+    CHANGES_MODES = enum.auto()
+    COMPILED = enum.auto()
+
+
+_kinds: dict[int, tuple[_Kind, CodeType]] = {}
+
+
+def _classify(code: CodeType) -> tuple[_Kind, CodeType]:
+    who, kind = author(code.co_filename), _Kind.OTHER
+    if code is private.MODULE_CALL:
+        kind = _Kind.MODULE_CALL
+    elif code.co_name == "_find_and_load":
+        kind = _Kind.IMPORT
+    elif who is Author.TORCH and private.runs_compiled_code(code):
+        kind = _Kind.COMPILED
+    elif who is Author.TORCH and code.co_name.startswith("is_") and code.co_filename.startswith(_OTHER_TRACERS):
+        pass  # only a question, such as `torch.jit.is_tracing`
+    elif who is not Author.SYSTEM and (
+        private.changes_function_modes(code) or code.co_filename.startswith(_OTHER_TRACERS)
+    ):
+        kind = _Kind.CHANGES_MODES
+    elif who is not Author.SYSTEM and private.asks_for_torch_function(code):
+        kind = _Kind.OVERRIDABLE
+    elif code.co_filename == "<string>" and code.co_name in ("<lambda>", "__init__", "__eq__"):
+        pass  # generated for a named tuple or a dataclass
+    elif who in (Author.USER, Author.LIBRARY) and code.co_name != STAND_IN:
+        # On Python 3.10 each event refills the frame's `locals()`.
+        kind = _Kind.OTHER if sys.version_info < (3, 11) and has_shared_locals(code) else _Kind.LINES
+    if len(_kinds) > 50_000:
+        _kinds.clear()
+    return _kinds.setdefault(id(code), (kind, code))
+
+
+class Tracer:
+    """One thread's. Other threads may only call `stop`."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.has_met_compiled_code = False
+        self.events = 0
+        """Over its whole life."""
+        self.lines_since_node: deque[tuple[CodeType, int]] = deque(maxlen=256)
+        self.outermost: deque[weakref.ref[nn.Module]] = deque(maxlen=16)
+        """The latest modules that were called by no other."""
+        self.follower: Follower | None = None
+        self._thread = threading.get_ident()
+        self._starts: list[int] = []
+        self._spans: list[Span] = []
+        self._number = self._idle_until = self._stop_at = self._line = 0
+        self._frame: FrameType | None = None
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._hidden: tuple[FrameType, dict[str, Any]] | None = None
+        self._on_call, self._on_line, self._on_return = self._call, self._step, self._return
+        self._after_import: Any = type("AfterImport", (), {})
+
+    @property
+    def is_listening(self) -> bool:
+        """False once something else has taken the trace function's place."""
+        return self.is_on and _gettrace() is self._on_call
+
+    def start(self, frame: FrameType | None, after_imports: bool = False) -> bool:
+        """Trace from here on, or for longer. Gives `False` where a debugger or a coverage tool is tracing."""
+        self._idle_until, self._stop_at = self.events + _IDLE_EVENTS, self.events + _MOST_EVENTS
+        if self.is_listening:
+            return True
+        self.stop()
+        if _gettrace() is not None or not CAN_TRACE:
+            return False
+        self.is_on, self._number, importing = True, next_sequence_number(), None
+        for above in reversed(stack(frame)):
+            kind = (_kinds.get(id(above.f_code)) or _classify(above.f_code))[0]
+            if kind is _Kind.IMPORT and after_imports:
+                importing = above
+                break
+            if kind is _Kind.COMPILED:
+                self.has_met_compiled_code = True
+                self.stop()
+                return False
+            if kind is _Kind.LINES:
+                above.f_trace, self._frame, self._line = self._on_line, above, above.f_lineno
+        if importing:
+            importing.f_trace = self._pause_for_import()
+        else:
+            _settrace(self._on_call)
+        return True
+
+    def stop(self) -> None:
+        self.is_on = False
+        if threading.get_ident() != self._thread:
+            return  # its own thread does the rest at its next event
+        if "__del__" in vars(self._after_import):
+            del self._after_import.__del__
+        if is_tracing(_gettrace()):
+            _settrace(None)
+        self.drop_follower()
+        self.flush()
+        frame, self._frame = self._frame, None
+        while frame is not None:
+            if frame.f_trace is self._on_line:
+                frame.f_trace = None
+            frame = frame.f_back
+        self._modules.clear()
+
+    def add_follower(self, follower: Follower) -> bool:
+        """Gives `False` where the program has a torch function mode of its own."""
+        modes = map(private.function_mode_at, range(private.function_mode_count()))
+        if not self.is_on or self.follower or not all(map(private.is_default_device_mode, modes)):
+            return False
+        self.follower = follower
+        private.push_function_mode(follower)
+        return True
+
+    def drop_follower(self) -> None:
+        """While PyTorch runs the follower's handler, the mode is off the stack, and it goes at a later call."""
+        if (follower := self.follower) is not None:
+            follower.abandon()
+            if self._hidden or self._take_follower_off():
+                self.follower = self._hidden = None
+
+    def _take_follower_off(self) -> bool:
+        count = private.function_mode_count()
+        if count and private.function_mode_at(count - 1) is self.follower and not private.is_in_backward():
+            private.pop_function_mode()
+            return True
+        return False
+
+    def flush(self) -> None:
+        """Put the nodes that were made since the last event down to the current line."""
+        if self._frame is not None and (number := next_sequence_number()) != self._number:
+            self._starts.append(self._number)
+            self._spans.append(
+                Span(number, site_of(self._frame, self._line), self._modules[-1] if self._modules else None)
+            )
+            self._number, self._idle_until = number, self.events + _IDLE_EVENTS
+            self.lines_since_node.clear()
+            self.lines_since_node.append((self._frame.f_code, self._line))
+
+    def span_of(self, number: int) -> Span | None:
+        """The line that made the node with this sequence number, if it was traced."""
+        index = bisect.bisect_right(self._starts, number) - 1
+        return self._spans[index] if index >= 0 and number < self._spans[index].end else None
+
+    def forget_before(self, number: int) -> None:
+        if (last := bisect.bisect_left(self._starts, number) - _FIRST_SPANS) > 2 * _FIRST_SPANS:
+            del self._starts[_FIRST_SPANS:last], self._spans[_FIRST_SPANS:last]
+
+    def _pause_for_import(self) -> Any:
+        """An import runs untraced. Its frame takes the result as its trace function, and drops it on returning."""
+        _settrace(None)
+        self._after_import.__del__ = functools.partial(_settrace, self._resume)  # no Python, so Ctrl-C cannot be lost
+        return self._after_import()
+
+    @unseen
+    def _resume(self, frame: FrameType, event: str, argument: object) -> Any:
+        is_ours = threading.get_ident() == self._thread and self.is_on
+        _settrace(self._on_call if is_ours else None)
+        return self._call(frame, event, argument) if is_ours else None
+
+    @unseen
+    def _call(self, frame: FrameType, event: str, argument: object) -> Any:
+        self.events += 1
+        try:
+            kind = (_kinds.get(id(frame.f_code)) or _classify(frame.f_code))[0]
+            if not self.is_on or (self.events > self._idle_until and not self.follower) or self.events > self._stop_at:
+                self.stop()
+            elif kind is _Kind.LINES:
+                self.flush()
+                self._frame, self._line = frame, frame.f_lineno or 0
+                return self._on_line
+            elif kind is not _Kind.OTHER:
+                return self._special_call(frame, kind)
+        except RecursionError:  # the program's own call may still fit
+            self.is_on = False
+        except BaseException:  # Python drops a trace function that raises
+            self.stop()
+            raise
+        return None
+
+    def _special_call(self, frame: FrameType, kind: _Kind) -> Any:
+        if kind is _Kind.MODULE_CALL:
+            self.flush()
+            self._modules.append(weakref.ref(frame.f_locals["self"]))
+            if len(self._modules) == 1:
+                self.outermost.append(self._modules[0])
+        elif kind is _Kind.OVERRIDABLE and self.follower and self._take_follower_off():
+            # Handed to a mode, such a function may lose arguments, or leave a fast path that rounds differently.
+            self._hidden = frame, dict(frame.f_locals)
+        else:
+            if kind is _Kind.COMPILED:
+                self.has_met_compiled_code = True
+                self.stop()
+            elif kind is _Kind.CHANGES_MODES:
+                self.drop_follower()
+            return self._pause_for_import() if kind is _Kind.IMPORT and not self.follower else None
+        frame.f_trace_lines = False
+        return self._on_return
+
+    @unseen
+    def _return(self, frame: FrameType, event: str, result: object) -> None:
+        if event != "return" or not self.is_on:
+            return
+        if self._hidden and self._hidden[0] is frame and self.follower:
+            (_, arguments), self._hidden = self._hidden, None
+            private.push_function_mode(self.follower)
+            self.follower.follow_call(frame, arguments, result)
+        elif frame.f_code is private.MODULE_CALL and self._modules:
+            self.flush()
+            self._modules.pop()
+
+    @unseen
+    def _step(self, frame: FrameType, event: str, argument: object) -> None:
+        self.events += 1
+        try:
+            if not self.is_on or (self.events > self._idle_until and not self.follower) or self.events > self._stop_at:
+                self.stop()
+                frame.f_trace = None
+                return
+            if next_sequence_number() != self._number:
+                self.flush()
+            if event == "line":
+                self._frame, self._line = frame, frame.f_lineno
+                self.lines_since_node.append((frame.f_code, self._line))
+            elif event == "return":
+                caller = frame.f_back
+                while caller is not None and caller.f_trace is not self._on_line:
+                    caller = caller.f_back
+                self._frame, self._line = caller, (caller and caller.f_lineno) or 0
+        except RecursionError:
+            self.is_on = False
+        except BaseException:
+            self.stop()
+            raise
+
+    def release_snapshots(self, frame: FrameType | None) -> None:
+        """On Python 3.10, each trace event leaves a copy of the frame's variables that would keep them alive."""
+        for above in stack(frame) if sys.version_info < (3, 11) else ():
+            if author(above.f_code.co_filename) in (Author.USER, Author.LIBRARY):
+                variables(above)
+
+
+def is_tracing(function: object) -> bool:
+    """Is this trace function one of ours?"""
+    return isinstance(getattr(function, "__self__", None), Tracer)
+
+
+_local = threading.local()
+_started: list[weakref.ref[Tracer]] = []
+
+
+def tracer() -> Tracer:
+    """This thread's, as both trace functions and sequence numbers belong to a thread."""
+    if (own := getattr(_local, "tracer", None)) is None:
+        own = _local.tracer = Tracer()
+        _started[:] = [*(ref for ref in _started if ref()), weakref.ref(own)]
+    return own
+
+
+def stop_all() -> None:
+    global _local
+    for ref in _started:
+        if one := ref():
+            one.stop()
+    _local = threading.local()
+
+
+@unseen
+def gettrace() -> Any:
+    """Stands in for `sys.gettrace`, from which some programs conclude that they are being debugged."""
+    return None if is_tracing(function := _gettrace()) else function
+
+
+@unseen
+def settrace(function: Any, /) -> None:
+    """Stands in for `sys.settrace`, so that a debugger finds nothing of ours in its way."""
+    tracer().stop()
+    _settrace(function)

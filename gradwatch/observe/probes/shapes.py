@@ -1,0 +1,112 @@
+"""Remembers the latest passes' graphs as plain data, and gives a line to a node that no trace saw being made.
+
+A graph's shape is the list of its nodes' classes. Where a pass has the shape of one that was traced, each node gets
+the line of the node in its place.
+"""
+
+from __future__ import annotations
+
+import difflib
+import weakref
+from collections import deque
+from typing import NamedTuple
+
+from torch import nn
+
+from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
+from gradwatch.observe import private
+from gradwatch.observe.graph import Graph, operation_of
+from gradwatch.observe.private import Node
+from gradwatch.observe.probes.lines import Span, tracer
+
+MOST_SHAPES = 8
+_MOST_SITES = 64
+_LONGEST_ALIGNMENT = 3000
+
+
+class Shape(NamedTuple):
+    site: Site
+    kinds: list[type]
+    numbers: list[int]
+    """The nodes' sequence numbers."""
+    is_freed: bool = False
+    """Whether a backward pass has gone through the nodes and freed what they saved."""
+
+
+class Learnt(NamedTuple):
+    shape: Shape
+    spans: list[Span | None]
+    children: list[list[int]]
+
+
+class Place(NamedTuple):
+    origin: Origin
+    module: weakref.ref[nn.Module] | None = None
+
+
+def shape_of(site: Site, graph: Graph, is_freed: bool = False) -> Shape:
+    return Shape(site, graph.kinds, list(map(private.sequence_number, graph.nodes)), is_freed)
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self.recent: deque[Shape] = deque(maxlen=4)
+        """Of the passes that have ended."""
+        self._learnt: dict[Line, deque[Learnt]] = {}
+
+    def twin(self, shape: Shape) -> Learnt | None:
+        """The traced pass with this very shape."""
+        return next((one for one in self._learnt.get(shape.site.place, ()) if one.shape.kinds == shape.kinds), None)
+
+    def count(self, site: Site) -> int:
+        return len(self._learnt.get(site.place, ()))
+
+    def learn(self, shape: Shape, graph: Graph) -> None:
+        """Keep the lines of a pass whose forward part was traced."""
+        if self.twin(shape):
+            return
+        spans = list(map(tracer().span_of, shape.numbers))
+        if 2 * sum(map(bool, spans)) <= len(spans) - len(graph.leaves):
+            return
+        if shape.site.place not in self._learnt and len(self._learnt) >= _MOST_SITES:
+            del self._learnt[next(iter(self._learnt))]
+        index = {node: at for at, node in enumerate(graph.nodes)}
+        children = [[index[child] for child in below] for below in graph.edges.values()]
+        self._learnt.setdefault(shape.site.place, deque(maxlen=MOST_SHAPES)).append(Learnt(shape, spans, children))
+
+    def freed_by(self, node: Node) -> Shape | None:
+        """The earliest of the recent passes that went through the node."""
+        number = private.sequence_number(node)
+        is_operation = type(node) is not private.AccumulateGrad
+        return next((one for one in self.recent if is_operation and one.is_freed and number in one.numbers), None)
+
+    def origin(self, node: Node, within: Shape | None = None) -> Origin:
+        """`within` is the shape of a graph that holds the node and has had no backward pass."""
+        number = private.sequence_number(node)
+        shape = next((one for one in (*self.recent, within) if one and number in one.numbers), None)
+        shape = shape or Shape(NOWHERE, [type(node)], [number])
+        return self.place(shape, shape.numbers.index(number)).origin
+
+    def place(self, shape: Shape, index: int) -> Place:
+        operation = operation_of(shape.kinds[index])
+        tracer().flush()
+        if span := tracer().span_of(shape.numbers[index]):
+            return Place(Origin(operation, span.site), span.module)
+        if (twin := self.twin(shape)) and (span := twin.spans[index]):
+            return Place(Origin(operation, span.site, is_inferred=True), span.module)
+        learnt = self._learnt.get(shape.site.place, ())
+        if nearest := min(learnt, key=lambda one: abs(len(one.spans) - len(shape.kinds)), default=None):
+            match = _counterpart(shape, index, nearest.shape)
+            if match is not None and (span := nearest.spans[match]):
+                return Place(Origin(operation, span.site, is_inferred=True))
+        return Place(Origin(operation, NOWHERE))
+
+
+def _counterpart(shape: Shape, index: int, other: Shape) -> int | None:
+    """The node of the other graph that stands in a like run of operations."""
+    ours, theirs = (sorted(range(len(one.kinds)), key=one.numbers.__getitem__) for one in (shape, other))
+    if max(len(ours), len(theirs)) > _LONGEST_ALIGNMENT:
+        return None
+    matcher = difflib.SequenceMatcher(None, [shape.kinds[i] for i in ours], [other.kinds[i] for i in theirs], False)
+    at = ours.index(index)
+    return next((theirs[b + at - a] for a, b, n in matcher.get_matching_blocks() if a <= at < a + n and n > 2), None)

@@ -1,0 +1,237 @@
+"""Runs the line tracer and the forward trace while they are wanted, and turns what they saw into events."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.blame import inference, source
+from gradwatch.model import events as ev
+from gradwatch.model.requests import Probe, Request
+from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
+from gradwatch.observe import graph, private, values
+from gradwatch.observe.context import Context
+from gradwatch.observe.naming.names import Names
+from gradwatch.observe.probes.dropped import UpdateTrace
+from gradwatch.observe.probes.forward import Cut, ForwardTrace, Term
+from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.shapes import Shape
+from gradwatch.observe.probes.zeros import ComputedZeros
+from gradwatch.observe.schedule.looks import Due
+
+_LONGEST_TRACE = 16
+_TERM_PASSES = 2
+_MOST_TERMS = 4
+_MOST_SITES = 64
+_EVENTS_BEFORE_TRAINING = 500_000
+_PROBES = frozenset({Probe.CUTS, Probe.WRITES, Probe.DROPPED_UPDATES, Probe.TERMS, Probe.ZEROS})
+_NONE: frozenset[Leaf] = frozenset()
+
+
+class Tracing:
+    def __init__(self, context: Context, names: Names) -> None:
+        self.is_active = True
+        """Whether the next pass has to be shown to `before_backward`, whatever its shape."""
+        self._context = context
+        self._names = names
+        self._trace: ForwardTrace | None = None
+        self._passes = 0
+        self._reaching: list[frozenset[Cut]] = []
+        """For each traced pass, the cuts that its loss was computed from."""
+        self._backward: Site | None = None
+        self._sums: dict[Site, int] = {}
+        """Backward sites whose loss has a term without a gradient, with the passes still to trace."""
+        self._terms: dict[Site, tuple[int, int]] = {}
+        """The most such terms that each site has had, and the step at which it first did."""
+        self._numbers: dict[Site, Term] = {}
+        self._targets: set[Leaf] = set()
+        self._starts = 0
+
+    def before_training(self, frame: FrameType, is_near: bool) -> None:
+        """The first forward pass may be about to run. It surely `is_near` after a clear or a new optimizer."""
+        self._starts += is_near
+        if not self._context.passes and (tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)):
+            tracer().start(frame)
+
+    def before_backward(
+        self, due: Due, shape: Shape, walked: graph.Graph, outputs: Sequence[Any], is_new: bool
+    ) -> None:
+        context, site, lines = self._context, shape.site, tracer()
+        if lines.is_on:
+            lines.flush()
+            context.shapes.learn(shape, walked)
+            lines.forget_before(min(shape.numbers, default=0))
+        if context.passes <= 2 or not context.shapes.twin(shape):
+            self.is_active |= context.schedule.trace_next_pass(due)
+        count = min(sum(1 for _ in graph.sums(walked.roots)), _MOST_TERMS) if is_new else 0
+        if has_new_term := count > self._terms.get(site, (0, 0))[0] and len(self._terms) < _MOST_SITES:
+            self._sums[site], self._terms[site] = _TERM_PASSES, (count, context.listener.next_step())
+            self._ask_for_terms()
+        if (trace := self._trace) is None or trace.is_finished or lines.follower is not trace:
+            return
+        self._passes += 1
+        self._backward = site
+        self._reaching.append(frozenset().union(*(trace.taint_of(x)[1] for x in outputs if isinstance(x, Tensor))))
+        if self._sums.get(site) and not has_new_term:
+            self._sums[site] -= 1
+            self._judge_terms(trace, site, walked)
+            self._ask_for_terms()
+        for cut in trace.cuts.values():
+            cut.total = 0.0
+        self._report_writes(trace)
+        if self._passes >= _LONGEST_TRACE:
+            self._report(trace, self._targets)
+            trace.abandon()
+
+    def _ask_for_terms(self) -> None:
+        last = self._context.passes + 2 * _LONGEST_TRACE if any(self._sums.values()) else -1
+        self._context.schedule.request(Request("terms of the loss", Probe.TERMS, _NONE, last))
+
+    @property
+    def computed_zeros(self) -> ComputedZeros | None:
+        return self._trace.zeros if self._trace else None
+
+    def before_step(self, leaves: Leaves) -> None:
+        if self._trace and not self._trace.is_finished and self._passes:
+            self._report(self._trace, self._targets.intersection(leaves))
+
+    def attend(self, frame: FrameType) -> None:
+        """Start or stop. Call it outside the engine, which restores the stack of modes when it returns."""
+        schedule, lines = self._context.schedule, tracer()
+        if private.is_in_backward():
+            return
+        is_wanted = not _PROBES.isdisjoint(schedule.wanted)
+        if trace := self._trace:
+            self._targets &= schedule.wanted.get(Probe.CUTS, _NONE)
+            has_task = self._targets or schedule.wanted.keys() & (_PROBES - {Probe.CUTS})
+            if trace.is_finished or not has_task or not lines.is_listening:
+                self._end_trace(trace)
+        self.is_active = is_wanted or schedule.wants_lines
+        if not self.is_active:
+            lines.stop()
+            lines.release_snapshots(frame)
+        elif lines.start(frame) and is_wanted and not self._trace and not lines.has_met_compiled_code:
+            self._start_trace()
+        if not self._trace and schedule.wanted.keys() & (_PROBES - {Probe.ZEROS}):
+            why = "`torch.compile` would recompile" if lines.has_met_compiled_code else "another tool is tracing them"
+            self._context.listener.unchecked(f"forward passes were not traced, because {why}")
+            schedule.refuse(_PROBES - {Probe.ZEROS})
+            self._sums.clear()
+
+    def finish(self) -> None:
+        """The watch, or a notebook's cell, ends."""
+        if self._trace:
+            self._end_trace(self._trace)
+
+    def _end_trace(self, trace: ForwardTrace) -> None:
+        trace.abandon()
+        self._trace = None
+        if tracer().follower is trace:
+            tracer().drop_follower()
+        self._report_writes(trace)
+
+    def _start_trace(self) -> None:
+        context, wanted = self._context, self._context.schedule.wanted
+        cuts, writes, dropped = (
+            wanted.get(probe, _NONE) for probe in (Probe.CUTS, Probe.WRITES, Probe.DROPPED_UPDATES)
+        )
+        living = context.registry.living()
+        trace = ForwardTrace(
+            {id(x): one.leaf for one, x in living.items() if one.owner or one.updated_at or one.leaf in cuts},
+            {id(x): one.leaf for one, x in living.items() if one.leaf in writes},
+            UpdateTrace({id(x): (one.leaf, one.ref) for one, x in living.items() if one.leaf in dropped})
+            if dropped
+            else None,
+            context.shapes.freed_by,
+            lambda error: context.listener.failed(error, "forward tracing"),
+        )
+        trace.zeros = ComputedZeros() if Probe.ZEROS in wanted else None
+        tracer().drop_follower()
+        if tracer().add_follower(trace):
+            self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
+
+    def _report_writes(self, trace: ForwardTrace) -> None:
+        context = self._context
+        while trace.writes:
+            (leaf, digest), site = trace.writes.popitem()
+            tracked = context.registry.leaves.get(leaf.id)
+            if tracked and (tensor := tracked.ref.tensor()) is not None:
+                is_reset = digest == tracked.first_digest
+                if is_reset or digest == values.digest(tensor):
+                    context.emit(ev.Overwritten(leaf, site, is_reset))
+        for event in trace.updates.events() if trace.updates else ():
+            context.emit(event)
+
+    def _report(self, trace: ForwardTrace, leaves: set[Leaf]) -> None:
+        """Say what became of leaves that get no gradient, now that a whole iteration has been traced."""
+
+        def rank(cut: Cut) -> tuple[int, int, int]:
+            latest = max((index for index, cuts in enumerate(self._reaching, 1) if cut in cuts), default=0)
+            return 3 if latest else cut.escape if cut.operation != "no_grad" else 0, latest, cut.order
+
+        cuts = sorted((cut for cut in trace.cuts.values() if rank(cut)[0] and not cut.freed_at), key=rank)
+        groups: dict[tuple[Cut | None, bool], list[Leaf]] = {}
+        for index, leaf in enumerate(trace.leaves):
+            if leaf in leaves:
+                best = next((cut for cut in reversed(cuts) if cut.leaves >> index & 1), None)
+                groups.setdefault((best, bool(trace.used >> index & 1)), []).append(leaf)
+        self._targets = self._targets - leaves
+        for (best, is_used), group in groups.items():
+            origin = _origin(best) if best else None
+            if is_used and not best and self._backward:
+                origin = inference.likely_cut(self._backward, self._names.files, (), ("Parameter", "Variable"))
+            self._context.emit(ev.CutTraced(tuple(group), origin, is_used))
+
+    def _judge_terms(self, trace: ForwardTrace, backward: Site, walked: graph.Graph) -> None:
+        in_graph = set(map(private.sequence_number, walked.nodes))
+        spine = set(map(private.sequence_number, graph.spine(walked.roots)))
+        trained = sum(trace.taint_of(leaf)[0] for leaf in walked.leaves)
+        for node in graph.sums(walked.roots):
+            if (term := trace.terms.get(private.sequence_number(node))) is None:
+                continue
+            # A value from an earlier step is a baseline. One from another loss of this step could have trained these.
+            cuts = [c for c in term.cuts if not c.freed_at or (c.freed_at != backward and c.leaves & trained)]
+            is_inferred = False
+            if not cuts:
+                cuts, is_inferred = self._number_cuts(trace, term)
+            # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
+            if any(cut.nodes & spine for cut in cuts):
+                return
+            if cut := max(cuts, key=lambda cut: (bool(cut.nodes & in_graph), cut.order), default=None):
+                origin = _origin(cut)._replace(is_inferred=is_inferred)
+                event = ev.ConstantTerm(
+                    trace.leaves_of(cut.leaves & trained if cut.freed_at else cut.leaves),
+                    origin,
+                    term.site,
+                    backward,
+                    self._terms[backward][1],
+                )
+                self._context.emit(event)
+
+    def _number_cuts(self, trace: ForwardTrace, term: Term) -> tuple[list[Cut], bool]:
+        """A Python number carries no trace. It comes from a cut if the two change from pass to pass in proportion.
+
+        Of a number that changes in some other way, only the source can suggest the origin, which is then inferred.
+        """
+        before, self._numbers[term.site] = self._numbers.get(term.site, term), term
+        if not before.value or not term.value or before.value == term.value:
+            return [], False
+        for cut, total in term.totals.items():
+            is_proportional = math.isclose(total * before.value, before.totals.get(cut, 0.0) * term.value, rel_tol=1e-7)
+            if is_proportional and not cut.freed_at:
+                return [cut], False
+        escapes: dict[Line, Cut] = {c.site.place: c for c in trace.cuts.values() if c.escape and not c.freed_at}
+        place = inference.number_source(term.site.place, escapes, term.live_names)
+        return [escapes[place]] if place else [], True
+
+
+def _origin(cut: Cut) -> Origin:
+    if cut.operation == "no_grad":
+        for place in (cut.site.place, *cut.site.callers):
+            if guard := source.tracking_turned_off(place):
+                return Origin("no_grad", Site(*guard))
+    return Origin(cut.operation, cut.site)

@@ -1,0 +1,1 @@
+"""Decides when the costly looks run."""

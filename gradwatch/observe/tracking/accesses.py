@@ -1,0 +1,212 @@
+"""Observes what the program does between passes and steps: fetching, setting, clearing, clipping and unscaling."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import is_, ne
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Site
+from gradwatch.observe import devices, private, values
+from gradwatch.observe.context import Context, raise_in_program
+from gradwatch.observe.naming.bindings import Bindings
+from gradwatch.observe.naming.sites import site_of
+from gradwatch.observe.private import get_grad
+from gradwatch.observe.tracking.bytecode import Access, classify, may_repair
+from gradwatch.observe.tracking.changes import Changes
+from gradwatch.observe.tracking.finite import Finite
+from gradwatch.observe.tracking.leaves import (
+    NO_GRAD,
+    Group,
+    Status,
+    Tracked,
+    grad_state,
+    grad_state_of,
+    grad_states,
+    leaves_of,
+    set_all,
+    set_each,
+)
+from gradwatch.observe.tracking.optimizers import listed_in
+from gradwatch.observe.tracking.passes import Passes
+
+_PASSIVE = (None, Access.USE, Access.BY_TORCH, Access.IDLE_CLAMP)
+_READING = (Access.USE, Access.MODIFY)
+_NONE, _NO_GRADS = repeat(None), repeat(NO_GRAD)
+
+
+class Accesses:
+    def __init__(self, context: Context, changes: Changes, finite: Finite, passes: Passes, bindings: Bindings) -> None:
+        self._context = context
+        self._changes = changes
+        self._finite = finite
+        self._passes = passes
+        self._bindings = bindings
+        self._scaler: weakref.ref[torch.amp.GradScaler] | None = None
+        """The one whose factor may be in the gradients."""
+
+    def fetched(self, tensor: Tensor, is_none: bool, access: Access, frame: FrameType) -> None:
+        context, changes, tracked = self._context, self._changes, self._context.registry.find(tensor)
+        if tracked is None:
+            if is_none and access not in (Access.BY_TORCH, Access.ZERO_GRAD):
+                self._bindings.read_none(tensor, frame, self._finite.latest.tracked if self._finite.latest else ())
+                raise_in_program(context.listener.publish())
+            elif not is_none and not tensor.is_leaf:
+                context.emit(ev.GradEscaped((), context.passes))  # through `retain_grad`
+            return
+        if not tensor.is_leaf or not self.before_access(tracked, tensor) or is_none or access is Access.GLANCE:
+            return
+        site = site_of(frame)
+        if access in (*_READING, Access.BY_TORCH) and (running := self._passes.running):
+            running.has_escaped = True
+            changes.add(tracked, ev.GradEscaped)
+        elif access in _READING:
+            is_first, tracked.used_at = tracked.status is Status.FRESH, site
+            if is_first:
+                tracked.status = Status.CONSUMED
+            changes.add(tracked, ev.GradRead, site)
+            if not tracked.is_stepped:
+                self._read_by_hand(tracked, tensor, site, frame)
+        elif access is Access.IDLE_CLAMP:
+            changes.add(tracked, ev.GradClipped, site, None, False, True)
+        tracked.access, tracked.access_site = access, site
+        changes.touched[tracked] = None
+
+    def _read_by_hand(self, tracked: Tracked, tensor: Tensor, site: Site, frame: FrameType) -> None:
+        """A hand-written update may follow, so the first such read after a pass checks the gradients for NaN."""
+        context, finite = self._context, self._finite
+        self._changes.expect_update(tracked, tensor)
+        if reached := self._passes.unchecked_by_hand:
+            self._passes.unchecked_by_hand = ()
+            group = context.registry.living(one for one in reached if not one.is_stepped)
+            grads = [grad for grad in map(get_grad, group.tensors) if grad is not None]
+            if check := finite.check(group, finite.totals(grads), site):
+                finite.waiting.append(check)
+        if context.is_strict:
+            # The line that made the last update is about to make the next, and now is the time to stop it.
+            check = finite.waiting[-1] if finite.waiting else None
+            if (
+                check
+                and check.counts
+                and tracked in check.counts
+                and site == tracked.updated_at
+                and not may_repair(frame)
+            ):
+                finite.report(finite.waiting.pop()._replace(site=site), list(check.counts))
+            self._changes.flush()
+            raise_in_program(context.listener.publish())
+
+    def before_access(self, tracked: Tracked, tensor: Tensor) -> bool:
+        """Put down what the program's last access did. Gives `False` where this one is PyTorch's own business."""
+        if self._changes.rescaled:
+            self._changes.accept_rescaling()
+        if self._passes.by_thread and (running := self._passes.running):
+            if self._passes.relays(running, tracked, tensor):
+                return False
+            self._passes.deposit_early(running, [tracked])
+        if (
+            tracked.access not in _PASSIVE
+            or tracked.counters
+            or tracked.is_replaced
+            or grad_state(get_grad(tensor)) != tracked.grad_state
+            or private.version(tensor) != tracked.version
+        ):
+            self._changes.catch_up(tracked, tensor)
+        return True
+
+    def before_set(self, tensor: Tensor, grad: Tensor | None) -> Tracked | None:
+        """`None` where the assignment is of no interest, such as the end of `p.grad += …`."""
+        tracked = self._context.registry.find(tensor)
+        is_ours = tracked is not None and tensor.is_leaf and self.before_access(tracked, tensor)
+        return tracked if is_ours and grad is not get_grad(tensor) else None
+
+    def after_set(self, tracked: Tracked, tensor: Tensor, frame: FrameType) -> None:
+        self._changes.assigned(tracked, tensor, site_of(frame), classify(frame))
+
+    def data_used(self, tensor: Tensor, alias: Tensor | None) -> None:
+        """`.data` has given out an alias, through which a write raises no version of the leaf's, or has been set."""
+        if tracked := self._context.registry.find(tensor):
+            if alias is None:
+                tracked.is_replaced = True
+            elif (counter := values.version_counter(alias)) is not None:
+                recent = tracked.counters
+                if len(recent) > 16:
+                    tracked.is_replaced |= any(private.version(one) != first for one, first in recent)
+                tracked.counters = (*recent[-16:], (counter, private.version(counter)))
+            self._changes.touched[tracked] = None
+
+    def inspected(self, keys: Iterable[int]) -> None:
+        """PyTorch has fetched the gradients of the tensors with these `id`s."""
+        registry = self._context.registry
+        registry.read_notices()
+        if leaves := leaves_of(filter(None, map(registry.leaves.get, keys))):
+            self._changes.flush()
+            self._context.emit(ev.GradInspected(leaves))
+
+    def cleared(self, tensors: list[Tensor], frame: FrameType) -> None:
+        """PyTorch's own `zero_grad` has gone through these tensors."""
+        changes = self._changes
+        group = self._context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
+        changes.catch_up_weights(group)
+        if NO_GRAD in (known := list(map(grad_state_of, group.tracked))):
+            group = group.where(map(ne, known, _NO_GRADS))
+        if not group.tracked:
+            return
+        grads = list(map(get_grad, group.tensors))
+        if to_none := all(map(is_, grads, _NONE)):
+            set_all(group.tracked, "grad_state", NO_GRAD)
+        else:
+            set_each(group.tracked, "grad_state", grad_states(grads))
+            set_all(group.tracked, "status", Status.ZEROED)
+        for tracked in group.tracked if changes.on_clear else ():
+            changes.on_clear.pop(tracked, None)
+        self._context.emit(ev.GradCleared(leaves_of(group.tracked), site_of(frame), to_none, True))
+
+    def _about_to_rescale(self, tensors: list[Tensor]) -> Group:
+        self._changes.settle()
+        group = self._context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
+        if running := self._passes.running:
+            self._passes.deposit_early(running, group.tracked)
+        self._changes.catch_up_all(group)
+        return group
+
+    def clipping(self, given: Sequence[Tensor], limit: float, norm: Tensor | None, frame: FrameType) -> None:
+        """Without a `norm` it is by value."""
+        context, group = self._context, self._about_to_rescale(list(given))
+        if not group.tracked and any(map(_may_take_part, given)):
+            return
+        scale = measured = None
+        scaler = self._scaler and self._scaler()
+        factor = private.scale_of(scaler) if scaler else None
+        if factor is not None and (context.schedule.look or devices.is_host(factor)):
+            scale, measured = values.scalar(factor), values.scalar(norm) if type(norm) is Tensor else None
+        leaves = leaves_of(group.tracked)
+        context.emit(
+            ev.GradClipped(leaves, site_of(frame), float(limit), norm is not None, False, measured, scale, len(given))
+        )
+        raise_in_program(context.listener.publish())
+        self._changes.rescaled = group.tracked
+
+    def scaled(self, scaler: torch.amp.GradScaler, result: object) -> None:
+        outputs = result if isinstance(result, list | tuple) else [result]
+        nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None]
+        self._passes.scaled = [*self._passes.scaled[-15:], *map(private.sequence_number, nodes)]
+        self._scaler = weakref.ref(scaler)
+
+    def unscaling(self, optimizer: torch.optim.Optimizer) -> None:
+        group = self._about_to_rescale(listed_in(optimizer))
+        with_grad = list(compress(group.tracked, map(ne, map(grad_state_of, group.tracked), _NO_GRADS)))
+        self._context.emit(ev.GradUnscaled(leaves_of(with_grad)))
+        self._changes.rescaled = with_grad
+
+
+def _may_take_part(tensor: Tensor) -> bool:
+    """Is it frozen for now, or has it a gradient that this watch did not see arrive?"""
+    is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    return is_frozen or not tensor.is_leaf or get_grad(tensor) is not None

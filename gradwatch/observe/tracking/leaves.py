@@ -1,0 +1,130 @@
+"""What is remembered about one leaf, and ways to read or set it for many leaves at once, in C."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwatch.model.events import Digest
+from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Optimizer, Site
+from gradwatch.observe import private
+from gradwatch.observe.naming.search import Path
+from gradwatch.observe.tracking.bytecode import Access
+
+GradState = tuple[int, int | None]
+"""A gradient's `id` and version. An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody."""
+NO_GRAD: GradState = id(None), None
+NO_MODULE = SimpleNamespace(training=None)
+_exhaust = deque[Any](maxlen=0).extend
+
+
+class Status(enum.Enum):
+    FRESH = enum.auto()
+    CONSUMED = enum.auto()
+    """Read or applied since a pass last added to it."""
+    ZEROED = enum.auto()
+
+
+class KeyedRef(private.Ref):
+    __slots__ = ("key",)
+
+    key: int
+    """The `id` that its object had."""
+
+
+class Tracked:
+    """It refers to the tensor weakly, and to its gradient not at all."""
+
+    # Most leaves keep most of these as they are, so they stand here and not in each instance.
+    grad_state = NO_GRAD
+    status = Status.FRESH
+    version = 0
+    access: Access | None = None
+    """The latest access to `.grad` whose effect has not been looked for yet."""
+    access_site = NOWHERE
+    used_at: Site | None = None
+    counters: tuple[tuple[Tensor, int], ...] = ()
+    """The version counters of the aliases that `.data` has given out since the last look, with their first values."""
+    own_counter: Tensor | None = None
+    """The leaf's own, which tells of a last update even if the leaf dies before the next pass."""
+    is_replaced = False
+    """Whether `.data` has been assigned since the last look."""
+    digest: Digest | None = None
+    digest_look = 0
+    """The look that took the digest, or -1 if a read by hand did."""
+    first_digest: Digest | None = None
+    needs_digest = True
+    """False once its hand-written updates have been seen to raise a version."""
+    updated_at: Site | None = None
+    """The read that led to its latest hand-written update."""
+    owner: Optimizer | None = None
+    is_stepped = False
+    is_captured = False
+    """Whether a device graph computes its gradient, which no version shows."""
+    module: Any = NO_MODULE
+    """A weak proxy."""
+    member: tuple[str, str] | None = None
+    """The class of the module that registered it, and its attribute there."""
+    family: Any = None
+    """The modules that were found together with its own."""
+    paths: Sequence[Path] = ()
+    """The variables that refer to it, unless a module has registered it."""
+    thread: threading.Thread | None = None
+    """The thread that trains it."""
+    is_shared = False
+
+    def __init__(self, ref: KeyedRef, leaf: Leaf) -> None:
+        self.ref = ref
+        self.leaf = leaf
+
+    @property
+    def is_within_reach(self) -> bool:
+        """PyTorch frees a gradient without the GIL, so a look at another thread's can crash the process."""
+        thread = self.thread
+        is_ours = thread is None or thread.ident == threading.get_ident() or not thread.is_alive()
+        return not self.is_shared and (is_ours or private.is_in_backward())
+
+
+class Group(NamedTuple):
+    """Leaves with their tensors, for the length of one call."""
+
+    tracked: list[Tracked]
+    tensors: list[Tensor]
+
+    def where(self, flags: Iterable[object]) -> Group:
+        chosen = list(flags)
+        return Group(list(compress(self.tracked, chosen)), list(compress(self.tensors, chosen)))
+
+    def items(self) -> Iterable[tuple[Tracked, Tensor]]:
+        return zip(self.tracked, self.tensors)
+
+
+grad_state_of, version_of, status_of, _leaf_of = map(attrgetter, ("grad_state", "version", "status", "leaf"))
+
+
+def leaves_of(tracked: Iterable[Tracked]) -> Leaves:
+    return tuple(map(_leaf_of, tracked))
+
+
+def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
+    return list(zip(map(id, grads), private.versions(grads)))
+
+
+def grad_state(grad: Tensor | None) -> GradState:
+    return NO_GRAD if grad is None else (id(grad), private.version(grad))
+
+
+def set_each(tracked: Iterable[Tracked], name: str, values: Iterable[object]) -> None:
+    _exhaust(map(setattr, tracked, repeat(name), values))
+
+
+def set_all(tracked: Iterable[Tracked], name: str, value: object) -> None:
+    _exhaust(map(setattr, tracked, repeat(name), repeat(value)))

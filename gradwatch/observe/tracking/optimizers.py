@@ -1,0 +1,130 @@
+"""The one view of an optimizer: nothing else reads `param_groups`."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaves, Optimizer, Site
+from gradwatch.observe import devices, values
+from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of, set_all
+from gradwatch.observe.tracking.registry import Registry
+
+
+def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """As it lists them, with any repeats. A wrapper that skips `__init__` may have no groups yet."""
+    listed: list[Tensor] = []
+    for group in getattr(optimizer, "param_groups", ()):
+        listed += group["params"]
+    return listed
+
+
+def has_zero_rate(optimizer: torch.optim.Optimizer) -> bool:
+    """In every group. A rate that lives on an accelerator is not read."""
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if isinstance(rate, Tensor):
+            rate = values.scalar(rate) if devices.is_host(rate) else None
+        if not isinstance(rate, int | float) or rate:
+            return False
+    return True
+
+
+class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
+    """What is remembered about one optimizer. Calling it gives the optimizer, for as long as that lives."""
+
+    key: int
+    subject: Optimizer
+    thread: int
+    is_pytorchs: bool
+    """Whether it is known to apply exactly what `.grad` holds. Others may skip the update or repair the gradient."""
+    tracked: list[Tracked]
+    leaves: Leaves = ()
+    listing: tuple[list[int], int] | None = None
+    """The `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf once."""
+    steps = 0
+    skipped = 0
+    """How many leaves its latest step passed over."""
+    passes = 0
+    """The run's count of passes at its latest step."""
+    total: Any = None
+    """The sum that its latest check for NaN gave."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+class Optimizers:
+    def __init__(self, emit: Callable[[ev.Event], None], registry: Registry) -> None:
+        self.by_id: dict[int, TrackedOptimizer] = {}
+        self.unread: dict[TrackedOptimizer, None] = {}
+        """Those whose tensors have not been listed yet."""
+        self._emit = emit
+        self._registry = registry
+        self._notices: deque[TrackedOptimizer] = deque()
+
+    def record_of(self, optimizer: torch.optim.Optimizer, made_at: Site | None = None) -> TrackedOptimizer:
+        while self._notices:
+            dead = self._notices.popleft()
+            del self.by_id[dead.key]
+            self.unread.pop(dead, None)
+            self._emit(ev.OptimizerDied(dead.subject))
+        if (record := self.by_id.get(id(optimizer))) is None:
+            record = self.by_id[id(optimizer)] = TrackedOptimizer(optimizer, self._notices.append)
+            record.key, record.subject, record.thread = id(optimizer), Optimizer("", made_at), threading.get_ident()
+            record.is_pytorchs, record.tracked = type(optimizer).__module__.startswith("torch.optim."), []
+            self.unread[record] = None
+        return record
+
+    def unwrapped(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """A trainer's wrapper skips `__init__`, and stands for the optimizer that it holds."""
+        known = self.by_id.get(id(optimizer))
+        inner = (value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer))
+        held = None if known and known() is optimizer else next(inner, None)
+        return optimizer if held is None or held is optimizer else self.unwrapped(held)
+
+    def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[Group, bool]:
+        """Its leaves, and whether they may have changed, which the ledger is then told."""
+        listed, registry = listed_in(optimizer), self._registry
+        if registry.notices:
+            registry.read_notices()
+        listing = list(map(id, listed)), registry.deaths
+        if listing == record.listing:
+            return Group(record.tracked, listed), False
+        usable = [p for p in listed if isinstance(p, Tensor) and not nn.parameter.is_lazy(p) and p.is_leaf]
+        group = registry.adopt(list(dict(zip(map(id, usable), usable)).values()))
+        record.listing = listing if len(group.tracked) == len(listed) else None
+        if group.tracked != record.tracked or record in self.unread:
+            set_all((tracked for tracked in record.tracked if tracked.owner is record.subject), "owner", None)
+            set_all(group.tracked, "owner", record.subject)
+            record.tracked, record.leaves = group.tracked, leaves_of(group.tracked)
+            repeated = tuple(registry.leaves[key].leaf for key, n in Counter(map(id, usable)).items() if n > 1)
+            has_empty_group = not all(one["params"] for one in getattr(optimizer, "param_groups", ()))
+            self.unread.pop(record, None)
+            self._emit(ev.OptimizerChanged(record.subject, record.leaves, repeated, has_empty_group))
+        return group, True
+
+    def read_new(self, reached: Group, is_scoped: bool) -> None:
+        """List the tensors of new optimizers. Where other threads or unwatched code run, only some are ours."""
+        thread, ours = threading.get_ident(), set(map(id, reached.tensors))
+        for record in list(self.unread):
+            if (optimizer := record()) is None:
+                del self.unread[record]
+                continue
+            is_alone = threading.active_count() == 1 or (record.thread == thread and not self._registry.is_threaded)
+            if (is_alone and not is_scoped) or not ours.isdisjoint(map(id, listed_in(optimizer))):
+                self.members(record, optimizer)
+
+    def read_again(self, reached: Group) -> None:
+        """A step lists its own tensors. This keeps up with the optimizers of these leaves that have never stepped."""
+        waiting = {tracked.owner for tracked in reached.tracked if not tracked.is_stepped} - {None}
+        for record in list(self.by_id.values()) if waiting else ():
+            if record.subject in waiting and (optimizer := record()) is not None:
+                self.members(record, optimizer)

@@ -1,0 +1,126 @@
+"""The leaves that one watch knows."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn
+
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf
+from gradwatch.observe import private, values
+from gradwatch.observe.schedule.looks import Schedule
+from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
+
+
+class Registry:
+    def __init__(self, emit: Callable[[ev.Event], None], schedule: Schedule) -> None:
+        self.leaves: dict[int, Tracked] = {}
+        """By `id`: those that the ledger has been told of."""
+        self.fresh: list[Tracked] = []
+        """Those that have joined since names were last searched for."""
+        self.dead: list[Tracked] = []
+        """Those whose death the ledger has yet to hear of."""
+        self.deaths = 0
+        self.thread: int | None = None
+        """The first to run a backward pass or a step."""
+        self.is_threaded = False
+        """Whether another has too."""
+        self._emit = emit
+        self._schedule = schedule
+        self._known: dict[int, Tracked] = {}
+        """Those too that have only been registered with a module, or been found by a search for names."""
+        # Weak references call back at any moment, where an exception such as Ctrl-C's is lost. So no Python runs there.
+        self.notices: deque[KeyedRef] = deque()
+
+    def read_notices(self) -> None:
+        """Call it before any look-up by `id`, which a new tensor takes over at once."""
+        while self.notices:
+            key = self.notices.popleft().key
+            self._known.pop(key, None)
+            if tracked := self.leaves.pop(key, None):
+                self.dead.append(tracked)
+                self.deaths += 1
+
+    def note(self, tensor: Tensor) -> Tracked:
+        """Its record, whether or not it takes part yet."""
+        self.read_notices()
+        if (tracked := self._known.get(key := id(tensor))) is None:
+            ref = KeyedRef(tensor, self.notices.append)
+            ref.key = key
+            tracked = self._known[key] = Tracked(ref, Leaf("", id=key, order=len(self._known)))
+        return tracked
+
+    def find(self, tensor: Tensor) -> Tracked | None:
+        self.read_notices()
+        tracked = self.leaves.get(id(tensor))
+        return tracked if tracked and tracked.is_within_reach else None
+
+    def find_all(self, tensors: list[Tensor]) -> Group:
+        """Those that take part."""
+        if self.notices:
+            self.read_notices()
+        found = list(map(self.leaves.get, map(id, tensors)))
+        group = Group(found, tensors)  # type: ignore[arg-type]
+        return self.reachable(group.where(found) if None in found else group)
+
+    def adopt(self, tensors: list[Tensor]) -> Group:
+        """All of them, those of other threads included. The new ones take part from now on."""
+        if self.notices:
+            self.read_notices()
+        found = list(map(self.leaves.get, map(id, tensors)))
+        if None in found:
+            fresh = [self._track(tensor) for tracked, tensor in zip(found, tensors) if tracked is None]
+            self.fresh += fresh
+            self._emit(ev.LeavesFound(leaves_of(fresh)))
+            if with_grad := leaves_of(tracked for tracked in fresh if tracked.grad_state != NO_GRAD):
+                self._emit(ev.GradFound(with_grad))
+            found = list(map(self.leaves.get, map(id, tensors)))
+        return Group(found, tensors)  # type: ignore[arg-type]
+
+    def _track(self, tensor: Tensor) -> Tracked:
+        tracked = self.leaves[id(tensor)] = self.note(tensor)
+        leaf = tracked.leaf
+        leaf.shape, leaf.size = () if tensor.is_nested else tuple(tensor.shape), tensor.numel()
+        leaf.dtype, leaf.is_parameter = str(tensor.dtype).removeprefix("torch."), isinstance(tensor, nn.Parameter)
+        if not leaf.is_named:
+            leaf.name = (
+                f"<{'parameter' if leaf.is_parameter else 'tensor'} {'x'.join(map(str, leaf.shape)) or 'scalar'}>"
+            )
+        tracked.version, tracked.grad_state = private.version(tensor), grad_state(private.get_grad(tensor))
+        if self._schedule.look:
+            tracked.digest = tracked.first_digest = values.digest(tensor)
+            tracked.digest_look = self._schedule.look
+            leaf.first_digest = tracked.digest if leaf.is_parameter and not values.is_uniform(tensor) else None
+        return tracked
+
+    def reachable(self, group: Group) -> Group:
+        if self.is_threaded or self.thread != threading.get_ident():
+            return group.where(tracked.is_within_reach for tracked in group.tracked)
+        return group
+
+    def living(self, tracked: Iterable[Tracked] | None = None) -> Group:
+        """Of these, or of all, the ones that are alive and within reach."""
+        everyone = list(self.leaves.values() if tracked is None else tracked)
+        tensors = list(map(private.Ref.tensor, (one.ref for one in everyone)))
+        group = Group(everyone, tensors)  # type: ignore[arg-type]
+        return self.reachable(group.where(tensor is not None and tensor.is_leaf for tensor in tensors))
+
+    def claim(self, group: Group) -> bool:
+        """This thread is training these. Tells whether another is too, in which case they are left alone for good."""
+        thread, contested = threading.current_thread(), []
+        self.thread = self.thread or thread.ident
+        self.is_threaded |= self.thread != thread.ident
+        for tracked in group.tracked:
+            if tracked.thread is thread or tracked.is_shared:
+                continue
+            if tracked.is_within_reach:
+                tracked.thread = thread
+            else:
+                tracked.is_shared = True
+                contested.append(tracked)
+        if contested:
+            self._emit(ev.GradEscaped(leaves_of(contested)))
+        return bool(contested)

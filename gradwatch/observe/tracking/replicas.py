@@ -1,0 +1,63 @@
+"""Whether `DistributedDataParallel` will reduce a pass's gradients. It never talks to other ranks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwatch.model.subjects import Leaf
+from gradwatch.observe import private
+from gradwatch.observe.tracking.leaves import Group, Tracked
+
+
+@dataclass
+class _Reducer:
+    wrapper: weakref.ref[DistributedDataParallel]
+    reduced: set[int]
+    """The `id` of each parameter that was trainable when the wrapper was built."""
+    state: str = "bypassed"
+    outside: set[Tracked] = field(default_factory=set)
+    """Leaves that are known not to be its module's."""
+
+
+class Replicas:
+    def __init__(self) -> None:
+        self.reducers: dict[int, _Reducer] = {}
+
+    def notice(self, modules: Iterable[nn.Module]) -> None:
+        for ddp in modules:
+            known = self.reducers.get(id(ddp))
+            if isinstance(ddp, DistributedDataParallel) and (known is None or known.wrapper() is not ddp):
+                replicated = private.replicated_parameters(ddp) if ddp.process_group.size() > 1 else ()
+                self.reducers[id(ddp)] = _Reducer(weakref.ref(ddp), {id(p) for p in replicated if p.requires_grad})
+
+    def forward(self, ddp: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            self.notice([ddp])
+            if (reducer := self.reducers[id(ddp)]).state != "synced":
+                reducer.state = "synced" if ddp.require_backward_grad_sync else "no_sync"
+
+    def unsynced(self, group: Group) -> dict[Leaf, str]:
+        """Those of a finished pass's leaves that were not reduced, each with the reason."""
+        reasons: dict[Leaf, str] = {}
+        reached = dict(zip(map(id, group.tensors), group.tracked))
+        for key, reducer in list(self.reducers.items()):
+            if (ddp := reducer.wrapper()) is None:
+                del self.reducers[key]
+                continue
+            others = {reached[key] for key in reached.keys() - reducer.reduced} - reducer.outside
+            if others and reducer.reduced:
+                own = {id(p) for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
+                reasons |= {tracked.leaf: "unknown" for tracked in others if tracked.leaf.id in own}
+                outside = {tracked for tracked in others if tracked.leaf.id not in own}
+                reducer.outside = outside | reducer.outside.intersection(group.tracked)
+            if shared := reached.keys() & reducer.reduced:
+                if reducer.state != "synced":
+                    reasons |= {reached[key].leaf: reducer.state for key in shared}
+                reducer.state = "bypassed"
+        return reasons

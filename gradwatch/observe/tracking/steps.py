@@ -1,0 +1,317 @@
+"""Observes optimizer steps: the outermost one counts, and it is judged after its closure has run."""
+
+from __future__ import annotations
+
+import math
+import threading
+from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import attrgetter, is_not, not_
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from gradwatch.model import events as ev
+from gradwatch.model.requests import Probe
+from gradwatch.model.subjects import NOWHERE, Leaf, Site
+from gradwatch.observe import private, values
+from gradwatch.observe.context import Context, raise_in_program
+from gradwatch.observe.naming.bindings import Bindings
+from gradwatch.observe.naming.names import Names
+from gradwatch.observe.naming.sites import site_of, stack
+from gradwatch.observe.private import get_grad
+from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.tracking.changes import Changes
+from gradwatch.observe.tracking.finite import Check, Finite, number_of
+from gradwatch.observe.tracking.leaves import (
+    NO_GRAD,
+    Group,
+    Status,
+    Tracked,
+    grad_state_of,
+    grad_states,
+    leaves_of,
+    set_all,
+    set_each,
+    status_of,
+    version_of,
+)
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_zero_rate
+from gradwatch.observe.tracking.passes import Passes
+
+UNSEEN_PASSES = (
+    "some updates ran with no backward pass in sight, so where their gradients came from was not checked "
+    "(as with `autograd.grad`, zero-bubble pipelines, graph replays, or a replaced entry to autograd's engine)"
+)
+_requires_grad = attrgetter("requires_grad")
+_NONE = repeat(None)
+
+
+@dataclass(eq=False, slots=True)
+class OpenStep:
+    """A call of `step` that has not returned. It holds no tensor, since an exception can leave it behind."""
+
+    record: TrackedOptimizer
+    site: Site
+    frame_id: int
+    done: set[Tracked] | None
+    """The leaves that this round has judged, shared by steps that run inside one another."""
+    rounds: int = 0
+    members: list[Tracked] | None = None
+    """Set while the optimizer's own code is at work on their gradients."""
+    is_active: bool = False
+    """Whether that code has fetched a gradient."""
+    withheld: ev.Step | None = None
+    check: Check | None = None
+    before: dict[Leaf, tuple[ev.Sample, ev.Sample]] | None = None
+
+
+class Steps:
+    def __init__(
+        self,
+        context: Context,
+        changes: Changes,
+        finite: Finite,
+        passes: Passes,
+        names: Names,
+        bindings: Bindings,
+        tracing: Tracing,
+    ) -> None:
+        self.by_thread: dict[int, list[OpenStep]] = {}
+        self._context = context
+        self._changes = changes
+        self._finite = finite
+        self._passes = passes
+        self._names = names
+        self._bindings = bindings
+        self._tracing = tracing
+
+    def is_running(self) -> bool:
+        """Is an optimizer's own code at work on this thread?"""
+        steps = self.by_thread.get(threading.get_ident())
+        return steps is not None and steps[-1].members is not None
+
+    def unfinished(self, frame: FrameType | None) -> list[OpenStep]:
+        """No hook runs after a step that raises, so only the stack tells which steps are still open."""
+        if not (steps := self.by_thread.pop(threading.get_ident(), None)):
+            return []
+        frames = set(map(id, stack(frame)))
+        if still_open := [step for step in steps if step.frame_id in frames]:
+            self.by_thread[threading.get_ident()] = still_open
+        if any(step.members for step in steps[len(still_open) :]):
+            self._changes.start_afresh()  # it was cut off while it changed the weights
+        return still_open
+
+    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> None:
+        outer = self.unfinished(frame.f_back) if self.by_thread else []
+        if outer and outer[0].done is None:
+            outer[0].done = set(outer[0].members or ()) if outer[0].withheld is None else set()
+        record = self._context.optimizers.record_of(optimizer)
+        step = OpenStep(record, site_of(frame), id(frame), outer[0].done if outer else None)
+        self.by_thread[threading.get_ident()] = [*outer, step]
+        if not has_closure:
+            self._judge(step, optimizer, frame, bool(outer))
+
+    def after_closure(self, frame: FrameType) -> None:
+        steps = self.by_thread.get(threading.get_ident())
+        if steps and (optimizer := steps[-1].record()) is not None:
+            self._judge(steps[-1], optimizer, frame, len(steps) > 1)
+
+    def _gather(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType) -> Group:
+        """The optimizer's leaves that no other part of this step has judged."""
+        context, registry, record = self._context, self._context.registry, step.record
+        self._changes.settle()
+        group, is_changed = context.optimizers.members(record, optimizer)
+        if is_changed or not record.steps or registry.is_threaded or registry.thread != threading.get_ident():
+            group = registry.reachable(group) if private.is_in_backward() else context.claim(group)
+            set_all(group.tracked, "is_stepped", True)
+            is_unnamed = not record.steps and not record.subject.name and len(context.optimizers.by_id) < 8
+            if context.schedule.look and (is_unnamed or not all(one.leaf.is_named for one in registry.fresh)):
+                self._names.find(frame, registry.living(registry.fresh))
+                registry.fresh = []
+        if step.done:
+            group = group.where(tracked not in step.done for tracked in group.tracked)
+        if self._passes.by_thread and (running := self._passes.running):
+            self._passes.deposit_early(running, group.tracked)
+        return group
+
+    def _judge(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType, is_inner: bool) -> None:
+        context, record, finite = self._context, step.record, self._finite
+        everyone = group = self._gather(step, optimizer, frame)
+        grads, states = self._changes.catch_up_all(group)
+        if finite.waiting and not is_inner and not step.rounds:
+            finite.poll()
+        if not step.rounds and not is_inner:
+            raise_in_program(context.listener.before_step(record.subject))
+        leaves = record.leaves if group.tracked is record.tracked else leaves_of(group.tracked)
+        skipped: tuple[Leaf, ...] = ()
+        if NO_GRAD in states:
+            has_grad = list(map(is_not, grads, _NONE))
+            group, grads = group.where(has_grad), list(compress(grads, has_grad))
+            leaves, skipped = tuple(compress(leaves, has_grad)), tuple(compress(leaves, map(not_, has_grad)))
+        frozen = () if all(map(_requires_grad, everyone.tensors)) else self._frozen(everyone)
+        # A fused kernel that is given `found_inf` skips the step itself.
+        totals = [] if "found_inf" in vars(optimizer) else finite.totals(grads)
+        if record.passes == context.passes or Status.FRESH not in map(status_of, group.tracked):
+            self._find_unseen_writes(record, group, totals)
+        record.passes, record.total = context.passes, totals
+        wanted = context.schedule.wanted
+        norm = values.total_norm(grads) if wanted and Probe.NORM in wanted else None
+        is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
+        event = ev.Step(
+            record.subject,
+            step.site,
+            leaves,
+            () if is_repeat else skipped,
+            frozen,
+            is_repeat,
+            has_zero_rate(optimizer),
+            norm,
+        )
+        step.rounds += 1
+        record.steps += 1
+        if wanted or context.schedule.look or len(skipped) != record.skipped:
+            self._look_before(step, everyone, skipped, frame)
+        if not everyone.tracked and step.done:
+            return
+        if record.is_pytorchs:
+            self._apply(step, event, everyone.tracked)
+            if check := finite.check(group, totals, step.site):
+                finite.report(check, list(check.counts)) if check.counts else finite.waiting.append(check)
+        else:  # others may skip the update, or run backward themselves, so they are judged by what they did
+            step.withheld, step.check = event, finite.check(group, totals, step.site)
+        raise_in_program(context.listener.publish())
+
+    def _frozen(self, group: Group) -> tuple[Leaf, ...]:
+        return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
+
+    def _find_unseen_writes(self, record: TrackedOptimizer, group: Group, totals: list[object]) -> None:
+        """New values can reach `.grad` with no pass in sight, and even with no rise in its version."""
+        context, statuses = self._context, set(map(status_of, group.tracked))
+        has_no_pass, written = record.passes == context.passes, [one for one in group.tracked if one.is_captured]
+        if has_no_pass and not written and record.total and statuses == {Status.CONSUMED}:
+            then, now = (sum(map(number_of, one)) for one in (record.total, totals))
+            written = group.tracked if abs(then - now) > 0 else []
+        if written:
+            context.emit(ev.GradWritten(leaves_of(written), NOWHERE))
+        if has_no_pass and (written or Status.FRESH in statuses):
+            context.listener.unchecked(UNSEEN_PASSES)
+
+    def _look_before(self, step: OpenStep, group: Group, skipped: tuple[Leaf, ...], frame: FrameType) -> None:
+        step.record.skipped = len(skipped)
+        if skipped:
+            trainable = (one for one, x in group.items() if one.grad_state == NO_GRAD and x.requires_grad)
+            self._bindings.skipped(trainable, step.site, frame)
+        self._tracing.before_step(step.record.leaves)
+        if measured := self._context.schedule.wanted.get(Probe.CHANGES):
+            grads = ((one.leaf, x, get_grad(x)) for one, x in group.items() if one.leaf in measured)
+            step.before = {leaf: (values.listed(x), values.listed(grad)) for leaf, x, grad in grads if grad is not None}
+
+    def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
+        if step.done is not None:
+            step.done.update(members)
+        if Status.ZEROED in map(status_of, members):
+            members = [tracked for tracked in members if tracked.status is not Status.ZEROED]
+        set_all(members, "status", Status.CONSUMED)
+        self._context.emit(event)
+
+    def pause(self, frame: FrameType, by_closure: bool, was_active: bool) -> bool:
+        """The optimizers' own work stops, as a closure or a pass begins. Tells whether an update is under way."""
+        steps = self.unfinished(frame)
+        for step in reversed(steps):
+            step.is_active |= was_active
+            if step.members is not None and step.withheld and not by_closure:
+                if step.is_active:
+                    self._context.emit(ev.GradInspected(step.withheld.leaves))
+                step.withheld, step.members, step.rounds = None, None, step.rounds - 1
+            if step.members is not None:
+                self._finish_round(step, self._context.registry.living(step.members))
+            if step.done:
+                step.done.clear()
+        return any(step.rounds for step in steps)
+
+    def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> None:
+        thread = threading.get_ident()
+        steps = self.by_thread.get(thread)
+        if not steps or steps[-1].frame_id != id(frame):
+            steps = self.unfinished(frame)
+            if not steps or steps[-1].frame_id != id(frame):
+                return  # it began before the watch did
+        step = steps[-1]
+        step.is_active |= was_active
+        if step.members is None and self._gather(step, optimizer, frame).tracked:
+            self._judge(step, optimizer, frame, len(steps) > 1)
+            step.is_active = True
+        if step.members is not None:
+            group, is_changed = self._context.optimizers.members(step.record, optimizer)
+            is_same = not is_changed and group.tracked is step.members
+            self._finish_round(step, group if is_same else self._context.registry.living(step.members))
+        steps.pop()
+        if steps:
+            steps[-1].is_active = True
+        else:
+            del self.by_thread[thread]
+
+    def _finish_round(self, step: OpenStep, group: Group) -> None:
+        context, step.members = self._context, None
+        tracked, tensors = group
+        versions = private.versions(tensors)
+        if step.withheld and (step.is_active or versions != list(map(version_of, tracked))):
+            self._apply_withheld(step, step.withheld, [one for one in tracked if one not in (step.done or ())])
+        step.withheld = step.check = None
+        set_each(tracked, "version", versions)
+        if context.schedule.wanted:
+            context.sample_weights(group, is_after_step=True)
+        if context.schedule.look:
+            self._look_after(step, group)
+        states = grad_states(list(map(get_grad, tensors)))
+        if states != list(map(grad_state_of, tracked)):
+            step.record.total = None
+            for one, state in zip(tracked, states):
+                if state == NO_GRAD != one.grad_state:
+                    self._changes.add(one, ev.GradCleared, step.site, True)
+            set_each(tracked, "grad_state", states)
+            self._changes.flush()
+
+    def _apply_withheld(self, step: OpenStep, event: ev.Step, left: list[Tracked]) -> None:
+        """`left` are the leaves that no step inside this one has taken."""
+        if left or not step.done:
+            chosen = set(leaves_of(left)).__contains__
+            leaves, skipped, frozen = (tuple(filter(chosen, part)) for part in event[2:5])
+            self._apply(step, event._replace(leaves=leaves, skipped=skipped, frozen=frozen), left)
+            if step.check:
+                self._finite.waiting.append(step.check._replace(step=self._context.listener.current_step()))
+                self._finite.poll()
+
+    def _look_after(self, step: OpenStep, group: Group) -> None:
+        look, digests, moved, stuck = self._context.schedule.look, {}, set(), set()
+        for tracked, tensor in group.items():
+            before = tracked.digest if tracked.digest_look == look else None
+            if before is not None and tracked.grad_state == NO_GRAD and step.record.is_pytorchs:
+                digests[tracked.leaf] = before
+                continue
+            tracked.digest, tracked.digest_look = values.digest(tensor), look
+            if before is not None and tracked.digest is not None:
+                digests[tracked.leaf] = tracked.digest
+                if tracked.digest != before:
+                    moved.add(tracked.leaf)
+                elif _has_sampled_gradient(tensor):
+                    stuck.add(tracked.leaf)
+        measured, step.before = step.before or {}, None
+        changes = {
+            one.leaf: _change(*measured[one.leaf], values.listed(x)) for one, x in group.items() if one.leaf in measured
+        }
+        self._context.emit(ev.StepChecked(step.record.subject, digests, frozenset(moved), frozenset(stuck), changes))
+
+
+def _has_sampled_gradient(tensor: Tensor) -> bool:
+    """A digest sees only a sample, so it proves nothing where the gradient touches other elements only."""
+    grad = get_grad(tensor)
+    return grad is not None and any(values.listed(grad, values.digest_size(grad)))
+
+
+def _change(before: ev.Sample, grad: ev.Sample, after: ev.Sample) -> ev.Change:
+    pushed = [old == new for old, slope, new in zip(before, grad, after) if slope]
+    distance = math.dist(before, after) if len(before) == len(after) else 0.0
+    return ev.Change(sum(pushed) / len(pushed) if pushed else 1.0, distance / (math.hypot(*before) or 1.0))

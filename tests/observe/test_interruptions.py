@@ -1,0 +1,48 @@
+"""Ctrl-C, as a real signal at seeded moments of a loop."""
+
+import random
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import gradwatch
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_interruption_is_never_swallowed_and_raises_no_false_alarm(by_hand):
+    model, rng, sent, caught = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), random.Random(0), [], 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    parameters = list(model.parameters())
+
+    def interrupt(*_):
+        sent.append(1)
+        raise KeyboardInterrupt
+
+    def step():
+        for p in parameters if by_hand else optimizer.zero_grad() or ():
+            p.grad = None
+        model(torch.ones(4, requires_grad=True)).square().sum().backward()  # a leaf that dies in each step
+        for p in parameters if by_hand else optimizer.step() or ():
+            p.data -= 1e-4 * p.grad
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        with gradwatch.watch(quiet=True) as watch:
+            step()
+            for _ in range(400):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 3e-3))
+                    while len(sent) == caught:
+                        step()
+                    break  # it was sent, and did not arrive
+                except KeyboardInterrupt:
+                    caught += 1
+                    torch.set_grad_enabled(True)  # PyTorch's own step may be cut off before it restores this
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert (caught, watch.report.failed) == (400, False)
+    assert [finding.message for finding in watch.report.findings if finding.severity != "note"] == []

@@ -1,0 +1,54 @@
+"""The import rules of `docs/how-it-works.md`."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import pytest
+
+import gradwatch
+
+ROOT = Path(gradwatch.__file__).parent
+WAYS_IN = {"model", "report", "run", "rules", "blame", "fixes", "api"}
+MAY_IMPORT = {
+    "model": set(),
+    "blame": {"model"},
+    "observe": {"model", "blame", "torch"},
+    "ledger": {"model"},
+    "rules": {"model", "ledger"},
+    "fixes": {"model", "blame"},
+    "report": {"model", "rules"},
+    "run": {"model", "blame", "observe", "ledger", "rules", "fixes", "report"},
+    **dict.fromkeys(["api", "cli", "pytest_plugin", "ipython", "__init__"], WAYS_IN | {"ipython"}),
+    "__main__": {"cli"},
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+
+
+def imports(path):
+    """Wherever in the file they stand."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield whole if (whole := f"{node.module}.{alias.name}") in MODULES else node.module
+
+
+def part(module):
+    top, *rest = module.split(".")
+    return top if top != "gradwatch" else rest[0] if rest else "__init__"
+
+
+@pytest.mark.parametrize("name", sorted(set(map(part, MODULES))))
+def test_imports_run_one_way(name):
+    used = {part(one) for module, path in MODULES.items() if part(module) == name for one in imports(path)}
+    assert used & {*MAY_IMPORT, "torch"} <= MAY_IMPORT[name] | {name}
+
+
+def test_there_is_no_cycle():
+    graph = {module: set(imports(path)) & MODULES.keys() for module, path in MODULES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
