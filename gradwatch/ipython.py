@@ -159,7 +159,7 @@ class _Extension:
             if finding.count > shown.get(key, finding.count):
                 self._announcer.finding(finding, report)
         if new := [finding for key, finding in faults.items() if key not in shown]:
-            _display(replace(report, findings=new, complete=True), page.stories(new, report.root))
+            _display(replace(report, findings=new, complete=True, unmatched=()), page.stories(new, report.root))
 
 
 def _settings(ignore: list[str] | None = None) -> Settings:

@@ -1,9 +1,8 @@
 """The pytest plugin. pytest loads it everywhere, so it does nothing until a flag, a marker or a fixture asks."""
 
 import io
-import itertools
 from collections.abc import Generator, Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import pytest
@@ -11,24 +10,26 @@ import pytest
 from gradwatch.api import Watch
 from gradwatch.model.errors import UsageError
 from gradwatch.report.streams import render
-from gradwatch.report.wording import printable
+from gradwatch.report.wording import matched_nothing, printable
+from gradwatch.run import baseline
+from gradwatch.run.ignoring import labels
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.watcher import Watcher
 
-_UNCHECKED = "gradwatch unchecked"
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("gradwatch").addoption(
-        "--gradwatch", action="store_true", help="watch every test's gradients, and fail it on an error or a warning"
-    )
+    add = parser.getgroup("gradwatch").addoption
+    add("--gradwatch", action="store_true", help="watch every test's gradients, and fail it on an error or a warning")
+    add("--gradwatch-baseline", metavar="FILE", help="drop the findings that this file accepts")
+    add("--gradwatch-write-baseline", metavar="FILE", help="accept the watched tests' findings, by writing a baseline")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gradwatch(ignore=[]): fail this test on a gradient error or warning")
-    if config.getoption("gradwatch"):
+    config.pluginmanager.register(_Totals(config), "gradwatch-totals")
+    if config.getoption("gradwatch") or config.getoption("gradwatch_baseline"):
         try:
-            resolve(folder=config.rootpath)
+            _resolve(config)
         except UsageError as error:
             raise pytest.UsageError(f"gradwatch: {error}") from None
 
@@ -45,40 +46,88 @@ def running_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     fixture = getattr(item, "funcargs", {}).get("gradwatch")
     if isinstance(fixture, Watch):
+        settings = _settings(item)
         outcome = yield
-        report, problems = fixture.report, []
+        report, problems = replace(fixture.report, findings=[]), []  # the findings are the test's own business
     elif item.config.getoption("gradwatch") or item.get_closest_marker("gradwatch"):
-        watcher = Watcher(_settings(item))
+        watcher = Watcher(settings := _settings(item))
         watcher.start()
         outcome = yield
         report = watcher.stop(outcome.excinfo and outcome.excinfo[1], cut_short=bool(outcome.excinfo))
-        problems = [f"{f.severity}[{f.rule}]" for f in report.findings if f.severity != "note"]
+        is_accepting = item.config.getoption("gradwatch_write_baseline")
+        problems = [f"{f.severity}[{f.rule}]" for f in report.findings if f.severity != "note" and not is_accepting]
     else:
         yield
         return
     problems += ["the watch failed"] * report.failed
-    # A section reaches the first process under pytest-xdist.
-    item.add_report_section("call", _UNCHECKED, "\n".join(map(printable, report.unchecked)))
+    vars(item)["gradwatch_summary"] = {
+        "unchecked": report.unchecked,
+        "ignores": settings.ignore,
+        "matched": sorted(set(labels(settings)).difference(report.unmatched)),
+        "found": [astuple(entry) for entry in baseline.entries(report.findings)],
+    }
+    report = replace(report, unmatched=())  # another test may need them
     # A unittest case keeps its failure for later instead of raising it.
     if outcome.excinfo or getattr(item, "_excinfo", None):
-        if report.findings and not fixture:
+        if report.findings:
             item.add_report_section("call", "gradwatch", render(report, io.StringIO()))
     elif problems:
         headline = f"gradwatch: {problems[0]}" + f" and {len(problems) - 1} more" * (len(problems) > 1)
         outcome.force_exception(pytest.fail.Exception(f"{headline}\n{render(report, io.StringIO())}", pytrace=False))
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    """List what went unchecked, which a passing test would not show."""
-    tests: dict[str, list[str]] = {}
-    for result in itertools.chain.from_iterable(terminalreporter.stats.values()):
-        if getattr(result, "when", None) == "call":
-            for sentence in dict(result.sections).get(f"Captured {_UNCHECKED} call", "").splitlines():
-                tests.setdefault(sentence, []).append(result.nodeid)
-    if tests:
-        terminalreporter.section("gradwatch: unchecked", yellow=True)
-    for sentence, (first, *others) in tests.items():
-        terminalreporter.line(first + f" and {len(others)} more" * bool(others) + f": {sentence}")
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    """Plain data on a test's result reaches the first process under pytest-xdist."""
+    outcome = yield
+    if summary := vars(item).pop("gradwatch_summary", None):
+        outcome.get_result().gradwatch = summary
+
+
+class _Totals:
+    """Gathers the results of all watched tests, to write the baseline and the last lines of the session."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._summaries: dict[str, dict[str, Any]] = {}
+        self._lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if summary := getattr(report, "gradwatch", None):
+            self._summaries[report.nodeid] = summary
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(self._config, "workerinput"):  # a worker of pytest-xdist has seen only some of the tests
+            return
+        try:
+            if path := _path(self._config, "gradwatch_write_baseline"):
+                if session.exitstatus or not self._summaries:
+                    raise UsageError(f"{path} was not written, because the tests failed or none was watched")
+                baseline.write(path, (baseline.Accepted(*entry) for entry in self._all("found")))
+                self._lines.append(f"wrote {path}")
+            if self._summaries:
+                entries = dict.fromkeys([*self._all("ignores"), *labels(_resolve(self._config))])
+                if unmatched := sorted(entries.keys() - self._all("matched")):
+                    self._lines.append(f"ignores: {matched_nothing(unmatched)}")
+        except UsageError as error:
+            self._lines.append(str(error))
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """List what went unchecked, which a passing test would not show."""
+        tests: dict[str, list[str]] = {}
+        for test, summary in self._summaries.items():
+            for sentence in summary["unchecked"]:
+                tests.setdefault(sentence, []).append(test)
+        if tests:
+            terminalreporter.section("gradwatch: unchecked", yellow=True)
+        for sentence, (first, *others) in tests.items():
+            terminalreporter.line(first + f" and {len(others)} more" * bool(others) + f": {printable(sentence)}")
+        for line in self._lines:
+            terminalreporter.line(f"gradwatch: {printable(line)}")
+
+    def _all(self, key: str) -> list[Any]:
+        return [member for summary in self._summaries.values() for member in summary[key]]
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -96,6 +145,17 @@ def _settings(item: pytest.Item) -> Settings:
                 raise UsageError("the marker takes only `ignore=`, as in gradwatch(ignore=['missing-grad'])")
             given = marker.kwargs.get("ignore") or ()
             ignore += given if isinstance(given, list | tuple | set) else [given]
-        return replace(resolve(ignore=ignore, folder=item.config.rootpath), quiet=True)
+        return replace(_resolve(item.config, ignore), quiet=True)
     except UsageError as error:
         raise pytest.fail.Exception(f"gradwatch: {error}", pytrace=False) from None
+
+
+def _resolve(config: pytest.Config, ignore: list[Any] | None = None) -> Settings:
+    given, is_writing = _path(config, "gradwatch_baseline"), bool(config.getoption("gradwatch_write_baseline"))
+    return resolve(folder=config.rootpath, ignore=ignore, baseline=given, is_writing_baseline=is_writing)
+
+
+def _path(config: pytest.Config, option: str) -> str | None:
+    """The option's file, from the folder where pytest was started, wherever a test has moved since."""
+    given = config.getoption(option)
+    return str(config.invocation_params.dir / given) if given else None

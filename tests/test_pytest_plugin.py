@@ -140,3 +140,33 @@ def test_what_went_unchecked_is_listed_though_the_tests_pass(tmp_path, workers):
     result = python(tmp_path, "-m", "pytest", "--gradwatch", *(["-n", workers] if workers else []))
     assert result.returncode == 0
     assert result.stdout.count("] and 1 more: the replayed steps") == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_baseline_accepts_old_findings_and_no_new_one(tmp_path, workers):
+    if workers:
+        pytest.importorskip("xdist")
+    test = """
+def test_{0}():
+    {0} = torch.ones(2, requires_grad=True)
+    for _ in range(4):
+        {0}.square().sum().backward()
+        with torch.no_grad():
+            {0} -= 0.1 * {0}.grad
+"""
+
+    def run(names, option):
+        write(tmp_path, "import torch\n" + "".join(map(test.format, names)), "test_training.py")
+        flags = ["--gradwatch", f"{option}=accepted.json", *(["-n", workers] if workers else [])]
+        return python(tmp_path, "-B", "-m", "pytest", *flags)
+
+    assert run(["old", "gone"], "--gradwatch-write-baseline").returncode == 0
+    output = run(["new", "old"], "--gradwatch-baseline").stdout
+    assert "1 failed, 1 passed" in output and "FAILED test_training.py::test_new" in output
+    assert output.count("nothing matched") == 1 and "nothing matched `stale-grad:gone (baseline)`\n" in output
+
+
+def test_a_failing_session_writes_no_baseline(tmp_path):
+    write(tmp_path, "def test_it():\n    assert False", "test_light.py")
+    result = python(tmp_path, "-m", "pytest", "--gradwatch", "--gradwatch-write-baseline=accepted.json")
+    assert "was not written" in result.stdout and not (tmp_path / "accepted.json").exists()

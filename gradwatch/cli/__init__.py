@@ -10,7 +10,7 @@ from typing import NoReturn
 from gradwatch import __version__
 from gradwatch.model.errors import UsageError
 from gradwatch.report.streams import tell
-from gradwatch.run.settings import FAIL_LEVELS
+from gradwatch.report.wording import SEVERITIES
 
 BAD_INPUT = 2
 
@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_program_arguments(run)
     _add_report_arguments(run)
     run.add_argument("--ignore", action="append", metavar="RULE[:GLOB]", help="drop a rule; may be repeated")
+    run.add_argument("--baseline", metavar="FILE", help="drop the findings that this file accepts")
     run.add_argument("--strict", action="store_true", default=None, help="raise GradientError at the first error")
     run.add_argument("--quiet", action="store_true", default=None, help="print nothing")
 
@@ -111,10 +112,11 @@ def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="OUT", help="write the report as JSON")
     parser.add_argument("--html", metavar="OUT", help="write the report as one web page, with a timeline")
     parser.add_argument("--sarif", metavar="OUT", help="write the findings as SARIF 2.1.0")
+    parser.add_argument("--write-baseline", metavar="FILE", help="accept all the findings, by writing a baseline")
     parser.add_argument("--tensors", action="store_true", help="also print the ledger")
     parser.add_argument(
         "--fail-on",
-        choices=FAIL_LEVELS,
+        choices=SEVERITIES,
         help="exit with 3 on a finding this severe or worse, and with 4 if the watch fails",
     )
 

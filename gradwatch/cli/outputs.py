@@ -1,4 +1,4 @@
-"""What `run` and `show` make of a report: the files behind `--json`, `--html` and `--sarif`, and the exit status."""
+"""What `run` and `show` make of a report: the files that their flags ask for, and the exit status."""
 
 from __future__ import annotations
 
@@ -11,12 +11,16 @@ from functools import partial
 from pathlib import Path
 
 from gradwatch import __version__
+from gradwatch.cli import BAD_INPUT
 from gradwatch.model.errors import UsageError
 from gradwatch.report.page import page
 from gradwatch.report.report import Report
 from gradwatch.report.sarif import sarif
 from gradwatch.report.storage import as_json, is_stream, write_atomically
+from gradwatch.report.streams import tell
+from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules import RULES
+from gradwatch.run import baseline
 
 FINDINGS = 3
 WATCH_FAILED = 4
@@ -29,14 +33,15 @@ class Outputs:
     """Absolute paths by format, so that a script which changes folder does not move them."""
 
     paths: dict[str, Path]
+    baseline: Path | None
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace, *, rank: int | None = None, keep: Iterable[str] = ()) -> Outputs:
         """Raises `UsageError` for a path that cannot be written, or that names one of the inputs in `keep`."""
         paths = {}
         taken = {os.path.realpath(path): "an input" for path in keep}
-        for kind in _FORMATS:
-            if (given := getattr(arguments, kind)) is None:
+        for kind in (*_FORMATS, "write-baseline"):
+            if (given := getattr(arguments, kind.replace("-", "_"))) is None:
                 continue
             path = Path(given).absolute()
             if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
@@ -49,7 +54,8 @@ class Outputs:
                 taken[real] = f"the file for --{kind}"
                 _check_writable(real, given)
             paths[kind] = path
-        return cls(paths)
+        baseline_path = paths.pop("write-baseline", None)
+        return cls(paths, baseline_path)
 
     def update_json(self, report: Report) -> None:
         """Bring the JSON up to date during a run. A pipe gets only the final report."""
@@ -66,12 +72,27 @@ class Outputs:
                 failures.append(f"cannot write {path}: {error.strerror}")
         return failures
 
+    def conclude(self, report: Report, fail_on: str | None, status: int = 0) -> int:
+        """Write the baseline, if one is asked for, and return the exit status. `status` is the program's own."""
+        if self.baseline is None:
+            return status or status_for(report, fail_on)
+        try:
+            if status or report.failed or not report.complete or not report.backwards:
+                raise UsageError(f"{self.baseline} was not written, because the run failed or was not checked in full")
+            count = baseline.write(self.baseline, baseline.entries(report.findings))
+        except UsageError as error:
+            tell(str(error))
+            return status or (WATCH_FAILED if report.failed else BAD_INPUT)
+        tell(f"wrote {count:,} {'entry' if count == 1 else 'entries'} to {self.baseline}")
+        return 0
+
 
 def status_for(report: Report, fail_on: str | None) -> int:
     """The exit status that `--fail-on` asks for."""
     if fail_on and report.failed:
         return WATCH_FAILED
-    return FINDINGS if fail_on and any(finding.severity in ("error", fail_on) for finding in report.findings) else 0
+    failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
+    return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0
 
 
 def _check_writable(path: str, given: str) -> None:

@@ -3,16 +3,15 @@
 import argparse
 import os
 import sys
-from dataclasses import fields
 
 from gradwatch.cli import steps
-from gradwatch.cli.outputs import Outputs, status_for
+from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wait_and_run_exit_handlers
 from gradwatch.cli.session import Plan, Session
 from gradwatch.model.errors import UsageError
 from gradwatch.report.report import Report
 from gradwatch.run.launcher import given_rank
-from gradwatch.run.settings import Settings, resolve
+from gradwatch.run.settings import resolve
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -39,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             wait_and_run_exit_handlers()
         report = session.finish(error)
-        status = status or status_for(report, plan.settings.fail_on)
+        status = plan.outputs.conclude(report, plan.settings.fail_on, status)
     if is_stuck:
         os._exit(status)
     if isinstance(error, KeyboardInterrupt) and status == 1:
@@ -50,9 +49,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
-    settings = resolve(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    given = {key: getattr(arguments, key) for key in ("strict", "quiet", "thorough", "ignore", "fail_on", "baseline")}
+    settings = resolve(is_writing_baseline=arguments.write_baseline is not None, **given)
     rank = given_rank()
-    inputs = [] if program.is_module else [program.target]
+    inputs = filter(None, (None if program.is_module else program.target, settings.baseline))
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
     return Plan(settings, outputs, arguments.steps, arguments.tensors, root=os.getpid(), rank=rank)
 

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from gradwatch.cli.diff import print_diff
-from gradwatch.cli.outputs import Outputs, status_for
+from gradwatch.cli.outputs import Outputs
 from gradwatch.fixes.patch import Patch
 from gradwatch.model.errors import UsageError
 from gradwatch.report.merge import merge_files
@@ -22,4 +22,4 @@ def main(arguments: argparse.Namespace) -> int:
         report.print(tensors=arguments.tensors)
     if failures:
         raise UsageError("; ".join(failures))
-    return status_for(report, arguments.fail_on)
+    return outputs.conclude(report, arguments.fail_on)

@@ -166,11 +166,12 @@ class Script:
             text, limit = text[: change.start] + change.text + text[change.end :], change.start
         need(self._file.rewritten(text))
         old, new = self._lines, split(text)
-        return [
-            Edit(self.path, self._file.sha256, start + 1, tuple(old[start:end]), tuple(new[first:last]))
-            for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes()
-            if tag != "equal"
-        ]
+        bare, edits = tuple(line.rstrip("\r\n") for line in old), []
+        for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():
+            if tag != "equal":
+                lines = tuple(old[start:end]), tuple(new[first:last]), bare[:start][-1:], bare[end:][:1]
+                edits.append(Edit(self.path, self._file.sha256, start + 1, *lines))
+        return edits
 
     def _offset(self, line: int, column: int) -> int:
         return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())  # columns count bytes

@@ -43,6 +43,9 @@ class Edit:
     line: int
     removed: tuple[str, ...]
     added: tuple[str, ...]
+    above: tuple[str, ...] = ()
+    below: tuple[str, ...] = ()
+    """The unchanged line on each side, for display, without its ending. Empty at the ends of the file."""
 
 
 @dataclass(frozen=True)
@@ -141,3 +144,5 @@ class ReportData:
     version: int = FORMAT_VERSION
     failed: bool = False
     """Whether gradwatch itself failed, and so missed part of the run or all of it. `unchecked` says which."""
+    unmatched: tuple[str, ...] = ()
+    """The ignores and baseline entries that dropped nothing."""

@@ -122,8 +122,8 @@ def _details(finding: Finding, root: str) -> Iterator[RenderableType]:
         yield _labelled("help", finding.help, "bold green")
     for edit in finding.edits:
         yield Padding(_text(wording.place(Location(edit.file, edit.line), root), "blue"), (0, 0, 0, 2))
-        for line in wording.diff(edit):
-            colour = "red" if line.startswith("-") else "green"
+        for line in wording.diff_in_context(edit):
+            colour = {"-": "red", "+": "green", " ": "dim"}[line[0]]
             yield _hanging(Text(line[0], colour), _text(line[2:], colour), 4)
 
 

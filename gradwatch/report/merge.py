@@ -67,6 +67,7 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     if name_missing and (gaps := _gaps(ranks, world_size)):
         unchecked.append(_MISSING + rank_phrase(gaps))
     first = min(parts, key=lambda part: (not part.backwards, part.ranks), default=Report())
+    unmatched = set(first.unmatched).intersection(*(part.unmatched for part in parts))
     return replace(
         first,
         findings=list(map(_joined, findings.values())),
@@ -78,6 +79,7 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
         complete=all(part.complete for part in parts),
         failed=any(part.failed for part in parts),
         unchecked=tuple(dict.fromkeys(unchecked)),
+        unmatched=tuple(entry for entry in first.unmatched if entry in unmatched),
         ranks=tuple(ranks),
         world_size=world_size or None,
     )

@@ -4,13 +4,15 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gradwatch.model.labels import summarise
 from gradwatch.model.report import Edit, Finding, Location, RelatedLine, ReportData
+from gradwatch.model.values import Severity
 
-SEVERITIES = ("error", "warning", "note")
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 PROVISIONAL = "provisional: withdrawn if the rest of the run proves it wrong"
+_MOST_LISTED = 20
 
 # Control characters could drive a terminal, direction overrides reorder a line, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -102,6 +104,16 @@ def diff(edit: Edit) -> list[str]:
     return [f"{sign} " + line.rstrip("\r\n") for sign, lines in signed for line in lines]
 
 
+def diff_in_context(edit: Edit) -> list[str]:
+    """Like `diff`, between the unchanged lines above and below, each behind a space."""
+    return [*(f"  {line}" for line in edit.above), *diff(edit), *(f"  {line}" for line in edit.below)]
+
+
+def matched_nothing(entries: Sequence[str]) -> str:
+    more = f" and {len(entries) - _MOST_LISTED:,} more" if len(entries) > _MOST_LISTED else ""
+    return f"nothing matched {', '.join(f'`{entry}`' for entry in entries[:_MOST_LISTED])}{more}"
+
+
 def is_clean(report: ReportData) -> bool:
     return report.backwards > 0 and not report.failed and all(finding.severity == "note" for finding in report.findings)
 
@@ -133,4 +145,7 @@ def verdict(report: ReportData) -> str:
 def caveats(report: ReportData) -> list[tuple[str, str]]:
     """What limits the verdict, as labels and sentences."""
     unfinished = [] if report.complete else [("incomplete", "the run had not ended when this report was taken")]
-    return unfinished + [("unchecked", sentence) for sentence in report.unchecked]
+    # A run that was not seen to its end says nothing about whether an entry is still needed.
+    is_whole = report.complete and report.backwards and not report.failed
+    unmatched = [("ignores", matched_nothing(report.unmatched))] if report.unmatched and is_whole else []
+    return unfinished + [("unchecked", sentence) for sentence in report.unchecked] + unmatched

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from operator import attrgetter
 
@@ -15,7 +15,7 @@ from gradwatch.model.report import Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.engine.rule import TENSORS
 from gradwatch.rules.engine.runner import Result
-from gradwatch.run.settings import Settings
+from gradwatch.run import ignoring
 
 MOST_COHORTS = 200
 _LONGEST_LINE = 300
@@ -39,22 +39,18 @@ def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
     return False
 
 
-def finding(result: Result, settings: Settings, is_final: bool) -> Finding | None:
-    """`None` where the user has asked to ignore it."""
+def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is_final: bool) -> Finding | None:
+    """`None` where the user has asked to ignore it. `known` names all the tensors that the watch has seen."""
     rule, draft = result.rule.name, result.draft
     lines = [(line, line.site) for line in draft.lines if line.site and line.site.line]
     everyone = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]
-    names = [name for name in dict.fromkeys(everyone) if not settings.ignores(rule, name)]
-    if (
-        settings.ignores(rule)
-        or (everyone and not names)
-        or _is_silenced(rule, [draft.site, *(site for _, site in lines)])
-    ):
+    severity = draft.severity or result.rule.severity
+    names = ignores.kept(rule, severity, everyone, locate(draft.site).source)
+    if names is None or _is_silenced(rule, [draft.site, *(site for _, site in lines)]):
         return None
-    label, severity = summarise(names), draft.severity or result.rule.severity
-    advice = draft.help
+    label, advice = summarise(names, known), draft.help
     if severity == "warning":
-        advice += f"; if this is meant, add `# gradwatch: ignore[{rule}]` to line {draft.site.line}"
+        advice += f"; {ignoring.advice(rule, draft.site.line, names, known)}"
     found = Finding(
         rule,
         severity,

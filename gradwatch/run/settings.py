@@ -7,15 +7,18 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from gradwatch.model.errors import UsageError
+from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules import RULES
+from gradwatch.run import baseline
+from gradwatch.run.baseline import Accepted
 
-FAIL_LEVELS = ("error", "warning")
 _SWITCHES = ("strict", "quiet", "thorough")
-_KEYS = (*_SWITCHES, "ignore", "fail-on")
+_KEYS = (*_SWITCHES, "ignore", "fail-on", "baseline")
 # A comma inside brackets belongs to a tensor's name, as in `grid[0, 1]`.
 _SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
 # Any header that can only have been meant for gradwatch, rightly spelt or not.
@@ -32,23 +35,32 @@ class Settings:
     fail_on: str | None = None
     thorough: bool = False
     """Run every check on every step, even if that means waiting for the device."""
+    baseline: str | None = None
+    accepted: frozenset[Accepted] = frozenset()
+    """The entries of the baseline file."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
         """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
-        for entry in self.ignore:
-            name, _, glob = entry.partition(":")
-            if name == rule and (not glob or (tensor is not None and _pattern(glob).fullmatch(tensor))):
-                return True
-        return False
+        return any(entry_covers(entry, rule, tensor) for entry in self.ignore)
 
 
-def resolve(*, folder: Path | None = None, **given: object) -> Settings:
+def entry_covers(entry: str, rule: str, tensor: str | None) -> bool:
+    """Does this `rule` or `rule:glob` of an ignore list cover the tensor?"""
+    name, _, glob = entry.partition(":")
+    return name == rule and (not glob or (tensor is not None and bool(_pattern(glob).fullmatch(tensor))))
+
+
+def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **given: object) -> Settings:
     """Lay the arguments over the nearest settings file at or above `folder`, by default the working folder.
 
     `None` means "not given". Lists of ignored rules add up. Raises `UsageError` for a bad value in either layer.
+    A run that writes a baseline has to see every finding, so it reads no baseline and is never strict.
     """
     values = {key: bool(value) if key in _SWITCHES else value for key, value in given.items() if value is not None}
-    return _overlay(_from_nearest_file(folder), values)
+    settings = _overlay(_from_nearest_file(folder), values, Path())
+    if is_writing_baseline:
+        return replace(settings, strict=False, baseline=None)
+    return replace(settings, accepted=baseline.read(settings.baseline)) if settings.baseline else settings
 
 
 def check_rule(name: str) -> None:
@@ -62,12 +74,14 @@ def _unknown(what: str, name: str, valid: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} {name!r}; did you mean {nearest!r}?")
 
 
+@lru_cache(maxsize=256)
 def _pattern(glob: str) -> re.Pattern[str]:
     """Only `*` and `?` are special: `fnmatch` would read the `[0]` of `layers[0].weight` as a set."""
     return re.compile(re.escape(glob).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
 
 
-def _overlay(settings: Settings, values: Mapping[str, object]) -> Settings:
+def _overlay(settings: Settings, values: Mapping[str, object], folder: Path) -> Settings:
+    """A path among the values is relative to `folder`."""
     changes: dict[str, Any] = {}
     for written, value in values.items():
         key = written.replace("_", "-")
@@ -76,8 +90,12 @@ def _overlay(settings: Settings, values: Mapping[str, object]) -> Settings:
         if key == "ignore":
             value = tuple(dict.fromkeys([*settings.ignore, *_entries(value)]))
         elif key == "fail-on":
-            if value not in FAIL_LEVELS:
-                raise UsageError(f"{written} must be 'error' or 'warning', not {value!r}")
+            if value not in SEVERITIES:
+                raise UsageError(f"{written} must be 'error', 'warning' or 'note', not {value!r}")
+        elif key == "baseline":
+            if not isinstance(value, str) or not value:
+                raise UsageError(f"baseline must be a file's name, not {value!r}")
+            value = str(folder / value)
         elif not isinstance(value, bool):
             raise UsageError(f"{written} must be true or false, not {value!r}")
         changes[key.replace("-", "_")] = value
@@ -110,7 +128,7 @@ def _from_nearest_file(folder: Path | None) -> Settings:
         for path in (parent / "pyproject.toml", parent / "setup.cfg"):
             try:
                 if os.path.isfile(path) and (section := _section(path)) is not None:
-                    return _overlay(Settings(), section)
+                    return _overlay(Settings(), section, parent)
             except (OSError, ValueError) as error:
                 raise UsageError(f"{path}: {' '.join(str(getattr(error, 'strerror', error)).split())}") from None
     return Settings()

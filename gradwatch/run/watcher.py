@@ -21,7 +21,7 @@ from gradwatch.report.report import GradientError, Report
 from gradwatch.report.streams import say
 from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
-from gradwatch.run import compose
+from gradwatch.run import compose, ignoring
 from gradwatch.run.importing import AfterTorch
 from gradwatch.run.launcher import given_rank
 from gradwatch.run.settings import Settings
@@ -55,6 +55,7 @@ class Watcher:
         updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`."""
         self.settings = settings
         self._names = names or {}
+        self._ignores = ignoring.Filter(settings)
         self._announcer = announcer or Announcer(quiet=settings.quiet)
         self._on_change = on_change
         self._on_update = on_update
@@ -276,7 +277,9 @@ class Watcher:
 
     def _findings(self, is_final: bool, is_cut_short: bool, is_complete: bool) -> tuple[list[Finding], int]:
         entries = self._runner.review(is_final, is_cut_short)
-        findings = [found for entry in entries if (found := compose.finding(entry, self.settings, is_complete))]
+        self._ignores = ignoring.Filter(self.settings)
+        known = self._observer.registry.names() if entries and self._observer else set()
+        findings = [found for entry in entries if (found := compose.finding(entry, self._ignores, known, is_complete))]
         findings.sort(key=lambda finding: (_SEVERITIES.index(finding.severity), finding.first_step))
         return findings, len(entries) - len(findings)
 
@@ -313,6 +316,7 @@ class Watcher:
             self._rank[1] if self._rank else None,
             self._root,
             failed=self._has_failed,
+            unmatched=self._ignores.unmatched(),
         )
 
 

@@ -51,6 +51,8 @@ def test_show_merges_ranks(capsys):
         ("warning", "warning", 3),
         ("warning", "error", 0),
         ("note", "warning", 0),
+        ("note", "note", 3),
+        ("warning", "note", 3),
     ],
 )
 def test_fail_on(severity, level, status):

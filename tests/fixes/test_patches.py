@@ -519,3 +519,10 @@ def test_views_show_the_edit_under_help(script):
     report.print(file=console)
     for view in (console.getvalue(), report._repr_html_()):
         assert view.index("+     optimizer.zero_grad()") > view.index("between each")
+
+
+def test_the_console_shows_a_line_on_each_side_of_the_edit(script):
+    script.write_text(STALE)
+    programs.run(script).report.print(file=(console := io.StringIO()))
+    lines = ["      for _ in range(3):", "    +     optimizer.zero_grad()", "          loss().backward()"]
+    assert "\n".join(lines) in console.getvalue()

@@ -78,3 +78,8 @@ def test_all_was_last_well_when_it_was_on_every_rank(seen, merged):
     findings = [samples.finding(first_step=first, last_well=well) for first, well in seen]
     [found] = merge(rank(number, findings=[finding]) for number, finding in enumerate(findings)).findings
     assert (found.first_step, found.last_well) == merged
+
+
+def test_an_ignore_is_unmatched_only_if_it_is_in_every_process():
+    reports = [samples.report(unmatched=("dead-grad", "stale-grad")), samples.report(unmatched=("stale-grad",))]
+    assert merge(reports).unmatched == ("stale-grad",)

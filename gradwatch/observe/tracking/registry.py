@@ -53,6 +53,10 @@ class Registry:
             tracked = self._known[key] = Tracked(ref, Leaf("", id=key, order=len(self._known)))
         return tracked
 
+    def names(self) -> set[str]:
+        """Of all the living tensors that it knows, frozen ones included."""
+        return {tracked.leaf.name for tracked in list(self._known.values()) if tracked.leaf.name}
+
     def find(self, tensor: Tensor) -> Tracked | None:
         self.read_notices()
         tracked = self.leaves.get(id(tensor))

@@ -1,0 +1,69 @@
+"""Which findings the ignore list and the baseline drop, and how to add one to the list."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gradwatch.model.labels import pattern
+from gradwatch.model.values import Severity
+from gradwatch.report.wording import SEVERITIES
+from gradwatch.run.baseline import Accepted
+from gradwatch.run.settings import Settings, entry_covers
+
+_MOST_ADVISED = 3
+
+
+class Filter:
+    """Is shown each finding of one report, and remembers which entries dropped something."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._matched: set[str] = set()
+
+    def kept(self, rule: str, severity: Severity, tensors: Iterable[str], source: str) -> list[str] | None:
+        """The finding's tensors that are still to be reported, or `None` if the whole finding is dropped."""
+        if names := dict.fromkeys(tensors):
+            return [name for name in names if not self._drops(rule, severity, name, "")] or None
+        return None if self._drops(rule, severity, "", source) else []
+
+    def unmatched(self) -> tuple[str, ...]:
+        return tuple(label for label in labels(self._settings) if label not in self._matched)
+
+    def _drops(self, rule: str, severity: Severity, tensor: str, source: str) -> bool:
+        matches = [entry for entry in self._settings.ignore if entry_covers(entry, rule, tensor or None)]
+        as_severe = (Accepted(rule, level, tensor, source) for level in SEVERITIES[: SEVERITIES.index(severity) + 1])
+        matches += [_label(entry) for entry in as_severe if entry in self._settings.accepted]
+        self._matched.update(matches)
+        return bool(matches)
+
+
+def labels(settings: Settings) -> list[str]:
+    """Every ignore and baseline entry, as `Report.unmatched` spells it."""
+    return [*settings.ignore, *sorted(map(_label, settings.accepted))]
+
+
+def advice(rule: str, line: int, tensors: Sequence[str], known: Iterable[str]) -> str:
+    """The narrowest way to silence a finding. `known` names all the tensors that the watch has seen."""
+    others = set(known).difference(tensors)
+    if not tensors or not others:  # a pattern would then drop the rule altogether
+        return f"if this is meant, add `# gradwatch: ignore[{rule}]` to line {line}"
+    entries: list[str] = []
+    for name in tensors:
+        if any(entry_covers(entry, rule, name) for entry in entries):
+            continue
+        if len(entries) == _MOST_ADVISED:
+            return "if this is meant, accept it with `gradwatch run --write-baseline FILE`"
+        entries.append(_widest_entry(rule, name, tensors, others))
+    return f"if this is meant, add `{', '.join(entries)}` to gradwatch's `ignore` option"
+
+
+def _widest_entry(rule: str, name: str, tensors: Sequence[str], others: set[str]) -> str:
+    """An entry for `name` that covers as many of `tensors` as it can, and none of `others`."""
+    layer = name.rpartition(".")[0] + ".*" if "." in name else name
+    globs = (name, layer, pattern(tensors), re.sub(r"\b\d+\b", "*", name), re.sub(r"\b\d+\b", "*", layer))
+    exact, *wider = (f"{rule}:{glob.replace(',', '?')}" for glob in globs if glob != "*")  # a comma ends an entry
+    safe = [entry for entry in wider if not any(entry_covers(entry, rule, other) for other in others)]
+    return max([exact, *safe], key=lambda entry: sum(entry_covers(entry, rule, tensor) for tensor in tensors))
+
+
+def _label(entry: Accepted) -> str:
+    return f"{entry} (baseline)"
