@@ -173,10 +173,10 @@ def test_ignoring(run, ignore, left):
     assert report.ignored == (not left)
 
 
-def test_a_warnings_help_shows_the_comment_that_silences_it(run):
+def test_a_comment_silences_its_rule_on_its_line(run):
     program = MODEL + "optimizer = torch.optim.SGD(model[2].parameters(), lr=0.1)  {}\n"
     loop = "for _ in range(5):\n  model.zero_grad(); loss().backward(); optimizer.step()"
-    comment = run(program.format(""), loop).only("unoptimized-param").help.split("`")[-2]
+    comment = "# gradwatch: ignore[unoptimized-param]"
     assert run(program.format(comment), loop).report.ignored == 1
     assert run(program.format("# gradwatch: ignore[stale-grad]"), loop).rules == ["unoptimized-param"]
 

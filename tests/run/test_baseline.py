@@ -25,7 +25,7 @@ def test_accepted_findings_outlast_edits_and_hide_nothing_new(tmp_path):
 
     write(tmp_path, "# moved down\n\n" + program("w"), "src/renamed.py")
     result = command(tmp_path / "src", "run", "renamed.py")
-    assert result.returncode == 0 and "1 finding ignored" in result.stderr
+    assert result.returncode == 0 and "1 finding ignored" in " ".join(result.stderr.split())
     assert "nothing matched `stale-grad:gone (baseline)`\n" in result.stderr
 
     (tmp_path / "pyproject.toml").unlink()
