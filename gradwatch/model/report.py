@@ -84,7 +84,8 @@ class Mark:
     order: int
     """Its place in the run, comparable across cohorts."""
     step: int
-    kind: Literal["backward", "clear", "update", "read"]
+    kind: Literal["backward", "clear", "update", "read", "skip", "rebind"]
+    """At a `skip`, a step found no gradient on the tensor or left it out. At a `rebind`, its name moved to another."""
     line: int
     """An index into the cohort's `lines`."""
     depth: int
@@ -146,3 +147,7 @@ class ReportData:
     """Whether gradwatch itself failed, and so missed part of the run or all of it. `unchecked` says which."""
     unmatched: tuple[str, ...] = ()
     """The ignores and baseline entries that dropped nothing."""
+    script: str = ""
+    """The script or module that was run; empty where there is none, as in a notebook."""
+    crashed: bool = False
+    """Whether the program ended with an exception."""

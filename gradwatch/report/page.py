@@ -16,6 +16,14 @@ from typing import Any
 from gradwatch.model.report import Cohort, Finding, Location, ReportData
 from gradwatch.report import wording
 
+# The kind of mark that shows a rule's fault, where that is not a stale or a lost gradient.
+_TELLING_KIND = {
+    "missing-grad": "skip",
+    "orphaned-param": "skip",
+    "unoptimized-param": "skip",
+    "rebound-leaf": "rebind",
+}
+
 
 def fragment(report: ReportData) -> str:
     """The verdict and the findings, with no script, in the colours of whatever surrounds them."""
@@ -29,11 +37,12 @@ def stories(findings: Iterable[Finding], root: str) -> str:
 
 def page(report: ReportData) -> str:
     """One document that loads nothing from anywhere."""
-    script = _asset("timeline.js")
+    script = _asset("timeline_axis.js") + _asset("timeline.js")
     return Template(_asset("page.html")).substitute(
         style=_asset("findings.css") + _asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        title=_text(wording.relative(report.script, report.root) or "Gradient report"),
         verdict=_verdict(report),
         findings="".join(_stories(report.findings, report.root, with_buttons=True)),
         # Inside a script element only `<` can end the data early.
@@ -62,7 +71,8 @@ def _labelled(label: str, text: str) -> str:
 
 
 def _verdict(report: ReportData) -> str:
-    caveats = "".join(_labelled(label, sentence) for label, sentence in wording.caveats(report))
+    crash = [("crashed", "the program ended with an exception")] if report.crashed else []
+    caveats = "".join(_labelled(label, sentence) for label, sentence in crash + wording.caveats(report))
     return f'<p class="gw-verdict"><b>gradwatch:</b> {_text(wording.verdict(report))}</p>{caveats}'
 
 
@@ -120,14 +130,21 @@ def _source(location: Location, root: str) -> str:
 
 def _timeline(report: ReportData) -> dict[str, Any]:
     """The script's data. Faulty lanes come first, and a line that many lanes share is stored once."""
-    cohorts = sorted(report.tensors, key=lambda cohort: not any(mark.fault for mark in cohort.marks))
+    findings = wording.by_severity(report.findings)
+    by_name: defaultdict[str, set[int]] = defaultdict(set)
+    for number, finding in enumerate(findings):
+        for name in finding.tensors:
+            by_name[name].add(number)
+
+    def findings_on(cohort: Cohort) -> list[int]:
+        return sorted({number for name in (cohort.name, *cohort.names) for number in by_name.get(name, ())})
+
+    def is_sound(cohort: Cohort) -> bool:
+        has_only_notes = all(findings[number].severity == "note" for number in findings_on(cohort))
+        return has_only_notes and not any(mark.fault for mark in cohort.marks)
+
     lines: dict[Location, int] = {Location(): 0}
-    by_name: defaultdict[str, list[int]] = defaultdict(list)
-    lanes = []
-    for index, cohort in enumerate(cohorts):
-        lanes.append(_lane(cohort, lines))
-        for name in {cohort.name, *cohort.names}:
-            by_name[name].append(index)
+    lanes = [_lane(cohort, findings_on(cohort), lines) for cohort in sorted(report.tensors, key=is_sound)]
 
     def line(location: Location) -> list[str]:
         parts = [wording.place(location, report.root), location.source]
@@ -135,19 +152,25 @@ def _timeline(report: ReportData) -> dict[str, Any]:
             parts += [wording.place(library, report.root), library.source]
         return [wording.printable(part) for part in parts]
 
-    findings = [
-        {
-            "rule": wording.printable(finding.rule),
-            "lanes": sorted({lane for name in finding.tensors for lane in by_name.get(name, ())}),
-            "first": finding.first_step,
-            "steps": sorted({finding.first_step, *(e.step for e in finding.events if e.step is not None)}),
-        }
-        for finding in wording.by_severity(report.findings)
-    ]
-    return {"lanes": lanes, "lines": [line(location) for location in lines], "findings": findings}
+    return {
+        "lanes": lanes,
+        "lines": [line(location) for location in lines],
+        "findings": [_finding(finding) for finding in findings],
+        "crashed": report.crashed,
+    }
 
 
-def _lane(cohort: Cohort, lines: dict[Location, int]) -> dict[str, Any]:
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": wording.printable(finding.rule),
+        "severity": finding.severity,
+        "kind": _TELLING_KIND.get(finding.rule),
+        "first": finding.first_step,
+        "steps": sorted({finding.first_step, *(event.step for event in finding.events if event.step is not None)}),
+    }
+
+
+def _lane(cohort: Cohort, findings: list[int], lines: dict[Location, int]) -> dict[str, Any]:
     shared = {index: lines.setdefault(location, len(lines)) for index, location in enumerate(cohort.lines)}
     counts = [
         wording.plural(cohort.backwards, "backward pass", "es"),
@@ -158,5 +181,6 @@ def _lane(cohort: Cohort, lines: dict[Location, int]) -> dict[str, Any]:
         "name": wording.printable(cohort.name.replace("`", "")),
         "names": [wording.printable(name) for name in cohort.names],
         "counts": counts,
+        "findings": findings,
         "marks": [[m.order, m.step, m.kind, shared.get(m.line, 0), m.depth, m.fault, int(m.gap)] for m in cohort.marks],
     }

@@ -60,6 +60,12 @@ def test_a_damaged_file_is_named_and_the_others_are_kept(tmp_path):
         merge_files([paths[7]])
 
 
+def test_the_whole_has_the_script_of_any_process_and_crashed_if_one_did():
+    merged = merge([rank(0), rank(1, script="train.py", crashed=True)])
+    assert (merged.script, merged.crashed) == ("train.py", True)
+    assert not merge([rank(0), rank(1)]).crashed
+
+
 def test_one_failed_watch_fails_the_whole():
     assert merge([rank(0), rank(1, failed=True)]).failed
     assert not merge([rank(0), rank(1)]).failed
