@@ -11,7 +11,7 @@ FIRST = 48
 LATEST = 32
 MOST = 160
 
-Kind = Literal["backward", "clear", "update", "read"]
+Kind = Literal["backward", "clear", "update", "read", "skip", "rebind"]
 Fault = Literal["", "stale", "lost"]
 Entry = tuple[int, int, int, Kind, Site, int, Fault]
 """A mark's serial number in its history, then its order in the run, step, kind, site, depth and fault."""

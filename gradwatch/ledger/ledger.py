@@ -73,6 +73,8 @@ class Ledger:
             ev.WeightsMoved: self._moved,
             ev.Step: self._step,
             ev.Resumed: self._resumed,
+            ev.Rebound: self._rebound,
+            ev.UpdateDropped: self._rebound,
         }
 
     @property
@@ -143,6 +145,8 @@ class Ledger:
         self.backwards, self._order = event.number, 0
         self.step += bool(self.updates.owners)
         self.updates.owners.clear()
+        if self.latest:
+            self.latest.unowned = ()  # or each pass would keep the one before it alive
         self.latest = Pass(source, event, source.passes, self.step, event.loss, set())
         self._recent.append(self.latest)
         if event.number == 1:
@@ -179,6 +183,8 @@ class Ledger:
             cohort.pending = (*pending, backward)
             backward.open += cohort.is_counted * len(cohort.leaves)
             backward.owners.update(cohort.optimizers or (None,))
+            if not cohort.optimizers:
+                backward.unowned += (cohort,)
             cohort.read_before = None if cohort.is_zero else cohort.read_at or cohort.read_before
             cohort.read_at = cohort.cleared_read = None
             cohort.is_inspected = cohort.was_dropped = cohort.is_zero = False
@@ -308,6 +314,13 @@ class Ledger:
                 )
             is_by_clear = latest and cohort.last_pass is latest and not streak.is_by_clear
             cohort.last_streak = streak._replace(is_by_clear=True) if is_by_clear else streak
+            if not cohort.is_frozen:
+                self._mark(cohort, "skip", event.site)
+        if latest and latest.unowned:
+            unowned, latest.unowned = latest.unowned, ()
+            for cohort in unowned:
+                if cohort.pending and cohort.backwards > 1 and not (cohort.reads or cohort.moves or cohort.optimizers):
+                    self._mark(cohort, "skip", event.site)
         if latest and not cohorts and record not in latest.owners:
             latest.is_stranded = True
         if skipped:
@@ -343,6 +356,12 @@ class Ledger:
         cohort.updates += 1
         cohort.last_update, cohort.cleared_read = update, None
         self._mark(cohort, "update", update.site, is_stale)
+
+    def _rebound(self, event: ev.Rebound | ev.UpdateDropped) -> None:
+        cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)
+        if cohort and (isinstance(event, ev.Rebound) or event.variable) and event.site.line:
+            self._order += 1
+            self._mark(cohort, "rebind", event.site)
 
     def _resumed(self, event: ev.Resumed) -> None:
         self._doubtful.clear()

@@ -98,6 +98,8 @@ class Pass:
     loss: float | None
     owners: set[Owner]
     """Those of the leaves that it reached."""
+    unowned: tuple[Cohort, ...] = ()
+    """The cohorts that it reached and that no optimizer holds."""
     is_used: bool = False
     """Whether any of its gradient was applied, or may have been taken by the program."""
     is_applied: bool = False

@@ -179,7 +179,7 @@ class Resumed(NamedTuple):
     """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
 
 
-# Events that come from a look at values or from a probe. Only the rules hear them.
+# Events that come from a look at values or from a probe. They change no count in the ledger.
 
 
 class Zeroing(NamedTuple):

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+_MOST_GLOBS = 3
+_NUMBER = re.compile(r"\b\d+\b")
 
 
 def pattern(names: Sequence[str]) -> str:
@@ -15,18 +21,54 @@ def pattern(names: Sequence[str]) -> str:
     return stem + "*" + "]" * (stem.endswith("[") and all(name.endswith("]") for name in names))
 
 
-def summarise(names: Sequence[str]) -> str:
-    """Name a few tensors in full, and many by what they share."""
+def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:
+    """Name a few tensors in full, and many by globs that cover none of the other `known` tensors."""
     quoted = [f"`{name}`" for name in names[:2]]
     if len(names) <= 1 or (len(names) == 2 and sum(map(len, names)) <= 40):
         return " and ".join(quoted)
-    if (shared := pattern(names)) != "*":
-        return f"`{shared}` ({len(names)} tensors)"
-    families: dict[str, list[str]] = {}
-    for name in names:
-        families.setdefault(name.replace("[", ".").partition(".")[0], []).append(name)
-    shown = [f"`{pattern(family)}`" for family in list(families.values())[:3]]
-    return f"{', '.join(shown)}{', …' if len(families) > 3 else ''} ({len(names)} tensors)"
+    globs = list(itertools.islice(_globs(names, set(known).difference(names)), _MOST_GLOBS + 1))
+    shown = ", ".join(f"`{glob}`" for glob in globs[:_MOST_GLOBS])
+    return f"{shown}{', …' * (len(globs) > _MOST_GLOBS)} ({len(names)} tensors)"
+
+
+def _globs(names: Sequence[str], others: set[str]) -> Iterator[str]:
+    """One for all if that is safe, then one for each kind of layer, and at worst the names themselves."""
+    if whole := _safe_glob(names, others):
+        yield whole
+        return
+    for key in (_first_part, _layer, lambda name: name):
+        families: dict[str, list[str]] = {}
+        for name in names:
+            families.setdefault(key(name), []).append(name)
+        if len(families) > 1:
+            for family in families.values():
+                yield from _globs(family, others)
+            return
+
+
+def _safe_glob(names: Sequence[str], others: set[str]) -> str | None:
+    shared = pattern(names)
+    if len(set(names)) == 1:
+        return shared
+    stem = shared.partition("*")[0]
+    ending = os.path.commonprefix([name[len(stem) :][::-1] for name in names])[::-1]
+    ending = ending[ending.index(".") :] if "." in ending else ""
+    numbered = {_NUMBER.sub("*", name) for name in names}
+    layers = {f"{_layer(name)}.*" for name in names}
+    for glob in (shared, f"{stem}*{ending}", *(one.pop() for one in (layers, numbered) if len(one) == 1)):
+        covers = re.compile(".*".join(map(re.escape, glob.split("*")))).fullmatch
+        if glob != "*" and all(map(covers, names)) and not any(map(covers, others)):
+            return glob
+    return None
+
+
+def _first_part(name: str) -> str:
+    return name.replace("[", ".").partition(".")[0]
+
+
+def _layer(name: str) -> str:
+    """`model.blocks.*.norm` for `model.blocks.3.norm.weight`."""
+    return _NUMBER.sub("*", name.rpartition(".")[0] or name)
 
 
 def counted(number: int, noun: str) -> str:

@@ -75,6 +75,8 @@ class Finding:
 
     The fault then began after this step and no later than `first_step`, and `count` is a lower bound.
     """
+    label: str = ""
+    """A short form of `tensors`, with globs that cover no other tensor of the run."""
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _details(finding: Finding, root: str) -> Iterator[str]:
     if finding.help:
         yield _labelled("help", finding.help)
     for edit in finding.edits:
-        tagged = (("del" if line.startswith("-") else "ins", line) for line in wording.diff(edit))
+        tagged = (({"-": "del", "+": "ins"}.get(line[0], "span"), line) for line in wording.diff_in_context(edit))
         lines = "".join(f"<{tag}>{_text(line)}</{tag}>" for tag, line in tagged)
         yield f"{_place(Location(edit.file, edit.line), root)}<pre>{lines}</pre>"
 

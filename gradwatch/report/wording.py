@@ -54,7 +54,7 @@ def _cell_number(file: str) -> str | None:
 
 
 def tensor_label(finding: Finding) -> str:
-    return summarise(finding.tensors).replace("`", "") if finding.tensors else "-"
+    return finding.label or summarise(finding.tensors).replace("`", "") or "-"
 
 
 def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from gradwatch.blame import source
 from gradwatch.ledger import records
 from gradwatch.ledger.ledger import Ledger
-from gradwatch.model.labels import pattern, summarise
+from gradwatch.model.labels import summarise
 from gradwatch.model.report import Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.engine.rule import TENSORS
@@ -70,6 +70,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         draft.evidence,
         provisional=result.is_provisional and not is_final,
         last_well=draft.last_well,
+        label=label.replace("`", ""),
     )
     if not is_final or not draft.fix or severity == "note":
         return found
@@ -78,7 +79,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
     return replace(found, edits=suggest(draft.fix, found.tensors))
 
 
-def cohorts(ledger: Ledger, concerned: set[str]) -> list[Cohort]:
+def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list[Cohort]:
     """Leaves with one history share a row. Beyond the limit, the rows that a finding concerns are kept first."""
     groups: dict[object, list[records.Cohort]] = {}
     for cohort in ledger.cohorts:
@@ -88,16 +89,22 @@ def cohorts(ledger: Ledger, concerned: set[str]) -> list[Cohort]:
         groups.setdefault(leaf.name if is_short_lived else history, []).append(cohort)
     rows = [(alike[0], sorted((leaf for one in alike for leaf in one.leaves), key=_order)) for alike in groups.values()]
     rows.sort(key=lambda row: (concerned.isdisjoint(leaf.name for leaf in row[1]), row[1][0].order))
-    return [_row(*row) for row in rows[:MOST_COHORTS]]
+    return [_row(*row, concerned, known) for row in rows[:MOST_COHORTS]]
 
 
 def _outline(cohort: records.Cohort) -> int:
     """Hand-written updates take a line for each tensor, which does not make their histories differ."""
     entries = cohort.history.entries()
-    return hash(tuple((step, kind, depth, fault) for _, _, step, kind, _, depth, fault in entries if kind != "read"))
+    return hash(
+        tuple(
+            (step, kind, depth, fault)
+            for _, _, step, kind, _, depth, fault in entries
+            if kind not in ("read", "rebind")
+        )
+    )
 
 
-def _row(cohort: records.Cohort, leaves: list[Leaf]) -> Cohort:
+def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known: Collection[str]) -> Cohort:
     names = list(dict.fromkeys(leaf.name for leaf in leaves))
     lines: dict[Site, int] = {}
     marks, previous = [], 0
@@ -105,11 +112,10 @@ def _row(cohort: records.Cohort, leaves: list[Leaf]) -> Cohort:
         line = lines.setdefault(site._replace(callers=()), len(lines))
         marks.append(Mark(order, step, kind, line, depth, fault, serial != previous + 1))
         previous = serial
-    shared = pattern(names)
     return Cohort(
-        shared if shared != "*" else summarise(names).replace("`", "").partition(" (")[0],
+        summarise(names, known).replace("`", "").partition(" (")[0],
         len(leaves),
-        tuple(names[:8]),
+        tuple(sorted(names, key=lambda name: name not in concerned)[:8]),
         leaves[0].id,
         leaves[0].version,
         leaves[0].grad_version,

@@ -72,7 +72,8 @@ class Watcher:
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
         self._review_at, self._told, self._pauses = _PASSES_BETWEEN_CLOSE_REVIEWS, 0, 0
-        self._has_given_up = self._has_failed = False
+        self._has_given_up = self._has_failed = self._has_crashed = False
+        self._script = ""
         self._rank: tuple[int, int] | None = None
         self._lock = threading.RLock()
 
@@ -118,6 +119,7 @@ class Watcher:
     def stop(self, error: BaseException | None = None, *, cut_short: bool = False) -> Report:
         """End the watch, explaining `error` if it can. `cut_short` tells that the next step might have come."""
         if self._final is None:
+            self._has_crashed = isinstance(error, Exception)
             try:
                 self._ask(lambda observer: observer.catch_up(error))
             finally:
@@ -214,7 +216,7 @@ class Watcher:
             return error
         self._ledger.settle_doubts()
         if self._ledger.backwards >= self._review_at or not self._ledger.backwards:
-            self._note_rank()
+            self._note_process()
             return self._publish()
         return self._publish() if self._runner.has_news else None
 
@@ -278,12 +280,18 @@ class Watcher:
     def _findings(self, is_final: bool, is_cut_short: bool, is_complete: bool) -> tuple[list[Finding], int]:
         entries = self._runner.review(is_final, is_cut_short)
         self._ignores = ignoring.Filter(self.settings)
-        known = self._observer.registry.names() if entries and self._observer else set()
+        known = self._names_seen() if entries else set()
         findings = [found for entry in entries if (found := compose.finding(entry, self._ignores, known, is_complete))]
         findings.sort(key=lambda finding: (_SEVERITIES.index(finding.severity), finding.first_step))
         return findings, len(entries) - len(findings)
 
-    def _note_rank(self) -> None:
+    def _names_seen(self) -> set[str]:
+        return self._observer.registry.names() if self._observer else set()
+
+    def _note_process(self) -> None:
+        main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        if not self._script and not main.endswith("__main__.py") and "-packages" not in main:
+            self._script = main
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             self._rank = distributed.get_rank(), distributed.get_world_size()
@@ -296,9 +304,11 @@ class Watcher:
         ignored, rows = 0, []
         try:
             with self._observer.lock if self._observer else self._lock:
-                self._note_rank()
+                self._note_process()
                 findings, ignored = self._findings(is_final, is_cut_short, is_complete)
-                rows = compose.cohorts(ledger, {name for finding in findings for name in finding.tensors})
+                rows = compose.cohorts(
+                    ledger, {name for finding in findings for name in finding.tensors}, self._names_seen()
+                )
         except Exception as error:
             self.failed(error, "part of the report")
         return Report(
@@ -316,6 +326,8 @@ class Watcher:
             self._rank[1] if self._rank else None,
             self._root,
             failed=self._has_failed,
+            script=self._script,
+            crashed=self._has_crashed,
             unmatched=self._ignores.unmatched(),
         )
 
