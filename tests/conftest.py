@@ -13,7 +13,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device",
         default="cpu",
-        help="where the tests' tensors are made: cpu, cuda, mps, xpu, or deferred for the CPU with an accelerator's path",
+        help="cpu, cuda, mps or xpu; or deferred, for the CPU with the code path of an accelerator",
     )
 
 

@@ -15,11 +15,11 @@ MAY_IMPORT = {
     "blame": {"model"},
     "observe": {"model", "blame", "torch"},
     "ledger": {"model"},
-    "rules": {"model", "ledger"},
+    "rules": {"model", "ledger", "blame"},
     "fixes": {"model", "blame"},
     "report": {"model", "rules"},
     "run": {"model", "blame", "observe", "ledger", "rules", "fixes", "report"},
-    **dict.fromkeys(["api", "cli", "pytest_plugin", "ipython", "__init__"], WAYS_IN | {"ipython"}),
+    **dict.fromkeys(["api", "cli", "pytest_plugin", "ipython", "__init__"], WAYS_IN | {"ipython", "__init__"}),
     "__main__": {"cli"},
 }
 MODULES = {

@@ -51,7 +51,7 @@ def _safe_glob(names: Sequence[str], others: set[str]) -> str | None:
     if len(set(names)) == 1:
         return shared
     stem = shared.partition("*")[0]
-    ending = os.path.commonprefix([name[len(stem) :][::-1] for name in names])[::-1]
+    ending = os.path.commonprefix([name[len(stem) :][::-1] for name in names])[::-1]  # noqa: RUF071
     ending = ending[ending.index(".") :] if "." in ending else ""
     numbered = {_NUMBER.sub("*", name) for name in names}
     layers = {f"{_layer(name)}.*" for name in names}

@@ -124,9 +124,11 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's parameters, submodules and buffers, without running its `__getattr__`."""
     state = vars(module)
-    if isinstance(module, torch.jit.ScriptModule) and "_c" in state:
+    if "_c" in state and isinstance(module, torch.jit.ScriptModule):
         return dict(state["_parameters"].items()), dict(state["_modules"].items()), {}
-    tables = [state.get(name) for name in ("_parameters", "_modules", "_buffers")]
+    tables = state.get("_parameters"), state.get("_modules"), state.get("_buffers")
+    if type(tables[0]) is type(tables[1]) is type(tables[2]) is dict:
+        return tables  # type: ignore[return-value]
     return tuple(table if isinstance(table, dict) else {} for table in tables)  # type: ignore[return-value]
 
 

@@ -6,6 +6,8 @@ import ctypes
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import not_
 
 import torch
 from torch import Tensor
@@ -51,11 +53,12 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     """
     if set(map(type, tensors)) == _ONLY_TENSORS and not private.is_intercepted() and devices.is_host(tensors[0]):
         try:
-            if len(tensors) <= _JOINED and max(map(_numel, tensors)) <= LARGE:
+            is_large = list(map(LARGE.__lt__, map(_numel, tensors)))
+            if len(tensors) <= _JOINED and True not in is_large:
                 return [private.flatten(tensors).sum()], True
-            small = [tensor for tensor in tensors if tensor.numel() <= LARGE]
+            small = list(compress(tensors, map(not_, is_large)))
             parts = [private.flatten(small[at : at + _JOINED]).sum() for at in range(0, len(small), _JOINED)]
-            return parts + [_total(tensor) for tensor in tensors if tensor.numel() > LARGE], True
+            return parts + list(map(_total, compress(tensors, is_large))), True
         except RuntimeError:  # some are sparse, or on another device
             pass
     by_device: dict[torch.device, list[Tensor]] = {}

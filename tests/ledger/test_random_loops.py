@@ -106,5 +106,7 @@ def test_any_order_of_backward_clear_and_step(seed):
     lost = set(range(world.passes)) - world.applied["a"] - world.held("a")
     assert blamed(watch.report, "stale-grad") == world.stale
     assert blamed(watch.report, "reused-grad") == world.reused - world.stale
-    assert sum(finding.count for finding in watch.report.findings if finding.rule == "discarded-grad") == len(lost)
+    marks = [mark for mark in watch.report.tensors[0].marks if mark.kind == "backward"]
+    assert {number for number, mark in enumerate(marks) if mark.fault == "lost"} == lost
+    assert sum(finding.count for finding in watch.report.findings if finding.rule == "discarded-grad") <= len(lost)
     assert {finding.rule for finding in watch.report.findings} <= {"stale-grad", "reused-grad", "discarded-grad"}

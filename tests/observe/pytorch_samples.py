@@ -18,7 +18,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Program:
     forward: Callable
     state: Callable
     """Gives every tensor that the program holds. Those that require grad are trained."""
-    optimizer: Callable = partial(torch.optim.SGD, lr=1e-3)
+    optimizer: Callable = field(default=partial(torch.optim.SGD, lr=1e-3))
     has_closure: bool = False
 
 

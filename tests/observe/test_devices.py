@@ -108,7 +108,11 @@ def test_the_loss_is_copied_since_its_memory_may_be_reused():
 
 
 def test_updates_through_data_are_counted_without_reading_values(run, deferred):
-    loop = "for _ in range(150):\n  loss().backward()\n  for p in model.parameters(): p.data -= 1e-3 * p.grad; p.grad = None"
+    loop = """
+        for _ in range(150):
+            loss().backward()
+            for p in model.parameters(): p.data -= 1e-3 * p.grad; p.grad = None
+    """
     report = run(MODEL, loop).report
     assert (report.findings, report.updates) == ([], 150)
 

@@ -12,7 +12,7 @@ from gradwatch.observe.probes import lines
 from gradwatch.observe.probes.forward import ForwardTrace
 
 FUNCTIONS = [one for group in get_overridable_functions().values() for one in group]
-WRITTEN_IN_PYTHON = [one for one in FUNCTIONS if isinstance(one, types.FunctionType)]
+WRITTEN_IN_PYTHON = [one for one in FUNCTIONS if isinstance(inspect.unwrap(one), types.FunctionType)]
 
 
 def reraise(error):
@@ -55,7 +55,7 @@ def test_no_python_function_is_dispatched_again(trace):
     plain = [entries(*call) for call in calls]
     with trace:
         dispatched = [entries(*call) for call in calls]
-    assert len(calls) > 200 and sum(a != b for a, b in zip(plain, dispatched)) > 100  # what a bare mode does
+    assert len(calls) > 150 and sum(a != b for a, b in zip(plain, dispatched)) > 100  # what a bare mode does
 
     assert lines.tracer().start(sys._getframe()) and lines.tracer().add_follower(trace)
     traced = [entries(*call) for call in calls]

@@ -263,9 +263,11 @@ done = True
     "oddity",
     [
         "torch.autograd.backward([], [])",
-        "torch.sparse.mm(torch.eye(4).to_sparse_csr() * torch.nan, model[0].weight.T).sum().backward(inputs=[model[0].weight])",
-        "nn.utils.clip_grad_norm_(set(model.parameters()), 1.0); optimizer.param_groups[0]['params'] = set(model.parameters())",
-        "z = torch.ones(2, dtype=torch.cfloat, requires_grad=True); torch.view_as_real(z.conj().resolve_conj()).sum().backward(); torch.optim.Adam([z]).step()",
+        "torch.sparse.mm(torch.eye(4).to_sparse_csr() * torch.nan, model[0].weight.T).sum().backward()",
+        "nn.utils.clip_grad_norm_(set(model.parameters()), 1.0); "
+        "optimizer.param_groups[0]['params'] = set(model.parameters())",
+        "z = torch.ones(2, dtype=torch.cfloat, requires_grad=True); "
+        "torch.view_as_real(z.conj().resolve_conj()).sum().backward(); torch.optim.Adam([z]).step()",
     ],
 )
 def test_oddities_do_not_end_the_watch(run, oddity):

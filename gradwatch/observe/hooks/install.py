@@ -18,6 +18,7 @@ from gradwatch.observe.hooks import calls, engine, steps
 from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.naming import sites
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Patches
 from gradwatch.observe.probes import lines
@@ -70,6 +71,7 @@ def _install(patches: Patches) -> None:
 def attach(observer: Observer) -> None:
     with _lock:
         if not _attached:
+            sites.forget()
             _install(_patches)
         _attached.add(observer)
         DISPATCHER.add(observer)

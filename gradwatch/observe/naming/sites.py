@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -23,6 +24,7 @@ from gradwatch.model.subjects import NOWHERE, Line, Site
 from gradwatch.observe.patching import STAND_IN
 
 _MOST_CALLERS = 6
+_MOST_SITES = 4096
 _OURS = os.path.dirname(os.path.dirname(gradwatch.observe.__file__)) + os.sep
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _SYSTEM = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")), "<frozen ", "<eval_with_key>")
@@ -37,6 +39,8 @@ class Author(enum.Enum):
     """Our command line, above which nothing belongs to the program."""
 
 
+_sites: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+"""By the positions on the stack. Each holds its code, so that no other code gets the same `id`."""
 _USER, _LIBRARY, _RUNNER = Author.USER, Author.LIBRARY, Author.RUNNER
 
 
@@ -63,6 +67,27 @@ def stack(frame: FrameType | None) -> list[FrameType]:
 
 def site_of(frame: FrameType | None, line: int = 0) -> Site:
     """`line` stands in for the frame's own, where that has moved on."""
+    positions, above = [line], frame
+    while above is not None:  # working out a line, or hashing code, would cost several times as much
+        positions += id(above.f_code), above.f_lasti
+        above = above.f_back
+    if (known := _sites.get(key := tuple(positions))) is None:
+        if len(_sites) >= _MOST_SITES:
+            _sites.clear()
+        known = _sites[key] = (
+            _find_site(frame, line),
+            [one.f_code for one, _ in traceback.walk_stack(frame)] if frame else [],
+        )
+    return known[0]
+
+
+def forget() -> None:
+    """A new watch begins, and reads the program's files anew."""
+    _sites.clear()
+    _site.cache_clear()
+
+
+def _find_site(frame: FrameType | None, line: int) -> Site:
     user: tuple[tuple[str, int], ...] = ()
     library = None
     while frame is not None:
@@ -89,12 +114,12 @@ def _site(user: tuple[tuple[str, int], ...], library: tuple[str, int] | None) ->
     return Site(*user[0], library and Line(*library), tuple(Line(*caller) for caller in user[1:]))
 
 
-def unwound(traceback: TracebackType | None) -> tuple[Site, list[FrameType], TracebackType | None]:
+def unwound(entry: TracebackType | None) -> tuple[Site, list[FrameType], TracebackType | None]:
     """Where an exception was raised, the frames that it passed through, innermost first, and the user's last entry."""
     entries = []
-    while traceback:
-        entries.append(traceback)
-        traceback = traceback.tb_next
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
     entries.reverse()
     places = [(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in entries]
     user = tuple(place for place in places if author(place[0]) is _USER)

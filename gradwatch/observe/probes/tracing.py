@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from types import FrameType
 from typing import Any
 
@@ -84,7 +84,7 @@ class Tracing:
             cut.total = 0.0
         self._report_writes(trace)
         if self._passes >= _LONGEST_TRACE:
-            self._report(trace, self._targets)
+            self._report(trace, self._targets, self._targets)
             trace.abandon()
 
     def _ask_for_terms(self) -> None:
@@ -95,9 +95,19 @@ class Tracing:
     def computed_zeros(self) -> ComputedZeros | None:
         return self._trace.zeros if self._trace else None
 
-    def before_step(self, leaves: Leaves) -> None:
-        if self._trace and not self._trace.is_finished and self._passes:
-            self._report(self._trace, self._targets.intersection(leaves))
+    def before_step(self, leaves: Leaves, skipped: Leaves) -> None:
+        """The optimizer's own code runs untraced, unless a trace has to outlast it."""
+        if (trace := self._trace) and not trace.is_finished and self._passes:
+            self._report(trace, self._targets.intersection(leaves), frozenset(skipped))
+            if not self._has_task():
+                self._end_trace(trace)
+        if not self._trace and not private.is_in_backward():
+            tracer().stop()
+
+    def _has_task(self) -> bool:
+        wanted = self._context.schedule.wanted
+        self._targets &= wanted.get(Probe.CUTS, _NONE)
+        return bool(self._targets or wanted.keys() & (_PROBES - {Probe.CUTS}))
 
     def attend(self, frame: FrameType) -> None:
         """Start or stop. Call it outside the engine, which restores the stack of modes when it returns."""
@@ -105,11 +115,8 @@ class Tracing:
         if private.is_in_backward():
             return
         is_wanted = not _PROBES.isdisjoint(schedule.wanted)
-        if trace := self._trace:
-            self._targets &= schedule.wanted.get(Probe.CUTS, _NONE)
-            has_task = self._targets or schedule.wanted.keys() & (_PROBES - {Probe.CUTS})
-            if trace.is_finished or not has_task or not lines.is_listening:
-                self._end_trace(trace)
+        if (trace := self._trace) and (trace.is_finished or not self._has_task() or not lines.is_listening):
+            self._end_trace(trace)
         self.is_active = is_wanted or schedule.wants_lines
         if not self.is_active:
             lines.stop()
@@ -166,7 +173,7 @@ class Tracing:
         for event in trace.updates.events() if trace.updates else ():
             context.emit(event)
 
-    def _report(self, trace: ForwardTrace, leaves: set[Leaf]) -> None:
+    def _report(self, trace: ForwardTrace, leaves: set[Leaf], unreached: Set[Leaf]) -> None:
         """Say what became of leaves that get no gradient, now that a whole iteration has been traced."""
 
         def rank(cut: Cut) -> tuple[int, int, int]:
@@ -182,7 +189,7 @@ class Tracing:
         self._targets = self._targets - leaves
         for (best, is_used), group in groups.items():
             origin = _origin(best) if best else None
-            if is_used and not best and self._backward:
+            if is_used and not best and self._backward and not unreached.isdisjoint(group):
                 origin = inference.likely_cut(self._backward, self._names.files, (), ("Parameter", "Variable"))
             self._context.emit(ev.CutTraced(tuple(group), origin, is_used))
 

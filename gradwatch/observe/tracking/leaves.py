@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter
+from operator import attrgetter, is_not
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ GradState = tuple[int, int | None]
 """A gradient's `id` and version. An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody."""
 NO_GRAD: GradState = id(None), None
 NO_MODULE = SimpleNamespace(training=None)
+_NONE = repeat(None)
 _exhaust = deque[Any](maxlen=0).extend
 
 
@@ -115,6 +116,8 @@ def leaves_of(tracked: Iterable[Tracked]) -> Leaves:
 
 
 def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
+    if grads and grads[0] is None and grads[-1] is None and not any(map(is_not, grads, _NONE)):
+        return [NO_GRAD] * len(grads)
     return list(zip(map(id, grads), private.versions(grads)))
 
 

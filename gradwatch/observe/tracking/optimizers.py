@@ -51,7 +51,7 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     """The `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf once."""
     steps = 0
     skipped = 0
-    """How many leaves its latest step passed over."""
+    """The most leaves that one of its steps has passed over."""
     passes = 0
     """The run's count of passes at its latest step."""
     total: Any = None

@@ -171,8 +171,10 @@ class Steps:
         )
         step.rounds += 1
         record.steps += 1
-        if wanted or context.schedule.look or len(skipped) != record.skipped:
+        if wanted or context.schedule.look or len(skipped) > record.skipped:
             self._look_before(step, everyone, skipped, frame)
+        if self._tracing.is_active:
+            self._tracing.before_step(record.leaves, skipped)
         if not everyone.tracked and step.done:
             return
         if record.is_pytorchs:
@@ -199,11 +201,10 @@ class Steps:
             context.listener.unchecked(UNSEEN_PASSES)
 
     def _look_before(self, step: OpenStep, group: Group, skipped: tuple[Leaf, ...], frame: FrameType) -> None:
-        step.record.skipped = len(skipped)
+        step.record.skipped = max(len(skipped), step.record.skipped)
         if skipped:
             trainable = (one for one, x in group.items() if one.grad_state == NO_GRAD and x.requires_grad)
             self._bindings.skipped(trainable, step.site, frame)
-        self._tracing.before_step(step.record.leaves)
         if measured := self._context.schedule.wanted.get(Probe.CHANGES):
             grads = ((one.leaf, x, get_grad(x)) for one, x in group.items() if one.leaf in measured)
             step.before = {leaf: (values.listed(x), values.listed(grad)) for leaf, x, grad in grads if grad is not None}

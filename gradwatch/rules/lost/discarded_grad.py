@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from gradwatch.ledger.facts import Moved, Skipped, Wasted
@@ -28,7 +28,8 @@ class _Run:
 
     first: int
     last: int
-    draft: Draft
+    make: Callable[[], Draft]
+    """It runs late, since the first update may come after the first loss."""
 
 
 @dataclass
@@ -165,8 +166,8 @@ class DiscardedGrad(Rule):
         if waste.runs and backward.serial == waste.runs[-1].last + 1:
             waste.runs[-1].last += 1
         else:
-            draft = _draft(backward, cohorts[0], site, overwrites, None if is_partial else step)
-            waste.runs.append(_Run(backward.serial, backward.serial, draft))
+            make = functools.partial(_draft, backward, cohorts[0], site, overwrites, None if is_partial else step)
+            waste.runs.append(_Run(backward.serial, backward.serial, make))
         waste.first, waste.count = waste.first or waste.runs[0], waste.count + 1
         waste.outliers += 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0)
         # Warm-up and timing passes are never meant to be applied, and come before or between the steps.
@@ -182,7 +183,7 @@ class DiscardedGrad(Rule):
         for waste in self._wastes.values():
             if (waste.source.update or waste.steps > 1) and (found := waste.recurring()):
                 place, (run, count) = waste.source.site.place, found
-                draft = drafts.setdefault(place, dataclasses.replace(run.draft, leaves={}))
+                draft = drafts.setdefault(place, run.make())
                 draft.leaves.update(waste.leaves)
                 draft.count += count
                 total = sum(source.passes for source in self.ledger.sites() if source.site.place == place)
