@@ -37,6 +37,16 @@ class Cohorts:
         is_weight = cohort.backwards > 2 or any(leaf.is_parameter for leaf in cohort.leaves)
         (self._dead_unused if is_weight and not cohort.updates else self._dead).append(cohort)
 
+    def rebuild(self, leaves: Leaves) -> None:
+        """Have exactly these leaves, each in one cohort, whatever was half done."""
+        missing, cohorts = dict.fromkeys(leaves), list(self.living)
+        self.of_leaf, self.living = {}, {}
+        for cohort in cohorts:
+            cohort.leaves = {leaf: missing.pop(leaf) for leaf in cohort.leaves if leaf in missing}
+        for cohort in (*cohorts, Cohort(missing)):
+            if cohort.leaves:
+                self.add(cohort)
+
     def containing(self, leaves: Iterable[Leaf]) -> list[Cohort]:
         return list(dict.fromkeys(filter(None, map(self.of_leaf.get, leaves))))
 

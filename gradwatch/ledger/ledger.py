@@ -93,8 +93,8 @@ class Ledger:
             if is_excused or backward.open <= 0 or len(self._doubtful) > _MOST_DOUBTFUL:
                 del self._doubtful[backward]
                 if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
-                    for drop in backward.drops:
-                        drop.cohort.history.flag_as_lost(backward.number * ORDERS_PER_PASS)
+                    for cohort in self.cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
+                        cohort.history.flag_as_lost(backward.number * ORDERS_PER_PASS)
                     self._judge(facts.Wasted(backward))
                 backward.drops = ()
 
@@ -232,7 +232,7 @@ class Ledger:
             cohort.was_dropped = True
             for backward in cohort.pending:
                 if not backward.is_used and not cohort.is_inspected:
-                    backward.drops += (Drop(cohort, site, overwrites),)
+                    backward.drops += (Drop(cohort, tuple(cohort.leaves), site, overwrites),)
                     self._doubtful[backward] = None
         _release(cohort)
         cohort.spent, cohort.depth = None, 0
@@ -365,6 +365,7 @@ class Ledger:
 
     def _resumed(self, event: ev.Resumed) -> None:
         self._doubtful.clear()
+        self.cohorts.rebuild(event.leaves)
         for cohort in self.cohorts.living:
             _release(cohort)
             cohort.spent = cohort.cleared_read = cohort.last_streak = cohort.last_pass = None

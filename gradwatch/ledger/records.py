@@ -84,6 +84,8 @@ class Drop(NamedTuple):
     """A contribution was cleared, or overwritten, before anything had used it."""
 
     cohort: Cohort
+    leaves: Leaves
+    """Those that it had then. It may have split since."""
     site: Site
     overwrites: bool
 

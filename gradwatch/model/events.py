@@ -178,6 +178,9 @@ class NonfiniteUpdate(NamedTuple):
 class Resumed(NamedTuple):
     """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
 
+    leaves: Leaves
+    """All the living. An interruption can fall in the middle of booking an event, and this is what is true now."""
+
 
 # Events that come from a look at values or from a probe. They change no count in the ledger.
 

@@ -132,8 +132,8 @@ class Observer:
             self.tracing.before_training(frame, is_near=False)
 
     def start_afresh(self) -> None:
-        self.is_interrupted = False
         self.changes.start_afresh()
+        self.is_interrupted = False
 
     def refresh(self) -> None:
         """Bring the counts up to date for a report in mid-run."""

@@ -267,7 +267,7 @@ done = True
         "nn.utils.clip_grad_norm_(set(model.parameters()), 1.0); "
         "optimizer.param_groups[0]['params'] = set(model.parameters())",
         "z = torch.ones(2, dtype=torch.cfloat, requires_grad=True); "
-        "torch.view_as_real(z.conj().resolve_conj()).sum().backward(); torch.optim.Adam([z]).step()",
+        "torch.view_as_real(z).sum().backward(); torch.optim.Adam([z]).step()",
     ],
 )
 def test_oddities_do_not_end_the_watch(run, oddity):

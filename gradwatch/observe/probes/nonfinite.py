@@ -7,11 +7,10 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-from torch import Tensor
-
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.private import AccumulateGrad, Node
+from gradwatch.observe.probes.node_hooks import Grads, NodeHooks
 from gradwatch.observe.probes.shapes import Learnt
 
 _STEEP = frozenset(
@@ -27,7 +26,6 @@ _TAKE_DATA = frozenset({"Addmm", "Mm", "Bmm", "Mv", "Convolution", "MseLoss", "N
 _SAVE_NOTHING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where"})
 _MOST_HOOKS = 64
 _MOST_HOOKS_IN_A_LOOK = 2000
-Grads = Sequence[Tensor | None]
 
 
 class Culprit(NamedTuple):
@@ -65,21 +63,16 @@ def risky_nodes(graph: Graph, is_looking: bool) -> list[int]:
 
 
 class BackwardCheck:
-    """Hooks on some nodes, for the length of one pass. They only read."""
+    """Finds the first of some nodes that is given finite gradients and makes others."""
 
     def __init__(self, graph: Graph, indices: Sequence[int]) -> None:
         self.culprit: Culprit | None = None
-        self._handles = [graph.nodes[at].register_hook(functools.partial(self._check, at)) for at in indices]
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self.hooks = NodeHooks(((at, graph.nodes[at]) for at in indices), self._check)
 
     def _check(self, index: int, made: Grads, given: Grads) -> None:
-        with private.without_torch_function():
-            if self.culprit is None and _has_nonfinite(made) and not _has_nonfinite(given):
-                shapes = tuple(tuple(grad.shape) for grad in made if grad is not None and not grad.is_nested)
-                self.culprit = Culprit(index, "backward", shapes)
+        if self.culprit is None and _has_nonfinite(made) and not _has_nonfinite(given):
+            shapes = tuple(tuple(grad.shape) for grad in made if grad is not None and not grad.is_nested)
+            self.culprit = Culprit(index, "backward", shapes)
 
 
 def _has_nonfinite(grads: Grads) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from types import FrameType
 
 from torch import Tensor
@@ -14,11 +14,11 @@ from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.naming.sites import Author, author, site_of
 from gradwatch.observe.private import AccumulateGrad, Node, Ref
+from gradwatch.observe.probes.node_hooks import Grads, NodeHooks
 from gradwatch.observe.probes.shapes import Shapes
 
 _MOST_HOOKS = 20_000
 _PRODUCTS = frozenset({"Mm", "Addmm", "Bmm", "Mv", "Convolution", "MkldnnRnnLayer", "CudnnRnn"})
-Grads = Sequence[Tensor | None]
 
 
 class ComputedZeros:
@@ -52,7 +52,7 @@ def _is_all_zeros(tensor: Tensor) -> bool:
 
 
 class ZeroCheck:
-    """Hooks on every node, for the length of one pass. They only read."""
+    """Looks at what every node makes, for the length of one pass."""
 
     def __init__(self, graph: Graph, computed: ComputedZeros | None) -> None:
         self._graph = graph
@@ -72,11 +72,10 @@ class ZeroCheck:
                     )
         # A compiled region is one node, which does not tell a mask from a flat function.
         inner = (n for n in graph.nodes if type(n) is not AccumulateGrad and type(n).__name__ != private.COMPILED_NODE)
-        self._handles = [n.register_hook(functools.partial(self._check, n)) for n, _ in zip(inner, range(_MOST_HOOKS))]
+        self.hooks = NodeHooks(((node, node) for node in islice(inner, _MOST_HOOKS)), self._check)
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self.hooks.remove()
 
     def causes(self, shapes: Shapes) -> Iterator[tuple[Tensor, Zeroing]]:
         """For each leaf that got zeros. A later one for the same leaf is the better."""
@@ -103,11 +102,10 @@ class ZeroCheck:
         return Zeroing(origin, "flat")
 
     def _check(self, node: Node, made: Grads, given: Grads) -> None:
-        with private.without_torch_function():
-            if not any(grad is not None and values.peak(grad) for grad in given):
-                return
-            edges = [(child, grad) for (child, _), grad in zip(node.next_functions, made) if child is not None]
-            zeroed = [child for child, grad in edges if grad is not None and values.peak(grad) == 0]
+        if not any(grad is not None and values.peak(grad) for grad in given):
+            return
+        edges = [(child, grad) for (child, _), grad in zip(node.next_functions, made) if child is not None]
+        zeroed = [child for child, grad in edges if grad is not None and values.peak(grad) == 0]
         # Terms that cancel in a bias leave the node's other gradients standing.
         self._zeroed += ((node, child) for child in zeroed if not _is_bias(child) or len(zeroed) == len(edges))
 

@@ -35,6 +35,11 @@ class Due:
     is_new: bool = True
     traces: int = 0
 
+    @property
+    def checks_modules(self) -> bool:
+        """Modules are checked for new attributes and hooks more often than values are, since that reads no tensor."""
+        return self.passes_left % 16 == 15
+
 
 class Schedule:
     def __init__(self, is_thorough: bool) -> None:

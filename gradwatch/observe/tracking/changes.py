@@ -245,7 +245,8 @@ class Changes:
     def start_afresh(self) -> None:
         """Take the present as it is: nothing is to be blamed on what `.grad` holds now."""
         self.touched, self._awaited, self._queue, self.rescaled, self.on_clear = {}, {}, {}, [], {}
-        self._context.emit(ev.Resumed())
+        self._context.emit(ev.Resumed(self._context.registry.recount()))
+        self._context.optimizers.forget_members()
         for tracked, tensor in self._context.registry.living().items():
             state, version = grad_state(get_grad(tensor)), private.version(tensor)
             if state != NO_GRAD or (state, version) != (tracked.grad_state, tracked.version):

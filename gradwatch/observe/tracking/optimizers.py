@@ -73,7 +73,7 @@ class Optimizers:
     def record_of(self, optimizer: torch.optim.Optimizer, made_at: Site | None = None) -> TrackedOptimizer:
         while self._notices:
             dead = self._notices.popleft()
-            del self.by_id[dead.key]
+            self.by_id.pop(dead.key, None)
             self.unread.pop(dead, None)
             self._emit(ev.OptimizerDied(dead.subject))
         if (record := self.by_id.get(id(optimizer))) is None:
@@ -82,6 +82,12 @@ class Optimizers:
             record.is_pytorchs, record.tracked = type(optimizer).__module__.startswith("torch.optim."), []
             self.unread[record] = None
         return record
+
+    def forget_members(self) -> None:
+        """Have the ledger told again what each optimizer holds."""
+        self.by_id = {key: record for key, record in self.by_id.items() if record() is not None}
+        for record in self.by_id.values():
+            record.listing = record.total = self.unread[record] = None
 
     def unwrapped(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """A trainer's wrapper skips `__init__`, and stands for the optimizer that it holds."""

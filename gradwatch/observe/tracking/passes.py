@@ -142,7 +142,8 @@ class Passes:
             state, cost = self._sites.setdefault(site, _SiteState()), _cost(graph)
         schedule.begin_pass(state.due, context.passes + 1, context.listener.count_updates(), cost)
         everyone = group = context.registry.adopt(graph.leaves)
-        if group.tracked != state.tracked or schedule.look or context.optimizers.unread or context.registry.is_threaded:
+        is_due = schedule.look or state.due.checks_modules or context.optimizers.unread or context.registry.is_threaded
+        if is_due or group.tracked != state.tracked:
             group = self._get_to_know(state, graph, group, call.frame)
         elif context.registry.thread != threading.get_ident():
             group = context.claim(group)
@@ -181,7 +182,7 @@ class Passes:
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
         context.optimizers.read_new(group, context.is_scoped)
-        families = set(map(attrgetter("family"), group.tracked)) - {None} if look else set()
+        families = set(map(attrgetter("family"), group.tracked)) - {None} if look or state.due.checks_modules else set()
         is_due = is_first or any([family.has_new_attributes() for family in families])
         if not is_due and not all(tracked.leaf.is_named for tracked in registry.fresh):
             state.searches += 1
@@ -196,7 +197,7 @@ class Passes:
                 context.optimizers.read_new(group, context.is_scoped)
                 self._names.find(frame, registry.living(registry.fresh))
         state.fresh, registry.fresh = fresh or state.fresh, []
-        if look:
+        if look or state.due.checks_modules:
             context.optimizers.read_again(group)
             families = set(map(attrgetter("family"), group.tracked)) - {None}
             state.has_module_hooks = any(any(map(private.has_backward_hooks, one.living())) for one in families)
@@ -309,7 +310,7 @@ class Passes:
     def end(self, running: Running, call: Call, has_failed: bool) -> None:
         context, waiting = self._context, running.waiting
         if running.check:
-            running.check.close()
+            running.check.hooks.remove()
             running.culprit = running.check.culprit
         if running.zeros:
             running.zeros.close()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from gradwatch.model import events as ev
-from gradwatch.model.subjects import Leaf
+from gradwatch.model.subjects import Leaf, Leaves
 from gradwatch.observe import private, values
 from gradwatch.observe.schedule.looks import Schedule
 from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
@@ -43,6 +43,14 @@ class Registry:
             if tracked := self.leaves.pop(key, None):
                 self.dead.append(tracked)
                 self.deaths += 1
+
+    def recount(self) -> Leaves:
+        """Those that take part, including the dead that the ledger has yet to hear of, whatever was half done."""
+        self.read_notices()
+        self._known = {key: tracked for key, tracked in self._known.items() if tracked.ref() is not None}
+        self.dead += (self.leaves.pop(key) for key in self.leaves.keys() - self._known.keys())
+        self.dead = list(dict.fromkeys(self.dead))
+        return leaves_of((*self.leaves.values(), *self.dead))
 
     def note(self, tensor: Tensor) -> Tracked:
         """Its record, whether or not it takes part yet."""

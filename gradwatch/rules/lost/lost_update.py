@@ -196,7 +196,8 @@ class LostUpdate(Rule):
                 resets.count, resets.longest, resets.since = resets.count + 1, max(resets.longest, resets.since), 0
                 resets.undone, newest = cohort.updates, resets
         if newest and newest.count < 3:
-            self.ask(Probe.VALUES, passes=self._passes_for(min(newest.longest, _STUCK_PATIENCE) + 1))
+            period = min(newest.longest, _STUCK_PATIENCE) if newest.count > 1 else _STUCK_PATIENCE
+            self.ask(Probe.VALUES, passes=self._passes_for(period + 1))
         if newest and newest.count == 2:
             self.ask(Probe.WRITES, (leaf for leaf, resets in self._resets.items() if not resets.site), passes=16)
 
