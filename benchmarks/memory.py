@@ -6,7 +6,7 @@ import multiprocessing
 import resource
 from pathlib import Path
 
-KINDS = ("settled", "new-leaf", "new-optimizer", "same-finding")
+KINDS = ("repeated", "new-leaf", "new-optimizer", "same-finding")
 
 
 def resident():

@@ -22,14 +22,15 @@ from pathlib import Path
 
 import gradwatch
 
-RIVALS = {"detect_anomaly": "torch", "torcheck": "torcheck", "torch-audit": "torch_audit"}
+RIVALS = {"thorough": "gradwatch", "detect_anomaly": "torch", "torcheck": "torcheck", "torch-audit": "torch_audit"}
 FIRST_STEPS = 20
 # By default glibc hands a step's activations back to the system, or not, as the heap happens to lie. Any import can
 # change that, and the page faults move a convnet's time by up to a tenth, either way.
 KEEP_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 FORMATS = {
     "plain step": "{:,.2f} ms",
-    "gradwatch": "{:.3f}",
+    "whole run": "{:.3f}",
+    "steady step": "{:.3f}",
     "added": "{:+,.1f} µs",
     "noise": "{:.3f}",
     "first 20 steps": "{:+.2f} s",
@@ -41,8 +42,8 @@ def set_up(variant, model, optimizer):
     """Gives something that must be kept alive."""
     import torch
 
-    if variant == "gradwatch":
-        return gradwatch.watch(quiet=True).__enter__()
+    if variant in ("gradwatch", "thorough"):
+        return gradwatch.watch(quiet=True, thorough=variant == "thorough").__enter__()
     if variant == "detect_anomaly":
         return torch.autograd.set_detect_anomaly(True)
     if variant == "torcheck":
@@ -69,8 +70,8 @@ def serve(connection, variant, step, model, optimizer):
         for _ in range(steps):
             step()
         connection.send(time.process_time() - start)
-    if variant == "gradwatch" and (tool.report.findings or tool.report.unchecked or not tool.report.updates):
-        raise RuntimeError(f"the watch is not clean: {tool.report.findings} {tool.report.unchecked}")
+    if variant == "gradwatch" and (tool.report.failed or not tool.report.updates):
+        raise RuntimeError(f"the watch saw no training: {tool.report.unchecked}")
     connection.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
@@ -114,13 +115,14 @@ def measure(workload, rivals):
     (_, plain_first, _, plain_time, plain_memory), (start, first, _, seconds, memory) = plain, watched
     figures = {
         "plain step": plain_time / steps * 1e3,
-        "gradwatch": seconds / plain_time,
+        "whole run": sum(watched[:-1]) / sum(plain[:-1]),
+        "steady step": seconds / plain_time,
         "added": (seconds - plain_time) / steps * 1e6,
         "noise": again[3] / one[3],
         "first 20 steps": start + first - plain_first,
         "peak memory": memory / plain_memory,
     }
-    for rival in rivals if built[1] else [rival for rival in rivals if rival == "detect_anomaly"]:
+    for rival in rivals if built[1] else [rival for rival in rivals if rival in ("thorough", "detect_anomaly")]:
         try:
             phases = [(1, 1), (plan.block, max(plan.blocks // 20, 1))]
             without, within = race(("plain", rival), built, phases, plan.at_once)
@@ -162,11 +164,12 @@ def command_line_times():
 
 
 def main():
-    from workloads import WORKLOADS
+    from workloads import SLOW, WORKLOADS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; all by default")
     parser.add_argument("--alone", action="store_true", help="leave the other tools out")
+    parser.add_argument("--quick", action="store_true", help="one round, and the slowest workloads only if named")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
@@ -176,8 +179,9 @@ def main():
     rivals = [] if args.alone else [rival for rival, module in RIVALS.items() if importlib.util.find_spec(module)]
     header = ["workload", *FORMATS, *rivals]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
-    for workload in args.workloads or WORKLOADS:
-        print("|", " | ".join([workload, *row(workload, WORKLOADS[workload], rivals)]), "|", flush=True)
+    for workload in args.workloads or [name for name in WORKLOADS if not (args.quick and name in SLOW)]:
+        plan = WORKLOADS[workload]._replace(rounds=1) if args.quick else WORKLOADS[workload]
+        print("|", " | ".join([workload, *row(workload, plan, rivals)]), "|", flush=True)
     if not args.workloads:
         command_line_times()
 

@@ -1,5 +1,6 @@
 """The training steps that are timed. Each builder gives the step, and its model and optimizer if it has them."""
 
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,11 +36,8 @@ def bare(style):
         with torch.no_grad():
             w.sub_(1e-4 * w.grad)
             b.sub_(1e-4 * b.grad)
-        if style == "none":
-            w.grad = b.grad = None
-        else:
-            w.grad.zero_()
-            b.grad.zero_()
+        w.grad.zero_()
+        b.grad.zero_()
 
     return step, None, None
 
@@ -83,8 +81,73 @@ def distilgpt2():
     return _stepper(model, optimizer, lambda: model(input_ids=ids, labels=ids).loss)
 
 
+class _Skipping(nn.Sequential):
+    """Stochastic depth, so that the graph differs from step to step."""
+
+    rng = random.Random(0)
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x) if layer is self[0] or self.rng.random() < 0.7 else x
+        return x
+
+
+def _small_transformer(kind=nn.Sequential):
+    return kind(*(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(4)))
+
+
+def _small_mlp(width=64):
+    return nn.Sequential(nn.Linear(64, width), nn.GELU(), nn.Linear(width, 64))
+
+
+def unused_parameter():
+    model = _small_transformer()
+    model.left_over = nn.Parameter(torch.ones(8))
+    return _regression(model, torch.randn(16, 32, 64), torch.optim.AdamW(model.parameters(), lr=1e-5))
+
+
+def stochastic_depth():
+    model = _small_transformer(_Skipping)
+    return _regression(model, torch.randn(16, 32, 64), torch.optim.AdamW(model.parameters(), lr=1e-5))
+
+
+def uneven_accumulation():
+    model, rng, x = _small_transformer(), random.Random(0), torch.randn(8, 32, 64)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step():
+        window = rng.randint(1, 4)
+        for _ in range(window):
+            (nn.functional.mse_loss(model(x), x) / window).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, model, optimizer
+
+
+def gan():
+    generator, critic, real = _small_mlp(512), _small_mlp(512), torch.randn(256, 64)
+    optimizers = [torch.optim.Adam(one.parameters(), lr=1e-5) for one in (generator, critic)]
+    softplus = nn.functional.softplus
+
+    def critic_loss():
+        return softplus(critic(generator(torch.randn_like(real)).detach())).mean() + softplus(-critic(real)).mean()
+
+    train_critic = _stepper(critic, optimizers[1], critic_loss)[0]
+    train_generator = _stepper(generator, optimizers[0], lambda: softplus(-critic(generator(real))).mean())[0]
+    return lambda: [train() for train in (train_critic, train_critic, train_generator)], critic, optimizers[1]
+
+
+def clients():
+    """Federated learning: 100 small models, each with its own optimizer, take turns at random."""
+    models, rng = [_small_mlp() for _ in range(100)], random.Random(0)
+    steps = [_regression(one, torch.randn(32, 64), torch.optim.Adam(one.parameters(), lr=1e-5))[0] for one in models]
+    return lambda: rng.choice(steps)(), None, None
+
+
 class Plan(NamedTuple):
-    """The timed steps are a multiple of 64, so that they take in their share of the audits."""
+    """The timed steps are a multiple of 64, so that they take in their share of the looks at values."""
 
     build: Callable
     warm_up: int
@@ -96,13 +159,18 @@ class Plan(NamedTuple):
 
 
 WORKLOADS = {
-    "bare-zero": Plan(lambda: bare("zero"), 300, 64, 320, 5, at_once=False),
-    "bare-none": Plan(lambda: bare("none"), 300, 64, 320, 5, at_once=False),
-    "bare-data": Plan(lambda: bare("data"), 300, 64, 320, 5, at_once=False),
+    "bare-zero": Plan(lambda: bare("zero"), 300, 64, 80, 5, at_once=False),
+    "bare-data": Plan(lambda: bare("data"), 300, 64, 80, 5, at_once=False),
     "mlp": Plan(mlp, 300, 16, 320, 3, at_once=False),
     "1000-tensors": Plan(lambda: many(1000), 24, 4, 32, 3),
     "10000-tensors": Plan(lambda: many(10_000), 24, 1, 64, 1),
     "transformer": Plan(transformer, 90, 4, 32, 5, keeps_memory=True),
     "convnet": Plan(convnet, 110, 4, 32, 5, keeps_memory=True),
     "distilgpt2": Plan(distilgpt2, 21, 1, 64, 3),
+    "unused-parameter": Plan(unused_parameter, 44, 4, 64, 3, keeps_memory=True),
+    "stochastic-depth": Plan(stochastic_depth, 44, 4, 64, 3, keeps_memory=True),
+    "uneven-accumulation": Plan(uneven_accumulation, 44, 4, 32, 3, keeps_memory=True),
+    "gan": Plan(gan, 44, 4, 64, 3, keeps_memory=True),
+    "100-clients": Plan(clients, 60, 16, 256, 3, at_once=False),
 }
+SLOW = ("10000-tensors", "distilgpt2")
