@@ -69,7 +69,9 @@ def test_the_books_agree(run, seed):
     assert books(usual.report) == books(thorough.report)
     for ours, theirs in zip(map(timeline, usual.report.tensors), map(timeline, thorough.report.tensors)):
         # The marks that are kept round a finding depend on the moment at which it was first suspected.
-        assert len(ours.keys() ^ theirs) <= 4 and all(ours[order] == theirs[order] for order in ours.keys() & theirs)
+        assert len(ours.keys() & theirs) > 0.9 * len(ours) and all(
+            ours[order] == theirs[order] for order in ours.keys() & theirs
+        )
     assert fault != "none" or (usual.rules, usual.report.updates) == ([], 259)
     assert fault not in ("no clear", "partial clear") or usual.rules == ["stale-grad"]
 

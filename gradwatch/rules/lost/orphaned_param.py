@@ -102,7 +102,7 @@ class OrphanedParam(Rule):
             ),
         ]
         return Draft(
-            optimizer.made_at or replaced or optimizer.last_step,
+            replaced or optimizer.made_at or optimizer.last_step,
             f"the gradients go to {TENSORS}, but {optimizer.label} holds other tensors",
             "make the model's last change before the trainer builds its optimizer, or build the trainer again"
             if optimizer.made_at and optimizer.made_at.library
