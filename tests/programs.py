@@ -3,6 +3,8 @@
 import runpy
 from dataclasses import dataclass
 
+import pytest
+
 import gradwatch
 
 MODEL = """
@@ -15,6 +17,13 @@ def loss():
     return nn.functional.mse_loss(model(x), y)
 """
 SGD = MODEL + "optimizer = torch.optim.SGD(model.parameters(), lr=0.01)\n"
+
+
+def need_saved_tensors():
+    from gradwatch.observe import private
+
+    if not private.CAN_SEE_SAVED_HOOKS:
+        pytest.skip("this torch cannot tell whether a saved tensor is safe to read")
 
 
 @dataclass

@@ -62,6 +62,8 @@ class Context:
         self.optimizers = Optimizers(self.emit, self.registry)
         self.shapes = Shapes()
         self.passes: ev.PassNumber = 0
+        self.is_pass_compiled = False
+        """Whether the latest ran inside compiled code, whose own fetches of `.grad` look like the program's."""
 
     def sample_weights(self, group: Group, is_after_step: bool) -> None:
         if chosen := self.schedule.wanted.get(Probe.WEIGHTS):

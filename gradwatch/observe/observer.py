@@ -71,6 +71,7 @@ class Observer:
         if self.passes.by_thread.pop(threading.get_ident(), None):
             self.start_afresh()  # the last pass was cut off before its end could be seen
         is_inside_step = bool(self.steps.by_thread) and self.steps.pause(call.frame, False, was_step_active)
+        self.context.is_pass_compiled = call.is_compiled
         if call.is_compiled:
             self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         return self.passes.begin(call, graph, is_inside_step)

@@ -1,6 +1,7 @@
 """A NaN is traced to its operation, line, module and phase, in the first step and in any later one."""
 
 import pytest
+from programs import need_saved_tensors
 
 import gradwatch
 
@@ -45,6 +46,7 @@ def test_the_operation_is_named(run, start, line, operation, phase):
 
 @pytest.mark.parametrize("start", [1, 101])
 def test_a_bad_batch_is_named(run, start):
+    need_saved_tensors()
     finding = run(PROGRAM.format(line="", start=start, batch="if bad: x[0, 0] = torch.nan")).only("nonfinite-grad")
     assert (finding.first_step, finding.location.source) == (start, "hidden = self.layer(x)")
     assert "in the batch" in finding.events[0].text

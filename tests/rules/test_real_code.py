@@ -1,7 +1,7 @@
 """What is only a note, what must not be missed, and the words in which a cause is named."""
 
 import pytest
-from programs import MODEL, SGD
+from programs import MODEL, SGD, need_saved_tensors
 
 from gradwatch.model.labels import summarise
 
@@ -41,6 +41,8 @@ def said(outcome):
     ],
 )
 def test_severities(run, setup, loss, expected):
+    if "255" in loss:
+        need_saved_tensors()
     assert said(run(MODEL, setup, OPTIMIZER, loop(loss))) == [expected]
 
 
@@ -171,6 +173,8 @@ def first(): return model[0](x).relu()
     ids=["checkpoint", "custom backward", "dead relus"],
 )
 def test_the_cause_is_blamed(run, setup, loss, blamed, words):
+    if setup is DEAD:
+        need_saved_tensors()
     [finding] = run(MODEL, setup, OPTIMIZER, loop(loss)).report.findings
     assert finding.location.source.startswith(blamed) and words in finding.message
 

@@ -61,8 +61,12 @@ class ZeroCheck:
         self._dead_relus: set[Node] = set()
         self._zero_inputs: dict[Node, Site | None] = {}
         """Products with an operand of zeros that has no graph, each with the line that computed it, if one did."""
-        for node in graph.nodes if private.CAN_SEE_SAVED_HOOKS else ():
+        for node in graph.nodes:
             operation = operation_of(type(node))
+            if not private.CAN_SEE_SAVED_HOOKS:
+                if operation in _PRODUCTS and len(children(node)) < len(node.next_functions):
+                    self._zero_inputs[node] = None
+                continue
             for _, tensor in saved_tensors(node) if operation == "Relu" or operation in _PRODUCTS else ():
                 if operation == "Relu" and values.is_zero(tensor):
                     self._dead_relus.add(node)

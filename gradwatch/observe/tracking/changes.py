@@ -195,7 +195,7 @@ class Changes:
         is_reset = bool(look) and tracked.digest is not None and tracked.digest == tracked.first_digest
         by_compiled_step = (
             tracked.owner is not None
-            and tracked.status is Status.FRESH
+            and (tracked.status is Status.FRESH or self._context.is_pass_compiled)
             and tracked.grad_state != NO_GRAD
             and (self.has_compiled_step or (tracer().has_met_compiled_code and not tracked.is_stepped))
         )
