@@ -60,7 +60,8 @@ CAN_SEE_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # 
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
-_VERSION, _NONE = repeat("_version"), repeat(None)
+NO_VERSION = -1
+_VERSION, _NONE = repeat("_version"), repeat(NO_VERSION)
 _FUNCTION_CHECKS = frozenset(f"{p}has_torch_function{s}" for p in ("", "_") for s in ("", "_unary", "_variadic"))
 
 
@@ -77,14 +78,14 @@ class Ref(weakref.ref[Any]):
 
 
 def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+    return NO_VERSION if tensor.is_inference() else tensor._version
 
 
-def versions(tensors: Sequence[Tensor | None]) -> list[int | None]:
+def versions(tensors: Sequence[Tensor | None]) -> list[int]:
     try:
         return list(map(getattr, tensors, _VERSION, _NONE))
     except RuntimeError:  # a tensor made in inference mode has none
-        return [None if tensor is None else version(tensor) for tensor in tensors]
+        return [NO_VERSION if tensor is None else version(tensor) for tensor in tensors]
 
 
 def base(tensor: Tensor) -> Tensor:

@@ -99,11 +99,21 @@ def digest_size(tensor: Tensor) -> int:
     return DIGEST_SIZE if tensor.numel() <= 8 * LARGE else DIGEST_SIZE // 16
 
 
-def digest(tensor: Tensor) -> Digest | None:
+def _sampled_bytes(tensor: Tensor) -> bytes | None:
     if (dense := readable(tensor)) is None:
         return None
     part = sample(dense, digest_size(dense)).cpu().contiguous()
-    return hash(ctypes.string_at(part.data_ptr(), part.nbytes))
+    return ctypes.string_at(part.data_ptr(), part.nbytes)
+
+
+def digest(tensor: Tensor) -> Digest | None:
+    return None if (data := _sampled_bytes(tensor)) is None else hash(data)
+
+
+def first_digest(tensor: Tensor) -> tuple[Digest | None, bool]:
+    """Its digest, and whether the sampled elements are all alike."""
+    data, size = _sampled_bytes(tensor), tensor.element_size()
+    return (None, True) if data is None else (hash(data), data[size:] == data[:-size])
 
 
 def peak(tensor: Tensor) -> float | None:
@@ -123,10 +133,6 @@ def is_zero(tensor: Tensor) -> bool:
 
 def is_nonfinite(tensor: Tensor) -> bool:
     return not math.isfinite(peak(tensor) or 0.0)
-
-
-def is_uniform(tensor: Tensor) -> bool:
-    return len(set(listed(tensor, 32))) <= 1
 
 
 def nonfinite_count(tensor: Tensor) -> int:

@@ -78,7 +78,7 @@ def test_writes_through_data_raise_no_version():
     w.grad.data.mul_(2)
     assert (private.version(w), private.version(w.grad)) == (0, first)
     w.sum().backward()
-    assert private.versions([private.get_grad(w), None]) == [first + 1, None] and w._grad is w.grad
+    assert private.versions([private.get_grad(w), None]) == [first + 1, private.NO_VERSION] and w._grad is w.grad
     with torch.inference_mode():
         assert private.version(torch.ones(1)) == -1
 

@@ -21,6 +21,8 @@ from gradwatch.observe.probes.shapes import Shape
 
 LIVE_GRAPHS = 32
 """So many passes' graphs must be alive at once before it counts as growth."""
+_LEAVES_PER_PASS = 4
+"""A search goes through every tensor, so with many of them the first routine one comes later."""
 _MOST_WALKS = 200
 _MOST_MARKED = 256
 _MOST_SEARCHES = 8
@@ -46,6 +48,7 @@ class Retention:
 
     def before_backward(self, shape: Shape, walked: graph.Graph, frame: FrameType) -> None:
         number = self._context.passes
+        self._routine_at = max(self._routine_at, len(self._context.registry.leaves) // _LEAVES_PER_PASS)
         is_alive = self._marked is not None and self._marked[0]() is not None
         is_old = self._marked is not None and number >= self._marked[1] + LIVE_GRAPHS
         if not self._is_found and (

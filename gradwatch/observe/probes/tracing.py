@@ -167,7 +167,7 @@ class Tracing:
             (leaf, digest), site = trace.writes.popitem()
             tracked = context.registry.leaves.get(leaf.id)
             if tracked and (tensor := tracked.ref.tensor()) is not None:
-                is_reset = digest == tracked.first_digest
+                is_reset = digest is not None and digest == leaf.first_digest
                 if is_reset or digest == values.digest(tensor):
                     context.emit(ev.Overwritten(leaf, site, is_reset))
         for event in trace.updates.events() if trace.updates else ():

@@ -192,7 +192,7 @@ class Changes:
         tracked.version, tracked.is_replaced, tracked.counters = version, False, ()
         if self._awaited.pop(tracked, True) is None:
             tracked.updated_at = tracked.used_at
-        is_reset = bool(look) and tracked.digest is not None and tracked.digest == tracked.first_digest
+        is_reset = bool(look) and tracked.digest is not None and tracked.digest == tracked.leaf.first_digest
         by_compiled_step = (
             tracked.owner is not None
             and (tracked.status is Status.FRESH or self._context.is_pass_compiled)
@@ -202,7 +202,7 @@ class Changes:
         if by_compiled_step:
             tracked.status = Status.CONSUMED
             self._context.listener.unchecked("steps inside `torch.compile` were checked for stale gradients only")
-        self.add(tracked, ev.WeightsMoved, is_reset and not values.is_uniform(tensor), by_compiled_step)
+        self.add(tracked, ev.WeightsMoved, is_reset, by_compiled_step)
 
     def _grad_change(self, tracked: Tracked, tensor: Tensor, before_backward: bool) -> Sequence[Entry]:
         grad, access, old = get_grad(tensor), tracked.access, tracked.grad_state
@@ -259,4 +259,5 @@ class Changes:
 def copy_versions(everyone: Iterable[Tracked]) -> None:
     """For the report's table of tensors."""
     for tracked in everyone:
-        tracked.leaf.version, tracked.leaf.grad_version = tracked.version, tracked.grad_state[1]
+        tracked.leaf.version = tracked.version
+        tracked.leaf.grad_version = None if tracked.grad_state == NO_GRAD else int(tracked.grad_state.imag)

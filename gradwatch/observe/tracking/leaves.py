@@ -19,9 +19,12 @@ from gradwatch.observe import private
 from gradwatch.observe.naming.search import Path
 from gradwatch.observe.tracking.bytecode import Access
 
-GradState = tuple[int, int | None]
-"""A gradient's `id` and version. An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody."""
-NO_GRAD: GradState = id(None), None
+GradState = complex
+"""A gradient's `id` and version, as the two parts of a number: thousands of tuples would set off the garbage collector.
+
+An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody.
+"""
+NO_GRAD: GradState = complex(id(None), private.NO_VERSION)
 NO_MODULE = SimpleNamespace(training=None)
 _NONE = repeat(None)
 _exhaust = deque[Any](maxlen=0).extend
@@ -61,7 +64,6 @@ class Tracked:
     digest: Digest | None = None
     digest_look = 0
     """The look that took the digest, or -1 if a read by hand did."""
-    first_digest: Digest | None = None
     needs_digest = True
     """False once its hand-written updates have been seen to raise a version."""
     updated_at: Site | None = None
@@ -118,11 +120,11 @@ def leaves_of(tracked: Iterable[Tracked]) -> Leaves:
 def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
     if grads and grads[0] is None and grads[-1] is None and not any(map(is_not, grads, _NONE)):
         return [NO_GRAD] * len(grads)
-    return list(zip(map(id, grads), private.versions(grads)))
+    return list(map(complex, map(id, grads), private.versions(grads)))
 
 
 def grad_state(grad: Tensor | None) -> GradState:
-    return NO_GRAD if grad is None else (id(grad), private.version(grad))
+    return NO_GRAD if grad is None else complex(id(grad), private.version(grad))
 
 
 def set_each(tracked: Iterable[Tracked], name: str, values: Iterable[object]) -> None:

@@ -103,9 +103,9 @@ class Registry:
             )
         tracked.version, tracked.grad_state = private.version(tensor), grad_state(private.get_grad(tensor))
         if self._schedule.look:
-            tracked.digest = tracked.first_digest = values.digest(tensor)
+            tracked.digest, is_uniform = values.first_digest(tensor)
             tracked.digest_look = self._schedule.look
-            leaf.first_digest = tracked.digest if leaf.is_parameter and not values.is_uniform(tensor) else None
+            leaf.first_digest = None if is_uniform else tracked.digest
         return tracked
 
     def reachable(self, group: Group) -> Group:
