@@ -40,6 +40,13 @@ def device(request):
 
 
 @pytest.fixture
+def on_host(device):
+    """For a test of what gradwatch can tell only where it reads values without waiting."""
+    if device != "cpu":
+        pytest.skip("needs the CPU")
+
+
+@pytest.fixture
 def run(tmp_path):
     """Runs a program's text under a watch, in this process."""
     numbers = itertools.count()

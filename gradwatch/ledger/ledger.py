@@ -285,6 +285,7 @@ class Ledger:
             elif cohort.cleared_read and cohort.last_pass:
                 update = Update(None, cohort.cleared_read, self._count(None, [cohort]), cohort.last_pass.site)
                 cohort.last_pass.source.update = update
+                _note_trained(cohort.last_pass.source, cohort)
                 self._credit(cohort, update, False)
             for backward in cohort.pending:
                 backward.is_inspected = True
@@ -342,8 +343,7 @@ class Ledger:
                 source.usual_loss = max(source.usual_loss * 0.95, abs(backward.loss or 0.0))
                 if cohort.read_at and owner:
                     source.routine_reads.add(cohort.read_at.place)
-                if cohort.updates < 2 or not source.trained:
-                    source.trained += tuple(islice(cohort.leaves, max(0, 1024 - len(source.trained))))
+                _note_trained(source, cohort)
                 if len(source.consumers) < 64:
                     source.consumers.add(owner)
         self._judge(facts.Applied(update, cohorts, event))
@@ -371,6 +371,11 @@ class Ledger:
             cohort.spent = cohort.cleared_read = cohort.last_streak = cohort.last_pass = None
             cohort.depth, cohort.is_zero = 0, False
             cohort.history.skip()
+
+
+def _note_trained(source: BackwardSite, cohort: Cohort) -> None:
+    if cohort.updates < 2 or not source.trained:
+        source.trained += tuple(islice(cohort.leaves, max(0, 1024 - len(source.trained))))
 
 
 def _activations(cohort: Cohort) -> list[Leaf]:

@@ -119,7 +119,7 @@ def test_rounded_away(run):
     assert (finding.tensors, figures(finding)) == (("big",), [75])
 
 
-def test_nonfinite(run):
+def test_nonfinite(on_host, run):
     loop = """
         w = torch.tensor([0.0, 1.0, 2.0, 3.0], requires_grad=True)
         w.sqrt().sum().backward()

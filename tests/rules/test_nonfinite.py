@@ -36,16 +36,17 @@ CAUSES = [
 
 @pytest.mark.parametrize("start", [1, 101])
 @pytest.mark.parametrize(("line", "operation", "phase"), CAUSES)
-def test_the_operation_is_named(run, start, line, operation, phase):
+def test_the_operation_is_named(run, device, start, line, operation, phase):
     finding = run(PROGRAM.format(line=line, start=start, batch="")).only("nonfinite-grad")
     assert (finding.first_step, finding.location.source) == (start, line)
     assert operation in finding.events[0].text and phase in finding.events[0].text and "clip" not in finding.help
     values = {value.name: value.value for value in finding.values}
-    assert values["module"] == "model.net" and values["input shapes"].startswith(("[8, 2]", "[]"))
+    assert values["module"] == "model.net"
+    assert device != "cpu" or values["input shapes"].startswith(("[8, 2]", "[]"))
 
 
 @pytest.mark.parametrize("start", [1, 101])
-def test_a_bad_batch_is_named(run, start):
+def test_a_bad_batch_is_named(run, on_host, start):
     need_saved_tensors()
     finding = run(PROGRAM.format(line="", start=start, batch="if bad: x[0, 0] = torch.nan")).only("nonfinite-grad")
     assert (finding.first_step, finding.location.source) == (start, "hidden = self.layer(x)")

@@ -147,8 +147,13 @@ class Tracing:
             wanted.get(probe, _NONE) for probe in (Probe.CUTS, Probe.WRITES, Probe.DROPPED_UPDATES)
         )
         living = context.registry.living()
+        is_first = Probe.TERMS in wanted and context.passes < _LONGEST_TRACE  # an update by hand may be yet to show
         trace = ForwardTrace(
-            {id(x): one.leaf for one, x in living.items() if one.owner or one.updated_at or one.leaf in cuts},
+            {
+                id(x): one.leaf
+                for one, x in living.items()
+                if is_first or one.leaf in cuts or self._is_trained(one.leaf)
+            },
             {id(x): one.leaf for one, x in living.items() if one.leaf in writes},
             UpdateTrace({id(x): (one.leaf, one.ref) for one, x in living.items() if one.leaf in dropped})
             if dropped
@@ -205,6 +210,7 @@ class Tracing:
             is_inferred = False
             if not cuts:
                 cuts, is_inferred = self._number_cuts(trace, term)
+            cuts = [cut for cut in cuts if any(map(self._is_trained, trace.leaves_of(cut.leaves)))]
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
             if any(cut.nodes & spine for cut in cuts):
                 return
@@ -218,6 +224,10 @@ class Tracing:
                     self._terms[backward][1],
                 )
                 self._context.emit(event)
+
+    def _is_trained(self, leaf: Leaf) -> bool:
+        tracked = self._context.registry.leaves.get(leaf.id)
+        return tracked is not None and bool(tracked.owner or tracked.updated_at)
 
     def _number_cuts(self, trace: ForwardTrace, term: Term) -> tuple[list[Cut], bool]:
         """A Python number carries no trace. It comes from a cut if the two change from pass to pass in proportion.

@@ -56,6 +56,8 @@ class Finite:
         self._changes = changes
         self._name_of = name_of
         self._reports = 0
+        self._has_bad_loss = False
+        """Whether a loss that is not finite has arrived since the last gradients that were."""
 
     @property
     def wants_causes(self) -> bool:
@@ -95,7 +97,8 @@ class Finite:
         """Call it only where the updates that were checked have been made."""
         while self.losses and (wait or len(self.losses) > _MOST_UNREAD or self.losses[0][1].is_ready()):
             number, reading = self.losses.popleft()
-            self._context.emit(ev.LossArrived(number, float(reading.value())))
+            self._has_bad_loss |= not cmath.isfinite(loss := float(reading.value()))
+            self._context.emit(ev.LossArrived(number, loss))
         while self.waiting:
             readings = [total for total in self.waiting[0].totals if type(total) is devices.Reading]
             if not (wait or len(self.waiting) > _MOST_UNREAD or all(map(devices.Reading.is_ready, readings))):
@@ -103,6 +106,8 @@ class Finite:
             check = self.waiting.popleft()
             if not cmath.isfinite(sum(map(number_of, check.totals))):
                 self._confirm(check)
+            elif not self.waiting:
+                self._has_bad_loss = False
 
     def _confirm(self, check: Check) -> None:
         """The program, or its optimizer, may have skipped or repaired the gradient. The weights tell."""
@@ -117,7 +122,9 @@ class Finite:
         if blame and not blame.culprit and self.wants_causes:
             twin, is_broken = self._context.shapes.twin(blame.shape), set(broken).__contains__
             culprit = nonfinite.by_spread(blame.shape.kinds, twin, list(map(is_broken, blame.tracked)))
-            blame = blame._replace(culprit=culprit)
+            blame = blame._replace(
+                culprit=culprit._replace(phase="forward") if culprit and self._has_bad_loss else culprit
+            )
         size = sum(tracked.leaf.size for tracked in check.tracked)
         share = sum(check.counts.values()) / max(size, 1) if check.counts else None
         origin = self._origin(blame) if blame and self.wants_causes else None
