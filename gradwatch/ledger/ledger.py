@@ -155,6 +155,8 @@ class Ledger:
     def _loss_arrived(self, event: ev.LossArrived) -> None:
         if backward := self._pass(event.number):
             backward.loss = event.loss
+            if backward.is_applied:
+                backward.source.note_loss(event.loss)
         if event.number == 1:
             self.first_loss = event.loss
 
@@ -340,7 +342,7 @@ class Ledger:
             for backward in cohort.pending:
                 source, backward.is_used, backward.is_applied = backward.source, True, True
                 source.update = update
-                source.usual_loss = max(source.usual_loss * 0.95, abs(backward.loss or 0.0))
+                source.note_loss(backward.loss)
                 if cohort.read_at and owner:
                     source.routine_reads.add(cohort.read_at.place)
                 _note_trained(source, cohort)

@@ -79,6 +79,10 @@ class BackwardSite:
     usual_loss: float = 0.0
     """The largest size of its recently applied losses."""
 
+    def note_loss(self, loss: float | None) -> None:
+        if loss is not None:
+            self.usual_loss = max(self.usual_loss * 0.95, abs(loss))
+
 
 class Drop(NamedTuple):
     """A contribution was cleared, or overwritten, before anything had used it."""

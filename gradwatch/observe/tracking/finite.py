@@ -95,6 +95,8 @@ class Finite:
 
     def poll(self, wait: bool = False) -> None:
         """Call it only where the updates that were checked have been made."""
+        if private.is_intercepted() and not wait:
+            return
         while self.losses and (wait or len(self.losses) > _MOST_UNREAD or self.losses[0][1].is_ready()):
             number, reading = self.losses.popleft()
             self._has_bad_loss |= not cmath.isfinite(loss := float(reading.value()))
