@@ -168,7 +168,8 @@ class Ledger:
         for reason in set(event.unsynced.values()) if event.unsynced else ():
             self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
         cohorts = self.cohorts.exactly(event.leaves)
-        self.step = backward.step = cohorts[0].step + 1 if len(cohorts) == 1 else _step_of(backward, cohorts)
+        step = cohorts[0].step + 1 if len(cohorts) == 1 else _step_of(backward, cohorts)
+        self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
         if event.samples:
             backward.samples = {**(backward.samples or {}), **event.samples}
         backward.source.owners = backward.owners

@@ -291,6 +291,8 @@ class ConstantTerm(NamedTuple):
     backward: Site
     first_step: int
     """When the loss first had this term."""
+    is_freed: bool = False
+    """Whether another loss's backward pass has already gone through what was cut off."""
 
 
 class GraphRetained(NamedTuple):

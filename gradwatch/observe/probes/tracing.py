@@ -216,12 +216,9 @@ class Tracing:
                 return
             if cut := max(cuts, key=lambda cut: (bool(cut.nodes & in_graph), cut.order), default=None):
                 origin = _origin(cut)._replace(is_inferred=is_inferred)
+                leaves = trace.leaves_of(cut.leaves & trained if cut.freed_at else cut.leaves)
                 event = ev.ConstantTerm(
-                    trace.leaves_of(cut.leaves & trained if cut.freed_at else cut.leaves),
-                    origin,
-                    term.site,
-                    backward,
-                    self._terms[backward][1],
+                    leaves, origin, term.site, backward, self._terms[backward][1], bool(cut.freed_at)
                 )
                 self._context.emit(event)
 

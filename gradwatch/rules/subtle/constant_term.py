@@ -7,6 +7,8 @@ from gradwatch.model import fixes
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
+_COMPUTE_AGAIN = "run the network that this loss trains again, and detach its input instead of its output"
+
 
 class ConstantTerm(Rule):
     name = "constant-term"
@@ -69,10 +71,10 @@ class ConstantTerm(Rule):
         draft = Draft(
             event.cut.site,
             message,
-            mend_cut(event.cut.operation),
+            _COMPUTE_AGAIN if event.is_freed else mend_cut(event.cut.operation),
             self.ledger.step,
             lines,
             last_well=event.first_step - 1,
-            fix=fixes.RemoveCut(event.cut.site, event.cut.operation),
+            fix=None if event.is_freed else fixes.RemoveCut(event.cut.site, event.cut.operation),
         )
         self.record(event.cut.site.place, event.leaves, lambda: draft)
