@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradwatch.api import last_report, paused, watch
+from gradwatch.api import expect, last_report, paused, terms, watch, why
 from gradwatch.model.errors import ReportError, UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import GradientError, Report, load
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "GradientError", "Report", "ReportError", "UsageError", "last_report", "load", "paused", "watch"]
+__all__ = [
+    "Finding",
+    "GradientError",
+    "Report",
+    "ReportError",
+    "UsageError",
+    "expect",
+    "last_report",
+    "load",
+    "paused",
+    "terms",
+    "watch",
+    "why",
+]
 
 
 def load_ipython_extension(shell: Any) -> None:

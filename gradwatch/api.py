@@ -1,4 +1,4 @@
-"""The ways in from Python: the context manager, the decorator, and pausing."""
+"""The ways in from Python: the context manager, the decorator, pausing, and the questions."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import atexit
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from gradwatch.model.errors import UsageError
+from gradwatch.report.answers import Expectation, Terms, Why
 from gradwatch.report.report import Report
-from gradwatch.run import watcher
+from gradwatch.run import expecting, reasons, watcher
+from gradwatch.run.metrics import Log
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.watcher import Watcher
 
@@ -23,9 +26,8 @@ _R = TypeVar("_R")
 class Watch:
     """A context manager, and a decorator. Each `with` block starts a fresh report."""
 
-    def __init__(self, settings: Settings, names: Mapping[str, object] | None) -> None:
-        self._settings = settings
-        self._names = names
+    def __init__(self, settings: Settings, names: Mapping[str, object] | None, log: Log | None = None) -> None:
+        self._make = functools.partial(Watcher, settings, names=names, log=log)
         self._open: list[Watcher] = []
         self._last = Report(complete=False)
 
@@ -35,7 +37,7 @@ class Watch:
         return self._open[-1].report if self._open else self._last
 
     def __enter__(self) -> Watch:
-        self._open.append(Watcher(self._settings, names=self._names))
+        self._open.append(self._make())
         self._open[-1].start()
         return self
 
@@ -50,16 +52,16 @@ class Watch:
             raise UsageError(
                 f"`watch` decorates a function, not {function!r}; give a model as `names={{'model': model}}`"
             )
-        return Watched(function, self._settings, self._names)
+        return Watched(function, self._make)
 
 
 class Watched(Generic[_P, _R]):
     """A function under watch. The watch lasts from the first call until `close` or the interpreter's exit."""
 
-    def __init__(self, function: Callable[_P, _R], settings: Settings, names: Mapping[str, object] | None) -> None:
+    def __init__(self, function: Callable[_P, _R], make: Callable[..., Watcher]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._start = functools.partial(Watcher, settings, names=names, is_scoped=True)
+        self._start = functools.partial(make, is_scoped=True)
         self._watcher: Watcher | None = None
         self._last = Report(complete=False)
 
@@ -126,6 +128,7 @@ def watch(
     ignore: Iterable[str] | None = None,
     names: Mapping[str, object] | None = None,
     thorough: bool | None = None,
+    log: Log | None = None,
 ) -> Watch: ...
 
 
@@ -138,12 +141,14 @@ def watch(
     ignore: Iterable[str] | None = None,
     names: Mapping[str, object] | None = None,
     thorough: bool | None = None,
+    log: Log | None = None,
 ) -> Watch | Watched[_P, _R]:
     """Watch a `with` block or a function for stale, lost and corrupt gradients.
 
     `strict` raises `GradientError` as soon as an error is certain. `quiet` prints nothing. `ignore` drops rules, as
     `"rule"` or `"rule:tensor-glob"`. `names` gives modules and tensors other names than the program's variables do.
     `thorough` runs every check on every step, which is slower. `None` leaves an option to the project's settings.
+    `log` is called as `log(metrics, step)` at each sampled look, with the sizes of gradients and updates.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
         raise UsageError(
@@ -151,8 +156,10 @@ def watch(
         )
     if hasattr(function, "named_parameters"):
         raise UsageError("`watch` needs no model, since it finds tensors by itself: write `gradwatch.watch()`")
+    if log is not None and not callable(log):
+        raise UsageError(f"`log` is a function of `metrics` and `step`, not {type(log).__name__}")
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    made = Watch(resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough), names)
+    made = Watch(resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough), names, log)
     return made if function is None else made(function)
 
 
@@ -167,6 +174,34 @@ def paused() -> Iterator[None]:
     finally:
         for one in watchers:
             one.resume()
+
+
+def why(tensor: object, loss: object) -> Why:
+    """Say why `tensor` gets no gradient from `loss`, leaving `.grad` and the graph as they are.
+
+    `.reason` is `reached`, `frozen`, `non-leaf`, `unused`, `cut` or `zero`. `loss` is a tensor, or a function of no
+    arguments that computes one. The function is run once, which tells a cut from an unused tensor and gives its line.
+    """
+    return reasons.for_loss(tensor, loss, sys._getframe(1))
+
+
+def expect(
+    model: object, trains: Iterable[str] = (), frozen: Iterable[str] = ()
+) -> contextlib.AbstractContextManager[Expectation]:
+    """Raise `GradientError` unless the block changes all that `trains` matches, and nothing else that `frozen` does.
+
+    The globs match the names of `model.named_parameters()`, and those of `frozen` match buffers too.
+    """
+    return expecting.expect(model, trains, frozen)
+
+
+def terms(terms: Mapping[str, object], model: object, *, depth: int = 1) -> Terms:
+    """Compare the gradients of a loss's terms in the submodules `depth` levels down. Call it before backward."""
+    if not (isinstance(terms, Mapping) and terms and all(isinstance(name, str) for name in terms)):
+        raise UsageError("`terms` takes the terms by name, as in `gradwatch.terms({'rec': rec, 'kl': kl}, model)`")
+    if not isinstance(depth, int) or depth < 1:
+        raise UsageError(f"`depth` is a whole number of 1 or more, not {depth!r}")
+    return reasons.for_terms(terms, model, depth)
 
 
 def last_report() -> Report:

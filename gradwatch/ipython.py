@@ -14,6 +14,7 @@ from gradwatch.report.announce import Announcer
 from gradwatch.report.merge import Identity, identity
 from gradwatch.report.report import Report
 from gradwatch.report.streams import render
+from gradwatch.run import reasons
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.watcher import Watcher
 
@@ -74,19 +75,33 @@ class _Extension:
         """Show the report on the kernel so far.
 
         `%gradwatch off` ends the kernel's watch and keeps the magics. `%gradwatch on` starts a new one.
+        `%gradwatch why EXPRESSION` says why a tensor got no gradient from the latest backward pass.
         """
         word = line.partition("#")[0].strip()
         if word in ("on", "off"):
             self._stop()
             if word == "on":
                 self._start()
+        elif word.split()[:1] == ["why"]:
+            self._why(line.strip().removeprefix("why").strip())
         elif word:
-            raise _usage_error(f"%gradwatch takes `on`, `off` or nothing, not {word!r}")
+            raise _usage_error(f"%gradwatch takes `on`, `off`, `why EXPRESSION` or nothing, not {word!r}")
         elif self._watcher is None:
             raise _usage_error("the kernel is not being watched; start with `%gradwatch on`")
         else:
             report = replace(self._watcher.review(), complete=True)
             _display(report, page.fragment(report))
+
+    def _why(self, expression: str) -> None:
+        from IPython.display import display
+
+        if not (name := expression.partition("#")[0].strip()):
+            raise _usage_error("`%gradwatch why` needs a tensor, as in `%gradwatch why model.head.weight`")
+        tensor = self._shell.ev(expression)
+        try:
+            display(reasons.for_latest_pass(tensor, name, self._watcher.books() if self._watcher else None))
+        except UsageError as error:
+            raise _usage_error(str(error)) from None
 
     def cell_magic(self, line: str, cell: str) -> Any:
         """Watch this cell alone, and show its report. Rules to ignore may follow: `%%gradwatch missing-grad`."""

@@ -1,9 +1,11 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import programs
 import pytest
+import samples
 
 import gradwatch
 
@@ -28,6 +30,19 @@ def test_the_classic_mistakes(name, rules):
 )
 def test_the_ways_in(name, printed):
     assert subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True).stdout == printed
+
+
+def test_the_lora_example_prints_the_tree_of_the_readme():
+    pytest.importorskip("peft")
+    printed = samples.python(ROOT, EXAMPLES / "lora.py", check=True).stdout
+    assert "\nzero: `model." in printed and "as expected, 12 tensors changed and 76 stayed the same" in printed
+
+    def without_figures(text):
+        return re.sub(r"\d\.\de[-+]\d+|[▁-█]", "", text)
+
+    assert without_figures(printed.partition("stayed the same\n")[2]) in without_figures(
+        (ROOT / "README.md").read_text("utf-8")
+    )
 
 
 def test_fine_tuning_distilgpt2(tmp_path):

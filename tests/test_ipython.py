@@ -127,3 +127,18 @@ def test_the_tutorial_shows_what_it_says(tmp_path):
         "new-model": ["orphaned-param"],
         "one-cell": ["stale-grad"],
     }
+
+
+def test_why_speaks_of_the_latest_pass(run):
+    run("net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))\nnet[1].bias.requires_grad_(False)")
+    one_pass = "hidden = net[0](torch.ones(2)).detach()\nnet[1](hidden).sum().backward()\n"
+    run("net(torch.ones(2)).sum().backward()\nnet.zero_grad()")
+    assert run("%gradwatch why net[0].weight").shown.startswith("reached: net[0].weight")
+    run(one_pass)
+    assert "perhaps where detach cuts the graph (inferred)" in run("%gradwatch why net[0].weight").shown
+    run("sgd = torch.optim.SGD(net.parameters(), lr=0.1)")
+    cell = run("for _ in range(3):\n" + "".join(f"  {line}\n" for line in [*one_pass.splitlines(), "sgd.step()"]))
+    answer = run("%gradwatch why net[0].weight  # the body").shown
+    assert answer.startswith("cut:") and f"cell {cell.number}, line 2" in answer
+    assert run("%gradwatch why net[1].bias").shown.startswith("frozen:")
+    assert "needs a tensor" in run("%gradwatch why").stderr and "not Sequential" in run("%gradwatch why net").stderr

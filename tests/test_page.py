@@ -1,7 +1,5 @@
 """The HTML report, in headless Chromium."""
 
-import shutil
-
 import pytest
 import samples
 from samples import HOSTILE
@@ -11,38 +9,6 @@ from gradwatch.report.page import page
 from gradwatch.report.report import Report
 
 playwright = pytest.importorskip("playwright.sync_api")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if path is None:
-        pytest.skip("needs Chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page, and afterwards checks that it raised no dialog, logged no error and asked for no other file."""
-    trouble, tabs = [], []
-
-    def open_tab(text, **options):
-        path = tmp_path / "report.html"
-        path.write_text(text, encoding="utf-8")
-        tab = browser.new_page(offline=True, **options)
-        tabs.append(tab)
-        tab.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        tab.on("pageerror", lambda error: trouble.append(error))
-        tab.on("console", lambda message: trouble.append(message.text))
-        tab.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-        tab.goto(path.as_uri())
-        return tab
-
-    yield open_tab
-    for tab in tabs:
-        tab.close()
-    assert trouble == []
 
 
 def test_a_real_missing_zero_grad_is_a_staircase_that_never_comes_down(visit, tmp_path):

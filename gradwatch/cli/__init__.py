@@ -66,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_report_arguments(run)
     run.add_argument("--ignore", action="append", metavar="RULE[:GLOB]", help="drop a rule; may be repeated")
     run.add_argument("--baseline", metavar="FILE", help="drop the findings that this file accepts")
+    run.add_argument("--tensorboard", metavar="DIR", help="log the sizes of gradients and updates for TensorBoard")
     run.add_argument("--strict", action="store_true", default=None, help="raise GradientError at the first error")
     run.add_argument("--quiet", action="store_true", default=None, help="print nothing")
 
@@ -114,6 +115,7 @@ def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sarif", metavar="OUT", help="write the findings as SARIF 2.1.0")
     parser.add_argument("--write-baseline", metavar="FILE", help="accept all the findings, by writing a baseline")
     parser.add_argument("--tensors", action="store_true", help="also print the ledger")
+    parser.add_argument("--parameters", action="store_true", help="also print what trained, as a module tree")
     parser.add_argument(
         "--fail-on",
         choices=SEVERITIES,

@@ -12,6 +12,7 @@ from gradwatch.model.errors import UsageError
 from gradwatch.report.report import Report
 from gradwatch.run.launcher import given_rank
 from gradwatch.run.settings import resolve
+from gradwatch.run.tensorboard import checked_folder
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -54,7 +55,9 @@ def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
     rank = given_rank()
     inputs = filter(None, (None if program.is_module else program.target, settings.baseline))
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
-    return Plan(settings, outputs, arguments.steps, arguments.tensors, root=os.getpid(), rank=rank)
+    folder = None if arguments.tensorboard is None else checked_folder(arguments.tensorboard)
+    tables = {"tensors": arguments.tensors, "parameters": arguments.parameters}
+    return Plan(settings, outputs, arguments.steps, tables, folder, root=os.getpid(), rank=rank)
 
 
 def _replace_old_report(plan: Plan) -> None:

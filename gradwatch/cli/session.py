@@ -18,6 +18,7 @@ from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
 from gradwatch.report.streams import say, tell
 from gradwatch.run.settings import Settings
+from gradwatch.run.tensorboard import TensorBoard
 from gradwatch.run.watcher import Watcher
 
 _start_process = BaseProcess.start
@@ -31,7 +32,9 @@ class Plan:
     settings: Settings
     outputs: Outputs
     steps: int | None
-    tensors: bool
+    tables: dict[str, bool]
+    """Which of the report's optional tables to print."""
+    tensorboard: str | None
     root: int
     """The first process, which merges and prints."""
     rank: tuple[int, int] | None
@@ -50,11 +53,14 @@ class Session:
         self._announcer = Announcer(quiet=plan.settings.quiet)
         self._sigterm = SigtermHandler(lambda: self._conclude(None, cut_short=True))
         self.limit = StepLimit(plan.steps, plan.root)
+        own = f"process{self._pid}" if self._pid != plan.root else f"rank{plan.rank[0]}" if plan.rank else ""
+        self._tensorboard = TensorBoard(os.path.join(plan.tensorboard, own)) if plan.tensorboard else None
         self._watcher = Watcher(
             plan.settings,
             announcer=self,
             on_change=self._publish,
             on_update=self.limit.on_update if plan.steps else None,
+            log=self._tensorboard,
         )
 
     @property
@@ -116,6 +122,8 @@ class Session:
     def _conclude(self, error: BaseException | None, *, cut_short: bool) -> Report:
         BaseProcess.start = _start_process  # type: ignore[method-assign]
         report = self._watcher.stop(error, cut_short=cut_short)
+        if self._tensorboard:
+            self._tensorboard.close()
         if self._pid != self._plan.root:
             if report.backwards or report.findings or report.unchecked:
                 with suppress(OSError):
@@ -126,9 +134,9 @@ class Session:
             self._plan.shared.remove()
         failures = self._plan.outputs.write(report)
         if self._plan.rank is None and self._plan.shared:
-            self._announcer.table(report, tensors=self._plan.tensors)
+            self._announcer.table(report, **self._plan.tables)
         else:
-            self._announcer.final(report, tensors=self._plan.tensors)
+            self._announcer.final(report, **self._plan.tables)
         for failure in failures:
             tell(failure)
         return report

@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.diff:
         print_diff(Patch(by_severity(report.findings), under=os.getcwd()), report)
     else:
-        report.print(tensors=arguments.tensors)
+        report.print(tensors=arguments.tensors, parameters=arguments.parameters)
     if failures:
         raise UsageError("; ".join(failures))
     return outputs.conclude(report, arguments.fail_on)

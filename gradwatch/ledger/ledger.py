@@ -11,6 +11,7 @@ from typing import Any
 from gradwatch.ledger import facts
 from gradwatch.ledger.cohorts import Cohorts
 from gradwatch.ledger.history import Kind
+from gradwatch.ledger.parameters import Parameters
 from gradwatch.ledger.records import (
     MOST_PENDING,
     BackwardSite,
@@ -24,6 +25,7 @@ from gradwatch.ledger.records import (
 )
 from gradwatch.ledger.updates import UpdateCounter
 from gradwatch.model import events as ev
+from gradwatch.model.measures import ParametersFound, UpdateMeasured
 from gradwatch.model.subjects import Leaf, Optimizer, Site
 
 MOST_SITES = 512
@@ -39,6 +41,7 @@ class Ledger:
     def __init__(self, judge: Callable[[ev.Event], None]) -> None:
         """`judge` gets each fact that the ledger works out."""
         self.cohorts = Cohorts()
+        self.parameters = Parameters(self.cohorts)
         self.sites: dict[Site, BackwardSite] = {}
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
@@ -72,6 +75,9 @@ class Ledger:
             ev.GradUnscaled: self._unscaled,
             ev.WeightsMoved: self._moved,
             ev.Step: self._step,
+            ParametersFound: self.parameters.found,
+            UpdateMeasured: self.parameters.measured,
+            ev.CutTraced: self.parameters.traced,
             ev.Resumed: self._resumed,
             ev.Rebound: self._rebound,
             ev.UpdateDropped: self._rebound,
@@ -112,6 +118,7 @@ class Ledger:
     def _died(self, event: ev.LeavesDied) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
             _release(cohort)
+            self.parameters.died(cohort)
             self.cohorts.remove(cohort)
             for leaf in _activations(cohort):
                 self._tensors -= 1
@@ -323,7 +330,8 @@ class Ledger:
         if latest and latest.unowned:
             unowned, latest.unowned = latest.unowned, ()
             for cohort in unowned:
-                if cohort.pending and cohort.backwards > 1 and not (cohort.reads or cohort.moves or cohort.optimizers):
+                is_weight = cohort.backwards > 1 or next(iter(cohort.leaves)).is_parameter
+                if cohort.pending and is_weight and not (cohort.reads or cohort.moves or cohort.optimizers):
                     self._mark(cohort, "skip", event.site)
         if latest and not cohorts and record not in latest.owners:
             latest.is_stranded = True

@@ -8,6 +8,11 @@ from typing import Literal
 from gradwatch.model.values import Severity, Value
 
 FORMAT_VERSION = 1
+MOST_PARAMETERS = 50_000
+
+Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged"]
+Point = tuple[int, float | None, float | None]
+"""A step, with the gradient's norm and the change. Each is `None` where it is unknown or not finite."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,22 @@ class Cohort:
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """What became of one parameter. The figures come from sampled looks, and are `None` where none gave one."""
+
+    name: str
+    shape: tuple[int, ...]
+    status: Status
+    optimizer: str | None = None
+    """Its variable, or else its class. `None` where there is none, as for an update by hand."""
+    lr: float | None = None
+    grad_norm: float | None = None
+    change: float | None = None
+    """‖Δw‖/‖w‖ of the latest measured update that moved it; 0 if none did."""
+    history: tuple[Point, ...] = ()
+
+
+@dataclass(frozen=True)
 class ReportData:
     """The fields of a `gradwatch.Report`, which is all that a view needs."""
 
@@ -153,3 +174,6 @@ class ReportData:
     """The script or module that was run; empty where there is none, as in a notebook."""
     crashed: bool = False
     """Whether the program ended with an exception."""
+    parameters: list[Parameter] = field(default_factory=list)
+    too_short: tuple[str, ...] = ()
+    """The rules that the run ended too soon to judge."""

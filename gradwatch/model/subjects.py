@@ -42,6 +42,18 @@ class Origin(NamedTuple):
     """Whether the line comes from the source or from another pass, and was not seen to run."""
 
 
+Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero"]
+
+
+class Cause(NamedTuple):
+    """Why a tensor gets a gradient from a loss, or none."""
+
+    reason: Reason
+    origin: Origin | None = None
+    is_used: bool | None = None
+    """Whether the forward pass used it; `None` where that was not traced."""
+
+
 class NonfiniteOrigin(NamedTuple):
     """Where finite values first became NaN or infinite."""
 
@@ -113,6 +125,8 @@ class Optimizer:
     name: str = ""
     """Empty until a variable is found that holds it."""
     made_at: Site | None = None
+    kind: str = ""
+    """The name of its class."""
 
 
 Leaves = tuple[Leaf, ...]

@@ -57,6 +57,7 @@ class Context:
         self.is_strict = is_strict
         self.is_scoped = is_scoped
         self.waits_for_devices = is_thorough or is_strict
+        self.measures_every_look = is_thorough
         self.schedule = Schedule(is_thorough)
         self.registry = Registry(self.emit, self.schedule)
         self.optimizers = Optimizers(self.emit, self.registry)

@@ -44,6 +44,7 @@ class Observer:
         bindings = Bindings(context, names)
         self.passes = Passes(context, changes, finite, names, self.tracing)
         self.steps = Steps(context, changes, finite, self.passes, names, bindings, self.tracing)
+        self.sizes = self.steps.sizes
         self.accesses = Accesses(context, changes, finite, self.passes, bindings)
         self.crashes = Crashes(context, names, bindings)
         self.depth = 0 if is_scoped else 1
@@ -74,6 +75,8 @@ class Observer:
         self.context.is_pass_compiled = call.is_compiled
         if call.is_compiled:
             self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
+        if self.sizes.by_hand:
+            self.sizes.compare(is_over=True)
         return self.passes.begin(call, graph, is_inside_step)
 
     def _concerns(self, graph: Graph) -> bool:
@@ -86,6 +89,8 @@ class Observer:
 
     def after_backward(self, running: Running, call: Call, has_failed: bool) -> None:
         self.passes.end(running, call, has_failed)
+        if self.schedule.look and not has_failed:
+            self.sizes.after_pass(running.group)
         if self.tracing.is_active or self.schedule.wanted:
             self.tracing.attend(call.frame)
         if not has_failed:
@@ -133,6 +138,7 @@ class Observer:
             self.tracing.before_training(frame, is_near=False)
 
     def start_afresh(self) -> None:
+        self.sizes.by_hand = None
         self.changes.start_afresh()
         self.is_interrupted = False
 
@@ -142,6 +148,7 @@ class Observer:
             self.changes.flush()
         else:
             self.changes.settle()
+            self.sizes.compare(is_over=False)
         copy_versions(list(self.registry.leaves.values()))
 
     def explain(self, error: BaseException | None) -> None:

@@ -38,6 +38,7 @@ MODULE_CONVERSION = torch.nn.Module._apply.__code__
 COMPILED_CHILD = "_orig_mod"
 """Where `torch.compile` keeps the module that it was given."""
 MODULE_HOOK_NODE = "BackwardHookFunctionBackward"
+REENTRANT_NODE = "CheckpointFunctionBackward"
 COMPILED_NODE = "CompiledFunctionBackward"
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 

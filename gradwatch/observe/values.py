@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from itertools import compress
 from operator import not_
@@ -25,6 +26,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 _ONLY_TENSORS = {Tensor}
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
 _numel = Tensor.numel
+_kind_of = operator.attrgetter("layout", "is_nested", "dtype", "device")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -44,6 +46,18 @@ def readable(tensor: Tensor) -> Tensor | None:
     # Sharded training frees a parameter's storage and keeps its shape.
     is_stored = tensor.numel() and tensor.data_ptr() and tensor.untyped_storage().nbytes()
     return (tensor.detach() if tensor.requires_grad else tensor) if is_stored else None
+
+
+def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """Like `readable`, in C where all are ordinary. Those are not detached, so use them under `no_grad`."""
+    is_plain = set(map(type, tensors)).issubset(_ORDINARY) and not private.is_intercepted()
+    if is_plain and len(kinds := set(map(_kind_of, tensors))) == 1:
+        [(layout, is_nested, *_)] = kinds
+        is_dense = layout is torch.strided and not is_nested and readable(tensors[0]) is not None
+        storages = map(Tensor.untyped_storage, tensors)
+        if is_dense and all(map(Tensor.data_ptr, tensors)) and all(map(torch.UntypedStorage.nbytes, storages)):
+            return tensors
+    return list(map(readable, tensors))
 
 
 def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:

@@ -54,12 +54,12 @@ class Announcer:
         if shared is None or shared.claim(finding, report.root):
             say(live_line(finding, report))
 
-    def final(self, report: Report, *, tensors: bool = False) -> None:
+    def final(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the report of a watch that has ended, or hand it to the rank that does."""
         if self._quiet:
             return
         if not _is_one_of_several(report):
-            self.table(report, tensors=tensors)
+            self.table(report, tensors=tensors, parameters=parameters)
             return
         [rank] = report.ranks
         if rank != 0:  # rank 0 may be on another machine, or gone
@@ -69,13 +69,13 @@ class Announcer:
         if shared := self._shared_folder(report):
             report = _share(report, shared)
         if rank == 0:
-            self.table(report, tensors=tensors)
+            self.table(report, tensors=tensors, parameters=parameters)
 
-    def table(self, report: Report, *, tensors: bool = False) -> None:
+    def table(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the whole report, whichever ranks it covers."""
         if not self._quiet and sys.stderr is not None:
             with suppress(OSError, ValueError):  # asking a closed stream about itself
-                say(render(report, sys.stderr, tensors=tensors))
+                say(render(report, sys.stderr, tensors=tensors, parameters=parameters))
 
     def _shared_folder(self, report: Report) -> SharedFolder | None:
         if not _is_one_of_several(report):

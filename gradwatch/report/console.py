@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.measure import Measurement
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from gradwatch.model.report import Finding, Location, ReportData
-from gradwatch.report import wording
+from gradwatch.report import tree, wording
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _CODE = r"`[^`]*`"
@@ -20,20 +21,20 @@ _CODE = r"`[^`]*`"
 _UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
 
 
-def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
+def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
     """The report as it should be written to `stream`: in its width, encoding and colours."""
     console = Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
     if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = 80
     console.width = max(console.width, 40)
     # Rendered, not printed: rich answers a broken pipe by ending the process.
-    segments = console.render(_view(report, tensors=tensors))
+    segments = console.render(_view(report, tensors, parameters, console.options.ascii_only))
     text = "".join(s.style.render(s.text) if s.style and console.color_system else s.text for s in segments)
     return "".join(line.rstrip(" ") + "\n" for line in text.replace(_UNBREAKABLE_SPACE, " ").splitlines())
 
 
-def _view(report: ReportData, *, tensors: bool = False) -> RenderableType:
-    """The table, each finding's details, the ledger if asked for, and the verdict."""
+def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool) -> RenderableType:
+    """The table, each finding's details, the ledger and the tree if asked for, and the verdict."""
     parts: list[RenderableType] = []
     findings = wording.by_severity(report.findings)
     if findings:
@@ -42,6 +43,11 @@ def _view(report: ReportData, *, tensors: bool = False) -> RenderableType:
         parts += [*_details(finding, report.root), Text()]
     if tensors and report.tensors:
         parts += [_ledger_table(report), Text()]
+    if parameters:
+        parts += [
+            _tree_table(report, is_ascii) if report.parameters else Text("this report lists no parameters"),
+            Text(),
+        ]
     parts += [_labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
     verdict = _text(wording.verdict(report), "green" if wording.is_clean(report) else "bold")
     # A clean run gets exactly one line, however narrow the terminal.
@@ -148,6 +154,35 @@ def _values_table(finding: Finding) -> Table:
     for value in finding.values:
         before = [_text(value.before or "")] if has_before else []
         table.add_row(_text(value.name, "dim"), *before, _text(value.value))
+    return table
+
+
+class _Dotted:
+    """A module's path, which wraps between its parts."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, _text(self._path))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        lines = [""]
+        for part in re.split(r"(?=[. ])", self._path):
+            if lines[-1] and len(lines[-1] + part) > options.max_width:
+                lines.append("")
+            lines[-1] += part
+        yield from map(_text, lines)
+
+
+def _tree_table(report: ReportData, is_ascii: bool) -> Table:
+    table = _table("parameters", *tree.HEADERS, numeric=tree.HEADERS[1:4])
+    for column in table.columns[1:]:
+        column.no_wrap = True
+    for line in tree.lines(report.parameters):
+        style = "bold yellow" if line.stands_out else "dim" if line.status == "frozen" else ""
+        label = Padding(_Dotted(line.label), (0, 0, 0, min(2 * line.depth, 16)))
+        table.add_row(label, *map(Text, line.cells(is_ascii)), style=style)
     return table
 
 

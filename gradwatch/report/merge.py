@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.model.errors import ReportError
-from gradwatch.model.report import Cohort, Finding
+from gradwatch.model.report import MOST_PARAMETERS, Cohort, Finding, Parameter
 from gradwatch.report.report import Report, load
 from gradwatch.report.storage import FilePath
 from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans
@@ -46,9 +46,10 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     """
     findings: dict[tuple[Identity, int], list[tuple[Finding, Report]]] = {}
     cohorts: dict[tuple[str, int], Cohort] = {}
-    parts: list[Report] = []  # each report, less its findings and its ledger
+    parameters: dict[tuple[str, int], Parameter] = {}
+    parts: list[Report] = []  # each report, less its findings and its tables
     for report in reports:
-        parts.append(replace(report, findings=[], tensors=[]))
+        parts.append(replace(report, findings=[], tensors=[], parameters=[]))
         # The counters keep apart the look-alikes within one report.
         repeats: Counter[object] = Counter()
         for finding in report.findings:
@@ -60,6 +61,11 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
             slot = cohort.name, repeats[cohort.name]
             if slot not in cohorts or (not _is_faulty(cohorts[slot]) and _is_faulty(cohort)):
                 cohorts[slot] = cohort
+        repeats.clear()
+        for row in report.parameters:
+            repeats[row.name] += 1
+            slot = row.name, repeats[row.name]
+            parameters[slot] = max(parameters.get(slot, row), row, key=_progress)
 
     ranks = sorted({rank for part in parts for rank in part.ranks})
     world_size = max((part.world_size or 0 for part in parts), default=0)
@@ -72,6 +78,8 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
         first,
         findings=list(map(_joined, findings.values())),
         tensors=list(cohorts.values()),
+        parameters=list(parameters.values())[:MOST_PARAMETERS],
+        too_short=tuple(sorted({rule for part in parts for rule in part.too_short} - {key[0][0] for key in findings})),
         tensor_count=max([part.tensor_count for part in parts] + [_count_tensors(cohorts.values(), parts)]),
         backwards=_total((part.backwards, part) for part in parts),
         updates=_total((part.updates, part) for part in parts),
@@ -104,6 +112,11 @@ def merge_files(paths: Sequence[FilePath]) -> Report:
     if failures and len(failures) == len(paths):
         raise failures[0]
     return replace(merged, unchecked=(*merged.unchecked, *map(str, failures)))
+
+
+def _progress(row: Parameter) -> tuple[bool, ...]:
+    """A shard or an expert may train on one rank only."""
+    return row.status == "trained", bool(row.change), bool(row.grad_norm), row.optimizer is not None
 
 
 def _is_faulty(cohort: Cohort) -> bool:

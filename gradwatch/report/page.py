@@ -8,13 +8,13 @@ import html
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 from gradwatch.model.report import Cohort, Finding, Location, ReportData
-from gradwatch.report import wording
+from gradwatch.report import heat_map, tree, wording
 
 # The kind of mark that shows a rule's fault, where that is not a stale or a lost gradient.
 _TELLING_KIND = {
@@ -35,9 +35,23 @@ def stories(findings: Iterable[Finding], root: str) -> str:
     return _styled("".join(_stories(findings, root)))
 
 
+def answer(parts: Iterable[str | Sequence[Sequence[str]]]) -> str:
+    """Sentences, and tables whose first row is the header."""
+
+    def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+        for index, (name, *cells) in enumerate(rows):
+            tag = "td" if index else "th"
+            yield f"<tr><th>{_text(name)}</th>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    shown = (
+        f"<p>{_prose(one)}</p>" if isinstance(one, str) else f"<table>{''.join(table(one))}</table>" for one in parts
+    )
+    return _styled("".join(shown))
+
+
 def page(report: ReportData) -> str:
     """One document that loads nothing from anywhere."""
-    script = _asset("timeline_axis.js") + _asset("timeline.js")
+    script = _asset("timeline_axis.js") + _asset("timeline.js") + _asset("parameters.js")
     return Template(_asset("page.html")).substitute(
         style=_asset("findings.css") + _asset("page.css"),
         script=script,
@@ -46,7 +60,7 @@ def page(report: ReportData) -> str:
         verdict=_verdict(report),
         findings="".join(_stories(report.findings, report.root, with_buttons=True)),
         # Inside a script element only `<` can end the data early.
-        data=json.dumps(_timeline(report), separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(_timeline(report) | _trained(report), separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 
@@ -126,6 +140,21 @@ def _source(location: Location, root: str) -> str:
     if library := location.library:
         quoted += f'<div class="gw-library">in {_place(library, root)}{_source(library, root)}</div>'
     return quoted
+
+
+def _trained(report: ReportData) -> dict[str, Any]:
+    """The script's data for the heat map, the folded tree, and the search among all the parameters."""
+    lines, (steps, rows) = tree.lines(report.parameters), heat_map.grid(report.parameters)
+    singles = [lines[0]._replace(label=row.name, rows=[row], copies=1, is_odd=False) for row in report.parameters]
+
+    def shown(line: tree.Line) -> list[object]:
+        return [line.depth, wording.printable(line.label), line.stands_out, *line.cells()]
+
+    return {
+        "heat": {"steps": steps, "rows": [row._replace(module=wording.printable(row.module)) for row in rows]},
+        "tree": list(map(shown, lines)),
+        "parameters": list(map(shown, singles)),
+    }
 
 
 def _timeline(report: ReportData) -> dict[str, Any]:

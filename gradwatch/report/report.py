@@ -12,10 +12,11 @@ from gradwatch.report import storage, streams
 class Report(ReportData):
     """Everything that a watch found, so far or in all."""
 
-    def print(self, tensors: bool = False, file: TextIO | None = None) -> None:
-        """Print the report to `file`, by default stdout. `tensors` adds the ledger."""
+    def print(self, tensors: bool = False, file: TextIO | None = None, *, parameters: bool = False) -> None:
+        """Print the report to `file`, by default stdout. `tensors` adds the ledger, and `parameters` the tree."""
         if (stream := file or sys.stdout) is not None:
-            stream.write(streams.encodable(streams.render(self, stream, tensors=tensors), stream))
+            text = streams.render(self, stream, tensors=tensors, parameters=parameters)
+            stream.write(streams.encodable(text, stream))
 
     def save(self, path: storage.FilePath) -> None:
         """Write the report as JSON, atomically. `gradwatch.load` reads it back."""
@@ -28,7 +29,7 @@ class Report(ReportData):
 
 
 class GradientError(RuntimeError):
-    """A strict watch found an error. `report` holds everything found up to then."""
+    """A strict watch found an error, or an `expect` was not met. `report` holds everything found up to then."""
 
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)

@@ -10,7 +10,7 @@ from gradwatch.model.report import ReportData
 from gradwatch.report.wording import printable
 
 
-def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
+def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
     """The console report, fit for `stream`. This is the one place that imports rich."""
     if "rich.style" not in sys.modules:
         # Importing rich draws from the global generator, which the program may have seeded.
@@ -20,7 +20,7 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False) -> str:
         random.setstate(state)
     from gradwatch.report import console
 
-    return console.render(report, stream, tensors=tensors)
+    return console.render(report, stream, tensors=tensors, parameters=parameters)
 
 
 def encodable(text: str, stream: TextIO) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gradwatch.model.labels import summarise
-from gradwatch.model.report import Edit, Finding, Location, RelatedLine, ReportData
+from gradwatch.model.report import Edit, Finding, Location, Parameter, RelatedLine, ReportData
 from gradwatch.model.values import Severity
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -118,14 +118,31 @@ def is_clean(report: ReportData) -> bool:
     return report.backwards > 0 and not report.failed and all(finding.severity == "note" for finding in report.findings)
 
 
+def coverage(parameters: Sequence[Parameter]) -> list[str]:
+    """`16 of 16 optimized tensors changed`, `101 frozen`."""
+    tally: Counter[str] = Counter(row.status for row in parameters)
+    optimized = len(parameters) - tally["frozen"] - tally["not-optimized"]
+    unmeasured = sum(row.status == "trained" and row.change is None for row in parameters)
+    changed = f"{tally['trained'] - unmeasured:,} of {plural(optimized, 'optimized tensor')} changed"
+    others = {
+        "updated but not measured": unmeasured,
+        "frozen": tally["frozen"],
+        "not optimized": tally["not-optimized"],
+    }
+    return [changed] * bool(optimized) + [f"{count:,} {what}" for what, count in others.items() if count]
+
+
 def verdict(report: ReportData) -> str:
-    """One line: what was found, in how much."""
+    """One line: what was found, in how much, and what trained."""
     tally: Counter[str] = Counter(finding.severity for finding in report.findings)
     found = [plural(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
     if report.failed:
         found.append("the watch failed")
     elif is_clean(report):
-        found.insert(0, "no problems so far" if not report.complete else "no problems" if report.unchecked else "clean")
+        has_gaps = bool(report.unchecked or report.too_short)
+        found.insert(0, "no problems so far" if not report.complete else "no problems" if has_gaps else "clean")
+    if report.too_short and is_clean(report):
+        found.append(f"but the run was too short to judge {printable(' or '.join(report.too_short))}")
     if found:
         amounts = [
             plural(report.tensor_count, "tensor"),
@@ -139,6 +156,7 @@ def verdict(report: ReportData) -> str:
         is_partial = (report.world_size or 0) > len(report.ranks)
         covered = f"{rank_phrase(spans(report.ranks))} of {report.world_size:,}" if is_partial else None
         line += f" on {covered or plural(len(report.ranks), 'rank')}"
+    line = "; ".join([line, *coverage(report.parameters if report.backwards or report.updates else ())])
     return f"{line}; {plural(report.ignored, 'finding')} ignored" if report.ignored else line
 
 

@@ -22,8 +22,10 @@ from gradwatch.rules.stale.piled_up_grad import PiledUpGrad
 from gradwatch.rules.stale.reused_grad import ReusedGrad
 from gradwatch.rules.stale.stale_grad import StaleGrad
 from gradwatch.rules.subtle.constant_term import ConstantTerm
+from gradwatch.rules.subtle.exploding_grad import ExplodingGrad
 from gradwatch.rules.subtle.false_freeze import FalseFreeze
 from gradwatch.rules.subtle.retained_graph import RetainedGraph
+from gradwatch.rules.subtle.vanishing_grad import VanishingGrad
 
 RULES: dict[str, type[Rule]] = {
     rule.name: rule
@@ -51,5 +53,7 @@ RULES: dict[str, type[Rule]] = {
         ConstantTerm,
         RetainedGraph,
         FalseFreeze,
+        VanishingGrad,
+        ExplodingGrad,
     )
 }

@@ -12,18 +12,20 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.blame import source
+from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.events import Event
-from gradwatch.model.report import Finding
-from gradwatch.model.requests import Request
+from gradwatch.model.report import MOST_PARAMETERS, Finding
+from gradwatch.model.requests import Probe, Request
 from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
-from gradwatch.report.streams import say
+from gradwatch.report.streams import say, tell
 from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
-from gradwatch.run import compose, ignoring
+from gradwatch.run import compose, ignoring, short_runs
 from gradwatch.run.importing import AfterTorch
 from gradwatch.run.launcher import given_rank
+from gradwatch.run.metrics import Log, Metrics
 from gradwatch.run.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,9 +52,12 @@ class Watcher:
         on_change: Callable[[Report], None] | None = None,
         on_update: Callable[[int], None] | None = None,
         is_scoped: bool = False,
+        is_internal: bool = False,
+        log: Log | None = None,
     ) -> None:
         """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
-        updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`."""
+        updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`.
+        An internal watcher's report is not the program's latest."""
         self.settings = settings
         self._names = names or {}
         self._ignores = ignoring.Filter(settings)
@@ -60,9 +65,12 @@ class Watcher:
         self._on_change = on_change
         self._on_update = on_update
         self._is_scoped = is_scoped
+        self._latest = [] if is_internal else _latest
         self._runner = Runner(RULES.values(), self._request, self.failed)
         self._ledger = self._runner.ledger
         self.record: Callable[[Event], None] = self._runner.record
+        self._metrics = None if log is None else Metrics(log, self.unchecked if settings.quiet else tell)
+        self._ledger.parameters.on_measured = self._metrics.add if self._metrics else None
         self._observer: Observer | None = None
         self._waiting: AfterTorch | None = None
         self._final: Report | None = None
@@ -83,7 +91,7 @@ class Watcher:
         if not _running:
             source.forget()
         _running.append(self)
-        _latest[:] = [self]
+        self._latest[:] = [self]
         self._waiting = AfterTorch(self._attach)
 
     def _attach(self) -> None:
@@ -95,6 +103,7 @@ class Watcher:
             self._observer = Observer(
                 self, self._names, is_thorough=is_thorough, is_strict=is_strict, is_scoped=self._is_scoped
             )
+            self._observer.context.measures_every_look |= bool(self._metrics)
             if not self._pauses:
                 install.attach(self._observer)
                 if not self._is_scoped:
@@ -126,9 +135,11 @@ class Watcher:
                 self._detach()
                 with contextlib.suppress(ValueError):
                     _running.remove(self)
+            if self._metrics:
+                self._metrics.flush()
             self._final = self._compose(is_final=True, is_cut_short=cut_short or _is_interruption(error))
             self._observer, self._names = None, {}
-            _latest[:] = [self._final]
+            self._latest[:] = [self._final]
             self._announcer.final(self._final)
         return self._final
 
@@ -149,6 +160,11 @@ class Watcher:
         """Judge as if the run ended here, and go on watching."""
         self._ask(lambda observer: observer.catch_up(error))
         return self._final or self._compose(is_final=True, is_cut_short=_is_interruption(error), is_complete=False)
+
+    def books(self) -> Ledger:
+        """The ledger, brought up to date."""
+        self._ask(lambda observer: observer.refresh())
+        return self._ledger
 
     @property
     def is_running(self) -> bool:
@@ -212,6 +228,8 @@ class Watcher:
         return self._publish() if self._runner.has_news else None
 
     def before_backward(self, is_inside_step: bool) -> BaseException | None:
+        if self._metrics:
+            self._metrics.flush()
         if not is_inside_step and self._on_update and (error := self._tell_updates()):
             return error
         self._ledger.settle_doubts()
@@ -301,7 +319,7 @@ class Watcher:
     def _compose(self, is_final: bool, is_cut_short: bool = False, is_complete: bool | None = None) -> Report:
         ledger, is_complete = self._ledger, is_final if is_complete is None else is_complete
         findings: list[Finding] = []
-        ignored, rows = 0, []
+        ignored, rows, parameters, too_short = 0, [], [], set()
         try:
             with self._observer.lock if self._observer else self._lock:
                 self._note_process()
@@ -309,6 +327,12 @@ class Watcher:
                 rows = compose.cohorts(
                     ledger, {name for finding in findings for name in finding.tensors}, self._names_seen()
                 )
+                if len(parameters := ledger.parameters.rows()) > MOST_PARAMETERS:
+                    self.unchecked(f"only the first {MOST_PARAMETERS:,} parameters are listed and counted")
+                if is_final:
+                    too_short = short_runs.unjudged(ledger, parameters, self._runner.undecided)
+                    if self._observer and Probe.TERMS in self._observer.schedule.wanted and ledger.backwards < 3:
+                        too_short.add("constant-term")
         except Exception as error:
             self.failed(error, "part of the report")
         return Report(
@@ -329,6 +353,8 @@ class Watcher:
             script=self._script,
             crashed=self._has_crashed,
             unmatched=self._ignores.unmatched(),
+            parameters=parameters[:MOST_PARAMETERS],
+            too_short=tuple(sorted(too_short.difference(self.settings.ignore, (found.rule for found in findings)))),
         )
 
 

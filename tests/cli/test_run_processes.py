@@ -66,7 +66,8 @@ print(sum(torch.utils.data.DataLoader(range(8), num_workers=1, multiprocessing_c
     write(tmp_path, LOOP + main)
     result = command(tmp_path, "run", "train.py")
     assert (result.returncode, result.stdout) == (0, "28\n")
-    assert result.stderr == "gradwatch: clean; checked 2 tensors, 6 backward passes, 6 updates\n"
+    checked = "clean; checked 2 tensors, 6 backward passes, 6 updates"
+    assert result.stderr == f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n"
 
 
 def test_children_end_as_under_python(tmp_path):
@@ -115,7 +116,8 @@ print(results.get())
     write(tmp_path, LOOP + main)
     result = command(tmp_path, "run", "--steps", "4", "train.py")
     assert (result.returncode, result.stdout) == (0, "")
-    assert result.stderr == "gradwatch: clean; checked 2 tensors, 4 backward passes, 4 updates\n"
+    checked = "clean; checked 2 tensors, 4 backward passes, 4 updates"
+    assert result.stderr == f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n"
 
 
 def test_a_childs_finding_survives_a_killed_parent(tmp_path):

@@ -166,6 +166,17 @@ def test_the_attributes_that_are_stood_in_for():
     assert "data" in private.MODULE_CONVERSION.co_names
 
 
+def test_flattening_takes_mixed_types_and_layouts():
+    mixed = [torch.ones(2, 2, dtype=torch.bfloat16).t(), torch.tensor(0.1, dtype=torch.float64)]
+    assert private.flatten(mixed).tolist() == [1, 1, 1, 1, 0.1]
+
+
+def test_a_reentrant_checkpoint_is_one_node():
+    from torch.utils.checkpoint import checkpoint
+
+    assert type(checkpoint(torch.sin, leaf(), use_reentrant=True).grad_fn).__name__ == private.REENTRANT_NODE
+
+
 def test_a_view_made_without_tracking_may_refuse_to_give_its_node():
     w = leaf()
     with torch.no_grad():

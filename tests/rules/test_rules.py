@@ -17,7 +17,9 @@ SNAPSHOTS = Path(__file__).parent / "snapshots"
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name):
     """Run with UPDATE_SNAPSHOTS=1 to record, and read the diff."""
-    finding = run(SEEDED, RULES[name].wrong, raises=CRASHES).only(name)
+    outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES)
+    [finding] = outcome.report.findings if RULES[name].severity == "note" else [outcome.only(name)]
+    assert finding.rule == name
     if device != "cpu":
         return
     text = io.StringIO()

@@ -25,6 +25,8 @@ class Fetches(threading.local):
         """Set while `zero_grad` or an optimizer's own code runs. Their effect is looked at afterwards, all at once."""
         self.by_torch: dict[int, None] = {}
         """The `id` of each other tensor whose gradient PyTorch has fetched since the last call of an observer."""
+        self.is_asking = False
+        """Set while one of gradwatch's own questions computes gradients, which are none of the program's."""
 
 
 FETCHES = Fetches()

@@ -32,7 +32,8 @@ def _begin(call: Call) -> Started:
 @unseen
 def _aside(outputs: Sequence[Any], inputs: Any, accumulates: bool) -> None:
     """A pass inside another, or `autograd.grad`."""
-    for observer in () if devices.is_capturing() or private.is_in_transform() else DISPATCHER.observers:
+    is_unseen = FETCHES.is_asking or devices.is_capturing() or private.is_in_transform()
+    for observer in () if is_unseen else DISPATCHER.observers:
         if accumulates:
             DISPATCHER.call(observer, observer.nested_backward, outputs)
         else:
@@ -41,7 +42,8 @@ def _aside(outputs: Sequence[Any], inputs: Any, accumulates: bool) -> None:
 
 @unseen
 def _failed(error: BaseException, call: Call, started: Started) -> None:
-    for observer in DISPATCHER.observers if isinstance(error, RuntimeError) and not private.is_in_backward() else ():
+    is_crash = isinstance(error, RuntimeError) and not private.is_in_backward() and not FETCHES.is_asking
+    for observer in DISPATCHER.observers if is_crash else ():
         DISPATCHER.call(observer, observer.backward_failed, error, call.outputs, call.frame)
     for observer, running in started:
         DISPATCHER.call(observer, observer.after_backward, running, call, True)

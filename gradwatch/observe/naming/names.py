@@ -14,6 +14,7 @@ from gradwatch.model.subjects import FalseFlag, Site
 from gradwatch.observe import graph, private
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming import search
+from gradwatch.observe.naming.modules import parameters_in
 from gradwatch.observe.naming.sites import site_of, stack, user_files
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
@@ -105,6 +106,7 @@ class Names:
                 flagged.setdefault(tracked.family and tracked.family.well_at, []).append(tracked)
             tracked.leaf.false_flag, tracked.family = found, families.get(id(sighting.root))
             self._describe(tracked, sighting, order)
+        context.emit(parameters_in(survey, context.registry))
         for well_at, everyone in flagged.items():
             context.emit(ev.FalseFlagFound(leaves_of(everyone), well_at))
         if wanted and not all(tracked.leaf.is_named for tracked in wanted.tracked):

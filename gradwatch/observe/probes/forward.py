@@ -103,6 +103,7 @@ class ForwardTrace(TorchFunctionMode):
         self.updates = updates
         self.zeros: ComputedZeros | None = None
         self.is_finished = False
+        self.needs_tracer = True
         self.used = 0
         self.cuts: dict[tuple[Site, str], Cut] = {}
         self.terms: dict[int, Term] = {}
@@ -125,7 +126,7 @@ class ForwardTrace(TorchFunctionMode):
             drop_own_frame(error)
             drop_own_frame(error)
             raise
-        self.is_finished |= not lines.tracer().is_listening
+        self.is_finished |= self.needs_tracer and not lines.tracer().is_listening
         self._follow_safely(_name_of(func), args, kwargs, result, frame)
         return result
 

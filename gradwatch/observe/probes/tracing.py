@@ -193,7 +193,7 @@ class Tracing:
                 groups.setdefault((best, bool(trace.used >> index & 1)), []).append(leaf)
         self._targets = self._targets - leaves
         for (best, is_used), group in groups.items():
-            origin = _origin(best) if best else None
+            origin = origin_of(best) if best else None
             if is_used and not best and self._backward and not unreached.isdisjoint(group):
                 origin = inference.likely_cut(self._backward, self._names.files, (), ("Parameter", "Variable"))
             self._context.emit(ev.CutTraced(tuple(group), origin, is_used))
@@ -215,7 +215,7 @@ class Tracing:
             if any(cut.nodes & spine for cut in cuts):
                 return
             if cut := max(cuts, key=lambda cut: (bool(cut.nodes & in_graph), cut.order), default=None):
-                origin = _origin(cut)._replace(is_inferred=is_inferred)
+                origin = origin_of(cut)._replace(is_inferred=is_inferred)
                 leaves = trace.leaves_of(cut.leaves & trained if cut.freed_at else cut.leaves)
                 event = ev.ConstantTerm(
                     leaves, origin, term.site, backward, self._terms[backward][1], bool(cut.freed_at)
@@ -243,7 +243,7 @@ class Tracing:
         return [escapes[place]] if place else [], True
 
 
-def _origin(cut: Cut) -> Origin:
+def origin_of(cut: Cut) -> Origin:
     if cut.operation == "no_grad":
         for place in (cut.site.place, *cut.site.callers):
             if guard := source.tracking_turned_off(place):

@@ -70,6 +70,8 @@ class Tracked:
     """The read that led to its latest hand-written update."""
     owner: Optimizer | None = None
     is_stepped = False
+    is_settled = False
+    """Whether measurements have shown if it trains."""
     is_captured = False
     """Whether a device graph computes its gradient, which no version shows."""
     module: Any = NO_MODULE

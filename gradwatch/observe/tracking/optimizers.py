@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import threading
 import weakref
 from collections import Counter, deque
@@ -37,6 +38,16 @@ def has_zero_rate(optimizer: torch.optim.Optimizer) -> bool:
     return True
 
 
+def rates_of(optimizer: torch.optim.Optimizer) -> dict[int, float]:
+    """By the `id` of each tensor whose group has a learning rate."""
+    rates: dict[int, float] = {}
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if isinstance(rate := values.scalar(rate) if isinstance(rate, Tensor) else rate, numbers.Real):
+            rates.update(dict.fromkeys(map(id, group["params"]), float(rate)))
+    return rates
+
+
 class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     """What is remembered about one optimizer. Calling it gives the optimizer, for as long as that lives."""
 
@@ -50,6 +61,8 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     listing: tuple[list[int], int] | None = None
     """The `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf once."""
     steps = 0
+    measured_at = 0
+    """The latest of its steps whose sizes were measured."""
     skipped = 0
     """The most leaves that one of its steps has passed over."""
     passes = 0
@@ -79,6 +92,7 @@ class Optimizers:
         if (record := self.by_id.get(id(optimizer))) is None:
             record = self.by_id[id(optimizer)] = TrackedOptimizer(optimizer, self._notices.append)
             record.key, record.subject, record.thread = id(optimizer), Optimizer("", made_at), threading.get_ident()
+            record.subject.kind = type(optimizer).__name__
             record.is_pytorchs, record.tracked = type(optimizer).__module__.startswith("torch.optim."), []
             self.unread[record] = None
         return record

@@ -21,6 +21,7 @@ from gradwatch.observe.naming.bindings import Bindings
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
+from gradwatch.observe.probes.sizes import Before, Sizes
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracking.changes import Changes
 from gradwatch.observe.tracking.finite import Check, Finite, number_of
@@ -65,6 +66,7 @@ class OpenStep:
     withheld: ev.Step | None = None
     check: Check | None = None
     before: dict[Leaf, tuple[ev.Sample, ev.Sample]] | None = None
+    sizes: Before | None = None
 
 
 class Steps:
@@ -79,6 +81,7 @@ class Steps:
         tracing: Tracing,
     ) -> None:
         self.by_thread: dict[int, list[OpenStep]] = {}
+        self.sizes = Sizes(context)
         self._context = context
         self._changes = changes
         self._finite = finite
@@ -205,6 +208,8 @@ class Steps:
         if skipped:
             trainable = (one for one, x in group.items() if one.grad_state == NO_GRAD and x.requires_grad)
             self._bindings.skipped(trainable, step.site, frame)
+        if self._context.schedule.look and step.rounds == 1 and (optimizer := step.record()) is not None:
+            step.sizes = self.sizes.before_step(step.record, optimizer, group)
         if measured := self._context.schedule.wanted.get(Probe.CHANGES):
             grads = ((one.leaf, x, get_grad(x)) for one, x in group.items() if one.leaf in measured)
             step.before = {leaf: (values.listed(x), values.listed(grad)) for leaf, x, grad in grads if grad is not None}
@@ -286,6 +291,9 @@ class Steps:
                 self._finite.poll()
 
     def _look_after(self, step: OpenStep, group: Group) -> None:
+        if step.sizes:
+            self.sizes.after_step(step.record, step.sizes, group)
+            step.sizes = None
         look, digests, moved, stuck = self._context.schedule.look, {}, set(), set()
         for tracked, tensor in group.items():
             before = tracked.digest if tracked.digest_look == look else None

@@ -32,6 +32,8 @@ class Runner:
         self.has_news = False
         self.has_waiting_drafts = False
         """Whether the last review found a draft that is on its way to being reported."""
+        self.undecided: set[str] = set()
+        """The rules of which the last review found a draft that needs more steps than the whole run has had."""
         self._on_failure = on_failure
         self._rules = [kind(LedgerView(self.ledger), self) for kind in kinds]
         self._handlers: dict[type, list[Callable[[Any], None]]] = {}
@@ -76,6 +78,9 @@ class Runner:
                 self._retire(rule, error)
         self.has_waiting_drafts = any(draft.count < draft.patience for _, draft in drafts)
         causes = [(rule, draft) for rule, draft in drafts if not is_final or draft.count >= draft.least]
+        updates = self.ledger.updates.count
+        short = ((rule, draft) for rule, draft in drafts if is_final and max(draft.count, updates) < draft.least)
+        self.undecided = {rule.name for rule, draft in short if _unexplained(rule, draft, causes)}
         due = [(rule, draft) for rule, draft in causes if is_final or draft.count >= draft.patience]
         results: dict[object, Result] = {}
         for rule, whole in due:

@@ -10,8 +10,10 @@ from gradwatch.ledger.records import Cohort, OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
+from gradwatch.model.measures import UpdateMeasured
 from gradwatch.model.requests import Probe
 from gradwatch.model.subjects import Leaf, Site
+from gradwatch.rules.common.depth import has_vanished
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.common.setbacks import SHORTEST_PERIOD, Setbacks
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -29,6 +31,8 @@ class _Stuck:
     steps_before: int
     steps: int = 0
     share: float | None = None
+    norm: float = 0.0
+    """The largest that its gradient was measured at."""
 
 
 @dataclass
@@ -87,7 +91,8 @@ class LostUpdate(Rule):
     """
     limits = """
         A zero rate must hold for the whole optimizer, in the last quarter of its steps or more. Rounding is reported
-        for 16-bit tensors that never move, and for others only if nothing in the optimizer does. Overwriting is
+        for 16-bit tensors that never move, and for others only if nothing in the optimizer does, or if their gradient
+        has vanished: to a norm below 1e-10 for a matrix, and below 1e-14 for a float32 vector. Overwriting is
         reported when the tensor keeps returning to its first value under one optimizer. It is also reported when a
         write recurs with a fixed period and takes the weights more than half of the way back, as their average does,
         unless it interpolates in a straight line. Runs that are restarted on purpose look the same, unless they also
@@ -141,6 +146,12 @@ class LostUpdate(Rule):
             one.misses += one.period < SHORTEST_PERIOD
             self.ask(Probe.WEIGHTS, [one.leaf], passes=1)
 
+    @on(UpdateMeasured)
+    def measured(self, event: UpdateMeasured) -> None:
+        for leaf, norm in zip(event.leaves, event.grad_norms) if self._stuck else ():
+            if stuck := self._stuck.get(leaf):
+                stuck.norm = max(stuck.norm, norm)
+
     @on(ev.StepChecked)
     def checked(self, event: ev.StepChecked) -> None:
         optimizer, step = self.ledger.record_of(event.optimizer), self.ledger.step
@@ -161,6 +172,7 @@ class LostUpdate(Rule):
             stuck.steps += 1
             # Compensated summation moves a 16-bit weight only now and then.
             wants_values |= stuck.steps < _STUCK_PATIENCE and (leaf.dtype in _HALF or not event.moved)
+            wants_values |= stuck.steps < 5 and has_vanished(leaf, stuck.norm)
             wants_changes |= stuck.steps == 3 and leaf.dtype in _HALF
         if wants_values:
             self.ask(Probe.VALUES, passes=self._passes_for(1))
@@ -229,6 +241,9 @@ class LostUpdate(Rule):
                 yield _zero_rate(optimizer, self._trainable(optimizer), before, step)
         for optimizer in dict.fromkeys(stuck.optimizer for stuck in self._stuck.values()):
             leaves = [leaf for leaf, stuck in self._stuck.items() if stuck.optimizer is optimizer]
+            if faint := [self._stuck[leaf] for leaf in leaves if has_vanished(leaf, self._stuck[leaf].norm)]:
+                yield _vanished(leaves, max(faint, key=lambda stuck: (stuck.steps, -stuck.norm)))
+                continue
             if len(leaves) < len(self._trainable(optimizer)):
                 leaves = [leaf for leaf in leaves if leaf.dtype in _HALF]
             if leaves:
@@ -284,6 +299,14 @@ def _rounded(leaves: list[Leaf], stuck: _Stuck) -> Draft:
         patience=_STUCK_PATIENCE,
         last_well=0 if stuck.steps < stuck.optimizer.steps - stuck.steps_before else None,
     )
+
+
+def _vanished(leaves: list[Leaf], stuck: _Stuck) -> Draft:
+    draft = _rounded(leaves, stuck)
+    draft.message = f"the gradient of {TENSORS} is so small that each update is rounded away"
+    draft.help = "look for what shrinks the gradient on its way: a tiny factor, saturation, or depth without residuals"
+    draft.evidence = f"the sampled elements stayed bit for bit the same, under a gradient as small as {stuck.norm:.0e}"
+    return draft
 
 
 def _undone(leaves: list[Leaf], resets: _Resets, checks: int) -> Draft:

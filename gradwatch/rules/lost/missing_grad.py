@@ -16,6 +16,8 @@ from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stop
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _LEAST = 3
+_LEAST_FOR_A_CUT = 2
+"""The first step skips the tensor, and the second is seen to cut it off."""
 _LATE_PATIENCE = 24
 _LATE_TRACE = 8
 _OTHER_CAUSES = {
@@ -268,7 +270,7 @@ class MissingGrad(Rule):
             count=streak.steps,
             evidence=unmoved(leaves, self.ledger, streak.steps),
             fix=fix,
-            least=_LATE_PATIENCE if is_late else _LEAST,
+            least=_LATE_PATIENCE if is_late else _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _LEAST,
             patience=_LATE_PATIENCE if is_late else PATIENCE,
         )
 

@@ -1,0 +1,162 @@
+"""What became of each parameter: the ledger's counts, together with the sizes that looks have measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradwatch.ledger.cohorts import Cohorts
+from gradwatch.ledger.records import Cohort
+from gradwatch.model import events as ev
+from gradwatch.model.measures import ParametersFound, UpdateMeasured
+from gradwatch.model.report import MOST_PARAMETERS, Parameter, Point, Status
+from gradwatch.model.subjects import Leaf
+
+_POINTS = 50_000
+"""The histories of all the parameters share this many."""
+_FEWEST_POINTS, _MOST_POINTS = 2, 48
+Key = tuple[str, int]
+
+
+@dataclass(slots=True)
+class Figures:
+    rate: float | None = None
+    change: float | None = None
+    """Of the latest measured update that moved it; 0 if none did."""
+    has_gradient: bool = False
+    """Whether any measured gradient was other than zero."""
+    points: list[Point] = field(default_factory=list)
+
+
+class _Row(NamedTuple):
+    leaf: Leaf
+    status: Status
+    optimizer: str | None
+    figures: Figures
+
+
+_UNMEASURED = Figures()
+
+
+class Parameters:
+    def __init__(self, cohorts: Cohorts) -> None:
+        self.figures: dict[Leaf, Figures] = {}
+        self.cuts: dict[Leaf, ev.CutTraced] = {}
+        self.on_measured: Callable[[UpdateMeasured], None] | None = None
+        self._cohorts = cohorts
+        self._idle: dict[Key, tuple[Leaf, bool]] = {}
+        """Parameters that no pass or optimizer had touched when they were found, and whether they were frozen."""
+        self._dead: dict[Key, _Row] = {}
+
+    def found(self, event: ParametersFound) -> None:
+        if len(self._idle) < MOST_PARAMETERS:
+            self._idle.update((_key(leaf), (leaf, is_frozen)) for leaf, is_frozen in event.frozen.items())
+
+    def traced(self, event: ev.CutTraced) -> None:
+        self.cuts.update((leaf, event) for leaf in event.leaves if leaf in self._cohorts.of_leaf)
+
+    def measured(self, event: UpdateMeasured) -> None:
+        step, living, known = event.step, self._cohorts.of_leaf, self.figures
+        for leaf in living.keys() & {*event.leaves, *event.rates} - known.keys():
+            known[leaf] = Figures()
+        for leaf in known.keys() & event.rates.keys():
+            known[leaf].rate = event.rates[leaf]
+        most = _width(len(known))
+        for leaf, norm, change in zip(event.leaves, event.grad_norms, event.changes):
+            if one := known.get(leaf):
+                one.has_gradient |= norm != 0
+                one.change = change if change or one.change is None else one.change
+                if one.points and one.points[-1][0] >= step:
+                    one.points.pop()
+                one.points.append((step, norm, change))
+                if len(one.points) > 2 * most:
+                    one.points = _thinned(one.points, most)
+        if self.on_measured:
+            self.on_measured(event)
+
+    def died(self, cohort: Cohort) -> None:
+        """Tensors that follow one another under one name, as in cross-validation, share a row."""
+        for row in self._rows_of(cohort):
+            if (key := _key(row.leaf)) in self._dead or len(self._dead) < MOST_PARAMETERS:
+                self._dead[key] = _later(self._dead.get(key), row)
+        for leaf in cohort.leaves:
+            self.figures.pop(leaf, None)
+            self.cuts.pop(leaf, None)
+
+    def _rows_of(self, cohort: Cohort) -> Iterable[_Row]:
+        owner = (cohort.last_update and cohort.last_update.owner) or next(reversed(cohort.optimizers), None)
+        name = (owner.optimizer.name or owner.optimizer.kind) if owner else None
+        is_weight = cohort.backwards > 1 or cohort.updates or cohort.optimizers
+        for leaf in cohort.leaves:
+            if is_weight or leaf.is_parameter:
+                figures = self.figures.get(leaf, _UNMEASURED)
+                yield _Row(leaf, _status(cohort, figures), name, figures)
+
+    def rows(self) -> list[Parameter]:
+        """Each model's in the order of its `named_parameters()`."""
+        earlier, living = dict(self._dead), []
+        for cohort in self._cohorts.living:
+            living += [_later(earlier.pop(_key(row.leaf), None), row) for row in self._rows_of(cohort)]
+        rows = [*living, *earlier.values()]
+        taken = {_key(row.leaf) for row in rows}
+        # In a loop without an optimizer, a gradient is all that a parameter lacks.
+        idle: Status = "not-optimized" if any(row.optimizer for row in rows) else "no-gradient"
+        for key, (leaf, is_frozen) in self._idle.items():
+            if key not in taken:
+                rows.append(_Row(leaf, "frozen" if is_frozen else idle, None, _UNMEASURED))
+        rows.sort(key=lambda row: row.leaf.order)
+        most = _width(len(self.figures) + len(earlier))
+        return [_parameter(row, most) for row in rows]
+
+
+def _key(leaf: Leaf) -> Key:
+    return leaf.name, -1 if leaf.is_named else leaf.order
+
+
+def _later(old: _Row | None, new: _Row) -> _Row:
+    is_unseen_repeat = old and old.status == new.status and not new.figures.points
+    return old if old and is_unseen_repeat else new
+
+
+def _status(cohort: Cohort, figures: Figures) -> Status:
+    if cohort.is_frozen and not cohort.updates:
+        return "frozen"
+    if not (cohort.optimizers or cohort.updates):
+        return "not-optimized"
+    if not (cohort.backwards or cohort.updates):
+        return "no-gradient"
+    if figures.points and not figures.has_gradient:
+        return "zero-gradient"
+    return "trained" if cohort.updates and figures.change != 0 else "unchanged"
+
+
+def _width(count: int) -> int:
+    return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS // max(count, 1)))
+
+
+def _thinned(points: list[Point], most: int) -> list[Point]:
+    """The first, and the last in each of some equal stretches of the run."""
+    if len(points) <= most:
+        return points
+    first, length = points[0][0], max(points[-1][0] - points[0][0], 1)
+    return list({math.ceil((point[0] - first) * (most - 1) / length): point for point in points}.values())
+
+
+def _finite(number: float | None, digits: int = 7) -> float | None:
+    return float(f"{number:.{digits}g}") if number is not None and math.isfinite(number) else None
+
+
+def _parameter(row: _Row, most: int) -> Parameter:
+    figures = row.figures
+    return Parameter(
+        row.leaf.name,
+        row.leaf.shape,
+        row.status,
+        row.optimizer,
+        _finite(figures.rate, 17),
+        _finite(figures.points[-1][1]) if figures.points else None,
+        None if row.status == "not-optimized" else _finite(figures.change),
+        tuple((step, _finite(norm, 3), _finite(change, 3)) for step, norm, change in _thinned(figures.points, most)),
+    )

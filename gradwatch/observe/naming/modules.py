@@ -1,0 +1,24 @@
+"""Which modules take part in a run, and so have their parameters listed, frozen ones included."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from gradwatch.model.measures import ParametersFound
+from gradwatch.observe.naming.search import Survey
+from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.tracking.registry import Registry
+
+
+def parameters_in(survey: Survey, registry: Registry) -> ParametersFound:
+    """Of each outermost module that holds a tracked leaf, or of which some part was seen being called."""
+    called = {id(ref()) for ref in tracer().outermost}
+    roots = {root for root, modules in survey.modules.items() if not called.isdisjoint(map(id, modules))}
+    roots.update(id(sighting.root) for key, sighting in survey.tensors.items() if key in registry.leaves)
+    frozen = {}
+    for key, sighting in survey.tensors.items():
+        if sighting.is_registered and key not in registry.leaves and id(sighting.root) in roots:
+            tensor, leaf = sighting.tensor, registry.note(sighting.tensor).leaf
+            leaf.shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
+            frozen[leaf] = not tensor.requires_grad
+    return ParametersFound(frozen)

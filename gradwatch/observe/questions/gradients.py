@@ -1,0 +1,38 @@
+"""Computes gradients on the side: no `.grad` changes, the graph stays usable, and no watch hears of it."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from gradwatch.observe import private
+from gradwatch.observe.graph import Graph, node_of
+from gradwatch.observe.hooks.dispatch import FETCHES
+
+
+@contextmanager
+def on_the_side(graph: Graph) -> Iterator[None]:
+    """`autograd.grad` adds to the `.grad` of each result that retains one, and the graph does not lead to those."""
+    nodes = set(graph.nodes)
+    retaining = [x for x in gc.get_objects() if type(x) is Tensor and x.retains_grad and node_of(x) in nodes]
+    grads = list(map(private.get_grad, retaining))
+    was_asking, FETCHES.is_asking = FETCHES.is_asking, True
+    try:
+        yield
+    finally:
+        FETCHES.is_asking = was_asking
+        for tensor, grad in zip(retaining, grads):
+            private.GRAD.__set__(tensor, grad)
+
+
+def gradients(loss: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    return torch.autograd.grad(loss, tensors, torch.ones_like(loss), retain_graph=True, allow_unused=True)
+
+
+def has_hidden_leaves(graph: Graph) -> bool:
+    """A reentrant checkpoint's weights join the graph only during `backward()`."""
+    return any(kind.__name__ == private.REENTRANT_NODE for kind in graph.kinds)

@@ -1,0 +1,132 @@
+"""Why a tensor gets no gradient from a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from gradwatch.model.errors import UsageError
+from gradwatch.model.subjects import Cause, Leaf
+from gradwatch.observe import private, values
+from gradwatch.observe.graph import Graph, node_of
+from gradwatch.observe.naming import search
+from gradwatch.observe.naming.sites import stack
+from gradwatch.observe.probes.forward import ForwardTrace, Taint
+from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.shapes import Shapes
+from gradwatch.observe.probes.tracing import origin_of
+from gradwatch.observe.probes.zeros import ZeroCheck, withheld
+from gradwatch.observe.questions.gradients import gradients, has_hidden_leaves, on_the_side
+
+_ASKED, _OTHERS = 1, 2
+"""The bits by which the trace tells what a result was computed from."""
+
+
+class _Trace(ForwardTrace):
+    """Follows one tensor, and all the others that require a gradient as if they were one."""
+
+    def taint_of(self, tensor: Tensor) -> Taint:
+        live, cuts = super().taint_of(tensor)
+        return live or _OTHERS * tensor.requires_grad, cuts
+
+
+def name_of(tensor: object, frame: FrameType) -> str:
+    sighting = search.survey(stack(frame), {}, [_checked(tensor)]).tensors.get(id(tensor))
+    return sighting.paths[0].name if sighting else "<tensor>"
+
+
+def _checked(tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise UsageError(f"`why` asks about one tensor, such as `model.head.weight`, not {type(tensor).__name__}")
+    return tensor
+
+
+def _by_itself(tensor: Tensor) -> Cause | None:
+    """Where no loss could give it a `.grad`."""
+    if not tensor.requires_grad:
+        return Cause("frozen")
+    node = node_of(tensor)
+    return None if node is None or tensor.retains_grad else Cause("non-leaf", Shapes().origin(node))
+
+
+def by_its_grad(given: object) -> Cause:
+    """What the tensor alone tells, once the pass is over."""
+    tensor = _checked(given)
+    if cause := _by_itself(tensor):
+        return cause
+    grad = private.get_grad(tensor)
+    return Cause("unused") if grad is None else Cause("zero" if values.is_zero(grad) else "reached")
+
+
+def cause_of(given: object, loss: object, frame: FrameType) -> Cause:
+    tensor, trace = _checked(given), None
+    if not isinstance(loss, Tensor) and not callable(loss):
+        raise UsageError(f"`loss` is a tensor, or a function of no arguments that gives one, not {type(loss).__name__}")
+    if cause := _by_itself(tensor):
+        return cause
+    if not isinstance(loss, Tensor):
+        loss, trace = _traced(tensor, loss, frame)
+    if not isinstance(loss, Tensor):
+        raise UsageError(f"the function given as `loss` must return a tensor, not {type(loss).__name__}")
+    graph = Graph([loss])
+    if id(tensor) in map(id, graph.leaves) or node_of(tensor) in graph.nodes:
+        return _in_graph(tensor, loss, graph)
+    if trace is None:
+        if has_hidden_leaves(graph):
+            raise UsageError("a reentrant checkpoint hides part of this graph: give `loss` as a function")
+        return Cause("unused" if loss.requires_grad else "cut")
+    live, reaching = trace.taint_of(loss)
+    if live & _ASKED and has_hidden_leaves(graph):
+        return Cause("reached")
+    # A number or an array carries no trace, so it may or may not be what the loss was computed from.
+    cuts = [cut for cut in trace.cuts.values() if cut.leaves & _ASKED]
+    suspects = [cut for cut in cuts if cut in reaching or (cut.escape and cut.operation != "no_grad")]
+    if cut := max(suspects, key=lambda cut: (cut in reaching, cut.order), default=None):
+        return Cause("cut", origin_of(cut)._replace(is_inferred=cut not in reaching))
+    return Cause("unused", is_used=bool(trace.used & _ASKED or cuts))
+
+
+def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) -> tuple[object, ForwardTrace]:
+    failures: list[Exception] = []
+    trace = _Trace({id(tensor): Leaf("")}, {}, None, lambda node: None, failures.append)
+    trace.needs_tracer = False  # this loss trains nothing, so a mode may change its last bits
+    lines = tracer()
+    was_on = lines.is_listening
+    if not was_on:
+        lines.forget_before(private.next_sequence_number())
+    lines.start(frame)
+    try:
+        with torch.enable_grad(), trace:
+            loss = function()
+    finally:
+        trace.abandon()
+        if not was_on:
+            lines.stop()
+    if failures:
+        raise failures[0]
+    return loss, trace
+
+
+def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause:
+    try:
+        with on_the_side(graph), closing(ZeroCheck(graph, None)) as zeros:
+            [grad] = gradients(loss, [tensor])
+            others = gradients(loss, graph.leaves) if grad is None else ()
+    except RuntimeError:  # `backward()` has freed what the graph saved, and has left the answer in `.grad`
+        return Cause("zero" if by_its_grad(tensor).reason == "zero" else "reached")
+    if grad is None:
+        found = withheld(graph, {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}, Shapes())
+        return Cause("cut", next((origin for leaves, origin in found if id(tensor) in map(id, leaves)), None))
+    if not values.is_zero(grad):
+        return Cause("reached")
+    origins = [zeroing.origin for leaf, zeroing in zeros.causes(Shapes()) if leaf is tensor]
+    return Cause("zero", origins[-1] if origins else None)
+
+
+def is_retaining(tensor: object) -> bool:
+    """Is it a result that keeps its gradient? No watch follows those."""
+    return _checked(tensor).retains_grad

@@ -1,0 +1,101 @@
+"""The answers to `why`, `expect` and `terms`. Each prints as text, and shows as HTML in a notebook."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gradwatch.model.report import Location
+from gradwatch.model.subjects import Reason
+from gradwatch.report import wording
+from gradwatch.report.tree import figure
+
+Table = Sequence[Sequence[str]]
+"""Its first row is the header."""
+_DOMINANT = 10
+_OPPOSED = -0.5
+
+
+class Answer:
+    def _parts(self) -> Iterator[str | Table]:
+        """Sentences, with identifiers in backticks, and tables."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        lines = ([wording.printable(part)] if isinstance(part, str) else _aligned(part) for part in self._parts())
+        return "\n".join(itertools.chain.from_iterable(lines)).strip("\n")
+
+    def _repr_html_(self) -> str:
+        from gradwatch.report.page import answer
+
+        return answer(self._parts())
+
+
+def _aligned(table: Table) -> list[str]:
+    rows = [list(map(wording.printable, row)) for row in table]
+    first, *widths = (max(map(len, column)) for column in zip(*rows))
+    return [*("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows), ""]
+
+
+@dataclass(frozen=True, repr=False)
+class Why(Answer):
+    reason: Reason
+    message: str
+    location: Location | None = None
+    help: str = ""
+    root: str = ""
+
+    def _parts(self) -> Iterator[str]:
+        yield f"{self.reason}: {self.message}"
+        if self.location:
+            yield f"  {wording.place(self.location, self.root)}  {self.location.source}"
+        if self.help:
+            yield f"help: {self.help}"
+
+
+@dataclass(frozen=True, repr=False)
+class Terms(Answer):
+    norms: dict[str, dict[str, float]]
+    """By term, and then by submodule."""
+    totals: dict[str, float]
+    """Each term's norm over the whole model."""
+    cosines: dict[str, dict[str, float | None]]
+    """`None` where one of the two gradients is zero or not finite."""
+
+    def _parts(self) -> Iterator[str | Table]:
+        terms, totals = list(self.norms), self.totals
+        rows = [[part, *(figure(self.norms[term][part]) for term in terms)] for part in self.norms[terms[0]]]
+        yield [["gradient norm", *terms], *rows, ["whole model", *map(figure, totals.values())]]
+        if len(terms) > 1:
+            cosines = ([self.cosines[a][b] for b in terms] for a in terms)
+            cells = (["-" if cosine is None else f"{cosine:.2f}" for cosine in row] for row in cosines)
+            yield [["cosine", *terms], *([term, *row] for term, row in zip(terms, cells))]
+        yield from (f"`{term}` is absent: it gives the model no gradient" for term in terms if totals[term] == 0)
+        first, *rest = sorted(terms, key=totals.__getitem__, reverse=True)
+        if rest and totals[first] >= _DOMINANT * totals[rest[0]] > 0:
+            ratio = totals[first] / totals[rest[0]]
+            yield f"`{first}` dominates: its gradient is {ratio:,.0f} times that of `{rest[0]}`"
+        for a, b in itertools.combinations(terms, 2):
+            if (self.cosines[a][b] or 0.0) <= _OPPOSED:
+                yield f"`{a}` and `{b}` are opposed"
+
+
+@dataclass(repr=False)
+class Expectation(Answer):
+    """It is filled in when the block ends."""
+
+    trains: tuple[str, ...]
+    frozen: tuple[str, ...]
+    offenders: dict[str, str] = field(default_factory=dict)
+    """Each name, with what is wrong."""
+    is_checked: bool = False
+
+    def _parts(self) -> Iterator[str]:
+        trains, frozen = wording.plural(len(self.trains), "tensor"), f"{len(self.frozen):,}"
+        if self.is_checked and not self.offenders:
+            yield f"as expected, {trains} changed and {frozen} stayed the same"
+        else:
+            outcome = f"but {len(self.offenders):,} did not:" if self.is_checked else "which is not checked yet"
+            yield f"expected {trains} to change and {frozen} to stay the same, {outcome}"
+        yield from (f"  `{name}` {what}" for name, what in self.offenders.items())

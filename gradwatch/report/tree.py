@@ -1,0 +1,174 @@
+"""The parameters as a module tree, with repeated blocks folded. The console and the page both show its lines."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from gradwatch.model.report import Parameter
+from gradwatch.report.wording import spans
+
+HEADERS = ("status", "count", "grad\nnorm", "change", "norm over\nthe run")
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.,-=+*#"
+_SPARK_LENGTH = 10
+_FEWEST_TO_FOLD = 4
+_MOST_SPELT_OUT = 16
+"""With more parameters than this, a layer's weight and bias share a line."""
+_MOST_LISTED = 3
+_DEEPEST = 32
+_DECADES_APART = 3
+"""Blocks whose gradient norms are within half of this from the median's count as alike."""
+_PART = re.compile(r"\[[^\]]*\]|\.?[^.\[]+|.", re.DOTALL)
+_NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
+
+Entry = tuple[tuple[str, ...], Parameter]
+"""A parameter, with the parts of its name that are left below some module."""
+
+
+class Line(NamedTuple):
+    depth: int
+    label: str
+    rows: list[Parameter]
+    steps: Sequence[int]
+    """Those that the sparkline shows."""
+    copies: int = 1
+    """How many blocks are folded into it. Its gradient norm is that of a typical one."""
+    is_odd: bool = False
+
+    @property
+    def status(self) -> str:
+        """Empty where its parameters differ."""
+        return self.rows[0].status if len({row.status for row in self.rows}) == 1 else ""
+
+    @property
+    def stands_out(self) -> bool:
+        return self.is_odd or self.status not in ("", "trained", "frozen")
+
+    def cells(self, is_ascii: bool = False) -> list[str]:
+        """One for each of `HEADERS`."""
+        changes = [row.change for row in self.rows if row.change is not None]
+        norm = joint_norm([row.grad_norm for row in self.rows])
+        measured = [row for row in self.rows if row.history]
+        series = [joint_norm([_norm_at(row, step) for row in measured]) for step in self.steps]
+        return [
+            self.status,
+            f"{len(self.rows):,}",
+            figure(norm and norm / math.sqrt(self.copies)),
+            figure(statistics.median_high(changes) if changes else None),
+            _sparkline(series, _ASCII_BARS if is_ascii else _BARS),
+        ]
+
+
+def figure(number: float | None) -> str:
+    return "" if number is None else f"{number:.1e}" if number else "0"
+
+
+def joint_norm(norms: Sequence[float | None]) -> float | None:
+    known = [norm for norm in norms if norm is not None]
+    return min(math.hypot(*known), 1e308) if known else None
+
+
+def _norm_at(row: Parameter, step: int) -> float | None:
+    return next((norm for at, norm, _ in reversed(row.history) if at <= step), None)
+
+
+def _sparkline(series: Sequence[float | None], bars: str) -> str:
+    """On a logarithmic scale of its own, on which the full height is a factor of four at least."""
+    logs = [math.log(norm) for norm in series if norm]
+    low, high = (min(logs), max(logs)) if logs else (0.0, 0.0)
+    middle, span = (low + high) / 2, max(high - low, math.log(4))
+
+    def bar(norm: float | None) -> str:
+        height = 0.5 + (math.log(norm) - middle) / span if norm else 0.0
+        return " " if norm is None else bars[round(height * (len(bars) - 1))]
+
+    return "".join(map(bar, series))
+
+
+def parts_of(name: str) -> tuple[str, ...]:
+    """`model`, `.layers`, `[0]`, `.weight`. Joined, they give the name."""
+    parts = _PART.findall(name) or [""]
+    return (*parts[:_DEEPEST], "".join(parts[_DEEPEST:])) if len(parts) > _DEEPEST else tuple(parts)
+
+
+def lines(parameters: Sequence[Parameter]) -> list[Line]:
+    steps = sorted({point[0] for row in parameters for point in row.history})
+    if len(steps) > _SPARK_LENGTH:
+        steps = [steps[0] + (steps[-1] - steps[0]) * n // (_SPARK_LENGTH - 1) for n in range(_SPARK_LENGTH)]
+    entries = [(parts_of(row.name), row) for row in parameters]
+    return list(_below(entries, Line(0, "", [], steps), len(parameters) <= _MOST_SPELT_OUT))
+
+
+def _children(entries: list[Entry]) -> dict[str, list[Entry]]:
+    children: dict[str, list[Entry]] = {}
+    for parts, row in entries:
+        children.setdefault(parts[0] if parts else "", []).append((parts[1:], row))
+    return children
+
+
+def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]:
+    """The lines for one module's children. They take their depth, copies and steps from `like`."""
+    children = _children(entries)
+    frozen = [name for name, inner in children.items() if all(row.status == "frozen" for _, row in inner)]
+    if len(frozen) < 2 or not like.depth:
+        frozen = []
+    rows = [row for name in frozen for _, row in children.pop(name)]
+    for names, is_odd in _alike(children):
+        inner, label = [entry for name in names for entry in children[name]], _listed(names)
+        while len(only := _children(inner)) == 1 and "" not in only:
+            [(part, inner)] = only.items()
+            label += part
+        label += f" (x{len(names):,})" * (len(names) > 1) + " (odd)" * is_odd
+        line = Line(like.depth, label, [row for _, row in inner], like.steps, like.copies * len(names), is_odd)
+        is_layer = all(len(parts) <= 1 for parts, _ in inner) and not spells_out and len(only) <= _FEWEST_TO_FOLD
+        if not any(parts for parts, _ in inner) and not line.status:  # two tensors of one name
+            yield from (line._replace(rows=[row]) for row in line.rows)
+            continue
+        if not any(parts for parts, _ in inner) or line.status == "frozen" or (is_layer and line.status):
+            yield line
+        elif len(names) == 1 and len(blocks := _alike(only)) == 1:  # a list of blocks that are all alike
+            first, *rest = _below(inner, line, spells_out)
+            yield from (first._replace(label=f"{label}{'.' * ('[' not in blocks[0][0][0])}{first.label}"), *rest)
+        else:
+            yield line
+            yield from _below(inner, line._replace(depth=like.depth + 1), spells_out)
+    if frozen:
+        yield like._replace(label=_listed(frozen), rows=rows, is_odd=False)
+
+
+def _alike(children: dict[str, list[Entry]]) -> list[tuple[list[str], bool]]:
+    """Groups the numbered children that are built and fare alike. A small group among its like is odd."""
+    builds: dict[Hashable, list[str]] = {}
+    for name, inner in children.items():
+        number = _NUMBERED.fullmatch(name)
+        build = (number[1], number[3], frozenset((parts, row.shape) for parts, row in inner)) if number else name
+        builds.setdefault(build, []).append(name)
+    groups: list[tuple[list[str], bool]] = []
+    for names in builds.values():
+        if len(names) < _FEWEST_TO_FOLD:
+            groups += [([name], False) for name in names]
+            continue
+        norms = {name: joint_norm([row.grad_norm for _, row in children[name]]) for name in names}
+        usual = statistics.median_high([norm for norm in norms.values() if norm] or [1.0])
+        fates: dict[Hashable, list[str]] = {}
+        for name, norm in norms.items():
+            size = round((math.log10(norm) - math.log10(usual)) / _DECADES_APART) if norm else None
+            fates.setdefault((size, frozenset((parts, row.status) for parts, row in children[name])), []).append(name)
+        has_majority = 2 * max(map(len, fates.values())) > len(names)
+        groups += [(fate, has_majority and 4 * len(fate) <= len(names)) for fate in fates.values()]
+    order = {name: index for index, name in enumerate(children)}
+    return sorted(groups, key=lambda group: order[group[0][0]])
+
+
+def _listed(names: list[str]) -> str:
+    """`0-4,6-31` for numbered blocks, and `norm, mlp` for others."""
+    numbers = [found for name in names if (found := _NUMBERED.fullmatch(name))]
+    if len(numbers) == len(names) > 1 and len({(found[1], found[3]) for found in numbers}) == 1:
+        runs = [f"{a}-{b}" if a < b else str(a) for a, b in spans(int(found[2]) for found in numbers)]
+        runs = runs if len(runs) <= _MOST_LISTED + 1 else [*runs[:2], "...", runs[-1]]
+        return f"{numbers[0][1]}{','.join(runs)}{numbers[0][3]}".removeprefix(".")
+    listed = ", ".join(name.removeprefix(".") for name in names[:_MOST_LISTED])
+    return listed + ", ..." * (len(names) > _MOST_LISTED)

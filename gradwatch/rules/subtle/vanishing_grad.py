@@ -1,0 +1,67 @@
+"""`vanishing-grad`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.measures import UpdateMeasured
+from gradwatch.rules.common.depth import Depth
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
+
+_ADVICE = "add residual connections or normalisation, or change the activation or the initialisation"
+
+
+class VanishingGrad(Rule):
+    name = "vanishing-grad"
+    group = "Subtle"
+    severity = "note"
+    summary = """
+        Gradients shrink from layer to layer on their way back, by a factor of 100,000 or more in all.
+    """
+    why = """
+        Each layer multiplies the gradient on its way back. With saturating activations or small weights the factors
+        are below one, and the first layers learn next to nothing.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Sigmoid()) for _ in range(8)))
+        x, y = torch.randn(16, 16), torch.randn(16, 16)
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+        for _ in range(3):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh()) for _ in range(8)))
+        x, y = torch.randn(16, 16), torch.randn(16, 16)
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+        for _ in range(3):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    limits = """
+        It compares the same tensor in four or more numbered children of one module, such as `layers.3` or `fc3`, and
+        takes their numbers for their depth. The trend must be steady, and still there at the latest sampled look.
+    """
+    evidence = """
+        The gradient's norm in the last layer and in the first.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._depth = Depth(ledger, "vanish", _ADVICE)
+
+    @on(UpdateMeasured)
+    def measured(self, event: UpdateMeasured) -> None:
+        self._depth.measured(event)
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        return self._depth.drafts()

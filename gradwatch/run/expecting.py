@@ -1,0 +1,95 @@
+"""Checks which of a model's tensors a block of code changes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+
+from gradwatch.model.errors import UsageError
+from gradwatch.report import wording
+from gradwatch.report.answers import Expectation
+from gradwatch.report.report import GradientError, Report
+from gradwatch.run.settings import Settings
+from gradwatch.run.watcher import Watcher
+
+_REASONS = {
+    "frozen": "it is frozen, with `requires_grad=False`",
+    "not-optimized": "it is not optimized: no optimizer that stepped holds it",
+    "no-gradient": "it got no gradient",
+    "zero-gradient": "it got a zero gradient",
+    "unchanged": "it got a gradient, but the update left it unchanged",
+    "trained": "it was updated, and ended where it began",
+}
+
+
+@contextmanager
+def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Iterator[Expectation]:
+    from gradwatch.observe.questions import models
+
+    members = models.members(model)
+    parameters = [name for name, one in members.items() if not one.is_buffer]
+    # By `id`, since a tied tensor has several names.
+    trained = {members[name].id: name for name in _matching(trains, parameters, "trains")}
+    fixed = {members[name].id: name for name in _matching(frozen, members, "frozen")}
+    to_train, to_stay = tuple(trained.values()), tuple(name for key, name in fixed.items() if key not in trained)
+    if not to_train and not to_stay:
+        raise UsageError('`expect` has nothing to check: give globs, as in `trains=["head.*"], frozen=["*"]`')
+    result, before = Expectation(to_train, to_stay), models.hashes(model, to_train + to_stay)
+    watcher = Watcher(Settings(quiet=True), names={"model": model}, is_internal=True)
+    watcher.start()
+    try:
+        yield result
+    finally:
+        report = watcher.stop()
+    after, members = models.hashes(model, to_train + to_stay), models.members(model)
+    statuses, first_names = {row.name: row.status for row in report.parameters}, dict[int, str]()
+    for name, member in members.items():
+        first_names.setdefault(member.id, f"model.{name}".replace("._orig_mod", ""))
+    for name in before:
+        if name not in after:
+            result.offenders[name] = "is gone from the model"
+        elif (before[name] == after[name]) == (name in to_train):
+            known_as, member = first_names[members[name].id], members[name]
+            status = statuses.get(known_as, "no-gradient") if member.requires_grad else "frozen"
+            if before[name] == after[name]:
+                what = f"did not change: {_why_unchanged(status, report)}"
+            else:
+                what = f"changed: {_why_changed(statuses.get(known_as), member.is_buffer)}"
+            result.offenders[name] = what + _finding_on(known_as, report)
+    result.is_checked = True
+    if result.offenders:
+        raise GradientError(str(result), report)
+
+
+def _matching(globs: Iterable[str], names: Collection[str], argument: str) -> tuple[str, ...]:
+    chosen: set[str] = set()
+    for glob in (globs,) if isinstance(globs, str) else globs:
+        if not isinstance(glob, str):
+            raise UsageError(f"`{argument}` is a list of globs, and {type(glob).__name__} is none")
+        if not (found := [name for name in names if fnmatchcase(name, glob)]):
+            what = "parameter" if argument == "trains" else "parameter or buffer"
+            near = "".join(f"; one is named `{name}`" for name in difflib.get_close_matches(glob, names, 1, 0))
+            raise UsageError(f"the glob `{glob}` in `{argument}` matches no {what}{near}")
+        chosen.update(found)
+    return tuple(name for name in names if name in chosen)
+
+
+def _why_unchanged(status: str, report: Report) -> str:
+    if status != "frozen" and not report.backwards:
+        return "it got no gradient, since no backward pass ran"
+    return _REASONS[status] if status == "frozen" or report.updates else "no optimizer step or other update ran"
+
+
+def _why_changed(status: str | None, is_buffer: bool) -> str:
+    if is_buffer:
+        return "it is a buffer, which a module in training mode may update even when its parameters are frozen"
+    if status == "zero-gradient":
+        return "a step moved it under a zero gradient, as weight decay and momentum do"
+    return "it was trained" if status == "trained" else "something other than a gradient's update wrote to it"
+
+
+def _finding_on(name: str, report: Report) -> str:
+    finding = next((finding for finding in report.findings if name in finding.tensors), None)
+    return f" ({finding.rule} at {wording.place(finding.location, report.root)})" if finding else ""

@@ -1,0 +1,76 @@
+"""Answers `why` and `terms`, from what the observer finds out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from types import FrameType
+
+from gradwatch.blame import inference
+from gradwatch.ledger.ledger import Ledger
+from gradwatch.model.subjects import Cause
+from gradwatch.report.answers import Terms, Why
+from gradwatch.rules.common.cuts import describe_cut, mend_cut
+from gradwatch.run.compose import locate
+
+_ASK_AGAIN = "to find the line of a cut, give the loss as a function: `gradwatch.why(tensor, lambda: …)`"
+_UNUSED = {
+    None: ("is not in the loss's graph: it is unused, or the graph is cut", _ASK_AGAIN),
+    False: ("is never used by the forward pass", "use it, or freeze it with `requires_grad_(False)`"),
+    True: ("is used, but the loss's graph does not lead to the result", "add the result to the loss as it is"),
+}
+
+
+def for_loss(tensor: object, loss: object, frame: FrameType) -> Why:
+    from gradwatch.observe.questions import why
+
+    return _worded(why.name_of(tensor, frame), why.cause_of(tensor, loss, frame))
+
+
+def for_terms(terms: Mapping[str, object], model: object, depth: int) -> Terms:
+    from gradwatch.observe.questions import models
+
+    return Terms(*models.compare_terms(terms, model, depth))
+
+
+def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
+    """The pass's graph is gone, so this goes by what the watch saw of it, and without a watch by `.grad`."""
+    from gradwatch.observe.questions import why
+
+    cause = why.by_its_grad(tensor)
+    if cause.reason in ("frozen", "non-leaf") or ledger is None or (latest := ledger.latest) is None:
+        return _worded(name, cause)
+    leaf = next((leaf for leaf in ledger.cohorts.of_leaf if leaf.id == id(tensor)), None)
+    if leaf and (cohort := ledger.cohorts.of_leaf[leaf]).last_pass is latest:
+        if cohort.depth == 0:  # cleared since
+            figures = ledger.parameters.figures.get(leaf)
+            cause = Cause("zero" if figures and figures.points and not figures.has_gradient else "reached")
+    elif leaf and (trace := ledger.parameters.cuts.get(leaf)):
+        cause = Cause("cut", trace.cut) if trace.cut else Cause("unused", is_used=trace.is_used)
+    elif not why.is_retaining(tensor):
+        cause = Cause("unused", inference.likely_cut(latest.site, {latest.site.file}))
+    return _worded(name, cause)
+
+
+def _worded(name: str, cause: Cause) -> Why:
+    origin, advice = cause.origin, ""
+    operation = origin.operation if origin else ""
+    if cause.reason == "reached":
+        text = "gets a gradient from the loss"
+    elif cause.reason == "frozen":
+        text, advice = "has `requires_grad=False`", "to train it, call `requires_grad_(True)` before the forward pass"
+    elif cause.reason == "non-leaf":
+        text = f"is the result of `{operation}`, and only a leaf gets a `.grad`"
+        advice = "make the leaf last, as with `.detach().requires_grad_()`, or call `retain_grad()` to see its gradient"
+    elif cause.reason == "zero":
+        text = "gets a gradient that is exactly zero" + f", from the backward of `{operation}`" * bool(operation)
+    elif cause.reason == "unused":
+        text, advice = _UNUSED[cause.is_used]
+        text += f", perhaps where {describe_cut(operation)}" if origin else ""
+    elif origin:
+        text, advice = f"gets no gradient, because {describe_cut(operation)}", mend_cut(operation)
+    else:
+        text, advice = "gets no gradient, because the graph is cut", _ASK_AGAIN
+    location = locate(origin.site) if origin and origin.site.line else None
+    inferred = " (inferred)" if origin and origin.is_inferred else ""
+    return Why(cause.reason, f"`{name}` {text}{inferred}", location, advice, os.getcwd())

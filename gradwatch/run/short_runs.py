@@ -1,0 +1,30 @@
+"""What a run was too short to judge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gradwatch.ledger.ledger import Ledger
+from gradwatch.model.report import Parameter, Status
+
+_BY_STATUS: dict[Status, tuple[str, int]] = {
+    "no-gradient": ("missing-grad", 3),
+    "not-optimized": ("unoptimized-param", 3),
+    "zero-gradient": ("dead-grad", 6),
+    "unchanged": ("lost-update", 5),
+}
+"""The rule that may account for a status, and the updates that it needs."""
+
+
+def unjudged(ledger: Ledger, parameters: Sequence[Parameter], suspects: Iterable[str]) -> set[str]:
+    """`suspects` are the rules that have seen signs of a fault, and too few for a finding."""
+    if not ledger.backwards:
+        return set()
+    updates, rules = ledger.updates.count, set(suspects)
+    if 1 in (ledger.backwards, updates):
+        rules.add("stale-grad")
+    for status in {row.status for row in parameters} & _BY_STATUS.keys():
+        rule, least = _BY_STATUS[status]
+        if 0 < updates < least:
+            rules.add(rule)
+    return rules

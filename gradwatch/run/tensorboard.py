@@ -1,0 +1,45 @@
+"""A `log` function that writes to a TensorBoard folder."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+from gradwatch.model.errors import UsageError
+
+
+def checked_folder(given: str) -> str:
+    """Its absolute path. Raises `UsageError` where nothing could be written there."""
+    if importlib.util.find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
+    try:
+        os.makedirs(given, exist_ok=True)
+        tempfile.TemporaryFile(dir=given).close()
+    except OSError as error:
+        raise UsageError(f"cannot write to the folder {given or repr(given)}: {error.strerror}") from None
+    return os.path.abspath(given)
+
+
+class TensorBoard:
+    """The writer is opened at the first call, by when the program has imported torch."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._writer: Any = None
+
+    def __call__(self, metrics: dict[str, float], step: int) -> None:
+        if self._writer is None:
+            from gradwatch.observe.tensorboard import open_writer
+
+            self._writer = open_writer(self._folder)
+        for key, value in metrics.items():
+            self._writer.add_scalar(key, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with suppress(OSError):  # every call has flushed, so the error has been reported
+                self._writer.close()
