@@ -137,6 +137,8 @@ class GradClipped(NamedTuple):
     """The `GradScaler`'s factor, where it may still be in the gradients."""
     given: int = 1
     """How many tensors it was given, tracked or not."""
+    size: float | None = None
+    """What it compares with its limit: the norm, or the largest element. On request."""
 
 
 class WeightsMoved(NamedTuple):

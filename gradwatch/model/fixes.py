@@ -212,3 +212,44 @@ class MakeOutOfPlace(Fix):
 
 class DetachKept(Fix):
     """Detach the tensor that this statement keeps."""
+
+
+@dataclass(frozen=True)
+class ClipOnce(Fix):
+    """Run this clip only when the update follows, and not after each micro-batch."""
+
+    update: Site
+
+
+@dataclass(frozen=True)
+class RenameOption(Fix):
+    """Give the key `name`, in this statement's parameter groups, the name of the real option."""
+
+    name: str
+    option: str
+
+
+@dataclass(frozen=True)
+class SetInGroups(Fix):
+    """Turn this assignment to an optimizer's attribute into one to each of its groups."""
+
+    option: str
+
+
+class RestoreTrainMode(Fix):
+    """Go back to train mode after the gradient-free pass that this `eval()` is for."""
+
+
+@dataclass(frozen=True)
+class BackwardAfterSum(Fix):
+    """Move this backward pass below the statement that adds a term to its loss."""
+
+    added: Site
+
+
+class StepEachEpoch(Fix):
+    """Move this step of a scheduler out of the loop over the batches."""
+
+
+class CloseWindowOnZero(Fix):
+    """Give `== 0` to the test round this step."""

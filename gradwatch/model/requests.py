@@ -29,6 +29,14 @@ class Probe(enum.Enum):
     """Find out where the terms of the loss that have no gradient come from."""
     DROPPED_UPDATES = enum.auto()
     """Find out whether an update of these leaves is computed and never used."""
+    LOSS_WEIGHTS = enum.auto()
+    """Find the terms of each loss, and their weights."""
+    CLIPS = enum.auto()
+    """Measure by how much each clip shrinks the gradients."""
+    SCALARS = enum.auto()
+    """Find the scalars that have a graph and reach no backward pass."""
+    STATISTICS = enum.auto()
+    """Find out what the gradient-free passes that change BatchNorm's statistics are for."""
 
 
 class Request(NamedTuple):

@@ -20,6 +20,7 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.crashes import Crashes
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.state import State
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.changes import Changes, copy_versions
 from gradwatch.observe.tracking.finite import Finite
@@ -47,6 +48,7 @@ class Observer:
         self.sizes = self.steps.sizes
         self.accesses = Accesses(context, changes, finite, self.passes, bindings)
         self.crashes = Crashes(context, names, bindings)
+        self.state = State(context, names, self.tracing, self.passes)
         self.depth = 0 if is_scoped else 1
         self.is_interrupted = False
         """Whether an exception, such as Ctrl-C's, may have left the books half kept."""
@@ -77,7 +79,9 @@ class Observer:
             self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         if self.sizes.by_hand:
             self.sizes.compare(is_over=True)
-        return self.passes.begin(call, graph, is_inside_step)
+        running = self.passes.begin(call, graph, is_inside_step)
+        self.state.before_backward(running, call)
+        return running
 
     def _concerns(self, graph: Graph) -> bool:
         is_made_inside = any(private.sequence_number(node) in self._made_inside for node in graph.nodes)
@@ -91,6 +95,8 @@ class Observer:
         self.passes.end(running, call, has_failed)
         if self.schedule.look and not has_failed:
             self.sizes.after_pass(running.group)
+        if self.state.underflow:
+            self.state.after_backward()
         if self.tracing.is_active or self.schedule.wanted:
             self.tracing.attend(call.frame)
         if not has_failed:
@@ -117,6 +123,8 @@ class Observer:
 
     def after_step(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> bool:
         self.steps.leave(optimizer, frame, was_active)
+        if self.state.schedulers.by_id:
+            self.state.schedulers.stepped(optimizer)
         if self.context.passes and (self.tracing.is_active or self.schedule.wanted):
             self.tracing.attend(frame)
         raise_in_program(self.listener.publish())
@@ -163,6 +171,7 @@ class Observer:
         self.changes.settle(True)
         self.changes.catch_up_all(self.registry.living())
         self.finite.poll(wait=True)
+        self.state.catch_up()
         self.tracing.finish()
         self.explain(error)
         self.refresh()

@@ -26,6 +26,7 @@ OPTIMIZER_SET_UP = (torch.optim.Optimizer, "_patch_step_function")
 CLIP_BY_NORM = (clip_grad, "_clip_grads_with_norm_")
 CLIP_GROUPING = (clip_grad, "_group_tensors_by_device_and_dtype")
 DDP_POST_FORWARD = (DistributedDataParallel, "_post_forward")
+READ_CHECKPOINT = (torch.serialization, "_load")
 GRAD_ATTRIBUTES = ("grad", "_grad")
 
 GRAD: Any = torch._C.TensorBase.grad
@@ -40,6 +41,8 @@ COMPILED_CHILD = "_orig_mod"
 MODULE_HOOK_NODE = "BackwardHookFunctionBackward"
 REENTRANT_NODE = "CheckpointFunctionBackward"
 COMPILED_NODE = "CompiledFunctionBackward"
+CAST_NODE = "ToCopyBackward0"
+DROPOUT = torch.nn.modules.dropout._DropoutNd
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 get_grad: Callable[[Tensor], Tensor | None] = GRAD.__get__
@@ -168,6 +171,72 @@ def input_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
     """Of those of the operation's inputs that require a gradient."""
     metadata = (child._input_metadata[index] for child, index in node.next_functions if child is not None)
     return tuple(tuple(one.shape) for one in metadata if not one.is_nested_tensor)
+
+
+def is_scalar(node: Node) -> bool:
+    """Did the operation give one number?"""
+    results = node._input_metadata
+    return len(results) == 1 and not results[0].is_nested_tensor and all(size == 1 for size in results[0].shape)
+
+
+def takes_half(node: Node) -> bool:
+    """Is the gradient that it is given in float16?"""
+    return any(result.dtype is torch.float16 for result in node._input_metadata)
+
+
+def narrows_to_half(cast: Node) -> bool:
+    """Does the backward of this cast turn a wider gradient into float16?"""
+    child, index = cast.next_functions[0]
+    return child is not None and child._input_metadata[index].dtype is torch.float16 and not takes_half(cast)
+
+
+def plain_saved(node: Node, name: str) -> Tensor | None:
+    """One saved tensor, unless reading it would run a hook of the program's. Raises where it has been freed."""
+    slot = getattr(node, f"_raw_saved_{name}", None)
+    return getattr(node, f"_saved_{name}") if getattr(slot, "unpack_hook", True) is None else None
+
+
+def alpha(node: Node) -> float:
+    """The factor of the second operand of a sum or a difference."""
+    return float(getattr(node, "_saved_alpha", 1).real)
+
+
+def takes_mean(node: Node) -> bool:
+    """Is it a loss function with `reduction="mean"`?"""
+    return getattr(node, "_saved_reduction", None) == 1
+
+
+def batch_counter(module: torch.nn.Module) -> Tensor | None:
+    """Of a BatchNorm layer that keeps running statistics."""
+    is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and vars(module).get("track_running_stats")
+    return members(module)[2].get("num_batches_tracked") if is_norm else None
+
+
+def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `modules()`, without running the program's code."""
+    found, seen = [module], {id(module), id(None)}
+    for one in found:
+        children = {id(child): child for child in members(one)[1].values() if id(child) not in seen}
+        seen.update(children)
+        found += children.values()
+    return found
+
+
+def is_first_tick(scheduler: object) -> bool:
+    """Has only the scheduler's own constructor called its `step`?"""
+    return vars(scheduler).get("_step_count") == 1
+
+
+def last_rates(scheduler: object) -> Sequence[object]:
+    rates = vars(scheduler).get("_last_lr")
+    return rates if type(rates) is list else ()
+
+
+def last_phase(scheduler: object) -> tuple[object, int] | None:
+    """The last scheduler of a `SequentialLR`, and the tick at which it takes over."""
+    state = vars(scheduler)
+    is_sequence = isinstance(scheduler, torch.optim.lr_scheduler.SequentialLR) and len(state["_milestones"])
+    return (state["_schedulers"][-1], int(state["_milestones"][-1])) if is_sequence else None
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:

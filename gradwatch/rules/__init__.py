@@ -21,6 +21,14 @@ from gradwatch.rules.stale.leaked_grad import LeakedGrad
 from gradwatch.rules.stale.piled_up_grad import PiledUpGrad
 from gradwatch.rules.stale.reused_grad import ReusedGrad
 from gradwatch.rules.stale.stale_grad import StaleGrad
+from gradwatch.rules.state.ignored_option import IgnoredOption
+from gradwatch.rules.state.misweighted_grad import MisweightedGrad
+from gradwatch.rules.state.nonfinite_buffer import NonfiniteBuffer
+from gradwatch.rules.state.partial_resume import PartialResume
+from gradwatch.rules.state.underflowed_grad import UnderflowedGrad
+from gradwatch.rules.state.unused_loss import UnusedLoss
+from gradwatch.rules.state.wrong_mode import WrongMode
+from gradwatch.rules.state.wrong_schedule import WrongSchedule
 from gradwatch.rules.subtle.constant_term import ConstantTerm
 from gradwatch.rules.subtle.exploding_grad import ExplodingGrad
 from gradwatch.rules.subtle.false_freeze import FalseFreeze
@@ -55,5 +63,13 @@ RULES: dict[str, type[Rule]] = {
         FalseFreeze,
         VanishingGrad,
         ExplodingGrad,
+        PartialResume,
+        WrongSchedule,
+        MisweightedGrad,
+        UnusedLoss,
+        WrongMode,
+        UnderflowedGrad,
+        NonfiniteBuffer,
+        IgnoredOption,
     )
 }

@@ -14,7 +14,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
 from gradwatch.observe import private
-from gradwatch.observe.hooks import calls, engine, steps
+from gradwatch.observe.hooks import calls, engine, state, steps
 from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
@@ -55,6 +55,7 @@ def _install(patches: Patches) -> None:
     patches.wrap(torch.amp.GradScaler, "unscale_", noticing(calls.unscaling))
     patches.wrap(torch.amp.GradScaler, "step", noticing(calls.unscaling))
     patches.wrap(Tensor, "register_hook", noticing(calls.hooking))
+    state.install(patches)
     patches.set(torch.utils, "weakref", _WeakrefModule())
     if lines.CAN_TRACE:
         patches.set(sys, "gettrace", lines.gettrace)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +29,9 @@ from gradwatch.observe.probes.shapes import Shape
 from gradwatch.observe.probes.zeros import ComputedZeros
 
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
+READS = _ESCAPES | {"__format__", "__repr__", "__bool__"}
 _TEMPLATES = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})
-_SUMS = frozenset({"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"})
+SUMS = frozenset({"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"})
 _IGNORED = frozenset({"new", "backward", "_grad", "requires_grad_", "register_hook", "retain_grad"})
 _MOST_RECORDS = 4096
 
@@ -88,6 +89,14 @@ def _name_of(func: Any) -> str:
     return name
 
 
+class Listener(Protocol):
+    """Hears of each operation of a trace."""
+
+    def follow(
+        self, trace: ForwardTrace, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], frame: FrameType
+    ) -> None: ...
+
+
 class ForwardTrace(TorchFunctionMode):
     def __init__(
         self,
@@ -102,6 +111,7 @@ class ForwardTrace(TorchFunctionMode):
         self.leaves = list(leaves.values())
         self.updates = updates
         self.zeros: ComputedZeros | None = None
+        self.listeners: Mapping[object, Listener] = {}
         self.is_finished = False
         self.needs_tracer = True
         self.used = 0
@@ -171,6 +181,8 @@ class ForwardTrace(TorchFunctionMode):
         if name in _IGNORED or name.endswith("_like") or name.startswith("new_"):
             return
         inputs = list(_tensors(args[:1] if name in _TEMPLATES else [*args, *kwargs.values()]))
+        for listener in self.listeners.values():
+            listener.follow(self, name, inputs, list(_tensors(result)), frame)
         if self.zeros:
             self.zeros.follow(name, inputs, _tensors(result), frame)
         is_write = name in ("__setitem__", "data=") or (name.endswith("_") and not name.endswith("__"))
@@ -190,7 +202,7 @@ class ForwardTrace(TorchFunctionMode):
         for tensor in inputs:
             its_live, its_cuts = self.taint_of(tensor)
             live, cuts = live | its_live, cuts | its_cuts
-        if name in _SUMS | {"stack"} and args and outputs and node_of(outputs[0]) is not None:
+        if name in SUMS | {"stack"} and args and outputs and node_of(outputs[0]) is not None:
             self._note_term(name, list(args[0] if name == "stack" else args[:2]), outputs[0], frame)
         if not outputs:
             for cut in cuts if not live else ():

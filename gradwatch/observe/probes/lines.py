@@ -14,6 +14,7 @@ import threading
 import types
 import weakref
 from collections import deque
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -101,6 +102,8 @@ class Tracer:
         self.lines_since_node: deque[tuple[CodeType, int]] = deque(maxlen=256)
         self.outermost: deque[weakref.ref[nn.Module]] = deque(maxlen=16)
         """The latest modules that were called by no other."""
+        self.on_outermost: dict[object, Callable[[nn.Module, FrameType], None]] = {}
+        """By their owners: functions that hear of each such call. They may stop the trace."""
         self.follower: Follower | None = None
         self._thread = threading.get_ident()
         self._starts: list[int] = []
@@ -241,6 +244,8 @@ class Tracer:
             self._modules.append(weakref.ref(frame.f_locals["self"]))
             if len(self._modules) == 1:
                 self.outermost.append(self._modules[0])
+                for notice in list(self.on_outermost.values()):
+                    notice(frame.f_locals["self"], frame)
         elif kind is _Kind.OVERRIDABLE and self.follower and self._take_follower_off():
             # Handed to a mode, such a function may lose arguments, or leave a fast path that rounds differently.
             self._hidden = frame, dict(frame.f_locals)

@@ -17,7 +17,7 @@ from gradwatch.observe import graph, private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.probes.dropped import UpdateTrace
-from gradwatch.observe.probes.forward import Cut, ForwardTrace, Term
+from gradwatch.observe.probes.forward import Cut, ForwardTrace, Listener, Term
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.probes.shapes import Shape
 from gradwatch.observe.probes.zeros import ComputedZeros
@@ -29,6 +29,8 @@ _MOST_TERMS = 4
 _MOST_SITES = 64
 _EVENTS_BEFORE_TRAINING = 500_000
 _PROBES = frozenset({Probe.CUTS, Probe.WRITES, Probe.DROPPED_UPDATES, Probe.TERMS, Probe.ZEROS})
+_LISTENING = frozenset({Probe.SCALARS, Probe.STATISTICS})
+"""These only need some trace to be running, and do without where none can."""
 _NONE: frozenset[Leaf] = frozenset()
 
 
@@ -36,6 +38,10 @@ class Tracing:
     def __init__(self, context: Context, names: Names) -> None:
         self.is_active = True
         """Whether the next pass has to be shown to `before_backward`, whatever its shape."""
+        self.listeners: dict[object, Listener] = {}
+        """By their owners."""
+        self._is_for_listeners = False
+        """Whether the trace was begun for them alone, so that it gives way to any other."""
         self._context = context
         self._names = names
         self._trace: ForwardTrace | None = None
@@ -92,6 +98,11 @@ class Tracing:
         self._context.schedule.request(Request("terms of the loss", Probe.TERMS, _NONE, last))
 
     @property
+    def is_following(self) -> bool:
+        """Has every operation since the last pass or step been seen?"""
+        return self._trace is not None and not self._trace.is_finished and tracer().follower is self._trace
+
+    @property
     def computed_zeros(self) -> ComputedZeros | None:
         return self._trace.zeros if self._trace else None
 
@@ -107,7 +118,7 @@ class Tracing:
     def _has_task(self) -> bool:
         wanted = self._context.schedule.wanted
         self._targets &= wanted.get(Probe.CUTS, _NONE)
-        return bool(self._targets or wanted.keys() & (_PROBES - {Probe.CUTS}))
+        return not self._is_for_listeners and bool(self._targets or wanted.keys() & (_PROBES - {Probe.CUTS}))
 
     def attend(self, frame: FrameType) -> None:
         """Start or stop. Call it outside the engine, which restores the stack of modes when it returns."""
@@ -117,12 +128,14 @@ class Tracing:
         is_wanted = not _PROBES.isdisjoint(schedule.wanted)
         if (trace := self._trace) and (trace.is_finished or not self._has_task() or not lines.is_listening):
             self._end_trace(trace)
-        self.is_active = is_wanted or schedule.wants_lines
+        needs_trace = is_wanted or not _LISTENING.isdisjoint(schedule.wanted)
+        self.is_active = needs_trace or schedule.wants_lines
         if not self.is_active:
             lines.stop()
             lines.release_snapshots(frame)
-        elif lines.start(frame) and is_wanted and not self._trace and not lines.has_met_compiled_code:
+        elif lines.start(frame) and needs_trace and not self._trace and not lines.has_met_compiled_code:
             self._start_trace()
+            self._is_for_listeners = not is_wanted
         if not self._trace and schedule.wanted.keys() & (_PROBES - {Probe.ZEROS}):
             why = "`torch.compile` would recompile" if lines.has_met_compiled_code else "another tool is tracing them"
             self._context.listener.unchecked(f"forward passes were not traced, because {why}")
@@ -162,6 +175,7 @@ class Tracing:
             lambda error: context.listener.failed(error, "forward tracing"),
         )
         trace.zeros = ComputedZeros() if Probe.ZEROS in wanted else None
+        trace.listeners = self.listeners
         tracer().drop_follower()
         if tracer().add_follower(trace):
             self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.model import events as ev
+from gradwatch.model.requests import Probe
 from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context, raise_in_program
@@ -186,9 +187,11 @@ class Accesses:
         factor = private.scale_of(scaler) if scaler else None
         if factor is not None and (context.schedule.look or devices.is_host(factor)):
             scale, measured = values.scalar(factor), values.scalar(norm) if type(norm) is Tensor else None
-        leaves = leaves_of(group.tracked)
+        leaves, site, size = leaves_of(group.tracked), site_of(frame), None
+        if context.schedule.wanted and Probe.CLIPS in context.schedule.wanted:
+            size = _clipped_size(group.tensors, norm, bool(context.schedule.look))
         context.emit(
-            ev.GradClipped(leaves, site_of(frame), float(limit), norm is not None, False, measured, scale, len(given))
+            ev.GradClipped(leaves, site, float(limit), norm is not None, False, measured, scale, len(given), size)
         )
         raise_in_program(context.listener.publish())
         self._changes.rescaled = group.tracked
@@ -204,6 +207,14 @@ class Accesses:
         with_grad = list(compress(group.tracked, map(ne, map(grad_state_of, group.tracked), _NO_GRADS)))
         self._context.emit(ev.GradUnscaled(leaves_of(with_grad)))
         self._changes.rescaled = with_grad
+
+
+def _clipped_size(tensors: Sequence[Tensor], norm: Tensor | None, may_wait: bool) -> float | None:
+    if not tensors or not (may_wait or devices.is_host(tensors[0])):
+        return None
+    if norm is not None:
+        return values.scalar(norm)
+    return max((values.peak(grad) or 0.0 for grad in map(get_grad, tensors) if grad is not None), default=None)
 
 
 def _may_take_part(tensor: Tensor) -> bool:

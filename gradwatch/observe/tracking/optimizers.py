@@ -6,8 +6,8 @@ import numbers
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,63 @@ def rates_of(optimizer: torch.optim.Optimizer) -> dict[int, float]:
         if isinstance(rate := values.scalar(rate) if isinstance(rate, Tensor) else rate, numbers.Real):
             rates.update(dict.fromkeys(map(id, group["params"]), float(rate)))
     return rates
+
+
+def rate_from(value: object) -> float | None:
+    """A rate that lives on an accelerator is not read."""
+    if isinstance(value, Tensor):
+        return values.scalar(value) if devices.is_host(value) else None
+    return float(value) if isinstance(value, int | float) else None
+
+
+def rate_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
+    """The highest of its groups' rates."""
+    highest = None
+    for group in optimizer.param_groups:
+        if type(rate := group.get(key)) is not float and (rate := rate_from(rate)) is None:
+            return None
+        if highest is None or rate > highest:
+            highest = rate
+    return highest
+
+
+class Snapshot(NamedTuple):
+    rate: float | None
+    initial_rate: float | None
+    """What a scheduler multiplies."""
+    states: int
+    """How many tensors it keeps state for."""
+
+
+def snapshot(*candidates: object) -> Snapshot | None:
+    """Of the first of these that is an optimizer, or a scheduler that has one."""
+    for one in candidates:
+        optimizer = one if isinstance(one, torch.optim.Optimizer) else getattr(one, "__dict__", {}).get("optimizer")
+        if isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "param_groups"):
+            states = len(getattr(optimizer, "state", ()))
+            return Snapshot(rate_of(optimizer), rate_of(optimizer, "initial_lr"), states)
+    return None
+
+
+def needs_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Is it known to keep something in `state` from one step to the next?"""
+    if isinstance(optimizer, torch.optim.SGD):
+        return any(group.get("momentum") for group in optimizer.param_groups)
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def option_tables(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]:
+    """Its defaults and its groups, to be read only."""
+    return vars(optimizer).get("defaults") or {}, vars(optimizer).get("param_groups") or ()
+
+
+def saved_size(table: dict[Any, Any]) -> int:
+    """How many tensors an optimizer's `state_dict` is for; 0 for any other dictionary, or one without state."""
+    groups, state = dict.get(table, "param_groups"), dict.get(table, "state")
+    if type(groups) is not list or not isinstance(state, dict) or not state:
+        return 0
+    listed = (group.get("params") for group in groups if type(group) is dict)
+    return sum(len(one) for one in listed if type(one) is list)
 
 
 class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
@@ -31,12 +32,12 @@ class MisplacedClip(Rule):
     severity = "warning"
     summary = """
         Clipping had no effect on the update: it ran before backward, after the step, on a spent iterator, or on a
-        copy.
+        copy. Or it shrank a partial sum in mid-accumulation.
     """
     why = """
         A clip changes what `.grad` holds at that moment. Before `backward()` there is nothing to clip, and after
         `step()` it is too late. An iterator of parameters is empty once the optimizer has read it, and `clamp`
-        without the underscore returns a copy.
+        without the underscore returns a copy. A clip after every micro-batch shrinks the early ones again and again.
     """
     wrong = """
         import torch
@@ -66,16 +67,21 @@ class MisplacedClip(Rule):
     """
     limits = """
         It needs two updates that no other clip protects. A limit of a million or more is taken for a way to measure
-        the norm.
+        the norm. A clip in mid-accumulation has to shrink the sum in two updates, with the same `backward()` before and
+        after it.
     """
     evidence = """
-        The norm that the next step applied, against the limit.
+        The norm that the next step applied, or that of the partial sum, against the limit.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._idle: dict[Line, tuple[ev.GradClipped, str, set[Leaf]]] = {}
         self._protected: set[Leaf] = set()
+        self._latest: tuple[ev.GradClipped, Pass] | None = None
+        """The latest clip that had something to clip, and the pass before it."""
+        self._partial: ev.GradClipped | None = None
+        """A clip that shrank a sum which a pass has added to since."""
 
     @on(ev.GradClipped)
     def clipped(self, event: ev.GradClipped) -> None:
@@ -85,6 +91,7 @@ class MisplacedClip(Rule):
         fresh = set(event.leaves).intersection(leaves_in(c for c in cohorts if c.pending or c.is_foreign))
         if fresh and not event.is_thrown_away:
             self._protected.update(fresh)
+            self._follow(event, cohorts[0].pending)
             return
         if cohorts:
             kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in cohorts) else "early"
@@ -92,6 +99,31 @@ class MisplacedClip(Rule):
             kind = "elsewhere" if event.given else "empty"
         leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
         self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
+
+    def _follow(self, event: ev.GradClipped, pending: tuple[Pass, ...]) -> None:
+        earlier, self._latest = self._latest, (event, pending[-1]) if pending else None
+        if earlier and len(pending) > 1 and earlier[1] is pending[-2] and earlier[1].source is pending[-1].source:
+            clip = earlier[0]
+            if clip.site == event.site and clip.leaves == event.leaves and clip.limit is not None:
+                if (draft := self.incidents.get(clip.site.place)) is None or draft.count < 8:
+                    self.ask(Probe.CLIPS)
+                if clip.size is not None and clip.size > clip.limit:
+                    self._partial = clip
+
+    def _record_partial(self, clip: ev.GradClipped, update: Update) -> None:
+        lines = [
+            TraceLine("clip", "it shrinks the sum so far", clip.site),
+            TraceLine("backward", "the next micro-batch adds to that", update.backward, update.step),
+            TraceLine("update", "the update applies the result", update.site, update.step),
+        ]
+        message = f"clipping in mid-accumulation shrinks the early micro-batches' gradient of {TENSORS}"
+        advice = "clip once, after the last `backward()` of the update"
+        fresh = Draft(clip.site, message, advice, update.step, lines, least=2, patience=2)
+        fresh.evidence = (
+            f"a partial sum measured {clip.size:.3g} at step {update.step}, against a limit of {clip.limit:g}"
+        )
+        fresh.fix = fixes.ClipOnce(clip.site, update.site)
+        self.record(clip.site.place, clip.leaves, lambda: fresh)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:
@@ -101,6 +133,9 @@ class MisplacedClip(Rule):
     def applied(self, fact: Applied) -> None:
         if not self._idle and not self._protected:
             return
+        if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
+            self._record_partial(self._partial, fact.update)
+            self._partial = None
         fresh = list(leaves_in(cohort for cohort in fact.cohorts if cohort.pending)) if self._idle else []
         exposed = [leaf for leaf in fresh if leaf not in self._protected]
         self._protected.difference_update(leaves_in(fact.cohorts))

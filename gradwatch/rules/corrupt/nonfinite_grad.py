@@ -39,7 +39,7 @@ class NonfiniteGrad(Rule):
     name = "nonfinite-grad"
     group = "Corrupt"
     severity = "error"
-    explains = ("dead-grad", "lost-update", "ghost-update", "discarded-grad")
+    explains = ("dead-grad", "lost-update", "ghost-update", "discarded-grad", "nonfinite-buffer")
     summary = """
         A NaN or infinite gradient was applied.
     """

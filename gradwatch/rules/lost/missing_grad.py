@@ -43,7 +43,7 @@ class MissingGrad(Rule):
     name = "missing-grad"
     group = "Lost"
     severity = "warning"
-    explains = ("constant-term", "discarded-grad", "misplaced-clip")
+    explains = ("constant-term", "discarded-grad", "misplaced-clip", "unused-loss")
     is_per_tensor = True
     summary = """
         A tensor that is being optimized never gets a gradient: the graph is cut, or the tensor is unused or frozen by

@@ -1,0 +1,103 @@
+"""Wrappers round schedulers, loads and `Module.train`. Like those of `calls`, they do nothing while dynamo traces."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.optim import lr_scheduler
+
+from gradwatch.observe import private
+from gradwatch.observe.hooks.calls import noticing
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
+from gradwatch.observe.state import State
+from gradwatch.observe.tracking.optimizers import snapshot
+
+_TRAIN = nn.Module.train.__code__
+_BASES = (
+    lr_scheduler.LRScheduler,
+    lr_scheduler.SequentialLR,
+    lr_scheduler.ChainedScheduler,
+    lr_scheduler.ReduceLROnPlateau,
+)
+"""The constructor of every scheduler of PyTorch's is, or calls, that of one of these."""
+
+
+def _round(part: Callable[[State], Callable[..., None]], is_compared: bool = True) -> Callable[[Function], Function]:
+    """A wrapper for a method. Once it has returned, `part` gets the caller's frame, the object, the other arguments,
+    the result, and what the optimizer concerned held beforehand."""
+
+    @unseen
+    def before(args: Any, kwargs: Any) -> Any:
+        with private.without_torch_function():
+            return snapshot(*args[:2], kwargs.get("optimizer")) if is_compared else None
+
+    @unseen
+    def after(frame: FrameType, args: Any, kwargs: Any, result: object, earlier: Any) -> None:
+        given = (*args[1:], *kwargs.values())
+        for observer in DISPATCHER.observers if args else ():
+            DISPATCHER.call(observer, part(observer.state), frame, args[0], given, result, earlier)
+
+    def make(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
+            frame, earlier = sys._getframe(1), before(args, kwargs)
+            try:
+                result = stand_in(frame)(original, args, kwargs)  # a scheduler's warnings name its caller's line
+            except BaseException as error:
+                drop_own_frame(error)
+                drop_own_frame(error)
+                raise
+            after(frame, args, kwargs, result, earlier)
+            return result
+
+        return wrapper
+
+    return make
+
+
+def _wrap_train(original: Function) -> Function:
+    def train(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and sys._getframe(1).f_code is not _TRAIN:
+            _setting_mode(sys._getframe(1), args, kwargs)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    return train
+
+
+@unseen
+def _setting_mode(frame: FrameType, args: Any, kwargs: Any) -> None:
+    mode = args[1] if len(args) > 1 else kwargs.get("mode", True)
+    for observer in DISPATCHER.observers if args and isinstance(args[0], nn.Module) else ():
+        DISPATCHER.call(observer, observer.state.modes.setting, args[0], mode is not False, frame)
+
+
+def _checkpoint_read(result: object, *_: Any, **__: Any) -> None:
+    for observer in DISPATCHER.observers:
+        DISPATCHER.call(observer, observer.state.loads.checkpoint_read, result, sys._getframe(1))
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(nn.Module, "train", _wrap_train)
+    patches.wrap(nn.Module, "load_state_dict", _round(lambda state: state.loads.module_loaded, is_compared=False))
+    patches.wrap(torch.optim.Optimizer, "load_state_dict", _round(lambda state: state.loads.optimizer_loaded))
+    patches.wrap(*private.READ_CHECKPOINT, noticing(_checkpoint_read, is_after=True))
+    for kind in _BASES:
+        patches.wrap(kind, "__init__", _round(lambda state: state.schedulers.made))
+    for value in vars(lr_scheduler).values():
+        if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler):
+            if "step" in vars(value):
+                patches.wrap(value, "step", _round(lambda state: state.schedulers.ticked))
+            if "load_state_dict" in vars(value):
+                patches.wrap(value, "load_state_dict", _round(lambda state: state.loads.scheduler_loaded, False))

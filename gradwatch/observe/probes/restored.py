@@ -1,0 +1,200 @@
+"""Compares the weights that a run starts to train with samples of those that it loaded."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from gradwatch.model.events import Sample
+from gradwatch.model.state import LostWeights
+from gradwatch.model.subjects import Site
+from gradwatch.observe import private, values
+from gradwatch.observe.context import Context
+from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, saved_size
+
+_SAMPLE = 32
+_MOST_TENSORS = 2048
+_MOST_ENTRIES = 64
+_DEEPEST = 2
+_MOST = 0.75
+"""Replacing a head, or a few last layers, is an idiom. Losing this share of the weight matrices is not."""
+Samples = dict[tuple[int, ...], list[Sample]]
+"""By shape."""
+
+
+class _Loaded(NamedTuple):
+    site: Site
+    shape: tuple[int, ...]
+    sample: Sample
+
+
+class _Unmatched(NamedTuple):
+    module: weakref.ref[nn.Module]
+    site: Site
+    missing: list[Tracked]
+    keys: tuple[str, str]
+    samples: Samples
+    """Of the tensors that no key took."""
+
+
+class Restored:
+    """The loads between two backward passes. It holds none of their tensors."""
+
+    def __init__(self, context: Context) -> None:
+        self._registry = context.registry
+        self._loaded: dict[Tracked, _Loaded] = {}
+        self._unmatched: list[_Unmatched] = []
+        self._saved: Samples = {}
+        """The weights that were saved together with an optimizer."""
+        self._saved_optimizers: dict[int, Site] = {}
+        """By the number of their tensors."""
+
+    @staticmethod
+    def has_optimizer_state(content: dict[Any, Any]) -> bool:
+        return any(map(saved_size, _tables(content)))
+
+    def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
+        for table in _tables(content):
+            if size := saved_size(table):
+                self._saved_optimizers[size] = site
+            elif any(str(key).endswith("weight") for key in islice(table, _MOST_ENTRIES)):
+                for shape, samples in _samples(list(dict.values(table))).items():
+                    self._saved.setdefault(shape, []).extend(samples)
+
+    def saved_optimizer(self, size: int) -> Site | None:
+        return self._saved_optimizers.get(size)
+
+    def covers(self, tracked: Sequence[Tracked]) -> bool:
+        return bool(tracked) and all(one in self._loaded for one in tracked)
+
+    def module_loaded(
+        self, module: nn.Module, state: Mapping[str, Any], missing: Sequence[str], unexpected: Sequence[str], site: Site
+    ) -> None:
+        absent, skipped, parameters = set(missing), {}, _parameters(module)
+        for name, tensor in parameters.items():
+            if name in absent:
+                skipped[name] = tensor
+            else:
+                self._loaded[self._registry.note(tensor)] = _Loaded(site, tuple(tensor.shape), _sample(tensor))
+        if not skipped or not unexpected or not isinstance(state, dict):
+            return
+        left = {key: dict.get(state, key) for key in unexpected[:_MOST_TENSORS]}
+        renamed = _renamed(skipped, left)
+        if len(skipped) == len(parameters) or 2 * len(renamed) >= len(parameters):
+            keys = next(((key, name) for name, key in renamed.items()), (unexpected[0], missing[0]))
+            lost = [self._registry.note(tensor) for tensor in skipped.values()]
+            nested = [x for table in _tables(left) for x in dict.values(table)]
+            self._unmatched.append(_Unmatched(weakref.ref(module), site, lost, keys, _samples(nested)))
+
+    def lost(self, reached: Group, resumed: Mapping[TrackedOptimizer, Site]) -> tuple[LostWeights, ...]:
+        """`resumed` are the new optimizers whose state was loaded."""
+        found = [*self._without_match(), *self._undone(reached, bool(resumed))]
+        return tuple(found or self._not_loaded(resumed))
+
+    def _without_match(self) -> Iterator[LostWeights]:
+        for load in self._unmatched if len(self._unmatched) < 8 else ():
+            group = self._registry.living(one for one in load.missing if one not in self._loaded)
+            compared = [x for x in group.tensors if tuple(x.shape) in load.samples and len(set(_sample(x))) > 1]
+            is_copied = any(_is_among(x, load.samples) for x in compared)  # by hand, afterwards
+            if load.module() and compared and not is_copied and 2 * len(group.tracked) > len(load.missing):
+                yield LostWeights("unmatched", leaves_of(group.tracked), load.site, len(load.missing), load.keys)
+
+    def _undone(self, reached: Group, is_resumed: bool) -> Iterator[LostWeights]:
+        by_site: dict[Site, list[Tracked]] = {}
+        for tracked, loaded in self._loaded.items():
+            if len(loaded.shape) > 1 and len(set(loaded.sample)) > 4:
+                by_site.setdefault(loaded.site, []).append(tracked)
+        trained = set(reached.tracked)
+        fresh = reached.where(one not in self._loaded and not one.is_stepped for one in reached.tracked)
+        for site, matrices in by_site.items():
+            least, samples = max(2, _MOST * len(matrices)), Samples()
+            living = self._registry.living(matrices)
+            changed = [one for one, x in living.items() if not _resembles(_sample(x), self._loaded[one].sample)]
+            if len(changed) >= least and not trained.isdisjoint(changed):
+                yield LostWeights("overwritten", leaves_of(changed), site, len(matrices))
+            gone = [one for one in matrices if one not in trained and (one.leaf.replaced_at or is_resumed)]
+            for one in gone:
+                samples.setdefault(self._loaded[one].shape, []).append(self._loaded[one].sample)
+            new = [one for one, x in fresh.items() if tuple(x.shape) in samples and not _is_among(x, samples)]
+            replaced_at = next((one.leaf.replaced_at for one in gone if one.leaf.replaced_at), None)
+            is_dead = not living.tracked and not self._saved
+            if len(gone) >= least and len(new) >= least and (replaced_at or is_dead):
+                yield LostWeights("replaced", leaves_of(new), site, len(matrices), None, replaced_at)
+
+    def _not_loaded(self, resumed: Mapping[TrackedOptimizer, Site]) -> Iterator[LostWeights]:
+        for record, site in resumed.items():
+            group = self._registry.living(one for one in record.tracked if not one.is_stepped)
+            compared = group.where(tuple(x.shape) in self._saved and len(set(_sample(x))) > 4 for x in group.tensors)
+            # A schedule-free optimizer moves the weights that were loaded, and does not take them far.
+            lost = [
+                one
+                for one, x in compared.items()
+                if one not in self._loaded and x.ndim > 1 and not _is_among(x, self._saved)
+            ]
+            if lost:
+                yield LostWeights("not loaded", leaves_of(lost), site, sum(x.ndim > 1 for x in compared.tensors))
+
+
+def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
+    yield content
+    for value in islice(dict.values(content), _MOST_ENTRIES) if depth and not saved_size(content) else ():
+        for item in value[:8] if type(value) is list else (value,):
+            if issubclass(type(item), dict):
+                yield from _tables(item, depth - 1)
+
+
+def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    parameters, children, _ = private.members(module)
+    found = {prefix + name: x for name, x in parameters.items() if x is not None and not nn.parameter.is_lazy(x)}
+    for name, child in children.items():
+        if child is not None and len(found) < _MOST_TENSORS:
+            found |= _parameters(child, f"{prefix}{name}.")
+    return found
+
+
+def _sample(tensor: Tensor) -> Sample:
+    """Empty for a shard, or for anything else that cannot be read."""
+    return values.listed(tensor, _SAMPLE) if values.is_ordinary(tensor) else []
+
+
+def _samples(candidates: Sequence[object]) -> Samples:
+    found: Samples = {}
+    for tensor in candidates[:_MOST_TENSORS]:
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and (sample := _sample(tensor)):
+            found.setdefault(tuple(tensor.shape), []).append(sample)
+    return found
+
+
+def _is_among(tensor: Tensor, samples: Samples) -> bool:
+    """It allows for a cast to 16 bits."""
+    ours = _sample(tensor)
+    limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), ())
+    return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
+
+
+def _resembles(now: Sample, loaded: Sample) -> bool:
+    """Pruning, noise and rescaling leave weights that are still much like the loaded ones."""
+    if len(now) != len(loaded) or any(a == b != 0 for a, b in zip(now, loaded)):
+        return True
+    return any(now) and not sum(a * b for a, b in zip(now, loaded)) < 0.6 * math.hypot(*now) * math.hypot(*loaded)
+
+
+def _renamed(wanted: Mapping[str, Tensor], left: Mapping[str, object]) -> dict[str, str]:
+    """For each name, the key of a tensor of its shape that differs only by added parts, such as `module.`."""
+    by_shape: dict[object, list[str]] = {}
+    for key, value in left.items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            by_shape.setdefault(value.shape, []).append(key)
+    pairs = ((name, key) for name, x in wanted.items() for key in by_shape.get(x.shape, ()))
+    return {name: key for name, key in pairs if _is_within(*sorted((name, key), key=len))}
+
+
+def _is_within(short: str, long: str) -> bool:
+    parts = iter(long.split("."))
+    return all(part in parts for part in short.split("."))

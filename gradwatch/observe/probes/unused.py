@@ -1,0 +1,186 @@
+"""Follows the scalars of a few traced passes, to find those that have a graph and never reach a backward pass.
+
+The trace begins only where a step makes graph nodes that its backward pass does not go through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+
+from torch import Tensor
+
+from gradwatch.blame import source, uses
+from gradwatch.model.requests import Probe, Request
+from gradwatch.model.state import UnusedLossesChecked, UnusedScalar
+from gradwatch.model.subjects import Leaves, Site
+from gradwatch.observe import private
+from gradwatch.observe.context import Context
+from gradwatch.observe.graph import Graph, node_of
+from gradwatch.observe.naming.names import Names
+from gradwatch.observe.naming.sites import Author, author, site_of, stack
+from gradwatch.observe.private import Ref
+from gradwatch.observe.probes.forward import READS, SUMS, ForwardTrace
+from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.tracking.leaves import leaves_of
+from gradwatch.observe.tracking.passes import Running
+
+_TRACED_PASSES = 4
+_PASSES_TO_WAIT = 2
+"""A scalar is judged once so many backward passes have had the chance to use it."""
+_SUSPECT_AT = 2
+"""The pass of a site that is examined. Its first follows the making of the model."""
+_MOST_TRACES = 3
+_MOST_SITES = 64
+_MOST_SCALARS = 4096
+_MOST_WALKS = 16
+_LOSS_WORDS = ("loss", "penalty", "regul", "criterion")
+
+
+@dataclass(eq=False, slots=True)
+class _Scalar:
+    ref: Ref
+    number: int
+    site: Site
+    instruction: tuple[int, int]
+    """It tells two operations on one line apart."""
+    made_in: int
+    parents: list[_Scalar]
+    leaves: Leaves
+    is_sum: bool
+    children: list[_Scalar] = field(default_factory=list)
+    is_read: bool = False
+    used_in: int | None = None
+    """The pass that went through it, or 0 where it was put to some other use."""
+
+
+class UnusedLosses:
+    def __init__(self, context: Context, names: Names, tracing: Tracing) -> None:
+        self.is_due = False
+        self._context = context
+        self._names = names
+        self._tracing = tracing
+        self._passes: dict[Site, int] = {}
+        self._sizes: dict[Site, int] = {}
+        """The largest graph of each site that something has been reported for."""
+        self._previous = (0, 0)
+        """The latest pass that was looked at, and the sequence number then."""
+        self._traces = self._until = self._walks = self._size = 0
+        self._site: Site | None = None
+        self._scalars: list[_Scalar] = []
+        self._by_id: dict[int, _Scalar] = {}
+
+    def before_backward(self, running: Running) -> None:
+        site, size = running.shape.site, len(running.shape.kinds)
+        if size > self._sizes.get(site, size):  # a term has joined the loss
+            del self._sizes[site]
+            self._context.emit(UnusedLossesChecked(site, ()))
+        if self.is_due:
+            self._count(running)
+        elif self._traces < _MOST_TRACES and len(self._passes) < _MOST_SITES:
+            self._passes[site] = self._passes.get(site, 0) + 1
+            (last, start), end = self._previous, private.next_sequence_number()
+            if self._passes[site] == _SUSPECT_AT and last == running.number - 1:
+                reached = sum(start <= number < end for number in running.shape.numbers)
+                if reached < end - start and not tracer().has_met_compiled_code:
+                    self._start(running)
+        self._previous = running.number, private.next_sequence_number()
+
+    def _start(self, running: Running) -> None:
+        self._traces, self._until, self._site = self._traces + 1, running.number + _TRACED_PASSES, running.shape.site
+        self._tracing.listeners[self], self.is_due = self, True
+        self._walks, self._size = 0, len(running.shape.kinds)
+        self._context.schedule.request(Request("unused losses", Probe.SCALARS, frozenset(), self._until - 1))
+
+    def _count(self, running: Running) -> None:
+        reached, is_whole = set(running.shape.numbers), self._tracing.is_following
+        for scalar in self._scalars:
+            if scalar.number in reached and not scalar.used_in:
+                scalar.used_in = running.number
+        if running.shape.site == self._site:
+            self._size = max(self._size, len(running.shape.kinds))
+        if is_whole and running.number < self._until:
+            return
+        if is_whole and self._site and (found := tuple(self._judge(self._site, running.number))):
+            self._sizes[self._site] = self._size
+            self._context.emit(UnusedLossesChecked(self._site, found))
+        del self._tracing.listeners[self]
+        self._context.schedule.request(Request("unused losses", Probe.SCALARS, frozenset(), -1))
+        self.is_due, self._scalars, self._by_id = False, [], {}
+
+    def follow(
+        self, trace: ForwardTrace, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], frame: FrameType
+    ) -> None:
+        parents = [one for x in inputs if (one := self._by_id.get(id(x))) and one.ref() is x]
+        node = node_of(outputs[0]) if len(outputs) == 1 else None
+        if node is None or outputs[0].numel() != 1 or name == "grad":
+            for parent in parents if outputs or name in READS else ():
+                parent.is_read = True
+                if name == "grad" or node is not None or any(not x.is_floating_point() for x in outputs):
+                    parent.used_in = parent.used_in or 0  # differentiated, part of a larger tensor, or compared
+            return
+        number = private.sequence_number(node)
+        if len(self._scalars) >= _MOST_SCALARS or any(parent.number == number for parent in parents):
+            return
+        user = next((one for one in stack(frame) if author(one.f_code.co_filename) is Author.USER), frame)
+        leaves = () if parents else self._leaves(trace, inputs, outputs[0])
+        scalar = _Scalar(
+            Ref(outputs[0]),
+            number,
+            site_of(frame),
+            (id(user.f_code), user.f_lasti),
+            self._context.passes,
+            parents,
+            leaves,
+            name in SUMS,
+        )
+        for parent in parents:
+            parent.children.append(scalar)
+        self._scalars.append(scalar)
+        self._by_id[id(outputs[0])] = scalar
+
+    def _leaves(self, trace: ForwardTrace, inputs: Sequence[Tensor], output: Tensor) -> Leaves:
+        mask = 0
+        for tensor in inputs:
+            mask |= trace.taint_of(tensor)[0]
+        if mask or self._walks >= _MOST_WALKS:
+            return trace.leaves_of(mask)
+        self._walks += 1  # its inputs were made before the trace began
+        return leaves_of(one for one in self._context.registry.find_all(Graph([output]).leaves).tracked if one.owner)
+
+    def _judge(self, backward: Site, number: int) -> Iterator[UnusedScalar]:
+        by_instruction: dict[tuple[int, int], list[_Scalar]] = {}
+        for scalar in self._scalars:
+            if not scalar.parents:
+                by_instruction.setdefault(scalar.instruction, []).append(scalar)
+        for alike in by_instruction.values():
+            old = [one for one in alike if one.made_in <= number - _PASSES_TO_WAIT and one.leaves]
+            passes = len({one.made_in for one in old})
+            if passes < 2 or old[0].site.library or any(it.used_in is not None for it in _with_results(alike)):
+                continue
+            leaves = tuple(dict.fromkeys(leaf for one in old for leaf in one.leaves))
+            if fate := self._fate(_with_results([one for one in old if one.made_in == old[0].made_in])):
+                yield UnusedScalar(leaves, old[0].site, *fate, backward, passes)  # type: ignore[arg-type]
+
+    def _fate(self, results: list[_Scalar]) -> tuple[str, Site | None] | None:
+        for scalar in results:
+            if scalar.is_sum and (loss := next((one for one in scalar.parents if one.used_in), None)):
+                return "added late" if scalar.made_in >= (loss.used_in or 0) else "added aside", scalar.site
+        files, ends = self._names.files, [one for one in results if not one.children]
+        is_forgotten = not any(one.is_read for one in results) and all(one.ref() is None for one in ends)
+        # A metric that is logged only now and then is not read in the passes that were traced.
+        if is_forgotten and not any(uses.may_use_result(files, one.site) for one in ends[:8]):
+            return "dropped", None
+        text = " ".join(source.text(*one.site.place) for one in results[:8]).lower()
+        return ("logged", None) if any(word in text for word in _LOSS_WORDS) else None
+
+
+def _with_results(scalars: Sequence[_Scalar]) -> list[_Scalar]:
+    """These, and all that were computed from them."""
+    found, seen = list(scalars), set(scalars)
+    for scalar in found:
+        found += (child for child in scalar.children if child not in seen)
+        seen.update(scalar.children)
+    return found

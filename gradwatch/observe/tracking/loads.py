@@ -1,0 +1,127 @@
+"""Remembers what has been loaded, and at the next backward pass says what the run has got back."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gradwatch.model.state import LoadsChecked, OptimizerState, SchedulerState
+from gradwatch.model.subjects import Site
+from gradwatch.observe import private
+from gradwatch.observe.context import Context
+from gradwatch.observe.naming.sites import site_of
+from gradwatch.observe.probes.restored import Restored
+from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, needs_state, rate_from, snapshot
+from gradwatch.observe.tracking.passes import Running
+from gradwatch.observe.tracking.schedulers import Followed, Schedulers, position
+
+_CHECKS_PER_SITE = 4
+"""A line that loads again and again, as for a target network, is checked only at first."""
+_MOST_SITES = 256
+_MOST_LOADS = 256
+
+
+class _Load(NamedTuple):
+    site: Site
+    after: Snapshot
+
+
+class Loads:
+    def __init__(self, context: Context, schedulers: Schedulers) -> None:
+        self.is_due = False
+        self._context = context
+        self._schedulers = schedulers
+        self._weights = Restored(context)
+        self._optimizers: dict[TrackedOptimizer, _Load] = {}
+        self._sites: list[Site] = []
+        """Of the loads since the last check."""
+        self._checks: Counter[Site] = Counter()
+
+    def _admit(self, frame: FrameType) -> Site | None:
+        """Once a check is due, every load counts, since it may replace an earlier one."""
+        site = site_of(frame)
+        if not self.is_due and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
+            return None
+        if len(self._sites) >= _MOST_LOADS:  # too many to follow
+            self._weights = Restored(self._context)
+            return None
+        self._sites.append(site)
+        self.is_due = True
+        return site
+
+    def checkpoint_read(self, content: object, frame: FrameType) -> None:
+        if isinstance(content, dict) and self._weights.has_optimizer_state(content) and (site := self._admit(frame)):
+            self._weights.checkpoint_read(content, site)
+
+    def module_loaded(self, frame: FrameType, module: Any, given: Sequence[object], result: Any, _: object) -> None:
+        state = next((one for one in given if isinstance(one, Mapping)), None)
+        if isinstance(module, nn.Module) and state is not None and (site := self._admit(frame)):
+            self._weights.module_loaded(module, state, result.missing_keys, result.unexpected_keys, site)
+
+    def optimizer_loaded(
+        self, frame: FrameType, optimizer: Any, _: object, __: object, before: Snapshot | None
+    ) -> None:
+        """Accelerate loads an optimizer's own state back into it, which restores nothing."""
+        after = snapshot(optimizer)
+        if before and after and after != before and (site := self._admit(frame)):
+            self._optimizers[self._context.optimizers.record_of(optimizer)] = _Load(site, after)
+
+    def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
+        if (one := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
+            one.loaded_at = site
+
+    def check(self, running: Running) -> None:
+        loaded, self._optimizers = self._optimizers, {}
+        weights, self._weights = self._weights, Restored(self._context)
+        self._checks.update(set(self._sites))
+        self.is_due, self._sites = False, []
+        resumed = {record: load.site for record, load in loaded.items() if not record.steps}
+        lost = weights.lost(running.group, resumed)
+        waiting = (record for record in self._context.optimizers.by_id.values() if not record.steps)
+        records = dict.fromkeys([*resumed, *waiting])
+        states = tuple(self._describe(record, loaded.get(record), weights) for record in list(records)[:_MOST_LOADS])
+        self._context.emit(LoadsChecked(states, lost))
+
+    def _describe(self, record: TrackedOptimizer, load: _Load | None, weights: Restored) -> OptimizerState:
+        optimizer: torch.optim.Optimizer | None = record()
+        now, followed = snapshot(optimizer), self._schedulers.of(optimizer) if optimizer else []
+        later = [one for one in followed if load and one.before and one.before.states]
+        # Making a scheduler sets the rate too, so what counts is the rate that the first one found.
+        found = later[0].before if later else now
+        has_ticked = not later and any(one.counts.early_ticks and not one.loaded_at for one in followed)
+        is_rewritten = bool(load and found and not has_ticked and found.rate != load.after.rate)
+        if load and found and found.initial_rate != load.after.initial_rate:
+            is_rewritten = True
+        return OptimizerState(
+            record.subject,
+            record.leaves,
+            load.site if load else None,
+            load.after.rate if load else None,
+            is_rewritten,
+            now.rate if now else None,
+            bool(optimizer and now and record.subject.made_at and not now.states and needs_state(optimizer)),
+            weights.covers(record.tracked),
+            any(tracked.is_stepped for tracked in record.tracked),
+            weights.saved_optimizer(len(record.leaves)),
+            tuple(_describe(one, one in later) for one in followed),
+        )
+
+
+def _describe(one: Followed, is_made_after_load: bool) -> SchedulerState:
+    scheduler, counts = one.ref(), one.counts
+    rates = [rate for rate in map(rate_from, private.last_rates(scheduler)) if rate is not None and math.isfinite(rate)]
+    return SchedulerState(
+        counts.kind,
+        counts.made_at,
+        one.loaded_at,
+        position(scheduler),
+        max(rates, default=None),
+        one.first_rate,
+        is_made_after_load,
+    )

@@ -1,0 +1,264 @@
+"""Counts the ticks of PyTorch's schedulers against the updates, and the rates that those updates use."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from gradwatch.blame import uses
+from gradwatch.model.state import LOW_RATES, ScheduleChecked, ScheduleCounts
+from gradwatch.model.subjects import Site
+from gradwatch.observe import private
+from gradwatch.observe.context import Context
+from gradwatch.observe.naming.names import Names
+from gradwatch.observe.naming.sites import site_of, variables
+from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, rate_of
+
+_MOST_PER_OPTIMIZER = 8
+_MOST_OPTIMIZERS = 64
+_LENGTHS = ("T_max", "total_steps", "total_iters")
+_UPDATES_TO_UNDO = 2
+"""A rate that another scheduler overwrites still reaches one update."""
+
+
+@dataclass(eq=False, slots=True)
+class Followed:
+    """What is remembered about one scheduler."""
+
+    ref: weakref.ref[Any]
+    key: int
+    optimizer_key: int
+    pace: Pace
+    counts: ScheduleCounts
+    first_pass: int
+    before: Snapshot | None = None
+    """Its optimizer, as the scheduler found it."""
+    first_rate: float | None = None
+    first_position: int = 0
+    loaded_at: Site | None = None
+    ticked_at: int = 0
+    """Its count of updates at the latest tick."""
+    replaced_rate: float | None = None
+    """The rate that the latest tick changed, until the updates have shown whether the change lasts."""
+    is_inner: bool = False
+    """Whether another scheduler holds it."""
+
+
+@dataclass(eq=False, slots=True)
+class Pace:
+    """One optimizer's rate, and its schedulers."""
+
+    record: TrackedOptimizer
+    followed: list[Followed] = field(default_factory=list)
+    rate: float | None = None
+    stepped_in: int = 0
+    changed_in: int = 0
+    """The run's count of passes at its latest step, and at the latest that had a new rate."""
+
+
+class Schedulers:
+    def __init__(self, context: Context, names: Names) -> None:
+        self.by_id: dict[int, Followed] = {}
+        self._context = context
+        self._names = names
+        self._paces: dict[int, Pace] = {}
+        self._made = 0
+
+    def of(self, optimizer: torch.optim.Optimizer) -> list[Followed]:
+        """Its living schedulers, leaving out those that another holds."""
+        pace = self._paces.get(id(optimizer))
+        followed = pace.followed if pace and pace.record() is optimizer else []
+        return [one for one in followed if one.ref() is not None and not one.is_inner]
+
+    def find(self, scheduler: Any) -> Followed | None:
+        one = self.by_id.get(id(scheduler))
+        is_same = one and one.ref() is scheduler and one.optimizer_key == id(vars(scheduler).get("optimizer"))
+        return one if is_same else None
+
+    def _pace(self, optimizer: torch.optim.Optimizer) -> Pace | None:
+        if (pace := self._paces.get(id(optimizer))) and pace.record() is optimizer:
+            return pace
+        self._drop_dead()
+        if len(self._paces) >= _MOST_OPTIMIZERS:
+            return None
+        pace = self._paces[id(optimizer)] = Pace(self._context.optimizers.record_of(optimizer))
+        return pace
+
+    def _follow(self, scheduler: Any, made_at: Site | None) -> Followed | None:
+        given = vars(scheduler).get("optimizer")
+        if not isinstance(given, torch.optim.Optimizer):
+            return None
+        if (pace := self._pace(self._context.optimizers.unwrapped(given))) is None:
+            return None
+        self._made += 1
+        counts = ScheduleCounts(self._made, type(scheduler).__name__, pace.record.subject, made_at)
+        one = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._context.passes)
+        for old in list(pace.followed):
+            is_remade = made_at and old.counts.made_at == made_at and old.counts.updates
+            if is_remade and old.counts.ticks + old.counts.early_ticks <= 1 and not old.counts.changes:
+                counts.remade = old.counts.remade + (old.counts.rate == rate_of(given))
+            if is_remade or old.key == one.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
+                self._retire(old, is_over=False)
+        pace.followed.append(one)
+        self.by_id[one.key] = one
+        return one
+
+    def made(self, frame: FrameType, scheduler: Any, given: Any, _: object, before: Snapshot | None) -> None:
+        while frame.f_back and frame.f_code.co_name == "__init__" and variables(frame).get("self") is scheduler:
+            frame = frame.f_back
+        if (one := self._follow(scheduler, site_of(frame))) and before:
+            one.before, one.first_rate, one.first_position = before, rate_of(scheduler.optimizer), position(scheduler)
+            earlier = (other.counts.base for other in one.pace.followed if other is not one and not other.counts.ticks)
+            one.counts.base = next(earlier, before.rate or 0.0)
+            self._find_inner(one.pace)
+
+    def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], _: object, before: Snapshot) -> None:
+        one = self.find(scheduler)
+        if one is None and not private.is_first_tick(scheduler):
+            one = self._follow(scheduler, None)
+        if one is None or before is None:
+            return
+        counts, rate = one.counts, rate_of(scheduler.optimizer)
+        counts.is_placed |= bool(given) and given[0] is not None
+        if counts.ticks < 2 and counts.early_ticks < 2:
+            self._find_inner(one.pace)
+        if counts.ticks < 2:
+            counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
+        counts.position, counts.scheduled = position(scheduler), rate or 0.0
+        is_extra, one.ticked_at = one.ticked_at == counts.updates, counts.updates
+        if counts.updates:
+            counts.ticks += 1
+            counts.extra_ticks += is_extra
+        else:
+            counts.early_ticks += 1
+        if rate != before.rate:
+            counts.changes += 1
+            one.replaced_rate = one.pace.rate if rate != one.pace.rate else None
+            if is_extra and one.pace.stepped_in < self._context.passes:
+                self._find_rival(one)
+        is_past = counts.length and counts.position >= counts.length
+        if not counts.ended_at and counts.updates and (is_past or counts.scheduled < LOW_RATES[-1] * counts.peak):
+            counts.ended_at = counts.updates + 1
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if (pace := self._pace(optimizer)) is None or (rate := rate_of(optimizer)) is None:
+            return
+        before, pace.rate, pace.stepped_in = pace.rate, rate, self._context.passes
+        if before is not None and rate != before:
+            pace.changed_in = pace.stepped_in
+        for one in pace.followed:
+            counts = one.counts
+            counts.updates += 1
+            counts.rival_changes = 0
+            if rate != counts.rate:
+                _note_rate(counts, rate)
+            if one.replaced_rate is not None:
+                if rate == one.replaced_rate:
+                    counts.undone, one.replaced_rate = counts.undone + 1, None
+                elif counts.updates >= one.ticked_at + _UPDATES_TO_UNDO:
+                    one.replaced_rate = None
+
+    def _find_rival(self, one: Followed) -> None:
+        """Its optimizer has not stepped since the last tick, though backward passes have run."""
+        own, counts = one.pace, one.counts
+        for pace in self._paces.values():
+            is_unscheduled = pace.changed_in <= own.stepped_in and not any(it.counts.ticks for it in pace.followed)
+            if pace.stepped_in > max(own.stepped_in, one.first_pass) and is_unscheduled and _are_alike(own, pace):
+                counts.rival, counts.rival_rate = pace.record.subject, pace.rate or 0.0
+                counts.rival_changes += 1
+                return
+        counts.rival_changes = 0
+
+    def _find_inner(self, pace: Pace) -> None:
+        living = [scheduler for one in pace.followed if (scheduler := one.ref()) is not None]
+        values = [value for scheduler in living for value in vars(scheduler).values()]
+        held = {id(item) for value in values for item in (value if type(value) in (list, tuple) else (value,))}
+        for one in pace.followed:
+            one.is_inner |= one.key in held
+
+    def report(self, is_over: bool) -> None:
+        self._drop_dead()
+        for pace in self._paces.values():
+            for one in list(pace.followed):
+                if one.ref() is None and one.counts.ticks:
+                    self._retire(one, is_over=False)
+                else:
+                    self._report(one, is_over)
+
+    def _report(self, one: Followed, is_over: bool) -> None:
+        counts, scheduler, others = one.counts, one.ref(), one.pace.followed
+        if one.is_inner:
+            return
+        counts.passes = one.pace.stepped_in - one.first_pass
+        if not counts.ticks and not counts.rival_changes and not counts.remade:
+            is_unseen = scheduler is not None and (
+                getattr(type(scheduler).step, "__module__", "") != lr_scheduler.__name__
+                or (position(scheduler) != one.first_position and not one.loaded_at)
+            )
+            if not is_over or is_unseen or not counts.made_at or any(it.counts.ticks for it in others):
+                return
+            files = [*self._names.files, *(line.file for line in (counts.made_at, *counts.made_at.callers))]
+            counts.is_step_written = uses.steps_a_scheduler(dict.fromkeys(files), counts.made_at.place)
+        self._context.emit(ScheduleChecked(copy.copy(counts), is_over))
+
+    def _retire(self, one: Followed, is_over: bool) -> None:
+        self._report(one, is_over)
+        one.pace.followed.remove(one)
+        if self.by_id.get(one.key) is one:
+            del self.by_id[one.key]
+
+    def _drop_dead(self) -> None:
+        for key, pace in list(self._paces.items()):
+            if pace.record() is None:
+                del self._paces[key]
+                for one in pace.followed:
+                    self._report(one, is_over=True)
+                    if self.by_id.get(one.key) is one:
+                        del self.by_id[one.key]
+
+
+def position(scheduler: Any) -> int:
+    value = vars(scheduler).get("last_epoch")
+    return int(value) if isinstance(value, int | float) else 0
+
+
+def _note_rate(counts: ScheduleCounts, rate: float) -> None:
+    if counts.updates > 1:
+        counts.is_rising, counts.changed_at = rate > counts.rate, counts.updates
+    counts.rate = rate
+    if rate > counts.peak:
+        counts.peak = rate
+    if counts.low_since or rate < LOW_RATES[0] * counts.peak:
+        depth = sum(rate < share * counts.peak for share in LOW_RATES)
+        counts.low_since = (*counts.low_since, *[counts.updates] * depth)[:depth]
+
+
+def _length(scheduler: Any) -> int | None:
+    """After so many ticks its decay is over."""
+    state = vars(scheduler)
+    if last := private.last_phase(scheduler):
+        length = _length(last[0])
+        return length and length + last[1]
+    if isinstance(scheduler, lr_scheduler.ConstantLR) or state.get("start_factor", 1) < state.get("end_factor", 0):
+        return None  # a warm-up
+    # The schedules of Transformers are partial functions.
+    functions = state.get("lr_lambdas") or [None]
+    keywords = functions[0].keywords if type(functions) is list and type(functions[0]) is functools.partial else {}
+    lengths = (keywords.get("num_training_steps"), *map(state.get, _LENGTHS))
+    return next((int(one) for one in lengths if isinstance(one, int | float) and 1 <= one < 1e18), None)
+
+
+def _are_alike(own: Pace, other: Pace) -> bool:
+    """Has the other optimizer taken this one's place? L-BFGS finds its own step size."""
+    if isinstance(other.record(), torch.optim.LBFGS):
+        return False
+    ours, theirs = own.record.leaves, other.record.leaves
+    return not set(ours).isdisjoint(theirs) or [leaf.shape for leaf in ours] == [leaf.shape for leaf in theirs]

@@ -1,0 +1,1 @@
+"""The gradient arrives, and what surrounds the update is wrong."""

@@ -1,0 +1,258 @@
+"""`misweighted-grad`"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Cohort, Pass, Update
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model import fixes
+from gradwatch.model.requests import Probe
+from gradwatch.model.state import LossWeighed, Term
+from gradwatch.model.subjects import Line, Site
+from gradwatch.rules.common.queries import percent
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+
+_WEIGHED_WINDOWS = 16
+_MOST_PASSES = 64
+_MOST_SITES = 32
+_NOTABLE, _LARGE = 0.05, 0.3
+"""Shares of an update's weight that go to the wrong samples."""
+
+
+@dataclass(eq=False, slots=True)
+class _Windows:
+    """The updates of one line that has applied several passes at once. A window is the passes of one update."""
+
+    update: Site
+    backward: Site
+    first_step: int
+    step: int = 0
+    lengths: deque[int] = field(default_factory=lambda: deque(maxlen=256))
+    """Of the latest windows; 0 for one whose passes came from different lines."""
+    weighed: int = 0
+    weights: dict[int, float] = field(default_factory=dict)
+    """For each length, the weight that each pass of such a window had."""
+    distortions: list[float] = field(default_factory=list)
+    counts: list[tuple[float, ...]] = field(default_factory=list)
+    is_of_tokens: bool = False
+
+
+class MisweightedGrad(Rule):
+    name = "misweighted-grad"
+    group = "State"
+    severity = "warning"
+    summary = """
+        The backward passes that one update adds up get the wrong weights.
+    """
+    why = """
+        Accumulation stands in for one large batch only if every sample counts once, and as much as any other. A
+        running total that is back-propagated after each micro-batch counts the early ones again. A division that one
+        branch lacks, a test of the counter that is the wrong way round, or a mean of means over unequal numbers of
+        tokens each tilt the sum.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(4)]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            total = 0
+            for x, y in batches:
+                total = total + nn.functional.mse_loss(model(x), y) / 4
+                total.backward(retain_graph=True)
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(4)]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            for x, y in batches:
+                loss = nn.functional.mse_loss(model(x), y) / 4
+                loss.backward()
+            optimizer.step()
+    """
+    limits = """
+        Weights are read from the graphs of the first sixteen windows, or 128 passes, and from eight passes of a longer
+        window. They cannot be read inside a compiled loss, with `backward(gradient)`, or before PyTorch 2.7. A mean of
+        token means, and windows of odd length that get the usual divisor, are notes unless they misplace 30% of the
+        weight. Losses that are summed without a division stay silent, as do other weights that may have been chosen.
+    """
+    evidence = """
+        The weights or the lengths that were seen, and the share of the weight that is misplaced.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._windows: dict[Site, _Windows] = {}
+        self._weighed: dict[int, LossWeighed] = {}
+
+    @on(LossWeighed)
+    def weighed(self, event: LossWeighed) -> None:
+        self._weighed[event.number] = event
+        if len(self._weighed) > _MOST_PASSES:
+            del self._weighed[list(self._weighed)[_MOST_PASSES // 2]]
+
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        if not fact.cohorts or (fact.cohorts[0].depth < 2 and not self._windows):
+            return
+        cohort, update = fact.cohorts[0], fact.update
+        if cohort.spent or not cohort.pending:
+            return
+        if (windows := self._windows.get(update.site)) is None:
+            if cohort.depth < 2 or len(self._windows) >= _MOST_SITES:
+                return
+            windows = self._windows[update.site] = _Windows(update.site, cohort.pending[-1].site, update.step)
+        if windows.step == update.step:  # another optimizer's part in the same update
+            return
+        windows.step = update.step
+        windows.lengths.append(cohort.depth if cohort.pending[0].source is cohort.pending[-1].source else 0)
+        if windows.weighed < _WEIGHED_WINDOWS:
+            windows.weighed += 1
+            self._weigh(windows, cohort, update)
+            self.ask(Probe.LOSS_WEIGHTS, passes=2 * _MOST_PASSES if windows.weighed < _WEIGHED_WINDOWS else -1)
+
+    def _weigh(self, windows: _Windows, cohort: Cohort, update: Update) -> None:
+        passes, length = cohort.pending, cohort.depth
+        losses = [loss for one in passes if (loss := self._weighed.pop(one.number, None))]
+        if len(losses) < len(passes):
+            return
+        if self._find_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
+            return
+        if len({tuple(term.operation for term in loss.terms) for loss in losses}) > 1:
+            return
+        terms = [loss.terms[0] for loss in losses]
+        weights, is_one_line = [abs(term.weight) for term in terms], len({one.site for one in passes}) == 1
+        if not min(weights):
+            return
+        if not math.isclose(min(weights), max(weights), rel_tol=1e-4):
+            return self._find_unequal(passes, terms, length, update)
+        if is_one_line and not (cohort.read_at or cohort.is_foreign):  # or the program may have divided the sum
+            windows.weights[length] = weights[0]
+        if length > 2 and all(len(loss.terms) == 1 and loss.terms[0].divisors.count(length) > 1 for loss in losses):
+            message = f"each loss is divided twice by the {length} passes of its update"
+            advice = "divide once: Accelerate, Lightning and DeepSpeed do it themselves"
+            self._record(passes[-1].site, message, advice, f"each has a weight of {weights[0]:.3g}", update)
+        counts = [term.count for term in terms if term.count]
+        if is_one_line and len(counts) == len(terms) > 1:
+            windows.distortions.append(sum(abs(n / sum(counts) - 1 / len(counts)) for n in counts) / 2)
+            windows.counts.append(tuple(counts))
+            windows.is_of_tokens = terms[0].is_of_tokens
+
+    def _find_repeats(self, passes: Sequence[Pass], losses: Sequence[LossWeighed], update: Update) -> bool:
+        for (earlier, first), (later, second) in pairwise(zip(passes, losses)):
+            again = {term.node: term.weight for term in second.terms}
+            if first.keeps_graph and all(again.get(term.node, 0.0) * term.weight > 0 for term in first.terms):
+                times = Counter(term.node for loss in losses for term in loss.terms if term.node in again)
+                message = "a loss is back-propagated more than once in one update"
+                advice = "call `backward()` on each loss once: on the micro-batch's own, or on the total at the end"
+                evidence = f"the first loss of step {update.step} counts at least {max(times.values())} times"
+                before = TraceLine("backward", "the loss is back-propagated", earlier.site, update.step)
+                self._record(later.site, message, advice, evidence, update, before)
+                return True
+        return False
+
+    def _find_unequal(self, passes: Sequence[Pass], terms: Sequence[Term], length: int, update: Update) -> None:
+        if len({term.count for term in terms}) > 1 or length < 2:
+            return
+        weights = [abs(term.weight) for term in terms]
+        low, high, shown = min(weights), max(weights), ", ".join(f"{weight:.3g}" for weight in weights)
+        is_divided = [length in term.divisors for term in terms]
+        is_one_off = sum(is_divided) in (1, len(terms) - 1) and math.isclose(high / low, length, rel_tol=1e-4)
+        is_harmonic = length > 2 and all(term.divisors[:1] == (n,) for n, term in enumerate(terms[:4], 1))
+        if is_one_off or is_harmonic:
+            message = "like micro-batches get unequal weights in one update"
+            advice = f"divide the loss of every micro-batch by {length}"
+            site = passes[weights.index(high)].site
+            other = TraceLine("backward", "this one is divided", passes[weights.index(low)].site, update.step)
+            draft = self._record(site, message, advice, f"their weights are {shown}", update, other)
+            draft.severity = None if length > 2 else "note"  # half may be the weight that a second loss was given
+
+    def _record(self, site: Site, message: str, advice: str, evidence: str, update: Update, *more: TraceLine) -> Draft:
+        lines = [
+            *(line for line in more if line.site != site),
+            TraceLine("backward", "backward adds this loss's gradient", site, update.step),
+            TraceLine("update", "the update applies the sum", update.site, update.step),
+        ]
+        fresh = Draft(site, message, advice, update.step, lines, evidence=evidence, least=2, patience=2)
+        return self.record((site.place, message), (), lambda: fresh)
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        drafts: dict[Line, Draft] = {}
+        for windows in self._windows.values():
+            if draft := _cycle(windows) or _token_means(windows) or _odd_lengths(windows):
+                drafts.setdefault(draft.site.place, draft)
+        yield from drafts.values()
+
+
+def _draft(windows: _Windows, site: Site, message: str, advice: str, evidence: str, is_large: bool) -> Draft:
+    lines = [
+        TraceLine("backward", "backward adds each micro-batch's gradient", windows.backward),
+        TraceLine("update", "the update applies the sum", windows.update),
+    ]
+    draft = Draft(site, message, advice, windows.first_step, lines, count=len(windows.lengths), evidence=evidence)
+    draft.severity, draft.patience = None if is_large else "note", PATIENCE if is_large else 1
+    return draft
+
+
+def _cycle(windows: _Windows) -> Draft | None:
+    """`if step % n:` updates on every batch but each nth, which joins the next."""
+    lengths = list(windows.lengths)
+    doubles = [at for at, length in enumerate(lengths) if length == 2]
+    if len(doubles) < 4 or not set(lengths) <= {1, 2}:
+        return None
+    gap, times = Counter(b - a for a, b in pairwise(doubles)).most_common(1)[0]
+    if (
+        gap < 2
+        or times < 0.6 * (len(doubles) - 1)
+        or not math.isclose(windows.weights.get(1, 0), windows.weights.get(2, -1))
+    ):
+        return None
+    message = f"updates take one batch at a time, and two in every {gap + 1}, where a fixed number is likely meant"
+    advice = f"step when the count of batches `% {gap + 1} == 0`"
+    evidence = f"the passes in successive updates number {', '.join(map(str, lengths[: min(2 * gap + 1, 12)]))}, …"
+    # Two and one in turn are also the windows of an epoch of three batches.
+    is_certain = gap > 2 or math.isclose(windows.weights[1], 1 / 3, rel_tol=1e-4)
+    draft = _draft(windows, windows.update, message, advice, evidence, is_certain)
+    draft.fix = fixes.CloseWindowOnZero(windows.update)
+    return draft
+
+
+def _token_means(windows: _Windows) -> Draft | None:
+    found = windows.distortions
+    if len(found) < 2 or (share := sum(found) / len(found)) < _NOTABLE:
+        return None
+    items, worst = "tokens" if windows.is_of_tokens else "elements", windows.counts[found.index(max(found))]
+    message = f"micro-batches with unequal numbers of {items} get equal weights, so the small ones count for too much"
+    advice = f"sum the losses over the {items}, and divide by their number in the whole window"
+    evidence = f"{percent(share)} of the weight is misplaced; one window had {', '.join(f'{n:g}' for n in worst)}"
+    is_chosen = len(set(windows.counts)) == 1  # as for tasks or scales that take turns
+    return _draft(windows, windows.backward, message, advice, evidence, share >= _LARGE and not is_chosen)
+
+
+def _odd_lengths(windows: _Windows) -> Draft | None:
+    lengths = [length for length in windows.lengths if length]
+    usual = next((n for n, weight in windows.weights.items() if n > 1 and math.isclose(n * weight, 1, rel_tol=1e-4)), 0)
+    odd = {n for n, weight in windows.weights.items() if usual and n != usual and weight == windows.weights[usual]}
+    times = sum(length in odd for length in lengths)
+    if times < 3:
+        return None
+    share = sum(abs(length / usual - 1) for length in lengths if length in odd) / len(lengths)
+    message = f"some updates add up {' or '.join(map(str, sorted(odd)))} passes, each still divided by {usual}"
+    advice = "close the window at the end of each epoch, and divide by the passes that it really has"
+    evidence = f"{times} of {len(lengths)} updates, which misplaces {percent(share)} of the weight"
+    return _draft(windows, windows.update, message, advice, evidence, share >= _LARGE)

@@ -1,0 +1,93 @@
+"""`nonfinite-buffer`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.state import BrokenBuffer, BuffersChecked
+from gradwatch.rules.common.queries import grouped, percent
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+
+
+class NonfiniteBuffer(Rule):
+    name = "nonfinite-buffer"
+    group = "State"
+    severity = "warning"
+    summary = """
+        A buffer of a module in training, such as a running mean, has turned NaN or infinite.
+    """
+    why = """
+        BatchNorm writes its statistics in the forward pass. Skipping the update of a bad batch, as a `GradScaler` does,
+        protects the weights and not the buffers. A running average never recovers from NaN, and training does not use
+        it, so the damage shows only in eval mode.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(6)]
+        batches[3][0][0, 0] = torch.inf
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in batches:
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(x), y)
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(6)]
+        batches[3][0][0, 0] = torch.inf
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in batches:
+            optimizer.zero_grad()
+            if x.isfinite().all():
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+    """
+    limits = """
+        Buffers of up to a million elements are checked at the sampled looks, after a backward pass on a loss that is
+        not finite, and at the end. One that was not finite when first seen, or that only gains `-inf`, is taken for a
+        mask. A buffer that the program mends is not reported.
+    """
+    evidence = """
+        The share of the buffer's elements that are not finite.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._drafts: list[Draft] = []
+
+    @on(BuffersChecked)
+    def checked(self, event: BuffersChecked) -> None:
+        self.outbox.has_news |= not self._drafts
+        self._drafts = [_draft(alike) for alike in grouped(event.broken, lambda one: one.backward.place).values()]
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        yield from self._drafts
+
+
+def _draft(broken: list[BrokenBuffer]) -> Draft:
+    first = min(broken, key=lambda one: one.step)
+    lines = [
+        TraceLine("forward", "the forward pass writes the buffer", first.forward, None, first.is_inferred),
+        TraceLine("backward", "the loss of that batch is not finite", first.backward, first.step),
+    ]
+    return Draft(
+        first.forward,
+        f"{TENSORS} turned NaN or infinite, which spoils the model in eval mode",
+        "keep the bad batch out of the forward pass, or put the buffers back when its update is skipped",
+        first.step,
+        lines if first.last_well is None else lines[:1],
+        names=tuple(one.name for one in broken),
+        related=set(first.leaves),
+        count=1,
+        evidence=f"{percent(first.share)} of the elements of `{first.name}` are not finite",
+        last_well=first.last_well,
+    )

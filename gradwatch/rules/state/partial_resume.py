@@ -1,0 +1,233 @@
+"""`partial-resume`"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.labels import counted
+from gradwatch.model.state import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked
+from gradwatch.model.subjects import Leaves, Optimizer, Site
+from gradwatch.model.values import Severity
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+
+_MOST_WAITING = 64
+_LOST = {
+    "unmatched": (
+        f"loading left {TENSORS} as they were: the checkpoint's keys do not match",
+        "rename the keys to those of the module, and load with `strict=True`",
+    ),
+    "overwritten": (
+        f"{TENSORS} were loaded, and were overwritten before training began",
+        "initialise the weights before loading them, not after",
+    ),
+    "replaced": (
+        f"training starts from new weights in {TENSORS}: the loaded ones were replaced",
+        "go on with the tensors that were loaded, or load after building the new ones",
+    ),
+    "not loaded": (
+        f"the optimizer's state was loaded, but {TENSORS} do not have the checkpoint's values",
+        "load the model's weights from the same checkpoint, into the model that is trained",
+    ),
+}
+
+
+class PartialResume(Rule):
+    name = "partial-resume"
+    group = "State"
+    severity = "warning"
+    summary = """
+        A run got part of its training state back from a checkpoint and not the rest, or lost it again before use.
+    """
+    why = """
+        Weights, optimizer and scheduler each have a state of their own. A scheduler that is left out starts again from
+        its warm-up, and an optimizer from empty moments. With `strict=False`, keys that match nothing load nothing.
+        The run goes on, and ends elsewhere than an unbroken one.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+
+        def train(saved=None):
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 12)
+            if saved:
+                model.load_state_dict(saved["model"])
+                optimizer.load_state_dict(saved["optimizer"])
+            for _ in range(6):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+                schedule.step()
+            return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+        train(train())
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+
+        def train(saved=None):
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 12)
+            parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+            for name in saved or ():
+                parts[name].load_state_dict(saved[name])
+            for _ in range(6):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+                schedule.step()
+            return {name: part.state_dict() for name, part in parts.items()}
+
+        train(train())
+    """
+    limits = """
+        It judges the loads that the watch saw, at the next backward pass, and knows only schedulers that derive from
+        PyTorch's. A scheduler that is stepped forward or given the epoch stays silent, and so does a warm restart that
+        sets a new rate after the load. Training from weights alone is a note if the checkpoint holds a matching
+        optimizer too, and so is a `ReduceLROnPlateau` that starts afresh. Random states, data loaders, scalers and
+        averaged weights are not checked.
+    """
+    evidence = """
+        The rate that was loaded against the schedule's own, or how many tensors lack the checkpoint's values.
+    """
+    explains = ("wrong-schedule",)
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._waiting: dict[Optimizer, tuple[Draft, Optimizer | None]] = {}
+        """Drafts that hold once their optimizer has stepped, unless the other one has."""
+        self._restarts: dict[Optimizer, Draft] = {}
+        """Drafts that hold once the optimizer's scheduler has ticked from its start."""
+        self._stepped: set[Optimizer] = set()
+
+    @on(LoadsChecked)
+    def checked(self, event: LoadsChecked) -> None:
+        for lost in event.lost:
+            self._report(self._lost(lost), lost.leaves)
+        for state in event.optimizers if len(self._waiting) + len(self._restarts) < _MOST_WAITING else ():
+            if not event.lost and state.loaded_at:
+                self._check_schedule(state, state.loaded_at)
+            elif not event.lost and not state.has_trained_weights:
+                self._check_unloaded(state, event.optimizers)
+
+    def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
+        self.record((draft.site.place, draft.message), leaves, lambda: draft)
+
+    def _draft(self, site: Site, message: str, advice: str, evidence: str, *lines: TraceLine) -> Draft:
+        return Draft(site, message, advice, self.ledger.step, list(lines), evidence=evidence)
+
+    def _lost(self, lost: LostWeights) -> Draft:
+        what = "the optimizer's state is" if lost.kind == "not loaded" else "the weights are"
+        lines = [
+            TraceLine("load", f"{what} loaded here", lost.loaded_at),
+            TraceLine("replaced", "new tensors take their place", lost.replaced_at),
+            TraceLine("backward", "training starts without the saved values", self._backward(), self.ledger.step),
+        ]
+        evidence = f"{len(lost.leaves)} of {counted(max(lost.total, len(lost.leaves)), 'tensor')} lack the saved values"
+        if lost.keys:
+            evidence += f"; the checkpoint has `{lost.keys[0]}`, and the module wants `{lost.keys[1]}`"
+        return self._draft(lost.replaced_at or lost.loaded_at, *_LOST[lost.kind], evidence, *lines)
+
+    def _backward(self) -> Site | None:
+        return self.ledger.latest.site if self.ledger.latest else None
+
+    def _check_schedule(self, state: OptimizerState, loaded_at: Site) -> None:
+        """The optimizer was loaded."""
+        saved, schedulers = state.loaded_rate, state.schedulers
+        if saved is None or state.rate is None or state.is_rate_rewritten or not schedulers:
+            return
+        load = TraceLine("load", "the optimizer's state is loaded here", loaded_at)
+        if any(one.loaded_at or one.position > 1 or not one.made_at for one in schedulers):
+            for one in schedulers:
+                is_lost = one.is_made_after_load and one.first_rate == state.rate and not _is_close(saved, state.rate)
+                if is_lost and one.loaded_at and one.made_at and one.rate == saved:
+                    message = f"the loaded learning rate is overwritten: the `{one.kind}` is made after the load"
+                    advice = "make the scheduler before loading the optimizer's state"
+                    evidence = f"training resumes at a rate of {state.rate:.3g}, and the checkpoint has {saved:.3g}"
+                    made = TraceLine("created", "making the scheduler sets the rate afresh", one.made_at)
+                    self._wait(state, self._draft(one.made_at, message, advice, evidence, load, made))
+            return
+        one = schedulers[-1]
+        is_level = one.first_rate is not None and _is_close(saved, one.first_rate)
+        if one.kind in ("ExponentialLR", "MultiplicativeLR") or (is_level and one.kind == "LambdaLR"):
+            return  # it goes on from the loaded rate, wherever it stands
+        message = f"the optimizer's state is loaded, but its `{one.kind}` starts again from the beginning"
+        advice = "save the scheduler's `state_dict()` with the optimizer's, and load both"
+        evidence = f"the checkpoint was saved at a rate of {saved:.3g}, and the schedule is back at position 0"
+        made = TraceLine("created", "the scheduler is made here, and is never loaded", one.made_at)
+        draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, made, load)
+        draft.related = set(state.leaves)
+        draft.severity = "note" if one.kind == "ReduceLROnPlateau" or state.has_trained_weights else None
+
+    @on(ScheduleChecked)
+    def ticked(self, event: ScheduleChecked) -> None:
+        counts = event.counts
+        if counts.ticks and (draft := self._restarts.pop(counts.optimizer, None)):
+            is_placed = counts.is_placed and counts.kind != "ReduceLROnPlateau"
+            if not is_placed and counts.position <= counts.ticks + counts.early_ticks:
+                draft.lines.append(TraceLine("schedule", "it steps from its start", counts.stepped_at))
+                self._report(draft)
+
+    def _check_unloaded(self, state: OptimizerState, everyone: Sequence[OptimizerState]) -> None:
+        loaded = [other for other in everyone if other.loaded_at]
+        twin = next((other for other in loaded if not set(other.leaves).isdisjoint(state.leaves)), None)
+        dead = next((other for other in loaded if other.rate is None and not other.leaves), None)
+        scheduler = next((one for one in state.schedulers if one.position > 1), None)
+        advice = "save the optimizer's `state_dict()` with the rest, and load it"
+        severity: Severity | None = None
+        if not state.is_blank:
+            return
+        if (twin := twin or dead) and state.optimizer.made_at:
+            site, text = twin.loaded_at, "an earlier optimizer's state is loaded here"
+            message = "the optimizer whose state was loaded is replaced by a new one, which starts empty"
+            advice = "load the state into the optimizer that makes the updates"
+        elif scheduler and (scheduler.loaded_at or state.has_loaded_weights):
+            site, text = scheduler.loaded_at or scheduler.made_at, f"the schedule resumes at {scheduler.position:,}"
+            message = "the schedule is resumed, but the optimizer's state is not loaded"
+        elif loaded and state.has_loaded_weights:
+            site, text = loaded[0].loaded_at, "another optimizer's state is loaded here"
+            message = "one optimizer's state is loaded, and another's is not, though its weights are"
+        elif state.saved_at and state.has_loaded_weights:
+            site, text, severity = state.saved_at, "the checkpoint is read here", "note"
+            message = "the checkpoint holds an optimizer's state, and only its weights are loaded"
+            advice = "to resume the run, load that state too; to fine-tune, leave it"
+        else:
+            return
+        made = TraceLine("created", "the optimizer is made here, and is never loaded", state.optimizer.made_at)
+        evidence = f"its first update has no momentum or moments for {counted(len(state.leaves), 'tensor')}"
+        if headline := site if severity else state.optimizer.made_at:
+            draft = self._draft(headline, message, advice, evidence, made, TraceLine("load", text, site))
+            draft.severity = severity
+            self._wait(state, draft, twin.optimizer if twin else None)
+
+    def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
+        draft.count = 1
+        self._waiting[state.optimizer] = draft, unless
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        if not self._waiting:
+            return
+        records = (record for cohort in self.ledger.cohorts() for record in cohort.optimizers)
+        self._stepped.update(record.optimizer for record in records if record.steps and self._minds(record.optimizer))
+        drafts = (
+            draft
+            for own, (draft, other) in self._waiting.items()
+            if own in self._stepped and other not in self._stepped
+        )
+        yield from {(draft.site.place, draft.message): draft for draft in drafts}.values()
+
+    def _minds(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._waiting or any(other is optimizer for _, other in self._waiting.values())
+
+
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=0.02)

@@ -1,0 +1,90 @@
+"""`underflowed-grad`"""
+
+from __future__ import annotations
+
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.state import Underflow
+from gradwatch.model.subjects import Line
+from gradwatch.rules.common.queries import percent
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+
+_HARMFUL = 0.1
+
+
+class UnderflowedGrad(Rule):
+    name = "underflowed-grad"
+    group = "State"
+    severity = "warning"
+    summary = """
+        float16 gradients flush to zero for want of loss scaling.
+    """
+    why = """
+        float16 has nothing between zero and 6e-8. A loss that is a mean over many elements, or has a small weight,
+        gives each element a gradient below that. A `GradScaler` multiplies the loss so that they survive, and bfloat16
+        has the range of float32.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(64, 4), torch.randn(64, 1)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        for _ in range(5):
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, dtype=torch.float16):
+                out = model(x)
+            loss = 1e-6 * nn.functional.mse_loss(out.float(), y)
+            loss.backward()
+            optimizer.step()
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        x, y = torch.randn(64, 4), torch.randn(64, 1)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        scaler = torch.amp.GradScaler(x.device.type)
+        for _ in range(5):
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, dtype=torch.float16):
+                out = model(x)
+            loss = 1e-6 * nn.functional.mse_loss(out.float(), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    limits = """
+        It measures sampled passes, at the casts to float16 that are nearest the loss, and needs two that lose a tenth
+        of the gradient's size. It misses a loss that is itself computed in float16, a cast that an operation makes
+        implicitly or that is compiled, and underflow further down. Passes under a `GradScaler` are not measured.
+    """
+    evidence = """
+        The share of the gradient's size that the cast turns into zeros.
+    """
+    explains = ("dead-grad", "lost-update", "ghost-update")
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._worst: dict[Line, float] = {}
+
+    @on(Underflow)
+    def measured(self, event: Underflow) -> None:
+        if event.share < _HARMFUL or not event.leaves:
+            return
+        step, place = self.ledger.step, event.backward.place
+        lines = [
+            TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
+            TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),
+        ]
+        message = f"much of the gradient of {TENSORS} underflows to zero in float16"
+        advice = "scale the loss, as `torch.amp.GradScaler` does, or use bfloat16"
+        fresh = Draft(event.backward, message, advice, step, lines, least=2, patience=2)
+        draft = self.record(place, event.leaves, lambda: fresh)
+        if place in self.incidents and event.share > self._worst.get(place, 0.0):
+            self._worst[place] = event.share
+            draft.evidence = (
+                f"{percent(event.share)} of its size was lost at step {step}, "
+                f"where the mean element was {event.typical:.1e}"
+            )

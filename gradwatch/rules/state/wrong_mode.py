@@ -1,0 +1,112 @@
+"""`wrong-mode`"""
+
+from __future__ import annotations
+
+from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model import fixes
+from gradwatch.model.labels import counted
+from gradwatch.model.state import EvalMode, EvalModesChecked, StatisticsRewritten
+from gradwatch.model.subjects import Leaf
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+
+
+class WrongMode(Rule):
+    name = "wrong-mode"
+    group = "State"
+    severity = "warning"
+    summary = """
+        Updates run in an eval mode that validation left behind, or validation rewrites BatchNorm's statistics.
+    """
+    why = """
+        `eval()` lasts until the next `train()`. In between, Dropout drops nothing and BatchNorm uses statistics that
+        no longer follow the weights. `no_grad()` sets no mode, so a validation in train mode writes held-out data into
+        those statistics, and reports a loss that the deployed model will not have.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for epoch in range(3):
+            for _ in range(4):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                error = nn.functional.mse_loss(model(x), y)
+    """
+    right = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for epoch in range(3):
+            model.train()
+            for _ in range(4):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                error = nn.functional.mse_loss(model(x), y)
+    """
+    limits = """
+        What a mode was set for is learnt by tracing the next forward pass, so not under `torch.compile`, a debugger or
+        a coverage tool. An `eval()` that training follows directly is taken to be meant. It is a note if a library
+        called it, as `from_pretrained` does, or if the model was never trained in any other mode. A validation in train
+        mode is found from its second run on, if it recurs at a fixed interval of four passes or more and reads a score
+        as a single number.
+    """
+    evidence = """
+        The number of updates in eval mode, or of batches that each validation adds to the statistics.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._modes: dict[Leaf, EvalMode] = {}
+
+    @on(EvalModesChecked)
+    def checked(self, event: EvalModesChecked) -> None:
+        self._modes = {leaf: mode for mode in event.modes for leaf in mode.leaves}
+
+    @on(Applied)
+    def applied(self, fact: Applied) -> None:
+        for cohort in fact.cohorts if self._modes else ():
+            if cohort.is_evaluating and cohort.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
+                draft = self.record(mode.site.place, (), lambda mode=mode: _left_behind(mode, fact))  # type: ignore[misc]
+                draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
+                if mode.is_for_validation and mode.was_training:
+                    draft.severity = None
+
+    @on(StatisticsRewritten)
+    def rewritten(self, event: StatisticsRewritten) -> None:
+        lines = [
+            TraceLine("forward", "the model runs without gradients, in train mode", event.forward),
+            TraceLine("read", "its score is read, and nothing is trained on it", event.read),
+        ]
+        message = f"a pass that only reports a score runs in train mode, and rewrites {TENSORS}"
+        advice = "call `eval()` on the model before this pass, and `train()` after it"
+        draft = Draft(event.forward, message, advice, self.ledger.step, lines, names=event.buffers)
+        draft.evidence = (
+            f"the statistics take in {event.batches:,} such batches after every {event.passes:,} trained on"
+        )
+        self.record(event.forward.place, (), lambda: draft)
+
+
+def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
+    update, purpose = fact.update, "for a pass with no backward" if mode.is_for_validation else "by a library"
+    lines = [
+        TraceLine("mode", f"eval mode is set here, {purpose}", mode.site),
+        TraceLine("backward", "training goes on in that mode", update.backward, update.step),
+        TraceLine("update", "the update applies its gradient", update.site, update.step),
+    ]
+    message = f"`{mode.module}` is trained in an eval mode that was set {purpose}"
+    advice = f"call `{mode.module}.train()` before training goes on"
+    fix = fixes.RestoreTrainMode(mode.site)
+    return Draft(mode.site, message, advice, update.step, lines, severity="note", fix=fix, least=2, patience=2)
