@@ -84,6 +84,35 @@ def may_use_result(files: Collection[str], site: Site) -> bool:
     return flow.is_used(site.file, value, (), site.callers)
 
 
+def is_kept_for_one_turn(place: Line) -> bool:
+    """Is it a plain assignment in a loop that never reads the variable?"""
+    statement = source.statement(place)
+    loop = source.tree(place.file).parents.get(statement) if statement else None
+    if not isinstance(statement, ast.Assign) or not isinstance(loop, ast.For) or len(statement.targets) > 1:
+        return False
+    return isinstance(name := statement.targets[0], ast.Name) and not _loads([loop], name.id)
+
+
+def _loads(roots: Iterable[ast.AST], name: str) -> list[ast.Name]:
+    """`name += …` reads it too."""
+    nodes = [node for root in roots for node in ast.walk(root)]
+    updated = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    return [one for one in nodes if isinstance(one, ast.Name) and one.id == name and (_is_load(one) or one in updated)]
+
+
+def _lifetime(tree: source.Tree, target: ast.Name) -> list[ast.AST]:
+    """The code that can see the value: up to the next sibling that assigns to the name, or else the whole function."""
+    statement = next(above for above in tree.ancestors(target) if isinstance(above, ast.stmt))
+    block = getattr(tree.parents[statement], "body", [])
+    later = block[block.index(statement) + 1 :] if statement in block else []
+    for index, one in enumerate(later):
+        if any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(one)):
+            break
+        if isinstance(one, ast.Assign) and any(getattr(name, "id", None) == target.id for name in source.targets(one)):
+            return later[: index + 1]
+    return [tree.scope(target)]
+
+
 class _Flow:
     def __init__(self, files: Iterable[str]) -> None:
         self._files = dict.fromkeys(files)
@@ -105,7 +134,7 @@ class _Flow:
         if isinstance(parent, ast.Tuple) and not any(isinstance(part, ast.Starred) for part in parent.elts):
             return self.is_used(file, parent, (parent.elts.index(node), *keys), callers)  # type: ignore[arg-type]
         if isinstance(parent, ast.Dict) and node in parent.values:
-            key = parent.keys[parent.values.index(node)]  # type: ignore[arg-type]
+            key = parent.keys[parent.values.index(node)]
             return not isinstance(key, ast.Constant) or self.is_used(file, parent, (key.value, *keys), callers)
         if isinstance(parent, ast.Return):
             return self._is_returned_to_use(source.tree(file).scope(parent), keys, callers)
@@ -139,5 +168,5 @@ class _Flow:
             return any(self.is_used(at, node, keys, callers if at == file else ()) for at, node in reads)
         if not isinstance(target, ast.Name):
             return True
-        names = (node for node in ast.walk(source.tree(file).scope(target)) if isinstance(node, ast.Name))
-        return any(self.is_used(file, one, keys, callers) for one in names if one.id == target.id and _is_load(one))
+        loads = (one for one in _loads(_lifetime(source.tree(file), target), target.id) if one is not target)
+        return any(not _is_load(one) or self.is_used(file, one, keys, callers) for one in loads)

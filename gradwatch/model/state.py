@@ -32,6 +32,10 @@ class ScheduleCounts:
     """Those that followed another with no update in between."""
     is_placed: bool = False
     """Whether the program gives `step` an argument: the epoch, or a metric."""
+    wants_metric: bool = False
+    rises: int = 0
+    falls: int = 0
+    """Of that argument, from one tick to the next."""
     updates: int = 0
     passes: int = 0
     base: float = 0.0
@@ -175,10 +179,10 @@ class Term(NamedTuple):
     node: int
     operation: str
     weight: float
-    count: float | None
+    items: float | None
     """How many elements it is the mean of."""
     is_of_tokens: bool
-    """Whether that count leaves out padding."""
+    """Whether that number leaves out padding."""
     divisors: tuple[float, ...]
     """The constants that it was divided by."""
 
@@ -200,11 +204,14 @@ class Underflow(NamedTuple):
     backward: Site
 
 
+Fate = Literal["dropped", "overwritten", "added late", "added aside", "logged"]
+"""A scalar is `added late` after the backward pass of the loss that it joins, and `added aside` before it."""
+
+
 class UnusedScalar(NamedTuple):
     leaves: Leaves
     site: Site
-    fate: Literal["dropped", "added late", "added aside", "logged"]
-    """The second and third tell that it was added to a loss, after or before the backward pass of that loss alone."""
+    fate: Fate
     added_at: Site | None
     backward: Site
     passes: int

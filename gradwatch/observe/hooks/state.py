@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -35,8 +36,9 @@ def _round(part: Callable[[State], Callable[..., None]], is_compared: bool = Tru
 
     @unseen
     def before(args: Any, kwargs: Any) -> Any:
-        with private.without_torch_function():
-            return snapshot(*args[:2], kwargs.get("optimizer")) if is_compared else None
+        with suppress(Exception), private.without_torch_function():  # a wrapper's properties may raise anything
+            return snapshot(*args[:2], kwargs.get("optimizer"))
+        return None
 
     @unseen
     def after(frame: FrameType, args: Any, kwargs: Any, result: object, earlier: Any) -> None:
@@ -48,7 +50,7 @@ def _round(part: Callable[[State], Callable[..., None]], is_compared: bool = Tru
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(*args, **kwargs)
-            frame, earlier = sys._getframe(1), before(args, kwargs)
+            frame, earlier = sys._getframe(1), before(args, kwargs) if is_compared else None
             try:
                 result = stand_in(frame)(original, args, kwargs)  # a scheduler's warnings name its caller's line
             except BaseException as error:
@@ -78,6 +80,10 @@ def _wrap_train(original: Function) -> Function:
 
 @unseen
 def _setting_mode(frame: FrameType, args: Any, kwargs: Any) -> None:
+    while frame.f_back and frame.f_code.co_name == "train" and frame.f_code.co_varnames[1:2] == ("mode",):
+        if frame.f_code is _TRAIN:
+            return
+        frame = frame.f_back  # past a subclass's own `train`
     mode = args[1] if len(args) > 1 else kwargs.get("mode", True)
     for observer in DISPATCHER.observers if args and isinstance(args[0], nn.Module) else ():
         DISPATCHER.call(observer, observer.state.modes.setting, args[0], mode is not False, frame)
@@ -98,6 +104,8 @@ def install(patches: Patches) -> None:
     for value in vars(lr_scheduler).values():
         if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler):
             if "step" in vars(value):
-                patches.wrap(value, "step", _round(lambda state: state.schedulers.ticked))
+                patches.wrap(value, "step", _round(lambda state: state.schedulers.ticked, is_compared=False))
             if "load_state_dict" in vars(value):
-                patches.wrap(value, "load_state_dict", _round(lambda state: state.loads.scheduler_loaded, False))
+                patches.wrap(
+                    value, "load_state_dict", _round(lambda state: state.loads.scheduler_loaded, is_compared=False)
+                )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradwatch.model.events import Sample
 from gradwatch.model.state import LostWeights
 from gradwatch.model.subjects import Site
-from gradwatch.observe import private, values
+from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, saved_size
@@ -48,6 +48,7 @@ class Restored:
 
     def __init__(self, context: Context) -> None:
         self._registry = context.registry
+        self._schedule = context.schedule
         self._loaded: dict[Tracked, _Loaded] = {}
         self._unmatched: list[_Unmatched] = []
         self._saved: Samples = {}
@@ -64,7 +65,7 @@ class Restored:
             if size := saved_size(table):
                 self._saved_optimizers[size] = site
             elif any(str(key).endswith("weight") for key in islice(table, _MOST_ENTRIES)):
-                for shape, samples in _samples(list(dict.values(table))).items():
+                for shape, samples in self._samples(list(dict.values(table))).items():
                     self._saved.setdefault(shape, []).extend(samples)
 
     def saved_optimizer(self, size: int) -> Site | None:
@@ -81,7 +82,7 @@ class Restored:
             if name in absent:
                 skipped[name] = tensor
             else:
-                self._loaded[self._registry.note(tensor)] = _Loaded(site, tuple(tensor.shape), _sample(tensor))
+                self._loaded[self._registry.note(tensor)] = _Loaded(site, tuple(tensor.shape), self._sample(tensor))
         if not skipped or not unexpected or not isinstance(state, dict):
             return
         left = {key: dict.get(state, key) for key in unexpected[:_MOST_TENSORS]}
@@ -89,8 +90,10 @@ class Restored:
         if len(skipped) == len(parameters) or 2 * len(renamed) >= len(parameters):
             keys = next(((key, name) for name, key in renamed.items()), (unexpected[0], missing[0]))
             lost = [self._registry.note(tensor) for tensor in skipped.values()]
+            for tracked, name in zip(lost, skipped):
+                tracked.leaf.name = tracked.leaf.name or name
             nested = [x for table in _tables(left) for x in dict.values(table)]
-            self._unmatched.append(_Unmatched(weakref.ref(module), site, lost, keys, _samples(nested)))
+            self._unmatched.append(_Unmatched(weakref.ref(module), site, lost, keys, self._samples(nested)))
 
     def lost(self, reached: Group, resumed: Mapping[TrackedOptimizer, Site]) -> tuple[LostWeights, ...]:
         """`resumed` are the new optimizers whose state was loaded."""
@@ -100,8 +103,8 @@ class Restored:
     def _without_match(self) -> Iterator[LostWeights]:
         for load in self._unmatched if len(self._unmatched) < 8 else ():
             group = self._registry.living(one for one in load.missing if one not in self._loaded)
-            compared = [x for x in group.tensors if tuple(x.shape) in load.samples and len(set(_sample(x))) > 1]
-            is_copied = any(_is_among(x, load.samples) for x in compared)  # by hand, afterwards
+            compared = [x for x in group.tensors if tuple(x.shape) in load.samples and len(set(self._sample(x))) > 1]
+            is_copied = any(self._is_among(x, load.samples) for x in compared)  # by hand, afterwards
             if load.module() and compared and not is_copied and 2 * len(group.tracked) > len(load.missing):
                 yield LostWeights("unmatched", leaves_of(group.tracked), load.site, len(load.missing), load.keys)
 
@@ -115,13 +118,14 @@ class Restored:
         for site, matrices in by_site.items():
             least, samples = max(2, _MOST * len(matrices)), Samples()
             living = self._registry.living(matrices)
-            changed = [one for one, x in living.items() if not _resembles(_sample(x), self._loaded[one].sample)]
-            if len(changed) >= least and not trained.isdisjoint(changed):
+            changed = [one for one, x in living.items() if not _resembles(self._sample(x), self._loaded[one].sample)]
+            is_reused = any(one.is_stepped for one in changed)  # as for the next fold, after testing the best weights
+            if len(changed) >= least and not trained.isdisjoint(changed) and not is_reused:
                 yield LostWeights("overwritten", leaves_of(changed), site, len(matrices))
             gone = [one for one in matrices if one not in trained and (one.leaf.replaced_at or is_resumed)]
             for one in gone:
                 samples.setdefault(self._loaded[one].shape, []).append(self._loaded[one].sample)
-            new = [one for one, x in fresh.items() if tuple(x.shape) in samples and not _is_among(x, samples)]
+            new = [one for one, x in fresh.items() if tuple(x.shape) in samples and not self._is_among(x, samples)]
             replaced_at = next((one.leaf.replaced_at for one in gone if one.leaf.replaced_at), None)
             is_dead = not living.tracked and not self._saved
             if len(gone) >= least and len(new) >= least and (replaced_at or is_dead):
@@ -130,15 +134,35 @@ class Restored:
     def _not_loaded(self, resumed: Mapping[TrackedOptimizer, Site]) -> Iterator[LostWeights]:
         for record, site in resumed.items():
             group = self._registry.living(one for one in record.tracked if not one.is_stepped)
-            compared = group.where(tuple(x.shape) in self._saved and len(set(_sample(x))) > 4 for x in group.tensors)
+            compared = group.where(
+                tuple(x.shape) in self._saved and len(set(self._sample(x))) > 4 for x in group.tensors
+            )
             # A schedule-free optimizer moves the weights that were loaded, and does not take them far.
             lost = [
                 one
                 for one, x in compared.items()
-                if one not in self._loaded and x.ndim > 1 and not _is_among(x, self._saved)
+                if one not in self._loaded and x.ndim > 1 and not self._is_among(x, self._saved)
             ]
             if lost:
                 yield LostWeights("not loaded", leaves_of(lost), site, sum(x.ndim > 1 for x in compared.tensors))
+
+    def _sample(self, tensor: Tensor) -> Sample:
+        """Empty for what cannot be read, such as a shard, or not without waiting outside a look."""
+        may_read = values.is_ordinary(tensor) and (self._schedule.look or devices.is_host(tensor))
+        return values.listed(tensor, _SAMPLE) if may_read else []
+
+    def _samples(self, candidates: Sequence[object]) -> Samples:
+        found: Samples = {}
+        for tensor in candidates[:_MOST_TENSORS]:
+            if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and (sample := self._sample(tensor)):
+                found.setdefault(tuple(tensor.shape), []).append(sample)
+        return found
+
+    def _is_among(self, tensor: Tensor, samples: Samples) -> bool:
+        """It allows for a cast to 16 bits."""
+        ours = self._sample(tensor)
+        limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), ())
+        return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
 
 
 def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
@@ -156,26 +180,6 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
         if child is not None and len(found) < _MOST_TENSORS:
             found |= _parameters(child, f"{prefix}{name}.")
     return found
-
-
-def _sample(tensor: Tensor) -> Sample:
-    """Empty for a shard, or for anything else that cannot be read."""
-    return values.listed(tensor, _SAMPLE) if values.is_ordinary(tensor) else []
-
-
-def _samples(candidates: Sequence[object]) -> Samples:
-    found: Samples = {}
-    for tensor in candidates[:_MOST_TENSORS]:
-        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and (sample := _sample(tensor)):
-            found.setdefault(tuple(tensor.shape), []).append(sample)
-    return found
-
-
-def _is_among(tensor: Tensor, samples: Samples) -> bool:
-    """It allows for a cast to 16 bits."""
-    ours = _sample(tensor)
-    limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), ())
-    return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
 
 
 def _resembles(now: Sample, loaded: Sample) -> bool:

@@ -51,7 +51,7 @@ class Statistics:
                 return
 
     def count(self, number: int) -> None:
-        if (counter := self.counter and self.counter()) is None:
+        if (counter := self.counter() if self.counter else None) is None:
             self.counter = None
             return self.report()
         before, self._version = self._version, private.version(counter)
@@ -68,7 +68,7 @@ class Statistics:
     def _start(self, number: int) -> None:
         layer = self._layer() if self._layer else None
         if layer is not None and not tracer().has_met_compiled_code:
-            self._trace = self._tracing.listeners[self] = _Trace(Ref(private.members(layer)[2]["running_mean"]))
+            self._trace = self._tracing.listeners[self] = _Trace(layer)
             tracer().on_outermost[self] = self._trace.called
             self._context.schedule.request(Request("statistics", Probe.STATISTICS, frozenset(), number))
         self._traces += 1
@@ -79,7 +79,7 @@ class Statistics:
             return
         del self._tracing.listeners[self]
         tracer().on_outermost.pop(self, None)
-        if trace.read and not trace.is_used and (layer := self._layer and self._layer()) is not None:
+        if trace.read and not trace.is_used and (layer := self._layer() if self._layer else None) is not None:
             name, self._traces = self._names.of_module(layer), _MOST_TRACES
             buffers = f"{name}.running_mean", f"{name}.running_var"
             self._context.emit(StatisticsRewritten(buffers, trace.forward, trace.read, self._batches, self._period))
@@ -90,12 +90,13 @@ class Statistics:
 class _Trace:
     """Follows the layer's gradient-free output, to see whether it is compared with something and the score is read."""
 
-    def __init__(self, mean: Ref) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         self.forward: Site = NOWHERE
         self.read: Site | None = None
         self.is_used = False
         """Whether it went into something with a graph, as a target does."""
-        self._mean = mean
+        self._layer = weakref.ref(layer)
+        self._mean = Ref(private.members(layer)[2]["running_mean"])
         self._call: Site = NOWHERE
         self._calls = 0
         self._values: dict[int, tuple[Ref, bool]] = {}
@@ -113,6 +114,7 @@ class _Trace:
     ) -> None:
         known = [value[1] for x in inputs if (value := self._values.get(id(x))) and value[0]() is x]
         is_source = name == "batch_norm" and not torch.is_grad_enabled() and any(x is self._mean() for x in inputs)
+        is_source = is_source and getattr(self._layer(), "training", False)
         if is_source and self.forward is NOWHERE:
             self.forward = self._call if self._call.line else site_of(frame)
         if not known and not is_source:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradwatch.blame import source, uses
 from gradwatch.model.requests import Probe, Request
-from gradwatch.model.state import UnusedLossesChecked, UnusedScalar
+from gradwatch.model.state import Fate, UnusedLossesChecked, UnusedScalar
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
@@ -157,14 +157,19 @@ class UnusedLosses:
                 by_instruction.setdefault(scalar.instruction, []).append(scalar)
         for alike in by_instruction.values():
             old = [one for one in alike if one.made_in <= number - _PASSES_TO_WAIT and one.leaves]
-            passes = len({one.made_in for one in old})
-            if passes < 2 or old[0].site.library or any(it.used_in is not None for it in _with_results(alike)):
+            passes = sorted({one.made_in for one in old})
+            if len(passes) < 2 or old[0].site.library:
                 continue
-            leaves = tuple(dict.fromkeys(leaf for one in old for leaf in one.leaves))
-            if fate := self._fate(_with_results([one for one in old if one.made_in == old[0].made_in])):
-                yield UnusedScalar(leaves, old[0].site, *fate, backward, passes)  # type: ignore[arg-type]
+            typical = [one for one in old if one.made_in == passes[1]]  # the first lacks what came before the trace
+            if not _is_used(alike):
+                fate = self._fate(_with_results(typical))
+            else:
+                fate = ("overwritten", None) if _is_overwritten(typical) else None
+            if fate:
+                leaves = tuple(dict.fromkeys(leaf for one in old for leaf in one.leaves))
+                yield UnusedScalar(leaves, old[0].site, *fate, backward, len(passes))
 
-    def _fate(self, results: list[_Scalar]) -> tuple[str, Site | None] | None:
+    def _fate(self, results: list[_Scalar]) -> tuple[Fate, Site | None] | None:
         for scalar in results:
             if scalar.is_sum and (loss := next((one for one in scalar.parents if one.used_in), None)):
                 return "added late" if scalar.made_in >= (loss.used_in or 0) else "added aside", scalar.site
@@ -175,6 +180,18 @@ class UnusedLosses:
             return "dropped", None
         text = " ".join(source.text(*one.site.place) for one in results[:8]).lower()
         return ("logged", None) if any(word in text for word in _LOSS_WORDS) else None
+
+
+def _is_used(scalars: Sequence[_Scalar]) -> bool:
+    return any(one.used_in is not None for one in _with_results(scalars))
+
+
+def _is_overwritten(turns: Sequence[_Scalar]) -> bool:
+    """Does a loop make these, and keep only the last?"""
+    if len(turns) < 2 or _is_used(turns[:-1]) or not _is_used(turns[-1:]):
+        return False
+    results = _with_results(turns[:1])
+    return not any(one.is_read for one in results) and uses.is_kept_for_one_turn(results[-1].site.place)
 
 
 def _with_results(scalars: Sequence[_Scalar]) -> list[_Scalar]:

@@ -56,9 +56,12 @@ def _terms(root: Node, scaled: Collection[int]) -> Iterator[Term]:
 
 def _saved(node: Node, name: str) -> float | None:
     try:
-        value = values.scalar(private.plain_saved(node, name))
+        saved = private.plain_saved(node, name)
     except RuntimeError:  # it has been freed, and backward is about to say so
         return None
+    if saved is None or not values.is_ordinary(saved) or saved.is_complex() or private.is_intercepted():
+        return None
+    value = values.scalar(saved if saved.is_floating_point() else saved.float())
     return value if value is not None and math.isfinite(value) else None
 
 

@@ -7,13 +7,13 @@ import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
 from gradwatch.model.state import BrokenBuffer, BuffersChecked
 from gradwatch.model.subjects import Leaves, Site
-from gradwatch.observe import private, values
+from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.probes.shapes import Shape
@@ -56,7 +56,7 @@ class Buffers:
 
     def suspect(self, running: Running) -> None:
         """A loss that is not finite is followed up at the next pass, by when the program may have put things right."""
-        if self.is_due:
+        if self.is_due and (self._context.schedule.look or all(map(devices.is_host, running.group.tensors[:1]))):
             self.check()
         if running.culprit and self._suspicions < _MOST_SUSPICIONS:
             self._suspicions += 1
@@ -126,7 +126,7 @@ class Buffers:
         return next(((span.site, True) for span in spans), (shape.site, False))
 
 
-def _is_checked(tensor: Any) -> bool:
+def _is_checked(tensor: Any) -> TypeGuard[Tensor]:
     if type(tensor) is not Tensor or not tensor.is_floating_point():
         return False
     return tensor.numel() <= _LARGEST and not tensor.requires_grad and values.readable(tensor) is not None

@@ -30,6 +30,8 @@ _MOST_LOADS = 256
 class _Load(NamedTuple):
     site: Site
     after: Snapshot
+    schedulers: int
+    """How many had been made by then."""
 
 
 class Loads:
@@ -70,7 +72,7 @@ class Loads:
         """Accelerate loads an optimizer's own state back into it, which restores nothing."""
         after = snapshot(optimizer)
         if before and after and after != before and (site := self._admit(frame)):
-            self._optimizers[self._context.optimizers.record_of(optimizer)] = _Load(site, after)
+            self._optimizers[self._context.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
         if (one := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
@@ -91,7 +93,7 @@ class Loads:
     def _describe(self, record: TrackedOptimizer, load: _Load | None, weights: Restored) -> OptimizerState:
         optimizer: torch.optim.Optimizer | None = record()
         now, followed = snapshot(optimizer), self._schedulers.of(optimizer) if optimizer else []
-        later = [one for one in followed if load and one.before and one.before.states]
+        later = [one for one in followed if load and one.before and one.counts.key > load.schedulers]
         # Making a scheduler sets the rate too, so what counts is the rate that the first one found.
         found = later[0].before if later else now
         has_ticked = not later and any(one.counts.early_ticks and not one.loaded_at for one in followed)

@@ -164,7 +164,10 @@ class Modes:
         known.is_deliberate |= not first or not latest
         if known.is_deliberate and not (is_by_library and (latest or known.site == known.first_site)):
             return None
-        tensors = [x for one in private.submodules(module) for x in private.members(one)[0].values() if x is not None]
+        parts = private.submodules(module)
+        if not any(_has_modes(one) for one in parts if not vars(one).get("training")):
+            return None
+        tensors = [x for one in parts for x in private.members(one)[0].values() if x is not None]
         tracked = self._context.registry.find_all(list({id(x): x for x in tensors}.values())).tracked
         known.was_training |= is_first_check and any(one.is_stepped for one in tracked)
         name = self._names.of_module(module)

@@ -65,10 +65,11 @@ class Options:
 
     def _idle(self, optimizer: torch.optim.Optimizer, record: TrackedOptimizer, known: _Known) -> Iterator[IdleOption]:
         defaults, groups = option_tables(optimizer)
+        kind: type = type(optimizer)
         for holder, name, option, given in _suspects(vars(optimizer), defaults, groups):
             real = [group.get(option) for group in groups if holder != "group" or name in group]
             if not all(map(_is_plain, (*given, *real))) or _mentions(
-                type(optimizer), name if holder != "defaults" else ""
+                kind, "defaults" if holder == "defaults" else name
             ):
                 continue
             seen = known.seen.setdefault((holder, name), _Seen(given, real))

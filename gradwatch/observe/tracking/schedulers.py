@@ -48,6 +48,7 @@ class Followed:
     """Its count of updates at the latest tick."""
     replaced_rate: float | None = None
     """The rate that the latest tick changed, until the updates have shown whether the change lasts."""
+    argument: float | None = None
     is_inner: bool = False
     """Whether another scheduler holds it."""
 
@@ -70,7 +71,8 @@ class Schedulers:
         self._context = context
         self._names = names
         self._paces: dict[int, Pace] = {}
-        self._made = 0
+        self.count = 0
+        """Of the schedulers so far, which gives each its key."""
 
     def of(self, optimizer: torch.optim.Optimizer) -> list[Followed]:
         """Its living schedulers, leaving out those that another holds."""
@@ -98,15 +100,16 @@ class Schedulers:
             return None
         if (pace := self._pace(self._context.optimizers.unwrapped(given))) is None:
             return None
-        self._made += 1
-        counts = ScheduleCounts(self._made, type(scheduler).__name__, pace.record.subject, made_at)
+        self.count += 1
+        counts = ScheduleCounts(self.count, type(scheduler).__name__, pace.record.subject, made_at)
+        counts.wants_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
         one = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._context.passes)
         for old in list(pace.followed):
             is_remade = made_at and old.counts.made_at == made_at and old.counts.updates
             if is_remade and old.counts.ticks + old.counts.early_ticks <= 1 and not old.counts.changes:
                 counts.remade = old.counts.remade + (old.counts.rate == rate_of(given))
             if is_remade or old.key == one.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
-                self._retire(old, is_over=False)
+                self._retire(old)
         pace.followed.append(one)
         self.by_id[one.key] = one
         return one
@@ -116,30 +119,33 @@ class Schedulers:
             frame = frame.f_back
         if (one := self._follow(scheduler, site_of(frame))) and before:
             one.before, one.first_rate, one.first_position = before, rate_of(scheduler.optimizer), position(scheduler)
+            one.counts.scheduled = one.first_rate or 0.0
             earlier = (other.counts.base for other in one.pace.followed if other is not one and not other.counts.ticks)
             one.counts.base = next(earlier, before.rate or 0.0)
             self._find_inner(one.pace)
 
-    def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], _: object, before: Snapshot) -> None:
+    def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], *_: object) -> None:
         one = self.find(scheduler)
         if one is None and not private.is_first_tick(scheduler):
             one = self._follow(scheduler, None)
-        if one is None or before is None:
+        if one is None:
             return
         counts, rate = one.counts, rate_of(scheduler.optimizer)
-        counts.is_placed |= bool(given) and given[0] is not None
+        if given and given[0] is not None:
+            _note_argument(one, rate_from(given[0]))
         if counts.ticks < 2 and counts.early_ticks < 2:
             self._find_inner(one.pace)
         if counts.ticks < 2:
             counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
-        counts.position, counts.scheduled = position(scheduler), rate or 0.0
         is_extra, one.ticked_at = one.ticked_at == counts.updates, counts.updates
+        before = counts.scheduled if is_extra else one.pace.rate
+        counts.position, counts.scheduled = position(scheduler), rate or 0.0
         if counts.updates:
             counts.ticks += 1
             counts.extra_ticks += is_extra
         else:
             counts.early_ticks += 1
-        if rate != before.rate:
+        if rate is not None and rate != before:
             counts.changes += 1
             one.replaced_rate = one.pace.rate if rate != one.pace.rate else None
             if is_extra and one.pace.stepped_in < self._context.passes:
@@ -188,8 +194,8 @@ class Schedulers:
         self._drop_dead()
         for pace in self._paces.values():
             for one in list(pace.followed):
-                if one.ref() is None and one.counts.ticks:
-                    self._retire(one, is_over=False)
+                if one.ref() is None and one.counts.ticks and not one.is_inner:
+                    self._retire(one)
                 else:
                     self._report(one, is_over)
 
@@ -205,12 +211,12 @@ class Schedulers:
             )
             if not is_over or is_unseen or not counts.made_at or any(it.counts.ticks for it in others):
                 return
-            files = [*self._names.files, *(line.file for line in (counts.made_at, *counts.made_at.callers))]
+            files = [*self._names.files, counts.made_at.file, *(line.file for line in counts.made_at.callers)]
             counts.is_step_written = uses.steps_a_scheduler(dict.fromkeys(files), counts.made_at.place)
         self._context.emit(ScheduleChecked(copy.copy(counts), is_over))
 
-    def _retire(self, one: Followed, is_over: bool) -> None:
-        self._report(one, is_over)
+    def _retire(self, one: Followed) -> None:
+        self._report(one, is_over=False)
         one.pace.followed.remove(one)
         if self.by_id.get(one.key) is one:
             del self.by_id[one.key]
@@ -221,13 +227,19 @@ class Schedulers:
                 del self._paces[key]
                 for one in pace.followed:
                     self._report(one, is_over=True)
-                    if self.by_id.get(one.key) is one:
-                        del self.by_id[one.key]
+                self.by_id = {key: one for key, one in self.by_id.items() if one.pace is not pace}
 
 
 def position(scheduler: Any) -> int:
     value = vars(scheduler).get("last_epoch")
     return int(value) if isinstance(value, int | float) else 0
+
+
+def _note_argument(one: Followed, argument: float | None) -> None:
+    before, one.argument, one.counts.is_placed = one.argument, argument, True
+    if before is not None and argument is not None:
+        one.counts.rises += argument > before
+        one.counts.falls += argument < before
 
 
 def _note_rate(counts: ScheduleCounts, rate: float) -> None:

@@ -18,7 +18,7 @@ from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
 
-_WEIGHED_WINDOWS = 16
+_WEIGHED_WINDOWS = 24
 _MOST_PASSES = 64
 _MOST_SITES = 32
 _NOTABLE, _LARGE = 0.05, 0.3
@@ -86,8 +86,8 @@ class MisweightedGrad(Rule):
             optimizer.step()
     """
     limits = """
-        Weights are read from the graphs of the first sixteen windows, or 128 passes, and from eight passes of a longer
-        window. They cannot be read inside a compiled loss, with `backward(gradient)`, or before PyTorch 2.7. A mean of
+        Weights are read from the graphs of the first 24 windows, or 128 passes, and from eight passes of a longer
+        window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
         token means, and windows of odd length that get the usual divisor, are notes unless they misplace 30% of the
         weight. Losses that are summed without a division stay silent, as do other weights that may have been chosen.
     """
@@ -143,11 +143,12 @@ class MisweightedGrad(Rule):
             return self._find_unequal(passes, terms, length, update)
         if is_one_line and not (cohort.read_at or cohort.is_foreign):  # or the program may have divided the sum
             windows.weights[length] = weights[0]
-        if length > 2 and all(len(loss.terms) == 1 and loss.terms[0].divisors.count(length) > 1 for loss in losses):
+        is_one_mean = all(len(loss.terms) == 1 and loss.terms[0].items for loss in losses)
+        if length > 2 and is_one_mean and all(term.divisors.count(length) > 1 for term in terms):
             message = f"each loss is divided twice by the {length} passes of its update"
             advice = "divide once: Accelerate, Lightning and DeepSpeed do it themselves"
             self._record(passes[-1].site, message, advice, f"each has a weight of {weights[0]:.3g}", update)
-        counts = [term.count for term in terms if term.count]
+        counts = [term.items for term in terms if term.items]
         if is_one_line and len(counts) == len(terms) > 1:
             windows.distortions.append(sum(abs(n / sum(counts) - 1 / len(counts)) for n in counts) / 2)
             windows.counts.append(tuple(counts))
@@ -167,7 +168,7 @@ class MisweightedGrad(Rule):
         return False
 
     def _find_unequal(self, passes: Sequence[Pass], terms: Sequence[Term], length: int, update: Update) -> None:
-        if len({term.count for term in terms}) > 1 or length < 2:
+        if len({term.items for term in terms}) > 1 or length < 2:
             return
         weights = [abs(term.weight) for term in terms]
         low, high, shown = min(weights), max(weights), ", ".join(f"{weight:.3g}" for weight in weights)
@@ -216,17 +217,14 @@ def _cycle(windows: _Windows) -> Draft | None:
     if len(doubles) < 4 or not set(lengths) <= {1, 2}:
         return None
     gap, times = Counter(b - a for a, b in pairwise(doubles)).most_common(1)[0]
-    if (
-        gap < 2
-        or times < 0.6 * (len(doubles) - 1)
-        or not math.isclose(windows.weights.get(1, 0), windows.weights.get(2, -1))
-    ):
+    weights = {round(weight, 6) for weight in windows.weights.values()}
+    if gap < 2 or times < 0.6 * (len(doubles) - 1) or len(weights) != 1:
         return None
     message = f"updates take one batch at a time, and two in every {gap + 1}, where a fixed number is likely meant"
     advice = f"step when the count of batches `% {gap + 1} == 0`"
     evidence = f"the passes in successive updates number {', '.join(map(str, lengths[: min(2 * gap + 1, 12)]))}, …"
     # Two and one in turn are also the windows of an epoch of three batches.
-    is_certain = gap > 2 or math.isclose(windows.weights[1], 1 / 3, rel_tol=1e-4)
+    is_certain = gap > 2 or weights == {round(1 / 3, 6)}
     draft = _draft(windows, windows.update, message, advice, evidence, is_certain)
     draft.fix = fixes.CloseWindowOnZero(windows.update)
     return draft

@@ -116,7 +116,7 @@ class PartialResume(Rule):
         for state in event.optimizers if len(self._waiting) + len(self._restarts) < _MOST_WAITING else ():
             if not event.lost and state.loaded_at:
                 self._check_schedule(state, state.loaded_at)
-            elif not event.lost and not state.has_trained_weights:
+            elif not event.lost and (state.has_loaded_weights or not state.has_trained_weights):
                 self._check_unloaded(state, event.optimizers)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
@@ -185,7 +185,7 @@ class PartialResume(Rule):
         advice = "save the optimizer's `state_dict()` with the rest, and load it"
         severity: Severity | None = None
         if not state.is_blank:
-            return
+            return self._check_rate(state)
         if (twin := twin or dead) and state.optimizer.made_at:
             site, text = twin.loaded_at, "an earlier optimizer's state is loaded here"
             message = "the optimizer whose state was loaded is replaced by a new one, which starts empty"
@@ -208,6 +208,17 @@ class PartialResume(Rule):
             draft = self._draft(headline, message, advice, evidence, made, TraceLine("load", text, site))
             draft.severity = severity
             self._wait(state, draft, twin.optimizer if twin else None)
+
+    def _check_rate(self, state: OptimizerState) -> None:
+        """An optimizer with no other state still holds the rate, which most schedulers only multiply."""
+        for one in state.schedulers:
+            if one.loaded_at and one.kind != "LambdaLR" and one.rate and state.rate and state.rate == one.first_rate:
+                message = f"the `{one.kind}` is loaded, but the optimizer's rate is not"
+                advice = "save the optimizer's `state_dict()` with the scheduler's, and load both"
+                evidence = f"training resumes at a rate of {state.rate:.3g}, and the schedule was at {one.rate:.3g}"
+                load = TraceLine("load", "loading the scheduler does not set the optimizer's rate", one.loaded_at)
+                if not _is_close(one.rate, state.rate):
+                    self._wait(state, self._draft(one.loaded_at, message, advice, evidence, load))
 
     def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
         draft.count = 1

@@ -13,6 +13,7 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 
 _FATES = {
     "dropped": ("is dropped unused", "add it to the loss, or stop computing it"),
+    "overwritten": ("is overwritten by the loop's next turn, so only the last trains", "add the turns up with `+=`"),
     "added late": ("joins the loss only after `backward()`", "add it before `backward()`"),
     "added aside": ("joins a sum that is not the one given to `backward()`", "call `backward()` on the sum"),
     "logged": ("reaches no backward pass", "if it is meant to train, add it to the loss; if it is a metric, detach it"),

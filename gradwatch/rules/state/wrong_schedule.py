@@ -104,7 +104,9 @@ class WrongSchedule(Rule):
         rival = counts.rival if counts.rival_changes else None
         lines = [
             TraceLine("created", "the scheduler is made here", counts.made_at),
-            TraceLine("replaced", "the optimizer that makes the updates is made here", rival and rival.made_at),
+            TraceLine(
+                "replaced", "the optimizer that makes the updates is made here", rival.made_at if rival else None
+            ),
             TraceLine("schedule", "the scheduler steps here", counts.stepped_at),
         ]
         owners = {counts.optimizer, rival}
@@ -138,6 +140,12 @@ def _unreached(counts: ScheduleCounts) -> _Fault | None:
             f"it is at {counts.scheduled:.3g} after {counted(counts.rival_changes, 'change')}, "
             f"while the updates stay at {counts.rival_rate:.3g}",
         )
+    if not counts.wants_metric and counts.falls >= max(3, (counts.ticks - 1) / 2):
+        return _Fault(
+            f"{kind} takes the argument of `step` for the epoch, and is given what looks like a metric",
+            "call `step()` with no argument: only `ReduceLROnPlateau` takes a metric",
+            f"the argument fell in {counts.falls} of {counted(counts.ticks, 'step')}",
+        )
     if counts.remade >= 3 and counts.ticks <= 1 and not counts.changes and counts.kind != "LambdaLR":
         return _Fault(
             f"{kind} is made afresh before it can change the rate",
@@ -157,7 +165,8 @@ def _unreached(counts: ScheduleCounts) -> _Fault | None:
 
 def _too_fast(counts: ScheduleCounts) -> _Fault | None:
     updates, ticks, kind = counts.updates, counts.ticks, f"the `{counts.kind}`"
-    if updates < _LEAST_UPDATES or ticks < 3 or counts.is_placed:
+    is_fed_batches = counts.wants_metric and ticks >= 0.9 * updates and min(counts.rises, counts.falls) >= 0.3 * ticks
+    if updates < _LEAST_UPDATES or ticks < 3 or (counts.is_placed and not is_fed_batches):
         return None
     rounds, pace = ticks - counts.extra_ticks, f"{counted(ticks, 'step')} in {counted(updates, 'update')}"
     is_per_update, is_repeated = rounds >= 0.9 * updates, counts.extra_ticks >= max(2, 0.45 * ticks - 1)

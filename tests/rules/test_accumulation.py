@@ -1,0 +1,91 @@
+"""`misweighted-grad`, and `misplaced-clip` in mid-accumulation."""
+
+import pytest
+from programs import SGD
+
+LOOP = """
+def tokens(count):
+    labels = torch.zeros(16, dtype=torch.long).masked_fill(torch.arange(16) >= count, -100)
+    return nn.functional.cross_entropy(model[0](x) + model(x), labels)
+def masked(count):
+    mask = (torch.arange(16) < count).float()[:, None]
+    return ((model(x) - y).square() * mask).sum() / mask.sum()
+scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+for epoch in range(6):
+    for i in range({batches}):
+        n = 1 + (7 * i + 5 * epoch) ** 2 % 16
+        {backward}
+        if {closes}:
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+CLIP = "(loss() / 4).backward(); nn.utils.clip_grad_{}_(model.parameters(), {})"
+
+
+def program(backward, closes="i % 4 == 3", batches=16):
+    return SGD + LOOP.format(backward=backward, closes=closes, batches=batches)
+
+
+def summary(outcome):
+    return [(finding.rule, finding.severity) for finding in outcome.report.findings]
+
+
+FAULTS = {
+    "twice": ("more than once", program("v = loss(); v.backward(retain_graph=True); v.backward()", "True")),
+    "only the last divided": ("unequal weights", program("(loss() / 4 if i % 4 == 3 else loss()).backward()")),
+    "divided by the count so far": ("unequal weights", program("(loss() / (i % 4 + 1)).backward()")),
+    "divided twice": ("divided twice", program("(loss() / 4 / 4).backward()")),
+    "test inverted": ("two in every 4", program("loss().backward()", "i % 4")),
+    "very unequal token counts": ("tokens", program("(tokens(16 if (i + epoch) % 4 == 0 else 1) / 4).backward()")),
+}
+NOTES = {
+    "token means": program("(tokens(4 + n // 2) / 4).backward()"),
+    "masked means": program("(masked(4 + n // 2) / 4).backward()"),
+    "leftover batches": program("(loss() / 4).backward()", batches=18),
+    "half for every other batch": program("(loss() / 2 if i % 2 else loss()).backward()", "i % 2"),
+}
+RIGHT = {
+    "plain": program("(loss() / 4).backward()"),
+    "summed": program("loss().backward()"),
+    "weighted by tokens": program("(tokens(n) * n / 32).backward()"),
+    "weighted through the gradient": program("tokens(n).backward(torch.tensor(n / 32))"),
+    "weighted by rewards": program("(loss() * torch.rand(())).backward()"),
+    "a short window with its own divisor": program("(loss() / (4 if i < 8 else 2)).backward()", "i in (3, 7, 9)", 10),
+    "two heads on one graph": program(
+        "out = model(x); out.abs().mean().backward(retain_graph=True); out.mean().backward()", "True"
+    ),
+    "a lazy penalty": program("loss().backward()\n        if i % 4 == 0: loss().backward()", "True"),
+    "a clip that never bites": program(CLIP.format("norm", 100)),
+    "one clip at the end": program(
+        "(loss() / 4).backward()\n        if i % 4 == 3: nn.utils.clip_grad_norm_(model.parameters(), 0.01)"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_faults(run, name):
+    words, text = FAULTS[name]
+    finding = run(text).only("misweighted-grad")
+    assert words in finding.message and finding.evidence
+
+
+@pytest.mark.parametrize("name", NOTES)
+def test_common_and_slight_distortions_are_notes(run, name):
+    assert summary(run(NOTES[name])) == [("misweighted-grad", "note")]
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_look_alikes(run, name):
+    assert summary(run(RIGHT[name])) == []
+
+
+def test_a_scalers_factor_is_not_a_weight(run):
+    text = program("scaler.scale(loss() / 4).backward()", batches=18)
+    outcome = run(text.replace("optimizer.step()", "scaler.step(optimizer); scaler.update()"))
+    assert summary(outcome) == [("misweighted-grad", "note")]
+
+
+@pytest.mark.parametrize("kind", ["norm", "value"])
+def test_a_clip_that_shrinks_a_partial_sum(run, kind):
+    finding = run(program(CLIP.format(kind, 0.01))).only("misplaced-clip")
+    assert "mid-accumulation" in finding.message and "limit of 0.01" in finding.evidence

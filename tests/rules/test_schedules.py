@@ -1,0 +1,118 @@
+"""`wrong-schedule`. Each program runs ten epochs of twelve batches."""
+
+import pytest
+from programs import SGD
+
+LOOP = """
+import warnings
+from torch.optim.lr_scheduler import *
+warnings.simplefilter("ignore")
+group = optimizer.param_groups[0]
+{make}
+for epoch in range(10):
+    for batch in range(12):
+        value = nn.functional.mse_loss(model(x + torch.randn(16, 4)), y)
+        value.backward()
+        if batch % {window} == {window} - 1:
+            optimizer.step()
+            optimizer.zero_grad()
+        {each_batch}
+    {each_epoch}
+"""
+STEP = "s.step()"
+SEQUENCE = (
+    "s = SequentialLR(optimizer, [LinearLR(optimizer, 0.1, total_iters=10), CosineAnnealingLR(optimizer, 110)], [10])"
+)
+
+
+def program(make, each_batch="pass", each_epoch="pass", window=1):
+    return SGD + LOOP.format(make=make, each_batch=each_batch, each_epoch=each_epoch, window=window)
+
+
+FAULTS = {
+    "never stepped": ("never steps", program("s = StepLR(optimizer, 3)")),
+    "stuck in its warm-up": (
+        "never steps",
+        program("s = LinearLR(optimizer, 0.01)", each_epoch="if epoch > 20: s.step()"),
+    ),
+    "cosine in epochs": ("past its length", program("s = CosineAnnealingLR(optimizer, 10)", STEP)),
+    "milestones in epochs": ("next to nothing", program("s = MultiStepLR(optimizer, [6])", STEP)),
+    "plateau on each batch": (
+        "next to nothing",
+        program("s = ReduceLROnPlateau(optimizer, patience=2)", "s.step(value.item())"),
+    ),
+    "each micro-batch": (
+        "several times",
+        program("s = LambdaLR(optimizer, lambda t: max(0, 1 - t / 60))", STEP, window=2),
+    ),
+    "twice an epoch": ("several times", program("s = StepLR(optimizer, 7)", each_epoch="s.step(); s.step()")),
+    "one cycle by the epoch": ("too seldom", program("s = OneCycleLR(optimizer, 0.1, 120)", each_epoch=STEP)),
+    "sized in micro-batches": (
+        "too seldom",
+        program("s = CosineAnnealingLR(optimizer, 120)", "if batch % 2: s.step()", window=2),
+    ),
+    "warm-up by the epoch": (
+        "too seldom",
+        program("s = LambdaLR(optimizer, lambda t: min(1, (t + 1) / 50))", each_epoch=STEP),
+    ),
+    "overwritten by hand": (
+        "overwritten",
+        program("s = StepLR(optimizer, 2)", each_epoch="s.step(); group['lr'] = 0.01"),
+    ),
+    "overwritten by a warm-up": (
+        "overwritten",
+        program("s, w = StepLR(optimizer, 2), LambdaLR(optimizer, lambda t: min(1, (t + 1) / 5))", "w.step()", STEP),
+    ),
+    "old optimizer": (
+        "no longer makes",
+        program("s = StepLR(optimizer, 2); optimizer = torch.optim.SGD(model.parameters(), lr=0.01)", each_epoch=STEP),
+    ),
+    "made in each epoch": ("made afresh", program("", each_epoch="s = StepLR(optimizer, 3); s.step()")),
+    "a metric for the epoch": ("metric", program("s = StepLR(optimizer, 3)", each_epoch="s.step(loss().item())")),
+    "a rate for a factor": (
+        "returns a rate",
+        program("s = LambdaLR(optimizer, lambda t: 0.01 * 0.9**t)", each_epoch=STEP),
+    ),
+}
+RIGHT = {
+    "cosine in updates": program("s = CosineAnnealingLR(optimizer, 120)", STEP),
+    "cosine in epochs": program("s = CosineAnnealingLR(optimizer, 10)", each_epoch=STEP),
+    "cosine in micro-batches": program("s = CosineAnnealingLR(optimizer, 120)", STEP, window=2),
+    "a run that stops early": program("s = CosineAnnealingLR(optimizer, 1000)", STEP),
+    "one cycle": program("s = OneCycleLR(optimizer, 0.1, 120)", STEP),
+    "cycles": program("s = CyclicLR(optimizer, 1e-6, 0.01, 10)", STEP),
+    "restarts": program("s = CosineAnnealingWarmRestarts(optimizer, 30)", STEP),
+    "a sequence": program(SEQUENCE, STEP),
+    "a chain": program("s = ChainedScheduler([ConstantLR(optimizer), ExponentialLR(optimizer, 0.9)])", each_epoch=STEP),
+    "plateau": program("s = ReduceLROnPlateau(optimizer, patience=0)", each_epoch="s.step(1.0)"),
+    "a warm-up, then epochs": program(
+        "s, w = StepLR(optimizer, 4), LinearLR(optimizer, 0.01, total_iters=12)", "w.step()", STEP
+    ),
+    "one kept for later": program("s, later = StepLR(optimizer, 4), ExponentialLR(optimizer, 0.5)", each_epoch=STEP),
+    "its rate copied across": program(
+        "s = StepLR(optimizer, 4); optimizer = torch.optim.SGD(model.parameters(), lr=0.01)",
+        each_epoch="s.step(); optimizer.param_groups[0]['lr'] = group['lr']",
+    ),
+    "a step of its own": program("class Own(LRScheduler):\n    def step(self): pass\ns = Own(optimizer)", STEP),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_faults(run, name):
+    words, text = FAULTS[name]
+    finding = run(text).only("wrong-schedule")
+    assert words in finding.message and finding.evidence
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_look_alikes(run, name):
+    assert run(RIGHT[name]).report.findings == []
+
+
+def test_a_step_that_a_short_run_does_not_reach_is_a_note(run):
+    findings = run(program("s = StepLR(optimizer, 3)", each_epoch="if epoch > 20: s.step()")).report.findings
+    assert [(finding.rule, finding.severity) for finding in findings] == [("wrong-schedule", "note")]
+
+
+def test_a_run_that_is_cut_short_might_still_have_stepped(run):
+    assert run(FAULTS["never stepped"][1], "raise ValueError", raises=ValueError).report.findings == []
