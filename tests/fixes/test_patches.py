@@ -36,6 +36,80 @@ SCALER = programs.SGD + "amp = torch.amp.GradScaler('cpu')\n"
 
 # A line that ends in `#-` is only in the broken program, and one that ends in `#+` only in the patched one.
 REPAIRS = {
+    "clip moved to the end of the window": ("misplaced-clip", programs.SGD, """
+        for i in range(12):
+            loss().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)  #-
+            if i % 3 == 2:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)  #+
+                optimizer.step()
+                optimizer.zero_grad()
+        """),
+    "option renamed": ("ignored-option", programs.MODEL, """
+        groups = [{"params": model.parameters(), "wd": 0.1}]  #-
+        groups = [{"params": model.parameters(), "weight_decay": 0.1}]  #+
+        optimizer = torch.optim.Adam(groups)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+        """),
+    "rate set in the groups": ("ignored-option", programs.SGD, """
+        for i in range(6):
+            optimizer.lr = 0.1 / (i + 1)  #-
+            for group in optimizer.param_groups:  #+
+                group["lr"] = 0.1 / (i + 1)  #+
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+        """),
+    "train mode restored": ("wrong-mode", programs.SGD, """
+        model.insert(1, nn.Dropout())
+        for _ in range(6):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                error = loss()
+            model.train()  #+
+        """),
+    "backward after the sum": ("unused-loss", programs.SGD, """
+        for _ in range(8):
+            optimizer.zero_grad()
+            total = loss()
+            total.backward()  #-
+            total += model[0].weight.abs().sum()
+            total.backward()  #+
+            optimizer.step()
+        """),
+    "backward on the sum": ("unused-loss", programs.SGD, """
+        for _ in range(8):
+            optimizer.zero_grad()
+            main = loss()
+            total = main + model[0].weight.abs().sum()
+            main.backward()  #-
+            total.backward()  #+
+            optimizer.step()
+        """),
+    "scheduler stepped once an epoch": ("wrong-schedule", programs.SGD, """
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+        for epoch in range(4):
+            for _ in range(8):
+                optimizer.zero_grad()
+                loss().backward()
+                optimizer.step()
+                schedule.step()  #-
+            schedule.step()  #+
+        """),
+    "window closed on zero": ("misweighted-grad", programs.SGD, """
+        for i in range(1, 33):
+            loss().backward()
+            if i % 4:  #-
+            if i % 4 == 0:  #+
+                optimizer.step()
+                optimizer.zero_grad()
+        """),
     "clear before the first of two passes": ("stale-grad", programs.SGD, """
         for _ in range(3):
             optimizer.zero_grad()  #+

@@ -23,6 +23,19 @@ def step():
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
 """,
+    "mode and schedule": """
+schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+@torch.compile(backend="aot_eager")
+def learn():
+    model.train()
+    (model(x) - y).square().mean().backward()
+def step():
+    if CLEARS: optimizer.zero_grad()
+    learn()
+    optimizer.step()
+    schedule.step()
+    model.eval()
+""",
     "optimizer": """
 update = torch.compile(lambda: optimizer.step(), backend="aot_eager")
 def step():

@@ -15,6 +15,7 @@ import pytest
 import torch
 from programs import MODEL, SGD
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizers
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -72,6 +73,7 @@ def test_every_patch_is_gone_afterwards(run):
         torch.amp.GradScaler,
     ]
     owners += [torch.optim.Optimizer, nn.utils.clip_grad, nn.parallel.DistributedDataParallel]
+    owners += [torch.serialization, *(kind for kind in vars(lr_scheduler).values() if isinstance(kind, type))]
 
     def state():
         hooks = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
@@ -286,3 +288,29 @@ def test_compiled_autograd_works_and_a_compile_that_never_runs_changes_nothing(r
     assert run(SGD, program).rules == ["stale-grad"]
     cut = run("import torch; torch.compile(torch.sin)", RULES["missing-grad"].wrong).only("missing-grad")
     assert "detach" in cut.location.source
+
+
+def test_schedulers_modes_and_loads_leave_the_programs_objects_as_they_were():
+    def saved():
+        torch.manual_seed(0)
+        model, optimizer = pieces()
+        outer, schedule = nn.Sequential(model, nn.Dropout()), lr_scheduler.StepLR(optimizer, 2)
+        for _ in range(3):
+            train(model, optimizer)
+            schedule.step()
+            outer.eval()
+            for part in (outer, optimizer, schedule):
+                part.load_state_dict(copy.deepcopy(part).state_dict())
+        return schedule.state_dict(), [sorted(vars(part)) for part in (outer, optimizer, schedule)], repr(optimizer)
+
+    plain = saved()
+    with gradwatch.watch(quiet=True):
+        assert saved() == plain
+
+
+def test_a_schedulers_warning_names_the_users_line(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(SGD + "torch.optim.lr_scheduler.StepLR(optimizer, 2).step()")
+    with gradwatch.watch(quiet=True), pytest.warns(UserWarning, match="before `optimizer.step") as caught:
+        runpy.run_path(str(path))
+    assert (caught[0].filename, caught[0].lineno) == (str(path), SGD.count("\n") + 1)

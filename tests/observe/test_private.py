@@ -1,6 +1,7 @@
 """Each private name in `observe/private.py`, and each quirk that the observer relies on, against the real PyTorch."""
 
 import inspect
+import io
 import re
 import sys
 import weakref
@@ -260,3 +261,56 @@ def test_no_other_module_uses_a_private_name():
     folder = Path(private.__file__).parent
     for path in set(folder.rglob("*.py")) - {folder / "private.py"}:
         assert not re.findall(r"[\w)\]]\._\w+", own.sub("", path.read_text("utf-8"))), path
+
+
+def test_torch_load_returns_what_its_inner_reader_does():
+    file = io.BytesIO()
+    torch.save({"epoch": 3}, file)
+    file.seek(0)
+    assert len(spy_on(private.READ_CHECKPOINT, lambda: torch.load(file))) == 1
+
+
+def test_a_node_tells_its_results_and_its_constants():
+    w = leaf()
+    assert private.is_scalar(w.sum().grad_fn) and not private.is_scalar((w * 2).grad_fn)
+    assert private.alpha(torch.sub(w, w, alpha=3).grad_fn) == 3
+    losses = [nn.functional.mse_loss(w, w, reduction=kind) for kind in ("mean", "sum")]
+    assert [private.takes_mean(loss.grad_fn) for loss in losses] == [True, False]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, pytest.fail):
+        hooked = w * w
+    assert private.plain_saved(hooked.grad_fn, "other") is None
+    if private.CAN_SEE_SAVED_HOOKS:
+        assert private.plain_saved((w.sum() / 4).grad_fn, "other") == 4
+        loss = nn.functional.cross_entropy(w.expand(3, 3), torch.tensor([0, -100, 1]))
+        assert private.plain_saved(loss.grad_fn, "total_weight") == 2
+
+
+def test_a_cast_out_of_float16_narrows_the_gradient():
+    half = leaf().half()
+    wide = half.float()
+    assert type(wide.grad_fn).__name__ == private.CAST_NODE
+    assert private.narrows_to_half(wide.grad_fn) and not private.narrows_to_half(half.grad_fn)
+    assert private.takes_half(half.grad_fn) and not private.takes_half(wide.grad_fn)
+
+
+def test_layers_with_modes():
+    model = nn.Sequential(
+        nn.BatchNorm1d(2), nn.Sequential(nn.Dropout2d(), nn.BatchNorm1d(2, track_running_stats=False))
+    )
+    assert private.submodules(model) == [model, model[0], model[1], *model[1]]
+    assert isinstance(model[1][0], private.DROPOUT) and private.batch_counter(model[1][1]) is None
+    counter = private.batch_counter(model[0])
+    before = private.version(counter)
+    with torch.no_grad():
+        model[0](torch.randn(4, 2))
+    assert private.version(counter) == before + 1
+
+
+def test_what_a_scheduler_keeps():
+    schedules, optimizer = torch.optim.lr_scheduler, torch.optim.SGD([leaf()], lr=1.0)
+    first, last = schedules.ExponentialLR(optimizer, 0.5), schedules.ExponentialLR(optimizer, 0.1)
+    assert private.is_first_tick(first)
+    optimizer.step()
+    first.step()
+    assert not private.is_first_tick(first) and private.last_rates(first) == [0.5]
+    assert private.last_phase(schedules.SequentialLR(optimizer, [first, last], [7])) == (last, 7)

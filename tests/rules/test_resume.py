@@ -24,7 +24,8 @@ def train(tick=lambda step: schedule.step()):
         tick(step)
 def save():
     file = io.BytesIO()
-    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "schedule": schedule.state_dict()}, file)
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    torch.save({name: part.state_dict() for name, part in parts.items()}, file)
     file.seek(0)
     return torch.load(file)
 model = network()
@@ -58,7 +59,8 @@ FAULTS = {
         "optimizer = adam()",
         OPTIMIZER,
         "schedule = schedules.SequentialLR(optimizer, [cosine(), cosine()], [20])",
-        "schedule.load_state_dict({**schedule.state_dict(), 'last_epoch': 10, '_last_lr': saved['schedule']['_last_lr']})",
+        "position = {name: saved['schedule'][name] for name in ('last_epoch', '_last_lr')}",
+        "schedule.load_state_dict(schedule.state_dict() | position)",
     ),
     "rate of a stateless optimizer": (
         "optimizer's rate is not",

@@ -25,7 +25,7 @@ def program(body):
 
 
 FAULTS = {
-    "never named again": ("dropped", "extra = penalty(); loss().backward()"),
+    "never named again": ("dropped", "sparsity = penalty(); loss().backward()"),
     "left out of a pair": ("dropped", "total, extra = both(); total.backward()"),
     "left in an attribute": ("dropped", "holder.outputs().backward()"),
     "left in a dictionary": ("dropped", "out = {'main': loss()}; out['aux'] = penalty(); out['main'].backward()"),

@@ -11,7 +11,7 @@ def test_lightning(run, tmp_path):
         class Module(L.LightningModule):
             def __init__(self):
                 super().__init__()
-                self.net = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
+                self.net = nn.Sequential(nn.Linear(4, 8, False), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
             def training_step(self, batch, index):
                 return nn.functional.mse_loss(self.net(x), y)
             def validation_step(self, batch, index):
@@ -38,11 +38,11 @@ def test_transformers(run, tmp_path):
     program = f"""
         import torch
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
-        config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, n_positions=8, bos_token_id=0, eos_token_id=0)
+        config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
         data = [dict(input_ids=row, labels=row) for row in torch.randint(32, (32, 8))]
         arguments = TrainingArguments(
-            {str(tmp_path)!r}, use_cpu=True, per_device_train_batch_size=2, gradient_accumulation_steps=2, warmup_steps=2,
-            save_steps=12, eval_strategy="steps", eval_steps=10, report_to="none", disable_tqdm=True,
+            {str(tmp_path)!r}, use_cpu=True, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+            warmup_steps=2, save_steps=12, eval_strategy="steps", eval_steps=10, report_to="none", disable_tqdm=True,
         )
         for checkpoint in (None, {str(tmp_path / "checkpoint-12")!r}):
             trainer = Trainer(model=GPT2LMHeadModel(config), args=arguments, train_dataset=data, eval_dataset=data[:2])

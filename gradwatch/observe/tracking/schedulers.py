@@ -20,7 +20,7 @@ from gradwatch.observe import private
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of, variables
-from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, rate_of
+from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, rate_from, rate_of
 
 _MOST_PER_OPTIMIZER = 8
 _MOST_OPTIMIZERS = 64

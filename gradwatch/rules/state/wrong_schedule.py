@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state import ScheduleChecked, ScheduleCounts
+from gradwatch.model.state import LoadsChecked, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Site
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
 
@@ -90,6 +90,12 @@ class WrongSchedule(Rule):
         super().__init__(ledger, outbox)
         self._drafts: dict[int, tuple[Draft, bool]] = {}
         """By scheduler, each with whether it holds only for a run that ended by itself."""
+        self._is_resumed = False
+        """Whether the program resumes a run, so that the end of one optimizer's updates is not the end of training."""
+
+    @on(LoadsChecked)
+    def loaded(self, event: LoadsChecked) -> None:
+        self._is_resumed |= any(state.loaded_at for state in event.optimizers)
 
     @on(ScheduleChecked)
     def checked(self, event: ScheduleChecked) -> None:
@@ -126,7 +132,11 @@ class WrongSchedule(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        drafts = (draft for draft, needs_end in self._drafts.values() if not (needs_end and is_cut_short))
+        drafts = (
+            draft
+            for draft, needs_end in self._drafts.values()
+            if not (needs_end and (is_cut_short or self._is_resumed))
+        )
         yield from {draft.site.place: draft for draft in drafts}.values()
 
 
