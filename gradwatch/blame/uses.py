@@ -31,13 +31,16 @@ def _key(node: ast.AST) -> object:
 
 
 def steps_a_scheduler(files: Iterable[str], made_at: Line) -> bool:
-    """Is there a call of `step` on something that may be the scheduler which this line makes?"""
+    """Is there a call of `step` on something that may be the scheduler which this line makes?
+
+    Where the files step nothing at all, a framework does the stepping.
+    """
     names = set(map(source.last_name, source.targets(source.statement(made_at))))
     calls = (node.func for _, node in _nodes(files) if isinstance(node, ast.Call))
     stepped = {
         source.last_name(call.value) for call in calls if isinstance(call, ast.Attribute) and call.attr == "step"
     }
-    return any(name in names or "sch" in name.lower() for name in stepped)
+    return not stepped or any(name in names or "sch" in name.lower() for name in stepped)
 
 
 def reads_option(files: Iterable[str], name: str, is_attribute: bool) -> bool:
@@ -168,5 +171,5 @@ class _Flow:
             return any(self.is_used(at, node, keys, callers if at == file else ()) for at, node in reads)
         if not isinstance(target, ast.Name):
             return True
-        loads = (one for one in _loads(_lifetime(source.tree(file), target), target.id) if one is not target)
-        return any(not _is_load(one) or self.is_used(file, one, keys, callers) for one in loads)
+        names = (one for one in _loads(_lifetime(source.tree(file), target), target.id) if one is not target)
+        return any(not _is_load(one) or self.is_used(file, one, keys, callers) for one in names)

@@ -89,7 +89,10 @@ def step_each_epoch(fix: fixes.StepEachEpoch, sources: Sources) -> list[Change]:
     loop = expect(script.tree.parents[tick], ast.For)
     need(s.calls(loop, *s.BACKWARD) and not loop.orelse)
     need(s.loop_around(script, loop) or "epoch" in s.function_name(script, loop))
-    return [script.take(tick), script.after(loop, *script.lines_of(tick))]
+    taken, moved = script.take(tick), script.after(loop, *script.lines_of(tick))
+    if tick is loop.body[-1]:
+        return [Change(script, taken.start, moved.start, moved.text.lstrip("\r\n"))]
+    return [taken, moved]
 
 
 @repair.register

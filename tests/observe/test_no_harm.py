@@ -154,7 +154,7 @@ def test_a_trace_keeps_the_transformers_fast_path(run):
     program = """
         layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
         tokens, results, modes = torch.randn(2, 5, 16), [], []
-        for _ in range(4):
+        for _ in range(8):
             optimizer.zero_grad()
             model[2](model[:2](x).detach()).sum().backward()
             optimizer.step()
@@ -206,7 +206,7 @@ def test_threads(shares):
 def test_a_traced_call_keeps_the_arguments_that_a_mode_would_lose(run):
     program = """
         weight, modes = torch.rand(16, 1), []
-        for _ in range(4):
+        for _ in range(8):
             optimizer.zero_grad()
             modes.append(torch._C._len_torch_function_stack())
             nn.functional.l1_loss(model[2](model[:2](x).detach()), y, weight=weight).backward()

@@ -43,6 +43,8 @@ RIGHT = {
     "a total for the log": "a, b = loss(), penalty(); a.backward(); b.backward(); (a + b).item()",
     "a warm-up": "total, extra = both(); if step > 40: total = total + extra; total.backward()",
     "the best of two": "min(loss(), penalty()).backward()",
+    "a gap between two losses": "main = loss(); main.backward(); (main - model(y.expand(16, 4)).mean()).item()",
+    "acting": "out, chance = model(x[0]), model(x[0]).sigmoid().log().sum(-1); loss().backward()",
     "stacked": "torch.stack([loss(), penalty()]).sum().backward()",
     "differentiated": "torch.autograd.grad(penalty(), model[0].weight); loss().backward()",
 }
@@ -100,7 +102,7 @@ def test_ignored_options(run, options, name):
 @pytest.mark.parametrize(
     "options",
     [
-        {"group": "'name': 'body', 'layer': 0"},
+        {"group": "'name': 'body', 'layer': 0, 'decay': True"},
         {"group": "'learning_rate': 0.01"},
         {"group": "'lr_scale': 0.1", "line": "first['lr'] = 0.01 * first['lr_scale']"},
         {"group": "'wd': 0.1", "line": "model[0].weight.data.mul_(1 - 0.01 * first['wd'])"},

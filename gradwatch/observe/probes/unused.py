@@ -17,10 +17,10 @@ from gradwatch.model.state import Fate, UnusedLossesChecked, UnusedScalar
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
-from gradwatch.observe.graph import Graph, node_of
+from gradwatch.observe.graph import Graph, children, node_of
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import Author, author, site_of, stack
-from gradwatch.observe.private import Ref
+from gradwatch.observe.private import AccumulateGrad, Node, Ref
 from gradwatch.observe.probes.forward import READS, SUMS, ForwardTrace
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.probes.tracing import Tracing
@@ -36,6 +36,8 @@ _MOST_TRACES = 3
 _MOST_SITES = 64
 _MOST_SCALARS = 4096
 _MOST_WALKS = 16
+_NEAREST = 32
+_NODES_OF_A_PENALTY = 4
 _LOSS_WORDS = ("loss", "penalty", "regul", "criterion")
 
 
@@ -49,7 +51,9 @@ class _Scalar:
     made_in: int
     parents: list[_Scalar]
     leaves: Leaves
-    is_sum: bool
+    operation: str
+    below: frozenset[int]
+    """For one that is made from larger tensors: the sequence numbers of the nearest nodes that it comes from."""
     children: list[_Scalar] = field(default_factory=list)
     is_read: bool = False
     used_in: int | None = None
@@ -69,6 +73,9 @@ class UnusedLosses:
         """The latest pass that was looked at, and the sequence number then."""
         self._traces = self._until = self._walks = self._size = 0
         self._site: Site | None = None
+        self._traced: set[Site] = set()
+        self._reached: set[int] = set()
+        """The backward sites that have run in the traces, and the nodes that the latest trace's passes went through."""
         self._scalars: list[_Scalar] = []
         self._by_id: dict[int, _Scalar] = {}
 
@@ -77,12 +84,13 @@ class UnusedLosses:
         if size > self._sizes.get(site, size):  # a term has joined the loss
             del self._sizes[site]
             self._context.emit(UnusedLossesChecked(site, ()))
+        if site in self._passes or len(self._passes) < _MOST_SITES:
+            self._passes[site] = self._passes.get(site, 0) + 1
         if self.is_due:
             self._count(running)
-        elif self._traces < _MOST_TRACES and len(self._passes) < _MOST_SITES:
-            self._passes[site] = self._passes.get(site, 0) + 1
+        elif self._traces < _MOST_TRACES:
             (last, start), end = self._previous, private.next_sequence_number()
-            if self._passes[site] == _SUSPECT_AT and last == running.number - 1:
+            if self._passes.get(site) == _SUSPECT_AT and last == running.number - 1:
                 reached = sum(start <= number < end for number in running.shape.numbers)
                 if reached < end - start and not tracer().has_met_compiled_code:
                     self._start(running)
@@ -96,6 +104,8 @@ class UnusedLosses:
 
     def _count(self, running: Running) -> None:
         reached, is_whole = set(running.shape.numbers), self._tracing.is_following
+        self._traced.add(running.shape.site)
+        self._reached |= reached
         for scalar in self._scalars:
             if scalar.number in reached and not scalar.used_in:
                 scalar.used_in = running.number
@@ -108,7 +118,7 @@ class UnusedLosses:
             self._context.emit(UnusedLossesChecked(self._site, found))
         del self._tracing.listeners[self]
         self._context.schedule.request(Request("unused losses", Probe.SCALARS, frozenset(), -1))
-        self.is_due, self._scalars, self._by_id = False, [], {}
+        self.is_due, self._scalars, self._by_id, self._reached = False, [], {}, set()
 
     def follow(
         self, trace: ForwardTrace, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], frame: FrameType
@@ -125,7 +135,7 @@ class UnusedLosses:
         if len(self._scalars) >= _MOST_SCALARS or any(parent.number == number for parent in parents):
             return
         user = next((one for one in stack(frame) if author(one.f_code.co_filename) is Author.USER), frame)
-        leaves = () if parents else self._leaves(trace, inputs, outputs[0])
+        leaves = () if parents or outputs[0].ndim else self._leaves(trace, inputs, outputs[0])
         scalar = _Scalar(
             Ref(outputs[0]),
             number,
@@ -134,7 +144,8 @@ class UnusedLosses:
             self._context.passes,
             parents,
             leaves,
-            name in SUMS,
+            name,
+            frozenset() if parents else _nearest(node),
         )
         for parent in parents:
             parent.children.append(scalar)
@@ -170,16 +181,37 @@ class UnusedLosses:
                 yield UnusedScalar(leaves, old[0].site, *fate, backward, len(passes))
 
     def _fate(self, results: list[_Scalar]) -> tuple[Fate, Site | None] | None:
-        for scalar in results:
-            if scalar.is_sum and (loss := next((one for one in scalar.parents if one.used_in), None)):
-                return "added late" if scalar.made_in >= (loss.used_in or 0) else "added aside", scalar.site
-        files, ends = self._names.files, [one for one in results if not one.children]
+        # A backward site that did not run in the trace, as for a generator, may take it on other steps.
+        for scalar in filter(_joins_a_loss, results) if self._traced >= self._passes.keys() else ():
+            used_in = max(one.used_in or 0 for one in scalar.parents)
+            return "added late" if scalar.made_in >= used_in else "added aside", scalar.site
+        text = " ".join(source.text(*one.site.place) for one in results[:8]).lower()
+        is_called_loss = any(word in text for word in _LOSS_WORDS)
+        # What an agent computes to choose an action comes from a forward pass of its own.
+        below, ends = results[0].below, [one for one in results if not one.children]
+        is_like_loss = is_called_loss or len(below) <= _NODES_OF_A_PENALTY or not below.isdisjoint(self._reached)
         is_forgotten = not any(one.is_read for one in results) and all(one.ref() is None for one in ends)
         # A metric that is logged only now and then is not read in the passes that were traced.
-        if is_forgotten and not any(uses.may_use_result(files, one.site) for one in ends[:8]):
+        if (
+            is_like_loss
+            and is_forgotten
+            and not any(uses.may_use_result(self._names.files, it.site) for it in ends[:8])
+        ):
             return "dropped", None
-        text = " ".join(source.text(*one.site.place) for one in results[:8]).lower()
-        return ("logged", None) if any(word in text for word in _LOSS_WORDS) else None
+        return ("logged", None) if is_called_loss else None
+
+
+def _nearest(top: Node) -> frozenset[int]:
+    nodes = [top]
+    for node in nodes:
+        nodes += children(node) if len(nodes) < _NEAREST else ()
+    return frozenset(private.sequence_number(node) for node in nodes if type(node) is not AccumulateGrad)
+
+
+def _joins_a_loss(scalar: _Scalar) -> bool:
+    """A plain difference of two losses is a measure of progress."""
+    is_difference = "sub" in scalar.operation and not any(one.parents for one in scalar.parents if not one.used_in)
+    return scalar.operation in SUMS and not is_difference and any(one.used_in for one in scalar.parents)
 
 
 def _is_used(scalars: Sequence[_Scalar]) -> bool:

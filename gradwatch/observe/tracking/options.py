@@ -133,7 +133,8 @@ def _mentions(kind: type, name: str) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, tuple | list) and all(map(_is_plain, value)))
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number or (isinstance(value, tuple | list) and all(map(_is_plain, value)))
 
 
 def _differs(given: Sequence[Any], real: Sequence[Any], holder: Holder) -> bool:

@@ -238,7 +238,7 @@ def _too_slow(counts: ScheduleCounts) -> _Fault | None:
             return _Fault(message, "return a factor, which is 1 at the peak", evidence, counts.made_at, needs_end=True)
     if counts.is_placed:
         return None
-    is_sized_for = length and any(math.isclose(length, n, rel_tol=0.1) for n in (updates, counts.passes))
+    is_sized_for = length and ticks > 1 and any(math.isclose(length, n, rel_tol=0.03) for n in (updates, counts.passes))
     is_warming = counts.is_rising and ticks >= 4 and 8 * ticks <= updates and 3 * counts.peak <= counts.base
     if (is_sized_for and length and counts.position <= 0.55 * length) or is_warming:
         reach = f"it got to {counts.position:,} of {length:,}" if length else "the warm-up never ended"
