@@ -1,7 +1,7 @@
 """`misweighted-grad`, and `misplaced-clip` in mid-accumulation."""
 
 import pytest
-from programs import SGD
+from programs import MODEL, SGD
 
 LOOP = """
 def tokens(count):
@@ -77,6 +77,21 @@ def test_common_and_slight_distortions_are_notes(run, name):
 @pytest.mark.parametrize("name", RIGHT)
 def test_look_alikes(run, name):
     assert summary(run(RIGHT[name])) == []
+
+
+def test_one_loss_for_each_of_two_optimizers_is_a_note(run):
+    loop = """
+        first, second = (torch.optim.Adam(layer.parameters()) for layer in model[::2])
+        for _ in range(6):
+            value = loss()
+            first.zero_grad()
+            value.backward(retain_graph=True)
+            second.zero_grad()
+            value.backward()
+            first.step()
+            second.step()
+    """
+    assert ("misweighted-grad", "note") in summary(run(MODEL, loop))
 
 
 def test_a_scalers_factor_is_not_a_weight(run):

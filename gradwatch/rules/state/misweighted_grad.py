@@ -89,7 +89,8 @@ class MisweightedGrad(Rule):
         Weights are read from the graphs of the first 24 windows, or 128 passes, and from eight passes of a longer
         window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
         token means, and windows of odd length that get the usual divisor, are notes unless they misplace 30% of the
-        weight. Losses that are summed without a division stay silent, as do other weights that may have been chosen.
+        weight. So is one loss that goes back once for each of several optimizers.
+        Losses that are summed without a division stay silent, as do other weights that may have been chosen.
     """
     evidence = """
         The weights or the lengths that were seen, and the share of the weight that is misplaced.
@@ -163,7 +164,9 @@ class MisweightedGrad(Rule):
                 advice = "call `backward()` on each loss once: on the micro-batch's own, or on the total at the end"
                 evidence = f"the first loss of step {update.step} counts at least {max(times.values())} times"
                 before = TraceLine("backward", "the loss is back-propagated", earlier.site, update.step)
-                self._record(later.site, message, advice, evidence, update, before)
+                draft = self._record(later.site, message, advice, evidence, update, before)
+                if first.terms == second.terms and len(later.owners) > 1:  # a pass for each optimizer only rescales
+                    draft.severity = "note"
                 return True
         return False
 
