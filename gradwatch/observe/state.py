@@ -17,8 +17,8 @@ from gradwatch.observe.tracking.options import Options
 from gradwatch.observe.tracking.passes import Call, Passes, Running
 from gradwatch.observe.tracking.schedulers import Schedulers
 
-_PASSES_BETWEEN_SURVEYS = 8
-"""Within one long look."""
+_SHORTEST_WAIT, _LONGEST_WAIT = 8, 512
+"""Buffers, options and schedules are surveyed at a look, once the run has grown by an eighth, within these passes."""
 
 
 class State:
@@ -57,7 +57,8 @@ class State:
     def _look(self, running: Running) -> None:
         self.underflow = UnderflowCheck.start(running, self._passes.scaled)
         if running.number >= self._survey_at:
-            self._survey_at = running.number + min(running.number, _PASSES_BETWEEN_SURVEYS)
+            wait = min(running.number, max(_SHORTEST_WAIT, running.number // 8), _LONGEST_WAIT)
+            self._survey_at = running.number + wait
             self._buffers.look(running)
             if not self._statistics.counter:
                 self._statistics.choose(self._buffers.modules())

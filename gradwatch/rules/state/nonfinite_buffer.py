@@ -52,7 +52,7 @@ class NonfiniteBuffer(Rule):
                 optimizer.step()
     """
     limits = """
-        Buffers of up to a million elements are checked at the sampled looks, after a backward pass on a loss that is
+        Buffers of up to a million elements are checked at sampled looks, after a backward pass on a loss that is
         not finite, and at the end. One that was not finite when first seen, or that only gains `-inf`, is taken for a
         mask. A buffer that the program mends is not reported.
     """
