@@ -55,8 +55,11 @@ def reads_option(files: Iterable[str], name: str, is_attribute: bool) -> bool:
     return False
 
 
-def option_setting(files: Iterable[str], name: str, holder: str) -> Line | None:
-    """The line that most likely gave an optimizer's `group`, `attribute` or `defaults` this name."""
+def option_setting(files: Iterable[str], name: str, holder: str, is_assigned: bool = False) -> Line | None:
+    """The line that most likely gave an optimizer's `group`, `attribute` or `defaults` this name.
+
+    With `is_assigned`, the literals that make the groups do not count.
+    """
     found: list[tuple[bool, Line]] = []
     for file, node in _nodes(files):
         if isinstance(node, ast.Attribute | ast.Subscript) and _key(node) == name and not _is_load(node):
@@ -64,7 +67,7 @@ def option_setting(files: Iterable[str], name: str, holder: str) -> Line | None:
             kind = "attribute" if isinstance(node, ast.Attribute) else "defaults" if owner == "defaults" else "group"
             if kind == holder and owner not in ("self", "args", "config", "cfg"):
                 found.append((kind != "attribute" or "opt" in owner, Line(file, node.lineno)))
-        elif holder == "group" and isinstance(node, ast.Dict | ast.Call):
+        elif holder == "group" and not is_assigned and isinstance(node, ast.Dict | ast.Call):
             keys = node.keys if isinstance(node, ast.Dict) else node.keywords
             lines = {getattr(key, "arg", None) or getattr(key, "value", None): key.lineno for key in keys if key}
             if name in lines and "params" in lines:

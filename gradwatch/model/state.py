@@ -54,6 +54,8 @@ class ScheduleCounts:
     """Ticks that changed the rate."""
     undone: int = 0
     """Those after which the updates went on at the rate of before."""
+    undone_at: Site | None = None
+    """The step of another scheduler, or else the assignment to a rate that the source suggests."""
     scheduled: float = 0.0
     """The rate that the latest tick left."""
     remade: int = 0

@@ -41,6 +41,11 @@ FAULTS = {
 NOTES = {
     "token means": program("(tokens(4 + n // 2) / 4).backward()"),
     "masked means": program("(masked(4 + n // 2) / 4).backward()"),
+    "token sums over their own counts": program(
+        "nn.functional.cross_entropy(model[0](x[:4 + n // 2]), torch.zeros(4 + n // 2).long(), reduction='sum')"
+        ".div(4 + n // 2).backward()"
+    ).replace("model.parameters()", "model[0].parameters()"),
+    "leftover batches, summed": program("loss().backward()", batches=18),
     "leftover batches": program("(loss() / 4).backward()", batches=18),
     "half for every other batch": program("(loss() / 2 if i % 2 else loss()).backward()", "i % 2"),
 }

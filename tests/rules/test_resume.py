@@ -1,5 +1,7 @@
 """`partial-resume`: each part of a checkpoint left out or lost again, and the ways of resuming that are right."""
 
+import sys
+
 import pytest
 
 FIRST_RUN = """
@@ -111,6 +113,26 @@ def test_weights_alone_from_a_full_checkpoint_are_a_note(run):
         "note",
         "return torch.load(file)",
     )
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_checkpoint_in_two_files(run, monkeypatch, copies):
+    monkeypatch.delitem(sys.modules, "safetensors", raising=False)  # which could have read the weights unseen
+    program = f"""
+        def through_file(content):
+            file = io.BytesIO()
+            torch.save(content, file)
+            file.seek(0)
+            return torch.load(file)
+        optimizer.load_state_dict(through_file(parts["optimizer"]))
+        schedule.load_state_dict(through_file(parts["schedule"]))
+        for p, value in zip(model.parameters(), through_file(parts["model"]).values()) if {copies} else ():
+            p.data.copy_(value)
+        train()
+    """
+    first = FIRST_RUN.replace("saved = save()", "parts = {name: globals()[name].state_dict() for name in NAMES}")
+    outcome = run("NAMES = 'model', 'optimizer', 'schedule'", first, BUILD, program)
+    assert outcome.rules == ["partial-resume"] * (not copies)
 
 
 def test_one_of_two_optimizers_is_left_out(run):

@@ -109,6 +109,12 @@ def test_look_alikes(run, name):
     assert run(RIGHT[name]).report.findings == []
 
 
+def test_an_overwritten_rate_is_blamed_on_the_line_that_overwrites_it(run):
+    text = program("s = StepLR(optimizer, 2)", "pass", "s.step()\n    group['lr'] = 0.01")
+    assert run(text).only("wrong-schedule").location.source == "group['lr'] = 0.01"
+    assert run(FAULTS["overwritten by a warm-up"][1]).only("wrong-schedule").location.source == "w.step()"
+
+
 def test_a_step_that_a_short_run_does_not_reach_is_a_note(run):
     findings = run(program("s = StepLR(optimizer, 3)", each_epoch="if epoch > 20: s.step()")).report.findings
     assert [(finding.rule, finding.severity) for finding in findings] == [("wrong-schedule", "note")]

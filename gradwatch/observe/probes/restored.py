@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ _SAMPLE = 32
 _MOST_TENSORS = 2048
 _MOST_ENTRIES = 64
 _DEEPEST = 2
+_PLAIN = (int, float, str, type(None))
 _MOST = 0.75
 """Replacing a head, or a few last layers, is an idiom. Losing this share of the weight matrices is not."""
 Samples = dict[tuple[int, ...], list[Sample]]
@@ -53,20 +54,18 @@ class Restored:
         self._unmatched: list[_Unmatched] = []
         self._saved: Samples = {}
         """The weights that were saved together with an optimizer."""
+        self._read: Samples = {}
+        """Those of any checkpoint."""
         self._saved_optimizers: dict[int, Site] = {}
         """By the number of their tensors."""
 
-    @staticmethod
-    def has_optimizer_state(content: dict[Any, Any]) -> bool:
-        return any(map(saved_size, _tables(content)))
-
     def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
-        for table in _tables(content):
-            if size := saved_size(table):
-                self._saved_optimizers[size] = site
-            elif any(str(key).endswith("weight") for key in islice(table, _MOST_ENTRIES)):
-                for shape, samples in self._samples(list(dict.values(table))).items():
-                    self._saved.setdefault(shape, []).extend(samples)
+        sizes = [size for size in map(saved_size, _tables(content)) if size]
+        self._saved_optimizers |= dict.fromkeys(sizes, site)
+        for shape, samples in self._samples(list(islice(_contents(content), _MOST_TENSORS))).items():
+            self._read.setdefault(shape, []).extend(samples)
+            if sizes:
+                self._saved.setdefault(shape, []).extend(samples)
 
     def saved_optimizer(self, size: int) -> Site | None:
         return self._saved_optimizers.get(size)
@@ -95,10 +94,11 @@ class Restored:
             nested = [x for table in _tables(left) for x in dict.values(table)]
             self._unmatched.append(_Unmatched(weakref.ref(module), site, lost, keys, self._samples(nested)))
 
-    def lost(self, reached: Group, resumed: Mapping[TrackedOptimizer, Site]) -> tuple[LostWeights, ...]:
-        """`resumed` are the new optimizers whose state was loaded."""
+    def lost(self, reached: Group, resumed: Mapping[TrackedOptimizer, Site], is_whole: bool) -> tuple[LostWeights, ...]:
+        """`resumed` are the new optimizers whose state was loaded. `is_whole` tells that no weights are known to have
+        been read besides those that were sampled."""
         found = [*self._without_match(), *self._undone(reached, bool(resumed))]
-        return tuple(found or self._not_loaded(resumed))
+        return tuple(found or self._not_loaded(resumed, is_whole and bool(self._saved_optimizers)))
 
     def _without_match(self) -> Iterator[LostWeights]:
         for load in self._unmatched if len(self._unmatched) < 8 else ():
@@ -131,20 +131,18 @@ class Restored:
             if len(gone) >= least and len(new) >= least and (replaced_at or is_dead):
                 yield LostWeights("replaced", leaves_of(new), site, len(matrices), None, replaced_at)
 
-    def _not_loaded(self, resumed: Mapping[TrackedOptimizer, Site]) -> Iterator[LostWeights]:
+    def _not_loaded(self, resumed: Mapping[TrackedOptimizer, Site], is_whole: bool) -> Iterator[LostWeights]:
+        """A layer that a library makes may get its weights in some way of the library's own."""
         for record, site in resumed.items():
             group = self._registry.living(one for one in record.tracked if not one.is_stepped)
-            compared = group.where(
-                tuple(x.shape) in self._saved and len(set(self._sample(x))) > 4 for x in group.tensors
+            matrices = group.where(x.ndim > 1 and len(set(self._sample(x))) > 4 for x in group.tensors)
+            compared = matrices.where(
+                tuple(x.shape) in self._saved or (is_whole and one.leaf.made_at and not one.leaf.made_at.library)
+                for one, x in matrices.items()
             )
-            # A schedule-free optimizer moves the weights that were loaded, and does not take them far.
-            lost = [
-                one
-                for one, x in compared.items()
-                if one not in self._loaded and x.ndim > 1 and not self._is_among(x, self._saved)
-            ]
+            lost = [one for one, x in compared.items() if one not in self._loaded and not self._is_among(x, self._read)]
             if lost:
-                yield LostWeights("not loaded", leaves_of(lost), site, sum(x.ndim > 1 for x in compared.tensors))
+                yield LostWeights("not loaded", leaves_of(lost), site, len(compared.tracked))
 
     def _sample(self, tensor: Tensor) -> Sample:
         """Empty for what cannot be read, such as a shard, or not without waiting outside a look."""
@@ -163,6 +161,29 @@ class Restored:
         ours = self._sample(tensor)
         limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), ())
         return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
+
+
+def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
+    """Does it hold an optimizer's state, or a module's?"""
+    tables = _tables(content) if isinstance(content, dict) else ()
+    return any(
+        saved_size(one) or any(str(key).endswith("weight") for key in islice(one, _MOST_ENTRIES)) for one in tables
+    )
+
+
+def may_hide_weights(content: object, is_sampled: bool) -> bool:
+    known = (*_PLAIN, Tensor) if is_sampled else _PLAIN
+    found = list(islice(_contents(content), _MOST_TENSORS))
+    return len(found) == _MOST_TENSORS or not all(issubclass(type(one), known) for one in found)
+
+
+def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
+    """What its containers hold, leaving out the state of optimizers."""
+    if not depth or not (issubclass(type(value), dict) or type(value) in (list, tuple)):
+        yield value
+    elif not isinstance(value, dict) or not saved_size(value):
+        for item in dict.values(value) if isinstance(value, dict) else value:
+            yield from _contents(item, depth - 1)
 
 
 def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:

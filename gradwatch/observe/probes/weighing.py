@@ -45,13 +45,18 @@ def _terms(root: Node, scaled: Collection[int]) -> Iterator[Term]:
         elif is_linear and len(below) == 1 and (constant := _constant(node, operation)) is not None:
             if operation == "Mul":
                 waiting.append((below[0], weight * constant, divisors))
-            elif constant % 1 == 0 and operation_of(type(below[0])) == "Sum":
+            elif constant % 1 == 0 and _sums_items(below[0]):
                 yield Term(private.sequence_number(below[0]), "Sum", weight, constant, True, divisors)  # a mean by hand
             else:
                 waiting.append((below[0], weight / constant, (*divisors, constant)))
         elif type(node) is not AccumulateGrad:
             count = _count(node, operation)
             yield Term(number, operation, weight, count, operation.startswith("NllLoss"), divisors)
+
+
+def _sums_items(node: Node) -> bool:
+    operation = operation_of(type(node))
+    return operation == "Sum" or (operation.startswith("NllLoss") and not private.takes_mean(node))
 
 
 def _saved(node: Node, name: str) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import FrameType
@@ -16,7 +17,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.probes.restored import Restored
+from gradwatch.observe.probes.restored import Restored, is_checkpoint, may_hide_weights
 from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, needs_state, rate_from, snapshot
 from gradwatch.observe.tracking.passes import Running
 from gradwatch.observe.tracking.schedulers import Followed, Schedulers, position
@@ -44,6 +45,8 @@ class Loads:
         self._sites: list[Site] = []
         """Of the loads since the last check."""
         self._checks: Counter[Site] = Counter()
+        self._has_unknown_weights = False
+        """Whether weights may have been read that are not among those sampled since the last check."""
 
     def _admit(self, frame: FrameType) -> Site | None:
         """Once a check is due, every load counts, since it may replace an earlier one."""
@@ -58,8 +61,10 @@ class Loads:
         return site
 
     def checkpoint_read(self, content: object, frame: FrameType) -> None:
-        if isinstance(content, dict) and self._weights.has_optimizer_state(content) and (site := self._admit(frame)):
+        site = None
+        if is_checkpoint(content) and (site := self._admit(frame)):
             self._weights.checkpoint_read(content, site)
+        self._has_unknown_weights = self._has_unknown_weights or may_hide_weights(content, site is not None)
 
     def module_loaded(self, frame: FrameType, module: Any, given: Sequence[object], result: Any, _: object) -> None:
         state = next((one for one in given if isinstance(one, Mapping)), None)
@@ -84,7 +89,8 @@ class Loads:
         self._checks.update(set(self._sites))
         self.is_due, self._sites = False, []
         resumed = {record: load.site for record, load in loaded.items() if not record.steps}
-        lost = weights.lost(running.group, resumed)
+        lost = weights.lost(running.group, resumed, not self._has_unknown_weights and "safetensors" not in sys.modules)
+        self._has_unknown_weights = True
         waiting = (record for record in self._context.optimizers.by_id.values() if not record.steps)
         records = dict.fromkeys([*resumed, *waiting])
         states = tuple(self._describe(record, loaded.get(record), weights) for record in list(records)[:_MOST_LOADS])

@@ -213,6 +213,10 @@ class Schedulers:
                 return
             files = [*self._names.files, counts.made_at.file, *(line.file for line in counts.made_at.callers)]
             counts.is_step_written = uses.steps_a_scheduler(dict.fromkeys(files), counts.made_at.place)
+        if counts.undone > 1 and not counts.undone_at:
+            ticking = (it.counts.stepped_at for it in others if it is not one and it.counts.ticks > counts.ticks)
+            line = uses.option_setting(self._names.files, "lr", "group", is_assigned=True)
+            counts.undone_at = next(ticking, Site(*line) if line else None)
         self._context.emit(ScheduleChecked(copy.copy(counts), is_over))
 
     def _retire(self, one: Followed) -> None:

@@ -136,7 +136,7 @@ class MisweightedGrad(Rule):
             return
         if len({tuple(term.operation for term in loss.terms) for loss in losses}) > 1:
             return
-        terms = [loss.terms[0] for loss in losses]
+        terms = [max(loss.terms, key=lambda term: term.is_of_tokens) for loss in losses]
         weights, is_one_line = [abs(term.weight) for term in terms], len({one.site for one in passes}) == 1
         if not min(weights):
             return
@@ -246,14 +246,18 @@ def _token_means(windows: _Windows) -> Draft | None:
 
 
 def _odd_lengths(windows: _Windows) -> Draft | None:
-    lengths = [length for length in windows.lengths if length]
-    usual = next((n for n, weight in windows.weights.items() if n > 1 and math.isclose(n * weight, 1, rel_tol=1e-4)), 0)
-    odd = {n for n, weight in windows.weights.items() if usual and n != usual and weight == windows.weights[usual]}
+    """Where losses are summed, a short window is as it should be, and only a long one is odd."""
+    lengths, weights = [length for length in windows.lengths if length], windows.weights
+    divisor = next((n for n, weight in weights.items() if n > 1 and math.isclose(n * weight, 1, rel_tol=1e-4)), 0)
+    usual = divisor or next((n for n in weights if n > 1 and 2 * lengths.count(n) > len(lengths)), 0)
+    odd = {n for n in weights if usual and weights[n] == weights[usual] and (n > usual or (divisor and n < usual))}
     times = sum(length in odd for length in lengths)
     if times < 3:
         return None
     share = sum(abs(length / usual - 1) for length in lengths if length in odd) / len(lengths)
-    message = f"some updates add up {' or '.join(map(str, sorted(odd)))} passes, each still divided by {usual}"
+    if windows.update.library and max(odd) < usual and share < _LARGE:
+        return None  # this is how trainers end an epoch
+    message = f"some updates add up {' or '.join(map(str, sorted(odd)))} passes, each weighted as one of {usual}"
     advice = "close the window at the end of each epoch, and divide by the passes that it really has"
     evidence = f"{times} of {len(lengths)} updates, which misplaces {percent(share)} of the weight"
-    return _draft(windows, windows.update, message, advice, evidence, share >= _LARGE)
+    return _draft(windows, windows.update, message, advice, evidence, share >= _LARGE and bool(divisor))

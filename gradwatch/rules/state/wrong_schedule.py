@@ -115,6 +115,8 @@ class WrongSchedule(Rule):
             ),
             TraceLine("schedule", "the scheduler steps here", counts.stepped_at),
         ]
+        if fault.site and fault.site is counts.undone_at:
+            lines.append(TraceLine("overwritten", "the rate is set again", fault.site, None, True))
         owners = {counts.optimizer, rival}
         cohorts = [one for one in self.ledger.cohorts() if any(it.optimizer in owners for it in one.optimizers)]
         return Draft(
@@ -169,6 +171,7 @@ def _unreached(counts: ScheduleCounts) -> _Fault | None:
             "let one place set `group['lr']`, or have the other scale the scheduler's rate",
             f"{counts.undone} of its {counted(counts.changes, 'change')} were undone; "
             f"it last set {counts.scheduled:.3g}, and the updates use {counts.rate:.3g}",
+            counts.undone_at,
         )
     return None
 
