@@ -51,6 +51,7 @@ class PartialResume(Rule):
 
         x, y = torch.randn(16, 4), torch.randn(16, 1)
 
+
         def train(saved=None):
             model = nn.Linear(4, 1)
             optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -65,6 +66,7 @@ class PartialResume(Rule):
                 schedule.step()
             return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
+
         train(train())
     """
     right = """
@@ -72,6 +74,7 @@ class PartialResume(Rule):
         from torch import nn
 
         x, y = torch.randn(16, 4), torch.randn(16, 1)
+
 
         def train(saved=None):
             model = nn.Linear(4, 1)
@@ -86,6 +89,7 @@ class PartialResume(Rule):
                 optimizer.step()
                 schedule.step()
             return {name: part.state_dict() for name, part in parts.items()}
+
 
         train(train())
     """
