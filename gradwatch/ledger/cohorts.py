@@ -19,10 +19,23 @@ class Cohorts:
         self.living: dict[Cohort, None] = {}
         self._dead: deque[Cohort] = deque(maxlen=MOST_DEAD)
         self._dead_unused: deque[Cohort] = deque(maxlen=MOST_DEAD)
+        self._found = 0
+        self._activations: set[str] = set()
+        """The names of leaves that lived for one pass and were never updated."""
+
+    @property
+    def tensor_count(self) -> int:
+        """Leaving out activations, which are leaves only for one pass."""
+        living = (leaf for cohort in self.living for leaf in _activations(cohort))
+        return self._found - sum(leaf.name in self._activations or not leaf.is_named for leaf in living)
 
     def __iter__(self) -> Iterator[Cohort]:
         """The living, and the latest of the dead."""
         return chain(self.living, self._dead_unused, self._dead)
+
+    def add_new(self, leaves: Leaves) -> None:
+        self.add(Cohort(dict.fromkeys(leaves)))
+        self._found += len(leaves)
 
     def add(self, cohort: Cohort) -> Cohort:
         self.living[cohort] = None
@@ -34,6 +47,10 @@ class Cohorts:
         del self.living[cohort]
         for leaf in cohort.leaves:
             del self.of_leaf[leaf]
+        for leaf in _activations(cohort):
+            self._found -= 1
+            if len(self._activations) < MOST_DEAD:
+                self._activations.add(leaf.name)
         is_weight = cohort.backwards > 2 or any(leaf.is_parameter for leaf in cohort.leaves)
         (self._dead_unused if is_weight and not cohort.updates else self._dead).append(cohort)
 
@@ -72,3 +89,8 @@ class Cohorts:
         for leaf in leaves:
             del whole.leaves[leaf]
         return self.add(part)
+
+
+def _activations(cohort: Cohort) -> list[Leaf]:
+    is_passing = cohort.backwards < 2 and not (cohort.updates or cohort.optimizers)
+    return [leaf for leaf in cohort.leaves if not leaf.is_parameter] if is_passing else []

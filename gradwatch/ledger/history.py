@@ -10,6 +10,8 @@ from gradwatch.model.subjects import Site
 FIRST = 48
 LATEST = 32
 MOST = 160
+ORDERS_PER_PASS = 1000
+"""A mark's order is its pass's number times this, plus its place among the events that follow that pass."""
 
 Kind = Literal["backward", "clear", "update", "read", "skip", "rebind"]
 Fault = Literal["", "stale", "lost"]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 from gradwatch.ledger import facts
 from gradwatch.ledger.cohorts import Cohorts
-from gradwatch.ledger.history import Kind
+from gradwatch.ledger.doubts import Doubts
+from gradwatch.ledger.history import ORDERS_PER_PASS, Kind
 from gradwatch.ledger.parameters import Parameters
 from gradwatch.ledger.records import (
     MOST_PENDING,
@@ -23,16 +22,13 @@ from gradwatch.ledger.records import (
     Pass,
     Update,
 )
-from gradwatch.ledger.updates import UpdateCounter
+from gradwatch.ledger.updates import UpdateCounter, step_of
 from gradwatch.model import events as ev
 from gradwatch.model.measures import ParametersFound, UpdateMeasured
-from gradwatch.model.subjects import Leaf, Optimizer, Site
+from gradwatch.model.subjects import Optimizer, Site
 
 MOST_SITES = 512
-ORDERS_PER_PASS = 1000
-"""A mark's order is its pass's number times this, plus its place among the events that follow that pass."""
 _MOST_HOLDERS = 8
-_MOST_DOUBTFUL = 64
 _MOVES_BEFORE_A_STEP = 8
 """Weights that move this often, under an optimizer that never steps, are being updated by hand."""
 
@@ -45,9 +41,6 @@ class Ledger:
         self.sites: dict[Site, BackwardSite] = {}
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
-        self._tensors = 0
-        self._activations: set[str] = set()
-        """The names of leaves that lived for one pass and were never updated."""
         self.backwards = 0
         self.step = 1
         """The step that the latest pass or update belongs to."""
@@ -55,7 +48,7 @@ class Ledger:
         self.latest: Pass | None = None
         self._judge = judge
         self._recent: deque[Pass] = deque(maxlen=32)
-        self._doubtful: dict[Pass, None] = {}
+        self.doubts = Doubts(self.cohorts, judge)
         self._order = 0
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.LeavesFound: self._found,
@@ -83,26 +76,8 @@ class Ledger:
             ev.UpdateDropped: self._rebound,
         }
 
-    @property
-    def tensor_count(self) -> int:
-        """Leaving out activations, which are leaves only for one pass."""
-        living = (leaf for cohort in self.cohorts.living for leaf in _activations(cohort))
-        return self._tensors - sum(leaf.name in self._activations or not leaf.is_named for leaf in living)
-
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
         return self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, OptimizerRecord(optimizer))
-
-    def settle_doubts(self) -> None:
-        """Judge the passes that were dropped somewhere, once no trained leaf holds them any more."""
-        for backward in list(self._doubtful) if self._doubtful else ():
-            is_excused = backward.is_used or backward.is_inspected or backward.is_stranded
-            if is_excused or backward.open <= 0 or len(self._doubtful) > _MOST_DOUBTFUL:
-                del self._doubtful[backward]
-                if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
-                    for cohort in self.cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
-                        cohort.history.flag_as_lost(backward.number * ORDERS_PER_PASS)
-                    self._judge(facts.Wasted(backward))
-                backward.drops = ()
 
     def _mark(self, cohort: Cohort, kind: Kind, site: Site, is_stale: bool = False) -> None:
         order = self.backwards * ORDERS_PER_PASS + (self._order if self._order < ORDERS_PER_PASS else 999)
@@ -112,18 +87,13 @@ class Ledger:
         return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
 
     def _found(self, event: ev.LeavesFound) -> None:
-        self.cohorts.add(Cohort(dict.fromkeys(event.leaves)))
-        self._tensors += len(event.leaves)
+        self.cohorts.add_new(event.leaves)
 
     def _died(self, event: ev.LeavesDied) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
-            _release(cohort)
+            cohort.release()
             self.parameters.died(cohort)
             self.cohorts.remove(cohort)
-            for leaf in _activations(cohort):
-                self._tensors -= 1
-                if len(self._activations) < MOST_SITES:
-                    self._activations.add(leaf.name)
 
     def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
         record = self.record_of(event.optimizer)
@@ -143,7 +113,7 @@ class Ledger:
             record.is_alive = False
 
     def _began(self, event: ev.BackwardBegan) -> None:
-        self.settle_doubts()
+        self.doubts.settle()
         if (source := self.sites.get(event.site)) is None:
             if len(self.sites) >= MOST_SITES:
                 del self.sites[next(iter(self.sites))]
@@ -175,7 +145,7 @@ class Ledger:
         for reason in set(event.unsynced.values()) if event.unsynced else ():
             self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
         cohorts = self.cohorts.exactly(event.leaves)
-        step = cohorts[0].step + 1 if len(cohorts) == 1 else _step_of(backward, cohorts)
+        step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
         if event.samples:
             backward.samples = {**(backward.samples or {}), **event.samples}
@@ -243,8 +213,8 @@ class Ledger:
             for backward in cohort.pending:
                 if not backward.is_used and not cohort.is_inspected:
                     backward.drops += (Drop(cohort, tuple(cohort.leaves), site, overwrites),)
-                    self._doubtful[backward] = None
-        _release(cohort)
+                    self.doubts.passes[backward] = None
+        cohort.release()
         cohort.spent, cohort.depth = None, 0
 
     def _cleared(self, event: ev.GradCleared) -> None:
@@ -295,7 +265,7 @@ class Ledger:
             elif cohort.cleared_read and cohort.last_pass:
                 update = Update(None, cohort.cleared_read, self._count(None, [cohort]), cohort.last_pass.site)
                 cohort.last_pass.source.update = update
-                _note_trained(cohort.last_pass.source, cohort)
+                cohort.last_pass.source.note_trained(cohort)
                 self._credit(cohort, update, False)
             for backward in cohort.pending:
                 backward.is_inspected = True
@@ -354,13 +324,13 @@ class Ledger:
                 source.note_loss(backward.loss)
                 if cohort.read_at and owner:
                     source.routine_reads.add(cohort.read_at.place)
-                _note_trained(source, cohort)
+                source.note_trained(cohort)
                 if len(source.consumers) < 64:
                     source.consumers.add(owner)
         self._judge(facts.Applied(update, cohorts, event))
         for cohort in cohorts:
             self._credit(cohort, update, cohort.spent is not None)
-            _release(cohort)
+            cohort.release()
             cohort.spent = None if cohort.is_zero else update
 
     def _credit(self, cohort: Cohort, update: Update, is_stale: bool) -> None:
@@ -375,37 +345,10 @@ class Ledger:
             self._mark(cohort, "rebind", event.site)
 
     def _resumed(self, event: ev.Resumed) -> None:
-        self._doubtful.clear()
+        self.doubts.passes.clear()
         self.cohorts.rebuild(event.leaves)
         for cohort in self.cohorts.living:
-            _release(cohort)
+            cohort.release()
             cohort.spent = cohort.cleared_read = cohort.last_streak = cohort.last_pass = None
             cohort.depth, cohort.is_zero = 0, False
             cohort.history.skip()
-
-
-def _note_trained(source: BackwardSite, cohort: Cohort) -> None:
-    if cohort.updates < 2 or not source.trained:
-        source.trained += tuple(islice(cohort.leaves, max(0, 1024 - len(source.trained))))
-
-
-def _activations(cohort: Cohort) -> list[Leaf]:
-    is_passing = cohort.backwards < 2 and not (cohort.updates or cohort.optimizers)
-    return [leaf for leaf in cohort.leaves if not leaf.is_parameter] if is_passing else []
-
-
-def _step_of(backward: Pass, cohorts: list[Cohort]) -> int:
-    """A pass through several networks belongs to the step of the one that it is for."""
-    update = backward.source.update
-    own = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
-    return 1 + max(cohort.step for cohort in own or cohorts)
-
-
-def _release(cohort: Cohort) -> None:
-    """Let go of its contributions without a judgement."""
-    if cohort.is_counted:
-        for backward in cohort.pending:
-            backward.open -= len(cohort.leaves)
-    cohort.pending = ()
-    cohort.read_at = cohort.read_before = cohort.unsynced = None
-    cohort.is_foreign = cohort.is_scaled = cohort.is_inspected = False

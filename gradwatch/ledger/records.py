@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from gradwatch.ledger.history import History
 from gradwatch.model.events import BackwardBegan, Sample
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Line, Optimizer, Site
 
+_MOST_TRAINED = 1024
 MOST_PENDING = 8
 """Of a longer accumulation, a cohort remembers the first passes and the latest."""
 
@@ -78,6 +80,10 @@ class BackwardSite:
     """Some of the leaves that its gradient has trained."""
     usual_loss: float = 0.0
     """The largest size of its recently applied losses."""
+
+    def note_trained(self, cohort: Cohort) -> None:
+        if cohort.updates < 2 or not self.trained:
+            self.trained += tuple(islice(cohort.leaves, max(0, _MOST_TRAINED - len(self.trained))))
 
     def note_loss(self, loss: float | None) -> None:
         if loss is not None:
@@ -210,3 +216,12 @@ class Cohort:
     @property
     def is_stepped(self) -> bool:
         return any(optimizer.steps for optimizer in self.optimizers)
+
+    def release(self) -> None:
+        """Let go of its contributions without a judgement."""
+        if self.is_counted:
+            for backward in self.pending:
+                backward.open -= len(self.leaves)
+        self.pending = ()
+        self.read_at = self.read_before = self.unsynced = None
+        self.is_foreign = self.is_scaled = self.is_inspected = False

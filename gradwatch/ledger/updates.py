@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.records import Cohort, Owner
+from gradwatch.ledger.records import Cohort, Owner, Pass
 
 
 class UpdateCounter:
@@ -36,3 +36,10 @@ class UpdateCounter:
         for cohort in cohorts:
             cohort.step, cohort.stepped_in = step, count
         return step
+
+
+def step_of(backward: Pass, cohorts: list[Cohort]) -> int:
+    """A pass through several networks belongs to the step of the one that it is for."""
+    update = backward.source.update
+    own = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
+    return 1 + max(cohort.step for cohort in own or cohorts)

@@ -25,7 +25,8 @@ from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.changes import Changes, copy_versions
 from gradwatch.observe.tracking.finite import Finite
 from gradwatch.observe.tracking.optimizers import listed_in
-from gradwatch.observe.tracking.passes import Call, Passes, Running
+from gradwatch.observe.tracking.passes import Passes
+from gradwatch.observe.tracking.running import Call, Running
 from gradwatch.observe.tracking.steps import Steps
 
 

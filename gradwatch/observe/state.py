@@ -14,7 +14,8 @@ from gradwatch.observe.tracking.buffers import Buffers
 from gradwatch.observe.tracking.loads import Loads
 from gradwatch.observe.tracking.modes import Modes
 from gradwatch.observe.tracking.options import Options
-from gradwatch.observe.tracking.passes import Call, Passes, Running
+from gradwatch.observe.tracking.passes import Passes
+from gradwatch.observe.tracking.running import Call, Running
 from gradwatch.observe.tracking.schedulers import Schedulers
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 8, 512

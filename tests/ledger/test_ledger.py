@@ -62,7 +62,7 @@ def test_leaves_with_one_history_are_booked_once():
     ledger = play("bbsc" * 5, count=1000).ledger
     [cohort] = ledger.cohorts
     assert (len(cohort.leaves), cohort.backwards, cohort.updates, cohort.clears) == (1000, 10, 5, 5)
-    assert (ledger.backwards, ledger.updates.count, ledger.tensor_count) == (10, 5, 1000)
+    assert (ledger.backwards, ledger.updates.count, ledger.cohorts.tensor_count) == (10, 5, 1000)
 
 
 def test_a_cohort_splits_when_its_members_differ_and_a_probe_is_asked_for():

@@ -1,4 +1,4 @@
-"""In fresh processes, since a process that has compiled anything no longer traces forward passes."""
+"""In fresh processes, so that the compiler's counters are those of one program."""
 
 import json
 import subprocess
@@ -77,4 +77,5 @@ def test_no_added_breaks_or_recompilations_and_faults_are_still_caught(tmp_path,
     assert plain[0][2] > 0 and watched[0][0] <= plain[0][0] and watched[0][1:] == plain[0][1:]
     assert watched[1:3] == [plain[1], []]
     assert faulty[2] == ["stale-grad"]
-    assert any("torch.compile" in sentence for sentence in watched[3]) == (kind != "model")
+    assert any("inside `torch.compile`" in sentence for sentence in watched[3]) == (kind != "model")
+    assert any("were not traced" in sentence for sentence in watched[3])

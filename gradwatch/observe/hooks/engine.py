@@ -11,7 +11,7 @@ from gradwatch.observe.graph import Graph
 from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
-from gradwatch.observe.tracking.passes import Call, Running
+from gradwatch.observe.tracking.running import Call, Running
 
 Started = list[tuple[Observer, Running]]
 uncompiled(Call.__new__)  # a named tuple's constructor is Python code, which dynamo would take up

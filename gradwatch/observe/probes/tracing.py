@@ -136,11 +136,16 @@ class Tracing:
         elif lines.start(frame) and needs_trace and not self._trace and not lines.has_met_compiled_code:
             self._start_trace()
             self._is_for_listeners = not is_wanted
-        if not self._trace and schedule.wanted.keys() & (_PROBES - {Probe.ZEROS}):
-            why = "`torch.compile` would recompile" if lines.has_met_compiled_code else "another tool is tracing them"
-            self._context.listener.unchecked(f"forward passes were not traced, because {why}")
+        is_refused = not self._trace and schedule.wanted.keys() & (_PROBES - {Probe.ZEROS})
+        if is_refused or (self.is_active and (lines.has_met_compiled_code or not lines.is_on)):
+            self._say_untraced()
             schedule.refuse(_PROBES - {Probe.ZEROS})
             self._sums.clear()
+
+    def _say_untraced(self) -> None:
+        why = "`torch.compile` would recompile" if tracer().has_met_compiled_code else "another tool is tracing them"
+        missed = "forward lines, `constant-term`, `unused-loss` and `wrong-mode` were not checked"
+        self._context.listener.unchecked(f"forward passes were not traced, because {why}: {missed}")
 
     def finish(self) -> None:
         """The watch, or a notebook's cell, ends."""

@@ -15,7 +15,7 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.graph import children
 from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.passes import Running
+from gradwatch.observe.tracking.running import Running
 
 _MOST_CASTS = 16
 _SAMPLE = 1 << 16

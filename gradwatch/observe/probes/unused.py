@@ -25,7 +25,7 @@ from gradwatch.observe.probes.forward import READS, SUMS, ForwardTrace
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.passes import Running
+from gradwatch.observe.tracking.running import Running
 
 _TRACED_PASSES = 4
 _PASSES_TO_WAIT = 2

@@ -11,7 +11,7 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.graph import children, operation_of
 from gradwatch.observe.naming.sites import variables
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.tracking.passes import Call, Running
+from gradwatch.observe.tracking.running import Call, Running
 
 _MOST_NODES = 256
 _UNCHANGED = frozenset({"ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias", "Mean", "Sum"})

@@ -18,7 +18,7 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.probes.shapes import Shape
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.passes import Running
+from gradwatch.observe.tracking.running import Running
 
 _MOST_BUFFERS = 4096
 _LARGEST = 1 << 20

@@ -19,7 +19,7 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.restored import Restored, is_checkpoint, may_hide_weights
 from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, needs_state, rate_from, snapshot
-from gradwatch.observe.tracking.passes import Running
+from gradwatch.observe.tracking.running import Running
 from gradwatch.observe.tracking.schedulers import Followed, Schedulers, position
 
 _CHECKS_PER_SITE = 4

@@ -18,7 +18,7 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.passes import Running
+from gradwatch.observe.tracking.running import Running
 
 _MOST_MODULES = 256
 _MOST_SITES = 64

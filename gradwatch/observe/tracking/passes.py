@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter, ne
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Probe
-from gradwatch.model.subjects import Leaf, Optimizer, Site
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context, raise_in_program
 from gradwatch.observe.graph import Graph, sole_leaf
@@ -24,15 +23,13 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes import nonfinite
 from gradwatch.observe.probes.retention import Retention
-from gradwatch.observe.probes.shapes import Shape, shape_of
+from gradwatch.observe.probes.shapes import shape_of
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.zeros import ZeroCheck, withheld
-from gradwatch.observe.schedule.looks import Due
 from gradwatch.observe.tracking.changes import Changes
 from gradwatch.observe.tracking.finite import Blame, Finite
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
-    NO_MODULE,
     Group,
     Status,
     Tracked,
@@ -43,66 +40,9 @@ from gradwatch.observe.tracking.leaves import (
     set_each,
 )
 from gradwatch.observe.tracking.replicas import Replicas
+from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of_look, feeds_of, modes_of, owner_of
 
 _MOST_SITES = 512
-_MOST_OWNERS = 16
-_NODES_PER_LEAF = 20
-_LEAVES_PER_LARGE_ONE = 16
-_mode_of, _owner_of = attrgetter("module.training"), attrgetter("owner")
-Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
-
-
-class Call(NamedTuple):
-    """One outermost backward pass."""
-
-    outputs: Sequence[Any]
-    keeps_graph: bool
-    frame: FrameType
-    is_compiled: bool
-    is_limited: bool
-    """Whether it was given `inputs`."""
-
-
-@dataclass(slots=True)
-class _SiteState:
-    """What is remembered of a backward site, mostly so that a pass like its last one need not work it out again."""
-
-    due: Due = field(default_factory=Due)
-    searches: int = 0
-    fresh: list[Tracked] = field(default_factory=list)
-    tracked: list[Tracked] | None = None
-    kinds: list[type] | None = None
-    risky: list[int] = field(default_factory=list)
-    has_module_hooks: bool = False
-    has_hook_nodes: bool = False
-    owners: set[Optimizer | None] = field(default_factory=set)
-    feeds: Feeds = frozenset()
-
-
-@dataclass(slots=True)
-class Running:
-    number: ev.PassNumber
-    shape: Shape
-    graph: Graph
-    group: Group
-    old_grads: list[Tensor | None]
-    """Kept until the pass ends, so that no new gradient can have the `id` of an old one."""
-    modes: list[bool | None] | None
-    """Each leaf's `module.training`, where some module is in eval mode."""
-    has_escaped: bool
-    culprit: nonfinite.Culprit | None = None
-    check: nonfinite.BackwardCheck | None = None
-    zeros: ZeroCheck | None = None
-    before: dict[Leaf, ev.Sample] | None = None
-    waiting: dict[Tracked, Tensor] | None = None
-    """The leaves that it has not been seen to reach, from the first time that anything is looked at in mid-pass."""
-    relayed: set[Tracked] | None = None
-    """Shards outside the graph, to which PyTorch hands their part of its gradient."""
-
-    def unreached(self) -> dict[Tracked, Tensor]:
-        if self.waiting is None:
-            self.waiting = dict(self.group.items())
-        return self.waiting
 
 
 class Passes:
@@ -121,7 +61,7 @@ class Passes:
         self._names = names
         self._tracing = tracing
         self._retention = Retention(context, names)
-        self._sites: dict[Site, _SiteState] = {}
+        self._sites: dict[Site, SiteState] = {}
 
     @property
     def running(self) -> Running | None:
@@ -139,7 +79,7 @@ class Passes:
         if (state := self._sites.get(site)) is None:
             if len(self._sites) >= _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
-            state, cost = self._sites.setdefault(site, _SiteState()), _cost(graph)
+            state, cost = self._sites.setdefault(site, SiteState()), cost_of_look(graph)
         schedule.begin_pass(state.due, context.passes + 1, context.listener.count_updates(), cost)
         everyone = group = context.registry.adopt(graph.leaves)
         is_due = schedule.look or state.due.checks_modules or context.optimizers.unread or context.registry.is_threaded
@@ -162,7 +102,7 @@ class Passes:
             self._retention.before_backward(shape, graph, call.frame)
         if not call.keeps_graph:
             self._retention.ends.append(private.next_sequence_number())
-        loss, modes = self._loss(call.outputs), _modes(group.tracked)
+        loss, modes = self._loss(call.outputs), modes_of(group.tracked)
         is_scaled = bool(self.scaled) and not set(self.scaled).isdisjoint(shape.numbers)
         context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
@@ -175,7 +115,7 @@ class Passes:
             self._start_probes(running, state, loss)
         return running
 
-    def _get_to_know(self, state: _SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
+    def _get_to_know(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
         """The pass has other leaves than the site's last one, or is looked at. Gives those that are ours."""
         context, registry, look = self._context, self._context.registry, self._context.schedule.look
         is_first, state.tracked = state.tracked is None, group.tracked
@@ -203,8 +143,8 @@ class Passes:
             state.has_module_hooks = any(any(map(private.has_backward_hooks, one.living())) for one in families)
             for family in families:
                 family.well_at = context.listener.current_step()
-        if (owners := set(map(_owner_of, group.tracked))) != state.owners or (look and len(owners) > 1):
-            state.owners, state.feeds = owners, _feeds(graph, group)
+        if (owners := set(map(owner_of, group.tracked))) != state.owners or (look and len(owners) > 1):
+            state.owners, state.feeds = owners, feeds_of(graph, group)
         return group
 
     def _loss(self, outputs: Sequence[Any]) -> float | None:
@@ -219,7 +159,7 @@ class Passes:
         self._finite.losses.append((self._context.passes, devices.Reading(dense)))
         return None
 
-    def _start_probes(self, running: Running, state: _SiteState, loss: float | None) -> None:
+    def _start_probes(self, running: Running, state: SiteState, loss: float | None) -> None:
         context, graph, group = self._context, running.graph, running.group
         schedule = context.schedule
         context.sample_weights(group, is_after_step=False)
@@ -295,7 +235,7 @@ class Passes:
         return group
 
     def _extras(self, running: Running, group: Group, is_over: bool) -> dict[str, Any]:
-        before, modes = running.before or {}, _modes(group.tracked) if running.modes else None
+        before, modes = running.before or {}, modes_of(group.tracked) if running.modes else None
         after = {one.leaf: values.listed(get_grad(x)) for one, x in group.items() if one.leaf in before}  # type: ignore[arg-type]
         return {
             "evaluating": leaves_of(one for one, mode in zip(group.tracked, modes) if mode is False) if modes else (),
@@ -334,7 +274,7 @@ class Passes:
                 context.emit(ev.CutTraced(leaves_of(context.registry.find_all(tensors).tracked), origin, True))
         if context.registry.fresh and not has_failed:  # found by a pass inside this one
             self._get_to_know(
-                self._sites.get(running.shape.site) or _SiteState(), running.graph, running.group, call.frame
+                self._sites.get(running.shape.site) or SiteState(), running.graph, running.group, call.frame
             )
 
     def differentiated(self, inputs: Sequence[Any]) -> None:
@@ -348,34 +288,3 @@ class Passes:
         """The pass is only being recorded. Its replays will write these gradients unseen."""
         self._context.listener.unchecked("what a device graph replays was not checked")
         set_all(self._context.registry.find_all(graph.leaves).tracked, "is_captured", True)
-
-
-def _modes(tracked: Sequence[Tracked]) -> list[bool | None] | None:
-    """`None` where no leaf's module is in eval mode."""
-    try:
-        modes = list(map(_mode_of, tracked))
-    except ReferenceError:  # a leaf has outlived its module
-        modes = [_mode(one) for one in tracked]
-    return modes if False in modes else None
-
-
-def _mode(tracked: Tracked) -> bool | None:
-    try:
-        return bool(tracked.module.training) if tracked.module is not NO_MODULE else None
-    except ReferenceError:
-        tracked.module = NO_MODULE
-        return None
-
-
-def _cost(graph: Graph) -> int:
-    """Of a look at one step, counted in small leaves."""
-    leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > 8 * values.LARGE else 1 for leaf in graph.leaves)
-    return leaves + len(graph.nodes) // _NODES_PER_LEAF
-
-
-def _feeds(graph: Graph, group: Group) -> Feeds:
-    owners = list(dict.fromkeys(map(_owner_of, group.tracked)))
-    if not 1 < len(owners) <= _MOST_OWNERS:
-        return frozenset()
-    pairs = graph.feeds({id(tensor): owners.index(tracked.owner) for tracked, tensor in group.items()})
-    return frozenset((owners[a], owners[b]) for a, b in pairs)

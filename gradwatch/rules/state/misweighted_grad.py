@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, Pass, Update
@@ -21,6 +22,7 @@ from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine
 _WEIGHED_WINDOWS = 24
 _MOST_PASSES = 64
 _MOST_SITES = 32
+_depth = attrgetter("depth")
 _NOTABLE, _LARGE = 0.05, 0.3
 """Shares of an update's weight that go to the wrong samples."""
 
@@ -109,10 +111,8 @@ class MisweightedGrad(Rule):
 
     @on(Applied)
     def applied(self, fact: Applied) -> None:
-        if not fact.cohorts or (fact.cohorts[0].depth < 2 and not self._windows):
-            return
-        cohort, update = fact.cohorts[0], fact.update
-        if cohort.spent or not cohort.pending:
+        cohort, update = max(fact.cohorts, key=_depth, default=None), fact.update
+        if not cohort or (cohort.depth < 2 and not self._windows) or cohort.spent or not cohort.pending:
             return
         if (windows := self._windows.get(update.site)) is None:
             if cohort.depth < 2 or len(self._windows) >= _MOST_SITES:

@@ -1,0 +1,115 @@
+"""What is known of a backward pass while it runs, and of its site between passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import Leaf, Optimizer
+from gradwatch.observe import values
+from gradwatch.observe.graph import Graph
+from gradwatch.observe.probes import nonfinite
+from gradwatch.observe.probes.shapes import Shape
+from gradwatch.observe.probes.zeros import ZeroCheck
+from gradwatch.observe.schedule.looks import Due
+from gradwatch.observe.tracking.leaves import (
+    NO_MODULE,
+    Group,
+    Tracked,
+)
+
+_MOST_OWNERS = 16
+_NODES_PER_LEAF = 20
+_LEAVES_PER_LARGE_ONE = 16
+_mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
+Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
+
+
+class Call(NamedTuple):
+    """One outermost backward pass."""
+
+    outputs: Sequence[Any]
+    keeps_graph: bool
+    frame: FrameType
+    is_compiled: bool
+    is_limited: bool
+    """Whether it was given `inputs`."""
+
+
+@dataclass(slots=True)
+class SiteState:
+    """What is remembered of a backward site, mostly so that a pass like its last one need not work it out again."""
+
+    due: Due = field(default_factory=Due)
+    searches: int = 0
+    fresh: list[Tracked] = field(default_factory=list)
+    tracked: list[Tracked] | None = None
+    kinds: list[type] | None = None
+    risky: list[int] = field(default_factory=list)
+    has_module_hooks: bool = False
+    has_hook_nodes: bool = False
+    owners: set[Optimizer | None] = field(default_factory=set)
+    feeds: Feeds = frozenset()
+
+
+@dataclass(slots=True)
+class Running:
+    number: ev.PassNumber
+    shape: Shape
+    graph: Graph
+    group: Group
+    old_grads: list[Tensor | None]
+    """Kept until the pass ends, so that no new gradient can have the `id` of an old one."""
+    modes: list[bool | None] | None
+    """Each leaf's `module.training`, where some module is in eval mode."""
+    has_escaped: bool
+    culprit: nonfinite.Culprit | None = None
+    check: nonfinite.BackwardCheck | None = None
+    zeros: ZeroCheck | None = None
+    before: dict[Leaf, ev.Sample] | None = None
+    waiting: dict[Tracked, Tensor] | None = None
+    """The leaves that it has not been seen to reach, from the first time that anything is looked at in mid-pass."""
+    relayed: set[Tracked] | None = None
+    """Shards outside the graph, to which PyTorch hands their part of its gradient."""
+
+    def unreached(self) -> dict[Tracked, Tensor]:
+        if self.waiting is None:
+            self.waiting = dict(self.group.items())
+        return self.waiting
+
+
+def modes_of(tracked: Sequence[Tracked]) -> list[bool | None] | None:
+    """`None` where no leaf's module is in eval mode."""
+    try:
+        modes = list(map(_mode_of, tracked))
+    except ReferenceError:  # a leaf has outlived its module
+        modes = [_mode(one) for one in tracked]
+    return modes if False in modes else None
+
+
+def _mode(tracked: Tracked) -> bool | None:
+    try:
+        return bool(tracked.module.training) if tracked.module is not NO_MODULE else None
+    except ReferenceError:
+        tracked.module = NO_MODULE
+        return None
+
+
+def cost_of_look(graph: Graph) -> int:
+    """Of a look at one step, counted in small leaves."""
+    leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > 8 * values.LARGE else 1 for leaf in graph.leaves)
+    return leaves + len(graph.nodes) // _NODES_PER_LEAF
+
+
+def feeds_of(graph: Graph, group: Group) -> Feeds:
+    owners = list(dict.fromkeys(map(owner_of, group.tracked)))
+    if not 1 < len(owners) <= _MOST_OWNERS:
+        return frozenset()
+    pairs = graph.feeds({id(tensor): owners.index(tracked.owner) for tracked, tensor in group.items()})
+    return frozenset((owners[a], owners[b]) for a, b in pairs)
