@@ -1,7 +1,5 @@
 """The ledger: follows each contribution from the pass that made it to its fate, a cohort at a time."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +49,7 @@ class Ledger:
         self.doubts = Doubts(self.cohorts, judge)
         self._order = 0
         self.handlers: dict[type, Callable[[Any], None]] = {
-            ev.LeavesFound: self._found,
+            ev.LeavesFound: lambda event: self.cohorts.add_new(event.leaves),
             ev.LeavesDied: self._died,
             ev.OptimizerChanged: self._optimizer_changed,
             ev.OptimizerLoaded: self._optimizer_loaded,
@@ -85,9 +83,6 @@ class Ledger:
 
     def _pass(self, number: ev.PassNumber) -> Pass | None:
         return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
-
-    def _found(self, event: ev.LeavesFound) -> None:
-        self.cohorts.add_new(event.leaves)
 
     def _died(self, event: ev.LeavesDied) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
