@@ -22,6 +22,8 @@ LARGE = 1 << 14
 """The work on a tensor with more elements than this outweighs the cost of a call."""
 
 _JOINED = 256
+_MOST_COPIED = 1 << 12
+"""Tensors up to this size are summed quicker in one joined copy than one by one."""
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _ONLY_TENSORS = {Tensor}
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
@@ -67,7 +69,7 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     """
     if set(map(type, tensors)) == _ONLY_TENSORS and not private.is_intercepted() and devices.is_host(tensors[0]):
         try:
-            is_large = list(map(LARGE.__lt__, map(_numel, tensors)))
+            is_large = list(map(_MOST_COPIED.__lt__, map(_numel, tensors)))
             if len(tensors) <= _JOINED and True not in is_large:
                 return [private.flatten(tensors).sum()], True
             small = list(compress(tensors, map(not_, is_large)))
@@ -86,7 +88,7 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
 
 
 def _total(tensor: Tensor) -> Tensor:
-    if tensor.dtype is torch.float32 and tensor.is_contiguous() and tensor.numel() < 1 << 31:
+    if 1 << 18 < tensor.numel() < 1 << 31 and tensor.dtype is torch.float32 and tensor.is_contiguous():
         return torch.dot(tensor.view(-1), tensor.view(-1))  # the quickest way through the memory
     return tensor.sum()
 

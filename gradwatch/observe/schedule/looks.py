@@ -11,7 +11,7 @@ from gradwatch.model.subjects import Leaf
 
 LOOK_EVERY = 64
 """After its first steps, a backward site gets a look of one step in this many passes."""
-_FIRST_LOOK_BUDGET = 2000
+_FIRST_LOOK_BUDGET = 600
 """A new backward site is looked at for this many steps, divided by the cost of one."""
 _SHORTEST_FIRST_LOOK = 4
 _LONGEST_FIRST_LOOK = 48
