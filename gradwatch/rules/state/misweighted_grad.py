@@ -221,7 +221,7 @@ def _cycle(windows: _Windows) -> Draft | None:
         return None
     gap, times = Counter(b - a for a, b in pairwise(doubles)).most_common(1)[0]
     weights = {round(weight, 6) for weight in windows.weights.values()}
-    if gap < 2 or times < 0.6 * (len(doubles) - 1) or len(weights) != 1:
+    if gap < 2 or times < 0.7 * (len(doubles) - 1) or len(weights) != 1:
         return None
     message = f"updates take one batch at a time, and two in every {gap + 1}, where a fixed number is likely meant"
     advice = f"step when the count of batches `% {gap + 1} == 0`"
