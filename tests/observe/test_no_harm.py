@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import io
@@ -308,9 +309,12 @@ def test_schedulers_modes_and_loads_leave_the_programs_objects_as_they_were():
         assert saved() == plain
 
 
-def test_a_schedulers_warning_names_the_users_line(tmp_path):
+def test_a_schedulers_warning_names_the_same_line(tmp_path):
     path = tmp_path / "train.py"
     path.write_text(SGD + "torch.optim.lr_scheduler.StepLR(optimizer, 2).step()")
-    with gradwatch.watch(quiet=True), pytest.warns(UserWarning, match="before `optimizer.step") as caught:
-        runpy.run_path(str(path))
-    assert (caught[0].filename, caught[0].lineno) == (str(path), SGD.count("\n") + 1)
+    places = []
+    for watch in (contextlib.nullcontext(), gradwatch.watch(quiet=True)):
+        with watch, pytest.warns(UserWarning, match="before `optimizer.step") as caught:
+            runpy.run_path(str(path))
+        places.append((caught[0].filename, caught[0].lineno))
+    assert places[0] == places[1]

@@ -1,7 +1,7 @@
 """`misweighted-grad`, and `misplaced-clip` in mid-accumulation."""
 
 import pytest
-from programs import MODEL, SGD
+from programs import MODEL, SGD, need_saved_tensors
 
 LOOP = """
 def tokens(count):
@@ -69,6 +69,8 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_faults(run, name):
+    if name not in ("twice", "test inverted"):
+        need_saved_tensors()
     words, text = FAULTS[name]
     finding = run(text).only("misweighted-grad")
     assert words in finding.message and finding.evidence
@@ -76,6 +78,7 @@ def test_faults(run, name):
 
 @pytest.mark.parametrize("name", NOTES)
 def test_common_and_slight_distortions_are_notes(run, name):
+    need_saved_tensors()
     assert summary(run(NOTES[name])) == [("misweighted-grad", "note")]
 
 
