@@ -82,6 +82,10 @@ def test_a_caught_error_in_a_program_that_trains_is_silent(run):
     assert said(run(SGD, attempt, loop())) == []
 
 
+def test_a_rate_of_zero_for_the_whole_run_is_an_error(run):
+    assert said(run(SGD.replace("0.01", "0"), loop())) == [("lost-update", "error")]
+
+
 def test_an_empty_optimizer_is_an_error(run):
     setup = "model.requires_grad_(False); x.requires_grad_()\noptimizer = torch.optim.SGD([dict(params=[])], lr=1)"
     finding = run(MODEL, setup, loop()).only("missing-step")

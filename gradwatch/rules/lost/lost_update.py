@@ -238,7 +238,7 @@ class LostUpdate(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         for optimizer, (before, step) in self._rates.items():
             if before or not is_cut_short:
-                yield _zero_rate(optimizer, self._trainable(optimizer), before, step)
+                yield _zero_rate(optimizer, self._trainable(optimizer), before, step, not (before or self._moving))
         for optimizer in dict.fromkeys(stuck.optimizer for stuck in self._stuck.values()):
             leaves = [leaf for leaf, stuck in self._stuck.items() if stuck.optimizer is optimizer]
             if faint := [self._stuck[leaf] for leaf in leaves if has_vanished(leaf, self._stuck[leaf].norm)]:
@@ -260,7 +260,7 @@ class LostUpdate(Rule):
             yield _undone(leaves, max((undone[leaf] for leaf in leaves), key=lambda one: bool(one.site)), self._checks)
 
 
-def _zero_rate(optimizer: OptimizerRecord, leaves: list[Leaf], before: int, step: int) -> Draft:
+def _zero_rate(optimizer: OptimizerRecord, leaves: list[Leaf], before: int, step: int, is_total: bool) -> Draft:
     steps = optimizer.steps - before
     return Draft(
         optimizer.last_step,
@@ -276,6 +276,7 @@ def _zero_rate(optimizer: OptimizerRecord, leaves: list[Leaf], before: int, step
         dict.fromkeys(leaves),
         count=steps,
         evidence=f"{steps} of {counted(optimizer.steps, 'step')} ran at a learning rate of zero",
+        severity="error" if is_total else None,  # nothing in the run has trained
         least=min(max(4, optimizer.steps // 4), PATIENCE),
         patience=PATIENCE,
     )
