@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from programs import MODEL, SGD
 
 import gradwatch
@@ -290,3 +291,16 @@ def test_updates_with_no_pass_in_sight_are_unchecked(run):
     loop = "for _ in range(4):\n  optimizer.zero_grad()\n  loss().backward()\n  optimizer.step()"
     report = run(SGD, "torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward", loop).report
     assert (report.findings, report.updates) == ([], 4) and "no backward pass in sight" in report.unchecked[0]
+
+
+@pytest.mark.parametrize("start", [3, 700])
+def test_a_late_clear_through_an_alias_from_before_the_watch_is_a_clear(start):
+    w = torch.ones(3, requires_grad=True)
+    w.sum().backward()
+    alias, optimizer = w.grad.data, torch.optim.SGD([w], lr=1e-5)
+    with gradwatch.watch(quiet=True) as watch:
+        for step in range(start + 100):
+            optimizer.zero_grad(set_to_none=False) if step < start else alias.zero_()
+            w.square().sum().backward()
+            optimizer.step()
+    assert (watch.report.findings, watch.report.updates) == ([], start + 100)

@@ -63,7 +63,7 @@ class Accesses:
             return
         if not tensor.is_leaf or not self.before_access(tracked, tensor) or is_none or access is Access.GLANCE:
             return
-        site, changes.has_aliases = site_of(frame), True
+        site = site_of(frame)
         if access in (*_READING, Access.BY_TORCH) and (running := self._passes.running):
             running.has_escaped = True
             changes.add(tracked, ev.GradEscaped)

@@ -51,8 +51,6 @@ class Changes:
         """Leaves whose gradient PyTorch has just clipped or unscaled, which is not the program's doing."""
         self.on_clear: dict[Tracked, Any] = {}
         """Anything kept here is forgotten when the leaf's gradient is cleared."""
-        self.has_aliases = False
-        """Whether the program is known to have had hold of a gradient, and so may clear one unseen."""
         self._context = context
         self._awaited: dict[Tracked, None] = {}
         """Leaves that were read by hand since the last pass, and that an update may yet follow."""
@@ -138,8 +136,7 @@ class Changes:
         grads = list(map(get_grad, tensors))
         states, versions = grad_states(grads), private.versions(tensors)
         look = self._context.schedule.look
-        is_suspect = before_backward and self.has_aliases and any(map(is_not, grads, _NONE))
-        is_suspect = is_suspect and Status.CONSUMED in map(status_of, tracked)
+        is_suspect = before_backward and any(map(is_not, grads, _NONE)) and Status.CONSUMED in map(status_of, tracked)
         if (
             look
             or is_suspect
@@ -225,7 +222,7 @@ class Changes:
             return ()
         is_clear = access in (Access.ZERO, Access.ZERO_GRAD)
         if is_zero and old != NO_GRAD and (is_clear or not was_zero):
-            tracked.status, self.has_aliases = Status.ZEROED, self.has_aliases or access is None
+            tracked.status = Status.ZEROED
             cleared = ev.GradCleared, site, False, access is Access.ZERO_GRAD
             # Zeros that were written some other way may be a gradient, and not a clear.
             return [cleared] if is_clear or access is Access.MODIFY else [cleared, (ev.GradWritten, site)]
@@ -237,7 +234,6 @@ class Changes:
     def assigned(self, tracked: Tracked, tensor: Tensor, site: Site, access: Access) -> None:
         """The program has just put another tensor, or `None`, in `.grad`."""
         had_grad, grad = tracked.grad_state != NO_GRAD, get_grad(tensor)
-        self.has_aliases |= grad is not None
         is_zero = grad is not None and had_grad and devices.is_host(grad) and values.is_zero(grad)
         tracked.grad_state, tracked.access = grad_state(grad), None
         tracked.status = Status.ZEROED if is_zero else Status.FRESH

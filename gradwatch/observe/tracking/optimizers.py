@@ -121,7 +121,7 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     measured_at = 0
     """The latest of its steps whose sizes were measured."""
     skipped = 0
-    """The most leaves that one of its steps has passed over."""
+    """How many leaves its latest step passed over."""
     passes = 0
     """The run's count of passes at its latest step."""
     total: Any = None

@@ -174,7 +174,7 @@ class Steps:
         )
         step.rounds += 1
         record.steps += 1
-        if wanted or context.schedule.look or len(skipped) > record.skipped:
+        if wanted or context.schedule.look or len(skipped) != record.skipped:
             self._look_before(step, everyone, skipped, frame)
         if self._tracing.is_active:
             self._tracing.before_step(record.leaves, skipped)
@@ -204,7 +204,7 @@ class Steps:
             context.listener.unchecked(UNSEEN_PASSES)
 
     def _look_before(self, step: OpenStep, group: Group, skipped: tuple[Leaf, ...], frame: FrameType) -> None:
-        step.record.skipped = max(len(skipped), step.record.skipped)
+        step.record.skipped = len(skipped)
         if skipped:
             trainable = (one for one, x in group.items() if one.grad_state == NO_GRAD and x.requires_grad)
             self._bindings.skipped(trainable, step.site, frame)
