@@ -16,6 +16,7 @@ from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
 from gradwatch.report.streams import say, tell
+from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
 from gradwatch.run import compose, ignoring, short_runs
@@ -31,7 +32,6 @@ _PASSES_BETWEEN_CLOSE_REVIEWS = 8
 """In a run's first passes, and while a draft is on its way to being reported."""
 _COHORTS_PER_PASS = 4
 """A review goes through every cohort, so with many of them it comes less often."""
-_SEVERITIES = ("error", "warning", "note")
 
 
 class Reporter:
@@ -159,7 +159,7 @@ class Reporter:
         self._ignores = ignoring.Filter(self._settings)
         known = self._names_seen() if entries else set()
         findings = [found for entry in entries if (found := compose.finding(entry, self._ignores, known, is_complete))]
-        findings.sort(key=lambda finding: (_SEVERITIES.index(finding.severity), finding.first_step))
+        findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))
         return findings, len(entries) - len(findings)
 
     def _names_seen(self) -> set[str]:

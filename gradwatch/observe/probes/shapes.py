@@ -58,9 +58,6 @@ class Shapes:
         """The traced pass with this very shape."""
         return next((one for one in self._learnt.get(shape.site.place, ()) if one.shape.kinds == shape.kinds), None)
 
-    def count(self, site: Site) -> int:
-        return len(self._learnt.get(site.place, ()))
-
     def learn(self, shape: Shape, graph: Graph) -> None:
         """Keep the lines of a pass whose forward part was traced."""
         if self.twin(shape):

@@ -55,7 +55,6 @@ class ZeroCheck:
     """Looks at what every node makes, for the length of one pass."""
 
     def __init__(self, graph: Graph, computed: ComputedZeros | None) -> None:
-        self._graph = graph
         self._zeroed: list[tuple[Node, Node]] = []
         """Each node that was given a gradient and passed on zeros, with the child that got them."""
         self._dead_relus: set[Node] = set()
