@@ -128,6 +128,7 @@ def watch(
     ignore: Iterable[str] | None = None,
     names: Mapping[str, object] | None = None,
     thorough: bool | None = None,
+    experiments: bool | None = None,
     log: Log | None = None,
 ) -> Watch: ...
 
@@ -141,13 +142,16 @@ def watch(
     ignore: Iterable[str] | None = None,
     names: Mapping[str, object] | None = None,
     thorough: bool | None = None,
+    experiments: bool | None = None,
     log: Log | None = None,
 ) -> Watch | Watched[_P, _R]:
     """Watch a `with` block or a function for stale, lost and corrupt gradients.
 
     `strict` raises `GradientError` as soon as an error is certain. `quiet` prints nothing. `ignore` drops rules, as
     `"rule"` or `"rule:tensor-glob"`. `names` gives modules and tensors other names than the program's variables do.
-    `thorough` runs every check on every step, which is slower. `None` leaves an option to the project's settings.
+    `thorough` runs every check on every step, which is slower. `experiments` tests the first passes from each
+    backward site for leaked labels, mixed or unused samples and wrong custom backwards.
+    `None` leaves an option to the project's settings.
     `log` is called as `log(metrics, step)` at each sampled look, with the sizes of gradients and updates.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
@@ -159,7 +163,9 @@ def watch(
     if log is not None and not callable(log):
         raise UsageError(f"`log` is a function of `metrics` and `step`, not {type(log).__name__}")
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    made = Watch(resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough), names, log)
+    made = Watch(
+        resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments), names, log
+    )
     return made if function is None else made(function)
 
 

@@ -20,6 +20,7 @@ from gradwatch.run.watcher import Watcher
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("gradwatch").addoption
     add("--gradwatch", action="store_true", help="watch every test's gradients, and fail it on an error or a warning")
+    add("--gradwatch-experiments", action="store_true", help="as --gradwatch, and run the experiments of `check` too")
     add("--gradwatch-baseline", metavar="FILE", help="drop the findings that this file accepts")
     add("--gradwatch-write-baseline", metavar="FILE", help="accept the watched tests' findings, by writing a baseline")
 
@@ -27,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gradwatch(ignore=[]): fail this test on a gradient error or warning")
     config.pluginmanager.register(_Totals(config), "gradwatch-totals")
-    if config.getoption("gradwatch") or config.getoption("gradwatch_baseline"):
+    if _watches_all(config) or config.getoption("gradwatch_baseline"):
         try:
             _resolve(config)
         except UsageError as error:
@@ -49,7 +50,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         settings = _settings(item)
         outcome = yield
         report, problems = replace(fixture.report, findings=[]), []  # the findings are the test's own business
-    elif item.config.getoption("gradwatch") or item.get_closest_marker("gradwatch"):
+    elif _watches_all(item.config) or item.get_closest_marker("gradwatch"):
         watcher = Watcher(settings := _settings(item))
         watcher.start()
         outcome = yield
@@ -152,7 +153,14 @@ def _settings(item: pytest.Item) -> Settings:
 
 def _resolve(config: pytest.Config, ignore: list[Any] | None = None) -> Settings:
     given, is_writing = _path(config, "gradwatch_baseline"), bool(config.getoption("gradwatch_write_baseline"))
-    return resolve(folder=config.rootpath, ignore=ignore, baseline=given, is_writing_baseline=is_writing)
+    experiments = config.getoption("gradwatch_experiments") or None
+    return resolve(
+        folder=config.rootpath, ignore=ignore, baseline=given, experiments=experiments, is_writing_baseline=is_writing
+    )
+
+
+def _watches_all(config: pytest.Config) -> bool:
+    return bool(config.getoption("gradwatch") or config.getoption("gradwatch_experiments"))
 
 
 def _path(config: pytest.Config, option: str) -> str | None:

@@ -13,6 +13,7 @@ from gradwatch.report.streams import tell
 from gradwatch.report.wording import SEVERITIES
 
 BAD_INPUT = 2
+CHECK_STEPS = 50
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,13 +63,19 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s [options] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
-    _add_program_arguments(run)
-    _add_report_arguments(run)
-    run.add_argument("--ignore", action="append", metavar="RULE[:GLOB]", help="drop a rule; may be repeated")
-    run.add_argument("--baseline", metavar="FILE", help="drop the findings that this file accepts")
-    run.add_argument("--tensorboard", metavar="DIR", help="log the sizes of gradients and updates for TensorBoard")
-    run.add_argument("--strict", action="store_true", default=None, help="raise GradientError at the first error")
-    run.add_argument("--quiet", action="store_true", default=None, help="print nothing")
+    _add_run_arguments(run)
+    run.set_defaults(experiments=None)
+
+    check = commands.add_parser(
+        "check",
+        help="test a script before a long run: every check, and experiments on its first passes",
+        description=f"Run a script as `run --thorough` does, for {CHECK_STEPS} updates unless --steps says otherwise, "
+        "and test its first passes for leaked labels, mixed or unused samples and wrong custom backwards.",
+        usage="%(prog)s [options] (script.py | -m module) [args]",
+        allow_abbrev=False,
+    )
+    _add_run_arguments(check)
+    check.set_defaults(command="run", steps=CHECK_STEPS, thorough=True, experiments=True)
 
     show = commands.add_parser(
         "show",
@@ -98,6 +105,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("rule", nargs="?", metavar="RULE")
     return parser
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_program_arguments(parser)
+    _add_report_arguments(parser)
+    parser.add_argument("--ignore", action="append", metavar="RULE[:GLOB]", help="drop a rule; may be repeated")
+    parser.add_argument("--baseline", metavar="FILE", help="drop the findings that this file accepts")
+    parser.add_argument("--tensorboard", metavar="DIR", help="log the sizes of gradients and updates for TensorBoard")
+    parser.add_argument("--strict", action="store_true", default=None, help="raise GradientError at the first error")
+    parser.add_argument("--quiet", action="store_true", default=None, help="print nothing")
 
 
 def _add_program_arguments(parser: argparse.ArgumentParser) -> None:

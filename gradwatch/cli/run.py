@@ -1,4 +1,4 @@
-"""`gradwatch run`: a program under watch, which ends as it would have ended alone."""
+"""`gradwatch run` and `check`: a program under watch, which ends as it would have ended alone."""
 
 import argparse
 import os
@@ -50,7 +50,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
-    given = {key: getattr(arguments, key) for key in ("strict", "quiet", "thorough", "ignore", "fail_on", "baseline")}
+    keys = ("strict", "quiet", "thorough", "experiments", "ignore", "fail_on", "baseline")
+    given = {key: getattr(arguments, key) for key in keys}
     settings = resolve(is_writing_baseline=arguments.write_baseline is not None, **given)
     rank = given_rank()
     inputs = filter(None, (None if program.is_module else program.target, settings.baseline))

@@ -17,7 +17,7 @@ from gradwatch.rules import RULES
 from gradwatch.run import baseline
 from gradwatch.run.baseline import Accepted
 
-_SWITCHES = ("strict", "quiet", "thorough")
+_SWITCHES = ("strict", "quiet", "thorough", "experiments")
 _KEYS = (*_SWITCHES, "ignore", "fail-on", "baseline")
 # A comma inside brackets belongs to a tensor's name, as in `grid[0, 1]`.
 _SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
@@ -35,6 +35,8 @@ class Settings:
     fail_on: str | None = None
     thorough: bool = False
     """Run every check on every step, even if that means waiting for the device."""
+    experiments: bool = False
+    """Run experiments on the first passes from each backward site."""
     baseline: str | None = None
     accepted: frozenset[Accepted] = frozenset()
     """The entries of the baseline file."""
