@@ -57,7 +57,9 @@ class Program:
             _put_first_on_path(os.path.dirname(os.path.realpath(self.target)))
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
         main = ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):  # from then on, an empty one would hide the annotations that are made on demand
+            main.__annotations__ = {}
         sys.modules["__main__"] = main
         if "__mp_main__" in sys.modules:  # multiprocessing's alias, under which spawned children pickle classes
             sys.modules["__mp_main__"] = main

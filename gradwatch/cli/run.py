@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from gradwatch.cli import steps
+from gradwatch.cli import step_limit
 from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wait_and_run_exit_handlers
 from gradwatch.cli.session import Plan, Session
@@ -32,8 +32,8 @@ def main(arguments: argparse.Namespace) -> int:
     is_stuck = False
     if not session.is_forked:  # else the script called `os.fork`, and the report is its parent's to make
         if session.limit.is_reached:
-            steps.end_children()
-            is_stuck = not steps.threads_end_soon()
+            step_limit.end_children()
+            is_stuck = not step_limit.threads_end_soon()
         if is_stuck:
             run_exit_handlers()
         else:

@@ -10,7 +10,7 @@ from typing import Any
 from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import failure_in, hide_our_frames
 from gradwatch.cli.sigterm import SigtermHandler
-from gradwatch.cli.steps import StepLimit
+from gradwatch.cli.step_limit import StepLimit
 from gradwatch.model.report import Finding
 from gradwatch.report.announce import Announcer, live_line
 from gradwatch.report.merge import merge

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradwatch.ledger import facts
 from gradwatch.ledger.cohorts import Cohorts
-from gradwatch.ledger.doubts import Doubts
+from gradwatch.ledger.dropped_passes import DroppedPasses
 from gradwatch.ledger.history import ORDERS_PER_PASS, Kind
 from gradwatch.ledger.parameters import Parameters
 from gradwatch.ledger.records import (
@@ -46,7 +46,7 @@ class Ledger:
         self.latest: Pass | None = None
         self._judge = judge
         self._recent: deque[Pass] = deque(maxlen=32)
-        self.doubts = Doubts(self.cohorts, judge)
+        self.dropped = DroppedPasses(self.cohorts, judge)
         self._order = 0
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.LeavesFound: lambda event: self.cohorts.add_new(event.leaves),
@@ -108,7 +108,7 @@ class Ledger:
             record.is_alive = False
 
     def _began(self, event: ev.BackwardBegan) -> None:
-        self.doubts.settle()
+        self.dropped.settle()
         if (source := self.sites.get(event.site)) is None:
             if len(self.sites) >= MOST_SITES:
                 del self.sites[next(iter(self.sites))]
@@ -208,7 +208,7 @@ class Ledger:
             for backward in cohort.pending:
                 if not backward.is_used and not cohort.is_inspected:
                     backward.drops += (Drop(cohort, tuple(cohort.leaves), site, overwrites),)
-                    self.doubts.passes[backward] = None
+                    self.dropped.passes[backward] = None
         cohort.release()
         cohort.spent, cohort.depth = None, 0
 
@@ -299,7 +299,7 @@ class Ledger:
                 if cohort.pending and is_weight and not (cohort.reads or cohort.moves or cohort.optimizers):
                     self._mark(cohort, "skip", event.site)
         if latest and not cohorts and record not in latest.owners:
-            latest.is_stranded = True
+            latest.precedes_unrelated_step = True
         if skipped:
             self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
         self._apply(record, event.site, cohorts, step, event)
@@ -340,7 +340,7 @@ class Ledger:
             self._mark(cohort, "rebind", event.site)
 
     def _resumed(self, event: ev.Resumed) -> None:
-        self.doubts.passes.clear()
+        self.dropped.passes.clear()
         self.cohorts.rebuild(event.leaves)
         for cohort in self.cohorts.living:
             cohort.release()

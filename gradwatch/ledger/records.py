@@ -116,7 +116,7 @@ class Pass:
     """Whether any of its gradient was applied, or may have been taken by the program."""
     is_applied: bool = False
     is_inspected: bool = False
-    is_stranded: bool = False
+    precedes_unrelated_step: bool = False
     """Whether the step that followed it belonged to an optimizer that it did not reach."""
     open: int = 0
     """How many trained leaves still hold its contribution."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gradwatch.model.subjects import Leaf
 
 
-class Probe(enum.Enum):
+class Measurement(enum.Enum):
     VALUES = enum.auto()
     """Test gradients for zeros, and compare the weights before and after each step."""
     GRAD_SAMPLES = enum.auto()
@@ -40,10 +40,10 @@ class Probe(enum.Enum):
 
 
 class Request(NamedTuple):
-    """It replaces its owner's earlier request for the same probe, and nobody else's."""
+    """It replaces its owner's earlier request for the same measurement, and nobody else's."""
 
     owner: str
-    probe: Probe
+    measurement: Measurement
     leaves: frozenset[Leaf]
     expires_at: int
     """The number of the last backward pass that it holds for. A number in the past withdraws it."""

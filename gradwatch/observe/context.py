@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Protocol
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Optimizer
 from gradwatch.observe import values
 from gradwatch.observe.probes.shapes import Shapes
-from gradwatch.observe.schedule.looks import Schedule
+from gradwatch.observe.schedule.sampling import Schedule
 from gradwatch.observe.tracking.leaves import Group
 from gradwatch.observe.tracking.optimizers import Optimizers
 from gradwatch.observe.tracking.registry import Registry
@@ -57,7 +57,7 @@ class Context:
         self.is_strict = is_strict
         self.is_scoped = is_scoped
         self.waits_for_devices = is_thorough or is_strict
-        self.measures_every_look = is_thorough
+        self.measures_every_sample = is_thorough
         self.schedule = Schedule(is_thorough)
         self.registry = Registry(self.emit, self.schedule)
         self.optimizers = Optimizers(self.emit, self.registry)
@@ -67,7 +67,7 @@ class Context:
         """Whether the latest ran inside compiled code, whose own fetches of `.grad` look like the program's."""
 
     def sample_weights(self, group: Group, is_after_step: bool) -> None:
-        if chosen := self.schedule.wanted.get(Probe.WEIGHTS):
+        if chosen := self.schedule.wanted.get(Measurement.WEIGHTS):
             samples = {tracked.leaf: values.listed(x) for tracked, x in group.items() if tracked.leaf in chosen}
             self.emit(ev.WeightsSampled(samples, is_after_step))
 

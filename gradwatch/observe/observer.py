@@ -94,12 +94,12 @@ class Observer:
 
     def after_backward(self, running: Running, call: Call, has_failed: bool) -> None:
         self.passes.end(running, call, has_failed)
-        if self.schedule.look and not has_failed:
+        if self.schedule.sampled and not has_failed:
             self.sizes.after_pass(running.group)
         if self.state.underflow:
             self.state.after_backward()
         if self.tracing.is_active or self.schedule.wanted:
-            self.tracing.attend(call.frame)
+            self.tracing.start_or_stop(call.frame)
         if not has_failed:
             raise_in_program(self.listener.publish())
 
@@ -127,7 +127,7 @@ class Observer:
         if self.state.schedulers.by_id:
             self.state.schedulers.stepped(optimizer)
         if self.context.passes and (self.tracing.is_active or self.schedule.wanted):
-            self.tracing.attend(frame)
+            self.tracing.start_or_stop(frame)
         raise_in_program(self.listener.publish())
         return bool(self.steps.by_thread) and self.steps.is_running()
 

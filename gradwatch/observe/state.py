@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
+from gradwatch.observe.probes.buffers import Buffers
+from gradwatch.observe.probes.loads import Loads
+from gradwatch.observe.probes.modes import Modes
+from gradwatch.observe.probes.options import Options
 from gradwatch.observe.probes.statistics import Statistics
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.underflow import UnderflowCheck
 from gradwatch.observe.probes.unused import UnusedLosses
 from gradwatch.observe.probes.weighing import weigh
-from gradwatch.observe.tracking.buffers import Buffers
-from gradwatch.observe.tracking.loads import Loads
-from gradwatch.observe.tracking.modes import Modes
-from gradwatch.observe.tracking.options import Options
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.running import Call, Running
 from gradwatch.observe.tracking.schedulers import Schedulers
@@ -48,11 +48,11 @@ class State:
             self._buffers.suspect(running)
         if self._statistics.counter:
             self._statistics.count(running.number)
-        if schedule.look or self._unused.is_due:
+        if schedule.sampled or self._unused.is_due:
             self._unused.before_backward(running)
-        if schedule.wanted and Probe.LOSS_WEIGHTS in schedule.wanted:
+        if schedule.wanted and Measurement.LOSS_WEIGHTS in schedule.wanted:
             weigh(self._context, running, call, self._passes.scaled)
-        if schedule.look:
+        if schedule.sampled:
             self._look(running)
 
     def _look(self, running: Running) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from gradwatch.model.events import Event
 from gradwatch.model.report import MOST_PARAMETERS, Finding
-from gradwatch.model.requests import Probe, Request
+from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
@@ -91,7 +91,7 @@ class Reporter:
             self.metrics.flush()
         if not is_inside_step and self._on_update and (error := self._tell_updates()):
             return error
-        self.ledger.doubts.settle()
+        self.ledger.dropped.settle()
         if self.ledger.backwards >= self._review_at or not self.ledger.backwards:
             self._note_process()
             return self._publish()
@@ -190,7 +190,7 @@ class Reporter:
                     self.unchecked(f"only the first {MOST_PARAMETERS:,} parameters are listed and counted")
                 if is_final:
                     too_short = short_runs.unjudged(ledger, parameters, self._runner.undecided)
-                    if self.observer and Probe.TERMS in self.observer.schedule.wanted and ledger.backwards < 3:
+                    if self.observer and Measurement.TERMS in self.observer.schedule.wanted and ledger.backwards < 3:
                         too_short.add("constant-term")
         except Exception as error:
             self.failed(error, "part of the report")

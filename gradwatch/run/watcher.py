@@ -72,7 +72,7 @@ class Watcher:
             self._observer = self._reporter.observer = Observer(
                 self._reporter, self._names, is_thorough=is_thorough, is_strict=is_strict, is_scoped=self._is_scoped
             )
-            self._observer.context.measures_every_look |= bool(self._reporter.metrics)
+            self._observer.context.measures_every_sample |= bool(self._reporter.metrics)
             self._observer.context.runs_experiments = self.settings.experiments  # type: ignore[attr-defined, unused-ignore]
             if not self._pauses:
                 install.attach(self._observer)

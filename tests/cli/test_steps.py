@@ -5,7 +5,7 @@ import os
 import pytest
 from programs import SGD
 
-from gradwatch.cli.steps import StepLimit
+from gradwatch.cli.step_limit import StepLimit
 from gradwatch.run.settings import Settings
 from gradwatch.run.watcher import Watcher
 

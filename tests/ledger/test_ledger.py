@@ -7,7 +7,7 @@ import pytest
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Optimizer, Site
 from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
@@ -71,7 +71,7 @@ def test_a_cohort_splits_when_its_members_differ_and_a_probe_is_asked_for():
     [request] = runner.requests
     assert (request.owner, request.probe, [leaf.name for leaf in request.leaves]) == (
         "missing-grad",
-        Probe.CUTS,
+        Measurement.CUTS,
         ["w2"],
     )
     assert request.expires_at < 100

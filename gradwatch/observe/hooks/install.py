@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
-from torch.optim import optimizer as optimizer_hooks
+from torch.optim import optimizer as step_hooks
 
 from gradwatch.observe import private
-from gradwatch.observe.hooks import calls, engine, state, steps
+from gradwatch.observe.hooks import calls, engine, loads_and_modes, optimizer_hooks
 from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
@@ -55,14 +55,14 @@ def _install(patches: Patches) -> None:
     patches.wrap(torch.amp.GradScaler, "unscale_", noticing(calls.unscaling))
     patches.wrap(torch.amp.GradScaler, "step", noticing(calls.unscaling))
     patches.wrap(Tensor, "register_hook", noticing(calls.hooking))
-    state.install(patches)
+    loads_and_modes.install(patches)
     patches.set(torch.utils, "weakref", _WeakrefModule())
     if lines.CAN_TRACE:
         patches.set(sys, "gettrace", lines.gettrace)
         patches.set(sys, "settrace", lines.settrace)
     for handle in (
-        optimizer_hooks.register_optimizer_step_pre_hook(steps.before_step),
-        optimizer_hooks.register_optimizer_step_post_hook(steps.after_step),
+        step_hooks.register_optimizer_step_pre_hook(optimizer_hooks.before_step),
+        step_hooks.register_optimizer_step_post_hook(optimizer_hooks.after_step),
         module_hooks.register_module_parameter_registration_hook(calls.registering),
         module_hooks.register_module_module_registration_hook(calls.registering),
     ):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeGuard
 from torch import Tensor, nn
 
 from gradwatch.model.events import Sample
-from gradwatch.model.state import LostWeights
+from gradwatch.model.state_events import LostWeights
 from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
@@ -146,7 +146,7 @@ class Restored:
 
     def _sample(self, tensor: Tensor) -> Sample:
         """Empty for what cannot be read, such as a shard, or not without waiting outside a look."""
-        may_read = values.is_ordinary(tensor) and (self._schedule.look or devices.is_host(tensor))
+        may_read = values.is_ordinary(tensor) and (self._schedule.sampled or devices.is_host(tensor))
         return values.listed(tensor, _SAMPLE) if may_read else []
 
     def _samples(self, candidates: Sequence[object]) -> Samples:

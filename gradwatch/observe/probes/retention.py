@@ -59,7 +59,7 @@ class Retention:
             self._is_found = self._search(shape.site, frame)
         if not is_alive or is_old:
             self._marked = None
-            if self._context.schedule.look and shape.is_freed and not self._is_found:
+            if self._context.schedule.sampled and shape.is_freed and not self._is_found:
                 marker, spacing = _Marker(), -(-len(walked.nodes) // _MOST_MARKED) or 1
                 for node in walked.nodes[::spacing]:
                     if type(node) is not private.AccumulateGrad:

@@ -56,7 +56,7 @@ class Sizes:
     def _is_due(self, step: int, last: int, group: Group) -> bool:
         if private.is_intercepted():
             return False
-        if self._context.measures_every_look or step - last >= max(_SMALLEST_GAP, step // _PARTS):
+        if self._context.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
             return True
         is_open = [not one.is_settled for one in group.tracked if one.grad_state != NO_GRAD]
         return any(is_open) or (step <= _FIRST_STEPS and step * len(is_open) <= _FIRST_BUDGET)

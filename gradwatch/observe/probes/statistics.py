@@ -9,8 +9,8 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from gradwatch.model.requests import Probe, Request
-from gradwatch.model.state import StatisticsRewritten
+from gradwatch.model.requests import Measurement, Request
+from gradwatch.model.state_events import StatisticsRewritten
 from gradwatch.model.subjects import NOWHERE, Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
@@ -70,7 +70,7 @@ class Statistics:
         if layer is not None and not tracer().has_met_compiled_code:
             self._trace = self._tracing.listeners[self] = _Trace(layer)
             tracer().on_outermost[self] = self._trace.called
-            self._context.schedule.request(Request("statistics", Probe.STATISTICS, frozenset(), number))
+            self._context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
         self._traces += 1
 
     def report(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Probe, Request
+from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.context import Context
@@ -21,15 +21,17 @@ from gradwatch.observe.probes.forward import Cut, ForwardTrace, Listener, Term
 from gradwatch.observe.probes.lines import tracer
 from gradwatch.observe.probes.shapes import Shape
 from gradwatch.observe.probes.zeros import ComputedZeros
-from gradwatch.observe.schedule.looks import Due
+from gradwatch.observe.schedule.sampling import Due
 
 _LONGEST_TRACE = 16
 _TERM_PASSES = 2
 _MOST_TERMS = 4
 _MOST_SITES = 64
 _EVENTS_BEFORE_TRAINING = 500_000
-_PROBES = frozenset({Probe.CUTS, Probe.WRITES, Probe.DROPPED_UPDATES, Probe.TERMS, Probe.ZEROS})
-_LISTENING = frozenset({Probe.SCALARS, Probe.STATISTICS})
+_PROBES = frozenset(
+    {Measurement.CUTS, Measurement.WRITES, Measurement.DROPPED_UPDATES, Measurement.TERMS, Measurement.ZEROS}
+)
+_LISTENING = frozenset({Measurement.SCALARS, Measurement.STATISTICS})
 """These only need some trace to be running, and do without where none can."""
 _NONE: frozenset[Leaf] = frozenset()
 
@@ -95,7 +97,7 @@ class Tracing:
 
     def _ask_for_terms(self) -> None:
         last = self._context.passes + 2 * _LONGEST_TRACE if any(self._sums.values()) else -1
-        self._context.schedule.request(Request("terms of the loss", Probe.TERMS, _NONE, last))
+        self._context.schedule.request(Request("terms of the loss", Measurement.TERMS, _NONE, last))
 
     @property
     def is_following(self) -> bool:
@@ -117,10 +119,10 @@ class Tracing:
 
     def _has_task(self) -> bool:
         wanted = self._context.schedule.wanted
-        self._targets &= wanted.get(Probe.CUTS, _NONE)
-        return not self._is_for_listeners and bool(self._targets or wanted.keys() & (_PROBES - {Probe.CUTS}))
+        self._targets &= wanted.get(Measurement.CUTS, _NONE)
+        return not self._is_for_listeners and bool(self._targets or wanted.keys() & (_PROBES - {Measurement.CUTS}))
 
-    def attend(self, frame: FrameType) -> None:
+    def start_or_stop(self, frame: FrameType) -> None:
         """Start or stop. Call it outside the engine, which restores the stack of modes when it returns."""
         schedule, lines = self._context.schedule, tracer()
         if private.is_in_backward():
@@ -136,10 +138,10 @@ class Tracing:
         elif lines.start(frame) and needs_trace and not self._trace and not lines.has_met_compiled_code:
             self._start_trace()
             self._is_for_listeners = not is_wanted
-        is_refused = not self._trace and schedule.wanted.keys() & (_PROBES - {Probe.ZEROS})
+        is_refused = not self._trace and schedule.wanted.keys() & (_PROBES - {Measurement.ZEROS})
         if is_refused or (self.is_active and (lines.has_met_compiled_code or not lines.is_on)):
             self._say_untraced()
-            schedule.refuse(_PROBES - {Probe.ZEROS})
+            schedule.refuse(_PROBES - {Measurement.ZEROS})
             self._sums.clear()
 
     def _say_untraced(self) -> None:
@@ -162,10 +164,12 @@ class Tracing:
     def _start_trace(self) -> None:
         context, wanted = self._context, self._context.schedule.wanted
         cuts, writes, dropped = (
-            wanted.get(probe, _NONE) for probe in (Probe.CUTS, Probe.WRITES, Probe.DROPPED_UPDATES)
+            wanted.get(probe, _NONE) for probe in (Measurement.CUTS, Measurement.WRITES, Measurement.DROPPED_UPDATES)
         )
         living = context.registry.living()
-        is_first = Probe.TERMS in wanted and context.passes < _LONGEST_TRACE  # an update by hand may be yet to show
+        is_first = (
+            Measurement.TERMS in wanted and context.passes < _LONGEST_TRACE
+        )  # an update by hand may be yet to show
         trace = ForwardTrace(
             {
                 id(x): one.leaf
@@ -179,7 +183,7 @@ class Tracing:
             context.shapes.freed_by,
             lambda error: context.listener.failed(error, "forward tracing"),
         )
-        trace.zeros = ComputedZeros() if Probe.ZEROS in wanted else None
+        trace.zeros = ComputedZeros() if Measurement.ZEROS in wanted else None
         trace.listeners = self.listeners
         tracer().drop_follower()
         if tracer().add_follower(trace):

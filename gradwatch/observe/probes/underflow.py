@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradwatch.model.state import Underflow
+from gradwatch.model.state_events import Underflow
 from gradwatch.observe import private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.graph import children

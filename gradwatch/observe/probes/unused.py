@@ -12,8 +12,8 @@ from types import FrameType
 from torch import Tensor
 
 from gradwatch.blame import source, uses
-from gradwatch.model.requests import Probe, Request
-from gradwatch.model.state import Fate, UnusedLossesChecked, UnusedScalar
+from gradwatch.model.requests import Measurement, Request
+from gradwatch.model.state_events import Fate, UnusedLossesChecked, UnusedScalar
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
@@ -100,7 +100,7 @@ class UnusedLosses:
         self._traces, self._until, self._site = self._traces + 1, running.number + _TRACED_PASSES, running.shape.site
         self._tracing.listeners[self], self.is_due = self, True
         self._walks, self._size = 0, len(running.shape.kinds)
-        self._context.schedule.request(Request("unused losses", Probe.SCALARS, frozenset(), self._until - 1))
+        self._context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), self._until - 1))
 
     def _count(self, running: Running) -> None:
         reached, is_whole = set(running.shape.numbers), self._tracing.is_following
@@ -117,7 +117,7 @@ class UnusedLosses:
             self._sizes[self._site] = self._size
             self._context.emit(UnusedLossesChecked(self._site, found))
         del self._tracing.listeners[self]
-        self._context.schedule.request(Request("unused losses", Probe.SCALARS, frozenset(), -1))
+        self._context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), -1))
         self.is_due, self._scalars, self._by_id, self._reached = False, [], {}, set()
 
     def follow(

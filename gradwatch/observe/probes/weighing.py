@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 
-from gradwatch.model.state import LossWeighed, Term
+from gradwatch.model.state_events import LossWeighed, Term
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.graph import children, operation_of
@@ -23,7 +23,7 @@ def weigh(context: Context, running: Running, call: Call, scaled: Collection[int
     graph = running.graph
     if len(graph.roots) != 1 or not graph.leaves or not private.is_scalar(graph.roots[0]):
         return
-    if not (context.schedule.look or devices.is_host(graph.leaves[0])):
+    if not (context.schedule.sampled or devices.is_host(graph.leaves[0])):
         return
     if variables(call.frame).get("grad_tensors") is None and (terms := tuple(_terms(graph.roots[0], scaled))):
         context.emit(LossWeighed(running.number, terms, call.keeps_graph))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context, raise_in_program
@@ -185,11 +185,11 @@ class Accesses:
         scale = measured = None
         scaler = self._scaler and self._scaler()
         factor = private.scale_of(scaler) if scaler else None
-        if factor is not None and (context.schedule.look or devices.is_host(factor)):
+        if factor is not None and (context.schedule.sampled or devices.is_host(factor)):
             scale, measured = values.scalar(factor), values.scalar(norm) if type(norm) is Tensor else None
         leaves, site, size = leaves_of(group.tracked), site_of(frame), None
-        if context.schedule.wanted and Probe.CLIPS in context.schedule.wanted:
-            size = _clipped_size(group.tensors, norm, bool(context.schedule.look))
+        if context.schedule.wanted and Measurement.CLIPS in context.schedule.wanted:
+            size = _clipped_size(group.tensors, norm, bool(context.schedule.sampled))
         context.emit(
             ev.GradClipped(leaves, site, float(limit), norm is not None, False, measured, scale, len(given), size)
         )

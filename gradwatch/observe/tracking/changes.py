@@ -113,7 +113,7 @@ class Changes:
         elif tensor.is_leaf and not tracked.is_shared:
             self.catch_up(tracked, tensor)
         if is_new_pass and self._awaited.pop(tracked, True) is None:
-            tracked.needs_digest, tracked.counters, tracked.digest_look = True, (), 0
+            tracked.needs_digest, tracked.counters, tracked.digest_sample = True, (), 0
 
     def accept_rescaling(self) -> None:
         group, self.rescaled = self._context.registry.living(self.rescaled), []
@@ -128,14 +128,14 @@ class Changes:
             tracked.counters += ((tracked.own_counter, private.version(tracked.own_counter)),)
         # A write through NumPy, or through an alias from long ago, shows in the values alone.
         if tracked.needs_digest and devices.is_host(tensor):
-            tracked.digest, tracked.digest_look = values.digest(tensor), _BY_HAND
+            tracked.digest, tracked.digest_sample = values.digest(tensor), _BY_HAND
 
     def catch_up_all(self, group: Group, before_backward: bool = False) -> tuple[list[Any], list[GradState]]:
         """Gives the leaves' gradients and the states of those. Where nothing has changed, it all runs in C."""
         tracked, tensors = group
         grads = list(map(get_grad, tensors))
         states, versions = grad_states(grads), private.versions(tensors)
-        look = self._context.schedule.look
+        look = self._context.schedule.sampled
         is_suspect = before_backward and any(map(is_not, grads, _NONE)) and Status.CONSUMED in map(status_of, tracked)
         if (
             look
@@ -144,7 +144,7 @@ class Changes:
             or versions != list(map(version_of, tracked))
         ):
             for one, tensor, state, version in zip(tracked, tensors, states, versions):
-                is_due = look and (before_backward or one.digest_look != look)
+                is_due = look and (before_backward or one.digest_sample != look)
                 if is_due or is_suspect or state != one.grad_state or version != one.version:
                     self.catch_up(one, tensor, before_backward)
             self.flush()
@@ -172,20 +172,20 @@ class Changes:
             self._find_move(tracked, tensor)
 
     def _find_move(self, tracked: Tracked, tensor: Tensor) -> None:
-        look, version = self._context.schedule.look, private.version(tensor)
+        look, version = self._context.schedule.sampled, private.version(tensor)
         has_moved = version != tracked.version or tracked.is_replaced
         for counter, first in tracked.counters:
             has_moved = has_moved or private.version(counter) != first
         tracked.needs_digest &= not has_moved
-        is_comparable = not has_moved and tracked.digest_look in (look or _BY_HAND, _BY_HAND)
+        is_comparable = not has_moved and tracked.digest_sample in (look or _BY_HAND, _BY_HAND)
         if look or is_comparable:
             digest = values.digest(tensor)
             has_moved = has_moved or (
                 is_comparable and None not in (digest, tracked.digest) and digest != tracked.digest
             )
             tracked.digest = digest
-        if has_moved or tracked.digest_look != _BY_HAND:
-            tracked.digest_look = look
+        if has_moved or tracked.digest_sample != _BY_HAND:
+            tracked.digest_sample = look
         if not has_moved:
             tracked.counters = tracked.counters[-8:]
             return
@@ -252,7 +252,7 @@ class Changes:
             if state != NO_GRAD or (state, version) != (tracked.grad_state, tracked.version):
                 self.add(tracked, ev.GradWritten, NOWHERE)
             tracked.grad_state, tracked.version, tracked.status = state, version, Status.FRESH
-            tracked.access, tracked.counters, tracked.is_replaced, tracked.digest_look = None, (), False, 0
+            tracked.access, tracked.counters, tracked.is_replaced, tracked.digest_sample = None, (), False, 0
         self.settle()
 
 

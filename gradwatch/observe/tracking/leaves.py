@@ -62,7 +62,7 @@ class Tracked:
     is_replaced = False
     """Whether `.data` has been assigned since the last look."""
     digest: Digest | None = None
-    digest_look = 0
+    digest_sample = 0
     """The look that took the digest, or -1 if a read by hand did."""
     needs_digest = True
     """False once its hand-written updates have been seen to raise a version."""

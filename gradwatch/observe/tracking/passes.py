@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context, raise_in_program
@@ -40,7 +40,7 @@ from gradwatch.observe.tracking.leaves import (
     set_each,
 )
 from gradwatch.observe.tracking.replicas import Replicas
-from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of_look, feeds_of, modes_of, owner_of
+from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of_sampling, feeds_of, modes_of, owner_of
 
 _MOST_SITES = 512
 
@@ -79,12 +79,14 @@ class Passes:
         if (state := self._sites.get(site)) is None:
             if len(self._sites) >= _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
-            state, cost = self._sites.setdefault(site, SiteState()), cost_of_look(graph)
+            state, cost = self._sites.setdefault(site, SiteState()), cost_of_sampling(graph)
         schedule.begin_pass(state.due, context.passes + 1, context.listener.count_updates(), cost)
         everyone = group = context.registry.adopt(graph.leaves)
-        is_due = schedule.look or state.due.checks_modules or context.optimizers.unread or context.registry.is_threaded
+        is_due = (
+            schedule.sampled or state.due.checks_modules or context.optimizers.unread or context.registry.is_threaded
+        )
         if is_due or group.tracked != state.tracked:
-            group = self._get_to_know(state, graph, group, call.frame)
+            group = self._name_leaves(state, graph, group, call.frame)
         elif context.registry.thread != threading.get_ident():
             group = context.claim(group)
         old_grads, _ = self._changes.catch_up_all(group, before_backward=True)
@@ -98,7 +100,7 @@ class Passes:
         if is_new_shape or self._tracing.is_active:
             self._tracing.before_backward(state.due, shape, graph, call.outputs, is_new_shape)
             finite.locate()
-        if schedule.look or number >= self._retention.due_at:
+        if schedule.sampled or number >= self._retention.due_at:
             self._retention.before_backward(shape, graph, call.frame)
         if not call.keeps_graph:
             self._retention.ends.append(private.next_sequence_number())
@@ -111,13 +113,13 @@ class Passes:
             number, shape, graph, group, old_grads, modes, has_escaped
         )
         finite.latest = Blame(shape, everyone.tracked)
-        if state.risky or schedule.look or schedule.wanted or not math.isfinite(loss or 0.0):
+        if state.risky or schedule.sampled or schedule.wanted or not math.isfinite(loss or 0.0):
             self._start_probes(running, state, loss)
         return running
 
-    def _get_to_know(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
+    def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
         """The pass has other leaves than the site's last one, or is looked at. Gives those that are ours."""
-        context, registry, look = self._context, self._context.registry, self._context.schedule.look
+        context, registry, look = self._context, self._context.registry, self._context.schedule.sampled
         is_first, state.tracked = state.tracked is None, group.tracked
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
@@ -154,7 +156,7 @@ class Passes:
             return number if type(number) is float else None
         if (dense := values.readable_scalar(loss)) is None:
             return None
-        if devices.is_host(dense) or self._context.schedule.look or self._context.waits_for_devices:
+        if devices.is_host(dense) or self._context.schedule.sampled or self._context.waits_for_devices:
             return float(dense.item())
         self._finite.losses.append((self._context.passes, devices.Reading(dense)))
         return None
@@ -163,18 +165,18 @@ class Passes:
         context, graph, group = self._context, running.graph, running.group
         schedule = context.schedule
         context.sample_weights(group, is_after_step=False)
-        if sampled := schedule.wanted.get(Probe.GRAD_SAMPLES):
+        if sampled := schedule.wanted.get(Measurement.GRAD_SAMPLES):
             grads = ((one.leaf, grad) for one, grad in zip(group.tracked, running.old_grads) if one.leaf in sampled)
             running.before = {leaf: [] if grad is None else values.listed(grad) for leaf, grad in grads}
         if private.is_autograd_compiled() or not graph.roots:  # the compiler would trace our hooks
             return
-        if not schedule.wanted.get(Probe.ZEROS, frozenset()).isdisjoint(leaves_of(group.tracked)):
+        if not schedule.wanted.get(Measurement.ZEROS, frozenset()).isdisjoint(leaves_of(group.tracked)):
             running.zeros = ZeroCheck(graph, self._tracing.computed_zeros)
         if not self._finite.wants_causes or not group.tensors:
             return
         if not math.isfinite(loss or 0.0):
             running.culprit = nonfinite.in_forward(graph)
-        elif schedule.look:
+        elif schedule.sampled:
             running.check = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, True))
         elif state.risky and (context.waits_for_devices or devices.is_host(group.tensors[0])):
             running.check = nonfinite.BackwardCheck(graph, state.risky)
@@ -230,7 +232,7 @@ class Passes:
         if running.waiting is not None:
             self._changes.flush()
         context.emit(ev.GradAdded(leaves, running.number, **extras))
-        if context.schedule.look and not is_over:
+        if context.schedule.sampled and not is_over:
             self._check_zeros(group, {})
         return group
 
@@ -264,16 +266,16 @@ class Passes:
             self._finite.blame(self._finite.latest._replace(culprit=running.culprit), running.group)
         if running.has_escaped or has_failed:
             context.emit(ev.GradEscaped((), running.number))
-        if context.schedule.look and group.tracked:
+        if context.schedule.sampled and group.tracked:
             causes = running.zeros.causes(context.shapes) if running.zeros else ()
             self._check_zeros(group, {one.leaf: why for x, why in causes if (one := context.registry.find(x))})
-        is_short = context.schedule.look and waiting is None and len(group.tracked) < len(running.group.tracked)
+        is_short = context.schedule.sampled and waiting is None and len(group.tracked) < len(running.group.tracked)
         if is_short and not (has_failed or call.is_limited):
             unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
             for tensors, origin in withheld(running.graph, unreached, context.shapes):
                 context.emit(ev.CutTraced(leaves_of(context.registry.find_all(tensors).tracked), origin, True))
         if context.registry.fresh and not has_failed:  # found by a pass inside this one
-            self._get_to_know(
+            self._name_leaves(
                 self._sites.get(running.shape.site) or SiteState(), running.graph, running.group, call.frame
             )
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaf, Leaves
 from gradwatch.observe import private, values
-from gradwatch.observe.schedule.looks import Schedule
+from gradwatch.observe.schedule.sampling import Schedule
 from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
 
 
@@ -102,9 +102,9 @@ class Registry:
                 f"<{'parameter' if leaf.is_parameter else 'tensor'} {'x'.join(map(str, leaf.shape)) or 'scalar'}>"
             )
         tracked.version, tracked.grad_state = private.version(tensor), grad_state(private.get_grad(tensor))
-        if self._schedule.look:
+        if self._schedule.sampled:
             tracked.digest, is_uniform = values.first_digest(tensor)
-            tracked.digest_look = self._schedule.look
+            tracked.digest_sample = self._schedule.sampled
             leaf.first_digest = None if is_uniform else tracked.digest
         return tracked
 

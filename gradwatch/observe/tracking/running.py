@@ -17,7 +17,7 @@ from gradwatch.observe.graph import Graph
 from gradwatch.observe.probes import nonfinite
 from gradwatch.observe.probes.shapes import Shape
 from gradwatch.observe.probes.zeros import ZeroCheck
-from gradwatch.observe.schedule.looks import Due
+from gradwatch.observe.schedule.sampling import Due
 from gradwatch.observe.tracking.leaves import (
     NO_MODULE,
     Group,
@@ -101,7 +101,7 @@ def _mode(tracked: Tracked) -> bool | None:
         return None
 
 
-def cost_of_look(graph: Graph) -> int:
+def cost_of_sampling(graph: Graph) -> int:
     """Of a look at one step, counted in small leaves."""
     leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > 8 * values.LARGE else 1 for leaf in graph.leaves)
     return leaves + len(graph.nodes) // _NODES_PER_LEAF

@@ -14,7 +14,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from gradwatch.blame import uses
-from gradwatch.model.state import LOW_RATES, ScheduleChecked, ScheduleCounts
+from gradwatch.model.state_events import LOW_RATES, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context

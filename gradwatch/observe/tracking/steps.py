@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, Leaf, Site
 from gradwatch.observe import private, values
 from gradwatch.observe.context import Context, raise_in_program
@@ -130,7 +130,7 @@ class Steps:
             group = registry.reachable(group) if private.is_in_backward() else context.claim(group)
             set_all(group.tracked, "is_stepped", True)
             is_unnamed = not record.steps and not record.subject.name and len(context.optimizers.by_id) < 8
-            if context.schedule.look and (is_unnamed or not all(one.leaf.is_named for one in registry.fresh)):
+            if context.schedule.sampled and (is_unnamed or not all(one.leaf.is_named for one in registry.fresh)):
                 self._names.find(frame, registry.living(registry.fresh))
                 registry.fresh = []
         if step.done:
@@ -160,7 +160,7 @@ class Steps:
             self._find_unseen_writes(record, group, totals)
         record.passes, record.total = context.passes, totals
         wanted = context.schedule.wanted
-        norm = values.total_norm(grads) if wanted and Probe.NORM in wanted else None
+        norm = values.total_norm(grads) if wanted and Measurement.NORM in wanted else None
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
             record.subject,
@@ -174,7 +174,7 @@ class Steps:
         )
         step.rounds += 1
         record.steps += 1
-        if wanted or context.schedule.look or len(skipped) != record.skipped:
+        if wanted or context.schedule.sampled or len(skipped) != record.skipped:
             self._look_before(step, everyone, skipped, frame)
         if self._tracing.is_active:
             self._tracing.before_step(record.leaves, skipped)
@@ -208,9 +208,9 @@ class Steps:
         if skipped:
             trainable = (one for one, x in group.items() if one.grad_state == NO_GRAD and x.requires_grad)
             self._bindings.skipped(trainable, step.site, frame)
-        if self._context.schedule.look and step.rounds == 1 and (optimizer := step.record()) is not None:
+        if self._context.schedule.sampled and step.rounds == 1 and (optimizer := step.record()) is not None:
             step.sizes = self.sizes.before_step(step.record, optimizer, group)
-        if measured := self._context.schedule.wanted.get(Probe.CHANGES):
+        if measured := self._context.schedule.wanted.get(Measurement.CHANGES):
             grads = ((one.leaf, x, get_grad(x)) for one, x in group.items() if one.leaf in measured)
             step.before = {leaf: (values.listed(x), values.listed(grad)) for leaf, x, grad in grads if grad is not None}
 
@@ -269,7 +269,7 @@ class Steps:
         set_each(tracked, "version", versions)
         if context.schedule.wanted:
             context.sample_weights(group, is_after_step=True)
-        if context.schedule.look:
+        if context.schedule.sampled:
             self._look_after(step, group)
         states = grad_states(list(map(get_grad, tensors)))
         if states != list(map(grad_state_of, tracked)):
@@ -294,13 +294,13 @@ class Steps:
         if step.sizes:
             self.sizes.after_step(step.record, step.sizes, group)
             step.sizes = None
-        look, digests, moved, stuck = self._context.schedule.look, {}, set(), set()
+        look, digests, moved, stuck = self._context.schedule.sampled, {}, set(), set()
         for tracked, tensor in group.items():
-            before = tracked.digest if tracked.digest_look == look else None
+            before = tracked.digest if tracked.digest_sample == look else None
             if before is not None and tracked.grad_state == NO_GRAD and step.record.is_pytorchs:
                 digests[tracked.leaf] = before
                 continue
-            tracked.digest, tracked.digest_look = values.digest(tensor), look
+            tracked.digest, tracked.digest_sample = values.digest(tensor), look
             if before is not None and tracked.digest is not None:
                 digests[tracked.leaf] = tracked.digest
                 if tracked.digest != before:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gradwatch.ledger.records import Cohort, Pass
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.rules.engine.rule import Draft, Rule
 
 _MOST_LEAVES = 64
@@ -45,8 +45,8 @@ def measure(
             + " (estimated from a sample of the elements)" * is_partial
         )
     if draft.evidence or draft.count == _MOST_TRIES:
-        rule.withdraw(Probe.GRAD_SAMPLES)
+        rule.withdraw(Measurement.GRAD_SAMPLES)
     else:
         leaves = list(draft.leaves)
-        rule.ask(Probe.GRAD_SAMPLES, leaves[:: -(-len(leaves) // _MOST_LEAVES)], passes=16)
+        rule.ask(Measurement.GRAD_SAMPLES, leaves[:: -(-len(leaves) // _MOST_LEAVES)], passes=16)
     return angle

@@ -44,7 +44,7 @@ def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
         backward = cohort.last_pass
         if backward and not (cohort.updates or cohort.moves or cohort.optimizers or cohort.is_evaluating):
             is_routine = cohort.last_read and (
-                cohort.last_read.place in backward.source.routine_reads or backward.is_stranded
+                cohort.last_read.place in backward.source.routine_reads or backward.precedes_unrelated_step
             )
             for leaf in sorted(cohort.leaves, key=lambda leaf: leaf.order):
                 if not (cohort.reads or cohort.writes) or (is_routine and leaf.is_parameter):

@@ -7,7 +7,7 @@ from gradwatch.ledger.records import Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -106,7 +106,7 @@ class MisplacedClip(Rule):
             clip = earlier[0]
             if clip.site == event.site and clip.leaves == event.leaves and clip.limit is not None:
                 if (draft := self.incidents.get(clip.site.place)) is None or draft.count < 8:
-                    self.ask(Probe.CLIPS)
+                    self.ask(Measurement.CLIPS)
                 if clip.size is not None and clip.size > clip.limit:
                     self._partial = clip
 
@@ -164,4 +164,4 @@ class MisplacedClip(Rule):
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
             draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
         if draft.count < 8:
-            self.ask(Probe.NORM, passes=-1 if draft.evidence else 64)
+            self.ask(Measurement.NORM, passes=-1 if draft.evidence else 64)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.fixes import Fix
-from gradwatch.model.requests import Probe, Request
+from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.values import Severity, Value
 
@@ -128,12 +128,12 @@ class Rule:
         """Does an incident still hold, given what has happened since?"""
         return True
 
-    def ask(self, probe: Probe, leaves: Iterable[Leaf] = (), passes: int = 64) -> None:
-        """Have a probe run in the next passes, in place of this rule's earlier request for it."""
-        self.outbox.request(Request(self.name, probe, frozenset(leaves), self.ledger.backwards + passes))
+    def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64) -> None:
+        """Have a measurement run in the next passes, in place of this rule's earlier request for it."""
+        self.outbox.request(Request(self.name, measurement, frozenset(leaves), self.ledger.backwards + passes))
 
-    def withdraw(self, probe: Probe) -> None:
-        self.ask(probe, passes=-1)
+    def withdraw(self, measurement: Measurement) -> None:
+        self.ask(measurement, passes=-1)
 
     def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None) -> Draft:
         """Count one occurrence, at most once a step or `moment`, of the incident with this key."""

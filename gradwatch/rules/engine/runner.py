@@ -68,7 +68,7 @@ class Runner:
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
         """What to report now, or with `is_final` if the run ended here."""
         if is_final:
-            self.ledger.doubts.settle()
+            self.ledger.dropped.settle()
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:
             try:

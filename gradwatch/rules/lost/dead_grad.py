@@ -9,7 +9,7 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, Leaf
 from gradwatch.model.values import Severity
 from gradwatch.rules.common.queries import grouped
@@ -140,9 +140,9 @@ class DeadGrad(Rule):
             is_open |= zeros.checks < _LEAST and (leaf not in self._probed or zeros.cause is not None)
         if due:
             self._probed |= due
-            self.ask(Probe.ZEROS, due, passes=max(2, self.ledger.backwards // max(self.ledger.updates, 1)))
+            self.ask(Measurement.ZEROS, due, passes=max(2, self.ledger.backwards // max(self.ledger.updates, 1)))
         if is_open or due:
-            self.ask(Probe.VALUES, passes=4)
+            self.ask(Measurement.VALUES, passes=4)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:

@@ -11,7 +11,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
 from gradwatch.model.measures import UpdateMeasured
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.common.depth import has_vanished
 from gradwatch.rules.common.queries import percent
@@ -124,9 +124,9 @@ class LostUpdate(Rule):
                 self._rates.pop(optimizer, None)
             one = self._setbacks.get(optimizer) if self._setbacks else None
             if one and optimizer.steps == one.written_at + one.period and one.misses < _MOST_MISSES:
-                self.ask(Probe.WEIGHTS, [one.leaf], passes=1)
+                self.ask(Measurement.WEIGHTS, [one.leaf], passes=1)
                 if one.count and not one.site:
-                    self.ask(Probe.WRITES, [one.leaf], passes=1)
+                    self.ask(Measurement.WRITES, [one.leaf], passes=1)
 
     @on(ev.WeightsSampled)
     def sampled(self, event: ev.WeightsSampled) -> None:
@@ -144,7 +144,7 @@ class LostUpdate(Rule):
         if one and one.leaf in cohort.leaves and optimizer.steps > one.written_at and one.misses < _MOST_MISSES:
             one.written(optimizer.steps)
             one.misses += one.period < SHORTEST_PERIOD
-            self.ask(Probe.WEIGHTS, [one.leaf], passes=1)
+            self.ask(Measurement.WEIGHTS, [one.leaf], passes=1)
 
     @on(UpdateMeasured)
     def measured(self, event: UpdateMeasured) -> None:
@@ -175,15 +175,15 @@ class LostUpdate(Rule):
             wants_values |= stuck.steps < 5 and has_vanished(leaf, stuck.norm)
             wants_changes |= stuck.steps == 3 and leaf.dtype in _HALF
         if wants_values:
-            self.ask(Probe.VALUES, passes=self._passes_for(1))
+            self.ask(Measurement.VALUES, passes=self._passes_for(1))
         if wants_changes:
-            self.ask(Probe.CHANGES, optimizer.leaves[:64], self._passes_for(2))
+            self.ask(Measurement.CHANGES, optimizer.leaves[:64], self._passes_for(2))
         if event.changes and self._stuck:
             kept = sum(change.unchanged * leaf.size for leaf, change in event.changes.items())
             for stuck in self._stuck.values():
                 if stuck.optimizer is optimizer:
                     stuck.share = kept / max(sum(leaf.size for leaf in event.changes), 1)
-            self.withdraw(Probe.CHANGES)
+            self.withdraw(Measurement.CHANGES)
 
     def _passes_for(self, steps: int) -> int:
         return steps * -(-self.ledger.backwards // max(self.ledger.step, 1))
@@ -209,9 +209,9 @@ class LostUpdate(Rule):
                 resets.undone, newest = cohort.updates, resets
         if newest and newest.count < 3:
             period = min(newest.longest, _STUCK_PATIENCE) if newest.count > 1 else _STUCK_PATIENCE
-            self.ask(Probe.VALUES, passes=self._passes_for(period + 1))
+            self.ask(Measurement.VALUES, passes=self._passes_for(period + 1))
         if newest and newest.count == 2:
-            self.ask(Probe.WRITES, (leaf for leaf, resets in self._resets.items() if not resets.site), passes=16)
+            self.ask(Measurement.WRITES, (leaf for leaf, resets in self._resets.items() if not resets.site), passes=16)
 
     @on(ev.Overwritten)
     def overwritten(self, event: ev.Overwritten) -> None:
@@ -220,7 +220,7 @@ class LostUpdate(Rule):
                 one.site = event.site
         if event.is_reset and (resets := self._resets.get(event.leaf)):
             resets.site = resets.site or event.site
-            self.withdraw(Probe.WRITES)
+            self.withdraw(Measurement.WRITES)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:

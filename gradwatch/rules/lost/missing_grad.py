@@ -9,7 +9,7 @@ from gradwatch.ledger.records import Cohort, MissingGradStreak
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in, unmoved
@@ -139,7 +139,7 @@ class MissingGrad(Rule):
         before = len(self._untraced)
         self._untraced.update(leaves)
         if len(self._untraced) > before:
-            self.ask(Probe.CUTS, self._untraced, passes=32)
+            self.ask(Measurement.CUTS, self._untraced, passes=32)
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
@@ -157,7 +157,7 @@ class MissingGrad(Rule):
     def traced(self, event: ev.CutTraced) -> None:
         self._traces.update(dict.fromkeys(event.leaves, event))
         self._untraced.difference_update(event.leaves)
-        self.ask(Probe.CUTS, self._untraced, passes=32 if self._untraced else -1)
+        self.ask(Measurement.CUTS, self._untraced, passes=32 if self._untraced else -1)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:

@@ -11,7 +11,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, trains_modules
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -84,7 +84,7 @@ class MissingStep(Rule):
         if is_in_vain and (len(self._asked_at) < _MOST_TRACES or number in self._asked_at):
             self._suspects = [*(self._suspects if number in self._asked_at else ()), *cohort.leaves]
             self._asked_at.add(number)
-            self.ask(Probe.DROPPED_UPDATES, self._suspects, passes=2)
+            self.ask(Measurement.DROPPED_UPDATES, self._suspects, passes=2)
 
     @on(ev.UpdateDropped)
     def dropped(self, event: ev.UpdateDropped) -> None:

@@ -7,7 +7,7 @@ from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
-from gradwatch.model.requests import Probe
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common.queries import first_leaf, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -85,7 +85,7 @@ class GhostUpdate(Rule):
             self._idle, self._first[update.site] = (update, idle), (first, times + 1)
             if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
                 self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
-                self.ask(Probe.VALUES, passes=4)
+                self.ask(Measurement.VALUES, passes=4)
 
     @on(ev.StepChecked)
     def checked(self, event: ev.StepChecked) -> None:
@@ -97,9 +97,9 @@ class GhostUpdate(Rule):
         draft = self.record(update.site.place, leaves, lambda: _draft(*moved[0], update, optimizer))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
             draft.evidence = f"step {update.step} moved them by up to {max(changes):.2%} of their size (from a sample)"
-            self.withdraw(Probe.CHANGES)
+            self.withdraw(Measurement.CHANGES)
         elif not draft.evidence and draft.count < 8:
-            self.ask(Probe.CHANGES, leaves[:64], passes=8)
+            self.ask(Measurement.CHANGES, leaves[:64], passes=8)
 
     def is_standing(self, draft: Draft) -> bool:
         first, times = self._first[draft.site]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
-from gradwatch.model.state import IdleOption, OptionsChecked
+from gradwatch.model.state_events import IdleOption, OptionsChecked
 from gradwatch.model.subjects import NOWHERE, Optimizer
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 

@@ -13,8 +13,8 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
-from gradwatch.model.requests import Probe
-from gradwatch.model.state import LossWeighed, Term
+from gradwatch.model.requests import Measurement
+from gradwatch.model.state_events import LossWeighed, Term
 from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
@@ -125,7 +125,7 @@ class MisweightedGrad(Rule):
         if windows.weighed < _WEIGHED_WINDOWS:
             windows.weighed += 1
             self._weigh(windows, cohort, update)
-            self.ask(Probe.LOSS_WEIGHTS, passes=2 * _MOST_PASSES if windows.weighed < _WEIGHED_WINDOWS else -1)
+            self.ask(Measurement.LOSS_WEIGHTS, passes=2 * _MOST_PASSES if windows.weighed < _WEIGHED_WINDOWS else -1)
 
     def _weigh(self, windows: _Windows, cohort: Cohort, update: Update) -> None:
         passes, length = cohort.pending, cohort.depth

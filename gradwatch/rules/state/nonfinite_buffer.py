@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model.state import BrokenBuffer, BuffersChecked
+from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
 from gradwatch.rules.common.queries import grouped, percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 

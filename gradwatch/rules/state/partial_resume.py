@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.labels import counted
-from gradwatch.model.state import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked
+from gradwatch.model.state_events import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked
 from gradwatch.model.subjects import Leaves, Optimizer, Site
 from gradwatch.model.values import Severity
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model.state import Underflow
+from gradwatch.model.state_events import Underflow
 from gradwatch.model.subjects import Line
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on

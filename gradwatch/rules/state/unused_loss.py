@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state import UnusedLossesChecked, UnusedScalar
+from gradwatch.model.state_events import UnusedLossesChecked, UnusedScalar
 from gradwatch.model.subjects import Site
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 

@@ -6,7 +6,7 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state import EvalMode, EvalModesChecked, StatisticsRewritten
+from gradwatch.model.state_events import EvalMode, EvalModesChecked, StatisticsRewritten
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 

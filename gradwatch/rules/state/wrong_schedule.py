@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state import LoadsChecked, ScheduleChecked, ScheduleCounts
+from gradwatch.model.state_events import LoadsChecked, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Site
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
 

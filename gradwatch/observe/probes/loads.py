@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gradwatch.model.state import LoadsChecked, OptimizerState, SchedulerState
+from gradwatch.model.state_events import LoadsChecked, OptimizerState, SchedulerState
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context

@@ -9,7 +9,7 @@ from types import FrameType
 import torch
 from torch import nn
 
-from gradwatch.model.state import EvalMode, EvalModesChecked
+from gradwatch.model.state_events import EvalMode, EvalModesChecked
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
@@ -144,7 +144,7 @@ class Modes:
             return
         self._checks += 1
         found: tuple[EvalMode, ...] = ()
-        if self._checks <= _FIRST_CHECKS or self._context.schedule.look:
+        if self._checks <= _FIRST_CHECKS or self._context.schedule.sampled:
             self._is_changed, first = False, _first_number(running)
             found = tuple(mode for known in list(self._modules.values()) if (mode := self._describe(known, first)))
         if found or self._has_found:

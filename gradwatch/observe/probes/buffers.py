@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
-from gradwatch.model.state import BrokenBuffer, BuffersChecked
+from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
@@ -56,7 +56,7 @@ class Buffers:
 
     def suspect(self, running: Running) -> None:
         """A loss that is not finite is followed up at the next pass, by when the program may have put things right."""
-        if self.is_due and (self._context.schedule.look or all(map(devices.is_host, running.group.tensors[:1]))):
+        if self.is_due and (self._context.schedule.sampled or all(map(devices.is_host, running.group.tensors[:1]))):
             self.check()
         if running.culprit and self._suspicions < _MOST_SUSPICIONS:
             self._suspicions += 1

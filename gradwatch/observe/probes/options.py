@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from gradwatch.blame import uses
-from gradwatch.model.state import IdleOption, OptionsChecked
+from gradwatch.model.state_events import IdleOption, OptionsChecked
 from gradwatch.model.subjects import Site
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names

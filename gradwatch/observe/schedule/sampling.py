@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from gradwatch.model.requests import Probe, Request
+from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf
 
 LOOK_EVERY = 64
@@ -24,7 +24,7 @@ _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
 """A site's lines are traced for its first few new graphs, and for one more in so many passes."""
 _LONGEST_TRACE = 16
-_NEED_VALUES = (Probe.VALUES, Probe.CHANGES, Probe.ZEROS)
+_NEED_VALUES = (Measurement.VALUES, Measurement.CHANGES, Measurement.ZEROS)
 
 
 @dataclass(eq=False, slots=True)
@@ -44,11 +44,11 @@ class Due:
 class Schedule:
     def __init__(self, is_thorough: bool) -> None:
         self.is_thorough = is_thorough
-        self.look = 1
+        self.sampled = 1
         """The number of the running look at values, or 0. What one look saw is out of date at the next."""
-        self.wanted: dict[Probe, frozenset[Leaf]] = {}
+        self.wanted: dict[Measurement, frozenset[Leaf]] = {}
         """The granted requests, each with the leaves that it is about."""
-        self._requests: dict[tuple[str, Probe], Request] = {}
+        self._requests: dict[tuple[str, Measurement], Request] = {}
         self._granted: Counter[str] = Counter()
         self._tracing: dict[Due, int] = {}
         """The sites whose next forward pass is to be traced, each with the last pass to wait for."""
@@ -57,12 +57,14 @@ class Schedule:
         self._until_update = self._until_pass = 0
 
     def request(self, request: Request) -> None:
-        self._requests[request.owner, request.probe] = request
+        self._requests[request.owner, request.measurement] = request
         self._collect()
 
-    def refuse(self, probes: Collection[Probe]) -> None:
+    def refuse(self, measurements: Collection[Measurement]) -> None:
         """These cannot run."""
-        self._requests = {key: request for key, request in self._requests.items() if request.probe not in probes}
+        self._requests = {
+            key: request for key, request in self._requests.items() if request.measurement not in measurements
+        }
         self._collect()
 
     def begin_pass(self, due: Due, number: int, updates: int, cost: int) -> None:
@@ -78,12 +80,12 @@ class Schedule:
         if self._requests:
             self._collect()
             self._granted.update({owner for owner, _ in self._requests})
-            if any(probe in self.wanted for probe in _NEED_VALUES):
+            if any(measurement in self.wanted for measurement in _NEED_VALUES):
                 self._look_for(1, updates)
         if self.is_thorough or (updates < self._until_update and number <= self._until_pass):
-            self.look = self.look or self._looks
-        elif self.look:
-            self.look, self._looks = 0, self._looks + 1
+            self.sampled = self.sampled or self._looks
+        elif self.sampled:
+            self.sampled, self._looks = 0, self._looks + 1
 
     def trace_next_pass(self, due: Due) -> bool:
         """The site's graph is one whose lines are not known. Tells whether its next pass will be traced."""
@@ -98,7 +100,7 @@ class Schedule:
         return bool(self._tracing) or self.is_thorough
 
     def _look_for(self, steps: int, updates: int) -> None:
-        self._until_update = max(self._until_update * bool(self.look), updates + steps)
+        self._until_update = max(self._until_update * bool(self.sampled), updates + steps)
         self._until_pass = max(self._until_pass, self._passes + steps + _LONGEST_WAIT)
 
     def _collect(self) -> None:
@@ -108,4 +110,4 @@ class Schedule:
             if request.expires_at < self._passes or self._granted[request.owner] >= allowance:
                 del self._requests[key]
             else:
-                self.wanted[request.probe] = self.wanted.get(request.probe, frozenset()) | request.leaves
+                self.wanted[request.measurement] = self.wanted.get(request.measurement, frozenset()) | request.leaves

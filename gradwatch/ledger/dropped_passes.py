@@ -11,7 +11,7 @@ from gradwatch.ledger.records import Pass
 _MOST_PASSES = 64
 
 
-class Doubts:
+class DroppedPasses:
     def __init__(self, cohorts: Cohorts, judge: Callable[[Wasted], None]) -> None:
         self.passes: dict[Pass, None] = {}
         self._cohorts = cohorts
@@ -20,7 +20,7 @@ class Doubts:
     def settle(self) -> None:
         """Judge those that no trained leaf holds any more."""
         for backward in list(self.passes) if self.passes else ():
-            is_excused = backward.is_used or backward.is_inspected or backward.is_stranded
+            is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
             if is_excused or backward.open <= 0 or len(self.passes) > _MOST_PASSES:
                 del self.passes[backward]
                 if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
