@@ -57,6 +57,7 @@ class Ledger:
             ev.BackwardBegan: self._began,
             ev.LossArrived: self._loss_arrived,
             ev.GradAdded: self._added,
+            ev.GradsSampled: self._sampled,
             ev.GradRead: self._read,
             ev.GradInspected: self._inspected,
             ev.GradEscaped: self._escaped,
@@ -142,8 +143,6 @@ class Ledger:
         cohorts = self.cohorts.exactly(event.leaves)
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
-        if event.samples:
-            backward.samples = {**(backward.samples or {}), **event.samples}
         backward.source.owners = backward.owners
         for cohort in cohorts:
             if cohort.last_pass is backward:
@@ -173,6 +172,10 @@ class Ledger:
             cohort.history.add(
                 order, self.step, "backward", backward.began.site, cohort.depth, (cohort.spent and "stale") or ""
             )
+
+    def _sampled(self, event: ev.GradsSampled) -> None:
+        if backward := self._pass(event.number):
+            backward.samples = {**(backward.samples or {}), **event.samples}
 
     def _read(self, event: ev.GradRead) -> None:
         self._order += 1

@@ -76,8 +76,6 @@ class GradAdded(NamedTuple):
     """Those whose module is in eval mode."""
     unsynced: Mapping[Leaf, str] = _NOTHING
     """Replicated leaves whose gradient was not reduced, each with the reason."""
-    samples: Mapping[Leaf, tuple[Sample, Sample]] = _NOTHING
-    """`.grad` before and after, on request."""
 
 
 class GradRead(NamedTuple):
@@ -225,6 +223,12 @@ class StepChecked(NamedTuple):
     """Leaves that had a gradient other than zero and kept their value."""
     changes: Mapping[Leaf, Change] = _NOTHING
     """On request."""
+
+
+class GradsSampled(NamedTuple):
+    number: PassNumber
+    samples: Mapping[Leaf, tuple[Sample, Sample]]
+    """`.grad` before and after that pass."""
 
 
 class WeightsSampled(NamedTuple):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Optimizer
-from gradwatch.observe import values
-from gradwatch.observe.probes.shapes import Shapes
+from gradwatch.observe import private
+from gradwatch.observe.patching import unseen
 from gradwatch.observe.schedule.sampling import Schedule
+from gradwatch.observe.tracing.shapes import Shapes
 from gradwatch.observe.tracking.leaves import Group
 from gradwatch.observe.tracking.optimizers import Optimizers
 from gradwatch.observe.tracking.registry import Registry
+
+_T = TypeVar("_T")
 
 
 class Listener(Protocol):
@@ -58,18 +61,32 @@ class Context:
         self.is_scoped = is_scoped
         self.waits_for_devices = is_thorough or is_strict
         self.measures_every_sample = is_thorough
+        self.runs_experiments = False
+        self.failure: Exception | None = None
+        """Of guarded code."""
         self.schedule = Schedule(is_thorough)
         self.registry = Registry(self.emit, self.schedule)
         self.optimizers = Optimizers(self.emit, self.registry)
         self.shapes = Shapes()
         self.passes: ev.PassNumber = 0
+        self.scaled: list[int] = []
+        """The sequence numbers of the latest losses that a `GradScaler` has multiplied."""
         self.is_pass_compiled = False
         """Whether the latest ran inside compiled code, whose own fetches of `.grad` look like the program's."""
 
-    def sample_weights(self, group: Group, is_after_step: bool) -> None:
-        if chosen := self.schedule.wanted.get(Measurement.WEIGHTS):
-            samples = {tracked.leaf: values.listed(x) for tracked, x in group.items() if tracked.leaf in chosen}
-            self.emit(ev.WeightsSampled(samples, is_after_step))
+    def guard(self, function: Callable[..., _T]) -> Callable[..., _T | None]:
+        """For code of ours that PyTorch calls back. Its failure gives `None`, and stops the watch at the next event."""
+
+        @unseen
+        def guarded(*args: Any, **kwargs: Any) -> _T | None:
+            try:
+                with private.without_torch_function():
+                    return None if self.failure else function(*args, **kwargs)
+            except Exception as error:
+                self.failure = error
+                return None
+
+        return guarded
 
     def claim(self, group: Group) -> Group:
         """This thread is about to train these leaves. Gives those that no other is training."""

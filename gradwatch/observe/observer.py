@@ -12,18 +12,19 @@ from torch import Tensor, nn
 
 from gradwatch.model import events as ev
 from gradwatch.observe import private
-from gradwatch.observe.context import Context, Listener, raise_in_program
+from gradwatch.observe.context import Listener, raise_in_program
+from gradwatch.observe.crashes import Crashes
 from gradwatch.observe.graph import Graph
-from gradwatch.observe.naming.bindings import Bindings
-from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.probes.crashes import Crashes
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.catalog import PROBES
+from gradwatch.observe.probes.loads import Loads
+from gradwatch.observe.probes.modes import Modes
+from gradwatch.observe.probes.probe import ProbeContext
+from gradwatch.observe.probes.sizes import Sizes
 from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.state import State
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.accesses import Accesses
-from gradwatch.observe.tracking.changes import Changes, copy_versions
-from gradwatch.observe.tracking.finite import Finite
+from gradwatch.observe.tracking.changes import copy_versions
 from gradwatch.observe.tracking.optimizers import listed_in
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.running import Call, Running
@@ -37,19 +38,17 @@ class Observer:
         """A scoped observer minds only what happens between `enter` and `leave`, and the tensors used there."""
         self.lock = threading.RLock()
         self.listener = listener
-        self.context = context = Context(listener, is_thorough, is_strict, is_scoped)
-        self.registry, self.schedule = context.registry, context.schedule
-        self.names = names = Names(context, given)
-        self.changes = changes = Changes(context)
-        self.finite = finite = Finite(context, changes, names.of_module)
-        self.tracing = Tracing(context, names)
-        bindings = Bindings(context, names)
-        self.passes = Passes(context, changes, finite, names, self.tracing)
-        self.steps = Steps(context, changes, finite, self.passes, names, bindings, self.tracing)
-        self.sizes = self.steps.sizes
-        self.accesses = Accesses(context, changes, finite, self.passes, bindings)
-        self.crashes = Crashes(context, names, bindings)
-        self.state = State(context, names, self.tracing, self.passes)
+        self.context = context = ProbeContext(listener, given, is_thorough, is_strict, is_scoped)
+        self.registry, self.schedule, self.names = context.registry, context.schedule, context.names
+        self.changes, self.probes = context.changes, context.probes
+        self.passes = Passes(context)
+        self.steps = Steps(context, self.passes)
+        self.accesses = Accesses(context, self.passes)
+        self.crashes = Crashes(context, context.names, context.bindings)
+        for kind in PROBES:
+            self.probes.add(kind(context))
+        self.tracing, self.sizes = self.probes.get(Tracing), self.probes.get(Sizes)
+        self.loads, self.modes = self.probes.get(Loads), self.probes.get(Modes)
         self.depth = 0 if is_scoped else 1
         self.is_interrupted = False
         """Whether an exception, such as Ctrl-C's, may have left the books half kept."""
@@ -80,9 +79,7 @@ class Observer:
             self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         if self.sizes.by_hand:
             self.sizes.compare(is_over=True)
-        running = self.passes.begin(call, graph, is_inside_step)
-        self.state.before_backward(running, call)
-        return running
+        return self.passes.begin(call, graph, is_inside_step)
 
     def _concerns(self, graph: Graph) -> bool:
         is_made_inside = any(private.sequence_number(node) in self._made_inside for node in graph.nodes)
@@ -92,14 +89,8 @@ class Observer:
         if running := self.passes.running:
             self.passes.extend(running, outputs)
 
-    def after_backward(self, running: Running, call: Call, has_failed: bool) -> None:
-        self.passes.end(running, call, has_failed)
-        if self.schedule.sampled and not has_failed:
-            self.sizes.after_pass(running.group)
-        if self.state.underflow:
-            self.state.after_backward()
-        if self.tracing.is_active or self.schedule.wanted:
-            self.tracing.start_or_stop(call.frame)
+    def after_backward(self, running: Running, has_failed: bool) -> None:
+        self.passes.end(running, has_failed)
         if not has_failed:
             raise_in_program(self.listener.publish())
 
@@ -124,10 +115,8 @@ class Observer:
 
     def after_step(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> bool:
         self.steps.leave(optimizer, frame, was_active)
-        if self.state.schedulers.by_id:
-            self.state.schedulers.stepped(optimizer)
-        if self.context.passes and (self.tracing.is_active or self.schedule.wanted):
-            self.tracing.start_or_stop(frame)
+        if self.context.schedulers.by_id:
+            self.context.schedulers.stepped(optimizer)
         raise_in_program(self.listener.publish())
         return bool(self.steps.by_thread) and self.steps.is_running()
 
@@ -157,7 +146,7 @@ class Observer:
             self.changes.flush()
         else:
             self.changes.settle()
-            self.sizes.compare(is_over=False)
+            self.probes.tell_all("refresh")
         copy_versions(list(self.registry.leaves.values()))
 
     def explain(self, error: BaseException | None) -> None:
@@ -168,11 +157,10 @@ class Observer:
             self.crashes.at_end(error)
 
     def catch_up(self, error: BaseException | None) -> None:
-        """Look at everything, as the watch or a notebook's cell ends."""
+        """Check everything, as the watch or a notebook's cell ends."""
         self.changes.settle(True)
         self.changes.catch_up_all(self.registry.living())
-        self.finite.poll(wait=True)
-        self.state.catch_up()
-        self.tracing.finish()
+        self.context.finite.poll(wait=True)
+        self.probes.tell_all("finish")
         self.explain(error)
         self.refresh()

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.overrides import get_overridable_functions
 
-from gradwatch.observe.probes import lines
-from gradwatch.observe.probes.forward import ForwardTrace
+from gradwatch.observe.tracing import lines
+from gradwatch.observe.tracing.forward import ForwardTrace
 
 FUNCTIONS = [one for group in get_overridable_functions().values() for one in group]
 WRITTEN_IN_PYTHON = [one for one in FUNCTIONS if isinstance(inspect.unwrap(one), types.FunctionType)]

@@ -13,10 +13,9 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradwatch.observe import private
+from gradwatch.observe import crashes, private
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.patching import Patches
-from gradwatch.observe.probes import crashes
 
 
 def leaf():

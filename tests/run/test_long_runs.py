@@ -274,7 +274,7 @@ def test_the_costly_looks_are_rare_whatever_stands_reported(run, monkeypatch, fa
     digests, digest = [], values.digest
     monkeypatch.setattr(values, "digest", lambda tensor: digests.append(1) or digest(tensor))
     program = f"""
-        from gradwatch.observe.probes.lines import tracer
+        from gradwatch.observe.tracing.lines import tracer
         optimizer, traced = torch.optim.SGD(model.parameters(), lr=1e-3), 0
         for step in range(1000):
             optimizer.zero_grad()

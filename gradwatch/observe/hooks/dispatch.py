@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, MutableSequence
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from gradwatch.observe.context import ForProgram
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import without_torch_function
-from gradwatch.observe.probes import lines
+from gradwatch.observe.tracing import lines
 
 _T = TypeVar("_T")
 
@@ -47,6 +48,8 @@ class Dispatcher:
             return None
         try:
             with observer.lock, without_torch_function():
+                if failure := observer.context.failure:
+                    raise failure
                 if observer.is_interrupted:
                     observer.start_afresh()
                 return action(*args)
@@ -70,6 +73,9 @@ class Dispatcher:
     def remove(self, observer: Observer) -> None:
         self.observers = tuple(other for other in self.observers if other is not observer)
         FETCHES.batch = None
+        for probe in observer.probes.all:
+            with contextlib.suppress(Exception):  # the failure that stopped it may recur, and is reported already
+                probe.close()
         if self.observers:
             lines.tracer().stop()
         else:

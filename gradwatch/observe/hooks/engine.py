@@ -47,7 +47,7 @@ def _failed(error: BaseException, call: Call, started: Started) -> None:
     for observer in DISPATCHER.observers if is_crash else ():
         DISPATCHER.call(observer, observer.backward_failed, error, call.outputs, call.frame)
     for observer, running in started:
-        DISPATCHER.call(observer, observer.after_backward, running, call, True)
+        DISPATCHER.call(observer, observer.after_backward, running, True)
 
 
 def wrap_engine(original: Function) -> Function:
@@ -68,7 +68,7 @@ def wrap_engine(original: Function) -> Function:
             drop_own_frame(error)
             raise
         for observer, running in started:
-            DISPATCHER.call(observer, observer.after_backward, running, call, False)
+            DISPATCHER.call(observer, observer.after_backward, running, False)
         return result
 
     return run_backward

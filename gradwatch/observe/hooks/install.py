@@ -21,7 +21,7 @@ from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.naming import sites
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Patches
-from gradwatch.observe.probes import lines
+from gradwatch.observe.tracing import lines
 
 _lock = threading.RLock()
 _patches = Patches()

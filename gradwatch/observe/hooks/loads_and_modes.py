@@ -16,8 +16,8 @@ from torch.optim import lr_scheduler
 from gradwatch.observe import private
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
-from gradwatch.observe.state import State
 from gradwatch.observe.tracking.optimizers import snapshot
 
 _TRAIN = nn.Module.train.__code__
@@ -30,7 +30,7 @@ _BASES = (
 """The constructor of every scheduler of PyTorch's is, or calls, that of one of these."""
 
 
-def _round(part: Callable[[State], Callable[..., None]], is_compared: bool = True) -> Callable[[Function], Function]:
+def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = True) -> Callable[[Function], Function]:
     """A wrapper for a method. Once it has returned, `part` gets the caller's frame, the object, the other arguments,
     the result, and what the optimizer concerned held beforehand."""
 
@@ -44,7 +44,7 @@ def _round(part: Callable[[State], Callable[..., None]], is_compared: bool = Tru
     def after(frame: FrameType, args: Any, kwargs: Any, result: object, earlier: Any) -> None:
         given = (*args[1:], *kwargs.values())
         for observer in DISPATCHER.observers if args else ():
-            DISPATCHER.call(observer, part(observer.state), frame, args[0], given, result, earlier)
+            DISPATCHER.call(observer, part(observer), frame, args[0], given, result, earlier)
 
     def make(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -86,26 +86,26 @@ def _setting_mode(frame: FrameType, args: Any, kwargs: Any) -> None:
         frame = frame.f_back  # past a subclass's own `train`
     mode = args[1] if len(args) > 1 else kwargs.get("mode", True)
     for observer in DISPATCHER.observers if args and isinstance(args[0], nn.Module) else ():
-        DISPATCHER.call(observer, observer.state.modes.setting, args[0], mode is not False, frame)
+        DISPATCHER.call(observer, observer.modes.setting, args[0], mode is not False, frame)
 
 
 def _checkpoint_read(result: object, *_: Any, **__: Any) -> None:
     for observer in DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.state.loads.checkpoint_read, result, sys._getframe(1))
+        DISPATCHER.call(observer, observer.loads.checkpoint_read, result, sys._getframe(1))
 
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.Module, "train", _wrap_train)
-    patches.wrap(nn.Module, "load_state_dict", _round(lambda state: state.loads.module_loaded, is_compared=False))
-    patches.wrap(torch.optim.Optimizer, "load_state_dict", _round(lambda state: state.loads.optimizer_loaded))
+    patches.wrap(nn.Module, "load_state_dict", _round(lambda one: one.loads.module_loaded, is_compared=False))
+    patches.wrap(torch.optim.Optimizer, "load_state_dict", _round(lambda one: one.loads.optimizer_loaded))
     patches.wrap(*private.READ_CHECKPOINT, noticing(_checkpoint_read, is_after=True))
     for kind in _BASES:
-        patches.wrap(kind, "__init__", _round(lambda state: state.schedulers.made))
+        patches.wrap(kind, "__init__", _round(lambda one: one.context.schedulers.made))
     for value in vars(lr_scheduler).values():
         if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler):
             if "step" in vars(value):
-                patches.wrap(value, "step", _round(lambda state: state.schedulers.ticked, is_compared=False))
+                patches.wrap(value, "step", _round(lambda one: one.context.schedulers.ticked, is_compared=False))
             if "load_state_dict" in vars(value):
                 patches.wrap(
-                    value, "load_state_dict", _round(lambda state: state.loads.scheduler_loaded, is_compared=False)
+                    value, "load_state_dict", _round(lambda one: one.loads.scheduler_loaded, is_compared=False)
                 )

@@ -6,7 +6,7 @@ from torch import nn
 
 from gradwatch.model.measures import ParametersFound
 from gradwatch.observe.naming.search import Survey
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.registry import Registry
 
 

@@ -16,7 +16,7 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.modules import parameters_in
 from gradwatch.observe.naming.sites import site_of, stack, user_files
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
 
 _MOST_PATHS = 256

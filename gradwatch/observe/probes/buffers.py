@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import Context
-from gradwatch.observe.naming.names import Names
-from gradwatch.observe.probes.shapes import Shape
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.schedule.sampling import Backoff
+from gradwatch.observe.tracing.shapes import Shape
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
 
@@ -38,15 +38,16 @@ class _Buffer:
     broken: BrokenBuffer | None = None
 
 
-class Buffers:
-    def __init__(self, context: Context, names: Names) -> None:
-        self.is_due = False
-        self._context = context
-        self._names = names
+class Buffers(Probe):
+    triggers = (Trigger.SAMPLED_STEP, Trigger.NONFINITE_LOSS)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._backoff = Backoff()
         self._families: weakref.WeakSet[Any] = weakref.WeakSet()
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._latest: tuple[Shape, Leaves, int] | None = None
-        """The pass that is suspected, or else the latest that was looked at, with its step."""
+        """The pass that is suspected, or else the latest that was sampled, with its step."""
         self._is_seen = False
         self._suspicions = 0
 
@@ -54,22 +55,23 @@ class Buffers:
         """Those that have buffers."""
         return (module for one in self._buffers.values() if (module := one.module()) is not None)
 
-    def suspect(self, running: Running) -> None:
+    def before_backward(self, running: Running) -> None:
         """A loss that is not finite is followed up at the next pass, by when the program may have put things right."""
-        if self.is_due and (self._context.schedule.sampled or all(map(devices.is_host, running.group.tensors[:1]))):
-            self.check()
+        is_sampled = self.context.schedule.sampled
+        if self.is_staying and (is_sampled or all(map(devices.is_host, running.group.tensors[:1]))):
+            self.finish()
         if running.culprit and self._suspicions < _MOST_SUSPICIONS:
             self._suspicions += 1
             self._note(running)
-            self.is_due = self._is_seen = True
-
-    def look(self, running: Running) -> None:
-        if not self.is_due:
+            self._is_seen = True
+            self.stay()
+        if is_sampled and self._backoff.is_due(running.number) and not self.is_staying:
             self._note(running)
-            self.is_due = any(one.broken is None for one, _ in self._nonfinite())
+            if any(one.broken is None for one, _ in self._nonfinite()):
+                self.stay()
 
     def _note(self, running: Running) -> None:
-        self._latest = running.shape, leaves_of(running.group.tracked), self._context.listener.next_step()
+        self._latest = running.shape, leaves_of(running.group.tracked), self.context.listener.next_step()
         for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families}:
             self._families.add(family)
             for module in family.living():
@@ -88,7 +90,7 @@ class Buffers:
             elif not one.is_mask and _is_checked(tensor := private.members(module)[2].get(one.name)):
                 pairs.append((one, tensor))
         totals = values.totals([tensor for _, tensor in pairs])[0] if pairs else []
-        is_well, step = cmath.isfinite(sum(total.item() for total in totals)), self._context.listener.current_step()
+        is_well, step = cmath.isfinite(sum(total.item() for total in totals)), self.context.listener.current_step()
         found = []
         for one, tensor in pairs:
             if is_well or math.isfinite(peak := values.peak(tensor) or 0.0):
@@ -99,9 +101,10 @@ class Buffers:
                 found.append((one, tensor))
         return found
 
-    def check(self) -> None:
+    def finish(self) -> None:
         found, is_seen = self._nonfinite(), self._is_seen
-        self.is_due = self._is_seen = False
+        self._is_seen = False
+        self.leave()
         still = {one for one, _ in found}
         mended = [one for one in self._buffers.values() if one.broken and one not in still]
         for one in mended:
@@ -111,17 +114,17 @@ class Buffers:
                 shape, leaves, step = self._latest
                 forward, is_inferred = self._forward(shape, module)
                 name, share = (
-                    f"{self._names.of_module(module)}.{one.name}",
+                    f"{self.context.names.of_module(module)}.{one.name}",
                     values.nonfinite_count(tensor) / tensor.numel(),
                 )
                 last_well = None if is_seen else one.well_at
                 one.broken = BrokenBuffer(name, share, forward, is_inferred, shape.site, leaves, step, last_well)
         if found or mended:
-            self._context.emit(BuffersChecked(tuple(one.broken for one, _ in found if one.broken)))
+            self.context.emit(BuffersChecked(tuple(one.broken for one, _ in found if one.broken)))
 
     def _forward(self, shape: Shape, module: nn.Module) -> tuple[Site, bool]:
         """The line that calls the module, and whether that is inferred."""
-        twin = self._context.shapes.twin(shape)
+        twin = self.context.shapes.twin(shape)
         spans = (span for span in (twin.spans if twin else ()) if span and span.module and span.module() is module)
         return next(((span.site, True) for span in spans), (shape.site, False))
 

@@ -15,12 +15,12 @@ from torch import nn
 from gradwatch.model.state_events import LoadsChecked, OptimizerState, SchedulerState
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
-from gradwatch.observe.context import Context
 from gradwatch.observe.naming.sites import site_of
+from gradwatch.observe.probes.probe import Probe, ProbeContext
 from gradwatch.observe.probes.restored import Restored, is_checkpoint, may_hide_weights
 from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, needs_state, rate_from, snapshot
 from gradwatch.observe.tracking.running import Running
-from gradwatch.observe.tracking.schedulers import Followed, Schedulers, position
+from gradwatch.observe.tracking.schedulers import Followed, position
 
 _CHECKS_PER_SITE = 4
 """A line that loads again and again, as for a target network, is checked only at first."""
@@ -35,11 +35,10 @@ class _Load(NamedTuple):
     """How many had been made by then."""
 
 
-class Loads:
-    def __init__(self, context: Context, schedulers: Schedulers) -> None:
-        self.is_due = False
-        self._context = context
-        self._schedulers = schedulers
+class Loads(Probe):
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._schedulers = context.schedulers
         self._weights = Restored(context)
         self._optimizers: dict[TrackedOptimizer, _Load] = {}
         self._sites: list[Site] = []
@@ -51,13 +50,13 @@ class Loads:
     def _admit(self, frame: FrameType) -> Site | None:
         """Once a check is due, every load counts, since it may replace an earlier one."""
         site = site_of(frame)
-        if not self.is_due and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
+        if not self.is_staying and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
             return None
         if len(self._sites) >= _MOST_LOADS:  # too many to follow
-            self._weights = Restored(self._context)
+            self._weights = Restored(self.context)
             return None
         self._sites.append(site)
-        self.is_due = True
+        self.stay()
         return site
 
     def checkpoint_read(self, content: object, frame: FrameType) -> None:
@@ -77,24 +76,25 @@ class Loads:
         """Accelerate loads an optimizer's own state back into it, which restores nothing."""
         after = snapshot(optimizer)
         if before and after and after != before and (site := self._admit(frame)):
-            self._optimizers[self._context.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
+            self._optimizers[self.context.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
         if (one := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
             one.loaded_at = site
 
-    def check(self, running: Running) -> None:
+    def before_backward(self, running: Running) -> None:
         loaded, self._optimizers = self._optimizers, {}
-        weights, self._weights = self._weights, Restored(self._context)
+        weights, self._weights = self._weights, Restored(self.context)
         self._checks.update(set(self._sites))
-        self.is_due, self._sites = False, []
+        self._sites = []
+        self.leave()
         resumed = {record: load.site for record, load in loaded.items() if not record.steps}
         lost = weights.lost(running.group, resumed, not self._has_unknown_weights and "safetensors" not in sys.modules)
         self._has_unknown_weights = True
-        waiting = (record for record in self._context.optimizers.by_id.values() if not record.steps)
+        waiting = (record for record in self.context.optimizers.by_id.values() if not record.steps)
         records = dict.fromkeys([*resumed, *waiting])
         states = tuple(self._describe(record, loaded.get(record), weights) for record in list(records)[:_MOST_LOADS])
-        self._context.emit(LoadsChecked(states, lost))
+        self.context.emit(LoadsChecked(states, lost))
 
     def _describe(self, record: TrackedOptimizer, load: _Load | None, weights: Restored) -> OptimizerState:
         optimizer: torch.optim.Optimizer | None = record()

@@ -12,11 +12,10 @@ from torch import nn
 from gradwatch.model.state_events import EvalMode, EvalModesChecked
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
-from gradwatch.observe.context import Context
-from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
 
@@ -24,7 +23,7 @@ _MOST_MODULES = 256
 _MOST_SITES = 64
 _TRACES_PER_SITE = 2
 _FIRST_CHECKS = 64
-"""A program that changes modes round every pass is checked so often, and from then on only in looks."""
+"""A program that changes modes round every pass is checked so often, and from then on only on sampled steps."""
 
 
 @dataclass(eq=False, slots=True)
@@ -54,12 +53,12 @@ class _Purpose:
     """The sequence number at which a pass with gradients followed, until the next backward shows whether it was its."""
 
 
-class Modes:
-    def __init__(self, context: Context, names: Names, tracing: Tracing) -> None:
-        self.is_due = False
-        self._context = context
-        self._names = names
-        self._tracing = tracing
+class Modes(Probe):
+    triggers = (Trigger.EVAL_MODE,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._tracing = context.probes.get(Tracing)
         self._modules: dict[int, _Module] = {}
         self._purposes: dict[Site, _Purpose] = {}
         self._waiting: dict[_Module, _Purpose] = {}
@@ -102,7 +101,8 @@ class Modes:
         if purpose.traces < _TRACES_PER_SITE and not private.is_in_backward():
             purpose.traces += 1
             if not tracer().has_met_compiled_code and tracer().start(frame):
-                self._waiting[known], self.is_due = purpose, True
+                self._waiting[known] = purpose
+                self.stay()
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._called
 
@@ -120,19 +120,21 @@ class Modes:
                     purpose.is_validation = True
         if not self._waiting:
             tracer().on_outermost.pop(self, None)
-            if self._has_started_tracer and self._context.passes and not self._tracing.is_active:
+            if self._has_started_tracer and self.context.passes and not self._tracing.is_staying:
                 tracer().stop()
 
-    def stop_listening(self) -> None:
+    def finish(self) -> None:
         self._waiting.clear()
         tracer().on_outermost.pop(self, None)
-        self._tracing.is_active |= self._has_started_tracer  # so that it stops the tracer after this pass
-        self.is_due = self._has_started_tracer = False
+        if self._has_started_tracer:
+            self._tracing.stay()  # so that it stops the tracer after this pass
+        self._has_started_tracer = False
+        self.leave()
 
-    def check(self, running: Running) -> None:
+    def before_backward(self, running: Running) -> None:
         """A pass reaches a module in eval mode, or is the first since a call of `eval()` that was traced."""
-        if self.is_due:
-            self.stop_listening()
+        if self.is_staying:
+            self.finish()
             for purpose in self._purposes.values():
                 if purpose.first_call is not None:
                     unreached = _first_number(running) - purpose.first_call
@@ -144,12 +146,12 @@ class Modes:
             return
         self._checks += 1
         found: tuple[EvalMode, ...] = ()
-        if self._checks <= _FIRST_CHECKS or self._context.schedule.sampled:
+        if self._checks <= _FIRST_CHECKS or self.context.schedule.sampled:
             self._is_changed, first = False, _first_number(running)
             found = tuple(mode for known in list(self._modules.values()) if (mode := self._describe(known, first)))
         if found or self._has_found:
             self._has_found = bool(found)
-            self._context.emit(EvalModesChecked(found))
+            self.context.emit(EvalModesChecked(found))
 
     def _describe(self, known: _Module, first_number: int) -> EvalMode | None:
         module = known.ref()
@@ -168,9 +170,9 @@ class Modes:
         if not any(_has_modes(one) for one in parts if not vars(one).get("training")):
             return None
         tensors = [x for one in parts for x in private.members(one)[0].values() if x is not None]
-        tracked = self._context.registry.find_all(list({id(x): x for x in tensors}.values())).tracked
+        tracked = self.context.registry.find_all(list({id(x): x for x in tensors}.values())).tracked
         known.was_training |= is_first_check and any(one.is_stepped for one in tracked)
-        name = self._names.of_module(module)
+        name = self.context.names.of_module(module)
         return EvalMode(leaves_of(tracked), name, known.first_site, known.layers, not is_by_library, known.was_training)
 
 

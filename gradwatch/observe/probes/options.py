@@ -15,9 +15,10 @@ import torch
 from gradwatch.blame import uses
 from gradwatch.model.state_events import IdleOption, OptionsChecked
 from gradwatch.model.subjects import Site
-from gradwatch.observe.context import Context
-from gradwatch.observe.naming.names import Names
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.schedule.sampling import Backoff
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, option_tables
+from gradwatch.observe.tracking.running import Running
 
 _MOST_OPTIMIZERS = 16
 _SCALES = ("lr_scale", "lr_mult", "lr_multiplier", "lr_factor")
@@ -48,20 +49,26 @@ class _Known:
     idle: tuple[IdleOption, ...] = ()
 
 
-class Options:
-    def __init__(self, context: Context, names: Names) -> None:
-        self._context = context
-        self._names = names
+class Options(Probe):
+    triggers = (Trigger.SAMPLED_STEP,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._backoff = Backoff()
         self._known: weakref.WeakKeyDictionary[TrackedOptimizer, _Known] = weakref.WeakKeyDictionary()
 
-    def check(self) -> None:
-        for record in list(self._context.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
+    def before_backward(self, running: Running) -> None:
+        if self._backoff.is_due(running.number):
+            self.finish()
+
+    def finish(self) -> None:
+        for record in list(self.context.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
             if record.steps and (optimizer := record()) is not None:
                 known = self._known.setdefault(record, _Known())
                 idle = tuple(self._idle(optimizer, record, known))
                 if idle != known.idle:
                     known.idle = idle
-                    self._context.emit(OptionsChecked(record.subject, idle))
+                    self.context.emit(OptionsChecked(record.subject, idle))
 
     def _idle(self, optimizer: torch.optim.Optimizer, record: TrackedOptimizer, known: _Known) -> Iterator[IdleOption]:
         defaults, groups = option_tables(optimizer)
@@ -83,7 +90,7 @@ class Options:
                 is_idle = _differs(given, real, holder) and (seen.has_changed or holder != "defaults")
             if is_idle and not seen.is_followed:
                 made_at = record.subject.made_at
-                files = dict.fromkeys([*self._names.files, *([made_at.file] if made_at else [])])
+                files = dict.fromkeys([*self.context.names.files, *([made_at.file] if made_at else [])])
                 if seen.has_changed or name in _SCALES or not uses.reads_option(files, name, holder == "attribute"):
                     line = uses.option_setting(files, name, holder)
                     if line or holder == "group":

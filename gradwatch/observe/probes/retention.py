@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from types import FrameType
 
@@ -14,10 +13,10 @@ from gradwatch.blame import inference
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Origin, Site
 from gradwatch.observe import graph, private, values
-from gradwatch.observe.context import Context
 from gradwatch.observe.naming import search
-from gradwatch.observe.naming.names import Names
-from gradwatch.observe.probes.shapes import Shape
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.tracing.shapes import MOST_ENDS
+from gradwatch.observe.tracking.running import Running
 
 LIVE_GRAPHS = 32
 """So many passes' graphs must be alive at once before it counts as growth."""
@@ -32,23 +31,21 @@ class _Marker:
     """It is put in the `metadata` of a pass's nodes, and lives for as long as any of them does."""
 
 
-class Retention:
-    def __init__(self, context: Context, names: Names) -> None:
-        self.due_at = LIVE_GRAPHS + 2
-        """The next pass at which there is something to find out, looks aside."""
-        self.ends: deque[int] = deque(maxlen=4 * LIVE_GRAPHS)
-        """The sequence number at which each of the latest passes began, leaving out those that keep their graph."""
-        self._context = context
-        self._names = names
+class Retention(Probe):
+    triggers = (Trigger.SAMPLED_STEP,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self.runs_from = LIVE_GRAPHS + 2
         self._marked: tuple[weakref.ref[_Marker], int] | None = None
-        self._routine_at = self.due_at
+        self._routine_at = self.runs_from
         """A side branch of a graph gets no marker, so now and then the variables are searched regardless."""
         self._searches = 0
         self._is_found = False
 
-    def before_backward(self, shape: Shape, walked: graph.Graph, frame: FrameType) -> None:
-        number = self._context.passes
-        self._routine_at = max(self._routine_at, len(self._context.registry.leaves) // _LEAVES_PER_PASS)
+    def before_backward(self, running: Running) -> None:
+        number, shape, walked, frame = running.number, running.shape, running.graph, running.call.frame
+        self._routine_at = max(self._routine_at, len(self.context.registry.leaves) // _LEAVES_PER_PASS)
         is_alive = self._marked is not None and self._marked[0]() is not None
         is_old = self._marked is not None and number >= self._marked[1] + LIVE_GRAPHS
         if not self._is_found and (
@@ -59,18 +56,19 @@ class Retention:
             self._is_found = self._search(shape.site, frame)
         if not is_alive or is_old:
             self._marked = None
-            if self._context.schedule.sampled and shape.is_freed and not self._is_found:
+            if self.context.schedule.sampled and shape.is_freed and not self._is_found:
                 marker, spacing = _Marker(), -(-len(walked.nodes) // _MOST_MARKED) or 1
                 for node in walked.nodes[::spacing]:
                     if type(node) is not private.AccumulateGrad:
                         node.metadata["gradwatch"] = marker
                 self._marked = weakref.ref(marker), number
-        self.due_at = min(self._routine_at, self._marked[1] + LIVE_GRAPHS if self._marked else self._routine_at)
         if self._is_found:
-            self.due_at = 1 << 62
+            self.leave()
+        else:
+            self.stay(min(self._routine_at, self._marked[1] + LIVE_GRAPHS if self._marked else self._routine_at))
 
     def _search(self, backward: Site, frame: FrameType) -> bool:
-        survey, ends = self._names.survey(frame), list(self.ends)
+        survey, ends = self.context.names.survey(frame), list(self.context.shapes.ends)
         holders: dict[search.Path, list[Tensor]] = {}
         for sighting in survey.tensors.values():
             for path in sighting.paths if graph.node_of(sighting.tensor) is not None else ():
@@ -79,20 +77,18 @@ class Retention:
         blamed: set[int] = set()
         for path, tensors in list(holders.items())[:_MOST_WALKS]:
             nodes = {node: bisect.bisect(ends, private.sequence_number(node)) for node in graph.Graph(tensors).nodes}
-            kept = [
-                node for node, index in nodes.items() if (index or len(ends) < 4 * LIVE_GRAPHS) and index < len(ends)
-            ]
+            kept = [node for node, index in nodes.items() if (index or len(ends) < MOST_ENDS) and index < len(ends)]
             passes = len({nodes[node] for node in kept})
             if passes >= LIVE_GRAPHS - 2 and not blamed.intersection(map(id, tensors)):
                 blamed.update(map(id, tensors))
                 origin = self._origin(path, tensors)
-                self._context.emit(ev.GraphRetained(path.name, origin, backward, passes, len(kept), _saved_bytes(kept)))
+                self.context.emit(ev.GraphRetained(path.name, origin, backward, passes, len(kept), _saved_bytes(kept)))
         return bool(blamed)
 
     def _origin(self, path: search.Path, tensors: list[Tensor]) -> Origin:
-        made = self._context.shapes.origin(tensors[-1].grad_fn)
+        made = self.context.shapes.origin(tensors[-1].grad_fn)
         is_seen = made.site.line and len(tensors) == 1
-        place = None if is_seen else inference.keeping_line(self._names.files, path.identifier)
+        place = None if is_seen else inference.keeping_line(self.context.names.files, path.identifier)
         return Origin(made.operation, Site(*place), True) if place else made
 
 

@@ -1,4 +1,4 @@
-"""Measures gradients and updates during a look. Only samples of the weights are kept, for the length of one update."""
+"""Measures gradients and updates on sampled steps. Only samples of the weights are kept, and for one update."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from gradwatch.model.measures import UpdateMeasured
 from gradwatch.observe import private, values
-from gradwatch.observe.context import Context
 from gradwatch.observe.private import get_grad
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping, Trigger
 from gradwatch.observe.tracking.leaves import NO_GRAD, Group, Tracked, leaves_of, set_all
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rates_of
+from gradwatch.observe.tracking.running import Running
 
 _FIRST_STEPS, _FIRST_BUDGET = 16, 400
 """The first steps are all measured, until that has added up to so many leaves."""
@@ -46,39 +47,45 @@ class Before(NamedTuple):
     rates: dict[Tracked, float]
 
 
-class Sizes:
-    def __init__(self, context: Context) -> None:
+class Sizes(Probe):
+    triggers = (Trigger.SAMPLED_STEP,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self.by_hand: Before | None = None
         """Of the latest pass's leaves that no optimizer steps, whose update may come at any time before the next."""
-        self._context = context
+        self._before: dict[TrackedOptimizer, Before] = {}
         self._step = self._measured_at = 0
 
     def _is_due(self, step: int, last: int, group: Group) -> bool:
         if private.is_intercepted():
             return False
-        if self._context.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
+        if self.context.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
             return True
         is_open = [not one.is_settled for one in group.tracked if one.grad_state != NO_GRAD]
         return any(is_open) or (step <= _FIRST_STEPS and step * len(is_open) <= _FIRST_BUDGET)
 
-    def before_step(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, group: Group) -> Before | None:
-        if not self._is_due(record.steps, record.measured_at, group):
-            return None
-        record.measured_at, rates = record.steps, rates_of(optimizer)
-        # A scaler leaves it to a fused kernel to take its factor out.
-        before = _before(group, values.scalar(vars(optimizer).get("grad_scale")) or 1.0)
-        before.rates.update((one, rates[id(x)]) for one, x in group.items() if id(x) in rates)
-        return before
+    def before_step(self, step: Stepping) -> None:
+        record, group = step.record, step.group
+        self._before.pop(record, None)
+        if step.round == 1 and self._is_due(record.steps, record.measured_at, group):
+            record.measured_at, rates = record.steps, rates_of(step.optimizer)
+            # A scaler leaves it to a fused kernel to take its factor out.
+            scale = values.scalar(vars(step.optimizer).get("grad_scale")) or 1.0
+            before = self._before[record] = _before(group, scale)
+            before.rates.update((one, rates[id(x)]) for one, x in group.items() if id(x) in rates)
 
-    def after_step(self, record: TrackedOptimizer, before: Before, group: Group) -> None:
-        changes, step = _changes(before, group), self._context.listener.count_updates()
-        _settle(before, changes)
-        rates = {one.leaf: rate for one, rate in before.rates.items()}
-        leaves = leaves_of(before.tracked)
-        self._context.emit(UpdateMeasured(max(step, 1), record.subject, leaves, before.grad_norms, changes, rates))
+    def after_step(self, step: Stepping) -> None:
+        if before := self._before.pop(step.record, None):
+            changes, number = _changes(before, step.group), max(self.context.listener.count_updates(), 1)
+            _settle(before, changes)
+            rates, leaves = {one.leaf: rate for one, rate in before.rates.items()}, leaves_of(before.tracked)
+            self.context.emit(UpdateMeasured(number, step.record.subject, leaves, before.grad_norms, changes, rates))
 
-    def after_pass(self, group: Group) -> None:
-        context, self._step = self._context, self._context.listener.count_updates() + 1
+    def after_backward(self, running: Running) -> None:
+        if running.has_failed or not self.context.schedule.sampled:
+            return
+        context, group, self._step = self.context, running.group, self.context.listener.count_updates() + 1
         is_waiting = self._step == 1 and context.passes > 1  # an optimizer's first step may be a long accumulation
         group = group.where(not (one.is_stepped or (one.owner and is_waiting)) for one in group.tracked)
         if group.tracked and self._is_due(self._step, self._measured_at, group):
@@ -87,22 +94,25 @@ class Sizes:
             unknown = [None] * len(before.tracked)
             context.emit(UpdateMeasured(self._step, None, leaves_of(before.tracked), before.grad_norms, unknown))
 
+    def refresh(self) -> None:
+        self.compare(is_over=False)
+
     def compare(self, is_over: bool) -> None:
         """See what the program itself has done to the weights since the latest pass."""
         before, self.by_hand = self.by_hand, None if is_over else self.by_hand
-        group = self._context.registry.living(one for one in before.tracked if not one.is_stepped) if before else None
+        group = self.context.registry.living(one for one in before.tracked if not one.is_stepped) if before else None
         if before and group and group.tracked and not private.is_intercepted():
             _settle(before, moves := _changes(before, group))
             found = zip(leaves_of(before.tracked), before.grad_norms, moves)
             if known := [entry for entry in found if entry[2] is not None]:
                 leaves, norms, changes = zip(*known)
-                self._context.emit(UpdateMeasured(self._step, None, leaves, norms, changes))
-            if self._context.listener.count_updates() >= self._step or any(entry[2] for entry in known):
+                self.context.emit(UpdateMeasured(self._step, None, leaves, norms, changes))
+            if self.context.listener.count_updates() >= self._step or any(entry[2] for entry in known):
                 self._measured_at = self._step
 
 
 def _settle(before: Before, changes: Sequence[float | None]) -> None:
-    """Once a leaf has been seen to train, not every look needs to measure it."""
+    """Once a leaf has been seen to train, not every sampled step needs to measure it."""
     has_trained = map(all, zip(before.grad_norms, changes))
     set_all(compress(before.tracked, has_trained), "is_settled", True)
 
@@ -151,7 +161,7 @@ def _changes(before: Before, group: Group) -> list[float | None]:
         new = None if weight is None else values.sample(weight, before.most)
         if weight is None or new is None or new.numel() != length:
             lost.add(one)
-            new = torch.zeros(length)
+            new = torch.zeros(length, device="cpu")
         elif one in before.rows and weight.shape == one.leaf.shape and weight.device == before.rows[one][1].device:
             chosen, part, share = before.rows[one]
             [distance] = norms([values.sample(weight[chosen], before.most) - part])
@@ -166,7 +176,7 @@ def _changes(before: Before, group: Group) -> list[float | None]:
 def _joined(tensors: Sequence[Tensor]) -> Joined:
     if len(set(map(_device_of, tensors))) > 1:
         tensors = [tensor.cpu() for tensor in tensors]
-    elements = private.flatten(tensors).cpu() if tensors else torch.zeros(0)
+    elements = private.flatten(tensors).cpu() if tensors else torch.zeros(0, device="cpu")
     wide = elements.to(torch.promote_types(elements.dtype, torch.float64), copy=True)
     return Joined(wide, list(map(Tensor.numel, tensors)))
 
@@ -175,7 +185,8 @@ def _norms_within(joined: Joined) -> list[float]:
     if not joined.lengths:
         return []
     squares = joined.elements.abs().square_()
-    return torch.segment_reduce(squares, "sum", lengths=torch.tensor(joined.lengths)).sqrt_().tolist()
+    lengths = torch.tensor(joined.lengths, device="cpu")
+    return torch.segment_reduce(squares, "sum", lengths=lengths).sqrt_().tolist()
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:

@@ -13,14 +13,15 @@ from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.state_events import StatisticsRewritten
 from gradwatch.model.subjects import NOWHERE, Site
 from gradwatch.observe import private
-from gradwatch.observe.context import Context
 from gradwatch.observe.graph import node_of
-from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import Ref
-from gradwatch.observe.probes.forward import READS, ForwardTrace
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.buffers import Buffers
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.tracing.forward import READS, ForwardTrace
+from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracking.running import Running
 
 _USUAL_PASSES = 2
 _MOST_TRACES = 3
@@ -29,24 +30,35 @@ _MOST_CALLS = 8
 _COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", "binary_cross_entropy"})
 
 
-class Statistics:
-    def __init__(self, context: Context, names: Names, tracing: Tracing) -> None:
+class Statistics(Probe):
+    triggers = (Trigger.SAMPLED_STEP,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self.counter: Ref | None = None
         """One layer's count of batches, whose version is read at each pass."""
-        self._context = context
-        self._names = names
-        self._tracing = tracing
+        self._tracing = context.probes.get(Tracing)
         self._layer: weakref.ref[nn.Module] | None = None
         self._version = self._first = self._usual = self._traces = self._batches = 0
         self._last = self._period = 0
         """The pass that followed the latest surplus of batches, and how many passes that was after the one before."""
         self._trace: _Trace | None = None
 
+    def before_backward(self, running: Running) -> None:
+        if self.counter:
+            self.count(running.number)
+        else:
+            self.choose(self.context.probes.get(Buffers).modules())
+        self.stay() if self.counter else self.leave()
+
+    def finish(self) -> None:
+        self.report()
+
     def choose(self, modules: Iterable[nn.Module]) -> None:
         for module in modules if self._traces < _MOST_TRACES else ():
             if vars(module).get("training") and (counter := private.batch_counter(module)) is not None:
                 self.counter, self._layer, self._version = Ref(counter), weakref.ref(module), private.version(counter)
-                self._first = self._last = self._context.passes
+                self._first = self._last = self.context.passes
                 self._usual = self._period = 0
                 return
 
@@ -70,7 +82,7 @@ class Statistics:
         if layer is not None and not tracer().has_met_compiled_code:
             self._trace = self._tracing.listeners[self] = _Trace(layer)
             tracer().on_outermost[self] = self._trace.called
-            self._context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
+            self.context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
         self._traces += 1
 
     def report(self) -> None:
@@ -80,9 +92,9 @@ class Statistics:
         del self._tracing.listeners[self]
         tracer().on_outermost.pop(self, None)
         if trace.read and not trace.is_used and (layer := self._layer() if self._layer else None) is not None:
-            name, self._traces = self._names.of_module(layer), _MOST_TRACES
+            name, self._traces = self.context.names.of_module(layer), _MOST_TRACES
             buffers = f"{name}.running_mean", f"{name}.running_var"
-            self._context.emit(StatisticsRewritten(buffers, trace.forward, trace.read, self._batches, self._period))
+            self.context.emit(StatisticsRewritten(buffers, trace.forward, trace.read, self._batches, self._period))
         if self._traces >= _MOST_TRACES:
             self.counter = None
 

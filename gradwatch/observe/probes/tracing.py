@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from types import FrameType
-from typing import Any
 
 from torch import Tensor
 
 from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement, Request
-from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
+from gradwatch.model.subjects import Leaf, Line, Origin, Site
 from gradwatch.observe import graph, private, values
-from gradwatch.observe.context import Context
-from gradwatch.observe.naming.names import Names
-from gradwatch.observe.probes.dropped import UpdateTrace
-from gradwatch.observe.probes.forward import Cut, ForwardTrace, Listener, Term
-from gradwatch.observe.probes.lines import tracer
-from gradwatch.observe.probes.shapes import Shape
-from gradwatch.observe.probes.zeros import ComputedZeros
-from gradwatch.observe.schedule.sampling import Due
+from gradwatch.observe.probes.probe import NEVER, Probe, ProbeContext, Stepping, Trigger
+from gradwatch.observe.tracing.dropped import UpdateTrace
+from gradwatch.observe.tracing.forward import Cut, ForwardTrace, Listener, Term
+from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.zeros import ComputedZeros
+from gradwatch.observe.tracking.running import Running
 
 _LONGEST_TRACE = 16
 _TERM_PASSES = 2
@@ -36,16 +33,16 @@ _LISTENING = frozenset({Measurement.SCALARS, Measurement.STATISTICS})
 _NONE: frozenset[Leaf] = frozenset()
 
 
-class Tracing:
-    def __init__(self, context: Context, names: Names) -> None:
-        self.is_active = True
-        """Whether the next pass has to be shown to `before_backward`, whatever its shape."""
+class Tracing(Probe):
+    triggers = (Trigger.NEW_GRAPH, *_PROBES, *_LISTENING)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self.runs_from = 0
         self.listeners: dict[object, Listener] = {}
         """By their owners."""
         self._is_for_listeners = False
         """Whether the trace was begun for them alone, so that it gives way to any other."""
-        self._context = context
-        self._names = names
         self._trace: ForwardTrace | None = None
         self._passes = 0
         self._reaching: list[frozenset[Cut]] = []
@@ -62,19 +59,27 @@ class Tracing:
     def before_training(self, frame: FrameType, is_near: bool) -> None:
         """The first forward pass may be about to run. It surely `is_near` after a clear or a new optimizer."""
         self._starts += is_near
-        if not self._context.passes and (tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)):
+        if not self.context.passes and (tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)):
             tracer().start(frame)
 
-    def before_backward(
-        self, due: Due, shape: Shape, walked: graph.Graph, outputs: Sequence[Any], is_new: bool
-    ) -> None:
-        context, site, lines = self._context, shape.site, tracer()
+    def before_backward(self, running: Running) -> None:
+        context, shape, walked, outputs, lines = (
+            self.context,
+            running.shape,
+            running.graph,
+            running.call.outputs,
+            tracer(),
+        )
+        site, is_new = shape.site, Trigger.NEW_GRAPH in context.probes.of_pass
         if lines.is_on:
             lines.flush()
             context.shapes.learn(shape, walked)
             lines.forget_before(min(shape.numbers, default=0))
-        if context.passes <= 2 or not context.shapes.twin(shape):
-            self.is_active |= context.schedule.trace_next_pass(due)
+        if (context.passes <= 2 or not context.shapes.twin(shape)) and context.schedule.trace_next_pass(
+            running.state.due
+        ):
+            self.stay()
+        context.finite.locate()
         count = min(sum(1 for _ in graph.sums(walked.roots)), _MOST_TERMS) if is_new else 0
         if has_new_term := count > self._terms.get(site, (0, 0))[0] and len(self._terms) < _MOST_SITES:
             self._sums[site], self._terms[site] = _TERM_PASSES, (count, context.listener.next_step())
@@ -96,8 +101,8 @@ class Tracing:
             trace.abandon()
 
     def _ask_for_terms(self) -> None:
-        last = self._context.passes + 2 * _LONGEST_TRACE if any(self._sums.values()) else -1
-        self._context.schedule.request(Request("terms of the loss", Measurement.TERMS, _NONE, last))
+        last = self.context.passes + 2 * _LONGEST_TRACE if any(self._sums.values()) else -1
+        self.context.schedule.request(Request("terms of the loss", Measurement.TERMS, _NONE, last))
 
     @property
     def is_following(self) -> bool:
@@ -108,38 +113,45 @@ class Tracing:
     def computed_zeros(self) -> ComputedZeros | None:
         return self._trace.zeros if self._trace else None
 
-    def before_step(self, leaves: Leaves, skipped: Leaves) -> None:
+    def before_step(self, step: Stepping) -> None:
         """The optimizer's own code runs untraced, unless a trace has to outlast it."""
         if (trace := self._trace) and not trace.is_finished and self._passes:
-            self._report(trace, self._targets.intersection(leaves), frozenset(skipped))
+            self._report(trace, self._targets.intersection(step.record.leaves), frozenset(step.skipped))
             if not self._has_task():
                 self._end_trace(trace)
         if not self._trace and not private.is_in_backward():
             tracer().stop()
 
     def _has_task(self) -> bool:
-        wanted = self._context.schedule.wanted
+        wanted = self.context.schedule.wanted
         self._targets &= wanted.get(Measurement.CUTS, _NONE)
         return not self._is_for_listeners and bool(self._targets or wanted.keys() & (_PROBES - {Measurement.CUTS}))
 
-    def start_or_stop(self, frame: FrameType) -> None:
-        """Start or stop. Call it outside the engine, which restores the stack of modes when it returns."""
-        schedule, lines = self._context.schedule, tracer()
+    def after_backward(self, running: Running) -> None:
+        self._start_or_stop(running.call.frame)
+
+    def after_step(self, step: Stepping) -> None:
+        if step.is_over and self.context.passes:
+            self._start_or_stop(step.frame)
+
+    def _start_or_stop(self, frame: FrameType) -> None:
+        """Call it outside the engine, which restores the stack of modes when it returns."""
+        schedule, lines = self.context.schedule, tracer()
         if private.is_in_backward():
             return
         is_wanted = not _PROBES.isdisjoint(schedule.wanted)
         if (trace := self._trace) and (trace.is_finished or not self._has_task() or not lines.is_listening):
             self._end_trace(trace)
         needs_trace = is_wanted or not _LISTENING.isdisjoint(schedule.wanted)
-        self.is_active = needs_trace or schedule.wants_lines
-        if not self.is_active:
+        self.stay(0 if needs_trace or schedule.wants_lines else NEVER)
+        if not self.is_staying:
             lines.stop()
             lines.release_snapshots(frame)
         elif lines.start(frame) and needs_trace and not self._trace and not lines.has_met_compiled_code:
             self._start_trace()
             self._is_for_listeners = not is_wanted
         is_refused = not self._trace and schedule.wanted.keys() & (_PROBES - {Measurement.ZEROS})
-        if is_refused or (self.is_active and (lines.has_met_compiled_code or not lines.is_on)):
+        if is_refused or (self.is_staying and (lines.has_met_compiled_code or not lines.is_on)):
             self._say_untraced()
             schedule.refuse(_PROBES - {Measurement.ZEROS})
             self._sums.clear()
@@ -147,10 +159,9 @@ class Tracing:
     def _say_untraced(self) -> None:
         why = "`torch.compile` would recompile" if tracer().has_met_compiled_code else "another tool is tracing them"
         missed = "forward lines, `constant-term`, `unused-loss` and `wrong-mode` were not checked"
-        self._context.listener.unchecked(f"forward passes were not traced, because {why}: {missed}")
+        self.context.listener.unchecked(f"forward passes were not traced, because {why}: {missed}")
 
     def finish(self) -> None:
-        """The watch, or a notebook's cell, ends."""
         if self._trace:
             self._end_trace(self._trace)
 
@@ -162,7 +173,7 @@ class Tracing:
         self._report_writes(trace)
 
     def _start_trace(self) -> None:
-        context, wanted = self._context, self._context.schedule.wanted
+        context, wanted = self.context, self.context.schedule.wanted
         cuts, writes, dropped = (
             wanted.get(probe, _NONE) for probe in (Measurement.CUTS, Measurement.WRITES, Measurement.DROPPED_UPDATES)
         )
@@ -190,7 +201,7 @@ class Tracing:
             self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
 
     def _report_writes(self, trace: ForwardTrace) -> None:
-        context = self._context
+        context = self.context
         while trace.writes:
             (leaf, digest), site = trace.writes.popitem()
             tracked = context.registry.leaves.get(leaf.id)
@@ -218,8 +229,8 @@ class Tracing:
         for (best, is_used), group in groups.items():
             origin = origin_of(best) if best else None
             if is_used and not best and self._backward and not unreached.isdisjoint(group):
-                origin = inference.likely_cut(self._backward, self._names.files, (), ("Parameter", "Variable"))
-            self._context.emit(ev.CutTraced(tuple(group), origin, is_used))
+                origin = inference.likely_cut(self._backward, self.context.names.files, (), ("Parameter", "Variable"))
+            self.context.emit(ev.CutTraced(tuple(group), origin, is_used))
 
     def _judge_terms(self, trace: ForwardTrace, backward: Site, walked: graph.Graph) -> None:
         in_graph = set(map(private.sequence_number, walked.nodes))
@@ -243,10 +254,10 @@ class Tracing:
                 event = ev.ConstantTerm(
                     leaves, origin, term.site, backward, self._terms[backward][1], bool(cut.freed_at)
                 )
-                self._context.emit(event)
+                self.context.emit(event)
 
     def _is_trained(self, leaf: Leaf) -> bool:
-        tracked = self._context.registry.leaves.get(leaf.id)
+        tracked = self.context.registry.leaves.get(leaf.id)
         return tracked is not None and bool(tracked.owner or tracked.updated_at)
 
     def _number_cuts(self, trace: ForwardTrace, term: Term) -> tuple[list[Cut], bool]:

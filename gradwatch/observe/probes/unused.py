@@ -16,14 +16,13 @@ from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.state_events import Fate, UnusedLossesChecked, UnusedScalar
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import private
-from gradwatch.observe.context import Context
 from gradwatch.observe.graph import Graph, children, node_of
-from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import Author, author, site_of, stack
 from gradwatch.observe.private import AccumulateGrad, Node, Ref
-from gradwatch.observe.probes.forward import READS, SUMS, ForwardTrace
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.tracing.forward import READS, SUMS, ForwardTrace
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
 
@@ -60,12 +59,12 @@ class _Scalar:
     """The pass that went through it, or 0 where it was put to some other use."""
 
 
-class UnusedLosses:
-    def __init__(self, context: Context, names: Names, tracing: Tracing) -> None:
-        self.is_due = False
-        self._context = context
-        self._names = names
-        self._tracing = tracing
+class UnusedLosses(Probe):
+    triggers = (Trigger.SAMPLED_STEP,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._tracing = context.probes.get(Tracing)
         self._passes: dict[Site, int] = {}
         self._sizes: dict[Site, int] = {}
         """The largest graph of each site that something has been reported for."""
@@ -83,10 +82,10 @@ class UnusedLosses:
         site, size = running.shape.site, len(running.shape.kinds)
         if size > self._sizes.get(site, size):  # a term has joined the loss
             del self._sizes[site]
-            self._context.emit(UnusedLossesChecked(site, ()))
+            self.context.emit(UnusedLossesChecked(site, ()))
         if site in self._passes or len(self._passes) < _MOST_SITES:
             self._passes[site] = self._passes.get(site, 0) + 1
-        if self.is_due:
+        if self.is_staying:
             self._count(running)
         elif self._traces < _MOST_TRACES:
             (last, start), end = self._previous, private.next_sequence_number()
@@ -98,9 +97,10 @@ class UnusedLosses:
 
     def _start(self, running: Running) -> None:
         self._traces, self._until, self._site = self._traces + 1, running.number + _TRACED_PASSES, running.shape.site
-        self._tracing.listeners[self], self.is_due = self, True
+        self._tracing.listeners[self] = self
+        self.stay()
         self._walks, self._size = 0, len(running.shape.kinds)
-        self._context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), self._until - 1))
+        self.context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), self._until - 1))
 
     def _count(self, running: Running) -> None:
         reached, is_whole = set(running.shape.numbers), self._tracing.is_following
@@ -115,10 +115,11 @@ class UnusedLosses:
             return
         if is_whole and self._site and (found := tuple(self._judge(self._site, running.number))):
             self._sizes[self._site] = self._size
-            self._context.emit(UnusedLossesChecked(self._site, found))
+            self.context.emit(UnusedLossesChecked(self._site, found))
         del self._tracing.listeners[self]
-        self._context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), -1))
-        self.is_due, self._scalars, self._by_id, self._reached = False, [], {}, set()
+        self.context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), -1))
+        self._scalars, self._by_id, self._reached = [], {}, set()
+        self.leave()
 
     def follow(
         self, trace: ForwardTrace, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], frame: FrameType
@@ -141,7 +142,7 @@ class UnusedLosses:
             number,
             site_of(frame),
             (id(user.f_code), user.f_lasti),
-            self._context.passes,
+            self.context.passes,
             parents,
             leaves,
             name,
@@ -159,7 +160,7 @@ class UnusedLosses:
         if mask or self._walks >= _MOST_WALKS:
             return trace.leaves_of(mask)
         self._walks += 1  # its inputs were made before the trace began
-        return leaves_of(one for one in self._context.registry.find_all(Graph([output]).leaves).tracked if one.owner)
+        return leaves_of(one for one in self.context.registry.find_all(Graph([output]).leaves).tracked if one.owner)
 
     def _judge(self, backward: Site, number: int) -> Iterator[UnusedScalar]:
         by_instruction: dict[tuple[int, int], list[_Scalar]] = {}
@@ -195,7 +196,7 @@ class UnusedLosses:
         if (
             is_like_loss
             and is_forgotten
-            and not any(uses.may_use_result(self._names.files, it.site) for it in ends[:8])
+            and not any(uses.may_use_result(self.context.names.files, it.site) for it in ends[:8])
         ):
             return "dropped", None
         return ("logged", None) if is_called_loss else None

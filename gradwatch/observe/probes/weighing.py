@@ -5,31 +5,37 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 
+from gradwatch.model.requests import Measurement
 from gradwatch.model.state_events import LossWeighed, Term
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import Context
 from gradwatch.observe.graph import children, operation_of
 from gradwatch.observe.naming.sites import variables
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.tracking.running import Call, Running
+from gradwatch.observe.probes.probe import Probe
+from gradwatch.observe.tracking.running import Running
 
 _MOST_NODES = 256
 _UNCHANGED = frozenset({"ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias", "Mean", "Sum"})
 """Where their input is a scalar too."""
 
 
-def weigh(context: Context, running: Running, call: Call, scaled: Collection[int]) -> None:
-    """`scaled` are the nodes at which a `GradScaler` multiplied a loss, whose factor is left out."""
-    graph = running.graph
-    if len(graph.roots) != 1 or not graph.leaves or not private.is_scalar(graph.roots[0]):
-        return
-    if not (context.schedule.sampled or devices.is_host(graph.leaves[0])):
-        return
-    if variables(call.frame).get("grad_tensors") is None and (terms := tuple(_terms(graph.roots[0], scaled))):
-        context.emit(LossWeighed(running.number, terms, call.keeps_graph))
+class LossWeights(Probe):
+    triggers = (Measurement.LOSS_WEIGHTS,)
+
+    def before_backward(self, running: Running) -> None:
+        context, graph, call = self.context, running.graph, running.call
+        if len(graph.roots) != 1 or not graph.leaves or not private.is_scalar(graph.roots[0]):
+            return
+        if not (context.schedule.sampled or devices.is_host(graph.leaves[0])):
+            return
+        if variables(call.frame).get("grad_tensors") is None and (
+            terms := tuple(_terms(graph.roots[0], context.scaled))
+        ):
+            context.emit(LossWeighed(running.number, terms, call.keeps_graph))
 
 
 def _terms(root: Node, scaled: Collection[int]) -> Iterator[Term]:
+    """`scaled` are the nodes at which a `GradScaler` multiplied a loss, whose factor is left out."""
     waiting: list[tuple[Node, float, tuple[float, ...]]] = [(root, 1.0, ())]
     for node, weight, divisors in waiting:
         operation, below, number = operation_of(type(node)), children(node), private.sequence_number(node)

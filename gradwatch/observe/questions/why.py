@@ -15,12 +15,12 @@ from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.sites import stack
-from gradwatch.observe.probes.forward import ForwardTrace, Taint
-from gradwatch.observe.probes.lines import tracer
-from gradwatch.observe.probes.shapes import Shapes
 from gradwatch.observe.probes.tracing import origin_of
-from gradwatch.observe.probes.zeros import ZeroCheck, withheld
 from gradwatch.observe.questions.gradients import gradients, has_hidden_leaves, on_the_side
+from gradwatch.observe.tracing.forward import ForwardTrace, Taint
+from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.shapes import Shapes
+from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
 
 _ASKED, _OTHERS = 1, 2
 """The bits by which the trace tells what a result was computed from."""

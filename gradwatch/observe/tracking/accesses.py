@@ -15,13 +15,11 @@ from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import Context, raise_in_program
-from gradwatch.observe.naming.bindings import Bindings
+from gradwatch.observe.context import raise_in_program
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
+from gradwatch.observe.probes.probe import ProbeContext
 from gradwatch.observe.tracking.bytecode import Access, classify, may_repair
-from gradwatch.observe.tracking.changes import Changes
-from gradwatch.observe.tracking.finite import Finite
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
     Group,
@@ -43,12 +41,10 @@ _NONE, _NO_GRADS = repeat(None), repeat(NO_GRAD)
 
 
 class Accesses:
-    def __init__(self, context: Context, changes: Changes, finite: Finite, passes: Passes, bindings: Bindings) -> None:
+    def __init__(self, context: ProbeContext, passes: Passes) -> None:
         self._context = context
-        self._changes = changes
-        self._finite = finite
         self._passes = passes
-        self._bindings = bindings
+        self._changes, self._finite, self._bindings = context.changes, context.finite, context.bindings
         self._scaler: weakref.ref[torch.amp.GradScaler] | None = None
         """The one whose factor may be in the gradients."""
 
@@ -199,7 +195,7 @@ class Accesses:
     def scaled(self, scaler: torch.amp.GradScaler, result: object) -> None:
         outputs = result if isinstance(result, list | tuple) else [result]
         nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None]
-        self._passes.scaled = [*self._passes.scaled[-15:], *map(private.sequence_number, nodes)]
+        self._context.scaled = [*self._context.scaled[-15:], *map(private.sequence_number, nodes)]
         self._scaler = weakref.ref(scaler)
 
     def unscaling(self, optimizer: torch.optim.Optimizer) -> None:

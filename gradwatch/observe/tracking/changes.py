@@ -14,7 +14,7 @@ from gradwatch.model.subjects import NOWHERE, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.lines import tracer
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.bytecode import Access
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,

@@ -13,8 +13,8 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
-from gradwatch.observe.probes import nonfinite
-from gradwatch.observe.probes.shapes import Place, Shape
+from gradwatch.observe.tracing.shapes import Place, Shape
+from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.changes import Changes
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
 

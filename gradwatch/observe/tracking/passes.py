@@ -13,21 +13,16 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import Context, raise_in_program
+from gradwatch.observe.context import raise_in_program
 from gradwatch.observe.graph import Graph, sole_leaf
-from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes import nonfinite
-from gradwatch.observe.probes.retention import Retention
-from gradwatch.observe.probes.shapes import shape_of
-from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.probes.zeros import ZeroCheck, withheld
-from gradwatch.observe.tracking.changes import Changes
-from gradwatch.observe.tracking.finite import Blame, Finite
+from gradwatch.observe.probes.probe import ProbeContext, Trigger
+from gradwatch.observe.tracing.shapes import shape_of
+from gradwatch.observe.tracking import nonfinite
+from gradwatch.observe.tracking.finite import Blame
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
     Group,
@@ -46,21 +41,20 @@ _MOST_SITES = 512
 
 
 class Passes:
-    def __init__(self, context: Context, changes: Changes, finite: Finite, names: Names, tracing: Tracing) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         self.replicas = Replicas()
-        self.scaled: list[int] = []
-        """The sequence numbers of the latest losses that a `GradScaler` has multiplied."""
         self.is_hooked = False
         """Whether the program has put a hook on a tensor since the last pass."""
         self.by_thread: dict[int, Running] = {}
         self.unchecked_by_hand: Sequence[Tracked] = ()
         """The latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
         self._context = context
-        self._changes = changes
-        self._finite = finite
-        self._names = names
-        self._tracing = tracing
-        self._retention = Retention(context, names)
+        self._changes, self._finite, self._names, self._probes = (
+            context.changes,
+            context.finite,
+            context.names,
+            context.probes,
+        )
         self._sites: dict[Site, SiteState] = {}
 
     @property
@@ -72,6 +66,7 @@ class Passes:
 
     def begin(self, call: Call, graph: Graph, is_inside_step: bool) -> Running:
         context, finite, schedule, site = self._context, self._finite, self._context.schedule, site_of(call.frame)
+        probes = self._probes
         self._changes.settle(True)
         if finite.waiting or finite.losses:
             finite.poll()
@@ -94,37 +89,46 @@ class Passes:
 
         context.passes = number = context.passes + 1
         shape = shape_of(site, graph, not call.keeps_graph)
-        if is_new_shape := graph.kinds != state.kinds:
-            state.kinds, state.risky = graph.kinds, nonfinite.risky_nodes(graph, False)
+        triggers: tuple[Trigger, ...] = ()
+        if graph.kinds != state.kinds:
+            state.kinds, state.risky, triggers = graph.kinds, nonfinite.risky_nodes(graph, False), (Trigger.NEW_GRAPH,)
             state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in set(graph.kinds))
-        if is_new_shape or self._tracing.is_active:
-            self._tracing.before_backward(state.due, shape, graph, call.outputs, is_new_shape)
-            finite.locate()
-        if schedule.sampled or number >= self._retention.due_at:
-            self._retention.before_backward(shape, graph, call.frame)
-        if not call.keeps_graph:
-            self._retention.ends.append(private.next_sequence_number())
         loss, modes = self._loss(call.outputs), modes_of(group.tracked)
-        is_scaled = bool(self.scaled) and not set(self.scaled).isdisjoint(shape.numbers)
+        is_scaled = bool(context.scaled) and not set(context.scaled).isdisjoint(shape.numbers)
         context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
         has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
         running = self.by_thread[threading.get_ident()] = Running(
-            number, shape, graph, group, old_grads, modes, has_escaped
+            number, call, state, loss, shape, graph, group, old_grads, modes, has_escaped
         )
         finite.latest = Blame(shape, everyone.tracked)
-        if state.risky or schedule.sampled or schedule.wanted or not math.isfinite(loss or 0.0):
-            self._start_probes(running, state, loss)
+        if state.risky:
+            triggers += (Trigger.STEEP_GRAPH,)
+        if modes:
+            triggers += (Trigger.EVAL_MODE,)
+        if loss and not math.isfinite(loss):
+            triggers += (Trigger.NONFINITE_LOSS,)
+        if triggers != probes.of_pass or number >= probes.due_at:
+            probes.of_pass = triggers
+            probes.select()
+        if probes.active:
+            running.probes = probes.active
+            probes.tell("before_backward", running)
+            running.probes += probes.active
+        if not call.keeps_graph:
+            context.shapes.ends.append(private.next_sequence_number())
         return running
 
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
-        """The pass has other leaves than the site's last one, or is looked at. Gives those that are ours."""
-        context, registry, look = self._context, self._context.registry, self._context.schedule.sampled
+        """The pass has other leaves than the site's last one, or is sampled. Gives those that are ours."""
+        context, registry, is_sampled = self._context, self._context.registry, self._context.schedule.sampled
         is_first, state.tracked = state.tracked is None, group.tracked
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
         context.optimizers.read_new(group, context.is_scoped)
-        families = set(map(attrgetter("family"), group.tracked)) - {None} if look or state.due.checks_modules else set()
+        families = (
+            set(map(attrgetter("family"), group.tracked)) - {None} if is_sampled or state.due.checks_modules else set()
+        )
         is_due = is_first or any([family.has_new_attributes() for family in families])
         if not is_due and not all(tracked.leaf.is_named for tracked in registry.fresh):
             state.searches += 1
@@ -139,13 +143,13 @@ class Passes:
                 context.optimizers.read_new(group, context.is_scoped)
                 self._names.find(frame, registry.living(registry.fresh))
         state.fresh, registry.fresh = fresh or state.fresh, []
-        if look or state.due.checks_modules:
+        if is_sampled or state.due.checks_modules:
             context.optimizers.read_again(group)
             families = set(map(attrgetter("family"), group.tracked)) - {None}
             state.has_module_hooks = any(any(map(private.has_backward_hooks, one.living())) for one in families)
             for family in families:
                 family.well_at = context.listener.current_step()
-        if (owners := set(map(owner_of, group.tracked))) != state.owners or (look and len(owners) > 1):
+        if (owners := set(map(owner_of, group.tracked))) != state.owners or (is_sampled and len(owners) > 1):
             state.owners, state.feeds = owners, feeds_of(graph, group)
         return group
 
@@ -160,26 +164,6 @@ class Passes:
             return float(dense.item())
         self._finite.losses.append((self._context.passes, devices.Reading(dense)))
         return None
-
-    def _start_probes(self, running: Running, state: SiteState, loss: float | None) -> None:
-        context, graph, group = self._context, running.graph, running.group
-        schedule = context.schedule
-        context.sample_weights(group, is_after_step=False)
-        if sampled := schedule.wanted.get(Measurement.GRAD_SAMPLES):
-            grads = ((one.leaf, grad) for one, grad in zip(group.tracked, running.old_grads) if one.leaf in sampled)
-            running.before = {leaf: [] if grad is None else values.listed(grad) for leaf, grad in grads}
-        if private.is_autograd_compiled() or not graph.roots:  # the compiler would trace our hooks
-            return
-        if not schedule.wanted.get(Measurement.ZEROS, frozenset()).isdisjoint(leaves_of(group.tracked)):
-            running.zeros = ZeroCheck(graph, self._tracing.computed_zeros)
-        if not self._finite.wants_causes or not group.tensors:
-            return
-        if not math.isfinite(loss or 0.0):
-            running.culprit = nonfinite.in_forward(graph)
-        elif schedule.sampled:
-            running.check = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, True))
-        elif state.risky and (context.waits_for_devices or devices.is_host(group.tensors[0])):
-            running.check = nonfinite.BackwardCheck(graph, state.risky)
 
     def extend(self, running: Running, outputs: Sequence[Any]) -> None:
         """A pass inside a pass, as in reentrant checkpointing, is part of the outer one."""
@@ -222,62 +206,43 @@ class Passes:
                 new != NO_GRAD and (new != one.grad_state or one in relayed) for one, new in zip(group.tracked, states)
             ]
             group, grads, states = group.where(chosen), list(compress(grads, chosen)), list(compress(states, chosen))
+        if is_over:
+            running.reached = group
         if not group.tracked:
             return group
         set_each(group.tracked, "grad_state", states)
         set_all(group.tracked, "status", Status.FRESH)
         leaves, extras = leaves_of(group.tracked), {}
-        if running.modes or running.before or self.replicas.reducers:
+        if running.modes or self.replicas.reducers:
             extras = self._extras(running, group, is_over)
         if running.waiting is not None:
             self._changes.flush()
         context.emit(ev.GradAdded(leaves, running.number, **extras))
-        if context.schedule.sampled and not is_over:
-            self._check_zeros(group, {})
+        if running.probes:
+            self._probes.tell("grads_added", running, group, also=running.probes)
         return group
 
     def _extras(self, running: Running, group: Group, is_over: bool) -> dict[str, Any]:
-        before, modes = running.before or {}, modes_of(group.tracked) if running.modes else None
-        after = {one.leaf: values.listed(get_grad(x)) for one, x in group.items() if one.leaf in before}  # type: ignore[arg-type]
+        modes = modes_of(group.tracked) if running.modes else None
         return {
             "evaluating": leaves_of(one for one, mode in zip(group.tracked, modes) if mode is False) if modes else (),
             "unsynced": self.replicas.unsynced(group) if is_over and self.replicas.reducers else {},
-            "samples": {leaf: (before[leaf] or [0.0] * len(new), new) for leaf, new in after.items()},
         }
 
-    def _check_zeros(self, group: Group, zeroed_by: dict[Leaf, Any]) -> None:
-        zero = frozenset(one.leaf for one, x in group.items() if values.is_zero(get_grad(x)))  # type: ignore[arg-type]
-        self._context.emit(ev.GradsChecked(leaves_of(group.tracked), zero, zeroed_by))
-
-    def end(self, running: Running, call: Call, has_failed: bool) -> None:
-        context, waiting = self._context, running.waiting
-        if running.check:
-            running.check.hooks.remove()
-            running.culprit = running.check.culprit
-        if running.zeros:
-            running.zeros.close()
+    def end(self, running: Running, has_failed: bool) -> None:
+        context, waiting, running.has_failed = self._context, running.waiting, has_failed
         group = self._deposit(
             running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
         )
         self.by_thread.pop(threading.get_ident(), None)
         self.unchecked_by_hand = group.tracked
         context.shapes.recent.append(running.shape)
-        if running.culprit and self._finite.latest:
-            self._finite.blame(self._finite.latest._replace(culprit=running.culprit), running.group)
         if running.has_escaped or has_failed:
             context.emit(ev.GradEscaped((), running.number))
-        if context.schedule.sampled and group.tracked:
-            causes = running.zeros.causes(context.shapes) if running.zeros else ()
-            self._check_zeros(group, {one.leaf: why for x, why in causes if (one := context.registry.find(x))})
-        is_short = context.schedule.sampled and waiting is None and len(group.tracked) < len(running.group.tracked)
-        if is_short and not (has_failed or call.is_limited):
-            unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
-            for tensors, origin in withheld(running.graph, unreached, context.shapes):
-                context.emit(ev.CutTraced(leaves_of(context.registry.find_all(tensors).tracked), origin, True))
         if context.registry.fresh and not has_failed:  # found by a pass inside this one
-            self._name_leaves(
-                self._sites.get(running.shape.site) or SiteState(), running.graph, running.group, call.frame
-            )
+            self._name_leaves(running.state, running.graph, running.group, running.call.frame)
+        if running.probes or self._probes.active:
+            self._probes.tell("after_backward", running, also=running.probes)
 
     def differentiated(self, inputs: Sequence[Any]) -> None:
         """`autograd.grad` hands the program the gradient of its inputs, whatever happens to their `.grad`."""

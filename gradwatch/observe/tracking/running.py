@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradwatch.model import events as ev
-from gradwatch.model.subjects import Leaf, Optimizer
+from gradwatch.model.subjects import Optimizer
 from gradwatch.observe import values
 from gradwatch.observe.graph import Graph
-from gradwatch.observe.probes import nonfinite
-from gradwatch.observe.probes.shapes import Shape
-from gradwatch.observe.probes.zeros import ZeroCheck
 from gradwatch.observe.schedule.sampling import Due
+from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.leaves import (
     NO_MODULE,
     Group,
@@ -58,9 +57,15 @@ class SiteState:
     feeds: Feeds = frozenset()
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Running:
+    """A backward pass, from just before it runs to just after."""
+
     number: ev.PassNumber
+    call: Call
+    state: SiteState
+    loss: float | None
+    """`None` where it is no scalar, or is still on its way from an accelerator."""
     shape: Shape
     graph: Graph
     group: Group
@@ -70,11 +75,13 @@ class Running:
     """Each leaf's `module.training`, where some module is in eval mode."""
     has_escaped: bool
     culprit: nonfinite.Culprit | None = None
-    check: nonfinite.BackwardCheck | None = None
-    zeros: ZeroCheck | None = None
-    before: dict[Leaf, ev.Sample] | None = None
+    probes: tuple[Any, ...] = ()
+    """Those that have heard of its beginning."""
+    reached: Group | None = None
+    """Once it is over: the leaves that it added to, except those that were reported in mid-pass."""
+    has_failed: bool = False
     waiting: dict[Tracked, Tensor] | None = None
-    """The leaves that it has not been seen to reach, from the first time that anything is looked at in mid-pass."""
+    """The leaves that it has not been seen to reach, from the first time that anything is read in mid-pass."""
     relayed: set[Tracked] | None = None
     """Shards outside the graph, to which PyTorch hands their part of its gradient."""
 
@@ -102,7 +109,7 @@ def _mode(tracked: Tracked) -> bool | None:
 
 
 def cost_of_sampling(graph: Graph) -> int:
-    """Of a look at one step, counted in small leaves."""
+    """Of sampling one step, counted in small leaves."""
     leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > 8 * values.LARGE else 1 for leaf in graph.leaves)
     return leaves + len(graph.nodes) // _NODES_PER_LEAF
 

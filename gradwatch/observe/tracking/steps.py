@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from dataclasses import dataclass
 from itertools import compress, repeat
@@ -10,21 +9,16 @@ from operator import attrgetter, is_not, not_
 from types import FrameType
 
 import torch
-from torch import Tensor
 
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, Leaf, Site
 from gradwatch.observe import private, values
-from gradwatch.observe.context import Context, raise_in_program
-from gradwatch.observe.naming.bindings import Bindings
-from gradwatch.observe.naming.names import Names
+from gradwatch.observe.context import raise_in_program
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.sizes import Before, Sizes
-from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.tracking.changes import Changes
-from gradwatch.observe.tracking.finite import Check, Finite, number_of
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping
+from gradwatch.observe.tracking.finite import Check, number_of
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
     Group,
@@ -65,30 +59,21 @@ class OpenStep:
     """Whether that code has fetched a gradient."""
     withheld: ev.Step | None = None
     check: Check | None = None
-    before: dict[Leaf, tuple[ev.Sample, ev.Sample]] | None = None
-    sizes: Before | None = None
+    probes: tuple[Probe, ...] = ()
+    """Those that have heard of the beginning of this round."""
 
 
 class Steps:
-    def __init__(
-        self,
-        context: Context,
-        changes: Changes,
-        finite: Finite,
-        passes: Passes,
-        names: Names,
-        bindings: Bindings,
-        tracing: Tracing,
-    ) -> None:
+    def __init__(self, context: ProbeContext, passes: Passes) -> None:
         self.by_thread: dict[int, list[OpenStep]] = {}
-        self.sizes = Sizes(context)
         self._context = context
-        self._changes = changes
-        self._finite = finite
         self._passes = passes
-        self._names = names
-        self._bindings = bindings
-        self._tracing = tracing
+        self._changes, self._finite, self._names, self._probes = (
+            context.changes,
+            context.finite,
+            context.names,
+            context.probes,
+        )
 
     def is_running(self) -> bool:
         """Is an optimizer's own code at work on this thread?"""
@@ -174,10 +159,14 @@ class Steps:
         )
         step.rounds += 1
         record.steps += 1
-        if wanted or context.schedule.sampled or len(skipped) != record.skipped:
-            self._look_before(step, everyone, skipped, frame)
-        if self._tracing.is_active:
-            self._tracing.before_step(record.leaves, skipped)
+        if len(skipped) != record.skipped or (skipped and (wanted or context.schedule.sampled)):
+            record.skipped = len(skipped)
+            trainable = (one for one, x in everyone.items() if one.grad_state == NO_GRAD and x.requires_grad)
+            context.bindings.skipped(trainable, step.site, frame)
+        if probes := self._probes.active:
+            step.probes = probes
+            stepping = Stepping(optimizer, record, everyone, step.site, frame, step.rounds, skipped)
+            self._probes.tell("before_step", stepping)
         if not everyone.tracked and step.done:
             return
         if record.is_pytorchs:
@@ -203,17 +192,6 @@ class Steps:
         if has_no_pass and (written or Status.FRESH in statuses):
             context.listener.unchecked(UNSEEN_PASSES)
 
-    def _look_before(self, step: OpenStep, group: Group, skipped: tuple[Leaf, ...], frame: FrameType) -> None:
-        step.record.skipped = len(skipped)
-        if skipped:
-            trainable = (one for one, x in group.items() if one.grad_state == NO_GRAD and x.requires_grad)
-            self._bindings.skipped(trainable, step.site, frame)
-        if self._context.schedule.sampled and step.rounds == 1 and (optimizer := step.record()) is not None:
-            step.sizes = self.sizes.before_step(step.record, optimizer, group)
-        if measured := self._context.schedule.wanted.get(Measurement.CHANGES):
-            grads = ((one.leaf, x, get_grad(x)) for one, x in group.items() if one.leaf in measured)
-            step.before = {leaf: (values.listed(x), values.listed(grad)) for leaf, x, grad in grads if grad is not None}
-
     def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
         if step.done is not None:
             step.done.update(members)
@@ -232,7 +210,7 @@ class Steps:
                     self._context.emit(ev.GradInspected(step.withheld.leaves))
                 step.withheld, step.members, step.rounds = None, None, step.rounds - 1
             if step.members is not None:
-                self._finish_round(step, self._context.registry.living(step.members))
+                self._finish_round(step, self._context.registry.living(step.members), frame, False)
             if step.done:
                 step.done.clear()
         return any(step.rounds for step in steps)
@@ -252,25 +230,24 @@ class Steps:
         if step.members is not None:
             group, is_changed = self._context.optimizers.members(step.record, optimizer)
             is_same = not is_changed and group.tracked is step.members
-            self._finish_round(step, group if is_same else self._context.registry.living(step.members))
+            self._finish_round(step, group if is_same else self._context.registry.living(step.members), frame, True)
         steps.pop()
         if steps:
             steps[-1].is_active = True
         else:
             del self.by_thread[thread]
 
-    def _finish_round(self, step: OpenStep, group: Group) -> None:
-        context, step.members = self._context, None
+    def _finish_round(self, step: OpenStep, group: Group, frame: FrameType, is_over: bool) -> None:
+        step.members = None
         tracked, tensors = group
         versions = private.versions(tensors)
         if step.withheld and (step.is_active or versions != list(map(version_of, tracked))):
             self._apply_withheld(step, step.withheld, [one for one in tracked if one not in (step.done or ())])
         step.withheld = step.check = None
         set_each(tracked, "version", versions)
-        if context.schedule.wanted:
-            context.sample_weights(group, is_after_step=True)
-        if context.schedule.sampled:
-            self._look_after(step, group)
+        if (step.probes or self._probes.active) and (optimizer := step.record()) is not None:
+            stepping = Stepping(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
+            self._probes.tell("after_step", stepping, also=step.probes)
         states = grad_states(list(map(get_grad, tensors)))
         if states != list(map(grad_state_of, tracked)):
             step.record.total = None
@@ -289,38 +266,3 @@ class Steps:
             if step.check:
                 self._finite.waiting.append(step.check._replace(step=self._context.listener.current_step()))
                 self._finite.poll()
-
-    def _look_after(self, step: OpenStep, group: Group) -> None:
-        if step.sizes:
-            self.sizes.after_step(step.record, step.sizes, group)
-            step.sizes = None
-        look, digests, moved, stuck = self._context.schedule.sampled, {}, set(), set()
-        for tracked, tensor in group.items():
-            before = tracked.digest if tracked.digest_sample == look else None
-            if before is not None and tracked.grad_state == NO_GRAD and step.record.is_pytorchs:
-                digests[tracked.leaf] = before
-                continue
-            tracked.digest, tracked.digest_sample = values.digest(tensor), look
-            if before is not None and tracked.digest is not None:
-                digests[tracked.leaf] = tracked.digest
-                if tracked.digest != before:
-                    moved.add(tracked.leaf)
-                elif _has_sampled_gradient(tensor):
-                    stuck.add(tracked.leaf)
-        measured, step.before = step.before or {}, None
-        changes = {
-            one.leaf: _change(*measured[one.leaf], values.listed(x)) for one, x in group.items() if one.leaf in measured
-        }
-        self._context.emit(ev.StepChecked(step.record.subject, digests, frozenset(moved), frozenset(stuck), changes))
-
-
-def _has_sampled_gradient(tensor: Tensor) -> bool:
-    """A digest sees only a sample, so it proves nothing where the gradient touches other elements only."""
-    grad = get_grad(tensor)
-    return grad is not None and any(values.listed(grad, values.digest_size(grad)))
-
-
-def _change(before: ev.Sample, grad: ev.Sample, after: ev.Sample) -> ev.Change:
-    pushed = [old == new for old, slope, new in zip(before, grad, after) if slope]
-    distance = math.dist(before, after) if len(before) == len(after) else 0.0
-    return ev.Change(sum(pushed) / len(pushed) if pushed else 1.0, distance / (math.hypot(*before) or 1.0))

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
+from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.probes.node_hooks import Grads, NodeHooks
-from gradwatch.observe.probes.shapes import Learnt
+from gradwatch.observe.tracing.shapes import Learnt
 
 _STEEP = frozenset(
     """Sqrt Rsqrt Pow Div Reciprocal Exp Expm1 Log Log2 Log10 Log1P Logit Xlogy Acos Asin Acosh Atanh Atan2 Tan Sinh

@@ -24,8 +24,8 @@ from gradwatch.observe.naming import sites
 from gradwatch.observe.naming.bindings import Bindings
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.private import Node
-from gradwatch.observe.probes.lines import tracer
-from gradwatch.observe.probes.shapes import shape_of
+from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.shapes import shape_of
 
 FREED = "backward through the graph a second time"
 CHANGED = "modified by an inplace operation"

@@ -17,9 +17,10 @@ from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, operation_of
 from gradwatch.observe.private import Node
-from gradwatch.observe.probes.lines import Span, tracer
+from gradwatch.observe.tracing.lines import Span, tracer
 
 MOST_SHAPES = 8
+MOST_ENDS = 128
 _MOST_SITES = 64
 _LONGEST_ALIGNMENT = 3000
 
@@ -52,6 +53,8 @@ class Shapes:
     def __init__(self) -> None:
         self.recent: deque[Shape] = deque(maxlen=4)
         """Of the passes that have ended."""
+        self.ends: deque[int] = deque(maxlen=MOST_ENDS)
+        """The sequence number at which each of the latest passes began, leaving out those that keep their graph."""
         self._learnt: dict[Line, deque[Learnt]] = {}
 
     def twin(self, shape: Shape) -> Learnt | None:

@@ -23,10 +23,10 @@ from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import Author, author, site_of, stack, variables
 from gradwatch.observe.patching import drop_own_frame, stand_in
 from gradwatch.observe.private import Node, Ref
-from gradwatch.observe.probes import lines
-from gradwatch.observe.probes.dropped import UpdateTrace
-from gradwatch.observe.probes.shapes import Shape
-from gradwatch.observe.probes.zeros import ComputedZeros
+from gradwatch.observe.tracing import lines
+from gradwatch.observe.tracing.dropped import UpdateTrace
+from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracing.zeros import ComputedZeros
 
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
 READS = _ESCAPES | {"__format__", "__repr__", "__bool__"}

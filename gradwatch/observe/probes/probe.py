@@ -1,0 +1,172 @@
+"""What a probe is, and the list of those that are running."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Mapping
+from types import FrameType
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+
+from gradwatch.model.requests import Measurement
+from gradwatch.model.subjects import Leaves, Site
+from gradwatch.observe.context import Context, Listener
+from gradwatch.observe.naming.bindings import Bindings
+from gradwatch.observe.naming.names import Names
+from gradwatch.observe.tracking.changes import Changes
+from gradwatch.observe.tracking.finite import Finite
+from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer
+from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.schedulers import Schedulers
+
+NEVER = 1 << 62
+_P = TypeVar("_P", bound="Probe")
+
+
+class Trigger(enum.Enum):
+    """Apart from the first, each holds from one backward pass to the next."""
+
+    SAMPLED_STEP = enum.auto()
+    NEW_GRAPH = enum.auto()
+    """The pass has other operations than the last from its site."""
+    STEEP_GRAPH = enum.auto()
+    """It has an operation whose slope can be infinite."""
+    NONFINITE_LOSS = enum.auto()
+    EVAL_MODE = enum.auto()
+    """It reaches a module in eval mode."""
+
+
+class Stepping(NamedTuple):
+    """One round of an optimizer's step. A step that runs its closure several times has several."""
+
+    optimizer: torch.optim.Optimizer
+    record: TrackedOptimizer
+    group: Group
+    """Its leaves, with or without a gradient, except those that a step round this one has taken."""
+    site: Site
+    frame: FrameType
+    round: int
+    """From 1."""
+    skipped: Leaves = ()
+    """Before the step: those without a gradient."""
+    is_over: bool = False
+    """After a round: whether `step` is returning."""
+
+
+class Probe:
+    """Measures something that an ordinary step does not, and emits it as events for the rules to judge.
+
+    It hears of passes and steps while one of its triggers holds, and between `stay()` and `leave()`. One that heard of
+    a beginning hears of that end too; one that starts running in between hears only of the end. Its methods run with
+    torch functions disabled, and what they raise stops the watch and not the program. Between two calls it holds no
+    tensor of the program's, and no graph beyond the end of its pass.
+    """
+
+    triggers: ClassVar[Collection[Trigger | Measurement]] = ()
+    """A measurement holds while a rule's request for it does."""
+
+    def __init__(self, context: ProbeContext) -> None:
+        self.context = context
+        self.runs_from = NEVER
+        """The pass from which it runs whatever its triggers."""
+
+    def stay(self, from_pass: int = 0) -> None:
+        if self.runs_from != from_pass:
+            self.runs_from = from_pass
+            self.context.probes.select()
+
+    def leave(self) -> None:
+        self.stay(NEVER)
+
+    @property
+    def is_staying(self) -> bool:
+        return self.runs_from <= self.context.passes
+
+    def before_backward(self, running: Running) -> None:
+        """The graph is whole, and still has what it saved."""
+
+    def grads_added(self, running: Running, group: Group) -> None:
+        """The pass has added to these leaves. Where something uses them in mid-pass, this comes in parts."""
+
+    def after_backward(self, running: Running) -> None:
+        """Also after a pass that raised."""
+
+    def before_step(self, step: Stepping) -> None:
+        """The gradients are those that the optimizer is about to apply."""
+
+    def after_step(self, step: Stepping) -> None:
+        """It does not come after a step that raises."""
+
+    # Every probe hears of these three, running or not.
+
+    def refresh(self) -> None:
+        """A report is about to be made, outside any pass or step."""
+
+    def finish(self) -> None:
+        """The watch ends or pauses, or a notebook's cell ends. More passes may follow."""
+
+    def close(self) -> None:
+        """Observation has stopped, perhaps after a failure or in a forked child: take every hook off the program.
+
+        It may come more than once, and after a pause more passes may follow.
+        """
+
+
+class Probes:
+    def __init__(self, context: Context) -> None:
+        self.all: list[Probe] = []
+        self.active: tuple[Probe, ...] = ()
+        """Empty on an ordinary step."""
+        self.of_pass: tuple[Trigger, ...] = ()
+        """The triggers that the latest pass has set off."""
+        self.due_at = NEVER
+        """The next pass at which a probe has asked to run."""
+        self._context = context
+        self._hearing: dict[str, list[Probe]] = {name: [] for name in vars(Probe) if not name.startswith("_")}
+        context.schedule.on_change = self.select
+
+    def add(self, probe: _P) -> _P:
+        """Probes hear of a beginning in the order in which they were added, and of an end in the opposite order."""
+        self.all.append(probe)
+        for name, hearing in self._hearing.items():
+            if getattr(type(probe), name) is not getattr(Probe, name):
+                hearing.insert(0 if name.startswith("after") or name == "finish" else len(hearing), probe)
+        self.select()
+        return probe
+
+    def get(self, kind: type[_P]) -> _P:
+        return next(probe for probe in self.all if isinstance(probe, kind))
+
+    def select(self) -> None:
+        schedule, passes = self._context.schedule, self._context.passes
+        holding = {*self.of_pass, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
+        self.active = tuple(
+            [one for one in self.all if one.runs_from <= passes or not holding.isdisjoint(one.triggers)]
+        )
+        self.due_at = min([one.runs_from for one in self.all if one.runs_from > passes], default=NEVER)
+
+    def tell(self, method: str, *args: object, also: Collection[Probe] = ()) -> None:
+        """Call the method of the active probes. One that an earlier probe's event makes active is called too."""
+        for probe in self._hearing[method]:
+            if probe in self.active or probe in also:
+                getattr(probe, method)(*args)
+
+    def tell_all(self, method: str) -> None:
+        self.tell(method, also=self.all)
+
+
+class ProbeContext(Context):
+    """What a probe may use: the observer's shared parts, what tracks every step, and the other probes."""
+
+    def __init__(
+        self, listener: Listener, given: Mapping[str, object], is_thorough: bool, is_strict: bool, is_scoped: bool
+    ) -> None:
+        super().__init__(listener, is_thorough, is_strict, is_scoped)
+        self.names = Names(self, given)
+        self.bindings = Bindings(self, self.names)
+        self.changes = Changes(self)
+        self.finite = Finite(self, self.changes, self.names.of_module)
+        self.schedulers = Schedulers(self, self.names)
+        self.probes = Probes(self)

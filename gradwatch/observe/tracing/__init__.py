@@ -1,0 +1,1 @@
+"""Follows forward passes: the line that makes each node and, on suspicion, each operation."""
