@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradwatch.api import expect, last_report, paused, terms, watch, why
+from gradwatch.api import compare, expect, last_report, paused, terms, watch, why
 from gradwatch.model.errors import ReportError, UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import GradientError, Report, load
@@ -16,6 +16,7 @@ __all__ = [
     "Report",
     "ReportError",
     "UsageError",
+    "compare",
     "expect",
     "last_report",
     "load",

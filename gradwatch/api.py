@@ -6,16 +6,19 @@ import atexit
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from gradwatch.model.errors import UsageError
+from gradwatch.records.comparison import Comparison
 from gradwatch.report.answers import Expectation, Terms, Why
 from gradwatch.report.report import Report
 from gradwatch.run import expecting, reasons, watcher
 from gradwatch.run.metrics import Log
+from gradwatch.run.recording import Recording
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.watcher import Watcher
 
@@ -26,8 +29,8 @@ _R = TypeVar("_R")
 class Watch:
     """A context manager, and a decorator. Each `with` block starts a fresh report."""
 
-    def __init__(self, settings: Settings, names: Mapping[str, object] | None, log: Log | None = None) -> None:
-        self._make = functools.partial(Watcher, settings, names=names, log=log)
+    def __init__(self, settings: Settings, names: Mapping[str, object] | None, log: Log | None = None, recording: Recording | None = None) -> None:
+        self._make = functools.partial(Watcher, settings, names=names, log=log, recording=recording)
         self._open: list[Watcher] = []
         self._last = Report(complete=False)
 
@@ -130,6 +133,7 @@ def watch(
     thorough: bool | None = None,
     experiments: bool | None = None,
     log: Log | None = None,
+    record: str | os.PathLike[str] | None = None,
 ) -> Watch: ...
 
 
@@ -144,6 +148,7 @@ def watch(
     thorough: bool | None = None,
     experiments: bool | None = None,
     log: Log | None = None,
+    record: str | os.PathLike[str] | None = None,
 ) -> Watch | Watched[_P, _R]:
     """Watch a `with` block or a function for stale, lost and corrupt gradients.
 
@@ -152,7 +157,8 @@ def watch(
     `thorough` runs every check on every step, which is slower. `experiments` tests the first passes from each
     backward site for leaked labels, mixed or unused samples and wrong custom backwards.
     `None` leaves an option to the project's settings.
-    `log` is called as `log(metrics, step)` at each sampled look, with the sizes of gradients and updates.
+    `log` is called as `log(metrics, step)` at each sampled step, with the sizes of gradients and updates.
+    `record` is a folder in which to keep a sketch of every update, for `compare`.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
         raise UsageError(
@@ -163,9 +169,8 @@ def watch(
     if log is not None and not callable(log):
         raise UsageError(f"`log` is a function of `metrics` and `step`, not {type(log).__name__}")
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    made = Watch(
-        resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments), names, log
-    )
+    settings = resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments)
+    made = Watch(settings, names, log, None if record is None else Recording.into(record))
     return made if function is None else made(function)
 
 
@@ -208,6 +213,20 @@ def terms(terms: Mapping[str, object], model: object, *, depth: int = 1) -> Term
     if not isinstance(depth, int) or depth < 1:
         raise UsageError(f"`depth` is a whole number of 1 or more, not {depth!r}")
     return reasons.for_terms(terms, model, depth)
+
+
+def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
+    """Compare two records, made by `watch(record=…)` or `gradwatch run --record`. It does not import torch.
+
+    The result is true if the runs are the same; otherwise its `first` says where they part. Raises `ReportError` for a
+    record that cannot be read, and `UsageError` for runs that have no step in common.
+    """
+    from gradwatch.records import compare as comparing  # late, since it imports NumPy
+
+    for given in (a, b):
+        if not isinstance(given, str | os.PathLike):
+            raise UsageError(f"`compare` takes the folders of two records, not {type(given).__name__}")
+    return comparing.compare(os.fspath(a), os.fspath(b))
 
 
 def last_report() -> Report:

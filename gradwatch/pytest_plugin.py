@@ -107,7 +107,9 @@ class _Totals:
                 baseline.write(path, (baseline.Accepted(*entry) for entry in self._all("found")))
                 self._lines.append(f"wrote {path}")
             if self._summaries:
-                entries = dict.fromkeys([*self._all("ignores"), *labels(_resolve(self._config))])
+                settings = _resolve(self._config)
+                self._lines += filter(None, [settings.unread])
+                entries = dict.fromkeys([*self._all("ignores"), *labels(settings)])
                 if unmatched := sorted(entries.keys() - self._all("matched")):
                     self._lines.append(f"ignores: {matched_nothing(unmatched)}")
         except UsageError as error:

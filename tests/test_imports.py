@@ -9,16 +9,17 @@ import pytest
 import gradwatch
 
 ROOT = Path(gradwatch.__file__).parent
-WAYS_IN = {"model", "report", "run", "rules", "blame", "fixes", "api"}
+WAYS_IN = {"model", "report", "run", "rules", "blame", "fixes", "records", "api"}
 MAY_IMPORT = {
     "model": set(),
     "blame": {"model"},
-    "observe": {"model", "blame", "torch"},
+    "observe": {"model", "blame", "records", "torch"},
     "ledger": {"model"},
     "rules": {"model", "ledger", "blame"},
     "fixes": {"model", "blame"},
     "report": {"model", "rules"},
-    "run": {"model", "blame", "observe", "ledger", "rules", "fixes", "report"},
+    "records": {"model", "report"},
+    "run": {"model", "blame", "observe", "ledger", "rules", "fixes", "report", "records"},
     **dict.fromkeys(["api", "cli", "pytest_plugin", "ipython", "__init__"], WAYS_IN | {"ipython", "__init__"}),
     "__main__": {"cli"},
 }

@@ -14,6 +14,7 @@ from gradwatch.report.wording import SEVERITIES
 
 BAD_INPUT = 2
 CHECK_STEPS = 50
+_LARGEST_SEED = 2**32 - 1  # NumPy takes none larger
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. `run` takes over the process, as `python` would."""
     try:
         arguments = _parser().parse_args(argv)
+        if arguments.command == "compare" and arguments.rev is None:
+            _parse_records(arguments)
         command = import_module(f"gradwatch.cli.{arguments.command}")
         with nullcontext() if arguments.command == "run" else _checked_stdout():
             return int(command.main(arguments))
@@ -96,7 +99,22 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     _add_program_arguments(fix)
+    _add_thorough_argument(fix)
     fix.add_argument("--write", action="store_true", help="apply the patch to your files, if it passes")
+
+    compare = commands.add_parser(
+        "compare",
+        help="say where two runs part",
+        description="Compare two records made by `run --record`, and name the first difference. With --rev, record "
+        "the script at that commit and in the working tree first. The status is 0 for the same and 3 for different.",
+        usage="%(prog)s [--json OUT] A B\n"
+        "       %(prog)s --rev COMMIT [--steps N] [--seed N] [--json OUT] (script.py | -m module) [args]",
+        allow_abbrev=False,
+    )
+    compare.add_argument("--json", metavar="OUT", help="write the comparison as JSON")
+    compare.add_argument("--rev", metavar="COMMIT", help="compare this commit's Python files with the working tree's")
+    _add_seed_argument(compare)
+    _add_program_arguments(compare)
 
     explain = commands.add_parser(
         "explain",
@@ -109,7 +127,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     _add_program_arguments(parser)
+    _add_thorough_argument(parser)
+    _add_seed_argument(parser)
     _add_report_arguments(parser)
+    parser.add_argument("--record", metavar="DIR", help="keep a small sketch of every update, for `gradwatch compare`")
     parser.add_argument("--ignore", action="append", metavar="RULE[:GLOB]", help="drop a rule; may be repeated")
     parser.add_argument("--baseline", metavar="FILE", help="drop the findings that this file accepts")
     parser.add_argument("--tensorboard", metavar="DIR", help="log the sizes of gradients and updates for TensorBoard")
@@ -120,10 +141,32 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("--steps", type=_positive, metavar="N", help="stop the script cleanly after N updates")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py [args]", help="what to run")
+
+
+def _add_thorough_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--thorough", action="store_true", default=None, help="run every check on every step, which is slower"
     )
-    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="script.py [args]", help="what to run")
+
+
+def _add_seed_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=_seed, metavar="N", help="seed Python, NumPy and torch before the script starts")
+
+
+def _parse_records(arguments: argparse.Namespace) -> None:
+    """Without --rev there is no script to take the words after the first, so they are ours."""
+    parser = _Parser(prog="gradwatch compare", allow_abbrev=False, add_help=False)
+    parser.add_argument("--json")
+    parser.add_argument("records", nargs="*")
+    if any(word.partition("=")[0] == "--rev" for word in arguments.program):
+        parser.error("--rev goes before the script")
+    parser.parse_intermixed_args(arguments.program, arguments)
+    arguments.program = arguments.records
+    if arguments.steps or arguments.seed is not None or arguments.is_module:
+        parser.error("--steps, --seed and -m go with --rev")
+    if len(arguments.records) != 2:
+        parser.error("name two records, as in `gradwatch compare good bad`, or a commit with --rev")
 
 
 def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -138,6 +181,12 @@ def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
         choices=SEVERITIES,
         help="exit with 3 on a finding this severe or worse, and with 4 if the watch fails",
     )
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) > _LARGEST_SEED:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {_LARGEST_SEED}")
+    return int(text)
 
 
 def _positive(text: str) -> int:

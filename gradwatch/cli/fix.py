@@ -1,7 +1,6 @@
 """`gradwatch fix`: run a program, patch it aside, and run it again to see whether the patch holds."""
 
 import argparse
-import json
 import os
 import signal
 import subprocess
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradwatch.cli import overlay
 from gradwatch.cli.diff import label, print_diff
 from gradwatch.cli.outputs import FINDINGS, WATCH_FAILED, status_for
 from gradwatch.cli.program import Program
@@ -22,7 +22,7 @@ from gradwatch.report.report import Report, load
 from gradwatch.report.storage import replace_files
 from gradwatch.report.streams import render, say, tell
 from gradwatch.report.wording import by_severity, caveats, plural, relative, verdict
-from gradwatch.run.settings import resolve
+from gradwatch.run.settings import resolve, tell_of_unread_file
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _fix(words: list[str], write: bool) -> int:
+    tell_of_unread_file(resolve())
     before = _run(words, {})
     if before.report.failed and not before.problems:
         say(render(before.report, sys.stderr))
@@ -87,11 +88,7 @@ def _run(words: list[str], patched: Mapping[str, bytes]) -> _Run:
     """`gradwatch run` with these words, in a process of its own. Its stdout goes to stderr, as ours is the diff's."""
     fail_on = resolve().fail_on
     with tempfile.TemporaryDirectory(prefix="gradwatch-") as folder:
-        copies = {path: os.path.join(folder, f"{index}.py") for index, path in enumerate(patched)}
-        for path, copy in copies.items():
-            Path(copy).write_bytes(patched[path])
-        options = ["run", "--quiet", "--json", os.path.join(folder, "run.json")]
-        command = [sys.executable, "-c", "from gradwatch.cli.overlay import main; main()", json.dumps(copies), *options]
+        command = [*overlay.command(folder, patched), "run", "--quiet", "--json", os.path.join(folder, "run.json")]
         status = subprocess.call([*command, *words], stdout=2)
         if status == -signal.SIGINT:
             raise KeyboardInterrupt

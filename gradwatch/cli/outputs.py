@@ -43,17 +43,7 @@ class Outputs:
         for kind in (*_FORMATS, "write-baseline"):
             if (given := getattr(arguments, kind.replace("-", "_"))) is None:
                 continue
-            path = Path(given).absolute()
-            if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
-                raise UsageError(f"cannot write {given or repr(given)}: it is a folder; give --{kind} a file's name")
-            if not is_stream(path):
-                path = path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
-                real = os.path.realpath(path)
-                if real in taken or path.suffix == ".py":
-                    raise UsageError(f"--{kind} would overwrite {given}, which is {taken.get(real, 'a script')}")
-                taken[real] = f"the file for --{kind}"
-                _check_writable(real, given)
-            paths[kind] = path
+            paths[kind] = checked_path(given, kind, taken, rank)
         baseline_path = paths.pop("write-baseline", None)
         return cls(paths, baseline_path)
 
@@ -85,6 +75,21 @@ class Outputs:
             return status or (WATCH_FAILED if report.failed else BAD_INPUT)
         tell(f"wrote {count:,} {'entry' if count == 1 else 'entries'} to {self.baseline}")
         return 0
+
+
+def checked_path(given: str, flag: str, taken: dict[str, str], rank: int | None = None) -> Path:
+    """The absolute path of a flag's file. `taken` says what each real path is already used for, and gains this one."""
+    path = Path(given).absolute()
+    if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
+        raise UsageError(f"cannot write {given or repr(given)}: it is a folder; give --{flag} a file's name")
+    if not is_stream(path):
+        path = path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+        real = os.path.realpath(path)
+        if real in taken or path.suffix == ".py":
+            raise UsageError(f"--{flag} would overwrite {given}, which is {taken.get(real, 'a script')}")
+        taken[real] = f"the file for --{flag}"
+        _check_writable(real, given)
+    return path
 
 
 def status_for(report: Report, fail_on: str | None) -> int:

@@ -11,6 +11,8 @@ from gradwatch.cli.session import Plan, Session
 from gradwatch.model.errors import UsageError
 from gradwatch.report.report import Report
 from gradwatch.run.launcher import given_rank
+from gradwatch.run.recording import Recording
+from gradwatch.run.seeding import seed_everything
 from gradwatch.run.settings import resolve
 from gradwatch.run.tensorboard import checked_folder
 
@@ -22,6 +24,8 @@ def main(arguments: argparse.Namespace) -> int:
     _replace_old_report(plan)
     session = Session(plan)
     session.start()
+    if arguments.seed is not None:
+        seed_everything(arguments.seed)
     error = _execute(program, session)
     try:
         status = report_ending(error)
@@ -58,7 +62,8 @@ def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
     folder = None if arguments.tensorboard is None else checked_folder(arguments.tensorboard)
     tables = {"tensors": arguments.tensors, "parameters": arguments.parameters}
-    return Plan(settings, outputs, arguments.steps, tables, folder, root=os.getpid(), rank=rank)
+    recording = None if arguments.record is None else Recording.into(arguments.record, arguments.seed)
+    return Plan(settings, outputs, arguments.steps, tables, folder, recording, root=os.getpid(), rank=rank)
 
 
 def _replace_old_report(plan: Plan) -> None:

@@ -17,6 +17,7 @@ from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
 from gradwatch.report.streams import say, tell
+from gradwatch.run.recording import Recording
 from gradwatch.run.settings import Settings
 from gradwatch.run.tensorboard import TensorBoard
 from gradwatch.run.watcher import Watcher
@@ -35,6 +36,7 @@ class Plan:
     tables: dict[str, bool]
     """Which of the report's optional tables to print."""
     tensorboard: str | None
+    recording: Recording | None
     root: int
     """The first process, which merges and prints."""
     rank: tuple[int, int] | None
@@ -61,6 +63,7 @@ class Session:
             on_change=self._publish,
             on_update=self.limit.on_update if plan.steps else None,
             log=self._tensorboard,
+            recording=plan.recording,
         )
 
     @property

@@ -4,17 +4,27 @@ import argparse
 import os
 
 from gradwatch.cli.diff import print_diff
-from gradwatch.cli.outputs import Outputs
+from gradwatch.cli.outputs import WATCH_FAILED, Outputs
 from gradwatch.fixes.patch import Patch
 from gradwatch.model.errors import UsageError
 from gradwatch.report.merge import merge_files
-from gradwatch.report.wording import by_severity
+from gradwatch.report.report import Report
+from gradwatch.report.streams import tell
+from gradwatch.report.wording import by_severity, relative
 
 
 def main(arguments: argparse.Namespace) -> int:
     paths = list({os.path.realpath(path): path for path in arguments.reports}.values())
     outputs = Outputs.from_flags(arguments, keep=paths)
-    report = merge_files(paths)
+    scripts: list[str] = []
+
+    def note_script(part: Report) -> Report:
+        scripts.append(relative(part.script, part.root))
+        return part
+
+    report = merge_files(paths, note_script)
+    if len(names := list(dict.fromkeys(filter(None, scripts)))) > 1:
+        tell(f"these reports are of different scripts, and are merged as one run: {', '.join(names)}")
     failures = outputs.write(report)
     if arguments.diff:
         print_diff(Patch(by_severity(report.findings), under=os.getcwd()), report)
@@ -22,4 +32,6 @@ def main(arguments: argparse.Namespace) -> int:
         report.print(tensors=arguments.tensors, parameters=arguments.parameters)
     if failures:
         raise UsageError("; ".join(failures))
+    if arguments.fail_on and outputs.baseline is None and (len(scripts) < len(paths) or not report.complete):
+        return WATCH_FAILED
     return outputs.conclude(report, arguments.fail_on)

@@ -6,4 +6,4 @@ class UsageError(ValueError):
 
 
 class ReportError(UsageError):
-    """A file is not a report that this version can read."""
+    """A file is not a report or a record that this version can read."""

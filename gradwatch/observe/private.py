@@ -7,7 +7,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -135,6 +135,38 @@ def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     if type(tables[0]) is type(tables[1]) is type(tables[2]) is dict:
         return tables  # type: ignore[return-value]
     return tuple(table if isinstance(table, dict) else {} for table in tables)  # type: ignore[return-value]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """A zero tensor of autograd's, or one that has escaped from `vmap`, has no memory to read."""
+    return bool(torch._C._has_storage(tensor)) and not tensor._is_zerotensor()
+
+
+def unsaved_buffers(module: torch.nn.Module) -> Collection[str]:
+    """The names of those that `state_dict` leaves out."""
+    return vars(module).get("_non_persistent_buffers_set") or ()
+
+
+def shard_offsets(tensor: Any) -> Sequence[int]:
+    """Where a DTensor's own shard begins, on each axis."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+def result_types(nodes: Iterable[Node]) -> set[torch.dtype]:
+    return {result.dtype for node in nodes for result in node._input_metadata}
+
+
+def has_compiled() -> bool:
+    """Has `torch.compile` been called?"""
+    return bool(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None))
+
+
+def remove_global_forward_hook(handle: torch.utils.hooks.RemovableHandle) -> None:
+    """The handle leaves the entry for `with_kwargs` behind, which `torch.compile` would take for a hook."""
+    handle.remove()
+    torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def is_custom(node: Node) -> bool:

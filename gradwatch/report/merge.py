@@ -1,7 +1,7 @@
 """One report from those of several ranks or processes."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.model.errors import ReportError
@@ -95,14 +95,14 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     )
 
 
-def merge_files(paths: Sequence[FilePath]) -> Report:
+def merge_files(paths: Sequence[FilePath], on_read: Callable[[Report], Report] = lambda report: report) -> Report:
     """Merge saved reports. A damaged one is named under `unchecked`; if none can be read, raise `ReportError`."""
     failures: list[ReportError] = []
 
     def readable() -> Iterator[Report]:
         for path in paths:
             try:
-                yield load(path)
+                yield on_read(load(path))
             except ReportError as error:
                 if isinstance(error.__cause__, MemoryError):  # the file may be sound, so its findings must not be lost
                     raise

@@ -1,4 +1,4 @@
-"""Runs code once the program has imported torch.
+"""Runs code once the program has imported a module, such as torch.
 
 Importing it earlier would fix the thread count and the visible devices before the program could set them.
 """
@@ -11,13 +11,14 @@ from types import ModuleType
 from typing import Any
 
 
-class AfterTorch:
+class AfterImport:
     """A finder that leaves the finding to the others, and only adds a step to the loading."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
         self._action = action
         self._is_searching = False
-        if "torch" in sys.modules:
+        if name in sys.modules:
             action()
         else:
             sys.meta_path.insert(0, self)
@@ -27,7 +28,7 @@ class AfterTorch:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._is_searching:
+        if name != self._name or self._is_searching:
             return None
         self._is_searching = True
         try:

@@ -1,21 +1,24 @@
 """Settings, layered as defaults, then the project's file, then flags and arguments."""
 
 import configparser
+import multiprocessing
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from gradwatch.model.errors import UsageError
+from gradwatch.report.streams import tell
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules import RULES
 from gradwatch.run import baseline
 from gradwatch.run.baseline import Accepted
+from gradwatch.run.launcher import given_rank
 
 _SWITCHES = ("strict", "quiet", "thorough", "experiments")
 _KEYS = (*_SWITCHES, "ignore", "fail-on", "baseline")
@@ -23,6 +26,7 @@ _KEYS = (*_SWITCHES, "ignore", "fail-on", "baseline")
 _SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
 # Any header that can only have been meant for gradwatch, rightly spelt or not.
 _HEADER = re.compile(r"\s*(\[+\s*(?:tools?[\W_]*)?grad[-_ ]?watch(?:[.:]\w+)?\s*\]+)", re.IGNORECASE)
+_told: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Settings:
     baseline: str | None = None
     accepted: frozenset[Accepted] = frozenset()
     """The entries of the baseline file."""
+    unread: str = field(default="", compare=False)
+    """A sentence about a settings file that another one overrules."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
         """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
@@ -63,6 +69,14 @@ def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **
     if is_writing_baseline:
         return replace(settings, strict=False, baseline=None)
     return replace(settings, accepted=baseline.read(settings.baseline)) if settings.baseline else settings
+
+
+def tell_of_unread_file(settings: Settings) -> None:
+    """Once for the whole job, however many watches and processes it has."""
+    if settings.unread and not settings.quiet and settings.unread not in _told:
+        _told.add(settings.unread)
+        if multiprocessing.parent_process() is None and not (given_rank() or (0,))[0]:
+            tell(settings.unread)
 
 
 def check_rule(name: str) -> None:
@@ -130,10 +144,23 @@ def _from_nearest_file(folder: Path | None) -> Settings:
         for path in (parent / "pyproject.toml", parent / "setup.cfg"):
             try:
                 if os.path.isfile(path) and (section := _section(path)) is not None:
-                    return _overlay(Settings(), section, parent)
+                    return _overlay(Settings(unread=_overruled_by(path)), section, parent)
+            except RecursionError:
+                raise UsageError(f"{path}: it nests too deeply to be read") from None
             except (OSError, ValueError) as error:
                 raise UsageError(f"{path}: {' '.join(str(getattr(error, 'strerror', error)).split())}") from None
     return Settings()
+
+
+def _overruled_by(path: Path) -> str:
+    other = path.with_name("setup.cfg")
+    try:
+        has_section = other != path and os.path.isfile(other) and _section(other) is not None
+    except OSError:
+        has_section = False
+    except ValueError:  # it is meant for gradwatch, and its mistakes do not matter
+        has_section = True
+    return f"the settings in {path} apply, and those in {other.name} are not read" if has_section else ""
 
 
 def _section(path: Path) -> Mapping[str, object] | None:

@@ -13,13 +13,16 @@ from gradwatch.blame import source
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import Report
-from gradwatch.run.importing import AfterTorch
+from gradwatch.report.streams import tell
+from gradwatch.run.importing import AfterImport
 from gradwatch.run.metrics import Log
+from gradwatch.run.recording import Recording, ending_of
 from gradwatch.run.reporter import Reporter
-from gradwatch.run.settings import Settings
+from gradwatch.run.settings import Settings, tell_of_unread_file
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
+    from gradwatch.observe.recording.recorder import Recorder
 
 
 _running: list[Watcher] = []
@@ -38,6 +41,7 @@ class Watcher:
         is_scoped: bool = False,
         is_internal: bool = False,
         log: Log | None = None,
+        recording: Recording | None = None,
     ) -> None:
         """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
         updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`.
@@ -50,18 +54,23 @@ class Watcher:
         self._is_scoped = is_scoped
         self._latest = [] if is_internal else _latest
         self._observer: Observer | None = None
-        self._waiting: AfterTorch | None = None
+        self._waiting: AfterImport | None = None
         self._final: Report | None = None
         self._pauses = 0
+        self._recording = recording
+        self._recorder: Recorder | None = None
 
     def start(self) -> None:
+        tell_of_unread_file(self.settings)
+        if self._recording:
+            self._recording.remove_old()
         if self._is_scoped:
             importlib.import_module("torch")  # `enter` follows at once, and needs the observer
         if not _running:
             source.forget()
         _running.append(self)
         self._latest[:] = [self]
-        self._waiting = AfterTorch(self._attach)
+        self._waiting = AfterImport("torch", self._attach)
 
     def _attach(self) -> None:
         try:
@@ -73,13 +82,25 @@ class Watcher:
                 self._reporter, self._names, is_thorough=is_thorough, is_strict=is_strict, is_scoped=self._is_scoped
             )
             self._observer.context.measures_every_sample |= bool(self._reporter.metrics)
-            self._observer.context.runs_experiments = self.settings.experiments  # type: ignore[attr-defined, unused-ignore]
+            self._observer.context.runs_experiments = self.settings.experiments
+            if self._recording:
+                self._recorder = self._recording.attach(self._observer, self._record_failed)
             if not self._pauses:
                 install.attach(self._observer)
+                self._open_record()
                 if not self._is_scoped:
                     self.expect_forward()
         except Exception as error:
             self.failed(error, "everything")
+
+    def _open_record(self) -> None:
+        if recorder := self._recorder:
+            self._ask(lambda _: recorder.open())
+
+    def _record_failed(self, sentence: str) -> None:
+        self._reporter.unchecked(sentence)
+        if not self.settings.quiet:
+            tell(f"{sentence}; training goes on")
 
     def _ask(self, action: Callable[[Observer], object]) -> None:
         if observer := self._observer:
@@ -101,7 +122,10 @@ class Watcher:
             self._reporter.has_crashed = isinstance(error, Exception)
             try:
                 self._ask(lambda observer: observer.catch_up(error))
+                if (recorder := self._recorder) and not self._reporter.has_given_up:
+                    recorder.end(ending_of(error, cut_short), error)
             finally:
+                self._recorder = None
                 self._detach()
                 with contextlib.suppress(ValueError):
                     _running.remove(self)
@@ -174,6 +198,7 @@ class Watcher:
 
             install.attach(self._observer)
             self._ask(lambda observer: observer.start_afresh())
+            self._open_record()
 
 
 def _is_interruption(error: BaseException | None) -> bool:

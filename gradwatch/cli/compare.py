@@ -1,0 +1,71 @@
+"""`gradwatch compare`: where do two recorded runs part? With `--rev`, it makes the two records itself."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+from gradwatch.cli import overlay, revision
+from gradwatch.cli.outputs import checked_path
+from gradwatch.cli.program import Program
+from gradwatch.model.errors import UsageError
+from gradwatch.records.compare import compare
+from gradwatch.records.comparison import Comparison, as_json
+from gradwatch.records.format import SUFFIX
+from gradwatch.report.storage import write_atomically
+from gradwatch.report.streams import encodable, tell
+
+DIFFERENT = 3
+_MOST_FILES = 10
+_WORKING_TREE = "working tree"
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.json is not None and arguments.json.endswith(SUFFIX):
+        raise UsageError(f"--json would overwrite {arguments.json}, which is named as part of a record")
+    path = None if arguments.json is None else checked_path(arguments.json, "json", {})
+    try:
+        result = compare(*arguments.program) if arguments.rev is None else _with_commit(arguments)
+    except KeyboardInterrupt:
+        tell("interrupted")
+        return 128 + signal.SIGINT
+    try:
+        if path:
+            write_atomically(path, as_json(result))
+    except OSError as error:
+        raise UsageError(f"cannot write {arguments.json}: {error.strerror}") from None
+    finally:
+        if sys.stdout is not None:
+            print(encodable(repr(result), sys.stdout))
+    return 0 if result.same else DIFFERENT
+
+
+def _with_commit(arguments: argparse.Namespace) -> Comparison:
+    program = Program.from_words(arguments.program, arguments.is_module)
+    script = None if program.is_module else os.path.realpath(program.target)
+    if script and not os.path.exists(script):
+        raise UsageError(f"cannot run {program.target}: there is no such file")
+    commit = revision.read(arguments.rev, os.path.dirname(script) if script and os.path.isfile(script) else script or ".")
+    words = [f"--{flag}={value}" for flag in ("steps", "seed") if (value := getattr(arguments, flag)) is not None]
+    words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
+    with tempfile.TemporaryDirectory(prefix="gradwatch-") as old, tempfile.TemporaryDirectory(prefix="gradwatch-") as new:
+        for label, folder, sources in ((arguments.rev, old, commit.sources), (f"the {_WORKING_TREE}", new, {})):
+            tell(f"recording {label}")
+            command = [*overlay.command(folder, sources), "run", "--quiet", "--record", folder, *words]
+            status = subprocess.call(command, stdout=2)  # our stdout is the comparison's
+            if status == -signal.SIGINT:
+                raise KeyboardInterrupt
+            if not any(name.endswith(SUFFIX) for name in os.listdir(folder)):
+                raise UsageError(f"{label} ended with status {status}, and left no record")
+        result = compare(old, new, (arguments.rev, _WORKING_TREE))
+    notes = list(result.notes)
+    if script and commit.sources.get(script, b"") is None:
+        notes.append(f"{arguments.rev} has no {program.target}, so both runs used the {_WORKING_TREE}'s")
+    if commit.others:
+        more = f" and {len(commit.others) - _MOST_FILES:,} more" * (len(commit.others) > _MOST_FILES)
+        listed = ", ".join(commit.others[:_MOST_FILES]) + more
+        notes.append(f"these have changed too, and both runs read them from the {_WORKING_TREE}: {listed}")
+    return replace(result, notes=tuple(notes))

@@ -1,0 +1,130 @@
+"""Compares two records: lines the runs up, has each rank judged, and weighs how they ended."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from gradwatch.model.errors import UsageError
+from gradwatch.records.comparison import Comparison
+from gradwatch.records.differences import finite, lines_of
+from gradwatch.records.judge import Judge
+from gradwatch.records.matching import Start, line_up
+from gradwatch.records.reader import RecordFile, read
+from gradwatch.records.result import Difference, RunSummary
+from gradwatch.records.runs import Series
+from gradwatch.report.wording import plural
+
+_Labels = tuple[str, str]
+
+
+def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
+    """`labels` are what the text calls the runs. Raises `UsageError` where they cannot be compared."""
+    labels = labels or (a, b)
+    ours, theirs = read(a), read(b)
+    if len(ours) != len(theirs):
+        raise UsageError(
+            f"`{labels[0]}` trained in {len(ours)} and `{labels[1]}` in {len(theirs)} separate threads or processes, "
+            "so their steps cannot be lined up"
+        )
+    with np.errstate(all="ignore"):
+        results = [_compare_workers(one, other, labels) for one, other in zip(ours, theirs)]
+    chosen = min(range(len(results)), key=lambda index: _earliness(results[index].first, results[index].judged))
+    if len(results) == 1:
+        return results[0]
+    name = ours[chosen][0].header.worker or "the main thread"
+    note = f"{len(results)} threads or processes were compared one by one; these figures are of {name}"
+    return replace(results[chosen], notes=(*results[chosen].notes, note))
+
+
+def _earliness(first: Difference | None, judged: int) -> tuple[bool, int]:
+    return first is None, first.step if first else judged
+
+
+def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _Labels) -> Comparison:
+    of_updates = any(file.updates for file in (*ours, *theirs))
+    unit = "update" if of_updates else "backward pass"
+    a, b = Series(ours, 0, of_updates), Series(theirs, 0, of_updates)
+    start = line_up(a, b) if len(a) and len(b) and of_updates else Start(0, 0)
+    judges = []
+    # Ranks that hold the same weights should agree, so each is held against the other run.
+    for rank in range(max(len(ours), len(theirs))):
+        views = (Series(files, rank if rank < len(files) else 0, of_updates) for files in (ours, theirs))
+        judges.append(Judge(next(views), next(views), start, labels))
+        judges[-1].run()
+    rank, judge = min(enumerate(judges), key=lambda entry: _earliness(entry[1].first, entry[1].judged))
+    common = min(len(a) - start.a, len(b) - start.b)
+    first = replace(judge.first, rank=rank) if judge.first and rank else judge.first
+    first = first or _in_endings((a, b), start, labels, unit)
+    if (not common and not first) or (first and first.stage == "weights" and _are_disjoint(a, b, start)):
+        raise UsageError(_nothing_in_common((a, b), labels, unit))
+    summaries = _summary(a, labels[0], start.a), _summary(b, labels[1], start.b)
+    notes = [f"`{label}`: {note}" for label, run in zip(labels, (a, b)) for file in run.files for note in file.notes]
+    for label, names in zip(labels, judge.one_sided):
+        if names:
+            more = f" and {plural(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
+            notes.append(f"not compared, as only `{label}` had it at some step: `{next(iter(names))}`{more}")
+    if a.end.ending == b.end.ending == "crashed":
+        notes += [f"`{label}` crashed: {run.end.error}" for label, run in zip(labels, (a, b))]
+    return Comparison(
+        first is None,
+        first,
+        summaries,
+        unit,  # type: ignore[arg-type]
+        common,
+        judge.judged,
+        judge.precision,
+        float(f"{judge.tolerance:.3g}"),
+        judge.steps,
+        tuple(dict.fromkeys(notes)),
+    )
+
+
+def _in_endings(runs: tuple[Series, Series], start: Start, labels: _Labels, unit: str) -> Difference | None:
+    """A run that was stopped or killed says nothing about what would have come, nor does the end of a resumed one."""
+    left = len(runs[0]) - start.a, len(runs[1]) - start.b
+    for side, other in ((0, 1), (1, 0)):
+        end, goes_on = runs[side].end, left[other] > left[side]
+        has_ended_well = left[other] == left[side] and runs[other].end.ending == "finished"
+        count = plural(len(runs[side]), unit, "es" if unit.endswith("s") else "s")
+        if end.ending == "crashed" and (goes_on or has_ended_well) and (min(left) or start[:2] == (0, 0)):
+            likeness = f"`{labels[side]}` crashes after {count}: {end.error}"
+        elif end.ending == "finished" and goes_on and start[:2] == (0, 0):
+            likeness = f"`{labels[side]}` ends after {count}, and `{labels[other]}` goes on"
+        else:
+            continue
+        index = (start.a, start.b)[other] + left[side]
+        lines = {side: end.line, other: runs[other][index].step_line() if goes_on else None}
+        what = f"whether there is {'an' if unit == 'update' else 'a'} {unit}" if goes_on else "how the runs end"
+        step = start.a + left[side] + 1
+        return Difference(step, "update", (), what, likeness=likeness, lines=lines_of(lines[0], lines[1]))
+    return None
+
+
+def _are_disjoint(a: Series, b: Series, start: Start) -> bool:
+    """Does one run's optimizer begin with the state of more steps than the other run ever reached?"""
+    if start[:2] != (0, 0):
+        return False
+    ages = [[run[index].parts[0][1].age for index in (0, len(run) - 1)] for run in (a, b)]
+    return any(
+        begins is not None and ends is not None and 0 < ends < begins
+        for begins, ends in ((ages[0][0], ages[1][1]), (ages[1][0], ages[0][1]))
+    )
+
+
+def _nothing_in_common(runs: tuple[Series, Series], labels: _Labels, unit: str) -> str:
+    if not len(runs[0]) and not len(runs[1]):
+        return f"the runs have no step in common: neither `{labels[0]}` nor `{labels[1]}` has a backward pass"
+    for label, run in zip(labels, runs):
+        if not len(run):
+            return f"the runs have no step in common: `{label}` was {run.end.ending} before its first {unit}"
+    return "the runs have no step in common: one is resumed from after the other's end; record more steps of that one"
+
+
+def _summary(run: Series, label: str, start: int) -> RunSummary:
+    header = run.files[0].header
+    losses = [finite(run.loss(index)) for index in range(len(run))]
+    return RunSummary(
+        label, header.script, header.torch, header.seed, len(run.files), len(run), start + 1, run.end.ending, losses
+    )

@@ -1,0 +1,247 @@
+"""Puts a difference into words: which tensors or module, what it is like, and at which lines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradwatch.records import format as fmt
+from gradwatch.records.forward import Event, Forward
+from gradwatch.records.result import Difference, Setting, SourceLine, Stage
+from gradwatch.records.runs import Floats, Rows, Tensors, Update, norms
+from gradwatch.records.tolerance import Excess, changed_options, differ, factor, overall, ratios
+from gradwatch.report.wording import plural
+
+MOST_NAMES = 50
+_RANDOM = ("Dropout", "DropPath", "StochasticDepth", "RReLU")
+
+
+@dataclass
+class Pair:
+    """One step of both runs, with their tensors matched row for row."""
+
+    step: int
+    labels: tuple[str, str]
+    updates: tuple[Update, Update]
+    a: Tensors
+    b: Tensors
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """B's name for each of A's modules that holds a tensor."""
+        names: dict[str, str] = {}
+        for one, other in zip(self.a.infos, self.b.infos):
+            names.setdefault(holder_of(one.name), holder_of(other.name))
+        return names
+
+    @property
+    def backward_lines(self) -> tuple[SourceLine | None, SourceLine | None]:
+        return lines_of(*(update.backward_line for update in self.updates))
+
+
+def holder_of(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def lines_of(*lines: fmt.Line | None) -> tuple[SourceLine | None, SourceLine | None]:
+    one, other = (SourceLine(line.file, line.line, line.source) if line and line.file else None for line in lines)
+    return one, other
+
+
+def finite(number: float | None) -> float | None:
+    return float(number) if number is not None and math.isfinite(number) else None
+
+
+def _settings(changed: Mapping[str, tuple[fmt.Plain, fmt.Plain]]) -> tuple[Setting, ...]:
+    def shown(value: fmt.Plain) -> str:
+        return f"{value:.7g}" if isinstance(value, float) else repr(value)
+
+    return tuple(Setting(name, (shown(one), shown(other))) for name, (one, other) in changed.items())
+
+
+def _multiple(times: float | None, labels: tuple[str, str]) -> str:
+    if times is None:
+        return ""
+    if math.isclose(times, -1, rel_tol=0.01):
+        return "a flipped sign"
+    inverse = f" (1/{1 / times:.3g})" if 0 < times < 0.6 else ""
+    digits = 3 if abs(times - 1) > 0.05 else 5
+    return f"a constant factor: in `{labels[1]}` it is {times:.{digits}g} times{inverse} that in `{labels[0]}`"
+
+
+def _likeness(a: Floats, b: Floats, labels: tuple[str, str], absent: str) -> tuple[str, float | None]:
+    for label, values in zip(labels, (a, b)):
+        if not np.isfinite(values).all():
+            return f"in `{label}` it is NaN or infinite", None
+    for label, values in zip(labels, (a, b)):
+        if not values.any():
+            return f"in `{label}` {absent}", None
+    times = factor(a, b)
+    return _multiple(times, labels), times
+
+
+def _of_tensors(pair: Pair, stage: Stage, noun: str, rows: Rows, excess: Excess, **more: Any) -> Difference:
+    """`rows` has the most specific first."""
+    names = [pair.a.infos[row].name for row in rows]
+    others = f" and {plural(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
+    size = overall(excess.distance[rows], excess.scale[rows])
+    tolerance = overall(excess.allowed[rows], excess.scale[rows])
+    what = f"{noun} `{names[0]}`{others}"
+    return Difference(pair.step, stage, tuple(names[:MOST_NAMES]), what, finite(size), finite(tolerance), **more)
+
+
+def _worst_first(excess: Excess) -> Rows:
+    rows = excess.rows
+    return rows[np.argsort(-np.minimum(ratios(excess.distance, excess.scale)[rows], 1).round(1), kind="stable")]
+
+
+def in_weights(pair: Pair, excess: Excess, is_start: bool, are_seeded: bool) -> Difference:
+    rows = _worst_first(excess)
+    likeness, times = _likeness(pair.a.weights[rows], pair.b.weights[rows], pair.labels, "it is all zeros")
+    advice = "the earlier updates do not account for it, so it was changed between two of them"
+    if is_start:
+        advice = "they start from different weights"
+        advice += "" if are_seeded else "; if those are random, record both runs with the same `--seed N`"
+    return _of_tensors(pair, "weights", "the values of", rows, excess, likeness=likeness, factor=times, help=advice)
+
+
+def in_tensors(pair: Pair, infos: list[fmt.TensorInfo], side: int) -> Difference:
+    """One run trains tensors that the other does not have."""
+    shape = "x".join(map(str, infos[0].shape)) or "scalar"
+    others = f" and {plural(len(infos) - 1, 'other tensor')}" if len(infos) > 1 else ""
+    return Difference(
+        pair.step,
+        "weights",
+        tuple(info.name for info in infos[:MOST_NAMES]),
+        f"`{infos[0].name}` ({shape}){others}",
+        likeness=f"`{pair.labels[side]}` trains it, and `{pair.labels[1 - side]}` has no such tensor",
+        lines=lines_of(*(update.step_line() for update in pair.updates)),
+    )
+
+
+def _so_far(forward: Forward, calls: int | None = None) -> str:
+    """What was compared, and no more."""
+    has_data = any(event.is_data for event in forward.events)
+    calls = len({id(one.calls[0]) for one in forward.events if one.side == "outputs"}) if calls is None else calls
+    return ", ".join(["the weights", *["the batch"] * has_data, *[plural(calls, "module call")] * bool(calls)])
+
+
+def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance: float) -> Difference:
+    one, other = event.calls
+    name, stage, advice, so_far = one.info.name, "forward", "", _so_far(forward, calls)
+    which = f" {event.position + 1}" if len(getattr(one.raw, event.side)) > 1 else ""
+    names, owners = [name], (one, other)
+    if event.side == "outputs":
+        what = f"output{which} of `{name}`" if which else f"the output of `{name}`"
+        stage = "forward" if event.shapes[0] else "loss"
+        if any(word in one.info.kind for word in _RANDOM) and one.info.attributes == other.info.attributes:
+            advice = "it draws random numbers, which agree only with the same seed, earlier draws and batch shape"
+    else:
+        what = f"input{which} of `{name}`" if which else f"the input of `{name}`"
+        if event.is_data:
+            stage, so_far = "data", "the weights"
+        elif one.parent:  # the caller computed it
+            names, owners = [one.parent.info.name, name], (one.parent, other.parent or other)
+    caller = owners[0].parent
+    while caller and len(names) < MOST_NAMES:
+        names.append(caller.info.name)
+        caller = caller.parent
+    ours, theirs = (dict(call.info.attributes, **{"class": call.info.kind}) for call in owners)
+    changed = {key: (value, theirs[key]) for key, value in ours.items() if differ(value, theirs.get(key, value))}
+    likeness = _multiple(event.factor, pair.labels)
+    if event.size == math.inf:
+        shapes = [f"{'x'.join(map(str, shape))} in `{label}`" for shape, label in zip(event.shapes, pair.labels)]
+        is_reshaped = event.shapes[0] != event.shapes[1] and not event.is_pooled
+        likeness = f"another shape: {', '.join(shapes)}" if is_reshaped else "in one run it is NaN or infinite"
+    return Difference(
+        pair.step,
+        stage,  # type: ignore[arg-type]
+        tuple(names),
+        what,
+        finite(event.size),
+        tolerance,
+        likeness,
+        event.factor,
+        lines_of(one.line, other.line),
+        () if stage == "data" else _settings(changed),
+        so_far,
+        advice,
+    )
+
+
+def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance: float) -> Difference:
+    one, other = (update.loss or 0.0 for update in pair.updates)
+    times = factor(pair.a.grads[excess.scale > 0], pair.b.grads[excess.scale > 0])
+    times = times if times and one and math.isclose(times, other / one, rel_tol=0.05) else None
+    counts = [(len(update.parts[0][1].passes), len(update.parts)) for update in pair.updates]
+    changed: dict[str, tuple[fmt.Plain, fmt.Plain]] = {"loss": (one, other)}
+    changed |= {name: both for name, both in zip(("backward passes", "ranks"), zip(*counts)) if both[0] != both[1]}
+    advice = "check the labels and the formula"
+    if counts[0] != counts[1]:
+        advice = "check the weight of each part: the mean of means over unequal parts is not the mean of the whole"
+    return Difference(
+        pair.step,
+        "loss",
+        ("loss",),
+        "the loss",
+        finite(size),
+        tolerance,
+        _multiple(times, pair.labels),
+        times,
+        pair.backward_lines,
+        _settings(changed),
+        _so_far(forward),
+        advice,
+    )
+
+
+def in_gradient(pair: Pair, forward: Forward, excess: Excess, previous: Pair | None, has_loss: bool) -> Difference:
+    """The tensor nearest to the loss comes first, since backward reaches it first."""
+    order = forward.order()
+    ranked = sorted(excess.rows.tolist(), key=lambda row: (order.get(holder_of(pair.a.infos[row].name), 0), row))
+    rows = np.array(ranked[::-1], np.intp)
+    ours, theirs = pair.a.grads[rows], pair.b.grads[rows]
+    likeness, times = _likeness(ours, theirs, pair.labels, "it gets no gradient, or only zeros")
+    if previous and (previous.a.infos, previous.b.infos) == (pair.a.infos, pair.b.infos):
+        for label, extra, old in zip(pair.labels, (ours - theirs, theirs - ours), (previous.a, previous.b)):
+            if norms((extra - old.grads[rows]).ravel()) < 0.01 * norms(extra.ravel()):
+                likeness, times = f"in `{label}` the last step's gradient is added to it", None
+    if not likeness and len(rows) > 1:
+        likeness = _likeness(ours[0], theirs[0], pair.labels, "it gets no gradient, or only zeros")[0]
+        likeness = likeness and f"for the first of them, {likeness}"
+    about = {"lines": pair.backward_lines, "same_so_far": _so_far(forward) + ", the loss" * has_loss}
+    return _of_tensors(pair, "gradient", "the gradient of", rows, excess, likeness=likeness, factor=times, **about)
+
+
+def in_update(pair: Pair, excess: Excess) -> Difference:
+    rows = _worst_first(excess)
+    likeness, times = _likeness(pair.a.changes[rows], pair.b.changes[rows], pair.labels, "it does not train")
+    groups = pair.a.groups[rows[0]], pair.b.groups[rows[0]]
+    changed, advice = changed_options(*groups), ""
+    if groups[0] and groups[1]:
+        if groups[0].optimizer != groups[1].optimizer:
+            changed = {"optimizer": (groups[0].optimizer, groups[1].optimizer), **changed}
+        one, other = (update.parts[0][1].age for update in pair.updates)
+        if not changed and one is not None and other is not None and one != other:
+            changed = {"steps in its state": (one, other)}
+        if not changed_options(*groups) and groups[0].optimizer == groups[1].optimizer and times is None:
+            advice = "the optimizer's options agree, so its state or its code differs"
+    if times and "lr" in changed:
+        likeness = likeness.replace("a constant factor", "another rate")
+    return _of_tensors(
+        pair,
+        "update",
+        "the change of",
+        rows,
+        excess,
+        likeness=likeness,
+        factor=times,
+        lines=lines_of(*(update.step_line(group) for update, group in zip(pair.updates, groups))),
+        settings=_settings(changed),
+        same_so_far="the weights, the gradient",
+        help=advice,
+    )

@@ -1,0 +1,191 @@
+"""Where the gradients differ: the first module input or output that does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gradwatch.records import format as fmt
+from gradwatch.records.matching import pair_up, within_model
+from gradwatch.records.runs import Floats, Update, norms, sketches
+from gradwatch.records.tolerance import FORWARD_SHARE, GRADIENT, distances, factor
+
+_EXACT, _POOLED = slice(fmt.CALL_BUCKETS), slice(fmt.CALL_BUCKETS, -1)
+_Side = Literal["inputs", "outputs"]
+
+
+@dataclass
+class Call:
+    info: fmt.ModuleInfo
+    line: fmt.Line
+    raw: fmt.Call
+    rows: Floats
+    parent: Call | None = None
+    times: dict[_Side, int] = field(default_factory=dict)
+
+
+class Value(NamedTuple):
+    shape: tuple[int, ...]
+    kind: str
+    sketch: Floats
+
+
+class Event(NamedTuple):
+    """One input or output that both runs have."""
+
+    calls: tuple[Call, Call]
+    side: _Side
+    position: int
+    kind: str
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    size: float
+    """Infinite where the shapes differ, or only one has a NaN."""
+    factor: float | None = None
+    is_pooled: bool = False
+    unordered: float | None = None
+    """The size with the order of the rows ignored."""
+
+    @property
+    def is_data(self) -> bool:
+        return self.side == "inputs" and self.calls[0].parent is None and self.kind != "graph"
+
+
+def _calls(update: Update) -> dict[tuple[str, bool], list[Call]]:
+    """By the module's name and whether autograd was on, with the ranks one after another."""
+    found: dict[tuple[str, bool], list[Call]] = {}
+    for file, step in update.parts:
+        stored = file.calls(step)
+        rows = sketches(stored.sketches, fmt.VALUE_WIDTH)
+        calls = [Call(file.modules[raw.module], file.lines[raw.line], raw, rows) for raw in stored.calls]
+        start = latest = 0
+        for call in calls:
+            call.parent = calls[call.raw.parent] if call.raw.parent >= 0 else None
+            if call.raw.began == 1:  # the clock starts again after each backward pass
+                start = latest
+            call.times = {"inputs": start + call.raw.began, "outputs": start + call.raw.ended}
+            latest = max(latest, call.times["outputs"])
+            found.setdefault((call.info.name, call.raw.tracks), []).append(call)
+    for calls in found.values():  # a wrapper, such as DDP, is no part of the model
+        for call in calls:
+            if call.parent and call.parent.info.kind in ("DistributedDataParallel", "DataParallel"):
+                call.parent = call.parent.parent
+    return found
+
+
+def _values(call: Call, side: _Side) -> list[Value]:
+    return [Value(one.shape, one.kind, call.rows[one.row]) for one in getattr(call.raw, side)]
+
+
+def _paired_modules(a: Update, b: Update, renamed: dict[str, str]) -> Iterator[tuple[list[Call], list[Call]]]:
+    """`renamed` gives B's name for each of A's modules that holds a matched tensor."""
+    ours, theirs = _calls(a), _calls(b)
+
+    def form(calls: list[Call]) -> object:
+        return calls[0].raw.tracks, [value.shape[1:][-1:] for value in calls[0].raw.outputs[:1]]
+
+    known = {(renamed[name], tracks) for name, tracks in ours if name in renamed}
+    holders = [(renamed[name], tracks) if name in renamed else (0, name, tracks) for name, tracks in ours]
+    keys = [
+        (holders, [key if key in known else (1, *key) for key in theirs]),
+        *(
+            tuple([(key(name, calls), repr(form(calls))) for (name, _), calls in run.items()] for run in (ours, theirs))
+            for key in (
+                lambda name, calls: (name, calls[0].info.kind),
+                lambda name, calls: (within_model(name), calls[0].info.kind),
+                lambda name, calls: within_model(name) or name,
+                lambda name, calls: calls[0].info.kind,
+            )
+        ),
+    ]
+    left, right = list(ours.values()), list(theirs.values())
+    for one, other in pair_up(keys).items():  # type: ignore[arg-type]
+        yield left[one], right[other]
+
+
+def _relative(a: Floats, b: Floats, *norms_: float) -> float:
+    distance = float(distances(a, b))
+    return distance and (distance / max(float(norms(a)), float(norms(b)), *norms_) if distance < math.inf else distance)
+
+
+def _pooled(a: list[Value], b: list[Value]) -> tuple[float, float | None]:
+    """The difference whatever the order of the rows, and however they are split."""
+    norm, other = (math.hypot(*(value.sketch[-1] for value in run)) for run in (a, b))
+    size = _relative(np.array([norm]), np.array([other]))
+    if a[0].shape[1:][-1:] != b[0].shape[1:][-1:]:
+        return size, None
+    first, second = (np.sum([value.sketch[_POOLED] for value in run], 0) for run in (a, b))
+    return max(size, _relative(first, second, norm, other)), factor(first, second)
+
+
+def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> Iterator[Event]:
+    ours, theirs = [_values(call, side) for call in a], [_values(call, side) for call in b]
+    if len(set(map(len, ours))) > 1 or len(set(map(len, theirs))) > 1:  # as when a cell's first call has no state
+        if len(a) == len(b) and is_split_alike:
+            for one, other in zip(a, b):
+                yield from _events([one], [other], side, True)
+        return
+    forms = [[(value.kind == "integer", value.shape[1:][-1:]) for value in run[0]] for run in (ours, theirs)]
+    is_same_count = len(forms[0]) == len(forms[1]) and sorted(forms[0]) != sorted(forms[1])
+    for i, j in zip(*[range(len(forms[0]))] * 2) if is_same_count else pair_up([(forms[0], forms[1])]).items():
+        first, second = [values[i] for values in ours], [values[j] for values in theirs]
+        counts = [sum(math.prod(value.shape) for value in run) for run in (first, second)]
+        about = side, i, first[0].kind
+        if [value.shape for value in first] == [value.shape for value in second] and is_split_alike:
+            unordered = _pooled(first, second)[0]
+            for calls, one, other in zip(zip(a, b), first, second):
+                x, y = one.sketch[_EXACT], other.sketch[_EXACT]
+                size = _relative(x, y, one.sketch[-1], other.sketch[-1])
+                yield Event(calls, *about, (one.shape, other.shape), size, factor(x, y), False, unordered)
+        elif counts[0] == counts[1]:
+            yield Event((a[0], b[0]), *about, (first[0].shape, second[0].shape), *_pooled(first, second), True)
+        elif len(a) == len(b) and is_split_alike and a[0].raw.tracks:
+            shapes = next((one.shape, other.shape) for one, other in zip(first, second) if one.shape != other.shape)
+            yield Event((a[0], b[0]), *about, shapes, math.inf)
+
+
+class Forward:
+    """The inputs and outputs that the two runs have in common in one step, in the order of run A."""
+
+    def __init__(self, a: Update, b: Update, renamed: dict[str, str]) -> None:
+        self.is_split_alike = len(a.parts) == len(b.parts) and len(a.passes) == len(b.passes)
+        events: list[Event] = []
+        for ours, theirs in _paired_modules(a, b, renamed):
+            if ours[0].raw.tracks or len(ours) * len(b.passes) == len(theirs) * len(a.passes) or not self.is_split_alike:
+                events += _events(ours, theirs, "inputs", self.is_split_alike)
+                events += _events(ours, theirs, "outputs", self.is_split_alike)
+        events.sort(key=lambda event: (event.calls[0].times[event.side], not event.shapes[0], event.position))
+        data = [event for event in events if event.is_data and event.calls[0].raw.tracks]
+        tolerance = FORWARD_SHARE * GRADIENT["float32"]
+        self.is_reordered = any(event.size > tolerance for event in data) and all(
+            (event.size if event.unordered is None else event.unordered) <= tolerance for event in data
+        )
+        if self.is_reordered:
+            events = [one if one.unordered is None else one._replace(size=one.unordered, factor=None) for one in events]
+        self.events = events
+
+    @property
+    def largest(self) -> float | None:
+        """The largest difference in the tracked calls, or `None` if none could be compared."""
+        return max((event.size for event in self.events if event.calls[0].raw.tracks), default=None)
+
+    def first(self, tolerance: float, is_loss_same: bool) -> tuple[Event, int] | None:
+        """The first that differs, and how many calls have ended the same way before it."""
+        same: set[int] = set()
+        last = next((event for event in reversed(self.events) if event.calls[0].raw.tracks), None)
+        for event in self.events:
+            if event.size > (1e-6 if event.kind == "integer" and event.is_data else tolerance):
+                # A refactor may move a factor or a transpose across a module's border, to no effect.
+                if not (is_loss_same and last and last.size < min(tolerance, event.size / 1000)):
+                    return event, len(same - {id(event.calls[0])})
+            elif event.side == "outputs":
+                same.add(id(event.calls[0]))
+        return None
+
+    def order(self) -> dict[str, int]:
+        """When each module of run A was first left."""
+        ends = (event.calls[0] for event in reversed(self.events) if event.calls[0].raw.tracks)
+        return {call.info.name: call.times["outputs"] for call in ends}

@@ -1,0 +1,139 @@
+"""Which tensor of one run is which of the other, and which step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwatch.records.format import TensorInfo
+from gradwatch.records.runs import Rows, Series, Tensors, norms
+
+_Key = tuple[str, tuple[int, ...]]
+_SAME_WEIGHTS = 1e-6
+_NEAR = 0.3
+"""Weights belong to a step if they are within this share of its change."""
+
+
+def pair_up(keys: Sequence[tuple[Sequence[Hashable], Sequence[Hashable]]]) -> dict[int, int]:
+    """Pair the items of two lists by each kind of key in turn, and those that are left by the last key and their order.
+
+    An earlier key pairs two items only if no other item has it.
+    """
+    pairs: dict[int, int] = {}
+    left, right = list(range(len(keys[0][0]))), list(range(len(keys[0][1])))
+    for ours, theirs in keys[:-1]:
+        holders: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for side, (items, key_of) in enumerate(((left, ours), (right, theirs))):
+            for item in items:
+                holders[key_of[item]][side].append(item)
+        pairs |= {one[0]: other[0] for one, other in holders.values() if len(one) == len(other) == 1}
+        taken = set(pairs.values())
+        left, right = [item for item in left if item not in pairs], [item for item in right if item not in taken]
+    last = [keys[-1][0][item] for item in left], [keys[-1][1][item] for item in right]
+    if last[0] == last[1]:
+        return pairs | dict(zip(left, right))
+    for one, other, size in SequenceMatcher(None, *last, autojunk=False).get_matching_blocks():
+        pairs |= zip(left[one : one + size], right[other : other + size])
+    return pairs
+
+
+def within_model(name: str) -> str:
+    """The name without the model's variable and the wrappers round it."""
+    return ".".join(part for part in name.split(".")[1:] if part not in ("module", "_checkpoint_wrapped_module"))
+
+
+def _key(info: TensorInfo) -> _Key:
+    return info.name, info.shape
+
+
+def _form(info: TensorInfo) -> Hashable:
+    return info.kind == "buffer", tuple(size for size in info.shape if size != 1)
+
+
+class Match(NamedTuple):
+    rows: tuple[Rows, Rows]
+    slots: Rows
+    """A number for each pair, which it keeps from step to step."""
+    unmatched: tuple[list[int], list[int]]
+
+
+class Matcher:
+    """Pairs tensors by name and values, then by either, then by place and shape. A pair holds for the whole run."""
+
+    def __init__(self) -> None:
+        self._slots: dict[tuple[_Key, _Key], int] = {}
+        self._latest: tuple[list[TensorInfo], list[TensorInfo], Match] | None = None
+
+    def match(self, a: Tensors, b: Tensors) -> Match:
+        if self._latest and self._latest[:2] == (a.infos, b.infos):
+            return self._latest[2]
+        rows_a, rows_b = ({_key(info): row for row, info in enumerate(side.infos)} for side in (a, b))
+        known = {rows_b[other]: rows_a[one] for one, other in self._slots if one in rows_a and other in rows_b}
+        pairs = {one: other for other, one in known.items()}
+        left, right = _unmatched(a, b, pairs)
+
+        def keys(key: Callable[[Tensors, int], Hashable]) -> tuple[list[Hashable], list[Hashable]]:
+            ours, theirs = ([(key(t, r), _form(t.infos[r])) for r in rows] for t, rows in ((a, left), (b, right)))
+            return [*ours], [*theirs]
+
+        found = pair_up(
+            [
+                keys(lambda side, row: (side.infos[row].name, side.weights[row].tobytes())),
+                keys(lambda side, row: (side.weights[row].tobytes(), bool(side.has_grad[row]))),
+                keys(lambda side, row: side.infos[row].name),
+                keys(lambda side, row: (within_model(side.infos[row].name), bool(side.is_updated[row]))),
+                keys(lambda side, row: bool(side.is_updated[row])),
+            ]
+        )
+        pairs = dict(sorted((pairs | {left[one]: right[other] for one, other in found.items()}).items()))
+        slots = [self._slots.setdefault((_key(a.infos[i]), _key(b.infos[j])), len(self._slots)) for i, j in pairs.items()]
+        rows = np.array(list(pairs), np.intp), np.array(list(pairs.values()), np.intp)
+        self._latest = a.infos, b.infos, Match(rows, np.array(slots, np.intp), _unmatched(a, b, pairs))
+        return self._latest[2]
+
+
+def _unmatched(a: Tensors, b: Tensors, pairs: dict[int, int]) -> tuple[list[int], list[int]]:
+    return sorted(set(range(len(a.infos))) - set(pairs)), sorted(set(range(len(b.infos))) - set(pairs.values()))
+
+
+class Start(NamedTuple):
+    """The first step of each run, from 0, that the other has too. One of the two is 0."""
+
+    a: int
+    b: int
+    is_near: bool = False
+    """Whether the weights there are only close, as when the checkpoint came from a third, equivalent run."""
+
+
+def line_up(a: Series, b: Series) -> Start:
+    """Find a resumed run's first weights in the other run. A start may be the length of a run: just after its end."""
+    if (at_start := _likeness(Matcher(), a[0].tensors, b[0].tensors))[0] == 1:
+        return Start(0, 0)
+    best, start = (at_start[0], at_start[1]), Start(0, 0)
+    for is_b_resumed, (whole, resumed) in ((True, (a, b)), (False, (b, a))):
+        matcher, first = Matcher(), resumed[0].tensors
+        for index in range(1, len(whole) + 1):
+            tensors = whole[min(index, len(whole) - 1)].tensors
+            if index == len(whole):
+                tensors.weights += tensors.changes
+            same, near = _likeness(matcher, tensors, first)
+            if (same, near) > best and (same > best[0] or near > 0.5):
+                best, start = (same, near), Start(*((index, 0) if is_b_resumed else (0, index)), same < 0.5 < near)
+            if same == 1:
+                return start
+    return start
+
+
+def _likeness(matcher: Matcher, whole: Tensors, resumed: Tensors) -> tuple[float, float]:
+    """The shares of the resumed run's trained tensors that have this step's weights, and that are near them."""
+    ours, theirs = matcher.match(whole, resumed).rows
+    if not (is_trained := resumed.is_updated[theirs]).any():
+        return 0.0, 0.0
+    ours, theirs = ours[is_trained], theirs[is_trained]
+    distance = norms(whole.weights[ours] - resumed.weights[theirs])
+    is_same = distance <= _SAME_WEIGHTS * norms(whole.weights[ours])
+    return float(is_same.mean()), float((is_same | (distance < _NEAR * norms(whole.changes[ours]))).mean())

@@ -1,0 +1,149 @@
+"""Reading a record's files. Whatever is wrong with them, the only exception is `ReportError`."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from gradwatch.model.errors import ReportError
+from gradwatch.records import format as fmt
+from gradwatch.records.writer import files_in
+
+_FRAMES = msgspec.msgpack.Decoder(fmt.Frame)
+_CALLS = msgspec.msgpack.Decoder(fmt.Calls)
+_NO_HEADER = fmt.Header("", 0, 1, "", "", None)
+_SKETCH_BYTES = 4 * fmt.BUCKETS
+
+
+class RecordFile:
+    """One file, checked from end to end when it is opened. Steps stay on the disk until they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header = _NO_HEADER
+        self.end = fmt.End("killed")
+        self.tensors: list[fmt.TensorInfo] = []
+        self.modules: list[fmt.ModuleInfo] = []
+        self.lines: list[fmt.Line] = []
+        self.notes: dict[str, None] = {}
+        self.updates: list[int] = []
+        self.passes: list[int] = []
+        """Like `updates`, the position in the file of each."""
+        with self._open() as file:
+            start = file.read(len(fmt.MAGIC) + fmt.WORD.size)
+            if not fmt.MAGIC.startswith(start[: len(fmt.MAGIC)]):
+                raise ValueError("it is not a gradwatch record")
+            if len(start) == len(fmt.MAGIC) + fmt.WORD.size:
+                if fmt.WORD.unpack(start[len(fmt.MAGIC) :])[0] > fmt.FORMAT_VERSION:
+                    raise ValueError(f"its format is newer than version {fmt.FORMAT_VERSION}; upgrade gradwatch")
+                self._scan(file)
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        try:
+            if not self.path.is_file():
+                raise ValueError("it is not a file")
+            with open(self.path, "rb") as file:
+                yield file
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ReportError(f"cannot read {self.path}: it is damaged: {error}") from None
+        except (OSError, ValueError) as error:
+            raise ReportError(f"cannot read {self.path}: {getattr(error, 'strerror', error)}") from None
+
+    def _scan(self, file: BinaryIO) -> None:
+        position = file.tell()
+        while (frame := _next_frame(file)) is not None:
+            if isinstance(frame, fmt.Header) == (self.header is not _NO_HEADER):
+                raise ValueError("it is damaged: it does not have one header, at its start")
+            if isinstance(frame, fmt.Header):
+                self.header = frame
+            elif isinstance(frame, fmt.End):
+                self.end = frame
+            else:
+                self.tensors += frame.new_tensors
+                self.modules += frame.new_modules
+                self.lines += frame.new_lines
+                self.notes |= dict.fromkeys(frame.notes)
+                self._check(frame)
+                (self.updates if frame.is_update else self.passes).append(position)
+            position = file.tell()
+
+    def _check(self, step: fmt.Step) -> None:
+        blocks = (step.tensors, step.weights), (step.grad_rows, step.grads), (step.updated_rows, step.changes)
+        if any(len(rows) * _SKETCH_BYTES != len(data) for rows, data in blocks):
+            raise ValueError("it is damaged: a step has the wrong number of sketches")
+        _check_indices(step.tensors, len(self.tensors))
+        for rows in (step.grad_rows, step.updated_rows, *(group.rows for group in step.groups)):
+            _check_indices(rows, len(step.tensors))
+        _check_indices([one.line for one in step.groups] + [one.line for one in step.passes], len(self.lines))
+
+    def step(self, position: int) -> fmt.Step:
+        with self._open() as file:
+            file.seek(position)
+            if not isinstance(frame := _next_frame(file), fmt.Step):
+                raise ValueError("it changed while it was being read")
+        return frame
+
+    def calls(self, step: fmt.Step) -> fmt.Calls:
+        with self._open():
+            found = _CALLS.decode(step.calls)
+            rows, rest = divmod(len(found.sketches), 4 * fmt.VALUE_WIDTH)
+            _check_indices((call.module for call in found.calls), len(self.modules))
+            _check_indices((call.line for call in found.calls), len(self.lines))
+            _check_indices((call.parent + 1 for call in found.calls), len(found.calls) + 1)
+            _check_indices((value.row for call in found.calls for value in (*call.inputs, *call.outputs)), rows)
+            if rest:
+                raise ValueError("it is damaged: a module call has part of a sketch")
+        return found
+
+
+def _check_indices(indices: Iterable[int], count: int) -> None:
+    if (listed := list(indices)) and not 0 <= min(listed) <= max(listed) < count:
+        raise ValueError("it is damaged: a step refers to an entry that is not there")
+
+
+def _next_frame(file: BinaryIO) -> fmt.Frame | None:
+    """`None` at the end, also where a killed run or a full disk left half a frame."""
+    position = file.tell()
+    if len(prefix := file.read(fmt.FRAME.size)) < fmt.FRAME.size:
+        return None
+    length, length_sum, body_sum = fmt.FRAME.unpack(prefix)
+    if zlib.crc32(prefix[: fmt.WORD.size]) == length_sum:
+        if file.tell() + length > os.fstat(file.fileno()).st_size:
+            return None
+        if zlib.crc32(body := file.read(length)) == body_sum:
+            frame: fmt.Frame = _FRAMES.decode(body)
+            return frame
+    raise ValueError(f"it is damaged: the checksum fails at byte {position:,}")
+
+
+def read(folder: str) -> list[list[RecordFile]]:
+    """For each worker that trained, its file on each rank. Where none trained, those of the first worker."""
+    try:
+        files = [RecordFile(path) for path in files_in(Path(folder))]
+    except OSError as error:
+        raise ReportError(f"cannot read the record {folder}: {error.strerror}") from None
+    workers: dict[str, dict[int, RecordFile]] = {}
+    sizes: dict[str, int] = {}
+    for file in files:
+        if file.header is not _NO_HEADER and 0 <= file.header.rank < file.header.world_size:
+            workers.setdefault(file.header.worker, {})[file.header.rank] = file
+            sizes.setdefault(file.header.worker, file.header.world_size)
+    if not workers:
+        raise ReportError(f"{folder} holds no record; make one with `gradwatch run --record {folder} train.py`")
+    names = sorted(workers, key=lambda name: (len(name), name))
+    chosen = [[file for rank, file in sorted(workers[name].items()) if rank < sizes[name]] for name in names]
+    trained = [ranks for ranks in chosen if any(file.updates or file.passes for file in ranks)]
+    for ranks in trained:
+        if (size := max(file.header.world_size for file in ranks)) > len(ranks):
+            lack = f"the files of only {len(ranks)} of its {size} ranks"
+            if any(info.is_shard for file in ranks for info in file.tensors):
+                raise ReportError(f"{folder} has {lack}, and its tensors are sharded; copy them all into one folder")
+            ranks[0].notes[f"it has {lack}"] = None
+    return trained or chosen[:1]

@@ -1,0 +1,98 @@
+"""The outcome of a comparison, as plain data. Each pair of values has run A's first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT_VERSION = 1
+Stage = Literal["weights", "data", "forward", "loss", "gradient", "update"]
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An attribute of a module, or an option of an optimizer, that is not the same in the two runs."""
+
+    name: str
+    values: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where two runs part."""
+
+    step: int
+    """In run A, from 1."""
+    stage: Stage
+    names: tuple[str, ...]
+    """Tensors or modules, as run A calls them, with the most specific first."""
+    what: str
+    """What differs, as a phrase."""
+    size: float | None = None
+    """The relative difference, estimated from the sketches."""
+    tolerance: float | None = None
+    """How much of that rounding would explain."""
+    likeness: str = ""
+    """What the difference is like, such as a constant factor."""
+    factor: float | None = None
+    """Where B's value is a multiple of A's."""
+    lines: tuple[SourceLine | None, SourceLine | None] = (None, None)
+    settings: tuple[Setting, ...] = ()
+    same_so_far: str = ""
+    help: str = ""
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class StepDifference:
+    """One step that both runs have. Sizes are relative and estimated; `None` stands for unknown or not finite."""
+
+    step: int
+    weights: float | None
+    gradient: float | None
+    update: float | None
+    tolerance: float | None
+    """Of the gradient; `None` where the step was not judged."""
+    modules: dict[str, float | None]
+    """The difference of the gradient, for each module that holds a tensor with one."""
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    script: str
+    torch: str
+    seed: int | None
+    ranks: int
+    steps: int
+    start: int
+    """Its first step, from 1, that the other run has too."""
+    ending: Literal["finished", "stopped", "crashed", "killed"]
+    losses: list[float | None]
+    """For each of its steps: the sum over the backward passes, averaged over the ranks."""
+
+
+@dataclass(frozen=True, repr=False)
+class ComparisonData:
+    same: bool
+    first: Difference | None
+    runs: tuple[RunSummary, RunSummary]
+    unit: Literal["update", "backward pass"]
+    common: int
+    """How many steps both runs have."""
+    judged: int
+    """The last step of run A that could be judged."""
+    precision: str
+    """The coarsest type that either run computed in."""
+    tolerance: float
+    """The widest that was used for a gradient."""
+    steps: list[StepDifference] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+    version: int = FORMAT_VERSION

@@ -1,0 +1,148 @@
+"""A run as the comparison sees it: one series of updates, with its ranks put together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradwatch.records import format as fmt
+from gradwatch.records.reader import RecordFile
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Rows = NDArray[np.intp]
+
+
+def sketches(data: bytes, width: int = fmt.BUCKETS) -> Floats:
+    return np.frombuffer(data, "<f4").reshape(-1, width).astype(np.float64)
+
+
+def norms(rows: Floats) -> Floats:
+    """Of each sketch, which estimates that of its tensor."""
+    result: Floats = np.sqrt(np.einsum("...i,...i", rows, rows))
+    return result
+
+
+@dataclass
+class Tensors:
+    """A row for each tensor of one update. A missing gradient or change is zero."""
+
+    infos: list[fmt.TensorInfo]
+    weights: Floats
+    grads: Floats
+    changes: Floats
+    has_grad: Flags
+    is_updated: Flags
+    groups: list[fmt.Group | None]
+
+    def take(self, rows: Rows) -> Tensors:
+        arrays = self.weights[rows], self.grads[rows], self.changes[rows], self.has_grad[rows], self.is_updated[rows]
+        return Tensors([self.infos[row] for row in rows], *arrays, [self.groups[row] for row in rows])
+
+    @property
+    def is_by_hand(self) -> Flags:
+        return self.is_updated & np.array([group is None for group in self.groups], bool)
+
+
+@dataclass
+class Update:
+    tensors: Tensors
+    parts: list[tuple[RecordFile, fmt.Step]]
+    """Each rank's step. The first is the rank that is being judged."""
+
+    @property
+    def passes(self) -> list[fmt.Pass]:
+        return [one for _, step in self.parts for one in step.passes]
+
+    @property
+    def loss(self) -> float | None:
+        return _loss([step.passes for _, step in self.parts])
+
+    @property
+    def backward_line(self) -> fmt.Line | None:
+        file, step = self.parts[0]
+        return file.lines[step.passes[-1].line] if step.passes else None
+
+    def step_line(self, group: fmt.Group | None = None) -> fmt.Line | None:
+        """Of the group's step, or else the first optimizer's. An update by hand has only its backward pass."""
+        for file, step in self.parts:
+            for one in step.groups:
+                if group is None or one is group:
+                    return file.lines[one.line]
+        return self.backward_line
+
+
+def _loss(ranks: list[list[fmt.Pass]]) -> float | None:
+    """What the gradient is the derivative of: the sum over the passes, averaged over the ranks."""
+    losses = [one.loss for passes in ranks for one in passes]
+    return sum(loss or 0.0 for loss in losses) / len(ranks) if losses and None not in losses else None
+
+
+class Series:
+    """The updates of one worker, or its backward passes, as one of its ranks had them."""
+
+    def __init__(self, files: list[RecordFile], rank: int, of_updates: bool) -> None:
+        self.files = [files[rank], *files[:rank], *files[rank + 1 :]]
+        self._positions = [file.updates if of_updates else file.passes for file in self.files]
+        self._of_updates = of_updates
+        ends = [file.end for file in self.files]
+        self.end = min(ends, key=lambda end: ("crashed", "killed", "stopped", "finished").index(end.ending))
+        has_shards = any(info.is_shard for info in self.files[0].tensors)
+        self._length = min(map(len, self._positions)) if has_shards else len(self._positions[0])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def loss(self, index: int) -> float | None:
+        return _loss([step.passes for _, step in self._parts(index)])
+
+    def _parts(self, index: int) -> list[tuple[RecordFile, fmt.Step]]:
+        ranks = zip(self.files, self._positions)
+        return [(file, file.step(positions[index])) for file, positions in ranks if index < len(positions)]
+
+    def __getitem__(self, index: int) -> Update:
+        parts = self._parts(index)
+        tensors = _tensors(*parts[0])
+        for part in parts[1:]:
+            tensors = _joined(tensors, _tensors(*part))
+        if not self._of_updates:  # every gradient counts, though nothing applies it
+            tensors.is_updated = tensors.has_grad
+        return Update(tensors, parts)
+
+
+def _tensors(file: RecordFile, step: fmt.Step) -> Tensors:
+    weights, count = sketches(step.weights), len(step.tensors)
+    grads, changes = np.zeros_like(weights), np.zeros_like(weights)
+    has_grad, is_updated = np.zeros(count, bool), np.zeros(count, bool)
+    grads[step.grad_rows], has_grad[step.grad_rows] = sketches(step.grads), True
+    changes[step.updated_rows], is_updated[step.updated_rows] = sketches(step.changes), True
+    groups = {row: group for group in step.groups for row in group.rows}
+    infos = [file.tensors[index] for index in step.tensors]
+    return Tensors(infos, weights, grads, changes, has_grad, is_updated, list(map(groups.get, range(count))))
+
+
+def _joined(ours: Tensors, theirs: Tensors) -> Tensors:
+    """Add another rank's shards, and take in the parameters that only it has, as a pipeline's stages do."""
+    rows = {info.name: row for row, info in enumerate(ours.infos)}
+    new = []
+    for source, info in enumerate(theirs.infos):
+        if (row := rows.get(info.name)) is None:
+            new += [source] * bool(theirs.is_updated[source])
+        elif info.is_shard:
+            ours.weights[row] += theirs.weights[source]
+            ours.grads[row] += theirs.grads[source]
+            ours.changes[row] += theirs.changes[source]
+    if not new:
+        return ours
+    more = theirs.take(np.array(new))
+    return Tensors(
+        ours.infos + more.infos,
+        np.concatenate([ours.weights, more.weights]),
+        np.concatenate([ours.grads, more.grads]),
+        np.concatenate([ours.changes, more.changes]),
+        np.concatenate([ours.has_grad, more.has_grad]),
+        np.concatenate([ours.is_updated, more.is_updated]),
+        ours.groups + more.groups,
+    )

@@ -1,0 +1,247 @@
+"""How far two runs may differ by rounding alone, stage by stage.
+
+A fault is a stage whose output differs far more than its inputs and their types explain. So each allowance has a part
+for the types, and a part for the differences that earlier steps have left behind.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradwatch.records.format import BUCKETS, Group, Plain, Precision
+from gradwatch.records.runs import Flags, Floats, Rows, Tensors, norms
+
+GRADIENT: dict[Precision, float] = {"float32": 1e-4, "tf32": 0.02, "float16": 0.02, "bfloat16": 0.1}
+FORWARD_SHARE = 0.25
+"""Of the gradient's tolerance, for module outputs and the loss."""
+LIMIT = 0.5
+"""With a wider tolerance than this, a step cannot be judged."""
+
+_STORED = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_STORED_FLOAT32 = 1e-6
+"""The rounding of a weight, together with that of its sketch."""
+_UPDATE = 3e-4
+_DRIFT_GAIN = 30
+_GROWTH = 5
+_EXACT_STEPS = 3
+_SMALLEST_SHARE = 0.05
+"""A small gradient is what is left of larger terms, and has their rounding error."""
+_ONLY_NOISE = 0.1
+_IMPLEMENTATION_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "initial_lr"})
+
+
+class Excess(NamedTuple):
+    """For each tensor: how far the runs are apart, how far they may be, and what both are relative to."""
+
+    distance: Floats
+    allowed: Floats
+    scale: Floats
+
+    @property
+    def rows(self) -> Rows:
+        return np.flatnonzero(self.distance > self.allowed)
+
+
+def distances(a: Floats, b: Floats) -> Floats:
+    """Two tensors that both hold a NaN or an infinity count as alike."""
+    distance = norms(a - b)
+    if not np.isfinite(distance).all():
+        is_bad, is_other_bad = ~np.isfinite(a).all(-1), ~np.isfinite(b).all(-1)
+        return np.where(is_bad != is_other_bad, np.inf, np.where(is_bad, 0.0, distance))
+    return distance
+
+
+def sizes(a: Floats, b: Floats) -> Floats:
+    first, second = norms(a), norms(b)
+    return np.maximum(np.where(np.isfinite(first), first, 0.0), np.where(np.isfinite(second), second, 0.0))
+
+
+def ratios(top: Floats, bottom: Floats) -> Floats:
+    return np.where(top == 0, 0.0, top / bottom)
+
+
+def overall(distance: Floats, size: Floats) -> float:
+    return float(ratios(norms(distance), norms(size)))
+
+
+def factor(a: Floats, b: Floats) -> float | None:
+    """The number that `b` is a multiple of `a` by, if that explains nearly all of their difference."""
+    a, b = a.ravel(), b.ravel()
+    best = float(a @ b / (a @ a))
+    is_clean = norms(b - best * a) <= 0.1 * min(float(norms(b - a)), float(norms(b)))
+    return best if is_clean and np.count_nonzero(a) > 1 else None
+
+
+def changed_options(a: Group | None, b: Group | None) -> dict[str, tuple[Plain, Plain]]:
+    if a is None or b is None or a.options == b.options:
+        return {}
+    shared = ((key, one, b.options.get(key, one)) for key, one in a.options.items())
+    return {
+        key: (one, other) for key, one, other in shared if key not in _IMPLEMENTATION_OPTIONS and differ(one, other)
+    }
+
+
+def differ(one: Plain, other: Plain) -> bool:
+    if isinstance(one, int | float) and isinstance(other, int | float):
+        return not math.isclose(one, other, rel_tol=1e-6) and not (math.isnan(one) and math.isnan(other))
+    return one != other
+
+
+_PAST = np.dtype(
+    [
+        ("is_seen", bool),
+        ("a", float, BUCKETS),  # the weights, as the last update left them
+        ("b", float, BUCKETS),
+        ("grad", float),  # the largest so far
+        ("change", float),  # likewise, but fading
+        ("noise", float),  # the largest relative difference of the gradient so far
+    ]
+)
+
+
+@dataclass
+class _Layout:
+    slots: Rows
+    rounding: Floats
+    peers: Rows
+    """Equal for tensors with equally many elements."""
+    is_buffer: Flags
+    is_leaf: Flags
+    is_matrix: Flags
+
+
+class Tolerances:
+    """Call `begin` for each step, then ask about its stages, and `accept` it if it passes."""
+
+    def __init__(self) -> None:
+        self.gradient = 0.0
+        """The present step's relative tolerance."""
+        self.drift = 0.0
+        """How far apart the weights are, relative to their size."""
+        self._everyone = np.zeros(0, _PAST)
+        self._level = 0.0
+        self._exact_steps = self._steps = 0
+        self._layout: _Layout | None = None
+
+    def begin(self, a: Tensors, b: Tensors, slots: Rows, precision: Precision) -> None:
+        if self._layout is None or self._layout.slots is not slots:
+            self._layout = _lay_out(a, b, slots)
+            missing = max(int(slots.max(initial=-1)) + 1 - len(self._everyone), 0)
+            self._everyone = np.concatenate([self._everyone, np.zeros(missing, _PAST)])
+        self._a, self._b, self._now, self._past = a, b, self._layout, self._everyone[slots]
+        self.is_applied = a.is_updated | b.is_updated
+        self._weights = sizes(a.weights, b.weights)
+        self._apart = np.nan_to_num(distances(a.weights, b.weights), posinf=0.0)
+        self._grads = sizes(a.grads, b.grads) * self.is_applied
+        self._grads_apart = np.where(self.is_applied, distances(a.grads, b.grads), 0.0)
+        floor = np.maximum(0.1 * self._past["grad"], _SMALLEST_SHARE * norms(self._grads))
+        self._grad_scale = np.maximum(self._grads, floor)
+        self.drift = overall(self._apart[self.is_applied], self._weights[self.is_applied])
+        # The gradient of a factor such as LoRA's A is as far off as its small partner is, however large the rest.
+        each = np.sort(ratios(self._apart, self._weights)[self.is_applied & (self._past["noise"] < _ONLY_NOISE)])
+        typical = float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0
+        # Runs that have agreed to the bit do the same arithmetic, whatever its type.
+        is_exact = self._exact_steps == self._steps >= _EXACT_STEPS
+        self._base = GRADIENT["float32" if is_exact else precision]
+        drift = max(_DRIFT_GAIN * self.drift, 3 * typical) if self._steps or self._base < GRADIENT["tf32"] else 0.0
+        self.gradient = max(self._base, drift, _GROWTH * self._level)
+
+    def weights(self) -> Excess:
+        """What the earlier updates do not account for."""
+        a, b, past, now = self._a, self._b, self._past, self._now
+        is_seen, rounding = past["is_seen"], now.rounding * self._weights
+        moves = a.weights - past["a"], b.weights - past["b"]
+        distance = np.minimum(distances(a.weights, b.weights), np.where(is_seen, distances(*moves), np.inf))
+        distance[np.isinf(distances(past["a"], past["b"])) | (now.is_leaf & ~self.is_applied)] = 0.0
+        moved = np.where(is_seen, sizes(*moves), self._weights * bool(self._steps))
+        # An average or a copy takes on the difference of its source, and a statistic that of the activations.
+        inherited = 2 * self._largest_of_peers(np.nan_to_num(distances(past["a"], past["b"]), posinf=0.0))
+        statistic = 0.1 * self._largest_of_peers(self._weights * now.is_buffer) * now.is_buffer
+        tolerance = min(self._base if not self._steps else self.gradient, LIMIT)
+        outside = inherited + tolerance * np.maximum(moved, statistic)
+        return Excess(distance, rounding + outside * (moved > _STORED_FLOAT32 * self._weights), self._weights)
+
+    def _largest_of_peers(self, values: Floats) -> Floats:
+        largest = np.zeros(len(values))
+        np.maximum.at(largest, self._now.peers, values)
+        return largest[self._now.peers]
+
+    def gradients(self, tolerance: float | None = None) -> Excess:
+        a, b = self._a, self._b
+        # A gradient that is applied by hand is recorded before any clipping, so there the change has the last word.
+        is_excused = a.is_updated & b.is_updated & (a.is_by_hand != b.is_by_hand)
+        if is_excused.any():
+            is_excused &= distances(a.changes, b.changes) <= self._tight_update()
+        allowed = (tolerance or self.gradient) * self._grad_scale
+        return Excess(np.where(is_excused, 0.0, self._grads_apart), allowed, self._grads)
+
+    def with_kinks(self, forward: float) -> float:
+        """The tolerance where activations differ by `forward`, so that a unit at zero may fall on either side.
+
+        Among n units one does so with a chance of about n * `forward`, and then moves the gradient by 1 / sqrt(n).
+        """
+        return max(self.gradient, min(50 * math.sqrt(forward), LIMIT))
+
+    def _tight_update(self) -> Floats:
+        scale = np.maximum(sizes(self._a.changes, self._b.changes), 0.1 * self._past["change"])
+        return _UPDATE * scale + self._now.rounding * self._weights
+
+    def _noise(self) -> Floats:
+        noise: Floats = np.maximum(self._past["noise"], ratios(self._grads_apart, self._grads))
+        return noise
+
+    def updates(self) -> Excess:
+        """Adam turns an element whose gradient is only rounding into a full step, in either direction.
+
+        So unless a tensor's gradients have agreed to the bit, its change must differ in a way that this cannot explain:
+        with other options, by a clean factor, in much of a matrix, or along with most other tensors.
+        """
+        a, b, noise = self._a, self._b, self._noise()
+        distance, size, tight = distances(a.changes, b.changes), sizes(a.changes, b.changes), self._tight_update()
+        scale = np.maximum(size, 0.1 * self._past["change"])
+        loose = tight + 0.5 * self._apart + 10 * np.sqrt(noise) * scale
+        is_telling = (noise < _ONLY_NOISE) & (size > 0)
+        is_widespread = np.count_nonzero((distance > loose) & is_telling) > max(np.count_nonzero(is_telling) / 2, 1)
+        allowed = np.where((noise == 0) | is_widespread, loose, np.maximum(loose, 2.5 * size))
+        allowed = np.where(self._now.is_matrix, np.minimum(allowed, np.maximum(loose, 0.3 * size)), allowed)
+        options: dict[tuple[int, int], bool] = {}
+        for row in np.flatnonzero((distance > _STORED_FLOAT32 * self._weights) & (distance <= allowed)).tolist():
+            if (key := (id(a.groups[row]), id(b.groups[row]))) not in options:
+                options[key] = bool(changed_options(a.groups[row], b.groups[row]))
+            if options[key]:
+                allowed[row] = tight[row]
+            elif is_telling[row] and not (a.changes[row].any() and b.changes[row].any()):
+                allowed[row] = 10 * _STORED_FLOAT32 * self._weights[row]
+            elif is_telling[row] and distance[row] > min(loose[row], 0.3 * size[row] + tight[row]):
+                is_clean = factor(a.changes[row], b.changes[row]) is not None or np.count_nonzero(a.changes[row]) == 1
+                allowed[row] = min(loose[row], 0.3 * size[row] + tight[row]) if is_clean else allowed[row]
+        return Excess(distance, allowed, size)
+
+    def accept(self) -> None:
+        a, b, past = self._a, self._b, self._past
+        past["noise"] = self._noise()
+        past["is_seen"], past["a"], past["b"] = True, a.weights + a.changes, b.weights + b.changes
+        past["grad"] = np.maximum(past["grad"], self._grads)
+        past["change"] = np.maximum(0.9 * past["change"], sizes(a.changes, b.changes))
+        self._everyone[self._now.slots] = past
+        level = float(ratios(self.gradients().distance, self._grad_scale).max(initial=0.0))
+        self._level = max(level, 0.7 * self._level)
+        self._steps += 1
+        self._exact_steps += not level and not self.drift
+
+
+def _lay_out(a: Tensors, b: Tensors, slots: Rows) -> _Layout:
+    rounding = [max(_STORED.get(one.dtype, _STORED_FLOAT32) for one in pair) for pair in zip(a.infos, b.infos)]
+    counts: dict[int, int] = {}
+    return _Layout(
+        slots,
+        np.array(rounding),
+        np.array([counts.setdefault(math.prod(info.shape), len(counts)) for info in a.infos], np.intp),
+        np.array([info.kind == "buffer" for info in a.infos], bool),
+        np.array([info.kind == "leaf" for info in a.infos], bool),
+        np.array([sum(size > 1 for size in info.shape) > 1 for info in a.infos], bool),
+    )

@@ -1,0 +1,84 @@
+"""Writing a record: making room in its folder, and appending frames."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gradwatch.model.errors import UsageError
+from gradwatch.records.format import FORMAT_VERSION, FRAME, MAGIC, SUFFIX, WORD, Frame, Header
+
+_NAME = re.compile(r"rank(\d+)(?:-[\w-]+)?" + re.escape(SUFFIX))
+
+
+def checked_folder(given: object) -> str:
+    """The folder as an absolute path, made if need be. Raises `UsageError` unless a record can be written there."""
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"a record needs a folder's name, not {given!r}")
+    folder = Path(given).absolute()
+    try:
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise UsageError(f"cannot record in {given}: it is not a folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for path in files_in(folder):
+            if not _is_ours(path):
+                raise UsageError(f"cannot record in {given}: its {path.name} is not a record, and would be overwritten")
+    except OSError as error:
+        raise UsageError(f"cannot record in {given}: {error.strerror}") from None
+    return str(folder)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
+
+
+def remove_old(folder: str, rank: int, world_size: int) -> None:
+    """Remove this rank's files of an earlier record. Rank 0 also removes those of ranks that the job lacks."""
+    for path in files_in(Path(folder)):
+        owner = int(_NAME.findall(path.name)[0])
+        if (owner == rank or (rank == 0 and owner >= world_size)) and _is_ours(path):
+            path.unlink(missing_ok=True)
+
+
+def _is_ours(path: Path) -> bool:
+    """A full disk may have cut a file off inside its first line, and another rank may have just removed it."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        return False
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return MAGIC.startswith(file.read(len(MAGIC)))
+    return True
+
+
+def storable(text: str) -> str:
+    """MessagePack refuses the lone surrogates that stand for the undecodable bytes of a path."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+class Writer:
+    """One file of a record. Each frame reaches the system at once, so a killed run keeps all that was appended."""
+
+    def __init__(self, folder: str, header: Header) -> None:
+        worker = re.sub(r"[^\w-]", "_", header.worker, flags=re.ASCII)[:100]
+        self._path = Path(folder, f"rank{header.rank}{worker and '-'}{worker}{SUFFIX}")
+        if _is_ours(self._path):
+            self._path.unlink(missing_ok=True)
+        with open(self._path, "xb") as file:
+            file.write(MAGIC + WORD.pack(FORMAT_VERSION) + _framed(header))
+
+    def append(self, frame: Frame) -> None:
+        """The file is not held open, so the program's children do not inherit it."""
+        with open(self._path, "r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(_framed(frame))
+
+
+def _framed(frame: Frame) -> bytes:
+    body = msgspec.msgpack.encode(frame)
+    return FRAME.pack(len(body), zlib.crc32(WORD.pack(len(body))), zlib.crc32(body)) + body
