@@ -29,7 +29,13 @@ _R = TypeVar("_R")
 class Watch:
     """A context manager, and a decorator. Each `with` block starts a fresh report."""
 
-    def __init__(self, settings: Settings, names: Mapping[str, object] | None, log: Log | None = None, recording: Recording | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        names: Mapping[str, object] | None,
+        log: Log | None = None,
+        recording: Recording | None = None,
+    ) -> None:
         self._make = functools.partial(Watcher, settings, names=names, log=log, recording=recording)
         self._open: list[Watcher] = []
         self._last = Report(complete=False)

@@ -48,10 +48,15 @@ def _with_commit(arguments: argparse.Namespace) -> Comparison:
     script = None if program.is_module else os.path.realpath(program.target)
     if script and not os.path.exists(script):
         raise UsageError(f"cannot run {program.target}: there is no such file")
-    commit = revision.read(arguments.rev, os.path.dirname(script) if script and os.path.isfile(script) else script or ".")
+    commit = revision.read(
+        arguments.rev, os.path.dirname(script) if script and os.path.isfile(script) else script or "."
+    )
     words = [f"--{flag}={value}" for flag in ("steps", "seed") if (value := getattr(arguments, flag)) is not None]
     words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
-    with tempfile.TemporaryDirectory(prefix="gradwatch-") as old, tempfile.TemporaryDirectory(prefix="gradwatch-") as new:
+    with (
+        tempfile.TemporaryDirectory(prefix="gradwatch-") as old,
+        tempfile.TemporaryDirectory(prefix="gradwatch-") as new,
+    ):
         for label, folder, sources in ((arguments.rev, old, commit.sources), (f"the {_WORKING_TREE}", new, {})):
             tell(f"recording {label}")
             command = [*overlay.command(folder, sources), "run", "--quiet", "--record", folder, *words]

@@ -159,8 +159,8 @@ def result_types(nodes: Iterable[Node]) -> set[torch.dtype]:
 
 
 def has_compiled() -> bool:
-    """Has `torch.compile` been called?"""
-    return bool(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None))
+    """Has `torch.compile` been called? `torch.compiler.disable` leaves `None` in the same table."""
+    return any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values())
 
 
 def remove_global_forward_hook(handle: torch.utils.hooks.RemovableHandle) -> None:

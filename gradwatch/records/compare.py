@@ -56,7 +56,8 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     rank, judge = min(enumerate(judges), key=lambda entry: _earliness(entry[1].first, entry[1].judged))
     common = min(len(a) - start.a, len(b) - start.b)
     first = replace(judge.first, rank=rank) if judge.first and rank else judge.first
-    first = first or _in_endings((a, b), start, labels, unit)
+    if not first and (judge.judged == start.a + common or "crashed" in (a.end.ending, b.end.ending)):
+        first = _in_endings((a, b), start, labels, unit)
     if (not common and not first) or (first and first.stage == "weights" and _are_disjoint(a, b, start)):
         raise UsageError(_nothing_in_common((a, b), labels, unit))
     summaries = _summary(a, labels[0], start.a), _summary(b, labels[1], start.b)

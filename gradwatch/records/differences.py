@@ -106,7 +106,8 @@ def in_weights(pair: Pair, excess: Excess, is_start: bool, are_seeded: bool) -> 
     if is_start:
         advice = "they start from different weights"
         advice += "" if are_seeded else "; if those are random, record both runs with the same `--seed N`"
-    return _of_tensors(pair, "weights", "the values of", rows, excess, likeness=likeness, factor=times, help=advice)
+    about = {"likeness": likeness, "factor": times, "lines": pair.backward_lines, "help": advice}
+    return _of_tensors(pair, "weights", "the values of", rows, excess, **about)
 
 
 def in_tensors(pair: Pair, infos: list[fmt.TensorInfo], side: int) -> Difference:
@@ -226,11 +227,11 @@ def in_update(pair: Pair, excess: Excess) -> Difference:
         if groups[0].optimizer != groups[1].optimizer:
             changed = {"optimizer": (groups[0].optimizer, groups[1].optimizer), **changed}
         one, other = (update.parts[0][1].age for update in pair.updates)
-        if not changed and one is not None and other is not None and one != other:
-            changed = {"steps in its state": (one, other)}
+        if one is not None and other is not None and one != other:
+            changed["steps in its state"] = one, other
         if not changed_options(*groups) and groups[0].optimizer == groups[1].optimizer and times is None:
             advice = "the optimizer's options agree, so its state or its code differs"
-    if times and "lr" in changed:
+    if times and list(changed) == ["lr"]:
         likeness = likeness.replace("a constant factor", "another rate")
     return _of_tensors(
         pair,

@@ -154,7 +154,11 @@ class Forward:
         self.is_split_alike = len(a.parts) == len(b.parts) and len(a.passes) == len(b.passes)
         events: list[Event] = []
         for ours, theirs in _paired_modules(a, b, renamed):
-            if ours[0].raw.tracks or len(ours) * len(b.passes) == len(theirs) * len(a.passes) or not self.is_split_alike:
+            if (
+                ours[0].raw.tracks
+                or len(ours) * len(b.passes) == len(theirs) * len(a.passes)
+                or not self.is_split_alike
+            ):
                 events += _events(ours, theirs, "inputs", self.is_split_alike)
                 events += _events(ours, theirs, "outputs", self.is_split_alike)
         events.sort(key=lambda event: (event.calls[0].times[event.side], not event.shapes[0], event.position))

@@ -54,15 +54,16 @@ class Judge:
                 used = (one.precision for update in updates for one in update.passes)
                 self.precision = max((self.precision, *used), key=PRECISIONS.index)
                 self._tolerances.begin(ours, theirs, match.slots, self.precision)
-                if is_judging := self._tolerances.gradient <= LIMIT:
-                    self.first = self._judge(pair, match)
-                    self.judged, tolerance = pair.step, self._tolerances.gradient
+                self.first = self._judge_weights(pair, match)
+                if is_judging := bool(self.first) or self._tolerances.gradient <= LIMIT:
+                    self.first = self.first or self._judge_update(pair)
+                    self.judged, tolerance = pair.step, min(self._tolerances.gradient, LIMIT)
                     self.tolerance = max(self.tolerance, tolerance)
                     self._tolerances.accept()
                     self._previous, is_judging = pair, self.first is None
             self.steps.append(_measure(pair, tolerance))
 
-    def _judge(self, pair: Pair, match: Match) -> Difference | None:
+    def _judge_weights(self, pair: Pair, match: Match) -> Difference | None:
         tolerances, is_start = self._tolerances, self._previous is None
         if not (is_start and self._start.is_near) and len((weights := tolerances.weights()).rows):
             seeds = {run.files[0].header.seed for run in self._runs}
@@ -72,6 +73,10 @@ class Judge:
             if trained := [row for row in rows if tensors.is_updated[row] and tensors.grads[row].any()]:
                 return differences.in_tensors(pair, [tensors.infos[row] for row in trained], side)
             self.one_sided[side].update({tensors.infos[row].name: None for row in rows if not tensors.has_grad[row]})
+        return None
+
+    def _judge_update(self, pair: Pair) -> Difference | None:
+        tolerances, is_start = self._tolerances, self._previous is None
         if len(tolerances.gradients().rows):
             if found := self._explain_gradient(pair):
                 return found

@@ -90,7 +90,9 @@ class Matcher:
             ]
         )
         pairs = dict(sorted((pairs | {left[one]: right[other] for one, other in found.items()}).items()))
-        slots = [self._slots.setdefault((_key(a.infos[i]), _key(b.infos[j])), len(self._slots)) for i, j in pairs.items()]
+        slots = [
+            self._slots.setdefault((_key(a.infos[i]), _key(b.infos[j])), len(self._slots)) for i, j in pairs.items()
+        ]
         rows = np.array(list(pairs), np.intp), np.array(list(pairs.values()), np.intp)
         self._latest = a.infos, b.infos, Match(rows, np.array(slots, np.intp), _unmatched(a, b, pairs))
         return self._latest[2]

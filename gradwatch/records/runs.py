@@ -43,7 +43,8 @@ class Tensors:
 
     @property
     def is_by_hand(self) -> Flags:
-        return self.is_updated & np.array([group is None for group in self.groups], bool)
+        is_by_hand: Flags = self.is_updated & np.array([group is None for group in self.groups], bool)
+        return is_by_hand
 
 
 @dataclass

@@ -76,16 +76,16 @@ def _different(result: ComparisonData, first: Difference) -> list[str]:
     where = _STAGES[first.stage] + (f" of `{first.names[0]}`" if first.stage == "forward" else "")
     step = "step" if result.unit == "update" else "backward pass"
     lines = [f"the runs part at {step} {first.step}, in {where}" + (f", on rank {first.rank}" if first.rank else "")]
+    places = [(f"in `{run.name}`", _place(line)) for run, line in zip(result.runs, first.lines) if line]
     if first.lines[0] and first.lines[0] == first.lines[1]:
-        lines.append(f"  {_place(first.lines[0])}")
-    else:
-        lines += _rows([(f"`{run.name}`", _place(line)) for run, line in zip(result.runs, first.lines) if line])
+        lines.append(f"  {places[0][1]}")
+        places = []
     size = ""
     if first.size is not None and first.tolerance is not None:
         size = f", by about {_percent(first.size)}; rounding explains {_percent(first.tolerance)}"
     earlier = _count(result.judged - a.start + (first.step > result.judged), result)
     so_far = [f"{earlier} before it"] * (first.step > a.start) + [first.same_so_far] * bool(first.same_so_far)
-    rows = [*_extent(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
+    rows = [*places, *_extent(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
     rows.append(("looks like", first.likeness))
     rows += [(one.name, f"{one.values[0]} in `{a.name}`, {one.values[1]} in `{b.name}`") for one in first.settings]
     if a.torch != b.torch:

@@ -148,6 +148,7 @@ class Tolerances:
         is_exact = self._exact_steps == self._steps >= _EXACT_STEPS
         self._base = GRADIENT["float32" if is_exact else precision]
         drift = max(_DRIFT_GAIN * self.drift, 3 * typical) if self._steps or self._base < GRADIENT["tf32"] else 0.0
+        self._before = max(self._base, self.gradient)
         self.gradient = max(self._base, drift, _GROWTH * self._level)
 
     def weights(self) -> Excess:
@@ -161,8 +162,7 @@ class Tolerances:
         # An average or a copy takes on the difference of its source, and a statistic that of the activations.
         inherited = 2 * self._largest_of_peers(np.nan_to_num(distances(past["a"], past["b"]), posinf=0.0))
         statistic = 0.1 * self._largest_of_peers(self._weights * now.is_buffer) * now.is_buffer
-        tolerance = min(self._base if not self._steps else self.gradient, LIMIT)
-        outside = inherited + tolerance * np.maximum(moved, statistic)
+        outside = inherited + self._before * np.maximum(moved, statistic)
         return Excess(distance, rounding + outside * (moved > _STORED_FLOAT32 * self._weights), self._weights)
 
     def _largest_of_peers(self, values: Floats) -> Floats:
@@ -188,7 +188,8 @@ class Tolerances:
 
     def _tight_update(self) -> Floats:
         scale = np.maximum(sizes(self._a.changes, self._b.changes), 0.1 * self._past["change"])
-        return _UPDATE * scale + self._now.rounding * self._weights
+        allowed: Floats = _UPDATE * scale + self._now.rounding * self._weights
+        return allowed
 
     def _noise(self) -> Floats:
         noise: Floats = np.maximum(self._past["noise"], ratios(self._grads_apart, self._grads))

@@ -99,7 +99,11 @@ class CallLog:
         found = []
         for tensor in islice(_tensors_in(holder, _DEEPEST), _MOST_TENSORS):
             ref, version, value = self._latest.get(id(tensor), (None, 0, None))
-            if ref is None or ref.tensor() is not tensor or not private.NO_VERSION != version == private.version(tensor):
+            if (
+                ref is None
+                or ref.tensor() is not tensor
+                or not private.NO_VERSION != version == private.version(tensor)
+            ):
                 if (made := sketch_value(tensor)) is None:
                     continue
                 is_whole = not (tensor.is_floating_point() or tensor.is_complex())

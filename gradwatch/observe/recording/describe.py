@@ -18,8 +18,7 @@ _LONGEST_TEXT = 80
 _MOST_ITEMS = 8
 _KINKS = re.compile(
     "Relu|Rrelu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Kthvalue|Margin|Hinge|Selu|Where"
-    "|Upsample|GridSampler|Function$",
-    re.IGNORECASE,
+    "|GridSampler|Prelu|(Compiled|Checkpoint)Function"
 )
 """A compiled or checkpointed function may hide any operation."""
 

@@ -202,7 +202,7 @@ class Worker:
         self._begin_update()
 
     def _find_moves(self, following: Group | None) -> bool:
-        """`w = w - lr * w.grad` leaves the old tensor as it was, so there the ledger has to tell it from a new batch."""
+        """`w = w - lr * w.grad` leaves the old tensor as it was, so only the ledger can tell it from a new batch."""
         is_counted = not self._optimizers and self._context.listener.count_updates() > self._counted
         successors = {}
         if is_counted and following:
