@@ -1,6 +1,7 @@
 """The import rules of `docs/how-it-works.md`."""
 
 import ast
+import configparser
 import graphlib
 from pathlib import Path
 
@@ -53,3 +54,10 @@ def test_imports_run_one_way(name):
 def test_there_is_no_cycle():
     graph = {module: set(imports(path)) & MODULES.keys() for module, path in MODULES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_numpy_is_installed_with_gradwatch():
+    """PyTorch does not ask for it, and greets a program that lacks it with a warning."""
+    parser = configparser.ConfigParser()
+    parser.read(Path(__file__).parents[1] / "setup.cfg")
+    assert any(line.startswith("numpy") for line in parser["options"]["install_requires"].split())

@@ -5,6 +5,7 @@ Only the reading is redirected, so `__file__`, `sys.path` and tracebacks keep th
 
 import io
 import json
+import linecache
 import os
 import sys
 import tokenize
@@ -52,16 +53,17 @@ def install(copies: Copies) -> None:
     tokenize.open = redirected(tokenize.open)  # tracebacks, `inspect` and the report
     SourceFileLoader.get_code = patched_code  # type: ignore[method-assign, assignment]
     spawn.get_preparation_data = preparation_data
-    gone = {path for path, copy in copies.items() if copy and not os.path.isfile(path)}
-    if hidden_or_gone := gone | {path for path, copy in copies.items() if copy is None}:
-        _redirect_imports(gone, hidden_or_gone - gone)
+    gone = {path: copy for path, copy in copies.items() if copy and not os.path.isfile(path)}
+    hidden = {path for path, copy in copies.items() if copy is None}
+    if gone or hidden:
+        _redirect_imports(gone, hidden)
 
 
-def _redirect_imports(gone: set[str], hidden: set[str]) -> None:
+def _redirect_imports(gone: dict[str, str], hidden: set[str]) -> None:
     """Have imports find the files that are gone, in folders that may be gone too, and overlook the hidden ones."""
     find_spec = FileFinder.find_spec
     folders = {str(folder) for path in gone for folder in Path(path).parents}
-    names = {Path(path).stem for path in gone | hidden} | {Path(path).parent.name for path in hidden}
+    names = {Path(path).stem for path in (*gone, *hidden)} | {Path(path).parent.name for path in hidden}
     names |= set(map(os.path.basename, folders))
 
     def find(finder: FileFinder, fullname: str, target: Any = None) -> ModuleSpec | None:
@@ -70,7 +72,8 @@ def _redirect_imports(gone: set[str], hidden: set[str]) -> None:
         base = os.path.join(finder.path, name)
         package, module = os.path.join(base, "__init__.py"), base + ".py"
         for path in (package, module):
-            if os.path.realpath(path) in gone:
+            if copy := gone.get(os.path.realpath(path)):
+                linecache.cache[path] = 0, None, linecache.getlines(copy), path  # or it would ask the disk
                 return spec_from_file_location(fullname, path, loader=SourceFileLoader(fullname, path))
         spec = find_spec(finder, fullname, target)
         if spec and os.path.realpath(spec.origin or base) not in hidden:

@@ -111,6 +111,7 @@ class _Layout:
     """Equal for tensors with equally many elements."""
     is_buffer: Flags
     is_leaf: Flags
+    is_scalar: Flags
     is_matrix: Flags
 
 
@@ -123,7 +124,7 @@ class Tolerances:
         self.drift = 0.0
         """How far apart the weights are, relative to their size."""
         self._everyone = np.zeros(0, _PAST)
-        self._level = 0.0
+        self._level = self._effect = 0.0
         self._exact_steps = self._steps = 0
         self._layout: _Layout | None = None
 
@@ -140,16 +141,27 @@ class Tolerances:
         self._grads_apart = np.where(self.is_applied, distances(a.grads, b.grads), 0.0)
         floor = np.maximum(0.1 * self._past["grad"], _SMALLEST_SHARE * norms(self._grads))
         self._grad_scale = np.maximum(self._grads, floor)
-        self.drift = overall(self._apart[self.is_applied], self._weights[self.is_applied])
-        # The gradient of a factor such as LoRA's A is as far off as its small partner is, however large the rest.
-        each = np.sort(ratios(self._apart, self._weights)[self.is_applied & (self._past["noise"] < _ONLY_NOISE)])
-        typical = float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0
         # Runs that have agreed to the bit do the same arithmetic, whatever its type.
         is_exact = self._exact_steps == self._steps >= _EXACT_STEPS
-        self._base = GRADIENT["float32" if is_exact else precision]
-        drift = max(_DRIFT_GAIN * self.drift, 3 * typical) if self._steps or self._base < GRADIENT["tf32"] else 0.0
-        self._before = max(self._base, self.gradient)
-        self.gradient = max(self._base, drift, _GROWTH * self._level)
+        base = GRADIENT["float32" if is_exact else precision]
+        # The last gradients already show what the drift until then does, so only what has come since is allowed for.
+        before, self._effect = self._effect, self._measure_drift()
+        drift = self._effect - 0.8 * before if self._steps or precision == "float32" else 0.0
+        self._before = max(base, self.gradient)
+        self.gradient = max(base, drift, min(_GROWTH * self._level, 2 * self._level + 0.1))
+
+    def _measure_drift(self) -> float:
+        """Gives how far the gradients may be off because the weights are.
+
+        A bias that the loss does not depend on may wander freely, so the matrices speak for the model.
+        """
+        is_telling = self.is_applied & (self._past["noise"] < _ONLY_NOISE)
+        is_telling = is_telling if is_telling.any() else self.is_applied
+        chosen = is_telling & self._now.is_matrix if (is_telling & self._now.is_matrix).any() else is_telling
+        self.drift = overall(self._apart[chosen], self._weights[chosen])
+        # The gradient of a factor such as LoRA's A is as far off as its small partner is, however large the rest.
+        each = np.sort(ratios(self._apart, self._weights)[is_telling])
+        return max(_DRIFT_GAIN * self.drift, 3 * float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0)
 
     def weights(self) -> Excess:
         """What the earlier updates do not account for."""
@@ -209,18 +221,21 @@ class Tolerances:
         is_widespread = np.count_nonzero((distance > loose) & is_telling) > max(np.count_nonzero(is_telling) / 2, 1)
         allowed = np.where((noise == 0) | is_widespread, loose, np.maximum(loose, 2.5 * size))
         allowed = np.where(self._now.is_matrix, np.minimum(allowed, np.maximum(loose, 0.3 * size)), allowed)
-        options: dict[tuple[int, int], bool] = {}
-        for row in np.flatnonzero((distance > _STORED_FLOAT32 * self._weights) & (distance <= allowed)).tolist():
-            if (key := (id(a.groups[row]), id(b.groups[row]))) not in options:
-                options[key] = bool(changed_options(a.groups[row], b.groups[row]))
-            if options[key]:
-                allowed[row] = tight[row]
-            elif is_telling[row] and not (a.changes[row].any() and b.changes[row].any()):
-                allowed[row] = 10 * _STORED_FLOAT32 * self._weights[row]
-            elif is_telling[row] and distance[row] > min(loose[row], 0.3 * size[row] + tight[row]):
-                is_clean = factor(a.changes[row], b.changes[row]) is not None or np.count_nonzero(a.changes[row]) == 1
-                allowed[row] = min(loose[row], 0.3 * size[row] + tight[row]) if is_clean else allowed[row]
+        is_set_otherwise = self._have_other_options() & is_telling
+        if np.count_nonzero((distance > tight) & is_set_otherwise) > np.count_nonzero(is_set_otherwise) / 2:
+            allowed = np.where(is_set_otherwise, tight, allowed)
+        is_idle = is_telling & (a.changes.any(1) != b.changes.any(1))
+        allowed = np.where(is_idle, np.minimum(allowed, 10 * _STORED_FLOAT32 * self._weights), allowed)
+        clean = np.minimum(loose, 0.3 * size + tight)
+        for row in np.flatnonzero(is_telling & (clean < distance) & (distance <= allowed)):
+            if factor(a.changes[row], b.changes[row]) is not None or (self._now.is_scalar[row] and noise[row] < 1e-3):
+                allowed[row] = clean[row]
         return Excess(distance, allowed, size)
+
+    def _have_other_options(self) -> Flags:
+        pairs = {(id(one), id(other)): (one, other) for one, other in zip(self._a.groups, self._b.groups)}
+        changed = {key for key, groups in pairs.items() if changed_options(*groups)}
+        return np.array([key in changed for key in zip(map(id, self._a.groups), map(id, self._b.groups))], bool)
 
     def accept(self) -> None:
         a, b, past = self._a, self._b, self._past
@@ -232,7 +247,7 @@ class Tolerances:
         level = float(ratios(self.gradients().distance, self._grad_scale).max(initial=0.0))
         self._level = max(level, 0.7 * self._level)
         self._steps += 1
-        self._exact_steps += not level and not self.drift
+        self._exact_steps += not level and not self._apart.any()
 
 
 def _lay_out(a: Tensors, b: Tensors, slots: Rows) -> _Layout:
@@ -244,5 +259,6 @@ def _lay_out(a: Tensors, b: Tensors, slots: Rows) -> _Layout:
         np.array([counts.setdefault(math.prod(info.shape), len(counts)) for info in a.infos], np.intp),
         np.array([info.kind == "buffer" for info in a.infos], bool),
         np.array([info.kind == "leaf" for info in a.infos], bool),
+        np.array([math.prod(info.shape) == 1 for info in a.infos], bool),
         np.array([sum(size > 1 for size in info.shape) > 1 for info in a.infos], bool),
     )

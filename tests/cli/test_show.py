@@ -147,3 +147,23 @@ print(gradwatch.cli.main(["show", "out.json"]), gradwatch.cli.main(["show", "out
 """
     result = samples.python(tmp_path, "-c", code)
     assert result.stdout.endswith("0 2\n") and result.stderr == "gradwatch: cannot read large.json: out of memory\n"
+
+
+def test_show_says_when_it_merges_different_scripts(capfd):
+    for name, root, script in (("a", "/one", "train.py"), ("b", "/two", "train.py"), ("c", "/one", "tune.py")):
+        samples.report(root=root, script=f"{root}/{script}").save(f"{name}.json")
+    assert main(["show", "a.json", "b.json"]) == 0
+    assert capfd.readouterr().err == ""
+    assert main(["show", "a.json", "c.json"]) == 0
+    out, err = capfd.readouterr()
+    assert "error[stale-grad]" in out
+    assert err == "gradwatch: these reports are of different scripts, and are merged as one run: train.py, tune.py\n"
+
+
+@pytest.mark.parametrize(("other", "status"), [("whole.json", 0), ("incomplete.json", 4), ("damaged.json", 4)])
+def test_fail_on_does_not_pass_what_was_not_read_in_full(other, status):
+    for name, rank, complete in (("out", 0, True), ("whole", 1, True), ("incomplete", 1, False)):
+        samples.report(findings=[], ranks=(rank,), world_size=2, complete=complete).save(f"{name}.json")
+    Path("damaged.json").write_text('{"version": 1, "find')
+    assert main(["show", "out.json", other, "--fail-on", "error"]) == status
+    assert main(["show", "out.json", other]) == 0

@@ -123,3 +123,23 @@ def test_other_mentions_of_gradwatch_are_no_near_miss(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.tox]\ncommands = [\n  ["gradwatch"]\n]\n[tool.gradwatcher]\n')
     (tmp_path / "setup.cfg").write_text("[mypy-gradwatch.*]\n# [tool:gradwatch]\n")
     assert resolve() == Settings()
+
+
+@pytest.mark.parametrize(
+    ("other", "lines"), [(CFG, 1), ("[gradwatch]\nbroken", 1), ("[metadata]\nname = gradwatch", 0)]
+)
+def test_one_line_says_that_pyproject_wins(tmp_path, capfd, other, lines):
+    (tmp_path / "pyproject.toml").write_text("[tool.gradwatch]\nthorough = true\n")
+    (tmp_path / "setup.cfg").write_text(other)
+    assert resolve() == Settings(thorough=True)
+    sentence = f"gradwatch: the settings in {tmp_path / 'pyproject.toml'} apply, and those in setup.cfg are not read\n"
+    for quiet, count in ((True, 0), (False, lines), (False, 0)):
+        with gradwatch.watch(quiet=quiet):
+            assert capfd.readouterr().err.count(sentence) == count
+
+
+@pytest.mark.parametrize("value", ["[" * 5000 + "]" * 5000, "{a = " * 5000 + "1" + "}" * 5000], ids=["list", "table"])
+def test_a_deeply_nested_file_is_refused(tmp_path, value):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.gradwatch]\nignore = {value}\n")
+    with pytest.raises(UsageError, match=r"pyproject\.toml: it nests too deeply"):
+        resolve()

@@ -1,13 +1,13 @@
 """Sketches: a tensor's elements, multiplied by fixed random signs and summed into a few buckets.
 
 A sketch is linear, so the distance between two estimates that between their tensors, and those of shards add up.
-The elements are laid out in rows of `_WIDTH`. Each has its row's sign times its column's, and its column's bucket, so
-that most of the work is a product of a vector with a matrix. These constants are part of the record's format.
+The elements are laid out in rows of `_WIDTH`, and the rows take turns in `_LANES`. An element's sign is its row's times
+that of its column in that lane, which also gives its bucket. So most of the work is a signed sum of rows.
+The width, the lanes and the random tables are part of the record's format.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 from typing import Any
@@ -23,9 +23,13 @@ from gradwatch.records.format import BUCKETS, CALL_BUCKETS
 Sketch = NDArray[np.float64]
 _WIDTH = 4093
 """A prime, so that a matrix's own columns never line up with these."""
+_LANES = 8
+"""With a single one, a constant tensor's sketch would hang on one sum of signs, which can be zero."""
 _ROWS = 65521
-_CHUNK = 64
-"""Rows that are summed in float32 before float64 takes over. It also bounds the memory for a conversion."""
+_HOST_BLOCK, _DEVICE_BLOCK = 4 * _LANES, 128 * _LANES
+"""The rows that are added in one call: few enough for a processor's cache, or enough to keep an accelerator busy."""
+_FLOAT32_BLOCKS = 32
+"""After so many, float64 takes over the sum."""
 _UNREADABLE = (torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -34,16 +38,10 @@ def _random(purpose: bytes, count: int) -> NDArray[np.uint8]:
     return np.frombuffer(hashlib.shake_128(purpose).digest(count), np.uint8)
 
 
-_ROW_SIGNS = np.resize(_random(b"rows", _ROWS) % 2 * 2.0 - 1, _ROWS + _CHUNK)
-_COLUMN_SIGNS = _random(b"columns", _WIDTH) % 2 * 2.0 - 1
-_COLUMN_BUCKETS = (_random(b"buckets", _WIDTH) % BUCKETS).astype(np.intp)
-_COLUMN_BUCKETS[:BUCKETS] = np.arange(BUCKETS)  # so a small tensor's sketch loses nothing
-
-
-@functools.cache
-def _row_signs(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(_ROW_SIGNS, dtype=torch.float32, device=device)
+_ROW_SIGNS = _random(b"rows", _ROWS) % 2 * 2.0 - 1
+_COLUMN_SIGNS = (_random(b"columns", _LANES * _WIDTH) % 2 * 2.0 - 1).reshape(_LANES, _WIDTH)
+_COLUMN_BUCKETS = (_random(b"buckets", _LANES * _WIDTH) % BUCKETS).astype(np.intp).reshape(_LANES, _WIDTH)
+_COLUMN_BUCKETS[0, :BUCKETS] = np.arange(BUCKETS)  # so a small tensor's sketch loses nothing
 
 
 def _dense(tensor: Tensor) -> Tensor | None:
@@ -68,31 +66,36 @@ def _listed(tensor: Tensor) -> Sketch:
 
 def _of_flat(flat: Tensor, offset: int = 0) -> Sketch:
     """`offset` is the position of the first element in the whole tensor."""
-    columns = np.zeros(_WIDTH)
+    result = np.zeros(BUCKETS)
     row, column = divmod(offset, _WIDTH)
     if column:
-        head, flat = flat[: _WIDTH - column], flat[_WIDTH - column :]
-        columns[column : column + len(head)] = _listed(head) * _ROW_SIGNS[row % _ROWS]
-        row += 1
+        result += _of_row(flat[: _WIDTH - column], row, column)
+        flat, row = flat[_WIDTH - column :], row + 1
     if rows := len(flat) // _WIDTH:
-        columns += _sum_rows(flat[: rows * _WIDTH].view(rows, _WIDTH), row)
+        result += _of_rows(flat[: rows * _WIDTH].view(rows, _WIDTH), row)
         flat = flat[rows * _WIDTH :]
-    columns[: len(flat)] += _listed(flat) * _ROW_SIGNS[(row + rows) % _ROWS]
-    return np.asarray(np.bincount(_COLUMN_BUCKETS, columns * _COLUMN_SIGNS, BUCKETS), np.float64)
+    return result + _of_row(flat, row + rows, 0)
 
 
-def _sum_rows(matrix: Tensor, first: int) -> Sketch:
-    signs, total = _row_signs(matrix.device), np.zeros(_WIDTH)
-    size = _CHUNK if devices.is_host(matrix) else 16 * _CHUNK  # there each call costs more, and sums are trees
-    sums = signs.new_empty(-(-len(matrix) // size), _WIDTH)
-    for index, (chunk, out) in enumerate(zip(matrix.split(size), sums)):
-        start = (first + index * size) % _ROWS
-        chosen = signs[start : start + len(chunk)]
-        if len(chosen) < len(chunk):
-            chosen = signs[:_ROWS].roll(-start)[: len(chunk)]
-        torch.mv(chunk.float().T, chosen, out=out)  # autocast leaves a call with `out` alone
-    total += sums.cpu().numpy().sum(0, dtype=np.float64)
-    return total
+def _of_row(part: Tensor, row: int, column: int) -> Sketch:
+    place = row % _LANES, slice(column, column + len(part))
+    result: Sketch = np.bincount(_COLUMN_BUCKETS[place], _listed(part) * _COLUMN_SIGNS[place], BUCKETS)
+    return result * float(_ROW_SIGNS[row % _ROWS])
+
+
+def _of_rows(matrix: Tensor, first: int) -> Sketch:
+    """It uses no matrix product, whose precision is the program's to set."""
+    numbers, block = np.arange(first, first + len(matrix)), _HOST_BLOCK if devices.is_host(matrix) else _DEVICE_BLOCK
+    signs = torch.from_numpy(_ROW_SIGNS[numbers % _ROWS, None]).to(matrix.device, torch.float32)
+    lanes = numbers[:_LANES] % _LANES
+    total = np.zeros((len(lanes), _WIDTH))
+    for rows, factors in zip(matrix.split(block * _FLOAT32_BLOCKS), signs.split(block * _FLOAT32_BLOCKS)):
+        sums = signs.new_zeros(min(block, -(-len(rows) // len(lanes)) * len(lanes)), _WIDTH)
+        for part, factor in zip(rows.split(block), factors.split(block)):
+            (sums if len(part) == len(sums) else sums[: len(part)]).addcmul_(part.float(), factor)
+        total += sums.view(-1, len(lanes), _WIDTH).sum(0).cpu().numpy()
+    result: Sketch = np.bincount(_COLUMN_BUCKETS[lanes].ravel(), (total * _COLUMN_SIGNS[lanes]).ravel(), BUCKETS)
+    return result
 
 
 def is_shard(tensor: Tensor) -> bool:

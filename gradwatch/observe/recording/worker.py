@@ -43,6 +43,13 @@ def _has_moved(entry: Entry, now: Sketch | None) -> bool:
     return now is not None and not np.array_equal(now, entry.weights, equal_nan=True)
 
 
+def _is_a_step(entry: Entry, now: Sketch) -> bool:
+    with np.errstate(all="ignore"):
+        change, grad = now - entry.weights, 0 * now if entry.grad is None else entry.grad
+        size, weights, slope = map(np.linalg.norm, (change, entry.weights, grad))
+        return bool(size < 0.3 * weights or abs(change @ grad) > 0.6 * size * slope)
+
+
 class Worker:
     def __init__(self, context: ProbeContext, output: Output) -> None:
         self.output = output
@@ -51,7 +58,8 @@ class Worker:
         self._is_main = threading.current_thread() is threading.main_thread()
         self._updates, self._searched_at = 0, -1
         self._searched_for: frozenset[Tracked] = frozenset()
-        self._expects_optimizer = self._is_in_step = False
+        self._expects_optimizer = self._is_in_step = self._rebinds = False
+        self._moved_by_hand: set[str] = set()
         self._pass = Gathered()
         self._begin_update()
 
@@ -157,7 +165,6 @@ class Worker:
         state, update, names = vars(step.optimizer), self._update, {}
         scale = values.scalar(state.get("grad_scale")) or 1.0
         for tracked, tensor in step.group.items():
-            self._unstepped.pop(tracked, None)
             name = names[id(tensor)] = self._name(tracked, tensor)[0]
             if (entry := update.entries.get(name) or self._leaf(tracked, tensor)) is None:
                 continue
@@ -166,6 +173,9 @@ class Worker:
                 made = sketch(grad, tensor)
                 entry.grad = None if made is None else made / scale
                 update.age = describe.age_of(step.optimizer, tensor) if update.age is None else update.age
+        # By name, since FSDP's backward pass reaches a whole copy of the shard that is stepped.
+        stepped = set(names.values())
+        self._unstepped = {one: entry for one, entry in self._unstepped.items() if entry.info.name not in stepped}
         for group in step.optimizer.param_groups if is_first else ():
             if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
                 kind = type(step.optimizer).__name__
@@ -198,30 +208,48 @@ class Worker:
         update.entries |= {entry.info.name: entry for entry in self._unstepped.values()}
         self.output.step(update, True, self._models.name_of)
         self._updates += 1
+        self._moved_by_hand = {one.info.name for one in self._unstepped.values() if one.after is not None}
         self._expects_optimizer = bool(self._optimizers)
         self._begin_update()
 
     def _find_moves(self, following: Group | None) -> bool:
-        """`w = w - lr * w.grad` leaves the old tensor as it was, so only the ledger can tell it from a new batch."""
-        is_counted = not self._optimizers and self._context.listener.count_updates() > self._counted
-        successors = {}
-        if is_counted and following:
-            fresh = following.where(tracked not in self._unstepped for tracked in following.tracked)
-            successors = {storable(tracked.leaf.name): tensor for tracked, tensor in fresh.items()}
         for tracked, entry in self._unstepped.items():
-            tensor = tracked.ref.tensor()
-            now = None if tensor is None else sketch(tensor)
-            if not _has_moved(entry, now) and (successor := successors.get(entry.info.name)) is not None:
-                now = sketch(successor) if tuple(successor.shape) == entry.info.shape else None
+            now = None if (tensor := tracked.ref.tensor()) is None else sketch(tensor)
             entry.after = now if _has_moved(entry, now) else None
-        if any(entry.after is not None for entry in self._unstepped.values()):
+        has_moved = any(entry.after is not None for entry in self._unstepped.values())
+        if self._optimizers or not self._unstepped:
+            return has_moved
+        if following is not None:
+            self._rebinds = self._find_successors(following, has_moved)
+        if has_moved or (self._rebinds and following is not None):
             return True
-        if is_counted and following is None and self._unstepped and self._is_main:
-            for entry in self._unstepped.values():
-                entry.after = entry.weights
-            self._update.are_changes_known = False
-            return True
-        return False
+        # An update may be too small to change anything, and the run's last leaves no successors to be seen.
+        is_counted = self._context.listener.count_updates() > self._counted and not self._context.registry.is_threaded
+        usual = [entry for entry in self._unstepped.values() if entry.info.name in self._moved_by_hand]
+        for entry in usual if is_counted or self._rebinds else ():
+            entry.after, self._update.are_changes_known = entry.weights, not self._rebinds
+        return any(entry.after is not None for entry in usual)
+
+    def _find_successors(self, following: Group, has_moved: bool) -> bool:
+        """`w = w - lr * w.grad` leaves the old tensor as it was, and the next pass has a new one of the same name.
+
+        So does a new batch that requires a gradient, but that lies neither near the last nor down its gradient.
+        """
+        staying = set(following.tracked)
+        is_accumulating = self._expects_optimizer or not staying.isdisjoint(self._unstepped)
+        if is_accumulating and not has_moved and self._context.listener.count_updates() == self._counted:
+            return False
+        fresh = {storable(one.leaf.name): x for one, x in following.items() if one not in self._unstepped}
+        found = []
+        for tracked, entry in self._unstepped.items():
+            successor = None if tracked in staying or entry.after is not None else fresh.get(entry.info.name)
+            if successor is not None and tuple(successor.shape) == entry.info.shape:
+                found += [] if (now := sketch(successor)) is None else [(entry, now)]
+        if not any(_is_a_step(entry, now) if _has_moved(entry, now) else self._rebinds for entry, now in found):
+            return False
+        for entry, now in found:
+            entry.after = now
+        return True
 
     def _forget_idle_leaves(self) -> None:
         """A run that only takes gradients, of ever new inputs, must not pile them up."""

@@ -1,0 +1,150 @@
+"""`--record`, `--seed` and `gradwatch compare`."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import recorded as r
+from recorded import MLP, edited
+from samples import command, python, write
+
+import gradwatch
+from gradwatch.cli import main, overlay, revision
+
+SAMPLE = str(Path(__file__).parents[1] / "record-v1")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_status_text_and_json(run, capsys):
+    run(edited(MLP), record="good")
+    run(edited(MLP, r.ACCUMULATED, {"b) / 4)": "b))"}), record="bad")
+    assert main(["compare", "--json", "same.json", "good", "good"]) == 0
+    assert capsys.readouterr().out.startswith("the runs are the same in steps 1 to 12\n")
+    assert json.loads(Path("same.json").read_text())["first"] is None
+    assert main(["compare", "good", "bad", "--json", "out.json"]) == 3
+    assert capsys.readouterr().out.startswith("the runs part at step 1, in the loss\n")
+    saved = json.loads(Path("out.json").read_text())
+    assert (saved["version"], saved["same"], saved["first"]["step"], saved["first"]["stage"]) == (1, False, 1, "loss")
+    assert saved["first"]["factor"] == pytest.approx(4)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("compare a", "name two records"),
+        ("compare a b c", "name two records"),
+        ("compare a b", "cannot read the record a"),
+        ("compare . .", "holds no record"),
+        ("compare --steps 3 a b", "go with --rev"),
+        ("compare train.py --rev HEAD", "--rev goes before the script"),
+        ("compare a b --json a/rank0.gwrec", "would overwrite"),
+        ("compare a b --json missing/out.json", "cannot write"),
+        ("compare --rev HEAD", "nothing to run"),
+        ("compare --rev HEAD other.py", "no such file"),
+        ("run --seed -1 train.py", "whole number from 0"),
+        ("check --record train.py train.py", "not a folder"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, capfd, words, complaint):
+    write(tmp_path, "print('started')")
+    assert main(words.split()) == 2
+    out, err = capfd.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert complaint in err
+
+
+def test_comparing_does_not_import_torch(tmp_path):
+    code = f"import gradwatch, sys; assert gradwatch.compare({SAMPLE!r}, {SAMPLE!r}); print('torch' in sys.modules)"
+    assert python(tmp_path, "-c", code).stdout == "False\n"
+
+
+def test_the_seed_comes_first_and_reaches_spawned_children(tmp_path):
+    text = """
+        import sys
+        early = {"numpy", "torch"} & set(sys.modules)
+        import multiprocessing, random, numpy
+        draws = random.random(), numpy.random.rand()
+        if __name__ == "__main__":
+            import torch
+            print(early, torch.initial_seed(), flush=True)
+            multiprocessing.get_context("spawn").Process(target=int).start()
+        print(draws == (random.Random(7).random(), numpy.random.RandomState(7).rand()))
+    """
+    write(tmp_path, text)
+    assert command(tmp_path, "run", "--seed", "7", "train.py").stdout == "set() 7\nTrue\nTrue\n"
+
+
+def test_a_run_that_steps_ended_or_that_was_killed_is_judged_as_far_as_it_went(tmp_path, run):
+    run(edited(MLP), record="whole")
+    write(tmp_path, edited(MLP, r.at(6, "import os; os.kill(os.getpid(), 9)")))
+    assert command(tmp_path, "run", "--record", "stopped", "--steps", "3", "train.py").returncode == 0
+    assert command(tmp_path, "run", "--record", "killed", "train.py").returncode == -9
+    results = [gradwatch.compare("whole", name) for name in ("stopped", "killed")]
+    assert [(one.same, one.common, one.runs[1].ending) for one in results] == [
+        (True, 3, "stopped"),
+        (True, 4, "killed"),
+    ]
+
+
+def git(*words):
+    identity = ["-c", "user.name=A", "-c", "user.email=a@example.org", "-c", "commit.gpgsign=false"]
+    return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout
+
+
+def commit(folder, files):
+    git("init", "-q")
+    for name, text in files.items():
+        write(folder, text, name)
+    git("add", "-A")
+    git("commit", "-qm", "change")
+
+
+def test_rev_runs_a_commit_and_leaves_the_checkout_alone(tmp_path):
+    layers = """\
+        from torch import nn
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return self[1](self[0](x))
+    """
+    script = """
+        import sys, torch
+        from old.layers import Net
+        model = Net(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4, eps=float(sys.argv[2])))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        while True:
+            print("training")
+            optimizer.zero_grad()
+            model(torch.randn(8, 4))[:, 0].mean().backward()
+            optimizer.step()
+    """
+    commit(tmp_path, {"train.py": script, "old/__init__.py": "", "old/layers.py": layers, "a.yaml": "1", "b.txt": "1"})
+    git("mv", "old", "new")
+    write(tmp_path, script.replace("old.", "new.").replace("eps=", "eps=1000 * "))
+    write(tmp_path, "2", "a.yaml"), write(tmp_path, "1", "b.txt")
+    before = git("status", "--porcelain", "--ignored"), Path(".git/index").read_bytes()
+    result = command(tmp_path, "compare", "--rev", "HEAD", "--steps", "3", "--seed", "1", "train.py", "--eps", "1e-5")
+    assert result.returncode == 3, result.stderr
+    assert result.stdout.startswith("the runs part at step 1, in the forward pass of `model.1`\n")
+    assert "old/layers.py:4  return self[1](self[0](x))" in result.stdout
+    assert "1e-05 in `HEAD`, 0.01 in `working tree`" in result.stdout
+    assert result.stdout.endswith("both runs read them from the working tree: a.yaml\n")
+    assert Path(".git/index").read_bytes() == before[1]
+    assert git("status", "--porcelain", "--ignored") == before[0]
+    assert main(["compare", "--rev=--nonsense", "train.py"]) == 2
+
+
+def test_imports_find_what_the_commit_had(tmp_path):
+    files = {"split.py": "x = 'module'", "space/deep/part.py": "x = 'namespace'", "plain/kept.py": "x = 'old'"}
+    script = "import split, space.deep.part as part, plain.kept, importlib.util as u\n"
+    commit(tmp_path, {**files, "train.py": script + "print(split.x, part.x, plain.kept.x, u.find_spec('added'))"})
+    git("rm", "-rq", "split.py", "space")
+    commit(tmp_path, {"split/__init__.py": "1 / 0", "plain/__init__.py": "1 / 0", "plain/kept.py": "", "added.py": ""})
+    (tmp_path / ".git/copies").mkdir()
+    words = overlay.command(str(tmp_path / ".git/copies"), revision.read("HEAD~1", ".").sources)
+    result = python(tmp_path, *words[1:], "run", "--quiet", "train.py")
+    assert result.stdout == "module namespace old None\n", result.stderr

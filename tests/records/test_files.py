@@ -1,0 +1,112 @@
+"""A record on the disk: what it replaces, what survives, and what is refused."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+import recorded as r
+from recorded import MLP, edited
+
+import gradwatch
+from gradwatch.records import format as fmt
+from gradwatch.records.reader import RecordFile
+from gradwatch.records.writer import Writer
+
+SAMPLE = Path(__file__).parents[1] / "record-v1"
+# It draws no random numbers, which may change with PyTorch's release.
+SAMPLE_PROGRAM = """
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(100, 90), torch.nn.Tanh())
+for p in model.parameters():
+    p.data = torch.arange(p.numel()).view_as(p).double().sin().float() / 10
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+for step in range(3):
+    optimizer.zero_grad()
+    model(torch.arange(400).view(4, 100).add(step).double().cos().float()).square().mean().backward()
+    optimizer.step()
+"""
+SHORT = edited(MLP, r.steps(4))
+
+
+def test_a_record_of_the_first_format_compares_with_a_new_one(record):
+    assert gradwatch.compare(SAMPLE, record(SAMPLE_PROGRAM)).common == 3
+    assert gradwatch.compare(SAMPLE, "a")
+    first = gradwatch.compare(SAMPLE, record(SAMPLE_PROGRAM.replace("Tanh", "Softsign"))).first
+    assert (first.stage, first.names[0]) == ("forward", "model.1")
+
+
+def test_only_an_earlier_record_is_replaced(record, run):
+    folder = Path(record(edited(MLP)))
+    shutil.copy(folder / "rank0.gwrec", folder / "rank3.gwrec")
+    (folder / "notes.txt").write_text("mine")
+    run(SHORT, record=folder)
+    assert sorted(os.listdir(folder)) == ["notes.txt", "rank0.gwrec"]
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert gradwatch.compare(folder, folder).common == 4
+
+
+def test_a_bad_folder_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "rank0.gwrec").write_text("mine")
+    for folder, complaint in (
+        (tmp_path, "is not a record"),
+        (tmp_path / "rank0.gwrec", "not a folder"),
+        (True, "name"),
+    ):
+        with pytest.raises(gradwatch.UsageError, match=complaint):
+            gradwatch.watch(record=folder)
+    assert (tmp_path / "rank0.gwrec").read_text() == "mine"
+
+
+def test_a_file_that_is_cut_off_anywhere_gives_its_whole_steps(record):
+    whole, path = record(SHORT), Path(record(SHORT), "rank0.gwrec")
+    data, starts = path.read_bytes(), RecordFile(path).updates
+    for length, steps in ((len(data) - 1, 4), (starts[3] + 100, 3), (starts[2] + 5, 2), (starts[1], 1)):
+        path.write_bytes(data[:length])
+        result = gradwatch.compare(whole, path.parent)
+        assert (result.same, result.common, result.runs[1].ending) == (True, steps, "killed")
+    for length, complaint in ((starts[0], "no step in common"), (30, "holds no record"), (0, "holds no record")):
+        path.write_bytes(data[:length])
+        with pytest.raises(gradwatch.UsageError, match=complaint):
+            gradwatch.compare(whole, path.parent)
+
+
+def test_a_changed_byte_is_refused(record):
+    path = Path(record(SHORT), "rank0.gwrec")
+    data = path.read_bytes()
+    places = {3: "not a gradwatch record", len(fmt.MAGIC) + 1: "upgrade gradwatch"}
+    places |= dict.fromkeys([RecordFile(path).updates[1] + 3, *range(40, len(data), 997)], "damaged")
+    for place, complaint in places.items():
+        path.write_bytes(data[:place] + bytes([data[place] ^ 64]) + data[place + 1 :])
+        with pytest.raises(gradwatch.ReportError, match=complaint):
+            gradwatch.compare("a", "a")
+
+
+@pytest.mark.parametrize("change", [{"weights": b""}, {"tensors": [99] * 6}, {"grad_rows": [-1] * 6}, {"calls": b"?"}])
+def test_a_step_that_contradicts_itself_is_refused(record, change):
+    other, file = record(edited(SHORT, {"(x).f": "(2 * x).f"})), RecordFile(Path(record(SHORT), "rank0.gwrec"))
+    steps = [file.step(position) for position in file.passes + file.updates]
+    writer = Writer("b", file.header)
+    for step in steps:
+        writer.append(msgspec.structs.replace(step, **change) if step.is_update else step)
+    with pytest.raises(gradwatch.ReportError, match="damaged"):
+        gradwatch.compare(other, "b")
+
+
+def test_a_full_disk_ends_the_record_and_not_the_run(record, run, monkeypatch, capfd):
+    whole, append = record(edited(MLP)), Writer.append
+
+    def fill_up(writer, frame):
+        append(writer, frame)
+        if os.path.getsize("full/rank0.gwrec") > 30_000:
+            os.truncate("full/rank0.gwrec", 30_000)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Writer, "append", fill_up)
+    assert run(edited(MLP), record="full", quiet=False).report.updates == 12
+    assert capfd.readouterr().err.count("No space left on device; training goes on") == 1
+    result = gradwatch.compare(whole, "full")
+    assert result
+    assert 1 < result.common < 12
