@@ -79,8 +79,7 @@ def _of_flat(flat: Tensor, offset: int = 0) -> Sketch:
 
 def _of_row(part: Tensor, row: int, column: int) -> Sketch:
     place = row % _LANES, slice(column, column + len(part))
-    result: Sketch = np.bincount(_COLUMN_BUCKETS[place], _listed(part) * _COLUMN_SIGNS[place], BUCKETS)
-    return result * float(_ROW_SIGNS[row % _ROWS])
+    return _in_buckets(_listed(part), place) * float(_ROW_SIGNS[row % _ROWS])
 
 
 def _of_rows(matrix: Tensor, first: int) -> Sketch:
@@ -94,8 +93,12 @@ def _of_rows(matrix: Tensor, first: int) -> Sketch:
         for part, factor in zip(rows.split(block), factors.split(block)):
             (sums if len(part) == len(sums) else sums[: len(part)]).addcmul_(part.float(), factor)
         total += sums.view(-1, len(lanes), _WIDTH).sum(0).cpu().numpy()
-    result: Sketch = np.bincount(_COLUMN_BUCKETS[lanes].ravel(), (total * _COLUMN_SIGNS[lanes]).ravel(), BUCKETS)
-    return result
+    return _in_buckets(total, lanes)
+
+
+def _in_buckets(columns: Sketch, place: Any) -> Sketch:
+    signed = (columns * _COLUMN_SIGNS[place]).ravel()
+    return np.asarray(np.bincount(_COLUMN_BUCKETS[place].ravel(), signed, BUCKETS), np.float64)
 
 
 def is_shard(tensor: Tensor) -> bool:

@@ -94,6 +94,13 @@ class Worker:
                 self._unstepped[tracked] = self._pass.entries[entry.info.name] = entry
 
     def after_backward(self, running: Running) -> None:
+        reached = set(running.group.tracked)
+        for tracked, entry in list(self._unstepped.items()):
+            # FSDP's pass reaches a whole copy of each shard, and takes the gradient from it again.
+            tensor = tracked.ref.tensor()
+            is_taken = tracked in reached and tensor is not None and private.get_grad(tensor) is None
+            if tensor is not None and is_taken and not _has_moved(entry, sketch(tensor)):
+                del self._unstepped[tracked]
         if running.has_failed:
             self._update.passes = self._update.passes[:-1]
         elif not self._optimizers:
@@ -165,6 +172,7 @@ class Worker:
         state, update, names = vars(step.optimizer), self._update, {}
         scale = values.scalar(state.get("grad_scale")) or 1.0
         for tracked, tensor in step.group.items():
+            self._unstepped.pop(tracked, None)
             name = names[id(tensor)] = self._name(tracked, tensor)[0]
             if (entry := update.entries.get(name) or self._leaf(tracked, tensor)) is None:
                 continue
@@ -173,9 +181,6 @@ class Worker:
                 made = sketch(grad, tensor)
                 entry.grad = None if made is None else made / scale
                 update.age = describe.age_of(step.optimizer, tensor) if update.age is None else update.age
-        # By name, since FSDP's backward pass reaches a whole copy of the shard that is stepped.
-        stepped = set(names.values())
-        self._unstepped = {one: entry for one, entry in self._unstepped.items() if entry.info.name not in stepped}
         for group in step.optimizer.param_groups if is_first else ():
             if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
                 kind = type(step.optimizer).__name__
