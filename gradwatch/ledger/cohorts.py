@@ -11,6 +11,7 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.model.subjects import Leaf, Leaves
 
 MOST_DEAD = 512
+_MOST_REMEMBERED = 1 << 16
 
 
 class Cohorts:
@@ -20,6 +21,9 @@ class Cohorts:
         self._dead: deque[Cohort] = deque(maxlen=MOST_DEAD)
         self._dead_unused: deque[Cohort] = deque(maxlen=MOST_DEAD)
         self._found = 0
+        self._answers: dict[int, tuple[Leaves, list[Cohort]]] = {}
+        """What `exactly` gave, by the `id` of the leaves. The observer sends the same tuple on step after step."""
+        self._remembered = 0
         self._activations: set[str] = set()
         """The names of leaves that lived for one pass and were never updated."""
 
@@ -44,6 +48,7 @@ class Cohorts:
 
     def remove(self, cohort: Cohort) -> None:
         cohort.is_alive = False
+        self._answers.clear()
         del self.living[cohort]
         for leaf in cohort.leaves:
             del self.of_leaf[leaf]
@@ -57,7 +62,7 @@ class Cohorts:
     def rebuild(self, leaves: Leaves) -> None:
         """Have exactly these leaves, each in one cohort, whatever was half done."""
         missing, cohorts = dict.fromkeys(leaves), list(self.living)
-        self.of_leaf, self.living = {}, {}
+        self.of_leaf, self.living, self._answers = {}, {}, {}
         for cohort in cohorts:
             cohort.leaves = {leaf: missing.pop(leaf) for leaf in cohort.leaves if leaf in missing}
         for cohort in (*cohorts, Cohort(missing)):
@@ -70,13 +75,19 @@ class Cohorts:
     def exactly(self, leaves: Leaves) -> list[Cohort]:
         """Cohorts that hold these living leaves and no others, split off where need be.
 
-        As long as nothing splits, the work for each leaf runs in C.
+        As long as nothing splits, the work for each leaf runs in C. The list is not to be changed.
         """
+        if answer := self._answers.get(id(leaves)):
+            return answer[1]
         found: list[Cohort] = list({}.fromkeys(map(self.of_leaf.__getitem__, leaves)))
         size = 0
         for cohort in found:
             size += len(cohort.leaves)
         if size == len(leaves):
+            self._remembered += size + 16
+            if self._remembered > _MOST_REMEMBERED + 16 * len(self.of_leaf):
+                self._answers, self._remembered = {}, 0
+            self._answers[id(leaves)] = leaves, found
             return found
         parts: dict[Cohort, dict[Leaf, None]] = {cohort: {} for cohort in found}
         for leaf in leaves:
@@ -84,6 +95,7 @@ class Cohorts:
         return [whole if len(part) == len(whole.leaves) else self._split(whole, part) for whole, part in parts.items()]
 
     def _split(self, whole: Cohort, leaves: dict[Leaf, None]) -> Cohort:
+        self._answers.clear()
         part = copy.copy(whole)
         part.leaves, part.history = leaves, whole.history.copy()
         for leaf in leaves:

@@ -1,15 +1,18 @@
-"""What the ledger works out from events. The rules hear of each before the books change for it."""
+"""What the ledger works out from events. The rules hear of each before the books change for it.
+
+A clip or an update is *routine* where each of its cohorts holds the gradient of one pass, and nothing else is odd.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from gradwatch.ledger.records import Cohort, Pass, Update
-from gradwatch.model.events import Step
+from gradwatch.model.events import GradClipped, Step
 from gradwatch.model.subjects import Site
 
 
-class Applied(NamedTuple):
+class Applied(Struct, frozen=True):
     """An update is about to apply these cohorts' gradients. `step` is `None` unless an optimizer makes it."""
 
     update: Update
@@ -17,28 +20,33 @@ class Applied(NamedTuple):
     step: Step | None
 
 
-class Skipped(NamedTuple):
+class Clipped(Struct, frozen=True):
+    clip: GradClipped
+    cohorts: list[Cohort]
+
+
+class Skipped(Struct, frozen=True):
     """An optimizer's step finds no gradient on these cohorts."""
 
     update: Update
     cohorts: list[Cohort]
 
 
-class FirstRead(NamedTuple):
+class FirstRead(Struct, frozen=True):
     """The program reads a cohort's gradient, for the first time since a pass or a clear."""
 
     cohort: Cohort
     site: Site
 
 
-class Moved(NamedTuple):
+class Moved(Struct, frozen=True):
     """A cohort's weights were written to outside any optimizer's step."""
 
     cohort: Cohort
     is_reset: bool
 
 
-class Wasted(NamedTuple):
+class Wasted(Struct, frozen=True):
     """A pass was dropped, and nothing had used any of it."""
 
     backward: Pass

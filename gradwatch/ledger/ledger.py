@@ -32,14 +32,14 @@ _MOVES_BEFORE_A_STEP = 8
 
 
 class Ledger:
-    def __init__(self, judge: Callable[[ev.Event], None]) -> None:
-        """`judge` gets each fact that the ledger works out."""
+    def __init__(self, judge: Callable[..., None]) -> None:
+        """`judge` gets each fact that the ledger works out, and for some whether it is routine."""
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
         self.sites: dict[Site, BackwardSite] = {}
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
-        self.backwards = 0
+        self.backwards = self.clips = 0
         self.step = 1
         """The step that the latest pass or update belongs to."""
         self.first_loss: float | None = None
@@ -62,6 +62,8 @@ class Ledger:
             ev.GradInspected: self._inspected,
             ev.GradEscaped: self._escaped,
             ev.GradCleared: self._cleared,
+            ev.ClearArrived: self._clear_arrived,
+            ev.GradClipped: self._clipped,
             ev.GradWritten: self._written,
             ev.GradFound: self._grad_found,
             ev.GradUnscaled: self._unscaled,
@@ -78,9 +80,9 @@ class Ledger:
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
         return self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, OptimizerRecord(optimizer))
 
-    def _mark(self, cohort: Cohort, kind: Kind, site: Site, is_stale: bool = False) -> None:
-        order = self.backwards * ORDERS_PER_PASS + (self._order if self._order < ORDERS_PER_PASS else 999)
-        cohort.history.add(order, self.step, kind, site, cohort.depth, "stale" if is_stale else "")
+    def _mark(self, cohort: Cohort, kind: Kind, site: Site) -> None:
+        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
+        cohort.history.add(order, self.step, kind, site, cohort.depth)
 
     def _pass(self, number: ev.PassNumber) -> Pass | None:
         return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
@@ -99,7 +101,7 @@ class Ledger:
         for cohort in self.cohorts.exactly(event.leaves):
             others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
             cohort.optimizers = (*others, record)
-        record.leaves, record.repeated, record.has_empty_group = event[1:]
+        record.leaves, record.repeated, record.has_empty_group = event.leaves, event.repeated, event.has_empty_group
 
     def _optimizer_loaded(self, event: ev.OptimizerLoaded) -> None:
         self.record_of(event.optimizer).loads += 1
@@ -109,7 +111,8 @@ class Ledger:
             record.is_alive = False
 
     def _began(self, event: ev.BackwardBegan) -> None:
-        self.dropped.settle()
+        if self.dropped.passes:
+            self.dropped.settle()
         if (source := self.sites.get(event.site)) is None:
             if len(self.sites) >= MOST_SITES:
                 del self.sites[next(iter(self.sites))]
@@ -197,6 +200,20 @@ class Ledger:
             for backward in cohort.pending:
                 backward.is_inspected = True
 
+    def _clipped(self, event: ev.GradClipped) -> None:
+        cohorts = self.cohorts.exactly(event.leaves)
+        is_routine = bool(cohorts) and not event.is_thrown_away
+        for cohort in cohorts:
+            is_routine = is_routine and len(cohort.pending) == 1 and not cohort.is_scaled
+        self.clips += 1
+        self._judge(facts.Clipped(event, cohorts), is_routine)
+        for cohort in () if event.is_thrown_away else cohorts:
+            cohort.is_inspected = True
+            if cohort.pending or cohort.is_foreign:
+                cohort.clipped_to = min(cohort.clipped_to, event.limit or 0.0)
+            for backward in cohort.pending:
+                backward.is_inspected = True
+
     def _escaped(self, event: ev.GradEscaped) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
             cohort.reads += 1
@@ -217,13 +234,22 @@ class Ledger:
 
     def _cleared(self, event: ev.GradCleared) -> None:
         self._order += 1
+        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in self.cohorts.exactly(event.leaves):
-            self._drop(cohort, event.site, False)
+            if cohort.pending or cohort.is_foreign or cohort.read_at or cohort.read_before or cohort.is_inspected:
+                self._drop(cohort, event.site, False)
+            cohort.spent, cohort.depth = None, 0
             cohort.is_zero = not event.to_none
             cohort.clears += 1
             cohort.last_clear, cohort.last_clear_pass = event.site, self.backwards
             cohort.is_cleared_in_bulk = event.by_zero_grad
-            self._mark(cohort, "clear", event.site)
+            cohort.history.add(order, self.step, "clear", event.site, 0)
+
+    def _clear_arrived(self, event: ev.ClearArrived) -> None:
+        for cohort in self.cohorts.exactly(tuple(filter(self.cohorts.of_leaf.__contains__, event.leaves))):
+            cohort.clears += 1
+            if cohort.last_clear_pass < event.number:
+                cohort.spent, cohort.depth = None, min(cohort.depth, self.backwards - event.number + 1)
 
     def _written(self, event: ev.GradWritten) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
@@ -254,22 +280,23 @@ class Ledger:
             cohort.moves += 1
             if event.by_compiled_step and cohort.pending and cohort.optimizers:
                 owner = cohort.optimizers[-1]
-                self._apply(owner, cohort.pending[-1].site, [cohort], self._count(None, [cohort]))
+                self._apply(owner, cohort.pending[-1].site, [cohort], self._count(cohort))
             elif cohort.optimizers and (cohort.is_stepped or cohort.moves <= _MOVES_BEFORE_A_STEP):
                 # With an optimizer in charge, a move by hand is a perturbation, as in SAM or adversarial training.
                 cohort.read_at = cohort.read_before = None
             elif cohort.pending and cohort.read_at:
-                self._apply(None, cohort.read_at, [cohort], self._count(None, [cohort]))
+                self._apply(None, cohort.read_at, [cohort], self._count(cohort))
             elif cohort.cleared_read and cohort.last_pass:
-                update = Update(None, cohort.cleared_read, self._count(None, [cohort]), cohort.last_pass.site)
+                update = Update(None, cohort.cleared_read, self._count(cohort), cohort.last_pass.site)
                 cohort.last_pass.source.update = update
                 cohort.last_pass.source.note_trained(cohort)
-                self._credit(cohort, update, False)
+                cohort.updates, cohort.last_update, cohort.cleared_read = cohort.updates + 1, update, None
+                self._mark(cohort, "update", update.site)
             for backward in cohort.pending:
                 backward.is_inspected = True
 
     def _step(self, event: ev.Step) -> None:
-        record = self.record_of(event.optimizer)
+        record = self.optimizers.get(event.optimizer) or self.record_of(event.optimizer)
         if event.frozen:
             self.cohorts.exactly(event.frozen)
         skipped = self.cohorts.exactly(event.skipped) if event.skipped else []
@@ -282,7 +309,9 @@ class Ledger:
         record.steps += not event.is_repeat
         record.last_step, record.last_pass = event.site, self.backwards
         record.first_pass = record.first_pass or self.backwards
-        step, latest = self._count(record, everyone, event.is_repeat), self.latest
+        self._order += 1
+        self.step = step = self.updates.add(record, everyone, event.is_repeat)
+        latest = self.latest
         if not everyone:
             self.step = step = record.steps
         for cohort in skipped:
@@ -307,34 +336,42 @@ class Ledger:
             self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
         self._apply(record, event.site, cohorts, step, event)
 
-    def _count(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
+    def _count(self, cohort: Cohort) -> int:
+        """Of an update that was seen as a change of the weights."""
         self._order += 1
-        self.step = self.updates.add(owner, cohorts, is_repeat)
+        self.step = self.updates.add(None, [cohort])
         return self.step
 
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:
-        fresh = next((cohort.pending[-1].began.site for cohort in cohorts if cohort.pending), None)
+        fresh, is_routine = None, bool(event and event.rate != 0 and cohorts and owner and not owner.repeated)
+        for cohort in cohorts:
+            if fresh is None and cohort.pending:
+                fresh = cohort.pending[-1].began.site
+            is_odd = cohort.spent or cohort.is_frozen or cohort.is_scaled or cohort.unsynced or cohort.is_evaluating
+            was_skipped = cohort.last_streak and cohort.last_streak.updates_before == cohort.updates
+            if is_odd or was_skipped or cohort.depth > 1 or len(cohort.pending) != 1:
+                is_routine = False
         update = Update(owner, site, step, fresh, event is not None)
         for cohort in cohorts:
             for backward in cohort.pending:
-                source, backward.is_used, backward.is_applied = backward.source, True, True
+                source = backward.source
+                if not backward.is_applied:
+                    source.note_loss(backward.loss)
+                backward.is_used = backward.is_applied = True
                 source.update = update
-                source.note_loss(backward.loss)
                 if cohort.read_at and owner:
                     source.routine_reads.add(cohort.read_at.place)
-                source.note_trained(cohort)
+                if cohort.updates < 2 or not source.trained:
+                    source.note_trained(cohort)
                 if len(source.consumers) < 64:
                     source.consumers.add(owner)
-        self._judge(facts.Applied(update, cohorts, event))
+        self._judge(facts.Applied(update, cohorts, event), is_routine)
+        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in cohorts:
-            self._credit(cohort, update, cohort.spent is not None)
+            cohort.history.add(order, self.step, "update", site, cohort.depth, (cohort.spent and "stale") or "")
             cohort.release()
+            cohort.updates, cohort.last_update, cohort.cleared_read = cohort.updates + 1, update, None
             cohort.spent = None if cohort.is_zero else update
-
-    def _credit(self, cohort: Cohort, update: Update, is_stale: bool) -> None:
-        cohort.updates += 1
-        cohort.last_update, cohort.cleared_read = update, None
-        self._mark(cohort, "update", update.site, is_stale)
 
     def _rebound(self, event: ev.Rebound | ev.UpdateDropped) -> None:
         cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gradwatch.ledger.history import History
 from gradwatch.model.events import BackwardBegan, Sample
@@ -51,7 +54,7 @@ Owner = OptimizerRecord | None
 """Who updates a leaf; `None` stands for the program's own code."""
 
 
-class Update(NamedTuple):
+class Update(Struct, frozen=True):
     """One owner's part in an update."""
 
     owner: Owner
@@ -100,8 +103,7 @@ class Drop(NamedTuple):
     overwrites: bool
 
 
-@dataclass(eq=False, slots=True)
-class Pass:
+class Pass(Struct, eq=False):
     source: BackwardSite
     began: BackwardBegan
     serial: int
@@ -178,6 +180,8 @@ class Cohort:
     """Whether the pending passes count these leaves as `open`."""
     is_scaled: bool = False
     is_inspected: bool = False
+    clipped_to: float = math.inf
+    """The lowest limit of the clips that it has been through."""
     unsynced: str | None = None
     read_at: Site | None = None
     """Where the program read it, since the latest pass."""
@@ -225,3 +229,4 @@ class Cohort:
         self.pending = ()
         self.read_at = self.read_before = self.unsynced = None
         self.is_foreign = self.is_scaled = self.is_inspected = False
+        self.clipped_to = math.inf

@@ -25,7 +25,7 @@ class UpdateCounter:
 
     def add(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
         """Count the owner's part in an update of these cohorts, and give the number of that step."""
-        if not (is_repeat and self.count) and self.is_new(owner, cohorts):
+        if not (is_repeat and self.count) and (not self.owners or self.is_new(owner, cohorts)):
             self.owners.clear()
             self.count += 1
         self.owners.add(owner)

@@ -32,6 +32,10 @@ class LedgerView:
         return self._ledger.step
 
     @property
+    def clips(self) -> int:
+        return self._ledger.clips
+
+    @property
     def latest(self) -> Pass | None:
         return self._ledger.latest
 

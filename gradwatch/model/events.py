@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, NonfiniteOrigin, Optimizer, Origin, Site, TensorState
 
-Event = tuple[Any, ...]
+Event = object
 """Any of the classes below."""
 PassNumber = int
 """Backward passes are numbered from 1."""
@@ -19,18 +21,19 @@ Sample = list[float]
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
-# Events that are sent every time that they happen. The ledger books them.
+# Events that are sent every time that they happen. The ledger books them. A `Struct` is built without a call
+# of Python code, unlike a named tuple.
 
 
-class LeavesFound(NamedTuple):
+class LeavesFound(Struct, frozen=True):
     leaves: Leaves
 
 
-class LeavesDied(NamedTuple):
+class LeavesDied(Struct, frozen=True):
     leaves: Leaves
 
 
-class OptimizerChanged(NamedTuple):
+class OptimizerChanged(Struct, frozen=True):
     """These are the optimizer's leaves from now on."""
 
     optimizer: Optimizer
@@ -40,15 +43,15 @@ class OptimizerChanged(NamedTuple):
     has_empty_group: bool = False
 
 
-class OptimizerLoaded(NamedTuple):
+class OptimizerLoaded(Struct, frozen=True):
     optimizer: Optimizer
 
 
-class OptimizerDied(NamedTuple):
+class OptimizerDied(Struct, frozen=True):
     optimizer: Optimizer
 
 
-class BackwardBegan(NamedTuple):
+class BackwardBegan(Struct, frozen=True):
     number: PassNumber
     site: Site
     loss: float | None = None
@@ -60,14 +63,14 @@ class BackwardBegan(NamedTuple):
     """Pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no optimizer."""
 
 
-class LossArrived(NamedTuple):
+class LossArrived(Struct, frozen=True):
     """The loss of an earlier pass, read from an accelerator."""
 
     number: PassNumber
     loss: float
 
 
-class GradAdded(NamedTuple):
+class GradAdded(Struct, frozen=True):
     """A backward pass added to these leaves' `.grad`."""
 
     leaves: Leaves
@@ -78,34 +81,41 @@ class GradAdded(NamedTuple):
     """Replicated leaves whose gradient was not reduced, each with the reason."""
 
 
-class GradRead(NamedTuple):
+class GradRead(Struct, frozen=True):
     """The program used `.grad`."""
 
     leaves: Leaves
     site: Site
 
 
-class GradInspected(NamedTuple):
+class GradInspected(Struct, frozen=True):
     """PyTorch used `.grad` on the program's behalf, as in clipping or unscaling."""
 
     leaves: Leaves
 
 
-class GradEscaped(NamedTuple):
+class GradEscaped(Struct, frozen=True):
     """The program got the gradient of these leaves, or of this pass, some other way: a hook or `autograd.grad`."""
 
     leaves: Leaves = ()
     number: PassNumber = 0
 
 
-class GradCleared(NamedTuple):
+class GradCleared(Struct, frozen=True):
     leaves: Leaves
     site: Site
     to_none: bool = True
     by_zero_grad: bool = False
 
 
-class GradWritten(NamedTuple):
+class ClearArrived(Struct, frozen=True):
+    """A test on an accelerator has found that `.grad` held only zeros just before an earlier pass."""
+
+    leaves: Leaves
+    number: PassNumber
+
+
+class GradWritten(Struct, frozen=True):
     """`.grad` got values, other than the zeros of a clear, from something that is not a backward pass."""
 
     leaves: Leaves
@@ -113,17 +123,19 @@ class GradWritten(NamedTuple):
     replaces: bool = False
 
 
-class GradFound(NamedTuple):
+class GradFound(Struct, frozen=True):
     """`.grad` holds something from before the watch."""
 
     leaves: Leaves
 
 
-class GradUnscaled(NamedTuple):
+class GradUnscaled(Struct, frozen=True):
     leaves: Leaves
 
 
-class GradClipped(NamedTuple):
+class GradClipped(Struct, frozen=True):
+    """Unless it is thrown away, it counts as `GradInspected` too."""
+
     leaves: Leaves
     site: Site
     limit: float | None
@@ -139,16 +151,16 @@ class GradClipped(NamedTuple):
     """What it compares with its limit: the norm, or the largest element. On request."""
 
 
-class WeightsMoved(NamedTuple):
+class WeightsMoved(Struct, frozen=True):
     """The leaves were written to outside any optimizer's step."""
 
     leaves: Leaves
     is_reset: bool = False
-    """Whether a look found them back at their first values."""
+    """Whether a sampled step found them back at their first values."""
     by_compiled_step: bool = False
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """An optimizer applies the `.grad` of `leaves`, and passes over `skipped`, which have none."""
 
     optimizer: Optimizer
@@ -158,12 +170,13 @@ class Step(NamedTuple):
     frozen: Leaves = ()
     is_repeat: bool = False
     """A further round of a step that runs its closure several times."""
-    has_zero_rate: bool = False
+    rate: float | None = None
+    """The highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
     norm: float | None = None
-    """Of all the gradients, on request."""
+    """Of all the gradients. On an accelerator it is known only on sampled steps."""
 
 
-class NonfiniteUpdate(NamedTuple):
+class NonfiniteUpdate(Struct, frozen=True):
     """An update applies, or has applied, a gradient that is not finite."""
 
     leaves: Leaves
@@ -175,14 +188,14 @@ class NonfiniteUpdate(NamedTuple):
     """Of the update's elements; `None` where the gradient was gone before it could be measured."""
 
 
-class Resumed(NamedTuple):
+class Resumed(Struct, frozen=True):
     """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
 
     leaves: Leaves
     """All the living. An interruption can fall in the middle of booking an event, and this is what is true now."""
 
 
-# Events that come from a look at values or from a probe. They change no count in the ledger.
+# Events that come from a probe. They change no count in the ledger.
 
 
 class Zeroing(NamedTuple):
@@ -239,7 +252,7 @@ class WeightsSampled(NamedTuple):
 class FalseFlagFound(NamedTuple):
     leaves: Leaves
     last_well: int | None
-    """The step of the latest look that did not find it; `None` if the first look did."""
+    """The step of the latest check that did not find it; `None` if the first one did."""
 
 
 class Rebound(NamedTuple):

@@ -1,4 +1,4 @@
-"""The one thing that flows back from the rules to the observer: a request for a costly look."""
+"""The one thing that flows back from the rules to the observer: a request for a costly measurement."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Measurement(enum.Enum):
     WEIGHTS = enum.auto()
     """Sample these leaves before each pass and after each step."""
     NORM = enum.auto()
-    """Measure the norm that a step applies."""
+    """Read the norm that a step applies at once, even on an accelerator."""
     ZEROS = enum.auto()
     """Find the operation that turns these leaves' gradient into zeros."""
     CUTS = enum.auto()

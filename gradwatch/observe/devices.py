@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,12 +11,12 @@ from torch import Tensor
 
 _WITHOUT_VALUES = ("meta", "xla", "lazy")
 """Devices on which a read is impossible, or makes the program compile and run a graph."""
-_CAPTURING = [api for api in (torch.cuda, torch.xpu) if hasattr(api, "is_current_stream_capturing")]
+_BUILT = ((torch.cuda, torch.backends.cuda.is_built()), (torch.xpu, bool(getattr(torch.version, "xpu", None))))
+CAPTURING = [api for api, is_built in _BUILT if is_built and hasattr(api, "is_current_stream_capturing")]
+"""The kinds of device on which this build of PyTorch can record a graph."""
 
-
-def is_host(tensor: Tensor) -> bool:
-    """Can its values be read without waiting for a device?"""
-    return tensor.is_cpu
+is_host: Callable[[Tensor], bool] = attrgetter("is_cpu")
+"""Can the tensor's values be read without waiting for a device?"""
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -23,21 +25,21 @@ def has_values(tensor: Tensor) -> bool:
 
 def is_capturing() -> bool:
     """Are operations being recorded into a device graph? Then none runs, and a read would break the capture."""
-    for api in _CAPTURING:  # noqa: SIM110 (this runs on every pass and step, and `any` is slower)
+    for api in CAPTURING:  # noqa: SIM110 (this runs on every pass and step, and `any` is slower)
         if api.is_initialized() and api.is_current_stream_capturing():
             return True
     return False
 
 
 class Reading:
-    """A scalar on its way from an accelerator. It holds a copy, so the program may reuse the tensor's memory."""
+    """A few numbers on their way from an accelerator. It holds a copy, so the program may reuse their memory."""
 
-    def __init__(self, scalar: Tensor) -> None:
-        self._copy = scalar.detach().to("cpu", non_blocking=True, copy=True)
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
         self._event: Any = None
-        if not scalar.is_cpu:
-            self._event = torch.Event(scalar.device)
-            self._event.record(torch.accelerator.current_stream(scalar.device.index))
+        if not tensor.is_cpu:
+            self._event = torch.Event(tensor.device)
+            self._event.record(torch.accelerator.current_stream(tensor.device.index))
 
     def is_ready(self) -> bool:
         return self._event is None or bool(self._event.query())
@@ -46,4 +48,4 @@ class Reading:
         """Waits for the device, unless it is ready."""
         if not self.is_ready():
             self._event.synchronize()
-        return self._copy.item()
+        return self._copy.tolist()

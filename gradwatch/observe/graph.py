@@ -14,6 +14,7 @@ from gradwatch.observe import private
 from gradwatch.observe.private import AccumulateGrad, Node
 
 _LONGEST_DERIVATION = 4
+_LONGEST_SAFE_CHAIN = 2000
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
 )
@@ -43,6 +44,8 @@ class Graph:
                     nodes.append(child)
         self.nodes = nodes
         """Breadth first, so that the same graph always gives the same order."""
+        if len(nodes) > _LONGEST_SAFE_CHAIN:
+            _free_in_parts(nodes)
         self.kinds: list[type] = list(map(type, nodes))
         self.leaves: list[Tensor] = list(map(_variable, compress(nodes, map(is_, self.kinds, _ACCUMULATORS))))
         if bare:
@@ -88,6 +91,16 @@ class Graph:
             else:
                 meetings.update((below[node], alone[child]) for child in inputs if child in alone)
         return {(a, b) for mask, b in meetings for a in range(mask.bit_length()) if mask >> a & 1 and a != b}
+
+
+def _free_in_parts(nodes: Iterable[Node]) -> None:
+    """Once Python has seen its nodes, PyTorch 2.13 frees a chain by recursion in C, which overflows the stack.
+
+    Python frees nested containers without deep recursion, so each node's children are held by one as well.
+    """
+    for node in nodes:
+        if type(node) is not AccumulateGrad:
+            node.metadata["gradwatch.children"] = node.next_functions
 
 
 def operation_of(kind: type) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwatch.model import events as ev
 from gradwatch.observe import private
-from gradwatch.observe.context import Listener, raise_in_program
+from gradwatch.observe.context import Listener
 from gradwatch.observe.crashes import Crashes
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.naming.sites import site_of
@@ -68,8 +68,8 @@ class Observer:
             tracer().start(frame, after_imports=True)
 
     def before_backward(self, call: Call, was_step_active: bool) -> Running | None:
-        graph = Graph(call.outputs)
-        if not call.outputs or not (self.depth or self._concerns(graph)):
+        graph = None if self.depth else Graph(call.outputs)
+        if not call.outputs or (graph and not self._concerns(graph)):
             return None
         if self.passes.by_thread.pop(threading.get_ident(), None):
             self.start_afresh()  # the last pass was cut off before its end could be seen
@@ -89,11 +89,6 @@ class Observer:
         if running := self.passes.running:
             self.passes.extend(running, outputs)
 
-    def after_backward(self, running: Running, has_failed: bool) -> None:
-        self.passes.end(running, has_failed)
-        if not has_failed:
-            raise_in_program(self.listener.publish())
-
     def backward_failed(self, error: BaseException, outputs: Sequence[Any], frame: FrameType) -> None:
         if self.depth or self._concerns(Graph(outputs)):
             self.crashes.in_backward(error, outputs, frame)
@@ -102,23 +97,16 @@ class Observer:
         return any(map(self.registry.find, listed_in(optimizer)))
 
     def before_step(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> bool:
-        """Like the next two, it tells whether an optimizer's own code is now at work."""
-        if self.depth or self._minds(optimizer):
-            self.steps.enter(optimizer, frame, has_closure)
-            if has_closure:
-                self.tracing.before_training(frame, is_near=True)
-        return self.steps.is_running()
+        """Like the next, it tells whether an optimizer's own code is now at work."""
+        if not (self.depth or self._minds(optimizer)):
+            return self.steps.is_running()
+        if has_closure:
+            self.tracing.before_training(frame, is_near=True)
+        return self.steps.enter(optimizer, frame, has_closure)
 
     def after_closure(self, frame: FrameType) -> bool:
         self.steps.after_closure(frame)
         return self.steps.is_running()
-
-    def after_step(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> bool:
-        self.steps.leave(optimizer, frame, was_active)
-        if self.context.schedulers.by_id:
-            self.context.schedulers.stepped(optimizer)
-        raise_in_program(self.listener.publish())
-        return bool(self.steps.by_thread) and self.steps.is_running()
 
     def before_zero_grad(self, frame: FrameType) -> None:
         self.changes.settle()

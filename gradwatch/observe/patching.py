@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -35,7 +36,9 @@ class Patches:
 
     def wrap(self, owner: object, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
-        self.set(owner, name, functools.update_wrapper(uncompiled(make(original)), original))
+        wrapper: Any = functools.update_wrapper(uncompiled(make(original)), original)
+        wrapper.__signature__ = inspect.signature(original)  # `getfullargspec` does not follow `__wrapped__`
+        self.set(owner, name, wrapper)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import sys
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import deque
 from itertools import repeat
 from typing import Any
 
@@ -27,12 +29,13 @@ CLIP_BY_NORM = (clip_grad, "_clip_grads_with_norm_")
 CLIP_GROUPING = (clip_grad, "_group_tensors_by_device_and_dtype")
 DDP_POST_FORWARD = (DistributedDataParallel, "_post_forward")
 READ_CHECKPOINT = (torch.serialization, "_load")
-GRAD_ATTRIBUTES = ("grad", "_grad")
+GRAD_ALIAS = (Tensor, "_grad")
 
 GRAD: Any = torch._C.TensorBase.grad
 DATA: Any = torch._C.TensorBase.data
 CLIP_LIMITS = {"_clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
 """The clips that group their gradients, each with the name of its limit."""
+CLIP_NORM = inspect.unwrap(clip_grad.clip_grad_norm_).__code__
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 """It assigns to `.data` in `to()`, `cpu()` and the like, which changes no weight."""
@@ -64,8 +67,19 @@ CAN_SEE_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # 
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
+_is_alive: Callable[[Any], bool] = functools.partial(operator.is_not, None)
 NO_VERSION = -1
-_VERSION, _NONE = repeat("_version"), repeat(NO_VERSION)
+VERSION = "_version"
+_VERSION, _NONE = repeat(VERSION), repeat(NO_VERSION)
+_MODE_STACK = frozenset(
+    {
+        "_push_on_torch_function_stack",
+        "_pop_torch_function_stack",
+        "_len_torch_function_stack",
+        "_get_function_stack_at",
+    }
+    | {"_push_mode", "_pop_mode", "_get_current_function_mode", "_get_current_function_mode_stack"}
+)
 _FUNCTION_CHECKS = frozenset(f"{p}has_torch_function{s}" for p in ("", "_") for s in ("", "_unary", "_variadic"))
 
 
@@ -79,6 +93,13 @@ class Ref(weakref.ref[Any]):
         if tensor is not None:  # older versions must be told that Python owns the object again
             tensor._fix_weakref()  # type: ignore[attr-defined]
         return tensor
+
+
+def tensors_of(refs: Sequence[Ref]) -> list[Tensor]:
+    """As `Ref.tensor`, in C, for those that are alive."""
+    tensors: list[Any] = list(filter(_is_alive, map(weakref.ref.__call__, refs)))
+    deque(map(Tensor._fix_weakref, tensors), 0)  # type: ignore[attr-defined]
+    return tensors
 
 
 def version(tensor: Tensor) -> int:
@@ -291,7 +312,8 @@ def asks_for_torch_function(code: types.CodeType) -> bool:
 
 
 def changes_function_modes(code: types.CodeType) -> bool:
-    return not {"_push_on_torch_function_stack", "_pop_torch_function_stack"}.isdisjoint(code.co_names)
+    """Does the function count, read or change the stack of modes? `set_default_device` asserts on what it finds."""
+    return not _MODE_STACK.isdisjoint(code.co_names)
 
 
 def runs_compiled_code(code: types.CodeType) -> bool:

@@ -6,9 +6,10 @@ import ctypes
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from itertools import compress
+from collections.abc import Sequence
+from itertools import compress, repeat
 from operator import not_
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -27,7 +28,9 @@ _MOST_COPIED = 1 << 12
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _ONLY_TENSORS = {Tensor}
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_WIDE = (torch.float32, torch.float64)
 _numel = Tensor.numel
+_place_of = operator.attrgetter("device", "dtype")
 _kind_of = operator.attrgetter("layout", "is_nested", "dtype", "device")
 
 
@@ -53,7 +56,7 @@ def readable(tensor: Tensor) -> Tensor | None:
 def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     """Like `readable`, in C where all are ordinary. Those are not detached, so use them under `no_grad`."""
     is_plain = set(map(type, tensors)).issubset(_ORDINARY) and not private.is_intercepted()
-    if is_plain and len(kinds := set(map(_kind_of, tensors))) == 1:
+    if is_plain and tensors and len(kinds := set(map(_kind_of, tensors))) == 1:
         [(layout, is_nested, *_)] = kinds
         is_dense = layout is torch.strided and not is_nested and readable(tensors[0]) is not None
         storages = map(Tensor.untyped_storage, tensors)
@@ -63,34 +66,55 @@ def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
 
 
 def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-    """A few scalars that are all finite only if every element is, and whether every element could be read.
+    """A few scalars whose sum is the square of the tensors' norm, and whether every element could be read.
 
-    Finite elements can add up to infinity too, so bad news has to be confirmed.
+    They are all finite only if every element is. Finite elements can overflow too, so bad news has to be confirmed.
     """
-    if set(map(type, tensors)) == _ONLY_TENSORS and not private.is_intercepted() and devices.is_host(tensors[0]):
+    if set(map(type, tensors)) == _ONLY_TENSORS and devices.is_host(tensors[0]) and not private.is_intercepted():
         try:
+            if len(tensors) <= _JOINED and max(map(_numel, tensors)) <= _MOST_COPIED:
+                return [_square(private.flatten(tensors))], True
             is_large = list(map(_MOST_COPIED.__lt__, map(_numel, tensors)))
-            if len(tensors) <= _JOINED and True not in is_large:
-                return [private.flatten(tensors).sum()], True
             small = list(compress(tensors, map(not_, is_large)))
-            parts = [private.flatten(small[at : at + _JOINED]).sum() for at in range(0, len(small), _JOINED)]
-            return parts + list(map(_total, compress(tensors, is_large))), True
+            parts = [private.flatten(small[at : at + _JOINED]) for at in range(0, len(small), _JOINED)]
+            return list(map(_square, (*parts, *compress(tensors, is_large)))), True
         except RuntimeError:  # some are sparse, or on another device
             pass
-    by_device: dict[torch.device, list[Tensor]] = {}
-    is_whole = True
-    for tensor in tensors:
-        if (dense := readable(tensor)) is not None:
-            by_device.setdefault(dense.device, []).append(dense)
-        elif private.local_values(tensor).numel():
-            is_whole = False
-    return [torch.stack(list(private.norms(group))).sum() for group in by_device.values()], is_whole
+    found = each_readable(tensors)
+    unread = () if found is tensors else [x for x, dense in zip(tensors, found) if dense is None]
+    squares = [torch.stack(list(_norms(group, 2))).square().sum() for _, group in _by_kind(found)]
+    return squares, not any(private.local_values(tensor).numel() for tensor in unread)
 
 
-def _total(tensor: Tensor) -> Tensor:
-    if 1 << 18 < tensor.numel() < 1 << 31 and tensor.dtype is torch.float32 and tensor.is_contiguous():
-        return torch.dot(tensor.view(-1), tensor.view(-1))  # the quickest way through the memory
-    return tensor.sum()
+def _square(tensor: Tensor) -> Tensor:
+    if tensor.dtype in _WIDE and tensor.numel() < 1 << 31 and tensor.is_contiguous() and not tensor.requires_grad:
+        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
+        return flat.dot(flat)  # the quickest way through the memory
+    return _norms([tensor], 2)[0].square()
+
+
+@torch.no_grad()
+def _norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
+    """The tensors are of one type. Half precision is added up in single."""
+    return private.norms(tensors, order, torch.promote_types(tensors[0].dtype, torch.float32))
+
+
+def _by_kind(tensors: Sequence[Tensor | None]) -> list[tuple[Sequence[int], list[Tensor]]]:
+    """Grouped by device and type, with their places in the list."""
+    if all(map(operator.is_not, tensors, repeat(None))) and len(set(map(_place_of, tensors))) == 1:
+        return [(range(len(tensors)), cast(list[Tensor], list(tensors)))]
+    groups: dict[object, tuple[list[int], list[Tensor]]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            indices, group = groups.setdefault(_place_of(tensor), ([], []))
+            indices.append(index)
+            group.append(tensor)
+    return list(groups.values())
+
+
+def peaks(tensors: Sequence[Tensor]) -> list[tuple[Sequence[int], Tensor]]:
+    """The largest size of an element of each tensor that can be read, left on its device, with their places."""
+    return [(places, torch.stack(list(_norms(group, math.inf)))) for places, group in _by_kind(each_readable(tensors))]
 
 
 def sample(dense: Tensor, most: int) -> Tensor:
@@ -171,11 +195,6 @@ def readable_scalar(tensor: object) -> Tensor | None:
 def scalar(tensor: object) -> float | None:
     dense = readable_scalar(tensor)
     return None if dense is None else float(dense.item())
-
-
-def total_norm(tensors: Iterable[Tensor]) -> float:
-    parts = (dense for tensor in tensors if (dense := readable(tensor)) is not None)
-    return math.hypot(*(torch.linalg.vector_norm(part).item() for part in parts))
 
 
 def version_counter(tensor: Tensor) -> Tensor | None:

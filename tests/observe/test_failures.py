@@ -31,12 +31,14 @@ except RuntimeError:
     result = [p.tolist() for p in model.parameters()]
 """
 HOOKS = [
-    *((Observer, name) for name in ("before_backward", "nested_backward", "after_backward", "backward_failed")),
-    *((Observer, name) for name in ("before_step", "after_step", "after_closure", "optimizer_set_up")),
+    *((Observer, name) for name in ("before_backward", "nested_backward", "backward_failed")),
+    *((Observer, name) for name in ("before_step", "after_closure", "optimizer_set_up")),
     *((Observer, name) for name in ("registering", "catch_up")),
     *((Accesses, name) for name in ("fetched", "after_set", "cleared", "clipping", "unscaling", "scaled")),
     (Passes, "differentiated"),
+    (Passes, "end"),
     (Steps, "pause"),
+    (Steps, "leave"),
 ]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, QuietGrad
 from gradwatch.observe.patching import drop_own_frame, stand_in, uncompiled, unseen
 from gradwatch.observe.private import DATA, GRAD, get_grad
 from gradwatch.observe.tracking.bytecode import Access, classify
@@ -18,7 +18,12 @@ from gradwatch.observe.tracking.bytecode import Access, classify
 _set_grad, _get_data = GRAD.__set__, DATA.__get__
 
 
-class GradAttribute:
+class GradAttribute(property):
+    def __init__(self) -> None:
+        super().__init__(GRAD.__get__, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)
+        # A quiet one gives itself for `Tensor.grad`, where a torch function is looked up by these names.
+        vars(self).update(__get__=GRAD.__get__, __set__=GRAD.__set__, __delete__=GRAD.__delete__)
+
     @uncompiled
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:
@@ -83,10 +88,17 @@ def _is_leaf(tensor: Tensor) -> bool:
 
 @unseen
 def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
-    access = classify(frame)
+    try:
+        access = classify(frame)
+    except Exception as error:
+        return DISPATCHER.fail(error)
     if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
         if access is Access.BY_TORCH:
             FETCHES.by_torch[id(tensor)] = None
+            clip = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame
+            if clip and clip.f_code is private.CLIP_NORM and DISPATCHER.may_be_quiet:  # it goes on to fetch them all
+                FETCHES.by_torch.update(dict.fromkeys(map(id, clip.f_locals["parameters"])))
+                DISPATCHER.attribute.__class__ = QuietGrad
         if access is Access.BY_TORCH or not is_none or type(tensor) is not Tensor:
             return
     for observer in () if devices.is_capturing() else DISPATCHER.observers:

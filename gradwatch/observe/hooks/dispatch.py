@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, MutableSequence
 from typing import Any, TypeVar
 
@@ -18,12 +19,20 @@ from gradwatch.observe.tracing import lines
 _T = TypeVar("_T")
 
 
+class QuietGrad(property):
+    """What `Tensor.grad` turns into while PyTorch's own code fetches it by the hundred. No Python runs in it."""
+
+
+IGNORED: MutableSequence[Tensor | None] = deque(maxlen=0)
+"""A batch of fetches whose effect is known without them."""
+
+
 class Fetches(threading.local):
     """Where this thread's fetches of `.grad` go when PyTorch makes them by the hundred."""
 
     def __init__(self) -> None:
         self.batch: MutableSequence[Tensor | None] | None = None
-        """Set while `zero_grad` or an optimizer's own code runs. Their effect is looked at afterwards, all at once."""
+        """Set while `zero_grad` or an optimizer's own code runs. Their effect is read afterwards, all at once."""
         self.by_torch: dict[int, None] = {}
         """The `id` of each other tensor whose gradient PyTorch has fetched since the last call of an observer."""
         self.is_asking = False
@@ -36,10 +45,17 @@ FETCHES = Fetches()
 class Dispatcher:
     def __init__(self) -> None:
         self.observers: tuple[Observer, ...] = ()
+        self.attribute: Any = QuietGrad()
+        self.loud: type = QuietGrad
+        """What stands in for `Tensor.grad` changes its class, which leaves `Tensor` and its caches alone."""
+        self.may_be_quiet = True
+        """The change is for the whole process, so it is not made once several threads train."""
 
     @unseen
     def call(self, observer: Observer, action: Callable[..., _T], *args: Any) -> _T | None:
         """Run our code. If it fails, that observer stops, since half-kept books would raise false alarms."""
+        if type(self.attribute) is QuietGrad:  # on another thread, or after an exception
+            self.attribute.__class__ = self.loud
         if FETCHES.by_torch:
             keys, FETCHES.by_torch = FETCHES.by_torch, {}
             for other in self.observers:
@@ -52,7 +68,10 @@ class Dispatcher:
                     raise failure
                 if observer.is_interrupted:
                     observer.start_afresh()
-                return action(*args)
+                result = action(*args)
+            if observer.registry.is_threaded:
+                self.may_be_quiet = False
+            return result
         except ForProgram as carrier:
             raise carrier.error from None
         except Exception as error:
@@ -68,11 +87,12 @@ class Dispatcher:
         observer.listener.failed(error, "everything from then on")
 
     def add(self, observer: Observer) -> None:
+        self.may_be_quiet = not self.observers  # another watch may be on another thread
         self.observers += (observer,)
 
     def remove(self, observer: Observer) -> None:
         self.observers = tuple(other for other in self.observers if other is not observer)
-        FETCHES.batch = None
+        FETCHES.batch, self.attribute.__class__ = None, self.loud
         for probe in observer.probes.all:
             with contextlib.suppress(Exception):  # the failure that stopped it may recur, and is reported already
                 probe.close()
@@ -80,6 +100,11 @@ class Dispatcher:
             lines.tracer().stop()
         else:
             lines.stop_all()
+
+    def fail(self, error: Exception) -> None:
+        """Code that serves all the observers has failed. Each stops at its next event, where that is safe."""
+        for observer in self.observers:
+            observer.context.failure = observer.context.failure or error
 
     @unseen
     def note_interruption(self) -> None:

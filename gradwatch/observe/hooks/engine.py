@@ -10,18 +10,17 @@ from gradwatch.observe import devices, private
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
 from gradwatch.observe.observer import Observer
-from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
+from gradwatch.observe.patching import Function, drop_own_frame, unseen
 from gradwatch.observe.tracking.running import Call, Running
 
 Started = list[tuple[Observer, Running]]
-uncompiled(Call.__new__)  # a named tuple's constructor is Python code, which dynamo would take up
 
 
 @unseen
 def _begin(call: Call) -> Started:
     started, batch = [], FETCHES.batch
     FETCHES.batch = None
-    is_capturing = devices.is_capturing()
+    is_capturing = devices.CAPTURING and devices.is_capturing()
     for observer in DISPATCHER.observers:
         if is_capturing:
             DISPATCHER.call(observer, lambda observer=observer: observer.passes.captured(Graph(call.outputs)))
@@ -47,7 +46,7 @@ def _failed(error: BaseException, call: Call, started: Started) -> None:
     for observer in DISPATCHER.observers if is_crash else ():
         DISPATCHER.call(observer, observer.backward_failed, error, call.outputs, call.frame)
     for observer, running in started:
-        DISPATCHER.call(observer, observer.after_backward, running, True)
+        DISPATCHER.call(observer, observer.passes.end, running, True)
 
 
 def wrap_engine(original: Function) -> Function:
@@ -68,7 +67,7 @@ def wrap_engine(original: Function) -> Function:
             drop_own_frame(error)
             raise
         for observer, running in started:
-            DISPATCHER.call(observer, observer.after_backward, running, False)
+            DISPATCHER.call(observer, observer.passes.end, running, False)
         return result
 
     return run_backward

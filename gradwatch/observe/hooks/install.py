@@ -14,7 +14,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as step_hooks
 
 from gradwatch.observe import private
-from gradwatch.observe.hooks import calls, engine, loads_and_modes, optimizer_hooks
+from gradwatch.observe.hooks import calls, clips, engine, loads_and_modes, optimizer_hooks
 from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
@@ -41,15 +41,16 @@ class _WeakrefModule:
 
 def _install(patches: Patches) -> None:
     patches.wrap(*private.RUN_BACKWARD, engine.wrap_engine)
-    for name in private.GRAD_ATTRIBUTES:
-        patches.set(Tensor, name, GradAttribute())
+    DISPATCHER.attribute, DISPATCHER.loud = GradAttribute(), GradAttribute
+    patches.set(Tensor, "grad", DISPATCHER.attribute)
+    patches.set(*private.GRAD_ALIAS, GradAttribute())
     patches.set(Tensor, "data", DataAttribute())
     patches.wrap(torch.optim.Optimizer, "zero_grad", calls.wrap_zero_grad)
     patches.wrap(nn.Module, "zero_grad", calls.wrap_zero_grad)
     patches.wrap(*private.OPTIMIZER_SET_UP, noticing(calls.optimizer_set_up))
-    patches.wrap(*private.CLIP_BY_NORM, noticing(calls.clipping_by_norm))
-    patches.wrap(nn.utils, "clip_grads_with_norm_", noticing(calls.clipping_by_norm))
-    patches.wrap(*private.CLIP_GROUPING, noticing(calls.grouping))
+    patches.wrap(*private.CLIP_BY_NORM, clips.wrap_clip_by_norm)
+    patches.wrap(nn.utils, "clip_grads_with_norm_", clips.wrap_clip_by_norm)
+    patches.wrap(*private.CLIP_GROUPING, clips.wrap_grouping)
     patches.wrap(*private.DDP_POST_FORWARD, noticing(calls.replica_ran))
     patches.wrap(torch.amp.GradScaler, "scale", noticing(calls.scaled, is_after=True))
     patches.wrap(torch.amp.GradScaler, "unscale_", noticing(calls.unscaling))
@@ -57,6 +58,7 @@ def _install(patches: Patches) -> None:
     patches.wrap(Tensor, "register_hook", noticing(calls.hooking))
     loads_and_modes.install(patches)
     patches.set(torch.utils, "weakref", _WeakrefModule())
+    lines.Tracer.on_failure = DISPATCHER.fail
     if lines.CAN_TRACE:
         patches.set(sys, "gettrace", lines.gettrace)
         patches.set(sys, "settrace", lines.settrace)

@@ -1,4 +1,4 @@
-"""The global hooks round optimizer steps. Dynamo inlines them, so they begin by asking `is_compiling`."""
+"""The global hooks round optimizer steps. Dynamo inlines them, so they begin by asking `is_dynamo_compiling`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, QuietGrad
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
 from gradwatch.observe.tracking.changes import Changes
 
@@ -64,20 +64,24 @@ def _note_compiled_step() -> None:
 
 @uncompiled
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    if is_compiling():
+    if is_dynamo_compiling():
         return _note_compiled_step()
     return _step_begins(optimizer, args, kwargs, sys._getframe(1))
 
 
 @unseen
 def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
-    if devices.is_capturing():
+    if devices.CAPTURING and devices.is_capturing():
         return None
     is_positional = len(args) > 1 and callable(args[1]) and _takes_closure_first(args[0].__class__)
     closure, is_running = args[1] if is_positional else kwargs.get("closure"), False
     for observer in DISPATCHER.observers:
         is_running |= bool(DISPATCHER.call(observer, observer.before_step, optimizer, frame, closure is not None))
     FETCHES.batch = deque(maxlen=1) if is_running else None
+    # Of other optimizers, it has to be seen whether they fetch a gradient at all.
+    is_known = is_running and type(optimizer).__module__.startswith("torch.optim.") and private.graph_task_id() == -1
+    if is_known and DISPATCHER.may_be_quiet:
+        DISPATCHER.attribute.__class__ = QuietGrad
     if closure is None or type(closure) is _Closure:
         return None
     if is_positional:
@@ -87,13 +91,10 @@ def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame
 
 @uncompiled
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if not is_compiling():
-        _step_ends(optimizer, sys._getframe(1))
-
-
-@unseen
-def _step_ends(optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+    if is_dynamo_compiling():
+        return
+    frame, DISPATCHER.attribute.__class__ = sys._getframe(1), DISPATCHER.loud
     was_active, FETCHES.batch = bool(FETCHES.batch), None
     for observer in DISPATCHER.observers:
-        if DISPATCHER.call(observer, observer.after_step, optimizer, frame, was_active):
+        if DISPATCHER.call(observer, observer.steps.leave, optimizer, frame, was_active):
             FETCHES.batch = deque([None], maxlen=1)  # the step round this one goes on

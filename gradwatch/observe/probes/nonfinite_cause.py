@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from msgspec.structs import replace
+
 from gradwatch.observe import devices, private
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.tracking import nonfinite
@@ -35,7 +37,7 @@ class NonfiniteCause(Probe):
             check.hooks.remove()
             running.culprit = check.culprit
         if running.culprit and finite.latest:
-            finite.blame(finite.latest._replace(culprit=running.culprit), running.group)
+            finite.blame(replace(finite.latest, culprit=running.culprit), running.group)
 
     def close(self) -> None:
         self._checks.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import combinations, islice
 from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from gradwatch.observe.tracking.optimizers import TrackedOptimizer, saved_size
 _SAMPLE = 32
 _MOST_TENSORS = 2048
 _MOST_ENTRIES = 64
+_MOST_PARTS = 16
+_MOST_COMPARED = 64
+"""Among more samples of one shape than this, a tensor is looked up by its signs."""
 _DEEPEST = 2
 _PLAIN = (int, float, str, type(None))
 _MOST = 0.75
@@ -56,6 +59,7 @@ class Restored:
         """The weights that were saved together with an optimizer."""
         self._read: Samples = {}
         """Those of any checkpoint."""
+        self._by_signs: dict[int, tuple[list[Sample], int, set[bytes]]] = {}
         self._saved_optimizers: dict[int, Site] = {}
         """By the number of their tensors."""
 
@@ -145,7 +149,7 @@ class Restored:
                 yield LostWeights("not loaded", leaves_of(lost), site, len(compared.tracked))
 
     def _sample(self, tensor: Tensor) -> Sample:
-        """Empty for what cannot be read, such as a shard, or not without waiting outside a look."""
+        """Empty for what cannot be read, such as a shard, or not without waiting outside a sampled step."""
         may_read = values.is_ordinary(tensor) and (self._schedule.sampled or devices.is_host(tensor))
         return values.listed(tensor, _SAMPLE) if may_read else []
 
@@ -159,8 +163,17 @@ class Restored:
     def _is_among(self, tensor: Tensor, samples: Samples) -> bool:
         """It allows for a cast to 16 bits."""
         ours = self._sample(tensor)
-        limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), ())
-        return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
+        limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), [])
+        if not ours or len(theirs) < _MOST_COMPARED:
+            return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
+        if (index := self._by_signs.get(id(theirs))) is None or index[0] is not theirs or index[1] != len(theirs):
+            index = self._by_signs[id(theirs)] = theirs, len(theirs), set(map(_signs, theirs))
+        return _signs(ours) in index[2]
+
+
+def _signs(sample: Sample) -> bytes:
+    """Rounding keeps them, even of a value that it turns into zero."""
+    return bytes(math.copysign(1, value) > 0 for value in sample)
 
 
 def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
@@ -212,12 +225,19 @@ def _resembles(now: Sample, loaded: Sample) -> bool:
 
 def _renamed(wanted: Mapping[str, Tensor], left: Mapping[str, object]) -> dict[str, str]:
     """For each name, the key of a tensor of its shape that differs only by added parts, such as `module.`."""
-    by_shape: dict[object, list[str]] = {}
-    for key, value in left.items():
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            by_shape.setdefault(value.shape, []).append(key)
-    pairs = ((name, key) for name, x in wanted.items() for key in by_shape.get(x.shape, ()))
-    return {name: key for name, key in pairs if _is_within(*sorted((name, key), key=len))}
+    tensors = ((key, x) for key, x in left.items() if isinstance(x, Tensor) and not nn.parameter.is_lazy(x))
+    keys, names = {(key, x.shape): key for key, x in tensors}, {(name, x.shape): name for name, x in wanted.items()}
+    pairs = [(names.get((short, shape)), key) for key, shape in keys for short in _shortened(key)]
+    pairs += ((name, keys.get((short, shape), "")) for name, shape in names for short in _shortened(name))
+    return {name: key for name, key in pairs if name and key}
+
+
+def _shortened(name: str) -> Iterator[str]:
+    """Without a run of its parts, or without a prefix and one more part."""
+    parts = str(name).split(".")[-_MOST_PARTS:]
+    for start, end in combinations(range(len(parts)), 2):
+        yield ".".join(parts[:start] + parts[end:])
+        yield ".".join(parts[start:end] + parts[end + 1 :])
 
 
 def _is_within(short: str, long: str) -> bool:

@@ -17,6 +17,7 @@ from gradwatch.observe.naming import search
 from gradwatch.observe.naming.sites import stack
 from gradwatch.observe.probes.tracing import origin_of
 from gradwatch.observe.questions.gradients import gradients, has_hidden_leaves, on_the_side
+from gradwatch.observe.questions.restoring import restoring_state
 from gradwatch.observe.tracing.forward import ForwardTrace, Taint
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import Shapes
@@ -63,13 +64,18 @@ def by_its_grad(given: object) -> Cause:
 
 
 def cause_of(given: object, loss: object, frame: FrameType) -> Cause:
-    tensor, trace = _checked(given), None
+    tensor = _checked(given)
     if not isinstance(loss, Tensor) and not callable(loss):
         raise UsageError(f"`loss` is a tensor, or a function of no arguments that gives one, not {type(loss).__name__}")
     if cause := _by_itself(tensor):
         return cause
-    if not isinstance(loss, Tensor):
-        loss, trace = _traced(tensor, loss, frame)
+    if isinstance(loss, Tensor):
+        return _cause(tensor, loss, None)
+    with restoring_state():
+        return _cause(tensor, *_traced(tensor, loss, frame))
+
+
+def _cause(tensor: Tensor, loss: object, trace: ForwardTrace | None) -> Cause:
     if not isinstance(loss, Tensor):
         raise UsageError(f"the function given as `loss` must return a tensor, not {type(loss).__name__}")
     graph = Graph([loss])

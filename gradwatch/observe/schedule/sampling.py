@@ -37,11 +37,8 @@ class Due:
     passes_left: int = 0
     is_new: bool = True
     traces: int = 0
-
-    @property
-    def checks_modules(self) -> bool:
-        """Modules are checked for new attributes and hooks more often than values are, since that reads no tensor."""
-        return self.passes_left % 16 == 15
+    checks_modules: bool = False
+    """Modules are checked for new attributes and hooks more often than values are, since that reads no tensor."""
 
 
 class Backoff:
@@ -85,10 +82,14 @@ class Schedule:
         }
         self._collect()
 
-    def begin_pass(self, due: Due, number: int, updates: int, cost: int) -> None:
+    def begin_pass(self, due: Due, number: int, count_updates: Callable[[], int], cost: int) -> None:
         """`cost` is that of sampling one step, counted in small leaves. It matters only at a new site."""
         self._passes = number
         due.passes_left -= 1
+        due.checks_modules = due.passes_left % 16 == 15
+        if due.passes_left >= 0 and not (self.sampled or self._tracing or self._requests):
+            return
+        updates = count_updates()
         if due.passes_left < 0:
             steps = max(_FEWEST_FIRST_STEPS, min(_MOST_FIRST_STEPS, _FIRST_BUDGET // max(cost, 1)))
             self._sample(steps if due.is_new else 1, updates)

@@ -137,7 +137,7 @@ class ForwardTrace(TorchFunctionMode):
             drop_own_frame(error)
             raise
         self.is_finished |= self.needs_tracer and not lines.tracer().is_listening
-        self._follow_safely(_name_of(func), args, kwargs, result, frame)
+        self._follow_safely(func, args, kwargs, result, frame)
         return result
 
     def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None:
@@ -149,12 +149,12 @@ class ForwardTrace(TorchFunctionMode):
     def abandon(self) -> None:
         self.is_finished = True
 
-    def _follow_safely(self, name: str, args: Any, kwargs: Any, result: object, frame: FrameType) -> None:
+    def _follow_safely(self, function: Any, args: Any, kwargs: Any, result: object, frame: FrameType) -> None:
         if self.is_finished or private.is_in_backward() or private.is_in_transform():
             return
         try:
             with private.without_torch_function():
-                self._follow(name, args, kwargs, result, frame)
+                self._follow(function if type(function) is str else _name_of(function), args, kwargs, result, frame)
         except Exception as error:
             self.is_finished = True
             self._fail(error)

@@ -16,7 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import nn
 
@@ -32,6 +32,8 @@ _FIRST_SPANS = 1024
 """The earliest are kept for good, since a tensor that is made with the model lasts as long."""
 _OTHER_TRACERS = tuple(TORCH_FOLDER + name for name in ("jit/_trace", "fx/_symbolic_trace", "export/", "onnx/"))
 _settrace, _gettrace = sys.settrace, sys.gettrace
+_TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
+"""It takes any arguments and gives `None`, without running Python."""
 CAN_TRACE = isinstance(_settrace, types.BuiltinFunctionType)
 """False under a debugger that has put its own function there, and objects to its use."""
 
@@ -93,6 +95,9 @@ def _classify(code: CodeType) -> tuple[_Kind, CodeType]:
 
 class Tracer:
     """One thread's. Other threads may only call `stop`."""
+
+    on_failure: ClassVar[Callable[[Exception], None]] = lambda error: None
+    """A trace function must not raise, since the program would get the error."""
 
     def __init__(self) -> None:
         self.is_on = False
@@ -208,9 +213,17 @@ class Tracer:
 
     def _pause_for_import(self) -> Any:
         """An import runs untraced. Its frame takes the result as its trace function, and drops it on returning."""
+        if sys.version_info >= (3, 14):  # it crashes if the trace function is set while a frame is being freed
+            _settrace(_TRACE_NOTHING)
+            return self._import_ends
         _settrace(None)
         self._after_import.__del__ = functools.partial(_settrace, self._resume)  # no Python, so Ctrl-C cannot be lost
         return self._after_import()
+
+    @unseen
+    def _import_ends(self, frame: FrameType, event: str, argument: object) -> None:
+        if event == "return" and _gettrace() is _TRACE_NOTHING:
+            _settrace(self._on_call if self.is_on else None)
 
     @unseen
     def _resume(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -233,6 +246,8 @@ class Tracer:
                 return self._special_call(frame, kind)
         except RecursionError:  # the program's own call may still fit
             self.is_on = False
+        except Exception as error:
+            self._fail(error)
         except BaseException:  # Python drops a trace function that raises
             self.stop()
             raise
@@ -263,13 +278,21 @@ class Tracer:
     def _return(self, frame: FrameType, event: str, result: object) -> None:
         if event != "return" or not self.is_on:
             return
-        if self._hidden and self._hidden[0] is frame and self.follower:
-            (_, arguments), self._hidden = self._hidden, None
-            private.push_function_mode(self.follower)
-            self.follower.follow_call(frame, arguments, result)
-        elif frame.f_code is private.MODULE_CALL and self._modules:
-            self.flush()
-            self._modules.pop()
+        try:
+            if self._hidden and self._hidden[0] is frame and self.follower:
+                (_, arguments), self._hidden = self._hidden, None
+                private.push_function_mode(self.follower)
+                self.follower.follow_call(frame, arguments, result)
+            elif frame.f_code is private.MODULE_CALL and self._modules:
+                self.flush()
+                self._modules.pop()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._frame = None  # or stopping would try again to put nodes down to it
+        self.stop()
+        Tracer.on_failure(error)
 
     @unseen
     def _step(self, frame: FrameType, event: str, argument: object) -> None:
@@ -291,6 +314,8 @@ class Tracer:
                 self._frame, self._line = caller, (caller and caller.f_lineno) or 0
         except RecursionError:
             self.is_on = False
+        except Exception as error:
+            self._fail(error)
         except BaseException:
             self.stop()
             raise
@@ -304,7 +329,7 @@ class Tracer:
 
 def is_tracing(function: object) -> bool:
     """Is this trace function one of ours?"""
-    return isinstance(getattr(function, "__self__", None), Tracer)
+    return function is _TRACE_NOTHING or isinstance(getattr(function, "__self__", None), Tracer)
 
 
 _local = threading.local()

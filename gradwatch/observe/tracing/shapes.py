@@ -9,8 +9,10 @@ from __future__ import annotations
 import difflib
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
 from torch import nn
 
 from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
@@ -25,10 +27,29 @@ _MOST_SITES = 64
 _LONGEST_ALIGNMENT = 3000
 
 
-class Shape(NamedTuple):
+class Shifted(Struct, frozen=True):
+    """The sequence numbers of a graph that was made like an earlier one, `offset` nodes later."""
+
+    numbers: Sequence[int]
+    offset: int
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> int:
+        return self.numbers[index] + self.offset
+
+    def __contains__(self, number: int) -> bool:
+        return number - self.offset in self.numbers
+
+    def index(self, number: int) -> int:
+        return self.numbers.index(number - self.offset)
+
+
+class Shape(Struct, frozen=True):
     site: Site
     kinds: list[type]
-    numbers: list[int]
+    numbers: Sequence[int]
     """The nodes' sequence numbers."""
     is_freed: bool = False
     """Whether a backward pass has gone through the nodes and freed what they saved."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
-from operator import is_, ne
+from operator import ne
 from types import FrameType
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import raise_in_program
+from gradwatch.observe.context import ForProgram, raise_in_program
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import ProbeContext
@@ -27,17 +27,14 @@ from gradwatch.observe.tracking.leaves import (
     Tracked,
     grad_state,
     grad_state_of,
-    grad_states,
     leaves_of,
-    set_all,
-    set_each,
 )
 from gradwatch.observe.tracking.optimizers import listed_in
 from gradwatch.observe.tracking.passes import Passes
 
 _PASSIVE = (None, Access.USE, Access.BY_TORCH, Access.IDLE_CLAMP)
 _READING = (Access.USE, Access.MODIFY)
-_NONE, _NO_GRADS = repeat(None), repeat(NO_GRAD)
+_NO_GRADS = repeat(NO_GRAD)
 
 
 class Accesses:
@@ -45,6 +42,7 @@ class Accesses:
         self._context = context
         self._passes = passes
         self._changes, self._finite, self._bindings = context.changes, context.finite, context.bindings
+        self._clipped: tuple[list[Tracked], Leaves] = [], ()
         self._scaler: weakref.ref[torch.amp.GradScaler] | None = None
         """The one whose factor may be in the gradients."""
 
@@ -56,6 +54,8 @@ class Accesses:
                 raise_in_program(context.listener.publish())
             elif not is_none and not tensor.is_leaf:
                 context.emit(ev.GradEscaped((), context.passes))  # through `retain_grad`
+            elif not is_none:
+                context.registry.generation += 1  # a leaf may have joined a graph that was not walked
             return
         if not tensor.is_leaf or not self.before_access(tracked, tensor) or is_none or access is Access.GLANCE:
             return
@@ -66,7 +66,7 @@ class Accesses:
         elif access in _READING:
             is_first, tracked.used_at = tracked.status is Status.FRESH, site
             if is_first:
-                tracked.status = Status.CONSUMED
+                tracked.status = Status.READ
             changes.add(tracked, ev.GradRead, site)
             if not tracked.is_stepped:
                 self._read_by_hand(tracked, tensor, site, frame)
@@ -146,36 +146,44 @@ class Accesses:
             self._changes.flush()
             self._context.emit(ev.GradInspected(leaves))
 
-    def cleared(self, tensors: list[Tensor], frame: FrameType) -> None:
-        """PyTorch's own `zero_grad` has gone through these tensors."""
-        changes = self._changes
-        group = self._context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
-        changes.catch_up_weights(group)
-        if NO_GRAD in (known := list(map(grad_state_of, group.tracked))):
-            group = group.where(map(ne, known, _NO_GRADS))
-        if not group.tracked:
-            return
-        grads = list(map(get_grad, group.tensors))
-        if to_none := all(map(is_, grads, _NONE)):
-            set_all(group.tracked, "grad_state", NO_GRAD)
+    def cleared(self, tensors: list[Tensor], optimizer: torch.optim.Optimizer | None, frame: FrameType) -> None:
+        """PyTorch's own `zero_grad` has gone through these tensors, or else through those of the optimizer."""
+        context, changes = self._context, self._changes
+        record = None if optimizer is None else context.optimizers.by_id[id(optimizer)]
+        if optimizer is not None and record:
+            group = context.optimizers.members(record, optimizer)[0]
         else:
-            set_each(group.tracked, "grad_state", grad_states(grads))
-            set_all(group.tracked, "status", Status.ZEROED)
-        for tracked in group.tracked if changes.on_clear else ():
+            group = context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
+        if not record or record.passes != context.passes:  # a move before the clear may have used the gradient
+            changes.catch_up_weights(group)
+        cleared, to_none = [], True
+        for tracked, grad in zip(group.tracked, map(get_grad, group.tensors)):
+            if tracked.grad_state is not NO_GRAD:
+                cleared.append(tracked)
+                if grad is None:
+                    tracked.grad_state = NO_GRAD
+                else:
+                    tracked.grad_state, tracked.status, to_none = grad_state(grad), Status.ZEROED, False
+        if not cleared:
+            return
+        for tracked in cleared if changes.on_clear else ():
             changes.on_clear.pop(tracked, None)
-        self._context.emit(ev.GradCleared(leaves_of(group.tracked), site_of(frame), to_none, True))
+        if changes.zero_tests.in_doubt:
+            changes.zero_tests.in_doubt.difference_update(cleared)
+        leaves = record.leaves if record and len(cleared) == len(record.leaves) else leaves_of(cleared)
+        context.emit(ev.GradCleared(leaves, site_of(frame), to_none, True))
 
     def _about_to_rescale(self, tensors: list[Tensor]) -> Group:
         self._changes.settle()
         group = self._context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
-        if running := self._passes.running:
+        if self._passes.by_thread and (running := self._passes.running):
             self._passes.deposit_early(running, group.tracked)
         self._changes.catch_up_all(group)
         return group
 
-    def clipping(self, given: Sequence[Tensor], limit: float, norm: Tensor | None, frame: FrameType) -> None:
+    def clipping(self, given: list[Tensor], limit: float, norm: Tensor | None, frame: FrameType) -> None:
         """Without a `norm` it is by value."""
-        context, group = self._context, self._about_to_rescale(list(given))
+        context, group = self._context, self._about_to_rescale(given)
         if not group.tracked and any(map(_may_take_part, given)):
             return
         scale = measured = None
@@ -183,13 +191,16 @@ class Accesses:
         factor = private.scale_of(scaler) if scaler else None
         if factor is not None and (context.schedule.sampled or devices.is_host(factor)):
             scale, measured = values.scalar(factor), values.scalar(norm) if type(norm) is Tensor else None
-        leaves, site, size = leaves_of(group.tracked), site_of(frame), None
+        if group.tracked != self._clipped[0]:
+            self._clipped = group.tracked, leaves_of(group.tracked)
+        leaves, site, size = self._clipped[1], site_of(frame), None
         if context.schedule.wanted and Measurement.CLIPS in context.schedule.wanted:
             size = _clipped_size(group.tensors, norm, bool(context.schedule.sampled))
         context.emit(
             ev.GradClipped(leaves, site, float(limit), norm is not None, False, measured, scale, len(given), size)
         )
-        raise_in_program(context.listener.publish())
+        if error := context.listener.publish():
+            raise ForProgram(error)
         self._changes.rescaled = group.tracked
 
     def scaled(self, scaler: torch.amp.GradScaler, result: object) -> None:

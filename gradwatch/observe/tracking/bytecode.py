@@ -22,7 +22,7 @@ class Access(enum.Enum):
     USE = enum.auto()
     BY_TORCH = enum.auto()
     GLANCE = enum.auto()
-    """A test against `None`, or a look at its shape."""
+    """A test against `None`, or a read of its shape."""
     ZERO = enum.auto()
     WRITE = enum.auto()
     MODIFY = enum.auto()
@@ -88,6 +88,8 @@ def _classify(code: CodeType, offset: int) -> Access:
         return Access.WRITE
     if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         if first.argval == "zero_" and _is_call(following[1]):
+            return Access.ZERO
+        if first.argval == "fill_" and following[1].argrepr in ("0", "0.0") and _is_call(following[2]):
             return Access.ZERO
         if first.argval in ("fill_", "copy_"):
             return Access.WRITE

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat
-from operator import is_not, ne
+from operator import ne
 from typing import Any
 
 from torch import Tensor
@@ -13,29 +12,26 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import NOWHERE, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
-from gradwatch.observe.private import get_grad
+from gradwatch.observe.private import VERSION, get_grad
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.bytecode import Access
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
-    GradState,
     Group,
     Status,
     Tracked,
     grad_state,
-    grad_state_of,
     grad_states,
     leaves_of,
-    set_each,
-    status_of,
     version_of,
 )
+from gradwatch.observe.tracking.zero_tests import ZeroTests
 
 Entry = tuple[Any, ...]
 """An event's class, and its fields after `leaves`."""
 _WRITING = (Access.WRITE, Access.MODIFY)
+_CONSUMED = (Status.READ, Status.APPLIED)
 _BY_HAND = -1
-_NONE = repeat(None)
 
 
 class Changes:
@@ -51,22 +47,24 @@ class Changes:
         """Leaves whose gradient PyTorch has just clipped or unscaled, which is not the program's doing."""
         self.on_clear: dict[Tracked, Any] = {}
         """Anything kept here is forgotten when the leaf's gradient is cleared."""
+        self.zero_tests = ZeroTests(context.emit)
         self._context = context
         self._awaited: dict[Tracked, None] = {}
         """Leaves that were read by hand since the last pass, and that an update may yet follow."""
-        self._queue: dict[Tracked, list[Entry]] = {}
+        self.queue: dict[Tracked, list[Entry]] = {}
 
     def add(self, tracked: Tracked, *entry: Any) -> None:
-        queued = self._queue.setdefault(tracked, [])
+        queued = self.queue.setdefault(tracked, [])
         if not queued or queued[-1] != entry:
             queued.append(entry)
         if entry[0] is ev.GradCleared:
             self.on_clear.pop(tracked, None)
+            self.zero_tests.in_doubt.discard(tracked)
         if len(queued) > 64:
             self.flush()
 
     def flush(self) -> None:
-        queue, self._queue = self._queue, {}
+        queue, self.queue = self.queue, {}
         alike: dict[tuple[Entry, ...], list[Tracked]] = {}
         for tracked, entries in queue.items():
             alike.setdefault(tuple(entries), []).append(tracked)
@@ -74,10 +72,6 @@ class Changes:
             leaves = leaves_of(group)
             for kind, *fields in history:
                 self._context.emit(kind(leaves, *fields))
-
-    @property
-    def is_unsettled(self) -> bool:
-        return bool(self.touched or self.rescaled or self._queue)
 
     def settle(self, is_new_pass: bool = False) -> None:
         """Bring the ledger up to date with every access so far, and with the leaves that have died."""
@@ -89,7 +83,7 @@ class Changes:
                 if tracked.is_within_reach or tracked.is_shared:
                     self.touched.pop(tracked, None)
                     self._settle(tracked, is_new_pass)
-        if self._queue:
+        if self.queue:
             self.flush()
         if registry.notices or registry.dead:
             registry.read_notices()
@@ -115,9 +109,12 @@ class Changes:
         if is_new_pass and self._awaited.pop(tracked, True) is None:
             tracked.needs_digest, tracked.counters, tracked.digest_sample = True, (), 0
 
-    def accept_rescaling(self) -> None:
-        group, self.rescaled = self._context.registry.living(self.rescaled), []
-        set_each(group.tracked, "grad_state", grad_states(list(map(get_grad, group.tensors))))
+    def accept_rescaling(self, known: Group | None = None) -> None:
+        """`known` saves looking up the tensors, where it has the same leaves."""
+        rescaled, self.rescaled = self.rescaled, []
+        group = known if known and known.tracked == rescaled else self._context.registry.living(rescaled)
+        for tracked, state in zip(group.tracked, grad_states(list(map(get_grad, group.tensors)))):
+            tracked.grad_state = state
 
     def expect_update(self, tracked: Tracked, tensor: Tensor) -> None:
         """The program has read the gradient of a leaf that no optimizer steps."""
@@ -130,25 +127,46 @@ class Changes:
         if tracked.needs_digest and devices.is_host(tensor):
             tracked.digest, tracked.digest_sample = values.digest(tensor), _BY_HAND
 
-    def catch_up_all(self, group: Group, before_backward: bool = False) -> tuple[list[Any], list[GradState]]:
-        """Gives the leaves' gradients and the states of those. Where nothing has changed, it all runs in C."""
-        tracked, tensors = group
-        grads = list(map(get_grad, tensors))
-        states, versions = grad_states(grads), private.versions(tensors)
-        look = self._context.schedule.sampled
-        is_suspect = before_backward and any(map(is_not, grads, _NONE)) and Status.CONSUMED in map(status_of, tracked)
-        if (
-            look
-            or is_suspect
-            or states != list(map(grad_state_of, tracked))
-            or versions != list(map(version_of, tracked))
-        ):
-            for one, tensor, state, version in zip(tracked, tensors, states, versions):
-                is_due = look and (before_backward or one.digest_sample != look)
-                if is_due or is_suspect or state != one.grad_state or version != one.version:
-                    self.catch_up(one, tensor, before_backward)
-            self.flush()
-        return grads, states
+    def catch_up_all(self, group: Group, before_backward: bool = False) -> list[Any]:
+        """Gives the leaves' gradients. Where nothing has changed, it makes no further call."""
+        grads = list(map(get_grad, group.tensors))
+        try:
+            for tracked, tensor, grad in zip(group.tracked, group.tensors, grads):
+                if grad is None:
+                    is_same = tracked.grad_state is NO_GRAD
+                else:
+                    is_same = tracked.grad_state == complex(id(grad), getattr(grad, VERSION))
+                    is_same = is_same and not (before_backward and tracked.status in _CONSUMED)
+                if not is_same or tracked.version != getattr(tensor, VERSION):
+                    break
+            else:
+                if not self._context.schedule.sampled:
+                    return grads
+        except RuntimeError:  # a tensor that was made in inference mode has no version
+            pass
+        self._catch_up_changed(group, grads, before_backward)
+        return grads
+
+    def _catch_up_changed(self, group: Group, grads: list[Any], before_backward: bool) -> None:
+        sample, context = self._context.schedule.sampled, self._context
+        may_wait = sample or context.waits_for_devices
+        states, versions, tested = grad_states(grads), private.versions(group.tensors), []
+        for one, tensor, grad, state, version in zip(group.tracked, group.tensors, grads, states, versions):
+            # A clear through an alias raises no version, so only the values tell it from a stale gradient.
+            is_suspect = before_backward and grad is not None and one.status in _CONSUMED
+            is_changed = state != one.grad_state
+            if is_suspect and not (may_wait or devices.is_host(grad)) and (one.is_stepped or is_changed):
+                is_suspect, is_applied = False, one.status is Status.APPLIED
+                if is_changed or is_applied:
+                    tested.append(one)
+                if is_applied and not is_changed:
+                    self.zero_tests.in_doubt.add(one)
+            is_due = sample and (before_backward or one.digest_sample != sample)
+            if is_due or is_changed or version != one.version or (is_suspect and values.is_zero(grad)):
+                self.catch_up(one, tensor, is_suspect)
+        self.flush()
+        if tested:
+            self.zero_tests.start(group.where(map(set(tested).__contains__, group.tracked)), context.passes + 1)
 
     def catch_up_weights(self, group: Group) -> None:
         versions, known = private.versions(group.tensors), list(map(version_of, group.tracked))
@@ -157,12 +175,12 @@ class Changes:
                 self._find_move(tracked, tensor)
             self.flush()
 
-    def catch_up(self, tracked: Tracked, tensor: Tensor, before_backward: bool = False) -> None:
-        """A gradient is written before the update that uses it, and cleared after."""
+    def catch_up(self, tracked: Tracked, tensor: Tensor, is_suspect: bool = False) -> None:
+        """A gradient is written before the update that uses it, and cleared after. A suspect one may be all zeros."""
         is_unused = tracked.status is Status.FRESH and tracked.grad_state != NO_GRAD
         if is_unused and tracked.owner and private.version(tensor) != tracked.version:
             self._find_move(tracked, tensor)  # perhaps a compiled step, after which the gradient counts as consumed
-        entries = self._grad_change(tracked, tensor, before_backward)
+        entries = self._grad_change(tracked, tensor, is_suspect)
         is_cleared = bool(entries) and entries[0][0] is ev.GradCleared
         if is_cleared:
             self._find_move(tracked, tensor)
@@ -172,27 +190,27 @@ class Changes:
             self._find_move(tracked, tensor)
 
     def _find_move(self, tracked: Tracked, tensor: Tensor) -> None:
-        look, version = self._context.schedule.sampled, private.version(tensor)
+        sample, version = self._context.schedule.sampled, private.version(tensor)
         has_moved = version != tracked.version or tracked.is_replaced
         for counter, first in tracked.counters:
             has_moved = has_moved or private.version(counter) != first
         tracked.needs_digest &= not has_moved
-        is_comparable = not has_moved and tracked.digest_sample in (look or _BY_HAND, _BY_HAND)
-        if look or is_comparable:
+        is_comparable = not has_moved and tracked.digest_sample in (sample or _BY_HAND, _BY_HAND)
+        if sample or is_comparable:
             digest = values.digest(tensor)
             has_moved = has_moved or (
                 is_comparable and None not in (digest, tracked.digest) and digest != tracked.digest
             )
             tracked.digest = digest
         if has_moved or tracked.digest_sample != _BY_HAND:
-            tracked.digest_sample = look
+            tracked.digest_sample = sample
         if not has_moved:
             tracked.counters = tracked.counters[-8:]
             return
         tracked.version, tracked.is_replaced, tracked.counters = version, False, ()
         if self._awaited.pop(tracked, True) is None:
             tracked.updated_at = tracked.used_at
-        is_reset = bool(look) and tracked.digest is not None and tracked.digest == tracked.leaf.first_digest
+        is_reset = bool(sample) and tracked.digest is not None and tracked.digest == tracked.leaf.first_digest
         by_compiled_step = (
             tracked.owner is not None
             and (tracked.status is Status.FRESH or self._context.is_pass_compiled)
@@ -200,11 +218,11 @@ class Changes:
             and (self.has_compiled_step or (tracer().has_met_compiled_code and not tracked.is_stepped))
         )
         if by_compiled_step:
-            tracked.status = Status.CONSUMED
+            tracked.status = Status.APPLIED
             self._context.listener.unchecked("steps inside `torch.compile` were checked for stale gradients only")
         self.add(tracked, ev.WeightsMoved, is_reset, by_compiled_step)
 
-    def _grad_change(self, tracked: Tracked, tensor: Tensor, before_backward: bool) -> Sequence[Entry]:
+    def _grad_change(self, tracked: Tracked, tensor: Tensor, is_suspect: bool) -> Sequence[Entry]:
         grad, access, old = get_grad(tensor), tracked.access, tracked.grad_state
         site = tracked.access_site if access else NOWHERE
         if grad is None:
@@ -212,8 +230,6 @@ class Changes:
             return [(ev.GradCleared, site, True, access is Access.ZERO_GRAD)] if old != NO_GRAD else ()
         tracked.access, tracked.grad_state = None, grad_state(grad)
         is_changed, was_zero = tracked.grad_state != old, tracked.status is Status.ZEROED
-        # A clear through an alias raises no version, so only the values tell it from a stale gradient.
-        is_suspect = before_backward and tracked.status is Status.CONSUMED
         if access is Access.ZERO or (access is Access.ZERO_GRAD and is_changed):
             is_zero = True
         elif is_suspect or is_changed or access in (*_WRITING, Access.ZERO_GRAD):
@@ -244,7 +260,8 @@ class Changes:
 
     def start_afresh(self) -> None:
         """Take the present as it is: nothing is to be blamed on what `.grad` holds now."""
-        self.touched, self._awaited, self._queue, self.rescaled, self.on_clear = {}, {}, {}, [], {}
+        self.touched, self._awaited, self.queue, self.rescaled, self.on_clear = {}, {}, {}, [], {}
+        self.zero_tests = ZeroTests(self._context.emit)
         self._context.emit(ev.Resumed(self._context.registry.recount()))
         self._context.optimizers.forget_members()
         for tracked, tensor in self._context.registry.living().items():

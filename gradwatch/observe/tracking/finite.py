@@ -7,9 +7,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradwatch.model import events as ev
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Site
 from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import Context
@@ -24,7 +27,7 @@ _MOST_REPORTS = 8
 """Weights that are NaN stay so. After this many updates, no more time goes into finding out which and why."""
 
 
-class Blame(NamedTuple):
+class Blame(Struct, frozen=True):
     """A pass, and the node in it that made a NaN, if that was seen."""
 
     shape: Shape
@@ -69,21 +72,21 @@ class Finite:
             self._changes.on_clear.setdefault(tracked, blame)
 
     def totals(self, grads: Sequence[Tensor]) -> list[Any]:
+        """Numbers whose sum is the square of the norm, or else readings of such numbers."""
         if not grads:
             return []
         totals, is_whole = values.totals(grads)
         if not is_whole:
             self._context.listener.unchecked("some gradients could not be read, and were not checked for NaN")
-        waits = self._context.waits_for_devices
-        return [total.item() if waits or devices.is_host(total) else devices.Reading(total) for total in totals]
+        waits = self._context.waits_for_devices or self._context.schedule.sampled
+        if waits or all(map(devices.is_host, totals)) or Measurement.NORM in self._context.schedule.wanted:
+            return list(map(Tensor.item, totals))
+        return list(map(devices.Reading, totals))
 
     def check(self, group: Group, totals: Sequence[Any], site: Site) -> Check | None:
         """`None` if the gradients are known to be finite."""
         counts = None
-        for total in totals:
-            if type(total) is devices.Reading:
-                break
-        else:
+        if not totals or type(totals[0]) is not devices.Reading:
             if cmath.isfinite(sum(totals)):
                 return None
             grads = zip(group.tracked, map(private.get_grad, group.tensors))
@@ -97,6 +100,7 @@ class Finite:
         """Call it only where the updates that were checked have been made."""
         if private.is_intercepted() and not wait:
             return
+        self._changes.zero_tests.poll(wait=wait)
         while self.losses and (wait or len(self.losses) > _MOST_UNREAD or self.losses[0][1].is_ready()):
             number, reading = self.losses.popleft()
             self._has_bad_loss |= not cmath.isfinite(loss := float(reading.value()))
@@ -124,8 +128,8 @@ class Finite:
         if blame and not blame.culprit and self.wants_causes:
             twin, is_broken = self._context.shapes.twin(blame.shape), set(broken).__contains__
             culprit = nonfinite.by_spread(blame.shape.kinds, twin, list(map(is_broken, blame.tracked)))
-            blame = blame._replace(
-                culprit=culprit._replace(phase="forward") if culprit and self._has_bad_loss else culprit
+            blame = replace(
+                blame, culprit=culprit._replace(phase="forward") if culprit and self._has_bad_loss else culprit
             )
         size = sum(tracked.leaf.size for tracked in check.tracked)
         share = sum(check.counts.values()) / max(size, 1) if check.counts else None
@@ -141,7 +145,7 @@ class Finite:
         """The first NaN came from a graph that had never been traced, and a later pass may have shown its lines."""
         if self.unlocated and (origin := self._origin(self.unlocated[1])) and origin.origin.site.line:
             event, self.unlocated = self.unlocated[0], None
-            self._context.emit(event._replace(origin=origin))
+            self._context.emit(replace(event, origin=origin))
 
     def _origin(self, blame: Blame) -> NonfiniteOrigin | None:
         if (culprit := blame.culprit) is None:

@@ -1,4 +1,4 @@
-"""What is remembered about one leaf, and ways to read or set it for many leaves at once, in C."""
+"""What is remembered about one leaf, and ways to read or set it for many leaves at once."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradwatch.model.events import Digest
@@ -26,14 +27,14 @@ An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody
 """
 NO_GRAD: GradState = complex(id(None), private.NO_VERSION)
 NO_MODULE = SimpleNamespace(training=None)
-_NONE = repeat(None)
 _exhaust = deque[Any](maxlen=0).extend
 
 
 class Status(enum.Enum):
     FRESH = enum.auto()
-    CONSUMED = enum.auto()
-    """Read or applied since a pass last added to it."""
+    READ = enum.auto()
+    """Since a pass last added to it."""
+    APPLIED = enum.auto()
     ZEROED = enum.auto()
 
 
@@ -56,14 +57,14 @@ class Tracked:
     access_site = NOWHERE
     used_at: Site | None = None
     counters: tuple[tuple[Tensor, int], ...] = ()
-    """The version counters of the aliases that `.data` has given out since the last look, with their first values."""
+    """The version counters of the aliases that `.data` has given out of late, with their first values."""
     own_counter: Tensor | None = None
     """The leaf's own, which tells of a last update even if the leaf dies before the next pass."""
     is_replaced = False
-    """Whether `.data` has been assigned since the last look."""
+    """Whether `.data` has been assigned since it was last checked."""
     digest: Digest | None = None
     digest_sample = 0
-    """The look that took the digest, or -1 if a read by hand did."""
+    """The stretch of sampled steps that took the digest, or -1 if a read by hand did."""
     needs_digest = True
     """False once its hand-written updates have been seen to raise a version."""
     updated_at: Site | None = None
@@ -92,13 +93,13 @@ class Tracked:
 
     @property
     def is_within_reach(self) -> bool:
-        """PyTorch frees a gradient without the GIL, so a look at another thread's can crash the process."""
+        """PyTorch frees a gradient without the GIL, so reading another thread's can crash the process."""
         thread = self.thread
         is_ours = thread is None or thread.ident == threading.get_ident() or not thread.is_alive()
         return not self.is_shared and (is_ours or private.is_in_backward())
 
 
-class Group(NamedTuple):
+class Group(Struct, frozen=True):
     """Leaves with their tensors, for the length of one call."""
 
     tracked: list[Tracked]
@@ -120,9 +121,14 @@ def leaves_of(tracked: Iterable[Tracked]) -> Leaves:
 
 
 def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
-    if grads and grads[0] is None and grads[-1] is None and not any(map(is_not, grads, _NONE)):
-        return [NO_GRAD] * len(grads)
-    return list(map(complex, map(id, grads), private.versions(grads)))
+    """`NO_GRAD` itself stands for each `None`."""
+    states = []
+    try:
+        for grad in grads:
+            states.append(NO_GRAD if grad is None else complex(id(grad), getattr(grad, private.VERSION)))
+    except RuntimeError:  # a tensor that was made in inference mode has no version
+        return list(map(grad_state, grads))
+    return states
 
 
 def grad_state(grad: Tensor | None) -> GradState:

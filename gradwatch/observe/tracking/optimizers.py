@@ -27,17 +27,6 @@ def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return listed
 
 
-def has_zero_rate(optimizer: torch.optim.Optimizer) -> bool:
-    """In every group. A rate that lives on an accelerator is not read."""
-    for group in optimizer.param_groups:
-        rate = group.get("lr")
-        if isinstance(rate, Tensor):
-            rate = values.scalar(rate) if devices.is_host(rate) else None
-        if not isinstance(rate, int | float) or rate:
-            return False
-    return True
-
-
 def rates_of(optimizer: torch.optim.Optimizer) -> dict[int, float]:
     """By the `id` of each tensor whose group has a learning rate."""
     rates: dict[int, float] = {}
@@ -52,7 +41,7 @@ def rate_from(value: object) -> float | None:
     """A rate that lives on an accelerator is not read."""
     if isinstance(value, Tensor):
         return values.scalar(value) if devices.is_host(value) else None
-    return float(value) if isinstance(value, int | float) else None
+    return float(value) if isinstance(value, numbers.Real) else None
 
 
 def rate_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
@@ -169,7 +158,10 @@ class Optimizers:
 
     def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[Group, bool]:
         """Its leaves, and whether they may have changed, which the ledger is then told."""
-        listed, registry = listed_in(optimizer), self._registry
+        listed: list[Tensor] = []
+        for one in getattr(optimizer, "param_groups", ()):
+            listed += one["params"]
+        registry = self._registry
         if registry.notices:
             registry.read_notices()
         listing = list(map(id, listed)), registry.deaths

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
-from itertools import compress
-from operator import attrgetter, ne
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -15,29 +14,30 @@ from torch import Tensor
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import raise_in_program
+from gradwatch.observe.context import ForProgram
 from gradwatch.observe.graph import Graph, sole_leaf
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import ProbeContext, Trigger
-from gradwatch.observe.tracing.shapes import shape_of
+from gradwatch.observe.tracing.shapes import Shape, Shifted, shape_of
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.finite import Blame
+from gradwatch.observe.tracking.known_graph import KnownGraph
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
     Group,
     Status,
     Tracked,
-    grad_state_of,
     grad_states,
     leaves_of,
     set_all,
-    set_each,
 )
 from gradwatch.observe.tracking.replicas import Replicas
 from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of_sampling, feeds_of, modes_of, owner_of
 
+_FRESH = Status.FRESH
 _MOST_SITES = 512
+_WALKS_AFTER_A_REFUSAL = 32
 
 
 class Passes:
@@ -56,6 +56,8 @@ class Passes:
             context.probes,
         )
         self._sites: dict[Site, SiteState] = {}
+        self._made_until = 0
+        """Autograd's sequence number at the latest pass."""
 
     @property
     def running(self) -> Running | None:
@@ -64,44 +66,46 @@ class Passes:
             return None
         return self.by_thread.get(threading.get_ident()) or next(reversed(self.by_thread.values()))
 
-    def begin(self, call: Call, graph: Graph, is_inside_step: bool) -> Running:
-        context, finite, schedule, site = self._context, self._finite, self._context.schedule, site_of(call.frame)
-        probes = self._probes
-        self._changes.settle(True)
-        if finite.waiting or finite.losses:
+    def begin(self, call: Call, graph: Graph | None, is_inside_step: bool) -> Running:
+        context, changes, finite, probes = self._context, self._changes, self._finite, self._probes
+        schedule, registry, site = context.schedule, context.registry, site_of(call.frame)
+        changes.settle(True)
+        if finite.waiting or finite.losses or changes.zero_tests.waiting:
             finite.poll()
-        cost = 0
+        cost, made = 0, range(self._made_until, private.next_sequence_number())
         if (state := self._sites.get(site)) is None:
             if len(self._sites) >= _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
+            graph = graph or Graph(call.outputs)
             state, cost = self._sites.setdefault(site, SiteState()), cost_of_sampling(graph)
-        schedule.begin_pass(state.due, context.passes + 1, context.listener.count_updates(), cost)
-        everyone = group = context.registry.adopt(graph.leaves)
-        is_due = (
-            schedule.sampled or state.due.checks_modules or context.optimizers.unread or context.registry.is_threaded
-        )
-        if is_due or group.tracked != state.tracked:
-            group = self._name_leaves(state, graph, group, call.frame)
-        elif context.registry.thread != threading.get_ident():
-            group = context.claim(group)
-        old_grads, _ = self._changes.catch_up_all(group, before_backward=True)
-        raise_in_program(context.listener.before_backward(is_inside_step))
-
-        context.passes = number = context.passes + 1
-        shape = shape_of(site, graph, not call.keeps_graph)
+        self._made_until, number = made.stop, context.passes + 1
+        schedule.begin_pass(state.due, number, context.listener.count_updates, cost)
+        is_ours = registry.thread == threading.get_ident() and not registry.is_threaded
+        is_due = bool(schedule.sampled or state.due.checks_modules or context.optimizers.unread or not is_ours)
+        known = None if is_due or graph or probes.active or self.is_hooked else state.known
         triggers: tuple[Trigger, ...] = ()
-        if graph.kinds != state.kinds:
-            state.kinds, state.risky, triggers = graph.kinds, nonfinite.risky_nodes(graph, False), (Trigger.NEW_GRAPH,)
-            state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in set(graph.kinds))
-        loss, modes = self._loss(call.outputs), modes_of(group.tracked)
-        is_scaled = bool(context.scaled) and not set(context.scaled).isdisjoint(shape.numbers)
+        if known and (group := known.leaves(call.outputs, len(made), registry)):
+            known.uses += 1
+            numbers: Any = Shifted(known.shape.numbers, made.start - known.start)
+            shape, everyone = Shape(site, known.shape.kinds, numbers, not call.keeps_graph), group.tracked
+        else:
+            graph = graph or Graph(call.outputs)
+            shape = shape_of(site, graph, not call.keeps_graph)
+            if graph.kinds != state.kinds:
+                triggers = (Trigger.NEW_GRAPH,)
+            everyone, group = self._take_in(state, graph, shape, made, call, is_due)
+        old_grads = changes.catch_up_all(group, before_backward=True)
+        if error := context.listener.before_backward(is_inside_step):
+            raise ForProgram(error)
+
+        context.passes = number
+        loss, modes = self._loss(call.outputs[0]), modes_of(group.tracked)
+        is_scaled = bool(context.scaled) and any(map(shape.numbers.__contains__, self._scaled_since(made, graph)))
         context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
         has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
-        running = self.by_thread[threading.get_ident()] = Running(
-            number, call, state, loss, shape, graph, group, old_grads, modes, has_escaped
-        )
-        finite.latest = Blame(shape, everyone.tracked)
+        running = Running(number, call, state, loss, shape, graph, group, old_grads, modes, has_escaped)
+        self.by_thread[threading.get_ident()], finite.latest = running, Blame(shape, everyone)
         if state.risky:
             triggers += (Trigger.STEEP_GRAPH,)
         if modes:
@@ -116,13 +120,38 @@ class Passes:
             probes.tell("before_backward", running)
             running.probes += probes.active
         if not call.keeps_graph:
-            context.shapes.ends.append(private.next_sequence_number())
+            context.shapes.ends.append(made.stop)
         return running
+
+    def _scaled_since(self, made: range, graph: Graph | None) -> Sequence[int]:
+        """A graph that was not walked has no node from before the last pass."""
+        return self._context.scaled[::-1] if graph else list(filter(made.__contains__, self._context.scaled))
+
+    def _take_in(
+        self, state: SiteState, graph: Graph, shape: Shape, made: range, call: Call, is_due: bool
+    ) -> tuple[list[Tracked], Group]:
+        """Gives the graph's leaves, and those of them that no other thread trains."""
+        context, known = self._context, state.known
+        everyone = group = context.registry.adopt(graph.leaves)
+        is_same = graph.kinds == state.kinds and group.tracked == state.tracked
+        if known and known.uses and any(one.grad_state is not NO_GRAD for one in context.registry.fresh):
+            context.listener.unchecked("a tensor joined the graph unseen, and its first passes were not counted")
+        if is_due or group.tracked != state.tracked:
+            group = self._name_leaves(state, graph, group, call.frame)
+        if graph.kinds != state.kinds:
+            state.kinds, state.risky = graph.kinds, nonfinite.risky_nodes(graph, False)
+            state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in set(graph.kinds))
+        can_skip = is_same and not (context.schedule.sampled or context.registry.is_threaded or state.risky)
+        state.known = (
+            KnownGraph.of(shape, graph, group, made, context.registry) if can_skip and not state.wait else None
+        )
+        state.wait = _WALKS_AFTER_A_REFUSAL if can_skip and not (state.wait or state.known) else max(state.wait - 1, 0)
+        return everyone.tracked, group if group.tracked != state.tracked else Group(state.tracked, group.tensors)
 
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
         """The pass has other leaves than the site's last one, or is sampled. Gives those that are ours."""
         context, registry, is_sampled = self._context, self._context.registry, self._context.schedule.sampled
-        is_first, state.tracked = state.tracked is None, group.tracked
+        is_first, state.tracked, state.leaves = state.tracked is None, group.tracked, leaves_of(group.tracked)
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
         context.optimizers.read_new(group, context.is_scoped)
@@ -153,8 +182,7 @@ class Passes:
             state.owners, state.feeds = owners, feeds_of(graph, group)
         return group
 
-    def _loss(self, outputs: Sequence[Any]) -> float | None:
-        loss = outputs[0] if outputs else None
+    def _loss(self, loss: Any) -> float | None:
         if type(loss) is Tensor and not loss.ndim and devices.is_host(loss) and not private.is_intercepted():
             number = loss.item()
             return number if type(number) is float else None
@@ -162,7 +190,7 @@ class Passes:
             return None
         if devices.is_host(dense) or self._context.schedule.sampled or self._context.waits_for_devices:
             return float(dense.item())
-        self._finite.losses.append((self._context.passes, devices.Reading(dense)))
+        self._finite.losses.append((self._context.passes, devices.Reading(dense.reshape(()))))
         return None
 
     def extend(self, running: Running, outputs: Sequence[Any]) -> None:
@@ -173,7 +201,7 @@ class Passes:
         group = registry.reachable(registry.adopt(leaves))
         known = set(running.group.tracked)
         new = group.where(tracked not in known for tracked in group.tracked)
-        running.old_grads += self._changes.catch_up_all(new, before_backward=True)[0]
+        running.old_grads += self._changes.catch_up_all(new, before_backward=True)
         running.group = Group(running.group.tracked + new.tracked, running.group.tensors + new.tensors)
         waiting.update(group.items())
 
@@ -183,7 +211,7 @@ class Passes:
         if tracked not in running.relayed:
             if not private.is_shard(tensor) or tracked in running.group.tracked:
                 return False
-            self._changes.catch_up(tracked, tensor, before_backward=True)
+            self._changes.catch_up_all(Group([tracked], [tensor]), before_backward=True)
             running.relayed.add(tracked)
             running.unreached()[tracked] = tensor
         return True
@@ -198,21 +226,18 @@ class Passes:
     def _deposit(self, running: Running, group: Group, is_over: bool = False) -> Group:
         """Report those of the leaves that the pass has added to by now."""
         context = self._context
-        grads = list(map(get_grad, group.tensors))
-        states = grad_states(grads)
-        if NO_GRAD in states or not all(map(ne, states, map(grad_state_of, group.tracked))):
-            relayed = running.relayed or ()
-            chosen = [
-                new != NO_GRAD and (new != one.grad_state or one in relayed) for one, new in zip(group.tracked, states)
-            ]
-            group, grads, states = group.where(chosen), list(compress(grads, chosen)), list(compress(states, chosen))
+        added, relayed = [], running.relayed or ()
+        for tracked, state in zip(group.tracked, grad_states(list(map(get_grad, group.tensors)))):
+            if state is not NO_GRAD and (state != tracked.grad_state or tracked in relayed):
+                tracked.grad_state, tracked.status = state, _FRESH
+                added.append(tracked)
+        if len(added) < len(group.tracked):
+            group = group.where(map(set(added).__contains__, group.tracked))
         if is_over:
             running.reached = group
-        if not group.tracked:
+        if not added:
             return group
-        set_each(group.tracked, "grad_state", states)
-        set_all(group.tracked, "status", Status.FRESH)
-        leaves, extras = leaves_of(group.tracked), {}
+        leaves, extras = running.state.leaves if group.tracked is running.state.tracked else leaves_of(added), {}
         if running.modes or self.replicas.reducers:
             extras = self._extras(running, group, is_over)
         if running.waiting is not None:
@@ -234,6 +259,10 @@ class Passes:
         group = self._deposit(
             running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
         )
+        if len(group.tracked) < len(running.group.tracked):
+            running.state.known = None
+            if running.walked is None and not has_failed:
+                self._find_unexpected(running)
         self.by_thread.pop(threading.get_ident(), None)
         self.unchecked_by_hand = group.tracked
         context.shapes.recent.append(running.shape)
@@ -243,6 +272,15 @@ class Passes:
             self._name_leaves(running.state, running.graph, running.group, running.call.frame)
         if running.probes or self._probes.active:
             self._probes.tell("after_backward", running, also=running.probes)
+        if not has_failed and (error := context.listener.publish()):
+            raise ForProgram(error)
+
+    def _find_unexpected(self, running: Running) -> None:
+        """The pass was not walked, and has missed a leaf. Another may have taken its place."""
+        expected, reached = set(running.group.tracked), running.reached
+        group = self._context.registry.adopt(running.graph.leaves, is_after_pass=True)
+        self._deposit(running, group.where(tracked not in expected for tracked in group.tracked), True)
+        running.reached = reached
 
     def differentiated(self, inputs: Sequence[Any]) -> None:
         """`autograd.grad` hands the program the gradient of its inputs, whatever happens to their `.grad`."""

@@ -12,7 +12,7 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaf, Leaves
 from gradwatch.observe import private, values
 from gradwatch.observe.schedule.sampling import Schedule
-from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
+from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of, set_all
 
 
 class Registry:
@@ -24,13 +24,15 @@ class Registry:
         self.dead: list[Tracked] = []
         """Those whose death the ledger has yet to hear of."""
         self.deaths = 0
+        self.generation = 0
+        """It rises whenever a leaf comes or goes."""
         self.thread: int | None = None
         """The first to run a backward pass or a step."""
         self.is_threaded = False
         """Whether another has too."""
         self._emit = emit
         self._schedule = schedule
-        self._known: dict[int, Tracked] = {}
+        self.known: dict[int, Tracked] = {}
         """Those too that have only been registered with a module, or been found by a search for names."""
         # Weak references call back at any moment, where an exception such as Ctrl-C's is lost. So no Python runs there.
         self.notices: deque[KeyedRef] = deque()
@@ -39,7 +41,8 @@ class Registry:
         """Call it before any look-up by `id`, which a new tensor takes over at once."""
         while self.notices:
             key = self.notices.popleft().key
-            self._known.pop(key, None)
+            self.known.pop(key, None)
+            self.generation += 1
             if tracked := self.leaves.pop(key, None):
                 self.dead.append(tracked)
                 self.deaths += 1
@@ -47,23 +50,23 @@ class Registry:
     def recount(self) -> Leaves:
         """Those that take part, including the dead that the ledger has yet to hear of, whatever was half done."""
         self.read_notices()
-        self._known = {key: tracked for key, tracked in self._known.items() if tracked.ref() is not None}
-        self.dead += (self.leaves.pop(key) for key in self.leaves.keys() - self._known.keys())
+        self.known = {key: tracked for key, tracked in self.known.items() if tracked.ref() is not None}
+        self.dead += (self.leaves.pop(key) for key in self.leaves.keys() - self.known.keys())
         self.dead = list(dict.fromkeys(self.dead))
         return leaves_of((*self.leaves.values(), *self.dead))
 
     def note(self, tensor: Tensor) -> Tracked:
         """Its record, whether or not it takes part yet."""
         self.read_notices()
-        if (tracked := self._known.get(key := id(tensor))) is None:
+        if (tracked := self.known.get(key := id(tensor))) is None:
             ref = KeyedRef(tensor, self.notices.append)
-            ref.key = key
-            tracked = self._known[key] = Tracked(ref, Leaf("", id=key, order=len(self._known)))
+            ref.key, self.generation = key, self.generation + 1
+            tracked = self.known[key] = Tracked(ref, Leaf("", id=key, order=len(self.known)))
         return tracked
 
     def names(self) -> set[str]:
         """Of all the living tensors that it knows, frozen ones included."""
-        return {tracked.leaf.name for tracked in list(self._known.values()) if tracked.leaf.name}
+        return {tracked.leaf.name for tracked in list(self.known.values()) if tracked.leaf.name}
 
     def find(self, tensor: Tensor) -> Tracked | None:
         self.read_notices()
@@ -76,10 +79,14 @@ class Registry:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
         group = Group(found, tensors)  # type: ignore[arg-type]
-        return self.reachable(group.where(found) if None in found else group)
+        group = group.where(found) if None in found else group
+        return self.reachable(group) if self.is_threaded or self.thread != threading.get_ident() else group
 
-    def adopt(self, tensors: list[Tensor]) -> Group:
-        """All of them, those of other threads included. The new ones take part from now on."""
+    def adopt(self, tensors: list[Tensor], is_after_pass: bool = False) -> Group:
+        """All of them, those of other threads included. The new ones take part from now on.
+
+        With `is_after_pass`, what their `.grad` holds is put down to that pass.
+        """
         if self.notices:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
@@ -87,6 +94,8 @@ class Registry:
             fresh = [self._track(tensor) for tracked, tensor in zip(found, tensors) if tracked is None]
             self.fresh += fresh
             self._emit(ev.LeavesFound(leaves_of(fresh)))
+            if is_after_pass:
+                set_all(fresh, "grad_state", NO_GRAD)
             if with_grad := leaves_of(tracked for tracked in fresh if tracked.grad_state != NO_GRAD):
                 self._emit(ev.GradFound(with_grad))
             found = list(map(self.leaves.get, map(id, tensors)))

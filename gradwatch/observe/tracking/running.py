@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradwatch.model import events as ev
-from gradwatch.model.subjects import Optimizer
+from gradwatch.model.subjects import Leaves, Optimizer
 from gradwatch.observe import values
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.schedule.sampling import Due
-from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracing.shapes import Shape, shape_of
 from gradwatch.observe.tracking import nonfinite
+from gradwatch.observe.tracking.known_graph import KnownGraph
 from gradwatch.observe.tracking.leaves import (
     NO_MODULE,
     Group,
@@ -30,7 +32,7 @@ _mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
 Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """One outermost backward pass."""
 
     outputs: Sequence[Any]
@@ -49,7 +51,11 @@ class SiteState:
     searches: int = 0
     fresh: list[Tracked] = field(default_factory=list)
     tracked: list[Tracked] | None = None
+    leaves: Leaves = ()
     kinds: list[type] | None = None
+    known: KnownGraph | None = None
+    wait: int = 0
+    """How many more of its graphs are walked before one is tried as known."""
     risky: list[int] = field(default_factory=list)
     has_module_hooks: bool = False
     has_hook_nodes: bool = False
@@ -57,8 +63,7 @@ class SiteState:
     feeds: Feeds = frozenset()
 
 
-@dataclass(eq=False, slots=True)
-class Running:
+class Running(Struct, eq=False):
     """A backward pass, from just before it runs to just after."""
 
     number: ev.PassNumber
@@ -67,7 +72,8 @@ class Running:
     loss: float | None
     """`None` where it is no scalar, or is still on its way from an accelerator."""
     shape: Shape
-    graph: Graph
+    walked: Graph | None
+    """`None` while the graph is taken to be the site's known one."""
     group: Group
     old_grads: list[Tensor | None]
     """Kept until the pass ends, so that no new gradient can have the `id` of an old one."""
@@ -84,6 +90,13 @@ class Running:
     """The leaves that it has not been seen to reach, from the first time that anything is read in mid-pass."""
     relayed: set[Tracked] | None = None
     """Shards outside the graph, to which PyTorch hands their part of its gradient."""
+
+    @property
+    def graph(self) -> Graph:
+        if self.walked is None:
+            self.walked = Graph(self.call.outputs)
+            self.shape = shape_of(self.shape.site, self.walked, self.shape.is_freed)
+        return self.walked
 
     def unreached(self) -> dict[Tracked, Tensor]:
         if self.waiting is None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import attrgetter, is_not, not_
 from types import FrameType
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, Leaf, Site
-from gradwatch.observe import private, values
-from gradwatch.observe.context import raise_in_program
+from gradwatch.observe import private
+from gradwatch.observe.context import ForProgram
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping
@@ -32,7 +33,7 @@ from gradwatch.observe.tracking.leaves import (
     status_of,
     version_of,
 )
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_zero_rate
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rate_of
 from gradwatch.observe.tracking.passes import Passes
 
 UNSEEN_PASSES = (
@@ -41,10 +42,10 @@ UNSEEN_PASSES = (
 )
 _requires_grad = attrgetter("requires_grad")
 _NONE = repeat(None)
+_ZEROED, _APPLIED = Status.ZEROED, Status.APPLIED
 
 
-@dataclass(eq=False, slots=True)
-class OpenStep:
+class OpenStep(Struct, eq=False):
     """A call of `step` that has not returned. It holds no tensor, since an exception can leave it behind."""
 
     record: TrackedOptimizer
@@ -91,15 +92,19 @@ class Steps:
             self._changes.start_afresh()  # it was cut off while it changed the weights
         return still_open
 
-    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> None:
+    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> bool:
+        """Tells whether the optimizer's own code is now at work."""
         outer = self.unfinished(frame.f_back) if self.by_thread else []
         if outer and outer[0].done is None:
             outer[0].done = set(outer[0].members or ()) if outer[0].withheld is None else set()
-        record = self._context.optimizers.record_of(optimizer)
+        optimizers = self._context.optimizers
+        if (record := optimizers.by_id.get(id(optimizer))) is None or record() is not optimizer:
+            record = optimizers.record_of(optimizer)
         step = OpenStep(record, site_of(frame), id(frame), outer[0].done if outer else None)
         self.by_thread[threading.get_ident()] = [*outer, step]
         if not has_closure:
             self._judge(step, optimizer, frame, bool(outer))
+        return step.members is not None
 
     def after_closure(self, frame: FrameType) -> None:
         steps = self.by_thread.get(threading.get_ident())
@@ -109,8 +114,12 @@ class Steps:
     def _gather(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType) -> Group:
         """The optimizer's leaves that no other part of this step has judged."""
         context, registry, record = self._context, self._context.registry, step.record
-        self._changes.settle()
+        changes = self._changes
+        if changes.touched or changes.queue or registry.notices or registry.dead:
+            changes.settle()
         group, is_changed = context.optimizers.members(record, optimizer)
+        if changes.rescaled:
+            changes.accept_rescaling(group)
         if is_changed or not record.steps or registry.is_threaded or registry.thread != threading.get_ident():
             group = registry.reachable(group) if private.is_in_backward() else context.claim(group)
             set_all(group.tracked, "is_stepped", True)
@@ -127,15 +136,16 @@ class Steps:
     def _judge(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType, is_inner: bool) -> None:
         context, record, finite = self._context, step.record, self._finite
         everyone = group = self._gather(step, optimizer, frame)
-        grads, states = self._changes.catch_up_all(group)
+        grads = self._changes.catch_up_all(group)
+        if self._changes.zero_tests.waiting:
+            self._changes.zero_tests.poll(group.tracked)
         if finite.waiting and not is_inner and not step.rounds:
             finite.poll()
-        if not step.rounds and not is_inner:
-            raise_in_program(context.listener.before_step(record.subject))
+        if not step.rounds and not is_inner and (error := context.listener.before_step(record.subject)):
+            raise ForProgram(error)
         leaves = record.leaves if group.tracked is record.tracked else leaves_of(group.tracked)
         skipped: tuple[Leaf, ...] = ()
-        if NO_GRAD in states:
-            has_grad = list(map(is_not, grads, _NONE))
+        if False in (has_grad := list(map(is_not, grads, _NONE))):
             group, grads = group.where(has_grad), list(compress(grads, has_grad))
             leaves, skipped = tuple(compress(leaves, has_grad)), tuple(compress(leaves, map(not_, has_grad)))
         frozen = () if all(map(_requires_grad, everyone.tensors)) else self._frozen(everyone)
@@ -145,7 +155,7 @@ class Steps:
             self._find_unseen_writes(record, group, totals)
         record.passes, record.total = context.passes, totals
         wanted = context.schedule.wanted
-        norm = values.total_norm(grads) if wanted and Measurement.NORM in wanted else None
+        square = sum(totals) if totals and type(totals[0]) is float else None
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
             record.subject,
@@ -154,8 +164,8 @@ class Steps:
             () if is_repeat else skipped,
             frozen,
             is_repeat,
-            has_zero_rate(optimizer),
-            norm,
+            rate_of(optimizer),
+            None if square is None else math.sqrt(square),
         )
         step.rounds += 1
         record.steps += 1
@@ -171,11 +181,12 @@ class Steps:
             return
         if record.is_pytorchs:
             self._apply(step, event, everyone.tracked)
-            if check := finite.check(group, totals, step.site):
+            if (square is None or not math.isfinite(square)) and (check := finite.check(group, totals, step.site)):
                 finite.report(check, list(check.counts)) if check.counts else finite.waiting.append(check)
         else:  # others may skip the update, or run backward themselves, so they are judged by what they did
             step.withheld, step.check = event, finite.check(group, totals, step.site)
-        raise_in_program(context.listener.publish())
+        if error := context.listener.publish():
+            raise ForProgram(error)
 
     def _frozen(self, group: Group) -> tuple[Leaf, ...]:
         return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
@@ -184,7 +195,7 @@ class Steps:
         """New values can reach `.grad` with no pass in sight, and even with no rise in its version."""
         context, statuses = self._context, set(map(status_of, group.tracked))
         has_no_pass, written = record.passes == context.passes, [one for one in group.tracked if one.is_captured]
-        if has_no_pass and not written and record.total and statuses == {Status.CONSUMED}:
+        if has_no_pass and not written and record.total and statuses <= {Status.READ, Status.APPLIED}:
             then, now = (sum(map(number_of, one)) for one in (record.total, totals))
             written = group.tracked if abs(then - now) > 0 else []
         if written:
@@ -195,9 +206,9 @@ class Steps:
     def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
         if step.done is not None:
             step.done.update(members)
-        if Status.ZEROED in map(status_of, members):
-            members = [tracked for tracked in members if tracked.status is not Status.ZEROED]
-        set_all(members, "status", Status.CONSUMED)
+        for tracked in members:
+            if tracked.status is not _ZEROED:
+                tracked.status = _APPLIED
         self._context.emit(event)
 
     def pause(self, frame: FrameType, by_closure: bool, was_active: bool) -> bool:
@@ -215,13 +226,14 @@ class Steps:
                 step.done.clear()
         return any(step.rounds for step in steps)
 
-    def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> None:
+    def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> bool:
+        """Tells whether the code of an optimizer round this one is now at work."""
         thread = threading.get_ident()
         steps = self.by_thread.get(thread)
         if not steps or steps[-1].frame_id != id(frame):
             steps = self.unfinished(frame)
             if not steps or steps[-1].frame_id != id(frame):
-                return  # it began before the watch did
+                return bool(steps) and steps[-1].members is not None  # it began before the watch did
         step = steps[-1]
         step.is_active |= was_active
         if step.members is None and self._gather(step, optimizer, frame).tracked:
@@ -236,15 +248,21 @@ class Steps:
             steps[-1].is_active = True
         else:
             del self.by_thread[thread]
+        if self._context.schedulers.by_id:
+            self._context.schedulers.stepped(optimizer)
+        if error := self._context.listener.publish():
+            raise ForProgram(error)
+        return bool(steps) and steps[-1].members is not None
 
     def _finish_round(self, step: OpenStep, group: Group, frame: FrameType, is_over: bool) -> None:
         step.members = None
-        tracked, tensors = group
+        tracked, tensors = group.tracked, group.tensors
         versions = private.versions(tensors)
         if step.withheld and (step.is_active or versions != list(map(version_of, tracked))):
             self._apply_withheld(step, step.withheld, [one for one in tracked if one not in (step.done or ())])
         step.withheld = step.check = None
-        set_each(tracked, "version", versions)
+        for one, version in zip(tracked, versions):
+            one.version = version
         if (step.probes or self._probes.active) and (optimizer := step.record()) is not None:
             stepping = Stepping(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
             self._probes.tell("after_step", stepping, also=step.probes)
@@ -261,8 +279,9 @@ class Steps:
         """`left` are the leaves that no step inside this one has taken."""
         if left or not step.done:
             chosen = set(leaves_of(left)).__contains__
-            leaves, skipped, frozen = (tuple(filter(chosen, part)) for part in event[2:5])
-            self._apply(step, event._replace(leaves=leaves, skipped=skipped, frozen=frozen), left)
+            parts = event.leaves, event.skipped, event.frozen
+            leaves, skipped, frozen = (tuple(filter(chosen, part)) for part in parts)
+            self._apply(step, replace(event, leaves=leaves, skipped=skipped, frozen=frozen), left)
             if step.check:
                 self._finite.waiting.append(step.check._replace(step=self._context.listener.current_step()))
                 self._finite.poll()

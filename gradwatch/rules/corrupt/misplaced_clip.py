@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gradwatch.ledger.facts import Applied
-from gradwatch.ledger.records import Pass, Update
+from gradwatch.ledger.facts import Applied, Clipped
+from gradwatch.ledger.records import Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
@@ -77,21 +77,18 @@ class MisplacedClip(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._idle: dict[Line, tuple[ev.GradClipped, str, set[Leaf]]] = {}
-        self._protected: set[Leaf] = set()
         self._latest: tuple[ev.GradClipped, Pass] | None = None
         """The latest clip that had something to clip, and the pass before it."""
         self._partial: ev.GradClipped | None = None
         """A clip that shrank a sum which a pass has added to since."""
 
-    @on(ev.GradClipped)
-    def clipped(self, event: ev.GradClipped) -> None:
+    @on(Clipped, if_routine=("_latest",))
+    def clipped(self, fact: Clipped) -> None:
+        event, cohorts = fact.clip, fact.cohorts
         if event.limit is not None and not event.limit < _MEASURING:
             return
-        cohorts = self.ledger.cohorts_of(event.leaves)
-        fresh = set(event.leaves).intersection(leaves_in(c for c in cohorts if c.pending or c.is_foreign))
-        if fresh and not event.is_thrown_away:
-            self._protected.update(fresh)
-            self._follow(event, cohorts[0].pending)
+        if not event.is_thrown_away and any(cohort.pending or cohort.is_foreign for cohort in cohorts):
+            self._follow(event, cohorts[0])
             return
         if cohorts:
             kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in cohorts) else "early"
@@ -100,8 +97,11 @@ class MisplacedClip(Rule):
         leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
         self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
 
-    def _follow(self, event: ev.GradClipped, pending: tuple[Pass, ...]) -> None:
+    def _follow(self, event: ev.GradClipped, cohort: Cohort) -> None:
+        pending = cohort.pending
         earlier, self._latest = self._latest, (event, pending[-1]) if pending else None
+        if len(pending) > 1 and cohort.clipped_to == event.limit and (not earlier or earlier[1] is not pending[-2]):
+            self.ask(Measurement.CLIPS)
         if earlier and len(pending) > 1 and earlier[1] is pending[-2] and earlier[1].source is pending[-1].source:
             clip = earlier[0]
             if clip.site == event.site and clip.leaves == event.leaves and clip.limit is not None:
@@ -125,20 +125,13 @@ class MisplacedClip(Rule):
         fresh.fix = fixes.ClipOnce(clip.site, update.site)
         self.record(clip.site.place, clip.leaves, lambda: fresh)
 
-    @on(ev.LeavesDied)
-    def died(self, event: ev.LeavesDied) -> None:
-        self._protected.difference_update(event.leaves)
-
-    @on(Applied)
+    @on(Applied, if_routine=("_idle",))
     def applied(self, fact: Applied) -> None:
-        if not self._idle and not self._protected:
-            return
         if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
             self._record_partial(self._partial, fact.update)
             self._partial = None
         fresh = list(leaves_in(cohort for cohort in fact.cohorts if cohort.pending)) if self._idle else []
-        exposed = [leaf for leaf in fresh if leaf not in self._protected]
-        self._protected.difference_update(leaves_in(fact.cohorts))
+        exposed = list(leaves_in(c for c in fact.cohorts if fresh and c.pending and not c.clipped_to < _MEASURING))
         for place, (clip, kind, leaves) in list(self._idle.items()):
             if fresh and (not leaves or not leaves.isdisjoint(fresh)):
                 del self._idle[place]

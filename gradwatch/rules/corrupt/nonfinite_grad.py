@@ -85,12 +85,6 @@ class NonfiniteGrad(Rule):
         The share of the gradient's elements that were NaN or infinite.
     """
 
-    is_clipping = False
-
-    @on(ev.GradClipped)
-    def clipped(self, event: ev.GradClipped) -> None:
-        self.is_clipping = True
-
     @on(ev.NonfiniteUpdate)
     def applied(self, event: ev.NonfiniteUpdate) -> None:
         # Once the weights are NaN, every later pass is, so there is only ever one cause.
@@ -103,7 +97,7 @@ class NonfiniteGrad(Rule):
 
     def _draft(self, event: ev.NonfiniteUpdate) -> Draft:
         step, cause = event.step, event.origin
-        advice = "check the batch for NaN, lower the learning rate" + " or clip the gradient" * (not self.is_clipping)
+        advice = "check the batch for NaN, lower the learning rate" + " or clip the gradient" * (not self.ledger.clips)
         advice += ", and skip the step when it is not finite"
         carried = "`.grad` is not finite after this pass; the operation at fault is not known"
         lines, values = [], []

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.facts import Applied, Clipped
 from gradwatch.ledger.records import Cohort
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE
@@ -65,9 +64,9 @@ class ScaledGrad(Rule):
         The norm that the clip saw and the limit that it really imposed, or the norm that was applied.
     """
 
-    @on(ev.GradClipped)
-    def clipped(self, event: ev.GradClipped) -> None:
-        scaled = [cohort for cohort in self.ledger.cohorts_of(event.leaves) if cohort.is_scaled and cohort.pending]
+    @on(Clipped, if_routine=())
+    def clipped(self, fact: Clipped) -> None:
+        event, scaled = fact.clip, [cohort for cohort in fact.cohorts if cohort.is_scaled and cohort.pending]
         limit, scale = event.limit, event.scale
         is_known = event.site.place in self.incidents
         if not scaled or limit is None or not (limit * 20 < scale if scale else is_known):
@@ -83,7 +82,7 @@ class ScaledGrad(Rule):
             seen = "" if event.norm is None else f"the clip saw a norm of {event.norm:.3g}; "
             draft.evidence = f"{seen}at a scale of {scale:g}, its limit of {limit:g} is really {limit / scale:.3g}"
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         scaled = [cohort for cohort in fact.cohorts if cohort.is_scaled and cohort.pending]
         if scaled and fact.step and fact.update.owner:

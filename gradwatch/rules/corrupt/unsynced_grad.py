@@ -89,7 +89,7 @@ class UnsyncedGrad(Rule):
         the job.
     """
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         unsynced = [cohort for cohort in fact.cohorts if cohort.unsynced and cohort.pending]
         if unsynced:

@@ -60,7 +60,7 @@ class Draft:
     patience: int = 1
     """The count at which it is reported while the run goes on. Above 2, it is shown as provisional until the end."""
     last_well: int | None = None
-    """Set where it rests on sampled looks: the last step at which one found all well, or 0."""
+    """Set where it rests on sampled steps: the last step at which one found all well, or 0."""
     counted_at: object = None
 
 
@@ -76,11 +76,14 @@ class Outbox(Protocol):
         """Keep the marks round this moment on the leaves' timelines."""
 
 
-def on(*kinds: type) -> Callable[[_M], _M]:
-    """Have the method called with each event or fact of these kinds."""
+def on(*kinds: type, if_routine: tuple[str, ...] | None = None) -> Callable[[_M], _M]:
+    """Have the method called with each event or fact of these kinds.
+
+    With `if_routine`, it hears of a routine fact only while one of the rule's attributes of those names is not empty.
+    """
 
     def mark(method: _M) -> _M:
-        method.hears = kinds  # type: ignore[attr-defined]
+        method.hears, method.if_routine = kinds, if_routine  # type: ignore[attr-defined]
         return method
 
     return mark

@@ -37,9 +37,17 @@ class Runner:
         self._on_failure = on_failure
         self._rules = [kind(LedgerView(self.ledger), self) for kind in kinds]
         self._handlers: dict[type, list[Callable[[Any], None]]] = {}
+        self._routine: dict[type, list[tuple[Callable[[Any], None], Any, tuple[str, ...] | None]]] = {}
+        """The handlers that may want a routine fact, each with its rule's attributes and the names to test."""
+        self._list_handlers()
+
+    def _list_handlers(self) -> None:
+        self._handlers, self._routine = {}, {}
         for rule in self._rules:
             for kind, handler in rule.handlers():
                 self._handlers.setdefault(kind, []).append(handler)
+                if (names := handler.if_routine) != ():  # type: ignore[attr-defined]
+                    self._routine.setdefault(kind, []).append((handler, vars(rule).__getitem__, names))
 
     def record(self, event: Event) -> None:
         """The rules hear of it before the books change."""
@@ -52,8 +60,15 @@ class Runner:
         for cohort in self.ledger.cohorts.containing(leaves):
             cohort.history.pin()
 
-    def _judge(self, fact: Event) -> None:
-        for handler in self._handlers.get(type(fact), ()):
+    def _judge(self, fact: Event, is_routine: bool = False) -> None:
+        if is_routine:
+            handlers = []
+            for handler, attribute, names in self._routine.get(type(fact), ()):
+                if names is None or any(map(attribute, names)):
+                    handlers.append(handler)
+        else:
+            handlers = self._handlers.get(type(fact), [])
+        for handler in handlers:
             try:
                 handler(fact)
             except Exception as error:
@@ -61,8 +76,7 @@ class Runner:
 
     def _retire(self, rule: Rule, error: Exception) -> None:
         self._rules = [other for other in self._rules if other is not rule]
-        own = [handler for _, handler in rule.handlers()]
-        self._handlers = {kind: [h for h in handlers if h not in own] for kind, handlers in self._handlers.items()}
+        self._list_handlers()
         self._on_failure(error, f"the rule `{rule.name}`")
 
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:

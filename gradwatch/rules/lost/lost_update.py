@@ -115,10 +115,10 @@ class LostUpdate(Rule):
         self._checks = self._checked_at = self._checked_before = 0
         """How many steps have been looked at, and which was the latest before the last gap between looks."""
 
-    @on(Applied)
+    @on(Applied, if_routine=("_rates", "_setbacks"))
     def applied(self, fact: Applied) -> None:
         if fact.step and (optimizer := fact.update.owner):
-            if fact.step.has_zero_rate and fact.cohorts and len(self._rates) < 1000:
+            if fact.step.rate == 0 and fact.cohorts and len(self._rates) < 1000:
                 self._rates.setdefault(optimizer, (optimizer.steps - 1, fact.update.step))
             elif self._rates:
                 self._rates.pop(optimizer, None)

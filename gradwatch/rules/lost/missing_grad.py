@@ -103,7 +103,7 @@ class MissingGrad(Rule):
         self._unfed: dict[Leaf, tuple[int, int, int]] = {}
         """Hand-updated leaves that passes have stopped reaching: their updates, and the first and latest step since."""
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         for cohort in fact.cohorts:
             if (

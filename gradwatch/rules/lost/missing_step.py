@@ -71,7 +71,7 @@ class MissingStep(Rule):
         self._dropped: dict[Leaf, Site] = {}
         self._empty: OptimizerRecord | None = None
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         if (optimizer := fact.update.owner) and not optimizer.leaves and optimizer.has_empty_group:
             self._empty = optimizer

@@ -69,7 +69,7 @@ class GhostUpdate(Rule):
         """For each line that has stepped such a cohort, when it first did, and how often."""
         self._asked: set[int] = set()
 
-    @on(Applied)
+    @on(Applied, if_routine=("_idle",))
     def applied(self, fact: Applied) -> None:
         self._idle = None
         if not fact.step or not (unfed := [c for c in fact.cohorts if not c.pending and not c.is_foreign]):

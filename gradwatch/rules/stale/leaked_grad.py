@@ -67,7 +67,7 @@ class LeakedGrad(Rule):
         The size of the applied gradient against the same without the leak, and the angle between them.
     """
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         owner = fact.update.owner
         if owner and (mixed := [cohort for cohort in fact.cohorts if len(cohort.pending) > 1]):

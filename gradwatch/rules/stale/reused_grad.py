@@ -61,7 +61,7 @@ class ReusedGrad(Rule):
         self._times = 0, 0
         """The latest pass whose gradient was applied again, and how often."""
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         optimizer, site = fact.update.owner, fact.update.site
         if fact.step is None or optimizer is None:

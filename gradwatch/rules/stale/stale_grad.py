@@ -56,7 +56,7 @@ class StaleGrad(Rule):
         The size of the applied gradient against that of the step's own, and the angle between them.
     """
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         # A move by hand before a step is a perturbation, so only like updates count.
         if stale := [c for c in fact.cohorts if c.spent and c.pending and c.spent.is_step == fact.update.is_step]:

@@ -109,7 +109,7 @@ class MisweightedGrad(Rule):
         if len(self._weighed) > _MOST_PASSES:
             del self._weighed[list(self._weighed)[_MOST_PASSES // 2]]
 
-    @on(Applied)
+    @on(Applied, if_routine=("_windows",))
     def applied(self, fact: Applied) -> None:
         cohort, update = max(fact.cohorts, key=_depth, default=None), fact.update
         if not cohort or (cohort.depth < 2 and not self._windows) or cohort.spent or not cohort.pending:

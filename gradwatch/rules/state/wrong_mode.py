@@ -75,7 +75,7 @@ class WrongMode(Rule):
     def checked(self, event: EvalModesChecked) -> None:
         self._modes = {leaf: mode for mode in event.modes for leaf in mode.leaves}
 
-    @on(Applied)
+    @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         for cohort in fact.cohorts if self._modes else ():
             if cohort.is_evaluating and cohort.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):

@@ -73,7 +73,7 @@ class FalseFreeze(Rule):
         for leaf in self._flagged.keys() & event.leaves:
             del self._flagged[leaf]
 
-    @on(Applied)
+    @on(Applied, if_routine=("_flagged",))
     def applied(self, fact: Applied) -> None:
         if self._flagged:
             updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.pending)

@@ -1,0 +1,85 @@
+"""Recognises PyTorch's clips from within, since they are often imported by name before any watch begins."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from gradwatch.observe import devices, private
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, IGNORED, QuietGrad
+from gradwatch.observe.patching import Function, drop_own_frame, unseen
+
+_LISTS = (list, tuple, set)
+
+
+def wrap_clip_by_norm(original: Function) -> Function:
+    def clip(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        is_reported = _clip_begins(sys._getframe(1), *args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        finally:
+            if is_reported:
+                FETCHES.batch, DISPATCHER.attribute.__class__ = None, DISPATCHER.loud
+
+    return clip
+
+
+@unseen
+def _clip_begins(
+    frame: FrameType, /, parameters: Any = None, max_norm: Any = None, total_norm: Any = None, *_: Any, **__: Any
+) -> bool:
+    """`False` for an iterator, which is reported once the clip has gone through it."""
+    DISPATCHER.attribute.__class__ = DISPATCHER.loud
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters) if type(parameters) in _LISTS else None
+    if given is None or FETCHES.batch is not None or not all(map(Tensor.__instancecheck__, given)):
+        return False
+    if FETCHES.by_torch.keys() <= set(map(id, given)):
+        FETCHES.by_torch = {}  # the clip's own event says as much
+    _report(frame, given, max_norm, total_norm)
+    FETCHES.batch = IGNORED
+    if DISPATCHER.may_be_quiet:
+        DISPATCHER.attribute.__class__ = QuietGrad
+    return True
+
+
+def wrap_grouping(original: Function) -> Function:
+    """Each clip, and the norm that goes before one, groups the gradients once it has fetched them."""
+
+    def group(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and FETCHES.batch is None:
+            DISPATCHER.attribute.__class__ = DISPATCHER.loud
+            if (frame := sys._getframe(1)).f_code.co_name in private.CLIP_LIMITS:
+                _grouping(frame)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    return group
+
+
+@unseen
+def _grouping(frame: FrameType) -> None:
+    found, by_torch = frame.f_locals, FETCHES.by_torch
+    given = found["parameters"]
+    if not isinstance(given, _LISTS):
+        known = (one.registry.leaves.get(key) for one in DISPATCHER.observers for key in by_torch)
+        given = [tensor for tracked in known if tracked and (tensor := tracked.ref.tensor()) is not None]
+        if by_torch and not given:
+            return
+    _report(frame, list(given), found[private.CLIP_LIMITS[frame.f_code.co_name]], found.get("total_norm"))
+
+
+def _report(frame: FrameType, given: list[Tensor], limit: Any, norm: Tensor | None) -> None:
+    for observer in () if devices.CAPTURING and devices.is_capturing() else DISPATCHER.observers:
+        DISPATCHER.call(observer, observer.accesses.clipping, given, limit, norm, frame)

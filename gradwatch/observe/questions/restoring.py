@@ -1,0 +1,49 @@
+"""Runs a forward pass of the program's on the side, and puts back what it changes."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from gradwatch.observe import private
+
+
+@contextmanager
+def restoring_state() -> Iterator[None]:
+    """The random state of Python, NumPy and torch, and the buffers of every module that is called."""
+    saved: dict[int, tuple[nn.Module, dict[str, tuple[Tensor | None, Tensor | None]]]] = {}
+
+    def save(called: nn.Module, _: object) -> None:
+        with private.without_torch_function():
+            for module in private.submodules(called) if id(called) not in saved else ():
+                buffers = private.members(module)[2].items()
+                copies = {name: (x, _copy(x)) for name, x in buffers if not nn.parameter.is_lazy(x)}
+                saved.setdefault(id(module), (module, copies))
+
+    numpy = sys.modules.get("numpy")
+    of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices), register_module_forward_pre_hook(save):
+            yield
+    finally:
+        random.setstate(of_python)
+        if numpy:
+            numpy.random.set_state(of_numpy)
+        for module, copies in saved.values():
+            for name, (buffer, copy) in copies.items():
+                private.members(module)[2][name] = buffer
+                if buffer is not None and copy is not None and buffer.shape == copy.shape:
+                    private.DATA.__get__(buffer).copy_(copy)
+
+
+def _copy(buffer: Tensor | None) -> Tensor | None:
+    """An expanded tensor cannot be written to, by the program or by us."""
+    is_writable = buffer is not None and buffer.layout is torch.strided and 0 not in buffer.stride()
+    return buffer.detach().clone() if buffer is not None and is_writable else None

@@ -1,0 +1,59 @@
+"""Tells when a pass can only reach the leaves of its site's last one, so that its graph need not be walked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.observe import private
+from gradwatch.observe.graph import Graph
+from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.registry import Registry
+
+_OTHERS_PER_NODE = 2
+"""With more leaves than this outside the graph, walking it is quicker than going through them."""
+_requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
+
+
+class KnownGraph:
+    """A graph that was walked. A later pass is taken to have it if as many nodes were made for it, it ends in the same
+    operation, no leaf has come or gone, and no other leaf that the watch has ever seen requires a gradient.
+
+    That leaves one gap: a bare tensor that takes the place of a constant. The next walk finds it.
+    """
+
+    def __init__(self, shape: Shape, group: Group, made: range, registry: Registry) -> None:
+        """`made` are the sequence numbers of the nodes that were made since the pass before."""
+        self.shape = shape
+        self.start = made.start
+        self.uses = 0
+        self._size = len(made)
+        self._generation = registry.generation
+        self._tracked = group.tracked
+        self._refs = [tracked.ref for tracked in group.tracked]
+        self._others = [tracked.ref for tracked in set(registry.known.values()).difference(group.tracked)]
+
+    @classmethod
+    def of(cls, shape: Shape, graph: Graph, group: Group, made: range, registry: Registry) -> KnownGraph | None:
+        """`None` where part of the graph is older than the pass before, or the saving would not be one."""
+        if len(graph.roots) != 1 or min(shape.numbers) < made.start or registry.notices:
+            return None
+        if len(registry.known) - len(group.tracked) > _OTHERS_PER_NODE * len(graph.nodes):
+            return None
+        known = cls(shape, group, made, registry)
+        return None if any(map(_requires_grad, private.tensors_of(known._others))) else known
+
+    def leaves(self, outputs: Sequence[Any], size: int, registry: Registry) -> Group | None:
+        """`None` where the pass may have another graph. `size` nodes were made since the pass before."""
+        if size != self._size or registry.notices or registry.generation != self._generation or len(outputs) != 1:
+            return None
+        if not isinstance(loss := outputs[0], Tensor) or type(loss.grad_fn) is not self.shape.kinds[0]:
+            return None
+        if self._others and any(map(_requires_grad, private.tensors_of(self._others))):
+            return None
+        tensors = private.tensors_of(self._refs)
+        return Group(self._tracked, tensors) if all(map(_is_leaf, tensors)) else None
