@@ -209,3 +209,11 @@ def test_bad_input_names_the_cause(model, ask, words):
     with pytest.raises(gradwatch.UsageError) as caught:
         ask(model)
     assert words in str(caught.value)
+
+
+def test_why_leaves_the_random_state_and_the_statistics_as_they_were():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+    state, generator = {key: x.clone() for key, x in model.state_dict().items()}, torch.get_rng_state()
+    assert gradwatch.why(model[0].weight, lambda: model(torch.randn(8, 4)).square().mean()).reason == "reached"
+    assert torch.equal(generator, torch.get_rng_state())
+    assert all(torch.equal(x, state[key]) for key, x in model.state_dict().items())

@@ -11,7 +11,7 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.model.subjects import Leaf, Leaves
 
 MOST_DEAD = 512
-_MOST_REMEMBERED = 1 << 16
+_MOST_REMEMBERED = 256
 
 
 class Cohorts:

@@ -37,7 +37,9 @@ class Patches:
     def wrap(self, owner: object, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
         wrapper: Any = functools.update_wrapper(uncompiled(make(original)), original)
-        wrapper.__signature__ = inspect.signature(original)  # `getfullargspec` does not follow `__wrapped__`
+        if not hasattr(original, "__wrapped__"):  # which `getfullargspec`, unlike `signature`, does not follow
+            wrapper.__signature__ = inspect.signature(original)
+        wrapper.__defaults__, wrapper.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
         self.set(owner, name, wrapper)
 
     def on_undo(self, action: Callable[[], object]) -> None:

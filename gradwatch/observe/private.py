@@ -8,8 +8,8 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -71,15 +71,7 @@ _is_alive: Callable[[Any], bool] = functools.partial(operator.is_not, None)
 NO_VERSION = -1
 VERSION = "_version"
 _VERSION, _NONE = repeat(VERSION), repeat(NO_VERSION)
-_MODE_STACK = frozenset(
-    {
-        "_push_on_torch_function_stack",
-        "_pop_torch_function_stack",
-        "_len_torch_function_stack",
-        "_get_function_stack_at",
-    }
-    | {"_push_mode", "_pop_mode", "_get_current_function_mode", "_get_current_function_mode_stack"}
-)
+_MODE_STACK = frozenset({"_push_on_torch_function_stack", "_pop_torch_function_stack"})
 _FUNCTION_CHECKS = frozenset(f"{p}has_torch_function{s}" for p in ("", "_") for s in ("", "_unary", "_variadic"))
 
 
@@ -312,8 +304,9 @@ def asks_for_torch_function(code: types.CodeType) -> bool:
 
 
 def changes_function_modes(code: types.CodeType) -> bool:
-    """Does the function count, read or change the stack of modes? `set_default_device` asserts on what it finds."""
-    return not _MODE_STACK.isdisjoint(code.co_names)
+    """Does the function change the stack of modes? `set_default_device` counts them first, and asserts on that."""
+    names = set(code.co_names)
+    return not _MODE_STACK.isdisjoint(names) or {"_len_torch_function_stack", "_pop_mode"} <= names
 
 
 def runs_compiled_code(code: types.CodeType) -> bool:

@@ -69,7 +69,7 @@ def test_a_cohort_splits_when_its_members_differ_and_a_probe_is_asked_for():
     runner = play("cbs" * 4, reached=2)
     assert sorted((len(one.leaves), one.updates) for one in runner.ledger.cohorts) == [(1, 0), (2, 4)]
     [request] = runner.requests
-    assert (request.owner, request.probe, [leaf.name for leaf in request.leaves]) == (
+    assert (request.owner, request.measurement, [leaf.name for leaf in request.leaves]) == (
         "missing-grad",
         Measurement.CUTS,
         ["w2"],

@@ -7,7 +7,7 @@ import torch
 from programs import MODEL, SGD
 
 import gradwatch
-from gradwatch.observe import devices, values
+from gradwatch.observe import devices
 from gradwatch.rules import RULES
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -23,15 +23,18 @@ def test_rules_hold_when_backward_runs_on_autograds_threads(run, name):
 
 
 @needs_gpu
-def test_steps_between_looks_never_synchronise(run):
+def test_ordinary_steps_never_synchronise(run):
     loop = """
+        from gradwatch.observe.hooks.dispatch import DISPATCHER
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         try:
             for step in range(330):
-                torch.cuda.set_sync_debug_mode("error" if 70 < step < 125 else "default")
                 optimizer.zero_grad()
                 loss().backward()
+                is_ordinary = step > 70 and not DISPATCHER.observers[0].schedule.sampled
+                torch.cuda.set_sync_debug_mode("error" if is_ordinary else "default")
                 optimizer.step()
+                torch.cuda.set_sync_debug_mode("default")
         finally:
             torch.cuda.set_sync_debug_mode("default")
     """
@@ -72,7 +75,7 @@ for step in range(1, 121):
 def test_a_late_answer_still_gives_the_right_step(run, deferred, monkeypatch):
     asked = collections.Counter()
     monkeypatch.setattr(devices.Reading, "is_ready", lambda self: asked.update([self]) or asked[self] > 4)
-    monkeypatch.setattr(devices.Reading, "value", lambda self: self._copy.item())
+    monkeypatch.setattr(devices.Reading, "value", lambda self: self._copy.tolist())
     finding = run(SGD, LATE_NAN).only("nonfinite-grad")
     assert len(asked) > 100 and finding.first_step == 100 and "sqrt" in finding.location.source
 
@@ -84,20 +87,56 @@ def test_a_strict_watch_waits_and_raises_before_the_update(deferred):
     assert variables["step"] == 100 and variables["model"][0].weight.isfinite().all()
 
 
-def test_no_value_is_read_between_looks(run, deferred, monkeypatch):
-    reads, item = [], torch.Tensor.item
-    monkeypatch.setattr(devices.Reading, "value", lambda self: item(self._copy))
-    monkeypatch.setattr(torch.Tensor, "item", lambda self: reads.append(1) or item(self))
-    monkeypatch.setattr(values, "digest", lambda tensor: reads.append(1))
-    with gradwatch.watch(quiet=True):
-        exec(SGD, variables := {})
-        counts = []
-        for _ in range(120):
-            variables["optimizer"].zero_grad()
-            variables["loss"]().backward()
-            variables["optimizer"].step()
-            counts.append(len(reads))
-    assert 0 < counts[70] == counts[119]
+TWO_NETWORKS = """
+critic = nn.Linear(1, 1)
+for_critic = torch.optim.SGD(critic.parameters(), lr=0.01)
+"""
+ITERATIONS = {
+    "plain": "optimizer.zero_grad(); loss().backward(); optimizer.step()",
+    "clipped": "optimizer.zero_grad(); loss().backward(); nn.utils.clip_grad_norm_(ws, 1.0); optimizer.step()",
+    "gan": """
+critic.zero_grad(); critic(y).square().mean().backward(); critic(model(x).detach()).mean().backward(); for_critic.step()
+model.zero_grad(); critic(model(x)).square().mean().backward(); optimizer.step()""",
+    "foreach": "loss().backward(); optimizer.step(); torch._foreach_zero_([w.grad for w in ws])",
+    "fill": "loss().backward(); optimizer.step()\nfor w in ws: w.grad.fill_(0)",
+    "logged norms": """
+optimizer.zero_grad()
+for _ in range(3): loss().backward(); norms = [w.grad.norm() for w in ws]
+optimizer.step()""",
+}
+
+
+@pytest.mark.parametrize("kind", ITERATIONS)
+def test_an_ordinary_step_reads_no_value(run, deferred, monkeypatch, kind):
+    reads, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(devices.Reading, "value", lambda self: tolist(self._copy))
+    for name in ("item", "tolist", "__bool__", "cpu"):
+        original = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda self, read=original: reads.append(1) or read(self))
+    with gradwatch.watch(quiet=True) as watch:
+        exec(SGD + TWO_NETWORKS + "ws = list(model.parameters())", variables := {})
+        iteration, waits = compile(ITERATIONS[kind], "train.py", "exec"), 0
+        for step in range(200):
+            reads.clear()
+            exec(iteration, variables)
+            waits += step >= 100 and bool(reads)
+    assert 0 < waits <= 10 and not [one for one in watch.report.findings if one.severity != "note"]
+    assert {row.clears for row in watch.report.tensors if row.backwards} <= {199, 200}
+
+
+@pytest.mark.parametrize(("clear", "rules"), [("for one in aliases: one.zero_()", []), ("pass", ["stale-grad"])])
+def test_a_late_clear_that_raises_no_version_is_told_from_a_stale_gradient(run, deferred, clear, rules):
+    program = f"""
+        for step in range(110):
+            loss().backward()
+            optimizer.step()
+            aliases = aliases if step else [p.grad.data for p in model.parameters()]
+            if step < 100:
+                optimizer.zero_grad(set_to_none=False)
+            else:
+                {clear}
+    """
+    assert run(SGD, program).rules == rules
 
 
 def test_the_loss_is_copied_since_its_memory_may_be_reused():
@@ -131,5 +170,6 @@ def test_a_captured_backward_with_an_eager_step_is_unchecked_and_not_reused(run,
                 scaler.update()
     """
     monkeypatch.setattr(devices, "is_capturing", devices.is_capturing)
+    monkeypatch.setattr(devices, "CAPTURING", [torch.cuda])
     report = run(SGD, program).report
     assert (report.findings, report.backwards) == ([], 1) and any("device graph" in one for one in report.unchecked)

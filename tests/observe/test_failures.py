@@ -1,10 +1,18 @@
 """What happens when gradwatch itself fails."""
 
+import sys
+
 import pytest
 import torch
 from programs import MODEL, SGD
 
+from gradwatch.observe.hooks import attributes
 from gradwatch.observe.observer import Observer
+from gradwatch.observe.probes import underflow
+from gradwatch.observe.probes.catalog import PROBES
+from gradwatch.observe.probes.probe import Trigger
+from gradwatch.observe.tracing import forward, lines
+from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.steps import Steps
@@ -57,6 +65,50 @@ def test_our_own_failure_is_reported_once_and_training_goes_on(run, monkeypatch,
     assert ["injected" in sentence for sentence in outcome.report.unchecked] == [True] and not outcome.rules
     assert capsys.readouterr().err.count("training goes on") == 1
     assert "grad" not in vars(torch.Tensor)
+
+
+CALLED_BACK = """
+half = nn.Linear(1, 1).half()
+model.spare = nn.Parameter(torch.ones(1))
+optimizer = torch.optim.SGD([*model.parameters(), *half.parameters()], lr=0.01)
+for step in range(8):
+    model.eval(), model.train()
+    optimizer.zero_grad()
+    half(model(x).abs().sqrt().half()).float().mean().backward()
+    norm = model[0].weight.grad.norm()
+    optimizer.step()
+result = [p.tolist() for p in model.parameters()]
+"""
+WAYS_IN = [
+    (attributes, "classify"),
+    (lines, "_classify"),
+    (lines.Tracer, "flush"),
+    (lines.Tracer, "_special_call"),
+    (forward, "_name_of"),
+    (forward.ForwardTrace, "follow_call"),
+    (forward.ForwardTrace, "_follow"),
+    (underflow._Check, "_measure"),
+    (nonfinite.BackwardCheck, "_check"),
+    *(
+        (kind, name)
+        for kind in PROBES
+        for name in ("before_backward", "after_step")
+        if name in vars(kind) and Trigger.SAMPLED_STEP in kind.triggers
+    ),
+]
+
+
+@pytest.mark.parametrize(("owner", "name"), WAYS_IN, ids=[f"{one.__name__}.{name}" for one, name in WAYS_IN])
+def test_a_failure_in_code_that_python_or_pytorch_calls_back_does_not_reach_the_program(run, monkeypatch, owner, name):
+    expected = {}
+    exec(MODEL + CALLED_BACK, expected)
+    monkeypatch.delenv("GRADWATCH_TESTING")
+    monkeypatch.setattr(lines, "_kinds", {})
+    monkeypatch.setattr(owner, name, fail)
+    outcome = run(MODEL, CALLED_BACK)
+    assert outcome.variables["result"] == expected["result"]
+    assert sum("injected" in sentence for sentence in outcome.report.unchecked) == 1
+    assert sys.gettrace() is None and not torch._C._len_torch_function_stack()
 
 
 def test_our_own_failure_raises_under_test(run, monkeypatch):

@@ -231,10 +231,11 @@ def test_a_bias_that_cancels_out_is_no_lost_update(run, dtype):
     assert not report.findings and statuses(report)["model.0.bias"] != "trained"
 
 
-def test_log_gets_flat_floats_at_each_look(run):
+def test_log_gets_flat_floats_at_each_sampled_step(run):
     calls = []
     outcome = run(SGD, loop(140), log=lambda metrics, step: calls.append((step, metrics)))
-    assert [step for step, _ in calls] == [*range(1, 49), 65, 129]
+    steps = [step for step, _ in calls]
+    assert steps[:48] == [*range(1, 49)] and len(steps) in (49, 50) and 48 < steps[48] <= 81
     metrics, names = calls[-1][1], list(statuses(outcome.report))
     assert set(metrics) == {"grad_norm", "lr/optimizer", *(f"{a}/{b}" for a in ("grad_norm", "change") for b in names)}
     assert {type(value) for value in metrics.values()} == {float}

@@ -44,7 +44,8 @@ def _clip_begins(
         return False
     if FETCHES.by_torch.keys() <= set(map(id, given)):
         FETCHES.by_torch = {}  # the clip's own event says as much
-    _report(frame, given, max_norm, total_norm)
+    for observer in () if devices.CAPTURING and devices.is_capturing() else DISPATCHER.observers:
+        DISPATCHER.call(observer, observer.accesses.clipping, given, max_norm, total_norm, frame)
     FETCHES.batch = IGNORED
     if DISPATCHER.may_be_quiet:
         DISPATCHER.attribute.__class__ = QuietGrad
@@ -77,9 +78,6 @@ def _grouping(frame: FrameType) -> None:
         given = [tensor for tracked in known if tracked and (tensor := tracked.ref.tensor()) is not None]
         if by_torch and not given:
             return
-    _report(frame, list(given), found[private.CLIP_LIMITS[frame.f_code.co_name]], found.get("total_norm"))
-
-
-def _report(frame: FrameType, given: list[Tensor], limit: Any, norm: Tensor | None) -> None:
-    for observer in () if devices.CAPTURING and devices.is_capturing() else DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.accesses.clipping, given, limit, norm, frame)
+    limit, norm = found[private.CLIP_LIMITS[frame.f_code.co_name]], found.get("total_norm")
+    for observer in () if devices.is_capturing() else DISPATCHER.observers:
+        DISPATCHER.call(observer, observer.accesses.clipping, list(given), limit, norm, frame)

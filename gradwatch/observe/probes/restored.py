@@ -238,8 +238,3 @@ def _shortened(name: str) -> Iterator[str]:
     for start, end in combinations(range(len(parts)), 2):
         yield ".".join(parts[:start] + parts[end:])
         yield ".".join(parts[start:end] + parts[end + 1 :])
-
-
-def _is_within(short: str, long: str) -> bool:
-    parts = iter(long.split("."))
-    return all(part in parts for part in short.split("."))

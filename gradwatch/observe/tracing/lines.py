@@ -160,7 +160,10 @@ class Tracer:
         if is_tracing(_gettrace()):
             _settrace(None)
         self.drop_follower()
-        self.flush()
+        try:
+            self.flush()
+        except Exception as error:
+            Tracer.on_failure(error)
         frame, self._frame = self._frame, None
         while frame is not None:
             if frame.f_trace is self._on_line:
@@ -290,7 +293,6 @@ class Tracer:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        self._frame = None  # or stopping would try again to put nodes down to it
         self.stop()
         Tracer.on_failure(error)
 

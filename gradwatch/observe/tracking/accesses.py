@@ -174,7 +174,8 @@ class Accesses:
         context.emit(ev.GradCleared(leaves, site_of(frame), to_none, True))
 
     def _about_to_rescale(self, tensors: list[Tensor]) -> Group:
-        self._changes.settle()
+        if self._changes.touched or self._changes.queue or self._changes.rescaled:
+            self._changes.settle()
         group = self._context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
         if self._passes.by_thread and (running := self._passes.running):
             self._passes.deposit_early(running, group.tracked)

@@ -49,7 +49,7 @@ class Changes:
         """Anything kept here is forgotten when the leaf's gradient is cleared."""
         self.zero_tests = ZeroTests(context.emit)
         self._context = context
-        self._awaited: dict[Tracked, None] = {}
+        self.awaited: dict[Tracked, None] = {}
         """Leaves that were read by hand since the last pass, and that an update may yet follow."""
         self.queue: dict[Tracked, list[Entry]] = {}
 
@@ -78,8 +78,8 @@ class Changes:
         registry = self._context.registry
         if self.rescaled:
             self.accept_rescaling()
-        if self.touched or (is_new_pass and self._awaited):
-            for tracked in list(self.touched | self._awaited if is_new_pass else self.touched):
+        if self.touched or (is_new_pass and self.awaited):
+            for tracked in list(self.touched | self.awaited if is_new_pass else self.touched):
                 if tracked.is_within_reach or tracked.is_shared:
                     self.touched.pop(tracked, None)
                     self._settle(tracked, is_new_pass)
@@ -106,7 +106,7 @@ class Changes:
             tracked.is_replaced, tracked.counters, tracked.access = False, (), None
         elif tensor.is_leaf and not tracked.is_shared:
             self.catch_up(tracked, tensor)
-        if is_new_pass and self._awaited.pop(tracked, True) is None:
+        if is_new_pass and self.awaited.pop(tracked, True) is None:
             tracked.needs_digest, tracked.counters, tracked.digest_sample = True, (), 0
 
     def accept_rescaling(self, known: Group | None = None) -> None:
@@ -118,7 +118,7 @@ class Changes:
 
     def expect_update(self, tracked: Tracked, tensor: Tensor) -> None:
         """The program has read the gradient of a leaf that no optimizer steps."""
-        self._awaited[tracked] = None
+        self.awaited[tracked] = None
         if tracked.own_counter is None:
             tracked.own_counter = values.version_counter(tensor)
         if tracked.own_counter is not None:
@@ -208,7 +208,7 @@ class Changes:
             tracked.counters = tracked.counters[-8:]
             return
         tracked.version, tracked.is_replaced, tracked.counters = version, False, ()
-        if self._awaited.pop(tracked, True) is None:
+        if self.awaited.pop(tracked, True) is None:
             tracked.updated_at = tracked.used_at
         is_reset = bool(sample) and tracked.digest is not None and tracked.digest == tracked.leaf.first_digest
         by_compiled_step = (
@@ -260,7 +260,7 @@ class Changes:
 
     def start_afresh(self) -> None:
         """Take the present as it is: nothing is to be blamed on what `.grad` holds now."""
-        self.touched, self._awaited, self.queue, self.rescaled, self.on_clear = {}, {}, {}, [], {}
+        self.touched, self.awaited, self.queue, self.rescaled, self.on_clear = {}, {}, {}, [], {}
         self.zero_tests = ZeroTests(self._context.emit)
         self._context.emit(ev.Resumed(self._context.registry.recount()))
         self._context.optimizers.forget_members()

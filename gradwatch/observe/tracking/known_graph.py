@@ -26,7 +26,9 @@ class KnownGraph:
     That leaves one gap: a bare tensor that takes the place of a constant. The next walk finds it.
     """
 
-    def __init__(self, shape: Shape, group: Group, made: range, registry: Registry) -> None:
+    def __init__(
+        self, shape: Shape, group: Group, others: Sequence[private.Ref], made: range, registry: Registry
+    ) -> None:
         """`made` are the sequence numbers of the nodes that were made since the pass before."""
         self.shape = shape
         self.start = made.start
@@ -35,7 +37,7 @@ class KnownGraph:
         self._generation = registry.generation
         self._tracked = group.tracked
         self._refs = [tracked.ref for tracked in group.tracked]
-        self._others = [tracked.ref for tracked in set(registry.known.values()).difference(group.tracked)]
+        self._others = others
 
     @classmethod
     def of(cls, shape: Shape, graph: Graph, group: Group, made: range, registry: Registry) -> KnownGraph | None:
@@ -44,8 +46,10 @@ class KnownGraph:
             return None
         if len(registry.known) - len(group.tracked) > _OTHERS_PER_NODE * len(graph.nodes):
             return None
-        known = cls(shape, group, made, registry)
-        return None if any(map(_requires_grad, private.tensors_of(known._others))) else known
+        others = [tracked.ref for tracked in set(registry.known.values()).difference(group.tracked)]
+        return (
+            None if any(map(_requires_grad, private.tensors_of(others))) else cls(shape, group, others, made, registry)
+        )
 
     def leaves(self, outputs: Sequence[Any], size: int, registry: Registry) -> Group | None:
         """`None` where the pass may have another graph. `size` nodes were made since the pass before."""

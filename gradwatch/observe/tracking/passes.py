@@ -69,7 +69,8 @@ class Passes:
     def begin(self, call: Call, graph: Graph | None, is_inside_step: bool) -> Running:
         context, changes, finite, probes = self._context, self._changes, self._finite, self._probes
         schedule, registry, site = context.schedule, context.registry, site_of(call.frame)
-        changes.settle(True)
+        if changes.awaited or changes.touched or changes.queue or changes.rescaled or registry.notices or registry.dead:
+            changes.settle(True)
         if finite.waiting or finite.losses or changes.zero_tests.waiting:
             finite.poll()
         cost, made = 0, range(self._made_until, private.next_sequence_number())
@@ -151,7 +152,9 @@ class Passes:
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
         """The pass has other leaves than the site's last one, or is sampled. Gives those that are ours."""
         context, registry, is_sampled = self._context, self._context.registry, self._context.schedule.sampled
-        is_first, state.tracked, state.leaves = state.tracked is None, group.tracked, leaves_of(group.tracked)
+        is_first = state.tracked is None
+        if group.tracked != state.tracked:
+            state.tracked, state.leaves = group.tracked, leaves_of(group.tracked)
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
         context.optimizers.read_new(group, context.is_scoped)

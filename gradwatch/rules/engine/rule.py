@@ -79,7 +79,8 @@ class Outbox(Protocol):
 def on(*kinds: type, if_routine: tuple[str, ...] | None = None) -> Callable[[_M], _M]:
     """Have the method called with each event or fact of these kinds.
 
-    With `if_routine`, it hears of a routine fact only while one of the rule's attributes of those names is not empty.
+    With `if_routine`, it hears of an event, or a routine fact, only while the rule has something in an attribute of
+    one of those names.
     """
 
     def mark(method: _M) -> _M:

@@ -51,8 +51,8 @@ class Runner:
 
     def record(self, event: Event) -> None:
         """The rules hear of it before the books change."""
-        if (kind := type(event)) in self._handlers:
-            self._judge(event)
+        if (kind := type(event)) in self._routine:
+            self._judge(event, is_routine=True)
         if book := self.ledger.handlers.get(kind):
             book(event)
 

@@ -67,7 +67,7 @@ class PiledUpGrad(Rule):
         subject = f"the gradient of {summarise([leaf.name for leaf in cohort.leaves])} that was read"
         contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda p: p is backward)
 
-    @on(ev.GradCleared, ev.LeavesDied)
+    @on(ev.GradCleared, ev.LeavesDied, if_routine=("_sources",))
     def given_up(self, event: ev.GradCleared | ev.LeavesDied) -> None:
         for draft, source in self._sources.items():
             if draft.patience > 1 and not source.update:
