@@ -305,8 +305,8 @@ def asks_for_torch_function(code: types.CodeType) -> bool:
 
 def changes_function_modes(code: types.CodeType) -> bool:
     """Does the function change the stack of modes? `set_default_device` counts them first, and asserts on that."""
-    names = set(code.co_names)
-    return not _MODE_STACK.isdisjoint(names) or {"_len_torch_function_stack", "_pop_mode"} <= names
+    is_rebuilding = "_len_torch_function_stack" in code.co_names and {"_push_mode", "_pop_mode"} & set(code.co_names)
+    return bool(is_rebuilding) or not _MODE_STACK.isdisjoint(code.co_names)
 
 
 def runs_compiled_code(code: types.CodeType) -> bool:
