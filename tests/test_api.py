@@ -209,3 +209,11 @@ def test_nothing_is_blamed_on_a_pause(run):
 def test_bad_arguments_name_the_way_out(call, message):
     with pytest.raises(gradwatch.UsageError, match=message):
         call()
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_experiments_reach_the_observer(is_asked):
+    from gradwatch.run import watcher
+
+    with gradwatch.watch(quiet=True, experiments=is_asked):
+        assert watcher.running()[-1]._observer.context.runs_experiments is is_asked

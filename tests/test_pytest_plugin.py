@@ -170,3 +170,13 @@ def test_a_failing_session_writes_no_baseline(tmp_path):
     write(tmp_path, "def test_it():\n    assert False", "test_light.py")
     result = python(tmp_path, "-m", "pytest", "--gradwatch", "--gradwatch-write-baseline=accepted.json")
     assert "was not written" in result.stdout and not (tmp_path / "accepted.json").exists()
+
+
+def test_the_experiments_flag_watches_every_test_with_experiments(tmp_path):
+    text = """
+        from gradwatch.run import watcher
+        def test_watched():
+            assert [one.settings.experiments for one in watcher.running()] == [True]
+    """
+    write(tmp_path, text, "test_flag.py")
+    assert "1 passed" in python(tmp_path, "-m", "pytest", "--gradwatch-experiments").stdout

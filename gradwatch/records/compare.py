@@ -13,7 +13,7 @@ from gradwatch.records.judge import Judge
 from gradwatch.records.matching import Start, line_up
 from gradwatch.records.reader import RecordFile, read
 from gradwatch.records.result import Difference, RunSummary
-from gradwatch.records.runs import Series
+from gradwatch.records.runs import Series, digest_of_replicas
 from gradwatch.report.wording import plural
 
 _Labels = tuple[str, str]
@@ -47,13 +47,12 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     unit = "update" if of_updates else "backward pass"
     a, b = Series(ours, 0, of_updates), Series(theirs, 0, of_updates)
     start = line_up(a, b) if len(a) and len(b) and of_updates else Start(0, 0)
-    judges = []
-    # Ranks that hold the same weights should agree, so each is held against the other run.
-    for rank in range(max(len(ours), len(theirs))):
+    judges = {}
+    for rank in _distinct_ranks(ours, theirs):
         views = (Series(files, rank if rank < len(files) else 0, of_updates) for files in (ours, theirs))
-        judges.append(Judge(next(views), next(views), start, labels))
-        judges[-1].run()
-    rank, judge = min(enumerate(judges), key=lambda entry: _earliness(entry[1].first, entry[1].judged))
+        judges[rank] = Judge(next(views), next(views), start, labels)
+        judges[rank].run()
+    rank, judge = min(judges.items(), key=lambda entry: _earliness(entry[1].first, entry[1].judged))
     common = min(len(a) - start.a, len(b) - start.b)
     first = replace(judge.first, rank=rank) if judge.first and rank else judge.first
     if not first and (judge.judged == start.a + common or "crashed" in (a.end.ending, b.end.ending)):
@@ -80,6 +79,15 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
         judge.steps,
         tuple(dict.fromkeys(notes)),
     )
+
+
+def _distinct_ranks(ours: list[RecordFile], theirs: list[RecordFile]) -> list[int]:
+    """Replicas should agree. Each that does not repeat an earlier one is held against the other run."""
+    digests = [list(map(digest_of_replicas, files)) if len(files) > 1 else [0] for files in (ours, theirs)]
+    ranks: dict[tuple[int, ...], int] = {}
+    for rank in range(max(len(ours), len(theirs))):
+        ranks.setdefault(tuple(run[rank if rank < len(run) else 0] for run in digests), rank)
+    return list(ranks.values())
 
 
 def _in_endings(runs: tuple[Series, Series], start: Start, labels: _Labels, unit: str) -> Difference | None:

@@ -9,7 +9,7 @@ from gradwatch.records.text import describe
 
 
 class Comparison(ComparisonData):
-    """True if the runs are the same. It prints as `gradwatch compare` does, also in a failed assertion."""
+    """True if the runs are the same. It prints as `gradwatch compare` does."""
 
     def __bool__(self) -> bool:
         return self.same

@@ -121,6 +121,14 @@ def _pooled(a: list[Value], b: list[Value]) -> tuple[float, float | None]:
     return max(size, _relative(first, second, norm, other)), factor(first, second)
 
 
+def _are_other_samples(a: list[Value], b: list[Value]) -> bool:
+    """Of batches that differ in size: are they neither padded otherwise, nor copies of one another?"""
+    if len({value.shape[1:] for value in (*a, *b)}) > 1 or not all(value.shape for value in (*a, *b)):
+        return False
+    means = (np.sum([one.sketch[_POOLED] for one in run], 0) / sum(one.shape[0] for one in run) for run in (a, b))
+    return _relative(next(means), next(means)) > 1e-3
+
+
 def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> Iterator[Event]:
     ours, theirs = [_values(call, side) for call in a], [_values(call, side) for call in b]
     if len(set(map(len, ours))) > 1 or len(set(map(len, theirs))) > 1:  # as when a cell's first call has no state
@@ -145,6 +153,9 @@ def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> 
         elif len(a) == len(b) and is_split_alike and a[0].raw.tracks:
             shapes = next((one.shape, other.shape) for one, other in zip(first, second) if one.shape != other.shape)
             yield Event((a[0], b[0]), *about, shapes, math.inf)
+        elif (side, i, a[0].parent) == ("inputs", 0, None) and a[0].raw.tracks and _are_other_samples(first, second):
+            one, other = ((sum(value.shape[0] for value in run), *run[0].shape[1:]) for run in (first, second))
+            yield Event((a[0], b[0]), *about, (one, other), math.inf)
 
 
 class Forward:

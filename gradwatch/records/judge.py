@@ -40,6 +40,7 @@ class Judge:
         """The tensors of each run's models that the other lacks, and that do not train."""
         self._runs, self._start, self._labels = (a, b), start, labels
         self._matcher, self._tolerances = Matcher(), Tolerances()
+        self._precisions = {self.precision}
         self._previous: Pair | None = None
         self._have_met_again = False
 
@@ -51,9 +52,9 @@ class Judge:
             ours, theirs = (update.tensors.take(rows) for update, rows in zip(updates, match.rows))
             pair, tolerance = Pair(start.a + index + 1, self._labels, updates, ours, theirs), None
             if is_judging:
-                used = (one.precision for update in updates for one in update.passes)
-                self.precision = max((self.precision, *used), key=PRECISIONS.index)
-                self._tolerances.begin(ours, theirs, match.slots, self.precision)
+                self._precisions.update(one.precision for update in updates for one in update.passes)
+                self.precision = max(self._precisions, key=PRECISIONS.index)
+                self._tolerances.begin(ours, theirs, match.slots, self._precisions)
                 self.first = self._judge_weights(pair, match)
                 if is_judging := bool(self.first) or self._tolerances.gradient <= LIMIT:
                     self.first = self.first or self._judge_update(pair)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,6 +112,17 @@ class Series:
         if not self._of_updates:  # every gradient counts, though nothing applies it
             tensors.is_updated = tensors.has_grad
         return Update(tensors, parts)
+
+
+def digest_of_replicas(file: RecordFile) -> int:
+    """Equal for ranks whose unsharded parameters went through the same values."""
+    digest = 0
+    for position in file.updates or file.passes:
+        tensors = _tensors(file, file.step(position))
+        rows = [row for row, info in enumerate(tensors.infos) if not info.is_shard and info.kind != "buffer"]
+        for part in (tensors.weights, tensors.grads, tensors.changes):
+            digest = zlib.crc32(part[rows].tobytes(), digest)
+    return digest
 
 
 def _tensors(file: RecordFile, step: fmt.Step) -> Tensors:

@@ -7,12 +7,13 @@ for the types, and a part for the differences that earlier steps have left behin
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from gradwatch.records.format import BUCKETS, Group, Plain, Precision
+from gradwatch.records.format import BUCKETS, PRECISIONS, Group, Plain, Precision
 from gradwatch.records.runs import Flags, Floats, Rows, Tensors, norms
 
 GRADIENT: dict[Precision, float] = {"float32": 1e-4, "tf32": 0.02, "float16": 0.02, "bfloat16": 0.1}
@@ -29,7 +30,6 @@ _DRIFT_GAIN = 30
 _GROWTH = 5
 _EXACT_STEPS = 3
 _SMALLEST_SHARE = 0.05
-"""A small gradient is what is left of larger terms, and has their rounding error."""
 _ONLY_NOISE = 0.1
 _IMPLEMENTATION_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "initial_lr"})
 
@@ -128,7 +128,8 @@ class Tolerances:
         self._exact_steps = self._steps = 0
         self._layout: _Layout | None = None
 
-    def begin(self, a: Tensors, b: Tensors, slots: Rows, precision: Precision) -> None:
+    def begin(self, a: Tensors, b: Tensors, slots: Rows, precisions: Collection[Precision]) -> None:
+        precision = max(precisions, key=PRECISIONS.index)
         if self._layout is None or self._layout.slots is not slots:
             self._layout = _lay_out(a, b, slots)
             missing = max(int(slots.max(initial=-1)) + 1 - len(self._everyone), 0)
@@ -139,8 +140,7 @@ class Tolerances:
         self._apart = np.nan_to_num(distances(a.weights, b.weights), posinf=0.0)
         self._grads = sizes(a.grads, b.grads) * self.is_applied
         self._grads_apart = np.where(self.is_applied, distances(a.grads, b.grads), 0.0)
-        floor = np.maximum(0.1 * self._past["grad"], _SMALLEST_SHARE * norms(self._grads))
-        self._grad_scale = np.maximum(self._grads, floor)
+        self._grad_scale = self._scale_gradients(precision, "float16" in precisions)
         # Runs that have agreed to the bit do the same arithmetic, whatever its type.
         is_exact = self._exact_steps == self._steps >= _EXACT_STEPS
         base = GRADIENT["float32" if is_exact else precision]
@@ -149,6 +149,24 @@ class Tolerances:
         drift = self._effect - 0.8 * before if self._steps or precision == "float32" else 0.0
         self._before = max(base, self.gradient)
         self.gradient = max(base, drift, min(_GROWTH * self._level, 2 * self._level + 0.1))
+
+    def _scale_gradients(self, precision: Precision, has_float16: bool) -> Floats:
+        """What each tensor's tolerance is a share of.
+
+        A small gradient may be what is left of larger terms, with their rounding error. But rounding neither cuts a
+        tensor off, nor scales its gradient cleanly, and float16's zeros are an underflow.
+        """
+        a, b = self._a, self._b
+        own: Floats = np.maximum(self._grads, 0.1 * self._past["grad"])
+        shares = np.where(self._now.is_matrix & (precision == "float32"), _SMALLEST_SHARE / 10, _SMALLEST_SHARE)
+        scale: Floats = np.maximum(own, shares * norms(self._grads))
+        for row in np.flatnonzero((scale > own) & (self._grads_apart > 0.3 * own)):
+            counts = np.count_nonzero(a.grads[row]), np.count_nonzero(b.grads[row])
+            is_flushed = self._now.is_matrix[row] and min(counts) == 0 and has_float16
+            is_scaled = min(counts) >= 8 and factor(a.grads[row], b.grads[row]) is not None
+            if is_flushed or is_scaled or a.has_grad[row] != b.has_grad[row]:
+                scale[row] = own[row]
+        return scale
 
     def _measure_drift(self) -> float:
         """Gives how far the gradients may be off because the weights are.

@@ -10,6 +10,10 @@ import gradwatch
 from gradwatch.records.comparison import as_json
 
 HOOK = "model[2].weight.register_hook(lambda grad: {})\n"
+SIDE_TASK = {
+    "optimizer = ": "model[1].side = nn.Linear(20, 8)\noptimizer = ",
+    ".float(), y)": ".float(), y) + 1e-9 * model[1].side(x).float().square().mean()",
+}
 CASES = {
     # name: the program, edits of both runs, edits of the second, and the step, stage, first name and some words
     "seed": (MLP, [], [{"manual_seed(SEED)": "manual_seed(9)"}], 1, "weights", "model.0.weight", "--seed N"),
@@ -61,6 +65,7 @@ CASES = {
         "model",
         "16x20 in `a`, 8x20 in `b`",
     ),
+    "window-too-short": (MLP, [], [r.ACCUMULATED, {"x.chunk(4),": "x.chunk(4)[:3],"}], 1, "data", "model", "12x20"),
     "scaled-input": (MLP, [], [{"model(x)": "model(x * 255)"}], 1, "data", "model", "255 times"),
     "slope": (
         MLP,
@@ -128,6 +133,17 @@ CASES = {
         "gradient",
         "model.4.bias",
         "last step's gradient is added",
+    ),
+    "small-term-halved": (MLP, [SIDE_TASK], [r.SHUFFLED, {"1e-9": "5e-10"}], 1, "gradient", None, "0.5 times"),
+    "small-term-dropped": (MLP, [SIDE_TASK], [{"side(x)": "side(x).detach()"}], 1, "gradient", None, "no gradient"),
+    "underflow": (
+        MLP,
+        [SIDE_TASK],
+        [r.BFLOAT16, {"bfloat16": "float16"}],
+        1,
+        "gradient",
+        "model.1.side.weight",
+        "zeros",
     ),
     "frozen": (MLP, [], [r.at(3, "model[0].requires_grad_(False)")], 3, "gradient", "model.0.bias", "no gradient"),
     "one-tensor": (

@@ -128,6 +128,10 @@ threads = [threading.Thread(target=train, args=(rate,), name=str(n)) for n, rate
     assert result.first.factor == pytest.approx(1.5)
 
 
+def test_experiments_leave_no_trace_in_a_record(record):
+    assert gradwatch.compare(record(edited(CONVNET)), record(edited(CONVNET), experiments=True, thorough=True))
+
+
 def test_a_decorated_step_is_recorded(record):
     decorated = {"def loss(": "import gradwatch\n@gradwatch.watch(quiet=True, record='own')\ndef loss("}
     exec(edited(MLP, decorated), variables := {})

@@ -114,6 +114,13 @@ def test_a_resume_from_beyond_the_end_has_no_step_in_common(record, length):
         gradwatch.compare(short, record(edited(MLP, RESUME)))
 
 
+def test_a_step_that_a_fused_optimizer_skips_is_no_update(compared):
+    overflow = {"scale(loss(x, y))": "scale(loss(x, y) * (math.inf if step == 3 else 1))"}
+    result = compared(edited(MLP, r.SCALED, overflow), edited(MLP, r.SCALED, overflow, r.FUSED))
+    assert result
+    assert result.common == 11
+
+
 def test_an_interrupted_run_is_judged_as_far_as_it_went(compared):
     result = compared(edited(MLP), edited(MLP, r.at(5, "raise KeyboardInterrupt")), raises=KeyboardInterrupt)
     assert result

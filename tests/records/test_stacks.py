@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import recorded as r
 from recorded import MLP, edited
-from samples import python, write
+from samples import command, python, write
 
 import gradwatch
 
@@ -16,7 +16,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 RANKS = """
 import runpy, gradwatch, torch.distributed as dist
 dist.init_process_group("gloo")
-for name in ("ddp", "fsdp", "tensor_parallel", "unsynced"):
+for name in ("ddp", "fsdp", "tensor_parallel", "unsynced", "one_astray"):
     with gradwatch.watch(quiet=True, record=name):
         runpy.run_path(f"{name}.py")
 dist.barrier()
@@ -31,12 +31,13 @@ WRAPPERS = {
     "tensor_parallel": "from torch.distributed.tensor import parallel as tp\n"
     "tp.parallelize_module(model, mesh, {'0': tp.ColwiseParallel(), '2': tp.RowwiseParallel()})\n",
     "unsynced": "",
+    "one_astray": "model[0].bias.data += mesh.get_rank()\n",
 }
 
 
 def test_two_ranks_equal_one(tmp_path, record, on_host):
     for name, wrapper in WRAPPERS.items():
-        split = {} if name == "tensor_parallel" else INTERLEAVED
+        split = {} if name in ("tensor_parallel", "one_astray") else INTERLEAVED
         write(tmp_path, edited(MLP, {"optimizer = ": f"{MESH}{wrapper}optimizer = "}, split), f"{name}.py")
     write(tmp_path, RANKS)
     job = python(tmp_path, *TORCHRUN, "train.py", env=LOOPBACK)
@@ -49,6 +50,8 @@ def test_two_ranks_equal_one(tmp_path, record, on_host):
         assert result.runs[1].losses == pytest.approx(result.runs[0].losses, rel=1e-4)
     first = gradwatch.compare(single, "unsynced").first
     assert (first.step, first.stage) == (1, "gradient")
+    first = gradwatch.compare(single, "one_astray").first
+    assert (first.rank, first.stage, first.names) == (1, "weights", ("model.0.bias",))
 
     changed = record(edited(MLP, {"nn.ReLU(), nn.Linear(128, 3": "nn.ELU(), nn.Linear(128, 3"}))
     assert [gradwatch.compare(changed, name).first.names[0] for name in ("ddp", "fsdp")] == ["model.3"] * 2
@@ -57,6 +60,25 @@ def test_two_ranks_equal_one(tmp_path, record, on_host):
     assert "only 1 of its 2 ranks" in gradwatch.compare(single, "ddp").notes[0]
     with pytest.raises(gradwatch.ReportError, match="only 1 of its 2 ranks"):
         gradwatch.compare(single, "fsdp")
+
+
+def test_ranks_that_the_script_starts_share_the_record(tmp_path, record, on_host):
+    write(tmp_path, edited(MLP, {"optimizer = ": f"{MESH}{WRAPPERS['ddp']}optimizer = "}, INTERLEAVED), "ddp.py")
+    text = """
+        import os, runpy, torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            runpy.run_path("ddp.py")
+            dist.barrier()
+            dist.destroy_process_group()
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """
+    write(tmp_path, text)
+    job = command(tmp_path, "run", "--record", "two", "train.py", env=LOOPBACK)
+    assert job.returncode == 0, job.stderr
+    result = gradwatch.compare(record(edited(MLP)), "two")
+    assert result
+    assert (result.judged, result.runs[1].ranks, result.runs[1].ending) == (12, 2, "finished")
 
 
 LIGHTNING = """

@@ -159,6 +159,10 @@ class Worker:
 
     def before_step(self, step: Stepping, log: CallLog | None) -> None:
         """`log` is `None` inside a backward pass."""
+        # A fused kernel is given the scaled gradient and the scale, and skips the step if it is told of an overflow.
+        state = vars(step.optimizer)
+        if values.scalar(state.get("found_inf")):
+            return
         is_same_step, self._is_in_step = self._is_in_step, True
         if id(step.optimizer) in self._optimizers and not is_same_step:
             self.end_update(None)
@@ -168,8 +172,7 @@ class Worker:
             self._sketch_models()
         is_first = id(step.optimizer) not in self._optimizers
         self._optimizers.add(id(step.optimizer))
-        # A fused kernel is given the scaled gradient and the scale, and skips the step if it is told of an overflow.
-        state, update, names = vars(step.optimizer), self._update, {}
+        update, names = self._update, {}
         scale = values.scalar(state.get("grad_scale")) or 1.0
         for tracked, tensor in step.group.items():
             self._unstepped.pop(tracked, None)
