@@ -154,8 +154,8 @@ def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> 
             shapes = next((one.shape, other.shape) for one, other in zip(first, second) if one.shape != other.shape)
             yield Event((a[0], b[0]), *about, shapes, math.inf)
         elif (side, i, a[0].parent) == ("inputs", 0, None) and a[0].raw.tracks and _are_other_samples(first, second):
-            one, other = ((sum(value.shape[0] for value in run), *run[0].shape[1:]) for run in (first, second))
-            yield Event((a[0], b[0]), *about, (one, other), math.inf)
+            whole = [(sum(value.shape[0] for value in run), *run[0].shape[1:]) for run in (first, second)]
+            yield Event((a[0], b[0]), *about, (whole[0], whole[1]), math.inf)
 
 
 class Forward:

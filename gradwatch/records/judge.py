@@ -40,7 +40,7 @@ class Judge:
         """The tensors of each run's models that the other lacks, and that do not train."""
         self._runs, self._start, self._labels = (a, b), start, labels
         self._matcher, self._tolerances = Matcher(), Tolerances()
-        self._precisions = {self.precision}
+        self._precisions: set[Precision] = {self.precision}
         self._previous: Pair | None = None
         self._have_met_again = False
 
