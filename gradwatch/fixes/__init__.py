@@ -2,7 +2,7 @@
 
 import os
 
-from gradwatch.fixes import clears, clips, cuts, graphs, leaves, modes_and_options, parameters, step_calls  # noqa: F401 (they register)
+from gradwatch.fixes import clears, clips, cuts, graphs, leaves, losses, modes_and_options, parameters, step_calls  # noqa: F401 (they register)
 from gradwatch.fixes.script import NoSafePatch
 from gradwatch.fixes.sources import Sources, repair
 from gradwatch.model.fixes import Fix

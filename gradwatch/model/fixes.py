@@ -253,3 +253,37 @@ class StepEachEpoch(Fix):
 
 class CloseWindowOnZero(Fix):
     """Give `== 0` to the test round this step."""
+
+
+@dataclass(frozen=True)
+class MatchShapes(Fix):
+    """Give `method`, such as `.squeeze(1)`, to one argument of the loss that this statement calls."""
+
+    argument: int
+    method: str
+
+
+@dataclass(frozen=True)
+class RemoveActivation(Fix):
+    """Take this statement's `softmax` or `sigmoid` away, if nothing but the loss gets its result."""
+
+    function: str
+    loss: Site
+
+
+@dataclass(frozen=True)
+class TakeLogSoftmax(Fix):
+    """Turn this statement's `softmax` into `log_softmax`, if nothing but the loss gets its result."""
+
+    loss: Site
+
+
+class UseCrossEntropy(Fix):
+    """Turn this statement's `nll_loss` into `cross_entropy`."""
+
+
+@dataclass(frozen=True)
+class SetSoftmaxAxis(Fix):
+    """Give this statement's softmax another `dim`."""
+
+    axis: int

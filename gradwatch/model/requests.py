@@ -37,6 +37,8 @@ class Measurement(enum.Enum):
     """Find the scalars that have a graph and reach no backward pass."""
     STATISTICS = enum.auto()
     """Find out what the gradient-free passes that change BatchNorm's statistics are for."""
+    LABELS = enum.auto()
+    """Read the graph of every pass, for its labels."""
 
 
 class Request(NamedTuple):

@@ -207,6 +207,46 @@ def unpack(node: Node, name: str) -> list[Tensor]:
     return [tensor for tensor in (saved if isinstance(saved, tuple) else (saved,)) if tensor is not None]
 
 
+def is_custom_kind(kind: type) -> bool:
+    return hasattr(kind, "_forward_cls")
+
+
+def plain_attributes(kind: type, names: Iterable[str]) -> tuple[str, ...]:
+    """Those that nodes of this class save, and not as tensors."""
+    return tuple(name for name in names if hasattr(kind, f"_saved_{name}") and not hasattr(kind, f"_raw_saved_{name}"))
+
+
+def attribute(node: Node, name: str) -> Any:
+    """A negative axis or index comes out of a node as an unsigned number."""
+    value = getattr(node, f"_saved_{name}")
+    if type(value) is tuple:
+        return tuple(one - (one >> 63 << 64) if one > 0 else one for one in value)
+    return value - (1 << 64) if type(value) is int and value >= 1 << 63 else value
+
+
+def result_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
+    return tuple([() if one.is_nested_tensor else tuple(one.shape) for one in node._input_metadata])
+
+
+def result_dtype(node: Node, index: int) -> torch.dtype:
+    dtype: torch.dtype = node._input_metadata[index].dtype
+    return dtype
+
+
+def last_index(node: Node, axes: int) -> Tensor | None:
+    """Of `x[i, j]`, where every axis has an index and reading them runs no hook."""
+    try:
+        indices = node._saved_indices if "indices" in saved_names(node) else ()
+    except RuntimeError:
+        return None
+    return indices[-1] if len(indices) == axes else None
+
+
+def call_arguments(frame: types.FrameType) -> list[Any]:
+    """Of a frame that is about to run `MODULE_CALL`."""
+    return [*frame.f_locals["args"], *frame.f_locals["kwargs"].values()]
+
+
 def constant_exponent(node: Node) -> Any:
     """Of `x ** number`; `None` for any other power."""
     return node._saved_exponent if type(node).__name__ == "PowBackward0" else None

@@ -16,6 +16,10 @@ from gradwatch.rules.lost.non_leaf_param import NonLeafParam
 from gradwatch.rules.lost.orphaned_param import OrphanedParam
 from gradwatch.rules.lost.rebound_leaf import ReboundLeaf
 from gradwatch.rules.lost.unoptimized_param import UnoptimizedParam
+from gradwatch.rules.objective.broadcast_loss import BroadcastLoss
+from gradwatch.rules.objective.trained_target import TrainedTarget
+from gradwatch.rules.objective.wrong_activation import WrongActivation
+from gradwatch.rules.objective.wrong_labels import WrongLabels
 from gradwatch.rules.stale.ghost_update import GhostUpdate
 from gradwatch.rules.stale.leaked_grad import LeakedGrad
 from gradwatch.rules.stale.piled_up_grad import PiledUpGrad
@@ -71,5 +75,9 @@ RULES: dict[str, type[Rule]] = {
         UnderflowedGrad,
         NonfiniteBuffer,
         IgnoredOption,
+        BroadcastLoss,
+        WrongActivation,
+        WrongLabels,
+        TrainedTarget,
     )
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradwatch.observe.probes.buffers import Buffers
 from gradwatch.observe.probes.digests import Digests
+from gradwatch.observe.probes.graphs import Graphs
 from gradwatch.observe.probes.loads import Loads
 from gradwatch.observe.probes.modes import Modes
 from gradwatch.observe.probes.nonfinite_cause import NonfiniteCause
@@ -22,6 +23,7 @@ from gradwatch.observe.probes.zeros import Zeros
 
 PROBES: tuple[type[Probe], ...] = (
     Tracing,  # first, so that the others find the lines of a pass, and it can act on what their events ask for
+    Graphs,
     Retention,
     GradSamples,
     Zeros,

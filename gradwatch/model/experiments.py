@@ -1,0 +1,119 @@
+"""What the experiments measure. Their rules say what it means."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradwatch.model.graph import Op, PassGraph, Size
+from gradwatch.model.subjects import Site
+
+LEAKED_LABEL, MIXED_SAMPLES, UNUSED_SAMPLES = ON_THE_GRAPH = ("leaked-label", "mixed-samples", "unused-samples")
+WRONG_BACKWARD = "wrong-backward"
+
+
+class NotRun(NamedTuple):
+    experiment: str
+    site: Site
+    reason: str
+
+
+class Crossing(NamedTuple):
+    """An operation whose result has gradient only where it should, and whose operand has some elsewhere."""
+
+    op: Op
+    shape: Size
+    """Of the operand."""
+    is_direct: bool
+    """Whether the result has the axis in question. If not, the crossing may lie in the operations above."""
+
+
+class FutureTested(NamedTuple):
+    """The predictions at one position were differentiated with respect to the embedded tokens."""
+
+    graph: PassGraph
+    position: int
+    sequences: int
+    leaking: int
+    """How many of the sequences' predictions depend on the token that is their label."""
+    share: float
+    """That token's part of the gradient on its sequence, in the median."""
+    is_pooled: bool = False
+    """Whether the dependence is gone once every single vector for a whole sequence is held fixed."""
+    crossings: tuple[Crossing, ...] = ()
+    """Nearest the loss first."""
+
+
+class Split(NamedTuple):
+    """One way to read the predictions as samples, and what a few of those samples depend on."""
+
+    samples: int
+    seeded: int
+    reached: int
+    """How many samples' inputs they depend on. It is `seeded` where they keep to their own."""
+    entry: Op
+    """The first layer at which that was measured."""
+    rows: Size
+    """The leading axes of its result."""
+    axis: int
+    crossings: tuple[Crossing, ...] = ()
+    """Nearest the loss first, without those of statistics and of values that all samples share."""
+
+
+class SamplesTested(NamedTuple):
+    graph: PassGraph
+    splits: tuple[Split, ...]
+    """They are tried until one keeps the samples apart."""
+    has_statistics: bool
+    """Whether statistics of the batch were held fixed."""
+    is_next_token: bool
+    is_per_position: bool
+
+
+class Rows(NamedTuple):
+    """Along one axis of a first layer's result."""
+
+    size: int
+    trained: frozenset[int]
+    """The indexes that have a gradient."""
+
+
+class RowsTested(NamedTuple):
+    graph: PassGraph
+    rows: tuple[Rows, ...]
+
+
+class Slope(NamedTuple):
+    """At one element of an input."""
+
+    claimed: float
+    left: float
+    right: float
+
+
+class InputTested(NamedTuple):
+    position: int
+    """Among the arguments of `apply`, from 0."""
+    slopes: tuple[Slope, ...]
+    noise: float
+    """How far rounding can move a measured slope."""
+    is_withheld: bool
+    """Whether backward gave `None`."""
+    is_passed_on: bool
+    """Whether each element of its gradient is that of the output, or zero."""
+
+
+class BackwardTested(NamedTuple):
+    """A custom Function was run again on a copy of real inputs."""
+
+    name: str
+    site: Site
+    """Where it was applied."""
+    backward: Site
+    step: int
+    inputs: tuple[InputTested, ...]
+    is_identity: bool
+    has_few_levels: bool
+    """Whether its output takes far fewer values than its input, as a quantiser's does."""
+    is_linear: bool
+    """Whether the gradients that it returns scale with those that it is given."""
+    keeps_zero: bool

@@ -1,0 +1,142 @@
+"""The autograd graph of one backward pass, as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Site
+
+Size = tuple[int, ...]
+
+RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
+TRANSPOSES = frozenset({"T", "Transpose", "Permute"})
+COPIES = frozenset({"Clone", "ToCopy", "Alias"})
+LAYOUT = RESHAPES | TRANSPOSES | COPIES
+"""These change no value."""
+RECURRENT = frozenset({"MkldnnRnnLayer", "CudnnRnn", "MiopenRnn", "LstmMps"})
+RECURRENT_MODULES = frozenset({"RNN", "GRU", "LSTM"})
+
+
+class Labels(NamedTuple):
+    """A tensor of integers that the graph has saved: a loss's labels, or the tokens that an embedding was given."""
+
+    shape: Size
+    values: tuple[int, ...]
+    """Flattened. Of a large tensor, only the first."""
+    ignored: int | None = None
+    """The value that marks a label as not to be trained on."""
+    span: tuple[int, int] | None = None
+    """The lowest and the highest of all that are not ignored; `None` if there is none."""
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    """One node. A leaf's is named `Leaf`, and one too far from the loss to be read has no name."""
+
+    name: str
+    """`LogSoftmax` for `LogSoftmaxBackward0`."""
+    shapes: tuple[Size, ...] = ((),)
+    """Of its results."""
+    order: int = 0
+    """Higher for an operation that ran later."""
+    site: Site = NOWHERE
+    module: str = ""
+    """The `torch.nn` class of the innermost module that ran it, if that is a recurrent or an attention layer."""
+    leaf: Leaf | None = None
+    inputs: tuple[Op | None, ...] = ()
+    """`None` for an operand that needs no gradient."""
+    input_shapes: tuple[Size, ...] = ()
+    """In step with `inputs`, and empty where that has `None`."""
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """What it saved besides tensors, such as `dim` or `reduction`, and these, where they could be read:
+
+    `constant`: the shape of the operand without a gradient, with 1 for an axis that is only repeated.
+    `weighs_distribution`: whether that operand adds up to 1 along some axis.
+    `is_causal`: whether an attention hides the second position from the first.
+    `is_weighted`: whether a loss has weights for its classes.
+    `base_rows`: how many rows of a first layer's input make up one row of the tensor that it is a view of.
+    """
+    labels: Labels | None = None
+
+    @property
+    def shape(self) -> Size:
+        return self.shapes[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shapes[0])
+
+    @property
+    def operands(self) -> list[Op]:
+        """Those that need a gradient."""
+        return [one for one in self.inputs if one]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.name in RECURRENT or self.module in RECURRENT_MODULES
+
+
+class PassGraph:
+    """Of a graph with many thousands of nodes, it has those nearest the loss, and the embeddings."""
+
+    def __init__(self, site: Site, roots: list[Op], ops: list[Op], leaves: Leaves, given: Iterable[Labels]) -> None:
+        self.site = site
+        self.roots = roots
+        self.ops = ops
+        """Nearest the loss first."""
+        self.leaves = leaves
+        self.given = tuple(given)
+        """The matrices of integers that the model was called with. A frozen embedding leaves no other trace."""
+        self._named: dict[str, list[Op]] = {}
+        self._users: dict[Op, list[Op]] = {}
+        for op in ops:
+            self._named.setdefault(op.name, []).append(op)
+            for operand in dict.fromkeys(op.operands):
+                self._users.setdefault(operand, []).append(op)
+
+    def named(self, *names: str) -> list[Op]:
+        return [op for name in names for op in self._named.get(name, ())]
+
+    def users(self, op: Op) -> list[Op]:
+        """The operations that take its result."""
+        return self._users.get(op, [])
+
+    def site_of(self, op: Op) -> Site:
+        """Its line, or that of the backward pass where the forward pass was not traced."""
+        return op.site if op.site.line else self.site
+
+
+class GraphRead(NamedTuple):
+    """The event by which the rules get the graph of a sampled pass."""
+
+    graph: PassGraph
+
+
+def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) -> Iterator[Op]:
+    """The operations and what they were computed from, without going further down from one that does not pass."""
+    ops = list(dict.fromkeys(tops))
+    seen = set(ops)
+    for op in ops:
+        yield op
+        for operand in op.operands if passes(op) else ():
+            if operand not in seen:
+                seen.add(operand)
+                ops.append(operand)
+
+
+def source_of(op: Op, through: frozenset[str] = LAYOUT) -> Op:
+    """The operation that made these values, before any change of layout."""
+    while op.name in through and op.operands:
+        op = op.operands[0]
+    return op
+
+
+def leaves_below(op: Op) -> list[Leaf]:
+    return [one.leaf for one in below([op]) if one.leaf]
+
+
+def squeezed(shape: Size) -> Size:
+    return tuple(size for size in shape if size != 1)

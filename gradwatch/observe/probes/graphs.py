@@ -1,0 +1,82 @@
+"""Gives the rules the graphs of a few passes, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.model.graph import GraphRead
+from gradwatch.model.requests import Measurement
+from gradwatch.model.subjects import Site
+from gradwatch.observe import plain_graph, private, values
+from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracking.running import Running
+
+_MOST_NODES = 5000
+_FIRST_READS = 4
+_MOST_NEW_GRAPHS = 8
+_GROWTH = 1.5
+"""After its first passes, a site is read again when the run has grown by this factor."""
+_MOST_SITES = 64
+_MOST_GIVEN = 4
+_PASSES_WITH_TOKENS = 16
+
+
+@dataclass(slots=True)
+class _Reads:
+    count: int = 0
+    of_new_graphs: int = 0
+    next_pass: float = 0
+
+
+class Graphs(Probe):
+    triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.LABELS)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._sites: dict[Site, _Reads] = {}
+        self._given: list[Tensor] = []
+        self._given_for = 0
+        self._listeners = tracer().on_outermost
+        self._listeners[self] = context.guard(self._called)
+
+    @property
+    def given(self) -> list[Tensor]:
+        """Copies of the integer matrices that models were called with for this pass, if it is among the first."""
+        return self._given if self._given_for == self.context.passes else []
+
+    def _called(self, module: nn.Module, frame: FrameType) -> None:
+        if self.context.passes >= _PASSES_WITH_TOKENS or not torch.is_grad_enabled() or private.is_intercepted():
+            return
+        if self._given_for <= self.context.passes:
+            self._given, self._given_for = [], self.context.passes + 1
+        arguments = private.call_arguments(frame)
+        for one in [*arguments, *(inner for batch in arguments if type(batch) is dict for inner in _first(batch))]:
+            is_matrix = type(one) is Tensor and values.is_ordinary(one) and one.ndim == 2
+            if is_matrix and one.dtype is torch.int64 and len(self._given) < _MOST_GIVEN and one.numel() < 1 << 20:
+                self._given.append(one.clone())
+
+    def before_backward(self, running: Running) -> None:
+        context, site = self.context, running.shape.site
+        if not running.graph.roots or (site not in self._sites and len(self._sites) >= _MOST_SITES):
+            return
+        reads = self._sites.setdefault(site, _Reads())
+        is_new = Trigger.NEW_GRAPH in context.probes.of_pass and reads.of_new_graphs < _MOST_NEW_GRAPHS
+        is_due = context.schedule.sampled and (reads.count < _FIRST_READS or running.number >= reads.next_pass)
+        if is_new or is_due or Measurement.LABELS in context.schedule.wanted:
+            reads.count, reads.next_pass = reads.count + 1, _GROWTH * running.number
+            reads.of_new_graphs += is_new
+            context.emit(GraphRead(plain_graph.read(context, running, _MOST_NODES, self.given)[0]))
+
+    def close(self) -> None:
+        self._listeners.pop(self, None)
+        self._given = []
+
+
+def _first(batch: Mapping[object, object]) -> list[object]:
+    return [value for value, _ in zip(batch.values(), range(16))]

@@ -1,0 +1,1 @@
+"""The gradient is right, for a loss that was not meant."""

@@ -1,0 +1,86 @@
+"""`trained-target`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.graph import LAYOUT, GraphRead, Op, PassGraph, below, leaves_below, source_of
+from gradwatch.model.losses import REGRESSIONS
+from gradwatch.rules.engine.rule import TENSORS, Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective.sightings import Sightings
+
+_MOST_TERMS = 4
+_NEAR_THE_LOSS = LAYOUT | {"Mean", "Sum", "Add", "Mul", "Div", "Stack", "Pow", "Abs", "Where", "Sqrt"}
+
+
+class TrainedTarget(Rule):
+    name = "trained-target"
+    group = "Objective"
+    severity = "note"
+    summary = """
+        The target of a regression carries gradient into the network that should chase it.
+    """
+    why = """
+        A bootstrapped target, such as a reward plus the value of the next state, is meant to stand still while the
+        prediction moves. If it keeps its graph, the loss also falls by moving the target towards the prediction.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        value = nn.Linear(4, 1)
+        state, following, reward = torch.randn(16, 4), torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(value.parameters(), lr=0.1)
+        for _ in range(5):
+            target = reward + 0.9 * value(following)
+            loss = nn.functional.mse_loss(value(state), target)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace("value(following)", "value(following).detach()")
+    limits = """
+        It is always a note, since consistency losses and residual-gradient methods do this on purpose. It is given
+        where both sides of `mse_loss`, `smooth_l1_loss` or `huber_loss` depend on the same weights. A squared or
+        absolute difference that is written by hand gets it only if one side is a sum with a term that has no gradient,
+        as a reward is. Two sides that share no weights, and a parameter that is compared directly, stay silent.
+    """
+    evidence = """
+        None: whether the target is meant to move cannot be measured.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._sightings = Sightings(self)
+
+    @on(GraphRead)
+    def read(self, event: GraphRead) -> None:
+        graph = event.graph
+        for (loss, prediction, target), _ in zip(_comparisons(graph), range(_MOST_TERMS)):
+            chasing = set(leaves_below(prediction))
+            shared = [leaf for leaf in leaves_below(target) if leaf in chasing]
+            if shared and not source_of(prediction).leaf and not source_of(target).leaf:
+                lines = [TraceLine("made", "the target is made here, with a graph", target.site)]
+                message = f"the target of a regression carries gradient into {TENSORS}"
+                advice = "if the target is meant to stand still, `detach()` it"
+                draft = self._sightings.draft(graph, loss, message, advice, lines)
+                self._sightings.add(graph, draft).leaves.update(dict.fromkeys(shared))
+                return
+        self._sightings.all_well(graph)
+
+
+def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:
+    """Each regression with a gradient on both sides, its prediction and its target."""
+    for op in below(graph.roots, lambda op: op.name in _NEAR_THE_LOSS):
+        if len(sides := op.operands) != 2 or sides[0] is sides[1]:
+            continue
+        if op.name in REGRESSIONS:
+            yield (op, sides[1], sides[0]) if _has_reward(sides[0]) else (op, sides[0], sides[1])
+        elif op.name == "Sub" and any(user.name in ("Pow", "Abs") for user in graph.users(op)):
+            yield from ((op, one, other) for one, other in (sides, sides[::-1]) if _has_reward(other))
+
+
+def _has_reward(op: Op) -> bool:
+    op = source_of(op)
+    return op.name in ("Add", "Where", "CopySlices") and None in op.inputs

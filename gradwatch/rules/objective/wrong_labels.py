@@ -1,0 +1,262 @@
+"""`wrong-labels`"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from gradwatch.blame import source
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model import losses
+from gradwatch.model.graph import LAYOUT, GraphRead, Labels, Op, PassGraph, below, source_of
+from gradwatch.model.losses import Alignment, ClassTerm
+from gradwatch.model.requests import Measurement
+from gradwatch.model.subjects import Leaf, Line, Site
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective.sightings import Sightings
+
+_BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
+_MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Select", "Index", "IndexSelect", "Flip"})
+_MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
+_LEAST_PADDING = 0.2
+_FEWEST_LABELS = 64
+_NEEDS = {"ignored": (3, 8), "constant": (4, 48), "shift": (1, 2), "padding": (2, 2), "one output": (1, 1)}
+"""In how many batches each fault has to be seen: by the end of the run, and to be shown before that."""
+
+
+@dataclass
+class _Seen:
+    """At one backward site."""
+
+    batches: int = 0
+    drafts: dict[str, Draft] = field(default_factory=dict)
+
+
+class WrongLabels(Rule):
+    name = "wrong-labels"
+    group = "Objective"
+    severity = "warning"
+    explains = ("dead-grad", "lost-update", "nonfinite-grad", "nonfinite-loss", "flat-loss")
+    summary = """
+        The labels cannot teach what was meant.
+    """
+    why = """
+        A loss takes whatever labels it is given. If all are ignored, or all are one class, there is nothing to learn. A
+        language model whose labels are not shifted learns to repeat its input, and one whose labels are shifted twice,
+        by the program and again by the library, learns to skip a token. Padding that is not ignored makes the loss
+        look good, and teaches the model to pad.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        embed, rnn, head = nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)
+        optimizer = torch.optim.SGD(nn.ModuleList([embed, rnn, head]).parameters(), lr=0.1)
+        for _ in range(5):
+            text = torch.randint(20, (4, 11))
+            inputs, labels = text[:, :-1], text[:, :-1]
+            logits = head(rnn(embed(inputs))[0])
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace("text[:, :-1], text[:, :-1]", "text[:, :-1], text[:, 1:]")
+    limits = """
+        It reads the labels of PyTorch's classification losses, and of a `gather` or an index into a log-softmax, in
+        sampled batches. It warns in five cases.
+
+        Every label of every term is ignored, in all of at least 3 batches. Or the classifier has one output, so that
+        its softmax is always 1.
+
+        Every label in the whole run is one class, in at least 4 batches and 64 labels, and the loss is that one term on
+        the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN and an attack on a
+        fixed model stay silent.
+
+        98% of the labels equal the input token at the same position, in most batches, the model has causal attention
+        or a recurrent layer, and the token reaches its own prediction without pooling, attention, a convolution or a
+        shift. Without a causal or recurrent layer that is a note. Or 98% equal the token two positions on, and the
+        loss has no other term that predicts tokens. Neither is reported if any loss of the run predicts the next token,
+        which leaves out encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only
+        the token after next gets the warning, unless its embedding is frozen and the loss is the program's own.
+
+        In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs
+        of one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but
+        once at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"`, stays
+        silent.
+
+        Labels are not read under saved-tensor hooks, inside compiled code, or on torch 2.6.
+    """
+    evidence = """
+        What the labels are, and in how many sampled batches.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._sightings = Sightings(self)
+        self._sites: dict[Line, _Seen] = {}
+        self._predicts_next = False
+        self._classes: set[int | None] = set()
+        """Of the whole run, as far as a second. `None` stands for any loss that has more to it than one class."""
+        self._labels = 0
+        self._weight: Leaf | None = None
+
+    @on(GraphRead)
+    def read(self, event: GraphRead) -> None:
+        graph = event.graph
+        terms = [term for term in losses.class_terms(graph) if term.op.labels]
+        found = dict([*_ignored(self._sightings, graph, terms), *self._sequences(graph, terms)])
+        found.update(self._one_class(graph, terms))
+        if not found:
+            self._sightings.all_well(graph)
+        if not terms and not found:
+            return
+        seen = self._sites.setdefault(graph.site.place, _Seen())
+        seen.batches += 1
+        for kind, draft in found.items():
+            known = seen.drafts.setdefault(kind, draft)
+            if known.site == graph.site != draft.site:
+                known.site, known.lines = draft.site, draft.lines
+            known.count += 1
+            known.least, known.patience = _NEEDS[kind]
+            self.outbox.has_news |= known.count == known.patience
+        if any(kind in found and seen.drafts[kind].count == seen.batches for kind in ("constant", "ignored")):
+            self.ask(Measurement.LABELS, passes=2)
+
+    def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
+        drafts: dict[tuple[str, Line], Draft] = {}
+        for seen in self._sites.values():
+            for kind, draft in seen.drafts.items():
+                if self._holds(kind, draft.count / seen.batches):
+                    draft.evidence = f"so it is in {draft.count:,} of {seen.batches:,} sampled batches"
+                    drafts.setdefault((kind, draft.site.place), draft)
+        return drafts.values()
+
+    def _holds(self, kind: str, share: float) -> bool:
+        if kind == "constant":
+            is_trained = any(one.updates for one in self.ledger.cohorts() if self._weight in one.leaves)
+            return len(self._classes) == 1 and self._labels >= _FEWEST_LABELS and is_trained
+        if kind in ("ignored", "one output"):
+            return share == 1
+        return share >= 0.5 and not (kind == "shift" and self._predicts_next)
+
+    def _one_class(self, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
+        top = source_of(graph.roots[0], LAYOUT | {"Mean", "Sum"})
+        while top.name in ("Mul", "Div", "Add") and len(top.operands) == 1:
+            top = source_of(top.operands[0], LAYOUT | {"Mean", "Sum"})
+        term = next((term for term in terms if term.op is top and top.name in losses.NLL), None)
+        is_classifier = len(graph.roots) == 1 and top.inputs[:1] != (None,) and (term or top.name in _BINARY)
+        scores = source_of(top.operands[0], LAYOUT | {"LogSoftmax", "Sigmoid"}) if is_classifier else None
+        layer = losses.output_layer(scores) if scores else None
+        weight = layer and losses.weight_of(layer)
+        leaf = weight and weight.leaf
+        if not layer or not leaf or (term and layer.shape[1] != term.classes):
+            self._classes.add(None)
+        elif term and term.classes == 1 and source_of(term.scores).name == "LogSoftmax":
+            message = "the classifier has only one class, so its loss is 0 whatever the weights"
+            advice = "count the classes in the labels; for one score, use `binary_cross_entropy_with_logits`"
+            lines = [TraceLine("made", "the last layer has one output", leaf.made_at)]
+            lines.append(TraceLine("loss", "a softmax over one class is always 1", top.site))
+            draft = self._sightings.draft(graph, top, message, advice, lines)
+            draft.site = _sized_at(leaf.made_at) if leaf.made_at else draft.site
+            yield "one output", draft
+        elif top.labels and top.labels.span and len(self._classes) < 2:
+            self._classes.update(top.labels.span)
+            self._labels, self._weight = self._labels + math.prod(top.labels.shape), leaf
+            if len(self._classes) == 1:
+                advice = "follow the labels back through each filter, cast and scaling, and shuffle sorted data"
+                yield "constant", _draft(self._sightings, graph, top, f"every label is {top.labels.span[0]}", advice)
+
+    def _sequences(self, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
+        shifts: dict[int, tuple[Alignment, Op]] = {}
+        for term in terms:
+            for one in losses.alignments(graph, term):
+                start, scores = losses.first_position(one) or (None, term.scores)
+                self._predicts_next |= start is None and one.shift == 1
+                # The model may have been given its labels too, and those would seem to be unshifted.
+                is_given = one.tokens.embedding is None and _is_copy(one.tokens.labels, term.op.labels)
+                if start is not None and not is_given:
+                    shifts.setdefault(one.shift - start, (one, scores))
+        if 1 in shifts:
+            self._predicts_next = True
+            if draft := _padding(self._sightings, graph, shifts[1][0]):
+                yield "padding", draft
+        elif 2 in shifts and len(terms) == 1:
+            one = shifts[2][0]
+            if one.tokens.embedding or one.term.op.site.library:
+                message = "the label at position t is the input at t+2, so the model learns to skip a token"
+                advice = "shift the labels once; a Transformers model shifts them itself, so give it `labels=input_ids`"
+                yield "shift", _draft(self._sightings, graph, one.term.op, message, advice)
+        elif 0 in shifts and _is_direct(*shifts[0]):
+            message = "the label at position t is the input at t, so the model learns to repeat its input"
+            advice = "set the logits at `[:, :-1]` against the labels at `[:, 1:]`"
+            draft = _draft(self._sightings, graph, shifts[0][0].term.op, message, advice)
+            is_causal = any(op.is_recurrent or op.attributes.get("is_causal") for op in graph.ops)
+            draft.severity = None if is_causal else "note"
+            yield "shift", draft
+
+
+def _draft(sightings: Sightings, graph: PassGraph, loss: Op, message: str, advice: str) -> Draft:
+    return sightings.draft(graph, loss, message, advice, [TraceLine("loss", "the loss takes the labels", loss.site)])
+
+
+def _sized_at(made: Site) -> Site:
+    """A layer whose line does not spell out its width of 1 got that from its caller."""
+    is_literal = any(text in source.text(*made.place).replace(" ", "") for text in (",1)", ",1,", "=1)", "=1,"))
+    return made if is_literal or made.library or not made.callers else Site(*made.callers[0])
+
+
+def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
+    if terms and (labels := terms[0].op.labels) and not any(term.op.labels and term.op.labels.span for term in terms):
+        advice = "check what masks the labels: a marker that never matches, or a length that cuts off the answer"
+        draft = _draft(
+            sightings, graph, terms[0].op, f"every label is {labels.ignored}, which the loss ignores", advice
+        )
+        others = below(graph.roots, lambda op: all(op is not term.op for term in terms))
+        draft.severity = "note" if any(op.leaf for op in others) else None
+        yield "ignored", draft
+
+
+def _is_copy(given: Labels, labels: Labels | None) -> bool:
+    return labels is not None and given.values == labels.values
+
+
+def _is_direct(one: Alignment, scores: Op) -> bool:
+    """Does each token reach the prediction at its own position, by a way that keeps the positions as they are?"""
+
+    def keeps_positions(op: Op) -> bool:
+        if op.is_recurrent and op.name not in ("Stack", "Select"):
+            return True
+        is_moved = op.name in _MOVES_POSITIONS and op.input_shapes != (op.shape,) * (op.name in ("Slice", "Expand"))
+        is_attention = op.name.startswith("ScaledDotProduct") or op.name.endswith(".apply")
+        return not (is_moved or is_attention or losses.is_pooled(op.shape, one.sequences))
+
+    def passes(op: Op) -> bool:
+        return keeps_positions(op) and not (op.name == "Stack" and len(op.inputs) != one.input_length)
+
+    return any(op is one.tokens.embedding for op in below([scores], passes))
+
+
+def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | None:
+    loss, labels = one.term.op, one.term.op.labels
+    if labels is None or loss.attributes.get("is_weighted") or not losses.is_averaged(graph, loss):
+        return None
+    rows = []
+    for sequence in range(one.sequences):
+        if one.label_at(sequence, one.length - 1) < len(labels.values):
+            row = (labels.values[one.label_at(sequence, position)] for position in range(one.length))
+            rows += filter(None, [[label for label in row if label != labels.ignored]])
+    for texts in (rows, [row[::-1] for row in rows]) if rows else ():
+        token = Counter(row[-1] for row in texts).most_common(1)[0][0]
+        runs = [next((at for at, label in enumerate(reversed(row)) if label != token), len(row)) for row in texts]
+        is_only_padding = all(token not in row[1 : len(row) - run][:-1] for row, run in zip(texts, runs))
+        share = sum(max(run - 1, 0) for run in runs) / sum(map(len, texts))
+        if is_only_padding and share >= _LEAST_PADDING and len(set(runs)) > 1:
+            message = f"padding is trained as text: {share:.0%} of a batch's labels only repeat token {token}"
+            advice = (
+                f"set the labels to {-100 if labels.ignored is None else labels.ignored} where the input is padding"
+            )
+            return _draft(sightings, graph, loss, message, advice)
+    return None
