@@ -79,7 +79,8 @@ class Rows(NamedTuple):
 
 class RowsTested(NamedTuple):
     graph: PassGraph
-    rows: tuple[Rows, ...]
+    rows: tuple[tuple[Rows, ...], ...]
+    """For each first layer that got any gradient, along each of its leading axes."""
 
 
 class Slope(NamedTuple):

@@ -89,7 +89,7 @@ class PassGraph:
         """Nearest the loss first."""
         self.leaves = leaves
         self.given = tuple(given)
-        """The matrices of integers that the model was called with. A frozen embedding leaves no other trace."""
+        """The tokens that the model was called with. A frozen embedding leaves no other trace."""
         self._named: dict[str, list[Op]] = {}
         self._users: dict[Op, list[Op]] = {}
         for op in ops:

@@ -84,7 +84,8 @@ class Tokens(NamedTuple):
 
 def token_inputs(graph: PassGraph) -> list[Tokens]:
     embedded = [Tokens(op.labels, op) for op in graph.named("Embedding") if op.labels]
-    found = [*embedded, *(Tokens(one, None) for one in graph.given if all(one != own.labels for own in embedded))]
+    shapes = {one.labels.shape for one in embedded}
+    found = [*embedded, *(Tokens(one, None) for one in graph.given if one.shape not in shapes)]
     return [one for one in found if 1 <= len(one.labels.shape) <= 2]
 
 

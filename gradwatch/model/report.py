@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 MOST_PARAMETERS = 50_000
 
 Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged"]
+Outcome = Literal["passed", "failed", "skipped"]
 Point = tuple[int, float | None, float | None]
 """A step, with the gradient's norm and the change. Each is `None` where it is unknown or not finite."""
 
@@ -143,6 +144,18 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Experiment:
+    """What came of one of the experiments of `gradwatch check`, in one place."""
+
+    rule: str
+    outcome: Outcome
+    detail: str
+    """What was shown, or why it was skipped. Lower case, no full stop."""
+    location: Location = Location()
+    """The backward pass, or the line that applies a custom Function."""
+
+
+@dataclass(frozen=True)
 class ReportData:
     """The fields of a `gradwatch.Report`, which is all that a view needs."""
 
@@ -177,3 +190,5 @@ class ReportData:
     parameters: list[Parameter] = field(default_factory=list)
     too_short: tuple[str, ...] = ()
     """The rules that the run ended too soon to judge."""
+    experiments: list[Experiment] = field(default_factory=list)
+    """Empty where they were not asked for."""

@@ -52,7 +52,7 @@ def read(context: Context, running: Running, most: int, given: Iterable[Tensor])
     ops: dict[Node, Op] = {}
     for index in indexes:
         node, number = graph.nodes[index], running.shape.numbers[index]
-        name, attributes = _describe(type(node))
+        name, attributes = _describe(graph.kinds[index])
         op = ops[node] = Op(name, private.result_shapes(node) or ((),), number)
         if name == "Leaf":
             op.order, op.leaf = -1, tracked.leaf if (tracked := context.registry.find(node.variable)) else None

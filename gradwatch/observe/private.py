@@ -30,6 +30,8 @@ CLIP_GROUPING = (clip_grad, "_group_tensors_by_device_and_dtype")
 DDP_POST_FORWARD = (DistributedDataParallel, "_post_forward")
 READ_CHECKPOINT = (torch.serialization, "_load")
 GRAD_ALIAS = (Tensor, "_grad")
+FUNCTION_ARGUMENTS = (torch._functorch.utils, "unwrap_dead_wrappers")
+"""`Function.apply` hands it its arguments, also where the program has taken `apply` before the watch began."""
 
 GRAD: Any = torch._C.TensorBase.grad
 DATA: Any = torch._C.TensorBase.data
@@ -44,6 +46,7 @@ COMPILED_CHILD = "_orig_mod"
 MODULE_HOOK_NODE = "BackwardHookFunctionBackward"
 REENTRANT_NODE = "CheckpointFunctionBackward"
 COMPILED_NODE = "CompiledFunctionBackward"
+DDP_NODE = "_DDPSinkBackward"
 CAST_NODE = "ToCopyBackward0"
 DROPOUT = torch.nn.modules.dropout._DropoutNd
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -239,12 +242,71 @@ def last_index(node: Node, axes: int) -> Tensor | None:
         indices = node._saved_indices if "indices" in saved_names(node) else ()
     except RuntimeError:
         return None
-    return indices[-1] if len(indices) == axes else None
+    return list(indices).pop() if len(indices) == axes else None
 
 
-def call_arguments(frame: types.FrameType) -> list[Any]:
+def call_arguments(frame: types.FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Of a frame that is about to run `MODULE_CALL`."""
-    return [*frame.f_locals["args"], *frame.f_locals["kwargs"].values()]
+    return frame.f_locals["args"], frame.f_locals["kwargs"]
+
+
+def run_engine(output: Tensor, inputs: Sequence[Any]) -> None:
+    """As `autograd.grad` with `retain_graph`, past the patch through which a watch hears of it."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.run_backward((output,), (torch.ones_like(output),), True, False, tuple(inputs), True, False)
+
+
+def unpack_hooks(node: Node) -> Iterator[Any]:
+    """The saved-tensor hooks that its backward would run."""
+    for name in _saved_slots(node.__class__):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # freed
+            continue
+        yield from filter(None, (slot.unpack_hook for slot in (slots if type(slots) is tuple else (slots,))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_slots(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def recomputed_by(hook: Any) -> Callable[..., Any] | None:
+    """The function that this unpack hook runs again, if it is that of a non-reentrant checkpoint."""
+    if getattr(hook, "__module__", "") != "torch.utils.checkpoint":
+        return None
+    frame = inspect.getclosurevars(hook).nonlocals.get("frame")
+    return getattr(frame, "recompute_fn", None)
+
+
+def applied_function(frame: types.FrameType) -> Any:
+    """The `autograd.Function` that this frame applies; `None` if it is not a frame of `Function.apply`."""
+    return frame.f_locals.get("cls") if frame.f_code.co_name == "apply" else None
+
+
+def time_axis(recurrent: Node) -> int:
+    """Of a fused recurrent layer's result. The CPU's gets its input with time first, whatever it is told."""
+    return int(getattr(recurrent, "_saved_batch_first", False) and not hasattr(recurrent, "_saved_reverse"))
+
+
+def runs_in_reverse(recurrent: Node) -> bool:
+    return bool(getattr(recurrent, "_saved_reverse", False))
+
+
+def runs_both_ways(recurrent: Node) -> bool:
+    """The CPU has a node for each direction."""
+    return bool(getattr(recurrent, "_saved_bidirectional", False)) and not hasattr(recurrent, "_saved_reverse")
+
+
+def function_of(node: Node) -> Any:
+    """The `autograd.Function` whose node this is."""
+    return node._forward_cls
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    preserving: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+    preserving.prev_version, preserving.prev_versions = number, (number,)  # it had the first name up to torch 2.6
+    preserving.__exit__()
 
 
 def constant_exponent(node: Node) -> Any:

@@ -16,6 +16,7 @@ from gradwatch.model.report import Finding, Location, ReportData
 from gradwatch.report import tree, wording
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+_OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
 _CODE = r"`[^`]*`"
 # Stands for a space inside backticks while rich wraps, so that code to be copied stays on one line.
 _UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
@@ -48,6 +49,7 @@ def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool) -
             _tree_table(report, is_ascii) if report.parameters else Text("this report lists no parameters"),
             Text(),
         ]
+    parts += [_labelled(label, sentence, _OUTCOMES[label]) for label, sentence in wording.experiments(report)]
     parts += [_labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
     verdict = _text(wording.verdict(report), "green" if wording.is_clean(report) else "bold")
     # A clean run gets exactly one line, however narrow the terminal.
@@ -62,7 +64,7 @@ def _text(text: str, style: str = "") -> Text:
 
 def _prose(text: str, style: str = "") -> Text:
     text = re.sub(_CODE, lambda code: code[0].replace(" ", _UNBREAKABLE_SPACE) if len(code[0]) <= 70 else code[0], text)
-    prose = Text("\n", overflow="fold").join(_text(line, style) for line in text.split("\n"))
+    prose = _text(text, style)
     prose.highlight_regex(_CODE, "cyan")
     return prose
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.model.errors import ReportError
-from gradwatch.model.report import MOST_PARAMETERS, Cohort, Finding, Parameter
+from gradwatch.model.report import MOST_PARAMETERS, Cohort, Experiment, Finding, Parameter
 from gradwatch.report.report import Report, load
 from gradwatch.report.storage import FilePath
 from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans
@@ -80,6 +80,7 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
         tensors=list(cohorts.values()),
         parameters=list(parameters.values())[:MOST_PARAMETERS],
         too_short=tuple(sorted({rule for part in parts for rule in part.too_short} - {key[0][0] for key in findings})),
+        experiments=_experiments(parts),
         tensor_count=max([part.tensor_count for part in parts] + [_count_tensors(cohorts.values(), parts)]),
         backwards=_total((part.backwards, part) for part in parts),
         updates=_total((part.updates, part) for part in parts),
@@ -112,6 +113,20 @@ def merge_files(paths: Sequence[FilePath], on_read: Callable[[Report], Report] =
     if failures and len(failures) == len(paths):
         raise failures[0]
     return replace(merged, unchecked=(*merged.unchecked, *map(str, failures)))
+
+
+def _experiments(parts: list[Report]) -> list[Experiment]:
+    """A failure in one process stands before a pass in another, and a pass before a skip."""
+    found: dict[tuple[str, str, int, int], Experiment] = {}
+    for part in parts:
+        repeats: Counter[object] = Counter()
+        for one in part.experiments:
+            place = one.rule, relative(one.location.file, part.root), one.location.line
+            repeats[place] += 1
+            known = found.get(key := (*place, repeats[place]), one)
+            found[key] = max(known, one, key=lambda it: ("skipped", "passed", "failed").index(it.outcome))
+    tried = {one.rule for one in found.values() if one.location.file}
+    return [one for one in found.values() if one.location.file or one.rule not in tried]
 
 
 def _progress(row: Parameter) -> tuple[bool, ...]:

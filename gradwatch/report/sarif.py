@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,7 +20,7 @@ _Object = dict[str, Any]
 
 def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> str:
     """The log's text. `rule_texts` has the class of each rule by its name, and `version` is gradwatch's."""
-    paths = _Paths(report.root)
+    paths = _Paths(report.root, report.script)
     rules = list(dict.fromkeys(finding.rule for finding in report.findings))
     indexes = {rule: index for index, rule in enumerate(rules)}
     repeats: Counter[str] = Counter()
@@ -30,6 +30,7 @@ def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> st
         repeats[digest] += 1
         results.append(_result(finding, indexes[finding.rule], f"{digest}:{repeats[digest]}", paths))
     notices = [{"level": "warning", "message": _message(f"{a}: {b}")} for a, b in wording.caveats(report)]
+    notices += [{"level": "note", "message": _message(f"{a}: {b}")} for a, b in wording.experiments(report)]
     if not report.backwards:
         notices.append({"level": "warning", "message": _message(wording.verdict(report))})
     described = [_rule(name, rule_texts.get(name)) for name in rules]
@@ -46,7 +47,8 @@ def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> st
 class _Paths:
     """Makes paths relative to the git repository that holds the run's folder, or else to that folder."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, script: str) -> None:
+        self._script = script
         self._root = Path(root).absolute()
         folders = (self._root, *self._root.parents)
         self._repository = next((folder for folder in folders if os.path.exists(folder / ".git")), self._root)
@@ -69,11 +71,19 @@ class _Paths:
                 physical["region"]["snippet"] = {"text": wording.printable(location.source)}
         return {"physicalLocation": physical}
 
+    def headline(self, finding: Finding) -> _Object:
+        """GitHub rejects a whole log for one result without a place, so the nearest known one stands in."""
+        places = (finding.location, *(event.location for event in finding.events), Location(self._script or "."))
+        return self.location(next(place for place in places if place.file))
 
-def _message(*lines: str) -> _Object:
-    """In SARIF's plain text, braces are placeholders and `[text](target)` is a link."""
-    text = "\n".join(map(wording.printable, lines)).replace("{", "{{").replace("}", "}}")
-    return {"text": re.sub(r"[\[\]\\]", r"\\\g<0>", text) if "](" in text else text}
+
+def _message(*lines: str, links: Sequence[str] = ()) -> _Object:
+    """In SARIF's plain text, braces are placeholders and `[text](1)` is a link to the first related location."""
+    texts = [wording.printable(line).replace("{", "{{").replace("}", "}}") for line in (*lines, *links)]
+    if links or any("](" in text for text in texts):
+        texts = [re.sub(r"[\[\]\\]", r"\\\g<0>", text) for text in texts]
+    linked = (f"[{text}]({number})" for number, text in enumerate(texts[len(lines) :], 1))
+    return {"text": "\n".join([*texts[: len(lines)], *linked])}
 
 
 def _fingerprint(finding: Finding, paths: _Paths) -> str:
@@ -98,19 +108,23 @@ def _rule(name: str, rule: Any) -> _Object:
 
 def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) -> _Object:
     related, step = [], finding.first_step
-    for event in finding.events:
-        related.append({**paths.location(event.location), "message": _message(wording.caption(event))})
+    for event in (event for event in finding.events if event.location.file):
+        related.append((event.location, wording.caption(event)))
         if library := event.location.library:
-            related.append({**paths.location(library), "message": _message("the library's line that did it")})
+            related.append((library, "the library's line that did it"))
     sampled = finding.last_well is not None and wording.occurrence(finding)
     asides = (("when", sampled), ("evidence", finding.evidence), ("help", finding.help))
+    lines = [f"{label}: {text}" for label, text in asides if text]
     return {
         "ruleId": finding.rule,
         "ruleIndex": rule_index,
         "level": finding.severity,
-        "message": _message(finding.message, *(f"{label}: {text}" for label, text in asides if text)),
-        "locations": [paths.location(finding.location)] if finding.location.file else [],
-        "relatedLocations": [{"id": number, **location} for number, location in enumerate(related, 1)],
+        "message": _message(finding.message, *lines, links=[text for _, text in related]),
+        "locations": [paths.headline(finding)],
+        "relatedLocations": [
+            {"id": number, **paths.location(place), "message": _message(text)}
+            for number, (place, text) in enumerate(related, 1)
+        ],
         "partialFingerprints": {"gradwatch/v1": fingerprint},
         "occurrenceCount": max(1, finding.count),
         "properties": {

@@ -6,8 +6,9 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from gradwatch.model.experiments import WRONG_BACKWARD
 from gradwatch.model.labels import summarise
-from gradwatch.model.report import Edit, Finding, Location, Parameter, RelatedLine, ReportData
+from gradwatch.model.report import Edit, Experiment, Finding, Location, Parameter, RelatedLine, ReportData
 from gradwatch.model.values import Severity
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -158,6 +159,28 @@ def verdict(report: ReportData) -> str:
         line += f" on {covered or plural(len(report.ranks), 'rank')}"
     line = "; ".join([line, *coverage(report.parameters if report.backwards or report.updates else ())])
     return f"{line}; {plural(report.ignored, 'finding')} ignored" if report.ignored else line
+
+
+def experiments(report: ReportData) -> list[tuple[str, str]]:
+    """What came of them, as labels and sentences. A line is named where one experiment had several outcomes."""
+    details: dict[str, dict[str, None]] = {}
+    for one in report.experiments:
+        details.setdefault(one.rule, {})[one.detail] = None
+
+    def phrase(one: Experiment) -> str:
+        is_one_of_many = len(details[one.rule]) > 1 and one.rule != WRONG_BACKWARD and one.location.file
+        return one.detail + (f" ({place(one.location, report.root, brief=True)})" if is_one_of_many else "")
+
+    passed = [one for one in report.experiments if one.outcome == "passed"]
+    backwards = [one for one in passed if one.rule == WRONG_BACKWARD]
+    shown = list(dict.fromkeys(phrase(one) for one in passed if len(backwards) < 2 or one not in backwards))
+    shown += [f"{len(backwards):,} custom backwards agree"] * (len(backwards) > 1)
+    others: dict[tuple[str, str], dict[str, None]] = {}
+    for one in sorted(report.experiments, key=lambda one: one.outcome):
+        if one.outcome != "passed":
+            others.setdefault((one.outcome, phrase(one)), {})[one.rule] = None
+    lines = [(outcome, f"{', '.join(rules)}: {detail}") for (outcome, detail), rules in others.items()]
+    return [("passed", "; ".join(shown))] * bool(shown) + lines
 
 
 def caveats(report: ReportData) -> list[tuple[str, str]]:

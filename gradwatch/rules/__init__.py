@@ -7,6 +7,10 @@ from gradwatch.rules.corrupt.unsynced_grad import UnsyncedGrad
 from gradwatch.rules.crashes.freed_graph import FreedGraph
 from gradwatch.rules.crashes.modified_in_place import ModifiedInPlace
 from gradwatch.rules.engine.rule import Rule
+from gradwatch.rules.experiments.leaked_label import LeakedLabel
+from gradwatch.rules.experiments.mixed_samples import MixedSamples
+from gradwatch.rules.experiments.unused_samples import UnusedSamples
+from gradwatch.rules.experiments.wrong_backward import WrongBackward
 from gradwatch.rules.lost.dead_grad import DeadGrad
 from gradwatch.rules.lost.discarded_grad import DiscardedGrad
 from gradwatch.rules.lost.lost_update import LostUpdate
@@ -79,5 +83,9 @@ RULES: dict[str, type[Rule]] = {
         WrongActivation,
         WrongLabels,
         TrainedTarget,
+        LeakedLabel,
+        MixedSamples,
+        UnusedSamples,
+        WrongBackward,
     )
 }

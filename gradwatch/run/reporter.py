@@ -19,7 +19,7 @@ from gradwatch.report.streams import say, tell
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
-from gradwatch.run import compose, ignoring, short_runs
+from gradwatch.run import compose, experiments, ignoring, short_runs
 from gradwatch.run.launcher import given_rank
 from gradwatch.run.metrics import Log, Metrics
 from gradwatch.run.settings import Settings
@@ -214,6 +214,7 @@ class Reporter:
             unmatched=self._ignores.unmatched(),
             parameters=parameters[:MOST_PARAMETERS],
             too_short=tuple(sorted(too_short.difference(self._settings.ignore, (found.rule for found in findings)))),
+            experiments=experiments.listed(self._runner.rules, is_final) if self._settings.experiments else [],
         )
 
 

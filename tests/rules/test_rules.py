@@ -17,7 +17,7 @@ SNAPSHOTS = Path(__file__).parent / "snapshots"
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name):
     """Run with UPDATE_SNAPSHOTS=1 to record, and read the diff."""
-    outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES)
+    outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES, experiments=RULES[name].group == "Experiments")
     [finding] = outcome.report.findings if RULES[name].severity == "note" else [outcome.only(name)]
     assert finding.rule == name
     if device != "cpu":
@@ -35,7 +35,7 @@ def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name
 
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_right_example_is_clean(run, name):
-    report = run(SEEDED, RULES[name].right).report
+    report = run(SEEDED, RULES[name].right, experiments=RULES[name].group == "Experiments").report
     assert report.backwards and not report.findings
 
 

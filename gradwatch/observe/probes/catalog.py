@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from gradwatch.observe.experiments.backwards import CustomBackwards
+from gradwatch.observe.experiments.dependence import Dependence
 from gradwatch.observe.probes.buffers import Buffers
 from gradwatch.observe.probes.digests import Digests
 from gradwatch.observe.probes.graphs import Graphs
@@ -24,6 +26,8 @@ from gradwatch.observe.probes.zeros import Zeros
 PROBES: tuple[type[Probe], ...] = (
     Tracing,  # first, so that the others find the lines of a pass, and it can act on what their events ask for
     Graphs,
+    Dependence,  # before any probe hooks a node
+    CustomBackwards,
     Retention,
     GradSamples,
     Zeros,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FrameType
 
@@ -47,7 +46,7 @@ class Graphs(Probe):
 
     @property
     def given(self) -> list[Tensor]:
-        """Copies of the integer matrices that models were called with for this pass, if it is among the first."""
+        """Copies of the tokens that models were called with for this pass, if it is among the first."""
         return self._given if self._given_for == self.context.passes else []
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
@@ -55,10 +54,12 @@ class Graphs(Probe):
             return
         if self._given_for <= self.context.passes:
             self._given, self._given_for = [], self.context.passes + 1
-        arguments = private.call_arguments(frame)
-        for one in [*arguments, *(inner for batch in arguments if type(batch) is dict for inner in _first(batch))]:
-            is_matrix = type(one) is Tensor and values.is_ordinary(one) and one.ndim == 2
-            if is_matrix and one.dtype is torch.int64 and len(self._given) < _MOST_GIVEN and one.numel() < 1 << 20:
+        args, kwargs = private.call_arguments(frame)
+        named = args[0] if args and type(args[0]) is dict else kwargs
+        for one in (*args[:1], named.get("input_ids"), named.get("decoder_input_ids")):
+            if type(one) is not Tensor or not values.is_ordinary(one) or len(self._given) >= _MOST_GIVEN:
+                continue
+            if one.ndim == 2 and one.dtype is torch.int64 and one.numel() < 1 << 20:
                 self._given.append(one.clone())
 
     def before_backward(self, running: Running) -> None:
@@ -76,7 +77,3 @@ class Graphs(Probe):
     def close(self) -> None:
         self._listeners.pop(self, None)
         self._given = []
-
-
-def _first(batch: Mapping[object, object]) -> list[object]:
-    return [value for value, _ in zip(batch.values(), range(16))]

@@ -49,6 +49,11 @@ class Runner:
                 if (names := handler.if_routine) != ():  # type: ignore[attr-defined]
                     self._routine.setdefault(kind, []).append((handler, vars(rule).__getitem__, names))
 
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """Those that have not failed."""
+        return tuple(self._rules)
+
     def record(self, event: Event) -> None:
         """The rules hear of it before the books change."""
         if (kind := type(event)) in self._routine:

@@ -26,17 +26,17 @@ class _Meeting(NamedTuple):
     """An operation in which a value for each sample is repeated along a second axis of the samples."""
 
     op: Op
-    index: int
+    position: int
     above: frozenset[str]
     """The operations between it and the mean."""
 
     @property
     def operand(self) -> Op:
-        return self.op.inputs[self.index] or self.op
+        return self.op.inputs[self.position] or self.op
 
     @property
     def shape(self) -> Size:
-        return self.op.input_shapes[self.index]
+        return self.op.input_shapes[self.position]
 
     @property
     def is_column(self) -> bool:

@@ -29,7 +29,7 @@ class Sightings:
             draft.first_step, draft.count, draft.last_well = earlier.first_step, earlier.count, earlier.last_well
         elif key == vague:
             same = (known for known, one in rule.incidents.items() if one.message == draft.message)
-            key = next(same, key)  # type: ignore[arg-type]
+            return rule.record(next(same, key), (), lambda: draft)
         return rule.record(key, (), lambda: draft)
 
     def all_well(self, graph: PassGraph) -> None:

@@ -154,8 +154,8 @@ def _wants_logs(graph: PassGraph, scores: Op, loss: Op, name: str) -> _Fault | N
     message = f"`{name}` takes log-probabilities, and gets the raw result of a layer"
     advice = "apply `log_softmax` first" + ", or use `cross_entropy`" * (name == "nll_loss")
     evidence = "the loss has no lower bound: it falls as long as the scores grow"
-    fix = fixes.UseCrossEntropy(loss.site) if name == "nll_loss" else None
-    return _Fault(loss, loss, message, advice, evidence, fix, weight=weight.leaf)
+    swap = fixes.UseCrossEntropy(loss.site) if name == "nll_loss" else None
+    return _Fault(loss, loss, message, advice, evidence, swap, weight=weight.leaf)
 
 
 def _between(top: Op, bottom: Op) -> Iterator[Op]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gradwatch.blame import source
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import losses
-from gradwatch.model.graph import LAYOUT, GraphRead, Labels, Op, PassGraph, below, source_of
+from gradwatch.model.graph import LAYOUT, GraphRead, Op, PassGraph, below, source_of
 from gradwatch.model.losses import Alignment, ClassTerm
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line, Site
@@ -119,6 +119,8 @@ class WrongLabels(Rule):
             known = seen.drafts.setdefault(kind, draft)
             if known.site == graph.site != draft.site:
                 known.site, known.lines = draft.site, draft.lines
+            if kind not in ("ignored", "one output"):  # only these take the gradient away, and so cause other findings
+                known.related = set()
             known.count += 1
             known.least, known.patience = _NEEDS[kind]
             self.outbox.has_news |= known.count == known.patience
@@ -130,7 +132,7 @@ class WrongLabels(Rule):
         for seen in self._sites.values():
             for kind, draft in seen.drafts.items():
                 if self._holds(kind, draft.count / seen.batches):
-                    draft.evidence = f"so it is in {draft.count:,} of {seen.batches:,} sampled batches"
+                    draft.evidence = f"seen in {draft.count:,} of {seen.batches:,} sampled batches"
                     drafts.setdefault((kind, draft.site.place), draft)
         return drafts.values()
 
@@ -175,9 +177,7 @@ class WrongLabels(Rule):
             for one in losses.alignments(graph, term):
                 start, scores = losses.first_position(one) or (None, term.scores)
                 self._predicts_next |= start is None and one.shift == 1
-                # The model may have been given its labels too, and those would seem to be unshifted.
-                is_given = one.tokens.embedding is None and _is_copy(one.tokens.labels, term.op.labels)
-                if start is not None and not is_given:
+                if start is not None:
                     shifts.setdefault(one.shift - start, (one, scores))
         if 1 in shifts:
             self._predicts_next = True
@@ -211,16 +211,11 @@ def _sized_at(made: Site) -> Site:
 def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
     if terms and (labels := terms[0].op.labels) and not any(term.op.labels and term.op.labels.span for term in terms):
         advice = "check what masks the labels: a marker that never matches, or a length that cuts off the answer"
-        draft = _draft(
-            sightings, graph, terms[0].op, f"every label is {labels.ignored}, which the loss ignores", advice
-        )
+        message = f"every label is {labels.ignored}, which the loss ignores"
+        draft = _draft(sightings, graph, terms[0].op, message, advice)
         others = below(graph.roots, lambda op: all(op is not term.op for term in terms))
         draft.severity = "note" if any(op.leaf for op in others) else None
         yield "ignored", draft
-
-
-def _is_copy(given: Labels, labels: Labels | None) -> bool:
-    return labels is not None and given.values == labels.values
 
 
 def _is_direct(one: Alignment, scores: Op) -> bool:
@@ -243,7 +238,7 @@ def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | 
     loss, labels = one.term.op, one.term.op.labels
     if labels is None or loss.attributes.get("is_weighted") or not losses.is_averaged(graph, loss):
         return None
-    rows = []
+    rows: list[list[int]] = []
     for sequence in range(one.sequences):
         if one.label_at(sequence, one.length - 1) < len(labels.values):
             row = (labels.values[one.label_at(sequence, position)] for position in range(one.length))
@@ -255,8 +250,7 @@ def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | 
         share = sum(max(run - 1, 0) for run in runs) / sum(map(len, texts))
         if is_only_padding and share >= _LEAST_PADDING and len(set(runs)) > 1:
             message = f"padding is trained as text: {share:.0%} of a batch's labels only repeat token {token}"
-            advice = (
-                f"set the labels to {-100 if labels.ignored is None else labels.ignored} where the input is padding"
-            )
+            advice = f"where the input is padding, set the labels to the loss's `ignore_index`, {labels.ignored}"
+            advice = "leave the padding out of the mean" if labels.ignored is None else advice
             return _draft(sightings, graph, loss, message, advice)
     return None

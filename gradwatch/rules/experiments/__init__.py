@@ -1,0 +1,1 @@
+"""Found by `gradwatch check`, which runs extra passes."""

@@ -1,0 +1,47 @@
+"""What came of one experiment, at each line at which it was tried."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradwatch.model.experiments import NotRun
+from gradwatch.model.report import Outcome
+from gradwatch.model.subjects import Site
+
+_RANKS: tuple[Outcome | None, ...] = (None, "skipped", "passed", "failed")
+_MOST_PLACES = 64
+
+
+class Tried(NamedTuple):
+    site: Site
+    outcome: Outcome
+    detail: str
+
+
+class Outcomes:
+    """Of several trials in one place, a failure stands before a pass, and a pass before a trial that did not run."""
+
+    def __init__(self, experiment: str) -> None:
+        self.experiment = experiment
+        self.by_place: dict[object, Tried] = {}
+        self._undecided: set[object] = set()
+
+    def add(self, site: Site, outcome: Outcome, detail: str, key: object = None) -> None:
+        known = self.by_place.get(key := key or site.place)
+        is_news = _RANKS.index(outcome) > _RANKS.index(known and known.outcome)
+        if (
+            is_news
+            and (outcome == "failed" or key not in self._undecided)
+            and (known or len(self.by_place) < _MOST_PLACES)
+        ):
+            self.by_place[key] = Tried(site, outcome, detail)
+
+    def undecided(self, site: Site, detail: str) -> None:
+        """It saw what would be a fault unless it is meant, so no other trial can make it a pass."""
+        if site.place not in self.by_place or self.by_place[site.place].outcome != "failed":
+            self.by_place[site.place] = Tried(site, "skipped", detail)
+            self._undecided.add(site.place)
+
+    def not_run(self, event: NotRun) -> None:
+        if event.experiment == self.experiment:
+            self.add(event.site, "skipped", event.reason)

@@ -1,0 +1,249 @@
+"""The experiments: what they find, what they leave alone, and that they leave no trace."""
+
+import textwrap
+
+import pytest
+import torch
+from programs import need_saved_tensors
+
+SET_UP = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+torch.manual_seed(0)
+net = nn.ModuleDict(dict(
+    embed=nn.Embedding(20, 8), place=nn.Embedding(9, 8), lift=nn.Linear(4, 8), head=nn.Linear(8, 20), mid=nn.Linear(8, 8),
+    gru=nn.GRU(8, 8, batch_first=True), gru_t=nn.GRU(8, 8), lstm=nn.LSTM(8, 8, batch_first=True), lstm_t=nn.LSTM(8, 8),
+    raw=nn.LSTM(4, 8, 2), raw_b=nn.LSTM(4, 4, 2, batch_first=True, bidirectional=True), raw_gru=nn.GRU(4, 8),
+    both=nn.GRU(8, 4, batch_first=True, bidirectional=True), conv=nn.Conv1d(8, 8, 3), norm=nn.BatchNorm1d(8),
+    layer=nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), layer_t=nn.TransformerEncoderLayer(8, 2, 16),
+    layer_u=nn.TransformerEncoderLayer(8, 2, 16),
+))
+globals().update(net)
+causal = nn.Transformer.generate_square_subsequent_mask(9)
+def ce(logits, labels, **options): return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+def lm(body): return ce(head(body(embed(text[:, :-1]))), text[:, 1:])
+def classify(h): return ce(head(h), y)
+def attend(h, mask): return h + ((mid(h) @ h.mT).masked_fill(~mask, -1e9).softmax(-1)) @ h
+def train(loss_of, batch=6, steps=4):
+    optimizer = None
+    for step in range(steps):
+        global x, y, text
+        x, y, text = torch.randn(batch, 9, 4), torch.randint(20, (batch,)), torch.randint(20, (batch, 10))
+        loss_of().backward()
+        optimizer = optimizer or torch.optim.SGD([p for p in net.parameters() if p.grad is not None], lr=0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+EXPERIMENTS = ("leaked-label", "mixed-samples", "unused-samples", "wrong-backward")
+
+
+@pytest.fixture(autouse=True)
+def _needs():
+    need_saved_tensors()
+
+
+def check(run, *parts):
+    report = run(SET_UP, *parts, experiments=True).report
+    warnings = [one for one in report.findings if one.rule in EXPERIMENTS and one.severity != "note"]
+    return warnings, {one.rule: one.outcome for one in report.experiments}
+
+
+@pytest.mark.parametrize("batch", [6, 8])
+@pytest.mark.parametrize(
+    ("loss", "rule", "words"),
+    [
+        ("lm(layer)", "leaked-label", "attention"),
+        ("lm(lambda h: layer(h, causal.T))", "leaked-label", "attention"),
+        ("lm(lambda h: attend(h, torch.ones(9, 9).tril(1) > 0))", "leaked-label", "attention"),
+        ("lm(lambda h: layer(both(h)[0], causal))", "leaked-label", "recurrent"),
+        ("lm(lambda h: gru(conv(F.pad(h.mT, (1, 1))).mT)[0])", "leaked-label", "convolution"),
+        ("lm(lambda h: checkpoint(layer, h, use_reentrant=False))", "leaked-label", "attention"),
+        ("lm(lambda h: F.group_norm(h.mT, 2).mT)", "leaked-label", "later positions"),
+        ("classify(lstm_t(lift(x))[0][:, -1])", "mixed-samples", "`LSTM` runs along the batch"),
+        ("classify(raw(x)[0].mean(1))", "mixed-samples", "`LSTM` runs along the batch"),
+        ("classify(raw_gru(x)[0][:, -1])", "mixed-samples", "`GRU` runs along the batch"),
+        ("classify(layer_u(layer_t(embed(text))).mean(1))", "mixed-samples", "`MultiheadAttention` runs"),
+        ("classify(layer_t(gru(embed(text))[0])[:, 0])", "mixed-samples", "`MultiheadAttention` runs"),
+        ("classify(raw_b(x)[1][0][-2:].reshape(len(x), 8))", "mixed-samples", "is viewed as"),
+        ("classify(gru_t(lift(x).view(9, -1, 8))[0][-1])", "mixed-samples", "is viewed as"),
+        ("classify(raw_gru(x.view(9, -1, 4))[0][-1])", "mixed-samples", "before the first layer"),
+        ("classify(lift(x[:, 0]).softmax(0) * lift(x[:, 1]))", "mixed-samples", "a softmax runs over axis 0"),
+        ("F.mse_loss(norm(lstm_t(lift(x))[0][:, -1]), torch.ones(len(x), 8))", "mixed-samples", "`LSTM`"),
+        ("ce(head(lift(x[:, 0])), y, reduction='none')[-1]", "unused-samples", "of each batch"),
+        ("ce(head(lift(x[:, 0]))[:1], y[:1])", "unused-samples", "only row 0"),
+        ("[row.square().sum() for row in lift(x[:, 0])][-1]", "unused-samples", "of each batch"),
+    ],
+)
+def test_a_fault_is_found(run, loss, rule, words, batch):
+    [finding], outcomes = check(run, f"train(lambda: {loss}, {batch})")
+    assert finding.rule == rule and words in finding.message and outcomes[rule] == "failed"
+
+
+@pytest.mark.parametrize("batch", [2, 8, 9])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "lm(lambda h: layer(h + place(torch.arange(9)), causal))",
+        "lm(lambda h: layer_t(h.transpose(0, 1), causal).transpose(0, 1))",
+        "lm(lambda h: norm(conv(F.pad(h.mT, (2, 0)))).mT)",
+        "lm(lambda h: lstm(attend(h, torch.ones(9, 9).tril() > 0))[0])",
+        "ce(head(gru_t(embed(text.T[:-1]))[0]), text.T[1:])",
+        "ce(head(layer(embed(text[:, :-1]), causal.masked_fill(torch.arange(9) < 4, 0)))[:, 3:], text[:, 4:])",
+        "(ce(head(layer(embed(text[:, :-1]), causal.masked_fill(torch.arange(9) < 6, 0))), text[:, 1:],"
+        " reduction='none').view(-1, 9) * (torch.arange(9) > 4)).mean()",
+    ],
+)
+def test_a_sound_language_model_passes(run, loss, batch):
+    warnings, outcomes = check(run, f"train(lambda: {loss}, {batch})")
+    assert warnings == [] and outcomes["mixed-samples"] == outcomes["unused-samples"] == "passed"
+    assert outcomes["leaked-label"] == "passed" or batch == 2
+
+
+@pytest.mark.parametrize("batch", [8, 9])
+@pytest.mark.parametrize(
+    ("loss", "outcome"),
+    [
+        ("classify(raw(x.transpose(0, 1))[0][-1])", "passed"),
+        ("classify(raw(x.transpose(0, 1).contiguous())[1][0][-1])", "passed"),
+        ("classify(raw_b(x)[1][0][-2:].transpose(0, 1).flatten(1))", "passed"),
+        ("classify(layer_t(lift(x).transpose(0, 1))[0])", "passed"),
+        ("classify(lift(x.flatten(0, 1)).view(len(x), 9, 8).mean(1))", "passed"),
+        ("(lambda h: classify(h / h.norm(dim=0) - h.mean(0)))(lift(x[:, 0]))", "passed"),
+        ("ce(head(layer(embed(text))), text.flip(1))", "passed"),
+        ("classify(gru(lift(x).flip(0))[0][:, -1].flip(0))", "passed"),
+        ("(lambda h: classify(0.7 * h + 0.3 * h.roll(1, 0)))(lstm(lift(x))[0][:, -1])", "skipped"),
+        ("(lambda h: classify(gru(0.7 * h + 0.3 * h.roll(1, 0))[0][:, -1]))(lift(x))", "skipped"),
+        ("(lambda h: ce(h @ h.roll(1, 1).T, torch.arange(len(x))))(layer(lift(x)).mean(1))", "skipped"),
+        ("(lambda h: ce(h @ h.roll(1, 1).T, torch.arange(len(x))))(gru_t(lift(x).transpose(0, 1))[0][-1])", "skipped"),
+        ("classify(torch.rand(len(x), len(x)) @ lift(x[:, 0]))", "skipped"),
+        ("classify(layer_t(gru(lift(x))[0][:, -1:])[:, 0])", "skipped"),
+        ("classify(gru(lift(x).mean(1))[0])", "skipped"),
+        ("(lambda h: classify(h.softmax(0) @ (h.softmax(0).T @ h)))(lift(x[:, 0]))", "skipped"),
+        ("classify(layer_u(layer_t(lift(x)).transpose(0, 1)).mean(0))", "skipped"),
+        ("(lambda h: classify((h.softmax(0) * h).view(-1, 9, 8).mean(1)))(lift(x).flatten(0, 1))", "skipped"),
+    ],
+)
+def test_samples_may_meet_by_design(run, loss, outcome, batch):
+    warnings, outcomes = check(run, f"train(lambda: {loss}, {batch})")
+    assert warnings == [] and outcomes["mixed-samples"] == outcome
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "ce(head(lift(x[:, 0])), y, reduction='none').max()",
+        "ce(head(lift(x[:, 0])), y, reduction='none')[next(rows)]",
+        "ce(head(lift(x[:, 0]))[:3], y[:3])",
+        "classify(lift(x.transpose(0, 1))[-1])",
+        "lift(x[:, 0])[0].sum() + lift(x[:, 1]).square().sum()",
+    ],
+)
+def test_rows_may_be_left_out_by_design(run, loss):
+    assert check(run, "rows = iter(range(9))", f"train(lambda: {loss})")[0] == []
+
+
+def custom(forward, backward):
+    return f"""
+        class Custom(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, a, b):
+                ctx.save_for_backward(a, b)
+                return {forward}
+            @staticmethod
+            def backward(ctx, g):
+                a, b = ctx.saved_tensors
+                return {backward}
+        train(lambda: classify(Custom.apply(lift(x[:, 0]), lift(x[:, 1]))), 8, 1)
+    """
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "outcome"),
+    [
+        ("a * b", "g * b, g * a", "passed"),
+        ("a.relu() + b.abs()", "g * (a > 0), g * b.sign()", "passed"),
+        ("a.float().tanh() * b.float()", "g * b / a.cosh() ** 2, g * a.tanh()", "passed"),
+        ("F.gelu(a) + b", "g * (torch.sigmoid(1.702 * a) * (1 + 1.702 * a * torch.sigmoid(-1.702 * a))), g", "passed"),
+        ("a.softmax(1) + b", "a.softmax(1) * (g - (g * a.softmax(1)).sum(1, True)), g", "passed"),
+        ("a * b", "g * a, g * b", "failed"),
+        ("a - b.sin()", "g, g * b.cos()", "failed"),
+        ("a.square() + b", "g * a, g", "failed"),
+        ("a.relu().square() + b", "2 * g * a * (a < 0), g", "failed"),
+        ("a.softmax(1) + b", "g * a.softmax(1) * (1 - a.softmax(1)), g", "failed"),
+        ("a.sigmoid() + b", "g * a * (1 - a), g", "failed"),
+        ("a.round() + b", "g, g", "skipped"),
+        ("a.clamp(-0.3, 0.3) + b", "g, g", "skipped"),
+        ("a.sign() * a.abs().mean() + b", "g * (2 - 2 * a.abs()).relu(), g", "skipped"),
+        ("a * b", "g * b, None", "skipped"),
+        ("a * b", "F.normalize(g * b), g * a", "skipped"),
+        ("a.exp() + b", "g * a.clamp(max=0).exp(), g", "skipped"),
+        ("a.clone()", "-g, None", "skipped"),
+    ],
+)
+def test_a_custom_backward_is_compared_with_its_forward(run, forward, backward, outcome):
+    warnings, outcomes = check(run, custom(forward, backward))
+    assert (outcomes["wrong-backward"], len(warnings)) == (outcome, outcome == "failed")
+
+
+SIDE_EFFECTS = """
+    import random
+    calls, count, noise = [], 0, torch.Generator().manual_seed(1)
+    class Reusing(torch.autograd.Function):
+        seen = 0
+        @staticmethod
+        def forward(ctx, a):
+            calls.append(random.random())
+            ctx.save_for_backward(a.cos())
+            return a.sin()
+        @staticmethod
+        def backward(ctx, g):
+            global count
+            count, Reusing.seen = count + 1, Reusing.seen + 1
+            print("backward", torch.rand((), generator=noise), torch.rand(()))
+            return ctx.saved_tensors[0].mul_(g)
+    random.seed(0)
+    mid.register_forward_hook(lambda *args: calls.append(0))
+    lift.register_full_backward_hook(lambda *args: calls.append(1))
+    def block(h):
+        return F.dropout(norm(mid(h))).tanh()
+    def compute():
+        h = Reusing.apply(lift(x[:, 0].requires_grad_()))
+        h.register_hook(lambda g: calls.append(g.sum().item()))
+        h.retain_grad()
+        kept.append(h)
+        return classify(checkpoint(block, h, use_reentrant=False))
+    kept = []
+    train(compute)
+    print(calls, count, Reusing.seen, [h.grad.sum() for h in kept], random.random())
+"""
+
+
+def test_experiments_leave_no_trace(run, capsys):
+    plain = {"__name__": "__main__"}
+    exec(SET_UP + textwrap.dedent(SIDE_EFFECTS), plain)
+    printed, state = capsys.readouterr().out, torch.get_rng_state()
+    outcome = run(SET_UP, SIDE_EFFECTS, experiments=True)
+    assert [one.outcome for one in outcome.report.experiments] == ["skipped", "passed", "passed", "passed"]
+    assert capsys.readouterr().out == printed and torch.equal(state, torch.get_rng_state())
+    assert outcome.variables["calls"] == plain["calls"]
+    torch.testing.assert_close(outcome.variables["net"].state_dict(), plain["net"].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ("train(lambda: lm(lambda h: checkpoint(layer, h, use_reentrant=True)))", "reentrant"),
+        ("with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t): train(lambda: lm(layer))", "hooks"),
+        ("train(lambda: lm(torch.compile(mid, backend='aot_eager')))", "compiled"),
+    ],
+)
+def test_an_unsafe_experiment_is_skipped_with_its_reason(run, lines, reason):
+    report = run(SET_UP, lines, experiments=True).report
+    assert [(one.outcome, reason in one.detail) for one in report.experiments[:3]] == [("skipped", True)] * 3
+
+
+def test_a_plain_watch_runs_none(run):
+    report = run(SET_UP, custom("a * b", "g * a, g * b"), "train(lambda: lm(layer))", thorough=True).report
+    assert report.experiments == [] and not {one.rule for one in report.findings} & set(EXPERIMENTS)
