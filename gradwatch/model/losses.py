@@ -119,12 +119,13 @@ def alignments(graph: PassGraph, term: ClassTerm, trained: Sequence[bool] | None
     count = math.prod(labels.shape)
     for tokens in token_inputs(graph):
         first, second = (1, *tokens.labels.shape)[-2:]
-        candidates = (
-            Alignment(term, tokens, shift, sequences, count // sequences, is_time_first)
-            for shift in range(4)
+        layouts = [
+            Alignment(term, tokens, 0, sequences, count // sequences, is_time_first)
             for sequences, is_time_first in ((first, False), (second, True))
             if sequences and count % sequences == 0 and 1 < count // sequences <= first * second // sequences
-        )
+        ]
+        starts = [(first_position(one) or (0, None))[0] for one in layouts]
+        candidates = (one._replace(shift=start + more) for more in range(4) for one, start in zip(layouts, starts))
         if found := next((one for one in candidates if _agrees(one, labels, trained)), None):
             yield found
 

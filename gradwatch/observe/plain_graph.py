@@ -36,7 +36,7 @@ def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
     if kind is AccumulateGrad:
         return "Leaf", ()
     if private.is_custom_kind(kind):
-        return f"{operation_of(kind)}.apply", ()
+        return kind.__name__.removesuffix("Backward") + ".apply", ()
     return operation_of(kind), private.plain_attributes(kind, _ATTRIBUTES)
 
 
@@ -104,7 +104,9 @@ class _Reader:
             elif name in _FIRST_INPUTS and op.inputs[_FIRST_INPUTS[name][0]] is None:
                 if (first := self._saved(op, node, _FIRST_INPUTS[name][1])) is not None:
                     _note_base(op, first, first.shape[-1])
-            elif name in ("Mul", *REGRESSIONS) and len(op.shape + op.input_shapes[0]) > 1 and None in op.inputs:
+            elif (
+                name in ("Mul", *REGRESSIONS) and max(map(len, (op.shape, *op.input_shapes))) > 1 and None in op.inputs
+            ):
                 if (constant := self._constant(op, node)) is not None:
                     op.attributes["constant"] = _unrepeated(constant)
             elif name == "Sub" and op.inputs[0] is None and (product := op.inputs[-1]) and product.name == "Mul":

@@ -46,7 +46,7 @@ class Reporter:
         self._runner = Runner(RULES.values(), self._request, self.failed)
         self.ledger = self._runner.ledger
         self.record: Callable[[Event], None] = self._runner.record
-        self.observer: Observer | None = None
+        self._observer: Observer | None = None
         self.metrics = None if log is None else Metrics(log, self.unchecked if settings.quiet else tell)
         self.ledger.parameters.on_measured = self.metrics.add if self.metrics else None
         self.has_given_up = self.has_crashed = self._has_failed = False
@@ -62,6 +62,18 @@ class Reporter:
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
         self._review_at, self._told = _PASSES_BETWEEN_CLOSE_REVIEWS, 0
+
+    @property
+    def observer(self) -> Observer | None:
+        return self._observer
+
+    @observer.setter
+    def observer(self, observer: Observer | None) -> None:
+        self._observer = observer
+        if observer and self._settings.experiments:
+            from gradwatch.observe.experiments.backwards import CustomBackwards
+
+            observer.probes.get(CustomBackwards).start()  # no probe hears of the first forward pass
 
     def unraised_error(self, report: Report) -> GradientError | None:
         """In strict mode, the exception for an error of which the program has not been told yet."""

@@ -64,6 +64,30 @@ def test_events_are_related_locations_and_rules_carry_their_text():
     assert RULES["stale-grad"].right in run["tool"]["driver"]["rules"][0]["help"]["markdown"]
 
 
+def test_the_message_links_each_related_location():
+    result = first_result(samples.report())
+    assert result["message"]["text"].splitlines()[-3:] == [
+        "[step 1: this update uses the gradient](1)",
+        "[the library's line that did it](2)",
+        "[step 2: this pass adds to it](3)",
+    ]
+    assert [related["id"] for related in result["relatedLocations"]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("events", "script", "uri"),
+    [
+        ((RelatedLine("cut", "?", Location()), RelatedLine("cut", "!", Location("/project/a.py", 3))), "", "a.py"),
+        ((), "/project/train.py", "train.py"),
+        ((), "", "."),
+    ],
+)
+def test_a_finding_without_a_place_gets_the_nearest(events, script, uri):
+    result = first_result(samples.report(findings=[samples.finding(location=Location(), events=events)], script=script))
+    assert [one["physicalLocation"]["artifactLocation"]["uri"] for one in result["locations"]] == [uri]
+    assert all("physicalLocation" in related for related in result["relatedLocations"])
+
+
 def test_fingerprints_outlast_a_moved_line_and_checkout_but_tell_findings_apart():
     moved = samples.finding(location=Location("/ci/train.py", 40, "loss.backward()"), count=1)
     original = first_result(samples.report())["partialFingerprints"]

@@ -27,7 +27,7 @@ def test_the_format_has_not_changed(tmp_path):
     assert saved["findings"][0].pop("label") == ""
     assert (saved.pop("script"), saved.pop("crashed")) == ("", False)
     assert (saved.pop("parameters"), saved.pop("too_short")) == ([], [])
-    assert saved == json.loads(FORMAT_SAMPLE.read_text())
+    assert saved == {"experiments": [], **json.loads(FORMAT_SAMPLE.read_text())}  # an optional member may be added
     assert gradwatch.load(FORMAT_SAMPLE) == samples.report()
 
 

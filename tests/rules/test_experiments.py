@@ -1,6 +1,7 @@
 """The experiments: what they find, what they leave alone, and that they leave no trace."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,12 +14,12 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 torch.manual_seed(0)
 net = nn.ModuleDict(dict(
-    embed=nn.Embedding(20, 8), place=nn.Embedding(9, 8), lift=nn.Linear(4, 8), head=nn.Linear(8, 20), mid=nn.Linear(8, 8),
+    embed=nn.Embedding(20, 8), place=nn.Embedding(9, 8), lift=nn.Linear(4, 8), head=nn.Linear(8, 20),
     gru=nn.GRU(8, 8, batch_first=True), gru_t=nn.GRU(8, 8), lstm=nn.LSTM(8, 8, batch_first=True), lstm_t=nn.LSTM(8, 8),
     raw=nn.LSTM(4, 8, 2), raw_b=nn.LSTM(4, 4, 2, batch_first=True, bidirectional=True), raw_gru=nn.GRU(4, 8),
     both=nn.GRU(8, 4, batch_first=True, bidirectional=True), conv=nn.Conv1d(8, 8, 3), norm=nn.BatchNorm1d(8),
     layer=nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), layer_t=nn.TransformerEncoderLayer(8, 2, 16),
-    layer_u=nn.TransformerEncoderLayer(8, 2, 16),
+    layer_u=nn.TransformerEncoderLayer(8, 2, 16), mid=nn.Linear(8, 8),
 ))
 globals().update(net)
 causal = nn.Transformer.generate_square_subsequent_mask(9)
@@ -173,9 +174,10 @@ def custom(forward, backward):
         ("a.relu().square() + b", "2 * g * a * (a < 0), g", "failed"),
         ("a.softmax(1) + b", "g * a.softmax(1) * (1 - a.softmax(1)), g", "failed"),
         ("a.sigmoid() + b", "g * a * (1 - a), g", "failed"),
+        ("a.sign() * a.abs().mean() + b", "g * 9 / (1 + a.abs()), g", "skipped"),
         ("a.round() + b", "g, g", "skipped"),
         ("a.clamp(-0.3, 0.3) + b", "g, g", "skipped"),
-        ("a.sign() * a.abs().mean() + b", "g * (2 - 2 * a.abs()).relu(), g", "skipped"),
+        ("a.sign() * a.abs().mean()", "g * (2 - 2 * a.abs()).relu(), 0 * g", "skipped"),
         ("a * b", "g * b, None", "skipped"),
         ("a * b", "F.normalize(g * b), g * a", "skipped"),
         ("a.exp() + b", "g * a.clamp(max=0).exp(), g", "skipped"),
@@ -247,3 +249,10 @@ def test_an_unsafe_experiment_is_skipped_with_its_reason(run, lines, reason):
 def test_a_plain_watch_runs_none(run):
     report = run(SET_UP, custom("a * b", "g * a, g * b"), "train(lambda: lm(layer))", thorough=True).report
     assert report.experiments == [] and not {one.rule for one in report.findings} & set(EXPERIMENTS)
+
+
+def test_the_example_leaks_and_its_repair_passes(run):
+    text = (Path(__file__).parents[2] / "examples" / "leaky_mask.py").read_text("utf-8").replace("201", "11")
+    assert "scaled_dot_product_attention" in run(text, experiments=True).only("leaked-label").location.source
+    report = run(text.replace("diagonal=1", "diagonal=0"), experiments=True).report
+    assert not report.findings and [one.outcome for one in report.experiments] == ["passed"] * 3 + ["skipped"]

@@ -44,8 +44,8 @@ class CustomBackwards(Probe):
         self._calls: list[_Call] = []
 
     def start(self) -> None:
-        """Listen from now on, if experiments are wanted."""
-        if self.context.runs_experiments and self._patches is None:
+        """Listen from now on."""
+        if self._patches is None:
             self._patches, notice = Patches(), self.context.guard(self._applied)
 
             def wrap(original: Function) -> Function:
@@ -58,7 +58,8 @@ class CustomBackwards(Probe):
             self._patches.wrap(*private.FUNCTION_ARGUMENTS, wrap)
 
     def before_backward(self, running: object) -> None:
-        self.start()
+        if self.context.runs_experiments:  # a pause ends the listening
+            self.start()
 
     def _applied(self, arguments: Sequence[Any], frame: FrameType) -> None:
         function = private.applied_function(frame)

@@ -42,7 +42,7 @@ class Crossings:
     def leave(self, op: Op, grad: Tensor) -> Tensor | None:
         if (stray := self._test(grad)[1]) is None:
             return grad
-        if not self._is_time and op.name in _STATISTICS and self._size not in op.shape[:1]:
+        if not self._is_time and op.name in _STATISTICS and _reduces(op, stray):
             self.has_statistics = True
             return None
         self.found.append(Crossing(op, tuple(grad.shape), self._axis is not None))
@@ -66,11 +66,17 @@ class Crossings:
                     return axis, None
             elif keeps_apart(indexes, self._allowed, repeats):
                 return axis if repeats == 1 else None, None
-        return None, exact[0]
+        return None, exact[0] if grad.ndim > 1 else None  # a vector may be one of features
 
     def _clipped(self, grad: Tensor, axis: int) -> Tensor:
         stray = torch.tensor([index for index in range(self._size) if index not in self._allowed], device=grad.device)
         return grad.index_fill(axis, stray, 0)
+
+
+def _reduces(op: Op, axis: int) -> bool:
+    axes = op.attributes.get("dim")
+    axes = (axes,) if isinstance(axes, int) else axes
+    return not axes or axis in [one % len(op.input_shapes[0]) for one in axes]
 
 
 def keeps_apart(indexes: set[int], seeded: set[int], repeats: int) -> bool:

@@ -70,8 +70,8 @@ def find(graph: PassGraph) -> list[Entry]:
 
 
 def _entry(graph: PassGraph, op: Op) -> Entry | None:
-    name, is_raw = op.name, op.inputs[:1] == (None,)
-    if (name == "Addmm" and op.inputs[1] is None) or (name == "Mm" and is_raw):
+    name, is_raw = op.name, _is_data(op, 1 if op.name == "Addmm" else 0)
+    if name in ("Addmm", "Mm") and is_raw:
         users = graph.users(op)
         is_unflattened = len(users) == 1 and users[0].name in RESHAPES and users[0].shape[-1:] == op.shape[-1:]
         top = users[0] if is_unflattened else op
@@ -88,6 +88,14 @@ def _entry(graph: PassGraph, op: Op) -> Entry | None:
     if name == "EmbeddingBag" or (is_raw and (name in ("Convolution", "NativeGroupNorm") or "BatchNorm" in name)):
         return Entry(op, op.shape[:1], op)
     return None
+
+
+def _is_data(layer: Op, index: int) -> bool:
+    """Data may have been given `requires_grad`, for an attack or a gradient penalty."""
+    if index >= len(layer.inputs) or (operand := layer.inputs[index]) is None:
+        return index < len(layer.inputs)
+    leaf = source_of(operand, LAYOUT | {"BackwardHookFunction.apply"}).leaf
+    return leaf is not None and not leaf.is_parameter and len(leaf.shape) != 3 and any(layer.inputs[index + 1 :])
 
 
 def _is_parameter(op: Op | None) -> bool:

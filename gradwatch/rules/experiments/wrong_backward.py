@@ -130,8 +130,10 @@ def _compare(one: InputTested) -> _Comparison:
             found.invented.append(slope)
         elif abs(slope.left - slope.right) > margin or max(abs(slope.claimed), abs(_measured(slope))) <= margin:
             continue  # a kink or a jump, or nothing to compare
-        else:
-            (found.right if abs(slope.claimed - _measured(slope)) <= margin else found.wrong).append(slope)
+        elif (error := abs(slope.claimed - _measured(slope))) > margin:
+            found.wrong.append(slope)
+        elif error <= _TOLERANCE * abs(_measured(slope)):  # a small slope is within the margin whatever is claimed
+            found.right.append(slope)
     return found
 
 
@@ -142,7 +144,7 @@ def _judge(tests: list[BackwardTested]) -> Draft | str:
     tests = [test for test in tests if not test.is_identity]
     compared = [(test, one, _compare(one)) for test in tests for one in test.inputs]
     faulty = [(test, one, it) for test, one, it in compared if 4 * len(it.wrong) >= max(len(it.right + it.wrong), 1)]
-    is_flat = any(3 * len(it.invented) >= max(it.total, 1) for *_, it in compared)
+    is_flat = any(_is_flat(test, it) for test, _, it in compared)
     if is_flat or (faulty and any(test.has_few_levels for test in tests)):
         return "is flat, so its backward is taken as a stand-in"
     if unmoved := next((test for test in tests if not test.keeps_zero), None):
@@ -162,25 +164,40 @@ def _judge(tests: list[BackwardTested]) -> Draft | str:
     return draft
 
 
+def _is_flat(test: BackwardTested, compared: _Comparison) -> bool:
+    """A mask that is the wrong way round invents slopes too, but it also drops the true ones."""
+    if 3 * len(compared.invented) >= max(compared.total, 1):
+        return all(slope.claimed for slope in compared.wrong) or test.has_few_levels
+    # All that is left of the slope of a quantiser is that of its scale.
+    tiny = [slope for slope in compared.wrong if 10 * abs(_measured(slope)) < abs(slope.claimed)]
+    return test.keeps_zero and 2 * len(tiny) >= max(compared.total, 1) and _factor(compared) is None
+
+
+def _factor(compared: _Comparison) -> float | None:
+    """By which every claimed slope differs from the measured one."""
+    ratios = [slope.claimed / (_measured(slope) or math.inf) for slope in compared.wrong]
+    factor = statistics.median(ratios)
+    is_common = not compared.right and all(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios)
+    return factor if is_common and factor else None
+
+
 def _is_damped(slope: Slope) -> bool:
     return 0 < slope.claimed / (_measured(slope) or math.inf) < 1
 
 
 def _mismatch(test: BackwardTested, one: InputTested, compared: _Comparison, has_right_input: bool) -> Draft:
     worst = max(compared.wrong, key=lambda slope: abs(slope.claimed - _measured(slope)))
-    ratios = [slope.claimed / (_measured(slope) or math.inf) for slope in compared.wrong]
-    factor = statistics.median(ratios)
-    is_multiple = not compared.right and all(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios)
+    factor = _factor(compared)
     argument = f"argument {one.position + 1}"
     if one.is_withheld:
         problem = f"gives {argument} no gradient"
-    elif is_multiple and factor:
+    elif factor:
         problem = f"gives {argument} {factor:.3g} times its gradient"
     else:
         problem = f"is not the derivative of its forward, for {argument}"
     draft = _draft(test, problem)
     draft.evidence = f"at one element it claims {worst.claimed:.4g}, and finite differences give {_measured(worst):.4g}"
-    is_reversal = is_multiple and factor < 0 and has_right_input and one is test.inputs[0]
+    is_reversal = factor is not None and factor < 0 and has_right_input and one is test.inputs[0]
     draft.severity = "note" if one.is_withheld or one.is_passed_on or is_reversal else None
     return draft
 

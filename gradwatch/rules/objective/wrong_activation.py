@@ -192,7 +192,8 @@ def _divergences(graph: PassGraph) -> Iterator[_Fault]:
             continue
         is_live = entropy is not None and entropy.name == "Xlogy" and product.inputs[0] in entropy.inputs
         is_divergence = is_live or (entropy is None and product.attributes.get("weighs_distribution"))
-        if is_divergence and op.order - product.order <= 2 and (fault := _wants_logs(graph, scores, op, "kl_div")):
+        is_divergence = is_divergence and op.order - product.order <= 2 and _is_term(graph, op)
+        if is_divergence and (fault := _wants_logs(graph, scores, op, "kl_div")):
             yield fault
 
 

@@ -20,6 +20,7 @@ from gradwatch.rules.objective.sightings import Sightings
 _BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Select", "Index", "IndexSelect", "Flip"})
 _MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
+_BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
 _LEAST_PADDING = 0.2
 _FEWEST_LABELS = 64
 _NEEDS = {"ignored": (3, 8), "constant": (4, 48), "shift": (1, 2), "padding": (2, 2), "one output": (1, 1)}
@@ -150,7 +151,7 @@ class WrongLabels(Rule):
             top = source_of(top.operands[0], LAYOUT | {"Mean", "Sum"})
         term = next((term for term in terms if term.op is top and top.name in losses.NLL), None)
         is_classifier = len(graph.roots) == 1 and top.inputs[:1] != (None,) and (term or top.name in _BINARY)
-        scores = source_of(top.operands[0], LAYOUT | {"LogSoftmax", "Sigmoid"}) if is_classifier else None
+        scores = source_of(top.operands[0], _BEFORE_THE_LOSS) if is_classifier else None
         layer = losses.output_layer(scores) if scores else None
         weight = layer and losses.weight_of(layer)
         leaf = weight and weight.leaf
