@@ -60,7 +60,8 @@ def _with_commit(arguments: argparse.Namespace) -> Comparison:
         for label, folder, sources in ((arguments.rev, old, commit.sources), (f"the {_WORKING_TREE}", new, {})):
             tell(f"recording {label}")
             command = [*overlay.command(folder, sources), "run", "--quiet", "--record", folder, *words]
-            status = subprocess.call(command, stdout=2)  # our stdout is the comparison's
+            # Our stdout is the comparison's, and the checkout is to get no `__pycache__`.
+            status = subprocess.call(command, stdout=2, env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"})
             if status == -signal.SIGINT:
                 raise KeyboardInterrupt
             if not any(name.endswith(SUFFIX) for name in os.listdir(folder)):

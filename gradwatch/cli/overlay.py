@@ -32,7 +32,7 @@ def command(folder: str, contents: Mapping[str, bytes | None]) -> list[str]:
             Path(copy).write_bytes(content)
     index_file = Path(folder, "copies.json")
     index_file.write_text(json.dumps(copies), "ascii")
-    return [sys.executable, "-B", "-c", "from gradwatch.cli.overlay import main; main()", str(index_file)]
+    return [sys.executable, "-c", "from gradwatch.cli.overlay import main; main()", str(index_file)]
 
 
 def install(copies: Copies) -> None:
