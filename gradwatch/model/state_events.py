@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gradwatch.model.events import PassNumber
@@ -55,7 +56,7 @@ class ScheduleCounts:
     undone: int = 0
     """Those after which the updates went on at the rate of before."""
     undone_at: Site | None = None
-    """The step of another scheduler, or else the assignment to a rate that the source suggests."""
+    """The step of another scheduler."""
     scheduled: float = 0.0
     """The rate that the latest tick left."""
     remade: int = 0
@@ -65,8 +66,16 @@ class ScheduleCounts:
     rival_rate: float = 0.0
     rival_changes: int = 0
     """Ticks that changed the rate in that time."""
-    is_step_written: bool = True
-    """False where it never ticked, and the user's files hold no call of its `step`."""
+    kept: int = 0
+    """Changes of the rate that lasted."""
+    is_tick_in_loop: bool = True
+    """Of its first tick."""
+    last_tick_at: int = 0
+    """Its count of updates at the latest tick."""
+    settings: tuple[object, ...] = ()
+    """The numbers that it was made with."""
+    period: int | None = None
+    """After so many ticks it goes on as a new one would, from the rate that it has got to."""
 
 
 class ScheduleChecked(NamedTuple):
@@ -74,9 +83,12 @@ class ScheduleChecked(NamedTuple):
     """A copy."""
     is_over: bool
     """Whether no more updates are expected."""
+    files: tuple[str, ...] = ()
+    """The user's."""
 
 
 class SchedulerState(NamedTuple):
+    key: int
     kind: str
     made_at: Site | None
     loaded_at: Site | None
@@ -86,6 +98,7 @@ class SchedulerState(NamedTuple):
     first_rate: float | None
     """What it gave the optimizer when it was made."""
     is_made_after_load: bool
+    settings: tuple[object, ...]
 
 
 class OptimizerState(NamedTuple):
@@ -95,12 +108,16 @@ class OptimizerState(NamedTuple):
     leaves: Leaves
     loaded_at: Site | None
     loaded_rate: float | None
+    loaded_initial_rate: float | None
+    """`None` where the saved optimizer had no scheduler."""
     is_rate_rewritten: bool
     """Whether the program itself has set another rate since the load."""
     rate: float | None
     is_blank: bool
     """Whether it is known to need state of its own, such as momentum, and to have none."""
     has_loaded_weights: bool
+    has_resumed_weights: bool
+    """Whether its weights are from a checkpoint that holds some optimizer's state."""
     has_trained_weights: bool
     """Whether another optimizer has updated its tensors."""
     saved_at: Site | None
@@ -129,32 +146,45 @@ class LoadsChecked(NamedTuple):
 
 
 class EvalMode(NamedTuple):
+    """A module that a backward pass reaches in eval mode."""
+
     leaves: Leaves
+    """Those of its tensors that the pass reaches."""
     module: str
     site: Site
+    """The call that changed its mode."""
+    latest_site: Site
     layers: tuple[str, ...]
-    """The classes of the layers that behave differently in eval mode."""
-    is_for_validation: bool
-    """Whether a pass with no backward followed. Otherwise a library set it."""
-    was_training: bool
-    """Whether the program had chosen train mode, or has validated like this before."""
+    """The classes of the layers that behave differently in eval mode, from the first tensor that is reached on."""
+    idle_passes: tuple[bool | None, bool | None]
+    """For each of the two calls: whether the next forward pass went to no backward pass, if that was seen."""
+    rounds: int
+    """How often those lines have run, counting once between two backward passes."""
+    has_trained: bool
+    """Whether the program had chosen train mode for it, or had updated it in that mode."""
+    is_set_twice: bool
+    """Whether another line set the mode again before anything had run."""
 
 
 class EvalModesChecked(NamedTuple):
-    """These modules are in an eval mode that was not set for training. It replaces the last such event."""
+    """It replaces the last such event."""
 
     modes: tuple[EvalMode, ...]
 
 
-class StatisticsRewritten(NamedTuple):
-    """A gradient-free pass in train mode gave a number that the program read."""
+class StatisticsTraced(NamedTuple):
+    """Batches went through a BatchNorm layer in train mode and to no backward pass, and the program read a score."""
 
-    buffers: tuple[str, ...]
+    layer: str
     forward: Site
     read: Site
+    is_used: bool
+    """Whether something made from them went into the next backward pass, as a target does."""
+    is_changed: bool
+    """Whether training went on with another running mean than they had found."""
     batches: int
     passes: int
-    """So many batches went into the statistics without training, after so many backward passes."""
+    """So many such batches came after so many backward passes."""
 
 
 class BrokenBuffer(NamedTuple):
@@ -168,6 +198,13 @@ class BrokenBuffer(NamedTuple):
     step: int
     last_well: int | None
     """`None` where the pass that did it was seen."""
+    is_statistic: bool
+    """Whether it is a running mean or variance."""
+    has_nan: bool
+    is_rewritten: bool = False
+    """Whether the program has written to it since, and left it broken."""
+    was_mended: bool = False
+    """Whether it has been broken before, and then finite again."""
 
 
 class BuffersChecked(NamedTuple):
@@ -206,40 +243,75 @@ class Underflow(NamedTuple):
     backward: Site
 
 
-Fate = Literal["dropped", "overwritten", "added late", "added aside", "logged"]
-"""A scalar is `added late` after the backward pass of the loss that it joins, and `added aside` before it."""
+@dataclass(eq=False, slots=True)
+class Scalar:
+    """A tensor of one element, with a graph, that a traced forward pass made."""
 
-
-class UnusedScalar(NamedTuple):
-    leaves: Leaves
+    number: int
+    """The sequence number of its node."""
+    operation: str
     site: Site
-    fate: Fate
-    added_at: Site | None
+    instruction: tuple[int, int]
+    """It tells two operations on one line apart."""
+    made_in: PassNumber
+    """The latest backward pass by then."""
+    factor: float | None = None
+    """A Python number that the operation was given."""
+    parents: list[Scalar] = field(default_factory=list)
+    children: list[Scalar] = field(default_factory=list)
+    siblings: set[Scalar] = field(default_factory=set)
+    """Those that a dictionary held together with it."""
+    leaves: Leaves = ()
+    below: frozenset[int] = frozenset()
+    """For one that is made from larger tensors: the trained leaves, and the nearest nodes, that it comes from."""
+    is_of_squares: bool = False
+    is_read: bool = False
+    is_in_variable: bool = False
+    attribute: str = ""
+    """Under which one of the program's objects kept it."""
+    may_be_read: bool = False
+    """Whether it was kept where code that did not run could fetch it."""
+    used_in: int | None = None
+    """The pass that went through it, or 0 where it was put to some other use."""
+
+
+class ScalarsTraced(NamedTuple):
     backward: Site
-    passes: int
+    """The site whose steps make nodes that its passes do not reach."""
+    number: PassNumber
+    scalars: tuple[Scalar, ...]
+    reached: Set[int]
+    """The nodes that the traced passes went through."""
+    data: Mapping[int, frozenset[int]]
+    """For each node that took in some of the program's data: a number for each tensor that those were taken from."""
+    has_all_sites: bool
+    """Whether every backward site of the run has run in a trace."""
+    files: tuple[str, ...]
+    """The user's."""
 
 
-class UnusedLossesChecked(NamedTuple):
-    """It replaces the last such event about this backward site."""
+class GraphGrew(NamedTuple):
+    """The site has a larger graph than when its scalars were traced."""
 
     backward: Site
-    found: tuple[UnusedScalar, ...]
 
 
-class IdleOption(NamedTuple):
+class OddOption(NamedTuple):
+    """A name that resembles one of an optimizer's options, and that the optimizer's class does not mention."""
+
     holder: Literal["group", "attribute", "defaults"]
     name: str
-    value: str
+    values: tuple[object, ...]
     option: str
-    """The real option that it resembles."""
-    real: str
-    """The value of that option."""
-    site: Site | None
-    """Inferred from the source."""
+    real: tuple[object, ...]
+    """The values of that option, in the groups concerned. For a scale, both are of all the groups."""
+    is_scale: bool
 
 
 class OptionsChecked(NamedTuple):
-    """It replaces the last such event about this optimizer."""
+    """Sent when any of it has changed."""
 
     optimizer: Optimizer
-    idle: tuple[IdleOption, ...]
+    odd: tuple[OddOption, ...]
+    files: tuple[str, ...]
+    """The user's."""

@@ -127,6 +127,8 @@ class Optimizer:
     made_at: Site | None = None
     kind: str = ""
     """The name of its class."""
+    has_decay: bool = False
+    """Whether some group had a `weight_decay` when its tensors were listed."""
 
 
 Leaves = tuple[Leaf, ...]

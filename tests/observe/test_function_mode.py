@@ -23,7 +23,7 @@ def reraise(error):
 def trace():
     if sys.gettrace():
         pytest.skip("another tool is tracing")
-    yield ForwardTrace({}, {}, None, lambda node: None, reraise)
+    yield ForwardTrace({}, lambda node: None, reraise)
     lines.stop_all()
 
 

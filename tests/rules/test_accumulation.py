@@ -36,9 +36,9 @@ FAULTS = {
     "divided by the count so far": ("unequal weights", program("(loss() / (i % 4 + 1)).backward()")),
     "divided twice": ("divided twice", program("(loss() / 4 / 4).backward()")),
     "test inverted": ("two in every 4", program("loss().backward()", "i % 4")),
-    "very unequal token counts": ("tokens", program("(tokens(16 if (i + epoch) % 4 == 0 else 1) / 4).backward()")),
 }
 NOTES = {
+    "very unequal token counts": program("(tokens(16 if (i + epoch) % 4 == 0 else 1) / 4).backward()"),
     "token means": program("(tokens(4 + n // 2) / 4).backward()"),
     "masked means": program("(masked(4 + n // 2) / 4).backward()"),
     "token sums over their own counts": program(
@@ -85,6 +85,12 @@ def test_common_and_slight_distortions_are_notes(run, name):
 @pytest.mark.parametrize("name", RIGHT)
 def test_look_alikes(run, name):
     assert summary(run(RIGHT[name])) == []
+
+
+def test_the_headline_counts_what_the_evidence_does(run):
+    need_saved_tensors()
+    (finding,) = run(program("(loss() / 4).backward()", batches=25).replace("range(6)", "range(4)")).report.findings
+    assert (finding.first_step, finding.count) == (7, 3) and finding.evidence.startswith("3 of 24 updates")
 
 
 def test_one_loss_for_each_of_two_optimizers_is_a_note(run):

@@ -45,10 +45,13 @@ def program(start="", before="pass", between="pass", after="pass"):
 
 FAULTS = {
     "after each epoch": ("model.eval()", program(after="validate()")),
-    "before each epoch": ("model.eval()", program(before="validate()")),
-    "once, after train()": ("model.eval()", program(start="model.train(); validate()")),
+    "before each epoch": ("model.eval()", program(start="model.train()", before="validate()")),
     "with gradients left on": ("model.eval(); model(x)", program(after="model.eval(); model(x)")),
     "by the flag": ("model.train(False); score()", program(after="model.train(False); score()")),
+    "validation with gradients": (
+        "float((model(x) - 1).abs().mean().eq(x[0, 0]))",
+        program(after="float((model(x) - 1).abs().mean().eq(x[0, 0]))"),
+    ),
     "validation in train mode": ("return (model(x).argmax(1) == y).float().mean().item()", program(after="score()")),
 }
 RIGHT = {
@@ -60,6 +63,14 @@ RIGHT = {
     "a score between forward and backward": program(between="validate()", after="pass").replace(
         "optimizer.zero_grad()", "optimizer.zero_grad(); model.train()"
     ),
+    "statistics held still": program(after="model.body[1].momentum = 0; score(); model.body[1].momentum = 0.1"),
+    "statistics put back": program(
+        after="was = model.body[1].running_mean.clone(); score(); model.body[1].running_mean.copy_(was)"
+    ),
+    "only a head after a frozen body": program(
+        start="model.train(); model.body.requires_grad_(False)", after="validate()"
+    ).replace("SGD(model.", "SGD(model.head."),
+    "a range that starts afresh": program(after="model.average.fill_(torch.inf)"),
     "samples in train mode": program(after="with torch.no_grad(): float(model(x).max())"),
     "a buffer that is put back": program(after=f"model.eval()\n    {POISON}\n    model.train()"),
     "a mask that grows": program(after="model.average[0] = -torch.inf"),
@@ -78,8 +89,9 @@ def test_look_alikes(run, name):
     assert run(RIGHT[name]).report.findings == []
 
 
-def test_a_model_that_never_trains_in_another_mode_is_a_note(run):
-    findings = run(program(start="validate()")).report.findings
+@pytest.mark.parametrize("where", [{"before": "validate()"}, {"start": "model.train(); validate()"}])
+def test_an_eval_mode_that_may_be_meant_is_a_note(run, where):
+    findings = run(program(**where)).report.findings
     assert [(finding.rule, finding.severity) for finding in findings] == [("wrong-mode", "note")]
 
 
@@ -91,7 +103,7 @@ def test_a_model_that_never_trains_in_another_mode_is_a_note(run):
     ],
 )
 def test_a_buffer_turns_nan(run, line, names):
-    assert run(program(after=f"if epoch == 1:\n        {line}")).only("nonfinite-buffer").tensors == names
+    assert run(program(after=f"if epoch > 0:\n        {line}")).only("nonfinite-buffer").tensors == names
 
 
 def test_buffers_that_follow_broken_weights_are_a_symptom(run):

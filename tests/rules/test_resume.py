@@ -51,6 +51,14 @@ FAULTS = {
     "no weights": ("do not have the checkpoint's values", BUILD, OPTIMIZER, SCHEDULE),
     "weights in a copy": ("checkpoint's values", WEIGHTS.replace("model.", "network()."), BUILD, OPTIMIZER, SCHEDULE),
     "keys with a prefix": ("keys do not match", PREFIXED, BUILD),
+    "keys filtered out": (
+        "keys do not match",
+        'saved["model"] = {"module." + k: v for k, v in saved["model"].items()}',
+        'file = io.BytesIO(); torch.save(saved["model"], file); file.seek(0); found = torch.load(file)',
+        "own = model.state_dict(); own.update({k: v for k, v in found.items() if k in own})",
+        "model.load_state_dict(own)",
+        BUILD,
+    ),
     "the whole checkpoint as weights": ("keys do not match", "model.load_state_dict(saved, strict=False)", BUILD),
     "initialised after the load": ("overwritten before", WEIGHTS, RESET, BUILD),
     "layers replaced": ("were replaced", WEIGHTS, "model[0], model[2] = nn.Linear(8, 8), nn.Linear(8, 4)", BUILD),
@@ -88,6 +96,13 @@ RIGHT = {
         OPTIMIZER,
         "schedule = schedules.ExponentialLR(optimizer, 0.9)",
     ),
+    "the rest of the cosine": (
+        WEIGHTS,
+        "optimizer = adam()",
+        OPTIMIZER,
+        "schedule = schedules.CosineAnnealingLR(optimizer, 10)",
+    ),
+    "a cool-down": (WEIGHTS, "optimizer = adam()", OPTIMIZER, "schedule = schedules.LinearLR(optimizer, 1.0, 0.1, 10)"),
     "a new head": (WEIGHTS, "model[2] = nn.Linear(8, 4)", BUILD),
     "its own state loaded back": (BUILD, "optimizer.load_state_dict(optimizer.state_dict())"),
     "the next fold": (BUILD, "train()", WEIGHTS, RESET, BUILD),
@@ -138,7 +153,7 @@ def test_a_checkpoint_in_two_files(run, monkeypatch, copies):
 def test_one_of_two_optimizers_is_left_out(run):
     program = """
         other = nn.Linear(8, 4)
-        other.load_state_dict(other.state_dict())
+        other.load_state_dict({name: saved["model"][f"2.{name}"] for name in ("weight", "bias")})
         second = torch.optim.Adam(other.parameters())
         def both(step):
             second.zero_grad()

@@ -35,6 +35,16 @@ FAULTS = {
         "never steps",
         program("s = LinearLR(optimizer, 0.01)", each_epoch="if epoch > 20: s.step()"),
     ),
+    "stepped after the loop": ("only once", program("s = StepLR(optimizer, 3)") + STEP),
+    "two for one optimizer": (
+        "same optimizer",
+        program(
+            "w = torch.ones(1, requires_grad=True); other = torch.optim.SGD([w], lr=0.01)\n"
+            "s = StepLR(optimizer, 4)\nt = StepLR(optimizer, 4)",
+            "w.square().sum().backward(); other.step(); other.zero_grad()",
+            "s.step(); t.step()",
+        ),
+    ),
     "cosine in epochs": ("past its length", program("s = CosineAnnealingLR(optimizer, 10)", STEP)),
     "milestones in epochs": ("next to nothing", program("s = MultiStepLR(optimizer, [6])", STEP)),
     "plateau on each batch": (
@@ -93,6 +103,9 @@ RIGHT = {
         "s = StepLR(optimizer, 4); optimizer = torch.optim.SGD(model.parameters(), lr=0.01)",
         each_epoch="s.step(); optimizer.param_groups[0]['lr'] = group['lr']",
     ),
+    "a floor": program(
+        "s = ExponentialLR(optimizer, 0.5)", each_epoch="s.step(); group['lr'] = max(group['lr'], 0.004)"
+    ),
     "a step of its own": program("class Own(LRScheduler):\n    def step(self): pass\ns = Own(optimizer)", STEP),
 }
 
@@ -118,6 +131,11 @@ def test_an_overwritten_rate_is_blamed_on_the_line_that_overwrites_it(run):
 def test_a_step_that_a_short_run_does_not_reach_is_a_note(run):
     findings = run(program("s = StepLR(optimizer, 3)", each_epoch="if epoch > 20: s.step()")).report.findings
     assert [(finding.rule, finding.severity) for finding in findings] == [("wrong-schedule", "note")]
+
+
+def test_a_warm_up_that_outlasts_the_run_is_a_note(run):
+    (finding,) = run(program("s = LinearLR(optimizer, 0.01, total_iters=1000)", STEP)).report.findings
+    assert finding.severity == "note" and "longer than the whole run" in finding.message
 
 
 def test_a_run_that_is_cut_short_might_still_have_stepped(run):

@@ -28,7 +28,7 @@ FAULTS = {
     "never named again": ("dropped", "sparsity = penalty(); loss().backward()"),
     "left out of a pair": ("dropped", "total, extra = both(); total.backward()"),
     "left in an attribute": ("dropped", "holder.outputs().backward()"),
-    "left in a dictionary": ("dropped", "out = {'main': loss()}; out['aux'] = penalty(); out['main'].backward()"),
+    "under any name": ("dropped", "l1 = penalty(); loss().backward()"),
     "overwritten": ("dropped", "total = penalty(); total = loss(); total.backward()"),
     "overwritten in a loop": (
         "next turn",
@@ -45,6 +45,7 @@ RIGHT = {
     "the best of two": "min(loss(), penalty()).backward()",
     "a gap between two losses": "main = loss(); main.backward(); (main - model(y.expand(16, 4)).mean()).item()",
     "acting": "out, chance = model(x[0]), model(x[0]).sigmoid().log().sum(-1); loss().backward()",
+    "a dropped metric": "out = model(x); a, _ = (out - y).square().mean(), (out - y).abs().mean(); a.backward()",
     "stacked": "torch.stack([loss(), penalty()]).sum().backward()",
     "differentiated": "torch.autograd.grad(penalty(), model[0].weight); loss().backward()",
 }
@@ -58,13 +59,26 @@ def test_unused_losses(run, name):
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_look_alikes_of_unused_losses(run, name):
-    assert run(program(RIGHT[name])).report.findings == []
+    outcome = run(program(RIGHT[name]))
+    assert not (outcome.rules if "dropped" in name else outcome.report.findings)
 
 
-def test_a_loss_that_is_only_logged_is_a_note(run):
-    body = "edge_loss = model(x).diff(dim=0).abs().mean(); loss().backward(); edge_loss.item()"
+@pytest.mark.parametrize(
+    "body",
+    [
+        "edges = nn.functional.l1_loss(model(x), x[:, :1]); loss().backward(); edges.item()",
+        "out = {'main': loss()}; out['aux'] = penalty(); out['main'].backward()",
+    ],
+)
+def test_a_loss_that_may_be_for_the_log_is_a_note(run, body):
     findings = run(program(body)).report.findings
     assert [(finding.rule, finding.severity) for finding in findings] == [("unused-loss", "note")]
+
+
+@pytest.mark.parametrize(("decay", "rules"), [(0, ["unused-loss"]), (0.01, [])])
+def test_a_penalty_that_is_added_for_the_log_is_no_fault_if_the_optimizer_applies_it(run, decay, rules):
+    text = program("total = loss(); total.backward(); total += 0.005 * model[0].weight.square().sum()")
+    assert run(text.replace("lr=0.01", f"lr=0.01, weight_decay={decay}")).rules == rules
 
 
 def with_options(group="", line="pass", kind="torch.optim.Adam"):
@@ -89,6 +103,7 @@ for step in range(20):
         ({"group": "'learning_rate': 0.1"}, "learning_rate"),
         ({"group": "'weight_deacy': 0.1"}, "weight_deacy"),
         ({"group": "'lr_scale': 0.1"}, "lr_scale"),
+        ({"group": "'wd': (conf := {'wd': 0.1})['wd']"}, "wd"),
         ({"line": "first['LR'] = 0.9**step; print(first['LR'])"}, "LR"),
         ({"line": "optimizer.weight_decay = 0.1"}, "weight_decay"),
         ({"line": "optimizer.defaults['lr'] = 0.9**step"}, "lr"),
@@ -106,6 +121,7 @@ def test_ignored_options(run, options, name):
         {"group": "'learning_rate': 0.01"},
         {"group": "'lr_scale': 0.1", "line": "first['lr'] = 0.01 * first['lr_scale']"},
         {"group": "'wd': 0.1", "line": "model[0].weight.data.mul_(1 - 0.01 * first['wd'])"},
+        {"group": "'wd': 0.1", "line": "first['wd'] = step / 99; model[0].weight.data.mul_(1 - first['wd'] / 99)"},
         {"group": "'decay': 0.1", "kind": "Own"},
         {"line": "optimizer.lr = 0.9**step; first['lr'] = optimizer.lr / 100"},
     ],

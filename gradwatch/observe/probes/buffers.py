@@ -36,6 +36,9 @@ class _Buffer:
     is_mask: bool = False
     """Whether it was not finite when first seen. It is not read again."""
     broken: BrokenBuffer | None = None
+    state: tuple[int, int] = (0, 0)
+    """The `id` and the version that it had when it was found broken."""
+    was_mended: bool = False
 
 
 class Buffers(Probe):
@@ -67,7 +70,7 @@ class Buffers(Probe):
             self.stay()
         if is_sampled and self._backoff.is_due(running.number) and not self.is_staying:
             self._note(running)
-            if any(one.broken is None for one, _ in self._nonfinite()):
+            if self._nonfinite() or any(one.broken for one in self._buffers.values()):
                 self.stay()
 
     def _note(self, running: Running) -> None:
@@ -108,9 +111,12 @@ class Buffers(Probe):
         still = {one for one, _ in found}
         mended = [one for one in self._buffers.values() if one.broken and one not in still]
         for one in mended:
-            one.broken = None
+            one.broken, one.was_mended = None, True
         for one, tensor in found:
-            if one.broken is None and self._latest and (module := one.module()) is not None:
+            state = id(tensor), private.version(tensor)
+            if one.broken:
+                one.broken = one.broken._replace(is_rewritten=state != one.state)
+            elif self._latest and (module := one.module()) is not None:
                 shape, leaves, step = self._latest
                 forward, is_inferred = self._forward(shape, module)
                 name, share = (
@@ -118,7 +124,11 @@ class Buffers(Probe):
                     values.nonfinite_count(tensor) / tensor.numel(),
                 )
                 last_well = None if is_seen else one.well_at
-                one.broken = BrokenBuffer(name, share, forward, is_inferred, shape.site, leaves, step, last_well)
+                kinds = one.is_statistic, bool(tensor.isnan().any()), False, one.was_mended
+                one.broken = BrokenBuffer(
+                    name, share, forward, is_inferred, shape.site, leaves, step, last_well, *kinds
+                )
+                one.state = state
         if found or mended:
             self.context.emit(BuffersChecked(tuple(one.broken for one, _ in found if one.broken)))
 

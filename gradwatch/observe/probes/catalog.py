@@ -21,6 +21,7 @@ from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.underflow import Underflows
 from gradwatch.observe.probes.unused import UnusedLosses
 from gradwatch.observe.probes.weighing import LossWeights
+from gradwatch.observe.probes.writes import Writes
 from gradwatch.observe.probes.zeros import Zeros
 
 PROBES: tuple[type[Probe], ...] = (
@@ -44,4 +45,5 @@ PROBES: tuple[type[Probe], ...] = (
     Digests,
     Sizes,
     WeightSamples,
+    Writes,
 )

@@ -75,6 +75,7 @@ class Loads(Probe):
     ) -> None:
         """Accelerate loads an optimizer's own state back into it, which restores nothing."""
         after = snapshot(optimizer)
+        self._schedulers.loaded(optimizer)
         if before and after and after != before and (site := self._admit(frame)):
             self._optimizers[self.context.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
@@ -88,6 +89,7 @@ class Loads(Probe):
         self._checks.update(set(self._sites))
         self._sites = []
         self.leave()
+        self._schedulers.report(is_over=False)  # those of the run that was saved
         resumed = {record: load.site for record, load in loaded.items() if not record.steps}
         lost = weights.lost(running.group, resumed, not self._has_unknown_weights and "safetensors" not in sys.modules)
         self._has_unknown_weights = True
@@ -111,10 +113,12 @@ class Loads(Probe):
             record.leaves,
             load.site if load else None,
             load.after.rate if load else None,
+            load.after.initial_rate if load else None,
             is_rewritten,
             now.rate if now else None,
             bool(optimizer and now and record.subject.made_at and not now.states and needs_state(optimizer)),
             weights.covers(record.tracked),
+            weights.are_saved_with_optimizer(record.tracked),
             any(tracked.is_stepped for tracked in record.tracked),
             weights.saved_optimizer(len(record.leaves)),
             tuple(_describe(one, one in later) for one in followed),
@@ -125,6 +129,7 @@ def _describe(one: Followed, is_made_after_load: bool) -> SchedulerState:
     scheduler, counts = one.ref(), one.counts
     rates = [rate for rate in map(rate_from, private.last_rates(scheduler)) if rate is not None and math.isfinite(rate)]
     return SchedulerState(
+        counts.key,
         counts.kind,
         counts.made_at,
         one.loaded_at,
@@ -132,4 +137,5 @@ def _describe(one: Followed, is_made_after_load: bool) -> SchedulerState:
         max(rates, default=None),
         one.first_rate,
         is_made_after_load,
+        counts.settings,
     )

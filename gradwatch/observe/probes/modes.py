@@ -1,4 +1,4 @@
-"""Remembers which line put a module in eval mode, and whether it did so for a pass that had no backward."""
+"""Notes which lines put a module in eval mode, what ran after each, and which such modules a pass trains."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.leaves import leaves_of
+from gradwatch.observe.tracking.leaves import Tracked, leaves_of
 from gradwatch.observe.tracking.running import Running
 
 _MOST_MODULES = 256
@@ -31,24 +31,26 @@ class _Module:
     ref: weakref.ref[nn.Module]
     layers: tuple[str, ...] | None = None
     """Those that its first change to eval mode affected."""
-    was_training: bool = False
-    site: Site | None = None
-    """The latest call of `eval()`, unless `train()` has followed."""
+    has_trained: bool = False
     first_site: Site | None = None
-    """The call that changed its mode."""
+    """The call that changed its mode, unless `train()` has followed."""
+    site: Site | None = None
+    """The latest call of `eval()` since."""
     number: int = 0
-    """Autograd's sequence number at that call."""
-    checked_site: Site | None = None
-    """The call that the latest backward pass followed."""
-    is_deliberate: bool = False
+    """Autograd's sequence number at the change."""
+    is_set_twice: bool = False
 
 
 @dataclass(slots=True)
-class _Purpose:
-    """What a line that calls `eval()` is for."""
+class _Line:
+    """One that calls `eval()`."""
 
     traces: int = 0
-    is_validation: bool | None = None
+    rounds: int = 0
+    """How often it has run, counting once between two backward passes."""
+    passes: int = -1
+    is_followed_by_idle_pass: bool | None = None
+    """Whether the next forward pass went to no backward pass; `None` where that was not seen."""
     first_call: int | None = None
     """The sequence number at which a pass with gradients followed, until the next backward shows whether it was its."""
 
@@ -60,12 +62,10 @@ class Modes(Probe):
         super().__init__(context)
         self._tracing = context.probes.get(Tracing)
         self._modules: dict[int, _Module] = {}
-        self._purposes: dict[Site, _Purpose] = {}
-        self._waiting: dict[_Module, _Purpose] = {}
+        self._lines: dict[Site, _Line] = {}
+        self._waiting: dict[_Module, _Line] = {}
         """Those whose next forward pass is being listened for."""
-        self._has_started_tracer = False
-        self._is_changed = False
-        self._has_found = False
+        self._has_started_tracer = self._is_changed = self._has_found = False
         self._checks = 0
 
     def setting(self, module: nn.Module, is_training: bool, frame: FrameType) -> None:
@@ -75,8 +75,7 @@ class Modes(Probe):
                 del self._modules[next(iter(self._modules))]
             known = self._modules[id(module)] = _Module(weakref.ref(module))
         if is_training:
-            known.was_training, known.site = True, None
-            self._is_changed = True
+            known.has_trained, known.site, known.first_site, self._is_changed = True, None, None, True
             return
         is_change = vars(module).get("training")
         if is_change and known.layers is None:
@@ -85,39 +84,42 @@ class Modes(Probe):
             return
         site, self._is_changed = site_of(frame), True
         if is_change:
-            known.first_site, known.number, known.is_deliberate = site, private.next_sequence_number(), False
-            known.checked_site = None
-        elif site == known.checked_site:
-            known.was_training = True
+            known.first_site, known.number, known.is_set_twice = site, private.next_sequence_number(), False
+            known.has_trained = known.has_trained or self._is_stepped(module)
         elif known in self._waiting and site != known.site:
-            known.is_deliberate = True  # nothing ran after the earlier call, so it was not for a validation
+            known.is_set_twice = True
         known.site = site
         self._listen(known, site, frame)
 
+    def _is_stepped(self, module: nn.Module) -> bool:
+        tensors = (x for one in private.submodules(module) for x in private.members(one)[0].values())
+        return any(one and one.is_stepped for one in map(self.context.registry.leaves.get, map(id, tensors)))
+
     def _listen(self, known: _Module, site: Site, frame: FrameType) -> None:
-        if site not in self._purposes and len(self._purposes) >= _MOST_SITES:
+        if site not in self._lines and len(self._lines) >= _MOST_SITES:
             return
-        purpose, was_on = self._purposes.setdefault(site, _Purpose()), tracer().is_listening
-        if purpose.traces < _TRACES_PER_SITE and not private.is_in_backward():
-            purpose.traces += 1
+        line, was_on = self._lines.setdefault(site, _Line()), tracer().is_listening
+        line.rounds, line.passes = line.rounds + (line.passes != self.context.passes), self.context.passes
+        if line.traces < _TRACES_PER_SITE and not private.is_in_backward():
+            line.traces += 1
             if not tracer().has_met_compiled_code and tracer().start(frame):
-                self._waiting[known] = purpose
-                self.stay()
+                self._waiting[known] = line
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._called
+                self.stay()
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
         """It runs inside the trace function."""
-        for known, purpose in list(self._waiting.items()):
+        for known, line in list(self._waiting.items()):
             own = known.ref()
             if own is None or _holds(own, module) or _holds(module, own):
                 del self._waiting[known]
-                if vars(module).get("training"):  # only a part of the model is frozen
-                    purpose.is_validation = False
+                if vars(module).get("training"):  # only a part of the model is in eval mode
+                    line.is_followed_by_idle_pass = False
                 elif torch.is_grad_enabled():
-                    purpose.first_call = private.next_sequence_number()
+                    line.first_call = private.next_sequence_number()
                 else:
-                    purpose.is_validation = True
+                    line.is_followed_by_idle_pass = True
         if not self._waiting:
             tracer().on_outermost.pop(self, None)
             if self._has_started_tracer and self.context.passes and not self._tracing.is_staying:
@@ -132,54 +134,65 @@ class Modes(Probe):
         self.leave()
 
     def before_backward(self, running: Running) -> None:
-        """A pass reaches a module in eval mode, or is the first since a call of `eval()` that was traced."""
         if self.is_staying:
             self.finish()
-            for purpose in self._purposes.values():
-                if purpose.first_call is not None:
-                    unreached = _first_number(running) - purpose.first_call
-                    purpose.is_validation, purpose.first_call = (
-                        unreached >= max(2, len(running.graph.leaves) // 2),
-                        None,
-                    )
+            for line in self._lines.values():
+                if line.first_call is not None:
+                    unreached, line.first_call = _first_number(running) - line.first_call, None
+                    line.is_followed_by_idle_pass = unreached >= max(2, len(running.graph.leaves) // 2)
         if not running.modes or not self._is_changed:
             return
         self._checks += 1
         found: tuple[EvalMode, ...] = ()
         if self._checks <= _FIRST_CHECKS or self.context.schedule.sampled:
             self._is_changed, first = False, _first_number(running)
-            found = tuple(mode for known in list(self._modules.values()) if (mode := self._describe(known, first)))
+            found = tuple(mode for one in list(self._modules.values()) if (mode := self._describe(one, first, running)))
         if found or self._has_found:
             self._has_found = bool(found)
             self.context.emit(EvalModesChecked(found))
 
-    def _describe(self, known: _Module, first_number: int) -> EvalMode | None:
+    def _describe(self, known: _Module, first_number: int, running: Running) -> EvalMode | None:
         module = known.ref()
         if module is None or not (known.site and known.first_site and known.layers) or vars(module).get("training"):
             return None
         if first_number < known.number:  # the forward pass came first
             self._is_changed = True
             return None
-        first, latest = (self._purposes.get(site, _Purpose()).is_validation for site in (known.first_site, known.site))
-        is_by_library = known.first_site.library is not None and not first
-        is_first_check, known.checked_site = known.checked_site is None, known.site
-        known.is_deliberate |= not first or not latest
-        if known.is_deliberate and not (is_by_library and (latest or known.site == known.first_site)):
-            return None
-        parts = private.submodules(module)
-        if not any(_has_modes(one) for one in parts if not vars(one).get("training")):
-            return None
-        tensors = [x for one in parts for x in private.members(one)[0].values() if x is not None]
-        tracked = self.context.registry.find_all(list({id(x): x for x in tensors}.values())).tracked
-        known.was_training |= is_first_check and any(one.is_stepped for one in tracked)
-        name = self.context.names.of_module(module)
-        return EvalMode(leaves_of(tracked), name, known.first_site, known.layers, not is_by_library, known.was_training)
+        reached = dict(zip(map(id, running.group.tensors), running.group.tracked))
+        tracked: dict[Tracked, None] = {}
+        layers: dict[str, None] = {}
+        for part in _in_order(module):
+            tracked |= {reached[key]: None for key in map(id, private.members(part)[0].values()) if key in reached}
+            if tracked and not vars(part).get("training") and _has_modes(part):
+                layers[type(part).__name__] = None
+        first, latest = (self._lines.get(site, _Line()) for site in (known.first_site, known.site))
+        return EvalMode(
+            leaves_of(tracked),
+            self.context.names.of_module(module),
+            known.first_site,
+            known.site,
+            tuple(layers),
+            (first.is_followed_by_idle_pass, latest.is_followed_by_idle_pass),
+            max(first.rounds, latest.rounds + (latest is not first)),
+            known.has_trained,
+            known.is_set_twice,
+        )
 
 
 def _first_number(running: Running) -> int:
     """That of the pass's earliest operation."""
-    pairs = zip(running.shape.numbers, running.shape.kinds)
-    return min((number for number, kind in pairs if kind is not private.AccumulateGrad), default=0)
+    return min(running.shape.numbers, default=0)
+
+
+def _in_order(module: nn.Module) -> list[nn.Module]:
+    """As `modules()` lists them, which is mostly the order in which they run."""
+    found: dict[int, nn.Module] = {}
+    waiting = [module]
+    while waiting:
+        if (one := waiting.pop()) is not None and id(one) not in found:
+            found[id(one)] = one
+            waiting += reversed(private.members(one)[1].values())
+    return list(found.values())
 
 
 def _holds(outer: nn.Module, inner: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Finds keys and attributes of an optimizer that resemble one of its options, and that the real one does not follow."""
+"""Finds keys and attributes of an optimizer that resemble one of its options."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ import difflib
 import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Literal
 
 import torch
 
-from gradwatch.blame import uses
-from gradwatch.model.state_events import IdleOption, OptionsChecked
-from gradwatch.model.subjects import Site
+from gradwatch.model.state_events import OddOption, OptionsChecked
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.schedule.sampling import Backoff
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, option_tables
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, option_tables, rate_from
 from gradwatch.observe.tracking.running import Running
 
 _MOST_OPTIMIZERS = 16
@@ -32,30 +29,13 @@ _SET_BY_SCHEDULERS = frozenset({"max_momentum", "base_momentum"})
 Holder = Literal["group", "attribute", "defaults"]
 
 
-@dataclass(slots=True)
-class _Seen:
-    """One suspect name, as of the first look that found it."""
-
-    values: list[Any]
-    real: list[Any]
-    has_changed: bool = False
-    is_followed: bool = False
-    """Whether the real option has been seen to change, or to agree with it."""
-
-
-@dataclass(slots=True)
-class _Known:
-    seen: dict[tuple[Holder, str], _Seen] = field(default_factory=dict)
-    idle: tuple[IdleOption, ...] = ()
-
-
 class Options(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._backoff = Backoff()
-        self._known: weakref.WeakKeyDictionary[TrackedOptimizer, _Known] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[TrackedOptimizer, tuple[OddOption, ...]] = weakref.WeakKeyDictionary()
 
     def before_backward(self, running: Running) -> None:
         if self._backoff.is_due(running.number):
@@ -64,37 +44,23 @@ class Options(Probe):
     def finish(self) -> None:
         for record in list(self.context.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
             if record.steps and (optimizer := record()) is not None:
-                known = self._known.setdefault(record, _Known())
-                idle = tuple(self._idle(optimizer, record, known))
-                if idle != known.idle:
-                    known.idle = idle
-                    self.context.emit(OptionsChecked(record.subject, idle))
+                odd = tuple(_odd_options(optimizer))
+                if odd != self._known.get(record, ()):
+                    self._known[record], made_at = odd, record.subject.made_at
+                    files = dict.fromkeys([*self.context.names.files, *([made_at.file] if made_at else [])])
+                    self.context.emit(OptionsChecked(record.subject, odd, tuple(files)))
 
-    def _idle(self, optimizer: torch.optim.Optimizer, record: TrackedOptimizer, known: _Known) -> Iterator[IdleOption]:
-        defaults, groups = option_tables(optimizer)
-        kind: type = type(optimizer)
-        for holder, name, option, given in _suspects(vars(optimizer), defaults, groups):
-            real = [group.get(option) for group in groups if holder != "group" or name in group]
-            if not all(map(_is_plain, (*given, *real))) or _mentions(
-                kind, "defaults" if holder == "defaults" else name
-            ):
-                continue
-            seen = known.seen.setdefault((holder, name), _Seen(given, real))
-            seen.has_changed |= given != seen.values
-            if name in _SCALES:  # each group's rate is some multiple of another's
-                given = [group.get(name, 1.0) for group in groups]
-                seen.is_followed |= len({repr(group.get(option)) for group in groups}) > 1
-                is_idle = len(set(map(repr, given))) > 1 and all(real)
-            else:
-                seen.is_followed |= real != seen.real and (seen.has_changed or holder != "group" or option == "lr")
-                is_idle = _differs(given, real, holder) and (seen.has_changed or holder != "defaults")
-            if is_idle and not seen.is_followed:
-                made_at = record.subject.made_at
-                files = dict.fromkeys([*self.context.names.files, *([made_at.file] if made_at else [])])
-                if seen.has_changed or name in _SCALES or not uses.reads_option(files, name, holder == "attribute"):
-                    line = uses.option_setting(files, name, holder)
-                    if line or holder == "group":
-                        yield IdleOption(holder, name, _show(given), option, _show(real), line and Site(*line))
+
+def _odd_options(optimizer: torch.optim.Optimizer) -> Iterator[OddOption]:
+    defaults, groups = option_tables(optimizer)
+    kind: type = type(optimizer)
+    for holder, name, option, given in _suspects(vars(optimizer), defaults, groups):
+        if is_scale := name in _SCALES and holder == "group":
+            given = [group.get(name, 1.0) for group in groups]
+        real = [group.get(option) for group in groups if is_scale or holder != "group" or name in group]
+        given, real = ([_plain(value) for value in values] for values in (given, real))
+        if None not in (*given, *real) and not _mentions(kind, "defaults" if holder == "defaults" else name):
+            yield OddOption(holder, name, tuple(given), option, tuple(real), is_scale)
 
 
 def _suspects(
@@ -139,16 +105,8 @@ def _mentions(kind: type, name: str) -> bool:
     return False
 
 
-def _is_plain(value: object) -> bool:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return is_number or (isinstance(value, tuple | list) and all(map(_is_plain, value)))
-
-
-def _differs(given: Sequence[Any], real: Sequence[Any], holder: Holder) -> bool:
-    agrees = [a == b or (isinstance(b, tuple | list) and a in b) for a, b in zip(list(given) * len(real), real)]
-    return not all(agrees) if holder == "group" else not any(agrees)
-
-
-def _show(found: Sequence[Any]) -> str:
-    shown = dict.fromkeys(f"{value:g}" if isinstance(value, float) else str(value) for value in found)
-    return " and ".join(list(shown)[:3])
+def _plain(value: object) -> object:
+    """A number or a tuple of them; `None` for anything else."""
+    if isinstance(value, tuple | list):
+        return None if None in (items := tuple(map(_plain, value))) else items
+    return None if isinstance(value, bool) else rate_from(value)

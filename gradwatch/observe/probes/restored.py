@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice
 from typing import Any, NamedTuple, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from gradwatch.model.events import Sample
@@ -60,12 +61,15 @@ class Restored:
         self._read: Samples = {}
         """Those of any checkpoint."""
         self._by_signs: dict[int, tuple[list[Sample], int, set[bytes]]] = {}
+        self._keys: dict[str, torch.Size] = {}
+        """The names and shapes of the tensors of any checkpoint that no module has taken."""
         self._saved_optimizers: dict[int, Site] = {}
         """By the number of their tensors."""
 
     def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
         sizes = [size for size in map(saved_size, _tables(content)) if size]
         self._saved_optimizers |= dict.fromkeys(sizes, site)
+        self._keys |= _shapes(item for table in _tables(content) for item in islice(dict.items(table), _MOST_TENSORS))
         for shape, samples in self._samples(list(islice(_contents(content), _MOST_TENSORS))).items():
             self._read.setdefault(shape, []).extend(samples)
             if sizes:
@@ -77,26 +81,33 @@ class Restored:
     def covers(self, tracked: Sequence[Tracked]) -> bool:
         return bool(tracked) and all(one in self._loaded for one in tracked)
 
+    def are_saved_with_optimizer(self, tracked: Sequence[Tracked]) -> bool:
+        return bool(self._saved) and all(self._is_among(x, self._saved) for x in self._registry.living(tracked).tensors)
+
     def module_loaded(
         self, module: nn.Module, state: Mapping[str, Any], missing: Sequence[str], unexpected: Sequence[str], site: Site
     ) -> None:
         absent, skipped, parameters = set(missing), {}, _parameters(module)
         for name, tensor in parameters.items():
-            if name in absent:
+            if name in absent or _is_own(tensor, dict.get(state, name) if isinstance(state, dict) else None):
                 skipped[name] = tensor
             else:
+                self._keys.pop(name, None)
                 self._loaded[self._registry.note(tensor)] = _Loaded(site, tuple(tensor.shape), self._sample(tensor))
-        if not skipped or not unexpected or not isinstance(state, dict):
+        if not skipped or not isinstance(state, dict):
             return
         left = {key: dict.get(state, key) for key in unexpected[:_MOST_TENSORS]}
-        renamed = _renamed(skipped, left)
-        if len(skipped) == len(parameters) or 2 * len(renamed) >= len(parameters):
-            keys = next(((key, name) for name, key in renamed.items()), (unexpected[0], missing[0]))
+        # Without unexpected keys, the program may have filtered out those of a checkpoint.
+        renamed = _renamed(_shapes(skipped.items()), _shapes(left.items()) if left else self._keys)
+        if (left and missing and len(skipped) == len(parameters)) or 2 * len(renamed) >= len(parameters):
+            keys = next(((key, name) for name, key in renamed.items()), None) or (unexpected[0], missing[0])
             lost = [self._registry.note(tensor) for tensor in skipped.values()]
             for tracked, name in zip(lost, skipped):
                 tracked.leaf.name = tracked.leaf.name or name
             nested = [x for table in _tables(left) for x in dict.values(table)]
-            self._unmatched.append(_Unmatched(weakref.ref(module), site, lost, keys, self._samples(nested)))
+            self._unmatched.append(
+                _Unmatched(weakref.ref(module), site, lost, keys, self._samples(nested) if left else self._read)
+            )
 
     def lost(self, reached: Group, resumed: Mapping[TrackedOptimizer, Site], is_whole: bool) -> tuple[LostWeights, ...]:
         """`resumed` are the new optimizers whose state was loaded. `is_whole` tells that no weights are known to have
@@ -140,6 +151,10 @@ class Restored:
         for record, site in resumed.items():
             group = self._registry.living(one for one in record.tracked if not one.is_stepped)
             matrices = group.where(x.ndim > 1 and len(set(self._sample(x))) > 4 for x in group.tensors)
+            # Weights may be kept in another shape, as in one flat vector.
+            shapes = {tuple(x.shape) for x in group.tensors}
+            least = min(map(Tensor.numel, matrices.tensors), default=0)
+            is_whole = is_whole and all(shape in shapes or math.prod(shape) < least for shape in self._read)
             compared = matrices.where(
                 tuple(x.shape) in self._saved or (is_whole and one.leaf.made_at and not one.leaf.made_at.library)
                 for one, x in matrices.items()
@@ -223,10 +238,19 @@ def _resembles(now: Sample, loaded: Sample) -> bool:
     return any(now) and not sum(a * b for a, b in zip(now, loaded)) < 0.6 * math.hypot(*now) * math.hypot(*loaded)
 
 
-def _renamed(wanted: Mapping[str, Tensor], left: Mapping[str, object]) -> dict[str, str]:
+def _is_own(tensor: Tensor, given: object) -> bool:
+    """Was the tensor loaded with itself, as from its module's own `state_dict()`?"""
+    is_comparable = isinstance(given, Tensor) and values.is_ordinary(given) and values.is_ordinary(tensor)
+    return is_comparable and given is not tensor and 0 != given.data_ptr() == tensor.data_ptr()  # type: ignore[attr-defined]
+
+
+def _shapes(items: Iterable[tuple[str, object]]) -> dict[str, torch.Size]:
+    return {key: x.shape for key, x in items if isinstance(x, Tensor) and not (nn.parameter.is_lazy(x) or x.is_nested)}
+
+
+def _renamed(wanted: Mapping[str, torch.Size], left: Mapping[str, torch.Size]) -> dict[str, str]:
     """For each name, the key of a tensor of its shape that differs only by added parts, such as `module.`."""
-    tensors = ((key, x) for key, x in left.items() if isinstance(x, Tensor) and not nn.parameter.is_lazy(x))
-    keys, names = {(key, x.shape): key for key, x in tensors}, {(name, x.shape): name for name, x in wanted.items()}
+    keys, names = {item: item[0] for item in left.items()}, {item: item[0] for item in wanted.items()}
     pairs = [(names.get((short, shape)), key) for key, shape in keys for short in _shortened(key)]
     pairs += ((name, keys.get((short, shape), "")) for name, shape in names for short in _shortened(name))
     return {name: key for name, key in pairs if name and key}

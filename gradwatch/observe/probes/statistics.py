@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from types import FrameType
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
+from gradwatch.model.events import Digest
 from gradwatch.model.requests import Measurement, Request
-from gradwatch.model.state_events import StatisticsRewritten
+from gradwatch.model.state_events import StatisticsTraced
 from gradwatch.model.subjects import NOWHERE, Site
-from gradwatch.observe import private
+from gradwatch.observe import private, values
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.private import Ref
 from gradwatch.observe.probes.buffers import Buffers
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.tracing.forward import READS, ForwardTrace
+from gradwatch.observe.tracing.forward import READS
 from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.tags import Operation, Tags
 from gradwatch.observe.tracking.running import Running
 
 _USUAL_PASSES = 2
+_FIRST_PASSES = 256
+"""So many are counted one by one. After them, only once a sampled step has found a surplus."""
 _MOST_TRACES = 3
 _MOST_CALLS = 8
-"""So many gradient-free calls of the model are traced."""
+"""Once a score has been read, the operations of so many calls of the model are followed."""
 _COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", "binary_cross_entropy"})
 
 
@@ -35,106 +38,136 @@ class Statistics(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self.counter: Ref | None = None
-        """One layer's count of batches, whose version is read at each pass."""
         self._tracing = context.probes.get(Tracing)
         self._layer: weakref.ref[nn.Module] | None = None
-        self._version = self._first = self._usual = self._traces = self._batches = 0
+        """The version of its count of batches is followed."""
+        self._version = self._read_at = self._first = self._usual = self._traces = self._batches = 0
         self._last = self._period = 0
         """The pass that followed the latest surplus of batches, and how many passes that was after the one before."""
         self._trace: _Trace | None = None
 
     def before_backward(self, running: Running) -> None:
-        if self.counter:
-            self.count(running.number)
+        self._report(set(running.shape.numbers) if self._trace else set())
+        layer, number = self._layer() if self._layer else None, running.number
+        if self._traces >= _MOST_TRACES:
+            self.leave()
+        elif layer is None or (counter := private.batch_counter(layer)) is None:
+            self._choose(number)
         else:
-            self.choose(self.context.probes.get(Buffers).modules())
-        self.stay() if self.counter else self.leave()
+            self._count(layer, private.version(counter), number)
 
     def finish(self) -> None:
-        self.report()
+        self._report(set())
 
-    def choose(self, modules: Iterable[nn.Module]) -> None:
-        for module in modules if self._traces < _MOST_TRACES else ():
+    def _choose(self, number: int) -> None:
+        for module in self.context.probes.get(Buffers).modules():
             if vars(module).get("training") and (counter := private.batch_counter(module)) is not None:
-                self.counter, self._layer, self._version = Ref(counter), weakref.ref(module), private.version(counter)
-                self._first = self._last = self.context.passes
+                self._layer, self._version = weakref.ref(module), private.version(counter)
+                self._first = self._last = self._read_at = number
                 self._usual = self._period = 0
-                return
+                return self.stay()
+        self.leave()
 
-    def count(self, number: int) -> None:
-        if (counter := self.counter() if self.counter else None) is None:
-            self.counter = None
-            return self.report()
-        before, self._version = self._version, private.version(counter)
-        if self._trace:
-            self.report()
-        if (rise := self._version - before) > self._usual:
-            if number <= self._first + _USUAL_PASSES:
-                self._usual = rise
-            else:
-                self._batches, self._period, self._last = rise - self._usual, number - self._last, number
-        if self._period and number == self._last + self._period - 1 and self.counter:
-            self._start(number)
+    def _count(self, layer: nn.Module, version: int, number: int) -> None:
+        rise, passes = version - self._version, number - self._read_at
+        self._version, self._read_at = version, number
+        if rise <= self._usual * passes:
+            if self._last == self._first and number > self._first + _FIRST_PASSES:
+                self.leave()
+        elif number <= self._first + _USUAL_PASSES:
+            self._usual = rise
+        else:
+            self._batches, self._period, self._last = rise - self._usual, (number - self._last) * (passes == 1), number
+            self.stay()
+        if self._period and number == self._last + self._period - 1:
+            self._traces += 1
+            if not tracer().has_met_compiled_code:
+                self._trace = self._tracing.listeners[self] = _Trace(layer)
+                tracer().on_outermost[self] = self.context.guard(self._trace.called)
+                self.context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
 
-    def _start(self, number: int) -> None:
-        layer = self._layer() if self._layer else None
-        if layer is not None and not tracer().has_met_compiled_code:
-            self._trace = self._tracing.listeners[self] = _Trace(layer)
-            tracer().on_outermost[self] = self._trace.called
-            self.context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
-        self._traces += 1
-
-    def report(self) -> None:
-        trace, self._trace = self._trace, None
-        if trace is None:
+    def _report(self, reached: set[int]) -> None:
+        trace, layer = self._trace, self._layer() if self._layer else None
+        self.close()
+        if trace is None or layer is None:
             return
-        del self._tracing.listeners[self]
-        tracer().on_outermost.pop(self, None)
-        if trace.read and not trace.is_used and (layer := self._layer() if self._layer else None) is not None:
+        untrained = [call for call in trace.calls if call.node not in reached]
+        if first := next((call for call in untrained if call.read), None):
+            later = trace.calls[trace.calls.index(untrained[-1]) + 1 :]
+            is_changed = first.digest != (later[0].digest if later else trace.last_digest(bool(reached)))
+            is_used = any(not call.joined.isdisjoint(reached) for call in untrained)
             name, self._traces = self.context.names.of_module(layer), _MOST_TRACES
-            buffers = f"{name}.running_mean", f"{name}.running_var"
-            self.context.emit(StatisticsRewritten(buffers, trace.forward, trace.read, self._batches, self._period))
-        if self._traces >= _MOST_TRACES:
-            self.counter = None
+            counts = self._batches, self._period
+            self.context.emit(StatisticsTraced(name, first.site, first.read or NOWHERE, is_used, is_changed, *counts))
+
+    def close(self) -> None:
+        self._trace = None
+        self._tracing.listeners.pop(self, None)
+        tracer().on_outermost.pop(self, None)
+
+
+@dataclass(eq=False)
+class _Call:
+    """One batch that went through the layer in train mode."""
+
+    site: Site
+    digest: Digest | None
+    """Of the running mean, just before."""
+    node: int | None
+    joined: set[int]
+    """The nodes that something made from its output went into, without a gradient of its own."""
+    read: Site | None = None
+    """Where the program read a number that comes from comparing its output with something."""
+
+
+class _Value(NamedTuple):
+    call: _Call
+    is_score: bool
 
 
 class _Trace:
-    """Follows the layer's gradient-free output, to see whether it is compared with something and the score is read."""
-
     def __init__(self, layer: nn.Module) -> None:
-        self.forward: Site = NOWHERE
-        self.read: Site | None = None
-        self.is_used = False
-        """Whether it went into something with a graph, as a target does."""
+        self.calls: list[_Call] = []
         self._layer = weakref.ref(layer)
-        self._mean = Ref(private.members(layer)[2]["running_mean"])
-        self._call: Site = NOWHERE
-        self._calls = 0
-        self._values: dict[int, tuple[Ref, bool]] = {}
-        """Each with whether it comes from a comparison."""
+        self._site, self._digest = NOWHERE, self._now()
+        self._entries = 0
+        self._values = Tags[_Value]()
+
+    def _mean(self) -> Tensor | None:
+        return None if (layer := self._layer()) is None else private.members(layer)[2].get("running_mean")
+
+    def _now(self) -> Digest | None:
+        return None if (mean := self._mean()) is None else values.digest(mean)
+
+    def last_digest(self, has_trained: bool) -> Digest | None:
+        """Before the latest call, where that was for training."""
+        return self._digest if has_trained else self._now()
 
     def called(self, module: nn.Module, frame: FrameType) -> None:
-        """It runs inside the trace function, where the trace can be stopped safely."""
-        if not torch.is_grad_enabled():
-            self._call, self._calls = site_of(frame), self._calls + 1
-            if self._calls > 4 * _MOST_CALLS or (self.read and self._calls > _MOST_CALLS):
-                tracer().stop()
+        """It runs inside the trace function, where the function mode can be taken off safely."""
+        self._site, self._digest, self._entries = site_of(frame), self._now(), self._entries + 1
+        if self._entries > 4 * _MOST_CALLS or (self._entries > _MOST_CALLS and any(one.read for one in self.calls)):
+            tracer().drop_follower()
 
-    def follow(
-        self, trace: ForwardTrace, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], frame: FrameType
-    ) -> None:
-        known = [value[1] for x in inputs if (value := self._values.get(id(x))) and value[0]() is x]
-        is_source = name == "batch_norm" and not torch.is_grad_enabled() and any(x is self._mean() for x in inputs)
-        is_source = is_source and getattr(self._layer(), "training", False)
-        if is_source and self.forward is NOWHERE:
-            self.forward = self._call if self._call.line else site_of(frame)
-        if not known and not is_source:
+    def follow(self, operation: Operation) -> None:
+        name, inputs, outputs = operation.name, operation.inputs, operation.outputs
+        if not operation.uses_values:
+            return
+        known, mean, node = self._values.of(inputs), self._mean(), node_of(outputs[0]) if outputs else None
+        number = None if node is None else private.sequence_number(node)
+        if name == "batch_norm" and any(x is mean for x in inputs) and getattr(self._layer(), "training", False):
+            self.calls.append(
+                _Call(self._site if self._site.line else site_of(operation.frame), self._digest, number, set())
+            )
+            known = [_Value(self.calls[-1], False)]
+        if not known:
             return
         is_compared = name.strip("_") in _COMPARISONS or name.endswith(("_loss", "_with_logits"))
-        is_score = any(known) or (is_compared and len(known) < len(inputs))
-        if is_score and name in READS and inputs[0].numel() == 1:
-            self.read = self.read or site_of(frame)
+        is_score = any(value.is_score for value in known) or (is_compared and len(known) < len(inputs))
+        for value in known:
+            if number is not None:
+                value.call.joined.add(number)
+            if is_score and name in READS and inputs[0].numel() == 1:
+                value.call.read = value.call.read or site_of(operation.frame)
         for output in outputs:
-            self.is_used |= node_of(output) is not None
-            self._values[id(output)] = Ref(output), is_score
+            self._values[output] = _Value(known[0].call, is_score)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from types import FrameType
 
 from torch import Tensor
@@ -11,12 +11,13 @@ from torch import Tensor
 from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement, Request
-from gradwatch.model.subjects import Leaf, Line, Origin, Site
-from gradwatch.observe import graph, private, values
+from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
+from gradwatch.observe import graph, private
 from gradwatch.observe.probes.probe import NEVER, Probe, ProbeContext, Stepping, Trigger
 from gradwatch.observe.tracing.dropped import UpdateTrace
-from gradwatch.observe.tracing.forward import Cut, ForwardTrace, Listener, Term
+from gradwatch.observe.tracing.forward import Cut, ForwardTrace, Term
 from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.tags import Listener
 from gradwatch.observe.tracing.zeros import ComputedZeros
 from gradwatch.observe.tracking.running import Running
 
@@ -25,16 +26,14 @@ _TERM_PASSES = 2
 _MOST_TERMS = 4
 _MOST_SITES = 64
 _EVENTS_BEFORE_TRAINING = 500_000
-_PROBES = frozenset(
-    {Measurement.CUTS, Measurement.WRITES, Measurement.DROPPED_UPDATES, Measurement.TERMS, Measurement.ZEROS}
-)
+_PROBES = frozenset({Measurement.CUTS, Measurement.DROPPED_UPDATES, Measurement.TERMS, Measurement.ZEROS})
 _LISTENING = frozenset({Measurement.SCALARS, Measurement.STATISTICS})
 """These only need some trace to be running, and do without where none can."""
 _NONE: frozenset[Leaf] = frozenset()
 
 
 class Tracing(Probe):
-    triggers = (Trigger.NEW_GRAPH, *_PROBES, *_LISTENING)
+    triggers = (Trigger.NEW_GRAPH, Measurement.WRITES, *_PROBES, *_LISTENING)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -43,6 +42,8 @@ class Tracing(Probe):
         """By their owners."""
         self._is_for_listeners = False
         """Whether the trace was begun for them alone, so that it gives way to any other."""
+        self.computed_zeros: ComputedZeros | None = None
+        self._updates: UpdateTrace | None = None
         self._trace: ForwardTrace | None = None
         self._passes = 0
         self._reaching: list[frozenset[Cut]] = []
@@ -95,7 +96,7 @@ class Tracing(Probe):
             self._ask_for_terms()
         for cut in trace.cuts.values():
             cut.total = 0.0
-        self._report_writes(trace)
+        self._report_updates()
         if self._passes >= _LONGEST_TRACE:
             self._report(trace, self._targets, self._targets)
             trace.abandon()
@@ -109,9 +110,12 @@ class Tracing(Probe):
         """Has every operation since the last pass or step been seen?"""
         return self._trace is not None and not self._trace.is_finished and tracer().follower is self._trace
 
-    @property
-    def computed_zeros(self) -> ComputedZeros | None:
-        return self._trace.zeros if self._trace else None
+    def leaves_behind(self, tensors: Sequence[Tensor]) -> Leaves:
+        """The trained leaves that the running trace has seen go into these."""
+        mask = 0
+        for tensor in tensors if self._trace else ():
+            mask |= self._trace.taint_of(tensor)[0]  # type: ignore[union-attr]
+        return self._trace.leaves_of(mask) if self._trace else ()
 
     def before_step(self, step: Stepping) -> None:
         """The optimizer's own code runs untraced, unless a trace has to outlast it."""
@@ -143,7 +147,7 @@ class Tracing(Probe):
         if (trace := self._trace) and (trace.is_finished or not self._has_task() or not lines.is_listening):
             self._end_trace(trace)
         needs_trace = is_wanted or not _LISTENING.isdisjoint(schedule.wanted)
-        self.stay(0 if needs_trace or schedule.wants_lines else NEVER)
+        self.stay(0 if needs_trace or schedule.wants_lines or Measurement.WRITES in schedule.wanted else NEVER)
         if not self.is_staying:
             lines.stop()
             lines.release_snapshots(frame)
@@ -170,47 +174,36 @@ class Tracing(Probe):
         self._trace = None
         if tracer().follower is trace:
             tracer().drop_follower()
-        self._report_writes(trace)
+        self._report_updates()
+        self.computed_zeros = self._updates = None
+        self.listeners.pop(ComputedZeros, None)
+        self.listeners.pop(UpdateTrace, None)
 
     def _start_trace(self) -> None:
         context, wanted = self.context, self.context.schedule.wanted
-        cuts, writes, dropped = (
-            wanted.get(probe, _NONE) for probe in (Measurement.CUTS, Measurement.WRITES, Measurement.DROPPED_UPDATES)
-        )
-        living = context.registry.living()
-        is_first = (
-            Measurement.TERMS in wanted and context.passes < _LONGEST_TRACE
-        )  # an update by hand may be yet to show
+        cuts, dropped = wanted.get(Measurement.CUTS, _NONE), wanted.get(Measurement.DROPPED_UPDATES, _NONE)
+        living = list(context.registry.living().items())
+        # In the first passes, an update by hand may be yet to show.
+        is_first = Measurement.TERMS in wanted and context.passes < _LONGEST_TRACE
         trace = ForwardTrace(
-            {
-                id(x): one.leaf
-                for one, x in living.items()
-                if is_first or one.leaf in cuts or self._is_trained(one.leaf)
-            },
-            {id(x): one.leaf for one, x in living.items() if one.leaf in writes},
-            UpdateTrace({id(x): (one.leaf, one.ref) for one, x in living.items() if one.leaf in dropped})
-            if dropped
-            else None,
+            {id(x): one.leaf for one, x in living if is_first or one.leaf in cuts or self._is_trained(one.leaf)},
             context.shapes.freed_by,
             lambda error: context.listener.failed(error, "forward tracing"),
         )
-        trace.zeros = ComputedZeros() if Measurement.ZEROS in wanted else None
         trace.listeners = self.listeners
         tracer().drop_follower()
-        if tracer().add_follower(trace):
-            self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
+        if not tracer().add_follower(trace):
+            return
+        self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
+        if dropped:
+            chosen = ((one.leaf, x) for one, x in living if one.leaf in dropped)
+            self._updates = self.listeners[UpdateTrace] = UpdateTrace(chosen)
+        if Measurement.ZEROS in wanted:
+            self.computed_zeros = self.listeners[ComputedZeros] = ComputedZeros()
 
-    def _report_writes(self, trace: ForwardTrace) -> None:
-        context = self.context
-        while trace.writes:
-            (leaf, digest), site = trace.writes.popitem()
-            tracked = context.registry.leaves.get(leaf.id)
-            if tracked and (tensor := tracked.ref.tensor()) is not None:
-                is_reset = digest is not None and digest == leaf.first_digest
-                if is_reset or digest == values.digest(tensor):
-                    context.emit(ev.Overwritten(leaf, site, is_reset))
-        for event in trace.updates.events() if trace.updates else ():
-            context.emit(event)
+    def _report_updates(self) -> None:
+        for event in self._updates.events() if self._updates else ():
+            self.context.emit(event)
 
     def _report(self, trace: ForwardTrace, leaves: set[Leaf], unreached: Set[Leaf]) -> None:
         """Say what became of leaves that get no gradient, now that a whole iteration has been traced."""

@@ -98,7 +98,7 @@ def _cause(tensor: Tensor, loss: object, trace: ForwardTrace | None) -> Cause:
 
 def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) -> tuple[object, ForwardTrace]:
     failures: list[Exception] = []
-    trace = _Trace({id(tensor): Leaf("")}, {}, None, lambda node: None, failures.append)
+    trace = _Trace({id(tensor): Leaf("")}, lambda node: None, failures.append)
     trace.needs_tracer = False  # this loss trains nothing, so a mode may change its last bits
     lines = tracer()
     was_on = lines.is_listening

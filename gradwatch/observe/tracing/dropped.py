@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,49 +13,56 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import Ref
+from gradwatch.observe.tracing.tags import Operation, Tags
 
 _SUMS = frozenset({"add", "sub", "subtract", "addcmul", "addcdiv", "rsub", "radd"})
 _FETCHES = ("data", "detach")
 
 
 class _Value(NamedTuple):
-    ref: Ref
     leaf: Leaf
     is_weights: bool
     """Whether it is the leaf's own values. Otherwise it was computed from its gradient."""
 
 
-class UpdateTrace:
-    def __init__(self, leaves: Mapping[int, tuple[Leaf, Ref]]) -> None:
-        self._values = {key: _Value(ref, leaf, True) for key, (leaf, ref) in leaves.items()}
-        self._unused: dict[int, tuple[Ref, Leaf, Site]] = {}
-        self._dropped: list[tuple[Leaf, Site]] = []
+@dataclass(eq=False)
+class _Update:
+    ref: Ref
+    leaf: Leaf
+    site: Site
 
-    def follow(self, name: str, inputs: list[Tensor], result: object, frame: FrameType) -> None:
-        for tensor in inputs if name not in ("_grad", "requires_grad_", "requires_grad=") else ():
-            if id(tensor) in self._unused and self._unused[id(tensor)][0]() is tensor:
-                del self._unused[id(tensor)]
-        known = [value for x in inputs if (value := self._values.get(id(x))) and value.ref() is x]
-        if not known or not isinstance(result, Tensor) or any(result is tensor for tensor in inputs):
+
+class UpdateTrace:
+    def __init__(self, leaves: Iterable[tuple[Leaf, Tensor]]) -> None:
+        self._values = Tags[_Value]()
+        self._updates = Tags[_Update]()
+        self._unused: dict[_Update, None] = {}
+        for leaf, tensor in leaves:
+            self._values[tensor] = _Value(leaf, True)
+
+    def follow(self, operation: Operation) -> None:
+        name, inputs, outputs = operation.name, operation.inputs, operation.outputs
+        for update in self._updates.of(inputs) if name not in ("_grad", "requires_grad_", "requires_grad=") else ():
+            self._unused.pop(update, None)
+        known = self._values.of(inputs)
+        if not known or len(outputs) != 1 or any(outputs[0] is tensor for tensor in inputs):
             return
-        from_grad = next((value for value in known if not value.is_weights), None)
+        result, from_grad = outputs[0], next((value for value in known if not value.is_weights), None)
         if from_grad is None:
             if name == "_grad" or name in _FETCHES:
-                self._values[id(result)] = _Value(Ref(result), known[0].leaf, name != "_grad")
+                self._values[result] = _Value(known[0].leaf, name != "_grad")
         elif name.strip("_") in _SUMS and any(value.is_weights and value.leaf is from_grad.leaf for value in known):
-            if dead := self._unused.get(id(result)):  # its `id` has been taken over
-                self._dropped.append(dead[1:])
-            self._unused[id(result)] = Ref(result), from_grad.leaf, site_of(frame)
+            self._updates[result] = update = _Update(Ref(result), from_grad.leaf, site_of(operation.frame))
+            self._unused[update] = None
         else:
-            self._values[id(result)] = _Value(Ref(result), from_grad.leaf, False)
+            self._values[result] = _Value(from_grad.leaf, False)
 
     def events(self) -> Iterator[ev.UpdateDropped]:
         """For the results that have died unused by now."""
-        self._dropped += (self._unused.pop(key)[1:] for key, (ref, *_) in list(self._unused.items()) if ref() is None)
-        while self._dropped:
-            leaf, site = self._dropped.pop()
-            statement = source.statement(site.place)
-            names = (
-                name for name in map(source.last_name, source.targets(statement)) if source.rebinds(statement, name)
+        for update in [one for one in reversed(self._unused) if one.ref() is None]:
+            del self._unused[update]
+            statement = source.statement(update.site.place)
+            names = map(source.last_name, source.targets(statement))
+            yield ev.UpdateDropped(
+                update.leaf, update.site, next((n for n in names if source.rebinds(statement, n)), None)
             )
-            yield ev.UpdateDropped(leaf, site, next(names, None))

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +22,10 @@ from gradwatch.observe import private, values
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import Author, author, site_of, stack, variables
 from gradwatch.observe.patching import drop_own_frame, stand_in
-from gradwatch.observe.private import Node, Ref
+from gradwatch.observe.private import Node
 from gradwatch.observe.tracing import lines
-from gradwatch.observe.tracing.dropped import UpdateTrace
 from gradwatch.observe.tracing.shapes import Shape
-from gradwatch.observe.tracing.zeros import ComputedZeros
+from gradwatch.observe.tracing.tags import Listener, Operation, Tags
 
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
 READS = _ESCAPES | {"__format__", "__repr__", "__bool__"}
@@ -89,28 +88,13 @@ def _name_of(func: Any) -> str:
     return name
 
 
-class Listener(Protocol):
-    """Hears of each operation of a trace."""
-
-    def follow(
-        self, trace: ForwardTrace, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], frame: FrameType
-    ) -> None: ...
-
-
 class ForwardTrace(TorchFunctionMode):
     def __init__(
-        self,
-        leaves: Mapping[int, Leaf],
-        watched: Mapping[int, Leaf],
-        updates: UpdateTrace | None,
-        freed_by: Callable[[Node], Shape | None],
-        fail: Callable[[Exception], None],
+        self, leaves: Mapping[int, Leaf], freed_by: Callable[[Node], Shape | None], fail: Callable[[Exception], None]
     ) -> None:
-        """`leaves` are followed, and writes to `watched` are noted. Both go by `id`."""
+        """`leaves` are followed, and go by `id`."""
         super().__init__()
         self.leaves = list(leaves.values())
-        self.updates = updates
-        self.zeros: ComputedZeros | None = None
         self.listeners: Mapping[object, Listener] = {}
         self.is_finished = False
         self.needs_tracer = True
@@ -118,12 +102,8 @@ class ForwardTrace(TorchFunctionMode):
         self.cuts: dict[tuple[Site, str], Cut] = {}
         self.terms: dict[int, Term] = {}
         """By the sequence number of the node that added them."""
-        self.writes: dict[tuple[Leaf, int | None], Site] = {}
-        """By the leaf, and the digest of the value that it was given."""
         self._bits = {key: 1 << index for index, key in enumerate(leaves)}
-        self._watched = dict(watched)
-        self._aliases: list[Ref] = []
-        self._taints: dict[int, tuple[Ref, Taint]] = {}
+        self._taints = Tags[Taint]()
         self._order = 0
         self._freed_by = freed_by
         self._fail = fail
@@ -165,9 +145,9 @@ class ForwardTrace(TorchFunctionMode):
     def taint_of(self, tensor: Tensor) -> Taint:
         if (bit := self._bits.get(id(tensor))) and tensor.requires_grad:
             return bit, frozenset()
-        ref, (live, cuts) = self._taints.get(id(tensor), (None, _CLEAN))
-        if ref is None or ref() is not tensor:
+        if (taint := self._taints.get(tensor)) is None:
             return _CLEAN
+        live, cuts = taint
         if not live and node_of(tensor) is not None:
             # A custom Function computes without tracking, and is joined to the graph afterwards.
             for cut in cuts:
@@ -176,18 +156,15 @@ class ForwardTrace(TorchFunctionMode):
         return live, cuts
 
     def _follow(self, name: str, args: Any, kwargs: Any, result: object, frame: FrameType) -> None:
-        if self.updates:
-            self.updates.follow(name, list(_tensors([*args, *kwargs.values()])), result, frame)
-        if name in _IGNORED or name.endswith("_like") or name.startswith("new_"):
-            return
-        inputs = list(_tensors(args[:1] if name in _TEMPLATES else [*args, *kwargs.values()]))
+        uses_values = not (name in _IGNORED or name.endswith("_like") or name.startswith("new_"))
+        inputs, outputs = (
+            list(_tensors(args[:1] if name in _TEMPLATES else [*args, *kwargs.values()])),
+            list(_tensors(result)),
+        )
         for listener in self.listeners.values():
-            listener.follow(self, name, inputs, list(_tensors(result)), frame)
-        if self.zeros:
-            self.zeros.follow(name, inputs, _tensors(result), frame)
-        is_write = name in ("__setitem__", "data=") or (name.endswith("_") and not name.endswith("__"))
-        if self._watched and inputs:
-            self._note_write(inputs[0], result if name in ("data", "detach") else None, is_write, frame)
+            listener.follow(Operation(name, args, inputs, outputs, frame, uses_values))
+        if not uses_values:
+            return
         if (
             name in ("data=", "copy_")
             and len(inputs) > 1
@@ -195,7 +172,7 @@ class ForwardTrace(TorchFunctionMode):
             and node_of(inputs[0]) is None
         ):
             self._cut("data", self.taint_of(inputs[1])[0], inputs[1:], frame).escape = 2
-        outputs = inputs[:1] if name == "__setitem__" else list(_tensors(result))
+        outputs = inputs[:1] if name == "__setitem__" else outputs
         if not outputs and name not in _ESCAPES:
             return
         live, cuts = _CLEAN
@@ -221,7 +198,7 @@ class ForwardTrace(TorchFunctionMode):
                 taint = 0, cuts | {self._cut(operation, live, inputs, frame)}
             else:
                 taint = 0, cuts
-            self._taints[id(output)] = Ref(output), taint
+            self._taints[output] = taint
 
     def _cut(self, operation: str, leaves: int, inputs: list[Tensor], frame: FrameType) -> Cut:
         site = site_of(frame)
@@ -244,8 +221,7 @@ class ForwardTrace(TorchFunctionMode):
         constants = [x for x in operands if not isinstance(x, Tensor) or not x.requires_grad]
         if operands[0] is output and node.next_functions[0][0] is None:
             constants = [output]  # `constant += tracked`, after which the constant is gone
-        taints = [self._taints.get(id(x)) for x in constants]
-        cuts = frozenset().union(*(taint[1][1] for taint, x in zip(taints, constants) if taint and taint[0]() is x))
+        cuts = frozenset[Cut]().union(*(cuts for _, cuts in self._taints.of(constants)))
         is_scalar = output.numel() == 1 and len(constants) == 1
         # What was taken off earlier and is now put back is a shift, as in a stable logsumexp.
         is_shift = any(cut.is_subtracted for cut in cuts)
@@ -262,17 +238,3 @@ class ForwardTrace(TorchFunctionMode):
                 totals = {cut: cut.total for cut in self.cuts.values() if cut.total}
                 known = None if constants[0] is output else value
                 self.terms[private.sequence_number(node)] = Term(site_of(frame), known, cuts, live, totals)
-
-    def _note_write(self, target: Tensor, alias: object, is_write: bool, frame: FrameType) -> None:
-        while self._aliases and self._aliases[-1]() is None:
-            self._aliases.pop()
-        is_leaf = id(target) in self._bits
-        if (leaf := self._watched.get(id(target))) is None or not (
-            is_leaf or any(r() is target for r in self._aliases)
-        ):
-            return
-        if isinstance(alias, Tensor):
-            self._watched[id(alias)] = leaf
-            self._aliases.append(Ref(alias))
-        elif is_write:
-            self.writes[leaf, values.digest(target)] = site_of(frame)

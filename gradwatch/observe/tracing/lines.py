@@ -109,6 +109,8 @@ class Tracer:
         """The latest modules that were called by no other."""
         self.on_outermost: dict[object, Callable[[nn.Module, FrameType], None]] = {}
         """By their owners: functions that hear of each such call. They may stop the trace."""
+        self.on_line: dict[object, Callable[[FrameType, str, object], None]] = {}
+        """By their owners: functions that hear of the end of each line, with the trace event that follows it."""
         self.follower: Follower | None = None
         self._thread = threading.get_ident()
         self._starts: list[int] = []
@@ -204,6 +206,10 @@ class Tracer:
             self._number, self._idle_until = number, self.events + _IDLE_EVENTS
             self.lines_since_node.clear()
             self.lines_since_node.append((self._frame.f_code, self._line))
+
+    def latest_site(self) -> Site:
+        """That of the line which has just run."""
+        return site_of(self._frame, self._line)
 
     def span_of(self, number: int) -> Span | None:
         """The line that made the node with this sequence number, if it was traced."""
@@ -306,6 +312,8 @@ class Tracer:
                 return
             if next_sequence_number() != self._number:
                 self.flush()
+            for notice in list(self.on_line.values()) if self.on_line else ():
+                notice(frame, event, argument)
             if event == "line":
                 self._frame, self._line = frame, frame.f_lineno
                 self.lines_since_node.append((frame.f_code, self._line))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import islice
-from types import FrameType
 
 from torch import Tensor
 
@@ -14,8 +13,9 @@ from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.naming.sites import Author, author, site_of
 from gradwatch.observe.node_hooks import Grads, NodeHooks
-from gradwatch.observe.private import AccumulateGrad, Node, Ref
+from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.tracing.shapes import Shapes
+from gradwatch.observe.tracing.tags import Operation, Tags
 
 _MOST_HOOKS = 20_000
 _PRODUCTS = frozenset({"Mm", "Addmm", "Bmm", "Mv", "Convolution", "MkldnnRnnLayer", "CudnnRnn"})
@@ -25,25 +25,26 @@ class ComputedZeros:
     """In a traced forward pass: the tensors without a graph that came out all zeros, from values that were not."""
 
     def __init__(self) -> None:
-        self._found: dict[int, tuple[Ref, Site]] = {}
-        self._nonzero: dict[int, Ref] = {}
+        self._found = Tags[Site]()
+        self._nonzero = Tags[bool]()
 
     def site_of(self, tensor: Tensor) -> Site | None:
-        ref, site = self._found.get(id(base := private.base(tensor)), (None, None))
-        return site if ref and ref() is base else None
+        return self._found.get(private.base(tensor))
 
-    def follow(self, name: str, inputs: Sequence[Tensor], outputs: Iterable[Tensor], frame: FrameType) -> None:
-        for output in inputs[:1] if name == "__setitem__" else outputs:
-            if output.requires_grad or not inputs or name in ("zero_", "fill_"):
+    def follow(self, operation: Operation) -> None:
+        name, inputs = operation.name, operation.inputs
+        if not operation.uses_values or not inputs or name in ("zero_", "fill_"):
+            return
+        for output in inputs[:1] if name == "__setitem__" else operation.outputs:
+            if output.requires_grad:
                 continue
             base = private.base(output)
             if not _is_all_zeros(output):
-                self._nonzero[id(base)] = Ref(base)
+                self._nonzero[base] = True
                 continue
-            was_nonzero = output is inputs[0] and id(base) in self._nonzero and self._nonzero[id(base)]() is base
             site = next(filter(None, map(self.site_of, inputs)), None)
-            if site or was_nonzero or not _is_all_zeros(inputs[0]):
-                self._found[id(base)] = Ref(base), site or site_of(frame)
+            if site or (output is inputs[0] and self._nonzero.get(base)) or not _is_all_zeros(inputs[0]):
+                self._found[base] = site or site_of(operation.frame)
 
 
 def _is_all_zeros(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Tells from the bytecode what the program does with a `.grad` that it has just fetched."""
+"""Reads from the bytecode what the program does with a `.grad` that it has just fetched, or with a variable."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _METADATA = frozenset(
 )
 _CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 _REPAIRS = ("nan_to_num", "where", "isfinite", "isnan", "sign", "clamp", "clip")
+_NOT_VARIABLES = ("ATTR", "METH", "CONS")
 _LOOKAHEAD = 40
 
 
@@ -56,6 +57,20 @@ def may_repair(frame: FrameType) -> bool:
     spans = [(start, end) for start, end, line in frame.f_code.co_lines() if line == frame.f_lineno]
     on_line = (op for op in _instructions(frame.f_code) if any(start <= op.offset < end for start, end in spans))
     return any(isinstance(op.argval, str) and op.argval.startswith(_REPAIRS) for op in on_line)
+
+
+def count_loads(code: CodeType, name: str) -> int:
+    """How many places in the code, and in the functions inside it, fetch the variable."""
+    loads = (op.argval for op in _instructions(code) if "LOAD_" in op.opname and op.opname[5:9] not in _NOT_VARIABLES)
+    inner = (one for one in code.co_consts if isinstance(one, CodeType) and name not in one.co_varnames)
+    own = sum(one.count(name) if type(one) is tuple else one == name for one in loads)
+    return own + sum(count_loads(one, name) for one in inner)
+
+
+def is_in_loop(frame: FrameType) -> bool:
+    """Does a jump lead back over the frame's current instruction?"""
+    jumps = (op for op in _instructions(frame.f_code) if op.opcode in dis.hasjrel or op.opcode in dis.hasjabs)
+    return any(op.argval <= frame.f_lasti <= op.offset for op in jumps)
 
 
 def classify(frame: FrameType) -> Access:

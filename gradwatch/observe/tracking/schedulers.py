@@ -13,18 +13,19 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
-from gradwatch.blame import uses
 from gradwatch.model.state_events import LOW_RATES, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
-from gradwatch.observe.naming.sites import site_of, variables
+from gradwatch.observe.naming.sites import site_of, stack, variables
+from gradwatch.observe.tracking.bytecode import is_in_loop
 from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, rate_from, rate_of
 
 _MOST_PER_OPTIMIZER = 8
 _MOST_OPTIMIZERS = 64
 _LENGTHS = ("T_max", "total_steps", "total_iters")
+_SETTINGS = (*_LENGTHS, "step_size", "gamma", "T_0", "T_mult", "eta_min", "start_factor", "end_factor", "power")
 _UPDATES_TO_UNDO = 2
 """A rate that another scheduler overwrites still reaches one update."""
 
@@ -44,8 +45,6 @@ class Followed:
     first_rate: float | None = None
     first_position: int = 0
     loaded_at: Site | None = None
-    ticked_at: int = 0
-    """Its count of updates at the latest tick."""
     replaced_rate: float | None = None
     """The rate that the latest tick changed, until the updates have shown whether the change lasts."""
     argument: float | None = None
@@ -120,6 +119,7 @@ class Schedulers:
         if (one := self._follow(scheduler, site_of(frame))) and before:
             one.before, one.first_rate, one.first_position = before, rate_of(scheduler.optimizer), position(scheduler)
             one.counts.scheduled = one.first_rate or 0.0
+            one.counts.settings, one.counts.period = _settings(scheduler), _period(scheduler)
             earlier = (other.counts.base for other in one.pace.followed if other is not one and not other.counts.ticks)
             one.counts.base = next(earlier, before.rate or 0.0)
             self._find_inner(one.pace)
@@ -137,7 +137,10 @@ class Schedulers:
             self._find_inner(one.pace)
         if counts.ticks < 2:
             counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
-        is_extra, one.ticked_at = one.ticked_at == counts.updates, counts.updates
+            frames = stack(frame)
+            script = next((at for at, one in enumerate(frames) if one.f_code.co_name == "<module>"), len(frames))
+            counts.is_tick_in_loop = any(map(is_in_loop, frames[: script + 1]))
+        is_extra, counts.last_tick_at = counts.last_tick_at == counts.updates, counts.updates
         before = counts.scheduled if is_extra else one.pace.rate
         counts.position, counts.scheduled = position(scheduler), rate or 0.0
         if counts.updates:
@@ -147,6 +150,7 @@ class Schedulers:
             counts.early_ticks += 1
         if rate is not None and rate != before:
             counts.changes += 1
+            counts.kept += one.replaced_rate is not None and not is_extra
             one.replaced_rate = one.pace.rate if rate != one.pace.rate else None
             if is_extra and one.pace.stepped_in < self._context.passes:
                 self._find_rival(one)
@@ -169,8 +173,13 @@ class Schedulers:
             if one.replaced_rate is not None:
                 if rate == one.replaced_rate:
                     counts.undone, one.replaced_rate = counts.undone + 1, None
-                elif counts.updates >= one.ticked_at + _UPDATES_TO_UNDO:
-                    one.replaced_rate = None
+                elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
+                    counts.kept, one.replaced_rate = counts.kept + 1, None
+
+    def loaded(self, optimizer: torch.optim.Optimizer) -> None:
+        """Going back to a checkpoint takes the rate back too, which undoes no scheduler's work."""
+        for one in self.of(optimizer):
+            one.replaced_rate = None
 
     def _find_rival(self, one: Followed) -> None:
         """Its optimizer has not stepped since the last tick, though backward passes have run."""
@@ -211,13 +220,12 @@ class Schedulers:
             )
             if not is_over or is_unseen or not counts.made_at or any(it.counts.ticks for it in others):
                 return
-            files = [*self._names.files, counts.made_at.file, *(line.file for line in counts.made_at.callers)]
-            counts.is_step_written = uses.steps_a_scheduler(dict.fromkeys(files), counts.made_at.place)
         if counts.undone > 1 and not counts.undone_at:
             ticking = (it.counts.stepped_at for it in others if it is not one and it.counts.ticks > counts.ticks)
-            line = uses.option_setting(self._names.files, "lr", "group", is_assigned=True)
-            counts.undone_at = next(ticking, Site(*line) if line else None)
-        self._context.emit(ScheduleChecked(copy.copy(counts), is_over))
+            counts.undone_at = next(ticking, None)
+        places = (counts.made_at.place, *counts.made_at.callers) if counts.made_at else ()
+        files = dict.fromkeys([*self._names.files, *(place.file for place in places)])
+        self._context.emit(ScheduleChecked(copy.copy(counts), is_over, tuple(files)))
 
     def _retire(self, one: Followed) -> None:
         self._report(one, is_over=False)
@@ -270,6 +278,21 @@ def _length(scheduler: Any) -> int | None:
     keywords = functions[0].keywords if type(functions) is list and type(functions[0]) is functools.partial else {}
     lengths = (keywords.get("num_training_steps"), *map(state.get, _LENGTHS))
     return next((int(one) for one in lengths if isinstance(one, int | float) and 1 <= one < 1e18), None)
+
+
+def _settings(scheduler: Any) -> tuple[object, ...]:
+    state = vars(scheduler)
+    milestones = state.get("milestones")
+    numbers = tuple(rate_from(state.get(name)) for name in _SETTINGS)
+    return (*numbers, tuple(sorted(milestones)) if isinstance(milestones, dict) else ())
+
+
+def _period(scheduler: Any) -> int | None:
+    if isinstance(scheduler, lr_scheduler.ExponentialLR | lr_scheduler.MultiplicativeLR):
+        return 1
+    state = vars(scheduler)
+    period = state.get("step_size") or state.get("total_size") or (state.get("T_mult") == 1 and state.get("T_0"))
+    return int(period) if period and isinstance(period, int | float) else None
 
 
 def _are_alike(own: Pace, other: Pace) -> bool:

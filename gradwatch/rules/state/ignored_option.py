@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from gradwatch.blame import uses
+from gradwatch.ledger.records import OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
-from gradwatch.model.state_events import IdleOption, OptionsChecked
-from gradwatch.model.subjects import NOWHERE, Optimizer
+from gradwatch.model.state_events import OddOption, OptionsChecked
+from gradwatch.model.subjects import NOWHERE, Optimizer, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _MOST_OPTIMIZERS = 64
 _HOLDERS = {"group": "the key `{}` of a parameter group", "attribute": "the optimizer's attribute `{}`"}
+
+
+@dataclass(slots=True)
+class _Seen:
+    odd: OddOption
+    record: OptimizerRecord
+    step: int
+    site: Site | None
+    is_read: bool
+    """Whether the source reads the name."""
+    has_changed: bool = False
+    is_followed: bool = False
+    """Whether the real option has been seen to change with it."""
 
 
 class IgnoredOption(Rule):
@@ -52,9 +68,10 @@ class IgnoredOption(Rule):
     """
     limits = """
         The name must resemble one of the optimizer's options, and its value must differ from that option's. It stays
-        silent if the real option changes too, if the optimizer's class mentions the name, or if the value is constant
-        and the source reads it. An `lr_scale` is reported while groups with different scales have the same rate. The
-        line is inferred from the source.
+        silent if the real option changes too, or if the optimizer's class mentions the name. It also stays silent if
+        the source reads the name, unless that is a rate or a scale which the program does not apply: the real rates do
+        not follow it, and neither the weights nor the gradients are changed by hand. The line is inferred from the
+        source.
     """
     evidence = """
         The value that was given, and the one that the updates use.
@@ -62,39 +79,79 @@ class IgnoredOption(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._drafts: dict[Optimizer, list[Draft]] = {}
+        self._seen: dict[Optimizer, dict[tuple[str, str], _Seen]] = {}
 
     @on(OptionsChecked)
     def checked(self, event: OptionsChecked) -> None:
-        if event.optimizer in self._drafts or len(self._drafts) < _MOST_OPTIMIZERS:
-            self._drafts[event.optimizer] = [self._draft(event.optimizer, idle) for idle in event.idle]
+        if event.optimizer not in self._seen and len(self._seen) >= _MOST_OPTIMIZERS:
+            return
+        earlier, self._seen[event.optimizer] = self._seen.get(event.optimizer, {}), {}
+        for odd in event.odd:
+            if (seen := earlier.get(odd[:2])) is None:
+                line = uses.option_setting(event.files, odd.name, odd.holder)
+                is_read = uses.reads_option(event.files, odd.name, line, odd.holder == "attribute")
+                site, record = Site(*line) if line else None, self.ledger.record_of(event.optimizer)
+                seen = _Seen(odd, record, self.ledger.step, site, is_read)
+            seen.has_changed |= odd.values != seen.odd.values
+            if odd.is_scale:  # each group's rate is some multiple of another's
+                seen.is_followed |= len(set(odd.real)) > 1
+            elif odd.real != seen.odd.real:
+                seen.is_followed |= seen.has_changed or odd.holder != "group" or odd.option == "lr"
+            seen.odd, self._seen[event.optimizer][odd[:2]] = odd, seen
 
-    def _draft(self, optimizer: Optimizer, idle: IdleOption) -> Draft:
-        subject = _HOLDERS.get(idle.holder, "a change of `defaults['{}']`").format(idle.name)
-        fix: fixes.Fix | None = None
-        if idle.name.startswith("lr_"):
-            advice = f"multiply each group's `lr` by its `{idle.name}` wherever the rate is set"
-        elif idle.holder == "group":
-            advice = f"name it `{idle.option}`"
-            fix = fixes.RenameOption(idle.site, idle.name, idle.option) if idle.option != "betas" else None
+    def _is_ignored(self, seen: _Seen) -> bool:
+        odd = seen.odd
+        if seen.is_followed or not (seen.site or odd.holder == "group"):
+            return False
+        if odd.is_scale:
+            differs = len(set(odd.values)) > 1 and all(odd.real)
         else:
-            advice = f"set `group['{idle.option}']` for each group in `param_groups`"
-            fix = fixes.SetInGroups(idle.site, idle.option) if idle.option != "betas" else None
+            differs = _differs(odd) and (seen.has_changed or odd.holder != "defaults")
+        if not differs or not seen.is_read:
+            return differs
+        cohorts = (one for one in self.ledger.cohorts() if seen.record in one.optimizers)
+        is_by_hand = any(one.moves or one.writes for one in cohorts)
+        return odd.option == "lr" and (seen.has_changed or odd.is_scale) and not is_by_hand
+
+    def _draft(self, optimizer: Optimizer, seen: _Seen) -> Draft:
+        odd = seen.odd
+        subject = _HOLDERS.get(odd.holder, "a change of `defaults['{}']`").format(odd.name)
+        fix: fixes.Fix | None = None
+        if odd.name.startswith("lr_"):
+            advice = f"multiply each group's `lr` by its `{odd.name}` wherever the rate is set"
+        elif odd.holder == "group":
+            advice = f"name it `{odd.option}`"
+            fix = fixes.RenameOption(seen.site, odd.name, odd.option) if odd.option != "betas" else None
+        else:
+            advice = f"set `group['{odd.option}']` for each group in `param_groups`"
+            fix = fixes.SetInGroups(seen.site, odd.option) if odd.option != "betas" else None
         lines = [
             TraceLine("created", "the optimizer is made here", optimizer.made_at),
-            TraceLine("option", f"`{idle.name}` is set here", idle.site, None, True),
+            TraceLine("option", f"`{odd.name}` is set here", seen.site, None, True),
         ]
         return Draft(
-            idle.site or optimizer.made_at or NOWHERE,
+            seen.site or optimizer.made_at or NOWHERE,
             f"{subject} has no effect on the updates",
             advice,
-            self.ledger.step,
+            seen.step,
             lines,
             count=1,
-            evidence=f"`{idle.name}` is {idle.value}, and the updates use `{idle.option}` = {idle.real}",
+            evidence=f"`{odd.name}` is {_show(odd.values)}, and the updates use `{odd.option}` = {_show(odd.real)}",
             fix=fix,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        drafts = (draft for drafts in self._drafts.values() for draft in drafts)
+        everyone = ((optimizer, seen) for optimizer, all_seen in self._seen.items() for seen in all_seen.values())
+        drafts = (self._draft(optimizer, seen) for optimizer, seen in everyone if self._is_ignored(seen))
         yield from {(draft.site.place, draft.message): draft for draft in drafts}.values()
+
+
+def _differs(odd: OddOption) -> bool:
+    pairs = zip(odd.values * len(odd.real), odd.real)
+    agrees = [given == real or (isinstance(real, tuple) and given in real) for given, real in pairs]
+    return not all(agrees) if odd.holder == "group" else not any(agrees)
+
+
+def _show(found: Sequence[object]) -> str:
+    shown = dict.fromkeys(f"{value:g}" if isinstance(value, float) else str(value) for value in found)
+    return " and ".join(list(shown)[:3])

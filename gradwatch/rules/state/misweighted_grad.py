@@ -37,10 +37,14 @@ class _Windows:
     step: int = 0
     lengths: deque[int] = field(default_factory=lambda: deque(maxlen=256))
     """Of the latest windows; 0 for one whose passes came from different lines."""
+    times: Counter[int] = field(default_factory=Counter)
+    began: dict[int, int] = field(default_factory=dict)
+    """For each length: how many windows have had it, and the step of the first."""
     weighed: int = 0
     weights: dict[int, float] = field(default_factory=dict)
     """For each length, the weight that each pass of such a window had."""
     distortions: list[float] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
     counts: list[tuple[float, ...]] = field(default_factory=list)
     is_of_tokens: bool = False
 
@@ -90,8 +94,9 @@ class MisweightedGrad(Rule):
     limits = """
         Weights are read from the graphs of the first 24 windows, or 128 passes, and from eight passes of a longer
         window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
-        token means, and windows of odd length that get the usual divisor, are notes unless they misplace 30% of the
-        weight. So is one loss that goes back once for each of several optimizers.
+        means over unequal numbers of tokens or samples is a note, since it may be meant. So are windows of odd length
+        that get the usual divisor, unless most updates have one and they misplace 30% of the weight, and one loss that
+        goes back once for each of several optimizers.
         Losses that are summed without a division stay silent, as do other weights that may have been chosen.
     """
     evidence = """
@@ -121,7 +126,10 @@ class MisweightedGrad(Rule):
         if windows.step == update.step:  # another optimizer's part in the same update
             return
         windows.step = update.step
-        windows.lengths.append(cohort.depth if cohort.pending[0].source is cohort.pending[-1].source else 0)
+        windows.lengths.append(length := cohort.depth if cohort.pending[0].source is cohort.pending[-1].source else 0)
+        if length in windows.times or len(windows.times) < _MOST_PASSES:
+            windows.times[length] += 1
+            windows.began.setdefault(length, update.step)
         if windows.weighed < _WEIGHED_WINDOWS:
             windows.weighed += 1
             self._weigh(windows, cohort, update)
@@ -153,6 +161,7 @@ class MisweightedGrad(Rule):
         if is_one_line and len(counts) == len(terms) > 1:
             windows.distortions.append(sum(abs(n / sum(counts) - 1 / len(counts)) for n in counts) / 2)
             windows.counts.append(tuple(counts))
+            windows.steps.append(update.step)
             windows.is_of_tokens = terms[0].is_of_tokens
 
     def _find_repeats(self, passes: Sequence[Pass], losses: Sequence[LossWeighed], update: Update) -> bool:
@@ -193,7 +202,10 @@ class MisweightedGrad(Rule):
             TraceLine("update", "the update applies the sum", update.site, update.step),
         ]
         fresh = Draft(site, message, advice, update.step, lines, evidence=evidence, least=2, patience=2)
-        return self.record((site.place, message), (), lambda: fresh)
+        draft = self.record((site.place, message), (), lambda: fresh)
+        if draft.count == _WEIGHED_WINDOWS - 1:
+            draft.evidence = f"{draft.evidence}; only the first {_WEIGHED_WINDOWS} updates were weighed"
+        return draft
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         drafts: dict[Line, Draft] = {}
@@ -203,12 +215,15 @@ class MisweightedGrad(Rule):
         yield from drafts.values()
 
 
-def _draft(windows: _Windows, site: Site, message: str, advice: str, evidence: str, is_large: bool) -> Draft:
+def _draft(
+    windows: _Windows, site: Site, message: str, advice: str, evidence: str, is_large: bool, when: tuple[int, int]
+) -> Draft:
+    """`when` is the first step at which it happened, and how many times it has."""
     lines = [
         TraceLine("backward", "backward adds each micro-batch's gradient", windows.backward),
         TraceLine("update", "the update applies the sum", windows.update),
     ]
-    draft = Draft(site, message, advice, windows.first_step, lines, count=len(windows.lengths), evidence=evidence)
+    draft = Draft(site, message, advice, when[0], lines, count=when[1], evidence=evidence)
     draft.severity, draft.patience = None if is_large else "note", PATIENCE if is_large else 1
     return draft
 
@@ -228,7 +243,9 @@ def _cycle(windows: _Windows) -> Draft | None:
     evidence = f"the passes in successive updates number {', '.join(map(str, lengths[: min(2 * gap + 1, 12)]))}, …"
     # Two and one in turn are also the windows of an epoch of three batches.
     is_certain = gap > 2 or weights == {round(1 / 3, 6)}
-    draft = _draft(windows, windows.update, message, advice, evidence, is_certain)
+    draft = _draft(
+        windows, windows.update, message, advice, evidence, is_certain, (windows.first_step, windows.times.total())
+    )
     draft.fix = fixes.CloseWindowOnZero(windows.update)
     return draft
 
@@ -240,24 +257,31 @@ def _token_means(windows: _Windows) -> Draft | None:
     items, worst = "tokens" if windows.is_of_tokens else "elements", windows.counts[found.index(max(found))]
     message = f"micro-batches with unequal numbers of {items} get equal weights, so the small ones count for too much"
     advice = f"sum the losses over the {items}, and divide by their number in the whole window"
-    evidence = f"{percent(share)} of the weight is misplaced; one window had {', '.join(f'{n:g}' for n in worst)}"
-    is_chosen = len(set(windows.counts)) == 1  # as for tasks or scales that take turns
-    return _draft(windows, windows.backward, message, advice, evidence, share >= _LARGE and not is_chosen)
+    steps = [step for step, distortion in zip(windows.steps, found) if distortion]
+    evidence = (
+        f"{len(steps)} of the {len(found)} updates that were weighed, which misplaces {percent(share)} of the weight; "
+        f"one window had {', '.join(f'{n:g}' for n in worst)}"
+    )
+    return _draft(windows, windows.backward, message, advice, evidence, False, (steps[0], len(steps)))
 
 
 def _odd_lengths(windows: _Windows) -> Draft | None:
     """Where losses are summed, a short window is as it should be, and only a long one is odd."""
-    lengths, weights = [length for length in windows.lengths if length], windows.weights
+    seen, weights, total = windows.times, windows.weights, windows.times.total() - windows.times[0]
     divisor = next((n for n, weight in weights.items() if n > 1 and math.isclose(n * weight, 1, rel_tol=1e-4)), 0)
-    usual = divisor or next((n for n in weights if n > 1 and 2 * lengths.count(n) > len(lengths)), 0)
+    usual = divisor or next((n for n in weights if n > 1 and 2 * seen[n] > total), 0)
     odd = {n for n in weights if usual and weights[n] == weights[usual] and (n > usual or (divisor and n < usual))}
-    times = sum(length in odd for length in lengths)
+    times = sum(seen[length] for length in odd)
     if times < 3:
         return None
-    share = sum(abs(length / usual - 1) for length in lengths if length in odd) / len(lengths)
+    share = sum(abs(length / usual - 1) * seen[length] for length in odd) / total
     if windows.update.library and max(odd) < usual and share < _LARGE:
         return None  # this is how trainers end an epoch
     message = f"some updates add up {' or '.join(map(str, sorted(odd)))} passes, each weighted as one of {usual}"
     advice = "close the window at the end of each epoch, and divide by the passes that it really has"
-    evidence = f"{times} of {len(lengths)} updates, which misplaces {percent(share)} of the weight"
-    return _draft(windows, windows.update, message, advice, evidence, share >= _LARGE and bool(divisor))
+    evidence = f"{times:,} of {total:,} updates, which misplaces {percent(share)} of the weight"
+    is_large, first = (
+        share >= _LARGE and bool(divisor) and 2 * times > total + 1,
+        min(map(windows.began.__getitem__, odd & seen.keys())),
+    )
+    return _draft(windows, windows.update, message, advice, evidence, is_large, (first, times))

@@ -52,9 +52,10 @@ class NonfiniteBuffer(Rule):
                 optimizer.step()
     """
     limits = """
-        Buffers of up to a million elements are checked at sampled looks, after a backward pass on a loss that is
-        not finite, and at the end. One that was not finite when first seen, or that only gains `-inf`, is taken for a
-        mask. A buffer that the program mends is not reported.
+        Buffers of up to a million elements are checked on sampled steps, after a backward pass on a loss that is not
+        finite, and at the end. One that was not finite when first seen is taken for a mask, and one that the program
+        mends is not reported. It warns of running means and variances. Any other buffer has to hold NaN, and is a note
+        unless a loss that was not finite came with it, or the program goes on writing to it and it never recovers.
     """
     evidence = """
         The share of the buffer's elements that are not finite.
@@ -67,7 +68,8 @@ class NonfiniteBuffer(Rule):
     @on(BuffersChecked)
     def checked(self, event: BuffersChecked) -> None:
         self.outbox.has_news |= not self._drafts
-        self._drafts = [_draft(alike) for alike in grouped(event.broken, lambda one: one.backward.place).values()]
+        broken = (one for one in event.broken if one.is_statistic or one.has_nan)
+        self._drafts = [_draft(alike) for alike in grouped(broken, lambda one: one.backward.place).values()]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         yield from self._drafts
@@ -81,7 +83,7 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
     ]
     return Draft(
         first.forward,
-        f"{TENSORS} turned NaN or infinite, which spoils the model in eval mode",
+        f"{TENSORS} turned NaN or infinite" + ", which spoils the model in eval mode" * first.is_statistic,
         "keep the bad batch out of the forward pass, or put the buffers back when its update is skipped",
         first.step,
         lines if first.last_well is None else lines[:1],
@@ -90,4 +92,10 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
         count=1,
         evidence=f"{percent(first.share)} of the elements of `{first.name}` are not finite",
         last_well=first.last_well,
+        severity=None if any(map(_is_harmful, broken)) else "note",
     )
+
+
+def _is_harmful(buffer: BrokenBuffer) -> bool:
+    """A program may use NaN for "no value yet"."""
+    return buffer.is_statistic or buffer.last_well is None or (buffer.is_rewritten and not buffer.was_mended)

@@ -7,12 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked
+from gradwatch.model.state_events import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Leaves, Optimizer, Site
 from gradwatch.model.values import Severity
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_WAITING = 64
+_SPENT = 0.02
+"""A schedule that has fallen to this share of its rate is over, and the next is a new stage."""
+_BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts", "SequentialLR")
+"""These work the rate out from their position. The others multiply the rate that they find."""
 _LOST = {
     "unmatched": (
         f"loading left {TENSORS} as they were: the checkpoint's keys do not match",
@@ -95,10 +99,14 @@ class PartialResume(Rule):
     """
     limits = """
         It judges the loads that the watch saw, at the next backward pass, and knows only schedulers that derive from
-        PyTorch's. A scheduler that is stepped forward or given the epoch stays silent, and so does a warm restart that
-        sets a new rate after the load. Training from weights alone is a note if the checkpoint holds a matching
-        optimizer too, and so is a `ReduceLROnPlateau` that starts afresh. Random states, data loaders, scalers and
-        averaged weights are not checked.
+        PyTorch's. A schedule that starts again is a warning if the rate jumps, or if the watch saw the same schedule
+        being saved part-way; otherwise it is a note. It is silent if the saved optimizer had no scheduler, if the new
+        scheduler has other settings, goes on at the same rates, is stepped forward or is given the epoch, and if the
+        program sets a new rate after the load.
+
+        Training from weights alone is a note if the checkpoint holds a matching optimizer too. A second optimizer that
+        is left out is a warning only if its weights were saved with the first, or an optimizer from its line has
+        trained before. Random states, data loaders, scalers and averaged weights are not checked.
     """
     evidence = """
         The rate that was loaded against the schedule's own, or how many tensors lack the checkpoint's values.
@@ -112,6 +120,8 @@ class PartialResume(Rule):
         self._restarts: dict[Optimizer, Draft] = {}
         """Drafts that hold once the optimizer's scheduler has ticked from its start."""
         self._stepped: set[Optimizer] = set()
+        self._schedules: dict[int, ScheduleCounts] = {}
+        """The latest that have ticked, by their keys."""
 
     @on(LoadsChecked)
     def checked(self, event: LoadsChecked) -> None:
@@ -160,21 +170,41 @@ class PartialResume(Rule):
                     made = TraceLine("created", "making the scheduler sets the rate afresh", one.made_at)
                     self._wait(state, self._draft(one.made_at, message, advice, evidence, load, made))
             return
-        one = schedulers[-1]
+        one, initial = schedulers[-1], state.loaded_initial_rate
+        if initial is None or one.kind in ("ExponentialLR", "MultiplicativeLR"):
+            return  # a schedule begins only now, or goes on from the loaded rate wherever it stands
         is_level = one.first_rate is not None and _is_close(saved, one.first_rate)
-        if one.kind in ("ExponentialLR", "MultiplicativeLR") or (is_level and one.kind == "LambdaLR"):
-            return  # it goes on from the loaded rate, wherever it stands
+        if is_level and one.kind == "LambdaLR":
+            return
+        before = [old for old in self._schedules.values() if old.key < one.key and old.updates]
+        old = next((old for old in reversed(before) if _is_close(old.scheduled, saved)), None)
+        if old and (
+            (old.kind, old.settings) != (one.kind, one.settings) or (old.period and not old.position % old.period)
+        ):
+            return
+        is_spent = saved < _SPENT * initial or bool(old and old.length and old.position >= old.length)
+        if one.kind in _BY_POSITION:
+            is_certain = not is_level and (
+                not one.is_made_after_load
+                or bool(old and old.made_at and one.made_at and old.made_at.place == one.made_at.place)
+            )
+        else:
+            is_certain = old is not None and one.kind != "ReduceLROnPlateau"
         message = f"the optimizer's state is loaded, but its `{one.kind}` starts again from the beginning"
         advice = "save the scheduler's `state_dict()` with the optimizer's, and load both"
         evidence = f"the checkpoint was saved at a rate of {saved:.3g}, and the schedule is back at position 0"
         made = TraceLine("created", "the scheduler is made here, and is never loaded", one.made_at)
         draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, made, load)
         draft.related = set(state.leaves)
-        draft.severity = "note" if one.kind == "ReduceLROnPlateau" or state.has_trained_weights else None
+        draft.severity = None if is_certain and not (is_spent or state.has_trained_weights) else "note"
 
     @on(ScheduleChecked)
     def ticked(self, event: ScheduleChecked) -> None:
         counts = event.counts
+        if counts.ticks:
+            self._schedules[counts.key] = counts
+            if len(self._schedules) > _MOST_WAITING:
+                del self._schedules[next(iter(self._schedules))]
         if counts.ticks and (draft := self._restarts.pop(counts.optimizer, None)):
             is_placed = counts.is_placed and counts.kind != "ReduceLROnPlateau"
             if not is_placed and counts.position <= counts.ticks + counts.early_ticks:
@@ -200,6 +230,7 @@ class PartialResume(Rule):
         elif loaded and state.has_loaded_weights:
             site, text = loaded[0].loaded_at, "another optimizer's state is loaded here"
             message = "one optimizer's state is loaded, and another's is not, though its weights are"
+            severity = None if state.has_resumed_weights or self._has_trained_before(state.optimizer) else "note"
         elif state.saved_at and state.has_loaded_weights:
             site, text, severity = state.saved_at, "the checkpoint is read here", "note"
             message = "the checkpoint holds an optimizer's state, and only its weights are loaded"
@@ -212,6 +243,11 @@ class PartialResume(Rule):
             draft = self._draft(headline, message, advice, evidence, made, TraceLine("load", text, site))
             draft.severity = severity
             self._wait(state, draft, twin.optimizer if twin else None)
+
+    def _has_trained_before(self, optimizer: Optimizer) -> bool:
+        """Has another that the same line made?"""
+        made = (one.made_at for cohort in self.ledger.cohorts() for one in cohort.optimizers if one.steps)
+        return any(site and optimizer.made_at and site.place == optimizer.made_at.place for site in made)
 
     def _check_rate(self, state: OptimizerState) -> None:
         """An optimizer with no other state still holds the rate, which most schedulers only multiply."""

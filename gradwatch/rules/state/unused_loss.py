@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from gradwatch.blame import uses
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import UnusedLossesChecked, UnusedScalar
-from gradwatch.model.subjects import Site
+from gradwatch.model.state_events import GraphGrew, Scalar, ScalarsTraced
+from gradwatch.model.subjects import Leaf, Site
+from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _FATES = {
@@ -16,8 +19,18 @@ _FATES = {
     "overwritten": ("is overwritten by the loop's next turn, so only the last trains", "add the turns up with `+=`"),
     "added late": ("joins the loss only after `backward()`", "add it before `backward()`"),
     "added aside": ("joins a sum that is not the one given to `backward()`", "call `backward()` on the sum"),
-    "logged": ("reaches no backward pass", "if it is meant to train, add it to the loss; if it is a metric, detach it"),
+    "unsure": ("reaches no backward pass", "if it is meant to train, add it to the loss; if it is a metric, detach it"),
 }
+_PASSES_TO_WAIT = 2
+"""A scalar is judged once so many backward passes have had the chance to use it."""
+_NODES_OF_A_PENALTY = 4
+_SUMS = ("add", "sub", "radd", "iadd", "rsub", "isub")
+_LOSS_FUNCTIONS = ("_loss", "cross_entropy", "_with_logits", "kl_div")
+
+
+class _Unused(NamedTuple):
+    fate: str
+    added_at: Site | None = None
 
 
 class UnusedLoss(Rule):
@@ -61,9 +74,14 @@ class UnusedLoss(Rule):
     """
     limits = """
         It traces the third to the sixth pass from a `backward()`, and not under `torch.compile`, a debugger or a
-        coverage tool. Scalars that a library makes are left alone. One that the program reads, or that the source shows
-        it may read on some other step, could be a metric: that is a note if its lines speak of a loss or a penalty, and
-        otherwise silent. A finding is withdrawn if the loss's graph grows later, as when a warm-up ends.
+        coverage tool. Scalars that a library makes are left alone.
+
+        It warns of a scalar that is added to the loss too late or in the wrong sum, and of one that a loop overwrites.
+        It also warns of one that no code can read, if it is a loss function's result, has been given a weight, or is a
+        penalty on the weights. A scalar that sets the trained prediction against the trained target is taken for a
+        metric. That, and one that the program reads or may read on another step, is silent or a note. A penalty on
+        weights that the optimizer decays, or that the program changes by hand, is taken to be applied that way. A
+        finding is withdrawn if the loss's graph grows later, as when a warm-up ends.
     """
     evidence = """
         The number of traced steps that made it and did not back-propagate it.
@@ -73,29 +91,118 @@ class UnusedLoss(Rule):
         super().__init__(ledger, outbox)
         self._drafts: dict[Site, list[Draft]] = {}
 
-    @on(UnusedLossesChecked)
-    def checked(self, event: UnusedLossesChecked) -> None:
-        self._drafts[event.backward] = [self._draft(found) for found in event.found]
+    @on(GraphGrew)
+    def grew(self, event: GraphGrew) -> None:
+        self._drafts.pop(event.backward, None)
 
-    def _draft(self, found: UnusedScalar) -> Draft:
+    @on(ScalarsTraced)
+    def traced(self, event: ScalarsTraced) -> None:
+        drafts = self._drafts[event.backward] = []
+        firsts = (scalar for scalar in event.scalars if not scalar.parents)
+        for alike in grouped(firsts, lambda scalar: scalar.instruction).values():
+            old = [one for one in alike if one.made_in <= event.number - _PASSES_TO_WAIT and one.leaves]
+            passes = sorted({one.made_in for one in old})
+            if len(passes) < 2 or old[0].site.library:
+                continue
+            typical = [one for one in old if one.made_in == passes[1]]  # the first lacks what came before the trace
+            found = _overwritten(typical, event) if _is_used(alike) else _fate(_with_results(typical), event)
+            leaves = dict.fromkeys(leaf for one in old for leaf in one.leaves)
+            if found and not (_is_penalty(typical[0], event) and self._is_applied_otherwise(typical[0], leaves)):
+                drafts.append(self._draft(found, old[0].site, leaves, event.backward, len(passes)))
+
+    def _is_applied_otherwise(self, penalty: Scalar, leaves: Iterable[Leaf]) -> bool:
+        """By the optimizer's weight decay, or by hand, as a proximal step is."""
+        cohorts = self.ledger.cohorts_of(leaves)
+        is_decayed = any(one.optimizer.has_decay for cohort in cohorts for one in cohort.optimizers)
+        return (is_decayed and penalty.is_of_squares) or any(c.is_stepped and (c.moves or c.writes) for c in cohorts)
+
+    def _draft(self, found: _Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:
         fate, advice = _FATES[found.fate]
         lines = [
-            TraceLine("forward", "it is computed here, with a graph", found.site),
+            TraceLine("forward", "it is computed here, with a graph", site),
             TraceLine("added", "it is added to the loss", found.added_at),
-            TraceLine("backward", "backward does not reach it", found.backward, self.ledger.step),
+            TraceLine("backward", "backward does not reach it", backward, self.ledger.step),
         ]
         return Draft(
-            found.added_at or found.site,
+            found.added_at or site,
             f"a loss that is computed from {TENSORS} {fate}",
             advice,
             self.ledger.step,
             lines,
-            dict.fromkeys(found.leaves),
-            count=found.passes,
-            evidence=f"it was made in each of {counted(found.passes, 'traced step')}, and trained nothing",
-            severity="note" if found.fate == "logged" else None,
-            fix=fixes.BackwardAfterSum(found.backward, found.added_at) if found.added_at else None,
+            leaves,
+            count=passes,
+            evidence=f"it was made in each of {counted(passes, 'traced step')}, and trained nothing",
+            severity="note" if found.fate == "unsure" else None,
+            fix=fixes.BackwardAfterSum(backward, found.added_at) if found.added_at else None,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         yield from {draft.site.place: draft for drafts in self._drafts.values() for draft in drafts}.values()
+
+
+def _fate(results: list[Scalar], trace: ScalarsTraced) -> _Unused | None:
+    """Of a scalar that no pass went through, and of all that were computed from it."""
+    first, is_metric = results[0], _is_metric(results[0], trace)
+    is_penalty = _is_penalty(first, trace)
+    is_weighted = any(_is_weighting(one) for one in results)
+    # A backward site that did not run in the trace, as for a generator, may take it on other steps.
+    for scalar in filter(_joins_a_loss, results) if trace.has_all_sites else ():
+        if is_metric and not is_weighted:
+            return _Unused("unsure")
+        used_in = max(one.used_in or 0 for one in scalar.parents)
+        return _Unused("added late" if scalar.made_in >= used_in else "added aside", scalar.site)
+    # What an agent computes to choose an action comes from a forward pass of its own.
+    is_near = is_penalty or not first.below.isdisjoint(trace.reached)
+    is_like_loss = not is_metric and (first.operation.endswith(_LOSS_FUNCTIONS) or (is_near and is_weighted))
+    if _is_forgotten(results, trace):
+        return _Unused("dropped" if is_like_loss or is_penalty else "unsure") if is_near or is_like_loss else None
+    is_among_terms = any(_is_used([other]) for one in results for other in one.siblings)
+    return _Unused("unsure") if is_like_loss or is_among_terms else None
+
+
+def _is_weighting(scalar: Scalar) -> bool:
+    return scalar.operation in ("mul", "rmul", "imul") and abs(scalar.factor or 1) not in (1, 100)
+
+
+def _is_penalty(scalar: Scalar, trace: ScalarsTraced) -> bool:
+    """Is it made from the weights alone?"""
+    return len(scalar.below) <= _NODES_OF_A_PENALTY and scalar.below.isdisjoint({*trace.reached, *trace.data})
+
+
+def _is_metric(scalar: Scalar, trace: ScalarsTraced) -> bool:
+    """Does it set a prediction against data that the trained loss sets it against too?"""
+    shared = [number for number in scalar.below if number in trace.reached]
+    own = {datum for number in scalar.below if number not in trace.reached for datum in trace.data.get(number, ())}
+    later = (data for number, data in trace.data.items() if number in trace.reached and number > max(shared))
+    return bool(shared) and any(not own.isdisjoint(data) for data in later)
+
+
+def _is_forgotten(results: Sequence[Scalar], trace: ScalarsTraced) -> bool:
+    ends, files = [one for one in results if not one.children], {*trace.files, results[0].site.file}
+    is_kept = any(one.may_be_read or (one.attribute and uses.reads_attribute(files, one.attribute)) for one in ends)
+    return not is_kept and not any(one.is_read for one in results)
+
+
+def _joins_a_loss(scalar: Scalar) -> bool:
+    """A plain difference of two losses is a measure of progress."""
+    is_difference = "sub" in scalar.operation and not any(one.parents for one in scalar.parents if not one.used_in)
+    return scalar.operation in _SUMS and not is_difference and any(one.used_in for one in scalar.parents)
+
+
+def _is_used(scalars: Sequence[Scalar]) -> bool:
+    return any(one.used_in is not None for one in _with_results(scalars))
+
+
+def _overwritten(turns: Sequence[Scalar], trace: ScalarsTraced) -> _Unused | None:
+    """Does a loop make these, and keep only the last?"""
+    is_last_only = len(turns) > 1 and not _is_used(turns[:-1]) and _is_used(turns[-1:])
+    return _Unused("overwritten") if is_last_only and _is_forgotten(_with_results(turns[:-1]), trace) else None
+
+
+def _with_results(scalars: Sequence[Scalar]) -> list[Scalar]:
+    """These, and all that were computed from them."""
+    found, seen = list(scalars), set(scalars)
+    for scalar in found:
+        found += (child for child in scalar.children if child not in seen)
+        seen.update(scalar.children)
+    return found

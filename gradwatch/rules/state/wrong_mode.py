@@ -6,7 +6,7 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import EvalMode, EvalModesChecked, StatisticsRewritten
+from gradwatch.model.state_events import EvalMode, EvalModesChecked, StatisticsTraced
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
@@ -58,10 +58,13 @@ class WrongMode(Rule):
     """
     limits = """
         What a mode was set for is learnt by tracing the next forward pass, so not under `torch.compile`, a debugger or
-        a coverage tool. An `eval()` that training follows directly is taken to be meant. It is a note if a library
-        called it, as `from_pretrained` does, or if the model was never trained in any other mode. A validation in train
-        mode is found from its second run on, if it recurs at a fixed interval of four passes or more and reads a score
-        as a single number.
+        a coverage tool. An `eval()` that training follows directly is taken to be meant, and so is one whose layers
+        all come before the first tensor that trains. It warns where a model that has trained in train mode is left in
+        eval mode by a validation that recurs. It is a note after a single such pass, if a library called `eval()`, as
+        `from_pretrained` does, or if the model was never trained in any other mode.
+
+        A validation in train mode is found from its second run on, if it recurs at a fixed interval of four passes or
+        more, reads a score as a single number, feeds nothing into training, and leaves the running mean changed.
     """
     evidence = """
         The number of updates in eval mode, or of batches that each validation adds to the statistics.
@@ -73,7 +76,7 @@ class WrongMode(Rule):
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
-        self._modes = {leaf: mode for mode in event.modes for leaf in mode.leaves}
+        self._modes = {leaf: mode for mode in event.modes if _is_unmeant(mode) for leaf in mode.leaves}
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
@@ -81,26 +84,37 @@ class WrongMode(Rule):
             if cohort.is_evaluating and cohort.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
                 draft = self.record(mode.site.place, (), lambda mode=mode: _left_behind(mode, fact))  # type: ignore[misc]
                 draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
-                if mode.is_for_validation and mode.was_training:
-                    draft.severity = None
+                if mode.idle_passes[0] and mode.has_trained and mode.rounds > 1 and draft.severity:
+                    draft.severity, self.outbox.has_news = None, True
 
-    @on(StatisticsRewritten)
-    def rewritten(self, event: StatisticsRewritten) -> None:
+    @on(StatisticsTraced)
+    def traced(self, event: StatisticsTraced) -> None:
+        if event.is_used or not event.is_changed:
+            return
         lines = [
-            TraceLine("forward", "the model runs without gradients, in train mode", event.forward),
+            TraceLine("forward", "the model runs in train mode", event.forward),
             TraceLine("read", "its score is read, and nothing is trained on it", event.read),
         ]
         message = f"a pass that only reports a score runs in train mode, and rewrites {TENSORS}"
         advice = "call `eval()` on the model before this pass, and `train()` after it"
-        draft = Draft(event.forward, message, advice, self.ledger.step, lines, names=event.buffers)
+        names = f"{event.layer}.running_mean", f"{event.layer}.running_var"
+        draft = Draft(event.forward, message, advice, self.ledger.step, lines, names=names)
         draft.evidence = (
             f"the statistics take in {event.batches:,} such batches after every {event.passes:,} trained on"
         )
         self.record(event.forward.place, (), lambda: draft)
 
 
+def _is_unmeant(mode: EvalMode) -> bool:
+    """Was the mode set for something other than training?"""
+    first, latest = mode.idle_passes
+    if mode.site.library and not first:
+        return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
+    return bool(mode.layers and first and latest and not mode.is_set_twice)
+
+
 def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
-    update, purpose = fact.update, "for a pass with no backward" if mode.is_for_validation else "by a library"
+    update, purpose = fact.update, "for a pass with no backward" if mode.idle_passes[0] else "by a library"
     lines = [
         TraceLine("mode", f"eval mode is set here, {purpose}", mode.site),
         TraceLine("backward", "training goes on in that mode", update.backward, update.step),

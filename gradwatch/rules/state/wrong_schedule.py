@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gradwatch.blame import uses
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
@@ -30,6 +31,7 @@ class _Fault(NamedTuple):
     needs_end: bool = False
     is_doubtful: bool = False
     fix: fixes.Fix | None = None
+    is_overwritten: bool = False
 
 
 class WrongSchedule(Rule):
@@ -76,10 +78,12 @@ class WrongSchedule(Rule):
     """
     limits = """
         It knows schedulers that derive from PyTorch's, follows the highest rate among the groups, and needs twenty
-        updates. A scheduler that never steps, or steps too seldom, is judged when the run ends by itself. If it never
-        steps although the source has a call of its `step`, the run may only have been short, and that is a note. So is
-        a cosine that is stepped once an epoch and climbs again. A rate of exactly zero is left to `lost-update`, unless
-        the scheduler steps more often than the optimizer.
+        updates. A scheduler that never steps, or steps too seldom, is judged when the run ends by itself, and not if
+        another from the same line has run its course. If it never steps and the source has a call of `step` that did
+        not run, the run may only have been short, and that is a note. So are a warm-up that outlasts the run, a cosine
+        that is stepped once an epoch and climbs again, and an epoch's decay that ends in the run's second half. A rate
+        counts as overwritten only if none of the scheduler's changes lasts. A rate of exactly zero is left to
+        `lost-update`, unless the scheduler steps more often than the optimizer.
     """
     evidence = """
         The scheduler's steps against the updates, and the rates that those used.
@@ -88,6 +92,7 @@ class WrongSchedule(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
+        self._schedules: dict[int, ScheduleChecked] = {}
         self._drafts: dict[int, tuple[Draft, bool]] = {}
         """By scheduler, each with whether it holds only for a run that ended by itself."""
         self._is_resumed = False
@@ -100,11 +105,52 @@ class WrongSchedule(Rule):
     @on(ScheduleChecked)
     def checked(self, event: ScheduleChecked) -> None:
         counts = event.counts
-        fault = _unreached(counts) or _too_fast(counts) or (_too_slow(counts) if event.is_over else None)
+        if counts.key in self._schedules or len(self._schedules) < _MOST_SCHEDULERS:
+            self._schedules[counts.key] = event
+        fault = _unreached(counts, event.files) or _too_fast(counts)
+        if not fault and event.is_over and counts.updates >= _LEAST_UPDATES and counts.made_at and counts.peak:
+            fault = self._never_steps(counts, event.files) or self._doubled(counts) or _too_slow(counts)
         if fault is None:
             self._drafts.pop(counts.key, None)
         elif counts.key in self._drafts or len(self._drafts) < _MOST_SCHEDULERS:
             self._drafts[counts.key] = self._draft(counts, fault), fault.needs_end
+
+    def _never_steps(self, counts: ScheduleCounts, files: Sequence[str]) -> _Fault | None:
+        is_after_training = counts.ticks == 1 and counts.last_tick_at == counts.updates and not counts.is_tick_in_loop
+        if (counts.ticks and not is_after_training) or counts.changed_at or counts.early_ticks:
+            return None
+        written = uses.step_calls(files)
+        ran = [one.last_step for cohort in self.ledger.cohorts() for one in cohort.optimizers]
+        ran += (one.counts.stepped_at for one in self._schedules.values())
+        # Where the files step nothing at all, a framework does the stepping.
+        may_step = not written or bool(written.difference(*((site.place, *site.callers) for site in ran)))
+        when = "steps only once, after the last update" if counts.ticks else "never steps"
+        return _Fault(
+            f"the `{counts.kind}` {when}, so the rate never changes",
+            "call the scheduler's `step()` after each update or epoch, whichever it is sized in",
+            f"all {counted(counts.updates, 'update')} used a rate of {counts.rate:.3g}",
+            None if counts.ticks else counts.made_at,
+            needs_end=True,
+            is_doubtful=not counts.ticks and may_step and counts.rate > 0.5 * counts.base,
+        )
+
+    def _doubled(self, counts: ScheduleCounts) -> _Fault | None:
+        """A line was copied for a second optimizer, and still names the first."""
+        others = [one.counts for one in self._schedules.values() if one.counts.key != counts.key]
+        same = (one for one in others if one.optimizer is counts.optimizer and one.key < counts.key)
+        if not counts.changes or not any((one.kind, one.ticks) == (counts.kind, counts.ticks) for one in same):
+            return None
+        scheduled = {counts.optimizer, *(one.optimizer for one in others)}
+        records = {one for cohort in self.ledger.cohorts() for one in cohort.optimizers}
+        if not (left := [one for one in records if one.steps >= _LEAST_UPDATES and one.optimizer not in scheduled]):
+            return None
+        return _Fault(
+            f"a second `{counts.kind}` is given the same optimizer, while {left[0].label} has no schedule",
+            f"give it {left[0].label}",
+            f"both took {counted(counts.ticks, 'step')}, which left a rate of {counts.rate:.3g}",
+            counts.made_at,
+            needs_end=True,
+        )
 
     def _draft(self, counts: ScheduleCounts, fault: _Fault) -> Draft:
         rival = counts.rival if counts.rival_changes else None
@@ -115,7 +161,7 @@ class WrongSchedule(Rule):
             ),
             TraceLine("schedule", "the scheduler steps here", counts.stepped_at),
         ]
-        if fault.site and fault.site is counts.undone_at:
+        if fault.is_overwritten:
             lines.append(TraceLine("overwritten", "the rate is set again", fault.site, None, True))
         owners = {counts.optimizer, rival}
         cohorts = [one for one in self.ledger.cohorts() if any(it.optimizer in owners for it in one.optimizers)]
@@ -134,15 +180,18 @@ class WrongSchedule(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        drafts = (
-            draft
-            for draft, needs_end in self._drafts.values()
-            if not (needs_end and (is_cut_short or self._is_resumed))
-        )
+        # A search that gives up on some trials makes all their schedulers on one line.
+        sound = (one.counts for key, one in self._schedules.items() if key not in self._drafts)
+        lines = {one.made_at.place for one in sound if one.made_at and one.updates >= _LEAST_UPDATES}
+        drafts = []
+        for draft, needs_end in self._drafts.values():
+            made = draft.lines[0].site
+            if not (needs_end and (is_cut_short or self._is_resumed or (made and made.place in lines))):
+                drafts.append(draft)
         yield from {draft.site.place: draft for draft in drafts}.values()
 
 
-def _unreached(counts: ScheduleCounts) -> _Fault | None:
+def _unreached(counts: ScheduleCounts, files: Sequence[str]) -> _Fault | None:
     """The scheduler's rate does not get to the updates."""
     kind = f"the `{counts.kind}`"
     if counts.rival_changes >= 2:
@@ -165,13 +214,15 @@ def _unreached(counts: ScheduleCounts) -> _Fault | None:
             f"it was made {counts.remade + 1} times, and the rate stayed at {counts.rate:.3g}",
             counts.made_at,
         )
-    if counts.updates >= _LEAST_UPDATES and counts.undone >= max(2, 0.8 * (counts.changes - 1)):
+    if counts.updates >= _LEAST_UPDATES and counts.undone >= 2 and not counts.kept:
+        line = None if counts.undone_at else uses.option_setting(files, "lr", "group", is_assigned=True)
         return _Fault(
             f"the rate that {kind} sets is overwritten",
             "let one place set `group['lr']`, or have the other scale the scheduler's rate",
             f"{counts.undone} of its {counted(counts.changes, 'change')} were undone; "
             f"it last set {counts.scheduled:.3g}, and the updates use {counts.rate:.3g}",
-            counts.undone_at,
+            Site(*line) if line else counts.undone_at,
+            is_overwritten=True,
         )
     return None
 
@@ -212,6 +263,7 @@ def _too_fast(counts: ScheduleCounts) -> _Fault | None:
                 advice,
                 f"{pace}; the rate has been under {10.0 ** -(depth + 1):.1%} of its peak of {counts.peak:.3g} "
                 f"since update {since:,}, and is now {counts.rate:.3g}",
+                is_doubtful=not is_per_update and (counts.wants_metric or since > updates / 4),
                 fix=fix if counts.kind in (*_STAIRS, "ExponentialLR") and since <= updates / 4 else None,
             )
     return None
@@ -220,19 +272,8 @@ def _too_fast(counts: ScheduleCounts) -> _Fault | None:
 def _too_slow(counts: ScheduleCounts) -> _Fault | None:
     """No more updates will come."""
     updates, ticks, length, kind = counts.updates, counts.ticks, counts.length, f"the `{counts.kind}`"
-    if updates < _LEAST_UPDATES or not counts.made_at or not counts.peak:
-        return None
     if not ticks:
-        if counts.changed_at or counts.early_ticks:
-            return None
-        return _Fault(
-            f"{kind} never steps, so the rate never changes",
-            "call the scheduler's `step()` after each update or epoch, whichever it is sized in",
-            f"all {counted(updates, 'update')} used a rate of {counts.rate:.3g}",
-            counts.made_at,
-            needs_end=True,
-            is_doubtful=counts.is_step_written and counts.rate > 0.5 * counts.base,
-        )
+        return None
     pace = f"{counted(ticks, 'step')} in {counted(updates, 'update')}"
     if counts.kind == "LambdaLR" and counts.base < 0.2 and math.isclose(counts.peak, counts.base**2, rel_tol=0.02):
         message = f"the function of {kind} returns a rate, which is then multiplied by the optimizer's own"
@@ -250,5 +291,14 @@ def _too_slow(counts: ScheduleCounts) -> _Fault | None:
             "step it after each update, and size it in updates",
             f"{pace}; {reach}, at a rate of {counts.rate:.3g}",
             needs_end=True,
+        )
+    if counts.is_rising and counts.rate == counts.peak and counts.peak < 0.9 * counts.base and ticks >= 4:
+        return _Fault(
+            f"the warm-up of {kind} is longer than the whole run",
+            "shorten the warm-up, or train for longer",
+            f"{pace}; the rate got to {counts.peak:.3g} of {counts.base:.3g}",
+            counts.made_at,
+            needs_end=True,
+            is_doubtful=True,
         )
     return None
