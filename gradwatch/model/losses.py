@@ -10,8 +10,6 @@ from gradwatch.model.graph import COPIES, LAYOUT, RESHAPES, Labels, Op, PassGrap
 
 NLL = ("NllLoss", "NllLoss2D")
 REGRESSIONS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
-UNREDUCED = 0
-"""The `reduction` of a loss that gives one value for each element."""
 _MOST_TERMS = 16
 _MOST_COMPARED = 1024
 _FEWEST_CHANGES = 6

@@ -23,7 +23,8 @@ from gradwatch.observe.tracking.running import Running
 _MOST_LABELS = 1 << 14
 _MOST_READS = 24
 """Of one graph's saved tensors of one kind. A loop over time has a loss and an embedding for each step."""
-_ATTRIBUTES = ("dim", "dim0", "dim1", "dims", "start", "index", "reduction", "ignore_index", "exponent", "is_causal")
+_AXES = ("dim", "dim0", "dim1", "dims", "start", "index")
+_ATTRIBUTES = (*_AXES, "reduction", "ignore_index", "exponent", "is_causal", "bidirectional")
 _BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _FIRST_INPUTS = {"Addmm": (1, "mat1"), "Mm": (0, "self"), **dict.fromkeys(RECURRENT, (0, "input"))}
 _MODULES = (nn.MultiheadAttention, nn.LSTM, nn.GRU, nn.RNN)
@@ -62,15 +63,17 @@ def read(context: Context, running: Running, most: int, given: Iterable[Tensor])
                 op.module = next(kind.__name__ for kind in _MODULES if issubclass(type(module), kind))
         if attributes:
             op.attributes = {key: private.attribute(node, key) for key in attributes}
-    unread = Op("")
-    for node, op in ops.items():
+    nodes = {op: node for node, op in ops.items()}
+    for op, node in nodes.items():
         edges = node.next_functions
-        op.inputs = tuple([None if child is None else ops.get(child, unread) for child, _ in edges])
+        for child, _ in edges:
+            if child is not None and child not in ops:
+                ops[child] = Op("", private.result_shapes(child) or ((),))
+        op.inputs = tuple([ops.get(child) for child, _ in edges])
         op.input_shapes = tuple(
             [one.shapes[at] if one and at < len(one.shapes) else () for one, (_, at) in zip(op.inputs, edges)]
         )
     reader = _Reader(bool(context.schedule.sampled or context.waits_for_devices or context.runs_experiments))
-    nodes = {op: node for node, op in ops.items()}
     with torch.no_grad():
         reader.read(nodes)
         tokens = [labels for tensor in given if (labels := reader.labels(tensor))]
@@ -90,7 +93,7 @@ class _Reader:
             name = op.name
             if name in NLL:
                 op.labels = self.labels(self._saved(op, node, "target"), op.attributes["ignore_index"])
-                op.attributes["is_weighted"] = self._saved(op, node, "weight") is not None
+                op.attributes["is_weighted"] = bool(op.labels) and self._unpack(node, "weight") is not None
             elif name in _BINARY:
                 op.labels = self._binary_labels(self._saved(op, node, "target"))
             elif name == "Gather" and op.shape and op.shape[op.attributes["dim"]] == 1:
@@ -123,8 +126,11 @@ class _Reader:
         return count <= _MOST_READS
 
     def _saved(self, op: Op, node: Node, name: str) -> Tensor | None:
+        return self._unpack(node, name) if self._is_allowed(op) else None
+
+    def _unpack(self, node: Node, name: str) -> Tensor | None:
         try:
-            tensor = private.plain_saved(node, name) if self._is_allowed(op) else None
+            tensor = private.plain_saved(node, name)
         except RuntimeError:  # freed, or changed in place: the pass itself will say so
             return None
         return tensor if tensor is not None and values.is_ordinary(tensor) else None

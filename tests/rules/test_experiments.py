@@ -246,6 +246,12 @@ def test_an_unsafe_experiment_is_skipped_with_its_reason(run, lines, reason):
     assert [(one.outcome, reason in one.detail) for one in report.experiments[:3]] == [("skipped", True)] * 3
 
 
+def test_one_batch_whose_sizes_agree_by_chance_is_no_failure(run):
+    layers = "layers = iter([gru_t, gru, gru, gru])"
+    warnings, outcomes = check(run, layers, "train(lambda: classify(next(layers)(lift(x))[0][:, -1]))")
+    assert (warnings, outcomes["mixed-samples"]) == ([], "skipped")
+
+
 def test_a_plain_watch_runs_none(run):
     report = run(SET_UP, custom("a * b", "g * a, g * b"), "train(lambda: lm(layer))", thorough=True).report
     assert report.experiments == [] and not {one.rule for one in report.findings} & set(EXPERIMENTS)

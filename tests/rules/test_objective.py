@@ -107,6 +107,9 @@ def test_a_fault_is_found(run, loss, rule, words):
         "(one(x) - y).abs().amin(1).mean()",
         "(lambda s: (s - s.T - (y[:, None] - y)).square().mean())(one(x))",
         "(eight(x) * eight.bias).mean()",
+        "(1 - one(x) + one(-x)[:, 0]).relu().square().mean()",
+        "(y[:, None] - one(x)[:, 0].view(1, -1)).abs().mean()",
+        "ce(head(rnn(torch.where(real[..., None], embed(text), 0))[0]), text.masked_fill(real, -100))",
         "F.cross_entropy(three(x).log_softmax(1), labels)",
         "F.cross_entropy(three(x).softmax(1).log(), labels)",
         "F.cross_entropy(three(x).softmax(1) * three(-x), labels)",
@@ -158,6 +161,11 @@ def test_a_target_with_a_gradient_is_a_note(run, loss, count):
     assert [(one.rule, one.tensors) for one in found(run, loss, ("warning", "note"))] == [
         ("trained-target", ("one.weight", "one.bias"))
     ] * count
+
+
+def test_a_loss_for_each_time_step_may_end_in_ignored_ones(run):
+    terms = "F.cross_entropy(three(x), labels if t < 5 else labels * 0 - 100, reduction='sum') for t in range(2000)"
+    assert run(SET_UP, f"train(lambda: sum({terms}), 3)").report.findings == []
 
 
 def test_one_class_is_withdrawn_when_another_comes(run):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradwatch.model import losses
 from gradwatch.model.experiments import FutureTested
-from gradwatch.model.graph import Op, PassGraph
+from gradwatch.model.graph import Op, PassGraph, squeezed
 from gradwatch.model.losses import Alignment
 from gradwatch.observe.experiments.crossings import Crossings
 from gradwatch.observe.experiments.entries import Entry, magnitude
@@ -111,7 +111,7 @@ def _shares(one: Alignment, sizes: list[float], position: int, sequences: list[i
 
 
 class _WithoutPooled:
-    """Stops the gradient at each vector that stands for a whole sequence, such as a latent code."""
+    """Stops the gradient at each vector that stands for a whole sequence or batch, such as a latent code."""
 
     def __init__(self, graph: PassGraph, one: Alignment) -> None:
         counts: Counter[object] = Counter()
@@ -119,12 +119,13 @@ class _WithoutPooled:
             counts[op.name, op.shape] += len(op.shapes) if op.name == "Unbind" else 1
         # A loop over time has such vectors too, but one for each position.
         rare = (op for op in graph.ops if counts[op.name, op.shape] < max(one.input_length - 2, 2))
-        self._pooled = {op for op in rare if losses.is_pooled(op.shape, one.sequences) and not op.is_recurrent}
-        self._states = {op for op in graph.ops if op.is_recurrent and op.name == "Stack"}
-        self._states = {op for op in self._states if len(op.inputs) < one.input_length}
+        vectors = (op for op in rare if losses.is_pooled(op.shape, one.sequences) or len(squeezed(op.shape)) == 1)
+        self._pooled = {op for op in vectors if not op.is_recurrent}
+        last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < one.input_length)
+        self._pooled.update(last_states)
 
     def arrive(self, op: Op, grads: Grads) -> Grads:
-        return [None] * len(grads) if op in self._pooled or op in self._states else grads
+        return [None] * len(grads) if op in self._pooled else grads
 
     def leave(self, op: Op, grad: Tensor) -> Tensor | None:
         return grad

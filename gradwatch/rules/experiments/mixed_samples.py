@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.experiments import Crossing, NotRun, SamplesTested, Split
 from gradwatch.model.graph import RESHAPES, Op, PassGraph, below, squeezed
-from gradwatch.model.subjects import Line
+from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.experiments.outcomes import Outcomes
 from gradwatch.rules.objective.sightings import Sightings
@@ -60,7 +60,10 @@ class MixedSamples(Rule):
         It warns only if every operation that mixes the samples is one of these slips: `nn.RNN`, `nn.GRU`, `nn.LSTM` or
         `nn.MultiheadAttention`, also inside a Transformer layer, runs along the samples while it takes another axis of
         more than one element for its batch; a `view` or `reshape` moves values between samples, in the graph or on the
-        way to the first layer; or a softmax runs over the samples of a tensor that has another axis too.
+        way to the first layer; or a softmax runs over the samples of a tensor that has another axis too. That has to be
+        seen in two of the tested batches, unless only one was tested. A model with no batch at all, whose layer is
+        meant to run along the predictions and takes a second axis for its batch, cannot be told apart and gets the
+        warning.
 
         It is a note where such a layer gets its rows as one sequence or set, with no batch; where another layer of its
         class runs along the other axis, as in axial attention; and for a softmax over a single column. A model that
@@ -90,11 +93,25 @@ class MixedSamples(Rule):
     def not_run(self, event: NotRun) -> None:
         self.outcomes.not_run(event)
         self._trials[event.site.place] += event.experiment == self.name
+        self._settle(event.site)
+
+    def _settle(self, site: Site) -> None:
+        """The outcome follows the finding, which a later batch can confirm or withdraw."""
+        drafts = [draft for draft, place in self._sites.items() if place == site.place and not draft.severity]
+        if any(map(self.is_standing, drafts)):
+            self.outcomes.add(site, "failed", "samples depend on each other")
+        elif drafts:
+            self.outcomes.by_place.pop(site.place, None)
+            self.outcomes.undecided(site, "the samples met in only one of the tested batches")
 
     @on(SamplesTested)
     def tested(self, event: SamplesTested) -> None:
+        self._trials[event.graph.site.place] += 1
+        self._judge(event)
+        self._settle(event.graph.site)
+
+    def _judge(self, event: SamplesTested) -> None:
         graph, split = event.graph, event.splits[0]
-        self._trials[graph.site.place] += 1
         is_apart = split.reached == split.seeded
         slip = _at_the_entry(event, split) if is_apart else _slip(event)
         if is_apart and (slip is None or not slip.is_certain):
@@ -119,8 +136,6 @@ class MixedSamples(Rule):
         draft.severity, draft.patience = None if slip.is_certain else "note", 2
         draft = self._sightings.add(graph, draft, draft.severity)
         self._sites[draft] = graph.site.place
-        if slip.is_certain and self.is_standing(draft):
-            self.outcomes.add(graph.site, "failed", "samples depend on each other")
 
 
 def _at_the_entry(event: SamplesTested, split: Split) -> _Slip | None:

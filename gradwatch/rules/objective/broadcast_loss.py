@@ -72,11 +72,12 @@ class BroadcastLoss(Rule):
         It warns when `mse_loss`, `l1_loss` or their kin broadcast a prediction to a shape that starts with (B, B). In a
         loss written by hand it warns when B is at least 4, only elementwise operations lie between the broadcast and
         the mean or sum, and either a difference is squared or taken as an absolute value, or a product is not, as with
-        a log-probability times an advantage. Any other difference of a column and a row, as in a ranking loss, is a
-        note.
+        a log-probability times an advantage. Any other difference of a column and a row, as in a ranking loss or a
+        squared hinge between two scores, is a note.
 
         In a loss written by hand it keeps silent if the program adds the axis itself just before (`unsqueeze`, `[:,
-        None]`, `.T`, `expand`); if the loss also sets one tensor against itself, as an energy distance does; if the
+        None]`, `.T`, `expand`, `view(1, -1)`);
+        if the loss also sets one tensor against itself, as an energy distance does; if the
         pairs are masked, indexed, or go through a kernel, a maximum over an axis or a matrix product; if one side is
         a parameter; or if the same line ever gives a shape that is not square. A mean over all pairs of two different
         tensors with none of these signs cannot be told from the slip, and gets the warning.
@@ -189,6 +190,9 @@ def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool |
     op = meeting.op
     added = [source_of(operand, COPIES).name for operand in op.operands]
     is_explicit = not TRANSPOSES.isdisjoint(added) or "Unsqueeze" in added
+    # Nobody makes a row of shape (1, B), or puts an axis of 1 into the middle of a shape, by mistake.
+    views = (one for one in op.operands if one.name == "View" and len(one.shape) > len(one.input_shapes[0]))
+    is_explicit |= any(one.shape[0] == 1 or (len(one.shape) > 2 and one.shape[1] == 1) for one in views)
     if has_own_pairs:
         return None
     if op.name == "Expand":
@@ -199,7 +203,8 @@ def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool |
         return None
     has_distance = not _DISTANCES.isdisjoint(meeting.above)
     if op.name in _SUMS:
-        return has_distance or ("Mul" in meeting.above and len(op.operands) == 1 and op.name != "Add")
+        is_hinge = not {"Relu", "Clamp", "ClampMin", "Softplus"}.isdisjoint(meeting.above) and len(op.operands) > 1
+        return has_distance and not is_hinge
     is_full = _is_square(op.attributes.get("constant", ()))
     return None if op.name == "Div" or has_distance or (is_full and len(squeezed(op.shape)) > 2) else True
 

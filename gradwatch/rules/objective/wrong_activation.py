@@ -65,8 +65,9 @@ class WrongActivation(Rule):
         which the loss picks the class. A sigmoid before a cross-entropy is a note.
 
         It keeps silent once the values are scaled, mixed, weighted or passed through a logarithm; where `nll_loss`
-        only picks an element for a formula of the program's own, or its scores are also used elsewhere in the loss;
-        and where a matrix is normalised along both axes, or is square with labels that are all different.
+        only picks an element for a formula of the program's own, or its raw scores are also used elsewhere, or the loss
+        has a `logsumexp`; and where a matrix is normalised along both axes, or is square with labels that are all
+        different.
     """
     evidence = """
         What the loss cannot do with such values, such as the floor below which it cannot fall.
@@ -149,7 +150,8 @@ def _wants_logs(graph: PassGraph, scores: Op, loss: Op, name: str) -> _Fault | N
         made = _source(made.operands[0])
     if not (layer := output_layer(made)) or not (weight := weight_of(layer)):
         return None
-    if name == "nll_loss" and any(len(graph.users(op)) > 1 for op in _between(scores, layer)):
+    is_used_elsewhere = graph.named("Logsumexp") or any(len(graph.users(op)) > 1 for op in _between(scores, layer))
+    if name == "nll_loss" and is_used_elsewhere:
         return None
     message = f"`{name}` takes log-probabilities, and gets the raw result of a layer"
     advice = "apply `log_softmax` first" + ", or use `cross_entropy`" * (name == "nll_loss")

@@ -20,6 +20,7 @@ from gradwatch.rules.objective.sightings import Sightings
 _BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Select", "Index", "IndexSelect", "Flip"})
 _MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
+_MOVES_POSITIONS |= {"Where", "MaskedFill", "MaskedScatter", "IndexPut"}  # these may hide a token from its position
 _BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
 _LEAST_PADDING = 0.2
 _FEWEST_LABELS = 64
@@ -77,8 +78,8 @@ class WrongLabels(Rule):
         fixed model stay silent.
 
         98% of the labels equal the input token at the same position, in most batches, the model has causal attention
-        or a recurrent layer, and the token reaches its own prediction without pooling, attention, a convolution or a
-        shift. Without a causal or recurrent layer that is a note. Or 98% equal the token two positions on, and the
+        or a one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
+        convolution or a shift. Without such a layer that is a note. Or 98% equal the token two positions on, and the
         loss has no other term that predicts tokens. Neither is reported if any loss of the run predicts the next token,
         which leaves out encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only
         the token after next gets the warning, unless its embedding is frozen and the loss is the program's own.
@@ -194,8 +195,7 @@ class WrongLabels(Rule):
             message = "the label at position t is the input at t, so the model learns to repeat its input"
             advice = "set the logits at `[:, :-1]` against the labels at `[:, 1:]`"
             draft = _draft(self._sightings, graph, shifts[0][0].term.op, message, advice)
-            is_causal = any(op.is_recurrent or op.attributes.get("is_causal") for op in graph.ops)
-            draft.severity = None if is_causal else "note"
+            draft.severity = None if _is_causal(graph) else "note"
             yield "shift", draft
 
 
@@ -210,13 +210,21 @@ def _sized_at(made: Site) -> Site:
 
 
 def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
-    if terms and (labels := terms[0].op.labels) and not any(term.op.labels and term.op.labels.span for term in terms):
+    every = [op.labels for op in (*graph.named(*losses.NLL), *(term.op for term in terms))]
+    if terms and (labels := terms[0].op.labels) and all(one and not one.span for one in every):
         advice = "check what masks the labels: a marker that never matches, or a length that cuts off the answer"
         message = f"every label is {labels.ignored}, which the loss ignores"
         draft = _draft(sightings, graph, terms[0].op, message, advice)
         others = below(graph.roots, lambda op: all(op is not term.op for term in terms))
         draft.severity = "note" if any(op.leaf for op in others) else None
         yield "ignored", draft
+
+
+def _is_causal(graph: PassGraph) -> bool:
+    """A bidirectional layer joins its two directions."""
+    recurrent = [op for op in graph.ops if op.is_recurrent]
+    is_one_way = not any(op.name == "Cat" or op.attributes.get("bidirectional") for op in recurrent)
+    return (bool(recurrent) and is_one_way) or any(op.attributes.get("is_causal") for op in graph.ops)
 
 
 def _is_direct(one: Alignment, scores: Op) -> bool:
