@@ -8,18 +8,20 @@ import torch
 from torch import nn
 
 
-def _stepper(model, optimizer, loss):
+def _stepper(model, optimizer, loss, limit=None):
     def step():
         optimizer.zero_grad()
         loss().backward()
+        if limit:
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
         optimizer.step()
 
     return step, model, optimizer
 
 
-def _regression(model, x, optimizer):
+def _regression(model, x, optimizer, limit=None):
     y = torch.randn_like(model(x))
-    return _stepper(model, optimizer, lambda: nn.functional.mse_loss(model(x), y))
+    return _stepper(model, optimizer, lambda: nn.functional.mse_loss(model(x), y), limit)
 
 
 def bare(style):
@@ -42,9 +44,9 @@ def bare(style):
     return step, None, None
 
 
-def mlp():
+def mlp(limit=None):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
-    return _regression(model, torch.randn(32, 64), torch.optim.Adam(model.parameters(), lr=1e-6))
+    return _regression(model, torch.randn(32, 64), torch.optim.Adam(model.parameters(), lr=1e-6), limit)
 
 
 class _Wide(nn.Module):
@@ -63,6 +65,23 @@ def many(tensors):
 
 def transformer():
     model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)))
+    return _regression(model, torch.randn(8, 48, 128), torch.optim.AdamW(model.parameters(), lr=1e-5))
+
+
+class _RMSNorm(nn.Module):
+    """Its `rsqrt` has a slope that can be infinite, so each pass is hooked for the cause of a NaN."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return self.weight * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+def rms_norm():
+    blocks = (nn.Sequential(_RMSNorm(128), nn.Linear(128, 512), nn.SiLU(), nn.Linear(512, 128)) for _ in range(4))
+    model = nn.Sequential(*blocks)
     return _regression(model, torch.randn(8, 48, 128), torch.optim.AdamW(model.parameters(), lr=1e-5))
 
 
@@ -147,7 +166,7 @@ def clients():
 
 
 class Plan(NamedTuple):
-    """The timed steps are a multiple of 64, so that they take in their share of the looks at values."""
+    """The timed steps are a multiple of 64, so that they take in their share of the sampled steps."""
 
     build: Callable
     warm_up: int
@@ -162,9 +181,11 @@ WORKLOADS = {
     "bare-zero": Plan(lambda: bare("zero"), 300, 64, 80, 5, at_once=False),
     "bare-data": Plan(lambda: bare("data"), 300, 64, 80, 5, at_once=False),
     "mlp": Plan(mlp, 300, 16, 320, 3, at_once=False),
+    "mlp-clipped": Plan(lambda: mlp(0.1), 300, 16, 320, 3, at_once=False),
     "1000-tensors": Plan(lambda: many(1000), 24, 4, 32, 3),
     "10000-tensors": Plan(lambda: many(10_000), 24, 1, 64, 1),
     "transformer": Plan(transformer, 90, 4, 32, 5, keeps_memory=True),
+    "rms-norm": Plan(rms_norm, 90, 4, 32, 5, keeps_memory=True),
     "convnet": Plan(convnet, 110, 4, 32, 5, keeps_memory=True),
     "distilgpt2": Plan(distilgpt2, 21, 1, 64, 3),
     "unused-parameter": Plan(unused_parameter, 44, 4, 64, 3, keeps_memory=True),

@@ -1,4 +1,4 @@
-"""What became of each parameter: the ledger's counts, together with the sizes that looks have measured."""
+"""What became of each parameter: the ledger's counts, together with the sizes measured on sampled steps."""
 
 from __future__ import annotations
 

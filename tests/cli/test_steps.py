@@ -1,4 +1,4 @@
-"""`--steps N` makes exactly N updates, wherever N falls among the looks."""
+"""`--steps N` makes exactly N updates, wherever N falls among the sampled steps."""
 
 import os
 

@@ -81,7 +81,7 @@ result = [p.tolist() for p in model.parameters()]
 """
 WAYS_IN = [
     (attributes, "classify"),
-    (lines, "_classify"),
+    (lines, "classify"),
     (lines.Tracer, "flush"),
     (lines.Tracer, "_special_call"),
     (forward, "_name_of"),
@@ -103,7 +103,7 @@ def test_a_failure_in_code_that_python_or_pytorch_calls_back_does_not_reach_the_
     expected = {}
     exec(MODEL + CALLED_BACK, expected)
     monkeypatch.delenv("GRADWATCH_TESTING")
-    monkeypatch.setattr(lines, "_kinds", {})
+    monkeypatch.setattr(lines, "KNOWN", {})
     monkeypatch.setattr(owner, name, fail)
     outcome = run(MODEL, CALLED_BACK)
     assert outcome.variables["result"] == expected["result"]

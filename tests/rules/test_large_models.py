@@ -1,4 +1,4 @@
-"""A large model gets only the shortest first look at its values."""
+"""A large model has only the fewest of its first steps sampled."""
 
 import pytest
 

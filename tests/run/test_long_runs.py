@@ -56,13 +56,12 @@ def test_a_late_fault_is_dated_exactly(run, rule, change):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_gradient_of_zeros_at_a_look_is_no_clear(run, set_to_none):
-    """Of 64 zeros that are 65 steps apart, one meets each look."""
+def test_a_gradient_of_zeros_on_a_sampled_step_is_no_clear(run, set_to_none):
     program = f"""
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
-        for step in range(1, 65 * 68):
+        for step in range(1, 1500):
             optimizer.zero_grad({set_to_none})
-            (loss() * (step % 65 > 0)).backward()
+            (loss() * (step % 7 > 0 or step < 60)).backward()
             optimizer.step()
     """
     assert not run(MODEL, program).report.findings

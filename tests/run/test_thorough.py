@@ -1,4 +1,4 @@
-"""Long random programs, faulty and correct, keep the same books by default and with every look on every step."""
+"""Long random programs, faulty and correct, keep the same books by default and with every step sampled."""
 
 import random
 

@@ -29,7 +29,7 @@ class Family:
         self._modules = list(map(weakref.ref, modules))
         self._attributes = self._count_attributes()
         self.well_at: int | None = None
-        """The step of the latest look that found no new attribute."""
+        """The step of the latest check that found no new attribute."""
 
     def living(self) -> list[nn.Module]:
         return [module for ref in self._modules if (module := ref()) is not None]

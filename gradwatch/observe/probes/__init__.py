@@ -1,1 +1,1 @@
-"""Costly looks for the cause of a fault, which run on a schedule or on request."""
+"""Measurements that an ordinary step does without. `probe.py` has their protocol, and `catalog.py` lists them."""

@@ -1,1 +1,1 @@
-"""Decides when the costly looks run."""
+"""Decides when steps are sampled."""

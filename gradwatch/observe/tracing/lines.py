@@ -7,7 +7,6 @@ passes at a time, and gives up on a long stretch of code that makes no node.
 from __future__ import annotations
 
 import bisect
-import enum
 import functools
 import sys
 import threading
@@ -22,15 +21,15 @@ from torch import nn
 
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
-from gradwatch.observe.naming.sites import TORCH_FOLDER, Author, author, has_shared_locals, site_of, stack, variables
-from gradwatch.observe.patching import STAND_IN, unseen
+from gradwatch.observe.naming.sites import Author, author, site_of, stack, variables
+from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import next_sequence_number
+from gradwatch.observe.tracing.code_kinds import KNOWN, Kind, classify
 
 _IDLE_EVENTS = 60_000
 _MOST_EVENTS = 2_000_000
 _FIRST_SPANS = 1024
 """The earliest are kept for good, since a tensor that is made with the model lasts as long."""
-_OTHER_TRACERS = tuple(TORCH_FOLDER + name for name in ("jit/_trace", "fx/_symbolic_trace", "export/", "onnx/"))
 _settrace, _gettrace = sys.settrace, sys.gettrace
 _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
 """It takes any arguments and gives `None`, without running Python."""
@@ -52,45 +51,6 @@ class Follower(Protocol):
     def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
 
     def abandon(self) -> None: ...
-
-
-class _Kind(enum.Enum):
-    OTHER = enum.auto()
-    LINES = enum.auto()
-    MODULE_CALL = enum.auto()
-    IMPORT = enum.auto()
-    OVERRIDABLE = enum.auto()
-    CHANGES_MODES = enum.auto()
-    COMPILED = enum.auto()
-
-
-_kinds: dict[int, tuple[_Kind, CodeType]] = {}
-
-
-def _classify(code: CodeType) -> tuple[_Kind, CodeType]:
-    who, kind = author(code.co_filename), _Kind.OTHER
-    if code is private.MODULE_CALL:
-        kind = _Kind.MODULE_CALL
-    elif code.co_name == "_find_and_load":
-        kind = _Kind.IMPORT
-    elif who is Author.TORCH and private.runs_compiled_code(code):
-        kind = _Kind.COMPILED
-    elif who is Author.TORCH and code.co_name.startswith("is_") and code.co_filename.startswith(_OTHER_TRACERS):
-        pass  # only a question, such as `torch.jit.is_tracing`
-    elif who is not Author.SYSTEM and (
-        private.changes_function_modes(code) or code.co_filename.startswith(_OTHER_TRACERS)
-    ):
-        kind = _Kind.CHANGES_MODES
-    elif who is not Author.SYSTEM and private.asks_for_torch_function(code):
-        kind = _Kind.OVERRIDABLE
-    elif code.co_filename == "<string>" and code.co_name in ("<lambda>", "__init__", "__eq__"):
-        pass  # generated for a named tuple or a dataclass
-    elif who in (Author.USER, Author.LIBRARY) and code.co_name != STAND_IN:
-        # On Python 3.10 each event refills the frame's `locals()`.
-        kind = _Kind.OTHER if sys.version_info < (3, 11) and has_shared_locals(code) else _Kind.LINES
-    if len(_kinds) > 50_000:
-        _kinds.clear()
-    return _kinds.setdefault(id(code), (kind, code))
 
 
 class Tracer:
@@ -137,15 +97,15 @@ class Tracer:
             return False
         self.is_on, self._number, importing = True, next_sequence_number(), None
         for above in reversed(stack(frame)):
-            kind = (_kinds.get(id(above.f_code)) or _classify(above.f_code))[0]
-            if kind is _Kind.IMPORT and after_imports:
+            kind = (KNOWN.get(id(above.f_code)) or classify(above.f_code))[0]
+            if kind is Kind.IMPORT and after_imports:
                 importing = above
                 break
-            if kind is _Kind.COMPILED:
+            if kind is Kind.COMPILED:
                 self.has_met_compiled_code = True
                 self.stop()
                 return False
-            if kind is _Kind.LINES:
+            if kind is Kind.LINES:
                 above.f_trace, self._frame, self._line = self._on_line, above, above.f_lineno
         if importing:
             importing.f_trace = self._pause_for_import()
@@ -244,14 +204,14 @@ class Tracer:
     def _call(self, frame: FrameType, event: str, argument: object) -> Any:
         self.events += 1
         try:
-            kind = (_kinds.get(id(frame.f_code)) or _classify(frame.f_code))[0]
+            kind = (KNOWN.get(id(frame.f_code)) or classify(frame.f_code))[0]
             if not self.is_on or (self.events > self._idle_until and not self.follower) or self.events > self._stop_at:
                 self.stop()
-            elif kind is _Kind.LINES:
+            elif kind is Kind.LINES:
                 self.flush()
                 self._frame, self._line = frame, frame.f_lineno or 0
                 return self._on_line
-            elif kind is not _Kind.OTHER:
+            elif kind is not Kind.OTHER:
                 return self._special_call(frame, kind)
         except RecursionError:  # the program's own call may still fit
             self.is_on = False
@@ -262,24 +222,24 @@ class Tracer:
             raise
         return None
 
-    def _special_call(self, frame: FrameType, kind: _Kind) -> Any:
-        if kind is _Kind.MODULE_CALL:
+    def _special_call(self, frame: FrameType, kind: Kind) -> Any:
+        if kind is Kind.MODULE_CALL:
             self.flush()
             self._modules.append(weakref.ref(frame.f_locals["self"]))
             if len(self._modules) == 1:
                 self.outermost.append(self._modules[0])
                 for notice in list(self.on_outermost.values()):
                     notice(frame.f_locals["self"], frame)
-        elif kind is _Kind.OVERRIDABLE and self.follower and self._take_follower_off():
+        elif kind is Kind.OVERRIDABLE and self.follower and self._take_follower_off():
             # Handed to a mode, such a function may lose arguments, or leave a fast path that rounds differently.
             self._hidden = frame, dict(frame.f_locals)
         else:
-            if kind is _Kind.COMPILED:
+            if kind is Kind.COMPILED:
                 self.has_met_compiled_code = True
                 self.stop()
-            elif kind is _Kind.CHANGES_MODES:
+            elif kind is Kind.CHANGES_MODES:
                 self.drop_follower()
-            return self._pause_for_import() if kind is _Kind.IMPORT and not self.follower else None
+            return self._pause_for_import() if kind is Kind.IMPORT and not self.follower else None
         frame.f_trace_lines = False
         return self._on_return
 

@@ -25,7 +25,7 @@ _TAKE_DATA = frozenset({"Addmm", "Mm", "Bmm", "Mv", "Convolution", "MseLoss", "N
 """Infinity in an operand without a gradient is bad data for these. For others it may be a mask."""
 _SAVE_NOTHING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where"})
 _MOST_HOOKS = 64
-_MOST_HOOKS_IN_A_LOOK = 2000
+_MOST_SAMPLED_HOOKS = 2000
 
 
 class Culprit(NamedTuple):
@@ -49,16 +49,16 @@ def _is_steep(kind: type) -> bool:
     return operation_of(kind) in _STEEP
 
 
-def risky_nodes(graph: Graph, is_looking: bool) -> list[int]:
-    """The nodes whose backward is checked, by index. A look also takes those that are dear and seldom at fault."""
-    if is_looking:
+def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
+    """The nodes whose backward is checked, by index. Sampled steps add the dear ones that are seldom at fault."""
+    if is_sampled:
         found = (
             at for at, node in enumerate(graph.nodes) if operation_of(type(node)) in SINGULAR or private.is_custom(node)
         )
     else:
         found = (at for at, kind in enumerate(graph.kinds) if _is_steep(kind))
     return [at for at in found if not _is_harmless(graph.nodes[at])][
-        : _MOST_HOOKS_IN_A_LOOK if is_looking else _MOST_HOOKS
+        : _MOST_SAMPLED_HOOKS if is_sampled else _MOST_HOOKS
     ]
 
 

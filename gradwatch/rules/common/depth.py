@@ -30,7 +30,7 @@ class Depth:
         self._drafts: dict[str, Draft] = {}
 
     def drafts(self) -> Iterator[Draft]:
-        """For each stack of layers that showed it at its latest look."""
+        """For each stack of layers that showed it when it was last sampled."""
         return iter(self._drafts.values())
 
     def measured(self, event: UpdateMeasured) -> None:

@@ -77,9 +77,9 @@ class NonfiniteGrad(Rule):
     limits = """
         Steps that a `GradScaler` or the program skips are fine. Every element of every update is checked. On an
         accelerator the answer is read a step or so later, unless the watch is strict or thorough, and outside the
-        looks the operation is then inferred from which tensors the NaN reached. A strict watch stops PyTorch's own
-        optimizers before the update, and a hand-written one from its second step on. Other optimizers may repair the
-        gradient, so they are judged by the weights afterwards.
+        sampled steps the operation is then inferred from which tensors the NaN reached. A strict watch stops PyTorch's
+        own optimizers before the update, and a hand-written one from its second step on. Other optimizers may repair
+        the gradient, so they are judged by the weights afterwards.
     """
     evidence = """
         The share of the gradient's elements that were NaN or infinite.

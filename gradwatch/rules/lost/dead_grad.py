@@ -48,7 +48,7 @@ _BY_KIND = {
 
 @dataclass
 class _Zeros:
-    """The looks in a row that have found a leaf's gradient all zeros."""
+    """The sampled steps in a row that have found a leaf's gradient all zeros."""
 
     first_step: int
     last_well: int

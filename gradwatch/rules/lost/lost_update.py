@@ -113,7 +113,7 @@ class LostUpdate(Rule):
         self._resets: dict[Leaf, _Resets] = {}
         self._setbacks: dict[OptimizerRecord, Setbacks] = {}
         self._checks = self._checked_at = self._checked_before = 0
-        """How many steps have been looked at, and which was the latest before the last gap between looks."""
+        """How many steps have been sampled, and which was the latest before the last gap in the sampling."""
 
     @on(Applied, if_routine=("_rates", "_setbacks"))
     def applied(self, fact: Applied) -> None:
@@ -163,7 +163,7 @@ class LostUpdate(Rule):
         for leaf in event.digests.keys() & self._resets.keys():
             self._resets[leaf].since += 1
         for leaf in event.digests.keys() & self._stuck.keys():
-            if self._stuck[leaf].digest != event.digests[leaf]:  # perhaps in a step that was not looked at
+            if self._stuck[leaf].digest != event.digests[leaf]:  # perhaps in a step that was not sampled
                 del self._stuck[leaf]
                 self._moving.add(leaf)
         wants_values = wants_changes = False

@@ -54,7 +54,7 @@ class GhostUpdate(Rule):
             optimizer.step()
     """
     limits = """
-        It needs a look at the weights, so it counts only the steps whose values were checked. Zeros that the program
+        It has to read the weights, so it counts only the steps whose values were checked. Zeros that the program
         assigns to `.grad` are taken for a gradient.
     """
     evidence = """

@@ -53,7 +53,7 @@ class ExplodingGrad(Rule):
     """
     limits = """
         It compares the same tensor in four or more numbered children of one module, such as `layers.3` or `fc3`, and
-        takes their numbers for their depth. The trend must be steady, and still there at the latest sampled look.
+        takes their numbers for their depth. The trend must be steady, and still there at the latest sampled step.
     """
     evidence = """
         The gradient's norm in the last layer and in the first.

@@ -1,0 +1,53 @@
+"""Sorts functions by what the line tracer has to do when one is called."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from types import CodeType
+
+from gradwatch.observe import private
+from gradwatch.observe.naming.sites import TORCH_FOLDER, Author, author, has_shared_locals
+from gradwatch.observe.patching import STAND_IN
+
+_OTHER_TRACERS = tuple(TORCH_FOLDER + name for name in ("jit/_trace", "fx/_symbolic_trace", "export/", "onnx/"))
+
+
+class Kind(enum.Enum):
+    OTHER = enum.auto()
+    LINES = enum.auto()
+    MODULE_CALL = enum.auto()
+    IMPORT = enum.auto()
+    OVERRIDABLE = enum.auto()
+    CHANGES_MODES = enum.auto()
+    COMPILED = enum.auto()
+
+
+KNOWN: dict[int, tuple[Kind, CodeType]] = {}
+"""By `id`. Each entry holds its code, so that no other gets the same."""
+
+
+def classify(code: CodeType) -> tuple[Kind, CodeType]:
+    who, kind = author(code.co_filename), Kind.OTHER
+    if code is private.MODULE_CALL:
+        kind = Kind.MODULE_CALL
+    elif code.co_name == "_find_and_load":
+        kind = Kind.IMPORT
+    elif who is Author.TORCH and private.runs_compiled_code(code):
+        kind = Kind.COMPILED
+    elif who is Author.TORCH and code.co_name.startswith("is_") and code.co_filename.startswith(_OTHER_TRACERS):
+        pass  # only a question, such as `torch.jit.is_tracing`
+    elif who is not Author.SYSTEM and (
+        private.changes_function_modes(code) or code.co_filename.startswith(_OTHER_TRACERS)
+    ):
+        kind = Kind.CHANGES_MODES
+    elif who is not Author.SYSTEM and private.asks_for_torch_function(code):
+        kind = Kind.OVERRIDABLE
+    elif code.co_filename == "<string>" and code.co_name in ("<lambda>", "__init__", "__eq__"):
+        pass  # generated for a named tuple or a dataclass
+    elif who in (Author.USER, Author.LIBRARY) and code.co_name != STAND_IN:
+        # On Python 3.10 each event refills the frame's `locals()`.
+        kind = Kind.OTHER if sys.version_info < (3, 11) and has_shared_locals(code) else Kind.LINES
+    if len(KNOWN) > 50_000:
+        KNOWN.clear()
+    return KNOWN.setdefault(id(code), (kind, code))
