@@ -97,6 +97,8 @@ class Alignment(NamedTuple):
     length: int
     """Of each sequence's labels."""
     is_time_first: bool
+    has_one_reading: bool = True
+    """False for windows that slide by one token, which follow each other along both axes."""
 
     @property
     def input_length(self) -> int:
@@ -125,7 +127,8 @@ def alignments(graph: PassGraph, term: ClassTerm, trained: Sequence[bool] | None
         starts = [(first_position(one) or (0, None))[0] for one in layouts]
         candidates = (one._replace(shift=start + more) for more in range(4) for one, start in zip(layouts, starts))
         if found := next((one for one in candidates if _agrees(one, labels, trained)), None):
-            yield found
+            others = (one._replace(shift=found.shift) for one in layouts if one.is_time_first != found.is_time_first)
+            yield found._replace(has_one_reading=not any(_agrees(one, labels, trained) for one in others))
 
 
 def _agrees(one: Alignment, labels: Labels, trained: Sequence[bool] | None) -> bool:

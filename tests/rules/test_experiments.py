@@ -63,6 +63,7 @@ def check(run, *parts):
         ("lm(lambda h: checkpoint(layer, h, use_reentrant=False))", "leaked-label", "attention"),
         ("lm(lambda h: F.group_norm(h.mT, 2).mT)", "leaked-label", "later positions"),
         ("classify(lstm_t(lift(x))[0][:, -1])", "mixed-samples", "`LSTM` runs along the batch"),
+        ("lm(lambda h: lstm_t(h)[0])", "mixed-samples", "`LSTM` runs along the batch"),
         ("classify(raw(x)[0].mean(1))", "mixed-samples", "`LSTM` runs along the batch"),
         ("classify(raw_gru(x)[0][:, -1])", "mixed-samples", "`GRU` runs along the batch"),
         ("classify(layer_u(layer_t(embed(text))).mean(1))", "mixed-samples", "`MultiheadAttention` runs"),
@@ -113,6 +114,7 @@ def test_a_sound_language_model_passes(run, loss, batch):
         ("classify(lift(x.flatten(0, 1)).view(len(x), 9, 8).mean(1))", "passed"),
         ("(lambda h: classify(h / h.norm(dim=0) - h.mean(0)))(lift(x[:, 0]))", "passed"),
         ("ce(head(layer(embed(text))), text.flip(1))", "passed"),
+        ("(lambda w: ce(head(gru_t(embed(w[:-1]))[0]), w[1:]))(text.flatten()[:17].unfold(0, 7, 1))", "passed"),
         ("classify(gru(lift(x).flip(0))[0][:, -1].flip(0))", "passed"),
         ("(lambda h: classify(0.7 * h + 0.3 * h.roll(1, 0)))(lstm(lift(x))[0][:, -1])", "skipped"),
         ("(lambda h: classify(gru(0.7 * h + 0.3 * h.roll(1, 0))[0][:, -1]))(lift(x))", "skipped"),
@@ -244,6 +246,12 @@ def test_experiments_leave_no_trace(run, capsys):
 def test_an_unsafe_experiment_is_skipped_with_its_reason(run, lines, reason):
     report = run(SET_UP, lines, experiments=True).report
     assert [(one.outcome, reason in one.detail) for one in report.experiments[:3]] == [("skipped", True)] * 3
+
+
+def test_a_frozen_embedding_does_not_hide_a_leak(run):
+    model = "model = nn.Sequential(embed.requires_grad_(False), layer, head)"
+    [finding], _ = check(run, model, "train(lambda: ce(model(text[:, :-1]), text[:, 1:]))")
+    assert finding.rule == "leaked-label"
 
 
 def test_one_batch_whose_sizes_agree_by_chance_is_no_failure(run):

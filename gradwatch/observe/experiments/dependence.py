@@ -80,7 +80,7 @@ class Dependence(Probe):
         inputs = future.next_token_inputs(graph, trained)
         measures: dict[str, Callable[[], Event]] = {
             ex.LEAKED_LABEL: lambda: future.measure(graph, sweeps, firsts, inputs, trained, trial, device),
-            ex.MIXED_SAMPLES: lambda: samples.measure(graph, sweeps, firsts, trial, device, bool(inputs)),
+            ex.MIXED_SAMPLES: lambda: samples.measure(graph, sweeps, firsts, trial, device, next(iter(inputs), None)),
             ex.UNUSED_SAMPLES: rows,
         }
         for name, measure in measures.items():

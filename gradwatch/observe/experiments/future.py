@@ -46,7 +46,9 @@ def measure(
     device: torch.device,
 ) -> FutureTested:
     if not inputs:
-        raise CannotRun("the labels are not the next tokens of an input")
+        if any(term.op.labels is None for term in losses.class_terms(graph)[:1]):
+            raise CannotRun("the labels could not be read")
+        raise CannotRun("the labels are not the next tokens of a sequence that the model is given")
     first = inputs[0]
     inputs = [one for one in inputs if one.sequences == first.sequences and one.is_time_first == first.is_time_first]
     position, sequences = _choose(inputs, trained.get(first.term.op, [None])[0], _PLACES[trial % len(_PLACES)])
@@ -99,9 +101,11 @@ def _sizes(
         raise CannotRun("the embeddings of several inputs are frozen")
     total = torch.zeros(math.prod(shape), device="cpu")
     for entry in entries:
-        is_own = entry.op is one.tokens.embedding or (one.tokens.embedding is None and entry.rows == shape)
+        is_own = entry.op is one.tokens.embedding or (
+            one.tokens.embedding is None and entry.rows in (shape, shape[::-1])
+        )
         if is_own and entry.op in found and (sizes := entry.sizes(found[entry.op], sweeps.nodes[entry.op])) is not None:
-            total += sizes.flatten().cpu()
+            total += (sizes if entry.rows == shape else sizes.T).flatten().cpu()
     return total.tolist()
 
 

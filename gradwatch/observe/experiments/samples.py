@@ -10,6 +10,7 @@ import torch
 
 from gradwatch.model.experiments import Crossing, SamplesTested, Split
 from gradwatch.model.graph import RECURRENT, Op, PassGraph, squeezed
+from gradwatch.model.losses import Alignment
 from gradwatch.observe.experiments.crossings import Crossings, keeps_apart
 from gradwatch.observe.experiments.entries import Entry, is_shared, reached
 from gradwatch.observe.experiments.preserving import CannotRun
@@ -20,12 +21,17 @@ _MOST_SEEDED = 3
 
 
 def measure(
-    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], trial: int, device: torch.device, is_next_token: bool
+    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], trial: int, device: torch.device, text: Alignment | None
 ) -> SamplesTested:
+    """`text` is given where the labels are the next tokens of an input, which shows the axis of time."""
     entries = [entry for entry in entries if not is_shared(graph, entry)]
     members = set(sweeps.order)
     usable = (one for one in predictions(graph) if one.taker.inputs[one.operand] in members)
     prediction, layouts = next(((one, it) for one in usable if (it := _layouts(one, entries))), (None, []))
+    if text and text.has_one_reading:
+        if text.sequences < 2:
+            raise CannotRun("a batch has only one sequence")
+        prediction, layouts = Prediction.of(text.term), [(text.sequences, 1 if text.is_time_first else text.length)]
     if prediction is None:
         raise CannotRun("no axis of the predictions matches a batch of two or more inputs")
     splits: list[Split] = []
@@ -57,7 +63,7 @@ def measure(
     if not splits:
         raise CannotRun("no gradient reaches the first layers")
     is_per_position = prediction.class_axis is not None and math.prod(prediction.rows) > splits[0].samples
-    return SamplesTested(graph, tuple(splits), has_statistics, is_next_token, is_per_position)
+    return SamplesTested(graph, tuple(splits), has_statistics, text is not None, is_per_position)
 
 
 def _layouts(prediction: Prediction, entries: Sequence[Entry]) -> list[tuple[int, int]]:

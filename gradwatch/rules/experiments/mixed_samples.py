@@ -53,9 +53,10 @@ class MixedSamples(Rule):
     """
     right = wrong.replace("batch_first=False", "batch_first=True")
     limits = """
-        It runs only with [experiments](check.md), on the first term of the loss whose predictions can be matched with
-        a batch. The samples are independent if, along some axis, the predictions of a few reach only their own inputs.
-        BatchNorm, and a mean, sum, variance, norm or maximum over the batch, are held fixed.
+        It runs only with [experiments](check.md), on the first term of the loss whose predictions can be matched with a
+        batch. The samples are independent if, along some axis, the predictions of a few reach only their own inputs.
+        Where the labels are the next tokens, that has to be the axis of the sequences. BatchNorm, and a mean, sum,
+        variance, norm or maximum over the batch, are held fixed.
 
         It warns only if every operation that mixes the samples is one of these slips: `nn.RNN`, `nn.GRU`, `nn.LSTM` or
         `nn.MultiheadAttention`, also inside a Transformer layer, runs along the samples while it takes another axis of
@@ -66,8 +67,8 @@ class MixedSamples(Rule):
         warning.
 
         It is a note where such a layer gets its rows as one sequence or set, with no batch; where another layer of its
-        class runs along the other axis, as in axial attention; and for a softmax over a single column. A model that
-        labels each position and is independent along its second axis gets a note too: that is right for time-first
+        class runs along the other axis, as in axial attention; and for a softmax over a single column. Any other model
+        that labels each position and is independent along its second axis gets a note too: that is right for time-first
         data, and a tagger that lacks `batch_first` looks the same.
 
         It keeps silent, and the experiment counts as skipped, where samples also meet in any other way: a matrix

@@ -76,11 +76,10 @@ class BroadcastLoss(Rule):
         squared hinge between two scores, is a note.
 
         In a loss written by hand it keeps silent if the program adds the axis itself just before (`unsqueeze`, `[:,
-        None]`, `.T`, `expand`, `view(1, -1)`);
-        if the loss also sets one tensor against itself, as an energy distance does; if the
-        pairs are masked, indexed, or go through a kernel, a maximum over an axis or a matrix product; if one side is
-        a parameter; or if the same line ever gives a shape that is not square. A mean over all pairs of two different
-        tensors with none of these signs cannot be told from the slip, and gets the warning.
+        None]`, `.T`, `expand`, `view(1, -1)`); if the loss also sets one tensor against itself, as an energy distance
+        does; if the pairs are masked, indexed, or go through a kernel, a maximum over an axis or a matrix product; if
+        one side is a parameter; or if the same line ever gives a shape that is not square. A mean over all pairs of two
+        different tensors with none of these signs cannot be told from the slip, and gets the warning.
     """
     evidence = """
         The shapes, and the number of pairs.

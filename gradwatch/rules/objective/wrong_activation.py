@@ -64,9 +64,9 @@ class WrongActivation(Rule):
         `kl_div`, or into an `nll_loss` that is averaged as it is; and a log-softmax over another axis than the one in
         which the loss picks the class. A sigmoid before a cross-entropy is a note.
 
-        It keeps silent once the values are scaled, mixed, weighted or passed through a logarithm; where `nll_loss`
-        only picks an element for a formula of the program's own, or its raw scores are also used elsewhere, or the loss
-        has a `logsumexp`; and where a matrix is normalised along both axes, or is square with labels that are all
+        It keeps silent once the values are scaled, mixed, weighted or passed through a logarithm; where `nll_loss` only
+        picks an element for a formula of the program's own, or its raw scores are also used elsewhere, or the loss has
+        a `logsumexp`; and where a matrix is normalised along both axes, or is square with labels that are all
         different.
     """
     evidence = """

@@ -77,17 +77,16 @@ class WrongLabels(Rule):
         the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN and an attack on a
         fixed model stay silent.
 
-        98% of the labels equal the input token at the same position, in most batches, the model has causal attention
-        or a one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
+        98% of the labels equal the input token at the same position, in most batches, the model has causal attention or
+        a one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
         convolution or a shift. Without such a layer that is a note. Or 98% equal the token two positions on, and the
         loss has no other term that predicts tokens. Neither is reported if any loss of the run predicts the next token,
         which leaves out encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only
         the token after next gets the warning, unless its embedding is frozen and the loss is the program's own.
 
-        In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs
-        of one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but
-        once at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"`, stays
-        silent.
+        In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs of
+        one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but once
+        at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"`, stays silent.
 
         Labels are not read under saved-tensor hooks, inside compiled code, or on torch 2.6.
     """
