@@ -42,6 +42,7 @@ class WrongBackward(Rule):
         import torch
         from torch import nn
 
+
         class Cube(torch.autograd.Function):
             @staticmethod
             def forward(ctx, x):
@@ -51,6 +52,7 @@ class WrongBackward(Rule):
             @staticmethod
             def backward(ctx, grad):
                 return grad * 2 * ctx.saved_tensors[0] ** 2
+
 
         model = nn.Linear(4, 1)
         x, y = torch.randn(16, 4), torch.randn(16, 1)
