@@ -43,22 +43,25 @@ def lengthen(source, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="distilgpt2", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=10, help="timed steps of each kind in a round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4, help="timed steps of each kind in a round")
+    parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    step, _model, _optimizer = WORKLOADS[options.workload].build()
-    for _ in range(3):
-        step()
+    plan = WORKLOADS[options.workload]
+    step, _model, _optimizer = plan.build()
     with tempfile.TemporaryDirectory() as short, tempfile.TemporaryDirectory() as long:
         plain, ratios = [], []
-        for _ in range(options.rounds):
-            plain.append(statistics.mean(timed(step) for _ in range(options.steps)))
-            with gradwatch.watch(quiet=True, record=short):
-                for _ in range(2):  # the first update also records its backward pass, and the tables of names
+        with gradwatch.watch(quiet=True, record=short):
+            for _ in range(plan.warm_up):
+                step()
+            for _ in range(options.rounds):
+                start = time.process_time()
+                with gradwatch.paused():  # it takes every hook off, and its own cost counts as the record's
+                    plain.append(sum(timed(step) for _ in range(options.steps)))
+                for _ in range(options.steps):
                     step()
-                ratios.append(statistics.mean(timed(step) for _ in range(options.steps)) / plain[-1])
+                ratios.append((time.process_time() - start - plain[-1]) / plain[-1])
         source = RecordFile(files_in(Path(short))[0])
         size = (source.updates[-1] - source.updates[1]) / (len(source.updates) - 2)
         lengthen(source, long)
@@ -66,7 +69,7 @@ def main():
         command = [sys.executable, "-m", "gradwatch", "compare", long, long, "--json", os.path.join(short, "out.json")]
         verdict = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[0]
         seconds = time.perf_counter() - start
-    print(f"plain step       {1000 * statistics.median(plain):,.1f} ms")
+    print(f"plain step       {1000 * statistics.median(plain) / options.steps:,.1f} ms")
     print(f"recorded step    {statistics.median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"record           {size / 1000:,.1f} kB for each update")
     print(f"comparison       {seconds:.1f} s for {UPDATES:,} updates: {verdict}")
