@@ -21,7 +21,7 @@ _MOVES_BEFORE_A_STEP = 8
 class Ledger(Contributions):
     def __init__(self, judge: Callable[..., None]) -> None:
         super().__init__(judge)
-        self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
+        self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step, ev.StepWasSkipped: self._was_skipped}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
@@ -57,7 +57,8 @@ class Ledger(Contributions):
             cohorts = [cohort for cohort in cohorts if cohort.pending]
         record.steps += not event.is_repeat
         record.last_step, record.last_pass = event.site, self.backwards
-        record.first_pass = record.first_pass or self.backwards
+        if record.steps == 1:
+            record.first_pass = self.backwards
         self._order += 1
         self.step = step = self.updates.add(record, everyone, event.is_repeat)
         latest = self.latest
@@ -84,6 +85,14 @@ class Ledger(Contributions):
         if skipped:
             self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
         self._apply(record, event.site, cohorts, step, event)
+
+    def _was_skipped(self, event: ev.StepWasSkipped) -> None:
+        self.record_of(event.optimizer).steps -= 1
+        self.updates.count -= 1
+        self.step -= 1
+        for cohort in self.cohorts.containing(event.leaves):
+            if cohort.updates and not cohort.streak:
+                cohort.updates, cohort.step, cohort.stepped_in = cohort.updates - 1, cohort.step - 1, 0
 
     def _count(self, cohort: Cohort) -> int:
         """Of an update that was seen as a change of the weights."""

@@ -176,6 +176,13 @@ class Step(Struct, frozen=True):
     """Of all the gradients. On an accelerator it is known only on sampled steps."""
 
 
+class StepWasSkipped(Struct, frozen=True):
+    """An accelerator has told that a fused kernel skipped an earlier step."""
+
+    optimizer: Optimizer
+    leaves: Leaves
+
+
 class NonfiniteUpdate(Struct, frozen=True):
     """An update applies, or has applied, a gradient that is not finite."""
 
@@ -284,6 +291,8 @@ class CutTraced(NamedTuple):
     leaves: Leaves
     cut: Origin | None
     is_used: bool
+    dead_end: Site | None = None
+    """The line that uses them, where the result dies inside the forward that made it."""
 
 
 class Overwritten(NamedTuple):
@@ -312,6 +321,8 @@ class ConstantTerm(NamedTuple):
     """When the loss first had this term."""
     is_freed: bool = False
     """Whether another loss's backward pass has already gone through what was cut off."""
+    is_only_cut: bool = True
+    """False where the term comes from several, of which some may be meant."""
 
 
 class GraphRetained(NamedTuple):

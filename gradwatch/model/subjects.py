@@ -54,12 +54,16 @@ class Cause(NamedTuple):
     """Whether the forward pass used it; `None` where that was not traced."""
 
 
+Phase = Literal["forward", "backward", "overflow", "batch", "constant", "weights", "operand"]
+"""For `batch`, `constant` and `weights`, the operation was seen to be given values that were not finite already.
+For `operand` that is only likely, since the operation saves nothing."""
+
+
 class NonfiniteOrigin(NamedTuple):
     """Where finite values first became NaN or infinite."""
 
     origin: Origin
-    phase: Literal["forward", "backward", "batch", "weights"]
-    """For `batch` and `weights`, the operation was given values that were not finite already."""
+    phase: Phase
     backward: Site
     module: str = ""
     shapes: tuple[tuple[int, ...], ...] = ()

@@ -38,6 +38,8 @@ DATA: Any = torch._C.TensorBase.data
 CLIP_LIMITS = {"_clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
 """The clips that group their gradients, each with the name of its limit."""
 CLIP_NORM = inspect.unwrap(clip_grad.clip_grad_norm_).__code__
+PRIMING = "_init_optim_state"
+"""The function in which `torch.distributed.checkpoint` steps on zeros, to make an optimizer's state."""
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_CONVERSION = torch.nn.Module._apply.__code__
 """It assigns to `.data` in `to()`, `cpu()` and the like, which changes no weight."""

@@ -44,6 +44,7 @@ class Announcer:
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
+        self._printed: list[Finding] = []
         self._serial = next(_serials)  # ranks run the same program, so their nth watches belong together
 
     def finding(self, finding: Finding, report: Report) -> None:
@@ -52,12 +53,14 @@ class Announcer:
             return
         shared = self._shared_folder(report)
         if shared is None or shared.claim(finding, report.root):
+            self._printed.append(finding)
             say(live_line(finding, report))
 
     def final(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the report of a watch that has ended, or hand it to the rank that does."""
         if self._quiet:
             return
+        self._withdraw(report)
         if not _is_one_of_several(report):
             self.table(report, tensors=tensors, parameters=parameters)
             return
@@ -70,6 +73,19 @@ class Announcer:
             report = _share(report, shared)
         if rank == 0:
             self.table(report, tensors=tensors, parameters=parameters)
+
+    def _withdraw(self, report: Report) -> None:
+        """Take back the lines of the findings that the rest of the run has not borne out."""
+        standing = [finding for finding in report.findings if finding.severity != "note"]
+        for old in self._printed:
+            alike = (one for one in standing if one.rule == old.rule)
+            if not any(one.location == old.location or one.first_step == old.first_step for one in alike):
+                where = wording.place(old.location, report.root)
+                line = (
+                    f"gradwatch: {where}: withdrawn[{old.rule}]: it was not borne out, or another finding explains it"
+                )
+                say(wording.printable(line) + "\n")
+        self._printed = []
 
     def table(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the whole report, whichever ranks it covers."""

@@ -64,6 +64,14 @@ def work(rank, store):
                 weights = train(kind, rank, clears)
             assert weights == plain or not clears
             watch.report.save(f"{kind}-{clears}-{rank}.json")
+    with gradwatch.watch(quiet=True) as watch:
+        model, temperature = DDP(Branching()), nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.SGD([*model.parameters(), temperature], lr=0.01)
+        for step in range(4):
+            optimizer.zero_grad()
+            (model(torch.randn(4, 4)) / temperature).square().mean().backward()
+            optimizer.step()
+    watch.report.save(f"outside-True-{rank}.json")
     dist.barrier()
     dist.destroy_process_group()
 
@@ -91,6 +99,11 @@ def reports(tmp_path_factory):
 def test_each_kind_of_parallelism(reports, kind):
     assert [(r.findings, r.updates, r.ranks) for r in reports(kind, True)] == [([], 90, (0,)), ([], 90, (1,))]
     assert [[finding.rule for finding in report.findings] for report in reports(kind, False)] == [["stale-grad"]] * 2
+
+
+def test_a_temperature_outside_the_wrapper_is_not_reduced(reports):
+    (finding,) = reports("outside", True)[0].findings
+    assert (finding.rule, finding.severity, finding.tensors) == ("unsynced-grad", "warning", ("temperature",))
 
 
 @pytest.mark.parametrize("example", ["wrong", "right"])

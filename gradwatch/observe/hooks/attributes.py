@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from gradwatch.observe import devices, private
 from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, QuietGrad
+from gradwatch.observe.naming.sites import Author, author
 from gradwatch.observe.patching import drop_own_frame, stand_in, uncompiled, unseen
 from gradwatch.observe.private import DATA, GRAD, get_grad
 from gradwatch.observe.tracking.bytecode import Access, classify
@@ -62,7 +63,7 @@ class DataAttribute:
             return DATA
         alias = _get_data(tensor)
         if FETCHES.batch is None:
-            _data_used(tensor, alias)
+            _data_used(tensor, alias, sys._getframe(1))
         return alias
 
     @uncompiled
@@ -73,7 +74,7 @@ class DataAttribute:
             drop_own_frame(error)
             raise
         if FETCHES.batch is None and sys._getframe(1).f_code is not private.MODULE_CONVERSION:
-            _data_used(tensor, None)
+            _data_used(tensor, None, sys._getframe(1))
 
     @uncompiled
     def __delete__(self, tensor: Tensor) -> None:
@@ -118,7 +119,9 @@ def _after_set(setting: list[Any], tensor: Tensor, frame: FrameType) -> None:
 
 
 @unseen
-def _data_used(tensor: Tensor, alias: Tensor | None) -> None:
+def _data_used(tensor: Tensor, alias: Tensor | None, frame: FrameType) -> None:
+    if private.is_in_backward() and author(frame.f_code.co_filename) is not Author.USER:
+        return  # sharded training moves memory about there
     for observer in DISPATCHER.observers:
-        if id(tensor) in observer.registry.leaves and not private.is_in_backward():
+        if id(tensor) in observer.registry.leaves:
             DISPATCHER.call(observer, observer.accesses.data_used, tensor, alias)

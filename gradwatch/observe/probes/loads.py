@@ -18,7 +18,14 @@ from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Probe, ProbeContext
 from gradwatch.observe.probes.restored import Restored, is_checkpoint, may_hide_weights
-from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, needs_state, rate_from, snapshot
+from gradwatch.observe.tracking.optimizers import (
+    Snapshot,
+    TrackedOptimizer,
+    has_only_zeros,
+    needs_state,
+    rate_from,
+    snapshot,
+)
 from gradwatch.observe.tracking.running import Running
 from gradwatch.observe.tracking.schedulers import Followed, position
 
@@ -76,7 +83,8 @@ class Loads(Probe):
         """Accelerate loads an optimizer's own state back into it, which restores nothing."""
         after = snapshot(optimizer)
         self._schedulers.loaded(optimizer)
-        if before and after and after != before and (site := self._admit(frame)):
+        record = self.context.optimizers.by_id.get(id(optimizer))
+        if before and after and (after != before or (record and record.is_primed)) and (site := self._admit(frame)):
             self._optimizers[self.context.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
@@ -108,6 +116,7 @@ class Loads(Probe):
         is_rewritten = bool(load and found and not has_ticked and found.rate != load.after.rate)
         if load and found and found.initial_rate != load.after.initial_rate:
             is_rewritten = True
+        is_empty = bool(optimizer and now and (not now.states or (record.is_primed and has_only_zeros(optimizer))))
         return OptimizerState(
             record.subject,
             record.leaves,
@@ -116,7 +125,7 @@ class Loads(Probe):
             load.after.initial_rate if load else None,
             is_rewritten,
             now.rate if now else None,
-            bool(optimizer and now and record.subject.made_at and not now.states and needs_state(optimizer)),
+            bool(optimizer and is_empty and record.subject.made_at and needs_state(optimizer)),
             weights.covers(record.tracked),
             weights.are_saved_with_optimizer(record.tracked),
             any(tracked.is_stepped for tracked in record.tracked),

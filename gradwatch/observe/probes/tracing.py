@@ -14,6 +14,7 @@ from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
 from gradwatch.observe import graph, private
 from gradwatch.observe.probes.probe import NEVER, Probe, ProbeContext, Stepping, Trigger
+from gradwatch.observe.tracing.dead_ends import DeadEnds
 from gradwatch.observe.tracing.dropped import UpdateTrace
 from gradwatch.observe.tracing.forward import Cut, ForwardTrace, Term
 from gradwatch.observe.tracing.lines import tracer
@@ -44,6 +45,7 @@ class Tracing(Probe):
         """Whether the trace was begun for them alone, so that it gives way to any other."""
         self.computed_zeros: ComputedZeros | None = None
         self._updates: UpdateTrace | None = None
+        self._dead_ends: DeadEnds | None = None
         self._trace: ForwardTrace | None = None
         self._passes = 0
         self._reaching: list[frozenset[Cut]] = []
@@ -175,9 +177,9 @@ class Tracing(Probe):
         if tracer().follower is trace:
             tracer().drop_follower()
         self._report_updates()
-        self.computed_zeros = self._updates = None
-        self.listeners.pop(ComputedZeros, None)
-        self.listeners.pop(UpdateTrace, None)
+        self.computed_zeros = self._updates = self._dead_ends = tracer().on_module = None
+        for kind in (ComputedZeros, UpdateTrace, DeadEnds):
+            self.listeners.pop(kind, None)
 
     def _start_trace(self) -> None:
         context, wanted = self.context, self.context.schedule.wanted
@@ -195,6 +197,10 @@ class Tracing(Probe):
         if not tracer().add_follower(trace):
             return
         self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
+        if cuts:
+            suspects = sum(1 << index for index, leaf in enumerate(trace.leaves) if leaf in cuts)
+            self._dead_ends = self.listeners[DeadEnds] = DeadEnds(trace, suspects)
+            tracer().on_module = self._dead_ends.module_called
         if dropped:
             chosen = ((one.leaf, x) for one, x in living if one.leaf in dropped)
             self._updates = self.listeners[UpdateTrace] = UpdateTrace(chosen)
@@ -213,17 +219,18 @@ class Tracing(Probe):
             return 3 if latest else cut.escape if cut.operation != "no_grad" else 0, latest, cut.order
 
         cuts = sorted((cut for cut in trace.cuts.values() if rank(cut)[0] and not cut.freed_at), key=rank)
-        groups: dict[tuple[Cut | None, bool], list[Leaf]] = {}
+        groups: dict[tuple[Cut | None, bool, Site | None], list[Leaf]] = {}
         for index, leaf in enumerate(trace.leaves):
             if leaf in leaves:
                 best = next((cut for cut in reversed(cuts) if cut.leaves >> index & 1), None)
-                groups.setdefault((best, bool(trace.used >> index & 1)), []).append(leaf)
+                dead_end = self._dead_ends.site_of(index) if self._dead_ends else None
+                groups.setdefault((best, bool(trace.used >> index & 1), dead_end), []).append(leaf)
         self._targets = self._targets - leaves
-        for (best, is_used), group in groups.items():
+        for (best, is_used, dead_end), group in groups.items():
             origin = origin_of(best) if best else None
             if is_used and not best and self._backward and not unreached.isdisjoint(group):
                 origin = inference.likely_cut(self._backward, self.context.names.files, (), ("Parameter", "Variable"))
-            self.context.emit(ev.CutTraced(tuple(group), origin, is_used))
+            self.context.emit(ev.CutTraced(tuple(group), origin, is_used, dead_end))
 
     def _judge_terms(self, trace: ForwardTrace, backward: Site, walked: graph.Graph) -> None:
         in_graph = set(map(private.sequence_number, walked.nodes))
@@ -241,12 +248,13 @@ class Tracing(Probe):
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
             if any(cut.nodes & spine for cut in cuts):
                 return
-            if cut := max(cuts, key=lambda cut: (bool(cut.nodes & in_graph), cut.order), default=None):
+            # A cut that leaves a tensor with no gradient at all is likelier to be the slip than one beside it.
+            ranks = {cut: (bool(cut.leaves & ~trained), bool(cut.nodes & in_graph), cut.order) for cut in cuts}
+            if cut := max(ranks, key=ranks.__getitem__, default=None):
                 origin = origin_of(cut)._replace(is_inferred=is_inferred)
                 leaves = trace.leaves_of(cut.leaves & trained if cut.freed_at else cut.leaves)
-                event = ev.ConstantTerm(
-                    leaves, origin, term.site, backward, self._terms[backward][1], bool(cut.freed_at)
-                )
+                kinds = bool(cut.freed_at), len({one.site.place for one in cuts}) == 1
+                event = ev.ConstantTerm(leaves, origin, term.site, backward, self._terms[backward][1], *kinds)
                 self.context.emit(event)
 
     def _is_trained(self, leaf: Leaf) -> bool:

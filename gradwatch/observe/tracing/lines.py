@@ -71,6 +71,8 @@ class Tracer:
         """By their owners: functions that hear of each such call. They may stop the trace."""
         self.on_line: dict[object, Callable[[FrameType, str, object], None]] = {}
         """By their owners: functions that hear of the end of each line, with the trace event that follows it."""
+        self.on_module: Callable[[bool], None] | None = None
+        """It hears of each call of a module, and with `True` of its return."""
         self.follower: Follower | None = None
         self._thread = threading.get_ident()
         self._starts: list[int] = []
@@ -132,6 +134,7 @@ class Tracer:
                 frame.f_trace = None
             frame = frame.f_back
         self._modules.clear()
+        self.on_module = None
 
     def add_follower(self, follower: Follower) -> bool:
         """Gives `False` where the program has a torch function mode of its own."""
@@ -226,6 +229,8 @@ class Tracer:
         if kind is Kind.MODULE_CALL:
             self.flush()
             self._modules.append(weakref.ref(frame.f_locals["self"]))
+            if self.on_module:
+                self.on_module(False)
             if len(self._modules) == 1:
                 self.outermost.append(self._modules[0])
                 for notice in list(self.on_outermost.values()):
@@ -255,6 +260,8 @@ class Tracer:
             elif frame.f_code is private.MODULE_CALL and self._modules:
                 self.flush()
                 self._modules.pop()
+                if self.on_module:
+                    self.on_module(True)
         except Exception as error:
             self._fail(error)
 

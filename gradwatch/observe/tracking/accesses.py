@@ -63,6 +63,8 @@ class Accesses:
         if access in (*_READING, Access.BY_TORCH) and (running := self._passes.running):
             running.has_escaped = True
             changes.add(tracked, ev.GradEscaped)
+            if access in _READING and not tracked.owner and tracked not in running.unreached():
+                self._read_in_hook(tracked, tensor, site)
         elif access in _READING:
             is_first, tracked.used_at = tracked.status is Status.FRESH, site
             if is_first:
@@ -74,6 +76,15 @@ class Accesses:
             changes.add(tracked, ev.GradClipped, site, None, False, True)
         tracked.access, tracked.access_site = access, site
         changes.touched[tracked] = None
+
+    def _read_in_hook(self, tracked: Tracked, tensor: Tensor, site: Site) -> None:
+        """The gradient is whole, so a hook may be about to make the update."""
+        if tracked.status is Status.FRESH and (grad := get_grad(tensor)) is not None:
+            tracked.status, tracked.used_at = Status.READ, site
+            self._changes.add(tracked, ev.GradRead, site)
+            self._changes.expect_update(tracked, tensor)
+            if check := self._finite.check(Group([tracked], [tensor]), self._finite.totals([grad]), site):
+                self._finite.waiting.append(check)
 
     def _read_by_hand(self, tracked: Tracked, tensor: Tensor, site: Site, frame: FrameType) -> None:
         """A hand-written update may follow, so the first such read after a pass checks the gradients for NaN."""

@@ -16,6 +16,7 @@ _METADATA = frozenset(
 _CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 _REPAIRS = ("nan_to_num", "where", "isfinite", "isnan", "sign", "clamp", "clip")
 _NOT_VARIABLES = ("ATTR", "METH", "CONS")
+_STORES = ("STORE_FAST", "STORE_NAME")
 _LOOKAHEAD = 40
 
 
@@ -29,7 +30,7 @@ class Access(enum.Enum):
     MODIFY = enum.auto()
     """An in-place method that builds on the old values."""
     ZERO_GRAD = enum.auto()
-    """Any access from a `zero_grad` method."""
+    """Any access from a `zero_grad` method, or into a variable that is only tested and zeroed."""
     IDLE_CLAMP = enum.auto()
     """`p.grad.clamp(…)` as a statement."""
 
@@ -44,6 +45,11 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 def _is_call(op: dis.Instruction) -> bool:
     return op.opname.startswith("CALL")
+
+
+def _is_load(op: dis.Instruction) -> bool:
+    """Of a variable."""
+    return "LOAD_" in op.opname and op.opname[5:9] not in _NOT_VARIABLES
 
 
 def _is_result_dropped(following: list[dis.Instruction]) -> bool:
@@ -61,7 +67,9 @@ def may_repair(frame: FrameType) -> bool:
 
 def count_loads(code: CodeType, name: str) -> int:
     """How many places in the code, and in the functions inside it, fetch the variable."""
-    loads = (op.argval for op in _instructions(code) if "LOAD_" in op.opname and op.opname[5:9] not in _NOT_VARIABLES)
+    loads = (
+        _last(op.argval) if op.opname.startswith("STORE") else op.argval for op in _instructions(code) if _is_load(op)
+    )
     inner = (one for one in code.co_consts if isinstance(one, CodeType) and name not in one.co_varnames)
     own = sum(one.count(name) if type(one) is tuple else one == name for one in loads)
     return own + sum(count_loads(one, name) for one in inner)
@@ -94,6 +102,27 @@ def _classify(code: CodeType, offset: int) -> Access:
     if instructions[here - 1].opname in ("COPY", "DUP_TOP"):
         return Access.MODIFY  # `p.grad *= …`
     following = instructions[here + 1 : here + _LOOKAHEAD]
+    is_copied = following[0].opname in ("COPY", "DUP_TOP")  # `(g := p.grad)`
+    if not (store := following[is_copied]).opname.startswith(_STORES):
+        return _use(following)
+    name = store.argval if type(store.argval) is str else store.argval[0]
+    places = [at for at, op in enumerate(instructions) if _is_load(op)]
+    places = [at for at in places if name in (instructions[at].argval, *_last(instructions[at].argval))]
+    uses = {_use(instructions[at + 1 : at + _LOOKAHEAD]) for at in places} | (
+        {_use(following[2:])} if is_copied else set()
+    )
+    if not uses or len(places) < count_loads(code, name) or not uses <= {Access.GLANCE, Access.ZERO}:
+        return Access.USE
+    return Access.ZERO_GRAD if Access.ZERO in uses else Access.GLANCE
+
+
+def _last(argument: object) -> tuple[object, ...]:
+    """From Python 3.13, one instruction can name two variables, of which it leaves the second on top."""
+    return argument[-1:] if type(argument) is tuple else ()
+
+
+def _use(following: list[dis.Instruction]) -> Access:
+    """Of the value that is on top of the stack before these instructions."""
     while following and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and following[0].argval in _ALIASES:
         following = following[2:] if _is_call(following[1]) else following[1:]
     first = following[0]

@@ -54,6 +54,8 @@ class Finite:
         self.waiting: deque[Check] = deque()
         """Checks whose answer is on its way, or whose update has yet to show in the weights."""
         self.losses: deque[tuple[ev.PassNumber, devices.Reading]] = deque()
+        self.skips: deque[tuple[ev.StepWasSkipped, devices.Reading]] = deque()
+        """What to say of each fused step, if the scaler turns out to have had it skipped."""
         self.unlocated: tuple[ev.NonfiniteUpdate, Blame] | None = None
         self._context = context
         self._changes = changes
@@ -101,6 +103,10 @@ class Finite:
         if private.is_intercepted() and not wait:
             return
         self._changes.zero_tests.poll(wait=wait)
+        while self.skips and (wait or len(self.skips) > _MOST_UNREAD or self.skips[0][1].is_ready()):
+            event, reading = self.skips.popleft()
+            if reading.value():
+                self._context.emit(event)
         while self.losses and (wait or len(self.losses) > _MOST_UNREAD or self.losses[0][1].is_ready()):
             number, reading = self.losses.popleft()
             self._has_bad_loss |= not cmath.isfinite(loss := float(reading.value()))

@@ -74,7 +74,7 @@ class Tracked:
     is_settled = False
     """Whether measurements have shown if it trains."""
     is_captured = False
-    """Whether a device graph computes its gradient, which no version shows."""
+    """Whether its gradient is written in a way that no version shows: by a device graph, or through shared memory."""
     module: Any = NO_MODULE
     """A weak proxy."""
     member: tuple[str, str] | None = None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from gradwatch.model.subjects import Phase
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.node_hooks import Grads, NodeHooks
@@ -24,6 +25,8 @@ SINGULAR = _STEEP | {"Softmax", "LogSoftmax", "Logsumexp"}
 _TAKE_DATA = frozenset({"Addmm", "Mm", "Bmm", "Mv", "Convolution", "MseLoss", "NativeLayerNorm", "NativeBatchNorm"})
 """Infinity in an operand without a gradient is bad data for these. For others it may be a mask."""
 _SAVE_NOTHING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where"})
+_HUGE = 1e9
+"""A few products of such weights or activations leave the range of float32."""
 _MOST_HOOKS = 64
 _MOST_SAMPLED_HOOKS = 2000
 
@@ -31,7 +34,7 @@ _MOST_SAMPLED_HOOKS = 2000
 class Culprit(NamedTuple):
     node: int
     """Its index among the nodes of the graph."""
-    phase: Literal["forward", "backward", "batch", "weights"]
+    phase: Phase
     shapes: tuple[tuple[int, ...], ...] = ()
     is_certain: bool = True
 
@@ -82,7 +85,7 @@ def _has_nonfinite(grads: Grads) -> bool:
 def in_forward(graph: Graph) -> Culprit | None:
     """For a loss that is not finite: where that began, from the tensors that the forward pass saved."""
     finite: set[Node] = set()
-    broken = graph.roots[0]
+    broken, largest = graph.roots[0], 0.0
     for node in sorted(graph.nodes, key=private.sequence_number) if private.CAN_SEE_SAVED_HOOKS else ():
         operation = operation_of(type(node))
         for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
@@ -91,14 +94,15 @@ def in_forward(graph: Graph) -> Culprit | None:
             is_fault = operation in (_TAKE_DATA if is_data else _STEEP if maker is node else ())
             if math.isfinite(peak):
                 finite.add(maker)
+                largest = max(largest, peak if tensor.requires_grad else 0.0)
             elif math.isnan(peak) or is_fault:
                 if maker is None:
-                    return _culprit(graph, node, "batch" if is_data else "weights")
-                return _below(graph, maker, finite)
-    return _below(graph, broken, finite)
+                    return _culprit(graph, node, ("batch" if tensor.ndim else "constant") if is_data else "weights")
+                return _below(graph, maker, finite, largest)
+    return _below(graph, broken, finite, largest)
 
 
-def _below(graph: Graph, broken: Node, finite: Collection[Node]) -> Culprit | None:
+def _below(graph: Graph, broken: Node, finite: Collection[Node], largest: float) -> Culprit | None:
     """The fault lies at `broken`, whose result is not finite, or between it and the results known to be finite."""
     unknown, seen = [broken], {broken}
     for node in unknown:
@@ -115,10 +119,12 @@ def _below(graph: Graph, broken: Node, finite: Collection[Node]) -> Culprit | No
         return _culprit(graph, proven, "forward")
     possible = [node for node, is_outside in tests.items() if is_outside is None]
     blind = [node for node in unknown if operation_of(type(node)) in _SAVE_NOTHING and len(children(node)) < 2]
+    if max([largest, *(values.peak(leaf) or 0.0 for leaf in graph.leaves)]) > _HUGE:
+        return _culprit(graph, broken, "overflow", False)
     if possible:
         return _culprit(graph, broken if broken in possible else possible[-1], "forward", len(possible + blind) == 1)
     return (
-        _culprit(graph, blind[-1], "batch", False) if blind else _culprit(graph, broken, "forward", len(unknown) == 1)
+        _culprit(graph, blind[-1], "operand", False) if blind else _culprit(graph, broken, "forward", len(unknown) == 1)
     )
 
 
@@ -136,9 +142,7 @@ def _is_outside_domain(node: Node) -> bool | None:
     return bool((operand.abs() > 1).any()) if operation in ("Acos", "Asin") else None
 
 
-def _culprit(
-    graph: Graph, node: Node, phase: Literal["forward", "batch", "weights"], is_certain: bool = True
-) -> Culprit:
+def _culprit(graph: Graph, node: Node, phase: Phase, is_certain: bool = True) -> Culprit:
     saved = saved_tensors(node) if private.CAN_SEE_SAVED_HOOKS else ()
     data = (x for name, x in saved if not x.requires_grad and not name.startswith("result") and not x.is_nested)
     shapes = (*private.input_shapes(node), *(tuple(tensor.shape) for tensor in data))

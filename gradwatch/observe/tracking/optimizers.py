@@ -80,6 +80,12 @@ def needs_state(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
+def has_only_zeros(optimizer: torch.optim.Optimizer) -> bool:
+    """In the state of its first tensor, counters aside."""
+    state: dict[str, Any] = next(iter(optimizer.state.values()), {})
+    return all(values.is_zero(x) for key, x in state.items() if isinstance(x, Tensor) and key != "step")
+
+
 def option_tables(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]:
     """Its defaults and its groups, to be read only."""
     return vars(optimizer).get("defaults") or {}, vars(optimizer).get("param_groups") or ()
@@ -107,6 +113,9 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     listing: tuple[list[int], int] | None = None
     """The `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf once."""
     steps = 0
+    is_primed = False
+    """Whether its state was made by a step on zeros."""
+    has_unseen_writes = False
     measured_at = 0
     """The latest of its steps whose sizes were measured."""
     skipped = 0

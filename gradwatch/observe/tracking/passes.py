@@ -71,7 +71,7 @@ class Passes:
         schedule, registry, site = context.schedule, context.registry, site_of(call.frame)
         if changes.awaited or changes.touched or changes.queue or changes.rescaled or registry.notices or registry.dead:
             changes.settle(True)
-        if finite.waiting or finite.losses or changes.zero_tests.waiting:
+        if finite.waiting or finite.losses or finite.skips or changes.zero_tests.waiting:
             finite.poll()
         cost, made = 0, range(self._made_until, private.next_sequence_number())
         if (state := self._sites.get(site)) is None:

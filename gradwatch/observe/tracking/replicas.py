@@ -59,5 +59,9 @@ class Replicas:
             if shared := reached.keys() & reducer.reduced:
                 if reducer.state != "synced":
                     reasons |= {reached[key].leaf: reducer.state for key in shared}
+                owners = {reached[key].owner for key in shared} - {None}
+                beside = (one for one in reducer.outside if one.owner in owners and one.leaf.id in reached)
+                wrapped = [one.reduced for one in self.reducers.values()]
+                reasons |= {one.leaf: "outside" for one in beside if not any(one.leaf.id in keys for keys in wrapped)}
                 reducer.state = "bypassed"
         return reasons

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import numbers
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -244,7 +245,7 @@ class Schedulers:
 
 def position(scheduler: Any) -> int:
     value = vars(scheduler).get("last_epoch")
-    return int(value) if isinstance(value, int | float) else 0
+    return int(float(value)) if isinstance(value, numbers.Real) else 0
 
 
 def _note_argument(one: Followed, argument: float | None) -> None:
@@ -277,14 +278,14 @@ def _length(scheduler: Any) -> int | None:
     functions = state.get("lr_lambdas") or [None]
     keywords = functions[0].keywords if type(functions) is list and type(functions[0]) is functools.partial else {}
     lengths = (keywords.get("num_training_steps"), *map(state.get, _LENGTHS))
-    return next((int(one) for one in lengths if isinstance(one, int | float) and 1 <= one < 1e18), None)
+    return next((int(float(one)) for one in lengths if isinstance(one, numbers.Real) and 1 <= float(one) < 1e18), None)
 
 
 def _settings(scheduler: Any) -> tuple[object, ...]:
     state = vars(scheduler)
     milestones = state.get("milestones")
-    numbers = tuple(rate_from(state.get(name)) for name in _SETTINGS)
-    return (*numbers, tuple(sorted(milestones)) if isinstance(milestones, dict) else ())
+    given = tuple(rate_from(state.get(name)) for name in _SETTINGS)
+    return (*given, tuple(sorted(milestones)) if isinstance(milestones, dict) else ())
 
 
 def _period(scheduler: Any) -> int | None:
@@ -292,7 +293,7 @@ def _period(scheduler: Any) -> int | None:
         return 1
     state = vars(scheduler)
     period = state.get("step_size") or state.get("total_size") or (state.get("T_mult") == 1 and state.get("T_0"))
-    return int(period) if period and isinstance(period, int | float) else None
+    return int(float(period)) if period and isinstance(period, numbers.Real) else None
 
 
 def _are_alike(own: Pace, other: Pace) -> bool:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import NOWHERE, Leaf, Site
-from gradwatch.observe import private
+from gradwatch.observe import devices, private, values
 from gradwatch.observe.context import ForProgram
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
@@ -33,7 +33,7 @@ from gradwatch.observe.tracking.leaves import (
     status_of,
     version_of,
 )
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rate_of
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rate_of, rates_of
 from gradwatch.observe.tracking.passes import Passes
 
 UNSEEN_PASSES = (
@@ -100,11 +100,27 @@ class Steps:
         optimizers = self._context.optimizers
         if (record := optimizers.by_id.get(id(optimizer))) is None or record() is not optimizer:
             record = optimizers.record_of(optimizer)
+        if ("found_inf" in vars(optimizer) or not record.steps) and self._is_no_update(record, optimizer, frame):
+            return bool(outer) and outer[-1].members is not None
         step = OpenStep(record, site_of(frame), id(frame), outer[0].done if outer else None)
         self.by_thread[threading.get_ident()] = [*outer, step]
         if not has_closure:
             self._judge(step, optimizer, frame, bool(outer))
         return step.members is not None
+
+    def _is_no_update(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
+        if not record.steps and any(one.f_code.co_name == private.PRIMING for one in stack(frame)[:4]):
+            record.is_primed = True
+            return True
+        # A scaler leaves it to a fused kernel to skip the step.
+        if (found := values.readable_scalar(vars(optimizer).get("found_inf"))) is None:
+            return False
+        if devices.is_host(found) or self._context.schedule.sampled or self._context.waits_for_devices:
+            return bool(found.item())
+        self._finite.skips.append(
+            (ev.StepWasSkipped(record.subject, record.leaves), devices.Reading(found.reshape(())))
+        )
+        return False
 
     def after_closure(self, frame: FrameType) -> None:
         steps = self.by_thread.get(threading.get_ident())
@@ -151,7 +167,13 @@ class Steps:
         frozen = () if all(map(_requires_grad, everyone.tensors)) else self._frozen(everyone)
         # A fused kernel that is given `found_inf` skips the step itself.
         totals = [] if "found_inf" in vars(optimizer) else finite.totals(grads)
-        if record.passes == context.passes or Status.FRESH not in map(status_of, group.tracked):
+        if context.schedule.sampled:
+            self._check_unfed(record, optimizer, group)
+        if (
+            record.passes == context.passes
+            or record.has_unseen_writes
+            or Status.FRESH not in map(status_of, group.tracked)
+        ):
             self._find_unseen_writes(record, group, totals)
         record.passes, record.total = context.passes, totals
         wanted = context.schedule.wanted
@@ -190,6 +212,14 @@ class Steps:
 
     def _frozen(self, group: Group) -> tuple[Leaf, ...]:
         return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
+
+    def _check_unfed(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, group: Group) -> None:
+        """A gradient that was cleared may since have been filled through other tensors that share its memory."""
+        for tracked, tensor in group.items():
+            if tracked.status is _ZEROED and (grad := get_grad(tensor)) is not None and values.peak(grad):
+                tracked.is_captured = record.has_unseen_writes = True
+        if not record.steps and rate_of(optimizer) is None and rates_of(optimizer):
+            self._context.listener.unchecked("a learning rate that lives on an accelerator was not followed")
 
     def _find_unseen_writes(self, record: TrackedOptimizer, group: Group, totals: list[object]) -> None:
         """New values can reach `.grad` with no pass in sight, and even with no rise in its version."""

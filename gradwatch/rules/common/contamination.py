@@ -16,8 +16,11 @@ _MOST_TRIES = 8
 def measure(
     rule: Rule, draft: Draft, cohorts: Sequence[Cohort], subject: str, meant: str, is_meant: Callable[[Pass], bool]
 ) -> float | None:
-    """Ask for samples at the first occurrence, and at the next put the comparison in the draft and give its angle."""
-    if draft.evidence or draft.count > _MOST_TRIES:
+    """Ask for samples at the first occurrence, and at the next put the comparison in the draft and give its angle.
+
+    While the draft is a note, it is measured again each time that its count has grown by a quarter.
+    """
+    if draft.count < draft.measure_at or (draft.evidence and draft.severity != "note"):
         return None
     angle = None
     whole = part = both = 0.0
@@ -44,7 +47,8 @@ def measure(
             f"{subject} was {math.sqrt(whole / part):.2f} times the size of {meant}, and {angle:.0f}° away from it"
             + " (estimated from a sample of the elements)" * is_partial
         )
-    if draft.evidence or draft.count == _MOST_TRIES:
+    if angle is not None or draft.count >= draft.measure_at + _MOST_TRIES:
+        draft.measure_at = draft.count + max(_MOST_TRIES, draft.count // 4)
         rule.withdraw(Measurement.GRAD_SAMPLES)
     else:
         leaves = list(draft.leaves)

@@ -10,7 +10,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 _ADVICE = (
     (
         ("Softmax", "LogSoftmax", "Logsumexp"),
-        "a row that is all `-inf` has no softmax: mask with a large finite value, such as `-1e9`",
+        "a row that is all `-inf` attends to nothing: mend the mask so that each row keeps a position, "
+        "as a causal mask keeps the diagonal",
     ),
     (
         ("Div", "Reciprocal"),
@@ -25,12 +26,18 @@ _ADVICE = (
 )
 _ADVICE_BY_PHASE = {
     "batch": "look for NaN or infinity in the batch where it is loaded, and repair or skip such samples",
+    "constant": "check how the number that is used here is computed",
+    "operand": "check what this line adds or subtracts: a target, a mask or a constant",
+    "overflow": "the run has diverged: lower the learning rate, or warm it up",
     "weights": "the weights were not finite before this pass: check how they are initialised, loaded and changed",
 }
 _PHASES = {
     "forward": "turns finite values into NaN or infinity in the forward pass",
     "backward": "has a finite result, but its slope is NaN or infinite in the backward pass",
     "batch": "is given data that is already NaN or infinite in the batch",
+    "constant": "is given a number that is already NaN or infinite",
+    "operand": "gives NaN or infinity, perhaps from its operand that has no gradient",
+    "overflow": "overflows, since the weights or activations have grown huge",
     "weights": "is given weights that are already NaN or infinite",
 }
 
@@ -97,7 +104,7 @@ class NonfiniteGrad(Rule):
 
     def _draft(self, event: ev.NonfiniteUpdate) -> Draft:
         step, cause = event.step, event.origin
-        advice = "check the batch for NaN, lower the learning rate" + " or clip the gradient" * (not self.ledger.clips)
+        advice = "lower the learning rate" + " or clip the gradient" * (not self.ledger.clips)
         advice += ", and skip the step when it is not finite"
         carried = "`.grad` is not finite after this pass; the operation at fault is not known"
         lines, values = [], []

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from gradwatch.ledger.facts import Applied, Moved
-from gradwatch.rules.common.queries import leaves_in
+from gradwatch.rules.common.queries import grouped, leaves_in
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
 
+_MOST_SHARED = 16
 _REASONS = {
     "bypassed": (
         "the forward pass did not go through the wrapper, so nothing is reduced",
@@ -14,6 +15,10 @@ _REASONS = {
     "no_sync": (
         "the last pass before the step runs under `no_sync()`",
         "run the last forward and backward pass before each step outside `no_sync()`",
+    ),
+    "outside": (
+        "these tensors share the optimizer, but are outside the wrapped module, so they are not reduced",
+        "make them parameters of the module that `DistributedDataParallel` wraps",
     ),
     "unknown": (
         "the wrapper does not know these tensors, so they are not reduced",
@@ -82,7 +87,8 @@ class UnsyncedGrad(Rule):
     """
     limits = """
         It knows `DistributedDataParallel` only. It stays silent if the program reads the gradients or changes the
-        weights itself, since it may be averaging them.
+        weights itself, since it may be averaging them. A tensor outside the wrapper that shares its optimizer is a
+        warning if it has at most 16 elements, as a temperature has, and otherwise a note.
     """
     evidence = """
         None. How far the replicas have drifted could only be measured with a collective operation, which could hang
@@ -91,8 +97,8 @@ class UnsyncedGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        unsynced = [cohort for cohort in fact.cohorts if cohort.unsynced and cohort.pending]
-        if unsynced:
+        everyone = (cohort for cohort in fact.cohorts if cohort.unsynced and cohort.pending)
+        for unsynced in grouped(everyone, lambda cohort: cohort.unsynced == "outside").values():
             backward, reason = unsynced[0].pending[-1], unsynced[0].unsynced or ""
             text, advice = _REASONS[reason]
             lines = [
@@ -102,7 +108,10 @@ class UnsyncedGrad(Rule):
             message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
             patience = PATIENCE if reason == "no_sync" else 24  # local SGD averages the weights now and then
             draft = Draft(backward.site, message, advice, fact.update.step, lines, least=2, patience=patience)
-            self.record(backward.site.place, leaves_in(unsynced), lambda: draft)
+            if reason == "outside":  # a larger tensor may be this rank's own shard
+                is_small = all(leaf.size <= _MOST_SHARED for leaf in leaves_in(unsynced))
+                draft.severity = "warning" if is_small else "note"
+            self.record((backward.site.place, reason), leaves_in(unsynced), lambda draft=draft: draft)  # type: ignore[misc]
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:

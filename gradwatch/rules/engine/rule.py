@@ -62,6 +62,8 @@ class Draft:
     last_well: int | None = None
     """Set where it rests on sampled steps: the last step at which one found all well, or 0."""
     counted_at: object = None
+    measure_at: int = 0
+    """The count from which its harm is next measured."""
 
 
 class Outbox(Protocol):

@@ -30,6 +30,7 @@ _ADVICE = (
         "pass the gradient straight through: `x + (f(x) - x).detach()`",
     ),
     (("Relu",), "a ReLU passes no gradient at or below zero: start above zero, or use `softplus` or `leaky_relu`"),
+    (("Clamp", "ClampMin", "ClampMax", "Hardtanh"), "start inside the range, or clamp in place after each step"),
     (("Softmax", "LogSoftmax"), "check `dim`: a softmax over an axis of length one is always 1"),
     (
         ("Mm", "Addmm", "Bmm", "Mul", "Convolution"),
@@ -196,4 +197,5 @@ class DeadGrad(Rule):
 def _is_fault(cause: ev.Zeroing, is_stuck: bool) -> bool:
     """A ReLU counts only where it stops all learning through it: it acts on the leaf itself, or feeds a layer zeros."""
     operation = cause.origin.operation
-    return cause.kind != "flat" or not operation.startswith(_GATES) or (is_stuck and operation == "Relu")
+    is_clamped = cause.is_direct and operation.startswith(("Clamp", "Hardtanh"))  # it starts out of range
+    return cause.kind != "flat" or not operation.startswith(_GATES) or (is_stuck and operation == "Relu") or is_clamped

@@ -20,6 +20,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 
 _LONG_RUN = 24
 _MOST_SITES = 512
+_SMALL_SHARE = 0.1
+"""Of a line's passes, such as the micro-batch that is left over in each epoch."""
 
 
 @dataclass
@@ -107,6 +109,7 @@ class DiscardedGrad(Rule):
         if its loss was not finite. The loss must recur until that line's last pass: on every pass, with a period, or
         on two passes in three. So a guard that fires now and then is silent, as are a warm-up that ends and a guard
         that drops only unusually large losses. A guard that fires with a fixed period looks like a bug.
+        Losing at most one pass in ten, such as the micro-batch that is left over in an epoch, is a note.
     """
     evidence = """
         How many of that line's backward passes were thrown away.
@@ -190,6 +193,8 @@ class DiscardedGrad(Rule):
                 draft.evidence = (
                     f"{draft.count} of {counted(max(total, draft.count), 'backward pass')} from that line went unused"
                 )
+                if not draft.severity and count <= _SMALL_SHARE * (waste.source.passes - run.first + 1):
+                    draft.severity = "note"
                 if waste.is_partial:
                     draft.evidence += " for these tensors"
                     draft.severity = "note" if is_cut_short else None  # a warm-up that had not ended looks the same

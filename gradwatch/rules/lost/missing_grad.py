@@ -29,14 +29,18 @@ _OTHER_CAUSES = {
         "what is computed from it never enters the loss",
         "add its result to the loss, or freeze it with `requires_grad_(False)`",
     ),
+    "dead end": (
+        "its result is dropped inside the forward that computes it",
+        "pass the result on, as was likely meant, or remove the layer",
+    ),
     "untraced": (
         "it is unused, or the graph is cut",
         "check that the loss depends on it, with no `detach()`, `item()` or `no_grad` on the way",
     ),
     "frozen": ("everything in the optimizer is frozen", "call `requires_grad_(True)` on what is to be trained"),
 }
-Cause = Origin | FalseFlag | str
-"""A cut, a flag that froze nothing, or a key of the table above."""
+Cause = Origin | FalseFlag | Site | str
+"""A cut, a flag that froze nothing, a line whose result is dropped, or a key of the table above."""
 
 
 class MissingGrad(Rule):
@@ -84,11 +88,12 @@ class MissingGrad(Rule):
         The cut is found by tracing the next forward pass, which is not done under `torch.compile` or a debugger.
         Where the very first `backward()` fails, the cut is inferred from the source, and the finding is an error.
 
-        A tensor that is unused, or whose result is dropped, is a note unless none of its optimizer's tensors gets a
-        gradient. Where nothing in the run trains, it is an error. It stays silent on frozen tensors among trained
-        ones, on unused entries of a `ModuleDict`, and on idle experts whose like come and go. A tensor that was
-        trained on every step and is then cut off is reported after 24 more. If it is updated by hand, that takes a
-        `.grad` that is cleared to zeros, not to `None`.
+        A layer of the user's that runs, and whose output dies inside the forward that made it, is a warning. One whose
+        output is returned and not needed is a note, unless none of its optimizer's tensors gets a gradient. One that is
+        unused, and an optimizer that is idle while others train, are notes. Where nothing in the run trains, it is an
+        error. It stays silent on frozen tensors among trained ones, on unused entries of a `ModuleDict`, and on idle
+        experts whose like come and go. A tensor that was trained on every step and is then cut off is reported after 24
+        more. If it is updated by hand, that takes a `.grad` that is cleared to zeros, not to `None`.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.
@@ -192,7 +197,9 @@ class MissingGrad(Rule):
                 draft = self._draft(cause, leaves)
                 if is_idle and not any(cohort.updates or cohort.moves > 1 for cohort in self.ledger.cohorts()):
                     draft.severity, draft.message = "error", f"nothing trains: {draft.message}"
-                elif isinstance(cause, str) and not is_idle:
+                elif is_idle and optimizer.first_pass == optimizer.last_pass < self.ledger.backwards:
+                    continue  # it was stepped with no backward pass in between, as to plot a schedule
+                elif isinstance(cause, str) and (not is_idle or cause in ("unused", "frozen")):
                     draft.severity = "note"
                 yield draft
         unfed = (leaf for leaf, (n, *_) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.updates == n)
@@ -232,6 +239,8 @@ class MissingGrad(Rule):
         is_waiting_its_turn = not is_idle and (leaf.is_alternative or _likeness(leaf) in self._intermittent)
         if not _is_never(cohort, streak) or not leaf.size or is_waiting_its_turn:
             return None
+        if trace and trace.dead_end and not trace.dead_end.library:
+            return Site(*trace.dead_end.place)
         return "untraced" if trace is None else "unreached" if trace.is_used else "unused"
 
     def _draft(self, cause: Cause, leaves: dict[Leaf, Cohort]) -> Draft:
@@ -251,6 +260,9 @@ class MissingGrad(Rule):
                 "flag", f"this only sets an attribute `{cause.attribute}`, which autograd never reads", site
             )
             advice = f"call `requires_grad_(True)` on {f'`{cause.holder}`' if cause.holder else 'the tensors'}"
+        elif isinstance(cause, Site):
+            site, (reason, advice) = cause, _OTHER_CAUSES["dead end"]
+            middle = TraceLine("forward", "the layer runs, and nothing keeps what it gives", site)
         else:
             reason, advice = _OTHER_CAUSES[cause]
             middle = TraceLine("made", "the tensor is made", leaf.made_at)

@@ -10,7 +10,7 @@ from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import grouped, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
-_PARALLEL_DEGREES = 0.5
+_SMALL_DEGREES = 5
 Purpose = OptimizerRecord | str
 """Another optimizer, or words for some other use."""
 
@@ -61,7 +61,8 @@ class LeakedGrad(Rule):
     """
     limits = """
         A pass that is meant both for an attack and as a loss term looks the same as a leak. Networks that are all
-        updated by hand cannot be told apart. A leak that only scales the gradient is a note.
+        updated by hand cannot be told apart. A leak that turns the gradient by under 5° is a note, and is measured
+        again as the run goes on.
     """
     evidence = """
         The size of the applied gradient against the same without the leak, and the angle between them.
@@ -122,8 +123,9 @@ class LeakedGrad(Rule):
         found = self.record(leak.site.place, leaves_in(cohorts), draft)
         subject = f"the gradient applied at step {update.step}"
         angle = contamination.measure(self, found, cohorts, subject, "what was meant", lambda p: _kind(p) not in kinds)
-        if angle is not None and angle < _PARALLEL_DEGREES:
-            found.severity, found.message = "note", f"{found.message}, though in the same direction"
+        if angle is not None:
+            self.outbox.has_news |= angle >= _SMALL_DEGREES
+            found.severity = "note" if angle < _SMALL_DEGREES else None
 
 
 def _kind(backward: Pass) -> tuple[Site, bool]:

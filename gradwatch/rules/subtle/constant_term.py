@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
 
 _COMPUTE_AGAIN = "run the network that this loss trains again, and detach its input instead of its output"
 
@@ -68,6 +68,7 @@ class ConstantTerm(Rule):
             TraceLine("backward", "backward treats it as a constant", event.backward, self.ledger.step),
         ]
         message = f"a term of the loss is computed from {TENSORS}, but trains nothing: {reason}"
+        is_safe = event.is_only_cut and not event.is_freed
         draft = Draft(
             event.cut.site,
             message,
@@ -75,6 +76,8 @@ class ConstantTerm(Rule):
             self.ledger.step,
             lines,
             last_well=event.first_step - 1,
-            fix=None if event.is_freed else fixes.RemoveCut(event.cut.site, event.cut.operation),
+            fix=fixes.RemoveCut(event.cut.site, event.cut.operation) if is_safe else None,
         )
+        if any(cohort.streak for cohort in self.ledger.cohorts_of(event.leaves)):
+            draft.patience = PATIENCE  # `missing-grad` is about to account for it
         self.record(event.cut.site.place, event.leaves, lambda: draft)
