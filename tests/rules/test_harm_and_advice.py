@@ -154,7 +154,7 @@ def test_a_correct_detach_beside_a_cut_is_left_alone(run):
     """
     for text in (program, program.replace("[0].item()", "[0]")):
         report = run(SGD, text).report
-        assert not any("advantage" in repr(edit) for finding in report.findings for edit in finding.edits)
+        assert not any("advantage" in "".join(edit.removed) for finding in report.findings for edit in finding.edits)
     assert [finding.rule for finding in report.findings] == ["missing-grad"]
 
 

@@ -57,6 +57,8 @@ class Tracing(Probe):
         """The most such terms that each site has had, and the step at which it first did."""
         self._numbers: dict[Site, Term] = {}
         self._targets: set[Leaf] = set()
+        self._unfed: frozenset[Leaf] = frozenset()
+        """The latest whose cut was asked for."""
         self._starts = 0
 
     def before_training(self, frame: FrameType, is_near: bool) -> None:
@@ -198,6 +200,7 @@ class Tracing(Probe):
             return
         self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
         if cuts:
+            self._unfed = cuts
             suspects = sum(1 << index for index, leaf in enumerate(trace.leaves) if leaf in cuts)
             self._dead_ends = self.listeners[DeadEnds] = DeadEnds(trace, suspects)
             tracer().on_module = self._dead_ends.module_called
@@ -244,6 +247,9 @@ class Tracing(Probe):
             is_inferred = False
             if not cuts:
                 cuts, is_inferred = self._number_cuts(trace, term)
+            if cuts:  # a number that was read from a tensor with no gradient may have gone into it unseen
+                unfed = (one for one in trace.cuts.values() if one.escape and one.leaves & ~trained)
+                cuts += (one for one in unfed if not self._unfed.isdisjoint(trace.leaves_of(one.leaves)))
             cuts = [cut for cut in cuts if any(map(self._is_trained, trace.leaves_of(cut.leaves)))]
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
             if any(cut.nodes & spine for cut in cuts):
