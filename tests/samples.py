@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import gradwatch.report.sarif
-from gradwatch.model.report import Cohort, Edit, Finding, Location, Mark, RelatedLine
+from gradwatch.model.report import Bucket, Cohort, Edit, Finding, History, Location, Mark, RelatedLine, Series
 from gradwatch.model.values import Value
 from gradwatch.report.report import Report
 from gradwatch.rules import RULES
@@ -90,6 +90,20 @@ def cohort(name="model.*", steps=range(1, 7), **changes):
         marks=tuple(marks),
     )
     return replace(lane, **changes)
+
+
+def series(values, location=BACKWARD, name="optimizer", **changes):
+    """A bucket for each value. `None` stands for NaN."""
+    buckets = tuple(Bucket(step, step, 1, x, x, x, int(x is None)) for step, x in enumerate(values, 1))
+    return Series(name, location, buckets, values[0], values[-1], **changes)
+
+
+def history():
+    return History(
+        (series([1.5, 1.0, 0.75, None, 0.5, 0.25]),),
+        (series([2.0, 4.0, 1.5, 1.0, 0.75, 0.5], UPDATE, clipped=3),),
+        (series([0.0, 0.01, 0.008, 0.006, 0.004, 0.002], UPDATE),),
+    )
 
 
 def report(**changes):

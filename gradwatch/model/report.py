@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gradwatch.model.values import Severity, Value
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_PARAMETERS = 50_000
+MOST_SERIES = 16
+"""Of each kind, in a history."""
 
-Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged"]
+Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged", "nonfinite"]
 Outcome = Literal["passed", "failed", "skipped"]
 Point = tuple[int, float | None, float | None]
 """A step, with the gradient's norm and the change. Each is `None` where it is unknown or not finite."""
@@ -129,7 +131,7 @@ class Cohort:
 
 @dataclass(frozen=True)
 class Parameter:
-    """What became of one parameter. The figures come from sampled looks, and are `None` where none gave one."""
+    """What became of one parameter. The figures come from sampled steps, and are `None` where none gave one."""
 
     name: str
     shape: tuple[int, ...]
@@ -141,6 +143,50 @@ class Parameter:
     change: float | None = None
     """‖Δw‖/‖w‖ of the latest measured update that moved it; 0 if none did."""
     history: tuple[Point, ...] = ()
+    count: int = 1
+    """How many tensors followed one another under this name, and fared alike. The figures are the latest one's."""
+
+
+class Bucket(NamedTuple):
+    """The values of consecutive steps. `low`, `mean` and `high` are of the finite ones, and `None` without any."""
+
+    first_step: int
+    last_step: int
+    size: int
+    """How many values it holds, finite or not."""
+    low: float | None
+    mean: float | None
+    high: float | None
+    nonfinite: int = 0
+    """How many of them were NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """One quantity of one model, at every step. Steps are counted as those of findings are."""
+
+    name: str
+    """The optimizer's variable, or else its class. Empty where there is none, as for updates by hand."""
+    location: Location
+    """The backward pass of a loss, and the update of a norm or a rate."""
+    buckets: tuple[Bucket, ...]
+    first: float | None = None
+    last: float | None = None
+    """The first and the latest value; `None` where that was not finite."""
+    clipped: int | None = None
+    """Of a gradient's norm: how many updates a clip shrank. `None` where no clip ran."""
+
+
+@dataclass(frozen=True)
+class History:
+    """The course of the run. Each list is in the order in which its series began."""
+
+    loss: tuple[Series, ...] = ()
+    grad_norm: tuple[Series, ...] = ()
+    """Of the whole gradient, before clipping."""
+    lr: tuple[Series, ...] = ()
+    omitted: int = 0
+    """How many series were left out of a run that had too many."""
 
 
 @dataclass(frozen=True)
@@ -192,3 +238,6 @@ class ReportData:
     """The rules that the run ended too soon to judge."""
     experiments: list[Experiment] = field(default_factory=list)
     """Empty where they were not asked for."""
+    history: History = History()
+    exception: str = ""
+    """The type and first line of the exception that ended the program."""

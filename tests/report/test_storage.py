@@ -11,24 +11,27 @@ from samples import sarif
 
 import gradwatch
 from gradwatch.model.errors import ReportError
+from gradwatch.model.report import Parameter
 from gradwatch.report import storage
 from gradwatch.report.merge import merge
 from gradwatch.report.page import page
 
-FORMAT_SAMPLE = Path(__file__).parents[1] / "report-v1.json"
+FORMAT_SAMPLE = Path(__file__).parents[1] / "report-v2.json"
+
+
+def sample():
+    rows = [Parameter("model.weight", (1, 2), "nonfinite", "optimizer", 0.002, history=((1, 2.0, 0.5),))]
+    return samples.report(history=samples.history(), parameters=rows)
 
 
 def test_the_format_has_not_changed(tmp_path):
-    samples.report().save(tmp_path / "out.json")
-    saved = json.loads((tmp_path / "out.json").read_text())
-    assert (saved.pop("failed"), saved["findings"][0].pop("last_well")) == (False, None)  # added since, with defaults
-    [edit] = saved["findings"][0]["edits"]
-    assert (saved.pop("unmatched"), edit.pop("above"), edit.pop("below")) == ([], [], [])
-    assert saved["findings"][0].pop("label") == ""
-    assert (saved.pop("script"), saved.pop("crashed")) == ("", False)
-    assert (saved.pop("parameters"), saved.pop("too_short")) == ([], [])
-    assert saved == {"experiments": [], **json.loads(FORMAT_SAMPLE.read_text())}  # an optional member may be added
-    assert gradwatch.load(FORMAT_SAMPLE) == samples.report()
+    sample().save(tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == json.loads(FORMAT_SAMPLE.read_text())
+    assert gradwatch.load(FORMAT_SAMPLE) == sample()
+
+
+def test_format_1_opens_whole():
+    assert gradwatch.load(FORMAT_SAMPLE.with_name("report-v1.json")) == samples.report(version=1)
 
 
 def test_any_text_survives_a_round_trip(tmp_path):
@@ -61,7 +64,7 @@ report.save("out.json")
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ('"version": 1,\n', '"version": 2,\n', "newer.*upgrade"),
+        ('"version": 2,\n', '"version": 3,\n', "newer.*upgrade"),
         ('"findings"', '"results"', "not a gradwatch report"),
         ('"root": "/project"\n}', '"root": "/pro', "truncated"),
         ("1.5", "NaN", "NaN"),
@@ -88,7 +91,7 @@ def test_a_huge_file_is_refused(tmp_path):
 
 def test_unknown_members_are_passed_over(tmp_path):
     (tmp_path / "out.json").write_text(FORMAT_SAMPLE.read_text().replace('"rule"', '"later": [1], "rule"'))
-    assert gradwatch.load(tmp_path / "out.json") == samples.report()
+    assert gradwatch.load(tmp_path / "out.json") == sample()
 
 
 def slots(node):
