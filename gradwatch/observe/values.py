@@ -29,7 +29,10 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 _ONLY_TENSORS = {Tensor}
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
 _WIDE = (torch.float32, torch.float64)
-_numel = Tensor.numel
+_ONLY_FLOAT32 = {torch.float32}
+_MOST_DOTTED = 1 << 31
+_numel, _dtype = Tensor.numel, operator.attrgetter("dtype")
+_requires_grad = operator.attrgetter("requires_grad")
 _place_of = operator.attrgetter("device", "dtype")
 _kind_of = operator.attrgetter("layout", "is_nested", "dtype", "device")
 
@@ -77,7 +80,12 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
             is_large = list(map(_MOST_COPIED.__lt__, map(_numel, tensors)))
             small = list(compress(tensors, map(not_, is_large)))
             parts = [private.flatten(small[at : at + _JOINED]) for at in range(0, len(small), _JOINED)]
-            return list(map(_square, (*parts, *compress(tensors, is_large)))), True
+            parts += compress(tensors, is_large)
+            is_plain = set(map(_dtype, parts)) == _ONLY_FLOAT32 and all(map(Tensor.is_contiguous, parts))
+            if is_plain and max(map(_numel, parts)) < _MOST_DOTTED and not any(map(_requires_grad, parts)):
+                flats = list(map(Tensor.view, parts, repeat(-1)))
+                return list(map(Tensor.dot, flats, flats)), True
+            return list(map(_square, parts)), True
         except RuntimeError:  # some are sparse, or on another device
             pass
     found = each_readable(tensors)
@@ -87,7 +95,7 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
 
 
 def _square(tensor: Tensor) -> Tensor:
-    if tensor.dtype in _WIDE and tensor.numel() < 1 << 31 and tensor.is_contiguous() and not tensor.requires_grad:
+    if tensor.dtype in _WIDE and tensor.numel() < _MOST_DOTTED and tensor.is_contiguous() and not tensor.requires_grad:
         flat = tensor if tensor.ndim == 1 else tensor.view(-1)
         return flat.dot(flat)  # the quickest way through the memory
     return _norms([tensor], 2)[0].square()

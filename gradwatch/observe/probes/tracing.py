@@ -147,6 +147,7 @@ class Tracing(Probe):
         schedule, lines = self.context.schedule, tracer()
         if private.is_in_backward():
             return
+        self._unfed = schedule.wanted.get(Measurement.CUTS, self._unfed)
         is_wanted = not _PROBES.isdisjoint(schedule.wanted)
         if (trace := self._trace) and (trace.is_finished or not self._has_task() or not lines.is_listening):
             self._end_trace(trace)
@@ -200,7 +201,6 @@ class Tracing(Probe):
             return
         self._trace, self._passes, self._reaching, self._targets = trace, 0, [], set(cuts)
         if cuts:
-            self._unfed = cuts
             suspects = sum(1 << index for index, leaf in enumerate(trace.leaves) if leaf in cuts)
             self._dead_ends = self.listeners[DeadEnds] = DeadEnds(trace, suspects)
             tracer().on_module = self._dead_ends.module_called

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Collection, Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.tracing.shapes import Shape
-from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.leaves import Group, Tracked
 from gradwatch.observe.tracking.registry import Registry
 
 _OTHERS_PER_NODE = 2
@@ -21,13 +22,14 @@ _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 class KnownGraph:
     """A graph that was walked. A later pass is taken to have it if as many nodes were made for it, it ends in the same
-    operation, no leaf has come or gone, and no other leaf that the watch has ever seen requires a gradient.
+    operation, no leaf has come or gone, and no other leaf that a pass has ever reached requires a gradient. Those
+    that none has reached are checked after the pass.
 
     That leaves one gap: a bare tensor that takes the place of a constant. The next walk finds it.
     """
 
     def __init__(
-        self, shape: Shape, group: Group, others: Sequence[private.Ref], made: range, registry: Registry
+        self, shape: Shape, group: Group, others: Collection[Tracked], made: range, registry: Registry
     ) -> None:
         """`made` are the sequence numbers of the nodes that were made since the pass before."""
         self.shape = shape
@@ -37,7 +39,8 @@ class KnownGraph:
         self._generation = registry.generation
         self._tracked = group.tracked
         self._refs = [tracked.ref for tracked in group.tracked]
-        self._others = others
+        self._others = [tracked.ref for tracked in others if tracked.is_reached]
+        self.unreached = [tracked.ref for tracked in others if not tracked.is_reached]
 
     @classmethod
     def of(cls, shape: Shape, graph: Graph, group: Group, made: range, registry: Registry) -> KnownGraph | None:
@@ -46,10 +49,16 @@ class KnownGraph:
             return None
         if len(registry.known) - len(group.tracked) > _OTHERS_PER_NODE * len(graph.nodes):
             return None
-        others = [tracked.ref for tracked in set(registry.known.values()).difference(group.tracked)]
-        return (
-            None if any(map(_requires_grad, private.tensors_of(others))) else cls(shape, group, others, made, registry)
-        )
+        others = set(registry.known.values()).difference(group.tracked)
+        if any(map(_requires_grad, private.tensors_of([tracked.ref for tracked in others if tracked.is_reached]))):
+            return None
+        known = cls(shape, group, others, made, registry)
+        return None if known.has_missed() else known
+
+    def has_missed(self) -> bool:
+        """Has one of the leaves that no pass was seen to reach got a gradient?"""
+        tensors = private.tensors_of(self.unreached)
+        return any(map(is_not, map(private.get_grad, filter(_is_leaf, tensors)), repeat(None)))
 
     def leaves(self, outputs: Sequence[Any], size: int, registry: Registry) -> Group | None:
         """`None` where the pass may have another graph. `size` nodes were made since the pass before."""

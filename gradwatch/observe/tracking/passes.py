@@ -155,6 +155,7 @@ class Passes:
         is_first = state.tracked is None
         if group.tracked != state.tracked:
             state.tracked, state.leaves = group.tracked, leaves_of(group.tracked)
+            set_all(group.tracked, "is_reached", True)
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
         context.optimizers.read_new(group, context.is_scoped)
@@ -262,7 +263,8 @@ class Passes:
         group = self._deposit(
             running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
         )
-        if len(group.tracked) < len(running.group.tracked):
+        known = None if running.walked else running.state.known
+        if len(group.tracked) < len(running.group.tracked) or (known and known.unreached and known.has_missed()):
             running.state.known = None
             if running.walked is None and not has_failed:
                 self._find_unexpected(running)
@@ -279,7 +281,7 @@ class Passes:
             raise ForProgram(error)
 
     def _find_unexpected(self, running: Running) -> None:
-        """The pass was not walked, and has missed a leaf. Another may have taken its place."""
+        """The pass was not walked, and has missed a leaf or reached another."""
         expected, reached = set(running.group.tracked), running.reached
         group = self._context.registry.adopt(running.graph.leaves, is_after_pass=True)
         self._deposit(running, group.where(tracked not in expected for tracked in group.tracked), True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from gradwatch.blame import uses
 from gradwatch.ledger.records import OptimizerRecord
@@ -17,17 +18,26 @@ _MOST_OPTIMIZERS = 64
 _HOLDERS = {"group": "the key `{}` of a parameter group", "attribute": "the optimizer's attribute `{}`"}
 
 
-@dataclass(slots=True)
+@dataclass
 class _Seen:
     odd: OddOption
     record: OptimizerRecord
     step: int
-    site: Site | None
-    is_read: bool
-    """Whether the source reads the name."""
+    files: tuple[str, ...]
     has_changed: bool = False
     is_followed: bool = False
     """Whether the real option has been seen to change with it."""
+
+    @cached_property
+    def site(self) -> Site | None:
+        line = uses.option_setting(self.files, self.odd.name, self.odd.holder)
+        return line and Site(*line)
+
+    @cached_property
+    def is_read(self) -> bool:
+        """Does the source read the name?"""
+        place = self.site and self.site.place
+        return uses.reads_option(self.files, self.odd.name, place, self.odd.holder == "attribute")
 
 
 class IgnoredOption(Rule):
@@ -88,10 +98,7 @@ class IgnoredOption(Rule):
         earlier, self._seen[event.optimizer] = self._seen.get(event.optimizer, {}), {}
         for odd in event.odd:
             if (seen := earlier.get(odd[:2])) is None:
-                line = uses.option_setting(event.files, odd.name, odd.holder)
-                is_read = uses.reads_option(event.files, odd.name, line, odd.holder == "attribute")
-                site, record = Site(*line) if line else None, self.ledger.record_of(event.optimizer)
-                seen = _Seen(odd, record, self.ledger.step, site, is_read)
+                seen = _Seen(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
             seen.has_changed |= odd.values != seen.odd.values
             if odd.is_scale:  # each group's rate is some multiple of another's
                 seen.is_followed |= len(set(odd.real)) > 1
@@ -101,14 +108,14 @@ class IgnoredOption(Rule):
 
     def _is_ignored(self, seen: _Seen) -> bool:
         odd = seen.odd
-        if seen.is_followed or not (seen.site or odd.holder == "group"):
-            return False
         if odd.is_scale:
             differs = len(set(odd.values)) > 1 and all(odd.real)
         else:
             differs = _differs(odd) and (seen.has_changed or odd.holder != "defaults")
-        if not differs or not seen.is_read:
-            return differs
+        if seen.is_followed or not differs or not (seen.site or odd.holder == "group"):
+            return False
+        if not seen.is_read:
+            return True
         cohorts = (one for one in self.ledger.cohorts() if seen.record in one.optimizers)
         is_by_hand = any(one.moves or one.writes for one in cohorts)
         return odd.option == "lr" and (seen.has_changed or odd.is_scale) and not is_by_hand
