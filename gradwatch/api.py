@@ -10,16 +10,16 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from gradwatch.model.errors import UsageError
 from gradwatch.records.comparison import Comparison
 from gradwatch.report.answers import Expectation, Terms, Why
 from gradwatch.report.report import Report
 from gradwatch.run import expecting, reasons, watcher
-from gradwatch.run.metrics import Log
 from gradwatch.run.recording import Recording
 from gradwatch.run.settings import Settings, resolve
+from gradwatch.run.trackers import Log, Tracker, tracker
 from gradwatch.run.watcher import Watcher
 
 _P = ParamSpec("_P")
@@ -33,10 +33,13 @@ class Watch:
         self,
         settings: Settings,
         names: Mapping[str, object] | None,
-        log: Log | None = None,
+        log: Log | Tracker | None = None,
         recording: Recording | None = None,
+        log_every: int | None = None,
     ) -> None:
-        self._make = functools.partial(Watcher, settings, names=names, log=log, recording=recording)
+        self._make = functools.partial(
+            Watcher, settings, names=names, log=log, measure_every=log_every, recording=recording
+        )
         self._open: list[Watcher] = []
         self._last = Report(complete=False)
 
@@ -138,7 +141,8 @@ def watch(
     names: Mapping[str, object] | None = None,
     thorough: bool | None = None,
     experiments: bool | None = None,
-    log: Log | None = None,
+    log: Log | Literal["wandb", "mlflow"] | None = None,
+    log_every: int | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> Watch: ...
 
@@ -153,7 +157,8 @@ def watch(
     names: Mapping[str, object] | None = None,
     thorough: bool | None = None,
     experiments: bool | None = None,
-    log: Log | None = None,
+    log: Log | Literal["wandb", "mlflow"] | None = None,
+    log_every: int | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> Watch | Watched[_P, _R]:
     """Watch a `with` block or a function for stale, lost and corrupt gradients.
@@ -163,7 +168,8 @@ def watch(
     `thorough` runs every check on every step, which is slower. `experiments` tests the first passes from each
     backward site for leaked labels, mixed or unused samples and wrong custom backwards.
     `None` leaves an option to the project's settings.
-    `log` is called as `log(metrics, step)` at each sampled step, with the sizes of gradients and updates.
+    `log` is called as `log(metrics, step)` with the loss, the rate and the sizes of gradients and updates, at each
+    sampled step or else every `log_every` updates. `"wandb"` and `"mlflow"` send those to the active run.
     `record` is a folder in which to keep a sketch of every update, for `compare`.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
@@ -172,11 +178,16 @@ def watch(
         )
     if hasattr(function, "named_parameters"):
         raise UsageError("`watch` needs no model, since it finds tensors by itself: write `gradwatch.watch()`")
-    if log is not None and not callable(log):
-        raise UsageError(f"`log` is a function of `metrics` and `step`, not {type(log).__name__}")
+    if log is not None and not callable(log) and not isinstance(log, str):
+        raise UsageError(f'`log` is a function of `metrics` and `step`, "wandb" or "mlflow", not {type(log).__name__}')
+    if log_every is not None and (type(log_every) is not int or log_every < 1):
+        raise UsageError(f"`log_every` is a whole number of 1 or more, not {log_every!r}")
+    if log_every is not None and log is None:
+        raise UsageError('`log_every` needs somewhere to log: give `log` too, as in `log="wandb"`')
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
     settings = resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments)
-    made = Watch(settings, names, log, None if record is None else Recording.into(record))
+    target = tracker(log) if isinstance(log, str) else log
+    made = Watch(settings, names, target, None if record is None else Recording.into(record), log_every)
     return made if function is None else made(function)
 
 
@@ -196,8 +207,9 @@ def paused() -> Iterator[None]:
 def why(tensor: object, loss: object) -> Why:
     """Say why `tensor` gets no gradient from `loss`, leaving `.grad` and the graph as they are.
 
-    `.reason` is `reached`, `frozen`, `non-leaf`, `unused`, `cut` or `zero`. `loss` is a tensor, or a function of no
-    arguments that computes one. The function is run once, which tells a cut from an unused tensor and gives its line.
+    `.reason` is `reached`, `frozen`, `non-leaf`, `unused`, `cut`, `zero` or `nonfinite`. `loss` is a tensor, or a
+    function of no arguments that computes one. The function is run once, which tells a cut from an unused tensor and
+    gives its line.
     """
     return reasons.for_loss(tensor, loss, sys._getframe(1))
 
@@ -207,6 +219,7 @@ def expect(
 ) -> contextlib.AbstractContextManager[Expectation]:
     """Raise `GradientError` unless the block changes all that `trains` matches, and nothing else that `frozen` does.
 
+    A tensor that an optimizer steps must get a finite gradient that is not zero: weight decay alone does not count.
     The globs match the names of `model.named_parameters()`, and those of `frozen` match buffers too.
     """
     return expecting.expect(model, trains, frozen)

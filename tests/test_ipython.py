@@ -76,7 +76,7 @@ def test_running_all_the_cells_again_is_no_fault(run):
     for _ in range(3):
         cells = [run(source) for source in (LEAF, BACKWARD, MODEL, OPTIMIZER, TRAIN)]
         assert [(cell.shown, cell.stderr) for cell in cells] == [("", "")] * 5
-    assert "clean" in run("%gradwatch").shown
+    assert "no findings" in run("%gradwatch").shown
 
 
 def test_a_crash_is_explained_under_its_cell(run):

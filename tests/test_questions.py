@@ -217,3 +217,43 @@ def test_why_leaves_the_random_state_and_the_statistics_as_they_were():
     assert gradwatch.why(model[0].weight, lambda: model(torch.randn(8, 4)).square().mean()).reason == "reached"
     assert torch.equal(generator, torch.get_rng_state())
     assert all(torch.equal(x, state[key]) for key, x in model.state_dict().items())
+
+
+@pytest.mark.parametrize(("factor", "reason"), [(0.0, "only weight decay"), (torch.nan, "turned NaN")])
+def test_expect_needs_a_finite_gradient_that_is_not_zero(model, factor, reason):
+    optimizer = torch.optim.AdamW(model.body.parameters(), weight_decay=0.5)
+    with pytest.raises(gradwatch.GradientError, match=reason), gradwatch.expect(model, trains=["body.*"]):
+        (factor * model.body(data())).sum().backward()
+        optimizer.step()
+
+
+def test_expect_sees_a_gradient_that_comes_once_and_late(model):
+    optimizer = torch.optim.AdamW(model.body.parameters())
+    with gradwatch.expect(model, trains=["body.*"]) as result:
+        for number in range(50):
+            optimizer.zero_grad()
+            ((number == 48) * model.body(data())).sum().backward()
+            optimizer.step()
+    assert result.is_checked
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_expect_passes_an_averaged_copy(is_held):
+    pair = nn.ModuleDict({"online": nn.Linear(2, 1), "average": nn.Linear(2, 1)})
+    optimizer = torch.optim.AdamW((pair if is_held else pair.online).parameters())
+    with gradwatch.expect(pair, trains=["*"]) as result:
+        pair.online(torch.ones(2)).sum().backward()
+        optimizer.step()
+        for average, online in zip(pair.average.parameters(), pair.online.parameters()):
+            average.data.lerp_(online.data, 0.1)
+    assert result.is_checked
+
+
+def test_why_names_the_operation_behind_a_gradient_that_is_not_finite(model):
+    def loss():
+        return (0 * model.body(data())).sqrt().sum()
+
+    answer = gradwatch.why(model.body.weight, loss)
+    assert answer.reason == "nonfinite" and "`Sqrt`" in answer.message and "sqrt" in answer.location.source
+    (total := loss()).backward()
+    assert gradwatch.why(model.body.weight, total).reason == "nonfinite"

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradwatch.ledger import facts
 from gradwatch.ledger.cohorts import Cohorts
+from gradwatch.ledger.course import MOST_UNFOLDED, Course
 from gradwatch.ledger.dropped_passes import DroppedPasses
 from gradwatch.ledger.history import ORDERS_PER_PASS, Kind
 from gradwatch.ledger.parameters import Parameters
@@ -31,6 +32,9 @@ class Contributions:
         """`judge` gets each fact that the ledger works out, and for some whether it is routine."""
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
+        self.course = Course()
+        self.on_new_model: Callable[[], None] | None = None
+        """Called when, in mid-run, an optimizer takes on tensors that have never been updated."""
         self.sites: dict[Site, BackwardSite] = {}
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
@@ -51,6 +55,8 @@ class Contributions:
             ev.OptimizerDied: self._optimizer_died,
             ev.BackwardBegan: self._began,
             ev.LossArrived: self._loss_arrived,
+            ev.NormArrived: self._norm_arrived,
+            ev.NonfiniteUpdate: self.parameters.spoilt,
             ev.GradAdded: self._added,
             ev.GradsSampled: self._sampled,
             ev.GradRead: self._read,
@@ -94,6 +100,8 @@ class Contributions:
         for cohort in self.cohorts.exactly(event.leaves):
             others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
             cohort.optimizers = (*others, record)
+            if self.on_new_model and self.updates.count and not cohort.updates:
+                self.on_new_model()
         record.leaves, record.repeated, record.has_empty_group = event.leaves, event.repeated, event.has_empty_group
 
     def _optimizer_loaded(self, event: ev.OptimizerLoaded) -> None:
@@ -118,6 +126,9 @@ class Contributions:
             self.latest.unowned = ()  # or each pass would keep the one before it alive
         self.latest = Pass(source, event, source.passes, self.step, event.loss, set())
         self._recent.append(self.latest)
+        if len(self.course.passes) + len(self.course.steps) >= MOST_UNFOLDED:
+            self.course.fold()
+        self.course.passes.append(self.latest)
         if event.number == 1:
             self.first_loss = event.loss
 
@@ -128,6 +139,18 @@ class Contributions:
                 backward.source.note_loss(event.loss)
         if event.number == 1:
             self.first_loss = event.loss
+
+    def _norm_arrived(self, event: ev.NormArrived) -> None:
+        if event.optimizer:
+            self.course.norm_arrived(event)
+        elif backward := self.latest if event.number == self.backwards else self._pass(event.number):
+            backward.norm, backward.is_clipped = event.norm, event.is_clipped
+
+    def latest_losses(self) -> list[float]:
+        """Those that are known of the latest pass, and of the passes from its site that were accumulated with it."""
+        last = self.latest
+        alike = (one for one in self._recent if last and one.source is last.source and one.owners == last.owners)
+        return [one.loss for one in alike if last and one.step == last.step and one.loss is not None]
 
     def _added(self, event: ev.GradAdded) -> None:
         backward = self.latest if event.number == self.backwards else self._pass(event.number)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gradwatch.ledger import facts
 from gradwatch.ledger.contributions import Contributions
+from gradwatch.ledger.course import MOST_UNFOLDED, Stepped
 from gradwatch.ledger.history import ORDERS_PER_PASS
 from gradwatch.ledger.records import (
     Cohort,
@@ -64,6 +65,13 @@ class Ledger(Contributions):
         latest = self.latest
         if not everyone:
             self.step = step = record.steps
+        if not event.is_repeat:
+            course = self.course
+            if len(course.steps) >= MOST_UNFOLDED:
+                course.fold()
+            figures = event.rate, event.unclipped, event.is_clipped
+            course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
+            course.steps.append(course.last_step)
         for cohort in skipped:
             streak = cohort.streak
             if not streak or streak.is_frozen != cohort.is_frozen:
@@ -87,7 +95,13 @@ class Ledger(Contributions):
         self._apply(record, event.site, cohorts, step, event)
 
     def _was_skipped(self, event: ev.StepWasSkipped) -> None:
-        self.record_of(event.optimizer).steps -= 1
+        record = self.record_of(event.optimizer)
+        record.steps -= 1
+        self.course.was_skipped(record, event.number)
+        for backward in self._recent:
+            if record in backward.owners:
+                backward.step -= backward.number > event.number
+                backward.is_applied &= backward.number != event.number
         self.updates.count -= 1
         self.step -= 1
         for cohort in self.cohorts.containing(event.leaves):

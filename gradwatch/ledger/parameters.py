@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from gradwatch.ledger.cohorts import Cohorts
 from gradwatch.ledger.records import Cohort
@@ -18,6 +19,8 @@ _POINTS = 50_000
 """The histories of all the parameters share this many."""
 _FEWEST_POINTS, _MOST_POINTS = 2, 48
 Key = tuple[str, int]
+Fate = tuple[Key, Status, bool]
+"""A name, a status, and whether any change was measured."""
 
 
 @dataclass(slots=True)
@@ -27,6 +30,8 @@ class Figures:
     """Of the latest measured update that moved it; 0 if none did."""
     has_gradient: bool = False
     """Whether any measured gradient was other than zero."""
+    is_nonfinite: bool = False
+    """Whether an update has applied a gradient that was not finite."""
     points: list[Point] = field(default_factory=list)
 
 
@@ -35,6 +40,11 @@ class _Row(NamedTuple):
     status: Status
     optimizer: str | None
     figures: Figures
+    tensors: int = 1
+
+    @property
+    def fate(self) -> Fate:
+        return _key(self.leaf), self.status, self.status != "trained" or self.figures.change is not None
 
 
 _UNMEASURED = Figures()
@@ -48,7 +58,7 @@ class Parameters:
         self._cohorts = cohorts
         self._idle: dict[Key, tuple[Leaf, bool]] = {}
         """Parameters that no pass or optimizer had touched when they were found, and whether they were frozen."""
-        self._dead: dict[Key, _Row] = {}
+        self._dead: dict[Fate, _Row] = {}
 
     def found(self, event: ParametersFound) -> None:
         if len(self._idle) < MOST_PARAMETERS:
@@ -56,6 +66,24 @@ class Parameters:
 
     def traced(self, event: ev.CutTraced) -> None:
         self.cuts.update((leaf, event) for leaf in event.leaves if leaf in self._cohorts.of_leaf)
+
+    def spoilt(self, event: ev.NonfiniteUpdate) -> None:
+        for leaf in event.leaves:
+            if leaf in self._cohorts.of_leaf:
+                self.figures.setdefault(leaf, Figures()).is_nonfinite = True
+            elif (row := self._row_of_dead(leaf)) and row.status != "nonfinite":  # the answer came after its end
+                del self._dead[row.fate]
+                if row.tensors > 1:
+                    self._dead[row.fate] = row._replace(tensors=row.tensors - 1, leaf=copy.copy(leaf))
+                _join(self._dead, row._replace(status="nonfinite", tensors=1))
+
+    def _row_of_dead(self, leaf: Leaf) -> _Row | None:
+        fates = ((_key(leaf), status, is_measured) for status in get_args(Status) for is_measured in (True, False))
+        return next((row for fate in fates if (row := self._dead.get(fate)) and row.leaf is leaf), None)
+
+    def sizes_of(self, leaf: Leaf) -> list[Point]:
+        row = None if leaf in self._cohorts.of_leaf else self._row_of_dead(leaf)
+        return (row.figures if row else self.figures.get(leaf, _UNMEASURED)).points
 
     def measured(self, event: UpdateMeasured) -> None:
         step, living, known = event.step, self._cohorts.of_leaf, self.figures
@@ -77,10 +105,10 @@ class Parameters:
             self.on_measured(event)
 
     def died(self, cohort: Cohort) -> None:
-        """Tensors that follow one another under one name, as in cross-validation, share a row."""
+        """Tensors that follow one another under one name, as in cross-validation, share a row if they fare alike."""
         for row in self._rows_of(cohort):
-            if (key := _key(row.leaf)) in self._dead or len(self._dead) < MOST_PARAMETERS:
-                self._dead[key] = _later(self._dead.get(key), row)
+            if row.fate in self._dead or len(self._dead) < MOST_PARAMETERS:
+                _join(self._dead, row)
         for leaf in cohort.leaves:
             self.figures.pop(leaf, None)
             self.cuts.pop(leaf, None)
@@ -98,7 +126,7 @@ class Parameters:
         """Each model's in the order of its `named_parameters()`."""
         earlier, living = dict(self._dead), []
         for cohort in self._cohorts.living:
-            living += [_later(earlier.pop(_key(row.leaf), None), row) for row in self._rows_of(cohort)]
+            living += [_later(earlier.pop(row.fate, None), row) for row in self._rows_of(cohort)]
         rows = [*living, *earlier.values()]
         taken = {_key(row.leaf) for row in rows}
         # In a loop without an optimizer, a gradient is all that a parameter lacks.
@@ -116,11 +144,19 @@ def _key(leaf: Leaf) -> Key:
 
 
 def _later(old: _Row | None, new: _Row) -> _Row:
-    is_unseen_repeat = old and old.status == new.status and not new.figures.points
-    return old if old and is_unseen_repeat else new
+    if old is None:
+        return new
+    figures = new.figures if new.figures.points else old.figures
+    return new._replace(figures=figures, tensors=old.tensors + new.tensors)
+
+
+def _join(rows: dict[Fate, _Row], row: _Row) -> None:
+    rows[row.fate] = _later(rows.get(row.fate), row)
 
 
 def _status(cohort: Cohort, figures: Figures) -> Status:
+    if figures.is_nonfinite:
+        return "nonfinite"
     if cohort.is_frozen and not cohort.updates:
         return "frozen"
     if not (cohort.optimizers or cohort.updates):
@@ -159,4 +195,5 @@ def _parameter(row: _Row, most: int) -> Parameter:
         _finite(figures.points[-1][1]) if figures.points else None,
         None if row.status == "not-optimized" else _finite(figures.change),
         tuple((step, _finite(norm, 3), _finite(change, 3)) for step, norm, change in _thinned(figures.points, most)),
+        row.tensors,
     )

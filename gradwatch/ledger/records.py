@@ -124,6 +124,9 @@ class Pass(Struct, eq=False):
     """How many trained leaves still hold its contribution."""
     drops: tuple[Drop, ...] = ()
     samples: Mapping[Leaf, tuple[Sample, Sample]] | None = None
+    norm: float | None = None
+    """Of its gradient before clipping, where the program went on to use that by hand."""
+    is_clipped: bool | None = None
 
     @property
     def site(self) -> Site:

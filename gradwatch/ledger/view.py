@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from gradwatch.ledger.course import Curve
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
+from gradwatch.model.report import Point
 from gradwatch.model.subjects import Leaf, Optimizer
 
 
@@ -50,6 +52,18 @@ class LedgerView:
     def cohorts_of(self, leaves: Iterable[Leaf]) -> list[Cohort]:
         """Those that hold any of the leaves."""
         return self._ledger.cohorts.containing(leaves)
+
+    def losses(self) -> Sequence[Curve]:
+        """As of the latest review."""
+        return self._ledger.course.losses.kept
+
+    def updates_of(self, loss: Curve) -> Curve | None:
+        """The gradient norms and the rates that go with a loss."""
+        return self._ledger.course.updates_of(loss)
+
+    def sizes_of(self, leaf: Leaf) -> Sequence[Point]:
+        """From sampled steps."""
+        return self._ledger.parameters.sizes_of(leaf)
 
     def sites(self) -> Iterator[BackwardSite]:
         return iter(self._ledger.sites.values())

@@ -55,7 +55,7 @@ class BackwardBegan(Struct, frozen=True):
     number: PassNumber
     site: Site
     loss: float | None = None
-    """`None` where it is no scalar, or is still on its way from an accelerator."""
+    """`None` where it is no scalar, or is still on its way from an accelerator. A scaler's factor is taken out."""
     is_scaled: bool = False
     is_evaluating: bool = False
     """Whether every module that it reaches is in eval mode."""
@@ -174,6 +174,19 @@ class Step(Struct, frozen=True):
     """The highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
     norm: float | None = None
     """Of all the gradients. On an accelerator it is known only on sampled steps."""
+    unclipped: float | None = None
+    """That norm before any clip. Where it has yet to arrive, `NormArrived` follows."""
+    is_clipped: bool | None = None
+    """Whether a clip shrank the gradient; `None` where none ran."""
+
+
+class NormArrived(Struct, frozen=True):
+    """The norm, before clipping, of the gradient that was used after this pass. `None` stands for use by hand."""
+
+    optimizer: Optimizer | None
+    number: PassNumber
+    norm: float
+    is_clipped: bool | None
 
 
 class StepWasSkipped(Struct, frozen=True):
@@ -181,6 +194,8 @@ class StepWasSkipped(Struct, frozen=True):
 
     optimizer: Optimizer
     leaves: Leaves
+    number: PassNumber = 0
+    """The pass that the step followed."""
 
 
 class NonfiniteUpdate(Struct, frozen=True):

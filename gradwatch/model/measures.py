@@ -1,4 +1,4 @@
-"""The events from which a report tells what trained. They change no count in the ledger."""
+"""The events from which a report tells what trained, and how it went. They change no count in the ledger."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gradwatch.model.subjects import Leaf, Leaves, Optimizer
+from gradwatch.model.subjects import Leaf, Leaves, NonfiniteOrigin, Optimizer, Site
 
 
 class UpdateMeasured(NamedTuple):
@@ -24,3 +24,37 @@ class ParametersFound(NamedTuple):
     """Modules that take part have these parameters besides the tracked leaves."""
 
     frozen: Mapping[Leaf, bool]
+
+
+class FitMeasured(NamedTuple):
+    """A classifier's mean loss on some of a pass's samples."""
+
+    number: int
+    site: Site
+    loss: float
+    shuffled: float
+    """With each prediction set against the labels of all those samples."""
+
+
+class LossExplained(NamedTuple):
+    """Where a pass's loss turned NaN or infinite."""
+
+    cause: NonfiniteOrigin
+
+
+class NonfiniteCrash(NamedTuple):
+    """An exception at `site` has ended the program, while it held this tensor that is not finite."""
+
+    site: Site
+    step: int
+    name: str
+    cause: NonfiniteOrigin | None
+
+
+class LossesSkipped(NamedTuple):
+    """The run ends on a loss that is not finite, about so many forward passes after the last backward pass."""
+
+    site: Site
+    step: int
+    passes: int
+    cause: NonfiniteOrigin | None

@@ -160,6 +160,16 @@ class Bucket(NamedTuple):
     nonfinite: int = 0
     """How many of them were NaN or infinite."""
 
+    def joined(self, other: Bucket) -> Bucket:
+        low, mean, high = other[3:6] if self.mean is None else self[3:6]
+        ours, theirs = self.size - self.nonfinite, other.size - other.nonfinite
+        if self.mean is not None and other.mean is not None and min(ours, theirs) > 0:
+            known = [x for x in (*self[3:6], *other[3:6]) if x is not None]
+            low, high, share = min(known), max(known), theirs / (ours + theirs)
+            mean = min(max(self.mean * (1 - share) + other.mean * share, low), high)
+        steps = min(self.first_step, other.first_step), max(self.last_step, other.last_step)
+        return Bucket(*steps, self.size + other.size, low, mean, high, self.nonfinite + other.nonfinite)
+
 
 @dataclass(frozen=True)
 class Series:

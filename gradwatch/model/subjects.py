@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     """Whether the line comes from the source or from another pass, and was not seen to run."""
 
 
-Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero"]
+Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero", "nonfinite"]
 
 
 class Cause(NamedTuple):
@@ -133,6 +133,7 @@ class Optimizer:
     """The name of its class."""
     has_decay: bool = False
     """Whether some group had a `weight_decay` when its tensors were listed."""
+    maximizes: bool = False
 
 
 Leaves = tuple[Leaf, ...]

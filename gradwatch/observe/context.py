@@ -18,7 +18,16 @@ from gradwatch.observe.tracking.registry import Registry
 _T = TypeVar("_T")
 
 
+class News(Protocol):
+    has_news: bool
+
+
 class Listener(Protocol):
+    news: News
+    """Without any, `publish` need not be called."""
+    hears_of_steps: bool
+    """Nor need `before_step` without this."""
+
     def record(self, event: ev.Event) -> None: ...
 
     def count_updates(self) -> int: ...
@@ -56,7 +65,7 @@ def raise_in_program(error: BaseException | None) -> None:
 class Context:
     def __init__(self, listener: Listener, is_thorough: bool, is_strict: bool, is_scoped: bool) -> None:
         self.listener = listener
-        self.emit = listener.record
+        self.emit, self.news = listener.record, listener.news
         self.is_strict = is_strict
         self.is_scoped = is_scoped
         self.waits_for_devices = is_thorough or is_strict
@@ -71,6 +80,8 @@ class Context:
         self.passes: ev.PassNumber = 0
         self.scaled: list[int] = []
         """The sequence numbers of the latest losses that a `GradScaler` has multiplied."""
+        self.scaler: Callable[[], Any] = lambda: None
+        """Gives the `GradScaler` whose factor may be in the gradients, while it lives."""
         self.is_pass_compiled = False
         """Whether the latest ran inside compiled code, whose own fetches of `.grad` look like the program's."""
 

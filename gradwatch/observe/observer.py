@@ -14,6 +14,7 @@ from gradwatch.model import events as ev
 from gradwatch.observe import private
 from gradwatch.observe.context import Listener
 from gradwatch.observe.crashes import Crashes
+from gradwatch.observe.endings import Endings
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.catalog import PROBES
@@ -45,6 +46,7 @@ class Observer:
         self.steps = Steps(context, self.passes)
         self.accesses = Accesses(context, self.passes)
         self.crashes = Crashes(context, context.names, context.bindings)
+        self.endings = Endings(context)
         for kind in PROBES:
             self.probes.add(kind(context))
         self.tracing, self.sizes = self.probes.get(Tracing), self.probes.get(Sizes)
@@ -151,4 +153,8 @@ class Observer:
         self.context.finite.poll(wait=True)
         self.probes.tell_all("finish")
         self.explain(error)
+        if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
+            self.endings.ended()
+        if error is not None:
+            self.endings.crashed(error)
         self.refresh()

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradwatch.model.report import Finding, Location, ReportData
-from gradwatch.report import tree, wording
+from gradwatch.report import curves, tree, wording
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
@@ -52,10 +52,19 @@ def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool) -
     parts += [_labelled(label, sentence, _OUTCOMES[label]) for label, sentence in wording.experiments(report)]
     parts += [_labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
     verdict = _text(wording.verdict(report), "green" if wording.is_clean(report) else "bold")
-    # A clean run gets exactly one line, however narrow the terminal.
+    # Alone, the verdict stays on one line, however narrow the terminal.
     is_alone = not parts
     line = Text.assemble(("gradwatch: ", "bold"), verdict, no_wrap=is_alone, overflow="ignore" if is_alone else "fold")
-    return Group(*parts, line)
+    return Group(*parts, line, *_course(report, is_ascii))
+
+
+def _course(report: ReportData, is_ascii: bool) -> list[RenderableType]:
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    for is_prose in (True, False, False, True):
+        grid.add_column(no_wrap=not is_prose, overflow="fold")
+    for label, span, sparkline, remark in curves.lines(report, is_ascii):
+        grid.add_row(_text(label, "dim"), Text(span), Text(sparkline), _prose(remark))
+    return [Padding(grid, (0, 0, 0, 2))] if grid.rows else []
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -99,7 +108,7 @@ def _findings_table(findings: list[Finding], root: str) -> Table:
         where = _text(wording.place(finding.location, root, brief=True))
         if finding.ranks:
             where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
-        when = "" if is_exact else "first at\n" if finding.last_well is None else "noticed at\n"
+        when = "" if is_exact else "first at\n" if finding.last_well is None else "seen at\n"
         table.add_row(
             Text(finding.severity, _COLOURS[finding.severity]),
             _text(finding.rule),

@@ -5,7 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.model.errors import ReportError
-from gradwatch.model.report import MOST_PARAMETERS, Cohort, Experiment, Finding, Parameter
+from gradwatch.model.report import (
+    MOST_PARAMETERS,
+    MOST_SERIES,
+    Bucket,
+    Cohort,
+    Experiment,
+    Finding,
+    History,
+    Parameter,
+    Series,
+)
 from gradwatch.report.report import Report, load
 from gradwatch.report.storage import FilePath
 from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans
@@ -48,8 +58,10 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     cohorts: dict[tuple[str, int], Cohort] = {}
     parameters: dict[tuple[str, int], Parameter] = {}
     parts: list[Report] = []  # each report, less its findings and its tables
+    history = History()
     for report in reports:
-        parts.append(replace(report, findings=[], tensors=[], parameters=[]))
+        parts.append(replace(report, findings=[], tensors=[], parameters=[], history=History()))
+        history = _histories(history, report.history, are_ranks=bool(report.ranks))
         # The counters keep apart the look-alikes within one report.
         repeats: Counter[object] = Counter()
         for finding in report.findings:
@@ -88,6 +100,8 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
         complete=all(part.complete for part in parts),
         failed=any(part.failed for part in parts),
         crashed=any(part.crashed for part in parts),
+        exception=next((part.exception for part in [first, *parts] if part.exception), ""),
+        history=history,
         script=next((part.script for part in [first, *parts] if part.script), ""),
         unchecked=tuple(dict.fromkeys(unchecked)),
         unmatched=tuple(entry for entry in first.unmatched if entry in unmatched),
@@ -115,6 +129,36 @@ def merge_files(paths: Sequence[FilePath], on_read: Callable[[Report], Report] =
     return replace(merged, unchecked=(*merged.unchecked, *map(str, failures)))
 
 
+def _histories(ours: History, theirs: History, are_ranks: bool) -> History:
+    """Ranks take the same steps side by side, so their series are joined. Those of other processes stay apart."""
+    kinds = []
+    for known, new in ((ours.loss, theirs.loss), (ours.grad_norm, theirs.grad_norm), (ours.lr, theirs.lr)):
+        merged, unmatched = list(known), list(range(len(known))) if are_ranks else []
+        for series in new:
+            alike = (at for at in unmatched if known[at].name == series.name)
+            if (at := next((at for at in alike if known[at].location.line == series.location.line), None)) is None:
+                merged.append(series)
+            else:
+                unmatched.remove(at)
+                merged[at] = _side_by_side(known[at], series)
+        kinds.append(tuple(merged))
+    omitted = ours.omitted + theirs.omitted + sum(len(kind[MOST_SERIES:]) for kind in kinds[:2])
+    loss, norm, rate = (kind[:MOST_SERIES] for kind in kinds)
+    return History(loss, norm, rate, omitted)
+
+
+def _side_by_side(ours: Series, theirs: Series) -> Series:
+    """Where the ranks' buckets do not line up, the series that went further stands for both."""
+    if [one[:2] for one in ours.buckets] != [one[:2] for one in theirs.buckets]:
+        return max(ours, theirs, key=lambda series: series.buckets[-1].last_step if series.buckets else 0)
+    return replace(
+        ours,
+        buckets=tuple(map(Bucket.joined, ours.buckets, theirs.buckets)),
+        last=None if theirs.last is None else ours.last,
+        clipped=None if ours.clipped is None else ours.clipped + (theirs.clipped or 0),
+    )
+
+
 def _experiments(parts: list[Report]) -> list[Experiment]:
     """A failure in one process stands before a pass in another, and a pass before a skip."""
     found: dict[tuple[str, str, int, int], Experiment] = {}
@@ -130,8 +174,14 @@ def _experiments(parts: list[Report]) -> list[Experiment]:
 
 
 def _progress(row: Parameter) -> tuple[bool, ...]:
-    """A shard or an expert may train on one rank only."""
-    return row.status == "trained", bool(row.change), bool(row.grad_norm), row.optimizer is not None
+    """A shard or an expert may train on one rank only, and a NaN on any rank must show."""
+    return (
+        row.status == "nonfinite",
+        row.status == "trained",
+        bool(row.change),
+        bool(row.grad_norm),
+        row.optimizer is not None,
+    )
 
 
 def _is_faulty(cohort: Cohort) -> bool:

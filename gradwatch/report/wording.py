@@ -80,15 +80,18 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 def onset(finding: Finding) -> str:
     """When it began, as far as that is known."""
-    if finding.last_well is None:
-        return f"first at step {finding.first_step:,}"
-    well = f"all was last well at step {finding.last_well:,}" if finding.last_well else "never seen well"
-    return f"noticed at step {finding.first_step:,}, {well}"
+    step, well = finding.first_step, finding.last_well
+    if well is None or well + 1 == step:
+        return f"first at step {step:,}"
+    if well:
+        return f"began between steps {min(well + 1, step):,} and {step:,}"
+    return f"already there when first checked, at step {step:,}"
 
 
 def occurrence(finding: Finding) -> str:
     """When, how often and on which ranks."""
-    parts = [onset(finding), "at least " * (finding.last_well is not None) + plural(finding.count, "time")]
+    times = "once" if finding.count == 1 else f"{finding.count:,} times"
+    parts = [onset(finding), times if finding.last_well is None else f"seen {times} in spot checks"]
     return ", ".join([*parts, f"on {rank_phrase(spans(finding.ranks))}"] if finding.ranks else parts)
 
 
@@ -116,17 +119,19 @@ def matched_nothing(entries: Sequence[str]) -> str:
 
 
 def is_clean(report: ReportData) -> bool:
-    return report.backwards > 0 and not report.failed and all(finding.severity == "note" for finding in report.findings)
+    return report.backwards > 0 and not (report.failed or report.crashed or report.findings)
 
 
 def coverage(parameters: Sequence[Parameter]) -> list[str]:
     """`16 of 16 optimized tensors changed`, `101 frozen`."""
-    tally: Counter[str] = Counter(row.status for row in parameters)
-    optimized = len(parameters) - tally["frozen"] - tally["not-optimized"]
-    unmeasured = sum(row.status == "trained" and row.change is None for row in parameters)
-    changed = f"{tally['trained'] - unmeasured:,} of {plural(optimized, 'optimized tensor')} changed"
+    tally: Counter[str] = Counter()
+    for row in parameters:
+        tally["unmeasured" if row.status == "trained" and row.change is None else row.status] += row.count
+    optimized = tally.total() - tally["frozen"] - tally["not-optimized"]
+    changed = f"{tally['trained']:,} of {plural(optimized, 'optimized tensor')} changed"
     others = {
-        "updated but not measured": unmeasured,
+        "turned NaN or infinite": tally["nonfinite"],
+        "updated but not measured": tally["unmeasured"],
         "frozen": tally["frozen"],
         "not optimized": tally["not-optimized"],
     }
@@ -134,31 +139,26 @@ def coverage(parameters: Sequence[Parameter]) -> list[str]:
 
 
 def verdict(report: ReportData) -> str:
-    """One line: what was found, in how much, and what trained."""
+    """One line: how the program ended if it crashed, what was found, in how much, and what trained."""
     tally: Counter[str] = Counter(finding.severity for finding in report.findings)
-    found = [plural(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
-    if report.failed:
-        found.append("the watch failed")
-    elif is_clean(report):
-        has_gaps = bool(report.unchecked or report.too_short)
-        found.insert(0, "no problems so far" if not report.complete else "no problems" if has_gaps else "clean")
-    if report.too_short and is_clean(report):
-        found.append(f"but the run was too short to judge {printable(' or '.join(report.too_short))}")
-    if found:
-        amounts = [
-            plural(report.tensor_count, "tensor"),
-            plural(report.backwards, "backward pass", "es"),
-            plural(report.updates, "update"),
-        ]
-        line = f"{', '.join(found)}; checked {', '.join(amounts)}"
+    found = ", ".join(plural(tally[severity], severity) for severity in SEVERITIES if tally[severity])
+    parts = [printable(report.exception) or "the program raised an exception"] * report.crashed
+    parts += ["the watch failed"] * report.failed
+    if found or report.backwards or report.failed:
+        amounts = [plural(report.tensor_count, "tensor")]
+        amounts += [plural(report.backwards, "backward pass", "es")] * (report.backwards != report.updates)
+        found = found or "no findings" + " so far" * (not report.complete)
+        line = f"{found} in {', '.join(amounts)} and {plural(report.updates, 'update')}"
     else:
         line = "no backward pass was seen, so nothing was checked"
     if report.ranks:
         is_partial = (report.world_size or 0) > len(report.ranks)
         covered = f"{rank_phrase(spans(report.ranks))} of {report.world_size:,}" if is_partial else None
         line += f" on {covered or plural(len(report.ranks), 'rank')}"
-    line = "; ".join([line, *coverage(report.parameters if report.backwards or report.updates else ())])
-    return f"{line}; {plural(report.ignored, 'finding')} ignored" if report.ignored else line
+    if report.too_short and not (tally["error"] or tally["warning"]):
+        line += f", but the run was too short to judge {printable(' or '.join(report.too_short))}"
+    parts += [line, ", ".join(coverage(report.parameters if report.backwards or report.updates else ()))]
+    return "; ".join(filter(None, [*parts, f"{plural(report.ignored, 'finding')} ignored" * bool(report.ignored)]))
 
 
 def experiments(report: ReportData) -> list[tuple[str, str]]:

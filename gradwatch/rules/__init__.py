@@ -24,6 +24,9 @@ from gradwatch.rules.objective.broadcast_loss import BroadcastLoss
 from gradwatch.rules.objective.trained_target import TrainedTarget
 from gradwatch.rules.objective.wrong_activation import WrongActivation
 from gradwatch.rules.objective.wrong_labels import WrongLabels
+from gradwatch.rules.outcome.diverging_loss import DivergingLoss
+from gradwatch.rules.outcome.flat_loss import FlatLoss
+from gradwatch.rules.outcome.nonfinite_loss import NonfiniteLoss
 from gradwatch.rules.stale.ghost_update import GhostUpdate
 from gradwatch.rules.stale.leaked_grad import LeakedGrad
 from gradwatch.rules.stale.piled_up_grad import PiledUpGrad
@@ -79,6 +82,9 @@ RULES: dict[str, type[Rule]] = {
         UnderflowedGrad,
         NonfiniteBuffer,
         IgnoredOption,
+        DivergingLoss,
+        NonfiniteLoss,
+        FlatLoss,
         BroadcastLoss,
         WrongActivation,
         WrongLabels,

@@ -20,6 +20,7 @@ _REASONS = {
     "no-gradient": "it got no gradient",
     "zero-gradient": "it got a zero gradient",
     "unchanged": "it got a gradient, but the update left it unchanged",
+    "nonfinite": "it got a gradient that is NaN or infinite",
     "trained": "it was updated, and ended where it began",
 }
 
@@ -37,7 +38,8 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     if not to_train and not to_stay:
         raise UsageError('`expect` has nothing to check: give globs, as in `trains=["head.*"], frozen=["*"]`')
     result, before = Expectation(to_train, to_stay), models.hashes(model, to_train + to_stay)
-    watcher = Watcher(Settings(quiet=True), names={"model": model}, is_internal=True)
+    watcher = Watcher(Settings(quiet=True), names={"model": model}, is_internal=True, measure_every=1)
+    nonfinite = models.nonfinite_counts(model, to_train)
     watcher.start()
     try:
         yield result
@@ -45,11 +47,23 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
         report = watcher.stop()
     after, members = models.hashes(model, to_train + to_stay), models.members(model)
     statuses, first_names = {row.name: row.status for row in report.parameters}, dict[int, str]()
+    rows = {row.name: row for row in report.parameters}
     for name, member in members.items():
         first_names.setdefault(member.id, f"model.{name}".replace("._orig_mod", ""))
+    spoilt = {name for name, count in models.nonfinite_counts(model, to_train).items() if count > nonfinite[name]}
+    moved_by_hand = {leaf.id for cohort in watcher.books().cohorts.living if cohort.moves for leaf in cohort.leaves}
     for name in before:
         if name not in after:
             result.offenders[name] = "is gone from the model"
+        elif name in to_train and before[name] != after[name]:
+            known_as = first_names[members[name].id]
+            row = rows.get(known_as)
+            is_optimized = row and row.optimizer and (members[name].id not in moved_by_hand or row.history)
+            if name in spoilt or (row and row.status == "nonfinite"):
+                result.offenders[name] = "turned NaN or infinite" + _finding_on(known_as, report)
+            elif row and is_optimized and row.status in ("zero-gradient", "no-gradient"):
+                what = f"did not train: {_REASONS[row.status]}, and only weight decay or the like moved it"
+                result.offenders[name] = what + _finding_on(known_as, report)
         elif (before[name] == after[name]) == (name in to_train):
             known_as, member = first_names[members[name].id], members[name]
             status = statuses.get(known_as, "no-gradient") if member.requires_grad else "frozen"
@@ -87,6 +101,8 @@ def _why_changed(status: str | None, is_buffer: bool) -> str:
         return "it is a buffer, which a module in training mode may update even when its parameters are frozen"
     if status == "zero-gradient":
         return "a step moved it under a zero gradient, as weight decay and momentum do"
+    if status == "nonfinite":
+        return _REASONS[status]
     return "it was trained" if status == "trained" else "something other than a gradient's update wrote to it"
 
 

@@ -1,43 +1,86 @@
-"""Hands the measured sizes to the user's `log` function, once for each update."""
+"""Hands the measured sizes to the user's `log`, once for each update."""
 
 from __future__ import annotations
 
 import math
 import re
+import statistics
 from collections.abc import Callable
 
+from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.measures import UpdateMeasured
+from gradwatch.run.trackers import Log, Tracker
 
-Log = Callable[[dict[str, float], int], object]
 _REFUSED = re.compile(r"[^\w.-]+")
 """MLflow refuses brackets and quotes in a key."""
 
 
 class Metrics:
-    def __init__(self, log: Log, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, log: Log | Tracker, every: int, ledger: Ledger, on_failure: Callable[[str], None]) -> None:
         self._log = log
+        self._every = every
+        self._ledger = ledger
         self._on_failure = on_failure
-        self._waiting: list[UpdateMeasured] = []
+        self.waiting: list[UpdateMeasured] = []
         """Several optimizers may take part in one update."""
+        self._target: Log | None = None
+        self._whole: dict[str, float] = {}
+        self._norms: dict[object, float] = {}
         self._logged_step = 0
-        self._has_failed = False
+        self._has_failed = self._has_logged = False
 
     def add(self, event: UpdateMeasured) -> None:
-        if event.step > self._logged_step and (event.optimizer or any(event.changes)):
-            if self._waiting and self._waiting[0].step != event.step:
-                self.flush()
-            self._waiting.append(event)
+        if event.step <= self._logged_step or event.step % self._every or not (event.optimizer or any(event.changes)):
+            return
+        if self.waiting and self.waiting[0].step != event.step:
+            self.flush()
+        self.waiting.append(event)
+        self._note_whole(event)
+        if not isinstance(self._log, Tracker):
+            self._target = self._log
+            return
+        try:
+            self._target = self._log.bind()
+        except Exception as error:
+            self._failed(error, event.step)
+        # The program may end its run, or commit its own row, before the next pass.
+        latest = self._ledger.latest
+        if event.optimizer and latest and latest.owners - {None} <= self._ledger.updates.owners:
+            self.flush()
+
+    def _note_whole(self, event: UpdateMeasured) -> None:
+        ledger, step = self._ledger, self._ledger.course.last_step
+        if losses := ledger.latest_losses():
+            self._whole["loss"] = statistics.fmean(losses) if math.isfinite(sum(losses)) else sum(losses)
+        if event.rates:
+            self._whole["lr"] = max(self._whole.get("lr", -math.inf), *event.rates.values())
+        measured = step if event.optimizer else ledger.latest
+        if measured and measured.norm is not None:
+            self._norms[event.optimizer] = measured.norm
 
     def flush(self) -> None:
-        if not self._waiting:
+        if not self.waiting:
             return
-        events, self._waiting, self._logged_step = self._waiting, [], self._waiting[0].step
+        metrics, self._logged_step = _flat(self.waiting) | self._whole, self.waiting[0].step
+        if self._norms:
+            metrics["grad_norm_before_clip"] = math.hypot(*self._norms.values())
+        log, self._target, self.waiting, self._whole, self._norms = self._target, None, [], {}, {}
         try:
-            self._log(_flat(events), self._logged_step)
+            if log is not None:
+                self._has_logged = True
+                log(metrics, self._logged_step)
         except Exception as error:
-            if not self._has_failed:
-                self._has_failed = True
-                self._on_failure(f"`log` raised {type(error).__name__} at step {self._logged_step:,}: {error}"[:500])
+            self._failed(error, self._logged_step)
+
+    def finish(self) -> None:
+        self.flush()
+        if isinstance(self._log, Tracker) and self._logged_step and not (self._has_logged or self._has_failed):
+            self._on_failure(f'`log="{self._log.name}"` found no active run, so nothing was logged')
+
+    def _failed(self, error: Exception, step: int) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._on_failure(f"`log` raised {type(error).__name__} at step {step:,}: {error}"[:500])
 
 
 def _flat(events: list[UpdateMeasured]) -> dict[str, float]:

@@ -45,6 +45,7 @@ def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
         if cohort.depth == 0:  # cleared since
             figures = ledger.parameters.figures.get(leaf)
             cause = Cause("zero" if figures and figures.points and not figures.has_gradient else "reached")
+            cause = Cause("nonfinite") if figures and figures.is_nonfinite else cause
     elif leaf and (trace := ledger.parameters.cuts.get(leaf)):
         cause = Cause("cut", trace.cut) if trace.cut else Cause("unused", is_used=trace.is_used)
     elif not why.is_retaining(tensor):
@@ -64,6 +65,8 @@ def _worded(name: str, cause: Cause) -> Why:
         advice = "make the leaf last, as with `.detach().requires_grad_()`, or call `retain_grad()` to see its gradient"
     elif cause.reason == "zero":
         text = "gets a gradient that is exactly zero" + f", from the backward of `{operation}`" * bool(operation)
+    elif cause.reason == "nonfinite":
+        text = "gets a gradient that is NaN or infinite" + f", from `{operation}`" * bool(operation)
     elif cause.reason == "unused":
         text, advice = _UNUSED[cause.is_used]
         text += f", perhaps where {describe_cut(operation)}" if origin else ""

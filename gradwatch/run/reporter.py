@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 from gradwatch.model.events import Event
-from gradwatch.model.report import MOST_PARAMETERS, Finding
+from gradwatch.model.report import MOST_PARAMETERS, Finding, History
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
@@ -19,12 +19,14 @@ from gradwatch.report.streams import say, tell
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
-from gradwatch.run import compose, experiments, ignoring, short_runs
+from gradwatch.run import compose, experiments, history, ignoring, short_runs
 from gradwatch.run.launcher import given_rank
-from gradwatch.run.metrics import Log, Metrics
+from gradwatch.run.metrics import Metrics
 from gradwatch.run.settings import Settings
+from gradwatch.run.trackers import Log, Tracker
 
 if TYPE_CHECKING:
+    from gradwatch.observe.context import News
     from gradwatch.observe.observer import Observer
 
 _PASSES_BETWEEN_REVIEWS = 32
@@ -41,15 +43,22 @@ class Reporter:
         announcer: Announcer,
         on_change: Callable[[Report], None] | None,
         on_update: Callable[[int], None] | None,
-        log: Log | None,
+        log: Log | Tracker | None,
+        measure_every: int | None,
     ) -> None:
         self._runner = Runner(RULES.values(), self._request, self.failed)
         self.ledger = self._runner.ledger
+        self.news: News = self._runner
+        self.hears_of_steps = on_update is not None
+        self._measure_every = measure_every
+        self.ledger.on_new_model = self._sample_next_step
         self.record: Callable[[Event], None] = self._runner.record
         self._observer: Observer | None = None
-        self.metrics = None if log is None else Metrics(log, self.unchecked if settings.quiet else tell)
+        complain = self.unchecked if settings.quiet else tell
+        self.metrics = None if log is None else Metrics(log, measure_every or 1, self.ledger, complain)
         self.ledger.parameters.on_measured = self.metrics.add if self.metrics else None
-        self.has_given_up = self.has_crashed = self._has_failed = False
+        self.has_given_up = self._has_failed = False
+        self.exception = ""
         self._settings = settings
         self._announcer = announcer
         self._on_change = on_change
@@ -99,11 +108,14 @@ class Reporter:
         return self._publish() if self._runner.has_news else None
 
     def before_backward(self, is_inside_step: bool) -> BaseException | None:
-        if self.metrics:
+        if self.metrics and self.metrics.waiting:
             self.metrics.flush()
+        if self._measure_every and not is_inside_step:
+            self._measure((self.ledger.updates.count + 1) % self._measure_every == 0)
         if not is_inside_step and self._on_update and (error := self._tell_updates()):
             return error
-        self.ledger.dropped.settle()
+        if self.ledger.dropped.passes:
+            self.ledger.dropped.settle()
         if self.ledger.backwards >= self._review_at or not self.ledger.backwards:
             self._note_process()
             return self._publish()
@@ -115,6 +127,16 @@ class Reporter:
             if self.ledger.updates.is_new(record, self.ledger.cohorts.containing(record.leaves)):
                 return self._tell_updates()
         return None
+
+    def _measure(self, is_due: bool) -> None:
+        """Have the next update's sizes measured, and its values read at once, even if it is not sampled."""
+        if observer := self.observer:
+            observer.sizes.stay() if is_due else observer.sizes.leave()
+            observer.context.waits_for_devices = is_due or self._settings.thorough or self._settings.strict
+
+    def _sample_next_step(self) -> None:
+        """A model that is trained from a known backward site might otherwise end between two sampled steps."""
+        self._request(Request("new models", Measurement.VALUES, frozenset(), self.ledger.backwards + 2))
 
     def _tell_updates(self) -> BaseException | None:
         if self._on_update and self.ledger.updates.count > self._told:
@@ -191,10 +213,12 @@ class Reporter:
         ledger, is_complete = self.ledger, is_final if is_complete is None else is_complete
         findings: list[Finding] = []
         ignored, rows, parameters, too_short = 0, [], [], set()
+        course = History()
         try:
             with self.observer.lock if self.observer else contextlib.nullcontext():
                 self._note_process()
                 findings, ignored = self._findings(is_final, is_cut_short, is_complete)
+                course = history.history(ledger.course)
                 rows = compose.cohorts(
                     ledger, {name for finding in findings for name in finding.tensors}, self._names_seen()
                 )
@@ -222,7 +246,9 @@ class Reporter:
             self._root,
             failed=self._has_failed,
             script=self._script,
-            crashed=self.has_crashed,
+            crashed=bool(self.exception),
+            exception=self.exception,
+            history=course,
             unmatched=self._ignores.unmatched(),
             parameters=parameters[:MOST_PARAMETERS],
             too_short=tuple(sorted(too_short.difference(self._settings.ignore, (found.rule for found in findings)))),

@@ -15,10 +15,10 @@ from gradwatch.report.announce import Announcer
 from gradwatch.report.report import Report
 from gradwatch.report.streams import tell
 from gradwatch.run.importing import AfterImport
-from gradwatch.run.metrics import Log
 from gradwatch.run.recording import Recording, ending_of
 from gradwatch.run.reporter import Reporter
 from gradwatch.run.settings import Settings, tell_of_unread_file
+from gradwatch.run.trackers import Log, Tracker
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -40,16 +40,18 @@ class Watcher:
         on_update: Callable[[int], None] | None = None,
         is_scoped: bool = False,
         is_internal: bool = False,
-        log: Log | None = None,
+        log: Log | Tracker | None = None,
+        measure_every: int | None = None,
         recording: Recording | None = None,
     ) -> None:
         """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
         updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`.
-        An internal watcher's report is not the program's latest."""
+        An internal watcher's report is not the program's latest. With `measure_every`, the sizes of every so many
+        updates are measured, and only those are logged."""
         self.settings = settings
         self._names = names or {}
         self._announcer = announcer or Announcer(quiet=settings.quiet)
-        self._reporter = Reporter(settings, self._announcer, on_change, on_update, log)
+        self._reporter = Reporter(settings, self._announcer, on_change, on_update, log, measure_every)
         self.failed, self.unraised_error = self._reporter.failed, self._reporter.unraised_error
         self._is_scoped = is_scoped
         self._latest = [] if is_internal else _latest
@@ -119,7 +121,7 @@ class Watcher:
     def stop(self, error: BaseException | None = None, *, cut_short: bool = False) -> Report:
         """End the watch, explaining `error` if it can. `cut_short` tells that the next step might have come."""
         if self._final is None:
-            self._reporter.has_crashed = isinstance(error, Exception)
+            self._reporter.exception = _headline(error) if isinstance(error, Exception) else ""
             try:
                 self._ask(lambda observer: observer.catch_up(error))
                 if (recorder := self._recorder) and not self._reporter.has_given_up:
@@ -130,7 +132,7 @@ class Watcher:
                 with contextlib.suppress(ValueError):
                     _running.remove(self)
             if self._reporter.metrics:
-                self._reporter.metrics.flush()
+                self._reporter.metrics.finish()
             self._final = self._reporter.compose(is_final=True, is_cut_short=cut_short or _is_interruption(error))
             self._observer, self._reporter.observer, self._names = None, None, {}
             self._latest[:] = [self._final]
@@ -199,6 +201,14 @@ class Watcher:
             install.attach(self._observer)
             self._ask(lambda observer: observer.start_afresh())
             self._open_record()
+
+
+def _headline(error: Exception) -> str:
+    try:
+        line = str(error).strip().partition("\n")[0]
+    except Exception:
+        line = ""
+    return type(error).__name__ + (f": {line[:157]}..." if len(line) > 160 else f": {line}" * bool(line))
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -120,7 +120,7 @@ atexit.register(train, 2, True)
 threading.Thread(target=lambda: (threading.main_thread().join(), train(3, True))).start()
 """
     write(tmp_path, LOOP + late)
-    assert "5 backward passes, 5 updates;" in command(tmp_path, "run", "train.py").stderr
+    assert "2 tensors and 5 updates;" in command(tmp_path, "run", "train.py").stderr
 
 
 @pytest.mark.parametrize(
@@ -142,8 +142,8 @@ finally:
     write(tmp_path, LOOP + body)
     result = command(tmp_path, "run", "--steps", "3", "train.py")
     assert (result.returncode, result.stdout) == (0, "cleaned up\n")
-    checked = "clean; checked 2 tensors, 3 backward passes, 3 updates"
-    assert result.stderr == f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n"
+    checked = "no findings in 2 tensors and 3 updates"
+    assert result.stderr.startswith(f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n  loss ")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

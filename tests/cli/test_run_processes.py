@@ -66,8 +66,8 @@ print(sum(torch.utils.data.DataLoader(range(8), num_workers=1, multiprocessing_c
     write(tmp_path, LOOP + main)
     result = command(tmp_path, "run", "train.py")
     assert (result.returncode, result.stdout) == (0, "28\n")
-    checked = "clean; checked 2 tensors, 6 backward passes, 6 updates"
-    assert result.stderr == f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n"
+    checked = "no findings in 2 tensors and 6 updates"
+    assert result.stderr.startswith(f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n  loss")
 
 
 def test_children_end_as_under_python(tmp_path):
@@ -116,8 +116,8 @@ print(results.get())
     write(tmp_path, LOOP + main)
     result = command(tmp_path, "run", "--steps", "4", "train.py")
     assert (result.returncode, result.stdout) == (0, "")
-    checked = "clean; checked 2 tensors, 4 backward passes, 4 updates"
-    assert result.stderr == f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n"
+    checked = "no findings in 2 tensors and 4 updates"
+    assert result.stderr.startswith(f"gradwatch: {checked}; 2 of 2 optimized tensors changed\n  loss")
 
 
 def test_a_childs_finding_survives_a_killed_parent(tmp_path):

@@ -49,7 +49,7 @@ def test_a_line_and_then_the_report_go_to_stderr(capsys):
 
 def test_the_line_of_a_sampled_finding_claims_no_first_step():
     line = live_line(samples.finding(first_step=2537, last_well=2500), samples.report())
-    assert line.endswith("(noticed at step 2,537, all was last well at step 2,500)\n")
+    assert line.endswith("(began between steps 2,501 and 2,537)\n")
 
 
 def test_quiet_prints_nothing(capsys):

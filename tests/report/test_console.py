@@ -36,7 +36,7 @@ tensors              _version    held       passes  clears      updates
 model.* (2 tensors)         6       6            6       0            6
 id 0x7f00deadbeef      grad 5          train.py:12          train.py:13
 
-gradwatch: 1 error; checked 2 tensors, 6 backward passes, 6 updates
+gradwatch: 1 error in 2 tensors and 6 updates
 """
 
 
@@ -57,8 +57,8 @@ def test_the_whole_report():
 
 
 def test_a_clean_run_gets_one_line():
-    report = samples.report(findings=[], backwards=1_000_000, updates=1_000_000, ignored=2)
-    line = "gradwatch: clean; checked 2 tensors, 1,000,000 backward passes, 1,000,000 updates; 2 findings ignored\n"
+    report = samples.report(findings=[], backwards=2_000_000, updates=1_000_000, ignored=2)
+    line = "gradwatch: no findings in 2 tensors, 2,000,000 backward passes and 1,000,000 updates; 2 findings ignored\n"
     assert text_of(report) == line
 
 
@@ -69,14 +69,14 @@ def test_no_backward_pass_is_not_clean():
 def test_notes_are_shown():
     text = text_of(samples.report(findings=[samples.finding(severity="note")]))
     assert "note[stale-grad]" in text
-    assert "clean, 1 note" in text
+    assert "gradwatch: 1 note in 2 tensors" in text
 
 
 def test_limits_of_the_verdict_are_stated():
     text = text_of(samples.report(findings=[], complete=False, unchecked=("the compiled step was not seen",)))
     assert "incomplete: " in text
     assert "unchecked: the compiled step was not seen" in text
-    assert "clean" not in text
+    assert "no findings so far" in text
 
 
 def test_provisional_ranked_and_unplaced_findings_say_so():
@@ -136,14 +136,31 @@ assert random.random() == random.Random(0).random()
     assert samples.python(tmp_path, "-c", code).returncode == 0
 
 
-@pytest.mark.parametrize(("last_well", "phrase"), [(32, "all was last well at step 32"), (0, "never seen well")])
+@pytest.mark.parametrize(
+    ("last_well", "phrase"),
+    [(32, "began between steps 33 and 40"), (0, "already there when first checked, at step 40")],
+)
 def test_a_sampled_finding_claims_no_first_step_and_no_exact_count(last_well, phrase):
     report = samples.report(findings=[samples.finding(first_step=40, last_well=last_well)])
     table, _, rest = " ".join(text_of(report).split()).partition("error[stale-grad]")
-    assert "noticed at at least" in table and "first" not in table + rest
+    assert "seen at at least" in table and "first at" not in table + rest
     for text in (rest, report._repr_html_()):
-        assert f"noticed at step 40, {phrase}, at least 5 times" in text
+        assert f"{phrase}, seen 5 times in spot checks" in text
 
 
 def test_a_failed_watch_is_not_clean():
-    assert text_of(samples.report(findings=[], failed=True)).startswith("gradwatch: the watch failed; checked 2")
+    assert text_of(samples.report(findings=[], failed=True)).startswith("gradwatch: the watch failed; no findings in 2")
+
+
+def test_the_closing_lines_tell_how_the_run_went():
+    assert text_of(samples.report(findings=[], history=samples.history())).splitlines() == [
+        "gradwatch: no findings in 2 tensors and 6 updates",
+        "  loss           1.5 → 0.25  █▅▄!▂▁  NaN or infinite 1 of 6 times",
+        "  gradient norm  2 → 0.5     ▄█▃▂▁▁  clipped in 50% of updates",
+        "  learning rate  0 → 0.002   ▁█▇▅▄▂  peak 0.01 at step 2",
+    ]
+
+
+def test_after_a_crash_the_line_begins_with_the_exception():
+    text = text_of(samples.report(findings=[], crashed=True, exception="KeyError: '[red]'"))
+    assert text == "gradwatch: KeyError: '[red]'; no findings in 2 tensors and 6 updates\n"

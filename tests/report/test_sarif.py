@@ -111,7 +111,7 @@ def test_the_execution_succeeds_only_if_the_whole_run_was_watched(changes, is_su
 
 def test_a_sampled_finding_claims_no_first_step():
     result = first_result(samples.report(findings=[samples.finding(first_step=40, last_well=32)]))
-    assert "noticed at step 40, all was last well at step 32, at least 5 times" in result["message"]["text"]
+    assert "began between steps 33 and 40, seen 5 times in spot checks" in result["message"]["text"]
     assert (result["properties"]["noticedAtStep"], result["properties"]["lastWellStep"]) == (40, 32)
     assert "firstStep" not in result["properties"]
     assert first_result(samples.report())["properties"]["firstStep"] == 2

@@ -66,7 +66,7 @@ report.save("out.json")
     [
         ('"version": 2,\n', '"version": 3,\n', "newer.*upgrade"),
         ('"findings"', '"results"', "not a gradwatch report"),
-        ('"root": "/project"\n}', '"root": "/pro', "truncated"),
+        ('"exception": ""\n}', '"exception": "', "truncated"),
         ("1.5", "NaN", "NaN"),
         ("1.5", "1e999", "1e999 is not a finite number"),
         ('"line": 12', f'"line": {2**64}', "not a 64-bit integer"),

@@ -55,7 +55,7 @@ def test_each_status_even_after_the_model_is_gone(run):
         ("backbone.weight", (4, 4), "frozen", None, None),
         ("backbone.bias", (4,), "frozen", None, None),
     ]
-    assert verdict(report).endswith("; 1 of 4 optimized tensors changed; 3 frozen; 1 not optimized")
+    assert verdict(report).endswith("; 1 of 4 optimized tensors changed, 3 frozen, 1 not optimized")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_gradient_whose_square_underflows_is_not_zero(run):
 
 def test_what_trains_only_between_looks_is_not_claimed_to_have_changed(run):
     report = run(SGD, loop(60, "(model[0].requires_grad_(step > 55) and loss())")).report
-    assert verdict(report).endswith("2 of 4 optimized tensors changed; 2 updated but not measured")
+    assert verdict(report).endswith("2 of 4 optimized tensors changed, 2 updated but not measured")
 
 
 def test_a_factor_that_starts_late_is_measured_until_it_trains(run):
@@ -160,7 +160,8 @@ def test_a_run_with_nan_is_saved_and_read_back(run, tmp_path):
     report = run(SGD, loop(3, "(loss() * torch.nan)")).report
     report.save(tmp_path / "out.json")
     assert gradwatch.load(tmp_path / "out.json").parameters == report.parameters
-    assert report.parameters[0].grad_norm is None
+    assert (report.parameters[0].status, report.parameters[0].grad_norm) == ("nonfinite", None)
+    assert verdict(report).endswith("0 of 4 optimized tensors changed, 4 turned NaN or infinite")
 
 
 def test_a_long_run_and_many_short_lived_models_keep_the_report_small(run):
@@ -179,8 +180,27 @@ def test_a_long_run_and_many_short_lived_models_keep_the_report_small(run):
             fit()
         """,
     ).report
-    assert [row.status for row in many.parameters] == ["frozen", "frozen", "trained", "trained"]
-    assert len(as_json(replace(many, tensors=[]))) < 5000
+    assert len(many.parameters) <= 6 and sum(row.count for row in many.parameters if row.status == "trained") == 600
+    assert (len(many.history.loss), many.history.omitted) == (16, 2 * 284)
+    assert len(as_json(replace(many, tensors=[]))) < 20_000
+
+
+def test_models_that_are_made_in_a_function_are_all_counted(run):
+    program = """
+        def fit():
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(20):
+                optimizer.zero_grad()
+                (model(x) - y).square().mean().backward()
+                optimizer.step()
+        del model
+        for _ in range(7):
+            fit()
+    """
+    report = run(MODEL, program).report
+    assert verdict(report) == "no findings in 14 tensors and 140 updates; 14 of 14 optimized tensors changed"
+    assert [(row.name, row.count) for row in report.parameters] == [("model.weight", 7), ("model.bias", 7)]
 
 
 def test_ranks_merge_into_one_row_for_each_parameter(run):
@@ -209,11 +229,11 @@ def test_a_cut_is_found_in_two_steps(run):
 )
 def test_a_short_run_says_what_it_could_not_judge(run, steps, loss, rules):
     line = verdict(run(SGD, loop(steps, loss)).report)
-    assert line.startswith(f"no problems, but the run was too short to judge {rules};")
+    assert line.startswith("no findings in") and f", but the run was too short to judge {rules};" in line
 
 
-def test_two_healthy_steps_are_clean(run):
-    line = "clean; checked 4 tensors, 2 backward passes, 2 updates; 4 of 4 optimized tensors changed"
+def test_two_healthy_steps_have_no_findings(run):
+    line = "no findings in 4 tensors and 2 updates; 4 of 4 optimized tensors changed"
     assert verdict(run(SGD, loop(2)).report) == line
 
 
@@ -237,7 +257,14 @@ def test_log_gets_flat_floats_at_each_sampled_step(run):
     steps = [step for step, _ in calls]
     assert steps[:48] == [*range(1, 49)] and len(steps) in (49, 50) and 48 < steps[48] <= 81
     metrics, names = calls[-1][1], list(statuses(outcome.report))
-    assert set(metrics) == {"grad_norm", "lr/optimizer", *(f"{a}/{b}" for a in ("grad_norm", "change") for b in names)}
+    assert set(metrics) == {
+        "loss",
+        "lr",
+        "grad_norm_before_clip",
+        "grad_norm",
+        "lr/optimizer",
+        *(f"{a}/{b}" for a in ("grad_norm", "change") for b in names),
+    }
     assert {type(value) for value in metrics.values()} == {float}
     assert metrics["grad_norm"] == pytest.approx(math.hypot(*(row.grad_norm for row in outcome.report.parameters)))
 

@@ -11,6 +11,7 @@ from gradwatch.observe.probes.loads import Loads
 from gradwatch.observe.probes.modes import Modes
 from gradwatch.observe.probes.nonfinite_cause import NonfiniteCause
 from gradwatch.observe.probes.options import Options
+from gradwatch.observe.probes.predictions import Predictions
 from gradwatch.observe.probes.probe import Probe
 from gradwatch.observe.probes.retention import Retention
 from gradwatch.observe.probes.samples import GradSamples, WeightSamples
@@ -27,6 +28,7 @@ from gradwatch.observe.probes.zeros import Zeros
 PROBES: tuple[type[Probe], ...] = (
     Tracing,  # first, so that the others find the lines of a pass, and it can act on what their events ask for
     Graphs,
+    Predictions,
     Dependence,  # before any probe hooks a node
     CustomBackwards,
     Retention,

@@ -83,7 +83,7 @@ class Sizes(Probe):
             self.context.emit(UpdateMeasured(number, step.record.subject, leaves, before.grad_norms, changes, rates))
 
     def after_backward(self, running: Running) -> None:
-        if running.has_failed or not self.context.schedule.sampled:
+        if running.has_failed or not (self.context.schedule.sampled or self.is_staying):
             return
         context, group, self._step = self.context, running.group, self.context.listener.count_updates() + 1
         is_waiting = self._step == 1 and context.passes > 1  # an optimizer's first step may be a long accumulation

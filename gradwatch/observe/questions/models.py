@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.model.errors import UsageError
-from gradwatch.observe import devices, private
+from gradwatch.observe import devices, private, values
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.probes.sizes import norms
 from gradwatch.observe.questions.gradients import gradients, on_the_side
@@ -51,6 +51,11 @@ def hashes(model: object, names: Sequence[str]) -> dict[str, bytes]:
     """Of every bit. A name that the model no longer has is left out."""
     tensors = _tensors(_checked(model))
     return {name: _hash(name, tensors[name]) for name in names if name in tensors}
+
+
+def nonfinite_counts(model: object, names: Sequence[str]) -> dict[str, int]:
+    tensors = _tensors(_checked(model))
+    return {name: values.nonfinite_count(tensors[name]) for name in names if name in tensors}
 
 
 def _hash(name: str, tensor: Tensor) -> bytes:

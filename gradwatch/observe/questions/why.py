@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.model.errors import UsageError
-from gradwatch.model.subjects import Cause, Leaf
+from gradwatch.model.subjects import Cause, Leaf, Origin, Reason
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import search
@@ -22,6 +22,7 @@ from gradwatch.observe.tracing.forward import ForwardTrace, Taint
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import Shapes
 from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
+from gradwatch.observe.tracking import nonfinite
 
 _ASKED, _OTHERS = 1, 2
 """The bits by which the trace tells what a result was computed from."""
@@ -60,7 +61,11 @@ def by_its_grad(given: object) -> Cause:
     if cause := _by_itself(tensor):
         return cause
     grad = private.get_grad(tensor)
-    return Cause("unused") if grad is None else Cause("zero" if values.is_zero(grad) else "reached")
+    return Cause("unused") if grad is None else Cause(_reason(grad))
+
+
+def _reason(grad: Tensor) -> Reason:
+    return "nonfinite" if values.is_nonfinite(grad) else "zero" if values.is_zero(grad) else "reached"
 
 
 def cause_of(given: object, loss: object, frame: FrameType) -> Cause:
@@ -123,14 +128,32 @@ def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause:
             [grad] = gradients(loss, [tensor])
             others = gradients(loss, graph.leaves) if grad is None else ()
     except RuntimeError:  # `backward()` has freed what the graph saved, and has left the answer in `.grad`
-        return Cause("zero" if by_its_grad(tensor).reason == "zero" else "reached")
+        return Cause("reached" if (reason := by_its_grad(tensor).reason) == "unused" else reason)
     if grad is None:
         found = withheld(graph, {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}, Shapes())
         return Cause("cut", next((origin for leaves, origin in found if id(tensor) in map(id, leaves)), None))
+    if values.is_nonfinite(grad):
+        return Cause("nonfinite", _nonfinite_origin(tensor, loss, graph))
     if not values.is_zero(grad):
         return Cause("reached")
     origins = [zeroing.origin for leaf, zeroing in zeros.causes(Shapes()) if leaf is tensor]
     return Cause("zero", origins[-1] if origins else None)
+
+
+def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | None:
+    if graph.roots and values.is_nonfinite(loss):
+        culprit = nonfinite.in_forward(graph)
+    else:
+        check = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, True))
+        try:
+            with on_the_side(graph):
+                gradients(loss, [tensor])
+        finally:
+            check.hooks.remove()
+        culprit = check.culprit
+    if culprit is None:
+        return None
+    return Shapes().origin(graph.nodes[culprit.node])._replace(is_inferred=not culprit.is_certain)
 
 
 def is_retaining(tensor: object) -> bool:

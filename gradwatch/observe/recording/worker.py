@@ -80,7 +80,7 @@ class Worker:
             self.end_update(running.group)
         self._take_calls(log, running.call.frame, running.group)
         outputs, graph = running.call.outputs, running.graph
-        loss = running.loss if running.loss is not None else values.scalar(outputs[0])
+        loss = values.scalar(outputs[0])
         loss = loss and loss / describe.loss_scale(graph, self._context.scaled)
         entry = PassEntry(loss, running.shape.site, describe.precision_of(graph, log.dtypes), describe.has_kinks(graph))
         self._update.passes += [entry] * (len(self._update.passes) < _MOST_PASSES)

@@ -43,8 +43,6 @@ class Accesses:
         self._passes = passes
         self._changes, self._finite, self._bindings = context.changes, context.finite, context.bindings
         self._clipped: tuple[list[Tracked], Leaves] = [], ()
-        self._scaler: weakref.ref[torch.amp.GradScaler] | None = None
-        """The one whose factor may be in the gradients."""
 
     def fetched(self, tensor: Tensor, is_none: bool, access: Access, frame: FrameType) -> None:
         context, changes, tracked = self._context, self._changes, self._context.registry.find(tensor)
@@ -94,7 +92,11 @@ class Accesses:
             self._passes.unchecked_by_hand = ()
             group = context.registry.living(one for one in reached if not one.is_stepped)
             grads = [grad for grad in map(get_grad, group.tensors) if grad is not None]
-            if check := finite.check(group, finite.totals(grads), site):
+            totals = finite.totals(grads)
+            norm, is_clipped = finite.norms.before_clipping(None, group.tracked, totals)
+            if norm is not None:
+                context.emit(ev.NormArrived(None, context.passes, norm, is_clipped))
+            if check := finite.check(group, totals, site):
                 finite.waiting.append(check)
         if context.is_strict:
             # The line that made the last update is about to make the next, and now is the time to stop it.
@@ -199,7 +201,7 @@ class Accesses:
         if not group.tracked and any(map(_may_take_part, given)):
             return
         scale = measured = None
-        scaler = self._scaler and self._scaler()
+        scaler = context.scaler() if context.scaled else None
         factor = private.scale_of(scaler) if scaler else None
         if factor is not None and (context.schedule.sampled or devices.is_host(factor)):
             scale, measured = values.scalar(factor), values.scalar(norm) if type(norm) is Tensor else None
@@ -211,7 +213,8 @@ class Accesses:
         context.emit(
             ev.GradClipped(leaves, site, float(limit), norm is not None, False, measured, scale, len(given), size)
         )
-        if error := context.listener.publish():
+        self._finite.norms.clipping(group, float(limit), norm, frame)
+        if context.news.has_news and (error := context.listener.publish()):
             raise ForProgram(error)
         self._changes.rescaled = group.tracked
 
@@ -219,7 +222,7 @@ class Accesses:
         outputs = result if isinstance(result, list | tuple) else [result]
         nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None]
         self._context.scaled = [*self._context.scaled[-15:], *map(private.sequence_number, nodes)]
-        self._scaler = weakref.ref(scaler)
+        self._context.scaler = weakref.ref(scaler)
 
     def unscaling(self, optimizer: torch.optim.Optimizer) -> None:
         group = self._about_to_rescale(listed_in(optimizer))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gradwatch.model import events as ev
+from gradwatch.model.measures import LossExplained
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Site
 from gradwatch.observe import devices, private, values
@@ -20,6 +21,7 @@ from gradwatch.observe.tracing.shapes import Place, Shape
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.changes import Changes
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
+from gradwatch.observe.tracking.norms import Norms, number_of
 
 _MOST_UNREAD = 16
 """The program may run this many readings ahead of its device before gradwatch waits for one."""
@@ -57,6 +59,7 @@ class Finite:
         self.skips: deque[tuple[ev.StepWasSkipped, devices.Reading]] = deque()
         """What to say of each fused step, if the scaler turns out to have had it skipped."""
         self.unlocated: tuple[ev.NonfiniteUpdate, Blame] | None = None
+        self.norms = Norms(context, self.totals)
         self._context = context
         self._changes = changes
         self._name_of = name_of
@@ -73,11 +76,17 @@ class Finite:
         for tracked in group.tracked:
             self._changes.on_clear.setdefault(tracked, blame)
 
-    def totals(self, grads: Sequence[Tensor]) -> list[Any]:
-        """Numbers whose sum is the square of the norm, or else readings of such numbers."""
+    def explain_loss(self, blame: Blame) -> None:
+        if origin := self._origin(blame):
+            self._context.emit(LossExplained(origin))
+
+    def totals(self, grads: Sequence[Tensor], scale: Tensor | None = None) -> list[Any]:
+        """Numbers whose sum is the square of the norm, or else readings of them. `scale` is divided out."""
         if not grads:
             return []
         totals, is_whole = values.totals(grads)
+        if scale is not None:
+            totals = [one / scale.to(one.device, non_blocking=True).reshape(()).square() for one in totals]
         if not is_whole:
             self._context.listener.unchecked("some gradients could not be read, and were not checked for NaN")
         waits = self._context.waits_for_devices or self._context.schedule.sampled
@@ -111,6 +120,7 @@ class Finite:
             number, reading = self.losses.popleft()
             self._has_bad_loss |= not cmath.isfinite(loss := float(reading.value()))
             self._context.emit(ev.LossArrived(number, loss))
+        self.norms.poll(wait)
         while self.waiting:
             readings = [total for total in self.waiting[0].totals if type(total) is devices.Reading]
             if not (wait or len(self.waiting) > _MOST_UNREAD or all(map(devices.Reading.is_ready, readings))):
@@ -161,7 +171,3 @@ class Finite:
         return NonfiniteOrigin(
             place.origin, culprit.phase, blame.shape.site, module, culprit.shapes, culprit.is_certain
         )
-
-
-def number_of(total: Any) -> Any:
-    return total.value() if type(total) is devices.Reading else total

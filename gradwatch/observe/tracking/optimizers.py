@@ -186,6 +186,7 @@ class Optimizers:
             repeated = tuple(registry.leaves[key].leaf for key, n in Counter(map(id, usable)).items() if n > 1)
             has_empty_group = not all(one["params"] for one in getattr(optimizer, "param_groups", ()))
             record.subject.has_decay = any(rate_from(one.get("weight_decay")) for one in option_tables(optimizer)[1])
+            record.subject.maximizes = any(one.get("maximize") is True for one in option_tables(optimizer)[1])
             self.unread.pop(record, None)
             self._emit(ev.OptimizerChanged(record.subject, record.leaves, repeated, has_empty_group))
         return group, True

@@ -100,8 +100,9 @@ class Passes:
             raise ForProgram(error)
 
         context.passes = number
-        loss, modes = self._loss(call.outputs[0]), modes_of(group.tracked)
         is_scaled = bool(context.scaled) and any(map(shape.numbers.__contains__, self._scaled_since(made, graph)))
+        loss = self._loss(self._unscaled(call.outputs[0]) if is_scaled else call.outputs[0])
+        modes = modes_of(group.tracked)
         context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
         has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
@@ -120,6 +121,8 @@ class Passes:
             running.probes = probes.active
             probes.tell("before_backward", running)
             running.probes += probes.active
+            if running.culprit:
+                finite.explain_loss(Blame(running.shape, everyone, running.culprit))
         if not call.keeps_graph:
             context.shapes.ends.append(made.stop)
         return running
@@ -185,6 +188,11 @@ class Passes:
         if (owners := set(map(owner_of, group.tracked))) != state.owners or (is_sampled and len(owners) > 1):
             state.owners, state.feeds = owners, feeds_of(graph, group)
         return group
+
+    def _unscaled(self, loss: Any) -> Any:
+        scaler, dense = self._context.scaler(), values.readable_scalar(loss)
+        scale = values.readable_scalar(private.scale_of(scaler)) if scaler else None
+        return loss if dense is None or scale is None else dense / scale.to(dense.device, non_blocking=True)
 
     def _loss(self, loss: Any) -> float | None:
         if type(loss) is Tensor and not loss.ndim and devices.is_host(loss) and not private.is_intercepted():
@@ -277,7 +285,7 @@ class Passes:
             self._name_leaves(running.state, running.graph, running.group, running.call.frame)
         if running.probes or self._probes.active:
             self._probes.tell("after_backward", running, also=running.probes)
-        if not has_failed and (error := context.listener.publish()):
+        if context.news.has_news and not has_failed and (error := context.listener.publish()):
             raise ForProgram(error)
 
     def _find_unexpected(self, running: Running) -> None:

@@ -19,7 +19,7 @@ from gradwatch.observe.context import ForProgram
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping
-from gradwatch.observe.tracking.finite import Check, number_of
+from gradwatch.observe.tracking.finite import Check
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
     Group,
@@ -33,6 +33,7 @@ from gradwatch.observe.tracking.leaves import (
     status_of,
     version_of,
 )
+from gradwatch.observe.tracking.norms import number_of
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rate_of, rates_of
 from gradwatch.observe.tracking.passes import Passes
 
@@ -117,9 +118,8 @@ class Steps:
             return False
         if devices.is_host(found) or self._context.schedule.sampled or self._context.waits_for_devices:
             return bool(found.item())
-        self._finite.skips.append(
-            (ev.StepWasSkipped(record.subject, record.leaves), devices.Reading(found.reshape(())))
-        )
+        event = ev.StepWasSkipped(record.subject, record.leaves, self._context.passes)
+        self._finite.skips.append((event, devices.Reading(found.reshape(()))))
         return False
 
     def after_closure(self, frame: FrameType) -> None:
@@ -157,7 +157,8 @@ class Steps:
             self._changes.zero_tests.poll(group.tracked)
         if finite.waiting and not is_inner and not step.rounds:
             finite.poll()
-        if not step.rounds and not is_inner and (error := context.listener.before_step(record.subject)):
+        is_heard = context.listener.hears_of_steps and not step.rounds and not is_inner
+        if is_heard and (error := context.listener.before_step(record.subject)):
             raise ForProgram(error)
         leaves = record.leaves if group.tracked is record.tracked else leaves_of(group.tracked)
         skipped: tuple[Leaf, ...] = ()
@@ -166,7 +167,10 @@ class Steps:
             leaves, skipped = tuple(compress(leaves, has_grad)), tuple(compress(leaves, map(not_, has_grad)))
         frozen = () if all(map(_requires_grad, everyone.tensors)) else self._frozen(everyone)
         # A fused kernel that is given `found_inf` skips the step itself.
-        totals = [] if "found_inf" in vars(optimizer) else finite.totals(grads)
+        if "found_inf" in vars(optimizer):
+            totals, measured = [], finite.totals(grads, values.readable_scalar(vars(optimizer).get("grad_scale")))
+        else:
+            totals = measured = finite.totals(grads)
         if context.schedule.sampled:
             self._check_unfed(record, optimizer, group)
         if (
@@ -178,6 +182,10 @@ class Steps:
         record.passes, record.total = context.passes, totals
         wanted = context.schedule.wanted
         square = sum(totals) if totals and type(totals[0]) is float else None
+        norm = None if square is None else math.sqrt(square)
+        unclipped: tuple[float | None, bool | None] = norm, None
+        if (norm is None or finite.norms.clipped_at == context.passes) and not step.rounds:
+            unclipped = finite.norms.before_clipping(record.subject, everyone.tracked, measured)
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
             record.subject,
@@ -187,7 +195,8 @@ class Steps:
             frozen,
             is_repeat,
             rate_of(optimizer),
-            None if square is None else math.sqrt(square),
+            norm,
+            *unclipped,
         )
         step.rounds += 1
         record.steps += 1
@@ -207,7 +216,7 @@ class Steps:
                 finite.report(check, list(check.counts)) if check.counts else finite.waiting.append(check)
         else:  # others may skip the update, or run backward themselves, so they are judged by what they did
             step.withheld, step.check = event, finite.check(group, totals, step.site)
-        if error := context.listener.publish():
+        if context.news.has_news and (error := context.listener.publish()):
             raise ForProgram(error)
 
     def _frozen(self, group: Group) -> tuple[Leaf, ...]:
@@ -280,7 +289,7 @@ class Steps:
             del self.by_thread[thread]
         if self._context.schedulers.by_id:
             self._context.schedulers.stepped(optimizer)
-        if error := self._context.listener.publish():
+        if self._context.news.has_news and (error := self._context.listener.publish()):
             raise ForProgram(error)
         return bool(steps) and steps[-1].members is not None
 

@@ -61,6 +61,8 @@ class Draft:
     """The count at which it is reported while the run goes on. Above 2, it is shown as provisional until the end."""
     last_well: int | None = None
     """Set where it rests on sampled steps: the last step at which one found all well, or 0."""
+    explains: tuple[str, ...] = ()
+    """Further rules whose findings are only symptoms of this one, even if it is a note."""
     counted_at: object = None
     measure_at: int = 0
     """The count from which its harm is next measured."""
@@ -133,6 +135,10 @@ class Rule:
     def is_standing(self, draft: Draft) -> bool:
         """Does an incident still hold, given what has happened since?"""
         return True
+
+    def yields_to(self, other: Rule) -> bool:
+        """Does a warning or an error of the other rule replace this one's findings on the same tensors?"""
+        return False
 
     def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64) -> None:
         """Have a measurement run in the next passes, in place of this rule's earlier request for it."""

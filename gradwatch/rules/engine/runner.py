@@ -88,6 +88,7 @@ class Runner:
         """What to report now, or with `is_final` if the run ended here."""
         if is_final:
             self.ledger.dropped.settle()
+        self.ledger.course.fold(is_final)
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:
             try:
@@ -114,8 +115,12 @@ class Runner:
 def _unexplained(rule: Rule, draft: Draft, causes: list[tuple[Rule, Draft]]) -> Draft | None:
     """`None` where another rule's draft accounts for this one."""
     for other, cause in causes:
-        if rule.name in other.explains and (cause.severity or other.severity) != "note":
+        is_serious = (cause.severity or other.severity) != "note"
+        yields = is_serious and other.name not in draft.explains and rule.yields_to(other)
+        if yields or rule.name in cause.explains or (is_serious and rule.name in other.explains):
             covered = cause.related.union(cause.leaves)
+            if yields and not (covered and (draft.leaves or draft.related)):
+                return None
             if cause.site.place == draft.site.place and not rule.is_per_tensor:
                 return None
             if covered.isdisjoint(draft.leaves) and covered.isdisjoint(draft.related):

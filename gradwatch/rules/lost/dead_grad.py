@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, Leaf
 from gradwatch.model.values import Severity
+from gradwatch.rules.common import course
 from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
@@ -23,6 +25,11 @@ _GATES = (
 """Operations that pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
 _STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 _LEAST = 6
+_LEAST_DEAD = 20
+"""The updates for which a layer that has died must stay so."""
+_SMALL_SHARE = 0.1
+_MOST_PROBES = 4
+_DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
 _ADVICE = (
     ((), "this operation is flat where it is used: replace it with a smooth one, or rescale its input"),
     (
@@ -56,6 +63,7 @@ class _Zeros:
     updates_before: int
     checks: int = 0
     cause: ev.Zeroing | None = None
+    is_probed: bool = False
 
 
 class DeadGrad(Rule):
@@ -64,12 +72,13 @@ class DeadGrad(Rule):
     severity = "warning"
     explains = ("lost-update", "ghost-update")
     summary = """
-        A tensor's gradient is exactly zero every time.
+        A tensor's gradient is exactly zero every time, from the start or since its layer died.
     """
     why = """
         `round`, `sign` and a softmax over one element are flat, so their slope is zero, and so is the gradient of
-        everything before them. Two factors that both start at zero hold each other there. Autograd reports no error,
-        since zero is the right answer.
+        everything before them. Two factors that both start at zero hold each other there. A long step can push every
+        input of a ReLU below zero, and no gradient brings them back. Autograd reports no error, since zero is the right
+        answer.
     """
     wrong = """
         import torch
@@ -103,8 +112,12 @@ class DeadGrad(Rule):
         It needs six updates. It stays silent where the zero comes from a mask, a selection, a weight of zero, a
         satisfied margin or terms that cancel in a bias, and it does not look inside `torch.compile`. A weight whose
         input is zeros that are not seen to be computed from data is a note, and a run with no gradient but zeros is
-        an error. A gradient that turns zero later in a run is reported only behind a step function, such as `round`:
-        saturation and convergence give zeros too.
+        an error.
+
+        Saturation and convergence give zeros too, so a gradient that turns zero later in a run is reported in two cases
+        only: behind a step function, such as `round`, and where a ReLU that feeds a trained linear layer or convolution
+        gives nothing but zeros, in every checked pass of at least the last 20 updates. That is a note if it concerns
+        under a tenth of the optimizer's weights, or one trial of a sweep, which is told as for `diverging-loss`.
     """
     evidence = """
         The number of passes whose gradient was checked and found zero, and the share of the weights concerned.
@@ -114,7 +127,7 @@ class DeadGrad(Rule):
         super().__init__(ledger, outbox)
         self._zeros: dict[Leaf, _Zeros] = {}
         self._well_at: dict[Leaf, int] = {}
-        self._probed: set[Leaf] = set()
+        self._probes: Counter[Leaf] = Counter()
         self._has_seen_a_slope = False
 
     @on(ev.GradsChecked)
@@ -134,21 +147,24 @@ class DeadGrad(Rule):
             zeros.checks += 1
             if cause := event.zeroed_by.get(leaf):
                 is_stuck = cause.is_direct or cause.origin in dead_relus or (not sound and bool(latest and latest.loss))
-                if cause.origin.operation in _STEPS if zeros.last_well else _is_fault(cause, is_stuck):
+                is_lasting = cause.origin.operation in _STEPS or cause.origin in dead_relus
+                if is_lasting if zeros.last_well else _is_fault(cause, is_stuck):
                     zeros.cause = cause
-            if cohort.updates >= zeros.updates_before + 2 and leaf not in self._probed:
+            may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PATIENCE
+            if cohort.updates >= zeros.updates_before + 2 and may_probe:
+                zeros.is_probed = True
                 due.add(leaf)
-            is_open |= zeros.checks < _LEAST and (leaf not in self._probed or zeros.cause is not None)
+            is_open |= zeros.checks < _LEAST and (may_probe or zeros.cause is not None)
         if due:
-            self._probed |= due
+            self._probes.update(due)
             self.ask(Measurement.ZEROS, due, passes=max(2, self.ledger.backwards // max(self.ledger.updates, 1)))
         if is_open or due:
             self.ask(Measurement.VALUES, passes=4)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:
-        self._probed.difference_update(event.leaves)
         for leaf in event.leaves:
+            self._probes.pop(leaf, None)
             self._well_at.pop(leaf, None)
             if leaf in self._zeros and (not self._zeros[leaf].cause or len(self._zeros) > 10_000):
                 del self._zeros[leaf]
@@ -161,7 +177,22 @@ class DeadGrad(Rule):
         dead = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves if leaf in causes}
         for leaves in grouped(dead, lambda leaf: causes[leaf].origin.site.place).values():
             leaves.sort(key=lambda leaf: leaf.order)
-            yield self._draft(leaves, dead[leaves[0]], causes[leaves[0]])
+            first, zeros = dead[leaves[0]], self._zeros[leaves[0]]
+            draft = self._draft(leaves, first, causes[leaves[0]])
+            if not zeros.last_well or causes[leaves[0]].origin.operation in _STEPS:
+                yield draft
+            elif first.updates - zeros.updates_before >= _LEAST_DEAD:
+                yield self._as_death(draft, first)
+
+    def _as_death(self, draft: Draft, first: Cohort) -> Draft:
+        draft.message, draft.help = f"a layer of ReLUs has died, so the gradient of {TENSORS} is exactly zero", _DIED
+        curve = next((one for one in reversed(self.ledger.losses()) if one.owner in (first.optimizers or [None])), None)
+        if curve:
+            began = course.onset(self.ledger, curve, draft.first_step, draft.last_well)
+            draft.lines, draft.values = began.lines + draft.lines, began.values
+            is_small = sum(leaf.size for leaf in draft.leaves) < _SMALL_SHARE * sum(leaf.size for leaf in curve.leaves)
+            draft.severity = "note" if is_small or course.is_one_trial(self.ledger, curve) else None
+        return draft
 
     def _draft(self, leaves: list[Leaf], first: Cohort, cause: ev.Zeroing) -> Draft:
         zeros, origin = self._zeros[leaves[0]], cause.origin

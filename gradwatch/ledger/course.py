@@ -1,0 +1,194 @@
+"""The course of the run: each model's loss, gradient norm and learning rate at every step.
+
+An ordinary step only appends to a list. The lists are folded into series at each review, by when an accelerator's
+values have arrived.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from operator import attrgetter
+
+from msgspec import Struct
+
+from gradwatch.ledger.records import BackwardSite, OptimizerRecord, Owner, Pass
+from gradwatch.ledger.series import Series
+from gradwatch.model import events as ev
+from gradwatch.model.report import MOST_SERIES
+from gradwatch.model.subjects import Leaves, Site
+
+MOST_UNFOLDED = 256
+_LONGEST_DELAY = 40
+"""A value that has not arrived so many entries later never will."""
+_KEPT_FIRST = 4
+_MOST_KEYS = 4096
+_BRIEF = 4
+"""An optimizer that is replaced within so many steps hands its curve on to the next."""
+
+
+class Stepped(Struct):
+    """One optimizer's part in an update."""
+
+    owner: OptimizerRecord
+    site: Site
+    step: int
+    number: ev.PassNumber
+    rate: float | None
+    norm: float | None
+    is_clipped: bool | None
+
+
+class Curve:
+    """The passes from one backward site through one model, or else that model's updates."""
+
+    def __init__(self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber) -> None:
+        self.key, self.owner, self.site = key, owner, site
+        self.first_step = self.last_step = self.owned_from = step
+        self.first_pass = self.last_pass = number
+        self.values = Series()
+        """The loss of each pass, or the gradient's norm before clipping."""
+        self.rates = Series()
+        self.clipped: int | None = None
+        self.source: BackwardSite | None = None
+        self.nonfinite: deque[Pass] = deque(maxlen=64)
+        """The latest passes whose loss was not finite."""
+
+    @property
+    def leaves(self) -> Leaves:
+        return self.owner.leaves if self.owner else self.source.trained if self.source else ()
+
+    def overlaps(self, other: Curve) -> bool:
+        return self.first_pass <= other.last_pass and other.first_pass <= self.last_pass
+
+
+class Curves:
+    """The first few, and those that were active last."""
+
+    def __init__(self) -> None:
+        self.kept: list[Curve] = []
+        self.omitted = 0
+        self._by_key: dict[Hashable, Curve | None] = {}
+
+    def advance(self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber) -> Curve | None:
+        """The curve that this step belongs to, unless there is no room for it."""
+        curve = self._by_key.get(key)
+        is_next_model = curve is not None and step == 1 < curve.last_step and not (owner and owner.steps)
+        if is_next_model or (curve is None and key not in self._by_key):
+            if len(self._by_key) >= _MOST_KEYS:
+                self._by_key = {one.key: one for one in self.kept}
+            curve = self._by_key[key] = self._open(Curve(key, owner, site, step, number))
+        if curve is not None:
+            curve.last_pass = number
+            if step > curve.last_step:
+                curve.last_step = step
+        return curve
+
+    def _open(self, new: Curve) -> Curve | None:
+        old = next((one for one in reversed(self.kept) if one.site == new.site), None)
+        if old and new.first_step == old.last_step + 1 and new.first_step - old.owned_from <= _BRIEF:
+            self._by_key.pop(old.key, None)
+            old.key, old.owner, old.owned_from = new.key, new.owner, new.first_step
+            return old
+        if len(self.kept) >= MOST_SERIES:
+            self.omitted += 1
+            idle = min(self.kept[_KEPT_FIRST:], key=attrgetter("last_pass"))
+            if idle.last_pass >= new.first_pass:
+                return None
+            self.kept.remove(idle)
+            if self._by_key.get(idle.key) is idle:
+                self._by_key[idle.key] = None
+        self.kept.append(new)
+        return new
+
+
+Batch = dict[Series, tuple[list[int], list[float]]]
+
+
+class Course:
+    def __init__(self) -> None:
+        self.passes: list[Pass] = []
+        self.steps: list[Stepped] = []
+        """Those that have yet to be folded."""
+        self.last_step: Stepped | None = None
+        self.losses, self.updates = Curves(), Curves()
+
+    def norm_arrived(self, event: ev.NormArrived) -> None:
+        for one in self.steps:
+            if one.norm is None and one.number == event.number and one.owner.optimizer is event.optimizer:
+                one.norm, one.is_clipped = event.norm, event.is_clipped
+                return
+
+    def was_skipped(self, owner: OptimizerRecord, number: ev.PassNumber) -> None:
+        """The step that followed this pass never happened, so those after it were numbered too high."""
+        self.steps = [one for one in self.steps if one.owner is not owner or one.number != number]
+        for one in self.steps:
+            one.step -= one.owner is owner and one.number > number
+
+    def updates_of(self, loss: Curve) -> Curve | None:
+        return next(
+            (one for one in reversed(self.updates.kept) if one.owner is loss.owner and one.overlaps(loss)), None
+        )
+
+    def fold(self, is_final: bool = False) -> None:
+        batch: Batch = {}
+        self._fold_passes(batch, len(self.passes) if is_final else self._count_settled())
+        count = len(self.steps)
+        if not is_final:
+            recent = range(max(count - _LONGEST_DELAY, 0), count)
+            count = next((at for at in recent if self.steps[at].norm is None), count)
+        ready, self.steps = self.steps[:count], self.steps[count:]
+        for one in ready:
+            if curve := self.updates.advance(one.owner, one.owner, one.site, one.step, one.number):
+                _add(batch, curve.rates, curve.last_step, one.rate)
+                _add(batch, curve.values, curve.last_step, one.norm)
+                if one.is_clipped is not None:
+                    curve.clipped = (curve.clipped or 0) + one.is_clipped
+        for series, (steps, values) in batch.items():
+            series.extend(steps, values)
+
+    def _count_settled(self) -> int:
+        """Of the first passes, as far as their values have arrived and it is known whose they are."""
+        passes = self.passes
+        for at in range(max(len(passes) - _LONGEST_DELAY, 0), len(passes)):
+            one = passes[at]
+            is_by_hand = len(one.owners) == 1 and None in one.owners
+            if one.loss is None or (is_by_hand and one.norm is None):
+                return at
+            if one is passes[-1] and not one.is_applied:
+                return at
+        return len(passes)
+
+    def _fold_passes(self, batch: Batch, count: int) -> None:
+        ready, self.passes = self.passes[:count], self.passes[count:]
+        for one in ready:
+            if not one.owners:
+                continue
+            source, number = one.source, one.began.number
+            [owner] = one.owners if len(one.owners) == 1 else [_main_owner(one)]
+            key, loss = (source, owner), one.loss
+            if loss is not None and (curve := self.losses.advance(key, owner, source.site, one.step, number)):
+                curve.source = source
+                _add(batch, curve.values, curve.last_step, loss)
+                if loss - loss != 0:
+                    curve.nonfinite.append(one)
+            update = source.update
+            is_by_hand = one.norm is not None and update and not update.owner and not (owner and owner.steps)
+            if update and is_by_hand and (curve := self.updates.advance(key, owner, update.site, one.step, number)):
+                _add(batch, curve.values, curve.last_step, one.norm)
+                if one.is_clipped is not None:
+                    curve.clipped = (curve.clipped or 0) + one.is_clipped
+
+
+def _add(batch: Batch, series: Series, step: int, value: float | None) -> None:
+    if value is not None:
+        steps, values = batch.get(series) or batch.setdefault(series, ([], []))
+        steps.append(step)
+        values.append(value)
+
+
+def _main_owner(backward: Pass) -> Owner:
+    """A pass through several networks belongs to the largest of those that it trains."""
+    consumers = backward.source.consumers
+    optimizers = [one for one in backward.owners if one]
+    return max(optimizers, key=lambda one: (one in consumers, len(one.leaves), id(one)))

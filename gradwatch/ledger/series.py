@@ -1,0 +1,65 @@
+"""One quantity at every step of a run, in bounded memory."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from gradwatch.model.report import Bucket
+
+MOST_BUCKETS = 256
+_FIRST, _LATEST = 5, 256
+
+
+class Series:
+    def __init__(self) -> None:
+        self.buckets: list[Bucket] = []
+        self.first: list[float] = []
+        self.latest: deque[tuple[int, float]] = deque(maxlen=_LATEST)
+        """With their steps."""
+        self.size = self.nonfinite = 0
+        self.nonfinite_from = 0
+        """The step of the first value that was not finite."""
+        self._width = 1
+
+    def extend(self, steps: Sequence[int], values: Sequence[float]) -> None:
+        """The work for each value runs in C."""
+        self.first += values[: _FIRST - len(self.first)]
+        self.latest.extend(zip(steps, values))
+        buckets, start = self.buckets, 0
+        while start < len(values):
+            if len(buckets) == MOST_BUCKETS and not self.size % self._width:
+                buckets[:], self._width = map(Bucket.joined, buckets[::2], buckets[1::2]), 2 * self._width
+            filled = self.size % self._width
+            stop = min(start + self._width - filled, len(values))
+            bucket = _bucket(steps[start], steps[stop - 1], values[start:stop])
+            if bucket.nonfinite and not self.nonfinite:
+                self.nonfinite_from = next(steps[at] for at in range(start, stop) if not math.isfinite(values[at]))
+            buckets.append(buckets.pop().joined(bucket) if filled else bucket)
+            self.size, self.nonfinite, start = self.size + bucket.size, self.nonfinite + bucket.nonfinite, stop
+
+    def last(self, count: int) -> list[float]:
+        return [self.latest[at][1] for at in range(-min(count, len(self.latest)), 0)]
+
+    def between(self, first: int, last: float = math.inf) -> list[Bucket]:
+        """The buckets that touch these steps, with one for each value as far back as those are known."""
+        known_from = self.latest[0][0] if self.latest else 0
+        older = [one for one in self.buckets if first <= one.last_step and one.first_step < known_from]
+        single = (_bucket(step, step, (value,)) for step, value in self.latest if first <= step <= last)
+        return [*(one for one in older if one.first_step <= last), *single]
+
+
+def mean_of(buckets: Iterable[Bucket]) -> float:
+    """NaN where they hold no finite value."""
+    parts = [(one.mean, one.size - one.nonfinite) for one in buckets if one.mean is not None]
+    size = sum(count for _, count in parts)
+    return sum(mean * (count / size) for mean, count in parts) if parts else math.nan
+
+
+def _bucket(first: int, last: int, values: Sequence[float]) -> Bucket:
+    if not (finite := list(filter(math.isfinite, values))):
+        return Bucket(first, last, len(values), None, None, None, len(values))
+    low, high = min(finite), max(finite)
+    mean = min(max(sum(finite) / len(finite), low), high)  # the sum may round, or overflow
+    return Bucket(first, last, len(values), low, mean, high, len(values) - len(finite))

@@ -1,0 +1,118 @@
+"""Looks, as a program ends, for a NaN that no backward pass was given: one that ended it, or that it kept skipping."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch.blame import source
+from gradwatch.model.measures import LossesSkipped, NonfiniteCrash
+from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Origin
+from gradwatch.observe import private, values
+from gradwatch.observe.graph import Graph, node_of
+from gradwatch.observe.naming import sites
+from gradwatch.observe.probes.probe import ProbeContext
+from gradwatch.observe.tracing.shapes import Shape, shape_of
+from gradwatch.observe.tracking import nonfinite
+
+_NAMES_NAN = re.compile(r"\bnans?\b", re.IGNORECASE)
+_MAY_BE_NAN = re.compile(
+    r"\bnans?\b|\binf\b|finite|infinity|between 0 and 1|satisfy the constraint|within the support", re.IGNORECASE
+)
+_MOST_FRAMES = 16
+_MOST_ITEMS = 16
+_FEWEST_SKIPPED = 10
+_LEAF_NUMBERS = 1 << 62
+"""A leaf's node has a sequence number above this."""
+
+
+class Endings:
+    def __init__(self, context: ProbeContext) -> None:
+        self._context = context
+        self._start = private.next_sequence_number()
+
+    def _latest(self) -> tuple[Shape | None, int]:
+        """The latest pass, and the sequence number of its loss."""
+        recent = self._context.shapes.recent
+        return (recent[-1], recent[-1].numbers[0]) if recent and len(recent[-1].numbers) else (None, self._start - 1)
+
+    def crashed(self, error: BaseException) -> None:
+        """Either the error speaks of such values, or the program's own check raised it while holding such a loss."""
+        if not isinstance(error, Exception | SystemExit) or (isinstance(error, SystemExit) and not error.code):
+            return
+        site, frames, _ = sites.unwound(error.__traceback__)
+        message = " ".join(one for one in error.args if isinstance(one, str))
+        is_named = bool(_MAY_BE_NAN.search(message))
+        statement = None if site.library or is_named else source.statement(site.place)
+        if not (is_named or isinstance(error, SystemExit) or isinstance(statement, ast.Raise | ast.Assert)):
+            return
+        since, step = self._latest()[1], self._context.listener.next_step()
+        with contextlib.suppress(RuntimeError):  # after a failed assertion, an accelerator refuses every read
+            held = _tensors(map(sites.variables, frames[:_MOST_FRAMES]))
+            broken = [x for x in held if (is_named or x.numel() == 1) and _is_broken(x)]
+            if fresh := [x for x in broken if _number(x) > since]:
+                first = min(fresh, key=_number)
+                name = self._context.names.of_tensor(first, frames)
+                self._context.emit(NonfiniteCrash(site, step, name, self._origin(Graph([first]))))
+            elif broken and self._context.passes and _NAMES_NAN.search(message):
+                self._context.emit(NonfiniteCrash(site, step, self._context.names.of_tensor(broken[0], frames), None))
+
+    def ended(self) -> None:
+        """Forward passes may have gone on long after the last backward pass, with a loss that is not finite."""
+        latest, since = self._latest()
+        made = private.next_sequence_number() - since
+        if made < 2 * _FEWEST_SKIPPED or not (latest or self._context.optimizers.by_id):
+            return
+        frames = [one for one in sites.stack(sys._getframe()) if sites.user_files([one])]
+        scopes = [*map(sites.variables, frames[:_MOST_FRAMES]), getattr(sys.modules.get("__main__"), "__dict__", {})]
+        with contextlib.suppress(RuntimeError):
+            for loss in _tensors(scopes):
+                if loss.numel() == 1 and _number(loss) > since and _is_broken(loss):
+                    graph = Graph([loss])
+                    count = made // (_number(loss) - min(map(private.sequence_number, graph.nodes)) + 1)
+                    if count >= _FEWEST_SKIPPED and (latest is None or graph.kinds == latest.kinds):
+                        site, step = latest.site if latest else NOWHERE, self._context.listener.next_step()
+                        self._context.emit(LossesSkipped(site, step, count, self._origin(graph)))
+                        return
+
+    def _origin(self, graph: Graph) -> NonfiniteOrigin | None:
+        if (culprit := nonfinite.in_forward(graph)) is None:
+            return None
+        shapes, latest = self._context.shapes, self._latest()[0]
+        shape = shape_of(latest.site if latest else NOWHERE, graph)
+        origin = shapes.place(shape, culprit.node).origin
+        if (origin.is_inferred or not origin.site.line) and latest and (twin := shapes.twin(latest)):
+            # The forward pass was cut off, so its nodes are among the first that a whole one makes.
+            offset = min(twin.shape.numbers) - min(shape.numbers)
+            places = {number - offset: at for at, number in enumerate(twin.shape.numbers)}
+            ours = [(number, kind) for number, kind in zip(shape.numbers, shape.kinds) if number < _LEAF_NUMBERS]
+            is_alike = all(number in places and twin.shape.kinds[places[number]] is kind for number, kind in ours)
+            if is_alike and (at := places.get(shape.numbers[culprit.node])) is not None and (span := twin.spans[at]):
+                origin = Origin(origin.operation, span.site, is_inferred=True)
+        return NonfiniteOrigin(origin, culprit.phase, shape.site, "", culprit.shapes, culprit.is_certain)
+
+
+def _tensors(scopes: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
+    """Those in variables, and in the lists and dictionaries that variables hold."""
+    for scope in scopes:
+        for value in list(scope.values()):
+            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+            yield from (x for x in list(islice(items, _MOST_ITEMS)) if type(x) is Tensor and values.is_ordinary(x))
+
+
+def _number(tensor: Tensor) -> int:
+    return -1 if (node := node_of(tensor)) is None else private.sequence_number(node)
+
+
+def _is_broken(tensor: Tensor) -> bool:
+    """Infinity in more than a scalar may be a mask."""
+    peak = values.peak(tensor) or 0.0
+    return math.isnan(peak) or (math.isinf(peak) and tensor.numel() == 1)

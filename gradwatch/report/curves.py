@@ -1,0 +1,82 @@
+"""The closing lines that tell how the loss, the gradient's norm and the learning rate went."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gradwatch.model.report import Bucket, ReportData, Series
+from gradwatch.report import wording
+
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.,-=+*#"
+_NONFINITE = "!"
+_LENGTH = 10
+_MOST_SHOWN = 3
+_PEAK = 10
+
+
+class Line(NamedTuple):
+    label: str
+    span: str = ""
+    sparkline: str = ""
+    remark: str = ""
+
+
+def lines(report: ReportData, is_ascii: bool) -> Iterator[Line]:
+    history = report.history
+    for kind, every in (("loss", history.loss), ("gradient norm", history.grad_norm), ("learning rate", history.lr)):
+        filled = [series for series in every if series.buckets]
+        shown = filled if len(filled) <= _MOST_SHOWN else [*filled[: _MOST_SHOWN - 1], filled[-1]]
+        for series in shown:
+            which = series.name
+            if not which or sum(other.name == which for other in filled) > 1:
+                which = wording.place(series.location, report.root, brief=True)
+            yield _line(f"{kind}, {which}" if len(filled) > 1 else kind, series, kind == "learning rate", is_ascii)
+        if len(shown) < len(filled):
+            yield Line(kind, remark=f"{len(filled) - len(shown)} more in `report.history`")
+
+
+def _line(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
+    whole = functools.reduce(Bucket.joined, series.buckets)
+    remarks = [f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}"] * bool(whole.nonfinite)
+    if whole.low == whole.high and not whole.nonfinite:
+        span, bars = figure(whole.low), ""
+    else:
+        span = f"{figure(series.first)} {'->' if is_ascii else '→'} {figure(series.last)}"
+        bars = _sparkline(series.buckets, _ASCII_BARS if is_ascii else _BARS)
+    ends = max(abs(series.first or 0.0), abs(series.last or 0.0))
+    if whole.high is not None and whole.high > (1 if is_rate else _PEAK) * ends:
+        peak = next(one for one in series.buckets if one.high == whole.high)
+        when = "at" if peak.first_step == peak.last_step else "by"
+        remarks.append(f"peak {figure(whole.high)} {when} step {peak.last_step:,}")
+    if series.clipped is not None and whole.size > 0:
+        share = series.clipped / whole.size
+        amount = "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+        remarks.append(f"clipped in {amount} of updates")
+    return Line(label, span, bars, "; ".join(remarks))
+
+
+def figure(number: float | None) -> str:
+    if number is None:
+        return "not finite"
+    return f"{number:.3g}" if not number or 1e-3 <= abs(number) < 999.5 else f"{number:.1e}"
+
+
+def _sparkline(buckets: Sequence[Bucket], bars: str) -> str:
+    """Of the means, on a logarithmic scale where they are positive and far apart."""
+    count = min(_LENGTH, len(buckets))
+    parts = (buckets[len(buckets) * at // count : len(buckets) * (at + 1) // count] for at in range(count))
+    cells = [functools.reduce(Bucket.joined, part) for part in parts]
+    means = [cell.mean for cell in cells if cell.mean is not None] or [0.0]
+    scale = math.log if max(means) > 1000 * min(means) > 0 else lambda mean: mean / 2
+    low, high = scale(min(means)), scale(max(means))
+    span = max(high - low, 0.2 * abs(high) * (scale is not math.log)) or 1.0  # noise must not look like progress
+
+    def bar(cell: Bucket) -> str:
+        if cell.nonfinite or cell.mean is None:
+            return _NONFINITE
+        return bars[round((1 - (high - scale(cell.mean)) / span) * (len(bars) - 1))]
+
+    return "".join(map(bar, cells))

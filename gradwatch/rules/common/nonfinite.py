@@ -1,0 +1,57 @@
+"""How to tell where a NaN was made, and what to do about it."""
+
+from __future__ import annotations
+
+from gradwatch.model.subjects import NonfiniteOrigin
+from gradwatch.model.values import Value
+from gradwatch.rules.engine.rule import TraceLine
+
+_ADVICE = (
+    (
+        ("Softmax", "LogSoftmax", "Logsumexp"),
+        "a row that is all `-inf` attends to nothing: mend the mask so that each row keeps a position, "
+        "as a causal mask keeps the diagonal",
+    ),
+    (
+        ("Div", "Reciprocal"),
+        "keep the divisor away from zero, as with `count.clamp(min=1)` or by adding `1e-8`",
+    ),
+    (
+        ("Sqrt", "Rsqrt", "Pow", "Std", "Norm", "LinalgVectorNorm", "Cdist", "Log"),
+        "keep its input above zero: clamp it first, as with `.clamp(min=1e-8)`",
+    ),
+    (("Exp", "Sinh", "Cosh"), "clamp its input first, also in a branch that `torch.where` does not select"),
+    (("Acos", "Asin", "Atanh"), "clamp its input to just inside its range, such as ±(1 - 1e-6)"),
+)
+_ADVICE_BY_PHASE = {
+    "batch": "look for NaN or infinity in the batch where it is loaded, and repair or skip such samples",
+    "constant": "check how the number that is used here is computed",
+    "operand": "check what this line adds or subtracts: a target, a mask or a constant",
+    "overflow": "the run has diverged: lower the learning rate, or warm it up",
+    "weights": "the weights were not finite before this pass: check how they are initialised, loaded and changed",
+}
+_PHASES = {
+    "forward": "turns finite values into NaN or infinity in the forward pass",
+    "backward": "has a finite result, but its slope is NaN or infinite in the backward pass",
+    "batch": "is given data that is already NaN or infinite in the batch",
+    "constant": "is given a number that is already NaN or infinite",
+    "operand": "gives NaN or infinity, perhaps from its operand that has no gradient",
+    "overflow": "overflows, since the weights or activations have grown huge",
+    "weights": "is given weights that are already NaN or infinite",
+}
+
+
+def made(cause: NonfiniteOrigin, step: int) -> TraceLine:
+    origin = cause.origin
+    text = f"`{origin.operation}` {_PHASES[cause.phase]}" + " (the likeliest operation)" * (not cause.is_certain)
+    return TraceLine("made", text, origin.site, step, origin.is_inferred)
+
+
+def advice(cause: NonfiniteOrigin, otherwise: str) -> str:
+    by_operation = next((text for kinds, text in _ADVICE if cause.origin.operation.startswith(kinds)), otherwise)
+    return _ADVICE_BY_PHASE.get(cause.phase, by_operation)
+
+
+def values(cause: NonfiniteOrigin) -> list[Value]:
+    shapes = ", ".join(str(list(shape)) for shape in cause.shapes)
+    return [Value(name, text) for name, text in (("module", cause.module), ("input shapes", shapes)) if text]

@@ -1,0 +1,1 @@
+"""The run is plainly not learning, whatever the cause."""

@@ -1,0 +1,144 @@
+"""`diverging-loss`"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+
+from gradwatch.ledger.course import Curve
+from gradwatch.ledger.series import mean_of
+from gradwatch.ledger.view import LedgerView
+from gradwatch.rules.common import course
+from gradwatch.rules.common.course import Onset, end_level, figure, has_grown, start_level
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine
+
+_NORM_GROWTH = 10
+_SMALLEST_LOSS = 10
+_LARGE_CHANGE = 0.2
+_RUNAWAY = 1e6
+_RECOVERY = 100
+_LOWER = "lower the learning rate; if the loss is a sum over the batch, or the inputs are not normalised, mend that"
+_SIGN = "check the sign of the update, and lower the learning rate"
+
+
+class DivergingLoss(Rule):
+    name = "diverging-loss"
+    group = "Outcome"
+    severity = "warning"
+    summary = """
+        The loss and the gradients grow by orders of magnitude, and do not come back.
+    """
+    why = """
+        A step that is too long for the loss's curvature lands further up the other side, where the gradient is larger
+        and the next step longer still. Every value can stay finite for hours. A loss that is summed at a rate meant for
+        its mean does this, and so do inputs that are not normalised, and an update with the wrong sign.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Linear(4, 1)
+        x, y = 10 * torch.randn(64, 4), torch.randn(64, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.012)
+        for _ in range(30):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    right = wrong.replace("lr=0.012", "lr=0.001")
+    limits = """
+        It follows each backward site and optimizer apart, for up to 16 of them. There is a finding when each of the
+        last 5 losses is at least 100 times the size of the first, and each of the last 5 gradient norms at least 10
+        times the first. So it is silent about a spike that recovers, jitter after an exact fit, and a loss that falls
+        without bound. It is also silent under `maximize=True`, and about a search for the learning rate that is
+        followed by training.
+
+        The finding is a warning if those losses are at least 10 and at least a hundredth of the peak, and the weights
+        show the damage: the latest measured update changed the median weight by a fifth of its size or more, or the
+        loss has grown a millionfold, and tenfold in the second half of its rise. Otherwise it is a note, as for the
+        growing returns of reinforcement learning, a curriculum, or a penalty that is ramped up.
+
+        It is also only a note if the rate was raised three times or more, tenfold in all, and still in the last third
+        of the steps; if the same line of `backward()` lowered the loss of another model, as in a sweep; if the program
+        went on to training that lowered a loss; or if the model is trained in turns with another through which its
+        loss runs, as in a GAN. A schedule that raises the rate by mistake, step after step, therefore gets a note.
+        Ascent on purpose that is written by hand, and runs away as described, gets the warning.
+
+        A warning or an error that names a cause replaces it.
+    """
+    evidence = """
+        The first and the last loss and gradient norm. It also gives the rate and the norm around the step at which the
+        rise began, and the first tensor whose gradient was seen to grow.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
+        """Each is worked out while the single steps around it are still known."""
+
+    def yields_to(self, other: Rule) -> bool:
+        return course.is_cause(self, other)
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        drafts: dict[object, Draft] = {}
+        for curve in self.ledger.losses():
+            if not has_grown(curve, 3):
+                self._onsets.pop(curve, None)
+                continue
+            if curve not in self._onsets:
+                self._onsets[curve] = self._onset(curve)
+            updates = self.ledger.updates_of(curve)
+            if updates and has_grown(curve) and has_grown(updates, _NORM_GROWTH) and math.isfinite(end_level(curve)):
+                is_ascent = curve.owner is not None and curve.owner.optimizer.maximizes
+                is_search, is_trial = course.is_rate_search(updates), course.is_one_trial(self.ledger, curve)
+                if not is_ascent and not (is_search and is_trial):
+                    draft = self._draft(curve, updates, is_search or is_trial)
+                    if (key := curve.owner or curve.site.place) not in drafts or not draft.severity:
+                        drafts[key] = draft
+        yield from {draft.site.place: draft for draft in sorted(drafts.values(), key=lambda d: not d.severity)}.values()
+
+    def _onset(self, curve: Curve) -> Onset:
+        """The rise begins after the last low point at or below the loss's first size."""
+        points, start = [one for one in curve.values.between(0) if one.low is not None], start_level(curve)
+        at = max((at for at, one in enumerate(points) if (one.low or 0.0) <= start), default=0)
+        while at and mean_of(points[at - 1 : at]) < mean_of(points[at : at + 1]) / 1.02 > 0:
+            at -= 1
+        well, first = points[at], points[min(at + 1, len(points) - 1)]
+        return course.onset(self.ledger, curve, first.last_step, None if well.size == 1 else well.first_step)
+
+    def _is_harmful(self, curve: Curve, began: Onset) -> bool:
+        end, rise = end_level(curve), curve.values.between(began.step)
+        peak = max((one.high or 0.0 for one in rise), default=end)
+        if end < _SMALLEST_LOSS or _RECOVERY * max(curve.values.last(course.LATEST)) < peak:
+            return False
+        middle = (began.step + curve.last_step) // 2
+        is_running_away = has_grown(curve, _RUNAWAY) and end >= 10 * mean_of(curve.values.between(middle, middle))
+        return is_running_away or course.latest_change(self.ledger, curve) >= _LARGE_CHANGE
+
+    def _draft(self, curve: Curve, updates: Curve, may_be_meant: bool) -> Draft:
+        began = self._onsets[curve]
+        losses, norms = (
+            f"{figure(one.values.first[0])} to {figure(one.values.last(1)[0])}" for one in (curve, updates)
+        )
+        is_certain = not may_be_meant and self._is_harmful(curve, began)
+        advice = _LOWER if curve.owner and curve.owner.steps else _SIGN
+        if began.has_rate_jump:
+            advice = "check what raised the learning rate just before, and keep it lower"
+        if not is_certain or course.is_adversarial(self.ledger, curve):
+            is_certain, advice = False, f"nothing, if it is meant to grow; otherwise {advice}"
+        return Draft(
+            curve.site,
+            f"the loss grows from {losses}, and does not come back",
+            advice,
+            began.step,
+            [*began.lines, TraceLine("backward", "the loss begins to grow", curve.site, began.step)],
+            dict.fromkeys(curve.leaves),
+            count=max(curve.last_step - began.step + 1, 1),
+            values=began.values + course.first_layers(self.ledger, curve),
+            evidence=f"by step {curve.last_step:,} the gradient's norm had gone from {norms}",
+            severity=None if is_certain else "note",
+            patience=PATIENCE,
+            last_well=began.last_well,
+            explains=("flat-loss",),
+        )

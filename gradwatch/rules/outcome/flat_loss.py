@@ -1,0 +1,171 @@
+"""`flat-loss`"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gradwatch.ledger.course import Curve
+from gradwatch.ledger.records import Pass
+from gradwatch.ledger.series import mean_of
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.measures import FitMeasured
+from gradwatch.rules.common import course
+from gradwatch.rules.common.course import Onset, figure
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+
+_FEWEST_STEPS = 50
+_FEWEST_BATCHES = 3
+_LEARNT, _FLAT = 0.85, 0.96
+"""Shares of the loss against shuffled labels: of one batch that shows learning, and of several that show none."""
+_STILL_FALLING = 0.95
+_ADVICE = (
+    "check that the inputs are normalised and still paired with their labels, and try a rate ten times lower and "
+    "higher; a hard task may only need more steps"
+)
+
+
+@dataclass
+class _Stretch:
+    """The sampled batches since the latest that showed learning."""
+
+    learnt_at: int = 0
+    fits: deque[tuple[int, FitMeasured]] = field(default_factory=lambda: deque(maxlen=32))
+    onset: Onset | None = None
+    has_fallen_back: bool = False
+
+
+class FlatLoss(Rule):
+    name = "flat-loss"
+    group = "Outcome"
+    severity = "note"
+    summary = """
+        A classifier's loss stays at the level of a constant prediction, or falls back to it for good.
+    """
+    why = """
+        A classifier that ignores its input still lowers its loss at first, by learning how common each class is. It
+        then sits at that level, which is log 10 = 2.3 for ten even classes. Labels that have come apart from their
+        inputs do this, and so does a rate that is far too high or too low.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for _ in range(150):
+            x = torch.randn(64, 4)
+            y, order = x.argmax(1), torch.randperm(64)
+            loss = nn.functional.cross_entropy(model(x[order]), y)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace("model(x[order]), y)", "model(x[order]), y[order])")
+    limits = """
+        It is always a note, since a plateau that is about to end looks the same. It reads a loss with exactly one term
+        of PyTorch's cross-entropy, `nll_loss` or binary cross-entropy, in sampled batches that have at least 4 labels
+        of more than one class. It sets each prediction against its own label, and against those of the other samples.
+        A model that does no better on its own labels does no better than a constant, however uneven the classes are.
+
+        There is a finding when, for at least the last 50 steps and 3 sampled batches, no batch did 15% better on its
+        own labels, the later half of those batches did under 4% better together, and the loss has stopped falling.
+        It is silent about a model that is trained in turns with another through which a loss runs, as in a GAN.
+        Nothing is read under saved-tensor hooks, inside compiled code, or on torch 2.6.
+
+        A warning or an error that names a cause replaces it. Where the model had learnt, and fell back just after the
+        rate rose threefold or more, it stands in for `dead-grad`: the rate is the cause.
+    """
+    evidence = """
+        The loss of the sampled batches against their own labels, and against shuffled ones. After a fall back, it also
+        gives the rate and the gradient's norm around that step, and the first tensor whose gradient was seen to die.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._unplaced: deque[tuple[Pass, FitMeasured]] = deque(maxlen=256)
+        self._stretches = weakref.WeakKeyDictionary[Curve, _Stretch]()
+
+    def yields_to(self, other: Rule) -> bool:
+        return course.is_cause(self, other)
+
+    @on(FitMeasured)
+    def measured(self, event: FitMeasured) -> None:
+        if self.ledger.latest:
+            self._unplaced.append((self.ledger.latest, event))
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        self._place()
+        for curve, stretch in list(self._stretches.items()):
+            if stretch.fits and stretch.onset is None:
+                stretch.onset = self._onset(curve, stretch)
+            if stretch.onset and self._is_flat(curve, stretch, stretch.onset.step):
+                yield self._draft(curve, stretch, stretch.onset)
+
+    def _place(self) -> None:
+        """A pass joins a curve only once it is over."""
+        curves = self.ledger.losses() if self._unplaced else ()
+        while curves and self._unplaced and self._unplaced[0][1].number <= max(one.last_pass for one in curves):
+            backward, fit = self._unplaced.popleft()
+            for curve in curves:
+                is_within = curve.first_pass <= fit.number <= curve.last_pass
+                if is_within and curve.source is backward.source and curve.owner in backward.owners:
+                    if fit.loss < _LEARNT * fit.shuffled:
+                        self._stretches[curve] = _Stretch(backward.step)
+                    else:
+                        self._stretches.setdefault(curve, _Stretch()).fits.append((backward.step, fit))
+
+    def _onset(self, curve: Curve, stretch: _Stretch) -> Onset:
+        if not stretch.learnt_at:
+            return course.onset(self.ledger, curve, curve.first_step)
+        flat_at = stretch.fits[0][0]
+        points = curve.values.between(stretch.learnt_at, flat_at)
+        level = mean_of(points[-3:])
+        learnt = mean_of(points[:1])
+        usual = max(learnt, min(0.8 * level, 5 * learnt))
+        well = next((one for one in reversed(points) if one.low is not None and one.low <= usual), points[0])
+        stretch.has_fallen_back = learnt < 0.8 * level
+        step = min(well.last_step + 1, flat_at)
+        return course.onset(self.ledger, curve, step, None if well.size == 1 else well.first_step)
+
+    def _is_flat(self, curve: Curve, stretch: _Stretch, start: int) -> bool:
+        length, end = curve.last_step - start + 1, curve.last_step
+        if length < _FEWEST_STEPS or len(stretch.fits) < _FEWEST_BATCHES:
+            return False
+        loss, shuffled = _pooled(stretch)
+        if not loss >= _FLAT * shuffled > 0 or course.is_adversarial(self.ledger, curve):
+            return False
+        turn = end - length // 8
+        earlier, latest = curve.values.between(end - length // 2, turn), curve.values.between(turn)
+        return mean_of(latest) >= _STILL_FALLING * mean_of(earlier) > 0
+
+    def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:
+        site, (loss, shuffled) = stretch.fits[-1][1].site, _pooled(stretch)
+        site = site if site.line else curve.site
+        is_by_rate = stretch.has_fallen_back and began.has_rate_jump
+        what = "falls back to" if stretch.has_fallen_back else "stays at"
+        return Draft(
+            site,
+            f"the loss {what} the level of a constant prediction",
+            "check what raised the learning rate just before, and keep it lower" if is_by_rate else _ADVICE,
+            began.step,
+            [
+                *began.lines,
+                TraceLine("loss", "from here on the predictions say nothing of the labels", site, began.step),
+            ],
+            dict.fromkeys(curve.leaves),
+            count=curve.last_step - began.step + 1,
+            values=began.values + course.first_layers(self.ledger, curve),
+            evidence=f"the latest sampled batches have a loss of {figure(loss)}, and of {figure(shuffled)} with their "
+            "labels shuffled",
+            patience=PATIENCE,
+            last_well=began.last_well,
+            explains=("dead-grad",) * is_by_rate,
+        )
+
+
+def _pooled(stretch: _Stretch) -> tuple[float, float]:
+    fits = [fit for _, fit in stretch.fits][len(stretch.fits) // 2 :]
+    return sum(fit.loss for fit in fits) / len(fits), sum(fit.shuffled for fit in fits) / len(fits)

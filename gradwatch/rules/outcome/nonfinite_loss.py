@@ -1,0 +1,171 @@
+"""`nonfinite-loss`"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+from itertools import takewhile
+
+from gradwatch.ledger.course import Curve
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.labels import counted
+from gradwatch.model.measures import LossesSkipped, LossExplained, NonfiniteCrash
+from gradwatch.model.subjects import NonfiniteOrigin, Site
+from gradwatch.model.values import Severity
+from gradwatch.rules.common import course, nonfinite
+from gradwatch.rules.common.course import Onset
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+
+_APPLIED, _SKIPPED = (3, 1 / 20), (10, 1 / 3)
+"""How many such losses make a warning, and what share of all."""
+_STREAK = 10
+_PATIENCE = 20
+_MOST_SITES = 64
+_ADVICE = "find the first value that is not finite: test the batch, the model's output and each term of the loss"
+_MASKED_CLASS = (
+    "a class that is masked with `-inf` must get no weight from the target: keep the label itself unmasked, and leave "
+    "masked classes out of label smoothing and soft targets"
+)
+
+
+class NonfiniteLoss(Rule):
+    name = "nonfinite-loss"
+    group = "Outcome"
+    severity = "warning"
+    explains = ("missing-step", "discarded-grad", "dead-grad", "lost-update", "unused-loss", "flat-loss")
+    summary = """
+        A loss is NaN or infinite though no such gradient is applied, or a NaN from a forward pass ends the program.
+    """
+    why = """
+        A mask's backward writes zeros over whatever reaches it, so a row that is masked whole, as under a causal mask
+        that also covers the diagonal, can give a NaN loss and a finite gradient. Every average of that loss is NaN,
+        and no best checkpoint is ever chosen. A `GradScaler` or a guard skips such steps without a word, even if that
+        is all of them. And a NaN often ends a program far from its source, with a complaint about a value's range.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        model = nn.Linear(4, 6)
+        x, earlier = torch.randn(6, 4), torch.zeros(6, dtype=torch.long)
+        hidden = torch.ones(6, 6, dtype=torch.bool).triu()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(x).masked_fill(hidden, -torch.inf), earlier)
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace(".triu()", ".triu(1)")
+    limits = """
+        It counts the losses that `backward()` is called on, for each backward site and optimizer apart, and warns in
+        four cases.
+
+        Updates go ahead on such losses, with a gradient that the program has not rewritten, in at least 3 passes and a
+        twentieth of all, or in the last 10. Fewer are a note: an occasional batch with no label gives NaN and a zero
+        gradient, which is harmless if the program leaves it out of its averages.
+
+        The program or its scaler skips those updates, or repairs their gradient, in at least 10 passes and a third of
+        all, or in the last 10. Fewer are no finding, and the overflows with which a scaler starts are not counted.
+
+        These two are notes in a search for the learning rate or a sweep, which are told as for `diverging-loss`.
+
+        The run ends while a variable holds such a loss, with a graph like that of the last backward pass, after about
+        10 or more forward passes that had no backward pass, and a quarter as many as had one. Apart from this, a batch
+        that is skipped before `backward()` is not seen.
+
+        An exception ends the program while its frames hold a NaN that was computed since the last backward pass, and
+        it speaks of NaN, infinity or a value out of range. Or the program's own `raise`, `assert` or failing exit ends
+        it while it holds such a scalar. An exception that the program catches is no finding.
+
+        A warning or an error that names a cause, such as `nonfinite-grad`, replaces it.
+    """
+    evidence = """
+        How many losses were not finite, and whether updates followed them. It also gives the operation that made the
+        first, and the rate and the gradient's norm around that step.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._causes: dict[Site, NonfiniteOrigin] = {}
+        self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
+        self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
+        """With the count of passes at the time."""
+
+    def yields_to(self, other: Rule) -> bool:
+        return course.is_cause(self, other)
+
+    @on(LossExplained)
+    def explained(self, event: LossExplained) -> None:
+        known = self._causes.get(event.cause.backward)
+        if not known.origin.site.line if known else len(self._causes) < _MOST_SITES:
+            self._causes[event.cause.backward] = event.cause
+
+    @on(NonfiniteCrash, LossesSkipped)
+    def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
+        is_after_crash = self._ending and isinstance(self._ending[1], NonfiniteCrash)
+        if isinstance(event, NonfiniteCrash) or (4 * event.passes >= self.ledger.backwards and not is_after_crash):
+            self._ending = self.ledger.backwards, event
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        drafts = [draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._of_passes(curve))]
+        if self._ending and self._ending[0] == self.ledger.backwards and all(draft.severity for draft in drafts):
+            drafts = [self._of_ending(self._ending[1])]
+        yield from {draft.site.place: draft for draft in sorted(drafts, key=lambda one: not one.severity)}.values()
+
+    def _of_passes(self, curve: Curve) -> Draft | None:
+        series, passes = curve.values, curve.nonfinite
+        if curve not in self._onsets:
+            self._onsets[curve] = course.onset(self.ledger, curve, series.nonfinite_from)
+        count = series.nonfinite
+        if passes[0].began.is_scaled and count < series.size:
+            count -= sum(one.size for one in takewhile(lambda one: one.mean is None, series.buckets))
+        is_repaired = any(cohort.writes for cohort in self.ledger.cohorts_of(curve.leaves))
+        is_applied = 2 * sum(one.is_applied for one in passes) > len(passes)
+        least, share = _APPLIED if is_applied and not is_repaired else _SKIPPED
+        is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))
+        severity: Severity | None = None
+        if not is_stuck and count < max(least, share * series.size):
+            if not is_applied or is_repaired:
+                return None
+            severity = "note"
+        if course.is_rate_search(self.ledger.updates_of(curve)) or course.is_one_trial(self.ledger, curve):
+            severity = "note" if math.isfinite(series.first[0]) else severity
+        kinds = {"NaN" if math.isnan(one.loss or 0.0) else "infinite" for one in passes}
+        what = "NaN or infinite" if len(kinds) > 1 else kinds.pop()
+        began, cause = self._onsets[curve], self._causes.get(curve.site)
+        draft = _draft(f"the loss is {what}", cause, began, "backward", "backward is called on it", curve.site)
+        if what == "infinite" and cause and cause.origin.operation in ("LogSoftmax", "NllLoss"):
+            draft.help = _MASKED_CLASS
+        fate = "updates went ahead" if is_applied else "no update followed"
+        draft.evidence = f"{series.nonfinite:,} of {counted(series.size, 'loss')} were not finite, and {fate}"
+        draft.leaves, draft.count, draft.severity = dict.fromkeys(curve.leaves), series.nonfinite, severity
+        draft.patience = _PATIENCE
+        return draft
+
+    def _of_ending(self, event: NonfiniteCrash | LossesSkipped) -> Draft:
+        curve = max(self.ledger.losses(), key=lambda one: one.last_pass, default=None)
+        began = course.onset(self.ledger, curve, event.step) if curve else Onset(event.step, None, [], [], False)
+        if isinstance(event, NonfiniteCrash):
+            message = "a NaN or infinite value from the forward pass ends the program"
+            draft = _draft(message, event.cause, began, "read", "the exception is raised here", event.site)
+            draft.names = () if event.name.startswith("<") else (event.name,)
+        else:
+            message = "the loss is NaN or infinite at the end of the run, and training has stopped"
+            draft = _draft(message, event.cause, began, "backward", "backward is no longer called", event.site)
+            draft.evidence = f"about {counted(event.passes, 'forward pass')} at the end had no backward pass"
+        draft.related, draft.count = set(curve.leaves if curve else ()), 1
+        return draft
+
+
+def _draft(message: str, cause: NonfiniteOrigin | None, began: Onset, kind: str, text: str, site: Site) -> Draft:
+    lines = [*began.lines, TraceLine(kind, text, site, began.step)]
+    if cause is None:
+        return Draft(site, message, _ADVICE, began.step, lines, values=began.values)
+    made, advice = nonfinite.made(cause, began.step), nonfinite.advice(cause, _ADVICE)
+    lines.insert(-1, made)
+    values = nonfinite.values(cause) + began.values
+    return Draft(
+        cause.origin.site if cause.origin.site.line else site, message, advice, began.step, lines, values=values
+    )

@@ -1,0 +1,78 @@
+"""`log="wandb"` and `log="mlflow"`: they write to the run that is active, and never start one or move its step."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gradwatch.model.errors import UsageError
+
+Log = Callable[[dict[str, float], int], object]
+
+
+class Tracker:
+    name: str
+
+    def bind(self) -> Log | None:
+        """A function that writes to the run that is active now, if there is one."""
+        raise NotImplementedError
+
+
+class _Wandb(Tracker):
+    name = "wandb"
+
+    def __init__(self) -> None:
+        self._run: Any = None
+
+    def bind(self) -> Log | None:
+        wandb = sys.modules.get("wandb")
+        if wandb is None or (run := getattr(wandb, "run", None)) is None:
+            return None
+
+        def log(metrics: dict[str, float], step: int) -> None:
+            if wandb.run is not run:  # it has finished
+                return
+            if run is not self._run:
+                self._run = run
+                run.define_metric("gradwatch/step", hidden=True)
+                run.define_metric("gradwatch*", step_metric="gradwatch/step", step_sync=False)
+            # A commit would move the run's step, and W&B drops whatever the program then logs for an earlier one.
+            run.log({**_prefixed(metrics), "gradwatch/step": step}, commit=False)
+
+        return log
+
+
+class _Mlflow(Tracker):
+    name = "mlflow"
+
+    def bind(self) -> Log | None:
+        mlflow = sys.modules.get("mlflow")
+        if mlflow is None or (run := mlflow.active_run()) is None:
+            return None
+        client = mlflow.MlflowClient()
+
+        def log(metrics: dict[str, float], step: int) -> None:
+            now = int(1000 * time.time())
+            batch = [mlflow.entities.Metric(key, value, now, step) for key, value in _prefixed(metrics).items()]
+            client.log_batch(run.info.run_id, batch)
+
+        return log
+
+
+_TRACKERS = {kind.name: kind for kind in (_Wandb, _Mlflow)}
+
+
+def tracker(name: str) -> Tracker:
+    if name not in _TRACKERS:
+        raise UsageError(f'`log` is a function of `metrics` and `step`, "wandb" or "mlflow", not {name!r}')
+    if name not in sys.modules and importlib.util.find_spec(name) is None:
+        raise UsageError(f'`log="{name}"` needs that package: run `pip install {name}`')
+    return _TRACKERS[name]()
+
+
+def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
+    """No key is one of the program's, and none is the folder of another in MLflow's file store."""
+    return {f"gradwatch{'.' if '/' in key else '/'}{key}": value for key, value in metrics.items()}
