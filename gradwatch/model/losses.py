@@ -150,7 +150,8 @@ def _agrees(one: Alignment, labels: Labels, trained: Sequence[bool] | None) -> b
             elif (other := other + 1) > (1 - _AGREEMENT) * _MOST_COMPARED:
                 return False
             previous = given[token]
-    return len(changes) >= _FEWEST_CHANGES and same >= _AGREEMENT * (same + other)
+    # Labels that were never shifted are the input itself. Ones that nearly are belong to a corrector or a denoiser.
+    return len(changes) >= _FEWEST_CHANGES and same >= (_AGREEMENT if one.shift else 1) * (same + other)
 
 
 def first_position(one: Alignment) -> tuple[int, Op] | None:

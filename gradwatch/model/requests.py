@@ -36,7 +36,7 @@ class Measurement(enum.Enum):
     SCALARS = enum.auto()
     """Find the scalars that have a graph and reach no backward pass."""
     STATISTICS = enum.auto()
-    """Find out what the gradient-free passes that change BatchNorm's statistics are for."""
+    """Find out what the forward passes that go to no backward pass are for."""
     LABELS = enum.auto()
     """Read the graph of every pass, for its labels."""
 

@@ -164,6 +164,8 @@ class EvalMode(NamedTuple):
     """Whether the program had chosen train mode for it, or had updated it in that mode."""
     is_set_twice: bool
     """Whether another line set the mode again before anything had run."""
+    feeds_training: bool
+    """Whether what the pass with no backward gave went into a loss, as a rollout does."""
 
 
 class EvalModesChecked(NamedTuple):
@@ -182,6 +184,8 @@ class StatisticsTraced(NamedTuple):
     """Whether something made from them went into the next backward pass, as a target does."""
     is_changed: bool
     """Whether training went on with another running mean than they had found."""
+    is_recomputed: bool
+    """Whether the layer also ran in eval mode before training went on, or was made to average its batches evenly."""
     batches: int
     passes: int
     """So many such batches came after so many backward passes."""
@@ -233,7 +237,7 @@ class LossWeighed(NamedTuple):
 
 
 class Underflow(NamedTuple):
-    """A pass cast its gradient to float16, and a share of its size became zero."""
+    """A pass cast its gradient to float16, and a share of its size became zero. Without leaves, next to none did."""
 
     leaves: Leaves
     share: float

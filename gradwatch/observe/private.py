@@ -50,6 +50,7 @@ REENTRANT_NODE = "CheckpointFunctionBackward"
 COMPILED_NODE = "CompiledFunctionBackward"
 DDP_NODE = "_DDPSinkBackward"
 CAST_NODE = "ToCopyBackward0"
+NORM = torch.nn.modules.batchnorm._NormBase
 DROPOUT = torch.nn.modules.dropout._DropoutNd
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 

@@ -164,13 +164,18 @@ CASES = sorted((Path(__file__).parent / "cases").glob("*.py.txt"))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.name.partition(".")[0])
-def test_programs_with_known_answers(run, request, case):
+def test_programs_with_known_answers(run, request, capsys, case):
     """The first line names the rule, or `nothing`. `# blame` marks the lines that may be the headline."""
     text = case.read_text(encoding="utf-8")
     if "# needs the CPU" in text:
         request.getfixturevalue("on_host")
     expected = re.match(r"# expect: (\S+)", text)[1]
-    outcome = run(text, raises=() if expected == "nothing" else CRASHES)
+    has_experiments = "# needs experiments" in text
+    outcome = run(text, raises=() if expected == "nothing" else CRASHES, experiments=has_experiments)
+    if has_experiments:
+        printed = capsys.readouterr().out
+        exec(text, {})
+        assert capsys.readouterr().out == printed
     if expected == "nothing":
         assert outcome.report.backwards and not outcome.rules
     else:

@@ -39,9 +39,10 @@ class Snapshot:
     def __init__(self, roots: Iterable[object], tensors: Iterable[Tensor] = ()) -> None:
         """`tensors` are kept whatever their size, even if they are parameters."""
         self._undo: list[Callable[[], object]] = []
+        waiting = list(roots)
         for tensor in tensors:
             self._keep_tensor(tensor)
-        waiting = list(roots)
+            self._keep_gradients(tensor)
         seen: set[int] = set()
         for one in waiting:
             if id(one) not in seen:
@@ -60,6 +61,7 @@ class Snapshot:
         if issubclass(kind, Tensor):
             if not issubclass(kind, nn.Parameter) and one.numel() <= _LARGEST_TENSOR:
                 self._keep_tensor(one)
+            self._keep_gradients(one)
         elif kind in _DICTIONARIES:
             self._undo.append(functools.partial(_restore_dictionary, one, dict(one)))
             return list(one.values()) if len(one) <= 16 * _LONGEST_FOLLOWED else ()
@@ -85,6 +87,16 @@ class Snapshot:
         if values.is_ordinary(tensor) and not tensor.is_inference() and not tensor.is_meta and tensor.data_ptr():
             data = private.DATA.__get__(tensor)
             self._undo.append(functools.partial(_restore_tensor, tensor, data, data.clone(), private.version(tensor)))
+
+    def _keep_gradients(self, tensor: Tensor) -> None:
+        """A fused backward may add to a weight's `.grad` itself, or to a buffer that the weight carries."""
+        if tensor.is_leaf and tensor.requires_grad:
+            grad, attributes = private.get_grad(tensor), vars(tensor)
+            self._undo.append(functools.partial(private.GRAD.__set__, tensor, grad))
+            self._undo.append(functools.partial(_restore_dictionary, attributes, dict(attributes)))
+            for one in (grad, *attributes.values()):
+                if isinstance(one, Tensor):
+                    self._keep_tensor(one)
 
     def _keep_function(self, function: types.FunctionType) -> list[object]:
         found: list[object] = [function.__defaults__, function.__dict__]

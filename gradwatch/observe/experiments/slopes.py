@@ -17,8 +17,8 @@ from gradwatch.observe.experiments.preserving import CannotRun, Snapshot
 
 _COORDINATES = 12
 _MOST_INPUTS = 6
-_STEPS = {torch.float64: 1e-6, torch.float32: 2e-3}
-"""Relative to an input's typical size."""
+_STEPS = {torch.float64: 3e-4, torch.float32: 2e-3}
+"""Relative to an input's typical size. A Function may work in float32 whatever it is given, so neither is tiny."""
 _SMALL = 2.0**-20
 
 

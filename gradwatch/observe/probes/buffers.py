@@ -30,7 +30,7 @@ class _Buffer:
     module: weakref.ref[nn.Module]
     name: str
     is_statistic: bool
-    """Whether it is a running mean or variance, which is known to start finite."""
+    """Whether it is the running mean or variance of one of PyTorch's layers, which is known to start finite."""
     well_at: int | None
     """The step at which it was last seen to be finite."""
     is_mask: bool = False
@@ -81,7 +81,7 @@ class Buffers(Probe):
                 for name in private.members(module)[2] if len(self._buffers) < _MOST_BUFFERS else ():
                     known = self._buffers.get((id(module), name))
                     if known is None or known.module() is not module:
-                        is_statistic = name in ("running_mean", "running_var")
+                        is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
                         new = _Buffer(weakref.ref(module), name, is_statistic, 0 if is_statistic else None)
                         self._buffers[id(module), name] = new
 

@@ -9,12 +9,14 @@ from types import FrameType
 import torch
 from torch import nn
 
+from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.state_events import EvalMode, EvalModesChecked
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.tracing.idle_passes import IdlePasses
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import Tracked, leaves_of
 from gradwatch.observe.tracking.running import Running
@@ -22,6 +24,8 @@ from gradwatch.observe.tracking.running import Running
 _MOST_MODULES = 256
 _MOST_SITES = 64
 _TRACES_PER_SITE = 2
+_MOST_CALLS = 32
+"""Of a longer validation or rollout, only so many calls are followed."""
 _FIRST_CHECKS = 64
 """A program that changes modes round every pass is checked so often, and from then on only on sampled steps."""
 
@@ -51,6 +55,8 @@ class _Line:
     passes: int = -1
     is_followed_by_idle_pass: bool | None = None
     """Whether the next forward pass went to no backward pass; `None` where that was not seen."""
+    feeds_training: bool = False
+    """Whether what such a pass gave was seen to go into a loss."""
     first_call: int | None = None
     """The sequence number at which a pass with gradients followed, until the next backward shows whether it was its."""
 
@@ -66,7 +72,8 @@ class Modes(Probe):
         self._waiting: dict[_Module, _Line] = {}
         """Those whose next forward pass is being listened for."""
         self._has_started_tracer = self._is_changed = self._has_found = False
-        self._checks = 0
+        self._checks = self._calls = 0
+        self._followed: tuple[_Line, IdlePasses] | None = None
 
     def setting(self, module: nn.Module, is_training: bool, frame: FrameType) -> None:
         """The mode is about to be set."""
@@ -107,6 +114,15 @@ class Modes(Probe):
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._called
                 self.stay()
+                if self._has_found and line.is_followed_by_idle_pass and not self._followed:
+                    self._follow(line, frame)
+
+    def _follow(self, line: _Line, frame: FrameType) -> None:
+        """Training went on in the mode that this line last set."""
+        self._followed, self._calls = (line, IdlePasses()), 0
+        self._tracing.listeners[self] = self._followed[1]
+        self.context.schedule.request(Request("modes", Measurement.STATISTICS, frozenset(), self.context.passes))
+        self._tracing.start_or_stop(frame)
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
         """It runs inside the trace function."""
@@ -120,12 +136,19 @@ class Modes(Probe):
                     line.first_call = private.next_sequence_number()
                 else:
                     line.is_followed_by_idle_pass = True
-        if not self._waiting:
+        self._calls += 1
+        if self._followed and self._calls > _MOST_CALLS:
+            tracer().drop_follower()
+        if not self._waiting and (not self._followed or self._calls > _MOST_CALLS):
             tracer().on_outermost.pop(self, None)
             if self._has_started_tracer and self.context.passes and not self._tracing.is_staying:
                 tracer().stop()
 
     def finish(self) -> None:
+        if self._followed:
+            (line, values), self._followed = self._followed, None
+            line.feeds_training = values.is_used or (values.is_drawn_from and self._calls > _MOST_CALLS)
+            del self._tracing.listeners[self]
         self._waiting.clear()
         tracer().on_outermost.pop(self, None)
         if self._has_started_tracer:
@@ -176,6 +199,7 @@ class Modes(Probe):
             max(first.rounds, latest.rounds + (latest is not first)),
             known.has_trained,
             known.is_set_twice,
+            latest.feeds_training,
         )
 
 

@@ -97,7 +97,7 @@ class Statistics(Probe):
             is_changed = first.digest != (later[0].digest if later else trace.last_digest(bool(reached)))
             is_used = any(not call.joined.isdisjoint(reached) for call in untrained)
             name, self._traces = self.context.names.of_module(layer), _MOST_TRACES
-            counts = self._batches, self._period
+            counts = trace.is_recomputed, self._batches, self._period
             self.context.emit(StatisticsTraced(name, first.site, first.read or NOWHERE, is_used, is_changed, *counts))
 
     def close(self) -> None:
@@ -131,6 +131,7 @@ class _Trace:
         self._layer = weakref.ref(layer)
         self._site, self._digest = NOWHERE, self._now()
         self._entries = 0
+        self.is_recomputed = False
         self._values = Tags[_Value]()
 
     def _mean(self) -> Tensor | None:
@@ -146,6 +147,8 @@ class _Trace:
     def called(self, module: nn.Module, frame: FrameType) -> None:
         """It runs inside the trace function, where the function mode can be taken off safely."""
         self._site, self._digest, self._entries = site_of(frame), self._now(), self._entries + 1
+        state = vars(self._layer() or self)
+        self.is_recomputed |= not state.get("training") or state.get("momentum") is None
         if self._entries > 4 * _MOST_CALLS or (self._entries > _MOST_CALLS and any(one.read for one in self.calls)):
             tracer().drop_follower()
 

@@ -136,13 +136,13 @@ class Tracing(Probe):
         return not self._is_for_listeners and bool(self._targets or wanted.keys() & (_PROBES - {Measurement.CUTS}))
 
     def after_backward(self, running: Running) -> None:
-        self._start_or_stop(running.call.frame)
+        self.start_or_stop(running.call.frame)
 
     def after_step(self, step: Stepping) -> None:
         if step.is_over and self.context.passes:
-            self._start_or_stop(step.frame)
+            self.start_or_stop(step.frame)
 
-    def _start_or_stop(self, frame: FrameType) -> None:
+    def start_or_stop(self, frame: FrameType) -> None:
         """Call it outside the engine, which restores the stack of modes when it returns."""
         schedule, lines = self.context.schedule, tracer()
         if private.is_in_backward():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.model.state_events import Underflow
+from gradwatch.model.subjects import NOWHERE
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import children
 from gradwatch.observe.node_hooks import Grads, NodeHooks
@@ -37,13 +38,17 @@ class Underflows(Probe):
         if (check := self._checks.pop(running, None)) is None:
             return
         check.hooks.remove()
-        for cast, (lost, whole, count) in check.sizes.items():
-            if math.isfinite(whole) and lost > _WORTH_TELLING * whole:
+        total, found = sum(whole for _, whole, _ in check.sizes.values()), False
+        for cast, (lost, whole, count) in check.sizes.items() if math.isfinite(total) else ():
+            if lost > _WORTH_TELLING * whole:
                 below, others = _leaves_below([cast]), _leaves_below([one for one in check.casts if one is not cast])
-                own = [x for key, x in below.items() if key not in others] or list(below.values())
+                own = [x for key, x in below.items() if key not in others]
                 site = self.context.shapes.place(running.shape, running.graph.nodes.index(cast)).origin.site
-                leaves = leaves_of(self.context.registry.find_all(own).tracked)
-                self.context.emit(Underflow(leaves, lost / whole, whole / count, site, running.shape.site))
+                leaves = leaves_of(self.context.registry.find_all(own or list(below.values())).tracked)
+                share, found = lost / (whole if own else total), True  # other casts feed the same tensors
+                self.context.emit(Underflow(leaves, share, whole / count, site, running.shape.site))
+        if total and not found:
+            self.context.emit(Underflow((), 0.0, 0.0, NOWHERE, running.shape.site))
 
     def close(self) -> None:
         self._checks.clear()

@@ -49,7 +49,7 @@ class UnusedSamples(Rule):
         at least 3 rows gets a gradient at the first layers, and the same index or slice on the first axis picks that
         row. A slice that keeps several rows is a note, since the rest may be context or a second view. So is an index
         into a tensor of three or more axes with no recurrent or attention layer before it, whose first axis may be
-        time.
+        time, and one beside which something else is computed that the loss does not go through, such as a target.
 
         It keeps silent where rows are left out by a mask, a weight, `ignore_index`, `topk` or a tensor of indexes;
         where the rows change from batch to batch; in a network that passes messages between its rows; and where
@@ -90,7 +90,7 @@ class UnusedSamples(Rule):
         has_time = any(
             one.is_recurrent or one.module or "Softmax" in one.name or "Attention" in one.name for one in below([op])
         )
-        is_certain = len(kept) == 1 and (len(op.input_shapes[0]) < 3 or has_time)
+        is_certain = len(kept) == 1 and (len(op.input_shapes[0]) < 3 or has_time) and not _has_side_use(graph, op)
         which = f"row {min(kept)}" if len(kept) == 1 else f"rows {min(kept)} to {max(kept)}"
         lines = [TraceLine("index", f"this keeps {which} of {op.input_shapes[0]}", op.site)]
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
@@ -122,6 +122,15 @@ def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
         elif 0 < op.shape[0] < size:
             start = (op.attributes.get("start") or 0) % size
             yield op, size, set(range(start, start + op.shape[0]))
+
+
+def _has_side_use(graph: PassGraph, pick: Op) -> bool:
+    """Were nodes made, between the indexed tensor and the loss, that the loss does not go through?
+
+    The other rows may then serve as a detached target.
+    """
+    made = range(pick.operands[0].order, max(root.order for root in graph.roots) + 1)
+    return pick.name != "Unbind" and sum(op.order in made for op in graph.ops) < len(made)
 
 
 def _explains(event: RowsTested, size: int, kept: set[int]) -> bool:

@@ -73,7 +73,7 @@ class BroadcastLoss(Rule):
         loss written by hand it warns when B is at least 4, only elementwise operations lie between the broadcast and
         the mean or sum, and either a difference is squared or taken as an absolute value, or a product is not, as with
         a log-probability times an advantage. Any other difference of a column and a row, as in a ranking loss or a
-        squared hinge between two scores, is a note.
+        squared hinge between two scores, is a note, and so is a sum of two predictions.
 
         In a loss written by hand it keeps silent if the program adds the axis itself just before (`unsqueeze`, `[:,
         None]`, `.T`, `expand`, `view(1, -1)`); if the loss also sets one tensor against itself, as an energy distance
@@ -203,7 +203,8 @@ def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool |
     has_distance = not _DISTANCES.isdisjoint(meeting.above)
     if op.name in _SUMS:
         is_hinge = not {"Relu", "Clamp", "ClampMin", "Softplus"}.isdisjoint(meeting.above) and len(op.operands) > 1
-        return has_distance and not is_hinge
+        is_additive = op.name == "Add" and len(op.operands) > 1  # effects of rows and of columns, for a whole table
+        return has_distance and not (is_hinge or is_additive)
     is_full = _is_square(op.attributes.get("constant", ()))
     return None if op.name == "Div" or has_distance or (is_full and len(squeezed(op.shape)) > 2) else True
 

@@ -77,7 +77,7 @@ class WrongLabels(Rule):
         the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN and an attack on a
         fixed model stay silent.
 
-        98% of the labels equal the input token at the same position, in most batches, the model has causal attention or
+        All the labels equal the input token at the same position, in most batches, the model has causal attention or
         a one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
         convolution or a shift. Without such a layer that is a note. Or 98% equal the token two positions on, and the
         loss has no other term that predicts tokens. Neither is reported if any loss of the run predicts the next token,

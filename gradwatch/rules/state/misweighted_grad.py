@@ -96,8 +96,8 @@ class MisweightedGrad(Rule):
         window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
         means over unequal numbers of tokens or samples is a note, since it may be meant. So are windows of odd length
         that get the usual divisor, unless most updates have one and they misplace 30% of the weight, and one loss that
-        goes back once for each of several optimizers.
-        Losses that are summed without a division stay silent, as do other weights that may have been chosen.
+        goes back once for each of several optimizers. Losses that are summed without a division stay silent, as do
+        other weights that may have been chosen, and gradients that the program rescales by hand.
     """
     evidence = """
         The weights or the lengths that were seen, and the share of the weight that is misplaced.
@@ -138,7 +138,7 @@ class MisweightedGrad(Rule):
     def _weigh(self, windows: _Windows, cohort: Cohort, update: Update) -> None:
         passes, length = cohort.pending, cohort.depth
         losses = [loss for one in passes if (loss := self._weighed.pop(one.number, None))]
-        if len(losses) < len(passes):
+        if len(losses) < len(passes) or cohort.is_foreign:  # the program may have weighted the sum itself
             return
         if self._find_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
             return

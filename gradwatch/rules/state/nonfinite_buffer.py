@@ -54,8 +54,9 @@ class NonfiniteBuffer(Rule):
     limits = """
         Buffers of up to a million elements are checked on sampled steps, after a backward pass on a loss that is not
         finite, and at the end. One that was not finite when first seen is taken for a mask, and one that the program
-        mends is not reported. It warns of running means and variances. Any other buffer has to hold NaN, and is a note
-        unless a loss that was not finite came with it, or the program goes on writing to it and it never recovers.
+        mends is not reported. It warns of the running statistics of PyTorch's norm layers. Any other buffer has to hold
+        NaN, and is a note unless a loss that was not finite came with it, or it is NaN throughout and stays so though
+        the program goes on writing to it.
     """
     evidence = """
         The share of the buffer's elements that are not finite.
@@ -97,5 +98,6 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
 
 
 def _is_harmful(buffer: BrokenBuffer) -> bool:
-    """A program may use NaN for "no value yet"."""
-    return buffer.is_statistic or buffer.last_well is None or (buffer.is_rewritten and not buffer.was_mended)
+    """A program may use NaN for "no value yet", or for a class that has no samples."""
+    is_stuck = buffer.is_rewritten and buffer.share == 1 and not buffer.was_mended
+    return buffer.is_statistic or buffer.last_well is None or is_stuck

@@ -57,8 +57,9 @@ class UnderflowedGrad(Rule):
     """
     limits = """
         It measures sampled passes, at the casts to float16 that are nearest the loss, and needs two that lose a tenth
-        of the gradient's size. It misses a loss that is itself computed in float16, a cast that an operation makes
-        implicitly or that is compiled, and underflow further down. Passes under a `GradScaler` are not measured.
+        of the gradient's size, and that most of those since the first do. It misses a loss that is itself computed in
+        float16, a cast that an operation makes implicitly or that is compiled, and underflow further down. Passes under
+        a `GradScaler` are not measured.
     """
     evidence = """
         The share of the gradient's size that the cast turns into zeros.
@@ -68,12 +69,21 @@ class UnderflowedGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._worst: dict[Line, float] = {}
+        self._passes: dict[Line, tuple[int, int]] = {}
+        """For each incident: how many passes have been measured since its first, and the latest of them."""
+
+    def is_standing(self, draft: Draft) -> bool:
+        """A weight that ramps up from zero, or down to it, is meant to be negligible for a while."""
+        return 2 * draft.count > self._passes[draft.site.place][0]
 
     @on(Underflow)
     def measured(self, event: Underflow) -> None:
-        if event.share < _HARMFUL or not event.leaves:
+        step, place, is_harmful = self.ledger.step, event.backward.place, event.share >= _HARMFUL and event.leaves
+        if is_harmful or place in self._passes:
+            count, latest = self._passes.get(place, (0, 0))
+            self._passes[place] = count + (latest != self.ledger.backwards), self.ledger.backwards
+        if not is_harmful:
             return
-        step, place = self.ledger.step, event.backward.place
         lines = [
             TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
             TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),

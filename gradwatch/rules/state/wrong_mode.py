@@ -58,13 +58,15 @@ class WrongMode(Rule):
     """
     limits = """
         What a mode was set for is learnt by tracing the next forward pass, so not under `torch.compile`, a debugger or
-        a coverage tool. An `eval()` that training follows directly is taken to be meant, and so is one whose layers
-        all come before the first tensor that trains. It warns where a model that has trained in train mode is left in
-        eval mode by a validation that recurs. It is a note after a single such pass, if a library called `eval()`, as
-        `from_pretrained` does, or if the model was never trained in any other mode.
+        a coverage tool. An `eval()` that training follows directly is taken to be meant, and so is one whose layers all
+        come before the first tensor that trains, or whose results go into the loss, as a rollout's do. It warns where a
+        model that has trained in train mode is left in eval mode by a validation that recurs. It is a note after a
+        single such pass, if a library called `eval()`, as `from_pretrained` does, or if the model was never trained in
+        any other mode.
 
         A validation in train mode is found from its second run on, if it recurs at a fixed interval of four passes or
-        more, reads a score as a single number, feeds nothing into training, and leaves the running mean changed.
+        more, reads a score as a single number, feeds nothing into training, and leaves the running mean changed. It is
+        silent if a pass in eval mode follows, as where the statistics are recomputed for a validation.
     """
     evidence = """
         The number of updates in eval mode, or of batches that each validation adds to the statistics.
@@ -76,6 +78,9 @@ class WrongMode(Rule):
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
+        for mode in event.modes:
+            if mode.feeds_training:
+                self.incidents.pop(mode.site.place, None)
         self._modes = {leaf: mode for mode in event.modes if _is_unmeant(mode) for leaf in mode.leaves}
 
     @on(Applied, if_routine=())
@@ -89,7 +94,7 @@ class WrongMode(Rule):
 
     @on(StatisticsTraced)
     def traced(self, event: StatisticsTraced) -> None:
-        if event.is_used or not event.is_changed:
+        if event.is_used or event.is_recomputed or not event.is_changed:
             return
         lines = [
             TraceLine("forward", "the model runs in train mode", event.forward),
@@ -110,7 +115,7 @@ def _is_unmeant(mode: EvalMode) -> bool:
     first, latest = mode.idle_passes
     if mode.site.library and not first:
         return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
-    return bool(mode.layers and first and latest and not mode.is_set_twice)
+    return bool(mode.layers and first and latest and not (mode.is_set_twice or mode.feeds_training))
 
 
 def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
