@@ -42,7 +42,7 @@ NOTES = {
     "token means": program("(tokens(4 + n // 2) / 4).backward()"),
     "masked means": program("(masked(4 + n // 2) / 4).backward()"),
     "token sums over their own counts": program(
-        "nn.functional.cross_entropy(model[0](x[:4 + n // 2]), torch.zeros(4 + n // 2).long(), reduction='sum')"
+        "nn.functional.cross_entropy(model[0](x[:4 + n // 2]), torch.arange(4 + n // 2) % 8, reduction='sum')"
         ".div(4 + n // 2).backward()"
     ).replace("model.parameters()", "model[0].parameters()"),
     "leftover batches, summed": program("loss().backward()", batches=18),
