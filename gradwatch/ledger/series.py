@@ -42,6 +42,10 @@ class Series:
     def last(self, count: int) -> list[float]:
         return [self.latest[at][1] for at in range(-min(count, len(self.latest)), 0)]
 
+    def mean(self, first: int, last: float = math.inf) -> float:
+        """Of the buckets that touch these steps."""
+        return mean_of([one for one in self.buckets if first <= one.last_step and one.first_step <= last])
+
     def between(self, first: int, last: float = math.inf) -> list[Bucket]:
         """The buckets that touch these steps, with one for each value as far back as those are known."""
         known_from = self.latest[0][0] if self.latest else 0

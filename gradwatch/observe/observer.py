@@ -145,6 +145,7 @@ class Observer:
             self.steps.unfinished(None)
         if error is not None:
             self.crashes.at_end(error)
+            self.endings.crashed(error)
 
     def catch_up(self, error: BaseException | None) -> None:
         """Check everything, as the watch or a notebook's cell ends."""
@@ -152,9 +153,7 @@ class Observer:
         self.changes.catch_up_all(self.registry.living())
         self.context.finite.poll(wait=True)
         self.probes.tell_all("finish")
-        self.explain(error)
-        if error is None or isinstance(error, SystemExit | KeyboardInterrupt):
+        if not isinstance(error, Exception):
             self.endings.ended()
-        if error is not None:
-            self.endings.crashed(error)
+        self.explain(error)
         self.refresh()

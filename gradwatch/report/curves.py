@@ -48,7 +48,7 @@ def _line(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
         bars = _sparkline(series.buckets, _ASCII_BARS if is_ascii else _BARS)
     ends = max(abs(series.first or 0.0), abs(series.last or 0.0))
     if whole.high is not None and whole.high > (1 if is_rate else _PEAK) * ends:
-        peak = next(one for one in series.buckets if one.high == whole.high)
+        peak = max(series.buckets, key=lambda one: -math.inf if one.high is None else one.high)
         when = "at" if peak.first_step == peak.last_step else "by"
         remarks.append(f"peak {figure(whole.high)} {when} step {peak.last_step:,}")
     if series.clipped is not None and whole.size > 0:

@@ -36,7 +36,9 @@ class Predictions(Probe):
             return
         known[site] = running.number
         terms = [one for one in graph.spine(running.graph.roots) if graph.operation_of(type(one)) in (*NLL, *_BINARY)]
-        if len(terms) == 1 and (losses := _losses(terms[0])) and all(map(math.isfinite, losses)):
+        if len(terms) != 1 or private.is_custom(terms[0]) or not private.is_scalar(terms[0]):
+            return  # a loss that is weighed for each sample, as a policy's is, need not fit its labels
+        if (losses := _losses(terms[0])) and all(map(math.isfinite, losses)):
             origin = self.context.shapes.origin(terms[0], running.shape)
             self.context.emit(FitMeasured(running.number, origin.site, *losses))
 
@@ -48,7 +50,7 @@ def _losses(node: Node) -> list[float] | None:
         scores, labels = private.plain_saved(node, "self"), private.plain_saved(node, "target")
     except RuntimeError:  # freed, or changed in place: the pass itself will say so
         return None
-    if private.is_custom(node) or scores is None or labels is None or (scores := values.readable(scores)) is None:
+    if scores is None or labels is None or (scores := values.readable(scores)) is None:
         return None
     if not (values.is_ordinary(labels) and devices.has_values(labels) and labels.ndim):
         return None

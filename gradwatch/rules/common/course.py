@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.report import Point
 from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import Rule, TraceLine
+from gradwatch.rules.engine.rule import Draft, Rule, TraceLine
 
 _JUST_BEFORE = 20
 _JUST_AFTER = 3
@@ -26,6 +27,11 @@ LATEST = 5
 def is_cause(rule: Rule, other: Rule) -> bool:
     """May the other rule's finding account for a bad outcome?"""
     return other.group not in ("Outcome", "Crashes") and other.name not in (*_NO_CAUSES, *rule.explains)
+
+
+def one_for_each_line(drafts: Iterable[Draft]) -> Iterable[Draft]:
+    """Of the models that one line trains in turn, the latest stands for all, and a warning before a note."""
+    return {draft.site.place: draft for draft in sorted(drafts, key=lambda one: one.severity != "note")}.values()
 
 
 def figure(number: float) -> str:

@@ -15,8 +15,8 @@ from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine
 
 _NORM_GROWTH = 10
 _SMALLEST_LOSS = 10
-_LARGE_CHANGE = 0.2
-_RUNAWAY = 1e6
+_LARGE_CHANGE, _STEADY_CHANGE = 0.2, 0.02
+_RUNAWAY, _FAR_RUNAWAY = 1e4, 1e9
 _RECOVERY = 100
 _LOWER = "lower the learning rate; if the loss is a sum over the batch, or the inputs are not normalised, mend that"
 _SIGN = "check the sign of the update, and lower the learning rate"
@@ -55,9 +55,10 @@ class DivergingLoss(Rule):
         followed by training.
 
         The finding is a warning if those losses are at least 10 and at least a hundredth of the peak, and the weights
-        show the damage: the latest measured update changed the median weight by a fifth of its size or more, or the
-        loss has grown a millionfold, and tenfold in the second half of its rise. Otherwise it is a note, as for the
-        growing returns of reinforcement learning, a curriculum, or a penalty that is ramped up.
+        show the damage: the latest measured update changed the median weight by a fifth of its size or more. Or the
+        loss is running away: it grew tenfold in the second half of its rise, and in all by a factor of 10,000 if that
+        update changed the median weight by 2%, or else of a billion. Otherwise it is a note, as for the growing returns
+        of reinforcement learning, a curriculum, or a penalty that is ramped up.
 
         It is also only a note if the rate was raised three times or more, tenfold in all, and still in the last third
         of the steps; if the same line of `backward()` lowered the loss of another model, as in a sweep; if the program
@@ -96,7 +97,7 @@ class DivergingLoss(Rule):
                     draft = self._draft(curve, updates, is_search or is_trial)
                     if (key := curve.owner or curve.site.place) not in drafts or not draft.severity:
                         drafts[key] = draft
-        yield from {draft.site.place: draft for draft in sorted(drafts.values(), key=lambda d: not d.severity)}.values()
+        yield from course.one_for_each_line(drafts.values())
 
     def _onset(self, curve: Curve) -> Onset:
         """The rise begins after the last low point at or below the loss's first size."""
@@ -113,8 +114,9 @@ class DivergingLoss(Rule):
         if end < _SMALLEST_LOSS or _RECOVERY * max(curve.values.last(course.LATEST)) < peak:
             return False
         middle = (began.step + curve.last_step) // 2
-        is_running_away = has_grown(curve, _RUNAWAY) and end >= 10 * mean_of(curve.values.between(middle, middle))
-        return is_running_away or course.latest_change(self.ledger, curve) >= _LARGE_CHANGE
+        change = course.latest_change(self.ledger, curve)
+        is_far = has_grown(curve, _RUNAWAY if change >= _STEADY_CHANGE else _FAR_RUNAWAY)
+        return change >= _LARGE_CHANGE or (is_far and end >= 10 * mean_of(curve.values.between(middle, middle)))
 
     def _draft(self, curve: Curve, updates: Curve, may_be_meant: bool) -> Draft:
         began = self._onsets[curve]

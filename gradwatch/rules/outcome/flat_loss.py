@@ -12,9 +12,10 @@ from gradwatch.ledger.records import Pass
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import FitMeasured
+from gradwatch.model.values import Value
 from gradwatch.rules.common import course
 from gradwatch.rules.common.course import Onset, figure
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _FEWEST_STEPS = 50
 _FEWEST_BATCHES = 3
@@ -35,6 +36,8 @@ class _Stretch:
     fits: deque[tuple[int, FitMeasured]] = field(default_factory=lambda: deque(maxlen=32))
     onset: Onset | None = None
     has_fallen_back: bool = False
+    layers: list[Value] | None = None
+    """As of the latest sampled batch."""
 
 
 class FlatLoss(Rule):
@@ -66,9 +69,10 @@ class FlatLoss(Rule):
     right = wrong.replace("model(x[order]), y)", "model(x[order]), y[order])")
     limits = """
         It is always a note, since a plateau that is about to end looks the same. It reads a loss with exactly one term
-        of PyTorch's cross-entropy, `nll_loss` or binary cross-entropy, in sampled batches that have at least 4 labels
-        of more than one class. It sets each prediction against its own label, and against those of the other samples.
-        A model that does no better on its own labels does no better than a constant, however uneven the classes are.
+        of PyTorch's cross-entropy, `nll_loss` or binary cross-entropy, reduced by that call itself, in sampled batches
+        that have at least 4 labels of more than one class. It sets each prediction against its own label, and against
+        those of the other samples. A model that does no better on its own labels does no better than a constant,
+        however uneven the classes are.
 
         There is a finding when, for at least the last 50 steps and 3 sampled batches, no batch did 15% better on its
         own labels, the later half of those batches did under 4% better together, and the loss has stopped falling.
@@ -98,11 +102,13 @@ class FlatLoss(Rule):
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         self._place()
+        drafts = []
         for curve, stretch in list(self._stretches.items()):
             if stretch.fits and stretch.onset is None:
                 stretch.onset = self._onset(curve, stretch)
             if stretch.onset and self._is_flat(curve, stretch, stretch.onset.step):
-                yield self._draft(curve, stretch, stretch.onset)
+                drafts.append(self._draft(curve, stretch, stretch.onset))
+        yield from course.one_for_each_line(drafts)
 
     def _place(self) -> None:
         """A pass joins a curve only once it is over."""
@@ -115,7 +121,9 @@ class FlatLoss(Rule):
                     if fit.loss < _LEARNT * fit.shuffled:
                         self._stretches[curve] = _Stretch(backward.step)
                     else:
-                        self._stretches.setdefault(curve, _Stretch()).fits.append((backward.step, fit))
+                        stretch = self._stretches.setdefault(curve, _Stretch())
+                        stretch.fits.append((backward.step, fit))
+                        stretch.layers = None
 
     def _onset(self, curve: Curve, stretch: _Stretch) -> Onset:
         if not stretch.learnt_at:
@@ -138,12 +146,13 @@ class FlatLoss(Rule):
         if not loss >= _FLAT * shuffled > 0 or course.is_adversarial(self.ledger, curve):
             return False
         turn = end - length // 8
-        earlier, latest = curve.values.between(end - length // 2, turn), curve.values.between(turn)
-        return mean_of(latest) >= _STILL_FALLING * mean_of(earlier) > 0
+        return curve.values.mean(turn) >= _STILL_FALLING * curve.values.mean(end - length // 2, turn) > 0
 
     def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:
         site, (loss, shuffled) = stretch.fits[-1][1].site, _pooled(stretch)
         site = site if site.line else curve.site
+        if stretch.layers is None:
+            stretch.layers = course.first_layers(self.ledger, curve)
         is_by_rate = stretch.has_fallen_back and began.has_rate_jump
         what = "falls back to" if stretch.has_fallen_back else "stays at"
         return Draft(
@@ -157,10 +166,10 @@ class FlatLoss(Rule):
             ],
             dict.fromkeys(curve.leaves),
             count=curve.last_step - began.step + 1,
-            values=began.values + course.first_layers(self.ledger, curve),
+            values=began.values + stretch.layers,
             evidence=f"the latest sampled batches have a loss of {figure(loss)}, and of {figure(shuffled)} with their "
             "labels shuffled",
-            patience=PATIENCE,
+            patience=_FEWEST_STEPS,
             last_well=began.last_well,
             explains=("dead-grad",) * is_by_rate,
         )

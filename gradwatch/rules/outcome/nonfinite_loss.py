@@ -104,15 +104,14 @@ class NonfiniteLoss(Rule):
 
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
-        is_after_crash = self._ending and isinstance(self._ending[1], NonfiniteCrash)
-        if isinstance(event, NonfiniteCrash) or (4 * event.passes >= self.ledger.backwards and not is_after_crash):
+        if isinstance(event, NonfiniteCrash) or 4 * event.passes >= self.ledger.backwards:
             self._ending = self.ledger.backwards, event
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         drafts = [draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._of_passes(curve))]
         if self._ending and self._ending[0] == self.ledger.backwards and all(draft.severity for draft in drafts):
             drafts = [self._of_ending(self._ending[1])]
-        yield from {draft.site.place: draft for draft in sorted(drafts, key=lambda one: not one.severity)}.values()
+        yield from course.one_for_each_line(drafts)
 
     def _of_passes(self, curve: Curve) -> Draft | None:
         series, passes = curve.values, curve.nonfinite

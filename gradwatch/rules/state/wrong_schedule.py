@@ -81,9 +81,10 @@ class WrongSchedule(Rule):
         updates. A scheduler that never steps, or steps too seldom, is judged when the run ends by itself, and not if
         another from the same line has run its course. If it never steps and the source has a call of `step` that did
         not run, the run may only have been short, and that is a note. So are a warm-up that outlasts the run, a cosine
-        that is stepped once an epoch and climbs again, and an epoch's decay that ends in the run's second half. A rate
-        counts as overwritten only if none of the scheduler's changes lasts. A rate of exactly zero is left to
-        `lost-update`, unless the scheduler steps more often than the optimizer.
+        that is stepped once an epoch and climbs again, an epoch's decay that ends in the run's second half, and a
+        single drop after more than 100 updates and an eighth of the run. A rate counts as overwritten only if none of
+        the scheduler's changes lasts. A rate of exactly zero is left to `lost-update`, unless the scheduler steps more
+        often than the optimizer.
     """
     evidence = """
         The scheduler's steps against the updates, and the rates that those used.
@@ -258,12 +259,13 @@ def _too_fast(counts: ScheduleCounts) -> _Fault | None:
     for depth, (since, least) in reversed(list(enumerate(zip(counts.low_since, _LOW_SHARES)))):
         is_telling = depth == 2 or (is_per_update and (depth == 1 or counts.kind in _STAIRS))
         if is_telling and updates - since + 1 >= least * updates:
+            is_one_late_drop = counts.changes == 1 and since > max(100, updates / 8)  # as when it is sized in updates
             return _Fault(
                 f"{kind} takes the rate to next to nothing early in the run",
                 advice,
                 f"{pace}; the rate has been under {10.0 ** -(depth + 1):.1%} of its peak of {counts.peak:.3g} "
                 f"since update {since:,}, and is now {counts.rate:.3g}",
-                is_doubtful=not is_per_update and (counts.wants_metric or since > updates / 4),
+                is_doubtful=is_one_late_drop or (not is_per_update and (counts.wants_metric or since > updates / 4)),
                 fix=fix if counts.kind in (*_STAIRS, "ExponentialLR") and since <= updates / 4 else None,
             )
     return None
