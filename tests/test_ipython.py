@@ -12,6 +12,7 @@ nbformat = pytest.importorskip("nbformat")
 
 LEAF = "w = torch.tensor(1.0, requires_grad=True)"
 BACKWARD = "loss = 2 - w\nloss.backward()\nprint(w.grad.item())"
+PATCHED = '(torch.autograd._engine_run_backward, torch.optim.Optimizer.zero_grad, vars(torch.Tensor).get("grad"))'
 MODEL = "model = torch.nn.Linear(2, 1)"
 OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)"
 TRAIN = """\
@@ -45,7 +46,7 @@ def kernel(tmp_path_factory):
         return Cell(client.execute_cell(notebook.cells[-1], len(notebook.cells) - 1))
 
     with client.setup_kernel():
-        run("import torch\noriginals = torch.autograd.backward, dict(vars(torch.Tensor))")
+        run(f"import torch\noriginals = {PATCHED}")
         yield run
 
 
@@ -107,8 +108,10 @@ def test_unloading_removes_everything(kernel):
         kernel(source)
     assert kernel(STALE).outputs == []
     assert "not found" in kernel("%%gradwatch\npass").stderr
-    check = "print(torch.autograd.backward is originals[0], bool(model.weight._post_accumulate_grad_hooks))"
-    assert kernel(check).stdout == "True False\n"
+    check = f"print([now is then for now, then in zip({PATCHED}, originals)])"
+    assert kernel(check).stdout == "[True, True, True]\n"
+    kernel("%load_ext gradwatch")
+    assert kernel(check).stdout == "[False, False, False]\n"
 
 
 def test_a_watch_prints_to_stderr_and_its_report_displays_itself(kernel):
