@@ -113,9 +113,9 @@ def test_a_decorated_function_sees_its_caller(capsys, clears):
             optimizer.zero_grad()
         backward(other)  # no business of this watch
         other_optimizer.step()
-    assert step.report.backwards == 4 and "gradwatch:" not in capsys.readouterr().err
+    assert step.report.backwards == 4 and "4 updates" not in capsys.readouterr().err
     assert rules(step.close()) == ["stale-grad"] * (not clears) == rules(step.close())
-    assert capsys.readouterr().err.count("gradwatch:") == 1
+    assert capsys.readouterr().err.count("4 updates") == 1
     assert (step.__doc__, list(inspect.signature(step).parameters)) == ("Its own words.", ["scale"])
 
 

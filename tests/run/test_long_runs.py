@@ -149,8 +149,9 @@ STEPS = {
 
 
 @pytest.mark.parametrize("kind", STEPS)
-def test_memory_is_flat(kind, tmp_path):
+def test_memory_is_flat(kind, tmp_path, monkeypatch):
     """Counted in Python's own blocks, where one object kept for each step would show as 1,000."""
+    monkeypatch.setattr("gradwatch.ledger.series.MOST_BUCKETS", 16)  # so that the history is full from the start
     variables = {}
     path = tmp_path / "train.py"
     path.write_text(f"{SGD.replace('0.01', '1e-9')}def steps(count):\n  for _ in range(count):\n    {STEPS[kind]}")
@@ -159,6 +160,7 @@ def test_memory_is_flat(kind, tmp_path):
     with gradwatch.watch(quiet=True) as watch:
         for count in (700, 1000):
             variables["steps"](count)
+            assert watch.report.backwards  # which folds the latest steps into it
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 500
