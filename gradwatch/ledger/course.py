@@ -189,6 +189,6 @@ def _add(batch: Batch, series: Series, step: int, value: float | None) -> None:
 
 def _main_owner(backward: Pass) -> Owner:
     """A pass through several networks belongs to the largest of those that it trains."""
-    consumers = backward.source.consumers
+    consumers, number = backward.source.consumers, backward.began.number
     optimizers = [one for one in backward.owners if one]
-    return max(optimizers, key=lambda one: (one in consumers, len(one.leaves), id(one)))
+    return max(optimizers, key=lambda one: (one.last_pass >= number, one in consumers, len(one.leaves), id(one)))
