@@ -68,8 +68,9 @@ class ZeroCheck:
                     self._zero_inputs[node] = None
                 continue
             for _, tensor in saved_tensors(node) if operation == "Relu" or operation in _PRODUCTS else ():
-                if operation == "Relu" and values.is_zero(tensor):
-                    self._dead_relus.add(node)
+                if operation == "Relu":
+                    if values.is_zero(tensor) and not any(map(_is_masked_out, children(node))):
+                        self._dead_relus.add(node)
                 elif not tensor.requires_grad and values.is_zero(tensor):
                     self._zero_inputs[node] = self._zero_inputs.get(node) or (
                         computed.site_of(tensor) if computed else None
@@ -120,6 +121,13 @@ def _is_bias(node: Node) -> bool:
 
 def _is_constant_factor(node: Node) -> bool:
     return operation_of(type(node)) == "Mul" and len(children(node)) == 1
+
+
+def _is_masked_out(node: Node) -> bool:
+    """Is its result multiplied by a mask of zeros, or filled in by one?"""
+    if _is_constant_factor(node):
+        return any(not tensor.requires_grad and _is_all_zeros(tensor) for _, tensor in saved_tensors(node))
+    return operation_of(type(node)) == "MaskedFill" and all(bool(mask.all()) for _, mask in saved_tensors(node))
 
 
 def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
