@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import shutil
@@ -8,6 +9,7 @@ import pytest
 
 os.environ["GRADWATCH_TESTING"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
+PROGRAMS = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox", "firefox-esr")}
 
 
 def pytest_addoption(parser):
@@ -16,6 +18,7 @@ def pytest_addoption(parser):
         default="cpu",
         help="cpu, cuda, mps or xpu; or deferred, for the CPU with the code path of an accelerator",
     )
+    parser.addoption("--engine", default="chromium", choices=PROGRAMS, help="the browser for the tests of the pages")
 
 
 @pytest.fixture
@@ -61,24 +64,49 @@ def run(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def new_tab(request):
+    """Takes the options of Playwright's `new_page`."""
     playwright = pytest.importorskip("playwright.sync_api")
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    engine = request.config.getoption("--engine")
+    path = next(filter(None, map(shutil.which, PROGRAMS[engine])), None)
     if path is None:
-        pytest.skip("needs Chromium on PATH")
+        pytest.skip(f"needs {engine} on PATH")
+
+    @functools.cache
+    def browser(theme):
+        if engine == "chromium":
+            return driver.chromium.launch(executable_path=path)
+        preferences = {"layout.css.prefers-color-scheme.content-override": ["dark", "light"].index(theme)}
+        return driver.firefox.launch(channel="moz-firefox", executable_path=path, firefox_user_prefs=preferences)
+
+    def open_tab(color_scheme="light", **options):
+        try:  # Firefox takes its theme when it starts
+            return browser(engine == "firefox" and color_scheme).new_page(color_scheme=color_scheme, **options)
+        except playwright.Error as error:
+            if "unknown command" in error.message:
+                pytest.skip(f"this Playwright needs a newer {engine}")
+            raise
+
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
+        yield open_tab
+
+
+@pytest.fixture(params=[("light", 1280), ("dark", 1280), ("light", 390), ("dark", 390)], ids="{0[0]}-{0[1]}".format)
+def see(request, visit):
+    """`visit`, in both themes and at both widths."""
+    theme, width = request.param
+    return functools.partial(visit, color_scheme=theme, viewport={"width": width, "height": 740})
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(new_tab, tmp_path):
     """Opens a page, and afterwards checks that it raised no dialog, logged no error and asked for no other file."""
     trouble, tabs = [], []
 
     def open_tab(text, **options):
         path = tmp_path / "report.html"
         path.write_text(text, encoding="utf-8")
-        tab = browser.new_page(offline=True, **options)
+        tab = new_tab(offline=True, **options)
         tabs.append(tab)
         tab.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
         tab.on("pageerror", lambda error: trouble.append(error))

@@ -1,7 +1,8 @@
-"""The HTML report, in headless Chromium."""
+"""The HTML report, in a headless browser."""
 
 import pytest
 import samples
+from pages import focused, is_in_sight
 from samples import HOSTILE
 
 from gradwatch.model.report import Location, Mark
@@ -50,10 +51,17 @@ def test_the_keyboard_reaches_everything(visit):
             tab.keyboard.press(key)
         return tab.inner_text("#detail")
 
-    assert "model.*: Step 1, backward pass" in press("Tab", "Tab", "Tab", "ArrowRight")
+    def tab_to(place, key="Tab"):
+        for _ in range(10):
+            if focused(tab) != place:
+                press(key)
+
+    tab_to("lane-0")
+    assert "model.*: Step 1, backward pass" in press("ArrowRight")
     assert "model.*: Step 6, backward pass" in press("End", "ArrowLeft")
     assert "other: Step 6, backward pass" in press("ArrowDown")
-    assert "model.*: Step 2, update" in press("Shift+Tab", "Shift+Tab", "Shift+Tab", "Enter")
+    tab_to("finding-0", "Shift+Tab")
+    assert "model.*: Step 2, update" in press("Enter")
 
 
 def test_a_hostile_name_stays_text(visit):
@@ -78,7 +86,7 @@ def test_ten_thousand_lanes_and_a_million_steps_draw_one_page(visit):
     assert tab.locator("*").count() < 5000
     tab.get_by_text("Next", exact=True).click()
     assert tab.inner_text("#status") == "Lanes 11 to 20 of 10,000"
-    tab.fill("#filter", "w9999")
+    tab.fill("#search", "w9999")
     tab.locator(".lane").press("End")
     assert "w9999: Step 1,000,000" in tab.inner_text("#detail")
     assert tab.locator(".lane .gap").count() == 1
@@ -125,14 +133,6 @@ def names(tab):
     return tab.locator(".label code").all_inner_texts()
 
 
-def is_in_sight(locator):
-    """Whether the element's centre is in the window, with nothing over it and no box clipping it."""
-    return locator.evaluate("""node => {
-        const box = node.getBoundingClientRect();
-        return node.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
-    }""")
-
-
 def test_the_page_opens_with_the_script_the_verdict_and_the_findings(visit):
     tab = visit(page(samples.report(script="/project/jobs/train.py")))
     assert (tab.inner_text("h1"), tab.title()) == ("jobs/train.py", "jobs/train.py · gradwatch")
@@ -151,7 +151,7 @@ def test_a_hostile_script_name_stays_text(visit):
 def test_search_looks_in_every_lane_after_a_finding_was_shown(visit):
     tab = visit(page(samples.report(tensors=[samples.cohort(), lane("other", [1, 2])])))
     tab.get_by_text("Show on the timeline").click()
-    tab.fill("#filter", "other")
+    tab.fill("#search", "other")
     assert names(tab) == ["other"]
     assert tab.locator("[aria-pressed=true], .band").count() == 0
 
@@ -159,14 +159,14 @@ def test_search_looks_in_every_lane_after_a_finding_was_shown(visit):
 @pytest.mark.parametrize("way", ["another page", "a finding"])
 def test_back_restores_the_search_and_applies_it(visit, way):
     tab = visit(page(samples.report(tensors=[samples.cohort(), lane("other", [1, 2])])))
-    tab.fill("#filter", "other")
+    tab.fill("#search", "other")
     if way == "a finding":
         tab.get_by_text("Show on the timeline").click()
-        assert (tab.input_value("#filter"), names(tab)) == ("", ["model.*"])
+        assert (tab.input_value("#search"), names(tab)) == ("", ["model.*"])
     else:
         tab.goto("about:blank")
     tab.go_back()
-    playwright.expect(tab.locator("#filter")).to_have_value("other")
+    playwright.expect(tab.locator("#search")).to_have_value("other")
     assert names(tab) == ["other"]
 
 
@@ -195,7 +195,7 @@ def test_a_rebound_leaf_leads_to_the_rebinding(visit, crashed, step):
     tab.get_by_text("Show on the timeline").click()
     detail = tab.inner_text("#detail")
     assert "Step 1, rebinding" in detail and REBINDING.source in detail
-    assert ("The run crashed" in detail, "crashed:" in tab.inner_text("main")) == (crashed, crashed)
+    assert ("The run crashed" in detail, "exception" in tab.inner_text(".gw-verdict")) == (crashed, crashed)
     assert tab.locator(".lane .crash").count() == crashed
 
 
@@ -271,3 +271,25 @@ def test_what_is_left_out_of_a_lane_is_filled_and_labelled(visit, unfolds):
         assert [end for _, end in spans[:-1]] == [start for start, _ in spans[1:]]
     words = " ".join(tab.locator(".lane").first.locator(".gap-label").all_text_contents())
     assert "left out between step 16 and 584" in words if unfolds else words.count("left out") == 2
+
+
+def test_back_returns_the_keyboard_to_the_finding_and_forward_to_its_mark(see):
+    tab = see(page(samples.report()))
+    tab.locator("#finding-0").press("Enter")
+    assert focused(tab) == "lane-0"
+    tab.evaluate("history.back()")
+    playwright.expect(tab.locator("#finding-0")).to_be_focused()
+    assert is_in_sight(tab.locator("#finding-0")) and tab.inner_text("#detail") == ""
+    tab.evaluate("history.forward()")
+    playwright.expect(tab.locator("#lane-0")).to_be_focused()
+    assert "Step 2, update" in tab.inner_text("#detail")
+
+
+def test_a_finding_never_leads_to_a_mark_that_only_shares_its_step(visit):
+    other = samples.finding(rule="wrong-mode", severity="warning", location=REBINDING, events=())
+    tab = visit(page(samples.report(findings=[samples.finding(), other])))
+    tab.get_by_text("Show its step").click()
+    assert (focused(tab), tab.locator("[aria-selected=true], .band").count()) == ("onset-1", 0)
+    assert REBINDING.source in tab.inner_text("#story")
+    tab.keyboard.press("Enter")
+    assert focused(tab) == "finding-1"

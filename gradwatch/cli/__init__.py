@@ -107,11 +107,12 @@ def _parser() -> argparse.ArgumentParser:
         help="say where two runs part",
         description="Compare two records made by `run --record`, and name the first difference. With --rev, record "
         "the script at that commit and in the working tree first. The status is 0 for the same and 3 for different.",
-        usage="%(prog)s [--json OUT] A B\n"
-        "       %(prog)s --rev COMMIT [--steps N] [--seed N] [--json OUT] (script.py | -m module) [args]",
+        usage="%(prog)s [--json OUT] [--html OUT] A B\n"
+        "       %(prog)s --rev COMMIT [--steps N] [--seed N] [--json OUT] [--html OUT] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     compare.add_argument("--json", metavar="OUT", help="write the comparison as JSON")
+    compare.add_argument("--html", metavar="OUT", help="write the comparison as a page for a browser")
     compare.add_argument("--rev", metavar="COMMIT", help="compare this commit's Python files with the working tree's")
     _add_seed_argument(compare)
     _add_program_arguments(compare)
@@ -158,6 +159,7 @@ def _parse_records(arguments: argparse.Namespace) -> None:
     """Without --rev there is no script to take the words after the first, so they are ours."""
     parser = _Parser(prog="gradwatch compare", allow_abbrev=False, add_help=False)
     parser.add_argument("--json")
+    parser.add_argument("--html")
     parser.add_argument("records", nargs="*")
     if any(word.partition("=")[0] == "--rev" for word in arguments.program):
         parser.error("--rev goes before the script")

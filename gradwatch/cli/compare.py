@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 
 from gradwatch.cli import overlay, revision
@@ -15,31 +16,38 @@ from gradwatch.model.errors import UsageError
 from gradwatch.records.compare import compare
 from gradwatch.records.comparison import Comparison, as_json
 from gradwatch.records.format import SUFFIX
+from gradwatch.records.page import page
 from gradwatch.report.storage import write_atomically
 from gradwatch.report.streams import encodable, tell
 
 DIFFERENT = 3
+_FORMATS: dict[str, Callable[[Comparison], str]] = {"json": as_json, "html": page}
 _MOST_FILES = 10
 _WORKING_TREE = "working tree"
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.json is not None and arguments.json.endswith(SUFFIX):
-        raise UsageError(f"--json would overwrite {arguments.json}, which is named as part of a record")
-    path = None if arguments.json is None else checked_path(arguments.json, "json", {})
+    paths, taken = {}, dict[str, str]()
+    for flag in _FORMATS:
+        if (given := getattr(arguments, flag)) is not None:
+            if given.endswith(SUFFIX):
+                raise UsageError(f"--{flag} would overwrite {given}, which is named as part of a record")
+            paths[flag] = checked_path(given, flag, taken)
     try:
         result = compare(*arguments.program) if arguments.rev is None else _with_commit(arguments)
     except KeyboardInterrupt:
         tell("interrupted")
         return 128 + signal.SIGINT
-    try:
-        if path:
-            write_atomically(path, as_json(result))
-    except OSError as error:
-        raise UsageError(f"cannot write {arguments.json}: {error.strerror}") from None
-    finally:
-        if sys.stdout is not None:
-            print(encodable(repr(result), sys.stdout))
+    failures = []
+    for flag, path in paths.items():
+        try:
+            write_atomically(path, _FORMATS[flag](result))
+        except OSError as error:
+            failures.append(f"cannot write {getattr(arguments, flag)}: {error.strerror}")
+    if sys.stdout is not None:
+        print(encodable(repr(result), sys.stdout))
+    if failures:
+        raise UsageError("; ".join(failures))
     return 0 if result.same else DIFFERENT
 
 

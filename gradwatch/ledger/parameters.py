@@ -18,6 +18,7 @@ from gradwatch.model.subjects import Leaf
 _POINTS = 50_000
 """The histories of all the parameters share this many."""
 _FEWEST_POINTS, _MOST_POINTS = 2, 48
+_MOST_SPANS = 8
 Key = tuple[str, int]
 Fate = tuple[Key, Status, bool]
 """A name, a status, and whether any change was measured."""
@@ -32,7 +33,18 @@ class Figures:
     """Whether any measured gradient was other than zero."""
     is_nonfinite: bool = False
     """Whether an update has applied a gradient that was not finite."""
+    nonfinite_steps: list[tuple[int, int]] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+    """By the run's count of updates."""
+    steps: dict[int, int] = field(default_factory=dict)
+    """For each of those counts, the tensor's own step."""
+
+    def spoil(self, step: int) -> None:
+        self.is_nonfinite, spans = True, self.nonfinite_steps
+        if spans and step <= spans[-1][1] + 1:
+            spans[-1] = spans[-1][0], max(step, spans[-1][1])
+        else:
+            spans[_MOST_SPANS - 1 :] = [(step, step)]
 
 
 class _Row(NamedTuple):
@@ -70,7 +82,7 @@ class Parameters:
     def spoilt(self, event: ev.NonfiniteUpdate) -> None:
         for leaf in event.leaves:
             if leaf in self._cohorts.of_leaf:
-                self.figures.setdefault(leaf, Figures()).is_nonfinite = True
+                self.figures.setdefault(leaf, Figures()).spoil(event.step)
             elif (row := self._row_of_dead(leaf)) and row.status != "nonfinite":  # the answer came after its end
                 del self._dead[row.fate]
                 if row.tensors > 1:
@@ -91,16 +103,20 @@ class Parameters:
             known[leaf] = Figures()
         for leaf in known.keys() & event.rates.keys():
             known[leaf].rate = event.rates[leaf]
-        most = _width(len(known))
+        most, is_by_hand = _width(len(known)), event.optimizer is None
         for leaf, norm, change in zip(event.leaves, event.grad_norms, event.changes):
             if one := known.get(leaf):
                 one.has_gradient |= norm != 0
                 one.change = change if change or one.change is None else one.change
                 if one.points and one.points[-1][0] >= step:
                     one.points.pop()
+                if step not in one.steps:
+                    cohort = living[leaf]  # an update by hand is measured before it is booked
+                    one.steps[step] = cohort.last_pass.step if cohort.last_pass and is_by_hand else cohort.step
                 one.points.append((step, norm, change))
                 if len(one.points) > 2 * most:
                     one.points = _thinned(one.points, most)
+                    one.steps = {point[0]: one.steps[point[0]] for point in one.points}
         if self.on_measured:
             self.on_measured(event)
 
@@ -185,7 +201,7 @@ def _finite(number: float | None, digits: int = 7) -> float | None:
 
 
 def _parameter(row: _Row, most: int) -> Parameter:
-    figures = row.figures
+    figures, points = row.figures, _thinned(row.figures.points, most)
     return Parameter(
         row.leaf.name,
         row.leaf.shape,
@@ -194,6 +210,8 @@ def _parameter(row: _Row, most: int) -> Parameter:
         _finite(figures.rate, 17),
         _finite(figures.points[-1][1]) if figures.points else None,
         None if row.status == "not-optimized" else _finite(figures.change),
-        tuple((step, _finite(norm, 3), _finite(change, 3)) for step, norm, change in _thinned(figures.points, most)),
+        tuple((step, _finite(norm, 3), _finite(change, 3)) for step, norm, change in points),
         row.tensors,
+        tuple(figures.steps[point[0]] for point in points),
+        tuple(figures.nonfinite_steps),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -26,7 +25,11 @@ def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:
     quoted = [f"`{name}`" for name in names[:2]]
     if len(names) <= 1 or (len(names) == 2 and sum(map(len, names)) <= 40):
         return " and ".join(quoted)
-    globs = list(itertools.islice(_globs(names, set(known).difference(names)), _MOST_GLOBS + 1))
+    globs: list[str] = []
+    for glob in _globs(names, set(known).difference(names)):
+        globs += [glob] * (glob not in globs)
+        if len(globs) > _MOST_GLOBS:
+            break
     shown = ", ".join(f"`{glob}`" for glob in globs[:_MOST_GLOBS])
     return f"{shown}{', …' * (len(globs) > _MOST_GLOBS)} ({len(names)} tensors)"
 

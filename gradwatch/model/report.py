@@ -127,6 +127,8 @@ class Cohort:
     lines: tuple[Location, ...] = ()
     marks: tuple[Mark, ...] = ()
     """The first and the latest events, and those around each finding's first occurrence."""
+    more_names: tuple[str, ...] = ()
+    """The leaves after those in `names`."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,10 @@ class Parameter:
     history: tuple[Point, ...] = ()
     count: int = 1
     """How many tensors followed one another under this name, and fared alike. The figures are the latest one's."""
+    steps: tuple[int, ...] = ()
+    """For each point of `history`, whose steps count all the run's updates, the step as findings count it."""
+    nonfinite_steps: tuple[tuple[int, int], ...] = ()
+    """The first and last of each run of steps that applied a NaN or infinite gradient: the first few and the latest."""
 
 
 class Bucket(NamedTuple):

@@ -134,6 +134,8 @@ class Optimizer:
     has_decay: bool = False
     """Whether some group had a `weight_decay` when its tensors were listed."""
     maximizes: bool = False
+    listed_as: str = ""
+    """Its name in a container, where `name` is a loop's variable: that suits advice, but fits the others too."""
 
 
 Leaves = tuple[Leaf, ...]

@@ -21,8 +21,33 @@ _ENDINGS = {"finished": "", "stopped": " and was stopped", "crashed": " and cras
 
 
 def describe(result: ComparisonData) -> str:
-    lines = _different(result, result.first) if result.first else _same(result)
+    first, rows = result.first, facts(result)
+    if first is None:
+        is_cut = result.judged < result.runs[0].start + result.common - 1
+        lines = [headline(result), *_rows(rows), *(_losses(result, result.judged) if is_cut else [])]
+    else:
+        places = [(f"in `{run.name}`", _place(line)) for run, line in zip(result.runs, first.lines) if line]
+        is_one_line = first.lines[0] and first.lines[0] == first.lines[1]
+        lines = [headline(result), *([f"  {places[0][1]}", *_rows(rows)] if is_one_line else _rows(places + rows))]
+        lines += [*_losses(result, first.step), *[f"help: {first.help}"] * bool(first.help)]
     return "\n".join(map(printable, [*lines, *(f"note: {note}" for note in result.notes)]))
+
+
+def headline(result: ComparisonData) -> str:
+    if first := result.first:
+        where = _STAGES[first.stage] + (f" of `{first.names[0]}`" if first.stage == "forward" else "")
+        step = "step" if result.unit == "update" else "backward pass"
+        return f"the runs part at {step} {first.step}, in {where}" + (f", on rank {first.rank}" if first.rank else "")
+    if all(step.tolerance is None for step in result.steps):
+        return "no step of the runs could be judged"
+    start = result.runs[0].start
+    span = f"steps {start} to {result.judged}" if result.judged > start else f"step {start}"
+    return f"the runs are the same in {span}"
+
+
+def facts(result: ComparisonData) -> list[tuple[str, str]]:
+    """What the headline rests on, as labels and phrases."""
+    return [row for row in (_different(result, result.first) if result.first else _same(result)) if row[1]]
 
 
 def _percent(share: float) -> str:
@@ -30,20 +55,18 @@ def _percent(share: float) -> str:
 
 
 def _rows(rows: list[tuple[str, str]]) -> list[str]:
-    width = max((len(label) for label, text in rows if text), default=0)
-    return [f"  {label:<{width}}  {text}" for label, text in rows if text]
+    width = max((len(label) for label, _ in rows), default=0)
+    return [f"  {label:<{width}}  {text}" for label, text in rows]
 
 
 def _count(number: int, result: ComparisonData) -> str:
     return plural(number, result.unit, "s" if result.unit == "update" else "es")
 
 
-def _same(result: ComparisonData) -> list[str]:
+def _same(result: ComparisonData) -> list[tuple[str, str]]:
     a, b = result.runs
     last = a.start + result.common - 1
     judged = [step for step in result.steps if step.tolerance is not None]
-    span = f"steps {a.start} to {result.judged}" if result.judged > a.start else f"step {a.start}"
-    headline = f"the runs are the same in {span}" if judged else "no step of the runs could be judged"
     largest = max((step.gradient or 0.0 for step in judged), default=0.0)
     tightest = min((step.tolerance or 0.0 for step in judged), default=0.0)
     tolerance = " to ".join(dict.fromkeys(map(_percent, (tightest, result.tolerance))))
@@ -57,7 +80,7 @@ def _same(result: ComparisonData) -> list[str]:
     if a.steps - a.start != b.steps - b.start or "killed" in (a.ending, b.ending):
         lengths = (f"`{run.name}` has {_count(run.steps, result)}{_ENDINGS[run.ending]}" for run in result.runs)
         rows.append(("lengths", ", ".join(lengths)))
-    return [headline, *_rows(rows), *(_losses(result, result.judged) if result.judged < last else [])]
+    return rows
 
 
 def _extent(result: ComparisonData) -> list[tuple[str, str]]:
@@ -71,26 +94,19 @@ def _place(line: SourceLine) -> str:
     return f"{_INSTALLED.sub('', line.file)}:{line.line}  {line.source}".rstrip()
 
 
-def _different(result: ComparisonData, first: Difference) -> list[str]:
+def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str]]:
     a, b = result.runs
-    where = _STAGES[first.stage] + (f" of `{first.names[0]}`" if first.stage == "forward" else "")
-    step = "step" if result.unit == "update" else "backward pass"
-    lines = [f"the runs part at {step} {first.step}, in {where}" + (f", on rank {first.rank}" if first.rank else "")]
-    places = [(f"in `{run.name}`", _place(line)) for run, line in zip(result.runs, first.lines) if line]
-    if first.lines[0] and first.lines[0] == first.lines[1]:
-        lines.append(f"  {places[0][1]}")
-        places = []
     size = ""
     if first.size is not None and first.tolerance is not None:
         size = f", by about {_percent(first.size)}; rounding explains {_percent(first.tolerance)}"
     earlier = _count(result.judged - a.start + (first.step > result.judged), result)
     so_far = [f"{earlier} before it"] * (first.step > a.start) + [first.same_so_far] * bool(first.same_so_far)
-    rows = [*places, *_extent(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
+    rows = [*_extent(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
     rows.append(("looks like", first.likeness))
     rows += [(one.name, f"{one.values[0]} in `{a.name}`, {one.values[1]} in `{b.name}`") for one in first.settings]
     if a.torch != b.torch:
         rows.append(("torch", f"{a.torch} in `{a.name}`, {b.torch} in `{b.name}`"))
-    return [*lines, *_rows(rows), *_losses(result, first.step), *[f"help: {first.help}"] * bool(first.help)]
+    return rows
 
 
 def _losses(result: ComparisonData, first: int) -> list[str]:

@@ -33,12 +33,12 @@ def lines(report: ReportData, is_ascii: bool) -> Iterator[Line]:
             which = series.name
             if not which or sum(other.name == which for other in filled) > 1:
                 which = wording.place(series.location, report.root, brief=True)
-            yield _line(f"{kind}, {which}" if len(filled) > 1 else kind, series, kind == "learning rate", is_ascii)
+            yield summary(f"{kind}, {which}" if len(filled) > 1 else kind, series, kind == "learning rate", is_ascii)
         if len(shown) < len(filled):
             yield Line(kind, remark=f"{len(filled) - len(shown)} more in `report.history`")
 
 
-def _line(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
+def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
     whole = functools.reduce(Bucket.joined, series.buckets)
     remarks = [f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}"] * bool(whole.nonfinite)
     if whole.low == whole.high and not whole.nonfinite:

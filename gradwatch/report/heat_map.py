@@ -1,54 +1,104 @@
-"""The parameters' histories as a grid of modules against steps."""
+"""The rows of the page's heat map: a tree of modules, of which each stands for every tensor below it."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from gradwatch.model.report import Parameter
-from gradwatch.report.tree import joint_norm, parts_of
+from gradwatch.report import tree, wording
 
-_MOST_ROWS = 80
-_MOST_COLUMNS = 48
+_MOST_CHILDREN = 64
+"""More than these are put into groups, which open like modules."""
+_MOST_SAMPLES = 128
+_WORST_FIRST = ("nonfinite", "no-gradient", "zero-gradient", "unchanged", "not-optimized", "trained", "frozen")
 
+_T = TypeVar("_T")
+Row = dict[str, Any]
+"""A `label`, a full `name` unless it is only a group, its `children`, and what the caller says of it:
 
-class Row(NamedTuple):
-    module: str
-    grad_norms: list[float | None]
-    changes: list[float | None]
-
-
-def grid(parameters: Sequence[Parameter]) -> tuple[list[int], list[Row]]:
-    """The steps, and a row for each module. Where there are too many steps, each stands for those since the last."""
-    measured = [row for row in parameters if row.history]
-    steps = sorted({point[0] for row in measured for point in row.history})
-    column_of = {step: index * min(len(steps), _MOST_COLUMNS) // len(steps) for index, step in enumerate(steps)}
-    columns = {column: step for step, column in column_of.items()}
-    rows = []
-    for module, members in _modules(measured).items():
-        points = [{column_of[point[0]]: point for point in row.history} for row in members]
-        cells = [[one[column] for one in points if column in one] for column in columns]
-        changes = [[change for _, _, change in cell if change is not None] for cell in cells]
-        norms = [joint_norm([norm for _, norm, _ in cell]) for cell in cells]
-        rows.append(Row(module, norms, [statistics.median_high(known) if known else None for known in changes]))
-    return list(columns.values()), rows
+- `status`, `count` and `figures`, for the columns, and `standsOut`;
+- `samples`, each a first and a last step, a remark, and a value for each measure;
+- `nonfinite`, the first and last of each run of steps that is to be marked as such.
+"""
 
 
-def _modules(parameters: Sequence[Parameter]) -> dict[str, list[Parameter]]:
-    """The innermost that fit. The layers of a very deep model share rows with their neighbours."""
-    names = [parts_of(row.name) for row in parameters]
-    modules: dict[str, list[Parameter]] = {}
-    for depth in range(1, max(map(len, names), default=0) + 1):
-        finer: dict[str, list[Parameter]] = {}
-        for parts, row in zip(names, parameters):
-            finer.setdefault("".join(parts[: min(depth, max(len(parts) - 1, 1))]), []).append(row)
-        if len(finer) > _MOST_ROWS and 8 * len(modules) > _MOST_ROWS:
-            break
-        modules = finer
-    order, size = list(modules), math.ceil(len(modules) / _MOST_ROWS) or 1
-    runs = (order[at : at + size] for at in range(0, len(order), size))
-    return {
-        " to ".join(dict.fromkeys((run[0], run[-1]))): [row for name in run for row in modules[name]] for run in runs
-    }
+def rows(named: Sequence[tuple[str, _T]], describe: Callable[[list[_T]], Row], own_label: str) -> list[Row]:
+    """The outermost rows. `own_label` is for an item whose name is also that of a module."""
+
+    def below(entries: list[tuple[tuple[str, ...], _T]], prefix: str) -> list[Row]:
+        children = list(tree.children_of(entries).items())
+        if len(children) > _MOST_CHILDREN:
+            size = max(_MOST_CHILDREN // 2, math.ceil(len(children) / _MOST_CHILDREN))
+            return [group(children[at : at + size], prefix) for at in range(0, len(children), size)]
+        return [one for part, inner in children for one in module(part, inner, prefix)]
+
+    def group(children: list[tuple[str, list[tuple[tuple[str, ...], _T]]]], prefix: str) -> Row:
+        entries = [((part, *parts) if part else parts, item) for part, inner in children for parts, item in inner]
+        label = " to ".join(dict.fromkeys(part.removeprefix(".") for part, _ in (children[0], children[-1])))
+        return row(label, "", [item for _, item in entries], below(entries, prefix))
+
+    def module(label: str, inner: list[tuple[tuple[str, ...], _T]], prefix: str) -> list[Row]:
+        while len(only := tree.children_of(inner)) == 1 and "" not in only:
+            [(part, inner)] = only.items()
+            label += part
+        name, label = prefix + label, label.removeprefix(".") or own_label
+        if not any(parts for parts, _ in inner):  # two items may have one name
+            return [row(label, name, [item], []) for _, item in inner]
+        return [row(label, name, [item for _, item in inner], below(inner, name))]
+
+    def row(label: str, name: str, items: list[_T], children: list[Row]) -> Row:
+        names = {"label": wording.printable(label), "name": wording.printable(name)}
+        return names | {"children": children} | describe(items)
+
+    return below([(tree.parts_of(name), item) for name, item in named], "")
+
+
+def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
+    """Each parameter must have its `steps`."""
+    odd = {frozenset(map(id, block)) for block in tree.odd_blocks(parameters)}
+
+    def describe(members: list[Parameter]) -> Row:
+        tally: Counter[str] = Counter()
+        for row in members:
+            tally[row.status] += row.count
+        worst, is_odd = min(tally, key=_WORST_FIRST.index), bool(odd) and frozenset(map(id, members)) in odd
+        return {
+            "status": worst if len(tally) == 1 else f"{tally[worst]:,} {worst}",
+            "count": tally.total(),
+            "isOdd": is_odd,
+            "standsOut": is_odd or worst not in ("trained", "frozen"),
+            "figures": [_plain(tree.latest_norm(members)), _plain(tree.latest_change(members))],
+            "samples": _samples(members),
+            "nonfinite": wording.joined_spans(span for row in members for span in row.nonfinite_steps),
+        }
+
+    return rows([(row.name, row) for row in parameters], describe, "(itself)")
+
+
+def _samples(members: list[Parameter]) -> list[list[object]]:
+    measured = [row for row in members if row.history]
+    at_step: dict[int, list[tuple[float | None, float | None]]] = {}
+    for row in measured:
+        points = {step: point[1:] for step, point in zip(row.steps, row.history)}
+        if row.grad_norm is not None:  # the history holds the same figure, with fewer digits
+            points[row.steps[-1]] = row.grad_norm, row.history[-1][2]
+        for step, point in points.items():
+            at_step.setdefault(step, []).append(point)
+    samples: list[list[object]] = []
+    for step in sorted(at_step)[:: -math.ceil(len(at_step) / _MOST_SAMPLES) or -1][::-1]:
+        norms = [math.nan if norm is None else norm for norm, _ in at_step[step]]
+        changes = [change for _, change in at_step[step] if change is not None]
+        norm = tree.joint_norm(norms)
+        change = math.nan if norm != norm else statistics.median_high(changes) if changes else None
+        remark = f"only {len(norms):,} of its {len(measured):,} tensors" * (len(norms) < len(measured))
+        samples.append([step, step, remark, _plain(norm), _plain(change)])
+    return samples
+
+
+def _plain(number: float | None) -> float | str | None:
+    """As JSON can hold it."""
+    return None if number is None else "NaN" if math.isnan(number) else float(f"{number:.3g}")

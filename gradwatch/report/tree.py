@@ -1,4 +1,4 @@
-"""The parameters as a module tree, with repeated blocks folded. The console and the page both show its lines."""
+"""The parameters as a module tree, with repeated blocks folded. The page's heat map has the same figures."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gradwatch.model.report import Parameter
 from gradwatch.report.wording import spans
@@ -24,6 +24,7 @@ _DECADES_APART = 3
 _PART = re.compile(r"\[[^\]]*\]|\.?[^.\[]+|.", re.DOTALL)
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
+_T = TypeVar("_T")
 Entry = tuple[tuple[str, ...], Parameter]
 """A parameter, with the parts of its name that are left below some module."""
 
@@ -49,21 +50,34 @@ class Line(NamedTuple):
 
     def cells(self, is_ascii: bool = False) -> list[str]:
         """One for each of `HEADERS`."""
-        changes = [row.change for row in self.rows if row.change is not None]
-        norm = joint_norm([row.grad_norm for row in self.rows])
+        norm = latest_norm(self.rows)
         measured = [row for row in self.rows if row.history]
         series = [joint_norm([_norm_at(row, step) for row in measured]) for step in self.steps]
         return [
             self.status,
-            f"{len(self.rows):,}",
+            f"{sum(row.count for row in self.rows):,}",
             figure(norm and norm / math.sqrt(self.copies)),
-            figure(statistics.median_high(changes) if changes else None),
+            figure(latest_change(self.rows)),
             _sparkline(series, _ASCII_BARS if is_ascii else _BARS),
         ]
 
 
 def figure(number: float | None) -> str:
-    return "" if number is None else f"{number:.1e}" if number else "0"
+    return "" if number is None else "NaN" if math.isnan(number) else f"{number:.1e}" if number else "0"
+
+
+def latest_norm(rows: Sequence[Parameter]) -> float | None:
+    """Of all their gradients together; NaN if one was not finite."""
+    return math.nan if any(map(_ends_nonfinite, rows)) else joint_norm([row.grad_norm for row in rows])
+
+
+def latest_change(rows: Sequence[Parameter]) -> float | None:
+    changes = [row.change for row in rows if row.change is not None]
+    return math.nan if any(map(_ends_nonfinite, rows)) else statistics.median_high(changes) if changes else None
+
+
+def _ends_nonfinite(row: Parameter) -> bool:
+    return bool(row.history) and row.history[-1][1] is None  # a sampled step always measures the norm
 
 
 def joint_norm(norms: Sequence[float | None]) -> float | None:
@@ -72,16 +86,18 @@ def joint_norm(norms: Sequence[float | None]) -> float | None:
 
 
 def _norm_at(row: Parameter, step: int) -> float | None:
-    return next((norm for at, norm, _ in reversed(row.history) if at <= step), None)
+    return next((math.nan if norm is None else norm for at, norm, _ in reversed(row.history) if at <= step), None)
 
 
 def _sparkline(series: Sequence[float | None], bars: str) -> str:
     """On a logarithmic scale of its own, on which the full height is a factor of four at least."""
-    logs = [math.log(norm) for norm in series if norm]
+    logs = [math.log(norm) for norm in series if norm and norm > 0]
     low, high = (min(logs), max(logs)) if logs else (0.0, 0.0)
     middle, span = (low + high) / 2, max(high - low, math.log(4))
 
     def bar(norm: float | None) -> str:
+        if norm and math.isnan(norm):
+            return "!"
         height = 0.5 + (math.log(norm) - middle) / span if norm else 0.0
         return " " if norm is None else bars[round(height * (len(bars) - 1))]
 
@@ -102,8 +118,19 @@ def lines(parameters: Sequence[Parameter]) -> list[Line]:
     return list(_below(entries, Line(0, "", [], steps), len(parameters) <= _MOST_SPELT_OUT))
 
 
-def _children(entries: list[Entry]) -> dict[str, list[Entry]]:
-    children: dict[str, list[Entry]] = {}
+def odd_blocks(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+    """The parameters of each numbered block that fares unlike most of its kind."""
+    waiting = [[(parts_of(row.name), row) for row in parameters]]
+    while waiting:
+        children = children_of(waiting.pop())
+        waiting += (inner for name, inner in children.items() if name and len(inner) >= _FEWEST_TO_FOLD)
+        for name in (name for names, is_odd in _alike(children) if is_odd for name in names):
+            yield [row for _, row in children[name]]
+
+
+def children_of(entries: list[tuple[tuple[str, ...], _T]]) -> dict[str, list[tuple[tuple[str, ...], _T]]]:
+    """By the first of their parts, which is taken off. Those with no part left are under the empty name."""
+    children: dict[str, list[tuple[tuple[str, ...], _T]]] = {}
     for parts, row in entries:
         children.setdefault(parts[0] if parts else "", []).append((parts[1:], row))
     return children
@@ -111,14 +138,14 @@ def _children(entries: list[Entry]) -> dict[str, list[Entry]]:
 
 def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]:
     """The lines for one module's children. They take their depth, copies and steps from `like`."""
-    children = _children(entries)
+    children = children_of(entries)
     frozen = [name for name, inner in children.items() if all(row.status == "frozen" for _, row in inner)]
     if len(frozen) < 2 or not like.depth:
         frozen = []
     rows = [row for name in frozen for _, row in children.pop(name)]
     for names, is_odd in _alike(children):
         inner, label = [entry for name in names for entry in children[name]], _listed(names)
-        while len(only := _children(inner)) == 1 and "" not in only:
+        while len(only := children_of(inner)) == 1 and "" not in only:
             [(part, inner)] = only.items()
             label += part
         label += f" (x{len(names):,})" * (len(names) > 1) + " (odd)" * is_odd

@@ -60,10 +60,16 @@ def tensor_label(finding: Finding) -> str:
 
 def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
     """The first and last of each run of consecutive numbers."""
+    return joined_spans((number, number) for number in numbers)
+
+
+def joined_spans(given: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order, with those that touch or overlap as one."""
     runs: list[tuple[int, int]] = []
-    for number in sorted(set(numbers)):
-        first = runs.pop()[0] if runs and runs[-1][1] == number - 1 else number
-        runs.append((first, number))
+    for first, last in sorted(given):
+        if runs and first <= runs[-1][1] + 1:
+            first, last = runs[-1][0], max(last, runs.pop()[1])
+        runs.append((first, last))
     return runs
 
 

@@ -11,7 +11,7 @@ from gradwatch.blame import source
 from gradwatch.ledger import records
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.labels import summarise
-from gradwatch.model.report import Cohort, Finding, Location, Mark, RelatedLine
+from gradwatch.model.report import MOST_PARAMETERS, Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.engine.rule import TENSORS
 from gradwatch.rules.engine.runner import Result
@@ -19,6 +19,7 @@ from gradwatch.run import ignoring
 
 MOST_COHORTS = 200
 _LONGEST_LINE = 300
+_FIRST_NAMES = 8
 _order = attrgetter("order")
 _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?:\[([^\]]*)\])?")
 
@@ -76,7 +77,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         return found
     from gradwatch.fixes import suggest  # late, so that a healthy run never loads it
 
-    return replace(found, edits=suggest(draft.fix, found.tensors))
+    return replace(found, edits=suggest(draft.fix, tuple(ignores.aliases.get(name, name) for name in names)))
 
 
 def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list[Cohort]:
@@ -106,6 +107,7 @@ def _outline(cohort: records.Cohort) -> int:
 
 def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known: Collection[str]) -> Cohort:
     names = list(dict.fromkeys(leaf.name for leaf in leaves))
+    listed = tuple(sorted(names, key=lambda name: name not in concerned)[:MOST_PARAMETERS])
     lines: dict[Site, int] = {}
     marks, previous = [], 0
     for serial, order, step, kind, site, depth, fault in cohort.history.entries():
@@ -115,7 +117,7 @@ def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known:
     return Cohort(
         summarise(names, known).replace("`", "").partition(" (")[0],
         len(leaves),
-        tuple(sorted(names, key=lambda name: name not in concerned)[:8]),
+        listed[:_FIRST_NAMES],
         leaves[0].id,
         leaves[0].version,
         leaves[0].grad_version,
@@ -128,4 +130,5 @@ def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known:
         locate(cohort.last_update.site) if cohort.last_update else None,
         tuple(map(locate, lines)),
         tuple(marks),
+        listed[_FIRST_NAMES:],
     )

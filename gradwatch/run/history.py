@@ -21,6 +21,7 @@ def history(course: Course) -> History:
 
 
 def _series(curve: Curve, values: series.Series, clipped: int | None = None) -> Series:
-    name = (curve.owner.optimizer.name or curve.owner.optimizer.kind) if curve.owner else ""
+    optimizer = curve.owner.optimizer if curve.owner else None
+    name = (optimizer.listed_as or optimizer.name or optimizer.kind) if optimizer else ""
     first, last = (x if math.isfinite(x) else None for x in (values.first[0], values.latest[-1][1]))
     return Series(name, locate(curve.site), tuple(values.buckets), first, last, clipped)

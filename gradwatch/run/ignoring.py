@@ -1,7 +1,7 @@
 """Which findings the ignore list and the baseline drop, and how to add one to the list."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gradwatch.model.labels import pattern
 from gradwatch.model.values import Severity
@@ -15,7 +15,9 @@ _MOST_ADVISED = 3
 class Filter:
     """Is shown each finding of one report, and remembers which entries dropped something."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, aliases: Mapping[str, str]) -> None:
+        self.aliases = aliases
+        """A tensor's other name, through a loop's variable. An entry may hold either."""
         self._settings = settings
         self._matched: set[str] = set()
 
@@ -29,8 +31,11 @@ class Filter:
         return tuple(label for label in labels(self._settings) if label not in self._matched)
 
     def _drops(self, rule: str, severity: Severity, tensor: str, source: str) -> bool:
-        matches = [entry for entry in self._settings.ignore if entry_covers(entry, rule, tensor or None)]
-        as_severe = (Accepted(rule, level, tensor, source) for level in SEVERITIES[: SEVERITIES.index(severity) + 1])
+        names, levels = {tensor, self.aliases.get(tensor, tensor)}, SEVERITIES[: SEVERITIES.index(severity) + 1]
+        matches = [
+            entry for name in names for entry in self._settings.ignore if entry_covers(entry, rule, name or None)
+        ]
+        as_severe = (Accepted(rule, level, name, source) for name in names for level in levels)
         matches += [_label(entry) for entry in as_severe if entry in self._settings.accepted]
         self._matched.update(matches)
         return bool(matches)

@@ -63,7 +63,7 @@ class Reporter:
         self._announcer = announcer
         self._on_change = on_change
         self._on_update = on_update
-        self._ignores = ignoring.Filter(settings)
+        self._ignores = ignoring.Filter(settings, {})
         self._root, self._script = os.getcwd(), ""
         self._rank: tuple[int, int] | None = None
         self._unchecked: dict[str, None] = {}
@@ -190,7 +190,7 @@ class Reporter:
 
     def _findings(self, is_final: bool, is_cut_short: bool, is_complete: bool) -> tuple[list[Finding], int]:
         entries = self._runner.review(is_final, is_cut_short)
-        self._ignores = ignoring.Filter(self._settings)
+        self._ignores = ignoring.Filter(self._settings, self.observer.context.names.aliases if self.observer else {})
         known = self._names_seen() if entries else set()
         findings = [found for entry in entries if (found := compose.finding(entry, self._ignores, known, is_complete))]
         findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))

@@ -1,5 +1,6 @@
 import io
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,9 @@ from gradwatch.report import heat_map
 
 def trained(name, norms=(1.0, 0.5, 0.25), shape=(4, 4)):
     history = tuple((step, norm, 0.001) for step, norm in enumerate(norms, 1))
-    return Parameter(name, shape, "trained", "optimizer", 0.1, norms[-1], 0.001, history)
+    return Parameter(
+        name, shape, "trained", "optimizer", 0.1, norms[-1], 0.001, history, steps=tuple(range(1, len(norms) + 1))
+    )
 
 
 def lora_model():
@@ -69,6 +72,18 @@ def test_a_report_of_the_release_has_no_parameters():
     assert report.findings and "lists no parameters" in text.getvalue() and "optimized" not in text.getvalue()
 
 
-def test_the_heat_map_is_bounded():
-    steps, rows = heat_map.grid([trained(f"model.{n}.weight", [1.0] * 100) for n in range(1000)])
-    assert (len(steps), steps[-1], len(rows), rows[0].module) == (48, 100, 77, "model.0 to model.12")
+def test_nan_is_marked_and_tensors_that_share_a_row_are_counted():
+    row = replace(trained("w", (1.0, 1.0, None)), status="nonfinite", count=5)
+    assert tree([row]).splitlines()[3].split() == ["w", "nonfinite", "5", "NaN", "NaN", "▅▅!"]
+
+
+def test_the_heat_map_groups_very_many_modules_and_bounds_their_samples():
+    [model] = heat_map.of_parameters([trained(f"model.{n}.weight", [1.0] * 200) for n in range(100)])
+    assert [row["label"] for row in model["children"]] == ["0 to 31", "32 to 63", "64 to 95", "96 to 99"]
+    assert [row["name"] for row in model["children"][-1]["children"]] == [f"model.{n}.weight" for n in range(96, 100)]
+    assert (len(model["samples"]), model["samples"][-1]) == (100, [200, 200, "", 10.0, 0.001])
+
+
+def test_a_sample_of_part_of_a_module_says_so():
+    [model] = heat_map.of_parameters([trained("model.a", (3.0, 1.0)), trained("model.b", (4.0,))])
+    assert [sample[2:4] for sample in model["samples"]] == [["", 5.0], ["only 1 of its 2 tensors", 1.0]]

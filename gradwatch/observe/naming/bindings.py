@@ -14,7 +14,8 @@ from gradwatch.model.subjects import NOWHERE, Site, TensorState
 from gradwatch.observe import graph, private
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
-from gradwatch.observe.naming.search import Path, look_up
+from gradwatch.observe.naming.paths import Path
+from gradwatch.observe.naming.search import look_up
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import Ref
 from gradwatch.observe.tracking.leaves import Tracked

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
+from gradwatch.model.report import MOST_PARAMETERS
 from gradwatch.model.subjects import FalseFlag, Site
 from gradwatch.observe import graph, private
 from gradwatch.observe.context import Context
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.modules import parameters_in
+from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.naming.sites import site_of, stack, user_files
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
@@ -49,8 +51,10 @@ class Names:
         self.given = given
         self.files: dict[str, None] = {}
         """The user's files that take part."""
-        self.by_path: dict[search.Path, Tracked] = {}
+        self.by_path: dict[Path, Tracked] = {}
         """The latest leaf, dead or alive, that each plain variable referred to."""
+        self.aliases: dict[str, str] = {}
+        """For a tensor that is named by its module's container, the name that a loop's variable gave it at the time."""
         self._context = context
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
@@ -59,8 +63,14 @@ class Names:
         return "" if module is None else name if ref and ref() is module else type(module).__name__
 
     def of_tensor(self, tensor: Tensor, frames: Sequence[FrameType]) -> str:
-        sighting = search.survey(frames, self.given, [tensor]).tensors.get(id(tensor))
-        return sighting.paths[0].name if sighting else "<tensor>"
+        survey = search.survey(frames, self.given, [tensor])
+        return self._name(sighting, survey) if (sighting := survey.tensors.get(id(tensor))) else "<tensor>"
+
+    def _name(self, sighting: search.Sighting, survey: search.Survey) -> str:
+        name = sighting.paths[0].name
+        if (alias := survey.alias_of(sighting)) and len(self.aliases) < MOST_PARAMETERS:
+            self.aliases.setdefault(name, alias)
+        return name
 
     def registering(self, module: nn.Module, name: str, new: nn.Module | Tensor | None, frame: FrameType) -> None:
         """The module is about to get `new` as a parameter or submodule."""
@@ -89,6 +99,8 @@ class Names:
         self._modules = {key: (weakref.ref(module), name) for key, (module, name) in survey.module_names.items()}
         for optimizer, name in survey.optimizers.values():
             subject = context.optimizers.record_of(context.optimizers.unwrapped(optimizer)).subject
+            if not subject.name and (listed := survey.listed_optimizers.get(id(optimizer))):
+                subject.listed_as = listed.name
             subject.name = subject.name or name
         families = {root: Family(modules) for root, modules in survey.modules.items()}
         flags: dict[tuple[str, str], FalseFlag | None] = {}
@@ -105,7 +117,7 @@ class Names:
             if found and not tracked.leaf.false_flag:
                 flagged.setdefault(tracked.family and tracked.family.well_at, []).append(tracked)
             tracked.leaf.false_flag, tracked.family = found, families.get(id(sighting.root))
-            self._describe(tracked, sighting, order)
+            self._describe(tracked, sighting, survey, order)
         context.emit(parameters_in(survey, context.registry))
         for well_at, everyone in flagged.items():
             context.emit(ev.FalseFlagFound(leaves_of(everyone), well_at))
@@ -116,17 +128,17 @@ class Names:
                     tracked.leaf.name = _by_module(*tracked.member, tracked.leaf.made_at)
         return survey
 
-    def _describe(self, tracked: Tracked, sighting: search.Sighting, order: int) -> None:
+    def _describe(self, tracked: Tracked, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
         leaf = tracked.leaf
         if not leaf.is_named or (sighting.module is not None and not leaf.is_attribute):
-            leaf.name, leaf.is_named, leaf.derived, leaf.order = sighting.paths[0].name, True, None, order
+            leaf.name, leaf.is_named, leaf.derived, leaf.order = self._name(sighting, survey), True, None, order
             self._set_paths(tracked, () if sighting.is_registered else sighting.paths)
         if sighting.module is not None:
             tracked.module = weakref.proxy(sighting.module)
             leaf.is_buffer = any(one is sighting.tensor for one in private.members(sighting.module)[2].values())
             leaf.is_attribute, leaf.is_alternative, leaf.container = True, sighting.is_alternative, sighting.container
 
-    def _set_paths(self, tracked: Tracked, paths: Sequence[search.Path]) -> None:
+    def _set_paths(self, tracked: Tracked, paths: Sequence[Path]) -> None:
         tracked.paths = paths
         if paths and (paths[0] in self.by_path or len(self.by_path) < _MOST_PATHS):
             self.by_path[paths[0]] = tracked

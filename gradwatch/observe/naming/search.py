@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.observe import private
+from gradwatch.observe.naming.paths import Path, Routes
 from gradwatch.observe.naming.sites import Author, author, variables
 
 _BY_CLASS = -1
@@ -27,27 +28,7 @@ _MOST_TENSOR_ITEMS = 20_000
 _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
-Key = tuple[bool, Any]
-"""One step into an object: whether it is an attribute, and its name or index."""
-
-
-class Path(NamedTuple):
-    """How to find a value again. `scope` is the `id` of a function's code, or of a module's globals."""
-
-    scope: int
-    keys: tuple[Key, ...]
-
-    @property
-    def name(self) -> str:
-        return "".join(f".{key}" if is_attribute else f"[{key!r}]" for is_attribute, key in self.keys)[1:]
-
-    @property
-    def identifier(self) -> str:
-        """The last variable or attribute in it."""
-        return str(next(key for is_attribute, key in reversed(self.keys) if is_attribute))
-
-    def to(self, is_attribute: bool, key: object) -> Path:
-        return Path(self.scope, (*self.keys, (is_attribute, key)))
+Found = tuple[Path, Any]
 
 
 class Flag(NamedTuple):
@@ -131,6 +112,10 @@ def _is_from_a_library(module: str) -> bool:
     return author(getattr(sys.modules.get(module), "__file__", None) or "") in (Author.LIBRARY, Author.TORCH)
 
 
+def _public(found: list[Found]) -> list[tuple[Path, int]]:
+    return [(path, id(value)) for path, value in found if path.scope != _BY_CLASS]
+
+
 def _size(module: nn.Module) -> int:
     seen, waiting, count = {id(module)}, [module], 0
     while waiting:
@@ -155,22 +140,39 @@ class Survey:
     """The names of deques with a maximum length."""
     files: dict[str, None] = field(default_factory=dict)
     """The user's files that define the modules found."""
+    aliases: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """For an outermost module that is named by its container: that name, and the shorter one through a variable."""
+    listed_optimizers: dict[int, Path] = field(default_factory=dict)
+    """Where a container holds one that is named by a loop's variable."""
     _seen: dict[int, object] = field(default_factory=dict)
 
-    def search(self, roots: list[tuple[Path, Any]]) -> None:
+    def search(self, roots: list[Found]) -> None:
         """Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`."""
-        modules, tensors = self._spread(roots)
+        routes = Routes()
+        modules, tensors, optimizers = self._spread(roots, routes)
+        for path, optimizer in optimizers:
+            self.optimizers.setdefault(id(optimizer), (optimizer, "" if path.scope == _BY_CLASS else path.name))
+        self.listed_optimizers |= routes.in_containers(_public(optimizers))
         sized = [
             (-_size(m), path.scope == _BY_CLASS, path.keys[0][1] == "self", len(path.keys), path, m)
             for path, m in modules
         ]
-        for *_, path, module in sorted(sized, key=lambda entry: entry[:4]):
-            self._enter(module, path, _Holder(root=module))
+        ranked = [(path, module) for *_, path, module in sorted(sized, key=lambda entry: entry[:4])]
+        listed = routes.in_containers(_public(ranked))
+        for path, module in ranked:
+            if id(module) in listed and id(module) not in self._seen:
+                self.aliases[id(module)] = listed[id(module)].name, path.name
+            self._enter(module, listed.get(id(module), path), _Holder(root=module))
         for path, tensor in tensors:
             self._sight(tensor, path, _Holder())
 
-    def _spread(self, roots: list[tuple[Path, Any]]) -> tuple[list[tuple[Path, Any]], list[tuple[Path, Any]]]:
-        modules, tensors = [], []
+    def alias_of(self, sighting: Sighting) -> str | None:
+        """The tensor's name through a variable, where a container has named it."""
+        listed, short = self.aliases.get(id(sighting.root), ("", ""))
+        return short + sighting.paths[0].name.removeprefix(listed) if listed else None
+
+    def _spread(self, roots: list[Found], routes: Routes) -> tuple[list[Found], list[Found], list[Found]]:
+        modules, tensors, optimizers = [], [], []
         queue = deque((path, value, 0) for path, value in roots)
         budget = len(self._seen) + _MOST_OBJECTS
         while queue:
@@ -181,11 +183,13 @@ class Survey:
             elif _is(value, nn.Module):
                 modules.append((_by_class(value) if is_private else path, value))
             elif _is(value, torch.optim.Optimizer):
-                self.optimizers.setdefault(id(value), (value, "" if is_private else path.name))
-            elif (
-                not _is(value, _ATOMS) and id(value) not in self._seen and depth < _DEEPEST and len(self._seen) < budget
-            ):
+                optimizers.append((path, value))
+            elif id(value) in self._seen:
+                if not is_private:
+                    routes.add(id(value), path)
+            elif not _is(value, _ATOMS) and depth < _DEEPEST and len(self._seen) < budget:
                 self._seen[id(value)] = value
+                routes.add(id(value), path)
                 if type(value).__module__.partition(".")[0] != "gradwatch":
                     try:
                         children = self._open(value, path)
@@ -198,7 +202,7 @@ class Survey:
                             queue.append(
                                 (Path(_BY_CLASS, ()) if is_private else path.to(is_attribute, key), child, depth + 1)
                             )
-        return modules, tensors
+        return modules, tensors, optimizers
 
     def _open(self, value: Any, path: Path) -> list[tuple[bool, Any, Any]]:
         if _is(value, deque) and value.maxlen is not None:
@@ -257,7 +261,7 @@ class Survey:
             known.paths.append(path)
 
 
-def _roots(frames: Sequence[types.FrameType]) -> list[tuple[Path, Any]]:
+def _roots(frames: Sequence[types.FrameType]) -> list[Found]:
     scopes: dict[int, Mapping[str, Any]] = {}
     for frame in reversed(frames):
         if author(frame.f_code.co_filename) is Author.USER:

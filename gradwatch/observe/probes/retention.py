@@ -13,7 +13,7 @@ from gradwatch.blame import inference
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Origin, Site
 from gradwatch.observe import graph, private, values
-from gradwatch.observe.naming import search
+from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.tracing.shapes import MOST_ENDS
 from gradwatch.observe.tracking.running import Running
@@ -69,7 +69,7 @@ class Retention(Probe):
 
     def _search(self, backward: Site, frame: FrameType) -> bool:
         survey, ends = self.context.names.survey(frame), list(self.context.shapes.ends)
-        holders: dict[search.Path, list[Tensor]] = {}
+        holders: dict[Path, list[Tensor]] = {}
         for sighting in survey.tensors.values():
             for path in sighting.paths if graph.node_of(sighting.tensor) is not None else ():
                 if not any(path.name.startswith(f"{name}[") for name in survey.bounded):
@@ -85,14 +85,14 @@ class Retention(Probe):
                 self.context.emit(ev.GraphRetained(path.name, origin, backward, passes, len(kept), _saved_bytes(kept)))
         return bool(blamed)
 
-    def _origin(self, path: search.Path, tensors: list[Tensor]) -> Origin:
+    def _origin(self, path: Path, tensors: list[Tensor]) -> Origin:
         made = self.context.shapes.origin(tensors[-1].grad_fn)
         is_seen = made.site.line and len(tensors) == 1
         place = None if is_seen else inference.keeping_line(self.context.names.files, path.identifier)
         return Origin(made.operation, Site(*place), True) if place else made
 
 
-def _container(path: search.Path) -> search.Path:
+def _container(path: Path) -> Path:
     """The path up to its first numeric index, so that a list's items count together."""
     first = next((at for at, (_, key) in enumerate(path.keys) if isinstance(key, int)), len(path.keys))
     return path._replace(keys=path.keys[:first])

@@ -17,7 +17,7 @@ from torch import Tensor
 from gradwatch.model.events import Digest
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Optimizer, Site
 from gradwatch.observe import private
-from gradwatch.observe.naming.search import Path
+from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.tracking.bytecode import Access
 
 GradState = complex

@@ -1,5 +1,4 @@
-// Places the marks of several lanes on one axis, and folds a long run so that what matters fits the screen.
-"use strict";
+// Places the marks of several lanes in shared columns, and folds a long run so that what matters fits the screen.
 
 const COLUMN = 22;
 const STRETCH = 3 * COLUMN; // the least room for a stretch of events that are left out

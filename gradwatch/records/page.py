@@ -1,0 +1,104 @@
+"""A comparison as a self-contained page: the first difference, both losses, and the difference by step and module."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from string import Template
+from typing import Any
+
+from gradwatch.model.report import Bucket, Location
+from gradwatch.records.differences import holder_of
+from gradwatch.records.result import ComparisonData
+from gradwatch.records.text import facts, headline
+from gradwatch.report import curves, heat_map, markup
+from gradwatch.report.wording import printable
+
+_CURVE_BUCKETS, _MAP_BUCKETS = 256, 100
+Values = dict[int, float | None]
+"""By the step of run A. `None` stands for a value that is not finite, or unknown."""
+
+
+def page(result: ComparisonData) -> str:
+    a, b = result.runs
+    rows = (f"<dt>{markup.text(label)}</dt><dd>{markup.prose(phrase)}</dd>" for label, phrase in facts(result))
+    advice = [("help", result.first.help)] if result.first and result.first.help else []
+    body = Template(markup.asset("comparison.html")).substitute(
+        tone="error" if result.first else "note",
+        headline=markup.prose(headline(result)),
+        lines="".join(_lines(result)),
+        facts="".join(rows),
+        remarks="".join(markup.labelled(*line) for line in advice + [("note", note) for note in result.notes]),
+        first_run=markup.text(a.name),
+    )
+    return markup.document(f"{a.name} against {b.name}", body, _data(result), ("comparison.js",))
+
+
+def _lines(result: ComparisonData) -> Iterator[str]:
+    lines = result.first.lines if result.first else (None, None)
+    labels = [f"in `{run.name}`" for run in result.runs] if lines[0] != lines[1] else ["in both runs"]
+    for label, line in zip(labels, lines):
+        if line:
+            location = Location(line.file, line.line, line.source)
+            yield f"<div>{markup.place(location, '')} {markup.prose(label)}{markup.source(location, '')}</div>"
+
+
+def _data(result: ComparisonData) -> dict[str, Any]:
+    a, first = result.runs[0], result.first
+    last = max(1, *(a.start + run.steps - run.start for run in result.runs), first.step if first else 0)
+
+    def buckets(values: Values, most: int) -> list[Bucket]:
+        """The step of the first difference has one to itself."""
+        width, parted = math.ceil(last / most), first.step if first else 0
+        groups: dict[tuple[int, bool, bool], list[Bucket]] = {}
+        for step, value in values.items():
+            single = Bucket(step, step, 1, value, value, value, value is None)
+            groups.setdefault(((step - 1) // width, step < parted, step > parted), []).append(single)
+        return [functools.reduce(Bucket.joined, group) for group in groups.values()]
+
+    def series(label: str, values: Values, span: str = "") -> dict[str, Any]:
+        label = printable(label)
+        return {"model": label, "label": label, "span": span, "buckets": buckets(values, _CURVE_BUCKETS)}
+
+    def describe(modules: list[Values]) -> heat_map.Row:
+        largest: Values = {}
+        for values in modules:
+            for step, value in values.items():
+                known = largest.get(step, 0.0)
+                largest[step] = None if value is None or known is None else max(value, known)
+        cells = buckets(dict(sorted(largest.items())), _MAP_BUCKETS)
+        peaks = ["NaN" if one.nonfinite else one.high for one in cells]
+        at_first = next((peak for one, peak in zip(cells, peaks) if first and one.first_step == first.step), None)
+        return {
+            "standsOut": any(values is named for values in modules),
+            "figures": [at_first, "NaN" if "NaN" in peaks else max(one.high or 0.0 for one in cells)],
+            "samples": [[one.first_step, one.last_step, "", peak] for one, peak in zip(cells, peaks)],
+        }
+
+    losses = []
+    for run in result.runs:
+        values = {step: loss for step, loss in enumerate(run.losses, 1 + a.start - run.start) if step > 0}
+        if any(loss is not None for loss in values.values()):
+            ends = values[min(values)], values[max(values)]
+            losses.append(series(run.name, values, " → ".join(map(curves.figure, ends))))
+    kinds = ("gradient", "weights", *["update"] * (result.unit == "update"))
+    differences = [series(kind, {one.step: getattr(one, kind) for one in result.steps}) for kind in kinds]
+    allowed = {one.step: one.tolerance for one in result.steps if one.tolerance is not None}
+    differences.append(series("the gradient's tolerance", allowed))
+    by_module: dict[str, Values] = {}
+    for one in result.steps:
+        for name, size in one.modules.items():
+            by_module.setdefault(name, {})[one.step] = size
+    culprit = first.names[0] if first and first.names else ""
+    named = by_module.get(culprit) or by_module.get(holder_of(culprit))
+    charts = [
+        {"id": "loss", "title": "loss", "note": "", "scale": "", "series": losses},
+        {"id": "difference", "title": "difference", "note": "relative", "scale": "log", "series": differences},
+    ]
+    return {
+        "steps": [1, last],
+        "first": first and first.step,
+        "charts": [chart for chart in charts if (losses if chart["id"] == "loss" else result.steps)],
+        "modules": heat_map.rows(list(by_module.items()), describe, "(its own tensors)"),
+    }

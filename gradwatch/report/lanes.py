@@ -1,0 +1,113 @@
+"""The lanes of the page's timeline, each with the marks that show its findings."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gradwatch.model.report import Cohort, Finding, Location, Mark, Parameter
+from gradwatch.report import wording
+
+# The kind of mark, or the fault, that shows what a rule found.
+_SIGNS = {
+    **dict.fromkeys(("missing-grad", "orphaned-param", "unoptimized-param"), "skip"),
+    **dict.fromkeys(("stale-grad", "ghost-update", "piled-up-grad", "reused-grad"), "stale"),
+    **dict.fromkeys(("discarded-grad", "missing-step"), "lost"),
+    "nonfinite-grad": "update",
+    "rebound-leaf": "rebind",
+}
+
+
+class Lines:
+    """Numbers the source lines that the page quotes, so that each is stored once. The unknown line is 0."""
+
+    def __init__(self, root: str) -> None:
+        self._root, self._numbers = root, {Location(): 0}
+
+    def number(self, location: Location) -> int:
+        return self._numbers.setdefault(location, len(self._numbers))
+
+    def texts(self) -> list[list[str]]:
+        def parts(location: Location | None) -> list[str]:
+            return [wording.place(location, self._root), location.source] if location else []
+
+        return [list(map(wording.printable, parts(one) + parts(one.library))) for one in self._numbers]
+
+
+def lanes(
+    cohorts: Sequence[Cohort], findings: Sequence[Finding], parameters: Sequence[Parameter], lines: Lines
+) -> list[dict[str, Any]]:
+    """Faulty lanes come first. Findings go by their index."""
+    concerning: defaultdict[str, set[int]] = defaultdict(set)
+    nonfinite: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
+    for number, finding in enumerate(findings):
+        for name in finding.tensors:
+            concerning[name].add(number)
+            nonfinite[name].update([(finding.first_step, finding.first_step)] * (finding.rule == "nonfinite-grad"))
+    for row in parameters:
+        nonfinite[row.name].update(row.nonfinite_steps)
+    nameless = [number for number, finding in enumerate(findings) if not finding.tensors]
+    sound: list[dict[str, Any]] = []
+    faulty: list[dict[str, Any]] = []
+    for cohort in cohorts:
+        names = _names(cohort, parameters)
+        numbers = sorted({number for name in (cohort.name, *names) for number in concerning.get(name, ())})
+        spans = {span for name in names for span in nonfinite.get(name, ())}
+        own = {number: _own_mark(findings[number], cohort) for number in (*numbers, *nameless)}
+        lane = _lane(cohort, names, spans, lines)
+        lane |= {"findings": numbers, "own": {number: index for number, index in own.items() if index is not None}}
+        has_only_notes = all(findings[number].severity == "note" for number in numbers)
+        is_sound = has_only_notes and not spans and not any(mark.fault for mark in cohort.marks)
+        (sound if is_sound else faulty).append(lane)
+    return faulty + sound
+
+
+def _names(cohort: Cohort, parameters: Sequence[Parameter]) -> list[str]:
+    """A report of an earlier release lists only the first few, so there the label's globs stand for the rest."""
+    names = [*cohort.names, *cohort.more_names]
+    if not cohort.more_names and len(names) < cohort.count and "*" in cohort.name:
+        globs = ([re.escape(part) for part in glob.split("*", 3)] for glob in cohort.name.split(", "))
+        covers = re.compile("|".join(map(".*".join, globs))).fullmatch
+        names += (row.name for row in parameters if row.status != "frozen" and covers(row.name))
+    return list(dict.fromkeys(names))
+
+
+def _own_mark(finding: Finding, cohort: Cohort) -> int | None:
+    """The index of a mark that shows the finding's fault, or is one of its lines. Its step alone makes none its own."""
+    sign, first, marks = _SIGNS.get(finding.rule), finding.first_step, list(enumerate(cohort.marks))
+    places = {index: (line.file, line.line) for index, line in enumerate(cohort.lines) if line.file}
+
+    def is_at(mark: Mark, location: Location, step: int | None) -> bool:
+        return mark.step == (step or first) and places.get(mark.line) == (location.file, location.line)
+
+    tests: list[Callable[[Mark], bool]] = [
+        lambda mark: mark.step == first and sign in (mark.fault, mark.kind) and bool(finding.tensors),
+        lambda mark: mark.step > first and sign == mark.kind == "skip" and bool(finding.tensors),
+        lambda mark: is_at(mark, finding.location, first),
+        lambda mark: bool(finding.tensors) and any(is_at(mark, one.location, one.step) for one in finding.events),
+    ]
+    found = [index for index, mark in reversed(marks) if sign == mark.kind == "rebind" and mark.step <= first]
+    return next(iter(found), next((index for test in tests for index, mark in marks if test(mark)), None))
+
+
+def _lane(cohort: Cohort, names: list[str], nonfinite: Iterable[tuple[int, int]], lines: Lines) -> dict[str, Any]:
+    numbers = dict(enumerate(map(lines.number, cohort.lines)))
+
+    def shown(mark: Mark) -> list[object]:
+        is_nonfinite = mark.kind == "update" and any(first <= mark.step <= last for first, last in nonfinite)
+        flags = int(mark.gap), int(is_nonfinite)
+        return [mark.order, mark.step, mark.kind, numbers.get(mark.line, 0), mark.depth, mark.fault, *flags]
+
+    return {
+        "name": wording.printable(", ".join(dict.fromkeys(cohort.name.replace("`", "").split(", ")))),
+        "names": list(map(wording.printable, names)),
+        "counts": [
+            wording.plural(cohort.count, "tensor"),
+            wording.plural(cohort.backwards, "backward pass", "es"),
+            f"{wording.plural(cohort.clears, 'clear')}, {wording.plural(cohort.updates, 'update')}",
+        ],
+        "nonfinite": wording.joined_spans(nonfinite),
+        "marks": list(map(shown, cohort.marks)),
+    }

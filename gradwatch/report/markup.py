@@ -1,0 +1,60 @@
+"""The pieces of HTML that every page shares. Users' text enters through these, and so stays text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+
+from gradwatch.model.report import Location
+from gradwatch.report import wording
+
+_SHARED_ASSETS = ("findings.css", "page.css", "axis.css", "basics.js", "query.js", "axis.js", "chart.js", "heat_map.js")
+
+
+def asset(name: str) -> str:
+    return (files("gradwatch.report") / "web" / name).read_text(encoding="utf-8")
+
+
+def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
+    """One file that loads nothing from anywhere. The scripts among `assets` run in their order, and can read `data`."""
+    style, script = (
+        "".join(asset(name) for name in (*_SHARED_ASSETS, *assets) if name.endswith(kind)) for kind in (".css", ".js")
+    )
+    return Template(asset("document.html")).substitute(
+        title=text(title),
+        body=body,
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # Inside a script element only `<` can end the data early.
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def text(words: str) -> str:
+    return html.escape(wording.printable(words))
+
+
+def prose(words: str) -> str:
+    return re.sub(r"`([^`]*)`", r"<code>\1</code>", "<br>".join(map(text, words.split("\n"))))
+
+
+def labelled(label: str, words: str) -> str:
+    return f"<p><b>{label}:</b> {prose(words)}</p>"
+
+
+def place(location: Location, root: str) -> str:
+    return f'<span class="gw-place">{text(wording.place(location, root))}</span>'
+
+
+def source(location: Location, root: str) -> str:
+    quoted = f"<pre>{text(location.source)}</pre>" if location.source else ""
+    if library := location.library:
+        quoted += f'<div class="gw-library">in {place(library, root)}{source(library, root)}</div>'
+    return quoted

@@ -1,0 +1,107 @@
+"""What the scripts of a report's page are given: one axis of steps, the curves, and the place of each finding."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from gradwatch.model.report import Finding, Parameter, ReportData, Series
+from gradwatch.report import curves, heat_map, wording
+from gradwatch.report.lanes import Lines, lanes
+
+# The rules whose harm shows in a curve or in the heat map, and not in an event of the timeline.
+_VIEWS = {
+    "wrong-schedule": "lr",
+    **dict.fromkeys(("diverging-loss", "flat-loss", "nonfinite-loss"), "loss"),
+    **dict.fromkeys(("dead-grad", "exploding-grad", "vanishing-grad"), "modules"),
+}
+
+
+def of(report: ReportData) -> dict[str, Any]:
+    findings, lines, history = wording.by_severity(report.findings), Lines(report.root), report.history
+    buckets = (bucket for series in (*history.loss, *history.grad_norm, *history.lr) for bucket in series.buckets)
+    last = max([1, *(mark.step for one in report.tensors for mark in one.marks), *(one.last_step for one in buckets)])
+    per_step = report.updates / last if report.tensors else 1.0
+    is_estimated = per_step > 1 and any(row.history and not row.steps for row in report.parameters)
+    parameters = [_completed(row, report.version, per_step, last) for row in report.parameters]
+    last = max([last, *(one.first_step for one in findings), *(step for row in parameters for step in row.steps)])
+    timeline, charts = lanes(report.tensors, findings, parameters, lines), list(_charts(report))
+    marked = {number for lane in timeline for number in lane["own"]}
+    measured = {row.name for row in parameters if row.history}
+
+    def shown(number: int, finding: Finding) -> dict[str, Any]:
+        tensor = next((name for name in finding.tensors if name in measured), None)
+        possible = {"step", *(chart["id"] for chart in charts), *["modules"] * (tensor is not None)}
+        possible.update(["timeline"] * (number in marked))
+        wanted = (_VIEWS[finding.rule], "step") if finding.rule in _VIEWS else ("timeline", "loss", "step")
+        return {
+            "rule": wording.printable(finding.rule),
+            "severity": finding.severity,
+            "message": wording.printable(finding.message),
+            "line": lines.number(finding.location),
+            "first": finding.first_step,
+            "earliest": finding.first_step if finding.last_well is None else finding.last_well + 1,
+            "onset": wording.onset(finding),
+            "steps": sorted({finding.first_step, *(one.step for one in finding.events if one.step is not None)}),
+            "view": next(view for view in wanted if view in possible),
+            "tensor": tensor and wording.printable(tensor),
+        }
+
+    return {
+        "steps": [1, last],
+        "findings": [shown(*entry) for entry in enumerate(findings)],
+        "charts": charts,
+        "omitted": history.omitted,
+        "modules": heat_map.of_parameters(parameters),
+        "areSamplesEstimated": is_estimated,
+        "lanes": timeline,
+        "lines": lines.texts(),
+        "crashed": report.crashed,
+    }
+
+
+def _completed(row: Parameter, version: int, updates_per_step: float, last: int) -> Parameter:
+    """With what a report of an earlier release does not hold, as far as that can be inferred."""
+    if version == 1 and row.history and row.history[-1][1] is None:
+        row = replace(row, status="nonfinite")
+    if len(row.steps) == len(row.history):
+        return row
+    updates = [point[0] for point in row.history]
+    if updates_per_step > 1 and updates:
+        # A model's first steps are all sampled, so their distance tells how many models took turns.
+        turns = min([updates_per_step, *(max(after - before, 1) for before, after in pairwise(updates))])
+        updates = [min(1 + round((update - updates[0]) / turns), last) for update in updates]
+    return replace(row, steps=tuple(updates))
+
+
+def _charts(report: ReportData) -> Iterator[dict[str, Any]]:
+    history = report.history
+    for key, title, note, every in (
+        ("loss", "loss", "", history.loss),
+        ("norm", "gradient norm", "before clipping", history.grad_norm),
+        ("lr", "learning rate", "", history.lr),
+    ):
+        if filled := [series for series in every if series.buckets]:
+            series = list(_series(filled, report.root, is_rate=key == "lr"))
+            yield {"id": key, "title": title, "note": note, "scale": "linear" * (key == "lr"), "series": series}
+
+
+def _series(every: Sequence[Series], root: str, is_rate: bool) -> Iterator[dict[str, Any]]:
+    """A model's series have the same `model` in each chart. Models that follow one another are numbered."""
+    seen: Counter[object] = Counter()
+    for series in every:
+        where = wording.place(series.location, root, brief=True)
+        seen[series.name, where] += 1
+        model = (series.name or "by hand") + f" ({seen[series.name, where]})" * (seen[series.name, where] > 1)
+        has_twin = any(one.name == series.name and one.location != series.location for one in every)
+        summary = curves.summary("", series, is_rate, is_ascii=False)
+        yield {
+            "model": wording.printable(model),
+            "label": wording.printable(model + f", {where}" * has_twin) * (len(every) > 1),
+            "span": summary.span,
+            "remark": summary.remark,
+            "buckets": series.buckets,
+        }
