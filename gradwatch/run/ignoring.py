@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 from gradwatch.model.labels import pattern
 from gradwatch.model.values import Severity
@@ -15,7 +16,7 @@ _MOST_ADVISED = 3
 class Filter:
     """Is shown each finding of one report, and remembers which entries dropped something."""
 
-    def __init__(self, settings: Settings, aliases: Mapping[str, str]) -> None:
+    def __init__(self, settings: Settings, aliases: Mapping[str, str] = MappingProxyType({})) -> None:
         self.aliases = aliases
         """A tensor's other name, through a loop's variable. An entry may hold either."""
         self._settings = settings

@@ -63,7 +63,7 @@ class Reporter:
         self._announcer = announcer
         self._on_change = on_change
         self._on_update = on_update
-        self._ignores = ignoring.Filter(settings, {})
+        self._ignores = ignoring.Filter(settings)
         self._root, self._script = os.getcwd(), ""
         self._rank: tuple[int, int] | None = None
         self._unchecked: dict[str, None] = {}

@@ -37,11 +37,13 @@ def test_the_old_name_covers_only_the_network_that_had_it(run):
     assert finding.tensors[0] == "tasks['task_1'].0.weight"
 
 
-def test_a_baseline_with_the_old_names_still_matches(run, tmp_path):
+def test_a_baseline_with_the_old_names_still_matches(run, tmp_path, monkeypatch):
     names = [f"model.{layer}.{part}" for layer in (0, 2) for part in ("weight", "bias")]
     baseline.write(tmp_path / "old.json", [baseline.Accepted("stale-grad", "error", name) for name in names])
-    report = run(FEW, baseline=tmp_path / "old.json").report
-    assert (report.findings, report.unmatched) == ([], ())
+    (tmp_path / "pyproject.toml").write_text('[tool.gradwatch]\nbaseline = "old.json"\n')
+    monkeypatch.chdir(tmp_path)
+    report = run(FEW).report
+    assert (report.findings, report.ignored, report.unmatched) == ([], 1, ())
 
 
 def test_a_label_gives_no_glob_twice():
