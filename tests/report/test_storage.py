@@ -20,8 +20,8 @@ FORMAT_SAMPLE = Path(__file__).parents[1] / "report-v2.json"
 
 
 def sample():
-    rows = [Parameter("model.weight", (1, 2), "nonfinite", "optimizer", 0.002, history=((1, 2.0, 0.5),))]
-    rows = [replace(row, steps=(1,), nonfinite_steps=((4, 4),)) for row in rows]
+    course = {"history": ((1, 2.0, 0.5),), "steps": (1,), "nonfinite_steps": ((4, 4),)}
+    rows = [Parameter("model.weight", (1, 2), "nonfinite", "optimizer", 0.002, **course)]
     return samples.report(history=samples.history(), parameters=rows)
 
 
