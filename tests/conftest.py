@@ -2,6 +2,7 @@ import functools
 import itertools
 import os
 import shutil
+import sys
 import textwrap
 
 import programs
@@ -41,6 +42,14 @@ def device(request):
 
     with torch.device(name):
         yield name
+
+
+@pytest.fixture(autouse=True)
+def without_compiled_code():
+    """Once a process has compiled something, records leave out the outputs of modules."""
+    yield
+    if (private := sys.modules.get("gradwatch.observe.private")) and private.has_compiled():
+        sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture

@@ -38,6 +38,8 @@ def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
         return "Leaf", ()
     if private.is_custom_kind(kind):
         return kind.__name__.removesuffix("Backward") + ".apply", ()
+    if kind.__name__.count("Backward") > 1:  # a step of a backward pass that was itself recorded, as in MAML
+        return f"{operation_of(kind)}.backward", ()
     return operation_of(kind), private.plain_attributes(kind, _ATTRIBUTES)
 
 

@@ -74,7 +74,8 @@ def test_no_added_breaks_or_recompilations_and_faults_are_still_caught(tmp_path,
     result = subprocess.run([sys.executable, "drive.py", "train.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     _, plain, watched, faulty = json.loads(result.stdout)  # the first round warms dynamo up
-    assert plain[0][2] > 0 and watched[0][0] <= plain[0][0] and watched[0][1:] == plain[0][1:]
+    assert plain[0][2] > 0 and watched[0][0] <= plain[0][0] and watched[0][1] <= plain[0][1]
+    assert watched[0][2] == plain[0][2]
     assert watched[1:3] == [plain[1], []]
     assert faulty[2] == ["stale-grad"]
     assert any("inside `torch.compile`" in sentence for sentence in watched[3]) == (kind != "model")

@@ -67,7 +67,7 @@ class Loads(Probe):
         return site
 
     def checkpoint_read(self, content: object, frame: FrameType) -> None:
-        site = None
+        site, content = None, dict(enumerate(content)) if type(content) in (list, tuple) else content  # type: ignore[arg-type]
         if is_checkpoint(content) and (site := self._admit(frame)):
             self._weights.checkpoint_read(content, site)
         self._has_unknown_weights = self._has_unknown_weights or may_hide_weights(content, site is not None)

@@ -37,7 +37,6 @@ _MOST_WALKS = 16
 _MOST_ITEMS = 64
 _NEAREST = 32
 _FROM_THE_MODEL = 0
-_SQUARING = ("Pow", "Mul", "Dot", "LinalgVectorNorm", "Norm")
 
 
 class UnusedLosses(Probe):
@@ -135,7 +134,7 @@ class _Trace:
         if not parents:
             below = _nearest(node)
             scalar.below = frozenset(map(private.sequence_number, below))
-            scalar.is_of_squares = any(operation_of(type(one)) in _SQUARING for one in below)
+            scalar.is_of_squares = any(map(_squares, below))
             scalar.leaves = () if outputs[0].ndim else self._leaves(inputs, outputs[0])
         for parent in parents:
             parent.children.append(scalar)
@@ -211,6 +210,13 @@ def _attributes(value: object) -> dict[str, object]:
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
     is_users = type(value).__module__ != "builtins" and (not file or author(file) is Author.USER)
     return object.__getattribute__(value, "__dict__") if is_users and type(value).__dictoffset__ else {}
+
+
+def _squares(node: Node) -> bool:
+    operation = operation_of(type(node))
+    return operation in ("Pow", "Mul", "Dot") or (
+        operation == "LinalgVectorNorm" and private.attribute(node, "ord") == 2
+    )
 
 
 def _nearest(top: Node) -> list[Node]:

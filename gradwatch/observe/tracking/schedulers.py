@@ -142,7 +142,7 @@ class Schedulers:
             script = next((at for at, one in enumerate(frames) if one.f_code.co_name == "<module>"), len(frames))
             counts.is_tick_in_loop = any(map(is_in_loop, frames[: script + 1]))
         is_extra, counts.last_tick_at = counts.last_tick_at == counts.updates, counts.updates
-        before = counts.scheduled if is_extra else one.pace.rate
+        scheduled, before = counts.scheduled, counts.scheduled if is_extra else one.pace.rate
         counts.position, counts.scheduled = position(scheduler), rate or 0.0
         if counts.updates:
             counts.ticks += 1
@@ -151,7 +151,7 @@ class Schedulers:
             counts.early_ticks += 1
         if rate is not None and rate != before:
             counts.changes += 1
-            counts.kept += one.replaced_rate is not None and not is_extra
+            counts.kept += one.replaced_rate is not None and not is_extra and one.pace.rate == scheduled
             one.replaced_rate = one.pace.rate if rate != one.pace.rate else None
             if is_extra and one.pace.stepped_in < self._context.passes:
                 self._find_rival(one)
@@ -175,7 +175,7 @@ class Schedulers:
                 if rate == one.replaced_rate:
                     counts.undone, one.replaced_rate = counts.undone + 1, None
                 elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
-                    counts.kept, one.replaced_rate = counts.kept + 1, None
+                    counts.kept, one.replaced_rate = counts.kept + (rate == counts.scheduled), None
 
     def loaded(self, optimizer: torch.optim.Optimizer) -> None:
         """Going back to a checkpoint takes the rate back too, which undoes no scheduler's work."""

@@ -74,7 +74,7 @@ class UnusedLoss(Rule):
     """
     limits = """
         It traces the third to the sixth pass from a `backward()`, and not under `torch.compile`, a debugger or a
-        coverage tool. Scalars that a library makes are left alone.
+        coverage tool. Scalars that a library makes are left alone, as are those of a network that trains no more.
 
         It warns of a scalar that is added to the loss too late or in the wrong sum, and of one that a loop overwrites.
         It also warns of one that no code can read, if it is a loss function's result, has been given a weight, or is a
@@ -107,14 +107,25 @@ class UnusedLoss(Rule):
             typical = [one for one in old if one.made_in == passes[1]]  # the first lacks what came before the trace
             found = _overwritten(typical, event) if _is_used(alike) else _fate(_with_results(typical), event)
             leaves = dict.fromkeys(leaf for one in old for leaf in one.leaves)
-            if found and not (_is_penalty(typical[0], event) and self._is_applied_otherwise(typical[0], leaves)):
+            is_excused = _is_penalty(typical[0], event) and self._is_applied_otherwise(typical[0], leaves)
+            if found and not is_excused and self._is_in_training(leaves):
                 drafts.append(self._draft(found, old[0].site, leaves, event.backward, len(passes)))
+
+    def _is_in_training(self, leaves: Iterable[Leaf]) -> bool:
+        """A network from an earlier stage may still give its own loss."""
+        latest, cohorts = self.ledger.latest, self.ledger.cohorts_of(leaves)
+        owners = [one for cohort in cohorts for one in cohort.optimizers]
+        since = latest.number - latest.serial if latest else 0
+        return not owners or any(one.last_pass > since or not one.steps for one in owners)
 
     def _is_applied_otherwise(self, penalty: Scalar, leaves: Iterable[Leaf]) -> bool:
         """By the optimizer's weight decay, or by hand, as a proximal step is."""
         cohorts = self.ledger.cohorts_of(leaves)
         is_decayed = any(one.optimizer.has_decay for cohort in cohorts for one in cohort.optimizers)
-        return (is_decayed and penalty.is_of_squares) or any(c.is_stepped and (c.moves or c.writes) for c in cohorts)
+        is_logged = any(one.is_read or one.may_be_read for one in _with_results([penalty]))
+        return (is_decayed and is_logged and penalty.is_of_squares) or any(
+            c.is_stepped and (c.moves or c.writes) for c in cohorts
+        )
 
     def _draft(self, found: _Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:
         fate, advice = _FATES[found.fate]

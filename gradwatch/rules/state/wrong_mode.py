@@ -60,9 +60,9 @@ class WrongMode(Rule):
         What a mode was set for is learnt by tracing the next forward pass, so not under `torch.compile`, a debugger or
         a coverage tool. An `eval()` that training follows directly is taken to be meant, and so is one whose layers all
         come before the first tensor that trains, or whose results go into the loss, as a rollout's do. It warns where a
-        model that has trained in train mode is left in eval mode by a validation that recurs. It is a note after a
-        single such pass, if a library called `eval()`, as `from_pretrained` does, or if the model was never trained in
-        any other mode.
+        model that has trained in train mode is left in eval mode by a validation that recurs. It is a note in a later
+        stage whose own `backward()` never runs in train mode, after a single such pass, if a library called `eval()`,
+        as `from_pretrained` does, or if the model was never trained in any other mode.
 
         A validation in train mode is found from its second run on, if it recurs at a fixed interval of four passes or
         more, reads a score as a single number, feeds nothing into training, and leaves the running mean changed. It is
@@ -75,6 +75,8 @@ class WrongMode(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._modes: dict[Leaf, EvalMode] = {}
+        self._new_stages: set[Draft] = set()
+        """Those whose `backward()` has never run in another mode, though an earlier one has."""
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
@@ -89,7 +91,10 @@ class WrongMode(Rule):
             if cohort.is_evaluating and cohort.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
                 draft = self.record(mode.site.place, (), lambda mode=mode: _left_behind(mode, fact))  # type: ignore[misc]
                 draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
-                if mode.idle_passes[0] and mode.has_trained and mode.rounds > 1 and draft.severity:
+                if draft.count == 1 and cohort.pending[0].serial == 1 < cohort.pending[0].number:
+                    self._new_stages.add(draft)
+                is_certain = mode.idle_passes[0] and mode.has_trained and mode.rounds > 1
+                if is_certain and draft.severity and draft not in self._new_stages:
                     draft.severity, self.outbox.has_news = None, True
 
     @on(StatisticsTraced)
