@@ -1,4 +1,4 @@
-"""Make docs/console.png and docs/timeline.png from real runs. Needs the `views` extra, and Chromium on PATH."""
+"""Make the pictures in docs/ from real runs. Needs the `views` extra, and Chromium on PATH."""
 
 import io
 import os
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
@@ -42,14 +42,38 @@ for step in range(9):
     optimizer.step()
     encoder.zero_grad()
 """
+SCHEDULED = """\
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 1))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=10)
+for step in range(1, 81):
+    x = torch.randn(256, 16)
+    optimizer.zero_grad()
+    (model(x) - x[:, :1] * x[:, 1:2]).square().mean().backward()
+    optimizer.step()
+    schedule.step()
+"""
+RETUNED = SCHEDULED.replace("    x = ", "    model[1].eps = 1e-5 if step < 20 else 0.1\n    x = ")
 
 
-def run(script: str, folder: Path) -> str:
-    """Run the script under gradwatch, which leaves report.html in the folder, and return its coloured stderr."""
-    (folder / "train.py").write_text(script, encoding="utf-8")
+def gradwatch(folder: Path, *words: str, status: int = 0) -> str:
+    """Run the command, and return its coloured stderr."""
     env = {**os.environ, "FORCE_COLOR": "1", "NO_COLOR": "", "TERM": "xterm", "COLUMNS": "88"}
-    command = [sys.executable, "-m", "gradwatch", "run", "--html", "report.html", "train.py"]
-    return subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True, encoding="utf-8").stderr
+    command = [sys.executable, "-m", "gradwatch", *words]
+    done = subprocess.run(command, cwd=folder, env=env, check=False, capture_output=True, encoding="utf-8")
+    if done.returncode != status:
+        sys.exit(done.stderr)
+    return done.stderr
+
+
+def run(script: str, folder: Path, *flags: str) -> str:
+    """It leaves report.html in the folder."""
+    (folder / "train.py").write_text(script, encoding="utf-8")
+    return gradwatch(folder, "run", "--html", "report.html", *flags, "train.py")
 
 
 def terminal(output: str) -> str:
@@ -61,18 +85,31 @@ def terminal(output: str) -> str:
     return console.export_html(theme=theme, code_format=template, inline_styles=True)
 
 
+def keep(tab: Page, name: str, left_out: str) -> None:
+    tab.add_style_tag(content=f"{left_out} {{ display: none !important }} main {{ padding-block: 1px .5em }}")
+    tab.evaluate("scrollTo(0, 0)")
+    tab.locator("main").screenshot(path=DOCS / name)
+    tab.goto("about:blank")  # or the next report at this address would keep the chosen mark
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name, sync_playwright() as driver:
         folder = Path(name)
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_page(viewport={"width": 1120, "height": 900}, device_scale_factor=1.5, offline=True)
+        tab = browser.new_page(viewport={"width": 1200, "height": 1600}, device_scale_factor=1.5, offline=True)
         tab.set_content(terminal(run(FORGOTTEN_CLEAR, folder)))
         tab.locator("pre").screenshot(path=DOCS / "console.png")
         run(HALF_CLEARED, folder)
         tab.goto((folder / "report.html").as_uri())
         tab.locator(".mark:has(.flag)").first.click()
-        tab.add_style_tag(content="#timeline { padding: 1px 1em .5em }")
-        tab.locator("#timeline").screenshot(path=DOCS / "timeline.png")
+        keep(tab, "timeline.png", "h1, .gw-verdict, #findings, #course, #finder, #trained")
+        run(SCHEDULED, folder, "--record", "good")
+        tab.goto((folder / "report.html").as_uri())
+        keep(tab, "course.png", "h1, .gw-verdict, #findings, #timeline")
+        run(RETUNED, folder, "--record", "bad")
+        gradwatch(folder, "compare", "good", "bad", "--html", "diff.html", status=3)
+        tab.goto((folder / "diff.html").as_uri())
+        keep(tab, "compare.png", "h1")
 
 
 if __name__ == "__main__":

@@ -210,7 +210,7 @@ def _parameter(row: _Row, most: int) -> Parameter:
         _finite(figures.rate, 17),
         _finite(figures.points[-1][1]) if figures.points else None,
         None if row.status == "not-optimized" else _finite(figures.change),
-        tuple((step, _finite(norm, 3), _finite(change, 3)) for step, norm, change in points),
+        tuple((step, _finite(norm, 5), _finite(change, 3)) for step, norm, change in points),
         row.tensors,
         tuple(figures.steps[point[0]] for point in points),
         tuple(figures.nonfinite_steps),

@@ -14,7 +14,7 @@ _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.,-=+*#"
 _NONFINITE = "!"
 _LENGTH = 10
 _MOST_SHOWN = 3
-_PEAK = 10
+_PEAK, _RATE_PEAK = 10, 1.001  # a schedule may come back to its first rate with a rounding error
 
 
 class Line(NamedTuple):
@@ -47,7 +47,7 @@ def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
         span = f"{figure(series.first)} {'->' if is_ascii else '→'} {figure(series.last)}"
         bars = _sparkline(series.buckets, _ASCII_BARS if is_ascii else _BARS)
     ends = max(abs(series.first or 0.0), abs(series.last or 0.0))
-    if whole.high is not None and whole.high > (1 if is_rate else _PEAK) * ends:
+    if whole.high is not None and whole.high > (_RATE_PEAK if is_rate else _PEAK) * ends:
         peak = max(series.buckets, key=lambda one: -math.inf if one.high is None else one.high)
         when = "at" if peak.first_step == peak.last_step else "by"
         remarks.append(f"peak {figure(whole.high)} {when} step {peak.last_step:,}")

@@ -36,7 +36,7 @@ function drawTicks() {
   const [from, to] = shownSteps(), rough = Math.max(1, (to - from) / (to < 1e5 ? 6 : 3));
   const power = 10 ** Math.floor(Math.log10(rough)), gap = [1, 2, 5, 10].find((times) => times * power >= rough) * power;
   const steps = [from];
-  for (let step = Math.ceil((from + 0.7 * gap) / gap) * gap; step <= to && steps.length < 9; step += gap) steps.push(step);
+  for (let step = Math.ceil((from + Math.round(0.7 * gap)) / gap) * gap; step <= to && steps.length < 9; step += gap) steps.push(step);
   for (const plot of document.querySelectorAll(".ticks")) {
     plot.replaceChildren(...steps.map((step) => html("span", { style: `--at: ${placeOf(step)}%` }, number(step))));
   }

@@ -13,8 +13,11 @@ const html = (tag, attributes, ...children) => build(document.createElement(tag)
 const svg = (tag, attributes, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// A name that wraps between its parts.
-const dotted = (name) => html("code", {}, ...name.split(/(?=\.[^*])/).flatMap((part) => [html("wbr", {}), part]).slice(1));
+// Names that wrap between one another, and a long one between its parts.
+function dotted(names) {
+  const word = (name) => html("span", { class: "word" }, ...name.split(/(?=\.[^*])/).flatMap((part) => [html("wbr", {}), part]).slice(1));
+  return html("code", {}, ...names.split(" ").flatMap((name) => [" ", word(name)]).slice(1));
+}
 
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);

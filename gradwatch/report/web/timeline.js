@@ -58,7 +58,7 @@ function drawTimeline() {
   drawControls(first, shown.length, lanes.length, isLong);
 }
 
-// Where the marks on show lie on the page's axis.
+// Where the marks on show lie on the page's axis, if they are not the whole run.
 function drawOverview() {
   const spans = state.views.flatMap(({ marks }) => {
     const runs = [];
@@ -71,7 +71,7 @@ function drawOverview() {
     ...spans.flatMap(([first, last]) => cover("drawn", first, last)),
     ...[...faults].flatMap(([step, fault]) => cover(fault, step, step)),
   );
-  byId("overview").hidden = !spans.length;
+  byId("overview").hidden = !state.views.some(({ stretches }) => stretches.length);
 }
 
 function drawControls(first, shown, total, isLong) {
