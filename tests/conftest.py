@@ -85,7 +85,10 @@ def new_tab(request):
     def browser(theme):
         if engine == "chromium":
             return driver.chromium.launch(executable_path=path)
-        preferences = {"layout.css.prefers-color-scheme.content-override": ["dark", "light"].index(theme)}
+        preferences = {
+            "layout.css.prefers-color-scheme.content-override": ["dark", "light"].index(theme),
+            "browser.sessionhistory.max_total_viewers": 0,  # Playwright waits for ever on a page that Back finds cached
+        }
         return driver.firefox.launch(channel="moz-firefox", executable_path=path, firefox_user_prefs=preferences)
 
     def open_tab(color_scheme="light", **options):

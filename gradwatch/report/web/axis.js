@@ -37,8 +37,9 @@ function drawTicks() {
   const power = 10 ** Math.floor(Math.log10(rough)), gap = [1, 2, 5, 10].find((times) => times * power >= rough) * power;
   const steps = [from];
   for (let step = Math.ceil((from + Math.round(0.7 * gap)) / gap) * gap; step <= to && steps.length < 9; step += gap) steps.push(step);
+  const tick = (step) => html("span", { class: step > 9999 && placeOf(step) > 90 ? "last" : "", style: `--at: ${placeOf(step)}%` }, number(step));
   for (const plot of document.querySelectorAll(".ticks")) {
-    plot.replaceChildren(...steps.map((step) => html("span", { style: `--at: ${placeOf(step)}%` }, number(step))));
+    plot.replaceChildren(...steps.map(tick));
   }
   [byId("from").value, byId("to").value] = [from, to];
 }
