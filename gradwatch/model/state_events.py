@@ -162,8 +162,8 @@ class EvalMode(NamedTuple):
     """How often those lines have run, counting once between two backward passes."""
     has_trained: bool
     """Whether the program had chosen train mode for it, or had updated it in that mode."""
-    is_set_twice: bool
-    """Whether another line set the mode again before anything had run."""
+    is_set_for_training: bool
+    """Whether, since the change, training or another `eval()` has directly followed a call of `eval()`."""
     feeds_training: bool
     """Whether what the pass with no backward gave went into a loss, as a rollout does."""
 

@@ -77,7 +77,7 @@ def test_a_loss_that_may_be_for_the_log_is_a_note(run, body):
 
 @pytest.mark.parametrize(("decay", "rules"), [(0, ["unused-loss"]), (0.01, [])])
 def test_a_penalty_that_is_added_for_the_log_is_no_fault_if_the_optimizer_applies_it(run, decay, rules):
-    text = program("total = loss(); total.backward(); total += 0.005 * model[0].weight.square().sum()")
+    text = program("total = loss(); total.backward(); total += 0.005 * model[0].weight.square().sum(); total.item()")
     assert run(text.replace("lr=0.01", f"lr=0.01, weight_decay={decay}")).rules == rules
 
 

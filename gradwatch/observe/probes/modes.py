@@ -42,7 +42,7 @@ class _Module:
     """The latest call of `eval()` since."""
     number: int = 0
     """Autograd's sequence number at the change."""
-    is_set_twice: bool = False
+    is_set_for_training: bool = False
 
 
 @dataclass(slots=True)
@@ -91,10 +91,10 @@ class Modes(Probe):
             return
         site, self._is_changed = site_of(frame), True
         if is_change:
-            known.first_site, known.number, known.is_set_twice = site, private.next_sequence_number(), False
+            known.first_site, known.number, known.is_set_for_training = site, private.next_sequence_number(), False
             known.has_trained = known.has_trained or self._is_stepped(module)
         elif known in self._waiting and site != known.site:
-            known.is_set_twice = True
+            known.is_set_for_training = True
         known.site = site
         self._listen(known, site, frame)
 
@@ -189,6 +189,7 @@ class Modes(Probe):
             if tracked and not vars(part).get("training") and _has_modes(part):
                 layers[type(part).__name__] = None
         first, latest = (self._lines.get(site, _Line()) for site in (known.first_site, known.site))
+        known.is_set_for_training |= latest.is_followed_by_idle_pass is False
         return EvalMode(
             leaves_of(tracked),
             self.context.names.of_module(module),
@@ -198,7 +199,7 @@ class Modes(Probe):
             (first.is_followed_by_idle_pass, latest.is_followed_by_idle_pass),
             max(first.rounds, latest.rounds + (latest is not first)),
             known.has_trained,
-            known.is_set_twice,
+            known.is_set_for_training,
             latest.feeds_training,
         )
 

@@ -21,7 +21,7 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of, stack, variables
 from gradwatch.observe.tracking.bytecode import is_in_loop
-from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, rate_from, rate_of
+from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, option_tables, rate_from, rate_of
 
 _MOST_PER_OPTIMIZER = 8
 _MOST_OPTIMIZERS = 64
@@ -48,6 +48,8 @@ class Followed:
     loaded_at: Site | None = None
     replaced_rate: float | None = None
     """The rate that the latest tick changed, until the updates have shown whether the change lasts."""
+    total_rate: float | None = None
+    """Of all the groups, when a change was last undone."""
     argument: float | None = None
     is_inner: bool = False
     """Whether another scheduler holds it."""
@@ -173,6 +175,11 @@ class Schedulers:
                 _note_rate(counts, rate)
             if one.replaced_rate is not None:
                 if rate == one.replaced_rate:
+                    total, one.total_rate = (
+                        one.total_rate,
+                        sum(rate_from(it.get("lr")) or 0.0 for it in option_tables(optimizer)[1]),
+                    )
+                    counts.kept += total not in (None, one.total_rate)  # only the group with the highest rate is held
                     counts.undone, one.replaced_rate = counts.undone + 1, None
                 elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
                     counts.kept, one.replaced_rate = counts.kept + (rate == counts.scheduled), None

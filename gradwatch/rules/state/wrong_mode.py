@@ -120,7 +120,7 @@ def _is_unmeant(mode: EvalMode) -> bool:
     first, latest = mode.idle_passes
     if mode.site.library and not first:
         return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
-    return bool(mode.layers and first and latest and not (mode.is_set_twice or mode.feeds_training))
+    return bool(mode.layers and first and latest and not (mode.is_set_for_training or mode.feeds_training))
 
 
 def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
