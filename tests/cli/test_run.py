@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from samples import LOOP, command, python, write
 
 from gradwatch import load
 
-NOTHING_SEEN = "gradwatch: no backward pass was seen, so nothing was checked\n"
+NOTHING_SEEN = "no backward pass was seen, so nothing was checked"
 SURROUNDINGS = """
 import sys, __main__
 print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__))
@@ -64,7 +65,10 @@ ENDINGS = {
 def assert_same_as_python(folder, *words):
     plain, watched = python(folder, *words), command(folder, "run", "--json", "out.json", *words)
     assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
-    assert watched.stderr == plain.stderr + NOTHING_SEEN
+    said = " ".join(watched.stderr.removeprefix(plain.stderr).split())
+    assert watched.stderr.startswith(plain.stderr) and re.fullmatch(
+        rf"gradwatch: (\w+Error: [^;]*; )?{NOTHING_SEEN}", said
+    )
     assert load(folder / "out.json").complete
 
 

@@ -29,7 +29,7 @@ def assert_reported_once_with_both_ranks(result):
     lines = [line for line in result.stderr.splitlines() if line.startswith("gradwatch: ")]
     assert len(lines) == 2, result.stderr
     assert "error[stale-grad]" in lines[0]
-    assert lines[1].startswith("gradwatch: 1 error;")
+    assert lines[1].startswith("gradwatch: 1 error in ")
     assert "times, on ranks 0, 1" in result.stderr
 
 
