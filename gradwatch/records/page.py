@@ -84,7 +84,7 @@ def _data(result: ComparisonData) -> dict[str, Any]:
             losses.append(series(run.name, values, " → ".join(map(curves.figure, ends))))
     kinds = ("gradient", "weights", *["update"] * (result.unit == "update"))
     differences = [series(kind, {one.step: getattr(one, kind) for one in result.steps}) for kind in kinds]
-    allowed = {one.step: one.tolerance for one in result.steps if one.tolerance is not None}
+    allowed: Values = {one.step: one.tolerance for one in result.steps if one.tolerance is not None}
     differences.append(series("the gradient's tolerance", allowed))
     by_module: dict[str, Values] = {}
     for one in result.steps:
