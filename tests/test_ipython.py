@@ -112,6 +112,7 @@ def test_unloading_removes_everything(kernel):
     assert kernel(check).stdout == "[True, True, True]\n"
     kernel("%load_ext gradwatch")
     assert kernel(check).stdout == "[False, False, False]\n"
+    kernel("%unload_ext gradwatch")
 
 
 def test_a_watch_prints_to_stderr_and_its_report_displays_itself(kernel):
