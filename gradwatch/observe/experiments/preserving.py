@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from gradwatch.observe import private, values
 from gradwatch.observe.naming.sites import Author, author
+from gradwatch.observe.random_state import same_random_state
 
 _MOST_OBJECTS = 200_000
 _LONGEST_FOLLOWED = 256
@@ -181,21 +182,10 @@ class _Muted(io.TextIOBase):
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Nothing is printed, and the global random generators end as they began."""
-    undo: list[Callable[[], object]] = [*_keep_state(torch.default_generator)]
-    undo.append(functools.partial(random.setstate, random.getstate()))
-    if numpy := sys.modules.get("numpy.random"):
-        undo.append(functools.partial(numpy.set_state, numpy.get_state()))
-    for api in (torch.cuda, torch.xpu):
-        if api.is_initialized():
-            undo.append(functools.partial(api.set_rng_state_all, api.get_rng_state_all()))
     out, err = contextlib.redirect_stdout(_Muted(sys.stdout)), contextlib.redirect_stderr(_Muted(sys.stderr))
-    try:
-        with out, err, warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        for one in undo:
-            one()
+    with same_random_state(), out, err, warnings.catch_warnings(), torch.autograd.set_detect_anomaly(False):
+        warnings.simplefilter("ignore")
+        yield
 
 
 def is_distributed() -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gradwatch.observe import private
+from gradwatch.observe.random_state import same_random_state
 
 
 @contextmanager
@@ -26,16 +25,10 @@ def restoring_state() -> Iterator[None]:
                 copies = {name: (x, _copy(x)) for name, x in buffers if not nn.parameter.is_lazy(x)}
                 saved.setdefault(id(module), (module, copies))
 
-    numpy = sys.modules.get("numpy")
-    of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        with torch.random.fork_rng(devices), register_module_forward_pre_hook(save):
+        with same_random_state(), register_module_forward_pre_hook(save):
             yield
     finally:
-        random.setstate(of_python)
-        if numpy:
-            numpy.random.set_state(of_numpy)
         for module, copies in saved.values():
             for name, (buffer, copy) in copies.items():
                 private.members(module)[2][name] = buffer

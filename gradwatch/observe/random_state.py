@@ -1,0 +1,24 @@
+"""Keeps our own runs of the program's code from advancing its random generators."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    """The global generators of Python, NumPy and torch end as they began."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy.random"):
+            undo.callback(numpy.set_state, numpy.get_state())
+        for api in (torch.cuda, torch.xpu):
+            if api.is_initialized():
+                undo.callback(api.set_rng_state_all, api.get_rng_state_all())
+        yield
