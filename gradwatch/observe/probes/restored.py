@@ -119,7 +119,8 @@ class Restored:
         for load in self._unmatched if len(self._unmatched) < 8 else ():
             group = self._registry.living(one for one in load.missing if one not in self._loaded)
             compared = [x for x in group.tensors if tuple(x.shape) in load.samples and len(set(self._sample(x))) > 1]
-            is_copied = any(self._is_among(x, load.samples) for x in compared)  # by hand, afterwards
+            # By hand, afterwards. Among thousands of tensors, a few have the same signs by chance.
+            is_copied = sum(self._is_among(x, load.samples) for x in compared) > len(compared) // 100
             if load.module() and compared and not is_copied and 2 * len(group.tracked) > len(load.missing):
                 yield LostWeights("unmatched", leaves_of(group.tracked), load.site, len(load.missing), load.keys)
 
