@@ -127,7 +127,11 @@ fit(model, 80, loss)
 
 
 @pytest.mark.parametrize(
-    "use", ["torch.distributions.Normal(scores, 1.0)", "total = scores.sum(); assert total == total, 'it broke'"]
+    "use",
+    [
+        "torch.distributions.Normal(scores, 1.0, validate_args=True)",
+        "total = scores.sum(); assert total == total, 'it broke'",
+    ],
 )
 def test_a_nan_that_ends_the_program_is_traced_to_its_line(run, use):
     need_saved_tensors()
