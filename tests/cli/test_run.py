@@ -152,7 +152,8 @@ finally:
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_a_whole_report(tmp_path, number):
-    write(tmp_path, LOOP + "import time\ntrain(5, False)\nprint('ready', flush=True)\ntime.sleep(120)")
+    wait = "for _ in range(1200): time.sleep(0.1)"  # Python misses a signal that comes just as one long sleep begins
+    write(tmp_path, LOOP + f"import time\ntrain(5, False)\nprint('ready', flush=True)\n{wait}")
     words = [sys.executable, "-m", "gradwatch", "run", "--json", "out.json", "train.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = subprocess.Popen(words, cwd=tmp_path, text=True, **pipes)

@@ -78,5 +78,6 @@ def test_no_added_breaks_or_recompilations_and_faults_are_still_caught(tmp_path,
     assert watched[0][2] == plain[0][2]
     assert watched[1:3] == [plain[1], []]
     assert faulty[2] == ["stale-grad"]
-    assert any("inside `torch.compile`" in sentence for sentence in watched[3]) == (kind != "model")
+    if kind != "optimizer" or sys.version_info < (3, 14):  # there, dynamo may leave the step's hooks to run as usual
+        assert any("inside `torch.compile`" in sentence for sentence in watched[3]) == (kind != "model")
     assert any("were not traced" in sentence for sentence in watched[3])
