@@ -186,9 +186,15 @@ class StatisticsTraced(NamedTuple):
     """Whether training went on with another running mean than they had found."""
     is_recomputed: bool
     """Whether the layer also ran in eval mode before training went on, or was made to average its batches evenly."""
+    is_trained_on: bool
+    """Whether each was the very batch of the last backward pass."""
     batches: int
     passes: int
     """So many such batches came after so many backward passes."""
+
+
+class StatisticsReset(NamedTuple):
+    """The layer of the last `StatisticsTraced` has since forgotten what it had taken in."""
 
 
 class BrokenBuffer(NamedTuple):

@@ -20,7 +20,7 @@ class Net(nn.Module):
 model, x, y = Net(), torch.randn(16, 4), torch.randint(3, (16,))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 @torch.no_grad()
-def score():
+def score(x=torch.randn(16, 4)):
     return (model(x).argmax(1) == y).float().mean().item()
 def validate():
     model.eval()
@@ -49,8 +49,8 @@ FAULTS = {
     "with gradients left on": ("model.eval(); model(x)", program(after="model.eval(); model(x)")),
     "by the flag": ("model.train(False); score()", program(after="model.train(False); score()")),
     "validation with gradients": (
-        "float((model(x) - 1).abs().mean().eq(x[0, 0]))",
-        program(after="float((model(x) - 1).abs().mean().eq(x[0, 0]))"),
+        "float((model(-x) - 1).abs().mean().eq(x[0, 0]))",
+        program(after="float((model(-x) - 1).abs().mean().eq(x[0, 0]))"),
     ),
     "validation in train mode": ("return (model(x).argmax(1) == y).float().mean().item()", program(after="score()")),
 }
@@ -93,6 +93,15 @@ def test_look_alikes(run, name):
 def test_an_eval_mode_that_may_be_meant_is_a_note(run, where):
     findings = run(program(**where)).report.findings
     assert [(finding.rule, finding.severity) for finding in findings] == [("wrong-mode", "note")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [program(after="score(x)"), program(after="score()") + "model.body[1].reset_running_stats(); score()"],
+    ids=["of the batch just trained on", "whose statistics are recomputed in the end"],
+)
+def test_a_harmless_score_in_train_mode_is_a_note(run, text):
+    assert [(finding.rule, finding.severity) for finding in run(text).report.findings] == [("wrong-mode", "note")]
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from gradwatch.model.events import Digest
 from gradwatch.model.requests import Measurement, Request
-from gradwatch.model.state_events import StatisticsTraced
+from gradwatch.model.state_events import StatisticsReset, StatisticsTraced
 from gradwatch.model.subjects import NOWHERE, Site
-from gradwatch.observe import private, values
-from gradwatch.observe.graph import node_of
+from gradwatch.observe import devices, private, values
+from gradwatch.observe.graph import Graph, node_of, saved_tensors
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.buffers import Buffers
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
@@ -30,6 +30,8 @@ _FIRST_PASSES = 256
 _MOST_TRACES = 3
 _MOST_CALLS = 8
 """Once a score has been read, the operations of so many calls of the model are followed."""
+_MOST_SAVING = 64
+"""So many of a pass's first operations are asked for the batch that they saved."""
 _COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", "binary_cross_entropy"})
 
 
@@ -45,19 +47,30 @@ class Statistics(Probe):
         self._last = self._period = 0
         """The pass that followed the latest surplus of batches, and how many passes that was after the one before."""
         self._trace: _Trace | None = None
+        self._lag: int | None = None
+        """The layer's, when a trace was reported."""
 
     def before_backward(self, running: Running) -> None:
         self._report(set(running.shape.numbers) if self._trace else set())
         layer, number = self._layer() if self._layer else None, running.number
         if self._traces >= _MOST_TRACES:
+            self._check_reset()
             self.leave()
         elif layer is None or (counter := private.batch_counter(layer)) is None:
             self._choose(number)
         else:
-            self._count(layer, private.version(counter), number)
+            self._count(layer, private.version(counter), running)
 
     def finish(self) -> None:
         self._report(set())
+        self._check_reset()
+
+    def _check_reset(self) -> None:
+        """Each change to the count raises its version by one, so a count that lags has been set back."""
+        layer = self._layer() if self._layer else None
+        if self._lag is not None and layer is not None and (_lag_of(layer) or 0) > self._lag:
+            self._lag = None
+            self.context.emit(StatisticsReset())
 
     def _choose(self, number: int) -> None:
         for module in self.context.probes.get(Buffers).modules():
@@ -68,7 +81,8 @@ class Statistics(Probe):
                 return self.stay()
         self.leave()
 
-    def _count(self, layer: nn.Module, version: int, number: int) -> None:
+    def _count(self, layer: nn.Module, version: int, running: Running) -> None:
+        number = running.number
         rise, passes = version - self._version, number - self._read_at
         self._version, self._read_at = version, number
         if rise <= self._usual * passes:
@@ -82,7 +96,7 @@ class Statistics(Probe):
         if self._period and number == self._last + self._period - 1:
             self._traces += 1
             if not tracer().has_met_compiled_code:
-                self._trace = self._tracing.listeners[self] = _Trace(layer)
+                self._trace = self._tracing.listeners[self] = _Trace(layer, _batches_of(running.graph))
                 tracer().on_outermost[self] = self.context.guard(self._trace.called)
                 self.context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
 
@@ -97,13 +111,27 @@ class Statistics(Probe):
             is_changed = first.digest != (later[0].digest if later else trace.last_digest(bool(reached)))
             is_used = any(not call.joined.isdisjoint(reached) for call in untrained)
             name, self._traces = self.context.names.of_module(layer), _MOST_TRACES
-            counts = trace.is_recomputed, self._batches, self._period
+            counts = trace.is_recomputed, all(call.is_trained_on for call in untrained), self._batches, self._period
+            self._lag = _lag_of(layer)
             self.context.emit(StatisticsTraced(name, first.site, first.read or NOWHERE, is_used, is_changed, *counts))
 
     def close(self) -> None:
         self._trace = None
         self._tracing.listeners.pop(self, None)
         tracer().on_outermost.pop(self, None)
+
+
+def _lag_of(layer: nn.Module) -> int | None:
+    counter = private.batch_counter(layer)
+    if counter is None or counter.numel() != 1 or not devices.has_values(counter) or private.is_intercepted():
+        return None
+    return private.version(counter) - int(counter.item())
+
+
+def _batches_of(graph: Graph) -> set[Digest | None]:
+    """Of the tensors without a gradient that the pass's first operations have saved."""
+    first = sorted(graph.nodes, key=private.sequence_number)[:_MOST_SAVING]
+    return {values.digest(x) for node in first for _, x in saved_tensors(node) if not x.requires_grad} - {None}
 
 
 @dataclass(eq=False)
@@ -113,6 +141,7 @@ class _Call:
     site: Site
     digest: Digest | None
     """Of the running mean, just before."""
+    is_trained_on: bool
     node: int | None
     joined: set[int]
     """The nodes that something made from its output went into, without a gradient of its own."""
@@ -126,7 +155,8 @@ class _Value(NamedTuple):
 
 
 class _Trace:
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, trained_on: set[Digest | None]) -> None:
+        self._trained_on, self._is_trained_on = trained_on, False
         self.calls: list[_Call] = []
         self._layer = weakref.ref(layer)
         self._site, self._digest = NOWHERE, self._now()
@@ -147,6 +177,8 @@ class _Trace:
     def called(self, module: nn.Module, frame: FrameType) -> None:
         """It runs inside the trace function, where the function mode can be taken off safely."""
         self._site, self._digest, self._entries = site_of(frame), self._now(), self._entries + 1
+        given = private.call_arguments(frame)[0][:1]
+        self._is_trained_on = any(isinstance(x, Tensor) and values.digest(x) in self._trained_on for x in given)
         state = vars(self._layer() or self)
         self.is_recomputed |= not state.get("training") or state.get("momentum") is None
         if self._entries > 4 * _MOST_CALLS or (self._entries > _MOST_CALLS and any(one.read for one in self.calls)):
@@ -159,9 +191,8 @@ class _Trace:
         known, mean, node = self._values.of(inputs), self._mean(), node_of(outputs[0]) if outputs else None
         number = None if node is None else private.sequence_number(node)
         if name == "batch_norm" and any(x is mean for x in inputs) and getattr(self._layer(), "training", False):
-            self.calls.append(
-                _Call(self._site if self._site.line else site_of(operation.frame), self._digest, number, set())
-            )
+            site = self._site if self._site.line else site_of(operation.frame)
+            self.calls.append(_Call(site, self._digest, self._is_trained_on, number, set()))
             known = [_Value(self.calls[-1], False)]
         if not known:
             return

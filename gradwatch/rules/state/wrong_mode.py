@@ -6,7 +6,7 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import EvalMode, EvalModesChecked, StatisticsTraced
+from gradwatch.model.state_events import EvalMode, EvalModesChecked, StatisticsReset, StatisticsTraced
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
@@ -66,7 +66,8 @@ class WrongMode(Rule):
 
         A validation in train mode is found from its second run on, if it recurs at a fixed interval of four passes or
         more, reads a score as a single number, feeds nothing into training, and leaves the running mean changed. It is
-        silent if a pass in eval mode follows, as where the statistics are recomputed for a validation.
+        silent if a pass in eval mode follows, as where the statistics are recomputed for a validation. It is a
+        note if it scores the very batch that was last trained on, and becomes one if the statistics are reset later.
     """
     evidence = """
         The number of updates in eval mode, or of batches that each validation adds to the statistics.
@@ -77,6 +78,7 @@ class WrongMode(Rule):
         self._modes: dict[Leaf, EvalMode] = {}
         self._new_stages: set[Draft] = set()
         """Those whose `backward()` has never run in another mode, though an earlier one has."""
+        self._rewrite: Draft | None = None
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
@@ -109,10 +111,16 @@ class WrongMode(Rule):
         advice = "call `eval()` on the model before this pass, and `train()` after it"
         names = f"{event.layer}.running_mean", f"{event.layer}.running_var"
         draft = Draft(event.forward, message, advice, self.ledger.step, lines, names=names)
-        draft.evidence = (
-            f"the statistics take in {event.batches:,} such batches after every {event.passes:,} trained on"
-        )
-        self.record(event.forward.place, (), lambda: draft)
+        batches = "1 such batch" if event.batches == 1 else f"{event.batches:,} such batches"
+        draft.evidence = f"the statistics take in {batches} after every {event.passes:,} trained on"
+        draft.severity = "note" if event.is_trained_on else None
+        self._rewrite = self.record(event.forward.place, (), lambda: draft)
+
+    @on(StatisticsReset)
+    def reset(self, event: StatisticsReset) -> None:
+        if self._rewrite:
+            self._rewrite.severity = "note"
+            self._rewrite.evidence = f"{self._rewrite.evidence}, but were reset later"
 
 
 def _is_unmeant(mode: EvalMode) -> bool:

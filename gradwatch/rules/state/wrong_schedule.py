@@ -84,7 +84,7 @@ class WrongSchedule(Rule):
         that is stepped once an epoch and climbs again, an epoch's decay that ends in the run's second half, and a
         single drop after more than 100 updates and an eighth of the run. A rate counts as overwritten only if none of
         the scheduler's changes lasts. A rate of exactly zero is left to `lost-update`, unless the scheduler steps more
-        often than the optimizer.
+        often than the optimizer. A cosine that is meant to run past its length, as a cycle, gets the warning too.
     """
     evidence = """
         The scheduler's steps against the updates, and the rates that those used.
