@@ -41,9 +41,13 @@ class Listener(Protocol):
     def publish(self) -> BaseException | None:
         """Make known what is new. Like the next two, it gives the exception, if any, that the program is to get now."""
 
-    def before_backward(self, is_inside_step: bool) -> BaseException | None: ...
+    def before_backward(self, is_inside_step: bool, is_checked: bool) -> BaseException | None:
+        """`is_checked` tells that the pass is sampled, or has its graph and its modules checked."""
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None: ...
+
+    def unheard_passes(self) -> int:
+        """For how many more steps like the latest it would only keep the books, and so can wait for its events."""
 
     def unchecked(self, what: str) -> None: ...
 

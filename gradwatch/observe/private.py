@@ -56,6 +56,8 @@ AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-de
 
 get_grad: Callable[[Tensor], Tensor | None] = GRAD.__get__
 tensor_hooks: Callable[[Tensor], object] = operator.attrgetter("_backward_hooks")
+version_of_tensor: Callable[[Any], int] = operator.attrgetter("_version")
+"""It raises for `None`, and for a tensor that was made in inference mode."""
 flatten: Callable[..., Tensor] = torch._C._nn.flatten_dense_tensors
 norms: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 without_torch_function = torch._C.DisableTorchFunction

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from gradwatch.observe.context import News
     from gradwatch.observe.observer import Observer
 
-_PASSES_BETWEEN_REVIEWS = 32
+_PASSES_BETWEEN_REVIEWS = 32, 64
+"""At least and at most. Within that, a review waits for a pass that the observer checks closely anyway."""
 _PASSES_BETWEEN_CLOSE_REVIEWS = 8
 """In a run's first passes, and while a draft is on its way to being reported."""
 _COHORTS_PER_PASS = 4
@@ -70,7 +71,8 @@ class Reporter:
         self._shown: set[Hashable] = set()
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
-        self._review_at, self._told = _PASSES_BETWEEN_CLOSE_REVIEWS, 0
+        self._review_at = self._review_by = _PASSES_BETWEEN_CLOSE_REVIEWS
+        self._told = 0
 
     @property
     def observer(self) -> Observer | None:
@@ -107,7 +109,7 @@ class Reporter:
     def publish(self) -> BaseException | None:
         return self._publish() if self._runner.has_news else None
 
-    def before_backward(self, is_inside_step: bool) -> BaseException | None:
+    def before_backward(self, is_inside_step: bool, is_checked: bool) -> BaseException | None:
         if self.metrics and self.metrics.waiting:
             self.metrics.flush()
         if self._measure_every and not is_inside_step:
@@ -116,10 +118,16 @@ class Reporter:
             return error
         if self.ledger.dropped.passes:
             self.ledger.dropped.settle()
-        if self.ledger.backwards >= self._review_at or not self.ledger.backwards:
+        if self.ledger.backwards >= (self._review_at if is_checked else self._review_by) or not self.ledger.backwards:
             self._note_process()
             return self._publish()
         return self._publish() if self._runner.has_news else None
+
+    def unheard_passes(self) -> int:
+        ledger, runner = self.ledger, self._runner
+        if self.metrics or self._measure_every or self._on_update or runner.has_news or ledger.dropped.passes:
+            return 0
+        return self._review_by - ledger.backwards if runner.heard_at < ledger.backwards else 0
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None:
         if self._on_update and self.ledger.updates.count > self._told:
@@ -168,9 +176,10 @@ class Reporter:
     def _publish(self) -> GradientError | None:
         self._runner.has_news, passes = False, self.ledger.backwards
         findings, _ = self._findings(is_final=False, is_cut_short=False, is_complete=False)
-        is_close = self._runner.has_waiting_drafts or passes < 2 * _PASSES_BETWEEN_REVIEWS
-        wait = _PASSES_BETWEEN_CLOSE_REVIEWS if is_close else _PASSES_BETWEEN_REVIEWS
-        self._review_at = passes + max(wait, len(self.ledger.cohorts.living) // _COHORTS_PER_PASS)
+        is_close = self._runner.has_waiting_drafts or passes < _PASSES_BETWEEN_REVIEWS[1]
+        waits = [_PASSES_BETWEEN_CLOSE_REVIEWS] * 2 if is_close else _PASSES_BETWEEN_REVIEWS
+        least = len(self.ledger.cohorts.living) // _COHORTS_PER_PASS
+        self._review_at, self._review_by = (passes + max(wait, least) for wait in waits)
         keys = set(map(_key, findings))
         if keys == self._shown:
             return None

@@ -40,7 +40,7 @@ def test_a_step_adds_at_most_100_python_calls_and_none_for_each_tensor(is_clippe
         - calls_per_step(layers, is_clipped, contextlib.nullcontext())
         for layers in (2, 30)
     )
-    assert 20 < few <= 100 and many == few
+    assert 10 < few <= 100 and many == few
 
 
 def test_no_probe_runs_on_an_ordinary_step(run):

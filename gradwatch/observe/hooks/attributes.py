@@ -95,7 +95,7 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
         return DISPATCHER.fail(error)
     if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
         if access is Access.BY_TORCH:
-            FETCHES.by_torch[id(tensor)] = None
+            FETCHES.by_torch[id(tensor)] = FETCHES.routine = None
             clip = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame
             if clip and clip.f_code is private.CLIP_NORM and DISPATCHER.may_be_quiet:  # it goes on to fetch them all
                 FETCHES.by_torch.update(dict.fromkeys(map(id, clip.f_locals["parameters"])))

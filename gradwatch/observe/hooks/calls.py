@@ -49,6 +49,11 @@ def wrap_zero_grad(original: Function) -> Function:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
         try:
+            if (routine := FETCHES.routine) and routine.clears(args, kwargs, sys._getframe(1)):
+                FETCHES.batch, DISPATCHER.attribute.__class__ = IGNORED, QuietGrad
+                result = original(*args, **kwargs)
+                FETCHES.batch, DISPATCHER.attribute.__class__ = None, DISPATCHER.loud
+                return result
             batch = _clearing_begins(args[0] if args else None, sys._getframe(1))
             result = original(*args, **kwargs)
             if batch is not None:

@@ -15,6 +15,7 @@ from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import without_torch_function
 from gradwatch.observe.tracing import lines
+from gradwatch.observe.tracking.routine import Routine
 
 _T = TypeVar("_T")
 
@@ -35,6 +36,8 @@ class Fetches(threading.local):
         """Set while `zero_grad` or an optimizer's own code runs. Their effect is read afterwards, all at once."""
         self.by_torch: dict[int, None] = {}
         """The `id` of each other tensor whose gradient PyTorch has fetched since the last call of an observer."""
+        self.routine: Routine | None = None
+        """While there is one, the hooks try it before they call an observer."""
         self.is_asking = False
         """Set while one of gradwatch's own questions computes gradients, which are none of the program's."""
 
@@ -64,6 +67,9 @@ class Dispatcher:
             return None
         try:
             with observer.lock, without_torch_function():
+                if observer.routines.current:
+                    FETCHES.routine = None
+                    observer.routines.end()
                 if failure := observer.context.failure:
                     raise failure
                 if observer.is_interrupted:
@@ -88,11 +94,13 @@ class Dispatcher:
 
     def add(self, observer: Observer) -> None:
         self.may_be_quiet = not self.observers  # another watch may be on another thread
+        for other in self.observers:
+            self.call(other, other.routines.end)
         self.observers += (observer,)
 
     def remove(self, observer: Observer) -> None:
         self.observers = tuple(other for other in self.observers if other is not observer)
-        FETCHES.batch, self.attribute.__class__ = None, self.loud
+        FETCHES.batch, FETCHES.routine, self.attribute.__class__ = None, None, self.loud
         for probe in observer.probes.all:
             with contextlib.suppress(Exception):  # the failure that stopped it may recur, and is reported already
                 probe.close()
@@ -109,6 +117,7 @@ class Dispatcher:
     @unseen
     def note_interruption(self) -> None:
         """An exception from outside, such as Ctrl-C's, has cut off something that the observers were following."""
+        FETCHES.routine = None
         for observer in self.observers:
             observer.is_interrupted = True
 

@@ -13,7 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, QuietGrad
+from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, IGNORED, QuietGrad
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
 from gradwatch.observe.tracking.changes import Changes
 
@@ -66,6 +66,9 @@ def _note_compiled_step() -> None:
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return _note_compiled_step()
+    if (routine := FETCHES.routine) and routine.begins_step(args, kwargs, sys._getframe(1)):
+        FETCHES.batch, DISPATCHER.attribute.__class__ = IGNORED, QuietGrad
+        return None
     return _step_begins(optimizer, args, kwargs, sys._getframe(1))
 
 
@@ -95,6 +98,10 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
         return
     frame, DISPATCHER.attribute.__class__ = sys._getframe(1), DISPATCHER.loud
     was_active, FETCHES.batch = bool(FETCHES.batch), None
+    if (routine := FETCHES.routine) and routine.ends_step(frame):
+        return
     for observer in DISPATCHER.observers:
         if DISPATCHER.call(observer, observer.steps.leave, optimizer, frame, was_active):
             FETCHES.batch = deque([None], maxlen=1)  # the step round this one goes on
+        elif observer.context.passes >= observer.routines.due_at and DISPATCHER.may_be_quiet:
+            FETCHES.routine = DISPATCHER.call(observer, observer.routines.start, optimizer)

@@ -14,6 +14,8 @@ MEAN_GAP = 64
 """After its first steps, a backward site has one step sampled in so many passes, on average."""
 _GAPS = range(MEAN_GAP * 3 // 4, MEAN_GAP * 5 // 4 + 1)
 """With an even gap, one of two heads that take turns would never be sampled."""
+_EARLY_CHECK_GAP, _CHECK_GAP, _EARLY_PASSES = 16, 32, 128
+"""A site's graph is walked, and its modules are checked, at least once in so many passes."""
 _FIRST_BUDGET = 600
 """A new backward site has this many steps sampled, divided by the cost of one."""
 _FEWEST_FIRST_STEPS, _MOST_FIRST_STEPS = 4, 48
@@ -37,6 +39,7 @@ class Due:
     passes_left: int = 0
     is_new: bool = True
     traces: int = 0
+    until_check: int = 0
     checks_modules: bool = False
     """Modules are checked for new attributes and hooks more often than values are, since that reads no tensor."""
 
@@ -86,7 +89,10 @@ class Schedule:
         """`cost` is that of sampling one step, counted in small leaves. It matters only at a new site."""
         self._passes = number
         due.passes_left -= 1
-        due.checks_modules = due.passes_left % 16 == 15
+        due.until_check -= 1
+        due.checks_modules = due.until_check < 0 or due.passes_left < 0
+        if due.checks_modules:
+            due.until_check = (_CHECK_GAP if number > _EARLY_PASSES else _EARLY_CHECK_GAP) - 1
         if due.passes_left >= 0 and not (self.sampled or self._tracing or self._requests):
             return
         updates = count_updates()
@@ -109,6 +115,15 @@ class Schedule:
         elif self.sampled:
             self.sampled, self._stretches = 0, self._stretches + 1
             self.on_change()
+
+    def ordinary_passes(self, due: Due) -> int:
+        """How many of the site's next passes need only be counted, unless something is requested."""
+        return 0 if self.sampled or self._tracing or self._requests else min(due.passes_left, due.until_check)
+
+    def skip(self, due: Due, count: int) -> None:
+        """So many of those have begun."""
+        self._passes += count
+        due.passes_left, due.until_check, due.checks_modules = due.passes_left - count, due.until_check - count, False
 
     def trace_next_pass(self, due: Due) -> bool:
         """The site's graph is one whose lines are not known. Tells whether its next pass will be traced."""

@@ -23,6 +23,7 @@ from gradwatch.observe.tracing.lines import Span, tracer
 
 MOST_SHAPES = 8
 MOST_ENDS = 128
+MOST_RECENT = 4
 _MOST_SITES = 64
 _LONGEST_ALIGNMENT = 3000
 
@@ -72,7 +73,7 @@ def shape_of(site: Site, graph: Graph, is_freed: bool = False) -> Shape:
 
 class Shapes:
     def __init__(self) -> None:
-        self.recent: deque[Shape] = deque(maxlen=4)
+        self.recent: deque[Shape] = deque(maxlen=MOST_RECENT)
         """Of the passes that have ended."""
         self.ends: deque[int] = deque(maxlen=MOST_ENDS)
         """The sequence number at which each of the latest passes began, leaving out those that keep their graph."""

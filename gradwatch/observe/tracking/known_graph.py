@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph
-from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracing.shapes import Shape, Shifted
 from gradwatch.observe.tracking.leaves import Group, Tracked
 from gradwatch.observe.tracking.registry import Registry
 
@@ -33,12 +33,12 @@ class KnownGraph:
     ) -> None:
         """`made` are the sequence numbers of the nodes that were made since the pass before."""
         self.shape = shape
-        self.start = made.start
+        self._start = made.start
         self.uses = 0
         self._size = len(made)
         self._generation = registry.generation
-        self._tracked = group.tracked
-        self._refs = [tracked.ref for tracked in group.tracked]
+        self.tracked = group.tracked
+        self.refs = [tracked.ref for tracked in group.tracked]
         self._others = [tracked.ref for tracked in others if tracked.is_reached]
         self.unreached = [tracked.ref for tracked in others if not tracked.is_reached]
 
@@ -60,13 +60,22 @@ class KnownGraph:
         tensors = private.tensors_of(self.unreached)
         return any(map(is_not, map(private.get_grad, filter(_is_leaf, tensors)), repeat(None)))
 
-    def leaves(self, outputs: Sequence[Any], size: int, registry: Registry) -> Group | None:
-        """`None` where the pass may have another graph. `size` nodes were made since the pass before."""
+    def shape_from(self, start: int, is_freed: bool) -> Shape:
+        """Of a pass with this graph, for which nodes were made from that sequence number on."""
+        numbers: Any = Shifted(self.shape.numbers, start - self._start)
+        return Shape(self.shape.site, self.shape.kinds, numbers, is_freed)
+
+    def is_like(self, outputs: Sequence[Any], size: int, registry: Registry) -> bool:
+        """Has the pass this graph, if its tensors are still leaves? `size` nodes were made since the pass before."""
         if size != self._size or registry.notices or registry.generation != self._generation or len(outputs) != 1:
-            return None
+            return False
         if not isinstance(loss := outputs[0], Tensor) or type(loss.grad_fn) is not self.shape.kinds[0]:
+            return False
+        return not (self._others and any(map(_requires_grad, private.tensors_of(self._others))))
+
+    def leaves(self, outputs: Sequence[Any], size: int, registry: Registry) -> Group | None:
+        """`None` where the pass may have another graph."""
+        if not self.is_like(outputs, size, registry):
             return None
-        if self._others and any(map(_requires_grad, private.tensors_of(self._others))):
-            return None
-        tensors = private.tensors_of(self._refs)
-        return Group(self._tracked, tensors) if all(map(_is_leaf, tensors)) else None
+        tensors = private.tensors_of(self.refs)
+        return Group(self.tracked, tensors) if all(map(_is_leaf, tensors)) else None

@@ -19,7 +19,7 @@ from gradwatch.observe.graph import Graph, sole_leaf
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import ProbeContext, Trigger
-from gradwatch.observe.tracing.shapes import Shape, Shifted, shape_of
+from gradwatch.observe.tracing.shapes import MOST_RECENT, Shape, shape_of
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.finite import Blame
 from gradwatch.observe.tracking.known_graph import KnownGraph
@@ -48,6 +48,7 @@ class Passes:
         self.by_thread: dict[int, Running] = {}
         self.unchecked_by_hand: Sequence[Tracked] = ()
         """The latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
+        self.latest: SiteState | None = None
         self._context = context
         self._changes, self._finite, self._names, self._probes = (
             context.changes,
@@ -56,7 +57,7 @@ class Passes:
             context.probes,
         )
         self._sites: dict[Site, SiteState] = {}
-        self._made_until = 0
+        self.made_until = 0
         """Autograd's sequence number at the latest pass."""
 
     @property
@@ -73,13 +74,13 @@ class Passes:
             changes.settle(True)
         if finite.waiting or finite.losses or finite.skips or changes.zero_tests.waiting:
             finite.poll()
-        cost, made = 0, range(self._made_until, private.next_sequence_number())
+        cost, made = 0, range(self.made_until, private.next_sequence_number())
         if (state := self._sites.get(site)) is None:
             if len(self._sites) >= _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
             graph = graph or Graph(call.outputs)
             state, cost = self._sites.setdefault(site, SiteState()), cost_of_sampling(graph)
-        self._made_until, number = made.stop, context.passes + 1
+        self.latest, self.made_until, number = state, made.stop, context.passes + 1
         schedule.begin_pass(state.due, number, context.listener.count_updates, cost)
         is_ours = registry.thread == threading.get_ident() and not registry.is_threaded
         is_due = bool(schedule.sampled or state.due.checks_modules or context.optimizers.unread or not is_ours)
@@ -87,8 +88,7 @@ class Passes:
         triggers: tuple[Trigger, ...] = ()
         if known and (group := known.leaves(call.outputs, len(made), registry)):
             known.uses += 1
-            numbers: Any = Shifted(known.shape.numbers, made.start - known.start)
-            shape, everyone = Shape(site, known.shape.kinds, numbers, not call.keeps_graph), group.tracked
+            shape, everyone = known.shape_from(made.start, not call.keeps_graph), group.tracked
         else:
             graph = graph or Graph(call.outputs)
             shape = shape_of(site, graph, not call.keeps_graph)
@@ -96,7 +96,7 @@ class Passes:
                 triggers = (Trigger.NEW_GRAPH,)
             everyone, group = self._take_in(state, graph, shape, made, call, is_due)
         old_grads = changes.catch_up_all(group, before_backward=True)
-        if error := context.listener.before_backward(is_inside_step):
+        if error := context.listener.before_backward(is_inside_step, is_due):
             raise ForProgram(error)
 
         context.passes = number
@@ -105,8 +105,8 @@ class Passes:
         modes = modes_of(group.tracked)
         context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
-        has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
-        running = Running(number, call, state, loss, shape, graph, group, old_grads, modes, has_escaped)
+        state.has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
+        running = Running(number, call, state, loss, shape, graph, group, old_grads, modes, state.has_escaped)
         self.by_thread[threading.get_ident()], finite.latest = running, Blame(shape, everyone)
         if state.risky:
             triggers += (Trigger.STEEP_GRAPH,)
@@ -126,6 +126,23 @@ class Passes:
         if not call.keeps_graph:
             context.shapes.ends.append(made.stop)
         return running
+
+    def repeated(
+        self, state: SiteState, known: KnownGraph, count: int, call: Call | None, loss: float, thread: int
+    ) -> Running | None:
+        """A routine has seen so many passes with the known graph. With `call`, the last is still under way."""
+        context, tracked = self._context, known.tracked
+        *starts, self.made_until = [self.made_until, *list(context.shapes.ends)[-count:]][-MOST_RECENT - 2 :]
+        shapes = [known.shape_from(start, True) for start in starts]
+        known.uses += count
+        context.schedule.skip(state.due, count)
+        context.shapes.recent += shapes[:-1] if call else shapes
+        self._finite.latest, self.unchecked_by_hand = Blame(shapes[-1], tracked), tracked
+        if call is None:
+            return None
+        group = Group(tracked, private.tensors_of(known.refs))
+        self.by_thread[thread] = Running(context.passes, call, state, loss, shapes[-1], None, group, [], None, False)
+        return self.by_thread[thread]
 
     def _scaled_since(self, made: range, graph: Graph | None) -> Sequence[int]:
         """A graph that was not walked has no node from before the last pass."""

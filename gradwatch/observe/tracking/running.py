@@ -28,7 +28,7 @@ from gradwatch.observe.tracking.leaves import (
 _MOST_OWNERS = 16
 _NODES_PER_LEAF = 20
 _LEAVES_PER_LARGE_ONE = 16
-_mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
+mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
 Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
 
 
@@ -59,6 +59,8 @@ class SiteState:
     risky: list[int] = field(default_factory=list)
     has_module_hooks: bool = False
     has_hook_nodes: bool = False
+    has_escaped: bool = False
+    """Whether hooks, or the compiler, may have taken its latest gradient."""
     owners: set[Optimizer | None] = field(default_factory=set)
     feeds: Feeds = frozenset()
 
@@ -107,7 +109,7 @@ class Running(Struct, eq=False):
 def modes_of(tracked: Sequence[Tracked]) -> list[bool | None] | None:
     """`None` where no leaf's module is in eval mode."""
     try:
-        modes = list(map(_mode_of, tracked))
+        modes = list(map(mode_of, tracked))
     except ReferenceError:  # a leaf has outlived its module
         modes = [_mode(one) for one in tracked]
     return modes if False in modes else None
