@@ -25,6 +25,12 @@ class Clipped(Struct, frozen=True):
     cohorts: list[Cohort]
 
 
+class FedAgain(Struct, frozen=True):
+    """An update applies a gradient to cohorts that the steps before it had skipped, though they were not frozen."""
+
+    cohorts: list[Cohort]
+
+
 class Skipped(Struct, frozen=True):
     """An optimizer's step finds no gradient on these cohorts."""
 

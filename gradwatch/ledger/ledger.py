@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gradwatch.ledger import facts
 from gradwatch.ledger.contributions import Contributions
 from gradwatch.ledger.course import MOST_UNFOLDED, Stepped
@@ -72,16 +74,17 @@ class Ledger(Contributions):
             figures = event.rate, event.unclipped, event.is_clipped
             course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
             course.steps.append(course.last_step)
+        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in skipped:
-            streak = cohort.streak
-            if not streak or streak.is_frozen != cohort.is_frozen:
+            streak = cohort.last_streak
+            if not streak or streak.updates_before != cohort.updates or streak.is_frozen != cohort.is_frozen:
                 streak = MissingGradStreak(
                     record, record.steps - 1, cohort.updates, step, self.backwards, cohort.is_frozen
                 )
             is_by_clear = latest and cohort.last_pass is latest and not streak.is_by_clear
-            cohort.last_streak = streak._replace(is_by_clear=True) if is_by_clear else streak
+            cohort.last_streak = replace(streak, is_by_clear=True) if is_by_clear else streak
             if not cohort.is_frozen:
-                self._mark(cohort, "skip", event.site)
+                cohort.history.add(order, step, "skip", event.site, cohort.depth)
         if latest and latest.unowned:
             unowned, latest.unowned = latest.unowned, ()
             for cohort in unowned:
@@ -116,12 +119,14 @@ class Ledger(Contributions):
 
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:
         fresh, is_routine = None, bool(event and event.rate != 0 and cohorts and owner and not owner.repeated)
+        fed_again = []
         for cohort in cohorts:
             if fresh is None and cohort.pending:
                 fresh = cohort.pending[-1].began.site
             is_odd = cohort.spent or cohort.is_frozen or cohort.is_scaled or cohort.unsynced or cohort.is_evaluating
-            was_skipped = cohort.last_streak and cohort.last_streak.updates_before == cohort.updates
-            if is_odd or was_skipped or cohort.depth > 1 or len(cohort.pending) != 1:
+            if (streak := cohort.last_streak) and streak.updates_before == cohort.updates and not streak.is_frozen:
+                fed_again.append(cohort)
+            if is_odd or cohort.depth > 1 or len(cohort.pending) != 1:
                 is_routine = False
         update = Update(owner, site, step, fresh, event is not None)
         for cohort in cohorts:
@@ -137,6 +142,8 @@ class Ledger(Contributions):
                     source.note_trained(cohort)
                 if len(source.consumers) < 64:
                     source.consumers.add(owner)
+        if fed_again:
+            self._judge(facts.FedAgain(fed_again))
         self._judge(facts.Applied(update, cohorts, event), is_routine)
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in cohorts:

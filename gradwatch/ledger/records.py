@@ -137,7 +137,7 @@ class Pass(Struct, eq=False):
         return self.began.number
 
 
-class MissingGradStreak(NamedTuple):
+class MissingGradStreak(Struct, frozen=True):
     """A run of steps in which an optimizer has found no gradient on a cohort."""
 
     optimizer: OptimizerRecord

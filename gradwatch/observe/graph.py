@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_
 
@@ -52,8 +52,16 @@ class Graph:
             self.leaves = list((bare | dict(zip(map(id, self.leaves), self.leaves))).values())
 
     @functools.cached_property
+    def operations(self) -> frozenset[type]:
+        return frozenset(self.kinds)
+
+    @functools.cached_property
     def edges(self) -> dict[Node, list[Node]]:
         return {node: children(node) for node in self.nodes}
+
+    def outline(self) -> Hashable:
+        """Its kinds of operation and the terms of its loss, which stay as experts or layers come and go."""
+        return self.operations, tuple(map(type, spine(self.roots)))
 
     def bottom_up(self) -> list[Node]:
         """Each node after all that it was computed from."""

@@ -75,7 +75,7 @@ CAN_SEE_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # 
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
-_is_alive: Callable[[Any], bool] = functools.partial(operator.is_not, None)
+is_given: Callable[[Any], bool] = functools.partial(operator.is_not, None)
 NO_VERSION = -1
 VERSION = "_version"
 _VERSION, _NONE = repeat(VERSION), repeat(NO_VERSION)
@@ -97,7 +97,7 @@ class Ref(weakref.ref[Any]):
 
 def tensors_of(refs: Sequence[Ref]) -> list[Tensor]:
     """As `Ref.tensor`, in C, for those that are alive."""
-    tensors: list[Any] = list(filter(_is_alive, map(weakref.ref.__call__, refs)))
+    tensors: list[Any] = list(filter(is_given, map(weakref.ref.__call__, refs)))
     deque(map(Tensor._fix_weakref, tensors), 0)  # type: ignore[attr-defined]
     return tensors
 

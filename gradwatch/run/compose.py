@@ -109,9 +109,11 @@ def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known:
     names = list(dict.fromkeys(leaf.name for leaf in leaves))
     listed = tuple(sorted(names, key=lambda name: name not in concerned)[:MOST_PARAMETERS])
     lines: dict[Site, int] = {}
+    line_of: dict[Site, int] = {}
     marks, previous = [], 0
     for serial, order, step, kind, site, depth, fault in cohort.history.entries():
-        line = lines.setdefault(site._replace(callers=()), len(lines))
+        if (line := line_of.get(site)) is None:
+            line = line_of[site] = lines.setdefault(site._replace(callers=()), len(lines))
         marks.append(Mark(order, step, kind, line, depth, fault, serial != previous + 1))
         previous = serial
     return Cohort(

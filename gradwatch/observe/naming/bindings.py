@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from types import FrameType
 from typing import Literal, NamedTuple
 
@@ -60,8 +61,8 @@ class Bindings:
                 context.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
 
     def skipped(self, leaves: Iterable[Tracked], site: Site, frame: FrameType) -> None:
-        """A step has found no gradient on these. A name that has moved on to another optimized tensor is a loop's."""
-        if bare := [tracked for tracked in leaves if tracked.paths][:_MOST_LEAVES]:
+        """A step has found no gradient on these bare leaves. A name that has moved on to another is a loop's."""
+        if bare := list(islice(leaves, _MOST_LEAVES)):
             for found in self._successors(bare, stack(frame)):
                 successor = self._context.registry.find(found.tensor)
                 if not (successor and successor.owner) and found.path == found.old.paths[0]:

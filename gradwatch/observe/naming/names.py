@@ -37,8 +37,10 @@ class Family:
         return [module for ref in self._modules if (module := ref()) is not None]
 
     def _count_attributes(self) -> int:
-        tables = (table for module in self.living() for table in (module, *private.members(module)[0].values()))
-        return sum(len(vars(table)) for table in tables if table is not None)
+        holders: list[object] = list(modules := self.living())
+        for module in modules:
+            holders += private.members(module)[0].values()
+        return sum(map(len, map(vars, filter(private.is_given, holders))))
 
     def has_new_attributes(self) -> bool:
         """Might a flag have been set on a module or a parameter since the last asking?"""

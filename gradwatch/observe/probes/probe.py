@@ -30,7 +30,7 @@ class Trigger(enum.Enum):
 
     SAMPLED_STEP = enum.auto()
     NEW_GRAPH = enum.auto()
-    """The pass has other operations than the last from its site."""
+    """The pass has other operations than the last from its site, and the schedule finds that worth following up."""
     STEEP_GRAPH = enum.auto()
     """It has an operation whose slope can be infinite."""
     NONFINITE_LOSS = enum.auto()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
 
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf
@@ -25,6 +25,9 @@ _SHORTEST_BACKOFF, _LONGEST_BACKOFF = 8, 512
 _ALLOWANCE = 128
 _PASSES_PER_GRANT = 50
 """An owner's requests are granted for its allowance of passes, and for one more in each fifty of the run."""
+_MOST_OUTLINES = 256
+_FIRST_NEW_GRAPHS = 2
+"""So many changes that keep to a known outline count as new, and one more for each of the later traces."""
 _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
 """A site's lines are traced for its first few new graphs, and for one more in so many passes."""
@@ -39,6 +42,10 @@ class Due:
     passes_left: int = 0
     is_new: bool = True
     traces: int = 0
+    outlines: set[Hashable] = field(default_factory=set)
+    """Of its graphs."""
+    new_graphs: int = 0
+    """How many counted as new although their outline was not."""
     until_check: int = 0
     checks_modules: bool = False
     """Modules are checked for new attributes and hooks more often than values are, since that reads no tensor."""
@@ -124,6 +131,16 @@ class Schedule:
         """So many of those have begun."""
         self._passes += count
         due.passes_left, due.until_check, due.checks_modules = due.passes_left - count, due.until_check - count, False
+
+    def is_new_graph(self, due: Due, outline: Hashable) -> bool:
+        """The site's graph is not its last one. Where it keeps changing, as with experts, most changes are no news."""
+        is_known = outline in due.outlines or len(due.outlines) >= _MOST_OUTLINES
+        if is_known and due.new_graphs >= _FIRST_NEW_GRAPHS + self._passes // _PASSES_PER_TRACE:
+            return False
+        due.new_graphs += is_known
+        if not is_known:
+            due.outlines.add(outline)
+        return True
 
     def trace_next_pass(self, due: Due) -> bool:
         """The site's graph is one whose lines are not known. Tells whether its next pass will be traced."""

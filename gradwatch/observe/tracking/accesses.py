@@ -170,10 +170,10 @@ class Accesses:
         if not record or record.passes != context.passes:  # a move before the clear may have used the gradient
             changes.catch_up_weights(group)
         cleared, to_none = [], True
-        for tracked, grad in zip(group.tracked, map(get_grad, group.tensors)):
+        for tracked, tensor in zip(group.tracked, group.tensors):
             if tracked.grad_state is not NO_GRAD:
                 cleared.append(tracked)
-                if grad is None:
+                if (grad := get_grad(tensor)) is None:
                     tracked.grad_state = NO_GRAD
                 else:
                     tracked.grad_state, tracked.status, to_none = grad_state(grad), Status.ZEROED, False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Sequence
+from itertools import compress, count
 from typing import NamedTuple
 
 from gradwatch.model.subjects import Phase
@@ -47,22 +48,18 @@ def _is_harmless(node: Node) -> bool:
     return isinstance(exponent, int | float) and exponent >= 1 and exponent % 1 == 0
 
 
-@functools.lru_cache(maxsize=2048)
-def _is_steep(kind: type) -> bool:
-    return operation_of(kind) in _STEEP
+@functools.lru_cache(maxsize=256)
+def _risky_kinds(kinds: frozenset[type], is_sampled: bool) -> set[type]:
+    if is_sampled:
+        return {kind for kind in kinds if operation_of(kind) in SINGULAR or private.is_custom_kind(kind)}
+    return {kind for kind in kinds if operation_of(kind) in _STEEP}
 
 
 def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
     """The nodes whose backward is checked, by index. Sampled steps add the dear ones that are seldom at fault."""
-    if is_sampled:
-        found = (
-            at for at, node in enumerate(graph.nodes) if operation_of(type(node)) in SINGULAR or private.is_custom(node)
-        )
-    else:
-        found = (at for at, kind in enumerate(graph.kinds) if _is_steep(kind))
-    return [at for at in found if not _is_harmless(graph.nodes[at])][
-        : _MOST_SAMPLED_HOOKS if is_sampled else _MOST_HOOKS
-    ]
+    found = compress(count(), map(_risky_kinds(graph.operations, is_sampled).__contains__, graph.kinds))
+    most = _MOST_SAMPLED_HOOKS if is_sampled else _MOST_HOOKS
+    return [at for at in found if not _is_harmless(graph.nodes[at])][:most]
 
 
 class BackwardCheck:

@@ -92,7 +92,7 @@ class Passes:
         else:
             graph = graph or Graph(call.outputs)
             shape = shape_of(site, graph, not call.keeps_graph)
-            if graph.kinds != state.kinds:
+            if graph.kinds != state.kinds and schedule.is_new_graph(state.due, graph.outline()):
                 triggers = (Trigger.NEW_GRAPH,)
             everyone, group = self._take_in(state, graph, shape, made, call, is_due)
         old_grads = changes.catch_up_all(group, before_backward=True)
@@ -161,7 +161,7 @@ class Passes:
             group = self._name_leaves(state, graph, group, call.frame)
         if graph.kinds != state.kinds:
             state.kinds, state.risky = graph.kinds, nonfinite.risky_nodes(graph, False)
-            state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in set(graph.kinds))
+            state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.operations)
         can_skip = is_same and not (context.schedule.sampled or context.registry.is_threaded or state.risky)
         state.known = (
             KnownGraph.of(shape, graph, group, made, context.registry) if can_skip and not state.wait else None
@@ -175,10 +175,12 @@ class Passes:
         is_first = state.tracked is None
         if group.tracked != state.tracked:
             state.tracked, state.leaves = group.tracked, leaves_of(group.tracked)
-            set_all(group.tracked, "is_reached", True)
+            for tracked in group.tracked:
+                tracked.is_reached = True
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
-        context.optimizers.read_new(group, context.is_scoped)
+        if context.optimizers.unread:
+            context.optimizers.read_new(group, context.is_scoped)
         families = (
             set(map(attrgetter("family"), group.tracked)) - {None} if is_sampled or state.due.checks_modules else set()
         )

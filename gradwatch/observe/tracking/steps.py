@@ -41,7 +41,7 @@ UNSEEN_PASSES = (
     "some updates ran with no backward pass in sight, so where their gradients came from was not checked "
     "(as with `autograd.grad`, zero-bubble pipelines, graph replays, or a replaced entry to autograd's engine)"
 )
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _paths_of = attrgetter("requires_grad"), attrgetter("paths")
 _NONE = repeat(None)
 _ZEROED, _APPLIED = Status.ZEROED, Status.APPLIED
 
@@ -202,7 +202,8 @@ class Steps:
         record.steps += 1
         if len(skipped) != record.skipped or (skipped and (wanted or context.schedule.sampled)):
             record.skipped = len(skipped)
-            trainable = (one for one, x in everyone.items() if one.grad_state == NO_GRAD and x.requires_grad)
+            bare = compress(everyone.items(), map(_paths_of, everyone.tracked))
+            trainable = (one for one, x in bare if one.grad_state == NO_GRAD and x.requires_grad)
             context.bindings.skipped(trainable, step.site, frame)
         if probes := self._probes.active:
             step.probes = probes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from gradwatch.ledger.facts import Applied, FirstRead, Skipped
+from gradwatch.ledger.facts import FedAgain, FirstRead, Skipped
 from gradwatch.ledger.records import Cohort, MissingGradStreak
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
@@ -108,15 +108,10 @@ class MissingGrad(Rule):
         self._unfed: dict[Leaf, tuple[int, int, int]] = {}
         """Hand-updated leaves that passes have stopped reaching: their updates, and the first and latest step since."""
 
-    @on(Applied, if_routine=())
-    def applied(self, fact: Applied) -> None:
+    @on(FedAgain)
+    def fed_again(self, fact: FedAgain) -> None:
         for cohort in fact.cohorts:
-            if (
-                cohort.last_streak
-                and cohort.last_streak.updates_before == cohort.updates
-                and not cohort.last_streak.is_frozen
-            ):
-                self._note_intermittent(cohort)
+            self._note_intermittent(cohort)
 
     def _note_intermittent(self, cohort: Cohort) -> None:
         if cohort.updates < 4 or cohort.updates % 64 == 0 or self._traces:
@@ -128,15 +123,11 @@ class MissingGrad(Rule):
     def skipped(self, fact: Skipped) -> None:
         for cohort in fact.cohorts:
             streak = cohort.last_streak
-            if not streak or streak.steps > _LATE_TRACE or cohort.is_frozen:
+            if not streak or (steps := streak.steps) not in (1, _LATE_TRACE) or cohort.is_frozen:
                 continue
-            if streak.steps == 1 and cohort.updates and streak.steps_before:
+            if steps == 1 and cohort.updates and streak.steps_before:
                 self._note_intermittent(cohort)
-            is_due = (
-                streak.steps == 1
-                if _is_never(cohort, streak)
-                else streak.steps == _LATE_TRACE and _is_late(cohort, streak)
-            )
+            is_due = steps == 1 if _is_never(cohort, streak) else steps == _LATE_TRACE and _is_late(cohort, streak)
             if is_due and not streak.is_by_clear:
                 self._trace(leaf for leaf in cohort.leaves if not leaf.replaced_at and leaf not in self._traces)
 
