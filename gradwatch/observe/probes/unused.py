@@ -173,6 +173,7 @@ class _Trace:
                 yield from self._held(item, depth - 1)
 
     def _note_holders(self, frame: FrameType, names: Mapping[str, object], returned: set[Scalar]) -> None:
+        is_empty = not frame.f_code.co_names and not returned  # as is the logger of a rank that keeps quiet
         for name, value in list(names.items()):
             for attribute, inner in list(_attributes(value).items())[:_MOST_ITEMS]:
                 for scalar in self._tags.of([inner]):
@@ -180,7 +181,7 @@ class _Trace:
             held = list(self._held(value))
             for scalar in held:
                 scalar.is_in_variable |= isinstance(value, Tensor)
-                scalar.may_be_read |= count_loads(frame.f_code, name) > (scalar in returned)
+                scalar.may_be_read |= is_empty or count_loads(frame.f_code, name) > (scalar in returned)
                 if isinstance(value, dict):
                     scalar.siblings.update(held)
 

@@ -78,14 +78,19 @@ class NonfiniteBuffer(Rule):
 
 def _draft(broken: list[BrokenBuffer]) -> Draft:
     first = min(broken, key=lambda one: one.step)
+    is_by_batch = first.is_statistic or first.last_well is None
+    written = "the forward pass writes the buffer" if is_by_batch else "its module runs here, and may write it"
+    if first.forward == first.backward:
+        written = "it is found near this pass; the line that writes it was not seen"
+    advice = "keep the bad batch out of the forward pass, or put the buffers back when its update is skipped"
     lines = [
-        TraceLine("forward", "the forward pass writes the buffer", first.forward, None, first.is_inferred),
+        TraceLine("forward", written, first.forward, None, first.is_inferred),
         TraceLine("backward", "the loss of that batch is not finite", first.backward, first.step),
     ]
     return Draft(
         first.forward,
         f"{TENSORS} turned NaN or infinite" + ", which spoils the model in eval mode" * first.is_statistic,
-        "keep the bad batch out of the forward pass, or put the buffers back when its update is skipped",
+        advice if is_by_batch else "write only finite values to it; a mean of no elements is NaN",
         first.step,
         lines if first.last_well is None else lines[:1],
         names=tuple(one.name for one in broken),

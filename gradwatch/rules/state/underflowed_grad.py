@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.state_events import Underflow
-from gradwatch.model.subjects import Line
+from gradwatch.model.subjects import Leaf, Leaves, Line
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _HARMFUL = 0.1
+_SOLVED = 1e-3
+"""A loss that has fallen to this share of the first has little left to teach."""
 
 
 class UnderflowedGrad(Rule):
@@ -59,7 +63,8 @@ class UnderflowedGrad(Rule):
         It measures sampled passes, at the casts to float16 that are nearest the loss, and needs two that lose a tenth
         of the gradient's size, and that most of those since the first do. It misses a loss that is itself computed in
         float16, a cast that an operation makes implicitly or that is compiled, and underflow further down. Passes under
-        a `GradScaler` are not measured.
+        a `GradScaler` are not measured. It is a note if it begins only once the loss is below a thousandth of the
+        first, or if no tensor loses its gradient every time, as with experts whose gates take turns.
     """
     evidence = """
         The share of the gradient's size that the cast turns into zeros.
@@ -71,14 +76,37 @@ class UnderflowedGrad(Rule):
         self._worst: dict[Line, float] = {}
         self._passes: dict[Line, tuple[int, int]] = {}
         """For each incident: how many passes have been measured since its first, and the latest of them."""
+        self._harmed: dict[Line, tuple[set[Leaf] | None, set[Leaf]]] = {}
+        """The tensors that each of its earlier passes has harmed, and those that its latest has."""
+        self._first_losses: dict[Line, float] = {}
+        self._unsolved: set[Line] = set()
 
     def is_standing(self, draft: Draft) -> bool:
         """A weight that ramps up from zero, or down to it, is meant to be negligible for a while."""
-        return 2 * draft.count > self._passes[draft.site.place][0]
+        place = draft.site.place
+        always, latest = self._harmed[place]
+        takes_turns = always is not None and always.isdisjoint(latest)  # as experts do whose gates close
+        draft.severity = None if place in self._unsolved and not takes_turns else "note"
+        return 2 * draft.count > self._passes[place][0]
+
+    def _note_harm(self, place: Line, leaves: Leaves, is_new_pass: bool) -> None:
+        always, latest = self._harmed.get(place, (None, set()))
+        if is_new_pass and latest:
+            always, latest = latest if always is None else always & latest, set()
+        self._harmed[place] = always, latest.union(leaves)
 
     @on(Underflow)
     def measured(self, event: Underflow) -> None:
         step, place, is_harmful = self.ledger.step, event.backward.place, event.share >= _HARMFUL and event.leaves
+        loss = (
+            math.inf
+            if (latest_pass := self.ledger.latest) is None or latest_pass.loss is None
+            else abs(latest_pass.loss)
+        )
+        is_solved = loss < _SOLVED * self._first_losses.setdefault(place, loss) < math.inf
+        if is_harmful:
+            self._unsolved.update(() if is_solved else [place])
+            self._note_harm(place, event.leaves, self._passes.get(place, (0, 0))[1] != self.ledger.backwards)
         if is_harmful or place in self._passes:
             count, latest = self._passes.get(place, (0, 0))
             self._passes[place] = count + (latest != self.ledger.backwards), self.ledger.backwards

@@ -79,9 +79,10 @@ class UnusedLoss(Rule):
         It warns of a scalar that is added to the loss too late or in the wrong sum, and of one that a loop overwrites.
         It also warns of one that no code can read, if it is a loss function's result, has been given a weight, or is a
         penalty on the weights. A scalar that sets the trained prediction against the trained target is taken for a
-        metric. That, and one that the program reads or may read on another step, is silent or a note. A penalty on
-        weights that the optimizer decays, or that the program changes by hand, is taken to be applied that way. A
-        finding is withdrawn if the loss's graph grows later, as when a warm-up ends.
+        metric, and so is the plain sum or mean of a tensor that the loss is made from. Those, and one that the program
+        reads, may read on another step or hands to an empty function, are silent or a note. A penalty on weights that
+        the optimizer decays, or that the program changes by hand, is taken to be applied that way. A finding is
+        withdrawn if the loss's graph grows later, as when a warm-up ends.
     """
     evidence = """
         The number of traced steps that made it and did not back-propagate it.
@@ -153,7 +154,7 @@ class UnusedLoss(Rule):
 
 def _fate(results: list[Scalar], trace: ScalarsTraced) -> _Unused | None:
     """Of a scalar that no pass went through, and of all that were computed from it."""
-    first, is_metric = results[0], _is_metric(results[0], trace)
+    first, is_metric = results[0], _is_metric(results[0], trace) or _is_summary(results[0], trace)
     is_penalty = _is_penalty(first, trace)
     is_weighted = any(_is_weighting(one) for one in results)
     # A backward site that did not run in the trace, as for a generator, may take it on other steps.
@@ -186,6 +187,12 @@ def _is_metric(scalar: Scalar, trace: ScalarsTraced) -> bool:
     own = {datum for number in scalar.below if number not in trace.reached for datum in trace.data.get(number, ())}
     later = (data for number, data in trace.data.items() if number in trace.reached and number > max(shared))
     return bool(shared) and any(not own.isdisjoint(data) for data in later)
+
+
+def _is_summary(scalar: Scalar, trace: ScalarsTraced) -> bool:
+    """Is it the plain sum or mean of a tensor that the trained loss is made from, such as one of its terms?"""
+    inputs = scalar.below - {scalar.number}
+    return scalar.operation in ("sum", "mean") and bool(inputs) and inputs <= trace.reached
 
 
 def _is_forgotten(results: Sequence[Scalar], trace: ScalarsTraced) -> bool:
