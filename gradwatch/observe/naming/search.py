@@ -63,8 +63,8 @@ def _resembles_flag(attribute: str) -> bool:
     return attribute == "trainable" or difflib.SequenceMatcher(None, attribute.lower(), "requires_grad").ratio() > 0.8
 
 
-def _false_flag(owner: object, path: Path) -> Flag | None:
-    for attribute, value in vars(owner).items():
+def _false_flag(owner: object, attributes: Iterable[tuple[str, Any]], path: Path) -> Flag | None:
+    for attribute, value in attributes:
         if type(value) is bool and attribute[:1] in "rRt" and _resembles_flag(attribute):
             return Flag(path.name, attribute, value, owner if isinstance(owner, nn.Module) else None)
     return None
@@ -145,6 +145,7 @@ class Survey:
     listed_optimizers: dict[int, Path] = field(default_factory=dict)
     """Where a container holds one that is named by a loop's variable."""
     _seen: dict[int, object] = field(default_factory=dict)
+    _kinds: set[type] = field(default_factory=set)
 
     def search(self, roots: list[Found]) -> None:
         """Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`."""
@@ -215,10 +216,13 @@ class Survey:
         self._seen[id(module)] = module
         self.modules.setdefault(id(holder.root), []).append(module)
         self.module_names[id(module)] = module, path.name
-        code = getattr(vars(type(module)).get("__init__"), "__code__", None)
-        if code and author(code.co_filename) is Author.USER:
-            self.files[code.co_filename] = None
-        holder = holder._replace(module=module, flag=_false_flag(module, path) or holder.flag)
+        if type(module) not in self._kinds:
+            self._kinds.add(type(module))
+            code = getattr(vars(type(module)).get("__init__"), "__code__", None)
+            if code and author(code.co_filename) is Author.USER:
+                self.files[code.co_filename] = None
+        own = [item for item in list(vars(module).items()) if item[0] not in _MODULE_STATE]
+        holder = _Holder(module, *holder[1:-1], _false_flag(module, own, path) or holder.flag)
         parameters, children, buffers = private.members(module)
         for name, tensor in (*parameters.items(), *buffers.items()):
             if _is(tensor, Tensor):
@@ -227,8 +231,8 @@ class Survey:
         for name, child in list(children.items()):
             if _is(child, nn.Module):
                 self._enter(child, path if name == private.COMPILED_CHILD else path.to(True, name), inner)
-        for name, value in list(vars(module).items()):
-            if name not in _MODULE_STATE and not _is(value, _ATOMS):
+        for name, value in own:
+            if not _is(value, _ATOMS):
                 self._enter_attribute(value, path.to(True, name), holder, depth=0)
 
     def _enter_attribute(self, value: Any, path: Path, holder: _Holder, depth: int) -> None:
@@ -246,7 +250,7 @@ class Survey:
     def _sight(self, tensor: Tensor, path: Path, holder: _Holder, is_registered: bool = False) -> None:
         known = self.tensors.get(id(tensor))
         if known is None or (is_registered and (not known.is_registered or known.container) and not holder.container):
-            flag = _false_flag(tensor, path) or holder.flag
+            flag = _false_flag(tensor, vars(tensor).items(), path) or holder.flag
             self.tensors[id(tensor)] = Sighting(
                 tensor,
                 [path],

@@ -26,7 +26,7 @@ _LONGEST_TRACE = 16
 _TERM_PASSES = 2
 _MOST_TERMS = 4
 _MOST_SITES = 64
-_EVENTS_BEFORE_TRAINING = 500_000
+_EVENTS_BEFORE_TRAINING = 200_000
 _PROBES = frozenset({Measurement.CUTS, Measurement.DROPPED_UPDATES, Measurement.TERMS, Measurement.ZEROS})
 _LISTENING = frozenset({Measurement.SCALARS, Measurement.STATISTICS})
 """These only need some trace to be running, and do without where none can."""
