@@ -22,6 +22,8 @@ EVIDENCE_SIZE = 1024
 LARGE = 1 << 14
 """The work on a tensor with more elements than this outweighs the cost of a call."""
 
+_MOST_APART = 8
+"""Among so few tensors, joining the small ones saves nothing."""
 _JOINED = 256
 _MOST_COPIED = 1 << 12
 """Tensors up to this size are summed quicker in one joined copy than one by one."""
@@ -75,15 +77,13 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     """
     if set(map(type, tensors)) == _ONLY_TENSORS and devices.is_host(tensors[0]) and not private.is_intercepted():
         try:
-            if len(tensors) <= _JOINED and max(map(_numel, tensors)) <= _MOST_COPIED:
+            largest = max(map(_numel, tensors))
+            if len(tensors) <= _JOINED and largest <= _MOST_COPIED:
                 return [_square(private.flatten(tensors))], True
-            is_large = list(map(_MOST_COPIED.__lt__, map(_numel, tensors)))
-            small = list(compress(tensors, map(not_, is_large)))
-            parts = [private.flatten(small[at : at + _JOINED]) for at in range(0, len(small), _JOINED)]
-            parts += compress(tensors, is_large)
+            parts = tensors if len(tensors) <= _MOST_APART else _with_small_ones_joined(tensors)
             is_plain = set(map(_dtype, parts)) == _ONLY_FLOAT32 and all(map(Tensor.is_contiguous, parts))
-            if is_plain and max(map(_numel, parts)) < _MOST_DOTTED and not any(map(_requires_grad, parts)):
-                flats = list(map(Tensor.view, parts, repeat(-1)))
+            if is_plain and largest < _MOST_DOTTED and not any(map(_requires_grad, parts)):
+                flats = list(map(Tensor.ravel, parts))
                 return list(map(Tensor.dot, flats, flats)), True
             return list(map(_square, parts)), True
         except RuntimeError:  # some are sparse, or on another device
@@ -92,6 +92,13 @@ def totals(tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     unread = () if found is tensors else [x for x, dense in zip(tensors, found) if dense is None]
     squares = [torch.stack(list(_norms(group, 2))).square().sum() for _, group in _by_kind(found)]
     return squares, not any(private.local_values(tensor).numel() for tensor in unread)
+
+
+def _with_small_ones_joined(tensors: Sequence[Tensor]) -> list[Tensor]:
+    is_large = list(map(_MOST_COPIED.__lt__, map(_numel, tensors)))
+    small = list(compress(tensors, map(not_, is_large)))
+    joined = [private.flatten(small[at : at + _JOINED]) for at in range(0, len(small), _JOINED)]
+    return [*joined, *compress(tensors, is_large)]
 
 
 def is_joinable(weights: Sequence[Tensor]) -> bool:
