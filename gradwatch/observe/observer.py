@@ -20,7 +20,7 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.catalog import PROBES
 from gradwatch.observe.probes.loads import Loads
 from gradwatch.observe.probes.modes import Modes
-from gradwatch.observe.probes.probe import ProbeContext
+from gradwatch.observe.probes.probe import NEVER, ProbeContext
 from gradwatch.observe.probes.sizes import Sizes
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.schedule.routines import Routines
@@ -83,6 +83,8 @@ class Observer:
             self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
         if self.sizes.by_hand:
             self.sizes.compare(is_over=True)
+        if self.tracing.runs_from != NEVER:
+            return tracer().untraced(self.passes.begin, call, graph, is_inside_step)
         return self.passes.begin(call, graph, is_inside_step)
 
     def _concerns(self, graph: Graph) -> bool:

@@ -163,3 +163,10 @@ def variables(frame: FrameType) -> Mapping[str, Any]:
             snapshot.pop(name, None)
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # or the next trace event would refill it
     return found
+
+
+def release_snapshots(frame: FrameType | None) -> None:
+    """On Python 3.10, each trace event leaves a copy of the frame's variables that would keep them alive."""
+    for above in stack(frame) if sys.version_info < (3, 11) else ():
+        if author(above.f_code.co_filename) in (Author.USER, Author.LIBRARY):
+            variables(above)

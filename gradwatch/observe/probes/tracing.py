@@ -13,6 +13,7 @@ from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
 from gradwatch.observe import graph, private
+from gradwatch.observe.naming.sites import release_snapshots
 from gradwatch.observe.probes.probe import NEVER, Probe, ProbeContext, Stepping, Trigger
 from gradwatch.observe.tracing.dead_ends import DeadEnds
 from gradwatch.observe.tracing.dropped import UpdateTrace
@@ -155,7 +156,7 @@ class Tracing(Probe):
         self.stay(0 if needs_trace or schedule.wants_lines or Measurement.WRITES in schedule.wanted else NEVER)
         if not self.is_staying:
             lines.stop()
-            lines.release_snapshots(frame)
+            release_snapshots(frame)
         elif lines.start(frame) and needs_trace and not self._trace and not lines.has_met_compiled_code:
             self._start_trace()
             self._is_for_listeners = not is_wanted

@@ -15,17 +15,19 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import nn
 
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
-from gradwatch.observe.naming.sites import Author, author, site_of, stack, variables
+from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import next_sequence_number
 from gradwatch.observe.tracing.code_kinds import KNOWN, Kind, classify
+from gradwatch.observe.tracing.tags import Follower
 
+_T = TypeVar("_T")
 _IDLE_EVENTS = 60_000
 _MOST_EVENTS = 2_000_000
 _FIRST_SPANS = 1024
@@ -45,14 +47,6 @@ class Span(NamedTuple):
     module: weakref.ref[nn.Module] | None
 
 
-class Follower(Protocol):
-    """A torch function mode that the tracer keeps out of sight of Python code."""
-
-    def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
-
-    def abandon(self) -> None: ...
-
-
 class Tracer:
     """One thread's. Other threads may only call `stop`."""
 
@@ -60,7 +54,7 @@ class Tracer:
     """A trace function must not raise, since the program would get the error."""
 
     def __init__(self) -> None:
-        self.is_on = False
+        self.is_on = self._is_paused = False
         self.has_met_compiled_code = False
         self.events = 0
         """Over its whole life."""
@@ -87,7 +81,20 @@ class Tracer:
     @property
     def is_listening(self) -> bool:
         """False once something else has taken the trace function's place."""
-        return self.is_on and _gettrace() is self._on_call
+        return self.is_on and (self._is_paused or _gettrace() is self._on_call)
+
+    def untraced(self, function: Callable[..., _T], *args: Any) -> _T:
+        """For long work of our own, which would run slowly and use up the trace's events."""
+        if self._is_paused or not self.is_listening:
+            return function(*args)
+        try:
+            self._is_paused = True
+            _settrace(None)
+            return function(*args)
+        finally:
+            was_paused, self._is_paused = self._is_paused, False
+            if was_paused:
+                _settrace(self._on_call)
 
     def start(self, frame: FrameType | None, after_imports: bool = False) -> bool:
         """Trace from here on, or for longer. Gives `False` where a debugger or a coverage tool is tracing."""
@@ -119,6 +126,7 @@ class Tracer:
         self.is_on = False
         if threading.get_ident() != self._thread:
             return  # its own thread does the rest at its next event
+        self._is_paused = False
         if "__del__" in vars(self._after_import):
             del self._after_import.__del__
         if is_tracing(_gettrace()):
@@ -296,12 +304,6 @@ class Tracer:
         except BaseException:
             self.stop()
             raise
-
-    def release_snapshots(self, frame: FrameType | None) -> None:
-        """On Python 3.10, each trace event leaves a copy of the frame's variables that would keep them alive."""
-        for above in stack(frame) if sys.version_info < (3, 11) else ():
-            if author(above.f_code.co_filename) in (Author.USER, Author.LIBRARY):
-                variables(above)
 
 
 def is_tracing(function: object) -> bool:

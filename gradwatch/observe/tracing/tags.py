@@ -25,6 +25,14 @@ class Operation(NamedTuple):
     """False for those that only fetch `.grad`, set a flag, or take a shape from their input."""
 
 
+class Follower(Protocol):
+    """A torch function mode that the tracer keeps out of sight of Python code."""
+
+    def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
 class Listener(Protocol):
     def follow(self, operation: Operation) -> None: ...
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -19,6 +20,7 @@ from gradwatch.observe.graph import Graph, sole_leaf
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import ProbeContext, Trigger
+from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import MOST_RECENT, Shape, shape_of
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.finite import Blame
@@ -303,7 +305,7 @@ class Passes:
         if context.registry.fresh and not has_failed:  # found by a pass inside this one
             self._name_leaves(running.state, running.graph, running.group, running.call.frame)
         if running.probes or self._probes.active:
-            self._probes.tell("after_backward", running, also=running.probes)
+            tracer().untraced(partial(self._probes.tell, "after_backward", running, also=running.probes))
         if context.news.has_news and not has_failed and (error := context.listener.publish()):
             raise ForProgram(error)
 
