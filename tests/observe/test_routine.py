@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 
 import gradwatch
 from gradwatch.model import events as ev
+from gradwatch.model.state_events import ScheduleChecked
 from gradwatch.model.subjects import Leaf, Optimizer, Site
 from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.schedule.routines import Routines
@@ -26,6 +27,7 @@ model = nn.Sequential(nn.Linear(4, {width}), nn.Dropout(0.1), nn.Tanh(), nn.Line
 spare = nn.Linear(4, 1).requires_grad_(False)
 x, y, first = torch.randn(16, 4), torch.randn(16, 1), model[0].weight
 optimizer = torch.optim.{optimizer}
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 counts, in_backward, in_step = [], [], []
 class Pausing(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
@@ -86,6 +88,9 @@ CHANGES = [
     "optimizer.param_groups[0]['lr'] *= 0.5",
     "optimizer.add_param_group({'params': [nn.Parameter(torch.ones(1))]})",
     "optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))",
+    "scheduler.step()",
+    "scheduler.step(); optimizer.param_groups[0]['lr'] = 0.01",
+    "in_step.append(lambda: optimizer.param_groups[0].update(lr=0.001))",
     "optimizer.step(lambda: None)",
     "model[3] = copy.deepcopy(model[3])",
     "model[0].training = not model[0].training",
@@ -106,7 +111,7 @@ CHANGES = [
     "gradwatch.watch(quiet=True).__enter__().__exit__(None, None, None)",
 ]
 COMPARED = (ev.BackwardBegan, ev.GradAdded, ev.GradCleared, ev.Step, ev.GradRead, ev.GradWritten, ev.WeightsMoved)
-COMPARED += (ev.GradInspected, ev.GradEscaped, ev.GradClipped)
+COMPARED += (ev.GradInspected, ev.GradEscaped, ev.GradClipped, ScheduleChecked)
 
 
 def program(changes, optimizer=OPTIMIZERS[0], width=8):
@@ -132,10 +137,9 @@ def compare(tmp_path, monkeypatch, on_host):
     heard, followed, record, replay = [], [], Runner.record, routine.Routine._replay
 
     def noting(runner, event):
-        if isinstance(event, COMPARED) and runner is DISPATCHER.observers[0].context.news:
-            heard[-1].append(
-                (type(event).__name__, plain(astuple(event) if hasattr(event, "__struct_fields__") else event))
-            )
+        if all(runner is one.context.news for one in DISPATCHER.observers[:1]):
+            fields = astuple(event) if hasattr(event, "__struct_fields__") else event
+            heard[-1].append((type(event).__name__, isinstance(event, COMPARED) and plain(fields)))
         record(runner, event)
 
     monkeypatch.setattr(Runner, "record", noting)

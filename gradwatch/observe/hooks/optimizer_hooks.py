@@ -98,7 +98,7 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
         return
     frame, DISPATCHER.attribute.__class__ = sys._getframe(1), DISPATCHER.loud
     was_active, FETCHES.batch = bool(FETCHES.batch), None
-    if (routine := FETCHES.routine) and routine.ends_step(frame):
+    if (routine := FETCHES.routine) and routine.ends_step(optimizer, frame):
         return
     for observer in DISPATCHER.observers:
         if DISPATCHER.call(observer, observer.steps.leave, optimizer, frame, was_active):

@@ -42,7 +42,7 @@ class Routines:
             context.probes.due_at - context.passes - 1,
         )
         if length >= _SHORTEST and self._is_settled() and self._is_plain(optimizer, record, state):
-            self.current = Routine(context, self._passes, self._steps, record, state, state.known, length)
+            self.current = Routine(context, self._passes, self._steps, optimizer, state, state.known, length)
         return self.current
 
     def end(self) -> None:
@@ -73,6 +73,8 @@ class Routines:
             return False
         if not (record.is_pytorchs and record.listing) or record.has_unseen_writes or record.passes != context.passes:
             return False
+        if any(one.replaced_rate is not None for one in context.schedulers.of(optimizer)):
+            return False  # each update then reads every group's rate
         if state.has_escaped or set(record.tracked) != set(state.tracked or ()):
             return False
         if set(map(status_of, record.tracked)) != {Status.APPLIED} or NO_GRAD in map(grad_state_of, record.tracked):

@@ -16,6 +16,7 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwatch.model import events as ev
@@ -26,7 +27,7 @@ from gradwatch.observe.private import get_grad, version_of_tensor, without_torch
 from gradwatch.observe.probes.probe import ProbeContext
 from gradwatch.observe.tracking.known_graph import KnownGraph
 from gradwatch.observe.tracking.leaves import NO_GRAD, Status, set_all, set_each, version_of
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rate_of
+from gradwatch.observe.tracking.optimizers import rate_of
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.running import Call, Running, SiteState, mode_of
 from gradwatch.observe.tracking.steps import OpenStep, Steps
@@ -50,17 +51,19 @@ class Routine:
         context: ProbeContext,
         passes: Passes,
         steps: Steps,
-        record: TrackedOptimizer,
+        optimizer: torch.optim.Optimizer,
         state: SiteState,
         known: KnownGraph,
         length: int,
     ) -> None:
         """It starts as a step ends, and lasts for at most `length` passes."""
         self._context, self._passes, self._steps, self._registry = context, passes, steps, context.registry
-        self._record, self._state, self._known = record, state, known
+        self._record = record = context.optimizers.by_id[id(optimizer)]
+        self._state, self._known = state, known
         self._thread, self._most_calls = threading.get_ident(), length * CALLS_PER_STEP
         self._ids = [one.leaf.id for one in record.tracked]
         self._versions: list[int] = list(map(version_of, record.tracked))
+        self._pace = context.schedulers.pace_of(optimizer) if context.schedulers.by_id else None
         self._is_joinable = values.is_joinable(self._tensors())
         self._made_until = passes.made_until
         self._pass: Any = None
@@ -160,7 +163,7 @@ class Routine:
         return True
 
     @unseen
-    def ends_step(self, frame: FrameType) -> bool:
+    def ends_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
         try:
             if len(self._calls) % CALLS_PER_STEP != _STEP_ENDS or id(frame) != self._step_frame:
                 return False
@@ -168,6 +171,8 @@ class Routine:
                 tensors = self._tensors()
                 grads = list(map(get_grad, tensors))
                 if list(map(complex, map(id, grads), map(version_of_tensor, grads))) != self._calls[-2]:
+                    return False
+                if self._pace and rate_of(optimizer) != self._calls[-1][1]:
                     return False
                 versions = list(map(version_of_tensor, tensors))
             self._calls.append(versions)
@@ -215,3 +220,5 @@ class Routine:
                 site, rate, record.total = noted
                 record.passes, record.steps, norm = context.passes, record.steps + 1, math.sqrt(sum(record.total))
                 emit(ev.Step(record.subject, site, record.leaves, (), (), False, rate, norm, norm))
+            elif self._pace:
+                context.schedulers.count_update(self._pace, self._noted[self.replayed - 2][1])

@@ -87,7 +87,7 @@ class Schedulers:
         is_same = one and one.ref() is scheduler and one.optimizer_key == id(vars(scheduler).get("optimizer"))
         return one if is_same else None
 
-    def _pace(self, optimizer: torch.optim.Optimizer) -> Pace | None:
+    def pace_of(self, optimizer: torch.optim.Optimizer) -> Pace | None:
         if (pace := self._paces.get(id(optimizer))) and pace.record() is optimizer:
             return pace
         self._drop_dead()
@@ -100,7 +100,7 @@ class Schedulers:
         given = vars(scheduler).get("optimizer")
         if not isinstance(given, torch.optim.Optimizer):
             return None
-        if (pace := self._pace(self._context.optimizers.unwrapped(given))) is None:
+        if (pace := self.pace_of(self._context.optimizers.unwrapped(given))) is None:
             return None
         self.count += 1
         counts = ScheduleCounts(self.count, type(scheduler).__name__, pace.record.subject, made_at)
@@ -162,8 +162,10 @@ class Schedulers:
             counts.ended_at = counts.updates + 1
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        if (pace := self._pace(optimizer)) is None or (rate := rate_of(optimizer)) is None:
-            return
+        if (pace := self.pace_of(optimizer)) and (rate := rate_of(optimizer)) is not None:
+            self.count_update(pace, rate)
+
+    def count_update(self, pace: Pace, rate: float) -> None:
         before, pace.rate, pace.stepped_in = pace.rate, rate, self._context.passes
         if before is not None and rate != before:
             pace.changed_in = pace.stepped_in
@@ -175,10 +177,8 @@ class Schedulers:
                 _note_rate(counts, rate)
             if one.replaced_rate is not None:
                 if rate == one.replaced_rate:
-                    total, one.total_rate = (
-                        one.total_rate,
-                        sum(rate_from(it.get("lr")) or 0.0 for it in option_tables(optimizer)[1]),
-                    )
+                    groups = option_tables(optimizer)[1] if (optimizer := pace.record()) else ()
+                    total, one.total_rate = one.total_rate, sum(rate_from(it.get("lr")) or 0.0 for it in groups)
                     counts.kept += total not in (None, one.total_rate)  # only the group with the highest rate is held
                     counts.undone, one.replaced_rate = counts.undone + 1, None
                 elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
