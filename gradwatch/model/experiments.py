@@ -38,7 +38,7 @@ class FutureTested(NamedTuple):
     share: float
     """That token's part of the gradient on its sequence, in the median."""
     is_pooled: bool = False
-    """Whether the dependence is gone once every single vector for a whole sequence is held fixed."""
+    """Whether the dependence is gone once each sampled latent, and each vector for a whole sequence, is held fixed."""
     crossings: tuple[Crossing, ...] = ()
     """Nearest the loss first."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradwatch.model import losses
 from gradwatch.model.experiments import FutureTested
-from gradwatch.model.graph import Op, PassGraph, squeezed
+from gradwatch.model.graph import LAYOUT, Op, PassGraph, source_of, squeezed
 from gradwatch.model.losses import Alignment
 from gradwatch.observe.experiments.crossings import Crossings
 from gradwatch.observe.experiments.entries import Entry, magnitude
@@ -114,8 +114,15 @@ def _shares(one: Alignment, sizes: list[float], position: int, sequences: list[i
     return [sizes[one.token_at(row, position + one.shift)] / total for row, total in totals.items() if total]
 
 
+def _is_drawn(total: Op) -> bool:
+    """Is it `mean + noise * scale`, with a scale that has been made positive?"""
+    products = (one for one in total.operands if one.name == "Mul" and None in one.inputs and one.operands)
+    scales = (source_of(one.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"}) for one in products)
+    return len(total.operands) == 2 and any(one.name in ("Exp", "Softplus", "Sqrt") for one in scales)
+
+
 class _WithoutPooled:
-    """Stops the gradient at each vector that stands for a whole sequence or batch, such as a latent code."""
+    """Stops the gradient at each vector that stands for a whole sequence or batch, and at each sampled latent."""
 
     def __init__(self, graph: PassGraph, one: Alignment) -> None:
         counts: Counter[object] = Counter()
@@ -126,7 +133,7 @@ class _WithoutPooled:
         vectors = (op for op in rare if losses.is_pooled(op.shape, one.sequences) or len(squeezed(op.shape)) == 1)
         self._pooled = {op for op in vectors if not op.is_recurrent}
         last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < one.input_length)
-        self._pooled.update(last_states)
+        self._pooled.update(last_states, filter(_is_drawn, graph.named("Add")))
 
     def arrive(self, op: Op, grads: Grads) -> Grads:
         return [None] * len(grads) if op in self._pooled else grads

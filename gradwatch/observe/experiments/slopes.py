@@ -14,11 +14,13 @@ from gradwatch.model.experiments import InputTested, Slope
 from gradwatch.observe import private
 from gradwatch.observe.experiments import preserving
 from gradwatch.observe.experiments.preserving import CannotRun, Snapshot
+from gradwatch.observe.random_state import same_random_state
 
 _COORDINATES = 12
 _MOST_INPUTS = 6
 _STEPS = {torch.float64: 3e-4, torch.float32: 2e-3}
 """Relative to an input's typical size. A Function may work in float32 whatever it is given, so neither is tiny."""
+_COARSE = 30
 _SMALL = 2.0**-20
 
 
@@ -117,6 +119,8 @@ class _Trial:
         claimed, small, zero = (self._run(self._arguments, [it * one for one in upstream]) for it in (1, _SMALL, 0))
         if not all(bool(one.isfinite().all()) for one in claimed if one is not None):
             raise CannotRun("gives gradients that are not finite")
+        if self._is_estimate(results, upstream, claimed):
+            raise CannotRun("estimates its gradient at random, which is taken as meant")
         inputs = [self._arguments[at] for at in self._positions]
         pairs = [(one, other) for one, other in zip(claimed, small) if one is not None and other is not None]
         tested = zip(self._positions[:_MOST_INPUTS], claimed)
@@ -137,28 +141,50 @@ class _Trial:
         # Half where backward claims a slope, since a sparse one would otherwise never be met.
         order = torch.randperm(x.numel(), generator=self._generator, device="cpu").to(x.device)
         coordinates = [*order[claimed[order] != 0][: _COORDINATES // 2].tolist(), *order[:_COORDINATES].tolist()]
-        slopes, noise = [], 0.0
+        slopes: list[Slope] = []
+        noise = 0.0
         for index in list(dict.fromkeys(coordinates))[:_COORDINATES]:
-            sides = []
-            for sign in (-1, 1):
-                moved = x.flatten().clone()
-                moved[index] += sign * step
-                taken = float(moved[index]) - float(x.flatten()[index])
-                changed = self._run(
-                    [moved.view(x.shape) if it == at else one for it, one in enumerate(self._arguments)]
-                )
-                if not taken or [one.shape for one in changed] != [one.shape for one in results]:
-                    break
-                each = list(zip(changed, results, upstream))
-                sides.append(sum(float(((new - old).double() * v).sum()) for new, old, v in each) / taken)
-                touched = sum(float((old * v * (new != old)).norm()) for new, old, v in each)
-                noise = max(noise, 4 * torch.finfo(self._dtype).eps * touched / step)
-            slopes += [Slope(float(claimed[index]), *sides)] if len(sides) == 2 else []
+            claim = float(claimed[index])
+            sides, rounding = self._sides(at, index, step, results, upstream)
+            if sides and not _agree(claim, sides):  # a solver's result moves in steps as large as its tolerance
+                coarse = self._sides(at, index, _COARSE * step, results, upstream)[0]
+                sides = coarse if coarse and claim and _agree(claim, coarse) else sides
+            slopes, noise = slopes + ([Slope(claim, *sides)] if sides else []), max(noise, rounding)
         is_passed_on = grad is not None and any(
             one.numel() == grad.numel() and bool(((claimed == one.flatten()) | (claimed == 0)).all())
             for one in upstream
         )
         return InputTested(at, tuple(slopes), noise, grad is None, is_passed_on and bool(claimed.any()))
+
+    def _sides(
+        self, at: int, index: int, step: float, results: list[Tensor], upstream: list[Tensor]
+    ) -> tuple[list[float], float]:
+        """The slopes to the left and right of one element, or none, and how much of them may be rounding."""
+        x, sides, noise = self._arguments[at], [], 0.0
+        for sign in (-1, 1):
+            moved = x.flatten().clone()
+            moved[index] += sign * step
+            taken = float(moved[index]) - float(x.flatten()[index])
+            changed = self._run([moved.view(x.shape) if it == at else one for it, one in enumerate(self._arguments)])
+            if not taken or [one.shape for one in changed] != [one.shape for one in results]:
+                return [], noise
+            each = list(zip(changed, results, upstream))
+            sides.append(sum(float(((new - old).double() * v).sum()) for new, old, v in each) / taken)
+            touched = sum(float((old * v * (new != old)).norm()) for new, old, v in each)
+            noise = max(noise, 4 * torch.finfo(self._dtype).eps * touched / step)
+        return sides, noise
+
+    def _is_estimate(self, results: list[Tensor], upstream: list[Tensor], claimed: list[Any]) -> bool:
+        """Do other random numbers give the same results, and other gradients?"""
+        with same_random_state():
+            torch.rand(1, device=results[0].device)  # seeding would also reach devices that have yet to start
+            again, claimed_again = self._run(self._arguments), self._run(self._arguments, upstream)
+        pairs = [(one, other) for one, other in zip(claimed, claimed_again) if one is not None and other is not None]
+        return all(map(torch.equal, results, again)) and not all(torch.allclose(*pair) for pair in pairs)
+
+
+def _agree(claim: float, sides: Sequence[float]) -> bool:
+    return all(abs(side - claim) <= 0.03 * abs(claim) for side in sides)
 
 
 def _levels(tensor: Tensor) -> float:

@@ -62,10 +62,11 @@ class LeakedLabel(Rule):
         token of an embedded input. So masked language models, taggers and the untrained prefix of a prefix model are
         left out. It warns if, at a tested position, the predictions of at least half the sequences have a gradient on
         the token that is their label, of more than 1e-4 of that on their whole sequence. Where the labels follow
-        several inputs, as when an encoder-decoder copies, each of them has to leak.
+        several inputs, as when an encoder-decoder copies, each of them has to leak. A model that is meant to copy, and
+        feeds both sides from one call of its embedding, looks like a decoder with an unmasked memory and is warned of.
 
-        It is a note where fewer sequences leak, and where the label passes only through one vector for the whole
-        sequence: an autoencoder's latent code does that on purpose, and a pooled context by mistake. BatchNorm's
+        It is a note where fewer sequences leak, and where the label passes only through a sampled latent or one vector
+        for the whole sequence: an autoencoder does that on purpose, and a pooled context by mistake. BatchNorm's
         statistics are held fixed. Three positions are tested, and a leak through an operation that has no gradient is
         not seen. With a frozen embedding, only the layers from the first trained one on are tested.
     """
@@ -93,11 +94,8 @@ class LeakedLabel(Rule):
         cause, advice = _CAUSES[kind]
         message = "the prediction at a position depends on the token that it is to predict"
         if event.is_pooled:
-            cause, advice = (
-                "the label passes through one vector for the whole sequence",
-                "that is right for an autoencoder",
-            )
-            advice += "; in a language model, pool only over earlier positions"
+            cause = "the label passes through one vector for the whole sequence, or a sampled latent"
+            advice = "that is right for an autoencoder; in a language model, pool only over earlier positions"
         lines = [TraceLine("leak", cause, op.site)]
         draft = self._sightings.draft(graph, op, f"{message}: {cause}", advice, lines)
         draft.evidence = (

@@ -102,7 +102,7 @@ class MixedSamples(Rule):
         if any(map(self.is_standing, drafts)):
             self.outcomes.add(site, "failed", "samples depend on each other")
         elif drafts:
-            self.outcomes.by_place.pop(site.place, None)
+            self.outcomes.withdraw(site.place)
             self.outcomes.undecided(site, "the samples met in only one of the tested batches")
 
     @on(SamplesTested)

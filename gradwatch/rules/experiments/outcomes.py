@@ -36,6 +36,10 @@ class Outcomes:
         ):
             self.by_place[key] = Tried(site, outcome, detail)
 
+    def withdraw(self, key: object) -> None:
+        """Later trials have overtaken what was found there."""
+        self.by_place.pop(key, None)
+
     def undecided(self, site: Site, detail: str) -> None:
         """It saw what would be a fault unless it is meant, so no other trial can make it a pass."""
         if site.place not in self.by_place or self.by_place[site.place].outcome != "failed":

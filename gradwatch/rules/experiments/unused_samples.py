@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.experiments import NotRun, RowsTested
-from gradwatch.model.graph import Op, PassGraph, below
-from gradwatch.model.subjects import Line
+from gradwatch.model.graph import GraphRead, Op, PassGraph, below
+from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.experiments.outcomes import Outcomes
 from gradwatch.rules.objective.sightings import Sightings
 
 _FEWEST_ROWS = 3
 _PASSES_MESSAGES = ("ScatterAdd", "ScatterReduce", "IndexAdd", "SparseAddmm", "SparseMmReduceImpl")
+
+
+@dataclass(slots=True)
+class _Picked:
+    backward: Site
+    rows: int
+    step: int = 0
+    """Of its latest trial."""
+    is_excused: bool = False
 
 
 class UnusedSamples(Rule):
@@ -52,8 +62,9 @@ class UnusedSamples(Rule):
         time, and one beside which something else is computed that the loss does not go through, such as a target.
 
         It keeps silent where rows are left out by a mask, a weight, `ignore_index`, `topk` or a tensor of indexes;
-        where the rows change from batch to batch; in a network that passes messages between its rows; and where
-        `backward()` keeps the graph.
+        where the rows change from batch to batch, or later in the run; where another `backward()` trains every row for
+        the same update; in a network that passes messages between its rows; and where `backward()` keeps the graph.
+        Rows that are there only for BatchNorm's statistics get the warning.
     """
     evidence = """
         How many of the rows get a gradient.
@@ -64,10 +75,29 @@ class UnusedSamples(Rule):
         self.outcomes = Outcomes(self.name)
         self._sightings = Sightings(self)
         self._trials: Counter[Line] = Counter()
-        self._sites: dict[Draft, Line] = {}
+        self._picked: dict[Draft, _Picked] = {}
+        self._whole: tuple[int, set[Leaf]] = 0, set()
+        """The latest step at which some pass trained every row, and the tensors that it reached."""
 
     def is_standing(self, draft: Draft) -> bool:
-        return draft.count == self._trials[self._sites[draft]]
+        picked = self._picked[draft]
+        return draft.count == self._trials[picked.backward.place] and not picked.is_excused
+
+    def _excuse(self, picked: _Picked) -> None:
+        picked.is_excused = True
+        self.outcomes.withdraw(picked.backward.place)
+        self.outcomes.add(picked.backward, "passed", "no fixed rows are dropped")
+
+    @on(GraphRead)
+    def read(self, event: GraphRead) -> None:
+        """The index may move on only after the experiments, as when tasks are learnt one by one."""
+        for draft, picked in self._picked.items():
+            if picked.backward.place == event.graph.site.place and not picked.is_excused:
+                rows = {
+                    _which(size, kept) for op, size, kept in _picks(event.graph) if op.site.place == draft.site.place
+                }
+                if rows and picked.rows not in rows:
+                    self._excuse(picked)
 
     @on(NotRun)
     def not_run(self, event: NotRun) -> None:
@@ -75,13 +105,21 @@ class UnusedSamples(Rule):
 
     @on(RowsTested)
     def tested(self, event: RowsTested) -> None:
+        self._judge(event)
+        step, leaves = self._whole
+        for draft, picked in self._picked.items():  # one term of an update may be for one row, as a boundary's is
+            if picked.step == step and draft.related <= leaves:
+                self._excuse(picked)
+
+    def _judge(self, event: RowsTested) -> None:
         graph, place = event.graph, event.graph.site.place
         self._trials[place] += 1
         picks = (pick for pick in _picks(graph) if _explains(event, *pick[1:]))
         if graph.named(*_PASSES_MESSAGES) or (pick := next(picks, None)) is None:
             is_whole = all(any(len(one.trained) == one.size > 1 for one in rows) for rows in event.rows)
+            self._whole = (self.ledger.step, set(graph.leaves)) if is_whole else self._whole
             self._sightings.all_well(graph)
-            self.outcomes.by_place.pop(place, None)
+            self.outcomes.withdraw(place)
             self.outcomes.add(
                 graph.site, "passed", "every sample is trained" if is_whole else "no fixed rows are dropped"
             )
@@ -95,11 +133,11 @@ class UnusedSamples(Rule):
         lines = [TraceLine("index", f"this keeps {which} of {op.input_shapes[0]}", op.site)]
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
         draft = self._sightings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
-        draft.evidence = f"{size - len(kept):,} of {size:,} samples teach nothing"
+        draft.evidence = f"{size - len(kept):,} of {size:,} samples get no loss"
         draft.severity, draft.least, draft.patience = None if is_certain else "note", 2, 2
-        draft = self._sightings.add(graph, draft, "last" if kept == {size - 1} else min(kept))
-        self._sites[draft] = place
-        self.outcomes.by_place.pop(place, None)
+        draft = self._sightings.add(graph, draft, rows := _which(size, kept))
+        self._picked.setdefault(draft, _Picked(graph.site, rows)).step = self.ledger.step
+        self.outcomes.withdraw(place)
         if not self.is_standing(draft):
             self.outcomes.add(graph.site, "passed", "no fixed rows are dropped")
         elif is_certain and draft.count > 1:
@@ -107,6 +145,11 @@ class UnusedSamples(Rule):
         else:
             reason = "one batch cannot tell whether its rows are always dropped" if is_certain else None
             self.outcomes.add(graph.site, "skipped", reason or "some rows get no gradient, which may be meant")
+
+
+def _which(size: int, kept: set[int]) -> int:
+    """The first row that is kept, where -1 is the last of a batch of any size."""
+    return -1 if kept == {size - 1} else min(kept)
 
 
 def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:

@@ -73,7 +73,8 @@ class WrongBackward(Rule):
         It keeps silent for a forward pass that is the identity, as in gradient reversal and scaling; that is flat at a
         third of the elements or gives few distinct values, as with straight-through estimates, quantisers and spikes;
         or that does not repeat. It also keeps silent for a backward that is not linear in its gradient, as with
-        clipping, and for one that is exact at some elements and only smaller at others, as with a capped slope.
+        clipping; that is exact at some elements and only smaller at others, as with a capped slope; that changes with
+        the random state while the forward pass does not; or that agrees over a wider step, as a solver's does.
 
         It is a note where backward gives `None` for an input that matters; where it passes the gradient on unchanged;
         where it is right but for something that it adds, such as noise; and where the first input gets a
@@ -101,7 +102,7 @@ class WrongBackward(Rule):
         tests = self._tests.setdefault(event.backward, [])
         tests.append(event)
         for key in (event.backward, event.site.place):
-            self.outcomes.by_place.pop(key, None)
+            self.outcomes.withdraw(key)
         self._drafts.pop(event.backward, None)
         verdict = _judge(tests)
         if isinstance(verdict, Draft):

@@ -23,6 +23,8 @@ _MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "E
 _MOVES_POSITIONS |= {"Where", "MaskedFill", "MaskedScatter", "IndexPut"}  # these may hide a token from its position
 _BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
 _LEAST_PADDING = 0.2
+_NARROWING = 4
+"""A layer that is so many times narrower than the embedding is an autoencoder's code."""
 _FEWEST_LABELS = 64
 _NEEDS = {"ignored": (3, 8), "constant": (4, 48), "shift": (1, 2), "padding": (2, 2), "one output": (1, 1)}
 """In how many batches each fault has to be seen: by the end of the run, and to be shown before that."""
@@ -77,12 +79,13 @@ class WrongLabels(Rule):
         the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN and an attack on a
         fixed model stay silent.
 
-        All the labels equal the input token at the same position, in most batches, the model has causal attention or
-        a one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
-        convolution or a shift. Without such a layer that is a note. Or 98% equal the token two positions on, and the
-        loss has no other term that predicts tokens. Neither is reported if any loss of the run predicts the next token,
-        which leaves out encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only
-        the token after next gets the warning, unless its embedding is frozen and the loss is the program's own.
+        All the labels equal the input token at the same position, in most batches, the model has causal attention or a
+        one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
+        convolution, a shift or a narrow bottleneck. Without such a layer that is a note. Or 98% equal the token two
+        positions on, and the loss has no other term that predicts tokens. Neither is reported if any loss of the run
+        predicts the next token, which leaves out encoder-decoders that copy, and multi-token prediction. A model that
+        is meant to predict only the token after next gets the warning, unless its embedding is frozen and the loss is
+        the program's own.
 
         In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs of
         one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but once
@@ -228,6 +231,7 @@ def _is_causal(graph: PassGraph) -> bool:
 
 def _is_direct(one: Alignment, scores: Op) -> bool:
     """Does each token reach the prediction at its own position, by a way that keeps the positions as they are?"""
+    last_layer = next((op for op in below([scores]) if op.name in ("Addmm", "Mm")), None)
 
     def keeps_positions(op: Op) -> bool:
         if op.is_recurrent and op.name not in ("Stack", "Select"):
@@ -236,8 +240,16 @@ def _is_direct(one: Alignment, scores: Op) -> bool:
         is_attention = op.name.startswith("ScaledDotProduct") or op.name.endswith(".apply")
         return not (is_moved or is_attention or losses.is_pooled(op.shape, one.sequences))
 
+    def is_bottleneck(op: Op) -> bool:
+        embedding, is_layer = one.tokens.embedding, op.name in ("Addmm", "Mm") and op is not last_layer
+        return is_layer and embedding is not None and _NARROWING * op.shape[-1] <= embedding.shape[-1]
+
     def passes(op: Op) -> bool:
-        return keeps_positions(op) and not (op.name == "Stack" and len(op.inputs) != one.input_length)
+        return (
+            keeps_positions(op)
+            and not is_bottleneck(op)
+            and not (op.name == "Stack" and len(op.inputs) != one.input_length)
+        )
 
     return any(op is one.tokens.embedding for op in below([scores], passes))
 
