@@ -164,12 +164,14 @@ class Passes:
         if graph.kinds != state.kinds:
             state.kinds, state.risky = graph.kinds, nonfinite.risky_nodes(graph, False)
             state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.operations)
+        if group.tracked == state.tracked:  # the same list lets later passes send the same tuple of leaves
+            group = Group(state.tracked, group.tensors)
         can_skip = is_same and not (context.schedule.sampled or context.registry.is_threaded or state.risky)
         state.known = (
             KnownGraph.of(shape, graph, group, made, context.registry) if can_skip and not state.wait else None
         )
         state.wait = _WALKS_AFTER_A_REFUSAL if can_skip and not (state.wait or state.known) else max(state.wait - 1, 0)
-        return everyone.tracked, group if group.tracked != state.tracked else Group(state.tracked, group.tensors)
+        return everyone.tracked, group
 
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
         """The pass has other leaves than the site's last one, or is sampled. Gives those that are ours."""
