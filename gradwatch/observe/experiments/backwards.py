@@ -19,6 +19,7 @@ from gradwatch.observe.experiments.preserving import CannotRun
 from gradwatch.observe.naming.sites import Author, author, site_of
 from gradwatch.observe.patching import Function, Patches
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.tracking.running import Running
 
 _CALLS = (1, 5, 20)
 """Of each Function. Its first input may be special, as a symmetric matrix or a layer of zeros is."""
@@ -42,6 +43,8 @@ class CustomBackwards(Probe):
         self._patches: Patches | None = None
         self._counts: Counter[object] = Counter()
         self._calls: list[_Call] = []
+        self._used: dict[object, set[int]] = {}
+        """For each backward: the results of its Function that a loss was seen to be made from."""
 
     def start(self) -> None:
         """Listen from now on."""
@@ -57,9 +60,19 @@ class CustomBackwards(Probe):
 
             self._patches.wrap(*private.FUNCTION_ARGUMENTS, wrap)
 
-    def before_backward(self, running: object) -> None:
-        if self.context.runs_experiments:  # a pause ends the listening
-            self.start()
+    def before_backward(self, running: Running) -> None:
+        if not self.context.runs_experiments:
+            return
+        self.start()  # a pause ends the listening
+        if self._counts and any(map(private.is_custom_kind, running.graph.operations)):
+            edges = [edge for node in running.graph.nodes for edge in node.next_functions]
+            edges += [(one.grad_fn, one.output_nr) for one in running.call.outputs if isinstance(one, Tensor)]
+            for node, index in edges:
+                if (
+                    private.is_custom(node)
+                    and (code := slopes.backward_code(private.function_of(node))) in self._counts
+                ):
+                    self._used.setdefault(code, set()).add(index)
 
     def _applied(self, arguments: Sequence[Any], frame: FrameType) -> None:
         function = private.applied_function(frame)
@@ -88,7 +101,7 @@ class CustomBackwards(Probe):
         patches, self._patches = self._patches, None  # so that a Function inside one of these is not copied
         try:
             for call in calls:
-                self.context.emit(_test(call))
+                self.context.emit(_test(call, self._used.get(slopes.backward_code(call.function))))
         finally:
             self._patches = patches
 
@@ -111,10 +124,10 @@ def _check(function: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> No
         raise CannotRun(f"takes more than {_MOST_ELEMENTS:,} elements")
 
 
-def _test(call: _Call) -> BackwardTested | NotRun:
+def _test(call: _Call, used: set[int] | None) -> BackwardTested | NotRun:
     code, name = slopes.backward_code(call.function), call.function.__name__
     try:
-        measured = slopes.measure(call.function, call.arguments)
+        measured = slopes.measure(call.function, call.arguments, used)
     except CannotRun as reason:
         return NotRun(WRONG_BACKWARD, call.site, f"`{name}` {reason}")
     last_line = max(line or 0 for *_, line in code.co_lines()) if code else 0

@@ -23,6 +23,8 @@ from gradwatch.observe.experiments.sweep import Grads, Sweeps
 _PLACES = (0.5, 0.3, 0.7, 0.4)
 """How far along the sequence each trial looks."""
 _NOISE = 1e-4
+_MOST_SLOTS = 16
+"""A sequence may be compressed into so many vectors, as well as into one."""
 
 
 def next_token_inputs(graph: PassGraph, trained: Mapping[Op, Grads]) -> list[Alignment]:
@@ -133,6 +135,9 @@ class _WithoutPooled:
         vectors = (op for op in rare if losses.is_pooled(op.shape, one.sequences) or len(squeezed(op.shape)) == 1)
         self._pooled = {op for op in vectors if not op.is_recurrent}
         last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < one.input_length)
+        width = one.tokens.embedding.shape[-1] if one.tokens.embedding else 0
+        few = {(one.sequences, count, width) for count in range(2, min(one.input_length // 4, _MOST_SLOTS) + 1)}
+        self._pooled.update(op for op in graph.named("Slice") if op.shape in few and counts[op.name, op.shape] == 1)
         self._pooled.update(last_states, filter(_is_drawn, graph.named("Add")))
 
     def arrive(self, op: Op, grads: Grads) -> Grads:

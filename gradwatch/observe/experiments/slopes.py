@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -41,13 +41,13 @@ def copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def measure(function: Any, arguments: Sequence[Any]) -> Measured:
-    """In float64, or in float32 for a Function that cannot work in that."""
+def measure(function: Any, arguments: Sequence[Any], used: Container[int] | None) -> Measured:
+    """In float64, or in float32 for a Function that cannot work in that. Only the `used` results count, if known."""
     snapshot, failure = Snapshot([function]), "has no floating result"
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         for dtype in _STEPS:
             try:
-                return _Trial(function, arguments, dtype, snapshot).measure()
+                return _Trial(function, arguments, dtype, snapshot).measure(used)
             except _Raised as error:
                 failure = str(error)
     raise CannotRun(failure)
@@ -64,6 +64,8 @@ class _Trial:
         self._arguments = [
             one.detach().to(dtype) if isinstance(one, Tensor) and one.is_floating_point() else one for one in arguments
         ]
+        self._outputs: list[int] = []
+        """The place of each floating result among all the results."""
         self._generator = torch.Generator().manual_seed(0)
 
     def _run(self, arguments: Sequence[Any], upstream: Sequence[Tensor] = ()) -> list[Any]:
@@ -79,6 +81,7 @@ class _Trial:
                 if not (results := [one for one in tensors if one.requires_grad]):
                     raise TypeError
                 if not upstream:
+                    self._outputs = [one.output_nr for one in results]
                     return [one.detach().clone() for one in results]
                 given = iter(upstream)
                 grads = [next(given).clone() if one.requires_grad else None for one in tensors]
@@ -107,7 +110,7 @@ class _Trial:
             for at in self._positions
         ]
 
-    def measure(self) -> Measured:
+    def measure(self, used: Container[int] | None) -> Measured:
         results, again = self._run(self._arguments), self._run(self._arguments)
         if not all(bool(one.isfinite().all()) for one in results):
             raise CannotRun("gives values that are not finite")
@@ -116,6 +119,7 @@ class _Trial:
         if any(one.dtype is not self._dtype for one in results):
             raise _Raised("works in too few bits for finite differences")
         upstream = [torch.randn(one.shape, generator=self._generator, device="cpu").to(one) for one in results]
+        upstream = [one * (used is None or index in used) for one, index in zip(upstream, self._outputs)]
         claimed, small, zero = (self._run(self._arguments, [it * one for one in upstream]) for it in (1, _SMALL, 0))
         if not all(bool(one.isfinite().all()) for one in claimed if one is not None):
             raise CannotRun("gives gradients that are not finite")
@@ -142,12 +146,13 @@ class _Trial:
         order = torch.randperm(x.numel(), generator=self._generator, device="cpu").to(x.device)
         coordinates = [*order[claimed[order] != 0][: _COORDINATES // 2].tolist(), *order[:_COORDINATES].tolist()]
         slopes: list[Slope] = []
-        noise = 0.0
+        noise, tangent = 0.0, _tangent_at(x)
         for index in list(dict.fromkeys(coordinates))[:_COORDINATES]:
-            claim = float(claimed[index])
-            sides, rounding = self._sides(at, index, step, results, upstream)
+            direction = tangent(torch.zeros_like(claimed, dtype=x.dtype).index_fill_(0, order.new_tensor([index]), 1))
+            claim = float(claimed.double() @ direction.double())
+            sides, rounding = self._sides(at, direction, step, results, upstream)
             if sides and not _agree(claim, sides):  # a solver's result moves in steps as large as its tolerance
-                coarse = self._sides(at, index, _COARSE * step, results, upstream)[0]
+                coarse = self._sides(at, direction, _COARSE * step, results, upstream)[0]
                 sides = coarse if coarse and claim and _agree(claim, coarse) else sides
             slopes, noise = slopes + ([Slope(claim, *sides)] if sides else []), max(noise, rounding)
         is_passed_on = grad is not None and any(
@@ -157,14 +162,13 @@ class _Trial:
         return InputTested(at, tuple(slopes), noise, grad is None, is_passed_on and bool(claimed.any()))
 
     def _sides(
-        self, at: int, index: int, step: float, results: list[Tensor], upstream: list[Tensor]
+        self, at: int, direction: Tensor, step: float, results: list[Tensor], upstream: list[Tensor]
     ) -> tuple[list[float], float]:
-        """The slopes to the left and right of one element, or none, and how much of them may be rounding."""
+        """The slopes backwards and forwards along a direction, or none, and how much of them may be rounding."""
         x, sides, noise = self._arguments[at], [], 0.0
         for sign in (-1, 1):
-            moved = x.flatten().clone()
-            moved[index] += sign * step
-            taken = float(moved[index]) - float(x.flatten()[index])
+            moved = x.flatten() + sign * step * direction
+            taken = float((moved - x.flatten()).nan_to_num() @ direction) / (float(direction @ direction) or 1.0)
             changed = self._run([moved.view(x.shape) if it == at else one for it, one in enumerate(self._arguments)])
             if not taken or [one.shape for one in changed] != [one.shape for one in results]:
                 return [], noise
@@ -181,6 +185,27 @@ class _Trial:
             again, claimed_again = self._run(self._arguments), self._run(self._arguments, upstream)
         pairs = [(one, other) for one, other in zip(claimed, claimed_again) if one is not None and other is not None]
         return all(map(torch.equal, results, again)) and not all(torch.allclose(*pair) for pair in pairs)
+
+
+def _tangent_at(x: Tensor) -> Callable[[Tensor], Tensor]:
+    """Keeps a flat direction among the symmetric matrices, the distributions or the unit vectors, if `x` is one.
+
+    What a backward claims across such a set is cancelled by the operation that put `x` on it.
+    """
+
+    def projected(direction: Tensor) -> Tensor:
+        change = direction.view(x.shape)
+        if is_symmetric:
+            return ((change + change.mT) / 2).flatten()
+        if is_distribution:
+            return (change - x * change.sum(-1, keepdim=True)).flatten()
+        return (change - x * (x * change).sum(-1, keepdim=True)).flatten() if is_unit else direction
+
+    has_rows = x.ndim > 0 and x.shape[-1] > 1
+    is_symmetric = has_rows and x.shape[-2:-1] == x.shape[-1:] and bool(x.any()) and torch.allclose(x, x.mT, atol=1e-6)
+    is_distribution = has_rows and bool((x >= 0).all() and ((x.sum(-1) - 1).abs() < 1e-5).all())
+    is_unit = has_rows and bool(((x.square().sum(-1) - 1).abs() < 1e-5).all())
+    return projected
 
 
 def _agree(claim: float, sides: Sequence[float]) -> bool:

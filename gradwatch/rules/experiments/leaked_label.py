@@ -65,10 +65,10 @@ class LeakedLabel(Rule):
         several inputs, as when an encoder-decoder copies, each of them has to leak. A model that is meant to copy, and
         feeds both sides from one call of its embedding, looks like a decoder with an unmasked memory and is warned of.
 
-        It is a note where fewer sequences leak, and where the label passes only through a sampled latent or one vector
-        for the whole sequence: an autoencoder does that on purpose, and a pooled context by mistake. BatchNorm's
-        statistics are held fixed. Three positions are tested, and a leak through an operation that has no gradient is
-        not seen. With a frozen embedding, only the layers from the first trained one on are tested.
+        It is a note where fewer sequences leak, and where the label passes only through a sampled latent or one or a
+        few vectors for the whole sequence: an autoencoder does that on purpose, and a pooled context by mistake.
+        BatchNorm's statistics are held fixed. Three positions are tested, and a leak through an operation that has no
+        gradient is not seen. With a frozen embedding, only the layers from the first trained one on are tested.
     """
     evidence = """
         How many sequences leak, and the label's share of the gradient.
@@ -94,7 +94,7 @@ class LeakedLabel(Rule):
         cause, advice = _CAUSES[kind]
         message = "the prediction at a position depends on the token that it is to predict"
         if event.is_pooled:
-            cause = "the label passes through one vector for the whole sequence, or a sampled latent"
+            cause = "the label passes through a summary of the whole sequence, or a sampled latent"
             advice = "that is right for an autoencoder; in a language model, pool only over earlier positions"
         lines = [TraceLine("leak", cause, op.site)]
         draft = self._sightings.draft(graph, op, f"{message}: {cause}", advice, lines)

@@ -66,7 +66,8 @@ class WrongBackward(Rule):
     right = wrong.replace("grad * 2", "grad * 3")
     limits = """
         It runs only with [experiments](check.md). The inputs of each Function's calls 1, 5 and 20 are copied, and
-        tested when the run ends, in float64 where the Function allows, at 12 elements of each input. It warns if
+        tested when the run ends, in float64 where the Function allows, at 12 elements of each input. Results that no
+        loss uses are left out, and an input that is symmetric, a distribution or a unit vector is kept so. It warns if
         backward is more than 5% off at a quarter of the elements at which the forward pass is smooth, or turns a
         gradient of zero into anything else.
 

@@ -81,15 +81,16 @@ class WrongLabels(Rule):
 
         All the labels equal the input token at the same position, in most batches, the model has causal attention or a
         one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
-        convolution, a shift or a narrow bottleneck. Without such a layer that is a note. Or 98% equal the token two
-        positions on, and the loss has no other term that predicts tokens. Neither is reported if any loss of the run
-        predicts the next token, which leaves out encoder-decoders that copy, and multi-token prediction. A model that
-        is meant to predict only the token after next gets the warning, unless its embedding is frozen and the loss is
-        the program's own.
+        convolution, a shift or a narrow or discrete code. Without such a layer that is a note. Or 98% equal the token
+        two positions on, and the loss has no other term that predicts tokens. Neither is reported if any loss of the
+        run predicts the next token, which leaves out encoder-decoders that copy, and multi-token prediction. A model
+        that is meant to predict only the token after next gets the warning, unless its embedding is frozen and the loss
+        is the program's own.
 
         In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs of
         one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but once
-        at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"`, stays silent.
+        at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"` or in its
+        scores, stays silent. An absorbing state that is real data looks like padding, and gets the warning.
 
         Labels are not read under saved-tensor hooks, inside compiled code, or on torch 2.6.
     """
@@ -242,7 +243,8 @@ def _is_direct(one: Alignment, scores: Op) -> bool:
 
     def is_bottleneck(op: Op) -> bool:
         embedding, is_layer = one.tokens.embedding, op.name in ("Addmm", "Mm") and op is not last_layer
-        return is_layer and embedding is not None and _NARROWING * op.shape[-1] <= embedding.shape[-1]
+        is_narrow = is_layer and embedding is not None and _NARROWING * op.shape[-1] <= embedding.shape[-1]
+        return is_narrow or (op.name == "Softmax" and last_layer is not None and op.order < last_layer.order)
 
     def passes(op: Op) -> bool:
         return (
@@ -258,6 +260,8 @@ def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | 
     loss, labels = one.term.op, one.term.op.labels
     if labels is None or loss.attributes.get("is_weighted") or not losses.is_averaged(graph, loss):
         return None
+    if source_of(one.term.scores, LAYOUT | {"LogSoftmax"}).name in ("Where", "MaskedFill", "IndexPut"):
+        return None  # the scores at the padding may be constants
     rows: list[list[int]] = []
     for sequence in range(one.sequences):
         if one.label_at(sequence, one.length - 1) < len(labels.values):
