@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from gradwatch.blame import source
 from gradwatch.ledger.view import LedgerView
@@ -26,7 +27,14 @@ _LEAST_PADDING = 0.2
 _NARROWING = 4
 """A layer that is so many times narrower than the embedding is an autoencoder's code."""
 _FEWEST_LABELS = 64
-_NEEDS = {"ignored": (3, 8), "constant": (4, 48), "shift": (1, 2), "padding": (2, 2), "one output": (1, 1)}
+_NEEDS = {
+    "ignored": (3, 8),
+    "constant": (4, 48),
+    "repeat": (1, 2),
+    "shift": (1, 2),
+    "padding": (2, 2),
+    "one output": (1, 1),
+}
 """In how many batches each fault has to be seen: by the end of the run, and to be shown before that."""
 
 
@@ -76,16 +84,16 @@ class WrongLabels(Rule):
         its softmax is always 1.
 
         Every label in the whole run is one class, in at least 4 batches and 64 labels, and the loss is that one term on
-        the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN and an attack on a
-        fixed model stay silent.
+        the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN, one score with no
+        bias and an attack on a fixed model stay silent.
 
-        All the labels equal the input token at the same position, in most batches, the model has causal attention or a
-        one-way recurrent layer, and the token reaches its own prediction without pooling, attention, a mask, a
-        convolution, a shift or a narrow or discrete code. Without such a layer that is a note. Or 98% equal the token
-        two positions on, and the loss has no other term that predicts tokens. Neither is reported if any loss of the
-        run predicts the next token, which leaves out encoder-decoders that copy, and multi-token prediction. A model
-        that is meant to predict only the token after next gets the warning, unless its embedding is frozen and the loss
-        is the program's own.
+        All the labels equal the input token at the same position, in nine batches of ten, and are not single positions
+        here and there; the model has causal attention or a one-way recurrent layer; and the token reaches its own
+        prediction without pooling, attention, a mask, a convolution, a shift or a narrow, noisy or discrete code.
+        Without such a layer that is a note. Or 98% equal the token two positions on, and the loss has no other term
+        that predicts tokens. Neither is reported if any loss of the run predicts the next token, which leaves out
+        encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only the token after
+        next gets the warning, unless its embedding is frozen and the loss is the program's own.
 
         In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs of
         one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but once
@@ -147,7 +155,7 @@ class WrongLabels(Rule):
             return len(self._classes) == 1 and self._labels >= _FEWEST_LABELS and is_trained
         if kind in ("ignored", "one output"):
             return share == 1
-        return share >= 0.5 and not (kind == "shift" and self._predicts_next)
+        return share >= (0.9 if kind == "repeat" else 0.5) and not (kind != "padding" and self._predicts_next)
 
     def _one_class(self, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
         top = source_of(graph.roots[0], LAYOUT | {"Mean", "Sum"})
@@ -159,7 +167,8 @@ class WrongLabels(Rule):
         layer = losses.output_layer(scores) if scores else None
         weight = layer and losses.weight_of(layer)
         leaf = weight and weight.leaf
-        if not layer or not leaf or (term and layer.shape[1] != term.classes):
+        is_preference = layer and layer.name == "Mm" and not term  # one score, with no bias to learn the label with
+        if not layer or not leaf or is_preference or (term and layer.shape[1] != term.classes):
             self._classes.add(None)
         elif term and term.classes == 1 and source_of(term.scores).name == "LogSoftmax":
             message = "the classifier has only one class, so its loss is 0 whatever the weights"
@@ -194,12 +203,12 @@ class WrongLabels(Rule):
                 message = "the label at position t is the input at t+2, so the model learns to skip a token"
                 advice = "shift the labels once; a Transformers model shifts them itself, so give it `labels=input_ids`"
                 yield "shift", _draft(self._sightings, graph, one.term.op, message, advice)
-        elif 0 in shifts and _is_direct(*shifts[0]):
+        elif 0 in shifts and _is_direct(*shifts[0]) and not _is_scattered(shifts[0][0]):
             message = "the label at position t is the input at t, so the model learns to repeat its input"
             advice = "set the logits at `[:, :-1]` against the labels at `[:, 1:]`"
             draft = _draft(self._sightings, graph, shifts[0][0].term.op, message, advice)
             draft.severity = None if _is_causal(graph) else "note"
-            yield "shift", draft
+            yield "repeat", draft
 
 
 def _draft(sightings: Sightings, graph: PassGraph, loss: Op, message: str, advice: str) -> Draft:
@@ -232,7 +241,7 @@ def _is_causal(graph: PassGraph) -> bool:
 
 def _is_direct(one: Alignment, scores: Op) -> bool:
     """Does each token reach the prediction at its own position, by a way that keeps the positions as they are?"""
-    last_layer = next((op for op in below([scores]) if op.name in ("Addmm", "Mm")), None)
+    embedding, last_layer = one.tokens.embedding, next(filter(_is_layer, below([scores])), None)
 
     def keeps_positions(op: Op) -> bool:
         if op.is_recurrent and op.name not in ("Stack", "Select"):
@@ -241,19 +250,39 @@ def _is_direct(one: Alignment, scores: Op) -> bool:
         is_attention = op.name.startswith("ScaledDotProduct") or op.name.endswith(".apply")
         return not (is_moved or is_attention or losses.is_pooled(op.shape, one.sequences))
 
-    def is_bottleneck(op: Op) -> bool:
-        embedding, is_layer = one.tokens.embedding, op.name in ("Addmm", "Mm") and op is not last_layer
-        is_narrow = is_layer and embedding is not None and _NARROWING * op.shape[-1] <= embedding.shape[-1]
-        return is_narrow or (op.name == "Softmax" and last_layer is not None and op.order < last_layer.order)
+    def is_code(op: Op) -> bool:
+        """Is it an autoencoder's: narrow, discrete, or with noise added?"""
+        if last_layer is None or embedding is None or op.is_recurrent or op.order >= last_layer.order:
+            return False
+        if op.name == "Add":
+            return None in op.inputs and any(map(_is_layer, below([op])))
+        return op.name == "Softmax" or (_is_layer(op) and _NARROWING * op.shape[-1] <= embedding.shape[-1])
 
     def passes(op: Op) -> bool:
         return (
-            keeps_positions(op)
-            and not is_bottleneck(op)
-            and not (op.name == "Stack" and len(op.inputs) != one.input_length)
+            keeps_positions(op) and not is_code(op) and not (op.name == "Stack" and len(op.inputs) != one.input_length)
         )
 
-    return any(op is one.tokens.embedding for op in below([scores], passes))
+    return any(op is embedding for op in below([scores], passes))
+
+
+def _is_layer(op: Op) -> bool:
+    return op.name in ("Addmm", "Mm")
+
+
+def _rows(one: Alignment) -> Iterator[list[int]]:
+    """The labels of each sequence that was read whole."""
+    values = one.term.op.labels.values if one.term.op.labels else ()
+    for sequence in range(one.sequences):
+        if one.label_at(sequence, one.length - 1) < len(values):
+            yield [values[one.label_at(sequence, position)] for position in range(one.length)]
+
+
+def _is_scattered(one: Alignment) -> bool:
+    """Are single positions trained here and there, as masked ones are, and not whole answers?"""
+    ignored = one.term.op.labels.ignored if one.term.op.labels else None
+    runs = [len(list(run)) for row in _rows(one) for skips, run in groupby(x == ignored for x in row) if not skips]
+    return len(runs) > one.sequences and 2 * runs.count(1) >= len(runs)
 
 
 def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | None:
@@ -262,11 +291,8 @@ def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | 
         return None
     if source_of(one.term.scores, LAYOUT | {"LogSoftmax"}).name in ("Where", "MaskedFill", "IndexPut"):
         return None  # the scores at the padding may be constants
-    rows: list[list[int]] = []
-    for sequence in range(one.sequences):
-        if one.label_at(sequence, one.length - 1) < len(labels.values):
-            row = (labels.values[one.label_at(sequence, position)] for position in range(one.length))
-            rows += filter(None, [[label for label in row if label != labels.ignored]])
+    trained = ([label for label in row if label != labels.ignored] for row in _rows(one))
+    rows = list(filter(None, trained))
     for texts in (rows, [row[::-1] for row in rows]) if rows else ():
         token = Counter(row[-1] for row in texts).most_common(1)[0][0]
         runs = [next((at for at, label in enumerate(reversed(row)) if label != token), len(row)) for row in texts]
