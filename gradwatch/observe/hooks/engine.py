@@ -56,7 +56,7 @@ def _taken_over(routine: Routine) -> Started:
     """The routine has seen the pass begin, and its end is not as expected."""
     for observer in DISPATCHER.observers:
         DISPATCHER.call(observer, observer.routines.end)
-    running = routine.running
+    running, routine.running = routine.running, None
     return [(one, running) for one in DISPATCHER.observers if running and running in one.passes.by_thread.values()]
 
 
