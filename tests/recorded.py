@@ -8,7 +8,7 @@ torch.manual_seed(SEED)
 {model}
 optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
 def batch(step):
-    draws = torch.Generator(torch.get_default_device()).manual_seed(100_000 * SEED + step)
+    draws = torch.Generator(torch.empty(0).device).manual_seed(100_000 * SEED + step)
     x = torch.randn(16, *SHAPE, generator=draws)
     return x, (x.flatten(1)[:, :3] + 0.3 * torch.randn(16, 3, generator=draws)).argmax(1)
 def loss(x, y):
@@ -82,10 +82,10 @@ BACKWARD, STEP, START = "    loss(x, y).backward()\n", "    optimizer.step()\n",
 ACCUMULATED = {BACKWARD: "    for a, b in zip(x.chunk(4), y.chunk(4)):\n        (loss(a, b) / 4).backward()\n"}
 SHUFFLED = {BACKWARD: "    loss(x.flip(0), y.flip(0)).backward()\n"}
 FUSED = {"lr=0.003": "lr=0.003, fused=True"}
-BFLOAT16 = {"def loss(": "@torch.autocast(torch.get_default_device().type, torch.bfloat16)\ndef loss("}
+BFLOAT16 = {"def loss(": "@torch.autocast(torch.empty(0).device.type, torch.bfloat16)\ndef loss("}
 FLOAT64 = {"optimizer = ": "model.double()\noptimizer = ", "model(x).float()": "model(x.double())"}
 SCALED = {
-    START: "scaler = torch.amp.GradScaler(torch.get_default_device().type)\n" + START,
+    START: "scaler = torch.amp.GradScaler(torch.empty(0).device.type)\n" + START,
     BACKWARD: "    scaler.scale(loss(x, y)).backward()\n",
     STEP: "    scaler.step(optimizer)\n    scaler.update()\n",
 }

@@ -33,6 +33,7 @@ def test_the_ways_in(name, printed):
 
 
 def test_the_readmes_first_report_is_what_its_command_prints():
+    programs.need_saved_tensors()
     printed = samples.python(ROOT, "-m", "gradwatch", "check", "examples/leaky_mask.py").stderr
     shown = (ROOT / "README.md").read_text("utf-8").split("```text\n")[1].partition("```")[0]
     words = " ".join(re.sub(r"[\d.]+|[▁-█]+", "", printed).split())

@@ -11,7 +11,7 @@ from programs import SGD
 from torch import nn
 
 import gradwatch
-from gradwatch.observe import graph
+from gradwatch.observe import graph, private
 from gradwatch.observe.tracking import passes
 
 
@@ -35,6 +35,8 @@ def calls_per_step(layers, is_clipped, context):
 
 @pytest.mark.parametrize("is_clipped", [False, True])
 def test_a_step_adds_at_most_100_python_calls_and_none_for_each_tensor(is_clipped, on_host):
+    if not private.CAN_HIDE_CALLEES:
+        pytest.skip("this torch needs a wrapper round each hook, to keep dynamo out")
     few, many = (
         calls_per_step(layers, is_clipped, gradwatch.watch(quiet=True))
         - calls_per_step(layers, is_clipped, contextlib.nullcontext())

@@ -167,7 +167,7 @@ def compare(tmp_path, monkeypatch, on_host):
 
 @pytest.mark.parametrize("width", [8, 2000])
 def test_a_plain_loop_is_mostly_followed_by_routines(compare, width):
-    assert compare(program([], width=width)) > 120 * routine.CALLS_PER_STEP
+    assert compare(program([], OPTIMIZERS[2], width)) > 120 * routine.CALLS_PER_STEP
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import recorded as r
 from recorded import MLP, edited
 from samples import command, python, write
@@ -35,6 +36,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="2.6 has FSDP2 for GPUs only")
 def test_two_ranks_equal_one(tmp_path, record, on_host):
     for name, wrapper in WRAPPERS.items():
         split = {} if name in ("tensor_parallel", "one_astray") else INTERLEAVED

@@ -232,6 +232,7 @@ def test_a_long_run_reads_few_graphs_and_a_large_graph_in_part(run, monkeypatch)
     ],
 )
 def test_patches(run, lines, patched):
+    need_saved_tensors()
     body = "".join(f"    {line}\n" for line in lines.splitlines())
     [finding] = run(SET_UP, f"def compute():\n{body}    return loss\ntrain(compute, 3)").report.findings
     texts = [data.decode() for data in Patch([finding]).new.values()]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from programs import MODEL, SGD
+from programs import MODEL, SGD, need_saved_tensors
 
 from gradwatch.rules import RULES
 
@@ -17,6 +17,8 @@ SNAPSHOTS = Path(__file__).parent / "snapshots"
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name):
     """Run with UPDATE_SNAPSHOTS=1 to record, and read the diff."""
+    if name in ("flat-loss", "wrong-labels", "leaked-label", "mixed-samples", "unused-samples"):
+        need_saved_tensors()
     outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES, experiments=RULES[name].group == "Experiments")
     [finding] = outcome.report.findings if RULES[name].severity == "note" else [outcome.only(name)]
     assert finding.rule == name

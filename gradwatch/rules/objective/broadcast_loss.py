@@ -151,7 +151,8 @@ def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
     for op, path in waiting:
         if op.name not in _ELEMENTWISE:
             return []
-        is_masked = op.name == "Mul" and _is_square(op.attributes.get("constant", ()))
+        # A constant factor that could not be read may be a mask.
+        is_masked = op.name == "Mul" and None in op.inputs and _is_square(op.attributes.get("constant", op.shape))
         for index, (operand, shape) in enumerate(zip(op.inputs, op.input_shapes)):
             if operand and shape == op.shape:
                 if is_masked or (op.name == "Where" and None in op.inputs):
