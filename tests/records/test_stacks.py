@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import recorded as r
+import torch
 from recorded import MLP, edited
 from samples import command, python, write
 
