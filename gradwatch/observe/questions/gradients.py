@@ -18,7 +18,7 @@ from gradwatch.observe.hooks.dispatch import FETCHES
 def on_the_side(graph: Graph) -> Iterator[None]:
     """`autograd.grad` adds to the `.grad` of each result that retains one, and the graph does not lead to those."""
     nodes = set(graph.nodes)
-    retaining = [x for x in gc.get_objects() if type(x) is Tensor and x.retains_grad and node_of(x) in nodes]
+    retaining = [x for x in gc.get_objects() if type(x) is Tensor and _retains_grad(x) and node_of(x) in nodes]
     grads = list(map(private.get_grad, retaining))
     was_asking, FETCHES.is_asking = FETCHES.is_asking, True
     try:
@@ -36,3 +36,11 @@ def gradients(loss: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor | None
 def has_hidden_leaves(graph: Graph) -> bool:
     """A reentrant checkpoint's weights join the graph only during `backward()`."""
     return any(kind.__name__ == private.REENTRANT_NODE for kind in graph.kinds)
+
+
+def _retains_grad(tensor: Tensor) -> bool:
+    """Under torch 2.6 a Python object can outlive its tensor, and then raises."""
+    try:
+        return tensor.retains_grad
+    except RuntimeError:
+        return False
