@@ -68,7 +68,6 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     if a.end.ending == b.end.ending == "crashed":
         notes += [f"`{label}` crashed: {run.end.error}" for label, run in zip(labels, (a, b))]
     return Comparison(
-        first is None,
         first,
         summaries,
         unit,  # type: ignore[arg-type]

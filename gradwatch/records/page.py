@@ -11,7 +11,7 @@ from typing import Any
 from gradwatch.model.report import Bucket, Location
 from gradwatch.records.differences import holder_of
 from gradwatch.records.result import ComparisonData
-from gradwatch.records.text import facts, headline
+from gradwatch.records.text import facts, headline, remarks
 from gradwatch.report import curves, heat_map, markup
 from gradwatch.report.wording import printable
 
@@ -25,11 +25,11 @@ def page(result: ComparisonData) -> str:
     rows = (f"<dt>{markup.text(label)}</dt><dd>{markup.prose(phrase)}</dd>" for label, phrase in facts(result))
     advice = [("help", result.first.help)] if result.first and result.first.help else []
     body = Template(markup.asset("comparison.html")).substitute(
-        tone="error" if result.first else "note",
+        tone="error" if result.first else "warning" if result.unjudged else "note",
         headline=markup.prose(headline(result)),
         lines="".join(_lines(result)),
         facts="".join(rows),
-        remarks="".join(markup.labelled(*line) for line in advice + [("note", note) for note in result.notes]),
+        remarks="".join(markup.labelled(*line) for line in advice + remarks(result)),
         first_run=markup.text(a.name),
     )
     return markup.document(f"{a.name} against {b.name}", body, _data(result), ("comparison.js",))

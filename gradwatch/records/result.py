@@ -81,7 +81,8 @@ class RunSummary:
 
 @dataclass(frozen=True, repr=False)
 class ComparisonData:
-    same: bool
+    same: bool = field(init=False)
+    """Whether no difference was found, and nothing was left unjudged."""
     first: Difference | None
     runs: tuple[RunSummary, RunSummary]
     unit: Literal["update", "backward pass"]
@@ -95,4 +96,14 @@ class ComparisonData:
     """The widest that was used for a gradient."""
     steps: list[StepDifference] = field(default_factory=list)
     notes: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()
+    """Why a difference could have been missed, a sentence for each reason."""
     version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "same", self.first is None and not self.unjudged)
+
+    @property
+    def status(self) -> int:
+        """The exit status of `gradwatch compare`: 0 for the same, 3 for different, and 4 where it cannot tell."""
+        return 3 if self.first else 4 if self.unjudged else 0

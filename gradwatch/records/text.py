@@ -30,7 +30,12 @@ def describe(result: ComparisonData) -> str:
         is_one_line = first.lines[0] and first.lines[0] == first.lines[1]
         lines = [headline(result), *([f"  {places[0][1]}", *_rows(rows)] if is_one_line else _rows(places + rows))]
         lines += [*_losses(result, first.step), *[f"help: {first.help}"] * bool(first.help)]
-    return "\n".join(map(printable, [*lines, *(f"note: {note}" for note in result.notes)]))
+    return "\n".join(map(printable, [*lines, *(f"{label}: {text}" for label, text in remarks(result))]))
+
+
+def remarks(result: ComparisonData) -> list[tuple[str, str]]:
+    """The labelled sentences that end each view."""
+    return [("not judged", reason) for reason in result.unjudged] + [("note", note) for note in result.notes]
 
 
 def headline(result: ComparisonData) -> str:
@@ -42,6 +47,8 @@ def headline(result: ComparisonData) -> str:
         return "no step of the runs could be judged"
     start = result.runs[0].start
     span = f"steps {start} to {result.judged}" if result.judged > start else f"step {start}"
+    if result.unjudged:
+        return f"no difference was found in {span}, but not all could be judged"
     return f"the runs are the same in {span}"
 
 
