@@ -10,9 +10,10 @@ import pytest
 import gradwatch
 
 ROOT = Path(gradwatch.__file__).parent
-WAYS_IN = {"model", "report", "run", "rules", "blame", "fixes", "records", "api"}
+WAYS_IN = {"model", "dry", "report", "run", "rules", "blame", "fixes", "records", "api"}
 MAY_IMPORT = {
     "model": set(),
+    "dry": set(),
     "blame": {"model"},
     "observe": {"model", "blame", "records", "torch"},
     "ledger": {"model"},
@@ -20,7 +21,7 @@ MAY_IMPORT = {
     "fixes": {"model", "blame"},
     "report": {"model", "rules"},
     "records": {"model", "report"},
-    "run": {"model", "blame", "observe", "ledger", "rules", "fixes", "report", "records"},
+    "run": {"model", "dry", "blame", "observe", "ledger", "rules", "fixes", "report", "records"},
     **dict.fromkeys(["api", "cli", "pytest_plugin", "ipython", "__init__"], WAYS_IN | {"ipython", "__init__"}),
     "__main__": {"cli"},
 }

@@ -1,0 +1,264 @@
+"""The file functions of `os` and `io`, as they work in the view. Each gets the original function first.
+
+`pathlib`, `shutil`, `tempfile`, `glob`, NumPy and the import system are all built on these.
+"""
+
+from __future__ import annotations
+
+import errno
+import genericpath
+import io
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gradwatch.dry import lookup, real
+from gradwatch.dry.listing import DirEntry, Listing
+from gradwatch.dry.lookup import Entry, failure
+from gradwatch.dry.patching import StandIn, replace_everywhere
+from gradwatch.dry.view import View
+
+Original = Callable[..., Any]
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+class Functions:
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def install(self) -> None:
+        path, pair = ("path",), ("src", "dst")
+        table: list[tuple[str, Callable[..., Any], tuple[str, ...]]] = [
+            ("stat lstat readlink access statvfs getxattr listxattr", self.inspect, path),
+            ("chmod lchmod chown lchown chflags lchflags utime setxattr removexattr", self.set_metadata, path),
+            ("remove unlink", self.remove, path),
+            ("mkfifo mknod", self.make_node, path),
+            ("rename replace", self.rename, pair),
+            ("getcwd getcwdb", self.getcwd, ()),
+            *((name, getattr(self, name), pair) for name in ("link", "symlink")),
+            *((name, getattr(self, name), path) for name in ("open", "listdir", "scandir", "chdir")),
+            *((name, getattr(self, name), path) for name in ("mkdir", "rmdir", "truncate")),
+        ]
+        stand_ins = {
+            original: StandIn(original, replacement, paths)
+            for names, replacement, paths in table
+            for name in names.split()
+            if (original := getattr(os, name, None))
+        }
+        stand_ins[open] = StandIn(open, self.open_file)
+        stand_ins[io.open_code] = StandIn(io.open_code, self.open_code)
+        replace_everywhere(stand_ins)
+        io.FileIO = self._file_class()  # type: ignore[assignment, misc]
+        if sys.platform == "win32":  # There these are native, and do not call `os.stat`.
+            for name in ("exists", "lexists", "isfile", "isdir", "islink"):
+                setattr(os.path, name, getattr(genericpath, name, getattr(os.path, name)))
+
+    def open_file(self, original: Original, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        """Open through an opener, so that `name` is what the program gave. Its own opener will call `os.open`."""
+        if not is_path(file) or len(args) > 5 or kwargs.get("opener"):
+            return original(file, mode, *args, **kwargs)
+        is_reading = mode in ("r", "rb", "rt")
+        if is_reading and self.view.is_surely_real(file):
+            return original(file, mode, *args, **kwargs)
+        opened = original(file, mode, *args, **{**kwargs, "opener": self._opener})
+        if not is_reading:
+            self._show_when_closed(opened, file)
+        return opened
+
+    def open_code(self, original: Original, path: str) -> Any:
+        return original(path) if self.view.is_surely_real(path) else self.open_file(real.open_file, path, "rb")
+
+    def _opener(self, path: Any, flags: int) -> int:
+        try:
+            return self._open(path, flags, 0o666, None, prefers_real=False)
+        except OSError as error:
+            error.filename = path
+            raise
+
+    def _file_class(self) -> type:
+        native, default_opener = io.FileIO, self._opener
+
+        class Kind(type(native)):  # type: ignore[misc]
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, native) if cls is FileIO else type.__instancecheck__(cls, instance)
+
+        class FileIO(native, metaclass=Kind):  # type: ignore[misc, valid-type]
+            def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
+                super().__init__(file, mode, closefd, opener or default_opener)
+
+        FileIO.__module__, FileIO.__qualname__ = native.__module__, native.__qualname__
+        return FileIO
+
+    def _show_when_closed(self, opened: Any, path: Any) -> None:
+        entry = self.view.locate(path)
+        if not entry.is_held or real.status(entry.path):
+            return
+        buffered = getattr(opened, "buffer", opened)
+        raw = getattr(buffered, "raw", buffered)
+        # A strong reference would keep a file that the program drops from being closed at once.
+        reference, show = weakref.ref(raw), self.view.show
+
+        def close() -> None:
+            if (file := reference()) is not None and not file.closed:
+                type(file).close(file)
+                with suppress(Exception):  # the interpreter may be shutting down
+                    show(entry.path)
+
+        raw.close = close
+
+    def open(self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+        if not is_path(path) or (not flags & _WRITES and self.view.is_surely_real(path)):
+            return original(path, flags, mode, dir_fd=dir_fd)
+        # This is how `tempfile` and locks make their files, whose names are often meant for other programs.
+        return self._open(path, flags, mode, dir_fd, prefers_real=bool(flags & os.O_EXCL))
+
+    def _open(self, path: Any, flags: int, mode: int, dir_fd: int | None, *, prefers_real: bool) -> int:
+        is_exclusive = bool(flags & os.O_CREAT and flags & os.O_EXCL)
+        entry = self.view.locate(path, dir_fd, follow=not (is_exclusive or flags & _NO_FOLLOW))
+        place = entry.place
+        if entry.status is None and flags & os.O_CREAT:
+            place = self.view.for_creating(entry, prefers_real=prefers_real)
+        elif entry.status and flags & _WRITES and not is_exclusive:
+            place = self.view.for_writing(entry, keeps_content=not flags & os.O_TRUNC)
+        try:
+            return real.open_descriptor(place, flags, mode)
+        except FileExistsError:
+            if entry.status is None and not self.view.is_in_new_folder(entry.path):  # someone else was quicker
+                self.view.scratch.unclaim(entry.path)
+            raise
+
+    def inspect(self, original: Original, path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if is_path(path) and not self.view.is_surely_real(path):
+            follow = kwargs.get("follow_symlinks", True) and original.__name__ not in ("lstat", "readlink")
+            try:
+                place = self.view.locate(path, kwargs.pop("dir_fd", None), follow=follow).place
+            except OSError:
+                if original.__name__ == "access":
+                    return False
+                raise
+            path = _spelled_like(path, place)
+        return original(path, *args, **kwargs)
+
+    def set_metadata(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_path(path):
+            return original(path, *args, **kwargs)
+        follow = kwargs.get("follow_symlinks", True) and not original.__name__.startswith("l")
+        entry = self.view.locate(path, kwargs.pop("dir_fd", None), follow=follow)
+        if entry.status is None or self.view.is_free(entry):
+            return original(entry.place, *args, **kwargs)
+        if entry.is_folder:
+            return None
+        return original(self.view.for_changing(entry), *args, **kwargs)
+
+    def truncate(self, original: Original, path: Any, length: int) -> Any:
+        if is_path(path):
+            entry = self.view.locate(path)
+            path = self.view.for_writing(entry, keeps_content=length != 0) if entry.status else entry.place
+        return original(path, length)
+
+    def listdir(self, original: Original, path: Any = None) -> Any:
+        if (folder := self._changed_folder(path)) is None:
+            return original(path)
+        return [_spelled_like(path, name) for name in self.view.names(folder)]
+
+    def scandir(self, original: Original, path: Any = None) -> Any:
+        if (folder := self._changed_folder(path)) is None:
+            return original(path)
+        prefix = "" if isinstance(path, int) else os.curdir if path is None else os.fspath(path)
+        names = ((os.path.join(folder.path, name), _spelled_like(path, name)) for name in self.view.names(folder))
+        return Listing([DirEntry(seen, name, os.path.join(prefix, name)) for seen, name in names])
+
+    def _changed_folder(self, path: Any) -> Entry | None:
+        """Return the folder, or `None` if the original function would list it rightly."""
+        if self.view.is_surely_real(path):
+            return None
+        name = lookup.path_of(path) if isinstance(path, int) else os.curdir if path is None else path
+        folder = self.view.locate(name)
+        if folder.is_system or folder.is_mirrored or folder.is_covered or folder.status is None:
+            return None if folder.is_system else folder
+        with suppress(OSError):  # A link on the way may be one that only the view has.
+            if os.path.samestat(real.stat(name), folder.status):
+                return None
+        return folder
+
+    def chdir(self, original: Original, path: Any) -> Any:
+        return original(self.view.locate(path).place if is_path(path) else path)
+
+    def getcwd(self, original: Original) -> Any:
+        folder = original()
+        return _spelled_like(folder, self.view.scratch.seen_path(os.fsdecode(folder)))
+
+    def mkdir(self, original: Original, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        self.view.make_folder(self.view.locate(path, dir_fd, follow=False), mode)
+
+    def rmdir(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
+        if os.path.basename(os.fsdecode(path)) == os.curdir:
+            raise failure(errno.EINVAL)
+        self.view.remove_folder(self.view.locate(path, dir_fd, follow=False))
+
+    def remove(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
+        self.view.remove_file(self.view.locate(path, dir_fd, follow=False))
+
+    def rename(
+        self, original: Original, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
+    ) -> None:
+        source, target = (
+            self.view.locate(src, src_dir_fd, follow=False),
+            self.view.locate(dst, dst_dir_fd, follow=False),
+        )
+        if sys.platform == "win32" and original.__name__ == "rename" and target.status:
+            raise failure(errno.EEXIST)
+        self.view.rename(source, target)
+
+    def make_node(self, original: Original, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        original(self.view.for_creating(self._absent(path, dir_fd), prefers_real=True), *args, **kwargs)
+
+    def symlink(
+        self, original: Original, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
+    ) -> None:
+        entry = self._absent(dst, dir_fd)
+        original(src, self.view.for_creating(entry), target_is_directory)
+        self.view.show(entry.path)
+
+    def link(
+        self,
+        original: Original,
+        src: Any,
+        dst: Any,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+        follow_symlinks: bool = True,
+    ) -> None:
+        """Link to the held copy of an original, as a write through the new name would change the original."""
+        source = self.view.locate(src, src_dir_fd, follow=follow_symlinks)
+        if source.status is None or source.is_folder:
+            raise failure(errno.EPERM if source.status else errno.ENOENT)
+        target = self._absent(dst, dst_dir_fd)
+        existing = source.place if self.view.is_free(source) else self.view.for_changing(source)
+        place = self.view.for_creating(target)
+        try:
+            original(existing, place)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            real.copy(existing, place)
+        self.view.show(target.path)
+
+    def _absent(self, path: Any, dir_fd: int | None) -> Entry:
+        entry = self.view.locate(path, dir_fd, follow=False)
+        if entry.status:
+            raise failure(errno.EEXIST)
+        return entry
+
+
+def _spelled_like(given: Any, name: str) -> Any:
+    return os.fsencode(name) if is_path(given) and isinstance(os.fspath(given), bytes) else name

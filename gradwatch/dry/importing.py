@@ -1,0 +1,50 @@
+"""Runs code once the program has imported a module, such as torch.
+
+Importing it earlier would fix the thread count and the visible devices before the program could set them.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class AfterImport:
+    """A finder that leaves the finding to the others, and only adds a step to the loading."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+        self._is_searching = False
+        if name in sys.modules:
+            action()
+        else:
+            sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            load = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                vars(loader).pop("exec_module", None)
+                load(module)
+                if self in sys.meta_path:
+                    self.cancel()
+                    self._action()
+
+            loader.exec_module = exec_module
+        return spec

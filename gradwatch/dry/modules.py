@@ -1,0 +1,46 @@
+"""Imports in the view. They find their files through `os`, so only the bytecode cache needs care."""
+
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from gradwatch.dry import real
+from gradwatch.dry.functions import Original
+from gradwatch.dry.patching import replace_method
+from gradwatch.dry.view import View
+
+PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+
+
+class Modules:
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def install(self) -> None:
+        replace_method(SourceFileLoader, "get_code", self._get_code)
+        replace_method(SourceFileLoader, "set_data", self._set_data)
+        sys.path_importer_cache.clear()
+
+    def _get_code(self, original: Original, loader: SourceFileLoader, fullname: str) -> Any:
+        """Compile a held file afresh. The cache knows a file by its size and its second, which a copy may share."""
+        if self.view.served and fullname and (top := fullname.partition(".")[0]) not in sys.stdlib_module_names:
+            folder = loader.path
+            for _ in range(fullname.count(".") + 1 + loader.is_package(fullname)):
+                folder = os.path.dirname(folder)
+            self.view.scratch.note("imported", top, folder)
+        if self.view.is_surely_real(loader.path) or not self.view.locate(loader.path).is_held:
+            return original(loader, fullname)
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+
+    def _set_data(self, original: Original, loader: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
+        """Cache the bytecode of installed packages for real, and that of the project not at all."""
+        if PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)):
+            return
+        try:
+            if real.status(os.path.dirname(path)) is None:
+                real.mkdir(os.path.dirname(path))
+            real.write(draft := f"{path}.{os.urandom(4).hex()}", data)
+            real.replace(draft, path)
+        except OSError:
+            pass

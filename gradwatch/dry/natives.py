@@ -1,0 +1,130 @@
+"""The functions of libraries that open a path in native code, which get the place of the file in the view."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gradwatch.dry import real
+from gradwatch.dry.functions import Original, is_path
+from gradwatch.dry.importing import AfterImport
+from gradwatch.dry.lookup import Entry
+from gradwatch.dry.patching import MethodStandIn, StandIn, replace_everywhere
+from gradwatch.dry.view import View
+
+Placer = Callable[[Entry], str]
+_SQLITE_SIDE_FILES = ("-journal", "-wal", "-shm")
+
+
+class Natives:
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def install(self) -> None:
+        reads, writes, shares = self._for_reading, self._for_writing, self._for_sharing
+        # By module: the function, the position and the name of its path, and what it does there.
+        table: dict[str, list[tuple[str, int, str, Placer]]] = {
+            "torch": [
+                ("_C.PyTorchFileWriter.__init__", 1, "", writes),
+                ("_C.PyTorchFileReader.__init__", 1, "", reads),
+                ("_C.ScriptModule.save", 1, "filename", writes),
+                ("_C.ScriptModule._save_for_mobile", 1, "filename", writes),
+                ("_C.ScriptFunction.save", 1, "filename", writes),
+                ("_C.import_ir_module", 1, "", reads),
+                ("_C._load_for_lite_interpreter", 0, "", reads),
+                ("_C._distributed_c10d.FileStore.__init__", 1, "file_name", shares),
+            ],
+            "safetensors": [("serialize_file", 1, "filename", writes), ("safe_open", 0, "filename", reads)],
+            "tokenizers": [("Tokenizer.save", 1, "path", writes), ("Tokenizer.from_file", 0, "path", reads)],
+            "sqlite3": [("connect", 0, "database", self._for_database)],
+            "socket": [("socket.bind", 1, "", shares)],
+        }
+        for name, functions in table.items():
+            AfterImport(name, functools.partial(self._patch, name, functions))
+
+    def _patch(self, package: str, functions: list[tuple[str, int, str, Placer]]) -> None:
+        for dotted, position, keyword, placer in functions:
+            *owners, name = dotted.split(".")
+            replacement = functools.partial(self._call, position, keyword, placer)
+            with suppress(AttributeError, TypeError):  # This version or build does not have it.
+                owner = functools.reduce(getattr, owners, sys.modules[package])
+                original = getattr(owner, name)
+                if not isinstance(owner, type):
+                    setattr(owner, name, stand_in := StandIn(original, replacement))
+                    if not owners:
+                        replace_everywhere({original: stand_in}, package)
+                else:
+                    setattr(owner, name, (MethodStandIn if position else StandIn)(original, replacement))
+        if package == "torch":
+            storage = sys.modules["torch"].UntypedStorage
+            storage.from_file = StandIn(storage.from_file, self._map_file)
+            torch: Any = sys.modules["torch"]
+            torch.from_file = StandIn(torch.from_file, self._map_file)
+
+    def _call(
+        self, position: int, keyword: str, placer: Placer, original: Original, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        given = args[position] if position < len(args) else kwargs.get(keyword)
+        if not is_path(given) or (name := os.fsdecode(given)).startswith(("\0", ":memory:", "file:")) or not name:  # type: ignore[arg-type]
+            return original(*args, **kwargs)
+        place = self._place(name, placer)
+        if place is not None and position < len(args):
+            args = (*args[:position], place, *args[position + 1 :])
+        elif place is not None:
+            kwargs[keyword] = place
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if place is not None:
+                error.args = tuple(text.replace(place, name) if type(text) is str else text for text in error.args)
+            raise
+
+    def _place(self, name: str, placer: Placer) -> str | None:
+        """Return the path to give the library, or `None` if the program's own will do."""
+        try:
+            entry = self.view.locate(name)
+        except OSError:
+            if not self.view.is_surely_real(name) and _is_on_disk(os.path.dirname(name)):
+                return self.view.scratch.held_path(os.path.abspath(name))  # It is to fail there, as it should.
+            return None
+        try:
+            place = placer(entry)
+        except PermissionError:  # The library will say so in its own words.
+            return None
+        is_plain = os.path.abspath(name) == place and self.view.scratch.held not in real.getcwd()
+        return None if is_plain or entry.is_system or self.view.is_surely_real(name) else place
+
+    def _map_file(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        is_shared = args[1] if len(args) > 1 else kwargs.get("shared")
+        placer = self.view.for_writing if is_shared else self._for_reading
+        return self._call(0, "filename", placer, original, *args, **kwargs)
+
+    def _for_reading(self, entry: Entry) -> str:
+        return entry.place
+
+    def _for_writing(self, entry: Entry) -> str:
+        return self.view.for_writing(entry, keeps_content=False)
+
+    def _for_sharing(self, entry: Entry) -> str:
+        """Keep a meeting point real, since processes outside the view may come to it."""
+        if entry.status is None and not entry.is_covered:
+            self.view.claim(entry)
+        return entry.place
+
+    def _for_database(self, entry: Entry) -> str:
+        """Leave a database that exists where it is: others may have it open, and a copy could catch half a commit."""
+        if entry.status and not entry.is_held:
+            return entry.place
+        place = self.view.for_writing(entry)
+        if place == entry.path:
+            for ending in _SQLITE_SIDE_FILES:
+                self._for_sharing(self.view.locate(place + ending))
+        return place
+
+
+def _is_on_disk(folder: str) -> bool:
+    return real.access(folder or os.curdir, os.F_OK)

@@ -1,0 +1,77 @@
+"""Putting a function of ours in the place of a built-in one, so that the program cannot tell."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+_FEATURE_SETS = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
+_MODULES_WITH_CLASSES = ("pathlib", "glob")  # In Python 3.10 and 3.13, their classes keep functions of `os`.
+
+
+class StandIn:
+    """Calls `replacement` with the original and the arguments.
+
+    Like a built-in function, and unlike one in Python, it does not become a method when a class keeps it.
+    `paths` names the leading parameters that are paths, which an error is to spell as the caller did.
+    """
+
+    def __init__(self, original: Any, replacement: Callable[..., Any], paths: tuple[str, ...] = ()) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._original = original
+        self._replacement = replacement
+        self._paths = paths
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._replacement(self._original, *args, **kwargs)
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                given = [*args, *(kwargs[name] for name in self._paths if name in kwargs)][: len(self._paths)]
+                for field, path in zip(("filename", "filename2"), given):
+                    setattr(error, field, os.fspath(path) if isinstance(path, os.PathLike) else path)
+            entry = error.__traceback__
+            while entry and entry.tb_frame.f_globals.get("__package__") == __package__:
+                entry = entry.tb_next
+            error.__traceback__ = entry
+            raise
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._original)
+
+    def __reduce__(self) -> str:
+        return str(self._original.__qualname__)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+class MethodStandIn(StandIn):
+    """Stands in for a method, and so gets the instance first."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    setattr(owner, name, MethodStandIn(getattr(owner, name), replacement))
+
+
+def replace_everywhere(stand_ins: Mapping[Any, StandIn], package: str = "") -> None:
+    """Replace functions under every name that the loaded modules, or those of one package, have for them."""
+    by_id = {id(original): stand_in for original, stand_in in stand_ins.items()}
+    for name, module in list(sys.modules.items()):
+        if not issubclass(type(module), ModuleType) or not name.startswith(package) or name.startswith(__package__):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+        if not by_id.keys().isdisjoint(map(id, list(namespace.values()))):
+            namespace.update({key: by_id[id(value)] for key, value in namespace.items() if id(value) in by_id})
+        if name.partition(".")[0] in _MODULES_WITH_CLASSES:
+            for owner in [value for value in namespace.values() if isinstance(value, type)]:
+                for key, value in list(vars(owner).items()):
+                    if stand_in := by_id.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
+                        setattr(owner, key, stand_in)
+    for features in _FEATURE_SETS:
+        features.update(stand_in for original, stand_in in stand_ins.items() if original in features)
