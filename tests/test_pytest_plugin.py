@@ -163,7 +163,8 @@ def test_{0}():
     assert run(["old", "gone"], "--gradwatch-write-baseline").returncode == 0
     output = run(["new", "old"], "--gradwatch-baseline").stdout
     assert "1 failed, 1 passed" in output and "FAILED test_training.py::test_new" in output
-    assert output.count("nothing matched") == 1 and "nothing matched `stale-grad:gone (baseline)`\n" in output
+    assert output.count("nothing matched") == 1
+    assert "nothing matched `stale-grad:gone in test_training.py (baseline)`\n" in output
 
 
 def test_a_failing_session_writes_no_baseline(tmp_path):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradwatch.model.errors import UsageError
@@ -12,21 +14,25 @@ from gradwatch.model.values import Severity
 from gradwatch.report.storage import FilePath, write_atomically
 from gradwatch.report.wording import SEVERITIES
 
-_VERSION = 1
+_VERSION = 2
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]", re.DOTALL)
+_UNKNOWN = "<unknown>"
 
 
 @dataclass(frozen=True, order=True)
 class Accepted:
-    """Accepts a rule for one tensor, up to a severity. It has no line number, so it outlasts edits."""
+    """Accepts a rule for one tensor in one file, up to a severity. It has no line number, so it outlasts edits."""
 
     rule: str
     severity: Severity
     tensor: str = ""
     source: str = ""
     """For a finding that names no tensor, the text of its line."""
+    file: str = ""
+    """That of the finding's line. An entry without one, as all are in format 1, holds for every file."""
 
     def __str__(self) -> str:
-        return f"{self.rule}:{self.tensor or self.source}"
+        return f"{self.rule}:{self.tensor or self.source}" + (f" in {self.file}" if self.file else "")
 
 
 @dataclass(frozen=True)
@@ -36,18 +42,41 @@ class _File:
 
 
 def entries(findings: Iterable[Finding]) -> list[Accepted]:
-    """The entries that accept exactly these findings."""
-    return [
-        Accepted(finding.rule, finding.severity, tensor, "" if tensor else finding.location.source)
-        for finding in findings
-        for tensor in finding.tensors or ("",)
-    ]
+    """The entries that accept exactly these findings, for `write`."""
+    accepted = []
+    for finding in findings:
+        file = finding.location.file or _UNKNOWN
+        for tensor in finding.tensors or ("",):
+            source = "" if tensor else finding.location.source
+            accepted.append(Accepted(finding.rule, finding.severity, tensor, source, file))
+    return accepted
+
+
+def folder_of(path: FilePath) -> str:
+    return os.path.realpath(os.path.dirname(os.path.abspath(path)))
+
+
+def portable(file: str, folder: str) -> str:
+    """Spell a source file so that it is the same in every checkout: from the baseline's `folder`, with slashes."""
+    if not file or file.startswith("<"):
+        return file or _UNKNOWN
+    if installed := _INSTALLED.match(file):
+        return "site-packages/" + file[installed.end() :].replace(os.sep, "/")
+    if not os.path.exists(file):  # the report comes from another machine, so look for the end of its path here
+        parts = Path(file).parts
+        tails = (os.path.join(folder, *parts[start:]) for start in range(1, len(parts)))
+        file = next(filter(os.path.isfile, tails), file)
+    with suppress(ValueError):  # on Windows, it is on another drive
+        file = os.path.relpath(os.path.realpath(file), folder)
+    return file.replace(os.sep, "/")
 
 
 def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
     """Write a sorted line for each entry, so that a diff of the file can be reviewed. Returns how many there are."""
-    # Of two entries for one rule and tensor, the more severe accepts both findings.
-    by_severity = sorted(accepted, key=lambda entry: -SEVERITIES.index(entry.severity))
+    folder = folder_of(path)
+    placed = (replace(entry, file=entry.file and portable(entry.file, folder)) for entry in accepted)
+    # Of two entries for one rule, tensor and file, the more severe accepts both findings.
+    by_severity = sorted(placed, key=lambda entry: -SEVERITIES.index(entry.severity))
     kept = sorted({str(entry): entry for entry in by_severity}.values(), key=str)
     lines = ",".join("\n  " + json.dumps({key: text for key, text in vars(one).items() if text}) for one in kept)
     try:
@@ -68,7 +97,7 @@ def read(path: FilePath) -> frozenset[Accepted]:
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         problem = f"it is damaged, or no baseline ({error})"
     else:
-        if file.version == _VERSION:
+        if 1 <= file.version <= _VERSION:
             return frozenset(file.accepted)
-        problem = f"its format is not version {_VERSION}; upgrade gradwatch"
+        problem = f"its format is not version 1 or {_VERSION}; upgrade gradwatch"
     raise UsageError(f"cannot read the baseline {os.fspath(path)}: {problem}")

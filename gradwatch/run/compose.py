@@ -46,7 +46,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
     lines = [(line, line.site) for line in draft.lines if line.site and line.site.line]
     everyone = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]
     severity = draft.severity or result.rule.severity
-    names = ignores.kept(rule, severity, everyone, locate(draft.site).source)
+    names = ignores.kept(rule, severity, everyone, locate(draft.site).source, draft.site.file)
     if names is None or _is_silenced(rule, [draft.site, *(site for _, site in lines)]):
         return None
     label, advice = summarise(names, known), draft.help

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from types import MappingProxyType
 
 from gradwatch.model.labels import pattern
 from gradwatch.model.values import Severity
 from gradwatch.report.wording import SEVERITIES
-from gradwatch.run.baseline import Accepted
+from gradwatch.run.baseline import Accepted, portable
 from gradwatch.run.settings import Settings, entry_covers
 
 _MOST_ADVISED = 3
@@ -22,21 +23,22 @@ class Filter:
         self._settings = settings
         self._matched: set[str] = set()
 
-    def kept(self, rule: str, severity: Severity, tensors: Iterable[str], source: str) -> list[str] | None:
+    def kept(self, rule: str, severity: Severity, tensors: Iterable[str], source: str, file: str) -> list[str] | None:
         """The finding's tensors that are still to be reported, or `None` if the whole finding is dropped."""
+        files = ("", portable(file, self._settings.baseline_folder)) if self._settings.accepted else ()
         if names := dict.fromkeys(tensors):
-            return [name for name in names if not self._drops(rule, severity, name, "")] or None
-        return None if self._drops(rule, severity, "", source) else []
+            return [name for name in names if not self._drops(rule, severity, name, "", files)] or None
+        return None if self._drops(rule, severity, "", source, files) else []
 
     def unmatched(self) -> tuple[str, ...]:
         return tuple(label for label in labels(self._settings) if label not in self._matched)
 
-    def _drops(self, rule: str, severity: Severity, tensor: str, source: str) -> bool:
+    def _drops(self, rule: str, severity: Severity, tensor: str, source: str, files: Sequence[str]) -> bool:
         names, levels = {tensor, self.aliases.get(tensor, tensor)}, SEVERITIES[: SEVERITIES.index(severity) + 1]
         matches = [
             entry for name in names for entry in self._settings.ignore if entry_covers(entry, rule, name or None)
         ]
-        as_severe = (Accepted(rule, level, name, source) for name in names for level in levels)
+        as_severe = (Accepted(rule, *parts) for parts in product(levels, names, [source], files))
         matches += [_label(entry) for entry in as_severe if entry in self._settings.accepted]
         self._matched.update(matches)
         return bool(matches)

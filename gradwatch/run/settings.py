@@ -26,6 +26,10 @@ _KEYS = (*_SWITCHES, "ignore", "fail-on", "baseline")
 _SEPARATOR = re.compile(r"\n|,(?![^\[\n]*\])")
 # Any header that can only have been meant for gradwatch, rightly spelt or not.
 _HEADER = re.compile(r"\s*(\[+\s*(?:tools?[\W_]*)?grad[-_ ]?watch(?:[.:]\w+)?\s*\]+)", re.IGNORECASE)
+_MOST_KEY_PARTS = 32
+"""`tomllib` takes time and memory in proportion to the square of the number of parts in a dotted key."""
+_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_LONG_KEY = re.compile(rf"(?:^|[{{,])[ \t\[]*(?:{_KEY_PART}[ \t]*\.[ \t]*){{{_MOST_KEY_PARTS}}}", re.MULTILINE)
 _told: set[str] = set()
 
 
@@ -44,6 +48,8 @@ class Settings:
     baseline: str | None = None
     accepted: frozenset[Accepted] = frozenset()
     """The entries of the baseline file."""
+    baseline_folder: str = field(default=".", compare=False)
+    """Where that file lies, and the paths in its entries start."""
     unread: str = field(default="", compare=False)
     """A sentence about a settings file that another one overrules."""
 
@@ -68,7 +74,9 @@ def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **
     settings = _overlay(_from_nearest_file(folder), values, Path())
     if is_writing_baseline:
         return replace(settings, strict=False, baseline=None)
-    return replace(settings, accepted=baseline.read(settings.baseline)) if settings.baseline else settings
+    if path := settings.baseline:
+        return replace(settings, accepted=baseline.read(path), baseline_folder=baseline.folder_of(path))
+    return settings
 
 
 def tell_of_unread_file(settings: Settings) -> None:
@@ -190,6 +198,9 @@ def _parse_toml(text: str) -> Mapping[str, object] | None:
     else:
         import tomli as tomllib
 
+    if found := _LONG_KEY.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise UsageError(f"line {line} has a dotted key of more than {_MOST_KEY_PARTS} parts, which is the limit")
     tool = tomllib.loads(text).get("tool")
     section = tool.get("gradwatch") if isinstance(tool, dict) else None
     if not isinstance(section, dict | None):

@@ -1,5 +1,9 @@
 """Baselines, and the command's flags for them."""
 
+import shutil
+from pathlib import Path
+
+import programs
 import pytest
 import samples
 from samples import command, write
@@ -23,10 +27,12 @@ def test_accepted_findings_outlast_edits_and_hide_nothing_new(tmp_path):
     write(tmp_path, program("w", "gone"))
     assert command(tmp_path, "run", "--write-baseline", "ok.json", "train.py").returncode == 0
 
-    write(tmp_path, "# moved down\n\n" + program("w"), "src/renamed.py")
-    result = command(tmp_path / "src", "run", "renamed.py")
+    write(tmp_path, "# moved down\n\n" + program("w"))
+    write(tmp_path, program("w"), "src/other.py")
+    assert command(tmp_path / "src", "run", "other.py").returncode != 0
+    result = command(tmp_path / "src", "run", "../train.py")
     assert result.returncode == 0 and "1 finding ignored" in " ".join(result.stderr.split())
-    assert "nothing matched `stale-grad:gone (baseline)`\n" in result.stderr
+    assert "nothing matched `stale-grad:gone in train.py (baseline)`\n" in result.stderr
 
     (tmp_path / "pyproject.toml").unlink()
     write(tmp_path, program("w", "new"))
@@ -43,6 +49,16 @@ def test_a_run_that_proves_nothing_keeps_the_old_baseline(tmp_path, text, status
     assert (result.returncode, old.read_text()) == (status, "old") and "was not written" in result.stderr
 
 
+@pytest.mark.parametrize(("version", "elsewhere"), [(1, []), (2, ["stale-grad"])])
+def test_a_stored_baseline_holds_in_any_checkout(tmp_path, monkeypatch, version, elsewhere):
+    """Format 1 names no file, and so holds for all."""
+    shutil.copy(Path(__file__).parents[1] / f"baseline-v{version}.json", tmp_path / "ok.json")
+    write(tmp_path, '[tool.gradwatch]\nbaseline = "ok.json"', "pyproject.toml")
+    monkeypatch.chdir(tmp_path)
+    found = [programs.run(write(tmp_path, program("w"), name)).rules for name in ("src/train.py", "other/train.py")]
+    assert found == [[], elsewhere]
+
+
 def test_no_output_overwrites_the_baseline(tmp_path):
     baseline.write(tmp_path / "ok.json", [])
     write(tmp_path, "pass")
@@ -52,14 +68,15 @@ def test_no_output_overwrites_the_baseline(tmp_path):
 
 def test_show_writes_a_line_for_each_rule_and_tensor(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write(tmp_path, "")  # the report has it as /project/train.py
     found = [samples.finding(), samples.finding(severity="note"), samples.finding(rule="freed-graph", tensors=())]
     samples.report(findings=found).save("out.json")
     assert main(["show", "out.json", "--fail-on", "error", "--write-baseline", "ok.json"]) == 0
     assert (tmp_path / "ok.json").read_text().splitlines() == [
-        '{"version": 1, "accepted": [',
-        '  {"rule": "freed-graph", "severity": "error", "source": "loss.backward()"},',
-        '  {"rule": "stale-grad", "severity": "error", "tensor": "model.bias"},',
-        '  {"rule": "stale-grad", "severity": "error", "tensor": "model.weight"}',
+        '{"version": 2, "accepted": [',
+        '  {"rule": "freed-graph", "severity": "error", "source": "loss.backward()", "file": "train.py"},',
+        '  {"rule": "stale-grad", "severity": "error", "tensor": "model.bias", "file": "train.py"},',
+        '  {"rule": "stale-grad", "severity": "error", "tensor": "model.weight", "file": "train.py"}',
         "]}",
     ]
 
@@ -77,7 +94,7 @@ def test_any_name_survives_a_round_trip(tmp_path):
         ("", "damaged"),
         ('{"version": 1, "findings": []}', "no baseline.*`accepted`"),
         ('{"version": 1, "accepted": [{"rule": "dead-grad", "severity": "bad"}]}', r"accepted\[0\].severity"),
-        ('{"version": 2, "accepted": []}', "upgrade"),
+        ('{"version": 3, "accepted": []}', "upgrade"),
     ],
 )
 def test_a_bad_baseline_is_refused(tmp_path, text, complaint):

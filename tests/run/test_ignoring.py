@@ -49,11 +49,11 @@ def test_the_advice_covers_only_the_tensors_meant(tensors, advised):
 def test_an_entry_accepts_nothing_more_severe_and_is_no_pattern():
     accepted = frozenset({Accepted("r", "warning", "w"), Accepted("r", "error", "*")})
     ignores = Filter(Settings(accepted=accepted))
-    kept = [ignores.kept("r", severity, ["w", "b"], "") for severity in ("note", "warning", "error")]
+    kept = [ignores.kept("r", severity, ["w", "b"], "", "a.py") for severity in ("note", "warning", "error")]
     assert kept == [["b"], ["b"], ["w", "b"]]
     assert ignores.unmatched() == ("r:* (baseline)",)
 
 
 def test_a_finding_without_tensors_is_known_by_its_line():
     ignores = Filter(Settings(accepted=frozenset({Accepted("r", "error", source="a.backward()")})))
-    assert [ignores.kept("r", "error", [], line) for line in ("a.backward()", "b.backward()")] == [None, []]
+    assert [ignores.kept("r", "error", [], line, "a.py") for line in ("a.backward()", "b.backward()")] == [None, []]

@@ -143,3 +143,14 @@ def test_a_deeply_nested_file_is_refused(tmp_path, value):
     (tmp_path / "pyproject.toml").write_text(f"[tool.gradwatch]\nignore = {value}\n")
     with pytest.raises(UsageError, match=r"pyproject\.toml: it nests too deeply"):
         resolve()
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "[[ {} ]]", "x = {{ y = 1, {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a.", '"a.b" . ', "'a'."])
+def test_a_long_dotted_key_is_refused_at_once(tmp_path, form, part):
+    path = tmp_path / "pyproject.toml"
+    path.write_text("[tool.gradwatch]\nquiet = true\n[other]\n" + form.format(part * 20_000 + "z"))
+    with pytest.raises(UsageError, match="line 4 has a dotted key of more than 32 parts"):
+        resolve(folder=tmp_path)
+    path.write_text(f"[tool.gradwatch]\nquiet = true\n[other]\ntext = '{'a.' * 99}'\n" + form.format(part * 31 + "z"))
+    assert resolve(folder=tmp_path).quiet
