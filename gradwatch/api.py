@@ -169,7 +169,8 @@ def watch(
     backward site for leaked labels, mixed or unused samples and wrong custom backwards.
     `None` leaves an option to the project's settings.
     `log` is called as `log(metrics, step)` with the loss, the rate and the sizes of gradients and updates, at each
-    sampled step or else every `log_every` updates. `"wandb"` and `"mlflow"` send those to the active run.
+    sampled step or else every `log_every` updates. `"wandb"` and `"mlflow"` send those to the active run,
+    and so do `wandb.log` and `mlflow.log_metrics`.
     `record` is a folder in which to keep a sketch of every update, for `compare`.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
@@ -186,7 +187,7 @@ def watch(
         raise UsageError('`log_every` needs somewhere to log: give `log` too, as in `log="wandb"`')
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
     settings = resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments)
-    target = tracker(log) if isinstance(log, str) else log
+    target = None if log is None else tracker(log)
     made = Watch(settings, names, target, None if record is None else Recording.into(record), log_every)
     return made if function is None else made(function)
 
@@ -237,8 +238,9 @@ def terms(terms: Mapping[str, object], model: object, *, depth: int = 1) -> Term
 def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     """Compare two records, made by `watch(record=…)` or `gradwatch run --record`. It does not import torch.
 
-    The result is true if the runs are the same; otherwise its `first` says where they part. Raises `ReportError` for a
-    record that cannot be read, and `UsageError` for runs that have no step in common.
+    The result is true if the runs are the same; otherwise its `first` says where they part, or its `unjudged` why
+    that is not known. Raises `ReportError` for a record that cannot be read, and `UsageError` for runs that have no
+    step in common.
     """
     from gradwatch.records import compare as comparing  # late, since it imports NumPy
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import sys
 import time
 from collections.abc import Callable
@@ -24,16 +25,18 @@ class Tracker:
 class _Wandb(Tracker):
     name = "wandb"
 
-    def __init__(self) -> None:
+    def __init__(self, chosen: Any = None) -> None:
+        """`chosen` is a run to write to, in place of the active one."""
+        self._chosen = chosen
         self._run: Any = None
 
     def bind(self) -> Log | None:
         wandb = sys.modules.get("wandb")
-        if wandb is None or (run := getattr(wandb, "run", None)) is None:
+        if wandb is None or (run := self._chosen or getattr(wandb, "run", None)) is None:
             return None
 
         def log(metrics: dict[str, float], step: int) -> None:
-            if wandb.run is not run:  # it has finished
+            if run is not self._chosen and wandb.run is not run:  # it has finished
                 return
             if run is not self._run:
                 self._run = run
@@ -65,7 +68,23 @@ class _Mlflow(Tracker):
 _TRACKERS = {kind.name: kind for kind in (_Wandb, _Mlflow)}
 
 
-def tracker(name: str) -> Tracker:
+def tracker(log: Log | str) -> Log | Tracker:
+    """Called directly, `wandb.log` would drop the program's own metrics, and `mlflow.log_metrics` could open a run."""
+    if isinstance(log, str):
+        return _named(log)
+    if log is getattr(sys.modules.get("mlflow"), "log_metrics", None):
+        return _Mlflow()
+    wandb = sys.modules.get("wandb")
+    # Outside a run `wandb.log` is a stand-in of that name, and inside one it is that run's `log`.
+    if wandb and inspect.isfunction(log) and log.__name__ == "wandb.log":
+        return _Wandb()
+    run_class = getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", ())
+    if wandb and inspect.ismethod(log) and isinstance(log.__self__, run_class) and log == log.__self__.log:
+        return _Wandb(None if log.__self__ is wandb.run else log.__self__)
+    return log
+
+
+def _named(name: str) -> Tracker:
     if name not in _TRACKERS:
         raise UsageError(f'`log` is a function of `metrics` and `step`, "wandb" or "mlflow", not {name!r}')
     if name not in sys.modules and importlib.util.find_spec(name) is None:

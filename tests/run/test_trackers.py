@@ -80,22 +80,24 @@ def rows_of(path):
                 }
 
 
-@pytest.mark.parametrize("argument", ["", ", step=step"])
-def test_wandb_keeps_all_the_programs_own_metrics(run, wandb, tmp_path, argument):
-    program = f"""
-        import wandb
-        settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
-        with wandb.init(mode="offline", settings=settings):
-            train(20, lambda step: wandb.log({{"loss": step}}{argument}))
-    """
-    outcome = run(SGD, LOOP, program, log="wandb")
+@pytest.mark.parametrize(
+    ("given", "argument"),
+    [("name", ""), *((given, ", step=step") for given in ("name", "before init", "after init", "another run"))],
+)
+def test_wandb_keeps_all_the_programs_own_metrics(run, wandb, tmp_path, given, argument):
+    settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
+    early = wandb.log
+    with wandb.init(mode="offline", settings=settings, reinit="create_new" if given == "another run" else None) as own:
+        log = {"name": "wandb", "before init": early, "after init": wandb.log, "another run": own.log}[given]
+        with gradwatch.watch(quiet=True, log=log) as watch:
+            exec(SGD + LOOP + f"train(20, lambda step: own.log({{'loss': step}}{argument}))", variables := {"own": own})
     wandb.teardown()
     [path] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     rows = list(rows_of(path))
     assert [(row["_step"], row["loss"]) for row in rows] == [(step, step) for step in range(20)]
     ours = {row["gradwatch/step"]: row["gradwatch/loss"] for row in rows if "gradwatch/step" in row}
-    assert len(ours) >= 19 and ours == {step: outcome.variables["losses"][step - 1] for step in ours}
-    assert not outcome.report.unchecked
+    assert len(ours) >= 19 and ours == {step: variables["losses"][step - 1] for step in ours}
+    assert not watch.report.unchecked
 
 
 @pytest.fixture
@@ -108,14 +110,15 @@ def mlflow(monkeypatch, tmp_path):
     return pytest.importorskip("mlflow")
 
 
-def test_mlflow_gets_each_step_in_its_own_run_beside_the_programs_metrics(run, mlflow):
+@pytest.mark.parametrize("is_named", [True, False])
+def test_mlflow_gets_each_step_in_its_own_run_beside_the_programs_metrics(run, mlflow, is_named):
     program = """
         import mlflow
         for _ in range(2):
             with mlflow.start_run():
                 train(3, lambda step: mlflow.log_metrics({"loss": step, "grad_norm": 1.0}, step=step))
     """
-    outcome, client = run(SGD, LOOP, program, log="mlflow"), mlflow.MlflowClient()
+    outcome, client = run(SGD, LOOP, program, log="mlflow" if is_named else mlflow.log_metrics), mlflow.MlflowClient()
     runs = [one.info.run_id for one in client.search_runs(["0"], order_by=["start_time"])]
 
     def logged(key):
@@ -128,6 +131,6 @@ def test_mlflow_gets_each_step_in_its_own_run_beside_the_programs_metrics(run, m
 
 
 def test_without_an_active_run_none_is_started_and_the_report_says_so(run, mlflow):
-    report = run(SGD, LOOP, "train(2)", log="mlflow").report
+    report = run(SGD, LOOP, "train(2)", log=mlflow.log_metrics).report
     assert report.unchecked == ('`log="mlflow"` found no active run, so nothing was logged',)
     assert not mlflow.MlflowClient().search_runs(["0"])
