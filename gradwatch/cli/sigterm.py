@@ -16,6 +16,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from gradwatch.run import watcher
+from gradwatch.run.signals import blocked_for_new_threads
+
 _MAIN_THREAD_WAIT_S = 1.0
 """How long the main thread gets to take the signal, before the report is made beside it."""
 _DEADLINE_S = 10.0
@@ -49,7 +52,8 @@ class SigtermHandler:
         self._pipe = os.pipe()
         os.set_blocking(self._pipe[1], False)
         signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
-        _thread.start_new_thread(self._wait_for_signal, ())
+        with blocked_for_new_threads():
+            _thread.start_new_thread(self._wait_for_signal, ())
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -82,6 +86,8 @@ class SigtermHandler:
         if was_pending or self._is_deferred:
             return
         try:
+            for running in watcher.running():
+                running.is_terminated = True
             self._write_report()
         finally:
             _kill_process()

@@ -256,4 +256,4 @@ class ReportData:
     """Empty where they were not asked for."""
     history: History = History()
     exception: str = ""
-    """The type and first line of the exception that ended the program."""
+    """The type, file and line of the exception that ended the program, with its text only where a rule explains it."""

@@ -40,6 +40,13 @@ class Crashes:
         self._context = context
         self._bindings = bindings
         self._latest: tuple[str, ev.Crash] | None = None
+        self._explained = ""
+
+    def explains(self, error: BaseException) -> bool:
+        """Is this PyTorch's own error, which a rule explains? One that wraps it may have added anything to its text."""
+        is_plain = type(error) in (RuntimeError, TypeError, AttributeError, ValueError)
+        is_own = is_plain and error.__cause__ is None and error.__context__ is None
+        return is_own and bool(self._explained) and error.args == (self._explained,)
 
     def in_backward(self, error: BaseException, outputs: Sequence[Any], frame: FrameType) -> None:
         message, site, frames = str(error), sites.site_of(frame), sites.stack(frame)
@@ -48,8 +55,11 @@ class Crashes:
             crash = self._freed(site, graph.Graph(outputs), frames)
         elif CHANGED in message:
             crash = self._changed(site, graph.Graph(outputs), frames, message)
-        elif NO_GRAPH in message and not self._bindings.explain_crash("backward", site, frames):
+        elif NO_GRAPH not in message:
+            return
+        elif not self._bindings.explain_crash("backward", site, frames):
             crash = self._no_graph(site, frames)
+        self._explained = message
         if crash:
             self._latest = message, crash
             self._context.emit(crash)
@@ -59,14 +69,19 @@ class Crashes:
         for link in _chain(error):
             message = str(link) if isinstance(link, RuntimeError | TypeError | AttributeError | ValueError) else ""
             site, frames, entry = sites.unwound(link.__traceback__)
+            is_explained = True
             if self._latest and message == self._latest[0]:
                 self._context.emit(self._latest[1]._replace(is_fatal=True))
             elif LEAF_CHANGED.search(message):
                 self._context.emit(ev.ChangedInPlace(site, True, _changed_at(entry), changed=Origin("", site)))
             elif NON_LEAF in message:
                 self._non_leaf_given(site, frames)
-            elif "NoneType" in message and not self._bindings.explain_crash("read", site, frames):
-                self._none_used(site, frames)
+            elif "NoneType" in message:
+                is_explained = self._bindings.explain_crash("read", site, frames) or self._none_used(site, frames)
+            else:
+                is_explained = False
+            if is_explained:
+                self._explained = message
 
     def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> ev.Crash | None:
         shapes, shape = self._context.shapes, shape_of(site, walked)
@@ -174,12 +189,13 @@ class Crashes:
                 )
             )
 
-    def _none_used(self, site: Site, frames: Sequence[FrameType]) -> None:
+    def _none_used(self, site: Site, frames: Sequence[FrameType]) -> bool:
+        """Tell of a `.grad` that was `None` where this line used it. Returns whether there is one to tell of."""
         if self._bindings.empty_read is None or self._bindings.empty_read[1].place != site.place:
-            return
+            return False
         tensor = self._bindings.empty_read[0].tensor()
         if tensor is None or not self._context.passes:
-            return
+            return False
         name, registry = self._names.of_tensor(tensor, frames), self._context.registry
         if tensor.grad_fn is not None:
             leaf = graph.sole_leaf(tensor.grad_fn)
@@ -193,6 +209,9 @@ class Crashes:
         elif registry.find(tensor) is None:
             cut = None if tensor.requires_grad else Origin("frozen", site)
             self._context.emit(ev.NoGradient(site, True, (name,), cut, is_read=True))
+        else:
+            return False
+        return True
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -35,7 +36,10 @@ def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
         return results[0]
     name = ours[chosen][0].header.worker or "the main thread"
     note = f"{len(results)} threads or processes were compared one by one; these figures are of {name}"
-    return replace(results[chosen], notes=(*results[chosen].notes, note))
+    reasons = (
+        () if results[chosen].first else tuple(dict.fromkeys(why for result in results for why in result.unjudged))
+    )
+    return replace(results[chosen], notes=(*results[chosen].notes, note), unjudged=reasons)
 
 
 def _earliness(first: Difference | None, judged: int) -> tuple[bool, int]:
@@ -66,7 +70,10 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
             more = f" and {plural(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
             notes.append(f"not compared, as only `{label}` had it at some step: `{next(iter(names))}`{more}")
     if a.end.ending == b.end.ending == "crashed":
-        notes += [f"`{label}` crashed: {run.end.error}" for label, run in zip(labels, (a, b))]
+        for label, run in zip(labels, (a, b)):
+            where = f" at {run.end.line.file}:{run.end.line.line}" if run.end.line else ""
+            notes.append(f"`{label}` crashed{where}: {run.end.error}")
+    reasons = () if first else tuple(_unjudged((a, b), labels, judge.judged, start.a + common, unit))
     return Comparison(
         first,
         summaries,
@@ -77,7 +84,21 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
         float(f"{judge.tolerance:.3g}"),
         judge.steps,
         tuple(dict.fromkeys(notes)),
+        reasons,
     )
+
+
+def _unjudged(runs: tuple[Series, Series], labels: _Labels, judged: int, last: int, unit: str) -> Iterator[str]:
+    """Why runs in which no difference was found may still have one. `last` is their last step in common."""
+    if judged < last:
+        steps = f"steps {judged + 1} to {last}" if judged + 1 < last else f"step {last}"
+        yield f"{steps}: rounding has grown too large, and could hide a difference; record fewer steps, or in float32"
+    for label, run in zip(labels, runs):
+        if run.end.ending == "killed":
+            count = plural(len(run), unit, "es" if unit.endswith("s") else "s")
+            yield f"`{label}` was killed, or its record cut off, after {count}"
+        if max(file.header.world_size for file in run.files) > len(run.files):
+            yield f"the ranks whose files `{label}` lacks; copy them all into its folder"
 
 
 def _distinct_ranks(ours: list[RecordFile], theirs: list[RecordFile]) -> list[int]:

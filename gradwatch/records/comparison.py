@@ -21,7 +21,7 @@ class Comparison(ComparisonData):
 def as_json(comparison: ComparisonData) -> str:
     encode = json.JSONEncoder(default=vars, allow_nan=False).encode
     members = []
-    for key, value in ({"version": comparison.version, "same": comparison.same} | vars(comparison)).items():
+    for key, value in {"version": comparison.version, "same": comparison.same, **vars(comparison)}.items():
         if key in ("runs", "steps") and value:  # a line for each
             members.append(f'  "{key}": [\n' + ",\n".join(f"    {encode(item)}" for item in value) + "\n  ]")
         else:

@@ -13,6 +13,7 @@ from gradwatch.records import format as fmt
 from gradwatch.records.forward import Event, Forward
 from gradwatch.records.result import Difference, Setting, SourceLine, Stage
 from gradwatch.records.runs import Floats, Rows, Tensors, Update, norms
+from gradwatch.records.secrets import is_digest
 from gradwatch.records.tolerance import Excess, changed_options, differ, factor, overall, ratios
 from gradwatch.report.wording import plural
 
@@ -58,7 +59,7 @@ def finite(number: float | None) -> float | None:
 
 def _settings(changed: Mapping[str, tuple[fmt.Plain, fmt.Plain]]) -> tuple[Setting, ...]:
     def shown(value: fmt.Plain) -> str:
-        return f"{value:.7g}" if isinstance(value, float) else repr(value)
+        return f"{value:.7g}" if isinstance(value, float) else str(value) if is_digest(value) else repr(value)
 
     return tuple(Setting(name, (shown(one), shown(other))) for name, (one, other) in changed.items())
 
@@ -139,7 +140,9 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
     if event.side == "outputs":
         what = f"output{which} of `{name}`" if which else f"the output of `{name}`"
         stage = "forward" if event.shapes[0] else "loss"
-        if any(word in one.info.kind for word in _RANDOM) and one.info.attributes == other.info.attributes:
+        attributes = dict(other.info.attributes)
+        is_set_alike = not any(differ(value, attributes.get(key, value)) for key, value in one.info.attributes)
+        if any(word in one.info.kind for word in _RANDOM) and is_set_alike:
             advice = "it draws random numbers, which agree only with the same seed, earlier draws and batch shape"
     else:
         what = f"input{which} of `{name}`" if which else f"the input of `{name}`"
@@ -154,7 +157,9 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
     ours, theirs = (dict(call.info.attributes, **{"class": call.info.kind}) for call in owners)
     changed = {key: (value, theirs[key]) for key, value in ours.items() if differ(value, theirs.get(key, value))}
     likeness = _multiple(event.factor, pair.labels)
-    if event.size == math.inf:
+    if event.is_by_digest:
+        likeness = "other values, of which there are so few that only a digest was recorded"
+    elif event.size == math.inf:
         shapes = [f"{'x'.join(map(str, shape))} in `{label}`" for shape, label in zip(event.shapes, pair.labels)]
         is_reshaped = event.shapes[0] != event.shapes[1] and not event.is_pooled
         likeness = f"another shape: {', '.join(shapes)}" if is_reshaped else "in one run it is NaN or infinite"
@@ -163,7 +168,7 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
         stage,  # type: ignore[arg-type]
         tuple(names),
         what,
-        finite(event.size),
+        None if event.is_by_digest else finite(event.size),
         tolerance,
         likeness,
         event.factor,

@@ -1,7 +1,7 @@
 """What a record holds.
 
 A record is a folder with one file for each thread of each process that trained. A file is `MAGIC`, the format's
-version, and then frames: a `Header`, a `Step` for each update, and an `End` unless the run was killed. Each frame is
+version, and then frames: a `Header`, a `Step` for each update, and an `End` unless the run was cut off. Each frame is
 MessagePack behind its length and checksums. Sketches are rows of little-endian float32.
 """
 
@@ -12,7 +12,7 @@ from typing import Literal
 
 import msgspec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"gradwatch record\n"
 SUFFIX = ".gwrec"
 WORD = struct.Struct("<I")
@@ -24,6 +24,8 @@ BUCKETS = 64
 CALL_BUCKETS = 16
 VALUE_WIDTH = 2 * CALL_BUCKETS + 1
 """A module's input or output has a sketch of its elements, a sketch of the sum of its rows, and its norm."""
+DIGESTS = 2**16
+"""How many values a tensor's digest can take: enough to tell two batches apart, and too few to single one out."""
 
 Plain = bool | int | float | str | None
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
@@ -61,6 +63,10 @@ class Value(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     kind: Literal["integer", "float", "graph"]
     """`graph` is a result that autograd tracks."""
+    form: Literal["own", "summed", "hidden"] = "own"
+    """A `summed` row is an equal share of all that passed this place in the step, and a `hidden` one is blank."""
+    digests: tuple[int, int] | None = None
+    """With and without the order of the rows. Only their sum over the step's calls has a meaning."""
 
 
 class Call(msgspec.Struct, array_like=True):
@@ -142,6 +148,7 @@ class Step(msgspec.Struct, tag="step"):
 class End(msgspec.Struct, tag="end"):
     ending: Ending
     error: str = ""
+    """The exception's type, with its text only where a rule explains it."""
     line: Line | None = None
 
 

@@ -32,6 +32,8 @@ class Value(NamedTuple):
     shape: tuple[int, ...]
     kind: str
     sketch: Floats
+    form: str
+    digests: tuple[int, int] | None
 
 
 class Event(NamedTuple):
@@ -48,6 +50,8 @@ class Event(NamedTuple):
     is_pooled: bool = False
     unordered: float | None = None
     """The size with the order of the rows ignored."""
+    is_by_digest: bool = False
+    """Then only equal or unequal is known, and the sizes are stand-ins."""
 
     @property
     def is_data(self) -> bool:
@@ -77,7 +81,7 @@ def _calls(update: Update) -> dict[tuple[str, bool], list[Call]]:
 
 
 def _values(call: Call, side: _Side) -> list[Value]:
-    return [Value(one.shape, one.kind, call.rows[one.row]) for one in getattr(call.raw, side)]
+    return [Value(one.shape, one.kind, call.rows[one.row], one.form, one.digests) for one in getattr(call.raw, side)]
 
 
 def _paired_modules(a: Update, b: Update, renamed: dict[str, str]) -> Iterator[tuple[list[Call], list[Call]]]:
@@ -121,10 +125,55 @@ def _pooled(a: list[Value], b: list[Value]) -> tuple[float, float | None]:
     return max(size, _relative(first, second, norm, other)), factor(first, second)
 
 
+def _digests(values: list[Value]) -> list[int] | None:
+    """The sums of the ordered and of the unordered digests, if each value has them."""
+    known = [value.digests for value in values if value.digests]
+    return [sum(part) % fmt.DIGESTS for part in zip(*known)] if len(known) == len(values) else None
+
+
+def _has_hidden(*runs: list[Value]) -> bool:
+    return any(value.form == "hidden" for run in runs for value in run)
+
+
+def _of_sums(event: Event, a: list[Value], b: list[Value]) -> Iterator[Event]:
+    """Fill in the sizes from all of a step's values at one place. Nothing is known if one run lacks the digests."""
+    if not _has_hidden(a, b):
+        unordered, times = _pooled(a, b)
+        if event.is_pooled:
+            yield event._replace(size=unordered, factor=times)
+        else:
+            x, y = (np.sum([value.sketch[_EXACT] for value in run], 0) for run in (a, b))
+            size = _relative(x, y, *(math.hypot(*(value.sketch[-1] for value in run)) for run in (a, b)))
+            yield event._replace(size=size, factor=factor(x, y), unordered=unordered)
+    elif (ours := _digests(a)) and (theirs := _digests(b)) and a[0].shape[1:][-1:] == b[0].shape[1:][-1:]:
+        size, unordered = (float(one != other) for one, other in zip(ours, theirs))
+        yield event._replace(size=unordered if event.is_pooled else size, unordered=unordered, is_by_digest=True)
+
+
+def _settled(events: list[Event]) -> list[Event]:
+    """Rounding changes the digest of floats too. So a batch counts as differing by as much as the next sketch does,
+    and of any other such value nothing is said."""
+    settled: list[Event] = []
+    following: dict[bool, float] = {}
+    for event in reversed(events):
+        tracks = event.calls[0].raw.tracks
+        if not event.is_by_digest:
+            following[tracks] = event.size
+        elif event.size and event.kind != "integer":
+            if not event.is_data:
+                continue
+            event = event._replace(size=following.get(tracks, 1.0))
+        settled.append(event)
+    return settled[::-1]
+
+
 def _are_other_samples(a: list[Value], b: list[Value]) -> bool:
     """Of batches that differ in size: are they neither padded otherwise, nor copies of one another?"""
     if len({value.shape[1:] for value in (*a, *b)}) > 1 or not all(value.shape for value in (*a, *b)):
         return False
+    if _has_hidden(a, b):
+        ours, theirs, rows = _digests(a), _digests(b), [sum(value.shape[0] for value in run) for run in (a, b)]
+        return bool(ours and theirs and (ours[1] * rows[1] - theirs[1] * rows[0]) % fmt.DIGESTS)
     means = (np.sum([one.sketch[_POOLED] for one in run], 0) / sum(one.shape[0] for one in run) for run in (a, b))
     return _relative(next(means), next(means)) > 1e-3
 
@@ -134,7 +183,9 @@ def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> 
     if len(set(map(len, ours))) > 1 or len(set(map(len, theirs))) > 1:  # as when a cell's first call has no state
         if len(a) == len(b) and is_split_alike:
             for one, other in zip(a, b):
-                yield from _events([one], [other], side, True)
+                # One call's share of a sum can be held only against a like share.
+                if [value.form for value in _values(one, side)] == [value.form for value in _values(other, side)]:
+                    yield from _events([one], [other], side, True)
         return
     forms = [[(value.kind == "integer", value.shape[1:][-1:]) for value in run[0]] for run in (ours, theirs)]
     is_same_count = len(forms[0]) == len(forms[1]) and sorted(forms[0]) != sorted(forms[1])
@@ -144,12 +195,20 @@ def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> 
         about = side, i, first[0].kind
         if [value.shape for value in first] == [value.shape for value in second] and is_split_alike:
             unordered = _pooled(first, second)[0]
+            summed = []
             for calls, one, other in zip(zip(a, b), first, second):
-                x, y = one.sketch[_EXACT], other.sketch[_EXACT]
-                size = _relative(x, y, one.sketch[-1], other.sketch[-1])
-                yield Event(calls, *about, (one.shape, other.shape), size, factor(x, y), False, unordered)
+                event = Event(calls, *about, (one.shape, other.shape), 0.0)
+                if one.form == other.form == "own":
+                    x, y = one.sketch[_EXACT], other.sketch[_EXACT]
+                    size = _relative(x, y, one.sketch[-1], other.sketch[-1])
+                    yield event._replace(size=size, factor=factor(x, y), unordered=unordered)
+                else:
+                    summed.append((event, one, other))
+            if summed:
+                yield from _of_sums(summed[0][0], [entry[1] for entry in summed], [entry[2] for entry in summed])
         elif counts[0] == counts[1]:
-            yield Event((a[0], b[0]), *about, (first[0].shape, second[0].shape), *_pooled(first, second), True)
+            event = Event((a[0], b[0]), *about, (first[0].shape, second[0].shape), 0.0, is_pooled=True)
+            yield from _of_sums(event, first, second)
         elif len(a) == len(b) and is_split_alike and a[0].raw.tracks:
             shapes = next((one.shape, other.shape) for one, other in zip(first, second) if one.shape != other.shape)
             yield Event((a[0], b[0]), *about, shapes, math.inf)
@@ -180,7 +239,7 @@ class Forward:
         )
         if self.is_reordered:
             events = [one if one.unordered is None else one._replace(size=one.unordered, factor=None) for one in events]
-        self.events = events
+        self.events = _settled(events)
 
     @property
     def largest(self) -> float | None:

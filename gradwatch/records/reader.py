@@ -13,6 +13,7 @@ import msgspec
 
 from gradwatch.model.errors import ReportError
 from gradwatch.records import format as fmt
+from gradwatch.records import secrets
 from gradwatch.records.writer import files_in
 
 _FRAMES = msgspec.msgpack.Decoder(fmt.Frame)
@@ -35,12 +36,15 @@ class RecordFile:
         self.updates: list[int] = []
         self.passes: list[int] = []
         """Like `updates`, the position in the file of each."""
+        self._version = 0
+        self._trained_at: dict[str, int] = {}
         with self._open() as file:
             start = file.read(len(fmt.MAGIC) + fmt.WORD.size)
             if not fmt.MAGIC.startswith(start[: len(fmt.MAGIC)]):
                 raise ValueError("it is not a gradwatch record")
             if len(start) == len(fmt.MAGIC) + fmt.WORD.size:
-                if fmt.WORD.unpack(start[len(fmt.MAGIC) :])[0] > fmt.FORMAT_VERSION:
+                [self._version] = fmt.WORD.unpack(start[len(fmt.MAGIC) :])
+                if self._version > fmt.FORMAT_VERSION:
                     raise ValueError(f"its format is newer than version {fmt.FORMAT_VERSION}; upgrade gradwatch")
                 self._scan(file)
 
@@ -58,7 +62,7 @@ class RecordFile:
 
     def _scan(self, file: BinaryIO) -> None:
         position = file.tell()
-        while (frame := _next_frame(file)) is not None:
+        while (frame := self._next(file)) is not None:
             if isinstance(frame, fmt.Header) == (self.header is not _NO_HEADER):
                 raise ValueError("it is damaged: it does not have one header, at its start")
             if isinstance(frame, fmt.Header):
@@ -71,8 +75,14 @@ class RecordFile:
                 self.lines += frame.new_lines
                 self.notes |= dict.fromkeys(frame.notes)
                 self._check(frame)
+                for row in frame.updated_rows if self._version == 1 else ():
+                    self._trained_at.setdefault(self.tensors[frame.tensors[row]].name, position)
                 (self.updates if frame.is_update else self.passes).append(position)
             position = file.tell()
+
+    def _next(self, file: BinaryIO) -> fmt.Frame | None:
+        frame = _next_frame(file)
+        return secrets.without_text(frame) if self._version == 1 and isinstance(frame, fmt.Step | fmt.End) else frame
 
     def _check(self, step: fmt.Step) -> None:
         blocks = (step.tensors, step.weights), (step.grad_rows, step.grads), (step.updated_rows, step.changes)
@@ -86,8 +96,11 @@ class RecordFile:
     def step(self, position: int) -> fmt.Step:
         with self._open() as file:
             file.seek(position)
-            if not isinstance(frame := _next_frame(file), fmt.Step):
+            if not isinstance(frame := self._next(file), fmt.Step):
                 raise ValueError("it changed while it was being read")
+        if self._version == 1:  # it has to lack what a later record of the same run lacks
+            trained = {name for name, first in self._trained_at.items() if first <= position}
+            return secrets.without_inputs(frame, [self.tensors[index] for index in frame.tensors], trained)
         return frame
 
     def calls(self, step: fmt.Step) -> fmt.Calls:

@@ -72,7 +72,6 @@ def _count(number: int, result: ComparisonData) -> str:
 
 def _same(result: ComparisonData) -> list[tuple[str, str]]:
     a, b = result.runs
-    last = a.start + result.common - 1
     judged = [step for step in result.steps if step.tolerance is not None]
     largest = max((step.gradient or 0.0 for step in judged), default=0.0)
     tightest = min((step.tolerance or 0.0 for step in judged), default=0.0)
@@ -81,7 +80,6 @@ def _same(result: ComparisonData) -> list[tuple[str, str]]:
         ("gradients", f"differ by about {_percent(largest)} at most" if largest else "have equal sketches"),
         ("tolerance", f"{tolerance} of each tensor's gradient, for {result.precision}"),
         ("compared", "backward passes, as neither run has an update" * (result.unit != "update")),
-        ("not judged", f"steps {result.judged + 1} to {last}: rounding has grown too large" * (result.judged < last)),
         *_extent(result),
     ]
     if a.steps - a.start != b.steps - b.start or "killed" in (a.ending, b.ending):

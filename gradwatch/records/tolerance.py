@@ -15,6 +15,7 @@ import numpy as np
 
 from gradwatch.records.format import BUCKETS, PRECISIONS, Group, Plain, Precision
 from gradwatch.records.runs import Flags, Floats, Rows, Tensors, norms
+from gradwatch.records.secrets import digest
 
 GRADIENT: dict[Precision, float] = {"float32": 1e-4, "tf32": 0.02, "float16": 0.02, "bfloat16": 0.1}
 FORWARD_SHARE = 0.25
@@ -88,6 +89,8 @@ def changed_options(a: Group | None, b: Group | None) -> dict[str, tuple[Plain, 
 def differ(one: Plain, other: Plain) -> bool:
     if isinstance(one, int | float) and isinstance(other, int | float):
         return not math.isclose(one, other, rel_tol=1e-6) and not (math.isnan(one) and math.isnan(other))
+    if isinstance(one, str) and isinstance(other, str):  # a record may have only the digest of either
+        return digest(one) != digest(other)
     return one != other
 
 

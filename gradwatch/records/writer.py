@@ -1,13 +1,15 @@
-"""Writing a record: making room in its folder, and appending frames."""
+"""Writing a record: checking its folder, and appending frames."""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -15,6 +17,7 @@ from gradwatch.model.errors import UsageError
 from gradwatch.records.format import FORMAT_VERSION, FRAME, MAGIC, SUFFIX, WORD, Frame, Header
 
 _NAME = re.compile(r"rank(\d+)(?:-[\w-]+)?" + re.escape(SUFFIX))
+_MOST_IN_MEMORY = 16 * 2**20
 
 
 def checked_folder(given: object) -> str:
@@ -28,7 +31,7 @@ def checked_folder(given: object) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         for path in files_in(folder):
-            if not _is_ours(path):
+            if not is_ours(path):
                 raise UsageError(f"cannot record in {given}: its {path.name} is not a record, and would be overwritten")
     except OSError as error:
         raise UsageError(f"cannot record in {given}: {error.strerror}") from None
@@ -39,15 +42,11 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
 
 
-def remove_old(folder: str, rank: int, world_size: int) -> None:
-    """Remove this rank's files of an earlier record. Rank 0 also removes those of ranks that the job lacks."""
-    for path in files_in(Path(folder)):
-        owner = int(_NAME.findall(path.name)[0])
-        if (owner == rank or (rank == 0 and owner >= world_size)) and _is_ours(path):
-            path.unlink(missing_ok=True)
+def rank_of(path: Path) -> int:
+    return int(_NAME.findall(path.name)[0])
 
 
-def _is_ours(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
     """A full disk may have cut a file off inside its first line, and another rank may have just removed it."""
     if path.is_symlink() or (path.exists() and not path.is_file()):
         return False
@@ -62,18 +61,41 @@ def storable(text: str) -> str:
 
 
 class Writer:
-    """One file of a record. Each frame reaches the system at once, so a killed run keeps all that was appended."""
+    """One file of a record. Each frame reaches the system at once, so a killed run keeps all that was appended.
+
+    Until `publish` is called the frames are held aside, and the folder stays as it is.
+    """
 
     def __init__(self, folder: str, header: Header) -> None:
         worker = re.sub(r"[^\w-]", "_", header.worker, flags=re.ASCII)[:100]
         self._path = Path(folder, f"rank{header.rank}{worker and '-'}{worker}{SUFFIX}")
-        if _is_ours(self._path):
-            self._path.unlink(missing_ok=True)
-        with open(self._path, "xb") as file:
-            file.write(MAGIC + WORD.pack(FORMAT_VERSION) + _framed(header))
+        self._held: IO[bytes] | None = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, buffering=0)  # noqa: SIM115
+        self._held.write(MAGIC + WORD.pack(FORMAT_VERSION) + _framed(header))
+
+    @property
+    def is_published(self) -> bool:
+        return self._held is None
+
+    def publish(self) -> None:
+        """Put the file in the place of an earlier record's."""
+        if self._held is not None:
+            if is_ours(self._path):
+                self._path.unlink(missing_ok=True)
+            with self._held as held, open(self._path, "xb") as file:
+                held.seek(0)
+                shutil.copyfileobj(held, file)
+            self._held = None
+
+    def discard(self) -> None:
+        """Let go of the frames that were never published."""
+        if self._held is not None:
+            self._held.close()
 
     def append(self, frame: Frame) -> None:
         """The file is not held open, so the program's children do not inherit it."""
+        if self._held is not None:
+            self._held.write(_framed(frame))
+            return
         with open(self._path, "r+b") as file:
             file.seek(0, os.SEEK_END)
             file.write(_framed(frame))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from gradwatch.model.errors import UsageError
+from gradwatch.run.signals import blocked_for_new_threads
 
 
 def checked_folder(given: str) -> str:
@@ -34,7 +35,8 @@ class TensorBoard:
         if self._writer is None:
             from gradwatch.observe.tensorboard import open_writer
 
-            self._writer = open_writer(self._folder)
+            with blocked_for_new_threads():
+                self._writer = open_writer(self._folder)
         for key, value in metrics.items():
             self._writer.add_scalar(key, value, step)
         self._writer.flush()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from gradwatch.ledger.ledger import Ledger
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import Report
 from gradwatch.report.streams import tell
+from gradwatch.run.exceptions import raised
 from gradwatch.run.importing import AfterImport
 from gradwatch.run.recording import Recording, ending_of
 from gradwatch.run.reporter import Reporter
@@ -59,13 +61,16 @@ class Watcher:
         self._waiting: AfterImport | None = None
         self._final: Report | None = None
         self._pauses = 0
+        self._root = os.getcwd()
         self._recording = recording
         self._recorder: Recorder | None = None
+        self.is_terminated = False
+        """Whether a SIGTERM is about to end the process."""
 
     def start(self) -> None:
         tell_of_unread_file(self.settings)
         if self._recording:
-            self._recording.remove_old()
+            self._recording = self._recording.started()
         if self._is_scoped:
             importlib.import_module("torch")  # `enter` follows at once, and needs the observer
         if not _running:
@@ -121,11 +126,9 @@ class Watcher:
     def stop(self, error: BaseException | None = None, *, cut_short: bool = False) -> Report:
         """End the watch, explaining `error` if it can. `cut_short` tells that the next step might have come."""
         if self._final is None:
-            self._reporter.exception = _headline(error) if isinstance(error, Exception) else ""
             try:
                 self._ask(lambda observer: observer.catch_up(error))
-                if (recorder := self._recorder) and not self._reporter.has_given_up:
-                    recorder.end(ending_of(error, cut_short), error)
+                self._note_ending(error, cut_short)
             finally:
                 self._recorder = None
                 self._detach()
@@ -138,6 +141,21 @@ class Watcher:
             self._latest[:] = [self._final]
             self._announcer.final(self._final)
         return self._final
+
+    def _note_ending(self, error: BaseException | None, cut_short: bool) -> None:
+        is_explained = bool(error is not None and self._observer and self._observer.crashes.explains(error))
+        saved = None if error is None else raised(error, is_explained)
+        if saved and isinstance(error, Exception):
+            self._reporter.exception = saved.headline(self._root)
+        if self._recording is None:
+            return
+        # A pool ends its workers with SIGTERM when all is well, and so does the step limit.
+        is_killed = self.is_terminated and multiprocessing.parent_process() is None
+        ending = ending_of(error, cut_short, is_killed)
+        if self._recorder and not self._reporter.has_given_up:
+            self._recorder.end(ending, saved)
+        if sentence := self._recording.conclude():
+            self._reporter.unchecked(sentence)
 
     def abandon(self) -> None:
         """In a forked child, where the parent's books would be wrong and its report is the parent's to print."""
@@ -201,14 +219,6 @@ class Watcher:
             install.attach(self._observer)
             self._ask(lambda observer: observer.start_afresh())
             self._open_record()
-
-
-def _headline(error: Exception) -> str:
-    try:
-        line = str(error).strip().partition("\n")[0]
-    except Exception:
-        line = ""
-    return type(error).__name__ + (f": {line[:157]}..." if len(line) > 160 else f": {line}" * bool(line))
 
 
 def _is_interruption(error: BaseException | None) -> bool:

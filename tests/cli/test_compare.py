@@ -87,7 +87,7 @@ def test_a_run_that_steps_ended_or_that_was_killed_is_judged_as_far_as_it_went(t
     results = [gradwatch.compare("whole", name) for name in ("stopped", "killed")]
     assert [(one.same, one.common, one.runs[1].ending) for one in results] == [
         (True, 3, "stopped"),
-        (True, 4, "killed"),
+        (False, 4, "killed"),
     ]
 
 

@@ -50,6 +50,17 @@ ENDINGS = {
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     """,
+    "blocked-sigterm": """
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.2)
+        print(signal.sigpending(), signal.sigwait([signal.SIGTERM]), flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+        print("saved", flush=True)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        print("never", flush=True)
+    """,
     # A second lock of a mutex blocks in C as a collective operation does, and no signal interrupts it.
     "sigterm-while-blocked": """
         import ctypes, os, signal, threading
@@ -67,7 +78,7 @@ def assert_same_as_python(folder, *words):
     assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
     said = " ".join(watched.stderr.removeprefix(plain.stderr).split())
     assert watched.stderr.startswith(plain.stderr) and re.fullmatch(
-        rf"gradwatch: (\w+Error: [^;]*; )?{NOTHING_SEEN}", said
+        rf"gradwatch: (\w+Error at \S+:\d+; )?{NOTHING_SEEN}", said
     )
     assert load(folder / "out.json").complete
 

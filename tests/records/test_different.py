@@ -221,7 +221,7 @@ CASES = {
         4,
         "update",
         None,
-        "crashes after 3 updates: ValueError: no data",
+        "crashes after 3 updates: ValueError",
     ),
     "no-updates": (
         MLP,

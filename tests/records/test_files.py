@@ -3,19 +3,20 @@
 import errno
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import msgspec
 import pytest
 import recorded as r
 from recorded import MLP, edited
+from samples import command, write
 
 import gradwatch
 from gradwatch.records import format as fmt
 from gradwatch.records.reader import RecordFile
 from gradwatch.records.writer import Writer
 
-SAMPLE = Path(__file__).parents[1] / "record-v1"
 # It draws no random numbers, which may change with PyTorch's release.
 SAMPLE_PROGRAM = """
 import torch
@@ -31,10 +32,12 @@ for step in range(3):
 SHORT = edited(MLP, r.steps(4))
 
 
-def test_a_record_of_the_first_format_compares_with_a_new_one(record):
-    assert gradwatch.compare(SAMPLE, record(SAMPLE_PROGRAM)).common == 3
-    assert gradwatch.compare(SAMPLE, "a")
-    first = gradwatch.compare(SAMPLE, record(SAMPLE_PROGRAM.replace("Tanh", "Softsign"))).first
+@pytest.mark.parametrize("version", range(1, fmt.FORMAT_VERSION + 1))
+def test_a_record_of_each_format_compares_with_a_new_one(record, version):
+    sample = Path(__file__).parents[1] / f"record-v{version}"
+    assert gradwatch.compare(sample, record(SAMPLE_PROGRAM)).common == 3
+    assert gradwatch.compare(sample, "a")
+    first = gradwatch.compare(sample, record(SAMPLE_PROGRAM.replace("Tanh", "Softsign"))).first
     assert (first.stage, first.names[0]) == ("forward", "model.1")
 
 
@@ -46,6 +49,36 @@ def test_only_an_earlier_record_is_replaced(record, run):
     assert sorted(os.listdir(folder)) == ["notes.txt", "rank0.gwrec"]
     assert (folder / "notes.txt").read_text() == "mine"
     assert gradwatch.compare(folder, folder).common == 4
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"import copy": "import no_such_module, copy"},
+        {r.STEP: "    1 / 0\n"},
+        {r.STEP: "    raise KeyboardInterrupt\n"},
+        {r.START: "raise SystemExit(0)\n" + r.START},
+    ],
+    ids=["import", "after-backward", "interrupted", "help"],
+)
+def test_a_run_that_fails_before_its_first_update_leaves_an_earlier_record_alone(record, run, edit):
+    folder = Path(record(SHORT))
+    shutil.copy(folder / "rank0.gwrec", folder / "rank0-thread.gwrec")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    report = run(edited(SHORT, edit), record=folder, raises=BaseException).report
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert report.unchecked[-1].endswith("still holds an earlier run's record")
+
+
+def test_an_earlier_record_gives_way_to_one_update_or_to_finished_passes(record, run):
+    folder = Path(record(SHORT))
+    for name in ("rank0-thread.gwrec", "rank0-process1.gwrec"):
+        shutil.copy(folder / "rank0.gwrec", folder / name)
+    run(edited(SHORT, r.at(2, "1 / 0")), record=folder, raises=ZeroDivisionError)
+    assert os.listdir(folder) == ["rank0.gwrec"] and gradwatch.compare(folder, folder).common == 1
+    run(edited(SHORT, {r.STEP: ""}), record=folder)
+    result = gradwatch.compare(folder, folder)
+    assert (result.unit, result.common) == ("backward pass", 4)
 
 
 def test_a_bad_folder_is_refused_and_left_alone(tmp_path):
@@ -66,7 +99,7 @@ def test_a_file_that_is_cut_off_anywhere_gives_its_whole_steps(record):
     for length, steps in ((len(data) - 1, 4), (starts[3] + 100, 3), (starts[2] + 5, 2), (starts[1], 1)):
         path.write_bytes(data[:length])
         result = gradwatch.compare(whole, path.parent)
-        assert (result.same, result.common, result.runs[1].ending) == (True, steps, "killed")
+        assert (result.status, result.common, result.runs[1].ending) == (4, steps, "killed")
     for length, complaint in ((starts[0], "no step in common"), (30, "holds no record"), (0, "holds no record")):
         path.write_bytes(data[:length])
         with pytest.raises(gradwatch.UsageError, match=complaint):
@@ -89,6 +122,7 @@ def test_a_step_that_contradicts_itself_is_refused(record, change):
     other, file = record(edited(SHORT, {"(x).f": "(2 * x).f"})), RecordFile(Path(record(SHORT), "rank0.gwrec"))
     steps = [file.step(position) for position in file.passes + file.updates]
     writer = Writer("b", file.header)
+    writer.publish()
     for step in steps:
         writer.append(msgspec.structs.replace(step, **change) if step.is_update else step)
     with pytest.raises(gradwatch.ReportError, match="damaged"):
@@ -108,5 +142,12 @@ def test_a_full_disk_ends_the_record_and_not_the_run(record, run, monkeypatch, c
     assert run(edited(MLP), record="full", quiet=False).report.updates == 12
     assert capfd.readouterr().err.count("No space left on device; training goes on") == 1
     result = gradwatch.compare(whole, "full")
-    assert result
+    assert result.status == 4 and "`full` was killed, or its record cut off" in str(result)
     assert 1 < result.common < 12
+
+
+def test_a_run_that_sigterm_ended_is_not_judged_in_full(record, tmp_path):
+    write(tmp_path, edited(SHORT, r.at(3, "import signal; signal.raise_signal(signal.SIGTERM)")))
+    assert command(tmp_path, "run", "--record", "ended", "train.py").returncode == -signal.SIGTERM
+    result = gradwatch.compare(record(SHORT), "ended")
+    assert result.unjudged == ("`ended` was killed, or its record cut off, after 2 updates",)

@@ -97,6 +97,14 @@ def test_a_compiled_model_is_recorded_without_its_module_outputs(compared):
     assert result.notes == ("`b`: module outputs were not recorded once `torch.compile` was used",)
 
 
+def test_a_strict_export_works_and_module_calls_are_recorded_after_it(compared):
+    exported = r.at(2, "export(model, (x,), strict=True)")
+    program = edited(MLP, r.steps(3), exported, {r.START: "from torch.export import export\n" + r.START})
+    first = compared(program, edited(program, r.at(3, "model[1] = nn.Tanh()"))).first
+    assert (first.step, first.stage) == (3, "forward")
+    assert not hooks._global_forward_hooks
+
+
 def test_the_compiler_is_noticed_only_when_it_is_used():
     torch.compiler.disable(lambda: None)()
     assert not private.has_compiled()

@@ -1,10 +1,15 @@
 """Runs that compute the same thing in another way."""
 
+import json
+from dataclasses import replace
+
 import pytest
 import recorded as r
 from recorded import BARE, CONVNET, ENCODER, LORA, MLP, RECURRENT, edited
 
 import gradwatch
+from gradwatch.records.comparison import as_json
+from gradwatch.records.page import page
 
 CHANNELS_LAST = {"optimizer = ": "model.to(memory_format=torch.channels_last)\noptimizer = "}
 SUMMED = {"(), y)": "(), y, reduction='sum') * 100"}
@@ -63,8 +68,8 @@ CASES = {
 def test_equivalent_runs_are_the_same(compared, name):
     program, both, edits = CASES[name]
     result = compared(edited(program, *both), edited(program, *both, *edits))
-    assert result
     assert result.first is None
+    assert result.status == (0 if result.judged == result.common else 4)
     assert result.runs[0].steps == result.runs[1].steps == result.common >= 12
     assert result.judged >= (1 if "bfloat16" in name else 12)
     assert result.precision == ("bfloat16" if "bfloat16" in name else "float32")
@@ -123,14 +128,27 @@ def test_a_step_that_a_fused_optimizer_skips_is_no_update(compared):
 
 def test_an_interrupted_run_is_judged_as_far_as_it_went(compared):
     result = compared(edited(MLP), edited(MLP, r.at(5, "raise KeyboardInterrupt")), raises=KeyboardInterrupt)
-    assert result
-    assert (result.common, result.runs[1].ending) == (4, "stopped")
+    assert (result.status, result.common, result.runs[1].ending) == (4, 4, "killed")
 
 
 def test_runs_that_drift_too_far_say_how_far_they_were_judged(compared):
     fast = {"lr=0.003": "lr=0.05"}
     result = compared(edited(MLP, fast, r.steps(30)), edited(MLP, fast, r.steps(30), r.BFLOAT16))
-    assert result
+    assert not result and result.status == 4
     assert 1 <= result.judged < 30 == len(result.steps)
     assert f"steps {result.judged + 1} to 30: rounding has grown too large" in str(result)
     assert result.steps[-1].tolerance is None
+    assert json.loads(as_json(result))["unjudged"] == list(result.unjudged)
+    assert "rounding has grown too large" in page(result) and "are the same" not in page(result) + str(result)
+
+
+@pytest.mark.parametrize("program", [MLP, CONVNET, ENCODER, LORA], ids=["mlp", "convnet", "encoder", "adapter"])
+def test_label_smoothing_in_bfloat16_is_never_called_the_same(compared, program):
+    both = r.BFLOAT16, r.steps(40)
+    assert not compared(edited(program, *both), edited(program, *both, {"(), y)": "(), y, label_smoothing=0.1)"}))
+
+
+def test_a_reason_that_is_added_later_changes_the_verdict(compared):
+    result = compared(edited(BARE), edited(BARE))
+    doubted = replace(result, unjudged=("a file was not served",))
+    assert (result.same, result.status, doubted.same, doubted.status) == (True, 0, False, 4)

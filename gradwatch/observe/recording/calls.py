@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,10 @@ from gradwatch.observe.context import Context
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, uncompiled
+from gradwatch.observe.recording.batches import Value
 from gradwatch.observe.recording.describe import attributes_of
 from gradwatch.observe.recording.models import saved_buffers
-from gradwatch.observe.recording.sketches import Sketch, sketch, sketch_value
+from gradwatch.observe.recording.sketches import Sketch, fingerprint_of, sketch, sketch_value
 from gradwatch.records.format import Plain
 
 MOST_CALLS = 20_000
@@ -32,12 +33,11 @@ _MOST_UNTRACKED = 1_000
 _MOST_TENSORS = 8
 _MOST_ITEMS = 32
 _DEEPEST = 3
+_EXPORTER = "torch.export._trace"
+"""Every way to export calls its `_export`, also through a name that was imported before the watch began."""
 
-
-class Value(NamedTuple):
-    sketch: Sketch
-    shape: tuple[int, ...]
-    kind: Literal["integer", "float", "graph"]
+OnImport = Callable[[str, Callable[[], None]], Any]
+"""It calls back once the module is imported, unless the `cancel` of its result is called first."""
 
 
 @dataclass(eq=False, slots=True)
@@ -108,7 +108,7 @@ class CallLog:
                     continue
                 is_whole = not (tensor.is_floating_point() or tensor.is_complex())
                 kind: Any = "integer" if is_whole else "float" if node_of(tensor) is None else "graph"
-                value = Value(made, tuple(tensor.shape), kind)
+                value = Value(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
                 self._latest[id(tensor)] = private.Ref(tensor), private.version(tensor), value
             if tracks:
                 self.dtypes.add(tensor.dtype)
@@ -128,13 +128,17 @@ def _tensors_in(holder: Any, depth: int) -> Iterator[Tensor]:
 
 
 class CallHooks:
-    """Global hooks change what `torch.compile` builds, and make it warn, so they come off once it is used."""
+    """Global hooks change what `torch.compile` builds, and make it warn, so they come off once it is used.
 
-    def __init__(self, context: Context, log: Callable[[], CallLog]) -> None:
+    A strict export fails under any global hook, so they also come off while a model is exported.
+    """
+
+    def __init__(self, context: Context, log: Callable[[], CallLog], on_import: OnImport) -> None:
         self.has_met_compiler = False
         self._context = context
         self._log = log
-        self._patches = Patches()
+        self._on_import = on_import
+        self._patches, self._hooks = Patches(), Patches()
         self._is_on = False
 
     def install(self) -> None:
@@ -142,6 +146,12 @@ class CallHooks:
         if self._is_on or self.has_met_compiler:
             return
         self._is_on = True
+        self._add_hooks()
+        self._patches.wrap(torch, "compile", self._wrap_compile)
+        self._patches.on_undo(self._on_import(_EXPORTER, self._patch_export).cancel)
+
+    def _add_hooks(self) -> None:
+        self._hooks.undo()
         enter, leave = self._context.guard(self._enter), self._context.guard(self._leave)
 
         @uncompiled
@@ -154,14 +164,32 @@ class CallHooks:
             if not is_compiling() and len(rest) == 2:  # without the keywords, another thread has just removed it
                 leave(module, *rest)
 
-        self._patches.on_undo(module_hooks.register_module_forward_pre_hook(before).remove)
+        self._hooks.on_undo(module_hooks.register_module_forward_pre_hook(before).remove)
         handle = module_hooks.register_module_forward_hook(after, with_kwargs=True)
-        self._patches.on_undo(lambda: private.remove_global_forward_hook(handle))
-        self._patches.wrap(torch, "compile", self._wrap_compile)
+        self._hooks.on_undo(lambda: private.remove_global_forward_hook(handle))
 
     def remove(self) -> None:
         self._is_on = False
+        self._hooks.undo()
         self._patches.undo()
+
+    def _patch_export(self) -> None:
+        if hasattr(exporter := sys.modules.get(_EXPORTER), "_export"):
+            self._patches.wrap(exporter, "_export", self._wrap_export)
+
+    def _wrap_export(self, original: Function) -> Function:
+        def export(*args: Any, **kwargs: Any) -> Any:
+            self._hooks.undo()
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                drop_own_frame(error)
+                raise
+            finally:
+                if self._is_on:
+                    self._add_hooks()
+
+        return export
 
     def _wrap_compile(self, original: Function) -> Function:
         def compile(*args: Any, **kwargs: Any) -> Any:

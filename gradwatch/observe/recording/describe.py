@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import Graph, operation_of
 from gradwatch.records.format import Plain, Precision
+from gradwatch.records.secrets import digest
 from gradwatch.records.writer import storable
 
 _LONGEST_TEXT = 80
@@ -27,31 +29,43 @@ def _is_plain(value: object) -> bool:
     return value is None or issubclass(type(value), int | float | str)
 
 
-def _plain(value: Any) -> Plain:
-    """Subclasses, such as NumPy's floats and enumerations, become what they are made of."""
+def _plain(value: Any, is_public: bool) -> Plain:
+    """Subclasses, such as NumPy's floats and enumerations, become what they are made of. A string may be a secret."""
     if value is None or type(value) is bool:
         return value
     if isinstance(value, str):
-        return storable(str.__str__(value)[:_LONGEST_TEXT])
+        text = storable(str.__str__(value)[:_LONGEST_TEXT])
+        return text if is_public else digest(text)
     if isinstance(value, int):
         return int.__int__(value) if int.bit_length(value) < 64 else "a very large number"
     return float.__float__(value)
 
 
-def _entries(items: Iterable[tuple[object, Any]]) -> dict[str, Plain]:
+def _entries(items: Iterable[tuple[object, Any]], public: Collection[str] = ()) -> dict[str, Plain]:
+    """Only the keys in `public` keep their strings."""
     found: dict[str, Plain] = {}
     for key, value in items:
         if type(key) is not str or key.startswith("_") or not key.isascii():
             continue
         if _is_plain(value):
-            found[key] = _plain(value)
+            found[key] = _plain(value, key in public)
         elif type(value) in (tuple, list) and len(value) <= _MOST_ITEMS and all(map(_is_plain, value)):
-            found |= {f"{key}[{index}]": _plain(item) for index, item in enumerate(value)}
+            found |= {f"{key}[{index}]": _plain(item, key in public) for index, item in enumerate(value)}
     return found
 
 
+@functools.lru_cache(maxsize=256)
+def _arguments_of(kind: type) -> frozenset[str]:
+    """The names of the constructor's arguments, for a class of `torch.nn`."""
+    if (code := getattr(vars(kind).get("__init__"), "__code__", None)) is None:
+        return frozenset()
+    names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return names | {"nonlinearity"} if kind is nn.RNN else names  # it takes this one out of its `kwargs`
+
+
 def attributes_of(module: nn.Module) -> tuple[tuple[str, Plain], ...]:
-    return tuple(_entries(list(vars(module).items())).items())
+    bases = [base for base in type(module).__mro__ if base.__module__.startswith("torch.nn.modules.")]
+    return tuple(_entries(list(vars(module).items()), frozenset().union(*map(_arguments_of, bases))).items())
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Plain]:

@@ -17,9 +17,12 @@ from torch import nn
 
 from gradwatch.blame import source
 from gradwatch.model.subjects import Site
-from gradwatch.observe.recording.calls import Call, Value
+from gradwatch.observe.recording.batches import Value, concealed
+from gradwatch.observe.recording.calls import Call
 from gradwatch.observe.recording.sketches import Sketch, packed
 from gradwatch.records import format as fmt
+from gradwatch.records.earlier import EarlierRecord
+from gradwatch.records.secrets import without_inputs
 from gradwatch.records.writer import Writer, storable
 
 _LONGEST_LINE = 200
@@ -35,6 +38,7 @@ class Target(NamedTuple):
     """As a launcher gave it, with the world size."""
     root: str
     """Paths are stored relative to this folder."""
+    earlier: EarlierRecord
     on_failure: Callable[[str], None]
 
 
@@ -96,13 +100,14 @@ def place_in_job(given: tuple[int, int] | None) -> tuple[int, int]:
 
 class Output:
     def __init__(self, target: Target) -> None:
-        self.has_failed = False
+        self.has_failed = self._has_steps = False
         self._target = target
         self._writer: Writer | None = None
         self._tensors: _Table[fmt.TensorInfo] = _Table()
         self._modules: _Table[fmt.ModuleInfo] = _Table()
         self._lines: _Table[tuple[str, int]] = _Table()
         self._notes: _Table[str] = _Table()
+        self._trained: set[str] = set()
         rank, size = place_in_job(target.rank)
         parts = []
         if multiprocessing.parent_process():  # the ranks that one loop started get the same name
@@ -110,14 +115,14 @@ class Output:
             parts.append("process" + "_".join(map(str, (*above, max(own - rank, 0)))))
         if threading.current_thread() is not threading.main_thread():
             parts.append(threading.current_thread().name.partition(" (")[0])
-        script = self._path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+        script = self.path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
         self._header = fmt.Header(storable("-".join(parts)), rank, size, script, str(torch.__version__), target.seed)
 
-    def _path(self, file: str) -> str:
+    def path(self, file: str) -> str:
         return storable(file and os.path.normpath(file).removeprefix(self._target.root + os.sep))
 
     def line(self, file: str, line: int) -> fmt.Line:
-        return fmt.Line(self._path(file), line, storable(source.text(file, line)[:_LONGEST_LINE]) if file else "")
+        return fmt.Line(self.path(file), line, storable(source.text(file, line)[:_LONGEST_LINE]) if file else "")
 
     def note(self, what: str) -> None:
         self._notes.index(what)
@@ -135,26 +140,26 @@ class Output:
         ]
         passes = [fmt.Pass(one.loss, self._line(one.site), one.precision, one.has_kinks) for one in step.passes]
         calls = self._calls([call for call in step.calls if call.ended], name_of)
-        self.append(
-            fmt.Step(
-                is_update,
-                self._tensors.take_new(),
-                self._modules.take_new(),
-                [self.line(*place) for place in self._lines.take_new()],
-                tensors,
-                packed([one.weights for one in entries]),
-                list(grads),
-                packed(list(grads.values())),
-                list(changes),
-                packed(list(changes.values())),
-                step.are_changes_known,
-                groups,
-                passes,
-                step.age,
-                calls,
-                self._notes.take_new(),
-            )
+        frame = fmt.Step(
+            is_update,
+            self._tensors.take_new(),
+            self._modules.take_new(),
+            [self.line(*place) for place in self._lines.take_new()],
+            tensors,
+            packed([one.weights for one in entries]),
+            list(grads),
+            packed(list(grads.values())),
+            list(changes),
+            packed(list(changes.values())),
+            step.are_changes_known,
+            groups,
+            passes,
+            step.age,
+            calls,
+            self._notes.take_new(),
         )
+        self._has_steps = True
+        self.append(without_inputs(frame, [entry.info for entry in entries], self._trained))
 
     def _line(self, site: Site) -> int:
         return self._lines.index((site.file, site.line))
@@ -168,18 +173,19 @@ class Output:
             """A module's output is mostly the next one's input, and is stored once."""
             result = []
             for value in found:
-                if rows.setdefault(id(value), len(sketches)) == len(sketches):
+                if rows.setdefault(id(value.sketch), len(sketches)) == len(sketches):
                     sketches.append(value.sketch)
-                result.append(fmt.Value(rows[id(value)], value.shape, value.kind))
+                result.append(fmt.Value(rows[id(value.sketch)], value.shape, value.kind, value.form, value.digests))
             return result
 
         listed = []
-        for call in calls:
-            module = fmt.ModuleInfo(name_of(call.module()) or call.kind, call.kind, call.attributes)
+        names = [name_of(call.module()) or call.kind for call in calls]
+        for call, name, (inputs, outputs) in zip(calls, names, _storable_values(calls, names)):
+            module = fmt.ModuleInfo(name, call.kind, call.attributes)
             # Inside a library's model, the user's nearest line is the same for every call.
             line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.place)
             about = self._modules.index(module), line, positions.get(call.parent, -1), call.tracks
-            listed.append(fmt.Call(*about, call.began, call.ended, stored(call.inputs), stored(call.outputs)))
+            listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs)))
         return msgspec.msgpack.encode(fmt.Calls(listed, packed(sketches)))
 
     def append(self, frame: fmt.Step | fmt.End) -> None:
@@ -188,7 +194,33 @@ class Output:
             return
         try:
             self._writer = self._writer or Writer(self._target.folder, self._header)
+            if not self._writer.is_published and self._takes_over(frame):
+                self._writer.publish()
+                if multiprocessing.parent_process() is None:
+                    self._target.earlier.remove(self._header.rank, self._header.world_size, of_children=False)
             self._writer.append(frame)
+            if isinstance(frame, fmt.End):
+                self._writer.discard()
         except OSError as error:
             self.has_failed = True
             self._target.on_failure(f"the record in {self._target.folder} ends early: {error.strerror or error}")
+
+    def _takes_over(self, frame: fmt.Step | fmt.End) -> bool:
+        """An earlier record gives way to the first update, or to a run of backward passes that has ended well."""
+        is_worth_it = frame.is_update if isinstance(frame, fmt.Step) else frame.ending == "finished" and self._has_steps
+        return is_worth_it or not self._target.earlier.is_whole()
+
+
+def _storable_values(calls: list[Call], names: list[str]) -> list[tuple[list[Value], list[Value]]]:
+    """Give each call's inputs and outputs, with the small batches among them summed or hidden."""
+    listed = [(list(call.inputs), list(call.outputs)) for call in calls]
+    places: dict[tuple[str, bool, int, int], list[list[Value]]] = {}
+    for call, name, sides in zip(calls, names, listed):
+        for side, values in enumerate(sides):
+            for position, value in enumerate(values):
+                if value.kind != "graph":
+                    places.setdefault((name, call.tracks, side, position), []).append(values)
+    for (*_, position), holders in places.items():
+        for values, value in zip(holders, concealed([values[position] for values in holders])):
+            values[position] = value
+    return listed

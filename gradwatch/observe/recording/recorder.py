@@ -6,17 +6,14 @@ import multiprocessing
 import threading
 
 from gradwatch.observe import private
-from gradwatch.observe.naming.sites import unwound
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping
-from gradwatch.observe.recording.calls import CallHooks, CallLog
+from gradwatch.observe.recording.calls import CallHooks, CallLog, OnImport
 from gradwatch.observe.recording.output import Output, Target
 from gradwatch.observe.recording.worker import Worker
 from gradwatch.observe.tracking.leaves import Group
 from gradwatch.observe.tracking.running import Running
-from gradwatch.records.format import End, Ending
+from gradwatch.records.format import End, Ending, Line
 from gradwatch.records.writer import storable
-
-_LONGEST_ERROR = 200
 
 
 class _OfThread(threading.local):
@@ -28,13 +25,13 @@ class _OfThread(threading.local):
 class Recorder(Probe):
     """It runs on every pass and step, and writes to files where other probes emit events."""
 
-    def __init__(self, context: ProbeContext, target: Target) -> None:
+    def __init__(self, context: ProbeContext, target: Target, on_import: OnImport) -> None:
         super().__init__(context)
         self._target = target
         self._own = _OfThread()
         self._workers: list[Worker] = []
         self._in_backward: dict[Running, Worker] = {}
-        self._hooks = CallHooks(context, lambda: self._own.log)
+        self._hooks = CallHooks(context, lambda: self._own.log, on_import)
 
     def open(self) -> None:
         """Observation begins, or goes on after a pause."""
@@ -83,15 +80,18 @@ class Recorder(Probe):
         for worker in self._workers:
             worker.end_update(None)
 
-    def end(self, ending: Ending, error: BaseException | None) -> None:
-        """Say in each file how the run ended. A first process that never trained gets a file for that alone."""
+    def end(self, ending: Ending, raised: tuple[str, str, int, str] | None) -> None:
+        """Say in each file how the run ended. A first process that never trained gets a file for that alone.
+
+        `raised` has the exception's type, file and line, and what may be kept of its text.
+        """
         outputs = [worker.output for worker in self._workers]
         if not outputs and multiprocessing.parent_process() is None:
             outputs = [Output(self._target)]
         for output in outputs:
-            if ending == "crashed" and error is not None:
-                site, text = unwound(error.__traceback__)[0], "".join(x for x in error.args[:1] if type(x) is str)
-                summary = f"{type(error).__name__}: {text}".partition("\n")[0].removesuffix(": ")[:_LONGEST_ERROR]
-                output.append(End(ending, storable(summary), output.line(site.file, site.line) if site.file else None))
+            if ending == "crashed" and raised:
+                kind, file, line, text = raised
+                summary = storable(f"{kind}: {text}" if text else kind)
+                output.append(End(ending, summary, Line(output.path(file), line, "") if file else None))
             else:
                 output.append(End(ending))

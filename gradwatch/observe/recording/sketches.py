@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradwatch.observe import devices, private, values
+from gradwatch.observe.recording.batches import Fingerprint, fingerprint
 from gradwatch.records.format import BUCKETS, CALL_BUCKETS
+from gradwatch.records.secrets import FEWEST_TO_HIDE
 
 Sketch = NDArray[np.float64]
 _WIDTH = 4093
@@ -30,6 +32,8 @@ _HOST_BLOCK, _DEVICE_BLOCK = 4 * _LANES, 128 * _LANES
 """The rows that are added in one call: few enough for a processor's cache, or enough to keep an accelerator busy."""
 _FLOAT32_BLOCKS = 32
 """After so many, float64 takes over the sum."""
+_MOST_HASHED = 4096
+"""A larger tensor gets a fingerprint only if it is nearly all padding."""
 _UNREADABLE = (torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -143,6 +147,27 @@ def sketch_value(tensor: Tensor) -> Sketch | None:
         both = np.stack([_of_flat(dense.view(-1)), _of_flat(rows.sum(0))])
         norm = np.linalg.norm(_listed(torch.linalg.vector_norm(rows, dim=1)))
         return np.append(both.reshape(2, -1, CALL_BUCKETS).sum(1), norm)
+
+
+def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
+    """For a tensor that `sketch_value` can read. `None` where it is large, and has plenty of elements that count."""
+    if (dense := _dense(tensor)) is None:
+        return None
+    flat = dense.reshape(-1)
+    if len(flat) > _MOST_HASHED:
+        # Its start mostly settles this, and the last element goes with it to tell the padding.
+        start = torch.cat([flat[:_MOST_HASHED], flat[-1:]])
+        if _unpadded(start) >= FEWEST_TO_HIDE or _unpadded(flat) >= FEWEST_TO_HIDE:
+            return None
+    rows = flat.to("cpu", torch.float32, copy=True).view(-1, dense.shape[-1] if dense.ndim > 1 else 1)
+    with np.errstate(all="ignore"):
+        return fingerprint(rows.numpy(), _unpadded(rows.view(-1)))
+
+
+def _unpadded(flat: Tensor) -> int:
+    """Count the elements that are not padding, which is zero or else the value at one end."""
+    numbers = flat.float()
+    return min(int(torch.count_nonzero(numbers != padding)) for padding in (0, numbers[0], numbers[-1]))
 
 
 def packed(sketches: list[Sketch]) -> bytes:

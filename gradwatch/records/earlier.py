@@ -1,0 +1,42 @@
+"""The record that a folder held before a run, which stays whole until the run has something to put in its place."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from gradwatch.records.writer import files_in, is_ours, rank_of
+
+_Stamp = tuple[int, int, int]
+
+
+class EarlierRecord:
+    """It knows the files as they were when it was made, and so never takes a file of this run for one of them."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._stamps = _stamps(self._folder)
+
+    def is_whole(self) -> bool:
+        """Is there one, of which no process has replaced a file yet?"""
+        return bool(self._stamps) and _stamps(self._folder) == self._stamps
+
+    def remove(self, rank: int, world_size: int, *, of_children: bool) -> None:
+        """Remove what is left of this rank's files. Rank 0 also removes those of ranks that the job lacks.
+
+        Child processes replace their own files, so those are safe to remove only once the children have ended.
+        """
+        for path, stamp in _stamps(self._folder).items():
+            is_own = rank_of(path) == rank or (rank == 0 and rank_of(path) >= world_size)
+            is_due = of_children or "-process" not in path.name
+            if is_own and is_due and stamp == self._stamps.get(path) and is_ours(path):
+                path.unlink(missing_ok=True)
+
+
+def _stamps(folder: Path) -> dict[Path, _Stamp]:
+    stamps = {}
+    for path in files_in(folder):
+        with suppress(FileNotFoundError):  # another rank has just removed it
+            status = path.stat()
+            stamps[path] = status.st_ino, status.st_mtime_ns, status.st_size
+    return stamps

@@ -1,0 +1,42 @@
+"""What is saved of the program's exception. Its text may hold a password, and so may the source of its line."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import traceback
+from typing import NamedTuple
+
+from gradwatch.model.report import Location
+from gradwatch.report.wording import place
+
+_LONGEST_TEXT = 160
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Raised(NamedTuple):
+    kind: str
+    file: str
+    line: int
+    text: str = ""
+    """Its first line, where a rule explains it."""
+
+    def headline(self, root: str) -> str:
+        """Put it into words, as in `KeyError at train.py:12`."""
+        where = f" at {place(Location(self.file, self.line), root)}" if self.file else ""
+        return self.kind + where + (f": {self.text}" if self.text else "")
+
+
+def raised(error: BaseException, is_explained: bool = False) -> Raised:
+    """The place is the innermost line of the user's own code, or else of a library's."""
+    system = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>")
+    places = [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and isinstance(error.filename, str) and os.path.isfile(error.filename):
+        places.append((error.filename, error.lineno or 0))
+    others = [(file, line) for file, line in places if not file.startswith(_OURS)]
+    own = [(file, line) for file, line in others if not file.startswith(system) and f"-packages{os.sep}" not in file]
+    file, line = (own or others or [("", 0)])[-1]
+    text = str(error).strip().partition("\n")[0] if is_explained else ""
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT - 3]}..."
+    return Raised(type(error).__name__, file, line, text)
