@@ -3,13 +3,12 @@
 import argparse
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 
-from gradwatch.cli import overlay, revision
+from gradwatch.cli import revision
+from gradwatch.cli.dry_run import DryRun, Stopped
 from gradwatch.cli.outputs import checked_path
 from gradwatch.cli.program import Program
 from gradwatch.model.errors import UsageError
@@ -20,7 +19,6 @@ from gradwatch.records.page import page
 from gradwatch.report.storage import write_atomically
 from gradwatch.report.streams import encodable, tell
 
-DIFFERENT = 3
 _FORMATS: dict[str, Callable[[Comparison], str]] = {"json": as_json, "html": page}
 _MOST_FILES = 10
 _WORKING_TREE = "working tree"
@@ -36,8 +34,9 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         result = compare(*arguments.program) if arguments.rev is None else _with_commit(arguments)
     except KeyboardInterrupt:
-        tell("interrupted")
-        return 128 + signal.SIGINT
+        return Stopped(signal.SIGINT).conclude()
+    except Stopped as stop:
+        return stop.conclude()
     failures = []
     for flag, path in paths.items():
         try:
@@ -48,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(encodable(repr(result), sys.stdout))
     if failures:
         raise UsageError("; ".join(failures))
-    return 0 if result.same else DIFFERENT
+    return result.status
 
 
 def _with_commit(arguments: argparse.Namespace) -> Comparison:
@@ -56,30 +55,40 @@ def _with_commit(arguments: argparse.Namespace) -> Comparison:
     script = None if program.is_module else os.path.realpath(program.target)
     if script and not os.path.exists(script):
         raise UsageError(f"cannot run {program.target}: there is no such file")
-    commit = revision.read(
-        arguments.rev, os.path.dirname(script) if script and os.path.isfile(script) else script or "."
-    )
+    folder = os.path.dirname(script) if script and os.path.isfile(script) else script or "."
+    commit = revision.read(arguments.rev, folder, script)
     words = [f"--{flag}={value}" for flag in ("steps", "seed") if (value := getattr(arguments, flag)) is not None]
     words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
-    with (
-        tempfile.TemporaryDirectory(prefix="gradwatch-") as old,
-        tempfile.TemporaryDirectory(prefix="gradwatch-") as new,
-    ):
-        for label, folder, sources in ((arguments.rev, old, commit.sources), (f"the {_WORKING_TREE}", new, {})):
-            tell(f"recording {label}")
-            command = [*overlay.command(folder, sources), "run", "--quiet", "--record", folder, *words]
-            # Our stdout is the comparison's, and the checkout is to get no `__pycache__`.
-            status = subprocess.call(command, stdout=2, env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"})
-            if status == -signal.SIGINT:
-                raise KeyboardInterrupt
-            if not any(name.endswith(SUFFIX) for name in os.listdir(folder)):
-                raise UsageError(f"{label} ended with status {status}, and left no record")
+    with DryRun(commit.files) as dry_run:
+        old, new = os.path.join(dry_run.folder, "old"), os.path.join(dry_run.folder, "new")
+        try:
+            old_status = _record(dry_run, arguments.rev, old, words)
+            unserved = commit.unserved(dry_run.imported, dry_run.unserved)
+            dry_run.files = {}
+            new_status = _record(dry_run, f"the {_WORKING_TREE}", new, words)
+        finally:
+            dry_run.tell_held_back()
         result = compare(old, new, (arguments.rev, _WORKING_TREE))
-    notes = list(result.notes)
-    if script and commit.sources.get(script, b"") is None:
+    notes, unjudged = list(result.notes), list(result.unjudged)
+    if commit.lacks_script:
         notes.append(f"{arguments.rev} has no {program.target}, so both runs used the {_WORKING_TREE}'s")
-    if commit.others:
-        more = f" and {len(commit.others) - _MOST_FILES:,} more" * (len(commit.others) > _MOST_FILES)
-        listed = ", ".join(commit.others[:_MOST_FILES]) + more
-        notes.append(f"these have changed too, and both runs read them from the {_WORKING_TREE}: {listed}")
-    return replace(result, notes=tuple(notes))
+    for reason, paths in unserved.items():
+        unjudged.append(f"the run of {arguments.rev} may not have got its own {_listed(paths, commit.top)}: {reason}")
+    for run, status in zip(result.runs, (old_status, new_status)):
+        if status < 0 and run.ending != "killed":  # it had the time to finish its record
+            unjudged.append(f"`{run.name}` was killed by signal {-status}")
+    return replace(result, notes=tuple(notes), unjudged=tuple(unjudged))
+
+
+def _record(dry_run: DryRun, label: str, folder: str, words: list[str]) -> int:
+    tell(f"recording {label}")
+    os.mkdir(folder)
+    status = dry_run.run_aside(["run", "--quiet", "--record", folder, *words])
+    if not any(name.endswith(SUFFIX) for name in os.listdir(folder)):
+        raise UsageError(f"{label} ended with status {status}, and left no record")
+    return status
+
+
+def _listed(paths: list[str], top: str) -> str:
+    more = f" and {len(paths) - _MOST_FILES:,} more" if len(paths) > _MOST_FILES else ""
+    return ", ".join(os.path.relpath(path, top) for path in paths[:_MOST_FILES]) + more

@@ -20,6 +20,7 @@ from gradwatch.dry import real
 from gradwatch.dry.entering import enter, write_sitecustomize
 from gradwatch.dry.guards import VIEW_FOLDER, Janitor, Witness
 from gradwatch.dry.scratch import Link, Scratch
+from gradwatch.report.streams import tell
 from gradwatch.report.wording import relative
 from gradwatch.run.launcher import given_rank
 
@@ -38,25 +39,39 @@ sys.exit(_main(sys.argv[2], sys.argv[3:]))
 """
 
 
+class Stopped(BaseException):
+    """A signal has asked a command that makes several runs to end."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def conclude(self) -> int:
+        """Say so, and return the exit status."""
+        tell("interrupted" if self.number == signal.SIGINT else f"stopped by {signal.Signals(self.number).name}")
+        return 128 + self.number
+
+
 class DryRun:
     """Runs commands that change no file. Each run starts from the files as they are, and `files` on top of those.
 
-    `files` holds contents by real path, which need not exist. `None` hides a file.
+    `files` holds contents by real path, which need not exist. `None` hides a file. They may be changed
+    between runs.
     """
 
     def __init__(self, files: Mapping[str, bytes | Link | None] | None = None) -> None:
-        self._files = dict(files or {})
+        self.files = dict(files or {})
         self.folder = ""
         """A private folder for our own outputs, which lasts as long as the context."""
         self.signal: int | None = None
         """The signal with which someone asked this process to end during a run, whatever the child made of it."""
-        self.left: list[str] = []
-        """The new folders that had to stay, for files of unknown origin in them. Later runs do not see them."""
         self.imported: list[tuple[str, ...]] = []
         """If there are `files`: each top-level name that the last run imported, with the folder that it came from."""
         self.unserved: list[str] = []
         """Those of `files` that the last run named to a program which sees only the disk."""
-        self._line = ""
+        self._changed: list[str] = []
+        self._new: list[str] = []
+        self._left: list[str] = []
+        """What is new and had to stay, because it may be another job's. Later runs do not see it."""
 
     def __enter__(self) -> DryRun:
         self._root = os.path.realpath(tempfile.mkdtemp(prefix="gradwatch-"))
@@ -88,22 +103,38 @@ class DryRun:
         rank = given_rank()
         scratch = Scratch(os.path.join(self._root, VIEW_FOLDER))
         scratch.create(
-            served=list(self._files),
+            served=list(self.files),
             outputs=outputs,
             working_folders=[os.getcwd(), *_script_folders(words)],
             is_one_of_many_ranks=bool(rank and rank[1] > 1),
         )
         try:
             write_sitecustomize(scratch)
-            for path, content in {**dict.fromkeys(self.left), **self._files}.items():
+            for path, content in {**dict.fromkeys(self._left), **self.files}.items():
                 scratch.serve(path, content)
             return self._supervise(scratch.root, words, (stdin, stdout, stderr), env)
         finally:
             self._conclude(scratch, outputs)
 
+    def run_aside(self, words: Sequence[str]) -> int:
+        """Make one of a command's several runs, with its stdout sent to stderr. Raises `Stopped` after a signal."""
+        status = self.run(words, stdout=2)
+        if self.signal or status == -signal.SIGINT:
+            raise Stopped(self.signal or signal.SIGINT)
+        return status
+
+    def tell_held_back(self) -> None:
+        if line := self.held_back():
+            tell(line)
+
     def held_back(self) -> str:
-        """Return the line that says what the last run was kept from doing, or "" if there was nothing."""
-        return self._line
+        """Return the line that says what the runs were kept from doing, or "" if there was nothing."""
+        held = [f"changes to {_listed(self._changed)}"] if self._changed else []
+        held += [f"the new {_listed(self._new)}"] if self._new else []
+        parts = [f"this dry run held back {', and '.join(held)}"] if held else []
+        if self._left:
+            parts.append(f"left in place, as native code or another job wrote there: {_listed(self._left)}")
+        return "; ".join(parts)
 
     def _supervise(self, root: str, words: Sequence[str], streams: Sequence[Stream], env: Any) -> int:
         """Start the child and wait for it, passing on the signals that only this process gets."""
@@ -168,15 +199,12 @@ class DryRun:
         folder = os.getcwd()
         new += [path for path in made if path not in left and (real.is_within(path, folder) or not _is_temporary(path))]
         left = [path for path in left if not any(real.is_within(output, path) for output in outputs)]
-        self.left += _outermost(left)
+        self._changed += changed
+        self._new += new
+        self._left += _outermost(left)
         self.imported = scratch.notes("imported")
         self.unserved = [path for (path,) in scratch.notes("unserved")]
         shutil.rmtree(scratch.root, ignore_errors=True)
-        held = [f"changes to {_listed(changed)}"] if changed else []
-        held += [f"the new {_listed(new)}"] if new else []
-        parts = [f"this dry run held back {', and '.join(held)}"] if held else []
-        parts += [f"left in place, as native code or another job wrote there: {_listed(left)}"] if left else []
-        self._line = "; ".join(parts)
 
 
 def _script_folders(words: Sequence[str]) -> list[str]:

@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch.cli import overlay
 from gradwatch.cli.diff import label, print_diff
+from gradwatch.cli.dry_run import DryRun, Stopped
 from gradwatch.cli.outputs import FINDINGS, WATCH_FAILED, status_for
 from gradwatch.cli.program import Program
 from gradwatch.fixes.files import File
@@ -40,17 +39,22 @@ def main(arguments: argparse.Namespace) -> int:
     words = ["--steps", str(arguments.steps)] * bool(arguments.steps) + ["--thorough"] * bool(arguments.thorough)
     words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
     try:
-        return _fix(words, arguments.write)
+        with DryRun() as dry_run:
+            try:
+                return _fix(dry_run, words, arguments.write)
+            finally:
+                dry_run.tell_held_back()
     except KeyboardInterrupt:
-        tell("interrupted")
-        return 128 + signal.SIGINT
+        return Stopped(signal.SIGINT).conclude()
+    except Stopped as stop:
+        return stop.conclude()
     except subprocess.CalledProcessError as refusal:  # `run` has said what is wrong
         return refusal.returncode
 
 
-def _fix(words: list[str], write: bool) -> int:
+def _fix(dry_run: DryRun, words: list[str], write: bool) -> int:
     tell_of_unread_file(resolve())
-    before = _run(words, {})
+    before = _run(dry_run, words, {})
     if before.report.failed and not before.problems:
         say(render(before.report, sys.stderr))
         return WATCH_FAILED
@@ -69,7 +73,7 @@ def _fix(words: list[str], write: bool) -> int:
         return FINDINGS
 
     tell("running the script again, with the patch")
-    after = _run(words, patch.new)
+    after = _run(dry_run, words, patch.new)
     has_passed = _judge(patch, before, after)
     tell(f"loss before the patch: {_losses(before.report)}")
     tell(f"loss after the patch:  {_losses(after.report)}")
@@ -84,16 +88,16 @@ def _fix(words: list[str], write: bool) -> int:
     return FINDINGS if after.problems else 0
 
 
-def _run(words: list[str], patched: Mapping[str, bytes]) -> _Run:
-    """`gradwatch run` with these words, in a process of its own. Its stdout goes to stderr, as ours is the diff's."""
+def _run(dry_run: DryRun, words: list[str], patched: Mapping[str, bytes]) -> _Run:
+    """Make a dry run of `gradwatch run` with these words. Its stdout goes to stderr, as ours is the diff's."""
     fail_on = resolve().fail_on
-    with tempfile.TemporaryDirectory(prefix="gradwatch-") as folder:
-        command = [*overlay.command(folder, patched), "run", "--quiet", "--json", os.path.join(folder, "run.json")]
-        status = subprocess.call([*command, *words], stdout=2)
-        if status == -signal.SIGINT:
-            raise KeyboardInterrupt
-        saved = list(Path(folder).glob("run*.json"))  # under a launcher, its name has the rank in it
-        report = load(saved[0]) if saved else Report(complete=False)
+    folder = Path(dry_run.folder, "after" if patched else "before")
+    folder.mkdir()
+    dry_run.files = dict(patched)
+    command = ["run", "--quiet", "--json", str(folder / "run.json"), *words]
+    status = dry_run.run_aside(command)
+    saved = list(folder.glob("run*.json"))  # under a launcher, its name has the rank in it
+    report = load(saved[0]) if saved else Report(complete=False)
     if status == 2 and not report.complete and not report.backwards:
         raise subprocess.CalledProcessError(status, command)
     return _Run(0 if status == status_for(report, fail_on) else status, report)

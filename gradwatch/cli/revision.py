@@ -4,42 +4,146 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path, PurePath
 
+from gradwatch.dry.modules import PACKAGE_FOLDERS
+from gradwatch.dry.real import is_within
+from gradwatch.dry.scratch import Link
 from gradwatch.model.errors import UsageError
 
-_FILE_MODES = (b"100644", b"100755")
-_ABSENT = b"000000"
+_LINK, _SUBMODULE = "120000", "160000"
+_NAMES_AT_ONCE = 100
+_COMPILED = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".pxd", ".rs", ".so", ".pyd", ".dll", ".dylib")
+_READ_NATIVELY = (".db", ".sqlite", ".sqlite3", ".h5", ".hdf5", ".parquet", ".arrow", ".feather", ".mdb", ".onnx")
 
 
 @dataclass(frozen=True)
 class Revision:
-    sources: dict[str, bytes | None]
-    """Its Python files that differ, by real path. `None` for one that was added since."""
-    others: list[str]
-    """Changed files of other kinds, from the top of the repository."""
+    top: str
+    """The real path of the repository."""
+    files: dict[str, bytes | Link | None]
+    """Its tracked files that differ, by real path. `None` for a file or a folder that was added since."""
+    submodules: list[str]
+    """The paths of those that differ."""
+    lacks_script: bool
+
+    def unserved(self, imported: Iterable[Sequence[str]], named: Iterable[str]) -> dict[str, list[str]]:
+        """Return the changed paths that a run did not get from the commit, or may not have, under the reason.
+
+        `imported` holds each top-level name that the run imported, with its folder. `named` are the paths that it
+        gave to programs outside the view.
+        """
+        reasons = {
+            "a submodule is read from the working tree": self.submodules,
+            "native code is built from the working tree": [path for path in self.files if path.endswith(_COMPILED)],
+            "native code reads the working tree's files": sorted(
+                {*named, *(path for path in self.files if path.endswith(_READ_NATIVELY))}
+            ),
+        }
+        for name, folder in imported:
+            if copied := self._copied_to(name, os.path.realpath(folder)):
+                reasons[f"`{name}` is imported from a copy in {folder}"] = copied
+        return {reason: paths for reason, paths in reasons.items() if paths}
+
+    def _copied_to(self, name: str, folder: str) -> list[str]:
+        """Return the changed files of a package or module which was imported from outside the checkout's sources."""
+        if is_within(folder, self.top) and PACKAGE_FOLDERS.isdisjoint(Path(folder).relative_to(self.top).parts):
+            return []
+        copied = []
+        for path in self.files:
+            for source in (Path(path), *Path(path).parents):
+                is_named = source.name in (name, f"{name}.py") and is_within(str(source), self.top)
+                if is_named and not source.with_name("__init__.py").exists():  # else it is only a subpackage
+                    is_package = source.suffix == ".py" or (source / "__init__.py").exists()
+                    copy = Path(folder, Path(path).relative_to(source.parent))
+                    if copy.exists() or (is_package and Path(folder, source.name).exists()):
+                        copied.append(path)
+                        break
+        return copied
 
 
-def read(revision: str, folder: str) -> Revision:
-    """Of the repository that holds `folder`. Raises `UsageError` with git's own complaint."""
+def read(revision: str, folder: str, script: str | None = None) -> Revision:
+    """Read the repository that holds `folder`. Raises `UsageError` with git's own complaint.
+
+    The file `script` is left in sight, with its folders, even if the commit does not have it.
+    """
     top = os.path.realpath(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
     try:
         commit = _git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip().decode()
     except UsageError:
         raise UsageError(f"--rev {revision} names no commit of the repository in {top}") from None
-    # `git diff` may rewrite the index. This leaves it alone, but also lists files that were only touched.
-    fields = _git(top, "diff-index", "--raw", "-z", "--no-renames", "--no-abbrev", commit, "--").split(b"\0")
-    sources: dict[str, bytes | None] = {}
-    others = []
-    for about, name in zip(fields[::2], map(os.fsdecode, fields[1::2])):
-        (old_mode, new_mode, blob, *_), path = about[1:].split(), os.path.join(top, name)
-        if name.endswith(".py") and old_mode in _FILE_MODES and new_mode in (*_FILE_MODES, _ABSENT):
-            sources[path] = _git(top, "cat-file", "blob", blob.decode())
-        elif name.endswith(".py") and old_mode == _ABSENT and new_mode in _FILE_MODES:
-            sources[path] = None
-        elif not (old_mode in _FILE_MODES and os.path.isfile(path)) or _git(top, "hash-object", path).strip() != blob:
-            others.append(name)
-    return Revision(sources, others)
+    tree = {}
+    for line in _lines(top, "ls-tree", "-r", "-z", commit):
+        about, _, name = line.partition("\t")
+        mode, _, blob = about.split()
+        tree[name] = mode, blob
+    names = _suspects(top, commit)
+    hashes = _hashes(top, [name for name in names if name in tree])
+    files: dict[str, bytes | Link | None] = {}
+    submodules = []
+    for name in names:
+        path = path_in(PurePath(top), name)
+        mode, blob = tree.get(name, ("", ""))
+        if mode == _SUBMODULE or os.path.lexists(os.path.join(path, ".git")):
+            submodules.append(path)
+        elif not mode:
+            if path != script:
+                files[path] = None
+        elif mode == _LINK:
+            target = os.fsdecode(_git(top, "cat-file", "blob", blob))
+            if not os.path.islink(path) or os.readlink(path) != target:
+                files[path] = Link(target)
+        elif hashes.get(name) != blob:  # As a checkout would write it: with its line endings, and through LFS.
+            files[path] = _git(top, "cat-file", "--filters", f"--path={name}", blob)
+    lacks_script = bool(script and os.path.isfile(script)) and all(path_in(Path(top), name) != script for name in tree)
+    return Revision(top, _with_added_folders(files, top), submodules, lacks_script)
+
+
+def path_in(top: PurePath, name: str) -> str:
+    """Return the path of a file that git has named, which it does with slashes on every system."""
+    return str(top.joinpath(*name.split("/")))
+
+
+def _suspects(top: str, commit: str) -> list[str]:
+    """Name the files that may differ. `git diff` would tell for sure, but it may rewrite the index."""
+    names = _lines(
+        top, "diff-index", "--name-only", "-z", "--no-renames", "--ignore-submodules=untracked", commit, "--"
+    )
+    # Git does not look at a file that is marked `assume-unchanged` or `skip-worktree`.
+    marked = [line[2:] for line in _lines(top, "ls-files", "-v", "-z") if line[0] in "hsS"]
+    return list(dict.fromkeys(names + [name for name in marked if os.path.isfile(os.path.join(top, name))]))
+
+
+def _hashes(top: str, names: list[str]) -> dict[str, str]:
+    plain = [name for name in names if os.path.isfile(path := os.path.join(top, name)) and not os.path.islink(path)]
+    hashes: dict[str, str] = {}
+    for start in range(0, len(plain), _NAMES_AT_ONCE):
+        some = plain[start : start + _NAMES_AT_ONCE]
+        hashes.update(zip(some, _git(top, "hash-object", "--", *some).decode().split()))
+    return hashes
+
+
+def _with_added_folders(files: dict[str, bytes | Link | None], top: str) -> dict[str, bytes | Link | None]:
+    """Hide the folders that hold only added files, as a checkout would remove them."""
+    files = dict(files)
+    needed = {str(folder) for path, content in files.items() if content is not None for folder in Path(path).parents}
+    needed |= {str(folder) for start in (top, os.getcwd()) for folder in (Path(start), *Path(start).parents)}
+    folders = {str(folder) for path in files for folder in Path(path).parents} - needed
+    for folder in sorted(folders, reverse=True):
+        inside = [os.path.join(folder, name) for name in os.listdir(folder)] if os.path.isdir(folder) else []
+        if all(files.get(path, b"") is None or os.path.basename(path) == "__pycache__" for path in inside):
+            files.setdefault(folder, None)
+    return {
+        path: content
+        for path, content in files.items()
+        if content is not None or files.keys().isdisjoint(map(str, Path(path).parents))
+    }
+
+
+def _lines(folder: str, *words: str) -> list[str]:
+    return os.fsdecode(_git(folder, *words)).split("\0")[:-1]
 
 
 def _git(folder: str, *words: str) -> bytes:

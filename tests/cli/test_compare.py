@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import pytest
 import recorded as r
@@ -10,7 +10,8 @@ from recorded import MLP, edited
 from samples import command, python, write
 
 import gradwatch
-from gradwatch.cli import main, overlay, revision
+from gradwatch.cli import main, revision
+from gradwatch.cli.dry_run import DryRun
 
 SAMPLE = str(Path(__file__).parents[1] / "record-v1")
 
@@ -132,19 +133,94 @@ def test_rev_runs_a_commit_and_leaves_the_checkout_alone(tmp_path):
     assert result.stdout.startswith("the runs part at step 1, in the forward pass of `model.1`\n")
     assert "old/layers.py:4  return self[1](self[0](x))" in result.stdout
     assert "1e-05 in `HEAD`, 0.01 in `working tree`" in result.stdout
-    assert result.stdout.endswith("both runs read them from the working tree: a.yaml\n")
     assert Path(".git/index").read_bytes() == before[1]
     assert git("status", "--porcelain", "--ignored") == before[0]
     assert main(["compare", "--rev=--nonsense", "train.py"]) == 2
 
 
-def test_imports_find_what_the_commit_had(tmp_path):
+def test_imports_find_what_the_commit_had(tmp_path, capfd):
     files = {"split.py": "x = 'module'", "space/deep/part.py": "x = 'namespace'", "plain/kept.py": "x = 'old'"}
     script = "import split, space.deep.part as part, plain.kept, importlib.util as u\n"
     commit(tmp_path, {**files, "train.py": script + "print(split.x, part.x, plain.kept.x, u.find_spec('added'))"})
     git("rm", "-rq", "split.py", "space")
     commit(tmp_path, {"split/__init__.py": "1 / 0", "plain/__init__.py": "1 / 0", "plain/kept.py": "", "added.py": ""})
-    (tmp_path / ".git/copies").mkdir()
-    words = overlay.command(str(tmp_path / ".git/copies"), revision.read("HEAD~1", ".").sources)
-    result = python(tmp_path, *words[1:], "run", "--quiet", "train.py")
-    assert result.stdout == "module namespace old None\n", result.stderr
+    with DryRun(revision.read("HEAD~1", ".").files) as dry_run:
+        assert dry_run.run(["run", "--quiet", "train.py"]) == 0
+    assert capfd.readouterr().out == "module namespace old None\n"
+
+
+def test_the_old_run_gets_every_kind_of_tracked_file(tmp_path, capfd):
+    script = """
+        import glob, os, subprocess, sys
+        print(sorted(glob.glob("**", recursive=True)), os.readlink("current"), flush=True)
+        print(*(open(name).read() for name in ("current", "conf/deep/a.yaml", "was_file", "was_folder/a", "local")))
+        sys.stdout.flush()
+        subprocess.run([sys.executable, "tools/prepare.py", "now"], env={})
+    """
+    Path("current").symlink_to("one")
+    files = {"one": "1", "two": "2", "conf/deep/a.yaml": "lr", "was_file": "f", "was_folder/a": "a", "local": "old"}
+    commit(tmp_path, {**files, "train.py": script, "tools/prepare.py": "import sys; print(sys.argv, __file__)"})
+    expected = python(tmp_path, "train.py").stdout
+    git("rm", "-rq", "current", "was_file", "was_folder")
+    Path("current").symlink_to("two")
+    added = {"was_file/a": "", "was_folder": "", "added/deep/b.yaml": ""}
+    commit(tmp_path, {**added, "conf/deep/a.yaml": "LR", "tools/prepare.py": "1 / 0"})
+    git("update-index", "--assume-unchanged", "local")
+    Path("local").write_text("new")
+    with DryRun(revision.read("HEAD~1", ".").files) as dry_run:
+        dry_run.run(["run", "--quiet", "train.py"])
+    assert tuple(capfd.readouterr()) == (expected, "") and dry_run.held_back() == ""
+
+
+def test_a_path_from_git_gets_the_separators_of_windows():
+    assert revision.path_in(PureWindowsPath("C:/repo"), "src/model.py") == r"C:\repo\src\model.py"
+
+
+BY_HAND = """\
+import os, torch
+w = torch.load("model.pt") if os.path.exists("model.pt") else torch.ones(3, requires_grad=True)
+for _ in range(3):
+    w.grad = None
+    w.square().sum().backward()
+    with torch.no_grad():
+        w -= lr * w.grad
+torch.save(w, "model.pt")
+"""
+
+
+def test_rev_sees_a_changed_configuration(tmp_path):
+    commit(tmp_path, {"train.py": "exec(open('conf/run.cfg').read())\n" + BY_HAND, "conf/run.cfg": "lr = 0.1"})
+    write(tmp_path, "lr = 0.2", "conf/run.cfg")
+    assert command(tmp_path, "compare", "--rev", "HEAD", "train.py").returncode == 3
+
+
+def test_the_second_run_does_not_resume_from_the_first(tmp_path):
+    commit(tmp_path, {"train.py": "lr = 0.1\n" + BY_HAND})
+    result = command(tmp_path, "compare", "--rev", "HEAD", "train.py")
+    assert result.returncode == 0 and result.stderr.count("held back the new model.pt") == 1
+    assert git("status", "--porcelain", "--ignored") == ""
+
+
+def test_a_change_that_cannot_be_served_is_not_the_same(tmp_path, tmp_path_factory, monkeypatch):
+    installed = tmp_path_factory.mktemp("installed")
+    write(installed, "lr = 0.1", "ours/__init__.py")
+    (tmp_path / "vendor").mkdir()
+    monkeypatch.chdir("vendor")
+    commit(Path(), {"a.py": "1"})
+    monkeypatch.chdir(tmp_path)
+    script = "import os; os.system('cat a.txt')\nfrom ours import lr\n" + BY_HAND
+    files = {"src/ours/__init__.py": "lr = 0.2", "a.txt": "1", "docs/torch/notes.md": "1", "lib/torch/ops.py": "1"}
+    commit(tmp_path, {"train.py": script, "lib/__init__.py": "", **files})
+    for name in (*files, "vendor/a.py"):
+        write(tmp_path, "lr = 0.1", name)
+    result = command(tmp_path, "compare", "--rev", "HEAD", "train.py", env={"PYTHONPATH": str(installed)})
+    assert result.returncode == 4 and "the same" not in result.stdout
+    assert "own vendor: a submodule" in result.stdout and "own a.txt: native code" in result.stdout
+    assert f"own src/ours/__init__.py: `ours` is imported from a copy in {installed}" in result.stdout
+    assert "torch" not in result.stdout
+
+
+def test_a_run_that_is_terminated_is_not_the_same(tmp_path):
+    commit(tmp_path, {"train.py": "lr = 0.1\n" + BY_HAND + "os.kill(os.getpid(), 15)"})
+    result = command(tmp_path, "compare", "--rev", "HEAD", "train.py")
+    assert result.returncode == 4 and "killed" in result.stdout

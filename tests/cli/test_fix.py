@@ -1,9 +1,10 @@
 """`gradwatch fix`, which runs real programs in processes of their own."""
 
-import marshal
 import os
 import re
+import signal
 import subprocess
+import sys
 
 import pytest
 import samples
@@ -49,9 +50,7 @@ def test_patch_in_an_imported_module_is_tried_aside(fix, tmp_path):
     assert "gone: stale-grad at src/loop.py:5" in said and "no new finding" in said
     assert f"loss after the patch:  1 at first, {0.8**8:.6g} after 5 backward passes" in said
 
-    # The bytecode cache must not have kept the patched module.
-    (cached,) = module.parent.glob("__pycache__/loop.*.pyc")
-    assert marshal.loads(cached.read_bytes()[16:]) == compile(TRAIN, module, "exec")
+    assert sorted(os.listdir(module.parent)) == ["loop.py", "main.py"]
     subprocess.run(["git", "apply"], input=diff, text=True, check=True)
     assert module.read_text() == PATCHED
 
@@ -93,7 +92,7 @@ def test_patch_that_fails_is_not_written(fix, tmp_path, text, complaint):
 
 
 def test_file_edited_during_the_second_run_is_not_overwritten(fix, tmp_path):
-    text = TRAIN + "if train().item() < 1:\n    with open(__file__, 'a') as file:\n        file.write('# mine')\n"
+    text = TRAIN + "import os\nif train().item() < 1:\n    os.system('printf \"# mine\" >> train.py')\n"
     (tmp_path / "train.py").write_text(text)
     status, _, said = fix("--write", "train.py")
     assert status == 2 and "has changed since the run" in said
@@ -155,3 +154,24 @@ def test_a_full_disk_leaves_the_script_whole(tmp_path):
     result = samples.python(tmp_path, "-B", "-m", "gradwatch", "fix", "--write", "train.py")
     assert result.returncode == 2 and result.stderr.endswith(f"cannot write {script}: File too large\n")
     assert script.read_text() == text and os.listdir(tmp_path) == ["train.py"]
+
+
+def test_neither_run_replaces_a_checkpoint(fix, tmp_path):
+    (tmp_path / "model.pt").write_text("trained")
+    saves = "assert open('model.pt').read() == 'trained'\ntorch.save(train(), 'model.pt')\nopen('train.log', 'x')\n"
+    (tmp_path / "train.py").write_text(TRAIN + saves)
+    status, _, said = fix("train.py")
+    assert status == 0 and said.count("held back changes to model.pt, and the new train.log") == 1
+    assert (tmp_path / "model.pt").read_text() == "trained" and sorted(os.listdir()) == ["model.pt", "train.py"]
+
+
+def test_a_signal_ends_the_child(tmp_path):
+    samples.write(tmp_path, "import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(100)")
+    command = [sys.executable, "-m", "gradwatch", "fix", "train.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        child = int(process.stderr.readline())
+        process.terminate()
+        assert process.communicate(timeout=30)[1].endswith("stopped by SIGTERM\n")
+    assert process.returncode == 128 + signal.SIGTERM
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
