@@ -26,10 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. `run` takes over the process, as `python` would."""
     try:
         arguments = _parser().parse_args(argv)
+        arguments.words = list(sys.argv[1:] if argv is None else argv)[1:]
         if arguments.command == "compare" and arguments.rev is None:
             _parse_records(arguments)
         command = import_module(f"gradwatch.cli.{arguments.command}")
-        with nullcontext() if arguments.command == "run" else _checked_stdout():
+        with nullcontext() if arguments.command in ("run", "check") else _checked_stdout():
             return int(command.main(arguments))
     except BrokenPipeError:  # `gradwatch show ... | head`
         return 1
@@ -67,18 +68,21 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     _add_run_arguments(run)
-    run.set_defaults(experiments=None)
+    run.set_defaults(experiments=None, handover=None, second_run=0)
 
     check = commands.add_parser(
         "check",
         help="test a script before a long run: every check, and experiments on its first passes",
         description=f"Run a script as `run --thorough` does, for {CHECK_STEPS} updates unless --steps says otherwise, "
-        "and test its first passes for leaked labels, mixed or unused samples and wrong custom backwards.",
+        "and test its first passes for leaked labels, mixed or unused samples and wrong custom backwards. "
+        "It is a dry run, so the files that the script writes are not kept.",
         usage="%(prog)s [options] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     _add_run_arguments(check)
-    check.set_defaults(command="run", steps=CHECK_STEPS, thorough=True, experiments=True)
+    check.add_argument("--handover", help=argparse.SUPPRESS)  # these two are for the dry runs that `check` starts
+    check.add_argument("--second-run", type=int, default=0, help=argparse.SUPPRESS)
+    check.set_defaults(steps=CHECK_STEPS, thorough=True, experiments=True)
 
     show = commands.add_parser(
         "show",
@@ -93,8 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     fix = commands.add_parser(
         "fix",
         help="patch a script's findings, and check the patch by running the script twice",
-        description="Run a script, patch its findings, and run it again to check the patch. The script runs twice, "
-        "so whatever it does, such as saving a checkpoint, happens twice. The diff goes to stdout.",
+        description="Run a script, patch its findings, and run it again to check the patch. Both are dry runs, "
+        "so the files that the script writes are not kept. The diff goes to stdout.",
         usage="%(prog)s [--steps N] [--thorough] [--write] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
@@ -106,14 +110,15 @@ def _parser() -> argparse.ArgumentParser:
         "compare",
         help="say where two runs part",
         description="Compare two records made by `run --record`, and name the first difference. With --rev, record "
-        "the script at that commit and in the working tree first. The status is 0 for the same and 3 for different.",
+        "the script at that commit and in the working tree first. The status is 0 for the same, 3 for different, "
+        "and 4 where no difference was found but not all could be judged.",
         usage="%(prog)s [--json OUT] [--html OUT] A B\n"
         "       %(prog)s --rev COMMIT [--steps N] [--seed N] [--json OUT] [--html OUT] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     compare.add_argument("--json", metavar="OUT", help="write the comparison as JSON")
     compare.add_argument("--html", metavar="OUT", help="write the comparison as a page for a browser")
-    compare.add_argument("--rev", metavar="COMMIT", help="compare this commit's Python files with the working tree's")
+    compare.add_argument("--rev", metavar="COMMIT", help="compare this commit's files with the working tree's")
     _add_seed_argument(compare)
     _add_program_arguments(compare)
 
@@ -181,7 +186,7 @@ def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on",
         choices=SEVERITIES,
-        help="exit with 3 on a finding this severe or worse, and with 4 if the watch fails",
+        help="exit with 3 on a finding this severe or worse, and with 4 if the watch fails or sees no training",
     )
 
 

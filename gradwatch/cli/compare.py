@@ -30,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
         if (given := getattr(arguments, flag)) is not None:
             if given.endswith(SUFFIX):
                 raise UsageError(f"--{flag} would overwrite {given}, which is named as part of a record")
-            paths[flag] = checked_path(given, flag, taken)
+            paths[flag] = checked_path(given, flag, taken, of="comparison")
     try:
         result = compare(*arguments.program) if arguments.rev is None else _with_commit(arguments)
     except KeyboardInterrupt:

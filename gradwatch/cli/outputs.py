@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gradwatch import __version__
 from gradwatch.cli import BAD_INPUT
+from gradwatch.cli.file_kinds import may_replace
 from gradwatch.model.errors import UsageError
 from gradwatch.report.page import page
 from gradwatch.report.report import Report
@@ -62,9 +63,15 @@ class Outputs:
                 failures.append(f"cannot write {path}: {error.strerror}")
         return failures
 
-    def conclude(self, report: Report, fail_on: str | None, status: int = 0) -> int:
+    def conclude(
+        self, report: Report, fail_on: str | None, status: int = 0, *, is_check: bool = False, quiet: bool = False
+    ) -> int:
         """Write the baseline, if one is asked for, and return the exit status. `status` is the program's own."""
         if self.baseline is None:
+            if not status and (fail_on or is_check) and (doubt := _doubt(report)):
+                if not quiet:
+                    tell(f"the status is {WATCH_FAILED}, because {doubt}")
+                return WATCH_FAILED
             return status or status_for(report, fail_on)
         try:
             if status or report.failed or not report.complete or not report.backwards:
@@ -77,8 +84,11 @@ class Outputs:
         return 0
 
 
-def checked_path(given: str, flag: str, taken: dict[str, str], rank: int | None = None) -> Path:
-    """The absolute path of a flag's file. `taken` says what each real path is already used for, and gains this one."""
+def checked_path(given: str, flag: str, taken: dict[str, str], rank: int | None = None, of: str = "report") -> Path:
+    """Give the absolute path of the file that a flag writes a report or a comparison to, or raise `UsageError`.
+
+    `taken` says what each real path is already used for, and gains this one.
+    """
     path = Path(given).absolute()
     if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
         raise UsageError(f"cannot write {given or repr(given)}: it is a folder; give --{flag} a file's name")
@@ -87,14 +97,25 @@ def checked_path(given: str, flag: str, taken: dict[str, str], rank: int | None 
         real = os.path.realpath(path)
         if real in taken or path.suffix == ".py":
             raise UsageError(f"--{flag} would overwrite {given}, which is {taken.get(real, 'a script')}")
+        if not may_replace(real, flag, of):
+            raise UsageError(f"--{flag} would overwrite {given}, which is a file of another kind; choose another name")
         taken[real] = f"the file for --{flag}"
         _check_writable(real, given)
     return path
 
 
+def _doubt(report: Report) -> str:
+    """Say why the report cannot earn a status of 0, or give an empty string if it can."""
+    if report.failed:
+        return "the watch failed, and part of the run went unchecked"
+    if not (report.backwards or report.updates or report.findings):
+        return "no backward pass or update was seen, so nothing was checked"
+    return ""
+
+
 def status_for(report: Report, fail_on: str | None) -> int:
     """The exit status that `--fail-on` asks for."""
-    if fail_on and report.failed:
+    if fail_on and _doubt(report):
         return WATCH_FAILED
     failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
     return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0

@@ -1,10 +1,14 @@
-"""`gradwatch run` and `check`: a program under watch, which ends as it would have ended alone."""
+"""`gradwatch run`, and the dry runs of `check`: a program under watch, which ends as it would have ended alone."""
 
 import argparse
 import os
+import signal
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 from gradwatch.cli import step_limit
+from gradwatch.cli.handover import Handover
 from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wait_and_run_exit_handlers
 from gradwatch.cli.session import Plan, Session
@@ -19,7 +23,7 @@ from gradwatch.run.tensorboard import checked_folder
 
 def main(arguments: argparse.Namespace) -> int:
     program = Program.from_words(arguments.program, arguments.is_module)
-    plan = _plan(arguments, program)
+    plan = plan_from(arguments, program)
     program.enter()
     _replace_old_report(plan)
     session = Session(plan)
@@ -31,6 +35,8 @@ def main(arguments: argparse.Namespace) -> int:
         status = report_ending(error)
     except UsageError:
         session.abandon()
+        if plan.handover:
+            plan.handover.withdraw()
         raise
 
     is_stuck = False
@@ -42,35 +48,52 @@ def main(arguments: argparse.Namespace) -> int:
             run_exit_handlers()
         else:
             wait_and_run_exit_handlers()
-        report = session.finish(error)
-        status = plan.outputs.conclude(report, plan.settings.fail_on, status)
+        if plan.handover:
+            plan.handover.post_status(-signal.SIGINT if _is_ctrl_c(error, status) else status & 0xFF)
+            session.finish(error)
+        else:
+            report = session.finish(error)
+            status = plan.outputs.conclude(report, plan.settings.fail_on, status, quiet=plan.settings.quiet)
     if is_stuck:
         os._exit(status)
-    if isinstance(error, KeyboardInterrupt) and status == 1:
+    if error and _is_ctrl_c(error, status):
         # The interpreter answers this exception by dying of SIGINT, after its clean-up. The traceback is out already.
         sys.excepthook = lambda *_: None
         raise error
     return status
 
 
-def _plan(arguments: argparse.Namespace, program: Program) -> Plan:
+def _is_ctrl_c(error: BaseException | None, status: int) -> bool:
+    return isinstance(error, KeyboardInterrupt) and status == 1
+
+
+def plan_from(arguments: argparse.Namespace, program: Program) -> Plan:
+    """Work out what the flags ask for, or raise `UsageError`."""
     keys = ("strict", "quiet", "thorough", "experiments", "ignore", "fail_on", "baseline")
     given = {key: getattr(arguments, key) for key in keys}
     settings = resolve(is_writing_baseline=arguments.write_baseline is not None, **given)
     rank = given_rank()
+    handover = None if arguments.handover is None else Handover(Path(arguments.handover))
+    if arguments.second_run:
+        settings = replace(settings, strict=False, quiet=True, thorough=False)
+        plan = Plan(settings, Outputs({}, None), arguments.steps, {}, None, None, os.getpid(), rank, handover)
+        return replace(plan, put_off_sites=arguments.second_run)
     inputs = filter(None, (None if program.is_module else program.target, settings.baseline))
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
     folder = None if arguments.tensorboard is None else checked_folder(arguments.tensorboard)
     tables = {"tensors": arguments.tensors, "parameters": arguments.parameters}
     recording = None if arguments.record is None else Recording.into(arguments.record, arguments.seed)
-    return Plan(settings, outputs, arguments.steps, tables, folder, recording, root=os.getpid(), rank=rank)
+    return Plan(settings, outputs, arguments.steps, tables, folder, recording, os.getpid(), rank, handover)
 
 
 def _replace_old_report(plan: Plan) -> None:
     """A run that is killed before its first finding must not leave the last run's report in place."""
     ranks, world_size = (plan.rank[:1], plan.rank[1]) if plan.rank else ((), None)
+    report = Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd())
     try:
-        plan.outputs.update_json(Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd()))
+        plan.outputs.update_json(report)
+        if plan.handover:
+            plan.handover.post(report)
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
 

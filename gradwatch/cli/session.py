@@ -1,16 +1,19 @@
 """One process's part in `gradwatch run`: its watcher, and the children that it starts through `multiprocessing`."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from gradwatch.cli.handover import Handover
 from gradwatch.cli.outputs import Outputs
-from gradwatch.cli.program import failure_in, hide_our_frames
+from gradwatch.cli.program import failure_in, flush_streams, hide_our_frames
 from gradwatch.cli.sigterm import SigtermHandler
 from gradwatch.cli.step_limit import StepLimit
+from gradwatch.model.experiments import TESTED_PASSES, Rerun
 from gradwatch.model.report import Finding
 from gradwatch.report.announce import Announcer, live_line
 from gradwatch.report.merge import merge
@@ -41,6 +44,10 @@ class Plan:
     """The first process, which merges and prints."""
     rank: tuple[int, int] | None
     """The first process's rank and world size, if a launcher such as `torchrun` gave it one."""
+    handover: Handover | None = None
+    """Set in a dry run of `check`, which writes the final files and prints the report itself."""
+    put_off_sites: int = 0
+    """In a second dry run, this is how many backward sites it is made for."""
     shared: SharedFolder | None = None
     """Made when the first child starts."""
 
@@ -64,7 +71,30 @@ class Session:
             on_update=self.limit.on_update if plan.steps else None,
             log=self._tensorboard,
             recording=plan.recording,
+            rerun=self._rerun(),
+            on_progress=self._save_progress if plan.handover else None,
         )
+        self._trials_left = plan.put_off_sites * len(TESTED_PASSES)
+        self._dropped_output = ExitStack()
+
+    def _rerun(self) -> Rerun:
+        if self._plan.put_off_sites:
+            return Rerun.AT_ONCE
+        return Rerun.AFTER_THE_END if self._plan.handover and self._pid == self._plan.root else Rerun.NEVER
+
+    def _save_progress(self, report: Report) -> None:
+        """Hand the report over, because an experiment that runs the program's own code may crash this process."""
+        if self._pid != self._plan.root or self._plan.handover is None:
+            self._publish(report)
+            return
+        self._plan.handover.post(self._merged(report))
+        if self._plan.put_off_sites:
+            self._trials_left -= 1
+            if not self._trials_left:
+                self.limit.stop_soon()
+        else:
+            self._announcer.withdraw(report)
+            self._dropped_output.enter_context(_output_dropped())
 
     @property
     def is_forked(self) -> bool:
@@ -119,12 +149,16 @@ class Session:
             if not shared.path.exists():  # this child has outlived the run
                 return
             shared.post(self._name, report)
-        if "json" in self._plan.outputs.paths:
-            self._plan.outputs.update_json(replace(self._merged(report), complete=False))
+        if self._plan.handover or "json" in self._plan.outputs.paths:
+            so_far = replace(self._merged(report), complete=False)
+            self._plan.outputs.update_json(so_far)
+            if self._plan.handover:
+                self._plan.handover.post(so_far)
 
     def _conclude(self, error: BaseException | None, *, cut_short: bool) -> Report:
         BaseProcess.start = _start_process  # type: ignore[method-assign]
-        report = self._watcher.stop(error, cut_short=cut_short)
+        with self._dropped_output:
+            report = self._watcher.stop(error, cut_short=cut_short)
         if self._tensorboard:
             self._tensorboard.close()
         if self._pid != self._plan.root:
@@ -135,6 +169,10 @@ class Session:
         report = self._merged(report)
         if self._plan.shared:
             self._plan.shared.remove()
+        if self._plan.handover:
+            self._plan.handover.post(report)
+            self._announcer.withdraw(report)
+            return report
         failures = self._plan.outputs.write(report)
         if self._plan.rank is None and self._plan.shared:
             self._announcer.table(report, **self._plan.tables)
@@ -165,6 +203,21 @@ class Session:
                     shared.claim(finding, report.root)
                 self._plan = replace(self._plan, shared=shared)
         return self._plan.shared is not None
+
+
+@contextmanager
+def _output_dropped() -> Iterator[None]:
+    """Send the process's stdout and stderr nowhere, whichever thread, logger or native library writes to them."""
+    flush_streams()
+    with ExitStack() as undo, open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            with suppress(OSError):  # the program has closed it
+                original = os.dup(descriptor)
+                undo.callback(os.close, original)
+                undo.callback(os.dup2, original, descriptor)
+                os.dup2(nowhere.fileno(), descriptor)
+        undo.callback(flush_streams)
+        yield
 
 
 def _bootstrap_child(plan: Plan, process: Any, *args: Any, **kwargs: Any) -> Any:

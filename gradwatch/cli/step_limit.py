@@ -36,6 +36,10 @@ class StepLimit:
     def stop_listening(self) -> None:
         self._is_listening = False
 
+    def stop_soon(self) -> None:
+        """Lower the limit, so that the program is stopped after its next update."""
+        self._steps = 0
+
     def on_update(self, count: int) -> None:
         if self._steps is None or count < self._steps:
             return

@@ -5,6 +5,7 @@ import os
 from gradwatch.fixes import clears, clips, cuts, graphs, leaves, losses, modes_and_options, parameters, step_calls  # noqa: F401 (they register)
 from gradwatch.fixes.script import NoSafePatch
 from gradwatch.fixes.sources import Sources, repair
+from gradwatch.model.errors import own_failure
 from gradwatch.model.fixes import Fix
 from gradwatch.model.report import Edit
 
@@ -15,7 +16,7 @@ def suggest(fix: Fix, tensors: tuple[str, ...]) -> tuple[Edit, ...]:
         changes = repair(fix, Sources(tensors))
         scripts = dict.fromkeys(change.script for change in changes)
         return tuple(edit for script in scripts for edit in script.edits([c for c in changes if c.script is script]))
-    except Exception as error:  # our own failure costs the patch, and never the finding
+    except own_failure() as error:  # our own failure costs the patch, and never the finding
         if not isinstance(error, NoSafePatch) and os.environ.get("GRADWATCH_TESTING"):
             raise
         return ()

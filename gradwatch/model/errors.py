@@ -1,4 +1,14 @@
-"""The exceptions for bad input."""
+"""The exceptions for bad input, and the way to tell a failure of ours from an exception of the program's."""
+
+import functools
+import signal
+import sys
+import traceback
+from itertools import pairwise
+from types import FrameType
+from typing import TypeVar, overload
+
+_E = TypeVar("_E", bound=Exception)
 
 
 class UsageError(ValueError):
@@ -7,3 +17,34 @@ class UsageError(ValueError):
 
 class ReportError(UsageError):
     """A file is not a report or a record that this version can read."""
+
+
+@overload
+def own_failure() -> tuple[type[Exception], ...]: ...
+
+
+@overload
+def own_failure(kind: type[_E]) -> tuple[type[_E], ...]: ...
+
+
+def own_failure(kind: type[Exception] = Exception) -> tuple[type[Exception], ...]:
+    """Write `except own_failure():` to catch what our code raised, and not what a signal handler raised inside it.
+
+    Python runs a handler between any two instructions, ours too. Its exception, such as the `TimeoutError` of an alarm,
+    is meant for the program.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
+    is_from_handler = any(_is_signal_handler(frame, caller) for caller, frame in pairwise(frames))
+    return () if is_from_handler else (kind,)
+
+
+def _is_signal_handler(frame: FrameType, caller: FrameType) -> bool:
+    if frame.f_globals.get("__name__", "").partition(".")[0] == "gradwatch":
+        return False
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        function = handler.func if isinstance(handler, functools.partial) else handler
+        if frame.f_code is getattr(function, "__code__", None):
+            return True
+    # A handler may have uninstalled itself. It is still known by its argument, the frame that it interrupted.
+    arguments = (item for value in frame.f_locals.values() for item in (value if type(value) is tuple else (value,)))
+    return any(argument is caller for argument in arguments)

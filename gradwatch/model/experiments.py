@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 from gradwatch.model.graph import Op, PassGraph, Size
@@ -9,6 +10,22 @@ from gradwatch.model.subjects import Site
 
 LEAKED_LABEL, MIXED_SAMPLES, UNUSED_SAMPLES = ON_THE_GRAPH = ("leaked-label", "mixed-samples", "unused-samples")
 WRONG_BACKWARD = "wrong-backward"
+
+TESTED_PASSES = (1, 3, 8)
+"""These passes of each site are tested. A layer that starts at zero hides every dependence from the first."""
+NEEDS_DRY_RUN = "it would run the program's own code again, which only `gradwatch check` can do safely"
+"""The reason for a skip that the end of a dry run, or a second one, may yet replace with a result."""
+
+
+class Rerun(enum.Enum):
+    """When an experiment may run a custom Function or a checkpoint of the program's again, which cannot be undone."""
+
+    NEVER = enum.auto()
+    """The program goes on after the watch, and its results are kept."""
+    AFTER_THE_END = enum.auto()
+    """This is a dry run, whose output is shown. The pass at which it is stopped is kept until it has ended."""
+    AT_ONCE = enum.auto()
+    """This is a second dry run, made for those experiments alone."""
 
 
 class NotRun(NamedTuple):

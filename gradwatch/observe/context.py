@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from gradwatch.model import events as ev
+from gradwatch.model.errors import own_failure
+from gradwatch.model.experiments import Rerun
 from gradwatch.model.subjects import Optimizer
 from gradwatch.observe import private
 from gradwatch.observe.patching import unseen
@@ -51,6 +53,12 @@ class Listener(Protocol):
 
     def unchecked(self, what: str) -> None: ...
 
+    def save_progress(self) -> None:
+        """Hand over the report as it stands, since an experiment may be about to crash the process."""
+
+    def lose(self, rules: Sequence[str], reason: str | Exception) -> None:
+        """Stop running these rules, because something that they need is missing or has failed."""
+
     def failed(self, error: Exception, what: str) -> None: ...
 
 
@@ -75,6 +83,7 @@ class Context:
         self.waits_for_devices = is_thorough or is_strict
         self.measures_every_sample = is_thorough
         self.runs_experiments = False
+        self.rerun = Rerun.NEVER
         self.failure: Exception | None = None
         """Of guarded code."""
         self.schedule = Schedule(is_thorough)
@@ -97,7 +106,7 @@ class Context:
             try:
                 with private.without_torch_function():
                     return None if self.failure else function(*args, **kwargs)
-            except Exception as error:
+            except own_failure() as error:
                 self.failure = error
                 return None
 

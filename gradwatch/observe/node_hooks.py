@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from gradwatch.model.errors import own_failure
 from gradwatch.observe import private
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import Node
@@ -31,7 +32,7 @@ class NodeHooks(Generic[_K]):
             with private.without_torch_function():
                 if self._check:
                     self._check(key, made, given)
-        except Exception as error:
+        except own_failure() as error:
             self._failure, self._check = error, None
 
     def remove(self) -> None:

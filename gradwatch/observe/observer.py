@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.model import events as ev
-from gradwatch.observe import private
+from gradwatch.observe import availability, private
 from gradwatch.observe.context import Listener
 from gradwatch.observe.crashes import Crashes
 from gradwatch.observe.endings import Endings
@@ -57,6 +58,8 @@ class Observer:
         self.is_interrupted = False
         """Whether an exception, such as Ctrl-C's, may have left the books half kept."""
         self._made_inside = range(0)
+        for reason, rules in availability.LOST.items():
+            listener.lose(rules, reason)
 
     def enter(self) -> None:
         self.depth += 1
@@ -128,6 +131,15 @@ class Observer:
         self.names.registering(module, name, new, frame)
         if self.depth:
             self.tracing.before_training(frame, is_near=False)
+
+    def late_work(self) -> list[Callable[[], None]]:
+        """Give the experiments that have waited for the watch to end."""
+
+        def run(work: Callable[[], None]) -> None:
+            with private.without_torch_function():
+                work()
+
+        return [partial(run, work) for probe in self.probes.all for work in probe.late_work()]
 
     def start_afresh(self) -> None:
         self.sizes.by_hand = None

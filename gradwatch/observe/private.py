@@ -15,33 +15,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame as _eval_frame
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad
+
+from gradwatch.observe.availability import code_of, optional, patch_point, required
 
 Node = Any
 """An autograd node. Their classes share no Python base."""
 
-# Attributes that are patched, as (owner, name).
-RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
-OPTIMIZER_SET_UP = (torch.optim.Optimizer, "_patch_step_function")
-CLIP_BY_NORM = (clip_grad, "_clip_grads_with_norm_")
-CLIP_GROUPING = (clip_grad, "_group_tensors_by_device_and_dtype")
-DDP_POST_FORWARD = (DistributedDataParallel, "_post_forward")
-READ_CHECKPOINT = (torch.serialization, "_load")
-GRAD_ALIAS = (Tensor, "_grad")
-FUNCTION_ARGUMENTS = (torch._functorch.utils, "unwrap_dead_wrappers")
-"""`Function.apply` hands it its arguments, also where the program has taken `apply` before the watch began."""
+_CLIP_RULES = ("misplaced-clip", "scaled-grad")
+_TRACE_RULES = ("constant-term", "unused-loss", "wrong-mode")
+_CLIPS = "torch.nn.utils.clip_grad"
+_DDP = "torch.nn.parallel.DistributedDataParallel"
 
-GRAD: Any = torch._C.TensorBase.grad
-DATA: Any = torch._C.TensorBase.data
+# Attributes that are patched, as (owner, name).
+RUN_BACKWARD = patch_point("torch.autograd._engine_run_backward", "torch.autograd.backward", None)
+OPTIMIZER_SET_UP = patch_point(
+    "torch.optim.Optimizer._patch_step_function", "torch.optim.Optimizer.__init__", ("orphaned-param", "partial-resume")
+)
+CLIP_BY_NORM = patch_point(f"{_CLIPS}._clip_grads_with_norm_", f"{_CLIPS}.clip_grad_norm_", _CLIP_RULES)
+CLIP_GROUPING = patch_point(f"{_CLIPS}._group_tensors_by_device_and_dtype", f"{_CLIPS}.clip_grad_value_", _CLIP_RULES)
+DDP_POST_FORWARD = patch_point(f"{_DDP}._post_forward", f"{_DDP}.forward", ("unsynced-grad",))
+READ_CHECKPOINT = patch_point("torch.serialization._load", "torch.serialization.load", ("partial-resume",))
+GRAD_ALIAS = (Tensor, "_grad")
+FUNCTION_NODE: Any = optional("torch.autograd.function.BackwardCFunction", type("Gone", (), {}), ("wrong-backward",))
+"""The base class of a custom Function's nodes. `apply` makes the node, and then looks up and calls `forward`."""
+
+GRAD: Any = required("torch._C.TensorBase.grad")
+DATA: Any = required("torch._C.TensorBase.data")
 CLIP_LIMITS = {"_clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
 """The clips that group their gradients, each with the name of its limit."""
-CLIP_NORM = inspect.unwrap(clip_grad.clip_grad_norm_).__code__
+CLIP_NORM = code_of(f"{_CLIPS}.clip_grad_norm_", _CLIP_RULES)
 PRIMING = "_init_optim_state"
 """The function in which `torch.distributed.checkpoint` steps on zeros, to make an optimizer's state."""
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-MODULE_CONVERSION = torch.nn.Module._apply.__code__
+MODULE_CALL = code_of("torch.nn.Module._call_impl", ("mixed-samples", "wrong-mode"))
+MODULE_CONVERSION = code_of("torch.nn.Module._apply", ("lost-update", "ghost-update"))
 """It assigns to `.data` in `to()`, `cpu()` and the like, which changes no weight."""
 COMPILED_CHILD = "_orig_mod"
 """Where `torch.compile` keeps the module that it was given."""
@@ -50,31 +57,43 @@ REENTRANT_NODE = "CheckpointFunctionBackward"
 COMPILED_NODE = "CompiledFunctionBackward"
 DDP_NODE = "_DDPSinkBackward"
 CAST_NODE = "ToCopyBackward0"
-NORM = torch.nn.modules.batchnorm._NormBase
-DROPOUT = torch.nn.modules.dropout._DropoutNd
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+NORM = optional("torch.nn.modules.batchnorm._NormBase", (), ("nonfinite-buffer",))
+BATCH_NORM = optional("torch.nn.modules.batchnorm._BatchNorm", (), ("wrong-mode",))
+DROPOUT = optional("torch.nn.modules.dropout._DropoutNd", (), ("wrong-mode",))
+AccumulateGrad: Any = required("torch._C._functions.AccumulateGrad")
+
+
+def _flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
 
 get_grad: Callable[[Tensor], Tensor | None] = GRAD.__get__
 tensor_hooks: Callable[[Tensor], object] = operator.attrgetter("_backward_hooks")
 version_of_tensor: Callable[[Any], int] = operator.attrgetter("_version")
 """It raises for `None`, and for a tensor that was made in inference mode."""
-flatten: Callable[..., Tensor] = torch._C._nn.flatten_dense_tensors
-norms: Callable[..., Sequence[Tensor]] = torch._foreach_norm
-without_torch_function = torch._C.DisableTorchFunction
-next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+flatten: Callable[..., Tensor] = optional("torch._C._nn.flatten_dense_tensors", _flatten)
+norms: Callable[..., Sequence[Tensor]] = optional("torch._foreach_norm", _norms)
+without_torch_function: Callable[[], Any] = required("torch._C.DisableTorchFunction")
+next_sequence_number: Callable[[], int] = required("torch._C._autograd._get_sequence_nr")
 sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
-graph_task_id = torch._C._current_graph_task_id
-is_in_transform = torch._C._are_functorch_transforms_active
-function_mode_count = torch._C._len_torch_function_stack
-function_mode_at = torch._C._get_function_stack_at
-push_function_mode = torch._C._push_on_torch_function_stack
-pop_function_mode = torch._C._pop_torch_function_stack
-set_compiler = _eval_frame.set_eval_frame
+graph_task_id: Callable[[], int] = required("torch._C._current_graph_task_id")
+is_in_transform: Callable[[], bool] = required("torch._C._are_functorch_transforms_active")
+function_mode_count: Any = optional("torch._C._len_torch_function_stack", None, _TRACE_RULES)
+function_mode_at: Any = optional("torch._C._get_function_stack_at", None, _TRACE_RULES)
+push_function_mode: Any = optional("torch._C._push_on_torch_function_stack", None, _TRACE_RULES)
+pop_function_mode: Any = optional("torch._C._pop_torch_function_stack", None, _TRACE_RULES)
+HAS_FUNCTION_MODES = all((function_mode_count, function_mode_at, push_function_mode, pop_function_mode))
+_eval_frame = required("torch._C._dynamo.eval_frame")
+set_compiler = required("torch._C._dynamo.eval_frame.set_eval_frame")
 CAN_HIDE_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")  # not in torch 2.6
-CAN_SEE_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # nor is this
+CAN_SEE_SAVED_HOOKS = optional("torch._C._autograd.SavedTensor.unpack_hook", None) is not None  # nor is this
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
+_dispatch_modes = required("torch._C._len_torch_dispatch_stack")
+_is_jit_tracing = required("torch._C._is_tracing")
 is_given: Callable[[Any], bool] = functools.partial(operator.is_not, None)
 NO_VERSION = -1
 VERSION = "_version"
@@ -276,19 +295,6 @@ def _saved_slots(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def recomputed_by(hook: Any) -> Callable[..., Any] | None:
-    """The function that this unpack hook runs again, if it is that of a non-reentrant checkpoint."""
-    if getattr(hook, "__module__", "") != "torch.utils.checkpoint":
-        return None
-    frame = inspect.getclosurevars(hook).nonlocals.get("frame")
-    return getattr(frame, "recompute_fn", None)
-
-
-def applied_function(frame: types.FrameType) -> Any:
-    """The `autograd.Function` that this frame applies; `None` if it is not a frame of `Function.apply`."""
-    return frame.f_locals.get("cls") if frame.f_code.co_name == "apply" else None
-
-
 def time_axis(recurrent: Node) -> int:
     """Of a fused recurrent layer's result. The CPU's gets its input with time first, whatever it is told."""
     return int(getattr(recurrent, "_saved_batch_first", False) and not hasattr(recurrent, "_saved_reverse"))
@@ -306,12 +312,6 @@ def runs_both_ways(recurrent: Node) -> bool:
 def function_of(node: Node) -> Any:
     """The `autograd.Function` whose node this is."""
     return node._forward_cls
-
-
-def set_version(tensor: Tensor, number: int) -> None:
-    preserving: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
-    preserving.prev_version, preserving.prev_versions = number, (number,)  # it had the first name up to torch 2.6
-    preserving.__exit__()
 
 
 def constant_exponent(node: Node) -> Any:
@@ -360,7 +360,7 @@ def takes_mean(node: Node) -> bool:
 
 def batch_counter(module: torch.nn.Module) -> Tensor | None:
     """Of a BatchNorm layer that keeps running statistics."""
-    is_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and vars(module).get("track_running_stats")
+    is_norm = isinstance(module, BATCH_NORM) and vars(module).get("track_running_stats")
     return members(module)[2].get("num_batches_tracked") if is_norm else None
 
 

@@ -60,7 +60,7 @@ class Announcer:
         """Print the report of a watch that has ended, or hand it to the rank that does."""
         if self._quiet:
             return
-        self._withdraw(report)
+        self.withdraw(report)
         if not _is_one_of_several(report):
             self.table(report, tensors=tensors, parameters=parameters)
             return
@@ -74,7 +74,7 @@ class Announcer:
         if rank == 0:
             self.table(report, tensors=tensors, parameters=parameters)
 
-    def _withdraw(self, report: Report) -> None:
+    def withdraw(self, report: Report) -> None:
         """Take back the lines of the findings that the rest of the run has not borne out."""
         standing = [finding for finding in report.findings if finding.severity != "note"]
         for old in self._printed:

@@ -6,9 +6,10 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.events import Event
 from gradwatch.model.report import MOST_PARAMETERS, Finding, History
 from gradwatch.model.requests import Measurement, Request
@@ -60,6 +61,7 @@ class Reporter:
         self.ledger.parameters.on_measured = self.metrics.add if self.metrics else None
         self.has_given_up = self._has_failed = False
         self.exception = ""
+        self.on_progress: Callable[[Report], None] | None = None
         self._settings = settings
         self._announcer = announcer
         self._on_change = on_change
@@ -158,12 +160,29 @@ class Reporter:
     def unchecked(self, what: str) -> None:
         self._unchecked[what] = None
 
+    def save_progress(self, is_cut_short: bool = True) -> None:
+        if self.on_progress:
+            self.on_progress(self.compose(is_final=True, is_cut_short=is_cut_short))
+
+    def keep_only(self, rules: Sequence[str]) -> None:
+        self._runner.retire(RULES.keys() - rules)
+
+    def lose(self, rules: Sequence[str], reason: str | Exception) -> None:
+        self._runner.retire(rules)
+        listed = ", ".join(f"`{rule}`" for rule in rules)
+        if isinstance(reason, Exception):
+            self.failed(reason, listed)
+        else:
+            self.unchecked(f"{listed} went unchecked, because {reason}")
+
     def failed(self, error: Exception, what: str) -> None:
         if os.environ.get("GRADWATCH_TESTING"):
             raise error
         self._has_failed = True
         self.has_given_up |= what.startswith("everything")
-        sentence = f"{what} went unchecked, because gradwatch failed: {type(error).__name__}: {error}"[:500]
+        version = getattr(sys.modules.get("torch"), "__version__", "")
+        culprit = f"gradwatch failed on torch {version}" if version else "gradwatch failed"
+        sentence = f"{what} went unchecked, because {culprit}: {type(error).__name__}: {error}"[:500]
         if sentence not in self._unchecked and len(self._unchecked) < 50:
             self.unchecked(sentence)
             if not self._settings.quiet:
@@ -191,9 +210,9 @@ class Reporter:
         try:
             if self._on_change:
                 self._on_change(report)
-        except OSError as error:
+        except own_failure(OSError) as error:
             self.unchecked(f"the report file could not be kept up to date: {error.strerror or error}")
-        except Exception as error:
+        except own_failure() as error:
             self.failed(error, "keeping the report file up to date")
         return self.unraised_error(report)
 
@@ -237,7 +256,7 @@ class Reporter:
                     too_short = short_runs.unjudged(ledger, parameters, self._runner.undecided)
                     if self.observer and Measurement.TERMS in self.observer.schedule.wanted and ledger.backwards < 3:
                         too_short.add("constant-term")
-        except Exception as error:
+        except own_failure() as error:
             self.failed(error, "part of the report")
         return Report(
             findings,

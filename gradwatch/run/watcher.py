@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from gradwatch.blame import source
 from gradwatch.ledger.ledger import Ledger
+from gradwatch.model.errors import own_failure
+from gradwatch.model.experiments import ON_THE_GRAPH, Rerun
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import Report
 from gradwatch.report.streams import tell
@@ -45,15 +47,19 @@ class Watcher:
         log: Log | Tracker | None = None,
         measure_every: int | None = None,
         recording: Recording | None = None,
+        rerun: Rerun = Rerun.NEVER,
+        on_progress: Callable[[Report], None] | None = None,
     ) -> None:
         """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
         updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`.
         An internal watcher's report is not the program's latest. With `measure_every`, the sizes of every so many
-        updates are measured, and only those are logged."""
+        updates are measured, and only those are logged. `on_progress` gets a whole report wherever an experiment is
+        about to run the program's own code, or has just done so."""
         self.settings = settings
         self._names = names or {}
         self._announcer = announcer or Announcer(quiet=settings.quiet)
         self._reporter = Reporter(settings, self._announcer, on_change, on_update, log, measure_every)
+        self._reporter.on_progress, self._rerun = on_progress, rerun
         self.failed, self.unraised_error = self._reporter.failed, self._reporter.unraised_error
         self._is_scoped = is_scoped
         self._latest = [] if is_internal else _latest
@@ -85,11 +91,15 @@ class Watcher:
             from gradwatch.observe.observer import Observer
 
             is_thorough, is_strict = self.settings.thorough, self.settings.strict
-            self._observer = self._reporter.observer = Observer(
+            self._observer = Observer(
                 self._reporter, self._names, is_thorough=is_thorough, is_strict=is_strict, is_scoped=self._is_scoped
             )
             self._observer.context.measures_every_sample |= bool(self._reporter.metrics)
             self._observer.context.runs_experiments = self.settings.experiments
+            self._observer.context.rerun = self._rerun
+            self._reporter.observer = self._observer
+            if self._rerun is Rerun.AT_ONCE:
+                self._reporter.keep_only(ON_THE_GRAPH)
             if self._recording:
                 self._recorder = self._recording.attach(self._observer, self._record_failed)
             if not self._pauses:
@@ -136,11 +146,24 @@ class Watcher:
                     _running.remove(self)
             if self._reporter.metrics:
                 self._reporter.metrics.finish()
-            self._final = self._reporter.compose(is_final=True, is_cut_short=cut_short or _is_interruption(error))
+            is_cut_short = cut_short or _is_interruption(error)
+            if self._observer and not self._reporter.has_given_up:
+                self._run_late_experiments(self._observer, is_cut_short, isinstance(error, KeyboardInterrupt))
+            self._final = self._reporter.compose(is_final=True, is_cut_short=is_cut_short)
             self._observer, self._reporter.observer, self._names = None, None, {}
             self._latest[:] = [self._final]
             self._announcer.final(self._final)
         return self._final
+
+    def _run_late_experiments(self, observer: Observer, is_cut_short: bool, is_interrupted: bool) -> None:
+        """Run those that run the program's own code, now that no hook is left and nothing else is to be seen."""
+        experiments = observer.late_work()
+        for experiment in () if self.is_terminated or is_interrupted else experiments:
+            self._reporter.save_progress(is_cut_short)
+            try:
+                experiment()
+            except own_failure() as error:
+                self.failed(error, "an experiment")
 
     def _note_ending(self, error: BaseException | None, cut_short: bool) -> None:
         is_explained = bool(error is not None and self._observer and self._observer.crashes.explains(error))

@@ -1,4 +1,4 @@
-"""Ctrl-C, as a real signal at seeded moments of a loop."""
+"""Ctrl-C, or an alarm whose handler raises, as a real signal at seeded moments of a loop."""
 
 import random
 import signal
@@ -12,14 +12,16 @@ import gradwatch
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_an_interruption_is_never_swallowed_and_raises_no_false_alarm(by_hand):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_an_interruption_is_never_swallowed_and_raises_no_false_alarm(by_hand, error, monkeypatch):
+    monkeypatch.delenv("GRADWATCH_TESTING")  # under which an exception that we took for our own would be raised too
     model, rng, sent, caught = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), random.Random(0), [], 0
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     parameters = list(model.parameters())
 
     def interrupt(*_):
         sent.append(1)
-        raise KeyboardInterrupt
+        raise error
 
     def step():
         for p in parameters if by_hand else optimizer.zero_grad() or ():
@@ -38,7 +40,7 @@ def test_an_interruption_is_never_swallowed_and_raises_no_false_alarm(by_hand):
                     while len(sent) == caught:
                         step()
                     break  # it was sent, and did not arrive
-                except KeyboardInterrupt:
+                except error:
                     caught += 1
                     torch.set_grad_enabled(True)  # PyTorch's own step may be cut off before it restores this
     finally:

@@ -49,34 +49,27 @@ def test_the_engine_can_be_run_without_adding_to_a_gradient():
     assert seen == [y, y] and x.grad is None
 
 
-def test_a_checkpoint_shows_what_it_would_run_again():
+def test_a_checkpoint_shows_as_a_saved_tensor_hook():
     need_saved_tensors()
     [hook] = private.unpack_hooks(checkpoint(torch.exp, leaf(2), use_reentrant=False).grad_fn)
-    assert torch.exp in [
-        cell.cell_contents for cell in private.recomputed_by(hook).__closure__ if "empty" not in repr(cell)
-    ]
-    assert private.recomputed_by(print) is None and not list(private.unpack_hooks(leaf(2).exp().grad_fn))
+    assert hook.__module__ == "torch.utils.checkpoint" and not list(private.unpack_hooks(leaf(2).exp().grad_fn))
 
 
-def test_a_version_can_be_put_back():
-    private.set_version(x := torch.ones(2).add_(1), 0)
-    assert private.version(x) == 0
-
-
-def test_apply_shows_its_function_and_arguments():
+def test_apply_makes_its_node_in_python_and_then_looks_up_forward():
     class Double(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x, factor: factor * x)
+        forward = staticmethod(lambda ctx, x: x.clone())
 
-    apply, seen, patches, x = Double.apply, [], Patches(), leaf()
-    patches.wrap(
-        *private.FUNCTION_ARGUMENTS,
-        lambda original: lambda args: seen.append((private.applied_function(sys._getframe(1)), args)) or original(args),
-    )
+    def make_node(node):
+        seen.append((private.function_of(node), torch.is_grad_enabled()))
+        patches.set(Double, "forward", staticmethod(lambda ctx, x: 2 * x))
+
+    apply, seen, patches = Double.apply, [], Patches()
+    patches.set(private.FUNCTION_NODE, "__init__", make_node)
     try:
-        node = apply(x, 2).grad_fn
+        result = apply(leaf())
     finally:
         patches.undo()
-    assert seen == [(Double, (x, 2))] and private.function_of(node) is Double and private.is_custom_kind(type(node))
+    assert seen == [(Double, True)] and result == 2 and private.is_custom_kind(type(result.grad_fn))
 
 
 def test_a_module_call_shows_its_arguments():

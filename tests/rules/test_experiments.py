@@ -60,7 +60,6 @@ def check(run, *parts):
         ("lm(lambda h: attend(h, torch.ones(9, 9).tril(1) > 0))", "leaked-label", "attention"),
         ("lm(lambda h: layer(both(h)[0], causal))", "leaked-label", "recurrent"),
         ("lm(lambda h: gru(conv(F.pad(h.mT, (1, 1))).mT)[0])", "leaked-label", "convolution"),
-        ("lm(lambda h: checkpoint(layer, h, use_reentrant=False))", "leaked-label", "attention"),
         ("lm(lambda h: F.group_norm(h.mT, 2).mT)", "leaked-label", "later positions"),
         ("classify(lstm_t(lift(x))[0][:, -1])", "mixed-samples", "`LSTM` runs along the batch"),
         ("lm(lambda h: lstm_t(h)[0])", "mixed-samples", "`LSTM` runs along the batch"),
@@ -224,22 +223,63 @@ SIDE_EFFECTS = """
 """
 
 
-def test_experiments_leave_no_trace(run, capsys):
+def test_a_plain_watch_runs_none_of_the_programs_code_until_it_has_ended(run, capsys):
     plain = {"__name__": "__main__"}
     exec(SET_UP + textwrap.dedent(SIDE_EFFECTS), plain)
     printed, state = capsys.readouterr().out, torch.get_rng_state()
     outcome = run(SET_UP, SIDE_EFFECTS, experiments=True)
-    assert [one.outcome for one in outcome.report.experiments] == ["skipped", "passed", "passed", "passed"]
+    *on_the_graph, backward = outcome.report.experiments
+    assert [(one.outcome, "`gradwatch check`" in one.detail) for one in on_the_graph] == [("skipped", True)] * 3
+    assert backward.outcome == "passed"
     assert capsys.readouterr().out == printed and torch.equal(state, torch.get_rng_state())
-    assert outcome.variables["calls"] == plain["calls"]
     torch.testing.assert_close(outcome.variables["net"].state_dict(), plain["net"].state_dict(), rtol=0, atol=0)
+
+
+def test_a_function_is_not_run_again_beside_a_thread_of_the_programs(run):
+    thread = """
+        import threading
+        done = threading.Event()
+        threading.Thread(target=lambda: done.wait(), daemon=True).start()
+    """
+    outcome = run(SET_UP, thread, custom("a * b", "g * a, g * b"), experiments=True)
+    outcome.variables["done"].set()
+    assert outcome.rules == [] and "`gradwatch check`" in outcome.report.experiments[-1].detail
+
+
+def test_a_function_with_a_setup_context_is_tested_too(run):
+    program = """
+        class Square(torch.autograd.Function):
+            forward = staticmethod(lambda a: a * a)
+            setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+            backward = staticmethod(lambda ctx, g: 3 * g * ctx.saved_tensors[0])
+        train(lambda: classify(Square.apply(lift(x[:, 0]))), 8, 1)
+    """
+    [finding], _ = check(run, program)
+    assert "1.5 times its gradient" in finding.message
+
+
+def test_a_saved_tensor_whose_memory_is_away_is_not_read(run):
+    program = """
+        def offloaded():
+            h = lift(x[:, 0]).tanh()
+            copy, result = h.detach().clone(), classify(h + 1)
+            h.untyped_storage().resize_(0)
+            def fetch(grad):
+                h.untyped_storage().resize_(copy.untyped_storage().nbytes())
+                h.data.copy_(copy)
+            h.register_hook(fetch)
+            return result
+        train(offloaded)
+    """
+    report = run(SET_UP, program, experiments=True).report
+    assert all("freed the memory" in one.detail for one in report.experiments[:3])
 
 
 @pytest.mark.parametrize(
     ("lines", "reason"),
     [
         ("train(lambda: lm(lambda h: checkpoint(layer, h, use_reentrant=True)))", "reentrant"),
-        ("with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t): train(lambda: lm(layer))", "hooks"),
+        ("with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t): train(lambda: lm(layer))", "check"),
         ("train(lambda: lm(torch.compile(mid, backend='aot_eager')))", "compiled"),
     ],
 )

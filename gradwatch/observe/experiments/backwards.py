@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradwatch.model.experiments import WRONG_BACKWARD, BackwardTested, NotRun
+from gradwatch.model.experiments import NEEDS_DRY_RUN, WRONG_BACKWARD, BackwardTested, NotRun, Rerun
 from gradwatch.model.subjects import Site
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.experiments import preserving, slopes
-from gradwatch.observe.experiments.preserving import CannotRun
+from gradwatch.observe import availability, devices, private, values
+from gradwatch.observe.experiments import safety, slopes
+from gradwatch.observe.experiments.safety import CannotRun
 from gradwatch.observe.naming.sites import Author, author, site_of
-from gradwatch.observe.patching import Function, Patches
+from gradwatch.observe.patching import Patches, drop_own_frame, uncompiled
+from gradwatch.observe.private import Node
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.tracking.running import Running
 
@@ -37,6 +39,7 @@ class _Call(NamedTuple):
 
 class CustomBackwards(Probe):
     triggers = (Trigger.NEW_GRAPH, Trigger.SAMPLED_STEP)
+    needed_by = (WRONG_BACKWARD,)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -45,50 +48,63 @@ class CustomBackwards(Probe):
         self._calls: list[_Call] = []
         self._used: dict[object, set[int]] = {}
         """For each backward: the results of its Function that a loss was seen to be made from."""
+        self._listens_from: int | None = None
+        """Autograd's sequence number when the listening began, until a Function has been heard."""
 
     def start(self) -> None:
-        """Listen from now on."""
-        if self._patches is None:
-            self._patches, notice = Patches(), self.context.guard(self._applied)
+        """Listen from now on.
 
-            def wrap(original: Function) -> Function:
-                def unwrap(arguments: Any) -> Any:
-                    notice(arguments, sys._getframe(1))
-                    return original(arguments)
+        `Function.apply` cannot be patched: it is written in C from torch 2.14 on, and programs take it before the
+        watch begins. But every version makes the node by calling a Python class, and then looks up `forward`.
+        """
+        if self._patches is None and self.context.rerun is not Rerun.AT_ONCE:
+            self._patches, notice = Patches(), self.context.guard(self._applying)
+            self._listens_from = private.next_sequence_number()
 
-                return unwrap
+            @uncompiled
+            def make_node(node: Node) -> None:
+                if not torch.compiler.is_compiling():
+                    notice(node, sys._getframe(1))
 
-            self._patches.wrap(*private.FUNCTION_ARGUMENTS, wrap)
+            self._patches.set(private.FUNCTION_NODE, "__init__", make_node)
 
     def before_backward(self, running: Running) -> None:
         if not self.context.runs_experiments:
             return
         self.start()  # a pause ends the listening
-        if self._counts and any(map(private.is_custom_kind, running.graph.operations)):
-            edges = [edge for node in running.graph.nodes for edge in node.next_functions]
-            edges += [(one.grad_fn, one.output_nr) for one in running.call.outputs if isinstance(one, Tensor)]
-            for node, index in edges:
-                if (
-                    private.is_custom(node)
-                    and (code := slopes.backward_code(private.function_of(node))) in self._counts
-                ):
+        if not any(map(private.is_custom_kind, running.graph.operations)):
+            return
+        edges = [edge for node in running.graph.nodes for edge in node.next_functions]
+        edges += [(one.grad_fn, one.output_nr) for one in running.call.outputs if isinstance(one, Tensor)]
+        for node, index in edges:
+            if private.is_custom(node):
+                if (code := slopes.backward_code(private.function_of(node))) in self._counts:
                     self._used.setdefault(code, set()).add(index)
+                elif self._listens_from is not None and private.sequence_number(node) >= self._listens_from:
+                    reason = availability.lacking("applies custom Functions in a way that gradwatch cannot see")
+                    self.context.listener.lose(self.needed_by, reason)
 
-    def _applied(self, arguments: Sequence[Any], frame: FrameType) -> None:
-        function = private.applied_function(frame)
-        if self._patches is None or function is None or not torch.is_grad_enabled() or private.is_in_backward():
+    def _applying(self, node: Node, frame: FrameType) -> None:
+        self._listens_from = None
+        if not torch.is_grad_enabled() or private.is_in_backward() or not private.is_custom(node):
             return
+        function = private.function_of(node)
         code = slopes.backward_code(function)
-        tensors = [one for one in arguments if isinstance(one, Tensor)]
-        if code is None or author(code.co_filename) not in (Author.USER, Author.LIBRARY):
-            return
-        if not any(one.requires_grad for one in tensors) or private.is_intercepted():
+        if code is None or author(code.co_filename) not in (Author.USER, Author.LIBRARY) or private.is_intercepted():
             return
         if code not in self._counts and len(self._counts) >= _MOST_FUNCTIONS:
             return
+        if self._counts[code] < _CALLS[-1]:
+            site = site_of(frame)
+            _overhear_forward(function, node, self.context.guard(lambda given: self._applied(function, site, given)))
+
+    def _applied(self, function: Any, site: Site, arguments: Sequence[Any]) -> None:
+        tensors = [one for one in arguments if isinstance(one, Tensor)]
+        if not any(one.requires_grad for one in tensors):
+            return
+        code = slopes.backward_code(function)
         self._counts[code] += 1  # by its code, since a factory may make a class for each call
         if self._counts[code] in _CALLS:
-            site = site_of(frame)
             try:
                 _check(function, arguments, tensors)
                 copies = [slopes.copy(one) if isinstance(one, Tensor) else one for one in arguments]
@@ -96,27 +112,48 @@ class CustomBackwards(Probe):
             except CannotRun as reason:
                 self.context.emit(NotRun(WRONG_BACKWARD, site, f"`{function.__name__}` {reason}"))
 
-    def finish(self) -> None:
+    def late_work(self) -> list[Callable[[], None]]:
         calls, self._calls = self._calls, []
-        patches, self._patches = self._patches, None  # so that a Function inside one of these is not copied
-        try:
-            for call in calls:
-                self.context.emit(_test(call, self._used.get(slopes.backward_code(call.function))))
-        finally:
-            self._patches = patches
+        for call in calls:
+            self.context.emit(NotRun(WRONG_BACKWARD, call.site, NEEDS_DRY_RUN))
+        if self.context.rerun is Rerun.NEVER and safety.has_other_threads():
+            return []
+        return [partial(self._test, call) for call in calls]
+
+    def _test(self, call: _Call) -> None:
+        self.context.emit(_test(call, self._used.get(slopes.backward_code(call.function))))
 
     def close(self) -> None:
         if self._patches:
             self._patches.undo()
-        self._patches, self._calls = None, []
+        self._patches = None
+
+
+def _overhear_forward(function: Any, node: Node, notice: Callable[[Sequence[Any]], object]) -> None:
+    """Show `notice` the arguments with which this Function's `forward` is about to be called for this node."""
+    original, patches, key = function.forward, Patches(), id(node)
+
+    @wraps(original)
+    @uncompiled
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        patches.undo()
+        if not kwargs:  # with a `setup_context`, `forward` is not given the node
+            notice(args[1:] if args and id(args[0]) == key else args)
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    patches.set(function, "forward", staticmethod(forward))
 
 
 def _check(function: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> None:
-    if preserving.is_distributed():
+    if safety.is_distributed():
         raise CannotRun("could wait for another rank")
     others = (one for one in arguments if not isinstance(one, Tensor))
     flat = (item for one in others for item in (one if type(one) in (tuple, list) else (one,)))
-    if preserving.runs_a_pass(function) or not all(type(one) in _PLAIN for one in flat):
+    if safety.runs_a_pass(function) or not all(type(one) in _PLAIN for one in flat):
         raise CannotRun("takes objects that cannot be copied, or runs a backward pass of its own")
     if not all(values.is_ordinary(one) and devices.has_values(one) and not one.is_complex() for one in tensors):
         raise CannotRun("takes tensors that are not plain and real")
@@ -130,5 +167,7 @@ def _test(call: _Call, used: set[int] | None) -> BackwardTested | NotRun:
         measured = slopes.measure(call.function, call.arguments, used)
     except CannotRun as reason:
         return NotRun(WRONG_BACKWARD, call.site, f"`{name}` {reason}")
+    except (MemoryError, torch.OutOfMemoryError):
+        return NotRun(WRONG_BACKWARD, call.site, f"`{name}` needs more memory than there is")
     last_line = max(line or 0 for *_, line in code.co_lines()) if code else 0
     return BackwardTested(name, call.site, Site(code.co_filename if code else "", last_line), call.step, *measured)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,30 +15,42 @@ from gradwatch.model import experiments as ex
 from gradwatch.model import losses
 from gradwatch.model.events import Event
 from gradwatch.model.graph import Op, PassGraph
-from gradwatch.model.subjects import Line
+from gradwatch.model.subjects import Line, Site
 from gradwatch.observe import devices, plain_graph, private, values
 from gradwatch.observe.experiments import entries, future, samples
-from gradwatch.observe.experiments.preserving import CannotRun
+from gradwatch.observe.experiments.safety import CannotRun
 from gradwatch.observe.experiments.sweep import Grads, Sweeps
 from gradwatch.observe.probes.graphs import Graphs
 from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
 from gradwatch.observe.tracking.running import Running
 
-_PASSES = (1, 3, 8)
-"""Of each site. A layer that starts at zero, or a warm-up from a zero rate, hides every dependence from the first."""
 _MOST_NODES = 30_000
 _MOST_SITES = 16
 _LONGEST_WAIT = 256
 """For a site's further passes, counted in passes from any site."""
 
 
+class _Pass(NamedTuple):
+    """A graph that is ready for extra passes."""
+
+    graph: PassGraph
+    sweeps: Sweeps
+    firsts: Sequence[entries.Entry]
+    outputs: Sequence[Tensor]
+    keeps_graph: bool
+
+
 class Dependence(Probe):
     triggers = (Trigger.NEW_GRAPH,)
+    needed_by = ex.ON_THE_GRAPH
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._passes: Counter[Line] = Counter()
         self._until = 0
+        self._put_off: set[Line] = set()
+        """The sites whose experiments would run the program's own code."""
+        self._kept: _Pass | None = None
 
     def before_backward(self, running: Running) -> None:
         site = running.shape.site
@@ -49,31 +64,70 @@ class Dependence(Probe):
                 return
             self._until = running.number + _LONGEST_WAIT
         self._passes[site.place] += 1
-        if min(self._passes.values()) < _PASSES[-1] and running.number < self._until:
+        if min(self._passes.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
             self.stay()
         else:
             self.leave()
-        if self._passes[site.place] in _PASSES:
-            try:
-                self._experiment(running, _PASSES.index(self._passes[site.place]))
-            except CannotRun as reason:
-                for name in ex.ON_THE_GRAPH:
-                    self.context.emit(ex.NotRun(name, site, str(reason)))
+        if self._passes[site.place] in ex.TESTED_PASSES:
+            with self._skipping(site, ex.ON_THE_GRAPH):
+                self._try(self._prepare(running), ex.TESTED_PASSES.index(self._passes[site.place]))
 
-    def _experiment(self, running: Running, trial: int) -> None:
+    def _try(self, prepared: _Pass, trial: int) -> None:
+        if not prepared.sweeps.runs_the_program:
+            self._experiment(prepared, trial, ex.ON_THE_GRAPH)
+        elif self.context.rerun is ex.Rerun.AT_ONCE:
+            with self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
+                self._experiment(prepared, trial, ex.ON_THE_GRAPH)
+            self.context.listener.save_progress()
+        else:
+            self._put_off.add(prepared.graph.site.place)
+            raise CannotRun(ex.NEEDS_DRY_RUN)
+
+    def stopping(self, running: Running) -> None:
+        if self.context.rerun is ex.Rerun.AFTER_THE_END and running.shape.site.place in self._put_off:
+            with self._skipping(running.shape.site, ex.ON_THE_GRAPH):
+                self._kept = self._prepare(running)
+
+    def late_work(self) -> list[Callable[[], None]]:
+        kept, self._kept = self._kept, None
+
+        def experiment(prepared: _Pass) -> None:
+            with self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
+                self._experiment(prepared, 0, ex.ON_THE_GRAPH)
+                for trial in range(1, len(ex.TESTED_PASSES)):  # one batch is enough to try other positions
+                    self._experiment(prepared, trial, [ex.LEAKED_LABEL])
+
+        return [] if kept is None else [functools.partial(experiment, kept)]
+
+    @contextmanager
+    def _skipping(self, site: Site, names: Collection[str]) -> Iterator[None]:
+        """Turn the block's `CannotRun`, or its want of memory, into a skip of these experiments."""
+        try:
+            yield
+        except (CannotRun, MemoryError, torch.OutOfMemoryError) as error:
+            reason = str(error) if isinstance(error, CannotRun) else "there is not enough memory for an extra pass"
+            for name in names:
+                self.context.emit(ex.NotRun(name, site, reason))
+
+    def _prepare(self, running: Running) -> _Pass:
         outputs = _check(running)
         given = self.context.probes.get(Graphs).given
         graph, nodes = plain_graph.read(self.context, running, _MOST_NODES, given)
         if not (firsts := entries.find(graph)):
             raise CannotRun("no layer takes a batch of data")
-        sweeps, device = Sweeps(graph, nodes, outputs, [entry.op for entry in firsts]), outputs[0].device
+        sweeps = Sweeps(graph, nodes, outputs, [entry.op for entry in firsts])
+        return _Pass(graph, sweeps, firsts, outputs, running.call.keeps_graph)
+
+    def _experiment(self, prepared: _Pass, trial: int, names: Collection[str]) -> None:
+        graph, sweeps, firsts, outputs, keeps_graph = prepared
+        device = outputs[0].device
         trained: dict[Op, Grads] = {}
         if is_scalar := len(outputs) == 1 and outputs[0].numel() == 1:
             also = [term.op for term in losses.class_terms(graph)]
             trained = sweeps.run({graph.roots[0]: _ones(outputs[0], graph.roots[0])}, also=also)
 
         def rows() -> ex.RowsTested:
-            if not is_scalar or running.call.keeps_graph:
+            if not is_scalar or keeps_graph:
                 raise CannotRun("the pass may be only one part of the batch's loss")
             return _rows(graph, sweeps, firsts, trained)
 
@@ -83,12 +137,9 @@ class Dependence(Probe):
             ex.MIXED_SAMPLES: lambda: samples.measure(graph, sweeps, firsts, trial, device, next(iter(inputs), None)),
             ex.UNUSED_SAMPLES: rows,
         }
-        for name, measure in measures.items():
-            try:
-                event = measure()
-            except CannotRun as reason:
-                event = ex.NotRun(name, graph.site, str(reason))
-            self.context.emit(event)
+        for name in names:
+            with self._skipping(graph.site, [name]):
+                self.context.emit(measures[name]())
 
 
 def _check(running: Running) -> Sequence[Tensor]:

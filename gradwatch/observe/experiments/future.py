@@ -16,7 +16,7 @@ from gradwatch.model.graph import LAYOUT, Op, PassGraph, source_of, squeezed
 from gradwatch.model.losses import Alignment
 from gradwatch.observe.experiments.crossings import Crossings
 from gradwatch.observe.experiments.entries import Entry, magnitude
-from gradwatch.observe.experiments.preserving import CannotRun
+from gradwatch.observe.experiments.safety import CannotRun
 from gradwatch.observe.experiments.seeds import Prediction
 from gradwatch.observe.experiments.sweep import Grads, Sweeps
 

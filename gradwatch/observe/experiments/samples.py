@@ -13,7 +13,7 @@ from gradwatch.model.graph import RECURRENT, Op, PassGraph, squeezed
 from gradwatch.model.losses import Alignment
 from gradwatch.observe.experiments.crossings import Crossings, keeps_apart
 from gradwatch.observe.experiments.entries import Entry, is_shared, reached
-from gradwatch.observe.experiments.preserving import CannotRun
+from gradwatch.observe.experiments.safety import CannotRun
 from gradwatch.observe.experiments.seeds import Prediction, predictions
 from gradwatch.observe.experiments.sweep import Grads, Sweeps, is_batch_norm
 

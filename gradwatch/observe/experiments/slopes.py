@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.experiments import InputTested, Slope
 from gradwatch.observe import private
-from gradwatch.observe.experiments import preserving
-from gradwatch.observe.experiments.preserving import CannotRun, Snapshot
+from gradwatch.observe.experiments import safety
+from gradwatch.observe.experiments.safety import CannotRun
 from gradwatch.observe.random_state import same_random_state
 
 _COORDINATES = 12
@@ -43,11 +44,16 @@ def copy(tensor: Tensor) -> Tensor:
 
 def measure(function: Any, arguments: Sequence[Any], used: Container[int] | None) -> Measured:
     """In float64, or in float32 for a Function that cannot work in that. Only the `used` results count, if known."""
-    snapshot, failure = Snapshot([function]), "has no floating result"
-    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+    failure = "has no floating result"
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         for dtype in _STEPS:
             try:
-                return _Trial(function, arguments, dtype, snapshot).measure(used)
+                return _Trial(function, arguments, dtype).measure(used)
             except _Raised as error:
                 failure = str(error)
     raise CannotRun(failure)
@@ -58,8 +64,8 @@ class _Raised(Exception):
 
 
 class _Trial:
-    def __init__(self, function: Any, arguments: Sequence[Any], dtype: torch.dtype, snapshot: Snapshot) -> None:
-        self._function, self._dtype, self._snapshot = function, dtype, snapshot
+    def __init__(self, function: Any, arguments: Sequence[Any], dtype: torch.dtype) -> None:
+        self._function, self._dtype = function, dtype
         self._positions = [at for at, one in enumerate(arguments) if isinstance(one, Tensor) and one.requires_grad]
         self._arguments = [
             one.detach().to(dtype) if isinstance(one, Tensor) and one.is_floating_point() else one for one in arguments
@@ -69,13 +75,13 @@ class _Trial:
         self._generator = torch.Generator().manual_seed(0)
 
     def _run(self, arguments: Sequence[Any], upstream: Sequence[Tensor] = ()) -> list[Any]:
-        """The floating results, or the gradients for `upstream`. Every call starts from the same state."""
+        """The floating results, or the gradients for `upstream`. Every call starts from the same random state."""
         fresh = [
             one.clone().requires_grad_(at in self._positions).clone() if isinstance(one, Tensor) else one
             for at, one in enumerate(arguments)
         ]
         try:
-            with preserving.quietly():
+            with safety.quietly():
                 made = self._function.apply(*fresh)
                 tensors = [one for one in (made if isinstance(made, tuple) else (made,)) if isinstance(one, Tensor)]
                 if not (results := [one for one in tensors if one.requires_grad]):
@@ -86,10 +92,8 @@ class _Trial:
                 given = iter(upstream)
                 grads = [next(given).clone() if one.requires_grad else None for one in tensors]
                 return self._backward(results[0].grad_fn, made, grads)
-        except Exception as error:
+        except own_failure() as error:
             raise _Raised(f"raised {type(error).__name__} when it was run again") from None
-        finally:
-            self._snapshot.restore()
 
     def _backward(self, node: Any, made: Any, grads: list[Tensor | None]) -> list[Tensor | None]:
         each = iter(grads)
@@ -123,6 +127,8 @@ class _Trial:
         claimed, small, zero = (self._run(self._arguments, [it * one for one in upstream]) for it in (1, _SMALL, 0))
         if not all(bool(one.isfinite().all()) for one in claimed if one is not None):
             raise CannotRun("gives gradients that are not finite")
+        if not _are_close(claimed, self._run(self._arguments, upstream)):
+            raise CannotRun("does not give the same gradient twice")
         if self._is_estimate(results, upstream, claimed):
             raise CannotRun("estimates its gradient at random, which is taken as meant")
         inputs = [self._arguments[at] for at in self._positions]
@@ -183,8 +189,11 @@ class _Trial:
         with same_random_state():
             torch.rand(1, device=results[0].device)  # seeding would also reach devices that have yet to start
             again, claimed_again = self._run(self._arguments), self._run(self._arguments, upstream)
-        pairs = [(one, other) for one, other in zip(claimed, claimed_again) if one is not None and other is not None]
-        return all(map(torch.equal, results, again)) and not all(torch.allclose(*pair) for pair in pairs)
+        return all(map(torch.equal, results, again)) and not _are_close(claimed, claimed_again)
+
+
+def _are_close(grads: list[Tensor | None], others: list[Tensor | None]) -> bool:
+    return all(grad is None or other is None or torch.allclose(grad, other) for grad, other in zip(grads, others))
 
 
 def _tangent_at(x: Tensor) -> Callable[[Tensor], Tensor]:

@@ -16,16 +16,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.graph import Op, PassGraph
-from gradwatch.observe import private
-from gradwatch.observe.experiments import preserving
-from gradwatch.observe.experiments.preserving import CannotRun, Snapshot
+from gradwatch.observe import private, values
+from gradwatch.observe.experiments import safety
+from gradwatch.observe.experiments.safety import CannotRun
 from gradwatch.observe.graph import saved_tensors
 from gradwatch.observe.private import Node
 
 Grads = list[Tensor | None]
 """One for each result of an operation."""
-_COLLECTIVE = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|c10d|cppnode|cppfunction", re.IGNORECASE)
+_FOREIGN = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|c10d|cppnode|cppfunction", re.IGNORECASE)
+"""Matches the names of collectives, and of nodes that an extension has written in C++."""
 _IDENTITIES = (private.MODULE_HOOK_NODE, private.DDP_NODE)
 
 
@@ -59,7 +61,7 @@ class _Gate(torch.autograd.Function):
 
 
 class Sweeps:
-    """Between the loss and some first layers. It raises `CannotRun` where that cannot be done without a trace."""
+    """Runs extra passes between the loss and some first layers. It raises `CannotRun` where none can be run."""
 
     def __init__(
         self, graph: PassGraph, nodes: Mapping[Op, Node], outputs: Sequence[Tensor], ends: Collection[Op]
@@ -67,25 +69,8 @@ class Sweeps:
         self.nodes, self._outputs, self._ends = nodes, outputs, set(ends)
         self.order = _top_down(graph, ends)
         self._members = set(self.order)
-        recomputed = {function for op in self.order for function in self._check(nodes[op])}
-        self._snapshot = Snapshot(recomputed)
-
-    def _check(self, node: Node) -> list[Callable[..., Any]]:
-        """Gives the checkpointed functions that the node would run again."""
-        name = type(node).__name__
-        is_custom = private.is_custom(node) and name not in _IDENTITIES
-        if is_custom and (
-            preserving.runs_a_pass(function := private.function_of(node))
-            or getattr(function, "clear_saved_tensors_on_access", False)
-        ):
-            raise CannotRun(f"the backward of `{function.__name__}` cannot be run twice")
-        hooks = [one for one in private.unpack_hooks(node) if getattr(one, "__module__", "") != "torch.autograd.graph"]
-        functions = [function for hook in hooks if (function := private.recomputed_by(hook))]
-        if len(functions) < len(hooks):
-            raise CannotRun("an extra pass would run the program's saved-tensor hooks")
-        if (is_custom or functions or _COLLECTIVE.search(name)) and preserving.is_distributed():
-            raise CannotRun("an extra pass could wait for another rank")
-        return functions
+        self.runs_the_program = any([_runs_the_program(nodes[op]) for op in self.order])
+        """Whether a pass would run code that is not PyTorch's, whose effects cannot be undone."""
 
     def run(
         self, seeds: Mapping[Op, Grads], visitor: Visitor | None = None, also: Collection[Op] = ()
@@ -101,13 +86,15 @@ class Sweeps:
                 failures.append(error)
 
         try:
-            with preserving.quietly(), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            with (
+                torch.autograd.set_detect_anomaly(False),
+                torch.enable_grad(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 gate = _Gate.apply(work, *self._outputs)  # type: ignore[no-untyped-call]
                 private.run_engine(gate, [GradientEdge(self.nodes[op], 0) for op in self._ends])
         except _Done:
             pass
-        finally:
-            self._snapshot.restore()
         if failures:
             raise failures.pop()
         return found
@@ -150,17 +137,35 @@ class Sweeps:
             return grads
         if is_batch_norm(op):  # it mixes the samples by design
             return grads[:1]
-        snapshot = None
-        if private.is_custom(node):
-            snapshot = Snapshot([vars(node), private.function_of(node)], (x for _, x in saved_tensors(node)))
         try:
-            made = _call_custom(op, node, grads) if snapshot else node(*grads)
-        except Exception as error:
+            made = _call_custom(op, node, grads) if private.is_custom(node) else node(*grads)
+        except own_failure() as error:
             raise CannotRun(f"the backward of `{op.name}` raised {type(error).__name__} in an extra pass") from None
-        finally:
-            if snapshot:
-                snapshot.restore()
         return made if isinstance(made, tuple) else (made,)
+
+
+def _runs_the_program(node: Node) -> bool:
+    """Would calling the node run a custom backward, a checkpoint or a saved-tensor hook?"""
+    name = type(node).__name__
+    is_custom = private.is_custom(node) and name not in _IDENTITIES
+    if is_custom and (
+        safety.runs_a_pass(function := private.function_of(node))
+        or getattr(function, "clear_saved_tensors_on_access", False)
+    ):
+        raise CannotRun(f"the backward of `{function.__name__}` cannot be run twice")
+    has_hooks = any(getattr(hook, "__module__", "") != "torch.autograd.graph" for hook in private.unpack_hooks(node))
+    runs_the_program = is_custom or has_hooks or bool(_FOREIGN.search(name))
+    if runs_the_program and safety.is_distributed():
+        raise CannotRun("an extra pass could wait for another rank")
+    if any(_is_freed(tensor) for _, tensor in saved_tensors(node)):
+        raise CannotRun("the program has freed the memory of a tensor that backward needs")
+    return runs_the_program
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """Has its storage been shrunk, as offloading does until a hook fills it again? Reading it would crash."""
+    is_stored = values.is_ordinary(tensor) and tensor.numel() > 0 and private.has_storage(tensor)
+    return is_stored and not tensor.untyped_storage().nbytes()
 
 
 def is_batch_norm(op: Op) -> bool:
@@ -181,7 +186,7 @@ def _call_custom(op: Op, node: Node, grads: Grads) -> tuple[Tensor | None, ...]:
         for grad, is_needed in zip(made if isinstance(made, tuple) else (made,), node.needs_input_grad)
         if is_needed
     )
-    # A copy, since it may be a buffer that is about to be put back.
+    # A copy, since it may be a buffer that the next call fills again.
     copies = iter([None if grad is None else grad.detach().clone() for grad in needed])
     return tuple(next(copies, None) if operand else None for operand in op.inputs)
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
+from gradwatch.model.errors import own_failure
 from gradwatch.observe import devices, private
 from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, QuietGrad
 from gradwatch.observe.naming.sites import Author, author
@@ -91,7 +92,7 @@ def _is_leaf(tensor: Tensor) -> bool:
 def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
     try:
         access = classify(frame)
-    except Exception as error:
+    except own_failure() as error:
         return DISPATCHER.fail(error)
     if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
         if access is Access.BY_TORCH:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from gradwatch.model.errors import own_failure
 from gradwatch.observe.context import ForProgram
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import unseen
@@ -80,7 +81,7 @@ class Dispatcher:
             return result
         except ForProgram as carrier:
             raise carrier.error from None
-        except Exception as error:
+        except own_failure() as error:
             self.give_up(observer, error)
             return None
         except BaseException:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.optim import lr_scheduler
 
+from gradwatch.model.errors import own_failure
 from gradwatch.observe import private
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
@@ -36,9 +36,11 @@ def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = 
 
     @unseen
     def before(args: Any, kwargs: Any) -> Any:
-        with suppress(Exception), private.without_torch_function():  # a wrapper's properties may raise anything
-            return snapshot(*args[:2], kwargs.get("optimizer"))
-        return None
+        try:
+            with private.without_torch_function():
+                return snapshot(*args[:2], kwargs.get("optimizer"))
+        except own_failure():  # a wrapper's properties may raise anything
+            return None
 
     @unseen
     def after(frame: FrameType, args: Any, kwargs: Any, result: object, earlier: Any) -> None:

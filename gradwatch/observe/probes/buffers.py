@@ -43,6 +43,7 @@ class _Buffer:
 
 class Buffers(Probe):
     triggers = (Trigger.SAMPLED_STEP, Trigger.NONFINITE_LOSS)
+    needed_by = ("nonfinite-buffer",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

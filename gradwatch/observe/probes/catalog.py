@@ -29,8 +29,8 @@ PROBES: tuple[type[Probe], ...] = (
     Tracing,  # first, so that the others find the lines of a pass, and it can act on what their events ask for
     Graphs,
     Predictions,
+    CustomBackwards,  # its late work is on copies, and so less likely to crash than that of the next
     Dependence,  # before any probe hooks a node
-    CustomBackwards,
     Retention,
     GradSamples,
     Zeros,

@@ -35,6 +35,7 @@ class _Reads:
 
 class Graphs(Probe):
     triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.LABELS)
+    needed_by = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target")
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -43,6 +43,8 @@ class _Load(NamedTuple):
 
 
 class Loads(Probe):
+    needed_by = ("partial-resume",)
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._schedulers = context.schedulers

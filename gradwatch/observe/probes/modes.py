@@ -63,6 +63,7 @@ class _Line:
 
 class Modes(Probe):
     triggers = (Trigger.EVAL_MODE,)
+    needed_by = ("wrong-mode",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -31,6 +31,7 @@ Holder = Literal["group", "attribute", "defaults"]
 
 class Options(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("ignored-option",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

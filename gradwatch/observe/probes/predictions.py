@@ -24,6 +24,7 @@ _MOST_SITES = 64
 
 class Predictions(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("flat-loss",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

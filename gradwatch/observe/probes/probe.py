@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaves, Site
 from gradwatch.observe.context import Context, Listener
@@ -60,12 +61,14 @@ class Probe:
 
     It hears of passes and steps while one of its triggers holds, and between `stay()` and `leave()`. One that heard of
     a beginning hears of that end too; one that starts running in between hears only of the end. Its methods run with
-    torch functions disabled, and what they raise stops the watch and not the program. Between two calls it holds no
+    torch functions disabled, and what they raise does not reach the program. Between two calls it holds no
     tensor of the program's, and no graph beyond the end of its pass.
     """
 
     triggers: ClassVar[Collection[Trigger | Measurement]] = ()
     """A measurement holds while a rule's request for it does."""
+    needed_by: ClassVar[tuple[str, ...]] = ()
+    """The rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
@@ -99,7 +102,14 @@ class Probe:
     def after_step(self, step: Stepping) -> None:
         """It does not come after a step that raises."""
 
-    # Every probe hears of these three, running or not.
+    # Every probe hears of the following, running or not.
+
+    def stopping(self, running: Running) -> None:
+        """The program is being stopped, so this pass will never run."""
+
+    def late_work(self) -> list[Callable[[], None]]:
+        """Give what is to be run once the watch has ended and its report is safe, such as the program's own code."""
+        return []
 
     def refresh(self) -> None:
         """A report is about to be made, outside any pass or step."""
@@ -151,10 +161,20 @@ class Probes:
         """Call the method of the active probes. One that an earlier probe's event makes active is called too."""
         for probe in self._hearing[method]:
             if probe in self.active or probe in also:
-                getattr(probe, method)(*args)
+                try:
+                    getattr(probe, method)(*args)
+                except own_failure() as error:
+                    if not probe.needed_by:
+                        raise
+                    self._retire(probe, error)
 
-    def tell_all(self, method: str) -> None:
-        self.tell(method, also=self.all)
+    def _retire(self, probe: Probe, error: Exception) -> None:
+        self._hearing = {name: [other for other in told if other is not probe] for name, told in self._hearing.items()}
+        probe.close()
+        self._context.listener.lose(probe.needed_by, error)
+
+    def tell_all(self, method: str, *args: object) -> None:
+        self.tell(method, *args, also=self.all)
 
 
 class ProbeContext(Context):

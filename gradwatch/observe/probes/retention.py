@@ -33,6 +33,7 @@ class _Marker:
 
 class Retention(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("retained-graph",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -9,6 +9,7 @@ from gradwatch.observe.tracking.running import Running
 
 class Schedules(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("wrong-schedule",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

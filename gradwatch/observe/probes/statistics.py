@@ -37,6 +37,7 @@ _COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", 
 
 class Statistics(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("wrong-mode",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -161,7 +161,9 @@ class Tracing(Probe):
             self._start_trace()
             self._is_for_listeners = not is_wanted
         is_refused = not self._trace and schedule.wanted.keys() & (_PROBES - {Measurement.ZEROS})
-        if is_refused or (self.is_staying and (lines.has_met_compiled_code or not lines.is_on)):
+        if is_refused and not private.HAS_FUNCTION_MODES:  # the report says so already
+            schedule.refuse(_PROBES - {Measurement.ZEROS})
+        elif is_refused or (self.is_staying and (lines.has_met_compiled_code or not lines.is_on)):
             self._say_untraced()
             schedule.refuse(_PROBES - {Measurement.ZEROS})
             self._sums.clear()

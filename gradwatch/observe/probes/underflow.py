@@ -25,6 +25,7 @@ _WORTH_TELLING = 0.01
 
 class Underflows(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("underflowed-grad",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

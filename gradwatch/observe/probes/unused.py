@@ -41,6 +41,7 @@ _FROM_THE_MODEL = 0
 
 class UnusedLosses(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
+    needed_by = ("unused-loss",)
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -21,6 +21,7 @@ _UNCHANGED = frozenset({"ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alia
 
 class LossWeights(Probe):
     triggers = (Measurement.LOSS_WEIGHTS,)
+    needed_by = ("misweighted-grad",)
 
     def before_backward(self, running: Running) -> None:
         context, graph, call = self.context, running.graph, running.call

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import private, values
 from gradwatch.observe.graph import node_of
@@ -135,7 +136,7 @@ class ForwardTrace(TorchFunctionMode):
         try:
             with private.without_torch_function():
                 self._follow(function if type(function) is str else _name_of(function), args, kwargs, result, frame)
-        except Exception as error:
+        except own_failure() as error:
             self.is_finished = True
             self._fail(error)
 

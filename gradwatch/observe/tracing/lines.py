@@ -19,6 +19,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import nn
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of, stack
@@ -134,7 +135,7 @@ class Tracer:
         self.drop_follower()
         try:
             self.flush()
-        except Exception as error:
+        except own_failure() as error:
             Tracer.on_failure(error)
         frame, self._frame = self._frame, None
         while frame is not None:
@@ -146,6 +147,8 @@ class Tracer:
 
     def add_follower(self, follower: Follower) -> bool:
         """Gives `False` where the program has a torch function mode of its own."""
+        if not private.HAS_FUNCTION_MODES:
+            return False
         modes = map(private.function_mode_at, range(private.function_mode_count()))
         if not self.is_on or self.follower or not all(map(private.is_default_device_mode, modes)):
             return False
@@ -226,7 +229,7 @@ class Tracer:
                 return self._special_call(frame, kind)
         except RecursionError:  # the program's own call may still fit
             self.is_on = False
-        except Exception as error:
+        except own_failure() as error:
             self._fail(error)
         except BaseException:  # Python drops a trace function that raises
             self.stop()
@@ -270,7 +273,7 @@ class Tracer:
                 self._modules.pop()
                 if self.on_module:
                     self.on_module(True)
-        except Exception as error:
+        except own_failure() as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
@@ -299,7 +302,7 @@ class Tracer:
                 self._frame, self._line = caller, (caller and caller.f_lineno) or 0
         except RecursionError:
             self.is_on = False
-        except Exception as error:
+        except own_failure() as error:
             self._fail(error)
         except BaseException:
             self.stop()

@@ -99,6 +99,7 @@ class Passes:
             everyone, group = self._take_in(state, graph, shape, made, call, is_due)
         old_grads = changes.catch_up_all(group, before_backward=True)
         if error := context.listener.before_backward(is_inside_step, is_due):
+            probes.tell_all("stopping", Running(number, call, state, None, shape, graph, group, [], None, False))
             raise ForProgram(error)
 
         context.passes = number

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.model import events as ev
+from gradwatch.model.errors import own_failure
 from gradwatch.observe import private, values
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.patching import unseen
@@ -92,7 +93,7 @@ class Routine:
                 return False
             site = site_of(frame)
             self._calls.append(site)
-        except Exception:
+        except own_failure():
             return False
         return True
 
@@ -118,7 +119,7 @@ class Routine:
                 return False
             self._pass, self._made_until = (outputs, frame, tensors), made_until
             self._calls.append((number, made_until))
-        except Exception:
+        except own_failure():
             return False
         return True
 
@@ -131,7 +132,7 @@ class Routine:
                 if self._known.unreached and self._known.has_missed():
                     return False
             self._calls.append(states)
-        except Exception:
+        except own_failure():
             return False
         self._pass = None
         return True
@@ -158,7 +159,7 @@ class Routine:
                 return False
             self._step_frame, noted = id(frame), (site_of(frame), rate, totals)
             self._calls.append(noted)
-        except Exception:
+        except own_failure():
             return False
         return True
 
@@ -176,7 +177,7 @@ class Routine:
                     return False
                 versions = list(map(version_of_tensor, tensors))
             self._calls.append(versions)
-        except Exception:
+        except own_failure():
             return False
         self._versions = versions
         return True

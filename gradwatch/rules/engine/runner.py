@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.ledger.view import LedgerView
+from gradwatch.model.errors import own_failure
 from gradwatch.model.events import Event
 from gradwatch.model.requests import Request
 from gradwatch.model.subjects import Leaf
@@ -79,12 +80,16 @@ class Runner:
             self.heard_at = self.ledger.backwards
             try:
                 handler(fact)
-            except Exception as error:
+            except own_failure() as error:
                 self._retire(handler.__self__, error)  # type: ignore[attr-defined]
 
-    def _retire(self, rule: Rule, error: Exception) -> None:
-        self._rules = [other for other in self._rules if other is not rule]
+    def retire(self, names: Collection[str]) -> None:
+        """Stop running these rules, and drop what they have found."""
+        self._rules = [rule for rule in self._rules if rule.name not in names]
         self._list_handlers()
+
+    def _retire(self, rule: Rule, error: Exception) -> None:
+        self.retire([rule.name])
         self._on_failure(error, f"the rule `{rule.name}`")
 
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
@@ -97,7 +102,7 @@ class Runner:
             try:
                 drafts += [(rule, draft) for draft in rule.incidents.values() if rule.is_standing(draft)]
                 drafts += [(rule, draft) for draft in rule.verdicts(is_cut_short)]
-            except Exception as error:
+            except own_failure() as error:
                 self._retire(rule, error)
         self.has_waiting_drafts = any(draft.count < draft.patience for _, draft in drafts)
         causes = [(rule, draft) for rule, draft in drafts if not is_final or draft.count >= draft.least]

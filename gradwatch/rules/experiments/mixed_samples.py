@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model.experiments import Crossing, NotRun, SamplesTested, Split
+from gradwatch.model.experiments import NEEDS_DRY_RUN, Crossing, NotRun, SamplesTested, Split
 from gradwatch.model.graph import RESHAPES, Op, PassGraph, below, squeezed
 from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
@@ -103,7 +103,8 @@ class MixedSamples(Rule):
             self.outcomes.add(site, "failed", "samples depend on each other")
         elif drafts:
             self.outcomes.withdraw(site.place)
-            self.outcomes.undecided(site, "the samples met in only one of the tested batches")
+            reason = "the samples met in only one of the tested batches"
+            self.outcomes.undecided(site, NEEDS_DRY_RUN if self.outcomes.was_put_off(site) else reason)
 
     @on(SamplesTested)
     def tested(self, event: SamplesTested) -> None:

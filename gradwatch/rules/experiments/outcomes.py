@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradwatch.model.experiments import NotRun
+from gradwatch.model.experiments import NEEDS_DRY_RUN, NotRun
 from gradwatch.model.report import Outcome
 from gradwatch.model.subjects import Site
 
@@ -25,10 +25,12 @@ class Outcomes:
         self.experiment = experiment
         self.by_place: dict[object, Tried] = {}
         self._undecided: set[object] = set()
+        self._put_off: set[object] = set()
 
     def add(self, site: Site, outcome: Outcome, detail: str, key: object = None) -> None:
         known = self.by_place.get(key := key or site.place)
-        is_news = _RANKS.index(outcome) > _RANKS.index(known and known.outcome)
+        is_put_off = known is not None and known.detail == NEEDS_DRY_RUN
+        is_news = is_put_off or _RANKS.index(outcome) > _RANKS.index(known and known.outcome)
         if (
             is_news
             and (outcome == "failed" or key not in self._undecided)
@@ -46,6 +48,12 @@ class Outcomes:
             self.by_place[site.place] = Tried(site, "skipped", detail)
             self._undecided.add(site.place)
 
+    def was_put_off(self, site: Site) -> bool:
+        """Could the experiment have only the one batch at which a dry run was stopped? Another run can give more."""
+        return site.place in self._put_off
+
     def not_run(self, event: NotRun) -> None:
         if event.experiment == self.experiment:
+            if event.reason == NEEDS_DRY_RUN:
+                self._put_off.add(event.site.place)
             self.add(event.site, "skipped", event.reason)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model.experiments import NotRun, RowsTested
+from gradwatch.model.experiments import NEEDS_DRY_RUN, NotRun, RowsTested
 from gradwatch.model.graph import GraphRead, Op, PassGraph, below
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
@@ -142,6 +142,8 @@ class UnusedSamples(Rule):
             self.outcomes.add(graph.site, "passed", "no fixed rows are dropped")
         elif is_certain and draft.count > 1:
             self.outcomes.add(graph.site, "failed", "the same rows get no gradient")
+        elif self.outcomes.was_put_off(graph.site):
+            self.outcomes.add(graph.site, "skipped", NEEDS_DRY_RUN)
         else:
             reason = "one batch cannot tell whether its rows are always dropped" if is_certain else None
             self.outcomes.add(graph.site, "skipped", reason or "some rows get no gradient, which may be meant")

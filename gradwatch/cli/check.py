@@ -1,0 +1,130 @@
+"""`gradwatch check`: a dry run with every check and the experiments, and a second one where those need it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gradwatch.cli import run
+from gradwatch.cli.dry_run import DryRun
+from gradwatch.cli.handover import Handover
+from gradwatch.cli.program import Program, flush_streams
+from gradwatch.cli.session import Plan
+from gradwatch.model import experiments as ex
+from gradwatch.model.report import Experiment, Location
+from gradwatch.report.announce import Announcer
+from gradwatch.report.report import Report
+from gradwatch.report.streams import tell
+from gradwatch.report.wording import by_severity
+
+_WITHOUT_STREAMS: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+_FROM_OUTSIDE = {-getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)}
+
+
+@dataclass(frozen=True)
+class _Result:
+    report: Report | None
+    status: int
+    """The program's own status, whatever happened to its process afterwards."""
+    return_code: int
+    held_back: str
+
+    @property
+    def ending(self) -> str:
+        """Say how the process ended, such as "SIGSEGV" or "status 1"."""
+        return signal.Signals(-self.return_code).name if self.return_code < 0 else f"status {self.return_code}"
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.handover is not None:
+        return run.main(arguments)
+    plan = run.plan_from(arguments, Program.from_words(arguments.program, arguments.is_module))
+    first = _dry_run(arguments.words, exempt=_own_outputs(plan))
+    if first.report is None:  # the run has said what is wrong
+        return _exit_as(first.status)
+    report, status = first.report, first.status
+    if first.return_code in _FROM_OUTSIDE:
+        status = first.return_code
+    elif first.return_code != status:
+        report = _with_reason(report, f"an extra pass crashed, with {first.ending}")
+    if status not in _FROM_OUTSIDE and (sites := _unfinished_sites(report)):
+        if not plan.settings.quiet:
+            tell("running the script a second time, with its output dropped, for experiments that run its own code")
+        second = _dry_run(["--second-run", str(len(sites)), *arguments.words], **_WITHOUT_STREAMS)
+        report = _with_second_run(report, second, sites)
+        status = second.return_code if second.return_code in _FROM_OUTSIDE else status
+    report = _with_reason(report, "it would run the program's own code again, and the check ended before it could")
+    failures = plan.outputs.write(report)
+    Announcer(quiet=plan.settings.quiet).final(report, **plan.tables)
+    if first.held_back and not plan.settings.quiet:
+        tell(first.held_back)
+    for failure in failures:
+        tell(failure)
+    settings = plan.settings
+    return _exit_as(plan.outputs.conclude(report, settings.fail_on, status, is_check=True, quiet=settings.quiet))
+
+
+def _own_outputs(plan: Plan) -> list[str]:
+    folders = [plan.tensorboard, plan.recording.folder if plan.recording else None]
+    return [*map(str, plan.outputs.paths.values()), *filter(None, folders)]
+
+
+def _dry_run(words: list[str], **options: Any) -> _Result:
+    with DryRun() as dry:
+        handover = Handover(Path(dry.folder))
+        code = dry.run(["check", "--handover", str(handover.folder), *words], **options)
+        status = handover.status()
+        return _Result(handover.report(), code if status is None else status, code, dry.held_back())
+
+
+def _unfinished_sites(report: Report) -> set[Location]:
+    """Give the backward passes whose experiments run the program's code, and have had too few of its batches."""
+    on_the_graph = (experiment for experiment in report.experiments if experiment.rule in ex.ON_THE_GRAPH)
+    return {experiment.location for experiment in on_the_graph if experiment.detail == ex.NEEDS_DRY_RUN}
+
+
+def _with_reason(report: Report, reason: str) -> Report:
+    """Give another reason for the skips that were put off until a later run."""
+    experiments = [
+        replace(experiment, detail=reason) if experiment.detail == ex.NEEDS_DRY_RUN else experiment
+        for experiment in report.experiments
+    ]
+    return replace(report, experiments=experiments)
+
+
+def _with_second_run(report: Report, second: _Result, sites: set[Location]) -> Report:
+    """Add what the second run found at these sites. It runs no rule but those of the experiments."""
+    extra = second.report or Report()
+    results = {(experiment.rule, experiment.location): experiment for experiment in extra.experiments}
+    ending = f"crashed, with {second.ending}" if second.return_code else "did not reach it"
+
+    def updated(experiment: Experiment) -> Experiment:
+        if experiment.location not in sites or experiment.detail != ex.NEEDS_DRY_RUN:
+            return experiment
+        result = results.get((experiment.rule, experiment.location))
+        return result or replace(experiment, detail=f"the second run, for an extra pass, {ending}")
+
+    known = {(finding.rule, finding.location) for finding in report.findings}
+    new = [finding for finding in extra.findings if (finding.rule, finding.location) not in known]
+    return replace(
+        report,
+        findings=by_severity([*report.findings, *new]),
+        experiments=list(map(updated, report.experiments)),
+        ignored=max(report.ignored, extra.ignored),
+        unmatched=tuple(entry for entry in report.unmatched if second.report is None or entry in extra.unmatched),
+    )
+
+
+def _exit_as(status: int) -> int:
+    """Give the status back, or die of the signal that a negative one stands for."""
+    if status < 0:
+        flush_streams()
+        if -status != getattr(signal, "SIGKILL", None):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status

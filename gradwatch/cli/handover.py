@@ -1,0 +1,35 @@
+"""The folder through which a dry run hands its report to `gradwatch check`, so that a crash cannot take it along."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradwatch.report.report import Report, load
+
+
+@dataclass(frozen=True)
+class Handover:
+    folder: Path
+
+    def post(self, report: Report) -> None:
+        """Replace the report that was posted before."""
+        report.save(self.folder / "report.json")
+
+    def withdraw(self) -> None:
+        """Take the report back, since the program turned out not to exist."""
+        (self.folder / "report.json").unlink()
+
+    def post_status(self, status: int) -> None:
+        """Record the status with which the program has ended. A negative one stands for a signal."""
+        (self.folder / "status").write_text(str(status), "ascii")
+
+    def report(self) -> Report | None:
+        """Give the latest report, or `None` if the program never began."""
+        path = self.folder / "report.json"
+        return load(path) if path.exists() else None
+
+    def status(self) -> int | None:
+        """Give the program's status, or `None` if the process died before the program had ended."""
+        path = self.folder / "status"
+        return int(path.read_text("ascii")) if path.exists() else None
