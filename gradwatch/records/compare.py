@@ -73,7 +73,7 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
         for label, run in zip(labels, (a, b)):
             where = f" at {run.end.line.file}:{run.end.line.line}" if run.end.line else ""
             notes.append(f"`{label}` crashed{where}: {run.end.error}")
-    reasons = () if first else tuple(_unjudged((a, b), labels, judge.judged, start.a + common, unit))
+    reasons = () if first else tuple(_unjudged((a, b), labels, judge, start.a + common, unit))
     return Comparison(
         first,
         summaries,
@@ -88,9 +88,14 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     )
 
 
-def _unjudged(runs: tuple[Series, Series], labels: _Labels, judged: int, last: int, unit: str) -> Iterator[str]:
+def _unjudged(runs: tuple[Series, Series], labels: _Labels, judge: Judge, last: int, unit: str) -> Iterator[str]:
     """Why runs in which no difference was found may still have one. `last` is their last step in common."""
-    if judged < last:
+    if judge.doubt:
+        yield (
+            f"the first gradients differ by about {judge.doubt:.1%} though the forward passes agree exactly, which "
+            f"{judge.precision} can hardly explain; record in float32"
+        )
+    if (judged := judge.judged) < last:
         steps = f"steps {judged + 1} to {last}" if judged + 1 < last else f"step {last}"
         yield f"{steps}: rounding has grown too large, and could hide a difference; record fewer steps, or in float32"
     for label, run in zip(labels, runs):

@@ -27,6 +27,8 @@ from gradwatch.records.tolerance import (
 
 _TIGHTEST = FORWARD_SHARE * GRADIENT["float32"]
 _UNSEEN_ROUNDING = 1e-7
+_BACKWARD_SHARE = 0.4
+"""Of a coarse type's tolerance: what the loss and the backward pass use up, where the forward pass used none."""
 
 
 class Judge:
@@ -38,6 +40,8 @@ class Judge:
         self.tolerance = 0.0
         self.one_sided: tuple[dict[str, None], dict[str, None]] = {}, {}
         """The tensors of each run's models that the other lacks, and that do not train."""
+        self.doubt: float | None = None
+        """The difference of the first gradient, where it is too large for its cause and yet within the tolerance."""
         self._runs, self._start, self._labels = (a, b), start, labels
         self._matcher, self._tolerances = Matcher(), Tolerances()
         self._precisions: set[Precision] = {self.precision}
@@ -117,6 +121,10 @@ class Judge:
             precisions = {one.precision for update in pair.updates for one in update.passes}
             if (found[0].is_data and found[0].kind == "integer") or (is_set_otherwise and len(precisions) == 1):
                 return difference
+        excess = self._tolerances.gradients()
+        size = overall(excess.distance, excess.scale)
+        if forward.is_split_alike and forward.largest == 0 and self.precision != "float32":
+            self.doubt = size if size > _BACKWARD_SHARE * GRADIENT[self.precision] else None
         return None
 
     def _meet_again(self, pair: Pair) -> bool:

@@ -151,3 +151,25 @@ def test_a_run_that_sigterm_ended_is_not_judged_in_full(record, tmp_path):
     assert command(tmp_path, "run", "--record", "ended", "train.py").returncode == -signal.SIGTERM
     result = gradwatch.compare(record(SHORT), "ended")
     assert result.unjudged == ("`ended` was killed, or its record cut off, after 2 updates",)
+
+
+def test_children_replace_an_earlier_record_only_once_they_update(tmp_path):
+    text = """
+        import multiprocessing, sys, torch
+        def train():
+            w = torch.ones(3, requires_grad=True)
+            w.sum().backward()
+            assert sys.argv[2] == "well"
+            torch.optim.SGD([w], lr=0.1).step()
+        children = [multiprocessing.get_context("fork").Process(target=train) for _ in range(int(sys.argv[1]))]
+        [child.start() for child in children], [child.join() for child in children]
+    """
+    write(tmp_path, text)
+
+    def files(*arguments):
+        command(tmp_path, "run", "--record", "r", "train.py", *arguments)
+        return {path.name: path.stat().st_mtime_ns for path in (tmp_path / "r").iterdir()}
+
+    earlier = files("2", "well")
+    assert len(earlier) == 3 and files("1", "badly") == earlier
+    assert sorted(files("1", "well")) == ["rank0-process1.gwrec", "rank0.gwrec"]

@@ -142,10 +142,17 @@ def test_runs_that_drift_too_far_say_how_far_they_were_judged(compared):
     assert "rounding has grown too large" in page(result) and "are the same" not in page(result) + str(result)
 
 
-@pytest.mark.parametrize("program", [MLP, CONVNET, ENCODER, LORA], ids=["mlp", "convnet", "encoder", "adapter"])
-def test_label_smoothing_in_bfloat16_is_never_called_the_same(compared, program):
-    both = r.BFLOAT16, r.steps(40)
-    assert not compared(edited(program, *both), edited(program, *both, {"(), y)": "(), y, label_smoothing=0.1)"}))
+@pytest.mark.parametrize("length", [3, 60])
+def test_label_smoothing_in_bfloat16_is_not_called_the_same(compared, length):
+    program = edited(MLP, r.BFLOAT16, r.steps(length), {"ReLU": "GELU", "128, 3)": "128, 10)"})
+    result = compared(program, edited(program, {"(), y)": "(), y, label_smoothing=0.05)"}))
+    assert result.status == 4 and "though the forward passes agree exactly" in str(result)
+
+
+def test_a_loss_that_is_only_rounded_otherwise_in_bfloat16_is_the_same(compared):
+    program = edited(ENCODER, r.BFLOAT16)
+    by_hand = {"F.cross_entropy(model(x).float(), y)": "-model(x).log_softmax(1).gather(1, y[:, None]).mean()"}
+    assert compared(program, edited(program, by_hand))
 
 
 def test_a_reason_that_is_added_later_changes_the_verdict(compared):

@@ -6,6 +6,7 @@ import struct
 
 import pytest
 from programs import MODEL, SGD
+from samples import command, write
 
 import gradwatch
 
@@ -134,3 +135,18 @@ def test_without_an_active_run_none_is_started_and_the_report_says_so(run, mlflo
     report = run(SGD, LOOP, "train(2)", log=mlflow.log_metrics).report
     assert report.unchecked == ('`log="mlflow"` found no active run, so nothing was logged',)
     assert not mlflow.MlflowClient().search_runs(["0"])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signal masks")
+def test_the_tensorboard_writer_takes_no_signal_that_the_program_has_blocked(tmp_path):
+    pytest.importorskip("tensorboard")
+    ending = """
+train(3)
+import os, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(0.2)
+print(signal.sigwait([signal.SIGTERM]) == signal.SIGTERM)
+"""
+    write(tmp_path, SGD + LOOP + ending)
+    assert command(tmp_path, "run", "--tensorboard", "board", "--record", "r", "train.py").stdout == "True\n"
