@@ -19,7 +19,7 @@ class UnsupportedTorch(RuntimeError):
 
 
 def lacking(what: str) -> str:
-    """Give the reason for a lost check, such as "torch 2.99.0 has no `torch._x`"."""
+    """Give the reason for a lost check, as a phrase that begins with the version of torch."""
     return f"torch {torch.__version__} {what}"
 
 
