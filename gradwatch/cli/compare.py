@@ -70,7 +70,7 @@ def _with_commit(arguments: argparse.Namespace) -> Comparison:
             dry_run.tell_held_back()
         result = compare(old, new, (arguments.rev, _WORKING_TREE))
     notes, unjudged = list(result.notes), list(result.unjudged)
-    if commit.lacks_script:
+    if script and os.path.isfile(script) and script not in commit.tracked:
         notes.append(f"{arguments.rev} has no {program.target}, so both runs used the {_WORKING_TREE}'s")
     for reason, paths in unserved.items():
         unjudged.append(f"the run of {arguments.rev} may not have got its own {_listed(paths, commit.top)}: {reason}")

@@ -30,10 +30,11 @@ Stream = int | IO[Any] | None
 _ENDING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 _FORWARDED = _ENDING + [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 _MOST_NAMES = 4
-# Until the program's folder takes its place, the current one must not be searched for gradwatch's own imports.
+# A file, because since Python 3.13 the text of a `-c` would appear in the tracebacks of the program's `exec`.
 _START = """\
-import sys
-if sys.path[0] == "": sys.path[0] = sys.argv[1]
+import os, sys
+if os.path.realpath(sys.path[0]) == os.path.dirname(sys.argv[2]):
+    sys.path[0] = sys.argv[1]
 from gradwatch.cli.dry_run import _main
 sys.exit(_main(sys.argv[2], sys.argv[3:]))
 """
@@ -178,7 +179,8 @@ class DryRun:
                 flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
                 flags += ["-u"] * bool(getattr(sys.__stdout__, "write_through", False))
                 package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-                command = [sys.executable, *flags, "-c", _START, package_parent, root, *words]
+                real.write(start := os.path.join(self._root, "start.py"), _START.encode())
+                command = [sys.executable, *flags, start, package_parent, root, *words]
                 stdin, stdout, stderr = streams
                 process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, close_fds=False)
                 pid = process.pid

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from gradwatch.dry.modules import PACKAGE_FOLDERS
 from gradwatch.dry.real import is_within
 from gradwatch.dry.scratch import Link
 from gradwatch.model.errors import UsageError
@@ -27,7 +26,8 @@ class Revision:
     """Its tracked files that differ, by real path. `None` for a file or a folder that was added since."""
     submodules: list[str]
     """The paths of those that differ."""
-    lacks_script: bool
+    tracked: frozenset[str]
+    """The paths of all its files, and of their folders."""
 
     def unserved(self, imported: Iterable[Sequence[str]], named: Iterable[str]) -> dict[str, list[str]]:
         """Return the changed paths that a run did not get from the commit, or may not have, under the reason.
@@ -49,7 +49,7 @@ class Revision:
 
     def _copied_to(self, name: str, folder: str) -> list[str]:
         """Return the changed files of a package or module which was imported from outside the checkout's sources."""
-        if is_within(folder, self.top) and PACKAGE_FOLDERS.isdisjoint(Path(folder).relative_to(self.top).parts):
+        if not self.tracked.isdisjoint(os.path.realpath(os.path.join(folder, name + end)) for end in ("", ".py")):
             return []
         copied = []
         for path in self.files:
@@ -97,8 +97,10 @@ def read(revision: str, folder: str, script: str | None = None) -> Revision:
                 files[path] = Link(target)
         elif hashes.get(name) != blob:  # As a checkout would write it: with its line endings, and through LFS.
             files[path] = _git(top, "cat-file", "--filters", f"--path={name}", blob)
-    lacks_script = bool(script and os.path.isfile(script)) and all(path_in(Path(top), name) != script for name in tree)
-    return Revision(top, _with_added_folders(files, top), submodules, lacks_script)
+    paths = {path_in(PurePath(top), name) for name in tree}
+    folders = set(map(os.path.dirname, paths))
+    tracked = frozenset(paths | folders | {str(parent) for inner in folders for parent in PurePath(inner).parents})
+    return Revision(top, _with_added_folders(files, top), submodules, tracked)
 
 
 def path_in(top: PurePath, name: str) -> str:

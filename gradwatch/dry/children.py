@@ -38,7 +38,8 @@ class Children:
         originals = {getattr(os, name): replacement for name, replacement in table.items() if hasattr(os, name)}
         replace_everywhere({original: StandIn(original, replacement) for original, replacement in originals.items()})
         replace_method(subprocess.Popen, "_execute_child", self._popen)
-        AfterImport("multiprocessing.spawn", self._patch_spawn)
+        if sys.flags.ignore_environment:
+            AfterImport("multiprocessing.spawn", self._patch_spawn)
 
     def export(self) -> None:
         """Have the children that inherit this process's environment enter the view."""

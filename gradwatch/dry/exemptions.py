@@ -6,14 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from gradwatch.dry import real
+from gradwatch.dry.scratch import Scratch
 
+_ROOT_VARIABLES = ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME")
 CACHE_VARIABLES = (
-    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_ASSETS_CACHE", "HF_XET_CACHE"),
-    *("HF_METRICS_CACHE", "HF_EVALUATE_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"),
-    *("SENTENCE_TRANSFORMERS_HOME", "TIKTOKEN_CACHE_DIR", "KAGGLEHUB_CACHE", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME"),
-    *("TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
+    *_ROOT_VARIABLES,
+    *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_ASSETS_CACHE", "HF_XET_CACHE", "HF_METRICS_CACHE"),
+    *("HF_EVALUATE_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "SENTENCE_TRANSFORMERS_HOME"),
+    *("TIKTOKEN_CACHE_DIR", "KAGGLEHUB_CACHE", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH"),
+    *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
 )
-_CACHES_AT_HOME = (".cache", ".triton", ".nv", os.path.join("Library", "Caches"))
+_ROOTS_AT_HOME = (".cache", os.path.join("Library", "Caches"))
+_CACHES_IN_ROOTS = ("huggingface", "hub", "datasets", "modules", "xet", "assets", "torch", "torch_extensions")
 # The inductor's cache, and the folder through which the ranks of a job share their findings.
 _TEMPORARY = re.compile(r"[/\\](torchinductor_[^/\\]+|gradwatch-[0-9a-f]{24})(?=[/\\]|$)")
 _DRAFT = ".gradwatch-"
@@ -23,11 +27,12 @@ _OUTPUT_NAMES = re.compile(r"\.gwrec|^events\.out\.tfevents\.|^\.gradwatch-")
 class Exemptions:
     """`outputs` are files or folders. In a folder only files of our kinds count, as the program may use it too."""
 
-    def __init__(self, private: str, outputs: Sequence[str], working_folders: Sequence[str]) -> None:
-        self._private = private
+    def __init__(self, scratch: Scratch, outputs: Sequence[str], working_folders: Sequence[str]) -> None:
+        self._private = os.path.dirname(scratch.root)
+        self._began_ns = scratch.created_ns()
         self._outputs = outputs
         self._working_folders = working_folders
-        self._caches: list[str] | None = None
+        self._caches: tuple[list[str], list[str]] | None = None
 
     def forget_caches(self) -> None:
         """Read the variables again, since programs set them at their start."""
@@ -36,16 +41,25 @@ class Exemptions:
     def covers(self, path: str) -> bool:
         if real.is_within(path, self._private) or self._is_output(path):
             return True
-        if self._caches is None:
-            named = [os.path.expanduser(value) for name in CACHE_VARIABLES if (value := os.environ.get(name))]
-            named += [os.path.join(os.path.expanduser("~"), name) for name in _CACHES_AT_HOME]
-            self._caches = [os.path.realpath(folder) for folder in named] + ["/dev/shm"] * (sys.platform != "win32")
-        caches = [folder for folder in self._caches if real.is_within(path, folder)]
+        caches, roots = self._caches = self._caches or _caches_and_roots()
         if match := _TEMPORARY.search(path):
-            caches.append(path[: match.end()])
-        # A project that lies inside a cache is not part of that cache.
+            caches = [*caches, path[: match.end()]]
+        if self._is_in_any(path, caches):
+            return True
+        # Some projects keep their checkpoints under `~/.cache`, so there the files that existed are still protected.
+        return self._is_in_any(path, roots) and self._is_new(path)
+
+    def _is_in_any(self, path: str, caches: list[str]) -> bool:
+        """Is the path in one of the caches? A project that lies inside a cache is not part of that cache."""
         projects = [folder for folder in self._working_folders if real.is_within(path, folder)]
-        return any(not any(real.is_within(project, cache) for project in projects) for cache in caches)
+        around = (cache for cache in caches if real.is_within(path, cache))
+        return any(not any(real.is_within(project, cache) for project in projects) for cache in around)
+
+    def _is_new(self, path: str) -> bool:
+        found = real.status(path)
+        if real.is_folder(found):
+            return not real.names(path)
+        return found is None or found.st_ctime_ns >= self._began_ns
 
     def _is_output(self, path: str) -> bool:
         folder, name = os.path.split(path)
@@ -55,3 +69,16 @@ class Exemptions:
             if real.is_within(path, output) and _OUTPUT_NAMES.search(name):
                 return True
         return False
+
+
+def _caches_and_roots() -> tuple[list[str], list[str]]:
+    """Return the folders that hold only a cache, and those that hold caches among other things."""
+    home = os.path.expanduser("~")
+    named = {name: os.path.expanduser(value) for name in CACHE_VARIABLES if (value := os.environ.get(name))}
+    roots = [named.pop(name) for name in _ROOT_VARIABLES if name in named]
+    roots += [os.path.join(home, name) for name in _ROOTS_AT_HOME]
+    caches = [*named.values(), os.path.join(home, ".triton"), os.path.join(home, ".nv")]
+    caches += [os.path.join(root, name) for root in roots for name in _CACHES_IN_ROOTS]
+    if sys.platform != "win32":
+        caches.append("/dev/shm")
+    return list(map(os.path.realpath, caches)), list(map(os.path.realpath, roots))

@@ -10,7 +10,7 @@ from gradwatch.dry.functions import Original
 from gradwatch.dry.patching import replace_method
 from gradwatch.dry.view import View
 
-PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 
 
 class Modules:
@@ -29,13 +29,14 @@ class Modules:
             for _ in range(fullname.count(".") + 1 + loader.is_package(fullname)):
                 folder = os.path.dirname(folder)
             self.view.scratch.note("imported", top, folder)
-        if self.view.is_surely_real(loader.path) or not self.view.locate(loader.path).is_held:
+        # An editable install may be a link from among the libraries to a served file.
+        if (not self.view.served and self.view.is_surely_real(loader.path)) or not self.view.locate(loader.path).is_held:
             return original(loader, fullname)
-        return loader.source_to_code(loader.get_data(loader.path), loader.path)
+        return loader.source_to_code(real.read(self.view.locate(loader.path).place) or b"", loader.path)
 
     def _set_data(self, original: Original, loader: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
         """Cache the bytecode of installed packages for real, and that of the project not at all."""
-        if PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)):
+        if _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)):
             return
         try:
             if real.status(os.path.dirname(path)) is None:

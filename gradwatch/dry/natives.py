@@ -36,6 +36,7 @@ class Natives:
                 ("_C.ScriptFunction.save", 1, "filename", writes),
                 ("_C.import_ir_module", 1, "", reads),
                 ("_C._load_for_lite_interpreter", 0, "", reads),
+                ("_C._autograd._ProfilerResult.save", 1, "", writes),
                 ("_C._distributed_c10d.FileStore.__init__", 1, "file_name", shares),
             ],
             "safetensors": [("serialize_file", 1, "filename", writes), ("safe_open", 0, "filename", reads)],

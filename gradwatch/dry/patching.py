@@ -32,10 +32,12 @@ class StandIn:
                 given = [*args, *(kwargs[name] for name in self._paths if name in kwargs)][: len(self._paths)]
                 for field, path in zip(("filename", "filename2"), given):
                     setattr(error, field, os.fspath(path) if isinstance(path, os.PathLike) else path)
-            entry = error.__traceback__
+            head = entry = error.__traceback__
             while entry and entry.tb_frame.f_globals.get("__package__") == __package__:
                 entry = entry.tb_next
             error.__traceback__ = entry
+            if head:  # Python 3.10 raises again with the old traceback, which can only be shortened.
+                head.tb_next = entry
             raise
 
     def __instancecheck__(self, instance: object) -> bool:

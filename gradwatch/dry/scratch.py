@@ -40,6 +40,9 @@ class Scratch:
     def settings(self) -> dict[str, list[str]]:
         return dict(json.loads(real.read(self._settings) or b"{}"))
 
+    def created_ns(self) -> int:
+        return real.stat(self._settings).st_mtime_ns
+
     def held_path(self, path: str) -> str:
         if sys.platform == "win32":
             drive, rest = os.path.splitdrive(path)

@@ -27,10 +27,11 @@ class View:
         self.scratch = scratch
         settings = scratch.settings()
         self.served = frozenset(settings["served"])
-        self.exemptions = Exemptions(os.path.dirname(scratch.root), settings["outputs"], settings["working_folders"])
+        self.exemptions = Exemptions(scratch, settings["outputs"], settings["working_folders"])
         # Ranks that each start gradwatch have a view each, and read what another rank has just saved.
         self._makes_real_files = bool(settings["is_one_of_many_ranks"])
         prefixes = {os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)}
+        prefixes |= {folder for folder in sys.path if folder.endswith("site-packages")}
         self._libraries = [(folder + os.sep, scratch.held_path(os.path.realpath(folder))) for folder in prefixes]
 
     def locate(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:

@@ -1,5 +1,6 @@
 """Runs a program plainly and as a dry run, in folders that start alike."""
 
+import difflib
 import os
 import shutil
 import subprocess
@@ -11,9 +12,8 @@ from pathlib import Path
 DRIVER = """\
 import sys
 from gradwatch.cli.dry_run import DryRun
-sys.argv[0] = sys.argv[1]
 with DryRun() as dry_run:
-    status = dry_run.run(["run", "--quiet", "train.py"], exempt=sys.argv[2:])
+    status = dry_run.run(["run", "--quiet", "train.py"], exempt=sys.argv[1:])
     dry_run.tell_held_back()
 print("status", status)
 """
@@ -38,11 +38,13 @@ def snapshot(folder):
     return found
 
 
-def start(folder, *exempt, forks=True, env=None, **options):
+def start(folder, *exempt, forks=True, flags=(), env=None, **options):
     """Its temporary folder is `temporary`, beside the working folder."""
     temporary = folder.with_name("temporary")
     temporary.mkdir(exist_ok=True)
-    command = [sys.executable, "-c", DRIVER, "gradwatch" if forks else "other", *exempt]
+    driver = folder.with_name("gradwatch" if forks else "other")
+    driver.write_text(DRIVER)
+    command = [sys.executable, *flags, driver, *exempt]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
     return subprocess.Popen(command, cwd=folder, env={**os.environ, "TMPDIR": str(temporary), **(env or {})}, **options)
 
@@ -60,7 +62,8 @@ def same_as_plain(folder, text, *, status=0, **options):
     prepare(folder, text)
     before = snapshot(folder)
     out, err = dry(folder, **options)
-    assert out == f"{plain.stdout}status {status}\n", err
+    differences = difflib.unified_diff(f"{plain.stdout}status {status}\n".splitlines(), out.splitlines())
+    assert out == f"{plain.stdout}status {status}\n", "\n".join([*differences, err])
     assert snapshot(folder) == before, err
     assert not list(folder.with_name("temporary").glob("gradwatch-*"))
     return err

@@ -18,7 +18,7 @@ def attempt(line):
     try:
         print(line, "->", repr(eval(line)), flush=True)
     except Exception:
-        traceback.print_exc(file=sys.stdout)
+        traceback.print_exc(None if sys.version_info >= (3, 11) else 0, sys.stdout)  # 3.10 keeps a frame of ours
 """
 CALLS = {
     "open": """
@@ -188,3 +188,28 @@ def test_caches_and_outputs_are_written_but_not_the_files_beside_them(folder):
     after = snapshot(folder)
     assert after.keys() - before.keys() == {"hub", "hub/model", "hub/model/weights", "data/rank0.gwrec", "out.json"}
     assert before.items() <= after.items() and kept.read_text() == "old"
+
+
+def test_a_checkpoint_under_a_cache_root_is_protected(folder, tmp_path):
+    cache = tmp_path / "cache"
+    for name in ("project/model.pt", "huggingface/refs"):
+        (cache / name).parent.mkdir(parents=True)
+        (cache / name).write_text("old")
+    names = ("project/model.pt", "huggingface/refs", "project/download")
+    prepare(folder, f"for name in {names}:\n    open({str(cache)!r} + '/' + name, 'w').write('new')")
+    dry(folder, env={"XDG_CACHE_HOME": str(cache)})
+    assert [(cache / name).read_text() for name in names] == ["old", "new", "new"]
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_the_flags_of_python_are_kept_and_its_workers_stay_in_the_view(folder, forks):
+    text = """
+        import multiprocessing, os, sys
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=os.remove, args=("old.txt",))
+            child.start(), child.join()
+            print(sys.flags.optimize, sys.flags.ignore_environment, os.path.exists("old.txt"))
+    """
+    prepare(folder, text)
+    assert dry(folder, forks=forks, flags=("-O", "-E"))[0] == "1 1 False\nstatus 0\n"
+    assert (folder / "old.txt").exists()
