@@ -32,12 +32,7 @@ class StandIn:
                 given = [*args, *(kwargs[name] for name in self._paths if name in kwargs)][: len(self._paths)]
                 for field, path in zip(("filename", "filename2"), given):
                     setattr(error, field, os.fspath(path) if isinstance(path, os.PathLike) else path)
-            head = entry = error.__traceback__
-            while entry and entry.tb_frame.f_globals.get("__package__") == __package__:
-                entry = entry.tb_next
-            error.__traceback__ = entry
-            if head:  # Python 3.10 raises again with the old traceback, which can only be shortened.
-                head.tb_next = entry
+            _drop_our_frames(error)
             raise
 
     def __instancecheck__(self, instance: object) -> bool:
@@ -48,6 +43,16 @@ class StandIn:
 
     def __repr__(self) -> str:
         return repr(self._original)
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    """This is a function of its own, as a traceback in the raising frame's locals would keep all its callers alive."""
+    head = entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__package__") == __package__:
+        entry = entry.tb_next
+    error.__traceback__ = entry
+    if head:  # Python 3.10 raises again with the old traceback, which can only be shortened.
+        head.tb_next = entry
 
 
 class MethodStandIn(StandIn):

@@ -1,7 +1,8 @@
 """Checkpoints of real libraries, which are saved, rotated and loaded again inside one dry run."""
 
 import pytest
-from dry import same_as_plain
+from dry import prepare, same_as_plain, snapshot
+from samples import command
 
 
 @pytest.fixture
@@ -110,3 +111,24 @@ def test_transformers_trainer(folder):
         print(sorted(glob.glob("**", recursive=True)))
     """
     same_as_plain(folder, text)
+
+
+def test_check_keeps_a_checkpoint_that_is_saved_on_exit(folder):
+    text = """
+        import os, torch
+        w, log = torch.zeros(4, requires_grad=True), open("other.txt", "w")
+        try:
+            for step in range(1000):
+                w.grad = None
+                (w - 1).square().mean().backward()
+                with torch.no_grad():
+                    w -= 0.001 * w.grad
+                print(step, file=log)
+        finally:
+            torch.save(w, os.path.abspath("old.txt"))
+    """
+    prepare(folder, text)
+    before = snapshot(folder)
+    result = command(folder, "check", "train.py")
+    assert result.returncode == 0 and "held back changes to old.txt, other.txt" in result.stderr
+    assert snapshot(folder) == before

@@ -213,3 +213,16 @@ def test_the_flags_of_python_are_kept_and_its_workers_stay_in_the_view(folder, f
     prepare(folder, text)
     assert dry(folder, forks=forks, flags=("-O", "-E"))[0] == "1 1 False\nstatus 0\n"
     assert (folder / "old.txt").exists()
+
+
+def test_an_error_keeps_no_frame_alive(folder):
+    text = """
+        import gc, os, weakref
+        gc.disable()
+        def look():
+            local = {1}
+            os.remove("old.txt"), os.path.exists("old.txt"), os.path.exists("absent/file")
+            return weakref.ref(local)
+        print(look()())
+    """
+    same_as_plain(folder, text)
