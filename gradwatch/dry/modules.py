@@ -30,9 +30,10 @@ class Modules:
                 folder = os.path.dirname(folder)
             self.view.scratch.note("imported", top, folder)
         # An editable install may be a link from among the libraries to a served file.
-        if (not self.view.served and self.view.is_surely_real(loader.path)) or not self.view.locate(loader.path).is_held:
-            return original(loader, fullname)
-        return loader.source_to_code(real.read(self.view.locate(loader.path).place) or b"", loader.path)
+        may_be_held = self.view.served or not self.view.is_surely_real(loader.path)
+        if may_be_held and (entry := self.view.locate(loader.path)).is_held:
+            return loader.source_to_code(real.read(entry.place) or b"", loader.path)
+        return original(loader, fullname)
 
     def _set_data(self, original: Original, loader: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
         """Cache the bytecode of installed packages for real, and that of the project not at all."""
