@@ -48,9 +48,6 @@ class Listener(Protocol):
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None: ...
 
-    def unheard_passes(self) -> int:
-        """For how many more steps like the latest it would only keep the books, and so can wait for its events."""
-
     def unchecked(self, what: str) -> None: ...
 
     def save_progress(self) -> None:

@@ -24,7 +24,6 @@ from gradwatch.observe.probes.modes import Modes
 from gradwatch.observe.probes.probe import NEVER, ProbeContext
 from gradwatch.observe.probes.sizes import Sizes
 from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.schedule.routines import Routines
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.changes import copy_versions
@@ -47,7 +46,6 @@ class Observer:
         self.passes = Passes(context)
         self.steps = Steps(context, self.passes)
         self.accesses = Accesses(context, self.passes)
-        self.routines = Routines(context, self.passes, self.steps)
         self.crashes = Crashes(context, context.names, context.bindings)
         self.endings = Endings(context)
         for kind in PROBES:

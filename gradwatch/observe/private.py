@@ -73,8 +73,6 @@ def _norms(tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | Non
 
 get_grad: Callable[[Tensor], Tensor | None] = GRAD.__get__
 tensor_hooks: Callable[[Tensor], object] = operator.attrgetter("_backward_hooks")
-version_of_tensor: Callable[[Any], int] = operator.attrgetter("_version")
-"""It raises for `None`, and for a tensor that was made in inference mode."""
 flatten: Callable[..., Tensor] = optional("torch._C._nn.flatten_dense_tensors", _flatten)
 norms: Callable[..., Sequence[Tensor]] = optional("torch._foreach_norm", _norms)
 without_torch_function: Callable[[], Any] = required("torch._C.DisableTorchFunction")

@@ -101,17 +101,6 @@ def _with_small_ones_joined(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [*joined, *compress(tensors, is_large)]
 
 
-def is_joinable(weights: Sequence[Tensor]) -> bool:
-    """Would `totals` sum the dense gradients of these tensors in one joined copy, and as `joined_square` does?"""
-    is_small = len(weights) <= _JOINED and max(map(_numel, weights)) <= _MOST_COPIED
-    return is_small and set(map(type, weights)).issubset(_ORDINARY) and set(map(_dtype, weights)).issubset(_WIDE)
-
-
-def joined_square(grads: Sequence[Tensor | None]) -> float:
-    flat = private.flatten(grads)
-    return flat.dot(flat).item()
-
-
 def _square(tensor: Tensor) -> Tensor:
     if tensor.dtype in _WIDE and tensor.numel() < _MOST_DOTTED and tensor.is_contiguous() and not tensor.requires_grad:
         flat = tensor if tensor.ndim == 1 else tensor.view(-1)

@@ -125,12 +125,6 @@ class Reporter:
             return self._publish()
         return self._publish() if self._runner.has_news else None
 
-    def unheard_passes(self) -> int:
-        ledger, runner = self.ledger, self._runner
-        if self.metrics or self._measure_every or self._on_update or runner.has_news or ledger.dropped.passes:
-            return 0
-        return self._review_by - ledger.backwards if runner.heard_at < ledger.backwards else 0
-
     def before_step(self, optimizer: Optimizer) -> BaseException | None:
         if self._on_update and self.ledger.updates.count > self._told:
             record = self.ledger.record_of(optimizer)

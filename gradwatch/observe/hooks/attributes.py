@@ -11,7 +11,8 @@ from torch.nn import Parameter
 
 from gradwatch.model.errors import own_failure
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, QuietGrad
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.hooks.fetches import FETCHES, QUIET_GRAD
 from gradwatch.observe.naming.sites import Author, author
 from gradwatch.observe.patching import drop_own_frame, stand_in, uncompiled, unseen
 from gradwatch.observe.private import DATA, GRAD, get_grad
@@ -96,11 +97,11 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
         return DISPATCHER.fail(error)
     if access in (Access.BY_TORCH, Access.GLANCE) and private.graph_task_id() == -1:
         if access is Access.BY_TORCH:
-            FETCHES.by_torch[id(tensor)] = FETCHES.routine = None
+            FETCHES.by_torch[id(tensor)] = None
             clip = frame.f_back if frame.f_code.co_name == "<listcomp>" else frame
-            if clip and clip.f_code is private.CLIP_NORM and DISPATCHER.may_be_quiet:  # it goes on to fetch them all
+            if clip and clip.f_code is private.CLIP_NORM and QUIET_GRAD.is_allowed:  # it goes on to fetch them all
                 FETCHES.by_torch.update(dict.fromkeys(map(id, clip.f_locals["parameters"])))
-                DISPATCHER.attribute.__class__ = QuietGrad
+                QUIET_GRAD.begin()
         if access is Access.BY_TORCH or not is_none or type(tensor) is not Tensor:
             return
     for observer in () if devices.is_capturing() else DISPATCHER.observers:

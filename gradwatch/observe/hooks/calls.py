@@ -15,7 +15,8 @@ from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, IGNORED, QuietGrad
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.hooks.fetches import FETCHES, IGNORED, QUIET_GRAD
 from gradwatch.observe.naming.sites import variables
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
 
@@ -49,20 +50,19 @@ def wrap_zero_grad(original: Function) -> Function:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
         try:
-            if (routine := FETCHES.routine) and routine.clears(args, kwargs, sys._getframe(1)):
-                FETCHES.batch, DISPATCHER.attribute.__class__ = IGNORED, QuietGrad
-                result = original(*args, **kwargs)
-                FETCHES.batch, DISPATCHER.attribute.__class__ = None, DISPATCHER.loud
-                return result
             batch = _clearing_begins(args[0] if args else None, sys._getframe(1))
-            result = original(*args, **kwargs)
+            if batch is IGNORED:
+                with QUIET_GRAD:
+                    result = original(*args, **kwargs)
+            else:
+                result = original(*args, **kwargs)
             if batch is not None:
-                FETCHES.batch, DISPATCHER.attribute.__class__ = None, DISPATCHER.loud
+                FETCHES.batch = None
                 optimizer = args[0] if batch is IGNORED else None
                 for observer in DISPATCHER.observers:
                     DISPATCHER.call(observer, observer.accesses.cleared, batch, optimizer, sys._getframe(1))
         except BaseException as error:
-            FETCHES.batch, DISPATCHER.attribute.__class__ = None, DISPATCHER.loud
+            FETCHES.batch = None
             DISPATCHER.note_interruption()
             drop_own_frame(error)
             raise
@@ -80,15 +80,13 @@ def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | 
         FETCHES.batch = None
     if private.graph_task_id() != -1 or (devices.CAPTURING and devices.is_capturing()):
         return None
-    is_known = DISPATCHER.may_be_quiet
+    is_known = QUIET_GRAD.is_allowed
     for observer in DISPATCHER.observers:
         changes, record = observer.changes, observer.context.optimizers.by_id.get(id(owner))
         if changes.touched or changes.rescaled or changes.queue or not observer.context.passes:
             DISPATCHER.call(observer, observer.before_zero_grad, frame)
         is_known = is_known and record is not None and record() is owner and record.steps > 0
     batch = FETCHES.batch = IGNORED if is_known else []
-    if is_known:
-        DISPATCHER.attribute.__class__ = QuietGrad
     return batch
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, IGNORED, QuietGrad
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.hooks.fetches import FETCHES, IGNORED, QUIET_GRAD
 from gradwatch.observe.patching import Function, drop_own_frame, unseen
 
 _LISTS = (list, tuple, set)
@@ -22,13 +23,16 @@ def wrap_clip_by_norm(original: Function) -> Function:
             return original(*args, **kwargs)
         is_reported = _clip_begins(sys._getframe(1), *args, **kwargs)
         try:
-            return original(*args, **kwargs)
+            if not is_reported:
+                return original(*args, **kwargs)
+            with QUIET_GRAD:
+                return original(*args, **kwargs)
         except BaseException as error:
             drop_own_frame(error)
             raise
         finally:
             if is_reported:
-                FETCHES.batch, DISPATCHER.attribute.__class__ = None, DISPATCHER.loud
+                FETCHES.batch = None
 
     return clip
 
@@ -38,7 +42,8 @@ def _clip_begins(
     frame: FrameType, /, parameters: Any = None, max_norm: Any = None, total_norm: Any = None, *_: Any, **__: Any
 ) -> bool:
     """`False` for an iterator, which is reported once the clip has gone through it."""
-    DISPATCHER.attribute.__class__ = DISPATCHER.loud
+    if QUIET_GRAD.is_on:
+        QUIET_GRAD.end()
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters) if type(parameters) in _LISTS else None
     if given is None or FETCHES.batch is not None or not all(map(Tensor.__instancecheck__, given)):
         return False
@@ -47,8 +52,6 @@ def _clip_begins(
     for observer in () if devices.CAPTURING and devices.is_capturing() else DISPATCHER.observers:
         DISPATCHER.call(observer, observer.accesses.clipping, given, max_norm, total_norm, frame)
     FETCHES.batch = IGNORED
-    if DISPATCHER.may_be_quiet:
-        DISPATCHER.attribute.__class__ = QuietGrad
     return True
 
 
@@ -57,7 +60,7 @@ def wrap_grouping(original: Function) -> Function:
 
     def group(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and FETCHES.batch is None:
-            DISPATCHER.attribute.__class__ = DISPATCHER.loud
+            QUIET_GRAD.end()
             if (frame := sys._getframe(1)).f_code.co_name in private.CLIP_LIMITS:
                 _grouping(frame)
         try:

@@ -9,10 +9,10 @@ from typing import Any
 
 from gradwatch.observe import devices, private
 from gradwatch.observe.graph import Graph
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.hooks.fetches import FETCHES
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, unseen
-from gradwatch.observe.tracking.routine import Routine
 from gradwatch.observe.tracking.running import Call, Running
 
 Started = list[tuple[Observer, Running]]
@@ -51,35 +51,22 @@ def _failed(error: BaseException, outputs: Sequence[Any], frame: FrameType, star
         DISPATCHER.call(observer, observer.passes.end, running, True)
 
 
-@unseen
-def _taken_over(routine: Routine) -> Started:
-    """The routine has seen the pass begin, and its end is not as expected."""
-    for observer in DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.routines.end)
-    running, routine.running = routine.running, None
-    return [(one, running) for one in DISPATCHER.observers if running and running in one.passes.by_thread.values()]
-
-
 def wrap_engine(original: Function) -> Function:
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         # After `outputs`, the engine takes the gradients, `keep_graph`, `create_graph`, `inputs` and two more flags.
         accumulates = kwargs.get("accumulate_grad") or args[5:6] == (True,)
-        routine, frame, is_compiled = FETCHES.routine, sys._getframe(1), private.is_in_compiled_region()
+        frame, inputs = sys._getframe(1), args[3] if len(args) > 3 else kwargs.get("inputs")
         started: Started = []
-        if not (routine and accumulates and not is_compiled and routine.begins_pass(outputs, args, frame)):
-            routine, inputs = None, args[3] if len(args) > 3 else kwargs.get("inputs")
-            if accumulates and private.graph_task_id() == -1:
-                started = _begin(Call(outputs, any(args[1:3]), frame, is_compiled, bool(inputs)))
-            else:
-                _aside(outputs, inputs, accumulates)
+        if accumulates and private.graph_task_id() == -1:
+            started = _begin(Call(outputs, any(args[1:3]), frame, private.is_in_compiled_region(), bool(inputs)))
+        else:
+            _aside(outputs, inputs, accumulates)
         try:
             result = original(outputs, *args, **kwargs)
         except BaseException as error:
-            _failed(error, outputs, frame, _taken_over(routine) if routine else started)
+            _failed(error, outputs, frame, started)
             drop_own_frame(error)
             raise
-        if routine and not routine.ends_pass():
-            started = _taken_over(routine)
         for observer, running in started:
             DISPATCHER.call(observer, observer.passes.end, running, False)
         return result

@@ -18,6 +18,7 @@ from gradwatch.observe.hooks import calls, clips, engine, loads_and_modes, optim
 from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.hooks.fetches import QUIET_GRAD
 from gradwatch.observe.naming import sites
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Patches
@@ -41,8 +42,8 @@ class _WeakrefModule:
 
 def _install(patches: Patches) -> None:
     patches.wrap(*private.RUN_BACKWARD, engine.wrap_engine)
-    DISPATCHER.attribute, DISPATCHER.loud = GradAttribute(), GradAttribute
-    patches.set(Tensor, "grad", DISPATCHER.attribute)
+    QUIET_GRAD.manage(descriptor := GradAttribute())
+    patches.set(Tensor, "grad", descriptor)
     patches.set(*private.GRAD_ALIAS, GradAttribute())
     patches.set(Tensor, "data", DataAttribute())
     patches.wrap(torch.optim.Optimizer, "zero_grad", calls.wrap_zero_grad)

@@ -13,7 +13,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from gradwatch.observe import devices, private
-from gradwatch.observe.hooks.dispatch import DISPATCHER, FETCHES, IGNORED, QuietGrad
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.hooks.fetches import FETCHES, QUIET_GRAD
 from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, unseen
 from gradwatch.observe.tracking.changes import Changes
 
@@ -66,9 +67,6 @@ def _note_compiled_step() -> None:
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return _note_compiled_step()
-    if (routine := FETCHES.routine) and routine.begins_step(args, kwargs, sys._getframe(1)):
-        FETCHES.batch, DISPATCHER.attribute.__class__ = IGNORED, QuietGrad
-        return None
     return _step_begins(optimizer, args, kwargs, sys._getframe(1))
 
 
@@ -83,8 +81,8 @@ def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame
     FETCHES.batch = deque(maxlen=1) if is_running else None
     # Of other optimizers, it has to be seen whether they fetch a gradient at all.
     is_known = is_running and type(optimizer).__module__.startswith("torch.optim.") and private.graph_task_id() == -1
-    if is_known and DISPATCHER.may_be_quiet:
-        DISPATCHER.attribute.__class__ = QuietGrad
+    if is_known:
+        QUIET_GRAD.begin()
     if closure is None or type(closure) is _Closure:
         return None
     if is_positional:
@@ -96,12 +94,9 @@ def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if is_dynamo_compiling():
         return
-    frame, DISPATCHER.attribute.__class__ = sys._getframe(1), DISPATCHER.loud
+    QUIET_GRAD.end()
+    frame = sys._getframe(1)
     was_active, FETCHES.batch = bool(FETCHES.batch), None
-    if (routine := FETCHES.routine) and routine.ends_step(optimizer, frame):
-        return
     for observer in DISPATCHER.observers:
         if DISPATCHER.call(observer, observer.steps.leave, optimizer, frame, was_active):
             FETCHES.batch = deque([None], maxlen=1)  # the step round this one goes on
-        elif observer.context.passes >= observer.routines.due_at and DISPATCHER.may_be_quiet:
-            FETCHES.routine = DISPATCHER.call(observer, observer.routines.start, optimizer)

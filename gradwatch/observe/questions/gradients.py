@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, node_of
-from gradwatch.observe.hooks.dispatch import FETCHES
+from gradwatch.observe.hooks.fetches import FETCHES
 
 
 @contextmanager

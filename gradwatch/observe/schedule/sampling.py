@@ -15,7 +15,7 @@ MEAN_GAP = 64
 _GAPS = range(MEAN_GAP * 3 // 4, MEAN_GAP * 5 // 4 + 1)
 """With an even gap, one of two heads that take turns would never be sampled."""
 _EARLY_CHECK_GAP, _CHECK_GAP, _EARLY_PASSES = 16, 32, 128
-"""A site's graph is walked, and its modules are checked, at least once in so many passes."""
+"""A site's modules are checked at least once in so many passes."""
 _FIRST_BUDGET = 600
 """A new backward site has this many steps sampled, divided by the cost of one."""
 _FEWEST_FIRST_STEPS, _MOST_FIRST_STEPS = 4, 48
@@ -122,15 +122,6 @@ class Schedule:
         elif self.sampled:
             self.sampled, self._stretches = 0, self._stretches + 1
             self.on_change()
-
-    def ordinary_passes(self, due: Due) -> int:
-        """How many of the site's next passes need only be counted, unless something is requested."""
-        return 0 if self.sampled or self._tracing or self._requests else min(due.passes_left, due.until_check)
-
-    def skip(self, due: Due, count: int) -> None:
-        """So many of those have begun."""
-        self._passes += count
-        due.passes_left, due.until_check, due.checks_modules = due.passes_left - count, due.until_check - count, False
 
     def is_new_graph(self, due: Due, outline: Hashable) -> bool:
         """The site's graph is not its last one. Where it keeps changing, as with experts, most changes are no news."""

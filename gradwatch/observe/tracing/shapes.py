@@ -28,25 +28,6 @@ _MOST_SITES = 64
 _LONGEST_ALIGNMENT = 3000
 
 
-class Shifted(Struct, frozen=True):
-    """The sequence numbers of a graph that was made like an earlier one, `offset` nodes later."""
-
-    numbers: Sequence[int]
-    offset: int
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, index: int) -> int:
-        return self.numbers[index] + self.offset
-
-    def __contains__(self, number: int) -> bool:
-        return number - self.offset in self.numbers
-
-    def index(self, number: int) -> int:
-        return self.numbers.index(number - self.offset)
-
-
 class Shape(Struct, frozen=True):
     site: Site
     kinds: list[type]

@@ -52,8 +52,6 @@ class Accesses:
                 raise_in_program(context.listener.publish())
             elif not is_none and not tensor.is_leaf:
                 context.emit(ev.GradEscaped((), context.passes))  # through `retain_grad`
-            elif not is_none:
-                context.registry.generation += 1  # a leaf may have joined a graph that was not walked
             return
         if not tensor.is_leaf or not self.before_access(tracked, tensor) or is_none or access is Access.GLANCE:
             return

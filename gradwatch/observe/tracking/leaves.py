@@ -71,8 +71,6 @@ class Tracked:
     """The read that led to its latest hand-written update."""
     owner: Optimizer | None = None
     is_stepped = False
-    is_reached = False
-    """Whether it has been in the graph of a pass."""
     is_settled = False
     """Whether measurements have shown if it trains."""
     is_captured = False

@@ -21,10 +21,9 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import ProbeContext, Trigger
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracing.shapes import MOST_RECENT, Shape, shape_of
+from gradwatch.observe.tracing.shapes import shape_of
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.finite import Blame
-from gradwatch.observe.tracking.known_graph import KnownGraph
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
     Group,
@@ -39,7 +38,6 @@ from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of
 
 _FRESH = Status.FRESH
 _MOST_SITES = 512
-_WALKS_AFTER_A_REFUSAL = 32
 
 
 class Passes:
@@ -50,7 +48,6 @@ class Passes:
         self.by_thread: dict[int, Running] = {}
         self.unchecked_by_hand: Sequence[Tracked] = ()
         """The latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
-        self.latest: SiteState | None = None
         self._context = context
         self._changes, self._finite, self._names, self._probes = (
             context.changes,
@@ -59,8 +56,6 @@ class Passes:
             context.probes,
         )
         self._sites: dict[Site, SiteState] = {}
-        self.made_until = 0
-        """Autograd's sequence number at the latest pass."""
 
     @property
     def running(self) -> Running | None:
@@ -76,34 +71,27 @@ class Passes:
             changes.settle(True)
         if finite.waiting or finite.losses or finite.skips or changes.zero_tests.waiting:
             finite.poll()
-        cost, made = 0, range(self.made_until, private.next_sequence_number())
+        cost, graph = 0, graph or Graph(call.outputs)
         if (state := self._sites.get(site)) is None:
             if len(self._sites) >= _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
-            graph = graph or Graph(call.outputs)
             state, cost = self._sites.setdefault(site, SiteState()), cost_of_sampling(graph)
-        self.latest, self.made_until, number = state, made.stop, context.passes + 1
+        number = context.passes + 1
         schedule.begin_pass(state.due, number, context.listener.count_updates, cost)
         is_ours = registry.thread == threading.get_ident() and not registry.is_threaded
         is_due = bool(schedule.sampled or state.due.checks_modules or context.optimizers.unread or not is_ours)
-        known = None if is_due or graph or probes.active or self.is_hooked else state.known
         triggers: tuple[Trigger, ...] = ()
-        if known and (group := known.leaves(call.outputs, len(made), registry)):
-            known.uses += 1
-            shape, everyone = known.shape_from(made.start, not call.keeps_graph), group.tracked
-        else:
-            graph = graph or Graph(call.outputs)
-            shape = shape_of(site, graph, not call.keeps_graph)
-            if graph.kinds != state.kinds and schedule.is_new_graph(state.due, graph.outline()):
-                triggers = (Trigger.NEW_GRAPH,)
-            everyone, group = self._take_in(state, graph, shape, made, call, is_due)
+        shape = shape_of(site, graph, not call.keeps_graph)
+        if graph.kinds != state.kinds and schedule.is_new_graph(state.due, graph.outline()):
+            triggers = (Trigger.NEW_GRAPH,)
+        everyone, group = self._take_in(state, graph, call, is_due)
         old_grads = changes.catch_up_all(group, before_backward=True)
         if error := context.listener.before_backward(is_inside_step, is_due):
             probes.tell_all("stopping", Running(number, call, state, None, shape, graph, group, [], None, False))
             raise ForProgram(error)
 
         context.passes = number
-        is_scaled = bool(context.scaled) and any(map(shape.numbers.__contains__, self._scaled_since(made, graph)))
+        is_scaled = bool(context.scaled) and any(map(shape.numbers.__contains__, context.scaled[::-1]))
         loss = self._loss(self._unscaled(call.outputs[0]) if is_scaled else call.outputs[0])
         modes = modes_of(group.tracked)
         context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
@@ -127,39 +115,12 @@ class Passes:
             if running.culprit:
                 finite.explain_loss(Blame(running.shape, everyone, running.culprit))
         if not call.keeps_graph:
-            context.shapes.ends.append(made.stop)
+            context.shapes.ends.append(private.next_sequence_number())
         return running
 
-    def repeated(
-        self, state: SiteState, known: KnownGraph, count: int, call: Call | None, loss: float, thread: int
-    ) -> Running | None:
-        """A routine has seen so many passes with the known graph. With `call`, the last is still under way."""
-        context, tracked = self._context, known.tracked
-        *starts, self.made_until = [self.made_until, *list(context.shapes.ends)[-count:]][-MOST_RECENT - 2 :]
-        shapes = [known.shape_from(start, True) for start in starts]
-        known.uses += count
-        context.schedule.skip(state.due, count)
-        context.shapes.recent += shapes[:-1] if call else shapes
-        self._finite.latest, self.unchecked_by_hand = Blame(shapes[-1], tracked), tracked
-        if call is None:
-            return None
-        group = Group(tracked, private.tensors_of(known.refs))
-        self.by_thread[thread] = Running(context.passes, call, state, loss, shapes[-1], None, group, [], None, False)
-        return self.by_thread[thread]
-
-    def _scaled_since(self, made: range, graph: Graph | None) -> Sequence[int]:
-        """A graph that was not walked has no node from before the last pass."""
-        return self._context.scaled[::-1] if graph else list(filter(made.__contains__, self._context.scaled))
-
-    def _take_in(
-        self, state: SiteState, graph: Graph, shape: Shape, made: range, call: Call, is_due: bool
-    ) -> tuple[list[Tracked], Group]:
+    def _take_in(self, state: SiteState, graph: Graph, call: Call, is_due: bool) -> tuple[list[Tracked], Group]:
         """Gives the graph's leaves, and those of them that no other thread trains."""
-        context, known = self._context, state.known
-        everyone = group = context.registry.adopt(graph.leaves)
-        is_same = graph.kinds == state.kinds and group.tracked == state.tracked
-        if known and known.uses and any(one.grad_state is not NO_GRAD for one in context.registry.fresh):
-            context.listener.unchecked("a tensor joined the graph unseen, and its first passes were not counted")
+        everyone = group = self._context.registry.adopt(graph.leaves)
         if is_due or group.tracked != state.tracked:
             group = self._name_leaves(state, graph, group, call.frame)
         if graph.kinds != state.kinds:
@@ -167,11 +128,6 @@ class Passes:
             state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.operations)
         if group.tracked == state.tracked:  # the same list lets later passes send the same tuple of leaves
             group = Group(state.tracked, group.tensors)
-        can_skip = is_same and not (context.schedule.sampled or context.registry.is_threaded or state.risky)
-        state.known = (
-            KnownGraph.of(shape, graph, group, made, context.registry) if can_skip and not state.wait else None
-        )
-        state.wait = _WALKS_AFTER_A_REFUSAL if can_skip and not (state.wait or state.known) else max(state.wait - 1, 0)
         return everyone.tracked, group
 
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
@@ -180,8 +136,6 @@ class Passes:
         is_first = state.tracked is None
         if group.tracked != state.tracked:
             state.tracked, state.leaves = group.tracked, leaves_of(group.tracked)
-            for tracked in group.tracked:
-                tracked.is_reached = True
         group = context.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
         if context.optimizers.unread:
@@ -295,11 +249,6 @@ class Passes:
         group = self._deposit(
             running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
         )
-        known = None if running.walked else running.state.known
-        if len(group.tracked) < len(running.group.tracked) or (known and known.unreached and known.has_missed()):
-            running.state.known = None
-            if running.walked is None and not has_failed:
-                self._find_unexpected(running)
         self.by_thread.pop(threading.get_ident(), None)
         self.unchecked_by_hand = group.tracked
         context.shapes.recent.append(running.shape)
@@ -311,13 +260,6 @@ class Passes:
             tracer().untraced(partial(self._probes.tell, "after_backward", running, also=running.probes))
         if context.news.has_news and not has_failed and (error := context.listener.publish()):
             raise ForProgram(error)
-
-    def _find_unexpected(self, running: Running) -> None:
-        """The pass was not walked, and has missed a leaf or reached another."""
-        expected, reached = set(running.group.tracked), running.reached
-        group = self._context.registry.adopt(running.graph.leaves, is_after_pass=True)
-        self._deposit(running, group.where(tracked not in expected for tracked in group.tracked), True)
-        running.reached = reached
 
     def differentiated(self, inputs: Sequence[Any]) -> None:
         """`autograd.grad` hands the program the gradient of its inputs, whatever happens to their `.grad`."""

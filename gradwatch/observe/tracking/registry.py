@@ -12,7 +12,7 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaf, Leaves
 from gradwatch.observe import private, values
 from gradwatch.observe.schedule.sampling import Schedule
-from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of, set_all
+from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
 
 
 class Registry:
@@ -24,8 +24,6 @@ class Registry:
         self.dead: list[Tracked] = []
         """Those whose death the ledger has yet to hear of."""
         self.deaths = 0
-        self.generation = 0
-        """It rises whenever a leaf comes or goes."""
         self.thread: int | None = None
         """The first to run a backward pass or a step."""
         self.is_threaded = False
@@ -42,7 +40,6 @@ class Registry:
         while self.notices:
             key = self.notices.popleft().key
             self.known.pop(key, None)
-            self.generation += 1
             if tracked := self.leaves.pop(key, None):
                 self.dead.append(tracked)
                 self.deaths += 1
@@ -60,7 +57,7 @@ class Registry:
         self.read_notices()
         if (tracked := self.known.get(key := id(tensor))) is None:
             ref = KeyedRef(tensor, self.notices.append)
-            ref.key, self.generation = key, self.generation + 1
+            ref.key = key
             tracked = self.known[key] = Tracked(ref, Leaf("", id=key, order=len(self.known)))
         return tracked
 
@@ -82,11 +79,8 @@ class Registry:
         group = group.where(found) if None in found else group
         return self.reachable(group) if self.is_threaded or self.thread != threading.get_ident() else group
 
-    def adopt(self, tensors: list[Tensor], is_after_pass: bool = False) -> Group:
-        """All of them, those of other threads included. The new ones take part from now on.
-
-        With `is_after_pass`, what their `.grad` holds is put down to that pass.
-        """
+    def adopt(self, tensors: list[Tensor]) -> Group:
+        """All of them, those of other threads included. The new ones take part from now on."""
         if self.notices:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
@@ -94,8 +88,6 @@ class Registry:
             fresh = [self._track(tensor) for tracked, tensor in zip(found, tensors) if tracked is None]
             self.fresh += fresh
             self._emit(ev.LeavesFound(leaves_of(fresh)))
-            if is_after_pass:
-                set_all(fresh, "grad_state", NO_GRAD)
             if with_grad := leaves_of(tracked for tracked in fresh if tracked.grad_state != NO_GRAD):
                 self._emit(ev.GradFound(with_grad))
             found = list(map(self.leaves.get, map(id, tensors)))

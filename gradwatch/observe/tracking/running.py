@@ -16,9 +16,8 @@ from gradwatch.model.subjects import Leaves, Optimizer
 from gradwatch.observe import values
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.schedule.sampling import Due
-from gradwatch.observe.tracing.shapes import Shape, shape_of
+from gradwatch.observe.tracing.shapes import Shape
 from gradwatch.observe.tracking import nonfinite
-from gradwatch.observe.tracking.known_graph import KnownGraph
 from gradwatch.observe.tracking.leaves import (
     NO_MODULE,
     Group,
@@ -53,9 +52,6 @@ class SiteState:
     tracked: list[Tracked] | None = None
     leaves: Leaves = ()
     kinds: list[type] | None = None
-    known: KnownGraph | None = None
-    wait: int = 0
-    """How many more of its graphs are walked before one is tried as known."""
     risky: list[int] = field(default_factory=list)
     has_module_hooks: bool = False
     has_hook_nodes: bool = False
@@ -74,8 +70,7 @@ class Running(Struct, eq=False):
     loss: float | None
     """`None` where it is no scalar, or is still on its way from an accelerator."""
     shape: Shape
-    walked: Graph | None
-    """`None` while the graph is taken to be the site's known one."""
+    graph: Graph
     group: Group
     old_grads: list[Tensor | None]
     """Kept until the pass ends, so that no new gradient can have the `id` of an old one."""
@@ -92,13 +87,6 @@ class Running(Struct, eq=False):
     """The leaves that it has not been seen to reach, from the first time that anything is read in mid-pass."""
     relayed: set[Tracked] | None = None
     """Shards outside the graph, to which PyTorch hands their part of its gradient."""
-
-    @property
-    def graph(self) -> Graph:
-        if self.walked is None:
-            self.walked = Graph(self.call.outputs)
-            self.shape = shape_of(self.shape.site, self.walked, self.shape.is_freed)
-        return self.walked
 
     def unreached(self) -> dict[Tracked, Tensor]:
         if self.waiting is None:

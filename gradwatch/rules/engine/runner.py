@@ -31,8 +31,6 @@ class Runner:
         self.ledger = Ledger(self._judge)
         self.request = on_request
         self.has_news = False
-        self.heard_at = 0
-        """The count of passes when a rule last heard of anything."""
         self.has_waiting_drafts = False
         """Whether the last review found a draft that is on its way to being reported."""
         self.undecided: set[str] = set()
@@ -77,7 +75,6 @@ class Runner:
         else:
             handlers = self._handlers.get(type(fact), [])
         for handler in handlers:
-            self.heard_at = self.ledger.backwards
             try:
                 handler(fact)
             except own_failure() as error:
