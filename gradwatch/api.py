@@ -17,7 +17,7 @@ from gradwatch.records.comparison import Comparison
 from gradwatch.report.answers import Expectation, Terms, Why
 from gradwatch.report.report import Report
 from gradwatch.run import expecting, reasons, watcher
-from gradwatch.run.recording import Recording
+from gradwatch.run.recording import Recording, Records
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.trackers import Log, Tracker, tracker
 from gradwatch.run.watcher import Watcher
@@ -37,9 +37,13 @@ class Watch:
         recording: Recording | None = None,
         log_every: int | None = None,
     ) -> None:
-        self._make = functools.partial(
-            Watcher, settings, names=names, log=log, measure_every=log_every, recording=recording
-        )
+        def make(is_scoped: bool = False) -> Watcher:
+            extensions = [*watcher.extensions_for(settings), *([Records(recording)] if recording else [])]
+            return Watcher(
+                settings, names=names, extensions=extensions, is_scoped=is_scoped, log=log, measure_every=log_every
+            )
+
+        self._make = make
         self._open: list[Watcher] = []
         self._last = Report(complete=False)
 

@@ -17,25 +17,23 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device",
         default="cpu",
-        help="cpu, cuda, mps or xpu; or deferred, for the CPU with the code path of an accelerator",
+        help="cpu, cuda, mps or xpu; or sim, for the simulated accelerator",
     )
     parser.addoption("--engine", default="chromium", choices=PROGRAMS, help="the browser for the tests of the pages")
 
 
-@pytest.fixture
-def deferred(monkeypatch):
-    """Has gradwatch treat CPU tensors as it does an accelerator's, whose values it reads later."""
-    from gradwatch.observe import devices
+def pytest_configure(config):
+    if config.getoption("--device") == "sim":  # a device cannot be taken out of a process again
+        from simdevice import simdevice
 
-    monkeypatch.setattr(devices, "is_host", lambda tensor: False)
+        simdevice.install()
+        simdevice.make_default()
 
 
 @pytest.fixture(autouse=True)
 def device(request):
     name = request.config.getoption("--device")
-    if name == "deferred":
-        request.getfixturevalue("deferred")
-    if name in ("cpu", "deferred"):
+    if name in ("cpu", "sim"):
         yield name
         return
     import torch
@@ -54,7 +52,7 @@ def without_compiled_code():
 
 @pytest.fixture
 def on_host(device):
-    """For a test of what gradwatch can tell only where it reads values without waiting."""
+    """Skip a test that needs the CPU, or evidence that is gone by the time that a value comes from a device."""
     if device != "cpu":
         pytest.skip("needs the CPU")
 

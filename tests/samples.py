@@ -11,7 +11,7 @@ import gradwatch.report.sarif
 from gradwatch.model.report import Bucket, Cohort, Edit, Finding, History, Location, Mark, RelatedLine, Series
 from gradwatch.model.values import Value
 from gradwatch.report.report import Report
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 HOSTILE = "<script>alert(1)</script>[red]"
 BACKWARD = Location("/project/train.py", 12, "loss.backward()")

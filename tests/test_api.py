@@ -213,7 +213,6 @@ def test_bad_arguments_name_the_way_out(call, message):
 
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_experiments_reach_the_observer(is_asked):
-    from gradwatch.run import watcher
-
-    with gradwatch.watch(quiet=True, experiments=is_asked):
-        assert watcher.running()[-1]._observer.context.runs_experiments is is_asked
+    with gradwatch.watch(quiet=True, experiments=is_asked) as watch:
+        pass
+    assert bool(watch.report.experiments) is is_asked

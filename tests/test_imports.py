@@ -10,18 +10,19 @@ import pytest
 import gradwatch
 
 ROOT = Path(gradwatch.__file__).parent
-WAYS_IN = {"model", "dry", "report", "run", "rules", "blame", "fixes", "records", "api"}
+WAYS_IN = {"model", "dry", "report", "run", "rules", "blame", "fixes", "records", "experiments", "api"}
 MAY_IMPORT = {
     "model": set(),
     "dry": set(),
     "blame": {"model"},
-    "observe": {"model", "blame", "records", "torch"},
+    "observe": {"model", "blame", "torch"},
     "ledger": {"model"},
     "rules": {"model", "ledger", "blame"},
     "fixes": {"model", "blame"},
     "report": {"model", "rules"},
-    "records": {"model", "report"},
-    "run": {"model", "dry", "blame", "observe", "ledger", "rules", "fixes", "report", "records"},
+    "records": {"model", "blame", "report", "observe", "torch"},
+    "experiments": {"model", "ledger", "rules", "observe", "torch"},
+    "run": {"model", "dry", "blame", "observe", "ledger", "rules", "fixes", "report", "records", "experiments"},
     **dict.fromkeys(["api", "cli", "pytest_plugin", "ipython", "__init__"], WAYS_IN | {"ipython", "__init__"}),
     "__main__": {"cli"},
 }
@@ -52,8 +53,20 @@ def test_imports_run_one_way(name):
     assert used & {*MAY_IMPORT, "torch"} <= MAY_IMPORT[name] | {name}
 
 
+@pytest.mark.parametrize("name", ["records", "experiments"])
+def test_only_the_observing_half_knows_torch(name):
+    others = [path for module, path in MODULES.items() if part(module) == name and ".observe" not in module]
+    assert others and not {"observe", "torch"} & {part(one) for path in others for one in imports(path)}
+
+
 def test_there_is_no_cycle():
+    """The observer's parts name its class in their annotations, and import it for the type checker alone."""
     graph = {module: set(imports(path)) & MODULES.keys() for module, path in MODULES.items()}
+    for module in (module for module in graph if module.startswith("gradwatch.observe.")):
+        if "if TYPE_CHECKING:\n    from gradwatch.observe.observer import Observer" in MODULES[module].read_text(
+            "utf-8"
+        ):
+            graph[module].remove("gradwatch.observe.observer")
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 

@@ -97,8 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     fix = commands.add_parser(
         "fix",
         help="patch a script's findings, and check the patch by running the script twice",
-        description="Run a script, patch its findings, and run it again to check the patch. Both are dry runs, "
-        "so the files that the script writes are not kept. The diff goes to stdout.",
+        description="Run a script, patch its findings, and run it again to check the patch. The script runs twice, "
+        "and what it writes to files is held back. The diff goes to stdout.",
         usage="%(prog)s [--steps N] [--thorough] [--write] (script.py | -m module) [args]",
         allow_abbrev=False,
     )

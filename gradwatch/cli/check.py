@@ -15,7 +15,7 @@ from gradwatch.cli.dry_run import DryRun
 from gradwatch.cli.handover import Handover
 from gradwatch.cli.program import Program, flush_streams
 from gradwatch.cli.session import Plan
-from gradwatch.model import experiments as ex
+from gradwatch.experiments import events as ex
 from gradwatch.model.report import Experiment, Location
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import Report

@@ -7,8 +7,8 @@ import textwrap
 from itertools import groupby
 
 from gradwatch.report.streams import encodable
-from gradwatch.rules import RULES
 from gradwatch.rules.engine.rule import Rule
+from gradwatch.run.catalog import RULES
 from gradwatch.run.settings import check_rule
 
 

@@ -20,8 +20,8 @@ from gradwatch.report.sarif import sarif
 from gradwatch.report.storage import as_json, is_stream, write_atomically
 from gradwatch.report.streams import tell
 from gradwatch.report.wording import SEVERITIES
-from gradwatch.rules import RULES
 from gradwatch.run import baseline
+from gradwatch.run.catalog import RULES
 
 FINDINGS = 3
 WATCH_FAILED = 4

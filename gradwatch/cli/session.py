@@ -13,17 +13,19 @@ from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import failure_in, flush_streams, hide_our_frames
 from gradwatch.cli.sigterm import SigtermHandler
 from gradwatch.cli.step_limit import StepLimit
-from gradwatch.model.experiments import TESTED_PASSES, Rerun
+from gradwatch.experiments.events import TESTED_PASSES, Rerun
 from gradwatch.model.report import Finding
 from gradwatch.report.announce import Announcer, live_line
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
 from gradwatch.report.streams import say, tell
-from gradwatch.run.recording import Recording
+from gradwatch.run.experiments import Experiments
+from gradwatch.run.extension import Extension
+from gradwatch.run.recording import Recording, Records
 from gradwatch.run.settings import Settings
 from gradwatch.run.tensorboard import TensorBoard
-from gradwatch.run.watcher import Watcher
+from gradwatch.run.watcher import Callbacks, Watcher
 
 _start_process = BaseProcess.start
 _LOADER_WORKERS = "torch.utils.data._utils.worker"
@@ -64,15 +66,15 @@ class Session:
         self.limit = StepLimit(plan.steps, plan.root)
         own = f"process{self._pid}" if self._pid != plan.root else f"rank{plan.rank[0]}" if plan.rank else ""
         self._tensorboard = TensorBoard(os.path.join(plan.tensorboard, own)) if plan.tensorboard else None
-        self._watcher = Watcher(
-            plan.settings,
-            announcer=self,
+        extensions: list[Extension] = [Experiments(self._rerun())] if plan.settings.experiments else []
+        extensions += [Records(plan.recording)] if plan.recording else []
+        callbacks = Callbacks(
             on_change=self._publish,
             on_update=self.limit.on_update if plan.steps else None,
-            log=self._tensorboard,
-            recording=plan.recording,
-            rerun=self._rerun(),
             on_progress=self._save_progress if plan.handover else None,
+        )
+        self._watcher = Watcher(
+            plan.settings, announcer=self, callbacks=callbacks, extensions=extensions, log=self._tensorboard
         )
         self._trials_left = plan.put_off_sites * len(TESTED_PASSES)
         self._dropped_output = ExitStack()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import signal
@@ -40,9 +41,10 @@ class StepLimit:
         """Lower the limit, so that the program is stopped after its next update."""
         self._steps = 0
 
-    def on_update(self, count: int) -> None:
+    def on_update(self, count: int) -> float:
+        """Stop the program at the limit. Before that, give the limit."""
         if self._steps is None or count < self._steps:
-            return
+            return self._steps or math.inf
         was_reached, self.is_reached = self.is_reached, True
         main_thread = threading.main_thread()
         if os.getpid() == self._root and threading.current_thread() is main_thread:

@@ -54,8 +54,8 @@ class Contributions:
             ev.OptimizerLoaded: self._optimizer_loaded,
             ev.OptimizerDied: self._optimizer_died,
             ev.BackwardBegan: self._began,
-            ev.LossArrived: self._loss_arrived,
-            ev.NormArrived: self._norm_arrived,
+            ev.NormMeasured: self._norm_measured,
+            ev.Moment: self._fill_in,
             ev.NonfiniteUpdate: self.parameters.spoilt,
             ev.GradAdded: self._added,
             ev.GradsSampled: self._sampled,
@@ -63,7 +63,6 @@ class Contributions:
             ev.GradInspected: self._inspected,
             ev.GradEscaped: self._escaped,
             ev.GradCleared: self._cleared,
-            ev.ClearArrived: self._clear_arrived,
             ev.GradClipped: self._clipped,
             ev.GradWritten: self._written,
             ev.GradFound: self._grad_found,
@@ -132,19 +131,13 @@ class Contributions:
         if event.number == 1:
             self.first_loss = event.loss
 
-    def _loss_arrived(self, event: ev.LossArrived) -> None:
-        if backward := self._pass(event.number):
-            backward.loss = event.loss
-            if backward.is_applied:
-                backward.source.note_loss(event.loss)
-        if event.number == 1:
-            self.first_loss = event.loss
-
-    def _norm_arrived(self, event: ev.NormArrived) -> None:
-        if event.optimizer:
-            self.course.norm_arrived(event)
-        elif backward := self.latest if event.number == self.backwards else self._pass(event.number):
+    def _norm_measured(self, event: ev.NormMeasured) -> None:
+        if backward := self.latest if event.number == self.backwards else self._pass(event.number):
             backward.norm, backward.is_clipped = event.norm, event.is_clipped
+
+    def _fill_in(self, moment: ev.Moment) -> None:
+        moment.step, moment.updates = self.step, self.updates.count
+        moment.next_step = self.step + bool(self.updates.owners)
 
     def latest_losses(self) -> list[float]:
         """Those that are known of the latest pass, and of the passes from its site that were accumulated with it."""
@@ -260,12 +253,6 @@ class Contributions:
             cohort.last_clear, cohort.last_clear_pass = event.site, self.backwards
             cohort.is_cleared_in_bulk = event.by_zero_grad
             cohort.history.add(order, self.step, "clear", event.site, 0)
-
-    def _clear_arrived(self, event: ev.ClearArrived) -> None:
-        for cohort in self.cohorts.exactly(tuple(filter(self.cohorts.of_leaf.__contains__, event.leaves))):
-            cohort.clears += 1
-            if cohort.last_clear_pass < event.number:
-                cohort.spent, cohort.depth = None, min(cohort.depth, self.backwards - event.number + 1)
 
     def _written(self, event: ev.GradWritten) -> None:
         for cohort in self.cohorts.exactly(event.leaves):

@@ -1,7 +1,6 @@
 """The course of the run: each model's loss, gradient norm and learning rate at every step.
 
-An ordinary step only appends to a list. The lists are folded into series at each review, by when an accelerator's
-values have arrived.
+An ordinary step only appends to a list. The lists are folded into series at each review.
 """
 
 from __future__ import annotations
@@ -19,8 +18,6 @@ from gradwatch.model.report import MOST_SERIES
 from gradwatch.model.subjects import Leaves, Site
 
 MOST_UNFOLDED = 256
-_LONGEST_DELAY = 40
-"""A value that has not arrived so many entries later never will."""
 _KEPT_FIRST = 4
 _MOST_KEYS = 4096
 _BRIEF = 4
@@ -113,18 +110,6 @@ class Course:
         self.last_step: Stepped | None = None
         self.losses, self.updates = Curves(), Curves()
 
-    def norm_arrived(self, event: ev.NormArrived) -> None:
-        for one in self.steps:
-            if one.norm is None and one.number == event.number and one.owner.optimizer is event.optimizer:
-                one.norm, one.is_clipped = event.norm, event.is_clipped
-                return
-
-    def was_skipped(self, owner: OptimizerRecord, number: ev.PassNumber) -> None:
-        """The step that followed this pass never happened, so those after it were numbered too high."""
-        self.steps = [one for one in self.steps if one.owner is not owner or one.number != number]
-        for one in self.steps:
-            one.step -= one.owner is owner and one.number > number
-
     def updates_of(self, loss: Curve) -> Curve | None:
         return next(
             (one for one in reversed(self.updates.kept) if one.owner is loss.owner and one.overlaps(loss)), None
@@ -132,12 +117,10 @@ class Course:
 
     def fold(self, is_final: bool = False) -> None:
         batch: Batch = {}
-        self._fold_passes(batch, len(self.passes) if is_final else self._count_settled())
-        count = len(self.steps)
-        if not is_final:
-            recent = range(max(count - _LONGEST_DELAY, 0), count)
-            count = next((at for at in recent if self.steps[at].norm is None), count)
-        ready, self.steps = self.steps[:count], self.steps[count:]
+        # It is not yet known whose the latest pass is, until an update has applied it.
+        is_open = bool(self.passes) and not (is_final or self.passes[-1].is_applied)
+        self._fold_passes(batch, len(self.passes) - is_open)
+        ready, self.steps = self.steps, []
         for one in ready:
             if curve := self.updates.advance(one.owner, one.owner, one.site, one.step, one.number):
                 _add(batch, curve.rates, curve.last_step, one.rate)
@@ -146,18 +129,6 @@ class Course:
                     curve.clipped = (curve.clipped or 0) + one.is_clipped
         for series, (steps, values) in batch.items():
             series.extend(steps, values)
-
-    def _count_settled(self) -> int:
-        """Of the first passes, as far as their values have arrived and it is known whose they are."""
-        passes = self.passes
-        for at in range(max(len(passes) - _LONGEST_DELAY, 0), len(passes)):
-            one = passes[at]
-            is_by_hand = len(one.owners) == 1 and None in one.owners
-            if one.loss is None or (is_by_hand and one.norm is None):
-                return at
-            if one is passes[-1] and not one.is_applied:
-                return at
-        return len(passes)
 
     def _fold_passes(self, batch: Batch, count: int) -> None:
         ready, self.passes = self.passes[:count], self.passes[count:]

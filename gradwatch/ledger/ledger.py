@@ -24,7 +24,7 @@ _MOVES_BEFORE_A_STEP = 8
 class Ledger(Contributions):
     def __init__(self, judge: Callable[..., None]) -> None:
         super().__init__(judge)
-        self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step, ev.StepWasSkipped: self._was_skipped}
+        self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
@@ -96,20 +96,6 @@ class Ledger(Contributions):
         if skipped:
             self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
         self._apply(record, event.site, cohorts, step, event)
-
-    def _was_skipped(self, event: ev.StepWasSkipped) -> None:
-        record = self.record_of(event.optimizer)
-        record.steps -= 1
-        self.course.was_skipped(record, event.number)
-        for backward in self._recent:
-            if record in backward.owners:
-                backward.step -= backward.number > event.number
-                backward.is_applied &= backward.number != event.number
-        self.updates.count -= 1
-        self.step -= 1
-        for cohort in self.cohorts.containing(event.leaves):
-            if cohort.updates and not cohort.streak:
-                cohort.updates, cohort.step, cohort.stepped_in = cohort.updates - 1, cohort.step - 1, 0
 
     def _count(self, cohort: Cohort) -> int:
         """Of an update that was seen as a change of the weights."""

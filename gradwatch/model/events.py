@@ -55,19 +55,12 @@ class BackwardBegan(Struct, frozen=True):
     number: PassNumber
     site: Site
     loss: float | None = None
-    """`None` where it is no scalar, or is still on its way from an accelerator. A scaler's factor is taken out."""
+    """`None` where it is no scalar. A scaler's factor is taken out."""
     is_scaled: bool = False
     is_evaluating: bool = False
     """Whether every module that it reaches is in eval mode."""
     feeds: frozenset[tuple[Optimizer | None, Optimizer | None]] = frozenset()
     """Pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no optimizer."""
-
-
-class LossArrived(Struct, frozen=True):
-    """The loss of an earlier pass, read from an accelerator."""
-
-    number: PassNumber
-    loss: float
 
 
 class GradAdded(Struct, frozen=True):
@@ -108,13 +101,6 @@ class GradCleared(Struct, frozen=True):
     by_zero_grad: bool = False
 
 
-class ClearArrived(Struct, frozen=True):
-    """A test on an accelerator has found that `.grad` held only zeros just before an earlier pass."""
-
-    leaves: Leaves
-    number: PassNumber
-
-
 class GradWritten(Struct, frozen=True):
     """`.grad` got values, other than the zeros of a clear, from something that is not a backward pass."""
 
@@ -148,7 +134,7 @@ class GradClipped(Struct, frozen=True):
     given: int = 1
     """How many tensors it was given, tracked or not."""
     size: float | None = None
-    """What it compares with its limit: the norm, or the largest element. On request."""
+    """What it compares with its limit: the norm, or on request the largest element."""
 
 
 class WeightsMoved(Struct, frozen=True):
@@ -173,29 +159,29 @@ class Step(Struct, frozen=True):
     rate: float | None = None
     """The highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
     norm: float | None = None
-    """Of all the gradients. On an accelerator it is known only on sampled steps."""
+    """Of all the gradients."""
     unclipped: float | None = None
-    """That norm before any clip. Where it has yet to arrive, `NormArrived` follows."""
+    """That norm before any clip."""
     is_clipped: bool | None = None
     """Whether a clip shrank the gradient; `None` where none ran."""
 
 
-class NormArrived(Struct, frozen=True):
-    """The norm, before clipping, of the gradient that was used after this pass. `None` stands for use by hand."""
+class NormMeasured(Struct, frozen=True):
+    """The program reads the gradient of this pass for an update by hand. This is its norm before any clip."""
 
-    optimizer: Optimizer | None
     number: PassNumber
     norm: float
     is_clipped: bool | None
 
 
-class StepWasSkipped(Struct, frozen=True):
-    """An accelerator has told that a fused kernel skipped an earlier step."""
+class Moment(Struct, eq=False):
+    """A place among the events. The ledger fills it in on getting there, so that later events can refer to it."""
 
-    optimizer: Optimizer
-    leaves: Leaves
-    number: PassNumber = 0
-    """The pass that the step followed."""
+    step: int = 0
+    """The step that the latest pass or update belongs to."""
+    next_step: int = 0
+    """The step that a pass which began here would belong to."""
+    updates: int = 0
 
 
 class NonfiniteUpdate(Struct, frozen=True):

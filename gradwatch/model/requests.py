@@ -10,15 +10,7 @@ from gradwatch.model.subjects import Leaf
 
 class Measurement(enum.Enum):
     VALUES = enum.auto()
-    """Test gradients for zeros, and compare the weights before and after each step."""
-    GRAD_SAMPLES = enum.auto()
-    """Sample these leaves' `.grad` before and after each pass."""
-    CHANGES = enum.auto()
-    """Measure how far a step moves these leaves."""
-    WEIGHTS = enum.auto()
-    """Sample these leaves before each pass and after each step."""
-    NORM = enum.auto()
-    """Read the norm that a step applies at once, even on an accelerator."""
+    """Sample the steps, and also give samples of these leaves and their gradients round each pass and step."""
     ZEROS = enum.auto()
     """Find the operation that turns these leaves' gradient into zeros."""
     CUTS = enum.auto()
@@ -31,8 +23,6 @@ class Measurement(enum.Enum):
     """Find out whether an update of these leaves is computed and never used."""
     LOSS_WEIGHTS = enum.auto()
     """Find the terms of each loss, and their weights."""
-    CLIPS = enum.auto()
-    """Measure by how much each clip shrinks the gradients."""
     SCALARS = enum.auto()
     """Find the scalars that have a graph and reach no backward pass."""
     STATISTICS = enum.auto()
@@ -42,10 +32,12 @@ class Measurement(enum.Enum):
 
 
 class Request(NamedTuple):
-    """It replaces its owner's earlier request for the same measurement, and nobody else's."""
+    """It replaces its owner's earlier request for the same measurement and purpose, and nobody else's."""
 
     owner: str
     measurement: Measurement
     leaves: frozenset[Leaf]
     expires_at: int
     """The number of the last backward pass that it holds for. A number in the past withdraws it."""
+    purpose: str = ""
+    """It tells apart an owner's requests for one measurement."""

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import executing
 import torch
@@ -18,7 +18,6 @@ from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
 from gradwatch.observe import graph, private
-from gradwatch.observe.context import Context
 from gradwatch.observe.graph import operation_of
 from gradwatch.observe.naming import sites
 from gradwatch.observe.naming.bindings import Bindings
@@ -26,6 +25,9 @@ from gradwatch.observe.naming.names import Names
 from gradwatch.observe.private import Node
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import shape_of
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 FREED = "backward through the graph a second time"
 CHANGED = "modified by an inplace operation"
@@ -35,9 +37,9 @@ NON_LEAF = "can't optimize a non-leaf Tensor"
 
 
 class Crashes:
-    def __init__(self, context: Context, names: Names, bindings: Bindings) -> None:
+    def __init__(self, observer: Observer, names: Names, bindings: Bindings) -> None:
         self._names = names
-        self._context = context
+        self._observer = observer
         self._bindings = bindings
         self._latest: tuple[str, ev.Crash] | None = None
         self._explained = ""
@@ -62,7 +64,7 @@ class Crashes:
         self._explained = message
         if crash:
             self._latest = message, crash
-            self._context.emit(crash)
+            self._observer.emit(crash)
 
     def at_end(self, error: BaseException) -> None:
         """`error` has ended the watch, or the cell."""
@@ -71,9 +73,9 @@ class Crashes:
             site, frames, entry = sites.unwound(link.__traceback__)
             is_explained = True
             if self._latest and message == self._latest[0]:
-                self._context.emit(self._latest[1]._replace(is_fatal=True))
+                self._observer.emit(self._latest[1]._replace(is_fatal=True))
             elif LEAF_CHANGED.search(message):
-                self._context.emit(ev.ChangedInPlace(site, True, _changed_at(entry), changed=Origin("", site)))
+                self._observer.emit(ev.ChangedInPlace(site, True, _changed_at(entry), changed=Origin("", site)))
             elif NON_LEAF in message:
                 self._non_leaf_given(site, frames)
             elif "NoneType" in message:
@@ -84,7 +86,7 @@ class Crashes:
                 self._explained = message
 
     def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> ev.Crash | None:
-        shapes, shape = self._context.shapes, shape_of(site, walked)
+        shapes, shape = self._observer.shapes, shape_of(site, walked)
 
         # The failed pass has freed some nodes itself, so a freed node proves less than having been in an earlier pass.
         old = set(filter(shapes.freed_by, walked.nodes)) or {node for node in walked.nodes if _failure(node, FREED)}
@@ -108,9 +110,9 @@ class Crashes:
         used_at = shapes.origin(user, shape).site if user else site
         was_loss = freed_by is not None and freed_by.numbers[0] == private.sequence_number(node)
         leaf = graph.sole_leaf(node)
-        if leaf is not None and (tracked := self._context.registry.find(leaf)) and tracked.leaf.derived:
+        if leaf is not None and (tracked := self._observer.registry.find(leaf)) and tracked.leaf.derived:
             harm = "a second backward pass through that one product fails here"
-            self._context.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
+            self._observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
             return None
         survey = self._names.find(frames)
         held = [one.paths[0].name for one in survey.tensors.values() if graph.node_of(one.tensor) is node]
@@ -132,8 +134,8 @@ class Crashes:
         node, slot = next(((n, slot) for n in latest_first if (slot := _failure(n, CHANGED))), (None, None))
         if node is None or slot is None:
             return ev.ChangedInPlace(site, saved=Origin("", NOWHERE), versions=versions)
-        origin_of = functools.partial(self._context.shapes.origin, within=shape_of(site, walked))
-        saved, registry = origin_of(node), self._context.registry
+        origin_of = functools.partial(self._observer.shapes.origin, within=shape_of(site, walked))
+        saved, registry = origin_of(node), self._observer.registry
         producers = [node] if slot == "result" else walked.edges[node]
         for producer in producers:
             leaf = (
@@ -183,9 +185,9 @@ class Crashes:
         tensor = sites.variables(frames[0]).get("param")
         if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
             name = self._names.of_tensor(tensor, frames)
-            self._context.emit(
+            self._observer.emit(
                 ev.NonLeafUsed(
-                    None, name, self._context.shapes.origin(tensor.grad_fn), "the optimizer refuses it", site
+                    None, name, self._observer.shapes.origin(tensor.grad_fn), "the optimizer refuses it", site
                 )
             )
 
@@ -194,21 +196,21 @@ class Crashes:
         if self._bindings.empty_read is None or self._bindings.empty_read[1].place != site.place:
             return False
         tensor = self._bindings.empty_read[0].tensor()
-        if tensor is None or not self._context.passes:
+        if tensor is None or not self._observer.pass_count:
             return False
-        name, registry = self._names.of_tensor(tensor, frames), self._context.registry
+        name, registry = self._names.of_tensor(tensor, frames), self._observer.registry
         if tensor.grad_fn is not None:
             leaf = graph.sole_leaf(tensor.grad_fn)
             tracked = None if leaf is None else registry.find(leaf)
             harm = "its `.grad` is used here, and is `None`"
-            self._context.emit(
+            self._observer.emit(
                 ev.NonLeafUsed(
-                    tracked.leaf if tracked else None, name, self._context.shapes.origin(tensor.grad_fn), harm, site
+                    tracked.leaf if tracked else None, name, self._observer.shapes.origin(tensor.grad_fn), harm, site
                 )
             )
         elif registry.find(tensor) is None:
             cut = None if tensor.requires_grad else Origin("frozen", site)
-            self._context.emit(ev.NoGradient(site, True, (name,), cut, is_read=True))
+            self._observer.emit(ev.NoGradient(site, True, (name,), cut, is_read=True))
         else:
             return False
         return True

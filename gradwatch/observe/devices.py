@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,21 +30,7 @@ def is_capturing() -> bool:
     return False
 
 
-class Reading:
-    """A few numbers on their way from an accelerator. It holds a copy, so the program may reuse their memory."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
-        self._event: Any = None
-        if not tensor.is_cpu:
-            self._event = torch.Event(tensor.device)
-            self._event.record(torch.accelerator.current_stream(tensor.device.index))
-
-    def is_ready(self) -> bool:
-        return self._event is None or bool(self._event.query())
-
-    def value(self) -> Any:
-        """Waits for the device, unless it is ready."""
-        if not self.is_ready():
-            self._event.synchronize()
-        return self._copy.tolist()
+def is_device_error(error: BaseException) -> bool:
+    """Has a kernel failed? The device reports that at any later call, ours too, and goes on doing so."""
+    is_typed = isinstance(error, getattr(torch, "AcceleratorError", ()))  # from torch 2.8 on
+    return is_typed or (isinstance(error, RuntimeError) and str(error).startswith(("CUDA error", "HIP error")))

@@ -9,19 +9,21 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from gradwatch.blame import source
 from gradwatch.model.measures import LossesSkipped, NonfiniteCrash
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Origin
-from gradwatch.observe import private, values
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import sites
-from gradwatch.observe.probes.probe import ProbeContext
 from gradwatch.observe.tracing.shapes import Shape, shape_of
 from gradwatch.observe.tracking import nonfinite
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _NAMES_NAN = re.compile(r"\bnans?\b", re.IGNORECASE)
 _MAY_BE_NAN = re.compile(
@@ -35,13 +37,13 @@ _LEAF_NUMBERS = 1 << 62
 
 
 class Endings:
-    def __init__(self, context: ProbeContext) -> None:
-        self._context = context
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
         self._start = private.next_sequence_number()
 
     def _latest(self) -> tuple[Shape | None, int]:
         """The latest pass, and the sequence number of its loss."""
-        recent = self._context.shapes.recent
+        recent = self._observer.shapes.recent
         return (recent[-1], recent[-1].numbers[0]) if recent and len(recent[-1].numbers) else (None, self._start - 1)
 
     def crashed(self, error: BaseException) -> None:
@@ -54,22 +56,22 @@ class Endings:
         statement = None if site.library or is_named else source.statement(site.place)
         if not (is_named or isinstance(error, SystemExit) or isinstance(statement, ast.Raise | ast.Assert)):
             return
-        since, step = self._latest()[1], self._context.listener.next_step()
+        since, step = self._latest()[1], self._observer.now().next_step
         with contextlib.suppress(RuntimeError):  # after a failed assertion, an accelerator refuses every read
             held = _tensors(map(sites.variables, frames[:_MOST_FRAMES]))
             broken = [x for x in held if (is_named or x.numel() == 1) and _is_broken(x)]
             if fresh := [x for x in broken if _number(x) > since]:
                 first = min(fresh, key=_number)
-                name = self._context.names.of_tensor(first, frames)
-                self._context.emit(NonfiniteCrash(site, step, name, self._origin(Graph([first]))))
-            elif broken and self._context.passes and _NAMES_NAN.search(message):
-                self._context.emit(NonfiniteCrash(site, step, self._context.names.of_tensor(broken[0], frames), None))
+                name = self._observer.names.of_tensor(first, frames)
+                self._observer.emit(NonfiniteCrash(site, step, name, self._origin(Graph([first]))))
+            elif broken and self._observer.pass_count and _NAMES_NAN.search(message):
+                self._observer.emit(NonfiniteCrash(site, step, self._observer.names.of_tensor(broken[0], frames), None))
 
     def ended(self) -> None:
         """Forward passes may have gone on long after the last backward pass, with a loss that is not finite."""
         latest, since = self._latest()
         made = private.next_sequence_number() - since
-        if made < 2 * _FEWEST_SKIPPED or not (latest or self._context.optimizers.by_id):
+        if made < 2 * _FEWEST_SKIPPED or not (latest or self._observer.optimizers.by_id):
             return
         frames = [one for one in sites.stack(sys._getframe()) if sites.user_files([one])]
         scopes = [*map(sites.variables, frames[:_MOST_FRAMES]), getattr(sys.modules.get("__main__"), "__dict__", {})]
@@ -79,14 +81,14 @@ class Endings:
                     graph = Graph([loss])
                     count = made // (_number(loss) - min(map(private.sequence_number, graph.nodes)) + 1)
                     if count >= _FEWEST_SKIPPED and (latest is None or graph.kinds == latest.kinds):
-                        site, step = latest.site if latest else NOWHERE, self._context.listener.next_step()
-                        self._context.emit(LossesSkipped(site, step, count, self._origin(graph)))
+                        site, step = latest.site if latest else NOWHERE, self._observer.now().next_step
+                        self._observer.emit(LossesSkipped(site, step, count, self._origin(graph)))
                         return
 
     def _origin(self, graph: Graph) -> NonfiniteOrigin | None:
         if (culprit := nonfinite.in_forward(graph)) is None:
             return None
-        shapes, latest = self._context.shapes, self._latest()[0]
+        shapes, latest = self._observer.shapes, self._latest()[0]
         shape = shape_of(latest.site if latest else NOWHERE, graph)
         origin = shapes.place(shape, culprit.node).origin
         if (origin.is_inferred or not origin.site.line) and latest and (twin := shapes.twin(latest)):
@@ -114,5 +116,5 @@ def _number(tensor: Tensor) -> int:
 
 def _is_broken(tensor: Tensor) -> bool:
     """Infinity in more than a scalar may be a mask."""
-    peak = values.peak(tensor) or 0.0
+    peak = reading.peak(tensor) or 0.0
     return math.isnan(peak) or (math.isinf(peak) and tensor.numel() == 1)

@@ -4,60 +4,163 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from gradwatch.model import events as ev
-from gradwatch.observe import availability, private
-from gradwatch.observe.context import Listener
+from gradwatch.model.errors import own_failure
+from gradwatch.observe import availability, private, reading
 from gradwatch.observe.crashes import Crashes
 from gradwatch.observe.endings import Endings
+from gradwatch.observe.event_queue import EventQueue
 from gradwatch.observe.graph import Graph
+from gradwatch.observe.naming.bindings import Bindings
+from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of
+from gradwatch.observe.patching import unseen
 from gradwatch.observe.probes.catalog import PROBES
 from gradwatch.observe.probes.loads import Loads
 from gradwatch.observe.probes.modes import Modes
-from gradwatch.observe.probes.probe import NEVER, ProbeContext
-from gradwatch.observe.probes.sizes import Sizes
+from gradwatch.observe.probes.probe import NEVER, Probes
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.probes.weights import Weights
+from gradwatch.observe.schedule.sampling import Schedule
 from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.shapes import Shapes
 from gradwatch.observe.tracking.accesses import Accesses
-from gradwatch.observe.tracking.changes import copy_versions
-from gradwatch.observe.tracking.optimizers import listed_in
+from gradwatch.observe.tracking.changes import Changes, copy_versions
+from gradwatch.observe.tracking.finite import Finite
+from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.norms import Norms
+from gradwatch.observe.tracking.optimizers import Optimizers, listed_in
 from gradwatch.observe.tracking.passes import Passes
+from gradwatch.observe.tracking.registry import Registry
 from gradwatch.observe.tracking.running import Call, Running
+from gradwatch.observe.tracking.schedulers import Schedulers
 from gradwatch.observe.tracking.steps import Steps
+from gradwatch.observe.watch import Watch
+
+_T = TypeVar("_T")
+_WAIT_AT_SIGTERM_S = 1.0
 
 
 class Observer:
+    """Holds the parts that observe for one watch, and what they share. Each part is given the observer itself."""
+
     def __init__(
-        self, listener: Listener, given: Mapping[str, object], *, is_thorough: bool, is_strict: bool, is_scoped: bool
+        self, watch: Watch, names: Mapping[str, object], is_thorough: bool, is_strict: bool, is_scoped: bool
     ) -> None:
         """A scoped observer minds only what happens between `enter` and `leave`, and the tensors used there."""
         self.lock = threading.RLock()
-        self.listener = listener
-        self.context = context = ProbeContext(listener, given, is_thorough, is_strict, is_scoped)
-        self.registry, self.schedule, self.names = context.registry, context.schedule, context.names
-        self.changes, self.probes = context.changes, context.probes
-        self.passes = Passes(context)
-        self.steps = Steps(context, self.passes)
-        self.accesses = Accesses(context, self.passes)
-        self.crashes = Crashes(context, context.names, context.bindings)
-        self.endings = Endings(context)
-        for kind in PROBES:
-            self.probes.add(kind(context))
-        self.tracing, self.sizes = self.probes.get(Tracing), self.probes.get(Sizes)
-        self.loads, self.modes = self.probes.get(Loads), self.probes.get(Modes)
+        self.watch, self.news = watch, watch.runner
+        self.is_strict, self.is_scoped = is_strict, is_scoped
+        self.measures_every_sample = is_thorough
         self.depth = 0 if is_scoped else 1
+        self.failure: Exception | None = None
+        """What a function that `guard` has wrapped has raised."""
         self.is_interrupted = False
         """Whether an exception, such as Ctrl-C's, may have left the books half kept."""
+        self.pass_count: ev.PassNumber = 0
+        self.update_count = 0
+        """How many passes an update has followed. It paces the sampling, and the ledger keeps the exact count."""
+        self.updated_after: ev.PassNumber = -1
+        """The latest of those passes."""
+        self.scaled: list[int] = []
+        """The sequence numbers of the latest losses that a `GradScaler` has multiplied."""
+        self.scaler: Callable[[], Any] = lambda: None
+        """Gives the `GradScaler` whose factor may be in the gradients, while it lives."""
+        self.is_pass_compiled = False
+        """Whether the latest pass ran inside compiled code, whose own fetches of `.grad` look like the program's."""
         self._made_inside = range(0)
+        self._waited_before: bool | None = None
+
+        self.queue: EventQueue = EventQueue(watch.record, always_waits=is_thorough or is_strict)
+        self.emit: Callable[[ev.Event], None] = self.queue.emit
+        self.schedule: Schedule = Schedule(is_thorough)
+        self.registry: Registry = Registry(self.queue, self.schedule)
+        self.optimizers: Optimizers = Optimizers(self.emit, self.registry)
+        self.shapes: Shapes = Shapes()
+        self.names: Names = Names(self, names)
+        self.bindings: Bindings = Bindings(self, self.names)
+        self.changes: Changes = Changes(self)
+        self.finite: Finite = Finite(self, self.changes, self.names.of_module)
+        self.norms: Norms = Norms(self)
+        self.schedulers: Schedulers = Schedulers(self, self.names)
+        self.probes: Probes = Probes(self)
+        self.passes: Passes = Passes(self)
+        self.steps: Steps = Steps(self, self.passes)
+        self.accesses: Accesses = Accesses(self, self.passes)
+        self.crashes: Crashes = Crashes(self, self.names, self.bindings)
+        self.endings: Endings = Endings(self)
+        for kind in PROBES:
+            self.probes.add(kind(self))
+        self.tracing, self.weights = self.probes.get(Tracing), self.probes.get(Weights)
+        self.loads, self.modes = self.probes.get(Loads), self.probes.get(Modes)
         for reason, rules in availability.LOST.items():
-            listener.lose(rules, reason)
+            watch.lose(rules, reason)
+
+    # What the parts share.
+
+    def now(self) -> ev.Moment:
+        """Mark this place in the event queue. Later entries can read from the result which step it was."""
+        self.emit(moment := ev.Moment())
+        return moment
+
+    def catch_up_queue(self) -> None:
+        """Deliver what has arrived, or everything where the rest may hold an update that the watch waits for."""
+        if len(self.queue.waiting) >= self.watch.updates_until_due():
+            self.queue.drain()
+        else:
+            self.queue.poll()
+
+    def guard(self, function: Callable[..., _T]) -> Callable[..., _T | None]:
+        """Wrap code of ours that PyTorch calls back. A failure gives `None`, and stops the watch at its next event."""
+
+        @unseen
+        def guarded(*args: Any, **kwargs: Any) -> _T | None:
+            try:
+                with private.without_torch_function():
+                    return None if self.failure else function(*args, **kwargs)
+            except own_failure() as error:
+                self.failure = error
+                return None
+
+        return guarded
+
+    def claim(self, group: Group) -> Group:
+        """This thread is about to train these leaves. Gives those that no other is training."""
+        if self.registry.claim(group):
+            self.watch.unchecked("tensors that several threads train at once were not checked")
+        return self.registry.reachable(group)
+
+    # What the hooks and the watch call.
+
+    def measure_next_update(self, is_due: bool) -> None:
+        """Have the next update's sizes measured, and its values read at once, even if it is not sampled."""
+        if self._waited_before is None:
+            self._waited_before = self.queue.always_waits
+        self.queue.always_waits = is_due or self._waited_before
+        self.weights.stay() if is_due else self.weights.leave()
+
+    def is_stuck(self) -> bool:
+        """Does a device fail to answer, as behind a collective that hangs? Then what it owes is given up.
+
+        It is for a process that is about to be ended, whose main thread may be waiting inside this observer.
+        """
+        if self.lock.acquire(timeout=_WAIT_AT_SIGTERM_S):
+            try:
+                with private.without_torch_function():
+                    self.queue.later([reading.samples(self.registry.living().tensors[:1], 1)], bool)
+                    if self.queue.drain_within(_WAIT_AT_SIGTERM_S):
+                        return False
+            finally:
+                self.lock.release()
+        self.lock = threading.RLock()
+        self.watch.unchecked("the device did not answer, so the last steps were not counted or checked")
+        return True
 
     def enter(self) -> None:
         self.depth += 1
@@ -69,7 +172,7 @@ class Observer:
 
     def expect_forward(self, frame: FrameType) -> None:
         """The program's code is about to run: the watch has begun, or a notebook's next cell does."""
-        if not self.context.passes or self.schedule.wants_lines:
+        if not self.pass_count or self.schedule.wants_lines:
             tracer().start(frame, after_imports=True)
 
     def before_backward(self, call: Call, was_step_active: bool) -> Running | None:
@@ -79,11 +182,11 @@ class Observer:
         if self.passes.by_thread.pop(threading.get_ident(), None):
             self.start_afresh()  # the last pass was cut off before its end could be seen
         is_inside_step = bool(self.steps.by_thread) and self.steps.pause(call.frame, False, was_step_active)
-        self.context.is_pass_compiled = call.is_compiled
+        self.is_pass_compiled = call.is_compiled
         if call.is_compiled:
-            self.listener.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
-        if self.sizes.by_hand:
-            self.sizes.compare(is_over=True)
+            self.watch.unchecked("inside `torch.compile`, reads of `.grad` and discarded gradients were not checked")
+        if self.weights.by_hand:
+            self.weights.compare(is_over=True)
         if self.tracing.runs_from != NEVER:
             return tracer().untraced(self.passes.begin, call, graph, is_inside_step)
         return self.passes.begin(call, graph, is_inside_step)
@@ -122,7 +225,7 @@ class Observer:
     def optimizer_set_up(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         """It is being built, or its state is being loaded."""
         if self.depth:
-            self.context.emit(ev.OptimizerLoaded(self.context.optimizers.record_of(optimizer, site_of(frame)).subject))
+            self.emit(ev.OptimizerLoaded(self.optimizers.record_of(optimizer, site_of(frame)).subject))
             self.tracing.before_training(frame, is_near=True)
 
     def registering(self, module: nn.Module, name: str, new: nn.Module | Tensor | None, frame: FrameType) -> None:
@@ -130,17 +233,8 @@ class Observer:
         if self.depth:
             self.tracing.before_training(frame, is_near=False)
 
-    def late_work(self) -> list[Callable[[], None]]:
-        """Give the experiments that have waited for the watch to end."""
-
-        def run(work: Callable[[], None]) -> None:
-            with private.without_torch_function():
-                work()
-
-        return [partial(run, work) for probe in self.probes.all for work in probe.late_work()]
-
     def start_afresh(self) -> None:
-        self.sizes.by_hand = None
+        self.weights.by_hand = None
         self.changes.start_afresh()
         self.is_interrupted = False
 
@@ -151,6 +245,7 @@ class Observer:
         else:
             self.changes.settle()
             self.probes.tell_all("refresh")
+        self.queue.drain()
         copy_versions(list(self.registry.leaves.values()))
 
     def explain(self, error: BaseException | None) -> None:
@@ -158,6 +253,7 @@ class Observer:
         if self.steps.by_thread:
             self.steps.unfinished(None)
         if error is not None:
+            self.queue.drain()
             self.crashes.at_end(error)
             self.endings.crashed(error)
 
@@ -165,8 +261,10 @@ class Observer:
         """Check everything, as the watch or a notebook's cell ends."""
         self.changes.settle(True)
         self.changes.catch_up_all(self.registry.living())
-        self.context.finite.poll(wait=True)
+        self.finite.judge_by_hand()
+        self.queue.drain()
         self.probes.tell_all("finish")
+        self.queue.drain()
         if not isinstance(error, Exception):
             self.endings.ended()
         self.explain(error)

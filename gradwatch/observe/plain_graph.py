@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 from itertools import compress
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,14 @@ from torch import Tensor, nn
 from gradwatch.model.graph import RECURRENT, Labels, Op, PassGraph, Size
 from gradwatch.model.losses import NLL, REGRESSIONS
 from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import Context
 from gradwatch.observe.graph import operation_of
 from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_LABELS = 1 << 14
 _MOST_READS = 24
@@ -43,7 +46,9 @@ def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
     return operation_of(kind), private.plain_attributes(kind, _ATTRIBUTES)
 
 
-def read(context: Context, running: Running, most: int, given: Iterable[Tensor]) -> tuple[PassGraph, dict[Op, Node]]:
+def read(
+    observer: Observer, running: Running, most: int, given: Iterable[Tensor], may_wait: bool = False
+) -> tuple[PassGraph, dict[Op, Node]]:
     """Reads the `most` nodes nearest the loss, and embeddings. Also gives each operation's node."""
     graph, lines = running.graph, tracer()
     lines.flush()
@@ -51,14 +56,14 @@ def read(context: Context, running: Running, most: int, given: Iterable[Tensor])
     if embedding := {kind for kind in set(graph.kinds[most:]) if operation_of(kind) == "Embedding"}:
         far = compress(range(most, len(graph.nodes)), map(embedding.__contains__, graph.kinds[most:]))
         indexes += list(far)[:_MOST_READS]
-    twin = context.shapes.twin(running.shape)
+    twin = observer.shapes.twin(running.shape)
     ops: dict[Node, Op] = {}
     for index in indexes:
         node, number = graph.nodes[index], running.shape.numbers[index]
         name, attributes = _describe(graph.kinds[index])
         op = ops[node] = Op(name, private.result_shapes(node) or ((),), number)
         if name == "Leaf":
-            op.order, op.leaf = -1, tracked.leaf if (tracked := context.registry.find(node.variable)) else None
+            op.order, op.leaf = -1, tracked.leaf if (tracked := observer.registry.find(node.variable)) else None
         elif span := lines.span_of(number) or (twin and twin.spans[index]):
             op.site, module = span.site, span.module and span.module()
             if issubclass(type(module), _MODULES):
@@ -75,7 +80,7 @@ def read(context: Context, running: Running, most: int, given: Iterable[Tensor])
         op.input_shapes = tuple(
             [one.shapes[at] if one and at < len(one.shapes) else () for one, (_, at) in zip(op.inputs, edges)]
         )
-    reader = _Reader(bool(context.schedule.sampled or context.waits_for_devices or context.runs_experiments))
+    reader = _Reader(bool(may_wait or observer.schedule.sampled or observer.queue.always_waits))
     with torch.no_grad():
         reader.read(nodes)
         tokens = [labels for tensor in given if (labels := reader.labels(tensor))]

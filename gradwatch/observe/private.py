@@ -50,6 +50,8 @@ PRIMING = "_init_optim_state"
 MODULE_CALL = code_of("torch.nn.Module._call_impl", ("mixed-samples", "wrong-mode"))
 MODULE_CONVERSION = code_of("torch.nn.Module._apply", ("lost-update", "ghost-update"))
 """It assigns to `.data` in `to()`, `cpu()` and the like, which changes no weight."""
+EXPORTER = "torch.export._trace"
+"""The module whose `_export` every call of `torch.export.export` goes through."""
 COMPILED_CHILD = "_orig_mod"
 """Where `torch.compile` keeps the module that it was given."""
 MODULE_HOOK_NODE = "BackwardHookFunctionBackward"
@@ -216,14 +218,13 @@ def saved_names(node: Node) -> Iterator[str]:
     """Of the saved tensors that `unpack` can read without running a hook of the program's, or using them up."""
     if getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False):
         return
-    for attribute in dir(node):
-        if attribute.startswith("_raw_saved_"):
-            try:
-                slots = getattr(node, attribute)
-            except RuntimeError:  # a list of saved tensors raises once it is freed
-                slots = ()
-            if not any(getattr(slot, "unpack_hook", None) for slot in (slots if type(slots) is tuple else (slots,))):
-                yield attribute[11:]
+    for attribute in _saved_slots(node.__class__):
+        try:
+            slots = getattr(node, attribute)
+        except RuntimeError:  # a list of saved tensors raises once it is freed
+            slots = ()
+        if not any(getattr(slot, "unpack_hook", None) for slot in (slots if type(slots) is tuple else (slots,))):
+            yield attribute[11:]
 
 
 def unpack(node: Node, name: str) -> list[Tensor]:

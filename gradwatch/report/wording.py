@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from gradwatch.model.experiments import WRONG_BACKWARD
 from gradwatch.model.labels import summarise
 from gradwatch.model.report import Edit, Experiment, Finding, Location, Parameter, RelatedLine, ReportData
 from gradwatch.model.values import Severity
@@ -14,6 +13,7 @@ from gradwatch.model.values import Severity
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 PROVISIONAL = "provisional: withdrawn if the rest of the run proves it wrong"
 _MOST_LISTED = 20
+_WRONG_BACKWARD = "wrong-backward"
 
 # Control characters could drive a terminal, direction overrides reorder a line, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -174,11 +174,11 @@ def experiments(report: ReportData) -> list[tuple[str, str]]:
         details.setdefault(one.rule, {})[one.detail] = None
 
     def phrase(one: Experiment) -> str:
-        is_one_of_many = len(details[one.rule]) > 1 and one.rule != WRONG_BACKWARD and one.location.file
+        is_one_of_many = len(details[one.rule]) > 1 and one.rule != _WRONG_BACKWARD and one.location.file
         return one.detail + (f" ({place(one.location, report.root, brief=True)})" if is_one_of_many else "")
 
     passed = [one for one in report.experiments if one.outcome == "passed"]
-    backwards = [one for one in passed if one.rule == WRONG_BACKWARD]
+    backwards = [one for one in passed if one.rule == _WRONG_BACKWARD]
     shown = list(dict.fromkeys(phrase(one) for one in passed if len(backwards) < 2 or one not in backwards))
     shown += [f"{len(backwards):,} custom backwards agree"] * (len(backwards) > 1)
     others: dict[tuple[str, str], dict[str, None]] = {}

@@ -7,10 +7,6 @@ from gradwatch.rules.corrupt.unsynced_grad import UnsyncedGrad
 from gradwatch.rules.crashes.freed_graph import FreedGraph
 from gradwatch.rules.crashes.modified_in_place import ModifiedInPlace
 from gradwatch.rules.engine.rule import Rule
-from gradwatch.rules.experiments.leaked_label import LeakedLabel
-from gradwatch.rules.experiments.mixed_samples import MixedSamples
-from gradwatch.rules.experiments.unused_samples import UnusedSamples
-from gradwatch.rules.experiments.wrong_backward import WrongBackward
 from gradwatch.rules.lost.dead_grad import DeadGrad
 from gradwatch.rules.lost.discarded_grad import DiscardedGrad
 from gradwatch.rules.lost.lost_update import LostUpdate
@@ -46,52 +42,45 @@ from gradwatch.rules.subtle.false_freeze import FalseFreeze
 from gradwatch.rules.subtle.retained_graph import RetainedGraph
 from gradwatch.rules.subtle.vanishing_grad import VanishingGrad
 
-RULES: dict[str, type[Rule]] = {
-    rule.name: rule
-    for rule in (
-        StaleGrad,
-        PiledUpGrad,
-        LeakedGrad,
-        ReusedGrad,
-        GhostUpdate,
-        DiscardedGrad,
-        ReboundLeaf,
-        NonLeafParam,
-        OrphanedParam,
-        UnoptimizedParam,
-        MissingGrad,
-        DeadGrad,
-        MissingStep,
-        LostUpdate,
-        NonfiniteGrad,
-        ScaledGrad,
-        MisplacedClip,
-        UnsyncedGrad,
-        FreedGraph,
-        ModifiedInPlace,
-        ConstantTerm,
-        RetainedGraph,
-        FalseFreeze,
-        VanishingGrad,
-        ExplodingGrad,
-        PartialResume,
-        WrongSchedule,
-        MisweightedGrad,
-        UnusedLoss,
-        WrongMode,
-        UnderflowedGrad,
-        NonfiniteBuffer,
-        IgnoredOption,
-        DivergingLoss,
-        NonfiniteLoss,
-        FlatLoss,
-        BroadcastLoss,
-        WrongActivation,
-        WrongLabels,
-        TrainedTarget,
-        LeakedLabel,
-        MixedSamples,
-        UnusedSamples,
-        WrongBackward,
-    )
-}
+CORE_RULES: tuple[type[Rule], ...] = (
+    StaleGrad,
+    PiledUpGrad,
+    LeakedGrad,
+    ReusedGrad,
+    GhostUpdate,
+    DiscardedGrad,
+    ReboundLeaf,
+    NonLeafParam,
+    OrphanedParam,
+    UnoptimizedParam,
+    MissingGrad,
+    DeadGrad,
+    MissingStep,
+    LostUpdate,
+    NonfiniteGrad,
+    ScaledGrad,
+    MisplacedClip,
+    UnsyncedGrad,
+    FreedGraph,
+    ModifiedInPlace,
+    ConstantTerm,
+    RetainedGraph,
+    FalseFreeze,
+    VanishingGrad,
+    ExplodingGrad,
+    PartialResume,
+    WrongSchedule,
+    MisweightedGrad,
+    UnusedLoss,
+    WrongMode,
+    UnderflowedGrad,
+    NonfiniteBuffer,
+    IgnoredOption,
+    DivergingLoss,
+    NonfiniteLoss,
+    FlatLoss,
+    BroadcastLoss,
+    WrongActivation,
+    WrongLabels,
+    TrainedTarget,
+)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from gradwatch.dry.importing import AfterImport
 from gradwatch.model.errors import UsageError
-from gradwatch.run.importing import AfterImport
+from gradwatch.run.extension import Ending, Extension
 from gradwatch.run.launcher import given_rank
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
-    from gradwatch.observe.recording.recorder import Recorder
     from gradwatch.records.earlier import EarlierRecord
-    from gradwatch.records.format import Ending
+    from gradwatch.records.format import Ending as EndingKind
+    from gradwatch.records.observe.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -35,25 +36,41 @@ class Recording:
         path = checked_folder(folder)
         return cls(path, os.getcwd(), seed, _earlier(path))
 
-    def started(self) -> Recording:
-        """Look at the folder afresh. A child process does not, since its siblings may be writing there by now."""
-        return self if multiprocessing.parent_process() else replace(self, earlier=_earlier(self.folder))
 
-    def conclude(self) -> str:
-        """Remove the rest of an earlier record, or give a sentence to say that it was kept."""
+class Records(Extension):
+    """Adds the recorder to one watch."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._recorder: Recorder | None = None
+
+    def start(self) -> None:
+        if multiprocessing.parent_process() is None:  # a child's siblings may be writing in the folder by now
+            self._recording = replace(self._recording, earlier=_earlier(self._recording.folder))
+
+    def attach(self, observer: Observer) -> None:
+        from gradwatch.records.observe.output import Target
+        from gradwatch.records.observe.recorder import Recorder
+
+        plan, on_failure = self._recording, partial(observer.watch.unchecked, tells=True)
+        target = Target(plan.folder, plan.seed, given_rank(), plan.root, plan.earlier, on_failure)
+        self._recorder = observer.probes.add(Recorder(observer, target, AfterImport))
+
+    def resume(self) -> None:
+        if self._recorder:
+            self._recorder.open()
+
+    def end(self, ending: Ending) -> str:
+        """Close the record. Remove the rest of an earlier one, or give a sentence to say that it was kept."""
+        recorder, self._recorder, earlier = self._recorder, None, self._recording.earlier
+        if recorder and not ending.has_given_up:
+            recorder.end(_kind_of(ending), ending.saved_error)
         if multiprocessing.parent_process() is None:
             with suppress(OSError):
-                if self.earlier.is_whole():
-                    return f"no update was recorded, so {self.folder} still holds an earlier run's record"
-                self.earlier.remove(*given_rank() or (0, 1), of_children=True)
+                if earlier.is_whole():
+                    return f"no update was recorded, so {self._recording.folder} still holds an earlier run's record"
+                earlier.remove(*given_rank() or (0, 1), of_children=True)
         return ""
-
-    def attach(self, observer: Observer, on_failure: Callable[[str], None]) -> Recorder:
-        from gradwatch.observe.recording.output import Target
-        from gradwatch.observe.recording.recorder import Recorder
-
-        target = Target(self.folder, self.seed, given_rank(), self.root, self.earlier, on_failure)
-        return observer.probes.add(Recorder(observer.context, target, AfterImport))
 
 
 def _earlier(folder: str) -> EarlierRecord:
@@ -65,7 +82,10 @@ def _earlier(folder: str) -> EarlierRecord:
         raise UsageError(f"cannot record in {folder}: {error.strerror}") from None
 
 
-def ending_of(error: BaseException | None, cut_short: bool, is_killed: bool) -> Ending:
+def _kind_of(ending: Ending) -> EndingKind:
+    error, cut_short = ending.error, ending.is_cut_short
+    # A pool ends its workers with SIGTERM when all is well, and so does the step limit.
+    is_killed = ending.is_terminated and multiprocessing.parent_process() is None
     if is_killed or isinstance(error, KeyboardInterrupt):
         return "killed"
     if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):

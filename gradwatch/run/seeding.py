@@ -5,7 +5,7 @@ import sys
 from multiprocessing import spawn
 from typing import Any
 
-from gradwatch.run.importing import AfterImport
+from gradwatch.dry.importing import AfterImport
 
 
 def seed_everything(seed: int) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 from gradwatch.model.errors import UsageError
 from gradwatch.report.streams import tell
 from gradwatch.report.wording import SEVERITIES
-from gradwatch.rules import RULES
 from gradwatch.run import baseline
 from gradwatch.run.baseline import Accepted
+from gradwatch.run.catalog import RULES
 from gradwatch.run.launcher import given_rank
 
 _SWITCHES = ("strict", "quiet", "thorough", "experiments")

@@ -1,36 +1,61 @@
-"""One watched run: starts, pauses and stops the observer and its reporter."""
+"""One watched run: it starts and stops an observer, has the rules review its events, and announces their findings."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import multiprocessing
+import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.blame import source
+from gradwatch.dry.importing import AfterImport
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.errors import own_failure
-from gradwatch.model.experiments import ON_THE_GRAPH, Rerun
+from gradwatch.model.report import Finding
+from gradwatch.model.requests import Measurement, Request
+from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
-from gradwatch.report.report import Report
-from gradwatch.report.streams import tell
+from gradwatch.report.report import GradientError, Report
+from gradwatch.report.streams import say, tell
+from gradwatch.rules import CORE_RULES
+from gradwatch.rules.engine.runner import Runner
+from gradwatch.run import assembly
+from gradwatch.run.assembly import Circumstances, Stage
 from gradwatch.run.exceptions import raised
-from gradwatch.run.importing import AfterImport
-from gradwatch.run.recording import Recording, ending_of
-from gradwatch.run.reporter import Reporter
+from gradwatch.run.extension import Ending, Extension
+from gradwatch.run.metrics import Metrics
 from gradwatch.run.settings import Settings, tell_of_unread_file
 from gradwatch.run.trackers import Log, Tracker
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
-    from gradwatch.observe.recording.recorder import Recorder
 
+_PASSES_BETWEEN_REVIEWS = 32, 64
+"""At least and at most. Within that, a review waits for a pass that the observer checks closely anyway."""
+_PASSES_BETWEEN_CLOSE_REVIEWS = 8
+"""In a run's first passes, and while a draft is on its way to being reported."""
+_COHORTS_PER_PASS = 4
+"""A review goes through every cohort, so with many of them it comes less often."""
 
 _running: list[Watcher] = []
 _latest: list[Watcher | Report] = []
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """What the command line wants to hear of while the watch runs."""
+
+    on_change: Callable[[Report], None] | None = None
+    """It hears of each finding that appears or is withdrawn."""
+    on_update: Callable[[int], float] | None = None
+    """It gets the number of finished updates before the next begins, and gives the number that it next has to hear
+    of at once. What it raises goes to the program."""
+    on_progress: Callable[[Report], None] | None = None
+    """It gets a whole report wherever an experiment is about to run the program's own code, or has just done so."""
 
 
 class Watcher:
@@ -40,43 +65,52 @@ class Watcher:
         *,
         names: Mapping[str, object] | None = None,
         announcer: Any = None,
-        on_change: Callable[[Report], None] | None = None,
-        on_update: Callable[[int], None] | None = None,
+        callbacks: Callbacks | None = None,
+        extensions: Sequence[Extension] | None = None,
         is_scoped: bool = False,
         is_internal: bool = False,
         log: Log | Tracker | None = None,
         measure_every: int | None = None,
-        recording: Recording | None = None,
-        rerun: Rerun = Rerun.NEVER,
-        on_progress: Callable[[Report], None] | None = None,
     ) -> None:
-        """`on_change` hears of each finding that appears or is withdrawn. `on_update` gets the number of finished
-        updates before the next begins, and what it raises goes to the program. For `is_scoped`, see `enter`.
-        An internal watcher's report is not the program's latest. With `measure_every`, the sizes of every so many
-        updates are measured, and only those are logged. `on_progress` gets a whole report wherever an experiment is
-        about to run the program's own code, or has just done so."""
+        """For `is_scoped`, see `enter`. An internal watcher's report is not the program's latest. With `measure_every`,
+        the sizes of every so many updates are measured, and only those are logged."""
         self.settings = settings
+        self.is_terminated = False
+        """Whether a SIGTERM is about to end the process."""
         self._names = names or {}
         self._announcer = announcer or Announcer(quiet=settings.quiet)
-        self._reporter = Reporter(settings, self._announcer, on_change, on_update, log, measure_every)
-        self._reporter.on_progress, self._rerun = on_progress, rerun
-        self.failed, self.unraised_error = self._reporter.failed, self._reporter.unraised_error
-        self._is_scoped = is_scoped
+        self._callbacks = callbacks or Callbacks()
+        self._extensions = extensions_for(settings) if extensions is None else extensions
+        self._is_scoped, self._measure_every = is_scoped, measure_every
         self._latest = [] if is_internal else _latest
+        self._circumstances = Circumstances()
+        rules: Sequence[Any] = CORE_RULES
+        for extension in self._extensions:
+            rules = extension.rules(rules)
+        self.runner = Runner(rules, self._request, self.failed)
+        self.record, self._ledger = self.runner.record, self.runner.ledger
+        self.hears_of_steps = self._callbacks.on_update is not None
+        complain = self.unchecked if settings.quiet else tell
+        self._metrics = None if log is None else Metrics(log, measure_every or 1, self._ledger, complain)
+        self._ledger.parameters.on_measured = self._metrics.add if self._metrics else None
+        self._ledger.on_new_model = self._sample_next_step
         self._observer: Observer | None = None
         self._waiting: AfterImport | None = None
         self._final: Report | None = None
-        self._pauses = 0
-        self._root = os.getcwd()
-        self._recording = recording
-        self._recorder: Recorder | None = None
-        self.is_terminated = False
-        """Whether a SIGTERM is about to end the process."""
+        self._has_given_up = False
+        self._pauses = self._told = 0
+        self._tell_at: float = 0 if self.hears_of_steps else math.inf
+        self._shown: set[Hashable] = set()
+        self._announced: set[Hashable] = set()
+        self._raised: set[Hashable] = set()
+        self._review_at = self._review_by = _PASSES_BETWEEN_CLOSE_REVIEWS
+
+    # What the ways in call.
 
     def start(self) -> None:
         tell_of_unread_file(self.settings)
-        if self._recording:
-            self._recording = self._recording.started()
+        for extension in self._extensions:
+            extension.start()
         if self._is_scoped:
             importlib.import_module("torch")  # `enter` follows at once, and needs the observer
         if not _running:
@@ -87,37 +121,25 @@ class Watcher:
 
     def _attach(self) -> None:
         try:
-            from gradwatch.observe.hooks import install
             from gradwatch.observe.observer import Observer
 
             is_thorough, is_strict = self.settings.thorough, self.settings.strict
-            self._observer = Observer(
-                self._reporter, self._names, is_thorough=is_thorough, is_strict=is_strict, is_scoped=self._is_scoped
-            )
-            self._observer.context.measures_every_sample |= bool(self._reporter.metrics)
-            self._observer.context.runs_experiments = self.settings.experiments
-            self._observer.context.rerun = self._rerun
-            self._reporter.observer = self._observer
-            if self._rerun is Rerun.AT_ONCE:
-                self._reporter.keep_only(ON_THE_GRAPH)
-            if self._recording:
-                self._recorder = self._recording.attach(self._observer, self._record_failed)
+            observer = self._observer = Observer(self, self._names, is_thorough, is_strict, self._is_scoped)
+            observer.measures_every_sample |= bool(self._metrics)
+            for extension in self._extensions:
+                extension.attach(observer)
             if not self._pauses:
-                install.attach(self._observer)
-                self._open_record()
+                self._install(observer)
                 if not self._is_scoped:
                     self.expect_forward()
-        except Exception as error:
+        except own_failure() as error:
             self.failed(error, "everything")
 
-    def _open_record(self) -> None:
-        if recorder := self._recorder:
-            self._ask(lambda _: recorder.open())
+    def _install(self, observer: Observer) -> None:
+        from gradwatch.observe.hooks import install
 
-    def _record_failed(self, sentence: str) -> None:
-        self._reporter.unchecked(sentence)
-        if not self.settings.quiet:
-            tell(f"{sentence}; training goes on")
+        install.attach(observer)
+        self._ask(lambda _: [extension.resume() for extension in self._extensions])  # type: ignore[func-returns-value]
 
     def _ask(self, action: Callable[[Observer], object]) -> None:
         if observer := self._observer:
@@ -135,74 +157,61 @@ class Watcher:
 
     def stop(self, error: BaseException | None = None, *, cut_short: bool = False) -> Report:
         """End the watch, explaining `error` if it can. `cut_short` tells that the next step might have come."""
-        if self._final is None:
-            try:
+        if self._final is not None:
+            return self._final
+        try:
+            if not (self.is_terminated and self._observer and self._observer.is_stuck()):
                 self._ask(lambda observer: observer.catch_up(error))
-                self._note_ending(error, cut_short)
-            finally:
-                self._recorder = None
-                self._detach()
-                with contextlib.suppress(ValueError):
-                    _running.remove(self)
-            if self._reporter.metrics:
-                self._reporter.metrics.finish()
-            is_cut_short = cut_short or _is_interruption(error)
-            if self._observer and not self._reporter.has_given_up:
-                self._run_late_experiments(self._observer, is_cut_short, isinstance(error, KeyboardInterrupt))
-            self._final = self._reporter.compose(is_final=True, is_cut_short=is_cut_short)
-            self._observer, self._reporter.observer, self._names = None, None, {}
-            self._latest[:] = [self._final]
-            self._announcer.final(self._final)
+            self._note_ending(error, cut_short)
+        finally:
+            self._detach()
+            with contextlib.suppress(ValueError):
+                _running.remove(self)
+        if self._metrics:
+            self._metrics.finish()
+        is_cut_short = cut_short or _is_interruption(error)
+        late_work = [work for extension in self._extensions for work in extension.late_work()]
+        if not (self._has_given_up or self.is_terminated or isinstance(error, KeyboardInterrupt)):
+            for work in late_work:
+                self.save_progress(is_cut_short)
+                try:
+                    work()
+                except own_failure() as failure:
+                    self.failed(failure, "an experiment")
+        self._final = self._compose(Stage(True, is_cut_short, True))
+        self._observer, self._names, self._extensions = None, {}, ()
+        self._latest[:] = [self._final]
+        self._announcer.final(self._final)
         return self._final
-
-    def _run_late_experiments(self, observer: Observer, is_cut_short: bool, is_interrupted: bool) -> None:
-        """Run those that run the program's own code, now that no hook is left and nothing else is to be seen."""
-        experiments = observer.late_work()
-        for experiment in () if self.is_terminated or is_interrupted else experiments:
-            self._reporter.save_progress(is_cut_short)
-            try:
-                experiment()
-            except own_failure() as error:
-                self.failed(error, "an experiment")
 
     def _note_ending(self, error: BaseException | None, cut_short: bool) -> None:
         is_explained = bool(error is not None and self._observer and self._observer.crashes.explains(error))
         saved = None if error is None else raised(error, is_explained)
         if saved and isinstance(error, Exception):
-            self._reporter.exception = saved.headline(self._root)
-        if self._recording is None:
-            return
-        # A pool ends its workers with SIGTERM when all is well, and so does the step limit.
-        is_killed = self.is_terminated and multiprocessing.parent_process() is None
-        ending = ending_of(error, cut_short, is_killed)
-        if self._recorder and not self._reporter.has_given_up:
-            self._recorder.end(ending, saved)
-        if sentence := self._recording.conclude():
-            self._reporter.unchecked(sentence)
+            self._circumstances.exception = saved.headline(self._circumstances.root)
+        for extension in self._extensions:
+            if sentence := extension.end(Ending(error, saved, cut_short, self.is_terminated, self._has_given_up)):
+                self.unchecked(sentence)
 
     def abandon(self) -> None:
         """In a forked child, where the parent's books would be wrong and its report is the parent's to print."""
         self._detach()
-        self._observer, self._reporter.observer, self._final = None, None, Report(complete=False)
+        self._observer, self._final = None, Report(complete=False)
 
     @property
     def report(self) -> Report:
-        if self._final:
-            return self._final
         self._ask(lambda observer: observer.refresh())
-        return self._reporter.compose(is_final=False)
+        return self._final or self._compose(Stage())
 
     def review(self, error: BaseException | None = None) -> Report:
         """Judge as if the run ended here, and go on watching."""
         self._ask(lambda observer: observer.catch_up(error))
-        return self._final or self._reporter.compose(
-            is_final=True, is_cut_short=_is_interruption(error), is_complete=False
-        )
+        return self._final or self._compose(Stage(is_final=True, is_cut_short=_is_interruption(error)))
 
     def books(self) -> Ledger:
-        """The ledger, brought up to date."""
+        """Give the ledger, brought up to date."""
         self._ask(lambda observer: observer.refresh())
-        return self._reporter.ledger
+        return self._ledger
 
     @property
     def is_running(self) -> bool:
@@ -229,19 +238,149 @@ class Watcher:
 
     def pause(self) -> None:
         self._pauses += 1
-        if self._pauses == 1:
+        if self._pauses == 1 and self._observer:
             self._ask(lambda observer: observer.catch_up(None))
-            if self._observer:
-                self._detach()
+            self._detach()
 
     def resume(self) -> None:
         self._pauses -= 1
-        if not self._pauses and self._observer and not self._reporter.has_given_up:
-            from gradwatch.observe.hooks import install
-
-            install.attach(self._observer)
+        if not self._pauses and self._observer and not self._has_given_up:
+            self._install(self._observer)
             self._ask(lambda observer: observer.start_afresh())
-            self._open_record()
+
+    def unraised_error(self, report: Report) -> GradientError | None:
+        """In strict mode, give the exception for an error of which the program has not been told yet."""
+        for finding in report.findings if self.settings.strict else ():
+            if finding.severity == "error" and not finding.provisional and _key(finding) not in self._raised:
+                self._raised.add(_key(finding))
+                place = f"{finding.location.file}:{finding.location.line}"
+                return GradientError(f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report)
+        return None
+
+    # What the observer calls. `observe.watch.Watch` has the contract.
+
+    def updates_until_due(self) -> float:
+        count = self._ledger.updates.count
+        return min(-(count + 1) % self._measure_every if self._measure_every else math.inf, self._tell_at - count)
+
+    def publish(self) -> BaseException | None:
+        return self._publish() if self.runner.has_news else None
+
+    def before_backward(self, is_inside_step: bool, is_checked: bool) -> BaseException | None:
+        ledger = self._ledger
+        if self._metrics and self._metrics.waiting:
+            self._metrics.flush()
+        if self._measure_every and self._observer and not is_inside_step:
+            self._observer.measure_next_update((ledger.updates.count + 1) % self._measure_every == 0)
+        if not is_inside_step and self.hears_of_steps and (error := self._tell_updates()):
+            return error
+        if ledger.dropped.passes:
+            ledger.dropped.settle()
+        if ledger.backwards >= (self._review_at if is_checked else self._review_by) or not ledger.backwards:
+            self._circumstances.note_process()
+            return self._publish()
+        return self._publish() if self.runner.has_news else None
+
+    def before_step(self, optimizer: Optimizer) -> BaseException | None:
+        record = self._ledger.record_of(optimizer)
+        is_new = self._ledger.updates.is_new(record, self._ledger.cohorts.containing(record.leaves))
+        return self._tell_updates() if is_new else None
+
+    def unchecked(self, what: str, *, tells: bool = False) -> None:
+        if tells and what not in self._circumstances.unchecked and not self.settings.quiet:
+            say(f"gradwatch: {what}; training goes on\n")
+        self._circumstances.unchecked[what] = None
+
+    def save_progress(self, is_cut_short: bool = True) -> None:
+        if self._callbacks.on_progress:
+            self._callbacks.on_progress(self._compose(Stage(True, is_cut_short, True)))
+
+    def lose(self, rules: Sequence[str], reason: str | Exception) -> None:
+        self.runner.retire(rules)
+        listed = ", ".join(f"`{rule}`" for rule in rules)
+        if isinstance(reason, Exception):
+            self.failed(reason, listed)
+        else:
+            self.unchecked(f"{listed} went unchecked, because {reason}")
+
+    def failed(self, error: Exception, what: str) -> None:
+        if os.environ.get("GRADWATCH_TESTING"):
+            raise error
+        self._circumstances.has_failed = True
+        self._has_given_up |= what.startswith("everything")
+        version = getattr(sys.modules.get("torch"), "__version__", "")
+        culprit = f"gradwatch failed on torch {version}" if version else "gradwatch failed"
+        if len(self._circumstances.unchecked) < 50:
+            sentence = f"{what} went unchecked, because {culprit}: {type(error).__name__}: {error}"
+            self.unchecked(sentence[:500], tells=True)
+
+    def _tell_updates(self) -> BaseException | None:
+        if self._callbacks.on_update and (count := self._ledger.updates.count) > self._told:
+            try:
+                self._told, self._tell_at = count, self._callbacks.on_update(count)
+            except BaseException as error:
+                return error
+        return None
+
+    def _sample_next_step(self) -> None:
+        """A model that is trained from a known backward site might otherwise end between two sampled steps."""
+        self._request(Request("new models", Measurement.VALUES, frozenset(), self._ledger.backwards + 2))
+
+    def _request(self, request: Request) -> None:
+        if observer := self._observer:
+            if request.expires_at >= 0:  # the ledger may be some passes behind the program
+                lag = max(observer.pass_count - self._ledger.backwards, 0)
+                request = request._replace(expires_at=request.expires_at + lag)
+            observer.schedule.request(request)
+
+    def _publish(self) -> GradientError | None:
+        self.runner.has_news, passes = False, self._ledger.backwards
+        findings = assembly.review(self.runner, self._observer, self.settings, Stage()).findings
+        is_close = self.runner.has_waiting_drafts or passes < _PASSES_BETWEEN_REVIEWS[1]
+        waits = [_PASSES_BETWEEN_CLOSE_REVIEWS] * 2 if is_close else _PASSES_BETWEEN_REVIEWS
+        least = len(self._ledger.cohorts.living) // _COHORTS_PER_PASS
+        self._review_at, self._review_by = (passes + max(wait, least) for wait in waits)
+        if (keys := set(map(_key, findings))) == self._shown:
+            return None
+        self._shown, report = keys, self._compose(Stage())
+        for finding in report.findings:
+            if _key(finding) not in self._announced and finding.severity != "note":
+                self._announced.add(_key(finding))
+                self._announcer.finding(finding, report)
+        try:
+            if self._callbacks.on_change:
+                self._callbacks.on_change(report)
+        except own_failure(OSError) as error:
+            self.unchecked(f"the report file could not be kept up to date: {error.strerror or error}")
+        except own_failure() as error:
+            self.failed(error, "keeping the report file up to date")
+        return self.unraised_error(report)
+
+    def _compose(self, stage: Stage) -> Report:
+        details: dict[str, Any] = {}
+        try:
+            with self._observer.lock if self._observer else contextlib.nullcontext():
+                self._circumstances.note_process()
+                details = assembly.details(self.runner, self._observer, self.settings, self._circumstances, stage)
+        except own_failure() as error:
+            self.failed(error, "part of the report")
+        report = replace(assembly.counts(self.runner, self._circumstances, stage), **details)
+        for extension in self._extensions:
+            report = extension.completed(report, self.runner.rules, stage.is_final)
+        return report
+
+
+def extensions_for(settings: Settings) -> list[Extension]:
+    """Give the extensions that the settings ask for. Most runs have none, and so never import them."""
+    if not settings.experiments:
+        return []
+    from gradwatch.run.experiments import Experiments
+
+    return [Experiments()]
+
+
+def _key(finding: Finding) -> Hashable:
+    return finding.rule, finding.location.file, finding.location.line
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -124,7 +124,7 @@ def test_a_run_without_training_earns_no_status_of_0(command, words, status):
 
 def test_a_failed_watch_earns_no_status_of_0(command, monkeypatch):
     monkeypatch.delenv("GRADWATCH_TESTING")
-    broken = "from gradwatch.rules import RULES\nRULES['stale-grad'].verdicts = None\ntrain(nn.Identity())"
+    broken = "from gradwatch.run.catalog import RULES\nRULES['stale-grad'].verdicts = None\ntrain(nn.Identity())"
     result = command(broken, "check")
     assert result.returncode == 4 and "the watch failed" in result.stderr
 

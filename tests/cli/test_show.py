@@ -11,7 +11,7 @@ from samples import command
 
 from gradwatch import load
 from gradwatch.cli import main
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 
 @pytest.fixture(autouse=True)

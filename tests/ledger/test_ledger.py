@@ -9,8 +9,8 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Optimizer, Site
-from gradwatch.rules import RULES
 from gradwatch.rules.engine.runner import Runner
+from gradwatch.run.catalog import RULES
 
 SITES = {letter: Site("train.py", line) for line, letter in enumerate("bcsr", 1)}
 

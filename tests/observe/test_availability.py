@@ -8,7 +8,7 @@ import torch
 from programs import SGD
 
 from gradwatch.observe import private
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 WATCH = f"""
 import json, gradwatch

@@ -1,14 +1,16 @@
-"""The path that accelerators take. Most of it runs on the CPU, with the `deferred` fixture."""
+"""What holds on every device. `test_simulated_device.py` runs this file on the simulated accelerator too."""
 
-import collections
+import itertools
+import os
+import weakref
 
 import pytest
 import torch
-from programs import MODEL, SGD
+from programs import MODEL, SGD, need_saved_tensors
 
 import gradwatch
-from gradwatch.observe import devices
-from gradwatch.rules import RULES
+from gradwatch.observe import devices, reading
+from gradwatch.run.catalog import RULES
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = MODEL + "model, x, y = model.cuda(), x.cuda(), y.cuda()\n"
@@ -72,15 +74,41 @@ for step in range(1, 121):
 """
 
 
-def test_a_late_answer_still_gives_the_right_step(run, deferred, monkeypatch):
-    asked = collections.Counter()
-    monkeypatch.setattr(devices.Reading, "is_ready", lambda self: asked.update([self]) or asked[self] > 4)
-    monkeypatch.setattr(devices.Reading, "value", lambda self: self._copy.tolist())
+def test_a_late_answer_still_gives_the_right_step_and_line(run):
     finding = run(SGD, LATE_NAN).only("nonfinite-grad")
-    assert len(asked) > 100 and finding.first_step == 100 and "sqrt" in finding.location.source
+    assert finding.first_step == 100 and "sqrt" in finding.location.source
 
 
-def test_a_strict_watch_waits_and_raises_before_the_update(deferred):
+def test_a_late_nan_in_the_batch_is_put_down_to_the_batch(run):
+    need_saved_tensors()
+    loop = """
+        for step in range(1, 161):
+            optimizer.zero_grad()
+            scores = model(x * (torch.nan if step == 151 else 1)).repeat(1, 2)
+            nn.functional.cross_entropy(scores, (y[:, 0] > 0).long()).backward()
+            optimizer.step()
+    """
+    finding = run(SGD, loop).only("nonfinite-grad")
+    assert finding.first_step == 151 and "in the batch" in finding.help
+
+
+def test_a_late_clip_of_scaled_gradients_is_counted_from_its_first_step(run, device):
+    loop = f"""
+        scaler = torch.amp.GradScaler("{device}")
+        for step in range(1, 251):
+            optimizer.zero_grad()
+            scaler.scale(loss()).backward()
+            if step <= 150:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    finding = run(SGD, loop).only("scaled-grad")
+    assert (finding.first_step, finding.count) == (151, 100)
+
+
+def test_a_strict_watch_waits_and_raises_before_the_update():
     variables = {}
     with pytest.raises(gradwatch.GradientError), gradwatch.watch(strict=True, quiet=True):
         exec(SGD + LATE_NAN, variables)
@@ -107,25 +135,21 @@ optimizer.step()""",
 
 
 @pytest.mark.parametrize("kind", ITERATIONS)
-def test_an_ordinary_step_reads_no_value(run, deferred, monkeypatch, kind):
-    reads, tolist = [], torch.Tensor.tolist
-    monkeypatch.setattr(devices.Reading, "value", lambda self: tolist(self._copy))
-    for name in ("item", "tolist", "__bool__", "cpu"):
-        original = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda self, read=original: reads.append(1) or read(self))
+def test_an_ordinary_step_never_waits(simulated, kind):
     with gradwatch.watch(quiet=True) as watch:
         exec(SGD + TWO_NETWORKS + "ws = list(model.parameters())", variables := {})
-        iteration, waits = compile(ITERATIONS[kind], "train.py", "exec"), 0
+        iteration = compile(ITERATIONS[kind], "train.py", "exec")
         for step in range(200):
-            reads.clear()
             exec(iteration, variables)
-            waits += step >= 100 and bool(reads)
-    assert 0 < waits <= 10 and not [one for one in watch.report.findings if one.severity != "note"]
+            if step == 100:
+                before = simulated.counters().waits
+        waits = simulated.counters().waits - before
+    assert waits <= 8 and not [one for one in watch.report.findings if one.severity != "note"]
     assert {row.clears for row in watch.report.tensors if row.backwards} <= {199, 200}
 
 
 @pytest.mark.parametrize(("clear", "rules"), [("for one in aliases: one.zero_()", []), ("pass", ["stale-grad"])])
-def test_a_late_clear_that_raises_no_version_is_told_from_a_stale_gradient(run, deferred, clear, rules):
+def test_a_late_clear_that_raises_no_version_is_told_from_a_stale_gradient(run, clear, rules):
     program = f"""
         for step in range(110):
             loss().backward()
@@ -139,14 +163,71 @@ def test_a_late_clear_that_raises_no_version_is_told_from_a_stale_gradient(run, 
     assert run(SGD, program).rules == rules
 
 
-def test_the_loss_is_copied_since_its_memory_may_be_reused():
-    loss = torch.ones(())
-    reading = devices.Reading(loss)
-    loss.zero_()
-    assert reading.value() == 1
+@pytest.fixture
+def simulated(device):
+    if device != "sim":
+        pytest.skip("needs the simulated accelerator")
+    from simdevice import simdevice
+
+    return simdevice
 
 
-def test_updates_through_data_are_counted_without_reading_values(run, deferred):
+def test_a_report_in_mid_run_has_exact_counts(run):
+    loop = """
+        import gradwatch
+        counts = []
+        for step in range(1, 121):
+            optimizer.zero_grad(); loss().backward(); optimizer.step()
+            counts += [gradwatch.last_report().updates] if step % 40 == 0 else []
+    """
+    assert run(SGD, loop).variables["counts"] == [40, 80, 120]
+
+
+def test_a_terminated_watch_does_not_wait_for_a_stuck_device(simulated):
+    from gradwatch.run import watcher
+
+    with gradwatch.watch(quiet=True) as watch:
+        exec(SGD + "for _ in range(75): optimizer.zero_grad(); loss().backward(); optimizer.step()", {})
+        watcher.running()[-1].is_terminated = True  # this device only goes on as more kernels are launched
+        before = simulated.counters().waits
+    assert simulated.counters().waits == before and 48 <= watch.report.updates < 75
+    assert any("did not answer" in sentence for sentence in watch.report.unchecked)
+
+
+def test_a_forked_child_never_frees_a_copy_that_is_on_its_way(simulated):
+    pending = weakref.ref(held := reading.read([torch.ones(2)]))
+    if not (child := os.fork()):
+        del held
+        os._exit(int(pending() is None))
+    assert os.waitpid(child, 0)[1] == 0
+    del held
+    assert pending() is None
+
+
+def fail_with(error):
+    def fail(*args):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("name", ["samples", "squares"])
+def test_running_out_of_memory_skips_a_measurement(run, monkeypatch, name):
+    original, calls = getattr(reading, name), itertools.count()
+    fail = fail_with(torch.OutOfMemoryError("out of memory"))
+    monkeypatch.setattr(reading, name, lambda *args: (fail if next(calls) == 3 else original)(*args))
+    outcome = run(SGD, "for _ in range(20): loss().backward(); optimizer.step()")
+    assert outcome.rules == ["stale-grad"] and (outcome.report.updates, outcome.report.failed) == (20, False)
+    assert any("want of memory" in sentence for sentence in outcome.report.unchecked)
+
+
+def test_a_failed_kernel_is_not_our_own_failure(run, monkeypatch):
+    monkeypatch.setattr(reading, "squares", fail_with(RuntimeError("CUDA error: device-side assert triggered")))
+    report = run(SGD, "loss().backward(); optimizer.step()").report
+    assert not report.failed and any("the device reported an error" in sentence for sentence in report.unchecked)
+
+
+def test_updates_through_data_are_counted_without_reading_values(run):
     loop = """
         for _ in range(150):
             loss().backward()

@@ -16,7 +16,7 @@ from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.steps import Steps
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 EVERYTHING = """
 scaler = torch.amp.GradScaler("cpu")
@@ -88,7 +88,7 @@ WAYS_IN = [
     (forward.ForwardTrace, "follow_call"),
     (forward.ForwardTrace, "_follow"),
     (underflow._Check, "_measure"),
-    (nonfinite.BackwardCheck, "_check"),
+    (nonfinite.BackwardCheck, "_collect"),
     *(
         (kind, name)
         for kind in PROBES

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradwatch
 from gradwatch.observe import private
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 
 def train(model, optimizer, steps=3):

@@ -14,8 +14,8 @@ from torch.nn.modules import module as hooks
 
 import gradwatch
 from gradwatch.observe import private
-from gradwatch.observe.recording import sketches
-from gradwatch.observe.recording.sketches import sketch
+from gradwatch.records.observe import sketches
+from gradwatch.records.observe.sketches import sketch
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from recorded import MLP, edited
 from samples import command, write
 
 import gradwatch
-from gradwatch.observe.recording.sketches import sketch, sketch_value
 from gradwatch.records import format as fmt
 from gradwatch.records.comparison import as_json
+from gradwatch.records.observe.sketches import sketch, sketch_value
 from gradwatch.records.page import page
 from gradwatch.records.reader import RecordFile, _next_frame
 from gradwatch.records.runs import sketches

@@ -7,7 +7,7 @@ from samples import sarif
 
 from gradwatch.model.report import Location, RelatedLine
 from gradwatch.report.report import Report
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradwatch
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 ENVIRONMENT = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
 KINDS = ["ddp", "views", "unused", "zero"] + ["fsdp"] * (torch.__version__ >= "2.7")  # 2.6 has FSDP2 for GPUs only

@@ -7,7 +7,7 @@ import pytest
 import torch
 from programs import MODEL, SGD
 
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 FLAT = "def flat(): return torch.cat([torch._C.TensorBase.grad.__get__(p).flatten() for p in model.parameters()])"
 

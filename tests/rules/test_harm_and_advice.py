@@ -158,10 +158,7 @@ def test_a_correct_detach_beside_a_cut_is_left_alone(run):
     assert [finding.rule for finding in report.findings] == ["missing-grad"]
 
 
-@pytest.mark.parametrize("path", ["host", "deferred"])
-def test_a_step_that_a_fused_kernel_skips_is_no_update(run, request, path):
-    if path == "deferred":
-        request.getfixturevalue(path)
+def test_a_step_that_a_fused_kernel_skips_is_no_update(run):
     program = """
         optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler("cpu")
         for step in range(110):

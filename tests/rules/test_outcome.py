@@ -4,7 +4,7 @@ import pytest
 from programs import need_saved_tensors
 
 from gradwatch.report.wording import verdict
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 SET_UP = """
 import torch
@@ -138,7 +138,7 @@ def test_a_nan_that_ends_the_program_is_traced_to_its_line(run, use):
     outcome = run(SET_UP, CRASH.format(use=use), raises=(ValueError, AssertionError))
     finding = outcome.only("nonfinite-loss")
     assert (finding.first_step, finding.location.source) == (70, "scores = (model(x) * spread) / spread")
-    assert verdict(outcome.report).startswith(f"{type(outcome.error).__name__}: ")
+    assert verdict(outcome.report).startswith(f"{type(outcome.error).__name__} at ")
 
 
 def test_another_error_is_not_blamed_on_a_nan(run):

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 from programs import MODEL, SGD, need_saved_tensors
 
-from gradwatch.rules import RULES
+from gradwatch.run.catalog import RULES
 
 IN_PROCESS = [name for name in RULES if name != "unsynced-grad"]  # that one's examples run in test_distributed.py
 CRASHES = (RuntimeError, AttributeError, TypeError, ValueError)
+NEED_SAVED_TENSORS = ("flat-loss", "wrong-labels", "leaked-label", "mixed-samples", "unused-samples")
 SEEDED = "import torch; torch.manual_seed(0)"
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 
@@ -17,7 +18,7 @@ SNAPSHOTS = Path(__file__).parent / "snapshots"
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name):
     """Run with UPDATE_SNAPSHOTS=1 to record, and read the diff."""
-    if name in ("flat-loss", "wrong-labels", "leaked-label", "mixed-samples", "unused-samples"):
+    if name in NEED_SAVED_TENSORS:
         need_saved_tensors()
     outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES, experiments=RULES[name].group == "Experiments")
     [finding] = outcome.report.findings if RULES[name].severity == "note" else [outcome.only(name)]
@@ -41,6 +42,20 @@ def test_the_right_example_is_clean(run, name):
     assert report.backwards and not report.findings
 
 
+@pytest.mark.parametrize("name", IN_PROCESS)
+def test_the_examples_hold_beyond_the_first_sampled_steps(run, name):
+    def lengthened(example):
+        return re.sub(
+            r"(?m)^(for \w+ in range\()(\d+)\)", lambda found: f"{found[1]}{max(int(found[2]), 90)})", example
+        )
+
+    if name in NEED_SAVED_TENSORS:
+        need_saved_tensors()
+    options = {"raises": CRASHES, "experiments": RULES[name].group == "Experiments"}
+    wrong, right = (run(SEEDED, lengthened(text), **options) for text in (RULES[name].wrong, RULES[name].right))
+    assert name in [finding.rule for finding in wrong.report.findings] and right.rules == []
+
+
 @pytest.mark.parametrize(
     "clear",
     [
@@ -54,10 +69,10 @@ def test_the_right_example_is_clean(run, name):
         "for p in model.parameters(): p.grad = torch.zeros_like(p)",
     ],
 )
-def test_every_way_to_clear_counts(run, device, clear):
+def test_every_way_to_clear_counts(run, clear):
     report = run(SGD, f"for _ in range(300):\n  loss().backward()\n  optimizer.step()\n  {clear}").report
     assert (report.findings, report.backwards, report.updates) == ([], 300, 300)
-    assert device != "cpu" or [cohort.clears for cohort in report.tensors] == [300]
+    assert [cohort.clears for cohort in report.tensors] == [300]
 
 
 @pytest.mark.parametrize(

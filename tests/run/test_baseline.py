@@ -43,10 +43,10 @@ def test_accepted_findings_outlast_edits_and_hide_nothing_new(tmp_path):
 
 @pytest.mark.parametrize(("text", "status"), [("pass", 2), (program("w") + "\nraise SystemExit(7)", 7)])
 def test_a_run_that_proves_nothing_keeps_the_old_baseline(tmp_path, text, status):
-    old = write(tmp_path, "old", "ok.json")
+    old = write(tmp_path, kept := '{"version": 1, "accepted": []}', "ok.json")
     write(tmp_path, text)
     result = command(tmp_path, "run", "--write-baseline", "ok.json", "train.py")
-    assert (result.returncode, old.read_text()) == (status, "old") and "was not written" in result.stderr
+    assert (result.returncode, old.read_text()) == (status, kept) and "was not written" in result.stderr
 
 
 @pytest.mark.parametrize(("version", "elsewhere"), [(1, []), (2, ["stale-grad"])])

@@ -32,12 +32,6 @@ def means(series):
     return [bucket.mean for bucket in series.buckets]
 
 
-@pytest.fixture(params=["host", "deferred"])
-def either_path(request):
-    if request.param == "deferred":
-        request.getfixturevalue("deferred")
-
-
 @pytest.mark.parametrize(
     ("clip", "clipped"),
     [
@@ -51,7 +45,7 @@ def either_path(request):
         ("nn.utils.clip_grad_value_(model.parameters(), 1e3 if step % 3 else 0.01)", 30),
     ],
 )
-def test_every_step_is_kept_with_its_norm_before_clipping(run, either_path, clip, clipped):
+def test_every_step_is_kept_with_its_norm_before_clipping(run, clip, clipped):
     outcome = run(SGD, LOOP.format(clip=clip, update="optimizer.step()"))
     history = outcome.report.history
     for [series], name in ((history.loss, "losses"), (history.grad_norm, "norms"), (history.lr, "rates")):
@@ -60,7 +54,7 @@ def test_every_step_is_kept_with_its_norm_before_clipping(run, either_path, clip
     assert (history.grad_norm[0].name, history.grad_norm[0].clipped) == ("optimizer", clipped)
 
 
-def test_updates_by_hand_have_a_norm_and_no_rate(run, either_path):
+def test_updates_by_hand_have_a_norm_and_no_rate(run):
     loop = LOOP.format(clip="", update=BY_HAND).replace("optimizer.zero_grad", "model.zero_grad")
     outcome = run(MODEL, "import types; optimizer = types.SimpleNamespace(param_groups=[{}])", loop)
     [norms] = outcome.report.history.grad_norm
@@ -68,7 +62,7 @@ def test_updates_by_hand_have_a_norm_and_no_rate(run, either_path):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scaler_leaves_no_factor_and_no_skipped_update(run, either_path, fused):
+def test_a_scaler_leaves_no_factor_and_no_skipped_update(run, fused):
     program = f"""
         optimizer = torch.optim.Adam(model.parameters(), fused={fused})
         scaler, losses, norms = torch.amp.GradScaler(x.device.type), [], []

@@ -8,7 +8,7 @@ import torch
 from programs import MODEL, SGD
 
 import gradwatch
-from gradwatch.observe import values
+from gradwatch.observe import reading
 from gradwatch.rules.engine.rule import PATIENCE
 
 LATE = """
@@ -272,8 +272,8 @@ def test_steps_count_the_updates_of_the_tensors_concerned(run):
 @pytest.mark.parametrize("fault", ["pass", "model.spare = nn.Parameter(torch.ones(1))", "model[0].weight.data.zero_()"])
 @pytest.mark.parametrize("rest", ["pass", "optimizer.step()"])
 def test_the_costly_looks_are_rare_whatever_stands_reported(run, monkeypatch, fault, rest):
-    digests, digest = [], values.digest
-    monkeypatch.setattr(values, "digest", lambda tensor: digests.append(1) or digest(tensor))
+    sampled, samples = [], reading.samples
+    monkeypatch.setattr(reading, "samples", lambda tensors: sampled.extend(map(id, tensors)) or samples(tensors))
     program = f"""
         from gradwatch.observe.tracing.lines import tracer
         optimizer, traced = torch.optim.SGD(model.parameters(), lr=1e-3), 0
@@ -285,7 +285,7 @@ def test_the_costly_looks_are_rare_whatever_stands_reported(run, monkeypatch, fa
             traced += tracer().is_on
     """
     outcome = run(MODEL, fault, program)
-    assert 0 < len(digests) < 0.15 * 1000 * 2 * 5 and 0 < outcome.variables["traced"] < 20
+    assert 0 < len(sampled) < 0.15 * 1000 * 4 * 5 and 0 < outcome.variables["traced"] < 20
 
 
 def test_updates_with_no_pass_in_sight_are_unchecked(run):

@@ -23,9 +23,7 @@ def train(steps, log=lambda step: None):
 """
 
 
-@pytest.mark.parametrize("path", ["on_host", "deferred"])
-def test_log_every_logs_those_steps_with_every_key(run, request, path):
-    request.getfixturevalue(path)
+def test_log_every_logs_those_steps_with_every_key(run):
     calls = {}
     outcome = run(SGD, LOOP, "train(130)", log=lambda metrics, step: calls.update({step: metrics}), log_every=25)
     assert list(calls) == [25, 50, 75, 100, 125]

@@ -82,8 +82,8 @@ def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | 
         return None
     is_known = QUIET_GRAD.is_allowed
     for observer in DISPATCHER.observers:
-        changes, record = observer.changes, observer.context.optimizers.by_id.get(id(owner))
-        if changes.touched or changes.rescaled or changes.queue or not observer.context.passes:
+        changes, record = observer.changes, observer.optimizers.by_id.get(id(owner))
+        if changes.touched or changes.rescaled or changes.collected or not observer.pass_count:
             DISPATCHER.call(observer, observer.before_zero_grad, frame)
         is_known = is_known and record is not None and record() is owner and record.steps > 0
     batch = FETCHES.batch = IGNORED if is_known else []

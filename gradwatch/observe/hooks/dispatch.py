@@ -6,13 +6,16 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from gradwatch.model.errors import own_failure
-from gradwatch.observe.context import ForProgram
+from gradwatch.observe import devices
 from gradwatch.observe.hooks.fetches import FETCHES, QUIET_GRAD
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import without_torch_function
 from gradwatch.observe.tracing import lines
+from gradwatch.observe.watch import ForProgram
 
 _T = TypeVar("_T")
 
@@ -34,7 +37,7 @@ class Dispatcher:
             return None
         try:
             with observer.lock, without_torch_function():
-                if failure := observer.context.failure:
+                if failure := observer.failure:
                     raise failure
                 if observer.is_interrupted:
                     observer.start_afresh()
@@ -44,6 +47,10 @@ class Dispatcher:
             return result
         except ForProgram as carrier:
             raise carrier.error from None
+        except (MemoryError, torch.OutOfMemoryError):
+            observer.is_interrupted = True
+            observer.watch.unchecked("some steps were not checked, for want of memory")
+            return None
         except own_failure() as error:
             self.give_up(observer, error)
             return None
@@ -54,7 +61,10 @@ class Dispatcher:
     def give_up(self, observer: Observer, error: Exception) -> None:
         """The hooks stay until the watch ends: PyTorch may be going through its list of them right now."""
         self.remove(observer)
-        observer.listener.failed(error, "everything from then on")
+        if devices.is_device_error(error):  # the program gets the same error at its next call
+            observer.watch.unchecked("the device reported an error, and nothing was checked from then on")
+        else:
+            observer.watch.failed(error, "everything from then on")
 
     def add(self, observer: Observer) -> None:
         QUIET_GRAD.is_allowed = not self.observers  # another watch may be on another thread
@@ -75,7 +85,7 @@ class Dispatcher:
     def fail(self, error: Exception) -> None:
         """Code that serves all the observers has failed. Each stops at its next event, where that is safe."""
         for observer in self.observers:
-            observer.context.failure = observer.context.failure or error
+            observer.failure = observer.failure or error
 
     @unseen
     def note_interruption(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -13,13 +13,15 @@ from gradwatch.blame import source
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import NOWHERE, Site, TensorState
 from gradwatch.observe import graph, private
-from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.naming.search import look_up
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import Ref
 from gradwatch.observe.tracking.leaves import Tracked
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_LEAVES = 64
 Harm = Literal["read", "backward", "step"]
@@ -32,22 +34,22 @@ class Successor(NamedTuple):
 
 
 class Bindings:
-    def __init__(self, context: Context, names: Names) -> None:
+    def __init__(self, observer: Observer, names: Names) -> None:
         self.empty_read: tuple[Ref, Site] | None = None
         """The latest `.grad` that the program fetched and found to be `None`."""
-        self._context = context
+        self._observer = observer
         self._names = names
 
     def read_none(self, tensor: Tensor, frame: FrameType, latest: Collection[Tracked]) -> None:
         """The `.grad` of a tensor that takes no part. `latest` are the leaves of the latest pass."""
-        context, site, node = self._context, site_of(frame), tensor.grad_fn
+        observer, site, node = self._observer, site_of(frame), tensor.grad_fn
         self.empty_read = Ref(tensor), site
         # A backward pass has run since the name moved on, and this was no leaf of it.
         if node is None:
             passed_over = () if tensor.requires_grad else self._names.by_path.values()
             suspects = [old for old in passed_over if old not in latest]
         else:
-            is_walked = any(private.sequence_number(node) in shape.numbers for shape in context.shapes.recent)
+            is_walked = any(private.sequence_number(node) in shape.numbers for shape in observer.shapes.recent)
             suspects = list(self._names.by_path.values()) if is_walked and not tensor.retains_grad else []
         suspects = [old for old in suspects if old.used_at and not tensor.is_nested and old.leaf.shape == tensor.shape]
         for found in self._successors(suspects, stack(frame) if suspects else ()):
@@ -55,16 +57,16 @@ class Bindings:
                 self._report(found, "read", site)
                 return
         if node is not None and (leaf := graph.sole_leaf(node)) is not None:
-            tracked = context.registry.find(leaf)
+            tracked = observer.registry.find(leaf)
             if tracked and tracked.leaf.derived and private.get_grad(leaf) is not None:
                 harm = "its `.grad` is read here, and is `None`"
-                context.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
+                observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
 
     def skipped(self, leaves: Iterable[Tracked], site: Site, frame: FrameType) -> None:
         """A step has found no gradient on these bare leaves. A name that has moved on to another is a loop's."""
         if bare := list(islice(leaves, _MOST_LEAVES)):
             for found in self._successors(bare, stack(frame)):
-                successor = self._context.registry.find(found.tensor)
+                successor = self._observer.registry.find(found.tensor)
                 if not (successor and successor.owner) and found.path == found.old.paths[0]:
                     self._report(found, "step", site)
 
@@ -91,7 +93,7 @@ class Bindings:
 
     def _report(self, found: Successor, harm: Harm, harm_site: Site) -> None:
         old, path, tensor = found
-        made = NOWHERE if tensor.grad_fn is None else self._context.shapes.origin(tensor.grad_fn).site
+        made = NOWHERE if tensor.grad_fn is None else self._observer.shapes.origin(tensor.grad_fn).site
         near = old.used_at or harm_site
         places = source.rebindings(self._names.files, path.identifier)
         places.sort(
@@ -101,4 +103,4 @@ class Bindings:
         before = TensorState(old.leaf.id, old.version, True, True)
         after = TensorState(id(tensor), private.version(tensor), tensor.is_leaf, tensor.requires_grad)
         is_inferred = site.place not in (made.place, near.place)
-        self._context.emit(ev.Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))
+        self._observer.emit(ev.Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))

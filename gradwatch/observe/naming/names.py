@@ -5,21 +5,24 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
 from gradwatch.model.report import MOST_PARAMETERS
-from gradwatch.model.subjects import FalseFlag, Site
+from gradwatch.model.subjects import FalseFlag, Leaves, Site
 from gradwatch.observe import graph, private
-from gradwatch.observe.context import Context
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.modules import parameters_in
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.naming.sites import site_of, stack, user_files
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_PATHS = 256
 
@@ -30,7 +33,7 @@ class Family:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = list(map(weakref.ref, modules))
         self._attributes = self._count_attributes()
-        self.well_at: int | None = None
+        self.well_at: ev.Moment | None = None
         """The step of the latest check that found no new attribute."""
 
     def living(self) -> list[nn.Module]:
@@ -49,7 +52,7 @@ class Family:
 
 
 class Names:
-    def __init__(self, context: Context, given: Mapping[str, object]) -> None:
+    def __init__(self, observer: Observer, given: Mapping[str, object]) -> None:
         self.given = given
         self.files: dict[str, None] = {}
         """The user's files that take part."""
@@ -57,7 +60,7 @@ class Names:
         """The latest leaf, dead or alive, that each plain variable referred to."""
         self.aliases: dict[str, str] = {}
         """For a tensor that is named by its module's container, the name that a loop's variable gave it at the time."""
-        self._context = context
+        self._observer = observer
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
     def of_module(self, module: nn.Module | None) -> str:
@@ -76,7 +79,7 @@ class Names:
 
     def registering(self, module: nn.Module, name: str, new: nn.Module | Tensor | None, frame: FrameType) -> None:
         """The module is about to get `new` as a parameter or submodule."""
-        registry, (parameters, children, _) = self._context.registry, private.members(module)
+        registry, (parameters, children, _) = self._observer.registry, private.members(module)
         if isinstance(new, Tensor):
             tracked = registry.note(new)
             tracked.leaf.made_at, tracked.module = tracked.leaf.made_at or site_of(frame), weakref.proxy(module)
@@ -94,13 +97,13 @@ class Names:
 
     def find(self, frame: FrameType | Sequence[FrameType], wanted: Group | None = None) -> search.Survey:
         """Name all that can be reached from the stack, and look further for `wanted`."""
-        context, frames = self._context, stack(frame) if isinstance(frame, FrameType) else frame
+        observer, frames = self._observer, stack(frame) if isinstance(frame, FrameType) else frame
         called = (module for ref in tracer().outermost if (module := ref()) is not None)
         survey = search.survey(frames, self.given, wanted.tensors if wanted else (), called)
         self.files |= dict.fromkeys(user_files(frames)) | survey.files
         self._modules = {key: (weakref.ref(module), name) for key, (module, name) in survey.module_names.items()}
         for optimizer, name in survey.optimizers.values():
-            subject = context.optimizers.record_of(context.optimizers.unwrapped(optimizer)).subject
+            subject = observer.optimizers.record_of(observer.optimizers.unwrapped(optimizer)).subject
             if not subject.name and (listed := survey.listed_optimizers.get(id(optimizer))):
                 subject.listed_as = listed.name
             subject.name = subject.name or name
@@ -109,9 +112,9 @@ class Names:
         flagged: dict[int | None, list[Tracked]] = {}
         for order, sighting in enumerate(survey.tensors.values()):
             tensor = sighting.tensor
-            if not (sighting.is_registered or id(tensor) in context.registry.leaves):
+            if not (sighting.is_registered or id(tensor) in observer.registry.leaves):
                 continue
-            tracked = context.registry.note(tensor)
+            tracked = observer.registry.note(tensor)
             if flag := sighting.flag:
                 kind = (flag.holder if flag.module is not None else "", flag.attribute)
                 flags[kind] = flags[kind] if kind in flags else self._false_flag(flag)
@@ -120,15 +123,18 @@ class Names:
                 flagged.setdefault(tracked.family and tracked.family.well_at, []).append(tracked)
             tracked.leaf.false_flag, tracked.family = found, families.get(id(sighting.root))
             self._describe(tracked, sighting, survey, order)
-        context.emit(parameters_in(survey, context.registry))
+        observer.emit(parameters_in(survey, observer.registry))
         for well_at, everyone in flagged.items():
-            context.emit(ev.FalseFlagFound(leaves_of(everyone), well_at))
+            observer.queue.later((), self._emit_flags, leaves_of(everyone), well_at)
         if wanted and not all(tracked.leaf.is_named for tracked in wanted.tracked):
             self._name_by_results(survey)
             for tracked in wanted.tracked:
                 if not tracked.leaf.is_named and tracked.member and tracked.leaf.made_at:
                     tracked.leaf.name = _by_module(*tracked.member, tracked.leaf.made_at)
         return survey
+
+    def _emit_flags(self, leaves: Leaves, well_at: ev.Moment | None) -> None:
+        self._observer.emit(ev.FalseFlagFound(leaves, well_at.step if well_at else None))
 
     def _describe(self, tracked: Tracked, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
         leaf = tracked.leaf
@@ -164,10 +170,10 @@ class Names:
         results = [sighting for sighting in survey.tensors.values() if graph.node_of(sighting.tensor) is not None]
         for sighting in sorted(results, key=lambda sighting: private.sequence_number(sighting.tensor.grad_fn)):
             leaf = graph.sole_leaf(sighting.tensor.grad_fn)
-            tracked = None if leaf is None else self._context.registry.find(leaf)
+            tracked = None if leaf is None else self._observer.registry.find(leaf)
             if tracked and not tracked.leaf.is_named and tracked.leaf.size == sighting.tensor.numel():
                 tracked.leaf.name, tracked.leaf.is_named = sighting.paths[0].name, True
-                tracked.leaf.derived = self._context.shapes.origin(sighting.tensor.grad_fn)
+                tracked.leaf.derived = self._observer.shapes.origin(sighting.tensor.grad_fn)
                 tracked.leaf.is_attribute = sighting.module is not None
 
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import cmath
 import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from itertools import compress
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Tensor, nn
 
+from gradwatch.model.events import Moment
 from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
 from gradwatch.model.subjects import Leaves, Site
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe import private, reading, values
+from gradwatch.observe.probes.probe import Probe, Trigger
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.schedule.sampling import Backoff
 from gradwatch.observe.tracing.shapes import Shape
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_BUFFERS = 4096
 _LARGEST = 1 << 20
@@ -31,8 +36,8 @@ class _Buffer:
     name: str
     is_statistic: bool
     """Whether it is the running mean or variance of one of PyTorch's layers, which is known to start finite."""
-    well_at: int | None
-    """The step at which it was last seen to be finite."""
+    well_at: Moment | None
+    """When it was last seen to be finite."""
     is_mask: bool = False
     """Whether it was not finite when first seen. It is not read again."""
     broken: BrokenBuffer | None = None
@@ -45,12 +50,12 @@ class Buffers(Probe):
     triggers = (Trigger.SAMPLED_STEP, Trigger.NONFINITE_LOSS)
     needed_by = ("nonfinite-buffer",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._backoff = Backoff()
         self._families: weakref.WeakSet[Any] = weakref.WeakSet()
         self._buffers: dict[tuple[int, str], _Buffer] = {}
-        self._latest: tuple[Shape, Leaves, int] | None = None
+        self._latest: tuple[Shape, Leaves, Moment] | None = None
         """The pass that is suspected, or else the latest that was sampled, with its step."""
         self._is_seen = False
         self._suspicions = 0
@@ -61,8 +66,8 @@ class Buffers(Probe):
 
     def before_backward(self, running: Running) -> None:
         """A loss that is not finite is followed up at the next pass, by when the program may have put things right."""
-        is_sampled = self.context.schedule.sampled
-        if self.is_staying and (is_sampled or all(map(devices.is_host, running.group.tensors[:1]))):
+        is_sampled = self.observer.schedule.sampled
+        if self.is_staying:
             self.finish()
         if running.culprit and self._suspicions < _MOST_SUSPICIONS:
             self._suspicions += 1
@@ -71,11 +76,19 @@ class Buffers(Probe):
             self.stay()
         if is_sampled and self._backoff.is_due(running.number) and not self.is_staying:
             self._note(running)
-            if self._nonfinite() or any(one.broken for one in self._buffers.values()):
-                self.stay()
+            checked = self._checked()
+            peaks = reading.peaks([tensor for _, tensor in checked])
+            self.observer.queue.later([peaks], self._surveyed, [buffer for buffer, _ in checked], peaks)
+
+    def _surveyed(self, buffers: list[_Buffer], peaks: Pending[list[Any]]) -> None:
+        is_well, now = [math.isfinite(peak or 0.0) for peak in peaks.value()], self.observer.now()
+        for buffer in compress(buffers, is_well):
+            buffer.well_at = now
+        if (not all(is_well) and self._nonfinite()) or any(buffer.broken for buffer in self._buffers.values()):
+            self.stay()
 
     def _note(self, running: Running) -> None:
-        self._latest = running.shape, leaves_of(running.group.tracked), self.context.listener.next_step()
+        self._latest = running.shape, leaves_of(running.group.tracked), self.observer.now()
         for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families}:
             self._families.add(family)
             for module in family.living():
@@ -83,29 +96,33 @@ class Buffers(Probe):
                     known = self._buffers.get((id(module), name))
                     if known is None or known.module() is not module:
                         is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
-                        new = _Buffer(weakref.ref(module), name, is_statistic, 0 if is_statistic else None)
+                        new = _Buffer(weakref.ref(module), name, is_statistic, Moment() if is_statistic else None)
                         self._buffers[id(module), name] = new
 
-    def _nonfinite(self) -> list[tuple[_Buffer, Tensor]]:
+    def _checked(self) -> list[tuple[_Buffer, Tensor]]:
         pairs = []
         for key, one in list(self._buffers.items()):
             if (module := one.module()) is None:
                 del self._buffers[key]
             elif not one.is_mask and _is_checked(tensor := private.members(module)[2].get(one.name)):
                 pairs.append((one, tensor))
-        totals = values.totals([tensor for _, tensor in pairs])[0] if pairs else []
-        is_well, step = cmath.isfinite(sum(total.item() for total in totals)), self.context.listener.current_step()
-        found = []
-        for one, tensor in pairs:
-            if is_well or math.isfinite(peak := values.peak(tensor) or 0.0):
-                one.well_at = step
-            elif one.well_at is None or not (one.is_statistic or math.isnan(peak) or tensor.max() == math.inf):
+        return pairs
+
+    def _nonfinite(self) -> list[tuple[_Buffer, Tensor]]:
+        pairs, now, found = self._checked(), self.observer.now(), []
+        for (one, tensor), peak in zip(pairs, reading.peaks([tensor for _, tensor in pairs]).value()):
+            if math.isfinite(peak or 0.0):
+                one.well_at = now
+            elif one.well_at is None or not (
+                one.is_statistic or reading.scalar(tensor.max()) == math.inf or math.isnan(peak)
+            ):
                 one.is_mask = True
             else:
                 found.append((one, tensor))
         return found
 
     def finish(self) -> None:
+        self.observer.queue.drain()
         found, is_seen = self._nonfinite(), self._is_seen
         self._is_seen = False
         self.leave()
@@ -118,26 +135,30 @@ class Buffers(Probe):
             if one.broken:
                 one.broken = one.broken._replace(is_rewritten=state != one.state)
             elif self._latest and (module := one.module()) is not None:
-                shape, leaves, step = self._latest
+                shape, leaves, moment = self._latest
                 forward, is_inferred = self._forward(shape, module)
                 name, share = (
-                    f"{self.context.names.of_module(module)}.{one.name}",
-                    values.nonfinite_count(tensor) / tensor.numel(),
+                    f"{self.observer.names.of_module(module)}.{one.name}",
+                    reading.nonfinite_count(tensor) / tensor.numel(),
                 )
-                last_well = None if is_seen else one.well_at
-                kinds = one.is_statistic, bool(tensor.isnan().any()), False, one.was_mended
+                last_well = None if is_seen or one.well_at is None else one.well_at.step
+                kinds = one.is_statistic, math.isnan(reading.peak(tensor) or 0.0), False, one.was_mended
                 one.broken = BrokenBuffer(
-                    name, share, forward, is_inferred, shape.site, leaves, step, last_well, *kinds
+                    name, share, forward, is_inferred, shape.site, leaves, moment.next_step, last_well, *kinds
                 )
                 one.state = state
         if found or mended:
-            self.context.emit(BuffersChecked(tuple(one.broken for one, _ in found if one.broken)))
+            self.observer.emit(BuffersChecked(tuple(one.broken for one, _ in found if one.broken)))
 
     def _forward(self, shape: Shape, module: nn.Module) -> tuple[Site, bool]:
         """The line that calls the module, and whether that is inferred."""
-        twin = self.context.shapes.twin(shape)
+        twin = self.observer.shapes.twin(shape)
         spans = (span for span in (twin.spans if twin else ()) if span and span.module and span.module() is module)
         return next(((span.site, True) for span in spans), (shape.site, False))
+
+
+def _has_positive_infinity(tensor: Tensor) -> bool:
+    return reading.scalar(tensor.max()) == math.inf
 
 
 def _is_checked(tensor: Any) -> TypeGuard[Tensor]:

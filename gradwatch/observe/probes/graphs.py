@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,12 @@ from gradwatch.model.graph import GraphRead
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Site
 from gradwatch.observe import plain_graph, private, values
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_NODES = 5000
 _FIRST_READS = 4
@@ -37,24 +41,24 @@ class Graphs(Probe):
     triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.LABELS)
     needed_by = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target")
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._sites: dict[Site, _Reads] = {}
         self._given: list[Tensor] = []
         self._given_for = 0
         self._listeners = tracer().on_outermost
-        self._listeners[self] = context.guard(self._called)
+        self._listeners[self] = observer.guard(self._called)
 
     @property
     def given(self) -> list[Tensor]:
         """Copies of the tokens that models were called with for this pass, if it is among the first."""
-        return self._given if self._given_for == self.context.passes else []
+        return self._given if self._given_for == self.observer.pass_count else []
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
-        if self.context.passes >= _PASSES_WITH_TOKENS or not torch.is_grad_enabled() or private.is_intercepted():
+        if self.observer.pass_count >= _PASSES_WITH_TOKENS or not torch.is_grad_enabled() or private.is_intercepted():
             return
-        if self._given_for <= self.context.passes:
-            self._given, self._given_for = [], self.context.passes + 1
+        if self._given_for <= self.observer.pass_count:
+            self._given, self._given_for = [], self.observer.pass_count + 1
         args, kwargs = private.call_arguments(frame)
         named = args[0] if args and type(args[0]) is dict else kwargs
         for one in (*args[:1], named.get("input_ids"), named.get("decoder_input_ids")):
@@ -64,16 +68,16 @@ class Graphs(Probe):
                 self._given.append(one.clone())
 
     def before_backward(self, running: Running) -> None:
-        context, site = self.context, running.shape.site
+        observer, site = self.observer, running.shape.site
         if not running.graph.roots or (site not in self._sites and len(self._sites) >= _MOST_SITES):
             return
         reads = self._sites.setdefault(site, _Reads())
-        is_new = Trigger.NEW_GRAPH in context.probes.of_pass and reads.of_new_graphs < _MOST_NEW_GRAPHS
-        is_due = context.schedule.sampled and (reads.count < _FIRST_READS or running.number >= reads.next_pass)
-        if is_new or is_due or Measurement.LABELS in context.schedule.wanted:
+        is_new = Trigger.NEW_GRAPH in observer.probes.of_pass and reads.of_new_graphs < _MOST_NEW_GRAPHS
+        is_due = observer.schedule.sampled and (reads.count < _FIRST_READS or running.number >= reads.next_pass)
+        if is_new or is_due or Measurement.LABELS in observer.schedule.wanted:
             reads.count, reads.next_pass = reads.count + 1, _GROWTH * running.number
             reads.of_new_graphs += is_new
-            context.emit(GraphRead(plain_graph.read(context, running, _MOST_NODES, self.given)[0]))
+            observer.emit(GraphRead(plain_graph.read(observer, running, _MOST_NODES, self.given)[0]))
 
     def close(self) -> None:
         self._listeners.pop(self, None)

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from gradwatch.model.state_events import LoadsChecked, OptimizerState, Scheduler
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.probes.probe import Probe, ProbeContext
+from gradwatch.observe.probes.probe import Probe
 from gradwatch.observe.probes.restored import Restored, is_checkpoint, may_hide_weights
 from gradwatch.observe.tracking.optimizers import (
     Snapshot,
@@ -28,6 +28,9 @@ from gradwatch.observe.tracking.optimizers import (
 )
 from gradwatch.observe.tracking.running import Running
 from gradwatch.observe.tracking.schedulers import Followed, position
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _CHECKS_PER_SITE = 4
 """A line that loads again and again, as for a target network, is checked only at first."""
@@ -45,10 +48,10 @@ class _Load(NamedTuple):
 class Loads(Probe):
     needed_by = ("partial-resume",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._schedulers = context.schedulers
-        self._weights = Restored(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._schedulers = observer.schedulers
+        self._weights = Restored(observer)
         self._optimizers: dict[TrackedOptimizer, _Load] = {}
         self._sites: list[Site] = []
         """Of the loads since the last check."""
@@ -62,7 +65,7 @@ class Loads(Probe):
         if not self.is_staying and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
             return None
         if len(self._sites) >= _MOST_LOADS:  # too many to follow
-            self._weights = Restored(self.context)
+            self._weights = Restored(self.observer)
             return None
         self._sites.append(site)
         self.stay()
@@ -85,9 +88,9 @@ class Loads(Probe):
         """Accelerate loads an optimizer's own state back into it, which restores nothing."""
         after = snapshot(optimizer)
         self._schedulers.loaded(optimizer)
-        record = self.context.optimizers.by_id.get(id(optimizer))
+        record = self.observer.optimizers.by_id.get(id(optimizer))
         if before and after and (after != before or (record and record.is_primed)) and (site := self._admit(frame)):
-            self._optimizers[self.context.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
+            self._optimizers[self.observer.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
         if (one := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
@@ -95,7 +98,7 @@ class Loads(Probe):
 
     def before_backward(self, running: Running) -> None:
         loaded, self._optimizers = self._optimizers, {}
-        weights, self._weights = self._weights, Restored(self.context)
+        weights, self._weights = self._weights, Restored(self.observer)
         self._checks.update(set(self._sites))
         self._sites = []
         self.leave()
@@ -103,10 +106,10 @@ class Loads(Probe):
         resumed = {record: load.site for record, load in loaded.items() if not record.steps}
         lost = weights.lost(running.group, resumed, not self._has_unknown_weights and "safetensors" not in sys.modules)
         self._has_unknown_weights = True
-        waiting = (record for record in self.context.optimizers.by_id.values() if not record.steps)
+        waiting = (record for record in self.observer.optimizers.by_id.values() if not record.steps)
         records = dict.fromkeys([*resumed, *waiting])
         states = tuple(self._describe(record, loaded.get(record), weights) for record in list(records)[:_MOST_LOADS])
-        self.context.emit(LoadsChecked(states, lost))
+        self.observer.emit(LoadsChecked(states, lost))
 
     def _describe(self, record: TrackedOptimizer, load: _Load | None, weights: Restored) -> OptimizerState:
         optimizer: torch.optim.Optimizer | None = record()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -14,12 +15,15 @@ from gradwatch.model.state_events import EvalMode, EvalModesChecked
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.idle_passes import IdlePasses
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import Tracked, leaves_of
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_MODULES = 256
 _MOST_SITES = 64
@@ -65,9 +69,9 @@ class Modes(Probe):
     triggers = (Trigger.EVAL_MODE,)
     needed_by = ("wrong-mode",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._tracing = context.probes.get(Tracing)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._tracing = observer.probes.get(Tracing)
         self._modules: dict[int, _Module] = {}
         self._lines: dict[Site, _Line] = {}
         self._waiting: dict[_Module, _Line] = {}
@@ -101,13 +105,13 @@ class Modes(Probe):
 
     def _is_stepped(self, module: nn.Module) -> bool:
         tensors = (x for one in private.submodules(module) for x in private.members(one)[0].values())
-        return any(one and one.is_stepped for one in map(self.context.registry.leaves.get, map(id, tensors)))
+        return any(one and one.is_stepped for one in map(self.observer.registry.leaves.get, map(id, tensors)))
 
     def _listen(self, known: _Module, site: Site, frame: FrameType) -> None:
         if site not in self._lines and len(self._lines) >= _MOST_SITES:
             return
         line, was_on = self._lines.setdefault(site, _Line()), tracer().is_listening
-        line.rounds, line.passes = line.rounds + (line.passes != self.context.passes), self.context.passes
+        line.rounds, line.passes = line.rounds + (line.passes != self.observer.pass_count), self.observer.pass_count
         if line.traces < _TRACES_PER_SITE and not private.is_in_backward():
             line.traces += 1
             if not tracer().has_met_compiled_code and tracer().start(frame):
@@ -122,7 +126,7 @@ class Modes(Probe):
         """Training went on in the mode that this line last set."""
         self._followed, self._calls = (line, IdlePasses()), 0
         self._tracing.listeners[self] = self._followed[1]
-        self.context.schedule.request(Request("modes", Measurement.STATISTICS, frozenset(), self.context.passes))
+        self.observer.schedule.request(Request("modes", Measurement.STATISTICS, frozenset(), self.observer.pass_count))
         self._tracing.start_or_stop(frame)
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
@@ -142,7 +146,7 @@ class Modes(Probe):
             tracer().drop_follower()
         if not self._waiting and (not self._followed or self._calls > _MOST_CALLS):
             tracer().on_outermost.pop(self, None)
-            if self._has_started_tracer and self.context.passes and not self._tracing.is_staying:
+            if self._has_started_tracer and self.observer.pass_count and not self._tracing.is_staying:
                 tracer().stop()
 
     def finish(self) -> None:
@@ -168,12 +172,12 @@ class Modes(Probe):
             return
         self._checks += 1
         found: tuple[EvalMode, ...] = ()
-        if self._checks <= _FIRST_CHECKS or self.context.schedule.sampled:
+        if self._checks <= _FIRST_CHECKS or self.observer.schedule.sampled:
             self._is_changed, first = False, _first_number(running)
             found = tuple(mode for one in list(self._modules.values()) if (mode := self._describe(one, first, running)))
         if found or self._has_found:
             self._has_found = bool(found)
-            self.context.emit(EvalModesChecked(found))
+            self.observer.emit(EvalModesChecked(found))
 
     def _describe(self, known: _Module, first_number: int, running: Running) -> EvalMode | None:
         module = known.ref()
@@ -193,7 +197,7 @@ class Modes(Probe):
         known.is_set_for_training |= latest.is_followed_by_idle_pass is False
         return EvalMode(
             leaves_of(tracked),
-            self.context.names.of_module(module),
+            self.observer.names.of_module(module),
             known.first_site,
             known.site,
             tuple(layers),

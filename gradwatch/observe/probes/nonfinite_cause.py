@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from gradwatch.observe import devices, private
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe import private
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracking import nonfinite
+from gradwatch.observe.tracking.finite import Blame
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 
 class NonfiniteCause(Probe):
-    triggers = (Trigger.SAMPLED_STEP, Trigger.STEEP_GRAPH, Trigger.NONFINITE_LOSS)
+    triggers = (Trigger.SAMPLED_STEP, Trigger.STEEP_GRAPH, Trigger.NONFINITE_LOSS, Trigger.UNKNOWN_LOSS)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._checks: dict[Running, nonfinite.BackwardCheck] = {}
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._checks: dict[Running, Blame] = {}
 
     def before_backward(self, running: Running) -> None:
-        context, graph, tensors = self.context, running.graph, running.group.tensors
+        observer, graph, state, blame = self.observer, running.graph, running.state, self.observer.finite.latest
         # The compiler would trace our hooks.
-        if private.is_autograd_compiled() or not (graph.roots and tensors and context.finite.wants_causes):
+        if private.is_autograd_compiled() or not (
+            blame and graph.roots and graph.leaves and observer.finite.wants_causes
+        ):
             return
         if not math.isfinite(running.loss or 0.0):
-            running.culprit = nonfinite.in_forward(graph)
-        elif context.schedule.sampled:
-            self._checks[running] = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, True))
-        elif context.waits_for_devices or devices.is_host(tensors[0]):
-            self._checks[running] = nonfinite.BackwardCheck(graph, running.state.risky)
+            if culprit := nonfinite.in_forward(graph):
+                running.culprit = blame.culprit = culprit
+                observer.finite.keep(blame)
+            return
+        if Trigger.UNKNOWN_LOSS in observer.probes.of_pass:
+            if state.first_layers is None:
+                state.first_layers = nonfinite.first_layers(graph)
+            blame.batch = nonfinite.BatchCheck(graph, state.first_layers)
+        nodes = nonfinite.risky_nodes(graph, True) if observer.schedule.sampled else state.risky
+        blame.backward = nonfinite.BackwardCheck(graph, nodes) if nodes else None
+        self._checks[running] = blame
 
     def after_backward(self, running: Running) -> None:
-        finite = self.context.finite
-        if check := self._checks.pop(running, None):
-            check.hooks.remove()
-            running.culprit = check.culprit
-        if running.culprit and finite.latest:
-            finite.blame(replace(finite.latest, culprit=running.culprit), running.group)
+        if blame := self._checks.pop(running, None):
+            if blame.backward:
+                blame.backward.close()
+            self.observer.finite.keep(blame)
 
     def close(self) -> None:
         self._checks.clear()

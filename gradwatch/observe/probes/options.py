@@ -7,15 +7,18 @@ import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from gradwatch.model.state_events import OddOption, OptionsChecked
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.schedule.sampling import Backoff
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, option_tables, rate_from
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_OPTIMIZERS = 16
 _SCALES = ("lr_scale", "lr_mult", "lr_multiplier", "lr_factor")
@@ -33,8 +36,8 @@ class Options(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("ignored-option",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._backoff = Backoff()
         self._known: weakref.WeakKeyDictionary[TrackedOptimizer, tuple[OddOption, ...]] = weakref.WeakKeyDictionary()
 
@@ -43,13 +46,13 @@ class Options(Probe):
             self.finish()
 
     def finish(self) -> None:
-        for record in list(self.context.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
+        for record in list(self.observer.optimizers.by_id.values())[-_MOST_OPTIMIZERS:]:
             if record.steps and (optimizer := record()) is not None:
                 odd = tuple(_odd_options(optimizer))
                 if odd != self._known.get(record, ()):
                     self._known[record], made_at = odd, record.subject.made_at
-                    files = dict.fromkeys([*self.context.names.files, *([made_at.file] if made_at else [])])
-                    self.context.emit(OptionsChecked(record.subject, odd, tuple(files)))
+                    files = dict.fromkeys([*self.observer.names.files, *([made_at.file] if made_at else [])])
+                    self.observer.emit(OptionsChecked(record.subject, odd, tuple(files)))
 
 
 def _odd_options(optimizer: torch.optim.Optimizer) -> Iterator[OddOption]:

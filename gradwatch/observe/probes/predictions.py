@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradwatch.model.losses import NLL
 from gradwatch.model.measures import FitMeasured
 from gradwatch.model.subjects import Site
-from gradwatch.observe import devices, graph, private, values
+from gradwatch.observe import devices, graph, private, reading, values
 from gradwatch.observe.private import Node
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
+from gradwatch.observe.reading import Array, Pending
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _MOST_ROWS = 128
 _FEWEST_ROWS = 4
 _SMALLEST_GAP = 6
 _MOST_SITES = 64
+_Losses = Pending[list[float]]
+"""The mean loss of some rows against their own labels and against each other's, or nothing if the labels are alike."""
 
 
 class Predictions(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("flat-loss",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._measured_at: dict[Site, int] = {}
 
     def before_backward(self, running: Running) -> None:
@@ -39,14 +47,17 @@ class Predictions(Probe):
         terms = [one for one in graph.spine(running.graph.roots) if graph.operation_of(type(one)) in (*NLL, *_BINARY)]
         if len(terms) != 1 or private.is_custom(terms[0]) or not private.is_scalar(terms[0]):
             return  # a loss that is weighed for each sample, as a policy's is, need not fit its labels
-        if (losses := _losses(terms[0])) and all(map(math.isfinite, losses)):
-            origin = self.context.shapes.origin(terms[0], running.shape)
-            self.context.emit(FitMeasured(running.number, origin.site, *losses))
+        if losses := _losses(terms[0]):
+            site = self.observer.shapes.origin(terms[0], running.shape).site
+            self.observer.queue.later([losses], self._emit, running.number, site, losses)
+
+    def _emit(self, number: int, site: Site, losses: _Losses) -> None:
+        if losses.value() and all(map(math.isfinite, losses.value())):
+            self.observer.emit(FitMeasured(number, site, *losses.value()))
 
 
 @torch.no_grad()
-def _losses(node: Node) -> list[float] | None:
-    """The mean loss of some rows against their own labels, and against each other's."""
+def _losses(node: Node) -> _Losses | None:
     try:
         scores, labels = private.plain_saved(node, "self"), private.plain_saved(node, "target")
     except RuntimeError:  # freed, or changed in place: the pass itself will say so
@@ -61,27 +72,35 @@ def _losses(node: Node) -> list[float] | None:
     return _of_binary(scores, labels, operation.endswith("Logits"))
 
 
-def _of_classes(scores: Tensor, labels: Tensor, ignored: int) -> list[float] | None:
-    if scores.ndim != labels.ndim + 1:
+def _of_classes(scores: Tensor, labels: Tensor, ignored: int) -> _Losses | None:
+    if scores.ndim != labels.ndim + 1 or labels.numel() < _FEWEST_ROWS:
         return None
-    places = ((labels != ignored) & (labels >= 0) & (labels < scores.shape[1])).nonzero()
-    places = places[:: max(1, -(-len(places) // _MOST_ROWS))]
-    chosen = labels[tuple(places.T)].long()
-    if len(chosen) < _FEWEST_ROWS or bool((chosen == chosen[0]).all()):
-        return None
-    first, *rest = places.T.unsqueeze(-1)
-    table = scores[(first, chosen, *rest)].float()  # each row's score for each row's label
-    return [-table.diagonal().mean().item(), -table.mean().item()]
+    flat = labels.flatten().long()
+    is_trained = (flat != ignored) & (flat >= 0) & (flat < scores.shape[1])
+    places, total = values.evenly_among(is_trained, min(_MOST_ROWS, len(flat)))
+    chosen, rest = flat[places].clamp(0, scores.shape[1] - 1), labels.numel() // len(labels)
+    by_place = scores.reshape(len(labels), scores.shape[1], rest)
+    table = by_place[places[:, None] // rest, chosen, places[:, None] % rest]  # each row's score for each row's label
+
+    def means(arrays: list[Array]) -> list[float]:
+        rows, classes, [count], found = arrays
+        _, distinct = np.unique(rows, return_index=True)
+        if count < _FEWEST_ROWS or (classes == classes[0]).all():
+            return []
+        square = found.reshape(len(rows), -1)[np.ix_(distinct, distinct)]
+        with np.errstate(all="ignore"):
+            return [-float(square.diagonal().mean()), -float(square.mean())]
+
+    return reading.read([places, chosen, total, table]).then(means)
 
 
-def _of_binary(scores: Tensor, labels: Tensor, are_logits: bool) -> list[float] | None:
+def _of_binary(scores: Tensor, labels: Tensor, are_logits: bool) -> _Losses | None:
     if scores.shape != labels.shape or len(labels) < _FEWEST_ROWS:
         return None
     stride = -(-len(labels) // _MOST_ROWS)
     scores, labels = (x[::stride].unsqueeze(-1).flatten(1) for x in (scores, labels))
     scores, labels = (x[:, :: -(-x.shape[1] // _MOST_ROWS)].float() for x in (scores, labels))
-    if bool((labels == labels[0]).all()):
-        return None
     logits = scores if are_logits else scores.logit(1e-7)
-    base = torch.nn.functional.softplus(logits)
-    return [(base - logits * labels).mean().item(), (base - logits * labels.mean(0)).mean().item()]
+    base, variety = torch.nn.functional.softplus(logits), (labels - labels[0]).abs().max()
+    means = reading.scalars(variety, (base - logits * labels).mean(), (base - logits * labels.mean(0)).mean())
+    return means.then(lambda found: found[1:] if found[0] else [])

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from types import FrameType
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from gradwatch.model.errors import own_failure
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaves, Site
-from gradwatch.observe.context import Context, Listener
-from gradwatch.observe.naming.bindings import Bindings
-from gradwatch.observe.naming.names import Names
-from gradwatch.observe.tracking.changes import Changes
-from gradwatch.observe.tracking.finite import Finite
 from gradwatch.observe.tracking.leaves import Group
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer
 from gradwatch.observe.tracking.running import Running
-from gradwatch.observe.tracking.schedulers import Schedulers
+from gradwatch.observe.watch import OUT_OF_MEMORY
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 NEVER = 1 << 62
 _P = TypeVar("_P", bound="Probe")
@@ -35,6 +33,8 @@ class Trigger(enum.Enum):
     STEEP_GRAPH = enum.auto()
     """It has an operation whose slope can be infinite."""
     NONFINITE_LOSS = enum.auto()
+    UNKNOWN_LOSS = enum.auto()
+    """Its loss is still on its way from the device."""
     EVAL_MODE = enum.auto()
     """It reaches a module in eval mode."""
 
@@ -70,22 +70,22 @@ class Probe:
     needed_by: ClassVar[tuple[str, ...]] = ()
     """The rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
 
-    def __init__(self, context: ProbeContext) -> None:
-        self.context = context
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
         self.runs_from = NEVER
         """The pass from which it runs whatever its triggers."""
 
     def stay(self, from_pass: int = 0) -> None:
         if self.runs_from != from_pass:
             self.runs_from = from_pass
-            self.context.probes.select()
+            self.observer.probes.select()
 
     def leave(self) -> None:
         self.stay(NEVER)
 
     @property
     def is_staying(self) -> bool:
-        return self.runs_from <= self.context.passes
+        return self.runs_from <= self.observer.pass_count
 
     def before_backward(self, running: Running) -> None:
         """The graph is whole, and still has what it saved."""
@@ -102,14 +102,13 @@ class Probe:
     def after_step(self, step: Stepping) -> None:
         """It does not come after a step that raises."""
 
+    def before_forward(self, frame: FrameType) -> None:
+        """A pass or a step is over, and the rules have heard of it if it was sampled. The program's code runs next."""
+
     # Every probe hears of the following, running or not.
 
     def stopping(self, running: Running) -> None:
         """The program is being stopped, so this pass will never run."""
-
-    def late_work(self) -> list[Callable[[], None]]:
-        """Give what is to be run once the watch has ended and its report is safe, such as the program's own code."""
-        return []
 
     def refresh(self) -> None:
         """A report is about to be made, outside any pass or step."""
@@ -125,7 +124,7 @@ class Probe:
 
 
 class Probes:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, observer: Observer) -> None:
         self.all: list[Probe] = []
         self.active: tuple[Probe, ...] = ()
         """Empty on an ordinary step."""
@@ -133,9 +132,9 @@ class Probes:
         """The triggers that the latest pass has set off."""
         self.due_at = NEVER
         """The next pass at which a probe has asked to run."""
-        self._context = context
+        self._observer = observer
         self._hearing: dict[str, list[Probe]] = {name: [] for name in vars(Probe) if not name.startswith("_")}
-        context.schedule.on_change = self.select
+        observer.schedule.on_change = self.select
 
     def add(self, probe: _P) -> _P:
         """Probes hear of a beginning in the order in which they were added, and of an end in the opposite order."""
@@ -150,7 +149,7 @@ class Probes:
         return next(probe for probe in self.all if isinstance(probe, kind))
 
     def select(self) -> None:
-        schedule, passes = self._context.schedule, self._context.passes
+        schedule, passes = self._observer.schedule, self._observer.pass_count
         holding = {*self.of_pass, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
         self.active = tuple(
             [one for one in self.all if one.runs_from <= passes or not holding.isdisjoint(one.triggers)]
@@ -163,6 +162,8 @@ class Probes:
             if probe in self.active or probe in also:
                 try:
                     getattr(probe, method)(*args)
+                except (MemoryError, torch.OutOfMemoryError):
+                    self._observer.watch.unchecked(OUT_OF_MEMORY)
                 except own_failure() as error:
                     if not probe.needed_by:
                         raise
@@ -171,22 +172,7 @@ class Probes:
     def _retire(self, probe: Probe, error: Exception) -> None:
         self._hearing = {name: [other for other in told if other is not probe] for name, told in self._hearing.items()}
         probe.close()
-        self._context.listener.lose(probe.needed_by, error)
+        self._observer.watch.lose(probe.needed_by, error)
 
     def tell_all(self, method: str, *args: object) -> None:
         self.tell(method, *args, also=self.all)
-
-
-class ProbeContext(Context):
-    """What a probe may use: the observer's shared parts, what tracks every step, and the other probes."""
-
-    def __init__(
-        self, listener: Listener, given: Mapping[str, object], is_thorough: bool, is_strict: bool, is_scoped: bool
-    ) -> None:
-        super().__init__(listener, is_thorough, is_strict, is_scoped)
-        self.names = Names(self, given)
-        self.bindings = Bindings(self, self.names)
-        self.changes = Changes(self)
-        self.finite = Finite(self, self.changes, self.names.of_module)
-        self.schedulers = Schedulers(self, self.names)
-        self.probes = Probes(self)

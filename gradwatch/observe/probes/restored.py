@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, islice
-from typing import Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from gradwatch.model.events import Sample
 from gradwatch.model.state_events import LostWeights
 from gradwatch.model.subjects import Site
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import Context
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, saved_size
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _SAMPLE = 32
 _MOST_TENSORS = 2048
@@ -51,9 +53,9 @@ class _Unmatched(NamedTuple):
 class Restored:
     """The loads between two backward passes. It holds none of their tensors."""
 
-    def __init__(self, context: Context) -> None:
-        self._registry = context.registry
-        self._schedule = context.schedule
+    def __init__(self, observer: Observer) -> None:
+        self._registry = observer.registry
+        self._schedule = observer.schedule
         self._loaded: dict[Tracked, _Loaded] = {}
         self._unmatched: list[_Unmatched] = []
         self._saved: Samples = {}
@@ -165,9 +167,9 @@ class Restored:
                 yield LostWeights("not loaded", leaves_of(lost), site, len(compared.tracked))
 
     def _sample(self, tensor: Tensor) -> Sample:
-        """Empty for what cannot be read, such as a shard, or not without waiting outside a sampled step."""
-        may_read = values.is_ordinary(tensor) and (self._schedule.sampled or devices.is_host(tensor))
-        return values.listed(tensor, _SAMPLE) if may_read else []
+        """Give nothing for what cannot be read, such as a shard. It waits for the device, as a load does."""
+        dense = values.readable(tensor) if values.is_ordinary(tensor) else None
+        return [] if dense is None else reading.listed(reading.samples([dense.contiguous()], _SAMPLE).value()[0])
 
     def _samples(self, candidates: Sequence[object]) -> Samples:
         found: Samples = {}

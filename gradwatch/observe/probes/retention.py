@@ -6,6 +6,7 @@ import bisect
 import weakref
 from collections.abc import Iterable
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -14,9 +15,12 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import Origin, Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracing.shapes import MOST_ENDS
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 LIVE_GRAPHS = 32
 """So many passes' graphs must be alive at once before it counts as growth."""
@@ -35,8 +39,8 @@ class Retention(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("retained-graph",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self.runs_from = LIVE_GRAPHS + 2
         self._marked: tuple[weakref.ref[_Marker], int] | None = None
         self._routine_at = self.runs_from
@@ -46,7 +50,7 @@ class Retention(Probe):
 
     def before_backward(self, running: Running) -> None:
         number, shape, walked, frame = running.number, running.shape, running.graph, running.call.frame
-        self._routine_at = max(self._routine_at, len(self.context.registry.leaves) // _LEAVES_PER_PASS)
+        self._routine_at = max(self._routine_at, len(self.observer.registry.leaves) // _LEAVES_PER_PASS)
         is_alive = self._marked is not None and self._marked[0]() is not None
         is_old = self._marked is not None and number >= self._marked[1] + LIVE_GRAPHS
         if not self._is_found and (
@@ -57,7 +61,7 @@ class Retention(Probe):
             self._is_found = self._search(shape.site, frame)
         if not is_alive or is_old:
             self._marked = None
-            if self.context.schedule.sampled and shape.is_freed and not self._is_found:
+            if self.observer.schedule.sampled and shape.is_freed and not self._is_found:
                 marker, spacing = _Marker(), -(-len(walked.nodes) // _MOST_MARKED) or 1
                 for node in walked.nodes[::spacing]:
                     if type(node) is not private.AccumulateGrad:
@@ -69,7 +73,7 @@ class Retention(Probe):
             self.stay(min(self._routine_at, self._marked[1] + LIVE_GRAPHS if self._marked else self._routine_at))
 
     def _search(self, backward: Site, frame: FrameType) -> bool:
-        survey, ends = self.context.names.survey(frame), list(self.context.shapes.ends)
+        survey, ends = self.observer.names.survey(frame), list(self.observer.shapes.ends)
         holders: dict[Path, list[Tensor]] = {}
         for sighting in survey.tensors.values():
             for path in sighting.paths if graph.node_of(sighting.tensor) is not None else ():
@@ -83,13 +87,13 @@ class Retention(Probe):
             if passes >= LIVE_GRAPHS - 2 and not blamed.intersection(map(id, tensors)):
                 blamed.update(map(id, tensors))
                 origin = self._origin(path, tensors)
-                self.context.emit(ev.GraphRetained(path.name, origin, backward, passes, len(kept), _saved_bytes(kept)))
+                self.observer.emit(ev.GraphRetained(path.name, origin, backward, passes, len(kept), _saved_bytes(kept)))
         return bool(blamed)
 
     def _origin(self, path: Path, tensors: list[Tensor]) -> Origin:
-        made = self.context.shapes.origin(tensors[-1].grad_fn)
+        made = self.observer.shapes.origin(tensors[-1].grad_fn)
         is_seen = made.site.line and len(tensors) == 1
-        place = None if is_seen else inference.keeping_line(self.context.names.files, path.identifier)
+        place = None if is_seen else inference.keeping_line(self.observer.names.files, path.identifier)
         return Origin(made.operation, Site(*place), True) if place else made
 
 

@@ -2,52 +2,70 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf
-from gradwatch.observe import values
+from gradwatch.observe import reading
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping
-from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.reading import Pending
+from gradwatch.observe.tracking.leaves import Group, leaves_of
 from gradwatch.observe.tracking.running import Running
 
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
-class WeightSamples(Probe):
-    triggers = (Measurement.WEIGHTS,)
-
-    def before_backward(self, running: Running) -> None:
-        self._sample(running.group, is_after_step=False)
-
-    def after_step(self, step: Stepping) -> None:
-        self._sample(step.group, is_after_step=True)
-
-    def _sample(self, group: Group, is_after_step: bool) -> None:
-        if chosen := self.context.schedule.wanted.get(Measurement.WEIGHTS):
-            samples = {tracked.leaf: values.listed(x) for tracked, x in group.items() if tracked.leaf in chosen}
-            self.context.emit(ev.WeightsSampled(samples, is_after_step))
+_Samples = Pending[dict[Leaf, ev.Sample]]
 
 
-class GradSamples(Probe):
-    triggers = (Measurement.GRAD_SAMPLES,)
+class Samples(Probe):
+    triggers = (Measurement.VALUES,)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._before: dict[Running, dict[Leaf, ev.Sample]] = {}
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._grads_before: dict[Running, _Samples] = {}
 
     def before_backward(self, running: Running) -> None:
-        chosen = self.context.schedule.wanted[Measurement.GRAD_SAMPLES]
-        grads = ((one.leaf, grad) for one, grad in zip(running.group.tracked, running.old_grads) if one.leaf in chosen)
-        self._before[running] = {leaf: [] if grad is None else values.listed(grad) for leaf, grad in grads}
+        if (asked := self._asked(running.group)).tracked:
+            self._grads_before[running] = _read(asked, list(map(get_grad, asked.tensors)))
+            self._sample_weights(asked, is_after_step=False)
 
     def grads_added(self, running: Running, group: Group) -> None:
-        before = self._before.get(running, {})
-        grads = ((one.leaf, get_grad(x)) for one, x in group.items() if one.leaf in before)
-        if after := {leaf: values.listed(grad) for leaf, grad in grads if grad is not None}:
-            samples = {leaf: (before[leaf] or [0.0] * len(new), new) for leaf, new in after.items()}
-            self.context.emit(ev.GradsSampled(running.number, samples))
+        if (before := self._grads_before.get(running)) and (asked := self._asked(group)).tracked:
+            after = _read(asked, list(map(get_grad, asked.tensors)))
+            self.observer.queue.later([after], self._emit_grads, running.number, before, after)
 
     def after_backward(self, running: Running) -> None:
-        self._before.pop(running, None)
+        self._grads_before.pop(running, None)
+
+    def after_step(self, step: Stepping) -> None:
+        if (asked := self._asked(step.group)).tracked:
+            self._sample_weights(asked, is_after_step=True)
 
     def close(self) -> None:
-        self._before.clear()
+        self._grads_before.clear()
+
+    def _asked(self, group: Group) -> Group:
+        chosen = self.observer.schedule.wanted.get(Measurement.VALUES, frozenset())
+        return group.where(map(chosen.__contains__, leaves_of(group.tracked)))
+
+    def _sample_weights(self, group: Group, is_after_step: bool) -> None:
+        samples = _read(group, group.tensors)
+        self.observer.queue.later(
+            [samples], lambda: self.observer.emit(ev.WeightsSampled(samples.value(), is_after_step))
+        )
+
+    def _emit_grads(self, number: ev.PassNumber, before: _Samples, after: _Samples) -> None:
+        old = before.value()
+        pairs = {leaf: (old[leaf] or [0.0] * len(new), new) for leaf, new in after.value().items() if leaf in old}
+        self.observer.emit(ev.GradsSampled(number, pairs))
+
+
+def _read(group: Group, tensors: list[Any]) -> _Samples:
+    """A tensor that is missing or sparse gets an empty sample."""
+    leaves = leaves_of(group.tracked)
+    dense = {leaf: x for leaf, x in zip(leaves, tensors) if x is not None and not x.is_sparse}
+    keys, samples = list(dense), reading.samples(list(dense.values()))
+    return samples.then(lambda arrays: {leaf: [] for leaf in leaves} | dict(zip(keys, map(reading.listed, arrays))))

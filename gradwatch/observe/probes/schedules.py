@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from typing import TYPE_CHECKING
+
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.schedule.sampling import Backoff
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 
 class Schedules(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("wrong-schedule",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._backoff = Backoff()
 
     def before_backward(self, running: Running) -> None:
         if self._backoff.is_due(running.number):
-            self.context.schedulers.report(is_over=False)
+            self.observer.schedulers.report(is_over=False)
 
     def finish(self) -> None:
-        self.context.schedulers.report(is_over=True)
+        self.observer.schedulers.report(is_over=True)

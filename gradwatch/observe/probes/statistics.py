@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
@@ -13,16 +13,19 @@ from gradwatch.model.events import Digest
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.state_events import StatisticsReset, StatisticsTraced
 from gradwatch.model.subjects import NOWHERE, Site
-from gradwatch.observe import devices, private, values
+from gradwatch.observe import devices, private, reading
 from gradwatch.observe.graph import Graph, node_of, saved_tensors
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.buffers import Buffers
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.forward import READS
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.tags import Operation, Tags
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _USUAL_PASSES = 2
 _FIRST_PASSES = 256
@@ -39,9 +42,9 @@ class Statistics(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("wrong-mode",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._tracing = context.probes.get(Tracing)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._tracing = observer.probes.get(Tracing)
         self._layer: weakref.ref[nn.Module] | None = None
         """The version of its count of batches is followed."""
         self._version = self._read_at = self._first = self._usual = self._traces = self._batches = 0
@@ -71,10 +74,10 @@ class Statistics(Probe):
         layer = self._layer() if self._layer else None
         if self._lag is not None and layer is not None and (_lag_of(layer) or 0) > self._lag:
             self._lag = None
-            self.context.emit(StatisticsReset())
+            self.observer.emit(StatisticsReset())
 
     def _choose(self, number: int) -> None:
-        for module in self.context.probes.get(Buffers).modules():
+        for module in self.observer.probes.get(Buffers).modules():
             if vars(module).get("training") and (counter := private.batch_counter(module)) is not None:
                 self._layer, self._version = weakref.ref(module), private.version(counter)
                 self._first = self._last = self._read_at = number
@@ -98,8 +101,8 @@ class Statistics(Probe):
             self._traces += 1
             if not tracer().has_met_compiled_code:
                 self._trace = self._tracing.listeners[self] = _Trace(layer, _batches_of(running.graph))
-                tracer().on_outermost[self] = self.context.guard(self._trace.called)
-                self.context.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
+                tracer().on_outermost[self] = self.observer.guard(self._trace.called)
+                self.observer.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
 
     def _report(self, reached: set[int]) -> None:
         trace, layer = self._trace, self._layer() if self._layer else None
@@ -111,10 +114,10 @@ class Statistics(Probe):
             later = trace.calls[trace.calls.index(untrained[-1]) + 1 :]
             is_changed = first.digest != (later[0].digest if later else trace.last_digest(bool(reached)))
             is_used = any(not call.joined.isdisjoint(reached) for call in untrained)
-            name, self._traces = self.context.names.of_module(layer), _MOST_TRACES
+            name, self._traces = self.observer.names.of_module(layer), _MOST_TRACES
             counts = trace.is_recomputed, all(call.is_trained_on for call in untrained), self._batches, self._period
             self._lag = _lag_of(layer)
-            self.context.emit(StatisticsTraced(name, first.site, first.read or NOWHERE, is_used, is_changed, *counts))
+            self.observer.emit(StatisticsTraced(name, first.site, first.read or NOWHERE, is_used, is_changed, *counts))
 
     def close(self) -> None:
         self._trace = None
@@ -132,7 +135,7 @@ def _lag_of(layer: nn.Module) -> int | None:
 def _batches_of(graph: Graph) -> set[Digest | None]:
     """Of the tensors without a gradient that the pass's first operations have saved."""
     first = sorted(graph.nodes, key=private.sequence_number)[:_MOST_SAVING]
-    return {values.digest(x) for node in first for _, x in saved_tensors(node) if not x.requires_grad} - {None}
+    return {reading.digest(x) for node in first for _, x in saved_tensors(node) if not x.requires_grad} - {None}
 
 
 @dataclass(eq=False)
@@ -169,7 +172,7 @@ class _Trace:
         return None if (layer := self._layer()) is None else private.members(layer)[2].get("running_mean")
 
     def _now(self) -> Digest | None:
-        return None if (mean := self._mean()) is None else values.digest(mean)
+        return None if (mean := self._mean()) is None else reading.digest(mean)
 
     def last_digest(self, has_trained: bool) -> Digest | None:
         """Before the latest call, where that was for training."""
@@ -179,7 +182,7 @@ class _Trace:
         """It runs inside the trace function, where the function mode can be taken off safely."""
         self._site, self._digest, self._entries = site_of(frame), self._now(), self._entries + 1
         given = private.call_arguments(frame)[0][:1]
-        self._is_trained_on = any(isinstance(x, Tensor) and values.digest(x) in self._trained_on for x in given)
+        self._is_trained_on = any(isinstance(x, Tensor) and reading.digest(x) in self._trained_on for x in given)
         state = vars(self._layer() or self)
         self.is_recomputed |= not state.get("training") or state.get("momentum") is None
         if self._entries > 4 * _MOST_CALLS or (self._entries > _MOST_CALLS and any(one.read for one in self.calls)):

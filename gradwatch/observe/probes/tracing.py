@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence, Set
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
 from gradwatch.observe import graph, private
 from gradwatch.observe.naming.sites import release_snapshots
-from gradwatch.observe.probes.probe import NEVER, Probe, ProbeContext, Stepping, Trigger
+from gradwatch.observe.probes.probe import NEVER, Probe, Stepping, Trigger
 from gradwatch.observe.tracing.dead_ends import DeadEnds
 from gradwatch.observe.tracing.dropped import UpdateTrace
 from gradwatch.observe.tracing.forward import Cut, ForwardTrace, Term
@@ -22,6 +23,9 @@ from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.tags import Listener
 from gradwatch.observe.tracing.zeros import ComputedZeros
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _LONGEST_TRACE = 16
 _TERM_PASSES = 2
@@ -37,8 +41,8 @@ _NONE: frozenset[Leaf] = frozenset()
 class Tracing(Probe):
     triggers = (Trigger.NEW_GRAPH, Measurement.WRITES, *_PROBES, *_LISTENING)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self.runs_from = 0
         self.listeners: dict[object, Listener] = {}
         """By their owners."""
@@ -54,8 +58,8 @@ class Tracing(Probe):
         self._backward: Site | None = None
         self._sums: dict[Site, int] = {}
         """Backward sites whose loss has a term without a gradient, with the passes still to trace."""
-        self._terms: dict[Site, tuple[int, int]] = {}
-        """The most such terms that each site has had, and the step at which it first did."""
+        self._terms: dict[Site, tuple[int, ev.Moment]] = {}
+        """The most such terms that each site has had, and when it first did."""
         self._numbers: dict[Site, Term] = {}
         self._targets: set[Leaf] = set()
         self._unfed: frozenset[Leaf] = frozenset()
@@ -65,30 +69,32 @@ class Tracing(Probe):
     def before_training(self, frame: FrameType, is_near: bool) -> None:
         """The first forward pass may be about to run. It surely `is_near` after a clear or a new optimizer."""
         self._starts += is_near
-        if not self.context.passes and (tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)):
+        if not self.observer.pass_count and (
+            tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)
+        ):
             tracer().start(frame)
 
     def before_backward(self, running: Running) -> None:
-        context, shape, walked, outputs, lines = (
-            self.context,
+        observer, shape, walked, outputs, lines = (
+            self.observer,
             running.shape,
             running.graph,
             running.call.outputs,
             tracer(),
         )
-        site, is_new = shape.site, Trigger.NEW_GRAPH in context.probes.of_pass
+        site, is_new = shape.site, Trigger.NEW_GRAPH in observer.probes.of_pass
         if lines.is_on:
             lines.flush()
-            context.shapes.learn(shape, walked)
+            observer.shapes.learn(shape, walked)
             lines.forget_before(min(shape.numbers, default=0))
-        if (context.passes <= 2 or not context.shapes.twin(shape)) and context.schedule.trace_next_pass(
+        if (observer.pass_count <= 2 or not observer.shapes.twin(shape)) and observer.schedule.trace_next_pass(
             running.state.due
         ):
             self.stay()
-        context.finite.locate()
+        observer.finite.locate()
         count = min(sum(1 for _ in graph.sums(walked.roots)), _MOST_TERMS) if is_new else 0
         if has_new_term := count > self._terms.get(site, (0, 0))[0] and len(self._terms) < _MOST_SITES:
-            self._sums[site], self._terms[site] = _TERM_PASSES, (count, context.listener.next_step())
+            self._sums[site], self._terms[site] = _TERM_PASSES, (count, observer.now())
             self._ask_for_terms()
         if (trace := self._trace) is None or trace.is_finished or lines.follower is not trace:
             return
@@ -107,8 +113,8 @@ class Tracing(Probe):
             trace.abandon()
 
     def _ask_for_terms(self) -> None:
-        last = self.context.passes + 2 * _LONGEST_TRACE if any(self._sums.values()) else -1
-        self.context.schedule.request(Request("terms of the loss", Measurement.TERMS, _NONE, last))
+        last = self.observer.pass_count + 2 * _LONGEST_TRACE if any(self._sums.values()) else -1
+        self.observer.schedule.request(Request("terms of the loss", Measurement.TERMS, _NONE, last))
 
     @property
     def is_following(self) -> bool:
@@ -132,20 +138,17 @@ class Tracing(Probe):
             tracer().stop()
 
     def _has_task(self) -> bool:
-        wanted = self.context.schedule.wanted
+        wanted = self.observer.schedule.wanted
         self._targets &= wanted.get(Measurement.CUTS, _NONE)
         return not self._is_for_listeners and bool(self._targets or wanted.keys() & (_PROBES - {Measurement.CUTS}))
 
-    def after_backward(self, running: Running) -> None:
-        self.start_or_stop(running.call.frame)
-
-    def after_step(self, step: Stepping) -> None:
-        if step.is_over and self.context.passes:
-            self.start_or_stop(step.frame)
+    def before_forward(self, frame: FrameType) -> None:
+        if self.observer.pass_count:
+            self.start_or_stop(frame)
 
     def start_or_stop(self, frame: FrameType) -> None:
         """Call it outside the engine, which restores the stack of modes when it returns."""
-        schedule, lines = self.context.schedule, tracer()
+        schedule, lines = self.observer.schedule, tracer()
         if private.is_in_backward():
             return
         self._unfed = schedule.wanted.get(Measurement.CUTS, self._unfed)
@@ -171,7 +174,7 @@ class Tracing(Probe):
     def _say_untraced(self) -> None:
         why = "`torch.compile` would recompile" if tracer().has_met_compiled_code else "another tool is tracing them"
         missed = "forward lines, `constant-term`, `unused-loss` and `wrong-mode` were not checked"
-        self.context.listener.unchecked(f"forward passes were not traced, because {why}: {missed}")
+        self.observer.watch.unchecked(f"forward passes were not traced, because {why}: {missed}")
 
     def finish(self) -> None:
         if self._trace:
@@ -188,15 +191,15 @@ class Tracing(Probe):
             self.listeners.pop(kind, None)
 
     def _start_trace(self) -> None:
-        context, wanted = self.context, self.context.schedule.wanted
+        observer, wanted = self.observer, self.observer.schedule.wanted
         cuts, dropped = wanted.get(Measurement.CUTS, _NONE), wanted.get(Measurement.DROPPED_UPDATES, _NONE)
-        living = list(context.registry.living().items())
+        living = list(observer.registry.living().items())
         # In the first passes, an update by hand may be yet to show.
-        is_first = Measurement.TERMS in wanted and context.passes < _LONGEST_TRACE
+        is_first = Measurement.TERMS in wanted and observer.pass_count < _LONGEST_TRACE
         trace = ForwardTrace(
             {id(x): one.leaf for one, x in living if is_first or one.leaf in cuts or self._is_trained(one.leaf)},
-            context.shapes.freed_by,
-            lambda error: context.listener.failed(error, "forward tracing"),
+            observer.shapes.freed_by,
+            lambda error: observer.watch.failed(error, "forward tracing"),
         )
         trace.listeners = self.listeners
         tracer().drop_follower()
@@ -215,7 +218,7 @@ class Tracing(Probe):
 
     def _report_updates(self) -> None:
         for event in self._updates.events() if self._updates else ():
-            self.context.emit(event)
+            self.observer.emit(event)
 
     def _report(self, trace: ForwardTrace, leaves: set[Leaf], unreached: Set[Leaf]) -> None:
         """Say what became of leaves that get no gradient, now that a whole iteration has been traced."""
@@ -235,8 +238,8 @@ class Tracing(Probe):
         for (best, is_used, dead_end), group in groups.items():
             origin = origin_of(best) if best else None
             if is_used and not best and self._backward and not unreached.isdisjoint(group):
-                origin = inference.likely_cut(self._backward, self.context.names.files, (), ("Parameter", "Variable"))
-            self.context.emit(ev.CutTraced(tuple(group), origin, is_used, dead_end))
+                origin = inference.likely_cut(self._backward, self.observer.names.files, (), ("Parameter", "Variable"))
+            self.observer.emit(ev.CutTraced(tuple(group), origin, is_used, dead_end))
 
     def _judge_terms(self, trace: ForwardTrace, backward: Site, walked: graph.Graph) -> None:
         in_graph = set(map(private.sequence_number, walked.nodes))
@@ -263,11 +266,14 @@ class Tracing(Probe):
                 origin = origin_of(cut)._replace(is_inferred=is_inferred)
                 leaves = trace.leaves_of(cut.leaves & trained if cut.freed_at else cut.leaves)
                 kinds = bool(cut.freed_at), len({one.site.place for one in cuts}) == 1
-                event = ev.ConstantTerm(leaves, origin, term.site, backward, self._terms[backward][1], *kinds)
-                self.context.emit(event)
+                event = ev.ConstantTerm(leaves, origin, term.site, backward, 0, *kinds)
+                self.observer.queue.later((), self._emit_term, event, self._terms[backward][1])
+
+    def _emit_term(self, event: ev.ConstantTerm, since: ev.Moment) -> None:
+        self.observer.emit(event._replace(first_step=since.next_step))
 
     def _is_trained(self, leaf: Leaf) -> bool:
-        tracked = self.context.registry.leaves.get(leaf.id)
+        tracked = self.observer.registry.leaves.get(leaf.id)
         return tracked is not None and bool(tracked.owner or tracked.updated_at)
 
     def _number_cuts(self, trace: ForwardTrace, term: Term) -> tuple[list[Cut], bool]:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gradwatch.model.state_events import Underflow
-from gradwatch.model.subjects import NOWHERE
-from gradwatch.observe import private, values
+from gradwatch.model.subjects import NOWHERE, Leaves, Site
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import children
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_CASTS = 16
 _SAMPLE = 1 << 16
@@ -27,29 +32,41 @@ class Underflows(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("underflowed-grad",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._checks: dict[Running, _Check] = {}
 
     def before_backward(self, running: Running) -> None:
-        if casts := _first_casts(running, self.context.scaled):
+        if casts := _first_casts(running, self.observer.scaled):
             self._checks[running] = _Check(casts[:_MOST_CASTS])
 
     def after_backward(self, running: Running) -> None:
         if (check := self._checks.pop(running, None)) is None:
             return
         check.hooks.remove()
-        total, found = sum(whole for _, whole, _ in check.sizes.values()), False
-        for cast, (lost, whole, count) in check.sizes.items() if math.isfinite(total) else ():
+        if not check.sizes:
+            return
+        sizes, places = reading.read(list(check.sizes.values())), []
+        for cast in check.sizes:
+            below, others = _leaves_below([cast]), _leaves_below([one for one in check.casts if one is not cast])
+            own = [x for key, x in below.items() if key not in others]
+            site = self.observer.shapes.place(running.shape, running.graph.nodes.index(cast)).origin.site
+            leaves = leaves_of(self.observer.registry.find_all(own or list(below.values())).tracked)
+            places.append((site, leaves, bool(own)))
+        self.observer.queue.later([sizes], self._emit, running.shape.site, places, sizes)
+
+    def _emit(self, backward: Site, places: list[tuple[Site, Leaves, bool]], sizes: Pending[list[Any]]) -> None:
+        """For each cast, `places` has its line, the leaves below it, and whether no other cast feeds those."""
+        each = list(map(reading.listed, sizes.value()))
+        if not math.isfinite(total := sum(whole for _, whole, _ in each)):
+            return
+        for (site, leaves, is_alone), (lost, whole, count) in zip(places, each):
             if lost > _WORTH_TELLING * whole:
-                below, others = _leaves_below([cast]), _leaves_below([one for one in check.casts if one is not cast])
-                own = [x for key, x in below.items() if key not in others]
-                site = self.context.shapes.place(running.shape, running.graph.nodes.index(cast)).origin.site
-                leaves = leaves_of(self.context.registry.find_all(own or list(below.values())).tracked)
-                share, found = lost / (whole if own else total), True  # other casts feed the same tensors
-                self.context.emit(Underflow(leaves, share, whole / count, site, running.shape.site))
-        if total and not found:
-            self.context.emit(Underflow((), 0.0, 0.0, NOWHERE, running.shape.site))
+                self.observer.emit(
+                    Underflow(leaves, lost / (whole if is_alone else total), whole / count, site, backward)
+                )
+        if total and not any(lost > _WORTH_TELLING * whole for lost, whole, _ in each):
+            self.observer.emit(Underflow((), 0.0, 0.0, NOWHERE, backward))
 
     def close(self) -> None:
         self._checks.clear()
@@ -58,7 +75,7 @@ class Underflows(Probe):
 class _Check:
     def __init__(self, casts: Sequence[Node]) -> None:
         self.casts = casts
-        self.sizes: dict[Node, list[float]] = {}
+        self.sizes: dict[Node, Tensor] = {}
         """For each cast: the size that was lost, the whole size, and the number of elements that were not zero."""
         self.hooks = NodeHooks(((cast, cast) for cast in casts), self._measure)
 
@@ -66,7 +83,7 @@ class _Check:
         if given[0] is not None and (dense := values.readable(given[0])) is not None and not dense.is_complex():
             sizes = values.sample(dense, _SAMPLE).abs()
             lost = sizes.masked_fill(sizes.half() != 0, 0).sum()
-            self.sizes[cast] = torch.stack([lost, sizes.sum(), sizes.count_nonzero().to(lost)]).tolist()
+            self.sizes[cast] = torch.stack([lost, sizes.sum(), sizes.count_nonzero().to(lost)])
 
 
 def _first_casts(running: Running, scaled: Collection[int]) -> list[Node]:

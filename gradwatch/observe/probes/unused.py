@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, children, node_of, operation_of
 from gradwatch.observe.naming.sites import Author, author, has_shared_locals, site_of, stack, variables
 from gradwatch.observe.private import AccumulateGrad, Node, Ref
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.forward import READS
 from gradwatch.observe.tracing.lines import tracer
@@ -26,6 +27,9 @@ from gradwatch.observe.tracing.tags import Operation, Tags
 from gradwatch.observe.tracking.bytecode import count_loads
 from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _TRACED_PASSES = 4
 _SUSPECT_AT = 2
@@ -43,9 +47,9 @@ class UnusedLosses(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("unused-loss",)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        self._tracing = context.probes.get(Tracing)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._tracing = observer.probes.get(Tracing)
         self._passes: dict[Site, int] = {}
         self._sizes: dict[Site, int] = {}
         """The largest graph of each site that has been traced."""
@@ -59,7 +63,7 @@ class UnusedLosses(Probe):
         site, size = running.shape.site, len(running.graph.nodes)
         if size > self._sizes.get(site, size) and not self._trace:
             del self._sizes[site]
-            self.context.emit(GraphGrew(site))
+            self.observer.emit(GraphGrew(site))
         if site in self._passes or len(self._passes) < _MOST_SITES:
             self._passes[site] = self._passes.get(site, 0) + 1
         (last, start), end = self._previous, private.next_sequence_number()
@@ -73,10 +77,10 @@ class UnusedLosses(Probe):
 
     def _start(self, running: Running) -> None:
         site, until = running.shape.site, running.number + _TRACED_PASSES
-        self._trace = self._tracing.listeners[self] = _Trace(self.context, self._tracing, site, until)
+        self._trace = self._tracing.listeners[self] = _Trace(self.observer, self._tracing, site, until)
         self._traces, self._sizes[site] = self._traces + 1, len(running.graph.nodes)
-        tracer().on_line[self] = self.context.guard(self._trace.line_ended)
-        self.context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), until - 1))
+        tracer().on_line[self] = self.observer.guard(self._trace.line_ended)
+        self.observer.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), until - 1))
         self.stay()
 
     def _count(self, trace: _Trace, running: Running) -> None:
@@ -88,8 +92,8 @@ class UnusedLosses(Probe):
         if is_whole and running.number < trace.until:
             return
         if is_whole:
-            self.context.emit(trace.result(running.number, self._traced >= self._passes.keys()))
-        self.context.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), -1))
+            self.observer.emit(trace.result(running.number, self._traced >= self._passes.keys()))
+        self.observer.schedule.request(Request("unused losses", Measurement.SCALARS, frozenset(), -1))
         self.close()
 
     def close(self) -> None:
@@ -100,10 +104,10 @@ class UnusedLosses(Probe):
 
 
 class _Trace:
-    def __init__(self, context: ProbeContext, tracing: Tracing, site: Site, until: int) -> None:
+    def __init__(self, observer: Observer, tracing: Tracing, site: Site, until: int) -> None:
         self.site = site
         self.until = until
-        self._context = context
+        self._observer = observer
         self._tracing = tracing
         self._scalars: dict[Scalar, Ref] = {}
         self._tags = Tags[Scalar]()
@@ -129,7 +133,9 @@ class _Trace:
         if len(self._scalars) >= _MOST_SCALARS or any(parent.number == number for parent in parents):
             return
         user = next((one for one in stack(frame) if author(one.f_code.co_filename) is Author.USER), frame)
-        scalar = Scalar(number, name.strip("_"), site_of(frame), (id(user.f_code), user.f_lasti), self._context.passes)
+        scalar = Scalar(
+            number, name.strip("_"), site_of(frame), (id(user.f_code), user.f_lasti), self._observer.pass_count
+        )
         scalar.parents = parents
         scalar.factor = next((float(x) for x in operation.args if type(x) in (int, float)), None)
         if not parents:
@@ -159,7 +165,7 @@ class _Trace:
         if (leaves := self._tracing.leaves_behind(inputs)) or self._walks >= _MOST_WALKS:
             return leaves
         self._walks += 1  # its inputs were made before the trace began
-        return leaves_of(one for one in self._context.registry.find_all(Graph([output]).leaves).tracked if one.owner)
+        return leaves_of(one for one in self._observer.registry.find_all(Graph([output]).leaves).tracked if one.owner)
 
     def line_ended(self, frame: FrameType, event: str, result: object) -> None:
         if event == "return" and self._scalars and not has_shared_locals(frame.f_code):
@@ -203,7 +209,7 @@ class _Trace:
                 scalar.may_be_read = True  # from wherever it is kept
 
     def result(self, number: int, has_all_sites: bool) -> ScalarsTraced:
-        scalars, files = tuple(self._scalars), tuple(self._context.names.files)
+        scalars, files = tuple(self._scalars), tuple(self._observer.names.files)
         return ScalarsTraced(self.site, number, scalars, self._reached, self._data, has_all_sites, files)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from gradwatch.model.requests import Measurement
 from gradwatch.model.state_events import LossWeighed, Term
-from gradwatch.observe import devices, private, values
+from gradwatch.observe import devices, private, reading, values
 from gradwatch.observe.graph import children, operation_of
 from gradwatch.observe.naming.sites import variables
 from gradwatch.observe.private import AccumulateGrad, Node
@@ -24,15 +24,15 @@ class LossWeights(Probe):
     needed_by = ("misweighted-grad",)
 
     def before_backward(self, running: Running) -> None:
-        context, graph, call = self.context, running.graph, running.call
+        observer, graph, call = self.observer, running.graph, running.call
         if len(graph.roots) != 1 or not graph.leaves or not private.is_scalar(graph.roots[0]):
             return
-        if not (context.schedule.sampled or devices.is_host(graph.leaves[0])):
+        if not (observer.schedule.sampled or devices.is_host(graph.leaves[0])):
             return
         if variables(call.frame).get("grad_tensors") is None and (
-            terms := tuple(_terms(graph.roots[0], context.scaled))
+            terms := tuple(_terms(graph.roots[0], observer.scaled))
         ):
-            context.emit(LossWeighed(running.number, terms, call.keeps_graph))
+            observer.emit(LossWeighed(running.number, terms, call.keeps_graph))
 
 
 def _terms(root: Node, scaled: Collection[int]) -> Iterator[Term]:
@@ -73,7 +73,7 @@ def _saved(node: Node, name: str) -> float | None:
         return None
     if saved is None or not values.is_ordinary(saved) or saved.is_complex() or private.is_intercepted():
         return None
-    value = values.scalar(saved if saved.is_floating_point() else saved.float())
+    value = reading.scalar(saved if saved.is_floating_point() else saved.float())
     return value if value is not None and math.isfinite(value) else None
 
 

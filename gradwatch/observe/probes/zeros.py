@@ -2,53 +2,63 @@
 
 from __future__ import annotations
 
+from itertools import compress
+from typing import TYPE_CHECKING
+
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Leaf
-from gradwatch.observe import private, values
+from gradwatch.model.subjects import Leaf, Leaves
+from gradwatch.observe import private, reading
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
 from gradwatch.observe.tracking.leaves import Group, leaves_of
 from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 
 class Zeros(Probe):
     triggers = (Trigger.SAMPLED_STEP,)
 
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._checks: dict[Running, ZeroCheck] = {}
 
     def before_backward(self, running: Running) -> None:
-        asked = self.context.schedule.wanted.get(Measurement.ZEROS)
+        asked = self.observer.schedule.wanted.get(Measurement.ZEROS)
         can_hook = running.graph.roots and not private.is_autograd_compiled()  # the compiler would trace our hooks
         if asked and can_hook and not asked.isdisjoint(leaves_of(running.group.tracked)):
-            self._checks[running] = ZeroCheck(running.graph, self.context.probes.get(Tracing).computed_zeros)
+            self._checks[running] = ZeroCheck(running.graph, self.observer.probes.get(Tracing).computed_zeros)
 
     def grads_added(self, running: Running, group: Group) -> None:
         if running.reached is None:  # in mid-pass, where the gradient may be gone by the end
             self._test(group, {})
 
     def after_backward(self, running: Running) -> None:
-        context, reached = self.context, running.reached
+        observer, reached = self.observer, running.reached
         if check := self._checks.pop(running, None):
             check.close()
-        if reached is None or not context.schedule.sampled:
+        if reached is None or not observer.schedule.sampled:
             return
         if reached.tracked:
-            causes = check.causes(context.shapes) if check else ()
-            self._test(reached, {one.leaf: why for x, why in causes if (one := context.registry.find(x))})
+            causes = check.causes(observer.shapes) if check else ()
+            self._test(reached, {one.leaf: why for x, why in causes if (one := observer.registry.find(x))})
         is_short = running.waiting is None and len(reached.tracked) < len(running.group.tracked)
         if is_short and not (running.has_failed or running.call.is_limited):
             unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
-            for tensors, origin in withheld(running.graph, unreached, context.shapes):
-                context.emit(ev.CutTraced(leaves_of(context.registry.find_all(tensors).tracked), origin, True))
+            for tensors, origin in withheld(running.graph, unreached, observer.shapes):
+                observer.emit(ev.CutTraced(leaves_of(observer.registry.find_all(tensors).tracked), origin, True))
 
     def close(self) -> None:
         self._checks.clear()
 
     def _test(self, group: Group, zeroed_by: dict[Leaf, ev.Zeroing]) -> None:
-        zero = frozenset(one.leaf for one, x in group.items() if values.is_zero(get_grad(x)))  # type: ignore[arg-type]
-        self.context.emit(ev.GradsChecked(leaves_of(group.tracked), zero, zeroed_by))
+        are_zero = reading.are_zero(list(map(get_grad, group.tensors)))  # type: ignore[arg-type]
+        self.observer.queue.later([are_zero], self._emit, leaves_of(group.tracked), are_zero, zeroed_by)
+
+    def _emit(self, leaves: Leaves, are_zero: Pending[list[bool]], zeroed_by: dict[Leaf, ev.Zeroing]) -> None:
+        self.observer.emit(ev.GradsChecked(leaves, frozenset(compress(leaves, are_zero.value())), zeroed_by))

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.model.errors import UsageError
-from gradwatch.observe import devices, private, values
+from gradwatch.observe import devices, private, reading
 from gradwatch.observe.graph import Graph
-from gradwatch.observe.probes.sizes import norms
 from gradwatch.observe.questions.gradients import gradients, on_the_side
 
 Grads = Mapping[int, Tensor]
@@ -55,7 +54,7 @@ def hashes(model: object, names: Sequence[str]) -> dict[str, bytes]:
 
 def nonfinite_counts(model: object, names: Sequence[str]) -> dict[str, int]:
     tensors = _tensors(_checked(model))
-    return {name: values.nonfinite_count(tensors[name]) for name in names if name in tensors}
+    return {name: reading.nonfinite_count(tensors[name]) for name in names if name in tensors}
 
 
 def _hash(name: str, tensor: Tensor) -> bytes:
@@ -82,7 +81,7 @@ def compare_terms(
     parameters = [parameter for parameter in _checked(model).parameters() if parameter.requires_grad]
     with on_the_side(Graph(term for term in terms.values() if isinstance(term, Tensor))):
         grads = {name: _gradients(name, term, parameters) for name, term in terms.items()}
-    sizes = {name: dict(zip(own, norms(list(own.values())))) for name, own in grads.items()}
+    sizes = {name: dict(zip(own, _norms(list(own.values())))) for name, own in grads.items()}
     totals = {name: math.hypot(*own.values()) for name, own in sizes.items()}
     cosines: dict[str, dict[str, float | None]] = {name: {} for name in terms}
     for a, b in itertools.combinations_with_replacement(terms, 2):
@@ -110,6 +109,15 @@ def _real(grad: Tensor) -> Tensor:
     dense = grad.to_dense()
     real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
     return real.to(torch.promote_types(real.dtype, torch.float32))
+
+
+def _norms(tensors: list[Tensor]) -> list[float]:
+    """Give each tensor's norm, also where its squares leave the range of their type."""
+    found = [norm or 0.0 for norm in reading.norms(tensors).value()]
+    for index, norm in enumerate(found):
+        if not 1e-18 < norm < math.inf and 0 < (peak := reading.peak(tensors[index]) or 0.0) < math.inf:
+            found[index] = peak * reading.norms([tensors[index] / peak]).value()[0]
+    return found
 
 
 def _cosine(ours: Grads, theirs: Grads, our_norm: float, their_norm: float) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.model.errors import UsageError
 from gradwatch.model.subjects import Cause, Leaf, Origin, Reason
-from gradwatch.observe import private, values
+from gradwatch.observe import private, reading
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.sites import stack
@@ -65,7 +65,7 @@ def by_its_grad(given: object) -> Cause:
 
 
 def _reason(grad: Tensor) -> Reason:
-    return "nonfinite" if values.is_nonfinite(grad) else "zero" if values.is_zero(grad) else "reached"
+    return "nonfinite" if reading.is_nonfinite(grad) else "zero" if reading.is_zero(grad) else "reached"
 
 
 def cause_of(given: object, loss: object, frame: FrameType) -> Cause:
@@ -132,16 +132,16 @@ def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause:
     if grad is None:
         found = withheld(graph, {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}, Shapes())
         return Cause("cut", next((origin for leaves, origin in found if id(tensor) in map(id, leaves)), None))
-    if values.is_nonfinite(grad):
+    if reading.is_nonfinite(grad):
         return Cause("nonfinite", _nonfinite_origin(tensor, loss, graph))
-    if not values.is_zero(grad):
+    if not reading.is_zero(grad):
         return Cause("reached")
     origins = [zeroing.origin for leaf, zeroing in zeros.causes(Shapes()) if leaf is tensor]
     return Cause("zero", origins[-1] if origins else None)
 
 
 def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | None:
-    if graph.roots and values.is_nonfinite(loss):
+    if graph.roots and reading.is_nonfinite(loss):
         culprit = nonfinite.in_forward(graph)
     else:
         check = nonfinite.BackwardCheck(graph, nonfinite.risky_nodes(graph, True))
@@ -149,8 +149,8 @@ def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | No
             with on_the_side(graph):
                 gradients(loss, [tensor])
         finally:
-            check.hooks.remove()
-        culprit = check.culprit
+            check.close()
+        culprit = check.culprit()
     if culprit is None:
         return None
     return Shapes().origin(graph.nodes[culprit.node])._replace(is_inferred=not culprit.is_certain)

@@ -32,7 +32,7 @@ _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
 """A site's lines are traced for its first few new graphs, and for one more in so many passes."""
 _LONGEST_TRACE = 16
-_NEED_VALUES = (Measurement.VALUES, Measurement.CHANGES, Measurement.ZEROS)
+_NEED_VALUES = (Measurement.VALUES, Measurement.ZEROS)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,9 +68,13 @@ class Schedule:
         self.is_thorough = is_thorough
         self.sampled = 1
         """The number of this stretch of sampled steps, or 0. What one stretch saw is out of date in the next."""
+        self.is_early = True
+        """Whether this is among the first sampled steps of some backward site, which also wait for their loss."""
+        self.may_wait = True
+        """Whether this step waits for the device once, at its end. One that only a request has sampled does not."""
         self.wanted: dict[Measurement, frozenset[Leaf]] = {}
         """The granted requests, each with the leaves that it is about."""
-        self._requests: dict[tuple[str, Measurement], Request] = {}
+        self._requests: dict[tuple[str, Measurement, str], Request] = {}
         self._granted: Counter[str] = Counter()
         self._tracing: dict[Due, int] = {}
         """The sites whose next forward pass is to be traced, each with the last pass to wait for."""
@@ -79,10 +83,10 @@ class Schedule:
         self._gaps: list[int] = []
         self._stretches = 1
         self._passes = 0
-        self._until_update = self._until_pass = 0
+        self._until_update = self._until_pass = self._first_until = self._waits_until = 0
 
     def request(self, request: Request) -> None:
-        self._requests[request.owner, request.measurement] = request
+        self._requests[request.owner, request.measurement, request.purpose] = request
         self._collect()
 
     def refuse(self, measurements: Collection[Measurement]) -> None:
@@ -92,7 +96,7 @@ class Schedule:
         }
         self._collect()
 
-    def begin_pass(self, due: Due, number: int, count_updates: Callable[[], int], cost: int) -> None:
+    def begin_pass(self, due: Due, number: int, updates: int, cost: int) -> None:
         """`cost` is that of sampling one step, counted in small leaves. It matters only at a new site."""
         self._passes = number
         due.passes_left -= 1
@@ -102,17 +106,19 @@ class Schedule:
             due.until_check = (_CHECK_GAP if number > _EARLY_PASSES else _EARLY_CHECK_GAP) - 1
         if due.passes_left >= 0 and not (self.sampled or self._tracing or self._requests):
             return
-        updates = count_updates()
         if due.passes_left < 0:
             steps = max(_FEWEST_FIRST_STEPS, min(_MOST_FIRST_STEPS, _FIRST_BUDGET // max(cost, 1)))
             self._sample(steps if due.is_new else 1, updates)
+            if due.is_new:
+                self._first_until = updates + steps
+            self._waits_until = max(self._first_until, updates + 1)
             self._gaps = self._gaps or self._random.sample(_GAPS, len(_GAPS))
             due.passes_left, due.is_new = self._gaps.pop() - 1, False
         if self._tracing:
             self._tracing = {site: last for site, last in self._tracing.items() if site is not due and last > number}
         if self._requests:
             self._collect()
-            self._granted.update({owner for owner, _ in self._requests})
+            self._granted.update({owner for owner, *_ in self._requests})
             if any(measurement in self.wanted for measurement in _NEED_VALUES):
                 self._sample(1, updates)
         if self.is_thorough or (updates < self._until_update and number <= self._until_pass):
@@ -122,6 +128,8 @@ class Schedule:
         elif self.sampled:
             self.sampled, self._stretches = 0, self._stretches + 1
             self.on_change()
+        self.may_wait = bool(self.sampled) and updates < self._waits_until
+        self.is_early = bool(self.sampled) and updates < self._first_until
 
     def is_new_graph(self, due: Due, outline: Hashable) -> bool:
         """The site's graph is not its last one. Where it keeps changing, as with experts, most changes are no news."""

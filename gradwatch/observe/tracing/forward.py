@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch.model.errors import own_failure
 from gradwatch.model.subjects import Leaf, Site
-from gradwatch.observe import private, values
+from gradwatch.observe import private, reading
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import Author, author, site_of, stack, variables
 from gradwatch.observe.patching import drop_own_frame, stand_in
@@ -230,7 +230,7 @@ class ForwardTrace(TorchFunctionMode):
             for cut in cuts:
                 cut.is_subtracted = True
         elif (cuts or is_scalar) and not is_shift and len(self.terms) < _MOST_RECORDS:
-            value = float(constants[0]) if isinstance(constants[0], numbers.Real) else values.scalar(constants[0])
+            value = float(constants[0]) if isinstance(constants[0], numbers.Real) else reading.scalar(constants[0])
             user = next((f for f in stack(frame) if author(f.f_code.co_filename) is Author.USER), None)
             if value != 0 and user:
                 live = frozenset(

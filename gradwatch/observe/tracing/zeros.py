@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradwatch.model.events import Zeroing
 from gradwatch.model.subjects import Origin, Site
-from gradwatch.observe import private, values
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.naming.sites import Author, author, site_of
 from gradwatch.observe.node_hooks import Grads, NodeHooks
@@ -49,7 +49,7 @@ class ComputedZeros:
 
 def _is_all_zeros(tensor: Tensor) -> bool:
     is_integer = values.is_ordinary(tensor) and not (tensor.is_floating_point() or tensor.is_complex())
-    return values.is_zero(tensor.float() if is_integer and not tensor.is_quantized else tensor)
+    return reading.is_zero(tensor.float() if is_integer and not tensor.is_quantized else tensor)
 
 
 class ZeroCheck:
@@ -69,9 +69,9 @@ class ZeroCheck:
                 continue
             for _, tensor in saved_tensors(node) if operation == "Relu" or operation in _PRODUCTS else ():
                 if operation == "Relu":
-                    if values.is_zero(tensor) and not any(map(_is_masked_out, children(node))):
+                    if reading.is_zero(tensor) and not any(map(_is_masked_out, children(node))):
                         self._dead_relus.add(node)
-                elif not tensor.requires_grad and values.is_zero(tensor):
+                elif not tensor.requires_grad and reading.is_zero(tensor):
                     self._zero_inputs[node] = self._zero_inputs.get(node) or (
                         computed.site_of(tensor) if computed else None
                     )
@@ -107,10 +107,10 @@ class ZeroCheck:
         return Zeroing(origin, "flat")
 
     def _check(self, node: Node, made: Grads, given: Grads) -> None:
-        if not any(grad is not None and values.peak(grad) for grad in given):
+        if not any(grad is not None and reading.peak(grad) for grad in given):
             return
         edges = [(child, grad) for (child, _), grad in zip(node.next_functions, made) if child is not None]
-        zeroed = [child for child, grad in edges if grad is not None and values.peak(grad) == 0]
+        zeroed = [child for child, grad in edges if grad is not None and reading.peak(grad) == 0]
         # Terms that cancel in a bias leave the node's other gradients standing.
         self._zeroed += ((node, child) for child in zeroed if not _is_bias(child) or len(zeroed) == len(edges))
 

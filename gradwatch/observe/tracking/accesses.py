@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import compress, repeat
 from operator import ne
 from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaves, Site
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import ForProgram, raise_in_program
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import ProbeContext
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking.bytecode import Access, classify, may_repair
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
@@ -29,8 +31,13 @@ from gradwatch.observe.tracking.leaves import (
     grad_state_of,
     leaves_of,
 )
+from gradwatch.observe.tracking.norms import Clip, before_clipping
 from gradwatch.observe.tracking.optimizers import listed_in
 from gradwatch.observe.tracking.passes import Passes
+from gradwatch.observe.watch import ForProgram, raise_in_program
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _PASSIVE = (None, Access.USE, Access.BY_TORCH, Access.IDLE_CLAMP)
 _READING = (Access.USE, Access.MODIFY)
@@ -38,20 +45,20 @@ _NO_GRADS = repeat(NO_GRAD)
 
 
 class Accesses:
-    def __init__(self, context: ProbeContext, passes: Passes) -> None:
-        self._context = context
+    def __init__(self, observer: Observer, passes: Passes) -> None:
+        self._observer = observer
         self._passes = passes
-        self._changes, self._finite, self._bindings = context.changes, context.finite, context.bindings
+        self._changes, self._finite, self._bindings = observer.changes, observer.finite, observer.bindings
         self._clipped: tuple[list[Tracked], Leaves] = [], ()
 
     def fetched(self, tensor: Tensor, is_none: bool, access: Access, frame: FrameType) -> None:
-        context, changes, tracked = self._context, self._changes, self._context.registry.find(tensor)
+        observer, changes, tracked = self._observer, self._changes, self._observer.registry.find(tensor)
         if tracked is None:
             if is_none and access not in (Access.BY_TORCH, Access.ZERO_GRAD):
                 self._bindings.read_none(tensor, frame, self._finite.latest.tracked if self._finite.latest else ())
-                raise_in_program(context.listener.publish())
+                raise_in_program(observer.watch.publish())
             elif not is_none and not tensor.is_leaf:
-                context.emit(ev.GradEscaped((), context.passes))  # through `retain_grad`
+                observer.emit(ev.GradEscaped((), observer.pass_count))  # through `retain_grad`
             return
         if not tensor.is_leaf or not self.before_access(tracked, tensor) or is_none or access is Access.GLANCE:
             return
@@ -79,36 +86,36 @@ class Accesses:
             tracked.status, tracked.used_at = Status.READ, site
             self._changes.add(tracked, ev.GradRead, site)
             self._changes.expect_update(tracked, tensor)
-            if check := self._finite.check(Group([tracked], [tensor]), self._finite.totals([grad]), site):
-                self._finite.waiting.append(check)
+            if check := self._finite.check(Group([tracked], [tensor]), reading.squares([grad]), site):
+                self._finite.by_hand.append((check, self._observer.now()))
 
     def _read_by_hand(self, tracked: Tracked, tensor: Tensor, site: Site, frame: FrameType) -> None:
         """A hand-written update may follow, so the first such read after a pass checks the gradients for NaN."""
-        context, finite = self._context, self._finite
+        observer, finite = self._observer, self._finite
         self._changes.expect_update(tracked, tensor)
         if reached := self._passes.unchecked_by_hand:
             self._passes.unchecked_by_hand = ()
-            group = context.registry.living(one for one in reached if not one.is_stepped)
-            grads = [grad for grad in map(get_grad, group.tensors) if grad is not None]
-            totals = finite.totals(grads)
-            norm, is_clipped = finite.norms.before_clipping(None, group.tracked, totals)
-            if norm is not None:
-                context.emit(ev.NormArrived(None, context.passes, norm, is_clipped))
-            if check := finite.check(group, totals, site):
-                finite.waiting.append(check)
-        if context.is_strict:
+            group = observer.registry.living(one for one in reached if not one.is_stepped)
+            if (fed := group.where(map(private.is_given, map(get_grad, group.tensors)))).tracked:
+                squares, clip = reading.squares(list(map(get_grad, fed.tensors))), observer.norms.clip_of(group.tracked)  # type: ignore[arg-type]
+                observer.queue.later([squares], self._emit_norm, observer.pass_count, squares, clip)
+                if check := finite.check(fed, squares, site):
+                    finite.by_hand.append((check, observer.now()))
+        if observer.is_strict:
             # The line that made the last update is about to make the next, and now is the time to stop it.
-            check = finite.waiting[-1] if finite.waiting else None
-            if (
-                check
-                and check.counts
-                and tracked in check.counts
-                and site == tracked.updated_at
-                and not may_repair(frame)
-            ):
-                finite.report(finite.waiting.pop()._replace(site=site), list(check.counts))
+            counts = finite.by_hand[-1][0].counts if finite.by_hand else None
+            if counts and tracked in counts and site == tracked.updated_at and not may_repair(frame):
+                check, moment = finite.by_hand.pop()
+                finite.report(check._replace(site=site), list(counts), moment)
             self._changes.flush()
-            raise_in_program(context.listener.publish())
+            raise_in_program(observer.watch.publish())
+
+    def _emit_norm(self, number: ev.PassNumber, squares: Pending[list[Any]], clip: Clip | None) -> None:
+        if None in squares.value():
+            self._observer.watch.unchecked("some gradients could not be read, and were not checked for NaN")
+        else:
+            norm = math.sqrt(sum(squares.value()))
+            self._observer.emit(ev.NormMeasured(number, *(before_clipping(norm, clip) if clip else (norm, None))))
 
     def before_access(self, tracked: Tracked, tensor: Tensor) -> bool:
         """Put down what the program's last access did. Gives `False` where this one is PyTorch's own business."""
@@ -118,6 +125,8 @@ class Accesses:
             if self._passes.relays(running, tracked, tensor):
                 return False
             self._passes.deposit_early(running, [tracked])
+        if tracked.zero_test:
+            self._changes.before_use(tracked)
         if (
             tracked.access not in _PASSIVE
             or tracked.counters
@@ -130,16 +139,16 @@ class Accesses:
 
     def before_set(self, tensor: Tensor, grad: Tensor | None) -> Tracked | None:
         """`None` where the assignment is of no interest, such as the end of `p.grad += …`."""
-        tracked = self._context.registry.find(tensor)
-        is_ours = tracked is not None and tensor.is_leaf and self.before_access(tracked, tensor)
-        return tracked if is_ours and grad is not get_grad(tensor) else None
+        tracked = self._observer.registry.find(tensor)
+        is_new = tracked is not None and tensor.is_leaf and grad is not get_grad(tensor)
+        return tracked if tracked and is_new and self.before_access(tracked, tensor) else None
 
     def after_set(self, tracked: Tracked, tensor: Tensor, frame: FrameType) -> None:
         self._changes.assigned(tracked, tensor, site_of(frame), classify(frame))
 
     def data_used(self, tensor: Tensor, alias: Tensor | None) -> None:
         """`.data` has given out an alias, through which a write raises no version of the leaf's, or has been set."""
-        if tracked := self._context.registry.find(tensor):
+        if tracked := self._observer.registry.find(tensor):
             if alias is None:
                 tracked.is_replaced = True
             elif (counter := values.version_counter(alias)) is not None:
@@ -151,21 +160,21 @@ class Accesses:
 
     def inspected(self, keys: Iterable[int]) -> None:
         """PyTorch has fetched the gradients of the tensors with these `id`s."""
-        registry = self._context.registry
+        registry = self._observer.registry
         registry.read_notices()
         if leaves := leaves_of(filter(None, map(registry.leaves.get, keys))):
             self._changes.flush()
-            self._context.emit(ev.GradInspected(leaves))
+            self._observer.emit(ev.GradInspected(leaves))
 
     def cleared(self, tensors: list[Tensor], optimizer: torch.optim.Optimizer | None, frame: FrameType) -> None:
         """PyTorch's own `zero_grad` has gone through these tensors, or else through those of the optimizer."""
-        context, changes = self._context, self._changes
-        record = None if optimizer is None else context.optimizers.by_id[id(optimizer)]
+        observer, changes = self._observer, self._changes
+        record = None if optimizer is None else observer.optimizers.by_id[id(optimizer)]
         if optimizer is not None and record:
-            group = context.optimizers.members(record, optimizer)[0]
+            group = observer.optimizers.members(record, optimizer)[0]
         else:
-            group = context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
-        if not record or record.passes != context.passes:  # a move before the clear may have used the gradient
+            group = observer.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
+        if not record or record.passes != observer.pass_count:  # a move before the clear may have used the gradient
             changes.catch_up_weights(group)
         cleared, to_none = [], True
         for tracked, tensor in zip(group.tracked, group.tensors):
@@ -177,17 +186,14 @@ class Accesses:
                     tracked.grad_state, tracked.status, to_none = grad_state(grad), Status.ZEROED, False
         if not cleared:
             return
-        for tracked in cleared if changes.on_clear else ():
-            changes.on_clear.pop(tracked, None)
-        if changes.zero_tests.in_doubt:
-            changes.zero_tests.in_doubt.difference_update(cleared)
+        changes.cleared_at = observer.pass_count
         leaves = record.leaves if record and len(cleared) == len(record.leaves) else leaves_of(cleared)
-        context.emit(ev.GradCleared(leaves, site_of(frame), to_none, True))
+        observer.emit(ev.GradCleared(leaves, site_of(frame), to_none, True))
 
     def _about_to_rescale(self, tensors: list[Tensor]) -> Group:
-        if self._changes.touched or self._changes.queue or self._changes.rescaled:
+        if self._changes.touched or self._changes.collected or self._changes.rescaled:
             self._changes.settle()
-        group = self._context.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
+        group = self._observer.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
         if self._passes.by_thread and (running := self._passes.running):
             self._passes.deposit_early(running, group.tracked)
         self._changes.catch_up_all(group)
@@ -195,46 +201,40 @@ class Accesses:
 
     def clipping(self, given: list[Tensor], limit: float, norm: Tensor | None, frame: FrameType) -> None:
         """Without a `norm` it is by value."""
-        context, group = self._context, self._about_to_rescale(given)
+        observer, group = self._observer, self._about_to_rescale(given)
         if not group.tracked and any(map(_may_take_part, given)):
             return
-        scale = measured = None
-        scaler = context.scaler() if context.scaled else None
-        factor = private.scale_of(scaler) if scaler else None
-        if factor is not None and (context.schedule.sampled or devices.is_host(factor)):
-            scale, measured = values.scalar(factor), values.scalar(norm) if type(norm) is Tensor else None
+        scaler = observer.scaler() if observer.scaled else None
+        total = norm if type(norm) is Tensor else None
+        numbers = reading.scalars(total, private.scale_of(scaler)) if scaler else reading.scalars(total)
+        peaks = None
+        if norm is None and Measurement.VALUES in observer.schedule.wanted:
+            peaks = reading.peaks([grad for grad in map(get_grad, group.tensors) if grad is not None])
         if group.tracked != self._clipped[0]:
             self._clipped = group.tracked, leaves_of(group.tracked)
-        leaves, site, size = self._clipped[1], site_of(frame), None
-        if context.schedule.wanted and Measurement.CLIPS in context.schedule.wanted:
-            size = _clipped_size(group.tensors, norm, bool(context.schedule.sampled))
-        context.emit(
-            ev.GradClipped(leaves, site, float(limit), norm is not None, False, measured, scale, len(given), size)
-        )
-        self._finite.norms.clipping(group, float(limit), norm, frame)
-        if context.news.has_news and (error := context.listener.publish()):
+        event = ev.GradClipped(self._clipped[1], site_of(frame), float(limit), norm is not None, given=len(given))
+        observer.queue.later([numbers, peaks] if peaks else [numbers], self._emit_clip, event, numbers, peaks)
+        observer.norms.clipping(group, float(limit), None if total is None else numbers, frame)
+        if observer.news.has_news and (error := observer.watch.publish()):
             raise ForProgram(error)
         self._changes.rescaled = group.tracked
+
+    def _emit_clip(self, event: ev.GradClipped, numbers: Pending[list[Any]], peaks: Pending[list[Any]] | None) -> None:
+        norm, scale, *_ = *numbers.value(), None
+        size = max(filter(None, peaks.value()), default=0.0) if peaks else norm
+        self._observer.emit(replace(event, norm=norm if scale else None, scale=scale, size=size))
 
     def scaled(self, scaler: torch.amp.GradScaler, result: object) -> None:
         outputs = result if isinstance(result, list | tuple) else [result]
         nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None]
-        self._context.scaled = [*self._context.scaled[-15:], *map(private.sequence_number, nodes)]
-        self._context.scaler = weakref.ref(scaler)
+        self._observer.scaled = [*self._observer.scaled[-15:], *map(private.sequence_number, nodes)]
+        self._observer.scaler = weakref.ref(scaler)
 
     def unscaling(self, optimizer: torch.optim.Optimizer) -> None:
         group = self._about_to_rescale(listed_in(optimizer))
         with_grad = list(compress(group.tracked, map(ne, map(grad_state_of, group.tracked), _NO_GRADS)))
-        self._context.emit(ev.GradUnscaled(leaves_of(with_grad)))
+        self._observer.emit(ev.GradUnscaled(leaves_of(with_grad)))
         self._changes.rescaled = with_grad
-
-
-def _clipped_size(tensors: Sequence[Tensor], norm: Tensor | None, may_wait: bool) -> float | None:
-    if not tensors or not (may_wait or devices.is_host(tensors[0])):
-        return None
-    if norm is not None:
-        return values.scalar(norm)
-    return max((values.peak(grad) or 0.0 for grad in map(get_grad, tensors) if grad is not None), default=None)
 
 
 def _may_take_part(tensor: Tensor) -> bool:

@@ -18,6 +18,7 @@ from gradwatch.model.events import Digest
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Optimizer, Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.paths import Path
+from gradwatch.observe.tracking.batched_reads import Later
 from gradwatch.observe.tracking.bytecode import Access
 
 GradState = complex
@@ -62,9 +63,14 @@ class Tracked:
     """The leaf's own, which tells of a last update even if the leaf dies before the next pass."""
     is_replaced = False
     """Whether `.data` has been assigned since it was last checked."""
-    digest: Digest | None = None
+    digest: Later[Digest | None] | None = None
     digest_sample = 0
     """The stretch of sampled steps that took the digest, or -1 if a read by hand did."""
+    zero_test: Later[bool] | None = None
+    tested_at = -1
+    """The latest pass before that test of its gradient."""
+    has_sparse_grad: bool | None = None
+    """Whether its gradient was last seen to touch only a few rows, as an embedding's does."""
     needs_digest = True
     """False once its hand-written updates have been seen to raise a version."""
     updated_at: Site | None = None

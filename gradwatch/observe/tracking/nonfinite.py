@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Sequence
-from itertools import compress, count
+from itertools import compress, count, islice
+from operator import itemgetter
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from gradwatch.model.subjects import Phase
-from gradwatch.observe import private, values
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import AccumulateGrad, Node
@@ -28,6 +32,9 @@ _TAKE_DATA = frozenset({"Addmm", "Mm", "Bmm", "Mv", "Convolution", "MseLoss", "N
 _SAVE_NOTHING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where"})
 _HUGE = 1e9
 """A few products of such weights or activations leave the range of float32."""
+_DATA_NAMES = frozenset({"self", "input", "mat1", "mat2", "vec", "target"})
+_MOST_HELD = 1 << 14
+"""The hooks keep gradients alive until they add up to this many elements."""
 _MOST_HOOKS = 64
 _MOST_SAMPLED_HOOKS = 2000
 
@@ -63,20 +70,75 @@ def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
 
 
 class BackwardCheck:
-    """Finds the first of some nodes that is given finite gradients and makes others."""
+    """Finds the first of some nodes that is given finite gradients and makes others.
+
+    Its hooks never wait for the device. They collect the gradients, and reduce many of them with one kernel.
+    """
 
     def __init__(self, graph: Graph, indices: Sequence[int]) -> None:
-        self.culprit: Culprit | None = None
-        self.hooks = NodeHooks(((at, graph.nodes[at]) for at in indices), self._check)
+        self._peaks: list[reading.Reduced] = []
+        self._calls: list[tuple[int, int, list[torch.Size]]] = []
+        """For each node that has run: its index, how many gradients it was given, and the shapes of those it made."""
+        self._held: list[Tensor] = []
+        self._held_size = 0
+        self._hooks = NodeHooks(((at, graph.nodes[at]) for at in indices), self._collect)
 
-    def _check(self, index: int, made: Grads, given: Grads) -> None:
-        if self.culprit is None and _has_nonfinite(made) and not _has_nonfinite(given):
-            shapes = tuple(tuple(grad.shape) for grad in made if grad is not None and not grad.is_nested)
-            self.culprit = Culprit(index, "backward", shapes)
+    def _collect(self, index: int, made: Grads, given: Grads) -> None:
+        inputs, outputs = ([x for x in grads if x is not None and not x.is_nested] for grads in (given, made))
+        self._calls.append((index, len(inputs), list(map(Tensor.size, outputs))))
+        self._held += inputs + outputs
+        self._held_size += sum(map(Tensor.numel, inputs + outputs))
+        if self._held_size > _MOST_HELD:
+            self._reduce()
+
+    def _reduce(self) -> None:
+        self._peaks.append(reading.Reduced(self._held))
+        self._held, self._held_size = [], 0
+
+    def close(self) -> None:
+        """Take the hooks off, once the pass is over."""
+        self._hooks.remove()
+        if self._held:
+            self._reduce()
+
+    def culprit(self) -> Culprit | None:
+        """Read the flags, which waits for the device. It is for a pass that is known to have made a NaN."""
+        peaks = [peak for pending in [reduced.read() for reduced in self._peaks] for peak in pending.value()]
+        if math.isfinite(sum(filter(None, peaks))):
+            return None
+        is_finite = (math.isfinite(peak or 0.0) for peak in peaks)
+        for index, inputs, shapes in self._calls:
+            given, made = list(islice(is_finite, inputs)), list(islice(is_finite, len(shapes)))
+            if all(given) and not all(made):
+                return Culprit(index, "backward", tuple(map(tuple, shapes)))
+        return None
 
 
-def _has_nonfinite(grads: Grads) -> bool:
-    return any(grad is not None and values.is_nonfinite(grad) for grad in grads)
+def first_layers(graph: Graph) -> list[int]:
+    """Give the nodes that may take the batch, by index."""
+    takes_data = {kind for kind in graph.operations if operation_of(kind) in _TAKE_DATA}
+    found = compress(count(), map(takes_data.__contains__, graph.kinds))
+    return [at for at in found if any(child is None for child, _ in graph.nodes[at].next_functions)][-_MOST_HOOKS:]
+
+
+class BatchCheck:
+    """Notes whether the data of some layers is finite, since it will be gone by the time that the loss is known."""
+
+    def __init__(self, graph: Graph, indices: Sequence[int]) -> None:
+        found = [
+            (private.sequence_number(graph.nodes[at]), at, tensor)
+            for at in (indices if private.CAN_SEE_SAVED_HOOKS else ())
+            for name, tensor in saved_tensors(graph.nodes[at])
+            if name in _DATA_NAMES and not tensor.requires_grad and not tensor.is_nested
+        ]
+        found.sort(key=itemgetter(0))
+        self._suspects = [Culprit(at, "batch" if x.ndim else "constant", (tuple(x.shape),)) for _, at, x in found]
+        self._peaks = reading.Reduced([tensor for *_, tensor in found])
+
+    def culprit(self) -> Culprit | None:
+        """Read the flags, which waits for the device. It is for a loss that is known not to be finite."""
+        peaks = self._peaks.read().value()
+        return next((suspect for suspect, peak in zip(self._suspects, peaks) if not math.isfinite(peak or 0.0)), None)
 
 
 def in_forward(graph: Graph) -> Culprit | None:
@@ -86,7 +148,7 @@ def in_forward(graph: Graph) -> Culprit | None:
     for node in sorted(graph.nodes, key=private.sequence_number) if private.CAN_SEE_SAVED_HOOKS else ():
         operation = operation_of(type(node))
         for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
-            peak, maker = values.peak(tensor) or 0.0, tensor.grad_fn
+            peak, maker = reading.peak(tensor) or 0.0, tensor.grad_fn
             is_data = maker is None and not tensor.requires_grad
             is_fault = operation in (_TAKE_DATA if is_data else _STEEP if maker is node else ())
             if math.isfinite(peak):
@@ -108,7 +170,7 @@ def _below(graph: Graph, broken: Node, finite: Collection[Node], largest: float)
         unknown += fresh
     unknown.sort(key=private.sequence_number)
     for node in unknown:
-        if any(type(child) is AccumulateGrad and values.is_nonfinite(child.variable) for child in children(node)):
+        if any(type(child) is AccumulateGrad and reading.is_nonfinite(child.variable) for child in children(node)):
             return _culprit(graph, node, "weights")
     is_singular = (node for node in unknown if operation_of(type(node)) in SINGULAR and not _is_harmless(node))
     tests = {node: _is_outside_domain(node) for node in is_singular}
@@ -116,7 +178,7 @@ def _below(graph: Graph, broken: Node, finite: Collection[Node], largest: float)
         return _culprit(graph, proven, "forward")
     possible = [node for node, is_outside in tests.items() if is_outside is None]
     blind = [node for node in unknown if operation_of(type(node)) in _SAVE_NOTHING and len(children(node)) < 2]
-    if max([largest, *(values.peak(leaf) or 0.0 for leaf in graph.leaves)]) > _HUGE:
+    if max([largest, *(reading.peak(leaf) or 0.0 for leaf in graph.leaves)]) > _HUGE:
         return _culprit(graph, broken, "overflow", False)
     if possible:
         return _culprit(graph, broken if broken in possible else possible[-1], "forward", len(possible + blind) == 1)
@@ -133,10 +195,10 @@ def _is_outside_domain(node: Node) -> bool | None:
     if operand is None or operand.is_complex():
         return None
     if operation == "Div":
-        return bool((operand == 0).any())
+        return bool(reading.array(operand.count_nonzero()) < operand.numel())
     if operation in ("Log", "Log2", "Log10"):
-        return bool((operand <= 0).any())
-    return bool((operand.abs() > 1).any()) if operation in ("Acos", "Asin") else None
+        return bool(reading.array(operand.min()) <= 0)
+    return (reading.peak(operand) or 0.0) > 1 if operation in ("Acos", "Asin") else None
 
 
 def _culprit(graph: Graph, node: Node, phase: Phase, is_certain: bool = True) -> Culprit:

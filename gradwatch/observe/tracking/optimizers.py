@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaves, Optimizer, Site
-from gradwatch.observe import devices, values
+from gradwatch.observe import reading
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of, set_all
 from gradwatch.observe.tracking.registry import Registry
 
@@ -31,16 +31,19 @@ def rates_of(optimizer: torch.optim.Optimizer) -> dict[int, float]:
     """By the `id` of each tensor whose group has a learning rate."""
     rates: dict[int, float] = {}
     for group in optimizer.param_groups:
-        rate = group.get("lr")
-        if isinstance(rate := values.scalar(rate) if isinstance(rate, Tensor) else rate, numbers.Real):
-            rates.update(dict.fromkeys(map(id, group["params"]), float(rate)))
+        if (rate := rate_from(group.get("lr"))) is not None:
+            rates.update(dict.fromkeys(map(id, group["params"]), rate))
     return rates
+
+
+def has_tensor_rate(optimizer: torch.optim.Optimizer) -> bool:
+    return any(isinstance(group.get("lr"), Tensor) for group in optimizer.param_groups)
 
 
 def rate_from(value: object) -> float | None:
     """A rate that lives on an accelerator is not read."""
     if isinstance(value, Tensor):
-        return values.scalar(value) if devices.is_host(value) else None
+        return reading.scalar_at_hand(value)
     return float(value) if isinstance(value, numbers.Real) else None
 
 
@@ -83,7 +86,7 @@ def needs_state(optimizer: torch.optim.Optimizer) -> bool:
 def has_only_zeros(optimizer: torch.optim.Optimizer) -> bool:
     """In the state of its first tensor, counters aside."""
     state: dict[str, Any] = next(iter(optimizer.state.values()), {})
-    return all(values.is_zero(x) for key, x in state.items() if isinstance(x, Tensor) and key != "step")
+    return all(reading.are_zero([x for key, x in state.items() if isinstance(x, Tensor) and key != "step"]).value())
 
 
 def option_tables(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]:
@@ -122,8 +125,8 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     """How many leaves its latest step passed over."""
     passes = 0
     """The run's count of passes at its latest step."""
-    total: Any = None
-    """The sum that its latest check for NaN gave."""
+    squares: reading.Pending[list[Any]] | None = None
+    """The numbers that its latest check for NaN gave."""
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -156,7 +159,7 @@ class Optimizers:
         """Have the ledger told again what each optimizer holds."""
         self.by_id = {key: record for key, record in self.by_id.items() if record() is not None}
         for record in self.by_id.values():
-            record.listing = record.total = self.unread[record] = None
+            record.listing = record.squares = self.unread[record] = None
 
     def unwrapped(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """A trainer's wrapper skips `__init__`, and stands for the optimizer that it holds."""

@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Site
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import ForProgram
+from gradwatch.observe import private, reading
 from gradwatch.observe.graph import Graph, sole_leaf
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import ProbeContext, Trigger
+from gradwatch.observe.probes.probe import Trigger
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import shape_of
 from gradwatch.observe.tracking import nonfinite
@@ -35,25 +36,29 @@ from gradwatch.observe.tracking.leaves import (
 )
 from gradwatch.observe.tracking.replicas import Replicas
 from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of_sampling, feeds_of, modes_of, owner_of
+from gradwatch.observe.watch import ForProgram
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _FRESH = Status.FRESH
 _MOST_SITES = 512
 
 
 class Passes:
-    def __init__(self, context: ProbeContext) -> None:
+    def __init__(self, observer: Observer) -> None:
         self.replicas = Replicas()
         self.is_hooked = False
         """Whether the program has put a hook on a tensor since the last pass."""
         self.by_thread: dict[int, Running] = {}
         self.unchecked_by_hand: Sequence[Tracked] = ()
         """The latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
-        self._context = context
+        self._observer = observer
         self._changes, self._finite, self._names, self._probes = (
-            context.changes,
-            context.finite,
-            context.names,
-            context.probes,
+            observer.changes,
+            observer.finite,
+            observer.names,
+            observer.probes,
         )
         self._sites: dict[Site, SiteState] = {}
 
@@ -65,45 +70,70 @@ class Passes:
         return self.by_thread.get(threading.get_ident()) or next(reversed(self.by_thread.values()))
 
     def begin(self, call: Call, graph: Graph | None, is_inside_step: bool) -> Running:
-        context, changes, finite, probes = self._context, self._changes, self._finite, self._probes
-        schedule, registry, site = context.schedule, context.registry, site_of(call.frame)
-        if changes.awaited or changes.touched or changes.queue or changes.rescaled or registry.notices or registry.dead:
+        observer, changes, finite, probes = self._observer, self._changes, self._finite, self._probes
+        schedule, registry, site = observer.schedule, observer.registry, site_of(call.frame)
+        if (
+            changes.awaited
+            or changes.touched
+            or changes.collected
+            or changes.rescaled
+            or registry.notices
+            or registry.dead
+        ):
             changes.settle(True)
-        if finite.waiting or finite.losses or finite.skips or changes.zero_tests.waiting:
-            finite.poll()
+        if finite.by_hand:
+            finite.judge_by_hand()
+        if observer.queue.waiting:
+            observer.queue.poll()
+        observer.update_count += observer.updated_after == observer.pass_count
         cost, graph = 0, graph or Graph(call.outputs)
         if (state := self._sites.get(site)) is None:
             if len(self._sites) >= _MOST_SITES:
                 del self._sites[next(iter(self._sites))]
             state, cost = self._sites.setdefault(site, SiteState()), cost_of_sampling(graph)
-        number = context.passes + 1
-        schedule.begin_pass(state.due, number, context.listener.count_updates, cost)
+        number = observer.pass_count + 1
+        schedule.begin_pass(state.due, number, observer.update_count, cost)
         is_ours = registry.thread == threading.get_ident() and not registry.is_threaded
-        is_due = bool(schedule.sampled or state.due.checks_modules or context.optimizers.unread or not is_ours)
+        is_due = bool(schedule.sampled or state.due.checks_modules or observer.optimizers.unread or not is_ours)
         triggers: tuple[Trigger, ...] = ()
         shape = shape_of(site, graph, not call.keeps_graph)
         if graph.kinds != state.kinds and schedule.is_new_graph(state.due, graph.outline()):
             triggers = (Trigger.NEW_GRAPH,)
         everyone, group = self._take_in(state, graph, call, is_due)
         old_grads = changes.catch_up_all(group, before_backward=True)
-        if error := context.listener.before_backward(is_inside_step, is_due):
+        if observer.queue.waiting:
+            observer.catch_up_queue()
+        if observer.queue.waiting:  # so nothing is due that could stop the program
+            observer.queue.later((), observer.watch.before_backward, is_inside_step, is_due)
+        elif error := observer.watch.before_backward(is_inside_step, is_due):
             probes.tell_all("stopping", Running(number, call, state, None, shape, graph, group, [], None, False))
             raise ForProgram(error)
 
-        context.passes = number
-        is_scaled = bool(context.scaled) and any(map(shape.numbers.__contains__, context.scaled[::-1]))
-        loss = self._loss(self._unscaled(call.outputs[0]) if is_scaled else call.outputs[0])
-        modes = modes_of(group.tracked)
-        context.emit(ev.BackwardBegan(number, site, loss, is_scaled, bool(modes and True not in modes), state.feeds))
+        observer.pass_count = number
+        is_scaled = bool(observer.scaled) and any(map(shape.numbers.__contains__, observer.scaled[::-1]))
+        scaler = observer.scaler() if is_scaled else None
+        loss = (
+            reading.scalars(call.outputs[0], private.scale_of(scaler)) if scaler else reading.scalars(call.outputs[0])
+        )
+        is_known = loss.has_arrived or schedule.is_early or observer.queue.always_waits or number <= finite.waits_until
+        value = _unscaled(*loss.value()) if is_known else None
+        modes, finite.latest = modes_of(group.tracked), Blame(number, shape, everyone)
+        began = ev.BackwardBegan(number, site, value, is_scaled, bool(modes and True not in modes), state.feeds)
+        if is_known and (value is None or math.isfinite(value)):
+            observer.emit(began)
+        else:
+            observer.queue.later([loss], self._emit_with_loss, began, loss, finite.latest)
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
         state.has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
-        running = Running(number, call, state, loss, shape, graph, group, old_grads, modes, state.has_escaped)
-        self.by_thread[threading.get_ident()], finite.latest = running, Blame(shape, everyone)
+        running = Running(number, call, state, value, shape, graph, group, old_grads, modes, state.has_escaped)
+        self.by_thread[threading.get_ident()] = running
         if state.risky:
             triggers += (Trigger.STEEP_GRAPH,)
         if modes:
             triggers += (Trigger.EVAL_MODE,)
-        if loss and not math.isfinite(loss):
+        if not is_known:
+            triggers += (Trigger.UNKNOWN_LOSS,)
+        elif value and not math.isfinite(value):
             triggers += (Trigger.NONFINITE_LOSS,)
         if triggers != probes.of_pass or number >= probes.due_at:
             probes.of_pass = triggers
@@ -112,19 +142,17 @@ class Passes:
             running.probes = probes.active
             probes.tell("before_backward", running)
             running.probes += probes.active
-            if running.culprit:
-                finite.explain_loss(Blame(running.shape, everyone, running.culprit))
         if not call.keeps_graph:
-            context.shapes.ends.append(private.next_sequence_number())
+            observer.shapes.ends.append(private.next_sequence_number())
         return running
 
     def _take_in(self, state: SiteState, graph: Graph, call: Call, is_due: bool) -> tuple[list[Tracked], Group]:
         """Gives the graph's leaves, and those of them that no other thread trains."""
-        everyone = group = self._context.registry.adopt(graph.leaves)
+        everyone = group = self._observer.registry.adopt(graph.leaves)
         if is_due or group.tracked != state.tracked:
             group = self._name_leaves(state, graph, group, call.frame)
         if graph.kinds != state.kinds:
-            state.kinds, state.risky = graph.kinds, nonfinite.risky_nodes(graph, False)
+            state.kinds, state.risky, state.first_layers = graph.kinds, nonfinite.risky_nodes(graph, False), None
             state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.operations)
         if group.tracked == state.tracked:  # the same list lets later passes send the same tuple of leaves
             group = Group(state.tracked, group.tensors)
@@ -132,14 +160,14 @@ class Passes:
 
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
         """The pass has other leaves than the site's last one, or is sampled. Gives those that are ours."""
-        context, registry, is_sampled = self._context, self._context.registry, self._context.schedule.sampled
+        observer, registry, is_sampled = self._observer, self._observer.registry, self._observer.schedule.sampled
         is_first = state.tracked is None
         if group.tracked != state.tracked:
             state.tracked, state.leaves = group.tracked, leaves_of(group.tracked)
-        group = context.claim(group)
+        group = observer.claim(group)
         fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
-        if context.optimizers.unread:
-            context.optimizers.read_new(group, context.is_scoped)
+        if observer.optimizers.unread:
+            observer.optimizers.read_new(group, observer.is_scoped)
         families = (
             set(map(attrgetter("family"), group.tracked)) - {None} if is_sampled or state.due.checks_modules else set()
         )
@@ -153,39 +181,27 @@ class Passes:
         if is_due:
             for modules in self._names.find(frame, registry.living(registry.fresh)).modules.values():
                 self.replicas.notice(modules)
-            if context.optimizers.unread:  # made before the watch, and found by the search
-                context.optimizers.read_new(group, context.is_scoped)
+            if observer.optimizers.unread:  # made before the watch, and found by the search
+                observer.optimizers.read_new(group, observer.is_scoped)
                 self._names.find(frame, registry.living(registry.fresh))
         state.fresh, registry.fresh = fresh or state.fresh, []
         if is_sampled or state.due.checks_modules:
-            context.optimizers.read_again(group)
+            observer.optimizers.read_again(group)
             families = set(map(attrgetter("family"), group.tracked)) - {None}
             state.has_module_hooks = any(any(map(private.has_backward_hooks, one.living())) for one in families)
-            for family in families:
-                family.well_at = context.listener.current_step()
+            set_all(families, "well_at", observer.now())
         if (owners := set(map(owner_of, group.tracked))) != state.owners or (is_sampled and len(owners) > 1):
             state.owners, state.feeds = owners, feeds_of(graph, group)
         return group
 
-    def _unscaled(self, loss: Any) -> Any:
-        scaler, dense = self._context.scaler(), values.readable_scalar(loss)
-        scale = values.readable_scalar(private.scale_of(scaler)) if scaler else None
-        return loss if dense is None or scale is None else dense / scale.to(dense.device, non_blocking=True)
-
-    def _loss(self, loss: Any) -> float | None:
-        if type(loss) is Tensor and not loss.ndim and devices.is_host(loss) and not private.is_intercepted():
-            number = loss.item()
-            return number if type(number) is float else None
-        if (dense := values.readable_scalar(loss)) is None:
-            return None
-        if devices.is_host(dense) or self._context.schedule.sampled or self._context.waits_for_devices:
-            return float(dense.item())
-        self._finite.losses.append((self._context.passes, devices.Reading(dense.reshape(()))))
-        return None
+    def _emit_with_loss(self, began: ev.BackwardBegan, loss: Pending[list[Any]], blame: Blame) -> None:
+        if not math.isfinite((value := _unscaled(*loss.value())) or 0.0):
+            self._finite.bad_loss(blame)
+        self._observer.emit(replace(began, loss=value))
 
     def extend(self, running: Running, outputs: Sequence[Any]) -> None:
         """A pass inside a pass, as in reentrant checkpointing, is part of the outer one."""
-        registry, waiting = self._context.registry, running.unreached()
+        registry, waiting = self._observer.registry, running.unreached()
         # The detached inputs of a recomputed segment are only the segment's way to hand gradient back.
         leaves = [x for x in Graph(outputs).leaves if type(x) is not Tensor or registry.find(x)]
         group = registry.reachable(registry.adopt(leaves))
@@ -215,7 +231,7 @@ class Passes:
 
     def _deposit(self, running: Running, group: Group, is_over: bool = False) -> Group:
         """Report those of the leaves that the pass has added to by now."""
-        context = self._context
+        observer = self._observer
         added, relayed = [], running.relayed or ()
         for tracked, state in zip(group.tracked, grad_states(list(map(get_grad, group.tensors)))):
             if state is not NO_GRAD and (state != tracked.grad_state or tracked in relayed):
@@ -232,7 +248,7 @@ class Passes:
             extras = self._extras(running, group, is_over)
         if running.waiting is not None:
             self._changes.flush()
-        context.emit(ev.GradAdded(leaves, running.number, **extras))
+        observer.emit(ev.GradAdded(leaves, running.number, **extras))
         if running.probes:
             self._probes.tell("grads_added", running, group, also=running.probes)
         return group
@@ -245,30 +261,37 @@ class Passes:
         }
 
     def end(self, running: Running, has_failed: bool) -> None:
-        context, waiting, running.has_failed = self._context, running.waiting, has_failed
+        observer, waiting, running.has_failed = self._observer, running.waiting, has_failed
         group = self._deposit(
             running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
         )
         self.by_thread.pop(threading.get_ident(), None)
         self.unchecked_by_hand = group.tracked
-        context.shapes.recent.append(running.shape)
+        observer.shapes.recent.append(running.shape)
         if running.has_escaped or has_failed:
-            context.emit(ev.GradEscaped((), running.number))
-        if context.registry.fresh and not has_failed:  # found by a pass inside this one
+            observer.emit(ev.GradEscaped((), running.number))
+        if observer.registry.fresh and not has_failed:  # found by a pass inside this one
             self._name_leaves(running.state, running.graph, running.group, running.call.frame)
         if running.probes or self._probes.active:
             tracer().untraced(partial(self._probes.tell, "after_backward", running, also=running.probes))
-        if context.news.has_news and not has_failed and (error := context.listener.publish()):
+            if observer.schedule.may_wait and observer.queue.waiting and not any(map(owner_of, running.group.tracked)):
+                observer.queue.drain()  # no optimizer's step will come, at which to wait
+            self._probes.tell("before_forward", running.call.frame, also=running.probes)
+        if observer.news.has_news and not has_failed and (error := observer.watch.publish()):
             raise ForProgram(error)
 
     def differentiated(self, inputs: Sequence[Any]) -> None:
         """`autograd.grad` hands the program the gradient of its inputs, whatever happens to their `.grad`."""
         tensors = (x if x.grad_fn is None else sole_leaf(x.grad_fn) for x in inputs if isinstance(x, Tensor))
-        found = self._context.registry.find_all(list({id(x): x for x in tensors if x is not None}.values()))
+        found = self._observer.registry.find_all(list({id(x): x for x in tensors if x is not None}.values()))
         if found.tracked:
-            self._context.emit(ev.GradEscaped(leaves_of(found.tracked)))
+            self._observer.emit(ev.GradEscaped(leaves_of(found.tracked)))
 
     def captured(self, graph: Graph) -> None:
         """The pass is only being recorded. Its replays will write these gradients unseen."""
-        self._context.listener.unchecked("what a device graph replays was not checked")
-        set_all(self._context.registry.find_all(graph.leaves).tracked, "is_captured", True)
+        self._observer.watch.unchecked("what a device graph replays was not checked")
+        set_all(self._observer.registry.find_all(graph.leaves).tracked, "is_captured", True)
+
+
+def _unscaled(loss: float | None, scale: float | None = None) -> float | None:
+    return loss / scale if loss is not None and scale else loss

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaf, Leaves
-from gradwatch.observe import private, values
+from gradwatch.observe import private, reading
+from gradwatch.observe.event_queue import EventQueue
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.schedule.sampling import Schedule
+from gradwatch.observe.tracking.batched_reads import Later, digests_of
 from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
 
 
 class Registry:
-    def __init__(self, emit: Callable[[ev.Event], None], schedule: Schedule) -> None:
+    def __init__(self, queue: EventQueue, schedule: Schedule) -> None:
         self.leaves: dict[int, Tracked] = {}
         """By `id`: those that the ledger has been told of."""
         self.fresh: list[Tracked] = []
@@ -28,7 +32,7 @@ class Registry:
         """The first to run a backward pass or a step."""
         self.is_threaded = False
         """Whether another has too."""
-        self._emit = emit
+        self._queue, self._emit = queue, queue.emit
         self._schedule = schedule
         self.known: dict[int, Tracked] = {}
         """Those too that have only been registered with a module, or been found by a search for names."""
@@ -85,7 +89,10 @@ class Registry:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
         if None in found:
-            fresh = [self._track(tensor) for tracked, tensor in zip(found, tensors) if tracked is None]
+            new = [tensor for tracked, tensor in zip(found, tensors) if tracked is None]
+            fresh = list(map(self._track, new))
+            if self._schedule.sampled:
+                self._take_first_digests(Group(fresh, new))
             self.fresh += fresh
             self._emit(ev.LeavesFound(leaves_of(fresh)))
             if with_grad := leaves_of(tracked for tracked in fresh if tracked.grad_state != NO_GRAD):
@@ -103,11 +110,14 @@ class Registry:
                 f"<{'parameter' if leaf.is_parameter else 'tensor'} {'x'.join(map(str, leaf.shape)) or 'scalar'}>"
             )
         tracked.version, tracked.grad_state = private.version(tensor), grad_state(private.get_grad(tensor))
-        if self._schedule.sampled:
-            tracked.digest, is_uniform = values.first_digest(tensor)
-            tracked.digest_sample = self._schedule.sampled
-            leaf.first_digest = None if is_uniform else tracked.digest
         return tracked
+
+    def _take_first_digests(self, fresh: Group) -> None:
+        samples = reading.samples(fresh.tensors)
+        digests = samples.then(digests_of)
+        for index, tracked in enumerate(fresh.tracked):
+            tracked.digest, tracked.digest_sample = Later(index, digests), self._schedule.sampled
+        self._queue.later([samples], _note_first_digests, leaves_of(fresh.tracked), samples, digests)
 
     def reachable(self, group: Group) -> Group:
         if self.is_threaded or self.thread != threading.get_ident():
@@ -137,3 +147,8 @@ class Registry:
         if contested:
             self._emit(ev.GradEscaped(leaves_of(contested)))
         return bool(contested)
+
+
+def _note_first_digests(leaves: Leaves, samples: Pending[list[Any]], digests: Pending[list[int | None]]) -> None:
+    for leaf, sample, digest in zip(leaves, samples.value(), digests.value()):
+        leaf.first_digest = None if sample is None or (sample == sample[0]).all() else digest

@@ -53,6 +53,7 @@ class SiteState:
     leaves: Leaves = ()
     kinds: list[type] | None = None
     risky: list[int] = field(default_factory=list)
+    first_layers: list[int] | None = None
     has_module_hooks: bool = False
     has_hook_nodes: bool = False
     has_escaped: bool = False

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import lr_scheduler
@@ -17,11 +17,13 @@ from torch.optim import lr_scheduler
 from gradwatch.model.state_events import LOW_RATES, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
-from gradwatch.observe.context import Context
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of, stack, variables
 from gradwatch.observe.tracking.bytecode import is_in_loop
 from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, option_tables, rate_from, rate_of
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 _MOST_PER_OPTIMIZER = 8
 _MOST_OPTIMIZERS = 64
@@ -68,9 +70,9 @@ class Pace:
 
 
 class Schedulers:
-    def __init__(self, context: Context, names: Names) -> None:
+    def __init__(self, observer: Observer, names: Names) -> None:
         self.by_id: dict[int, Followed] = {}
-        self._context = context
+        self._observer = observer
         self._names = names
         self._paces: dict[int, Pace] = {}
         self.count = 0
@@ -93,19 +95,19 @@ class Schedulers:
         self._drop_dead()
         if len(self._paces) >= _MOST_OPTIMIZERS:
             return None
-        pace = self._paces[id(optimizer)] = Pace(self._context.optimizers.record_of(optimizer))
+        pace = self._paces[id(optimizer)] = Pace(self._observer.optimizers.record_of(optimizer))
         return pace
 
     def _follow(self, scheduler: Any, made_at: Site | None) -> Followed | None:
         given = vars(scheduler).get("optimizer")
         if not isinstance(given, torch.optim.Optimizer):
             return None
-        if (pace := self.pace_of(self._context.optimizers.unwrapped(given))) is None:
+        if (pace := self.pace_of(self._observer.optimizers.unwrapped(given))) is None:
             return None
         self.count += 1
         counts = ScheduleCounts(self.count, type(scheduler).__name__, pace.record.subject, made_at)
         counts.wants_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        one = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._context.passes)
+        one = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._observer.pass_count)
         for old in list(pace.followed):
             is_remade = made_at and old.counts.made_at == made_at and old.counts.updates
             if is_remade and old.counts.ticks + old.counts.early_ticks <= 1 and not old.counts.changes:
@@ -155,7 +157,7 @@ class Schedulers:
             counts.changes += 1
             counts.kept += one.replaced_rate is not None and not is_extra and one.pace.rate == scheduled
             one.replaced_rate = one.pace.rate if rate != one.pace.rate else None
-            if is_extra and one.pace.stepped_in < self._context.passes:
+            if is_extra and one.pace.stepped_in < self._observer.pass_count:
                 self._find_rival(one)
         is_past = counts.length and counts.position >= counts.length
         if not counts.ended_at and counts.updates and (is_past or counts.scheduled < LOW_RATES[-1] * counts.peak):
@@ -166,7 +168,7 @@ class Schedulers:
             self.count_update(pace, rate)
 
     def count_update(self, pace: Pace, rate: float) -> None:
-        before, pace.rate, pace.stepped_in = pace.rate, rate, self._context.passes
+        before, pace.rate, pace.stepped_in = pace.rate, rate, self._observer.pass_count
         if before is not None and rate != before:
             pace.changed_in = pace.stepped_in
         for one in pace.followed:
@@ -233,7 +235,7 @@ class Schedulers:
             counts.undone_at = next(ticking, None)
         places = (counts.made_at.place, *counts.made_at.callers) if counts.made_at else ()
         files = dict.fromkeys([*self._names.files, *(place.file for place in places)])
-        self._context.emit(ScheduleChecked(copy.copy(counts), is_over, tuple(files)))
+        self._observer.emit(ScheduleChecked(copy.copy(counts), is_over, tuple(files)))
 
     def _retire(self, one: Followed) -> None:
         self._report(one, is_over=False)

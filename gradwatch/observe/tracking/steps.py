@@ -7,6 +7,7 @@ import threading
 from itertools import compress, repeat
 from operator import attrgetter, is_not, not_
 from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec import Struct
@@ -14,11 +15,11 @@ from msgspec.structs import replace
 
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import NOWHERE, Leaf, Site
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.context import ForProgram
+from gradwatch.observe import private, reading
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import Probe, ProbeContext, Stepping
+from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking.finite import Check
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
@@ -33,9 +34,13 @@ from gradwatch.observe.tracking.leaves import (
     status_of,
     version_of,
 )
-from gradwatch.observe.tracking.norms import number_of
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rate_of, rates_of
+from gradwatch.observe.tracking.norms import Clip, before_clipping
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_tensor_rate, rate_of
 from gradwatch.observe.tracking.passes import Passes
+from gradwatch.observe.watch import OUT_OF_MEMORY, ForProgram
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
 
 UNSEEN_PASSES = (
     "some updates ran with no backward pass in sight, so where their gradients came from was not checked "
@@ -44,6 +49,16 @@ UNSEEN_PASSES = (
 _requires_grad, _paths_of = attrgetter("requires_grad"), attrgetter("paths")
 _NONE = repeat(None)
 _ZEROED, _APPLIED = Status.ZEROED, Status.APPLIED
+
+
+class StepReads(Struct, frozen=True):
+    """The numbers that a step's event waits for."""
+
+    squares: Pending[list[Any]] | None
+    """`None` where no leaf has a gradient."""
+    clip: Clip | None
+    scaler: Pending[list[Any]] | None
+    """With `fused=True`, a `GradScaler` sets `found_inf` and `grad_scale`, and the kernel skips or unscales."""
 
 
 class OpenStep(Struct, eq=False):
@@ -60,21 +75,22 @@ class OpenStep(Struct, eq=False):
     is_active: bool = False
     """Whether that code has fetched a gradient."""
     withheld: ev.Step | None = None
+    reads: StepReads = StepReads(None, None, None)
     check: Check | None = None
     probes: tuple[Probe, ...] = ()
     """Those that have heard of the beginning of this round."""
 
 
 class Steps:
-    def __init__(self, context: ProbeContext, passes: Passes) -> None:
+    def __init__(self, observer: Observer, passes: Passes) -> None:
         self.by_thread: dict[int, list[OpenStep]] = {}
-        self._context = context
+        self._observer = observer
         self._passes = passes
         self._changes, self._finite, self._names, self._probes = (
-            context.changes,
-            context.finite,
-            context.names,
-            context.probes,
+            observer.changes,
+            observer.finite,
+            observer.names,
+            observer.probes,
         )
 
     def is_running(self) -> bool:
@@ -98,7 +114,7 @@ class Steps:
         outer = self.unfinished(frame.f_back) if self.by_thread else []
         if outer and outer[0].done is None:
             outer[0].done = set(outer[0].members or ()) if outer[0].withheld is None else set()
-        optimizers = self._context.optimizers
+        optimizers = self._observer.optimizers
         if (record := optimizers.by_id.get(id(optimizer))) is None or record() is not optimizer:
             record = optimizers.record_of(optimizer)
         if ("found_inf" in vars(optimizer) or not record.steps) and self._is_no_update(record, optimizer, frame):
@@ -113,14 +129,11 @@ class Steps:
         if not record.steps and any(one.f_code.co_name == private.PRIMING for one in stack(frame)[:4]):
             record.is_primed = True
             return True
-        # A scaler leaves it to a fused kernel to skip the step.
-        if (found := values.readable_scalar(vars(optimizer).get("found_inf"))) is None:
+        if "found_inf" not in vars(optimizer):
             return False
-        if devices.is_host(found) or self._context.schedule.sampled or self._context.waits_for_devices:
-            return bool(found.item())
-        event = ev.StepWasSkipped(record.subject, record.leaves, self._context.passes)
-        self._finite.skips.append((event, devices.Reading(found.reshape(()))))
-        return False
+        # Where the answer comes later, the step's event is dropped then. A sampled step would measure it as stuck.
+        found = reading.scalars(vars(optimizer)["found_inf"])
+        return bool((found.has_arrived or self._observer.schedule.sampled) and found.value()[0])
 
     def after_closure(self, frame: FrameType) -> None:
         steps = self.by_thread.get(threading.get_ident())
@@ -129,18 +142,18 @@ class Steps:
 
     def _gather(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType) -> Group:
         """The optimizer's leaves that no other part of this step has judged."""
-        context, registry, record = self._context, self._context.registry, step.record
+        observer, registry, record = self._observer, self._observer.registry, step.record
         changes = self._changes
-        if changes.touched or changes.queue or registry.notices or registry.dead:
+        if changes.touched or changes.collected or registry.notices or registry.dead:
             changes.settle()
-        group, is_changed = context.optimizers.members(record, optimizer)
+        group, is_changed = observer.optimizers.members(record, optimizer)
         if changes.rescaled:
             changes.accept_rescaling(group)
         if is_changed or not record.steps or registry.is_threaded or registry.thread != threading.get_ident():
-            group = registry.reachable(group) if private.is_in_backward() else context.claim(group)
+            group = registry.reachable(group) if private.is_in_backward() else observer.claim(group)
             set_all(group.tracked, "is_stepped", True)
-            is_unnamed = not record.steps and not record.subject.name and len(context.optimizers.by_id) < 8
-            if context.schedule.sampled and (is_unnamed or not all(one.leaf.is_named for one in registry.fresh)):
+            is_unnamed = not record.steps and not record.subject.name and len(observer.optimizers.by_id) < 8
+            if observer.schedule.sampled and (is_unnamed or not all(one.leaf.is_named for one in registry.fresh)):
                 self._names.find(frame, registry.living(registry.fresh))
                 registry.fresh = []
         if step.done:
@@ -150,15 +163,15 @@ class Steps:
         return group
 
     def _judge(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType, is_inner: bool) -> None:
-        context, record, finite = self._context, step.record, self._finite
+        observer, record, finite = self._observer, step.record, self._finite
         everyone = group = self._gather(step, optimizer, frame)
         grads = self._changes.catch_up_all(group)
-        if self._changes.zero_tests.waiting:
-            self._changes.zero_tests.poll(group.tracked)
-        if finite.waiting and not is_inner and not step.rounds:
-            finite.poll()
-        is_heard = context.listener.hears_of_steps and not step.rounds and not is_inner
-        if is_heard and (error := context.listener.before_step(record.subject)):
+        if finite.by_hand and not is_inner and not step.rounds:
+            finite.judge_by_hand()
+        is_heard = observer.watch.hears_of_steps and not step.rounds and not is_inner
+        if is_heard and observer.queue.waiting:
+            observer.catch_up_queue()
+        if is_heard and not observer.queue.waiting and (error := observer.watch.before_step(record.subject)):
             raise ForProgram(error)
         leaves = record.leaves if group.tracked is record.tracked else leaves_of(group.tracked)
         skipped: tuple[Leaf, ...] = ()
@@ -166,82 +179,86 @@ class Steps:
             group, grads = group.where(has_grad), list(compress(grads, has_grad))
             leaves, skipped = tuple(compress(leaves, has_grad)), tuple(compress(leaves, map(not_, has_grad)))
         frozen = () if all(map(_requires_grad, everyone.tensors)) else self._frozen(everyone)
-        # A fused kernel that is given `found_inf` skips the step itself.
-        if "found_inf" in vars(optimizer):
-            totals, measured = [], finite.totals(grads, values.readable_scalar(vars(optimizer).get("grad_scale")))
-        else:
-            totals = measured = finite.totals(grads)
-        if context.schedule.sampled:
+        squares, options = self._squares(grads), vars(optimizer)
+        scaler = reading.scalars(options["found_inf"], options.get("grad_scale")) if "found_inf" in options else None
+        is_clipped = observer.norms.clipped_at == observer.pass_count and not step.rounds
+        step.reads = StepReads(squares, observer.norms.clip_of(everyone.tracked) if is_clipped else None, scaler)
+        squares = None if scaler else squares  # the kernel deals with a gradient that is not finite
+        if observer.schedule.sampled:
             self._check_unfed(record, optimizer, group)
         if (
-            record.passes == context.passes
+            record.passes == observer.pass_count
             or record.has_unseen_writes
             or Status.FRESH not in map(status_of, group.tracked)
         ):
-            self._find_unseen_writes(record, group, totals)
-        record.passes, record.total = context.passes, totals
-        wanted = context.schedule.wanted
-        square = sum(totals) if totals and type(totals[0]) is float else None
-        norm = None if square is None else math.sqrt(square)
-        unclipped: tuple[float | None, bool | None] = norm, None
-        if (norm is None or finite.norms.clipped_at == context.passes) and not step.rounds:
-            unclipped = finite.norms.before_clipping(record.subject, everyone.tracked, measured)
+            self._find_unseen_writes(record, group, squares)
+        record.passes, record.squares, wanted = observer.pass_count, squares, observer.schedule.wanted
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
-            record.subject,
-            step.site,
-            leaves,
-            () if is_repeat else skipped,
-            frozen,
-            is_repeat,
-            rate_of(optimizer),
-            norm,
-            *unclipped,
+            record.subject, step.site, leaves, () if is_repeat else skipped, frozen, is_repeat, rate_of(optimizer)
         )
         step.rounds += 1
         record.steps += 1
-        if len(skipped) != record.skipped or (skipped and (wanted or context.schedule.sampled)):
+        if len(skipped) != record.skipped or (skipped and (wanted or observer.schedule.sampled)):
             record.skipped = len(skipped)
             bare = compress(everyone.items(), map(_paths_of, everyone.tracked))
             trainable = (one for one, x in bare if one.grad_state == NO_GRAD and x.requires_grad)
-            context.bindings.skipped(trainable, step.site, frame)
+            observer.bindings.skipped(trainable, step.site, frame)
         if probes := self._probes.active:
             step.probes = probes
             stepping = Stepping(optimizer, record, everyone, step.site, frame, step.rounds, skipped)
             self._probes.tell("before_step", stepping)
         if not everyone.tracked and step.done:
             return
+        check = finite.check(group, squares, step.site) if squares else None
         if record.is_pytorchs:
             self._apply(step, event, everyone.tracked)
-            if (square is None or not math.isfinite(square)) and (check := finite.check(group, totals, step.site)):
-                finite.report(check, list(check.counts)) if check.counts else finite.waiting.append(check)
+            if check:
+                finite.judge(check, is_applied=True)
         else:  # others may skip the update, or run backward themselves, so they are judged by what they did
-            step.withheld, step.check = event, finite.check(group, totals, step.site)
-        if context.news.has_news and (error := context.listener.publish()):
+            step.withheld, step.check = event, check
+        if observer.news.has_news and (error := observer.watch.publish()):
             raise ForProgram(error)
+
+    def _squares(self, grads: list[Any]) -> Pending[list[Any]] | None:
+        try:
+            return reading.squares(grads) if grads else None
+        except (MemoryError, torch.OutOfMemoryError):
+            self._observer.watch.unchecked(OUT_OF_MEMORY)
+            return None
 
     def _frozen(self, group: Group) -> tuple[Leaf, ...]:
         return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
 
     def _check_unfed(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, group: Group) -> None:
         """A gradient that was cleared may since have been filled through other tensors that share its memory."""
-        for tracked, tensor in group.items():
-            if tracked.status is _ZEROED and (grad := get_grad(tensor)) is not None and values.peak(grad):
-                tracked.is_captured = record.has_unseen_writes = True
-        if not record.steps and rate_of(optimizer) is None and rates_of(optimizer):
-            self._context.listener.unchecked("a learning rate that lives on an accelerator was not followed")
+        if (cleared := group.where(status is _ZEROED for status in map(status_of, group.tracked))).tracked:
+            peaks = reading.peaks(list(map(get_grad, cleared.tensors)))  # type: ignore[arg-type]
+            self._observer.queue.later([peaks], self._note_captured, record, cleared.tracked, peaks)
+        if not record.steps and rate_of(optimizer) is None and has_tensor_rate(optimizer):
+            self._observer.watch.unchecked("a learning rate that lives on an accelerator was not followed")
 
-    def _find_unseen_writes(self, record: TrackedOptimizer, group: Group, totals: list[object]) -> None:
+    def _note_captured(self, record: TrackedOptimizer, cleared: list[Tracked], peaks: Pending[list[Any]]) -> None:
+        if filled := [tracked for tracked, peak in zip(cleared, peaks.value()) if peak and not tracked.is_captured]:
+            set_all(filled, "is_captured", True)
+            record.has_unseen_writes = True
+            self._observer.emit(ev.GradWritten(leaves_of(filled), NOWHERE))
+
+    def _find_unseen_writes(self, record: TrackedOptimizer, group: Group, squares: Pending[list[Any]] | None) -> None:
         """New values can reach `.grad` with no pass in sight, and even with no rise in its version."""
-        context, statuses = self._context, set(map(status_of, group.tracked))
-        has_no_pass, written = record.passes == context.passes, [one for one in group.tracked if one.is_captured]
-        if has_no_pass and not written and record.total and statuses <= {Status.READ, Status.APPLIED}:
-            then, now = (sum(map(number_of, one)) for one in (record.total, totals))
-            written = group.tracked if abs(then - now) > 0 else []
+        observer, statuses = self._observer, set(map(status_of, group.tracked))
+        has_no_pass, written = record.passes == observer.pass_count, [one for one in group.tracked if one.is_captured]
         if written:
-            context.emit(ev.GradWritten(leaves_of(written), NOWHERE))
+            observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
+        elif has_no_pass and record.squares and squares and statuses <= {Status.READ, Status.APPLIED}:
+            observer.queue.later([squares], self._compare_squares, group.tracked, record.squares, squares)
         if has_no_pass and (written or Status.FRESH in statuses):
-            context.listener.unchecked(UNSEEN_PASSES)
+            observer.watch.unchecked(UNSEEN_PASSES)
+
+    def _compare_squares(self, tracked: list[Tracked], then: Pending[list[Any]], now: Pending[list[Any]]) -> None:
+        if abs(sum(filter(None, then.value())) - sum(filter(None, now.value()))) > 0:
+            self._observer.emit(ev.GradWritten(leaves_of(tracked), NOWHERE))
+            self._observer.watch.unchecked(UNSEEN_PASSES)
 
     def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
         if step.done is not None:
@@ -249,7 +266,22 @@ class Steps:
         for tracked in members:
             if tracked.status is not _ZEROED:
                 tracked.status = _APPLIED
-        self._context.emit(event)
+        observer, reads = self._observer, step.reads
+        observer.updated_after = observer.pass_count
+        needs = list(filter(None, (reads.clip.numbers if reads.clip else None, reads.squares, reads.scaler)))
+        observer.queue.later(needs, self._emit_step, event, reads)
+
+    def _emit_step(self, event: ev.Step, reads: StepReads) -> None:
+        is_skipped, scale = reads.scaler.value() if reads.scaler else (None, None)
+        if is_skipped:
+            return
+        if reads.squares and None in (squares := reads.squares.value()):
+            self._observer.watch.unchecked("some gradients could not be read, and were not checked for NaN")
+        if reads.squares and any(map(is_not, squares, _NONE)):
+            norm = math.sqrt(sum(filter(None, squares))) / (scale or 1.0)
+            unclipped, is_clipped = before_clipping(norm, reads.clip) if reads.clip else (norm, None)
+            event = replace(event, norm=norm, unclipped=unclipped, is_clipped=is_clipped)
+        self._observer.emit(event)
 
     def pause(self, frame: FrameType, by_closure: bool, was_active: bool) -> bool:
         """The optimizers' own work stops, as a closure or a pass begins. Tells whether an update is under way."""
@@ -258,10 +290,10 @@ class Steps:
             step.is_active |= was_active
             if step.members is not None and step.withheld and not by_closure:
                 if step.is_active:
-                    self._context.emit(ev.GradInspected(step.withheld.leaves))
+                    self._observer.emit(ev.GradInspected(step.withheld.leaves))
                 step.withheld, step.members, step.rounds = None, None, step.rounds - 1
             if step.members is not None:
-                self._finish_round(step, self._context.registry.living(step.members), frame, False)
+                self._finish_round(step, self._observer.registry.living(step.members), frame, False)
             if step.done:
                 step.done.clear()
         return any(step.rounds for step in steps)
@@ -280,17 +312,17 @@ class Steps:
             self._judge(step, optimizer, frame, len(steps) > 1)
             step.is_active = True
         if step.members is not None:
-            group, is_changed = self._context.optimizers.members(step.record, optimizer)
+            group, is_changed = self._observer.optimizers.members(step.record, optimizer)
             is_same = not is_changed and group.tracked is step.members
-            self._finish_round(step, group if is_same else self._context.registry.living(step.members), frame, True)
+            self._finish_round(step, group if is_same else self._observer.registry.living(step.members), frame, True)
         steps.pop()
         if steps:
             steps[-1].is_active = True
         else:
             del self.by_thread[thread]
-        if self._context.schedulers.by_id:
-            self._context.schedulers.stepped(optimizer)
-        if self._context.news.has_news and (error := self._context.listener.publish()):
+        if self._observer.schedulers.by_id:
+            self._observer.schedulers.stepped(optimizer)
+        if self._observer.news.has_news and (error := self._observer.watch.publish()):
             raise ForProgram(error)
         return bool(steps) and steps[-1].members is not None
 
@@ -306,9 +338,13 @@ class Steps:
         if (step.probes or self._probes.active) and (optimizer := step.record()) is not None:
             stepping = Stepping(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
             self._probes.tell("after_step", stepping, also=step.probes)
+            if is_over and self._observer.schedule.may_wait and not private.is_in_backward():
+                self._observer.queue.drain()  # the one wait of a sampled step, so that the rules can ask for more
+            if is_over:
+                self._probes.tell("before_forward", frame, also=step.probes)
         states = grad_states(list(map(get_grad, tensors)))
         if states != list(map(grad_state_of, tracked)):
-            step.record.total = None
+            step.record.squares = None
             for one, state in zip(tracked, states):
                 if state == NO_GRAD != one.grad_state:
                     self._changes.add(one, ev.GradCleared, step.site, True)
@@ -323,5 +359,4 @@ class Steps:
             leaves, skipped, frozen = (tuple(filter(chosen, part)) for part in parts)
             self._apply(step, replace(event, leaves=leaves, skipped=skipped, frozen=frozen), left)
             if step.check:
-                self._finite.waiting.append(step.check._replace(step=self._context.listener.current_step()))
-                self._finite.poll()
+                self._finite.judge(step.check, is_applied=False)

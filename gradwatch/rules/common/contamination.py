@@ -49,8 +49,8 @@ def measure(
         )
     if angle is not None or draft.count >= draft.measure_at + _MOST_TRIES:
         draft.measure_at = draft.count + max(_MOST_TRIES, draft.count // 4)
-        rule.withdraw(Measurement.GRAD_SAMPLES)
+        rule.withdraw(Measurement.VALUES, purpose="grad samples")
     else:
         leaves = list(draft.leaves)
-        rule.ask(Measurement.GRAD_SAMPLES, leaves[:: -(-len(leaves) // _MOST_LEAVES)], passes=16)
+        rule.ask(Measurement.VALUES, leaves[:: -(-len(leaves) // _MOST_LEAVES)], passes=16, purpose="grad samples")
     return angle

@@ -101,14 +101,18 @@ class MisplacedClip(Rule):
         pending = cohort.pending
         earlier, self._latest = self._latest, (event, pending[-1]) if pending else None
         if len(pending) > 1 and cohort.clipped_to == event.limit and (not earlier or earlier[1] is not pending[-2]):
-            self.ask(Measurement.CLIPS)
+            self._ask_for_size(event)
         if earlier and len(pending) > 1 and earlier[1] is pending[-2] and earlier[1].source is pending[-1].source:
             clip = earlier[0]
             if clip.site == event.site and clip.leaves == event.leaves and clip.limit is not None:
                 if (draft := self.incidents.get(clip.site.place)) is None or draft.count < 8:
-                    self.ask(Measurement.CLIPS)
+                    self._ask_for_size(event)
                 if clip.size is not None and clip.size > clip.limit:
                     self._partial = clip
+
+    def _ask_for_size(self, clip: ev.GradClipped) -> None:
+        if not clip.is_by_norm:  # a clip by norm always tells what it measured
+            self.ask(Measurement.VALUES, passes=16)
 
     def _record_partial(self, clip: ev.GradClipped, update: Update) -> None:
         lines = [
@@ -156,5 +160,3 @@ class MisplacedClip(Rule):
         if fact.step and fact.step.norm is not None and not draft.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
             draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
-        if draft.count < 8:
-            self.ask(Measurement.NORM, passes=-1 if draft.evidence else 64)

@@ -7,7 +7,6 @@ import math
 from gradwatch.ledger.facts import Applied, Clipped
 from gradwatch.ledger.records import Cohort
 from gradwatch.model import fixes
-from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
@@ -96,7 +95,6 @@ class ScaledGrad(Rule):
             )
             if fact.step.norm is not None and not draft.evidence:
                 draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
-            self.ask(Measurement.NORM, passes=-1 if draft.evidence else 16)
 
     def _draft(self, cohort: Cohort, verb: str, harm: TraceLine, advice: str) -> Draft:
         backward = cohort.pending[-1]

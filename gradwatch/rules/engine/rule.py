@@ -140,12 +140,13 @@ class Rule:
         """Does a warning or an error of the other rule replace this one's findings on the same tensors?"""
         return False
 
-    def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64) -> None:
-        """Have a measurement run in the next passes, in place of this rule's earlier request for it."""
-        self.outbox.request(Request(self.name, measurement, frozenset(leaves), self.ledger.backwards + passes))
+    def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64, purpose: str = "") -> None:
+        """Have a measurement run in the next passes, in place of this rule's earlier request for the same purpose."""
+        expires_at = self.ledger.backwards + passes if passes >= 0 else -1
+        self.outbox.request(Request(self.name, measurement, frozenset(leaves), expires_at, purpose))
 
-    def withdraw(self, measurement: Measurement) -> None:
-        self.ask(measurement, passes=-1)
+    def withdraw(self, measurement: Measurement, purpose: str = "") -> None:
+        self.ask(measurement, passes=-1, purpose=purpose)
 
     def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None) -> Draft:
         """Count one occurrence, at most once a step or `moment`, of the incident with this key."""

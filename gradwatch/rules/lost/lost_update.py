@@ -124,7 +124,7 @@ class LostUpdate(Rule):
                 self._rates.pop(optimizer, None)
             one = self._setbacks.get(optimizer) if self._setbacks else None
             if one and optimizer.steps == one.written_at + one.period and one.misses < _MOST_MISSES:
-                self.ask(Measurement.WEIGHTS, [one.leaf], passes=1)
+                self.ask(Measurement.VALUES, [one.leaf], passes=1, purpose="weights")
                 if one.count and not one.site:
                     self.ask(Measurement.WRITES, [one.leaf], passes=1)
 
@@ -144,7 +144,7 @@ class LostUpdate(Rule):
         if one and one.leaf in cohort.leaves and optimizer.steps > one.written_at and one.misses < _MOST_MISSES:
             one.written(optimizer.steps)
             one.misses += one.period < SHORTEST_PERIOD
-            self.ask(Measurement.WEIGHTS, [one.leaf], passes=1)
+            self.ask(Measurement.VALUES, [one.leaf], passes=1, purpose="weights")
 
     @on(UpdateMeasured)
     def measured(self, event: UpdateMeasured) -> None:
@@ -177,13 +177,13 @@ class LostUpdate(Rule):
         if wants_values:
             self.ask(Measurement.VALUES, passes=self._passes_for(1))
         if wants_changes:
-            self.ask(Measurement.CHANGES, optimizer.leaves[:64], self._passes_for(2))
+            self.ask(Measurement.VALUES, optimizer.leaves[:64], self._passes_for(2), purpose="changes")
         if event.changes and self._stuck:
             kept = sum(change.unchanged * leaf.size for leaf, change in event.changes.items())
             for stuck in self._stuck.values():
                 if stuck.optimizer is optimizer:
                     stuck.share = kept / max(sum(leaf.size for leaf in event.changes), 1)
-            self.withdraw(Measurement.CHANGES)
+            self.withdraw(Measurement.VALUES, purpose="changes")
 
     def _passes_for(self, steps: int) -> int:
         return steps * -(-self.ledger.backwards // max(self.ledger.step, 1))

@@ -97,9 +97,9 @@ class GhostUpdate(Rule):
         draft = self.record(update.site.place, leaves, lambda: _draft(*moved[0], update, optimizer))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
             draft.evidence = f"step {update.step} moved them by up to {max(changes):.2%} of their size (from a sample)"
-            self.withdraw(Measurement.CHANGES)
+            self.withdraw(Measurement.VALUES, purpose="changes")
         elif not draft.evidence and draft.count < 8:
-            self.ask(Measurement.CHANGES, leaves[:64], passes=8)
+            self.ask(Measurement.VALUES, leaves[:64], passes=8, purpose="changes")
 
     def is_standing(self, draft: Draft) -> bool:
         first, times = self._first[draft.site]

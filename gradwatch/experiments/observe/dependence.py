@@ -1,0 +1,183 @@
+"""Runs the experiments that ask what depends on what, on a few early passes from each backward site."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwatch.experiments import events as ex
+from gradwatch.experiments.observe import entries, future, samples
+from gradwatch.experiments.observe.safety import CannotRun
+from gradwatch.experiments.observe.sweep import Grads, Sweeps
+from gradwatch.model import losses
+from gradwatch.model.events import Event
+from gradwatch.model.graph import Op, PassGraph
+from gradwatch.model.subjects import Line, Site
+from gradwatch.observe import devices, plain_graph, private, values
+from gradwatch.observe.probes.graphs import Graphs
+from gradwatch.observe.probes.probe import Probe, Trigger
+from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_MOST_NODES = 30_000
+_MOST_SITES = 16
+_LONGEST_WAIT = 256
+"""For a site's further passes, counted in passes from any site."""
+
+
+class _Pass(NamedTuple):
+    """A graph that is ready for extra passes."""
+
+    graph: PassGraph
+    sweeps: Sweeps
+    firsts: Sequence[entries.Entry]
+    outputs: Sequence[Tensor]
+    keeps_graph: bool
+
+
+class Dependence(Probe):
+    triggers = (Trigger.NEW_GRAPH,)
+    needed_by = ex.ON_THE_GRAPH
+
+    def __init__(self, observer: Observer, rerun: ex.Rerun) -> None:
+        super().__init__(observer)
+        self._rerun = rerun
+        self._passes: Counter[Line] = Counter()
+        self._until = 0
+        self._put_off: set[Line] = set()
+        """The sites whose experiments would run the program's own code."""
+        self._kept: _Pass | None = None
+
+    def before_backward(self, running: Running) -> None:
+        site = running.shape.site
+        if site.place not in self._passes:
+            if len(self._passes) >= _MOST_SITES:
+                self.observer.watch.unchecked(f"experiments ran only at the first {_MOST_SITES} calls of `backward()`")
+                return
+            self._until = running.number + _LONGEST_WAIT
+        self._passes[site.place] += 1
+        if min(self._passes.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
+            self.stay()
+        else:
+            self.leave()
+        if self._passes[site.place] in ex.TESTED_PASSES:
+            with self._skipping(site, ex.ON_THE_GRAPH):
+                self._try(self._prepare(running), ex.TESTED_PASSES.index(self._passes[site.place]))
+
+    def _try(self, prepared: _Pass, trial: int) -> None:
+        if not prepared.sweeps.runs_the_program:
+            self._experiment(prepared, trial, ex.ON_THE_GRAPH)
+        elif self._rerun is ex.Rerun.AT_ONCE:
+            with self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
+                self._experiment(prepared, trial, ex.ON_THE_GRAPH)
+            self.observer.queue.drain()
+            self.observer.watch.save_progress()
+        else:
+            self._put_off.add(prepared.graph.site.place)
+            raise CannotRun(ex.NEEDS_DRY_RUN)
+
+    def stopping(self, running: Running) -> None:
+        if self._rerun is ex.Rerun.AFTER_THE_END and running.shape.site.place in self._put_off:
+            with self._skipping(running.shape.site, ex.ON_THE_GRAPH):
+                self._kept = self._prepare(running)
+
+    def late_work(self) -> list[Callable[[], None]]:
+        """Give the experiments that have waited for the watch to end."""
+        kept, self._kept = self._kept, None
+
+        def experiment(prepared: _Pass) -> None:
+            with private.without_torch_function(), self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
+                self._experiment(prepared, 0, ex.ON_THE_GRAPH)
+                for trial in range(1, len(ex.TESTED_PASSES)):  # one batch is enough to try other positions
+                    self._experiment(prepared, trial, [ex.LEAKED_LABEL])
+
+        return [] if kept is None else [functools.partial(experiment, kept)]
+
+    @contextmanager
+    def _skipping(self, site: Site, names: Collection[str]) -> Iterator[None]:
+        """Turn the block's `CannotRun`, or its want of memory, into a skip of these experiments."""
+        try:
+            yield
+        except (CannotRun, MemoryError, torch.OutOfMemoryError) as error:
+            reason = str(error) if isinstance(error, CannotRun) else "there is not enough memory for an extra pass"
+            for name in names:
+                self.observer.emit(ex.NotRun(name, site, reason))
+
+    def _prepare(self, running: Running) -> _Pass:
+        outputs = _check(running)
+        given = self.observer.probes.get(Graphs).given
+        graph, nodes = plain_graph.read(self.observer, running, _MOST_NODES, given, may_wait=True)
+        if not (firsts := entries.find(graph)):
+            raise CannotRun("no layer takes a batch of data")
+        sweeps = Sweeps(graph, nodes, outputs, [entry.op for entry in firsts])
+        return _Pass(graph, sweeps, firsts, outputs, running.call.keeps_graph)
+
+    def _experiment(self, prepared: _Pass, trial: int, names: Collection[str]) -> None:
+        graph, sweeps, firsts, outputs, keeps_graph = prepared
+        device = outputs[0].device
+        trained: dict[Op, Grads] = {}
+        if is_scalar := len(outputs) == 1 and outputs[0].numel() == 1:
+            also = [term.op for term in losses.class_terms(graph)]
+            trained = sweeps.run({graph.roots[0]: _ones(outputs[0], graph.roots[0])}, also=also)
+
+        def rows() -> ex.RowsTested:
+            if not is_scalar or keeps_graph:
+                raise CannotRun("the pass may be only one part of the batch's loss")
+            return _rows(graph, sweeps, firsts, trained)
+
+        inputs = future.next_token_inputs(graph, trained)
+        measures: dict[str, Callable[[], Event]] = {
+            ex.LEAKED_LABEL: lambda: future.measure(graph, sweeps, firsts, inputs, trained, trial, device),
+            ex.MIXED_SAMPLES: lambda: samples.measure(graph, sweeps, firsts, trial, device, next(iter(inputs), None)),
+            ex.UNUSED_SAMPLES: rows,
+        }
+        for name in names:
+            with self._skipping(graph.site, [name]):
+                self.observer.emit(measures[name]())
+
+
+def _check(running: Running) -> Sequence[Tensor]:
+    """Gives the pass's outputs, if it is safe to go through its graph once more."""
+    names, outputs = {kind.__name__ for kind in running.graph.kinds}, running.call.outputs
+    if private.COMPILED_NODE in names or running.call.is_compiled or private.is_autograd_compiled():
+        raise CannotRun("the graph is compiled")
+    if private.REENTRANT_NODE in names:
+        raise CannotRun("a reentrant checkpoint cannot be gone through twice; `use_reentrant=False` can")
+    if private.is_intercepted():
+        raise CannotRun("a dispatch mode or a tracer would see the extra passes")
+    if not private.CAN_SEE_SAVED_HOOKS:
+        raise CannotRun("this version of torch does not show saved-tensor hooks")
+    if not running.graph.roots or not all(isinstance(one, Tensor) and values.is_ordinary(one) for one in outputs):
+        raise CannotRun("the loss is not a plain tensor with a graph")
+    leaves = running.graph.leaves
+    if not devices.has_values(outputs[0]):
+        raise CannotRun("its device has no values to read")
+    if not all(map(values.is_ordinary, leaves)) or any(one is None for one in values.each_readable(leaves)):
+        raise CannotRun("the model is sharded, or its weights are not plain tensors")
+    if len(running.graph.nodes) > _MOST_NODES:
+        raise CannotRun(f"the graph has more than {_MOST_NODES:,} nodes")
+    return outputs
+
+
+def _ones(loss: Tensor, root: Op) -> Grads:
+    return [torch.ones_like(loss) if index == loss.output_nr else None for index in range(len(root.shapes))]
+
+
+def _rows(graph: PassGraph, sweeps: Sweeps, firsts: Sequence[entries.Entry], found: dict[Op, Grads]) -> ex.RowsTested:
+    rows = []
+    for entry in firsts:
+        sizes = entry.sizes(found[entry.op], sweeps.nodes[entry.op]) if entry.op in found else None
+        if sizes is not None and sizes.any() and not entries.is_shared(graph, entry):
+            each = (ex.Rows(size, frozenset(entries.reached(sizes, axis, 0.0))) for axis, size in enumerate(entry.rows))
+            rows.append(tuple(each))
+    if not rows:
+        raise CannotRun("no gradient reaches a batch of two or more inputs")
+    return ex.RowsTested(graph, tuple(rows))

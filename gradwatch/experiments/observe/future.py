@@ -1,0 +1,147 @@
+"""Measures whether the prediction at a position depends on the input token that is its label."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gradwatch.experiments.events import FutureTested
+from gradwatch.experiments.observe.crossings import Crossings
+from gradwatch.experiments.observe.entries import Entry, magnitude
+from gradwatch.experiments.observe.safety import CannotRun
+from gradwatch.experiments.observe.seeds import Prediction
+from gradwatch.experiments.observe.sweep import Grads, Sweeps
+from gradwatch.model import losses
+from gradwatch.model.graph import LAYOUT, Op, PassGraph, source_of, squeezed
+from gradwatch.model.losses import Alignment
+
+_PLACES = (0.5, 0.3, 0.7, 0.4)
+"""How far along the sequence each trial looks."""
+_NOISE = 1e-4
+_MOST_SLOTS = 16
+"""A sequence may be compressed into so many vectors, as well as into one."""
+
+
+def next_token_inputs(graph: PassGraph, trained: Mapping[Op, Grads]) -> list[Alignment]:
+    """Of the first term whose labels are later tokens of an input: all the inputs that they follow."""
+    for term in losses.class_terms(graph):
+        grad = trained.get(term.op, [None])[0]
+        is_trained = None if grad is None or term.op.size == 1 else (magnitude(grad) > 0).flatten().tolist()
+        found = list(losses.alignments(graph, term, is_trained))
+        if any(one.shift > (losses.first_position(one) or (0, None))[0] for one in found):
+            return sorted(found, key=lambda one: one.shift == 0)
+    return []
+
+
+def measure(
+    graph: PassGraph,
+    sweeps: Sweeps,
+    entries: Sequence[Entry],
+    inputs: Sequence[Alignment],
+    trained: Mapping[Op, Grads],
+    trial: int,
+    device: torch.device,
+) -> FutureTested:
+    if not inputs:
+        if any(term.op.labels is None for term in losses.class_terms(graph)[:1]):
+            raise CannotRun("the labels could not be read")
+        raise CannotRun("the labels are not the next tokens of a sequence that the model is given")
+    first = inputs[0]
+    inputs = [one for one in inputs if one.sequences == first.sequences and one.is_time_first == first.is_time_first]
+    position, sequences = _choose(inputs, trained.get(first.term.op, [None])[0], _PLACES[trial % len(_PLACES)])
+    chosen = torch.zeros(math.prod(first.term.rows), device="cpu")
+    chosen[[first.label_at(sequence, position) for sequence in sequences]] = 1
+    seeds = sweeps.edge(first.term.op, 0, Prediction.of(first.term).seed(chosen, device))
+
+    def shares(found: Mapping[Op, Grads]) -> list[float]:
+        """Of the input that leaks least: a model that copies sees its source, and must not see its target."""
+        each = [_shares(one, _sizes(graph, sweeps, entries, one, found), position, sequences) for one in inputs]
+        return min((one for one in each if one), key=statistics.median, default=[])
+
+    if not (measured := shares(sweeps.run(seeds))):
+        raise CannotRun("no gradient reaches the embedded tokens")
+    leaking = sum(share > _NOISE for share in measured)
+    result = FutureTested(graph, position, len(measured), leaking, statistics.median(measured))
+    if not leaking:
+        return result
+    crossings = Crossings(graph, first.input_length, range(position + max(first.shift, 1)), is_time=True)
+    sweeps.run(seeds, crossings)
+    is_pooled = not any(share > _NOISE for share in shares(sweeps.run(seeds, _WithoutPooled(graph, first))))
+    return result._replace(is_pooled=is_pooled, crossings=tuple(crossings.found))
+
+
+def _choose(inputs: Sequence[Alignment], grad: Tensor | None, place: float) -> tuple[int, list[int]]:
+    """A position, and the sequences that are trained there on a token other than the one before."""
+    first = inputs[0]
+    labels = first.term.op.labels
+    wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
+    is_trained = None if grad is None or first.term.op.size == 1 else (magnitude(grad) > 0).flatten().tolist()
+    given, length = first.tokens.labels.values, min(min(one.length, one.input_length - one.shift) for one in inputs)
+    for position in sorted(range(length), key=lambda at: abs(at - place * length)):
+        sequences = []
+        for sequence in range(first.sequences):
+            label, token = first.label_at(sequence, position), first.token_at(sequence, position + first.shift)
+            if label < len(wanted) and token < len(given) and (is_trained is None or is_trained[label]):
+                before = given[first.token_at(sequence, max(position + first.shift - 1, 0))]
+                sequences += [sequence] * (ignored != wanted[label] == given[token] != before)
+        if sequences:
+            return position, sequences
+    raise CannotRun("no position is trained on its next token")
+
+
+def _sizes(
+    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], one: Alignment, found: Mapping[Op, Grads]
+) -> list[float]:
+    """The gradient on each token. For a frozen embedding, the first trained layers stand in."""
+    shape = one.tokens.labels.shape
+    if one.tokens.embedding is None and len(set(graph.given)) > 1:
+        raise CannotRun("the embeddings of several inputs are frozen")
+    total = torch.zeros(math.prod(shape), device="cpu")
+    for entry in entries:
+        is_own = entry.op is one.tokens.embedding or (
+            one.tokens.embedding is None and entry.rows in (shape, shape[::-1])
+        )
+        if is_own and entry.op in found and (sizes := entry.sizes(found[entry.op], sweeps.nodes[entry.op])) is not None:
+            total += (sizes if entry.rows == shape else sizes.T).flatten().cpu()
+    return total.tolist()
+
+
+def _shares(one: Alignment, sizes: list[float], position: int, sequences: list[int]) -> list[float]:
+    totals = {row: sum(sizes[one.token_at(row, at)] for at in range(one.input_length)) for row in sequences}
+    return [sizes[one.token_at(row, position + one.shift)] / total for row, total in totals.items() if total]
+
+
+def _is_drawn(total: Op) -> bool:
+    """Is it `mean + noise * scale`, with a scale that has been made positive?"""
+    products = (one for one in total.operands if one.name == "Mul" and None in one.inputs and one.operands)
+    scales = (source_of(one.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"}) for one in products)
+    return len(total.operands) == 2 and any(one.name in ("Exp", "Softplus", "Sqrt") for one in scales)
+
+
+class _WithoutPooled:
+    """Stops the gradient at each vector that stands for a whole sequence or batch, and at each sampled latent."""
+
+    def __init__(self, graph: PassGraph, one: Alignment) -> None:
+        counts: Counter[object] = Counter()
+        for op in graph.ops:
+            counts[op.name, op.shape] += len(op.shapes) if op.name == "Unbind" else 1
+        # A loop over time has such vectors too, but one for each position.
+        rare = (op for op in graph.ops if counts[op.name, op.shape] < max(one.input_length - 2, 2))
+        vectors = (op for op in rare if losses.is_pooled(op.shape, one.sequences) or len(squeezed(op.shape)) == 1)
+        self._pooled = {op for op in vectors if not op.is_recurrent}
+        last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < one.input_length)
+        width = one.tokens.embedding.shape[-1] if one.tokens.embedding else 0
+        few = {(one.sequences, count, width) for count in range(2, min(one.input_length // 4, _MOST_SLOTS) + 1)}
+        self._pooled.update(op for op in graph.named("Slice") if op.shape in few and counts[op.name, op.shape] == 1)
+        self._pooled.update(last_states, filter(_is_drawn, graph.named("Add")))
+
+    def arrive(self, op: Op, grads: Grads) -> Grads:
+        return [None] * len(grads) if op in self._pooled else grads
+
+    def leave(self, op: Op, grad: Tensor) -> Tensor | None:
+        return grad

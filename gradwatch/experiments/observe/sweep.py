@@ -1,0 +1,210 @@
+"""An extra backward pass, in which we call the nodes ourselves.
+
+It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas and frees saved tensors. A node that
+is called directly does none of that, and we get to see, and may change, the gradient on every edge.
+"""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from gradwatch.experiments.observe import safety
+from gradwatch.experiments.observe.safety import CannotRun
+from gradwatch.model.errors import own_failure
+from gradwatch.model.graph import Op, PassGraph
+from gradwatch.observe import private, values
+from gradwatch.observe.graph import saved_tensors
+from gradwatch.observe.private import Node
+
+Grads = list[Tensor | None]
+"""One for each result of an operation."""
+_FOREIGN = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|c10d|cppnode|cppfunction", re.IGNORECASE)
+"""Matches the names of collectives, and of nodes that an extension has written in C++."""
+_IDENTITIES = (private.MODULE_HOOK_NODE, private.DDP_NODE)
+
+
+class Visitor(Protocol):
+    def arrive(self, op: Op, grads: Grads) -> Grads:
+        """Gives the gradients of the operation's results, as they are to be used."""
+
+    def leave(self, op: Op, grad: Tensor) -> Tensor | None:
+        """Gives the gradient of one of its operands, as it is to be passed on."""
+
+
+class _Done(Exception):
+    pass
+
+
+class _Gate(torch.autograd.Function):
+    """Runs a sweep as the first node of a real task, and ends the task before it can run another.
+
+    Within a task, nodes skip the gradients of weights that it does not need, and a checkpoint is recomputed only once.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, work: Callable[[], None], *outputs: Tensor) -> Tensor:
+        ctx.work = work
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        vars(ctx).pop("work")()
+        raise _Done
+
+
+class Sweeps:
+    """Runs extra passes between the loss and some first layers. It raises `CannotRun` where none can be run."""
+
+    def __init__(
+        self, graph: PassGraph, nodes: Mapping[Op, Node], outputs: Sequence[Tensor], ends: Collection[Op]
+    ) -> None:
+        self.nodes, self._outputs, self._ends = nodes, outputs, set(ends)
+        self.order = _top_down(graph, ends)
+        self._members = set(self.order)
+        self.runs_the_program = any([_runs_the_program(nodes[op]) for op in self.order])
+        """Whether a pass would run code that is not PyTorch's, whose effects cannot be undone."""
+
+    def run(
+        self, seeds: Mapping[Op, Grads], visitor: Visitor | None = None, also: Collection[Op] = ()
+    ) -> dict[Op, Grads]:
+        """Gives the gradients that reach the first layers' results, and those of `also`."""
+        found: dict[Op, Grads] = {}
+        failures: list[Exception] = []
+
+        def work() -> None:
+            try:
+                found.update(self._sweep(dict(seeds), visitor, {*self._ends, *also}))
+            except Exception as error:
+                failures.append(error)
+
+        try:
+            with (
+                torch.autograd.set_detect_anomaly(False),
+                torch.enable_grad(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                gate = _Gate.apply(work, *self._outputs)  # type: ignore[no-untyped-call]
+                private.run_engine(gate, [GradientEdge(self.nodes[op], 0) for op in self._ends])
+        except _Done:
+            pass
+        if failures:
+            raise failures.pop()
+        return found
+
+    def edge(self, op: Op, index: int, grad: Tensor) -> dict[Op, Grads]:
+        """The seeds that put this gradient on one of an operation's operands."""
+        seeds: dict[Op, Grads] = {}
+        self._add(seeds, op, index, grad, None)
+        return seeds
+
+    def _sweep(self, waiting: dict[Op, Grads], visitor: Visitor | None, wanted: set[Op]) -> dict[Op, Grads]:
+        found = {}
+        for op in self.order:
+            if (grads := waiting.pop(op, None)) is None:
+                continue
+            grads = visitor.arrive(op, grads) if visitor else grads
+            if op in wanted:
+                found[op] = grads
+            if self._members.isdisjoint(op.operands) or all(grad is None for grad in grads):
+                continue
+            for index, (operand, grad) in enumerate(zip(op.inputs, self._call(op, grads))):
+                if grad is not None and operand in self._members:
+                    self._add(waiting, op, index, grad, visitor)
+        return found
+
+    def _add(self, waiting: dict[Op, Grads], op: Op, index: int, grad: Tensor, visitor: Visitor | None) -> None:
+        """As the engine would: it undoes a broadcast, and casts."""
+        (node, result), operand = self.nodes[op].next_functions[index], op.inputs[index]
+        try:
+            grad = grad.to_dense().sum_to_size(op.input_shapes[index]).to(private.result_dtype(node, result))
+        except RuntimeError as error:
+            raise CannotRun(f"the gradient of `{op.name}` does not fit its operand") from error
+        if operand and (kept := visitor.leave(op, grad) if visitor else grad) is not None:
+            grads = waiting[operand] = list(waiting.get(operand) or [None] * len(operand.shapes))
+            grads[result] = kept if (earlier := grads[result]) is None else earlier + kept
+
+    def _call(self, op: Op, grads: Grads) -> Sequence[Tensor | None]:
+        node = self.nodes[op]
+        if type(node).__name__ in _IDENTITIES:
+            return grads
+        if is_batch_norm(op):  # it mixes the samples by design
+            return grads[:1]
+        try:
+            made = _call_custom(op, node, grads) if private.is_custom(node) else node(*grads)
+        except own_failure() as error:
+            raise CannotRun(f"the backward of `{op.name}` raised {type(error).__name__} in an extra pass") from None
+        return made if isinstance(made, tuple) else (made,)
+
+
+def _runs_the_program(node: Node) -> bool:
+    """Would calling the node run a custom backward, a checkpoint or a saved-tensor hook?"""
+    name = type(node).__name__
+    is_custom = private.is_custom(node) and name not in _IDENTITIES
+    if is_custom and (
+        safety.runs_a_pass(function := private.function_of(node))
+        or getattr(function, "clear_saved_tensors_on_access", False)
+    ):
+        raise CannotRun(f"the backward of `{function.__name__}` cannot be run twice")
+    has_hooks = any(getattr(hook, "__module__", "") != "torch.autograd.graph" for hook in private.unpack_hooks(node))
+    runs_the_program = is_custom or has_hooks or bool(_FOREIGN.search(name))
+    if runs_the_program and safety.is_distributed():
+        raise CannotRun("an extra pass could wait for another rank")
+    if any(_is_freed(tensor) for _, tensor in saved_tensors(node)):
+        raise CannotRun("the program has freed the memory of a tensor that backward needs")
+    return runs_the_program
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """Has its storage been shrunk, as offloading does until a hook fills it again? Reading it would crash."""
+    is_stored = values.is_ordinary(tensor) and tensor.numel() > 0 and private.has_storage(tensor)
+    return is_stored and not tensor.untyped_storage().nbytes()
+
+
+def is_batch_norm(op: Op) -> bool:
+    """An instance norm is one too, with a batch of one."""
+    return "BatchNorm" in op.name and op.shape[0] > 1 and op.input_shapes[0] == op.shape
+
+
+def _call_custom(op: Op, node: Node, grads: Grads) -> tuple[Tensor | None, ...]:
+    """A Function returns a gradient for each argument, and its node has an edge for each tensor."""
+    device = next(grad.device for grad in grads if grad is not None)
+    given = [
+        torch.zeros(shape, dtype=private.result_dtype(node, index), device=device) if grad is None else grad.clone()
+        for index, (grad, shape) in enumerate(zip(grads, op.shapes))
+    ]
+    made = node.apply(*given)
+    needed = (
+        grad
+        for grad, is_needed in zip(made if isinstance(made, tuple) else (made,), node.needs_input_grad)
+        if is_needed
+    )
+    # A copy, since it may be a buffer that the next call fills again.
+    copies = iter([None if grad is None else grad.detach().clone() for grad in needed])
+    return tuple(next(copies, None) if operand else None for operand in op.inputs)
+
+
+def _top_down(graph: PassGraph, ends: Collection[Op]) -> list[Op]:
+    """The operations that depend on these, each before its operands, and otherwise the latest first."""
+    members = dict.fromkeys(ends)
+    waiting = list(members)
+    for op in waiting:
+        waiting += (user for user in graph.users(op) if user not in members)
+        members.update(dict.fromkeys(graph.users(op)))
+    users = Counter({op: len(graph.users(op)) for op in members})
+    ranks = {op: (-op.order, index) for index, op in enumerate(waiting)}
+    ready, order = sorted(ranks[op] for op in members if not users[op]), []
+    while ready:
+        order.append(op := waiting[heapq.heappop(ready)[1]])
+        for operand in members.keys() & op.operands:
+            users[operand] -= 1
+            if not users[operand]:
+                heapq.heappush(ready, ranks[operand])
+    return order

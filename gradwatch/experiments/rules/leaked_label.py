@@ -1,0 +1,125 @@
+"""`leaked-label`"""
+
+from __future__ import annotations
+
+from gradwatch.experiments.events import FutureTested, NotRun
+from gradwatch.experiments.rules.outcomes import Outcomes
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.graph import RECURRENT, Op, PassGraph
+from gradwatch.rules.engine.rule import Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective.sightings import Sightings
+
+_NEARBY = 24
+"""Operations between an attention's products and its softmax."""
+_CAUSES = {
+    "attention": (
+        "attention reaches later positions",
+        "give it a causal mask, or `is_causal=True`; check the mask's diagonal, and whether `True` hides or shows",
+    ),
+    "recurrent": (
+        "a recurrent layer reads later positions first",
+        "a model that predicts the next token cannot be `bidirectional`; check `batch_first` too",
+    ),
+    "convolution": (
+        "a convolution reaches later positions",
+        "pad only on the left, by `(kernel_size - 1) * dilation`",
+    ),
+    "other": ("later positions reach earlier ones", "make this operation causal, or shift the labels past its reach"),
+}
+
+
+class LeakedLabel(Rule):
+    name = "leaked-label"
+    group = "Experiments"
+    severity = "warning"
+    summary = """
+        A prediction depends on the very input token that it is to predict.
+    """
+    why = """
+        A model that predicts the next token is given the whole sequence at once, and only a mask keeps each position
+        from reading the answer. If that leaks, the loss looks better than it should, and the model is useless when it
+        has to generate.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        embed, head = nn.Embedding(20, 8), nn.Linear(8, 20)
+        optimizer = torch.optim.SGD([*embed.parameters(), *head.parameters()], lr=0.1)
+        visible = torch.ones(10, 10, dtype=torch.bool).tril(diagonal=1)
+        for _ in range(5):
+            text = torch.randint(20, (4, 11))
+            h = embed(text[:, :-1])
+            h = h + nn.functional.scaled_dot_product_attention(h, h, h, attn_mask=visible)
+            loss = nn.functional.cross_entropy(head(h).flatten(0, 1), text[:, 1:].flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace("diagonal=1", "diagonal=0")
+    limits = """
+        It runs only with [experiments](check.md), and only where 98% of the labels that are trained on equal a later
+        token of an embedded input. So masked language models, taggers and the untrained prefix of a prefix model are
+        left out. It warns if, at a tested position, the predictions of at least half the sequences have a gradient on
+        the token that is their label, of more than 1e-4 of that on their whole sequence. Where the labels follow
+        several inputs, as when an encoder-decoder copies, each of them has to leak. A model that is meant to copy, and
+        feeds both sides from one call of its embedding, looks like a decoder with an unmasked memory and is warned of.
+
+        It is a note where fewer sequences leak, and where the label passes only through a sampled latent or one or a
+        few vectors for the whole sequence: an autoencoder does that on purpose, and a pooled context by mistake.
+        BatchNorm's statistics are held fixed. Three positions are tested, and a leak through an operation that has no
+        gradient is not seen. With a frozen embedding, only the layers from the first trained one on are tested.
+    """
+    evidence = """
+        How many sequences leak, and the label's share of the gradient.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self.outcomes = Outcomes(self.name)
+        self._sightings = Sightings(self)
+
+    @on(NotRun)
+    def not_run(self, event: NotRun) -> None:
+        self.outcomes.not_run(event)
+
+    @on(FutureTested)
+    def tested(self, event: FutureTested) -> None:
+        graph = event.graph
+        if not event.leaking:
+            self._sightings.all_well(graph)
+            self.outcomes.add(graph.site, "passed", "no position sees its future")
+            return
+        kind, op = _cause(graph, event.crossings[-1].op) if event.crossings else ("other", Op(""))
+        cause, advice = _CAUSES[kind]
+        message = "the prediction at a position depends on the token that it is to predict"
+        if event.is_pooled:
+            cause = "the label passes through a summary of the whole sequence, or a sampled latent"
+            advice = "that is right for an autoencoder; in a language model, pool only over earlier positions"
+        lines = [TraceLine("leak", cause, op.site)]
+        draft = self._sightings.draft(graph, op, f"{message}: {cause}", advice, lines)
+        draft.evidence = (
+            f"at position {event.position:,}, {event.leaking:,} of {event.sequences:,} sequences leak, "
+            f"and the label gets {100 * event.share:.2g}% of the gradient"
+        )
+        if event.is_pooled or 2 * event.leaking < event.sequences:
+            draft.severity = "note"
+            self.outcomes.undecided(graph.site, "a label reaches its prediction in a way that may be meant")
+        else:
+            self.outcomes.add(graph.site, "failed", "a position sees its label")
+        self._sightings.add(graph, draft, draft.severity)
+
+
+def _cause(graph: PassGraph, op: Op) -> tuple[str, Op]:
+    """For attention that is written out, the softmax is nearer to the mask than the products are."""
+    if op.is_recurrent or op.name in RECURRENT:
+        return "recurrent", op
+    if op.name.startswith("ScaledDotProduct") or op.module == "MultiheadAttention":
+        return "attention", op
+    if op.name in ("Convolution", "ConstantPadNd"):
+        return "convolution", op
+    if op.name in ("Bmm", "Baddbmm", "Mm"):
+        nearby = [one for one in graph.named("Softmax", "SafeSoftmax") if abs(one.order - op.order) <= _NEARBY]
+        if softmax := min(nearby, key=lambda one: abs(one.order - op.order), default=None):
+            return "attention", softmax
+    return "other", op

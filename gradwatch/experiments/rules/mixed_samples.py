@@ -1,0 +1,210 @@
+"""`mixed-samples`"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from gradwatch.experiments.events import NEEDS_DRY_RUN, Crossing, NotRun, SamplesTested, Split
+from gradwatch.experiments.rules.outcomes import Outcomes
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.graph import RESHAPES, Op, PassGraph, below, squeezed
+from gradwatch.model.subjects import Line, Site
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective.sightings import Sightings
+
+_BATCH_FIRST = "give the layer `batch_first=True` for (batch, time, features), or else transpose its input"
+_PERMUTE = "a `view` or `reshape` keeps the elements in their order; swap the axes with `permute` or `transpose` first"
+_ROUTING = frozenset({"Topk", "Sort", "T", "Transpose", "Permute", "Mm", "Bmm"})
+
+
+class _Slip(NamedTuple):
+    op: Op
+    cause: str
+    advice: str
+    is_certain: bool = True
+
+
+class MixedSamples(Rule):
+    name = "mixed-samples"
+    group = "Experiments"
+    severity = "warning"
+    summary = """
+        One sample's prediction depends on another sample, through a wrong axis or a reshape.
+    """
+    why = """
+        A recurrent or attention layer without `batch_first` takes the batch for the sequence. A `view` in place of a
+        `permute` deals one sample's values out to others. The shapes still fit and the loss still falls, but each
+        prediction depends on whatever else is in the batch.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+        rnn, head = nn.GRU(3, 8, batch_first=False), nn.Linear(8, 2)
+        optimizer = torch.optim.SGD([*rnn.parameters(), *head.parameters()], lr=0.1)
+        for _ in range(5):
+            x, y = torch.randn(16, 5, 3), torch.randint(2, (16,))
+            states, _ = rnn(x)
+            loss = nn.functional.cross_entropy(head(states[:, -1]), y)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace("batch_first=False", "batch_first=True")
+    limits = """
+        It runs only with [experiments](check.md), on the first term of the loss whose predictions can be matched with a
+        batch. The samples are independent if, along some axis, the predictions of a few reach only their own inputs.
+        Where the labels are the next tokens, that has to be the axis of the sequences. BatchNorm, and a mean, sum,
+        variance, norm or maximum over the batch, are held fixed.
+
+        It warns only if every operation that mixes the samples is one of these slips: `nn.RNN`, `nn.GRU`, `nn.LSTM` or
+        `nn.MultiheadAttention`, also inside a Transformer layer, runs along the samples while it takes another axis of
+        more than one element for its batch; a `view` or `reshape` moves values between samples, in the graph or on the
+        way to the first layer; or a softmax runs over the samples of a tensor that has another axis too. That has to be
+        seen in two of the tested batches, unless only one was tested. A model with no batch at all, whose layer is
+        meant to run along the predictions and takes a second axis for its batch, cannot be told apart and gets the
+        warning.
+
+        It is a note where such a layer gets its rows as one sequence or set, with no batch; where another layer of its
+        class runs along the other axis, as in axial attention; and for a softmax over a single column. Any other model
+        that labels each position and is independent along its second axis gets a note too: that is right for time-first
+        data, and a tagger that lacks `batch_first` looks the same.
+
+        It keeps silent, and the experiment counts as skipped, where samples also meet in any other way: a matrix
+        product, as with in-batch negatives or attention written by hand; an index or a scatter, as in mixup, graph
+        networks and memory banks; or a softmax that routes samples to experts.
+    """
+    evidence = """
+        On how many samples' inputs the predictions of a few depend.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self.outcomes = Outcomes(self.name)
+        self._sightings = Sightings(self)
+        self._trials: Counter[Line] = Counter()
+        self._sites: dict[Draft, Line] = {}
+
+    def is_standing(self, draft: Draft) -> bool:
+        """Sizes can agree by chance in one batch, and so make other rows pass for samples."""
+        return draft.count > 1 or self._trials[self._sites[draft]] == 1
+
+    @on(NotRun)
+    def not_run(self, event: NotRun) -> None:
+        self.outcomes.not_run(event)
+        self._trials[event.site.place] += event.experiment == self.name
+        self._settle(event.site)
+
+    def _settle(self, site: Site) -> None:
+        """The outcome follows the finding, which a later batch can confirm or withdraw."""
+        drafts = [draft for draft, place in self._sites.items() if place == site.place and not draft.severity]
+        if any(map(self.is_standing, drafts)):
+            self.outcomes.add(site, "failed", "samples depend on each other")
+        elif drafts:
+            self.outcomes.withdraw(site.place)
+            reason = "the samples met in only one of the tested batches"
+            self.outcomes.undecided(site, NEEDS_DRY_RUN if self.outcomes.was_put_off(site) else reason)
+
+    @on(SamplesTested)
+    def tested(self, event: SamplesTested) -> None:
+        self._trials[event.graph.site.place] += 1
+        self._judge(event)
+        self._settle(event.graph.site)
+
+    def _judge(self, event: SamplesTested) -> None:
+        graph, split = event.graph, event.splits[0]
+        is_apart = split.reached == split.seeded
+        slip = _at_the_entry(event, split) if is_apart else _slip(event)
+        if is_apart and (slip is None or not slip.is_certain):
+            self._sightings.all_well(graph)
+            detail = "samples are independent" + f" along axis {split.axis}" * (slip is not None)
+            self.outcomes.add(graph.site, "passed", detail + ", apart from batch statistics" * event.has_statistics)
+        elif slip is None or not slip.is_certain:
+            other = next((one.op for one in split.crossings if not _kind(graph, one)), None)
+            line = (slip.op if slip else other or split.entry).site.line
+            where = f" at line {line}" if line else ""
+            self.outcomes.undecided(graph.site, f"the samples meet{where}, in a way that may be meant")
+        if slip is None or (event.is_next_token and not slip.is_certain):
+            return
+        message = f"one sample's prediction {'depends' if slip.is_certain else 'may depend'} on others: {slip.cause}"
+        draft = self._sightings.draft(
+            graph, slip.op, message, slip.advice, [TraceLine("mix", slip.cause, slip.op.site)]
+        )
+        if not is_apart:
+            draft.evidence = (
+                f"{split.seeded} of {split.samples:,} predictions depend on {split.reached:,} samples' inputs"
+            )
+        draft.severity, draft.patience = None if slip.is_certain else "note", 2
+        draft = self._sightings.add(graph, draft, draft.severity)
+        self._sites[draft] = graph.site.place
+
+
+def _at_the_entry(event: SamplesTested, split: Split) -> _Slip | None:
+    """The graph keeps the samples apart along one axis of its input. Are those the program's samples?"""
+    if split.axis != 1 or len(split.rows) != 2 or min(split.rows) < 2:
+        return None
+    length, count = split.rows
+    if length != count and split.entry.attributes.get("base_rows") == length:
+        cause = f"the input of {count:,} samples was viewed as ({length}, {count}, …) before the first layer"
+        return _Slip(split.entry, cause, _PERMUTE)
+    layers = [op for op in event.graph.ops if op.is_recurrent or op.module]
+    if event.is_per_position and layers:
+        cause = f"a layer takes axis 0 of {split.rows} for time, and axis 1 for the batch"
+        return _Slip(layers[-1], cause, f"if the batch comes first, {_BATCH_FIRST}", is_certain=False)
+    return None
+
+
+def _slip(event: SamplesTested) -> _Slip | None:
+    """`None` unless every way to read the predictions as samples leads to slips alone."""
+    each = [[_kind(event.graph, one) for one in split.crossings] for split in event.splits]
+    first = [slip for slip in each[0] if slip]
+    if not first or len(first) < len(each[0]):
+        return None
+    if first[-1].advice != _PERMUTE and not all(slips and all(slips) for slips in each[1:]):
+        return None
+    return first[-1]._replace(is_certain=all(slip.is_certain for slip in first))
+
+
+def _kind(graph: PassGraph, crossing: Crossing) -> _Slip | None:
+    op, shape = crossing.op, crossing.shape
+    if op.is_recurrent or op.module:
+        given = shape if op.is_recurrent else _top(graph, op).shape
+        is_batched = len(squeezed(given[:-1])) > 1
+        layer = f"`{op.module}`" if op.module else "a recurrent layer"
+        cause = f"{layer} runs along the {'batch' if is_batched else 'rows, as one sequence'}"
+        advice = _BATCH_FIRST if is_batched else "if the rows are separate samples, give the layer a batch axis"
+        return _Slip(op, cause, advice, is_batched and not _is_axial(graph, op))
+    if not crossing.is_direct:
+        return None
+    if op.name in RESHAPES:
+        return _Slip(op, f"a tensor of shape {shape} is viewed as {op.shape}", _PERMUTE)
+    if op.name == "Softmax" and _ROUTING.isdisjoint(user.name for user in graph.users(op)):
+        is_alone = sum(user.name == "Softmax" for user in graph.users(op.operands[0])) == 1
+        axis = op.attributes["dim"] % len(shape)
+        cause = f"a softmax runs over axis {axis} of {shape}, which holds the samples"
+        advice = "give it the `dim` of the positions or the classes"
+        return _Slip(op, cause, advice, len(squeezed(shape)) > 1) if is_alone else None
+    return None
+
+
+def _top(graph: PassGraph, op: Op) -> Op:
+    """The last operation of the attention layer's call."""
+    while user := next((one for one in graph.users(op) if (one.module, one.site) == (op.module, op.site)), None):
+        op = user
+    return op
+
+
+def _is_axial(graph: PassGraph, op: Op) -> bool:
+    """Does the model swap the first two axes between two layers of this class?"""
+
+    def is_layer(one: Op) -> bool:
+        return one.module == op.module and one.module != ""
+
+    swaps = (one for one in graph.named("Transpose", "Permute") if not one.module and len(one.shape) > 2)
+    for swap in swaps:
+        if swap.shape[:2] == swap.input_shapes[0][1::-1] and swap.shape[2:] == swap.input_shapes[0][2:]:
+            has_later = any(is_layer(one) and one.order > swap.order for one in graph.ops)
+            if has_later and any(map(is_layer, below([swap]))):
+                return True
+    return False

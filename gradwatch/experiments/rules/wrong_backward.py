@@ -1,0 +1,213 @@
+"""`wrong-backward`"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gradwatch.experiments.events import BackwardTested, InputTested, NotRun, Slope
+from gradwatch.experiments.rules.outcomes import Outcomes
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.subjects import Site
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+
+_TOLERANCE = 0.05
+_AGREES = "agrees"
+
+
+class _Comparison(NamedTuple):
+    """Of one input's slopes, where the forward pass is smooth."""
+
+    right: list[Slope]
+    wrong: list[Slope]
+    invented: list[Slope]
+    """The forward pass is flat there, and backward gives a gradient."""
+    total: int
+
+
+class WrongBackward(Rule):
+    name = "wrong-backward"
+    group = "Experiments"
+    severity = "warning"
+    summary = """
+        A custom `autograd.Function`'s backward is not the derivative of its forward.
+    """
+    why = """
+        Autograd believes whatever a custom backward returns. With a lost sign, factor or transpose, the layers before
+        it follow a gradient that is not the loss's, while those after it learn well enough to hide that.
+    """
+    wrong = """
+        import torch
+        from torch import nn
+
+
+        class Cube(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x**3
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * 2 * ctx.saved_tensors[0] ** 2
+
+
+        model = nn.Linear(4, 1)
+        x, y = torch.randn(16, 4), torch.randn(16, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(Cube.apply(model(x)), y)
+            loss.backward()
+            optimizer.step()
+    """
+    right = wrong.replace("grad * 2", "grad * 3")
+    limits = """
+        It runs only with [experiments](check.md). The inputs of each Function's calls 1, 5 and 20 are copied, and
+        tested when the run ends, in float64 where the Function allows, at 12 elements of each input. Results that no
+        loss uses are left out, and an input that is symmetric, a distribution or a unit vector is kept so. It warns if
+        backward is more than 5% off at a quarter of the elements at which the forward pass is smooth, or turns a
+        gradient of zero into anything else.
+
+        It keeps silent for a forward pass that is the identity, as in gradient reversal and scaling; that is flat at a
+        third of the elements or gives few distinct values, as with straight-through estimates, quantisers and spikes;
+        or that does not repeat. It also keeps silent for a backward that is not linear in its gradient, as with
+        clipping; that is exact at some elements and only smaller at others, as with a capped slope; that changes with
+        the random state while the forward pass does not; or that agrees over a wider step, as a solver's does.
+
+        It is a note where backward gives `None` for an input that matters; where it passes the gradient on unchanged;
+        where it is right but for something that it adds, such as noise; and where the first input gets a
+        negative multiple of its gradient while another's is right, which a fused reversal and a lost sign both do.
+        Any other deliberate stand-in for a smooth derivative, such as feedback alignment or a scaled gradient, gets
+        the warning.
+    """
+    evidence = """
+        The claimed and the measured slope at one element, or the factor between them.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self.outcomes = Outcomes(self.name)
+        self._tests: dict[Site, list[BackwardTested]] = {}
+        self._drafts: dict[Site, Draft] = {}
+
+    @on(NotRun)
+    def not_run(self, event: NotRun) -> None:
+        if all(tests[0].site.place != event.site.place for tests in self._tests.values()):
+            self.outcomes.not_run(event)
+
+    @on(BackwardTested)
+    def tested(self, event: BackwardTested) -> None:
+        tests = self._tests.setdefault(event.backward, [])
+        tests.append(event)
+        for key in (event.backward, event.site.place):
+            self.outcomes.withdraw(key)
+        self._drafts.pop(event.backward, None)
+        verdict = _judge(tests)
+        if isinstance(verdict, Draft):
+            self._drafts[event.backward] = verdict
+        if verdict == _AGREES:
+            self.outcomes.add(event.site, "passed", f"the backward of `{event.name}` agrees", event.backward)
+        elif isinstance(verdict, str) or verdict.severity:
+            reason = verdict if isinstance(verdict, str) else "has a backward that differs in a way that may be meant"
+            self.outcomes.add(event.site, "skipped", f"`{event.name}` {reason}", event.backward)
+        else:
+            self.outcomes.add(event.site, "failed", f"the backward of `{event.name}` disagrees", event.backward)
+
+    def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
+        return self._drafts.values()
+
+
+def _measured(slope: Slope) -> float:
+    return (slope.left + slope.right) / 2
+
+
+def _compare(one: InputTested) -> _Comparison:
+    slopes = [slope for slope in one.slopes if all(map(math.isfinite, slope))]
+    typical = statistics.median([abs(_measured(slope)) for slope in slopes if _measured(slope)] or [0.0])
+    found = _Comparison([], [], [], len(slopes))
+    for slope in slopes:
+        margin = _TOLERANCE * max(abs(_measured(slope)), typical) + one.noise
+        if slope.left == slope.right == 0 and abs(slope.claimed) > margin:
+            found.invented.append(slope)
+        elif abs(slope.left - slope.right) > margin or max(abs(slope.claimed), abs(_measured(slope))) <= margin:
+            continue  # a kink or a jump, or nothing to compare
+        elif (error := abs(slope.claimed - _measured(slope))) > margin:
+            found.wrong.append(slope)
+        elif error <= _TOLERANCE * abs(_measured(slope)):  # a small slope is within the margin whatever is claimed
+            found.right.append(slope)
+    return found
+
+
+def _judge(tests: list[BackwardTested]) -> Draft | str:
+    """A draft, or why there is none."""
+    if all(test.is_identity for test in tests):
+        return "is the identity, so its backward is taken as meant"
+    tests = [test for test in tests if not test.is_identity]
+    compared = [(test, one, _compare(one)) for test in tests for one in test.inputs]
+    faulty = [(test, one, it) for test, one, it in compared if 4 * len(it.wrong) >= max(len(it.right + it.wrong), 1)]
+    is_flat = any(_is_flat(test, it) for test, _, it in compared)
+    if is_flat or (faulty and any(test.has_few_levels for test in tests)):
+        return "is flat, so its backward is taken as a stand-in"
+    if unmoved := next((test for test in tests if not test.keeps_zero), None):
+        draft = _draft(unmoved, "gives a gradient when it is given none")
+        draft.evidence = "a derivative turns an incoming gradient of zero into zero"
+        draft.help, draft.severity = "multiply each slope by the incoming gradient", None if faulty else "note"
+        return draft
+    if not all(test.is_linear for test in tests):
+        return "clips or rounds its gradient, which is taken as meant"
+    exact = {one.position for _, one, it in compared if it.right}
+    capped = [entry for entry in faulty if entry[1].position in exact and all(map(_is_damped, entry[2].wrong))]
+    if not (faulty := [entry for entry in faulty if entry not in capped]):
+        return "caps its slope, which is taken as meant" if capped else _AGREES if exact else "has no slope to measure"
+    drafts = [_mismatch(*entry, bool(exact - {entry[1].position})) for entry in faulty]
+    draft = min(drafts, key=lambda draft: draft.severity == "note")
+    draft.count = len({id(test) for test, *_ in faulty})
+    return draft
+
+
+def _is_flat(test: BackwardTested, compared: _Comparison) -> bool:
+    """A mask that is the wrong way round invents slopes too, but it also drops the true ones."""
+    if 3 * len(compared.invented) >= max(compared.total, 1):
+        return all(slope.claimed for slope in compared.wrong) or test.has_few_levels
+    # All that is left of the slope of a quantiser is that of its scale.
+    tiny = [slope for slope in compared.wrong if 10 * abs(_measured(slope)) < abs(slope.claimed)]
+    return test.keeps_zero and 2 * len(tiny) >= max(compared.total, 1) and _factor(compared) is None
+
+
+def _factor(compared: _Comparison) -> float | None:
+    """By which every claimed slope differs from the measured one."""
+    ratios = [slope.claimed / (_measured(slope) or math.inf) for slope in compared.wrong]
+    factor = statistics.median(ratios)
+    is_common = not compared.right and all(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios)
+    return factor if is_common and factor else None
+
+
+def _is_damped(slope: Slope) -> bool:
+    return 0 < slope.claimed / (_measured(slope) or math.inf) < 1
+
+
+def _mismatch(test: BackwardTested, one: InputTested, compared: _Comparison, has_right_input: bool) -> Draft:
+    worst = max(compared.wrong, key=lambda slope: abs(slope.claimed - _measured(slope)))
+    factor = _factor(compared)
+    argument = f"argument {one.position + 1}"
+    if one.is_withheld:
+        problem = f"gives {argument} no gradient"
+    elif factor:
+        problem = f"gives {argument} {factor:.3g} times its gradient"
+    else:
+        problem = f"is not the derivative of its forward, for {argument}"
+    draft = _draft(test, problem)
+    draft.evidence = f"at one element it claims {worst.claimed:.4g}, and finite differences give {_measured(worst):.4g}"
+    is_reversal = factor is not None and factor < 0 and has_right_input and one is test.inputs[0]
+    draft.severity = "note" if one.is_withheld or one.is_passed_on or is_reversal else None
+    return draft
+
+
+def _draft(test: BackwardTested, problem: str) -> Draft:
+    lines = [TraceLine("applied", f"`{test.name}` is applied", test.site, test.step)]
+    lines.append(TraceLine("made", "its backward returns the gradients", test.backward))
+    advice = "derive it again, and confirm it with `torch.autograd.gradcheck`"
+    return Draft(test.site, f"the backward of `{test.name}` {problem}", advice, test.step, lines, count=1, last_well=0)

@@ -1,0 +1,56 @@
+"""Collects tensors that are to be measured alike, so that many of them cost one kernel and one copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from gradwatch.observe import reading
+from gradwatch.observe.reading import Pending
+
+_T = TypeVar("_T")
+
+
+class Later(Generic[_T]):
+    """One tensor's share of a read. `value` is for an entry of the event queue that comes after that read."""
+
+    __slots__ = ("index", "pending")
+
+    def __init__(self, index: int, pending: Pending[list[_T]] | None = None) -> None:
+        self.index, self.pending = index, pending
+
+    def value(self) -> _T | None:
+        """Give `None` where the read was never sent, as after an interruption."""
+        return self.pending.value()[self.index] if self.pending else None
+
+
+class BatchedReads(Generic[_T]):
+    def __init__(self, measure: Callable[[Sequence[Tensor]], Pending[list[_T]]], sent: list[Pending[Any]]) -> None:
+        """Each read that is sent is added to `sent`."""
+        self.tensors: list[Tensor] = []
+        self._shares: list[Later[_T]] = []
+        self._measure = measure
+        self._sent = sent
+
+    def add(self, tensor: Tensor) -> Later[_T]:
+        """The tensor is measured at the next `send`, which has to come before the program changes it."""
+        self._shares.append(share := Later[_T](len(self.tensors)))
+        self.tensors.append(tensor)
+        return share
+
+    def send(self) -> None:
+        tensors, shares, self.tensors, self._shares = self.tensors, self._shares, [], []
+        if tensors:
+            self._sent.append(pending := self._measure(tensors))
+            for share in shares:
+                share.pending = pending
+
+
+def digests_of(samples: list[Any]) -> list[int | None]:
+    return list(map(reading.digest_of, samples))
+
+
+def read_digests(tensors: Sequence[Tensor]) -> Pending[list[int | None]]:
+    return reading.samples(tensors).then(digests_of)

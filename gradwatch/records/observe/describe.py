@@ -1,0 +1,119 @@
+"""The plain data that goes into a record beside the sketches."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.observe import private, reading
+from gradwatch.observe.graph import Graph, operation_of
+from gradwatch.records.format import Plain, Precision
+from gradwatch.records.secrets import digest
+from gradwatch.records.writer import storable
+
+_LONGEST_TEXT = 80
+_MOST_ITEMS = 8
+_KINKS = re.compile(
+    "Relu|Rrelu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Kthvalue|Margin|Hinge|Selu|Where"
+    "|GridSampler|Prelu|(Compiled|Checkpoint)Function"
+)
+"""A compiled or checkpointed function may hide any operation."""
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or issubclass(type(value), int | float | str)
+
+
+def _plain(value: Any, is_public: bool) -> Plain:
+    """Subclasses, such as NumPy's floats and enumerations, become what they are made of. A string may be a secret."""
+    if value is None or type(value) is bool:
+        return value
+    if isinstance(value, str):
+        text = storable(str.__str__(value)[:_LONGEST_TEXT])
+        return text if is_public else digest(text)
+    if isinstance(value, int):
+        return int.__int__(value) if int.bit_length(value) < 64 else "a very large number"
+    return float.__float__(value)
+
+
+def _entries(items: Iterable[tuple[object, Any]], public: Collection[str] = ()) -> dict[str, Plain]:
+    """Only the keys in `public` keep their strings."""
+    found: dict[str, Plain] = {}
+    for key, value in items:
+        if type(key) is not str or key.startswith("_") or not key.isascii():
+            continue
+        if _is_plain(value):
+            found[key] = _plain(value, key in public)
+        elif type(value) in (tuple, list) and len(value) <= _MOST_ITEMS and all(map(_is_plain, value)):
+            found |= {f"{key}[{index}]": _plain(item, key in public) for index, item in enumerate(value)}
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _arguments_of(kind: type) -> frozenset[str]:
+    """The names of the constructor's arguments, for a class of `torch.nn`."""
+    if (code := getattr(vars(kind).get("__init__"), "__code__", None)) is None:
+        return frozenset()
+    names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return names | {"nonlinearity"} if kind is nn.RNN else names  # it takes this one out of its `kwargs`
+
+
+def attributes_of(module: nn.Module) -> tuple[tuple[str, Plain], ...]:
+    bases = [base for base in type(module).__mro__ if base.__module__.startswith("torch.nn.modules.")]
+    return tuple(_entries(list(vars(module).items()), frozenset().union(*map(_arguments_of, bases))).items())
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Plain]:
+    options = ((key, value) for key, value in group.items() if key not in ("params", "param_names"))
+    return _entries((key, reading.scalar(value) if isinstance(value, Tensor) else value) for key, value in options)
+
+
+def age_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> int | None:
+    """How many steps the optimizer's state for this tensor has seen, where it counts them as Adam does."""
+    state = vars(optimizer).get("state")
+    entry = dict.get(state, tensor, {}) if isinstance(state, dict) else None
+    if not isinstance(entry, dict):
+        return None
+    count = dict.get(entry, "step", None if entry else 0)
+    count = reading.scalar(count) if isinstance(count, Tensor) else count
+    return int(count) if isinstance(count, int | float) and 0 <= count < 2**62 else None
+
+
+def has_kinks(graph: Graph) -> bool:
+    return any(_KINKS.search(operation_of(kind)) for kind in set(graph.kinds))
+
+
+def precision_of(graph: Graph, dtypes: Collection[torch.dtype]) -> Precision:
+    """`dtypes` are those of the module outputs, which also cover what a checkpoint hides from the graph."""
+    found = private.result_types(graph.nodes).union(dtypes)
+    if torch.bfloat16 in found:
+        return "bfloat16"
+    if torch.float16 in found:
+        return "float16"
+    if any(leaf.is_cuda for leaf in graph.leaves):
+        uses_cudnn = any(operation_of(kind) in ("Convolution", "CudnnRnn") for kind in set(graph.kinds))
+        if _allows_tf32(torch.backends.cuda.matmul) or (uses_cudnn and _allows_tf32(torch.backends.cudnn)):
+            return "tf32"
+    return "float32"
+
+
+def _allows_tf32(backend: Any) -> bool:
+    try:
+        return bool(backend.allow_tf32)
+    except RuntimeError:  # the program has set it through `fp32_precision`, which it would do to allow it
+        return True
+
+
+def loss_scale(graph: Graph, scaled: Collection[int]) -> float:
+    """`scaled` has the sequence numbers of the products that a `GradScaler` made."""
+    if len(graph.roots) == 1 and private.sequence_number(graph.roots[0]) in scaled:
+        try:
+            return reading.scalar(private.plain_saved(graph.roots[0], "other")) or 1.0
+        except RuntimeError:  # freed, which the pass itself is about to report
+            pass
+    return 1.0

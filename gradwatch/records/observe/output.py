@@ -1,0 +1,226 @@
+"""Turns what was gathered for a step into a frame, and appends it to this thread's file."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+
+from gradwatch.blame import source
+from gradwatch.model.subjects import Site
+from gradwatch.records import format as fmt
+from gradwatch.records.earlier import EarlierRecord
+from gradwatch.records.observe.batches import Value, concealed
+from gradwatch.records.observe.calls import Call
+from gradwatch.records.observe.sketches import Sketch, packed
+from gradwatch.records.secrets import without_inputs
+from gradwatch.records.writer import Writer, storable
+
+_LONGEST_LINE = 200
+_T = TypeVar("_T", bound=Hashable)
+
+
+class Target(NamedTuple):
+    """Where a run is recorded, and what its files say about it."""
+
+    folder: str
+    seed: int | None
+    rank: tuple[int, int] | None
+    """As a launcher gave it, with the world size."""
+    root: str
+    """Paths are stored relative to this folder."""
+    earlier: EarlierRecord
+    on_failure: Callable[[str], None]
+
+
+@dataclass(slots=True)
+class Entry:
+    info: fmt.TensorInfo
+    weights: Sketch
+    grad: Sketch | None = None
+    after: Sketch | None = None
+    """The weights once they are updated."""
+
+
+class PassEntry(NamedTuple):
+    loss: float | None
+    site: Site
+    precision: fmt.Precision
+    has_kinks: bool
+
+
+class GroupEntry(NamedTuple):
+    optimizer: str
+    site: Site
+    options: dict[str, fmt.Plain]
+    names: list[str]
+
+
+@dataclass
+class Gathered:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    passes: list[PassEntry] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    groups: list[GroupEntry] = field(default_factory=list)
+    age: int | None = None
+    are_changes_known: bool = True
+
+
+class _Table(Generic[_T]):
+    def __init__(self) -> None:
+        self._indices: dict[_T, int] = {}
+        self._new: list[_T] = []
+
+    def index(self, item: _T) -> int:
+        if item not in self._indices:
+            self._indices[item] = len(self._indices)
+            self._new.append(item)
+        return self._indices[item]
+
+    def take_new(self) -> list[_T]:
+        new, self._new = self._new, []
+        return new
+
+
+def place_in_job(given: tuple[int, int] | None) -> tuple[int, int]:
+    """This process's rank and the world size."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return given or (0, 1)
+
+
+class Output:
+    def __init__(self, target: Target) -> None:
+        self.has_failed = self._has_steps = False
+        self._target = target
+        self._writer: Writer | None = None
+        self._tensors: _Table[fmt.TensorInfo] = _Table()
+        self._modules: _Table[fmt.ModuleInfo] = _Table()
+        self._lines: _Table[tuple[str, int]] = _Table()
+        self._notes: _Table[str] = _Table()
+        self._trained: set[str] = set()
+        rank, size = place_in_job(target.rank)
+        parts = []
+        if multiprocessing.parent_process():  # the ranks that one loop started get the same name
+            *above, own = getattr(multiprocessing.current_process(), "_identity", ()) or (1,)
+            parts.append("process" + "_".join(map(str, (*above, max(own - rank, 0)))))
+        if threading.current_thread() is not threading.main_thread():
+            parts.append(threading.current_thread().name.partition(" (")[0])
+        script = self.path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+        self._header = fmt.Header(storable("-".join(parts)), rank, size, script, str(torch.__version__), target.seed)
+
+    def path(self, file: str) -> str:
+        return storable(file and os.path.normpath(file).removeprefix(self._target.root + os.sep))
+
+    def line(self, file: str, line: int) -> fmt.Line:
+        return fmt.Line(self.path(file), line, storable(source.text(file, line)[:_LONGEST_LINE]) if file else "")
+
+    def note(self, what: str) -> None:
+        self._notes.index(what)
+
+    def step(self, step: Gathered, is_update: bool, name_of: Callable[[nn.Module | None], str | None]) -> None:
+        entries = list(step.entries.values())
+        rows = {name: row for row, name in enumerate(step.entries)}
+        grads = {row: one.grad for row, one in enumerate(entries) if one.grad is not None}
+        with np.errstate(all="ignore"):
+            changes = {row: one.after - one.weights for row, one in enumerate(entries) if one.after is not None}
+        tensors = [self._tensors.index(one.info) for one in entries]
+        groups = [
+            fmt.Group(one.optimizer, self._line(one.site), one.options, [rows[n] for n in one.names if n in rows])
+            for one in step.groups
+        ]
+        passes = [fmt.Pass(one.loss, self._line(one.site), one.precision, one.has_kinks) for one in step.passes]
+        calls = self._calls([call for call in step.calls if call.ended], name_of)
+        frame = fmt.Step(
+            is_update,
+            self._tensors.take_new(),
+            self._modules.take_new(),
+            [self.line(*place) for place in self._lines.take_new()],
+            tensors,
+            packed([one.weights for one in entries]),
+            list(grads),
+            packed(list(grads.values())),
+            list(changes),
+            packed(list(changes.values())),
+            step.are_changes_known,
+            groups,
+            passes,
+            step.age,
+            calls,
+            self._notes.take_new(),
+        )
+        self._has_steps = True
+        self.append(without_inputs(frame, [entry.info for entry in entries], self._trained))
+
+    def _line(self, site: Site) -> int:
+        return self._lines.index((site.file, site.line))
+
+    def _calls(self, calls: list[Call], name_of: Callable[[nn.Module | None], str | None]) -> bytes:
+        positions: dict[Call | None, int] = {call: position for position, call in enumerate(calls)}
+        rows: dict[int, int] = {}
+        sketches: list[Sketch] = []
+
+        def stored(found: Iterable[Value]) -> list[fmt.Value]:
+            """A module's output is mostly the next one's input, and is stored once."""
+            result = []
+            for value in found:
+                if rows.setdefault(id(value.sketch), len(sketches)) == len(sketches):
+                    sketches.append(value.sketch)
+                result.append(fmt.Value(rows[id(value.sketch)], value.shape, value.kind, value.form, value.digests))
+            return result
+
+        listed = []
+        names = [name_of(call.module()) or call.kind for call in calls]
+        for call, name, (inputs, outputs) in zip(calls, names, _storable_values(calls, names)):
+            module = fmt.ModuleInfo(name, call.kind, call.attributes)
+            # Inside a library's model, the user's nearest line is the same for every call.
+            line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.place)
+            about = self._modules.index(module), line, positions.get(call.parent, -1), call.tracks
+            listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs)))
+        return msgspec.msgpack.encode(fmt.Calls(listed, packed(sketches)))
+
+    def append(self, frame: fmt.Step | fmt.End) -> None:
+        """After a failed write nothing more is written, so the file stays whole up to its last frame."""
+        if self.has_failed:
+            return
+        try:
+            self._writer = self._writer or Writer(self._target.folder, self._header)
+            if not self._writer.is_published and self._takes_over(frame):
+                self._writer.publish()
+                if multiprocessing.parent_process() is None:
+                    self._target.earlier.remove(self._header.rank, self._header.world_size, of_children=False)
+            self._writer.append(frame)
+            if isinstance(frame, fmt.End):
+                self._writer.discard()
+        except OSError as error:
+            self.has_failed = True
+            self._target.on_failure(f"the record in {self._target.folder} ends early: {error.strerror or error}")
+
+    def _takes_over(self, frame: fmt.Step | fmt.End) -> bool:
+        """An earlier record gives way to the first update, or to a run of backward passes that has ended well."""
+        is_worth_it = frame.is_update if isinstance(frame, fmt.Step) else frame.ending == "finished" and self._has_steps
+        return is_worth_it or not self._target.earlier.is_whole()
+
+
+def _storable_values(calls: list[Call], names: list[str]) -> list[tuple[list[Value], list[Value]]]:
+    """Give each call's inputs and outputs, with the small batches among them summed or hidden."""
+    listed = [(list(call.inputs), list(call.outputs)) for call in calls]
+    places: dict[tuple[str, bool, int, int], list[list[Value]]] = {}
+    for call, name, sides in zip(calls, names, listed):
+        for side, values in enumerate(sides):
+            for position, value in enumerate(values):
+                if value.kind != "graph":
+                    places.setdefault((name, call.tracks, side, position), []).append(values)
+    for (*_, position), holders in places.items():
+        for values, value in zip(holders, concealed([values[position] for values in holders])):
+            values[position] = value
+    return listed

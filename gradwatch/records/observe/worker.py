@@ -1,0 +1,274 @@
+"""Gathers one thread's passes and steps into updates.
+
+An update is all that is applied between two backward passes, unless an optimizer steps twice there; a step that runs
+passes of its own is one update. Leaves that no optimizer steps are sketched after each pass, and count as updated by
+hand if they have moved by the next.
+"""
+
+from __future__ import annotations
+
+import threading
+from itertools import islice
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor, nn
+
+from gradwatch.observe import private, reading
+from gradwatch.observe.probes.probe import Stepping
+from gradwatch.observe.tracking.leaves import Group, Tracked
+from gradwatch.observe.tracking.running import Running
+from gradwatch.records.format import TensorInfo
+from gradwatch.records.observe import describe
+from gradwatch.records.observe.calls import MOST_CALLS, CallLog
+from gradwatch.records.observe.models import Member, Models
+from gradwatch.records.observe.output import Entry, Gathered, GroupEntry, Output, PassEntry
+from gradwatch.records.observe.sketches import Sketch, is_shard, sketch
+from gradwatch.records.writer import storable
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_EARLY_UPDATES = 32
+_UPDATES_BETWEEN_SEARCHES = 16
+_MOST_IDLE_LEAVES = 256
+_MOST_PASSES = 10_000
+
+
+def _entry(name: str, tensor: Tensor, kind: str, made: Sketch | None = None) -> Entry | None:
+    if (made := sketch(tensor) if made is None else made) is None:
+        return None
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Entry(TensorInfo(name, tuple(tensor.shape), dtype, kind, is_shard(tensor)), made)  # type: ignore[arg-type]
+
+
+def _has_moved(entry: Entry, now: Sketch | None) -> bool:
+    return now is not None and not np.array_equal(now, entry.weights, equal_nan=True)
+
+
+def _is_a_step(entry: Entry, now: Sketch) -> bool:
+    with np.errstate(all="ignore"):
+        change, grad = now - entry.weights, 0 * now if entry.grad is None else entry.grad
+        size, weights, slope = map(np.linalg.norm, (change, entry.weights, grad))
+        return bool(size < 0.3 * weights or abs(change @ grad) > 0.6 * size * slope)
+
+
+class Worker:
+    def __init__(self, observer: Observer, output: Output) -> None:
+        self.output = output
+        self._observer = observer
+        self._models = Models(observer.names.given)
+        self._is_main = threading.current_thread() is threading.main_thread()
+        self._updates, self._searched_at = 0, -1
+        self._searched_for: frozenset[Tracked] = frozenset()
+        self._expects_optimizer = self._is_in_step = self._rebinds = False
+        self._moved_by_hand: set[str] = set()
+        self._pass = Gathered()
+        self._begin_update()
+
+    def _begin_update(self) -> None:
+        self._update = Gathered()
+        self._names: dict[Tracked, str] = {}
+        self._taken: set[str] = set()
+        self._unstepped: dict[Tracked, Entry] = {}
+        self._optimizers: set[int] = set()
+        self._buffers: dict[tuple[int, str], Sketch | None] = {}
+        self._members: dict[int, str] | None = None
+        self._counted = self._observer.now().updates
+
+    # Backward passes.
+
+    def before_backward(self, running: Running, log: CallLog) -> None:
+        if not self._is_in_step:
+            self.end_update(running.group)
+        self._take_calls(log, running.call.frame, running.group)
+        outputs, graph = running.call.outputs, running.graph
+        loss = reading.scalar(outputs[0])
+        loss = loss and loss / describe.loss_scale(graph, self._observer.scaled)
+        entry = PassEntry(loss, running.shape.site, describe.precision_of(graph, log.dtypes), describe.has_kinks(graph))
+        self._update.passes += [entry] * (len(self._update.passes) < _MOST_PASSES)
+        self._pass = Gathered(passes=[entry], calls=log.calls)
+
+    def grads_added(self, group: Group) -> None:
+        for tracked, tensor in group.items():
+            if not tracked.is_stepped and (entry := self._leaf(tracked, tensor)):
+                grad = private.get_grad(tensor)
+                entry.grad = None if grad is None else sketch(grad, tensor)
+                self._unstepped[tracked] = self._pass.entries[entry.info.name] = entry
+
+    def after_backward(self, running: Running) -> None:
+        reached = set(running.group.tracked)
+        for tracked, entry in list(self._unstepped.items()):
+            # FSDP's pass reaches a whole copy of each shard, and takes the gradient from it again.
+            tensor = tracked.ref.tensor()
+            is_taken = tracked in reached and tensor is not None and private.get_grad(tensor) is None
+            if tensor is not None and is_taken and not _has_moved(entry, sketch(tensor)):
+                del self._unstepped[tracked]
+        if running.has_failed:
+            self._update.passes = self._update.passes[:-1]
+        elif not self._optimizers:
+            if self._unstepped and not self._expects_optimizer and not self._update.entries:
+                self._sketch_models()
+            if not self._updates:
+                self.output.step(self._pass, False, self._models.name_of)
+        self._pass = Gathered()
+
+    def _take_calls(self, log: CallLog, frame: FrameType, group: Group) -> None:
+        calls = self._update.calls
+        calls += log.calls[: MOST_CALLS - len(calls)]
+        if len(calls) == MOST_CALLS:
+            self.output.note(f"only the first {MOST_CALLS:,} module calls of an update were recorded")
+        self._buffers = log.buffers | self._buffers
+        parameters = frozenset(one for one, tensor in group.items() if isinstance(tensor, nn.Parameter))
+        is_due = self._updates < _EARLY_UPDATES or not self._updates % _UPDATES_BETWEEN_SEARCHES
+        is_new = not parameters <= self._searched_for
+        if (is_due and self._searched_at != self._updates) or is_new or self._models.has_lost_one:
+            called = {id(one): one for call in log.calls if not call.parent and (one := call.module()) is not None}
+            self._models.find(frame, group.tensors, list(called.values()), only_used=not self._is_main)
+            self._searched_at, self._members = self._updates, None
+            self._searched_for = parameters.union(one for one in self._searched_for if one.ref() is not None)
+
+    # Tensors.
+
+    def _name(self, tracked: Tracked, tensor: Tensor) -> tuple[str, bool]:
+        """Its name in this update, and whether a module holds it."""
+        if self._members is None:
+            self._members = {key: member.name for key, member in self._models.members().items()}
+        if name := self._members.get(id(tensor)):
+            return name, True
+        if tracked not in self._names:
+            name = first = storable(tracked.leaf.name)
+            copies = 1
+            while name in self._taken:
+                name = f"{first}#{(copies := copies + 1)}"
+            self._names[tracked] = name
+            self._taken.add(name)
+        return self._names[tracked], False
+
+    def _leaf(self, tracked: Tracked, tensor: Tensor) -> Entry | None:
+        name, is_member = self._name(tracked, tensor)
+        entry = _entry(name, tensor, "parameter" if is_member or isinstance(tensor, nn.Parameter) else "leaf")
+        if entry is None and tensor.numel():
+            self.output.note("some tensors could not be read, and were left out")
+        return entry
+
+    def _sketch_models(self) -> None:
+        members: dict[int, Member] = self._models.members()
+        self._members = {key: member.name for key, member in members.items()}
+        entries = (_entry(name, x, kind, self._buffers.get(slot)) for name, x, kind, slot in members.values())
+        self._update.entries = {entry.info.name: entry for entry in entries if entry}
+
+    # Optimizer steps.
+
+    def before_step(self, step: Stepping, log: CallLog | None) -> None:
+        """`log` is `None` inside a backward pass."""
+        # A fused kernel is given the scaled gradient and the scale, and skips the step if it is told of an overflow.
+        state = vars(step.optimizer)
+        if reading.scalar(state.get("found_inf")):
+            return
+        is_same_step, self._is_in_step = self._is_in_step, True
+        if id(step.optimizer) in self._optimizers and not is_same_step:
+            self.end_update(None)
+        if log and not self._optimizers:
+            self._take_calls(log, step.frame, step.group)
+        if not self._optimizers:
+            self._sketch_models()
+        is_first = id(step.optimizer) not in self._optimizers
+        self._optimizers.add(id(step.optimizer))
+        update, names = self._update, {}
+        scale = reading.scalar(state.get("grad_scale")) or 1.0
+        for tracked, tensor in step.group.items():
+            self._unstepped.pop(tracked, None)
+            name = names[id(tensor)] = self._name(tracked, tensor)[0]
+            if (entry := update.entries.get(name) or self._leaf(tracked, tensor)) is None:
+                continue
+            update.entries[name] = entry
+            if entry.grad is None and (grad := private.get_grad(tensor)) is not None:
+                made = sketch(grad, tensor)
+                entry.grad = None if made is None else made / scale
+                update.age = describe.age_of(step.optimizer, tensor) if update.age is None else update.age
+        for group in step.optimizer.param_groups if is_first else ():
+            if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
+                kind = type(step.optimizer).__name__
+                update.groups.append(GroupEntry(kind, step.site, describe.options_of(group), held))
+
+    def after_step(self, step: Stepping) -> None:
+        if not step.is_over:
+            return
+        self._is_in_step = False
+        for tracked, tensor in step.group.items() if self._optimizers else ():
+            if (entry := self._update.entries.get(self._name(tracked, tensor)[0])) is not None:
+                now = sketch(tensor)
+                entry.after = now if entry.grad is not None or _has_moved(entry, now) else None
+
+    # The end of an update.
+
+    def end_update(self, following: Group | None) -> None:
+        """Write the update, if there has been one. `following` has the leaves of the pass that begins now."""
+        update, self._is_in_step = self._update, False
+        is_by_hand = self._find_moves(following)
+        if not is_by_hand and not any(one.after is not None for one in update.entries.values()):
+            if not self._optimizers:
+                self._forget_idle_leaves()
+                return
+            if any(one.grad is not None for one in update.entries.values()):  # the step raised
+                self._begin_update()
+                return
+        if not self._optimizers and (self._expects_optimizer or not update.entries):
+            self._sketch_models()
+        update.entries |= {entry.info.name: entry for entry in self._unstepped.values()}
+        self.output.step(update, True, self._models.name_of)
+        self._updates += 1
+        self._moved_by_hand = {one.info.name for one in self._unstepped.values() if one.after is not None}
+        self._expects_optimizer = bool(self._optimizers)
+        self._begin_update()
+
+    def _find_moves(self, following: Group | None) -> bool:
+        for tracked, entry in self._unstepped.items():
+            now = None if (tensor := tracked.ref.tensor()) is None else sketch(tensor)
+            entry.after = now if _has_moved(entry, now) else None
+        has_moved = any(entry.after is not None for entry in self._unstepped.values())
+        if self._optimizers or not self._unstepped:
+            return has_moved
+        if following is not None:
+            self._rebinds = self._find_successors(following, has_moved)
+        if has_moved or (self._rebinds and following is not None):
+            return True
+        # An update may be too small to change anything, and the run's last leaves no successors to be seen.
+        is_counted = self._observer.now().updates > self._counted and not self._observer.registry.is_threaded
+        usual = [entry for entry in self._unstepped.values() if entry.info.name in self._moved_by_hand]
+        for entry in usual if is_counted or self._rebinds else ():
+            entry.after, self._update.are_changes_known = entry.weights, not self._rebinds
+        return any(entry.after is not None for entry in usual)
+
+    def _find_successors(self, following: Group, has_moved: bool) -> bool:
+        """`w = w - lr * w.grad` leaves the old tensor as it was, and the next pass has a new one of the same name.
+
+        So does a new batch that requires a gradient, but that lies neither near the last nor down its gradient.
+        """
+        staying = set(following.tracked)
+        is_accumulating = self._expects_optimizer or not staying.isdisjoint(self._unstepped)
+        if is_accumulating and not has_moved and self._observer.now().updates == self._counted:
+            return False
+        fresh = {storable(one.leaf.name): x for one, x in following.items() if one not in self._unstepped}
+        found = []
+        for tracked, entry in self._unstepped.items():
+            successor = None if tracked in staying or entry.after is not None else fresh.get(entry.info.name)
+            if successor is not None and tuple(successor.shape) == entry.info.shape:
+                found += [] if (now := sketch(successor)) is None else [(entry, now)]
+        if not any(_is_a_step(entry, now) if _has_moved(entry, now) else self._rebinds for entry, now in found):
+            return False
+        for entry, now in found:
+            entry.after = now
+        return True
+
+    def _forget_idle_leaves(self) -> None:
+        """A run that only takes gradients, of ever new inputs, must not pile them up."""
+        leaves = [one for one, entry in self._unstepped.items() if entry.info.kind == "leaf"]
+        living = set(islice((one for one in reversed(leaves) if one.ref() is not None), _MOST_IDLE_LEAVES))
+        for tracked in leaves:
+            if tracked not in living:
+                del self._unstepped[tracked]
+                self._taken.discard(self._names.pop(tracked, ""))
+        self._counted = self._observer.now().updates

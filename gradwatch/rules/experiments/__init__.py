@@ -1,1 +1,0 @@
-"""Found by `gradwatch check`, which runs extra passes."""

@@ -1,0 +1,118 @@
+"""Puts together a watch's report from its rules, its ledger and what is known of the process."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from gradwatch.model.report import MOST_PARAMETERS, Finding
+from gradwatch.model.requests import Measurement
+from gradwatch.report.report import Report
+from gradwatch.report.wording import SEVERITIES
+from gradwatch.rules.engine.runner import Runner
+from gradwatch.run import compose, history, ignoring, short_runs
+from gradwatch.run.launcher import given_rank
+from gradwatch.run.settings import Settings
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+
+class Stage(NamedTuple):
+    """How far the run has got when it is judged."""
+
+    is_final: bool = False
+    """Whether to judge it as if it ended here."""
+    is_cut_short: bool = False
+    """Whether it was stopped from outside, so that its next step might have come."""
+    is_complete: bool = False
+    """Whether it has really ended."""
+
+
+@dataclass
+class Circumstances:
+    """What a report says of the run, apart from its gradients."""
+
+    root: str = field(default_factory=os.getcwd)
+    script: str = ""
+    rank: tuple[int, int] | None = None
+    exception: str = ""
+    has_failed: bool = False
+    unchecked: dict[str, None] = field(default_factory=dict)
+
+    def note_process(self) -> None:
+        """Look up the script and the rank, which may be known only by now."""
+        main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        if not self.script and not main.endswith("__main__.py") and "-packages" not in main:
+            self.script = main
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            self.rank = distributed.get_rank(), distributed.get_world_size()
+        elif not self.rank:
+            self.rank = given_rank()
+
+
+class Review(NamedTuple):
+    findings: list[Finding]
+    ignored: int
+    ignores: ignoring.Filter
+
+
+def review(runner: Runner, observer: Observer | None, settings: Settings, stage: Stage) -> Review:
+    """Ask the rules what they have found, and drop what the user has asked to ignore."""
+    results = runner.review(stage.is_final, stage.is_cut_short)
+    ignores = ignoring.Filter(settings, observer.names.aliases if observer else {})
+    known = observer.registry.names() if observer and results else set()
+    findings = [found for result in results if (found := compose.finding(result, ignores, known, stage.is_complete))]
+    findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))
+    return Review(findings, len(results) - len(findings), ignores)
+
+
+def counts(runner: Runner, circumstances: Circumstances, stage: Stage) -> Report:
+    """Give the part of the report that needs no rule, and so cannot fail with one."""
+    ledger, rank = runner.ledger, circumstances.rank
+    return Report(
+        tensor_count=ledger.cohorts.tensor_count,
+        backwards=ledger.backwards,
+        updates=ledger.updates.count,
+        complete=stage.is_complete,
+        unchecked=tuple(circumstances.unchecked),
+        first_loss=_finite(ledger.first_loss),
+        last_loss=_finite(ledger.latest.loss) if ledger.latest else None,
+        ranks=rank[:1] if rank else (),
+        world_size=rank[1] if rank else None,
+        root=circumstances.root,
+        failed=circumstances.has_failed,
+        script=circumstances.script,
+        crashed=bool(circumstances.exception),
+        exception=circumstances.exception,
+    )
+
+
+def details(
+    runner: Runner, observer: Observer | None, settings: Settings, circumstances: Circumstances, stage: Stage
+) -> dict[str, object]:
+    """Give the rest of the report's fields."""
+    ledger, (findings, ignored, ignores) = runner.ledger, review(runner, observer, settings, stage)
+    concerned = {name for finding in findings for name in finding.tensors}
+    if len(parameters := ledger.parameters.rows()) > MOST_PARAMETERS:
+        circumstances.unchecked[f"only the first {MOST_PARAMETERS:,} parameters are listed and counted"] = None
+    too_short = short_runs.unjudged(ledger, parameters, runner.undecided) if stage.is_final else set()
+    if stage.is_final and observer and Measurement.TERMS in observer.schedule.wanted and ledger.backwards < 3:
+        too_short.add("constant-term")
+    return {
+        "findings": findings,
+        "ignored": ignored,
+        "unmatched": ignores.unmatched(),
+        "history": history.history(ledger.course),
+        "tensors": compose.cohorts(ledger, concerned, observer.registry.names() if observer else set()),
+        "parameters": parameters[:MOST_PARAMETERS],
+        "too_short": tuple(sorted(too_short.difference(settings.ignore, (finding.rule for finding in findings)))),
+    }
+
+
+def _finite(loss: float | None) -> float | None:
+    return loss if loss is not None and math.isfinite(loss) else None

@@ -1,0 +1,57 @@
+"""The one interface through which a watch uses the parts that most runs do without: experiments and records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gradwatch.report.report import Report
+from gradwatch.rules.engine.rule import Rule
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+    from gradwatch.run.exceptions import Raised
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a watch came to its end."""
+
+    error: BaseException | None
+    saved_error: Raised | None
+    """What may be stored of the error."""
+    is_cut_short: bool
+    is_terminated: bool
+    """Whether a SIGTERM is about to end the process."""
+    has_given_up: bool
+    """Whether the observer had stopped before, because of a failure."""
+
+
+class Extension:
+    """A watch calls these methods in the order in which they stand. Each does nothing unless it is overridden."""
+
+    def rules(self, others: Sequence[type[Rule]]) -> Sequence[type[Rule]]:
+        """Give the rules that the watch is to run, in place of `others`."""
+        return others
+
+    def start(self) -> None:
+        """The watch begins. The program may not have imported torch yet."""
+
+    def attach(self, observer: Observer) -> None:
+        """Add probes to the observer, which has just been made."""
+
+    def resume(self) -> None:
+        """The hooks are in place, for the first time or after a pause."""
+
+    def end(self, ending: Ending) -> str:
+        """The watch is about to take its hooks off. Give a sentence about what was left undone, or an empty one."""
+        return ""
+
+    def late_work(self) -> list[Callable[[], None]]:
+        """Give what is to be run once the hooks are off and the report is safe, such as the program's own code."""
+        return []
+
+    def completed(self, report: Report, rules: Sequence[Rule], is_final: bool) -> Report:
+        """Give the report with this extension's part in it."""
+        return report

@@ -1,5 +1,0 @@
-"""Runs code once the program has imported a module, such as torch."""
-
-from gradwatch.dry.importing import AfterImport
-
-__all__ = ["AfterImport"]
