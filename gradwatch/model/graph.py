@@ -16,7 +16,6 @@ TRANSPOSES = frozenset({"T", "Transpose", "Permute"})
 COPIES = frozenset({"Clone", "ToCopy", "Alias"})
 LAYOUT = RESHAPES | TRANSPOSES | COPIES
 """These change no value."""
-RECURRENT = frozenset({"MkldnnRnnLayer", "CudnnRnn", "MiopenRnn", "LstmMps"})
 RECURRENT_MODULES = frozenset({"RNN", "GRU", "LSTM"})
 
 
@@ -37,7 +36,7 @@ class Op:
     """One node. A leaf's is named `Leaf`, and one too far from the loss to be read has no name."""
 
     name: str
-    """`LogSoftmax` for `LogSoftmaxBackward0`."""
+    """The same on every device: `LogSoftmax` for `LogSoftmaxBackward0`, and `Linear` for `AddmmBackward0`."""
     shapes: tuple[Size, ...] = ((),)
     """Of its results."""
     order: int = 0
@@ -47,7 +46,7 @@ class Op:
     """The `torch.nn` class of the innermost module that ran it, if that is a recurrent or an attention layer."""
     leaf: Leaf | None = None
     inputs: tuple[Op | None, ...] = ()
-    """`None` for an operand that needs no gradient."""
+    """`None` for an operand that needs no gradient. A layer has its input first, and then its weight."""
     input_shapes: tuple[Size, ...] = ()
     """In step with `inputs`, and empty where that has `None`."""
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -76,7 +75,7 @@ class Op:
 
     @property
     def is_recurrent(self) -> bool:
-        return self.name in RECURRENT or self.module in RECURRENT_MODULES
+        return self.name == "Recurrent" or self.module in RECURRENT_MODULES
 
 
 class PassGraph:

@@ -66,11 +66,11 @@ def output_layer(scores: Op) -> Op | None:
     op = source_of(scores)
     if op.name == "Add" and len(op.operands) == 2 and op.operands[1].leaf:  # a bias
         op = source_of(op.operands[0])
-    return op if op.name in ("Addmm", "Mm", "Convolution") and weight_of(op) else None
+    return op if op.name in ("Linear", "Convolution") and weight_of(op) else None
 
 
 def weight_of(layer: Op) -> Op | None:
-    weight = layer.inputs[2 if layer.name == "Addmm" else 1]
+    weight = layer.inputs[1]
     return found if weight and (found := source_of(weight)).leaf else None
 
 
@@ -159,9 +159,8 @@ def first_position(one: Alignment) -> tuple[int, Op] | None:
     op = one.term.scores
     if one.length == one.input_length:
         return 0, op
-    while op.name in LAYOUT | {"LogSoftmax", "Log", "Softmax", "Slice", "Addmm", "Mm"} and op.operands:
-        index = 1 if op.name == "Addmm" else 0
-        if (operand := op.inputs[index]) is None:
+    while op.name in LAYOUT | {"LogSoftmax", "Log", "Softmax", "Slice", "Linear"} and op.operands:
+        if (operand := op.inputs[0]) is None:
             break
         if op.name == "Slice" and op.shape != op.input_shapes[0]:
             axis, start = op.attributes["dim"], op.attributes.get("start") or 0

@@ -6,18 +6,36 @@ import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_
+from typing import TypeVar
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradwatch.observe import private
+from gradwatch.observe import private, values
 from gradwatch.observe.private import AccumulateGrad, Node
 
+_T = TypeVar("_T")
 _LONGEST_DERIVATION = 4
 _LONGEST_SAFE_CHAIN = 2000
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
 )
+_BACKENDS = {
+    "Linear": "Addmm Mm MkldnnLinear",
+    "Convolution": "ConvolutionOverrideable MpsConvolution",
+    "Recurrent": "MkldnnRnnLayer CudnnRnn MiopenRnn LstmMps",
+    "Attention": """ScaledDotProductFlashAttention ScaledDotProductFlashAttentionForCpu ScaledDotProductCudnnAttention
+        ScaledDotProductEfficientAttention ScaledDotProductFusedAttentionOverrideable""",
+    "BatchNorm": """NativeBatchNorm NativeBatchNormLegit NativeBatchNormLegitNoTraining BatchNormWithUpdate
+        BatchNormNoUpdate CudnnBatchNorm MiopenBatchNorm""",
+    "LayerNorm": "NativeLayerNorm",
+    "GroupNorm": "NativeGroupNorm",
+    "Dropout": "NativeDropout",
+}
+"""Each operation, with the other names that its node has on some backend. No other module knows those."""
+_OPERATIONS = {name: operation for operation, names in _BACKENDS.items() for name in names.split()}
+_BIAS_FIRST = "AddmmBackward0"
+_SAVED_AS = {"input": ("mat1", "input", "self"), "mask": ("attn_mask", "attn_bias")}
 _ACCUMULATORS = repeat(AccumulateGrad)
 _variable = attrgetter("variable")
 
@@ -112,8 +130,32 @@ def _free_in_parts(nodes: Iterable[Node]) -> None:
 
 
 def operation_of(kind: type) -> str:
-    """`Sqrt` for the class `SqrtBackward0`."""
-    return kind.__name__.partition("Backward")[0]
+    """Name a class of nodes alike on every device: `SqrtBackward0` is `Sqrt`, and `AddmmBackward0` is `Linear`."""
+    name = kind.__name__.partition("Backward")[0]
+    return _OPERATIONS.get(name, name)
+
+
+def in_operand_order(node: Node, per_edge: Sequence[_T]) -> Sequence[_T]:
+    """Reorder what is listed for each of the node's edges, so that every layer has input, weight and bias in turn."""
+    return (*per_edge[1:], per_edge[0]) if type(node).__name__ == _BIAS_FIRST else per_edge
+
+
+def operands(node: Node) -> Sequence[tuple[Node, int]]:
+    """Give the node's edges, in the same order on every device."""
+    return in_operand_order(node, node.next_functions)
+
+
+def saved_operand(node: Node, name: str) -> Tensor | None:
+    """Give a saved tensor, or `None` where it is not plain, is gone, or reading it would run a hook of the program's.
+
+    A layer's `input` and an attention's `mask` are found under whichever name the backend has saved them.
+    """
+    try:
+        found = (private.plain_saved(node, alias) for alias in _SAVED_AS.get(name, (name,)))
+        tensor = next(filter(private.is_given, found), None)
+    except RuntimeError:  # freed, or changed in place: the pass itself will say so
+        return None
+    return tensor if tensor is not None and values.is_ordinary(tensor) else None
 
 
 def node_of(tensor: Tensor) -> Node:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from gradwatch.model.graph import RECURRENT, Labels, Op, PassGraph, Size
+from gradwatch.model.graph import Labels, Op, PassGraph, Size
 from gradwatch.model.losses import NLL, REGRESSIONS
-from gradwatch.observe import devices, private, values
-from gradwatch.observe.graph import operation_of
+from gradwatch.observe import devices, private
+from gradwatch.observe.graph import operands, operation_of, saved_operand
 from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import leaves_of
@@ -29,7 +29,6 @@ _MOST_READS = 24
 _AXES = ("dim", "dim0", "dim1", "dims", "start", "index")
 _ATTRIBUTES = (*_AXES, "reduction", "ignore_index", "exponent", "is_causal", "bidirectional")
 _BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
-_FIRST_INPUTS = {"Addmm": (1, "mat1"), "Mm": (0, "self"), **dict.fromkeys(RECURRENT, (0, "input"))}
 _MODULES = (nn.MultiheadAttention, nn.LSTM, nn.GRU, nn.RNN)
 _INTEGERS = (torch.int64, torch.int32)
 
@@ -72,7 +71,7 @@ def read(
             op.attributes = {key: private.attribute(node, key) for key in attributes}
     nodes = {op: node for node, op in ops.items()}
     for op, node in nodes.items():
-        edges = node.next_functions
+        edges = operands(node)
         for child, _ in edges:
             if child is not None and child not in ops:
                 ops[child] = Op("", private.result_shapes(child) or ((),))
@@ -100,7 +99,7 @@ class _Reader:
             name = op.name
             if name in NLL:
                 op.labels = self.labels(self._saved(op, node, "target"), op.attributes["ignore_index"])
-                op.attributes["is_weighted"] = bool(op.labels) and self._unpack(node, "weight") is not None
+                op.attributes["is_weighted"] = bool(op.labels) and saved_operand(node, "weight") is not None
             elif name in _BINARY:
                 op.labels = self._binary_labels(self._saved(op, node, "target"))
             elif name == "Gather" and op.shape and op.shape[op.attributes["dim"]] == 1:
@@ -111,8 +110,8 @@ class _Reader:
             elif name == "Embedding":
                 op.labels = self.labels(indices := self._saved(op, node, "indices"))
                 _note_base(op, indices, 1)
-            elif name in _FIRST_INPUTS and op.inputs[_FIRST_INPUTS[name][0]] is None:
-                if (first := self._saved(op, node, _FIRST_INPUTS[name][1])) is not None:
+            elif name in ("Linear", "Recurrent") and op.inputs[0] is None:
+                if (first := self._saved(op, node, "input")) is not None:
                     _note_base(op, first, first.shape[-1])
             elif (
                 name in ("Mul", *REGRESSIONS) and max(map(len, (op.shape, *op.input_shapes))) > 1 and None in op.inputs
@@ -124,23 +123,15 @@ class _Reader:
                     product.attributes["weighs_distribution"] = weights is not None and _is_distribution(weights)
             elif name in ("Softmax", "SafeSoftmax") and len(op.shape) > 2:
                 self._note_causality(op, self._saved(op, node, "result"), 0.0)
-            elif name.startswith("ScaledDotProduct") and not op.attributes.get("is_causal"):
-                mask = self._saved(op, node, "attn_mask")
-                self._note_causality(op, self._saved(op, node, "attn_bias") if mask is None else mask, -1e3)
+            elif name == "Attention" and not op.attributes.get("is_causal"):
+                self._note_causality(op, self._saved(op, node, "mask"), -1e3)
 
     def _is_allowed(self, op: Op) -> bool:
         self._reads[op.name] = count = self._reads.get(op.name, 0) + 1
         return count <= _MOST_READS
 
     def _saved(self, op: Op, node: Node, name: str) -> Tensor | None:
-        return self._unpack(node, name) if self._is_allowed(op) else None
-
-    def _unpack(self, node: Node, name: str) -> Tensor | None:
-        try:
-            tensor = private.plain_saved(node, name)
-        except RuntimeError:  # freed, or changed in place: the pass itself will say so
-            return None
-        return tensor if tensor is not None and values.is_ordinary(tensor) else None
+        return saved_operand(node, name) if self._is_allowed(op) else None
 
     def _constant(self, op: Op, node: Node) -> Tensor | None:
         return self._saved(op, node, "self" if op.inputs[0] is None else "other" if op.name == "Mul" else "target")

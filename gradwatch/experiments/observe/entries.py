@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.experiments.observe.sweep import Grads
-from gradwatch.model.graph import LAYOUT, RECURRENT, RESHAPES, Op, PassGraph, Size, source_of
+from gradwatch.model.graph import LAYOUT, RESHAPES, Op, PassGraph, Size, source_of
 from gradwatch.observe import private
 from gradwatch.observe.private import Node
 
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     def sizes(self, grads: Grads, node: Node) -> Tensor | None:
         """How much gradient each row gets. A fused recurrent layer also passes it on to the earlier rows."""
         own = None if grads[0] is None else magnitude(grads[0]).reshape(*self.rows, -1).amax(-1)
-        if self.op.name not in RECURRENT:
+        if self.op.name != "Recurrent":
             return own
         time = private.time_axis(node)
         steps = torch.zeros(self.rows, device="cpu") if own is None else own.cpu()
@@ -70,32 +70,32 @@ def find(graph: PassGraph) -> list[Entry]:
 
 
 def _entry(graph: PassGraph, op: Op) -> Entry | None:
-    name, is_raw = op.name, _is_data(op, 1 if op.name == "Addmm" else 0)
-    if name in ("Addmm", "Mm") and is_raw:
+    name, is_raw = op.name, _is_data(op)
+    if name == "Linear" and is_raw:
         users = graph.users(op)
         is_unflattened = len(users) == 1 and users[0].name in RESHAPES and users[0].shape[-1:] == op.shape[-1:]
-        top = users[0] if is_unflattened else op
+        top = users[0] if is_unflattened and len(op.shape) == 2 else op
         return Entry(top, top.shape[:-1], op)
     is_table = name == "Embedding" or (name in ("Index", "IndexSelect") and _is_parameter(op.inputs[0]))
-    if is_table or (is_raw and name in ("Bmm", "NativeLayerNorm")) or (is_raw and name in RECURRENT):
-        is_whole = len(op.shape) > (2 if name in RECURRENT else 1)  # a packed sequence has no axis of samples
+    if is_table or (is_raw and name in ("Bmm", "LayerNorm", "Recurrent")):
+        is_whole = len(op.shape) > (2 if name == "Recurrent" else 1)  # a packed sequence has no axis of samples
         return Entry(op, op.shape[:-1], op) if is_whole else None
     is_shifted = name in ("Add", "Mul", "Sub") and None in op.inputs and len(op.shape) > 1
     is_shifted = is_shifted and _is_parameter(op.operands[0]) and op.operands[0].size < op.size
     is_input = op.leaf is not None and not op.leaf.is_parameter and not op.leaf.is_attribute and len(op.shape) == 3
     if is_shifted or is_input:
         return Entry(op, op.shape[: 2 if len(op.shape) == 3 else 1], op)
-    if name == "EmbeddingBag" or (is_raw and (name in ("Convolution", "NativeGroupNorm") or "BatchNorm" in name)):
+    if name == "EmbeddingBag" or (is_raw and (name in ("Convolution", "GroupNorm") or "BatchNorm" in name)):
         return Entry(op, op.shape[:1], op)
     return None
 
 
-def _is_data(layer: Op, index: int) -> bool:
+def _is_data(layer: Op) -> bool:
     """Data may have been given `requires_grad`, for an attack or a gradient penalty."""
-    if index >= len(layer.inputs) or (operand := layer.inputs[index]) is None:
-        return index < len(layer.inputs)
+    if not layer.inputs or (operand := layer.inputs[0]) is None:
+        return bool(layer.inputs)
     leaf = source_of(operand, LAYOUT | {"BackwardHookFunction.apply"}).leaf
-    return leaf is not None and not leaf.is_parameter and len(leaf.shape) != 3 and any(layer.inputs[index + 1 :])
+    return leaf is not None and not leaf.is_parameter and len(leaf.shape) != 3 and any(layer.inputs[1:])
 
 
 def _is_parameter(op: Op | None) -> bool:

@@ -14,7 +14,7 @@ from gradwatch.experiments.observe.entries import Entry, is_shared, reached
 from gradwatch.experiments.observe.safety import CannotRun
 from gradwatch.experiments.observe.seeds import Prediction, predictions
 from gradwatch.experiments.observe.sweep import Grads, Sweeps, is_batch_norm
-from gradwatch.model.graph import RECURRENT, Op, PassGraph, squeezed
+from gradwatch.model.graph import Op, PassGraph, squeezed
 from gradwatch.model.losses import Alignment
 
 _MOST_SEEDED = 3
@@ -53,7 +53,7 @@ def measure(
         crossings = Crossings(graph, split.samples, seeded, is_time=False)
         rest = _worst(sweeps, entries, sweeps.run(seeds, crossings), split.samples, seeded)
         is_left = rest is not None and rest.reached != rest.seeded
-        if rest and is_left and rest.entry.name in RECURRENT:
+        if rest and is_left and rest.entry.name == "Recurrent":
             crossings.found.append(Crossing(rest.entry, rest.entry.shape, True))
         has_statistics |= crossings.has_statistics
         if rest and not is_left and not crossings.found:

@@ -21,7 +21,7 @@ from gradwatch.experiments.observe.safety import CannotRun
 from gradwatch.model.errors import own_failure
 from gradwatch.model.graph import Op, PassGraph
 from gradwatch.observe import private, values
-from gradwatch.observe.graph import saved_tensors
+from gradwatch.observe.graph import in_operand_order, operands, saved_tensors
 from gradwatch.observe.private import Node
 
 Grads = list[Tensor | None]
@@ -122,7 +122,7 @@ class Sweeps:
 
     def _add(self, waiting: dict[Op, Grads], op: Op, index: int, grad: Tensor, visitor: Visitor | None) -> None:
         """As the engine would: it undoes a broadcast, and casts."""
-        (node, result), operand = self.nodes[op].next_functions[index], op.inputs[index]
+        (node, result), operand = operands(self.nodes[op])[index], op.inputs[index]
         try:
             grad = grad.to_dense().sum_to_size(op.input_shapes[index]).to(private.result_dtype(node, result))
         except RuntimeError as error:
@@ -141,7 +141,7 @@ class Sweeps:
             made = _call_custom(op, node, grads) if private.is_custom(node) else node(*grads)
         except own_failure() as error:
             raise CannotRun(f"the backward of `{op.name}` raised {type(error).__name__} in an extra pass") from None
-        return made if isinstance(made, tuple) else (made,)
+        return in_operand_order(node, made if isinstance(made, tuple) else (made,))
 
 
 def _runs_the_program(node: Node) -> bool:

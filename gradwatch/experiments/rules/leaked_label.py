@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradwatch.experiments.events import FutureTested, NotRun
 from gradwatch.experiments.rules.outcomes import Outcomes
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model.graph import RECURRENT, Op, PassGraph
+from gradwatch.model.graph import Op, PassGraph
 from gradwatch.rules.engine.rule import Outbox, Rule, TraceLine, on
 from gradwatch.rules.objective.sightings import Sightings
 
@@ -112,13 +112,13 @@ class LeakedLabel(Rule):
 
 def _cause(graph: PassGraph, op: Op) -> tuple[str, Op]:
     """For attention that is written out, the softmax is nearer to the mask than the products are."""
-    if op.is_recurrent or op.name in RECURRENT:
+    if op.is_recurrent:
         return "recurrent", op
-    if op.name.startswith("ScaledDotProduct") or op.module == "MultiheadAttention":
+    if op.name == "Attention" or op.module == "MultiheadAttention":
         return "attention", op
     if op.name in ("Convolution", "ConstantPadNd"):
         return "convolution", op
-    if op.name in ("Bmm", "Baddbmm", "Mm"):
+    if op.name in ("Bmm", "Baddbmm", "Linear"):
         nearby = [one for one in graph.named("Softmax", "SafeSoftmax") if abs(one.order - op.order) <= _NEARBY]
         if softmax := min(nearby, key=lambda one: abs(one.order - op.order), default=None):
             return "attention", softmax

@@ -15,7 +15,7 @@ from gradwatch.rules.objective.sightings import Sightings
 
 _BATCH_FIRST = "give the layer `batch_first=True` for (batch, time, features), or else transpose its input"
 _PERMUTE = "a `view` or `reshape` keeps the elements in their order; swap the axes with `permute` or `transpose` first"
-_ROUTING = frozenset({"Topk", "Sort", "T", "Transpose", "Permute", "Mm", "Bmm"})
+_ROUTING = frozenset({"Topk", "Sort", "T", "Transpose", "Permute", "Linear", "Bmm"})
 
 
 class _Slip(NamedTuple):

@@ -18,7 +18,7 @@ from gradwatch.observe.tracing.shapes import Shapes
 from gradwatch.observe.tracing.tags import Operation, Tags
 
 _MOST_HOOKS = 20_000
-_PRODUCTS = frozenset({"Mm", "Addmm", "Bmm", "Mv", "Convolution", "MkldnnRnnLayer", "CudnnRnn"})
+_PRODUCTS = frozenset({"Linear", "Bmm", "Mv", "Convolution", "Recurrent"})
 
 
 class ComputedZeros:

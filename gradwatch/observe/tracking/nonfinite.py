@@ -27,7 +27,7 @@ _STEEP = frozenset(
 """Operations whose slope can be infinite or undefined where their value is finite."""
 SINGULAR = _STEEP | {"Softmax", "LogSoftmax", "Logsumexp"}
 """Those, and the operations of which only the value can be."""
-_TAKE_DATA = frozenset({"Addmm", "Mm", "Bmm", "Mv", "Convolution", "MseLoss", "NativeLayerNorm", "NativeBatchNorm"})
+_TAKE_DATA = frozenset({"Linear", "Bmm", "Mv", "Convolution", "MseLoss", "LayerNorm", "BatchNorm"})
 """Infinity in an operand without a gradient is bad data for these. For others it may be a mask."""
 _SAVE_NOTHING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where"})
 _HUGE = 1e9

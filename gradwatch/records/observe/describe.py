@@ -96,7 +96,7 @@ def precision_of(graph: Graph, dtypes: Collection[torch.dtype]) -> Precision:
     if torch.float16 in found:
         return "float16"
     if any(leaf.is_cuda for leaf in graph.leaves):
-        uses_cudnn = any(operation_of(kind) in ("Convolution", "CudnnRnn") for kind in set(graph.kinds))
+        uses_cudnn = any(operation_of(kind) in ("Convolution", "Recurrent") for kind in set(graph.kinds))
         if _allows_tf32(torch.backends.cuda.matmul) or (uses_cudnn and _allows_tf32(torch.backends.cudnn)):
             return "tf32"
     return "float32"

@@ -20,7 +20,7 @@ from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, 
 _GATES = (
     *("Where", "Masked", "Index", "Select", "Slice", "Cat", "Stack", "Unbind", "Split", "Gather", "Scatter", "Copy"),
     *("Max", "Min", "Amax", "Amin", "Topk", "Sort", "Relu", "Clamp", "Threshold", "Hardtanh", "Embedding", "Dropout"),
-    *("MultiMargin", "Margin", "Hinge", "Triplet", "NativeDropout", "Abs", "Pow", "Norm", "LinalgVectorNorm"),
+    *("MultiMargin", "Margin", "Hinge", "Triplet", "Abs", "Pow", "Norm", "LinalgVectorNorm"),
 )
 """Operations that pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
 _STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
@@ -40,7 +40,7 @@ _ADVICE = (
     (("Clamp", "ClampMin", "ClampMax", "Hardtanh"), "start inside the range, or clamp in place after each step"),
     (("Softmax", "LogSoftmax"), "check `dim`: a softmax over an axis of length one is always 1"),
     (
-        ("Mm", "Addmm", "Bmm", "Mul", "Convolution"),
+        ("Linear", "Bmm", "Mul", "Convolution"),
         "the other factor is all zeros: start at least one of the two from random values",
     ),
 )

@@ -169,7 +169,7 @@ def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
 def _is_parameter(op: Op) -> bool:
     """Is it made from leaves element by element, with no data?"""
     ops = [one for one, _ in zip(below([op]), range(12))]
-    has_layers = any(one.name in ("Addmm", "Mm", "Mv", "Embedding", "Index", "Convolution", "") for one in ops)
+    has_layers = any(one.name in ("Linear", "Mv", "Embedding", "Index", "Convolution", "") for one in ops)
     return len(ops) < 12 and not has_layers and any(one.leaf and one.size == op.size for one in ops)
 
 

@@ -167,8 +167,9 @@ class WrongLabels(Rule):
         layer = losses.output_layer(scores) if scores else None
         weight = layer and losses.weight_of(layer)
         leaf = weight and weight.leaf
-        is_preference = layer and layer.name == "Mm" and not term  # one score, with no bias to learn the label with
-        if not layer or not leaf or is_preference or (term and layer.shape[1] != term.classes):
+        is_linear = layer is not None and layer.name == "Linear"
+        is_preference = layer and is_linear and not any(layer.inputs[2:]) and not term  # one score, and no bias
+        if not layer or not leaf or is_preference or (term and layer.shape[-1 if is_linear else 1] != term.classes):
             self._classes.add(None)
         elif term and term.classes == 1 and source_of(term.scores).name == "LogSoftmax":
             message = "the classifier has only one class, so its loss is 0 whatever the weights"
@@ -247,7 +248,7 @@ def _is_direct(one: Alignment, scores: Op) -> bool:
         if op.is_recurrent and op.name not in ("Stack", "Select"):
             return True
         is_moved = op.name in _MOVES_POSITIONS and op.input_shapes != (op.shape,) * (op.name in ("Slice", "Expand"))
-        is_attention = op.name.startswith("ScaledDotProduct") or op.name.endswith(".apply")
+        is_attention = op.name == "Attention" or op.name.endswith(".apply")
         return not (is_moved or is_attention or losses.is_pooled(op.shape, one.sequences))
 
     def is_code(op: Op) -> bool:
@@ -267,7 +268,7 @@ def _is_direct(one: Alignment, scores: Op) -> bool:
 
 
 def _is_layer(op: Op) -> bool:
-    return op.name in ("Addmm", "Mm")
+    return op.name == "Linear"
 
 
 def _rows(one: Alignment) -> Iterator[list[int]]:
