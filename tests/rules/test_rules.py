@@ -11,8 +11,15 @@ from gradwatch.run.catalog import RULES
 IN_PROCESS = [name for name in RULES if name != "unsynced-grad"]  # that one's examples run in test_distributed.py
 CRASHES = (RuntimeError, AttributeError, TypeError, ValueError)
 NEED_SAVED_TENSORS = ("flat-loss", "wrong-labels", "leaked-label", "mixed-samples", "unused-samples")
+LENGTHS = re.compile(r"(?m)(^for \w+ in range\(|total_iters=(?=\d\d))(\d+)(?=\))")
 SEEDED = "import torch; torch.manual_seed(0)"
 SNAPSHOTS = Path(__file__).parent / "snapshots"
+
+
+@pytest.fixture(autouse=True)
+def _needs_autocast(request, device):
+    if device == "sim" and "underflowed-grad" in request.node.name:
+        pytest.skip("the simulated device has no autocast")
 
 
 @pytest.mark.parametrize("name", IN_PROCESS)
@@ -45,15 +52,14 @@ def test_the_right_example_is_clean(run, name):
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_examples_hold_beyond_the_first_sampled_steps(run, name):
     def lengthened(example):
-        return re.sub(
-            r"(?m)^(for \w+ in range\()(\d+)\)", lambda found: f"{found[1]}{max(int(found[2]), 90)})", example
-        )
+        return re.sub(LENGTHS, lambda found: f"{found[1]}{max(int(found[2]), 90)}", example)
 
     if name in NEED_SAVED_TENSORS:
         need_saved_tensors()
     options = {"raises": CRASHES, "experiments": RULES[name].group == "Experiments"}
     wrong, right = (run(SEEDED, lengthened(text), **options) for text in (RULES[name].wrong, RULES[name].right))
-    assert name in [finding.rule for finding in wrong.report.findings] and right.rules == []
+    ends_as = "nonfinite-loss" if name == "diverging-loss" else name  # by then it has left the range of float32
+    assert ends_as in [finding.rule for finding in wrong.report.findings] and right.rules == []
 
 
 @pytest.mark.parametrize(
