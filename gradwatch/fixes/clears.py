@@ -38,7 +38,8 @@ def add_clear(fix: fixes.AddClear, sources: Sources) -> list[Change]:
             need(s.is_periodic(guard) and guard in s.later(script, update)[:1] and step.receiver is optimizer)
             return [script.take(update), script.before(guard.body[0], *script.lines_of(update))]
 
-    optimizers = [optimizer, *_never_cleared(script, update, optimizer)]
+    lines = {site.line for site in fix.other_updates if is_in(script, site) and not site.library}
+    optimizers = [optimizer, *_never_cleared(script, update, optimizer, lines)]
     if is_in(script, fix.at) and runs_once_for(script, backward := sources.within(script, fix.at), update):
         anchor = first_backward(script, backward)
         added = script.before(anchor, *(f"{names.text_at(script, o, anchor)}.zero_grad()" for o in optimizers))
@@ -142,8 +143,8 @@ def _widen(script: Script, clear: ast.Expr, optimizer: ast.expr) -> list[Change]
     return [script.after(clear, f"{name}.zero_grad()")]  # the old clear may serve something else as well
 
 
-def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr) -> list[ast.expr]:
-    """Further optimizers that apply the same backward pass, and that lack a clear too."""
+def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr, lines: set[int]) -> list[ast.expr]:
+    """Give further optimizers that apply the same backward pass, and lack a clear too. `lines` were seen to do so."""
     if s.methods(s.loop_around(script, update) or script.tree.scope(update), "zero_grad"):
         return []
     found = []
@@ -151,7 +152,8 @@ def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr) -> lis
         if isinstance(statement, ast.Expr) and s.methods(statement, "step"):
             other = names.stepped(script, statement)
             made = s.assignments(script.tree.module, last_name(other))
-            if not s.same(other, optimizer) and any(names.is_optimizer_call(node.value) for node in made):
+            is_known = any(names.is_optimizer_call(node.value) for node in made) or statement.lineno in lines
+            if not s.same(other, optimizer) and is_known:
                 found.append(other)
     return found
 

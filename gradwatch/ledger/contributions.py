@@ -25,6 +25,7 @@ from gradwatch.model.subjects import Optimizer, Site
 
 MOST_SITES = 512
 _MOST_HOLDERS = 8
+_MOST_UNOWNED = 256
 
 
 class Contributions:
@@ -47,6 +48,8 @@ class Contributions:
         self._recent: deque[Pass] = deque(maxlen=32)
         self.dropped = DroppedPasses(self.cohorts, judge)
         self._order = 0
+        self._unowned: dict[Cohort, None] = {}
+        """The cohorts without an optimizer that the passes since the update before the latest have reached."""
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.LeavesFound: lambda event: self.cohorts.add_new(event.leaves),
             ev.LeavesDied: self._died,
@@ -57,6 +60,7 @@ class Contributions:
             ev.NormMeasured: self._norm_measured,
             ev.Moment: self._fill_in,
             ev.NonfiniteUpdate: self.parameters.spoilt,
+            ev.UpdatePrevented: self.parameters.spared,
             ev.GradAdded: self._added,
             ev.GradsSampled: self._sampled,
             ev.GradRead: self._read,
@@ -120,6 +124,8 @@ class Contributions:
         source.passes += 1
         self.backwards, self._order = event.number, 0
         self.step += bool(self.updates.owners)
+        if self.updates.owners:
+            self._unowned = {}
         self.updates.owners.clear()
         if self.latest:
             self.latest.unowned = ()  # or each pass would keep the one before it alive
@@ -139,12 +145,6 @@ class Contributions:
         moment.step, moment.updates = self.step, self.updates.count
         moment.next_step = self.step + bool(self.updates.owners)
 
-    def latest_losses(self) -> list[float]:
-        """Those that are known of the latest pass, and of the passes from its site that were accumulated with it."""
-        last = self.latest
-        alike = (one for one in self._recent if last and one.source is last.source and one.owners == last.owners)
-        return [one.loss for one in alike if last and one.step == last.step and one.loss is not None]
-
     def _added(self, event: ev.GradAdded) -> None:
         backward = self.latest if event.number == self.backwards else self._pass(event.number)
         if backward is None:
@@ -160,17 +160,23 @@ class Contributions:
             if cohort.last_pass is backward:
                 continue
             if not cohort.backwards:
-                cohort.step = cohort.step or backward.step - 1
+                # A tensor that joins late goes on from its own optimizer's step, not from another model's.
+                joined_at = cohort.optimizers[-1].step if cohort.optimizers else backward.step - 1
+                cohort.step = cohort.step or joined_at
                 cohort.first_step = cohort.step + 1
             if not (pending := cohort.pending):
                 cohort.is_counted = bool(cohort.optimizers or cohort.updates)
-            elif len(pending) >= MOST_PENDING:
-                pending = pending[: MOST_PENDING // 2] + pending[MOST_PENDING // 2 + 1 :]
+            else:
+                _accumulate(backward, pending)
+                if len(pending) >= MOST_PENDING:
+                    pending = pending[: MOST_PENDING // 2] + pending[MOST_PENDING // 2 + 1 :]
             cohort.pending = (*pending, backward)
             backward.open += cohort.is_counted * len(cohort.leaves)
             backward.owners.update(cohort.optimizers or (None,))
             if not cohort.optimizers:
                 backward.unowned += (cohort,)
+                if len(self._unowned) < _MOST_UNOWNED:
+                    self._unowned[cohort] = None
             cohort.read_before = None if cohort.is_zero else cohort.read_at or cohort.read_before
             cohort.read_at = cohort.cleared_read = None
             cohort.is_inspected = cohort.was_dropped = cohort.is_zero = False
@@ -291,3 +297,13 @@ class Contributions:
             cohort.spent = cohort.cleared_read = cohort.last_streak = cohort.last_pass = None
             cohort.depth, cohort.is_zero = 0, False
             cohort.history.skip()
+
+
+def _accumulate(backward: Pass, pending: tuple[Pass, ...]) -> None:
+    """Add to the pass's loss that of the last pass from its site whose gradient is still waiting for an update."""
+    for earlier in reversed(pending):
+        if earlier.source is backward.source:
+            if not (earlier.is_applied or earlier.is_continued) and None not in (earlier.loss, backward.loss):
+                before = earlier.loss if earlier.total is None else earlier.total
+                backward.total, earlier.is_continued = (before or 0.0) + (backward.loss or 0.0), True
+            return

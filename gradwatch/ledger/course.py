@@ -140,7 +140,8 @@ class Course:
             key, loss = (source, owner), one.loss
             if loss is not None and (curve := self.losses.advance(key, owner, source.site, one.step, number)):
                 curve.source = source
-                _add(batch, curve.values, curve.last_step, loss)
+                if not (one.is_continued and (owner or source.update)):  # an accumulation is one point, its sum
+                    _add(batch, curve.values, curve.last_step, one.whole_loss)
                 if loss - loss != 0:
                     curve.nonfinite.append(one)
             update = source.update

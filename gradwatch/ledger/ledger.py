@@ -67,6 +67,7 @@ class Ledger(Contributions):
         latest = self.latest
         if not everyone:
             self.step = step = record.steps
+        record.step = step
         if not event.is_repeat:
             course = self.course
             if len(course.steps) >= MOST_UNFOLDED:
@@ -94,6 +95,9 @@ class Ledger(Contributions):
         if latest and not cohorts and record not in latest.owners:
             latest.precedes_unrelated_step = True
         if skipped:
+            for cohort in self._unowned:
+                if record not in cohort.passed_over_by:
+                    cohort.passed_over_by = (*cohort.passed_over_by[-7:], record)
             self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
         self._apply(record, event.site, cohorts, step, event)
 
@@ -120,6 +124,7 @@ class Ledger(Contributions):
                 source = backward.source
                 if not backward.is_applied:
                     source.note_loss(backward.loss)
+                    backward.step = step  # until now, a site's first pass through several models could only guess
                 backward.is_used = backward.is_applied = True
                 source.update = update
                 if cohort.read_at and owner:

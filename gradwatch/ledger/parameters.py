@@ -71,6 +71,7 @@ class Parameters:
         self._idle: dict[Key, tuple[Leaf, bool]] = {}
         """Parameters that no pass or optimizer had touched when they were found, and whether they were frozen."""
         self._dead: dict[Fate, _Row] = {}
+        self._newly_spoilt: list[Leaf] = []
 
     def found(self, event: ParametersFound) -> None:
         if len(self._idle) < MOST_PARAMETERS:
@@ -79,7 +80,15 @@ class Parameters:
     def traced(self, event: ev.CutTraced) -> None:
         self.cuts.update((leaf, event) for leaf in event.leaves if leaf in self._cohorts.of_leaf)
 
+    def spared(self, event: ev.UpdatePrevented) -> None:
+        """Take back what the prevented update would have done."""
+        for leaf in self._newly_spoilt:
+            if figures := self.figures.get(leaf):
+                figures.is_nonfinite, figures.nonfinite_steps = False, []
+        self._newly_spoilt = []
+
     def spoilt(self, event: ev.NonfiniteUpdate) -> None:
+        self._newly_spoilt = [leaf for leaf in event.leaves if not self.figures.get(leaf, _UNMEASURED).is_nonfinite]
         for leaf in event.leaves:
             if leaf in self._cohorts.of_leaf:
                 self.figures.setdefault(leaf, Figures()).spoil(event.step)

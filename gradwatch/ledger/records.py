@@ -30,6 +30,8 @@ class OptimizerRecord:
     loads: int = 0
     """How often its state has been loaded."""
     steps: int = 0
+    step: int = 0
+    """The number of its model's latest step, which goes on from that of an optimizer that it has replaced."""
     last_step: Site = NOWHERE
     first_pass: int = 0
     last_pass: int = 0
@@ -127,6 +129,15 @@ class Pass(Struct, eq=False):
     norm: float | None = None
     """Of its gradient before clipping, where the program went on to use that by hand."""
     is_clipped: bool | None = None
+    total: float | None = None
+    """The sum of its loss and those of the passes from its site that it was accumulated with, if there were any."""
+    is_continued: bool = False
+    """Whether a later pass from its site was accumulated with it."""
+
+    @property
+    def whole_loss(self) -> float | None:
+        """The loss whose gradient an update applies, where this is the last pass before that update."""
+        return self.total if self.total is not None and self.is_applied else self.loss
 
     @property
     def site(self) -> Site:
@@ -213,6 +224,8 @@ class Cohort:
     last_update: Update | None = None
     was_dropped: bool = False
     """Whether its latest contribution was cleared unused."""
+    passed_over_by: tuple[OptimizerRecord, ...] = ()
+    """For one that no optimizer holds: those that stepped after its passes, and found a gradient missing."""
     last_streak: MissingGradStreak | None = None
 
     @property

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gradwatch.ledger.course import Curve
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
 from gradwatch.model.report import Point
-from gradwatch.model.subjects import Leaf, Optimizer
+from gradwatch.model.subjects import Leaf, Optimizer, Site
 
 
 class LedgerView:
@@ -52,6 +52,18 @@ class LedgerView:
     def cohorts_of(self, leaves: Iterable[Leaf]) -> list[Cohort]:
         """Those that hold any of the leaves."""
         return self._ledger.cohorts.containing(leaves)
+
+    def model_of(self, leaves: Collection[Leaf], sites: Collection[Site] = ()) -> set[Leaf]:
+        """Give all that is trained together with these leaves. Without any, give what these backward sites train."""
+        if not leaves:
+            places = {site.place for site in sites}
+            return {leaf for source in self.sites() if source.site.place in places for leaf in source.trained}
+        model, passes = set(leaves), {cohort.last_pass for cohort in self.cohorts_of(leaves)}
+        owners = {owner for cohort in self.cohorts_of(leaves) for owner in cohort.optimizers}
+        # Leaves without an optimizer belong with whatever their latest pass reached.
+        if not owners:
+            model.update(leaf for cohort in self.cohorts() if cohort.last_pass in passes for leaf in cohort.leaves)
+        return model.union(*(owner.leaves for owner in owners))
 
     def losses(self) -> Sequence[Curve]:
         """As of the latest review."""

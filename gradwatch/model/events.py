@@ -196,6 +196,10 @@ class NonfiniteUpdate(Struct, frozen=True):
     """Of the update's elements; `None` where the gradient was gone before it could be measured."""
 
 
+class UpdatePrevented(Struct, frozen=True):
+    """A strict watch has raised, so the update of the last `NonfiniteUpdate` was never made."""
+
+
 class Resumed(Struct, frozen=True):
     """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
 

@@ -23,6 +23,8 @@ class AddClear(Fix):
     update: Site
     previous_update: Site
     partial_clear: Site | None = None
+    other_updates: tuple[Site, ...] = ()
+    """The steps of further optimizers that applied a stale gradient from this backward pass."""
 
 
 @dataclass(frozen=True)

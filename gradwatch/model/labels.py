@@ -17,7 +17,10 @@ def pattern(names: Sequence[str]) -> str:
     first, last = min(names), max(names)
     prefix = first[: next((at for at, (a, b) in enumerate(zip(first, last)) if a != b), len(first))]
     stem = prefix[: max(prefix.rfind("."), prefix.rfind("[")) + 1]
-    return stem + "*" + "]" * (stem.endswith("[") and all(name.endswith("]") for name in names))
+    if not stem.endswith("["):
+        return stem + "*"
+    rest = pattern([name[len(stem) :].partition("]")[2] for name in names])
+    return f"{stem}*]{rest}"
 
 
 def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:

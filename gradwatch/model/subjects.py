@@ -54,8 +54,10 @@ class Cause(NamedTuple):
     """Whether the forward pass used it; `None` where that was not traced."""
 
 
-Phase = Literal["forward", "backward", "overflow", "batch", "constant", "weights", "operand"]
-"""For `batch`, `constant` and `weights`, the operation was seen to be given values that were not finite already.
+Phase = Literal["forward", "backward", "overflow", "empty", "batch", "input", "data", "constant", "weights", "operand"]
+"""For `batch`, `input`, `data`, `constant` and `weights`, the operation was seen to be given values that were not
+finite already. The first three are tensors without a gradient: the program's batch was seen to be not finite,
+was seen to be finite, or was not seen.
 For `operand` that is only likely, since the operation saves nothing."""
 
 
@@ -103,6 +105,8 @@ class Leaf:
     id: int = 0
     order: int = 0
     """Its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
+    serial: int = 0
+    """How many tensors the watch had met before it, which for a module's parameter is when it was registered."""
     is_named: bool = False
     """False while `name` is only a description."""
     is_attribute: bool = False
@@ -131,6 +135,8 @@ class Optimizer:
     made_at: Site | None = None
     kind: str = ""
     """The name of its class."""
+    made_after: int = 0
+    """How many tensors the watch had met when it was built."""
     has_decay: bool = False
     """Whether some group had a `weight_decay` when its tensors were listed."""
     maximizes: bool = False

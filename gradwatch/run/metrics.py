@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import statistics
 from collections.abc import Callable
 
 from gradwatch.ledger.ledger import Ledger
@@ -52,8 +51,8 @@ class Metrics:
 
     def _note_whole(self, event: UpdateMeasured) -> None:
         ledger, step = self._ledger, self._ledger.course.last_step
-        if losses := ledger.latest_losses():
-            self._whole["loss"] = statistics.fmean(losses) if math.isfinite(sum(losses)) else sum(losses)
+        if ledger.latest and (loss := ledger.latest.whole_loss) is not None:
+            self._whole["loss"] = loss
         if event.rates:
             self._whole["lr"] = max(self._whole.get("lr", -math.inf), *event.rates.values())
         measured = step if event.optimizer else ledger.latest

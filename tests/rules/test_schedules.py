@@ -140,3 +140,31 @@ def test_a_warm_up_that_outlasts_the_run_is_a_note(run):
 
 def test_a_run_that_is_cut_short_might_still_have_stepped(run):
     assert run(FAULTS["never stepped"][1], "raise ValueError", raises=ValueError).report.findings == []
+
+
+PER_MICRO_BATCH = """
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: max(0.05, 1 - tick / 100))
+for i in range(400):
+    (loss() / 4).backward()
+    if i % 4 == 3:
+        optimizer.step()
+        optimizer.zero_grad()
+    schedule.step()
+    if i == {stop}:
+        raise KeyboardInterrupt
+"""
+
+
+@pytest.mark.parametrize(("stop", "severity"), [(-1, "warning"), (90, "note")])
+def test_a_schedule_stepped_for_each_micro_batch_stays_reported_once_it_is_at_its_floor(run, stop, severity):
+    [finding] = run(SGD, PER_MICRO_BATCH.format(stop=stop), raises=KeyboardInterrupt).report.findings
+    assert (finding.rule, finding.severity) == ("wrong-schedule", severity)
+
+
+def test_a_decay_that_holds_its_last_rate_does_no_harm(run):
+    program = """
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.3, total_iters=10)
+        for _ in range(120):
+            optimizer.zero_grad(); loss().backward(); optimizer.step(); schedule.step()
+    """
+    assert run(SGD, program).report.findings == []

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from itertools import islice
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from gradwatch.observe import private
+from torch import Tensor
+
+from gradwatch.model.subjects import Phase
+from gradwatch.observe import private, reading
+from gradwatch.observe.naming.sites import stack, variables
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.finite import Blame
@@ -13,6 +19,8 @@ from gradwatch.observe.tracking.running import Running
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
+
+_MOST_FRAMES, _MOST_ITEMS = 8, 16
 
 
 class NonfiniteCause(Probe):
@@ -31,6 +39,8 @@ class NonfiniteCause(Probe):
             return
         if not math.isfinite(running.loss or 0.0):
             if culprit := nonfinite.in_forward(graph):
+                if culprit.phase == "data":
+                    culprit = culprit._replace(phase=_phase_of_data(running.call.frame))
                 running.culprit = blame.culprit = culprit
                 observer.finite.keep(blame)
             return
@@ -50,3 +60,17 @@ class NonfiniteCause(Probe):
 
     def close(self) -> None:
         self._checks.clear()
+
+
+def _phase_of_data(frame: FrameType) -> Phase:
+    """A layer was given data that is not finite. Tell whether the batch, as the training loop holds it, is so too."""
+    held = (value for above in stack(frame)[:_MOST_FRAMES] for value in variables(above).values())
+    items = (item for value in held for item in _items(value))
+    data = [x for x in items if type(x) is Tensor and x.is_floating_point() and x.numel() > 1 and not x.requires_grad]
+    peaks = [peak for peak in reading.peaks(data).value() if peak is not None]
+    return "batch" if any(map(math.isnan, peaks)) else "input" if peaks and math.isfinite(sum(peaks)) else "data"
+
+
+def _items(value: Any) -> list[object]:
+    inside = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+    return list(islice(inside, _MOST_ITEMS))

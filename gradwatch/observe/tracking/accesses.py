@@ -107,6 +107,9 @@ class Accesses:
             if counts and tracked in counts and site == tracked.updated_at and not may_repair(frame):
                 check, moment = finite.by_hand.pop()
                 finite.report(check._replace(site=site), list(counts), moment)
+                if error := observer.watch.publish():
+                    observer.emit(ev.UpdatePrevented())
+                    raise ForProgram(error)
             self._changes.flush()
             raise_in_program(observer.watch.publish())
 

@@ -275,6 +275,8 @@ class Changes:
             return [cleared]
         if not (is_written or is_suspect or by_zero_grad):
             return ()
+        if is_written:
+            self._observer.norms.forget_clips()
         otherwise = [(ev.GradWritten, site, access is Access.WRITE)] if is_written else []
         if is_written and (old == NO_GRAD or was_cleared):
             tracked.status = Status.FRESH
@@ -292,6 +294,7 @@ class Changes:
 
     def assigned(self, tracked: Tracked, tensor: Tensor, site: Site, access: Access) -> None:
         """The program has just put another tensor, or `None`, in `.grad`."""
+        self._observer.norms.forget_clips()
         had_grad, grad = tracked.grad_state != NO_GRAD, get_grad(tensor)
         tracked.grad_state, tracked.access, tracked.status = grad_state(grad), None, Status.FRESH
         cleared, written = (

@@ -132,7 +132,7 @@ class BatchCheck:
             if name in _DATA_NAMES and not tensor.requires_grad and not tensor.is_nested
         ]
         found.sort(key=itemgetter(0))
-        self._suspects = [Culprit(at, "batch" if x.ndim else "constant", (tuple(x.shape),)) for _, at, x in found]
+        self._suspects = [Culprit(at, "data" if x.ndim else "constant", (tuple(x.shape),)) for _, at, x in found]
         self._peaks = reading.Reduced([tensor for *_, tensor in found])
 
     def culprit(self) -> Culprit | None:
@@ -156,7 +156,7 @@ def in_forward(graph: Graph) -> Culprit | None:
                 largest = max(largest, peak if tensor.requires_grad else 0.0)
             elif math.isnan(peak) or is_fault:
                 if maker is None:
-                    return _culprit(graph, node, ("batch" if tensor.ndim else "constant") if is_data else "weights")
+                    return _culprit(graph, node, ("data" if tensor.ndim else "constant") if is_data else "weights")
                 return _below(graph, maker, finite, largest)
     return _below(graph, broken, finite, largest)
 
@@ -172,6 +172,8 @@ def _below(graph: Graph, broken: Node, finite: Collection[Node], largest: float)
     for node in unknown:
         if any(type(child) is AccumulateGrad and reading.is_nonfinite(child.variable) for child in children(node)):
             return _culprit(graph, node, "weights")
+    if empty := next(filter(_is_mean_of_nothing, unknown), None):
+        return _culprit(graph, empty, "empty")
     is_singular = (node for node in unknown if operation_of(type(node)) in SINGULAR and not _is_harmless(node))
     tests = {node: _is_outside_domain(node) for node in is_singular}
     if proven := next((node for node, is_outside in tests.items() if is_outside), None):
@@ -185,6 +187,11 @@ def _below(graph: Graph, broken: Node, finite: Collection[Node], largest: float)
     return (
         _culprit(graph, blind[-1], "operand", False) if blind else _culprit(graph, broken, "forward", len(unknown) == 1)
     )
+
+
+def _is_mean_of_nothing(node: Node) -> bool:
+    is_mean = operation_of(type(node)) == "Mean" or private.takes_mean(node)
+    return is_mean and any(0 in shape for shape in private.input_shapes(node)[:1])
 
 
 def _is_outside_domain(node: Node) -> bool | None:

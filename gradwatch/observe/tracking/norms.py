@@ -55,6 +55,10 @@ class Norms:
                 grads = map(private.get_grad, observer.registry.living(tracked).tensors)
                 self._clips[owner] = Clip(tracked, reading.squares(list(filter(private.is_given, grads))), None)  # type: ignore[arg-type]
 
+    def forget_clips(self) -> None:
+        """The program has written to a gradient, so an earlier clip has measured another than the update will apply."""
+        self.clipped_at = -1
+
     def clip_of(self, tracked: list[Tracked]) -> Clip | None:
         """Give the clip that the gradient of exactly these leaves has had since the latest pass."""
         clip = self._clips.get(tracked[0].owner) if tracked and self.clipped_at == self._observer.pass_count else None

@@ -150,6 +150,7 @@ class Optimizers:
         if (record := self.by_id.get(id(optimizer))) is None:
             record = self.by_id[id(optimizer)] = TrackedOptimizer(optimizer, self._notices.append)
             record.key, record.subject, record.thread = id(optimizer), Optimizer("", made_at), threading.get_ident()
+            record.subject.made_after = self._registry.count if made_at else 0
             record.subject.kind = type(optimizer).__name__
             record.is_pytorchs, record.tracked = type(optimizer).__module__.startswith("torch.optim."), []
             self.unread[record] = None

@@ -27,7 +27,7 @@ class Registry:
         """Those that have joined since names were last searched for."""
         self.dead: list[Tracked] = []
         """Those whose death the ledger has yet to hear of."""
-        self.deaths = 0
+        self.count = self.deaths = 0
         self.thread: int | None = None
         """The first to run a backward pass or a step."""
         self.is_threaded = False
@@ -62,7 +62,8 @@ class Registry:
         if (tracked := self.known.get(key := id(tensor))) is None:
             ref = KeyedRef(tensor, self.notices.append)
             ref.key = key
-            tracked = self.known[key] = Tracked(ref, Leaf("", id=key, order=len(self.known)))
+            tracked = self.known[key] = Tracked(ref, Leaf("", id=key, order=len(self.known), serial=self.count))
+            self.count += 1
         return tracked
 
     def names(self) -> set[str]:

@@ -218,6 +218,8 @@ class Steps:
         else:  # others may skip the update, or run backward themselves, so they are judged by what they did
             step.withheld, step.check = event, check
         if observer.news.has_news and (error := observer.watch.publish()):
+            if check and record.is_pytorchs:
+                observer.emit(ev.UpdatePrevented())
             raise ForProgram(error)
 
     def _squares(self, grads: list[Any]) -> Pending[list[Any]] | None:

@@ -54,10 +54,13 @@ def has_grown(curve: Curve, factor: float = GROWTH) -> bool:
 
 
 def is_rate_search(updates: Curve | None) -> bool:
-    """Has the rate been raised again and again, tenfold in all, and was it still rising near the end?"""
+    """Has the rate been raised again and again, through orders of magnitude, and was it still rising near the end?
+
+    A search spends as long in each decade, so most of its rates are a small part of its last. A ramp's are not.
+    """
     rates = [one.high for one in updates.rates.buckets if one.high] if updates else []
     rises = [at for at, (before, after) in enumerate(pairwise(rates), 1) if after > before]
-    return len(rises) >= 3 and 3 * rises[-1] >= 2 * len(rates) and rates[-1] >= 10 * min(rates)
+    return len(rises) >= 3 and 3 * rises[-1] >= 2 * len(rates) and rates[-1] >= 4 * statistics.median(rates)
 
 
 def is_one_trial(ledger: LedgerView, curve: Curve) -> bool:

@@ -25,6 +25,9 @@ _ADVICE = (
 )
 _ADVICE_BY_PHASE = {
     "batch": "look for NaN or infinity in the batch where it is loaded, and repair or skip such samples",
+    "input": "check what computes this input without a gradient, such as a `log`, a root or a division just before",
+    "data": "follow this input back: it is so in the batch, or became so in an operation without a gradient",
+    "empty": "skip the term when nothing is selected, or divide a sum by `count.clamp(min=1)`",
     "constant": "check how the number that is used here is computed",
     "operand": "check what this line adds or subtracts: a target, a mask or a constant",
     "overflow": "the run has diverged: lower the learning rate, or warm it up",
@@ -34,6 +37,9 @@ _PHASES = {
     "forward": "turns finite values into NaN or infinity in the forward pass",
     "backward": "has a finite result, but its slope is NaN or infinite in the backward pass",
     "batch": "is given data that is already NaN or infinite in the batch",
+    "input": "is given an input that is already NaN or infinite, though the loop's own tensors are finite",
+    "data": "is given an input that is already NaN or infinite",
+    "empty": "takes the mean of no elements, which is NaN",
     "constant": "is given a number that is already NaN or infinite",
     "operand": "gives NaN or infinity, perhaps from its operand that has no gradient",
     "overflow": "overflows, since the weights or activations have grown huge",

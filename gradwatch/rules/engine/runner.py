@@ -118,16 +118,15 @@ class Runner:
 
 
 def _unexplained(rule: Rule, draft: Draft, causes: list[tuple[Rule, Draft]]) -> Draft | None:
-    """`None` where another rule's draft accounts for this one."""
+    """Give what is left of the draft once other findings about the same model have accounted for it, or `None`."""
     for other, cause in causes:
         is_serious = (cause.severity or other.severity) != "note"
         yields = is_serious and other.name not in draft.explains and rule.yields_to(other)
         if yields or rule.name in cause.explains or (is_serious and rule.name in other.explains):
+            is_same_line = cause.site.place == draft.site.place and not rule.is_per_tensor
+            if (yields or is_same_line) and _share_a_model(rule.ledger, cause, draft):
+                return None
             covered = cause.related.union(cause.leaves)
-            if yields and not (covered and (draft.leaves or draft.related)):
-                return None
-            if cause.site.place == draft.site.place and not rule.is_per_tensor:
-                return None
             if covered.isdisjoint(draft.leaves) and covered.isdisjoint(draft.related):
                 continue
             rest = {leaf: None for leaf in draft.leaves if leaf not in covered}
@@ -135,3 +134,12 @@ def _unexplained(rule: Rule, draft: Draft, causes: list[tuple[Rule, Draft]]) -> 
                 return None
             draft = dataclasses.replace(draft, leaves=rest)
     return draft
+
+
+def _share_a_model(ledger: LedgerView, cause: Draft, draft: Draft) -> bool:
+    """A finding that cannot be put down to any model may be about any."""
+    models = [
+        ledger.model_of({*found.leaves, *found.related}, [line.site for line in found.lines if line.site])
+        for found in (cause, draft)
+    ]
+    return not all(models) or not models[0].isdisjoint(models[1])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradwatch.ledger.records import MissingGradStreak, Pass
 from gradwatch.model import fixes
-from gradwatch.model.labels import summarise
+from gradwatch.model.labels import counted, summarise
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import grouped, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
@@ -71,16 +71,27 @@ class OrphanedParam(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         skipped = [(cohort, cohort.streak) for cohort in self.ledger.cohorts() if cohort.streak]
         strays = [one for one in unclaimed(self.ledger) if one.leaf.is_named] if skipped else []
+        found = []
         for optimizer, group in grouped(skipped if strays else (), lambda pair: pair[1].optimizer).items():
-            streaks = {leaf: streak for cohort, streak in group for leaf in cohort.leaves}
+            streaks = {leaf: streak for cohort, streak in group if not streak.is_by_clear for leaf in cohort.leaves}
             is_all = len(streaks) == len(optimizer.leaves)
             if old := [leaf for leaf in streaks if is_all or leaf.replaced_at or not leaf.is_named]:
                 streak, shapes = streaks[old[0]], {leaf.shape for leaf in old}
-                since = [
-                    one for one in strays if 0 <= one.backward.number - streak.first_pass < 32 * (streak.steps + 1)
-                ]
-                if new := [one for one in since if one.leaf.is_parameter or one.leaf.shape in shapes]:
-                    yield self._draft(streak, old, [one.leaf for one in new], new[0].backward)
+                own = [stray for stray in strays if optimizer in stray.cohort.passed_over_by]
+                if new := [stray for stray in own if stray.leaf.is_parameter or stray.leaf.shape in shapes]:
+                    found.append(self._draft(streak, old, [stray.leaf for stray in new], new[0].backward))
+        for alike in grouped(found, lambda draft: draft.site.place).values():  # one line can build many optimizers
+            first = min(alike, key=lambda draft: draft.first_step)
+            everyone = [leaf for draft in alike for leaf in draft.leaves]
+            first.leaves, first.count = _latest_of_each_name(everyone), max(draft.count for draft in alike)
+            first.related = first.related.union(everyone, *(draft.related for draft in alike))
+            if len(first.leaves) == len(everyone):
+                first.evidence = unmoved(everyone, self.ledger, first.count)
+            else:
+                first.evidence = (
+                    f"they are replaced again and again, and got no update in {counted(first.count, 'step')}"
+                )
+            yield first
 
     def _draft(self, streak: MissingGradStreak, old: list[Leaf], new: list[Leaf], backward: Pass) -> Draft:
         optimizer, replaced = streak.optimizer, next((leaf.replaced_at for leaf in old if leaf.replaced_at), None)
@@ -101,19 +112,31 @@ class OrphanedParam(Rule):
                 "update", "the step finds no gradient on its own tensors", optimizer.last_step, streak.first_step
             ),
         ]
+        fix: fixes.Fix | None = fixes.RebuildOptimizer(optimizer.made_at, made, is_replacement=bool(replaced))
+        advice = f"create {optimizer.label} after the model's last change, from the model that is trained"
+        if all(leaf.serial < optimizer.optimizer.made_after for leaf in new):  # so building it later is no cure
+            advice, fix = (
+                f"run the forward pass through the model that {optimizer.label} holds, or give it {TENSORS}",
+                None,
+            )
+            lines[1] = TraceLine("made", "the tensors that the forward pass uses are made", made)
+        elif optimizer.made_at and optimizer.made_at.library:
+            advice = "make the model's last change before the trainer builds its optimizer, or build the trainer again"
         return Draft(
             replaced or optimizer.made_at or optimizer.last_step,
             f"the gradients go to {TENSORS}, but {optimizer.label} holds other tensors",
-            "make the model's last change before the trainer builds its optimizer, or build the trainer again"
-            if optimizer.made_at and optimizer.made_at.library
-            else f"create {optimizer.label} after the model's last change, from the model that is trained",
+            advice,
             streak.first_step,
             lines,
             dict.fromkeys(new),
             related=set(old),
             count=streak.steps,
-            evidence=unmoved(new, self.ledger, streak.steps),
-            fix=fixes.RebuildOptimizer(optimizer.made_at, made, is_replacement=bool(replaced)),
+            fix=fix,
             least=2,
             patience=24,
         )
+
+
+def _latest_of_each_name(leaves: Iterable[Leaf]) -> dict[Leaf, None]:
+    """A model that is replaced in every round leaves many tensors behind under each name."""
+    return dict.fromkeys({leaf.name: leaf for leaf in sorted(leaves, key=lambda leaf: leaf.serial)}.values())

@@ -130,7 +130,7 @@ class FlatLoss(Rule):
             return course.onset(self.ledger, curve, curve.first_step)
         flat_at = stretch.fits[0][0]
         points = curve.values.between(stretch.learnt_at, flat_at)
-        level = mean_of(points[-3:])
+        level = stretch.fits[0][1].loss
         learnt = mean_of(points[:1])
         usual = max(learnt, min(0.8 * level, 5 * learnt))
         well = next((one for one in reversed(points) if one.low is not None and one.low <= usual), points[0])
@@ -145,8 +145,16 @@ class FlatLoss(Rule):
         loss, shuffled = _pooled(stretch)
         if not loss >= _FLAT * shuffled > 0 or course.is_adversarial(self.ledger, curve):
             return False
+        if not stretch.learnt_at and self._may_be_starting(curve, start, end):
+            return False
         turn = end - length // 8
         return curve.values.mean(turn) >= _STILL_FALLING * curve.values.mean(end - length // 2, turn) > 0
+
+    def _may_be_starting(self, curve: Curve, start: int, end: int) -> bool:
+        """Is the rate still rising, or was the second half of the run so far lower than its second quarter?"""
+        updates, half, quarter = self.ledger.updates_of(curve), (start + end) // 2, (3 * start + end) // 4
+        is_warming_up = updates is not None and updates.rates.mean(half) > 1.05 * updates.rates.mean(quarter, half)
+        return is_warming_up or curve.values.mean(half) < _STILL_FALLING * curve.values.mean(quarter, half)
 
     def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:
         site, (loss, shuffled) = stretch.fits[-1][1].site, _pooled(stretch)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gradwatch.ledger.facts import Applied, FirstRead
 from gradwatch.ledger.records import Cohort, Update
 from gradwatch.model import fixes
@@ -61,6 +63,11 @@ class StaleGrad(Rule):
         # A move by hand before a step is a perturbation, so only like updates count.
         if stale := [c for c in fact.cohorts if c.spent and c.pending and c.spent.is_step == fact.update.is_step]:
             draft = self._record(stale, fact.update)
+            if isinstance(fix := draft.fix, fixes.AddClear) and fact.update.site not in (
+                fix.update,
+                *fix.other_updates,
+            ):
+                draft.fix = replace(fix, other_updates=(*fix.other_updates[:7], fact.update.site))
             subject = f"the gradient applied at step {fact.update.step}"
             contamination.measure(self, draft, stale, subject, "that step's own", lambda _: True)
 

@@ -227,6 +227,7 @@ class PartialResume(Rule):
         elif scheduler and (scheduler.loaded_at or state.has_loaded_weights):
             site, text = scheduler.loaded_at or scheduler.made_at, f"the schedule resumes at {scheduler.position:,}"
             message = "the schedule is resumed, but the optimizer's state is not loaded"
+            severity = "note" if state.optimizer.kind == "SGD" else None  # momentum alone is back within a few updates
         elif loaded and state.has_loaded_weights:
             site, text = loaded[0].loaded_at, "another optimizer's state is loaded here"
             message = "one optimizer's state is loaded, and another's is not, though its weights are"

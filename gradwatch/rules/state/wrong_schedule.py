@@ -19,7 +19,8 @@ _MOST_SCHEDULERS = 64
 _ONLY_AT_THE_END = 1 << 60
 _LOW_SHARES = (0.9, 0.75, 0.5)
 """For each of the `LOW_RATES`, the share of the updates that have to be under it."""
-_STAIRS = ("StepLR", "MultiStepLR")
+_SIZED_IN_EPOCHS = ("StepLR", "MultiStepLR", "ExponentialLR")
+"""A patch may move the step of these to the loop over the epochs."""
 
 
 class _Fault(NamedTuple):
@@ -32,6 +33,8 @@ class _Fault(NamedTuple):
     is_doubtful: bool = False
     fix: fixes.Fix | None = None
     is_overwritten: bool = False
+    needs_cut: bool = False
+    """Whether it holds only for a run that was stopped, since the end of the run would have settled it."""
 
 
 class WrongSchedule(Rule):
@@ -94,8 +97,7 @@ class WrongSchedule(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._schedules: dict[int, ScheduleChecked] = {}
-        self._drafts: dict[int, tuple[Draft, bool]] = {}
-        """By scheduler, each with whether it holds only for a run that ended by itself."""
+        self._drafts: dict[int, tuple[Draft, _Fault]] = {}
         self._is_resumed = False
         """Whether the program resumes a run, so that the end of one optimizer's updates is not the end of training."""
 
@@ -108,13 +110,13 @@ class WrongSchedule(Rule):
         counts = event.counts
         if counts.key in self._schedules or len(self._schedules) < _MOST_SCHEDULERS:
             self._schedules[counts.key] = event
-        fault = _unreached(counts, event.files) or _too_fast(counts)
+        fault = _unreached(counts, event.files) or _stuck(counts) or _over_early(counts)
         if not fault and event.is_over and counts.updates >= _LEAST_UPDATES and counts.made_at and counts.peak:
             fault = self._never_steps(counts, event.files) or self._doubled(counts) or _too_slow(counts)
-        if fault is None:
+        if (fault := fault or _ahead(counts)) is None:
             self._drafts.pop(counts.key, None)
         elif counts.key in self._drafts or len(self._drafts) < _MOST_SCHEDULERS:
-            self._drafts[counts.key] = self._draft(counts, fault), fault.needs_end
+            self._drafts[counts.key] = self._draft(counts, fault), fault
 
     def _never_steps(self, counts: ScheduleCounts, files: Sequence[str]) -> _Fault | None:
         is_after_training = counts.ticks == 1 and counts.last_tick_at == counts.updates and not counts.is_tick_in_loop
@@ -177,7 +179,7 @@ class WrongSchedule(Rule):
             evidence=fault.evidence,
             severity="note" if fault.is_doubtful else None,
             fix=fault.fix,
-            patience=_ONLY_AT_THE_END if fault.needs_end else PATIENCE,
+            patience=_ONLY_AT_THE_END if fault.needs_end or fault.needs_cut else PATIENCE,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
@@ -185,15 +187,16 @@ class WrongSchedule(Rule):
         sound = (one.counts for key, one in self._schedules.items() if key not in self._drafts)
         lines = {one.made_at.place for one in sound if one.made_at and one.updates >= _LEAST_UPDATES}
         drafts = []
-        for draft, needs_end in self._drafts.values():
+        for draft, fault in self._drafts.values():
             made = draft.lines[0].site
-            if not (needs_end and (is_cut_short or self._is_resumed or (made and made.place in lines))):
+            is_whole_run = not (is_cut_short or self._is_resumed or (made and made.place in lines))
+            if (is_whole_run or not fault.needs_end) and (is_cut_short or not fault.needs_cut):
                 drafts.append(draft)
         yield from {draft.site.place: draft for draft in drafts}.values()
 
 
 def _unreached(counts: ScheduleCounts, files: Sequence[str]) -> _Fault | None:
-    """The scheduler's rate does not get to the updates."""
+    """Test whether the rate that the scheduler sets is the one that the updates use."""
     kind = f"the `{counts.kind}`"
     if counts.rival_changes >= 2:
         return _Fault(
@@ -201,19 +204,6 @@ def _unreached(counts: ScheduleCounts, files: Sequence[str]) -> _Fault | None:
             "make a new scheduler for the new optimizer",
             f"it is at {counts.scheduled:.3g} after {counted(counts.rival_changes, 'change')}, "
             f"while the updates stay at {counts.rival_rate:.3g}",
-        )
-    if not counts.wants_metric and counts.falls >= max(3, (counts.ticks - 1) / 2):
-        return _Fault(
-            f"{kind} takes the argument of `step` for the epoch, and is given what looks like a metric",
-            "call `step()` with no argument: only `ReduceLROnPlateau` takes a metric",
-            f"the argument fell in {counts.falls} of {counted(counts.ticks, 'step')}",
-        )
-    if counts.remade >= 3 and counts.ticks <= 1 and not counts.changes and counts.kind != "LambdaLR":
-        return _Fault(
-            f"{kind} is made afresh before it can change the rate",
-            "make the scheduler once, outside the loop",
-            f"it was made {counts.remade + 1} times, and the rate stayed at {counts.rate:.3g}",
-            counts.made_at,
         )
     if counts.updates >= _LEAST_UPDATES and counts.undone >= 2 and not counts.kept:
         line = None if counts.undone_at else uses.option_setting(files, "lr", "group", is_assigned=True)
@@ -228,77 +218,136 @@ def _unreached(counts: ScheduleCounts, files: Sequence[str]) -> _Fault | None:
     return None
 
 
-def _too_fast(counts: ScheduleCounts) -> _Fault | None:
-    updates, ticks, kind = counts.updates, counts.ticks, f"the `{counts.kind}`"
-    is_fed_batches = counts.wants_metric and ticks >= 0.9 * updates and min(counts.rises, counts.falls) >= 0.3 * ticks
-    if updates < _LEAST_UPDATES or ticks < 3 or (counts.is_placed and not is_fed_batches):
-        return None
-    rounds, pace = ticks - counts.extra_ticks, f"{counted(ticks, 'step')} in {counted(updates, 'update')}"
-    is_per_update, is_repeated = rounds >= 0.9 * updates, counts.extra_ticks >= max(2, 0.45 * ticks - 1)
-    is_overrun = bool(counts.length and counts.position > 1.25 * counts.length)
-    is_flat = counts.rate < counts.peak and counts.changes >= 0.4 * ticks and not counts.is_rising
-    end = counts.ended_at or (counts.changed_at if is_flat else 0)
-    if is_repeated and ((end and end < 0.8 * updates) or (4 * rounds <= updates and not counts.length)):
-        ending = f"; the schedule was over by update {end:,}" if end else ""
+def _stuck(counts: ScheduleCounts) -> _Fault | None:
+    """Test whether the scheduler's position moves on as it is stepped."""
+    kind = f"the `{counts.kind}`"
+    if not counts.wants_metric and counts.falls >= max(3, (counts.ticks - 1) / 2):
         return _Fault(
-            f"{kind} steps several times between two updates, so the schedule runs ahead of the training",
-            "step it once for each update or epoch, or size it in the steps that it really takes",
-            pace + ending,
+            f"{kind} takes the argument of `step` for the epoch, and is given what looks like a metric",
+            "call `step()` with no argument: only `ReduceLROnPlateau` takes a metric",
+            f"the argument fell in {counts.falls} of {counted(counts.ticks, 'step')}",
         )
-    if not counts.rate and counts.low_since and updates - counts.low_since[-1] > 1:
+    if counts.remade >= 3 and counts.ticks <= 1 and not counts.changes and counts.kind != "LambdaLR":
+        return _Fault(
+            f"{kind} is made afresh before it can change the rate",
+            "make the scheduler once, outside the loop",
+            f"it was made {counts.remade + 1} times, and the rate stayed at {counts.rate:.3g}",
+            counts.made_at,
+        )
+    return None
+
+
+def _pace(counts: ScheduleCounts) -> str:
+    return f"{counted(counts.ticks, 'step')} in {counted(counts.updates, 'update')}"
+
+
+def _is_repeated(counts: ScheduleCounts) -> bool:
+    """Does the scheduler step several times between two updates?"""
+    return counts.extra_ticks >= max(2, 0.45 * counts.ticks - 1)
+
+
+def _is_smooth(counts: ScheduleCounts) -> bool:
+    """Did most of its steps change the rate, for as long as the rate changed? Otherwise it falls in stairs."""
+    return counts.changes >= 0.4 * counts.ticks * counts.changed_at / counts.updates and counts.changes > 2
+
+
+def _can_be_judged(counts: ScheduleCounts) -> bool:
+    """A program that tells `step` the epoch has sized the schedule itself. A metric of each batch is no epoch."""
+    is_noisy = counts.ticks >= 0.9 * counts.updates and min(counts.rises, counts.falls) >= 0.3 * counts.ticks
+    is_placed = counts.is_placed and not (counts.wants_metric and is_noisy)
+    return counts.updates >= _LEAST_UPDATES and counts.ticks >= 3 and not is_placed
+
+
+def _over_early(counts: ScheduleCounts) -> _Fault | None:
+    """Test whether the schedule was over long before the run: at its floor, climbing again, or next to nothing."""
+    if not _can_be_judged(counts):
         return None
+    updates, kind, rounds = counts.updates, f"the `{counts.kind}`", counts.ticks - counts.extra_ticks
+    is_at_floor = counts.rate < counts.peak and _is_smooth(counts) and not counts.is_rising
+    end = counts.ended_at or (counts.changed_at if is_at_floor else 0)
+    if _is_repeated(counts) and (0 < end < 0.8 * updates or (4 * rounds <= updates and not counts.length)):
+        return _ahead_of_training(counts, f"; the schedule was over by update {end:,}" if end else "")
+    if not counts.rate and counts.low_since and updates - counts.low_since[-1] > 1:
+        return None  # `lost-update` reports a rate of zero
+    is_per_update = rounds >= 0.9 * updates
     advice = "step it once an epoch, or size it in updates" if is_per_update else "size the schedule for the whole run"
     fix = fixes.StepEachEpoch(counts.stepped_at) if is_per_update else None
-    if is_overrun and counts.length and (counts.kind != "SequentialLR" or counts.rate < counts.peak):
-        is_far = is_per_update and counts.position >= (2.5 if "Cosine" in counts.kind else 10) * counts.length
-        if is_far or "Cosine" in counts.kind:
-            message = f"{kind} runs past its length of {counts.length:,} steps"
-            evidence = f"{pace}; the schedule was over by update {counts.ended_at:,}"
-            fix = fix if counts.position >= 4 * counts.length else None
-            return _Fault(message, advice, evidence, is_doubtful=not is_far, fix=fix)
-    for depth, (since, least) in reversed(list(enumerate(zip(counts.low_since, _LOW_SHARES)))):
-        is_telling = depth == 2 or (is_per_update and (depth == 1 or counts.kind in _STAIRS))
-        if is_telling and updates - since + 1 >= least * updates:
+    lengths = counts.position / counts.length if counts.length else 0.0
+    if lengths > 1.25 and counts.changed_at > 1.2 * counts.ended_at:  # one that holds its last rate does no harm
+        return _Fault(
+            f"{kind} runs past its length of {counts.length:,} steps",
+            advice,
+            f"{_pace(counts)}; the schedule was over by update {counts.ended_at:,}",
+            is_doubtful=not is_per_update or lengths < 2.5,
+            fix=fix if lengths >= 4 else None,
+        )
+    shallowest = 2 if not is_per_update else 1 if _is_smooth(counts) else 0
+    for depth, since in reversed(list(enumerate(counts.low_since))[shallowest:]):
+        if updates - since + 1 >= _LOW_SHARES[depth] * updates:
             is_one_late_drop = counts.changes == 1 and since > max(100, updates / 8)  # as when it is sized in updates
             return _Fault(
                 f"{kind} takes the rate to next to nothing early in the run",
                 advice,
-                f"{pace}; the rate has been under {10.0 ** -(depth + 1):.1%} of its peak of {counts.peak:.3g} "
-                f"since update {since:,}, and is now {counts.rate:.3g}",
+                f"{_pace(counts)}; the rate has been under {10.0 ** -(depth + 1):.1%} of its peak of "
+                f"{counts.peak:.3g} since update {since:,}, and is now {counts.rate:.3g}",
                 is_doubtful=is_one_late_drop or (not is_per_update and (counts.wants_metric or since > updates / 4)),
-                fix=fix if counts.kind in (*_STAIRS, "ExponentialLR") and since <= updates / 4 else None,
+                fix=fix if counts.kind in _SIZED_IN_EPOCHS and since <= updates / 4 else None,
             )
     return None
 
 
+def _ahead(counts: ScheduleCounts) -> _Fault | None:
+    """It steps more often than the optimizer. Only the end of the run can show whether it was sized for that."""
+    if not (_can_be_judged(counts) and _is_repeated(counts) and counts.changes):
+        return None
+    fault = _ahead_of_training(counts, "; the run was stopped before the schedule could be seen to end early")
+    return fault._replace(is_doubtful=True, needs_cut=True)
+
+
+def _ahead_of_training(counts: ScheduleCounts, ending: str) -> _Fault:
+    return _Fault(
+        f"the `{counts.kind}` steps several times between two updates, so the schedule runs ahead of the training",
+        "step it once for each update or epoch, or size it in the steps that it really takes",
+        _pace(counts) + ending,
+    )
+
+
 def _too_slow(counts: ScheduleCounts) -> _Fault | None:
-    """No more updates will come."""
+    """Test whether the run, which is over, got through the schedule, and to the optimizer's own rate."""
     updates, ticks, length, kind = counts.updates, counts.ticks, counts.length, f"the `{counts.kind}`"
     if not ticks:
         return None
-    pace = f"{counted(ticks, 'step')} in {counted(updates, 'update')}"
-    if counts.kind == "LambdaLR" and counts.base < 0.2 and math.isclose(counts.peak, counts.base**2, rel_tol=0.02):
-        message = f"the function of {kind} returns a rate, which is then multiplied by the optimizer's own"
-        evidence = f"the optimizer was given {counts.base:.3g}, and no update used more than {counts.peak:.3g}"
-        if not counts.is_rising:
-            return _Fault(message, "return a factor, which is 1 at the peak", evidence, counts.made_at, needs_end=True)
+    if (
+        counts.kind == "LambdaLR"
+        and counts.base < 0.2
+        and math.isclose(counts.peak, counts.base**2, rel_tol=0.02)
+        and not counts.is_rising
+    ):
+        return _Fault(
+            f"the function of {kind} returns a rate, which is then multiplied by the optimizer's own",
+            "return a factor, which is 1 at the peak",
+            f"the optimizer was given {counts.base:.3g}, and no update used more than {counts.peak:.3g}",
+            counts.made_at,
+            needs_end=True,
+        )
     if counts.is_placed:
         return None
     is_sized_for = length and ticks > 1 and any(math.isclose(length, n, rel_tol=0.03) for n in (updates, counts.passes))
-    is_warming = counts.is_rising and ticks >= 4 and 8 * ticks <= updates and 3 * counts.peak <= counts.base
-    if (is_sized_for and length and counts.position <= 0.55 * length) or is_warming:
+    is_warming = counts.is_rising and ticks >= 4 and counts.rate == counts.peak < 0.9 * counts.base
+    is_far_behind = is_warming and 8 * ticks <= updates and 3 * counts.peak <= counts.base
+    if (is_sized_for and length and counts.position <= 0.55 * length) or is_far_behind:
         reach = f"it got to {counts.position:,} of {length:,}" if length else "the warm-up never ended"
         return _Fault(
             f"{kind} steps too seldom for the way that it is sized",
             "step it after each update, and size it in updates",
-            f"{pace}; {reach}, at a rate of {counts.rate:.3g}",
+            f"{_pace(counts)}; {reach}, at a rate of {counts.rate:.3g}",
             needs_end=True,
         )
-    if counts.is_rising and counts.rate == counts.peak and counts.peak < 0.9 * counts.base and ticks >= 4:
+    if is_warming:
         return _Fault(
             f"the warm-up of {kind} is longer than the whole run",
             "shorten the warm-up, or train for longer",
-            f"{pace}; the rate got to {counts.peak:.3g} of {counts.base:.3g}",
+            f"{_pace(counts)}; the rate got to {counts.peak:.3g} of {counts.base:.3g}",
             counts.made_at,
             needs_end=True,
             is_doubtful=True,

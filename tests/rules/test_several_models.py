@@ -1,0 +1,171 @@
+"""Each model has its own books: its steps, its findings and its curves are those that it would have alone."""
+
+import pytest
+from programs import MODEL, SGD
+
+import gradwatch
+from gradwatch.model.labels import summarise
+
+MANY = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+x, y = torch.randn(16, 4), torch.randn(16, 1)
+nets = [nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)) for _ in range(27)]
+optimizers = [torch.optim.SGD((net[0] if i == 5 else net).parameters(), lr=0.01) for i, net in enumerate(nets)]
+for step in range(30):
+    for i, (net, optimizer) in enumerate(zip(nets, optimizers)):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(net(x), y).backward()
+        if i == 20:
+            optimizer.zero_grad()
+        optimizer.step()
+"""
+GAN = """
+critic = nn.Linear(1, 1)
+for_critic = torch.optim.SGD(critic.parameters(), lr=0.01)
+for iteration in range(100):
+    for_critic.zero_grad()
+    (critic(model(x).detach()) - critic(y) - 1).square().mean().backward()
+    for_critic.step()
+    if iteration % {period} == {period} - 1:
+        if iteration < {stale_from}:
+            optimizer.zero_grad()
+        critic(model(x)).square().mean().backward()
+        optimizer.step()
+"""
+
+
+def test_the_faults_of_two_among_many_networks_are_not_joined(run):
+    found = {finding.rule: finding.tensors for finding in run(MANY).report.findings}
+    assert found.keys() == {"unoptimized-param", "discarded-grad"}
+    assert all("[5]" in name for name in found["unoptimized-param"])
+    assert all("[20]" in name for name in found["discarded-grad"])
+
+
+def test_one_models_fault_does_not_hide_anothers_divergence(run):
+    program = """
+        wild = nn.Linear(4, 1)
+        for_wild = torch.optim.SGD(wild.parameters(), lr=1.0)
+        for step in range(30):
+            loss().backward()
+            optimizer.step()
+            for_wild.zero_grad()
+            nn.functional.mse_loss(wild(x), y).backward()
+            for_wild.step()
+    """
+    assert sorted(run(SGD, program).rules) == ["diverging-loss", "stale-grad"]
+
+
+def test_a_generator_counts_its_own_steps(run):
+    assert run(SGD, GAN.format(period=5, stale_from=55)).only("stale-grad").first_step == 12
+    history = run(SGD, GAN.format(period=1, stale_from=100)).report.history
+    for series in (*history.loss, *history.grad_norm):
+        assert (series.buckets[0].first_step, series.buckets[-1].last_step) == (1, 100)
+
+
+def test_clients_that_share_a_fault_get_one_finding(run):
+    program = """
+        import copy
+        class Client:
+            def __init__(self):
+                self.model = copy.deepcopy(model)
+                self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        clients = [Client() for _ in range(3)]
+        for _ in range(8):
+            for i in range(3):
+                for _ in range(3):
+                    clients[i].optimizer.zero_grad()
+                    nn.functional.mse_loss(clients[i].model(x), y).backward()
+                    clients[i].optimizer.step()
+                clients[i].model = copy.deepcopy(model)
+    """
+    assert run(MODEL, program).only("orphaned-param").label == "clients[*].model.* (12 tensors)"
+
+
+def test_a_glob_closes_its_bracket():
+    assert summarise(["nets[0].a.w", "nets[1].a.b", "nets[12].b.w"]) == "`nets[*].*` (3 tensors)"
+
+
+def test_an_old_model_in_a_loss_object_is_not_cured_by_a_later_optimizer(run):
+    program = """
+        import copy
+        criterion = nn.Sequential(model)
+        model = copy.deepcopy(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(5):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(criterion(x), y).backward()
+            optimizer.step()
+    """
+    finding = run(MODEL, program).only("orphaned-param")
+    assert "run the forward pass through the model that `optimizer` holds" in finding.help and not finding.edits
+
+
+def test_a_patch_clears_every_optimizer_that_applied_a_stale_gradient(run):
+    program = """
+        def train(first, second):
+            for _ in range(4):
+                loss().backward()
+                first.step()
+                second.step()
+        train(*(torch.optim.SGD(layer.parameters(), lr=0.01) for layer in model[::2]))
+    """
+    [edit] = run(MODEL, program).only("stale-grad").edits
+    assert [line.strip() for line in edit.added] == ["first.zero_grad()", "second.zero_grad()"]
+
+
+def test_the_loss_of_an_accumulation_is_the_sum_of_its_micro_batches(run):
+    loop = """
+        first = loss().item()
+        for i in range(48):
+            (loss() / 12).backward()
+            if i % 12 == 11:
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    outcome = run(SGD, loop)
+    [series] = outcome.report.history.loss
+    assert series.first == pytest.approx(outcome.variables["first"], rel=1e-5) and len(series.buckets) == 4
+
+
+def test_with_a_clip_for_each_example_the_norm_is_that_of_the_update(run):
+    loop = """
+        sums = [torch.zeros_like(p) for p in model.parameters()]
+        for row in range(8):
+            optimizer.zero_grad()
+            (model(x[row]) - y[row]).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            for total, p in zip(sums, model.parameters()):
+                total += p.grad
+        for total, p in zip(sums, model.parameters()):
+            p.grad = total
+        optimizer.step()
+        norm = torch.cat([total.flatten() for total in sums]).norm().item()
+    """
+    outcome = run(SGD, loop)
+    assert outcome.report.history.grad_norm[0].last == pytest.approx(outcome.variables["norm"], rel=1e-5)
+
+
+def test_a_nan_made_from_a_finite_batch_is_not_put_down_to_the_batch(run):
+    loop = """
+        def through_a_log(x):
+            return model(x.log())
+        optimizer.zero_grad()
+        through_a_log(x).mean().backward()
+        optimizer.step()
+    """
+    outcome = run(SGD, loop, strict=True, raises=gradwatch.GradientError)
+    assert "batch" not in outcome.only("nonfinite-grad").help
+    assert "nonfinite" not in {row.status for row in outcome.report.parameters}
+
+
+def test_the_mean_of_an_empty_selection_is_named(run):
+    loop = """
+        for _ in range(20):
+            optimizer.zero_grad()
+            extra = model(x)[y > 100].mean()
+            (loss() + extra).backward()
+            optimizer.step()
+    """
+    assert "y > 100" in run(SGD, loop).only("nonfinite-loss").location.source
