@@ -38,9 +38,9 @@ def train(steps, clear):
 
 # Put before a program, it makes gradwatch fail as it would for a user: every rule raises when it is asked for verdicts.
 BREAK_THE_WATCH = """\
-import os, gradwatch.rules
+import os, gradwatch.run.catalog
 os.environ.pop("GRADWATCH_TESTING", None)
-for rule in gradwatch.rules.RULES.values():
+for rule in gradwatch.run.catalog.RULES.values():
     rule.verdicts = lambda *_, **__: 1 / 0
 """
 

@@ -32,6 +32,13 @@ def test_the_ways_in(name, printed):
     assert subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True).stdout == printed
 
 
+def test_a_simple_finding_fits_one_screen():
+    printed = samples.python(ROOT, "-m", "gradwatch", "run", "examples/no_zero_grad.py")
+    lines = (printed.stdout + printed.stderr).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80 and str(ROOT) not in printed.stderr
+    assert printed.stderr.count("optimizer.step()") == 1 and "_version" not in printed.stderr
+
+
 def test_the_readmes_first_report_is_what_its_command_prints():
     programs.need_saved_tensors()
     printed = samples.python(ROOT, "-m", "gradwatch", "check", "examples/leaky_mask.py").stderr

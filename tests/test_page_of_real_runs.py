@@ -201,7 +201,7 @@ def test_nan_is_marked_wherever_it_is_shown(see, nan):
     for band in ("#chart-loss .nonfinite", "#chart-norm .nonfinite", "#module-0 .nonfinite"):
         assert tab.locator(band).first.get_attribute("data-step") == "251"
     row = module(tab, "weight")
-    assert figures(row) == ["nonfinite", "1", "NaN", "NaN"]
+    assert figures(row)[:4] == ["nonfinite", "1", "NaN", "NaN"]
     row.press("End")
     assert "gradient norm NaN or infinite" in tab.inner_text("#reading") and "251 to 300" in tab.inner_text("#reading")
     assert "NaN gradient, first at step 251" in tab.inner_text(".label")
@@ -272,4 +272,4 @@ def test_reports_of_the_earlier_releases_give_whole_pages(visit, blocks, tasks, 
     assert tab.locator(".module .sample[data-step='1']").count() == 28
     tab = visit(page(as_released(nan.report)))
     tab.get_by_text("Show on the timeline").click()
-    assert "NaN" in tab.inner_text("#detail") and figures(module(tab, "weight"))[::2] == ["nonfinite", "NaN"]
+    assert "NaN" in tab.inner_text("#detail") and figures(module(tab, "weight"))[:4:2] == ["nonfinite", "NaN"]

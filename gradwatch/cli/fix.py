@@ -4,7 +4,6 @@ import argparse
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from gradwatch.model.errors import UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import Report, load
 from gradwatch.report.storage import replace_files
-from gradwatch.report.streams import render, say, tell
+from gradwatch.report.streams import say_report, tell
 from gradwatch.report.wording import by_severity, caveats, plural, relative, verdict
 from gradwatch.run.settings import resolve, tell_of_unread_file
 
@@ -56,14 +55,14 @@ def _fix(dry_run: DryRun, words: list[str], write: bool) -> int:
     tell_of_unread_file(resolve())
     before = _run(dry_run, words, {})
     if before.report.failed and not before.problems:
-        say(render(before.report, sys.stderr))
+        say_report(before.report)
         return WATCH_FAILED
     if not before.problems:
         tell(verdict(before.report))
         unexplained = f"the script ended with status {before.status}, and no finding explains it"
         tell(unexplained if before.status else "nothing to fix")
         return int(before.status != 0)
-    say(render(before.report, sys.stderr))
+    say_report(before.report)
     patch = Patch(by_severity(before.problems))
     print_diff(patch, before.report)
     for finding in before.problems:

@@ -186,10 +186,7 @@ class Contributions:
             cohort.last_pass = backward
             cohort.depth += 1
             cohort.backwards += 1
-            order = event.number * ORDERS_PER_PASS
-            cohort.history.add(
-                order, self.step, "backward", backward.began.site, cohort.depth, (cohort.spent and "stale") or ""
-            )
+            cohort.history.add(event.number * ORDERS_PER_PASS, self.step, "backward", backward.began.site, cohort.depth)
 
     def _sampled(self, event: ev.GradsSampled) -> None:
         if backward := self._pass(event.number):

@@ -14,11 +14,11 @@ from msgspec import Struct
 from gradwatch.ledger.records import BackwardSite, OptimizerRecord, Owner, Pass
 from gradwatch.ledger.series import Series
 from gradwatch.model import events as ev
-from gradwatch.model.report import MOST_SERIES
 from gradwatch.model.subjects import Leaves, Site
 
 MOST_UNFOLDED = 256
-_KEPT_FIRST = 4
+KEPT_FIRST = 4
+_MOST_CURVES = 64
 _MOST_KEYS = 4096
 _BRIEF = 4
 """An optimizer that is replaced within so many steps hands its curve on to the next."""
@@ -32,6 +32,7 @@ class Stepped(Struct):
     step: int
     number: ev.PassNumber
     rate: float | None
+    lowest_rate: float | None
     norm: float | None
     is_clipped: bool | None
 
@@ -45,7 +46,8 @@ class Curve:
         self.first_pass = self.last_pass = number
         self.values = Series()
         """The loss of each pass, or the gradient's norm before clipping."""
-        self.rates = Series()
+        self.rates, self.lowest_rates = Series(), Series()
+        """The highest learning rate of the optimizer's groups, and the lowest from when they first differ."""
         self.clipped: int | None = None
         self.source: BackwardSite | None = None
         self.nonfinite: deque[Pass] = deque(maxlen=64)
@@ -60,18 +62,20 @@ class Curve:
 
 
 class Curves:
-    """The first few, and those that were active last."""
+    """Keeps the first few curves, those that hold a NaN, and those that were active last."""
 
     def __init__(self) -> None:
         self.kept: list[Curve] = []
         self.omitted = 0
         self._by_key: dict[Hashable, Curve | None] = {}
 
-    def advance(self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber) -> Curve | None:
-        """The curve that this step belongs to, unless there is no room for it."""
+    def advance(
+        self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber, is_nonfinite: bool = False
+    ) -> Curve | None:
+        """Give the curve that this step belongs to, unless there is no room for it. Room is made for a NaN."""
         curve = self._by_key.get(key)
         is_next_model = curve is not None and step == 1 < curve.last_step and not (owner and owner.steps)
-        if is_next_model or (curve is None and key not in self._by_key):
+        if is_next_model or (curve is None and (is_nonfinite or key not in self._by_key)):
             if len(self._by_key) >= _MOST_KEYS:
                 self._by_key = {one.key: one for one in self.kept}
             curve = self._by_key[key] = self._open(Curve(key, owner, site, step, number))
@@ -87,10 +91,11 @@ class Curves:
             self._by_key.pop(old.key, None)
             old.key, old.owner, old.owned_from = new.key, new.owner, new.first_step
             return old
-        if len(self.kept) >= MOST_SERIES:
+        if len(self.kept) >= _MOST_CURVES:
             self.omitted += 1
-            idle = min(self.kept[_KEPT_FIRST:], key=attrgetter("last_pass"))
-            if idle.last_pass >= new.first_pass:
+            finite = (curve for curve in self.kept[KEPT_FIRST:] if not (curve.nonfinite or curve.values.nonfinite))
+            idle = min(finite, key=attrgetter("last_pass"), default=None)
+            if idle is None or idle.last_pass >= new.first_pass:
                 return None
             self.kept.remove(idle)
             if self._by_key.get(idle.key) is idle:
@@ -124,6 +129,8 @@ class Course:
         for one in ready:
             if curve := self.updates.advance(one.owner, one.owner, one.site, one.step, one.number):
                 _add(batch, curve.rates, curve.last_step, one.rate)
+                if one.lowest_rate != one.rate or curve.lowest_rates.size or curve.lowest_rates in batch:
+                    _add(batch, curve.lowest_rates, curve.last_step, one.lowest_rate)
                 _add(batch, curve.values, curve.last_step, one.norm)
                 if one.is_clipped is not None:
                     curve.clipped = (curve.clipped or 0) + one.is_clipped
@@ -138,11 +145,13 @@ class Course:
             source, number = one.source, one.began.number
             [owner] = one.owners if len(one.owners) == 1 else [_main_owner(one)]
             key, loss = (source, owner), one.loss
-            if loss is not None and (curve := self.losses.advance(key, owner, source.site, one.step, number)):
+            is_nonfinite = loss is not None and loss - loss != 0
+            advance = self.losses.advance
+            if loss is not None and (curve := advance(key, owner, source.site, one.step, number, is_nonfinite)):
                 curve.source = source
                 if not (one.is_continued and (owner or source.update)):  # an accumulation is one point, its sum
                     _add(batch, curve.values, curve.last_step, one.whole_loss)
-                if loss - loss != 0:
+                if is_nonfinite:
                     curve.nonfinite.append(one)
             update = source.update
             is_by_hand = one.norm is not None and update and not update.owner and not (owner and owner.steps)

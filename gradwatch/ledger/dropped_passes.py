@@ -25,6 +25,6 @@ class DroppedPasses:
                 del self.passes[backward]
                 if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
                     for cohort in self._cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
-                        cohort.history.flag_as_lost(backward.number * ORDERS_PER_PASS)
+                        cohort.history.flag(backward.number * ORDERS_PER_PASS, "lost")
                     self._judge(Wasted(backward))
                 backward.drops = ()

@@ -20,18 +20,19 @@ Entry = tuple[int, int, int, Kind, Site, int, Fault]
 
 
 class History:
-    __slots__ = ("_count", "_kept", "_latest", "_room")
+    __slots__ = ("_count", "_kept", "_latest", "_onset", "_room")
 
     def __init__(self) -> None:
         self._kept: list[Entry] = []
         self._latest: deque[Entry] = deque(maxlen=LATEST)
+        self._onset: Entry | None = None
         self._room = FIRST
         self._count = 0
 
     def copy(self) -> History:
         twin = History()
         twin._kept, twin._latest, twin._room = self._kept.copy(), self._latest.copy(), self._room
-        twin._count = self._count
+        twin._count, twin._onset = self._count, self._onset
         return twin
 
     def add(self, order: int, step: int, kind: Kind, site: Site, depth: int, fault: Fault = "") -> None:
@@ -43,21 +44,28 @@ class History:
         """Something went unobserved since the last mark."""
         self._count += 1
 
+    def hold_onset(self) -> None:
+        """Keep the last mark until the next call, since it may turn out long afterwards that a fault began there."""
+        self._onset = self._latest[-1] if self._latest else None
+
     def pin(self) -> None:
         """Keep the latest marks and the next few for good."""
         if len(self._kept) < MOST:
-            self._kept += self._latest
+            self._kept, self._onset = list(self.entries()), None
             self._latest.clear()
             self._room = max(self._room, len(self._kept) + LATEST)
 
-    def flag_as_lost(self, order: int) -> None:
+    def flag(self, order: int, fault: Fault) -> None:
+        """Give the mark of a backward pass the fault that its gradient has turned out to have."""
         for marks in (self._latest, self._kept):
             for index in range(len(marks) - 1, -1, -1):
                 mark = marks[index]
                 if mark[1] <= order:
                     if mark[1] == order and mark[3] == "backward":
-                        marks[index] = (*mark[:6], "lost")
+                        marks[index] = (*mark[:6], fault)
                     return
 
     def entries(self) -> tuple[Entry, ...]:
+        if self._onset and self._onset[0] < self._latest[0][0]:
+            return (*self._kept, self._onset, *self._latest)
         return (*self._kept, *self._latest)

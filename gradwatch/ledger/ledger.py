@@ -72,12 +72,12 @@ class Ledger(Contributions):
             course = self.course
             if len(course.steps) >= MOST_UNFOLDED:
                 course.fold()
-            figures = event.rate, event.unclipped, event.is_clipped
+            figures = event.rate, event.lowest_rate, event.unclipped, event.is_clipped
             course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
             course.steps.append(course.last_step)
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in skipped:
-            streak = cohort.last_streak
+            streak = earlier = cohort.last_streak
             if not streak or streak.updates_before != cohort.updates or streak.is_frozen != cohort.is_frozen:
                 streak = MissingGradStreak(
                     record, record.steps - 1, cohort.updates, step, self.backwards, cohort.is_frozen
@@ -86,6 +86,8 @@ class Ledger(Contributions):
             cohort.last_streak = replace(streak, is_by_clear=True) if is_by_clear else streak
             if not cohort.is_frozen:
                 cohort.history.add(order, step, "skip", event.site, cohort.depth)
+                if streak is not earlier:
+                    cohort.history.hold_onset()
         if latest and latest.unowned:
             unowned, latest.unowned = latest.unowned, ()
             for cohort in unowned:
@@ -138,6 +140,9 @@ class Ledger(Contributions):
         self._judge(facts.Applied(update, cohorts, event), is_routine)
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in cohorts:
+            if cohort.spent:  # only now is it known that no clear came in time
+                for backward in cohort.pending:
+                    cohort.history.flag(backward.began.number * ORDERS_PER_PASS, "stale")
             cohort.history.add(order, self.step, "update", site, cohort.depth, (cohort.spent and "stale") or "")
             cohort.release()
             cohort.updates, cohort.last_update, cohort.cleared_read = cohort.updates + 1, update, None

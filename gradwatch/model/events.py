@@ -158,6 +158,7 @@ class Step(Struct, frozen=True):
     """A further round of a step that runs its closure several times."""
     rate: float | None = None
     """The highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
+    lowest_rate: float | None = None
     norm: float | None = None
     """Of all the gradients."""
     unclipped: float | None = None

@@ -191,11 +191,13 @@ class Series:
     """The first and the latest value; `None` where that was not finite."""
     clipped: int | None = None
     """Of a gradient's norm: how many updates a clip shrank. `None` where no clip ran."""
+    group: Literal["", "highest", "lowest"] = ""
+    """Where an optimizer's groups have different learning rates, this tells which of them the series follows."""
 
 
 @dataclass(frozen=True)
 class History:
-    """The course of the run. Each list is in the order in which its series began."""
+    """The course of the run. Models with a NaN or a finding come first, and the rest in the order in which they began."""
 
     loss: tuple[Series, ...] = ()
     grad_norm: tuple[Series, ...] = ()

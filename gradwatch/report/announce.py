@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import sys
+import textwrap
 import time
 from contextlib import suppress
 
@@ -11,11 +11,12 @@ from gradwatch.report import wording
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
-from gradwatch.report.streams import render, say
+from gradwatch.report.streams import say, say_report
 
 WAIT_S = 5.0
 """The longest that the first rank of a machine waits for the reports of the others."""
 
+_WIDTH = 80
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 _STARTED = time.time() - 0.1  # file times come from a coarser clock
 _serials = itertools.count()
@@ -24,7 +25,7 @@ _absent_ranks: set[str] = set()
 
 
 def live_line(finding: Finding, report: Report) -> str:
-    """The finding on one line. It needs no rich, so nothing heavy is imported in the middle of training."""
+    """Give the finding in brief. It needs no rich, so nothing heavy is imported in the middle of training."""
     details = [f"step {finding.first_step:,}" if finding.last_well is None else wording.onset(finding)]
     if ranks := finding.ranks or report.ranks:
         details.append(wording.rank_phrase(wording.spans(ranks)))
@@ -32,7 +33,8 @@ def live_line(finding: Finding, report: Report) -> str:
         details.append("provisional")
     where = wording.place(finding.location, report.root)
     line = f"gradwatch: {where}: {finding.severity}[{finding.rule}]: {finding.message} ({', '.join(details)})"
-    return wording.printable(line) + "\n"
+    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(wording.printable(line)) + "\n"
 
 
 class Announcer:
@@ -89,9 +91,8 @@ class Announcer:
 
     def table(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the whole report, whichever ranks it covers."""
-        if not self._quiet and sys.stderr is not None:
-            with suppress(OSError, ValueError):  # asking a closed stream about itself
-                say(render(report, sys.stderr, tensors=tensors, parameters=parameters))
+        if not self._quiet:
+            say_report(report, tensors=tensors, parameters=parameters)
 
     def _shared_folder(self, report: Report) -> SharedFolder | None:
         if not _is_one_of_several(report):

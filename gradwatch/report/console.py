@@ -1,47 +1,76 @@
-"""The report for a terminal, a pipe or a log. All text goes through `Text`, so none of it is read as markup."""
+"""The report for a terminal, a pipe or a log."""
 
 import os
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import TextIO
 
 from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.measure import Measurement
 from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
 from gradwatch.model.report import Finding, Location, ReportData
 from gradwatch.report import curves, tree, wording
+from gradwatch.report.finding_text import FindingText
+from gradwatch.report.styled import SEVERITY_STYLES, UNBREAKABLE_SPACE, labelled, plain, prose
 
-_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
-_CODE = r"`[^`]*`"
-# Stands for a space inside backticks while rich wraps, so that code to be copied stays on one line.
-_UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
 
 
-def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
-    """The report as it should be written to `stream`: in its width, encoding and colours."""
-    console = Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would end the process, which is the program's."""
+        raise BrokenPipeError
+
+
+def _segments(console: Console, report: ReportData, tensors: bool, parameters: bool) -> Iterator[Segment]:
+    """Lay the report out in the console's width, with no spaces at the ends of its lines."""
     if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = 80
     console.width = max(console.width, 40)
-    # Rendered, not printed: rich answers a broken pipe by ending the process.
-    segments = console.render(_view(report, tensors, parameters, console.options.ascii_only))
-    text = "".join(s.style.render(s.text) if s.style and console.color_system else s.text for s in segments)
-    return "".join(line.rstrip(" ") + "\n" for line in text.replace(_UNBREAKABLE_SPACE, " ").splitlines())
+    view = _view(report, tensors, parameters, console.options.ascii_only, console.width)
+    for line in Segment.split_lines(console.render(view)):
+        while line and not line[-1].text.strip(" "):
+            line.pop()
+        for at, segment in enumerate(line, 1):
+            text = segment.text.rstrip(" ") if at == len(line) else segment.text
+            yield Segment(text.replace(UNBREAKABLE_SPACE, " "), segment.style)
+        yield Segment.line()
 
 
-def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool) -> RenderableType:
-    """The table, each finding's details, the ledger and the tree if asked for, and the verdict."""
+def _console(stream: TextIO) -> Console:
+    return _Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+
+
+def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
+    """Give the report as it should be written to `stream`: in its width, encoding and colours."""
+    console = _console(stream)
+    with console.capture() as capture:
+        console.print(Segments(list(_segments(console, report, tensors, parameters))), end="", crop=False)
+    return capture.get()
+
+
+def print_to_terminal(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> None:
+    """Have rich write the report itself. An old Windows console takes its colours through calls, not escapes."""
+    console = _console(stream)
+    segments = _segments(console, report, tensors, parameters)
+    fit = [segment._replace(text=wording.encodable(segment.text, stream)) for segment in segments]
+    console.print(Segments(fit), end="", crop=False)
+
+
+def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool, width: int) -> RenderableType:
+    """Put together the table, each finding's details, the ledger and the tree if asked for, and the verdict."""
     parts: list[RenderableType] = []
-    findings = wording.by_severity(report.findings)
+    findings, details = wording.by_severity(report.findings), FindingText(report.root, width, is_ascii, tensors)
     if findings:
-        parts += [Text(), _findings_table(findings, report.root), Text()]
+        parts += [Text(), _findings_table(findings, report.root, width), Text()]
     for finding in findings:
-        parts += [*_details(finding, report.root), Text()]
+        parts += [*details.lines(finding), Text()]
     if tensors and report.tensors:
         parts += [_ledger_table(report), Text()]
     if parameters:
@@ -49,46 +78,29 @@ def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool) -
             _tree_table(report, is_ascii) if report.parameters else Text("this report lists no parameters"),
             Text(),
         ]
-    parts += [_labelled(label, sentence, _OUTCOMES[label]) for label, sentence in wording.experiments(report)]
-    parts += [_labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
-    verdict = _text(wording.verdict(report), "green" if wording.is_clean(report) else "bold")
+    parts += [labelled(label, sentence, _OUTCOMES[label]) for label, sentence in wording.experiments(report)]
+    parts += [labelled(label, sentence, "yellow") for label, sentence in wording.caveats(report)]
+    verdict = plain(wording.verdict(report), "green" if wording.is_clean(report) else "bold")
     # Alone, the verdict stays on one line, however narrow the terminal.
     is_alone = not parts
     line = Text.assemble(("gradwatch: ", "bold"), verdict, no_wrap=is_alone, overflow="ignore" if is_alone else "fold")
-    return Group(*parts, line, *_course(report, is_ascii))
+    return Group(*parts, line, *_course(report, is_ascii, width))
 
 
-def _course(report: ReportData, is_ascii: bool) -> list[RenderableType]:
-    grid = Table.grid(padding=(0, 2, 0, 0))
-    for is_prose in (True, False, False, True):
-        grid.add_column(no_wrap=not is_prose, overflow="fold")
-    for label, span, sparkline, remark in curves.lines(report, is_ascii):
-        grid.add_row(_text(label, "dim"), Text(span), Text(sparkline), _prose(remark))
-    return [Padding(grid, (0, 0, 0, 2))] if grid.rows else []
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(wording.printable(text).expandtabs(4), style, overflow="fold")
-
-
-def _prose(text: str, style: str = "") -> Text:
-    text = re.sub(_CODE, lambda code: code[0].replace(" ", _UNBREAKABLE_SPACE) if len(code[0]) <= 70 else code[0], text)
-    prose = _text(text, style)
-    prose.highlight_regex(_CODE, "cyan")
-    return prose
-
-
-def _hanging(head: Text, body: Text, indent: int = 0) -> RenderableType:
-    """`body` wraps beside `head`."""
-    grid = Table.grid(padding=(0, 1, 0, 0))
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
-    grid.add_row(head, body)
-    return Padding(grid, (0, 0, 0, indent))
-
-
-def _labelled(label: str, text: str, style: str, indent: int = 0) -> RenderableType:
-    return _hanging(Text(f"{label}:", style), _prose(text), indent)
+def _course(report: ReportData, is_ascii: bool, width: int) -> Iterator[RenderableType]:
+    """A remark that has no room beside its row goes below it."""
+    rows = list(curves.lines(report, is_ascii))
+    widths = [max((plain(row[column]).cell_len for row in rows), default=0) for column in range(3)]
+    for label, span, sparkline, remark in rows:
+        line = Text.assemble("  ", plain(label, "dim"), overflow="fold")
+        for text, column in zip((span, sparkline, remark), accumulate(widths, lambda a, b: a + b + 2)):
+            if text and text is remark and column + 4 + len(remark) > width:
+                yield line
+                line = Text("    ", overflow="fold")
+            elif text:
+                line.pad_right(max(column + 4 - line.cell_len, 2))
+            line.append(prose(text))
+        yield line
 
 
 def _table(*headers: str, numeric: tuple[str, ...]) -> Table:
@@ -98,74 +110,43 @@ def _table(*headers: str, numeric: tuple[str, ...]) -> Table:
     return table
 
 
-def _findings_table(findings: list[Finding], root: str) -> Table:
-    is_exact = all(finding.last_well is None for finding in findings)
-    headers = ("severity", "rule", "tensors", "first\nstep" if is_exact else "step", "count", "location")
-    table = _table(*headers, numeric=headers[3:5])
-    for index in (0, 1, 3, 4):
-        table.columns[index].no_wrap = True
-    for finding in findings:
-        where = _text(wording.place(finding.location, root, brief=True))
-        if finding.ranks:
-            where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
-        when = "" if is_exact else "first at\n" if finding.last_well is None else "seen at\n"
-        table.add_row(
-            Text(finding.severity, _COLOURS[finding.severity]),
-            _text(finding.rule),
-            _text(wording.tensor_label(finding), "cyan"),
-            Text(f"{when}{finding.first_step:,}"),
-            Text(f"{finding.count:,}" if finding.last_well is None else f"at least\n{finding.count:,}"),
-            where,
-        )
+def _findings_table(findings: list[Finding], root: str, width: int) -> Table:
+    """No cell is cut or broken inside a word. Where that leaves no room for the tensors, the details name them."""
+    rows = [_cells(finding, root) for finding in findings]
+    headers = ["severity", "rule", "tensors", "step", "count", "location"]
+    needs = {
+        header: max(Text(part).cell_len for row in rows for part in (header, *_unbroken_parts(header, row[header])))
+        for header in headers
+    }
+    if sum(needs.values()) + 2 * (len(headers) - 1) > width:
+        headers.remove("tensors")
+    table = _table(*headers, numeric=("step", "count"))
+    for column, header in zip(table.columns, headers):
+        column.no_wrap = header not in ("tensors", "location") or (header == "location" and "tensors" in headers)
+    for row in rows:
+        table.add_row(*map(row.__getitem__, headers))
     return table
 
 
-def _details(finding: Finding, root: str) -> Iterator[RenderableType]:
-    label = _text(f"{finding.severity}[{finding.rule}]", _COLOURS[finding.severity])
-    yield Text.assemble(label, ": ", _prose(finding.message, "bold"), overflow="fold")
-    yield _hanging(Text("-->", "dim"), _placed(finding.location, wording.occurrence(finding), root), 2)
-    if all(event.location != finding.location for event in finding.events):
-        yield from _source(finding.location, root)
-    for event in finding.events:
-        yield Padding(_placed(event.location, wording.caption(event), root), (0, 0, 0, 2))
-        yield from _source(event.location, root)
-    if finding.values:
-        yield Padding(_values_table(finding), (0, 0, 0, 2))
-    if finding.evidence:
-        yield _labelled("evidence", finding.evidence, "bold")
-    if finding.provisional:
-        yield Text(wording.PROVISIONAL, "dim")
-    if finding.help:
-        yield _labelled("help", finding.help, "bold green")
-    for edit in finding.edits:
-        yield Padding(_text(wording.place(Location(edit.file, edit.line), root), "blue"), (0, 0, 0, 2))
-        for line in wording.diff_in_context(edit):
-            colour = {"-": "red", "+": "green", " ": "dim"}[line[0]]
-            yield _hanging(Text(line[0], colour), _text(line[2:], colour), 4)
+def _unbroken_parts(header: str, cell: Text) -> list[str]:
+    return cell.plain.split(" " if header == "tensors" else "\n")
 
 
-def _placed(location: Location, caption: str, root: str) -> Text:
-    return Text.assemble(_text(wording.place(location, root), "blue"), "  ", _prose(caption), overflow="fold")
-
-
-def _source(location: Location, root: str) -> Iterator[RenderableType]:
-    if location.source:
-        yield _hanging(Text("|", "dim"), _text(location.source), 4)
-    if library := location.library:
-        yield Padding(_text(f"in {wording.place(library, root)}", "dim"), (0, 0, 0, 4))
-        if library.source:
-            yield _hanging(Text("|", "dim"), _text(library.source, "dim"), 4)
-
-
-def _values_table(finding: Finding) -> Table:
-    has_before = any(value.before is not None for value in finding.values)
-    table = Table(box=None, show_header=has_before, header_style="dim", pad_edge=False)
-    for header in ("", "before", "after") if has_before else ("", ""):
-        table.add_column(header, overflow="fold")
-    for value in finding.values:
-        before = [_text(value.before or "")] if has_before else []
-        table.add_row(_text(value.name, "dim"), *before, _text(value.value))
-    return table
+def _cells(finding: Finding, root: str) -> dict[str, Text]:
+    """A finding from sampled steps began by its step, and has happened at least so often."""
+    where = plain(wording.place(finding.location, root, brief=True))
+    if finding.ranks:
+        where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
+    is_exact = finding.last_well is None
+    is_dated = is_exact or finding.last_well == finding.first_step - 1
+    return {
+        "severity": Text(finding.severity, SEVERITY_STYLES[finding.severity]),
+        "rule": plain(finding.rule),
+        "tensors": plain(wording.tensor_label(finding), "cyan"),
+        "step": Text(f"{finding.first_step:,}" if is_dated else f"by {finding.first_step:,}"),
+        "count": Text(f"{finding.count:,}" if is_exact else f"{finding.count:,}+"),
+        "location": where,
+    }
 
 
 class _Dotted:
@@ -175,7 +156,7 @@ class _Dotted:
         self._path = path
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
-        return Measurement.get(console, options, _text(self._path))
+        return Measurement.get(console, options, plain(self._path))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         lines = [""]
@@ -183,7 +164,7 @@ class _Dotted:
             if lines[-1] and len(lines[-1] + part) > options.max_width:
                 lines.append("")
             lines[-1] += part
-        yield from map(_text, lines)
+        yield from map(plain, lines)
 
 
 def _tree_table(report: ReportData, is_ascii: bool) -> Table:
@@ -202,7 +183,7 @@ def _ledger_table(report: ReportData) -> Table:
     table = _table(*headers, numeric=headers[1:])
 
     def tally(count: int, last: Location | None) -> Text:
-        where = [_text(wording.place(last, report.root, brief=True), "blue")] if last else []
+        where = [plain(wording.place(last, report.root, brief=True), "blue")] if last else []
         return Text("\n", overflow="fold").join([Text(f"{count:,}"), *where])
 
     for cohort in report.tensors:
@@ -210,7 +191,7 @@ def _ledger_table(report: ReportData) -> Table:
         if cohort.count > 1 and not name.endswith("tensors)"):
             name += f" ({wording.plural(cohort.count, 'tensor')})"
         table.add_row(
-            Text.assemble(_text(name, "cyan"), (f"\nid {cohort.id:#x}", "dim"), overflow="fold"),
+            Text.assemble(plain(name, "cyan"), (f"\nid {cohort.id:#x}", "dim"), overflow="fold"),
             Text(f"{cohort.version}\ngrad {'-' if cohort.grad_version is None else cohort.grad_version}"),
             Text(f"{cohort.accumulated:,}"),
             tally(cohort.backwards, cohort.last_backward),

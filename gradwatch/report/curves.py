@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,15 +28,30 @@ class Line(NamedTuple):
 def lines(report: ReportData, is_ascii: bool) -> Iterator[Line]:
     history = report.history
     for kind, every in (("loss", history.loss), ("gradient norm", history.grad_norm), ("learning rate", history.lr)):
-        filled = [series for series in every if series.buckets]
+        filled = [series for series in every if series.buckets and series.group != "lowest"]
         shown = filled if len(filled) <= _MOST_SHOWN else [*filled[: _MOST_SHOWN - 1], filled[-1]]
+        names = dict(zip(map(id, filled), names_of(filled, report.root)))
         for series in shown:
-            which = series.name
-            if not which or sum(other.name == which for other in filled) > 1:
-                which = wording.place(series.location, report.root, brief=True)
-            yield summary(f"{kind}, {which}" if len(filled) > 1 else kind, series, kind == "learning rate", is_ascii)
+            label = f"{kind}, {names[id(series)]}" if len(filled) > 1 else kind
+            after = every.index(series) + 1
+            for part in (series, *(low for low in every[after : after + 1] if low.group == "lowest")):
+                yield summary(f"{label}, {part.group}" if part.group else label, part, every is history.lr, is_ascii)
         if len(shown) < len(filled):
-            yield Line(kind, remark=f"{len(filled) - len(shown)} more in `report.history`")
+            yield Line(kind, f"{len(filled) - len(shown)} more")
+
+
+def names_of(every: Sequence[Series], root: str) -> list[str]:
+    """Tell the series apart by their optimizers, else by their lines, and else by their numbers."""
+    by_name = Counter(series.name for series in every)
+    names = [
+        series.name if series.name and by_name[series.name] == 1 else wording.place(series.location, root, brief=True)
+        for series in every
+    ]
+    totals, seen = Counter(names), Counter[str]()
+    for at, name in enumerate(names):
+        seen[name] += 1
+        names[at] = name if totals[name] == 1 else f"{name} #{seen[name]}"
+    return names
 
 
 def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 Row = dict[str, Any]
 """A `label`, a full `name` unless it is only a group, its `children`, and what the caller says of it:
 
-- `status`, `count` and `figures`, for the columns, and `standsOut`;
+- `status`, `count`, `figures` and the `lastStep` that they are of, for the columns, and `standsOut`;
 - `samples`, each a first and a last step, a remark, and a value for each measure;
 - `nonfinite`, the first and last of each run of steps that is to be marked as such.
 """
@@ -72,6 +72,7 @@ def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
             "isOdd": is_odd,
             "standsOut": is_odd or worst not in ("trained", "frozen"),
             "figures": [_plain(tree.latest_norm(members)), _plain(tree.latest_change(members))],
+            "lastStep": tree.latest_step(members),
             "samples": _samples(members),
             "nonfinite": wording.joined_spans(span for row in members for span in row.nonfinite_steps),
         }

@@ -135,7 +135,7 @@ def _histories(ours: History, theirs: History, are_ranks: bool) -> History:
     for known, new in ((ours.loss, theirs.loss), (ours.grad_norm, theirs.grad_norm), (ours.lr, theirs.lr)):
         merged, unmatched = list(known), list(range(len(known))) if are_ranks else []
         for series in new:
-            alike = (at for at in unmatched if known[at].name == series.name)
+            alike = (at for at in unmatched if (known[at].name, known[at].group) == (series.name, series.group))
             if (at := next((at for at in alike if known[at].location.line == series.location.line), None)) is None:
                 merged.append(series)
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from string import Template
 
-from gradwatch.model.report import Finding, Location, ReportData
+from gradwatch.model.report import Experiment, Finding, Location, ReportData
 from gradwatch.report import page_data, wording
 from gradwatch.report.markup import asset, document, labelled, place, prose, source, text
 
@@ -60,15 +60,28 @@ def _verdict(report: ReportData) -> str:
 
 
 def _experiments(report: ReportData) -> Iterator[str]:
-    for one in sorted(report.experiments, key=lambda one: one.outcome):
-        where = f", at {place(one.location, report.root)}" if one.location.file else ""
-        yield f'<li class="{one.outcome}"><b>{one.outcome}</b> '
-        yield f"<span><code>{text(one.rule)}</code>: {prose(one.detail)}{where}</span></li>"
+    findings = wording.by_severity(report.findings)
+    for experiment in sorted(report.experiments, key=lambda experiment: experiment.outcome):
+        where = f", at {place(experiment.location, report.root)}" if experiment.location.file else ""
+        if experiment.outcome == "failed" and (index := _finding_of(experiment, findings)) is not None:
+            where = f', at <a href="#about-{index}">{place(findings[index].location, report.root)}</a>'
+        yield f'<li class="{experiment.outcome}"><b>{experiment.outcome}</b> '
+        yield f"<span><code>{text(experiment.rule)}</code>: {prose(experiment.detail)}{where}</span></li>"
+
+
+def _finding_of(experiment: Experiment, findings: Sequence[Finding]) -> int | None:
+    """Give the index of the finding that a failed experiment led to, unless that was ignored."""
+    of_rule = [index for index, finding in enumerate(findings) if finding.rule == experiment.rule]
+    for index in of_rule:
+        if experiment.location in (findings[index].location, *(event.location for event in findings[index].events)):
+            return index
+    return of_rule[0] if len(of_rule) == 1 else None
 
 
 def _stories(findings: Iterable[Finding], root: str, buttons: Sequence[str] = ()) -> Iterator[str]:
     for index, finding in enumerate(wording.by_severity(findings)):
-        yield f'<section class="gw-finding gw-{finding.severity}">'
+        anchor = f' id="about-{index}"' if buttons else ""
+        yield f'<section class="gw-finding gw-{finding.severity}"{anchor}>'
         yield f'<h3><span class="gw-rule">{finding.severity}[{text(finding.rule)}]</span> '
         yield f"{prose(finding.message)}</h3><p>"
         if finding.tensors:

@@ -40,6 +40,7 @@ def of(report: ReportData) -> dict[str, Any]:
         return {
             "rule": wording.printable(finding.rule),
             "severity": finding.severity,
+            "label": wording.printable(wording.tensor_label(finding) if finding.tensors else ""),
             "message": wording.printable(finding.message),
             "line": lines.number(finding.location),
             "first": finding.first_step,
@@ -94,13 +95,14 @@ def _series(every: Sequence[Series], root: str, is_rate: bool) -> Iterator[dict[
     seen: Counter[object] = Counter()
     for series in every:
         where = wording.place(series.location, root, brief=True)
-        seen[series.name, where] += 1
+        seen[series.name, where] += series.group != "lowest"
         model = (series.name or "by hand") + f" ({seen[series.name, where]})" * (seen[series.name, where] > 1)
         has_twin = any(one.name == series.name and one.location != series.location for one in every)
+        label = model + f", {where}" * has_twin + f", {series.group} group" * bool(series.group)
         summary = curves.summary("", series, is_rate, is_ascii=False)
         yield {
             "model": wording.printable(model),
-            "label": wording.printable(model + f", {where}" * has_twin) * (len(every) > 1),
+            "label": wording.printable(label) if len(every) > 1 else "",
             "span": summary.span,
             "remark": summary.remark,
             "buckets": series.buckets,

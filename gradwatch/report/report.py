@@ -15,8 +15,7 @@ class Report(ReportData):
     def print(self, tensors: bool = False, file: TextIO | None = None, *, parameters: bool = False) -> None:
         """Print the report to `file`, by default stdout. `tensors` adds the ledger, and `parameters` the tree."""
         if (stream := file or sys.stdout) is not None:
-            text = streams.render(self, stream, tensors=tensors, parameters=parameters)
-            stream.write(streams.encodable(text, stream))
+            streams.print_report(self, stream, tensors=tensors, parameters=parameters)
 
     def save(self, path: storage.FilePath) -> None:
         """Write the report as JSON, atomically. `gradwatch.load` reads it back."""

@@ -4,14 +4,16 @@ import os
 import random
 import sys
 from contextlib import suppress
+from types import ModuleType
 from typing import TextIO
 
 from gradwatch.model.report import ReportData
+from gradwatch.report.wording import encodable as encodable
 from gradwatch.report.wording import printable
 
 
-def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
-    """The console report, fit for `stream`. This is the one place that imports rich."""
+def _console_view() -> ModuleType:
+    """This is the one place that imports rich."""
     if "rich.style" not in sys.modules:
         # Importing rich draws from the global generator, which the program may have seeded.
         state = random.getstate()
@@ -20,13 +22,30 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False, paramet
         random.setstate(state)
     from gradwatch.report import console
 
-    return console.render(report, stream, tensors=tensors, parameters=parameters)
+    return console
 
 
-def encodable(text: str, stream: TextIO) -> str:
-    """`text`, with an escape for each character that `stream` cannot take."""
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
+    """Give the console report as text that is fit for `stream`."""
+    return str(_console_view().render(report, stream, tensors=tensors, parameters=parameters))
+
+
+def print_report(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> None:
+    """Write the console report to a stream, which may raise."""
+    if getattr(stream, "isatty", bool)():
+        _console_view().print_to_terminal(report, stream, tensors=tensors, parameters=parameters)
+    else:
+        stream.write(encodable(render(report, stream, tensors=tensors, parameters=parameters), stream))
+
+
+def say_report(report: ReportData, *, tensors: bool = False, parameters: bool = False) -> None:
+    """Write the console report to stderr, as `say` does."""
+    if (stream := sys.stderr) is not None:
+        with suppress(OSError, ValueError):  # asking a closed stream about itself
+            if getattr(stream, "isatty", bool)():
+                print_report(report, stream, tensors=tensors, parameters=parameters)
+            else:
+                say(render(report, stream, tensors=tensors, parameters=parameters))
 
 
 def tell(sentence: str) -> None:

@@ -66,14 +66,28 @@ def figure(number: float | None) -> str:
     return "" if number is None else "NaN" if math.isnan(number) else f"{number:.1e}" if number else "0"
 
 
+def latest_step(rows: Sequence[Parameter]) -> int | None:
+    """Give the last step at which any of them was sampled."""
+    return max(filter(None, map(_last_sampled, rows)), default=None)
+
+
 def latest_norm(rows: Sequence[Parameter]) -> float | None:
-    """Of all their gradients together; NaN if one was not finite."""
-    return math.nan if any(map(_ends_nonfinite, rows)) else joint_norm([row.grad_norm for row in rows])
+    """Give the norm of their gradients at the latest step, or NaN if one of them has ended so."""
+    return math.nan if any(map(_ends_nonfinite, rows)) else joint_norm([row.grad_norm for row in _latest(rows)])
 
 
 def latest_change(rows: Sequence[Parameter]) -> float | None:
-    changes = [row.change for row in rows if row.change is not None]
+    changes = [row.change for row in _latest(rows) if row.change is not None]
     return math.nan if any(map(_ends_nonfinite, rows)) else statistics.median_high(changes) if changes else None
+
+
+def _latest(rows: Sequence[Parameter]) -> list[Parameter]:
+    step = latest_step(rows)
+    return [row for row in rows if _last_sampled(row) == step]
+
+
+def _last_sampled(row: Parameter) -> int | None:
+    return row.steps[-1] if row.steps else row.history[-1][0] if row.history else None
 
 
 def _ends_nonfinite(row: Parameter) -> bool:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from gradwatch.model.labels import summarise
 from gradwatch.model.report import Edit, Experiment, Finding, Location, Parameter, RelatedLine, ReportData
@@ -23,6 +24,12 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]", re.DOTALL)
 def printable(text: str) -> str:
     """`text` on one line, with whatever is not plain text spelt out as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """Give `text` with an escape for each character that `stream` cannot take."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def plural(count: int, noun: str, ending: str = "s") -> str:
@@ -44,6 +51,8 @@ def place(location: Location, root: str, *, brief: bool = False) -> str:
         return f"cell {cell}, line {location.line}"
     installed = _INSTALLED.match(location.file)
     file = location.file[installed.end() :] if installed else relative(location.file, root)
+    if os.path.isabs(file) and root and os.path.splitdrive(file)[0] == os.path.splitdrive(root)[0]:
+        file = min(file, os.path.relpath(file, root), key=len)
     return f"{os.path.basename(file) if brief else file}:{location.line}"
 
 

@@ -3,21 +3,44 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradwatch.ledger import series
-from gradwatch.ledger.course import Course, Curve
-from gradwatch.model.report import History, Series
+from gradwatch.ledger.course import KEPT_FIRST, Course, Curve
+from gradwatch.model.report import MOST_SERIES, Finding, History, Series
 from gradwatch.run.compose import locate
 
 
-def history(course: Course) -> History:
-    losses, updates = course.losses.kept, course.updates.kept
+def history(course: Course, findings: Sequence[Finding]) -> History:
+    faulty = {name for finding in findings if finding.severity != "note" for name in finding.tensors}
+    all_losses, all_updates = course.losses.kept, course.updates.kept
+    losses, updates = _chosen(all_losses, faulty), _chosen(all_updates, faulty)
+    left_out = len(all_losses) - len(losses) + len(all_updates) - len(updates)
     return History(
         tuple(_series(curve, curve.values) for curve in losses if curve.values.size),
         tuple(_series(curve, curve.values, curve.clipped) for curve in updates if curve.values.size),
-        tuple(_series(curve, curve.rates) for curve in updates if curve.rates.size),
-        course.losses.omitted + course.updates.omitted,
+        tuple(rates for curve in updates for rates in _rates(curve))[:MOST_SERIES],
+        course.losses.omitted + course.updates.omitted + left_out,
     )
+
+
+def _chosen(curves: list[Curve], faulty: set[str]) -> list[Curve]:
+    """Put first the models with a NaN or a finding. Of the rest, keep the first few and the latest that fit."""
+    troubled = [curve for curve in curves if curve.values.nonfinite or any(x.name in faulty for x in curve.leaves)]
+    troubled.sort(key=lambda curve: not curve.values.nonfinite)
+    rest, room = [curve for curve in curves if curve not in troubled], MOST_SERIES - len(troubled)
+    if len(rest) > room > KEPT_FIRST:
+        rest = rest[:KEPT_FIRST] + rest[KEPT_FIRST - room :]
+    return (troubled + rest)[:MOST_SERIES]
+
+
+def _rates(curve: Curve) -> Iterator[Series]:
+    if curve.lowest_rates.size:
+        yield replace(_series(curve, curve.rates), group="highest")
+        yield replace(_series(curve, curve.lowest_rates), group="lowest")
+    elif curve.rates.size:
+        yield _series(curve, curve.rates)
 
 
 def _series(curve: Curve, values: series.Series, clipped: int | None = None) -> Series:

@@ -7,7 +7,7 @@ from programs import SGD
 
 from gradwatch.cli.step_limit import StepLimit
 from gradwatch.run.settings import Settings
-from gradwatch.run.watcher import Watcher
+from gradwatch.run.watcher import Callbacks, Watcher
 
 LOOPS = {
     "plain": ("optimizer.zero_grad(); loss().backward(); optimizer.step()", 1),
@@ -23,7 +23,7 @@ LOOPS = {
 def test_it_stops_after_that_many_updates_with_no_finding(kind, steps):
     (body, passes), variables = LOOPS[kind], {}
     setup = SGD.replace("optimizer =", "# ") if kind == "by hand" else SGD
-    watcher = Watcher(Settings(quiet=True), on_update=StepLimit(steps, os.getpid()).on_update)
+    watcher = Watcher(Settings(quiet=True), callbacks=Callbacks(on_update=StepLimit(steps, os.getpid()).on_update))
     watcher.start()
     try:
         with pytest.raises(SystemExit):

@@ -40,6 +40,7 @@ def test_a_long_run_that_turns_nan_keeps_the_step_where_it_parts(visit, compared
     tab = visit(page(compared(edited(MLP, steps(120)), edited(MLP, steps(120), at(52, "model[0].bias.data /= 0")))))
     for band in ("#chart-loss .nonfinite", "#chart-difference .nonfinite", "#module-0 .nonfinite"):
         assert tab.locator(band).first.get_attribute("data-step") == "52"
+    assert "gradient NaN or infinite, first in step 52" in reading(tab, "difference")
     assert figures(tab.locator("#module-0")) == ["NaN", "NaN"] and tab.locator("#module-0 .sample").count() <= 102
 
 

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,8 @@ def test_a_line_and_then_the_report_go_to_stderr(capsys):
     speak()
     out, err = capsys.readouterr()
     assert out == ""
-    assert err.startswith(f"gradwatch: train.py:12: error[stale-grad]: {samples.finding().message} (step 2)\n")
+    line = f"gradwatch: train.py:12: error[stale-grad]: {samples.finding().message} (step 2)\n"
+    assert err.replace("\n  ", " ").startswith(line)
     assert "help: " in err
 
 
@@ -68,7 +70,7 @@ def test_a_closed_or_missing_stderr_is_no_trouble(monkeypatch, capsys):
 
 def test_ranks_share_one_line_for_each_finding_and_one_table(tmp_path):
     second, first = job(tmp_path, [1, 0], wait=60)
-    assert [line.split()[2] for line in second.splitlines()] == ["error[stale-grad]:", "error[dead-grad]:"]
+    assert re.findall(r"error\S+", second) == ["error[stale-grad]:", "error[dead-grad]:"]
     assert "gradwatch: train.py" not in first
     assert "5 times, on ranks 0, 1" in first
     assert "5 times, on rank 1" in first

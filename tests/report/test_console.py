@@ -8,27 +8,20 @@ from gradwatch.model.report import Location
 from gradwatch.report.report import Report
 
 EXPECTED = """
-                                                   first
-severity  rule        tensors                       step  count  location
-────────────────────────────────────────────────────────────────────────────
-error     stale-grad  model.weight and model.bias      2      5  train.py:12
+severity  rule        tensors                      step  count  location
+───────────────────────────────────────────────────────────────────────────
+error     stale-grad  model.weight and model.bias     2      5  train.py:12
 
 error[stale-grad]: `model.*` is updated with gradient that an earlier update
 already used
-  --> train.py:12  first at step 2, 5 times
-  train.py:13  step 1: this update uses the gradient
-    | trainer.advance()
-    in trainer/loop.py:88
-    | self.optimizer.step()
-  train.py:12  step 2: this pass adds to it
-    | loss.backward()
-            before  after
-  _version  1       2
-  shape             (1, 2)
+  --> train.py:12, first at step 2, 5 times
+   12 │ loss.backward()     this pass adds to it
+   13 │ trainer.advance()   step 1: this update uses the gradient
+      │   in trainer/loop.py:88
+values: _version 1 → 2; shape (1, 2)
 evidence: the update was 2.0 times the size of this step's gradient
 help: call `optimizer.zero_grad()` before each backward pass
-  train.py:12
-    +     optimizer.zero_grad()
+    + │ optimizer.zero_grad()
 
                                passes     backward
 tensors              _version    held       passes  clears      updates
@@ -143,7 +136,7 @@ assert random.random() == random.Random(0).random()
 def test_a_sampled_finding_claims_no_first_step_and_no_exact_count(last_well, phrase):
     report = samples.report(findings=[samples.finding(first_step=40, last_well=last_well)])
     table, _, rest = " ".join(text_of(report).split()).partition("error[stale-grad]")
-    assert "seen at at least" in table and "first at" not in table + rest
+    assert "by 40 5+" in table and "first at" not in table + rest
     for text in (rest, report._repr_html_()):
         assert f"{phrase}, seen 5 times in spot checks" in text
 

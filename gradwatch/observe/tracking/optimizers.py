@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import threading
 import weakref
@@ -47,15 +48,22 @@ def rate_from(value: object) -> float | None:
     return float(value) if isinstance(value, numbers.Real) else None
 
 
-def rate_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
-    """The highest of its groups' rates."""
-    highest = None
+def rate_range(optimizer: torch.optim.Optimizer, key: str = "lr") -> tuple[float, float] | tuple[None, None]:
+    """Give the highest and the lowest of its groups' learning rates, or `None` twice where one cannot be read."""
+    highest, lowest = -math.inf, math.inf
     for group in optimizer.param_groups:
         if type(rate := group.get(key)) is not float and (rate := rate_from(rate)) is None:
-            return None
-        if highest is None or rate > highest:
+            return None, None
+        if not rate <= highest:
             highest = rate
-    return highest
+        if rate < lowest:
+            lowest = rate
+    return (highest, lowest) if optimizer.param_groups else (None, None)
+
+
+def rate_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
+    """Give the highest of its groups' learning rates."""
+    return rate_range(optimizer, key)[0]
 
 
 class Snapshot(NamedTuple):

@@ -35,7 +35,7 @@ from gradwatch.observe.tracking.leaves import (
     version_of,
 )
 from gradwatch.observe.tracking.norms import Clip, before_clipping
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_tensor_rate, rate_of
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_tensor_rate, rate_of, rate_range
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.watch import OUT_OF_MEMORY, ForProgram
 
@@ -195,7 +195,7 @@ class Steps:
         record.passes, record.squares, wanted = observer.pass_count, squares, observer.schedule.wanted
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
-            record.subject, step.site, leaves, () if is_repeat else skipped, frozen, is_repeat, rate_of(optimizer)
+            record.subject, step.site, leaves, () if is_repeat else skipped, frozen, is_repeat, *rate_range(optimizer)
         )
         step.rounds += 1
         record.steps += 1

@@ -44,8 +44,8 @@ function nonfiniteSpans(series) {
 }
 
 // Several buckets hold one step where passes were accumulated.
-function valueAt({ buckets }, step, format) {
-  const held = buckets.filter(({ first, last }) => first <= step && step <= last), finite = held.filter(({ mean }) => mean !== null);
+function valueAt({ everyBucket }, step, format) {
+  const held = everyBucket.filter(({ first, last }) => first <= step && step <= last), finite = held.filter(({ mean }) => mean !== null);
   if (!held.length) return "none";
   const total = (key) => held.reduce((sum, one) => sum + one[key], 0), size = total("size"), nonfinite = total("nonfinite");
   const low = least(finite.map((one) => one.low)), high = greatest(finite.map((one) => one.high));
@@ -56,6 +56,12 @@ function valueAt({ buckets }, step, format) {
     nonfinite && `NaN or infinite${finite.length ? ` ${plural(nonfinite, "time")}` : ""}`,
   ];
   return parts.filter(Boolean).join(", ") + (first < last ? ` in ${stepsPhrase(first, last)}` : "");
+}
+
+function peakOf({ buckets }, format) {
+  const peak = greatest(buckets.map(({ high }) => high ?? -Infinity)), firstNaN = buckets.find(({ nonfinite }) => nonfinite);
+  if (firstNaN) return `NaN or infinite, first in ${stepsPhrase(firstNaN.first, firstNaN.last)}`;
+  return peak > -Infinity ? `up to ${format(peak)}` : "none";
 }
 
 function drawKey(series) {
@@ -75,9 +81,9 @@ function drawChart(chart, onsets, format = figure) {
   const series = chart.series.map((one, index) => {
     const colour = models.indexOf(one.model), twins = chart.series.slice(0, index).filter(({ model }) => model === one.model);
     const dash = DASHES[(one.dash ?? Math.floor(colour / COLOURS) + twins.length) % DASHES.length];
-    const buckets = one.buckets.map(bucketOf).filter(({ first, last }) => isOnAxis(first, last));
-    return { ...one, buckets, style: `--tone: var(--series-${colour % COLOURS}); --dash: ${dash}` };
-  }).filter(({ model }) => !query.model || model === query.model);
+    const everyBucket = one.buckets.map(bucketOf), buckets = everyBucket.filter(({ first, last }) => isOnAxis(first, last));
+    return { ...one, everyBucket, buckets, style: `--tone: var(--series-${colour % COLOURS}); --dash: ${dash}` };
+  }).filter(({ model }) => !chart.chosenModel || model === chart.chosenModel);
   const buckets = series.flatMap((one) => one.buckets), scale = scaleOf(buckets, chart.scale);
   const digits = [3, 5, 7].find((count) => new Set(scale.ticks.map((tick) => format(tick, count))).size === scale.ticks.length);
   const [min, max] = shownSteps();
@@ -105,10 +111,7 @@ function drawChart(chart, onsets, format = figure) {
   const row = html("div", { class: "row chart" }, title, plot, html("div", { class: "readings" }, when, drawKey(series)));
   const read = (step) => {
     when.textContent = (series.length > FEW_SERIES ? `${series.length} curves ` : "") + (step === null ? "over the run" : `at step ${number(step)}`);
-    for (const one of series) {
-      const peak = greatest(one.buckets.map(({ high }) => high ?? -Infinity));
-      one.reading.textContent = step !== null ? valueAt(one, step, format) : one.span || (peak > -Infinity ? `up to ${format(peak)}` : "none");
-    }
+    for (const one of series) one.reading.textContent = step !== null ? valueAt(one, step, format) : one.span || peakOf(one, format);
     const values = series.map(({ label, reading }) => `${label} ${reading.textContent}`.trim());
     build(plot, { "aria-valuenow": step ?? min, "aria-valuetext": `${when.textContent}: ${values.join("; ")}` }, []);
   };

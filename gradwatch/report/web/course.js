@@ -32,9 +32,10 @@ function drawCourse() {
   const rows = data.findings.flatMap((one, index) => (index < MOST_ONSETS || one === finding ? [drawOnset(one, index)] : []));
   const more = data.findings.length - rows.length;
   byId("onsets").replaceChildren(...rows, ...(more ? [html("p", { class: "hint" }, `and ${plural(more, "more finding")}`)] : []));
-  charts = data.charts.map((chart) => drawChart({ ...chart, models }, data.findings.flatMap(onsetLine)));
+  const chosenModel = models.includes(query.model) ? query.model : ""; // the file may be a new one
+  charts = data.charts.map((chart) => drawChart({ ...chart, models, chosenModel }, data.findings.flatMap(onsetLine)));
   byId("charts").replaceChildren(...charts.map(({ row }) => row));
-  byId("model").value = query.model;
+  byId("model").value = chosenModel;
   if (!finding || finding.view === "timeline" || finding.view === "modules") return;
   const words = finding.message.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
   const story = html("div", { id: "story", class: `gw-finding gw-${finding.severity}` }, html("p", {}, ...words), ...quote(finding.line));

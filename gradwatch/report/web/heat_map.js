@@ -15,7 +15,8 @@ function indexRows(rows, parent = null) {
 // The outermost modules whose name matches, and the tensors whose status does.
 function matchingRows(rows = data.modules) {
   if (!query.search.trim()) return rows;
-  const matches = (row) => isWanted(row.name) || (!row.children.length && isWanted(row.status ?? ""));
+  const hasStatus = (row) => isWanted(row.status ?? "") || (row.nonfinite?.length > 0 && isWanted("NaN"));
+  const matches = (row) => isWanted(row.name) || (!row.children.length && hasStatus(row));
   return rows.flatMap((row) => (matches(row) ? [row] : matchingRows(row.children)));
 }
 
@@ -80,6 +81,7 @@ function drawRow({ row, depth }, shade) {
   const label = depth ? row.label : row.name || row.label;
   const name = html("div", { class: "name", role: "rowheader", style: `--depth: ${Math.min(depth, 7)}` }, dotted(label), row.isOdd ? " (odd)" : "");
   const texts = [...(row.status ? [row.status, number(row.count)] : []), ...row.figures.map((value) => heat.format(value))];
+  if ("lastStep" in row) texts.push(row.lastStep === null ? "" : number(row.lastStep));
   const cells = texts.map((text) => html("span", { role: "gridcell", class: /NaN|nonfinite/.test(text) ? "is-nan" : "" }, text));
   const tone = row.standsOut ? "odd" : row.status === "frozen" ? "frozen" : "";
   const attributes = { id: `module-${row.id}`, class: `row module ${tone}`, role: "row", tabindex: -1, "aria-level": depth + 1 };

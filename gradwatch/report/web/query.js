@@ -51,8 +51,15 @@ function restore() {
   if (saved.focus) byId(saved.focus)?.focus();
 }
 
-// A search replaces the choice of a finding, and always looks at everything.
-const isWanted = (text) => text.toLowerCase().includes(query.search.trim().toLowerCase());
+// A search replaces the choice of a finding, and always looks at everything. It may be a list of globs, as in a finding.
+function isWanted(text) {
+  const holds = (glob) => {
+    let rest = text.toLowerCase();
+    return glob.split("*").every((part) => rest.includes(part) && (rest = rest.slice(rest.indexOf(part) + part.length), true));
+  };
+  const search = query.search.trim().toLowerCase();
+  return (search.includes("*") ? search.split(", ") : [search]).some(holds);
+}
 
 function start() {
   byId("search").addEventListener("input", ({ target }) =>

@@ -26,7 +26,7 @@ data.findings.forEach((_, index) => {
 byId("trained").hidden = !data.modules.length;
 byId("estimated").hidden = !data.areSamplesEstimated;
 startCourse();
-startHeatMap(["gradient norm", "update size, ‖Δw‖/‖w‖"], ["status", "tensors", "last norm", "last update"]);
+startHeatMap(["gradient norm", "update size, ‖Δw‖/‖w‖"], ["status", "tensors", "last norm", "last update", "at step"]);
 startTimeline();
 startAxis();
 whenChanged(["search"], countMatches);

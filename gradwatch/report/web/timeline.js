@@ -12,9 +12,16 @@ function marksOf(lane, row) {
 
 const isFound = (name) => isWanted(name) || state.found.has(name);
 
-// A finding narrows the lanes down to its own, those with its mark first. A search finds them by any of their tensors.
+// A search finds a lane by any of its tensors, by the rule or the tensors of any of its findings, and by "NaN".
+function isLaneFound(lane) {
+  const findings = [...lane.findings, ...Object.keys(lane.own)].map((index) => data.findings[index]);
+  const hasFinding = findings.some(({ rule, label }) => isWanted(rule) || label === query.search.trim());
+  return isWanted(lane.name) || lane.names.some(isFound) || hasFinding || (lane.nonfinite.length > 0 && isWanted("NaN"));
+}
+
+// A finding narrows the lanes down to its own, those with its mark first.
 function matchingLanes() {
-  if (!state.finding) return data.lanes.filter((lane) => isWanted(lane.name) || lane.names.some(isFound));
+  if (!state.finding) return data.lanes.filter(isLaneFound);
   const marked = data.lanes.filter((lane) => query.finding in lane.own);
   return [...new Set([...marked, ...data.lanes.filter((lane) => lane.findings.includes(query.finding))])];
 }

@@ -89,16 +89,16 @@ class StaleGrad(Rule):
         if near_miss:
             advice = f"clear everything that is updated: use `{clear}`"
         elif update.owner:
-            advice = f"call `{clear}` between each `step()` and the next `backward()`"
+            advice = f"call `{clear}` between `step()` and the next `backward()`"
         else:
             advice = f"clear each gradient after its update: `{clear}`"
         lines = [
-            TraceLine("update", "an update applies the gradient", spent.site, spent.step),
+            TraceLine("update", "applies the gradient", None if spent.site == update.site else spent.site, spent.step),
             TraceLine("clear", f"this clear misses {TENSORS}", near_miss, backward.step),
-            TraceLine("backward", "backward adds to the gradient that is still there", backward.site, backward.step),
-            TraceLine("update", "the next update applies both", update.site, update.step),
+            TraceLine("backward", "adds to the gradient of the step before", backward.site, backward.step),
+            TraceLine("update", "applies both", update.site, update.step),
         ]
-        message = f"the gradient of {TENSORS} is not cleared after an update, so it is applied again"
+        message = f"the gradient of {TENSORS} is applied again"
         values = [Value("backward passes since the last clear", str(first.depth))]
         fix: fixes.Fix = fixes.ClearByHand(backward.site, update.site)
         if update.owner:

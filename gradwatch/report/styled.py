@@ -1,0 +1,40 @@
+"""The pieces that the console's views are built from. All text goes through `Text`, so none is read as markup."""
+
+import re
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gradwatch.report import wording
+
+SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
+"""It stands for a space inside backticks while rich wraps, so that code to be copied stays on one line."""
+_CODE = r"`[^`]*`"
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(wording.printable(text).expandtabs(4), style, overflow="fold")
+
+
+def prose(text: str, style: str = "") -> Text:
+    """Give a sentence in which each piece of code is coloured and kept on one line."""
+    text = re.sub(_CODE, lambda code: code[0].replace(" ", UNBREAKABLE_SPACE) if len(code[0]) <= 70 else code[0], text)
+    styled = plain(text, style)
+    styled.highlight_regex(_CODE, "cyan")
+    return styled
+
+
+def hanging(head: Text, body: RenderableType, indent: int = 0) -> RenderableType:
+    """Let `body` wrap beside `head`."""
+    grid = Table.grid(padding=(0, 1, 0, 0))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(head, body)
+    return Padding(grid, (0, 0, 0, indent))
+
+
+def labelled(label: str, text: str, style: str) -> RenderableType:
+    return hanging(Text(f"{label}:", style), prose(text))
