@@ -53,9 +53,13 @@ class Op:
     """What it saved besides tensors, such as `dim` or `reduction`, and these, where they could be read:
 
     `constant`: the shape of the operand without a gradient, with 1 for an axis that is only repeated.
+    `number`: that operand's value, if it is one factor or divisor. `is_scale` marks a `GradScaler`'s instead.
     `weighs_distribution`: whether that operand adds up to 1 along some axis.
     `is_causal`: whether an attention hides the second position from the first.
     `is_weighted`: whether a loss has weights for its classes.
+    `items`: the total weight of the labels that a loss takes the mean over.
+    `kept`: the flattened mask by which an index picks rows.
+    `slice_of`: which tensor a step of an unrolled recurrent layer takes its data from, and at which offset.
     `base_rows`: how many rows of a first layer's input make up one row of the tensor that it is a view of.
     """
     labels: Labels | None = None
@@ -71,7 +75,12 @@ class Op:
     @property
     def operands(self) -> list[Op]:
         """Those that need a gradient."""
-        return [one for one in self.inputs if one]
+        return [operand for operand in self.inputs if operand]
+
+    @property
+    def takes_mean(self) -> bool:
+        """Is it a mean, or a loss function with `reduction="mean"`?"""
+        return self.name == "Mean" or self.attributes.get("reduction") == 1
 
     @property
     def is_recurrent(self) -> bool:
@@ -81,13 +90,18 @@ class Op:
 class PassGraph:
     """Of a graph with many thousands of nodes, it has those nearest the loss, and the embeddings."""
 
-    def __init__(self, site: Site, roots: list[Op], ops: list[Op], leaves: Leaves, given: Iterable[Labels]) -> None:
+    def __init__(self, site: Site, roots: list[Op], ops: list[Op], leaves: Leaves) -> None:
         self.site = site
         self.roots = roots
         self.ops = ops
         """Nearest the loss first."""
         self.leaves = leaves
-        self.given = tuple(given)
+        self.number = 0
+        """The pass's number."""
+        self.keeps_graph = False
+        self.has_given_gradient = False
+        """Whether `backward()` was given the gradient to start from."""
+        self.given: list[Labels] = []
         """The tokens that the model was called with. A frozen embedding leaves no other trace."""
         self._named: dict[str, list[Op]] = {}
         self._users: dict[Op, list[Op]] = {}
@@ -112,6 +126,18 @@ class GraphRead(NamedTuple):
     """The event by which the rules get the graph of a sampled pass."""
 
     graph: PassGraph
+    is_whole: bool = True
+    """If not, only a request has had it read, and it ends a few operations below the terms of the loss."""
+
+
+class LabelRefused(NamedTuple):
+    """A classification loss has ended the program, since it has no class for this label."""
+
+    site: Site
+    label: int
+    classes: int
+    layer: Site | None
+    """Where the last layer was made."""
 
 
 def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) -> Iterator[Op]:
@@ -134,7 +160,7 @@ def source_of(op: Op, through: frozenset[str] = LAYOUT) -> Op:
 
 
 def leaves_below(op: Op) -> list[Leaf]:
-    return [one.leaf for one in below([op]) if one.leaf]
+    return [source.leaf for source in below([op]) if source.leaf]
 
 
 def squeezed(shape: Size) -> Size:

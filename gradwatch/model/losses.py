@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from gradwatch.model.graph import COPIES, LAYOUT, RESHAPES, Labels, Op, PassGraph, Size, source_of, squeezed
 
 NLL = ("NllLoss", "NllLoss2D")
+BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 REGRESSIONS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _MOST_TERMS = 16
 _MOST_COMPARED = 1024
@@ -23,32 +25,37 @@ class ClassTerm(NamedTuple):
     scores: Op
     axis: int
     """That of the classes, in the scores."""
+    operand: int = 0
+    """The place of the scores among the operation's inputs."""
 
     @property
     def classes(self) -> int:
-        return self.op.input_shapes[0][self.axis]
+        return self.op.input_shapes[self.operand][self.axis]
 
     @property
     def rows(self) -> Size:
         """The shape of the labels."""
-        shape = self.op.input_shapes[0]
+        shape = self.op.input_shapes[self.operand]
         return shape[: self.axis] + shape[self.axis + 1 :]
 
 
 def class_terms(graph: PassGraph) -> list[ClassTerm]:
     terms = [ClassTerm(op, op.operands[0], min(1, len(op.input_shapes[0]) - 1)) for op in graph.named(*NLL)]
     for op in graph.named("Gather", "Index"):
-        if op.labels and op.inputs[0] and _is_normalised(graph, source_of(op.inputs[0])):
+        if op.labels and op.inputs[0] and _is_normalised(graph, op.inputs[0]):
             term = ClassTerm(op, op.inputs[0], op.attributes.get("dim", -1) % len(op.input_shapes[0]))
-            terms += [term] * (math.prod(term.rows) == op.size)
+            if math.prod(term.rows) == op.size:
+                terms.append(term)
     return terms[:_MOST_TERMS]
 
 
-def _is_normalised(graph: PassGraph, scores: Op) -> bool:
+def _is_normalised(graph: PassGraph, picked: Op) -> bool:
+    scores = source_of(picked)
     if scores.name == "Log":
         scores = source_of(scores.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"})
-    nearby = [*scores.operands, *graph.users(scores)]
-    return scores.name in ("LogSoftmax", "Softmax") or any(op.name == "Logsumexp" for op in nearby)
+    if scores.name in ("LogSoftmax", "Softmax") or any(op.name == "Logsumexp" for op in scores.operands):
+        return True
+    return any(source_of(op.operands[0]) is scores for op in graph.named("Logsumexp"))
 
 
 def is_averaged(graph: PassGraph, op: Op) -> bool:
@@ -82,9 +89,9 @@ class Tokens(NamedTuple):
 
 def token_inputs(graph: PassGraph) -> list[Tokens]:
     embedded = [Tokens(op.labels, op) for op in graph.named("Embedding") if op.labels]
-    shapes = {one.labels.shape for one in embedded}
-    found = [*embedded, *(Tokens(one, None) for one in graph.given if one.shape not in shapes)]
-    return [one for one in found if 1 <= len(one.labels.shape) <= 2]
+    shapes = {tokens.labels.shape for tokens in embedded}
+    found = [*embedded, *(Tokens(given, None) for given in graph.given if given.shape not in shapes)]
+    return [tokens for tokens in found if 1 <= len(tokens.labels.shape) <= 2]
 
 
 class Alignment(NamedTuple):
@@ -112,8 +119,53 @@ class Alignment(NamedTuple):
         return position * self.sequences + sequence if self.is_time_first else sequence * self.input_length + position
 
 
-def alignments(graph: PassGraph, term: ClassTerm, trained: Sequence[bool] | None = None) -> Iterator[Alignment]:
-    """For each input that the labels follow, the smallest shift. `trained` tells which labels carry gradient."""
+class Compared(NamedTuple):
+    """A label that is trained on, and the token that an alignment sets it against."""
+
+    label: int
+    token: int
+    is_change: bool
+    """Whether the token differs from the one that was compared before it."""
+
+
+def compared(match: Alignment, trained: Sequence[bool] | None) -> Iterator[Compared]:
+    """Give the first so many. `trained` tells which labels carry gradient. No negative label is a token."""
+    labels, given = match.term.op.labels, match.tokens.labels.values
+    wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
+
+    def every() -> Iterator[Compared]:
+        for sequence in range(match.sequences):
+            previous = None
+            for position in range(min(match.length, match.input_length - match.shift)):
+                label, token = match.label_at(sequence, position), match.token_at(sequence, position + match.shift)
+                if label >= len(wanted) or token >= len(given):
+                    break
+                if ignored != wanted[label] >= 0 and (not trained or trained[label]):
+                    yield Compared(wanted[label], given[token], previous not in (None, given[token]))
+                    previous = given[token]
+
+    return islice(every(), _MOST_COMPARED)
+
+
+def agrees(match: Alignment, trained: Sequence[bool] | None) -> bool:
+    """A run of one token agrees at every shift, so the tokens have to change often enough too."""
+    same = other = changes = 0
+    for label, token, is_change in compared(match, trained):
+        if label == token:
+            same, changes = same + 1, changes + is_change
+        elif (other := other + 1) > (1 - _AGREEMENT) * _MOST_COMPARED:
+            return False
+    # Labels that were never shifted are the input itself. Ones that nearly are belong to a corrector or a denoiser.
+    return changes >= _FEWEST_CHANGES and same >= (_AGREEMENT if match.shift else 1) * (same + other)
+
+
+def alignments(
+    graph: PassGraph,
+    term: ClassTerm,
+    trained: Sequence[bool] | None = None,
+    test: Callable[[Alignment, Sequence[bool] | None], bool] = agrees,
+) -> Iterator[Alignment]:
+    """Give the smallest shift for each input that the labels follow."""
     if (labels := term.op.labels) is None:
         return
     count = math.prod(labels.shape)
@@ -124,34 +176,12 @@ def alignments(graph: PassGraph, term: ClassTerm, trained: Sequence[bool] | None
             for sequences, is_time_first in ((first, False), (second, True))
             if sequences and count % sequences == 0 and 1 < count // sequences <= first * second // sequences
         ]
-        starts = [(first_position(one) or (0, None))[0] for one in layouts]
-        candidates = (one._replace(shift=start + more) for more in range(4) for one, start in zip(layouts, starts))
-        if found := next((one for one in candidates if _agrees(one, labels, trained)), None):
-            others = (one._replace(shift=found.shift) for one in layouts if one.is_time_first != found.is_time_first)
-            yield found._replace(has_one_reading=not any(_agrees(one, labels, trained) for one in others))
-
-
-def _agrees(one: Alignment, labels: Labels, trained: Sequence[bool] | None) -> bool:
-    """A run of one token agrees at every shift, so the tokens have to change often enough too."""
-    wanted, given = labels.values, one.tokens.labels.values
-    same = other = 0
-    changes: list[int] = []
-    for sequence in range(one.sequences):
-        previous = None
-        for position in range(min(one.length, one.input_length - one.shift)):
-            label, token = one.label_at(sequence, position), one.token_at(sequence, position + one.shift)
-            if label >= len(wanted) or token >= len(given) or same >= _MOST_COMPARED:
-                break
-            if wanted[label] == labels.ignored or (trained and not trained[label]):
-                continue
-            if wanted[label] == given[token]:
-                same += 1
-                changes += [given[token]] * (previous is not None and previous != given[token])
-            elif (other := other + 1) > (1 - _AGREEMENT) * _MOST_COMPARED:
-                return False
-            previous = given[token]
-    # Labels that were never shifted are the input itself. Ones that nearly are belong to a corrector or a denoiser.
-    return len(changes) >= _FEWEST_CHANGES and same >= (_AGREEMENT if one.shift else 1) * (same + other)
+        starts = [(layout, (first_position(layout) or (0, None))[0]) for layout in layouts]
+        candidates = (layout._replace(shift=start + more) for more in range(4) for layout, start in starts)
+        if found := next((candidate for candidate in candidates if test(candidate, trained)), None):
+            others = (layout for layout in layouts if layout.is_time_first != found.is_time_first)
+            is_ambiguous = any(test(layout._replace(shift=found.shift), trained) for layout in others)
+            yield found._replace(has_one_reading=not is_ambiguous)
 
 
 def first_position(one: Alignment) -> tuple[int, Op] | None:

@@ -21,14 +21,12 @@ class Measurement(enum.Enum):
     """Find out where the terms of the loss that have no gradient come from."""
     DROPPED_UPDATES = enum.auto()
     """Find out whether an update of these leaves is computed and never used."""
-    LOSS_WEIGHTS = enum.auto()
-    """Find the terms of each loss, and their weights."""
     SCALARS = enum.auto()
     """Find the scalars that have a graph and reach no backward pass."""
     STATISTICS = enum.auto()
     """Find out what the forward passes that go to no backward pass are for."""
-    LABELS = enum.auto()
-    """Read the graph of every pass, for its labels."""
+    GRAPH = enum.auto()
+    """Read the graph of every pass, at least near its loss."""
 
 
 class Request(NamedTuple):

@@ -222,26 +222,6 @@ class BuffersChecked(NamedTuple):
     """All that are not finite now."""
 
 
-class Term(NamedTuple):
-    """One of the numbers that a loss is a weighted sum of."""
-
-    node: int
-    operation: str
-    weight: float
-    items: float | None
-    """How many elements it is the mean of."""
-    is_of_tokens: bool
-    """Whether that number leaves out padding."""
-    divisors: tuple[float, ...]
-    """The constants that it was divided by."""
-
-
-class LossWeighed(NamedTuple):
-    number: PassNumber
-    terms: tuple[Term, ...]
-    keeps_graph: bool
-
-
 class Underflow(NamedTuple):
     """A pass cast its gradient to float16, and a share of its size became zero. Without leaves, next to none did."""
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwatch.model import events as ev
 from gradwatch.model.errors import own_failure
-from gradwatch.observe import availability, private, reading
+from gradwatch.observe import availability, private, reading, refused_labels
 from gradwatch.observe.crashes import Crashes
 from gradwatch.observe.endings import Endings
 from gradwatch.observe.event_queue import EventQueue
@@ -256,6 +256,7 @@ class Observer:
             self.queue.drain()
             self.crashes.at_end(error)
             self.endings.crashed(error)
+            refused_labels.explain(self, error)
 
     def catch_up(self, error: BaseException | None) -> None:
         """Check everything, as the watch or a notebook's cell ends."""

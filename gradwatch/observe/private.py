@@ -158,6 +158,11 @@ def is_intercepted() -> bool:
     return bool(_dispatch_modes() or _is_jit_tracing() or is_in_transform())
 
 
+def can_use_mps() -> bool:
+    """Is there an MPS device whose generator may be asked for? In a forked child, Metal would crash."""
+    return not torch.mps._is_in_bad_fork() and torch.backends.mps.is_available()
+
+
 def is_in_backward() -> bool:
     return graph_task_id() != -1
 
@@ -313,6 +318,21 @@ def function_of(node: Node) -> Any:
     return node._forward_cls
 
 
+def library_operator(function: Any) -> tuple[str, Any] | None:
+    """Give the name and the registered backward of the `torch.library` operator that this Function was made for."""
+    if getattr(function.backward, "__module__", None) != "torch._library.autograd":
+        return None
+    variables = inspect.getclosurevars(function.backward).nonlocals
+    backward = getattr(variables.get("info"), "_backward_fn", None)
+    return (str(variables["op"].name()), backward) if backward and "op" in variables else None
+
+
+def operator_options(argument: Any) -> Iterable[Any]:
+    """Give an argument of a Function, or else the keyword arguments that `torch.library` has wrapped in it."""
+    is_wrapper = type(argument).__module__ == "torch._library.autograd" and hasattr(argument, "keyword_only_args")
+    return list(argument.keyword_only_args.values()) if is_wrapper else [argument]
+
+
 def constant_exponent(node: Node) -> Any:
     """Of `x ** number`; `None` for any other power."""
     return node._saved_exponent if type(node).__name__ == "PowBackward0" else None
@@ -345,11 +365,6 @@ def plain_saved(node: Node, name: str) -> Tensor | None:
     """One saved tensor, unless reading it would run a hook of the program's. Raises where it has been freed."""
     slot = getattr(node, f"_raw_saved_{name}", None)
     return getattr(node, f"_saved_{name}") if getattr(slot, "unpack_hook", True) is None else None
-
-
-def alpha(node: Node) -> float:
-    """The factor of the second operand of a sum or a difference."""
-    return float(getattr(node, "_saved_alpha", 1).real)
 
 
 def takes_mean(node: Node) -> bool:

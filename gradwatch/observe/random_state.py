@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from gradwatch.observe import private
+
 
 @contextmanager
 def same_random_state() -> Iterator[None]:
@@ -21,4 +23,6 @@ def same_random_state() -> Iterator[None]:
         for api in (torch.cuda, torch.xpu):
             if api.is_initialized():
                 undo.callback(api.set_rng_state_all, api.get_rng_state_all())
+        if private.can_use_mps():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         yield

@@ -88,6 +88,26 @@ def test_a_leak_under_a_checkpoint_is_found_without_changing_the_output(command,
     assert (checked.returncode, checked.stdout) == (0, command(program, "run", "--steps", steps).stdout)
 
 
+def test_a_leak_is_found_behind_a_fused_loss_that_takes_no_zeros(command):
+    need_saved_tensors()
+    program = """
+        class Fused(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, logits, labels):
+                ctx.set_materialize_grads(False)
+                ctx.save_for_backward(logits, labels)
+                return (logits.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]).mean(), logits.std()
+            @staticmethod
+            def backward(ctx, grad, unused):
+                assert unused is None
+                logits, labels = ctx.saved_tensors
+                return grad * (logits.softmax(1) - F.one_hot(labels, 20)) / len(labels), None
+        F.cross_entropy = lambda logits, labels: Fused.apply(logits, labels)[0]
+        train(lambda h: attend(h, 1))
+    """
+    assert command(program, "check", "--steps", "4").outcomes["leaked-label"] == "failed"
+
+
 def test_a_suspicion_from_one_batch_is_settled_by_a_second_run(command):
     need_saved_tensors()
     checked = command("train(lambda h: checkpoint(attend, h, 0, use_reentrant=False), 0)", "check", "--steps", "9")

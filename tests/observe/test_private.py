@@ -269,10 +269,26 @@ def test_torch_load_returns_what_its_inner_reader_does():
     assert len(spy_on(private.READ_CHECKPOINT, lambda: torch.load(file))) == 1
 
 
+def test_an_operator_of_torch_library_shows_its_backward():
+    @torch.library.custom_op("pinned::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    def backward(ctx, grad):
+        return 2 * grad
+
+    double.register_autograd(backward)
+    assert private.library_operator(private.function_of(double(leaf()).grad_fn)) == ("pinned::double", backward)
+
+
+def test_mps_is_used_where_there_is_one():
+    assert private.can_use_mps() == torch.backends.mps.is_available()
+
+
 def test_a_node_tells_its_results_and_its_constants():
     w = leaf()
     assert private.is_scalar(w.sum().grad_fn) and not private.is_scalar((w * 2).grad_fn)
-    assert private.alpha(torch.sub(w, w, alpha=3).grad_fn) == 3
+    assert private.attribute(torch.sub(w, w, alpha=3).grad_fn, "alpha") == 3
     losses = [nn.functional.mse_loss(w, w, reduction=kind) for kind in ("mean", "sum")]
     assert [private.takes_mean(loss.grad_fn) for loss in losses] == [True, False]
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, pytest.fail):

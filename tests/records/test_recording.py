@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import recorded as r
 import torch
+from programs import SGD
 from recorded import CONVNET, ENCODER, MLP, edited
 from torch import nn
 from torch.nn.modules import module as hooks
@@ -31,6 +32,40 @@ def test_the_sketches_of_parts_add_up(size):
     for cut in (size // 3, size // 2):
         parts = sketches._of_flat(whole[:cut]) + sketches._of_flat(whole[cut:], cut)
         assert parts == pytest.approx(sketch(whole), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda x: x.bfloat16(), lambda x: x.transpose(0, 2), lambda x: x[:, :-1], lambda x: torch.complex(x, x).conj()],
+)
+def test_a_large_tensor_is_sketched_in_pieces(monkeypatch, form):
+    tensor = form(torch.randn(6, 50, 40))
+    padding = form(torch.zeros(6, 50, 40).index_fill(1, torch.tensor(3), 1) * (torch.arange(40) < 1))
+    whole = sketch(tensor), sketches.sketch_value(tensor), sketches.fingerprint_of(padding)
+    monkeypatch.setattr(sketches, "_PIECE", 500)
+    assert max(piece.numel() for piece in sketches._pieces(tensor)) <= 1000
+    assert sketch(tensor) == pytest.approx(whole[0], abs=1e-3)
+    assert sketches.sketch_value(tensor) == pytest.approx(whole[1], abs=1e-3)
+    assert sketches.fingerprint_of(padding) == whole[2] is not None and sketches.fingerprint_of(tensor) is None
+
+
+@pytest.mark.usefixtures("on_host")
+def test_a_large_sparse_gradient_is_sketched_in_pieces(monkeypatch):
+    dense = torch.randn(300, 40).relu()
+    monkeypatch.setattr(sketches, "_PIECE", 500)
+    assert sketch(dense.to_sparse(1)) == pytest.approx(sketch(dense), abs=1e-3)
+
+
+def test_running_out_of_memory_leaves_a_tensor_out_and_says_so(run, tmp_path, monkeypatch):
+    def of_flat(flat, offset=0, original=sketches._of_flat):
+        if len(flat) in (16 * 8, 4 * 8):
+            raise torch.OutOfMemoryError
+        return original(flat, offset)
+
+    monkeypatch.setattr(sketches, "_of_flat", of_flat)
+    outcome = run(SGD, "for _ in range(3): loss().backward(); optimizer.step()", record=tmp_path / "record")
+    assert outcome.rules == ["stale-grad"]
+    assert any("want of memory" in note for note in gradwatch.compare(tmp_path / "record", tmp_path / "record").notes)
 
 
 @pytest.mark.parametrize("columns", [64, 768, 4096])

@@ -27,6 +27,8 @@ def ce(logits, labels, **options): return F.cross_entropy(logits.flatten(0, -2),
 def lm(body): return ce(head(body(embed(text[:, :-1]))), text[:, 1:])
 def classify(h): return ce(head(h), y)
 def attend(h, mask): return h + ((mid(h) @ h.mT).masked_fill(~mask, -1e9).softmax(-1)) @ h
+def by_hand(logits, labels): return (logits.logsumexp(2) - logits.gather(2, labels[..., None])[..., 0]).mean()
+def dropped(tokens): return tokens.masked_fill(torch.rand(tokens.shape) < 0.1, 0)
 def train(loss_of, batch=6, steps=4):
     optimizer = None
     for step in range(steps):
@@ -60,6 +62,14 @@ def check(run, *parts):
         ("lm(lambda h: attend(h, torch.ones(9, 9).tril(1) > 0))", "leaked-label", "attention"),
         ("lm(lambda h: layer(both(h)[0], causal))", "leaked-label", "recurrent"),
         ("lm(lambda h: gru(conv(F.pad(h.mT, (1, 1))).mT)[0])", "leaked-label", "convolution"),
+        ("by_hand(head(layer(embed(text[:, :-1]))), text[:, 1:])", "leaked-label", "attention"),
+        ("ce(head(layer(embed(dropped(text[:, :-1])))), text[:, 1:])", "leaked-label", "attention"),
+        (
+            "ce(head(layer(embed(text[:, :-1]))[text[:, 1:] > 2]), text[:, 1:][text[:, 1:] > 2])",
+            "leaked-label",
+            "attention",
+        ),
+        ("lm(layer) + torch.empty(0, requires_grad=True).sum()", "leaked-label", "attention"),
         ("lm(lambda h: F.group_norm(h.mT, 2).mT)", "leaked-label", "later positions"),
         ("classify(lstm_t(lift(x))[0][:, -1])", "mixed-samples", "`LSTM` runs along the batch"),
         ("lm(lambda h: lstm_t(h)[0])", "mixed-samples", "`LSTM` runs along the batch"),
@@ -73,6 +83,7 @@ def check(run, *parts):
         ("classify(lift(x[:, 0]).softmax(0) * lift(x[:, 1]))", "mixed-samples", "a softmax runs over axis 0"),
         ("F.mse_loss(norm(lstm_t(lift(x))[0][:, -1]), torch.ones(len(x), 8))", "mixed-samples", "`LSTM`"),
         ("ce(head(lift(x[:, 0])), y, reduction='none')[-1]", "unused-samples", "of each batch"),
+        ("next(row.square().sum() for row in lift(x[:, 0]))", "unused-samples", "only row 0"),
         ("ce(head(lift(x[:, 0]))[:1], y[:1])", "unused-samples", "only row 0"),
         ("[row.square().sum() for row in lift(x[:, 0])][-1]", "unused-samples", "of each batch"),
     ],
@@ -90,6 +101,8 @@ def test_a_fault_is_found(run, loss, rule, words, batch):
         "lm(lambda h: layer_t(h.transpose(0, 1), causal).transpose(0, 1))",
         "lm(lambda h: norm(conv(F.pad(h.mT, (2, 0)))).mT)",
         "lm(lambda h: lstm(attend(h, torch.ones(9, 9).tril() > 0))[0])",
+        "by_hand(head(layer(embed(text[:, :-1]), causal)), text[:, 1:])",
+        "ce(head(layer(embed(dropped(text[:, :-1])), causal)), text[:, 1:])",
         "ce(head(gru_t(embed(text.T[:-1]))[0]), text.T[1:])",
         "ce(head(layer(embed(text[:, :-1]), causal.masked_fill(torch.arange(9) < 4, 0)))[:, 3:], text[:, 4:])",
         "(ce(head(layer(embed(text[:, :-1]), causal.masked_fill(torch.arange(9) < 6, 0))), text[:, 1:],"
@@ -144,6 +157,73 @@ def test_samples_may_meet_by_design(run, loss, outcome, batch):
 )
 def test_rows_may_be_left_out_by_design(run, loss):
     assert check(run, "rows = iter(range(9))", f"train(lambda: {loss})")[0] == []
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        ("embed(text).square().mean()", "no integer labels"),
+        ("classify(lift(x[:, 0]))", "no tokens"),
+        ("ce(head(layer(embed(text))), text)", "at their own positions"),
+        ("ce(head(layer(embed(text))), text.flip(0))", "not seen to be later tokens"),
+        ("(lambda runs: ce(head(layer(embed(dropped(runs)))), runs))(text.repeat_interleave(8, 1))", "not seen to be"),
+    ],
+)
+def test_a_skipped_leak_test_gives_its_reason(run, loss, reason):
+    leaks, *_ = run(SET_UP, f"train(lambda: {loss})", experiments=True).report.experiments
+    assert leaks.outcome == "skipped" and reason in leaks.detail
+
+
+@pytest.mark.parametrize("states", ["gru(embed(text))[0][0]", "gru_t(embed(text.T))[0][:, 0]"])
+def test_a_tagger_may_take_one_sentence_at_a_time(run, states):
+    report = run(SET_UP, f"train(lambda: ce(head({states}), text[0] % 3), 1)", experiments=True).report
+    assert report.findings == []
+
+
+def test_the_linear_node_of_mps_is_known(run):
+    """With a kernel of its own, as on MPS, `linear` gets a node of its own."""
+
+    def linear(x, weight, bias=None):
+        return x @ weight.T + (0 if bias is None else bias)
+
+    def backward(x, grad, weight, wanted):
+        rows = grad.reshape(-1, len(weight))
+        return grad @ weight, rows.T @ x.reshape(len(rows), -1), rows.sum(0)
+
+    if torch.zeros(1).device.type != "cpu":
+        pytest.skip("the kernels are the CPU's")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("linear", linear, "CPU")
+        library.impl("linear_backward", backward, "CPU")
+        assert torch.nn.Linear(2, 2)(torch.ones(3, 2)).grad_fn.name() == "LinearBackward0"
+        [finding], _ = check(run, "train(lambda: classify(lift(x).softmax(0).mul(lift(-x)).sum(1)))")
+        raw = run(SET_UP, "train(lambda: F.nll_loss(head(lift(x[:, 0])), y))")
+    assert finding.rule == "mixed-samples" and raw.rules == ["wrong-activation"]
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(3, "passed"), (2, "failed")])
+def test_an_operator_of_torch_library_is_tested_too(run, factor, outcome):
+    program = f"""
+        @torch.library.custom_op("experiments::cube{factor}", mutates_args=())
+        def cube(a: torch.Tensor, *, shift: float) -> torch.Tensor:
+            return a**3 + shift
+        def keep(ctx, inputs, keyword_only_inputs, output):
+            ctx.save_for_backward(*inputs)
+        cube.register_autograd(lambda ctx, g: {factor} * g * ctx.saved_tensors[0] ** 2, setup_context=keep)
+        train(lambda: classify(cube(lift(x[:, 0]), shift=1.0)), 8, 1)
+    """
+    warnings, outcomes = check(run, program)
+    assert outcomes["wrong-backward"] == outcome and all("experiments::cube" in found.message for found in warnings)
+
+
+def test_a_function_is_tested_on_a_device_without_float64(run, monkeypatch):
+    def to(tensor, *args, original=torch.Tensor.to, **kwargs):
+        if any(arg is torch.float64 for arg in args):
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        return original(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    assert check(run, custom("a * b", "g * a, g * b"))[1]["wrong-backward"] == "failed"
 
 
 def custom(forward, backward):

@@ -17,6 +17,8 @@ embed, rnn, head = nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linea
 conv = nn.Conv2d(2, 1, 1)
 def predict(tokens): return head(rnn(embed(tokens))[0])
 def ce(logits, labels, **options): return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+def mixture(act): return (soft(three(-x))[..., None] * torch.stack([act(eight(x * n)) for n in (1, 2, 3)], 1)).sum(1)
+def soft(logits): return logits.softmax(1)
 def train(loss_of, steps=10):
     optimizer = None
     for step in range(steps):
@@ -63,6 +65,31 @@ def found(run, loss, severities=("warning",)):
             "F.binary_cross_entropy_with_logits(one(x).sigmoid()[:, 0], y.sigmoid())",
             "wrong-activation",
             "a sigmoid goes",
+        ),
+        ("F.cross_entropy(mixture(soft), labels)", "wrong-activation", "applies another"),
+        ("F.cross_entropy((soft(three(x)) + soft(three(-x))) / 2, labels)", "wrong-activation", "applies another"),
+        (
+            "F.cross_entropy(torch.stack([soft(three(x)), soft(three(-x))]).mean(0), labels)",
+            "wrong-activation",
+            "another",
+        ),
+        ("F.cross_entropy(three(x).log_softmax(1).exp(), labels)", "wrong-activation", "applies another"),
+        (
+            "(lambda g: ce(sum(g[:, n, None] * soft(three(x * n)) for n in range(8))[None], labels))(soft(eight(x)))",
+            "wrong-activation",
+            "applies another",
+        ),
+        ("F.nll_loss(mixture(soft), labels)", "wrong-activation", "gets probabilities"),
+        ("F.nll_loss(three(x) + three(-x), labels)", "wrong-activation", "raw result"),
+        (
+            "F.binary_cross_entropy_with_logits((one(x).sigmoid() * other(x).sigmoid())[:, 0], y.sigmoid())",
+            "wrong-activation",
+            "a sigmoid goes",
+        ),
+        (
+            "F.binary_cross_entropy_with_logits(F.logsigmoid(one(x))[:, 0], y.sigmoid())",
+            "wrong-activation",
+            "log-sigmoid",
         ),
         ("F.nll_loss(three(x).softmax(1), labels)", "wrong-activation", "gets probabilities"),
         ("F.nll_loss(predict(text).flatten(0, 1), torch.randint(20, (104,)))", "wrong-activation", "raw result"),
@@ -111,6 +138,13 @@ def test_a_fault_is_found(run, loss, rule, words):
         "(y[:, None] - one(x)[:, 0].view(1, -1)).abs().mean()",
         "ce(head(rnn(torch.where(real[..., None], embed(text), 0))[0]), text.masked_fill(real, -100))",
         "F.cross_entropy(three(x).log_softmax(1), labels)",
+        "F.cross_entropy(mixture(lambda logits: logits), labels)",
+        "F.nll_loss(mixture(soft).log(), labels)",
+        "F.nll_loss((three(x).log_softmax(1) + three(-x).log_softmax(1)) / 2, labels)",
+        "F.cross_entropy(30 * soft(three(x)), labels)",
+        "F.cross_entropy(5 * x[:, :3] + soft(three(x)), labels)",
+        "F.binary_cross_entropy_with_logits((one(x).sigmoid() - other(x).sigmoid())[:, 0], y.sigmoid())",
+        "F.binary_cross_entropy_with_logits((one(x).sigmoid() * other(x))[:, 0], y.sigmoid())",
         "F.cross_entropy(three(x).softmax(1).log(), labels)",
         "F.cross_entropy(three(x).softmax(1) * three(-x), labels)",
         "F.cross_entropy(three(x), labels) + (three(x).softmax(1).mean(0) * x[0, :3]).sum()",
@@ -168,6 +202,29 @@ def test_a_loss_for_each_time_step_may_end_in_ignored_ones(run):
     assert run(SET_UP, f"train(lambda: sum({terms}), 3)").report.findings == []
 
 
+def test_a_mixture_has_the_floor_of_one_softmax(run):
+    [finding] = found(run, "F.cross_entropy(mixture(soft), labels)")
+    assert finding.evidence == "with 8 classes, a cross-entropy cannot fall below 1.27"
+
+
+@pytest.mark.parametrize(("layer", "rules"), [("one", ["wrong-labels"]), ("three", [])])
+def test_a_classifier_of_one_class_that_refuses_its_label(run, layer, rules):
+    outcome = run(SET_UP, f"train(lambda: F.cross_entropy({layer}(x), labels * 0 + 3))", raises=IndexError)
+    assert outcome.rules == rules and all(
+        "nn.Linear(4, 1)" in found.location.source for found in outcome.report.findings
+    )
+
+
+def test_labels_beyond_the_first_thousands_count_too(run):
+    labels = "torch.tensor([-100] * 19_999 + [{}])"
+    loss = f"F.cross_entropy(three(torch.randn(20_000, 4)), {labels}, reduction='sum')"
+    need_saved_tensors()
+    assert [finding.message[:17] for last in (-100, 2) for finding in found(run, loss.format(last))] == [
+        "every label is -1",
+        "every label is 2",
+    ]
+
+
 def test_one_class_is_withdrawn_when_another_comes(run):
     program = "steps = iter(range(99))\ntrain(lambda: F.cross_entropy(three(x), labels * (next(steps) > 70)), 80)"
     assert run(SET_UP, program).rules == []
@@ -207,7 +264,7 @@ def test_a_long_run_reads_few_graphs_and_a_large_graph_in_part(run, monkeypatch)
     from gradwatch.observe import plain_graph
 
     sizes, read = [], plain_graph.read
-    monkeypatch.setattr(plain_graph, "read", lambda *args: (sizes.append(len((it := read(*args))[0].ops)), it)[1])
+    monkeypatch.setattr(plain_graph, "read", lambda *args: (sizes.append(len(args[2])), read(*args))[1])
     run(SET_UP, "train(lambda: F.cross_entropy(three(x), labels), 1000)")
     assert 4 < len(sizes) < 20
     outcome = run(SET_UP, "train(lambda: F.mse_loss(sum([one(x)] * 8000), y), 1)")

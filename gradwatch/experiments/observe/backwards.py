@@ -77,7 +77,7 @@ class CustomBackwards(Probe):
         if not any(map(private.is_custom_kind, running.graph.operations)):
             return
         edges = [edge for node in running.graph.nodes for edge in node.next_functions]
-        edges += [(one.grad_fn, one.output_nr) for one in running.call.outputs if isinstance(one, Tensor)]
+        edges += [(x.grad_fn, x.output_nr) for x in running.call.outputs if isinstance(x, Tensor)]
         for node, index in edges:
             if private.is_custom(node):
                 if (code := slopes.backward_code(private.function_of(node))) in self._counts:
@@ -101,18 +101,18 @@ class CustomBackwards(Probe):
             _overhear_forward(function, node, self.observer.guard(lambda given: self._applied(function, site, given)))
 
     def _applied(self, function: Any, site: Site, arguments: Sequence[Any]) -> None:
-        tensors = [one for one in arguments if isinstance(one, Tensor)]
-        if not any(one.requires_grad for one in tensors):
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if not any(x.requires_grad for x in tensors):
             return
         code = slopes.backward_code(function)
         self._counts[code] += 1  # by its code, since a factory may make a class for each call
         if self._counts[code] in _CALLS:
             try:
                 _check(function, arguments, tensors)
-                copies = [slopes.copy(one) if isinstance(one, Tensor) else one for one in arguments]
+                copies = [slopes.copy(x) if isinstance(x, Tensor) else x for x in arguments]
                 self._calls.append(_Call(function, copies, site, self.observer.now()))
             except CannotRun as reason:
-                self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{function.__name__}` {reason}"))
+                self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{slopes.name_of(function)}` {reason}"))
 
     def late_work(self) -> list[Callable[[], None]]:
         """Give the experiments that have waited for the watch to end."""
@@ -155,18 +155,18 @@ def _overhear_forward(function: Any, node: Node, notice: Callable[[Sequence[Any]
 def _check(function: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> None:
     if safety.is_distributed():
         raise CannotRun("could wait for another rank")
-    others = (one for one in arguments if not isinstance(one, Tensor))
-    flat = (item for one in others for item in (one if type(one) in (tuple, list) else (one,)))
-    if safety.runs_a_pass(function) or not all(type(one) in _PLAIN for one in flat):
+    others = (x for given in arguments for x in private.operator_options(given) if not isinstance(x, Tensor))
+    flat = (item for x in others for item in (x if type(x) in (tuple, list) else (x,)))
+    if safety.runs_a_pass(function) or not all(type(x) in _PLAIN for x in flat):
         raise CannotRun("takes objects that cannot be copied, or runs a backward pass of its own")
-    if not all(values.is_ordinary(one) and devices.has_values(one) and not one.is_complex() for one in tensors):
+    if not all(values.is_ordinary(x) and devices.has_values(x) and not x.is_complex() for x in tensors):
         raise CannotRun("takes tensors that are not plain and real")
-    if sum(one.numel() for one in tensors) > _MOST_ELEMENTS:
+    if sum(x.numel() for x in tensors) > _MOST_ELEMENTS:
         raise CannotRun(f"takes more than {_MOST_ELEMENTS:,} elements")
 
 
 def _test(call: _Call, used: set[int] | None) -> BackwardTested | NotRun:
-    code, name = slopes.backward_code(call.function), call.function.__name__
+    code, name = slopes.backward_code(call.function), slopes.name_of(call.function)
     try:
         measured = slopes.measure(call.function, call.arguments, used)
     except CannotRun as reason:

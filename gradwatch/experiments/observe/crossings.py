@@ -76,7 +76,7 @@ class Crossings:
 def _reduces(op: Op, axis: int) -> bool:
     axes = op.attributes.get("dim")
     axes = (axes,) if isinstance(axes, int) else axes
-    return not axes or axis in [one % len(op.input_shapes[0]) for one in axes]
+    return not axes or axis in [reduced % len(op.input_shapes[0]) for reduced in axes]
 
 
 def keeps_apart(indexes: set[int], seeded: set[int], repeats: int) -> bool:

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from gradwatch.experiments import events as ex
-from gradwatch.experiments.observe import entries, future, samples
+from gradwatch.experiments.observe import entries, future, next_tokens, samples
 from gradwatch.experiments.observe.safety import CannotRun
 from gradwatch.experiments.observe.sweep import Grads, Sweeps
-from gradwatch.model import losses
 from gradwatch.model.events import Event
 from gradwatch.model.graph import Op, PassGraph
 from gradwatch.model.subjects import Line, Site
@@ -114,18 +113,21 @@ class Dependence(Probe):
     def _prepare(self, running: Running) -> _Pass:
         outputs = _check(running)
         given = self.observer.probes.get(Graphs).given
-        graph, nodes = plain_graph.read(self.observer, running, _MOST_NODES, given, may_wait=True)
+        indexes = plain_graph.whole(running.graph, _MOST_NODES)
+        pending, nodes = plain_graph.read(self.observer, running, indexes, given, any_labels=True)
+        graph = pending.value()
         if not (firsts := entries.find(graph)):
             raise CannotRun("no layer takes a batch of data")
-        sweeps = Sweeps(graph, nodes, outputs, [entry.op for entry in firsts])
+        sweeps = Sweeps(graph, nodes, outputs, [op for entry in firsts for op in entry.ops])
         return _Pass(graph, sweeps, firsts, outputs, running.call.keeps_graph)
 
     def _experiment(self, prepared: _Pass, trial: int, names: Collection[str]) -> None:
         graph, sweeps, firsts, outputs, keeps_graph = prepared
         device = outputs[0].device
         trained: dict[Op, Grads] = {}
+        terms = next_tokens.label_terms(graph)
         if is_scalar := len(outputs) == 1 and outputs[0].numel() == 1:
-            also = [term.op for term in losses.class_terms(graph)]
+            also = [term.op for term in terms]
             trained = sweeps.run({graph.roots[0]: _ones(outputs[0], graph.roots[0])}, also=also)
 
         def rows() -> ex.RowsTested:
@@ -133,9 +135,14 @@ class Dependence(Probe):
                 raise CannotRun("the pass may be only one part of the batch's loss")
             return _rows(graph, sweeps, firsts, trained)
 
-        inputs = future.next_token_inputs(graph, trained)
+        def leaks() -> ex.FutureTested:
+            if not inputs:
+                raise CannotRun(next_tokens.why_none(graph, terms))
+            return future.measure(graph, sweeps, firsts, inputs, trained, trial, device)
+
+        inputs = next_tokens.find(graph, terms, trained)
         measures: dict[str, Callable[[], Event]] = {
-            ex.LEAKED_LABEL: lambda: future.measure(graph, sweeps, firsts, inputs, trained, trial, device),
+            ex.LEAKED_LABEL: leaks,
             ex.MIXED_SAMPLES: lambda: samples.measure(graph, sweeps, firsts, trial, device, next(iter(inputs), None)),
             ex.UNUSED_SAMPLES: rows,
         }
@@ -155,12 +162,12 @@ def _check(running: Running) -> Sequence[Tensor]:
         raise CannotRun("a dispatch mode or a tracer would see the extra passes")
     if not private.CAN_SEE_SAVED_HOOKS:
         raise CannotRun("this version of torch does not show saved-tensor hooks")
-    if not running.graph.roots or not all(isinstance(one, Tensor) and values.is_ordinary(one) for one in outputs):
+    if not running.graph.roots or not all(isinstance(x, Tensor) and values.is_ordinary(x) for x in outputs):
         raise CannotRun("the loss is not a plain tensor with a graph")
-    leaves = running.graph.leaves
+    leaves = [leaf for leaf in running.graph.leaves if leaf.numel()]
     if not devices.has_values(outputs[0]):
         raise CannotRun("its device has no values to read")
-    if not all(map(values.is_ordinary, leaves)) or any(one is None for one in values.each_readable(leaves)):
+    if not all(map(values.is_ordinary, leaves)) or any(dense is None for dense in values.each_readable(leaves)):
         raise CannotRun("the model is sharded, or its weights are not plain tensors")
     if len(running.graph.nodes) > _MOST_NODES:
         raise CannotRun(f"the graph has more than {_MOST_NODES:,} nodes")
@@ -174,7 +181,7 @@ def _ones(loss: Tensor, root: Op) -> Grads:
 def _rows(graph: PassGraph, sweeps: Sweeps, firsts: Sequence[entries.Entry], found: dict[Op, Grads]) -> ex.RowsTested:
     rows = []
     for entry in firsts:
-        sizes = entry.sizes(found[entry.op], sweeps.nodes[entry.op]) if entry.op in found else None
+        sizes = entry.sizes(found, sweeps.nodes)
         if sizes is not None and sizes.any() and not entries.is_shared(graph, entry):
             each = (ex.Rows(size, frozenset(entries.reached(sizes, axis, 0.0))) for axis, size in enumerate(entry.rows))
             rows.append(tuple(each))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from gradwatch.experiments.observe.sweep import Grads
 from gradwatch.model.graph import LAYOUT, RESHAPES, Op, PassGraph, Size, source_of
-from gradwatch.observe import private
+from gradwatch.observe import private, reading
 from gradwatch.observe.private import Node
+from gradwatch.observe.reading import Array
 
 NOISE = 1e-5
 """Less than this share of the largest gradient counts as none. An FFT leaves about 1e-8 where there is no path."""
@@ -25,22 +27,35 @@ class Entry(NamedTuple):
     """The leading axes of its result."""
     layer: Op
     """It differs from `op` where that only gives the rows their axes back."""
+    steps: tuple[Op, ...] = ()
+    """Where a recurrent layer is unrolled, as on some devices: the first layer of each step, in the data's order."""
 
-    def sizes(self, grads: Grads, node: Node) -> Tensor | None:
-        """How much gradient each row gets. A fused recurrent layer also passes it on to the earlier rows."""
-        own = None if grads[0] is None else magnitude(grads[0]).reshape(*self.rows, -1).amax(-1)
-        if self.op.name != "Recurrent":
-            return own
-        time = private.time_axis(node)
-        steps = torch.zeros(self.rows, device="cpu") if own is None else own.cpu()
-        steps = steps.movedim(time, 0)
-        reached = steps.cumsum(0) if private.runs_in_reverse(node) else steps.flip(0).cumsum(0).flip(0)
-        if private.runs_both_ways(node):
-            reached = reached + steps.cumsum(0)
-        for state in grads[1:3]:
-            if state is not None and state.ndim > 1 and state.shape[-2] == steps.shape[-1]:
-                reached = reached + magnitude(state).movedim(-2, 0).flatten(1).amax(1).cpu()
-        return reached.movedim(0, time)
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.steps or (self.op,)
+
+    def sizes(self, found: Mapping[Op, Grads], nodes: Mapping[Op, Node]) -> Array | None:
+        """Tell how much gradient each row gets, or give `None` where none has arrived."""
+        if not any(op in found for op in self.ops):
+            return None
+        grads = [found.get(op, [None])[0] for op in self.ops]
+        count = math.prod(self.rows) // len(grads)
+        largest = reading.read([grad if grad is None else magnitude(grad).reshape(count, -1).amax(1) for grad in grads])
+        own = np.reshape([np.zeros(count) if sizes is None else sizes for sizes in largest.value()], self.rows)
+        return _through_time(own, found[self.op][1:3], nodes[self.op]) if self.op.name == "Recurrent" else own
+
+
+def _through_time(own: Array, states: Grads, node: Node) -> Array:
+    """A fused recurrent layer passes the gradient of each row, and of its last states, on to the earlier rows."""
+    time = private.time_axis(node)
+    steps = np.moveaxis(own, time, 0)
+    sizes = steps.cumsum(0) if private.runs_in_reverse(node) else steps[::-1].cumsum(0)[::-1]
+    if private.runs_both_ways(node):
+        sizes = sizes + steps.cumsum(0)
+    for state in states:
+        if state is not None and state.ndim > 1 and state.shape[-2] == steps.shape[-1]:
+            sizes = sizes + along(magnitude(state), -2)
+    return np.moveaxis(sizes, 0, time)
 
 
 def magnitude(grad: Tensor) -> Tensor:
@@ -48,15 +63,16 @@ def magnitude(grad: Tensor) -> Tensor:
     return grad.abs().float().nan_to_num(0.0, 0.0, 0.0)
 
 
-def along(sizes: Tensor, axis: int) -> list[float]:
-    """The largest at each index of an axis."""
-    return sizes.movedim(axis, 0).reshape(sizes.shape[axis], -1).amax(1).tolist()
+def along(sizes: Tensor | Array, axis: int) -> Array:
+    """Give the largest at each index of an axis. A tensor is reduced on its device."""
+    if isinstance(sizes, Tensor):
+        return reading.array(sizes.movedim(axis, 0).reshape(sizes.shape[axis], -1).amax(1))
+    return np.asarray(np.moveaxis(sizes, axis, 0).reshape(sizes.shape[axis], -1).max(1))
 
 
-def reached(sizes: Tensor, axis: int, noise: float = NOISE) -> set[int]:
+def reached(sizes: Tensor | Array, axis: int, noise: float = NOISE) -> set[int]:
     largest = along(sizes, axis)
-    floor = noise * max(largest)
-    return {index for index, size in enumerate(largest) if size > floor}
+    return set(map(int, np.flatnonzero(largest > noise * largest.max())))
 
 
 def find(graph: PassGraph) -> list[Entry]:
@@ -66,7 +82,24 @@ def find(graph: PassGraph) -> list[Entry]:
     for op in above:
         above += (user for user in graph.users(op) if user not in later)
         later.update(graph.users(op))
-    return [entry for entry in found if entry.op not in later]
+    return _with_steps_joined([entry for entry in found if entry.op not in later])
+
+
+def _with_steps_joined(found: list[Entry]) -> list[Entry]:
+    """Make one entry, with time first, of the layers that take slices of one tensor with one recurrent weight."""
+    groups: dict[object, list[Entry]] = {}
+    for entry in found:
+        op = entry.layer
+        is_step = "slice_of" in op.attributes and entry.op is op and op.inputs[1]
+        key = (op.attributes["slice_of"][0], source_of(op.operands[0]), op.shape) if is_step else op
+        groups.setdefault(key, []).append(entry)
+    joined = []
+    for first, *rest in groups.values():
+        if rest:
+            steps = sorted((entry.op for entry in (first, *rest)), key=lambda op: op.attributes["slice_of"])
+            first = first._replace(rows=(len(steps), *first.rows), steps=tuple(steps))
+        joined.append(first)
+    return joined
 
 
 def _entry(graph: PassGraph, op: Op) -> Entry | None:

@@ -7,12 +7,14 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradwatch.experiments.events import FutureTested
 from gradwatch.experiments.observe.crossings import Crossings
-from gradwatch.experiments.observe.entries import Entry, magnitude
+from gradwatch.experiments.observe.entries import Entry
+from gradwatch.experiments.observe.next_tokens import trained_rows
 from gradwatch.experiments.observe.safety import CannotRun
 from gradwatch.experiments.observe.seeds import Prediction
 from gradwatch.experiments.observe.sweep import Grads, Sweeps
@@ -27,17 +29,6 @@ _MOST_SLOTS = 16
 """A sequence may be compressed into so many vectors, as well as into one."""
 
 
-def next_token_inputs(graph: PassGraph, trained: Mapping[Op, Grads]) -> list[Alignment]:
-    """Of the first term whose labels are later tokens of an input: all the inputs that they follow."""
-    for term in losses.class_terms(graph):
-        grad = trained.get(term.op, [None])[0]
-        is_trained = None if grad is None or term.op.size == 1 else (magnitude(grad) > 0).flatten().tolist()
-        found = list(losses.alignments(graph, term, is_trained))
-        if any(one.shift > (losses.first_position(one) or (0, None))[0] for one in found):
-            return sorted(found, key=lambda one: one.shift == 0)
-    return []
-
-
 def measure(
     graph: PassGraph,
     sweeps: Sweeps,
@@ -47,21 +38,17 @@ def measure(
     trial: int,
     device: torch.device,
 ) -> FutureTested:
-    if not inputs:
-        if any(term.op.labels is None for term in losses.class_terms(graph)[:1]):
-            raise CannotRun("the labels could not be read")
-        raise CannotRun("the labels are not the next tokens of a sequence that the model is given")
     first = inputs[0]
     inputs = [one for one in inputs if one.sequences == first.sequences and one.is_time_first == first.is_time_first]
-    position, sequences = _choose(inputs, trained.get(first.term.op, [None])[0], _PLACES[trial % len(_PLACES)])
+    position, sequences = _choose(inputs, trained_rows(first.term, trained), _PLACES[trial % len(_PLACES)])
     chosen = torch.zeros(math.prod(first.term.rows), device="cpu")
     chosen[[first.label_at(sequence, position) for sequence in sequences]] = 1
-    seeds = sweeps.edge(first.term.op, 0, Prediction.of(first.term).seed(chosen, device))
+    seeds = sweeps.edge(first.term.op, first.term.operand, Prediction.of(first.term).seed(chosen, device))
 
     def shares(found: Mapping[Op, Grads]) -> list[float]:
         """Of the input that leaks least: a model that copies sees its source, and must not see its target."""
         each = [_shares(one, _sizes(graph, sweeps, entries, one, found), position, sequences) for one in inputs]
-        return min((one for one in each if one), key=statistics.median, default=[])
+        return min(filter(None, each), key=statistics.median, default=[])
 
     if not (measured := shares(sweeps.run(seeds))):
         raise CannotRun("no gradient reaches the embedded tokens")
@@ -75,12 +62,11 @@ def measure(
     return result._replace(is_pooled=is_pooled, crossings=tuple(crossings.found))
 
 
-def _choose(inputs: Sequence[Alignment], grad: Tensor | None, place: float) -> tuple[int, list[int]]:
+def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, place: float) -> tuple[int, list[int]]:
     """A position, and the sequences that are trained there on a token other than the one before."""
     first = inputs[0]
     labels = first.term.op.labels
     wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
-    is_trained = None if grad is None or first.term.op.size == 1 else (magnitude(grad) > 0).flatten().tolist()
     given, length = first.tokens.labels.values, min(min(one.length, one.input_length - one.shift) for one in inputs)
     for position in sorted(range(length), key=lambda at: abs(at - place * length)):
         sequences = []
@@ -88,7 +74,8 @@ def _choose(inputs: Sequence[Alignment], grad: Tensor | None, place: float) -> t
             label, token = first.label_at(sequence, position), first.token_at(sequence, position + first.shift)
             if label < len(wanted) and token < len(given) and (is_trained is None or is_trained[label]):
                 before = given[first.token_at(sequence, max(position + first.shift - 1, 0))]
-                sequences += [sequence] * (ignored != wanted[label] == given[token] != before)
+                if ignored != wanted[label] == given[token] != before:
+                    sequences.append(sequence)
         if sequences:
             return position, sequences
     raise CannotRun("no position is trained on its next token")
@@ -101,14 +88,14 @@ def _sizes(
     shape = one.tokens.labels.shape
     if one.tokens.embedding is None and len(set(graph.given)) > 1:
         raise CannotRun("the embeddings of several inputs are frozen")
-    total = torch.zeros(math.prod(shape), device="cpu")
+    total = np.zeros(math.prod(shape))
     for entry in entries:
         is_own = entry.op is one.tokens.embedding or (
             one.tokens.embedding is None and entry.rows in (shape, shape[::-1])
         )
-        if is_own and entry.op in found and (sizes := entry.sizes(found[entry.op], sweeps.nodes[entry.op])) is not None:
-            total += (sizes if entry.rows == shape else sizes.T).flatten().cpu()
-    return total.tolist()
+        if is_own and (sizes := entry.sizes(found, sweeps.nodes)) is not None:
+            total += (sizes if entry.rows == shape else sizes.T).ravel()
+    return list(map(float, total))
 
 
 def _shares(one: Alignment, sizes: list[float], position: int, sequences: list[int]) -> list[float]:
@@ -118,9 +105,9 @@ def _shares(one: Alignment, sizes: list[float], position: int, sequences: list[i
 
 def _is_drawn(total: Op) -> bool:
     """Is it `mean + noise * scale`, with a scale that has been made positive?"""
-    products = (one for one in total.operands if one.name == "Mul" and None in one.inputs and one.operands)
-    scales = (source_of(one.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"}) for one in products)
-    return len(total.operands) == 2 and any(one.name in ("Exp", "Softplus", "Sqrt") for one in scales)
+    products = (op for op in total.operands if op.name == "Mul" and None in op.inputs and op.operands)
+    scales = (source_of(op.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"}) for op in products)
+    return len(total.operands) == 2 and any(op.name in ("Exp", "Softplus", "Sqrt") for op in scales)
 
 
 class _WithoutPooled:

@@ -26,8 +26,8 @@ def measure(
     """`text` is given where the labels are the next tokens of an input, which shows the axis of time."""
     entries = [entry for entry in entries if not is_shared(graph, entry)]
     members = set(sweeps.order)
-    usable = (one for one in predictions(graph) if one.taker.inputs[one.operand] in members)
-    prediction, layouts = next(((one, it) for one in usable if (it := _layouts(one, entries))), (None, []))
+    usable = (found for found in predictions(graph) if found.taker.inputs[found.operand] in members)
+    prediction, layouts = next(((found, ways) for found in usable if (ways := _layouts(found, entries))), (None, []))
     if text and text.has_one_reading:
         if text.sequences < 2:
             raise CannotRun("a batch has only one sequence")
@@ -53,8 +53,8 @@ def measure(
         crossings = Crossings(graph, split.samples, seeded, is_time=False)
         rest = _worst(sweeps, entries, sweeps.run(seeds, crossings), split.samples, seeded)
         is_left = rest is not None and rest.reached != rest.seeded
-        if rest and is_left and rest.entry.name == "Recurrent":
-            crossings.found.append(Crossing(rest.entry, rest.entry.shape, True))
+        if rest and is_left and rest.entry.is_recurrent and len(rest.rows) == 2:
+            crossings.found.append(Crossing(rest.entry, (*rest.rows, rest.entry.shape[-1]), True))
         has_statistics |= crossings.has_statistics
         if rest and not is_left and not crossings.found:
             splits = [rest]
@@ -95,7 +95,7 @@ def _worst(
     """At the first layer where the most samples are reached, each read along its best axis."""
     splits = []
     for entry in entries:
-        sizes = entry.sizes(found[entry.op], sweeps.nodes[entry.op]) if entry.op in found else None
+        sizes = entry.sizes(found, sweeps.nodes)
         axes = [axis for axis, size in enumerate(entry.rows) if size == count]
         if not axes and len(squeezed(entry.rows)) == 1:
             axes = [axis for axis, size in enumerate(entry.rows) if size % count == 0]

@@ -24,7 +24,7 @@ class Prediction(NamedTuple):
 
     @classmethod
     def of(cls, term: losses.ClassTerm) -> Prediction:
-        return cls(term.op, 0, losses.unflattened(term), term.axis)
+        return cls(term.op, term.operand, losses.unflattened(term), term.axis)
 
     def seed(self, chosen: Tensor, device: torch.device) -> Tensor:
         """Random numbers for the chosen rows, from a generator of our own. Equal ones could cancel, as in a norm."""

@@ -180,7 +180,13 @@ def _call_custom(op: Op, node: Node, grads: Grads) -> tuple[Tensor | None, ...]:
         torch.zeros(shape, dtype=private.result_dtype(node, index), device=device) if grad is None else grad.clone()
         for index, (grad, shape) in enumerate(zip(grads, op.shapes))
     ]
-    made = node.apply(*given)
+    try:
+        made = node.apply(*given)
+    except own_failure():
+        if not any(grad is None for grad in grads):
+            raise
+        # A node does not show `set_materialize_grads(False)`, and a result that is no tensor never gets zeros.
+        made = node.apply(*(grad if grad is None else grad.clone() for grad in grads))
     needed = (
         grad
         for grad, is_needed in zip(made if isinstance(made, tuple) else (made,), node.needs_input_grad)

@@ -54,7 +54,8 @@ class MixedSamples(Rule):
     right = wrong.replace("batch_first=False", "batch_first=True")
     limits = """
         It runs only with [experiments](check.md), on the first term of the loss whose predictions can be matched with a
-        batch. The samples are independent if, along some axis, the predictions of a few reach only their own inputs.
+        batch. It passes if, along some axis, the gradient of a few predictions reaches only their own inputs. So it
+        cannot see samples meet where there is no gradient, as in a softmax over the batch before an `argmax`.
         Where the labels are the next tokens, that has to be the axis of the sequences. BatchNorm, and a mean, sum,
         variance, norm or maximum over the batch, are held fixed.
 
@@ -66,7 +67,8 @@ class MixedSamples(Rule):
         meant to run along the predictions and takes a second axis for its batch, cannot be told apart and gets the
         warning.
 
-        It is a note where such a layer gets its rows as one sequence or set, with no batch; where another layer of its
+        It is a note where such a layer gets its rows as one sequence or set, with no batch, unless the data itself
+        has a batch axis of one; where another layer of its
         class runs along the other axis, as in axial attention; and for a softmax over a single column. Any other model
         that labels each position and is independent along its second axis gets a note too: that is right for time-first
         data, and a tagger that lacks `batch_first` looks the same.
@@ -118,8 +120,12 @@ class MixedSamples(Rule):
         slip = _at_the_entry(event, split) if is_apart else _slip(event)
         if is_apart and (slip is None or not slip.is_certain):
             self._sightings.all_well(graph)
-            detail = "samples are independent" + f" along axis {split.axis}" * (slip is not None)
-            self.outcomes.add(graph.site, "passed", detail + ", apart from batch statistics" * event.has_statistics)
+            detail = "no gradient passes between samples" + (f" along axis {split.axis}" if slip else "")
+            held = ", apart from batch statistics" if event.has_statistics else ""
+            self.outcomes.add(graph.site, "passed", detail + held)
+        elif slip and not slip.is_certain and _is_one_sequence(split):
+            self.outcomes.add(graph.site, "skipped", "a batch has only one sequence")
+            return
         elif slip is None or not slip.is_certain:
             other = next((one.op for one in split.crossings if not _kind(graph, one)), None)
             line = (slip.op if slip else other or split.entry).site.line
@@ -138,6 +144,11 @@ class MixedSamples(Rule):
         draft.severity, draft.patience = None if slip.is_certain else "note", 2
         draft = self._sightings.add(graph, draft, draft.severity)
         self._sites[draft] = graph.site.place
+
+
+def _is_one_sequence(split: Split) -> bool:
+    """Does the data arrive with a batch axis of one, and not as a view of separate rows?"""
+    return len(split.rows) == 2 and 1 in split.rows and split.entry.attributes.get("base_rows") != 1
 
 
 def _at_the_entry(event: SamplesTested, split: Split) -> _Slip | None:

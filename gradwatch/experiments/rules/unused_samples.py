@@ -56,8 +56,8 @@ class UnusedSamples(Rule):
     right = wrong.replace("errors[0]", "errors")
     limits = """
         It runs only with [experiments](check.md). It warns if in every tested batch, of which it needs two, only one of
-        at least 3 rows gets a gradient at the first layers, and the same index or slice on the first axis picks that
-        row. A slice that keeps several rows is a note, since the rest may be context or a second view. So is an index
+        at least 3 rows gets a gradient at the first layers, and the same index, slice or loop over the first axis
+        picks it. A slice that keeps several rows is a note, as the rest may be context or a second view. So is an index
         into a tensor of three or more axes with no recurrent or attention layer before it, whose first axis may be
         time, and one beside which something else is computed that the loss does not go through, such as a target.
 
@@ -162,8 +162,9 @@ def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
             continue
         if op.name == "Select":
             yield op, size, {op.attributes["index"] % size}
-        elif op.name == "Unbind":  # a loop over the samples that keeps only its last loss
-            yield from [(op, size, {size - 1})] * (not op.is_recurrent)
+        elif op.name == "Unbind":  # a loop over the samples that returns after the first, or keeps only its last loss
+            if not op.is_recurrent:
+                yield from ((op, size, {row}) for row in (0, size - 1))
         elif 0 < op.shape[0] < size:
             start = (op.attributes.get("start") or 0) % size
             yield op, size, set(range(start, start + op.shape[0]))

@@ -17,7 +17,6 @@ from gradwatch.observe.probes.statistics import Statistics
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.underflow import Underflows
 from gradwatch.observe.probes.unused import UnusedLosses
-from gradwatch.observe.probes.weighing import LossWeights
 from gradwatch.observe.probes.weights import Weights
 from gradwatch.observe.probes.writes import Writes
 from gradwatch.observe.probes.zeros import Zeros
@@ -35,7 +34,6 @@ PROBES: tuple[type[Probe], ...] = (
     Buffers,
     Statistics,
     UnusedLosses,
-    LossWeights,
     Underflows,
     Options,
     Schedules,

@@ -38,8 +38,8 @@ class _Reads:
 
 
 class Graphs(Probe):
-    triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.LABELS)
-    needed_by = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target")
+    triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.GRAPH)
+    needed_by = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target", "misweighted-grad")
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
@@ -61,11 +61,11 @@ class Graphs(Probe):
             self._given, self._given_for = [], self.observer.pass_count + 1
         args, kwargs = private.call_arguments(frame)
         named = args[0] if args and type(args[0]) is dict else kwargs
-        for one in (*args[:1], named.get("input_ids"), named.get("decoder_input_ids")):
-            if type(one) is not Tensor or not values.is_ordinary(one) or len(self._given) >= _MOST_GIVEN:
+        for tokens in (*args[:1], named.get("input_ids"), named.get("decoder_input_ids")):
+            if type(tokens) is not Tensor or not values.is_ordinary(tokens) or len(self._given) >= _MOST_GIVEN:
                 continue
-            if one.ndim == 2 and one.dtype is torch.int64 and one.numel() < 1 << 20:
-                self._given.append(one.clone())
+            if tokens.ndim == 2 and tokens.dtype is torch.int64 and tokens.numel() < 1 << 20:
+                self._given.append(tokens.clone())
 
     def before_backward(self, running: Running) -> None:
         observer, site = self.observer, running.shape.site
@@ -74,10 +74,15 @@ class Graphs(Probe):
         reads = self._sites.setdefault(site, _Reads())
         is_new = Trigger.NEW_GRAPH in observer.probes.of_pass and reads.of_new_graphs < _MOST_NEW_GRAPHS
         is_due = observer.schedule.sampled and (reads.count < _FIRST_READS or running.number >= reads.next_pass)
-        if is_new or is_due or Measurement.LABELS in observer.schedule.wanted:
+        if is_new or is_due:
             reads.count, reads.next_pass = reads.count + 1, _GROWTH * running.number
             reads.of_new_graphs += is_new
-            observer.emit(GraphRead(plain_graph.read(observer, running, _MOST_NODES, self.given)[0]))
+            graph, _ = plain_graph.read(observer, running, plain_graph.whole(running.graph, _MOST_NODES), self.given)
+        elif Measurement.GRAPH in observer.schedule.wanted:
+            graph, _ = plain_graph.read(observer, running, plain_graph.near_loss(running.graph))
+        else:
+            return
+        observer.queue.later([graph], lambda: observer.emit(GraphRead(graph.value(), is_new or bool(is_due))))
 
     def close(self) -> None:
         self._listeners.pop(self, None)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.model.losses import NLL
+from gradwatch.model.losses import BINARY, NLL
 from gradwatch.model.measures import FitMeasured
 from gradwatch.model.subjects import Site
 from gradwatch.observe import devices, graph, private, reading, values
@@ -21,7 +21,6 @@ from gradwatch.observe.tracking.running import Running
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _MOST_ROWS = 128
 _FEWEST_ROWS = 4
 _SMALLEST_GAP = 6
@@ -44,7 +43,7 @@ class Predictions(Probe):
         if not is_due or private.is_intercepted():
             return
         known[site] = running.number
-        terms = [one for one in graph.spine(running.graph.roots) if graph.operation_of(type(one)) in (*NLL, *_BINARY)]
+        terms = [top for top in graph.spine(running.graph.roots) if graph.operation_of(type(top)) in (*NLL, *BINARY)]
         if len(terms) != 1 or private.is_custom(terms[0]) or not private.is_scalar(terms[0]):
             return  # a loss that is weighed for each sample, as a policy's is, need not fit its labels
         if losses := _losses(terms[0]):

@@ -39,11 +39,17 @@ class Value(NamedTuple):
     digests: tuple[int, int] | None = None
 
 
-def fingerprint(rows: NDArray[np.float32], unpadded: int) -> Fingerprint:
+def row_hashes(rows: NDArray[np.float32]) -> _Words:
     bits = (rows + np.float32(0)).view(np.uint32).astype(np.uint64)  # the sum turns -0.0 into 0.0
-    hashes = _mixed(bits + (np.arange(1, rows.shape[1] + 1, dtype=np.uint64) << np.uint64(32))).sum(1)
-    ordered, unordered = _mixed(hashes + np.arange(len(rows), dtype=np.uint64)).sum(), _mixed(hashes).sum()
-    return Fingerprint(int(ordered), int(unordered), min(unpadded, len(np.unique(hashes)) * rows.shape[1]))
+    hashes: _Words = _mixed(bits + (np.arange(1, rows.shape[1] + 1, dtype=np.uint64) << np.uint64(32))).sum(1)
+    return hashes
+
+
+def fingerprint(hashes: _Words, width: int, unpadded: int) -> Fingerprint:
+    """`hashes` are those of the tensor's rows, each of which has `width` elements."""
+    placed: _Words = np.add(hashes, np.arange(len(hashes), dtype=np.uint64))
+    ordered, unordered = _mixed(placed).sum(), _mixed(hashes).sum()
+    return Fingerprint(int(ordered), int(unordered), min(unpadded, len(np.unique(hashes)) * width))
 
 
 def _mixed(words: _Words) -> _Words:

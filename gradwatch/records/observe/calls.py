@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ from gradwatch.records.observe.sketches import Sketch, fingerprint_of, sketch, s
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
+_T = TypeVar("_T")
 MOST_CALLS = 20_000
 _MOST_UNTRACKED = 1_000
 """In one update. Beyond a teacher's or a target network's, those are validation or a rollout."""
@@ -63,6 +64,8 @@ class CallLog:
         self.dtypes: set[torch.dtype] = set()
         self.buffers: dict[tuple[int, str], Sketch | None] = {}
         """As the first tracked call of their model found them, since that call may change them."""
+        self.has_run_out = False
+        """Whether some tensor was left out for want of memory."""
         self._roots: set[int] = set()
         self._open: list[tuple[int, bool, Call | None]] = []
         self._untracked = 0
@@ -74,9 +77,9 @@ class CallLog:
         call = None
         if tracks and not self._open and id(module) not in self._roots:
             self._roots.add(id(module))
-            for one in private.submodules(module):
-                for name, buffer in saved_buffers(one):
-                    self.buffers.setdefault((id(one), name), sketch(buffer))
+            for child in private.submodules(module):
+                for name, buffer in saved_buffers(child):
+                    self.buffers.setdefault((id(child), name), self._unless_out_of_memory(sketch, buffer))
         self._untracked += not tracks
         if len(self.calls) < MOST_CALLS and (tracks or self._untracked <= _MOST_UNTRACKED):
             about = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
@@ -105,16 +108,28 @@ class CallLog:
                 or ref.tensor() is not tensor
                 or not private.NO_VERSION != version == private.version(tensor)
             ):
-                if (made := sketch_value(tensor)) is None:
+                if (value := self._unless_out_of_memory(_value_of, tensor)) is None:
                     continue
-                is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-                kind: Any = "integer" if is_whole else "float" if node_of(tensor) is None else "graph"
-                value = Value(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
                 self._latest[id(tensor)] = private.Ref(tensor), private.version(tensor), value
             if tracks:
                 self.dtypes.add(tensor.dtype)
             found += [value] if value else []
         return found
+
+    def _unless_out_of_memory(self, measure: Callable[[Tensor], _T], tensor: Tensor) -> _T | None:
+        try:
+            return measure(tensor)
+        except (MemoryError, torch.OutOfMemoryError):
+            self.has_run_out = True
+            return None
+
+
+def _value_of(tensor: Tensor) -> Value | None:
+    if (made := sketch_value(tensor)) is None:
+        return None
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+    kind: Any = "integer" if is_whole else "float" if node_of(tensor) is None else "graph"
+    return Value(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
 
 
 def _tensors_in(holder: Any, depth: int) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from gradwatch.observe import devices, private, values
+from gradwatch.observe import devices, private, reading, values
 from gradwatch.records.format import BUCKETS, CALL_BUCKETS
-from gradwatch.records.observe.batches import Fingerprint, fingerprint
+from gradwatch.records.observe.batches import Fingerprint, fingerprint, row_hashes
 from gradwatch.records.secrets import FEWEST_TO_HIDE
 
 Sketch = NDArray[np.float64]
@@ -28,8 +29,10 @@ _WIDTH = 4093
 _LANES = 8
 """With a single one, a constant tensor's sketch would hang on one sum of signs, which can be zero."""
 _ROWS = 65521
-_HOST_BLOCK, _DEVICE_BLOCK = 4 * _LANES, 128 * _LANES
-"""The rows that are added in one call: few enough for a processor's cache, or enough to keep an accelerator busy."""
+_BLOCK = 16 * _LANES
+"""The rows that are added in one call, on every device, so that all of them round alike."""
+_PIECE = 1 << 21
+"""No temporary has many more elements than this."""
 _FLOAT32_BLOCKS = 32
 """After so many, float64 takes over the sum."""
 _MOST_HASHED = 4096
@@ -48,23 +51,57 @@ _COLUMN_BUCKETS = (_random(b"buckets", _LANES * _WIDTH) % BUCKETS).astype(np.int
 _COLUMN_BUCKETS[0, :BUCKETS] = np.arange(BUCKETS)  # so a small tensor's sketch loses nothing
 
 
-def _dense(tensor: Tensor) -> Tensor | None:
-    """Its elements as real numbers, or `None` where it has none or reading them is not safe."""
+def _readable(tensor: Tensor) -> Tensor | None:
+    """Give it detached, or `None` where it has no elements or reading them is not safe."""
     if private.is_intercepted() or nn.parameter.is_lazy(tensor) or not private.is_plain(tensor):
         return None
     if tensor.is_nested or tensor.dtype in _UNREADABLE or not devices.has_values(tensor):
         return None
     tensor = tensor.detach()
     if not values.is_ordinary(tensor):
-        tensor = tensor.to_dense()
-    if tensor.numel() and not (private.has_storage(tensor) and tensor.untyped_storage().nbytes()):
-        return None
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
+        return tensor.to_dense() if tensor.is_mkldnn or tensor.numel() <= _PIECE else tensor.to_sparse_coo()
+    is_stored = not tensor.numel() or (private.has_storage(tensor) and tensor.untyped_storage().nbytes())
+    return tensor if is_stored else None
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Give its elements in order, as dense and real tensors that are small unless the last axis alone is large."""
+    if tensor.numel() <= _PIECE:
+        yield _real(tensor)
+    elif tensor.ndim > 2 and tensor.numel() > _PIECE * len(tensor):
+        for index in range(len(tensor)):
+            yield from _pieces(tensor[index])
+    else:
+        rows, narrow = (
+            max(_PIECE * len(tensor) // tensor.numel(), 1),
+            torch.narrow_copy if tensor.is_sparse else torch.narrow,
+        )
+        for start in range(0, len(tensor), rows):
+            yield _real(narrow(tensor, 0, start, min(rows, len(tensor) - start)))
+
+
+def _real(piece: Tensor) -> Tensor:
+    piece = piece.to_dense() if piece.is_sparse else piece
+    return torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece.resolve_neg()
+
+
+def _width(tensor: Tensor) -> int:
+    """Give the length of its rows, as real numbers."""
+    return 2 if tensor.is_complex() and tensor.ndim else tensor.shape[-1] if tensor.ndim > 1 else 1
 
 
 def _listed(tensor: Tensor) -> Sketch:
-    """Always a copy: `numpy()` would forbid resizing the program's storage ever after."""
-    result: Sketch = tensor.to("cpu", copy=True).double().numpy()
+    is_narrow = tensor.is_floating_point() and tensor.element_size() == 1  # NumPy has no float8
+    return reading.array(tensor.float() if is_narrow else tensor).astype(np.float64)
+
+
+def _of_tensor(tensor: Tensor, offset: int = 0) -> Sketch:
+    if not tensor.is_sparse and not tensor.is_complex() and tensor.is_contiguous() and not tensor.is_neg():
+        return _of_flat(tensor.view(-1), offset)
+    result = np.zeros(BUCKETS)
+    for piece in _pieces(tensor):
+        result += _of_flat(piece.contiguous().view(-1), offset)
+        offset += piece.numel()
     return result
 
 
@@ -88,15 +125,15 @@ def _of_row(part: Tensor, row: int, column: int) -> Sketch:
 
 def _of_rows(matrix: Tensor, first: int) -> Sketch:
     """It uses no matrix product, whose precision is the program's to set."""
-    numbers, block = np.arange(first, first + len(matrix)), _HOST_BLOCK if devices.is_host(matrix) else _DEVICE_BLOCK
-    signs = torch.from_numpy(_ROW_SIGNS[numbers % _ROWS, None]).to(matrix.device, torch.float32)
+    numbers = np.arange(first, first + len(matrix))
+    signs = torch.from_numpy(_ROW_SIGNS[numbers % _ROWS, None]).float().to(matrix.device)
     lanes = numbers[:_LANES] % _LANES
     total = np.zeros((len(lanes), _WIDTH))
-    for rows, factors in zip(matrix.split(block * _FLOAT32_BLOCKS), signs.split(block * _FLOAT32_BLOCKS)):
-        sums = signs.new_zeros(min(block, -(-len(rows) // len(lanes)) * len(lanes)), _WIDTH)
-        for part, factor in zip(rows.split(block), factors.split(block)):
+    for rows, factors in zip(matrix.split(_BLOCK * _FLOAT32_BLOCKS), signs.split(_BLOCK * _FLOAT32_BLOCKS)):
+        sums = signs.new_zeros(min(_BLOCK, -(-len(rows) // len(lanes)) * len(lanes)), _WIDTH)
+        for part, factor in zip(rows.split(_BLOCK), factors.split(_BLOCK)):
             (sums if len(part) == len(sums) else sums[: len(part)]).addcmul_(part.float(), factor)
-        total += sums.view(-1, len(lanes), _WIDTH).sum(0).cpu().numpy()
+        total += reading.array(sums.view(-1, len(lanes), _WIDTH).sum(0))
     return _in_buckets(total, lanes)
 
 
@@ -115,10 +152,10 @@ def sketch(tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
     is_part = is_shard(tensor if like is None else like)
     if not is_part and is_shard(tensor):  # the whole could only be had by talking to the other ranks
         return None
-    if (dense := _dense(private.local_values(tensor) if private.is_shard(tensor) else tensor)) is None:
+    if (dense := _readable(private.local_values(tensor) if private.is_shard(tensor) else tensor)) is None:
         return None
     with np.errstate(all="ignore"):
-        return _of_shard(tensor, dense) if is_part else _of_flat(dense.contiguous().view(-1))
+        return _of_shard(tensor, dense) if is_part else _of_tensor(dense)
 
 
 def _of_shard(tensor: Any, dense: Tensor) -> Sketch:
@@ -126,12 +163,19 @@ def _of_shard(tensor: Any, dense: Tensor) -> Sketch:
         return np.zeros(BUCKETS)
     mesh, offsets = tensor.device_mesh, private.shard_offsets(tensor)
     copies = math.prod(mesh.size(axis) for axis, placement in enumerate(tensor.placements) if placement.is_replicate())
-    inner = (*tensor.shape[1:], *dense.shape[tensor.ndim :])
-    if dense.shape[1:] != inner:  # split on a later axis, so its rows have gaps
-        padded = dense.new_zeros(len(dense), *inner)
-        padded[(slice(None), *(slice(at, at + size) for at, size in zip(offsets[1:], dense.shape[1:])))] = dense
-        dense = padded
-    return _of_flat(dense.contiguous().view(-1), (offsets[0] if offsets else 0) * math.prod(inner)) / copies
+    inner, first = tuple(tensor.shape[1:]), offsets[0] if offsets else 0
+    per_row = math.prod(inner) * (2 if dense.is_complex() else 1)
+    if dense.shape[1:] == inner:
+        return _of_tensor(dense, first * per_row) / copies
+    # It is split on a later axis, so its rows have gaps.
+    own = (slice(None), *(slice(at, at + size) for at, size in zip(offsets[1:], dense.shape[1:])))
+    result = np.zeros(BUCKETS)
+    for rows in dense.split(max(_PIECE // per_row, 1)):
+        padded = rows.new_zeros(len(rows), *inner)
+        padded[own] = rows
+        result += _of_tensor(padded, first * per_row)
+        first += len(rows)
+    return result / copies
 
 
 def sketch_value(tensor: Tensor) -> Sketch | None:
@@ -139,35 +183,48 @@ def sketch_value(tensor: Tensor) -> Sketch | None:
 
     The last two do not depend on how a batch is ordered, and can be put together from micro-batches and ranks.
     """
-    if tensor.layout is not torch.strided or (dense := _dense(tensor)) is None or not dense.numel():
+    if tensor.layout is not torch.strided or (dense := _readable(tensor)) is None or not dense.numel():
         return None
-    dense = dense.float().contiguous()
-    rows = dense.view(-1, dense.shape[-1] if dense.ndim > 1 else 1)
+    elements, offset, square = np.zeros(BUCKETS), 0, 0.0
+    total: Tensor | None = None
     with np.errstate(all="ignore"):
-        both = np.stack([_of_flat(dense.view(-1)), _of_flat(rows.sum(0))])
-        norm = np.linalg.norm(_listed(torch.linalg.vector_norm(rows, dim=1)))
-        return np.append(both.reshape(2, -1, CALL_BUCKETS).sum(1), norm)
+        for piece in _pieces(dense):
+            rows = piece.float().contiguous().view(-1, _width(dense))
+            elements += _of_flat(rows.view(-1), offset)
+            total = rows.sum(0) if total is None else total.add_(rows.sum(0))
+            square += np.square(_listed(torch.linalg.vector_norm(rows, dim=1))).sum()
+            offset += rows.numel()
+        assert total is not None
+        return np.append(np.stack([elements, _of_flat(total)]).reshape(2, -1, CALL_BUCKETS).sum(1), np.sqrt(square))
 
 
 def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
     """For a tensor that `sketch_value` can read. `None` where it is large, and has plenty of elements that count."""
-    if (dense := _dense(tensor)) is None:
+    if (dense := _readable(tensor)) is None:
         return None
-    flat = dense.reshape(-1)
-    if len(flat) > _MOST_HASHED:
-        # Its start mostly settles this, and the last element goes with it to tell the padding.
-        start = torch.cat([flat[:_MOST_HASHED], flat[-1:]])
-        if _unpadded(start) >= FEWEST_TO_HIDE or _unpadded(flat) >= FEWEST_TO_HIDE:
-            return None
-    rows = flat.to("cpu", torch.float32, copy=True).view(-1, dense.shape[-1] if dense.ndim > 1 else 1)
+    width = _width(dense)
     with np.errstate(all="ignore"):
-        return fingerprint(rows.numpy(), _unpadded(rows.view(-1)))
+        if dense.numel() <= _MOST_HASHED:
+            flat = reading.array(_real(dense).float()).ravel()
+            unpadded = min(int(np.count_nonzero(flat != padding)) for padding in (0, flat[0], flat[-1]))
+            return fingerprint(row_hashes(flat.reshape(-1, width)), width, unpadded)
+        if (unpadded := _unpadded(dense)) >= FEWEST_TO_HIDE:
+            return None
+        hashes = [row_hashes(reading.array(piece.float()).reshape(-1, width)) for piece in _pieces(dense)]
+        return fingerprint(np.concatenate(hashes), width, unpadded)
 
 
-def _unpadded(flat: Tensor) -> int:
-    """Count the elements that are not padding, which is zero or else the value at one end."""
-    numbers = flat.float()
-    return min(int(torch.count_nonzero(numbers != padding)) for padding in (0, numbers[0], numbers[-1]))
+def _unpadded(dense: Tensor) -> int:
+    """Count the elements that are not padding, which is zero or else the value at one end, until there are plenty."""
+    first, last = (_real(dense[(end,) * dense.ndim]).flatten()[end].float() for end in (0, -1))
+    counts = np.zeros(3, np.int64)
+    for piece in _pieces(dense):
+        for part in piece.reshape(-1).tensor_split([_MOST_HASHED]):  # its start mostly settles this
+            numbers = part.float()
+            counts += reading.array(torch.stack([(numbers != padding).sum() for padding in (0, first, last)]))
+            if counts.min() >= FEWEST_TO_HIDE:
+                return int(counts.min())
+    return int(counts.min())
 
 
 def packed(sketches: list[Sketch]) -> bytes:

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from gradwatch.observe import private, reading
@@ -34,13 +35,7 @@ _EARLY_UPDATES = 32
 _UPDATES_BETWEEN_SEARCHES = 16
 _MOST_IDLE_LEAVES = 256
 _MOST_PASSES = 10_000
-
-
-def _entry(name: str, tensor: Tensor, kind: str, made: Sketch | None = None) -> Entry | None:
-    if (made := sketch(tensor) if made is None else made) is None:
-        return None
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Entry(TensorInfo(name, tuple(tensor.shape), dtype, kind, is_shard(tensor)), made)  # type: ignore[arg-type]
+_OUT_OF_MEMORY = "some tensors were left out for want of memory, which can look like a difference"
 
 
 def _has_moved(entry: Entry, now: Sketch | None) -> bool:
@@ -87,14 +82,15 @@ class Worker:
         loss = reading.scalar(outputs[0])
         loss = loss and loss / describe.loss_scale(graph, self._observer.scaled)
         entry = PassEntry(loss, running.shape.site, describe.precision_of(graph, log.dtypes), describe.has_kinks(graph))
-        self._update.passes += [entry] * (len(self._update.passes) < _MOST_PASSES)
+        if len(self._update.passes) < _MOST_PASSES:
+            self._update.passes.append(entry)
         self._pass = Gathered(passes=[entry], calls=log.calls)
 
     def grads_added(self, group: Group) -> None:
         for tracked, tensor in group.items():
             if not tracked.is_stepped and (entry := self._leaf(tracked, tensor)):
                 grad = private.get_grad(tensor)
-                entry.grad = None if grad is None else sketch(grad, tensor)
+                entry.grad = None if grad is None else self._sketch(grad, tensor)
                 self._unstepped[tracked] = self._pass.entries[entry.info.name] = entry
 
     def after_backward(self, running: Running) -> None:
@@ -103,7 +99,7 @@ class Worker:
             # FSDP's pass reaches a whole copy of each shard, and takes the gradient from it again.
             tensor = tracked.ref.tensor()
             is_taken = tracked in reached and tensor is not None and private.get_grad(tensor) is None
-            if tensor is not None and is_taken and not _has_moved(entry, sketch(tensor)):
+            if tensor is not None and is_taken and not _has_moved(entry, self._sketch(tensor)):
                 del self._unstepped[tracked]
         if running.has_failed:
             self._update.passes = self._update.passes[:-1]
@@ -119,6 +115,8 @@ class Worker:
         calls += log.calls[: MOST_CALLS - len(calls)]
         if len(calls) == MOST_CALLS:
             self.output.note(f"only the first {MOST_CALLS:,} module calls of an update were recorded")
+        if log.has_run_out:
+            self.output.note(_OUT_OF_MEMORY)
         self._buffers = log.buffers | self._buffers
         parameters = frozenset(one for one, tensor in group.items() if isinstance(tensor, nn.Parameter))
         is_due = self._updates < _EARLY_UPDATES or not self._updates % _UPDATES_BETWEEN_SEARCHES
@@ -146,9 +144,22 @@ class Worker:
             self._taken.add(name)
         return self._names[tracked], False
 
+    def _sketch(self, tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
+        try:
+            return sketch(tensor, like)
+        except (MemoryError, torch.OutOfMemoryError):
+            self.output.note(_OUT_OF_MEMORY)
+            return None
+
+    def _entry(self, name: str, tensor: Tensor, kind: str, made: Sketch | None = None) -> Entry | None:
+        if (made := self._sketch(tensor) if made is None else made) is None:
+            return None
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return Entry(TensorInfo(name, tuple(tensor.shape), dtype, kind, is_shard(tensor)), made)  # type: ignore[arg-type]
+
     def _leaf(self, tracked: Tracked, tensor: Tensor) -> Entry | None:
         name, is_member = self._name(tracked, tensor)
-        entry = _entry(name, tensor, "parameter" if is_member or isinstance(tensor, nn.Parameter) else "leaf")
+        entry = self._entry(name, tensor, "parameter" if is_member or isinstance(tensor, nn.Parameter) else "leaf")
         if entry is None and tensor.numel():
             self.output.note("some tensors could not be read, and were left out")
         return entry
@@ -156,7 +167,7 @@ class Worker:
     def _sketch_models(self) -> None:
         members: dict[int, Member] = self._models.members()
         self._members = {key: member.name for key, member in members.items()}
-        entries = (_entry(name, x, kind, self._buffers.get(slot)) for name, x, kind, slot in members.values())
+        entries = (self._entry(name, x, kind, self._buffers.get(slot)) for name, x, kind, slot in members.values())
         self._update.entries = {entry.info.name: entry for entry in entries if entry}
 
     # Optimizer steps.
@@ -185,7 +196,7 @@ class Worker:
                 continue
             update.entries[name] = entry
             if entry.grad is None and (grad := private.get_grad(tensor)) is not None:
-                made = sketch(grad, tensor)
+                made = self._sketch(grad, tensor)
                 entry.grad = None if made is None else made / scale
                 update.age = describe.age_of(step.optimizer, tensor) if update.age is None else update.age
         for group in step.optimizer.param_groups if is_first else ():
@@ -199,7 +210,7 @@ class Worker:
         self._is_in_step = False
         for tracked, tensor in step.group.items() if self._optimizers else ():
             if (entry := self._update.entries.get(self._name(tracked, tensor)[0])) is not None:
-                now = sketch(tensor)
+                now = self._sketch(tensor)
                 entry.after = now if entry.grad is not None or _has_moved(entry, now) else None
 
     # The end of an update.
@@ -226,7 +237,7 @@ class Worker:
 
     def _find_moves(self, following: Group | None) -> bool:
         for tracked, entry in self._unstepped.items():
-            now = None if (tensor := tracked.ref.tensor()) is None else sketch(tensor)
+            now = None if (tensor := tracked.ref.tensor()) is None else self._sketch(tensor)
             entry.after = now if _has_moved(entry, now) else None
         has_moved = any(entry.after is not None for entry in self._unstepped.values())
         if self._optimizers or not self._unstepped:
@@ -256,7 +267,7 @@ class Worker:
         for tracked, entry in self._unstepped.items():
             successor = None if tracked in staying or entry.after is not None else fresh.get(entry.info.name)
             if successor is not None and tuple(successor.shape) == entry.info.shape:
-                found += [] if (now := sketch(successor)) is None else [(entry, now)]
+                found += [] if (now := self._sketch(successor)) is None else [(entry, now)]
         if not any(_is_a_step(entry, now) if _has_moved(entry, now) else self._rebinds for entry, now in found):
             return False
         for entry, now in found:

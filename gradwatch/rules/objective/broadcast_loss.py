@@ -95,6 +95,8 @@ class BroadcastLoss(Rule):
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        if not event.is_whole:
+            return
         graph = event.graph
         if self.incidents:  # a batch as large as the number of outputs only looks like the slip
             self._oblong.update(op.site.place for op in graph.named(*_BINARY) if op.site.line and _is_oblong(op))

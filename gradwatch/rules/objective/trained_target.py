@@ -56,6 +56,8 @@ class TrainedTarget(Rule):
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        if not event.is_whole:
+            return
         graph = event.graph
         for (loss, prediction, target), _ in zip(_comparisons(graph), range(_MOST_TERMS)):
             chasing = set(leaves_below(prediction))

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.graph import COPIES, LAYOUT, RESHAPES, GraphRead, Op, PassGraph, source_of
-from gradwatch.model.losses import NLL, ClassTerm, class_terms, is_averaged, output_layer, weight_of
+from gradwatch.model.losses import NLL, ClassTerm, class_terms, is_averaged, weight_of
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective.kinds import Kind, Kinds, Values, width
 from gradwatch.rules.objective.sightings import Sightings
 
-_UNCHANGED = LAYOUT | {"Slice", "Select", "Index", "IndexSelect", "MaskedSelect"}
+_LOWEST_FLOOR = 0.1
+"""Probabilities that were scaled up until a cross-entropy can fall below this do no harm."""
+_ADVICE = "give the loss the logits, and apply the {} only where probabilities are wanted"
+
+
+class _Loss(NamedTuple):
+    op: Op
+    scores: Op | None
+    function: str
+    """A key of `_MISMATCHES`."""
 
 
 class _Fault(NamedTuple):
@@ -58,16 +68,18 @@ class WrongActivation(Rule):
     """
     right = wrong.replace(".softmax(dim=1)", "")
     limits = """
-        It warns of these, where nothing but reshapes, transposes, casts, indexing and joining lies in between: a
-        softmax that goes into a cross-entropy, a `log_softmax` or `Categorical(logits=…)` over the same axis; a sigmoid
-        or a softmax that goes into a loss on logits; probabilities, or the raw result of a trained layer, that go into
-        `kl_div`, or into an `nll_loss` that is averaged as it is; and a log-softmax over another axis than the one in
-        which the loss picks the class. A sigmoid before a cross-entropy is a note.
+        Values are logits, probabilities or log-probabilities by the operation that made them, and stay so through
+        reshapes, casts, indexing, joining, sums, means, constant factors and weighting by probabilities. It warns where
+        a loss gets a kind that it does not take: probabilities in a cross-entropy, a `log_softmax` or
+        `Categorical(logits=…)`, if the loss then cannot fall below 0.1; probabilities or log-probabilities in a binary
+        loss on logits; probabilities or logits in `kl_div`, or in an `nll_loss` that is averaged as it is. It also
+        warns of a log-softmax over another axis than the one in which the loss picks the class. A sigmoid before a
+        cross-entropy is a note.
 
-        It keeps silent once the values are scaled, mixed, weighted or passed through a logarithm; where `nll_loss` only
-        picks an element for a formula of the program's own, or its raw scores are also used elsewhere, or the loss has
-        a `logsumexp`; and where a matrix is normalised along both axes, or is square with labels that are all
-        different.
+        It keeps silent where any other operation, such as a difference or an added constant, makes the kind unknown;
+        where `nll_loss` only picks an element for a formula of the program's own, or its raw scores are also used
+        elsewhere, or the loss has a `logsumexp`; and where a matrix is normalised along both axes, or is square with
+        labels that are all different.
     """
     evidence = """
         What the loss cannot do with such values, such as the floor below which it cannot fall.
@@ -80,17 +92,20 @@ class WrongActivation(Rule):
 
     def is_standing(self, draft: Draft) -> bool:
         weight = self._weights.get(draft)
-        return weight is None or any(one.updates for one in self.ledger.cohorts() if weight in one.leaves)
+        return weight is None or any(cohort.updates for cohort in self.ledger.cohorts() if weight in cohort.leaves)
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        if not event.is_whole:
+            return
         graph = event.graph
-        faults = [*_squashed_twice(graph), *_divergences(graph)]
-        faults += [fault for term in class_terms(graph) if (fault := _not_logs(graph, term) or _axis(graph, term))]
+        faults = list(_mismatches(graph))
+        faulty = {fault.loss for fault in faults}
+        faults += filter(None, (_axis(graph, term) for term in class_terms(graph) if term.op not in faulty))
         if not faults:
             self._sightings.all_well(graph)
         for fault in faults:
-            lines = [TraceLine("made", "the values are made here", fault.op.site)] * (fault.op is not fault.loss)
+            lines = [] if fault.op is fault.loss else [TraceLine("made", "the values are made here", fault.op.site)]
             lines.append(TraceLine("loss", "the loss takes them", fault.loss.site))
             is_library = fault.op.site.library is not None and fault.loss.site.library is None
             blamed = fault.loss if is_library else fault.op
@@ -100,71 +115,95 @@ class WrongActivation(Rule):
                 self._weights[draft] = fault.weight
 
 
-def _source(op: Op) -> Op:
-    """Of values that are joined, that of the first, if all are of one kind."""
-    op = source_of(op, _UNCHANGED)
-    if op.name in ("Cat", "Stack") and None not in op.inputs:
-        parts = [source_of(part, _UNCHANGED) for part in op.operands]
-        return parts[0] if len({part.name for part in parts}) == 1 else op
-    return op
-
-
-def _width(op: Op) -> int:
-    """Of the axis along which it normalises."""
-    axes, shape = op.attributes["dim"], op.input_shapes[0]
-    return math.prod(shape[axis] for axis in (axes if isinstance(axes, tuple) else (axes,))) if shape else 1
-
-
-def _squashed_twice(graph: PassGraph) -> Iterator[_Fault]:
-    advice = "give the loss the logits, and apply the {} only where probabilities are wanted"
+def _losses(graph: PassGraph) -> Iterator[_Loss]:
+    """Give the operations that take one kind of value."""
     for op in graph.named("LogSoftmax", "Logsumexp"):
-        made, users = _source(op.operands[0]), graph.users(op)
-        if op.name == "Logsumexp" and not any(one.name == "Sub" and op.inputs[0] in one.inputs for one in users):
-            continue
-        if made.name == "Softmax" and (classes := _width(op)) == _width(made) > 1:
-            floor = math.log(1 + (classes - 1) / math.e)
-            evidence = f"with {classes:,} classes, a cross-entropy cannot fall below {floor:.2f}"
-            message = "a softmax goes into a loss that applies another"
-            fix = fixes.RemoveActivation(made.site, "softmax", op.site)
-            yield _Fault(made, op, message, advice.format("softmax"), evidence, fix)
-        elif made.name == "Sigmoid" and op.name == "LogSoftmax":
-            evidence = "no logit can exceed another by more than 1"
-            yield _Fault(made, op, "a sigmoid goes into a softmax", advice.format("sigmoid"), evidence, is_note=True)
-    by_hand = [source_of(op.operands[0]) for op in graph.named("BinaryCrossEntropy") if op.inputs[0]]
-    for op in (*graph.named("BinaryCrossEntropyWithLogits"), *(one for one in by_hand if one.name == "Sigmoid")):
-        if op.inputs[0] and (made := _source(op.inputs[0])).name in ("Sigmoid", "Softmax"):
-            function, evidence = made.name.lower(), "every prediction lies between 0.50 and 0.73"
-            message = f"a {function} goes into a loss that applies a sigmoid to it"
-            fix = fixes.RemoveActivation(made.site, function, op.site)
-            yield _Fault(made, op, message, advice.format(function), evidence, fix)
+        if op.name == "LogSoftmax" or any(
+            user.name == "Sub" and op.inputs[0] in user.inputs for user in graph.users(op)
+        ):
+            yield _Loss(op, op.inputs[0], "cross_entropy")
+    by_hand = (source_of(op.inputs[0]) for op in graph.named("BinaryCrossEntropy") if op.inputs[0])
+    for op in (*graph.named("BinaryCrossEntropyWithLogits"), *(op for op in by_hand if op.name == "Sigmoid")):
+        yield _Loss(op, op.inputs[0], "binary_cross_entropy_with_logits")
+    for op in graph.named(*NLL):
+        # One minus the probability of the label is a loss in its own right.
+        is_shifted = any(user.name == "Add" and None in user.inputs for user in graph.users(op))
+        if not is_shifted and is_averaged(graph, op) and _is_term(graph, op):
+            yield _Loss(op, op.inputs[0], "nll_loss")
+    for op in graph.named("Sub"):
+        if _is_divergence(op) and _is_term(graph, op):
+            yield _Loss(op, op.operands[-1].inputs[-1], "kl_div")
 
 
-def _wants_logs(graph: PassGraph, scores: Op, loss: Op, name: str) -> _Fault | None:
-    made = _source(scores)
-    if made.name in ("Softmax", "Sigmoid"):
-        message = f"`{name}` takes log-probabilities, and gets probabilities"
-        evidence = "the loss is linear in each probability, so the worst predictions get almost no gradient"
-        fix = fixes.TakeLogSoftmax(made.site, loss.site) if made.name == "Softmax" else None
-        return _Fault(made, loss, message, "give it the result of `log_softmax`", evidence, fix)
-    if made.name in ("Div", "Mul", "Relu") and len(made.operands) == 1:  # a temperature
-        made = _source(made.operands[0])
-    if not (layer := output_layer(made)) or not (weight := weight_of(layer)):
+def _mismatches(graph: PassGraph) -> Iterator[_Fault]:
+    kinds = Kinds()
+    for loss in _losses(graph):
+        values = kinds.of(loss.scores)
+        describe = _MISMATCHES.get((loss.function, values.kind)) if values else None
+        if values and describe and (fault := describe(graph, loss, values)):
+            yield fault
+
+
+def _softmax_of_probabilities(graph: PassGraph, loss: _Loss, values: Values) -> _Fault | None:
+    classes = width(loss.op)
+    if (floor := math.log(1 + (classes - 1) * math.exp(-values.most))) < _LOWEST_FLOOR:
         return None
-    is_used_elsewhere = graph.named("Logsumexp") or any(len(graph.users(op)) > 1 for op in _between(scores, layer))
-    if name == "nll_loss" and is_used_elsewhere:
-        return None
-    message = f"`{name}` takes log-probabilities, and gets the raw result of a layer"
-    advice = "apply `log_softmax` first" + ", or use `cross_entropy`" * (name == "nll_loss")
+    if made := next((op for op in values.sources if "Softmax" in op.name and width(op) == classes), None):
+        message = "a softmax goes into a loss that applies another"
+        evidence = f"with {classes:,} classes, a cross-entropy cannot fall below {floor:.2f}"
+        if values.is_direct:
+            fix = fixes.RemoveActivation(made.site, "softmax", loss.op.site)
+            return _Fault(made, loss.op, message, _ADVICE.format("softmax"), evidence, fix)
+        return _Fault(made, loss.op, message, "give the `log` of these probabilities to `nll_loss`", evidence)
+    if loss.op.name == "LogSoftmax" and (made := next((op for op in values.sources if op.name == "Sigmoid"), None)):
+        message, evidence = "a sigmoid goes into a softmax", f"no logit can exceed another by more than {values.most:g}"
+        return _Fault(made, loss.op, message, _ADVICE.format("sigmoid"), evidence, is_note=True)
+    return None
+
+
+def _sigmoid_of_activation(graph: PassGraph, loss: _Loss, values: Values) -> _Fault:
+    made = next((op for op in values.sources if op.name == "Sigmoid"), values.sources[0])
+    function = made.name.lower().replace("log", "log-")
+    message = f"a {function} goes into a loss that applies a sigmoid to it"
+    if values.kind is Kind.LOG_PROBABILITIES:
+        return _Fault(made, loss.op, message, _ADVICE.format(function), "no prediction can exceed 0.50")
+    evidence = f"every prediction lies between 0.50 and {1 / (1 + math.exp(-values.most)):.2f}"
+    if not values.is_direct:
+        return _Fault(made, loss.op, message, "give these probabilities to `binary_cross_entropy`", evidence)
+    fix = fixes.RemoveActivation(made.site, function, loss.op.site)
+    return _Fault(made, loss.op, message, _ADVICE.format(function), evidence, fix)
+
+
+def _probabilities_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _Fault:
+    made = values.sources[0]
+    message = f"`{loss.function}` takes log-probabilities, and gets probabilities"
+    advice = "give it the result of `log_softmax`" if values.is_direct else "give it their `log`"
+    evidence = "the loss is linear in each probability, so the worst predictions get almost no gradient"
+    fix = fixes.TakeLogSoftmax(made.site, loss.op.site) if values.is_direct and made.name == "Softmax" else None
+    return _Fault(made, loss.op, message, advice, evidence, fix)
+
+
+def _logits_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _Fault | None:
+    is_nll, weight = loss.function == "nll_loss", weight_of(values.sources[0])
+    if is_nll and (graph.named("Logsumexp") or any(len(graph.users(op)) > 1 for op in values.path)):
+        return None  # the program may normalise them itself
+    message = f"`{loss.function}` takes log-probabilities, and gets the raw result of a layer"
+    advice = "apply `log_softmax` first" + (", or use `cross_entropy`" if is_nll else "")
     evidence = "the loss has no lower bound: it falls as long as the scores grow"
-    swap = fixes.UseCrossEntropy(loss.site) if name == "nll_loss" else None
-    return _Fault(loss, loss, message, advice, evidence, swap, weight=weight.leaf)
+    swap = fixes.UseCrossEntropy(loss.op.site) if is_nll else None
+    return _Fault(loss.op, loss.op, message, advice, evidence, swap, weight=weight.leaf if weight else None)
 
 
-def _between(top: Op, bottom: Op) -> Iterator[Op]:
-    while top is not bottom and top.operands:
-        yield top
-        top = top.operands[0]
-    yield bottom
+_MISMATCHES: dict[tuple[str, Kind], Callable[[PassGraph, _Loss, Values], _Fault | None]] = {
+    ("cross_entropy", Kind.PROBABILITIES): _softmax_of_probabilities,
+    ("binary_cross_entropy_with_logits", Kind.PROBABILITIES): _sigmoid_of_activation,
+    ("binary_cross_entropy_with_logits", Kind.LOG_PROBABILITIES): _sigmoid_of_activation,
+    ("nll_loss", Kind.PROBABILITIES): _probabilities_for_logs,
+    ("nll_loss", Kind.LOGITS): _logits_for_logs,
+    ("kl_div", Kind.PROBABILITIES): _probabilities_for_logs,
+    ("kl_div", Kind.LOGITS): _logits_for_logs,
+}
+"""Each loss with each kind that it does not take. Log-probabilities serve a softmax as well as logits do."""
 
 
 def _is_term(graph: PassGraph, op: Op) -> bool:
@@ -178,25 +217,14 @@ def _is_term(graph: PassGraph, op: Op) -> bool:
     return True
 
 
-def _not_logs(graph: PassGraph, term: ClassTerm) -> _Fault | None:
-    if term.op.name not in NLL or not is_averaged(graph, term.op) or not _is_term(graph, term.op):
-        return None
-    # One minus the probability of the label is a loss in its own right.
-    is_shifted = any(user.name == "Add" and None in user.inputs for user in graph.users(term.op))
-    return None if is_shifted else _wants_logs(graph, term.scores, term.op, "nll_loss")
-
-
-def _divergences(graph: PassGraph) -> Iterator[_Fault]:
+def _is_divergence(difference: Op) -> bool:
     """`kl_div` has no node of its own: it computes `xlogy(target, target) - target * input`."""
-    for op in graph.named("Sub"):
-        entropy, product = op.inputs[0], op.inputs[-1]
-        if product is None or product.name != "Mul" or not (scores := product.inputs[-1]):
-            continue
-        is_live = entropy is not None and entropy.name == "Xlogy" and product.inputs[0] in entropy.inputs
-        is_divergence = is_live or (entropy is None and product.attributes.get("weighs_distribution"))
-        is_divergence = is_divergence and op.order - product.order <= 2 and _is_term(graph, op)
-        if is_divergence and (fault := _wants_logs(graph, scores, op, "kl_div")):
-            yield fault
+    entropy, product = difference.inputs[0], difference.inputs[-1]
+    if product is None or product.name != "Mul" or difference.order - product.order > 2:
+        return False
+    if entropy is None:
+        return bool(product.attributes.get("weighs_distribution"))
+    return entropy.name == "Xlogy" and product.inputs[0] in entropy.inputs
 
 
 def _axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
@@ -210,7 +238,7 @@ def _axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
     siblings = graph.users(op.operands[0])
     labels = term.op.labels.values if term.op.labels else ()
     is_matching = op.shape[actual] == op.shape[axis] and len(set(labels)) == len(labels)
-    if is_matching or sum(one.name in ("LogSoftmax", "Softmax") for one in siblings) > 1 or term.classes < 2:
+    if is_matching or sum(user.name in ("LogSoftmax", "Softmax") for user in siblings) > 1 or term.classes < 2:
         return None
     message = f"a softmax runs over axis {actual} of {op.shape}, but the classes are on axis {axis}"
     evidence = f"{op.shape[actual]:,} samples or positions compete for each class"

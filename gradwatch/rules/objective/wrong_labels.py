@@ -11,14 +11,13 @@ from itertools import groupby
 from gradwatch.blame import source
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import losses
-from gradwatch.model.graph import LAYOUT, GraphRead, Op, PassGraph, below, source_of
+from gradwatch.model.graph import LAYOUT, GraphRead, LabelRefused, Op, PassGraph, below, source_of
 from gradwatch.model.losses import Alignment, ClassTerm
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.objective.sightings import Sightings
 
-_BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Select", "Index", "IndexSelect", "Flip"})
 _MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
 _MOVES_POSITIONS |= {"Where", "MaskedFill", "MaskedScatter", "IndexPut"}  # these may hide a token from its position
@@ -27,6 +26,8 @@ _LEAST_PADDING = 0.2
 _NARROWING = 4
 """A layer that is so many times narrower than the embedding is an autoencoder's code."""
 _FEWEST_LABELS = 64
+_COUNT_CLASSES = "count the classes in the labels; for one score, use `binary_cross_entropy_with_logits`"
+_OF_SEQUENCES = ("repeat", "shift", "padding")
 _NEEDS = {
     "ignored": (3, 8),
     "constant": (4, 48),
@@ -43,6 +44,8 @@ class _Seen:
     """At one backward site."""
 
     batches: int = 0
+    whole_graphs: int = 0
+    """Only these show how the labels follow the inputs."""
     drafts: dict[str, Draft] = field(default_factory=dict)
 
 
@@ -81,7 +84,7 @@ class WrongLabels(Rule):
         sampled batches. It warns in five cases.
 
         Every label of every term is ignored, in all of at least 3 batches. Or the classifier has one output, so that
-        its softmax is always 1.
+        its softmax is always 1, or its loss raises on the first label that is not 0.
 
         Every label in the whole run is one class, in at least 4 batches and 64 labels, and the loss is that one term on
         the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN, one score with no
@@ -120,14 +123,16 @@ class WrongLabels(Rule):
     def read(self, event: GraphRead) -> None:
         graph = event.graph
         terms = [term for term in losses.class_terms(graph) if term.op.labels]
-        found = dict([*_ignored(self._sightings, graph, terms), *self._sequences(graph, terms)])
-        found.update(self._one_class(graph, terms))
-        if not found:
+        found = dict([*_ignored(self._sightings, graph, terms), *self._one_class(graph, terms, event.is_whole)])
+        if event.is_whole:
+            found.update(self._sequences(graph, terms))
+        if not found and event.is_whole:
             self._sightings.all_well(graph)
         if not terms and not found:
             return
         seen = self._sites.setdefault(graph.site.place, _Seen())
         seen.batches += 1
+        seen.whole_graphs += event.is_whole
         for kind, draft in found.items():
             known = seen.drafts.setdefault(kind, draft)
             if known.site == graph.site != draft.site:
@@ -138,14 +143,24 @@ class WrongLabels(Rule):
             known.least, known.patience = _NEEDS[kind]
             self.outbox.has_news |= known.count == known.patience
         if any(kind in found and seen.drafts[kind].count == seen.batches for kind in ("constant", "ignored")):
-            self.ask(Measurement.LABELS, passes=2)
+            self.ask(Measurement.GRAPH, passes=2)
+
+    @on(LabelRefused)
+    def refused(self, event: LabelRefused) -> None:
+        if event.classes == 1:
+            message = f"the classifier has only one class, so its loss refuses the label {event.label}"
+            step, site = self.ledger.step, _sized_at(event.layer) if event.layer else event.site
+            lines = [TraceLine("made", "the last layer has one output", event.layer)] if event.layer else []
+            lines.append(TraceLine("loss", "the loss raises `IndexError`", event.site, step))
+            self.record(site.place, (), lambda: Draft(site, message, _COUNT_CLASSES, step, lines))
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
         drafts: dict[tuple[str, Line], Draft] = {}
         for seen in self._sites.values():
             for kind, draft in seen.drafts.items():
-                if self._holds(kind, draft.count / seen.batches):
-                    draft.evidence = f"seen in {draft.count:,} of {seen.batches:,} sampled batches"
+                batches = seen.whole_graphs if kind in _OF_SEQUENCES else seen.batches
+                if self._holds(kind, draft.count / batches):
+                    draft.evidence = f"seen in {draft.count:,} of {batches:,} sampled batches"
                     drafts.setdefault((kind, draft.site.place), draft)
         return drafts.values()
 
@@ -157,12 +172,12 @@ class WrongLabels(Rule):
             return share == 1
         return share >= (0.9 if kind == "repeat" else 0.5) and not (kind != "padding" and self._predicts_next)
 
-    def _one_class(self, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
+    def _one_class(self, graph: PassGraph, terms: list[ClassTerm], is_whole: bool) -> Iterator[tuple[str, Draft]]:
         top = source_of(graph.roots[0], LAYOUT | {"Mean", "Sum"})
         while top.name in ("Mul", "Div", "Add") and len(top.operands) == 1:
             top = source_of(top.operands[0], LAYOUT | {"Mean", "Sum"})
         term = next((term for term in terms if term.op is top and top.name in losses.NLL), None)
-        is_classifier = len(graph.roots) == 1 and top.inputs[:1] != (None,) and (term or top.name in _BINARY)
+        is_classifier = len(graph.roots) == 1 and top.inputs[:1] != (None,) and (term or top.name in losses.BINARY)
         scores = source_of(top.operands[0], _BEFORE_THE_LOSS) if is_classifier else None
         layer = losses.output_layer(scores) if scores else None
         weight = layer and losses.weight_of(layer)
@@ -170,13 +185,13 @@ class WrongLabels(Rule):
         is_linear = layer is not None and layer.name == "Linear"
         is_preference = layer and is_linear and not any(layer.inputs[2:]) and not term  # one score, and no bias
         if not layer or not leaf or is_preference or (term and layer.shape[-1 if is_linear else 1] != term.classes):
-            self._classes.add(None)
+            if is_whole:
+                self._classes.add(None)
         elif term and term.classes == 1 and source_of(term.scores).name == "LogSoftmax":
             message = "the classifier has only one class, so its loss is 0 whatever the weights"
-            advice = "count the classes in the labels; for one score, use `binary_cross_entropy_with_logits`"
             lines = [TraceLine("made", "the last layer has one output", leaf.made_at)]
             lines.append(TraceLine("loss", "a softmax over one class is always 1", top.site))
-            draft = self._sightings.draft(graph, top, message, advice, lines)
+            draft = self._sightings.draft(graph, top, message, _COUNT_CLASSES, lines)
             draft.site = _sized_at(leaf.made_at) if leaf.made_at else draft.site
             yield "one output", draft
         elif top.labels and top.labels.span and len(self._classes) < 2:
@@ -229,7 +244,7 @@ def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> 
         message = f"every label is {labels.ignored}, which the loss ignores"
         draft = _draft(sightings, graph, terms[0].op, message, advice)
         others = below(graph.roots, lambda op: all(op is not term.op for term in terms))
-        draft.severity = "note" if any(op.leaf for op in others) else None
+        draft.severity = "note" if any(op.leaf or not op.name for op in others) else None
         yield "ignored", draft
 
 

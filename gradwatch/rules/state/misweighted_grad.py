@@ -13,11 +13,12 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
+from gradwatch.model.graph import GraphRead
 from gradwatch.model.requests import Measurement
-from gradwatch.model.state_events import LossWeighed, Term
 from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.state.loss_terms import Loss, Term, weigh
 
 _WEIGHED_WINDOWS = 24
 _MOST_PASSES = 64
@@ -95,9 +96,10 @@ class MisweightedGrad(Rule):
         Weights are read from the graphs of the first 24 windows, or 128 passes, and from eight passes of a longer
         window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
         means over unequal numbers of tokens or samples is a note, since it may be meant. So are windows of odd length
-        that get the usual divisor, unless most updates have one and they misplace 30% of the weight, and one loss that
-        goes back once for each of several optimizers. Losses that are summed without a division stay silent, as do
-        other weights that may have been chosen, and gradients that the program rescales by hand.
+        that get the usual divisor, unless most updates have one and they misplace 30% of the weight; a second pass in
+        every nth update, unless each loss is divided by that n; and one loss that goes back once for each of several
+        optimizers. Losses that are summed without a division stay silent, as do other weights that may have been
+        chosen, and gradients that the program rescales by hand.
     """
     evidence = """
         The weights or the lengths that were seen, and the share of the weight that is misplaced.
@@ -106,11 +108,12 @@ class MisweightedGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._windows: dict[Site, _Windows] = {}
-        self._weighed: dict[int, LossWeighed] = {}
+        self._weighed: dict[int, Loss] = {}
 
-    @on(LossWeighed)
-    def weighed(self, event: LossWeighed) -> None:
-        self._weighed[event.number] = event
+    @on(GraphRead)
+    def read(self, event: GraphRead) -> None:
+        if self._windows and (loss := weigh(event.graph)):
+            self._weighed[event.graph.number] = loss
         if len(self._weighed) > _MOST_PASSES:
             del self._weighed[list(self._weighed)[_MOST_PASSES // 2]]
 
@@ -133,11 +136,11 @@ class MisweightedGrad(Rule):
         if windows.weighed < _WEIGHED_WINDOWS:
             windows.weighed += 1
             self._weigh(windows, cohort, update)
-            self.ask(Measurement.LOSS_WEIGHTS, passes=2 * _MOST_PASSES if windows.weighed < _WEIGHED_WINDOWS else -1)
+            self.ask(Measurement.GRAPH, passes=2 * _MOST_PASSES if windows.weighed < _WEIGHED_WINDOWS else -1)
 
     def _weigh(self, windows: _Windows, cohort: Cohort, update: Update) -> None:
         passes, length = cohort.pending, cohort.depth
-        losses = [loss for one in passes if (loss := self._weighed.pop(one.number, None))]
+        losses = [loss for added in passes if (loss := self._weighed.pop(added.number, None))]
         if len(losses) < len(passes) or cohort.is_foreign:  # the program may have weighted the sum itself
             return
         if self._find_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
@@ -145,7 +148,7 @@ class MisweightedGrad(Rule):
         if len({tuple(term.operation for term in loss.terms) for loss in losses}) > 1:
             return
         terms = [max(loss.terms, key=lambda term: term.is_of_tokens) for loss in losses]
-        weights, is_one_line = [abs(term.weight) for term in terms], len({one.site for one in passes}) == 1
+        weights, is_one_line = [abs(term.weight) for term in terms], len({added.site for added in passes}) == 1
         if not min(weights):
             return
         if not math.isclose(min(weights), max(weights), rel_tol=1e-4):
@@ -164,7 +167,7 @@ class MisweightedGrad(Rule):
             windows.steps.append(update.step)
             windows.is_of_tokens = terms[0].is_of_tokens
 
-    def _find_repeats(self, passes: Sequence[Pass], losses: Sequence[LossWeighed], update: Update) -> bool:
+    def _find_repeats(self, passes: Sequence[Pass], losses: Sequence[Loss], update: Update) -> bool:
         for (earlier, first), (later, second) in pairwise(zip(passes, losses)):
             again = {term.node: term.weight for term in second.terms}
             if first.keeps_graph and all(again.get(term.node, 0.0) * term.weight > 0 for term in first.terms):
@@ -185,9 +188,7 @@ class MisweightedGrad(Rule):
         weights = [abs(term.weight) for term in terms]
         low, high, shown = min(weights), max(weights), ", ".join(f"{weight:.3g}" for weight in weights)
         is_divided = [length in term.divisors for term in terms]
-        is_one_off = sum(is_divided) in (1, len(terms) - 1) and math.isclose(high / low, length, rel_tol=1e-4)
-        is_harmonic = length > 2 and all(term.divisors[:1] == (n,) for n, term in enumerate(terms[:4], 1))
-        if is_one_off or is_harmonic:
+        if any(is_divided) and not all(is_divided) and math.isclose(high / low, length, rel_tol=1e-4):
             message = "like micro-batches get unequal weights in one update"
             advice = f"divide the loss of every micro-batch by {length}"
             site = passes[weights.index(high)].site
@@ -241,8 +242,8 @@ def _cycle(windows: _Windows) -> Draft | None:
     message = f"updates take one batch at a time, and two in every {gap + 1}, where a fixed number is likely meant"
     advice = f"step when the count of batches `% {gap + 1} == 0`"
     evidence = f"the passes in successive updates number {', '.join(map(str, lengths[: min(2 * gap + 1, 12)]))}, …"
-    # Two and one in turn are also the windows of an epoch of three batches.
-    is_certain = gap > 2 or weights == {round(1 / 3, 6)}
+    # Only the divisor tells how many passes were meant. Without one, an extra batch now and then looks the same.
+    is_certain = weights == {round(1 / (gap + 1), 6)}
     draft = _draft(
         windows, windows.update, message, advice, evidence, is_certain, (windows.first_step, windows.times.total())
     )

@@ -1,0 +1,198 @@
+"""Adds to a plain graph what its nodes' saved tensors tell. All of it is gathered on the device, and read at once."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import islice
+from typing import TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradwatch.model.graph import Labels, Op, PassGraph, Size
+from gradwatch.model.losses import BINARY, NLL, REGRESSIONS
+from gradwatch.observe import devices, private, reading, values
+from gradwatch.observe.graph import saved_operand, saved_tensors
+from gradwatch.observe.private import Node
+from gradwatch.observe.reading import Array, Pending
+
+MOST_READS = 24
+"""Of one graph's saved tensors of one kind. A loop over time has a loss and an embedding for each step."""
+_MOST_NUMBERS = 128
+_MOST_LABELS = 1 << 14
+_INTEGERS = (torch.int64, torch.int32)
+
+
+class SavedValues:
+    """Each piece is a few small tensors, and a function that notes their values and holds none of them."""
+
+    def __init__(self, nodes: Mapping[Op, Node], scaled: Collection[int], any_labels: bool) -> None:
+        """`scaled` has the sequence numbers of the products that a `GradScaler` has made."""
+        self._nodes, self._scaled, self._any_labels = nodes, scaled, any_labels
+        self._reads: Counter[str] = Counter()
+        self._tensors: list[Tensor] = []
+        self._notes: list[tuple[int, Callable[..., object]]] = []
+
+    def gather(self, graph: PassGraph, given: Iterable[Tensor]) -> None:
+        for tokens in given:
+            self._labels(tokens, graph.given.append)
+        for op, node in self._nodes.items():
+            name = op.name
+            if name in NLL:
+                self._labels(self._saved(op, "target"), _labelling(op), op.attributes["ignore_index"])
+                op.attributes["is_weighted"] = saved_operand(node, "weight") is not None
+                self._number(op, "items", saved_operand(node, "total_weight") if op.takes_mean else None)
+            elif name in BINARY:
+                self._binary_labels(op, self._saved(op, "target"))
+            elif name == "Gather" and op.shape and op.shape[op.attributes["dim"]] == 1:
+                self._labels(self._saved(op, "index"), _labelling(op))
+            elif name == "Index":
+                self._index(op, node)
+            elif name == "Embedding":
+                self._labels(indices := self._saved(op, "indices"), _labelling(op))
+                _note_base(op, indices, 1)
+            elif name in ("Linear", "Recurrent") and op.inputs[0] is None:
+                self._first_layer(op, node)
+            elif name in ("Mul", "Div", *REGRESSIONS) and len(op.operands) == 1:
+                self._constant(op)
+            elif name == "Sub" and op.inputs[0] is None and (product := op.inputs[-1]) and product.name == "Mul":
+                self._distribution(product)
+            elif name in ("Softmax", "SafeSoftmax") and len(op.shape) > 2:
+                self._causality(op, self._saved(op, "result"), 0.0)
+            elif name == "Attention" and not op.attributes.get("is_causal"):
+                self._causality(op, self._saved(op, "mask"), -1e3)
+            elif self._any_labels and name.endswith(".apply"):
+                self._labels_of_function(op, node)
+
+    def read(self) -> Pending[None]:
+        notes = self._notes
+
+        def finish(arrays: list[Array]) -> None:
+            rest = iter(arrays)
+            for count, note in notes:
+                note(*islice(rest, count))
+
+        return reading.read(self._tensors).then(finish)
+
+    def _later(self, note: Callable[..., object], *tensors: Tensor) -> None:
+        self._tensors += tensors
+        self._notes.append((len(tensors), note))
+
+    def _is_allowed(self, kind: str, most: int = MOST_READS) -> bool:
+        self._reads[kind] += 1
+        return self._reads[kind] <= most
+
+    def _saved(self, op: Op, name: str) -> Tensor | None:
+        return saved_operand(self._nodes[op], name) if self._is_allowed(op.name) else None
+
+    def _labels(self, tensor: Tensor | None, keep: Callable[[Labels], object], ignored: int | None = None) -> None:
+        if not _has_values(tensor) or tensor.dtype not in _INTEGERS:
+            return
+        flat, shape = tensor.reshape(-1), tuple(tensor.shape)
+
+        def note(first: Array, *ends: Array) -> None:
+            kept = np.concatenate(ends) if ends else first
+            kept = kept if ignored is None else kept[kept != ignored]
+            span = (int(kept.min()), int(kept.max())) if len(kept) else None
+            keep(Labels(shape, tuple(first.tolist()), ignored, span))
+
+        if len(flat) <= _MOST_LABELS:
+            self._later(note, flat)
+            return
+        if ignored is not None:  # each ignored label is replaced by one that is not, if there is any
+            is_kept = flat != ignored
+            counted = flat.where(is_kept, flat[is_kept.byte().argmax(0, keepdim=True)])
+        self._later(note, flat[:_MOST_LABELS], *torch.aminmax(flat if ignored is None else counted))
+
+    def _binary_labels(self, op: Op, target: Tensor | None) -> None:
+        """Read only their span. Soft labels have none of one class."""
+        if _has_values(target):
+            shape = tuple(target.shape)
+
+            def note(low: Array, high: Array) -> None:
+                op.labels = Labels(shape, (), None, (int(low[0] >= 1), int(high[0] > 0)))
+
+            self._later(note, *torch.aminmax(target))
+
+    def _labels_of_function(self, op: Op, node: Node) -> None:
+        """A fused loss keeps integers, one for each row of an operand."""
+        rows = {math.prod(shape[:-1]) for shape in op.input_shapes if len(shape) > 1}
+        rows |= {shape[0] * shape[2] for shape in op.input_shapes if len(shape) == 3}
+        for tensor in (*(tensor for _, tensor in saved_tensors(node)), *vars(node).values()):
+            is_integer = type(tensor) is Tensor and values.is_ordinary(tensor) and tensor.dtype in _INTEGERS
+            if is_integer and tensor.numel() in rows and self._is_allowed(op.name):
+                self._labels(tensor, _labelling(op))
+                return
+
+    def _index(self, op: Op, node: Node) -> None:
+        axes = len(op.input_shapes[0])
+        if not (self._any_labels or len(op.shape) == axes - 1) or not self._is_allowed(op.name):
+            return
+        if (last := private.last_index(node, axes)) is not None and tuple(last.shape) == op.shape and axes > 1:
+            self._labels(last, _labelling(op))
+        elif self._any_labels and _has_values(mask := private.last_index(node, 1)) and mask.dtype is torch.bool:
+            self._later(lambda kept: op.attributes.update(kept=tuple(kept.tolist())), mask)
+
+    def _first_layer(self, op: Op, node: Node) -> None:
+        data = saved_operand(node, "input") if op.is_recurrent or self._is_allowed(op.name) else None
+        if data is not None:
+            _note_base(op, data, data.shape[-1])
+            if op.is_recurrent and data.ndim == 2:
+                op.attributes["slice_of"] = id(private.base(data)), data.storage_offset()
+
+    def _number(self, op: Op, key: str, tensor: Tensor | None) -> None:
+        if _has_values(tensor) and not tensor.is_complex() and self._is_allowed(key, _MOST_NUMBERS):
+            self._later(lambda found: op.attributes.update({key: float(found[0])}), tensor)
+
+    def _constant(self, op: Op) -> None:
+        if op.order in self._scaled:
+            op.attributes["is_scale"] = True
+        elif (constant := saved_operand(self._nodes[op], _constant_name(op))) is not None:
+            op.attributes["constant"] = _unrepeated(constant)
+            if constant.numel() == 1 and (op.name == "Mul" or (op.name == "Div" and op.inputs[0])):
+                self._number(op, "number", constant)
+
+    def _distribution(self, product: Op) -> None:
+        weights = self._saved(product, _constant_name(product)) if None in product.inputs else None
+        if not _has_values(weights) or not weights.is_floating_point() or weights.ndim < 2:
+            return
+
+        def note(lowest: Array, *errors: Array) -> None:
+            product.attributes["weighs_distribution"] = bool(lowest[0] >= 0 and np.min(errors) < 0.02)
+
+        self._later(note, weights.min(), *((weights.sum(axis) - 1).abs().max() for axis in (-1, 1)))
+
+    def _causality(self, op: Op, weights: Tensor | None, hidden: float) -> None:
+        def note(corners: Array) -> None:
+            _, first_sees_second, second_sees_first, second_sees_itself = (corners > hidden).reshape(-1, 4).T
+            op.attributes["is_causal"] = bool((second_sees_itself & second_sees_first & ~first_sees_second).any())
+
+        if _has_values(weights) and weights.ndim > 1 and min(weights.shape[-2:]) > 1:
+            self._later(note, weights[..., :2, :2])
+
+
+def _labelling(op: Op) -> Callable[[Labels], None]:
+    return lambda labels: setattr(op, "labels", labels)
+
+
+def _has_values(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    if tensor is None or not tensor.numel() or not devices.has_values(tensor):
+        return False
+    return private.has_storage(tensor) and bool(tensor.data_ptr())
+
+
+def _constant_name(op: Op) -> str:
+    return "self" if op.inputs[0] is None else "target" if op.name in REGRESSIONS else "other"
+
+
+def _unrepeated(tensor: Tensor) -> Size:
+    return tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def _note_base(op: Op, tensor: Tensor | None, features: int) -> None:
+    if tensor is not None and features and (base := private.base(tensor)) is not tensor:
+        is_plain = base.ndim > 1 and tensor.is_contiguous() and base.is_contiguous()
+        op.attributes["base_rows"] = math.prod(base.shape[1:]) / features if is_plain else None

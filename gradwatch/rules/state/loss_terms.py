@@ -1,0 +1,84 @@
+"""Takes a loss apart into its terms, each with its weight and the number of elements that it is the mean of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradwatch.model.graph import COPIES, RESHAPES, Op, PassGraph
+from gradwatch.model.losses import NLL
+
+_MOST_NODES = 256
+_UNCHANGED = COPIES | RESHAPES | {"Mean", "Sum"}
+"""These change nothing where their input is a scalar too."""
+
+
+class Term(NamedTuple):
+    """One of the numbers that a loss is a weighted sum of."""
+
+    node: int
+    operation: str
+    weight: float
+    items: float | None
+    """How many elements it is the mean of."""
+    is_of_tokens: bool
+    """Whether that number leaves out padding."""
+    divisors: tuple[float, ...]
+    """The constants that it was divided by."""
+
+
+class Loss(NamedTuple):
+    terms: tuple[Term, ...]
+    keeps_graph: bool
+
+
+def weigh(graph: PassGraph) -> Loss | None:
+    """Give `None` where the pass does not start from one scalar with a gradient of 1."""
+    if len(graph.roots) != 1 or graph.has_given_gradient or not _is_scalar(graph.roots[0]):
+        return None
+    terms = tuple(_terms(graph.roots[0]))
+    return Loss(terms, graph.keeps_graph) if terms else None
+
+
+def _terms(root: Op) -> Iterator[Term]:
+    """A `GradScaler`'s factor is left out."""
+    waiting: list[tuple[Op, float, tuple[float, ...]]] = [(root, 1.0, ())]
+    for op, weight, divisors in waiting:
+        below, number = op.operands, _finite(op.attributes.get("number"))
+        is_linear = len(waiting) < _MOST_NODES and bool(below) and all(map(_is_scalar, below))
+        if is_linear and (op.name in _UNCHANGED or op.attributes.get("is_scale")):
+            waiting.append((below[0], weight, divisors))
+        elif is_linear and op.name in ("Add", "Sub"):
+            factors = (1.0, op.attributes.get("alpha", 1).real * (1.0 if op.name == "Add" else -1.0))
+            waiting += ((operand, weight * factor, divisors) for operand, factor in zip(op.inputs, factors) if operand)
+        elif is_linear and op.name == "Neg":
+            waiting.append((below[0], -weight, divisors))
+        elif is_linear and op.name == "Mul" and number is not None:
+            waiting.append((below[0], weight * number, divisors))
+        elif is_linear and op.name == "Div" and number:
+            if number % 1 == 0 and _sums_items(below[0]):
+                yield Term(below[0].order, "Sum", weight, number, True, divisors)  # a mean by hand
+            else:
+                waiting.append((below[0], weight / number, (*divisors, number)))
+        elif op.name != "Leaf":
+            yield Term(op.order, op.name, weight, _items(op), op.name in NLL, divisors)
+
+
+def _is_scalar(op: Op) -> bool:
+    return len(op.shapes) == 1 and op.size == 1
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _sums_items(op: Op) -> bool:
+    return op.name == "Sum" or (op.name in NLL and not op.takes_mean)
+
+
+def _items(op: Op) -> float | None:
+    if op.name in NLL:
+        return _finite(op.attributes.get("items"))
+    sizes = (math.prod(shape) for operand, shape in zip(op.inputs, op.input_shapes) if operand)
+    return next(sizes, None) if op.takes_mean else None
