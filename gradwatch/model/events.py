@@ -211,24 +211,11 @@ class Resumed(Struct, frozen=True):
 # Events that come from a probe. They change no count in the ledger.
 
 
-class Zeroing(NamedTuple):
-    """Why a leaf's gradient is all zeros."""
-
-    origin: Origin
-    kind: Literal["flat", "factor", "constant input", "computed input", "dead input"]
-    """The operation has no slope there, or multiplies by a constant zero; or the leaf multiplies an input of zeros,
-    which is a constant, is computed from data, or comes from a ReLU. In the last two cases that is the origin."""
-    is_direct: bool = False
-    """Whether the operation acts on the leaf itself."""
-
-
 class GradsChecked(NamedTuple):
     """The gradients that the latest pass left were tested for being all zeros."""
 
     leaves: Leaves
     zero: frozenset[Leaf]
-    zeroed_by: Mapping[Leaf, Zeroing] = _NOTHING
-    """On request."""
 
 
 class Change(NamedTuple):
@@ -296,9 +283,12 @@ class CutTraced(NamedTuple):
 
     leaves: Leaves
     cut: Origin | None
-    is_used: bool
+    is_used: bool | None
+    """`None` where the forward pass ran out of the trace's sight, as on other threads."""
     dead_end: Site | None = None
     """The line that uses them, where the result dies inside the forward that made it."""
+    is_only_a_choice: bool = False
+    """Whether what was cut off reaches the loss only as indices or a mask, which pass no gradient in any case."""
 
 
 class Overwritten(NamedTuple):
@@ -316,19 +306,6 @@ class UpdateDropped(NamedTuple):
     site: Site
     variable: str | None
     """The variable that held the leaf, where the result was assigned to that."""
-
-
-class ConstantTerm(NamedTuple):
-    leaves: Leaves
-    cut: Origin
-    added_at: Site
-    backward: Site
-    first_step: int
-    """When the loss first had this term."""
-    is_freed: bool = False
-    """Whether another loss's backward pass has already gone through what was cut off."""
-    is_only_cut: bool = True
-    """False where the term comes from several, of which some may be meant."""
 
 
 class GraphRetained(NamedTuple):

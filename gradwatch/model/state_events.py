@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gradwatch.model.events import PassNumber
@@ -164,8 +163,6 @@ class EvalMode(NamedTuple):
     """Whether the program had chosen train mode for it, or had updated it in that mode."""
     is_set_for_training: bool
     """Whether, since the change, training or another `eval()` has directly followed a call of `eval()`."""
-    feeds_training: bool
-    """Whether what the pass with no backward gave went into a loss, as a rollout does."""
 
 
 class EvalModesChecked(NamedTuple):
@@ -174,27 +171,11 @@ class EvalModesChecked(NamedTuple):
     modes: tuple[EvalMode, ...]
 
 
-class StatisticsTraced(NamedTuple):
-    """Batches went through a BatchNorm layer in train mode and to no backward pass, and the program read a score."""
+class BatchesCounted(NamedTuple):
+    """The count of batches of a BatchNorm layer whose extra batches have been traced was read."""
 
-    layer: str
-    forward: Site
-    read: Site
-    is_used: bool
-    """Whether something made from them went into the next backward pass, as a target does."""
-    is_changed: bool
-    """Whether training went on with another running mean than they had found."""
-    is_recomputed: bool
-    """Whether the layer also ran in eval mode before training went on, or was made to average its batches evenly."""
-    is_trained_on: bool
-    """Whether each was the very batch of the last backward pass."""
-    batches: int
-    passes: int
-    """So many such batches came after so many backward passes."""
-
-
-class StatisticsReset(NamedTuple):
-    """The layer of the last `StatisticsTraced` has since forgotten what it had taken in."""
+    forgotten: int
+    """How far that count is behind the number of times that it was changed."""
 
 
 class BrokenBuffer(NamedTuple):
@@ -223,7 +204,7 @@ class BuffersChecked(NamedTuple):
 
 
 class Underflow(NamedTuple):
-    """A pass cast its gradient to float16, and a share of its size became zero. Without leaves, next to none did."""
+    """A pass cast its gradient to float16, and a share of its size became zero. Without leaves, none did."""
 
     leaves: Leaves
     share: float
@@ -233,51 +214,13 @@ class Underflow(NamedTuple):
     backward: Site
 
 
-@dataclass(eq=False, slots=True)
-class Scalar:
-    """A tensor of one element, with a graph, that a traced forward pass made."""
+class NodesUnreached(NamedTuple):
+    """The user's lines made graph nodes that this pass does not go through, so the scalars of the next are traced."""
 
-    number: int
-    """The sequence number of its node."""
-    operation: str
-    site: Site
-    instruction: tuple[int, int]
-    """It tells two operations on one line apart."""
-    made_in: PassNumber
-    """The latest backward pass by then."""
-    factor: float | None = None
-    """A Python number that the operation was given."""
-    parents: list[Scalar] = field(default_factory=list)
-    children: list[Scalar] = field(default_factory=list)
-    siblings: set[Scalar] = field(default_factory=set)
-    """Those that a dictionary held together with it."""
-    leaves: Leaves = ()
-    below: frozenset[int] = frozenset()
-    """For one that is made from larger tensors: the trained leaves, and the nearest nodes, that it comes from."""
-    is_of_squares: bool = False
-    is_read: bool = False
-    is_in_variable: bool = False
-    attribute: str = ""
-    """Under which one of the program's objects kept it."""
-    may_be_read: bool = False
-    """Whether it was kept where code that did not run could fetch it."""
-    used_in: int | None = None
-    """The pass that went through it, or 0 where it was put to some other use."""
-
-
-class ScalarsTraced(NamedTuple):
     backward: Site
-    """The site whose steps make nodes that its passes do not reach."""
     number: PassNumber
-    scalars: tuple[Scalar, ...]
-    reached: Set[int]
-    """The nodes that the traced passes went through."""
-    data: Mapping[int, frozenset[int]]
-    """For each node that took in some of the program's data: a number for each tensor that those were taken from."""
-    has_all_sites: bool
-    """Whether every backward site of the run has run in a trace."""
-    files: tuple[str, ...]
-    """The user's."""
+    passes: int
+    """How many are to be traced."""
 
 
 class GraphGrew(NamedTuple):

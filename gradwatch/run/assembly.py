@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradwatch.model.report import MOST_PARAMETERS, Finding
-from gradwatch.model.requests import Measurement
+from gradwatch.model.trace import Purpose
 from gradwatch.report.report import Report
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.rules.engine.runner import Runner
@@ -101,7 +101,7 @@ def details(
     if len(parameters := ledger.parameters.rows()) > MOST_PARAMETERS:
         circumstances.unchecked[f"only the first {MOST_PARAMETERS:,} parameters are listed and counted"] = None
     too_short = short_runs.unjudged(ledger, parameters, runner.undecided) if stage.is_final else set()
-    if stage.is_final and observer and Measurement.TERMS in observer.schedule.wanted and ledger.backwards < 3:
+    if stage.is_final and observer and Purpose.TERMS in observer.tracing.wanted() and ledger.backwards < 3:
         too_short.add("constant-term")
     return {
         "findings": findings,

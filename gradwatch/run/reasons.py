@@ -11,6 +11,8 @@ from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.subjects import Cause
 from gradwatch.report.answers import Terms, Why
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
+from gradwatch.rules.lost.find_cuts import why_unreached
+from gradwatch.rules.lost.find_zeros import find_zeroings
 from gradwatch.run.compose import locate
 
 _ASK_AGAIN = "to find the line of a cut, give the loss as a function: `gradwatch.why(tensor, lambda: …)`"
@@ -24,7 +26,13 @@ _UNUSED = {
 def for_loss(tensor: object, loss: object, frame: FrameType) -> Why:
     from gradwatch.observe.questions import why
 
-    return _worded(why.name_of(tensor, frame), why.cause_of(tensor, loss, frame))
+    name, found = why.name_of(tensor, frame), why.cause_of(tensor, loss, frame)
+    if isinstance(found, Cause):
+        return _worded(name, found)
+    if found.loss:
+        return _worded(name, why_unreached(found.leaf, found.operations, found.loss, found.has_hidden_leaves))
+    zeroing = found.zeros and find_zeroings(found.zeros).get(found.leaf)
+    return _worded(name, Cause("zero", zeroing.origin if zeroing else None))
 
 
 def for_terms(terms: Mapping[str, object], model: object, depth: int) -> Terms:

@@ -18,6 +18,7 @@ from gradwatch.model.errors import own_failure
 from gradwatch.model.report import Finding
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
+from gradwatch.model.values import Severity
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
 from gradwatch.report.streams import say, tell
@@ -100,7 +101,7 @@ class Watcher:
         self._has_given_up = False
         self._pauses = self._told = 0
         self._tell_at: float = 0 if self.hears_of_steps else math.inf
-        self._shown: set[Hashable] = set()
+        self._shown: set[tuple[Hashable, Severity]] = set()
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
         self._review_at = self._review_by = _PASSES_BETWEEN_CLOSE_REVIEWS
@@ -340,7 +341,7 @@ class Watcher:
         waits = [_PASSES_BETWEEN_CLOSE_REVIEWS] * 2 if is_close else _PASSES_BETWEEN_REVIEWS
         least = len(self._ledger.cohorts.living) // _COHORTS_PER_PASS
         self._review_at, self._review_by = (passes + max(wait, least) for wait in waits)
-        if (keys := set(map(_key, findings))) == self._shown:
+        if (keys := {(_key(finding), finding.severity) for finding in findings}) == self._shown:
             return None
         self._shown, report = keys, self._compose(Stage())
         for finding in report.findings:

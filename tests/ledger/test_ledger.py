@@ -71,7 +71,7 @@ def test_a_cohort_splits_when_its_members_differ_and_a_probe_is_asked_for():
     [request] = runner.requests
     assert (request.owner, request.measurement, [leaf.name for leaf in request.leaves]) == (
         "missing-grad",
-        Measurement.CUTS,
+        Measurement.FORWARD_TRACE,
         ["w2"],
     )
     assert request.expires_at < 100

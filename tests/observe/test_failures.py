@@ -11,7 +11,7 @@ from gradwatch.observe.observer import Observer
 from gradwatch.observe.probes import underflow
 from gradwatch.observe.probes.catalog import PROBES
 from gradwatch.observe.probes.probe import Trigger
-from gradwatch.observe.tracing import forward, lines
+from gradwatch.observe.tracing import forward, lines, recorder
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.passes import Passes
@@ -85,8 +85,8 @@ WAYS_IN = [
     (lines.Tracer, "flush"),
     (lines.Tracer, "_special_call"),
     (forward, "_name_of"),
-    (forward.ForwardTrace, "follow_call"),
-    (forward.ForwardTrace, "_follow"),
+    (forward.RecordingMode, "follow_call"),
+    (recorder.Recorder, "add_operation"),
     (underflow._Check, "_measure"),
     (nonfinite.BackwardCheck, "_collect"),
     *(

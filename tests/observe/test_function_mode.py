@@ -9,7 +9,8 @@ import torch
 from torch.overrides import get_overridable_functions
 
 from gradwatch.observe.tracing import lines
-from gradwatch.observe.tracing.forward import ForwardTrace
+from gradwatch.observe.tracing.forward import RecordingMode
+from gradwatch.observe.tracing.recorder import Recorder
 
 FUNCTIONS = [one for group in get_overridable_functions().values() for one in group]
 WRITTEN_IN_PYTHON = [one for one in FUNCTIONS if isinstance(inspect.unwrap(one), types.FunctionType)]
@@ -23,7 +24,7 @@ def reraise(error):
 def trace():
     if sys.gettrace():
         pytest.skip("another tool is tracing")
-    yield ForwardTrace({}, lambda node: None, reraise)
+    yield RecordingMode(Recorder(lambda tensor: None, lambda node: None), reraise)
     lines.stop_all()
 
 
@@ -64,7 +65,7 @@ def test_no_python_function_is_dispatched_again(trace):
 
 
 def test_every_compiled_function_is_passed_the_very_objects_that_the_mode_got(trace):
-    class Recorder:
+    class Spy:
         def __init__(self, function):
             self.__name__, self.__self__ = function.__name__, getattr(function, "__self__", None)
 
@@ -76,7 +77,7 @@ def test_every_compiled_function_is_passed_the_very_objects_that_the_mode_got(tr
     compiled = [one for one in FUNCTIONS if one not in WRITTEN_IN_PYTHON]
     for function in compiled:
         received = []
-        assert trace.__torch_function__(Recorder(function), (), args, kwargs) is result
+        assert trace.__torch_function__(Spy(function), (), args, kwargs) is result
         assert [list(map(id, (*given, *named.values()))) for given, named in received] == [
             list(map(id, (*args, *kwargs.values())))
         ]

@@ -14,6 +14,7 @@ from gradwatch.observe.probes.retention import Retention
 from gradwatch.observe.probes.samples import Samples
 from gradwatch.observe.probes.schedules import Schedules
 from gradwatch.observe.probes.statistics import Statistics
+from gradwatch.observe.probes.terms import Terms
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.underflow import Underflows
 from gradwatch.observe.probes.unused import UnusedLosses
@@ -23,6 +24,7 @@ from gradwatch.observe.probes.zeros import Zeros
 
 PROBES: tuple[type[Probe], ...] = (
     Tracing,  # first, so that the others find the lines of a pass, and it can act on what their events ask for
+    Terms,
     Graphs,
     Predictions,
     Retention,

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.state_events import EvalMode, EvalModesChecked
 from gradwatch.model.subjects import Site
+from gradwatch.model.trace import EvalCalled, Purpose
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.tracing.idle_passes import IdlePasses
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import Tracked, leaves_of
 from gradwatch.observe.tracking.running import Running
@@ -46,6 +45,8 @@ class _Module:
     """The latest call of `eval()` since."""
     number: int = 0
     """Autograd's sequence number at the change."""
+    since: int = 0
+    """The sequence number before which no node can belong to its next backward pass, as it was updated then."""
     is_set_for_training: bool = False
 
 
@@ -59,10 +60,9 @@ class _Line:
     passes: int = -1
     is_followed_by_idle_pass: bool | None = None
     """Whether the next forward pass went to no backward pass; `None` where that was not seen."""
-    feeds_training: bool = False
-    """Whether what such a pass gave was seen to go into a loss."""
-    first_call: int | None = None
-    """The sequence number at which a pass with gradients followed, until the next backward shows whether it was its."""
+    first_call: tuple[int, int] | None = None
+    """Until the next backward shows whether it was its: the module's `since`, and the sequence number at which a pass
+    with gradients followed."""
 
 
 class Modes(Probe):
@@ -78,7 +78,7 @@ class Modes(Probe):
         """Those whose next forward pass is being listened for."""
         self._has_started_tracer = self._is_changed = self._has_found = False
         self._checks = self._calls = 0
-        self._followed: tuple[_Line, IdlePasses] | None = None
+        self._is_following = False
 
     def setting(self, module: nn.Module, is_training: bool, frame: FrameType) -> None:
         """The mode is about to be set."""
@@ -97,15 +97,26 @@ class Modes(Probe):
         site, self._is_changed = site_of(frame), True
         if is_change:
             known.first_site, known.number, known.is_set_for_training = site, private.next_sequence_number(), False
-            known.has_trained = known.has_trained or self._is_stepped(module)
+            stepped = self._first_stepped(module)
+            known.has_trained, known.since = known.has_trained or stepped is not None, self._updated_at(stepped)
         elif known in self._waiting and site != known.site:
             known.is_set_for_training = True
         known.site = site
         self._listen(known, site, frame)
 
-    def _is_stepped(self, module: nn.Module) -> bool:
-        tensors = (x for one in private.submodules(module) for x in private.members(one)[0].values())
-        return any(one and one.is_stepped for one in map(self.observer.registry.leaves.get, map(id, tensors)))
+    def _first_stepped(self, module: nn.Module) -> Tracked | None:
+        tensors = (tensor for part in private.submodules(module) for tensor in private.members(part)[0].values())
+        found = map(self.observer.registry.leaves.get, map(id, tensors))
+        return next((tracked for tracked in found if tracked and tracked.is_stepped), None)
+
+    def _updated_at(self, tracked: Tracked | None) -> int:
+        """Give the sequence number of the latest backward pass if the leaf's optimizer has stepped since, or else 0."""
+        observer = self.observer
+        if tracked and observer.shapes.ends:
+            for record in observer.optimizers.by_id.values():
+                if record.subject is tracked.owner and record.passes == observer.pass_count:
+                    return observer.shapes.ends[-1]
+        return 0
 
     def _listen(self, known: _Module, site: Site, frame: FrameType) -> None:
         if site not in self._lines and len(self._lines) >= _MOST_SITES:
@@ -119,15 +130,16 @@ class Modes(Probe):
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._called
                 self.stay()
-                if self._has_found and line.is_followed_by_idle_pass and not self._followed:
-                    self._follow(line, frame)
+                if self._has_found and line.is_followed_by_idle_pass and not self._is_following:
+                    self._follow(site, frame)
 
-    def _follow(self, line: _Line, frame: FrameType) -> None:
-        """Training went on in the mode that this line last set."""
-        self._followed, self._calls = (line, IdlePasses()), 0
-        self._tracing.listeners[self] = self._followed[1]
-        self.observer.schedule.request(Request("modes", Measurement.STATISTICS, frozenset(), self.observer.pass_count))
+    def _follow(self, site: Site, frame: FrameType) -> None:
+        """Training went on in the mode that this line last set, so trace what becomes of the passes that follow it."""
+        self._is_following, self._calls = True, 0
+        self._tracing.ask(Purpose.EVAL_MODE, self.observer.pass_count)
         self._tracing.start_or_stop(frame)
+        if self._tracing.recorder:
+            self._tracing.recorder.add(EvalCalled(site))
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
         """It runs inside the trace function."""
@@ -138,22 +150,21 @@ class Modes(Probe):
                 if vars(module).get("training"):  # only a part of the model is in eval mode
                     line.is_followed_by_idle_pass = False
                 elif torch.is_grad_enabled():
-                    line.first_call = private.next_sequence_number()
+                    line.first_call = known.since, private.next_sequence_number()
                 else:
                     line.is_followed_by_idle_pass = True
         self._calls += 1
-        if self._followed and self._calls > _MOST_CALLS:
+        if self._is_following and self._calls > _MOST_CALLS:
             tracer().drop_follower()
-        if not self._waiting and (not self._followed or self._calls > _MOST_CALLS):
+        if not self._waiting and (not self._is_following or self._calls > _MOST_CALLS):
             tracer().on_outermost.pop(self, None)
             if self._has_started_tracer and self.observer.pass_count and not self._tracing.is_staying:
                 tracer().stop()
 
     def finish(self) -> None:
-        if self._followed:
-            (line, values), self._followed = self._followed, None
-            line.feeds_training = values.is_used or (values.is_drawn_from and self._calls > _MOST_CALLS)
-            del self._tracing.listeners[self]
+        if self._is_following:
+            self._is_following = False
+            self._tracing.deliver(Purpose.EVAL_MODE)
         self._waiting.clear()
         tracer().on_outermost.pop(self, None)
         if self._has_started_tracer:
@@ -166,24 +177,25 @@ class Modes(Probe):
             self.finish()
             for line in self._lines.values():
                 if line.first_call is not None:
-                    unreached, line.first_call = _first_number(running) - line.first_call, None
+                    (since, called_at), line.first_call = line.first_call, None
+                    unreached = _first_number(running, since) - called_at
                     line.is_followed_by_idle_pass = unreached >= max(2, len(running.graph.leaves) // 2)
         if not running.modes or not self._is_changed:
             return
         self._checks += 1
         found: tuple[EvalMode, ...] = ()
         if self._checks <= _FIRST_CHECKS or self.observer.schedule.sampled:
-            self._is_changed, first = False, _first_number(running)
-            found = tuple(mode for one in list(self._modules.values()) if (mode := self._describe(one, first, running)))
+            self._is_changed = False
+            found = tuple(mode for known in list(self._modules.values()) if (mode := self._describe(known, running)))
         if found or self._has_found:
             self._has_found = bool(found)
             self.observer.emit(EvalModesChecked(found))
 
-    def _describe(self, known: _Module, first_number: int, running: Running) -> EvalMode | None:
+    def _describe(self, known: _Module, running: Running) -> EvalMode | None:
         module = known.ref()
         if module is None or not (known.site and known.first_site and known.layers) or vars(module).get("training"):
             return None
-        if first_number < known.number:  # the forward pass came first
+        if _first_number(running, known.since) < known.number:  # the forward pass came first
             self._is_changed = True
             return None
         reached = dict(zip(map(id, running.group.tensors), running.group.tracked))
@@ -205,13 +217,17 @@ class Modes(Probe):
             max(first.rounds, latest.rounds + (latest is not first)),
             known.has_trained,
             known.is_set_for_training,
-            latest.feeds_training,
         )
 
 
-def _first_number(running: Running) -> int:
-    """That of the pass's earliest operation."""
-    return min(running.shape.numbers, default=0)
+def _first_number(running: Running, since: int) -> int:
+    """Give the sequence number of the pass's earliest operation on this thread.
+
+    Each thread counts for itself. A node with a number below `since` was made by another, such as a device's thread
+    under `create_graph=True` or a worker of `nn.DataParallel`, and its number says nothing about time.
+    """
+    numbers = list(running.shape.numbers)
+    return min(numbers[:1] + [number for number in numbers if number >= since], default=0)  # the loss comes first
 
 
 def _in_order(module: nn.Module) -> list[nn.Module]:

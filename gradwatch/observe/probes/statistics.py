@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from gradwatch.model.events import Digest
-from gradwatch.model.requests import Measurement, Request
-from gradwatch.model.state_events import StatisticsReset, StatisticsTraced
-from gradwatch.model.subjects import NOWHERE, Site
+from gradwatch.model.state_events import BatchesCounted
+from gradwatch.model.trace import ExtraBatches, LayerState, Purpose
 from gradwatch.observe import devices, private, reading
-from gradwatch.observe.graph import Graph, node_of, saved_tensors
+from gradwatch.observe.graph import Graph, saved_tensors
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.buffers import Buffers
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
-from gradwatch.observe.tracing.forward import READS
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracing.tags import Operation, Tags
+from gradwatch.observe.tracing.recorder import digest
 from gradwatch.observe.tracking.running import Running
 
 if TYPE_CHECKING:
@@ -31,11 +29,10 @@ _USUAL_PASSES = 2
 _FIRST_PASSES = 256
 """So many are counted one by one. After them, only once a sampled step has found a surplus."""
 _MOST_TRACES = 3
-_MOST_CALLS = 8
-"""Once a score has been read, the operations of so many calls of the model are followed."""
+_MOST_CALLS = 32
+"""Of a longer validation, only the operations of so many calls of the model are followed."""
 _MOST_SAVING = 64
 """So many of a pass's first operations are asked for the batch that they saved."""
-_COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", "binary_cross_entropy"})
 
 
 class Statistics(Probe):
@@ -50,31 +47,50 @@ class Statistics(Probe):
         self._version = self._read_at = self._first = self._usual = self._traces = self._batches = 0
         self._last = self._period = 0
         """The pass that followed the latest surplus of batches, and how many passes that was after the one before."""
-        self._trace: _Trace | None = None
-        self._lag: int | None = None
-        """The layer's, when a trace was reported."""
+        self._trained_on: Pending[frozenset[Digest]] | None = None
+        """While a trace runs: the digests of the data of the pass before it."""
+        self._calls = 0
 
     def before_backward(self, running: Running) -> None:
-        self._report(set(running.shape.numbers) if self._trace else set())
-        layer, number = self._layer() if self._layer else None, running.number
+        layer, number = self._living_layer(), running.number
+        if self._trained_on or self.observer.schedule.sampled:
+            self.finish()
         if self._traces >= _MOST_TRACES:
-            self._check_reset()
             self.leave()
         elif layer is None or (counter := private.batch_counter(layer)) is None:
             self._choose(number)
         else:
-            self._count(layer, private.version(counter), running)
+            self._count(private.version(counter), running)
 
     def finish(self) -> None:
-        self._report(set())
-        self._check_reset()
+        layer, recorder, trained_on = self._living_layer(), self._tracing.recorder, self._trained_on
+        self.close()
+        if layer is None or not self._traces:
+            return
+        self._read_counter(layer)
+        if recorder and trained_on and (mean := _running_mean(layer)) is not None:
+            recorder.add(record := ExtraBatches(self.observer.names.of_module(layer), self._batches, self._period))
+            recorder.fill_in(record, "trained_on", trained_on)
+            recorder.fill_in(record, "digest", digest(mean))
+            self._tracing.deliver(Purpose.STATISTICS)
 
-    def _check_reset(self) -> None:
+    def _living_layer(self) -> nn.Module | None:
+        return self._layer() if self._layer else None
+
+    def _read_counter(self, layer: nn.Module) -> None:
         """Each change to the count raises its version by one, so a count that lags has been set back."""
-        layer = self._layer() if self._layer else None
-        if self._lag is not None and layer is not None and (_lag_of(layer) or 0) > self._lag:
-            self._lag = None
-            self.observer.emit(StatisticsReset())
+        counter = private.batch_counter(layer)
+        if (
+            counter is not None
+            and counter.numel() == 1
+            and devices.has_values(counter)
+            and not private.is_intercepted()
+        ):
+            count = reading.read([counter])
+            self.observer.queue.later([count], self._emit_count, private.version(counter), count)
+
+    def _emit_count(self, version: int, count: Pending[list[Any]]) -> None:
+        self.observer.emit(BatchesCounted(version - int(count.value()[0][0])))
 
     def _choose(self, number: int) -> None:
         for module in self.observer.probes.get(Buffers).modules():
@@ -85,7 +101,7 @@ class Statistics(Probe):
                 return self.stay()
         self.leave()
 
-    def _count(self, layer: nn.Module, version: int, running: Running) -> None:
+    def _count(self, version: int, running: Running) -> None:
         number = running.number
         rise, passes = version - self._version, number - self._read_at
         self._version, self._read_at = version, number
@@ -100,112 +116,35 @@ class Statistics(Probe):
         if self._period and number == self._last + self._period - 1:
             self._traces += 1
             if not tracer().has_met_compiled_code:
-                self._trace = self._tracing.listeners[self] = _Trace(layer, _batches_of(running.graph))
-                tracer().on_outermost[self] = self.observer.guard(self._trace.called)
-                self.observer.schedule.request(Request("statistics", Measurement.STATISTICS, frozenset(), number))
+                self._trained_on, self._calls = _batches_of(running.graph), 0
+                tracer().on_outermost[self] = self.observer.guard(self._called)
+                self._tracing.ask(Purpose.STATISTICS, number)
 
-    def _report(self, reached: set[int]) -> None:
-        trace, layer = self._trace, self._layer() if self._layer else None
-        self.close()
-        if trace is None or layer is None:
+    def _called(self, module: nn.Module, frame: FrameType) -> None:
+        """It runs inside the trace function, where the function mode can be taken off safely."""
+        layer, recorder = self._living_layer(), self._tracing.recorder
+        if layer is None or recorder is None or recorder.is_full or (mean := _running_mean(layer)) is None:
             return
-        untrained = [call for call in trace.calls if call.node not in reached]
-        if first := next((call for call in untrained if call.read), None):
-            later = trace.calls[trace.calls.index(untrained[-1]) + 1 :]
-            is_changed = first.digest != (later[0].digest if later else trace.last_digest(bool(reached)))
-            is_used = any(not call.joined.isdisjoint(reached) for call in untrained)
-            name, self._traces = self.observer.names.of_module(layer), _MOST_TRACES
-            counts = trace.is_recomputed, all(call.is_trained_on for call in untrained), self._batches, self._period
-            self._lag = _lag_of(layer)
-            self.observer.emit(StatisticsTraced(name, first.site, first.read or NOWHERE, is_used, is_changed, *counts))
+        modes = bool(vars(layer).get("training")), vars(layer).get("momentum") is None
+        recorder.add(state := LayerState(site_of(frame), recorder.tensors.describe(mean).id, *modes))
+        recorder.fill_in(state, "digest", digest(mean))
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            tracer().drop_follower()
+        elif (given := private.call_arguments(frame)[0]) and isinstance(given[0], Tensor):
+            recorder.fill_in(state, "batch", digest(given[0]))
 
     def close(self) -> None:
-        self._trace = None
-        self._tracing.listeners.pop(self, None)
+        self._trained_on = None
         tracer().on_outermost.pop(self, None)
 
 
-def _lag_of(layer: nn.Module) -> int | None:
-    counter = private.batch_counter(layer)
-    if counter is None or counter.numel() != 1 or not devices.has_values(counter) or private.is_intercepted():
-        return None
-    return private.version(counter) - int(counter.item())
+def _running_mean(layer: nn.Module) -> Tensor | None:
+    return private.members(layer)[2].get("running_mean")
 
 
-def _batches_of(graph: Graph) -> set[Digest | None]:
-    """Of the tensors without a gradient that the pass's first operations have saved."""
+def _batches_of(graph: Graph) -> Pending[frozenset[Digest]]:
+    """Read the digests of the tensors without a gradient that the pass's first operations have saved."""
     first = sorted(graph.nodes, key=private.sequence_number)[:_MOST_SAVING]
-    return {reading.digest(x) for node in first for _, x in saved_tensors(node) if not x.requires_grad} - {None}
-
-
-@dataclass(eq=False)
-class _Call:
-    """One batch that went through the layer in train mode."""
-
-    site: Site
-    digest: Digest | None
-    """Of the running mean, just before."""
-    is_trained_on: bool
-    node: int | None
-    joined: set[int]
-    """The nodes that something made from its output went into, without a gradient of its own."""
-    read: Site | None = None
-    """Where the program read a number that comes from comparing its output with something."""
-
-
-class _Value(NamedTuple):
-    call: _Call
-    is_score: bool
-
-
-class _Trace:
-    def __init__(self, layer: nn.Module, trained_on: set[Digest | None]) -> None:
-        self._trained_on, self._is_trained_on = trained_on, False
-        self.calls: list[_Call] = []
-        self._layer = weakref.ref(layer)
-        self._site, self._digest = NOWHERE, self._now()
-        self._entries = 0
-        self.is_recomputed = False
-        self._values = Tags[_Value]()
-
-    def _mean(self) -> Tensor | None:
-        return None if (layer := self._layer()) is None else private.members(layer)[2].get("running_mean")
-
-    def _now(self) -> Digest | None:
-        return None if (mean := self._mean()) is None else reading.digest(mean)
-
-    def last_digest(self, has_trained: bool) -> Digest | None:
-        """Before the latest call, where that was for training."""
-        return self._digest if has_trained else self._now()
-
-    def called(self, module: nn.Module, frame: FrameType) -> None:
-        """It runs inside the trace function, where the function mode can be taken off safely."""
-        self._site, self._digest, self._entries = site_of(frame), self._now(), self._entries + 1
-        given = private.call_arguments(frame)[0][:1]
-        self._is_trained_on = any(isinstance(x, Tensor) and reading.digest(x) in self._trained_on for x in given)
-        state = vars(self._layer() or self)
-        self.is_recomputed |= not state.get("training") or state.get("momentum") is None
-        if self._entries > 4 * _MOST_CALLS or (self._entries > _MOST_CALLS and any(one.read for one in self.calls)):
-            tracer().drop_follower()
-
-    def follow(self, operation: Operation) -> None:
-        name, inputs, outputs = operation.name, operation.inputs, operation.outputs
-        if not operation.uses_values:
-            return
-        known, mean, node = self._values.of(inputs), self._mean(), node_of(outputs[0]) if outputs else None
-        number = None if node is None else private.sequence_number(node)
-        if name == "batch_norm" and any(x is mean for x in inputs) and getattr(self._layer(), "training", False):
-            site = self._site if self._site.line else site_of(operation.frame)
-            self.calls.append(_Call(site, self._digest, self._is_trained_on, number, set()))
-            known = [_Value(self.calls[-1], False)]
-        if not known:
-            return
-        is_compared = name.strip("_") in _COMPARISONS or name.endswith(("_loss", "_with_logits"))
-        is_score = any(value.is_score for value in known) or (is_compared and len(known) < len(inputs))
-        for value in known:
-            if number is not None:
-                value.call.joined.add(number)
-            if is_score and name in READS and inputs[0].numel() == 1:
-                value.call.read = value.call.read or site_of(operation.frame)
-        for output in outputs:
-            self._values[output] = _Value(known[0].call, is_score)
+    saved = [tensor for node in first for _, tensor in saved_tensors(node) if not tensor.requires_grad]
+    return reading.samples(saved).then(lambda found: frozenset(filter(None, map(reading.digest_of, found))))

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _MOST_CASTS = 16
 _SAMPLE = 1 << 16
-_WORTH_TELLING = 0.01
 
 
 class Underflows(Probe):
@@ -48,7 +47,7 @@ class Underflows(Probe):
             return
         sizes, places = reading.read(list(check.sizes.values())), []
         for cast in check.sizes:
-            below, others = _leaves_below([cast]), _leaves_below([one for one in check.casts if one is not cast])
+            below, others = _leaves_below([cast]), _leaves_below([other for other in check.casts if other is not cast])
             own = [x for key, x in below.items() if key not in others]
             site = self.observer.shapes.place(running.shape, running.graph.nodes.index(cast)).origin.site
             leaves = leaves_of(self.observer.registry.find_all(own or list(below.values())).tracked)
@@ -61,11 +60,11 @@ class Underflows(Probe):
         if not math.isfinite(total := sum(whole for _, whole, _ in each)):
             return
         for (site, leaves, is_alone), (lost, whole, count) in zip(places, each):
-            if lost > _WORTH_TELLING * whole:
+            if lost:
                 self.observer.emit(
                     Underflow(leaves, lost / (whole if is_alone else total), whole / count, site, backward)
                 )
-        if total and not any(lost > _WORTH_TELLING * whole for lost, whole, _ in each):
+        if total and not any(lost for lost, _, _ in each):
             self.observer.emit(Underflow((), 0.0, 0.0, NOWHERE, backward))
 
     def close(self) -> None:

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 from gradwatch.model import events as ev
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
-from gradwatch.observe import private, reading
+from gradwatch.model.trace import Purpose
+from gradwatch.observe import private
 from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.recorder import digest
 from gradwatch.observe.tracking.leaves import Tracked
 from gradwatch.observe.tracking.running import Running
 
@@ -18,18 +21,19 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_LEAVES = 256
+Digested = Pending[ev.Digest | None]
 
 
 class Writes(Probe):
-    triggers = (Measurement.WRITES,)
+    triggers = (Measurement.FORWARD_TRACE,)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._watched: list[Tracked] = []
         self._refs: list[private.Ref] = []
         self._versions: list[int] = []
-        self._writes: dict[tuple[Tracked, ev.Digest | None], Site] = {}
-        """By the leaf, and the digest of the value that it was given."""
+        self._writes: dict[tuple[Tracked, Site], list[Digested]] = {}
+        """By the leaf and the line: the digests of the first and the latest value that it was given there."""
 
     def before_backward(self, running: Running) -> None:
         self._report()
@@ -48,12 +52,12 @@ class Writes(Probe):
         tracer().on_line.pop(self, None)
 
     def _listen(self) -> None:
-        wanted: frozenset[Leaf] = self.observer.schedule.wanted.get(Measurement.WRITES, frozenset())
+        wanted = self.observer.tracing.wanted().get(Purpose.WRITES)
         if not wanted:
             self.finish()
             return self.leave()
         living = self.observer.registry.living(
-            one for one in self.observer.registry.leaves.values() if one.leaf in wanted
+            tracked for tracked in self.observer.registry.leaves.values() if tracked.leaf in wanted
         )
         self._watched, self._versions = living.tracked[:_MOST_LEAVES], private.versions(living.tensors[:_MOST_LEAVES])
         self._refs = [tracked.ref for tracked in self._watched]
@@ -69,14 +73,26 @@ class Writes(Probe):
             return
         for tracked, tensor, old, new in zip(self._watched, tensors, before, self._versions):
             # A write through `.data` raises no version of the leaf's.
-            is_aliased = tracked.is_replaced or any(private.version(one) != first for one, first in tracked.counters)
+            is_aliased = tracked.is_replaced or any(
+                private.version(alias) != first for alias, first in tracked.counters
+            )
             if old != new or (tracked in touched and is_aliased):
-                self._writes.setdefault((tracked, reading.digest(tensor)), tracer().latest_site())
+                self._writes.setdefault((tracked, tracer().latest_site()), [])[1:] = [digest(tensor)]
 
     def _report(self) -> None:
         writes, self._writes = self._writes, {}
-        for (tracked, digest), site in writes.items():
+        by_leaf: dict[Tracked, list[tuple[Site, Digested]]] = {}
+        for (tracked, site), digests in writes.items():
+            by_leaf.setdefault(tracked, []).extend((site, written) for written in digests)
+        for tracked, lines in by_leaf.items():
             if (tensor := tracked.ref.tensor()) is not None:
-                is_reset = digest is not None and digest == tracked.leaf.first_digest
-                if is_reset or digest == reading.digest(tensor):
-                    self.observer.emit(ev.Overwritten(tracked.leaf, site, is_reset))
+                needs = [*(written for _, written in lines), now := digest(tensor)]
+                self.observer.queue.later(needs, self._emit, tracked.leaf, lines, now)
+
+    def _emit(self, leaf: Leaf, lines: list[tuple[Site, Digested]], now: Digested) -> None:
+        """Name the first line that gave the leaf its present value, and the first that gave it its first."""
+        firsts = {written.value(): site for site, written in reversed(lines)}
+        for value, site in reversed(firsts.items()):
+            is_reset = value is not None and value == leaf.first_digest
+            if is_reset or value == now.value():
+                self.observer.emit(ev.Overwritten(leaf, site, is_reset))

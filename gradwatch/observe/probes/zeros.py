@@ -1,4 +1,4 @@
-"""Tests the gradients of a sampled pass for being all zeros or missing, and on request finds out why."""
+"""Tests the gradients of a sampled pass for being all zeros or missing, and on request every node's."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from itertools import compress
 from typing import TYPE_CHECKING
 
 from gradwatch.model import events as ev
-from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Leaf, Leaves
+from gradwatch.model.subjects import Leaves
+from gradwatch.model.trace import Purpose
 from gradwatch.observe import private, reading
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Probe, Trigger
-from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.reading import Pending
+from gradwatch.observe.tracing.shapes import Shape
 from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
 from gradwatch.observe.tracking.leaves import Group, leaves_of
 from gradwatch.observe.tracking.running import Running
@@ -29,14 +29,17 @@ class Zeros(Probe):
         self._checks: dict[Running, ZeroCheck] = {}
 
     def before_backward(self, running: Running) -> None:
-        asked = self.observer.schedule.wanted.get(Measurement.ZEROS)
+        asked = self.observer.tracing.wanted().get(Purpose.ZEROS)
         can_hook = running.graph.roots and not private.is_autograd_compiled()  # the compiler would trace our hooks
         if asked and can_hook and not asked.isdisjoint(leaves_of(running.group.tracked)):
-            self._checks[running] = ZeroCheck(running.graph, self.observer.probes.get(Tracing).computed_zeros)
+            tracing = self.observer.tracing
+            self._checks[running] = ZeroCheck(
+                running.graph, tracing.leaf_of, tracing.recorder.tensors if tracing.recorder else None
+            )
 
     def grads_added(self, running: Running, group: Group) -> None:
         if running.reached is None:  # in mid-pass, where the gradient may be gone by the end
-            self._test(group, {})
+            self._test(group)
 
     def after_backward(self, running: Running) -> None:
         observer, reached = self.observer, running.reached
@@ -45,8 +48,9 @@ class Zeros(Probe):
         if reached is None or not observer.schedule.sampled:
             return
         if reached.tracked:
-            causes = check.causes(observer.shapes) if check else ()
-            self._test(reached, {one.leaf: why for x, why in causes if (one := observer.registry.find(x))})
+            if check:
+                observer.queue.later(check.read(), self._emit_check, check, running.shape)
+            self._test(reached)
         is_short = running.waiting is None and len(reached.tracked) < len(running.group.tracked)
         if is_short and not (running.has_failed or running.call.is_limited):
             unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
@@ -56,9 +60,12 @@ class Zeros(Probe):
     def close(self) -> None:
         self._checks.clear()
 
-    def _test(self, group: Group, zeroed_by: dict[Leaf, ev.Zeroing]) -> None:
-        are_zero = reading.are_zero(list(map(get_grad, group.tensors)))  # type: ignore[arg-type]
-        self.observer.queue.later([are_zero], self._emit, leaves_of(group.tracked), are_zero, zeroed_by)
+    def _emit_check(self, check: ZeroCheck, shape: Shape) -> None:
+        self.observer.emit(check.result(self.observer.shapes, shape))
 
-    def _emit(self, leaves: Leaves, are_zero: Pending[list[bool]], zeroed_by: dict[Leaf, ev.Zeroing]) -> None:
-        self.observer.emit(ev.GradsChecked(leaves, frozenset(compress(leaves, are_zero.value())), zeroed_by))
+    def _test(self, group: Group) -> None:
+        are_zero = reading.are_zero(list(map(get_grad, group.tensors)))  # type: ignore[arg-type]
+        self.observer.queue.later([are_zero], self._emit, leaves_of(group.tracked), are_zero)
+
+    def _emit(self, leaves: Leaves, are_zero: Pending[list[bool]]) -> None:
+        self.observer.emit(ev.GradsChecked(leaves, frozenset(compress(leaves, are_zero.value()))))

@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradwatch.model.errors import UsageError
-from gradwatch.model.subjects import Cause, Leaf, Origin, Reason
+from gradwatch.model.subjects import NOWHERE, Cause, Leaf, Origin, Reason
+from gradwatch.model.trace import Purpose, Record, Value
+from gradwatch.model.zeros import ZerosChecked
 from gradwatch.observe import private, reading
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.sites import stack
-from gradwatch.observe.probes.tracing import origin_of
 from gradwatch.observe.questions.gradients import gradients, has_hidden_leaves, on_the_side
 from gradwatch.observe.questions.restoring import restoring_state
-from gradwatch.observe.tracing.forward import ForwardTrace, Taint
+from gradwatch.observe.tracing.forward import RecordingMode
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracing.shapes import Shapes
+from gradwatch.observe.tracing.recorder import MOST_RECORDS, Recorder
+from gradwatch.observe.tracing.shapes import Shapes, shape_of
 from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
 from gradwatch.observe.tracking import nonfinite
 
-_ASKED, _OTHERS = 1, 2
-"""The bits by which the trace tells what a result was computed from."""
+_ASKED = Leaf("the tensor that is asked about")
 
 
-class _Trace(ForwardTrace):
-    """Follows one tensor, and all the others that require a gradient as if they were one."""
+class Unexplained(NamedTuple):
+    """The measurements from which a cause has still to be worked out."""
 
-    def taint_of(self, tensor: Tensor) -> Taint:
-        live, cuts = super().taint_of(tensor)
-        return live or _OTHERS * tensor.requires_grad, cuts
+    leaf: Leaf
+    """It stands for the tensor."""
+    zeros: ZerosChecked | None = None
+    """Where its gradient is all zeros."""
+    operations: Sequence[Record] = ()
+    loss: Value | None = None
+    """Where the loss's graph does not lead to it."""
+    has_hidden_leaves: bool = False
 
 
 def name_of(tensor: object, frame: FrameType) -> str:
@@ -68,7 +75,7 @@ def _reason(grad: Tensor) -> Reason:
     return "nonfinite" if reading.is_nonfinite(grad) else "zero" if reading.is_zero(grad) else "reached"
 
 
-def cause_of(given: object, loss: object, frame: FrameType) -> Cause:
+def cause_of(given: object, loss: object, frame: FrameType) -> Cause | Unexplained:
     tensor = _checked(given)
     if not isinstance(loss, Tensor) and not callable(loss):
         raise UsageError(f"`loss` is a tensor, or a function of no arguments that gives one, not {type(loss).__name__}")
@@ -80,7 +87,7 @@ def cause_of(given: object, loss: object, frame: FrameType) -> Cause:
         return _cause(tensor, *_traced(tensor, loss, frame))
 
 
-def _cause(tensor: Tensor, loss: object, trace: ForwardTrace | None) -> Cause:
+def _cause(tensor: Tensor, loss: object, trace: Recorder | None) -> Cause | Unexplained:
     if not isinstance(loss, Tensor):
         raise UsageError(f"the function given as `loss` must return a tensor, not {type(loss).__name__}")
     graph = Graph([loss])
@@ -90,21 +97,18 @@ def _cause(tensor: Tensor, loss: object, trace: ForwardTrace | None) -> Cause:
         if has_hidden_leaves(graph):
             raise UsageError("a reentrant checkpoint hides part of this graph: give `loss` as a function")
         return Cause("unused" if loss.requires_grad else "cut")
-    live, reaching = trace.taint_of(loss)
-    if live & _ASKED and has_hidden_leaves(graph):
-        return Cause("reached")
-    # A number or an array carries no trace, so it may or may not be what the loss was computed from.
-    cuts = [cut for cut in trace.cuts.values() if cut.leaves & _ASKED]
-    suspects = [cut for cut in cuts if cut in reaching or (cut.escape and cut.operation != "no_grad")]
-    if cut := max(suspects, key=lambda cut: (cut in reaching, cut.order), default=None):
-        return Cause("cut", origin_of(cut)._replace(is_inferred=cut not in reaching))
-    return Cause("unused", is_used=bool(trace.used & _ASKED or cuts))
+    return Unexplained(_ASKED, None, trace.records, trace.tensors.describe(loss), has_hidden_leaves(graph))
 
 
-def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) -> tuple[object, ForwardTrace]:
+def _leaf_for(tensor: Tensor) -> Callable[[Tensor], Leaf | None]:
+    return lambda other: _ASKED if other is tensor else None
+
+
+def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) -> tuple[object, Recorder]:
     failures: list[Exception] = []
-    trace = _Trace({id(tensor): Leaf("")}, lambda node: None, failures.append)
-    trace.needs_tracer = False  # this loss trains nothing, so a mode may change its last bits
+    recorder = Recorder(_leaf_for(tensor), lambda node: None)
+    recorder.serve([Purpose.CUTS])
+    trace = RecordingMode(recorder, failures.append, needs_tracer=False)  # this loss trains nothing
     lines = tracer()
     was_on = lines.is_listening
     if not was_on:
@@ -119,12 +123,14 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
             lines.stop()
     if failures:
         raise failures[0]
-    return loss, trace
+    if recorder.is_full:
+        raise UsageError(f"the function given as `loss` is too long to trace: it has over {MOST_RECORDS:,} operations")
+    return loss, recorder
 
 
-def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause:
+def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained:
     try:
-        with on_the_side(graph), closing(ZeroCheck(graph, None)) as zeros:
+        with on_the_side(graph), closing(ZeroCheck(graph, _leaf_for(tensor))) as zeros:
             [grad] = gradients(loss, [tensor])
             others = gradients(loss, graph.leaves) if grad is None else ()
     except RuntimeError:  # `backward()` has freed what the graph saved, and has left the answer in `.grad`
@@ -136,8 +142,8 @@ def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause:
         return Cause("nonfinite", _nonfinite_origin(tensor, loss, graph))
     if not reading.is_zero(grad):
         return Cause("reached")
-    origins = [zeroing.origin for leaf, zeroing in zeros.causes(Shapes()) if leaf is tensor]
-    return Cause("zero", origins[-1] if origins else None)
+    zeros.read()
+    return Unexplained(_ASKED, zeros.result(Shapes(), shape_of(NOWHERE, graph)))
 
 
 def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | None:

@@ -32,7 +32,6 @@ _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
 """A site's lines are traced for its first few new graphs, and for one more in so many passes."""
 _LONGEST_TRACE = 16
-_NEED_VALUES = (Measurement.VALUES, Measurement.ZEROS)
 
 
 @dataclass(eq=False, slots=True)
@@ -89,12 +88,22 @@ class Schedule:
         self._requests[request.owner, request.measurement, request.purpose] = request
         self._collect()
 
-    def refuse(self, measurements: Collection[Measurement]) -> None:
-        """These cannot run."""
+    def refuse(self, measurement: Measurement, purposes: Collection[str]) -> None:
+        """Drop the requests for a measurement that cannot run for these purposes."""
         self._requests = {
-            key: request for key, request in self._requests.items() if request.measurement not in measurements
+            key: request
+            for key, request in self._requests.items()
+            if request.measurement is not measurement or request.purpose not in purposes
         }
         self._collect()
+
+    def purposes_of(self, measurement: Measurement) -> dict[str, frozenset[Leaf]]:
+        """Give the purposes of the granted requests for a measurement, each with the leaves that it is about."""
+        purposes: dict[str, frozenset[Leaf]] = {}
+        for request in self._requests.values():
+            if request.measurement is measurement:
+                purposes[request.purpose] = request.leaves.union(purposes.get(request.purpose, ()))
+        return purposes
 
     def begin_pass(self, due: Due, number: int, updates: int, cost: int) -> None:
         """`cost` is that of sampling one step, counted in small leaves. It matters only at a new site."""
@@ -119,7 +128,7 @@ class Schedule:
         if self._requests:
             self._collect()
             self._granted.update({owner for owner, *_ in self._requests})
-            if any(measurement in self.wanted for measurement in _NEED_VALUES):
+            if Measurement.VALUES in self.wanted:
                 self._sample(1, updates)
         if self.is_thorough or (updates < self._until_update and number <= self._until_pass):
             if not self.sampled:

@@ -20,6 +20,7 @@ class Kind(enum.Enum):
     IMPORT = enum.auto()
     OVERRIDABLE = enum.auto()
     CHANGES_MODES = enum.auto()
+    OTHER_TRACER = enum.auto()
     COMPILED = enum.auto()
 
 
@@ -37,9 +38,9 @@ def classify(code: CodeType) -> tuple[Kind, CodeType]:
         kind = Kind.COMPILED
     elif who is Author.TORCH and code.co_name.startswith("is_") and code.co_filename.startswith(_OTHER_TRACERS):
         pass  # only a question, such as `torch.jit.is_tracing`
-    elif who is not Author.SYSTEM and (
-        private.changes_function_modes(code) or code.co_filename.startswith(_OTHER_TRACERS)
-    ):
+    elif code.co_filename.startswith(_OTHER_TRACERS):
+        kind = Kind.OTHER_TRACER
+    elif who is not Author.SYSTEM and private.changes_function_modes(code):
         kind = Kind.CHANGES_MODES
     elif who is not Author.SYSTEM and private.asks_for_torch_function(code):
         kind = Kind.OVERRIDABLE

@@ -15,7 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from torch import nn
 
@@ -26,7 +26,6 @@ from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import next_sequence_number
 from gradwatch.observe.tracing.code_kinds import KNOWN, Kind, classify
-from gradwatch.observe.tracing.tags import Follower
 
 _T = TypeVar("_T")
 _IDLE_EVENTS = 60_000
@@ -38,6 +37,14 @@ _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
 """It takes any arguments and gives `None`, without running Python."""
 CAN_TRACE = isinstance(_settrace, types.BuiltinFunctionType)
 """False under a debugger that has put its own function there, and objects to its use."""
+
+
+class Follower(Protocol):
+    """A torch function mode that the tracer keeps out of sight of Python code."""
+
+    def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
+
+    def abandon(self) -> None: ...
 
 
 class Span(NamedTuple):
@@ -66,8 +73,10 @@ class Tracer:
         """By their owners: functions that hear of each such call. They may stop the trace."""
         self.on_line: dict[object, Callable[[FrameType, str, object], None]] = {}
         """By their owners: functions that hear of the end of each line, with the trace event that follows it."""
-        self.on_module: Callable[[bool], None] | None = None
-        """It hears of each call of a module, and with `True` of its return."""
+        self.on_module: Callable[[bool, bool], None] | None = None
+        """It hears of each call of a module and of its return: whether it is the outermost, and whether it returns."""
+        self.mode_changes = 0
+        """How often the program has changed the stack of function modes, and so has put an end to a follower."""
         self.follower: Follower | None = None
         self._thread = threading.get_ident()
         self._starts: list[int] = []
@@ -149,8 +158,7 @@ class Tracer:
         """Gives `False` where the program has a torch function mode of its own."""
         if not private.HAS_FUNCTION_MODES:
             return False
-        modes = map(private.function_mode_at, range(private.function_mode_count()))
-        if not self.is_on or self.follower or not all(map(private.is_default_device_mode, modes)):
+        if not self.is_on or self.follower or _has_other_modes():
             return False
         self.follower = follower
         private.push_function_mode(follower)
@@ -241,7 +249,7 @@ class Tracer:
             self.flush()
             self._modules.append(weakref.ref(frame.f_locals["self"]))
             if self.on_module:
-                self.on_module(False)
+                self.on_module(len(self._modules) == 1, False)
             if len(self._modules) == 1:
                 self.outermost.append(self._modules[0])
                 for notice in list(self.on_outermost.values()):
@@ -253,7 +261,9 @@ class Tracer:
             if kind is Kind.COMPILED:
                 self.has_met_compiled_code = True
                 self.stop()
-            elif kind is Kind.CHANGES_MODES:
+            elif kind is Kind.OTHER_TRACER or (kind is Kind.CHANGES_MODES and not self._hidden):
+                # While the follower is off the stack, a default device's mode comes and goes round each call.
+                self.mode_changes += self.follower is not None
                 self.drop_follower()
             return self._pause_for_import() if kind is Kind.IMPORT and not self.follower else None
         frame.f_trace_lines = False
@@ -266,15 +276,24 @@ class Tracer:
         try:
             if self._hidden and self._hidden[0] is frame and self.follower:
                 (_, arguments), self._hidden = self._hidden, None
-                private.push_function_mode(self.follower)
-                self.follower.follow_call(frame, arguments, result)
+                self._put_follower_back(self.follower, frame, arguments, result)
             elif frame.f_code is private.MODULE_CALL and self._modules:
                 self.flush()
                 self._modules.pop()
                 if self.on_module:
-                    self.on_module(True)
+                    self.on_module(not self._modules, True)
         except own_failure() as error:
             self._fail(error)
+
+    def _put_follower_back(
+        self, follower: Follower, frame: FrameType, arguments: dict[str, Any], result: object
+    ) -> None:
+        if _has_other_modes():
+            follower.abandon()
+            self.follower = None
+        else:
+            private.push_function_mode(follower)
+            follower.follow_call(frame, arguments, result)
 
     def _fail(self, error: Exception) -> None:
         self.stop()
@@ -307,6 +326,12 @@ class Tracer:
         except BaseException:
             self.stop()
             raise
+
+
+def _has_other_modes() -> bool:
+    """Has the program a function mode of its own, other than that of a default device?"""
+    count = private.function_mode_count()
+    return count > 0 and not all(map(private.is_default_device_mode, map(private.function_mode_at, range(count))))
 
 
 def is_tracing(function: object) -> bool:

@@ -1,133 +1,110 @@
-"""Finds the operation that turns a leaf's gradient into zeros, or withholds it."""
+"""Measures where a backward pass turns gradient into zeros, and finds a custom `backward` that withholds it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
 
-from gradwatch.model.events import Zeroing
-from gradwatch.model.subjects import Origin, Site
-from gradwatch.observe import private, reading, values
+from gradwatch.model.subjects import Leaf, Origin, Site
+from gradwatch.model.trace import TensorId
+from gradwatch.model.zeros import PRODUCTS, CheckedNode, ZerosChecked
+from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
-from gradwatch.observe.naming.sites import Author, author, site_of
+from gradwatch.observe.naming.sites import Author, author
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.tracing.shapes import Shapes
-from gradwatch.observe.tracing.tags import Operation, Tags
+from gradwatch.observe.reading import Pending, Reduced
+from gradwatch.observe.tracing.recorder import are_all_zeros, holds_integers
+from gradwatch.observe.tracing.shapes import Shape, Shapes
+from gradwatch.observe.tracing.tensor_ids import TensorIds
 
 _MOST_HOOKS = 20_000
-_PRODUCTS = frozenset({"Linear", "Bmm", "Mv", "Convolution", "Recurrent"})
-
-
-class ComputedZeros:
-    """In a traced forward pass: the tensors without a graph that came out all zeros, from values that were not."""
-
-    def __init__(self) -> None:
-        self._found = Tags[Site]()
-        self._nonzero = Tags[bool]()
-
-    def site_of(self, tensor: Tensor) -> Site | None:
-        return self._found.get(private.base(tensor))
-
-    def follow(self, operation: Operation) -> None:
-        name, inputs = operation.name, operation.inputs
-        if not operation.uses_values or not inputs or name in ("zero_", "fill_"):
-            return
-        for output in inputs[:1] if name == "__setitem__" else operation.outputs:
-            if output.requires_grad:
-                continue
-            base = private.base(output)
-            if not _is_all_zeros(output):
-                self._nonzero[base] = True
-                continue
-            site = next(filter(None, map(self.site_of, inputs)), None)
-            if site or (output is inputs[0] and self._nonzero.get(base)) or not _is_all_zeros(inputs[0]):
-                self._found[base] = site or site_of(operation.frame)
-
-
-def _is_all_zeros(tensor: Tensor) -> bool:
-    is_integer = values.is_ordinary(tensor) and not (tensor.is_floating_point() or tensor.is_complex())
-    return reading.is_zero(tensor.float() if is_integer and not tensor.is_quantized else tensor)
+_MOST_PEERS = 64
 
 
 class ZeroCheck:
-    """Looks at what every node makes, for the length of one pass."""
+    """Looks at what every node is given and makes, for the length of one pass. Its hooks never wait for a device."""
 
-    def __init__(self, graph: Graph, computed: ComputedZeros | None) -> None:
-        self._zeroed: list[tuple[Node, Node]] = []
-        """Each node that was given a gradient and passed on zeros, with the child that got them."""
-        self._dead_relus: set[Node] = set()
-        self._zero_inputs: dict[Node, Site | None] = {}
-        """Products with an operand of zeros that has no graph, each with the line that computed it, if one did."""
-        for node in graph.nodes:
-            operation = operation_of(type(node))
-            if not private.CAN_SEE_SAVED_HOOKS:
-                if operation in _PRODUCTS and len(children(node)) < len(node.next_functions):
-                    self._zero_inputs[node] = None
-                continue
-            for _, tensor in saved_tensors(node) if operation == "Relu" or operation in _PRODUCTS else ():
-                if operation == "Relu":
-                    if reading.is_zero(tensor) and not any(map(_is_masked_out, children(node))):
-                        self._dead_relus.add(node)
-                elif not tensor.requires_grad and reading.is_zero(tensor):
-                    self._zero_inputs[node] = self._zero_inputs.get(node) or (
-                        computed.site_of(tensor) if computed else None
-                    )
+    def __init__(self, graph: Graph, leaf_of: Callable[[Tensor], Leaf | None], traced: TensorIds | None = None) -> None:
+        places = {node: place for place, node in enumerate(graph.nodes)}
+        self._nodes = [_describe(node, places, leaf_of) for node in graph.nodes]
+        self._edges = [[places.get(child) for child, _ in node.next_functions] for node in graph.nodes]
+        self._sizes: list[tuple[int, int, list[int], Reduced]] = []
+        """For each node that has run: how many gradients it was given, the children that got one, and all the peaks."""
+        self._peaks: list[Pending[list[Any]]] = []
+        self._saved: list[tuple[int, TensorId | None]] = []
+        self._unseen: list[int] = []
+        """The products whose constant operand cannot be looked at, and may be zeros."""
+        self._saved_are_zero = are_all_zeros(list(self._saved_operands(graph, traced)))
         # A compiled region is one node, which does not tell a mask from a flat function.
         inner = (n for n in graph.nodes if type(n) is not AccumulateGrad and type(n).__name__ != private.COMPILED_NODE)
-        self.hooks = NodeHooks(((node, node) for node in islice(inner, _MOST_HOOKS)), self._check)
+        self._hooks = NodeHooks(((places[node], node) for node in islice(inner, _MOST_HOOKS)), self._measure)
+
+    def _saved_operands(self, graph: Graph, traced: TensorIds | None) -> Iterator[Tensor]:
+        """Give the saved tensors whose being all zeros could explain a zero gradient, and note whose they are."""
+        relus = [node for node in self._nodes if node.operation == "Relu"]
+        before_relus = {child for relu in relus for child in relu.children}
+        for place, (node, plain) in enumerate(zip(graph.nodes, self._nodes)):
+            is_mask = place in before_relus and plain.operation in ("Mul", "MaskedFill")
+            if not private.CAN_SEE_SAVED_HOOKS:
+                if plain.operation in PRODUCTS and None in self._edges[place]:
+                    self._unseen.append(place)
+            elif is_mask or plain.operation == "Relu" or plain.operation in PRODUCTS:
+                for _, tensor in saved_tensors(node):
+                    is_filled = plain.operation == "MaskedFill"
+                    if plain.operation == "Relu" or (holds_integers(tensor) if is_filled else not tensor.requires_grad):
+                        known = traced and traced.find(private.base(tensor))
+                        self._saved.append((place, known.id if known else None))
+                        yield tensor.logical_not() if is_filled else tensor
+
+    def _measure(self, place: int, made: Grads, given: Grads) -> None:
+        inflow = [grad for grad in given if grad is not None]
+        edges = [
+            (child, grad) for child, grad in zip(self._edges[place], made) if child is not None and grad is not None
+        ]
+        sizes = Reduced([*inflow, *(grad for _, grad in edges)])
+        self._sizes.append((place, len(inflow), [child for child, _ in edges], sizes))
 
     def close(self) -> None:
-        self.hooks.remove()
+        self._hooks.remove()
 
-    def causes(self, shapes: Shapes) -> Iterator[tuple[Tensor, Zeroing]]:
-        """For each leaf that got zeros. A later one for the same leaf is the better."""
-        for is_choice in (True, False):
-            seen: set[Node] = set()
-            for cause, first in self._zeroed:
-                if _is_constant_factor(cause) == is_choice and first not in seen:
-                    zeroing = self._explain(cause, first, shapes)
-                    for node in _below(first, seen):
-                        if type(node) is AccumulateGrad:
-                            yield node.variable, zeroing._replace(is_direct=node is first)
+    def read(self) -> list[Pending[Any]]:
+        """Once the pass is over, send for the numbers that `result` needs."""
+        self._peaks = [sizes.read() for *_, sizes in self._sizes]
+        return [self._saved_are_zero, *self._peaks]
 
-    def _explain(self, cause: Node, first: Node, shapes: Shapes) -> Zeroing:
-        origin = shapes.origin(cause)
-        if cause in self._zero_inputs:
-            site = self._zero_inputs[cause]
-            return Zeroing(Origin("", site), "computed input") if site else Zeroing(origin, "constant input")
-        if _is_constant_factor(cause):
-            return Zeroing(origin, "factor")
-        may_be_dead = self._dead_relus and (origin.operation in _PRODUCTS or cause in self._dead_relus)
-        if dead := may_be_dead and self._dead_relus.intersection(_below(cause, set())):
-            earliest = shapes.origin(min(dead, key=private.sequence_number))
-            return Zeroing(earliest, "flat" if cause in dead else "dead input")
-        return Zeroing(origin, "flat")
-
-    def _check(self, node: Node, made: Grads, given: Grads) -> None:
-        if not any(grad is not None and reading.peak(grad) for grad in given):
-            return
-        edges = [(child, grad) for (child, _), grad in zip(node.next_functions, made) if child is not None]
-        zeroed = [child for child, grad in edges if grad is not None and reading.peak(grad) == 0]
-        # Terms that cancel in a bias leave the node's other gradients standing.
-        self._zeroed += ((node, child) for child in zeroed if not _is_bias(child) or len(zeroed) == len(edges))
+    def result(self, shapes: Shapes, shape: Shape) -> ZerosChecked:
+        zeroed: dict[int, tuple[int, ...]] = {}
+        for (place, count, fed, _), pending in zip(self._sizes, self._peaks):
+            if any((peaks := pending.value())[:count]):
+                zeroed[place] = tuple(child for child, peak in zip(fed, peaks[count:]) if peak == 0)
+        results, masks = set(), set()
+        operands: dict[int, tuple[TensorId, ...]] = dict.fromkeys(self._unseen, ())
+        for (place, tensor), is_zero in zip(self._saved, self._saved_are_zero.value()):
+            if is_zero and self._nodes[place].operation == "Relu":
+                results.add(place)
+            elif is_zero and self._nodes[place].operation in PRODUCTS:
+                operands[place] = (*operands.get(place, ()), *filter(None, [tensor]))
+            elif is_zero:
+                masks.add(place)
+        causes = [place for place, children_of_zeros in zeroed.items() if children_of_zeros]
+        operations = {self._nodes[place].operation for place in causes}
+        peers = (place for place in zeroed if self._nodes[place].operation in operations)
+        located = {*causes, *results, *(islice(peers, _MOST_PEERS) if shapes.twin(shape) else ())}
+        origins = {place: shapes.place(shape, place).origin for place in located}
+        return ZerosChecked(self._nodes, zeroed, frozenset(results), operands, frozenset(masks), origins)
 
 
-def _is_bias(node: Node) -> bool:
-    return type(node) is AccumulateGrad and node.variable.ndim < 2
-
-
-def _is_constant_factor(node: Node) -> bool:
-    return operation_of(type(node)) == "Mul" and len(children(node)) == 1
-
-
-def _is_masked_out(node: Node) -> bool:
-    """Is its result multiplied by a mask of zeros, or filled in by one?"""
-    if _is_constant_factor(node):
-        return any(not tensor.requires_grad and _is_all_zeros(tensor) for _, tensor in saved_tensors(node))
-    return operation_of(type(node)) == "MaskedFill" and all(bool(mask.all()) for _, mask in saved_tensors(node))
+def _describe(node: Node, places: dict[Node, int], leaf_of: Callable[[Tensor], Leaf | None]) -> CheckedNode:
+    plain = CheckedNode(
+        operation_of(type(node)), private.sequence_number(node), tuple(map(places.__getitem__, children(node)))
+    )
+    if type(node) is AccumulateGrad:
+        return plain._replace(leaf=leaf_of(node.variable), is_vector=node.variable.ndim < 2)
+    return plain
 
 
 def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
@@ -146,7 +123,7 @@ def withheld(graph: Graph, unreached: Collection[int], shapes: Shapes) -> Iterat
     for node in graph.nodes:
         code = private.backward_code(node)
         for child in children(node) if code and author(code.co_filename) is not Author.TORCH else ():
-            leaves = [one.variable for one in _below(child, seen) if type(one) is AccumulateGrad]
+            leaves = [below.variable for below in _below(child, seen) if type(below) is AccumulateGrad]
             if code and (lost := [leaf for leaf in leaves if id(leaf) in unreached]):
                 if len(lost) < len(leaves):  # some other node below this one is at fault
                     seen.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+from itertools import takewhile
 from types import CodeType, FrameType
 
 from gradwatch.observe.naming.sites import Author, author
@@ -17,14 +18,17 @@ _CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 _REPAIRS = ("nan_to_num", "where", "isfinite", "isnan", "sign", "clamp", "clip")
 _NOT_VARIABLES = ("ATTR", "METH", "CONS")
 _STORES = ("STORE_FAST", "STORE_NAME")
+_NAMES = ("grad", "_grad")
+_TYPE_TESTS = ("is_tensor", "isinstance", "type")
 _LOOKAHEAD = 40
+_LONGEST_ARGUMENT = 12
 
 
 class Access(enum.Enum):
     USE = enum.auto()
     BY_TORCH = enum.auto()
     GLANCE = enum.auto()
-    """A test against `None`, or a read of its shape."""
+    """A test against `None` or of its type, or a read of its shape."""
     ZERO = enum.auto()
     WRITE = enum.auto()
     MODIFY = enum.auto()
@@ -97,23 +101,55 @@ def _classify(code: CodeType, offset: int) -> Access:
         return Access.BY_TORCH
     instructions = _instructions(code)
     here = max(index for index, op in enumerate(instructions) if op.offset <= offset or not index)
-    if instructions[here].argval not in ("grad", "_grad"):
-        return Access.USE  # fetched through getattr
-    if instructions[here - 1].opname in ("COPY", "DUP_TOP"):
+    if instructions[here].opname != "LOAD_ATTR" and (call := _fetch_by_name(instructions, offset)):
+        here, function = call
+        if function == "hasattr":
+            return Access.GLANCE
+    elif instructions[here].argval not in _NAMES:
+        return Access.USE  # fetched by compiled code, such as `attrgetter`
+    elif instructions[here - 1].opname in ("COPY", "DUP_TOP"):
         return Access.MODIFY  # `p.grad *= …`
     following = instructions[here + 1 : here + _LOOKAHEAD]
     is_copied = following[0].opname in ("COPY", "DUP_TOP")  # `(g := p.grad)`
     if not (store := following[is_copied]).opname.startswith(_STORES):
-        return _use(following)
+        return _use_after(instructions, here)
     name = store.argval if type(store.argval) is str else store.argval[0]
     places = [at for at, op in enumerate(instructions) if _is_load(op)]
     places = [at for at in places if name in (instructions[at].argval, *_last(instructions[at].argval))]
-    uses = {_use(instructions[at + 1 : at + _LOOKAHEAD]) for at in places} | (
-        {_use(following[2:])} if is_copied else set()
-    )
+    uses = {_use_after(instructions, at) for at in places} | ({_use(following[2:])} if is_copied else set())
     if not uses or len(places) < count_loads(code, name) or not uses <= {Access.GLANCE, Access.ZERO}:
         return Access.USE
     return Access.ZERO_GRAD if Access.ZERO in uses else Access.GLANCE
+
+
+def _is_operand(op: dis.Instruction) -> bool:
+    """Is it part of a plain expression, such as `self.layers[0].weight`?"""
+    return op.opname.startswith("LOAD_") or op.opname == "BINARY_SUBSCR" or op.argrepr == "[]"
+
+
+def _callee(instructions: list[dis.Instruction], last: int, names: tuple[str, ...]) -> str | None:
+    """Give the one of these functions whose plain arguments run up to the instruction `last`, if there is one."""
+    before = takewhile(_is_operand, reversed(instructions[max(last - _LONGEST_ARGUMENT, 0) : last + 1]))
+    return next((op.argval for op in before if op.argval in names and op.opname != "LOAD_CONST"), None)
+
+
+def _fetch_by_name(instructions: list[dis.Instruction], offset: int) -> tuple[int, str] | None:
+    """Give the place of a running `getattr(p, "grad", …)` or `hasattr(p, "grad")`, and which of the two it is."""
+    call = next((at for at, op in enumerate(instructions) if op.offset >= offset), 0)
+    is_named = _is_call(instructions[call]) and any(op.argval in _NAMES for op in instructions[call - 2 : call])
+    function = _callee(instructions, call - 1, ("getattr", "hasattr")) if is_named else None
+    return (call, function) if function else None
+
+
+def _use_after(instructions: list[dis.Instruction], at: int) -> Access:
+    """Tell what becomes of the value that the instruction at this place leaves on the stack."""
+    following = instructions[at + 1 : at + _LOOKAHEAD]
+    function = _callee(instructions, at, _TYPE_TESTS)
+    arguments = len(list(takewhile(_is_operand, following)))
+    is_whole_argument = _is_load(following[0]) if function == "isinstance" else not arguments
+    if function and is_whole_argument and arguments < len(following) and _is_call(following[arguments]):
+        return Access.GLANCE
+    return _use(following)
 
 
 def _last(argument: object) -> tuple[object, ...]:

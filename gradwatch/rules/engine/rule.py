@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from gradwatch.ledger.view import LedgerView
+from gradwatch.model.events import Event
 from gradwatch.model.fixes import Fix
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Site
@@ -75,6 +76,9 @@ class Outbox(Protocol):
     """Set it to have the drafts reviewed at once."""
 
     def request(self, request: Request) -> None: ...
+
+    def record(self, event: Event) -> None:
+        """Tell the ledger and the other rules what an analysis has found."""
 
     def keep_history(self, leaves: Iterable[Leaf]) -> None:
         """Keep the marks round this moment on the leaves' timelines."""

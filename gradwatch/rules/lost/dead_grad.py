@@ -11,11 +11,14 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import NOWHERE, Leaf
+from gradwatch.model.subjects import NOWHERE, Leaf, Origin
+from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.model.values import Severity
+from gradwatch.model.zeros import ZerosChecked
 from gradwatch.rules.common import course
 from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.lost.find_zeros import Zeroing, find_computed_zeros, find_zeroings
 
 _GATES = (
     *("Where", "Masked", "Index", "Select", "Slice", "Cat", "Stack", "Unbind", "Split", "Gather", "Scatter", "Copy"),
@@ -24,6 +27,8 @@ _GATES = (
 )
 """Operations that pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
 _STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+_SATURATING = ("Sigmoid", "Tanh", "Erf", "Softsign", "Softplus", "Hardsigmoid", "LogSigmoid", "Elu", "Gelu", "Silu")
+_SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
 _LEAST = 6
 _LEAST_DEAD = 20
 """The updates for which a layer that has died must stay so."""
@@ -31,14 +36,15 @@ _SMALL_SHARE = 0.1
 _MOST_PROBES = 4
 _DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
 _ADVICE = (
-    ((), "this operation is flat where it is used: replace it with a smooth one, or rescale its input"),
+    ((), "this operation is flat for the inputs that it gets: check their scale, and what it is meant to pass on"),
+    (_SATURATING, "its input is so far from zero that it has saturated: scale or normalise what goes into it"),
     (
         _STEPS,
         "pass the gradient straight through: `x + (f(x) - x).detach()`",
     ),
     (("Relu",), "a ReLU passes no gradient at or below zero: start above zero, or use `softplus` or `leaky_relu`"),
     (("Clamp", "ClampMin", "ClampMax", "Hardtanh"), "start inside the range, or clamp in place after each step"),
-    (("Softmax", "LogSoftmax"), "check `dim`: a softmax over an axis of length one is always 1"),
+    (_SOFTMAXES, "check `dim`: a softmax over an axis of length one is always 1"),
     (
         ("Linear", "Bmm", "Mul", "Convolution"),
         "the other factor is all zeros: start at least one of the two from random values",
@@ -62,7 +68,7 @@ class _Zeros:
     last_well: int
     updates_before: int
     checks: int = 0
-    cause: ev.Zeroing | None = None
+    cause: Zeroing | None = None
     is_probed: bool = False
 
 
@@ -111,8 +117,9 @@ class DeadGrad(Rule):
     limits = """
         It needs six updates. It stays silent where the zero comes from a mask, a selection, a weight of zero, a
         satisfied margin or terms that cancel in a bias, and it does not look inside `torch.compile`. A weight whose
-        input is zeros that are not seen to be computed from data is a note, and a run with no gradient but zeros is
-        an error.
+        input is zeros that are not seen to be computed from data is a note, and so is a flat softmax whose line
+        passes gradient in another call, as where a shared attention block reads a single key. A run with no gradient
+        but zeros is an error.
 
         Saturation and convergence give zeros too, so a gradient that turns zero later in a run is reported in two cases
         only: behind a step function, such as `round`, and where a ReLU that feeds a trained linear layer or convolution
@@ -129,23 +136,40 @@ class DeadGrad(Rule):
         self._well_at: dict[Leaf, int] = {}
         self._probes: Counter[Leaf] = Counter()
         self._has_seen_a_slope = False
+        self._zeroed_by: dict[Leaf, Zeroing] = {}
+        """Of the pass whose gradients are about to be checked."""
+
+    @on(ZerosChecked)
+    def measured(self, check: ZerosChecked) -> None:
+        self._zeroed_by = find_zeroings(check)
+
+    @on(ForwardTrace)
+    def analyse(self, trace: ForwardTrace) -> None:
+        """An input of zeros is no constant if the forward pass computed it from other values."""
+        if trace.purpose is not Purpose.ZEROS:
+            return
+        computed = find_computed_zeros(trace)
+        for zeros in self._zeros.values():
+            if zeros.cause and (site := next(filter(None, map(computed.get, zeros.cause.inputs)), None)):
+                zeros.cause = zeros.cause._replace(origin=Origin("", site), kind="computed input")
 
     @on(ev.GradsChecked)
     def checked(self, event: ev.GradsChecked) -> None:
         step, latest = self.ledger.step, self.ledger.latest
+        zeroed_by, self._zeroed_by = self._zeroed_by, {}
         sound = set(event.leaves) - event.zero if event.zero else event.leaves
         self._well_at.update(dict.fromkeys(sound, step))
         for leaf in self._zeros.keys() & sound if self._zeros else ():
             del self._zeros[leaf]
         due, is_open = set(), False
-        dead_relus = {cause.origin for cause in event.zeroed_by.values() if cause.kind == "dead input"}
+        dead_relus = {cause.origin for cause in zeroed_by.values() if cause.kind == "dead input"}
         self._has_seen_a_slope = self._has_seen_a_slope or any(leaf.is_parameter or leaf.is_named for leaf in sound)
         for leaf in event.zero:
             if (cohort := self.ledger.cohort_of(leaf)) is None:
                 continue
             zeros = self._zeros.setdefault(leaf, _Zeros(step, self._well_at.get(leaf, 0), cohort.updates))
             zeros.checks += 1
-            if cause := event.zeroed_by.get(leaf):
+            if cause := zeroed_by.get(leaf):
                 is_stuck = cause.is_direct or cause.origin in dead_relus or (not sound and bool(latest and latest.loss))
                 is_lasting = cause.origin.operation in _STEPS or cause.origin in dead_relus
                 if is_lasting if zeros.last_well else _is_fault(cause, is_stuck):
@@ -157,7 +181,9 @@ class DeadGrad(Rule):
             is_open |= zeros.checks < _LEAST and (may_probe or zeros.cause is not None)
         if due:
             self._probes.update(due)
-            self.ask(Measurement.ZEROS, due, passes=max(2, self.ledger.backwards // max(self.ledger.updates, 1)))
+            passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1))
+            self.ask(Measurement.FORWARD_TRACE, due, passes, Purpose.ZEROS)
+            self.ask(Measurement.VALUES, passes=passes, purpose=Purpose.ZEROS)
         if is_open or due:
             self.ask(Measurement.VALUES, passes=4)
 
@@ -194,7 +220,7 @@ class DeadGrad(Rule):
             draft.severity = "note" if is_small or course.is_one_trial(self.ledger, curve) else None
         return draft
 
-    def _draft(self, leaves: list[Leaf], first: Cohort, cause: ev.Zeroing) -> Draft:
+    def _draft(self, leaves: list[Leaf], first: Cohort, cause: Zeroing) -> Draft:
         zeros, origin = self._zeros[leaves[0]], cause.origin
         backward, updates = first.last_pass.site if first.last_pass else NOWHERE, first.updates - zeros.updates_before
         flat = f"the backward of `{origin.operation}` turns the gradient into zeros"
@@ -209,6 +235,8 @@ class DeadGrad(Rule):
         severity: Severity | None = None if self._has_seen_a_slope else "error"
         if cause.kind == "constant input" and self._has_seen_a_slope:
             message, severity = f"the input of {TENSORS} is all zeros, so the gradient is too", "note"
+        elif cause.works_elsewhere and origin.operation in _SOFTMAXES:
+            advice, severity = "this line passes gradient in its other calls: freeze what this one leaves idle", "note"
         return Draft(
             origin.site if origin.site.line else backward,
             message,
@@ -225,7 +253,7 @@ class DeadGrad(Rule):
         )
 
 
-def _is_fault(cause: ev.Zeroing, is_stuck: bool) -> bool:
+def _is_fault(cause: Zeroing, is_stuck: bool) -> bool:
     """A ReLU counts only where it stops all learning through it: it acts on the leaf itself, or feeds a layer zeros."""
     operation = cause.origin.operation
     is_clamped = cause.is_direct and operation.startswith(("Clamp", "Hardtanh"))  # it starts out of range

@@ -13,6 +13,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.measures import UpdateMeasured
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import Purpose
 from gradwatch.rules.common.depth import has_vanished
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.common.setbacks import SHORTEST_PERIOD, Setbacks
@@ -126,7 +127,7 @@ class LostUpdate(Rule):
             if one and optimizer.steps == one.written_at + one.period and one.misses < _MOST_MISSES:
                 self.ask(Measurement.VALUES, [one.leaf], passes=1, purpose="weights")
                 if one.count and not one.site:
-                    self.ask(Measurement.WRITES, [one.leaf], passes=1)
+                    self.ask(Measurement.FORWARD_TRACE, [one.leaf], passes=1, purpose=Purpose.WRITES)
 
     @on(ev.WeightsSampled)
     def sampled(self, event: ev.WeightsSampled) -> None:
@@ -211,7 +212,12 @@ class LostUpdate(Rule):
             period = min(newest.longest, _STUCK_PATIENCE) if newest.count > 1 else _STUCK_PATIENCE
             self.ask(Measurement.VALUES, passes=self._passes_for(period + 1))
         if newest and newest.count == 2:
-            self.ask(Measurement.WRITES, (leaf for leaf, resets in self._resets.items() if not resets.site), passes=16)
+            self.ask(
+                Measurement.FORWARD_TRACE,
+                (leaf for leaf, resets in self._resets.items() if not resets.site),
+                passes=16,
+                purpose=Purpose.WRITES,
+            )
 
     @on(ev.Overwritten)
     def overwritten(self, event: ev.Overwritten) -> None:
@@ -220,7 +226,7 @@ class LostUpdate(Rule):
                 one.site = event.site
         if event.is_reset and (resets := self._resets.get(event.leaf)):
             resets.site = resets.site or event.site
-            self.withdraw(Measurement.WRITES)
+            self.withdraw(Measurement.FORWARD_TRACE, purpose=Purpose.WRITES)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:

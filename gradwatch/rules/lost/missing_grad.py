@@ -11,15 +11,18 @@ from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
+from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in, unmoved
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.lost.find_cuts import find_cuts
 
 _LEAST = 3
 _LEAST_FOR_A_CUT = 2
 """The first step skips the tensor, and the second is seen to cut it off."""
 _LATE_PATIENCE = 24
 _LATE_TRACE = 8
+_PASSES_PER_MODEL = 32
 _OTHER_CAUSES = {
     "unused": (
         "the forward pass never uses it",
@@ -32,6 +35,10 @@ _OTHER_CAUSES = {
     "dead end": (
         "its result is dropped inside the forward that computes it",
         "pass the result on, as was likely meant, or remove the layer",
+    ),
+    "choice": (
+        "it runs under `no_grad`, and only gives indices or a mask, which pass no gradient in any case",
+        "give it a loss of its own if it is to learn, or freeze it with `requires_grad_(False)`",
     ),
     "untraced": (
         "it is unused, or the graph is cut",
@@ -90,8 +97,9 @@ class MissingGrad(Rule):
 
         A layer of the user's that runs, and whose output dies inside the forward that made it, is a warning. One whose
         output is returned and not needed is a note, unless none of its optimizer's tensors gets a gradient. One that is
-        unused, and an optimizer that is idle while others train, are notes. Where nothing in the run trains, it is an
-        error. It stays silent on frozen tensors among trained ones, on unused entries of a `ModuleDict`, and on idle
+        unused, one that runs under `no_grad` and reaches the loss only as indices or a mask, and an optimizer that is
+        idle while others train, are notes. Where nothing in the run trains, it is an error. It stays silent on frozen
+        tensors among trained ones, on unused entries of a `ModuleDict`, and on idle
         experts whose like come and go. A tensor that was trained on every step and is then cut off is reported after 24
         more. If it is updated by hand, that takes a `.grad` that is cleared to zeros, not to `None`.
     """
@@ -135,7 +143,13 @@ class MissingGrad(Rule):
         before = len(self._untraced)
         self._untraced.update(leaves)
         if len(self._untraced) > before:
-            self.ask(Measurement.CUTS, self._untraced, passes=32)
+            self._ask_for_trace()
+
+    def _ask_for_trace(self) -> None:
+        """Models may take turns, so the request has to outlast a round of all their passes."""
+        models = max(sum(1 for _ in self.ledger.optimizers()), 1)
+        passes = _PASSES_PER_MODEL * models if self._untraced else -1
+        self.ask(Measurement.FORWARD_TRACE, self._untraced, passes, Purpose.CUTS)
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
@@ -149,11 +163,17 @@ class MissingGrad(Rule):
             if latest.step == first + _LATE_TRACE:
                 self._trace(cohort.leaves)
 
+    @on(ForwardTrace)
+    def analyse(self, trace: ForwardTrace) -> None:
+        if trace.purpose is Purpose.CUTS:
+            for finding in find_cuts(trace):
+                self.outbox.record(finding)
+
     @on(ev.CutTraced)
     def traced(self, event: ev.CutTraced) -> None:
         self._traces.update(dict.fromkeys(event.leaves, event))
         self._untraced.difference_update(event.leaves)
-        self.ask(Measurement.CUTS, self._untraced, passes=32 if self._untraced else -1)
+        self._ask_for_trace()
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:
@@ -225,6 +245,8 @@ class MissingGrad(Rule):
             if leaf.false_flag and leaf.false_flag.value:
                 return leaf.false_flag._replace(holder=leaf.false_flag.holder if leaf.false_flag.on_module else "")
             return "frozen" if is_all_frozen and not streak.steps_before else None
+        if trace and trace.is_only_a_choice and not is_idle:
+            return "choice" if _is_never(cohort, streak) else None
         if trace and trace.cut and (_is_never(cohort, streak) or _is_late(cohort, streak)):
             return Origin("", Site(*trace.cut.site.place))
         is_waiting_its_turn = not is_idle and (leaf.is_alternative or _likeness(leaf) in self._intermittent)
@@ -232,7 +254,7 @@ class MissingGrad(Rule):
             return None
         if trace and trace.dead_end and not trace.dead_end.library:
             return Site(*trace.dead_end.place)
-        return "untraced" if trace is None else "unreached" if trace.is_used else "unused"
+        return "untraced" if trace is None or trace.is_used is None else "unreached" if trace.is_used else "unused"
 
     def _draft(self, cause: Cause, leaves: dict[Leaf, Cohort]) -> Draft:
         leaf = min(leaves, key=lambda leaf: leaf.order)

@@ -13,6 +13,7 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import Purpose
 from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, trains_modules
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
@@ -84,7 +85,7 @@ class MissingStep(Rule):
         if is_in_vain and (len(self._asked_at) < _MOST_TRACES or number in self._asked_at):
             self._suspects = [*(self._suspects if number in self._asked_at else ()), *cohort.leaves]
             self._asked_at.add(number)
-            self.ask(Measurement.DROPPED_UPDATES, self._suspects, passes=2)
+            self.ask(Measurement.FORWARD_TRACE, self._suspects, passes=2, purpose=Purpose.DROPPED_UPDATES)
 
     @on(ev.UpdateDropped)
     def dropped(self, event: ev.UpdateDropped) -> None:

@@ -10,9 +10,11 @@ from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import leaves_in, read_in_vain, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.lost.find_dropped_updates import find_dropped_updates
 
 _HARM = {
     "read": "its `.grad` is `None` here",
@@ -126,6 +128,13 @@ class ReboundLeaf(Rule):
             evidence=evidence,
             fix=fixes.UpdateInPlace(event.site, is_in_optimizer=event.harm == "step"),
         )
+
+    @on(ForwardTrace)
+    def analyse(self, trace: ForwardTrace) -> None:
+        """`missing-step` asks for this trace, and reports the dropped updates that no variable is given."""
+        if trace.purpose is Purpose.DROPPED_UPDATES:
+            for finding in find_dropped_updates(trace):
+                self.outbox.record(finding)
 
     @on(ev.UpdateDropped)
     def dropped(self, event: ev.UpdateDropped) -> None:

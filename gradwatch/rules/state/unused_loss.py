@@ -9,10 +9,12 @@ from gradwatch.blame import uses
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import GraphGrew, Scalar, ScalarsTraced
+from gradwatch.model.state_events import GraphGrew, NodesUnreached
 from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import Backward, ForwardTrace, Purpose, TensorId
 from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.state.find_scalars import Scalar, Scalars
 
 _FATES = {
     "dropped": ("is dropped unused", "add it to the loss, or stop computing it"),
@@ -77,6 +79,7 @@ class UnusedLoss(Rule):
         coverage tool. Scalars that a library makes are left alone, as are those of a network that trains no more.
 
         It warns of a scalar that is added to the loss too late or in the wrong sum, and of one that a loop overwrites.
+        A sum that lacks some term of the trained loss is a figure of its own, such as a logged ELBO, and is a note.
         It also warns of one that no code can read, if it is a loss function's result, has been given a weight, or is a
         penalty on the weights. A scalar that sets the trained prediction against the trained target is taken for a
         metric, and so is the plain sum or mean of a tensor that the loss is made from. Those, and one that the program
@@ -91,39 +94,58 @@ class UnusedLoss(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._drafts: dict[Site, list[Draft]] = {}
+        self._suspicion: NodesUnreached | None = None
+        self._sites: set[Site] = set()
+        """Those whose passes have run in a trace."""
 
     @on(GraphGrew)
     def grew(self, event: GraphGrew) -> None:
         self._drafts.pop(event.backward, None)
 
-    @on(ScalarsTraced)
-    def traced(self, event: ScalarsTraced) -> None:
-        drafts = self._drafts[event.backward] = []
-        firsts = (scalar for scalar in event.scalars if not scalar.parents)
+    @on(NodesUnreached)
+    def suspected(self, event: NodesUnreached) -> None:
+        self._suspicion = event
+
+    @on(ForwardTrace)
+    def analyse(self, trace: ForwardTrace) -> None:
+        if trace.purpose is not Purpose.SCALARS or not (suspicion := self._suspicion):
+            return
+        passes = [record for record in trace.own_records() if isinstance(record, Backward)]
+        self._sites.update(backward.site for backward in passes)
+        if sum(backward.is_whole for backward in passes) >= suspicion.passes:
+            scalars = Scalars(trace, suspicion.number)
+            self._drafts[suspicion.backward] = list(self._judge(scalars, suspicion.backward, passes[-1].number))
+
+    def _judge(self, scalars: Scalars, backward: Site, latest_pass: int) -> Iterator[Draft]:
+        has_all_sites = all(source.site in self._sites for source in self.ledger.sites())
+        firsts = (scalar for scalar in scalars.all if not scalar.parents)
         for alike in grouped(firsts, lambda scalar: scalar.instruction).values():
-            old = [one for one in alike if one.made_in <= event.number - _PASSES_TO_WAIT and one.leaves]
-            passes = sorted({one.made_in for one in old})
+            old = [scalar for scalar in alike if scalar.made_in <= latest_pass - _PASSES_TO_WAIT and scalar.leaves]
+            passes = sorted({scalar.made_in for scalar in old})
             if len(passes) < 2 or old[0].site.library:
                 continue
-            typical = [one for one in old if one.made_in == passes[1]]  # the first lacks what came before the trace
-            found = _overwritten(typical, event) if _is_used(alike) else _fate(_with_results(typical), event)
-            leaves = dict.fromkeys(leaf for one in old for leaf in one.leaves)
-            is_excused = _is_penalty(typical[0], event) and self._is_applied_otherwise(typical[0], leaves)
+            typical = [scalar for scalar in old if scalar.made_in == passes[1]]  # the first lacks what came before
+            if _is_used(alike):
+                found = _overwritten(typical, scalars)
+            else:
+                found = _fate(_with_results(typical), scalars, has_all_sites)
+            leaves = dict.fromkeys(leaf for scalar in old for leaf in scalar.leaves)
+            is_excused = _is_penalty(typical[0], scalars) and self._is_applied_otherwise(typical[0], leaves)
             if found and not is_excused and self._is_in_training(leaves):
-                drafts.append(self._draft(found, old[0].site, leaves, event.backward, len(passes)))
+                yield self._draft(found, old[0].site, leaves, backward, len(passes))
 
     def _is_in_training(self, leaves: Iterable[Leaf]) -> bool:
         """A network from an earlier stage may still give its own loss."""
         latest, cohorts = self.ledger.latest, self.ledger.cohorts_of(leaves)
-        owners = [one for cohort in cohorts for one in cohort.optimizers]
+        owners = [owner for cohort in cohorts for owner in cohort.optimizers]
         since = latest.number - latest.serial if latest else 0
-        return not owners or any(one.last_pass > since or not one.steps for one in owners)
+        return not owners or any(owner.last_pass > since or not owner.steps for owner in owners)
 
     def _is_applied_otherwise(self, penalty: Scalar, leaves: Iterable[Leaf]) -> bool:
         """By the optimizer's weight decay, or by hand, as a proximal step is."""
         cohorts = self.ledger.cohorts_of(leaves)
-        is_decayed = any(one.optimizer.has_decay for cohort in cohorts for one in cohort.optimizers)
-        is_logged = any(one.is_read or one.may_be_read for one in _with_results([penalty]))
+        is_decayed = any(owner.optimizer.has_decay for cohort in cohorts for owner in cohort.optimizers)
+        is_logged = any(scalar.is_read or scalar.may_be_read for scalar in _with_results([penalty]))
         return (is_decayed and is_logged and penalty.is_of_squares) or any(
             c.is_stepped and (c.moves or c.writes) for c in cohorts
         )
@@ -136,7 +158,7 @@ class UnusedLoss(Rule):
             TraceLine("backward", "backward does not reach it", backward, self.ledger.step),
         ]
         return Draft(
-            found.added_at or site,
+            backward if found.fate == "added aside" else found.added_at or site,
             f"a loss that is computed from {TENSORS} {fate}",
             advice,
             self.ledger.step,
@@ -152,23 +174,27 @@ class UnusedLoss(Rule):
         yield from {draft.site.place: draft for drafts in self._drafts.values() for draft in drafts}.values()
 
 
-def _fate(results: list[Scalar], trace: ScalarsTraced) -> _Unused | None:
+def _fate(results: list[Scalar], trace: Scalars, has_all_sites: bool) -> _Unused | None:
     """Of a scalar that no pass went through, and of all that were computed from it."""
-    first, is_metric = results[0], _is_metric(results[0], trace) or _is_summary(results[0], trace)
+    first = results[0]
+    (own_data, trained_data), is_summary = _targets(first, trace), _is_summary(first, trace)
+    is_metric = is_summary or not own_data.isdisjoint(trained_data)
     is_penalty = _is_penalty(first, trace)
-    is_weighted = any(_is_weighting(one) for one in results)
+    is_weighted = any(_is_weighting(scalar) for scalar in results)
     # A backward site that did not run in the trace, as for a generator, may take it on other steps.
-    for scalar in filter(_joins_a_loss, results) if trace.has_all_sites else ():
-        if is_metric and not is_weighted:
+    if has_all_sites and (joined := _first_join(results)):
+        scalar, used_in = joined
+        trained = _terms(trace.losses.get(used_in, ()))
+        adds_nothing = is_metric and own_data <= trained_data and not is_weighted
+        if adds_nothing or not any(trained <= _terms([total]) for total in _with_results([scalar])):
             return _Unused("unsure")
-        used_in = max(one.used_in or 0 for one in scalar.parents)
         return _Unused("added late" if scalar.made_in >= used_in else "added aside", scalar.site)
     # What an agent computes to choose an action comes from a forward pass of its own.
     is_near = is_penalty or not first.below.isdisjoint(trace.reached)
     is_like_loss = not is_metric and (first.operation.endswith(_LOSS_FUNCTIONS) or (is_near and is_weighted))
     if _is_forgotten(results, trace):
         return _Unused("dropped" if is_like_loss or is_penalty else "unsure") if is_near or is_like_loss else None
-    is_among_terms = any(_is_used([other]) for one in results for other in one.siblings)
+    is_among_terms = any(_is_used([other]) for scalar in results for other in scalar.siblings)
     return _Unused("unsure") if is_like_loss or is_among_terms else None
 
 
@@ -176,42 +202,70 @@ def _is_weighting(scalar: Scalar) -> bool:
     return scalar.operation in ("mul", "rmul", "imul") and abs(scalar.factor or 1) not in (1, 100)
 
 
-def _is_penalty(scalar: Scalar, trace: ScalarsTraced) -> bool:
+def _is_penalty(scalar: Scalar, trace: Scalars) -> bool:
     """Is it made from the weights alone?"""
     return len(scalar.below) <= _NODES_OF_A_PENALTY and scalar.below.isdisjoint({*trace.reached, *trace.data})
 
 
-def _is_metric(scalar: Scalar, trace: ScalarsTraced) -> bool:
-    """Does it set a prediction against data that the trained loss sets it against too?"""
-    shared = [number for number in scalar.below if number in trace.reached]
-    own = {datum for number in scalar.below if number not in trace.reached for datum in trace.data.get(number, ())}
-    later = (data for number, data in trace.data.items() if number in trace.reached and number > max(shared))
-    return bool(shared) and any(not own.isdisjoint(data) for data in later)
+def _targets(scalar: Scalar, trace: Scalars) -> tuple[set[TensorId], set[TensorId]]:
+    """Give the data that it sets a trained prediction against, and the data that the trained loss sets that against."""
+    if not (shared := scalar.below & trace.reached):
+        return set(), set()
+    prediction = max(shared)
+    own = {datum for node in scalar.below - shared for datum in trace.data.get(node, ())}
+    later = (node for nodes in trace.graphs if prediction in nodes for node in nodes if node > prediction)
+    return own, {datum for node in later for datum in trace.data.get(node, ())}
 
 
-def _is_summary(scalar: Scalar, trace: ScalarsTraced) -> bool:
-    """Is it the plain sum or mean of a tensor that the trained loss is made from, such as one of its terms?"""
-    inputs = scalar.below - {scalar.number}
-    return scalar.operation in ("sum", "mean") and bool(inputs) and inputs <= trace.reached
+def _is_summary(scalar: Scalar, trace: Scalars) -> bool:
+    """Is it made by plain sums and means from a tensor that the trained loss is made from, such as one of its terms?"""
+    own = scalar.below - trace.reached
+    return own != scalar.below and all(operation in ("Sum", "Mean") for _, operation in own)
 
 
-def _is_forgotten(results: Sequence[Scalar], trace: ScalarsTraced) -> bool:
-    ends, files = [one for one in results if not one.children], {*trace.files, results[0].site.file}
-    is_kept = any(one.may_be_read or (one.attribute and uses.reads_attribute(files, one.attribute)) for one in ends)
-    return not is_kept and not any(one.is_read for one in results)
+def _is_forgotten(results: Sequence[Scalar], trace: Scalars) -> bool:
+    ends, files = [scalar for scalar in results if not scalar.children], {*trace.files, results[0].site.file}
+    is_kept = any(
+        scalar.may_be_read or (scalar.attribute and uses.reads_attribute(files, scalar.attribute)) for scalar in ends
+    )
+    return not is_kept and not any(scalar.is_read for scalar in results)
 
 
-def _joins_a_loss(scalar: Scalar) -> bool:
-    """A plain difference of two losses is a measure of progress."""
-    is_difference = "sub" in scalar.operation and not any(one.parents for one in scalar.parents if not one.used_in)
-    return scalar.operation in _SUMS and not is_difference and any(one.used_in for one in scalar.parents)
+def _first_join(results: Sequence[Scalar]) -> tuple[Scalar, int] | None:
+    """Find the first of these that is a sum with a trained loss among its terms, and the pass that trained that."""
+    for scalar in results:
+        # A plain difference of two losses is a measure of progress.
+        is_difference = "sub" in scalar.operation and all(part.used_in or not part.parents for part in scalar.parents)
+        if not is_difference and (used_in := max((part.used_in or 0 for part in _addends(scalar)), default=0)):
+            return scalar, used_in
+    return None
+
+
+def _addends(total: Scalar) -> list[Scalar]:
+    """Give all that were added up in a scalar, through any number of sums that trained nothing."""
+    found = dict.fromkeys(total.parents if total.operation in _SUMS else ())
+    waiting = list(found)
+    for part in waiting:
+        if part.operation in _SUMS and not part.used_in:
+            waiting += [parent for parent in part.parents if parent not in found]
+            found.update(dict.fromkeys(part.parents))
+    return waiting
+
+
+def _terms(totals: Iterable[Scalar]) -> set[Scalar]:
+    """Give the scalars, each made from larger tensors, that these were computed from."""
+    seen = set(waiting := list(totals))
+    for scalar in waiting:
+        waiting += set(scalar.parents) - seen
+        seen.update(scalar.parents)
+    return {scalar for scalar in seen if not scalar.parents}
 
 
 def _is_used(scalars: Sequence[Scalar]) -> bool:
-    return any(one.used_in is not None for one in _with_results(scalars))
+    return any(scalar.used_in is not None for scalar in _with_results(scalars))
 
 
-def _overwritten(turns: Sequence[Scalar], trace: ScalarsTraced) -> _Unused | None:
+def _overwritten(turns: Sequence[Scalar], trace: Scalars) -> _Unused | None:
     """Does a loop make these, and keep only the last?"""
     is_last_only = len(turns) > 1 and not _is_used(turns[:-1]) and _is_used(turns[-1:])
     return _Unused("overwritten") if is_last_only and _is_forgotten(_with_results(turns[:-1]), trace) else None

@@ -6,9 +6,11 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import EvalMode, EvalModesChecked, StatisticsReset, StatisticsTraced
-from gradwatch.model.subjects import Leaf
+from gradwatch.model.state_events import BatchesCounted, EvalMode, EvalModesChecked
+from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import EvalCalled, ForwardTrace, Purpose
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.state.find_idle_passes import ScoredBatches, feeds_training, find_scored_batches
 
 
 class WrongMode(Rule):
@@ -78,14 +80,31 @@ class WrongMode(Rule):
         self._modes: dict[Leaf, EvalMode] = {}
         self._new_stages: set[Draft] = set()
         """Those whose `backward()` has never run in another mode, though an earlier one has."""
+        self._feeding: set[Site] = set()
+        """The calls of `eval()` after which the model's results go into training, as a rollout's do."""
         self._rewrite: Draft | None = None
+        self._has_judged_statistics = False
+        self._forgotten = 0
+        """How many batches the layer's count was last behind by."""
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
-        for mode in event.modes:
-            if mode.feeds_training:
-                self.incidents.pop(mode.site.place, None)
-        self._modes = {leaf: mode for mode in event.modes if _is_unmeant(mode) for leaf in mode.leaves}
+        unmeant = (mode for mode in event.modes if _is_unmeant(mode) and mode.latest_site not in self._feeding)
+        self._modes = {leaf: mode for mode in unmeant for leaf in mode.leaves}
+
+    @on(ForwardTrace)
+    def analyse(self, trace: ForwardTrace) -> None:
+        if trace.purpose is Purpose.EVAL_MODE and feeds_training(trace):
+            self._feeding.update(record.site for record in trace.own_records() if isinstance(record, EvalCalled))
+            for leaf, mode in list(self._modes.items()):
+                if mode.latest_site in self._feeding:
+                    self.incidents.pop(mode.site.place, None)
+                    del self._modes[leaf]
+        elif trace.purpose is Purpose.STATISTICS and not self._has_judged_statistics:
+            scored = find_scored_batches(trace)
+            self._has_judged_statistics = scored is not None
+            if scored:
+                self._judge_statistics(scored)
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
@@ -99,28 +118,29 @@ class WrongMode(Rule):
                 if is_certain and draft.severity and draft not in self._new_stages:
                     draft.severity, self.outbox.has_news = None, True
 
-    @on(StatisticsTraced)
-    def traced(self, event: StatisticsTraced) -> None:
-        if event.is_used or event.is_recomputed or not event.is_changed:
+    def _judge_statistics(self, scored: ScoredBatches) -> None:
+        if scored.is_used or scored.is_recomputed or not scored.is_changed:
             return
+        extra = scored.extra
         lines = [
-            TraceLine("forward", "the model runs in train mode", event.forward),
-            TraceLine("read", "its score is read, and nothing is trained on it", event.read),
+            TraceLine("forward", "the model runs in train mode", scored.forward),
+            TraceLine("read", "its score is read, and nothing is trained on it", scored.read),
         ]
         message = f"a pass that only reports a score runs in train mode, and rewrites {TENSORS}"
         advice = "call `eval()` on the model before this pass, and `train()` after it"
-        names = f"{event.layer}.running_mean", f"{event.layer}.running_var"
-        draft = Draft(event.forward, message, advice, self.ledger.step, lines, names=names)
-        batches = "1 such batch" if event.batches == 1 else f"{event.batches:,} such batches"
-        draft.evidence = f"the statistics take in {batches} after every {event.passes:,} trained on"
-        draft.severity = "note" if event.is_trained_on else None
-        self._rewrite = self.record(event.forward.place, (), lambda: draft)
+        names = f"{extra.layer}.running_mean", f"{extra.layer}.running_var"
+        draft = Draft(scored.forward, message, advice, self.ledger.step, lines, names=names)
+        batches = "1 such batch" if extra.batches == 1 else f"{extra.batches:,} such batches"
+        draft.evidence = f"the statistics take in {batches} after every {extra.passes:,} trained on"
+        draft.severity = "note" if scored.is_trained_on else None
+        self._rewrite = self.record(scored.forward.place, (), lambda: draft)
 
-    @on(StatisticsReset)
-    def reset(self, event: StatisticsReset) -> None:
-        if self._rewrite:
+    @on(BatchesCounted)
+    def batches_counted(self, event: BatchesCounted) -> None:
+        if self._rewrite and event.forgotten > self._forgotten:
             self._rewrite.severity = "note"
-            self._rewrite.evidence = f"{self._rewrite.evidence}, but were reset later"
+            self._rewrite.evidence, self._rewrite = f"{self._rewrite.evidence}, but were reset later", None
+        self._forgotten = event.forgotten
 
 
 def _is_unmeant(mode: EvalMode) -> bool:
@@ -128,7 +148,7 @@ def _is_unmeant(mode: EvalMode) -> bool:
     first, latest = mode.idle_passes
     if mode.site.library and not first:
         return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
-    return bool(mode.layers and first and latest and not (mode.is_set_for_training or mode.feeds_training))
+    return bool(mode.layers and first and latest and not mode.is_set_for_training)
 
 
 def _left_behind(mode: EvalMode, fact: Applied) -> Draft:

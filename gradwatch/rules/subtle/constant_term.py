@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
+from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.subtle.find_terms import CutTerm, find_terms
 
 _COMPUTE_AGAIN = "run the network that this loss trains again, and detach its input instead of its output"
 
@@ -59,25 +61,32 @@ class ConstantTerm(Rule):
         None: the term has no gradient that could be measured.
     """
 
-    @on(ev.ConstantTerm)
-    def found(self, event: ev.ConstantTerm) -> None:
-        reason = describe_cut(event.cut.operation)
+    @on(ForwardTrace)
+    def analyse(self, trace: ForwardTrace) -> None:
+        if trace.purpose is Purpose.TERMS:
+            unfed = leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.streak and not cohort.is_frozen)
+            for term in find_terms(trace, unfed):
+                self._report(term)
+
+    def _report(self, term: CutTerm) -> None:
+        step = term.backward.moment.step
+        reason = describe_cut(term.cut.operation)
         lines = [
-            TraceLine("cut", reason, event.cut.site, None, event.cut.is_inferred),
-            TraceLine("added", "the result is added to the loss", event.added_at),
-            TraceLine("backward", "backward treats it as a constant", event.backward, self.ledger.step),
+            TraceLine("cut", reason, term.cut.site, None, term.cut.is_inferred),
+            TraceLine("added", "the result is added to the loss", term.added_at),
+            TraceLine("backward", "backward treats it as a constant", term.backward.site, step),
         ]
         message = f"a term of the loss is computed from {TENSORS}, but trains nothing: {reason}"
-        is_safe = event.is_only_cut and not event.is_freed
+        is_safe = term.is_only_cut and not term.is_freed
         draft = Draft(
-            event.cut.site,
+            term.cut.site,
             message,
-            _COMPUTE_AGAIN if event.is_freed else mend_cut(event.cut.operation),
-            self.ledger.step,
+            _COMPUTE_AGAIN if term.is_freed else mend_cut(term.cut.operation),
+            step,
             lines,
-            last_well=event.first_step - 1,
-            fix=fixes.RemoveCut(event.cut.site, event.cut.operation) if is_safe else None,
+            last_well=term.first_step - 1,
+            fix=fixes.RemoveCut(term.cut.site, term.cut.operation) if is_safe else None,
         )
-        if any(cohort.streak for cohort in self.ledger.cohorts_of(event.leaves)):
+        if any(cohort.streak for cohort in self.ledger.cohorts_of(term.leaves)):
             draft.patience = PATIENCE  # `missing-grad` is about to account for it
-        self.record(event.cut.site.place, event.leaves, lambda: draft)
+        self.record(term.cut.site.place, term.leaves, lambda: draft, moment=term.backward.number)

@@ -1,0 +1,234 @@
+"""A forward trace: what a stretch of the program computed, as one bounded list of plain records.
+
+The observer writes the records and judges nothing. Each analysis is a pure function beside the rule that needs it.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from gradwatch.model.events import Digest, Moment, PassNumber
+from gradwatch.model.subjects import Leaf, Leaves, Site
+
+TensorId = int
+"""It stands for one tensor object. Unlike `id()`, it is never used again."""
+NodeId = tuple[int, str]
+"""A graph node's sequence number and operation. Each thread numbers its own nodes, so the number alone may recur."""
+
+ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
+"""These operations turn a tensor into a number or an array, which no trace can follow."""
+READS = ESCAPES | {"__format__", "__repr__", "__bool__"}
+
+
+class Purpose(str, enum.Enum):
+    """What a request for a forward trace is for. It decides how long the trace runs, and which details it has."""
+
+    CUTS = "cuts"
+    """Trace one whole step of the optimizer of each of these leaves."""
+    TERMS = "terms"
+    """Note what is added to tensors with a graph."""
+    DROPPED_UPDATES = "dropped updates"
+    """Trace through the optimizers' steps too."""
+    ZEROS = "zeros"
+    """Note which tensors, and which gradients on the way to these leaves, are all zeros."""
+    SCALARS = "scalars"
+    """Note where each scalar with a graph comes from, and what holds it."""
+    STATISTICS = "statistics"
+    """Trace the batches that go through a BatchNorm layer between two backward passes."""
+    EVAL_MODE = "eval mode"
+    """Trace from a call of `eval()` to the next backward pass."""
+    WRITES = "writes"
+    """Note the lines that write to these leaves. It needs no operations, and is answered by `Overwritten`."""
+
+
+class Value(Struct, frozen=True, gc=False):
+    """A tensor, as it was when an operation returned."""
+
+    id: TensorId
+    leaf: Leaf | None
+    requires_grad: bool
+    node: NodeId | None
+    size: int
+    ndim: int
+    is_discrete: bool
+    """Whether it holds integers or booleans."""
+    base: TensorId
+    """The tensor that it is a view of, or else itself."""
+    alias_of: TensorId | None = None
+    """Where no traced operation made it, as with `Variable(x)`: the tensor whose memory it shares."""
+    made_from: Leaves = ()
+    """Where no traced operation made it: the leaves of its graph."""
+
+
+class GraphExit(Struct, frozen=True):
+    """The details of an operation that takes a tensor with a gradient, and gives something without one."""
+
+    nodes: tuple[NodeId, ...]
+    """Those of its inputs, and the nodes that these were made from."""
+    freed_at: Site | None
+    """The backward pass that had already gone through them."""
+    inside: Literal["sample", "checkpoint"] | None = None
+    """The function of PyTorch's that turned tracking off, if one did."""
+    caller: Site | None = None
+    """The line that called a checkpoint."""
+
+
+class Addends(Struct):
+    """The operands without a gradient of a sum that has one."""
+
+    tensors: tuple[Value, ...]
+    count: int
+    """Python numbers included."""
+    is_overwritten: bool
+    """Whether the sum took the place of the operand, as in `constant += tracked`."""
+    live_names: frozenset[str]
+    """The user's variables that hold a tensor with a gradient."""
+    number: float | None = None
+    """The first operand's value, where it is one number."""
+
+
+class Ancestry(Struct, frozen=True):
+    """Where a scalar with a graph comes from."""
+
+    instruction: tuple[int, int]
+    """It tells two operations on one line apart."""
+    nodes: tuple[NodeId, ...]
+    """The nearest."""
+    norm_orders: tuple[float, ...]
+    """Of the norms among them."""
+
+
+class Operation(Struct, eq=False):
+    """One call of a function of PyTorch's. Only what a purpose has asked for is among the details."""
+
+    name: str
+    """A fetch of `.grad` is `_grad`, and an assignment to `.data` is `data=`."""
+    site: Site
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    """For an assignment to elements, the tensor that was changed."""
+    is_grad_enabled: bool
+    uses_values: bool
+    """False for those that only fetch `.grad`, set a flag, or take a shape from their input."""
+    argument: float | None = None
+    """The first Python number that it was given."""
+    result: float | None = None
+    """The Python number that it gave."""
+    exit: GraphExit | None = None
+    addends: Addends | None = None
+    ancestry: Ancestry | None = None
+    are_zero: Sequence[bool] = ()
+    """For its first input, and then for each output: whether it was all zeros."""
+
+
+class ModuleCall(Struct, frozen=True):
+    """A module is called, or returns. The operations in between are its own and those of the modules that it calls."""
+
+    is_outermost: bool
+    is_returning: bool
+
+
+class Held(Struct, frozen=True):
+    """A variable holds these scalars, as a function returns or a backward pass begins."""
+
+    tensors: tuple[TensorId, ...]
+    how: Literal["variable", "dict", "sequence", "attribute"]
+    name: str
+    loads: int = 0
+    """How many places in the function fetch the variable."""
+    returned: frozenset[TensorId] = frozenset()
+    is_in_empty_function: bool = False
+    """Whether the function names nothing at all, as does the logger of a rank that keeps quiet."""
+
+
+class Backward(Struct, frozen=True):
+    number: PassNumber
+    site: Site
+    moment: Moment
+    outputs: tuple[Value, ...]
+    nodes: frozenset[NodeId]
+    leaves: Leaves
+    is_whole: bool
+    """Whether every operation since the trace began has been seen."""
+
+
+class LossSums(Struct, frozen=True):
+    """The loss of the latest `Backward` has terms without a gradient."""
+
+    sums: tuple[NodeId, ...]
+    """The nodes that add those terms."""
+    spine: frozenset[NodeId]
+    """The nodes that the loss depends on linearly."""
+    since: Moment
+    """When the loss first had so many such terms."""
+
+
+class StepTraced(Struct, frozen=True):
+    """The trace now covers a whole step of these leaves."""
+
+    leaves: Leaves
+    skipped: frozenset[Leaf]
+
+
+class EvalCalled(Struct, frozen=True):
+    site: Site
+
+
+class LayerState(Struct):
+    """A BatchNorm layer, as an outermost module is called."""
+
+    site: Site
+    mean: TensorId
+    """Its running mean."""
+    is_training: bool
+    is_cumulative: bool
+    """Whether it averages its batches evenly, with `momentum=None`."""
+    digest: Digest | None = None
+    """Of the running mean."""
+    batch: Digest | None = None
+    """Of the call's first argument."""
+
+
+class ExtraBatches(Struct):
+    """It ends a trace of a BatchNorm layer that has lately taken in more batches than were trained on."""
+
+    layer: str
+    batches: int
+    passes: int
+    """So many extra batches came after so many backward passes."""
+    digest: Digest | None = None
+    """Of the running mean."""
+    trained_on: frozenset[Digest] = frozenset()
+    """Of the data that the backward pass before the trace had saved."""
+
+
+Record = Operation | ModuleCall | Held | Backward | LossSums | StepTraced | EvalCalled | LayerState | ExtraBatches
+
+
+class ForwardTrace(NamedTuple):
+    """The event that answers a request for a forward trace."""
+
+    purpose: Purpose
+    records: Sequence[Record]
+    start: int
+    """The place of the first record for this purpose. Earlier ones were made for another."""
+    freed_at: Mapping[TensorId, int]
+    """For each tensor that has died: the place of the first record after its death."""
+    asked: frozenset[Leaf]
+    trained: Leaves
+    """Those that an optimizer holds, or that the program updates by hand."""
+    files: tuple[str, ...]
+    """The user's."""
+
+    def own_records(self) -> Sequence[Record]:
+        return self.records[self.start :]
+
+    def operations(self) -> Iterator[Operation]:
+        return (record for record in self.own_records() if isinstance(record, Operation))
+
+    def is_alive(self, tensor: TensorId, place: int) -> bool:
+        return self.freed_at.get(tensor, place + 1) > place

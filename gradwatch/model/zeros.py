@@ -1,0 +1,37 @@
+"""Where the gradients of one backward pass were all zeros, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gradwatch.model.subjects import Leaf, Origin
+from gradwatch.model.trace import TensorId
+
+PRODUCTS = frozenset({"Linear", "Bmm", "Mv", "Convolution", "Recurrent"})
+"""These multiply an input by a weight."""
+
+
+class CheckedNode(NamedTuple):
+    operation: str
+    number: int
+    """Its sequence number."""
+    children: tuple[int, ...]
+    """By their places in the list of nodes."""
+    leaf: Leaf | None = None
+    is_vector: bool = False
+    """Whether it stands for a leaf with fewer than two axes, such as a bias."""
+
+
+class ZerosChecked(NamedTuple):
+    nodes: Sequence[CheckedNode]
+    zeroed: Mapping[int, tuple[int, ...]]
+    """For each node that was given a gradient, in the order of the pass: the children to which it passed only zeros."""
+    zero_results: frozenset[int]
+    """The ReLUs whose result was all zeros."""
+    zero_operands: Mapping[int, tuple[TensorId, ...]]
+    """The products with an operand of zeros that has no graph, each with those operands that a trace has seen."""
+    full_masks: frozenset[int]
+    """The nodes before a ReLU whose whole result a mask has filled in, or multiplied by zeros."""
+    origins: Mapping[int, Origin]
+    """Of the nodes that zeroed something or gave zeros, and of those with the same operation as one of them."""

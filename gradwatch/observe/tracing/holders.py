@@ -1,0 +1,58 @@
+"""Records which of a frame's variables hold the scalars of a forward trace."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import FrameType
+
+from gradwatch.model.trace import Held, TensorId
+from gradwatch.observe.naming.sites import Author, author
+from gradwatch.observe.tracing.recorder import Recorder
+from gradwatch.observe.tracking.bytecode import count_loads
+
+_MOST_ITEMS = 64
+
+
+def record_holders(recorder: Recorder, frame: FrameType, names: Mapping[str, object], result: object = None) -> None:
+    """`names` are the frame's variables, and `result` is what it returns."""
+    if recorder.is_full:
+        return
+    returned = frozenset(_scalars_in(recorder, result))
+    is_empty = not frame.f_code.co_names and not returned
+    for name, value in list(names.items()):
+        for attribute, inner in list(islice(_attributes(value).items(), _MOST_ITEMS)):
+            if scalars := tuple(_scalars_in(recorder, inner, depth=0)):
+                recorder.add(Held(scalars, "attribute", attribute))
+        if scalars := tuple(_scalars_in(recorder, value)):
+            loads, is_tensor = count_loads(frame.f_code, name), recorder.tensors.find(value) is not None
+            is_dict = issubclass(type(value), dict)
+            recorder.add(
+                Held(
+                    scalars,
+                    "variable" if is_tensor else "dict" if is_dict else "sequence",
+                    name,
+                    loads,
+                    returned,
+                    is_empty,
+                )
+            )
+
+
+def _scalars_in(recorder: Recorder, value: object, depth: int = 2) -> Iterator[TensorId]:
+    if known := recorder.tensors.find(value):
+        if known.size == 1 and known.node:
+            yield known.id
+    elif depth and isinstance(value, dict | list | tuple):
+        items = dict.values(value) if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
+        if len(items) <= _MOST_ITEMS:
+            for item in items:
+                yield from _scalars_in(recorder, item, depth - 1)
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """Give those of an object of one of the program's own classes."""
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+    is_users = type(value).__module__ != "builtins" and (not file or author(file) is Author.USER)
+    return object.__getattribute__(value, "__dict__") if is_users and type(value).__dictoffset__ else {}

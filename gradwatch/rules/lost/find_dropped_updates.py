@@ -1,0 +1,49 @@
+"""Follows a leaf and its gradient through a forward trace, to see whether their sum is made and then never used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradwatch.blame import source
+from gradwatch.model.events import UpdateDropped
+from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import ForwardTrace, TensorId
+
+_SUMS = frozenset({"add", "sub", "subtract", "addcmul", "addcdiv", "rsub", "radd"})
+_FETCHES = ("_grad", "data", "detach")
+_NOT_USES = ("_grad", "requires_grad_", "requires_grad=")
+
+
+class _Part(NamedTuple):
+    leaf: Leaf
+    is_weights: bool
+    """Whether it is the leaf's own values. Otherwise it was computed from its gradient."""
+
+
+def find_dropped_updates(trace: ForwardTrace) -> Iterator[UpdateDropped]:
+    """Give the updates that died unused, the latest first."""
+    parts: dict[TensorId, _Part] = {}
+    unused: dict[TensorId, tuple[Leaf, Site]] = {}
+    for operation in trace.operations():
+        for value in operation.inputs:
+            if operation.name not in _NOT_USES:
+                unused.pop(value.id, None)
+            if value.leaf and value.leaf in trace.asked:
+                parts[value.id] = _Part(value.leaf, is_weights=True)
+        inputs = [value.id for value in operation.inputs]
+        known = [parts[tensor] for tensor in inputs if tensor in parts]
+        if not known or len(operation.outputs) != 1 or (result := operation.outputs[0].id) in inputs:
+            continue
+        if (grad := next((part for part in known if not part.is_weights), None)) is None:
+            if operation.name in _FETCHES:
+                parts[result] = _Part(known[0].leaf, is_weights=operation.name != "_grad")
+        elif operation.name.strip("_") in _SUMS and _Part(grad.leaf, is_weights=True) in known:
+            unused[result] = grad.leaf, operation.site
+        else:
+            parts[result] = grad
+    for tensor, (leaf, site) in reversed(unused.items()):
+        if tensor in trace.freed_at:
+            statement = source.statement(site.place)
+            names = map(source.last_name, source.targets(statement))
+            yield UpdateDropped(leaf, site, next((name for name in names if source.rebinds(statement, name)), None))

@@ -1,0 +1,120 @@
+"""Finds out from a forward trace what the forward passes that go to no backward pass are for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradwatch.model.events import Digest
+from gradwatch.model.subjects import Site
+from gradwatch.model.trace import (
+    READS,
+    Backward,
+    ExtraBatches,
+    ForwardTrace,
+    LayerState,
+    ModuleCall,
+    NodeId,
+    Operation,
+    TensorId,
+)
+
+_DRAWS = ("multinomial", "normal", "bernoulli")
+_COMPARISONS = frozenset({"eq", "ne", "sub", "rsub", "cross_entropy", "kl_div", "binary_cross_entropy"})
+_CALLS_OF_A_ROLLOUT = 32
+
+
+def feeds_training(trace: ForwardTrace) -> bool:
+    """Does what a model gives without gradients go into a graph, or steer a long series of draws, as a policy does?"""
+    results: set[TensorId] = set()
+    is_drawn_from = False
+    for operation in trace.operations():
+        has_weights = any(value.requires_grad and not value.node for value in operation.inputs)
+        is_result = (has_weights and not operation.is_grad_enabled) or any(
+            value.id in results for value in operation.inputs
+        )
+        if is_result and operation.uses_values:
+            if any(output.node for output in operation.outputs):
+                return True
+            is_drawn_from |= operation.name in _DRAWS
+            results.update(output.id for output in operation.outputs if not output.requires_grad)
+    calls = (record for record in trace.own_records() if isinstance(record, ModuleCall))
+    return is_drawn_from and sum(call.is_outermost and not call.is_returning for call in calls) > _CALLS_OF_A_ROLLOUT
+
+
+class ScoredBatches(NamedTuple):
+    """Batches went through a BatchNorm layer in train mode and to no backward pass, and the program read a score."""
+
+    extra: ExtraBatches
+    forward: Site
+    read: Site
+    is_used: bool
+    """Whether something made from them went into the next backward pass, as a target does."""
+    is_changed: bool
+    """Whether training went on with another running mean than they had found."""
+    is_recomputed: bool
+    """Whether the layer also ran in eval mode before training went on, or was made to average its batches evenly."""
+    is_trained_on: bool
+    """Whether each was the very batch of the last backward pass."""
+
+
+@dataclass(eq=False)
+class _Batch:
+    """One that went through the layer in train mode."""
+
+    state: LayerState
+    node: NodeId | None
+    joined: set[NodeId] = field(default_factory=set)
+    """The nodes that something made from its output went into."""
+    read: Site | None = None
+    """Where the program read a number that comes from comparing its output with something."""
+
+
+def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
+    records = trace.own_records()
+    states = [record for record in records if isinstance(record, LayerState)]
+    if not states or not isinstance(extra := records[-1], ExtraBatches):
+        return None
+    reached = {node for record in records if isinstance(record, Backward) for node in record.nodes}
+    batches = _follow_batches(trace)
+    untrained = [batch for batch in batches if batch.node not in reached]
+    if (first := next((batch for batch in untrained if batch.read), None)) is None or first.read is None:
+        return None
+    later = batches[batches.index(untrained[-1]) + 1 :]
+    trained_with: Digest | None = later[0].state.digest if later else states[-1].digest if reached else extra.digest
+    return ScoredBatches(
+        extra,
+        first.state.site,
+        first.read,
+        is_used=any(not batch.joined.isdisjoint(reached) for batch in untrained),
+        is_changed=first.state.digest != trained_with,
+        is_recomputed=any(state.is_cumulative or not state.is_training for state in states),
+        is_trained_on=all(batch.state.batch in extra.trained_on for batch in untrained),
+    )
+
+
+def _follow_batches(trace: ForwardTrace) -> list[_Batch]:
+    batches: list[_Batch] = []
+    made_from: dict[TensorId, tuple[_Batch, bool]] = {}  # each with whether it is a score
+    state = None
+    for record in trace.own_records():
+        if isinstance(record, LayerState):
+            state = record
+        if not (state and isinstance(record, Operation) and record.uses_values):
+            continue
+        name, inputs, node = record.name, record.inputs, record.outputs[0].node if record.outputs else None
+        known = [made_from[value.id] for value in inputs if value.id in made_from]
+        if name == "batch_norm" and state.is_training and any(value.id == state.mean for value in inputs):
+            batches.append(_Batch(state, node))
+            known = [(batches[-1], False)]
+        if not known:
+            continue
+        is_compared = name.strip("_") in _COMPARISONS or name.endswith(("_loss", "_with_logits"))
+        is_score = any(was_score for _, was_score in known) or (is_compared and len(known) < len(inputs))
+        for batch, _ in known:
+            if node:
+                batch.joined.add(node)
+            if is_score and name in READS and inputs[0].size == 1:
+                batch.read = batch.read or record.site
+        made_from.update((output.id, (known[0][0], is_score)) for output in record.outputs)
+    return batches

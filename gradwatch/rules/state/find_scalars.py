@@ -1,0 +1,144 @@
+"""Finds the scalars with a graph in a forward trace, and what became of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gradwatch.model.events import PassNumber
+from gradwatch.model.subjects import Leaves, Site
+from gradwatch.model.trace import READS, Ancestry, Backward, ForwardTrace, Held, NodeId, Operation, TensorId, Value
+from gradwatch.rules.common.flow import Flow
+
+_MOST_SCALARS = 4096
+_FROM_THE_MODEL = 0
+"""It stands in for the number of a tensor of data, where a tensor without a graph was cut off from one with."""
+
+
+@dataclass(eq=False, slots=True)
+class Scalar:
+    """A tensor of one element, with a graph, that a traced forward pass made."""
+
+    tensor: TensorId
+    node: NodeId
+    operation: str
+    site: Site
+    instruction: tuple[int, int]
+    """It tells two operations on one line apart."""
+    made_in: PassNumber
+    """The latest backward pass by then."""
+    factor: float | None
+    """A Python number that the operation was given."""
+    parents: list[Scalar]
+    children: list[Scalar] = field(default_factory=list)
+    siblings: set[Scalar] = field(default_factory=set)
+    """Those that a dictionary held together with it."""
+    leaves: Leaves = ()
+    below: frozenset[NodeId] = frozenset()
+    """For one that is made from larger tensors: the trained leaves, and the nearest nodes, that it comes from."""
+    is_of_squares: bool = False
+    is_read: bool = False
+    is_in_variable: bool = False
+    attribute: str = ""
+    """Under which one of the program's objects kept it."""
+    may_be_read: bool = False
+    """Whether it was kept where code that did not run could fetch it."""
+    used_in: int | None = None
+    """The pass that went through it, or 0 where it was put to some other use."""
+
+
+class Scalars:
+    """All the scalars of a trace that began after the pass `first`."""
+
+    def __init__(self, trace: ForwardTrace, first: PassNumber) -> None:
+        self.all: list[Scalar] = []
+        self.reached: set[NodeId] = set()
+        """The nodes that the traced passes went through."""
+        self.graphs: list[frozenset[NodeId]] = []
+        """The same nodes, pass by pass."""
+        self.data: dict[NodeId, frozenset[TensorId]] = {}
+        """For each node that took in some of the program's data: the tensors that those were taken from."""
+        self.losses: dict[PassNumber, list[Scalar]] = {}
+        """What each pass was given."""
+        self.files = trace.files
+        self._by_tensor: dict[TensorId, Scalar] = {}
+        self._origins: dict[TensorId, TensorId] = {}
+        self._flow = Flow(trace.trained, counts_earlier_graphs=True)
+        self._latest = first
+        latest_pass = None
+        for place, record in enumerate(trace.own_records(), trace.start):
+            if isinstance(record, Held):
+                self._note_holder(record)
+                continue
+            if latest_pass:  # the records of what the variables held then have followed it
+                self._note_pass(trace, *latest_pass)
+            latest_pass = (record, place) if isinstance(record, Backward) else None
+            if isinstance(record, Operation) and record.uses_values:
+                self._follow(record)
+        if latest_pass:
+            self._note_pass(trace, *latest_pass)
+
+    def _among(self, values: Iterable[Value]) -> list[Scalar]:
+        return [self._by_tensor[value.id] for value in values if value.id in self._by_tensor]
+
+    def _follow(self, operation: Operation) -> None:
+        name, outputs, parents = operation.name, operation.outputs, self._among(operation.inputs)
+        node = outputs[0].node if outputs else None
+        self._follow_data(operation, node)
+        if node and operation.ancestry and len(outputs) == 1 and name != "grad":
+            if len(self.all) < _MOST_SCALARS and all(parent.node != node for parent in parents):
+                self._add(operation, node, operation.ancestry, parents)
+        elif outputs or name in READS:
+            for parent in parents:
+                parent.is_read = True
+                if name == "grad" or node or any(output.is_discrete for output in outputs):
+                    parent.used_in = parent.used_in or 0  # differentiated, part of a larger tensor, or compared
+        self._flow.follow(operation)
+
+    def _add(self, operation: Operation, node: NodeId, ancestry: Ancestry, parents: list[Scalar]) -> None:
+        output, name = operation.outputs[0], operation.name.strip("_")
+        scalar = Scalar(
+            output.id, node, name, operation.site, ancestry.instruction, self._latest, operation.argument, parents
+        )
+        if not parents:
+            scalar.below = frozenset(ancestry.nodes)
+            scalar.is_of_squares = 2 in ancestry.norm_orders or any(
+                kind in ("Pow", "Mul", "Dot") for _, kind in scalar.below
+            )
+            if not output.ndim:
+                scalar.leaves = self._flow.leaves_of(self._flow.joint_sources(operation.inputs).live)
+        for parent in parents:
+            parent.children.append(scalar)
+        self.all.append(scalar)
+        self._by_tensor[output.id] = scalar
+
+    def _follow_data(self, operation: Operation, node: NodeId | None) -> None:
+        plain = (value for value in operation.inputs if not value.requires_grad and value.size > 1)
+        if node and (data := {self._origins.get(value.id, value.id) for value in plain} - {_FROM_THE_MODEL}):
+            self.data[node] = frozenset(data)
+        if operation.inputs:
+            first = operation.inputs[0]
+            origin = _FROM_THE_MODEL if first.requires_grad else self._origins.get(first.id, first.id)
+            self._origins.update((output.id, origin) for output in operation.outputs if not output.requires_grad)
+
+    def _note_holder(self, holder: Held) -> None:
+        held = [self._by_tensor[tensor] for tensor in holder.tensors if tensor in self._by_tensor]
+        for scalar in held:
+            if holder.how == "attribute":
+                scalar.attribute = holder.name
+                continue
+            scalar.is_in_variable |= holder.how == "variable"
+            scalar.may_be_read |= holder.is_in_empty_function or holder.loads > (scalar.tensor in holder.returned)
+            if holder.how == "dict":
+                scalar.siblings.update(held)
+
+    def _note_pass(self, trace: ForwardTrace, backward: Backward, place: int) -> None:
+        self.reached |= backward.nodes
+        self.graphs.append(backward.nodes)
+        self.losses[backward.number], self._latest = self._among(backward.outputs), backward.number
+        for scalar in self.all:
+            if scalar.node in backward.nodes and not scalar.used_in:
+                scalar.used_in = backward.number
+            is_hidden = trace.is_alive(scalar.tensor, place) and not (scalar.is_in_variable or scalar.attribute)
+            if is_hidden and scalar.made_in == backward.number - 1:
+                scalar.may_be_read = True  # from wherever it is kept

@@ -1,0 +1,123 @@
+"""Finds in a forward trace the terms of a loss that were computed from trained tensors, and then cut off."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from gradwatch.blame import inference
+from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
+from gradwatch.model.trace import Addends, Backward, ForwardTrace, LossSums, NodeId, Operation
+from gradwatch.rules.common.flow import Cut, Flow
+
+
+class CutTerm(NamedTuple):
+    leaves: Leaves
+    cut: Origin
+    added_at: Site
+    backward: Backward
+    first_step: int
+    """When the loss first had this term."""
+    is_freed: bool
+    """Whether another loss's backward pass has already gone through what was cut off."""
+    is_only_cut: bool
+    """False where the term comes from several, of which some may be meant."""
+
+
+class _Term(NamedTuple):
+    """Something without a gradient that was added to something with one."""
+
+    site: Site
+    value: float | None
+    cuts: frozenset[Cut]
+    live_names: frozenset[str]
+    totals: Mapping[Cut, float]
+    """For each cut: the sum of the numbers that it had given since the last backward pass."""
+
+
+def find_terms(trace: ForwardTrace, unfed: Iterable[Leaf]) -> Iterator[CutTerm]:
+    """`unfed` are the leaves that get no gradient at all."""
+    terms, backward = _Terms(trace, unfed), None
+    for place, record in enumerate(trace.records):
+        if isinstance(record, Operation):
+            terms.follow(record)
+        elif isinstance(record, Backward):
+            backward = record
+            terms.totals.clear()
+        elif isinstance(record, LossSums) and backward and place >= trace.start:
+            yield from terms.judge(backward, record)
+
+
+class _Terms:
+    def __init__(self, trace: ForwardTrace, unfed: Iterable[Leaf]) -> None:
+        self.totals: dict[Cut, float] = defaultdict(float)
+        self._flow = Flow(trace.trained)
+        self._unfed = self._flow.bits_of(unfed)
+        self._by_node: dict[NodeId | None, _Term] = {}
+        self._previous: dict[Site, _Term] = {}
+        self._subtracted: set[Cut] = set()
+
+    def follow(self, operation: Operation) -> None:
+        if operation.addends:
+            self._note(operation, operation.addends)
+        if (cut := self._flow.follow(operation)) and operation.result:
+            self.totals[cut] += operation.result
+
+    def _note(self, operation: Operation, addends: Addends) -> None:
+        cuts, output = frozenset[Cut]().union(*map(self._flow.cuts_before, addends.tensors)), operation.outputs[0]
+        is_scalar = output.size == 1 and addends.count == 1
+        # What was taken off earlier and is now put back is a shift, as in a stable logsumexp.
+        is_shift = not self._subtracted.isdisjoint(cuts)
+        if "sub" in operation.name and not is_scalar:  # a target or a baseline
+            self._subtracted |= cuts
+        elif (cuts or is_scalar) and not is_shift and addends.number != 0:
+            value = None if addends.is_overwritten else addends.number
+            self._by_node[output.node] = _Term(operation.site, value, cuts, addends.live_names, dict(self.totals))
+
+    def judge(self, backward: Backward, loss: LossSums) -> Iterator[CutTerm]:
+        flow, trained = self._flow, self._flow.bits_of(backward.leaves)
+        for term in filter(None, map(self._by_node.get, loss.sums)):
+            # A value from an earlier step is a baseline. One from another loss of this step could have trained these.
+            cuts = [
+                cut for cut in term.cuts if not cut.freed_at or (cut.freed_at != backward.site and cut.leaves & trained)
+            ]
+            is_inferred = False
+            if not cuts:
+                cuts, is_inferred = self._number_cuts(term)
+            if cuts:  # a number that was read from a tensor with no gradient may have gone into it unseen
+                cuts += (cut for cut in flow.cuts.values() if cut.escape and cut.leaves & ~trained & self._unfed)
+            cuts = [cut for cut in cuts if cut.leaves]
+            # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
+            if any(cut.nodes & loss.spine for cut in cuts):
+                return
+            # A cut that leaves a tensor with no gradient at all is likelier to be the slip than one beside it.
+            ranks = {cut: (bool(cut.leaves & ~trained), bool(cut.nodes & backward.nodes), cut.order) for cut in cuts}
+            if best := max(ranks, key=ranks.__getitem__, default=None):
+                yield CutTerm(
+                    flow.leaves_of(best.leaves & trained if best.freed_at else best.leaves),
+                    best.origin()._replace(is_inferred=is_inferred),
+                    term.site,
+                    backward,
+                    loss.since.next_step,
+                    is_freed=bool(best.freed_at),
+                    is_only_cut=len({cut.site.place for cut in cuts}) == 1,
+                )
+
+    def _number_cuts(self, term: _Term) -> tuple[list[Cut], bool]:
+        """A Python number carries no trace. It comes from a cut if the two change from pass to pass in proportion.
+
+        Of a number that changes in some other way, only the source can suggest the origin, which is then inferred.
+        """
+        before, self._previous[term.site] = self._previous.get(term.site, term), term
+        if not before.value or not term.value or before.value == term.value:
+            return [], False
+        for cut, total in term.totals.items():
+            is_proportional = math.isclose(total * before.value, before.totals.get(cut, 0.0) * term.value, rel_tol=1e-7)
+            if total and is_proportional and not cut.freed_at:
+                return [cut], False
+        cuts = self._flow.cuts.values()
+        escapes: dict[Line, Cut] = {cut.site.place: cut for cut in cuts if cut.escape and not cut.freed_at}
+        place = inference.number_source(term.site.place, escapes, term.live_names)
+        return [escapes[place]] if place else [], True
