@@ -184,19 +184,19 @@ def alignments(
             yield found._replace(has_one_reading=not is_ambiguous)
 
 
-def first_position(one: Alignment) -> tuple[int, Op] | None:
+def first_position(match: Alignment) -> tuple[int, Op] | None:
     """The position of the input at which the first prediction is made, and the scores of all the positions."""
-    op = one.term.scores
-    if one.length == one.input_length:
+    op = match.term.scores
+    if match.length == match.input_length:
         return 0, op
     while op.name in LAYOUT | {"LogSoftmax", "Log", "Softmax", "Slice", "Linear"} and op.operands:
         if (operand := op.inputs[0]) is None:
             break
         if op.name == "Slice" and op.shape != op.input_shapes[0]:
             axis, start = op.attributes["dim"], op.attributes.get("start") or 0
-            if (op.input_shapes[0][axis], op.shape[axis]) != (one.input_length, one.length):
+            if (op.input_shapes[0][axis], op.shape[axis]) != (match.input_length, match.length):
                 break
-            return start % one.input_length, operand
+            return start % match.input_length, operand
         op = operand
     return None
 

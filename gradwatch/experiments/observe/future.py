@@ -39,7 +39,9 @@ def measure(
     device: torch.device,
 ) -> FutureTested:
     first = inputs[0]
-    inputs = [one for one in inputs if one.sequences == first.sequences and one.is_time_first == first.is_time_first]
+    inputs = [
+        match for match in inputs if match.sequences == first.sequences and match.is_time_first == first.is_time_first
+    ]
     position, sequences = _choose(inputs, trained_rows(first.term, trained), _PLACES[trial % len(_PLACES)])
     chosen = torch.zeros(math.prod(first.term.rows), device="cpu")
     chosen[[first.label_at(sequence, position) for sequence in sequences]] = 1
@@ -47,7 +49,7 @@ def measure(
 
     def shares(found: Mapping[Op, Grads]) -> list[float]:
         """Of the input that leaks least: a model that copies sees its source, and must not see its target."""
-        each = [_shares(one, _sizes(graph, sweeps, entries, one, found), position, sequences) for one in inputs]
+        each = [_shares(match, _sizes(graph, sweeps, entries, match, found), position, sequences) for match in inputs]
         return min(filter(None, each), key=statistics.median, default=[])
 
     if not (measured := shares(sweeps.run(seeds))):
@@ -67,7 +69,10 @@ def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, plac
     first = inputs[0]
     labels = first.term.op.labels
     wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
-    given, length = first.tokens.labels.values, min(min(one.length, one.input_length - one.shift) for one in inputs)
+    given, length = (
+        first.tokens.labels.values,
+        min(min(match.length, match.input_length - match.shift) for match in inputs),
+    )
     for position in sorted(range(length), key=lambda at: abs(at - place * length)):
         sequences = []
         for sequence in range(first.sequences):
@@ -82,25 +87,25 @@ def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, plac
 
 
 def _sizes(
-    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], one: Alignment, found: Mapping[Op, Grads]
+    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], match: Alignment, found: Mapping[Op, Grads]
 ) -> list[float]:
     """The gradient on each token. For a frozen embedding, the first trained layers stand in."""
-    shape = one.tokens.labels.shape
-    if one.tokens.embedding is None and len(set(graph.given)) > 1:
+    shape = match.tokens.labels.shape
+    if match.tokens.embedding is None and len(set(graph.given)) > 1:
         raise CannotRun("the embeddings of several inputs are frozen")
     total = np.zeros(math.prod(shape))
     for entry in entries:
-        is_own = entry.op is one.tokens.embedding or (
-            one.tokens.embedding is None and entry.rows in (shape, shape[::-1])
+        is_own = entry.op is match.tokens.embedding or (
+            match.tokens.embedding is None and entry.rows in (shape, shape[::-1])
         )
         if is_own and (sizes := entry.sizes(found, sweeps.nodes)) is not None:
             total += (sizes if entry.rows == shape else sizes.T).ravel()
     return list(map(float, total))
 
 
-def _shares(one: Alignment, sizes: list[float], position: int, sequences: list[int]) -> list[float]:
-    totals = {row: sum(sizes[one.token_at(row, at)] for at in range(one.input_length)) for row in sequences}
-    return [sizes[one.token_at(row, position + one.shift)] / total for row, total in totals.items() if total]
+def _shares(match: Alignment, sizes: list[float], position: int, sequences: list[int]) -> list[float]:
+    totals = {row: sum(sizes[match.token_at(row, at)] for at in range(match.input_length)) for row in sequences}
+    return [sizes[match.token_at(row, position + match.shift)] / total for row, total in totals.items() if total]
 
 
 def _is_drawn(total: Op) -> bool:
@@ -113,17 +118,17 @@ def _is_drawn(total: Op) -> bool:
 class _WithoutPooled:
     """Stops the gradient at each vector that stands for a whole sequence or batch, and at each sampled latent."""
 
-    def __init__(self, graph: PassGraph, one: Alignment) -> None:
+    def __init__(self, graph: PassGraph, match: Alignment) -> None:
         counts: Counter[object] = Counter()
         for op in graph.ops:
             counts[op.name, op.shape] += len(op.shapes) if op.name == "Unbind" else 1
         # A loop over time has such vectors too, but one for each position.
-        rare = (op for op in graph.ops if counts[op.name, op.shape] < max(one.input_length - 2, 2))
-        vectors = (op for op in rare if losses.is_pooled(op.shape, one.sequences) or len(squeezed(op.shape)) == 1)
+        rare = (op for op in graph.ops if counts[op.name, op.shape] < max(match.input_length - 2, 2))
+        vectors = (op for op in rare if losses.is_pooled(op.shape, match.sequences) or len(squeezed(op.shape)) == 1)
         self._pooled = {op for op in vectors if not op.is_recurrent}
-        last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < one.input_length)
-        width = one.tokens.embedding.shape[-1] if one.tokens.embedding else 0
-        few = {(one.sequences, count, width) for count in range(2, min(one.input_length // 4, _MOST_SLOTS) + 1)}
+        last_states = (op for op in graph.named("Stack") if op.is_recurrent and len(op.inputs) < match.input_length)
+        width = match.tokens.embedding.shape[-1] if match.tokens.embedding else 0
+        few = {(match.sequences, count, width) for count in range(2, min(match.input_length // 4, _MOST_SLOTS) + 1)}
         self._pooled.update(op for op in graph.named("Slice") if op.shape in few and counts[op.name, op.shape] == 1)
         self._pooled.update(last_states, filter(_is_drawn, graph.named("Add")))
 

@@ -122,7 +122,7 @@ def _cause(graph: PassGraph, op: Op) -> tuple[str, Op]:
     if op.name in ("Convolution", "ConstantPadNd"):
         return "convolution", op
     if op.name in ("Bmm", "Baddbmm", "Linear"):
-        nearby = [one for one in graph.named("Softmax", "SafeSoftmax") if abs(one.order - op.order) <= _NEARBY]
-        if softmax := min(nearby, key=lambda one: abs(one.order - op.order), default=None):
+        nearby = [other for other in graph.named("Softmax", "SafeSoftmax") if abs(other.order - op.order) <= _NEARBY]
+        if softmax := min(nearby, key=lambda other: abs(other.order - op.order), default=None):
             return "attention", softmax
     return "other", op

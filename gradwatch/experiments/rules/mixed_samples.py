@@ -127,7 +127,7 @@ class MixedSamples(Rule):
             self.outcomes.add(graph.site, "skipped", "a batch has only one sequence")
             return
         elif slip is None or not slip.is_certain:
-            other = next((one.op for one in split.crossings if not _kind(graph, one)), None)
+            other = next((crossing.op for crossing in split.crossings if not _kind(graph, crossing)), None)
             line = (slip.op if slip else other or split.entry).site.line
             where = f" at line {line}" if line else ""
             self.outcomes.undecided(graph.site, f"the samples meet{where}, in a way that may be meant")
@@ -168,7 +168,7 @@ def _at_the_entry(event: SamplesTested, split: Split) -> _Slip | None:
 
 def _slip(event: SamplesTested) -> _Slip | None:
     """`None` unless every way to read the predictions as samples leads to slips alone."""
-    each = [[_kind(event.graph, one) for one in split.crossings] for split in event.splits]
+    each = [[_kind(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
     first = [slip for slip in each[0] if slip]
     if not first or len(first) < len(each[0]):
         return None
@@ -201,7 +201,9 @@ def _kind(graph: PassGraph, crossing: Crossing) -> _Slip | None:
 
 def _top(graph: PassGraph, op: Op) -> Op:
     """The last operation of the attention layer's call."""
-    while user := next((one for one in graph.users(op) if (one.module, one.site) == (op.module, op.site)), None):
+    while user := next(
+        (other for other in graph.users(op) if (other.module, other.site) == (op.module, op.site)), None
+    ):
         op = user
     return op
 
@@ -209,13 +211,13 @@ def _top(graph: PassGraph, op: Op) -> Op:
 def _is_axial(graph: PassGraph, op: Op) -> bool:
     """Does the model swap the first two axes between two layers of this class?"""
 
-    def is_layer(one: Op) -> bool:
-        return one.module == op.module and one.module != ""
+    def is_layer(other: Op) -> bool:
+        return other.module == op.module and other.module != ""
 
-    swaps = (one for one in graph.named("Transpose", "Permute") if not one.module and len(one.shape) > 2)
+    swaps = (other for other in graph.named("Transpose", "Permute") if not other.module and len(other.shape) > 2)
     for swap in swaps:
         if swap.shape[:2] == swap.input_shapes[0][1::-1] and swap.shape[2:] == swap.input_shapes[0][2:]:
-            has_later = any(is_layer(one) and one.order > swap.order for one in graph.ops)
+            has_later = any(is_layer(other) and other.order > swap.order for other in graph.ops)
             if has_later and any(map(is_layer, below([swap]))):
                 return True
     return False

@@ -116,7 +116,7 @@ class UnusedSamples(Rule):
         self._trials[place] += 1
         picks = (pick for pick in _picks(graph) if _explains(event, *pick[1:]))
         if graph.named(*_PASSES_MESSAGES) or (pick := next(picks, None)) is None:
-            is_whole = all(any(len(one.trained) == one.size > 1 for one in rows) for rows in event.rows)
+            is_whole = all(any(len(axis.trained) == axis.size > 1 for axis in rows) for rows in event.rows)
             self._whole = (self.ledger.step, set(graph.leaves)) if is_whole else self._whole
             self._sightings.all_well(graph)
             self.outcomes.withdraw(place)
@@ -126,7 +126,8 @@ class UnusedSamples(Rule):
             return
         op, size, kept = pick
         has_time = any(
-            one.is_recurrent or one.module or "Softmax" in one.name or "Attention" in one.name for one in below([op])
+            made.is_recurrent or made.module or "Softmax" in made.name or "Attention" in made.name
+            for made in below([op])
         )
         is_certain = len(kept) == 1 and (len(op.input_shapes[0]) < 3 or has_time) and not _has_side_use(graph, op)
         which = f"row {min(kept)}" if len(kept) == 1 else f"rows {min(kept)} to {max(kept)}"
@@ -180,5 +181,7 @@ def _has_side_use(graph: PassGraph, pick: Op) -> bool:
 
 
 def _explains(event: RowsTested, size: int, kept: set[int]) -> bool:
-    concerned = [rows for rows in event.rows if any(one.size == size for one in rows)]
-    return bool(concerned) and all(any(one.size == size and one.trained == kept for one in rows) for rows in concerned)
+    concerned = [rows for rows in event.rows if any(axis.size == size for axis in rows)]
+    return bool(concerned) and all(
+        any(axis.size == size and axis.trained == kept for axis in rows) for rows in concerned
+    )

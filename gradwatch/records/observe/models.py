@@ -41,7 +41,7 @@ class Models:
     def find(self, frame: FrameType, wanted: Sequence[Tensor], called: list[nn.Module], only_used: bool) -> None:
         """`only_used` leaves out the models that this thread has not touched, which another may be training."""
         survey = search.survey(stack(frame), self._given, wanted, called)
-        used = set(map(id, called)) | {id(one.module) for x in wanted if (one := survey.tensors.get(id(x)))}
+        used = set(map(id, called)) | {id(held.module) for x in wanted if (held := survey.tensors.get(id(x)))}
         self._modules = {}
         roots: set[str] = set()
         for family in survey.modules.values():

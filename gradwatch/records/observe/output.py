@@ -130,15 +130,19 @@ class Output:
     def step(self, step: Gathered, is_update: bool, name_of: Callable[[nn.Module | None], str | None]) -> None:
         entries = list(step.entries.values())
         rows = {name: row for row, name in enumerate(step.entries)}
-        grads = {row: one.grad for row, one in enumerate(entries) if one.grad is not None}
+        grads = {row: entry.grad for row, entry in enumerate(entries) if entry.grad is not None}
         with np.errstate(all="ignore"):
-            changes = {row: one.after - one.weights for row, one in enumerate(entries) if one.after is not None}
-        tensors = [self._tensors.index(one.info) for one in entries]
+            changes = {row: entry.after - entry.weights for row, entry in enumerate(entries) if entry.after is not None}
+        tensors = [self._tensors.index(entry.info) for entry in entries]
         groups = [
-            fmt.Group(one.optimizer, self._line(one.site), one.options, [rows[n] for n in one.names if n in rows])
-            for one in step.groups
+            fmt.Group(
+                entry.optimizer, self._line(entry.site), entry.options, [rows[n] for n in entry.names if n in rows]
+            )
+            for entry in step.groups
         ]
-        passes = [fmt.Pass(one.loss, self._line(one.site), one.precision, one.has_kinks) for one in step.passes]
+        passes = [
+            fmt.Pass(entry.loss, self._line(entry.site), entry.precision, entry.has_kinks) for entry in step.passes
+        ]
         calls = self._calls([call for call in step.calls if call.ended], name_of)
         frame = fmt.Step(
             is_update,
@@ -146,7 +150,7 @@ class Output:
             self._modules.take_new(),
             [self.line(*place) for place in self._lines.take_new()],
             tensors,
-            packed([one.weights for one in entries]),
+            packed([entry.weights for entry in entries]),
             list(grads),
             packed(list(grads.values())),
             list(changes),

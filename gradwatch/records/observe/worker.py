@@ -118,14 +118,18 @@ class Worker:
         if log.has_run_out:
             self.output.note(_OUT_OF_MEMORY)
         self._buffers = log.buffers | self._buffers
-        parameters = frozenset(one for one, tensor in group.items() if isinstance(tensor, nn.Parameter))
+        parameters = frozenset(tracked for tracked, tensor in group.items() if isinstance(tensor, nn.Parameter))
         is_due = self._updates < _EARLY_UPDATES or not self._updates % _UPDATES_BETWEEN_SEARCHES
         is_new = not parameters <= self._searched_for
         if (is_due and self._searched_at != self._updates) or is_new or self._models.has_lost_one:
-            called = {id(one): one for call in log.calls if not call.parent and (one := call.module()) is not None}
+            called = {
+                id(module): module for call in log.calls if not call.parent and (module := call.module()) is not None
+            }
             self._models.find(frame, group.tensors, list(called.values()), only_used=not self._is_main)
             self._searched_at, self._members = self._updates, None
-            self._searched_for = parameters.union(one for one in self._searched_for if one.ref() is not None)
+            self._searched_for = parameters.union(
+                tracked for tracked in self._searched_for if tracked.ref() is not None
+            )
 
     # Tensors.
 
@@ -219,11 +223,11 @@ class Worker:
         """Write the update, if there has been one. `following` has the leaves of the pass that begins now."""
         update, self._is_in_step = self._update, False
         is_by_hand = self._find_moves(following)
-        if not is_by_hand and not any(one.after is not None for one in update.entries.values()):
+        if not is_by_hand and not any(entry.after is not None for entry in update.entries.values()):
             if not self._optimizers:
                 self._forget_idle_leaves()
                 return
-            if any(one.grad is not None for one in update.entries.values()):  # the step raised
+            if any(entry.grad is not None for entry in update.entries.values()):  # the step raised
                 self._begin_update()
                 return
         if not self._optimizers and (self._expects_optimizer or not update.entries):
@@ -231,7 +235,7 @@ class Worker:
         update.entries |= {entry.info.name: entry for entry in self._unstepped.values()}
         self.output.step(update, True, self._models.name_of)
         self._updates += 1
-        self._moved_by_hand = {one.info.name for one in self._unstepped.values() if one.after is not None}
+        self._moved_by_hand = {entry.info.name for entry in self._unstepped.values() if entry.after is not None}
         self._expects_optimizer = bool(self._optimizers)
         self._begin_update()
 
@@ -262,7 +266,7 @@ class Worker:
         is_accumulating = self._expects_optimizer or not staying.isdisjoint(self._unstepped)
         if is_accumulating and not has_moved and self._observer.now().updates == self._counted:
             return False
-        fresh = {storable(one.leaf.name): x for one, x in following.items() if one not in self._unstepped}
+        fresh = {storable(tracked.leaf.name): x for tracked, x in following.items() if tracked not in self._unstepped}
         found = []
         for tracked, entry in self._unstepped.items():
             successor = None if tracked in staying or entry.after is not None else fresh.get(entry.info.name)
@@ -276,8 +280,8 @@ class Worker:
 
     def _forget_idle_leaves(self) -> None:
         """A run that only takes gradients, of ever new inputs, must not pile them up."""
-        leaves = [one for one, entry in self._unstepped.items() if entry.info.kind == "leaf"]
-        living = set(islice((one for one in reversed(leaves) if one.ref() is not None), _MOST_IDLE_LEAVES))
+        leaves = [tracked for tracked, entry in self._unstepped.items() if entry.info.kind == "leaf"]
+        living = set(islice((tracked for tracked in reversed(leaves) if tracked.ref() is not None), _MOST_IDLE_LEAVES))
         for tracked in leaves:
             if tracked not in living:
                 del self._unstepped[tracked]

@@ -100,10 +100,12 @@ class BroadcastLoss(Rule):
         graph = event.graph
         if self.incidents:  # a batch as large as the number of outputs only looks like the slip
             self._oblong.update(op.site.place for op in graph.named(*_BINARY) if op.site.line and _is_oblong(op))
-        meetings = [one for top, above in _squares(graph) for one in _meetings(top, above)]
-        columns, rows = ({source_of(one.operand) for one in meetings if one.is_column is it} for it in (True, False))
-        judged = [(one, _is_slip(graph, one, bool(columns & rows))) for one in meetings]
-        judged = [(one, verdict) for one, verdict in judged if verdict is not None]
+        meetings = [found for top, above in _squares(graph) for found in _meetings(top, above)]
+        columns, rows = (
+            {source_of(found.operand) for found in meetings if found.is_column is wanted} for wanted in (True, False)
+        )
+        judged = [(found, _is_slip(graph, found, bool(columns & rows))) for found in meetings]
+        judged = [(found, verdict) for found, verdict in judged if verdict is not None]
         if not judged:
             self._sightings.all_well(graph)
             return
@@ -159,7 +161,8 @@ def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
             if operand and shape == op.shape:
                 if is_masked or (op.name == "Where" and None in op.inputs):
                     return []
-                waiting += [(operand, path | {op.name})] * (operand not in seen)
+                if operand not in seen:
+                    waiting.append((operand, path | {op.name}))
                 seen.add(operand)
             elif operand and _is_repeated(shape, op.shape):
                 if _is_parameter(operand):
@@ -170,9 +173,9 @@ def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
 
 def _is_parameter(op: Op) -> bool:
     """Is it made from leaves element by element, with no data?"""
-    ops = [one for one, _ in zip(below([op]), range(12))]
-    has_layers = any(one.name in ("Linear", "Mv", "Embedding", "Index", "Convolution", "") for one in ops)
-    return len(ops) < 12 and not has_layers and any(one.leaf and one.size == op.size for one in ops)
+    ops = [other for other, _ in zip(below([op]), range(12))]
+    has_layers = any(other.name in ("Linear", "Mv", "Embedding", "Index", "Convolution", "") for other in ops)
+    return len(ops) < 12 and not has_layers and any(other.leaf and other.size == op.size for other in ops)
 
 
 def _loss_function(graph: PassGraph, op: Op) -> Op | None:
@@ -184,7 +187,7 @@ def _loss_function(graph: PassGraph, op: Op) -> Op | None:
 
 
 def _is_l1(graph: PassGraph, difference: Op) -> bool:
-    return any(one.name == "Abs" and one.order == difference.order + 1 for one in graph.users(difference))
+    return any(other.name == "Abs" and other.order == difference.order + 1 for other in graph.users(difference))
 
 
 def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool | None:
@@ -193,8 +196,8 @@ def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool |
     added = [source_of(operand, COPIES).name for operand in op.operands]
     is_explicit = not TRANSPOSES.isdisjoint(added) or "Unsqueeze" in added
     # Nobody makes a row of shape (1, B), or puts an axis of 1 into the middle of a shape, by mistake.
-    views = (one for one in op.operands if one.name == "View" and len(one.shape) > len(one.input_shapes[0]))
-    is_explicit |= any(one.shape[0] == 1 or (len(one.shape) > 2 and one.shape[1] == 1) for one in views)
+    views = (view for view in op.operands if view.name == "View" and len(view.shape) > len(view.input_shapes[0]))
+    is_explicit |= any(view.shape[0] == 1 or (len(view.shape) > 2 and view.shape[1] == 1) for view in views)
     if has_own_pairs:
         return None
     if op.name == "Expand":

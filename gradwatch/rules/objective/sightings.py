@@ -28,7 +28,7 @@ class Sightings:
             del rule.incidents[vague]
             draft.first_step, draft.count, draft.last_well = earlier.first_step, earlier.count, earlier.last_well
         elif key == vague:
-            same = (known for known, one in rule.incidents.items() if one.message == draft.message)
+            same = (known for known, other in rule.incidents.items() if other.message == draft.message)
             return rule.record(next(same, key), (), lambda: draft)
         return rule.record(key, (), lambda: draft)
 

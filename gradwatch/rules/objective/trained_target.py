@@ -80,7 +80,7 @@ def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:
         if op.name in REGRESSIONS:
             yield (op, sides[1], sides[0]) if _has_reward(sides[0]) else (op, sides[0], sides[1])
         elif op.name == "Sub" and any(user.name in ("Pow", "Abs") for user in graph.users(op)):
-            yield from ((op, one, other) for one, other in (sides, sides[::-1]) if _has_reward(other))
+            yield from ((op, side, other) for side, other in (sides, sides[::-1]) if _has_reward(other))
 
 
 def _has_reward(op: Op) -> bool:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from gradwatch.blame import source
 from gradwatch.ledger.view import LedgerView
@@ -16,15 +14,11 @@ from gradwatch.model.losses import Alignment, ClassTerm
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective import sequences
 from gradwatch.rules.objective.sightings import Sightings
 
-_MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Select", "Index", "IndexSelect", "Flip"})
-_MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
-_MOVES_POSITIONS |= {"Where", "MaskedFill", "MaskedScatter", "IndexPut"}  # these may hide a token from its position
 _BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
 _LEAST_PADDING = 0.2
-_NARROWING = 4
-"""A layer that is so many times narrower than the embedding is an autoencoder's code."""
 _FEWEST_LABELS = 64
 _COUNT_CLASSES = "count the classes in the labels; for one score, use `binary_cross_entropy_with_logits`"
 _OF_SEQUENCES = ("repeat", "shift", "padding")
@@ -166,7 +160,7 @@ class WrongLabels(Rule):
 
     def _holds(self, kind: str, share: float) -> bool:
         if kind == "constant":
-            is_trained = any(one.updates for one in self.ledger.cohorts() if self._weight in one.leaves)
+            is_trained = any(cohort.updates for cohort in self.ledger.cohorts() if self._weight in cohort.leaves)
             return len(self._classes) == 1 and self._labels >= _FEWEST_LABELS and is_trained
         if kind in ("ignored", "one output"):
             return share == 1
@@ -204,26 +198,26 @@ class WrongLabels(Rule):
     def _sequences(self, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
         shifts: dict[int, tuple[Alignment, Op]] = {}
         for term in terms:
-            for one in losses.alignments(graph, term):
-                start, scores = losses.first_position(one) or (None, term.scores)
-                self._predicts_next |= start is None and one.shift == 1
+            for match in losses.alignments(graph, term):
+                start, scores = losses.first_position(match) or (None, term.scores)
+                self._predicts_next |= start is None and match.shift == 1
                 if start is not None:
-                    shifts.setdefault(one.shift - start, (one, scores))
+                    shifts.setdefault(match.shift - start, (match, scores))
         if 1 in shifts:
             self._predicts_next = True
             if draft := _padding(self._sightings, graph, shifts[1][0]):
                 yield "padding", draft
         elif 2 in shifts and len(terms) == 1:
-            one = shifts[2][0]
-            if one.tokens.embedding or one.term.op.site.library:
+            match = shifts[2][0]
+            if match.tokens.embedding or match.term.op.site.library:
                 message = "the label at position t is the input at t+2, so the model learns to skip a token"
                 advice = "shift the labels once; a Transformers model shifts them itself, so give it `labels=input_ids`"
-                yield "shift", _draft(self._sightings, graph, one.term.op, message, advice)
-        elif 0 in shifts and _is_direct(*shifts[0]) and not _is_scattered(shifts[0][0]):
+                yield "shift", _draft(self._sightings, graph, match.term.op, message, advice)
+        elif 0 in shifts and sequences.is_direct(*shifts[0]) and not sequences.is_scattered(shifts[0][0]):
             message = "the label at position t is the input at t, so the model learns to repeat its input"
             advice = "set the logits at `[:, :-1]` against the labels at `[:, 1:]`"
             draft = _draft(self._sightings, graph, shifts[0][0].term.op, message, advice)
-            draft.severity = None if _is_causal(graph) else "note"
+            draft.severity = None if sequences.is_causal(graph) else "note"
             yield "repeat", draft
 
 
@@ -239,7 +233,7 @@ def _sized_at(made: Site) -> Site:
 
 def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
     every = [op.labels for op in (*graph.named(*losses.NLL), *(term.op for term in terms))]
-    if terms and (labels := terms[0].op.labels) and all(one and not one.span for one in every):
+    if terms and (labels := terms[0].op.labels) and all(read and not read.span for read in every):
         advice = "check what masks the labels: a marker that never matches, or a length that cuts off the answer"
         message = f"every label is {labels.ignored}, which the loss ignores"
         draft = _draft(sightings, graph, terms[0].op, message, advice)
@@ -248,75 +242,11 @@ def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> 
         yield "ignored", draft
 
 
-def _is_causal(graph: PassGraph) -> bool:
-    """A bidirectional layer joins its two directions."""
-    recurrent = [op for op in graph.ops if op.is_recurrent]
-    is_one_way = not any(op.name == "Cat" or op.attributes.get("bidirectional") for op in recurrent)
-    return (bool(recurrent) and is_one_way) or any(op.attributes.get("is_causal") for op in graph.ops)
-
-
-def _is_direct(one: Alignment, scores: Op) -> bool:
-    """Does each token reach the prediction at its own position, by a way that keeps the positions as they are?"""
-    embedding, last_layer = one.tokens.embedding, next(filter(_is_layer, below([scores])), None)
-
-    def keeps_positions(op: Op) -> bool:
-        if op.is_recurrent and op.name not in ("Stack", "Select"):
-            return True
-        is_moved = op.name in _MOVES_POSITIONS and op.input_shapes != (op.shape,) * (op.name in ("Slice", "Expand"))
-        is_attention = op.name == "Attention" or op.name.endswith(".apply")
-        return not (is_moved or is_attention or losses.is_pooled(op.shape, one.sequences))
-
-    def is_code(op: Op) -> bool:
-        """Is it an autoencoder's: narrow, discrete, or with noise added?"""
-        if last_layer is None or embedding is None or op.is_recurrent or op.order >= last_layer.order:
-            return False
-        if op.name == "Add":
-            return None in op.inputs and any(map(_is_layer, below([op])))
-        return op.name == "Softmax" or (_is_layer(op) and _NARROWING * op.shape[-1] <= embedding.shape[-1])
-
-    def passes(op: Op) -> bool:
-        return (
-            keeps_positions(op) and not is_code(op) and not (op.name == "Stack" and len(op.inputs) != one.input_length)
-        )
-
-    return any(op is embedding for op in below([scores], passes))
-
-
-def _is_layer(op: Op) -> bool:
-    return op.name == "Linear"
-
-
-def _rows(one: Alignment) -> Iterator[list[int]]:
-    """The labels of each sequence that was read whole."""
-    values = one.term.op.labels.values if one.term.op.labels else ()
-    for sequence in range(one.sequences):
-        if one.label_at(sequence, one.length - 1) < len(values):
-            yield [values[one.label_at(sequence, position)] for position in range(one.length)]
-
-
-def _is_scattered(one: Alignment) -> bool:
-    """Are single positions trained here and there, as masked ones are, and not whole answers?"""
-    ignored = one.term.op.labels.ignored if one.term.op.labels else None
-    runs = [len(list(run)) for row in _rows(one) for skips, run in groupby(x == ignored for x in row) if not skips]
-    return len(runs) > one.sequences and 2 * runs.count(1) >= len(runs)
-
-
-def _padding(sightings: Sightings, graph: PassGraph, one: Alignment) -> Draft | None:
-    loss, labels = one.term.op, one.term.op.labels
-    if labels is None or loss.attributes.get("is_weighted") or not losses.is_averaged(graph, loss):
+def _padding(sightings: Sightings, graph: PassGraph, match: Alignment) -> Draft | None:
+    loss, found = match.term.op, sequences.padding(graph, match)
+    if not found or not loss.labels or found.share < _LEAST_PADDING:
         return None
-    if source_of(one.term.scores, LAYOUT | {"LogSoftmax"}).name in ("Where", "MaskedFill", "IndexPut"):
-        return None  # the scores at the padding may be constants
-    trained = ([label for label in row if label != labels.ignored] for row in _rows(one))
-    rows = list(filter(None, trained))
-    for texts in (rows, [row[::-1] for row in rows]) if rows else ():
-        token = Counter(row[-1] for row in texts).most_common(1)[0][0]
-        runs = [next((at for at, label in enumerate(reversed(row)) if label != token), len(row)) for row in texts]
-        is_only_padding = all(token not in row[1 : len(row) - run][:-1] for row, run in zip(texts, runs))
-        share = sum(max(run - 1, 0) for run in runs) / sum(map(len, texts))
-        if is_only_padding and share >= _LEAST_PADDING and len(set(runs)) > 1:
-            message = f"padding is trained as text: {share:.0%} of a batch's labels only repeat token {token}"
-            advice = f"where the input is padding, set the labels to the loss's `ignore_index`, {labels.ignored}"
-            advice = "leave the padding out of the mean" if labels.ignored is None else advice
-            return _draft(sightings, graph, loss, message, advice)
-    return None
+    message = f"padding is trained as text: {found.share:.0%} of a batch's labels only repeat token {found.token}"
+    advice = f"where the input is padding, set the labels to the loss's `ignore_index`, {loss.labels.ignored}"
+    advice = "leave the padding out of the mean" if loss.labels.ignored is None else advice
+    return _draft(sightings, graph, loss, message, advice)
