@@ -135,6 +135,8 @@ class LostWeights(NamedTuple):
     keys: tuple[str, str] | None = None
     """One that the checkpoint has, and one that the module wanted."""
     replaced_at: Site | None = None
+    gone: int | None = None
+    """Where they are new tensors: how many loaded ones are no longer trained."""
 
 
 class LoadsChecked(NamedTuple):

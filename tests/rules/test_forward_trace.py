@@ -1,5 +1,7 @@
 """The rules that read a forward trace: with default devices, threads, several models and other spellings."""
 
+import threading
+
 import pytest
 import torch
 from programs import MODEL, SGD
@@ -173,3 +175,19 @@ def test_asking_whether_there_is_a_gradient_does_not_use_it(run, test):
 def test_a_gradient_that_is_fetched_by_name_may_still_be_used(run, use):
     probe = "loss().backward()", f"found = [{use} for p in model.parameters()]", "optimizer.zero_grad()"
     assert run(SGD, loop(*probe, "(2 * loss()).backward()", steps=30)).report.findings == []
+
+
+def test_a_node_of_another_thread_is_not_given_a_line_of_this_one(run):
+    start = "model.append(nn.ConstantPad1d(1, 0.0)).append(nn.Softmax(1)); model = OnThreads(model)"
+    body = "nn.functional.cross_entropy(model(x), x[:, :3].argmax(1)).backward()"
+    outcomes = []  # a new thread's numbers start from zero, as do those of a new process
+    thread = threading.Thread(target=lambda: outcomes.append(run(SGD, DROPOUT, start, loop(body))))
+    thread.start()
+    thread.join()
+    assert outcomes[0].only("wrong-activation").location.source == body
+
+
+def test_a_trace_that_fills_up_ends_and_proves_nothing(run, monkeypatch):
+    monkeypatch.setattr("gradwatch.observe.tracing.recorder.MOST_RECORDS", 20)
+    [finding] = run(SGD, loop("[x + 1 for _ in range(30)]", CUT, FROM_HIDDEN, steps=50)).report.findings
+    assert finding.severity == "note" and "unused, or the graph is cut" in finding.message

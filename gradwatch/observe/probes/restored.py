@@ -29,8 +29,6 @@ _MOST_COMPARED = 64
 """Among more samples of one shape than this, a tensor is looked up by its signs."""
 _DEEPEST = 2
 _PLAIN = (int, float, str, type(None))
-_MOST = 0.75
-"""Replacing a head, or a few last layers, is an idiom. Losing this share of the weight matrices is not."""
 Samples = dict[tuple[int, ...], list[Sample]]
 """By shape."""
 
@@ -114,8 +112,8 @@ class Restored:
     def lost(self, reached: Group, resumed: Mapping[TrackedOptimizer, Site], is_whole: bool) -> tuple[LostWeights, ...]:
         """`resumed` are the new optimizers whose state was loaded. `is_whole` tells that no weights are known to have
         been read besides those that were sampled."""
-        found = [*self._without_match(), *self._undone(reached, bool(resumed))]
-        return tuple(found or self._not_loaded(resumed, is_whole and bool(self._saved_optimizers)))
+        not_loaded = self._not_loaded(resumed, is_whole and bool(self._saved_optimizers))
+        return *self._without_match(), *self._undone(reached, bool(resumed)), *not_loaded
 
     def _without_match(self) -> Iterator[LostWeights]:
         for load in self._unmatched if len(self._unmatched) < 8 else ():
@@ -134,11 +132,11 @@ class Restored:
         trained = set(reached.tracked)
         fresh = reached.where(one not in self._loaded and not one.is_stepped for one in reached.tracked)
         for site, matrices in by_site.items():
-            least, samples = max(2, _MOST * len(matrices)), Samples()
+            samples = Samples()
             living = self._registry.living(matrices)
             changed = [one for one, x in living.items() if not _resembles(self._sample(x), self._loaded[one].sample)]
             is_reused = any(one.is_stepped for one in changed)  # as for the next fold, after testing the best weights
-            if len(changed) >= least and not trained.isdisjoint(changed) and not is_reused:
+            if not trained.isdisjoint(changed) and not is_reused:
                 yield LostWeights("overwritten", leaves_of(changed), site, len(matrices))
             gone = [one for one in matrices if one not in trained and (one.leaf.replaced_at or is_resumed)]
             for one in gone:
@@ -146,8 +144,8 @@ class Restored:
             new = [one for one, x in fresh.items() if tuple(x.shape) in samples and not self._is_among(x, samples)]
             replaced_at = next((one.leaf.replaced_at for one in gone if one.leaf.replaced_at), None)
             is_dead = not living.tracked and not self._saved
-            if len(gone) >= least and len(new) >= least and (replaced_at or is_dead):
-                yield LostWeights("replaced", leaves_of(new), site, len(matrices), None, replaced_at)
+            if gone and new and (replaced_at or is_dead):
+                yield LostWeights("replaced", leaves_of(new), site, len(matrices), None, replaced_at, len(gone))
 
     def _not_loaded(self, resumed: Mapping[TrackedOptimizer, Site], is_whole: bool) -> Iterator[LostWeights]:
         """A layer that a library makes may get its weights in some way of the library's own."""

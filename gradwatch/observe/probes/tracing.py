@@ -111,6 +111,7 @@ class Tracing(Probe):
         observer, shape, lines = self.observer, running.shape, tracer()
         if lines.is_on:
             lines.flush()
+            lines.note_graph(shape.numbers)
             observer.shapes.learn(shape, running.graph)
             lines.forget_before(min(shape.numbers, default=0))
         is_unknown = observer.pass_count <= 2 or not observer.shapes.twin(shape)

@@ -12,8 +12,8 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -30,6 +30,7 @@ from gradwatch.observe.tracing.code_kinds import KNOWN, Kind, classify
 _T = TypeVar("_T")
 _IDLE_EVENTS = 60_000
 _MOST_EVENTS = 2_000_000
+_MOST_SHARED = 1 << 17
 _FIRST_SPANS = 1024
 """The earliest are kept for good, since a tensor that is made with the model lasts as long."""
 _settrace, _gettrace = sys.settrace, sys.gettrace
@@ -81,6 +82,8 @@ class Tracer:
         self._thread = threading.get_ident()
         self._starts: list[int] = []
         self._spans: list[Span] = []
+        self._shared: set[int] = set()
+        """Sequence numbers that another thread is known to have given out too."""
         self._number = self._idle_until = self._stop_at = self._line = 0
         self._frame: FrameType | None = None
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -196,7 +199,13 @@ class Tracer:
     def span_of(self, number: int) -> Span | None:
         """The line that made the node with this sequence number, if it was traced."""
         index = bisect.bisect_right(self._starts, number) - 1
-        return self._spans[index] if index >= 0 and number < self._spans[index].end else None
+        is_traced = index >= 0 and number < self._spans[index].end
+        return self._spans[index] if is_traced and number not in self._shared else None
+
+    def note_graph(self, numbers: Sequence[int]) -> None:
+        """Where two nodes have one number, several threads have made the graph, and the number tells no line."""
+        if len(self._shared) < _MOST_SHARED:
+            self._shared.update(number for number, count in Counter(numbers).items() if count > 1)
 
     def forget_before(self, number: int) -> None:
         if (last := bisect.bisect_left(self._starts, number) - _FIRST_SPANS) > 2 * _FIRST_SPANS:

@@ -17,6 +17,8 @@ _SPENT = 0.02
 """A schedule that has fallen to this share of its rate is over, and the next is a new stage."""
 _BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts", "SequentialLR")
 """These work the rate out from their position. The others multiply the rate that they find."""
+_MOST_REPLACED = 0.75
+"""Replacing a head, or a few last layers, is an idiom. Losing this share of the weight matrices is not."""
 _LOST = {
     "unmatched": (
         f"loading left {TENSORS} as they were: the checkpoint's keys do not match",
@@ -125,12 +127,14 @@ class PartialResume(Rule):
 
     @on(LoadsChecked)
     def checked(self, event: LoadsChecked) -> None:
-        for lost in event.lost:
+        losses = list(filter(_is_beyond_an_idiom, event.lost))
+        losses = [lost for lost in losses if lost.kind != "not loaded"] or losses
+        for lost in losses:
             self._report(self._lost(lost), lost.leaves)
         for state in event.optimizers if len(self._waiting) + len(self._restarts) < _MOST_WAITING else ():
-            if not event.lost and state.loaded_at:
+            if not losses and state.loaded_at:
                 self._check_schedule(state, state.loaded_at)
-            elif not event.lost and (state.has_loaded_weights or not state.has_trained_weights):
+            elif not losses and (state.has_loaded_weights or not state.has_trained_weights):
                 self._check_unloaded(state, event.optimizers)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
@@ -283,3 +287,8 @@ class PartialResume(Rule):
 
 def _is_close(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=0.02)
+
+
+def _is_beyond_an_idiom(lost: LostWeights) -> bool:
+    count = min(len(lost.leaves), lost.gone or len(lost.leaves))
+    return lost.kind not in ("overwritten", "replaced") or count >= max(2, _MOST_REPLACED * lost.total)
