@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
 
+from gradwatch.blame import source
 from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
@@ -97,9 +99,9 @@ class MisweightedGrad(Rule):
         window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
         means over unequal numbers of tokens or samples is a note, since it may be meant. So are windows of odd length
         that get the usual divisor, unless most updates have one and they misplace 30% of the weight; a second pass in
-        every nth update, unless each loss is divided by that n; and one loss that goes back once for each of several
-        optimizers. Losses that are summed without a division stay silent, as do other weights that may have been
-        chosen, and gradients that the program rescales by hand.
+        every nth update, unless each loss is divided by that n or a test of a remainder skips the update; and one loss
+        that goes back once for each of several optimizers. Losses that are summed without a division stay silent, as do
+        other weights that may have been chosen, and gradients that the program rescales by hand.
     """
     evidence = """
         The weights or the lengths that were seen, and the share of the weight that is misplaced.
@@ -242,13 +244,21 @@ def _cycle(windows: _Windows) -> Draft | None:
     message = f"updates take one batch at a time, and two in every {gap + 1}, where a fixed number is likely meant"
     advice = f"step when the count of batches `% {gap + 1} == 0`"
     evidence = f"the passes in successive updates number {', '.join(map(str, lengths[: min(2 * gap + 1, 12)]))}, …"
-    # Only the divisor tells how many passes were meant. Without one, an extra batch now and then looks the same.
-    is_certain = weights == {round(1 / (gap + 1), 6)}
+    # A warning needs a cause: a divisor that these windows do not have, or the test that skips the update. Two and one
+    # in turn are also the windows of an epoch of three batches.
+    is_certain = weights == {round(1 / (gap + 1), 6)} or (gap > 2 and _is_skipped_by_count(windows.update))
     draft = _draft(
         windows, windows.update, message, advice, evidence, is_certain, (windows.first_step, windows.times.total())
     )
     draft.fix = fixes.CloseWindowOnZero(windows.update)
     return draft
+
+
+def _is_skipped_by_count(update: Site) -> bool:
+    """Does the update stand under an `if` that takes a remainder?"""
+    tree, statement = source.tree(update.file), source.statement(update.place)
+    tests = (above.test for above in tree.ancestors(statement) if isinstance(above, ast.If)) if statement else ()
+    return any(isinstance(part, ast.Mod) for test in tests for part in ast.walk(test))
 
 
 def _token_means(windows: _Windows) -> Draft | None:
