@@ -10,6 +10,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from gradwatch.model.errors import UsageError
@@ -17,10 +18,12 @@ from gradwatch.records.comparison import Comparison
 from gradwatch.report.answers import Expectation, Terms, Why
 from gradwatch.report.report import Report
 from gradwatch.run import expecting, reasons, watcher
+from gradwatch.run.flight_recorder import checked_folder
 from gradwatch.run.recording import Recording, Records
+from gradwatch.run.saving import writer_for
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.trackers import Log, Tracker, tracker
-from gradwatch.run.watcher import Watcher
+from gradwatch.run.watcher import Callbacks, Watcher
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -36,11 +39,18 @@ class Watch:
         log: Log | Tracker | None = None,
         recording: Recording | None = None,
         log_every: int | None = None,
+        save: Callable[[Report], None] | None = None,
     ) -> None:
         def make(is_scoped: bool = False) -> Watcher:
             extensions = [*watcher.extensions_for(settings), *([Records(recording)] if recording else [])]
             return Watcher(
-                settings, names=names, extensions=extensions, is_scoped=is_scoped, log=log, measure_every=log_every
+                settings,
+                names=names,
+                callbacks=Callbacks(on_change=save, on_end=save),
+                extensions=extensions,
+                is_scoped=is_scoped,
+                log=log,
+                measure_every=log_every,
             )
 
         self._make = make
@@ -148,6 +158,9 @@ def watch(
     log: Log | Literal["wandb", "mlflow"] | None = None,
     log_every: int | None = None,
     record: str | os.PathLike[str] | None = None,
+    save: str | os.PathLike[str] | None = None,
+    pdb: bool = False,
+    capture: str | os.PathLike[str] | None = None,
 ) -> Watch: ...
 
 
@@ -164,6 +177,9 @@ def watch(
     log: Log | Literal["wandb", "mlflow"] | None = None,
     log_every: int | None = None,
     record: str | os.PathLike[str] | None = None,
+    save: str | os.PathLike[str] | None = None,
+    pdb: bool = False,
+    capture: str | os.PathLike[str] | None = None,
 ) -> Watch | Watched[_P, _R]:
     """Watch a `with` block or a function for stale, lost and corrupt gradients.
 
@@ -176,6 +192,9 @@ def watch(
     sampled step or else every `log_every` updates. `"wandb"` and `"mlflow"` send those to the active run,
     and so do `wandb.log` and `mlflow.log_metrics`.
     `record` is a folder in which to keep a sketch of every update, for `compare`.
+    `save` is a file that is kept up to date with the report: a page if its name ends in `.html`, and otherwise JSON.
+    `pdb` opens the debugger at the first error or incident. `capture` is a folder in which to save the first few
+    incidents, so that they can be replayed.
     """
     if names is not None and not (isinstance(names, Mapping) and all(isinstance(name, str) for name in names)):
         raise UsageError(
@@ -192,7 +211,9 @@ def watch(
     rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
     settings = resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments)
     target = None if log is None else tracker(log)
-    made = Watch(settings, names, target, None if record is None else Recording.into(record), log_every)
+    settings = replace(settings, pdb=bool(pdb), capture=None if capture is None else checked_folder(capture))
+    recording = None if record is None else Recording.into(record)
+    made = Watch(settings, names, target, recording, log_every, None if save is None else writer_for(save))
     return made if function is None else made(function)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradwatch.model.errors import UsageError
-from gradwatch.model.report import Finding
+from gradwatch.model.report import Finding, Incident
 from gradwatch.report import page
 from gradwatch.report.announce import Announcer
 from gradwatch.report.merge import Identity, identity
@@ -122,6 +122,9 @@ class _Extension:
         """A line at once, as the cell may run for hours. The details follow when the cell ends."""
         if self._is_live and finding.severity != "note":
             self._announcer.finding(finding, report)
+
+    def incident(self, incident: Incident, report: Report) -> None:
+        self._announcer.incident(incident, report)
 
     def final(self, report: Report) -> None:
         """Every finding has been shown under its cell already."""

@@ -15,6 +15,7 @@ SELECTION = [
     "rules/test_rules.py::test_the_examples_hold_beyond_the_first_sampled_steps",
     "rules/test_rules.py::test_every_way_to_clear_counts",
     "run/test_history.py",
+    "test_incidents.py::test_the_step_and_the_sample",
     "run/test_trackers.py::test_log_every_logs_those_steps_with_every_key",
 ]
 

@@ -1,6 +1,7 @@
 """The `gradwatch` command. Each subcommand imports what it needs only when it is chosen."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
@@ -8,6 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from gradwatch import __version__
+from gradwatch.dry import following
 from gradwatch.model.errors import UsageError
 from gradwatch.report.streams import tell
 from gradwatch.report.wording import SEVERITIES
@@ -25,8 +27,10 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. `run` takes over the process, as `python` would."""
     try:
-        arguments = _parser().parse_args(argv)
-        arguments.words = list(sys.argv[1:] if argv is None else argv)[1:]
+        following.stay_apart()
+        words = _with_local_rank_for_script(list(sys.argv[1:] if argv is None else argv))
+        arguments = _parser().parse_args(words)
+        arguments.words = words[1:]
         if arguments.command == "compare" and arguments.rev is None:
             _parse_records(arguments)
         command = import_module(f"gradwatch.cli.{arguments.command}")
@@ -38,6 +42,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         problem = "out of memory" if isinstance(error, MemoryError) else str(error)
     tell(problem)  # out here, the failed work's memory is free again
     return BAD_INPUT
+
+
+def _with_local_rank_for_script(words: list[str]) -> list[str]:
+    """DeepSpeed's launcher puts `--local_rank=N` before all other arguments, and means it for the script."""
+    if not words or not re.fullmatch(r"--local[-_]rank=\d+", words[0]):
+        return words
+    program = getattr(_parser().parse_args(words[1:]), "program", [])
+    at = len(words) - len(program) + 1 + (program[:1] == ["--"])
+    return [*words[1:at], words[0], *words[at:]] if program else words[1:]
 
 
 @contextmanager
@@ -63,8 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a script and watch its gradients",
-        description="Run a script as `python` would, and report on its gradients on stderr.",
-        usage="%(prog)s [options] (script.py | -m module) [args]",
+        description="Run a script as `python` would, or a command such as `torchrun`, and report on the gradients of "
+        "every process that trains, on stderr.",
+        usage="%(prog)s [options] (script.py | -m module | command) [args]",
         allow_abbrev=False,
     )
     _add_run_arguments(run)
@@ -76,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         description=f"Run a script as `run --thorough` does, for {CHECK_STEPS} updates unless --steps says otherwise, "
         "and test its first passes for leaked labels, mixed or unused samples and wrong custom backwards. "
         "It is a dry run, so the files that the script writes are not kept.",
-        usage="%(prog)s [options] (script.py | -m module) [args]",
+        usage="%(prog)s [options] (script.py | -m module | command) [args]",
         allow_abbrev=False,
     )
     _add_run_arguments(check)
@@ -141,6 +155,8 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baseline", metavar="FILE", help="drop the findings that this file accepts")
     parser.add_argument("--tensorboard", metavar="DIR", help="log the sizes of gradients and updates for TensorBoard")
     parser.add_argument("--strict", action="store_true", default=None, help="raise GradientError at the first error")
+    parser.add_argument("--pdb", action="store_true", help="open the debugger at the first error or incident")
+    parser.add_argument("--capture", metavar="DIR", help="save the first few incidents, so that they can be replayed")
     parser.add_argument("--quiet", action="store_true", default=None, help="print nothing")
 
 

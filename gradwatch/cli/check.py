@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 import subprocess
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from typing import Any
 from gradwatch.cli import run
 from gradwatch.cli.dry_run import DryRun
 from gradwatch.cli.handover import Handover
-from gradwatch.cli.program import Program, flush_streams
+from gradwatch.cli.program import Program, exit_as
 from gradwatch.cli.session import Plan
 from gradwatch.experiments import events as ex
 from gradwatch.model.report import Experiment, Location
@@ -46,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     plan = run.plan_from(arguments, Program.from_words(arguments.program, arguments.is_module))
     first = _dry_run(arguments.words, exempt=_own_outputs(plan))
     if first.report is None:  # the run has said what is wrong
-        return _exit_as(first.status)
+        return exit_as(first.status)
     report, status = first.report, first.status
     if first.return_code in _FROM_OUTSIDE:
         status = first.return_code
@@ -66,11 +65,11 @@ def main(arguments: argparse.Namespace) -> int:
     for failure in failures:
         tell(failure)
     settings = plan.settings
-    return _exit_as(plan.outputs.conclude(report, settings.fail_on, status, is_check=True, quiet=settings.quiet))
+    return exit_as(plan.outputs.conclude(report, settings.fail_on, status, is_check=True, quiet=settings.quiet))
 
 
 def _own_outputs(plan: Plan) -> list[str]:
-    folders = [plan.tensorboard, plan.recording.folder if plan.recording else None]
+    folders = [plan.tensorboard, plan.settings.capture, plan.recording.folder if plan.recording else None]
     return [*map(str, plan.outputs.paths.values()), *filter(None, folders)]
 
 
@@ -118,13 +117,3 @@ def _with_second_run(report: Report, second: _Result, sites: set[Location]) -> R
         ignored=max(report.ignored, extra.ignored),
         unmatched=tuple(entry for entry in report.unmatched if second.report is None or entry in extra.unmatched),
     )
-
-
-def _exit_as(status: int) -> int:
-    """Give the status back, or die of the signal that a negative one stands for."""
-    if status < 0:
-        flush_streams()
-        if -status != getattr(signal, "SIGKILL", None):
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    return status

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from gradwatch.cli import revision
 from gradwatch.cli.dry_run import DryRun, Stopped
-from gradwatch.cli.outputs import checked_path
 from gradwatch.cli.program import Program
 from gradwatch.model.errors import UsageError
 from gradwatch.records.compare import compare
 from gradwatch.records.comparison import Comparison, as_json
 from gradwatch.records.format import SUFFIX
 from gradwatch.records.page import page
+from gradwatch.report.file_kinds import checked_path
 from gradwatch.report.storage import write_atomically
 from gradwatch.report.streams import encodable, tell
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +11,8 @@ from pathlib import Path
 
 from gradwatch import __version__
 from gradwatch.cli import BAD_INPUT
-from gradwatch.cli.file_kinds import may_replace
 from gradwatch.model.errors import UsageError
+from gradwatch.report.file_kinds import checked_path
 from gradwatch.report.page import page
 from gradwatch.report.report import Report
 from gradwatch.report.sarif import sarif
@@ -48,10 +47,11 @@ class Outputs:
         baseline_path = paths.pop("write-baseline", None)
         return cls(paths, baseline_path)
 
-    def update_json(self, report: Report) -> None:
-        """Bring the JSON up to date during a run. A pipe gets only the final report."""
-        if (path := self.paths.get("json")) and not is_stream(path):
-            report.save(path)
+    def update(self, report: Report) -> None:
+        """Bring the JSON and the page up to date during a run. A pipe gets only the final report."""
+        for kind, path in self.paths.items():
+            if kind != "sarif" and not is_stream(path):
+                write_atomically(path, _FORMATS[kind](report))
 
     def write(self, report: Report) -> list[str]:
         """Write every file that can be written, and return a sentence for each that cannot."""
@@ -84,26 +84,6 @@ class Outputs:
         return 0
 
 
-def checked_path(given: str, flag: str, taken: dict[str, str], rank: int | None = None, of: str = "report") -> Path:
-    """Give the absolute path of the file that a flag writes a report or a comparison to, or raise `UsageError`.
-
-    `taken` says what each real path is already used for, and gains this one.
-    """
-    path = Path(given).absolute()
-    if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
-        raise UsageError(f"cannot write {given or repr(given)}: it is a folder; give --{flag} a file's name")
-    if not is_stream(path):
-        path = path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
-        real = os.path.realpath(path)
-        if real in taken or path.suffix == ".py":
-            raise UsageError(f"--{flag} would overwrite {given}, which is {taken.get(real, 'a script')}")
-        if not may_replace(real, flag, of):
-            raise UsageError(f"--{flag} would overwrite {given}, which is a file of another kind; choose another name")
-        taken[real] = f"the file for --{flag}"
-        _check_writable(real, given)
-    return path
-
-
 def _doubt(report: Report) -> str:
     """Say why the report cannot earn a status of 0, or give an empty string if it can."""
     if report.failed:
@@ -119,12 +99,3 @@ def status_for(report: Report, fail_on: str | None) -> int:
         return WATCH_FAILED
     failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
     return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0
-
-
-def _check_writable(path: str, given: str) -> None:
-    try:
-        tempfile.TemporaryFile(dir=os.path.dirname(path)).close()
-        if os.path.lexists(path):
-            os.close(os.open(path, os.O_WRONLY))
-    except OSError as error:
-        raise UsageError(f"cannot write {given}: {error.strerror}") from None

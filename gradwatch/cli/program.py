@@ -8,6 +8,7 @@ import io
 import os
 import pkgutil
 import runpy
+import signal
 import sys
 import threading
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from importlib.util import find_spec
 from types import ModuleType, TracebackType
 
 from gradwatch.blame import source
+from gradwatch.cli import command
 from gradwatch.model.errors import UsageError
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -25,7 +27,7 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @dataclass(frozen=True)
 class Program:
-    """What follows `python` on a command line."""
+    """What follows `python` on a command line, or else a command of its own, such as `torchrun`."""
 
     target: str
     arguments: Sequence[str]
@@ -38,8 +40,14 @@ class Program:
             raise UsageError("nothing to run; name a script, as in `gradwatch run train.py`, or a module after -m")
         return cls(words[0], words[1:], is_module)
 
+    @property
+    def is_command(self) -> bool:
+        return not self.is_module and command.is_command(self.target)
+
     def enter(self) -> None:
         """Give the process the program's `sys.argv`, `sys.path[0]` and `__main__`, or raise `UsageError`."""
+        if self.is_command:
+            return
         if self.is_module:
             _put_first_on_path(os.getcwd())
             package = self.target.partition(".")[0]
@@ -52,7 +60,7 @@ class Program:
                 raise UsageError(f"cannot run {self.target}: it holds no __main__.py")
         else:
             if not os.access(self.target, os.R_OK):
-                reason = "it cannot be read" if os.path.exists(self.target) else "there is no such file"
+                reason = "it cannot be read" if os.path.exists(self.target) else "there is no such file or command"
                 raise UsageError(f"cannot run {self.target}: {reason}")
             _put_first_on_path(os.path.dirname(os.path.realpath(self.target)))
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
@@ -66,6 +74,8 @@ class Program:
 
     def execute(self) -> None:
         """Run the program's code. Whatever it raises comes out of here."""
+        if self.is_command:
+            raise SystemExit(command.run_command([self.target, *self.arguments]))
         if self.is_module or self._is_bundle():
             # The interpreter's own entry point, so that the traceback starts with the same frames.
             name = self.target if self.is_module else "__main__"
@@ -169,3 +179,13 @@ def flush_streams() -> None:
     for stream in (sys.stderr, sys.stdout):
         with suppress(Exception):  # the interpreter tries again at exit, and reports it then
             stream.flush()
+
+
+def exit_as(status: int) -> int:
+    """Give the status back, or die of the signal that a negative one stands for."""
+    if status < 0:
+        flush_streams()
+        if -status != getattr(signal, "SIGKILL", None):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status

@@ -10,10 +10,11 @@ from pathlib import Path
 from gradwatch.cli import step_limit
 from gradwatch.cli.handover import Handover
 from gradwatch.cli.outputs import Outputs
-from gradwatch.cli.program import Program, report_ending, run_exit_handlers, wait_and_run_exit_handlers
+from gradwatch.cli.program import Program, exit_as, report_ending, run_exit_handlers, wait_and_run_exit_handlers
 from gradwatch.cli.session import Plan, Session
 from gradwatch.model.errors import UsageError
 from gradwatch.report.report import Report
+from gradwatch.run import flight_recorder
 from gradwatch.run.launcher import given_rank
 from gradwatch.run.recording import Recording
 from gradwatch.run.seeding import seed_everything
@@ -30,7 +31,8 @@ def main(arguments: argparse.Namespace) -> int:
     session.start()
     if arguments.seed is not None:
         seed_everything(arguments.seed)
-    error = _execute(program, session)
+    is_command = program.is_command
+    error = _execute(program, session, listens=not is_command)
     try:
         status = report_ending(error)
     except UsageError:
@@ -49,13 +51,17 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             wait_and_run_exit_handlers()
         if plan.handover:
-            plan.handover.post_status(-signal.SIGINT if _is_ctrl_c(error, status) else status & 0xFF)
+            plan.handover.post_status(
+                -signal.SIGINT if _is_ctrl_c(error, status) else status if is_command else status & 0xFF
+            )
             session.finish(error)
         else:
             report = session.finish(error)
             status = plan.outputs.conclude(report, plan.settings.fail_on, status, quiet=plan.settings.quiet)
     if is_stuck:
         os._exit(status)
+    if is_command:
+        return exit_as(status)
     if error and _is_ctrl_c(error, status):
         # The interpreter answers this exception by dying of SIGINT, after its clean-up. The traceback is out already.
         sys.excepthook = lambda *_: None
@@ -78,12 +84,15 @@ def plan_from(arguments: argparse.Namespace, program: Program) -> Plan:
         settings = replace(settings, strict=False, quiet=True, thorough=False)
         plan = Plan(settings, Outputs({}, None), arguments.steps, {}, None, None, os.getpid(), rank, handover)
         return replace(plan, put_off_sites=arguments.second_run)
+    capture = None if arguments.capture is None else flight_recorder.checked_folder(arguments.capture)
+    settings = replace(settings, pdb=arguments.pdb, capture=capture)
     inputs = filter(None, (None if program.is_module else program.target, settings.baseline))
     outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
     folder = None if arguments.tensorboard is None else checked_folder(arguments.tensorboard)
     tables = {"tensors": arguments.tensors, "parameters": arguments.parameters}
     recording = None if arguments.record is None else Recording.into(arguments.record, arguments.seed)
-    return Plan(settings, outputs, arguments.steps, tables, folder, recording, os.getpid(), rank, handover)
+    plan = Plan(settings, outputs, arguments.steps, tables, folder, recording, os.getpid(), rank, handover)
+    return replace(plan, seed=arguments.seed)
 
 
 def _replace_old_report(plan: Plan) -> None:
@@ -91,18 +100,19 @@ def _replace_old_report(plan: Plan) -> None:
     ranks, world_size = (plan.rank[:1], plan.rank[1]) if plan.rank else ((), None)
     report = Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd())
     try:
-        plan.outputs.update_json(report)
+        plan.outputs.update(report)
         if plan.handover:
             plan.handover.post(report)
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
 
 
-def _execute(program: Program, session: Session) -> BaseException | None:
-    """What the program raised, if anything."""
+def _execute(program: Program, session: Session, listens: bool) -> BaseException | None:
+    """Give what the program raised, if anything. A command is left to end as its own processes stop."""
     try:
         try:
-            session.limit.listen()
+            if listens:
+                session.limit.listen()
             program.execute()
         finally:
             session.limit.stop_listening()

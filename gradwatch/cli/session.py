@@ -1,6 +1,7 @@
-"""One process's part in `gradwatch run`: its watcher, and the children that it starts through `multiprocessing`."""
+"""One process's part in `gradwatch run`: its watcher, and the processes that it starts."""
 
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,8 +14,9 @@ from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import failure_in, flush_streams, hide_our_frames
 from gradwatch.cli.sigterm import SigtermHandler
 from gradwatch.cli.step_limit import StepLimit
+from gradwatch.dry import following
 from gradwatch.experiments.events import TESTED_PASSES, Rerun
-from gradwatch.model.report import Finding
+from gradwatch.model.report import Finding, Incident
 from gradwatch.report.announce import Announcer, live_line
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
@@ -28,6 +30,8 @@ from gradwatch.run.tensorboard import TensorBoard
 from gradwatch.run.watcher import Callbacks, Watcher
 
 _start_process = BaseProcess.start
+PLAN_FILE = "plan.pickle"
+_RANKS_WAIT_S = 15.0
 _LOADER_WORKERS = "torch.utils.data._utils.worker"
 
 
@@ -50,6 +54,9 @@ class Plan:
     """Set in a dry run of `check`, which writes the final files and prints the report itself."""
     put_off_sites: int = 0
     """In a second dry run, this is how many backward sites it is made for."""
+    seed: int | None = None
+    main: int | None = None
+    """The nearest process that was started as a program of its own, if that is not `root`. A step limit stops it."""
     shared: SharedFolder | None = None
     """Made when the first child starts."""
 
@@ -63,13 +70,14 @@ class Session:
         self._name = f"{self._pid}-{os.urandom(4).hex()}"
         self._announcer = Announcer(quiet=plan.settings.quiet)
         self._sigterm = SigtermHandler(lambda: self._conclude(None, cut_short=True))
-        self.limit = StepLimit(plan.steps, plan.root)
+        self.limit = StepLimit(plan.steps, plan.main or plan.root)
         own = f"process{self._pid}" if self._pid != plan.root else f"rank{plan.rank[0]}" if plan.rank else ""
         self._tensorboard = TensorBoard(os.path.join(plan.tensorboard, own)) if plan.tensorboard else None
         extensions: list[Extension] = [Experiments(self._rerun())] if plan.settings.experiments else []
         extensions += [Records(plan.recording)] if plan.recording else []
         callbacks = Callbacks(
             on_change=self._publish,
+            on_rank=self._mark_rank,
             on_update=self.limit.on_update if plan.steps else None,
             on_progress=self._save_progress if plan.handover else None,
         )
@@ -78,6 +86,7 @@ class Session:
         )
         self._trials_left = plan.put_off_sites * len(TESTED_PASSES)
         self._dropped_output = ExitStack()
+        self._latest: Report | None = None
 
     def _rerun(self) -> Rerun:
         if self._plan.put_off_sites:
@@ -108,13 +117,18 @@ class Session:
             self._follow(process)
 
         BaseProcess.start = start  # type: ignore[method-assign, assignment]
+        following.pass_on(self._folder_for_descendants)
         self._sigterm.install()
         self._watcher.start()
 
-    def finish(self, error: BaseException | None) -> Report:
+    def finish(self, error: BaseException | None, is_descendant: bool = False) -> Report:
         """End the watch. In the first process, also write the files and print the report, which covers the children."""
         with self._sigterm.deferred():
-            return self._conclude(failure_in(error), cut_short=self.limit.is_reached)
+            self.limit.stop_listening()
+            report = self._conclude(failure_in(error), cut_short=self.limit.is_reached)
+        if is_descendant and self.limit.is_reached and not report.ranks:
+            StepLimit(0, self._plan.root).interrupt_root()
+        return report
 
     def abandon(self) -> None:
         """End the watch of a program that never began."""
@@ -130,8 +144,17 @@ class Session:
         else:
             say(live_line(finding, report))
 
+    def incident(self, incident: Incident, report: Report) -> None:
+        self._announcer.incident(incident, self._ranked(report))
+
     def final(self, report: Report) -> None:
         """`_conclude` prints the final report, once it has merged those of the children."""
+
+    def _mark_rank(self) -> None:
+        """A rank counts its own updates, so that all stop at the same one, and the first process waits for it."""
+        self.limit.is_rank = True
+        if self._plan.shared and self._pid != self._plan.root:
+            self._plan.shared.mark_rank(self._name, is_running=True)
 
     def _ranked(self, report: Report) -> Report:
         """A rank that never joins a process group is still one of its job's ranks."""
@@ -147,13 +170,14 @@ class Session:
 
     def _publish(self, report: Report) -> None:
         """Keep the files whole and current, for a run that ends with `kill -9`."""
+        self._latest = report
         if shared := self._plan.shared:
             if not shared.path.exists():  # this child has outlived the run
                 return
             shared.post(self._name, report)
-        if self._plan.handover or "json" in self._plan.outputs.paths:
+        if self._plan.handover or self._plan.outputs.paths:
             so_far = replace(self._merged(report), complete=False)
-            self._plan.outputs.update_json(so_far)
+            self._plan.outputs.update(so_far)
             if self._plan.handover:
                 self._plan.handover.post(so_far)
 
@@ -167,7 +191,12 @@ class Session:
             if report.backwards or report.findings or report.unchecked:
                 with suppress(OSError):
                     self._publish(report)
+            if self._plan.shared:
+                self._plan.shared.mark_rank(self._name, is_running=False)
             return report
+        if self._plan.shared and self.limit.is_rank and error is None and not self._watcher.is_terminated:
+            self._plan.shared.await_last_reports(self._name, _RANKS_WAIT_S)
+        has_others = bool(self._plan.shared and self._plan.shared.names() - {self._name})
         report = self._merged(report)
         if self._plan.shared:
             self._plan.shared.remove()
@@ -176,7 +205,8 @@ class Session:
             self._announcer.withdraw(report)
             return report
         failures = self._plan.outputs.write(report)
-        if self._plan.rank is None and self._plan.shared:
+        if self._plan.rank is None and has_others:
+            self._announcer.withdraw(report)
             self._announcer.table(report, **self._plan.tables)
         else:
             self._announcer.final(report, **self._plan.tables)
@@ -196,15 +226,24 @@ class Session:
             vars(process).pop("_bootstrap", None)
 
     def _has_shared_folder(self) -> bool:
+        """Make the folder when the first child starts, and tell it what has been found and said so far."""
         if self._plan.shared is None:
             with suppress(OSError):
                 shared = SharedFolder.create()
-                report = self._watcher.report
-                shared.post(self._name, report)
-                for finding in report.findings:
-                    shared.claim(finding, report.root)
-                self._plan = replace(self._plan, shared=shared)
+                if self._latest is not None:
+                    shared.post(self._name, self._latest)
+                    for finding in self._announcer.printed:
+                        shared.claim(finding, self._latest.root)
+                plan = replace(self._plan, shared=shared)
+                (shared.path / PLAN_FILE).write_bytes(pickle.dumps(plan))
+                (shared.path / "sitecustomize.py").write_text(following.sitecustomize(str(shared.path)), "ascii")
+                self._plan = plan
         return self._plan.shared is not None
+
+    def _folder_for_descendants(self) -> str | None:
+        if not self._watcher.is_running or not self._has_shared_folder() or self._plan.shared is None:
+            return None
+        return str(self._plan.shared.path)
 
 
 @contextmanager

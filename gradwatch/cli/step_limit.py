@@ -27,10 +27,12 @@ class StepLimit:
         self._root = root
         self._is_listening = False
         self.is_reached = False
+        self.is_rank = False
+        """A rank is never interrupted by another, since it has to finish the collective operations of its own step."""
 
     def listen(self) -> None:
         """In the first process: let a child or a thread interrupt the main thread, which may be waiting for it."""
-        if self._steps is not None and _SIGNAL is not None:
+        if self._steps is not None and _SIGNAL is not None and threading.current_thread() is threading.main_thread():
             self._is_listening = True
             signal.signal(_SIGNAL, self._on_signal)
 
@@ -46,19 +48,22 @@ class StepLimit:
         if self._steps is None or count < self._steps:
             return self._steps or math.inf
         was_reached, self.is_reached = self.is_reached, True
-        main_thread = threading.main_thread()
-        if os.getpid() == self._root and threading.current_thread() is main_thread:
+        if os.getpid() == self._root and threading.current_thread() is threading.main_thread():
             self.stop_listening()
-        elif not was_reached and _SIGNAL is not None:
-            with suppress(OSError):
-                if os.getpid() == self._root:
-                    signal.pthread_kill(main_thread.ident or 0, _SIGNAL)
-                else:
-                    os.kill(self._root, _SIGNAL)
+        elif not was_reached:
+            self.interrupt_root()
         raise SystemExit(0)
 
+    def interrupt_root(self) -> None:
+        if _SIGNAL is not None:
+            with suppress(OSError):
+                if os.getpid() == self._root:
+                    signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+                else:
+                    os.kill(self._root, _SIGNAL)
+
     def _on_signal(self, number: int, frame: object) -> None:
-        if os.getpid() == self._root:
+        if os.getpid() == self._root and (self.is_reached or not self.is_rank):
             self.is_reached = True
             if self._is_listening:
                 self.stop_listening()

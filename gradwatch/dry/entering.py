@@ -5,10 +5,9 @@ from __future__ import annotations
 import io
 import os
 import sys
-from importlib import import_module
 from importlib.machinery import SourceFileLoader
 
-from gradwatch.dry import real
+from gradwatch.dry import following, real
 from gradwatch.dry.children import Children
 from gradwatch.dry.functions import Functions
 from gradwatch.dry.modules import Modules
@@ -16,30 +15,13 @@ from gradwatch.dry.natives import Natives
 from gradwatch.dry.scratch import Scratch
 from gradwatch.dry.view import View
 
-# It runs in any Python that the program starts, which may be an old one, or may not have gradwatch installed.
-# An empty stand-in for the package spares each child the import of all the rest.
-_SITECUSTOMIZE = """\
-import sys
-sys.path[:] = [folder for folder in sys.path if folder != {root!a}]
-if sys.version_info >= (3, 10):
-    is_loaded = "gradwatch" in sys.modules
-    if not is_loaded:
-        sys.modules["gradwatch"] = type(sys)("gradwatch")
-        sys.modules["gradwatch"].__path__ = [{package!a}]
-    try:
-        from gradwatch.dry.entering import enter_at_start
-    finally:
-        if not is_loaded:
-            del sys.modules["gradwatch"]
-    enter_at_start({root!a})
-"""
 _RUN_SCRIPT = "__import__('sys').modules['gradwatch.dry.entering'].run_script()"
 
 _parts: tuple[Functions, Modules, Natives, Children] | None = None
 
 
 def write_sitecustomize(scratch: Scratch) -> None:
-    text = _SITECUSTOMIZE.format(root=scratch.root, package=os.path.dirname(os.path.dirname(__file__)))
+    text = following.sitecustomize(scratch.root, "entering")
     real.write(os.path.join(scratch.root, "sitecustomize.py"), text.encode())
 
 
@@ -61,19 +43,9 @@ def enter(root: str) -> View:
 
 def enter_at_start(root: str) -> None:
     """Enter from `sitecustomize`, and leave Python as it would have been without that."""
-    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != root]
-    os.environ["PYTHONPATH"] = os.pathsep.join(others)
-    if not others:
-        del os.environ["PYTHONPATH"]
+    following.leave_python_path(root)
     _restart_for_held_script(enter(root))
-    ours = sys.modules.pop("sitecustomize")
-    try:
-        import_module("sitecustomize")
-    except ModuleNotFoundError as error:
-        if error.name != "sitecustomize":
-            raise
-    finally:
-        sys.modules.setdefault("sitecustomize", ours)
+    following.run_next_sitecustomize()
 
 
 def _restart_for_held_script(view: View) -> None:

@@ -1,7 +1,8 @@
 """The part of the ledger that books what `.grad` holds: passes, reads, clips, clears and writes, a cohort at a time."""
 
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwatch.ledger import facts
@@ -9,6 +10,7 @@ from gradwatch.ledger.cohorts import Cohorts
 from gradwatch.ledger.course import MOST_UNFOLDED, Course
 from gradwatch.ledger.dropped_passes import DroppedPasses
 from gradwatch.ledger.history import ORDERS_PER_PASS, Kind
+from gradwatch.ledger.incidents import Incidents
 from gradwatch.ledger.parameters import Parameters
 from gradwatch.ledger.records import (
     MOST_PENDING,
@@ -34,6 +36,9 @@ class Contributions:
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
         self.course = Course()
+        self.incidents = Incidents()
+        self.squares: Sequence[float | None] | None = None
+        """What the step that is being booked says of its leaves' gradients."""
         self.on_new_model: Callable[[], None] | None = None
         """Called when, in mid-run, an optimizer takes on tensors that have never been updated."""
         self.sites: dict[Site, BackwardSite] = {}
@@ -134,12 +139,18 @@ class Contributions:
         if len(self.course.passes) + len(self.course.steps) >= MOST_UNFOLDED:
             self.course.fold()
         self.course.passes.append(self.latest)
+        gauge = source.gauge
+        if event.loss is not None and not abs(event.loss) <= (gauge.limit if gauge else sys.float_info.max):
+            self.incidents.odd_pass = 0 if gauge and gauge.episode and not gauge.episode.since else event.number
         if event.number == 1:
             self.first_loss = event.loss
 
     def _norm_measured(self, event: ev.NormMeasured) -> None:
         if backward := self.latest if event.number == self.backwards else self._pass(event.number):
             backward.norm, backward.is_clipped = event.norm, event.is_clipped
+            if gauge := backward.source.gauge:
+                self.squares = None
+                self.incidents.add(None, gauge.leaves, event.norm, backward.step, (event.number,), backward.site)
 
     def _fill_in(self, moment: ev.Moment) -> None:
         moment.step, moment.updates = self.step, self.updates.count
@@ -155,7 +166,10 @@ class Contributions:
         cohorts = self.cohorts.exactly(event.leaves)
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
-        backward.source.owners = backward.owners
+        source = backward.source
+        if backward.loss is not None and not backward.owners:
+            source.gauge = self.incidents.add(source, event.leaves, backward.loss, step, (event.number,), source.site)
+        source.owners = backward.owners
         for cohort in cohorts:
             if cohort.last_pass is backward:
                 continue

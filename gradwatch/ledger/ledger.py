@@ -1,6 +1,7 @@
 """The ledger: follows each contribution to its fate. This part books the updates that apply them."""
 
 from collections.abc import Callable
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from gradwatch.ledger.records import (
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Site
 
+_number_of = attrgetter("began.number")
 _MOVES_BEFORE_A_STEP = 8
 """Weights that move this often, under an optimizer that never steps, are being updated by hand."""
 
@@ -75,6 +77,9 @@ class Ledger(Contributions):
             figures = event.rate, event.lowest_rate, event.unclipped, event.is_clipped
             course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
             course.steps.append(course.last_step)
+            if event.unclipped is not None and cohorts and (pending := cohorts[0].pending):
+                self.squares, passes = event.squares, list(map(_number_of, pending))
+                self.incidents.add(None, event.leaves, event.unclipped, step, passes, event.site)
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in skipped:
             streak = earlier = cohort.last_streak

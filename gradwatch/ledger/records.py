@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gradwatch.ledger.history import History
+from gradwatch.ledger.incidents import Gauge
 from gradwatch.model.events import BackwardBegan, Sample
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Line, Optimizer, Site
 
@@ -85,6 +86,8 @@ class BackwardSite:
     """Some of the leaves that its gradient has trained."""
     usual_loss: float = 0.0
     """The largest size of its recently applied losses."""
+    gauge: Gauge | None = None
+    """That of the model which its latest pass reached."""
 
     def note_trained(self, cohort: Cohort) -> None:
         if cohort.updates < 2 or not self.trained:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -165,6 +165,8 @@ class Step(Struct, frozen=True):
     """That norm before any clip."""
     is_clipped: bool | None = None
     """Whether a clip shrank the gradient; `None` where none ran."""
+    squares: Sequence[float | None] | None = None
+    """The parts of the squared norm. Where they came from a device, there is one for each leaf."""
 
 
 class NormMeasured(Struct, frozen=True):

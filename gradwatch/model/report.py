@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gradwatch.model.incidents import RankedBy
 from gradwatch.model.values import Severity, Value
 
 FORMAT_VERSION = 2
@@ -197,7 +198,7 @@ class Series:
 
 @dataclass(frozen=True)
 class History:
-    """The course of the run. Models with a NaN or a finding come first, and the rest in the order in which they began."""
+    """The course of the run. Models with a NaN or a finding come first, and the rest in the order of starting."""
 
     loss: tuple[Series, ...] = ()
     grad_norm: tuple[Series, ...] = ()
@@ -217,6 +218,45 @@ class Experiment:
     """What was shown, or why it was skipped. Lower case, no full stop."""
     location: Location = Location()
     """The backward pass, or the line that applies a custom Function."""
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Consecutive steps whose loss or gradient was not finite, or far outside its model's recent course."""
+
+    kind: Literal["spike", "nonfinite"]
+    step: int
+    samples: tuple[int, ...] = ()
+    """The likeliest first. They index `dataset`, or where that is empty they count the rows of the batch."""
+    quantity: Literal["loss", "gradient"] = "loss"
+    """What showed it first: the loss of one backward pass, or the norm of an update's gradient before clipping."""
+    usual: float | None = None
+    """The median of the values before it."""
+    value: float | None = None
+    last_step: int = 0
+    back_at: int | None = None
+    seen_until: int = 0
+    """The last step to which its recovery was followed."""
+    nonfinite_from: int | None = None
+    model: str = ""
+    location: Location = Location()
+    layer: str = ""
+    """The module whose gradient grew most against the sampled steps before, by the factor `growth`."""
+    growth: float | None = None
+    ranked_by: RankedBy = ""
+    stands_out: bool = False
+    """Whether the first sample is far ahead of the others. Otherwise their order is a guess."""
+    share: float | None = None
+    """The first sample's share of the squared gradient at the model's output."""
+    dataset: str = ""
+    loaded_at: Location = Location()
+    is_batch_finite: bool | None = None
+    """Whether the batch was finite as the loader gave it; `None` where that is not known."""
+    may_be_reordered: bool = False
+    """Whether a `collate_fn` of the program's made the batch, and so may have sorted its rows."""
+    capture: str = ""
+    """The file that it was saved in, if any."""
+    ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -259,3 +299,8 @@ class ReportData:
     history: History = History()
     exception: str = ""
     """The type, file and line of the exception that ended the program, with its text only where a rule explains it."""
+    incidents: list[Incident] = field(default_factory=list)
+    incidents_omitted: int = 0
+    """How many more there were."""
+    written_at: str = ""
+    """When a job that was still running saved this report, in ISO 8601 form."""

@@ -23,18 +23,19 @@ class EventQueue:
         """Whether each entry waits for its numbers at once, as in a strict or a thorough watch."""
         self.waiting: deque[tuple[Sequence[Pending[Any]], Callable[..., object], tuple[Any, ...]]] = deque()
         self._deliver = deliver
-        self._is_delivering = False
+        self.is_delivering = False
+        """Whether the entry that is running has waited, so that the program may have moved on."""
 
     def emit(self, event: Event) -> None:
         """Send an event, after all that are still waiting."""
-        if self.waiting and not self._is_delivering:
+        if self.waiting and not self.is_delivering:
             self.waiting.append(((), self._deliver, (event,)))
         else:
             self._deliver(event)
 
     def later(self, needs: Sequence[Pending[Any]], action: Callable[..., object], *args: Any) -> None:
         """Call `action` once its numbers have arrived and its turn has come. What it emits takes this place."""
-        if not self._is_delivering:
+        if not self.is_delivering:
             is_ready = not self.waiting
             for pending in needs:
                 is_ready = is_ready and pending.has_arrived
@@ -52,7 +53,7 @@ class EventQueue:
 
     def drain(self) -> None:
         """Deliver everything. That waits for the device at most once, since its work is done in order."""
-        if self._is_delivering or not self.waiting:
+        if self.is_delivering or not self.waiting:
             return
         for pending in next((needs for needs, _, _ in reversed(self.waiting) if needs), ())[::-1]:
             pending.value()
@@ -68,12 +69,12 @@ class EventQueue:
             time.sleep(0.01)
 
     def _run(self, is_due: Callable[[Sequence[Pending[Any]]], bool]) -> None:
-        if self._is_delivering:
+        if self.is_delivering:
             return
         try:
-            self._is_delivering = True
+            self.is_delivering = True
             while self.waiting and is_due(self.waiting[0][0]):
                 _, action, args = self.waiting.popleft()
                 action(*args)
         finally:
-            self._is_delivering = False
+            self.is_delivering = False

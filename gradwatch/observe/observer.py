@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from gradwatch.model import events as ev
 from gradwatch.model.errors import own_failure
 from gradwatch.observe import availability, private, reading, refused_labels
+from gradwatch.observe.capture import Capture
 from gradwatch.observe.crashes import Crashes
 from gradwatch.observe.endings import Endings
 from gradwatch.observe.event_queue import EventQueue
 from gradwatch.observe.graph import Graph
+from gradwatch.observe.loaders import Loaders
 from gradwatch.observe.naming.bindings import Bindings
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of
@@ -25,6 +27,7 @@ from gradwatch.observe.probes.catalog import PROBES
 from gradwatch.observe.probes.loads import Loads
 from gradwatch.observe.probes.modes import Modes
 from gradwatch.observe.probes.probe import NEVER, Probes
+from gradwatch.observe.probes.suspects import SuspectRows
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.weights import Weights
 from gradwatch.observe.schedule.sampling import Schedule
@@ -74,6 +77,9 @@ class Observer:
         """Gives the `GradScaler` whose factor may be in the gradients, while it lives."""
         self.is_pass_compiled = False
         """Whether the latest pass ran inside compiled code, whose own fetches of `.grad` look like the program's."""
+        self.capture: Capture | None = None
+        self.wants_debugger = False
+        """Whether to open the debugger as soon as the current hook has done its work."""
         self._made_inside = range(0)
         self._waited_before: bool | None = None
 
@@ -89,6 +95,7 @@ class Observer:
         self.finite: Finite = Finite(self, self.changes, self.names.of_module)
         self.norms: Norms = Norms(self)
         self.schedulers: Schedulers = Schedulers(self, self.names)
+        self.loaders: Loaders = Loaders(self)
         self.probes: Probes = Probes(self)
         self.passes: Passes = Passes(self)
         self.steps: Steps = Steps(self, self.passes)
@@ -99,6 +106,7 @@ class Observer:
             self.probes.add(kind(self))
         self.tracing, self.weights = self.probes.get(Tracing), self.probes.get(Weights)
         self.loads, self.modes = self.probes.get(Loads), self.probes.get(Modes)
+        self.suspect_rows = self.probes.get(SuspectRows)
         for reason, rules in availability.LOST.items():
             watch.lose(rules, reason)
 

@@ -62,6 +62,10 @@ CAST_NODE = "ToCopyBackward0"
 NORM = optional("torch.nn.modules.batchnorm._NormBase", (), ("nonfinite-buffer",))
 BATCH_NORM = optional("torch.nn.modules.batchnorm._BatchNorm", (), ("wrong-mode",))
 DROPOUT = optional("torch.nn.modules.dropout._DropoutNd", (), ("wrong-mode",))
+NEXT_INDEX = "_next_index"
+_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+LOADER_ITERATOR: Any = optional(f"{_ITERATOR}.{NEXT_INDEX}", None) and optional(_ITERATOR, None)
+save_unseen = torch.save
 AccumulateGrad: Any = required("torch._C._functions.AccumulateGrad")
 
 
@@ -477,3 +481,31 @@ def is_in_compiled_region() -> bool:
 
 
 hide_from_dynamo([is_in_compiled_region.__code__], callees_too=False)
+
+
+def loader_parts(iterator: Any) -> tuple[Any, Any]:
+    """Give the data set and the `collate_fn` of a loader's iterator."""
+    return vars(iterator).get("_dataset"), vars(iterator).get("_collate_fn")
+
+
+def batches_yielded(iterator: Any) -> int:
+    count: int = vars(iterator).get("_num_yielded", 0)
+    return count
+
+
+def is_iterable_loader(iterator: Any) -> bool:
+    return isinstance(loader_parts(iterator)[0], torch.utils.data.IterableDataset)
+
+
+def next_task(iterator: Any) -> int:
+    """Give the number under which a worker will get the next indices. Without workers it is always 0."""
+    number: int = vars(iterator).get("_send_idx", 0)
+    return number
+
+
+def finished_tasks(iterator: Any, tasks: list[int]) -> list[int]:
+    """Give those of the tasks whose batch the iterator has handed out."""
+    state = vars(iterator)
+    if "_task_info" not in state:
+        return tasks
+    return [task for task in tasks if task < next_task(iterator) and task not in state["_task_info"]]

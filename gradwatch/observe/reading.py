@@ -73,12 +73,17 @@ class Pending(Generic[_T]):
         return Pending(None, self._events, lambda: convert(self.value()))
 
 
-_in_flight: weakref.WeakSet[Pending[Any]] = weakref.WeakSet()
+_in_flight: weakref.WeakSet[Any] = weakref.WeakSet()
 _inherited: list[object] = []
 """In a forked child, these are never freed: freeing pinned memory or an event calls the driver, which aborts there."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lambda: _inherited.append(list(_in_flight)), after_in_parent=_inherited.pop)
+
+
+def never_free_in_child(holder: object) -> None:
+    """Have a forked child keep this object, which may hold pinned memory."""
+    _in_flight.add(holder)
 
 
 def read(tensors: Sequence[Tensor | None]) -> Pending[list[Any]]:
@@ -243,6 +248,11 @@ def array(tensor: Tensor) -> Array:
     """Give all the elements of a dense tensor, in its shape."""
     flat: Array = read([tensor]).value()[0]
     return flat.reshape(tuple(tensor.shape))
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Give a copy with no more memory than its own elements need."""
+    return tensor.to("cpu", copy=True)
 
 
 def peak(tensor: Tensor) -> float | None:

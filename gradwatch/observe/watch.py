@@ -16,8 +16,10 @@ class Watch(Protocol):
 
     runner: Any
     """Unless its `has_news` is set, `publish` need not be called."""
+    incidents: Any
+    """Its `odd_pass` is the latest backward pass whose loss may be the start of an incident."""
     hears_of_steps: bool
-    """Without this, `before_step` need not be called."""
+    """Without this, `before_step` and `after_step` need not be called."""
 
     @property
     def record(self) -> Callable[[Event], None]: ...
@@ -32,6 +34,9 @@ class Watch(Protocol):
         """`is_checked` tells that the pass is sampled, or has its modules checked."""
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None: ...
+
+    def after_step(self) -> BaseException | None:
+        """Ranks stop here if no gradient is left to apply. A pipeline's stages reach their next pass at other times."""
 
     def unchecked(self, what: str, *, tells: bool = False) -> None:
         """Put a sentence in the report. With `tells`, print it now too."""

@@ -5,9 +5,10 @@ import os
 import textwrap
 import time
 from contextlib import suppress
+from dataclasses import replace
 
-from gradwatch.model.report import Finding
-from gradwatch.report import wording
+from gradwatch.model.report import Finding, Incident
+from gradwatch.report import incident_text, wording
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
@@ -18,6 +19,7 @@ WAIT_S = 5.0
 
 _WIDTH = 80
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _STARTED = time.time() - 0.1  # file times come from a coarser clock
 _serials = itertools.count()
 _absent_ranks: set[str] = set()
@@ -49,6 +51,10 @@ class Announcer:
         self._printed: list[Finding] = []
         self._serial = next(_serials)  # ranks run the same program, so their nth watches belong together
 
+    @property
+    def printed(self) -> tuple[Finding, ...]:
+        return tuple(self._printed)
+
     def finding(self, finding: Finding, report: Report) -> None:
         """Print the line for a finding that has just appeared."""
         if self._quiet:
@@ -57,6 +63,11 @@ class Announcer:
         if shared is None or shared.claim(finding, report.root):
             self._printed.append(finding)
             say(live_line(finding, report))
+
+    def incident(self, incident: Incident, report: Report) -> None:
+        """Print an incident that has just happened. Each rank prints its own, since each has other samples."""
+        if not self._quiet:
+            say(incident_text.live_lines(replace(incident, ranks=report.ranks), report.root))
 
     def final(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the report of a watch that has ended, or hand it to the rank that does."""
@@ -111,7 +122,7 @@ def _is_one_of_several(report: Report) -> bool:
 def _share(report: Report, shared: SharedFolder) -> Report:
     """Post the report. The machine's first rank instead collects them all, and removes the folder."""
     [rank] = report.ranks
-    local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
+    local_size = next(filter(None, map(os.environ.get, _LOCAL_SIZES)), "")
     size = max(1, int(local_size)) if local_size.isdecimal() else report.world_size or 1
     if rank % size:
         with suppress(OSError):

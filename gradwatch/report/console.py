@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TextIO
 
@@ -15,10 +15,11 @@ from rich.table import Table
 from rich.text import Text
 
 from gradwatch.model.report import Finding, Location, ReportData
-from gradwatch.report import curves, tree, wording
+from gradwatch.report import curves, incident_text, tree, wording
 from gradwatch.report.finding_text import FindingText
-from gradwatch.report.styled import SEVERITY_STYLES, UNBREAKABLE_SPACE, labelled, plain, prose
+from gradwatch.report.styled import SEVERITY_STYLES, UNBREAKABLE_SPACE, hanging, labelled, plain, prose
 
+_MOST_INCIDENTS = 5
 _OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
 
 
@@ -55,6 +56,14 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False, paramet
     return capture.get()
 
 
+def render_findings(findings: Sequence[Finding], root: str, stream: TextIO) -> str:
+    console = _console(stream)
+    details = FindingText(root, console.width, console.options.ascii_only, False)
+    with console.capture() as capture:
+        console.print(Group(*(line for finding in findings for line in details.lines(finding))))
+    return "".join(line.rstrip() + "\n" for line in capture.get().replace(UNBREAKABLE_SPACE, " ").splitlines())
+
+
 def print_to_terminal(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> None:
     """Have rich write the report itself. An old Windows console takes its colours through calls, not escapes."""
     console = _console(stream)
@@ -84,7 +93,17 @@ def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool, w
     # Alone, the verdict stays on one line, however narrow the terminal.
     is_alone = not parts
     line = Text.assemble(("gradwatch: ", "bold"), verdict, no_wrap=is_alone, overflow="ignore" if is_alone else "fold")
-    return Group(*parts, line, *_course(report, is_ascii, width))
+    return Group(*parts, line, *_course(report, is_ascii, width), *_incidents(report))
+
+
+def _incidents(report: ReportData) -> Iterator[RenderableType]:
+    for incident in report.incidents[:_MOST_INCIDENTS]:
+        title = Text(f"{incident_text.title(incident)}: ", "yellow")
+        yield Padding(Text.assemble(title, prose(incident_text.course(incident))), (0, 0, 0, 2))
+        for label, phrase in incident_text.details(incident, report.root):
+            yield hanging(Text(f"{label:8}", "dim"), prose(phrase), 4)
+    if more := incident_text.more(report, _MOST_INCIDENTS):
+        yield Text(f"  {more}")
 
 
 def _course(report: ReportData, is_ascii: bool, width: int) -> Iterator[RenderableType]:

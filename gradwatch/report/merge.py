@@ -13,6 +13,7 @@ from gradwatch.model.report import (
     Experiment,
     Finding,
     History,
+    Incident,
     Parameter,
     Series,
 )
@@ -102,6 +103,9 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
         crashed=any(part.crashed for part in parts),
         exception=next((part.exception for part in [first, *parts] if part.exception), ""),
         history=history,
+        incidents=_incidents(parts),
+        incidents_omitted=_total((part.incidents_omitted, part) for part in parts),
+        written_at=max((part.written_at for part in parts), default=""),
         script=next((part.script for part in [first, *parts] if part.script), ""),
         unchecked=tuple(dict.fromkeys(unchecked)),
         unmatched=tuple(entry for entry in first.unmatched if entry in unmatched),
@@ -157,6 +161,20 @@ def _side_by_side(ours: Series, theirs: Series) -> Series:
         last=None if theirs.last is None else ours.last,
         clipped=None if ours.clipped is None else ours.clipped + (theirs.clipped or 0),
     )
+
+
+def _incidents(parts: list[Report]) -> list[Incident]:
+    """A bad gradient reaches every rank at the same step. The one whose own loss showed it speaks for all."""
+    found: dict[object, Incident] = {}
+    for number, part in enumerate(parts):
+        for incident in part.incidents:
+            incident = replace(incident, ranks=incident.ranks or part.ranks)
+            known = found.get(key := (incident.step, incident.model, (part.ranks and "ranks") or number), incident)
+            best = max(known, incident, key=lambda one: (one.quantity == "loss", one.stands_out))
+            is_tie = (known.quantity, known.stands_out) == (incident.quantity, incident.stands_out)
+            shared = tuple(sorted({*known.ranks, *incident.ranks}))
+            found[key] = replace(best, ranks=shared) if is_tie and not best.stands_out else best
+    return sorted(found.values(), key=lambda incident: incident.step)
 
 
 def _experiments(parts: list[Report]) -> list[Experiment]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from string import Template
 
 from gradwatch.model.report import Experiment, Finding, Location, ReportData
-from gradwatch.report import page_data, wording
+from gradwatch.report import incident_text, page_data, wording
 from gradwatch.report.markup import asset, document, labelled, place, prose, source, text
 
 _ASSETS = ("timeline.css", "course.js", "timeline_columns.js", "timeline_lane.js", "timeline.js", "report.js")
@@ -16,7 +16,9 @@ _BUTTONS = {"timeline": "Show on the timeline", "modules": "Show on the heat map
 def fragment(report: ReportData) -> str:
     """The verdict and the findings, with no script, in the colours of whatever surrounds them."""
     experiments = "".join(labelled(*line) for line in wording.experiments(report))
-    return _styled(_verdict(report) + experiments + "".join(_stories(report.findings, report.root)))
+    return _styled(
+        _verdict(report) + experiments + "".join((*_stories(report.findings, report.root), *_incidents(report)))
+    )
 
 
 def stories(findings: Iterable[Finding], root: str) -> str:
@@ -46,6 +48,7 @@ def page(report: ReportData) -> str:
         verdict=_verdict(report),
         findings="".join(_stories(report.findings, report.root, buttons)),
         experiments="".join(_experiments(report)),
+        incidents="".join(_incidents(report, has_buttons=True)),
     )
     return document(wording.relative(report.script, report.root) or "Gradient report", body, data, _ASSETS)
 
@@ -57,6 +60,19 @@ def _styled(body: str) -> str:
 def _verdict(report: ReportData) -> str:
     caveats = "".join(labelled(*line) for line in wording.caveats(report))
     return f'<p class="gw-verdict"><b>gradwatch:</b> {text(wording.verdict(report))}</p>{caveats}'
+
+
+def _incidents(report: ReportData, has_buttons: bool = False) -> Iterator[str]:
+    for index, incident in enumerate(report.incidents):
+        yield '<section class="gw-finding gw-incident">'
+        yield f'<h3><span class="gw-rule">{incident_text.title(incident)}</span> '
+        yield f"{prose(incident_text.course(incident))}</h3>"
+        yield from (labelled(*line) for line in incident_text.details(incident, report.root))
+        if has_buttons:
+            yield f'<p><button type="button" id="incident-{index}">Show on the curves</button></p>'
+        yield "</section>"
+    if more := incident_text.more(report, len(report.incidents)):
+        yield f"<p>{more}</p>"
 
 
 def _experiments(report: ReportData) -> Iterator[str]:

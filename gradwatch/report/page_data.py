@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from gradwatch.model.report import Finding, Parameter, ReportData, Series
-from gradwatch.report import curves, heat_map, wording
+from gradwatch.report import curves, heat_map, incident_text, wording
 from gradwatch.report.lanes import Lines, lanes
 
 # The rules whose harm shows in a curve or in the heat map, and not in an event of the timeline.
@@ -54,6 +54,14 @@ def of(report: ReportData) -> dict[str, Any]:
     return {
         "steps": [1, last],
         "findings": [shown(*entry) for entry in enumerate(findings)],
+        "incidents": [
+            {
+                "title": incident_text.title(incident),
+                "first": incident.step,
+                "last": max(incident.last_step, incident.step),
+            }
+            for incident in report.incidents
+        ],
         "charts": charts,
         "omitted": history.omitted,
         "modules": heat_map.of_parameters(parameters),

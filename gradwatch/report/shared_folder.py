@@ -1,4 +1,4 @@
-"""A folder through which the processes of one job on one machine share their findings. Nothing here blocks."""
+"""A folder through which the processes of one job on one machine share their findings."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -72,6 +73,17 @@ class SharedFolder:
         for name in sorted(self.names() - {but}):
             with suppress(ReportError):
                 yield load(self.path / f"{name}.json")
+
+    def await_last_reports(self, but: str, seconds: float) -> None:
+        """Wait a while for the ranks that are still running. They end at about the same time as the first one."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(path.stem != but for path in self.path.glob("*.rank")):
+            time.sleep(0.02)
+
+    def mark_rank(self, name: str, is_running: bool) -> None:
+        with suppress(OSError):
+            marker = self.path / f"{name}.rank"
+            marker.touch() if is_running else marker.unlink()
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -2,12 +2,14 @@
 
 import os
 import random
+import stat
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import TextIO
 
-from gradwatch.model.report import ReportData
+from gradwatch.model.report import Finding, ReportData
 from gradwatch.report.wording import encodable as encodable
 from gradwatch.report.wording import printable
 
@@ -46,6 +48,26 @@ def say_report(report: ReportData, *, tensors: bool = False, parameters: bool = 
                 print_report(report, stream, tensors=tensors, parameters=parameters)
             else:
                 say(render(report, stream, tensors=tensors, parameters=parameters))
+
+
+def say_findings(findings: Sequence[Finding], root: str) -> None:
+    """Write these findings in full to stderr, without the table and the closing lines."""
+    if (stream := sys.stderr) is not None:
+        with suppress(OSError, ValueError):
+            say(encodable(_console_view().render_findings(findings, root, stream), stream))
+
+
+def can_take_commands() -> bool:
+    """Tell whether a debugger would get any input: from a terminal, a pipe, a file, a notebook or a network."""
+    if os.environ.get("PYTHONBREAKPOINT") or sys.breakpointhook is not sys.__breakpointhook__:
+        return True
+    try:
+        status = os.fstat(sys.stdin.fileno())
+        return (
+            sys.stdin.isatty() or stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode) or status.st_size > 0
+        )
+    except (AttributeError, OSError, ValueError):
+        return "ipykernel" in sys.modules
 
 
 def tell(sentence: str) -> None:

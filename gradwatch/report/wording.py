@@ -134,7 +134,7 @@ def matched_nothing(entries: Sequence[str]) -> str:
 
 
 def is_clean(report: ReportData) -> bool:
-    return report.backwards > 0 and not (report.failed or report.crashed or report.findings)
+    return report.backwards > 0 and not (report.failed or report.crashed or report.findings or report.incidents)
 
 
 def coverage(parameters: Sequence[Parameter]) -> list[str]:
@@ -172,6 +172,8 @@ def verdict(report: ReportData) -> str:
         line += f" on {covered or plural(len(report.ranks), 'rank')}"
     if report.too_short and not (tally["error"] or tally["warning"]):
         line += f", but the run was too short to judge {printable(' or '.join(report.too_short))}"
+    if count := len(report.incidents) + report.incidents_omitted:
+        line += f"; {plural(count, 'incident')}"
     parts += [line, ", ".join(coverage(report.parameters if report.backwards or report.updates else ()))]
     return "; ".join(filter(None, [*parts, f"{plural(report.ignored, 'finding')} ignored" * bool(report.ignored)]))
 
@@ -200,7 +202,10 @@ def experiments(report: ReportData) -> list[tuple[str, str]]:
 
 def caveats(report: ReportData) -> list[tuple[str, str]]:
     """What limits the verdict, as labels and sentences."""
-    unfinished = [] if report.complete else [("incomplete", "the run had not ended when this report was taken")]
+    when = report.written_at.replace("T", " ")
+    running = f"the job was still running when it last wrote this report, at {when}"
+    taken = running if when else "the run had not ended when this report was taken"
+    unfinished = [] if report.complete else [("incomplete", taken)]
     # A run that was not seen to its end says nothing about whether an entry is still needed.
     is_whole = report.complete and report.backwards and not report.failed
     unmatched = [("ignores", matched_nothing(report.unmatched))] if report.unmatched and is_whole else []

@@ -89,6 +89,7 @@ def counts(runner: Runner, circumstances: Circumstances, stage: Stage) -> Report
         script=circumstances.script,
         crashed=bool(circumstances.exception),
         exception=circumstances.exception,
+        incidents_omitted=ledger.incidents.omitted,
     )
 
 

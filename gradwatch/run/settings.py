@@ -45,6 +45,10 @@ class Settings:
     """Run every check on every step, even if that means waiting for the device."""
     experiments: bool = False
     """Run experiments on the first passes from each backward site."""
+    pdb: bool = False
+    """Open the debugger at the first error or incident. Like `capture`, it is no key of a settings file."""
+    capture: str | None = None
+    """The absolute path of a folder in which to save the first few incidents."""
     baseline: str | None = None
     accepted: frozenset[Accepted] = frozenset()
     """The entries of the baseline file."""

@@ -21,14 +21,16 @@ from gradwatch.model.subjects import Optimizer
 from gradwatch.model.values import Severity
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
-from gradwatch.report.streams import say, tell
+from gradwatch.report.streams import can_take_commands, say, say_findings, tell
 from gradwatch.rules import CORE_RULES
 from gradwatch.rules.engine.runner import Runner
 from gradwatch.run import assembly
 from gradwatch.run.assembly import Circumstances, Stage
 from gradwatch.run.exceptions import raised
 from gradwatch.run.extension import Ending, Extension
+from gradwatch.run.flight_recorder import FlightRecorder
 from gradwatch.run.metrics import Metrics
+from gradwatch.run.saving import Autosave
 from gradwatch.run.settings import Settings, tell_of_unread_file
 from gradwatch.run.trackers import Log, Tracker
 
@@ -51,7 +53,10 @@ class Callbacks:
     """What the command line wants to hear of while the watch runs."""
 
     on_change: Callable[[Report], None] | None = None
-    """It hears of each finding that appears or is withdrawn."""
+    """It gets the report whenever a finding or an incident comes or goes, and every half minute besides."""
+    on_end: Callable[[Report], None] | None = None
+    on_rank: Callable[[], None] | None = None
+    """It is called once this process, as one of several ranks, has begun to train."""
     on_update: Callable[[int], float] | None = None
     """It gets the number of finished updates before the next begins, and gives the number that it next has to hear
     of at once. What it raises goes to the program."""
@@ -95,10 +100,14 @@ class Watcher:
         self._metrics = None if log is None else Metrics(log, measure_every or 1, self._ledger, complain)
         self._ledger.parameters.on_measured = self._metrics.add if self._metrics else None
         self._ledger.on_new_model = self._sample_next_step
+        self.incidents = self._ledger.incidents
+        self._flight_recorder = FlightRecorder(self._ledger, settings.capture, self._note_news)
+        self._autosave = Autosave(self._save) if self._callbacks.on_change else None
+        self._may_debug = settings.pdb
         self._observer: Observer | None = None
         self._waiting: AfterImport | None = None
         self._final: Report | None = None
-        self._has_given_up = False
+        self._has_given_up = self._is_rank = False
         self._pauses = self._told = 0
         self._tell_at: float = 0 if self.hears_of_steps else math.inf
         self._shown: set[tuple[Hashable, Severity]] = set()
@@ -127,6 +136,8 @@ class Watcher:
             is_thorough, is_strict = self.settings.thorough, self.settings.strict
             observer = self._observer = Observer(self, self._names, is_thorough, is_strict, self._is_scoped)
             observer.measures_every_sample |= bool(self._metrics)
+            observer.queue.always_waits |= self.settings.pdb or bool(self.settings.capture)
+            self._flight_recorder.attach(observer)
             for extension in self._extensions:
                 extension.attach(observer)
             if not self._pauses:
@@ -181,8 +192,14 @@ class Watcher:
                     self.failed(failure, "an experiment")
         self._final = self._compose(Stage(True, is_cut_short, True))
         self._observer, self._names, self._extensions = None, {}, ()
+        self._flight_recorder.detach()
         self._latest[:] = [self._final]
         self._announcer.final(self._final)
+        if self._callbacks.on_end:
+            try:
+                self._callbacks.on_end(self._final)
+            except OSError as failure:
+                tell(f"cannot write {failure.filename}: {failure.strerror}")
         return self._final
 
     def _note_ending(self, error: BaseException | None, cut_short: bool) -> None:
@@ -277,8 +294,16 @@ class Watcher:
             return error
         if ledger.dropped.passes:
             ledger.dropped.settle()
+        if (autosave := self._autosave) and autosave.clock() >= autosave.due_at:
+            autosave.tick(lambda: self._compose(Stage()))
+        if self._flight_recorder.unannounced:
+            self._announce_incidents(is_urgent=True)
         if ledger.backwards >= (self._review_at if is_checked else self._review_by) or not ledger.backwards:
             self._circumstances.note_process()
+            if not self._is_rank and (rank := self._circumstances.rank) and rank[1] > 1:
+                self._is_rank = True
+                if self._callbacks.on_rank:
+                    self._callbacks.on_rank()
             return self._publish()
         return self._publish() if self.runner.has_news else None
 
@@ -286,6 +311,11 @@ class Watcher:
         record = self._ledger.record_of(optimizer)
         is_new = self._ledger.updates.is_new(record, self._ledger.cohorts.containing(record.leaves))
         return self._tell_updates() if is_new else None
+
+    def after_step(self) -> BaseException | None:
+        latest = self._ledger.latest
+        is_last = self._is_rank and self._ledger.updates.count >= self._tell_at
+        return self._tell_updates() if is_last and latest and not latest.open else None
 
     def unchecked(self, what: str, *, tells: bool = False) -> None:
         if tells and what not in self._circumstances.unchecked and not self.settings.quiet:
@@ -341,6 +371,8 @@ class Watcher:
         waits = [_PASSES_BETWEEN_CLOSE_REVIEWS] * 2 if is_close else _PASSES_BETWEEN_REVIEWS
         least = len(self._ledger.cohorts.living) // _COHORTS_PER_PASS
         self._review_at, self._review_by = (passes + max(wait, least) for wait in waits)
+        if self._flight_recorder.unannounced:
+            self._announce_incidents(is_urgent=self._may_debug)
         if (keys := {(_key(finding), finding.severity) for finding in findings}) == self._shown:
             return None
         self._shown, report = keys, self._compose(Stage())
@@ -348,6 +380,35 @@ class Watcher:
             if _key(finding) not in self._announced and finding.severity != "note":
                 self._announced.add(_key(finding))
                 self._announcer.finding(finding, report)
+        if self._autosave:
+            self._autosave.save(report)
+        errors = [finding for finding in report.findings if finding.severity == "error" and not finding.provisional]
+        if errors and self._may_debug:
+            say_findings(errors[:1], report.root)
+            self._open_debugger()
+        return self.unraised_error(report)
+
+    def _note_news(self) -> None:
+        self.runner.has_news = True
+
+    def _announce_incidents(self, is_urgent: bool) -> None:
+        if incidents := self._flight_recorder.news(is_urgent):
+            report = self._compose(Stage())
+            for incident in incidents:
+                self._announcer.incident(incident, report)
+            if self._autosave:
+                self._autosave.save(report)
+            if self._may_debug:
+                self._open_debugger()
+
+    def _open_debugger(self) -> None:
+        self._may_debug = False
+        if not can_take_commands():
+            tell("the debugger was not opened, because there is no terminal or piped input; training goes on")
+        elif self._observer:
+            self._observer.wants_debugger = True
+
+    def _save(self, report: Report) -> None:
         try:
             if self._callbacks.on_change:
                 self._callbacks.on_change(report)
@@ -355,7 +416,6 @@ class Watcher:
             self.unchecked(f"the report file could not be kept up to date: {error.strerror or error}")
         except own_failure() as error:
             self.failed(error, "keeping the report file up to date")
-        return self.unraised_error(report)
 
     def _compose(self, stage: Stage) -> Report:
         details: dict[str, Any] = {}
@@ -363,6 +423,7 @@ class Watcher:
             with self._observer.lock if self._observer else contextlib.nullcontext():
                 self._circumstances.note_process()
                 details = assembly.details(self.runner, self._observer, self.settings, self._circumstances, stage)
+                details["incidents"] = self._flight_recorder.incidents(stage.is_final)
         except own_failure() as error:
             self.failed(error, "part of the report")
         report = replace(assembly.counts(self.runner, self._circumstances, stage), **details)

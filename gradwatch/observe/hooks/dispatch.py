@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from gradwatch.model.errors import own_failure
-from gradwatch.observe import devices
+from gradwatch.observe import debugger, devices, private
 from gradwatch.observe.hooks.fetches import FETCHES, QUIET_GRAD
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import unseen
@@ -44,7 +45,6 @@ class Dispatcher:
                 result = action(*args)
             if observer.registry.is_threaded:
                 QUIET_GRAD.is_allowed = False
-            return result
         except ForProgram as carrier:
             raise carrier.error from None
         except (MemoryError, torch.OutOfMemoryError):
@@ -57,6 +57,18 @@ class Dispatcher:
         except BaseException:
             observer.is_interrupted = True
             raise
+        if observer.wants_debugger and not private.is_in_backward():
+            self._debug(observer)
+        return result
+
+    def _debug(self, observer: Observer) -> None:
+        """What the user does at the prompt is not the program's doing, so no observer hears of it."""
+        observer.wants_debugger = False
+        observers, self.observers, batch = self.observers, (), FETCHES.batch
+        try:
+            debugger.open_at(sys._getframe())
+        finally:
+            self.observers, FETCHES.batch = observers, batch
 
     def give_up(self, observer: Observer, error: Exception) -> None:
         """The hooks stay until the watch ends: PyTorch may be going through its list of them right now."""

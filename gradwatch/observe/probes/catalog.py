@@ -14,6 +14,7 @@ from gradwatch.observe.probes.retention import Retention
 from gradwatch.observe.probes.samples import Samples
 from gradwatch.observe.probes.schedules import Schedules
 from gradwatch.observe.probes.statistics import Statistics
+from gradwatch.observe.probes.suspects import SuspectRows
 from gradwatch.observe.probes.terms import Terms
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.underflow import Underflows
@@ -31,6 +32,7 @@ PROBES: tuple[type[Probe], ...] = (
     Samples,
     Zeros,
     NonfiniteCause,
+    SuspectRows,
     Loads,
     Modes,
     Buffers,

@@ -33,6 +33,8 @@ class Trigger(enum.Enum):
     STEEP_GRAPH = enum.auto()
     """It has an operation whose slope can be infinite."""
     NONFINITE_LOSS = enum.auto()
+    ODD_LOSS = enum.auto()
+    """Its loss may be the start of an incident."""
     UNKNOWN_LOSS = enum.auto()
     """Its loss is still on its way from the device."""
     EVAL_MODE = enum.auto()

@@ -135,6 +135,8 @@ class Passes:
             triggers += (Trigger.UNKNOWN_LOSS,)
         elif value and not math.isfinite(value):
             triggers += (Trigger.NONFINITE_LOSS,)
+        if observer.watch.incidents.odd_pass == number:
+            triggers += (Trigger.ODD_LOSS,)
         if triggers != probes.of_pass or number >= probes.due_at:
             probes.of_pass = triggers
             probes.select()

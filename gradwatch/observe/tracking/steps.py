@@ -37,7 +37,7 @@ from gradwatch.observe.tracking.leaves import (
 from gradwatch.observe.tracking.norms import Clip, before_clipping
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_tensor_rate, rate_of, rate_range
 from gradwatch.observe.tracking.passes import Passes
-from gradwatch.observe.watch import OUT_OF_MEMORY, ForProgram
+from gradwatch.observe.watch import OUT_OF_MEMORY, ForProgram, raise_in_program
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -217,6 +217,8 @@ class Steps:
                 finite.judge(check, is_applied=True)
         else:  # others may skip the update, or run backward themselves, so they are judged by what they did
             step.withheld, step.check = event, check
+        if observer.capture:
+            observer.capture.save(frame)
         if observer.news.has_news and (error := observer.watch.publish()):
             if check and record.is_pytorchs:
                 observer.emit(ev.UpdatePrevented())
@@ -282,7 +284,7 @@ class Steps:
         if reads.squares and any(map(is_not, squares, _NONE)):
             norm = math.sqrt(sum(filter(None, squares))) / (scale or 1.0)
             unclipped, is_clipped = before_clipping(norm, reads.clip) if reads.clip else (norm, None)
-            event = replace(event, norm=norm, unclipped=unclipped, is_clipped=is_clipped)
+            event = replace(event, norm=norm, unclipped=unclipped, is_clipped=is_clipped, squares=squares)
         self._observer.emit(event)
 
     def pause(self, frame: FrameType, by_closure: bool, was_active: bool) -> bool:
@@ -326,6 +328,9 @@ class Steps:
             self._observer.schedulers.stepped(optimizer)
         if self._observer.news.has_news and (error := self._observer.watch.publish()):
             raise ForProgram(error)
+        if self._observer.watch.hears_of_steps and not steps and not private.is_in_backward():
+            self._observer.catch_up_queue()
+            raise_in_program(None if self._observer.queue.waiting else self._observer.watch.after_step())
         return bool(steps) and steps[-1].members is not None
 
     def _finish_round(self, step: OpenStep, group: Group, frame: FrameType, is_over: bool) -> None:

@@ -27,13 +27,21 @@ function drawOnset(finding, index) {
   return html("div", { class: "row" }, html("div", {}, button), plot, html("small", {}, onset));
 }
 
+function drawIncidents() {
+  const pins = data.incidents.flatMap(({ title, first, last }) => cover("pin incident", first, last, { title }));
+  const count = html("small", {}, plural(data.incidents.length, "incident"));
+  return pins.length ? [html("div", { class: "row" }, html("div", {}, "incidents"), html("div", { class: "plot track" }, ...pins), count)] : [];
+}
+
+const marksOnCharts = () => [...data.findings.flatMap(onsetLine), ...data.incidents.flatMap(({ first }) => cover("onset incident", first, first))];
+
 function drawCourse() {
   const finding = data.findings[query.finding];
   const rows = data.findings.flatMap((one, index) => (index < MOST_ONSETS || one === finding ? [drawOnset(one, index)] : []));
   const more = data.findings.length - rows.length;
-  byId("onsets").replaceChildren(...rows, ...(more ? [html("p", { class: "hint" }, `and ${plural(more, "more finding")}`)] : []));
+  byId("onsets").replaceChildren(...rows, ...drawIncidents(), ...(more ? [html("p", { class: "hint" }, `and ${plural(more, "more finding")}`)] : []));
   const chosenModel = models.includes(query.model) ? query.model : ""; // the file may be a new one
-  charts = data.charts.map((chart) => drawChart({ ...chart, models, chosenModel }, data.findings.flatMap(onsetLine)));
+  charts = data.charts.map((chart) => drawChart({ ...chart, models, chosenModel }, marksOnCharts()));
   byId("charts").replaceChildren(...charts.map(({ row }) => row));
   byId("model").value = chosenModel;
   if (!finding || finding.view === "timeline" || finding.view === "modules") return;

@@ -23,6 +23,14 @@ data.findings.forEach((_, index) => {
   button.addEventListener("click", () => showFinding(index));
   whenChanged(["finding"], () => button.setAttribute("aria-pressed", index === query.finding));
 });
+data.incidents.forEach(({ first }, index) => {
+  const button = byId(`incident-${index}`);
+  button.addEventListener("click", () => {
+    go(button, { ...DEFAULT_QUERY, step: first });
+    (byId("chart-loss") ?? byId("course")).focus();
+  });
+});
+byId("incidents").hidden = !data.incidents.length;
 byId("trained").hidden = !data.modules.length;
 byId("estimated").hidden = !data.areSamplesEstimated;
 startCourse();

@@ -1,0 +1,40 @@
+"""The watch of a Python program that a watched one has started as a new process, as a launcher starts its ranks."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from gradwatch.cli.program import hide_our_frames
+from gradwatch.cli.session import PLAN_FILE, Plan, Session
+from gradwatch.run.seeding import seed_everything
+
+
+def join(folder: str) -> None:
+    """Start this process's session from the plan in the run's private folder, unless the run has ended."""
+    try:
+        plan: Plan = pickle.loads(Path(folder, PLAN_FILE).read_bytes())
+    except OSError:
+        return
+    session = Session(replace(plan, main=os.getpid()))
+    print_error = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: object) -> None:
+        hide_our_frames(error)
+        print_error(kind, error, error.__traceback__)
+
+    def finish() -> None:
+        if not session.is_forked:
+            session.finish(getattr(sys, "last_value", None), is_descendant=True)
+
+    if print_error is sys.__excepthook__:
+        sys.excepthook = excepthook
+    atexit.register(finish)
+    session.start()
+    session.limit.listen()
+    if plan.seed is not None:
+        seed_everything(plan.seed)

@@ -1,0 +1,130 @@
+"""Saves all that is needed to replay a step: its batches, the weights and state before it, and the random state."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradwatch.observe import containers, private, reading
+from gradwatch.observe.loaders import Batch
+from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_DEEPEST = 8
+_MOST_PASSES = 1024
+_SCALARS = (bool, int, float, str, bytes, type(None))
+
+
+class Capture(Probe):
+    """It runs on every step, and keeps a copy of the step's batches until the update is made."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self.runs_from = 0
+        self._data: dict[Batch, object] = {}
+        self._random_now = _random_state()
+        self._passes: dict[int, dict[str, Tensor]] = {}
+        """The passes since the last update, each with the random state from before its forward pass."""
+        self._wanted: tuple[str, int, Callable[[OSError], None]] | None = None
+        self._saved_after = 0
+        observer.loaders.listeners.append(self._fetched)
+
+    def _fetched(self, batch: Batch, data: object, iterator: object) -> None:
+        self._data[batch], self._random_now = plain(data, Tensor.clone), _random_state()
+        if len(self._data) > _MOST_PASSES // 8:
+            del self._data[next(iter(self._data))]
+
+    def request(self, path: str, step: int, on_failure: Callable[[OSError], None]) -> None:
+        """Save the step that is under way, as soon as that is safe and before its update."""
+        self._wanted, self._saved_after = (path, step, on_failure), 0
+
+    def before_backward(self, running: Running) -> None:
+        observer = self.observer
+        if observer.updated_after in self._passes or observer.changes.cleared_at >= running.number - 1:
+            self._passes, self._wanted = {}, None
+        if len(self._passes) < _MOST_PASSES:
+            self._passes[running.number] = self._random_now
+        oldest = min((batch.fetched_after for batch in observer.loaders.behind(list(self._passes))), default=0)
+        self._data = {batch: data for batch, data in self._data.items() if batch.fetched_after >= oldest}
+
+    def after_backward(self, running: Running) -> None:
+        if self._wanted and not self._saved_after:  # no step of an optimizer may follow
+            self.save(running.call.frame)
+        self._random_now = _random_state()
+
+    def after_step(self, step: Stepping) -> None:
+        self._random_now = _random_state()
+
+    def save(self, frame: FrameType) -> None:
+        """Write the file that was asked for, unless it holds all of the step's passes already."""
+        if self._wanted is None or self._saved_after == self.observer.pass_count:
+            return
+        (path, step, on_failure), self._saved_after = self._wanted, self.observer.pass_count
+        survey = self.observer.names.survey(frame)
+        roots = (survey.module_names[key] for key in survey.modules if key in survey.module_names)
+        optimizers = [(self.observer.optimizers.unwrapped(found), name) for found, name in survey.optimizers.values()]
+        batches = self.observer.loaders.behind(list(self._passes))
+        content = {
+            "step": step,
+            "batches": [self._data[batch] for batch in batches if batch in self._data],
+            "models": {name: state for module, name in roots if (state := _state_of(module))},
+            "optimizers": {
+                name or type(optimizer).__name__: plain(torch.optim.Optimizer.state_dict(optimizer))
+                for optimizer, name in optimizers
+            },
+            **next(iter(self._passes.values()), self._random_now),
+        }
+        draft = f"{path}.partial"
+        try:
+            with open(draft, "wb") as file:
+                private.save_unseen(plain(content, reading.on_host), file)
+            os.replace(draft, path)
+        except (OSError, RuntimeError) as error:  # torch's writer turns a full disk into the latter
+            self._wanted = None
+            with suppress(OSError):
+                os.remove(draft)
+            on_failure(error if isinstance(error, OSError) else OSError(0, "the disk is full or failing"))
+
+
+def plain(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.detach, depth: int = 0) -> object:
+    """Rebuild a value from what `torch.load(weights_only=True)` accepts. Anything else becomes `None`."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(torch.from_numpy(np.array(value)), convert) if value.dtype.kind in "biufc" else None
+    if isinstance(value, Tensor):
+        local = value if value.is_sparse else private.local_values(value)
+        return convert(Tensor.detach(local).as_subclass(Tensor)) if private.is_plain(local) else None
+    if depth >= _DEEPEST or (items := containers.items_of(value)) is None:
+        return None
+    members = {key: plain(member, convert, depth + 1) for key, member in items if type(key) in _SCALARS}
+    return list(members.values()) if isinstance(value, list | tuple) else members
+
+
+def _state_of(root: nn.Module) -> dict[str, Tensor]:
+    """Do what `state_dict` does, but run none of its hooks: a sharded model's would wait for the other ranks."""
+    state = {}
+    for prefix, module in nn.Module.named_modules(root, remove_duplicate=False):
+        parameters, _, buffers = private.members(module)
+        for name, tensor in (*parameters.items(), *buffers.items()):
+            if tensor is not None and name not in private.unsaved_buffers(module):
+                state[f"{prefix}.{name}" if prefix else name] = tensor
+    return state
+
+
+def _random_state() -> dict[str, Tensor]:
+    state = {"rng": torch.get_rng_state()}
+    for api in (torch.cuda, torch.xpu):
+        if api.is_initialized():
+            state["device_rng"] = api.get_rng_state()
+    return state

@@ -1,0 +1,38 @@
+"""Walks the nested lists, dicts and records in which programs keep tensors, without running any of their code."""
+
+from __future__ import annotations
+
+from collections import UserDict
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+
+from torch import Tensor, nn
+
+_DEEPEST = 6
+_NO_RECORDS = (Tensor, nn.Module, type, ModuleType)
+
+
+def items_of(value: object) -> Iterable[tuple[object, object]] | None:
+    """Give the keys and members of a container, or `None` for anything else. A record's keys are its attributes."""
+    kind = type(value)
+    if issubclass(kind, (list, tuple)):
+        members: Iterator[object] = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)  # type: ignore[arg-type]
+        return zip(kind._fields, members) if hasattr(kind, "_fields") else enumerate(members)
+    if issubclass(kind, dict):
+        return dict.items(value)  # type: ignore[arg-type]
+    if issubclass(kind, _NO_RECORDS) or not kind.__dictoffset__:
+        return None
+    attributes = object.__getattribute__(value, "__dict__")
+    return items_of(attributes.get("data")) if issubclass(kind, UserDict) else attributes.items()
+
+
+def tensors_in(value: object, most: int, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Tensor]]:
+    """Give each tensor with the keys that lead to it, looking at the first `most` members of each container."""
+    if issubclass(type(value), Tensor):
+        yield path, value  # type: ignore[misc]
+    elif len(path) < _DEEPEST and (items := items_of(value)):
+        for _, (key, member) in zip(range(most), items):
+            if type(member) is Tensor:
+                yield (*path, key), member
+            elif type(member) not in (str, int, float):
+                yield from tensors_in(member, most, (*path, key))

@@ -1,0 +1,26 @@
+"""Opens the program's debugger as if `breakpoint()` stood on the user's current line."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from types import FrameType
+
+from gradwatch.observe.naming.sites import Author, author, stack
+
+
+def open_at(frame: FrameType) -> None:
+    """Call `sys.breakpointhook` from code that has the file, line, name and variables of the user's innermost frame.
+
+    A debugger that was told to stop in the real frame would get there only after the update.
+    """
+    frames = stack(frame)
+    user = next((above for above in frames if author(above.f_code.co_filename) is Author.USER), frames[0])
+    tree = ast.parse("__import__('sys').breakpointhook()\npass")
+    # Before Python 3.13, pdb stops at the next line that begins, and from then on in the line of the call.
+    for statement, line in zip(tree.body, (user.f_lineno + (sys.version_info < (3, 13)), user.f_lineno)):
+        for node in ast.walk(statement):
+            if hasattr(node, "lineno"):
+                node.lineno = node.end_lineno = line  # type: ignore[attr-defined]
+    code = compile(tree, user.f_code.co_filename, "exec").replace(co_name=user.f_code.co_name)
+    exec(code, user.f_globals, user.f_globals if user.f_code.co_name == "<module>" else dict(user.f_locals))

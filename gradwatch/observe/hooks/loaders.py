@@ -1,0 +1,70 @@
+"""Wrappers round the iterator of a `DataLoader`, where a batch is still on the host and its indices are known."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from gradwatch.observe import private
+from gradwatch.observe.hooks.dispatch import DISPATCHER
+from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
+
+_asked = weakref.WeakKeyDictionary[Any, dict[int, Any]]()
+"""For each iterator, the sampler's indices by the number of the task that fetches them."""
+
+
+def _wrap_next_index(original: Function) -> Function:
+    def next_index(iterator: Any) -> Any:
+        try:
+            indices = original(iterator)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if not is_compiling():
+            kept = tuple(indices) if type(indices) is list else indices  # a sampler may refill its list
+            _asked.setdefault(iterator, {})[private.next_task(iterator)] = kept
+        return indices
+
+    return next_index
+
+
+def _wrap_next(original: Function) -> Function:
+    def next_batch(iterator: Any) -> Any:
+        if is_compiling():
+            return original(iterator)
+        frame = sys._getframe(1)
+        try:
+            data = stand_in(frame)(original, (iterator,), {})  # its warning names the caller's line
+        except BaseException as error:
+            _fetched(iterator, None, frame, error)
+            drop_own_frame(error)
+            drop_own_frame(error)
+            raise
+        _fetched(iterator, data, frame, None)
+        return data
+
+    return next_batch
+
+
+@unseen
+def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException | None) -> None:
+    asked = _asked.get(iterator, {})
+    delivered = [asked.pop(task) for task in private.finished_tasks(iterator, list(asked))]
+    indices = delivered[0] if len(delivered) == 1 and not private.is_iterable_loader(iterator) else None
+    is_end = isinstance(error, StopIteration)
+    for observer in DISPATCHER.observers if error is None or is_end else ():
+        # Of a batch that another thread fetches, nothing tells which pass it is for.
+        if observer.registry.thread in (None, threading.get_ident()):
+            DISPATCHER.call(observer, observer.loaders.fetched, iterator, indices, data, frame, is_end)
+
+
+def install(patches: Patches) -> None:
+    if private.LOADER_ITERATOR:
+        patches.wrap(private.LOADER_ITERATOR, "__next__", _wrap_next)
+        patches.wrap(private.LOADER_ITERATOR, private.NEXT_INDEX, _wrap_next_index)
+        patches.on_undo(_asked.clear)

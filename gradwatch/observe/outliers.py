@@ -1,0 +1,46 @@
+"""Scores the rows of a batch by how far their values lie outside those of the batches before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_COLUMNS = 256
+"""Rows of up to this many elements are compared element by element too."""
+_FEWEST_EARLIER = 32
+_USUALLY_FINITE = 0.9
+
+
+class Scores(NamedTuple):
+    distances: Any
+    """For each row, its furthest feature's distance from the earlier range, in widths of that range."""
+    nonfinite: Any
+    """For each row, whether it holds NaN or infinity where rows seldom do."""
+
+
+def scores(rows: Any, earlier: Sequence[Any]) -> Scores:
+    """Take matrices with one row for each sample. Their widths may differ, as those of padded sequences do."""
+    by_column = rows.shape[1] <= _MOST_COLUMNS and all(other.shape[1] == rows.shape[1] for other in earlier)
+    features, *before = (_features(matrix, by_column) for matrix in (rows, *earlier))
+    is_finite = np.concatenate([np.isfinite(matrix).all(1) for matrix in (rows, *earlier)])
+    nonfinite = ~is_finite[: len(rows)] & (not earlier or is_finite[len(rows) :].mean() >= _USUALLY_FINITE)
+    if sum(map(len, before)) >= _FEWEST_EARLIER:
+        reference = np.concatenate(before)
+        low, high = reference.min(0), reference.max(0)
+    else:  # the batch has to be its own measure
+        low, high = np.quantile(np.concatenate([features, *before]), (0.15, 0.85), axis=0)
+        low, high = low - (high - low), high + (high - low)
+    width = np.where(high > low, high - low, np.maximum(np.abs(high), 1.0))
+    return Scores((np.maximum(features - high, low - features) / width).max(1), nonfinite)
+
+
+def _features(rows: Any, by_column: bool) -> Any:
+    """Sum each row up by its extremes, mean, spread, order of magnitude and signs, taking NaN and infinity for 0."""
+    rows = np.where(np.isfinite(rows), rows, 0)
+    lowest, highest = rows.min(1).astype(float), rows.max(1).astype(float)
+    sizes = np.maximum(-lowest, highest)
+    signs = lowest < 0, lowest == 0, highest == 0, lowest == highest
+    summary = np.stack([lowest, highest, rows.mean(1, dtype=float), highest - lowest, np.log(sizes + 1e-30), *signs], 1)
+    return np.concatenate([summary, rows, rows < 0, rows == 0], 1) if by_column else summary

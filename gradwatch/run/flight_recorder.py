@@ -1,0 +1,162 @@
+"""Follows up the ledger's incidents: it gathers their evidence, saves them, and lists them for the report."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gradwatch.ledger.incidents import Episode, Gauge
+from gradwatch.ledger.ledger import Ledger
+from gradwatch.model.errors import UsageError
+from gradwatch.model.report import Incident
+from gradwatch.model.subjects import Leaf
+from gradwatch.run.compose import locate
+from gradwatch.run.launcher import given_rank
+
+if TYPE_CHECKING:
+    from gradwatch.observe.capture import Capture
+    from gradwatch.observe.observer import Observer
+
+MOST_CAPTURES = 3
+_BASELINE_SAMPLES = 3
+
+
+class FlightRecorder:
+    def __init__(self, ledger: Ledger, folder: str | None, on_news: Callable[[], None]) -> None:
+        """With a `folder`, the first few incidents are saved there."""
+        self.unannounced: list[Episode] = []
+        self._ledger, self._folder, self._on_news = ledger, folder, on_news
+        self._observer: Observer | None = None
+        self._capture: Capture | None = None
+        incidents = ledger.incidents
+        incidents.on_jump, incidents.on_update, incidents.on_verdict = self._jumped, self._updating, self._judged
+
+    def attach(self, observer: Observer) -> None:
+        self._observer = observer
+        if self._folder:
+            from gradwatch.observe.capture import Capture
+
+            self._capture = observer.capture = observer.probes.add(Capture(observer))
+
+    def detach(self) -> None:
+        self._observer = self._capture = None
+
+    def _jumped(self, episode: Episode) -> None:
+        if not (observer := self._observer):
+            return
+        episode.suspects = observer.suspect_rows.behind(episode.passes)
+        saved = sum(bool(other.capture) for other in self._ledger.incidents.episodes)
+        if self._capture and self._folder and saved < MOST_CAPTURES:
+
+            def failed(error: OSError) -> None:
+                episode.capture = ""
+                observer.watch.unchecked(f"step {episode.step:,} could not be captured: {error.strerror}", tells=True)
+
+            episode.capture = _unused_path(self._folder, episode.step)
+            self._capture.request(episode.capture, episode.step, failed)
+
+    def _updating(self, episode: Episode, gauge: Gauge, norm: float) -> None:
+        if self._observer and math.isfinite(norm) and (usual := gauge.usual()):
+            now = self._observer.suspect_rows.norms(gauge.leaves, self._ledger.squares)
+            before = {leaf: self._earlier_norm(leaf, episode.step) for leaf in now}
+            episode.growth = _largest_growth(before, now, norm / usual)
+        if episode in self.unannounced:
+            self._on_news()
+
+    def _earlier_norm(self, leaf: Leaf, step: int) -> float:
+        figures = self._ledger.parameters.figures.get(leaf)
+        points = [norm for at, norm, _ in figures.points if figures.steps.get(at, 0) < step] if figures else []
+        return max((norm for norm in points[-_BASELINE_SAMPLES:] if norm and math.isfinite(norm)), default=0.0)
+
+    def _judged(self, episode: Episode) -> None:
+        if episode.is_certain:
+            self.unannounced.append(episode)
+            self._on_news()
+        elif episode.capture:  # it was a new level, and no incident
+            with suppress(OSError):
+                os.remove(episode.capture)
+
+    def news(self, is_urgent: bool) -> list[Incident]:
+        """Give the incidents that are yet to be announced. Unless it is urgent, each waits for its update."""
+        ledger = self._ledger
+        ready = [e for e in self.unannounced if is_urgent or e.has_update or ledger.backwards > e.passes[-1]]
+        self.unannounced = [episode for episode in self.unannounced if episode not in ready]
+        return list(map(_incident, ready))
+
+    def incidents(self, is_final: bool) -> list[Incident]:
+        return list(map(_incident, self._ledger.incidents.certain(is_final)))
+
+
+def checked_folder(folder: object) -> str:
+    """Make the folder for captures and give its absolute path, or raise `UsageError`."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise UsageError(f"captures need the name of a folder, not {folder!r}")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=os.fspath(folder)).close()
+    except OSError as error:
+        raise UsageError(f"cannot capture into {os.fspath(folder)}: {error.strerror}") from None
+    return os.path.abspath(folder)
+
+
+def _unused_path(folder: str, step: int) -> str:
+    """No earlier file is replaced, be it of another model, process or run."""
+    rank = given_rank()
+    stem, count = os.path.join(folder, f"step{step}" + (f".rank{rank[0]}" if rank else "")), 1
+    while os.path.lexists(path := f"{stem}.pt" if count == 1 else f"{stem}-{count}.pt"):
+        count += 1
+    return path
+
+
+def _layer_of(leaf: Leaf) -> str:
+    return leaf.name.rpartition(".")[0] or leaf.name
+
+
+def _largest_growth(
+    before: Mapping[Leaf, float], now: Mapping[Leaf, float], total_growth: float
+) -> tuple[str, float] | None:
+    """A clip scales every tensor alike, so the layers' shares are compared, and then scaled by the whole's growth."""
+    layers: dict[str, list[Leaf]] = {}
+    for leaf in now:
+        layers.setdefault(_layer_of(leaf), []).append(leaf)
+    whole_before, whole_now = math.hypot(*before.values()), math.hypot(*now.values())
+    growths = {}
+    for layer, leaves in layers.items():
+        if whole_now and (earlier := math.hypot(*map(before.__getitem__, leaves))):
+            growths[layer] = math.hypot(*map(now.__getitem__, leaves)) / whole_now / (earlier / whole_before)
+    growth, layer = max(((share * total_growth, layer) for layer, share in growths.items()), default=(0.0, ""))
+    return (layer, growth) if 2 <= growth < math.inf else None
+
+
+def _incident(episode: Episode) -> Incident:
+    suspects, is_finite = episode.suspects, math.isfinite(episode.value)
+    layer, growth = episode.growth or ("", None)
+    roots = {leaf.name.partition(".")[0] for leaf in episode.gauge.leaves if leaf.is_named}
+    return Incident(
+        kind="spike" if is_finite else "nonfinite",
+        step=episode.step,
+        samples=suspects.samples,
+        quantity=episode.gauge.quantity,
+        usual=episode.usual,
+        value=episode.value if is_finite else None,
+        last_step=episode.last_step,
+        back_at=episode.back_at,
+        seen_until=episode.seen_until,
+        nonfinite_from=episode.nonfinite_from,
+        model=roots.pop() if len(roots) == 1 else "",
+        location=locate(episode.site),
+        layer=layer,
+        growth=growth,
+        ranked_by=suspects.ranked_by,
+        stands_out=suspects.stands_out,
+        share=suspects.share,
+        dataset=suspects.dataset,
+        loaded_at=locate(suspects.loaded_at),
+        is_batch_finite=suspects.is_batch_finite,
+        may_be_reordered=suspects.may_be_reordered,
+        capture=episode.capture if os.path.exists(episode.capture) else "",
+    )

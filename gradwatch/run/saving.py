@@ -1,0 +1,56 @@
+"""Keeps a running job's report files current, at a cost of at most a hundredth of its time."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from gradwatch.model.errors import UsageError
+from gradwatch.report.file_kinds import checked_path
+from gradwatch.report.page import page
+from gradwatch.report.report import Report
+from gradwatch.report.storage import as_json, is_stream, write_atomically
+from gradwatch.run.launcher import given_rank
+
+FIRST_WAIT_S, LONGEST_WAIT_S = 2.0, 30.0
+_LARGEST_SHARE = 0.01
+
+
+class Autosave:
+    """The waits double from two seconds to thirty, so that a job which is killed early leaves a report too."""
+
+    def __init__(self, save: Callable[[Report], None], clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self.due_at = 0.0
+        """It is 0 until the first backward pass."""
+        self._save = save
+        self._wait = FIRST_WAIT_S
+
+    def tick(self, report: Callable[[], Report]) -> None:
+        """Call this once `due_at` has passed."""
+        began = self.clock()
+        if self.due_at:
+            self._wait = min(2 * self._wait, LONGEST_WAIT_S)
+            self.save(report())
+        self.due_at = began + max(self._wait, (self.clock() - began) / _LARGEST_SHARE)
+
+    def save(self, report: Report) -> None:
+        self._save(replace(report, written_at=datetime.now().astimezone().isoformat(timespec="seconds")))
+
+
+def writer_for(given: object) -> Callable[[Report], None]:
+    """Give the function that writes a report to this file, as a page if its name ends so. Raises `UsageError`."""
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"`save` is the name of a file, not {type(given).__name__}")
+    is_page, rank = Path(given).suffix.lower() in (".html", ".htm"), given_rank()
+    path = checked_path(os.fspath(given), "html" if is_page else "json", {}, rank and rank[0], option="`save`")
+
+    def write(report: Report) -> None:
+        if report.complete or not is_stream(path):
+            write_atomically(path, page(report) if is_page else as_json(report))
+
+    return write
