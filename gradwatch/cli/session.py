@@ -13,7 +13,7 @@ from gradwatch.cli.handover import Handover
 from gradwatch.cli.outputs import Outputs
 from gradwatch.cli.program import failure_in, flush_streams, hide_our_frames
 from gradwatch.cli.sigterm import SigtermHandler
-from gradwatch.cli.step_limit import StepLimit
+from gradwatch.cli.step_limit import StepLimit, end_process_group
 from gradwatch.dry import following
 from gradwatch.experiments.events import TESTED_PASSES, Rerun
 from gradwatch.model.report import Finding, Incident
@@ -126,6 +126,8 @@ class Session:
         with self._sigterm.deferred():
             self.limit.stop_listening()
             report = self._conclude(failure_in(error), cut_short=self.limit.is_reached)
+        if self.limit.is_reached and self.limit.is_rank:
+            end_process_group()
         if is_descendant and self.limit.is_reached and not report.ranks:
             StepLimit(0, self._plan.root).interrupt_root()
         return report

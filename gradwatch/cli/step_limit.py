@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -68,6 +69,15 @@ class StepLimit:
             if self._is_listening:
                 self.stop_listening()
                 raise SystemExit(0)
+
+
+def end_process_group() -> None:
+    """Do what the program had no chance to do. A gloo group that is left to the interpreter's exit can abort it."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        with suppress(RuntimeError, ValueError):
+            if "nccl" not in distributed.get_backend():  # its shutdown would wait for the other ranks
+                distributed.destroy_process_group()
 
 
 def end_children() -> None:

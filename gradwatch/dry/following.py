@@ -54,12 +54,15 @@ def pass_on(folder: Callable[[], str | None]) -> None:
     is_installed, _folder = _folder is not None, folder
     if not is_installed:
         os.system = StandIn(os.system, _with_inherited_path)
+        if hasattr(os, "posix_spawn"):  # `subprocess` gives it `os.environ`
+            os.posix_spawn = StandIn(os.posix_spawn, _with_given_environment)
         AfterImport("subprocess", lambda: replace_method(sys.modules["subprocess"].Popen, "_execute_child", _popen))
 
 
 def _python_path(own: Any) -> str | None:
     folder = _folder() if _folder else None
-    return folder and os.pathsep.join([folder, os.fsdecode(own)] if own else [folder])
+    others = os.fsdecode(own).split(os.pathsep) if own else []
+    return folder and os.pathsep.join(others if folder in others else [folder, *others])
 
 
 def _environment(given: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -78,6 +81,10 @@ def _with_inherited_path(original: Callable[..., Any], *args: Any, **kwargs: Any
         os.unsetenv(_PATH) if own is None else os.putenv(_PATH, own)
 
 
+def _with_given_environment(original: Callable[..., Any], path: Any, argv: Any, env: Any, **options: Any) -> Any:
+    return original(path, argv, None if env is None else _environment(env), **options)
+
+
 def _popen(original: Callable[..., Any], process: Any, *args: Any) -> Any:
     if args[_ENV] is None:
         return _with_inherited_path(original, process, *args)
@@ -89,7 +96,7 @@ def enter_at_start(folder: str) -> None:
     leave_python_path(folder)
     pass_on(lambda: folder if os.path.isdir(folder) else None)
     os.execv = StandIn(os.execv, _with_inherited_path)
-    os.execve = StandIn(os.execve, lambda original, path, argv, env: original(path, argv, _environment(env)))
+    os.execve = StandIn(os.execve, _with_given_environment)
 
     def await_children() -> None:
         process = sys.modules["multiprocessing.process"].BaseProcess
