@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.words = words[1:]
         if arguments.command == "compare" and arguments.rev is None:
             _parse_records(arguments)
+        if argv is None and getattr(arguments, "seed", None) is not None:
+            import_module("gradwatch.run.seeding").restart_with_hash_seed(arguments.seed)
         command = import_module(f"gradwatch.cli.{arguments.command}")
         with nullcontext() if arguments.command in ("run", "check") else _checked_stdout():
             return int(command.main(arguments))
@@ -127,12 +129,16 @@ def _parser() -> argparse.ArgumentParser:
         "the script at that commit and in the working tree first. The status is 0 for the same, 3 for different, "
         "and 4 where no difference was found but not all could be judged.",
         usage="%(prog)s [--json OUT] [--html OUT] A B\n"
-        "       %(prog)s --rev COMMIT [--steps N] [--seed N] [--json OUT] [--html OUT] (script.py | -m module) [args]",
+        "       %(prog)s --rev COMMIT [--bisect] [--steps N] [--seed N] [--json OUT] [--html OUT]\n"
+        "                         (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     compare.add_argument("--json", metavar="OUT", help="write the comparison as JSON")
     compare.add_argument("--html", metavar="OUT", help="write the comparison as a page for a browser")
     compare.add_argument("--rev", metavar="COMMIT", help="compare this commit's files with the working tree's")
+    compare.add_argument(
+        "--bisect", action="store_true", help="with --rev, find the commit and the hunks that make the runs part"
+    )
     _add_seed_argument(compare)
     _add_program_arguments(compare)
 
@@ -173,7 +179,9 @@ def _add_thorough_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_seed_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=_seed, metavar="N", help="seed Python, NumPy and torch before the script starts")
+    parser.add_argument(
+        "--seed", type=_seed, metavar="N", help="seed Python, its hashes, NumPy and torch before the script starts"
+    )
 
 
 def _parse_records(arguments: argparse.Namespace) -> None:
@@ -181,13 +189,14 @@ def _parse_records(arguments: argparse.Namespace) -> None:
     parser = _Parser(prog="gradwatch compare", allow_abbrev=False, add_help=False)
     parser.add_argument("--json")
     parser.add_argument("--html")
+    parser.add_argument("--bisect", action="store_true")
     parser.add_argument("records", nargs="*")
     if any(word.partition("=")[0] == "--rev" for word in arguments.program):
         parser.error("--rev goes before the script")
     parser.parse_intermixed_args(arguments.program, arguments)
     arguments.program = arguments.records
-    if arguments.steps or arguments.seed is not None or arguments.is_module:
-        parser.error("--steps, --seed and -m go with --rev")
+    if arguments.bisect or arguments.steps or arguments.seed is not None or arguments.is_module:
+        parser.error("--bisect, --steps, --seed and -m go with --rev")
     if len(arguments.records) != 2:
         parser.error("name two records, as in `gradwatch compare good bad`, or a commit with --rev")
 

@@ -2,26 +2,30 @@
 
 import argparse
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 
 from gradwatch.cli import revision
+from gradwatch.cli.bisection import Bisection
 from gradwatch.cli.dry_run import DryRun, Stopped
+from gradwatch.cli.history import History
 from gradwatch.cli.program import Program
+from gradwatch.cli.trials import WORKING_TREE, Trials
 from gradwatch.model.errors import UsageError
 from gradwatch.records.compare import compare
 from gradwatch.records.comparison import Comparison, as_json
 from gradwatch.records.format import SUFFIX
 from gradwatch.records.page import page
+from gradwatch.records.text import describe
 from gradwatch.report.file_kinds import checked_path
 from gradwatch.report.storage import write_atomically
 from gradwatch.report.streams import encodable, tell
 
 _FORMATS: dict[str, Callable[[Comparison], str]] = {"json": as_json, "html": page}
 _MOST_FILES = 10
-_WORKING_TREE = "working tree"
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -32,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
                 raise UsageError(f"--{flag} would overwrite {given}, which is named as part of a record")
             paths[flag] = checked_path(given, flag, taken, of="comparison")
     try:
-        result = compare(*arguments.program) if arguments.rev is None else _with_commit(arguments)
+        result, stopped = (compare(*arguments.program), None) if arguments.rev is None else _with_commit(arguments)
     except KeyboardInterrupt:
         return Stopped(signal.SIGINT).conclude()
     except Stopped as stop:
@@ -44,49 +48,69 @@ def main(arguments: argparse.Namespace) -> int:
         except OSError as error:
             failures.append(f"cannot write {getattr(arguments, flag)}: {error.strerror}")
     if sys.stdout is not None:
-        print(encodable(repr(result), sys.stdout))
+        print(encodable(describe(result, _width()), sys.stdout))
     if failures:
         raise UsageError("; ".join(failures))
-    return result.status
+    return stopped.conclude() if stopped else result.status
 
 
-def _with_commit(arguments: argparse.Namespace) -> Comparison:
+def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | None]:
+    """Give the comparison, and the signal that cut its search short, if one did."""
     program = Program.from_words(arguments.program, arguments.is_module)
     script = None if program.is_module else os.path.realpath(program.target)
     if script and not os.path.exists(script):
         raise UsageError(f"cannot run {program.target}: there is no such file")
     folder = os.path.dirname(script) if script and os.path.isfile(script) else script or "."
     commit = revision.read(arguments.rev, folder, script)
-    words = [f"--{flag}={value}" for flag in ("steps", "seed") if (value := getattr(arguments, flag)) is not None]
-    words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
-    with DryRun(commit.files) as dry_run:
-        old, new = os.path.join(dry_run.folder, "old"), os.path.join(dry_run.folder, "new")
+    with DryRun() as dry_run:
+        trials = Trials(dry_run, program, arguments, commit.top)
         try:
-            old_status = _record(dry_run, arguments.rev, old, words)
-            unserved = commit.unserved(dry_run.imported, dry_run.unserved)
-            dry_run.files = {}
-            new_status = _record(dry_run, f"the {_WORKING_TREE}", new, words)
+            result, old, new = _compare_ends(trials, commit, arguments.rev)
+            if script and os.path.isfile(script) and script not in commit.tracked:
+                note = f"{arguments.rev} has no {program.target}, so both runs used the {WORKING_TREE}'s"
+                result = replace(result, notes=(*result.notes, note))
+            if result.first is None:
+                return result, None
+            if not arguments.bisect:
+                return replace(result, advice="add `--bisect` to find the change that does it"), None
+            bisection = Bisection(trials, History(commit, script, dry_run.folder), arguments.rev, old, new)
+            stop = None
+            try:
+                bisection.run()
+            except KeyboardInterrupt:
+                stop = Stopped(signal.SIGINT)
+            except Stopped as error:
+                stop = error
+            return bisection.added_to(result), stop
         finally:
             dry_run.tell_held_back()
-        result = compare(old, new, (arguments.rev, _WORKING_TREE))
-    notes, unjudged = list(result.notes), list(result.unjudged)
-    if script and os.path.isfile(script) and script not in commit.tracked:
-        notes.append(f"{arguments.rev} has no {program.target}, so both runs used the {_WORKING_TREE}'s")
+
+
+def _compare_ends(trials: Trials, commit: revision.Revision, label: str) -> tuple[Comparison, str, str]:
+    """Record the commit and the working tree, and give their comparison and their records."""
+    old, old_status = _record(trials, label, commit.changed), trials.status
+    unserved = commit.unserved(trials.dry_run.imported, trials.dry_run.unserved)
+    new, new_status = _record(trials, f"the {WORKING_TREE}", {}), trials.status
+    result = compare(old, new, (label, WORKING_TREE))
+    unjudged = list(result.unjudged)
     for reason, paths in unserved.items():
-        unjudged.append(f"the run of {arguments.rev} may not have got its own {_listed(paths, commit.top)}: {reason}")
+        unjudged.append(f"the run of {label} may not have got its own {_listed(paths, commit.top)}: {reason}")
     for run, status in zip(result.runs, (old_status, new_status)):
         if status < 0 and run.ending != "killed":  # it had the time to finish its record
             unjudged.append(f"`{run.name}` was killed by signal {-status}")
-    return replace(result, notes=tuple(notes), unjudged=tuple(unjudged))
+    return replace(result, unjudged=tuple(unjudged)), old, new
 
 
-def _record(dry_run: DryRun, label: str, folder: str, words: list[str]) -> int:
+def _record(trials: Trials, label: str, files: revision.Files) -> str:
     tell(f"recording {label}")
-    os.mkdir(folder)
-    status = dry_run.run_aside(["run", "--quiet", "--record", folder, *words])
-    if not any(name.endswith(SUFFIX) for name in os.listdir(folder)):
-        raise UsageError(f"{label} ended with status {status}, and left no record")
-    return status
+    if (folder := trials.record(files, trials.steps)) is None:
+        raise UsageError(f"{label} ended with status {trials.status}, and left no record")
+    return folder
+
+
+def _width() -> int | None:
+    """Give the terminal's width. Text for a pipe is not wrapped, unless `COLUMNS` asks for it."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() or "COLUMNS" in os.environ else None
 
 
 def _listed(paths: list[str], top: str) -> str:

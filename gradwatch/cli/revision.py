@@ -6,11 +6,15 @@ import os
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
 
 from gradwatch.dry.real import is_within
 from gradwatch.dry.scratch import Link
 from gradwatch.model.errors import UsageError
+
+Content = bytes | Link | None
+Files = dict[str, Content]
 
 _LINK, _SUBMODULE = "120000", "160000"
 _NAMES_AT_ONCE = 100
@@ -22,12 +26,18 @@ _READ_NATIVELY = (".db", ".sqlite", ".sqlite3", ".h5", ".hdf5", ".parquet", ".ar
 class Revision:
     top: str
     """The real path of the repository."""
-    files: dict[str, bytes | Link | None]
-    """Its tracked files that differ, by real path. `None` for a file or a folder that was added since."""
+    commit: str
+    changed: Files
+    """Its tracked files that differ, by real path. `None` for a file that was added since."""
     submodules: list[str]
     """The paths of those that differ."""
     tracked: frozenset[str]
     """The paths of all its files, and of their folders."""
+
+    @cached_property
+    def files(self) -> Files:
+        """Give `changed` as a dry run takes it, with a folder that was added since in the place of its files."""
+        return with_added_folders(self.changed, self.top)
 
     def unserved(self, imported: Iterable[Sequence[str]], named: Iterable[str]) -> dict[str, list[str]]:
         """Return the changed paths that a run did not get from the commit, or may not have, under the reason.
@@ -69,9 +79,9 @@ def read(revision: str, folder: str, script: str | None = None) -> Revision:
 
     The file `script` is left in sight, with its folders, even if the commit does not have it.
     """
-    top = os.path.realpath(os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
+    top = os.path.realpath(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
     try:
-        commit = _git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip().decode()
+        commit = git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip().decode()
     except UsageError:
         raise UsageError(f"--rev {revision} names no commit of the repository in {top}") from None
     tree = {}
@@ -81,7 +91,7 @@ def read(revision: str, folder: str, script: str | None = None) -> Revision:
         tree[name] = mode, blob
     names = _suspects(top, commit)
     hashes = _hashes(top, [name for name in names if name in tree])
-    files: dict[str, bytes | Link | None] = {}
+    files: Files = {}
     submodules = []
     for name in names:
         path = path_in(PurePath(top), name)
@@ -92,15 +102,15 @@ def read(revision: str, folder: str, script: str | None = None) -> Revision:
             if path != script:
                 files[path] = None
         elif mode == _LINK:
-            target = os.fsdecode(_git(top, "cat-file", "blob", blob))
+            target = os.fsdecode(git(top, "cat-file", "blob", blob))
             if not os.path.islink(path) or os.readlink(path) != target:
                 files[path] = Link(target)
         elif hashes.get(name) != blob:  # As a checkout would write it: with its line endings, and through LFS.
-            files[path] = _git(top, "cat-file", "--filters", f"--path={name}", blob)
+            files[path] = git(top, "cat-file", "--filters", f"--path={name}", blob)
     paths = {path_in(PurePath(top), name) for name in tree}
     folders = set(map(os.path.dirname, paths))
     tracked = frozenset(paths | folders | {str(parent) for inner in folders for parent in PurePath(inner).parents})
-    return Revision(top, _with_added_folders(files, top), submodules, tracked)
+    return Revision(top, commit, files, submodules, tracked)
 
 
 def path_in(top: PurePath, name: str) -> str:
@@ -123,11 +133,11 @@ def _hashes(top: str, names: list[str]) -> dict[str, str]:
     hashes: dict[str, str] = {}
     for start in range(0, len(plain), _NAMES_AT_ONCE):
         some = plain[start : start + _NAMES_AT_ONCE]
-        hashes.update(zip(some, _git(top, "hash-object", "--", *some).decode().split()))
+        hashes.update(zip(some, git(top, "hash-object", "--", *some).decode().split()))
     return hashes
 
 
-def _with_added_folders(files: dict[str, bytes | Link | None], top: str) -> dict[str, bytes | Link | None]:
+def with_added_folders(files: Files, top: str) -> Files:
     """Hide the folders that hold only added files, as a checkout would remove them."""
     files = dict(files)
     needed = {str(folder) for path, content in files.items() if content is not None for folder in Path(path).parents}
@@ -145,10 +155,10 @@ def _with_added_folders(files: dict[str, bytes | Link | None], top: str) -> dict
 
 
 def _lines(folder: str, *words: str) -> list[str]:
-    return os.fsdecode(_git(folder, *words)).split("\0")[:-1]
+    return os.fsdecode(git(folder, *words)).split("\0")[:-1]
 
 
-def _git(folder: str, *words: str) -> bytes:
+def git(folder: str, *words: str) -> bytes:
     try:
         result = subprocess.run(["git", "-C", folder, *words], capture_output=True, stdin=subprocess.DEVNULL)
     except FileNotFoundError:

@@ -11,7 +11,7 @@ from typing import Any
 from gradwatch.model.report import Bucket, Location
 from gradwatch.records.differences import holder_of
 from gradwatch.records.result import ComparisonData
-from gradwatch.records.text import facts, headline, remarks
+from gradwatch.records.text import facts, headline, origin, remarks, search_title
 from gradwatch.report import curves, heat_map, markup
 from gradwatch.report.wording import printable
 
@@ -23,16 +23,29 @@ Values = dict[int, float | None]
 def page(result: ComparisonData) -> str:
     a, b = result.runs
     rows = (f"<dt>{markup.text(label)}</dt><dd>{markup.prose(phrase)}</dd>" for label, phrase in facts(result))
-    advice = [("help", result.first.help)] if result.first and result.first.help else []
     body = Template(markup.asset("comparison.html")).substitute(
         tone="error" if result.first else "warning" if result.unjudged else "note",
         headline=markup.prose(headline(result)),
         lines="".join(_lines(result)),
+        changes="".join(_changes(result)),
         facts="".join(rows),
-        remarks="".join(markup.labelled(*line) for line in advice + remarks(result)),
+        remarks="".join(markup.labelled(*line) for line in remarks(result)),
         first_run=markup.text(a.name),
     )
     return markup.document(f"{a.name} against {b.name}", body, _data(result), ("comparison.js",))
+
+
+def _changes(result: ComparisonData) -> Iterator[str]:
+    if result.search is None:
+        return
+    if result.changes:
+        yield f"<p><b>{markup.text(search_title(result, result.search))}:</b></p>"
+    for change in result.changes:
+        tagged = (("del" if line.startswith("-") else "ins", line) for line in change.diff.expandtabs(4).split("\n"))
+        diff = "".join(f"<{tag}>{markup.text(line)}</{tag}>" for tag, line in tagged)
+        place = markup.place(Location(change.file, change.line, ""), "")
+        yield f"<div>{place} {markup.text(origin(change))}<pre>{diff}</pre></div>"
+    yield f"<p>{markup.prose(result.search.conclusion)}</p>"
 
 
 def _lines(result: ComparisonData) -> Iterator[str]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FORMAT_VERSION = 1
-Stage = Literal["weights", "data", "forward", "loss", "gradient", "update"]
+Stage = Literal["weights", "data", "forward", "loss", "gradient", "update", "evaluation", "saved"]
+"""In the order in which they come. An evaluation or a save belongs to the step that it follows."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,36 @@ class Difference:
     same_so_far: str = ""
     help: str = ""
     rank: int | None = None
+    ratio: float | None = None
+    """The size of B's value over that of A's."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """A hunk that is needed to make the runs part."""
+
+    commit: str | None
+    """`None` stands for the working tree."""
+    file: str
+    """From the top of the repository."""
+    line: int
+    """In the first version that has the change."""
+    diff: str
+    subject: str = ""
+    """The first line of the commit's message."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """What `--bisect` went through, and how it ended."""
+
+    commits: int
+    hunks: int
+    """Those of the first version at which the runs part."""
+    runs: int
+    remains: bool | None
+    """Whether the runs also part without the changes. `None` where that is not known."""
+    conclusion: str
 
 
 @dataclass(frozen=True)
@@ -98,6 +129,12 @@ class ComparisonData:
     notes: tuple[str, ...] = ()
     unjudged: tuple[str, ...] = ()
     """Why a difference could have been missed, a sentence for each reason."""
+    evaluations: int | None = None
+    saves: int | None = None
+    """Like `evaluations`, how many were compared. `None` where neither run has any."""
+    changes: tuple[Change, ...] = ()
+    search: Search | None = None
+    advice: str = ""
     version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:

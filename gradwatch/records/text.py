@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import re
+import textwrap
+from itertools import groupby
 
-from gradwatch.records.result import ComparisonData, Difference, RunSummary, SourceLine
+from gradwatch.records.result import Change, ComparisonData, Difference, RunSummary, Search, SourceLine
 from gradwatch.report.wording import plural, printable
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]", re.DOTALL)
 _LOSS_COLUMNS = 6
+_MOST_DIFF_LINES = 30
+_MANY_TIMES = 1.9
+_Line = tuple[str, int]
+"""A line's text, and the indent with which it goes on if it is wrapped."""
 _STAGES = {
     "weights": "the weights",
     "data": "the batch",
@@ -16,33 +22,83 @@ _STAGES = {
     "loss": "the loss",
     "gradient": "the gradient",
     "update": "the update",
+    "evaluation": "the evaluation",
+    "saved": "the saved weights",
 }
 _ENDINGS = {"finished": "", "stopped": " and was stopped", "crashed": " and crashed", "killed": " and was cut off"}
 
 
-def describe(result: ComparisonData) -> str:
+def describe(result: ComparisonData, width: int | None = None) -> str:
+    """With a `width`, longer lines are wrapped, and the table of losses has fewer columns."""
     first, rows = result.first, facts(result)
+    lines = [(headline(result), 2)]
     if first is None:
-        is_cut = result.judged < result.runs[0].start + result.common - 1
-        lines = [headline(result), *_rows(rows), *(_losses(result, result.judged) if is_cut else [])]
+        lines += _rows(rows, width)
+        if result.judged < result.runs[0].start + result.common - 1:
+            lines += _losses(result, result.judged, width)
     else:
+        lines += _search(result)
         places = [(f"in `{run.name}`", _place(line)) for run, line in zip(result.runs, first.lines) if line]
-        is_one_line = first.lines[0] and first.lines[0] == first.lines[1]
-        lines = [headline(result), *([f"  {places[0][1]}", *_rows(rows)] if is_one_line else _rows(places + rows))]
-        lines += [*_losses(result, first.step), *[f"help: {first.help}"] * bool(first.help)]
-    return "\n".join(map(printable, [*lines, *(f"{label}: {text}" for label, text in remarks(result))]))
+        if first.lines[0] and first.lines[0] == first.lines[1]:
+            lines += [(f"  {places[0][1]}", 4), *_rows(rows, width)]
+        else:
+            lines += _rows(places + rows, width)
+        lines += _losses(result, first.step, width)
+    lines += [(f"{label}: {text}", 2) for label, text in remarks(result)]
+    return "\n".join(_wrapped(printable(text), indent, width) for text, indent in lines)
+
+
+def _wrapped(text: str, indent: int, width: int | None) -> str:
+    if width is None or len(text) <= width:
+        return text
+    return textwrap.fill(text, max(width, 2 * indent, 1), subsequent_indent=" " * indent, break_on_hyphens=False)
 
 
 def remarks(result: ComparisonData) -> list[tuple[str, str]]:
-    """The labelled sentences that end each view."""
-    return [("not judged", reason) for reason in result.unjudged] + [("note", note) for note in result.notes]
+    """Give the labelled sentences that end each view."""
+    found = [("help", text) for text in (result.first.help if result.first else "", result.advice) if text]
+    return found + [("not judged", reason) for reason in result.unjudged] + [("note", note) for note in result.notes]
+
+
+def where(result: ComparisonData) -> str:
+    """Say where the runs part, as in "at step 1, in the loss"."""
+    if (first := result.first) is None:
+        return "nowhere"
+    stage = _STAGES[first.stage] + (f" of `{first.names[0]}`" if first.stage == "forward" else "")
+    unit = "step" if result.unit == "update" else "backward pass"
+    when = f"at {unit} {first.step}"
+    if first.stage in ("evaluation", "saved"):
+        when = f"after {unit} {first.step}" if first.step else f"before the first {unit}"
+    return f"{when}, in {stage}" + (f", on rank {first.rank}" if first.rank else "")
+
+
+def search_title(result: ComparisonData, search: Search) -> str:
+    what = "the change that does it" if len(result.changes) == 1 else "the changes that do it together"
+    among = f"{plural(search.commits, 'commit')} and " if search.commits else ""
+    return f"{what}, of {among}{plural(search.hunks, 'hunk')}, found in {plural(search.runs, 'run')}"
+
+
+def origin(change: Change) -> str:
+    return f"{change.commit[:7]} {change.subject}" if change.commit else "not committed"
+
+
+def _search(result: ComparisonData) -> list[_Line]:
+    if result.search is None:
+        return []
+    lines = [(f"{search_title(result, result.search)}:", 2)] if result.changes else []
+    for commit, changes in groupby(result.changes, origin):
+        lines.append((f"  {commit}", 4))
+        for change in changes:
+            diff = change.diff.expandtabs(4).split("\n")
+            lines += [(f"  {change.file}:{change.line}", 4), *((f"  {line}", 4) for line in diff[:_MOST_DIFF_LINES])]
+            if len(diff) > _MOST_DIFF_LINES:
+                lines.append((f"  and {plural(len(diff) - _MOST_DIFF_LINES, 'more line')}", 4))
+    return [*lines, (result.search.conclusion, 2), ("", 0)]
 
 
 def headline(result: ComparisonData) -> str:
-    if first := result.first:
-        where = _STAGES[first.stage] + (f" of `{first.names[0]}`" if first.stage == "forward" else "")
-        step = "step" if result.unit == "update" else "backward pass"
-        return f"the runs part at {step} {first.step}, in {where}" + (f", on rank {first.rank}" if first.rank else "")
+    if result.first:
+        return f"the runs part {where(result)}"
     if all(step.tolerance is None for step in result.steps):
         return "no step of the runs could be judged"
     start = result.runs[0].start
@@ -61,9 +117,10 @@ def _percent(share: float) -> str:
     return f"{float(f'{100 * share:.2g}'):g}%" if share >= 1e-6 or not share else f"{share:.0e}"
 
 
-def _rows(rows: list[tuple[str, str]]) -> list[str]:
-    width = max((len(label) for label, _ in rows), default=0)
-    return [f"  {label:<{width}}  {text}" for label, text in rows]
+def _rows(rows: list[tuple[str, str]], width: int | None) -> list[_Line]:
+    longest = max((len(label) for label, _ in rows), default=0)
+    indent = longest + 4 if width is None or longest + 4 <= width // 2 else 4
+    return [(f"  {label:<{longest}}  {text}", indent) for label, text in rows]
 
 
 def _count(number: int, result: ComparisonData) -> str:
@@ -104,19 +161,25 @@ def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str
     size = ""
     if first.size is not None and first.tolerance is not None:
         size = f", by about {_percent(first.size)}; rounding explains {_percent(first.tolerance)}"
-    earlier = _count(result.judged - a.start + (first.step > result.judged), result)
-    so_far = [f"{earlier} before it"] * (first.step > a.start) + [first.same_so_far] * bool(first.same_so_far)
+    if first.ratio and not 1 / _MANY_TIMES < first.ratio < _MANY_TIMES:
+        times, larger = (first.ratio, b) if first.ratio > 1 else (1 / first.ratio, a)
+        size = f", which is {float(f'{times:.2g}'):g} times larger in `{larger.name}`"
+    is_afterwards = first.stage in ("evaluation", "saved") or first.step > result.judged
+    count = min(result.judged, first.step) - a.start + is_afterwards
+    so_far = filter(None, (f"{_count(count, result)} before it" if count > 0 else "", first.same_so_far))
     rows = [*_extent(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
     rows.append(("looks like", first.likeness))
-    rows += [(one.name, f"{one.values[0]} in `{a.name}`, {one.values[1]} in `{b.name}`") for one in first.settings]
+    for setting in first.settings:
+        rows.append((setting.name, f"{setting.values[0]} in `{a.name}`, {setting.values[1]} in `{b.name}`"))
     if a.torch != b.torch:
         rows.append(("torch", f"{a.torch} in `{a.name}`, {b.torch} in `{b.name}`"))
     return rows
 
 
-def _losses(result: ComparisonData, first: int) -> list[str]:
+def _losses(result: ComparisonData, first: int, width: int | None) -> list[_Line]:
     """From step `first` of run A to the end, at wider and wider intervals."""
     start = result.runs[0].start
+    first = max(first, start)
     span = max(run.steps - run.start for run in result.runs) - (first - start)
     if span < 0 or not any(loss is not None for run in result.runs for loss in run.losses):
         return []
@@ -130,5 +193,7 @@ def _losses(result: ComparisonData, first: int) -> list[str]:
     table = [["loss at step", *map(str, steps)]]
     table += [[f"`{run.name}`", *(cell(run, step) for step in steps)] for run in result.runs]
     widths = [max(map(len, column)) for column in zip(*table)]
+    while width is not None and len(widths) > 2 and sum(widths) + 2 * len(widths) > width:
+        widths.pop()
     rows = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in table)
-    return ["", *(f"  {'  '.join(row)}".rstrip() for row in rows)]
+    return [("", 0), *((f"  {'  '.join(row)}".rstrip(), 4) for row in rows)]

@@ -1,6 +1,9 @@
 """`--seed`: seeds Python, NumPy and torch before the program can draw from them, without importing either early."""
 
+import os
 import random
+import signal
+import subprocess
 import sys
 from multiprocessing import spawn
 from typing import Any
@@ -15,6 +18,30 @@ def seed_everything(seed: int) -> None:
     AfterImport("torch", lambda: sys.modules["torch"].manual_seed(seed))
     prepare = spawn.get_preparation_data
     spawn.get_preparation_data = lambda name: {**prepare(name), "gradwatch_seed": _Inherited(seed)}
+
+
+def with_hash_seed(seed: int | None) -> dict[str, str] | None:
+    """Give the environment with Python's hash seed fixed, or `None` if there is no seed or the user has fixed it."""
+    if seed is None or os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        return None
+    return {**os.environ, "PYTHONHASHSEED": str(seed)}
+
+
+def restart_with_hash_seed(seed: int) -> None:
+    """Start the `gradwatch` command again if need be, since Python reads its hash seed only as it starts."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    is_module = spec is not None and spec.name == "gradwatch.__main__"
+    is_script = os.path.basename(sys.argv[0]).removesuffix(".exe") == "gradwatch"
+    if (env := with_hash_seed(seed)) is None or not (is_module or is_script):
+        return
+    count = len(sys.argv) - 1
+    if sys.orig_argv[-count:] != sys.argv[1:]:  # another program is running the command inside itself
+        return
+    command = [sys.executable, *sys.orig_argv[1:]]
+    if sys.platform == "win32":  # It has no `exec` that keeps the process, and sends Ctrl-C to the child too.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        sys.exit(subprocess.call(command, env=env))
+    os.execve(sys.executable, command, env)
 
 
 class _Inherited:

@@ -1,0 +1,176 @@
+"""The versions between a commit and the working tree, and the hunks between two of them. Nothing is written to git."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import subprocess
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from gradwatch.cli import revision
+from gradwatch.cli.revision import Content, Files, git
+from gradwatch.dry.scratch import Link
+from gradwatch.model.errors import UsageError
+from gradwatch.records.result import Change
+
+_HEADER = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Hunk:
+    path: str
+    old: range | None = None
+    new: range | None = None
+    """Like `old`, the lines from 0. Both are `None` for a file that is added, removed, binary or a link."""
+
+
+class History:
+    """A version is a commit's hash, or `None` for the working tree. `folder` is a private one, for git to work in."""
+
+    def __init__(self, old: revision.Revision, script: str | None, folder: str) -> None:
+        self.top, self._script, self._folder = old.top, script, folder
+        self._files: dict[str | None, Files] = {None: {}, old.commit: old.changed}
+        head = git(self.top, "rev-parse", "HEAD").decode().strip()
+        span = f"{old.commit}..{head}"
+        descendants = set(self._commits("--ancestry-path", span))
+        commits = [commit for commit in self._commits("--first-parent", "--reverse", span) if commit in descendants]
+        self.is_ancestor = bool(commits) or head == old.commit
+        self.versions: list[str | None] = [old.commit, *(commits if self.is_ancestor else [head])]
+        """From the oldest. A merge stands for all that it brought in."""
+        if self.files(head):
+            self.versions.append(None)
+
+    def _commits(self, *words: str) -> list[str]:
+        return git(self.top, "rev-list", *words, "--").decode().split()
+
+    def files(self, version: str | None) -> Files:
+        """Give the files that the version has otherwise than the working tree."""
+        if version is not None and version not in self._files:
+            self._files[version] = revision.read(version, self.top, self._script).changed
+        return self._files[version]
+
+    def content(self, version: str | None, path: str) -> Content:
+        files = self.files(version)
+        return files[path] if path in files else _on_disk(path)
+
+    def subject(self, commit: str) -> str:
+        return git(self.top, "log", "-1", "--no-show-signature", "--format=%s", commit).decode(errors="replace").strip()
+
+    def hunks(self, path: str, old: Content, new: Content) -> Iterator[Hunk]:
+        if old == new:
+            return
+        if not (_is_text(old) and _is_text(new)):
+            yield Hunk(path)
+            return
+        options = "--no-index", "--no-ext-diff", "--no-textconv", "--no-color", "--text", "--inter-hunk-context=0"
+        diff = self._git_on((old, new), "-c", "core.autocrlf=false", "diff", *options, "--unified=0").stdout
+        if not (headers := _HEADER.findall(diff)):
+            yield Hunk(path)
+        for old_start, old_count, new_start, new_count in headers:
+            yield Hunk(path, _span(old_start, old_count), _span(new_start, new_count))
+
+    def merge(self, ours: Content, base: Content, theirs: Content) -> tuple[bool, Content]:
+        """Apply to `ours` what leads from `base` to `theirs`. The flag is false after a conflict."""
+        if ours in (base, theirs):
+            return True, theirs
+        if not all(map(_is_text, (ours, base, theirs))):
+            return False, None
+        merged = self._git_on((ours, base, theirs), "merge-file", "--stdout")
+        return merged.returncode == 0, merged.stdout
+
+    def _git_on(self, contents: Sequence[Content], *words: str) -> subprocess.CompletedProcess[bytes]:
+        names = [f"side{index}" for index in range(len(contents))]
+        for name, content in zip(names, contents):
+            Path(self._folder, name).write_bytes(b"".join(_lines(content)))
+        env = {key: value for key, value in os.environ.items() if key != "GIT_DIFF_OPTS"}  # it overrides `--unified`
+        command = ["git", *words, *names]
+        return subprocess.run(command, cwd=self._folder, env=env, capture_output=True, stdin=subprocess.DEVNULL)
+
+
+class Patch:
+    """The hunks that lead from one version to a later one, any of which can be applied without the others."""
+
+    def __init__(self, history: History, old: str | None, new: str | None) -> None:
+        self._history, self._old, self._new = history, old, new
+        paths = sorted({*history.files(old), *history.files(new)})
+        self._contents = {path: (history.content(old, path), history.content(new, path)) for path in paths}
+        self.hunks = [hunk for path, both in self._contents.items() for hunk in history.hunks(path, *both)]
+
+    def applied(self, hunks: Collection[Hunk]) -> Files:
+        """Give the old version with these hunks, as the files in which that differs from the working tree."""
+        files = {path: self._mixed(path, hunks) for path in self._contents}
+        return {path: content for path, content in files.items() if content != _on_disk(path)}
+
+    def reverted(self, hunks: Collection[Hunk]) -> Files | None:
+        """Give the working tree without these hunks, or `None` where later edits have touched their lines."""
+        others, files = set(self.hunks).difference(hunks), {}
+        for path in {hunk.path for hunk in hunks}:
+            is_clean, files[path] = self._history.merge(
+                _on_disk(path), self._contents[path][1], self._mixed(path, others)
+            )
+            if not is_clean:
+                return None
+        return files
+
+    def _mixed(self, path: str, hunks: Collection[Hunk]) -> Content:
+        old, new = self._contents[path]
+        if not (chosen := [hunk for hunk in self.hunks if hunk.path == path and hunk in hunks]):
+            return old
+        lines, new_lines = _lines(old), _lines(new)
+        for hunk in reversed(chosen):
+            if hunk.old is None or hunk.new is None:
+                return new
+            lines[hunk.old.start : hunk.old.stop] = new_lines[hunk.new.start : hunk.new.stop]
+        return b"".join(lines)
+
+    def describe(self, hunk: Hunk) -> Change:
+        name = PurePath(hunk.path).relative_to(self._history.top).as_posix()
+        diff = []
+        for sign, content, span in zip("-+", self._contents[hunk.path], (hunk.old, hunk.new)):
+            if isinstance(content, Link):
+                diff.append(f"{sign}(a link to {content})")
+            elif _is_text(content):
+                lines = _lines(content) if span is None else _lines(content)[span.start : span.stop]
+                diff += [sign + line.decode(errors="replace").rstrip("\r\n") for line in lines]
+            elif content is not None:
+                diff.append(f"{sign}(a binary file of {len(content):,} bytes)")
+        commit = self._author(name, hunk)
+        line = hunk.new.start + 1 if hunk.new is not None else 1
+        return Change(commit, name, line, "\n".join(diff), self._history.subject(commit) if commit else "")
+
+    def _author(self, name: str, hunk: Hunk) -> str | None:
+        """Find the commit that wrote the hunk, since a merge or a skipped commit puts several between the versions."""
+        if self._new is None or not hunk.new:
+            return self._new
+        lines = f"-L{hunk.new.start + 1},{hunk.new.stop}"
+        try:
+            blame = git(self._history.top, "blame", "-l", "-s", lines, f"{self._old}..{self._new}", "--", name)
+        except UsageError:  # a filter has given the file other lines than git stores
+            return self._new
+        commits = {line.split()[0].decode() for line in blame.split(b"\n") if line[:1].isalnum()}
+        return commits.pop() if len(commits) == 1 else self._new
+
+
+def _on_disk(path: str) -> Content:
+    if os.path.islink(path):
+        return Link(os.readlink(path))
+    return Path(path).read_bytes() if os.path.isfile(path) else None
+
+
+def _is_text(content: Content) -> bool:
+    return isinstance(content, bytes) and b"\0" not in content
+
+
+def _lines(content: Content) -> list[bytes]:
+    """Split as git does, at line feeds alone."""
+    return io.BytesIO(content).readlines() if isinstance(content, bytes) else []
+
+
+def _span(start: bytes, count: bytes) -> range:
+    """Git counts from 1, but for an empty span it names the line before."""
+    length = int(count or 1)
+    first = int(start) - 1 if length else int(start)
+    return range(first, first + length)
