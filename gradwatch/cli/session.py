@@ -73,7 +73,9 @@ class Session:
         self.limit = StepLimit(plan.steps, plan.main or plan.root)
         own = f"process{self._pid}" if self._pid != plan.root else f"rank{plan.rank[0]}" if plan.rank else ""
         self._tensorboard = TensorBoard(os.path.join(plan.tensorboard, own)) if plan.tensorboard else None
-        extensions: list[Extension] = [Experiments(self._rerun())] if plan.settings.experiments else []
+        extensions: list[Extension] = (
+            [Experiments(self._rerun(), quiet=plan.settings.quiet)] if plan.settings.experiments else []
+        )
         extensions += [Records(plan.recording)] if plan.recording else []
         callbacks = Callbacks(
             on_change=self._publish,

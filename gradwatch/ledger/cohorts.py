@@ -29,9 +29,10 @@ class Cohorts:
 
     @property
     def tensor_count(self) -> int:
-        """Leaving out activations, which are leaves only for one pass."""
+        """Count the tensors, except activations, which are leaves for one pass, and the gathered copies of shards."""
         living = (leaf for cohort in self.living for leaf in _activations(cohort))
-        return self._found - sum(leaf.name in self._activations or not leaf.is_named for leaf in living)
+        passing = sum(leaf.name in self._activations or not leaf.is_named for leaf in living)
+        return self._found - passing - sum(leaf.is_gathered for leaf in self.of_leaf)
 
     def __iter__(self) -> Iterator[Cohort]:
         """The living, and the latest of the dead."""

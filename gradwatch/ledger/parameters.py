@@ -143,7 +143,7 @@ class Parameters:
         name = (owner.optimizer.name or owner.optimizer.kind) if owner else None
         is_weight = cohort.backwards > 1 or cohort.updates or cohort.optimizers
         for leaf in cohort.leaves:
-            if is_weight or leaf.is_parameter:
+            if (is_weight or leaf.is_parameter) and not leaf.is_gathered:
                 figures = self.figures.get(leaf, _UNMEASURED)
                 yield _Row(leaf, _status(cohort, figures), name, figures)
 

@@ -58,6 +58,7 @@ class Op:
     `is_causal`: whether an attention hides the second position from the first.
     `is_weighted`: whether a loss has weights for its classes.
     `items`: the total weight of the labels that a loss takes the mean over.
+    `blank_share`: the share of a CTC loss's targets that are its `blank`.
     `kept`: the flattened mask by which an index picks rows.
     `slice_of`: which tensor a step of an unrolled recurrent layer takes its data from, and at which offset.
     `base_rows`: how many rows of a first layer's input make up one row of the tensor that it is a view of.

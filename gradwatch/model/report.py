@@ -260,6 +260,17 @@ class Incident:
 
 
 @dataclass(frozen=True)
+class SeenData:
+    """What `check` saw of one loader's samples, in phrases."""
+
+    use: Literal["training", "evaluation"]
+    summary: str
+    fields: tuple[tuple[str, str], ...] = ()
+    """The name of each tensor of a batch, with what it holds."""
+    location: Location = Location()
+
+
+@dataclass(frozen=True)
 class ReportData:
     """The fields of a `gradwatch.Report`, which is all that a view needs."""
 
@@ -304,3 +315,6 @@ class ReportData:
     """How many more there were."""
     written_at: str = ""
     """When a job that was still running saved this report, in ISO 8601 form."""
+    data: list[SeenData] = field(default_factory=list)
+    if_ranks_agree: list[Finding] = field(default_factory=list)
+    """Findings that hold only if every rank has them with the same values, which merging their reports decides."""

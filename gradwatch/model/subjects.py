@@ -112,6 +112,8 @@ class Leaf:
     is_attribute: bool = False
     """Whether a module holds it, registered or not."""
     is_buffer: bool = False
+    is_gathered: bool = False
+    """Whether it is the whole of a sharded parameter, and hands its gradient to the shards in each pass."""
     first_digest: int | None = None
     """A hash of its first values, which a copy shares; `None` where they are all alike, or were not seen."""
     is_alternative: bool = False

@@ -86,8 +86,8 @@ class Capture(Probe):
         }
         draft = f"{path}.partial"
         try:
-            with open(draft, "wb") as file:
-                private.save_unseen(plain(content, reading.on_host), file)
+            with open(draft, "wb") as file, self.observer.saves.unheard():
+                torch.save(plain(content, reading.on_host), file)
             os.replace(draft, path)
         except (OSError, RuntimeError) as error:  # torch's writer turns a full disk into the latter
             self._wanted = None

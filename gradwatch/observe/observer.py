@@ -30,6 +30,7 @@ from gradwatch.observe.probes.probe import NEVER, Probes
 from gradwatch.observe.probes.suspects import SuspectRows
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.probes.weights import Weights
+from gradwatch.observe.saves import Saves
 from gradwatch.observe.schedule.sampling import Schedule
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import Shapes
@@ -96,6 +97,7 @@ class Observer:
         self.norms: Norms = Norms(self)
         self.schedulers: Schedulers = Schedulers(self, self.names)
         self.loaders: Loaders = Loaders(self)
+        self.saves: Saves = Saves(self)
         self.probes: Probes = Probes(self)
         self.passes: Passes = Passes(self)
         self.steps: Steps = Steps(self, self.passes)

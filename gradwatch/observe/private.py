@@ -36,6 +36,10 @@ CLIP_BY_NORM = patch_point(f"{_CLIPS}._clip_grads_with_norm_", f"{_CLIPS}.clip_g
 CLIP_GROUPING = patch_point(f"{_CLIPS}._group_tensors_by_device_and_dtype", f"{_CLIPS}.clip_grad_value_", _CLIP_RULES)
 DDP_POST_FORWARD = patch_point(f"{_DDP}._post_forward", f"{_DDP}.forward", ("unsynced-grad",))
 READ_CHECKPOINT = patch_point("torch.serialization._load", "torch.serialization.load", ("partial-resume",))
+WRITE_CHECKPOINT = [
+    patch_point(f"torch.serialization.{name}", "torch.serialization.save", ("unsaved-param",))
+    for name in ("_save", "_legacy_save")
+]
 GRAD_ALIAS = (Tensor, "_grad")
 FUNCTION_NODE: Any = optional("torch.autograd.function.BackwardCFunction", type("Gone", (), {}), ("wrong-backward",))
 """The base class of a custom Function's nodes. `apply` makes the node, and then looks up and calls `forward`."""
@@ -65,7 +69,6 @@ DROPOUT = optional("torch.nn.modules.dropout._DropoutNd", (), ("wrong-mode",))
 NEXT_INDEX = "_next_index"
 _ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 LOADER_ITERATOR: Any = optional(f"{_ITERATOR}.{NEXT_INDEX}", None) and optional(_ITERATOR, None)
-save_unseen = torch.save
 AccumulateGrad: Any = required("torch._C._functions.AccumulateGrad")
 
 
@@ -486,6 +489,11 @@ hide_from_dynamo([is_in_compiled_region.__code__], callees_too=False)
 def loader_parts(iterator: Any) -> tuple[Any, Any]:
     """Give the data set and the `collate_fn` of a loader's iterator."""
     return vars(iterator).get("_dataset"), vars(iterator).get("_collate_fn")
+
+
+def sampling_of(iterator: Any) -> tuple[Any, int]:
+    """Give the sampler that a loader's iterator takes its indices from, and the number of its workers."""
+    return vars(iterator).get("_index_sampler"), vars(iterator).get("_num_workers", 0)
 
 
 def batches_yielded(iterator: Any) -> int:

@@ -47,6 +47,8 @@ class SavedValues:
                 self._number(op, "items", saved_operand(node, "total_weight") if op.takes_mean else None)
             elif name in BINARY:
                 self._binary_labels(op, self._saved(op, "target"))
+            elif name == "CtcLoss":
+                self._blanks(op, node)
             elif name == "Gather" and op.shape and op.shape[op.attributes["dim"]] == 1:
                 self._labels(self._saved(op, "index"), _labelling(op))
             elif name == "Index":
@@ -116,6 +118,20 @@ class SavedValues:
                 op.labels = Labels(shape, (), None, (int(low[0] >= 1), int(high[0] > 0)))
 
             self._later(note, *torch.aminmax(target))
+
+    def _blanks(self, op: Op, node: Node) -> None:
+        """The targets come padded, with a row for each sample, or else one after another."""
+        targets, lengths = self._saved(op, "targets"), private.attribute(node, "target_lengths")
+        if not _has_values(targets) or type(lengths) is not tuple:
+            return
+        blank, is_padded = private.attribute(node, "blank"), targets.ndim == 2
+
+        def note(flat: Array) -> None:
+            rows = flat.reshape(len(lengths), -1) if is_padded else [flat]
+            used = np.concatenate([row[:length] for row, length in zip(rows, lengths if is_padded else [sum(lengths)])])
+            op.attributes.update(blank=blank, blank_share=float((used == blank).mean()) if used.size else 0.0)
+
+        self._later(note, targets)
 
     def _labels_of_function(self, op: Op, node: Node) -> None:
         """A fused loss keeps integers, one for each row of an operand."""

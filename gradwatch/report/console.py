@@ -93,7 +93,15 @@ def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool, w
     # Alone, the verdict stays on one line, however narrow the terminal.
     is_alone = not parts
     line = Text.assemble(("gradwatch: ", "bold"), verdict, no_wrap=is_alone, overflow="ignore" if is_alone else "fold")
-    return Group(*parts, line, *_course(report, is_ascii, width), *_incidents(report))
+    return Group(*parts, line, *_course(report, is_ascii, width), *_incidents(report), *_data(report))
+
+
+def _data(report: ReportData) -> Iterator[RenderableType]:
+    for seen in report.data:
+        yield hanging(Text(f"{seen.use:11}", "bold"), plain(seen.summary))
+        width = max((plain(name).cell_len for name, _ in seen.fields), default=0)
+        for name, phrase in seen.fields:
+            yield hanging(plain(name.ljust(max(width, 9)), "cyan"), plain(phrase), 2)
 
 
 def _incidents(report: ReportData) -> Iterator[RenderableType]:

@@ -89,7 +89,8 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     unmatched = set(first.unmatched).intersection(*(part.unmatched for part in parts))
     return replace(
         first,
-        findings=list(map(_joined, findings.values())),
+        findings=[*map(_joined, findings.values()), *_agreed(parts)],
+        if_ranks_agree=[finding for part in parts for finding in part.if_ranks_agree] if len(ranks) < 2 else [],
         tensors=list(cohorts.values()),
         parameters=list(parameters.values())[:MOST_PARAMETERS],
         too_short=tuple(sorted({rule for part in parts for rule in part.too_short} - {key[0][0] for key in findings})),
@@ -161,6 +162,16 @@ def _side_by_side(ours: Series, theirs: Series) -> Series:
         last=None if theirs.last is None else ours.last,
         clipped=None if ours.clipped is None else ours.clipped + (theirs.clipped or 0),
     )
+
+
+def _agreed(parts: list[Report]) -> list[Finding]:
+    ranked = [part for part in parts if part.ranks and part.backwards]
+    ranks = tuple(sorted(rank for part in ranked for rank in part.ranks))
+    return [
+        replace(finding, ranks=ranks, values=())
+        for finding in (ranked[0].if_ranks_agree if len(ranked) > 1 else ())
+        if all(any(other.values == finding.values for other in part.if_ranks_agree) for part in ranked)
+    ]
 
 
 def _incidents(parts: list[Report]) -> list[Incident]:

@@ -48,6 +48,7 @@ def page(report: ReportData) -> str:
         verdict=_verdict(report),
         findings="".join(_stories(report.findings, report.root, buttons)),
         experiments="".join(_experiments(report)),
+        samples="".join(_samples(report)),
         incidents="".join(_incidents(report, has_buttons=True)),
     )
     return document(wording.relative(report.script, report.root) or "Gradient report", body, data, _ASSETS)
@@ -73,6 +74,14 @@ def _incidents(report: ReportData, has_buttons: bool = False) -> Iterator[str]:
         yield "</section>"
     if more := incident_text.more(report, len(report.incidents)):
         yield f"<p>{more}</p>"
+
+
+def _samples(report: ReportData) -> Iterator[str]:
+    for seen in report.data:
+        where = f", at {place(seen.location, report.root)}" if seen.location.file else ""
+        yield f"<p><b>{seen.use}</b> {text(seen.summary)}{where}</p><ul>"
+        yield from (f"<li><code>{text(name)}</code> {text(phrase)}</li>" for name, phrase in seen.fields)
+        yield "</ul>"
 
 
 def _experiments(report: ReportData) -> Iterator[str]:

@@ -6,6 +6,7 @@ from gradwatch.rules.corrupt.scaled_grad import ScaledGrad
 from gradwatch.rules.corrupt.unsynced_grad import UnsyncedGrad
 from gradwatch.rules.crashes.freed_graph import FreedGraph
 from gradwatch.rules.crashes.modified_in_place import ModifiedInPlace
+from gradwatch.rules.data.unsaved_param import UnsavedParam
 from gradwatch.rules.engine.rule import Rule
 from gradwatch.rules.lost.dead_grad import DeadGrad
 from gradwatch.rules.lost.discarded_grad import DiscardedGrad
@@ -83,4 +84,5 @@ CORE_RULES: tuple[type[Rule], ...] = (
     WrongActivation,
     WrongLabels,
     TrainedTarget,
+    UnsavedParam,
 )

@@ -84,7 +84,8 @@ def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list
     """Leaves with one history share a row. Beyond the limit, the rows that a finding concerns are kept first."""
     groups: dict[object, list[records.Cohort]] = {}
     for cohort in ledger.cohorts:
-        leaf = next(iter(cohort.leaves))
+        if (leaf := next(iter(cohort.leaves))).is_gathered:
+            continue
         is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.backwards < 16
         history = cohort.backwards, cohort.updates, cohort.clears, _outline(cohort)
         groups.setdefault(leaf.name if is_short_lived else history, []).append(cohort)

@@ -8,22 +8,28 @@ from typing import TYPE_CHECKING
 
 from gradwatch.experiments.events import ON_THE_GRAPH, WRONG_BACKWARD, Rerun
 from gradwatch.experiments.rules import EXPERIMENT_RULES
+from gradwatch.experiments.rules.loader_rules import FIRST_BATCHES
 from gradwatch.experiments.rules.outcomes import Outcomes
 from gradwatch.model.report import Experiment, Location
 from gradwatch.report.report import Report
+from gradwatch.report.streams import tell
 from gradwatch.rules.engine.rule import Rule
 from gradwatch.run.compose import locate
-from gradwatch.run.extension import Extension
+from gradwatch.run.extension import Ending, Extension
+from gradwatch.run.launcher import given_rank
+from gradwatch.run.seen_data import seen_data
 
 if TYPE_CHECKING:
     from gradwatch.experiments.observe.backwards import CustomBackwards
     from gradwatch.experiments.observe.dependence import Dependence
+    from gradwatch.experiments.observe.loader_passes import LoaderPasses
     from gradwatch.observe.observer import Observer
 
 
 class Experiments(Extension):
-    def __init__(self, rerun: Rerun = Rerun.NEVER) -> None:
-        self._rerun = rerun
+    def __init__(self, rerun: Rerun = Rerun.NEVER, *, quiet: bool = True) -> None:
+        self._rerun, self._quiet = rerun, quiet
+        self._loaders: LoaderPasses | None = None
         self._probes: tuple[CustomBackwards, Dependence] | None = None
 
     def rules(self, others: Sequence[type[Rule]]) -> Sequence[type[Rule]]:
@@ -34,13 +40,23 @@ class Experiments(Extension):
     def attach(self, observer: Observer) -> None:
         from gradwatch.experiments.observe.backwards import CustomBackwards
         from gradwatch.experiments.observe.dependence import Dependence
+        from gradwatch.experiments.observe.loader_passes import LoaderPasses
 
         add = observer.probes.add
+        self._loaders = None if self._rerun is Rerun.AT_ONCE else add(LoaderPasses(observer))
         self._probes = add(CustomBackwards(observer, self._rerun)), add(Dependence(observer, self._rerun))
 
     def resume(self) -> None:
         if self._probes:
             self._probes[0].start()  # no probe hears of the first forward pass
+
+    def end(self, ending: Ending) -> str:
+        """Show one sample. It goes straight to the console, so that it is in no report."""
+        if self._loaders and not self._quiet and not (given_rank() or (0,))[0]:
+            trained = (self._loaders.facts.get(seen.source) for seen in self._loaders.passes if seen.trains)
+            if (facts := next(filter(None, trained), None)) and (sample := facts.decoded_sample()):
+                tell(f"a training sample, with its trained tokens in «»: {sample}")
+        return ""
 
     def late_work(self) -> list[Callable[[], None]]:
         """Custom backwards come first, since their work is on copies, and so less likely to crash."""
@@ -56,4 +72,10 @@ class Experiments(Extension):
                 if not trials and is_final:
                     what = "custom Function" if rule.name == WRONG_BACKWARD else "backward pass"
                     found.append(Experiment(rule.name, "skipped", f"no {what} was seen", Location()))
-        return replace(report, experiments=found)
+        conditional = [f for f in report.findings if any(value.name == FIRST_BATCHES for value in f.values)]
+        findings = [finding for finding in report.findings if finding not in conditional]
+        report = replace(report, experiments=found, findings=findings, if_ranks_agree=conditional)
+        if not (self._loaders and is_final):
+            return report
+        fields = {source: facts.lines() for source, facts in self._loaders.facts.items()}
+        return replace(report, data=seen_data(self._loaders.passes, fields))

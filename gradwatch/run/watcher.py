@@ -127,7 +127,8 @@ class Watcher:
             source.forget()
         _running.append(self)
         self._latest[:] = [self]
-        self._waiting = AfterImport("torch", self._attach)
+        waiting = AfterImport("torch", self._attach)
+        self._waiting = self._waiting or waiting
 
     def _attach(self) -> None:
         try:
@@ -151,6 +152,7 @@ class Watcher:
         from gradwatch.observe.hooks import install
 
         install.attach(observer)
+        self._waiting = AfterImport("safetensors.torch", install.follow_safetensors)
         self._ask(lambda _: [extension.resume() for extension in self._extensions])  # type: ignore[func-returns-value]
 
     def _ask(self, action: Callable[[Observer], object]) -> None:
@@ -438,7 +440,7 @@ def extensions_for(settings: Settings) -> list[Extension]:
         return []
     from gradwatch.run.experiments import Experiments
 
-    return [Experiments()]
+    return [Experiments(quiet=settings.quiet)]
 
 
 def _key(finding: Finding) -> Hashable:

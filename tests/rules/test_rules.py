@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from programs import MODEL, SGD, need_saved_tensors
 
+from gradwatch.experiments.rules import EXPERIMENT_RULES
 from gradwatch.run.catalog import RULES
 
 IN_PROCESS = [name for name in RULES if name != "unsynced-grad"]  # that one's examples run in test_distributed.py
@@ -27,7 +28,7 @@ def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name
     """Run with UPDATE_SNAPSHOTS=1 to record, and read the diff."""
     if name in NEED_SAVED_TENSORS:
         need_saved_tensors()
-    outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES, experiments=RULES[name].group == "Experiments")
+    outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES, experiments=RULES[name] in EXPERIMENT_RULES)
     [finding] = outcome.report.findings if RULES[name].severity == "note" else [outcome.only(name)]
     assert finding.rule == name
     if device != "cpu":
@@ -45,7 +46,7 @@ def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name
 
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_right_example_is_clean(run, name):
-    report = run(SEEDED, RULES[name].right, experiments=RULES[name].group == "Experiments").report
+    report = run(SEEDED, RULES[name].right, experiments=RULES[name] in EXPERIMENT_RULES).report
     assert report.backwards and not report.findings
 
 
@@ -56,7 +57,7 @@ def test_the_examples_hold_beyond_the_first_sampled_steps(run, name):
 
     if name in NEED_SAVED_TENSORS:
         need_saved_tensors()
-    options = {"raises": CRASHES, "experiments": RULES[name].group == "Experiments"}
+    options = {"raises": CRASHES, "experiments": RULES[name] in EXPERIMENT_RULES}
     wrong, right = (run(SEEDED, lengthened(text), **options) for text in (RULES[name].wrong, RULES[name].right))
     ends_as = "nonfinite-loss" if name == "diverging-loss" else name  # by then it has left the range of float32
     assert ends_as in [finding.rule for finding in wrong.report.findings] and right.rules == []

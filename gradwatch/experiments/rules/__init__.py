@@ -1,9 +1,18 @@
 """The rules that judge what the experiments measure."""
 
 from gradwatch.experiments.rules.leaked_label import LeakedLabel
+from gradwatch.experiments.rules.loader_rules import DroppedSamples, LeakedSamples, RepeatedSamples
 from gradwatch.experiments.rules.mixed_samples import MixedSamples
 from gradwatch.experiments.rules.unused_samples import UnusedSamples
 from gradwatch.experiments.rules.wrong_backward import WrongBackward
 from gradwatch.rules.engine.rule import Rule
 
-EXPERIMENT_RULES: tuple[type[Rule], ...] = (LeakedLabel, MixedSamples, UnusedSamples, WrongBackward)
+EXPERIMENT_RULES: tuple[type[Rule], ...] = (
+    LeakedLabel,
+    MixedSamples,
+    UnusedSamples,
+    WrongBackward,
+    DroppedSamples,
+    LeakedSamples,
+    RepeatedSamples,
+)

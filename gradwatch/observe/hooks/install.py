@@ -14,7 +14,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as step_hooks
 
 from gradwatch.observe import private
-from gradwatch.observe.hooks import calls, clips, engine, loaders, loads_and_modes, optimizer_hooks
+from gradwatch.observe.hooks import calls, clips, engine, loaders, loads_and_modes, optimizer_hooks, saves
 from gradwatch.observe.hooks.attributes import DataAttribute, GradAttribute
 from gradwatch.observe.hooks.calls import noticing
 from gradwatch.observe.hooks.dispatch import DISPATCHER
@@ -59,6 +59,7 @@ def _install(patches: Patches) -> None:
     patches.wrap(Tensor, "register_hook", noticing(calls.hooking))
     loads_and_modes.install(patches)
     loaders.install(patches)
+    saves.install(patches)
     patches.set(torch.utils, "weakref", _WeakrefModule())
     lines.Tracer.on_failure = DISPATCHER.fail
     if lines.CAN_TRACE:
@@ -80,6 +81,13 @@ def attach(observer: Observer) -> None:
             _install(_patches)
         _attached.add(observer)
         DISPATCHER.add(observer)
+
+
+def follow_safetensors() -> None:
+    """The program has imported it after the watch began."""
+    with _lock:
+        if _attached:
+            saves.follow_safetensors(_patches)
 
 
 def detach(observer: Observer) -> None:

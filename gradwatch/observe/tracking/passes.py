@@ -269,6 +269,9 @@ class Passes:
         )
         self.by_thread.pop(threading.get_ident(), None)
         self.unchecked_by_hand = group.tracked
+        if running.relayed:
+            for tracked, tensor in running.group.items():
+                tracked.leaf.is_gathered = not tracked.owner and get_grad(tensor) is None
         observer.shapes.recent.append(running.shape)
         if running.has_escaped or has_failed:
             observer.emit(ev.GradEscaped((), running.number))

@@ -30,6 +30,7 @@ data.incidents.forEach(({ first }, index) => {
     (byId("chart-loss") ?? byId("course")).focus();
   });
 });
+byId("samples").hidden = !byId("samples").querySelector("p");
 byId("incidents").hidden = !data.incidents.length;
 byId("trained").hidden = !data.modules.length;
 byId("estimated").hidden = !data.areSamplesEstimated;

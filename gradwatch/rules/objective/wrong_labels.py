@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from gradwatch.blame import source
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import losses
+from gradwatch.model.data_events import EndTokenCounted
 from gradwatch.model.graph import LAYOUT, GraphRead, LabelRefused, Op, PassGraph, below, source_of
 from gradwatch.model.losses import Alignment, ClassTerm
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective import sequences
+from gradwatch.rules.objective import sequences, special_tokens
 from gradwatch.rules.objective.sightings import Sightings
 
 _BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
@@ -29,6 +30,7 @@ _NEEDS = {
     "shift": (1, 2),
     "padding": (2, 2),
     "one output": (1, 1),
+    "blank": (1, 2),
 }
 """In how many batches each fault has to be seen: by the end of the run, and to be shown before that."""
 
@@ -75,7 +77,7 @@ class WrongLabels(Rule):
     right = wrong.replace("text[:, :-1], text[:, :-1]", "text[:, :-1], text[:, 1:]")
     limits = """
         It reads the labels of PyTorch's classification losses, and of a `gather` or an index into a log-softmax, in
-        sampled batches. It warns in five cases.
+        sampled batches. It warns in these cases.
 
         Every label of every term is ignored, in all of at least 3 batches. Or the classifier has one output, so that
         its softmax is always 1, or its loss raises on the first label that is not 0.
@@ -97,6 +99,9 @@ class WrongLabels(Rule):
         at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"` or in its
         scores, stays silent. An absorbing state that is real data looks like padding, and gets the warning.
 
+        CTC's targets hold its blank. Or, in `check`, the end token of a Transformers tokenizer follows the text at
+        positions that are attended to, and is never a trained label. An end token that never occurs is a note.
+
         Labels are not read under saved-tensor hooks, inside compiled code, or on torch 2.6.
     """
     evidence = """
@@ -107,6 +112,7 @@ class WrongLabels(Rule):
         super().__init__(ledger, outbox)
         self._sightings = Sightings(self)
         self._sites: dict[Line, _Seen] = {}
+        self._end_tokens: dict[Line, Draft | None] = {}
         self._predicts_next = False
         self._classes: set[int | None] = set()
         """Of the whole run, as far as a second. `None` stands for any loss that has more to it than one class."""
@@ -118,6 +124,7 @@ class WrongLabels(Rule):
         graph = event.graph
         terms = [term for term in losses.class_terms(graph) if term.op.labels]
         found = dict([*_ignored(self._sightings, graph, terms), *self._one_class(graph, terms, event.is_whole)])
+        found.update(("blank", draft) for draft in special_tokens.blank_targets(self._sightings, graph))
         if event.is_whole:
             found.update(self._sequences(graph, terms))
         if not found and event.is_whole:
@@ -139,6 +146,10 @@ class WrongLabels(Rule):
         if any(kind in found and seen.drafts[kind].count == seen.batches for kind in ("constant", "ignored")):
             self.ask(Measurement.GRAPH, passes=2)
 
+    @on(EndTokenCounted)
+    def counted(self, event: EndTokenCounted) -> None:
+        self._end_tokens[event.site.place] = special_tokens.untrained_end_token(event, 1)
+
     @on(LabelRefused)
     def refused(self, event: LabelRefused) -> None:
         if event.classes == 1:
@@ -156,14 +167,14 @@ class WrongLabels(Rule):
                 if self._holds(kind, draft.count / batches):
                     draft.evidence = f"seen in {draft.count:,} of {batches:,} sampled batches"
                     drafts.setdefault((kind, draft.site.place), draft)
-        return drafts.values()
+        return [*drafts.values(), *filter(None, self._end_tokens.values())]
 
     def _holds(self, kind: str, share: float) -> bool:
         if kind == "constant":
             is_trained = any(cohort.updates for cohort in self.ledger.cohorts() if self._weight in cohort.leaves)
             return len(self._classes) == 1 and self._labels >= _FEWEST_LABELS and is_trained
-        if kind in ("ignored", "one output"):
-            return share == 1
+        if kind in ("ignored", "one output", "blank"):
+            return share == 1 or kind == "blank"
         return share >= (0.9 if kind == "repeat" else 0.5) and not (kind != "padding" and self._predicts_next)
 
     def _one_class(self, graph: PassGraph, terms: list[ClassTerm], is_whole: bool) -> Iterator[tuple[str, Draft]]:

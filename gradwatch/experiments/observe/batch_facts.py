@@ -1,0 +1,173 @@
+"""Sums up what a loader's batches hold, field by field: ranges, shares of classes, padding and trained tokens."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradwatch.model.data_events import EndTokenCounted
+from gradwatch.observe import containers, devices, reading, values
+from gradwatch.observe.loaders import Batch
+from gradwatch.observe.naming.sites import stack, variables
+from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_MOST_FIELDS, _MOST_CLASSES, _CLASSES_SHOWN, _MOST_BATCHES = 8, 1000, 5, 512
+_IGNORED = -100
+_TOKENS_SHOWN = 60
+
+
+def fields_of(data: object) -> dict[str, Any]:
+    """Give the batch's dense tensors as arrays, by their keys or their places in it."""
+    found = [(path, x) for path, x in containers.tensors_in(data, _MOST_FIELDS) if values.is_ordinary(x)]
+    found = [(path, x) for path, x in found if devices.has_values(x) and x.numel() and not x.is_complex()][
+        :_MOST_FIELDS
+    ]
+    names = ("".join(f"[{key}]" if type(key) is int else f".{key}" for key in path).lstrip(".") for path, _ in found)
+    return {name or "batch": reading.array(tensor) for name, (_, tensor) in zip(names, found)}
+
+
+@dataclass
+class _Field:
+    dtype: str
+    shape: tuple[int, ...]
+    count: int = 0
+    nonfinite: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    total: float = 0.0
+    squares: float = 0.0
+    classes: Counter[int] = field(default_factory=Counter)
+
+    def add(self, array: Any) -> None:
+        finite = array[np.isfinite(array)]
+        self.count, self.nonfinite = self.count + finite.size, self.nonfinite + array.size - finite.size
+        if finite.size:
+            self.low, self.high = min(self.low, float(finite.min())), max(self.high, float(finite.max()))
+            self.total += float(finite.sum(dtype=float))
+            self.squares += float(np.square(finite, dtype=float).sum())
+        if array.dtype.kind in "biu" and array.size == len(np.atleast_1d(array)) and len(self.classes) < _MOST_CLASSES:
+            self.classes.update(map(int, array.reshape(-1)))
+
+    def describe(self) -> str:
+        if not self.count:
+            return "all NaN or infinite"
+        if 0 < len(self.classes) <= _CLASSES_SHOWN:
+            return ", ".join(f"{n / self.count:.0%} class {label}" for label, n in sorted(self.classes.items()))
+        if self.classes and len(self.classes) < _MOST_CLASSES:
+            shares = [n / self.count for n in self.classes.values()]
+            span = f"from {self.low:.0f} to {self.high:.0f}"
+            return f"{len(self.classes)} classes {span}, with {min(shares):.1%} to {max(shares):.1%} each"
+        if not self.dtype.startswith(("float", "bfloat")):
+            return f"from {self.low:.0f} to {self.high:.0f}"
+        mean = self.total / self.count
+        spread = math.sqrt(max(self.squares / self.count - mean * mean, 0.0))
+        broken = f"; {self.nonfinite:,} NaN or infinite" if self.nonfinite else ""
+        return f"from {self.low:.3g} to {self.high:.3g}, mean {mean:.3g}, std {spread:.3g}{broken}"
+
+
+class BatchFacts:
+    """It keeps a language model's tokens until they have been counted, and one sample for the console."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, _Field] = {}
+        self._batches = 0
+        self._uncounted: list[tuple[Any, Any, Any]] = []
+        self._sample: tuple[list[int], list[bool]] | None = None
+        self._tokenizer: Any = None
+        self._end_token: int | None = None
+        self._tally: Counter[str] = Counter()
+
+    def add(self, fields: dict[str, Any], batch: Batch, collate: object) -> None:
+        self._batches += 1
+        if self._batches > _MOST_BATCHES:
+            return
+        types = [str(tensor.dtype).removeprefix("torch.") for _, tensor in batch.tensors]
+        with np.errstate(all="ignore"):
+            for place, (name, array) in enumerate(fields.items()):
+                dtype = types[place] if len(types) == len(fields) else array.dtype.name
+                self._fields.setdefault(name, _Field(dtype, array.shape)).add(array)
+        tokens, labels, mask = (fields.get(name) for name in ("input_ids", "labels", "attention_mask"))
+        if tokens is None or mask is None or mask.shape != tokens.shape:
+            mask = None
+        else:
+            self._tally.update(padding=int((mask == 0).sum()), tokens=mask.size)
+        if tokens is not None and labels is not None and labels.shape == tokens.shape and labels.ndim == 2:
+            is_trained = labels != _IGNORED
+            self._tally.update(trained=int(is_trained.sum()), labels=labels.size)
+            if (labels == tokens)[is_trained].all():  # they are the text itself, which the model shifts
+                self._uncounted.append((tokens, is_trained, mask))
+                shown = slice(None) if mask is None else mask[0] != 0
+                self._sample = self._sample or (tokens[0][shown].tolist(), is_trained[0][shown].tolist())
+                self._tokenizer = self._tokenizer or _tokenizer_in([collate])
+
+    def trained_on(self, running: Running, observer: Observer) -> EndTokenCounted | None:
+        """Count the end token in the batches that have come since the last pass."""
+        if self._uncounted and not self._tally["sequences"]:
+            held = [value for frame in stack(running.call.frame) for value in variables(frame).values()]
+            self._tokenizer = self._tokenizer or _tokenizer_in(held)
+            token = self._tokenizer and self._tokenizer.eos_token_id
+            self._end_token = token if type(token) is int else None
+        batches, self._uncounted = self._uncounted, []
+        for tokens, is_trained, mask in batches:
+            is_end = tokens == self._end_token
+            is_attended = is_end & (False if mask is None else mask != 0)
+            self._tally.update(
+                sequences=len(tokens),
+                ends=int((is_end if mask is None else is_attended).sum()),
+                trained_ends=int((is_end & is_trained).sum()),
+                after_trained=int((is_attended[:, 1:] & is_trained[:, :-1]).any(1).sum()),
+            )
+        if not batches or self._end_token is None:
+            return None
+        counts = (self._tally[key] for key in ("sequences", "after_trained", "ends", "trained_ends"))
+        return EndTokenCounted(running.shape.site, self._end_token, *counts)
+
+    def lines(self) -> tuple[tuple[str, str], ...]:
+        """Give each field's name with a phrase about it."""
+        phrases = {name: f"{seen.dtype} {seen.shape}; {seen.describe()}" for name, seen in self._fields.items()}
+        tally = self._tally
+        if tally["tokens"]:
+            tokens = self._fields["input_ids"]
+            phrases["input_ids"] = f"{tokens.dtype} {tokens.shape}; {tally['padding'] / tally['tokens']:.0%} padding"
+            del phrases["attention_mask"]
+        if tally["labels"]:
+            phrases["labels"] = f"{tally['trained'] / tally['labels']:.0%} trained"
+            if self._end_token is not None:
+                phrases["labels"] += (
+                    f"; the end token {tally['trained_ends']:,} times in {tally['sequences']:,} sequences"
+                )
+        return tuple(phrases.items())
+
+    def decoded_sample(self) -> str:
+        """Give the end of one sample with its trained tokens between « and », or an empty string."""
+        if not (self._sample and self._tokenizer):
+            return ""
+        pairs = list(zip(*self._sample))
+        runs = groupby(pairs[-_TOKENS_SHOWN:], lambda pair: pair[1])
+        texts = ((self._tokenizer.decode([token for token, _ in run]), is_trained) for is_trained, run in runs)
+        shown = "".join(f"«{text}»" if is_trained else text for text, is_trained in texts)
+        return f"…{shown}" if len(pairs) > _TOKENS_SHOWN else shown
+
+
+def _tokenizer_in(held: list[Any]) -> Any:
+    """Find the one Transformers tokenizer among these objects and their attributes."""
+    members = [
+        member
+        for value in held
+        if not isinstance(value, list | tuple | dict)
+        for _, member in containers.items_of(value) or ()
+    ]
+    found = {
+        id(value): value
+        for value in (*held, *members)
+        if any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__)
+    }
+    return found.popitem()[1] if len(found) == 1 else None

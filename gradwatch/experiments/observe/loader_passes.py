@@ -1,0 +1,211 @@
+"""Follows each pass over a loader: which samples it holds, and whether they were trained on or evaluated."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils import data as loading
+
+from gradwatch.experiments.loader_events import LoaderPass, Row, Sample
+from gradwatch.experiments.observe.batch_facts import BatchFacts, fields_of
+from gradwatch.model.errors import own_failure
+from gradwatch.model.subjects import Optimizer
+from gradwatch.observe import private
+from gradwatch.observe.loaders import Batch, Stream, integers
+from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.tracking.running import Running
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_MOST_PASSES, _MOST_ROWS, _MOST_MEMBERS, _MOST_HASHED = 256, 200_000, 1_000_000, 2048
+_BATCHES_TO_TELL = 3
+"""A pass is watched for an evaluation during so many batches."""
+
+
+class LoaderPasses(Probe):
+    needed_by = ("dropped-samples", "leaked-samples", "repeated-samples")
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self.runs_from = 0
+        self.facts: dict[object, BatchFacts] = {}
+        """By the source of the passes."""
+        self._passes = weakref.WeakKeyDictionary[Stream, tuple[LoaderPass, Any]]()
+        self.passes: list[LoaderPass] = []
+        self._rows = 0
+        self._numbers: dict[int, tuple[Any, int]] = {}
+        self._serials = count()
+        self._members: dict[object, frozenset[Sample]] = {}
+        self._latest: LoaderPass | None = None
+        self._unapplied: list[LoaderPass] = []
+        self._hook: Any = None
+        observer.loaders.listeners.append(self._fetched)
+
+    def _fetched(self, batch: Batch, data: object, iterator: Any) -> None:
+        if batch.stream not in self._passes and len(self.passes) < _MOST_PASSES and not private.is_intercepted():
+            self._passes[batch.stream] = self._open(batch, iterator)
+            self.passes.append(self._passes[batch.stream][0])
+            self.observer.emit(self.passes[-1])
+        if batch.stream not in self._passes:
+            return
+        seen, locate = self._passes[batch.stream]
+        self._latest = seen if not seen.trains and seen.count < _BATCHES_TO_TELL else None
+        self._listen(self._latest is not None and (not batch.is_end or seen.count == 1))
+        if batch.is_end:
+            seen.has_ended = True
+            return
+        seen.count += 1
+        seen.is_whole = seen.is_whole and self._rows < _MOST_ROWS
+        if seen.is_whole:
+            indices, fields = integers(batch.indices), fields_of(data)
+            digests = _digests(fields, len(indices) if indices else None)
+            samples = map(locate, indices) if indices else [None] * len(digests)
+            seen.batches.append(list(map(Row, digests, samples)))
+            self._rows += len(digests)
+            facts = self.facts.setdefault(seen.source, BatchFacts())
+            facts.add(fields, batch, private.loader_parts(iterator)[1])
+
+    def _open(self, batch: Batch, iterator: Any) -> tuple[LoaderPass, Any]:
+        dataset, (sampler, workers) = private.loader_parts(iterator)[0], private.sampling_of(iterator)
+        batch_size, drops_last = None, False
+        if isinstance(sampler, loading.BatchSampler) and "sampler" in vars(sampler):
+            batch_size, drops_last = sampler.batch_size, sampler.drop_last
+            sampler = vars(sampler)["sampler"]
+        size: int | None = None
+        drawn = members = None
+        chosen: Sequence[int] | None = None
+        locate = self._locator(dataset)
+        if not private.is_iterable_loader(iterator) and (size := _length(dataset)) is not None:
+            drawn = _length(sampler)
+            if isinstance(sampler, loading.SubsetRandomSampler | range | list | tuple):
+                chosen = integers(getattr(sampler, "indices", sampler))
+                size = len(set(chosen)) if chosen else size
+            is_known = chosen or isinstance(sampler, loading.SequentialSampler | loading.RandomSampler)
+            if is_known and size <= _MOST_MEMBERS:
+                key = self._number(dataset), size, hash(tuple(chosen or ()))
+                if key not in self._members:
+                    self._members[key] = frozenset(map(locate, chosen or range(size)))
+                members = self._members[key]
+        seen = LoaderPass(
+            batch.stream.site,
+            self.observer.now(),
+            members or self._number(dataset),
+            size,
+            members,
+            is_part=bool(chosen) or type(dataset) is loading.Subset,
+            is_fixed=all(type(base) in (loading.TensorDataset, Tensor) for base in _bases(dataset)),
+            is_shuffled=_is_shuffled(sampler),
+            drawn=drawn,
+            batch_size=batch_size,
+            drops_last=drops_last,
+            workers=workers,
+        )
+        return seen, locate
+
+    def _number(self, dataset: object) -> int:
+        """Number the data sets. An `id` is used again once its object has died."""
+        held, number = self._numbers.get(id(dataset), (lambda: None, 0))
+        if held() is not dataset:
+            is_weak = type(dataset).__weakrefoffset__ and not isinstance(dataset, Tensor)
+            number = next(self._serials)
+            self._numbers[id(dataset)] = weakref.ref(dataset) if is_weak else lambda: dataset, number
+        return number
+
+    def _locator(self, dataset: Any) -> Any:
+        """Give a function from an index to the sample that it stands for, which keeps no data set alive."""
+        if type(dataset) is loading.Subset and (indices := integers(dataset.indices)) is not None:
+            inner = self._locator(dataset.dataset)
+            return lambda index: inner(indices[index])
+        if type(dataset) is loading.ConcatDataset:
+            ends = dataset.cumulative_sizes
+            parts = list(zip([0, *ends], ends, map(self._locator, dataset.datasets)))
+            return lambda index: next(part(index - start) for start, end, part in parts if index < end)
+        number = self._number(dataset)
+        return lambda index: (number, index)
+
+    def _listen(self, is_wanted: bool) -> None:
+        """A global hook would make a compiled model compile again, so then evaluations go unseen."""
+        if is_wanted and self._hook is None and not private.has_compiled():
+            self._hook = register_module_forward_pre_hook(self.observer.guard(self._calling))
+        elif not is_wanted and self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _calling(self, module: nn.Module, inputs: object) -> None:
+        if self._latest and not (module.training and torch.is_grad_enabled()):
+            parameters = filter(private.is_given, private.members(module)[0].values())
+            for tracked in filter(None, map(self.observer.registry.find, parameters)):
+                if tracked.is_stepped or tracked.updated_at:
+                    self._latest.evaluates.add(tracked.owner)
+
+    def before_backward(self, running: Running) -> None:
+        self._listen(False)
+        for batch in self.observer.loaders.behind([running.number]):
+            if seen := self._passes.get(batch.stream, (None,))[0]:
+                seen.is_replicated |= any(other.reduced for other in self.observer.passes.replicas.reducers.values())
+                self._unapplied.append(seen)
+                if (facts := self.facts.get(seen.source)) and (event := facts.trained_on(running, self.observer)):
+                    self.observer.emit(event)
+        if not any(tracked.owner for tracked in running.group.tracked):
+            self._applied(None)
+
+    def before_step(self, step: Stepping) -> None:
+        self._applied(step.record.subject)
+
+    def _applied(self, optimizer: Optimizer | None) -> None:
+        for seen in self._unapplied:
+            seen.trains.add(optimizer)
+        self._unapplied = self._unapplied[-1:]
+
+    def close(self) -> None:
+        self._listen(False)
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except own_failure():  # it runs the program's code, which may not support it
+        return None
+
+
+def _is_shuffled(sampler: object) -> bool | None:
+    if isinstance(sampler, loading.DistributedSampler):
+        return sampler.shuffle
+    if isinstance(sampler, loading.RandomSampler | loading.SubsetRandomSampler | loading.WeightedRandomSampler):
+        return True
+    return False if isinstance(sampler, loading.SequentialSampler | range) else None
+
+
+def _bases(dataset: Any) -> list[Any]:
+    if type(dataset) is loading.Subset:
+        return _bases(dataset.dataset)
+    if type(dataset) is loading.ConcatDataset:
+        return [base for part in dataset.datasets for base in _bases(part)]
+    return [dataset]
+
+
+def _digests(fields: dict[str, Any], count: int | None) -> list[int]:
+    """Hash each sample's part of every field. Padding depends on the batch, so it is left out where a mask shows it."""
+    count = count or next((len(array) for array in fields.values() if array.ndim), 0)
+    arrays = [array for array in fields.values() if array.shape[:1] == (count,)]
+    mask: Any = fields.get("attention_mask", np.empty(0))
+
+    def part(array: Any, row: int) -> bytes:
+        flat = array[row][mask[row] != 0] if array.shape == mask.shape else array[row].reshape(-1)
+        return bytes(flat[:: 1 + len(flat) // _MOST_HASHED].tobytes())
+
+    return [_stable_hash(b"".join(part(array, row) for array in arrays)) for row in range(count if arrays else 0)]
+
+
+def _stable_hash(content: bytes) -> int:
+    """Python's own hash of bytes differs from one process to the next, and ranks compare theirs."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big")

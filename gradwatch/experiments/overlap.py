@@ -1,0 +1,60 @@
+"""Works out how many of an evaluation's samples belong to the training set, and how many surely do not."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradwatch.experiments.loader_events import LoaderPass, Sample
+
+_DISTINCT = 0.99
+"""Where fewer of the training samples than this are distinct, equal rows arise by chance."""
+
+
+class Overlap(NamedTuple):
+    size: int
+    shared: int
+    held_out: int
+    """How many are surely not in the training set."""
+    covers_training: bool
+    """Whether the whole training set is among them, as when a model labels all the data."""
+    is_by_index: bool
+
+
+def training_for(evaluation: LoaderPass, passes: Sequence[LoaderPass]) -> list[LoaderPass]:
+    """Give the earlier passes that trained the evaluated model. A new optimizer starts afresh, as each fold does."""
+    earlier = passes[: passes.index(evaluation)]
+    return [other for other in earlier if not other.trains.isdisjoint(evaluation.evaluates)]
+
+
+def overlap(evaluation: LoaderPass, training: Sequence[LoaderPass]) -> Overlap | None:
+    """Compare by the samplers' indices where they choose from the same data sets, and otherwise by the rows seen."""
+    if not training:
+        return None
+    sources = list({other.source: other for other in training}.values())
+    if evaluation.members and all(other.members for other in sources):
+        trained = frozenset[Sample]().union(*(other.members or () for other in sources))
+        shared, is_part = len(evaluation.members & trained), any(other.is_part for other in (evaluation, *sources))
+        if shared and (is_part or evaluation.members == trained):
+            size = len(evaluation.members)
+            return Overlap(size, shared, size - shared, shared == len(trained), True)
+    return _by_rows(evaluation, training, sources)
+
+
+def _by_rows(evaluation: LoaderPass, training: Sequence[LoaderPass], sources: list[LoaderPass]) -> Overlap | None:
+    digests: defaultdict[Sample | None, list[int]] = defaultdict(list)
+    for row in (row for other in training for row in other.rows):
+        digests[row.sample].append(row.digest)
+    known = {digest for seen in digests.values() for digest in seen}
+    if not (rows := {row.digest for row in evaluation.rows}) or not known:
+        return None
+    shared = len(rows & known)
+    repeats = [len(set(seen)) == 1 for seen in digests.values() if len(seen) > 1]
+    # With augmentation, or before the whole training set has been seen, a row that matches none may still be of it.
+    is_steady = all(other.is_fixed for other in sources) or (bool(repeats) and all(repeats))
+    is_distinct = len(known) >= _DISTINCT * len(digests) and len(rows) >= _DISTINCT * len(evaluation.rows)
+    if None in digests or not (is_steady and is_distinct) or any(other.size is None for other in sources):
+        return Overlap(len(rows), shared, 0, False, False)
+    unseen = max(sum(other.size or 0 for other in sources) - len(digests), 0)
+    return Overlap(len(rows), shared, max(len(rows) - shared - unseen, 0), shared == len(known), False)

@@ -1,0 +1,35 @@
+"""Events about the two ends of a gradient's way: the samples that it comes from, and the files that it ends in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradwatch.model.subjects import Leaves, Site
+
+Shape = tuple[int, ...]
+
+
+class WeightsSaved(NamedTuple):
+    """The program has given something to `torch.save` or safetensors."""
+
+    site: Site
+    changed: tuple[Shape, ...]
+    """The shapes of the tensors that may hold trained values, in any type."""
+    untrained: Leaves
+    """The trained leaves whose first values it holds."""
+    frozen: int
+    """How many of its tensors are the model's, and were never trained."""
+    is_empty_state: bool
+    """Whether it is a state dict without a tensor."""
+
+
+class EndTokenCounted(NamedTuple):
+    """How the end token has fared in all the batches of one loader that were trained on so far."""
+
+    site: Site
+    token: int
+    sequences: int
+    after_trained: int
+    """In how many sequences it follows a trained token, at a position that is attended to."""
+    in_inputs: int
+    trained: int

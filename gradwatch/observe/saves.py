@@ -1,0 +1,120 @@
+"""Tells which of the tensors that a program saves hold trained values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch.model.data_events import WeightsSaved
+from gradwatch.model.subjects import Leaf
+from gradwatch.observe import containers, private, reading
+from gradwatch.observe.naming.sites import site_of, stack, variables
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+_DEEPEST, _MOST_MEMBERS, _NEAREST_FRAMES = 6, 100_000, 4
+
+
+class Saves:
+    def __init__(self, observer: Observer) -> None:
+        self.listeners: list[Callable[[object, str, FrameType], None]] = []
+        """Each gets what is about to be saved, the file's name or an empty string, and the saving function's frame."""
+        self._observer = observer
+        self._has_saved_trained = self._is_ours = False
+
+    @contextmanager
+    def unheard(self) -> Iterator[None]:
+        """Keep our own saves from passing for the program's."""
+        self._is_ours = True
+        try:
+            yield
+        finally:
+            self._is_ours = False
+
+    def saving(self, content: object, frame: FrameType) -> None:
+        observer = self._observer
+        if self._is_ours or isinstance(content, torch.UntypedStorage | torch.TypedStorage) or private.is_in_backward():
+            return  # pickle saves each tensor's storage this way
+        given = variables(frame).get("f") or variables(frame).get("filename")
+        path = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+        for listener in self.listeners:
+            listener(content, path, frame)
+        tensors = [tensor for tensor in weights_in(content) if tensor.is_floating_point() or tensor.is_complex()]
+        if tensors and self._has_saved_trained:  # one such file settles it, so the values need not be read again
+            observer.emit(WeightsSaved(site_of(frame), tuple(tuple(x.shape) for x in tensors), (), 0, False))
+        elif observer.pass_count and (tensors or _is_empty_state(content, frame)):
+            observer.changes.settle()
+            observer.queue.drain()
+            observer.emit(self._classify(tensors, frame))
+
+    def _classify(self, tensors: list[Tensor], frame: FrameType) -> WeightsSaved:
+        living = self._observer.registry.living()
+        trained = living.where(tracked.is_stepped or bool(tracked.updated_at) for tracked in living.tracked)
+        trained = trained.where(
+            tensor.requires_grad or tracked.digest is not None for tracked, tensor in trained.items()
+        )
+        first = {tracked.leaf.first_digest: tracked.leaf for tracked in trained.tracked}
+        current = set(_digests(trained.tensors)) - {None}
+        families = {tracked.family for tracked in trained.tracked} - {None}
+        modules = [module for family in families for module in family.living()]
+        is_trained = set(map(id, trained.tensors)).__contains__
+        others = [x for module in modules for x in _own_tensors(module) if not is_trained(id(x))]
+        sizes = {tensor.numel() for tensor in (*trained.tensors, *others)}
+        tensors = [tensor for tensor in tensors if tensor.numel() in sizes or private.is_shard(tensor)] or tensors
+        unchanged = set(_digests(others)) - {None}
+        changed, frozen = [], 0
+        untrained: dict[Leaf, None] = {}
+        for tensor, sample in zip(tensors, reading.samples(tensors).value()):
+            digest = reading.digest_of(sample)
+            if digest in current:
+                changed.append(tuple(tensor.shape))
+                self._has_saved_trained |= digest not in first
+            elif digest is not None and digest in first:
+                untrained[first[digest]] = None
+            elif digest in unchanged:
+                frozen += 1
+            elif sample is None or (sample != sample[0]).any():  # a constant is an initial value
+                changed.append(tuple(tensor.shape))
+        return WeightsSaved(site_of(frame), tuple(changed), tuple(untrained), frozen, not tensors)
+
+
+def weights_in(content: object, depth: int = 0) -> Iterator[Tensor]:
+    """Give the tensors in what is saved, except those of an optimizer's state."""
+    if isinstance(content, Tensor):
+        yield content
+    elif isinstance(content, nn.Module):
+        for module in nn.Module.modules(content):
+            yield from _own_tensors(module)
+    elif depth < _DEEPEST and not (isinstance(content, dict) and {"state", "param_groups"} <= content.keys()):
+        for _, (_, member) in zip(range(_MOST_MEMBERS), containers.items_of(content) or ()):
+            yield from weights_in(member, depth + 1)
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    parameters, _, buffers = private.members(module)
+    return [tensor for tensor in (*parameters.values(), *buffers.values()) if tensor is not None]
+
+
+def _digests(tensors: list[Tensor]) -> list[int | None]:
+    return list(map(reading.digest_of, reading.samples(tensors).value()))
+
+
+def _is_empty_state(content: object, frame: FrameType) -> bool:
+    """An empty dict stands for weights where the code that saves it deals in state dicts.
+
+    With sharding, all ranks but the first are given an empty one on purpose.
+    """
+    distributed = torch.distributed
+    is_other_rank = distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0
+    if not isinstance(content, dict) or content or is_other_rank:
+        return False
+    codes = [above.f_code for above in stack(frame)[:_NEAREST_FRAMES]]
+    names = (name for code in codes for name in (*code.co_names, *code.co_varnames))
+    return "safetensors" in frame.f_code.co_filename or any("state_dict" in name for name in names)

@@ -1,0 +1,1 @@
+"""Rules about the samples and the saved weights."""

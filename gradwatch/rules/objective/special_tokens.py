@@ -1,0 +1,44 @@
+"""Two facts of `wrong-labels`: CTC's targets hold its blank, and a language model's end token is never trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradwatch.model.data_events import EndTokenCounted
+from gradwatch.model.graph import PassGraph
+from gradwatch.rules.engine.rule import PATIENCE, Draft, TraceLine
+from gradwatch.rules.objective.sightings import Sightings
+
+_FEWEST_SEQUENCES = 16
+
+
+def blank_targets(sightings: Sightings, graph: PassGraph) -> Iterator[Draft]:
+    for loss in graph.named("CtcLoss"):
+        if share := loss.attributes.get("blank_share"):
+            blank = loss.attributes["blank"]
+            message = f"{share:.0%} of a batch's CTC targets are {blank}, which the loss takes for its blank"
+            advice = "set `blank` to a class that is no letter, and leave padding out of the targets' lengths"
+            yield sightings.draft(
+                graph, loss, message, advice, [TraceLine("loss", "the loss takes the labels", loss.site)]
+            )
+
+
+def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
+    """Later batches may still train it, so the draft is shown only when the run ends."""
+    if count.trained or count.sequences < _FEWEST_SEQUENCES:
+        return None
+    lines = [TraceLine("backward", "backward trains on these labels", count.site, step)]
+    draft = Draft(count.site, "", "", step, lines, count=1, patience=PATIENCE)
+    if 2 * count.after_trained >= count.sequences:
+        draft.message = f"the end token, {count.token}, is never a trained label, so the model does not learn to stop"
+        draft.help = "give the tokenizer a pad token of its own, or mask the labels by `attention_mask`"
+        draft.evidence = (
+            f"it follows the text in {count.after_trained:,} of {count.sequences:,} sequences, and is ignored"
+        )
+    elif not count.in_inputs:
+        draft.message = f"the end token, {count.token}, is in none of {count.sequences:,} sequences"
+        draft.help, draft.severity = (
+            "nothing, if the model need not learn to stop; otherwise append it to each text",
+            "note",
+        )
+    return draft if draft.message else None
