@@ -69,11 +69,14 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
         if names:
             more = f" and {plural(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
             notes.append(f"not compared, as only `{label}` had it at some step: `{next(iter(names))}`{more}")
+    notes += _notes_on_extent((a, b), labels, judge)
     if a.end.ending == b.end.ending == "crashed":
         for label, run in zip(labels, (a, b)):
             where = f" at {run.end.line.file}:{run.end.line.line}" if run.end.line else ""
             notes.append(f"`{label}` crashed{where}: {run.end.error}")
     reasons = () if first else tuple(_unjudged((a, b), labels, judge, start.a + common, unit))
+    files = [*ours, *theirs]
+    is_old = any(file.version == 1 for file in files)
     return Comparison(
         first,
         summaries,
@@ -85,15 +88,32 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
         judge.steps,
         tuple(dict.fromkeys(notes)),
         reasons,
+        judge.products.compared["evaluation"] if any(file.has_evaluations for file in files) or is_old else None,
+        judge.products.compared["saved"] if any(file.has_saves for file in files) or is_old else None,
     )
+
+
+def _notes_on_extent(runs: tuple[Series, Series], labels: _Labels, judge: Judge) -> Iterator[str]:
+    """Say what was left out of the comparison, or was judged in another way than usual."""
+    if judge.unmatched:
+        yield (
+            f"`{judge.unmatched[0]}` of `{labels[0]}` and `{judge.unmatched[1]}` of `{labels[1]}` have no match in the "
+            "other run, so such tensors were judged by the outputs and the losses"
+        )
+    for label, run, other in zip(labels, runs, runs[::-1]):
+        if run.files[0].version == 1 and (other.files[0].has_evaluations or other.files[0].has_saves):
+            yield f"`{label}` is a record of format 1, which holds no evaluations and no saved weights"
+    yield from judge.products.notes()
 
 
 def _unjudged(runs: tuple[Series, Series], labels: _Labels, judge: Judge, last: int, unit: str) -> Iterator[str]:
     """Why runs in which no difference was found may still have one. `last` is their last step in common."""
+    if judge.is_blind:
+        yield "the tensors that have no match, as the runs have no output or loss in common"
     if judge.doubt:
         yield (
-            f"the first gradients differ by about {judge.doubt:.1%} though the forward passes agree exactly, which "
-            f"{judge.precision} can hardly explain; record in float32"
+            f"the first gradients that differ do so by about {judge.doubt:.1%} though the forward passes "
+            f"agree exactly, which {judge.precision} can hardly explain; record in float32"
         )
     if (judged := judge.judged) < last:
         steps = f"steps {judged + 1} to {last}" if judged + 1 < last else f"step {last}"

@@ -14,6 +14,7 @@ from gradwatch.records.forward import Event, Forward
 from gradwatch.records.result import Difference, Setting, SourceLine, Stage
 from gradwatch.records.runs import Floats, Rows, Tensors, Update, norms
 from gradwatch.records.secrets import is_digest
+from gradwatch.records.terms import Term, differing_term, terms_of
 from gradwatch.records.tolerance import Excess, changed_options, differ, factor, overall, ratios
 from gradwatch.report.wording import plural
 
@@ -92,7 +93,13 @@ def _of_tensors(pair: Pair, stage: Stage, noun: str, rows: Rows, excess: Excess,
     size = overall(excess.distance[rows], excess.scale[rows])
     tolerance = overall(excess.allowed[rows], excess.scale[rows])
     what = f"{noun} `{names[0]}`{others}"
+    part = {"weights": "weights", "gradient": "grads", "update": "changes"}[stage]
+    more["ratio"] = _ratio(*(float(norms(getattr(tensors, part)[rows].ravel())) for tensors in (pair.a, pair.b)))
     return Difference(pair.step, stage, tuple(names[:MOST_NAMES]), what, finite(size), finite(tolerance), **more)
+
+
+def _ratio(ours: float, theirs: float) -> float | None:
+    return finite(theirs / ours) or None if ours * theirs > 0 else None
 
 
 def _worst_first(excess: Excess) -> Rows:
@@ -100,13 +107,18 @@ def _worst_first(excess: Excess) -> Rows:
     return rows[np.argsort(-np.minimum(ratios(excess.distance, excess.scale)[rows], 1).round(1), kind="stable")]
 
 
-def in_weights(pair: Pair, excess: Excess, is_start: bool, are_seeded: bool) -> Difference:
+def in_weights(pair: Pair, excess: Excess, is_start: bool) -> Difference:
     rows = _worst_first(excess)
     likeness, times = _likeness(pair.a.weights[rows], pair.b.weights[rows], pair.labels, "it is all zeros")
     advice = "the earlier updates do not account for it, so it was changed between two of them"
     if is_start:
         advice = "they start from different weights"
-        advice += "" if are_seeded else "; if those are random, record both runs with the same `--seed N`"
+        ours, theirs = (update.parts[0][0].header for update in pair.updates)
+        seeds = [header.seed if header.torch_seed is None else header.torch_seed for header in (ours, theirs)]
+        if None in seeds:
+            advice += "; if those are random, record both runs with the same `--seed N`"
+        elif seeds[0] != seeds[1]:
+            advice += f"; the seed is {seeds[0]} in `{pair.labels[0]}` and {seeds[1]} in `{pair.labels[1]}`"
     about = {"likeness": likeness, "factor": times, "lines": pair.backward_lines, "help": advice}
     return _of_tensors(pair, "weights", "the values of", rows, excess, **about)
 
@@ -146,6 +158,10 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
             advice = "it draws random numbers, which agree only with the same seed, earlier draws and batch shape"
     else:
         what = f"input{which} of `{name}`" if which else f"the input of `{name}`"
+        if event.keyword:
+            what = f"the input `{event.keyword}` of `{name}`"
+        if name == fmt.LABELS:
+            what, names = "the labels", ["labels"]
         if event.is_data:
             stage, so_far = "data", "the weights"
         elif one.parent:  # the caller computed it
@@ -176,6 +192,7 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
         () if stage == "data" else _settings(changed),
         so_far,
         advice,
+        ratio=_ratio(1.0, event.factor or 0.0),
     )
 
 
@@ -189,6 +206,15 @@ def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance
     advice = "check the labels and the formula"
     if counts[0] != counts[1]:
         advice = "check the weight of each part: the mean of means over unequal parts is not the mean of the whole"
+    likeness, lines = _multiple(times, pair.labels), pair.backward_lines
+    ours, theirs = map(terms_of, pair.updates)
+    if counts[0] == counts[1] and (both := differing_term(ours, theirs, tolerance)):
+        likeness, lines = _of_term(both, pair.labels), lines_of(*(term and term.line for term in both))
+        advice = "check that term's formula and its weight"
+    elif counts[0] == counts[1] and len(ours) == len(theirs) == 1 and times is None:
+        lines = lines_of(ours[0].line, theirs[0].line)
+    if size == math.inf:
+        likeness = f"in `{pair.labels[math.isfinite(one)]}` it is NaN or infinite"
     return Difference(
         pair.step,
         "loss",
@@ -196,13 +222,26 @@ def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance
         "the loss",
         finite(size),
         tolerance,
-        _multiple(times, pair.labels),
+        likeness,
         times,
-        pair.backward_lines,
+        lines if any(lines) else pair.backward_lines,
         _settings(changed),
         _so_far(forward),
         advice,
+        ratio=_ratio(one, other),
     )
+
+
+def _of_term(both: tuple[Term | None, Term | None], labels: tuple[str, str]) -> str:
+    ours, theirs = both
+    term = theirs or ours
+    assert term is not None
+    name = f"the term at {term.line.file}:{term.line.line}" if term.line.file else f"the term from `{term.operation}`"
+    if ours is None or theirs is None:
+        return f"only `{labels[ours is None]}` has {name}"
+    if ratio := _ratio(ours.norm or 0.0, theirs.norm or 0.0):
+        return f"{name} differs: its gradient in `{labels[1]}` is {ratio:.3g} times as large as in `{labels[0]}`"
+    return f"{name} differs"
 
 
 def in_gradient(pair: Pair, forward: Forward, excess: Excess, previous: Pair | None, has_loss: bool) -> Difference:

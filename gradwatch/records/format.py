@@ -3,6 +3,25 @@
 A record is a folder with one file for each thread of each process that trained. A file is `MAGIC`, the format's
 version, and then frames: a `Header`, a `Step` for each update, and an `End` unless the run was cut off. Each frame is
 MessagePack behind its length and checksums. Sketches are rows of little-endian float32.
+
+A record holds sketches, not tensors: the elements are multiplied by fixed random signs and summed into 64 numbers, or
+16 for a module's input or output. It also holds names, the source lines of calls, passes, steps and saves, optimizer
+options and the modules' plain attributes. It holds no pickle. Of what may be private, it keeps only this:
+
+- Of a string in an attribute or an option, and of a saved file's name: a digest. Only a constructor argument of a
+  `torch.nn` class, such as `padding_mode`, is kept as it is.
+- Of an exception: its type, file and line number, and its text only where it is PyTorch's own and a rule explains it.
+- Of micro-batches of fewer than 128 elements: one sketch of their sum over the update. If that is still so small, two
+  digests of 16 bits. Padding and repeated rows do not count as elements. This holds for labels, and for every input or
+  output of a module that autograd did not compute.
+- Of an evaluation: the norm of the model's outputs, and from 128 elements on a sketch of the sum of their rows.
+- Of a leaf of fewer than 256 elements that is never updated: the sketch of its gradient, and nothing of its values.
+- Of a save: the sketches of the tensors that have a weight's shape. A small one must also have a weight's name.
+
+A digest lets somebody test a guess, so it protects a token and not a short password. The sketches of weights, gradients
+and the outputs that autograd computed are always kept, and one of no more elements than numbers can be read back.
+
+Format 1 kept strings, the exception's text and small batches as they were, and has none of the fields with defaults.
 """
 
 from __future__ import annotations
@@ -26,6 +45,9 @@ VALUE_WIDTH = 2 * CALL_BUCKETS + 1
 """A module's input or output has a sketch of its elements, a sketch of the sum of its rows, and its norm."""
 DIGESTS = 2**16
 """How many values a tensor's digest can take: enough to tell two batches apart, and too few to single one out."""
+
+LABELS = "<labels>"
+"""The name and kind of a call that stands for a loss function, and has its target as the only input."""
 
 Plain = bool | int | float | str | None
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
@@ -81,11 +103,22 @@ class Call(msgspec.Struct, array_like=True):
     """These two put the entries and exits of one step in order."""
     inputs: list[Value]
     outputs: list[Value]
+    keywords: list[str] = []
+    """The names of the last inputs, which were given by keyword."""
 
 
 class Calls(msgspec.Struct, array_like=True):
     calls: list[Call]
     sketches: bytes
+
+
+class Term(msgspec.Struct, array_like=True):
+    """One of the scalars that a loss is a weighted sum of."""
+
+    operation: str
+    line: int
+    norm: float | None
+    """Of the gradient that it sends into the model. It is not measured for a loss of one term."""
 
 
 class Pass(msgspec.Struct, array_like=True):
@@ -94,6 +127,53 @@ class Pass(msgspec.Struct, array_like=True):
     precision: Precision
     has_kinks: bool
     """Whether the graph has an operation, such as ReLU, whose derivative can jump on a rounding error."""
+    terms: list[Term] = []
+
+
+class Total(msgspec.Struct, array_like=True):
+    """One output of a model, over all the calls of an evaluation."""
+
+    elements: int
+    width: int
+    sample: tuple[int, ...] | None
+    """The shape without its first axis, or `None` where that changed from call to call."""
+    is_integer: bool
+    norm: float | None
+    sketch: bytes
+    """Of the sum of its rows. It is empty where they have few elements."""
+
+
+class Evaluation(msgspec.Struct, array_like=True):
+    """The calls of one model from one place, between two updates, that led to no backward pass."""
+
+    module: str
+    kind: str
+    line: Line
+    is_training: bool
+    precision: Precision
+    outputs: list[Total]
+
+
+class Saved(msgspec.Struct, array_like=True):
+    name: str
+    """Empty where its key is not the name of any model's tensor."""
+    shape: tuple[int, ...]
+    dtype: str
+    sketch: bytes
+
+
+class Save(msgspec.Struct, array_like=True):
+    file: str
+    """The digest of its name."""
+    line: Line
+    tensors: list[Saved]
+
+
+class Products(msgspec.Struct, array_like=True):
+    """What the run made between two updates."""
+
+    evaluations: list[Evaluation] = []
+    saves: list[Save] = []
 
 
 class Group(msgspec.Struct, array_like=True):
@@ -113,6 +193,9 @@ class Header(msgspec.Struct, tag="header"):
     script: str
     torch: str
     seed: int | None
+    """As `--seed` gave it."""
+    torch_seed: int | None = None
+    """That of torch's generator as training began, if anyone had seeded it."""
 
 
 class Step(msgspec.Struct, tag="step"):
@@ -143,6 +226,8 @@ class Step(msgspec.Struct, tag="step"):
     """An encoded `Calls`, which is read only where the gradients differ."""
     notes: list[str]
     """What could not be recorded."""
+    products: Products = msgspec.field(default_factory=Products)
+    """Those since the update before."""
 
 
 class End(msgspec.Struct, tag="end"):
@@ -150,6 +235,8 @@ class End(msgspec.Struct, tag="end"):
     error: str = ""
     """The exception's type, with its text only where a rule explains it."""
     line: Line | None = None
+    products: Products = msgspec.field(default_factory=Products)
+    """Those after the last update."""
 
 
 Frame = Header | Step | End

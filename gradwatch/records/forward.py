@@ -54,6 +54,13 @@ class Event(NamedTuple):
     """Then only equal or unequal is known, and the sizes are stand-ins."""
 
     @property
+    def keyword(self) -> str:
+        """The name under which run A gave this input, or "" if it has none."""
+        raw = self.calls[0].raw
+        index = self.position - len(raw.inputs) + len(raw.keywords)
+        return raw.keywords[index] if self.side == "inputs" and 0 <= index < len(raw.keywords) else ""
+
+    @property
     def is_data(self) -> bool:
         return self.side == "inputs" and self.calls[0].parent is None and self.kind != "graph"
 
@@ -217,14 +224,21 @@ def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> 
             yield Event((a[0], b[0]), *about, (whole[0], whole[1]), math.inf)
 
 
+def _unordered(event: Event) -> Event:
+    return event if event.unordered is None else event._replace(size=event.unordered, factor=None)
+
+
 class Forward:
     """The inputs and outputs that the two runs have in common in one step, in the order of run A."""
 
     def __init__(self, a: Update, b: Update, renamed: dict[str, str]) -> None:
         self.is_split_alike = len(a.parts) == len(b.parts) and len(a.passes) == len(b.passes)
         events: list[Event] = []
+        labels: list[Event] = []
         for ours, theirs in _paired_modules(a, b, renamed):
-            if (
+            if ours[0].info.kind == fmt.LABELS:
+                labels += _events(ours, theirs, "inputs", self.is_split_alike)
+            elif (
                 ours[0].raw.tracks
                 or len(ours) * len(b.passes) == len(theirs) * len(a.passes)
                 or not self.is_split_alike
@@ -238,8 +252,23 @@ class Forward:
             (event.size if event.unordered is None else event.unordered) <= tolerance for event in data
         )
         if self.is_reordered:
-            events = [one if one.unordered is None else one._replace(size=one.unordered, factor=None) for one in events]
+            events, labels = list(map(_unordered, events)), list(map(_unordered, labels))
         self.events = _settled(events)
+        self._labels = labels
+
+    def other_labels(self, tolerance: float) -> Event | None:
+        """Give the first labels that differ. Those of another shape may be the same ones, picked out by a mask."""
+        for event in self._labels:
+            is_unsure = event.is_by_digest and event.kind != "integer" and bool(self.largest)  # rounding changes it
+            if (1e-6 if event.kind == "integer" else tolerance) < event.size < math.inf and not is_unsure:
+                return event
+        return None
+
+    @property
+    def last_output(self) -> Event | None:
+        """The last output of an outermost call that has the same shape in both runs."""
+        outputs = (event for event in reversed(self.events) if event.side == "outputs" and event.calls[0].raw.tracks)
+        return next((event for event in outputs if not event.calls[0].parent and len(set(event.shapes)) == 1), None)
 
     @property
     def largest(self) -> float | None:

@@ -36,15 +36,16 @@ class RecordFile:
         self.updates: list[int] = []
         self.passes: list[int] = []
         """Like `updates`, the position in the file of each."""
-        self._version = 0
+        self.version = 0
+        self.has_evaluations = self.has_saves = False
         self._trained_at: dict[str, int] = {}
         with self._open() as file:
             start = file.read(len(fmt.MAGIC) + fmt.WORD.size)
             if not fmt.MAGIC.startswith(start[: len(fmt.MAGIC)]):
                 raise ValueError("it is not a gradwatch record")
             if len(start) == len(fmt.MAGIC) + fmt.WORD.size:
-                [self._version] = fmt.WORD.unpack(start[len(fmt.MAGIC) :])
-                if self._version > fmt.FORMAT_VERSION:
+                [self.version] = fmt.WORD.unpack(start[len(fmt.MAGIC) :])
+                if self.version > fmt.FORMAT_VERSION:
                     raise ValueError(f"its format is newer than version {fmt.FORMAT_VERSION}; upgrade gradwatch")
                 self._scan(file)
 
@@ -69,20 +70,21 @@ class RecordFile:
                 self.header = frame
             elif isinstance(frame, fmt.End):
                 self.end = frame
+                self._check_products(frame.products)
             else:
                 self.tensors += frame.new_tensors
                 self.modules += frame.new_modules
                 self.lines += frame.new_lines
                 self.notes |= dict.fromkeys(frame.notes)
                 self._check(frame)
-                for row in frame.updated_rows if self._version == 1 else ():
+                for row in frame.updated_rows if self.version == 1 else ():
                     self._trained_at.setdefault(self.tensors[frame.tensors[row]].name, position)
                 (self.updates if frame.is_update else self.passes).append(position)
             position = file.tell()
 
     def _next(self, file: BinaryIO) -> fmt.Frame | None:
         frame = _next_frame(file)
-        return secrets.without_text(frame) if self._version == 1 and isinstance(frame, fmt.Step | fmt.End) else frame
+        return secrets.without_text(frame) if self.version == 1 and isinstance(frame, fmt.Step | fmt.End) else frame
 
     def _check(self, step: fmt.Step) -> None:
         blocks = (step.tensors, step.weights), (step.grad_rows, step.grads), (step.updated_rows, step.changes)
@@ -91,14 +93,26 @@ class RecordFile:
         _check_indices(step.tensors, len(self.tensors))
         for rows in (step.grad_rows, step.updated_rows, *(group.rows for group in step.groups)):
             _check_indices(rows, len(step.tensors))
-        _check_indices([one.line for one in step.groups] + [one.line for one in step.passes], len(self.lines))
+        terms = [term for backward in step.passes for term in backward.terms]
+        for parts in (step.groups, step.passes, terms):
+            _check_indices((part.line for part in parts), len(self.lines))
+        self._check_products(step.products)
+
+    def _check_products(self, products: fmt.Products) -> None:
+        totals = [total for evaluation in products.evaluations for total in evaluation.outputs]
+        if any(len(total.sketch) not in (0, 4 * fmt.CALL_BUCKETS) or 0 in (total.sample or ()) for total in totals):
+            raise ValueError("it is damaged: an evaluation has part of a sketch, or no elements")
+        if any(len(tensor.sketch) != _SKETCH_BYTES for save in products.saves for tensor in save.tensors):
+            raise ValueError("it is damaged: a save has part of a sketch")
+        self.has_evaluations |= bool(products.evaluations)
+        self.has_saves |= any(save.tensors for save in products.saves)
 
     def step(self, position: int) -> fmt.Step:
         with self._open() as file:
             file.seek(position)
             if not isinstance(frame := self._next(file), fmt.Step):
                 raise ValueError("it changed while it was being read")
-        if self._version == 1:  # it has to lack what a later record of the same run lacks
+        if self.version == 1:  # it has to lack what a later record of the same run lacks
             trained = {name for name, first in self._trained_at.items() if first <= position}
             return secrets.without_inputs(frame, [self.tensors[index] for index in frame.tensors], trained)
         return frame

@@ -13,7 +13,7 @@ from gradwatch.records import format as fmt
 
 FEWEST_TO_HIDE = 128
 """With fewer elements than this, the numbers of a sketch come close to giving each of them away."""
-_FEWEST_IN_A_LEAF = 2 * FEWEST_TO_HIDE
+FEWEST_IN_A_LEAF = 2 * FEWEST_TO_HIDE
 """Its sketch has twice as many numbers."""
 _DIGEST = re.compile(r"<string [0-9a-f]{8}>")
 
@@ -35,7 +35,7 @@ def without_inputs(step: fmt.Step, infos: list[fmt.TensorInfo], trained: set[str
     trained.update(infos[row].name for row in step.updated_rows)
     weights, width = bytearray(step.weights), 4 * fmt.BUCKETS
     for row, info in enumerate(infos):
-        if info.kind == "leaf" and info.name not in trained and math.prod(info.shape) < _FEWEST_IN_A_LEAF:
+        if info.kind == "leaf" and info.name not in trained and math.prod(info.shape) < FEWEST_IN_A_LEAF:
             weights[row * width : (row + 1) * width] = bytes(width)
     return replace(step, weights=bytes(weights))
 

@@ -133,10 +133,12 @@ def _same(result: ComparisonData) -> list[tuple[str, str]]:
     largest = max((step.gradient or 0.0 for step in judged), default=0.0)
     tightest = min((step.tolerance or 0.0 for step in judged), default=0.0)
     tolerance = " to ".join(dict.fromkeys(map(_percent, (tightest, result.tolerance))))
+    gradients = f"differ by about {_percent(largest)} at most" if largest else "have equal sketches"
     rows = [
-        ("gradients", f"differ by about {_percent(largest)} at most" if largest else "have equal sketches"),
+        ("gradients", gradients if any(step.gradient is not None for step in judged) else ""),
         ("tolerance", f"{tolerance} of each tensor's gradient, for {result.precision}"),
-        ("compared", "backward passes, as neither run has an update" * (result.unit != "update")),
+        ("compared", "backward passes, as neither run has an update" if result.unit != "update" else ""),
+        *_products(result),
         *_extent(result),
     ]
     if a.steps - a.start != b.steps - b.start or "killed" in (a.ending, b.ending):
@@ -145,11 +147,20 @@ def _same(result: ComparisonData) -> list[tuple[str, str]]:
     return rows
 
 
+def _products(result: ComparisonData) -> list[tuple[str, str]]:
+    counts = {"evaluation": result.evaluations, "save": result.saves}
+    agreeing = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+    absent = " and ".join(f"{noun}s" for noun, count in counts.items() if count is None)
+    is_cut = any(run.ending != "finished" for run in result.runs)
+    reason = "neither run got that far" if is_cut else "none was seen in either run"
+    return [("also the same", agreeing), ("not compared", absent and f"{absent}: {reason}")]
+
+
 def _extent(result: ComparisonData) -> list[tuple[str, str]]:
     a, b = result.runs
     resumed, whole = (b, a) if a.start > 1 else (a, b)
     text = f"`{resumed.name}` begins with the weights of step {whole.start} of `{whole.name}`"
-    return [("lined up", text * (whole.start > 1))]
+    return [("lined up", text if whole.start > 1 else "")]
 
 
 def _place(line: SourceLine) -> str:

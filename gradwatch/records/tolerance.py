@@ -23,13 +23,14 @@ FORWARD_SHARE = 0.25
 LIMIT = 0.5
 """With a wider tolerance than this, a step cannot be judged."""
 
+LAST_BIT: dict[Precision, float] = {"float32": 0.0, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
 _STORED = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _STORED_FLOAT32 = 1e-6
 """The rounding of a weight, together with that of its sketch."""
 _UPDATE = 3e-4
-_DRIFT_GAIN = 30
+DRIFT_GAIN = 30
 _GROWTH = 5
-_EXACT_STEPS = 3
 _SMALLEST_SHARE = 0.05
 _ONLY_NOISE = 0.1
 _IMPLEMENTATION_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "initial_lr"})
@@ -45,6 +46,11 @@ class Excess(NamedTuple):
     @property
     def rows(self) -> Rows:
         return np.flatnonzero(self.distance > self.allowed)
+
+
+def stored_rounding(dtype: str) -> float:
+    """Give the relative size of the last bit of a value that is stored in this type."""
+    return _STORED.get(dtype, _STORED_FLOAT32)
 
 
 def distances(a: Floats, b: Floats) -> Floats:
@@ -131,6 +137,11 @@ class Tolerances:
         self._exact_steps = self._steps = 0
         self._layout: _Layout | None = None
 
+    @property
+    def has_been_exact(self) -> bool:
+        """Have the runs agreed to the bit in every step so far? That is so before the first."""
+        return self._exact_steps == self._steps
+
     def begin(self, a: Tensors, b: Tensors, slots: Rows, precisions: Collection[Precision]) -> None:
         precision = max(precisions, key=PRECISIONS.index)
         if self._layout is None or self._layout.slots is not slots:
@@ -144,9 +155,7 @@ class Tolerances:
         self._grads = sizes(a.grads, b.grads) * self.is_applied
         self._grads_apart = np.where(self.is_applied, distances(a.grads, b.grads), 0.0)
         self._grad_scale = self._scale_gradients(precision, "float16" in precisions)
-        # Runs that have agreed to the bit do the same arithmetic, whatever its type.
-        is_exact = self._exact_steps == self._steps >= _EXACT_STEPS
-        base = GRADIENT["float32" if is_exact else precision]
+        base = GRADIENT[precision]
         # The last gradients already show what the drift until then does, so only what has come since is allowed for.
         before, self._effect = self._effect, self._measure_drift()
         drift = self._effect - 0.8 * before if self._steps or precision == "float32" else 0.0
@@ -182,7 +191,7 @@ class Tolerances:
         self.drift = overall(self._apart[chosen], self._weights[chosen])
         # The gradient of a factor such as LoRA's A is as far off as its small partner is, however large the rest.
         each = np.sort(ratios(self._apart, self._weights)[is_telling])
-        return max(_DRIFT_GAIN * self.drift, 3 * float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0)
+        return max(DRIFT_GAIN * self.drift, 3 * float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0)
 
     def weights(self) -> Excess:
         """What the earlier updates do not account for."""
@@ -272,7 +281,7 @@ class Tolerances:
 
 
 def _lay_out(a: Tensors, b: Tensors, slots: Rows) -> _Layout:
-    rounding = [max(_STORED.get(one.dtype, _STORED_FLOAT32) for one in pair) for pair in zip(a.infos, b.infos)]
+    rounding = [max(stored_rounding(info.dtype) for info in pair) for pair in zip(a.infos, b.infos)]
     counts: dict[int, int] = {}
     return _Layout(
         slots,

@@ -224,3 +224,10 @@ def test_a_run_that_is_terminated_is_not_the_same(tmp_path):
     commit(tmp_path, {"train.py": "lr = 0.1\n" + BY_HAND + "os.kill(os.getpid(), 15)"})
     result = command(tmp_path, "compare", "--rev", "HEAD", "train.py")
     assert result.returncode == 4 and "killed" in result.stdout
+
+
+def test_the_seed_fixes_the_hashes_of_strings(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    write(tmp_path, "print(hash('oak'))")
+    expected = python(tmp_path, "train.py", env={"PYTHONHASHSEED": "7"}).stdout
+    assert command(tmp_path, "run", "--seed", "7", "train.py").stdout == expected

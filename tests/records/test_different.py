@@ -16,7 +16,7 @@ SIDE_TASK = {
 }
 CASES = {
     # name: the program, edits of both runs, edits of the second, and the step, stage, first name and some words
-    "seed": (MLP, [], [{"manual_seed(SEED)": "manual_seed(9)"}], 1, "weights", "model.0.weight", "--seed N"),
+    "seed": (MLP, [], [{"manual_seed(SEED)": "manual_seed(9)"}], 1, "weights", "model.0.weight", "0 in `a` and 9"),
     "width": (MLP, [], [{"128": "96"}], 1, "weights", None, "different weights"),
     "extra-layer": (MLP, [], [{"128, 3))": "128, 3), nn.PReLU())"}], 1, "weights", "model.5.weight", "no such tensor"),
     "decayed-by-hand": (

@@ -123,7 +123,8 @@ def micro_batches(size):
 
 def forms(folder):
     file = RecordFile(Path(folder, "rank0.gwrec"))
-    return {call.inputs[0].form for call in file.calls(file.step(file.updates[0])).calls if call.parent < 0}
+    calls = file.calls(file.step(file.updates[0])).calls
+    return {call.inputs[0].form for call in calls if call.parent < 0 and call.outputs}
 
 
 def test_micro_batches_are_summed(record):

@@ -20,10 +20,11 @@ from gradwatch.observe import private
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, uncompiled
-from gradwatch.records.format import Plain
+from gradwatch.records.format import LABELS, Plain
 from gradwatch.records.observe.batches import Value
-from gradwatch.records.observe.describe import attributes_of
+from gradwatch.records.observe.describe import attributes_of, coarsest
 from gradwatch.records.observe.models import saved_buffers
+from gradwatch.records.observe.products import Products
 from gradwatch.records.observe.sketches import Sketch, fingerprint_of, sketch, sketch_value
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ OnImport = Callable[[str, Callable[[], None]], Any]
 
 @dataclass(eq=False, slots=True)
 class Call:
-    module: weakref.ref[nn.Module]
+    module: Callable[[], nn.Module | None]
     kind: str
     attributes: tuple[tuple[str, Plain], ...]
     site: Site
@@ -54,12 +55,17 @@ class Call:
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     ended: int = 0
+    keywords: list[str] = field(default_factory=list)
 
 
 class CallLog:
     """One thread's calls since its last backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, products: Products) -> None:
+        self._products = products
+        self._evaluation: Site | None = None
+        """Where the outermost open call was made, if it may be part of an evaluation."""
+        self._evaluated_in: set[torch.dtype] = set()
         self.calls: list[Call] = []
         self.dtypes: set[torch.dtype] = set()
         self.buffers: dict[tuple[int, str], Sketch | None] = {}
@@ -80,6 +86,9 @@ class CallLog:
             for child in private.submodules(module):
                 for name, buffer in saved_buffers(child):
                     self.buffers.setdefault((id(child), name), self._unless_out_of_memory(sketch, buffer))
+        if not self._open:
+            is_evaluation = not tracks or vars(module).get("training") is False
+            self._evaluation, self._evaluated_in = site_of(frame) if is_evaluation else None, set()
         self._untracked += not tracks
         if len(self.calls) < MOST_CALLS and (tracks or self._untracked <= _MOST_UNTRACKED):
             about = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
@@ -94,10 +103,26 @@ class CallLog:
         while (entry := self._open.pop())[0] != id(module):
             pass
         if call := entry[2]:
-            call.inputs += self._values([kwargs[key] for key in sorted(kwargs)], call.tracks)
+            for key in sorted(kwargs)[:_MOST_ITEMS]:
+                values = self._values([kwargs[key]], call.tracks)[: _MOST_TENSORS - len(call.keywords)]
+                call.inputs += values
+                call.keywords += [key if key.isidentifier() else ""] * len(values)
             call.outputs, call.ended = self._values(result, call.tracks), next(self._clock)
+        if self._evaluation is not None:
+            tensors = list(islice(_tensors_in(result, _DEEPEST), _MOST_TENSORS))
+            self._evaluated_in.update(tensor.dtype for tensor in tensors)
+            if not self._open:
+                precision = coarsest(self._evaluated_in, any(tensor.is_cuda for tensor in tensors))
+                node = next((private.sequence_number(node) for node in map(node_of, tensors) if node is not None), None)
+                outputs = call.outputs if call else self._values(result, False)
+                self._products.add_call(module, self._evaluation, outputs, precision, node)
         if not self._open:
             self._latest = {}
+
+    def add_labels(self, labels: Tensor, site: Site) -> None:
+        if len(self.calls) < MOST_CALLS and (value := self._unless_out_of_memory(_value_of, labels)):
+            began, ended = next(self._clock), next(self._clock)
+            self.calls.append(Call(lambda: None, LABELS, (), site, None, True, began, [value], ended=ended))
 
     def _values(self, holder: object, tracks: bool) -> list[Value]:
         found = []

@@ -88,13 +88,19 @@ def has_kinks(graph: Graph) -> bool:
     return any(_KINKS.search(operation_of(kind)) for kind in set(graph.kinds))
 
 
+def coarsest(dtypes: Collection[torch.dtype], is_on_cuda: bool = False) -> Precision:
+    if torch.bfloat16 in dtypes:
+        return "bfloat16"
+    if torch.float16 in dtypes:
+        return "float16"
+    may_use_tf32 = is_on_cuda and (_allows_tf32(torch.backends.cuda.matmul) or _allows_tf32(torch.backends.cudnn))
+    return "tf32" if may_use_tf32 else "float32"
+
+
 def precision_of(graph: Graph, dtypes: Collection[torch.dtype]) -> Precision:
     """`dtypes` are those of the module outputs, which also cover what a checkpoint hides from the graph."""
-    found = private.result_types(graph.nodes).union(dtypes)
-    if torch.bfloat16 in found:
-        return "bfloat16"
-    if torch.float16 in found:
-        return "float16"
+    if (precision := coarsest(private.result_types(graph.nodes).union(dtypes))) != "float32":
+        return precision
     if any(leaf.is_cuda for leaf in graph.leaves):
         uses_cudnn = any(operation_of(kind) in ("Convolution", "Recurrent") for kind in set(graph.kinds))
         if _allows_tf32(torch.backends.cuda.matmul) or (uses_cudnn and _allows_tf32(torch.backends.cudnn)):

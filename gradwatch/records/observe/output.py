@@ -21,11 +21,14 @@ from gradwatch.records import format as fmt
 from gradwatch.records.earlier import EarlierRecord
 from gradwatch.records.observe.batches import Value, concealed
 from gradwatch.records.observe.calls import Call
+from gradwatch.records.observe.losses import Term
 from gradwatch.records.observe.sketches import Sketch, packed
 from gradwatch.records.secrets import without_inputs
 from gradwatch.records.writer import Writer, storable
 
 _LONGEST_LINE = 200
+_LARGEST_SEED = 2**32
+"""Left alone, torch draws a seed of 64 bits."""
 _T = TypeVar("_T", bound=Hashable)
 
 
@@ -56,6 +59,7 @@ class PassEntry(NamedTuple):
     site: Site
     precision: fmt.Precision
     has_kinks: bool
+    terms: list[Term]
 
 
 class GroupEntry(NamedTuple):
@@ -73,6 +77,7 @@ class Gathered:
     groups: list[GroupEntry] = field(default_factory=list)
     age: int | None = None
     are_changes_known: bool = True
+    products: fmt.Products = field(default_factory=fmt.Products)
 
 
 class _Table(Generic[_T]):
@@ -116,7 +121,9 @@ class Output:
         if threading.current_thread() is not threading.main_thread():
             parts.append(threading.current_thread().name.partition(" (")[0])
         script = self.path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-        self._header = fmt.Header(storable("-".join(parts)), rank, size, script, str(torch.__version__), target.seed)
+        torch_seed = torch.initial_seed() if torch.initial_seed() <= _LARGEST_SEED else None
+        worker = storable("-".join(parts))
+        self._header = fmt.Header(worker, rank, size, script, str(torch.__version__), target.seed, torch_seed)
 
     def path(self, file: str) -> str:
         return storable(file and os.path.normpath(file).removeprefix(self._target.root + os.sep))
@@ -140,9 +147,7 @@ class Output:
             )
             for entry in step.groups
         ]
-        passes = [
-            fmt.Pass(entry.loss, self._line(entry.site), entry.precision, entry.has_kinks) for entry in step.passes
-        ]
+        passes = list(map(self._pass, step.passes))
         calls = self._calls([call for call in step.calls if call.ended], name_of)
         frame = fmt.Step(
             is_update,
@@ -161,9 +166,14 @@ class Output:
             step.age,
             calls,
             self._notes.take_new(),
+            step.products,
         )
         self._has_steps = True
         self.append(without_inputs(frame, [entry.info for entry in entries], self._trained))
+
+    def _pass(self, entry: PassEntry) -> fmt.Pass:
+        terms = [fmt.Term(term.operation, self._line(term.site), term.norm) for term in entry.terms]
+        return fmt.Pass(entry.loss, self._line(entry.site), entry.precision, entry.has_kinks, terms)
 
     def _line(self, site: Site) -> int:
         return self._lines.index((site.file, site.line))
@@ -189,7 +199,7 @@ class Output:
             # Inside a library's model, the user's nearest line is the same for every call.
             line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.place)
             about = self._modules.index(module), line, positions.get(call.parent, -1), call.tracks
-            listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs)))
+            listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs), call.keywords))
         return msgspec.msgpack.encode(fmt.Calls(listed, packed(sketches)))
 
     def append(self, frame: fmt.Step | fmt.End) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import multiprocessing
 import threading
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from gradwatch.observe import private
 from gradwatch.observe.probes.probe import Probe, Stepping
 from gradwatch.observe.tracking.leaves import Group
 from gradwatch.observe.tracking.running import Running
-from gradwatch.records.format import End, Ending, Line
+from gradwatch.records import format as fmt
 from gradwatch.records.observe.calls import CallHooks, CallLog, OnImport
 from gradwatch.records.observe.output import Output, Target
+from gradwatch.records.observe.products import Products
 from gradwatch.records.observe.worker import Worker
 from gradwatch.records.writer import storable
 
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 
 class _OfThread(threading.local):
     def __init__(self) -> None:
-        self.log = CallLog()
+        self.products = Products()
+        self.log = CallLog(self.products)
         self.worker: Worker | None = None
 
 
@@ -37,31 +40,38 @@ class Recorder(Probe):
         self._workers: list[Worker] = []
         self._in_backward: dict[Running, Worker] = {}
         self._hooks = CallHooks(observer, lambda: self._own.log, on_import)
+        observer.saves.listeners.append(self._saving)
 
     def open(self) -> None:
         """Observation begins, or goes on after a pause."""
-        self._own.log = CallLog()
+        self._own.log = CallLog(self._own.products)
         self._hooks.install()
         self.stay()
 
     def close(self) -> None:
         self._hooks.remove()
         self._in_backward.clear()
+        for worker in self._workers:
+            worker.close()
 
     def _worker(self) -> Worker:
         """On an accelerator, hooks run on autograd's threads, so a thread with no pass of its own is in the latest."""
         if self._own.worker is None:
             if self._in_backward and private.is_in_backward():
                 return next(reversed(self._in_backward.values()))
-            self._own.worker = Worker(self.observer, Output(self._target))
+            self._own.worker = Worker(self.observer, Output(self._target), self._own.products)
             self._workers.append(self._own.worker)
         if self._hooks.has_met_compiler:
             self._own.worker.output.note("module outputs were not recorded once `torch.compile` was used")
         return self._own.worker
 
     def _take_log(self) -> CallLog:
-        log, self._own.log = self._own.log, CallLog()
+        log, self._own.log = self._own.log, CallLog(self._own.products)
         return log
+
+    def _saving(self, content: object, path: str, frame: FrameType) -> None:
+        if self._own.worker is not None:  # before its first pass, a thread has no weights that a record knows
+            self._own.worker.add_save(content, path, frame)
 
     def before_backward(self, running: Running) -> None:
         worker = self._in_backward[running] = self._worker()
@@ -85,18 +95,20 @@ class Recorder(Probe):
         for worker in self._workers:
             worker.end_update(None)
 
-    def end(self, ending: Ending, raised: tuple[str, str, int, str] | None) -> None:
+    def end(self, ending: fmt.Ending, raised: tuple[str, str, int, str] | None) -> None:
         """Say in each file how the run ended. A first process that never trained gets a file for that alone.
 
         `raised` has the exception's type, file and line, and what may be kept of its text.
         """
-        outputs = [worker.output for worker in self._workers]
+        outputs = [(worker.output, worker.last_products()) for worker in self._workers]
         if not outputs and multiprocessing.parent_process() is None:
-            outputs = [Output(self._target)]
-        for output in outputs:
+            outputs = [(Output(self._target), fmt.Products())]
+        for output, products in outputs:
             if ending == "crashed" and raised:
                 kind, file, line, text = raised
                 summary = storable(f"{kind}: {text}" if text else kind)
-                output.append(End(ending, summary, Line(output.path(file), line, "") if file else None))
+                output.append(
+                    fmt.End(ending, summary, fmt.Line(output.path(file), line, "") if file else None, products)
+                )
             else:
-                output.append(End(ending))
+                output.append(fmt.End(ending, products=products))

@@ -17,14 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.observe import private, reading
+from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Stepping
 from gradwatch.observe.tracking.leaves import Group, Tracked
 from gradwatch.observe.tracking.running import Running
-from gradwatch.records.format import TensorInfo
+from gradwatch.records import format as fmt
 from gradwatch.records.observe import describe
 from gradwatch.records.observe.calls import MOST_CALLS, CallLog
+from gradwatch.records.observe.losses import Loss
 from gradwatch.records.observe.models import Member, Models
 from gradwatch.records.observe.output import Entry, Gathered, GroupEntry, Output, PassEntry
+from gradwatch.records.observe.products import Products, saved_weights
 from gradwatch.records.observe.sketches import Sketch, is_shard, sketch
 from gradwatch.records.writer import storable
 
@@ -50,8 +53,12 @@ def _is_a_step(entry: Entry, now: Sketch) -> bool:
 
 
 class Worker:
-    def __init__(self, observer: Observer, output: Output) -> None:
+    def __init__(self, observer: Observer, output: Output, recent: Products) -> None:
         self.output = output
+        self._recent, self._products = recent, Products()
+        """An update is written only as the next begins, so what has come since is kept apart until then."""
+        self._loss: Loss | None = None
+        self._trained_shapes: set[tuple[int, ...]] = set()
         self._observer = observer
         self._models = Models(observer.names.given)
         self._is_main = threading.current_thread() is threading.main_thread()
@@ -77,11 +84,19 @@ class Worker:
     def before_backward(self, running: Running, log: CallLog) -> None:
         if not self._is_in_step:
             self.end_update(running.group)
+        self._recent.drop_trained(running.graph)
+        if self._is_in_step and any(entry.grad is not None for entry in self._update.entries.values()):
+            return  # The step calls its closure again, as L-BFGS does. The recorded gradient is the first call's.
+        self._recent.move_to(self._products)
+        self._loss = Loss(self._observer, running)
+        for labels, site in self._loss.labels():
+            log.add_labels(labels, site)
         self._take_calls(log, running.call.frame, running.group)
         outputs, graph = running.call.outputs, running.graph
         loss = reading.scalar(outputs[0])
         loss = loss and loss / describe.loss_scale(graph, self._observer.scaled)
-        entry = PassEntry(loss, running.shape.site, describe.precision_of(graph, log.dtypes), describe.has_kinks(graph))
+        precision = describe.precision_of(graph, log.dtypes)
+        entry = PassEntry(loss, running.shape.site, precision, describe.has_kinks(graph), self._loss.terms)
         if len(self._update.passes) < _MOST_PASSES:
             self._update.passes.append(entry)
         self._pass = Gathered(passes=[entry], calls=log.calls)
@@ -94,6 +109,7 @@ class Worker:
                 self._unstepped[tracked] = self._pass.entries[entry.info.name] = entry
 
     def after_backward(self, running: Running) -> None:
+        self.close()
         reached = set(running.group.tracked)
         for tracked, entry in list(self._unstepped.items()):
             # FSDP's pass reaches a whole copy of each shard, and takes the gradient from it again.
@@ -109,6 +125,12 @@ class Worker:
             if not self._updates:
                 self.output.step(self._pass, False, self._models.name_of)
         self._pass = Gathered()
+
+    def close(self) -> None:
+        """Take the hooks off the latest pass, and let go of its graph."""
+        loss, self._loss = self._loss, None
+        if loss:
+            loss.close()
 
     def _take_calls(self, log: CallLog, frame: FrameType, group: Group) -> None:
         calls = self._update.calls
@@ -159,7 +181,7 @@ class Worker:
         if (made := self._sketch(tensor) if made is None else made) is None:
             return None
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return Entry(TensorInfo(name, tuple(tensor.shape), dtype, kind, is_shard(tensor)), made)  # type: ignore[arg-type]
+        return Entry(fmt.TensorInfo(name, tuple(tensor.shape), dtype, kind, is_shard(tensor)), made)  # type: ignore[arg-type]
 
     def _leaf(self, tracked: Tracked, tensor: Tensor) -> Entry | None:
         name, is_member = self._name(tracked, tensor)
@@ -173,6 +195,18 @@ class Worker:
         self._members = {key: member.name for key, member in members.items()}
         entries = (self._entry(name, x, kind, self._buffers.get(slot)) for name, x, kind, slot in members.values())
         self._update.entries = {entry.info.name: entry for entry in entries if entry}
+
+    # Evaluations and saves.
+
+    def add_save(self, content: object, path: str, frame: FrameType) -> None:
+        shapes = self._trained_shapes.union(entry.info.shape for entry in self._update.entries.values())
+        tensors = saved_weights(content, self._models.members().values(), shapes, self._sketch)
+        self._recent.add_save(path, site_of(frame), tensors)
+
+    def last_products(self) -> fmt.Products:
+        """Give what has come since the last update."""
+        self._recent.move_to(self._products)
+        return self._products.take(self._models.name_of, self.output.line)
 
     # Optimizer steps.
 
@@ -188,6 +222,7 @@ class Worker:
         if log and not self._optimizers:
             self._take_calls(log, step.frame, step.group)
         if not self._optimizers:
+            self._recent.move_to(self._products)
             self._sketch_models()
         is_first = id(step.optimizer) not in self._optimizers
         self._optimizers.add(id(step.optimizer))
@@ -233,6 +268,8 @@ class Worker:
         if not self._optimizers and (self._expects_optimizer or not update.entries):
             self._sketch_models()
         update.entries |= {entry.info.name: entry for entry in self._unstepped.values()}
+        update.products = self._products.take(self._models.name_of, self.output.line)
+        self._trained_shapes = {entry.info.shape for entry in update.entries.values() if entry.after is not None}
         self.output.step(update, True, self._models.name_of)
         self._updates += 1
         self._moved_by_hand = {entry.info.name for entry in self._unstepped.values() if entry.after is not None}

@@ -1,0 +1,214 @@
+"""Judges what two runs produce between their updates: evaluations, and saved weights."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from gradwatch.records import format as fmt
+from gradwatch.records.differences import MOST_NAMES, Pair, finite, lines_of
+from gradwatch.records.matching import pair_up
+from gradwatch.records.result import Difference, Setting
+from gradwatch.records.runs import Floats, norms, sketches
+from gradwatch.records.tolerance import DRIFT_GAIN, GRADIENT, LIMIT, distances, overall, sizes, stored_rounding
+from gradwatch.report.wording import plural
+
+_NAMING = ("module", "kind")
+_Evaluations = tuple[fmt.Evaluation, fmt.Evaluation]
+
+
+class ProductJudge:
+    """Pass each judged step to `follow`, so that it knows how far rounding has taken the runs apart."""
+
+    def __init__(self, labels: tuple[str, str], are_ranks_alike: bool) -> None:
+        self.compared: Counter[str] = Counter()
+        """How many of each stage were held against the other run's."""
+        self.are_tensors_matched = True
+        self._labels, self._are_ranks_alike = labels, are_ranks_alike
+        self._left_out: dict[str, list[int]] = {}
+        self._tolerance = self._drift = 0.0
+        self._apart: dict[int, float] = {}
+        """The largest distance so far between two weights, by their number of elements."""
+
+    def follow(self, pair: Pair, tolerance: float, *, with_changes: bool) -> None:
+        a, b = pair.a, pair.b
+        ours, theirs = (a.weights + a.changes, b.weights + b.changes) if with_changes else (a.weights, b.weights)
+        apart = np.nan_to_num(distances(ours, theirs), posinf=0.0)
+        apart[np.array([info.kind == "leaf" for info in a.infos], bool) & ~a.is_updated] = 0.0
+        for row in np.flatnonzero(apart):
+            count = math.prod(a.infos[row].shape)
+            self._apart[count] = max(self._apart.get(count, 0.0), float(apart[row]))
+        self._drift = max(self._drift, overall(apart[a.is_updated], sizes(ours, theirs)[a.is_updated]))
+        if self._apart or not self.are_tensors_matched:
+            self._tolerance = max(self._tolerance, tolerance, DRIFT_GAIN * self._drift)
+
+    def judge(self, step: int, ours: fmt.Products, theirs: fmt.Products) -> Difference | None:
+        """`step` is that of run A which they follow, or 0."""
+        found = self._judge_evaluations(step, ours.evaluations, theirs.evaluations)
+        found = found or self._judge_saves(step, ours.saves, theirs.saves)
+        if found and not self._are_ranks_alike:
+            self._leave_out(step, "evaluations or saves were not compared, as the ranks may share them out")
+            return None
+        return found
+
+    def notes(self) -> list[str]:
+        notes = []
+        for what, steps in self._left_out.items():
+            when = f"after step {steps[0]}" if steps[0] else "before the first step"
+            notes.append(f"{what}, {when}" + (f" and {plural(len(steps) - 1, 'later time')}" if steps[1:] else ""))
+        return notes
+
+    def _leave_out(self, step: int, what: str) -> None:
+        if step not in (steps := self._left_out.setdefault(what, []))[-1:]:
+            steps.append(step)
+
+    # Evaluations.
+
+    def _judge_evaluations(
+        self, step: int, ours: list[fmt.Evaluation], theirs: list[fmt.Evaluation]
+    ) -> Difference | None:
+        """Those that agree are paired off first, so that one more evaluation in a run is not taken for another."""
+        left, right = [], list(theirs)
+        for evaluation in ours:
+            agreeing = [other for other in right if self._agree((evaluation, other))]
+            if agreeing:
+                right.remove(agreeing[0])
+                self.compared["evaluation"] += 1
+            else:
+                left.append(evaluation)
+        keys = [([getattr(item, key) for item in left], [getattr(item, key) for item in right]) for key in _NAMING]
+        pairs = pair_up(keys)
+        for index, other_index in sorted(pairs.items()):
+            if found := self._difference(step, (left[index], right[other_index])):
+                return found
+            reason = "its outputs are laid out otherwise, or rounding could hide a difference"
+            self._leave_out(step, f"an evaluation of `{left[index].module}` was not compared, as {reason}")
+        for label, items, paired in zip(self._labels, (left, right), (set(pairs), set(pairs.values()))):
+            for index in sorted(set(range(len(items))) - paired):
+                self._leave_out(
+                    step, f"only `{label}` evaluates `{items[index].module}` at {_place(items[index].line)}"
+                )
+        return None
+
+    def _allowed(self, both: _Evaluations) -> float:
+        return max(self._tolerance, *(GRADIENT[evaluation.precision] for evaluation in both))
+
+    def _sizes(self, both: _Evaluations) -> list[tuple[float, fmt.Total, fmt.Total]]:
+        """Give the relative difference of each output that can be compared. Unequal lengths give infinity."""
+        ours, theirs = (evaluation.outputs for evaluation in both)
+        if self._allowed(both) > LIMIT:
+            return []
+        found = []
+        for index, other_index in pair_up([([x.width for x in ours], [x.width for x in theirs])]).items():
+            a, b = ours[index], theirs[other_index]
+            if a.elements != b.elements:
+                if a.sample is not None and a.sample == b.sample:  # else the batches may only be padded otherwise
+                    found.append((math.inf, a, b))
+            elif a.norm is not None and b.norm is not None:
+                # Rounding can change a chosen token or class, and with it the whole of a generated text.
+                is_chaotic = a.is_integer or a.sample is None
+                size = _relative(a, b)
+                if not (is_chaotic and self._tolerance and size > self._allowed(both)):
+                    found.append((size, a, b))
+        return found
+
+    def _agree(self, both: _Evaluations) -> bool:
+        found = self._sizes(both)
+        return bool(found) and all(size <= self._allowed(both) for size, _, _ in found)
+
+    def _difference(self, step: int, both: _Evaluations) -> Difference | None:
+        allowed = self._allowed(both)
+        if not (differing := [entry for entry in self._sizes(both) if entry[0] > allowed]):
+            return None
+        (size, a, b), (ours, theirs) = differing[0], both
+        settings, likeness = [], ""
+        if a.elements != b.elements:
+            counts = [f"{total.elements // math.prod(total.sample or ()):,}" for total in (a, b)]
+            settings.append(Setting("rows", (counts[0], counts[1])))
+        elif size == math.inf:
+            likeness = "in one run it is NaN or infinite"
+        if ours.is_training != theirs.is_training:
+            settings.append(Setting("training", (str(ours.is_training), str(theirs.is_training))))
+        if ours.module != theirs.module:
+            settings.append(Setting("module", (ours.module, theirs.module)))
+        return Difference(
+            step,
+            "evaluation",
+            (ours.module,),
+            f"the outputs of `{ours.module}`",
+            finite(size),
+            allowed,
+            likeness,
+            lines=lines_of(ours.line, theirs.line),
+            settings=tuple(settings),
+        )
+
+    # Saves.
+
+    def _judge_saves(self, step: int, ours: list[fmt.Save], theirs: list[fmt.Save]) -> Difference | None:
+        """Each saved tensor must be in one of the other run's files, under any name."""
+        runs = ours, theirs
+        if not self.are_tensors_matched and all(any(save.tensors for save in saves) for saves in runs):
+            self._leave_out(step, "saved weights were not compared, as the runs' tensors cannot be matched")
+            return None
+        lacking = [[self._lacking(save, runs[1 - side]) for save in saves] for side, saves in enumerate(runs)]
+        for side, saves in enumerate(runs):
+            others = runs[1 - side]
+            for save, tensors in zip(saves, lacking[side]):
+                if not tensors:
+                    if side == 0 and save.tensors:
+                        self.compared["saved"] += 1
+                    continue
+                candidates = [other for other in others if other.file == save.file]
+                candidates += [other for other, own in zip(others, lacking[1 - side]) if own]
+                if len(saves) == len(others) == 1 and others[0].tensors:
+                    candidates += others
+                if candidates:
+                    return self._in_saved(step, side, save, candidates[0], tensors)
+                self._leave_out(step, f"only `{self._labels[side]}` saves the weights at {_place(save.line)}")
+        return None
+
+    def _lacking(self, save: fmt.Save, others: list[fmt.Save]) -> list[fmt.Saved]:
+        by_shape: dict[tuple[int, ...], list[fmt.Saved]] = {}
+        for other in others:
+            for tensor in other.tensors:
+                by_shape.setdefault(tensor.shape, []).append(tensor)
+        stacked = {shape: sketches(b"".join(x.sketch for x in found)) for shape, found in by_shape.items()}
+        lacking = []
+        for tensor in save.tensors:
+            if (theirs := stacked.get(tensor.shape)) is not None:
+                ours = np.broadcast_to(sketches(tensor.sketch), theirs.shape)
+                rounding = max(stored_rounding(x.dtype) for x in (tensor, *by_shape[tensor.shape]))
+                allowed = (rounding + self._tolerance) * sizes(ours, theirs)
+                if (distances(ours, theirs) <= allowed + 2 * self._apart.get(math.prod(tensor.shape), 0.0)).any():
+                    continue
+            lacking.append(tensor)
+        return lacking
+
+    def _in_saved(self, step: int, side: int, save: fmt.Save, other: fmt.Save, tensors: list[fmt.Saved]) -> Difference:
+        names = [tensor.name or "x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors]
+        what = f"the saved `{names[0]}`" if tensors[0].name else f"a saved tensor ({names[0]})"
+        what += f" and {plural(len(names) - 1, 'other tensor')}" if names[1:] else ""
+        both = (other, save) if side else (save, other)
+        likeness, settings = f"`{self._labels[1 - side]}` saves other values", []
+        if len(other.tensors) < len(save.tensors):
+            likeness = f"`{self._labels[1 - side]}` saves " + ("fewer weights" if other.tensors else "no weights")
+            settings.append(Setting("tensors", (str(len(both[0].tensors)), str(len(both[1].tensors)))))
+        lines = lines_of(both[0].line, both[1].line)
+        return Difference(
+            step, "saved", tuple(names[:MOST_NAMES]), what, likeness=likeness, lines=lines, settings=tuple(settings)
+        )
+
+
+def _place(line: fmt.Line) -> str:
+    return f"{line.file}:{line.line}" if line.file else "an unknown line"
+
+
+def _relative(a: fmt.Total, b: fmt.Total) -> float:
+    rows: list[Floats] = [np.array([total.norm], float) for total in (a, b)]
+    if a.sketch and b.sketch:
+        rows = [np.append(norm, sketches(total.sketch, fmt.CALL_BUCKETS)) for norm, total in zip(rows, (a, b))]
+    distance = float(distances(*rows))
+    return distance / max(float(norms(row)) for row in rows) if 0 < distance < math.inf else distance
