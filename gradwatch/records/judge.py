@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -85,6 +86,9 @@ class Judge:
             self.steps.append(_measure(pair, tolerance))
         if is_judging and len(a) - start.a == len(b) - start.b and a.end.ending == b.end.ending:
             self.first = self._compare_products(len(a), a.files[0].end.products, b.files[0].end.products)
+        if self.first and self.unmatched:
+            so_far = self.first.same_so_far.replace("the weights", "the weights that could be matched")
+            self.first = replace(self.first, same_so_far=so_far)
 
     def _compare_products(self, step: int, ours: Products, theirs: Products) -> Difference | None:
         if any(run.files[0].version == 1 for run in self._runs):
