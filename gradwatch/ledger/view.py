@@ -65,6 +65,20 @@ class LedgerView:
             model.update(leaf for cohort in self.cohorts() if cohort.last_pass in passes for leaf in cohort.leaves)
         return model.union(*(owner.leaves for owner in owners))
 
+    def trained_with(self, leaves: Iterable[Leaf]) -> set[Leaf]:
+        """Give the leaves of each optimizer that holds one of these, or that their latest passes reached."""
+        owners: set[OptimizerRecord | None] = set()
+        for cohort in self.cohorts_of(leaves):
+            owners.update(cohort.optimizers, cohort.last_pass.owners if cohort.last_pass else ())
+        return {leaf for owner in owners if owner for leaf in owner.leaves}
+
+    def model_id(self, leaves: Iterable[Leaf]) -> Leaf | None:
+        """Give the leaf that stands for the model of these: their optimizer's first, or `None` if they have none."""
+        for leaf in leaves:
+            if (cohort := self.cohort_of(leaf)) and cohort.optimizers:
+                return next(iter(cohort.optimizers[-1].leaves), leaf)
+        return None
+
     def losses(self) -> Sequence[Curve]:
         """As of the latest review."""
         return self._ledger.course.losses.kept

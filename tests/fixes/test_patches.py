@@ -552,7 +552,7 @@ def test_installed_package_and_cell_get_no_patch(script):
     os.utime(installed, (0, 0))
 
     def suggested(file):
-        update, backward, _ = (Site(str(file), related.location.line) for related in finding.events)
+        backward, update = (Site(str(file), related.location.line) for related in finding.events)
         return suggest(fixes.AddClear(backward, update, update), finding.tensors)
 
     assert suggested(script) == finding.edits != ()
@@ -591,12 +591,14 @@ def test_views_show_the_edit_under_help(script):
     script.write_text(STALE)
     report, console = programs.run(script).report, io.StringIO()
     report.print(file=console)
-    for view in (console.getvalue(), report._repr_html_()):
-        assert view.index("+     optimizer.zero_grad()") > view.index("between each")
+    text, page = console.getvalue(), report._repr_html_()
+    assert text.index("+ │ optimizer.zero_grad()") > text.index("between `step()`")
+    assert page.index("+     optimizer.zero_grad()") > page.index("help")
 
 
-def test_the_console_shows_a_line_on_each_side_of_the_edit(script):
+def test_the_console_shows_the_line_that_follows_the_edit(script):
     script.write_text(STALE)
     programs.run(script).report.print(file=(console := io.StringIO()))
-    lines = ["      for _ in range(3):", "    +     optimizer.zero_grad()", "          loss().backward()"]
-    assert "\n".join(lines) in console.getvalue()
+    lines = [line.strip() for line in console.getvalue().splitlines()]
+    number = STALE.splitlines().index("    loss().backward()") + 1
+    assert lines[lines.index("+ │ optimizer.zero_grad()") + 1] == f"{number} │ loss().backward()"

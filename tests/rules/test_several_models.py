@@ -169,3 +169,49 @@ def test_the_mean_of_an_empty_selection_is_named(run):
             optimizer.step()
     """
     assert "y > 100" in run(SGD, loop).only("nonfinite-loss").location.source
+
+
+SHARED_LOOP = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+x, y = torch.randn(16, 4), torch.randn(16, 1)
+nets = [nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1)) for _ in range(3)]
+optimizers = [torch.optim.SGD(net.parameters(), lr=0.01) for net in nets]
+for step in range(1, 31):
+    for i, (net, optimizer) in enumerate(zip(nets, optimizers)):
+        if not ({stale}):
+            optimizer.zero_grad()
+        (nn.functional.mse_loss(net(x), y) + (torch.nan if {nan} else 0)).backward()
+        optimizer.step()
+        if step % 10 == 5:
+            net.eval()
+            with torch.no_grad():
+                net(x)
+            if not ({left_in_eval}):
+                net.train()
+"""
+
+
+def shared_loop(run, stale="False", nan="False", left_in_eval="False"):
+    """Give each finding's rule, first step and networks."""
+    findings = run(SHARED_LOOP.format(stale=stale, nan=nan, left_in_eval=left_in_eval)).report.findings
+    return [(found.rule, found.first_step, {name.split(".")[0] for name in found.tensors}) for found in findings]
+
+
+def test_models_that_go_wrong_on_one_line_at_different_steps_keep_their_own(run):
+    assert shared_loop(run, stale="i == 0 or (i == 2 and step >= 12)") == [
+        ("stale-grad", 2, {"nets[0]"}),
+        ("stale-grad", 12, {"nets[2]"}),
+    ]
+
+
+def test_models_that_go_wrong_on_one_line_at_the_same_step_share_a_finding(run):
+    assert shared_loop(run, stale="i != 1") == [("stale-grad", 2, {"nets[0]", "nets[2]"})]
+
+
+def test_a_mode_left_on_hides_no_outcome_of_another_model_in_the_same_loop(run):
+    nan, left_in_eval = "i == 2 and step >= 8", "i == 1"
+    alone = shared_loop(run, nan=nan) + shared_loop(run, left_in_eval=left_in_eval)
+    assert [rule for rule, _, _ in alone] == ["nonfinite-loss", "wrong-mode"]
+    assert sorted(shared_loop(run, nan=nan, left_in_eval=left_in_eval)) == alone

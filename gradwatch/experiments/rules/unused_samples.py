@@ -31,7 +31,6 @@ class UnusedSamples(Rule):
     name = "unused-samples"
     group = "Experiments"
     severity = "warning"
-    explains = ("mixed-samples",)
     summary = """
         The same rows of every batch get no gradient.
     """

@@ -13,20 +13,14 @@ from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.report import Point
 from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import Draft, TraceLine
 
 _JUST_BEFORE = 20
 _JUST_AFTER = 3
 _JUMP = 3
 _LAYER_GROWTH = 30
-_NO_CAUSES = ("retained-graph", "ignored-option")
 GROWTH = 100
 LATEST = 5
-
-
-def is_cause(rule: Rule, other: Rule) -> bool:
-    """May the other rule's finding account for a bad outcome?"""
-    return other.group not in ("Outcome", "Crashes") and other.name not in (*_NO_CAUSES, *rule.explains)
 
 
 def one_for_each_line(drafts: Iterable[Draft]) -> Iterable[Draft]:

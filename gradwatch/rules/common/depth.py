@@ -11,6 +11,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import UpdateMeasured
 from gradwatch.model.subjects import Leaf, Leaves
 from gradwatch.rules.engine.rule import Draft, TraceLine
+from gradwatch.rules.engine.streaks import Streak
 
 _DECADES = 5
 _FEWEST_LAYERS = 4
@@ -55,24 +56,20 @@ class Depth:
         earlier, latest = self._drafts.get(stack), self._ledger.latest
         assert latest
         far = [leaf for leaf, norm in norms.items() if abs(math.log10(norm) - math.log10(norms[last])) >= _DECADES]
+        streak = earlier.streak if earlier else Streak()
+        streak.mark_seen(self._ledger.step, moment=step)
         return Draft(
             latest.site,
             f"gradients {self._verb} on their way back from `{last.name}` to `{first.name}`",
             self._advice,
-            earlier.first_step if earlier else self._ledger.step,
+            streak.first_step,
             [TraceLine("backward", f"this pass goes back through {len(norms)} layers", latest.site)],
             dict.fromkeys(far),
-            count=earlier.count + (earlier.counted_at != step) if earlier else 1,
+            count=streak.count,
             evidence=f"the gradient's norm goes from {norms[last]:.1e} to {norms[first]:.1e}",
             last_well=0,
-            counted_at=step,
+            streak=streak,
         )
-
-
-def has_vanished(leaf: Leaf, norm: float) -> bool:
-    """Rounding errors alone give a tiny gradient to a bias that cancels out, as one before a normalisation does."""
-    is_matrix = sum(size > 1 for size in leaf.shape) > 1
-    return 0 < norm < (1e-10 if is_matrix else 1e-14 if leaf.dtype == "float32" else 0)
 
 
 def _stacks(leaves: Leaves) -> dict[str, list[Chain]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from gradwatch.ledger.records import BackwardSite, Cohort, Pass
+from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Leaf
@@ -36,6 +37,16 @@ def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def trainable(ledger: LedgerView, optimizer: OptimizerRecord) -> list[Leaf]:
+    """Give the optimizer's leaves that are not frozen."""
+    return [leaf for leaf in optimizer.leaves if not ((cohort := ledger.cohort_of(leaf)) and cohort.is_frozen)]
+
+
+def passes_for(ledger: LedgerView, steps: int) -> int:
+    """Give the number of backward passes that the run has needed for so many steps of the latest model."""
+    return steps * math.ceil(ledger.backwards / max(ledger.step, 1))
 
 
 def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:

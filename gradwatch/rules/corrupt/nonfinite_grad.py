@@ -12,7 +12,6 @@ class NonfiniteGrad(Rule):
     name = "nonfinite-grad"
     group = "Corrupt"
     severity = "error"
-    explains = ("dead-grad", "lost-update", "ghost-update", "discarded-grad", "nonfinite-buffer")
     summary = """
         A NaN or infinite gradient was applied.
     """

@@ -16,7 +16,6 @@ class ScaledGrad(Rule):
     name = "scaled-grad"
     group = "Corrupt"
     severity = "error"
-    explains = ("nonfinite-grad",)
     summary = """
         Gradients were clipped or applied while they were still multiplied by a `GradScaler`'s scale.
     """

@@ -13,7 +13,6 @@ class FreedGraph(Rule):
     name = "freed-graph"
     group = "Crashes"
     severity = "error"
-    explains = ("missing-step", "discarded-grad", "misplaced-clip")
     summary = """
         Backward reached a part of the graph that an earlier backward pass had freed.
     """

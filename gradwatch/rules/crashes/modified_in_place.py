@@ -13,7 +13,6 @@ class ModifiedInPlace(Rule):
     name = "modified-in-place"
     group = "Crashes"
     severity = "error"
-    explains = ("missing-step", "discarded-grad", "misplaced-clip")
     summary = """
         A tensor that was saved for backward, or a leaf, was changed in place.
     """

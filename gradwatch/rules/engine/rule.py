@@ -13,12 +13,14 @@ from gradwatch.model.fixes import Fix
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.values import Severity, Value
+from gradwatch.rules.engine.streaks import Streak
 
 PATIENCE = 200
 """After this many steps, a "never" finding is shown as provisional."""
 TENSORS = "\0"
 """Stands for the finding's tensors in a text. They are filled in last, when all have joined and have their names."""
 _MOST_DRAFTS = 50
+_MOST_ONSETS = 4
 _MOST_LEAVES = 20_000
 _TEXTS = ("summary", "why", "wrong", "right", "limits", "evidence")
 
@@ -62,9 +64,9 @@ class Draft:
     """The count at which it is reported while the run goes on. Above 2, it is shown as provisional until the end."""
     last_well: int | None = None
     """Set where it rests on sampled steps: the last step at which one found all well, or 0."""
-    explains: tuple[str, ...] = ()
-    """Further rules whose findings are only symptoms of this one, even if it is a note."""
-    counted_at: object = None
+    diagnosis: str = ""
+    """The table of causes knows it by this name too, where it has symptoms that the rule's other findings lack."""
+    streak: Streak = field(default_factory=Streak)
     measure_at: int = 0
     """The count from which its harm is next measured."""
 
@@ -110,11 +112,6 @@ class Rule:
     right: ClassVar[str]
     limits: ClassVar[str]
     evidence: ClassVar[str]
-    explains: ClassVar[tuple[str, ...]] = ()
-    """The rules whose findings on the same tensors are only symptoms of this one."""
-
-    is_per_tensor: ClassVar[bool] = False
-    """Whether its finding still stands for those of its tensors that no other cause accounts for."""
 
     def __init_subclass__(cls) -> None:
         for text in _TEXTS:
@@ -126,6 +123,8 @@ class Rule:
         self.ledger = ledger
         self.outbox = outbox
         self.incidents: dict[Hashable, Draft] = {}
+        self._later_onsets: dict[Hashable, list[Hashable]] = {}
+        """For an incident's key, this holds the keys under which other models have it from other steps."""
 
     def handlers(self) -> Iterable[tuple[type, Callable[[Any], None]]]:
         for name, method in vars(type(self)).items():
@@ -140,10 +139,6 @@ class Rule:
         """Does an incident still hold, given what has happened since?"""
         return True
 
-    def yields_to(self, other: Rule) -> bool:
-        """Does a warning or an error of the other rule replace this one's findings on the same tensors?"""
-        return False
-
     def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64, purpose: str = "") -> None:
         """Have a measurement run in the next passes, in place of this rule's earlier request for the same purpose."""
         expires_at = self.ledger.backwards + passes if passes >= 0 else -1
@@ -153,7 +148,13 @@ class Rule:
         self.ask(measurement, passes=-1, purpose=purpose)
 
     def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None) -> Draft:
-        """Count one occurrence, at most once a step or `moment`, of the incident with this key."""
+        """Count one occurrence, at most once a step or `moment`, of the incident with this key.
+
+        Models that have it from different steps are counted apart. The key `None` is for an incident of the whole run.
+        """
+        leaves = list(leaves)
+        if key is not None and leaves and key in self.incidents and leaves[0] not in self.incidents[key].leaves:
+            key = self._key_for_model(key, leaves, make)
         if (draft := self.incidents.get(key)) is None:
             draft = make()
             if len(self.incidents) < _MOST_DRAFTS:
@@ -162,12 +163,28 @@ class Rule:
             draft.leaves.update(dict.fromkeys(leaves))
         if not draft.count:
             self.outbox.keep_history(draft.leaves)
-        if draft.counted_at != (now := moment or (self.ledger.backwards, self.ledger.step)):
-            draft.count, draft.counted_at = draft.count + 1, now
+        if draft.streak.mark_seen(self.ledger.step, moment or (self.ledger.backwards, self.ledger.step)):
+            draft.count += 1
             self.outbox.has_news |= draft.count == draft.patience
             if draft.count % 64 == 0:
                 self.thin_out(draft.leaves)
         return draft
+
+    def _key_for_model(self, key: Hashable, leaves: list[Leaf], make: Callable[[], Draft]) -> Hashable:
+        """Give the key of the draft that already counts this model, or else of that for the step at which it begins."""
+        if not (model := self.ledger.trained_with(leaves)):
+            return key
+        later = self._later_onsets.setdefault(key, [])
+        for known in (key, *later):
+            if known in self.incidents and not model.isdisjoint(self.incidents[known].leaves):
+                return known
+        step = make().first_step
+        if (key, step) in later:
+            return key, step
+        if step == self.incidents[key].first_step or len(later) >= _MOST_ONSETS or len(self.incidents) >= _MOST_DRAFTS:
+            return key
+        later.append((key, step))
+        return key, step
 
     def thin_out(self, leaves: dict[Leaf, None]) -> None:
         """A loop that makes new leaves on each step must not grow a draft for ever."""

@@ -12,6 +12,7 @@ from gradwatch.model.errors import own_failure
 from gradwatch.model.events import Event
 from gradwatch.model.requests import Request
 from gradwatch.model.subjects import Leaf
+from gradwatch.rules.engine.causes import unexplained
 from gradwatch.rules.engine.rule import Draft, Rule
 
 
@@ -105,41 +106,13 @@ class Runner:
         causes = [(rule, draft) for rule, draft in drafts if not is_final or draft.count >= draft.least]
         updates = self.ledger.updates.count
         short = ((rule, draft) for rule, draft in drafts if is_final and max(draft.count, updates) < draft.least)
-        self.undecided = {rule.name for rule, draft in short if _unexplained(rule, draft, causes)}
+        self.undecided = {rule.name for rule, draft in short if unexplained(rule, draft, causes)}
         due = [(rule, draft) for rule, draft in causes if is_final or draft.count >= draft.patience]
         results: dict[object, Result] = {}
         for rule, whole in due:
-            if draft := _unexplained(rule, whole, causes):
+            if draft := unexplained(rule, whole, causes):
                 key = (rule, draft.message) if (draft.severity or rule.severity) == "note" and draft.leaves else draft
                 if first := results.get(key):  # notes of one kind make one entry
                     draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
                 results[key] = Result(rule, draft, whole.patience > 2)
         return list(results.values())
-
-
-def _unexplained(rule: Rule, draft: Draft, causes: list[tuple[Rule, Draft]]) -> Draft | None:
-    """Give what is left of the draft once other findings about the same model have accounted for it, or `None`."""
-    for other, cause in causes:
-        is_serious = (cause.severity or other.severity) != "note"
-        yields = is_serious and other.name not in draft.explains and rule.yields_to(other)
-        if yields or rule.name in cause.explains or (is_serious and rule.name in other.explains):
-            is_same_line = cause.site.place == draft.site.place and not rule.is_per_tensor
-            if (yields or is_same_line) and _share_a_model(rule.ledger, cause, draft):
-                return None
-            covered = cause.related.union(cause.leaves)
-            if covered.isdisjoint(draft.leaves) and covered.isdisjoint(draft.related):
-                continue
-            rest = {leaf: None for leaf in draft.leaves if leaf not in covered}
-            if not rest or not rule.is_per_tensor:
-                return None
-            draft = dataclasses.replace(draft, leaves=rest)
-    return draft
-
-
-def _share_a_model(ledger: LedgerView, cause: Draft, draft: Draft) -> bool:
-    """A finding that cannot be put down to any model may be about any."""
-    models = [
-        ledger.model_of({*found.leaves, *found.related}, [line.site for line in found.lines if line.site])
-        for found in (cause, draft)
-    ]
-    return not all(models) or not models[0].isdisjoint(models[1])

@@ -18,6 +18,7 @@ from gradwatch.model.zeros import ZerosChecked
 from gradwatch.rules.common import course
 from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.streaks import Streak, Streaks
 from gradwatch.rules.lost.find_zeros import Zeroing, find_computed_zeros, find_zeroings
 
 _GATES = (
@@ -34,6 +35,7 @@ _LEAST_DEAD = 20
 """The updates for which a layer that has died must stay so."""
 _SMALL_SHARE = 0.1
 _MOST_PROBES = 4
+_MOST_LEAVES = 100_000
 _DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
 _ADVICE = (
     ((), "this operation is flat for the inputs that it gets: check their scale, and what it is meant to pass on"),
@@ -64,10 +66,8 @@ _BY_KIND = {
 class _Zeros:
     """The sampled steps in a row that have found a leaf's gradient all zeros."""
 
-    first_step: int
-    last_well: int
+    streak: Streak
     updates_before: int
-    checks: int = 0
     cause: Zeroing | None = None
     is_probed: bool = False
 
@@ -76,7 +76,6 @@ class DeadGrad(Rule):
     name = "dead-grad"
     group = "Lost"
     severity = "warning"
-    explains = ("lost-update", "ghost-update")
     summary = """
         A tensor's gradient is exactly zero every time, from the start or since its layer died.
     """
@@ -133,7 +132,7 @@ class DeadGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._zeros: dict[Leaf, _Zeros] = {}
-        self._well_at: dict[Leaf, int] = {}
+        self._streaks = Streaks[Leaf](most=_MOST_LEAVES)
         self._probes: Counter[Leaf] = Counter()
         self._has_seen_a_slope = False
         self._zeroed_by: dict[Leaf, Zeroing] = {}
@@ -158,27 +157,27 @@ class DeadGrad(Rule):
         step, latest = self.ledger.step, self.ledger.latest
         zeroed_by, self._zeroed_by = self._zeroed_by, {}
         sound = set(event.leaves) - event.zero if event.zero else event.leaves
-        self._well_at.update(dict.fromkeys(sound, step))
-        for leaf in self._zeros.keys() & sound if self._zeros else ():
-            del self._zeros[leaf]
+        for leaf in sound:
+            self._streaks[leaf].mark_fine(step)
+            self._zeros.pop(leaf, None)
         due, is_open = set(), False
         dead_relus = {cause.origin for cause in zeroed_by.values() if cause.kind == "dead input"}
         self._has_seen_a_slope = self._has_seen_a_slope or any(leaf.is_parameter or leaf.is_named for leaf in sound)
         for leaf in event.zero:
             if (cohort := self.ledger.cohort_of(leaf)) is None:
                 continue
-            zeros = self._zeros.setdefault(leaf, _Zeros(step, self._well_at.get(leaf, 0), cohort.updates))
-            zeros.checks += 1
+            zeros = self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.updates))
+            zeros.streak.mark_seen(step)
             if cause := zeroed_by.get(leaf):
                 is_stuck = cause.is_direct or cause.origin in dead_relus or (not sound and bool(latest and latest.loss))
                 is_lasting = cause.origin.operation in _STEPS or cause.origin in dead_relus
-                if is_lasting if zeros.last_well else _is_fault(cause, is_stuck):
+                if is_lasting if zeros.streak.last_well else _is_fault(cause, is_stuck):
                     zeros.cause = cause
             may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PATIENCE
             if cohort.updates >= zeros.updates_before + 2 and may_probe:
                 zeros.is_probed = True
                 due.add(leaf)
-            is_open |= zeros.checks < _LEAST and (may_probe or zeros.cause is not None)
+            is_open |= zeros.streak.count < _LEAST and (may_probe or zeros.cause is not None)
         if due:
             self._probes.update(due)
             passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1))
@@ -191,7 +190,7 @@ class DeadGrad(Rule):
     def died(self, event: ev.LeavesDied) -> None:
         for leaf in event.leaves:
             self._probes.pop(leaf, None)
-            self._well_at.pop(leaf, None)
+            self._streaks.pop(leaf, None)
             if leaf in self._zeros and (not self._zeros[leaf].cause or len(self._zeros) > 10_000):
                 del self._zeros[leaf]
 
@@ -205,14 +204,15 @@ class DeadGrad(Rule):
             leaves.sort(key=lambda leaf: leaf.order)
             first, zeros = dead[leaves[0]], self._zeros[leaves[0]]
             draft = self._draft(leaves, first, causes[leaves[0]])
-            if not zeros.last_well or causes[leaves[0]].origin.operation in _STEPS:
+            if not zeros.streak.last_well or causes[leaves[0]].origin.operation in _STEPS:
                 yield draft
             elif first.updates - zeros.updates_before >= _LEAST_DEAD:
                 yield self._as_death(draft, first)
 
     def _as_death(self, draft: Draft, first: Cohort) -> Draft:
         draft.message, draft.help = f"a layer of ReLUs has died, so the gradient of {TENSORS} is exactly zero", _DIED
-        curve = next((one for one in reversed(self.ledger.losses()) if one.owner in (first.optimizers or [None])), None)
+        owners = first.optimizers or [None]
+        curve = next((loss for loss in reversed(self.ledger.losses()) if loss.owner in owners), None)
         if curve:
             began = course.onset(self.ledger, curve, draft.first_step, draft.last_well)
             draft.lines, draft.values = began.lines + draft.lines, began.values
@@ -228,10 +228,10 @@ class DeadGrad(Rule):
         reason, advice = _BY_KIND.get(cause.kind, (flat, advice))
         lines = [
             TraceLine("made", reason, origin.site, None, origin.is_inferred),
-            TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, zeros.first_step),
+            TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, zeros.streak.first_step),
         ]
         weights = counted(sum(leaf.size for leaf in leaves), "weight")
-        message = f"the gradient of {TENSORS} is exactly zero every time" + " now" * bool(zeros.last_well)
+        message = f"the gradient of {TENSORS} is exactly zero every time" + (" now" if zeros.streak.last_well else "")
         severity: Severity | None = None if self._has_seen_a_slope else "error"
         if cause.kind == "constant input" and self._has_seen_a_slope:
             message, severity = f"the input of {TENSORS} is all zeros, so the gradient is too", "note"
@@ -241,15 +241,17 @@ class DeadGrad(Rule):
             origin.site if origin.site.line else backward,
             message,
             advice,
-            zeros.first_step,
+            zeros.streak.first_step,
             lines,
             dict.fromkeys(leaves),
-            count=min(updates, zeros.checks),
-            evidence=f"{weights} had a zero gradient in all {counted(zeros.checks, 'checked pass')}",
+            count=min(updates, zeros.streak.count),
+            evidence=f"{weights} had a zero gradient in all {counted(zeros.streak.count, 'checked pass')}",
             severity=severity,
             least=_LEAST,
             patience=_LEAST if updates >= PATIENCE else PATIENCE,
-            last_well=zeros.last_well if zeros.last_well or zeros.checks < first.backwards else None,
+            last_well=zeros.streak.last_well
+            if zeros.streak.last_well or zeros.streak.count < first.backwards
+            else None,
         )
 
 

@@ -70,7 +70,6 @@ class DiscardedGrad(Rule):
     name = "discarded-grad"
     group = "Lost"
     severity = "warning"
-    explains = ("ghost-update", "misplaced-clip")
     summary = """
         Gradient was cleared or overwritten before any update used it.
     """

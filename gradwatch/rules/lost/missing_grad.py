@@ -15,6 +15,7 @@ from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in, unmoved
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.streaks import Streak
 from gradwatch.rules.lost.find_cuts import find_cuts
 
 _LEAST = 3
@@ -54,8 +55,6 @@ class MissingGrad(Rule):
     name = "missing-grad"
     group = "Lost"
     severity = "warning"
-    explains = ("constant-term", "discarded-grad", "misplaced-clip", "unused-loss")
-    is_per_tensor = True
     summary = """
         A tensor that is being optimized never gets a gradient: the graph is cut, or the tensor is unused or frozen by
         mistake.
@@ -113,8 +112,8 @@ class MissingGrad(Rule):
         self._untraced: set[Leaf] = set()
         self._intermittent: set[tuple[tuple[int, ...], str]] = set()
         """The likenesses of leaves that get a gradient on some steps and not on others."""
-        self._unfed: dict[Leaf, tuple[int, int, int]] = {}
-        """Hand-updated leaves that passes have stopped reaching: their updates, and the first and latest step since."""
+        self._unfed: dict[Leaf, tuple[int, Streak]] = {}
+        """Hand-updated leaves that passes have stopped reaching: their updates, and the steps since."""
 
     @on(FedAgain)
     def fed_again(self, fact: FedAgain) -> None:
@@ -157,10 +156,12 @@ class MissingGrad(Rule):
         cohort, latest = fact.cohort, self.ledger.latest
         is_unfed = cohort.is_zero and not (cohort.pending or cohort.is_foreign or cohort.optimizers)
         if is_unfed and cohort.updates and latest and cohort.last_pass is not latest:
-            updates, first, _ = self._unfed.get(first_leaf(cohort), (0, 0, 0))
-            first = first if updates == cohort.updates else latest.step
-            self._unfed.update(dict.fromkeys(cohort.leaves, (cohort.updates, first, latest.step)))
-            if latest.step == first + _LATE_TRACE:
+            updates, streak = self._unfed.get(first_leaf(cohort), (0, Streak()))
+            if updates != cohort.updates:
+                streak = Streak()
+            streak.mark_seen(latest.step)
+            self._unfed.update(dict.fromkeys(cohort.leaves, (cohort.updates, streak)))
+            if latest.step == streak.first_step + _LATE_TRACE:
                 self._trace(cohort.leaves)
 
     @on(ForwardTrace)
@@ -213,13 +214,14 @@ class MissingGrad(Rule):
                 elif isinstance(cause, str) and (not is_idle or cause in ("unused", "frozen")):
                     draft.severity = "note"
                 yield draft
-        unfed = (leaf for leaf, (n, *_) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.updates == n)
+        unfed = (leaf for leaf, (n, _) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.updates == n)
         for cut, cut_off in grouped(unfed, lambda leaf: leaf in self._traces and self._traces[leaf].cut).items():
             if isinstance(cut, Origin):
                 yield self._draft_by_hand(cut, cut_off)
 
     def _draft_by_hand(self, cut: Origin, leaves: list[Leaf]) -> Draft:
-        (reason, advice), (_, first, latest) = _about(cut), self._unfed[leaves[0]]
+        (reason, advice), (_, streak) = _about(cut), self._unfed[leaves[0]]
+        first, latest = streak.first_step, streak.last_step
         read = TraceLine("read", "the update finds only zeros", self.ledger.cohorts_of(leaves)[0].last_read, first)
         return Draft(
             cut.site,
@@ -287,7 +289,7 @@ class MissingGrad(Rule):
         is_late = not _is_never(first, streak) and not first.is_frozen
         return Draft(
             site,
-            f"no gradient reaches {TENSORS}{' any more' * is_late}: {reason}",
+            f"no gradient reaches {TENSORS}{' any more' if is_late else ''}: {reason}",
             advice,
             streak.first_step,
             lines,

@@ -24,7 +24,6 @@ class MissingStep(Rule):
     name = "missing-step"
     group = "Lost"
     severity = "error"
-    explains = ("discarded-grad", "misplaced-clip", "piled-up-grad", "unoptimized-param")
     summary = """
         Gradients are computed again and again, and no update ever runs.
     """

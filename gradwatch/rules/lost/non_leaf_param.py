@@ -16,7 +16,6 @@ class NonLeafParam(Rule):
     name = "non-leaf-param"
     group = "Lost"
     severity = "error"
-    explains = ("unoptimized-param", "missing-grad", "missing-step", "orphaned-param")
     summary = """
         The tensor that is meant to be trained is the result of an operation (`.to()`, `* 0.01`, `.view()`), so its
         `.grad` stays `None`.

@@ -16,16 +16,6 @@ class OrphanedParam(Rule):
     name = "orphaned-param"
     group = "Lost"
     severity = "error"
-    explains = (
-        "missing-grad",
-        "unoptimized-param",
-        "missing-step",
-        "discarded-grad",
-        "ghost-update",
-        "reused-grad",
-        "misplaced-clip",
-        "piled-up-grad",
-    )
     summary = """
         The optimizer holds tensors that the model no longer uses: they were replaced, copied or rebuilt since.
     """

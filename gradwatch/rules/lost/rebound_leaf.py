@@ -27,17 +27,6 @@ class ReboundLeaf(Rule):
     name = "rebound-leaf"
     group = "Lost"
     severity = "error"
-    explains = (
-        "missing-grad",
-        "orphaned-param",
-        "unoptimized-param",
-        "missing-step",
-        "non-leaf-param",
-        "piled-up-grad",
-        "discarded-grad",
-        "ghost-update",
-        "reused-grad",
-    )
     summary = """
         An update made a new tensor (`w = w - lr * w.grad`), so the name no longer refers to the leaf.
     """
@@ -85,7 +74,7 @@ class ReboundLeaf(Rule):
             (
                 key
                 for key, draft in self.incidents.items()
-                if draft.counted_at == (self.ledger.backwards, self.ledger.step)
+                if draft.streak.has_counted((self.ledger.backwards, self.ledger.step))
             ),
             event.site.place,
         )

@@ -27,7 +27,6 @@ class UnoptimizedParam(Rule):
     name = "unoptimized-param"
     group = "Lost"
     severity = "warning"
-    is_per_tensor = True
     summary = """
         A tensor gets gradients, others are updated, and nothing updates it.
     """

@@ -14,6 +14,7 @@ from gradwatch.model.graph import LAYOUT, GraphRead, LabelRefused, Op, PassGraph
 from gradwatch.model.losses import Alignment, ClassTerm
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line, Site
+from gradwatch.rules.engine.causes import NO_GRADIENT
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.objective import sequences, special_tokens
 from gradwatch.rules.objective.sightings import Sightings
@@ -49,7 +50,6 @@ class WrongLabels(Rule):
     name = "wrong-labels"
     group = "Objective"
     severity = "warning"
-    explains = ("dead-grad", "lost-update", "nonfinite-grad", "nonfinite-loss", "flat-loss")
     summary = """
         The labels cannot teach what was meant.
     """
@@ -138,8 +138,8 @@ class WrongLabels(Rule):
             known = seen.drafts.setdefault(kind, draft)
             if known.site == graph.site != draft.site:
                 known.site, known.lines = draft.site, draft.lines
-            if kind not in ("ignored", "one output"):  # only these take the gradient away, and so cause other findings
-                known.related = set()
+            if kind in ("ignored", "one output"):
+                known.diagnosis = NO_GRADIENT
             known.count += 1
             known.least, known.patience = _NEEDS[kind]
             self.outbox.has_news |= known.count == known.patience

@@ -78,9 +78,6 @@ class DivergingLoss(Rule):
         self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
         """Each is worked out while the single steps around it are still known."""
 
-    def yields_to(self, other: Rule) -> bool:
-        return course.is_cause(self, other)
-
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         drafts: dict[object, Draft] = {}
         for curve in self.ledger.losses():
@@ -142,5 +139,4 @@ class DivergingLoss(Rule):
             severity=None if is_certain else "note",
             patience=PATIENCE,
             last_well=began.last_well,
-            explains=("flat-loss",),
         )

@@ -15,6 +15,7 @@ from gradwatch.model.measures import FitMeasured
 from gradwatch.model.values import Value
 from gradwatch.rules.common import course
 from gradwatch.rules.common.course import Onset, figure
+from gradwatch.rules.engine.causes import RATE_JUMP
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _FEWEST_STEPS = 50
@@ -91,9 +92,6 @@ class FlatLoss(Rule):
         super().__init__(ledger, outbox)
         self._unplaced: deque[tuple[Pass, FitMeasured]] = deque(maxlen=256)
         self._stretches = weakref.WeakKeyDictionary[Curve, _Stretch]()
-
-    def yields_to(self, other: Rule) -> bool:
-        return course.is_cause(self, other)
 
     @on(FitMeasured)
     def measured(self, event: FitMeasured) -> None:
@@ -179,7 +177,7 @@ class FlatLoss(Rule):
             "labels shuffled",
             patience=_FEWEST_STEPS,
             last_well=began.last_well,
-            explains=("dead-grad",) * is_by_rate,
+            diagnosis=RATE_JUMP if is_by_rate else "",
         )
 
 

@@ -33,7 +33,6 @@ class NonfiniteLoss(Rule):
     name = "nonfinite-loss"
     group = "Outcome"
     severity = "warning"
-    explains = ("missing-step", "discarded-grad", "dead-grad", "lost-update", "unused-loss", "flat-loss")
     summary = """
         A loss is NaN or infinite though no such gradient is applied, or a NaN from a forward pass ends the program.
     """
@@ -92,9 +91,6 @@ class NonfiniteLoss(Rule):
         self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
         self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
         """With the count of passes at the time."""
-
-    def yields_to(self, other: Rule) -> bool:
-        return course.is_cause(self, other)
 
     @on(LossExplained)
     def explained(self, event: LossExplained) -> None:

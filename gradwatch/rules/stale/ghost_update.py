@@ -11,6 +11,7 @@ from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common.queries import first_leaf, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.streaks import Streaks
 
 
 class GhostUpdate(Rule):
@@ -65,8 +66,8 @@ class GhostUpdate(Rule):
         super().__init__(ledger, outbox)
         self._idle: tuple[Update, list[tuple[Cohort, Update | None]]] | None = None
         """The running step's cohorts that have no new gradient, each with the update that applied the old one."""
-        self._first: dict[Site, tuple[int, int]] = {}
-        """For each line that has stepped such a cohort, when it first did, and how often."""
+        self._idle_steps = Streaks[Site]()
+        """This counts each line's steps on such a cohort, whether or not they were sampled."""
         self._asked: set[int] = set()
 
     @on(Applied, if_routine=("_idle",))
@@ -81,8 +82,8 @@ class GhostUpdate(Rule):
             if c.is_zero or c.is_frozen or (has_fresh and c.spent and c.spent.owner is update.owner)
         ]
         if idle:
-            first, times = self._first.get(update.site, (update.step, 0))
-            self._idle, self._first[update.site] = (update, idle), (first, times + 1)
+            self._idle = update, idle
+            self._idle_steps[update.site].mark_seen(update.step)
             if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
                 self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
                 self.ask(Measurement.VALUES, passes=4)
@@ -102,8 +103,8 @@ class GhostUpdate(Rule):
             self.ask(Measurement.VALUES, leaves[:64], passes=8, purpose="changes")
 
     def is_standing(self, draft: Draft) -> bool:
-        first, times = self._first[draft.site]
-        draft.last_well = first - 1 if times > draft.count else None
+        idle = self._idle_steps[draft.site]
+        draft.last_well = idle.first_step - 1 if idle.count > draft.count else None
         return True
 
 

@@ -18,7 +18,6 @@ class StaleGrad(Rule):
     name = "stale-grad"
     group = "Stale"
     severity = "error"
-    explains = ("leaked-grad", "reused-grad", "ghost-update", "piled-up-grad")
     summary = """
         `.grad` was not cleared after an update, so the next backward pass added to it and the next update applied
         both.

@@ -113,7 +113,6 @@ class PartialResume(Rule):
     evidence = """
         The rate that was loaded against the schedule's own, or how many tensors lack the checkpoint's values.
     """
-    explains = ("wrong-schedule",)
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)

@@ -9,6 +9,7 @@ from gradwatch.model.state_events import Underflow
 from gradwatch.model.subjects import Leaf, Leaves, Line
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.streaks import Streaks
 
 _HARMFUL = 0.1
 _SOLVED = 1e-3
@@ -69,13 +70,12 @@ class UnderflowedGrad(Rule):
     evidence = """
         The share of the gradient's size that the cast turns into zeros.
     """
-    explains = ("dead-grad", "lost-update", "ghost-update")
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._worst: dict[Line, float] = {}
-        self._passes: dict[Line, tuple[int, int]] = {}
-        """For each incident: how many passes have been measured since its first, and the latest of them."""
+        self._passes = Streaks[Line]()
+        """For each incident, this counts the passes that have been measured since its first."""
         self._harmed: dict[Line, tuple[set[Leaf] | None, set[Leaf]]] = {}
         """The tensors that each of its earlier passes has harmed, and those that its latest has."""
         self._first_losses: dict[Line, float] = {}
@@ -87,7 +87,7 @@ class UnderflowedGrad(Rule):
         always, latest = self._harmed[place]
         takes_turns = always is not None and always.isdisjoint(latest)  # as experts do whose gates close
         draft.severity = None if place in self._unsolved and not takes_turns else "note"
-        return 2 * draft.count > self._passes[place][0]
+        return 2 * draft.count > self._passes[place].checks
 
     def _note_harm(self, place: Line, leaves: Leaves, is_new_pass: bool) -> None:
         always, latest = self._harmed.get(place, (None, set()))
@@ -104,14 +104,13 @@ class UnderflowedGrad(Rule):
             else abs(latest_pass.loss)
         )
         is_solved = loss < _SOLVED * self._first_losses.setdefault(place, loss) < math.inf
-        if is_harmful:
-            self._unsolved.update(() if is_solved else [place])
-            self._note_harm(place, event.leaves, self._passes.get(place, (0, 0))[1] != self.ledger.backwards)
-        if is_harmful or place in self._passes:
-            count, latest = self._passes.get(place, (0, 0))
-            self._passes[place] = count + (latest != self.ledger.backwards), self.ledger.backwards
         if not is_harmful:
+            if place in self._passes:
+                self._passes[place].mark_fine(step, self.ledger.backwards)
             return
+        if not is_solved:
+            self._unsolved.add(place)
+        self._note_harm(place, event.leaves, self._passes[place].mark_seen(step, self.ledger.backwards))
         lines = [
             TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
             TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),

@@ -111,6 +111,7 @@ class WrongMode(Rule):
         for cohort in fact.cohorts if self._modes else ():
             if cohort.is_evaluating and cohort.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
                 draft = self.record(mode.site.place, (), lambda mode=mode: _left_behind(mode, fact))  # type: ignore[misc]
+                draft.related.update(cohort.leaves)
                 draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
                 if draft.count == 1 and cohort.pending[0].serial == 1 < cohort.pending[0].number:
                     self._new_stages.add(draft)

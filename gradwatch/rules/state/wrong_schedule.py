@@ -92,7 +92,6 @@ class WrongSchedule(Rule):
     evidence = """
         The scheduler's steps against the updates, and the rates that those used.
     """
-    explains = ("lost-update",)
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)

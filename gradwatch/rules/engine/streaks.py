@@ -1,0 +1,72 @@
+"""The counter with which the rules note that a fault was seen at a step, or that all was fine at it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypeVar
+
+_K = TypeVar("_K", bound=Hashable)
+
+
+@dataclass(slots=True)
+class Streak:
+    """This counts the checks of one subject of one model. Its steps are that model's own."""
+
+    count: int = 0
+    """So many checks in a row have seen the fault."""
+    first_step: int = 0
+    last_step: int = 0
+    """The first and the latest of those checks were made at these steps."""
+    last_well: int = 0
+    """This is the latest step at which all was fine, or 0."""
+    times_seen: int = 0
+    times_fine: int = 0
+    _moment: object = None
+
+    def mark_seen(self, step: int, moment: object = None) -> bool:
+        """Note the fault, and tell whether that counted. Checks that give the same `moment` count as one."""
+        if moment is not None and moment == self._moment:
+            return False
+        if not self.count:
+            self.first_step = step
+        self.count += 1
+        self.times_seen += 1
+        self.last_step, self._moment = step, moment
+        return True
+
+    def mark_fine(self, step: int, moment: object = None) -> None:
+        """End the streak, unless this `moment` has been counted already."""
+        if moment is None or moment != self._moment:
+            self.count = 0
+            self.times_fine += 1
+            self.last_well, self._moment = step, moment
+
+    def has_counted(self, moment: object) -> bool:
+        return moment == self._moment
+
+    @property
+    def checks(self) -> int:
+        return self.times_seen + self.times_fine
+
+    @property
+    def share(self) -> float:
+        """Give the share of all the checks that have seen the fault."""
+        return self.times_seen / max(self.checks, 1)
+
+
+class Streaks(dict[_K, Streak]):
+    """This holds a streak for each subject: a tensor, an optimizer, or a line together with a model.
+
+    Looking a subject up starts its streak. Beyond `most` subjects, the oldest is forgotten.
+    """
+
+    def __init__(self, most: int = 1024) -> None:
+        super().__init__()
+        self._most = most
+
+    def __missing__(self, subject: _K) -> Streak:
+        if len(self) >= self._most:
+            del self[next(iter(self))]
+        streak = self[subject] = Streak()
+        return streak

@@ -1,0 +1,114 @@
+"""Finds the weights that steps change, and that the program keeps putting back to their first values."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from gradwatch.ledger.facts import Moved
+from gradwatch.ledger.records import OptimizerRecord
+from gradwatch.model import events as ev
+from gradwatch.model.labels import counted
+from gradwatch.model.requests import Measurement
+from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import Purpose
+from gradwatch.rules.common.queries import grouped, passes_for
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.streaks import Streak, Streaks
+
+_LEAST = 3
+_LONGEST_WAIT = 24
+_MOST_KEPT = 10_000
+
+
+@dataclass
+class _LeafResets:
+    optimizer: OptimizerRecord
+    loads: int
+    last_well: int
+    streak: Streak = field(default_factory=Streak)
+    checks_since: int = 1
+    longest_gap: int = 0
+    """These count the sampled steps since the last reset, and the most between any two resets."""
+    updates: int = 0
+    site: Site | None = None
+
+
+class Resets:
+    def __init__(self, rule: Rule, moving: set[Leaf]) -> None:
+        """`moving` is the rule's own set of the leaves that have been seen to change."""
+        self._rule, self._ledger, self._moving = rule, rule.ledger, moving
+        self._resets: dict[Leaf, _LeafResets] = {}
+        self._swapped: set[Leaf] = set()
+        """Other values stand in for these during a pass, so the trained ones are kept elsewhere."""
+        self._sampled = Streaks[OptimizerRecord](most=64)
+        """This follows each optimizer's latest run of sampled steps. Only the steps before that run count as fine."""
+
+    def checked(self, event: ev.StepChecked, optimizer: OptimizerRecord) -> None:
+        sampled, step = self._sampled[optimizer], self._ledger.step
+        if step > sampled.last_step + 1:
+            sampled.mark_fine(sampled.last_step)
+        sampled.mark_seen(step)
+        for leaf in event.digests.keys() & self._resets.keys():
+            self._resets[leaf].checks_since += 1
+
+    def moved(self, fact: Moved) -> None:
+        cohort, update = fact.cohort, fact.cohort.last_update
+        if cohort.pending and not cohort.read_at:
+            self._swapped.update(cohort.leaves)
+        if not fact.is_reset or not update or not (optimizer := update.owner):
+            return
+        sampled, latest = self._sampled[optimizer], None
+        for leaf in (self._moving & cohort.leaves.keys()) - self._swapped:
+            resets = self._resets.get(leaf)
+            if resets is None or (resets.optimizer, resets.loads) != (optimizer, optimizer.loads):
+                resets = self._resets[leaf] = _LeafResets(optimizer, optimizer.loads, sampled.last_well)
+            if resets.checks_since:
+                resets.streak.mark_seen(update.step)
+                resets.longest_gap, resets.checks_since = max(resets.longest_gap, resets.checks_since), 0
+                resets.updates, latest = cohort.updates, resets
+        if latest and latest.streak.count < _LEAST:
+            self._wait_for_the_next(latest)
+
+    def _wait_for_the_next(self, resets: _LeafResets) -> None:
+        """Sample until the next reset is due. Once it has recurred, trace the writes too, to find its line."""
+        has_recurred = resets.streak.count > 1
+        steps = min(resets.longest_gap, _LONGEST_WAIT) if has_recurred else _LONGEST_WAIT
+        self._rule.ask(Measurement.VALUES, passes=passes_for(self._ledger, steps + 1))
+        if has_recurred:
+            unlocated = (leaf for leaf, other in self._resets.items() if not other.site)
+            self._rule.ask(Measurement.FORWARD_TRACE, unlocated, passes=16, purpose=Purpose.WRITES)
+
+    def locate(self, event: ev.Overwritten) -> None:
+        if event.is_reset and (resets := self._resets.get(event.leaf)):
+            resets.site = resets.site or event.site
+            self._rule.withdraw(Measurement.FORWARD_TRACE, purpose=Purpose.WRITES)
+
+    def forget(self, dead: Collection[Leaf]) -> None:
+        self._swapped.difference_update(dead)
+        for leaf in self._resets.keys() & dead:
+            if self._resets[leaf].streak.count < _LEAST or len(self._resets) > _MOST_KEPT:
+                del self._resets[leaf]
+
+    def drafts(self) -> Iterator[Draft]:
+        recurring = (leaf for leaf, resets in self._resets.items() if resets.checks_since <= resets.longest_gap + 1)
+        for optimizer, leaves in grouped(recurring, lambda leaf: self._resets[leaf].optimizer).items():
+            resets = max((self._resets[leaf] for leaf in leaves), key=lambda resets: bool(resets.site))
+            step, sampled = resets.streak.first_step, self._sampled[optimizer]
+            updates = counted(resets.updates, "update")
+            yield Draft(
+                resets.site or optimizer.last_step,
+                f"the updates of {TENSORS} are overwritten with the starting values, again and again",
+                "restore a backup before `step()`, not after it, and check which way any copy between networks goes",
+                step,
+                [
+                    TraceLine("update", "the step changes the tensor", optimizer.last_step, step),
+                    TraceLine("overwrite", "this puts its first value back", resets.site),
+                ],
+                dict.fromkeys(leaves),
+                count=resets.streak.count,
+                evidence=f"after {updates}, the sampled elements were back at their first values",
+                least=_LEAST,
+                patience=8,
+                last_well=resets.last_well or (0 if sampled.times_seen < optimizer.steps else None),
+            )

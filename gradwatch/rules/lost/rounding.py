@@ -1,0 +1,98 @@
+"""Finds the weights that have a gradient, and that each sampled step leaves bit for bit as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from gradwatch.ledger.records import OptimizerRecord
+from gradwatch.model import events as ev
+from gradwatch.model.requests import Measurement
+from gradwatch.model.subjects import Leaf
+from gradwatch.rules.common.queries import grouped, passes_for, percent, trainable
+from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.streaks import Streak
+
+_LEAST = 5
+_PATIENCE = 24
+"""Compensated summation moves a 16-bit weight only now and then."""
+_MEASURED_AT = 3
+_MOST_KEPT = 10_000
+_HALF = ("bfloat16", "float16")
+
+
+@dataclass
+class _Stuck:
+    optimizer: OptimizerRecord
+    digest: ev.Digest
+    steps_before: int
+    streak: Streak = field(default_factory=Streak)
+    share: float = 1.0
+    """This share of the optimizer's sampled elements kept their value."""
+
+
+class Rounding:
+    def __init__(self, rule: Rule, moving: set[Leaf]) -> None:
+        """`moving` is the rule's own set of the leaves that have been seen to change."""
+        self._rule, self._ledger, self._moving = rule, rule.ledger, moving
+        self._stuck: dict[Leaf, _Stuck] = {}
+
+    def checked(self, event: ev.StepChecked, optimizer: OptimizerRecord, has_zero_lr: bool) -> None:
+        for leaf in event.digests.keys() & self._stuck.keys():
+            if self._stuck[leaf].digest != event.digests[leaf]:  # it may have moved in a step that was not sampled
+                del self._stuck[leaf]
+                self._moving.add(leaf)
+        if not has_zero_lr:
+            self._count(event, optimizer)
+        if event.changes and self._stuck:
+            kept = sum(change.unchanged * leaf.size for leaf, change in event.changes.items())
+            share = kept / max(sum(leaf.size for leaf in event.changes), 1)
+            for stuck in self._stuck.values():
+                if stuck.optimizer is optimizer:
+                    stuck.share = share
+            self._rule.withdraw(Measurement.VALUES, purpose="changes")
+
+    def _count(self, event: ev.StepChecked, optimizer: OptimizerRecord) -> None:
+        """Count the step for each leaf that has never moved, and have further steps sampled while that matters."""
+        wants_values = wants_changes = False
+        for leaf in event.stuck - self._moving:
+            streak = self._stuck.setdefault(leaf, _Stuck(optimizer, event.digests[leaf], optimizer.steps - 1)).streak
+            streak.mark_seen(self._ledger.step)
+            wants_values |= streak.count < _PATIENCE and (leaf.dtype in _HALF or not event.moved)
+            wants_changes |= streak.count == _MEASURED_AT and leaf.dtype in _HALF
+        if wants_values:
+            self._rule.ask(Measurement.VALUES, passes=passes_for(self._ledger, 1))
+        if wants_changes:
+            self._rule.ask(Measurement.VALUES, optimizer.leaves[:64], passes_for(self._ledger, 2), purpose="changes")
+
+    def forget(self, dead: Iterable[Leaf]) -> None:
+        for leaf in self._stuck.keys() & dead:
+            if self._stuck[leaf].streak.count < _LEAST or len(self._stuck) > _MOST_KEPT:
+                del self._stuck[leaf]
+
+    def drafts(self) -> Iterator[Draft]:
+        for optimizer, leaves in grouped(self._stuck, lambda leaf: self._stuck[leaf].optimizer).items():
+            if len(leaves) < len(trainable(self._ledger, optimizer)):
+                leaves = [leaf for leaf in leaves if leaf.dtype in _HALF]
+            if leaves:
+                yield _draft(leaves, self._stuck[leaves[0]])
+
+
+def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
+    site, dtype, streak = stuck.optimizer.last_step, leaves[0].dtype, stuck.streak
+    advice = "raise the learning rate, or look for what shrinks the gradient: a tiny factor, or saturation"
+    if dtype in _HALF:
+        advice = "keep the weights in float32, and use `torch.autocast` for speed"
+    return Draft(
+        site,
+        f"each update of {TENSORS} is too small for {dtype}, and is rounded away",
+        advice,
+        streak.first_step,
+        [TraceLine("update", "there is a gradient, but the step leaves the value as it was", site, streak.first_step)],
+        dict.fromkeys(leaves),
+        count=streak.count,
+        evidence=f"{percent(stuck.share)} of the sampled elements with a gradient kept their old value in {dtype}",
+        least=_LEAST,
+        patience=_PATIENCE,
+        last_well=0 if streak.count < stuck.optimizer.steps - stuck.steps_before else None,
+    )
