@@ -9,7 +9,7 @@ from gradwatch.model.errors import ReportError, UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import GradientError, Report, load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Finding",
     "GradientError",

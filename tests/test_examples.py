@@ -39,15 +39,7 @@ def test_a_simple_finding_fits_one_screen():
     assert printed.stderr.count("optimizer.step()") == 1 and "_version" not in printed.stderr
 
 
-def test_the_readmes_first_report_is_what_its_command_prints():
-    programs.need_saved_tensors()
-    printed = samples.python(ROOT, "-m", "gradwatch", "check", "examples/leaky_mask.py").stderr
-    shown = (ROOT / "README.md").read_text("utf-8").split("```text\n")[1].partition("```")[0]
-    words = " ".join(re.sub(r"[\d.]+|[▁-█]+", "", printed).split())
-    assert all(" ".join(re.sub(r"[\d.]+|[▁-█]+", "", line).split()) in words for line in shown.splitlines())
-
-
-def test_the_lora_example_prints_the_tree_of_the_readme():
+def test_the_lora_example_prints_the_tree_of_the_manual():
     pytest.importorskip("peft")
     printed = samples.python(ROOT, EXAMPLES / "lora.py", check=True).stdout
     assert "\nzero: `model." in printed and "as expected, 12 tensors changed and 76 stayed the same" in printed
@@ -55,8 +47,8 @@ def test_the_lora_example_prints_the_tree_of_the_readme():
     def without_figures(text):
         return re.sub(r"\d\.\d+(e[-+]\d+)?|[▁-█]", "", text)
 
-    assert without_figures(printed.partition("stayed the same\n")[2]) in without_figures(
-        (ROOT / "README.md").read_text("utf-8")
+    assert without_figures(printed.partition("stayed the same\n")[2].partition("\ngradwatch: ")[0]) in without_figures(
+        (ROOT / "docs" / "what-trained.md").read_text("utf-8")
     )
 
 

@@ -1,4 +1,4 @@
-"""The import rules of `docs/how-it-works.md`."""
+"""The import rules of `docs/contributing.md`."""
 
 import ast
 import configparser

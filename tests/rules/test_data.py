@@ -86,7 +86,7 @@ def test_other_saves_are_silent(run, program):
 
 def test_a_part_that_is_not_saved_is_a_note(run):
     [note] = run(SGD, TRAIN, "train()\nsave(model[0].state_dict())").report.findings
-    assert (note.severity, note.tensors) == ("note", ("model.2.weight", "model.2.bias"))
+    assert (note.severity, note.tensors) == ("note", ("model.2.weight",))
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ class UnsavedParam(Rule):
     def _missing_part(self, trained: list[Leaf]) -> list[Leaf]:
         """Give the leaves of a shape that no save has, where the rest of their model is saved."""
         saved = {leaf.name.partition(".")[0] for leaf in trained if len(leaf.shape) > 1 and leaf.shape in self._changed}
-        missing = [leaf for leaf in trained if leaf.shape not in self._changed]
+        missing = [leaf for leaf in trained if leaf.size > 1 and leaf.shape not in self._changed]
         return [leaf for leaf in missing if leaf.name.partition(".")[0] in saved]
 
     def _draft(self, save: WeightsSaved, leaves: list[Leaf], message: str) -> Draft:
