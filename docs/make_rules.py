@@ -12,7 +12,7 @@ def markdown() -> str:
         "# Rules",
         "<!-- Made by `python docs/make_rules.py` from the text in gradwatch/rules/. Edit it there. -->",
         "An **error** is wrong whatever the author meant. A **warning** is a bug unless it was meant, and can be\n"
-        "[silenced](guide.md#silence-it). A **note** is context. `gradwatch explain RULE` prints the same text as this page.",
+        "[silenced](guide.md#silence-it). A **note** is context. `gradwatch explain RULE` prints the same text.",
     ]
     rows = [f"| [`{r.name}`](#{r.name}) | {r.severity} | {one_line(r.summary)} |" for r in grouped()]
     parts.append("\n".join(["| rule | severity | what happened |", "|---|---|---|", *rows]))

@@ -221,13 +221,13 @@ def watch(
 def paused() -> Iterator[None]:
     """A stretch that no watch judges. Nothing is blamed afterwards on what happened inside."""
     watchers = watcher.running()
-    for one in watchers:
-        one.pause()
+    for active in watchers:
+        active.pause()
     try:
         yield
     finally:
-        for one in watchers:
-            one.resume()
+        for active in watchers:
+            active.resume()
 
 
 def why(tensor: object, loss: object) -> Why:

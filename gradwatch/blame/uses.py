@@ -42,7 +42,7 @@ def reads_attribute(files: Iterable[str], name: str) -> bool:
 def reads_option(files: Iterable[str], name: str, setting: Line | None, is_attribute: bool) -> bool:
     """Is the name read anywhere but on the way to the line that sets it?"""
     own = source.statement(setting) if setting else None
-    owners = {source.last_name(one.value) for one in source.targets(own) if isinstance(one, ast.Attribute)}
+    owners = {source.last_name(target.value) for target in source.targets(own) if isinstance(target, ast.Attribute)}
     for file, node in _nodes(files):
         if _key(node) != name or not _is_load(node):
             continue
@@ -51,7 +51,9 @@ def reads_option(files: Iterable[str], name: str, setting: Line | None, is_attri
         above = list(source.tree(file).ancestors(node))
         is_earlier = bool(setting and file == setting.file and getattr(node, "lineno", 0) < setting.line)
         is_once = own and source.tree(file).scope(node) is source.tree(file).scope(own)
-        if own not in above and not (is_earlier and is_once and not any(isinstance(one, _LOOPS) for one in above)):
+        if own not in above and not (
+            is_earlier and is_once and not any(isinstance(parent, _LOOPS) for parent in above)
+        ):
             return True
     return False
 

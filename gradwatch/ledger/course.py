@@ -77,7 +77,7 @@ class Curves:
         is_next_model = curve is not None and step == 1 < curve.last_step and not (owner and owner.steps)
         if is_next_model or (curve is None and (is_nonfinite or key not in self._by_key)):
             if len(self._by_key) >= _MOST_KEYS:
-                self._by_key = {one.key: one for one in self.kept}
+                self._by_key = {kept.key: kept for kept in self.kept}
             curve = self._by_key[key] = self._open(Curve(key, owner, site, step, number))
         if curve is not None:
             curve.last_pass = number
@@ -86,7 +86,7 @@ class Curves:
         return curve
 
     def _open(self, new: Curve) -> Curve | None:
-        old = next((one for one in reversed(self.kept) if one.site == new.site), None)
+        old = next((kept for kept in reversed(self.kept) if kept.site == new.site), None)
         if old and new.first_step == old.last_step + 1 and new.first_step - old.owned_from <= _BRIEF:
             self._by_key.pop(old.key, None)
             old.key, old.owner, old.owned_from = new.key, new.owner, new.first_step
@@ -117,7 +117,7 @@ class Course:
 
     def updates_of(self, loss: Curve) -> Curve | None:
         return next(
-            (one for one in reversed(self.updates.kept) if one.owner is loss.owner and one.overlaps(loss)), None
+            (curve for curve in reversed(self.updates.kept) if curve.owner is loss.owner and curve.overlaps(loss)), None
         )
 
     def fold(self, is_final: bool = False) -> None:
@@ -126,39 +126,43 @@ class Course:
         is_open = bool(self.passes) and not (is_final or self.passes[-1].is_applied)
         self._fold_passes(batch, len(self.passes) - is_open)
         ready, self.steps = self.steps, []
-        for one in ready:
-            if curve := self.updates.advance(one.owner, one.owner, one.site, one.step, one.number):
-                _add(batch, curve.rates, curve.last_step, one.rate)
-                if one.lowest_rate != one.rate or curve.lowest_rates.size or curve.lowest_rates in batch:
-                    _add(batch, curve.lowest_rates, curve.last_step, one.lowest_rate)
-                _add(batch, curve.values, curve.last_step, one.norm)
-                if one.is_clipped is not None:
-                    curve.clipped = (curve.clipped or 0) + one.is_clipped
+        for stepped in ready:
+            if curve := self.updates.advance(stepped.owner, stepped.owner, stepped.site, stepped.step, stepped.number):
+                _add(batch, curve.rates, curve.last_step, stepped.rate)
+                if stepped.lowest_rate != stepped.rate or curve.lowest_rates.size or curve.lowest_rates in batch:
+                    _add(batch, curve.lowest_rates, curve.last_step, stepped.lowest_rate)
+                _add(batch, curve.values, curve.last_step, stepped.norm)
+                if stepped.is_clipped is not None:
+                    curve.clipped = (curve.clipped or 0) + stepped.is_clipped
         for series, (steps, values) in batch.items():
             series.extend(steps, values)
 
     def _fold_passes(self, batch: Batch, count: int) -> None:
         ready, self.passes = self.passes[:count], self.passes[count:]
-        for one in ready:
-            if not one.owners:
+        for backward in ready:
+            if not backward.owners:
                 continue
-            source, number = one.source, one.began.number
-            [owner] = one.owners if len(one.owners) == 1 else [_main_owner(one)]
-            key, loss = (source, owner), one.loss
+            source, number = backward.source, backward.began.number
+            [owner] = backward.owners if len(backward.owners) == 1 else [_main_owner(backward)]
+            key, loss = (source, owner), backward.loss
             is_nonfinite = loss is not None and loss - loss != 0
             advance = self.losses.advance
-            if loss is not None and (curve := advance(key, owner, source.site, one.step, number, is_nonfinite)):
+            if loss is not None and (curve := advance(key, owner, source.site, backward.step, number, is_nonfinite)):
                 curve.source = source
-                if not (one.is_continued and (owner or source.update)):  # an accumulation is one point, its sum
-                    _add(batch, curve.values, curve.last_step, one.whole_loss)
+                if not (backward.is_continued and (owner or source.update)):  # an accumulation is one point, its sum
+                    _add(batch, curve.values, curve.last_step, backward.whole_loss)
                 if is_nonfinite:
-                    curve.nonfinite.append(one)
+                    curve.nonfinite.append(backward)
             update = source.update
-            is_by_hand = one.norm is not None and update and not update.owner and not (owner and owner.steps)
-            if update and is_by_hand and (curve := self.updates.advance(key, owner, update.site, one.step, number)):
-                _add(batch, curve.values, curve.last_step, one.norm)
-                if one.is_clipped is not None:
-                    curve.clipped = (curve.clipped or 0) + one.is_clipped
+            is_by_hand = backward.norm is not None and update and not update.owner and not (owner and owner.steps)
+            if (
+                update
+                and is_by_hand
+                and (curve := self.updates.advance(key, owner, update.site, backward.step, number))
+            ):
+                _add(batch, curve.values, curve.last_step, backward.norm)
+                if backward.is_clipped is not None:
+                    curve.clipped = (curve.clipped or 0) + backward.is_clipped
 
 
 def _add(batch: Batch, series: Series, step: int, value: float | None) -> None:
@@ -171,5 +175,13 @@ def _add(batch: Batch, series: Series, step: int, value: float | None) -> None:
 def _main_owner(backward: Pass) -> Owner:
     """A pass through several networks belongs to the largest of those that it trains."""
     consumers, number = backward.source.consumers, backward.began.number
-    optimizers = [one for one in backward.owners if one]
-    return max(optimizers, key=lambda one: (one.last_pass >= number, one in consumers, len(one.leaves), id(one)))
+    optimizers = [owner for owner in backward.owners if owner]
+    return max(
+        optimizers,
+        key=lambda optimizer: (
+            optimizer.last_pass >= number,
+            optimizer in consumers,
+            len(optimizer.leaves),
+            id(optimizer),
+        ),
+    )

@@ -114,18 +114,18 @@ class Parameters:
             known[leaf].rate = event.rates[leaf]
         most, is_by_hand = _width(len(known)), event.optimizer is None
         for leaf, norm, change in zip(event.leaves, event.grad_norms, event.changes):
-            if one := known.get(leaf):
-                one.has_gradient |= norm != 0
-                one.change = change if change or one.change is None else one.change
-                if one.points and one.points[-1][0] >= step:
-                    one.points.pop()
-                if step not in one.steps:
+            if figures := known.get(leaf):
+                figures.has_gradient |= norm != 0
+                figures.change = change if change or figures.change is None else figures.change
+                if figures.points and figures.points[-1][0] >= step:
+                    figures.points.pop()
+                if step not in figures.steps:
                     cohort = living[leaf]  # an update by hand is measured before it is booked
-                    one.steps[step] = cohort.last_pass.step if cohort.last_pass and is_by_hand else cohort.step
-                one.points.append((step, norm, change))
-                if len(one.points) > 2 * most:
-                    one.points = _thinned(one.points, most)
-                    one.steps = {point[0]: one.steps[point[0]] for point in one.points}
+                    figures.steps[step] = cohort.last_pass.step if cohort.last_pass and is_by_hand else cohort.step
+                figures.points.append((step, norm, change))
+                if len(figures.points) > 2 * most:
+                    figures.points = _thinned(figures.points, most)
+                    figures.steps = {point[0]: figures.steps[point[0]] for point in figures.points}
         if self.on_measured:
             self.on_measured(event)
 

@@ -44,19 +44,19 @@ class Series:
 
     def mean(self, first: int, last: float = math.inf) -> float:
         """Of the buckets that touch these steps."""
-        return mean_of([one for one in self.buckets if first <= one.last_step and one.first_step <= last])
+        return mean_of([bucket for bucket in self.buckets if first <= bucket.last_step and bucket.first_step <= last])
 
     def between(self, first: int, last: float = math.inf) -> list[Bucket]:
         """The buckets that touch these steps, with one for each value as far back as those are known."""
         known_from = self.latest[0][0] if self.latest else 0
-        older = [one for one in self.buckets if first <= one.last_step and one.first_step < known_from]
+        older = [bucket for bucket in self.buckets if first <= bucket.last_step and bucket.first_step < known_from]
         single = (_bucket(step, step, (value,)) for step, value in self.latest if first <= step <= last)
-        return [*(one for one in older if one.first_step <= last), *single]
+        return [*(bucket for bucket in older if bucket.first_step <= last), *single]
 
 
 def mean_of(buckets: Iterable[Bucket]) -> float:
     """NaN where they hold no finite value."""
-    parts = [(one.mean, one.size - one.nonfinite) for one in buckets if one.mean is not None]
+    parts = [(bucket.mean, bucket.size - bucket.nonfinite) for bucket in buckets if bucket.mean is not None]
     size = sum(count for _, count in parts)
     return sum(mean * (count / size) for mean, count in parts) if parts else math.nan
 

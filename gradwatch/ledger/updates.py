@@ -21,7 +21,7 @@ class UpdateCounter:
         """Would this owner begin another update? An optimizer does if it steps again, or on a pass of its own."""
         if not self.owners or owner is None:
             return not self.owners
-        return owner in self.owners or any(one.pending and not one.pending[-1].is_applied for one in cohorts)
+        return owner in self.owners or any(cohort.pending and not cohort.pending[-1].is_applied for cohort in cohorts)
 
     def add(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
         """Count the owner's part in an update of these cohorts, and give the number of that step."""

@@ -61,7 +61,7 @@ def _safe_glob(names: Sequence[str], others: set[str]) -> str | None:
     ending = ending[ending.index(".") :] if "." in ending else ""
     numbered = {_NUMBER.sub("*", name) for name in names}
     layers = {f"{_layer(name)}.*" for name in names}
-    for glob in (shared, f"{stem}*{ending}", *(one.pop() for one in (layers, numbered) if len(one) == 1)):
+    for glob in (shared, f"{stem}*{ending}", *(label.pop() for label in (layers, numbered) if len(label) == 1)):
         covers = re.compile(".*".join(map(re.escape, glob.split("*")))).fullmatch
         if glob != "*" and all(map(covers, names)) and not any(map(covers, others)):
             return glob

@@ -115,7 +115,7 @@ class Crashes:
             self._observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
             return None
         survey = self._names.find(frames)
-        held = [one.paths[0].name for one in survey.tensors.values() if graph.node_of(one.tensor) is node]
+        held = [tensor.paths[0].name for tensor in survey.tensors.values() if graph.node_of(tensor.tensor) is node]
         return ev.GraphFreed(
             site,
             names=tuple(held[:1]) or _assigned_names(made.site, used_at),
@@ -169,10 +169,10 @@ class Crashes:
 
     def _no_graph(self, site: Site, frames: Sequence[FrameType]) -> ev.Crash:
         survey = self._names.find(frames)
-        tensors = [one for one in survey.tensors.values() if graph.node_of(one.tensor) is None]
-        trainable = tuple(one.paths[0].name for one in tensors if one.tensor.requires_grad)
+        tensors = [tensor for tensor in survey.tensors.values() if graph.node_of(tensor.tensor) is None]
+        trainable = tuple(tensor.paths[0].name for tensor in tensors if tensor.tensor.requires_grad)
         if not trainable:
-            frozen = tuple(one.paths[0].name for one in tensors if one.is_registered)
+            frozen = tuple(tensor.paths[0].name for tensor in tensors if tensor.is_registered)
             return ev.NoGradient(site, names=frozen, cut=Origin("frozen", site))
         tracer().flush()
         since = [Line(code.co_filename, line) for code, line in tuple(tracer().lines_since_node)]

@@ -51,7 +51,7 @@ class Endings:
         if not isinstance(error, Exception | SystemExit) or (isinstance(error, SystemExit) and not error.code):
             return
         site, frames, _ = sites.unwound(error.__traceback__)
-        message = " ".join(one for one in error.args if isinstance(one, str))
+        message = " ".join(arg for arg in error.args if isinstance(arg, str))
         is_named = bool(_MAY_BE_NAN.search(message))
         statement = None if site.library or is_named else source.statement(site.place)
         if not (is_named or isinstance(error, SystemExit) or isinstance(statement, ast.Raise | ast.Assert)):
@@ -73,7 +73,7 @@ class Endings:
         made = private.next_sequence_number() - since
         if made < 2 * _FEWEST_SKIPPED or not (latest or self._observer.optimizers.by_id):
             return
-        frames = [one for one in sites.stack(sys._getframe()) if sites.user_files([one])]
+        frames = [above for above in sites.stack(sys._getframe()) if sites.user_files([above])]
         scopes = [*map(sites.variables, frames[:_MOST_FRAMES]), getattr(sys.modules.get("__main__"), "__dict__", {})]
         with contextlib.suppress(RuntimeError):
             for loss in _tensors(scopes):

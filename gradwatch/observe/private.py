@@ -258,12 +258,12 @@ def attribute(node: Node, name: str) -> Any:
     """A negative axis or index comes out of a node as an unsigned number."""
     value = getattr(node, f"_saved_{name}")
     if type(value) is tuple:
-        return tuple(one - (one >> 63 << 64) if one > 0 else one for one in value)
+        return tuple(number - (number >> 63 << 64) if number > 0 else number for number in value)
     return value - (1 << 64) if type(value) is int and value >= 1 << 63 else value
 
 
 def result_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
-    return tuple([() if one.is_nested_tensor else tuple(one.shape) for one in node._input_metadata])
+    return tuple([() if result.is_nested_tensor else tuple(result.shape) for result in node._input_metadata])
 
 
 def result_dtype(node: Node, index: int) -> torch.dtype:
@@ -348,7 +348,7 @@ def constant_exponent(node: Node) -> Any:
 def input_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
     """Of those of the operation's inputs that require a gradient."""
     metadata = (child._input_metadata[index] for child, index in node.next_functions if child is not None)
-    return tuple(tuple(one.shape) for one in metadata if not one.is_nested_tensor)
+    return tuple(tuple(result.shape) for result in metadata if not result.is_nested_tensor)
 
 
 def is_scalar(node: Node) -> bool:
@@ -388,8 +388,8 @@ def batch_counter(module: torch.nn.Module) -> Tensor | None:
 def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
     """As `modules()`, without running the program's code."""
     found, seen = [module], {id(module), id(None)}
-    for one in found:
-        children = {id(child): child for child in members(one)[1].values() if id(child) not in seen}
+    for tensor in found:
+        children = {id(child): child for child in members(tensor)[1].values() if id(child) not in seen}
         seen.update(children)
         found += children.values()
     return found

@@ -91,8 +91,8 @@ class Announcer:
         """Take back the lines of the findings that the rest of the run has not borne out."""
         standing = [finding for finding in report.findings if finding.severity != "note"]
         for old in self._printed:
-            alike = (one for one in standing if one.rule == old.rule)
-            if not any(one.location == old.location or one.first_step == old.first_step for one in alike):
+            alike = (other for other in standing if other.rule == old.rule)
+            if not any(other.location == old.location or other.first_step == old.first_step for other in alike):
                 where = wording.place(old.location, report.root)
                 line = (
                     f"gradwatch: {where}: withdrawn[{old.rule}]: it was not borne out, or another finding explains it"

@@ -64,7 +64,7 @@ def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
         bars = _sparkline(series.buckets, _ASCII_BARS if is_ascii else _BARS)
     ends = max(abs(series.first or 0.0), abs(series.last or 0.0))
     if whole.high is not None and whole.high > (_RATE_PEAK if is_rate else _PEAK) * ends:
-        peak = max(series.buckets, key=lambda one: -math.inf if one.high is None else one.high)
+        peak = max(series.buckets, key=lambda bucket: -math.inf if bucket.high is None else bucket.high)
         when = "at" if peak.first_step == peak.last_step else "by"
         remarks.append(f"peak {figure(whole.high)} {when} step {peak.last_step:,}")
     if series.clipped is not None and whole.size > 0:

@@ -34,7 +34,7 @@ def rows(named: Sequence[tuple[str, _T]], describe: Callable[[list[_T]], Row], o
         if len(children) > _MOST_CHILDREN:
             size = max(_MOST_CHILDREN // 2, math.ceil(len(children) / _MOST_CHILDREN))
             return [group(children[at : at + size], prefix) for at in range(0, len(children), size)]
-        return [one for part, inner in children for one in module(part, inner, prefix)]
+        return [child for part, inner in children for child in module(part, inner, prefix)]
 
     def group(children: list[tuple[str, list[tuple[tuple[str, ...], _T]]]], prefix: str) -> Row:
         entries = [((part, *parts) if part else parts, item) for part, inner in children for parts, item in inner]

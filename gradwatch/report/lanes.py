@@ -33,7 +33,7 @@ class Lines:
         def parts(location: Location | None) -> list[str]:
             return [wording.place(location, self._root), location.source] if location else []
 
-        return [list(map(wording.printable, parts(one) + parts(one.library))) for one in self._numbers]
+        return [list(map(wording.printable, parts(number) + parts(number.library))) for number in self._numbers]
 
 
 def lanes(
@@ -86,7 +86,7 @@ def _own_mark(finding: Finding, cohort: Cohort) -> int | None:
         lambda mark: mark.step == first and sign in (mark.fault, mark.kind) and bool(finding.tensors),
         lambda mark: mark.step > first and sign == mark.kind == "skip" and bool(finding.tensors),
         lambda mark: is_at(mark, finding.location, first),
-        lambda mark: bool(finding.tensors) and any(is_at(mark, one.location, one.step) for one in finding.events),
+        lambda mark: bool(finding.tensors) and any(is_at(mark, event.location, event.step) for event in finding.events),
     ]
     found = [index for index, mark in reversed(marks) if sign == mark.kind == "rebind" and mark.step <= first]
     return next(iter(found), next((index for test in tests for index, mark in marks if test(mark)), None))

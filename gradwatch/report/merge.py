@@ -154,7 +154,7 @@ def _histories(ours: History, theirs: History, are_ranks: bool) -> History:
 
 def _side_by_side(ours: Series, theirs: Series) -> Series:
     """Where the ranks' buckets do not line up, the series that went further stands for both."""
-    if [one[:2] for one in ours.buckets] != [one[:2] for one in theirs.buckets]:
+    if [bucket[:2] for bucket in ours.buckets] != [bucket[:2] for bucket in theirs.buckets]:
         return max(ours, theirs, key=lambda series: series.buckets[-1].last_step if series.buckets else 0)
     return replace(
         ours,
@@ -181,7 +181,7 @@ def _incidents(parts: list[Report]) -> list[Incident]:
         for incident in part.incidents:
             incident = replace(incident, ranks=incident.ranks or part.ranks)
             known = found.get(key := (incident.step, incident.model, (part.ranks and "ranks") or number), incident)
-            best = max(known, incident, key=lambda one: (one.quantity == "loss", one.stands_out))
+            best = max(known, incident, key=lambda candidate: (candidate.quantity == "loss", candidate.stands_out))
             is_tie = (known.quantity, known.stands_out) == (incident.quantity, incident.stands_out)
             shared = tuple(sorted({*known.ranks, *incident.ranks}))
             found[key] = replace(best, ranks=shared) if is_tie and not best.stands_out else best
@@ -193,13 +193,15 @@ def _experiments(parts: list[Report]) -> list[Experiment]:
     found: dict[tuple[str, str, int, int], Experiment] = {}
     for part in parts:
         repeats: Counter[object] = Counter()
-        for one in part.experiments:
-            place = one.rule, relative(one.location.file, part.root), one.location.line
+        for experiment in part.experiments:
+            place = experiment.rule, relative(experiment.location.file, part.root), experiment.location.line
             repeats[place] += 1
-            known = found.get(key := (*place, repeats[place]), one)
-            found[key] = max(known, one, key=lambda it: ("skipped", "passed", "failed").index(it.outcome))
-    tried = {one.rule for one in found.values() if one.location.file}
-    return [one for one in found.values() if one.location.file or one.rule not in tried]
+            known = found.get(key := (*place, repeats[place]), experiment)
+            found[key] = max(
+                known, experiment, key=lambda candidate: ("skipped", "passed", "failed").index(candidate.outcome)
+            )
+    tried = {experiment.rule for experiment in found.values() if experiment.location.file}
+    return [experiment for experiment in found.values() if experiment.location.file or experiment.rule not in tried]
 
 
 def _progress(row: Parameter) -> tuple[bool, ...]:

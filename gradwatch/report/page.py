@@ -35,7 +35,7 @@ def answer(parts: Iterable[str | Sequence[Sequence[str]]]) -> str:
             yield f"<tr><th>{text(name)}</th>{''.join(f'<{tag}>{text(cell)}</{tag}>' for cell in cells)}</tr>"
 
     shown = (
-        f"<p>{prose(one)}</p>" if isinstance(one, str) else f"<table>{''.join(table(one))}</table>" for one in parts
+        f"<p>{prose(part)}</p>" if isinstance(part, str) else f"<table>{''.join(table(part))}</table>" for part in parts
     )
     return _styled("".join(shown))
 

@@ -23,7 +23,9 @@ _VIEWS = {
 def of(report: ReportData) -> dict[str, Any]:
     findings, lines, history = wording.by_severity(report.findings), Lines(report.root), report.history
     buckets = (bucket for series in (*history.loss, *history.grad_norm, *history.lr) for bucket in series.buckets)
-    last = max([1, *(mark.step for one in report.tensors for mark in one.marks), *(one.last_step for one in buckets)])
+    last = max(
+        [1, *(mark.step for cohort in report.tensors for mark in cohort.marks), *(kept.last_step for kept in buckets)]
+    )
     per_step = report.updates / last if report.tensors else 1.0
     is_estimated = per_step > 1 and any(row.history and not row.steps for row in report.parameters)
     parameters = [_completed(row, report.version, per_step, last) for row in report.parameters]
@@ -46,7 +48,7 @@ def of(report: ReportData) -> dict[str, Any]:
             "first": finding.first_step,
             "earliest": finding.first_step if finding.last_well is None else finding.last_well + 1,
             "onset": wording.onset(finding),
-            "steps": sorted({finding.first_step, *(one.step for one in finding.events if one.step is not None)}),
+            "steps": sorted({finding.first_step, *(event.step for event in finding.events if event.step is not None)}),
             "view": next(view for view in wanted if view in possible),
             "tensor": tensor and wording.printable(tensor),
         }
@@ -105,7 +107,7 @@ def _series(every: Sequence[Series], root: str, is_rate: bool) -> Iterator[dict[
         where = wording.place(series.location, root, brief=True)
         seen[series.name, where] += series.group != "lowest"
         model = (series.name or "by hand") + f" ({seen[series.name, where]})" * (seen[series.name, where] > 1)
-        has_twin = any(one.name == series.name and one.location != series.location for one in every)
+        has_twin = any(other.name == series.name and other.location != series.location for other in every)
         label = model + f", {where}" * has_twin + f", {series.group} group" * bool(series.group)
         summary = curves.summary("", series, is_rate, is_ascii=False)
         yield {

@@ -181,21 +181,27 @@ def verdict(report: ReportData) -> str:
 def experiments(report: ReportData) -> list[tuple[str, str]]:
     """What came of them, as labels and sentences. A line is named where one experiment had several outcomes."""
     details: dict[str, dict[str, None]] = {}
-    for one in report.experiments:
-        details.setdefault(one.rule, {})[one.detail] = None
+    for experiment in report.experiments:
+        details.setdefault(experiment.rule, {})[experiment.detail] = None
 
-    def phrase(one: Experiment) -> str:
-        is_one_of_many = len(details[one.rule]) > 1 and one.rule != _WRONG_BACKWARD and one.location.file
-        return one.detail + (f" ({place(one.location, report.root, brief=True)})" if is_one_of_many else "")
+    def phrase(experiment: Experiment) -> str:
+        is_one_of_many = (
+            len(details[experiment.rule]) > 1 and experiment.rule != _WRONG_BACKWARD and experiment.location.file
+        )
+        return experiment.detail + (
+            f" ({place(experiment.location, report.root, brief=True)})" if is_one_of_many else ""
+        )
 
-    passed = [one for one in report.experiments if one.outcome == "passed"]
-    backwards = [one for one in passed if one.rule == _WRONG_BACKWARD]
-    shown = list(dict.fromkeys(phrase(one) for one in passed if len(backwards) < 2 or one not in backwards))
+    passed = [experiment for experiment in report.experiments if experiment.outcome == "passed"]
+    backwards = [experiment for experiment in passed if experiment.rule == _WRONG_BACKWARD]
+    shown = list(
+        dict.fromkeys(phrase(experiment) for experiment in passed if len(backwards) < 2 or experiment not in backwards)
+    )
     shown += [f"{len(backwards):,} custom backwards agree"] * (len(backwards) > 1)
     others: dict[tuple[str, str], dict[str, None]] = {}
-    for one in sorted(report.experiments, key=lambda one: one.outcome):
-        if one.outcome != "passed":
-            others.setdefault((one.outcome, phrase(one)), {})[one.rule] = None
+    for experiment in sorted(report.experiments, key=lambda experiment: experiment.outcome):
+        if experiment.outcome != "passed":
+            others.setdefault((experiment.outcome, phrase(experiment)), {})[experiment.rule] = None
     lines = [(outcome, f"{', '.join(rules)}: {detail}") for (outcome, detail), rules in others.items()]
     return [("passed", "; ".join(shown))] * bool(shown) + lines
 

@@ -63,9 +63,12 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         draft.count,
         tuple(
             RelatedLine(
-                one.kind, one.text.replace(TENSORS, label) + " (inferred)" * one.is_inferred, locate(site), one.step
+                trace_line.kind,
+                trace_line.text.replace(TENSORS, label) + " (inferred)" * trace_line.is_inferred,
+                locate(site),
+                trace_line.step,
             )
-            for one, site in lines
+            for trace_line, site in lines
         ),
         tuple(draft.values),
         draft.evidence,
@@ -89,7 +92,10 @@ def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list
         is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.backwards < 16
         history = cohort.backwards, cohort.updates, cohort.clears, _outline(cohort)
         groups.setdefault(leaf.name if is_short_lived else history, []).append(cohort)
-    rows = [(alike[0], sorted((leaf for one in alike for leaf in one.leaves), key=_order)) for alike in groups.values()]
+    rows = [
+        (alike[0], sorted((leaf for member in alike for leaf in member.leaves), key=_order))
+        for alike in groups.values()
+    ]
     rows.sort(key=lambda row: (concerned.isdisjoint(leaf.name for leaf in row[1]), row[1][0].order))
     return [_row(*row, concerned, known) for row in rows[:MOST_COHORTS]]
 

@@ -30,7 +30,7 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     from gradwatch.observe.questions import models
 
     members = models.members(model)
-    parameters = [name for name, one in members.items() if not one.is_buffer]
+    parameters = [name for name, held in members.items() if not held.is_buffer]
     # By `id`, since a tied tensor has several names.
     trained = {members[name].id: name for name in _matching(trains, parameters, "trains")}
     fixed = {members[name].id: name for name in _matching(frozen, members, "frozen")}

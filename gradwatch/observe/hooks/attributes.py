@@ -111,7 +111,11 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
 @unseen
 def _before_set(tensor: Tensor, grad: Tensor | None) -> list[Any]:
     observers = () if devices.is_capturing() else DISPATCHER.observers
-    return [(one, found) for one in observers if (found := DISPATCHER.call(one, one.accesses.before_set, tensor, grad))]
+    return [
+        (observer, found)
+        for observer in observers
+        if (found := DISPATCHER.call(observer, observer.accesses.before_set, tensor, grad))
+    ]
 
 
 @unseen

@@ -75,7 +75,7 @@ def wrap_zero_grad(original: Function) -> Function:
 def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | None:
     """`None` where the clear is part of a step or a pass, and is seen some other way."""
     if FETCHES.batch is not None:
-        if any([DISPATCHER.call(one, one.steps.unfinished, frame) for one in DISPATCHER.observers]):
+        if any([DISPATCHER.call(other, other.steps.unfinished, frame) for other in DISPATCHER.observers]):
             return None
         FETCHES.batch = None
     if private.graph_task_id() != -1 or (devices.CAPTURING and devices.is_capturing()):

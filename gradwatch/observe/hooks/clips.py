@@ -77,7 +77,7 @@ def _grouping(frame: FrameType) -> None:
     found, by_torch = frame.f_locals, FETCHES.by_torch
     given = found["parameters"]
     if not isinstance(given, _LISTS):
-        known = (one.registry.leaves.get(key) for one in DISPATCHER.observers for key in by_torch)
+        known = (other.registry.leaves.get(key) for other in DISPATCHER.observers for key in by_torch)
         given = [tensor for tracked in known if tracked and (tensor := tracked.ref.tensor()) is not None]
         if by_torch and not given:
             return

@@ -98,16 +98,18 @@ def _checkpoint_read(result: object, *_: Any, **__: Any) -> None:
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.Module, "train", _wrap_train)
-    patches.wrap(nn.Module, "load_state_dict", _round(lambda one: one.loads.module_loaded, is_compared=False))
-    patches.wrap(torch.optim.Optimizer, "load_state_dict", _round(lambda one: one.loads.optimizer_loaded))
+    patches.wrap(nn.Module, "load_state_dict", _round(lambda observer: observer.loads.module_loaded, is_compared=False))
+    patches.wrap(torch.optim.Optimizer, "load_state_dict", _round(lambda observer: observer.loads.optimizer_loaded))
     patches.wrap(*private.READ_CHECKPOINT, noticing(_checkpoint_read, is_after=True))
     for kind in _BASES:
-        patches.wrap(kind, "__init__", _round(lambda one: one.schedulers.made))
+        patches.wrap(kind, "__init__", _round(lambda observer: observer.schedulers.made))
     for value in vars(lr_scheduler).values():
         if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler):
             if "step" in vars(value):
-                patches.wrap(value, "step", _round(lambda one: one.schedulers.ticked, is_compared=False))
+                patches.wrap(value, "step", _round(lambda observer: observer.schedulers.ticked, is_compared=False))
             if "load_state_dict" in vars(value):
                 patches.wrap(
-                    value, "load_state_dict", _round(lambda one: one.loads.scheduler_loaded, is_compared=False)
+                    value,
+                    "load_state_dict",
+                    _round(lambda observer: observer.loads.scheduler_loaded, is_compared=False),
                 )

@@ -76,7 +76,7 @@ def site_of(frame: FrameType | None, line: int = 0) -> Site:
             _sites.clear()
         known = _sites[key] = (
             _find_site(frame, line),
-            [one.f_code for one, _ in traceback.walk_stack(frame)] if frame else [],
+            [caller.f_code for caller, _ in traceback.walk_stack(frame)] if frame else [],
         )
     return known[0]
 

@@ -62,7 +62,7 @@ class Buffers(Probe):
 
     def modules(self) -> Iterator[nn.Module]:
         """Those that have buffers."""
-        return (module for one in self._buffers.values() if (module := one.module()) is not None)
+        return (module for buffer in self._buffers.values() if (module := buffer.module()) is not None)
 
     def before_backward(self, running: Running) -> None:
         """A loss that is not finite is followed up at the next pass, by when the program may have put things right."""
@@ -101,24 +101,24 @@ class Buffers(Probe):
 
     def _checked(self) -> list[tuple[_Buffer, Tensor]]:
         pairs = []
-        for key, one in list(self._buffers.items()):
-            if (module := one.module()) is None:
+        for key, watched in list(self._buffers.items()):
+            if (module := watched.module()) is None:
                 del self._buffers[key]
-            elif not one.is_mask and _is_checked(tensor := private.members(module)[2].get(one.name)):
-                pairs.append((one, tensor))
+            elif not watched.is_mask and _is_checked(tensor := private.members(module)[2].get(watched.name)):
+                pairs.append((watched, tensor))
         return pairs
 
     def _nonfinite(self) -> list[tuple[_Buffer, Tensor]]:
         pairs, now, found = self._checked(), self.observer.now(), []
-        for (one, tensor), peak in zip(pairs, reading.peaks([tensor for _, tensor in pairs]).value()):
+        for (watched, tensor), peak in zip(pairs, reading.peaks([tensor for _, tensor in pairs]).value()):
             if math.isfinite(peak or 0.0):
-                one.well_at = now
-            elif one.well_at is None or not (
-                one.is_statistic or reading.scalar(tensor.max()) == math.inf or math.isnan(peak)
+                watched.well_at = now
+            elif watched.well_at is None or not (
+                watched.is_statistic or reading.scalar(tensor.max()) == math.inf or math.isnan(peak)
             ):
-                one.is_mask = True
+                watched.is_mask = True
             else:
-                found.append((one, tensor))
+                found.append((watched, tensor))
         return found
 
     def finish(self) -> None:
@@ -126,29 +126,29 @@ class Buffers(Probe):
         found, is_seen = self._nonfinite(), self._is_seen
         self._is_seen = False
         self.leave()
-        still = {one for one, _ in found}
-        mended = [one for one in self._buffers.values() if one.broken and one not in still]
-        for one in mended:
-            one.broken, one.was_mended = None, True
-        for one, tensor in found:
+        still = {watched for watched, _ in found}
+        mended = [buffer for buffer in self._buffers.values() if buffer.broken and buffer not in still]
+        for watched in mended:
+            watched.broken, watched.was_mended = None, True
+        for watched, tensor in found:
             state = id(tensor), private.version(tensor)
-            if one.broken:
-                one.broken = one.broken._replace(is_rewritten=state != one.state)
-            elif self._latest and (module := one.module()) is not None:
+            if watched.broken:
+                watched.broken = watched.broken._replace(is_rewritten=state != watched.state)
+            elif self._latest and (module := watched.module()) is not None:
                 shape, leaves, moment = self._latest
                 forward, is_inferred = self._forward(shape, module)
                 name, share = (
-                    f"{self.observer.names.of_module(module)}.{one.name}",
+                    f"{self.observer.names.of_module(module)}.{watched.name}",
                     reading.nonfinite_count(tensor) / tensor.numel(),
                 )
-                last_well = None if is_seen or one.well_at is None else one.well_at.step
-                kinds = one.is_statistic, math.isnan(reading.peak(tensor) or 0.0), False, one.was_mended
-                one.broken = BrokenBuffer(
+                last_well = None if is_seen or watched.well_at is None else watched.well_at.step
+                kinds = watched.is_statistic, math.isnan(reading.peak(tensor) or 0.0), False, watched.was_mended
+                watched.broken = BrokenBuffer(
                     name, share, forward, is_inferred, shape.site, leaves, moment.next_step, last_well, *kinds
                 )
-                one.state = state
+                watched.state = state
         if found or mended:
-            self.observer.emit(BuffersChecked(tuple(one.broken for one, _ in found if one.broken)))
+            self.observer.emit(BuffersChecked(tuple(watched.broken for watched, _ in found if watched.broken)))
 
     def _forward(self, shape: Shape, module: nn.Module) -> tuple[Site, bool]:
         """The line that calls the module, and whether that is inferred."""

@@ -78,7 +78,7 @@ class Loads(Probe):
         self._has_unknown_weights = self._has_unknown_weights or may_hide_weights(content, site is not None)
 
     def module_loaded(self, frame: FrameType, module: Any, given: Sequence[object], result: Any, _: object) -> None:
-        state = next((one for one in given if isinstance(one, Mapping)), None)
+        state = next((argument for argument in given if isinstance(argument, Mapping)), None)
         if isinstance(module, nn.Module) and state is not None and (site := self._admit(frame)):
             self._weights.module_loaded(module, state, result.missing_keys, result.unexpected_keys, site)
 
@@ -93,8 +93,8 @@ class Loads(Probe):
             self._optimizers[self.observer.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
-        if (one := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
-            one.loaded_at = site
+        if (scheduled := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
+            scheduled.loaded_at = site
 
     def before_backward(self, running: Running) -> None:
         loaded, self._optimizers = self._optimizers, {}
@@ -114,10 +114,14 @@ class Loads(Probe):
     def _describe(self, record: TrackedOptimizer, load: _Load | None, weights: Restored) -> OptimizerState:
         optimizer: torch.optim.Optimizer | None = record()
         now, followed = snapshot(optimizer), self._schedulers.of(optimizer) if optimizer else []
-        later = [one for one in followed if load and one.before and one.counts.key > load.schedulers]
+        later = [
+            scheduled for scheduled in followed if load and scheduled.before and scheduled.counts.key > load.schedulers
+        ]
         # Making a scheduler sets the rate too, so what counts is the rate that the first one found.
         found = later[0].before if later else now
-        has_ticked = not later and any(one.counts.early_ticks and not one.loaded_at for one in followed)
+        has_ticked = not later and any(
+            scheduled.counts.early_ticks and not scheduled.loaded_at for scheduled in followed
+        )
         is_rewritten = bool(load and found and not has_ticked and found.rate != load.after.rate)
         if load and found and found.initial_rate != load.after.initial_rate:
             is_rewritten = True
@@ -135,21 +139,21 @@ class Loads(Probe):
             weights.are_saved_with_optimizer(record.tracked),
             any(tracked.is_stepped for tracked in record.tracked),
             weights.saved_optimizer(len(record.leaves)),
-            tuple(_describe(one, one in later) for one in followed),
+            tuple(_describe(scheduled, scheduled in later) for scheduled in followed),
         )
 
 
-def _describe(one: Followed, is_made_after_load: bool) -> SchedulerState:
-    scheduler, counts = one.ref(), one.counts
+def _describe(scheduled: Followed, is_made_after_load: bool) -> SchedulerState:
+    scheduler, counts = scheduled.ref(), scheduled.counts
     rates = [rate for rate in map(rate_from, private.last_rates(scheduler)) if rate is not None and math.isfinite(rate)]
     return SchedulerState(
         counts.key,
         counts.kind,
         counts.made_at,
-        one.loaded_at,
+        scheduled.loaded_at,
         position(scheduler),
         max(rates, default=None),
-        one.first_rate,
+        scheduled.first_rate,
         is_made_after_load,
         counts.settings,
     )

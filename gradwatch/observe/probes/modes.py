@@ -235,21 +235,21 @@ def _in_order(module: nn.Module) -> list[nn.Module]:
     found: dict[int, nn.Module] = {}
     waiting = [module]
     while waiting:
-        if (one := waiting.pop()) is not None and id(one) not in found:
-            found[id(one)] = one
-            waiting += reversed(private.members(one)[1].values())
+        if (current := waiting.pop()) is not None and id(current) not in found:
+            found[id(current)] = current
+            waiting += reversed(private.members(current)[1].values())
     return list(found.values())
 
 
 def _holds(outer: nn.Module, inner: nn.Module) -> bool:
-    return outer is inner or any(one is inner for one in private.submodules(outer))
+    return outer is inner or any(child is inner for child in private.submodules(outer))
 
 
 def _affected_layers(module: nn.Module) -> tuple[str, ...]:
     """Nothing where the module is such a layer itself, which is how one is frozen on purpose."""
-    layers = (one for one in private.submodules(module) if vars(one).get("training") and _has_modes(one))
+    layers = (child for child in private.submodules(module) if vars(child).get("training") and _has_modes(child))
     is_layer = not private.members(module)[1] and type(module).__module__.startswith("torch.")
-    return () if is_layer else tuple(dict.fromkeys(type(one).__name__ for one in layers))
+    return () if is_layer else tuple(dict.fromkeys(type(layer).__name__ for layer in layers))
 
 
 def _has_modes(module: nn.Module) -> bool:

@@ -86,8 +86,8 @@ def _suspects(
 def _resembled(name: str, options: tuple[str, ...]) -> str | None:
     """A longer name that only qualifies an option, such as `initial_momentum`, is a record of its own."""
     known = (option for option in options if name.lower() == option or name.lower() in _SYNONYMS.get(option, ()))
-    close = difflib.get_close_matches(name.lower(), [one for one in options if type(one) is str], 1, 0.8)
-    return next(known, None) or next((one for one in close if len(name) <= len(one) + 1), None)
+    close = difflib.get_close_matches(name.lower(), [key for key in options if type(key) is str], 1, 0.8)
+    return next(known, None) or next((key for key in close if len(name) <= len(key) + 1), None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -102,7 +102,9 @@ def _mentions(kind: type, name: str) -> bool:
         waiting.append(getattr(member, "__code__", None))
     for code in waiting:
         if isinstance(code, CodeType):
-            constants = [item for one in code.co_consts for item in (one if type(one) is tuple else (one,))]
+            constants = [
+                item for co_const in code.co_consts for item in (co_const if type(co_const) is tuple else (co_const,))
+            ]
             if name in code.co_names or name in constants:
                 return True
             waiting += constants

@@ -154,9 +154,9 @@ class Probes:
         schedule, passes = self._observer.schedule, self._observer.pass_count
         holding = {*self.of_pass, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
         self.active = tuple(
-            [one for one in self.all if one.runs_from <= passes or not holding.isdisjoint(one.triggers)]
+            [probe for probe in self.all if probe.runs_from <= passes or not holding.isdisjoint(probe.triggers)]
         )
-        self.due_at = min([one.runs_from for one in self.all if one.runs_from > passes], default=NEVER)
+        self.due_at = min([probe.runs_from for probe in self.all if probe.runs_from > passes], default=NEVER)
 
     def tell(self, method: str, *args: object, also: Collection[Probe] = ()) -> None:
         """Call the method of the active probes. One that an earlier probe's event makes active is called too."""

@@ -79,7 +79,7 @@ class Restored:
         return self._saved_optimizers.get(size)
 
     def covers(self, tracked: Sequence[Tracked]) -> bool:
-        return bool(tracked) and all(one in self._loaded for one in tracked)
+        return bool(tracked) and all(member in self._loaded for member in tracked)
 
     def are_saved_with_optimizer(self, tracked: Sequence[Tracked]) -> bool:
         return bool(self._saved) and all(self._is_among(x, self._saved) for x in self._registry.living(tracked).tensors)
@@ -117,7 +117,7 @@ class Restored:
 
     def _without_match(self) -> Iterator[LostWeights]:
         for load in self._unmatched if len(self._unmatched) < 8 else ():
-            group = self._registry.living(one for one in load.missing if one not in self._loaded)
+            group = self._registry.living(key for key in load.missing if key not in self._loaded)
             compared = [x for x in group.tensors if tuple(x.shape) in load.samples and len(set(self._sample(x))) > 1]
             # By hand, afterwards. Among thousands of tensors, a few have the same signs by chance.
             is_copied = sum(self._is_among(x, load.samples) for x in compared) > len(compared) // 100
@@ -130,19 +130,27 @@ class Restored:
             if len(loaded.shape) > 1 and len(set(loaded.sample)) > 4:
                 by_site.setdefault(loaded.site, []).append(tracked)
         trained = set(reached.tracked)
-        fresh = reached.where(one not in self._loaded and not one.is_stepped for one in reached.tracked)
+        fresh = reached.where(member not in self._loaded and not member.is_stepped for member in reached.tracked)
         for site, matrices in by_site.items():
             samples = Samples()
             living = self._registry.living(matrices)
-            changed = [one for one, x in living.items() if not _resembles(self._sample(x), self._loaded[one].sample)]
-            is_reused = any(one.is_stepped for one in changed)  # as for the next fold, after testing the best weights
+            changed = [
+                member for member, x in living.items() if not _resembles(self._sample(x), self._loaded[member].sample)
+            ]
+            is_reused = any(
+                member.is_stepped for member in changed
+            )  # as for the next fold, after testing the best weights
             if not trained.isdisjoint(changed) and not is_reused:
                 yield LostWeights("overwritten", leaves_of(changed), site, len(matrices))
-            gone = [one for one in matrices if one not in trained and (one.leaf.replaced_at or is_resumed)]
-            for one in gone:
-                samples.setdefault(self._loaded[one].shape, []).append(self._loaded[one].sample)
-            new = [one for one, x in fresh.items() if tuple(x.shape) in samples and not self._is_among(x, samples)]
-            replaced_at = next((one.leaf.replaced_at for one in gone if one.leaf.replaced_at), None)
+            gone = [
+                matrice for matrice in matrices if matrice not in trained and (matrice.leaf.replaced_at or is_resumed)
+            ]
+            for member in gone:
+                samples.setdefault(self._loaded[member].shape, []).append(self._loaded[member].sample)
+            new = [
+                member for member, x in fresh.items() if tuple(x.shape) in samples and not self._is_among(x, samples)
+            ]
+            replaced_at = next((member.leaf.replaced_at for member in gone if member.leaf.replaced_at), None)
             is_dead = not living.tracked and not self._saved
             if gone and new and (replaced_at or is_dead):
                 yield LostWeights("replaced", leaves_of(new), site, len(matrices), None, replaced_at, len(gone))
@@ -150,17 +158,22 @@ class Restored:
     def _not_loaded(self, resumed: Mapping[TrackedOptimizer, Site], is_whole: bool) -> Iterator[LostWeights]:
         """A layer that a library makes may get its weights in some way of the library's own."""
         for record, site in resumed.items():
-            group = self._registry.living(one for one in record.tracked if not one.is_stepped)
+            group = self._registry.living(tracked for tracked in record.tracked if not tracked.is_stepped)
             matrices = group.where(x.ndim > 1 and len(set(self._sample(x))) > 4 for x in group.tensors)
             # Weights may be kept in another shape, as in one flat vector.
             shapes = {tuple(x.shape) for x in group.tensors}
             least = min(map(Tensor.numel, matrices.tensors), default=0)
             is_whole = is_whole and all(shape in shapes or math.prod(shape) < least for shape in self._read)
             compared = matrices.where(
-                tuple(x.shape) in self._saved or (is_whole and one.leaf.made_at and not one.leaf.made_at.library)
-                for one, x in matrices.items()
+                tuple(x.shape) in self._saved
+                or (is_whole and tracked.leaf.made_at and not tracked.leaf.made_at.library)
+                for tracked, x in matrices.items()
             )
-            lost = [one for one, x in compared.items() if one not in self._loaded and not self._is_among(x, self._read)]
+            lost = [
+                tracked
+                for tracked, x in compared.items()
+                if tracked not in self._loaded and not self._is_among(x, self._read)
+            ]
             if lost:
                 yield LostWeights("not loaded", leaves_of(lost), site, len(compared.tracked))
 
@@ -181,7 +194,7 @@ class Restored:
         ours = self._sample(tensor)
         limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), [])
         if not ours or len(theirs) < _MOST_COMPARED:
-            return not ours or any(len(one) == len(ours) and not math.dist(one, ours) > limit for one in theirs)
+            return not ours or any(len(their) == len(ours) and not math.dist(their, ours) > limit for their in theirs)
         if (index := self._by_signs.get(id(theirs))) is None or index[0] is not theirs or index[1] != len(theirs):
             index = self._by_signs[id(theirs)] = theirs, len(theirs), set(map(_signs, theirs))
         return _signs(ours) in index[2]
@@ -196,14 +209,15 @@ def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
     """Does it hold an optimizer's state, or a module's?"""
     tables = _tables(content) if isinstance(content, dict) else ()
     return any(
-        saved_size(one) or any(str(key).endswith("weight") for key in islice(one, _MOST_ENTRIES)) for one in tables
+        saved_size(table) or any(str(key).endswith("weight") for key in islice(table, _MOST_ENTRIES))
+        for table in tables
     )
 
 
 def may_hide_weights(content: object, is_sampled: bool) -> bool:
     known = (*_PLAIN, Tensor) if is_sampled else _PLAIN
     found = list(islice(_contents(content), _MOST_TENSORS))
-    return len(found) == _MOST_TENSORS or not all(issubclass(type(one), known) for one in found)
+    return len(found) == _MOST_TENSORS or not all(issubclass(type(finding), known) for finding in found)
 
 
 def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:

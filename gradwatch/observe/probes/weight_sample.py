@@ -41,16 +41,18 @@ class WeightSample:
     def __init__(self, group: Group, with_norms: bool, may_wait: bool) -> None:
         """With `may_wait`, it waits to learn whether a large gradient that it has not met before is sparse."""
         self.tracked = group.tracked
-        grads = {one: x.coalesce() if x.is_sparse else x for one, x in _grads(group)}
+        grads = {member: x.coalesce() if x.is_sparse else x for member, x in _grads(group)}
         self.with_grad = list(grads)
         self.before = reading.samples(group.tensors)
         self.grads = reading.samples(list(grads.values())).then(lambda found: dict(zip(self.with_grad, found)))
         self.norms = reading.norms(list(grads.values())) if with_norms else None
-        self._sparse = {one for one, grad in grads.items() if grad.is_sparse}
+        self._sparse = {member for member, grad in grads.items() if grad.is_sparse}
         self._rows: dict[Tracked, _Rows] = {}
-        large = [(one, x) for one, x in group.items() if with_norms and one in grads and x.numel() > SAMPLE_SIZE]
+        large = [
+            (member, x) for member, x in group.items() if with_norms and member in grads and x.numel() > SAMPLE_SIZE
+        ]
         if self.grads.has_arrived or (
-            may_wait and any(one.has_sparse_grad is None and one.leaf.is_parameter for one, _ in large)
+            may_wait and any(member.has_sparse_grad is None and member.leaf.is_parameter for member, _ in large)
         ):
             self.note_sparse_grads()
         for tracked, weight in large:
@@ -86,8 +88,9 @@ class WeightSample:
 
         def distances(arrays: list[Array]) -> dict[Tracked, float]:
             return {
-                one: _norm(change) * math.sqrt(int(touched[0]) * (one.leaf.size // one.leaf.shape[0]) / len(change))
-                for one, change, touched in zip(sampled, arrays[::2], arrays[1::2])
+                tracked: _norm(change)
+                * math.sqrt(int(touched[0]) * (tracked.leaf.size // tracked.leaf.shape[0]) / len(change))
+                for tracked, change, touched in zip(sampled, arrays[::2], arrays[1::2])
             }
 
         return Moved(after, reading.read(parts).then(distances))
@@ -133,7 +136,7 @@ def change_of(before: Array, grad: Array | None, after: Array) -> Change:
 
 
 def _grads(group: Group) -> list[tuple[Tracked, Tensor]]:
-    return [(one, grad) for one, grad in zip(group.tracked, map(get_grad, group.tensors)) if grad is not None]
+    return [(tracked, grad) for tracked, grad in zip(group.tracked, map(get_grad, group.tensors)) if grad is not None]
 
 
 def _touched_rows(weight: Tensor, grad: Tensor) -> _Rows:

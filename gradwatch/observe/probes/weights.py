@@ -54,7 +54,7 @@ class Weights(Probe):
     def _are_sizes_due(self, step: int, last: int, group: Group) -> bool:
         if self.observer.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
             return True
-        is_open = [not one.is_settled for one in group.tracked if one.grad_state != NO_GRAD]
+        is_open = [not tracked.is_settled for tracked in group.tracked if tracked.grad_state != NO_GRAD]
         return any(is_open) or (step <= _FIRST_STEPS and step * len(is_open) <= _FIRST_BUDGET)
 
     def before_step(self, step: Stepping) -> None:
@@ -64,7 +64,7 @@ class Weights(Probe):
             return
         if with_sizes := step.round == 1 and self._are_sizes_due(record.steps, record.measured_at, group):
             record.measured_at, by_id = record.steps, rates_of(step.optimizer)
-            rates = {one.leaf: by_id[id(x)] for one, x in group.items() if id(x) in by_id}
+            rates = {tracked.leaf: by_id[id(x)] for tracked, x in group.items() if id(x) in by_id}
         sample = WeightSample(group, with_sizes, self.observer.schedule.is_early)
         self._before[record] = _BeforeStep(sample, rates, reading.scalars(vars(step.optimizer).get("grad_scale")))
 
@@ -126,11 +126,13 @@ class Weights(Probe):
         if running.has_failed or not (observer.schedule.sampled or self.is_staying) or private.is_intercepted():
             return
         is_waiting = update == 1 and observer.pass_count > 1  # an optimizer's first step may be a long accumulation
-        group = running.group.where(not (one.is_stepped or (one.owner and is_waiting)) for one in running.group.tracked)
+        group = running.group.where(
+            not (tracked.is_stepped or (tracked.owner and is_waiting)) for tracked in running.group.tracked
+        )
         if group.tracked and self._are_sizes_due(update, self._measured_at, group):
             sample, moment = WeightSample(group, True, observer.schedule.is_early), observer.now()
             self.by_hand = _BeforeUpdateByHand(sample, moment, update)
-            set_all((one for one in group.tracked if not one.owner and update > 2), "is_settled", True)
+            set_all((tracked for tracked in group.tracked if not tracked.owner and update > 2), "is_settled", True)
             observer.queue.later(
                 [sample.grads, *filter(None, [sample.norms])],
                 lambda: self._emit_sizes(moment.updates + 1, None, sample, sample.grad_norms(), {}, {}),
@@ -144,7 +146,11 @@ class Weights(Probe):
         before, self.by_hand = self.by_hand, None if is_over else self.by_hand
         if before is None or private.is_intercepted():
             return
-        if (group := self.observer.registry.living(one for one in before.sample.tracked if not one.is_stepped)).tracked:
+        if (
+            group := self.observer.registry.living(
+                tracked for tracked in before.sample.tracked if not tracked.is_stepped
+            )
+        ).tracked:
             moved = before.sample.sample_again(group)
             self.observer.queue.later(moved, self._emit_by_hand, before, moved)
 

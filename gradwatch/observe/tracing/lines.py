@@ -363,8 +363,8 @@ def tracer() -> Tracer:
 def stop_all() -> None:
     global _local
     for ref in _started:
-        if one := ref():
-            one.stop()
+        if alive := ref():
+            alive.stop()
     _local = threading.local()
 
 

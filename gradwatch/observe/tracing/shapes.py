@@ -62,7 +62,10 @@ class Shapes:
 
     def twin(self, shape: Shape) -> Learnt | None:
         """The traced pass with this very shape."""
-        return next((one for one in self._learnt.get(shape.site.place, ()) if one.shape.kinds == shape.kinds), None)
+        return next(
+            (candidate for candidate in self._learnt.get(shape.site.place, ()) if candidate.shape.kinds == shape.kinds),
+            None,
+        )
 
     def learn(self, shape: Shape, graph: Graph) -> None:
         """Keep the lines of a pass whose forward part was traced."""
@@ -81,12 +84,21 @@ class Shapes:
         """The earliest of the recent passes that went through the node."""
         number = private.sequence_number(node)
         is_operation = type(node) is not private.AccumulateGrad
-        return next((one for one in self.recent if is_operation and one.is_freed and number in one.numbers), None)
+        return next(
+            (
+                candidate
+                for candidate in self.recent
+                if is_operation and candidate.is_freed and number in candidate.numbers
+            ),
+            None,
+        )
 
     def origin(self, node: Node, within: Shape | None = None) -> Origin:
         """`within` is the shape of a graph that holds the node and has had no backward pass."""
         number = private.sequence_number(node)
-        shape = next((one for one in (*self.recent, within) if one and number in one.numbers), None)
+        shape = next(
+            (candidate for candidate in (*self.recent, within) if candidate and number in candidate.numbers), None
+        )
         shape = shape or Shape(NOWHERE, [type(node)], [number])
         return self.place(shape, shape.numbers.index(number)).origin
 
@@ -98,7 +110,7 @@ class Shapes:
         if (twin := self.twin(shape)) and (span := twin.spans[index]):
             return Place(Origin(operation, span.site, is_inferred=True), span.module)
         learnt = self._learnt.get(shape.site.place, ())
-        if nearest := min(learnt, key=lambda one: abs(len(one.spans) - len(shape.kinds)), default=None):
+        if nearest := min(learnt, key=lambda candidate: abs(len(candidate.spans) - len(shape.kinds)), default=None):
             match = _counterpart(shape, index, nearest.shape)
             if match is not None and (span := nearest.spans[match]):
                 return Place(Origin(operation, span.site, is_inferred=True))
@@ -107,7 +119,9 @@ class Shapes:
 
 def _counterpart(shape: Shape, index: int, other: Shape) -> int | None:
     """The node of the other graph that stands in a like run of operations."""
-    ours, theirs = (sorted(range(len(one.kinds)), key=one.numbers.__getitem__) for one in (shape, other))
+    ours, theirs = (
+        sorted(range(len(candidate.kinds)), key=candidate.numbers.__getitem__) for candidate in (shape, other)
+    )
     if max(len(ours), len(theirs)) > _LONGEST_ALIGNMENT:
         return None
     matcher = difflib.SequenceMatcher(None, [shape.kinds[i] for i in ours], [other.kinds[i] for i in theirs], False)

@@ -95,7 +95,7 @@ class Accesses:
         self._changes.expect_update(tracked, tensor)
         if reached := self._passes.unchecked_by_hand:
             self._passes.unchecked_by_hand = ()
-            group = observer.registry.living(one for one in reached if not one.is_stepped)
+            group = observer.registry.living(member for member in reached if not member.is_stepped)
             if (fed := group.where(map(private.is_given, map(get_grad, group.tensors)))).tracked:
                 squares, clip = reading.squares(list(map(get_grad, fed.tensors))), observer.norms.clip_of(group.tracked)  # type: ignore[arg-type]
                 observer.queue.later([squares], self._emit_norm, observer.pass_count, squares, clip)

@@ -74,9 +74,11 @@ def count_loads(code: CodeType, name: str) -> int:
     loads = (
         _last(op.argval) if op.opname.startswith("STORE") else op.argval for op in _instructions(code) if _is_load(op)
     )
-    inner = (one for one in code.co_consts if isinstance(one, CodeType) and name not in one.co_varnames)
-    own = sum(one.count(name) if type(one) is tuple else one == name for one in loads)
-    return own + sum(count_loads(one, name) for one in inner)
+    inner = (
+        co_const for co_const in code.co_consts if isinstance(co_const, CodeType) and name not in co_const.co_varnames
+    )
+    own = sum(load.count(name) if type(load) is tuple else load == name for load in loads)
+    return own + sum(count_loads(instruction, name) for instruction in inner)
 
 
 def is_in_loop(frame: FrameType) -> bool:

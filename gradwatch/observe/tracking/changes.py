@@ -129,7 +129,7 @@ class Changes:
 
     def _settle(self, tracked: Tracked, is_new_pass: bool) -> None:
         if (tensor := tracked.ref.tensor()) is None:
-            if tracked.is_replaced or any(private.version(one) != first for one, first in tracked.counters):
+            if tracked.is_replaced or any(private.version(counter) != first for counter, first in tracked.counters):
                 self.add(tracked, ev.WeightsMoved)
                 self._note_move(tracked, tracked in self.awaited)
             if tracked.access is Access.ZERO:

@@ -140,7 +140,9 @@ class Finite:
             living = self._observer.registry.living(doubted)
             peaks = reading.peaks(living.tensors).value()
             certain.update(tracked for tracked, peak in zip(living.tracked, peaks) if not math.isfinite(peak or 0.0))
-            certain.update(one for one in doubted if one.ref() is None and (one.is_stepped or one.updated_at))
+            certain.update(
+                member for member in doubted if member.ref() is None and (member.is_stepped or member.updated_at)
+            )
         if certain:
             self.report(check, list(filter(certain.__contains__, suspects)), moment or self._observer.now())
 

@@ -77,4 +77,4 @@ def before_clipping(norm: float, clip: Clip) -> tuple[float, bool | None]:
 
 
 def _has_no_other_grad(tracked: list[Tracked], given: Group) -> bool:
-    return all(one.grad_state is NO_GRAD for one in set(tracked).difference(given.tracked))
+    return all(member.grad_state is NO_GRAD for member in set(tracked).difference(given.tracked))

@@ -76,8 +76,12 @@ class Snapshot(NamedTuple):
 
 def snapshot(*candidates: object) -> Snapshot | None:
     """Of the first of these that is an optimizer, or a scheduler that has one."""
-    for one in candidates:
-        optimizer = one if isinstance(one, torch.optim.Optimizer) else getattr(one, "__dict__", {}).get("optimizer")
+    for candidate in candidates:
+        optimizer = (
+            candidate
+            if isinstance(candidate, torch.optim.Optimizer)
+            else getattr(candidate, "__dict__", {}).get("optimizer")
+        )
         if isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "param_groups"):
             states = len(getattr(optimizer, "state", ()))
             return Snapshot(rate_of(optimizer), rate_of(optimizer, "initial_lr"), states)
@@ -108,7 +112,7 @@ def saved_size(table: dict[Any, Any]) -> int:
     if type(groups) is not list or not isinstance(state, dict) or not state:
         return 0
     listed = (group.get("params") for group in groups if type(group) is dict)
-    return sum(len(one) for one in listed if type(one) is list)
+    return sum(len(tensor) for tensor in listed if type(tensor) is list)
 
 
 class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
@@ -197,8 +201,10 @@ class Optimizers:
             record.tracked, record.leaves = group.tracked, leaves_of(group.tracked)
             repeated = tuple(registry.leaves[key].leaf for key, n in Counter(map(id, usable)).items() if n > 1)
             has_empty_group = not all(one["params"] for one in getattr(optimizer, "param_groups", ()))
-            record.subject.has_decay = any(rate_from(one.get("weight_decay")) for one in option_tables(optimizer)[1])
-            record.subject.maximizes = any(one.get("maximize") is True for one in option_tables(optimizer)[1])
+            record.subject.has_decay = any(
+                rate_from(table.get("weight_decay")) for table in option_tables(optimizer)[1]
+            )
+            record.subject.maximizes = any(table.get("maximize") is True for table in option_tables(optimizer)[1])
             self.unread.pop(record, None)
             self._emit(ev.OptimizerChanged(record.subject, record.leaves, repeated, has_empty_group))
         return group, True

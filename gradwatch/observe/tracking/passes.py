@@ -176,7 +176,7 @@ class Passes:
         is_due = is_first or any([family.has_new_attributes() for family in families])
         if not is_due and not all(tracked.leaf.is_named for tracked in registry.fresh):
             state.searches += 1
-            is_alike = [one.leaf.shape for one in fresh] == [one.leaf.shape for one in state.fresh]
+            is_alike = [member.leaf.shape for member in fresh] == [member.leaf.shape for member in state.fresh]
             is_due = state.searches < 6 or state.searches.bit_count() == 1 or len(fresh) != len(state.fresh)
             if not is_due and is_alike:
                 self._names.inherit(fresh, state.fresh)
@@ -190,7 +190,7 @@ class Passes:
         if is_sampled or state.due.checks_modules:
             observer.optimizers.read_again(group)
             families = set(map(attrgetter("family"), group.tracked)) - {None}
-            state.has_module_hooks = any(any(map(private.has_backward_hooks, one.living())) for one in families)
+            state.has_module_hooks = any(any(map(private.has_backward_hooks, familie.living())) for familie in families)
             set_all(families, "well_at", observer.now())
         if (owners := set(map(owner_of, group.tracked))) != state.owners or (is_sampled and len(owners) > 1):
             state.owners, state.feeds = owners, feeds_of(graph, group)
@@ -227,9 +227,9 @@ class Passes:
     def deposit_early(self, running: Running, tracked: Sequence[Tracked]) -> None:
         """In mid-pass, something is about to use these leaves' gradients."""
         waiting = running.unreached()
-        if chosen := [one for one in tracked if one in waiting]:
-            for one in self._deposit(running, Group(chosen, [waiting[one] for one in chosen])).tracked:
-                del waiting[one]
+        if chosen := [member for member in tracked if member in waiting]:
+            for member in self._deposit(running, Group(chosen, [waiting[member] for member in chosen])).tracked:
+                del waiting[member]
 
     def _deposit(self, running: Running, group: Group, is_over: bool = False) -> Group:
         """Report those of the leaves that the pass has added to by now."""
@@ -258,7 +258,9 @@ class Passes:
     def _extras(self, running: Running, group: Group, is_over: bool) -> dict[str, Any]:
         modes = modes_of(group.tracked) if running.modes else None
         return {
-            "evaluating": leaves_of(one for one, mode in zip(group.tracked, modes) if mode is False) if modes else (),
+            "evaluating": leaves_of(tracked for tracked, mode in zip(group.tracked, modes) if mode is False)
+            if modes
+            else (),
             "unsynced": self.replicas.unsynced(group) if is_over and self.replicas.reducers else {},
         }
 

@@ -128,7 +128,7 @@ class Registry:
     def living(self, tracked: Iterable[Tracked] | None = None) -> Group:
         """Of these, or of all, the ones that are alive and within reach."""
         everyone = list(self.leaves.values() if tracked is None else tracked)
-        tensors = list(map(private.Ref.tensor, (one.ref for one in everyone)))
+        tensors = list(map(private.Ref.tensor, (member.ref for member in everyone)))
         group = Group(everyone, tensors)  # type: ignore[arg-type]
         return self.reachable(group.where(tensor is not None and tensor.is_leaf for tensor in tensors))
 

@@ -60,8 +60,10 @@ class Replicas:
                 if reducer.state != "synced":
                     reasons |= {reached[key].leaf: reducer.state for key in shared}
                 owners = {reached[key].owner for key in shared} - {None}
-                beside = (one for one in reducer.outside if one.owner in owners and one.leaf.id in reached)
-                wrapped = [one.reduced for one in self.reducers.values()]
-                reasons |= {one.leaf: "outside" for one in beside if not any(one.leaf.id in keys for keys in wrapped)}
+                beside = (member for member in reducer.outside if member.owner in owners and member.leaf.id in reached)
+                wrapped = [other.reduced for other in self.reducers.values()]
+                reasons |= {
+                    member.leaf: "outside" for member in beside if not any(member.leaf.id in keys for keys in wrapped)
+                }
                 reducer.state = "bypassed"
         return reasons

@@ -100,7 +100,7 @@ def modes_of(tracked: Sequence[Tracked]) -> list[bool | None] | None:
     try:
         modes = list(map(mode_of, tracked))
     except ReferenceError:  # a leaf has outlived its module
-        modes = [_mode(one) for one in tracked]
+        modes = [_mode(member) for member in tracked]
     return modes if False in modes else None
 
 

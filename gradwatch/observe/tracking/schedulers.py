@@ -82,12 +82,16 @@ class Schedulers:
         """Its living schedulers, leaving out those that another holds."""
         pace = self._paces.get(id(optimizer))
         followed = pace.followed if pace and pace.record() is optimizer else []
-        return [one for one in followed if one.ref() is not None and not one.is_inner]
+        return [scheduled for scheduled in followed if scheduled.ref() is not None and not scheduled.is_inner]
 
     def find(self, scheduler: Any) -> Followed | None:
-        one = self.by_id.get(id(scheduler))
-        is_same = one and one.ref() is scheduler and one.optimizer_key == id(vars(scheduler).get("optimizer"))
-        return one if is_same else None
+        scheduled = self.by_id.get(id(scheduler))
+        is_same = (
+            scheduled
+            and scheduled.ref() is scheduler
+            and scheduled.optimizer_key == id(vars(scheduler).get("optimizer"))
+        )
+        return scheduled if is_same else None
 
     def pace_of(self, optimizer: torch.optim.Optimizer) -> Pace | None:
         if (pace := self._paces.get(id(optimizer))) and pace.record() is optimizer:
@@ -107,27 +111,35 @@ class Schedulers:
         self.count += 1
         counts = ScheduleCounts(self.count, type(scheduler).__name__, pace.record.subject, made_at)
         counts.wants_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        one = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._observer.pass_count)
+        scheduled = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._observer.pass_count)
         for old in list(pace.followed):
             is_remade = made_at and old.counts.made_at == made_at and old.counts.updates
             if is_remade and old.counts.ticks + old.counts.early_ticks <= 1 and not old.counts.changes:
                 counts.remade = old.counts.remade + (old.counts.rate == rate_of(given))
-            if is_remade or old.key == one.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
+            if is_remade or old.key == scheduled.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
                 self._retire(old)
-        pace.followed.append(one)
-        self.by_id[one.key] = one
-        return one
+        pace.followed.append(scheduled)
+        self.by_id[scheduled.key] = scheduled
+        return scheduled
 
     def made(self, frame: FrameType, scheduler: Any, given: Any, _: object, before: Snapshot | None) -> None:
         while frame.f_back and frame.f_code.co_name == "__init__" and variables(frame).get("self") is scheduler:
             frame = frame.f_back
-        if (one := self._follow(scheduler, site_of(frame))) and before:
-            one.before, one.first_rate, one.first_position = before, rate_of(scheduler.optimizer), position(scheduler)
-            one.counts.scheduled = one.first_rate or 0.0
-            one.counts.settings, one.counts.period = _settings(scheduler), _period(scheduler)
-            earlier = (other.counts.base for other in one.pace.followed if other is not one and not other.counts.ticks)
-            one.counts.base = next(earlier, before.rate or 0.0)
-            self._find_inner(one.pace)
+        if (scheduled := self._follow(scheduler, site_of(frame))) and before:
+            scheduled.before, scheduled.first_rate, scheduled.first_position = (
+                before,
+                rate_of(scheduler.optimizer),
+                position(scheduler),
+            )
+            scheduled.counts.scheduled = scheduled.first_rate or 0.0
+            scheduled.counts.settings, scheduled.counts.period = _settings(scheduler), _period(scheduler)
+            earlier = (
+                other.counts.base
+                for other in scheduled.pace.followed
+                if other is not scheduled and not other.counts.ticks
+            )
+            scheduled.counts.base = next(earlier, before.rate or 0.0)
+            self._find_inner(scheduled.pace)
 
     def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], *_: object) -> None:
         one = self.find(scheduler)
@@ -143,7 +155,7 @@ class Schedulers:
         if counts.ticks < 2:
             counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
             frames = stack(frame)
-            script = next((at for at, one in enumerate(frames) if one.f_code.co_name == "<module>"), len(frames))
+            script = next((at for at, above in enumerate(frames) if above.f_code.co_name == "<module>"), len(frames))
             counts.is_tick_in_loop = any(map(is_in_loop, frames[: script + 1]))
         is_extra, counts.last_tick_at = counts.last_tick_at == counts.updates, counts.updates
         scheduled, before = counts.scheduled, counts.scheduled if is_extra else one.pace.rate
@@ -171,85 +183,97 @@ class Schedulers:
         before, pace.rate, pace.stepped_in = pace.rate, rate, self._observer.pass_count
         if before is not None and rate != before:
             pace.changed_in = pace.stepped_in
-        for one in pace.followed:
-            counts = one.counts
+        for scheduled in pace.followed:
+            counts = scheduled.counts
             counts.updates += 1
             counts.rival_changes = 0
             if rate != counts.rate:
                 _note_rate(counts, rate)
-            if one.replaced_rate is not None:
-                if rate == one.replaced_rate:
+            if scheduled.replaced_rate is not None:
+                if rate == scheduled.replaced_rate:
                     groups = option_tables(optimizer)[1] if (optimizer := pace.record()) else ()
-                    total, one.total_rate = one.total_rate, sum(rate_from(it.get("lr")) or 0.0 for it in groups)
-                    counts.kept += total not in (None, one.total_rate)  # only the group with the highest rate is held
-                    counts.undone, one.replaced_rate = counts.undone + 1, None
+                    total, scheduled.total_rate = (
+                        scheduled.total_rate,
+                        sum(rate_from(group.get("lr")) or 0.0 for group in groups),
+                    )
+                    counts.kept += total not in (
+                        None,
+                        scheduled.total_rate,
+                    )  # only the group with the highest rate is held
+                    counts.undone, scheduled.replaced_rate = counts.undone + 1, None
                 elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
-                    counts.kept, one.replaced_rate = counts.kept + (rate == counts.scheduled), None
+                    counts.kept, scheduled.replaced_rate = counts.kept + (rate == counts.scheduled), None
 
     def loaded(self, optimizer: torch.optim.Optimizer) -> None:
         """Going back to a checkpoint takes the rate back too, which undoes no scheduler's work."""
-        for one in self.of(optimizer):
-            one.replaced_rate = None
+        for scheduled in self.of(optimizer):
+            scheduled.replaced_rate = None
 
-    def _find_rival(self, one: Followed) -> None:
+    def _find_rival(self, scheduled: Followed) -> None:
         """Its optimizer has not stepped since the last tick, though backward passes have run."""
-        own, counts = one.pace, one.counts
+        own, counts = scheduled.pace, scheduled.counts
         for pace in self._paces.values():
-            is_unscheduled = pace.changed_in <= own.stepped_in and not any(it.counts.ticks for it in pace.followed)
-            if pace.stepped_in > max(own.stepped_in, one.first_pass) and is_unscheduled and _are_alike(own, pace):
+            is_unscheduled = pace.changed_in <= own.stepped_in and not any(
+                scheduled.counts.ticks for scheduled in pace.followed
+            )
+            if pace.stepped_in > max(own.stepped_in, scheduled.first_pass) and is_unscheduled and _are_alike(own, pace):
                 counts.rival, counts.rival_rate = pace.record.subject, pace.rate or 0.0
                 counts.rival_changes += 1
                 return
         counts.rival_changes = 0
 
     def _find_inner(self, pace: Pace) -> None:
-        living = [scheduler for one in pace.followed if (scheduler := one.ref()) is not None]
+        living = [scheduler for scheduled in pace.followed if (scheduler := scheduled.ref()) is not None]
         values = [value for scheduler in living for value in vars(scheduler).values()]
         held = {id(item) for value in values for item in (value if type(value) in (list, tuple) else (value,))}
-        for one in pace.followed:
-            one.is_inner |= one.key in held
+        for scheduled in pace.followed:
+            scheduled.is_inner |= scheduled.key in held
 
     def report(self, is_over: bool) -> None:
         self._drop_dead()
         for pace in self._paces.values():
-            for one in list(pace.followed):
-                if one.ref() is None and one.counts.ticks and not one.is_inner:
-                    self._retire(one)
+            for scheduled in list(pace.followed):
+                if scheduled.ref() is None and scheduled.counts.ticks and not scheduled.is_inner:
+                    self._retire(scheduled)
                 else:
-                    self._report(one, is_over)
+                    self._report(scheduled, is_over)
 
-    def _report(self, one: Followed, is_over: bool) -> None:
-        counts, scheduler, others = one.counts, one.ref(), one.pace.followed
-        if one.is_inner:
+    def _report(self, scheduled: Followed, is_over: bool) -> None:
+        counts, scheduler, others = scheduled.counts, scheduled.ref(), scheduled.pace.followed
+        if scheduled.is_inner:
             return
-        counts.passes = one.pace.stepped_in - one.first_pass
+        counts.passes = scheduled.pace.stepped_in - scheduled.first_pass
         if not counts.ticks and not counts.rival_changes and not counts.remade:
             is_unseen = scheduler is not None and (
                 getattr(type(scheduler).step, "__module__", "") != lr_scheduler.__name__
-                or (position(scheduler) != one.first_position and not one.loaded_at)
+                or (position(scheduler) != scheduled.first_position and not scheduled.loaded_at)
             )
-            if not is_over or is_unseen or not counts.made_at or any(it.counts.ticks for it in others):
+            if not is_over or is_unseen or not counts.made_at or any(other.counts.ticks for other in others):
                 return
         if counts.undone > 1 and not counts.undone_at:
-            ticking = (it.counts.stepped_at for it in others if it is not one and it.counts.ticks > counts.ticks)
+            ticking = (
+                other.counts.stepped_at
+                for other in others
+                if other is not scheduled and other.counts.ticks > counts.ticks
+            )
             counts.undone_at = next(ticking, None)
         places = (counts.made_at.place, *counts.made_at.callers) if counts.made_at else ()
         files = dict.fromkeys([*self._names.files, *(place.file for place in places)])
         self._observer.emit(ScheduleChecked(copy.copy(counts), is_over, tuple(files)))
 
-    def _retire(self, one: Followed) -> None:
-        self._report(one, is_over=False)
-        one.pace.followed.remove(one)
-        if self.by_id.get(one.key) is one:
-            del self.by_id[one.key]
+    def _retire(self, scheduled: Followed) -> None:
+        self._report(scheduled, is_over=False)
+        scheduled.pace.followed.remove(scheduled)
+        if self.by_id.get(scheduled.key) is scheduled:
+            del self.by_id[scheduled.key]
 
     def _drop_dead(self) -> None:
         for key, pace in list(self._paces.items()):
             if pace.record() is None:
                 del self._paces[key]
-                for one in pace.followed:
-                    self._report(one, is_over=True)
-                self.by_id = {key: one for key, one in self.by_id.items() if one.pace is not pace}
+                for scheduled in pace.followed:
+                    self._report(scheduled, is_over=True)
+                self.by_id = {key: scheduled for key, scheduled in self.by_id.items() if scheduled.pace is not pace}
 
 
 def position(scheduler: Any) -> int:
@@ -257,11 +281,11 @@ def position(scheduler: Any) -> int:
     return int(float(value)) if isinstance(value, numbers.Real) else 0
 
 
-def _note_argument(one: Followed, argument: float | None) -> None:
-    before, one.argument, one.counts.is_placed = one.argument, argument, True
+def _note_argument(scheduled: Followed, argument: float | None) -> None:
+    before, scheduled.argument, scheduled.counts.is_placed = scheduled.argument, argument, True
     if before is not None and argument is not None:
-        one.counts.rises += argument > before
-        one.counts.falls += argument < before
+        scheduled.counts.rises += argument > before
+        scheduled.counts.falls += argument < before
 
 
 def _note_rate(counts: ScheduleCounts, rate: float) -> None:
@@ -287,7 +311,9 @@ def _length(scheduler: Any) -> int | None:
     functions = state.get("lr_lambdas") or [None]
     keywords = functions[0].keywords if type(functions) is list and type(functions[0]) is functools.partial else {}
     lengths = (keywords.get("num_training_steps"), *map(state.get, _LENGTHS))
-    return next((int(float(one)) for one in lengths if isinstance(one, numbers.Real) and 1 <= float(one) < 1e18), None)
+    return next(
+        (int(float(size)) for size in lengths if isinstance(size, numbers.Real) and 1 <= float(size) < 1e18), None
+    )
 
 
 def _settings(scheduler: Any) -> tuple[object, ...]:

@@ -126,7 +126,7 @@ class Steps:
         return step.members is not None
 
     def _is_no_update(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
-        if not record.steps and any(one.f_code.co_name == private.PRIMING for one in stack(frame)[:4]):
+        if not record.steps and any(above.f_code.co_name == private.PRIMING for above in stack(frame)[:4]):
             record.is_primed = True
             return True
         if "found_inf" not in vars(optimizer):
@@ -153,7 +153,7 @@ class Steps:
             group = registry.reachable(group) if private.is_in_backward() else observer.claim(group)
             set_all(group.tracked, "is_stepped", True)
             is_unnamed = not record.steps and not record.subject.name and len(observer.optimizers.by_id) < 8
-            if observer.schedule.sampled and (is_unnamed or not all(one.leaf.is_named for one in registry.fresh)):
+            if observer.schedule.sampled and (is_unnamed or not all(member.leaf.is_named for member in registry.fresh)):
                 self._names.find(frame, registry.living(registry.fresh))
                 registry.fresh = []
         if step.done:
@@ -202,7 +202,7 @@ class Steps:
         if len(skipped) != record.skipped or (skipped and (wanted or observer.schedule.sampled)):
             record.skipped = len(skipped)
             bare = compress(everyone.items(), map(_paths_of, everyone.tracked))
-            trainable = (one for one, x in bare if one.grad_state == NO_GRAD and x.requires_grad)
+            trainable = (member for member, x in bare if member.grad_state == NO_GRAD and x.requires_grad)
             observer.bindings.skipped(trainable, step.site, frame)
         if probes := self._probes.active:
             step.probes = probes
@@ -251,7 +251,10 @@ class Steps:
     def _find_unseen_writes(self, record: TrackedOptimizer, group: Group, squares: Pending[list[Any]] | None) -> None:
         """New values can reach `.grad` with no pass in sight, and even with no rise in its version."""
         observer, statuses = self._observer, set(map(status_of, group.tracked))
-        has_no_pass, written = record.passes == observer.pass_count, [one for one in group.tracked if one.is_captured]
+        has_no_pass, written = (
+            record.passes == observer.pass_count,
+            [tracked for tracked in group.tracked if tracked.is_captured],
+        )
         if written:
             observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
         elif has_no_pass and record.squares and squares and statuses <= {Status.READ, Status.APPLIED}:
@@ -338,10 +341,10 @@ class Steps:
         tracked, tensors = group.tracked, group.tensors
         versions = private.versions(tensors)
         if step.withheld and (step.is_active or versions != list(map(version_of, tracked))):
-            self._apply_withheld(step, step.withheld, [one for one in tracked if one not in (step.done or ())])
+            self._apply_withheld(step, step.withheld, [member for member in tracked if member not in (step.done or ())])
         step.withheld = step.check = None
-        for one, version in zip(tracked, versions):
-            one.version = version
+        for member, version in zip(tracked, versions):
+            member.version = version
         if (step.probes or self._probes.active) and (optimizer := step.record()) is not None:
             stepping = Stepping(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
             self._probes.tell("after_step", stepping, also=step.probes)
@@ -352,9 +355,9 @@ class Steps:
         states = grad_states(list(map(get_grad, tensors)))
         if states != list(map(grad_state_of, tracked)):
             step.record.squares = None
-            for one, state in zip(tracked, states):
-                if state == NO_GRAD != one.grad_state:
-                    self._changes.add(one, ev.GradCleared, step.site, True)
+            for member, state in zip(tracked, states):
+                if state == NO_GRAD != member.grad_state:
+                    self._changes.add(member, ev.GradCleared, step.site, True)
             set_each(tracked, "grad_state", states)
             self._changes.flush()
 
