@@ -29,7 +29,9 @@ def of(report: ReportData) -> dict[str, Any]:
     per_step = report.updates / last if report.tensors else 1.0
     is_estimated = per_step > 1 and any(row.history and not row.steps for row in report.parameters)
     parameters = [_completed(row, report.version, per_step, last) for row in report.parameters]
-    last = max([last, *(one.first_step for one in findings), *(step for row in parameters for step in row.steps)])
+    last = max(
+        [last, *(reported.first_step for reported in findings), *(step for row in parameters for step in row.steps)]
+    )
     timeline, charts = lanes(report.tensors, findings, parameters, lines), list(_charts(report))
     marked = {number for lane in timeline for number in lane["own"]}
     measured = {row.name for row in parameters if row.history}

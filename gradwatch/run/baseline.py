@@ -78,7 +78,10 @@ def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
     # Of two entries for one rule, tensor and file, the more severe accepts both findings.
     by_severity = sorted(placed, key=lambda entry: -SEVERITIES.index(entry.severity))
     kept = sorted({str(entry): entry for entry in by_severity}.values(), key=str)
-    lines = ",".join("\n  " + json.dumps({key: text for key, text in vars(one).items() if text}) for one in kept)
+    lines = ",".join(
+        "\n  " + json.dumps({key: text for key, text in vars(accepted_entry).items() if text})
+        for accepted_entry in kept
+    )
     try:
         write_atomically(path, f'{{"version": {_VERSION}, "accepted": [{lines}\n]}}\n')
     except OSError as error:

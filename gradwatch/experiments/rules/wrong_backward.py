@@ -124,12 +124,12 @@ def _measured(slope: Slope) -> float:
     return (slope.left + slope.right) / 2
 
 
-def _compare(one: InputTested) -> _Comparison:
-    slopes = [slope for slope in one.slopes if all(map(math.isfinite, slope))]
+def _compare(tested: InputTested) -> _Comparison:
+    slopes = [slope for slope in tested.slopes if all(map(math.isfinite, slope))]
     typical = statistics.median([abs(_measured(slope)) for slope in slopes if _measured(slope)] or [0.0])
     found = _Comparison([], [], [], len(slopes))
     for slope in slopes:
-        margin = _TOLERANCE * max(abs(_measured(slope)), typical) + one.noise
+        margin = _TOLERANCE * max(abs(_measured(slope)), typical) + tested.noise
         if slope.left == slope.right == 0 and abs(slope.claimed) > margin:
             found.invented.append(slope)
         elif abs(slope.left - slope.right) > margin or max(abs(slope.claimed), abs(_measured(slope))) <= margin:
@@ -146,9 +146,13 @@ def _judge(tests: list[BackwardTested]) -> Draft | str:
     if all(test.is_identity for test in tests):
         return "is the identity, so its backward is taken as meant"
     tests = [test for test in tests if not test.is_identity]
-    compared = [(test, one, _compare(one)) for test in tests for one in test.inputs]
-    faulty = [(test, one, it) for test, one, it in compared if 4 * len(it.wrong) >= max(len(it.right + it.wrong), 1)]
-    is_flat = any(_is_flat(test, it) for test, _, it in compared)
+    compared = [(test, tested, _compare(tested)) for test in tests for tested in test.inputs]
+    faulty = [
+        (test, tested, result)
+        for test, tested, result in compared
+        if 4 * len(result.wrong) >= max(len(result.right + result.wrong), 1)
+    ]
+    is_flat = any(_is_flat(test, result) for test, _, result in compared)
     if is_flat or (faulty and any(test.has_few_levels for test in tests)):
         return "is flat, so its backward is taken as a stand-in"
     if unmoved := next((test for test in tests if not test.keeps_zero), None):
@@ -158,7 +162,7 @@ def _judge(tests: list[BackwardTested]) -> Draft | str:
         return draft
     if not all(test.is_linear for test in tests):
         return "clips or rounds its gradient, which is taken as meant"
-    exact = {one.position for _, one, it in compared if it.right}
+    exact = {tested.position for _, tested, result in compared if result.right}
     capped = [entry for entry in faulty if entry[1].position in exact and all(map(_is_damped, entry[2].wrong))]
     if not (faulty := [entry for entry in faulty if entry not in capped]):
         return "caps its slope, which is taken as meant" if capped else _AGREES if exact else "has no slope to measure"
@@ -189,11 +193,11 @@ def _is_damped(slope: Slope) -> bool:
     return 0 < slope.claimed / (_measured(slope) or math.inf) < 1
 
 
-def _mismatch(test: BackwardTested, one: InputTested, compared: _Comparison, has_right_input: bool) -> Draft:
+def _mismatch(test: BackwardTested, tested: InputTested, compared: _Comparison, has_right_input: bool) -> Draft:
     worst = max(compared.wrong, key=lambda slope: abs(slope.claimed - _measured(slope)))
     factor = _factor(compared)
-    argument = f"argument {one.position + 1}"
-    if one.is_withheld:
+    argument = f"argument {tested.position + 1}"
+    if tested.is_withheld:
         problem = f"gives {argument} no gradient"
     elif factor:
         problem = f"gives {argument} {factor:.3g} times its gradient"
@@ -201,8 +205,8 @@ def _mismatch(test: BackwardTested, one: InputTested, compared: _Comparison, has
         problem = f"is not the derivative of its forward, for {argument}"
     draft = _draft(test, problem)
     draft.evidence = f"at one element it claims {worst.claimed:.4g}, and finite differences give {_measured(worst):.4g}"
-    is_reversal = factor is not None and factor < 0 and has_right_input and one is test.inputs[0]
-    draft.severity = "note" if one.is_withheld or one.is_passed_on or is_reversal else None
+    is_reversal = factor is not None and factor < 0 and has_right_input and followed_scheduler is test.inputs[0]
+    draft.severity = "note" if tested.is_withheld or tested.is_passed_on or is_reversal else None
     return draft
 
 

@@ -157,7 +157,9 @@ class Accesses:
             elif (counter := values.version_counter(alias)) is not None:
                 recent = tracked.counters
                 if len(recent) > 16:
-                    tracked.is_replaced |= any(private.version(one) != first for one, first in recent)
+                    tracked.is_replaced |= any(
+                        private.version(alias_counter) != first for alias_counter, first in recent
+                    )
                 tracked.counters = (*recent[-16:], (counter, private.version(counter)))
             self._changes.touched[tracked] = None
 

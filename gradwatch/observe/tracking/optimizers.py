@@ -184,8 +184,8 @@ class Optimizers:
     def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[Group, bool]:
         """Its leaves, and whether they may have changed, which the ledger is then told."""
         listed: list[Tensor] = []
-        for one in getattr(optimizer, "param_groups", ()):
-            listed += one["params"]
+        for param_group in getattr(optimizer, "param_groups", ()):
+            listed += param_group["params"]
         registry = self._registry
         if registry.notices:
             registry.read_notices()
@@ -200,7 +200,7 @@ class Optimizers:
             set_all(group.tracked, "owner", record.subject)
             record.tracked, record.leaves = group.tracked, leaves_of(group.tracked)
             repeated = tuple(registry.leaves[key].leaf for key, n in Counter(map(id, usable)).items() if n > 1)
-            has_empty_group = not all(one["params"] for one in getattr(optimizer, "param_groups", ()))
+            has_empty_group = not all(param_group["params"] for param_group in getattr(optimizer, "param_groups", ()))
             record.subject.has_decay = any(
                 rate_from(table.get("weight_decay")) for table in option_tables(optimizer)[1]
             )

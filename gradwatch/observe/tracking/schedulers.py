@@ -142,23 +142,23 @@ class Schedulers:
             self._find_inner(scheduled.pace)
 
     def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], *_: object) -> None:
-        one = self.find(scheduler)
-        if one is None and not private.is_first_tick(scheduler):
-            one = self._follow(scheduler, None)
-        if one is None:
+        followed_scheduler = self.find(scheduler)
+        if followed_scheduler is None and not private.is_first_tick(scheduler):
+            followed_scheduler = self._follow(scheduler, None)
+        if followed_scheduler is None:
             return
-        counts, rate = one.counts, rate_of(scheduler.optimizer)
+        counts, rate = followed_scheduler.counts, rate_of(scheduler.optimizer)
         if given and given[0] is not None:
-            _note_argument(one, rate_from(given[0]))
+            _note_argument(followed_scheduler, rate_from(given[0]))
         if counts.ticks < 2 and counts.early_ticks < 2:
-            self._find_inner(one.pace)
+            self._find_inner(followed_scheduler.pace)
         if counts.ticks < 2:
             counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
             frames = stack(frame)
             script = next((at for at, above in enumerate(frames) if above.f_code.co_name == "<module>"), len(frames))
             counts.is_tick_in_loop = any(map(is_in_loop, frames[: script + 1]))
         is_extra, counts.last_tick_at = counts.last_tick_at == counts.updates, counts.updates
-        scheduled, before = counts.scheduled, counts.scheduled if is_extra else one.pace.rate
+        scheduled, before = counts.scheduled, counts.scheduled if is_extra else followed_scheduler.pace.rate
         counts.position, counts.scheduled = position(scheduler), rate or 0.0
         if counts.updates:
             counts.ticks += 1
@@ -167,10 +167,16 @@ class Schedulers:
             counts.early_ticks += 1
         if rate is not None and rate != before:
             counts.changes += 1
-            counts.kept += one.replaced_rate is not None and not is_extra and one.pace.rate == scheduled
-            one.replaced_rate = one.pace.rate if rate != one.pace.rate else None
-            if is_extra and one.pace.stepped_in < self._observer.pass_count:
-                self._find_rival(one)
+            counts.kept += (
+                followed_scheduler.replaced_rate is not None
+                and not is_extra
+                and followed_scheduler.pace.rate == scheduled
+            )
+            followed_scheduler.replaced_rate = (
+                followed_scheduler.pace.rate if rate != followed_scheduler.pace.rate else None
+            )
+            if is_extra and followed_scheduler.pace.stepped_in < self._observer.pass_count:
+                self._find_rival(followed_scheduler)
         is_past = counts.length and counts.position >= counts.length
         if not counts.ended_at and counts.updates and (is_past or counts.scheduled < LOW_RATES[-1] * counts.peak):
             counts.ended_at = counts.updates + 1
