@@ -1,4 +1,4 @@
-"""A runtime gradient-hygiene debugger for PyTorch. Importing it does not import torch."""
+"""gradwatch is a runtime gradient-hygiene debugger for PyTorch. Importing it does not import torch."""
 
 from __future__ import annotations
 

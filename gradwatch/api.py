@@ -1,4 +1,4 @@
-"""The ways in from Python: the context manager, the decorator, pausing, and the questions."""
+"""This module holds the ways in from Python: the context manager, the decorator, pausing, and the questions."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _R = TypeVar("_R")
 
 
 class Watch:
-    """A context manager, and a decorator. Each `with` block starts a fresh report."""
+    """This is a context manager, and a decorator. Each `with` block starts a fresh report."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Watch:
 
 
 class Watched(Generic[_P, _R]):
-    """A function under watch. The watch lasts from the first call until `close` or the interpreter's exit."""
+    """This is a function under watch. The watch lasts from the first call until `close` or the interpreter's exit."""
 
     def __init__(self, function: Callable[_P, _R], make: Callable[..., Watcher]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -219,7 +219,7 @@ def watch(
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """A stretch that no watch judges. Nothing is blamed afterwards on what happened inside."""
+    """Open a stretch that no watch judges. Nothing is blamed afterwards on what happened inside."""
     watchers = watcher.running()
     for active in watchers:
         active.pause()
@@ -276,7 +276,7 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
 
 
 def last_report() -> Report:
-    """The report of the watch that started or ended last."""
+    """Give the report of the watch that started or ended last."""
     if (report := watcher.latest_report()) is None:
         raise UsageError("nothing has been watched yet: run the code under `with gradwatch.watch():` first")
     return report

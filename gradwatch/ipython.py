@@ -1,4 +1,4 @@
-"""The IPython extension: `%load_ext gradwatch`, `%gradwatch` and `%%gradwatch`."""
+"""This module holds the IPython extension: `%load_ext gradwatch`, `%gradwatch` and `%%gradwatch`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def unload_ipython_extension(shell: Any) -> None:
 
 @dataclass(frozen=True)
 class _Output:
-    """Displays as HTML in a notebook, and as the console's text in a terminal."""
+    """This class displays as HTML in a notebook, and as the console's text in a terminal."""
 
     report: Report
     html: str
@@ -54,7 +54,7 @@ class _Extension:
         self._announcer = Announcer(quiet=self._settings.quiet)
         self._watcher: Watcher | None = None
         self._counts: dict[Identity, int] = {}
-        """The findings shown so far, and how often each had happened by then."""
+        """This holds the findings shown so far, and how often each had happened by then."""
         self._is_live = False
         """Is the user's code running, with no watch but the kernel's?"""
         self._has_own_report = False
@@ -119,7 +119,7 @@ class _Extension:
             _display(report, page.fragment(report))
 
     def finding(self, finding: Finding, report: Report) -> None:
-        """A line at once, as the cell may run for hours. The details follow when the cell ends."""
+        """Print a line at once, as the cell may run for hours. The details follow when the cell ends."""
         if self._is_live and finding.severity != "note":
             self._announcer.finding(finding, report)
 

@@ -1,4 +1,5 @@
-"""The pytest plugin. pytest loads it everywhere, so it does nothing until a flag, a marker or a fixture asks."""
+"""This module holds the pytest plugin. pytest loads it everywhere, so it does nothing until a flag, a marker or a
+fixture asks."""
 
 import io
 from collections.abc import Generator, Iterator
@@ -37,7 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture(name="gradwatch")
 def running_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
-    """The running watch. Its `report` is for the test to assert on: findings do not fail a test that asks for it."""
+    """Give the running watch. Its `report` is for the test to assert on: findings do not fail a test that asks
+    for it."""
     with Watch(_settings(request.node), None) as watch:
         yield watch
 
@@ -86,7 +88,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 class _Totals:
-    """Gathers the results of all watched tests, to write the baseline and the last lines of the session."""
+    """This class gathers the results of all watched tests, to write the baseline and the last lines of the session."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -140,7 +142,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _settings(item: pytest.Item) -> Settings:
-    """The project's settings, plus what the markers of the test, its class and its module ignore."""
+    """Give the project's settings, plus what the markers of the test, its class and its module ignore."""
     ignore: list[Any] = []
     try:
         for marker in item.iter_markers("gradwatch"):
@@ -166,6 +168,6 @@ def _watches_all(config: pytest.Config) -> bool:
 
 
 def _path(config: pytest.Config, option: str) -> str | None:
-    """The option's file, from the folder where pytest was started, wherever a test has moved since."""
+    """Give the option's file, from the folder where pytest was started, wherever a test has moved since."""
     given = config.getoption(option)
     return str(config.invocation_params.dir / given) if given else None

@@ -1,1 +1,1 @@
-"""Finds a line in the program's source. It locates, and marks its answer as inferred."""
+"""This package finds a line in the program's source. It locates, and marks its answer as inferred."""

@@ -20,7 +20,7 @@ _Found = tuple[str, ast.stmt]
 
 
 def _definitions(file: str, user: ast.stmt, name: str) -> list[ast.stmt]:
-    """The statements in `user`'s scope that give `name` its value, nearest first."""
+    """Give the statements in `user`'s scope that give `name` its value, nearest first."""
     parsed = source.tree(file)
     scope = parsed.scope(user)
     found = []
@@ -45,7 +45,7 @@ def _returns(files: Iterable[str], names: Collection[str]) -> Iterator[_Found]:
 
 
 def _slice(site: Site, files: Collection[str]) -> Iterator[_Found]:
-    """The statements that the values on the site's line come from, nearest first."""
+    """Give the statements that the values on the site's line come from, nearest first."""
     starts = [(place.file, source.statement(place)) for place in (site.place, *site.callers)]
     queue = deque((file, node) for file, node in starts[:1] if node)
     callers = [(file, node) for file, node in starts[1:] if node]
@@ -88,7 +88,8 @@ def _cut_in(node: ast.stmt, kinds: Collection[str] | None) -> str | None:
 def likely_cut(
     backward: Site, files: Collection[str], since_node: Sequence[Line] = (), kinds: Collection[str] | None = None
 ) -> Origin | None:
-    """The line that probably cut the loss off. `since_node` are the lines that ran from the latest graph node on."""
+    """Give the line that probably cut the loss off. `since_node` are the lines that ran from the latest graph
+    node on."""
     suspects = []
     for file, node in _slice(backward, files):
         if kinds is None and (guard := source.tracking_turned_off(Line(file, node.lineno))):
@@ -110,7 +111,8 @@ def _terms(node: ast.expr) -> Iterator[ast.expr]:
 
 
 def number_source(added: Line, escapes: Collection[Line], live_names: Collection[str]) -> Line | None:
-    """Which of the `escapes`, lines that turned a tensor into a number, made a whole term of the sum at `added`."""
+    """Tell which of the `escapes`, lines that turned a tensor into a number, made a whole term of the sum at
+    `added`."""
     files = {added.file, *(escape.file for escape in escapes)}
     seen: set[ast.AST] = set()
 
@@ -146,7 +148,7 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
 
 
 def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bool, on_module: bool) -> Line | None:
-    """The line that most likely set `holder.attribute`."""
+    """Give the line that most likely set `holder.attribute`."""
     files = list(files)
     uses = (node for file in files for node in source.tree(file).parents if getattr(node, "attr", None) == attribute)
     if not attribute.startswith("requires_grad") and any(
@@ -170,7 +172,7 @@ def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bo
 
 
 def keeping_line(files: Iterable[str], container: str) -> Line | None:
-    """The line that puts something into the container of this name."""
+    """Give the line that puts something into the container of this name."""
     for file in files:
         for node in source.tree(file).statements:
             call = node.value if isinstance(node, ast.Expr) else None

@@ -1,4 +1,4 @@
-"""The program's source text and syntax trees, read once per watch."""
+"""This module holds the program's source text and syntax trees, read once per watch."""
 
 import ast
 import functools
@@ -21,7 +21,7 @@ _imported_at = _watch_began = time.time()
 
 
 class Tree:
-    """A parsed file, with the way up from each node."""
+    """This is a parsed file, with the way up from each node."""
 
     def __init__(self, module: ast.Module) -> None:
         self.module = module
@@ -29,7 +29,7 @@ class Tree:
         self.statements = [node for node in ast.walk(module) if isinstance(node, ast.stmt)]
 
     def statement(self, line: int) -> ast.stmt | None:
-        """The innermost statement that covers the line."""
+        """Give the innermost statement that covers the line."""
         covering = [node for node in self.statements if node.lineno <= line <= (node.end_lineno or 0)]
         return covering[-1] if covering else None
 
@@ -44,7 +44,7 @@ class Tree:
 
 @functools.lru_cache(maxsize=256)
 def lines(file: str) -> list[str]:
-    """The text that ran. Empty where the file cannot be read, or may have been edited since Python compiled it."""
+    """Give the text that ran. Empty where the file cannot be read, or may have been edited since Python compiled it."""
     linecache.checkcache(file)
     found = linecache.getlines(file)
     if not _is_saved_since(file, _imported_at):
@@ -57,7 +57,7 @@ def lines(file: str) -> list[str]:
 
 
 def compiled(text: str | bytes, flags: int = 0) -> Any:
-    """The result of `compile`, or `None` where the text is not Python."""
+    """Give the result of `compile`, or `None` where the text is not Python."""
     with warnings.catch_warnings(), suppress(SyntaxError, ValueError):
         warnings.simplefilter("ignore")  # Python has already warned about this file's escapes
         return compile(text, "<source>", "exec", flags, dont_inherit=True)
@@ -73,7 +73,7 @@ def _holds(outer: object, code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def tree(file: str) -> Tree:
-    """Empty where the file is not Python as it stands."""
+    """Give the file's syntax tree, which is empty where the file is not Python as it stands."""
     return Tree(compiled("".join(lines(file)), ast.PyCF_ONLY_AST) or ast.parse(""))
 
 
@@ -105,7 +105,7 @@ def statement(place: Line) -> ast.stmt | None:
 
 
 def last_name(node: ast.AST) -> str:
-    """`weight` for `self.weight[0]`, and `detach` for `x.detach()`."""
+    """Give the last name in an expression: `weight` for `self.weight[0]`, and `detach` for `x.detach()`."""
     while isinstance(node, ast.Subscript | ast.Starred | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
@@ -116,7 +116,7 @@ def mentions(node: ast.AST) -> set[str]:
 
 
 def targets(node: ast.AST | None) -> list[ast.expr]:
-    """What a statement assigns to, with tuples taken apart."""
+    """Give what a statement assigns to, with tuples taken apart."""
     if isinstance(node, ast.Assign):
         whole = node.targets
     elif isinstance(node, ast.AugAssign | ast.AnnAssign):
@@ -145,7 +145,7 @@ def attribute_assignments(files: Iterable[str], attribute: str) -> Iterator[tupl
 
 
 def tracking_turned_off(place: Line) -> Line | None:
-    """The `with torch.no_grad()` or decorator that encloses the line."""
+    """Give the `with torch.no_grad()` or decorator that encloses the line."""
     parsed = tree(place.file)
     node = parsed.statement(place.line)
     for above in parsed.ancestors(node) if node else ():

@@ -1,4 +1,4 @@
-"""Where the source sets or reads an option or an attribute, and which of its lines call a `step`."""
+"""This module finds where the source sets or reads an option or an attribute, and which of its lines call a `step`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _is_load(node: ast.AST) -> bool:
 
 
 def _key(node: ast.AST) -> object:
-    """Of `x[key]`, `x.key` or `x.get(key)`; `None` where it is not a constant."""
+    """Give the key of `x[key]`, `x.key` or `x.get(key)`, or `None` where it is not a constant."""
     if isinstance(node, ast.Attribute):
         return node.attr
     if isinstance(node, ast.Call) and source.last_name(node) in ("get", "pop", "getattr") and node.args:
@@ -34,7 +34,8 @@ def step_calls(files: Iterable[str]) -> set[Line]:
 
 
 def reads_attribute(files: Iterable[str], name: str) -> bool:
-    """Of any object. A string of that name may be for `getattr`."""
+    """Tell whether these files read an attribute of this name from any object. A string of that name may be for
+    `getattr`."""
     nodes = (node for _, node in _nodes(files))
     return any(getattr(node, "value", None) == name or (_key(node) == name and _is_load(node)) for node in nodes)
 
@@ -59,7 +60,7 @@ def reads_option(files: Iterable[str], name: str, setting: Line | None, is_attri
 
 
 def option_setting(files: Iterable[str], name: str, holder: str, is_assigned: bool = False) -> Line | None:
-    """The line that most likely gave an optimizer's `group`, `attribute` or `defaults` this name.
+    """Give the line that most likely gave an optimizer's `group`, `attribute` or `defaults` this name.
 
     With `is_assigned`, the literals that make the groups do not count.
     """

@@ -1,4 +1,4 @@
-"""Passing the view on to child processes.
+"""This module passes the view on to child processes.
 
 A Python child gets it from a `sitecustomize` module on its `PYTHONPATH`. That variable is changed behind the back of
 `os.environ`, so the program does not see it. Any other child sees the disk.
@@ -115,7 +115,8 @@ class Children:
 
 
 class _Entrance:
-    """Enters the view when it is unpickled, which a spawned worker does before it imports any of the program."""
+    """This class enters the view when it is unpickled, which a spawned worker does before it imports any of the
+    program."""
 
     def __init__(self, root: str) -> None:
         self._root = root

@@ -1,4 +1,4 @@
-"""Putting a process inside the view, for good."""
+"""This module puts a process inside the view, for good."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The paths that a dry run writes for real: caches, shared memory, and gradwatch's own outputs."""
+"""This module holds the paths that a dry run writes for real: caches, shared memory, and gradwatch's own outputs."""
 
 import os
 import re

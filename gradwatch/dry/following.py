@@ -1,4 +1,4 @@
-"""Passes a watch on to the Python programs that a process starts, through a `sitecustomize` module.
+"""This module passes a watch on to the Python programs that a process starts, through a `sitecustomize` module.
 
 Its folder is on `PYTHONPATH` only while a child is being started, and a Python child takes it off again, so no Python
 program sees it. Such a child loads this module and little else until it imports torch.

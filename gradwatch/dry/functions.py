@@ -1,4 +1,5 @@
-"""The file functions of `os` and `io`, as they work in the view. Each gets the original function first.
+"""This module holds the file functions of `os` and `io`, as they work in the view. Each gets the original function
+first.
 
 `pathlib`, `shutil`, `tempfile`, `glob`, NumPy and the import system are all built on these.
 """

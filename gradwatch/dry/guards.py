@@ -1,4 +1,4 @@
-"""Two small processes beside a dry run, which do what its parent cannot do for itself."""
+"""This module runs two small processes beside a dry run, which do what its parent cannot do for itself."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ VIEW_FOLDER = "view"
 
 
 class Janitor:
-    """Ends the child and removes all traces if the parent is killed, even along with its whole process group."""
+    """This class ends the child and removes all traces if the parent is killed, even along with its whole process
+    group."""
 
     def __init__(self, folder: str) -> None:
         command = [*_PYTHON, _JANITOR, os.path.dirname(os.path.dirname(__file__)), folder]
@@ -59,7 +60,8 @@ class Janitor:
 
 
 class Witness:
-    """Tells whether a signal went to the whole process group, as Ctrl-C does, so that the child has it already.
+    """This class tells whether a signal went to the whole process group, as Ctrl-C does, so that the child has it
+    already.
 
     Start it while the signals are blocked. It inherits that, so they stay pending until it is asked.
     """

@@ -12,7 +12,7 @@ from typing import Any
 
 
 class AfterImport:
-    """A finder that leaves the finding to the others, and only adds a step to the loading."""
+    """This is a finder that leaves the finding to the others, and only adds a step to the loading."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""What `os.scandir` returns for a folder whose entries differ from those on the disk."""
+"""This module holds what `os.scandir` returns for a folder whose entries differ from those on the disk."""
 
 from __future__ import annotations
 

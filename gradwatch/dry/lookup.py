@@ -1,4 +1,4 @@
-"""Following a path through the view, one name at a time, as the kernel does on the disk."""
+"""This module follows a path through the view, one name at a time, as the kernel does on the disk."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _MOST_LINKS = 40
 
 
 class Entry(NamedTuple):
-    """What a path names in the view."""
+    """This holds what a path names in the view."""
 
     path: str
-    """Its absolute path as the program sees it, without links."""
+    """This is its absolute path as the program sees it, without links."""
     place: str
     """Where it is on the disk, or where the program would find it if it existed."""
     status: os.stat_result | None
-    """`None` if it does not exist."""
+    """This is `None` if it does not exist."""
     is_covered: bool = False
     """Is the disk at `path` out of sight, because the view has removed or replaced it or a folder above it?"""
     is_mirrored: bool = False
@@ -45,7 +45,7 @@ def failure(number: int) -> OSError:
 
 
 def locate(scratch: Scratch, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
-    """Raises `OSError` if a folder on the way is missing. `follow` is about a link in the last place."""
+    """Raise `OSError` if a folder on the way is missing. `follow` is about a link in the last place."""
     name = os.fsdecode(path)
     if not name:
         raise failure(errno.ENOENT)

@@ -1,4 +1,4 @@
-"""Imports in the view. They find their files through `os`, so only the bytecode cache needs care."""
+"""This module imports in the view. They find their files through `os`, so only the bytecode cache needs care."""
 
 import os
 import sys

@@ -1,4 +1,5 @@
-"""The functions of libraries that open a path in native code, which get the place of the file in the view."""
+"""This module holds the functions of libraries that open a path in native code, which get the place of the file in the
+view."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Putting a function of ours in the place of a built-in one, so that the program cannot tell."""
+"""This module puts a function of ours in the place of a built-in one, so that the program cannot tell."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ _MODULES_WITH_CLASSES = ("pathlib", "glob")  # In Python 3.10 and 3.13, their cl
 
 
 class StandIn:
-    """Calls `replacement` with the original and the arguments.
+    """This class calls `replacement` with the original and the arguments.
 
     Like a built-in function, and unlike one in Python, it does not become a method when a class keeps it.
     `paths` names the leading parameters that are paths, which an error is to spell as the caller did.

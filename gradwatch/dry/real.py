@@ -1,4 +1,4 @@
-"""The file functions as they were before the view replaced them, and a few tools made of those alone.
+"""This module holds the file functions as they were before the view replaced them, and a few tools made of those alone.
 
 The view calls nothing else. A flag that switched it off for its own calls would also switch it off for a signal
 handler that interrupts them, and such handlers save checkpoints.

@@ -1,4 +1,5 @@
-"""The folder in which all processes of a dry run keep the state of their view, and the clean-up that reads it."""
+"""This module holds the folder in which all processes of a dry run keep the state of their view, and the clean-up that
+reads it."""
 
 from __future__ import annotations
 
@@ -13,7 +14,7 @@ from gradwatch.dry import real
 
 
 class Link(str):
-    """A symbolic link with this target, in place of a file's content."""
+    """This is a symbolic link with this target, in place of a file's content."""
 
 
 class Scratch:

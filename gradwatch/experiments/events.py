@@ -1,4 +1,4 @@
-"""What the experiments measure. Their rules say what it means."""
+"""This module holds what the experiments measure. Their rules say what it means."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ WRONG_BACKWARD = "wrong-backward"
 TESTED_PASSES = (1, 3, 8)
 """These passes of each site are tested. A layer that starts at zero hides every dependence from the first."""
 NEEDS_DRY_RUN = "it would run the program's own code again, which only `gradwatch check` can do safely"
-"""The reason for a skip that the end of a dry run, or a second one, may yet replace with a result."""
+"""This is the reason for a skip that the end of a dry run, or a second one, may yet replace with a result."""
 
 
 class Rerun(enum.Enum):
@@ -35,13 +35,13 @@ class NotRun(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    """An operation whose result has gradient only where it should, and whose operand has some elsewhere."""
+    """This is an operation whose result has gradient only where it should, and whose operand has some elsewhere."""
 
     op: Op
     shape: Size
-    """Of the operand."""
+    """This is the shape of the operand."""
     is_direct: bool
-    """Whether the result has the axis in question. If not, the crossing may lie in the operations above."""
+    """This tells whether the result has the axis in question. If not, the crossing may lie in the operations above."""
 
 
 class FutureTested(NamedTuple):
@@ -51,29 +51,30 @@ class FutureTested(NamedTuple):
     position: int
     sequences: int
     leaking: int
-    """How many of the sequences' predictions depend on the token that is their label."""
+    """This tells how many of the sequences' predictions depend on the token that is their label."""
     share: float
-    """That token's part of the gradient on its sequence, in the median."""
+    """This is that token's part of the gradient on its sequence, in the median."""
     is_pooled: bool = False
-    """Whether the dependence is gone once each sampled latent, and each vector for a whole sequence, is held fixed."""
+    """This tells whether the dependence is gone once each sampled latent, and each vector for a whole sequence, is held
+    fixed."""
     crossings: tuple[Crossing, ...] = ()
-    """Nearest the loss first."""
+    """The one nearest the loss comes first."""
 
 
 class Split(NamedTuple):
-    """One way to read the predictions as samples, and what a few of those samples depend on."""
+    """This is one way to read the predictions as samples, and what a few of those samples depend on."""
 
     samples: int
     seeded: int
     reached: int
-    """How many samples' inputs they depend on. It is `seeded` where they keep to their own."""
+    """This tells how many samples' inputs they depend on. It is `seeded` where they keep to their own."""
     entry: Op
-    """The first layer at which that was measured."""
+    """This is the first layer at which that was measured."""
     rows: Size
-    """The leading axes of its result."""
+    """This holds the leading axes of its result."""
     axis: int
     crossings: tuple[Crossing, ...] = ()
-    """Nearest the loss first, without those of statistics and of values that all samples share."""
+    """The one nearest the loss comes first. Those of statistics, and of values that all samples share, are left out."""
 
 
 class SamplesTested(NamedTuple):
@@ -81,27 +82,27 @@ class SamplesTested(NamedTuple):
     splits: tuple[Split, ...]
     """They are tried until one keeps the samples apart."""
     has_statistics: bool
-    """Whether statistics of the batch were held fixed."""
+    """This tells whether statistics of the batch were held fixed."""
     is_next_token: bool
     is_per_position: bool
 
 
 class Rows(NamedTuple):
-    """Along one axis of a first layer's result."""
+    """These are the rows along one axis of a first layer's result."""
 
     size: int
     trained: frozenset[int]
-    """The indexes that have a gradient."""
+    """This holds the indexes that have a gradient."""
 
 
 class RowsTested(NamedTuple):
     graph: PassGraph
     rows: tuple[tuple[Rows, ...], ...]
-    """For each first layer that got any gradient, along each of its leading axes."""
+    """For each first layer that got any gradient, this has the rows along each of its leading axes."""
 
 
 class Slope(NamedTuple):
-    """At one element of an input."""
+    """This is the derivative at one element of an input."""
 
     claimed: float
     left: float
@@ -110,14 +111,14 @@ class Slope(NamedTuple):
 
 class InputTested(NamedTuple):
     position: int
-    """Among the arguments of `apply`, from 0."""
+    """This is its place among the arguments of `apply`, from 0."""
     slopes: tuple[Slope, ...]
     noise: float
     """How far rounding can move a measured slope."""
     is_withheld: bool
-    """Whether backward gave `None`."""
+    """This tells whether backward gave `None`."""
     is_passed_on: bool
-    """Whether each element of its gradient is that of the output, or zero."""
+    """This tells whether each element of its gradient is that of the output, or zero."""
 
 
 class BackwardTested(NamedTuple):
@@ -131,7 +132,7 @@ class BackwardTested(NamedTuple):
     inputs: tuple[InputTested, ...]
     is_identity: bool
     has_few_levels: bool
-    """Whether its output takes far fewer values than its input, as a quantiser's does."""
+    """This tells whether its output takes far fewer values than its input, as a quantiser's does."""
     is_linear: bool
-    """Whether the gradients that it returns scale with those that it is given."""
+    """This tells whether the gradients that it returns scale with those that it is given."""
     keeps_zero: bool

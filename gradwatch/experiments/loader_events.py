@@ -10,7 +10,7 @@ from gradwatch.model.events import Moment
 from gradwatch.model.subjects import Optimizer, Site
 
 Sample = tuple[int, int]
-"""The number of a data set below any `Subset` or `ConcatDataset`, and an index into it."""
+"""This holds the number of a data set below any `Subset` or `ConcatDataset`, and an index into it."""
 
 
 class Row(NamedTuple):
@@ -20,19 +20,19 @@ class Row(NamedTuple):
 
 @dataclass(eq=False)
 class LoaderPass:
-    """One pass over a loader. It is sent as it begins, and fills up as the batches come."""
+    """This is one pass over a loader. It is sent as it begins, and fills up as the batches come."""
 
     site: Site
     began: Moment
     source: Hashable
     """It is equal for passes over the same samples."""
     size: int | None
-    """How many samples the sampler draws from, where that is known."""
+    """This tells how many samples the sampler draws from, where that is known."""
     members: frozenset[Sample] | None
     is_part: bool
-    """Whether `members` were chosen by a list of indices."""
+    """This tells whether `members` were chosen by a list of indices."""
     is_fixed: bool
-    """Whether the data set only indexes tensors, and so gives the same row every time."""
+    """This tells whether the data set only indexes tensors, and so gives the same row every time."""
     is_shuffled: bool | None
     drawn: int | None
     """How many samples the sampler gives in one pass."""
@@ -40,17 +40,17 @@ class LoaderPass:
     drops_last: bool
     workers: int
     batches: list[list[Row]] = field(default_factory=list)
-    """The first few thousand rows."""
+    """This holds the first few thousand rows."""
     is_whole: bool = True
-    """Whether `batches` holds every batch so far."""
+    """This tells whether `batches` holds every batch so far."""
     count: int = 0
     has_ended: bool = False
     trains: set[Optimizer | None] = field(default_factory=set)
-    """The optimizers that have applied its gradients. `None` stands for updates by hand."""
+    """This holds the optimizers that have applied its gradients. `None` stands for updates by hand."""
     evaluates: set[Optimizer | None] = field(default_factory=set)
-    """The optimizers whose models were run on it without a gradient, or in eval mode."""
+    """This holds the optimizers whose models were run on it without a gradient, or in eval mode."""
     is_replicated: bool = False
-    """Whether it has fed a model under `DistributedDataParallel`."""
+    """This tells whether it has fed a model under `DistributedDataParallel`."""
 
     @property
     def rows(self) -> list[Row]:

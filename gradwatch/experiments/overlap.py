@@ -1,4 +1,4 @@
-"""Works out how many of an evaluation's samples belong to the training set, and how many surely do not."""
+"""This module works out how many of an evaluation's samples belong to the training set, and how many surely do not."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Overlap(NamedTuple):
     held_out: int
     """How many are surely not in the training set."""
     covers_training: bool
-    """Whether the whole training set is among them, as when a model labels all the data."""
+    """This tells whether the whole training set is among them, as when a model labels all the data."""
     is_by_index: bool
 
 

@@ -1,1 +1,1 @@
-"""Turns events into each leaf's history and each contribution's fate."""
+"""This package turns events into each leaf's history and each contribution's fate."""

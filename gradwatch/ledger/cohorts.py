@@ -35,7 +35,7 @@ class Cohorts:
         return self._found - passing - sum(leaf.is_gathered for leaf in self.of_leaf)
 
     def __iter__(self) -> Iterator[Cohort]:
-        """The living, and the latest of the dead."""
+        """Give the living cohorts, and the latest of the dead."""
         return chain(self.living, self._dead_unused, self._dead)
 
     def add_new(self, leaves: Leaves) -> None:
@@ -74,7 +74,7 @@ class Cohorts:
         return list(dict.fromkeys(filter(None, map(self.of_leaf.get, leaves))))
 
     def exactly(self, leaves: Leaves) -> list[Cohort]:
-        """Cohorts that hold these living leaves and no others, split off where need be.
+        """Give cohorts that hold these living leaves and no others, split off where need be.
 
         As long as nothing splits, the work for each leaf runs in C. The list is not to be changed.
         """

@@ -1,4 +1,5 @@
-"""The part of the ledger that books what `.grad` holds: passes, reads, clips, clears and writes, a cohort at a time."""
+"""This module holds the part of the ledger that books what `.grad` holds: passes, reads, clips, clears and writes, a
+cohort at a time."""
 
 import sys
 from collections import deque
@@ -38,15 +39,15 @@ class Contributions:
         self.course = Course()
         self.incidents = Incidents()
         self.squares: Sequence[float | None] | None = None
-        """What the step that is being booked says of its leaves' gradients."""
+        """This holds what the step that is being booked says of its leaves' gradients."""
         self.on_new_model: Callable[[], None] | None = None
-        """Called when, in mid-run, an optimizer takes on tensors that have never been updated."""
+        """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
         self.sites: dict[Site, BackwardSite] = {}
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
         self.backwards = self.clips = 0
         self.step = 1
-        """The step that the latest pass or update belongs to."""
+        """This is the step that the latest pass or update belongs to."""
         self.first_loss: float | None = None
         self.latest: Pass | None = None
         self._judge = judge
@@ -54,7 +55,8 @@ class Contributions:
         self.dropped = DroppedPasses(self.cohorts, judge)
         self._order = 0
         self._unowned: dict[Cohort, None] = {}
-        """The cohorts without an optimizer that the passes since the update before the latest have reached."""
+        """This holds the cohorts without an optimizer that the passes since the update before the latest have
+        reached."""
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.LeavesFound: lambda event: self.cohorts.add_new(event.leaves),
             ev.LeavesDied: self._died,

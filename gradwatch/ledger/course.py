@@ -1,4 +1,4 @@
-"""The course of the run: each model's loss, gradient norm and learning rate at every step.
+"""This module holds the course of the run: each model's loss, gradient norm and learning rate at every step.
 
 An ordinary step only appends to a list. The lists are folded into series at each review.
 """
@@ -25,7 +25,7 @@ _BRIEF = 4
 
 
 class Stepped(Struct):
-    """One optimizer's part in an update."""
+    """This is one optimizer's part in an update."""
 
     owner: OptimizerRecord
     site: Site
@@ -45,9 +45,10 @@ class Curve:
         self.first_step = self.last_step = self.owned_from = step
         self.first_pass = self.last_pass = number
         self.values = Series()
-        """The loss of each pass, or the gradient's norm before clipping."""
+        """This is the loss of each pass, or the gradient's norm before clipping."""
         self.rates, self.lowest_rates = Series(), Series()
-        """The highest learning rate of the optimizer's groups, and the lowest from when they first differ."""
+        """This holds the highest learning rate of the optimizer's groups, and the lowest from when they first
+        differ."""
         self.clipped: int | None = None
         self.source: BackwardSite | None = None
         self.nonfinite: deque[Pass] = deque(maxlen=64)
@@ -62,7 +63,7 @@ class Curve:
 
 
 class Curves:
-    """Keeps the first few curves, those that hold a NaN, and those that were active last."""
+    """This class keeps the first few curves, those that hold a NaN, and those that were active last."""
 
     def __init__(self) -> None:
         self.kept: list[Curve] = []
@@ -111,7 +112,7 @@ class Course:
     def __init__(self) -> None:
         self.passes: list[Pass] = []
         self.steps: list[Stepped] = []
-        """Those that have yet to be folded."""
+        """These steps have yet to be folded into the curves."""
         self.last_step: Stepped | None = None
         self.losses, self.updates = Curves(), Curves()
 

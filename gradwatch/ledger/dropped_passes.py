@@ -1,4 +1,4 @@
-"""Passes that were dropped from some leaves unused, and that others may yet put to use."""
+"""This module follows the passes that were dropped from some leaves unused, and that others may yet put to use."""
 
 import math
 from collections.abc import Callable

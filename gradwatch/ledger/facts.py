@@ -1,4 +1,4 @@
-"""What the ledger works out from events. The rules hear of each before the books change for it.
+"""This module holds what the ledger works out from events. The rules hear of each before the books change for it.
 
 A clip or an update is *routine* where each of its cohorts holds the gradient of one pass, and nothing else is odd.
 """

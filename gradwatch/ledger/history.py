@@ -1,4 +1,4 @@
-"""A cohort's bounded timeline: the first marks, the latest, and those around a finding."""
+"""This module holds a cohort's bounded timeline: the first marks, the latest, and those around a finding."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ ORDERS_PER_PASS = 1000
 Kind = Literal["backward", "clear", "update", "read", "skip", "rebind"]
 Fault = Literal["", "stale", "lost"]
 Entry = tuple[int, int, int, Kind, Site, int, Fault]
-"""A mark's serial number in its history, then its order in the run, step, kind, site, depth and fault."""
+"""This holds a mark's serial number in its history, then its order in the run, step, kind, site, depth and fault."""
 
 
 class History:

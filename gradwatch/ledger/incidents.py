@@ -1,4 +1,4 @@
-"""Finds the steps whose loss or gradient is not finite, or lies far outside its model's recent course.
+"""This module finds the steps whose loss or gradient is not finite, or lies far outside its model's recent course.
 
 A value is far out if it is more than twice as large as any that the model has had, and lies ten times as far from the
 recent median as any recent value does. So a well-trained model may meet a hard batch, or a new task, and be as bad as
@@ -31,7 +31,7 @@ Quantity = Literal["loss", "gradient"]
 
 
 class Gauge:
-    """The recent values of one model's loss at one backward site, or of its gradient's norm."""
+    """This holds the recent values of one model's loss at one backward site, or of its gradient's norm."""
 
     __slots__ = ("episode", "highest", "leaves", "limit", "quantity", "recent")
 
@@ -64,7 +64,7 @@ class Gauge:
 
 @dataclass(eq=False)
 class Episode:
-    """An incident, or a jump that may still turn out to be a new level."""
+    """This is an incident, or a jump that may still turn out to be a new level."""
 
     gauge: Gauge
     value: float
@@ -74,7 +74,7 @@ class Episode:
     """The numbers of the backward passes behind the first value."""
     site: Site
     last_step: int
-    """The last of the consecutive steps that were far out."""
+    """This is the last of the consecutive steps that were far out."""
     last_pass: int
     seen_until: int
     is_certain: bool = False
@@ -82,13 +82,13 @@ class Episode:
     back_at: int | None = None
     nonfinite_from: int | None = None
     since: list[float] = field(default_factory=list)
-    """The gauge's values after the last one that was far out."""
+    """This holds the gauge's values after the last one that was far out."""
     gauges: list[Gauge] = field(default_factory=list)
     suspects: Suspects = field(default_factory=Suspects)
     has_update: bool = False
-    """Whether the gradient of its first step has been seen."""
+    """This tells whether the gradient of its first step has been seen."""
     growth: tuple[str, float] | None = None
-    """The layer whose gradient grew most, and the factor."""
+    """This is the layer whose gradient grew most, and the factor."""
     capture: str = ""
 
 
@@ -97,7 +97,7 @@ class Incidents:
         self.episodes: list[Episode] = []
         self.omitted = 0
         self.odd_pass = 0
-        """The latest backward pass whose loss may be far out."""
+        """This is the latest backward pass whose loss may be far out."""
         self.on_jump: Callable[[Episode], None] = lambda episode: None
         """This is called as an episode opens, and may fill in its suspects."""
         self.on_update: Callable[[Episode, Gauge, float], None] = lambda episode, gauge, norm: None

@@ -1,4 +1,4 @@
-"""The ledger: follows each contribution to its fate. This part books the updates that apply them."""
+"""The ledger follows each contribution to its fate. This part books the updates that apply them."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -109,7 +109,7 @@ class Ledger(Contributions):
         self._apply(record, event.site, cohorts, step, event)
 
     def _count(self, cohort: Cohort) -> int:
-        """Of an update that was seen as a change of the weights."""
+        """Count an update that was seen as a change of the weights, and give its step."""
         self._order += 1
         self.step = self.updates.add(None, [cohort])
         return self.step

@@ -1,4 +1,5 @@
-"""What became of each parameter: the ledger's counts, together with the sizes measured on sampled steps."""
+"""This module holds what became of each parameter: the ledger's counts, together with the sizes measured on sampled
+steps."""
 
 from __future__ import annotations
 
@@ -21,23 +22,23 @@ _FEWEST_POINTS, _MOST_POINTS = 2, 48
 _MOST_SPANS = 8
 Key = tuple[str, int]
 Fate = tuple[Key, Status, bool]
-"""A name, a status, and whether any change was measured."""
+"""This holds a name, a status, and whether any change was measured."""
 
 
 @dataclass(slots=True)
 class Figures:
     rate: float | None = None
     change: float | None = None
-    """Of the latest measured update that moved it; 0 if none did."""
+    """This is the change of the latest measured update that moved it, or 0 if none did."""
     has_gradient: bool = False
-    """Whether any measured gradient was other than zero."""
+    """This tells whether any measured gradient was other than zero."""
     is_nonfinite: bool = False
-    """Whether an update has applied a gradient that was not finite."""
+    """This tells whether an update has applied a gradient that was not finite."""
     nonfinite_steps: list[tuple[int, int]] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
-    """By the run's count of updates."""
+    """The points are numbered by the run's count of updates."""
     steps: dict[int, int] = field(default_factory=dict)
-    """For each of those counts, the tensor's own step."""
+    """For each of those counts, this holds the tensor's own step."""
 
     def spoil(self, step: int) -> None:
         self.is_nonfinite, spans = True, self.nonfinite_steps
@@ -69,7 +70,8 @@ class Parameters:
         self.on_measured: Callable[[UpdateMeasured], None] | None = None
         self._cohorts = cohorts
         self._idle: dict[Key, tuple[Leaf, bool]] = {}
-        """Parameters that no pass or optimizer had touched when they were found, and whether they were frozen."""
+        """These are the parameters that no pass or optimizer had touched when they were found, each with whether it was
+        frozen."""
         self._dead: dict[Fate, _Row] = {}
         self._newly_spoilt: list[Leaf] = []
 
@@ -148,7 +150,7 @@ class Parameters:
                 yield _Row(leaf, _status(cohort, figures), name, figures)
 
     def rows(self) -> list[Parameter]:
-        """Each model's in the order of its `named_parameters()`."""
+        """Give a row for each parameter, with each model's in the order of its `named_parameters()`."""
         earlier, living = dict(self._dead), []
         for cohort in self._cohorts.living:
             living += [_later(earlier.pop(row.fate, None), row) for row in self._rows_of(cohort)]
@@ -198,7 +200,7 @@ def _width(count: int) -> int:
 
 
 def _thinned(points: list[Point], most: int) -> list[Point]:
-    """The first, and the last in each of some equal stretches of the run."""
+    """Keep the first point, and the last in each of some equal stretches of the run."""
     if len(points) <= most:
         return points
     first, length = points[0][0], max(points[-1][0] - points[0][0], 1)

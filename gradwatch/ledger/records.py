@@ -25,14 +25,14 @@ class OptimizerRecord:
     optimizer: Optimizer
     leaves: Leaves = ()
     repeated: Leaves = ()
-    """Leaves that it lists more than once."""
+    """These are the leaves that it lists more than once."""
     has_empty_group: bool = False
     is_alive: bool = True
     loads: int = 0
     """How often its state has been loaded."""
     steps: int = 0
     step: int = 0
-    """The number of its model's latest step, which goes on from that of an optimizer that it has replaced."""
+    """This is the number of its model's latest step, which goes on from that of an optimizer that it has replaced."""
     last_step: Site = NOWHERE
     first_pass: int = 0
     last_pass: int = 0
@@ -40,12 +40,12 @@ class OptimizerRecord:
 
     @property
     def name(self) -> str:
-        """For use in code."""
+        """Give its name for use in code."""
         return self.optimizer.name or "optimizer"
 
     @property
     def label(self) -> str:
-        """For use in a sentence."""
+        """Give its name for use in a sentence."""
         return f"`{self.optimizer.name}`" if self.optimizer.name else "the optimizer"
 
     @property
@@ -54,18 +54,18 @@ class OptimizerRecord:
 
 
 Owner = OptimizerRecord | None
-"""Who updates a leaf; `None` stands for the program's own code."""
+"""This tells who updates a leaf; `None` stands for the program's own code."""
 
 
 class Update(Struct, frozen=True):
-    """One owner's part in an update."""
+    """This is one owner's part in an update."""
 
     owner: Owner
     site: Site
     step: int
     backward: Site | None = None
     is_step: bool = False
-    """Whether it was seen as an optimizer's step, and not as a change of the weights."""
+    """This tells whether it was seen as an optimizer's step, and not as a change of the weights."""
 
 
 @dataclass(eq=False, slots=True)
@@ -79,15 +79,15 @@ class BackwardSite:
     consumers: set[Owner] = field(default_factory=set)
     """Who has used its gradient: the optimizers, and `None` for the program's own reads."""
     update: Update | None = None
-    """The latest that applied its gradient."""
+    """This is the latest update that applied its gradient."""
     routine_reads: set[Line] = field(default_factory=set)
-    """Lines that read gradients which an optimizer then applied, as logging and clipping by hand do."""
+    """These lines read gradients which an optimizer then applied, as logging and clipping by hand do."""
     trained: Leaves = ()
     """Some of the leaves that its gradient has trained."""
     usual_loss: float = 0.0
-    """The largest size of its recently applied losses."""
+    """This is the largest size of its recently applied losses."""
     gauge: Gauge | None = None
-    """That of the model which its latest pass reached."""
+    """This is the gauge of the model which its latest pass reached."""
 
     def note_trained(self, cohort: Cohort) -> None:
         if cohort.updates < 2 or not self.trained:
@@ -103,7 +103,7 @@ class Drop(NamedTuple):
 
     cohort: Cohort
     leaves: Leaves
-    """Those that it had then. It may have split since."""
+    """These are the leaves that the cohort had then. It may have split since."""
     site: Site
     overwrites: bool
 
@@ -118,28 +118,28 @@ class Pass(Struct, eq=False):
     owners: set[Owner]
     """Those of the leaves that it reached."""
     unowned: tuple[Cohort, ...] = ()
-    """The cohorts that it reached and that no optimizer holds."""
+    """This holds the cohorts that it reached and that no optimizer holds."""
     is_used: bool = False
-    """Whether any of its gradient was applied, or may have been taken by the program."""
+    """This tells whether any of its gradient was applied, or may have been taken by the program."""
     is_applied: bool = False
     is_inspected: bool = False
     precedes_unrelated_step: bool = False
-    """Whether the step that followed it belonged to an optimizer that it did not reach."""
+    """This tells whether the step that followed it belonged to an optimizer that it did not reach."""
     open: int = 0
     """How many trained leaves still hold its contribution."""
     drops: tuple[Drop, ...] = ()
     samples: Mapping[Leaf, tuple[Sample, Sample]] | None = None
     norm: float | None = None
-    """Of its gradient before clipping, where the program went on to use that by hand."""
+    """This is the norm of its gradient before clipping, where the program went on to use that by hand."""
     is_clipped: bool | None = None
     total: float | None = None
     """The sum of its loss and those of the passes from its site that it was accumulated with, if there were any."""
     is_continued: bool = False
-    """Whether a later pass from its site was accumulated with it."""
+    """This tells whether a later pass from its site was accumulated with it."""
 
     @property
     def whole_loss(self) -> float | None:
-        """The loss whose gradient an update applies, where this is the last pass before that update."""
+        """Give the loss whose gradient an update applies, where this is the last pass before that update."""
         return self.total if self.total is not None and self.is_applied else self.loss
 
     @property
@@ -152,7 +152,7 @@ class Pass(Struct, eq=False):
 
 
 class MissingGradStreak(Struct, frozen=True):
-    """A run of steps in which an optimizer has found no gradient on a cohort."""
+    """This is a run of steps in which an optimizer has found no gradient on a cohort."""
 
     optimizer: OptimizerRecord
     steps_before: int
@@ -161,7 +161,7 @@ class MissingGradStreak(Struct, frozen=True):
     first_pass: int
     is_frozen: bool
     is_by_clear: bool = False
-    """Whether the pass before such a step did reach the cohort, so that its gradient was taken away."""
+    """This tells whether the pass before such a step did reach the cohort, so that its gradient was taken away."""
 
     @property
     def steps(self) -> int:
@@ -170,17 +170,18 @@ class MissingGradStreak(Struct, frozen=True):
 
 @dataclass(eq=False, slots=True)
 class Cohort:
-    """Leaves with the same history, which are booked as one. It splits when an event concerns only some of them."""
+    """A cohort is a set of leaves with the same history, which are booked as one. It splits when an event concerns only
+    some of them."""
 
     leaves: dict[Leaf, None]
     history: History = field(default_factory=History)
     is_alive: bool = True
     optimizers: tuple[OptimizerRecord, ...] = ()
-    """The optimizers that hold it, and the last that did."""
+    """This holds the optimizers that hold it, and the last that did."""
     is_frozen: bool = False
-    """As of its optimizer's latest step."""
+    """This is as of its optimizer's latest step."""
     is_evaluating: bool = False
-    """Whether its modules were in eval mode at its latest backward pass."""
+    """This tells whether its modules were in eval mode at its latest backward pass."""
 
     # What `.grad` holds now.
     pending: tuple[Pass, ...] = ()
@@ -188,30 +189,31 @@ class Cohort:
     depth: int = 0
     """Backward passes since the last clear."""
     spent: Update | None = None
-    """The update that has applied what is still in it."""
+    """This is the update that has applied what is still in it."""
     is_foreign: bool = False
-    """Whether it holds values that no observed pass put there."""
+    """This tells whether it holds values that no observed pass put there."""
     is_zero: bool = False
-    """Whether it holds the zeros of a clear."""
+    """This tells whether it holds the zeros of a clear."""
     is_counted: bool = False
-    """Whether the pending passes count these leaves as `open`."""
+    """This tells whether the pending passes count these leaves as `open`."""
     is_scaled: bool = False
     is_inspected: bool = False
     clipped_to: float = math.inf
-    """The lowest limit of the clips that it has been through."""
+    """This is the lowest limit of the clips that it has been through."""
     unsynced: str | None = None
     read_at: Site | None = None
-    """Where the program read it, since the latest pass."""
+    """This is where the program read it, since the latest pass."""
     read_before: Site | None = None
-    """Where the program read it before that pass, with no clear or update since."""
+    """This is where the program read it before that pass, with no clear or update since."""
     cleared_read: Site | None = None
-    """A read whose gradient was then cleared, and that an update may yet follow."""
+    """This is a read whose gradient was then cleared, and that an update may yet follow."""
 
     # Over the whole run.
     step: int = 0
-    """The number of its latest step. Steps count the updates of these tensors, and not those of other optimizers."""
+    """This is the number of its latest step. Steps count the updates of these tensors, and not those of other
+    optimizers."""
     stepped_in: int = 0
-    """The run's count of updates at that step."""
+    """This is the run's count of updates at that step."""
     backwards: int = 0
     clears: int = 0
     updates: int = 0
@@ -226,14 +228,15 @@ class Cohort:
     is_cleared_in_bulk: bool = False
     last_update: Update | None = None
     was_dropped: bool = False
-    """Whether its latest contribution was cleared unused."""
+    """This tells whether its latest contribution was cleared unused."""
     passed_over_by: tuple[OptimizerRecord, ...] = ()
-    """For one that no optimizer holds: those that stepped after its passes, and found a gradient missing."""
+    """For a cohort that no optimizer holds, these optimizers stepped after its passes and found a gradient missing."""
     last_streak: MissingGradStreak | None = None
 
     @property
     def streak(self) -> MissingGradStreak | None:
-        """`None` if an update has applied a gradient to it since a step last skipped it."""
+        """Give its run of steps without a gradient, or `None` if an update has applied one since a step last skipped
+        it."""
         return self.last_streak if self.last_streak and self.last_streak.updates_before == self.updates else None
 
     @property

@@ -1,4 +1,4 @@
-"""One quantity at every step of a run, in bounded memory."""
+"""This module holds one quantity at every step of a run, in bounded memory."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class Series:
         self.buckets: list[Bucket] = []
         self.first: list[float] = []
         self.latest: deque[tuple[int, float]] = deque(maxlen=_LATEST)
-        """With their steps."""
+        """These are the latest values, each with its step."""
         self.size = self.nonfinite = 0
         self.nonfinite_from = 0
-        """The step of the first value that was not finite."""
+        """This is the step of the first value that was not finite."""
         self._width = 1
 
     def extend(self, steps: Sequence[int], values: Sequence[float]) -> None:
@@ -43,11 +43,11 @@ class Series:
         return [self.latest[at][1] for at in range(-min(count, len(self.latest)), 0)]
 
     def mean(self, first: int, last: float = math.inf) -> float:
-        """Of the buckets that touch these steps."""
+        """Give the mean of the buckets that touch these steps."""
         return mean_of([bucket for bucket in self.buckets if first <= bucket.last_step and bucket.first_step <= last])
 
     def between(self, first: int, last: float = math.inf) -> list[Bucket]:
-        """The buckets that touch these steps, with one for each value as far back as those are known."""
+        """Give the buckets that touch these steps, with one for each value as far back as those are known."""
         known_from = self.latest[0][0] if self.latest else 0
         older = [bucket for bucket in self.buckets if first <= bucket.last_step and bucket.first_step < known_from]
         single = (_bucket(step, step, (value,)) for step, value in self.latest if first <= step <= last)
@@ -55,7 +55,7 @@ class Series:
 
 
 def mean_of(buckets: Iterable[Bucket]) -> float:
-    """NaN where they hold no finite value."""
+    """Give the mean of the buckets, or NaN where they hold no finite value."""
     parts = [(bucket.mean, bucket.size - bucket.nonfinite) for bucket in buckets if bucket.mean is not None]
     size = sum(count for _, count in parts)
     return sum(mean * (count / size) for mean, count in parts) if parts else math.nan

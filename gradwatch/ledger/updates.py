@@ -15,7 +15,7 @@ class UpdateCounter:
     def __init__(self) -> None:
         self.count = 0
         self.owners: set[Owner] = set()
-        """Those that have taken part in the update since the latest pass."""
+        """These owners have taken part in the update since the latest pass."""
 
     def is_new(self, owner: Owner, cohorts: list[Cohort]) -> bool:
         """Would this owner begin another update? An optimizer does if it steps again, or on a pass of its own."""

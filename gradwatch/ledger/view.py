@@ -1,4 +1,4 @@
-"""The ledger as the rules see it."""
+"""This module holds the ledger as the rules see it."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class LedgerView:
 
     @property
     def updates(self) -> int:
-        """Over the whole run, whichever tensors they concern."""
+        """Count the updates of the whole run, whichever tensors they concern."""
         return self._ledger.updates.count
 
     @property
     def step(self) -> int:
-        """The step that the latest pass or update belongs to."""
+        """Give the step that the latest pass or update belongs to."""
         return self._ledger.step
 
     @property
@@ -42,7 +42,7 @@ class LedgerView:
         return self._ledger.latest
 
     def cohorts(self) -> Iterator[Cohort]:
-        """The living, and the latest of the dead."""
+        """Give the living cohorts, and the latest of the dead."""
         return iter(self._ledger.cohorts)
 
     def cohort_of(self, leaf: Leaf) -> Cohort | None:
@@ -50,7 +50,7 @@ class LedgerView:
         return self._ledger.cohorts.of_leaf.get(leaf)
 
     def cohorts_of(self, leaves: Iterable[Leaf]) -> list[Cohort]:
-        """Those that hold any of the leaves."""
+        """Give the cohorts that hold any of the leaves."""
         return self._ledger.cohorts.containing(leaves)
 
     def model_of(self, leaves: Collection[Leaf], sites: Collection[Site] = ()) -> set[Leaf]:
@@ -80,22 +80,22 @@ class LedgerView:
         return None
 
     def losses(self) -> Sequence[Curve]:
-        """As of the latest review."""
+        """Give the curves of the losses as of the latest review."""
         return self._ledger.course.losses.kept
 
     def updates_of(self, loss: Curve) -> Curve | None:
-        """The gradient norms and the rates that go with a loss."""
+        """Give the gradient norms and the rates that go with a loss."""
         return self._ledger.course.updates_of(loss)
 
     def sizes_of(self, leaf: Leaf) -> Sequence[Point]:
-        """From sampled steps."""
+        """Give the leaf's gradient norms and changes on sampled steps."""
         return self._ledger.parameters.sizes_of(leaf)
 
     def sites(self) -> Iterator[BackwardSite]:
         return iter(self._ledger.sites.values())
 
     def optimizers(self) -> Iterator[OptimizerRecord]:
-        """The living."""
+        """Give the optimizers that are still alive."""
         return iter(self._ledger.optimizers.values())
 
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:

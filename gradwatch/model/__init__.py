@@ -1,1 +1,1 @@
-"""Events, subjects, requests and fixes, as plain data."""
+"""This package holds events, subjects, requests and fixes, as plain data."""

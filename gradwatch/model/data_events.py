@@ -1,4 +1,5 @@
-"""Events about the two ends of a gradient's way: the samples that it comes from, and the files that it ends in."""
+"""This module holds the events about the two ends of a gradient's way: the samples that it comes from, and the files
+that it ends in."""
 
 from __future__ import annotations
 
@@ -14,13 +15,13 @@ class WeightsSaved(NamedTuple):
 
     site: Site
     changed: tuple[Shape, ...]
-    """The shapes of the tensors that may hold trained values, in any type."""
+    """This holds the shapes of the tensors that may hold trained values, in any type."""
     untrained: Leaves
     """The trained leaves whose first values it holds."""
     frozen: int
     """How many of its tensors are the model's, and were never trained."""
     is_empty_state: bool
-    """Whether it is a state dict without a tensor."""
+    """This tells whether it is a state dict without a tensor."""
 
 
 class EndTokenCounted(NamedTuple):
@@ -30,6 +31,6 @@ class EndTokenCounted(NamedTuple):
     token: int
     sequences: int
     after_trained: int
-    """In how many sequences it follows a trained token, at a position that is attended to."""
+    """This counts the sequences in which it follows a trained token, at a position that is attended to."""
     in_inputs: int
     trained: int

@@ -1,4 +1,5 @@
-"""The exceptions for bad input, and the way to tell a failure of ours from an exception of the program's."""
+"""This module holds the exceptions for bad input, and the way to tell a failure of ours from an exception of the
+program's."""
 
 import functools
 import signal

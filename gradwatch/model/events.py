@@ -11,13 +11,13 @@ from msgspec import Struct
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, NonfiniteOrigin, Optimizer, Origin, Site, TensorState
 
 Event = object
-"""Any of the classes below."""
+"""An event is an instance of any of the classes below."""
 PassNumber = int
 """Backward passes are numbered from 1."""
 Digest = int
-"""A hash of a sample of a tensor's elements."""
+"""This is a hash of a sample of a tensor's elements."""
 Sample = list[float]
-"""Evenly spaced elements of a tensor."""
+"""A sample is a list of evenly spaced elements of a tensor."""
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
@@ -39,7 +39,7 @@ class OptimizerChanged(Struct, frozen=True):
     optimizer: Optimizer
     leaves: Leaves
     repeated: Leaves = ()
-    """Those that it lists more than once."""
+    """These are the leaves that it lists more than once."""
     has_empty_group: bool = False
 
 
@@ -55,12 +55,13 @@ class BackwardBegan(Struct, frozen=True):
     number: PassNumber
     site: Site
     loss: float | None = None
-    """`None` where it is no scalar. A scaler's factor is taken out."""
+    """This is `None` where the loss is no scalar. A scaler's factor is taken out."""
     is_scaled: bool = False
     is_evaluating: bool = False
-    """Whether every module that it reaches is in eval mode."""
+    """This tells whether every module that it reaches is in eval mode."""
     feeds: frozenset[tuple[Optimizer | None, Optimizer | None]] = frozenset()
-    """Pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no optimizer."""
+    """This holds the pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no
+    optimizer."""
 
 
 class GradAdded(Struct, frozen=True):
@@ -69,7 +70,7 @@ class GradAdded(Struct, frozen=True):
     leaves: Leaves
     number: PassNumber
     evaluating: Leaves = ()
-    """Those whose module is in eval mode."""
+    """These are the leaves whose module is in eval mode."""
     unsynced: Mapping[Leaf, str] = _NOTHING
     """Replicated leaves whose gradient was not reduced, each with the reason."""
 
@@ -127,14 +128,14 @@ class GradClipped(Struct, frozen=True):
     limit: float | None
     is_by_norm: bool = False
     is_thrown_away: bool = False
-    """An out-of-place clamp whose result nothing keeps."""
+    """This is an out-of-place clamp whose result nothing keeps."""
     norm: float | None = None
     scale: float | None = None
-    """The `GradScaler`'s factor, where it may still be in the gradients."""
+    """This is the `GradScaler`'s factor, where it may still be in the gradients."""
     given: int = 1
     """How many tensors it was given, tracked or not."""
     size: float | None = None
-    """What it compares with its limit: the norm, or on request the largest element."""
+    """This holds what it compares with its limit: the norm, or on request the largest element."""
 
 
 class WeightsMoved(Struct, frozen=True):
@@ -142,7 +143,7 @@ class WeightsMoved(Struct, frozen=True):
 
     leaves: Leaves
     is_reset: bool = False
-    """Whether a sampled step found them back at their first values."""
+    """This tells whether a sampled step found them back at their first values."""
     by_compiled_step: bool = False
 
 
@@ -155,18 +156,18 @@ class Step(Struct, frozen=True):
     skipped: Leaves = ()
     frozen: Leaves = ()
     is_repeat: bool = False
-    """A further round of a step that runs its closure several times."""
+    """This is a further round of a step that runs its closure several times."""
     rate: float | None = None
-    """The highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
+    """This is the highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
     lowest_rate: float | None = None
     norm: float | None = None
-    """Of all the gradients."""
+    """This is the joint norm of all the gradients."""
     unclipped: float | None = None
-    """That norm before any clip."""
+    """This is that norm before any clip."""
     is_clipped: bool | None = None
-    """Whether a clip shrank the gradient; `None` where none ran."""
+    """This tells whether a clip shrank the gradient; `None` where none ran."""
     squares: Sequence[float | None] | None = None
-    """The parts of the squared norm. Where they came from a device, there is one for each leaf."""
+    """This holds the parts of the squared norm. Where they came from a device, there is one for each leaf."""
 
 
 class NormMeasured(Struct, frozen=True):
@@ -178,12 +179,13 @@ class NormMeasured(Struct, frozen=True):
 
 
 class Moment(Struct, eq=False):
-    """A place among the events. The ledger fills it in on getting there, so that later events can refer to it."""
+    """This is a place among the events. The ledger fills it in on getting there, so that later events can refer
+    to it."""
 
     step: int = 0
-    """The step that the latest pass or update belongs to."""
+    """This is the step that the latest pass or update belongs to."""
     next_step: int = 0
-    """The step that a pass which began here would belong to."""
+    """This is the step that a pass which began here would belong to."""
     updates: int = 0
 
 
@@ -196,7 +198,7 @@ class NonfiniteUpdate(Struct, frozen=True):
     backward: Site
     origin: NonfiniteOrigin | None = None
     share: float | None = None
-    """Of the update's elements; `None` where the gradient was gone before it could be measured."""
+    """This is the share of the update's elements, or `None` where the gradient was gone before it could be measured."""
 
 
 class UpdatePrevented(Struct, frozen=True):
@@ -207,7 +209,8 @@ class Resumed(Struct, frozen=True):
     """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
 
     leaves: Leaves
-    """All the living. An interruption can fall in the middle of booking an event, and this is what is true now."""
+    """These are all the living leaves. An interruption can fall in the middle of booking an event, and this is what is
+    true now."""
 
 
 # Events that come from a probe. They change no count in the ledger.
@@ -221,10 +224,10 @@ class GradsChecked(NamedTuple):
 
 
 class Change(NamedTuple):
-    """What a step did to a leaf's sampled elements."""
+    """This holds what a step did to a leaf's sampled elements."""
 
     unchanged: float
-    """The share of those with a gradient that kept their value."""
+    """This is the share of those with a gradient that kept their value."""
     relative: float
 
 
@@ -235,15 +238,15 @@ class StepChecked(NamedTuple):
     digests: Mapping[Leaf, Digest]
     moved: frozenset[Leaf] = frozenset()
     stuck: frozenset[Leaf] = frozenset()
-    """Leaves that had a gradient other than zero and kept their value."""
+    """These leaves had a gradient other than zero and kept their value."""
     changes: Mapping[Leaf, Change] = _NOTHING
-    """On request."""
+    """The changes are measured only on request."""
 
 
 class GradsSampled(NamedTuple):
     number: PassNumber
     samples: Mapping[Leaf, tuple[Sample, Sample]]
-    """`.grad` before and after that pass."""
+    """This holds samples of `.grad` before and after that pass."""
 
 
 class WeightsSampled(NamedTuple):
@@ -254,7 +257,7 @@ class WeightsSampled(NamedTuple):
 class FalseFlagFound(NamedTuple):
     leaves: Leaves
     last_well: int | None
-    """The step of the latest check that did not find it; `None` if the first one did."""
+    """This is the step of the latest check that did not find it; `None` if the first one did."""
 
 
 class Rebound(NamedTuple):
@@ -286,11 +289,12 @@ class CutTraced(NamedTuple):
     leaves: Leaves
     cut: Origin | None
     is_used: bool | None
-    """`None` where the forward pass ran out of the trace's sight, as on other threads."""
+    """This is `None` where the forward pass ran out of the trace's sight, as on other threads."""
     dead_end: Site | None = None
-    """The line that uses them, where the result dies inside the forward that made it."""
+    """This is the line that uses them, where the result dies inside the forward that made it."""
     is_only_a_choice: bool = False
-    """Whether what was cut off reaches the loss only as indices or a mask, which pass no gradient in any case."""
+    """This tells whether what was cut off reaches the loss only as indices or a mask, which pass no gradient in any
+    case."""
 
 
 class Overwritten(NamedTuple):
@@ -307,7 +311,7 @@ class UpdateDropped(NamedTuple):
     leaf: Leaf
     site: Site
     variable: str | None
-    """The variable that held the leaf, where the result was assigned to that."""
+    """This is the variable that held the leaf, where the result was assigned to that."""
 
 
 class GraphRetained(NamedTuple):
@@ -338,7 +342,7 @@ class ChangedInPlace(NamedTuple):
     names: tuple[str, ...] = ()
     leaf: Leaf | None = None
     saved: Origin | None = None
-    """`None` where autograd refused the change at once, because it was made to a leaf."""
+    """This is `None` where autograd refused the change at once, because it was made to a leaf."""
     changed: Origin = Origin("", NOWHERE)
     versions: tuple[int, int] | None = None
 

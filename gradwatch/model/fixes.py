@@ -1,4 +1,5 @@
-"""The repairs that a rule can ask for. `gradwatch.fixes` has one function for each, which makes the edit.
+"""This module holds the repairs that a rule can ask for. `gradwatch.fixes` has one function for each, which makes the
+edit.
 
 A site that is `None`, or has no line, is not known. If the edit needs that site, there is no patch.
 """
@@ -13,7 +14,7 @@ from gradwatch.model.subjects import Site
 @dataclass(frozen=True)
 class Fix:
     at: Site | None
-    """The statement that each subclass calls "this"."""
+    """This is the statement that each subclass calls "this"."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class AddClear(Fix):
     previous_update: Site
     partial_clear: Site | None = None
     other_updates: tuple[Site, ...] = ()
-    """The steps of further optimizers that applied a stale gradient from this backward pass."""
+    """This holds the steps of further optimizers that applied a stale gradient from this backward pass."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class RebuildOptimizer(Fix):
 
     made: Site | None
     is_replacement: bool
-    """Whether `made` put the tensors into an existing model, rather than building a new one."""
+    """This tells whether `made` put the tensors into an existing model, rather than building a new one."""
 
 
 @dataclass(frozen=True)

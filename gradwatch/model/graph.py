@@ -1,4 +1,4 @@
-"""The autograd graph of one backward pass, as plain data."""
+"""This module holds the autograd graph of one backward pass, as plain data."""
 
 from __future__ import annotations
 
@@ -20,35 +20,38 @@ RECURRENT_MODULES = frozenset({"RNN", "GRU", "LSTM"})
 
 
 class Labels(NamedTuple):
-    """A tensor of integers that the graph has saved: a loss's labels, or the tokens that an embedding was given."""
+    """This is a tensor of integers that the graph has saved: a loss's labels, or the tokens that an embedding was
+    given."""
 
     shape: Size
     values: tuple[int, ...]
-    """Flattened. Of a large tensor, only the first."""
+    """The values are flattened. Of a large tensor, only the first."""
     ignored: int | None = None
-    """The value that marks a label as not to be trained on."""
+    """This is the value that marks a label as not to be trained on."""
     span: tuple[int, int] | None = None
-    """The lowest and the highest of all that are not ignored; `None` if there is none."""
+    """This is the lowest and the highest of all that are not ignored; `None` if there is none."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Op:
-    """One node. A leaf's is named `Leaf`, and one too far from the loss to be read has no name."""
+    """This is one node. A leaf's is named `Leaf`, and one too far from the loss to be read has no name."""
 
     name: str
-    """The same on every device: `LogSoftmax` for `LogSoftmaxBackward0`, and `Linear` for `AddmmBackward0`."""
+    """The name is the same on every device: `LogSoftmax` for `LogSoftmaxBackward0`, and `Linear` for
+    `AddmmBackward0`."""
     shapes: tuple[Size, ...] = ((),)
-    """Of its results."""
+    """These are the shapes of its results."""
     order: int = 0
-    """Higher for an operation that ran later."""
+    """This is higher for an operation that ran later."""
     site: Site = NOWHERE
     module: str = ""
-    """The `torch.nn` class of the innermost module that ran it, if that is a recurrent or an attention layer."""
+    """This is the `torch.nn` class of the innermost module that ran it, if that is a recurrent or an attention
+    layer."""
     leaf: Leaf | None = None
     inputs: tuple[Op | None, ...] = ()
-    """`None` for an operand that needs no gradient. A layer has its input first, and then its weight."""
+    """An operand that needs no gradient is `None`. A layer has its input first, and then its weight."""
     input_shapes: tuple[Size, ...] = ()
-    """In step with `inputs`, and empty where that has `None`."""
+    """These are in step with `inputs`, and empty where that has `None`."""
     attributes: dict[str, Any] = field(default_factory=dict)
     """What it saved besides tensors, such as `dim` or `reduction`, and these, where they could be read:
 
@@ -75,7 +78,7 @@ class Op:
 
     @property
     def operands(self) -> list[Op]:
-        """Those that need a gradient."""
+        """Give the operands that need a gradient."""
         return [operand for operand in self.inputs if operand]
 
     @property
@@ -95,15 +98,15 @@ class PassGraph:
         self.site = site
         self.roots = roots
         self.ops = ops
-        """Nearest the loss first."""
+        """The operations nearest the loss come first."""
         self.leaves = leaves
         self.number = 0
-        """The pass's number."""
+        """This is the pass's number."""
         self.keeps_graph = False
         self.has_given_gradient = False
-        """Whether `backward()` was given the gradient to start from."""
+        """This tells whether `backward()` was given the gradient to start from."""
         self.given: list[Labels] = []
-        """The tokens that the model was called with. A frozen embedding leaves no other trace."""
+        """This holds the tokens that the model was called with. A frozen embedding leaves no other trace."""
         self._named: dict[str, list[Op]] = {}
         self._users: dict[Op, list[Op]] = {}
         for op in ops:
@@ -115,16 +118,16 @@ class PassGraph:
         return [op for name in names for op in self._named.get(name, ())]
 
     def users(self, op: Op) -> list[Op]:
-        """The operations that take its result."""
+        """Give the operations that take its result."""
         return self._users.get(op, [])
 
     def site_of(self, op: Op) -> Site:
-        """Its line, or that of the backward pass where the forward pass was not traced."""
+        """Give its line, or that of the backward pass where the forward pass was not traced."""
         return op.site if op.site.line else self.site
 
 
 class GraphRead(NamedTuple):
-    """The event by which the rules get the graph of a sampled pass."""
+    """This holds the event by which the rules get the graph of a sampled pass."""
 
     graph: PassGraph
     is_whole: bool = True
@@ -142,7 +145,7 @@ class LabelRefused(NamedTuple):
 
 
 def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) -> Iterator[Op]:
-    """The operations and what they were computed from, without going further down from one that does not pass."""
+    """Give the operations and what they were computed from, without going further down from one that does not pass."""
     ops = list(dict.fromkeys(tops))
     seen = set(ops)
     for op in ops:
@@ -154,7 +157,7 @@ def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) ->
 
 
 def source_of(op: Op, through: frozenset[str] = LAYOUT) -> Op:
-    """The operation that made these values, before any change of layout."""
+    """Give the operation that made these values, before any change of layout."""
     while op.name in through and op.operands:
         op = op.operands[0]
     return op

@@ -16,12 +16,12 @@ class Suspects(NamedTuple):
     samples: tuple[int, ...] = ()
     ranked_by: RankedBy = ""
     stands_out: bool = False
-    """Whether the first sample is far ahead of what is usual. Otherwise the order is a guess."""
+    """This tells whether the first sample is far ahead of what is usual. Otherwise the order is a guess."""
     share: float | None = None
-    """The first sample's share of the squared gradient at the model's output."""
+    """This holds the first sample's share of the squared gradient at the model's output."""
     dataset: str = ""
-    """The class of the data set that `samples` index. It is empty where they count the rows of the batch."""
+    """This is the class of the data set that `samples` index. It is empty where they count the rows of the batch."""
     loaded_at: Site = NOWHERE
     is_batch_finite: bool | None = None
     may_be_reordered: bool = False
-    """Whether a `collate_fn` of the program's made the batch, and so may have sorted its rows."""
+    """This tells whether a `collate_fn` of the program's made the batch, and so may have sorted its rows."""

@@ -1,4 +1,4 @@
-"""Short labels for many tensors."""
+"""This module makes short labels for many tensors."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NUMBER = re.compile(r"\b\d+\b")
 
 
 def pattern(names: Sequence[str]) -> str:
-    """The narrowest glob that covers the names, cut at a dot or bracket: `model.encoder.*`."""
+    """Give the narrowest glob that covers the names, cut at a dot or bracket: `model.encoder.*`."""
     if len(set(names)) == 1:
         return names[0]
     first, last = min(names), max(names)
@@ -38,7 +38,7 @@ def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:
 
 
 def _globs(names: Sequence[str], others: set[str]) -> Iterator[str]:
-    """One for all if that is safe, then one for each kind of layer, and at worst the names themselves."""
+    """Give one glob for all if that is safe, then one for each kind of layer, and at worst the names themselves."""
     if whole := _safe_glob(names, others):
         yield whole
         return
@@ -73,7 +73,7 @@ def _first_part(name: str) -> str:
 
 
 def _layer(name: str) -> str:
-    """`model.blocks.*.norm` for `model.blocks.3.norm.weight`."""
+    """Give the glob of a kind of layer, such as `model.blocks.*.norm` for `model.blocks.3.norm.weight`."""
     return _NUMBER.sub("*", name.rpartition(".")[0] or name)
 
 

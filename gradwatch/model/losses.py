@@ -1,4 +1,5 @@
-"""Reads a graph for what its loss is made of: the terms that pick a class, and the tokens that those predict."""
+"""This module reads a graph for what its loss is made of: the terms that pick a class, and the tokens that those
+predict."""
 
 from __future__ import annotations
 
@@ -19,14 +20,15 @@ _AGREEMENT = 0.98
 
 
 class ClassTerm(NamedTuple):
-    """An operation that picks the score of each label's class: PyTorch's `nll_loss`, or a `gather` or an index."""
+    """This is an operation that picks the score of each label's class: PyTorch's `nll_loss`, or a `gather` or
+    an index."""
 
     op: Op
     scores: Op
     axis: int
-    """That of the classes, in the scores."""
+    """This is the axis of the classes in the scores."""
     operand: int = 0
-    """The place of the scores among the operation's inputs."""
+    """This is the place of the scores among the operation's inputs."""
 
     @property
     def classes(self) -> int:
@@ -34,7 +36,7 @@ class ClassTerm(NamedTuple):
 
     @property
     def rows(self) -> Size:
-        """The shape of the labels."""
+        """Give the shape of the labels."""
         shape = self.op.input_shapes[self.operand]
         return shape[: self.axis] + shape[self.axis + 1 :]
 
@@ -69,7 +71,7 @@ def is_averaged(graph: PassGraph, op: Op) -> bool:
 
 
 def output_layer(scores: Op) -> Op | None:
-    """The linear layer or convolution whose result this is, if nothing else was done to it."""
+    """Give the linear layer or convolution whose result this is, if nothing else was done to it."""
     op = source_of(scores)
     if op.name == "Add" and len(op.operands) == 2 and op.operands[1].leaf:  # a bias
         op = source_of(op.operands[0])
@@ -84,7 +86,7 @@ def weight_of(layer: Op) -> Op | None:
 class Tokens(NamedTuple):
     labels: Labels
     embedding: Op | None
-    """`None` where the embedding is frozen."""
+    """This is `None` where the embedding is frozen."""
 
 
 def token_inputs(graph: PassGraph) -> list[Tokens]:
@@ -102,17 +104,17 @@ class Alignment(NamedTuple):
     shift: int
     sequences: int
     length: int
-    """Of each sequence's labels."""
+    """This is the length of each sequence's labels."""
     is_time_first: bool
     has_one_reading: bool = True
-    """False for windows that slide by one token, which follow each other along both axes."""
+    """This is false for windows that slide by one token, which follow each other along both axes."""
 
     @property
     def input_length(self) -> int:
         return math.prod(self.tokens.labels.shape) // self.sequences
 
     def label_at(self, sequence: int, position: int) -> int:
-        """An index into the flattened labels."""
+        """Give an index into the flattened labels."""
         return position * self.sequences + sequence if self.is_time_first else sequence * self.length + position
 
     def token_at(self, sequence: int, position: int) -> int:
@@ -120,12 +122,12 @@ class Alignment(NamedTuple):
 
 
 class Compared(NamedTuple):
-    """A label that is trained on, and the token that an alignment sets it against."""
+    """This is a label that is trained on, and the token that an alignment sets it against."""
 
     label: int
     token: int
     is_change: bool
-    """Whether the token differs from the one that was compared before it."""
+    """This tells whether the token differs from the one that was compared before it."""
 
 
 def compared(match: Alignment, trained: Sequence[bool] | None) -> Iterator[Compared]:
@@ -185,7 +187,7 @@ def alignments(
 
 
 def first_position(match: Alignment) -> tuple[int, Op] | None:
-    """The position of the input at which the first prediction is made, and the scores of all the positions."""
+    """Give the position of the input at which the first prediction is made, and the scores of all the positions."""
     op = match.term.scores
     if match.length == match.input_length:
         return 0, op
@@ -202,7 +204,7 @@ def first_position(match: Alignment) -> tuple[int, Op] | None:
 
 
 def unflattened(term: ClassTerm) -> Size:
-    """The shape of the labels, or that of the scores' rows before they were flattened."""
+    """Give the shape of the labels, or that of the scores' rows before they were flattened."""
     op = term.scores
     while len(squeezed(term.rows)) == 1 and op.name in RESHAPES | COPIES | {"LogSoftmax"} and op.operands:
         shape = op.input_shapes[0]

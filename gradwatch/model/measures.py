@@ -1,4 +1,5 @@
-"""The events from which a report tells what trained, and how it went. They change no count in the ledger."""
+"""This module holds the events from which a report tells what trained, and how it went. They change no count in the
+ledger."""
 
 from __future__ import annotations
 
@@ -21,23 +22,23 @@ class UpdateMeasured(NamedTuple):
 
 
 class ParametersFound(NamedTuple):
-    """Modules that take part have these parameters besides the tracked leaves."""
+    """This class modules that take part have these parameters besides the tracked leaves."""
 
     frozen: Mapping[Leaf, bool]
 
 
 class FitMeasured(NamedTuple):
-    """A classifier's mean loss on some of a pass's samples."""
+    """This is a classifier's mean loss on some of a pass's samples."""
 
     number: int
     site: Site
     loss: float
     shuffled: float
-    """With each prediction set against the labels of all those samples."""
+    """This is the loss with each prediction set against the labels of all those samples."""
 
 
 class LossExplained(NamedTuple):
-    """Where a pass's loss turned NaN or infinite."""
+    """This tells where a pass's loss turned NaN or infinite."""
 
     cause: NonfiniteOrigin
 

@@ -1,4 +1,5 @@
-"""What a run found, as frozen plain data. Every view renders these classes, and the JSON mirrors their fields."""
+"""This module holds what a run found, as frozen plain data. Every view renders these classes, and the JSON mirrors
+their fields."""
 
 from __future__ import annotations
 
@@ -11,32 +12,33 @@ from gradwatch.model.values import Severity, Value
 FORMAT_VERSION = 2
 MOST_PARAMETERS = 50_000
 MOST_SERIES = 16
-"""Of each kind, in a history."""
+"""A history has at most this many series of each kind."""
 
 Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged", "nonfinite"]
 Outcome = Literal["passed", "failed", "skipped"]
 Point = tuple[int, float | None, float | None]
-"""A step, with the gradient's norm and the change. Each is `None` where it is unknown or not finite."""
+"""This holds a step, with the gradient's norm and the change. Each is `None` where it is unknown or not finite."""
 
 
 @dataclass(frozen=True)
 class Location:
-    """A line of the user's program. `line` is 0, and `file` empty, where the place is unknown."""
+    """This is a line of the user's program. `line` is 0, and `file` empty, where the place is unknown."""
 
     file: str = ""
     line: int = 0
     source: str = ""
-    """The line's text, stripped, as it was during the run."""
+    """This is the line's text, stripped, as it was during the run."""
     library: Location | None = None
-    """The line in an installed package that did the work, where the user's line only led to it."""
+    """This is the line in an installed package that did the work, where the user's line only led to it."""
 
 
 @dataclass(frozen=True)
 class RelatedLine:
-    """One of the lines that led to a finding."""
+    """This is one of the lines that led to a finding."""
 
     kind: str
-    """What happened there: `backward`, `clear`, `update`, `read`, `optimizer`, `made`, `cut`, `clip` and the like."""
+    """This is what happened there: `backward`, `clear`, `update`, `read`, `optimizer`, `made`, `cut`, `clip` and the
+    like."""
     text: str
     location: Location
     step: int | None = None
@@ -48,18 +50,18 @@ class Edit:
 
     file: str
     sha256: str
-    """Of the file's bytes when the run read it."""
+    """This is the hash of the file's bytes when the run read it."""
     line: int
     removed: tuple[str, ...]
     added: tuple[str, ...]
     above: tuple[str, ...] = ()
     below: tuple[str, ...] = ()
-    """The unchanged line on each side, for display, without its ending. Empty at the ends of the file."""
+    """This holds the unchanged line on each side, for display, without its ending. Empty at the ends of the file."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause. Steps count updates from 1, so the first backward pass belongs to step 1."""
+    """A finding tells of one cause. Steps count updates from 1, so the first backward pass belongs to step 1."""
 
     rule: str
     severity: Severity
@@ -73,42 +75,42 @@ class Finding:
     events: tuple[RelatedLine, ...] = ()
     values: tuple[Value, ...] = ()
     evidence: str | None = None
-    """The measured damage; `None` where it was not measured."""
+    """This is the measured damage; `None` where it was not measured."""
     provisional: bool = False
-    """A "never" finding of a run that has not ended, which is withdrawn if the tensor joins in later."""
+    """This is a "never" finding of a run that has not ended, which is withdrawn if the tensor joins in later."""
     ranks: tuple[int, ...] = ()
     edits: tuple[Edit, ...] = ()
-    """The patch; empty where no safe one is known."""
+    """This holds the patch; empty where no safe one is known."""
     last_well: int | None = None
     """Set where a sampled check found it: the last step at which all was seen well, or 0 if there was none.
 
     The fault then began after this step and no later than `first_step`, and `count` is a lower bound.
     """
     label: str = ""
-    """A short form of `tensors`, with globs that cover no other tensor of the run."""
+    """This is a short form of `tensors`, with globs that cover no other tensor of the run."""
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A point on a cohort's timeline."""
+    """This is a point on a cohort's timeline."""
 
     order: int
-    """Its place in the run, comparable across cohorts."""
+    """This is its place in the run, comparable across cohorts."""
     step: int
     kind: Literal["backward", "clear", "update", "read", "skip", "rebind"]
     """At a `skip`, a step found no gradient on the tensor or left it out. At a `rebind`, its name moved to another."""
     line: int
-    """An index into the cohort's `lines`."""
+    """This is an index into the cohort's `lines`."""
     depth: int
     """How many backward passes `.grad` holds after it."""
     fault: Literal["", "stale", "lost"] = ""
     gap: bool = False
-    """Whether marks were left out just before this one."""
+    """This tells whether marks were left out just before this one."""
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """A row of the ledger: leaves with the same history. `id` and the versions are those of its first leaf."""
+    """This is a row of the ledger: leaves with the same history. `id` and the versions are those of its first leaf."""
 
     name: str
     count: int
@@ -127,35 +129,39 @@ class Cohort:
     last_update: Location | None = None
     lines: tuple[Location, ...] = ()
     marks: tuple[Mark, ...] = ()
-    """The first and the latest events, and those around each finding's first occurrence."""
+    """This holds the first and the latest events, and those around each finding's first occurrence."""
     more_names: tuple[str, ...] = ()
     """The leaves after those in `names`."""
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """What became of one parameter. The figures come from sampled steps, and are `None` where none gave one."""
+    """This holds what became of one parameter. The figures come from sampled steps, and are `None` where none
+    gave one."""
 
     name: str
     shape: tuple[int, ...]
     status: Status
     optimizer: str | None = None
-    """Its variable, or else its class. `None` where there is none, as for an update by hand."""
+    """This is its variable, or else its class. `None` where there is none, as for an update by hand."""
     lr: float | None = None
     grad_norm: float | None = None
     change: float | None = None
-    """‖Δw‖/‖w‖ of the latest measured update that moved it; 0 if none did."""
+    """This is ‖Δw‖/‖w‖ of the latest measured update that moved it, or 0 if none did."""
     history: tuple[Point, ...] = ()
     count: int = 1
-    """How many tensors followed one another under this name, and fared alike. The figures are the latest one's."""
+    """This tells how many tensors followed one another under this name, and fared alike. The figures are the latest
+    one's."""
     steps: tuple[int, ...] = ()
-    """For each point of `history`, whose steps count all the run's updates, the step as findings count it."""
+    """For each point of `history`, whose steps count all the run's updates, this has the step as findings count it."""
     nonfinite_steps: tuple[tuple[int, int], ...] = ()
-    """The first and last of each run of steps that applied a NaN or infinite gradient: the first few and the latest."""
+    """This is the first and last of each run of steps that applied a NaN or infinite gradient: the first few and the
+    latest."""
 
 
 class Bucket(NamedTuple):
-    """The values of consecutive steps. `low`, `mean` and `high` are of the finite ones, and `None` without any."""
+    """This holds the values of consecutive steps. `low`, `mean` and `high` are of the finite ones, and `None` without
+    any."""
 
     first_step: int
     last_step: int
@@ -180,29 +186,30 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """One quantity of one model, at every step. Steps are counted as those of findings are."""
+    """This is one quantity of one model, at every step. Steps are counted as those of findings are."""
 
     name: str
-    """The optimizer's variable, or else its class. Empty where there is none, as for updates by hand."""
+    """This is the optimizer's variable, or else its class. Empty where there is none, as for updates by hand."""
     location: Location
-    """The backward pass of a loss, and the update of a norm or a rate."""
+    """This is the backward pass of a loss, and the update of a norm or a rate."""
     buckets: tuple[Bucket, ...]
     first: float | None = None
     last: float | None = None
-    """The first and the latest value; `None` where that was not finite."""
+    """This is the first and the latest value; `None` where that was not finite."""
     clipped: int | None = None
-    """Of a gradient's norm: how many updates a clip shrank. `None` where no clip ran."""
+    """For a gradient's norm, this counts the updates that a clip shrank. `None` where no clip ran."""
     group: Literal["", "highest", "lowest"] = ""
     """Where an optimizer's groups have different learning rates, this tells which of them the series follows."""
 
 
 @dataclass(frozen=True)
 class History:
-    """The course of the run. Models with a NaN or a finding come first, and the rest in the order of starting."""
+    """This holds the course of the run. Models with a NaN or a finding come first, and the rest in the order of
+    starting."""
 
     loss: tuple[Series, ...] = ()
     grad_norm: tuple[Series, ...] = ()
-    """Of the whole gradient, before clipping."""
+    """This is the norm of the whole gradient, before clipping."""
     lr: tuple[Series, ...] = ()
     omitted: int = 0
     """How many series were left out of a run that had too many."""
@@ -210,69 +217,71 @@ class History:
 
 @dataclass(frozen=True)
 class Experiment:
-    """What came of one of the experiments of `gradwatch check`, in one place."""
+    """This holds what came of one of the experiments of `gradwatch check`, in one place."""
 
     rule: str
     outcome: Outcome
     detail: str
     """What was shown, or why it was skipped. Lower case, no full stop."""
     location: Location = Location()
-    """The backward pass, or the line that applies a custom Function."""
+    """This is the backward pass, or the line that applies a custom Function."""
 
 
 @dataclass(frozen=True)
 class Incident:
-    """Consecutive steps whose loss or gradient was not finite, or far outside its model's recent course."""
+    """An incident is a run of steps whose loss or gradient was not finite, or far outside its model's recent course."""
 
     kind: Literal["spike", "nonfinite"]
     step: int
     samples: tuple[int, ...] = ()
-    """The likeliest first. They index `dataset`, or where that is empty they count the rows of the batch."""
+    """The likeliest sample comes first. They index `dataset`, or where that is empty they count the rows of the
+    batch."""
     quantity: Literal["loss", "gradient"] = "loss"
-    """What showed it first: the loss of one backward pass, or the norm of an update's gradient before clipping."""
+    """This is what showed it first: the loss of one backward pass, or the norm of an update's gradient before
+    clipping."""
     usual: float | None = None
-    """The median of the values before it."""
+    """This is the median of the values before it."""
     value: float | None = None
     last_step: int = 0
     back_at: int | None = None
     seen_until: int = 0
-    """The last step to which its recovery was followed."""
+    """This is the last step to which its recovery was followed."""
     nonfinite_from: int | None = None
     model: str = ""
     location: Location = Location()
     layer: str = ""
-    """The module whose gradient grew most against the sampled steps before, by the factor `growth`."""
+    """This is the module whose gradient grew most against the sampled steps before, by the factor `growth`."""
     growth: float | None = None
     ranked_by: RankedBy = ""
     stands_out: bool = False
-    """Whether the first sample is far ahead of the others. Otherwise their order is a guess."""
+    """This tells whether the first sample is far ahead of the others. Otherwise their order is a guess."""
     share: float | None = None
-    """The first sample's share of the squared gradient at the model's output."""
+    """This holds the first sample's share of the squared gradient at the model's output."""
     dataset: str = ""
     loaded_at: Location = Location()
     is_batch_finite: bool | None = None
-    """Whether the batch was finite as the loader gave it; `None` where that is not known."""
+    """This tells whether the batch was finite as the loader gave it; `None` where that is not known."""
     may_be_reordered: bool = False
-    """Whether a `collate_fn` of the program's made the batch, and so may have sorted its rows."""
+    """This tells whether a `collate_fn` of the program's made the batch, and so may have sorted its rows."""
     capture: str = ""
-    """The file that it was saved in, if any."""
+    """This is the file that it was saved in, if any."""
     ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class SeenData:
-    """What `check` saw of one loader's samples, in phrases."""
+    """This holds what `check` saw of one loader's samples, in phrases."""
 
     use: Literal["training", "evaluation"]
     summary: str
     fields: tuple[tuple[str, str], ...] = ()
-    """The name of each tensor of a batch, with what it holds."""
+    """This holds the name of each tensor of a batch, with what it holds."""
     location: Location = Location()
 
 
 @dataclass(frozen=True)
 class ReportData:
-    """The fields of a `gradwatch.Report`, which is all that a view needs."""
+    """This holds the fields of a `gradwatch.Report`, which is all that a view needs."""
 
     findings: list[Finding] = field(default_factory=list)
     tensors: list[Cohort] = field(default_factory=list)
@@ -280,41 +289,43 @@ class ReportData:
     backwards: int = 0
     updates: int = 0
     complete: bool = True
-    """False for a report taken while the run was going."""
+    """This is false for a report taken while the run was going."""
     unchecked: tuple[str, ...] = ()
-    """What could not be checked, a sentence each."""
+    """This holds what could not be checked, a sentence each."""
     ignored: int = 0
     """How many findings were dropped on request."""
     first_loss: float | None = None
     last_loss: float | None = None
-    """Of the first and the latest backward pass; `None` where it was no finite scalar."""
+    """These are the losses of the first and the latest backward pass, or `None` where one was no finite scalar."""
     ranks: tuple[int, ...] = ()
-    """The ranks that it covers; empty outside `torch.distributed`."""
+    """This holds the ranks that it covers; empty outside `torch.distributed`."""
     world_size: int | None = None
     root: str = ""
-    """The run's working folder. Views show paths relative to it."""
+    """This is the run's working folder. Views show paths relative to it."""
     version: int = FORMAT_VERSION
     failed: bool = False
-    """Whether gradwatch itself failed, and so missed part of the run or all of it. `unchecked` says which."""
+    """This tells whether gradwatch itself failed, and so missed part of the run or all of it. `unchecked` says
+    which."""
     unmatched: tuple[str, ...] = ()
-    """The ignores and baseline entries that dropped nothing."""
+    """This holds the ignores and baseline entries that dropped nothing."""
     script: str = ""
-    """The script or module that was run; empty where there is none, as in a notebook."""
+    """This is the script or module that was run; empty where there is none, as in a notebook."""
     crashed: bool = False
-    """Whether the program ended with an exception."""
+    """This tells whether the program ended with an exception."""
     parameters: list[Parameter] = field(default_factory=list)
     too_short: tuple[str, ...] = ()
-    """The rules that the run ended too soon to judge."""
+    """This holds the rules that the run ended too soon to judge."""
     experiments: list[Experiment] = field(default_factory=list)
-    """Empty where they were not asked for."""
+    """This is empty where the experiments were not asked for."""
     history: History = History()
     exception: str = ""
-    """The type, file and line of the exception that ended the program, with its text only where a rule explains it."""
+    """This is the type, file and line of the exception that ended the program, with its text only where a rule explains
+    it."""
     incidents: list[Incident] = field(default_factory=list)
     incidents_omitted: int = 0
     """How many more there were."""
     written_at: str = ""
-    """When a job that was still running saved this report, in ISO 8601 form."""
+    """This is when a job that was still running saved this report, in ISO 8601 form."""
     data: list[SeenData] = field(default_factory=list)
     if_ranks_agree: list[Finding] = field(default_factory=list)
-    """Findings that hold only if every rank has them with the same values, which merging their reports decides."""
+    """These findings hold only if every rank has them with the same values, which merging their reports decides."""

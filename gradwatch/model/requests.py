@@ -1,4 +1,5 @@
-"""The one thing that flows back from the rules to the observer: a request for a costly measurement."""
+"""This module holds the one thing that flows back from the rules to the observer: a request for a costly
+measurement."""
 
 from __future__ import annotations
 
@@ -24,6 +25,6 @@ class Request(NamedTuple):
     measurement: Measurement
     leaves: frozenset[Leaf]
     expires_at: int
-    """The number of the last backward pass that it holds for. A number in the past withdraws it."""
+    """This is the number of the last backward pass that it holds for. A number in the past withdraws it."""
     purpose: str = ""
     """It tells apart an owner's requests for one measurement."""

@@ -1,4 +1,5 @@
-"""Events about what surrounds an update: checkpoints, schedules, modes and options. Only the rules hear them."""
+"""This module holds the events about what surrounds an update: checkpoints, schedules, modes and options. Only the
+rules hear them."""
 
 from __future__ import annotations
 
@@ -9,81 +10,83 @@ from gradwatch.model.events import PassNumber
 from gradwatch.model.subjects import NOWHERE, Leaves, Optimizer, Site
 
 LOW_RATES = (0.11, 0.011, 0.001)
-"""Shares of the highest learning rate so far."""
+"""These are shares of the highest learning rate so far."""
 
 
 @dataclass(eq=False, slots=True)
 class ScheduleCounts:
-    """One scheduler's history. A tick is a call of its `step`, and updates are those of its own optimizer."""
+    """This is one scheduler's history. A tick is a call of its `step`, and updates are those of its own optimizer."""
 
     key: int
     kind: str
     optimizer: Optimizer
     made_at: Site | None
-    """`None` where it was made before the watch, or came out of a pickle."""
+    """This is `None` where it was made before the watch, or came out of a pickle."""
     stepped_at: Site = NOWHERE
     length: int | None = None
-    """In ticks, where its arguments say so."""
+    """This is its length in calls of `scheduler.step()`, where its arguments say so."""
     position: int = 0
     ticks: int = 0
-    """Since the first update."""
+    """This counts the calls of `scheduler.step()` since the first update."""
     early_ticks: int = 0
     extra_ticks: int = 0
-    """Those that followed another with no update in between."""
+    """This counts the calls that followed another with no update in between."""
     is_placed: bool = False
-    """Whether the program gives `step` an argument: the epoch, or a metric."""
+    """This tells whether the program gives `step` an argument: the epoch, or a metric."""
     wants_metric: bool = False
     rises: int = 0
     falls: int = 0
-    """Of that argument, from one tick to the next."""
+    """This counts the falls of that argument, from one call to the next."""
     updates: int = 0
     passes: int = 0
     base: float = 0.0
-    """The optimizer's rate before the scheduler first changed it."""
+    """This is the optimizer's rate before the scheduler first changed it."""
     peak: float = 0.0
     rate: float = 0.0
-    """That of the latest update. Of several groups, every rate here is the highest."""
+    """This is the `lr` of the latest update. Of several groups, every rate here is the highest."""
     is_rising: bool = False
     changed_at: int = 0
-    """The number of the latest update whose rate differed from the one before it."""
+    """This is the number of the latest update whose rate differed from the one before it."""
     low_since: tuple[int, ...] = ()
-    """For each of the `LOW_RATES` that the rate is now under, the first update of that stretch."""
+    """For each of the `LOW_RATES` that the `lr` is now under, this has the first update of that stretch."""
     ended_at: int = 0
-    """The first update after the rate had fallen to next to nothing, or the position had reached the length."""
+    """This is the first update after the rate had fallen to next to nothing, or the position had reached the length."""
     changes: int = 0
-    """Ticks that changed the rate."""
+    """This counts the calls that changed the `lr`."""
     undone: int = 0
-    """Those after which the updates went on at the rate of before."""
+    """This counts the changes after which the updates went on at the `lr` of before."""
     undone_at: Site | None = None
-    """The step of another scheduler."""
+    """This is the step of another scheduler."""
     scheduled: float = 0.0
-    """The rate that the latest tick left."""
+    """This is the rate that the latest tick left."""
     remade: int = 0
-    """How many schedulers the same line made before it, for the same optimizer, that each ticked at most once."""
+    """This tells how many schedulers the same line made before it, for the same optimizer, that each ticked at most
+    once."""
     rival: Optimizer | None = None
-    """An optimizer of like tensors, with no schedule, that has been making the updates while its own has made none."""
+    """This is an optimizer of like tensors, with no schedule, that has been making the updates while its own has made
+    none."""
     rival_rate: float = 0.0
     rival_changes: int = 0
-    """Ticks that changed the rate in that time."""
+    """This counts the calls that changed the `lr` in that time."""
     kept: int = 0
-    """Changes of the rate that lasted."""
+    """This counts the changes of the `lr` that lasted."""
     is_tick_in_loop: bool = True
-    """Of its first tick."""
+    """This tells whether its first `scheduler.step()` stood in a loop."""
     last_tick_at: int = 0
-    """Its count of updates at the latest tick."""
+    """This is its count of updates at the latest tick."""
     settings: tuple[object, ...] = ()
-    """The numbers that it was made with."""
+    """This holds the numbers that it was made with."""
     period: int | None = None
-    """After so many ticks it goes on as a new one would, from the rate that it has got to."""
+    """After this many calls it goes on as a new one would, from the `lr` that it has got to."""
 
 
 class ScheduleChecked(NamedTuple):
     counts: ScheduleCounts
-    """A copy."""
+    """This is a copy."""
     is_over: bool
-    """Whether no more updates are expected."""
+    """This tells whether no more updates are expected."""
     files: tuple[str, ...] = ()
-    """The user's."""
+    """These are the user's source files."""
 
 
 class SchedulerState(NamedTuple):
@@ -95,37 +98,37 @@ class SchedulerState(NamedTuple):
     rate: float | None
     """What it last gave the optimizer, or was loaded as having given it."""
     first_rate: float | None
-    """What it gave the optimizer when it was made."""
+    """This is what it gave the optimizer when it was made."""
     is_made_after_load: bool
     settings: tuple[object, ...]
 
 
 class OptimizerState(NamedTuple):
-    """An optimizer that has yet to make its first update."""
+    """This is an optimizer that has yet to make its first update."""
 
     optimizer: Optimizer
     leaves: Leaves
     loaded_at: Site | None
     loaded_rate: float | None
     loaded_initial_rate: float | None
-    """`None` where the saved optimizer had no scheduler."""
+    """This is `None` where the saved optimizer had no scheduler."""
     is_rate_rewritten: bool
-    """Whether the program itself has set another rate since the load."""
+    """This tells whether the program itself has set another rate since the load."""
     rate: float | None
     is_blank: bool
-    """Whether it is known to need state of its own, such as momentum, and to have none."""
+    """This tells whether it is known to need state of its own, such as momentum, and to have none."""
     has_loaded_weights: bool
     has_resumed_weights: bool
-    """Whether its weights are from a checkpoint that holds some optimizer's state."""
+    """This tells whether its weights are from a checkpoint that holds some optimizer's state."""
     has_trained_weights: bool
-    """Whether another optimizer has updated its tensors."""
+    """This tells whether another optimizer has updated its tensors."""
     saved_at: Site | None
     """Where a checkpoint was read that holds the state of an optimizer like it."""
     schedulers: tuple[SchedulerState, ...]
 
 
 class LostWeights(NamedTuple):
-    """Weights that were in a checkpoint, and that the model does not have as training starts."""
+    """These weights were in a checkpoint, and the model does not have them as training starts."""
 
     kind: Literal["unmatched", "overwritten", "replaced", "not loaded"]
     leaves: Leaves
@@ -133,7 +136,7 @@ class LostWeights(NamedTuple):
     total: int
     """How many tensors were compared."""
     keys: tuple[str, str] | None = None
-    """One that the checkpoint has, and one that the module wanted."""
+    """This is a key that the checkpoint has, and one that the module wanted."""
     replaced_at: Site | None = None
     gone: int | None = None
     """Where they are new tensors: how many loaded ones are no longer trained."""
@@ -147,24 +150,26 @@ class LoadsChecked(NamedTuple):
 
 
 class EvalMode(NamedTuple):
-    """A module that a backward pass reaches in eval mode."""
+    """This is a module that a backward pass reaches in eval mode."""
 
     leaves: Leaves
-    """Those of its tensors that the pass reaches."""
+    """These are the module's tensors that the pass reaches."""
     module: str
     site: Site
-    """The call that changed its mode."""
+    """This is the call that changed its mode."""
     latest_site: Site
     layers: tuple[str, ...]
-    """The classes of the layers that behave differently in eval mode, from the first tensor that is reached on."""
+    """This holds the classes of the layers that behave differently in eval mode, from the first tensor that is reached
+    on."""
     idle_passes: tuple[bool | None, bool | None]
-    """For each of the two calls: whether the next forward pass went to no backward pass, if that was seen."""
+    """For each of the two calls, this tells whether the next forward pass went to no backward pass, if that was
+    seen."""
     rounds: int
     """How often those lines have run, counting once between two backward passes."""
     has_trained: bool
-    """Whether the program had chosen train mode for it, or had updated it in that mode."""
+    """This tells whether the program had chosen train mode for it, or had updated it in that mode."""
     is_set_for_training: bool
-    """Whether, since the change, training or another `eval()` has directly followed a call of `eval()`."""
+    """This tells whether, since the change, training or another `eval()` has directly followed a call of `eval()`."""
 
 
 class EvalModesChecked(NamedTuple):
@@ -177,7 +182,7 @@ class BatchesCounted(NamedTuple):
     """The count of batches of a BatchNorm layer whose extra batches have been traced was read."""
 
     forgotten: int
-    """How far that count is behind the number of times that it was changed."""
+    """This tells how far that count is behind the number of times that it was changed."""
 
 
 class BrokenBuffer(NamedTuple):
@@ -187,22 +192,22 @@ class BrokenBuffer(NamedTuple):
     is_inferred: bool
     backward: Site
     leaves: Leaves
-    """Those of that pass."""
+    """These are the leaves of that pass."""
     step: int
     last_well: int | None
-    """`None` where the pass that did it was seen."""
+    """This is `None` where the pass that did it was seen."""
     is_statistic: bool
-    """Whether it is a running mean or variance."""
+    """This tells whether it is a running mean or variance."""
     has_nan: bool
     is_rewritten: bool = False
-    """Whether the program has written to it since, and left it broken."""
+    """This tells whether the program has written to it since, and left it broken."""
     was_mended: bool = False
-    """Whether it has been broken before, and then finite again."""
+    """This tells whether it has been broken before, and then finite again."""
 
 
 class BuffersChecked(NamedTuple):
     broken: tuple[BrokenBuffer, ...]
-    """All that are not finite now."""
+    """These are all the buffers that are not finite now."""
 
 
 class Underflow(NamedTuple):
@@ -211,7 +216,7 @@ class Underflow(NamedTuple):
     leaves: Leaves
     share: float
     typical: float
-    """The mean size of the elements that were not zero."""
+    """This is the mean size of the elements that were not zero."""
     cast: Site
     backward: Site
 
@@ -232,21 +237,21 @@ class GraphGrew(NamedTuple):
 
 
 class OddOption(NamedTuple):
-    """A name that resembles one of an optimizer's options, and that the optimizer's class does not mention."""
+    """This is a name that resembles one of an optimizer's options, and that the optimizer's class does not mention."""
 
     holder: Literal["group", "attribute", "defaults"]
     name: str
     values: tuple[object, ...]
     option: str
     real: tuple[object, ...]
-    """The values of that option, in the groups concerned. For a scale, both are of all the groups."""
+    """This holds the values of that option, in the groups concerned. For a scale, both are of all the groups."""
     is_scale: bool
 
 
 class OptionsChecked(NamedTuple):
-    """Sent when any of it has changed."""
+    """This is sent whenever the options that were checked have changed."""
 
     optimizer: Optimizer
     odd: tuple[OddOption, ...]
     files: tuple[str, ...]
-    """The user's."""
+    """These are the user's source files."""

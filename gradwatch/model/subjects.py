@@ -1,4 +1,4 @@
-"""The things that events are about. None holds a tensor.
+"""This module holds the things that events are about. None holds a tensor.
 
 A `Leaf` or an `Optimizer` stands for one object of the program. The observer fills in its name and description as it
 learns them. Everything that has happened to it is in the ledger.
@@ -16,14 +16,14 @@ class Line(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where something happened: the user's nearest line."""
+    """A site is where something happened: the user's nearest line."""
 
     file: str
     line: int
     library: Line | None = None
-    """The line in an installed package that did it."""
+    """This is the line in an installed package that did it."""
     callers: tuple[Line, ...] = ()
-    """The user's lines that led there, innermost first. They tell two uses of one helper apart."""
+    """This holds the user's lines that led there, innermost first. They tell two uses of one helper apart."""
 
     @property
     def place(self) -> Line:
@@ -34,12 +34,12 @@ NOWHERE = Site("", 0)
 
 
 class Origin(NamedTuple):
-    """An operation of the forward pass."""
+    """This is an operation of the forward pass."""
 
     operation: str
     site: Site
     is_inferred: bool = False
-    """Whether the line comes from the source or from another pass, and was not seen to run."""
+    """This tells whether the line comes from the source or from another pass, and was not seen to run."""
 
 
 Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero", "nonfinite"]
@@ -51,7 +51,7 @@ class Cause(NamedTuple):
     reason: Reason
     origin: Origin | None = None
     is_used: bool | None = None
-    """Whether the forward pass used it; `None` where that was not traced."""
+    """This tells whether the forward pass used it; `None` where that was not traced."""
 
 
 Phase = Literal["forward", "backward", "overflow", "empty", "batch", "input", "data", "constant", "weights", "operand"]
@@ -62,20 +62,20 @@ For `operand` that is only likely, since the operation saves nothing."""
 
 
 class NonfiniteOrigin(NamedTuple):
-    """Where finite values first became NaN or infinite."""
+    """This tells where finite values first became NaN or infinite."""
 
     origin: Origin
     phase: Phase
     backward: Site
     module: str = ""
     shapes: tuple[tuple[int, ...], ...] = ()
-    """Of the operation's inputs."""
+    """These are the shapes of the operation's inputs."""
     is_certain: bool = True
-    """False where the operation is only the likeliest."""
+    """This is false where the operation is only the likeliest."""
 
 
 class FalseFlag(NamedTuple):
-    """An attribute that looks like `requires_grad` and that autograd never reads."""
+    """This is an attribute that looks like `requires_grad` and that autograd never reads."""
 
     holder: str
     attribute: str
@@ -95,7 +95,7 @@ class TensorState(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Leaf:
-    """One leaf tensor. The object is its identity: `id` alone is reused as soon as a tensor dies."""
+    """This is one leaf tensor. The object is its identity: `id` alone is reused as soon as a tensor dies."""
 
     name: str
     shape: tuple[int, ...] = ()
@@ -104,22 +104,22 @@ class Leaf:
     is_parameter: bool = True
     id: int = 0
     order: int = 0
-    """Its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
+    """This is its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
     serial: int = 0
     """How many tensors the watch had met before it, which for a module's parameter is when it was registered."""
     is_named: bool = False
-    """False while `name` is only a description."""
+    """This is false while `name` is only a description."""
     is_attribute: bool = False
-    """Whether a module holds it, registered or not."""
+    """This tells whether a module holds it, registered or not."""
     is_buffer: bool = False
     is_gathered: bool = False
-    """Whether it is the whole of a sharded parameter, and hands its gradient to the shards in each pass."""
+    """This tells whether it is the whole of a sharded parameter, and hands its gradient to the shards in each pass."""
     first_digest: int | None = None
-    """A hash of its first values, which a copy shares; `None` where they are all alike, or were not seen."""
+    """This is a hash of its first values, which a copy shares; `None` where they are all alike, or were not seen."""
     is_alternative: bool = False
-    """Whether it sits in a `ModuleDict`, whose entries a program chooses between."""
+    """This tells whether it sits in a `ModuleDict`, whose entries a program chooses between."""
     container: str | None = None
-    """The name of the plain list or dict that hides it from `parameters()`."""
+    """This is the name of the plain list or dict that hides it from `parameters()`."""
     derived: Origin | None = None
     """Set where the user's name refers to the result of an operation on this leaf."""
     false_flag: FalseFlag | None = None
@@ -127,24 +127,25 @@ class Leaf:
     replaced_at: Site | None = None
     version: int = 0
     grad_version: int | None = None
-    """As of the latest report."""
+    """The versions are as of the latest report."""
 
 
 @dataclass(eq=False, slots=True)
 class Optimizer:
     name: str = ""
-    """Empty until a variable is found that holds it."""
+    """This is empty until a variable is found that holds it."""
     made_at: Site | None = None
     kind: str = ""
-    """The name of its class."""
+    """This is the name of its class."""
     made_after: int = 0
     """How many tensors the watch had met when it was built."""
     has_decay: bool = False
-    """Whether some group had a `weight_decay` when its tensors were listed."""
+    """This tells whether some group had a `weight_decay` when its tensors were listed."""
     maximizes: bool = False
     listed_as: str = ""
-    """Its name in a container, where `name` is a loop's variable: that suits advice, but fits the others too."""
+    """This is its name in a container, where `name` is a loop's variable: that suits advice, but fits the
+    others too."""
 
 
 Leaves = tuple[Leaf, ...]
-"""Each leaf at most once."""
+"""Each leaf is in it at most once."""

@@ -1,4 +1,4 @@
-"""A forward trace: what a stretch of the program computed, as one bounded list of plain records.
+"""This module holds a forward trace: what a stretch of the program computed, as one bounded list of plain records.
 
 The observer writes the records and judges nothing. Each analysis is a pure function beside the rule that needs it.
 """
@@ -17,7 +17,8 @@ from gradwatch.model.subjects import Leaf, Leaves, Site
 TensorId = int
 """It stands for one tensor object. Unlike `id()`, it is never used again."""
 NodeId = tuple[int, str]
-"""A graph node's sequence number and operation. Each thread numbers its own nodes, so the number alone may recur."""
+"""This holds a graph node's sequence number and operation. Each thread numbers its own nodes, so the number alone may
+recur."""
 
 ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
 """These operations turn a tensor into a number or an array, which no trace can follow."""
@@ -46,7 +47,7 @@ class Purpose(str, enum.Enum):
 
 
 class Value(Struct, frozen=True, gc=False):
-    """A tensor, as it was when an operation returned."""
+    """This is a tensor, as it was when an operation returned."""
 
     id: TensorId
     leaf: Leaf | None
@@ -55,40 +56,40 @@ class Value(Struct, frozen=True, gc=False):
     size: int
     ndim: int
     is_discrete: bool
-    """Whether it holds integers or booleans."""
+    """This tells whether it holds integers or booleans."""
     base: TensorId
-    """The tensor that it is a view of, or else itself."""
+    """This is the tensor that it is a view of, or else itself."""
     alias_of: TensorId | None = None
-    """Where no traced operation made it, as with `Variable(x)`: the tensor whose memory it shares."""
+    """Where no traced operation made it, as with `Variable(x)`, this is the tensor whose memory it shares."""
     made_from: Leaves = ()
-    """Where no traced operation made it: the leaves of its graph."""
+    """Where no traced operation made it, these are the leaves of its graph."""
 
 
 class GraphExit(Struct, frozen=True):
-    """The details of an operation that takes a tensor with a gradient, and gives something without one."""
+    """This holds the details of an operation that takes a tensor with a gradient, and gives something without one."""
 
     nodes: tuple[NodeId, ...]
-    """Those of its inputs, and the nodes that these were made from."""
+    """These are the nodes of its inputs, and the nodes that those were made from."""
     freed_at: Site | None
-    """The backward pass that had already gone through them."""
+    """This is the backward pass that had already gone through them."""
     inside: Literal["sample", "checkpoint"] | None = None
-    """The function of PyTorch's that turned tracking off, if one did."""
+    """This is the function of PyTorch's that turned tracking off, if one did."""
     caller: Site | None = None
-    """The line that called a checkpoint."""
+    """This is the line that called a checkpoint."""
 
 
 class Addends(Struct):
-    """The operands without a gradient of a sum that has one."""
+    """This holds the operands without a gradient of a sum that has one."""
 
     tensors: tuple[Value, ...]
     count: int
-    """Python numbers included."""
+    """The count includes Python numbers."""
     is_overwritten: bool
-    """Whether the sum took the place of the operand, as in `constant += tracked`."""
+    """This tells whether the sum took the place of the operand, as in `constant += tracked`."""
     live_names: frozenset[str]
-    """The user's variables that hold a tensor with a gradient."""
+    """This holds the user's variables that hold a tensor with a gradient."""
     number: float | None = None
-    """The first operand's value, where it is one number."""
+    """This holds the first operand's value, where it is one number."""
 
 
 class Ancestry(Struct, frozen=True):
@@ -97,27 +98,27 @@ class Ancestry(Struct, frozen=True):
     instruction: tuple[int, int]
     """It tells two operations on one line apart."""
     nodes: tuple[NodeId, ...]
-    """The nearest."""
+    """These are the nearest."""
     norm_orders: tuple[float, ...]
-    """Of the norms among them."""
+    """These are the orders of the norms among them."""
 
 
 class Operation(Struct, eq=False):
-    """One call of a function of PyTorch's. Only what a purpose has asked for is among the details."""
+    """This is one call of a function of PyTorch's. Only what a purpose has asked for is among the details."""
 
     name: str
     """A fetch of `.grad` is `_grad`, and an assignment to `.data` is `data=`."""
     site: Site
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    """For an assignment to elements, the tensor that was changed."""
+    """For an assignment to elements, the output is the tensor that was changed."""
     is_grad_enabled: bool
     uses_values: bool
-    """False for those that only fetch `.grad`, set a flag, or take a shape from their input."""
+    """This is false for calls that only fetch `.grad`, set a flag, or take a shape from their input."""
     argument: float | None = None
-    """The first Python number that it was given."""
+    """This is the first Python number that it was given."""
     result: float | None = None
-    """The Python number that it gave."""
+    """This is the Python number that it gave."""
     exit: GraphExit | None = None
     addends: Addends | None = None
     ancestry: Ancestry | None = None
@@ -139,10 +140,10 @@ class Held(Struct, frozen=True):
     how: Literal["variable", "dict", "sequence", "attribute"]
     name: str
     loads: int = 0
-    """How many places in the function fetch the variable."""
+    """This tells how many places in the function fetch the variable."""
     returned: frozenset[TensorId] = frozenset()
     is_in_empty_function: bool = False
-    """Whether the function names nothing at all, as does the logger of a rank that keeps quiet."""
+    """This tells whether the function names nothing at all, as does the logger of a rank that keeps quiet."""
 
 
 class Backward(Struct, frozen=True):
@@ -153,16 +154,16 @@ class Backward(Struct, frozen=True):
     nodes: frozenset[NodeId]
     leaves: Leaves
     is_whole: bool
-    """Whether every operation since the trace began has been seen."""
+    """This tells whether every operation since the trace began has been seen."""
 
 
 class LossSums(Struct, frozen=True):
     """The loss of the latest `Backward` has terms without a gradient."""
 
     sums: tuple[NodeId, ...]
-    """The nodes that add those terms."""
+    """This holds the nodes that add those terms."""
     spine: frozenset[NodeId]
-    """The nodes that the loss depends on linearly."""
+    """This holds the nodes that the loss depends on linearly."""
     since: Moment
     """When the loss first had so many such terms."""
 
@@ -179,18 +180,18 @@ class EvalCalled(Struct, frozen=True):
 
 
 class LayerState(Struct):
-    """A BatchNorm layer, as an outermost module is called."""
+    """This is a BatchNorm layer, as an outermost module is called."""
 
     site: Site
     mean: TensorId
-    """Its running mean."""
+    """This is its running mean."""
     is_training: bool
     is_cumulative: bool
-    """Whether it averages its batches evenly, with `momentum=None`."""
+    """This tells whether it averages its batches evenly, with `momentum=None`."""
     digest: Digest | None = None
-    """Of the running mean."""
+    """This is a digest of the running mean."""
     batch: Digest | None = None
-    """Of the call's first argument."""
+    """This is a digest of the call's first argument."""
 
 
 class ExtraBatches(Struct):
@@ -201,28 +202,28 @@ class ExtraBatches(Struct):
     passes: int
     """So many extra batches came after so many backward passes."""
     digest: Digest | None = None
-    """Of the running mean."""
+    """This is a digest of the running mean."""
     trained_on: frozenset[Digest] = frozenset()
-    """Of the data that the backward pass before the trace had saved."""
+    """These are digests of the data that the backward pass before the trace had saved."""
 
 
 Record = Operation | ModuleCall | Held | Backward | LossSums | StepTraced | EvalCalled | LayerState | ExtraBatches
 
 
 class ForwardTrace(NamedTuple):
-    """The event that answers a request for a forward trace."""
+    """This holds the event that answers a request for a forward trace."""
 
     purpose: Purpose
     records: Sequence[Record]
     start: int
-    """The place of the first record for this purpose. Earlier ones were made for another."""
+    """This is the place of the first record for this purpose. Earlier ones were made for another."""
     freed_at: Mapping[TensorId, int]
-    """For each tensor that has died: the place of the first record after its death."""
+    """For each tensor that has died, this has the place of the first record after its death."""
     asked: frozenset[Leaf]
     trained: Leaves
-    """Those that an optimizer holds, or that the program updates by hand."""
+    """These are the leaves that an optimizer holds, or that the program updates by hand."""
     files: tuple[str, ...]
-    """The user's."""
+    """These are the user's source files."""
 
     def own_records(self) -> Sequence[Record]:
         return self.records[self.start :]

@@ -1,4 +1,4 @@
-"""What a rule and a report both say about a finding."""
+"""This module holds what a rule and a report both say about a finding."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Severity = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Value:
-    """An observed value. `before` is `None` unless the finding is about its change."""
+    """This is an observed value. `before` is `None` unless the finding is about its change."""
 
     name: str
     value: str

@@ -1,4 +1,4 @@
-"""Where the gradients of one backward pass were all zeros, as plain data."""
+"""This module tells, as plain data, where the gradients of one backward pass were all zeros."""
 
 from __future__ import annotations
 
@@ -15,23 +15,26 @@ PRODUCTS = frozenset({"Linear", "Bmm", "Mv", "Convolution", "Recurrent"})
 class CheckedNode(NamedTuple):
     operation: str
     number: int
-    """Its sequence number."""
+    """This is its sequence number."""
     children: tuple[int, ...]
-    """By their places in the list of nodes."""
+    """The children are given by their places in the list of nodes."""
     leaf: Leaf | None = None
     is_vector: bool = False
-    """Whether it stands for a leaf with fewer than two axes, such as a bias."""
+    """This tells whether it stands for a leaf with fewer than two axes, such as a bias."""
 
 
 class ZerosChecked(NamedTuple):
     nodes: Sequence[CheckedNode]
     zeroed: Mapping[int, tuple[int, ...]]
-    """For each node that was given a gradient, in the order of the pass: the children to which it passed only zeros."""
+    """For each node that was given a gradient, in the order of the pass, this has the children to which it passed only
+    zeros."""
     zero_results: frozenset[int]
-    """The ReLUs whose result was all zeros."""
+    """This holds the ReLUs whose result was all zeros."""
     zero_operands: Mapping[int, tuple[TensorId, ...]]
-    """The products with an operand of zeros that has no graph, each with those operands that a trace has seen."""
+    """This holds the products with an operand of zeros that has no graph, each with those operands that a trace has
+    seen."""
     full_masks: frozenset[int]
-    """The nodes before a ReLU whose whole result a mask has filled in, or multiplied by zeros."""
+    """This holds the nodes before a ReLU whose whole result a mask has filled in, or multiplied by zeros."""
     origins: Mapping[int, Origin]
-    """Of the nodes that zeroed something or gave zeros, and of those with the same operation as one of them."""
+    """These are the origins of the nodes that zeroed something or gave zeros, and of those with the same operation as
+    one of them."""

@@ -1,4 +1,5 @@
-"""Looks up PyTorch's private names, and remembers which checks are lost where this version of torch lacks one."""
+"""This module looks up PyTorch's private names, and remembers which checks are lost where this version of torch lacks
+one."""
 
 from __future__ import annotations
 
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 LOST: dict[str, tuple[str, ...]] = {}
-"""Maps what this version of torch lacks, as the end of a sentence, to the rules that cannot do without it."""
+"""This maps what this version of torch lacks, as the end of a sentence, to the rules that cannot do without it."""
 
 
 class UnsupportedTorch(RuntimeError):

@@ -1,4 +1,5 @@
-"""Saves all that is needed to replay a step: its batches, the weights and state before it, and the random state."""
+"""This module saves all that is needed to replay a step: its batches, the weights and state before it, and the random
+state."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Explains PyTorch's errors from the graph and the stack, without touching the exception."""
+"""This module explains PyTorch's errors from the graph and the stack, without touching the exception."""
 
 from __future__ import annotations
 
@@ -225,7 +225,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _failure(node: Node, complaint: str) -> str | None:
-    """The name of the node's saved tensor that cannot be read for this reason."""
+    """Give the name of the node's saved tensor that cannot be read for this reason."""
     for name in private.saved_names(node):
         try:
             private.unpack(node, name)
@@ -266,7 +266,7 @@ def _changed_names(site: Site) -> tuple[str, ...]:
 
 
 def _changed_at(entry: TracebackType | None) -> tuple[str, ...]:
-    """What the expression that raised was changing."""
+    """Give what the expression that raised was changing."""
     if entry is None:
         return ()
     running = executing.Source.executing(entry)

@@ -1,4 +1,4 @@
-"""Opens the program's debugger as if `breakpoint()` stood on the user's current line."""
+"""This module opens the program's debugger as if `breakpoint()` stood on the user's current line."""
 
 from __future__ import annotations
 

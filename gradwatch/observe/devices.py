@@ -1,4 +1,4 @@
-"""All that depends on where a tensor lives."""
+"""This module knows which devices can be read, and when one is recording a graph."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 _WITHOUT_VALUES = ("meta", "xla", "lazy")
-"""Devices on which a read is impossible, or makes the program compile and run a graph."""
+"""On these devices a read is impossible, or makes the program compile and run a graph."""
 _BUILT = ((torch.cuda, torch.backends.cuda.is_built()), (torch.xpu, bool(getattr(torch.version, "xpu", None))))
 CAPTURING = [api for api, is_built in _BUILT if is_built and hasattr(api, "is_current_stream_capturing")]
-"""The kinds of device on which this build of PyTorch can record a graph."""
+"""This holds the kinds of device on which this build of PyTorch can record a graph."""
 
 is_host: Callable[[Tensor], bool] = attrgetter("is_cpu")
 """Can the tensor's values be read without waiting for a device?"""

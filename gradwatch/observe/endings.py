@@ -1,4 +1,5 @@
-"""Looks, as a program ends, for a NaN that no backward pass was given: one that ended it, or that it kept skipping."""
+"""As a program ends, this module looks for a NaN that no backward pass was given: one that ended it, or that it kept
+skipping."""
 
 from __future__ import annotations
 
@@ -42,7 +43,7 @@ class Endings:
         self._start = private.next_sequence_number()
 
     def _latest(self) -> tuple[Shape | None, int]:
-        """The latest pass, and the sequence number of its loss."""
+        """Give the latest pass, and the sequence number of its loss."""
         recent = self._observer.shapes.recent
         return (recent[-1], recent[-1].numbers[0]) if recent and len(recent[-1].numbers) else (None, self._start - 1)
 
@@ -103,7 +104,7 @@ class Endings:
 
 
 def _tensors(scopes: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
-    """Those in variables, and in the lists and dictionaries that variables hold."""
+    """Give the losses in variables, and in the lists and dictionaries that variables hold."""
     for scope in scopes:
         for value in list(scope.values()):
             items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)

@@ -1,4 +1,4 @@
-"""Keeps events in the order in which they happened, while some of them wait for numbers from a device."""
+"""This module keeps events in the order in which they happened, while some of them wait for numbers from a device."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ class EventQueue:
 
     def __init__(self, deliver: Callable[[Event], None], always_waits: bool) -> None:
         self.always_waits = always_waits
-        """Whether each entry waits for its numbers at once, as in a strict or a thorough watch."""
+        """This tells whether each entry waits for its numbers at once, as in a strict or a thorough watch."""
         self.waiting: deque[tuple[Sequence[Pending[Any]], Callable[..., object], tuple[Any, ...]]] = deque()
         self._deliver = deliver
         self.is_delivering = False
-        """Whether the entry that is running has waited, so that the program may have moved on."""
+        """This tells whether the entry that is running has waited, so that the program may have moved on."""
 
     def emit(self, event: Event) -> None:
         """Send an event, after all that are still waiting."""

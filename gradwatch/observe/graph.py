@@ -1,4 +1,4 @@
-"""Walks over autograd graphs."""
+"""This module walks over autograd graphs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _BACKENDS = {
     "GroupNorm": "NativeGroupNorm",
     "Dropout": "NativeDropout",
 }
-"""Each operation, with the other names that its node has on some backend. No other module knows those."""
+"""This maps each operation to the other names that its node has on some backend. No other module knows those."""
 _OPERATIONS = {name: operation for operation, names in _BACKENDS.items() for name in names.split()}
 _BIAS_FIRST = "AddmmBackward0"
 _SAVED_AS = {"input": ("mat1", "input", "self"), "mask": ("attn_mask", "attn_bias")}
@@ -41,7 +41,8 @@ _variable = attrgetter("variable")
 
 
 class Graph:
-    """Everything below some outputs. It keeps the nodes alive, so it must not outlive the call that made it."""
+    """This holds every autograd node below some outputs. It keeps the nodes alive, so it must not outlive the call that
+    made it."""
 
     def __init__(self, outputs: Iterable[Tensor | GradientEdge]) -> None:
         nodes: list[Node] = []
@@ -61,7 +62,7 @@ class Graph:
                     seen.add(child)
                     nodes.append(child)
         self.nodes = nodes
-        """Breadth first, so that the same graph always gives the same order."""
+        """They are in breadth-first order, so that the same graph always gives the same order."""
         if len(nodes) > _LONGEST_SAFE_CHAIN:
             _free_in_parts(nodes)
         self.kinds: list[type] = list(map(type, nodes))
@@ -78,11 +79,11 @@ class Graph:
         return {node: children(node) for node in self.nodes}
 
     def outline(self) -> Hashable:
-        """Its kinds of operation and the terms of its loss, which stay as experts or layers come and go."""
+        """Give its kinds of operation and the terms of its loss, which stay as experts or layers come and go."""
         return self.operations, tuple(map(type, spine(self.roots)))
 
     def bottom_up(self) -> list[Node]:
-        """Each node after all that it was computed from."""
+        """List each node after all that it was computed from."""
         order: dict[Node, None] = {}
         waiting = [(root, False) for root in self.roots]
         while waiting:
@@ -95,7 +96,7 @@ class Graph:
         return list(order)
 
     def feeds(self, groups: Mapping[int, int]) -> set[tuple[int, int]]:
-        """Pairs (a, b) where a leaf of group b first meets other data in a node that group a leads to.
+        """Give the pairs (a, b) where a leaf of group b first meets other data in a node that group a leads to.
 
         `groups` gives each leaf's `id` a small number.
         """
@@ -159,7 +160,8 @@ def saved_operand(node: Node, name: str) -> Tensor | None:
 
 
 def node_of(tensor: Tensor) -> Node:
-    """Its `grad_fn`. Asking for that raises for a view that was made without tracking and has been changed since."""
+    """Give the tensor's `grad_fn`. Asking for that raises for a view that was made without tracking and has been
+    changed since."""
     try:
         return tensor.grad_fn
     except RuntimeError:
@@ -171,7 +173,7 @@ def children(node: Node) -> list[Node]:
 
 
 def sole_leaf(node: Node) -> Tensor | None:
-    """The leaf that the node is a short function of, if it has no other input with a gradient."""
+    """Give the leaf that the node is a short function of, if it has no other input with a gradient."""
     for _ in range(_LONGEST_DERIVATION + 1):
         if type(node) is AccumulateGrad:
             leaf: Tensor = node.variable
@@ -183,7 +185,7 @@ def sole_leaf(node: Node) -> Tensor | None:
 
 
 def spine(roots: Sequence[Node]) -> Iterator[Node]:
-    """The nodes that the loss depends on linearly, down to and including each term's own."""
+    """Give the nodes that the loss depends on linearly, down to and including each term's own."""
     waiting = list(roots)
     seen: set[Node] = set()
     while waiting and len(seen) < 2000:
@@ -197,7 +199,7 @@ def spine(roots: Sequence[Node]) -> Iterator[Node]:
 
 
 def sums(roots: Sequence[Node]) -> Iterator[Node]:
-    """The additions on the spine that have an operand without a gradient."""
+    """Give the additions on the spine that have an operand without a gradient."""
     additions = (node for node in spine(roots) if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"))
     return (
         node for node in additions if len(node.next_functions) < 2 or any(c is None for c, _ in node.next_functions)
@@ -205,7 +207,7 @@ def sums(roots: Sequence[Node]) -> Iterator[Node]:
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
-    """Those that backward could still read."""
+    """Give the node's saved tensors that backward could still read."""
     for name in private.saved_names(node):
         try:
             yield from ((name, tensor) for tensor in private.unpack(node, name))

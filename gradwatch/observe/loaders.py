@@ -1,4 +1,5 @@
-"""Remembers the latest batches from each `DataLoader`, and works out which of them a backward pass was made on.
+"""This module remembers the latest batches from each `DataLoader`, and works out which of them a backward pass was made
+on.
 
 A loop may fetch several batches before its passes, as `Trainer` does under accumulation, and may read one batch ahead,
 as Accelerate does. The batches that are fetched with no pass between them form a burst. A loop that reads ahead shows
@@ -33,17 +34,17 @@ _LARGEST_COPY, _MOST_COPIED = 1 << 18, 1 << 24
 
 @dataclass(eq=False)
 class Stream:
-    """One pass over a loader."""
+    """This is one pass over a loader."""
 
     subsets: list[Sequence[int]]
-    """The indices of each `Subset` between the loader and the data set, outermost first."""
+    """This holds the indices of each `Subset` between the loader and the data set, outermost first."""
     dataset_name: str
     site: Site
     keeps_order: bool
     ahead: int = 0
-    """How many batches the loop fetches before it needs them."""
+    """This tells how many batches the loop fetches before it needs them."""
     bursts: list[int] = field(default_factory=list)
-    """The lengths of the first three bursts."""
+    """This holds the lengths of the first three bursts."""
     fetched_after: int = -1
     count: int = 0
 
@@ -52,18 +53,18 @@ class Stream:
 class Batch:
     stream: Stream
     number: int
-    """Its place in its stream, from 0."""
+    """This is its place in its stream, from 0."""
     fetched_after: int
     """How many backward passes had begun by then."""
     indices: Any
-    """What the sampler gave for it; `None` for an iterable data set."""
+    """This is what the sampler gave for it; `None` for an iterable data set."""
     tensors: list[tuple[tuple[object, ...], Tensor]] = field(default_factory=list)
-    """Copies of its small tensors, and for a short while the large ones themselves."""
+    """These are copies of its small tensors, and for a short while the large ones themselves."""
     versions: list[int] = field(default_factory=list)
     is_whole: bool = True
     size: int = 0
     is_end: bool = False
-    """Whether it stands for the fetch that found the loader empty."""
+    """This tells whether it stands for the fetch that found the loader empty."""
 
     def is_as_loaded(self) -> bool:
         return self.is_whole and private.versions([tensor for _, tensor in self.tensors]) == self.versions

@@ -1,4 +1,4 @@
-"""Hooks on graph nodes, for the length of one backward pass."""
+"""This module holds hooks on graph nodes, for the length of one backward pass."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One watch's view of the program: takes the hooks' calls, and passes them to the part that they concern."""
+"""This module takes the hooks' calls for one watch, and passes each to the part that it concerns."""
 
 from __future__ import annotations
 
@@ -52,7 +52,8 @@ _WAIT_AT_SIGTERM_S = 1.0
 
 
 class Observer:
-    """Holds the parts that observe for one watch, and what they share. Each part is given the observer itself."""
+    """This class holds the parts that observe for one watch, and what they share. Each part is given the observer
+    itself."""
 
     def __init__(
         self, watch: Watch, names: Mapping[str, object], is_thorough: bool, is_strict: bool, is_scoped: bool
@@ -64,23 +65,24 @@ class Observer:
         self.measures_every_sample = is_thorough
         self.depth = 0 if is_scoped else 1
         self.failure: Exception | None = None
-        """What a function that `guard` has wrapped has raised."""
+        """This is what a function that `guard` has wrapped has raised."""
         self.is_interrupted = False
-        """Whether an exception, such as Ctrl-C's, may have left the books half kept."""
+        """This tells whether an exception, such as Ctrl-C's, may have left the books half kept."""
         self.pass_count: ev.PassNumber = 0
         self.update_count = 0
         """How many passes an update has followed. It paces the sampling, and the ledger keeps the exact count."""
         self.updated_after: ev.PassNumber = -1
         """The latest of those passes."""
         self.scaled: list[int] = []
-        """The sequence numbers of the latest losses that a `GradScaler` has multiplied."""
+        """This holds the sequence numbers of the latest losses that a `GradScaler` has multiplied."""
         self.scaler: Callable[[], Any] = lambda: None
-        """Gives the `GradScaler` whose factor may be in the gradients, while it lives."""
+        """This function gives the `GradScaler` whose factor may be in the gradients, while it lives."""
         self.is_pass_compiled = False
-        """Whether the latest pass ran inside compiled code, whose own fetches of `.grad` look like the program's."""
+        """This tells whether the latest pass ran inside compiled code, whose own fetches of `.grad` look like the
+        program's."""
         self.capture: Capture | None = None
         self.wants_debugger = False
-        """Whether to open the debugger as soon as the current hook has done its work."""
+        """This tells whether to open the debugger as soon as the current hook has done its work."""
         self._made_inside = range(0)
         self._waited_before: bool | None = None
 

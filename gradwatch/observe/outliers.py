@@ -1,4 +1,4 @@
-"""Scores the rows of a batch by how far their values lie outside those of the batches before it."""
+"""This module scores the rows of a batch by how far their values lie outside those of the batches before it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _USUALLY_FINITE = 0.9
 
 class Scores(NamedTuple):
     distances: Any
-    """For each row, its furthest feature's distance from the earlier range, in widths of that range."""
+    """For each row, this is its furthest feature's distance from the earlier range, in widths of that range."""
     nonfinite: Any
     """For each row, whether it holds NaN or infinity where rows seldom do."""
 

@@ -1,4 +1,4 @@
-"""Replacing attributes so that they can be put back, and calling on the program's behalf without showing."""
+"""This module replaces attributes so that they can be put back, and calls on the program's behalf without showing."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def unseen(function: _F) -> _F:
 
 @unseen
 def drop_own_frame(error: BaseException) -> None:
-    """For use before a bare `raise`, so that the traceback reads as it would without us."""
+    """Drop our frame from the traceback before a bare `raise`, so that it reads as it would without us."""
     if error.__traceback__:
         error.__traceback__ = error.__traceback__.tb_next
 
@@ -92,5 +92,6 @@ def _stand_in_code(file: str, line: int) -> types.CodeType:
 
 @unseen
 def stand_in(frame: types.FrameType) -> Callable[[Any, Any, Any], Any]:
-    """A caller that passes for `frame`: PyTorch's warnings name the innermost Python line, which must not be ours."""
+    """Give a caller that passes for `frame`: PyTorch's warnings name the innermost Python line, which must not
+    be ours."""
     return types.FunctionType(_stand_in_code(frame.f_code.co_filename, frame.f_lineno or 1), frame.f_globals)

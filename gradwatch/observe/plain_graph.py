@@ -1,4 +1,5 @@
-"""Copies an autograd graph into plain data. It runs no hook of the program's, and never waits for the device."""
+"""This module copies an autograd graph into plain data. It runs no hook of the program's, and never waits for the
+device."""
 
 from __future__ import annotations
 

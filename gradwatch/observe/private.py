@@ -1,4 +1,4 @@
-"""Every private PyTorch name that gradwatch relies on. `tests/observe/test_private.py` pins each."""
+"""This module holds every private PyTorch name that gradwatch relies on. `tests/observe/test_private.py` pins each."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwatch.observe.availability import code_of, optional, patch_point, required
 
 Node = Any
-"""An autograd node. Their classes share no Python base."""
+"""This is an autograd node. Their classes share no Python base."""
 
 _CLIP_RULES = ("misplaced-clip", "scaled-grad")
 _TRACE_RULES = ("constant-term", "unused-loss", "wrong-mode")
@@ -42,20 +42,21 @@ WRITE_CHECKPOINT = [
 ]
 GRAD_ALIAS = (Tensor, "_grad")
 FUNCTION_NODE: Any = optional("torch.autograd.function.BackwardCFunction", type("Gone", (), {}), ("wrong-backward",))
-"""The base class of a custom Function's nodes. `apply` makes the node, and then looks up and calls `forward`."""
+"""This is the base class of a custom Function's nodes. `apply` makes the node, and then looks up and calls
+`forward`."""
 
 GRAD: Any = required("torch._C.TensorBase.grad")
 DATA: Any = required("torch._C.TensorBase.data")
 CLIP_LIMITS = {"_clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
-"""The clips that group their gradients, each with the name of its limit."""
+"""This holds the clips that group their gradients, each with the name of its limit."""
 CLIP_NORM = code_of(f"{_CLIPS}.clip_grad_norm_", _CLIP_RULES)
 PRIMING = "_init_optim_state"
-"""The function in which `torch.distributed.checkpoint` steps on zeros, to make an optimizer's state."""
+"""This is the function in which `torch.distributed.checkpoint` steps on zeros, to make an optimizer's state."""
 MODULE_CALL = code_of("torch.nn.Module._call_impl", ("mixed-samples", "wrong-mode"))
 MODULE_CONVERSION = code_of("torch.nn.Module._apply", ("lost-update", "ghost-update"))
 """It assigns to `.data` in `to()`, `cpu()` and the like, which changes no weight."""
 EXPORTER = "torch.export._trace"
-"""The module whose `_export` every call of `torch.export.export` goes through."""
+"""This is the module whose `_export` every call of `torch.export.export` goes through."""
 COMPILED_CHILD = "_orig_mod"
 """Where `torch.compile` keeps the module that it was given."""
 MODULE_HOOK_NODE = "BackwardHookFunctionBackward"
@@ -110,7 +111,7 @@ _FUNCTION_CHECKS = frozenset(f"{p}has_torch_function{s}" for p in ("", "_") for 
 
 
 class Ref(weakref.ref[Any]):
-    """Our weak reference to a tensor, which `swap_tensors` is told to overlook."""
+    """This is our weak reference to a tensor, which `swap_tensors` is told to overlook."""
 
     __slots__ = ()
 
@@ -122,7 +123,7 @@ class Ref(weakref.ref[Any]):
 
 
 def tensors_of(refs: Sequence[Ref]) -> list[Tensor]:
-    """As `Ref.tensor`, in C, for those that are alive."""
+    """Give the tensors that are still alive, as `Ref.tensor` does, but with the loop in C."""
     tensors: list[Any] = list(filter(is_given, map(weakref.ref.__call__, refs)))
     deque(map(Tensor._fix_weakref, tensors), 0)  # type: ignore[attr-defined]
     return tensors
@@ -144,7 +145,7 @@ def base(tensor: Tensor) -> Tensor:
 
 
 def local_values(tensor: Tensor) -> Tensor:
-    """A DTensor's own shard, or a sparse tensor's stored values."""
+    """Give a DTensor's own shard, or a sparse tensor's stored values."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.layout is torch.strided or tensor.is_nested or tensor.is_mkldnn:
         return tensor
@@ -179,7 +180,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """A module's parameters, submodules and buffers, without running its `__getattr__`."""
+    """Give a module's parameters, submodules and buffers, without running its `__getattr__`."""
     state = vars(module)
     if "_c" in state and isinstance(module, torch.jit.ScriptModule):
         return dict(state["_parameters"].items()), dict(state["_modules"].items()), {}
@@ -195,12 +196,12 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def unsaved_buffers(module: torch.nn.Module) -> Collection[str]:
-    """The names of those that `state_dict` leaves out."""
+    """Give the names of the buffers that `state_dict` leaves out."""
     return vars(module).get("_non_persistent_buffers_set") or ()
 
 
 def shard_offsets(tensor: Any) -> Sequence[int]:
-    """Where a DTensor's own shard begins, on each axis."""
+    """Give the place where a DTensor's own shard begins, on each axis."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
@@ -227,7 +228,8 @@ def is_custom(node: Node) -> bool:
 
 
 def saved_names(node: Node) -> Iterator[str]:
-    """Of the saved tensors that `unpack` can read without running a hook of the program's, or using them up."""
+    """Give the names of the saved tensors that `unpack` can read without running a hook of the program's, or using them
+    up."""
     if getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False):
         return
     for attribute in _saved_slots(node.__class__):
@@ -240,7 +242,7 @@ def saved_names(node: Node) -> Iterator[str]:
 
 
 def unpack(node: Node, name: str) -> list[Tensor]:
-    """Raises what backward would, where the tensor was freed or changed."""
+    """Raise what backward would, where the tensor was freed or changed."""
     saved = node.saved_tensors if name == "tensors" and is_custom(node) else getattr(node, f"_saved_{name}")
     return [tensor for tensor in (saved if isinstance(saved, tuple) else (saved,)) if tensor is not None]
 
@@ -250,7 +252,7 @@ def is_custom_kind(kind: type) -> bool:
 
 
 def plain_attributes(kind: type, names: Iterable[str]) -> tuple[str, ...]:
-    """Those that nodes of this class save, and not as tensors."""
+    """Give those of the attributes that nodes of this class save, and not as tensors."""
     return tuple(name for name in names if hasattr(kind, f"_saved_{name}") and not hasattr(kind, f"_raw_saved_{name}"))
 
 
@@ -272,7 +274,7 @@ def result_dtype(node: Node, index: int) -> torch.dtype:
 
 
 def last_index(node: Node, axes: int) -> Tensor | None:
-    """Of `x[i, j]`, where every axis has an index and reading them runs no hook."""
+    """Give the last index of `x[i, j]`, where every axis has an index and reading them runs no hook."""
     try:
         indices = node._saved_indices if "indices" in saved_names(node) else ()
     except RuntimeError:
@@ -281,18 +283,18 @@ def last_index(node: Node, axes: int) -> Tensor | None:
 
 
 def call_arguments(frame: types.FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Of a frame that is about to run `MODULE_CALL`."""
+    """Give the arguments of a frame that is about to run `MODULE_CALL`."""
     return frame.f_locals["args"], frame.f_locals["kwargs"]
 
 
 def run_engine(output: Tensor, inputs: Sequence[Any]) -> None:
-    """As `autograd.grad` with `retain_graph`, past the patch through which a watch hears of it."""
+    """Do what `autograd.grad` does with `retain_graph`, past the patch through which a watch hears of it."""
     engine: Any = torch.autograd.Variable._execution_engine
     engine.run_backward((output,), (torch.ones_like(output),), True, False, tuple(inputs), True, False)
 
 
 def unpack_hooks(node: Node) -> Iterator[Any]:
-    """The saved-tensor hooks that its backward would run."""
+    """Give the saved-tensor hooks that its backward would run."""
     for name in _saved_slots(node.__class__):
         try:
             slots = getattr(node, name)
@@ -307,7 +309,8 @@ def _saved_slots(kind: Any) -> list[str]:
 
 
 def time_axis(recurrent: Node) -> int:
-    """Of a fused recurrent layer's result. The CPU's gets its input with time first, whatever it is told."""
+    """Give the axis of time in a fused recurrent layer's result. The CPU's gets its input with time first, whatever it
+    is told."""
     return int(getattr(recurrent, "_saved_batch_first", False) and not hasattr(recurrent, "_saved_reverse"))
 
 
@@ -321,7 +324,7 @@ def runs_both_ways(recurrent: Node) -> bool:
 
 
 def function_of(node: Node) -> Any:
-    """The `autograd.Function` whose node this is."""
+    """Give the `autograd.Function` whose node this is."""
     return node._forward_cls
 
 
@@ -341,12 +344,12 @@ def operator_options(argument: Any) -> Iterable[Any]:
 
 
 def constant_exponent(node: Node) -> Any:
-    """Of `x ** number`; `None` for any other power."""
+    """Give the exponent of `x ** number`, or `None` for any other power."""
     return node._saved_exponent if type(node).__name__ == "PowBackward0" else None
 
 
 def input_shapes(node: Node) -> tuple[tuple[int, ...], ...]:
-    """Of those of the operation's inputs that require a gradient."""
+    """Give the shapes of the operation's inputs that require a gradient."""
     metadata = (child._input_metadata[index] for child, index in node.next_functions if child is not None)
     return tuple(tuple(result.shape) for result in metadata if not result.is_nested_tensor)
 
@@ -369,7 +372,7 @@ def narrows_to_half(cast: Node) -> bool:
 
 
 def plain_saved(node: Node, name: str) -> Tensor | None:
-    """One saved tensor, unless reading it would run a hook of the program's. Raises where it has been freed."""
+    """Give one saved tensor, unless reading it would run a hook of the program's. Raises where it has been freed."""
     slot = getattr(node, f"_raw_saved_{name}", None)
     return getattr(node, f"_saved_{name}") if getattr(slot, "unpack_hook", True) is None else None
 
@@ -380,13 +383,13 @@ def takes_mean(node: Node) -> bool:
 
 
 def batch_counter(module: torch.nn.Module) -> Tensor | None:
-    """Of a BatchNorm layer that keeps running statistics."""
+    """Give `num_batches_tracked` of a BatchNorm layer that keeps running statistics."""
     is_norm = isinstance(module, BATCH_NORM) and vars(module).get("track_running_stats")
     return members(module)[2].get("num_batches_tracked") if is_norm else None
 
 
 def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """As `modules()`, without running the program's code."""
+    """Do what `modules()` does, without running the program's code."""
     found, seen = [module], {id(module), id(None)}
     for tensor in found:
         children = {id(child): child for child in members(tensor)[1].values() if id(child) not in seen}
@@ -406,7 +409,8 @@ def last_rates(scheduler: object) -> Sequence[object]:
 
 
 def last_phase(scheduler: object) -> tuple[object, int] | None:
-    """The last scheduler of a `SequentialLR`, and the tick at which it takes over."""
+    """Give the last scheduler of a `SequentialLR`, and the number of `scheduler.step()` calls at which it takes
+    over."""
     state = vars(scheduler)
     is_sequence = isinstance(scheduler, torch.optim.lr_scheduler.SequentialLR) and len(state["_milestones"])
     return (state["_schedulers"][-1], int(state["_milestones"][-1])) if is_sequence else None
@@ -417,7 +421,8 @@ def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
 
 
 def replicated_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
-    """Those that the wrapper found when it was built; none where it leaves the reducing to other code."""
+    """Give the parameters that the wrapper found when it was built, or none where it leaves the reducing to
+    other code."""
     is_bypassed = getattr(ddp, "_use_python_reducer", False) or ddp._delay_all_reduce_params
     return [] if is_bypassed else ddp._module_parameters
 
@@ -448,7 +453,7 @@ def is_reentrant_checkpoint(frame: types.FrameType) -> bool:
 
 
 def backward_code(node: Node) -> types.CodeType | None:
-    """Of a custom `autograd.Function`."""
+    """Give the code of a custom `autograd.Function`'s backward."""
     function = getattr(getattr(node, "_forward_cls", None), "backward", None)
     return getattr(function and inspect.unwrap(function), "__code__", None)
 
@@ -458,7 +463,7 @@ def is_autograd_compiled() -> bool:
 
 
 def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
-    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    """Do what `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -476,7 +481,7 @@ def hide_from_dynamo(codes: Iterable[types.CodeType], callees_too: bool) -> None
 
 
 def is_in_compiled_region() -> bool:
-    """Always false below a function that dynamo skips with its callees."""
+    """Tell whether compiled code is running, which is never so below a function that dynamo skips with its callees."""
     # Not `get_eval_frame_callback`, after which torch 2.6 loses the callback.
     compiler = set_compiler(None)
     set_compiler(compiler)

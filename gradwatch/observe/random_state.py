@@ -14,7 +14,7 @@ from gradwatch.observe import private
 
 @contextmanager
 def same_random_state() -> Iterator[None]:
-    """The global generators of Python, NumPy and torch end as they began."""
+    """Have the global generators of Python, NumPy and torch end as they began."""
     with ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         undo.callback(random.setstate, random.getstate())

@@ -1,4 +1,4 @@
-"""The one module that brings tensors' values to the host. Call it with torch functions disabled.
+"""This is the one module that brings tensors' values to the host. Call it with torch functions disabled.
 
 A read is reduced on the device, copied once without waiting, and followed by an event. The CPU is a device whose
 values are ready at once, so no caller needs to ask where a tensor lives.
@@ -39,7 +39,7 @@ _device_and_dtype = attrgetter("device", "dtype")
 
 
 class Pending(Generic[_T]):
-    """A value that may still be on its way from a device."""
+    """This is a value that may still be on its way from a device."""
 
     __slots__ = ("__weakref__", "_events", "_finish", "_value", "has_arrived")
 
@@ -48,7 +48,7 @@ class Pending(Generic[_T]):
         self._value: _T = value
         self._events, self._finish = events, finish
         self.has_arrived = not events
-        """Whether the value is known to be here. `poll` asks the device."""
+        """This tells whether the value is known to be here. `poll` asks the device."""
         if events:
             _in_flight.add(self)
 
@@ -145,7 +145,7 @@ def samples(tensors: Sequence[Tensor], most: int = values.SAMPLE_SIZE) -> Pendin
 
 
 class Reduced:
-    """One norm of each of some tensors, left on their devices until it is wanted. It keeps none of them alive.
+    """This is one norm of each of some tensors, left on their devices until it is wanted. It keeps none of them alive.
 
     Half precision is added up in single, and no temporary is as large as a tensor.
     """

@@ -1,4 +1,4 @@
-"""Describes a classification loss that has ended the program, because a label was not among its classes."""
+"""This module describes a classification loss that has ended the program, because a label was not among its classes."""
 
 from __future__ import annotations
 

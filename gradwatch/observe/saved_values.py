@@ -1,4 +1,5 @@
-"""Adds to a plain graph what its nodes' saved tensors tell. All of it is gathered on the device, and read at once."""
+"""This module adds to a plain graph what its nodes' saved tensors tell. All of it is gathered on the device, and read
+at once."""
 
 from __future__ import annotations
 
@@ -20,7 +21,8 @@ from gradwatch.observe.private import Node
 from gradwatch.observe.reading import Array, Pending
 
 MOST_READS = 24
-"""Of one graph's saved tensors of one kind. A loop over time has a loss and an embedding for each step."""
+"""At most so many of one graph's saved tensors of one kind are read. A loop over time has a loss and an embedding for
+each step."""
 _MOST_NUMBERS = 128
 _MOST_LABELS = 1 << 14
 _INTEGERS = (torch.int64, torch.int32)

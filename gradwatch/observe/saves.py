@@ -1,4 +1,4 @@
-"""Tells which of the tensors that a program saves hold trained values."""
+"""This module tells which of the tensors that a program saves hold trained values."""
 
 from __future__ import annotations
 

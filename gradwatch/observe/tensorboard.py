@@ -1,4 +1,4 @@
-"""PyTorch's TensorBoard writer."""
+"""This module opens PyTorch's TensorBoard writer."""
 
 from __future__ import annotations
 

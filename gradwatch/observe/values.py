@@ -1,4 +1,5 @@
-"""Picks the elements of a tensor that can be read, leaving them on their device. Call it with torch functions off."""
+"""This module picks the elements of a tensor that can be read, leaving them on their device. Call it with torch
+functions off."""
 
 from __future__ import annotations
 
@@ -27,7 +28,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """The tensor's own dense elements, or `None` where it has none or reading them is not safe."""
+    """Give the tensor's own dense elements, or `None` where it has none or reading them is not safe."""
     if private.is_intercepted():
         return None
     if not is_ordinary(tensor):
@@ -42,7 +43,8 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 
 def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    """Like `readable`, in C where all are ordinary. Those are not detached, so use them under `no_grad`."""
+    """Do what `readable` does for each tensor, with the loop in C where all are ordinary. Those are not detached, so
+    use them under `no_grad`."""
     is_plain = set(map(type, tensors)).issubset(_ORDINARY) and not private.is_intercepted()
     if is_plain and tensors and len(kinds := set(map(_kind_of, tensors))) == 1:
         [(layout, is_nested, *_)] = kinds
@@ -54,7 +56,7 @@ def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
 
 
 def sample(dense: Tensor, most: int) -> Tensor:
-    """About `most` evenly spaced elements, as a view where the layout allows."""
+    """Give about `most` evenly spaced elements, as a view where the layout allows."""
     if dense.numel() <= most:
         return dense
     if not dense.is_contiguous():
@@ -94,7 +96,7 @@ def readable_scalar(tensor: object) -> Tensor | None:
 
 
 def version_counter(tensor: Tensor) -> Tensor | None:
-    """An empty tensor whose version rises with this one's, and that keeps none of its memory alive."""
+    """Give an empty tensor whose version rises with this one's, and that keeps none of its memory alive."""
     if not is_ordinary(tensor) or private.is_intercepted() or tensor.is_inference() or tensor.is_quantized:
         return None
     counter = tensor.detach()

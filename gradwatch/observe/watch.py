@@ -12,7 +12,7 @@ OUT_OF_MEMORY = "some measurements were left out, for want of memory"
 
 
 class Watch(Protocol):
-    """The type of `run.watcher.Watcher`, as far as the observer may know it."""
+    """This is the type of `run.watcher.Watcher`, as far as the observer may know it."""
 
     runner: Any
     """Unless its `has_news` is set, `publish` need not be called."""
@@ -51,7 +51,7 @@ class Watch(Protocol):
 
 
 class ForProgram(BaseException):
-    """Carries an exception that is meant for the program past the handler of our own failures."""
+    """This class carries an exception that is meant for the program past the handler of our own failures."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error

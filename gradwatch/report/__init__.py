@@ -1,1 +1,1 @@
-"""The findings as data, and the views of that data."""
+"""This package holds the findings as data, and the views of that data."""

@@ -15,7 +15,7 @@ from gradwatch.report.shared_folder import SharedFolder
 from gradwatch.report.streams import say, say_report
 
 WAIT_S = 5.0
-"""The longest that the first rank of a machine waits for the reports of the others."""
+"""This is the longest that the first rank of a machine waits for the reports of the others."""
 
 _WIDTH = 80
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
@@ -23,7 +23,7 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_
 _STARTED = time.time() - 0.1  # file times come from a coarser clock
 _serials = itertools.count()
 _absent_ranks: set[str] = set()
-"""Ranks that were waited for in vain. They may not be watching at all, so they get no second wait."""
+"""These ranks were waited for in vain. They may not be watching at all, so they get no second wait."""
 
 
 def live_line(finding: Finding, report: Report) -> str:
@@ -40,7 +40,7 @@ def live_line(finding: Finding, report: Report) -> str:
 
 
 class Announcer:
-    """Prints for one watch.
+    """This class prints for one watch.
 
     The ranks of a distributed job agree on who prints through a temporary folder, never through the process group.
     The first to see a finding prints its line, and rank 0 prints one table for all the ranks of its machine.

@@ -1,4 +1,5 @@
-"""The answers to `why`, `expect` and `terms`. Each prints as text, and shows as HTML in a notebook."""
+"""This module holds the answers to `why`, `expect` and `terms`. Each prints as text, and shows as HTML in a
+notebook."""
 
 from __future__ import annotations
 
@@ -19,7 +20,7 @@ _OPPOSED = -0.5
 
 class Answer:
     def _parts(self) -> Iterator[str | Table]:
-        """Sentences, with identifiers in backticks, and tables."""
+        """Give sentences, with identifiers in backticks, and tables."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -57,11 +58,11 @@ class Why(Answer):
 @dataclass(frozen=True, repr=False)
 class Terms(Answer):
     norms: dict[str, dict[str, float]]
-    """By term, and then by submodule."""
+    """The norms are listed by term, and then by submodule."""
     totals: dict[str, float]
-    """Each term's norm over the whole model."""
+    """This is each term's norm over the whole model."""
     cosines: dict[str, dict[str, float | None]]
-    """`None` where one of the two gradients is zero or not finite."""
+    """A cosine is `None` where one of the two gradients is zero or not finite."""
 
     def _parts(self) -> Iterator[str | Table]:
         terms, totals = list(self.norms), self.totals
@@ -88,7 +89,7 @@ class Expectation(Answer):
     trains: tuple[str, ...]
     frozen: tuple[str, ...]
     offenders: dict[str, str] = field(default_factory=dict)
-    """Each name, with what is wrong."""
+    """This has each offender's name, with what is wrong."""
     is_checked: bool = False
 
     def _parts(self) -> Iterator[str]:

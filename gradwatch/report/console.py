@@ -1,4 +1,4 @@
-"""The report for a terminal, a pipe or a log."""
+"""This module holds the report for a terminal, a pipe or a log."""
 
 import os
 import re
@@ -177,7 +177,7 @@ def _cells(finding: Finding, root: str) -> dict[str, Text]:
 
 
 class _Dotted:
-    """A module's path, which wraps between its parts."""
+    """This is a module's path, which wraps between its parts."""
 
     def __init__(self, path: str) -> None:
         self._path = path

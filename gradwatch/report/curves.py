@@ -1,4 +1,4 @@
-"""The closing lines that tell how the loss, the gradient's norm and the learning rate went."""
+"""This module holds the closing lines that tell how the loss, the gradient's norm and the learning rate went."""
 
 from __future__ import annotations
 

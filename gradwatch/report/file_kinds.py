@@ -1,4 +1,4 @@
-"""Recognises the files that gradwatch writes, so that a flag never replaces a file of another kind."""
+"""This module recognises the files that gradwatch writes, so that a flag never replaces a file of another kind."""
 
 import json
 import os

@@ -1,4 +1,5 @@
-"""One finding for the console: its headline, the user's lines in order, the evidence, the help and the patch."""
+"""This module holds one finding for the console: its headline, the user's lines in order, the evidence, the help and
+the patch."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,5 @@
-"""The rows of the page's heat map: a tree of modules, of which each stands for every tensor below it."""
+"""This module holds the rows of the page's heat map: a tree of modules, of which each stands for every tensor
+below it."""
 
 from __future__ import annotations
 
@@ -27,7 +28,7 @@ Row = dict[str, Any]
 
 
 def rows(named: Sequence[tuple[str, _T]], describe: Callable[[list[_T]], Row], own_label: str) -> list[Row]:
-    """The outermost rows. `own_label` is for an item whose name is also that of a module."""
+    """Give the outermost rows. `own_label` is for an item whose name is also that of a module."""
 
     def below(entries: list[tuple[tuple[str, ...], _T]], prefix: str) -> list[Row]:
         children = list(tree.children_of(entries).items())

@@ -1,4 +1,4 @@
-"""Puts incidents into words, for the console and the page alike."""
+"""This module puts incidents into words, for the console and the page alike."""
 
 from __future__ import annotations
 

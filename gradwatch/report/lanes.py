@@ -1,4 +1,4 @@
-"""The lanes of the page's timeline, each with the marks that show its findings."""
+"""This module holds the lanes of the page's timeline, each with the marks that show its findings."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SIGNS = {
 
 
 class Lines:
-    """Numbers the source lines that the page quotes, so that each is stored once. The unknown line is 0."""
+    """This class numbers the source lines that the page quotes, so that each is stored once. The unknown line is 0."""
 
     def __init__(self, root: str) -> None:
         self._root, self._numbers = root, {Location(): 0}
@@ -75,7 +75,8 @@ def _names(cohort: Cohort, parameters: Sequence[Parameter]) -> list[str]:
 
 
 def _own_mark(finding: Finding, cohort: Cohort) -> int | None:
-    """The index of a mark that shows the finding's fault, or is one of its lines. Its step alone makes none its own."""
+    """Give the index of a mark that shows the finding's fault, or is one of its lines. Its step alone makes none its
+    own."""
     sign, first, marks = _SIGNS.get(finding.rule), finding.first_step, list(enumerate(cohort.marks))
     places = {index: (line.file, line.line) for index, line in enumerate(cohort.lines) if line.file}
 

@@ -1,4 +1,4 @@
-"""The pieces of HTML that every page shares. Users' text enters through these, and so stays text."""
+"""This module holds the pieces of HTML that every page shares. Users' text enters through these, and so stays text."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def asset(name: str) -> str:
 
 
 def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
-    """One file that loads nothing from anywhere. The scripts among `assets` run in their order, and can read `data`."""
+    """Give one file that loads nothing from anywhere. The scripts among `assets` run in their order, and can read
+    `data`."""
     style, script = (
         "".join(asset(name) for name in (*_SHARED_ASSETS, *assets) if name.endswith(kind)) for kind in (".css", ".js")
     )

@@ -1,4 +1,4 @@
-"""One report from those of several ranks or processes."""
+"""This module makes one report from those of several ranks or processes."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ Identity = tuple[str, str, int, tuple[str, ...]]
 
 
 def identity(finding: Finding, root: str) -> Identity:
-    """Equal for the same finding in two processes, even if they run in different folders."""
+    """Give a key that is equal for the same finding in two processes, even if they run in different folders."""
     return finding.rule, relative(finding.location.file, root), finding.location.line, tuple(sorted(finding.tensors))
 
 
@@ -39,7 +39,7 @@ def _total(counts: Iterable[tuple[int, Report]]) -> int:
 
 
 def _joined(copies: list[tuple[Finding, Report]]) -> Finding:
-    """One finding, as seen by any number of processes. It is exact only if it was exact in each."""
+    """Give one finding, as seen by any number of processes. It is exact only if it was exact in each."""
     found = [finding for finding, _ in copies]
     is_exact = all(f.last_well is None for f in found)
     return replace(

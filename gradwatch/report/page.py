@@ -1,4 +1,5 @@
-"""The report as HTML: a fragment for notebooks, and a self-contained page with the course of the run."""
+"""This module holds the report as HTML: a fragment for notebooks, and a self-contained page with the course of
+the run."""
 
 from __future__ import annotations
 
@@ -14,7 +15,7 @@ _BUTTONS = {"timeline": "Show on the timeline", "modules": "Show on the heat map
 
 
 def fragment(report: ReportData) -> str:
-    """The verdict and the findings, with no script, in the colours of whatever surrounds them."""
+    """Give the verdict and the findings, with no script, in the colours of whatever surrounds them."""
     experiments = "".join(labelled(*line) for line in wording.experiments(report))
     return _styled(
         _verdict(report) + experiments + "".join((*_stories(report.findings, report.root), *_incidents(report)))
@@ -22,12 +23,12 @@ def fragment(report: ReportData) -> str:
 
 
 def stories(findings: Iterable[Finding], root: str) -> str:
-    """Like `fragment`, for some findings alone."""
+    """Do what `fragment` does, for some findings alone."""
     return _styled("".join(_stories(findings, root)))
 
 
 def answer(parts: Iterable[str | Sequence[Sequence[str]]]) -> str:
-    """Sentences, and tables whose first row is the header."""
+    """Render sentences, and tables whose first row is the header."""
 
     def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         for index, (name, *cells) in enumerate(rows):
@@ -41,7 +42,7 @@ def answer(parts: Iterable[str | Sequence[Sequence[str]]]) -> str:
 
 
 def page(report: ReportData) -> str:
-    """One document that loads nothing from anywhere."""
+    """Give one document that loads nothing from anywhere."""
     data = page_data.of(report)
     buttons = [_BUTTONS.get(finding["view"], "Show on the curves") for finding in data["findings"]]
     body = Template(asset("report.html")).substitute(

@@ -77,7 +77,7 @@ def of(report: ReportData) -> dict[str, Any]:
 
 
 def _completed(row: Parameter, version: int, updates_per_step: float, last: int) -> Parameter:
-    """With what a report of an earlier release does not hold, as far as that can be inferred."""
+    """Add what a report of an earlier release does not hold, as far as that can be inferred."""
     if version == 1 and row.history and row.history[-1][1] is None:
         row = replace(row, status="nonfinite")
     if len(row.steps) == len(row.history):

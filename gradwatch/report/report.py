@@ -1,4 +1,4 @@
-"""The report that users hold: its data, with the ways to print, save and load it."""
+"""This module holds the report that users hold: its data, with the ways to print, save and load it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gradwatch.report import storage, streams
 
 
 class Report(ReportData):
-    """Everything that a watch found, so far or in all."""
+    """A report holds everything that a watch found, so far or in all."""
 
     def print(self, tensors: bool = False, file: TextIO | None = None, *, parameters: bool = False) -> None:
         """Print the report to `file`, by default stdout. `tensors` adds the ledger, and `parameters` the tree."""

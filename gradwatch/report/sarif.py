@@ -1,4 +1,4 @@
-"""The findings as SARIF 2.1.0, which code hosts show on a pull request."""
+"""This module holds the findings as SARIF 2.1.0, which code hosts show on a pull request."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _Object = dict[str, Any]
 
 
 def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> str:
-    """The log's text. `rule_texts` has the class of each rule by its name, and `version` is gradwatch's."""
+    """Give the log's text. `rule_texts` has the class of each rule by its name, and `version` is gradwatch's."""
     paths = _Paths(report.root, report.script)
     rules = list(dict.fromkeys(finding.rule for finding in report.findings))
     indexes = {rule: index for index, rule in enumerate(rules)}
@@ -45,7 +45,7 @@ def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> st
 
 
 class _Paths:
-    """Makes paths relative to the git repository that holds the run's folder, or else to that folder."""
+    """This class makes paths relative to the git repository that holds the run's folder, or else to that folder."""
 
     def __init__(self, root: str, script: str) -> None:
         self._script = script
@@ -61,7 +61,7 @@ class _Paths:
         return {"uri": uri, "uriBaseId": "%SRCROOT%"} if is_inside else {"uri": f"file:///{uri}"}
 
     def location(self, location: Location) -> _Object:
-        """Empty where the place is unknown."""
+        """Give a SARIF location, which is empty where the place is unknown."""
         if not location.file:
             return {}
         physical: _Object = {"artifactLocation": self.artifact(location.file)}

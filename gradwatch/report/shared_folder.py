@@ -1,4 +1,4 @@
-"""A folder through which the processes of one job on one machine share their findings."""
+"""This module holds a folder through which the processes of one job on one machine share their findings."""
 
 from __future__ import annotations
 
@@ -25,19 +25,20 @@ def _digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class SharedFolder:
-    """Files from before `since` were left by an earlier job, and count for nothing."""
+    """This class files from before `since` were left by an earlier job, and count for nothing."""
 
     path: Path
     since: float = 0.0
 
     @classmethod
     def create(cls) -> SharedFolder:
-        """A new folder, for processes that will be told where it is."""
+        """Give a new folder, for processes that will be told where it is."""
         return cls(Path(tempfile.mkdtemp(prefix="gradwatch-")))
 
     @classmethod
     def find(cls, job: object, since: float) -> SharedFolder:
-        """The folder that every process which names the same `job` gets. Raises `OSError` if it is not ours alone."""
+        """Give the folder that every process which names the same `job` gets. Raises `OSError` if it is not
+        ours alone."""
         user = os.getuid() if hasattr(os, "getuid") else 0
         folder = Path(tempfile.gettempdir(), f"gradwatch-{_digest((user, job))}")
         folder.mkdir(mode=0o700, exist_ok=True)

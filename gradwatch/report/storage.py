@@ -1,4 +1,4 @@
-"""Reports as JSON files: atomic writes, and a loader that trusts nothing."""
+"""This module writes reports atomically as JSON, and reads them without trusting anything."""
 
 import json
 import math

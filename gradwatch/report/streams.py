@@ -1,4 +1,4 @@
-"""Writing to the watched program's streams without disturbing it."""
+"""This module writes to the watched program's streams without disturbing it."""
 
 import os
 import random

@@ -1,4 +1,5 @@
-"""The pieces that the console's views are built from. All text goes through `Text`, so none is read as markup."""
+"""This module holds the pieces that the console's views are built from. All text goes through `Text`, so none is read
+as markup."""
 
 import re
 

@@ -1,4 +1,5 @@
-"""The parameters as a module tree, with repeated blocks folded. The page's heat map has the same figures."""
+"""This module holds the parameters as a module tree, with repeated blocks folded. The page's heat map has the same
+figures."""
 
 from __future__ import annotations
 
@@ -26,7 +27,7 @@ _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
 _T = TypeVar("_T")
 Entry = tuple[tuple[str, ...], Parameter]
-"""A parameter, with the parts of its name that are left below some module."""
+"""This holds a parameter, with the parts of its name that are left below some module."""
 
 
 class Line(NamedTuple):
@@ -34,14 +35,14 @@ class Line(NamedTuple):
     label: str
     rows: list[Parameter]
     steps: Sequence[int]
-    """Those that the sparkline shows."""
+    """These are the steps that the sparkline shows."""
     copies: int = 1
     """How many blocks are folded into it. Its gradient norm is that of a typical one."""
     is_odd: bool = False
 
     @property
     def status(self) -> str:
-        """Empty where its parameters differ."""
+        """Give the status of its parameters, or an empty string where they differ."""
         return self.rows[0].status if len({row.status for row in self.rows}) == 1 else ""
 
     @property
@@ -49,7 +50,7 @@ class Line(NamedTuple):
         return self.is_odd or self.status not in ("", "trained", "frozen")
 
     def cells(self, is_ascii: bool = False) -> list[str]:
-        """One for each of `HEADERS`."""
+        """Give one cell for each of `HEADERS`."""
         norm = latest_norm(self.rows)
         measured = [row for row in self.rows if row.history]
         series = [joint_norm([_norm_at(row, step) for row in measured]) for step in self.steps]
@@ -119,7 +120,7 @@ def _sparkline(series: Sequence[float | None], bars: str) -> str:
 
 
 def parts_of(name: str) -> tuple[str, ...]:
-    """`model`, `.layers`, `[0]`, `.weight`. Joined, they give the name."""
+    """Split a name into parts such as `model`, `.layers`, `[0]` and `.weight`. Joined, they give the name."""
     parts = _PART.findall(name) or [""]
     return (*parts[:_DEEPEST], "".join(parts[_DEEPEST:])) if len(parts) > _DEEPEST else tuple(parts)
 
@@ -133,7 +134,7 @@ def lines(parameters: Sequence[Parameter]) -> list[Line]:
 
 
 def odd_blocks(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    """The parameters of each numbered block that fares unlike most of its kind."""
+    """Give the parameters of each numbered block that fares unlike most of its kind."""
     waiting = [[(parts_of(row.name), row) for row in parameters]]
     while waiting:
         children = children_of(waiting.pop())
@@ -143,7 +144,8 @@ def odd_blocks(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
 
 
 def children_of(entries: list[tuple[tuple[str, ...], _T]]) -> dict[str, list[tuple[tuple[str, ...], _T]]]:
-    """By the first of their parts, which is taken off. Those with no part left are under the empty name."""
+    """Group the entries by the first of their parts, which is taken off. Those with no part left are under the empty
+    name."""
     children: dict[str, list[tuple[tuple[str, ...], _T]]] = {}
     for parts, row in entries:
         children.setdefault(parts[0] if parts else "", []).append((parts[1:], row))
@@ -151,7 +153,7 @@ def children_of(entries: list[tuple[tuple[str, ...], _T]]) -> dict[str, list[tup
 
 
 def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]:
-    """The lines for one module's children. They take their depth, copies and steps from `like`."""
+    """Give the lines for one module's children. They take their depth, copies and steps from `like`."""
     children = children_of(entries)
     frozen = [name for name, inner in children.items() if all(row.status == "frozen" for _, row in inner)]
     if len(frozen) < 2 or not like.depth:
@@ -181,7 +183,7 @@ def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]
 
 
 def _alike(children: dict[str, list[Entry]]) -> list[tuple[list[str], bool]]:
-    """Groups the numbered children that are built and fare alike. A small group among its like is odd."""
+    """Group the numbered children that are built and fare alike. A small group among its like is odd."""
     builds: dict[Hashable, list[str]] = {}
     for name, inner in children.items():
         number = _NUMBERED.fullmatch(name)
@@ -205,7 +207,7 @@ def _alike(children: dict[str, list[Entry]]) -> list[tuple[list[str], bool]]:
 
 
 def _listed(names: list[str]) -> str:
-    """`0-4,6-31` for numbered blocks, and `norm, mlp` for others."""
+    """List names as `0-4,6-31` for numbered blocks, and as `norm, mlp` for others."""
     numbers = [found for name in names if (found := _NUMBERED.fullmatch(name))]
     if len(numbers) == len(names) > 1 and len({(found[1], found[3]) for found in numbers}) == 1:
         runs = [f"{a}-{b}" if a < b else str(a) for a, b in spans(int(found[2]) for found in numbers)]

@@ -1,4 +1,4 @@
-"""The phrases that every view shares."""
+"""This module holds the phrases that every view shares."""
 
 import os
 import re
@@ -37,14 +37,14 @@ def plural(count: int, noun: str, ending: str = "s") -> str:
 
 
 def relative(file: str, root: str) -> str:
-    """The path from `root` if the file is under it, and otherwise as it stands."""
+    """Give the path from `root` if the file is under it, and otherwise as it stands."""
     if not root or not file:
         return file
     return os.path.normpath(file).removeprefix(root.rstrip(os.sep) + os.sep)
 
 
 def place(location: Location, root: str, *, brief: bool = False) -> str:
-    """`train.py:12`, or `cell 3, line 2` in a notebook. `brief` leaves out the folders."""
+    """Spell a location as `train.py:12`, or as `cell 3, line 2` in a notebook. `brief` leaves out the folders."""
     if not location.file:
         return "unknown line"
     if cell := _cell_number(location.file):
@@ -68,12 +68,12 @@ def tensor_label(finding: Finding) -> str:
 
 
 def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers."""
+    """Give the first and last of each run of consecutive numbers."""
     return joined_spans((number, number) for number in numbers)
 
 
 def joined_spans(given: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """In order, with those that touch or overlap as one."""
+    """Sort the spans, and join those that touch or overlap."""
     runs: list[tuple[int, int]] = []
     for first, last in sorted(given):
         if runs and first <= runs[-1][1] + 1:
@@ -83,7 +83,7 @@ def joined_spans(given: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def rank_phrase(runs: list[tuple[int, int]]) -> str:
-    """`rank 3`, `ranks 0, 1` or `ranks 0-7, 9`."""
+    """Spell ranks as `rank 3`, `ranks 0, 1` or `ranks 0-7, 9`."""
     parts = [str(a) if a == b else f"{a}, {b}" if b == a + 1 else f"{a}-{b}" for a, b in runs]
     is_single = len(runs) == 1 and runs[0][0] == runs[0][1]
     return f"{'rank' if is_single else 'ranks'} {', '.join(parts)}"
@@ -94,7 +94,7 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def onset(finding: Finding) -> str:
-    """When it began, as far as that is known."""
+    """Say when the finding began, as far as that is known."""
     step, well = finding.first_step, finding.last_well
     if well is None or well + 1 == step:
         return f"first at step {step:,}"
@@ -104,27 +104,27 @@ def onset(finding: Finding) -> str:
 
 
 def occurrence(finding: Finding) -> str:
-    """When, how often and on which ranks."""
+    """Say when, how often and on which ranks the finding happened."""
     times = "once" if finding.count == 1 else f"{finding.count:,} times"
     parts = [onset(finding), times if finding.last_well is None else f"seen {times} in spot checks"]
     return ", ".join([*parts, f"on {rank_phrase(spans(finding.ranks))}"] if finding.ranks else parts)
 
 
 def caption(event: RelatedLine) -> str:
-    """The event's text, with its step unless the text gives one."""
+    """Give the event's text, with its step unless the text gives one."""
     if event.step is None or re.search(r"\bstep \d", event.text):
         return event.text
     return f"step {event.step:,}: {event.text}"
 
 
 def diff(edit: Edit) -> list[str]:
-    """The edit's lines, each behind `-` or `+`."""
+    """Give the edit's lines, each behind `-` or `+`."""
     signed = (("-", edit.removed), ("+", edit.added))
     return [f"{sign} " + line.rstrip("\r\n") for sign, lines in signed for line in lines]
 
 
 def diff_in_context(edit: Edit) -> list[str]:
-    """Like `diff`, between the unchanged lines above and below, each behind a space."""
+    """Give the lines of `diff` between the unchanged lines above and below, each of which is behind a space."""
     return [*(f"  {line}" for line in edit.above), *diff(edit), *(f"  {line}" for line in edit.below)]
 
 
@@ -138,7 +138,7 @@ def is_clean(report: ReportData) -> bool:
 
 
 def coverage(parameters: Sequence[Parameter]) -> list[str]:
-    """`16 of 16 optimized tensors changed`, `101 frozen`."""
+    """Give phrases such as `16 of 16 optimized tensors changed` and `101 frozen`."""
     tally: Counter[str] = Counter()
     for row in parameters:
         tally["unmeasured" if row.status == "trained" and row.change is None else row.status] += row.count
@@ -154,7 +154,7 @@ def coverage(parameters: Sequence[Parameter]) -> list[str]:
 
 
 def verdict(report: ReportData) -> str:
-    """One line: how the program ended if it crashed, what was found, in how much, and what trained."""
+    """Give one line: how the program ended if it crashed, what was found, in how much, and what trained."""
     tally: Counter[str] = Counter(finding.severity for finding in report.findings)
     found = ", ".join(plural(tally[severity], severity) for severity in SEVERITIES if tally[severity])
     parts = [printable(report.exception) or "the program raised an exception"] * report.crashed
@@ -179,7 +179,8 @@ def verdict(report: ReportData) -> str:
 
 
 def experiments(report: ReportData) -> list[tuple[str, str]]:
-    """What came of them, as labels and sentences. A line is named where one experiment had several outcomes."""
+    """Say what came of the experiments, as labels and sentences. A line is named where one experiment had several
+    outcomes."""
     details: dict[str, dict[str, None]] = {}
     for experiment in report.experiments:
         details.setdefault(experiment.rule, {})[experiment.detail] = None
@@ -207,7 +208,7 @@ def experiments(report: ReportData) -> list[tuple[str, str]]:
 
 
 def caveats(report: ReportData) -> list[tuple[str, str]]:
-    """What limits the verdict, as labels and sentences."""
+    """Give what limits the verdict, as labels and sentences."""
     when = report.written_at.replace("T", " ")
     running = f"the job was still running when it last wrote this report, at {when}"
     taken = running if when else "the run had not ended when this report was taken"

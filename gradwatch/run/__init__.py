@@ -1,1 +1,1 @@
-"""One watched run: wires the observer, the ledger, the rules and the report together."""
+"""This package wires the observer, the ledger, the rules and the report together for one watched run."""

@@ -1,4 +1,4 @@
-"""Puts together a watch's report from its rules, its ledger and what is known of the process."""
+"""This module puts together a watch's report from its rules, its ledger and what is known of the process."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class Stage(NamedTuple):
     """How far the run has got when it is judged."""
 
     is_final: bool = False
-    """Whether to judge it as if it ended here."""
+    """This tells whether to judge it as if it ended here."""
     is_cut_short: bool = False
-    """Whether it was stopped from outside, so that its next step might have come."""
+    """This tells whether it was stopped from outside, so that its next step might have come."""
     is_complete: bool = False
-    """Whether it has really ended."""
+    """This tells whether it has really ended."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The baseline file: the findings that a project has accepted for now."""
+"""This module holds the baseline file: the findings that a project has accepted for now."""
 
 import json
 import os
@@ -21,15 +21,16 @@ _UNKNOWN = "<unknown>"
 
 @dataclass(frozen=True, order=True)
 class Accepted:
-    """Accepts a rule for one tensor in one file, up to a severity. It has no line number, so it outlasts edits."""
+    """This class accepts a rule for one tensor in one file, up to a severity. It has no line number, so it outlasts
+    edits."""
 
     rule: str
     severity: Severity
     tensor: str = ""
     source: str = ""
-    """For a finding that names no tensor, the text of its line."""
+    """For a finding that names no tensor, this is the text of its line."""
     file: str = ""
-    """That of the finding's line. An entry without one, as all are in format 1, holds for every file."""
+    """This is the file of the finding's line. An entry without one, as all are in format 1, holds for every file."""
 
     def __str__(self) -> str:
         return f"{self.rule}:{self.tensor or self.source}" + (f" in {self.file}" if self.file else "")
@@ -42,7 +43,7 @@ class _File:
 
 
 def entries(findings: Iterable[Finding]) -> list[Accepted]:
-    """The entries that accept exactly these findings, for `write`."""
+    """Give the entries that accept exactly these findings, for `write`."""
     accepted = []
     for finding in findings:
         file = finding.location.file or _UNKNOWN
@@ -90,7 +91,7 @@ def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
 
 
 def read(path: FilePath) -> frozenset[Accepted]:
-    """Raises `UsageError` for a file that is missing or is no baseline."""
+    """Raise `UsageError` for a file that is missing or is no baseline."""
     import msgspec  # late, since most runs have no baseline
 
     try:

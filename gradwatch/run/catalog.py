@@ -1,4 +1,5 @@
-"""Every rule by name, for explaining rules and checking settings. A watch runs the experiments' only on request."""
+"""This module holds every rule by name, for explaining rules and checking settings. A watch runs the experiments' only
+on request."""
 
 from gradwatch.experiments.rules import EXPERIMENT_RULES
 from gradwatch.rules import CORE_RULES

@@ -1,4 +1,4 @@
-"""Turns the rules' drafts and the ledger into a report."""
+"""This module turns the rules' drafts and the ledger into a report."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
 
 
 def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is_final: bool) -> Finding | None:
-    """`None` where the user has asked to ignore it. `known` names all the tensors that the watch has seen."""
+    """Turn a draft into a finding, or give `None` where the user has asked to ignore it. `known` names all the tensors
+    that the watch has seen."""
     rule, draft = result.rule.name, result.draft
     lines = [(line, line.site) for line in draft.lines if line.site and line.site.line]
     everyone = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]

@@ -19,7 +19,7 @@ class Raised(NamedTuple):
     file: str
     line: int
     text: str = ""
-    """Its first line, where a rule explains it."""
+    """This is its first line, where a rule explains it."""
 
     def headline(self, root: str) -> str:
         """Put it into words, as in `KeyError at train.py:12`."""

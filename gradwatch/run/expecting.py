@@ -1,4 +1,4 @@
-"""Checks which of a model's tensors a block of code changes."""
+"""This module checks which of a model's tensors a block of code changes."""
 
 from __future__ import annotations
 

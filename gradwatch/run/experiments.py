@@ -1,4 +1,4 @@
-"""Adds the experiments to a watch, and lists what came of each for the report."""
+"""This module adds the experiments to a watch, and lists what came of each for the report."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""The one interface through which a watch uses the parts that most runs do without: experiments and records."""
+"""This module holds the one interface through which a watch uses the parts that most runs do without: experiments and
+records."""
 
 from __future__ import annotations
 
@@ -16,16 +17,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Ending:
-    """How a watch came to its end."""
+    """This tells how a watch came to its end."""
 
     error: BaseException | None
     saved_error: Raised | None
     """What may be stored of the error."""
     is_cut_short: bool
     is_terminated: bool
-    """Whether a SIGTERM is about to end the process."""
+    """This tells whether a SIGTERM is about to end the process."""
     has_given_up: bool
-    """Whether the observer had stopped before, because of a failure."""
+    """This tells whether the observer had stopped before, because of a failure."""
 
 
 class Extension:

@@ -1,4 +1,5 @@
-"""Follows up the ledger's incidents: it gathers their evidence, saves them, and lists them for the report."""
+"""This module follows up the ledger's incidents: it gathers their evidence, saves them, and lists them for the
+report."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns the ledger's curves into a report's history."""
+"""This module turns the ledger's curves into a report's history."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which findings the ignore list and the baseline drop, and how to add one to the list."""
+"""This module tells which findings the ignore list and the baseline drop, and how to add one to the list."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,12 +19,12 @@ class Filter:
 
     def __init__(self, settings: Settings, aliases: Mapping[str, str] = MappingProxyType({})) -> None:
         self.aliases = aliases
-        """A tensor's other name, through a loop's variable. An entry may hold either."""
+        """This is a tensor's other name, through a loop's variable. An entry may hold either."""
         self._settings = settings
         self._matched: set[str] = set()
 
     def kept(self, rule: str, severity: Severity, tensors: Iterable[str], source: str, file: str) -> list[str] | None:
-        """The finding's tensors that are still to be reported, or `None` if the whole finding is dropped."""
+        """Give the finding's tensors that are still to be reported, or `None` if the whole finding is dropped."""
         files = ("", portable(file, self._settings.baseline_folder)) if self._settings.accepted else ()
         if names := dict.fromkeys(tensors):
             return [name for name in names if not self._drops(rule, severity, name, "", files)] or None
@@ -45,12 +45,12 @@ class Filter:
 
 
 def labels(settings: Settings) -> list[str]:
-    """Every ignore and baseline entry, as `Report.unmatched` spells it."""
+    """Give every ignore and baseline entry, as `Report.unmatched` spells it."""
     return [*settings.ignore, *sorted(map(_label, settings.accepted))]
 
 
 def advice(rule: str, line: int, tensors: Sequence[str], known: Iterable[str]) -> str:
-    """The narrowest way to silence a finding. `known` names all the tensors that the watch has seen."""
+    """Give the narrowest way to silence a finding. `known` names all the tensors that the watch has seen."""
     others = set(known).difference(tensors)
     if not tensors or not others:  # a pattern would then drop the rule altogether
         return f"if this is meant, add `# gradwatch: ignore[{rule}]` to line {line}"
@@ -65,7 +65,7 @@ def advice(rule: str, line: int, tensors: Sequence[str], known: Iterable[str]) -
 
 
 def _widest_entry(rule: str, name: str, tensors: Sequence[str], others: set[str]) -> str:
-    """An entry for `name` that covers as many of `tensors` as it can, and none of `others`."""
+    """Give an entry for `name` that covers as many of `tensors` as it can, and none of `others`."""
     layer = name.rpartition(".")[0] + ".*" if "." in name else name
     globs = (name, layer, pattern(tensors), re.sub(r"\b\d+\b", "*", name), re.sub(r"\b\d+\b", "*", layer))
     exact, *wider = (f"{rule}:{glob.replace(',', '?')}" for glob in globs if glob != "*")  # a comma ends an entry

@@ -1,4 +1,5 @@
-"""What a launcher such as `torchrun`, `srun` or `mpirun` tells each process about its place in the job."""
+"""This module holds what a launcher such as `torchrun`, `srun` or `mpirun` tells each process about its place in the
+job."""
 
 import os
 

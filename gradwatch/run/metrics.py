@@ -1,4 +1,4 @@
-"""Hands the measured sizes to the user's `log`, once for each update."""
+"""This module hands the measured sizes to the user's `log`, once for each update."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Answers `why` and `terms`, from what the observer finds out."""
+"""This module answers `why` and `terms`, from what the observer finds out."""
 
 from __future__ import annotations
 

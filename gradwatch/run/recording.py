@@ -1,4 +1,4 @@
-"""A watch's record: where it goes, and what is done about it as the watch starts and ends."""
+"""This module holds a watch's record: where it goes, and what is done about it as the watch starts and ends."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Recording:
 
     @classmethod
     def into(cls, folder: object, seed: int | None = None) -> Recording:
-        """Raises `UsageError` unless a record can be written there."""
+        """Raise `UsageError` unless a record can be written there."""
         from gradwatch.records.writer import checked_folder  # late, since most runs are not recorded
 
         path = checked_folder(folder)
@@ -38,7 +38,7 @@ class Recording:
 
 
 class Records(Extension):
-    """Adds the recorder to one watch."""
+    """This class adds the recorder to one watch."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording

@@ -1,4 +1,4 @@
-"""Keeps a running job's report files current, at a cost of at most a hundredth of its time."""
+"""This module keeps a running job's report files current, at a cost of at most a hundredth of its time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""`--seed`: seeds Python, NumPy and torch before the program can draw from them, without importing either early."""
+"""For `--seed`, this module seeds Python, NumPy and torch before the program can draw from them, without importing
+either early."""
 
 import os
 import random

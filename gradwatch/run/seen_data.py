@@ -1,4 +1,4 @@
-"""Puts what `check` has seen of the loaders into a few lines for the report."""
+"""This module puts what `check` has seen of the loaders into a few lines for the report."""
 
 from __future__ import annotations
 

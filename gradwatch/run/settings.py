@@ -1,4 +1,4 @@
-"""Settings, layered as defaults, then the project's file, then flags and arguments."""
+"""This module layers the settings as defaults, then the project's file, then flags and arguments."""
 
 import configparser
 import multiprocessing
@@ -35,7 +35,7 @@ _told: set[str] = set()
 
 @dataclass(frozen=True)
 class Settings:
-    """How a watch behaves. Each entry of `ignore` is `rule` or `rule:glob`."""
+    """The settings tell how a watch behaves. Each entry of `ignore` is `rule` or `rule:glob`."""
 
     strict: bool = False
     quiet: bool = False
@@ -48,14 +48,14 @@ class Settings:
     pdb: bool = False
     """Open the debugger at the first error or incident. Like `capture`, it is no key of a settings file."""
     capture: str | None = None
-    """The absolute path of a folder in which to save the first few incidents."""
+    """This is the absolute path of a folder in which to save the first few incidents."""
     baseline: str | None = None
     accepted: frozenset[Accepted] = frozenset()
-    """The entries of the baseline file."""
+    """This holds the entries of the baseline file."""
     baseline_folder: str = field(default=".", compare=False)
-    """Where that file lies, and the paths in its entries start."""
+    """This is where that file lies, and where the paths in its entries start."""
     unread: str = field(default="", compare=False)
-    """A sentence about a settings file that another one overrules."""
+    """This is a sentence about a settings file that another one overrules."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
         """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
@@ -176,7 +176,7 @@ def _overruled_by(path: Path) -> str:
 
 
 def _section(path: Path) -> Mapping[str, object] | None:
-    """The file's settings, or `None` if it has none for gradwatch."""
+    """Give the file's settings, or `None` if it has none for gradwatch."""
     data = path.read_bytes()
     if b"gradwatch" not in data.lower().translate(None, b"\0-_ "):  # then its mistakes are no reason to stop a run
         return None

@@ -13,7 +13,7 @@ _BY_STATUS: dict[Status, tuple[str, int]] = {
     "zero-gradient": ("dead-grad", 6),
     "unchanged": ("lost-update", 5),
 }
-"""The rule that may account for a status, and the updates that it needs."""
+"""This holds the rule that may account for a status, and the updates that it needs."""
 
 
 def unjudged(ledger: Ledger, parameters: Sequence[Parameter], suspects: Iterable[str]) -> set[str]:

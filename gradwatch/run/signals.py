@@ -1,4 +1,4 @@
-"""Keeps signals away from the threads that gradwatch starts."""
+"""This module keeps signals away from the threads that gradwatch starts."""
 
 import signal
 from collections.abc import Iterator

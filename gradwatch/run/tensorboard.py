@@ -1,4 +1,4 @@
-"""A `log` function that writes to a TensorBoard folder."""
+"""This module holds a `log` function that writes to a TensorBoard folder."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradwatch.run.signals import blocked_for_new_threads
 
 
 def checked_folder(given: str) -> str:
-    """Its absolute path. Raises `UsageError` where nothing could be written there."""
+    """Give the folder's absolute path. Raises `UsageError` where nothing could be written there."""
     if importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
     try:

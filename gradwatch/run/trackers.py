@@ -1,4 +1,5 @@
-"""`log="wandb"` and `log="mlflow"`: they write to the run that is active, and never start one or move its step."""
+"""For `log="wandb"` and `log="mlflow"`, this module writes to the run that is active, and never starts one or moves its
+step."""
 
 from __future__ import annotations
 
@@ -18,7 +19,7 @@ class Tracker:
     name: str
 
     def bind(self) -> Log | None:
-        """A function that writes to the run that is active now, if there is one."""
+        """Give a function that writes to the run that is active now, if there is one."""
         raise NotImplementedError
 
 

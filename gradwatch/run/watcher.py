@@ -1,4 +1,5 @@
-"""One watched run: it starts and stops an observer, has the rules review its events, and announces their findings."""
+"""This module holds one watched run: it starts and stops an observer, has the rules review its events, and announces
+their findings."""
 
 from __future__ import annotations
 
@@ -38,7 +39,8 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _PASSES_BETWEEN_REVIEWS = 32, 64
-"""At least and at most. Within that, a review waits for a pass that the observer checks closely anyway."""
+"""Between two reviews come at least and at most this many passes. Within that, a review waits for a pass that the
+observer checks closely anyway."""
 _PASSES_BETWEEN_CLOSE_REVIEWS = 8
 """In a run's first passes, and while a draft is on its way to being reported."""
 _COHORTS_PER_PASS = 4
@@ -50,7 +52,7 @@ _latest: list[Watcher | Report] = []
 
 @dataclass(frozen=True)
 class Callbacks:
-    """What the command line wants to hear of while the watch runs."""
+    """This holds what the command line wants to hear of while the watch runs."""
 
     on_change: Callable[[Report], None] | None = None
     """It gets the report whenever a finding or an incident comes or goes, and every half minute besides."""
@@ -78,11 +80,11 @@ class Watcher:
         log: Log | Tracker | None = None,
         measure_every: int | None = None,
     ) -> None:
-        """For `is_scoped`, see `enter`. An internal watcher's report is not the program's latest. With `measure_every`,
-        the sizes of every so many updates are measured, and only those are logged."""
+        """The method `enter` explains `is_scoped`. An internal watcher's report is not the program's latest. With
+        `measure_every`, the sizes of every so many updates are measured, and only those are logged."""
         self.settings = settings
         self.is_terminated = False
-        """Whether a SIGTERM is about to end the process."""
+        """This tells whether a SIGTERM is about to end the process."""
         self._names = names or {}
         self._announcer = announcer or Announcer(quiet=settings.quiet)
         self._callbacks = callbacks or Callbacks()

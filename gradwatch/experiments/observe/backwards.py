@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _CALLS = (1, 5, 20)
-"""Of each Function. Its first input may be special, as a symmetric matrix or a layer of zeros is."""
+"""These calls of each Function are tested. Its first input may be special, as a symmetric matrix or a layer of zeros
+is."""
 _MOST_ELEMENTS = 1 << 22
 _MOST_FUNCTIONS = 32
 _PLAIN = (int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.Size, slice)
@@ -52,9 +53,9 @@ class CustomBackwards(Probe):
         self._counts: Counter[object] = Counter()
         self._calls: list[_Call] = []
         self._used: dict[object, set[int]] = {}
-        """For each backward: the results of its Function that a loss was seen to be made from."""
+        """For each backward, this holds the results of its Function that a loss was seen to be made from."""
         self._listens_from: int | None = None
-        """Autograd's sequence number when the listening began, until a Function has been heard."""
+        """This is autograd's sequence number when the listening began, until a Function has been heard."""
 
     def start(self) -> None:
         """Listen from now on.

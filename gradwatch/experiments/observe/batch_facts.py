@@ -1,4 +1,5 @@
-"""Sums up what a loader's batches hold, field by field: ranges, shares of classes, padding and trained tokens."""
+"""This module sums up what a loader's batches hold, field by field: ranges, shares of classes, padding and trained
+tokens."""
 
 from __future__ import annotations
 

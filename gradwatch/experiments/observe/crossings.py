@@ -1,4 +1,4 @@
-"""Follows a gradient down the graph, and notes each operation that carries it to where it should not be."""
+"""This module follows a gradient down the graph, and notes each operation that carries it to where it should not be."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Crossings:
         self.has_statistics = False
         self._graph, self._size, self._allowed, self._is_time = graph, size, set(allowed), is_time
         self._axis: int | None = None
-        """Of the current operation's result, where that is as it should be."""
+        """This is the axis of the samples in the current operation's result, where that is as it should be."""
 
     def arrive(self, op: Op, grads: Grads) -> Grads:
         self._axis = None
@@ -50,7 +50,7 @@ class Crossings:
         return self._clipped(grad, self._axis if is_same and self._axis is not None else stray)
 
     def _test(self, grad: Tensor) -> tuple[int | None, int | None]:
-        """An axis of the right size along which all is well, or else one along which it is not."""
+        """Give an axis of the right size along which all is well, or else one along which it is not."""
         if self._is_time:
             axes = [axis for axis, size in enumerate(grad.shape) if size == self._size and grad.ndim > 2]
         else:  # the last axis holds features, and any other may hold the samples flattened with something else

@@ -1,4 +1,4 @@
-"""Runs the experiments that ask what depends on what, on a few early passes from each backward site."""
+"""This module runs the experiments that ask what depends on what, on a few early passes from each backward site."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _LONGEST_WAIT = 256
 
 
 class _Pass(NamedTuple):
-    """A graph that is ready for extra passes."""
+    """This is a graph that is ready for extra passes."""
 
     graph: PassGraph
     sweeps: Sweeps
@@ -52,7 +52,7 @@ class Dependence(Probe):
         self._passes: Counter[Line] = Counter()
         self._until = 0
         self._put_off: set[Line] = set()
-        """The sites whose experiments would run the program's own code."""
+        """This holds the sites whose experiments would run the program's own code."""
         self._kept: _Pass | None = None
 
     def before_backward(self, running: Running) -> None:
@@ -152,7 +152,7 @@ class Dependence(Probe):
 
 
 def _check(running: Running) -> Sequence[Tensor]:
-    """Gives the pass's outputs, if it is safe to go through its graph once more."""
+    """Give the pass's outputs, if it is safe to go through its graph once more."""
     names, outputs = {kind.__name__ for kind in running.graph.kinds}, running.call.outputs
     if private.COMPILED_NODE in names or running.call.is_compiled or private.is_autograd_compiled():
         raise CannotRun("the graph is compiled")

@@ -1,4 +1,4 @@
-"""Finds where the data enters a graph, and which of its rows a gradient reaches there."""
+"""This module finds where the data enters a graph, and which of its rows a gradient reaches there."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ NOISE = 1e-5
 
 
 class Entry(NamedTuple):
-    """A first layer. Each row of its result is made from the same row of data that has no gradient."""
+    """This is a first layer. Each row of its result is made from the same row of data that has no gradient."""
 
     op: Op
     rows: Size
-    """The leading axes of its result."""
+    """This holds the leading axes of its result."""
     layer: Op
     """It differs from `op` where that only gives the rows their axes back."""
     steps: tuple[Op, ...] = ()
-    """Where a recurrent layer is unrolled, as on some devices: the first layer of each step, in the data's order."""
+    """Where a recurrent layer is unrolled, as on some devices, this has the first layer of each step, in the data's
+    order."""
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -1,4 +1,4 @@
-"""Measures whether the prediction at a position depends on the input token that is its label."""
+"""This module measures whether the prediction at a position depends on the input token that is its label."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from gradwatch.model.graph import LAYOUT, Op, PassGraph, source_of, squeezed
 from gradwatch.model.losses import Alignment
 
 _PLACES = (0.5, 0.3, 0.7, 0.4)
-"""How far along the sequence each trial looks."""
+"""This tells how far along the sequence each trial looks."""
 _NOISE = 1e-4
 _MOST_SLOTS = 16
 """A sequence may be compressed into so many vectors, as well as into one."""
@@ -48,7 +48,8 @@ def measure(
     seeds = sweeps.edge(first.term.op, first.term.operand, Prediction.of(first.term).seed(chosen, device))
 
     def shares(found: Mapping[Op, Grads]) -> list[float]:
-        """Of the input that leaks least: a model that copies sees its source, and must not see its target."""
+        """Give the shares of the input that leaks least: a model that copies sees its source, and must not see its
+        target."""
         each = [_shares(match, _sizes(graph, sweeps, entries, match, found), position, sequences) for match in inputs]
         return min(filter(None, each), key=statistics.median, default=[])
 
@@ -65,7 +66,7 @@ def measure(
 
 
 def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, place: float) -> tuple[int, list[int]]:
-    """A position, and the sequences that are trained there on a token other than the one before."""
+    """Give a position, and the sequences that are trained there on a token other than the one before."""
     first = inputs[0]
     labels = first.term.op.labels
     wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
@@ -89,7 +90,7 @@ def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, plac
 def _sizes(
     graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], match: Alignment, found: Mapping[Op, Grads]
 ) -> list[float]:
-    """The gradient on each token. For a frozen embedding, the first trained layers stand in."""
+    """Give the gradient on each token. For a frozen embedding, the first trained layers stand in."""
     shape = match.tokens.labels.shape
     if match.tokens.embedding is None and len(set(graph.given)) > 1:
         raise CannotRun("the embeddings of several inputs are frozen")
@@ -116,7 +117,8 @@ def _is_drawn(total: Op) -> bool:
 
 
 class _WithoutPooled:
-    """Stops the gradient at each vector that stands for a whole sequence or batch, and at each sampled latent."""
+    """This class stops the gradient at each vector that stands for a whole sequence or batch, and at each sampled
+    latent."""
 
     def __init__(self, graph: PassGraph, match: Alignment) -> None:
         counts: Counter[object] = Counter()

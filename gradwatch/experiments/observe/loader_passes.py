@@ -1,4 +1,5 @@
-"""Follows each pass over a loader: which samples it holds, and whether they were trained on or evaluated."""
+"""This module follows each pass over a loader: which samples it holds, and whether they were trained on or
+evaluated."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds a language model's labels by what they are: integers near the loss that follow the input tokens."""
+"""This module finds a language model's labels by what they are: integers near the loss that follow the input tokens."""
 
 from __future__ import annotations
 

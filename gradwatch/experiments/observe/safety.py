@@ -1,4 +1,4 @@
-"""Decides whether the program's own code may be run once more, and keeps such a run quiet."""
+"""This module decides whether the program's own code may be run once more, and keeps such a run quiet."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CannotRun(Exception):
 
 
 class _Muted(io.TextIOBase):
-    """Stands in for a stream, and drops what one thread writes to it."""
+    """This class stands in for a stream, and drops what one thread writes to it."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._thread = stream, threading.get_ident()

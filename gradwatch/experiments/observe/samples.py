@@ -1,4 +1,4 @@
-"""Measures on whose inputs the predictions of a few samples depend."""
+"""This module measures on whose inputs the predictions of a few samples depend."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def measure(
 
 
 def _layouts(prediction: Prediction, entries: Sequence[Entry]) -> list[tuple[int, int]]:
-    """The ways to read the rows as samples: how many there are, and how many rows in a run belong to one."""
+    """Give the ways to read the rows as samples: how many there are, and how many rows in a run belong to one."""
     rows, total = squeezed(prediction.rows), math.prod(prediction.rows)
     shapes = list(dict.fromkeys(squeezed(entry.rows)[:2] for entry in entries))
     sizes = {size for shape in shapes for size in shape}
@@ -92,7 +92,7 @@ def _layouts(prediction: Prediction, entries: Sequence[Entry]) -> list[tuple[int
 def _worst(
     sweeps: Sweeps, entries: Sequence[Entry], found: Mapping[Op, Grads], count: int, seeded: set[int]
 ) -> Split | None:
-    """At the first layer where the most samples are reached, each read along its best axis."""
+    """Give the split at the first layer where the most samples are reached, each read along its best axis."""
     splits = []
     for entry in entries:
         sizes = entry.sizes(found, sweeps.nodes)

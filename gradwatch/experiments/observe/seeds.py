@@ -14,12 +14,12 @@ from gradwatch.model.graph import Op, PassGraph, Size, below
 
 
 class Prediction(NamedTuple):
-    """An operand of the operation that takes the predictions."""
+    """This is an operand of the operation that takes the predictions."""
 
     taker: Op
     operand: int
     rows: Size
-    """Its shape without the classes, with the axes that were flattened on the way to the loss."""
+    """This is its shape without the classes, with the axes that were flattened on the way to the loss."""
     class_axis: int | None = None
 
     @classmethod
@@ -27,7 +27,8 @@ class Prediction(NamedTuple):
         return cls(term.op, term.operand, losses.unflattened(term), term.axis)
 
     def seed(self, chosen: Tensor, device: torch.device) -> Tensor:
-        """Random numbers for the chosen rows, from a generator of our own. Equal ones could cancel, as in a norm."""
+        """Draw random numbers for the chosen rows, from a generator of our own. Equal ones could cancel, as in
+        a norm."""
         shape, generator = self.taker.input_shapes[self.operand], torch.Generator().manual_seed(0)
         if (axis := self.class_axis) is None:
             return (torch.randn(shape, generator=generator, device="cpu") * chosen.view(shape)).to(device)
@@ -36,7 +37,8 @@ class Prediction(NamedTuple):
 
 
 def predictions(graph: PassGraph) -> Iterator[Prediction]:
-    """Those of classifiers, and then the last tensors on the way to the loss that are not yet one number."""
+    """Give the predictions of classifiers, and then the last tensors on the way to the loss that are not yet one
+    number."""
     terms = losses.class_terms(graph)
     yield from map(Prediction.of, terms)
 

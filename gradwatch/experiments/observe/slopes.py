@@ -1,4 +1,4 @@
-"""Measures a custom Function's slopes by finite differences, beside those that its backward claims."""
+"""This module measures a custom Function's slopes by finite differences, beside those that its backward claims."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from gradwatch.observe.reading import Array
 _COORDINATES = 12
 _MOST_INPUTS = 6
 _STEPS = {torch.float64: 3e-4, torch.float32: 2e-3}
-"""Relative to an input's typical size. A Function may work in float32 whatever it is given, so neither is tiny."""
+"""These steps are relative to an input's typical size. A Function may work in float32 whatever it is given, so neither
+is tiny."""
 _COARSE = 30
 _SMALL = 2.0**-20
 
@@ -88,7 +89,7 @@ class _Trial:
         self._inputs = {at: reading.array(self._arguments[at]) for at in positions}
         self._device = self._arguments[positions[0]].device
         self._outputs: dict[int, torch.dtype] = {}
-        """The type of each floating result, by its place among all the results."""
+        """This holds the type of each floating result, by its place among all the results."""
         self._generator = torch.Generator().manual_seed(0)
 
     def _run(self, arguments: Sequence[Any], upstream: Sequence[Array] = ()) -> list[Any]:

@@ -1,4 +1,4 @@
-"""An extra backward pass, in which we call the nodes ourselves.
+"""This module holds an extra backward pass, in which we call the nodes ourselves.
 
 It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas and frees saved tensors. A node that
 is called directly does none of that, and we get to see, and may change, the gradient on every edge.
@@ -25,18 +25,18 @@ from gradwatch.observe.graph import in_operand_order, operands, saved_tensors
 from gradwatch.observe.private import Node
 
 Grads = list[Tensor | None]
-"""One for each result of an operation."""
+"""This holds one gradient for each result of an operation."""
 _FOREIGN = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|c10d|cppnode|cppfunction", re.IGNORECASE)
-"""Matches the names of collectives, and of nodes that an extension has written in C++."""
+"""This matches the names of collectives, and of nodes that an extension has written in C++."""
 _IDENTITIES = (private.MODULE_HOOK_NODE, private.DDP_NODE)
 
 
 class Visitor(Protocol):
     def arrive(self, op: Op, grads: Grads) -> Grads:
-        """Gives the gradients of the operation's results, as they are to be used."""
+        """Give the gradients of the operation's results, as they are to be used."""
 
     def leave(self, op: Op, grad: Tensor) -> Tensor | None:
-        """Gives the gradient of one of its operands, as it is to be passed on."""
+        """Give the gradient of one of its operands, as it is to be passed on."""
 
 
 class _Done(Exception):
@@ -44,7 +44,7 @@ class _Done(Exception):
 
 
 class _Gate(torch.autograd.Function):
-    """Runs a sweep as the first node of a real task, and ends the task before it can run another.
+    """This class runs a sweep as the first node of a real task, and ends the task before it can run another.
 
     Within a task, nodes skip the gradients of weights that it does not need, and a checkpoint is recomputed only once.
     """
@@ -70,12 +70,12 @@ class Sweeps:
         self.order = _top_down(graph, ends)
         self._members = set(self.order)
         self.runs_the_program = any([_runs_the_program(nodes[op]) for op in self.order])
-        """Whether a pass would run code that is not PyTorch's, whose effects cannot be undone."""
+        """This tells whether a pass would run code that is not PyTorch's, whose effects cannot be undone."""
 
     def run(
         self, seeds: Mapping[Op, Grads], visitor: Visitor | None = None, also: Collection[Op] = ()
     ) -> dict[Op, Grads]:
-        """Gives the gradients that reach the first layers' results, and those of `also`."""
+        """Give the gradients that reach the first layers' results, and those of `also`."""
         found: dict[Op, Grads] = {}
         failures: list[Exception] = []
 
@@ -100,7 +100,7 @@ class Sweeps:
         return found
 
     def edge(self, op: Op, index: int, grad: Tensor) -> dict[Op, Grads]:
-        """The seeds that put this gradient on one of an operation's operands."""
+        """Give the seeds that put this gradient on one of an operation's operands."""
         seeds: dict[Op, Grads] = {}
         self._add(seeds, op, index, grad, None)
         return seeds
@@ -198,7 +198,7 @@ def _call_custom(op: Op, node: Node, grads: Grads) -> tuple[Tensor | None, ...]:
 
 
 def _top_down(graph: PassGraph, ends: Collection[Op]) -> list[Op]:
-    """The operations that depend on these, each before its operands, and otherwise the latest first."""
+    """Give the operations that depend on these, each before its operands, and otherwise the latest first."""
     members = dict.fromkeys(ends)
     waiting = list(members)
     for op in waiting:

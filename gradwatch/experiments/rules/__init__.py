@@ -1,4 +1,4 @@
-"""The rules that judge what the experiments measure."""
+"""This package holds the rules that judge what the experiments measure."""
 
 from gradwatch.experiments.rules.leaked_label import LeakedLabel
 from gradwatch.experiments.rules.loader_rules import DroppedSamples, LeakedSamples, RepeatedSamples

@@ -1,4 +1,4 @@
-"""`leaked-label`"""
+"""This module holds the rule `leaked-label`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gradwatch.rules.engine.rule import Outbox, Rule, TraceLine, on
 from gradwatch.rules.objective.sightings import Sightings
 
 _NEARBY = 24
-"""Operations between an attention's products and its softmax."""
+"""At most this many operations lie between an attention's products and its softmax."""
 _CAUSES = {
     "attention": (
         "attention reaches later positions",

@@ -1,4 +1,5 @@
-"""The rules `dropped-samples`, `leaked-samples` and `repeated-samples`, which judge the passes over loaders."""
+"""This module holds the rules `dropped-samples`, `leaked-samples` and `repeated-samples`, which judge the passes over
+loaders."""
 
 from __future__ import annotations
 

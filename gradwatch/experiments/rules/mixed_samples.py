@@ -1,4 +1,4 @@
-"""`mixed-samples`"""
+"""This module holds the rule `mixed-samples`."""
 
 from __future__ import annotations
 
@@ -167,7 +167,8 @@ def _at_the_entry(event: SamplesTested, split: Split) -> _Slip | None:
 
 
 def _slip(event: SamplesTested) -> _Slip | None:
-    """`None` unless every way to read the predictions as samples leads to slips alone."""
+    """Name the mistake with an axis, or give `None` unless every way to read the predictions as samples leads to such
+    mistakes alone."""
     each = [[_kind(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
     first = [slip for slip in each[0] if slip]
     if not first or len(first) < len(each[0]):
@@ -200,7 +201,7 @@ def _kind(graph: PassGraph, crossing: Crossing) -> _Slip | None:
 
 
 def _top(graph: PassGraph, op: Op) -> Op:
-    """The last operation of the attention layer's call."""
+    """Give the last operation of the attention layer's call."""
     while user := next(
         (other for other in graph.users(op) if (other.module, other.site) == (op.module, op.site)), None
     ):

@@ -1,4 +1,4 @@
-"""What came of one experiment, at each line at which it was tried."""
+"""This module holds what came of one experiment, at each line at which it was tried."""
 
 from __future__ import annotations
 

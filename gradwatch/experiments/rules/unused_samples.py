@@ -1,4 +1,4 @@
-"""`unused-samples`"""
+"""This module holds the rule `unused-samples`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _Picked:
     backward: Site
     rows: int
     step: int = 0
-    """Of its latest trial."""
+    """This is the step of its latest trial."""
     is_excused: bool = False
 
 
@@ -76,7 +76,7 @@ class UnusedSamples(Rule):
         self._trials: Counter[Line] = Counter()
         self._picked: dict[Draft, _Picked] = {}
         self._whole: tuple[int, set[Leaf]] = 0, set()
-        """The latest step at which some pass trained every row, and the tensors that it reached."""
+        """This holds the latest step at which some pass trained every row, and the tensors that it reached."""
 
     def is_standing(self, draft: Draft) -> bool:
         picked = self._picked[draft]
@@ -150,12 +150,12 @@ class UnusedSamples(Rule):
 
 
 def _which(size: int, kept: set[int]) -> int:
-    """The first row that is kept, where -1 is the last of a batch of any size."""
+    """Give the first row that is kept, where -1 is the last of a batch of any size."""
     return -1 if kept == {size - 1} else min(kept)
 
 
 def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
-    """Each index into a first axis, with the size of that axis and the rows that it keeps."""
+    """Give each index into a first axis, with the size of that axis and the rows that it keeps."""
     for op in graph.named("Select", "Slice", "Unbind"):
         shape = op.input_shapes[0]
         if not shape or op.attributes["dim"] % len(shape) or (size := shape[0]) < _FEWEST_ROWS:

@@ -1,4 +1,4 @@
-"""`wrong-backward`"""
+"""This module holds the rule `wrong-backward`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _AGREES = "agrees"
 
 
 class _Comparison(NamedTuple):
-    """Of one input's slopes, where the forward pass is smooth."""
+    """This compares one input's claimed and measured derivatives, where the forward pass is smooth."""
 
     right: list[Slope]
     wrong: list[Slope]
@@ -182,7 +182,7 @@ def _is_flat(test: BackwardTested, compared: _Comparison) -> bool:
 
 
 def _factor(compared: _Comparison) -> float | None:
-    """By which every claimed slope differs from the measured one."""
+    """Give the factor by which every claimed derivative differs from the measured one."""
     ratios = [slope.claimed / (_measured(slope) or math.inf) for slope in compared.wrong]
     factor = statistics.median(ratios)
     is_common = not compared.right and all(abs(ratio - factor) <= 0.02 * abs(factor) for ratio in ratios)
@@ -205,7 +205,7 @@ def _mismatch(test: BackwardTested, tested: InputTested, compared: _Comparison, 
         problem = f"is not the derivative of its forward, for {argument}"
     draft = _draft(test, problem)
     draft.evidence = f"at one element it claims {worst.claimed:.4g}, and finite differences give {_measured(worst):.4g}"
-    is_reversal = factor is not None and factor < 0 and has_right_input and followed_scheduler is test.inputs[0]
+    is_reversal = factor is not None and factor < 0 and has_right_input and tested is test.inputs[0]
     draft.severity = "note" if tested.is_withheld or tested.is_passed_on or is_reversal else None
     return draft
 

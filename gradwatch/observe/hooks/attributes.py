@@ -1,4 +1,4 @@
-"""Stands in for `Tensor.grad` and `Tensor.data`, to see each fetch and assignment with its line."""
+"""This module stands in for `Tensor.grad` and `Tensor.data`, to see each fetch and assignment with its line."""
 
 from __future__ import annotations
 

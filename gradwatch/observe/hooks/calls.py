@@ -1,4 +1,5 @@
-"""Wrappers round the PyTorch functions that clear and scale gradients, and that build models and optimizers.
+"""This module holds wrappers round the PyTorch functions that clear and scale gradients, and that build models and
+optimizers.
 
 Dynamo inlines some of them into compiled code, so they begin by asking `is_compiling`, and then do nothing.
 """
@@ -22,7 +23,8 @@ from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, uns
 
 
 def noticing(notice: Callable[..., None], is_after: bool = False) -> Callable[[Function], Function]:
-    """A wrapper that shows `notice` the caller's frame and the arguments, or with `is_after` the result and those."""
+    """Give a wrapper that shows `notice` the caller's frame and the arguments, or with `is_after` the result
+    and those."""
     notice = unseen(notice)
 
     def make(original: Function) -> Function:
@@ -73,7 +75,8 @@ def wrap_zero_grad(original: Function) -> Function:
 
 @unseen
 def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | None:
-    """`None` where the clear is part of a step or a pass, and is seen some other way."""
+    """Begin a batch of cleared leaves, or give `None` where the clear is part of a step or a pass and is seen some
+    other way."""
     if FETCHES.batch is not None:
         if any([DISPATCHER.call(other, other.steps.unfinished, frame) for other in DISPATCHER.observers]):
             return None

@@ -1,4 +1,4 @@
-"""Recognises PyTorch's clips from within, since they are often imported by name before any watch begins."""
+"""This module recognises PyTorch's clips from within, since they are often imported by name before any watch begins."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def wrap_clip_by_norm(original: Function) -> Function:
 def _clip_begins(
     frame: FrameType, /, parameters: Any = None, max_norm: Any = None, total_norm: Any = None, *_: Any, **__: Any
 ) -> bool:
-    """`False` for an iterator, which is reported once the clip has gone through it."""
+    """Report a clip, or give `False` for an iterator, which is reported once the clip has gone through it."""
     if QUIET_GRAD.is_on:
         QUIET_GRAD.end()
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters) if type(parameters) in _LISTS else None

@@ -1,4 +1,4 @@
-"""The running observers, and the handler of our own failures that every call to them goes through."""
+"""This module holds the running observers, and the handler of our own failures that every call to them goes through."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The wrapper round autograd's engine, which `backward` and `autograd.grad` both go through."""
+"""This module holds the wrapper round autograd's engine, which `backward` and `autograd.grad` both go through."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _begin(call: Call) -> Started:
 
 @unseen
 def _aside(outputs: Sequence[Any], inputs: Any, accumulates: bool) -> None:
-    """A pass inside another, or `autograd.grad`."""
+    """Report a pass inside another, or a call of `autograd.grad`."""
     is_unseen = FETCHES.is_asking or devices.is_capturing() or private.is_in_transform()
     for observer in () if is_unseen else DISPATCHER.observers:
         if accumulates:

@@ -1,4 +1,4 @@
-"""Keeps the fetches of `.grad` that PyTorch makes by the hundred from costing a Python call each."""
+"""This module keeps the fetches of `.grad` that PyTorch makes by the hundred from costing a Python call each."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from torch import Tensor
 from gradwatch.observe.patching import uncompiled
 
 IGNORED: MutableSequence[Tensor | None] = deque(maxlen=0)
-"""A batch of fetches whose effect is known without them."""
+"""This is a batch of fetches whose effect is known without them."""
 
 
 class Fetches(threading.local):
-    """Says where this thread's fetches of `.grad` go while PyTorch's own code makes them."""
+    """This class says where this thread's fetches of `.grad` go while PyTorch's own code makes them."""
 
     def __init__(self) -> None:
         self.batch: MutableSequence[Tensor | None] | None = None
         """Set while `zero_grad` or an optimizer's own code runs. Their effect is read afterwards, all at once."""
         self.by_torch: dict[int, None] = {}
-        """The `id` of each other tensor whose gradient PyTorch has fetched since the last call of an observer."""
+        """This holds the `id` of each other tensor whose gradient PyTorch has fetched since the last call of an
+        observer."""
         self.is_asking = False
         """Set while one of gradwatch's own questions computes gradients, which are none of the program's."""
 
@@ -32,7 +33,7 @@ class _PlainProperty(property):
 
 
 class QuietGrad:
-    """A context manager inside which `Tensor.grad` runs no Python, which saves about 2.7 µs for each tensor.
+    """This is a context manager inside which `Tensor.grad` runs no Python, which saves about 2.7 µs for each tensor.
 
     It changes the class of the descriptor that stands in for `Tensor.grad`. Replacing the descriptor itself would empty
     the attribute caches of `Tensor` and all its subclasses. Where the stretch begins in one hook and ends in another,

@@ -1,4 +1,4 @@
-"""Puts every patch and hook into PyTorch, for as long as some watch runs."""
+"""This module puts every patch and hook into PyTorch, for as long as some watch runs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ _attached: set[Observer] = set()
 
 
 class _WeakrefModule:
-    """What `torch.utils.swap_tensors` sees of `weakref`: it refuses weakly referenced tensors, but ours do no harm."""
+    """This stands in for `weakref` in `torch.utils.swap_tensors`, which refuses weakly referenced tensors, though our
+    references do no harm."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(weakref, name)

@@ -1,4 +1,5 @@
-"""Wrappers round the iterator of a `DataLoader`, where a batch is still on the host and its indices are known."""
+"""This module holds wrappers round the iterator of a `DataLoader`, where a batch is still on the host and its indices
+are known."""
 
 from __future__ import annotations
 
@@ -15,7 +16,7 @@ from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
 
 _asked = weakref.WeakKeyDictionary[Any, dict[int, Any]]()
-"""For each iterator, the sampler's indices by the number of the task that fetches them."""
+"""For each iterator, this holds the sampler's indices by the number of the task that fetches them."""
 
 
 def _wrap_next_index(original: Function) -> Function:

@@ -1,4 +1,5 @@
-"""Wrappers round schedulers, loads and `Module.train`. Like those of `calls`, they do nothing while dynamo traces."""
+"""This module holds wrappers round schedulers, loads and `Module.train`. Like those of `calls`, they do nothing while
+dynamo traces."""
 
 from __future__ import annotations
 
@@ -31,8 +32,8 @@ _BASES = (
 
 
 def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = True) -> Callable[[Function], Function]:
-    """A wrapper for a method. Once it has returned, `part` gets the caller's frame, the object, the other arguments,
-    the result, and what the optimizer concerned held beforehand."""
+    """Give a wrapper for a method. Once it has returned, `part` gets the caller's frame, the object, the other
+    arguments, the result, and what the optimizer concerned held beforehand."""
 
     @unseen
     def before(args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,5 @@
-"""The global hooks round optimizer steps. Dynamo inlines them, so they begin by asking `is_dynamo_compiling`."""
+"""This module holds the global hooks round optimizer steps. Dynamo inlines them, so they begin by asking
+`is_dynamo_compiling`."""
 
 from __future__ import annotations
 
@@ -20,7 +21,7 @@ from gradwatch.observe.tracking.changes import Changes
 
 
 class _Closure:
-    """A step's closure, which tells the observers when it runs."""
+    """This is a step's closure, which tells the observers when it runs."""
 
     def __init__(self, closure: Function) -> None:
         self.__wrapped__ = closure

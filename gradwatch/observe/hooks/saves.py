@@ -1,4 +1,4 @@
-"""Wrappers round the functions through which `torch.save` and safetensors write weights."""
+"""This module holds wrappers round the functions through which `torch.save` and safetensors write weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""Notices when the program goes on with a tensor that is not the leaf: one that took its name, or a result of it."""
+"""This module notices when the program goes on with a tensor that is not the leaf: one that took its name, or a result
+of it."""
 
 from __future__ import annotations
 
@@ -36,12 +37,13 @@ class Successor(NamedTuple):
 class Bindings:
     def __init__(self, observer: Observer, names: Names) -> None:
         self.empty_read: tuple[Ref, Site] | None = None
-        """The latest `.grad` that the program fetched and found to be `None`."""
+        """This is the latest `.grad` that the program fetched and found to be `None`."""
         self._observer = observer
         self._names = names
 
     def read_none(self, tensor: Tensor, frame: FrameType, latest: Collection[Tracked]) -> None:
-        """The `.grad` of a tensor that takes no part. `latest` are the leaves of the latest pass."""
+        """Note that the program has fetched a `.grad` of `None` from a tensor that takes no part in training. `latest`
+        are the leaves of the latest pass."""
         observer, site, node = self._observer, site_of(frame), tensor.grad_fn
         self.empty_read = Ref(tensor), site
         # A backward pass has run since the name moved on, and this was no leaf of it.

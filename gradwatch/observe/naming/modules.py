@@ -11,7 +11,8 @@ from gradwatch.observe.tracking.registry import Registry
 
 
 def parameters_in(survey: Survey, registry: Registry) -> ParametersFound:
-    """Of each outermost module that holds a tracked leaf, or of which some part was seen being called."""
+    """List the parameters of each outermost module that holds a tracked leaf, or of which some part was seen being
+    called."""
     called = {id(ref()) for ref in tracer().outermost}
     roots = {root for root, modules in survey.modules.items() if not called.isdisjoint(map(id, modules))}
     roots.update(id(sighting.root) for key, sighting in survey.tensors.items() if key in registry.leaves)

@@ -1,4 +1,4 @@
-"""Gives leaves, modules and optimizers the names that a search of the program's variables finds."""
+"""This module gives leaves, modules and optimizers the names that a search of the program's variables finds."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ _MOST_PATHS = 256
 
 
 class Family:
-    """The modules under one outermost module."""
+    """This holds the modules under one outermost module."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = list(map(weakref.ref, modules))
         self._attributes = self._count_attributes()
         self.well_at: ev.Moment | None = None
-        """The step of the latest check that found no new attribute."""
+        """This is the step of the latest check that found no new attribute."""
 
     def living(self) -> list[nn.Module]:
         return [module for ref in self._modules if (module := ref()) is not None]
@@ -55,11 +55,12 @@ class Names:
     def __init__(self, observer: Observer, given: Mapping[str, object]) -> None:
         self.given = given
         self.files: dict[str, None] = {}
-        """The user's files that take part."""
+        """This holds the user's files that take part."""
         self.by_path: dict[Path, Tracked] = {}
-        """The latest leaf, dead or alive, that each plain variable referred to."""
+        """This holds the latest leaf, dead or alive, that each plain variable referred to."""
         self.aliases: dict[str, str] = {}
-        """For a tensor that is named by its module's container, the name that a loop's variable gave it at the time."""
+        """For a tensor that is named by its module's container, this holds the name that a loop's variable gave it at
+        the time."""
         self._observer = observer
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
@@ -178,7 +179,7 @@ class Names:
 
 
 def _by_module(kind: str, attribute: str, made_at: Site) -> str:
-    """For a parameter that no variable leads to: by the name that its module was given when made, or by its class."""
+    """Name a parameter that no variable leads to, by the name that its module was given when made, or by its class."""
     statement = source.statement(made_at.place)
     assigned = source.targets(statement)
     is_module = len(assigned) == 1 and source.last_name(getattr(statement, "value", assigned[0])) == kind

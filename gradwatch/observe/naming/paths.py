@@ -1,4 +1,5 @@
-"""The ways from a variable to an object, and the choice between a loop's variable and the container that it walks."""
+"""This module holds the ways from a variable to an object, and the choice between a loop's variable and the container
+that it walks."""
 
 from __future__ import annotations
 
@@ -9,11 +10,11 @@ from typing import Any, NamedTuple
 _MOST_ROUTES = 4
 
 Key = tuple[bool, Any]
-"""One step into an object: whether it is an attribute, and its name or index."""
+"""This is one step into an object: whether it is an attribute, and its name or index."""
 
 
 class Path(NamedTuple):
-    """How to find a value again. `scope` is the `id` of a function's code, or of a module's globals."""
+    """This tells how to find a value again. `scope` is the `id` of a function's code, or of a module's globals."""
 
     scope: int
     keys: tuple[Key, ...]
@@ -24,7 +25,7 @@ class Path(NamedTuple):
 
     @property
     def identifier(self) -> str:
-        """The last variable or attribute in it."""
+        """Give the last variable or attribute in the path."""
         return str(next(key for is_attribute, key in reversed(self.keys) if is_attribute))
 
     def to(self, is_attribute: bool, key: object) -> Path:
@@ -32,7 +33,7 @@ class Path(NamedTuple):
 
 
 class Routes:
-    """The paths to each object that a search went through. It went on from the first alone."""
+    """This holds the paths to each object that a search went through. It went on from the first alone."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, list[Path]] = {}
@@ -45,7 +46,8 @@ class Routes:
             self._by_first[paths[0]] = paths
 
     def in_containers(self, ranked: Sequence[tuple[Path, int]]) -> dict[int, Path]:
-        """For the objects that are better named like the others in their container: `tasks['a']`, not `model`.
+        """Give paths for the objects that are better named like the others in their container: `tasks['a']`, not
+        `model`.
 
         `ranked` has the paths that were found, each with its object's `id`, and the shortest of an object first. In
         `[encoder, decoder]` each has a variable of its own, and keeps it.
@@ -71,7 +73,7 @@ class Routes:
 
 
 def _kind(path: Path) -> Hashable:
-    """The same for all the items of one container."""
+    """Give a key that is the same for all the items of one container."""
     return path.scope, tuple(key if is_attribute else None for is_attribute, key in path.keys)
 
 

@@ -1,4 +1,5 @@
-"""Finds the user's names for tensors and optimizers, by searching outward from the variables on the stack."""
+"""This module finds the user's names for tensors and optimizers, by searching outward from the variables on the
+stack."""
 
 from __future__ import annotations
 
@@ -20,7 +21,7 @@ from gradwatch.observe.naming.paths import Path, Routes
 from gradwatch.observe.naming.sites import Author, author, variables
 
 _BY_CLASS = -1
-"""The scope of a path through a library's private attributes, which no user would write."""
+"""This is the scope of a path through a library's private attributes, which no user would write."""
 _DEEPEST = 5
 _MOST_OBJECTS = 5000
 _MOST_ITEMS = 64
@@ -71,7 +72,7 @@ def _false_flag(owner: object, attributes: Iterable[tuple[str, Any]], path: Path
 
 
 def _is(value: object, kind: type | tuple[type, ...]) -> bool:
-    """`isinstance` without asking the object, whose `__class__` may be a proxy's property."""
+    """Do what `isinstance` does without asking the object, whose `__class__` may be a proxy's property."""
     return issubclass(type(value), kind)
 
 
@@ -129,19 +130,20 @@ def _size(module: nn.Module) -> int:
 
 @dataclass
 class Survey:
-    """What one search found, by `id`. It holds the tensors, so it must not be kept."""
+    """This holds what one search found, by `id`. It holds the tensors, so it must not be kept."""
 
     tensors: dict[int, Sighting] = field(default_factory=dict)
     optimizers: dict[int, tuple[torch.optim.Optimizer, str]] = field(default_factory=dict)
     modules: dict[int, list[nn.Module]] = field(default_factory=dict)
-    """By the `id` of the outermost module that holds them."""
+    """The modules are listed by the `id` of the outermost module that holds them."""
     module_names: dict[int, tuple[nn.Module, str]] = field(default_factory=dict)
     bounded: set[str] = field(default_factory=set)
-    """The names of deques with a maximum length."""
+    """This holds the names of deques with a maximum length."""
     files: dict[str, None] = field(default_factory=dict)
-    """The user's files that define the modules found."""
+    """This holds the user's files that define the modules found."""
     aliases: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """For an outermost module that is named by its container: that name, and the shorter one through a variable."""
+    """For an outermost module that is named by its container, this holds that name and the shorter one through a
+    variable."""
     listed_optimizers: dict[int, Path] = field(default_factory=dict)
     """Where a container holds one that is named by a loop's variable."""
     _seen: dict[int, object] = field(default_factory=dict)
@@ -168,7 +170,7 @@ class Survey:
             self._sight(tensor, path, _Holder())
 
     def alias_of(self, sighting: Sighting) -> str | None:
-        """The tensor's name through a variable, where a container has named it."""
+        """Give the tensor's name through a variable, where a container has named it."""
         listed, short = self.aliases.get(id(sighting.root), ("", ""))
         return short + sighting.paths[0].name.removeprefix(listed) if listed else None
 
@@ -301,7 +303,7 @@ def survey(
 
 
 def look_up(path: Path, frames: Sequence[types.FrameType]) -> Tensor | None:
-    """The tensor that the path leads to now."""
+    """Give the tensor that the path leads to now."""
     value: Any = None
     for frame in frames:
         if id(frame.f_code) == path.scope:

@@ -1,4 +1,4 @@
-"""From a stack to the user's line, and to a frame's variables."""
+"""This module gets from a stack to the user's line, and to a frame's variables."""
 
 from __future__ import annotations
 
@@ -36,11 +36,12 @@ class Author(enum.Enum):
     TORCH = enum.auto()
     SYSTEM = enum.auto()
     RUNNER = enum.auto()
-    """Our command line, above which nothing belongs to the program."""
+    """This is our command line, above which nothing belongs to the program."""
 
 
 _sites: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
-"""By the positions on the stack. Each holds its code, so that no other code gets the same `id`."""
+"""The known sites are kept by the positions on the stack. Each holds its code, so that no other code gets the same
+`id`."""
 _USER, _LIBRARY, _RUNNER = Author.USER, Author.LIBRARY, Author.RUNNER
 
 
@@ -56,7 +57,7 @@ def author(file: str) -> Author:
 
 
 def stack(frame: FrameType | None) -> list[FrameType]:
-    """The program's frames, innermost first."""
+    """Give the program's frames, innermost first."""
     frames: list[FrameType] = []
     while frame is not None and author(frame.f_code.co_filename) is not _RUNNER:
         if frame.f_code.co_name != STAND_IN:
@@ -115,7 +116,8 @@ def _site(user: tuple[tuple[str, int], ...], library: tuple[str, int] | None) ->
 
 
 def unwound(entry: TracebackType | None) -> tuple[Site, list[FrameType], TracebackType | None]:
-    """Where an exception was raised, the frames that it passed through, innermost first, and the user's last entry."""
+    """Give the site where an exception was raised, the frames that it passed through, innermost first, and the user's
+    last entry."""
     entries = []
     while entry:
         entries.append(entry)
@@ -149,7 +151,8 @@ def has_shared_locals(code: CodeType) -> bool:
 
 
 def variables(frame: FrameType) -> Mapping[str, Any]:
-    """A copy of a frame's locals; none where the program would notice. Not for the frame of a running trace event."""
+    """Give a copy of a frame's locals; none where the program would notice. Not for the frame of a running
+    trace event."""
     code = frame.f_code
     if has_shared_locals(code):
         return {}

@@ -1,1 +1,2 @@
-"""Measurements that an ordinary step does without. `probe.py` has their protocol, and `catalog.py` lists them."""
+"""This package measurements that an ordinary step does without. `probe.py` has their protocol, and `catalog.py` lists
+them."""

@@ -1,4 +1,4 @@
-"""Checks that the buffers of the modules in training are still finite."""
+"""This module checks that the buffers of the modules in training are still finite."""
 
 from __future__ import annotations
 
@@ -35,14 +35,15 @@ class _Buffer:
     module: weakref.ref[nn.Module]
     name: str
     is_statistic: bool
-    """Whether it is the running mean or variance of one of PyTorch's layers, which is known to start finite."""
+    """This tells whether it is the running mean or variance of one of PyTorch's layers, which is known to start
+    finite."""
     well_at: Moment | None
     """When it was last seen to be finite."""
     is_mask: bool = False
-    """Whether it was not finite when first seen. It is not read again."""
+    """This tells whether it was not finite when first seen. It is not read again."""
     broken: BrokenBuffer | None = None
     state: tuple[int, int] = (0, 0)
-    """The `id` and the version that it had when it was found broken."""
+    """This holds the `id` and the version that it had when it was found broken."""
     was_mended: bool = False
 
 
@@ -56,12 +57,12 @@ class Buffers(Probe):
         self._families: weakref.WeakSet[Any] = weakref.WeakSet()
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._latest: tuple[Shape, Leaves, Moment] | None = None
-        """The pass that is suspected, or else the latest that was sampled, with its step."""
+        """This is the pass that is suspected, or else the latest that was sampled, with its step."""
         self._is_seen = False
         self._suspicions = 0
 
     def modules(self) -> Iterator[nn.Module]:
-        """Those that have buffers."""
+        """Give the modules that have buffers."""
         return (module for buffer in self._buffers.values() if (module := buffer.module()) is not None)
 
     def before_backward(self, running: Running) -> None:
@@ -151,7 +152,7 @@ class Buffers(Probe):
             self.observer.emit(BuffersChecked(tuple(watched.broken for watched, _ in found if watched.broken)))
 
     def _forward(self, shape: Shape, module: nn.Module) -> tuple[Site, bool]:
-        """The line that calls the module, and whether that is inferred."""
+        """Give the line that calls the module, and whether that is inferred."""
         twin = self.observer.shapes.twin(shape)
         spans = (span for span in (twin.spans if twin else ()) if span and span.module and span.module() is module)
         return next(((span.site, True) for span in spans), (shape.site, False))

@@ -1,4 +1,4 @@
-"""Every probe, in the order in which they hear of a beginning."""
+"""This module holds every probe, in the order in which they hear of a beginning."""
 
 from __future__ import annotations
 

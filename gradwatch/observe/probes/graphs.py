@@ -1,4 +1,4 @@
-"""Gives the rules the graphs of a few passes, as plain data."""
+"""This module gives the rules the graphs of a few passes, as plain data."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Graphs(Probe):
 
     @property
     def given(self) -> list[Tensor]:
-        """Copies of the tokens that models were called with for this pass, if it is among the first."""
+        """Copy the tokens that models were called with for this pass, if it is among the first."""
         return self._given if self._given_for == self.observer.pass_count else []
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:

@@ -1,4 +1,4 @@
-"""Remembers what has been loaded, and at the next backward pass says what the run has got back."""
+"""This module remembers what has been loaded, and at the next backward pass says what the run has got back."""
 
 from __future__ import annotations
 
@@ -54,10 +54,10 @@ class Loads(Probe):
         self._weights = Restored(observer)
         self._optimizers: dict[TrackedOptimizer, _Load] = {}
         self._sites: list[Site] = []
-        """Of the loads since the last check."""
+        """These are the sites of the loads since the last check."""
         self._checks: Counter[Site] = Counter()
         self._has_unknown_weights = False
-        """Whether weights may have been read that are not among those sampled since the last check."""
+        """This tells whether weights may have been read that are not among those sampled since the last check."""
 
     def _admit(self, frame: FrameType) -> Site | None:
         """Once a check is due, every load counts, since it may replace an earlier one."""

@@ -1,4 +1,5 @@
-"""Notes which lines put a module in eval mode, what ran after each, and which such modules a pass trains."""
+"""This module notes which lines put a module in eval mode, what ran after each, and which such modules a pass
+trains."""
 
 from __future__ import annotations
 
@@ -37,29 +38,29 @@ _FIRST_CHECKS = 64
 class _Module:
     ref: weakref.ref[nn.Module]
     layers: tuple[str, ...] | None = None
-    """Those that its first change to eval mode affected."""
+    """These are the layers that its first change to eval mode affected."""
     has_trained: bool = False
     first_site: Site | None = None
-    """The call that changed its mode, unless `train()` has followed."""
+    """This is the call that changed its mode, unless `train()` has followed."""
     site: Site | None = None
-    """The latest call of `eval()` since."""
+    """This is the latest call of `eval()` since."""
     number: int = 0
-    """Autograd's sequence number at the change."""
+    """This is autograd's sequence number at the change."""
     since: int = 0
-    """The sequence number before which no node can belong to its next backward pass, as it was updated then."""
+    """This is the sequence number before which no node can belong to its next backward pass, as it was updated then."""
     is_set_for_training: bool = False
 
 
 @dataclass(slots=True)
 class _Line:
-    """One that calls `eval()`."""
+    """This is a line that calls `eval()`."""
 
     traces: int = 0
     rounds: int = 0
     """How often it has run, counting once between two backward passes."""
     passes: int = -1
     is_followed_by_idle_pass: bool | None = None
-    """Whether the next forward pass went to no backward pass; `None` where that was not seen."""
+    """This tells whether the next forward pass went to no backward pass; `None` where that was not seen."""
     first_call: tuple[int, int] | None = None
     """Until the next backward shows whether it was its: the module's `since`, and the sequence number at which a pass
     with gradients followed."""
@@ -75,7 +76,7 @@ class Modes(Probe):
         self._modules: dict[int, _Module] = {}
         self._lines: dict[Site, _Line] = {}
         self._waiting: dict[_Module, _Line] = {}
-        """Those whose next forward pass is being listened for."""
+        """These are the modules whose next forward pass is being listened for."""
         self._has_started_tracer = self._is_changed = self._has_found = False
         self._checks = self._calls = 0
         self._is_following = False
@@ -231,7 +232,7 @@ def _first_number(running: Running, since: int) -> int:
 
 
 def _in_order(module: nn.Module) -> list[nn.Module]:
-    """As `modules()` lists them, which is mostly the order in which they run."""
+    """List the modules as `modules()` does, which is mostly the order in which they run."""
     found: dict[int, nn.Module] = {}
     waiting = [module]
     while waiting:
@@ -246,7 +247,8 @@ def _holds(outer: nn.Module, inner: nn.Module) -> bool:
 
 
 def _affected_layers(module: nn.Module) -> tuple[str, ...]:
-    """Nothing where the module is such a layer itself, which is how one is frozen on purpose."""
+    """Name the layers that eval mode changes, or none where the module is such a layer itself, which is how one is
+    frozen on purpose."""
     layers = (child for child in private.submodules(module) if vars(child).get("training") and _has_modes(child))
     is_layer = not private.members(module)[1] and type(module).__module__.startswith("torch.")
     return () if is_layer else tuple(dict.fromkeys(type(layer).__name__ for layer in layers))

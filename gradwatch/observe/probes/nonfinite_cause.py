@@ -1,4 +1,5 @@
-"""Finds the node that makes a NaN while its pass runs: the graph is gone by the time that an update applies it."""
+"""This module finds the node that makes a NaN while its pass runs: the graph is gone by the time that an update applies
+it."""
 
 from __future__ import annotations
 

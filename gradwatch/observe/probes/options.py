@@ -1,4 +1,4 @@
-"""Finds keys and attributes of an optimizer that resemble one of its options."""
+"""This module finds keys and attributes of an optimizer that resemble one of its options."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def _mentions(kind: type, name: str) -> bool:
 
 
 def _plain(value: object) -> object:
-    """A number or a tuple of them; `None` for anything else."""
+    """Give the value if it is a number or a tuple of them, and otherwise `None`."""
     if isinstance(value, tuple | list):
         return None if None in (items := tuple(map(_plain, value))) else items
     return None if isinstance(value, bool) else rate_from(value)

@@ -1,4 +1,5 @@
-"""Measures whether a classifier's predictions fit their own labels any better than those of the other samples."""
+"""This module measures whether a classifier's predictions fit their own labels any better than those of the other
+samples."""
 
 from __future__ import annotations
 
@@ -26,7 +27,8 @@ _FEWEST_ROWS = 4
 _SMALLEST_GAP = 6
 _MOST_SITES = 64
 _Losses = Pending[list[float]]
-"""The mean loss of some rows against their own labels and against each other's, or nothing if the labels are alike."""
+"""This is the mean loss of some rows against their own labels and against each other's, or nothing if the labels are
+alike."""
 
 
 class Predictions(Probe):

@@ -42,7 +42,7 @@ class Trigger(enum.Enum):
 
 
 class Stepping(NamedTuple):
-    """One round of an optimizer's step. A step that runs its closure several times has several."""
+    """This is one round of an optimizer's step. A step that runs its closure several times has several."""
 
     optimizer: torch.optim.Optimizer
     record: TrackedOptimizer
@@ -51,15 +51,15 @@ class Stepping(NamedTuple):
     site: Site
     frame: FrameType
     round: int
-    """From 1."""
+    """Rounds are numbered from 1."""
     skipped: Leaves = ()
-    """Before the step: those without a gradient."""
+    """Before the step, these are the leaves without a gradient."""
     is_over: bool = False
-    """After a round: whether `step` is returning."""
+    """After a round, this tells whether `step` is returning."""
 
 
 class Probe:
-    """Measures something that an ordinary step does not, and emits it as events for the rules to judge.
+    """This class measures something that an ordinary step does not, and emits it as events for the rules to judge.
 
     It hears of passes and steps while one of its triggers holds, and between `stay()` and `leave()`. One that heard of
     a beginning hears of that end too; one that starts running in between hears only of the end. Its methods run with
@@ -70,12 +70,12 @@ class Probe:
     triggers: ClassVar[Collection[Trigger | Measurement]] = ()
     """A measurement holds while a rule's request for it does."""
     needed_by: ClassVar[tuple[str, ...]] = ()
-    """The rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
+    """This holds the rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
 
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.runs_from = NEVER
-        """The pass from which it runs whatever its triggers."""
+        """This is the pass from which it runs whatever its triggers."""
 
     def stay(self, from_pass: int = 0) -> None:
         if self.runs_from != from_pass:
@@ -96,7 +96,7 @@ class Probe:
         """The pass has added to these leaves. Where something uses them in mid-pass, this comes in parts."""
 
     def after_backward(self, running: Running) -> None:
-        """Also after a pass that raised."""
+        """This comes after every pass, also one that raised."""
 
     def before_step(self, step: Stepping) -> None:
         """The gradients are those that the optimizer is about to apply."""
@@ -129,11 +129,11 @@ class Probes:
     def __init__(self, observer: Observer) -> None:
         self.all: list[Probe] = []
         self.active: tuple[Probe, ...] = ()
-        """Empty on an ordinary step."""
+        """No probe is active on an ordinary step."""
         self.of_pass: tuple[Trigger, ...] = ()
-        """The triggers that the latest pass has set off."""
+        """This holds the triggers that the latest pass has set off."""
         self.due_at = NEVER
-        """The next pass at which a probe has asked to run."""
+        """This is the next pass at which a probe has asked to run."""
         self._observer = observer
         self._hearing: dict[str, list[Probe]] = {name: [] for name in vars(Probe) if not name.startswith("_")}
         observer.schedule.on_change = self.select

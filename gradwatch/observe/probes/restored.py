@@ -1,4 +1,4 @@
-"""Compares the weights that a run starts to train with samples of those that it loaded."""
+"""This module compares the weights that a run starts to train with samples of those that it loaded."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _MOST_COMPARED = 64
 _DEEPEST = 2
 _PLAIN = (int, float, str, type(None))
 Samples = dict[tuple[int, ...], list[Sample]]
-"""By shape."""
+"""The samples of tensors are kept by shape."""
 
 
 class _Loaded(NamedTuple):
@@ -45,7 +45,7 @@ class _Unmatched(NamedTuple):
     missing: list[Tracked]
     keys: tuple[str, str]
     samples: Samples
-    """Of the tensors that no key took."""
+    """These are samples of the tensors that no key took."""
 
 
 class Restored:
@@ -57,14 +57,14 @@ class Restored:
         self._loaded: dict[Tracked, _Loaded] = {}
         self._unmatched: list[_Unmatched] = []
         self._saved: Samples = {}
-        """The weights that were saved together with an optimizer."""
+        """This holds the weights that were saved together with an optimizer."""
         self._read: Samples = {}
-        """Those of any checkpoint."""
+        """These are samples of the tensors of any checkpoint that was read."""
         self._by_signs: dict[int, tuple[list[Sample], int, set[bytes]]] = {}
         self._keys: dict[str, torch.Size] = {}
-        """The names and shapes of the tensors of any checkpoint that no module has taken."""
+        """This holds the names and shapes of the tensors of any checkpoint that no module has taken."""
         self._saved_optimizers: dict[int, Site] = {}
-        """By the number of their tensors."""
+        """The sites of saved optimizers are kept by the number of their tensors."""
 
     def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
         sizes = [size for size in map(saved_size, _tables(content)) if size]
@@ -264,7 +264,7 @@ def _shapes(items: Iterable[tuple[str, object]]) -> dict[str, torch.Size]:
 
 
 def _renamed(wanted: Mapping[str, torch.Size], left: Mapping[str, torch.Size]) -> dict[str, str]:
-    """For each name, the key of a tensor of its shape that differs only by added parts, such as `module.`."""
+    """For each name, give the key of a tensor of its shape that differs only by added parts, such as `module.`."""
     keys, names = {item: item[0] for item in left.items()}, {item: item[0] for item in wanted.items()}
     pairs = [(names.get((short, shape)), key) for key, shape in keys for short in _shortened(key)]
     pairs += ((name, keys.get((short, shape), "")) for name, shape in names for short in _shortened(name))
@@ -272,7 +272,7 @@ def _renamed(wanted: Mapping[str, torch.Size], left: Mapping[str, torch.Size]) -
 
 
 def _shortened(name: str) -> Iterator[str]:
-    """Without a run of its parts, or without a prefix and one more part."""
+    """Give the name without a run of its parts, or without a prefix and one more part."""
     parts = str(name).split(".")[-_MOST_PARTS:]
     for start, end in combinations(range(len(parts)), 2):
         yield ".".join(parts[:start] + parts[end:])

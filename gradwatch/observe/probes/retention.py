@@ -1,4 +1,4 @@
-"""Notices that finished steps' graphs stay alive, and finds what keeps them."""
+"""This module notices that finished steps' graphs stay alive, and finds what keeps them."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Retention(Probe):
 
 
 def _container(path: Path) -> Path:
-    """The path up to its first numeric index, so that a list's items count together."""
+    """Give the path up to its first numeric index, so that a list's items count together."""
     first = next((at for at, (_, key) in enumerate(path.keys) if isinstance(key, int)), len(path.keys))
     return path._replace(keys=path.keys[:first])
 

@@ -1,4 +1,4 @@
-"""Samples the weights and the gradients that a rule has asked about."""
+"""This module samples the weights and the gradients that a rule has asked about."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""Notices batches that go into BatchNorm's statistics between two updates, and traces the next such stretch."""
+"""This module notices batches that go into BatchNorm's statistics between two updates, and traces the next such
+stretch."""
 
 from __future__ import annotations
 
@@ -46,7 +47,8 @@ class Statistics(Probe):
         """The version of its count of batches is followed."""
         self._version = self._read_at = self._first = self._usual = self._traces = self._batches = 0
         self._last = self._period = 0
-        """The pass that followed the latest surplus of batches, and how many passes that was after the one before."""
+        """This is the pass that followed the latest surplus of batches, and how many passes that was after the one
+        before."""
         self._trained_on: Pending[frozenset[Digest]] | None = None
         """While a trace runs: the digests of the data of the pass before it."""
         self._calls = 0

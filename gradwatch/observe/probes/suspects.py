@@ -1,4 +1,4 @@
-"""Finds the samples behind a step that went wrong. It runs only then, so it may wait for the device."""
+"""This module finds the samples behind a step that went wrong. It runs only then, so it may wait for the device."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class SuspectRows(Probe):
         self._hooks: NodeHooks[int] | None = None
         self._number = 0
         self._squares: dict[int, Tensor] = {}
-        """For each layer, by its distance from the loss: the squared gradient, summed over all but two axes."""
+        """For each layer, by its distance from the loss, this holds the gradient's norm over all but two axes."""
 
     def before_backward(self, running: Running) -> None:
         if not private.is_autograd_compiled():  # the compiler would trace our hooks

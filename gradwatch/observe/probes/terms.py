@@ -25,7 +25,7 @@ _MOST_SITES = 64
 
 @dataclass
 class _Loss:
-    """The most terms without a gradient that a backward site has had."""
+    """This holds the most terms without a gradient that a backward site has had."""
 
     count: int
     since: Moment

@@ -1,4 +1,4 @@
-"""Runs the line tracer and the forward trace while they are wanted, and sends each trace to the rules."""
+"""This module runs the line tracer and the forward trace while they are wanted, and sends each trace to the rules."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Tracing(Probe):
         super().__init__(observer)
         self.runs_from = 0
         self.recorder: Recorder | None = None
-        """That of the running trace, to which other probes add their records."""
+        """This is the recorder of the running trace, to which other probes add their records."""
         self._mode: RecordingMode | None = None
         """A trace has none during an optimizer's step."""
         self._served: dict[Purpose, tuple[int, frozenset[Leaf]]] = {}

@@ -1,4 +1,4 @@
-"""Measures how much of a pass's gradient is lost where it is first cast to float16."""
+"""This module measures how much of a pass's gradient is lost where it is first cast to float16."""
 
 from __future__ import annotations
 
@@ -75,7 +75,8 @@ class _Check:
     def __init__(self, casts: Sequence[Node]) -> None:
         self.casts = casts
         self.sizes: dict[Node, Tensor] = {}
-        """For each cast: the size that was lost, the whole size, and the number of elements that were not zero."""
+        """For each cast, this holds the size that was lost, the whole size, and the number of elements that were not
+        zero."""
         self.hooks = NodeHooks(((cast, cast) for cast in casts), self._measure)
 
     def _measure(self, cast: Node, made: Grads, given: Grads) -> None:
@@ -86,7 +87,8 @@ class _Check:
 
 
 def _first_casts(running: Running, scaled: Collection[int]) -> list[Node]:
-    """Those nearest the loss. None under a `GradScaler`, which keeps the gradient as large as it can be."""
+    """Give the casts that are nearest the loss. None under a `GradScaler`, which keeps the gradient as large as it can
+    be."""
     has_casts = any(kind.__name__ == private.CAST_NODE for kind in set(running.shape.kinds))
     if not has_casts or private.is_autograd_compiled() or not set(scaled).isdisjoint(running.shape.numbers):
         return []

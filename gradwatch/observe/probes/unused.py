@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _TRACED_PASSES = 4
 _SUSPECT_AT = 2
-"""The pass of a site that is examined. Its first follows the making of the model."""
+"""This is the pass of a site that is examined. Its first follows the making of the model."""
 _MOST_TRACES = 3
 _MOST_SITES = 64
 
@@ -35,12 +35,12 @@ class UnusedLosses(Probe):
         self._tracing = observer.probes.get(Tracing)
         self._passes: dict[Site, int] = {}
         self._sizes: dict[Site, int] = {}
-        """The largest graph of each site that has been traced."""
+        """This holds the largest graph of each site that has been traced."""
         self._previous = (0, 0)
-        """The latest pass that was sampled, and the sequence number then."""
+        """This holds the latest pass that was sampled, and the sequence number then."""
         self._traces = 0
         self._trace: tuple[Site, int] | None = None
-        """The site that the running trace was begun for, and the last pass that it covers."""
+        """This is the site that the running trace was begun for, and the last pass that it covers."""
 
     def before_backward(self, running: Running) -> None:
         site, size = running.shape.site, len(running.graph.nodes)

@@ -1,4 +1,5 @@
-"""The one sample of the weights round an update. It is gathered on the device, and compared on the host."""
+"""This module holds the one sample of the weights round an update. It is gathered on the device, and compared on the
+host."""
 
 from __future__ import annotations
 
@@ -18,12 +19,12 @@ from gradwatch.observe.values import SAMPLE_SIZE
 
 
 class _Rows(NamedTuple):
-    """Some of the few rows that a gradient touches, which an even sample of the weights would miss."""
+    """These are some of the few rows that a gradient touches, which an even sample of the weights would miss."""
 
     chosen: Tensor
     before: Tensor
     touched: Tensor
-    """How many rows it touches."""
+    """This tells how many rows it touches."""
 
 
 class Moved(NamedTuple):

@@ -1,4 +1,5 @@
-"""Tells from a sample of the weights round each sampled update what moved, by how much, and with what gradient."""
+"""This module tells from a sample of the weights round each sampled update what moved, by how much, and with what
+gradient."""
 
 from __future__ import annotations
 
@@ -38,7 +39,7 @@ class _BeforeUpdateByHand(NamedTuple):
     sample: WeightSample
     moment: ev.Moment
     update: int
-    """Its number by the observer's own count."""
+    """This is its number by the observer's own count."""
 
 
 class Weights(Probe):

@@ -1,4 +1,4 @@
-"""Finds the line that overwrites a leaf, from the leaf's version as each line of Python ends."""
+"""This module finds the line that overwrites a leaf, from the leaf's version as each line of Python ends."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Writes(Probe):
         self._refs: list[private.Ref] = []
         self._versions: list[int] = []
         self._writes: dict[tuple[Tracked, Site], list[Digested]] = {}
-        """By the leaf and the line: the digests of the first and the latest value that it was given there."""
+        """For each leaf and line, this holds the digests of the first and the latest value that it was given there."""
 
     def before_backward(self, running: Running) -> None:
         self._report()

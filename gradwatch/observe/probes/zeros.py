@@ -1,4 +1,4 @@
-"""Tests the gradients of a sampled pass for being all zeros or missing, and on request every node's."""
+"""This module tests the gradients of a sampled pass for being all zeros or missing, and on request every node's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Computes gradients on the side: no `.grad` changes, the graph stays usable, and no watch hears of it."""
+"""This module computes gradients on the side: no `.grad` changes, the graph stays usable, and no watch hears of it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a whole model: exact hashes of its tensors, and its gradients under each term of a loss."""
+"""This module reads a whole model: exact hashes of its tensors, and its gradients under each term of a loss."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gradwatch.observe.graph import Graph
 from gradwatch.observe.questions.gradients import gradients, on_the_side
 
 Grads = Mapping[int, Tensor]
-"""By the `id` of the parameter."""
+"""Gradients are kept by the `id` of their parameter."""
 
 
 class Member(NamedTuple):
@@ -47,7 +47,7 @@ def members(model: object) -> dict[str, Member]:
 
 
 def hashes(model: object, names: Sequence[str]) -> dict[str, bytes]:
-    """Of every bit. A name that the model no longer has is left out."""
+    """Hash every bit of each named tensor. A name that the model no longer has is left out."""
     tensors = _tensors(_checked(model))
     return {name: _hash(name, tensors[name]) for name in names if name in tensors}
 
@@ -70,7 +70,7 @@ def _hash(name: str, tensor: Tensor) -> bytes:
 def compare_terms(
     terms: Mapping[str, object], model: object, depth: int
 ) -> tuple[dict[str, dict[str, float]], dict[str, float], dict[str, dict[str, float | None]]]:
-    """Each term's norm in each submodule and in the whole model, and the cosine of each pair of terms."""
+    """Give each term's norm in each submodule and in the whole model, and the cosine of each pair of terms."""
     parts: dict[str, set[int]] = {}
     for name, parameter in _checked(model).named_parameters(remove_duplicate=False):
         parts.setdefault(".".join(name.split(".")[:depth]), set()).add(id(parameter))

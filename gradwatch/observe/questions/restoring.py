@@ -15,7 +15,7 @@ from gradwatch.observe.random_state import same_random_state
 
 @contextmanager
 def restoring_state() -> Iterator[None]:
-    """The random state of Python, NumPy and torch, and the buffers of every module that is called."""
+    """Put back the random state of Python, NumPy and torch, and the buffers of every module that is called."""
     saved: dict[int, tuple[nn.Module, dict[str, tuple[Tensor | None, Tensor | None]]]] = {}
 
     def save(called: nn.Module, _: object) -> None:

@@ -31,7 +31,7 @@ _ASKED = Leaf("the tensor that is asked about")
 
 
 class Unexplained(NamedTuple):
-    """The measurements from which a cause has still to be worked out."""
+    """This holds the measurements from which a cause has still to be worked out."""
 
     leaf: Leaf
     """It stands for the tensor."""

@@ -1,1 +1,1 @@
-"""Decides when steps are sampled."""
+"""This package decides when steps are sampled."""

@@ -1,4 +1,4 @@
-"""Decides which steps are sampled, when lines are traced, and which requests are granted."""
+"""This module decides which steps are sampled, when lines are traced, and which requests are granted."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PASSES_PER_GRANT = 50
 """An owner's requests are granted for its allowance of passes, and for one more in each fifty of the run."""
 _MOST_OUTLINES = 256
 _FIRST_NEW_GRAPHS = 2
-"""So many changes that keep to a known outline count as new, and one more for each of the later traces."""
+"""This many changes that keep to a known outline count as new, and one more for each of the later traces."""
 _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
 """A site's lines are traced for its first few new graphs, and for one more in so many passes."""
@@ -42,16 +42,16 @@ class Due:
     is_new: bool = True
     traces: int = 0
     outlines: set[Hashable] = field(default_factory=set)
-    """Of its graphs."""
+    """These are the outlines of the graphs that the site has had."""
     new_graphs: int = 0
-    """How many counted as new although their outline was not."""
+    """This tells how many counted as new although their outline was not."""
     until_check: int = 0
     checks_modules: bool = False
     """Modules are checked for new attributes and hooks more often than values are, since that reads no tensor."""
 
 
 class Backoff:
-    """Paces a survey that sampled steps need not all make: it is due once the run has grown by an eighth."""
+    """This class paces a survey that sampled steps need not all make: it is due once the run has grown by an eighth."""
 
     def __init__(self) -> None:
         self._due_at = 0
@@ -66,17 +66,20 @@ class Schedule:
     def __init__(self, is_thorough: bool) -> None:
         self.is_thorough = is_thorough
         self.sampled = 1
-        """The number of this stretch of sampled steps, or 0. What one stretch saw is out of date in the next."""
+        """This is the number of this stretch of sampled steps, or 0. What one stretch saw is out of date in the
+        next."""
         self.is_early = True
-        """Whether this is among the first sampled steps of some backward site, which also wait for their loss."""
+        """This tells whether this is among the first sampled steps of some backward site, which also wait for their
+        loss."""
         self.may_wait = True
-        """Whether this step waits for the device once, at its end. One that only a request has sampled does not."""
+        """This tells whether this step waits for the device once, at its end. One that only a request has sampled does
+        not."""
         self.wanted: dict[Measurement, frozenset[Leaf]] = {}
         """The granted requests, each with the leaves that it is about."""
         self._requests: dict[tuple[str, Measurement, str], Request] = {}
         self._granted: Counter[str] = Counter()
         self._tracing: dict[Due, int] = {}
-        """The sites whose next forward pass is to be traced, each with the last pass to wait for."""
+        """This holds the sites whose next forward pass is to be traced, each with the last pass to wait for."""
         self.on_change: Callable[[], None] = lambda: None
         self._random = random.Random(0)  # the program's own generators are left alone
         self._gaps: list[int] = []

@@ -1,4 +1,4 @@
-"""Sorts functions by what the line tracer has to do when one is called."""
+"""This module sorts functions by what the line tracer has to do when one is called."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Kind(enum.Enum):
 
 
 KNOWN: dict[int, tuple[Kind, CodeType]] = {}
-"""By `id`. Each entry holds its code, so that no other gets the same."""
+"""The kind of each code object is kept by its `id`. Each entry holds its code, so that no other gets the same."""
 
 
 def classify(code: CodeType) -> tuple[Kind, CodeType]:

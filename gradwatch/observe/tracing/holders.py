@@ -1,4 +1,4 @@
-"""Records which of a frame's variables hold the scalars of a forward trace."""
+"""This module records which of a frame's variables hold the scalars of a forward trace."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""Dates graph nodes to the lines that made them, by noting autograd's sequence number as each line of Python starts.
+"""This module dates graph nodes to the lines that made them, by noting autograd's sequence number as each line of
+Python starts.
 
 A trace function only listens: no operation is re-routed, and no lock of PyTorch's is involved. It runs for a few
 passes at a time, and gives up on a long stretch of code that makes no node.
@@ -37,11 +38,11 @@ _settrace, _gettrace = sys.settrace, sys.gettrace
 _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
 """It takes any arguments and gives `None`, without running Python."""
 CAN_TRACE = isinstance(_settrace, types.BuiltinFunctionType)
-"""False under a debugger that has put its own function there, and objects to its use."""
+"""This is false under a debugger that has put its own function there, and objects to its use."""
 
 
 class Follower(Protocol):
-    """A torch function mode that the tracer keeps out of sight of Python code."""
+    """This is a torch function mode that the tracer keeps out of sight of Python code."""
 
     def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None: ...
 
@@ -49,7 +50,7 @@ class Follower(Protocol):
 
 
 class Span(NamedTuple):
-    """A line that made the nodes with sequence numbers up to, but not including, `end`."""
+    """This is a line that made the nodes with sequence numbers up to, but not including, `end`."""
 
     end: int
     site: Site
@@ -57,7 +58,7 @@ class Span(NamedTuple):
 
 
 class Tracer:
-    """One thread's. Other threads may only call `stop`."""
+    """This class notes the line that makes each autograd node, for one thread. Other threads may only call `stop`."""
 
     on_failure: ClassVar[Callable[[Exception], None]] = lambda error: None
     """A trace function must not raise, since the program would get the error."""
@@ -66,14 +67,15 @@ class Tracer:
         self.is_on = self._is_paused = False
         self.has_met_compiled_code = False
         self.events = 0
-        """Over its whole life."""
+        """This counts the trace events of its whole life."""
         self.lines_since_node: deque[tuple[CodeType, int]] = deque(maxlen=256)
         self.outermost: deque[weakref.ref[nn.Module]] = deque(maxlen=16)
-        """The latest modules that were called by no other."""
+        """This holds the latest modules that were called by no other."""
         self.on_outermost: dict[object, Callable[[nn.Module, FrameType], None]] = {}
-        """By their owners: functions that hear of each such call. They may stop the trace."""
+        """These functions hear of each such call, and are kept by their owners. They may stop the trace."""
         self.on_line: dict[object, Callable[[FrameType, str, object], None]] = {}
-        """By their owners: functions that hear of the end of each line, with the trace event that follows it."""
+        """These functions hear of the end of each line, with the trace event that follows it, and are kept by their
+        owners."""
         self.on_module: Callable[[bool, bool], None] | None = None
         """It hears of each call of a module and of its return: whether it is the outermost, and whether it returns."""
         self.mode_changes = 0
@@ -83,7 +85,7 @@ class Tracer:
         self._starts: list[int] = []
         self._spans: list[Span] = []
         self._shared: set[int] = set()
-        """Sequence numbers that another thread is known to have given out too."""
+        """Another thread is known to have given out these sequence numbers too."""
         self._number = self._idle_until = self._stop_at = self._line = 0
         self._frame: FrameType | None = None
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -158,7 +160,7 @@ class Tracer:
         self.on_module = None
 
     def add_follower(self, follower: Follower) -> bool:
-        """Gives `False` where the program has a torch function mode of its own."""
+        """Give `False` where the program has a torch function mode of its own."""
         if not private.HAS_FUNCTION_MODES:
             return False
         if not self.is_on or self.follower or _has_other_modes():
@@ -193,11 +195,11 @@ class Tracer:
             self.lines_since_node.append((self._frame.f_code, self._line))
 
     def latest_site(self) -> Site:
-        """That of the line which has just run."""
+        """Give the site of the line that has just run."""
         return site_of(self._frame, self._line)
 
     def span_of(self, number: int) -> Span | None:
-        """The line that made the node with this sequence number, if it was traced."""
+        """Give the line that made the node with this sequence number, if it was traced."""
         index = bisect.bisect_right(self._starts, number) - 1
         is_traced = index >= 0 and number < self._spans[index].end
         return self._spans[index] if is_traced and number not in self._shared else None
@@ -370,12 +372,12 @@ def stop_all() -> None:
 
 @unseen
 def gettrace() -> Any:
-    """Stands in for `sys.gettrace`, from which some programs conclude that they are being debugged."""
+    """Stand in for `sys.gettrace`, from which some programs conclude that they are being debugged."""
     return None if is_tracing(function := _gettrace()) else function
 
 
 @unseen
 def settrace(function: Any, /) -> None:
-    """Stands in for `sys.settrace`, so that a debugger finds nothing of ours in its way."""
+    """Stand in for `sys.settrace`, so that a debugger finds nothing of ours in its way."""
     tracer().stop()
     _settrace(function)

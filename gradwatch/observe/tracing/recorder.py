@@ -35,9 +35,10 @@ class Recorder:
         self.tensors = TensorIds(leaf_of)
         self.freed_at: dict[TensorId, int] = {}
         self.unread: list[tuple[Pending[Any], Callable[[Any], None]]] = []
-        """The numbers that are still on their way from a device, each with the function that puts it in its record."""
+        """This holds the numbers that are still on their way from a device, each with the function that puts it in its
+        record."""
         self.has_scalars = False
-        """Whether the ancestry of some scalar has been recorded."""
+        """This tells whether the ancestry of some scalar has been recorded."""
         self._purposes: frozenset[Purpose] = frozenset()
         self._freed_by = freed_at
 

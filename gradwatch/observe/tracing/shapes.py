@@ -32,9 +32,9 @@ class Shape(Struct, frozen=True):
     site: Site
     kinds: list[type]
     numbers: Sequence[int]
-    """The nodes' sequence numbers."""
+    """This holds the nodes' sequence numbers."""
     is_freed: bool = False
-    """Whether a backward pass has gone through the nodes and freed what they saved."""
+    """This tells whether a backward pass has gone through the nodes and freed what they saved."""
 
 
 class Learnt(NamedTuple):
@@ -57,11 +57,12 @@ class Shapes:
         self.recent: deque[Shape] = deque(maxlen=MOST_RECENT)
         """Of the passes that have ended."""
         self.ends: deque[int] = deque(maxlen=MOST_ENDS)
-        """The sequence number at which each of the latest passes began, leaving out those that keep their graph."""
+        """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
+        graph."""
         self._learnt: dict[Line, deque[Learnt]] = {}
 
     def twin(self, shape: Shape) -> Learnt | None:
-        """The traced pass with this very shape."""
+        """Give the traced pass with this very shape."""
         return next(
             (candidate for candidate in self._learnt.get(shape.site.place, ()) if candidate.shape.kinds == shape.kinds),
             None,
@@ -118,7 +119,7 @@ class Shapes:
 
 
 def _counterpart(shape: Shape, index: int, other: Shape) -> int | None:
-    """The node of the other graph that stands in a like run of operations."""
+    """Give the node of the other graph that stands in a like run of operations."""
     ours, theirs = (
         sorted(range(len(candidate.kinds)), key=candidate.numbers.__getitem__) for candidate in (shape, other)
     )

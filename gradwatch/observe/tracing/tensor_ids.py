@@ -1,4 +1,5 @@
-"""Gives each tensor of a forward trace a lasting number, and describes it as plain data. It keeps none alive."""
+"""This module gives each tensor of a forward trace a lasting number, and describes it as plain data. It keeps none
+alive."""
 
 from __future__ import annotations
 
@@ -26,12 +27,12 @@ def node_id(node: Node) -> NodeId:
 class TensorIds:
     def __init__(self, leaf_of: Callable[[Tensor], Leaf | None]) -> None:
         self.follows_memory = self.walks_earlier_graphs = False
-        """Whether `alias_of`, and whether `made_from`, is filled in."""
+        """This tells whether `alias_of`, and whether `made_from`, is filled in."""
         self._leaf_of = leaf_of
         self._known: dict[int, tuple[Ref, Value]] = {}
-        """By the tensor's `id`."""
+        """What is known of each tensor is kept by its `id`."""
         self._refs: dict[int, tuple[Ref, int, TensorId]] = {}
-        """By the `id` of the reference, which is all that a notice of death gives."""
+        """These are kept by the `id` of the reference, which is all that a notice of death gives."""
         self._dead: list[Ref] = []
         """A list's `append` runs no Python code, in which a Ctrl-C could be lost."""
         self._memory: dict[int, tuple[weakref.ref[Any], TensorId]] = {}

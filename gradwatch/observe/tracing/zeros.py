@@ -1,4 +1,5 @@
-"""Measures where a backward pass turns gradient into zeros, and finds a custom `backward` that withholds it."""
+"""This module measures where a backward pass turns gradient into zeros, and finds a custom `backward` that withholds
+it."""
 
 from __future__ import annotations
 
@@ -26,18 +27,20 @@ _MOST_PEERS = 64
 
 
 class ZeroCheck:
-    """Looks at what every node is given and makes, for the length of one pass. Its hooks never wait for a device."""
+    """This class looks at what every node is given and makes, for the length of one pass. Its hooks never wait for a
+    device."""
 
     def __init__(self, graph: Graph, leaf_of: Callable[[Tensor], Leaf | None], traced: TensorIds | None = None) -> None:
         places = {node: place for place, node in enumerate(graph.nodes)}
         self._nodes = [_describe(node, places, leaf_of) for node in graph.nodes]
         self._edges = [[places.get(child) for child, _ in node.next_functions] for node in graph.nodes]
         self._sizes: list[tuple[int, int, list[int], Reduced]] = []
-        """For each node that has run: how many gradients it was given, the children that got one, and all the peaks."""
+        """For each node that has run, this holds how many gradients it was given, the children that got one, and all
+        the peaks."""
         self._peaks: list[Pending[list[Any]]] = []
         self._saved: list[tuple[int, TensorId | None]] = []
         self._unseen: list[int] = []
-        """The products whose constant operand cannot be looked at, and may be zeros."""
+        """This holds the products whose constant operand cannot be looked at, and may be zeros."""
         self._saved_are_zero = are_all_zeros(list(self._saved_operands(graph, traced)))
         # A compiled region is one node, which does not tell a mask from a flat function.
         inner = (n for n in graph.nodes if type(n) is not AccumulateGrad and type(n).__name__ != private.COMPILED_NODE)
@@ -72,7 +75,7 @@ class ZeroCheck:
         self._hooks.remove()
 
     def read(self) -> list[Pending[Any]]:
-        """Once the pass is over, send for the numbers that `result` needs."""
+        """Once the pass is over, start reading the numbers that `result` needs."""
         self._peaks = [sizes.read() for *_, sizes in self._sizes]
         return [self._saved_are_zero, *self._peaks]
 
@@ -108,7 +111,7 @@ def _describe(node: Node, places: dict[Node, int], leaf_of: Callable[[Tensor], L
 
 
 def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
-    """The node and all that it was computed from, leaving out those already `seen`."""
+    """Give the node and all that it was computed from, leaving out those already `seen`."""
     waiting = [top]
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -118,7 +121,8 @@ def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
 
 
 def withheld(graph: Graph, unreached: Collection[int], shapes: Shapes) -> Iterator[tuple[list[Tensor], Origin]]:
-    """Leaves of the graph that the pass gave nothing, by the custom `backward` above them. They go by `id`."""
+    """Give the leaves of the graph that the pass gave nothing, grouped by the custom `backward` above them. They go by
+    `id`."""
     seen: set[Node] = set()
     for node in graph.nodes:
         code = private.backward_code(node)

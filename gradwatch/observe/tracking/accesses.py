@@ -1,4 +1,5 @@
-"""Observes what the program does between passes and steps: fetching, setting, clearing, clipping and unscaling."""
+"""This module observes what the program does between passes and steps: fetching, setting, clearing, clipping and
+unscaling."""
 
 from __future__ import annotations
 
@@ -141,7 +142,8 @@ class Accesses:
         return True
 
     def before_set(self, tensor: Tensor, grad: Tensor | None) -> Tracked | None:
-        """`None` where the assignment is of no interest, such as the end of `p.grad += …`."""
+        """Prepare for an assignment to `.grad`, or give `None` where it is of no interest, such as the end of `p.grad
+        += …`."""
         tracked = self._observer.registry.find(tensor)
         is_new = tracked is not None and tensor.is_leaf and grad is not get_grad(tensor)
         return tracked if tracked and is_new and self.before_access(tracked, tensor) else None

@@ -1,4 +1,4 @@
-"""Collects tensors that are to be measured alike, so that many of them cost one kernel and one copy."""
+"""This module collects tensors that are to be measured alike, so that many of them cost one kernel and one copy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class Later(Generic[_T]):
-    """One tensor's share of a read. `value` is for an entry of the event queue that comes after that read."""
+    """This is one tensor's share of a read. `value` is for an entry of the event queue that comes after that read."""
 
     __slots__ = ("index", "pending")
 

@@ -1,4 +1,5 @@
-"""Reads from the bytecode what the program does with a `.grad` that it has just fetched, or with a variable."""
+"""This module reads from the bytecode what the program does with a `.grad` that it has just fetched, or with a
+variable."""
 
 from __future__ import annotations
 
@@ -28,15 +29,15 @@ class Access(enum.Enum):
     USE = enum.auto()
     BY_TORCH = enum.auto()
     GLANCE = enum.auto()
-    """A test against `None` or of its type, or a read of its shape."""
+    """This is a test against `None` or of its type, or a read of its shape."""
     ZERO = enum.auto()
     WRITE = enum.auto()
     MODIFY = enum.auto()
-    """An in-place method that builds on the old values."""
+    """This is an in-place method that builds on the old values."""
     ZERO_GRAD = enum.auto()
-    """Any access from a `zero_grad` method, or into a variable that is only tested and zeroed."""
+    """This is any access from a `zero_grad` method, or into a variable that is only tested and zeroed."""
     IDLE_CLAMP = enum.auto()
-    """`p.grad.clamp(…)` as a statement."""
+    """This is `p.grad.clamp(…)` as a statement."""
 
 
 _known: dict[tuple[int, int], tuple[Access, CodeType]] = {}
@@ -52,7 +53,7 @@ def _is_call(op: dis.Instruction) -> bool:
 
 
 def _is_load(op: dis.Instruction) -> bool:
-    """Of a variable."""
+    """Tell whether the instruction loads a variable."""
     return "LOAD_" in op.opname and op.opname[5:9] not in _NOT_VARIABLES
 
 
@@ -70,7 +71,7 @@ def may_repair(frame: FrameType) -> bool:
 
 
 def count_loads(code: CodeType, name: str) -> int:
-    """How many places in the code, and in the functions inside it, fetch the variable."""
+    """Count the places in the code, and in the functions inside it, that fetch the variable."""
     loads = (
         _last(op.argval) if op.opname.startswith("STORE") else op.argval for op in _instructions(code) if _is_load(op)
     )
@@ -160,7 +161,7 @@ def _last(argument: object) -> tuple[object, ...]:
 
 
 def _use(following: list[dis.Instruction]) -> Access:
-    """Of the value that is on top of the stack before these instructions."""
+    """Tell how these instructions use the value that is on top of the stack before them."""
     while following and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and following[0].argval in _ALIASES:
         following = following[2:] if _is_call(following[1]) else following[1:]
     first = following[0]

@@ -1,4 +1,4 @@
-"""Finds out what the program has done to leaves and their gradients since they were last seen."""
+"""This module finds out what the program has done to leaves and their gradients since they were last seen."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 Entry = tuple[Any, ...]
-"""An event's class, and its fields after `leaves`."""
+"""This holds an event's class, and its fields after `leaves`."""
 Entries = Sequence[Entry] | Callable[[], Sequence[Entry]]
 """A function stands for entries that depend on values, and is called once those have arrived."""
 _WRITING = (Access.WRITE, Access.MODIFY)
@@ -46,19 +46,19 @@ class Changes:
     """What happens to single leaves is collected, and leaves that had the same happen to them share their events."""
 
     has_compiled_step = False
-    """Whether the compiler has taken in an optimizer's step, which then runs without its hooks."""
+    """This tells whether the compiler has taken in an optimizer's step, which then runs without its hooks."""
 
     def __init__(self, observer: Observer) -> None:
         self.touched: dict[Tracked, None] = {}
-        """Leaves whose `.grad` or `.data` the program has fetched, and may have changed since."""
+        """The program has fetched the `.grad` or `.data` of these leaves, and may have changed it since."""
         self.rescaled: list[Tracked] = []
-        """Leaves whose gradient PyTorch has just clipped or unscaled, which is not the program's doing."""
+        """PyTorch has just clipped or unscaled the gradient of these leaves, which is not the program's doing."""
         self.awaited: dict[Tracked, None] = {}
-        """Leaves that were read by hand since the last pass, and that an update may yet follow."""
+        """These leaves were read by hand since the last pass, and an update may yet follow."""
         self.collected: dict[Tracked, list[Any]] = {}
-        """For each leaf, its entries and the functions that stand for some."""
+        """For each leaf, this holds its entries and the functions that stand for some."""
         self.cleared_at: ev.PassNumber = 0
-        """The latest pass that a clear has followed."""
+        """This is the latest pass that a clear has followed."""
         self._observer = observer
         self._reads: list[Pending[Any]] = []
         self._zero_tests = BatchedReads(reading.are_zero, self._reads)
@@ -160,7 +160,7 @@ class Changes:
             self._send_digests()
 
     def catch_up_all(self, group: Group, before_backward: bool = False) -> list[Any]:
-        """Gives the leaves' gradients. Where nothing has changed, it makes no further call."""
+        """Give the leaves' gradients. Where nothing has changed, it makes no further call."""
         grads = list(map(get_grad, group.tensors))
         try:
             for tracked, tensor, grad in zip(group.tracked, group.tensors, grads):
@@ -334,7 +334,7 @@ def _is_reset(tracked: Tracked, digest: Later[Any]) -> bool:
 
 
 def copy_versions(everyone: Iterable[Tracked]) -> None:
-    """For the report's table of tensors."""
+    """Copy each leaf's versions for the report's table of tensors."""
     for tracked in everyone:
         tracked.leaf.version = tracked.version
         tracked.leaf.grad_version = None if tracked.grad_state == NO_GRAD else int(tracked.grad_state.imag)

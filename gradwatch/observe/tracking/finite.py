@@ -1,4 +1,4 @@
-"""Checks that the gradient of every update is finite, over all its elements."""
+"""This module checks that the gradient of every update is finite, over all its elements."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ if TYPE_CHECKING:
 _MOST_REPORTS = 8
 """Weights that are NaN stay so. After this many updates, no more time goes into finding out which and why."""
 _PASSES_AFTER_A_BAD_LOSS = 4
-"""So many wait for their loss, so that a NaN that comes again is explained while its saved tensors are there."""
+"""This many passes wait for their loss, so that a NaN that comes again is explained while its saved tensors are
+there."""
 
 
 class Blame(Struct, eq=False):
-    """A pass, and the node in it that made a NaN, once that is known."""
+    """This is a pass, and the node in it that made a NaN, once that is known."""
 
     number: ev.PassNumber
     shape: Shape
@@ -53,7 +54,7 @@ class Blame(Struct, eq=False):
 
 
 class Check(NamedTuple):
-    """The gradient of an update that is not known to be finite."""
+    """This holds the gradient of an update that is not known to be finite."""
 
     tracked: Sequence[Tracked]
     site: Site
@@ -62,14 +63,15 @@ class Check(NamedTuple):
     """The passes since the latest clear that may hold the cause."""
     squares: Pending[list[Any]]
     counts: Mapping[Tracked, int] | None
-    """Of the elements that are not finite; `None` where the gradient was gone by the time that the news came."""
+    """This counts the elements that are not finite, or is `None` where the gradient was gone by the time that the news
+    came."""
 
 
 class Finite:
     def __init__(self, observer: Observer, changes: Changes, name_of: Callable[[Any], str]) -> None:
         self.latest: Blame | None = None
         self.by_hand: deque[tuple[Check, ev.Moment]] = deque()
-        """The checks of hand-written updates that have yet to show in the weights."""
+        """This holds the checks of hand-written updates that have yet to show in the weights."""
         self.unlocated: tuple[ev.NonfiniteUpdate, Blame] | None = None
         self.waits_until: ev.PassNumber = 0
         """Up to this pass, each loss is waited for."""

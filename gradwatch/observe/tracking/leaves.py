@@ -22,7 +22,8 @@ from gradwatch.observe.tracking.batched_reads import Later
 from gradwatch.observe.tracking.bytecode import Access
 
 GradState = complex
-"""A gradient's `id` and version, as the two parts of a number: thousands of tuples would set off the garbage collector.
+"""This is a gradient's `id` and version, as the two parts of a number: thousands of tuples would set off the garbage
+collector.
 
 An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody.
 """
@@ -34,7 +35,7 @@ _exhaust = deque[Any](maxlen=0).extend
 class Status(enum.Enum):
     FRESH = enum.auto()
     READ = enum.auto()
-    """Since a pass last added to it."""
+    """The gradient has been read since a pass last added to it."""
     APPLIED = enum.auto()
     ZEROED = enum.auto()
 
@@ -43,7 +44,7 @@ class KeyedRef(private.Ref):
     __slots__ = ("key",)
 
     key: int
-    """The `id` that its object had."""
+    """This is the `id` that its object had."""
 
 
 class Tracked:
@@ -54,43 +55,45 @@ class Tracked:
     status = Status.FRESH
     version = 0
     access: Access | None = None
-    """The latest access to `.grad` whose effect has not been looked for yet."""
+    """This is the latest access to `.grad` whose effect has not been looked for yet."""
     access_site = NOWHERE
     used_at: Site | None = None
     counters: tuple[tuple[Tensor, int], ...] = ()
-    """The version counters of the aliases that `.data` has given out of late, with their first values."""
+    """This holds the version counters of the aliases that `.data` has given out of late, with their first values."""
     own_counter: Tensor | None = None
-    """The leaf's own, which tells of a last update even if the leaf dies before the next pass."""
+    """This is the leaf's own version counter, which tells of a last update even if the leaf dies before the
+    next pass."""
     is_replaced = False
-    """Whether `.data` has been assigned since it was last checked."""
+    """This tells whether `.data` has been assigned since it was last checked."""
     digest: Later[Digest | None] | None = None
     digest_sample = 0
-    """The stretch of sampled steps that took the digest, or -1 if a read by hand did."""
+    """This is the stretch of sampled steps that took the digest, or -1 if a read by hand did."""
     zero_test: Later[bool] | None = None
     tested_at = -1
-    """The latest pass before that test of its gradient."""
+    """This is the latest pass before that test of its gradient."""
     has_sparse_grad: bool | None = None
-    """Whether its gradient was last seen to touch only a few rows, as an embedding's does."""
+    """This tells whether its gradient was last seen to touch only a few rows, as an embedding's does."""
     needs_digest = True
     """False once its hand-written updates have been seen to raise a version."""
     updated_at: Site | None = None
-    """The read that led to its latest hand-written update."""
+    """This is the read that led to its latest hand-written update."""
     owner: Optimizer | None = None
     is_stepped = False
     is_settled = False
-    """Whether measurements have shown if it trains."""
+    """This tells whether measurements have shown if it trains."""
     is_captured = False
-    """Whether its gradient is written in a way that no version shows: by a device graph, or through shared memory."""
+    """This tells whether its gradient is written in a way that no version shows: by a device graph, or through shared
+    memory."""
     module: Any = NO_MODULE
-    """A weak proxy."""
+    """This is a weak proxy of the module that holds it."""
     member: tuple[str, str] | None = None
-    """The class of the module that registered it, and its attribute there."""
+    """This is the class of the module that registered it, and its attribute there."""
     family: Any = None
-    """The modules that were found together with its own."""
+    """This holds the modules that were found together with its own."""
     paths: Sequence[Path] = ()
-    """The variables that refer to it, unless a module has registered it."""
+    """This holds the variables that refer to it, unless a module has registered it."""
     thread: threading.Thread | None = None
-    """The thread that trains it."""
+    """This is the thread that trains it."""
     is_shared = False
 
     def __init__(self, ref: KeyedRef, leaf: Leaf) -> None:
@@ -106,7 +109,7 @@ class Tracked:
 
 
 class Group(Struct, frozen=True):
-    """Leaves with their tensors, for the length of one call."""
+    """This holds leaves with their tensors, for the length of one call."""
 
     tracked: list[Tracked]
     tensors: list[Tensor]

@@ -1,4 +1,4 @@
-"""Finds the operation that turned finite values into NaN or infinity."""
+"""This module finds the operation that turned finite values into NaN or infinity."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _STEEP = frozenset(
     Cosh Angle Hypot Erfinv Lgamma Std Var Norm LinalgVectorNorm Cdist KlDiv CtcLoss LinalgSvd LinalgEigh LinalgEig
     LinalgCholeskyEx LinalgInvEx LinalgSlogdet LinalgQr""".split()  # noqa: SIM905
 )
-"""Operations whose slope can be infinite or undefined where their value is finite."""
+"""The derivative of these operations can be infinite or undefined where their value is finite."""
 SINGULAR = _STEEP | {"Softmax", "LogSoftmax", "Logsumexp"}
-"""Those, and the operations of which only the value can be."""
+"""This adds the operations of which only the value can be infinite or undefined."""
 _TAKE_DATA = frozenset({"Linear", "Bmm", "Mv", "Convolution", "MseLoss", "LayerNorm", "BatchNorm"})
 """Infinity in an operand without a gradient is bad data for these. For others it may be a mask."""
 _SAVE_NOTHING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where"})
@@ -41,7 +41,7 @@ _MOST_SAMPLED_HOOKS = 2000
 
 class Culprit(NamedTuple):
     node: int
-    """Its index among the nodes of the graph."""
+    """This is its index among the nodes of the graph."""
     phase: Phase
     shapes: tuple[tuple[int, ...], ...] = ()
     is_certain: bool = True
@@ -63,14 +63,14 @@ def _risky_kinds(kinds: frozenset[type], is_sampled: bool) -> set[type]:
 
 
 def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
-    """The nodes whose backward is checked, by index. Sampled steps add the dear ones that are seldom at fault."""
+    """Give the nodes whose backward is checked, by index. Sampled steps add the dear ones that are seldom at fault."""
     found = compress(count(), map(_risky_kinds(graph.operations, is_sampled).__contains__, graph.kinds))
     most = _MOST_SAMPLED_HOOKS if is_sampled else _MOST_HOOKS
     return [at for at in found if not _is_harmless(graph.nodes[at])][:most]
 
 
 class BackwardCheck:
-    """Finds the first of some nodes that is given finite gradients and makes others.
+    """This class finds the first of some nodes that is given finite gradients and makes others.
 
     Its hooks never wait for the device. They collect the gradients, and reduce many of them with one kernel.
     """
@@ -122,7 +122,8 @@ def first_layers(graph: Graph) -> list[int]:
 
 
 class BatchCheck:
-    """Notes whether the data of some layers is finite, since it will be gone by the time that the loss is known."""
+    """This class notes whether the data of some layers is finite, since it will be gone by the time that the loss is
+    known."""
 
     def __init__(self, graph: Graph, indices: Sequence[int]) -> None:
         found = [
@@ -142,7 +143,7 @@ class BatchCheck:
 
 
 def in_forward(graph: Graph) -> Culprit | None:
-    """For a loss that is not finite: where that began, from the tensors that the forward pass saved."""
+    """Find where a loss that is not finite began to be so, from the tensors that the forward pass saved."""
     finite: set[Node] = set()
     broken, largest = graph.roots[0], 0.0
     for node in sorted(graph.nodes, key=private.sequence_number) if private.CAN_SEE_SAVED_HOOKS else ():
@@ -195,7 +196,7 @@ def _is_mean_of_nothing(node: Node) -> bool:
 
 
 def _is_outside_domain(node: Node) -> bool | None:
-    """`None` where its saved inputs do not tell."""
+    """Tell whether the node's input lies outside its domain, or give `None` where its saved inputs do not tell."""
     saved = {name: values.readable(x) for name, x in saved_tensors(node)} if private.CAN_SEE_SAVED_HOOKS else {}
     operation = operation_of(type(node))
     operand = saved.get("other" if operation == "Div" else "self")
@@ -216,7 +217,8 @@ def _culprit(graph: Graph, node: Node, phase: Phase, is_certain: bool = True) ->
 
 
 def by_spread(kinds: Sequence[type], twin: Learnt | None, broken: Sequence[bool]) -> Culprit | None:
-    """A guess from the graph's shape alone. `broken` tells for each leaf, in the graph's order, whether it got NaN.
+    """Give a guess from the graph's shape alone. `broken` tells for each leaf, in the graph's order, whether it got
+    NaN.
 
     A NaN spreads to every leaf below the node that made it, so that node has the broken leaves below it and no others.
     """

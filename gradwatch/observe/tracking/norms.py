@@ -1,4 +1,4 @@
-"""Works out the norm that each update's gradient had before clipping."""
+"""This module works out the norm that each update's gradient had before clipping."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Clip(Struct, frozen=True):
-    """The first clip of an optimizer's gradient since the latest pass."""
+    """This holds the first clip of an optimizer's gradient since the latest pass."""
 
     tracked: list[Tracked]
     numbers: Pending[list[Any]]
@@ -30,7 +30,7 @@ class Clip(Struct, frozen=True):
 class Norms:
     def __init__(self, observer: Observer) -> None:
         self.clipped_at = -1
-        """The latest pass that a clip has followed."""
+        """This is the latest pass that a clip has followed."""
         self._observer = observer
         self._clips: dict[Optimizer | None, Clip] = {}
 

@@ -1,4 +1,4 @@
-"""The one view of an optimizer: nothing else reads `param_groups`."""
+"""This module holds the one view of an optimizer: nothing else reads `param_groups`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from gradwatch.observe.tracking.registry import Registry
 
 
 def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """As it lists them, with any repeats. A wrapper that skips `__init__` may have no groups yet."""
+    """Give the optimizer's tensors as it lists them, with any repeats. A wrapper that skips `__init__` may have no
+    groups yet."""
     listed: list[Tensor] = []
     for group in getattr(optimizer, "param_groups", ()):
         listed += group["params"]
@@ -29,7 +30,7 @@ def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def rates_of(optimizer: torch.optim.Optimizer) -> dict[int, float]:
-    """By the `id` of each tensor whose group has a learning rate."""
+    """Give the learning rate by the `id` of each tensor whose group has one."""
     rates: dict[int, float] = {}
     for group in optimizer.param_groups:
         if (rate := rate_from(group.get("lr"))) is not None:
@@ -69,13 +70,13 @@ def rate_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
 class Snapshot(NamedTuple):
     rate: float | None
     initial_rate: float | None
-    """What a scheduler multiplies."""
+    """This is the `initial_lr` that a scheduler multiplies."""
     states: int
     """How many tensors it keeps state for."""
 
 
 def snapshot(*candidates: object) -> Snapshot | None:
-    """Of the first of these that is an optimizer, or a scheduler that has one."""
+    """Take a snapshot of the first of these that is an optimizer, or a scheduler that has one."""
     for candidate in candidates:
         optimizer = (
             candidate
@@ -96,13 +97,13 @@ def needs_state(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def has_only_zeros(optimizer: torch.optim.Optimizer) -> bool:
-    """In the state of its first tensor, counters aside."""
+    """Tell whether the state of the optimizer's first tensor is all zeros, counters aside."""
     state: dict[str, Any] = next(iter(optimizer.state.values()), {})
     return all(reading.are_zero([x for key, x in state.items() if isinstance(x, Tensor) and key != "step"]).value())
 
 
 def option_tables(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]:
-    """Its defaults and its groups, to be read only."""
+    """Give the optimizer's defaults and its groups, which must only be read."""
     return vars(optimizer).get("defaults") or {}, vars(optimizer).get("param_groups") or ()
 
 
@@ -122,23 +123,25 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     subject: Optimizer
     thread: int
     is_pytorchs: bool
-    """Whether it is known to apply exactly what `.grad` holds. Others may skip the update or repair the gradient."""
+    """This tells whether it is known to apply exactly what `.grad` holds. Others may skip the update or repair the
+    gradient."""
     tracked: list[Tracked]
     leaves: Leaves = ()
     listing: tuple[list[int], int] | None = None
-    """The `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf once."""
+    """This holds the `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf
+    once."""
     steps = 0
     is_primed = False
-    """Whether its state was made by a step on zeros."""
+    """This tells whether its state was made by a step on zeros."""
     has_unseen_writes = False
     measured_at = 0
-    """The latest of its steps whose sizes were measured."""
+    """This is the latest of its steps whose sizes were measured."""
     skipped = 0
     """How many leaves its latest step passed over."""
     passes = 0
     """The run's count of passes at its latest step."""
     squares: reading.Pending[list[Any]] | None = None
-    """The numbers that its latest check for NaN gave."""
+    """This holds the numbers that its latest check for NaN gave."""
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -148,7 +151,7 @@ class Optimizers:
     def __init__(self, emit: Callable[[ev.Event], None], registry: Registry) -> None:
         self.by_id: dict[int, TrackedOptimizer] = {}
         self.unread: dict[TrackedOptimizer, None] = {}
-        """Those whose tensors have not been listed yet."""
+        """The tensors of these optimizers have not been listed yet."""
         self._emit = emit
         self._registry = registry
         self._notices: deque[TrackedOptimizer] = deque()

@@ -49,7 +49,7 @@ class Passes:
     def __init__(self, observer: Observer) -> None:
         self.replicas = Replicas()
         self.is_hooked = False
-        """Whether the program has put a hook on a tensor since the last pass."""
+        """This tells whether the program has put a hook on a tensor since the last pass."""
         self.by_thread: dict[int, Running] = {}
         self.unchecked_by_hand: Sequence[Tracked] = ()
         """The latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
@@ -149,7 +149,7 @@ class Passes:
         return running
 
     def _take_in(self, state: SiteState, graph: Graph, call: Call, is_due: bool) -> tuple[list[Tracked], Group]:
-        """Gives the graph's leaves, and those of them that no other thread trains."""
+        """Give the graph's leaves, and those of them that no other thread trains."""
         everyone = group = self._observer.registry.adopt(graph.leaves)
         if is_due or group.tracked != state.tracked:
             group = self._name_leaves(state, graph, group, call.frame)

@@ -22,20 +22,21 @@ from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked,
 class Registry:
     def __init__(self, queue: EventQueue, schedule: Schedule) -> None:
         self.leaves: dict[int, Tracked] = {}
-        """By `id`: those that the ledger has been told of."""
+        """These are the leaves that the ledger has been told of, by `id`."""
         self.fresh: list[Tracked] = []
-        """Those that have joined since names were last searched for."""
+        """These leaves have joined since names were last searched for."""
         self.dead: list[Tracked] = []
-        """Those whose death the ledger has yet to hear of."""
+        """The ledger has yet to hear of the death of these leaves."""
         self.count = self.deaths = 0
         self.thread: int | None = None
-        """The first to run a backward pass or a step."""
+        """This is the first thread to run a backward pass or a step."""
         self.is_threaded = False
-        """Whether another has too."""
+        """This tells whether another has too."""
         self._queue, self._emit = queue, queue.emit
         self._schedule = schedule
         self.known: dict[int, Tracked] = {}
-        """Those too that have only been registered with a module, or been found by a search for names."""
+        """This also has the tensors that have only been registered with a module, or been found by a search for
+        names."""
         # Weak references call back at any moment, where an exception such as Ctrl-C's is lost. So no Python runs there.
         self.notices: deque[KeyedRef] = deque()
 
@@ -49,7 +50,8 @@ class Registry:
                 self.deaths += 1
 
     def recount(self) -> Leaves:
-        """Those that take part, including the dead that the ledger has yet to hear of, whatever was half done."""
+        """Give the leaves that take part, including the dead that the ledger has yet to hear of, whatever was half
+        done."""
         self.read_notices()
         self.known = {key: tracked for key, tracked in self.known.items() if tracked.ref() is not None}
         self.dead += (self.leaves.pop(key) for key in self.leaves.keys() - self.known.keys())
@@ -57,7 +59,7 @@ class Registry:
         return leaves_of((*self.leaves.values(), *self.dead))
 
     def note(self, tensor: Tensor) -> Tracked:
-        """Its record, whether or not it takes part yet."""
+        """Give the tensor's record, whether or not it takes part yet."""
         self.read_notices()
         if (tracked := self.known.get(key := id(tensor))) is None:
             ref = KeyedRef(tensor, self.notices.append)
@@ -67,7 +69,7 @@ class Registry:
         return tracked
 
     def names(self) -> set[str]:
-        """Of all the living tensors that it knows, frozen ones included."""
+        """Give the names of all the living tensors that are known, frozen ones included."""
         return {tracked.leaf.name for tracked in list(self.known.values()) if tracked.leaf.name}
 
     def find(self, tensor: Tensor) -> Tracked | None:
@@ -76,7 +78,7 @@ class Registry:
         return tracked if tracked and tracked.is_within_reach else None
 
     def find_all(self, tensors: list[Tensor]) -> Group:
-        """Those that take part."""
+        """Give those of the tensors that take part."""
         if self.notices:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
@@ -85,7 +87,8 @@ class Registry:
         return self.reachable(group) if self.is_threaded or self.thread != threading.get_ident() else group
 
     def adopt(self, tensors: list[Tensor]) -> Group:
-        """All of them, those of other threads included. The new ones take part from now on."""
+        """Give the records of all these tensors, those of other threads included. The new ones take part from
+        now on."""
         if self.notices:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
@@ -126,7 +129,7 @@ class Registry:
         return group
 
     def living(self, tracked: Iterable[Tracked] | None = None) -> Group:
-        """Of these, or of all, the ones that are alive and within reach."""
+        """Give those of these leaves, or of all, that are alive and within reach."""
         everyone = list(self.leaves.values() if tracked is None else tracked)
         tensors = list(map(private.Ref.tensor, (member.ref for member in everyone)))
         group = Group(everyone, tensors)  # type: ignore[arg-type]

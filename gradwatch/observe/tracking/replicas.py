@@ -1,4 +1,4 @@
-"""Whether `DistributedDataParallel` will reduce a pass's gradients. It never talks to other ranks."""
+"""This tells whether `DistributedDataParallel` will reduce a pass's gradients. It never talks to other ranks."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from gradwatch.observe.tracking.leaves import Group, Tracked
 class _Reducer:
     wrapper: weakref.ref[DistributedDataParallel]
     reduced: set[int]
-    """The `id` of each parameter that was trainable when the wrapper was built."""
+    """This holds the `id` of each parameter that was trainable when the wrapper was built."""
     state: str = "bypassed"
     outside: set[Tracked] = field(default_factory=set)
-    """Leaves that are known not to be its module's."""
+    """These leaves are known not to be its module's."""
 
 
 class Replicas:

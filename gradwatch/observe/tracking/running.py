@@ -32,14 +32,14 @@ Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
 
 
 class Call(Struct, frozen=True):
-    """One outermost backward pass."""
+    """This is one outermost backward pass."""
 
     outputs: Sequence[Any]
     keeps_graph: bool
     frame: FrameType
     is_compiled: bool
     is_limited: bool
-    """Whether it was given `inputs`."""
+    """This tells whether it was given `inputs`."""
 
 
 @dataclass(slots=True)
@@ -57,37 +57,37 @@ class SiteState:
     has_module_hooks: bool = False
     has_hook_nodes: bool = False
     has_escaped: bool = False
-    """Whether hooks, or the compiler, may have taken its latest gradient."""
+    """This tells whether hooks, or the compiler, may have taken its latest gradient."""
     owners: set[Optimizer | None] = field(default_factory=set)
     feeds: Feeds = frozenset()
 
 
 class Running(Struct, eq=False):
-    """A backward pass, from just before it runs to just after."""
+    """This is a backward pass, from just before it runs to just after."""
 
     number: ev.PassNumber
     call: Call
     state: SiteState
     loss: float | None
-    """`None` where it is no scalar, or is still on its way from an accelerator."""
+    """This is `None` where the loss is no scalar, or is still on its way from an accelerator."""
     shape: Shape
     graph: Graph
     group: Group
     old_grads: list[Tensor | None]
-    """Kept until the pass ends, so that no new gradient can have the `id` of an old one."""
+    """These are kept until the pass ends, so that no new gradient can have the `id` of an old one."""
     modes: list[bool | None] | None
-    """Each leaf's `module.training`, where some module is in eval mode."""
+    """This holds each leaf's `module.training`, where some module is in eval mode."""
     has_escaped: bool
     culprit: nonfinite.Culprit | None = None
     probes: tuple[Any, ...] = ()
-    """Those that have heard of its beginning."""
+    """These probes have heard of its beginning."""
     reached: Group | None = None
-    """Once it is over: the leaves that it added to, except those that were reported in mid-pass."""
+    """Once it is over, these are the leaves that it added to, except those that were reported in mid-pass."""
     has_failed: bool = False
     waiting: dict[Tracked, Tensor] | None = None
     """The leaves that it has not been seen to reach, from the first time that anything is read in mid-pass."""
     relayed: set[Tracked] | None = None
-    """Shards outside the graph, to which PyTorch hands their part of its gradient."""
+    """These are shards outside the graph, to which PyTorch hands their part of its gradient."""
 
     def unreached(self) -> dict[Tracked, Tensor]:
         if self.waiting is None:
@@ -96,7 +96,7 @@ class Running(Struct, eq=False):
 
 
 def modes_of(tracked: Sequence[Tracked]) -> list[bool | None] | None:
-    """`None` where no leaf's module is in eval mode."""
+    """Give each leaf's `module.training`, or `None` where no leaf's module is in eval mode."""
     try:
         modes = list(map(mode_of, tracked))
     except ReferenceError:  # a leaf has outlived its module

@@ -1,4 +1,4 @@
-"""Counts the ticks of PyTorch's schedulers against the updates, and the rates that those updates use."""
+"""This module counts each `scheduler.step()` against the updates, and notes the learning rates that those use."""
 
 from __future__ import annotations
 
@@ -44,22 +44,23 @@ class Followed:
     counts: ScheduleCounts
     first_pass: int
     before: Snapshot | None = None
-    """Its optimizer, as the scheduler found it."""
+    """This is its optimizer, as the scheduler found it."""
     first_rate: float | None = None
     first_position: int = 0
     loaded_at: Site | None = None
     replaced_rate: float | None = None
-    """The rate that the latest tick changed, until the updates have shown whether the change lasts."""
+    """This is the `lr` that the latest `scheduler.step()` changed, until the updates have shown whether the change
+    lasts."""
     total_rate: float | None = None
-    """Of all the groups, when a change was last undone."""
+    """This is the sum of all the groups' `lr` when a change was last undone."""
     argument: float | None = None
     is_inner: bool = False
-    """Whether another scheduler holds it."""
+    """This tells whether another scheduler holds it."""
 
 
 @dataclass(eq=False, slots=True)
 class Pace:
-    """One optimizer's rate, and its schedulers."""
+    """This holds one optimizer's learning rate, and its schedulers."""
 
     record: TrackedOptimizer
     followed: list[Followed] = field(default_factory=list)
@@ -76,10 +77,10 @@ class Schedulers:
         self._names = names
         self._paces: dict[int, Pace] = {}
         self.count = 0
-        """Of the schedulers so far, which gives each its key."""
+        """This counts the schedulers so far, which gives each its key."""
 
     def of(self, optimizer: torch.optim.Optimizer) -> list[Followed]:
-        """Its living schedulers, leaving out those that another holds."""
+        """Give its living schedulers, leaving out those that another holds."""
         pace = self._paces.get(id(optimizer))
         followed = pace.followed if pace and pace.record() is optimizer else []
         return [scheduled for scheduled in followed if scheduled.ref() is not None and not scheduled.is_inner]

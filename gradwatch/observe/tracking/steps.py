@@ -1,4 +1,4 @@
-"""Observes optimizer steps: the outermost one counts, and it is judged after its closure has run."""
+"""This module observes optimizer steps: the outermost one counts, and it is judged after its closure has run."""
 
 from __future__ import annotations
 
@@ -52,17 +52,17 @@ _ZEROED, _APPLIED = Status.ZEROED, Status.APPLIED
 
 
 class StepReads(Struct, frozen=True):
-    """The numbers that a step's event waits for."""
+    """This holds the numbers that a step's event waits for."""
 
     squares: Pending[list[Any]] | None
-    """`None` where no leaf has a gradient."""
+    """This is `None` where no leaf has a gradient."""
     clip: Clip | None
     scaler: Pending[list[Any]] | None
     """With `fused=True`, a `GradScaler` sets `found_inf` and `grad_scale`, and the kernel skips or unscales."""
 
 
 class OpenStep(Struct, eq=False):
-    """A call of `step` that has not returned. It holds no tensor, since an exception can leave it behind."""
+    """This is a call of `step` that has not returned. It holds no tensor, since an exception can leave it behind."""
 
     record: TrackedOptimizer
     site: Site
@@ -73,12 +73,12 @@ class OpenStep(Struct, eq=False):
     members: list[Tracked] | None = None
     """Set while the optimizer's own code is at work on their gradients."""
     is_active: bool = False
-    """Whether that code has fetched a gradient."""
+    """This tells whether that code has fetched a gradient."""
     withheld: ev.Step | None = None
     reads: StepReads = StepReads(None, None, None)
     check: Check | None = None
     probes: tuple[Probe, ...] = ()
-    """Those that have heard of the beginning of this round."""
+    """These probes have heard of the beginning of this round."""
 
 
 class Steps:
@@ -110,7 +110,7 @@ class Steps:
         return still_open
 
     def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> bool:
-        """Tells whether the optimizer's own code is now at work."""
+        """Tell whether the optimizer's own code is now at work."""
         outer = self.unfinished(frame.f_back) if self.by_thread else []
         if outer and outer[0].done is None:
             outer[0].done = set(outer[0].members or ()) if outer[0].withheld is None else set()
@@ -306,7 +306,7 @@ class Steps:
         return any(step.rounds for step in steps)
 
     def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> bool:
-        """Tells whether the code of an optimizer round this one is now at work."""
+        """Tell whether the code of an optimizer round this one is now at work."""
         thread = threading.get_ident()
         steps = self.by_thread.get(thread)
         if not steps or steps[-1].frame_id != id(frame):
