@@ -62,7 +62,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     else:
         yield
         return
-    problems += ["the watch failed"] * report.failed
+    if report.failed:
+        problems.append("the watch failed")
     vars(item)["gradwatch_summary"] = {
         "unchecked": report.unchecked,
         "ignores": settings.ignore,
@@ -75,7 +76,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         if report.findings:
             item.add_report_section("call", "gradwatch", render(report, io.StringIO()))
     elif problems:
-        headline = f"gradwatch: {problems[0]}" + f" and {len(problems) - 1} more" * (len(problems) > 1)
+        headline = f"gradwatch: {problems[0]}" + (f" and {len(problems) - 1} more" if len(problems) > 1 else "")
         outcome.force_exception(pytest.fail.Exception(f"{headline}\n{render(report, io.StringIO())}", pytrace=False))
 
 
@@ -127,7 +128,7 @@ class _Totals:
         if tests:
             terminalreporter.section("gradwatch: unchecked", yellow=True)
         for sentence, (first, *others) in tests.items():
-            terminalreporter.line(first + f" and {len(others)} more" * bool(others) + f": {printable(sentence)}")
+            terminalreporter.line(first + (f" and {len(others)} more" if others else "") + f": {printable(sentence)}")
         for line in self._lines:
             terminalreporter.line(f"gradwatch: {printable(line)}")
 

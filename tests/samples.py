@@ -7,6 +7,8 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
+import warm
+
 import gradwatch.report.sarif
 from gradwatch.model.report import Bucket, Cohort, Edit, Finding, History, Location, Mark, RelatedLine, Series
 from gradwatch.model.values import Value
@@ -150,5 +152,13 @@ def python(folder, *words, env=None, **options):
     return subprocess.run(command, cwd=folder, env=environment(**env or {}), encoding="utf-8", **options)
 
 
-def command(folder, *words, **options):
-    return python(folder, "-m", "gradwatch", *words, **options)
+def command(folder, *words, is_fresh=False, **options):
+    """Run gradwatch. Unless it has to be a fresh interpreter, or has options, it is forked from one that has torch."""
+    if (
+        is_fresh
+        or options
+        or sys.platform != "linux"
+        or words[:1] not in (("run",), ("check",), ("fix",), ("compare",))
+    ):
+        return python(folder, "-m", "gradwatch", *words, **options)
+    return warm.run(folder, list(map(str, words)), environment())

@@ -75,3 +75,14 @@ def test_numpy_is_installed_with_gradwatch():
     parser = configparser.ConfigParser()
     parser.read(Path(__file__).parents[1] / "setup.cfg")
     assert any(line.startswith("numpy") for line in parser["options"]["install_requires"].split())
+
+
+def test_only_one_module_brings_values_to_the_host():
+    """`tolist` is left out, since NumPy's arrays have it too. The simulated device counts every wait."""
+    readers = {
+        module
+        for module, path in MODULES.items()
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Attribute) and node.attr in ("item", "cpu", "numpy") and ".observe" in module
+    }
+    assert readers == {"gradwatch.observe.reading"}

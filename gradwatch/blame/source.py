@@ -148,11 +148,12 @@ def tracking_turned_off(place: Line) -> Line | None:
     """Give the `with torch.no_grad()` or decorator that encloses the line."""
     parsed = tree(place.file)
     node = parsed.statement(place.line)
-    for above in parsed.ancestors(node) if node else ():
-        guards = [item.context_expr for item in above.items] if isinstance(above, ast.With) else []
-        for guard in guards or getattr(above, "decorator_list", []):
-            if last_name(guard) in _GRAD_OFF and not ast.unparse(guard).endswith("enabled(True)"):
-                return Line(place.file, guard.lineno)
-        if isinstance(above, Scope):
-            break
+    if node:
+        for above in parsed.ancestors(node):
+            guards = [item.context_expr for item in above.items] if isinstance(above, ast.With) else []
+            for guard in guards or getattr(above, "decorator_list", []):
+                if last_name(guard) in _GRAD_OFF and not ast.unparse(guard).endswith("enabled(True)"):
+                    return Line(place.file, guard.lineno)
+            if isinstance(above, Scope):
+                break
     return None

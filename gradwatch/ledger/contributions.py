@@ -163,8 +163,9 @@ class Contributions:
         if backward is None:
             return
         evaluating = self.cohorts.exactly(event.evaluating) if event.evaluating else ()
-        for reason in set(event.unsynced.values()) if event.unsynced else ():
-            self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
+        if event.unsynced:
+            for reason in set(event.unsynced.values()):
+                self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
         cohorts = self.cohorts.exactly(event.leaves)
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
@@ -235,12 +236,13 @@ class Contributions:
             is_routine = is_routine and len(cohort.pending) == 1 and not cohort.is_scaled
         self.clips += 1
         self._judge(facts.Clipped(event, cohorts), is_routine)
-        for cohort in () if event.is_thrown_away else cohorts:
-            cohort.is_inspected = True
-            if cohort.pending or cohort.is_foreign:
-                cohort.clipped_to = min(cohort.clipped_to, event.limit or 0.0)
-            for backward in cohort.pending:
-                backward.is_inspected = True
+        if not event.is_thrown_away:
+            for cohort in cohorts:
+                cohort.is_inspected = True
+                if cohort.pending or cohort.is_foreign:
+                    cohort.clipped_to = min(cohort.clipped_to, event.limit or 0.0)
+                for backward in cohort.pending:
+                    backward.is_inspected = True
 
     def _escaped(self, event: ev.GradEscaped) -> None:
         for cohort in self.cohorts.exactly(event.leaves):

@@ -19,12 +19,13 @@ class DroppedPasses:
 
     def settle(self) -> None:
         """Judge those that no trained leaf holds any more."""
-        for backward in list(self.passes) if self.passes else ():
-            is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
-            if is_excused or backward.open <= 0 or len(self.passes) > _MOST_PASSES:
-                del self.passes[backward]
-                if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
-                    for cohort in self._cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
-                        cohort.history.flag(backward.number * ORDERS_PER_PASS, "lost")
-                    self._judge(Wasted(backward))
-                backward.drops = ()
+        if self.passes:
+            for backward in list(self.passes):
+                is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
+                if is_excused or backward.open <= 0 or len(self.passes) > _MOST_PASSES:
+                    del self.passes[backward]
+                    if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
+                        for cohort in self._cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
+                            cohort.history.flag(backward.number * ORDERS_PER_PASS, "lost")
+                        self._judge(Wasted(backward))
+                    backward.drops = ()

@@ -150,10 +150,11 @@ def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) ->
     seen = set(ops)
     for op in ops:
         yield op
-        for operand in op.operands if passes(op) else ():
-            if operand not in seen:
-                seen.add(operand)
-                ops.append(operand)
+        if passes(op):
+            for operand in op.operands:
+                if operand not in seen:
+                    seen.add(operand)
+                    ops.append(operand)
 
 
 def source_of(op: Op, through: frozenset[str] = LAYOUT) -> Op:

@@ -30,7 +30,8 @@ def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:
         return " and ".join(quoted)
     globs: list[str] = []
     for glob in _globs(names, set(known).difference(names)):
-        globs += [glob] * (glob not in globs)
+        if glob not in globs:
+            globs.append(glob)
         if len(globs) > _MOST_GLOBS:
             break
     shown = ", ".join(f"`{glob}`" for glob in globs[:_MOST_GLOBS])

@@ -161,10 +161,11 @@ class Crashes:
         """A change to a tensor without a gradient leaves no node, so look in the source for a name used there."""
         for place in (saved.place, *saved.callers):
             parsed, saving = source.tree(place.file), source.statement(place)
-            for node in sorted(parsed.statements, key=lambda n: (n.lineno < place.line, n.lineno)) if saving else ():
-                changed = {name.rpartition(".")[2] for name in _changed_by(node)}
-                if saving and parsed.scope(node) is parsed.scope(saving) and changed & source.mentions(saving):
-                    return Site(place.file, node.lineno)
+            if saving:
+                for node in sorted(parsed.statements, key=lambda n: (n.lineno < place.line, n.lineno)):
+                    changed = {name.rpartition(".")[2] for name in _changed_by(node)}
+                    if saving and parsed.scope(node) is parsed.scope(saving) and changed & source.mentions(saving):
+                        return Site(place.file, node.lineno)
         return NOWHERE
 
     def _no_graph(self, site: Site, frames: Sequence[FrameType]) -> ev.Crash:

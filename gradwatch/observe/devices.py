@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from operator import attrgetter
-
 import torch
 from torch import Tensor
 
@@ -13,9 +10,6 @@ _WITHOUT_VALUES = ("meta", "xla", "lazy")
 _BUILT = ((torch.cuda, torch.backends.cuda.is_built()), (torch.xpu, bool(getattr(torch.version, "xpu", None))))
 CAPTURING = [api for api, is_built in _BUILT if is_built and hasattr(api, "is_current_stream_capturing")]
 """This holds the kinds of device on which this build of PyTorch can record a graph."""
-
-is_host: Callable[[Tensor], bool] = attrgetter("is_cpu")
-"""Can the tensor's values be read without waiting for a device?"""
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -42,7 +42,7 @@ from gradwatch.observe.tracking.norms import Norms
 from gradwatch.observe.tracking.optimizers import Optimizers, listed_in
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.registry import Registry
-from gradwatch.observe.tracking.running import Call, Running
+from gradwatch.observe.tracking.running import BackwardCall, Running
 from gradwatch.observe.tracking.schedulers import Schedulers
 from gradwatch.observe.tracking.steps import Steps
 from gradwatch.observe.watch import Watch
@@ -187,7 +187,7 @@ class Observer:
         if not self.pass_count or self.schedule.wants_lines:
             tracer().start(frame, after_imports=True)
 
-    def before_backward(self, call: Call, was_step_active: bool) -> Running | None:
+    def before_backward(self, call: BackwardCall, was_step_active: bool) -> Running | None:
         graph = None if self.depth else Graph(call.outputs)
         if not call.outputs or (graph and not self._concerns(graph)):
             return None

@@ -56,7 +56,9 @@ def names_of(every: Sequence[Series], root: str) -> list[str]:
 
 def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
     whole = functools.reduce(Bucket.joined, series.buckets)
-    remarks = [f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}"] * bool(whole.nonfinite)
+    remarks = (
+        [f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}"] if whole.nonfinite else []
+    )
     if whole.low == whole.high and not whole.nonfinite:
         span, bars = figure(whole.low), ""
     else:

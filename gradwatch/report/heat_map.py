@@ -96,7 +96,7 @@ def _samples(members: list[Parameter]) -> list[list[object]]:
         changes = [change for _, change in at_step[step] if change is not None]
         norm = tree.joint_norm(norms)
         change = math.nan if norm != norm else statistics.median_high(changes) if changes else None
-        remark = f"only {len(norms):,} of its {len(measured):,} tensors" * (len(norms) < len(measured))
+        remark = f"only {len(norms):,} of its {len(measured):,} tensors" if len(norms) < len(measured) else ""
         samples.append([step, step, remark, _plain(norm), _plain(change)])
     return samples
 

@@ -45,7 +45,9 @@ def lanes(
     for number, finding in enumerate(findings):
         for name in finding.tensors:
             concerning[name].add(number)
-            nonfinite[name].update([(finding.first_step, finding.first_step)] * (finding.rule == "nonfinite-grad"))
+            nonfinite[name].update(
+                [(finding.first_step, finding.first_step)] if finding.rule == "nonfinite-grad" else []
+            )
     for row in parameters:
         nonfinite[row.name].update(row.nonfinite_steps)
     nameless = [number for number, finding in enumerate(findings) if not finding.tensors]

@@ -38,8 +38,8 @@ def of(report: ReportData) -> dict[str, Any]:
 
     def shown(number: int, finding: Finding) -> dict[str, Any]:
         tensor = next((name for name in finding.tensors if name in measured), None)
-        possible = {"step", *(chart["id"] for chart in charts), *["modules"] * (tensor is not None)}
-        possible.update(["timeline"] * (number in marked))
+        possible = {"step", *(chart["id"] for chart in charts), *(["modules"] if tensor is not None else [])}
+        possible.update(["timeline"] if number in marked else [])
         wanted = (_VIEWS[finding.rule], "step") if finding.rule in _VIEWS else ("timeline", "loss", "step")
         return {
             "rule": wording.printable(finding.rule),
@@ -99,7 +99,13 @@ def _charts(report: ReportData) -> Iterator[dict[str, Any]]:
     ):
         if filled := [series for series in every if series.buckets]:
             series = list(_series(filled, report.root, is_rate=key == "lr"))
-            yield {"id": key, "title": title, "note": note, "scale": "linear" * (key == "lr"), "series": series}
+            yield {
+                "id": key,
+                "title": title,
+                "note": note,
+                "scale": ("linear" if key == "lr" else ""),
+                "series": series,
+            }
 
 
 def _series(every: Sequence[Series], root: str, is_rate: bool) -> Iterator[dict[str, Any]]:
@@ -108,9 +114,9 @@ def _series(every: Sequence[Series], root: str, is_rate: bool) -> Iterator[dict[
     for series in every:
         where = wording.place(series.location, root, brief=True)
         seen[series.name, where] += series.group != "lowest"
-        model = (series.name or "by hand") + f" ({seen[series.name, where]})" * (seen[series.name, where] > 1)
+        model = (series.name or "by hand") + (f" ({seen[series.name, where]})" if seen[series.name, where] > 1 else "")
         has_twin = any(other.name == series.name and other.location != series.location for other in every)
-        label = model + f", {where}" * has_twin + f", {series.group} group" * bool(series.group)
+        label = model + (f", {where}" if has_twin else "") + (f", {series.group} group" if series.group else "")
         summary = curves.summary("", series, is_rate, is_ascii=False)
         yield {
             "model": wording.printable(model),

@@ -164,7 +164,7 @@ def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]
         while len(only := children_of(inner)) == 1 and "" not in only:
             [(part, inner)] = only.items()
             label += part
-        label += f" (x{len(names):,})" * (len(names) > 1) + " (odd)" * is_odd
+        label += (f" (x{len(names):,})" if len(names) > 1 else "") + (" (odd)" if is_odd else "")
         line = Line(like.depth, label, [row for _, row in inner], like.steps, like.copies * len(names), is_odd)
         is_layer = all(len(parts) <= 1 for parts, _ in inner) and not spells_out and len(only) <= _FEWEST_TO_FOLD
         if not any(parts for parts, _ in inner) and not line.status:  # two tensors of one name
@@ -214,4 +214,4 @@ def _listed(names: list[str]) -> str:
         runs = runs if len(runs) <= _MOST_LISTED + 1 else [*runs[:2], "...", runs[-1]]
         return f"{numbers[0][1]}{','.join(runs)}{numbers[0][3]}".removeprefix(".")
     listed = ", ".join(name.removeprefix(".") for name in names[:_MOST_LISTED])
-    return listed + ", ..." * (len(names) > _MOST_LISTED)
+    return listed + (", ..." if len(names) > _MOST_LISTED else "")

@@ -150,19 +150,21 @@ def coverage(parameters: Sequence[Parameter]) -> list[str]:
         "frozen": tally["frozen"],
         "not optimized": tally["not-optimized"],
     }
-    return [changed] * bool(optimized) + [f"{count:,} {what}" for what, count in others.items() if count]
+    return ([changed] if optimized else []) + [f"{count:,} {what}" for what, count in others.items() if count]
 
 
 def verdict(report: ReportData) -> str:
     """Give one line: how the program ended if it crashed, what was found, in how much, and what trained."""
     tally: Counter[str] = Counter(finding.severity for finding in report.findings)
     found = ", ".join(plural(tally[severity], severity) for severity in SEVERITIES if tally[severity])
-    parts = [printable(report.exception) or "the program raised an exception"] * report.crashed
-    parts += ["the watch failed"] * report.failed
+    parts = [printable(report.exception) or "the program raised an exception"] if report.crashed else []
+    if report.failed:
+        parts.append("the watch failed")
     if found or report.backwards or report.failed:
         amounts = [plural(report.tensor_count, "tensor")]
-        amounts += [plural(report.backwards, "backward pass", "es")] * (report.backwards != report.updates)
-        found = found or "no findings" + " so far" * (not report.complete)
+        if report.backwards != report.updates:
+            amounts.append(plural(report.backwards, "backward pass", "es"))
+        found = found or "no findings" + (" so far" if not report.complete else "")
         line = f"{found} in {', '.join(amounts)} and {plural(report.updates, 'update')}"
     else:
         line = "no backward pass was seen, so nothing was checked"
@@ -175,7 +177,7 @@ def verdict(report: ReportData) -> str:
     if count := len(report.incidents) + report.incidents_omitted:
         line += f"; {plural(count, 'incident')}"
     parts += [line, ", ".join(coverage(report.parameters if report.backwards or report.updates else ()))]
-    return "; ".join(filter(None, [*parts, f"{plural(report.ignored, 'finding')} ignored" * bool(report.ignored)]))
+    return "; ".join(filter(None, [*parts, (f"{plural(report.ignored, 'finding')} ignored" if report.ignored else "")]))
 
 
 def experiments(report: ReportData) -> list[tuple[str, str]]:
@@ -198,13 +200,14 @@ def experiments(report: ReportData) -> list[tuple[str, str]]:
     shown = list(
         dict.fromkeys(phrase(experiment) for experiment in passed if len(backwards) < 2 or experiment not in backwards)
     )
-    shown += [f"{len(backwards):,} custom backwards agree"] * (len(backwards) > 1)
+    if len(backwards) > 1:
+        shown.append(f"{len(backwards):,} custom backwards agree")
     others: dict[tuple[str, str], dict[str, None]] = {}
     for experiment in sorted(report.experiments, key=lambda experiment: experiment.outcome):
         if experiment.outcome != "passed":
             others.setdefault((experiment.outcome, phrase(experiment)), {})[experiment.rule] = None
     lines = [(outcome, f"{', '.join(rules)}: {detail}") for (outcome, detail), rules in others.items()]
-    return [("passed", "; ".join(shown))] * bool(shown) + lines
+    return ([("passed", "; ".join(shown))] if shown else []) + lines
 
 
 def caveats(report: ReportData) -> list[tuple[str, str]]:

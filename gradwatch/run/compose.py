@@ -65,7 +65,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         tuple(
             RelatedLine(
                 trace_line.kind,
-                trace_line.text.replace(TENSORS, label) + " (inferred)" * trace_line.is_inferred,
+                trace_line.text.replace(TENSORS, label) + (" (inferred)" if trace_line.is_inferred else ""),
                 locate(site),
                 trace_line.step,
             )

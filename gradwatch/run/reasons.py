@@ -72,9 +72,9 @@ def _worded(name: str, cause: Cause) -> Why:
         text = f"is the result of `{operation}`, and only a leaf gets a `.grad`"
         advice = "make the leaf last, as with `.detach().requires_grad_()`, or call `retain_grad()` to see its gradient"
     elif cause.reason == "zero":
-        text = "gets a gradient that is exactly zero" + f", from the backward of `{operation}`" * bool(operation)
+        text = "gets a gradient that is exactly zero" + (f", from the backward of `{operation}`" if operation else "")
     elif cause.reason == "nonfinite":
-        text = "gets a gradient that is NaN or infinite" + f", from `{operation}`" * bool(operation)
+        text = "gets a gradient that is NaN or infinite" + (f", from `{operation}`" if operation else "")
     elif cause.reason == "unused":
         text, advice = _UNUSED[cause.is_used]
         text += f", perhaps where {describe_cut(operation)}" if origin else ""

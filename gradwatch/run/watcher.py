@@ -272,11 +272,14 @@ class Watcher:
 
     def unraised_error(self, report: Report) -> GradientError | None:
         """In strict mode, give the exception for an error of which the program has not been told yet."""
-        for finding in report.findings if self.settings.strict else ():
-            if finding.severity == "error" and not finding.provisional and _key(finding) not in self._raised:
-                self._raised.add(_key(finding))
-                place = f"{finding.location.file}:{finding.location.line}"
-                return GradientError(f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report)
+        if self.settings.strict:
+            for finding in report.findings:
+                if finding.severity == "error" and not finding.provisional and _key(finding) not in self._raised:
+                    self._raised.add(_key(finding))
+                    place = f"{finding.location.file}:{finding.location.line}"
+                    return GradientError(
+                        f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report
+                    )
         return None
 
     # What the observer calls. `observe.watch.Watch` has the contract.

@@ -35,7 +35,7 @@ _MOST_FUNCTIONS = 32
 _PLAIN = (int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.Size, slice)
 
 
-class _Call(NamedTuple):
+class _FunctionCall(NamedTuple):
     function: Any
     arguments: list[Any]
     site: Site
@@ -51,7 +51,7 @@ class CustomBackwards(Probe):
         self._rerun = rerun
         self._patches: Patches | None = None
         self._counts: Counter[object] = Counter()
-        self._calls: list[_Call] = []
+        self._calls: list[_FunctionCall] = []
         self._used: dict[object, set[int]] = {}
         """For each backward, this holds the results of its Function that a loss was seen to be made from."""
         self._listens_from: int | None = None
@@ -111,7 +111,7 @@ class CustomBackwards(Probe):
             try:
                 _check(function, arguments, tensors)
                 copies = [slopes.copy(x) if isinstance(x, Tensor) else x for x in arguments]
-                self._calls.append(_Call(function, copies, site, self.observer.now()))
+                self._calls.append(_FunctionCall(function, copies, site, self.observer.now()))
             except CannotRun as reason:
                 self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{slopes.name_of(function)}` {reason}"))
 
@@ -124,7 +124,7 @@ class CustomBackwards(Probe):
             return []
         return [partial(self._test, call) for call in calls]
 
-    def _test(self, call: _Call) -> None:
+    def _test(self, call: _FunctionCall) -> None:
         with private.without_torch_function():
             self.observer.emit(_test(call, self._used.get(slopes.backward_code(call.function))))
 
@@ -166,7 +166,7 @@ def _check(function: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> No
         raise CannotRun(f"takes more than {_MOST_ELEMENTS:,} elements")
 
 
-def _test(call: _Call, used: set[int] | None) -> BackwardTested | NotRun:
+def _test(call: _FunctionCall, used: set[int] | None) -> BackwardTested | NotRun:
     code, name = slopes.backward_code(call.function), slopes.name_of(call.function)
     try:
         measured = slopes.measure(call.function, call.arguments, used)

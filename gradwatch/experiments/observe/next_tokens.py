@@ -34,9 +34,10 @@ def label_terms(graph: PassGraph) -> list[ClassTerm]:
 
 def _as_term(op: Op, count: int) -> list[ClassTerm]:
     for index, (operand, shape) in enumerate(zip(op.inputs, op.input_shapes)):
-        for axis in (op.attributes.get("dim", -1), 1) if len(shape) > 1 else ():
-            if operand and math.prod(shape) == count * shape[axis]:
-                return [ClassTerm(op, operand, axis % len(shape), index)]
+        if len(shape) > 1:
+            for axis in (op.attributes.get("dim", -1), 1):
+                if operand and math.prod(shape) == count * shape[axis]:
+                    return [ClassTerm(op, operand, axis % len(shape), index)]
     return []
 
 

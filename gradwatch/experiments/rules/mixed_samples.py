@@ -18,7 +18,7 @@ _PERMUTE = "a `view` or `reshape` keeps the elements in their order; swap the ax
 _ROUTING = frozenset({"Topk", "Sort", "T", "Transpose", "Permute", "Linear", "Bmm"})
 
 
-class _Slip(NamedTuple):
+class _AxisMistake(NamedTuple):
     op: Op
     cause: str
     advice: str
@@ -151,22 +151,22 @@ def _is_one_sequence(split: Split) -> bool:
     return len(split.rows) == 2 and 1 in split.rows and split.entry.attributes.get("base_rows") != 1
 
 
-def _at_the_entry(event: SamplesTested, split: Split) -> _Slip | None:
+def _at_the_entry(event: SamplesTested, split: Split) -> _AxisMistake | None:
     """The graph keeps the samples apart along one axis of its input. Are those the program's samples?"""
     if split.axis != 1 or len(split.rows) != 2 or min(split.rows) < 2:
         return None
     length, count = split.rows
     if length != count and split.entry.attributes.get("base_rows") == length:
         cause = f"the input of {count:,} samples was viewed as ({length}, {count}, …) before the first layer"
-        return _Slip(split.entry, cause, _PERMUTE)
+        return _AxisMistake(split.entry, cause, _PERMUTE)
     layers = [op for op in event.graph.ops if op.is_recurrent or op.module]
     if event.is_per_position and layers:
         cause = f"a layer takes axis 0 of {split.rows} for time, and axis 1 for the batch"
-        return _Slip(layers[-1], cause, f"if the batch comes first, {_BATCH_FIRST}", is_certain=False)
+        return _AxisMistake(layers[-1], cause, f"if the batch comes first, {_BATCH_FIRST}", is_certain=False)
     return None
 
 
-def _slip(event: SamplesTested) -> _Slip | None:
+def _slip(event: SamplesTested) -> _AxisMistake | None:
     """Name the mistake with an axis, or give `None` unless every way to read the predictions as samples leads to such
     mistakes alone."""
     each = [[_kind(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
@@ -178,7 +178,7 @@ def _slip(event: SamplesTested) -> _Slip | None:
     return first[-1]._replace(is_certain=all(slip.is_certain for slip in first))
 
 
-def _kind(graph: PassGraph, crossing: Crossing) -> _Slip | None:
+def _kind(graph: PassGraph, crossing: Crossing) -> _AxisMistake | None:
     op, shape = crossing.op, crossing.shape
     if op.is_recurrent or op.module:
         given = shape if op.is_recurrent else _top(graph, op).shape
@@ -186,17 +186,17 @@ def _kind(graph: PassGraph, crossing: Crossing) -> _Slip | None:
         layer = f"`{op.module}`" if op.module else "a recurrent layer"
         cause = f"{layer} runs along the {'batch' if is_batched else 'rows, as one sequence'}"
         advice = _BATCH_FIRST if is_batched else "if the rows are separate samples, give the layer a batch axis"
-        return _Slip(op, cause, advice, is_batched and not _is_axial(graph, op))
+        return _AxisMistake(op, cause, advice, is_batched and not _is_axial(graph, op))
     if not crossing.is_direct:
         return None
     if op.name in RESHAPES:
-        return _Slip(op, f"a tensor of shape {shape} is viewed as {op.shape}", _PERMUTE)
+        return _AxisMistake(op, f"a tensor of shape {shape} is viewed as {op.shape}", _PERMUTE)
     if op.name == "Softmax" and _ROUTING.isdisjoint(user.name for user in graph.users(op)):
         is_alone = sum(user.name == "Softmax" for user in graph.users(op.operands[0])) == 1
         axis = op.attributes["dim"] % len(shape)
         cause = f"a softmax runs over axis {axis} of {shape}, which holds the samples"
         advice = "give it the `dim` of the positions or the classes"
-        return _Slip(op, cause, advice, len(squeezed(shape)) > 1) if is_alone else None
+        return _AxisMistake(op, cause, advice, len(squeezed(shape)) > 1) if is_alone else None
     return None
 
 

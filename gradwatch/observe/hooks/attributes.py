@@ -104,8 +104,9 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
                 QUIET_GRAD.begin()
         if access is Access.BY_TORCH or not is_none or type(tensor) is not Tensor:
             return
-    for observer in () if devices.is_capturing() else DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.accesses.fetched, tensor, is_none, access, frame)
+    if not devices.is_capturing():
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.accesses.fetched, tensor, is_none, access, frame)
 
 
 @unseen

@@ -103,13 +103,15 @@ def optimizer_set_up(frame: FrameType, optimizer: torch.optim.Optimizer) -> None
 
 
 def scaled(result: Any, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
-    for observer in DISPATCHER.observers if scaler.is_enabled() else ():
-        DISPATCHER.call(observer, observer.accesses.scaled, scaler, result)
+    if scaler.is_enabled():
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.accesses.scaled, scaler, result)
 
 
 def unscaling(_: object, scaler: torch.amp.GradScaler, optimizer: Any = None, *__: Any, **___: Any) -> None:
-    for observer in DISPATCHER.observers if scaler.is_enabled() and not devices.is_capturing() else ():
-        DISPATCHER.call(observer, observer.accesses.unscaling, optimizer)
+    if scaler.is_enabled() and not devices.is_capturing():
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.accesses.unscaling, optimizer)
 
 
 def hooking(*_: Any, **__: Any) -> None:

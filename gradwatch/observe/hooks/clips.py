@@ -49,8 +49,9 @@ def _clip_begins(
         return False
     if FETCHES.by_torch.keys() <= set(map(id, given)):
         FETCHES.by_torch = {}  # the clip's own event says as much
-    for observer in () if devices.CAPTURING and devices.is_capturing() else DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.accesses.clipping, given, max_norm, total_norm, frame)
+    if not (devices.CAPTURING and devices.is_capturing()):
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.accesses.clipping, given, max_norm, total_norm, frame)
     FETCHES.batch = IGNORED
     return True
 
@@ -82,5 +83,6 @@ def _grouping(frame: FrameType) -> None:
         if by_torch and not given:
             return
     limit, norm = found[private.CLIP_LIMITS[frame.f_code.co_name]], found.get("total_norm")
-    for observer in () if devices.is_capturing() else DISPATCHER.observers:
-        DISPATCHER.call(observer, observer.accesses.clipping, list(given), limit, norm, frame)
+    if not devices.is_capturing():
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.accesses.clipping, list(given), limit, norm, frame)

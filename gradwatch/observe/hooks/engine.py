@@ -13,13 +13,13 @@ from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.hooks.fetches import FETCHES
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, unseen
-from gradwatch.observe.tracking.running import Call, Running
+from gradwatch.observe.tracking.running import BackwardCall, Running
 
 Started = list[tuple[Observer, Running]]
 
 
 @unseen
-def _begin(call: Call) -> Started:
+def _begin(call: BackwardCall) -> Started:
     started, batch = [], FETCHES.batch
     FETCHES.batch = None
     is_capturing = devices.CAPTURING and devices.is_capturing()
@@ -35,18 +35,20 @@ def _begin(call: Call) -> Started:
 def _aside(outputs: Sequence[Any], inputs: Any, accumulates: bool) -> None:
     """Report a pass inside another, or a call of `autograd.grad`."""
     is_unseen = FETCHES.is_asking or devices.is_capturing() or private.is_in_transform()
-    for observer in () if is_unseen else DISPATCHER.observers:
-        if accumulates:
-            DISPATCHER.call(observer, observer.nested_backward, outputs)
-        else:
-            DISPATCHER.call(observer, observer.passes.differentiated, inputs or ())
+    if not is_unseen:
+        for observer in DISPATCHER.observers:
+            if accumulates:
+                DISPATCHER.call(observer, observer.nested_backward, outputs)
+            else:
+                DISPATCHER.call(observer, observer.passes.differentiated, inputs or ())
 
 
 @unseen
 def _failed(error: BaseException, outputs: Sequence[Any], frame: FrameType, started: Started) -> None:
     is_crash = isinstance(error, RuntimeError) and not private.is_in_backward() and not FETCHES.is_asking
-    for observer in DISPATCHER.observers if is_crash else ():
-        DISPATCHER.call(observer, observer.backward_failed, error, outputs, frame)
+    if is_crash:
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.backward_failed, error, outputs, frame)
     for observer, running in started:
         DISPATCHER.call(observer, observer.passes.end, running, True)
 
@@ -58,7 +60,9 @@ def wrap_engine(original: Function) -> Function:
         frame, inputs = sys._getframe(1), args[3] if len(args) > 3 else kwargs.get("inputs")
         started: Started = []
         if accumulates and private.graph_task_id() == -1:
-            started = _begin(Call(outputs, any(args[1:3]), frame, private.is_in_compiled_region(), bool(inputs)))
+            started = _begin(
+                BackwardCall(outputs, any(args[1:3]), frame, private.is_in_compiled_region(), bool(inputs))
+            )
         else:
             _aside(outputs, inputs, accumulates)
         try:

@@ -58,10 +58,11 @@ def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException
     delivered = [asked.pop(task) for task in private.finished_tasks(iterator, list(asked))]
     indices = delivered[0] if len(delivered) == 1 and not private.is_iterable_loader(iterator) else None
     is_end = isinstance(error, StopIteration)
-    for observer in DISPATCHER.observers if error is None or is_end else ():
-        # Of a batch that another thread fetches, nothing tells which pass it is for.
-        if observer.registry.thread in (None, threading.get_ident()):
-            DISPATCHER.call(observer, observer.loaders.fetched, iterator, indices, data, frame, is_end)
+    if error is None or is_end:
+        for observer in DISPATCHER.observers:
+            # Of a batch that another thread fetches, nothing tells which pass it is for.
+            if observer.registry.thread in (None, threading.get_ident()):
+                DISPATCHER.call(observer, observer.loaders.fetched, iterator, indices, data, frame, is_end)
 
 
 def install(patches: Patches) -> None:

@@ -46,8 +46,9 @@ def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = 
     @unseen
     def after(frame: FrameType, args: Any, kwargs: Any, result: object, earlier: Any) -> None:
         given = (*args[1:], *kwargs.values())
-        for observer in DISPATCHER.observers if args else ():
-            DISPATCHER.call(observer, part(observer), frame, args[0], given, result, earlier)
+        if args:
+            for observer in DISPATCHER.observers:
+                DISPATCHER.call(observer, part(observer), frame, args[0], given, result, earlier)
 
     def make(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -88,8 +89,9 @@ def _setting_mode(frame: FrameType, args: Any, kwargs: Any) -> None:
             return
         frame = frame.f_back  # past a subclass's own `train`
     mode = args[1] if len(args) > 1 else kwargs.get("mode", True)
-    for observer in DISPATCHER.observers if args and isinstance(args[0], nn.Module) else ():
-        DISPATCHER.call(observer, observer.modes.setting, args[0], mode is not False, frame)
+    if args and isinstance(args[0], nn.Module):
+        for observer in DISPATCHER.observers:
+            DISPATCHER.call(observer, observer.modes.setting, args[0], mode is not False, frame)
 
 
 def _checkpoint_read(result: object, *_: Any, **__: Any) -> None:

@@ -82,11 +82,12 @@ def _attributes(value: object) -> Mapping[str, Any]:
     except (AttributeError, TypeError):
         slots = [(name, slot) for name, slot in vars(type(value)).items() if type(slot) is types.MemberDescriptorType]
         state = {}
-        for name, slot in slots if "__slots__" in vars(type(value)) else ():
-            try:
-                state[name] = slot.__get__(value)
-            except AttributeError:
-                continue
+        if "__slots__" in vars(type(value)):
+            for name, slot in slots:
+                try:
+                    state[name] = slot.__get__(value)
+                except AttributeError:
+                    continue
     return state if type(state) is dict else {}
 
 

@@ -170,6 +170,7 @@ def variables(frame: FrameType) -> Mapping[str, Any]:
 
 def release_snapshots(frame: FrameType | None) -> None:
     """On Python 3.10, each trace event leaves a copy of the frame's variables that would keep them alive."""
-    for above in stack(frame) if sys.version_info < (3, 11) else ():
-        if author(above.f_code.co_filename) in (Author.USER, Author.LIBRARY):
-            variables(above)
+    if sys.version_info < (3, 11):
+        for above in stack(frame):
+            if author(above.f_code.co_filename) in (Author.USER, Author.LIBRARY):
+                variables(above)

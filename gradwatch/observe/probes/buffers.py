@@ -93,12 +93,13 @@ class Buffers(Probe):
         for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families}:
             self._families.add(family)
             for module in family.living():
-                for name in private.members(module)[2] if len(self._buffers) < _MOST_BUFFERS else ():
-                    known = self._buffers.get((id(module), name))
-                    if known is None or known.module() is not module:
-                        is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
-                        new = _Buffer(weakref.ref(module), name, is_statistic, Moment() if is_statistic else None)
-                        self._buffers[id(module), name] = new
+                if len(self._buffers) < _MOST_BUFFERS:
+                    for name in private.members(module)[2]:
+                        known = self._buffers.get((id(module), name))
+                        if known is None or known.module() is not module:
+                            is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
+                            new = _Buffer(weakref.ref(module), name, is_statistic, Moment() if is_statistic else None)
+                            self._buffers[id(module), name] = new
 
     def _checked(self) -> list[tuple[_Buffer, Tensor]]:
         pairs = []

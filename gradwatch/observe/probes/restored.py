@@ -116,13 +116,16 @@ class Restored:
         return *self._without_match(), *self._undone(reached, bool(resumed)), *not_loaded
 
     def _without_match(self) -> Iterator[LostWeights]:
-        for load in self._unmatched if len(self._unmatched) < 8 else ():
-            group = self._registry.living(key for key in load.missing if key not in self._loaded)
-            compared = [x for x in group.tensors if tuple(x.shape) in load.samples and len(set(self._sample(x))) > 1]
-            # By hand, afterwards. Among thousands of tensors, a few have the same signs by chance.
-            is_copied = sum(self._is_among(x, load.samples) for x in compared) > len(compared) // 100
-            if load.module() and compared and not is_copied and 2 * len(group.tracked) > len(load.missing):
-                yield LostWeights("unmatched", leaves_of(group.tracked), load.site, len(load.missing), load.keys)
+        if len(self._unmatched) < 8:
+            for load in self._unmatched:
+                group = self._registry.living(key for key in load.missing if key not in self._loaded)
+                compared = [
+                    x for x in group.tensors if tuple(x.shape) in load.samples and len(set(self._sample(x))) > 1
+                ]
+                # By hand, afterwards. Among thousands of tensors, a few have the same signs by chance.
+                is_copied = sum(self._is_among(x, load.samples) for x in compared) > len(compared) // 100
+                if load.module() and compared and not is_copied and 2 * len(group.tracked) > len(load.missing):
+                    yield LostWeights("unmatched", leaves_of(group.tracked), load.site, len(load.missing), load.keys)
 
     def _undone(self, reached: Group, is_resumed: bool) -> Iterator[LostWeights]:
         by_site: dict[Site, list[Tracked]] = {}
@@ -231,10 +234,11 @@ def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
 
 def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
     yield content
-    for value in islice(dict.values(content), _MOST_ENTRIES) if depth and not saved_size(content) else ():
-        for item in value[:8] if type(value) is list else (value,):
-            if issubclass(type(item), dict):
-                yield from _tables(item, depth - 1)
+    if depth and not saved_size(content):
+        for value in islice(dict.values(content), _MOST_ENTRIES):
+            for item in value[:8] if type(value) is list else (value,):
+                if issubclass(type(item), dict):
+                    yield from _tables(item, depth - 1)
 
 
 def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:

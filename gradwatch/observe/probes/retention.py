@@ -76,9 +76,10 @@ class Retention(Probe):
         survey, ends = self.observer.names.survey(frame), list(self.observer.shapes.ends)
         holders: dict[Path, list[Tensor]] = {}
         for sighting in survey.tensors.values():
-            for path in sighting.paths if graph.node_of(sighting.tensor) is not None else ():
-                if not any(path.name.startswith(f"{name}[") for name in survey.bounded):
-                    holders.setdefault(_container(path), []).append(sighting.tensor)
+            if graph.node_of(sighting.tensor) is not None:
+                for path in sighting.paths:
+                    if not any(path.name.startswith(f"{name}[") for name in survey.bounded):
+                        holders.setdefault(_container(path), []).append(sighting.tensor)
         blamed: set[int] = set()
         for path, tensors in list(holders.items())[:_MOST_WALKS]:
             nodes = {node: bisect.bisect(ends, private.sequence_number(node)) for node in graph.Graph(tensors).nodes}

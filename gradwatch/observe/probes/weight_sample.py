@@ -81,11 +81,12 @@ class WeightSample:
             present, everyone = group.tracked, self.tracked
             after = reading.samples(group.tensors).then(lambda new: list(map(dict(zip(present, new)).get, everyone)))
         parts, sampled = [], []
-        for tracked, weight in group.items() if self._rows else ():
-            rows = self._rows.get(tracked)
-            if rows and weight.shape == tracked.leaf.shape and weight.device == rows.before.device:
-                parts += [values.sample(weight[rows.chosen], SAMPLE_SIZE) - rows.before, rows.touched]
-                sampled.append(tracked)
+        if self._rows:
+            for tracked, weight in group.items():
+                rows = self._rows.get(tracked)
+                if rows and weight.shape == tracked.leaf.shape and weight.device == rows.before.device:
+                    parts += [values.sample(weight[rows.chosen], SAMPLE_SIZE) - rows.before, rows.touched]
+                    sampled.append(tracked)
 
         def distances(arrays: list[Array]) -> dict[Tracked, float]:
             return {

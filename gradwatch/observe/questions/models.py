@@ -62,7 +62,7 @@ def _hash(name: str, tensor: Tensor) -> bytes:
         raise UsageError(f"`{name}` has no values to compare yet: initialise the model before `expect`")
     if not private.is_plain(own := private.local_values(tensor)):
         raise UsageError(f"`{name}` is a {type(own).__name__}, whose values cannot be compared: leave it out")
-    own = own.detach().cpu().resolve_conj().contiguous()
+    own = reading.on_host(own.detach()).resolve_conj().contiguous()
     memory = (ctypes.c_char * own.nbytes).from_address(own.data_ptr()) if own.numel() else b""
     return hashlib.sha256(memory).digest()
 

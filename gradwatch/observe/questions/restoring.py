@@ -20,10 +20,11 @@ def restoring_state() -> Iterator[None]:
 
     def save(called: nn.Module, _: object) -> None:
         with private.without_torch_function():
-            for module in private.submodules(called) if id(called) not in saved else ():
-                buffers = private.members(module)[2].items()
-                copies = {name: (x, _copy(x)) for name, x in buffers if not nn.parameter.is_lazy(x)}
-                saved.setdefault(id(module), (module, copies))
+            if id(called) not in saved:
+                for module in private.submodules(called):
+                    buffers = private.members(module)[2].items()
+                    copies = {name: (x, _copy(x)) for name, x in buffers if not nn.parameter.is_lazy(x)}
+                    saved.setdefault(id(module), (module, copies))
 
     try:
         with same_random_state(), register_module_forward_pre_hook(save):

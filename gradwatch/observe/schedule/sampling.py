@@ -35,7 +35,7 @@ _LONGEST_TRACE = 16
 
 
 @dataclass(eq=False, slots=True)
-class Due:
+class SiteSchedule:
     """When one backward site is next sampled."""
 
     passes_left: int = 0
@@ -78,7 +78,7 @@ class Schedule:
         """The granted requests, each with the leaves that it is about."""
         self._requests: dict[tuple[str, Measurement, str], Request] = {}
         self._granted: Counter[str] = Counter()
-        self._tracing: dict[Due, int] = {}
+        self._tracing: dict[SiteSchedule, int] = {}
         """This holds the sites whose next forward pass is to be traced, each with the last pass to wait for."""
         self.on_change: Callable[[], None] = lambda: None
         self._random = random.Random(0)  # the program's own generators are left alone
@@ -108,7 +108,7 @@ class Schedule:
                 purposes[request.purpose] = request.leaves.union(purposes.get(request.purpose, ()))
         return purposes
 
-    def begin_pass(self, due: Due, number: int, updates: int, cost: int) -> None:
+    def begin_pass(self, due: SiteSchedule, number: int, updates: int, cost: int) -> None:
         """`cost` is that of sampling one step, counted in small leaves. It matters only at a new site."""
         self._passes = number
         due.passes_left -= 1
@@ -143,7 +143,7 @@ class Schedule:
         self.may_wait = bool(self.sampled) and updates < self._waits_until
         self.is_early = bool(self.sampled) and updates < self._first_until
 
-    def is_new_graph(self, due: Due, outline: Hashable) -> bool:
+    def is_new_graph(self, due: SiteSchedule, outline: Hashable) -> bool:
         """The site's graph is not its last one. Where it keeps changing, as with experts, most changes are no news."""
         is_known = outline in due.outlines or len(due.outlines) >= _MOST_OUTLINES
         if is_known and due.new_graphs >= _FIRST_NEW_GRAPHS + self._passes // _PASSES_PER_TRACE:
@@ -153,7 +153,7 @@ class Schedule:
             due.outlines.add(outline)
         return True
 
-    def trace_next_pass(self, due: Due) -> bool:
+    def trace_next_pass(self, due: SiteSchedule) -> bool:
         """The site's graph is one whose lines are not known. Tells whether its next pass will be traced."""
         if due.traces >= _FIRST_TRACES + self._passes // _PASSES_PER_TRACE:
             return False

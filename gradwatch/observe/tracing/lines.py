@@ -320,8 +320,9 @@ class Tracer:
                 return
             if next_sequence_number() != self._number:
                 self.flush()
-            for notice in list(self.on_line.values()) if self.on_line else ():
-                notice(frame, event, argument)
+            if self.on_line:
+                for notice in list(self.on_line.values()):
+                    notice(frame, event, argument)
             if event == "line":
                 self._frame, self._line = frame, frame.f_lineno
                 self.lines_since_node.append((frame.f_code, self._line))

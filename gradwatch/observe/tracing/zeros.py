@@ -126,15 +126,16 @@ def withheld(graph: Graph, unreached: Collection[int], shapes: Shapes) -> Iterat
     seen: set[Node] = set()
     for node in graph.nodes:
         code = private.backward_code(node)
-        for child in children(node) if code and author(code.co_filename) is not Author.TORCH else ():
-            leaves = [below.variable for below in _below(child, seen) if type(below) is AccumulateGrad]
-            if code and (lost := [leaf for leaf in leaves if id(leaf) in unreached]):
-                if len(lost) < len(leaves):  # some other node below this one is at fault
-                    seen.clear()
-                    continue
-                last_line = max(line or 0 for *_, line in code.co_lines())
-                is_users = author(code.co_filename) is Author.USER
-                yield (
-                    lost,
-                    Origin("backward", Site(code.co_filename, last_line) if is_users else shapes.origin(node).site),
-                )
+        if code and author(code.co_filename) is not Author.TORCH:
+            for child in children(node):
+                leaves = [below.variable for below in _below(child, seen) if type(below) is AccumulateGrad]
+                if code and (lost := [leaf for leaf in leaves if id(leaf) in unreached]):
+                    if len(lost) < len(leaves):  # some other node below this one is at fault
+                        seen.clear()
+                        continue
+                    last_line = max(line or 0 for *_, line in code.co_lines())
+                    is_users = author(code.co_filename) is Author.USER
+                    yield (
+                        lost,
+                        Origin("backward", Site(code.co_filename, last_line) if is_users else shapes.origin(node).site),
+                    )

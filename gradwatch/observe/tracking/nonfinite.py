@@ -146,19 +146,20 @@ def in_forward(graph: Graph) -> Culprit | None:
     """Find where a loss that is not finite began to be so, from the tensors that the forward pass saved."""
     finite: set[Node] = set()
     broken, largest = graph.roots[0], 0.0
-    for node in sorted(graph.nodes, key=private.sequence_number) if private.CAN_SEE_SAVED_HOOKS else ():
-        operation = operation_of(type(node))
-        for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
-            peak, maker = reading.peak(tensor) or 0.0, tensor.grad_fn
-            is_data = maker is None and not tensor.requires_grad
-            is_fault = operation in (_TAKE_DATA if is_data else _STEEP if maker is node else ())
-            if math.isfinite(peak):
-                finite.add(maker)
-                largest = max(largest, peak if tensor.requires_grad else 0.0)
-            elif math.isnan(peak) or is_fault:
-                if maker is None:
-                    return _culprit(graph, node, ("data" if tensor.ndim else "constant") if is_data else "weights")
-                return _below(graph, maker, finite, largest)
+    if private.CAN_SEE_SAVED_HOOKS:
+        for node in sorted(graph.nodes, key=private.sequence_number):
+            operation = operation_of(type(node))
+            for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
+                peak, maker = reading.peak(tensor) or 0.0, tensor.grad_fn
+                is_data = maker is None and not tensor.requires_grad
+                is_fault = operation in (_TAKE_DATA if is_data else _STEEP if maker is node else ())
+                if math.isfinite(peak):
+                    finite.add(maker)
+                    largest = max(largest, peak if tensor.requires_grad else 0.0)
+                elif math.isnan(peak) or is_fault:
+                    if maker is None:
+                        return _culprit(graph, node, ("data" if tensor.ndim else "constant") if is_data else "weights")
+                    return _below(graph, maker, finite, largest)
     return _below(graph, broken, finite, largest)
 
 

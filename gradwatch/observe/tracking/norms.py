@@ -45,9 +45,10 @@ class Norms:
         is_usable = frame.f_code is private.CLIP_NORM and frame.f_locals["norm_type"] == 2
         for owner in owners.difference(self._clips):
             tracked = group.tracked
-            for record in observer.optimizers.by_id.values() if owner else ():
-                if record.subject is owner:
-                    tracked = record.tracked
+            if owner:
+                for record in observer.optimizers.by_id.values():
+                    if record.subject is owner:
+                        tracked = record.tracked
             is_whole = len(owners) == 1 and (tracked == group.tracked or _has_no_other_grad(tracked, group))
             if norm is not None and is_usable and is_whole:
                 self._clips[owner] = Clip(tracked, norm, limit)

@@ -226,6 +226,7 @@ class Optimizers:
     def read_again(self, reached: Group) -> None:
         """A step lists its own tensors. This keeps up with the optimizers of these leaves that have never stepped."""
         waiting = {tracked.owner for tracked in reached.tracked if not tracked.is_stepped} - {None}
-        for record in list(self.by_id.values()) if waiting else ():
-            if record.subject in waiting and (optimizer := record()) is not None:
-                self.members(record, optimizer)
+        if waiting:
+            for record in list(self.by_id.values()):
+                if record.subject in waiting and (optimizer := record()) is not None:
+                    self.members(record, optimizer)

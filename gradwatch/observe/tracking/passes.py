@@ -35,7 +35,15 @@ from gradwatch.observe.tracking.leaves import (
     set_all,
 )
 from gradwatch.observe.tracking.replicas import Replicas
-from gradwatch.observe.tracking.running import Call, Running, SiteState, cost_of_sampling, feeds_of, modes_of, owner_of
+from gradwatch.observe.tracking.running import (
+    BackwardCall,
+    Running,
+    SiteState,
+    cost_of_sampling,
+    feeds_of,
+    modes_of,
+    owner_of,
+)
 from gradwatch.observe.watch import ForProgram
 
 if TYPE_CHECKING:
@@ -69,7 +77,7 @@ class Passes:
             return None
         return self.by_thread.get(threading.get_ident()) or next(reversed(self.by_thread.values()))
 
-    def begin(self, call: Call, graph: Graph | None, is_inside_step: bool) -> Running:
+    def begin(self, call: BackwardCall, graph: Graph | None, is_inside_step: bool) -> Running:
         observer, changes, finite, probes = self._observer, self._changes, self._finite, self._probes
         schedule, registry, site = observer.schedule, observer.registry, site_of(call.frame)
         if (
@@ -148,7 +156,7 @@ class Passes:
             observer.shapes.ends.append(private.next_sequence_number())
         return running
 
-    def _take_in(self, state: SiteState, graph: Graph, call: Call, is_due: bool) -> tuple[list[Tracked], Group]:
+    def _take_in(self, state: SiteState, graph: Graph, call: BackwardCall, is_due: bool) -> tuple[list[Tracked], Group]:
         """Give the graph's leaves, and those of them that no other thread trains."""
         everyone = group = self._observer.registry.adopt(graph.leaves)
         if is_due or group.tracked != state.tracked:

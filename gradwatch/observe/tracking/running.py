@@ -15,7 +15,7 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaves, Optimizer
 from gradwatch.observe import values
 from gradwatch.observe.graph import Graph
-from gradwatch.observe.schedule.sampling import Due
+from gradwatch.observe.schedule.sampling import SiteSchedule
 from gradwatch.observe.tracing.shapes import Shape
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.leaves import (
@@ -31,7 +31,7 @@ mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
 Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
 
 
-class Call(Struct, frozen=True):
+class BackwardCall(Struct, frozen=True):
     """This is one outermost backward pass."""
 
     outputs: Sequence[Any]
@@ -46,7 +46,7 @@ class Call(Struct, frozen=True):
 class SiteState:
     """What is remembered of a backward site, mostly so that a pass like its last one need not work it out again."""
 
-    due: Due = field(default_factory=Due)
+    due: SiteSchedule = field(default_factory=SiteSchedule)
     searches: int = 0
     fresh: list[Tracked] = field(default_factory=list)
     tracked: list[Tracked] | None = None
@@ -66,7 +66,7 @@ class Running(Struct, eq=False):
     """This is a backward pass, from just before it runs to just after."""
 
     number: ev.PassNumber
-    call: Call
+    call: BackwardCall
     state: SiteState
     loss: float | None
     """This is `None` where the loss is no scalar, or is still on its way from an accelerator."""
