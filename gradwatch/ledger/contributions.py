@@ -101,6 +101,8 @@ class Contributions:
             cohort.release()
             self.parameters.died(cohort)
             self.cohorts.remove(cohort)
+            if cohort in self._unowned and not any(leaf.is_parameter for leaf in cohort.leaves):
+                del self._unowned[cohort]
 
     def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
         record = self.record_of(event.optimizer)

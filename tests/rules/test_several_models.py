@@ -1,7 +1,7 @@
 """Each model has its own books: its steps, its findings and its curves are those that it would have alone."""
 
 import pytest
-from programs import MODEL, SGD
+from programs import MODEL, SGD, need_saved_tensors
 
 import gradwatch
 from gradwatch.model.labels import summarise
@@ -215,3 +215,23 @@ def test_a_mode_left_on_hides_no_outcome_of_another_model_in_the_same_loop(run):
     alone = shared_loop(run, nan=nan) + shared_loop(run, left_in_eval=left_in_eval)
     assert [rule for rule, _, _ in alone] == ["nonfinite-loss", "wrong-mode"]
     assert sorted(shared_loop(run, nan=nan, left_in_eval=left_in_eval)) == alone
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [("torch.full_like(text[:, 1:], -100)", "every label is -100"), ("text[:, :-1]", "is the input at t,")],
+)
+def test_sound_labels_of_one_model_do_not_excuse_anothers(run, labels, words):
+    need_saved_tensors()
+    program = f"""
+        nets = [nn.ModuleList([nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)]) for _ in "ab"]
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in nets]
+        for _ in range(8):
+            text = torch.randint(20, (4, 11))
+            for (embed, rnn, head), optimizer, labels in zip(nets, optimizers, (text[:, 1:], {labels})):
+                logits = head(rnn(embed(text[:, :-1]))[0])
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum").backward()
+                optimizer.step()
+    """
+    assert words in run(MODEL, program).only("wrong-labels").message

@@ -3,47 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gradwatch.blame import source
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import losses
 from gradwatch.model.data_events import EndTokenCounted
-from gradwatch.model.graph import LAYOUT, GraphRead, LabelRefused, Op, PassGraph, below, source_of
-from gradwatch.model.losses import Alignment, ClassTerm
+from gradwatch.model.graph import GraphRead, LabelRefused
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Leaf, Line, Site
-from gradwatch.rules.engine.causes import NO_GRADIENT
+from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective import sequences, special_tokens
+from gradwatch.rules.engine.streaks import Streaks
+from gradwatch.rules.objective import label_checks as checks
+from gradwatch.rules.objective import special_tokens
+from gradwatch.rules.objective.label_checks import Classifier, Fault
 from gradwatch.rules.objective.sightings import Sightings
 
-_BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
-_LEAST_PADDING = 0.2
 _FEWEST_LABELS = 64
-_COUNT_CLASSES = "count the classes in the labels; for one score, use `binary_cross_entropy_with_logits`"
-_OF_SEQUENCES = ("repeat", "shift", "padding")
-_NEEDS = {
-    "ignored": (3, 8),
-    "constant": (4, 48),
-    "repeat": (1, 2),
-    "shift": (1, 2),
-    "padding": (2, 2),
-    "one output": (1, 1),
-    "blank": (1, 2),
-}
-"""In how many batches each fault has to be seen: by the end of the run, and to be shown before that."""
+_MOST_KEPT = 512
 
 
 @dataclass
 class _Seen:
-    """At one backward site."""
+    """This holds what the sampled batches have shown of one model at one line of `backward()`."""
 
-    batches: int = 0
-    whole_graphs: int = 0
-    """Only these show how the labels follow the inputs."""
-    drafts: dict[str, Draft] = field(default_factory=dict)
+    streaks: Streaks[Fault] = field(default_factory=Streaks)
+    drafts: dict[Fault, Draft] = field(default_factory=dict)
+    predicts_next: bool = False
 
 
 class WrongLabels(Rule):
@@ -77,7 +63,8 @@ class WrongLabels(Rule):
     right = wrong.replace("text[:, :-1], text[:, :-1]", "text[:, :-1], text[:, 1:]")
     limits = """
         It reads the labels of PyTorch's classification losses, and of a `gather` or an index into a log-softmax, in
-        sampled batches. It warns in these cases.
+        sampled batches. It tests whether they vary, whether they follow the inputs by one position, and whether special
+        tokens are trained as they should be.
 
         Every label of every term is ignored, in all of at least 3 batches. Or the classifier has one output, so that
         its softmax is always 1, or its loss raises on the first label that is not 0.
@@ -89,8 +76,8 @@ class WrongLabels(Rule):
         All the labels equal the input token at the same position, in nine batches of ten, and are not single positions
         here and there; the model has causal attention or a one-way recurrent layer; and the token reaches its own
         prediction without pooling, attention, a mask, a convolution, a shift or a narrow, noisy or discrete code.
-        Without such a layer that is a note. Or 98% equal the token two positions on, and the loss has no other term
-        that predicts tokens. Neither is reported if any loss of the run predicts the next token, which leaves out
+        Or 98% equal the token two positions on, and the loss has no other term
+        that predicts tokens. Neither is reported if any loss of the model predicts the next token, which leaves out
         encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only the token after
         next gets the warning, unless its embedding is frozen and the loss is the program's own.
 
@@ -111,11 +98,13 @@ class WrongLabels(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._sightings = Sightings(self)
-        self._sites: dict[Line, _Seen] = {}
+        self._seen: dict[tuple[Line, Leaf | None], _Seen] = {}
         self._end_tokens: dict[Line, Draft | None] = {}
-        self._predicts_next = False
         self._classes: set[int | None] = set()
-        """Of the whole run, as far as a second. `None` stands for any loss that has more to it than one class."""
+        """These are the whole run's, as far as a second, since one client of many may well hold a single class.
+
+        `None` stands for any loss that is no plain classifier's.
+        """
         self._labels = 0
         self._weight: Leaf | None = None
 
@@ -123,28 +112,41 @@ class WrongLabels(Rule):
     def read(self, event: GraphRead) -> None:
         graph = event.graph
         terms = [term for term in losses.class_terms(graph) if term.op.labels]
-        found = dict([*_ignored(self._sightings, graph, terms), *self._one_class(graph, terms, event.is_whole)])
-        found.update(("blank", draft) for draft in special_tokens.blank_targets(self._sightings, graph))
-        if event.is_whole:
-            found.update(self._sequences(graph, terms))
+        batch, plain = checks.Batch(self._sightings, graph, terms), checks.classifier(graph, terms)
+        by_offset = checks.offsets(graph, terms) if event.is_whole else {}
+        self._note_classes(plain, event.is_whole)
+        found = dict([*batch.without_information(plain), *batch.misaligned(by_offset)])
+        found.update((checks.BLANK, draft) for draft in special_tokens.blank_targets(self._sightings, graph))
+        if len(self._classes) > 1:
+            found.pop(checks.CONSTANT, None)
         if not found and event.is_whole:
             self._sightings.all_well(graph)
         if not terms and not found:
             return
-        seen = self._sites.setdefault(graph.site.place, _Seen())
-        seen.batches += 1
-        seen.whole_graphs += event.is_whole
-        for kind, draft in found.items():
-            known = seen.drafts.setdefault(kind, draft)
-            if known.site == graph.site != draft.site:
-                known.site, known.lines = draft.site, draft.lines
-            if kind in ("ignored", "one output"):
-                known.diagnosis = NO_GRADIENT
-            known.count += 1
-            known.least, known.patience = _NEEDS[kind]
-            self.outbox.has_news |= known.count == known.patience
-        if any(kind in found and seen.drafts[kind].count == seen.batches for kind in ("constant", "ignored")):
-            self.ask(Measurement.GRAPH, passes=2)
+        key = graph.site.place, self.ledger.model_id(graph.leaves)
+        seen = self._seen.setdefault(key, _Seen()) if len(self._seen) < _MOST_KEPT else self._seen.get(key, _Seen())
+        if event.is_whole and not seen.predicts_next:
+            seen.predicts_next = 1 in by_offset or checks.may_predict_next(graph, terms)
+        for fault in checks.OF_ANY_GRAPH + (checks.OF_WHOLE_GRAPHS if event.is_whole else ()):
+            if fault not in found:
+                seen.streaks[fault].mark_fine(self.ledger.step)
+                continue
+            streak, draft = seen.streaks[fault], seen.drafts.setdefault(fault, found[fault])
+            streak.mark_seen(self.ledger.step)
+            if draft.site == graph.site != found[fault].site:  # the loss's own line is known now
+                draft.site, draft.lines = found[fault].site, found[fault].lines
+            draft.count, draft.least, draft.patience = streak.times_seen, fault.least, fault.patience
+            self.outbox.has_news |= draft.count == draft.patience
+            if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_fine:
+                self.ask(Measurement.GRAPH, passes=2)
+
+    def _note_classes(self, plain: Classifier | None, is_whole: bool) -> None:
+        if plain is None:
+            if is_whole:
+                self._classes.add(None)
+        elif (labels := plain.loss.labels) and labels.span and not plain.has_one_output and len(self._classes) < 2:
+            self._classes.update(labels.span)
+            self._labels, self._weight = self._labels + math.prod(labels.shape), plain.weight
 
     @on(EndTokenCounted)
     def counted(self, event: EndTokenCounted) -> None:
@@ -154,110 +156,28 @@ class WrongLabels(Rule):
     def refused(self, event: LabelRefused) -> None:
         if event.classes == 1:
             message = f"the classifier has only one class, so its loss refuses the label {event.label}"
-            step, site = self.ledger.step, _sized_at(event.layer) if event.layer else event.site
-            lines = [TraceLine("made", "the last layer has one output", event.layer)] if event.layer else []
-            lines.append(TraceLine("loss", "the loss raises `IndexError`", event.site, step))
-            self.record(site.place, (), lambda: Draft(site, message, _COUNT_CLASSES, step, lines))
+            step, site = self.ledger.step, event.layer or event.site
+            lines = [
+                TraceLine("made", "the last layer has one output", event.layer),
+                TraceLine("loss", "the loss raises `IndexError`", event.site, step),
+            ]
+            self.record(site.place, (), lambda: Draft(site, message, checks.COUNT_CLASSES, step, lines))
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
-        drafts: dict[tuple[str, Line], Draft] = {}
-        for seen in self._sites.values():
-            for kind, draft in seen.drafts.items():
-                batches = seen.whole_graphs if kind in _OF_SEQUENCES else seen.batches
-                if self._holds(kind, draft.count / batches):
-                    draft.evidence = f"seen in {draft.count:,} of {batches:,} sampled batches"
-                    drafts.setdefault((kind, draft.site.place), draft)
+        predict_next = {model for (_, model), seen in self._seen.items() if seen.predicts_next}
+        drafts: dict[tuple[Fault, Line], Draft] = {}
+        for (_, model), seen in self._seen.items():
+            for fault, draft in seen.drafts.items():
+                streak = seen.streaks[fault]
+                if streak.share >= fault.share and self._is_borne_out(fault, model in predict_next):
+                    draft.evidence = f"seen in {streak.times_seen:,} of {streak.checks:,} sampled batches"
+                    if (known := drafts.get((fault, draft.site.place))) is None or known.count < known.least:
+                        drafts[fault, draft.site.place] = draft
         return [*drafts.values(), *filter(None, self._end_tokens.values())]
 
-    def _holds(self, kind: str, share: float) -> bool:
-        if kind == "constant":
+    def _is_borne_out(self, fault: Fault, predicts_next: bool) -> bool:
+        """Tell whether the rest of the run agrees with what the batches at one line have shown."""
+        if fault is checks.CONSTANT:
             is_trained = any(cohort.updates for cohort in self.ledger.cohorts() if self._weight in cohort.leaves)
             return len(self._classes) == 1 and self._labels >= _FEWEST_LABELS and is_trained
-        if kind in ("ignored", "one output", "blank"):
-            return share == 1 or kind == "blank"
-        return share >= (0.9 if kind == "repeat" else 0.5) and not (kind != "padding" and self._predicts_next)
-
-    def _one_class(self, graph: PassGraph, terms: list[ClassTerm], is_whole: bool) -> Iterator[tuple[str, Draft]]:
-        top = source_of(graph.roots[0], LAYOUT | {"Mean", "Sum"})
-        while top.name in ("Mul", "Div", "Add") and len(top.operands) == 1:
-            top = source_of(top.operands[0], LAYOUT | {"Mean", "Sum"})
-        term = next((term for term in terms if term.op is top and top.name in losses.NLL), None)
-        is_classifier = len(graph.roots) == 1 and top.inputs[:1] != (None,) and (term or top.name in losses.BINARY)
-        scores = source_of(top.operands[0], _BEFORE_THE_LOSS) if is_classifier else None
-        layer = losses.output_layer(scores) if scores else None
-        weight = layer and losses.weight_of(layer)
-        leaf = weight and weight.leaf
-        is_linear = layer is not None and layer.name == "Linear"
-        is_preference = layer and is_linear and not any(layer.inputs[2:]) and not term  # one score, and no bias
-        if not layer or not leaf or is_preference or (term and layer.shape[-1 if is_linear else 1] != term.classes):
-            if is_whole:
-                self._classes.add(None)
-        elif term and term.classes == 1 and source_of(term.scores).name == "LogSoftmax":
-            message = "the classifier has only one class, so its loss is 0 whatever the weights"
-            lines = [TraceLine("made", "the last layer has one output", leaf.made_at)]
-            lines.append(TraceLine("loss", "a softmax over one class is always 1", top.site))
-            draft = self._sightings.draft(graph, top, message, _COUNT_CLASSES, lines)
-            draft.site = _sized_at(leaf.made_at) if leaf.made_at else draft.site
-            yield "one output", draft
-        elif top.labels and top.labels.span and len(self._classes) < 2:
-            self._classes.update(top.labels.span)
-            self._labels, self._weight = self._labels + math.prod(top.labels.shape), leaf
-            if len(self._classes) == 1:
-                advice = "follow the labels back through each filter, cast and scaling, and shuffle sorted data"
-                yield "constant", _draft(self._sightings, graph, top, f"every label is {top.labels.span[0]}", advice)
-
-    def _sequences(self, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
-        shifts: dict[int, tuple[Alignment, Op]] = {}
-        for term in terms:
-            for match in losses.alignments(graph, term):
-                start, scores = losses.first_position(match) or (None, term.scores)
-                self._predicts_next |= start is None and match.shift == 1
-                if start is not None:
-                    shifts.setdefault(match.shift - start, (match, scores))
-        if 1 in shifts:
-            self._predicts_next = True
-            if draft := _padding(self._sightings, graph, shifts[1][0]):
-                yield "padding", draft
-        elif 2 in shifts and len(terms) == 1:
-            match = shifts[2][0]
-            if match.tokens.embedding or match.term.op.site.library:
-                message = "the label at position t is the input at t+2, so the model learns to skip a token"
-                advice = "shift the labels once; a Transformers model shifts them itself, so give it `labels=input_ids`"
-                yield "shift", _draft(self._sightings, graph, match.term.op, message, advice)
-        elif 0 in shifts and sequences.is_direct(*shifts[0]) and not sequences.is_scattered(shifts[0][0]):
-            message = "the label at position t is the input at t, so the model learns to repeat its input"
-            advice = "set the logits at `[:, :-1]` against the labels at `[:, 1:]`"
-            draft = _draft(self._sightings, graph, shifts[0][0].term.op, message, advice)
-            draft.severity = None if sequences.is_causal(graph) else "note"
-            yield "repeat", draft
-
-
-def _draft(sightings: Sightings, graph: PassGraph, loss: Op, message: str, advice: str) -> Draft:
-    return sightings.draft(graph, loss, message, advice, [TraceLine("loss", "the loss takes the labels", loss.site)])
-
-
-def _sized_at(made: Site) -> Site:
-    """A layer whose line does not spell out its width of 1 got that from its caller."""
-    is_literal = any(text in source.text(*made.place).replace(" ", "") for text in (",1)", ",1,", "=1)", "=1,"))
-    return made if is_literal or made.library or not made.callers else Site(*made.callers[0])
-
-
-def _ignored(sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> Iterator[tuple[str, Draft]]:
-    every = [op.labels for op in (*graph.named(*losses.NLL), *(term.op for term in terms))]
-    if terms and (labels := terms[0].op.labels) and all(read and not read.span for read in every):
-        advice = "check what masks the labels: a marker that never matches, or a length that cuts off the answer"
-        message = f"every label is {labels.ignored}, which the loss ignores"
-        draft = _draft(sightings, graph, terms[0].op, message, advice)
-        others = below(graph.roots, lambda op: all(op is not term.op for term in terms))
-        draft.severity = "note" if any(op.leaf or not op.name for op in others) else None
-        yield "ignored", draft
-
-
-def _padding(sightings: Sightings, graph: PassGraph, match: Alignment) -> Draft | None:
-    loss, found = match.term.op, sequences.padding(graph, match)
-    if not found or not loss.labels or found.share < _LEAST_PADDING:
-        return None
-    message = f"padding is trained as text: {found.share:.0%} of a batch's labels only repeat token {found.token}"
-    advice = f"where the input is padding, set the labels to the loss's `ignore_index`, {loss.labels.ignored}"
-    advice = "leave the padding out of the mean" if loss.labels.ignored is None else advice
-    return _draft(sightings, graph, loss, message, advice)
+        return not (predicts_next and fault in (checks.REPEATED, checks.SKIPPED))
