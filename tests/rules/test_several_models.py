@@ -235,3 +235,27 @@ def test_sound_labels_of_one_model_do_not_excuse_anothers(run, labels, words):
                 optimizer.step()
     """
     assert words in run(MODEL, program).only("wrong-labels").message
+
+
+@pytest.mark.parametrize(
+    ("term", "steps"),
+    [
+        ("(other.bias * (step < 12)).abs().sqrt().sum()", [5, 12]),
+        ("other(model(x).detach().expand(-1, 4)).mean()", [5]),
+    ],
+    ids=["its own", "passed on"],
+)
+def test_a_second_models_nan_is_a_finding_only_if_it_made_it(run, on_host, term, steps):
+    program = f"""
+        other = nn.Linear(4, 1)
+        for_other = torch.optim.SGD(other.parameters(), lr=0.001)
+        for step in range(1, 16):
+            optimizer.zero_grad()
+            (loss() + (model[2].bias * (step < 5)).square().pow(0.5).sum()).backward()
+            optimizer.step()
+            for_other.zero_grad()
+            (other(x).square().mean() + {term}).backward()
+            for_other.step()
+    """
+    findings = run(SGD, program).report.findings
+    assert [(found.rule, found.first_step) for found in findings] == [("nonfinite-grad", step) for step in steps]

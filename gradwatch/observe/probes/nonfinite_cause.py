@@ -35,7 +35,7 @@ class NonfiniteCause(Probe):
         observer, graph, state, blame = self.observer, running.graph, running.state, self.observer.finite.latest
         # The compiler would trace our hooks.
         if private.is_autograd_compiled() or not (
-            blame and graph.roots and graph.leaves and observer.finite.wants_causes
+            blame and graph.roots and graph.leaves and observer.finite.wants_cause(blame)
         ):
             return
         if not math.isfinite(running.loss or 0.0):

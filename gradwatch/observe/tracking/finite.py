@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_REPORTS = 8
-"""Weights that are NaN stay so. After this many updates, no more time goes into finding out which and why."""
+"""Weights that are NaN stay so. After this many updates of a model, no more time goes into finding out why."""
+_MOST_BROKEN_MODELS = 8
 _PASSES_AFTER_A_BAD_LOSS = 4
 """This many passes wait for their loss, so that a NaN that comes again is explained while its saved tensors are
 there."""
@@ -79,16 +80,17 @@ class Finite:
         self._changes = changes
         self._name_of = name_of
         self._blames: deque[Blame] = deque(maxlen=64)
-        self._reports = 0
+        self._reports: Counter[Tracked | None] = Counter()
+        """This counts the updates that were reported, by the first leaf of the pass that was blamed."""
 
-    @property
-    def wants_causes(self) -> bool:
-        return self._reports < _MOST_REPORTS
+    def wants_cause(self, blame: Blame) -> bool:
+        count = self._reports[next(iter(blame.tracked), None)]
+        return count < _MOST_REPORTS and (count > 0 or len(self._reports) < _MOST_BROKEN_MODELS)
 
     def bad_loss(self, blame: Blame) -> None:
         """The loss of this pass has arrived, and is not finite."""
         blame.has_bad_loss = True
-        if self.wants_causes:
+        if self.wants_cause(blame):
             self.waits_until = self._observer.pass_count + _PASSES_AFTER_A_BAD_LOSS
 
     def keep(self, blame: Blame) -> None:
@@ -151,20 +153,21 @@ class Finite:
     def report(self, check: Check, broken: Sequence[Tracked], moment: ev.Moment) -> None:
         is_broken = set(broken).__contains__
         suspects = (blame for blame in (*check.blames, check.latest) if blame and any(map(is_broken, blame.tracked)))
-        blame = next((blame for blame in suspects if self.wants_causes and blame.find_culprit()), check.latest)
+        blame = next((blame for blame in suspects if self.wants_cause(blame) and blame.find_culprit()), check.latest)
         # A loss that is not finite spoils every leaf, so their pattern would say nothing of its cause.
-        if blame and not blame.culprit and not blame.has_bad_loss and self.wants_causes:
+        if blame and not blame.culprit and not blame.has_bad_loss and self.wants_cause(blame):
             twin = self._observer.shapes.twin(blame.shape)
             culprit = nonfinite.by_spread(blame.shape.kinds, twin, list(map(is_broken, blame.tracked)))
             blame = replace(blame, culprit=culprit)
         size = sum(tracked.leaf.size for tracked in check.tracked)
         share = sum(check.counts.values()) / max(size, 1) if check.counts else None
-        origin = self._origin(blame) if blame and self.wants_causes else None
+        origin = self._origin(blame) if blame and self.wants_cause(blame) else None
         backward = blame.shape.site if blame else NOWHERE
         event = ev.NonfiniteUpdate(leaves_of(broken), check.site, moment.step, backward, origin, share)
         if not self._reports and blame and origin and not origin.origin.site.line:
             self.unlocated = event, blame
-        self._reports += 1
+        if blame and self.wants_cause(blame):
+            self._reports[next(iter(blame.tracked), None)] += 1
         self._observer.emit(event)
 
     def locate(self) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from gradwatch.model import events as ev
 from gradwatch.rules.common import nonfinite
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+
+_FROM_FINITE_VALUES = ("forward", "backward", "overflow", "empty")
 
 
 class NonfiniteGrad(Rule):
@@ -52,6 +56,9 @@ class NonfiniteGrad(Rule):
         sampled steps the operation is then inferred from which tensors the NaN reached. A strict watch stops PyTorch's
         own optimizers before the update, and a hand-written one from its second step on. Other optimizers may repair
         the gradient, so they are judged by the weights afterwards.
+
+        A NaN spreads from one model to those that it feeds, so a second model gets its own finding only if it was seen
+        to make one from finite values.
     """
     evidence = """
         The share of the gradient's elements that were NaN or infinite.
@@ -59,17 +66,29 @@ class NonfiniteGrad(Rule):
 
     @on(ev.NonfiniteUpdate)
     def applied(self, event: ev.NonfiniteUpdate) -> None:
-        # Once the weights are NaN, every later pass is, so there is only ever one cause.
-        first = self.incidents.get(None)
+        first = self.incidents.get(key := self._key(event))
         if first and first.first_step == event.step and event.origin and first.site == event.backward:
             fresh = self._draft(event)  # the same update again, now that the operation's line is known
             first.site, first.lines = fresh.site, fresh.lines
         else:
-            self.record(None, event.leaves, lambda: self._draft(event), moment=event.step)
+            self.record(key, event.leaves, lambda: self._draft(event), moment=event.step)
+
+    def _key(self, event: ev.NonfiniteUpdate) -> Hashable:
+        """NaN spreads to all that a model feeds, so another model counts apart only if it made its own."""
+        if not self.incidents:
+            return None
+        model = self.ledger.trained_with(event.leaves).union(event.leaves)
+        for key, draft in self.incidents.items():
+            if not model.isdisjoint(draft.leaves):
+                return key
+        cause = event.origin
+        if cause and cause.is_certain and cause.phase in _FROM_FINITE_VALUES:
+            return cause.origin.operation, cause.backward.place
+        return None
 
     def _draft(self, event: ev.NonfiniteUpdate) -> Draft:
         step, cause = event.step, event.origin
-        advice = "lower the learning rate" + " or clip the gradient" * (not self.ledger.clips)
+        advice = "lower the learning rate" if self.ledger.clips else "lower the learning rate or clip the gradient"
         advice += ", and skip the step when it is not finite"
         carried = "`.grad` is not finite after this pass; the operation at fault is not known"
         lines, values = [], []

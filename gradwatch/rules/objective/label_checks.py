@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradwatch.blame import source
 from gradwatch.model import losses
 from gradwatch.model.graph import LAYOUT, Op, PassGraph, below, source_of
 from gradwatch.model.losses import Alignment, ClassTerm
-from gradwatch.model.subjects import Leaf
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.engine.causes import NO_GRADIENT
 from gradwatch.rules.engine.rule import Draft, TraceLine
 from gradwatch.rules.objective import sequences
@@ -68,6 +69,12 @@ def classifier(graph: PassGraph, terms: list[ClassTerm]) -> Classifier | None:
     return Classifier(loss, weight.leaf, term.classes == 1 and source_of(term.scores).name == "LogSoftmax")
 
 
+def sized_at(made: Site) -> Site:
+    """Give the line that chose a layer's width of 1: its own if that spells it out, and otherwise its caller's."""
+    is_literal = any(text in source.text(*made.place).replace(" ", "") for text in (",1)", ",1,", "=1)", "=1,"))
+    return made if is_literal or made.library or not made.callers else Site(*made.callers[0])
+
+
 def offsets(graph: PassGraph, terms: list[ClassTerm]) -> dict[int, tuple[Alignment, Op]]:
     """Give the labels and their scores by how many positions the labels lie ahead of the input tokens."""
     found: dict[int, tuple[Alignment, Op]] = {}
@@ -112,7 +119,8 @@ class Batch:
                 TraceLine("loss", "a softmax over one class is always 1", plain.loss.site),
             ]
             draft = self._sightings.draft(graph, plain.loss, message, COUNT_CLASSES, lines)
-            draft.site, draft.diagnosis = plain.weight.made_at or draft.site, NO_GRADIENT
+            draft.site = sized_at(plain.weight.made_at) if plain.weight.made_at else draft.site
+            draft.diagnosis = NO_GRADIENT
             yield ONE_OUTPUT, draft
         elif plain and (labels := plain.loss.labels) and labels.span and len(set(labels.span)) == 1:
             advice = "follow the labels back through each filter, cast and scaling, and shuffle sorted data"

@@ -156,7 +156,7 @@ class WrongLabels(Rule):
     def refused(self, event: LabelRefused) -> None:
         if event.classes == 1:
             message = f"the classifier has only one class, so its loss refuses the label {event.label}"
-            step, site = self.ledger.step, event.layer or event.site
+            step, site = self.ledger.step, checks.sized_at(event.layer) if event.layer else event.site
             lines = [
                 TraceLine("made", "the last layer has one output", event.layer),
                 TraceLine("loss", "the loss raises `IndexError`", event.site, step),
