@@ -47,10 +47,11 @@ def _name(version: str | None) -> str:
 
 
 class Bisection:
-    """`old` and `new` are the records of the two ends, which are known to part."""
+    """`ends` is the comparison of the two ends, which part, and `old` and `new` are their records."""
 
-    def __init__(self, trials: Trials, history: History, label: str, old: str, new: str) -> None:
-        self._trials, self._history, self._label, self._old = trials, history, label, old
+    def __init__(self, trials: Trials, history: History, ends: Comparison, old: str, new: str) -> None:
+        self._trials, self._history, self._ends, self._old = trials, history, ends, old
+        self._label = ends.runs[0].name
         self._whole = self._bad = Outcome(new, self._compare(old, new))
         """The working tree's outcome, and that of the earliest version which is known to part."""
         self._steps = trials.steps
@@ -64,7 +65,7 @@ class Bisection:
         self._conclusion = ""
 
     def run(self) -> None:
-        """Search. After `Stopped`, `added_to` still gives what is known by then."""
+        """Search. After `Stopped`, `result` still gives what is known by then."""
         if not self._check_repeats():
             return
         self._interval.narrow(self._is_version_bad)
@@ -81,11 +82,11 @@ class Bisection:
         self._note_limits(old, new)
         self._run_without(patch, hunks, new)
 
-    def added_to(self, result: Comparison) -> Comparison:
+    def result(self) -> Comparison:
         commits = sum(version is not None for version in self._history.versions[1:])
         hunks = len(self._patch.hunks) if self._patch else 0
         search = Search(commits, hunks, self._trials.count, self._remains, self._conclusion or self._known_so_far())
-        return replace(result, changes=self._changes, search=search, notes=(*result.notes, *self._notes))
+        return replace(self._ends, changes=self._changes, search=search, notes=(*self._ends.notes, *self._notes))
 
     # Runs.
 
@@ -208,7 +209,7 @@ class Bisection:
         elif outcome.first:
             self._remains = True
             self._conclusion = f"{without} another difference remains: {subject} part {where(outcome.result)}"
-        elif not outcome.result.same:
+        elif not outcome.result.same or self._ends.unjudged:  # a change that cannot be served is in no trial
             self._conclusion = f"{without} no difference was found, but not all could be judged"
         else:
             self._remains = False if subject == "the runs" else None

@@ -73,7 +73,7 @@ def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | N
                 return result, None
             if not arguments.bisect:
                 return replace(result, advice="add `--bisect` to find the change that does it"), None
-            bisection = Bisection(trials, History(commit, script, dry_run.folder), arguments.rev, old, new)
+            bisection = Bisection(trials, History(commit, script, dry_run.folder), result, old, new)
             stop = None
             try:
                 bisection.run()
@@ -81,7 +81,7 @@ def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | N
                 stop = Stopped(signal.SIGINT)
             except Stopped as error:
                 stop = error
-            return bisection.added_to(result), stop
+            return bisection.result(), stop
         finally:
             dry_run.tell_held_back()
 

@@ -101,9 +101,10 @@ class Products:
         """Take in an outermost call that was made without autograd, or in eval mode."""
         outputs = [value for value in outputs if value.shape]  # a batch's mean depends on how the batches are cut
         if (evaluation := self._recent.get((id(module), site))) is None:
-            has_weights = any(private.members(part)[0] for part in private.submodules(module))
-            if not has_weights or not outputs or len(self._recent) >= _MOST_BETWEEN_UPDATES:
+            if not outputs or len(self._recent) >= _MOST_BETWEEN_UPDATES:
                 return
+            if not any(private.members(part)[0] for part in private.submodules(module)):
+                return  # without weights it is no model, and its output may be a sample
             about = weakref.ref(module), type(module).__name__, site, vars(module).get("training") is True
             evaluation = self._recent[id(module), site] = _Evaluation(*about, sums=list(map(_Sum, outputs)))
         evaluation.precision = max(evaluation.precision, precision, key=fmt.PRECISIONS.index)

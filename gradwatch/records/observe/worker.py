@@ -88,6 +88,7 @@ class Worker:
         if self._is_in_step and any(entry.grad is not None for entry in self._update.entries.values()):
             return  # The step calls its closure again, as L-BFGS does. The recorded gradient is the first call's.
         self._recent.move_to(self._products)
+        self.close()
         self._loss = Loss(self._observer, running)
         for labels, site in self._loss.labels():
             log.add_labels(labels, site)
