@@ -70,7 +70,7 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         ending = self._open.pop()
         self._last = ending.stop(error)
-        if error is None and (failure := ending.unraised_error(self._last)):
+        if error is None and (failure := ending.publisher.unraised_error(self._last)):
             raise failure
 
     def __call__(self, function: Callable[_P, _R]) -> Watched[_P, _R]:
@@ -122,7 +122,7 @@ class Watched(Generic[_P, _R]):
         """End the watch and print its report. A later call of the function starts a new one."""
         ending = self._watcher
         self._finish()
-        if ending and (failure := ending.unraised_error(self._last)):
+        if ending and (failure := ending.publisher.unraised_error(self._last)):
             raise failure
         return self._last
 

@@ -23,6 +23,7 @@ from gradwatch.ledger.records import (
 )
 from gradwatch.ledger.updates import UpdateCounter, step_of
 from gradwatch.model import events as ev
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.measures import ParametersFound, UpdateMeasured
 from gradwatch.model.subjects import Optimizer, Site
 
@@ -42,7 +43,7 @@ class Contributions:
         """This holds what the step that is being booked says of its leaves' gradients."""
         self.on_new_model: Callable[[], None] | None = None
         """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
-        self.sites: dict[Site, BackwardSite] = {}
+        self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
         self.backwards = self.clips = 0
@@ -127,8 +128,6 @@ class Contributions:
         if self.dropped.passes:
             self.dropped.settle()
         if (source := self.sites.get(event.site)) is None:
-            if len(self.sites) >= MOST_SITES:
-                del self.sites[next(iter(self.sites))]
             source = self.sites[event.site] = BackwardSite(event.site)
         source.passes += 1
         self.backwards, self._order = event.number, 0

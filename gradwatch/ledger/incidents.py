@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.incidents import Suspects
 from gradwatch.model.subjects import Leaves, Site
 
@@ -104,7 +105,7 @@ class Incidents:
         """This is called with the norm of the gradient that the episode's first step applies."""
         self.on_verdict: Callable[[Episode], None] = lambda episode: None
         """This is called once an episode is certain, or has been dropped."""
-        self._gauges: dict[Hashable, Gauge] = {}
+        self._gauges = BoundedDict[Hashable, Gauge](_MOST_GAUGES)
         self._open: list[Episode] = []
 
     def add(
@@ -112,8 +113,6 @@ class Incidents:
     ) -> Gauge:
         """Take a loss from the backward site `source`, or with `None` for it the norm of an update's gradient."""
         if (gauge := self._gauges.get(key := (source, leaves[0]))) is None:
-            if len(self._gauges) >= _MOST_GAUGES:
-                del self._gauges[next(iter(self._gauges))]
             gauge = self._gauges[key] = Gauge("gradient" if source is None else "loss", leaves)
         if abs(value) <= gauge.highest and not self._open and len(gauge.recent) >= _WARM_UP:
             gauge.recent.append(value)

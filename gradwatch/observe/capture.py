@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.observe import containers, private, reading
 from gradwatch.observe.loaders import Batch
 from gradwatch.observe.probes.probe import Probe, Stepping
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _DEEPEST = 8
-_MOST_PASSES = 1024
+_MOST_PASSES, _MOST_BATCHES = 1024, 128
 _SCALARS = (bool, int, float, str, bytes, type(None))
 
 
@@ -32,7 +33,7 @@ class Capture(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self.runs_from = 0
-        self._data: dict[Batch, object] = {}
+        self._data = BoundedDict[Batch, object](_MOST_BATCHES)
         self._random_now = _random_state()
         self._passes: dict[int, dict[str, Tensor]] = {}
         """The passes since the last update, each with the random state from before its forward pass."""
@@ -42,8 +43,6 @@ class Capture(Probe):
 
     def _fetched(self, batch: Batch, data: object, iterator: object) -> None:
         self._data[batch], self._random_now = plain(data, Tensor.clone), _random_state()
-        if len(self._data) > _MOST_PASSES // 8:
-            del self._data[next(iter(self._data))]
 
     def request(self, path: str, step: int, on_failure: Callable[[OSError], None]) -> None:
         """Save the step that is under way, as soon as that is safe and before its update."""
@@ -56,7 +55,8 @@ class Capture(Probe):
         if len(self._passes) < _MOST_PASSES:
             self._passes[running.number] = self._random_now
         oldest = min((batch.fetched_after for batch in observer.loaders.behind(list(self._passes))), default=0)
-        self._data = {batch: data for batch, data in self._data.items() if batch.fetched_after >= oldest}
+        for batch in [batch for batch in self._data if batch.fetched_after < oldest]:
+            del self._data[batch]
 
     def after_backward(self, running: Running) -> None:
         if self._wanted and not self._saved_after:  # no step of an optimizer may follow

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import UserDict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from types import ModuleType
 
 from torch import Tensor, nn
@@ -24,6 +25,13 @@ def items_of(value: object) -> Iterable[tuple[object, object]] | None:
         return None
     attributes = object.__getattribute__(value, "__dict__")
     return items_of(attributes.get("data")) if issubclass(kind, UserDict) else attributes.items()
+
+
+def members_of(value: object, most: int | None = None) -> list[object]:
+    """Give the first members of a list, tuple or dict, or else the value itself in a list."""
+    if not issubclass(type(value), list | tuple | dict):
+        return [value]
+    return [member for _, member in islice(items_of(value) or (), most)]
 
 
 def tensors_in(value: object, most: int, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Tensor]]:

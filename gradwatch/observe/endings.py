@@ -9,7 +9,6 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -17,7 +16,7 @@ from torch import Tensor
 from gradwatch.blame import source
 from gradwatch.model.measures import LossesSkipped, NonfiniteCrash
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Origin
-from gradwatch.observe import private, reading, values
+from gradwatch.observe import containers, private, reading, values
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import sites
 from gradwatch.observe.tracing.shapes import Shape, shape_of
@@ -104,11 +103,11 @@ class Endings:
 
 
 def _tensors(scopes: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
-    """Give the losses in variables, and in the lists and dictionaries that variables hold."""
+    """Give the tensors in variables, and in the lists and dictionaries that variables hold."""
     for scope in scopes:
         for value in list(scope.values()):
-            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
-            yield from (x for x in list(islice(items, _MOST_ITEMS)) if type(x) is Tensor and values.is_ordinary(x))
+            members = containers.members_of(value, _MOST_ITEMS)
+            yield from (member for member in members if type(member) is Tensor and values.is_ordinary(member))
 
 
 def _number(tensor: Tensor) -> int:

@@ -8,7 +8,7 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +16,11 @@ from gradwatch.blame import source
 from gradwatch.dry.importing import AfterImport
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.errors import own_failure
-from gradwatch.model.report import Finding
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
-from gradwatch.model.values import Severity
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
-from gradwatch.report.streams import can_take_commands, say, say_findings, tell
+from gradwatch.report.streams import say, tell
 from gradwatch.rules import CORE_RULES
 from gradwatch.rules.engine.runner import Runner
 from gradwatch.run import assembly
@@ -31,6 +29,7 @@ from gradwatch.run.exceptions import raised
 from gradwatch.run.extension import Ending, Extension
 from gradwatch.run.flight_recorder import FlightRecorder
 from gradwatch.run.metrics import Metrics
+from gradwatch.run.publisher import Publisher
 from gradwatch.run.saving import Autosave
 from gradwatch.run.settings import Settings, tell_of_unread_file
 from gradwatch.run.trackers import Log, Tracker
@@ -105,16 +104,13 @@ class Watcher:
         self.incidents = self._ledger.incidents
         self._flight_recorder = FlightRecorder(self._ledger, settings.capture, self._note_news)
         self._autosave = Autosave(self._save) if self._callbacks.on_change else None
-        self._may_debug = settings.pdb
+        self.publisher = Publisher(settings, self._announcer, self._autosave, self._so_far, self._open_debugger)
         self._observer: Observer | None = None
         self._waiting: AfterImport | None = None
         self._final: Report | None = None
         self._has_given_up = self._is_rank = False
         self._pauses = self._told = 0
         self._tell_at: float = 0 if self.hears_of_steps else math.inf
-        self._shown: set[tuple[Hashable, Severity]] = set()
-        self._announced: set[Hashable] = set()
-        self._raised: set[Hashable] = set()
         self._review_at = self._review_by = _PASSES_BETWEEN_CLOSE_REVIEWS
 
     # What the ways in call.
@@ -270,18 +266,6 @@ class Watcher:
             self._install(self._observer)
             self._ask(lambda observer: observer.start_afresh())
 
-    def unraised_error(self, report: Report) -> GradientError | None:
-        """In strict mode, give the exception for an error of which the program has not been told yet."""
-        if self.settings.strict:
-            for finding in report.findings:
-                if finding.severity == "error" and not finding.provisional and _key(finding) not in self._raised:
-                    self._raised.add(_key(finding))
-                    place = f"{finding.location.file}:{finding.location.line}"
-                    return GradientError(
-                        f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report
-                    )
-        return None
-
     # What the observer calls. `observe.watch.Watch` has the contract.
 
     def updates_until_due(self) -> float:
@@ -302,9 +286,9 @@ class Watcher:
         if ledger.dropped.passes:
             ledger.dropped.settle()
         if (autosave := self._autosave) and autosave.clock() >= autosave.due_at:
-            autosave.tick(lambda: self._compose(Stage()))
+            autosave.tick(self._so_far)
         if self._flight_recorder.unannounced:
-            self._announce_incidents(is_urgent=True)
+            self.publisher.incidents(self._flight_recorder.news(is_urgent=True))
         if ledger.backwards >= (self._review_at if is_checked else self._review_by) or not ledger.backwards:
             self._circumstances.note_process()
             if not self._is_rank and (rank := self._circumstances.rank) and rank[1] > 1:
@@ -378,42 +362,18 @@ class Watcher:
         waits = [_PASSES_BETWEEN_CLOSE_REVIEWS] * 2 if is_close else _PASSES_BETWEEN_REVIEWS
         least = len(self._ledger.cohorts.living) // _COHORTS_PER_PASS
         self._review_at, self._review_by = (passes + max(wait, least) for wait in waits)
-        if self._flight_recorder.unannounced:
-            self._announce_incidents(is_urgent=self._may_debug)
-        if (keys := {(_key(finding), finding.severity) for finding in findings}) == self._shown:
-            return None
-        self._shown, report = keys, self._compose(Stage())
-        for finding in report.findings:
-            if _key(finding) not in self._announced and finding.severity != "note":
-                self._announced.add(_key(finding))
-                self._announcer.finding(finding, report)
-        if self._autosave:
-            self._autosave.save(report)
-        errors = [finding for finding in report.findings if finding.severity == "error" and not finding.provisional]
-        if errors and self._may_debug:
-            say_findings(errors[:1], report.root)
-            self._open_debugger()
-        return self.unraised_error(report)
+        self.publisher.incidents(self._flight_recorder.news(is_urgent=self.publisher.may_debug))
+        return self.publisher.findings(findings)
 
     def _note_news(self) -> None:
         self.runner.has_news = True
 
-    def _announce_incidents(self, is_urgent: bool) -> None:
-        if incidents := self._flight_recorder.news(is_urgent):
-            report = self._compose(Stage())
-            for incident in incidents:
-                self._announcer.incident(incident, report)
-            if self._autosave:
-                self._autosave.save(report)
-            if self._may_debug:
-                self._open_debugger()
-
     def _open_debugger(self) -> None:
-        self._may_debug = False
-        if not can_take_commands():
-            tell("the debugger was not opened, because there is no terminal or piped input; training goes on")
-        elif self._observer:
+        if self._observer:
             self._observer.wants_debugger = True
+
+    def _so_far(self) -> Report:
+        return self._compose(Stage())
 
     def _save(self, report: Report) -> None:
         try:
@@ -446,10 +406,6 @@ def extensions_for(settings: Settings) -> list[Extension]:
     from gradwatch.run.experiments import Experiments
 
     return [Experiments(quiet=settings.quiet)]
-
-
-def _key(finding: Finding) -> Hashable:
-    return finding.rule, finding.location.file, finding.location.line
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.state_events import EvalMode, EvalModesChecked
 from gradwatch.model.subjects import Site
 from gradwatch.model.trace import EvalCalled, Purpose
@@ -73,7 +74,7 @@ class Modes(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._tracing = observer.probes.get(Tracing)
-        self._modules: dict[int, _Module] = {}
+        self._modules = BoundedDict[int, _Module](_MOST_MODULES)
         self._lines: dict[Site, _Line] = {}
         self._waiting: dict[_Module, _Line] = {}
         """These are the modules whose next forward pass is being listened for."""
@@ -84,8 +85,6 @@ class Modes(Probe):
     def setting(self, module: nn.Module, is_training: bool, frame: FrameType) -> None:
         """The mode is about to be set."""
         if (known := self._modules.get(id(module))) is None or known.ref() is not module:
-            if len(self._modules) >= _MOST_MODULES:
-                del self._modules[next(iter(self._modules))]
             known = self._modules[id(module)] = _Module(weakref.ref(module))
         if is_training:
             known.has_trained, known.site, known.first_site, self._is_changed = True, None, None, True

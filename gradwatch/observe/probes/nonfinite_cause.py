@@ -4,14 +4,13 @@ it."""
 from __future__ import annotations
 
 import math
-from itertools import islice
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from gradwatch.model.subjects import Phase
-from gradwatch.observe import private, reading
+from gradwatch.observe import containers, private, reading
 from gradwatch.observe.naming.sites import stack, variables
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracking import nonfinite
@@ -66,12 +65,7 @@ class NonfiniteCause(Probe):
 def _phase_of_data(frame: FrameType) -> Phase:
     """A layer was given data that is not finite. Tell whether the batch, as the training loop holds it, is so too."""
     held = (value for above in stack(frame)[:_MOST_FRAMES] for value in variables(above).values())
-    items = (item for value in held for item in _items(value))
+    items = (item for value in held for item in containers.members_of(value, _MOST_ITEMS))
     data = [x for x in items if type(x) is Tensor and x.is_floating_point() and x.numel() > 1 and not x.requires_grad]
     peaks = [peak for peak in reading.peaks(data).value() if peak is not None]
     return "batch" if any(map(math.isnan, peaks)) else "input" if peaks and math.isfinite(sum(peaks)) else "data"
-
-
-def _items(value: Any) -> list[object]:
-    inside = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
-    return list(islice(inside, _MOST_ITEMS))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradwatch.model.events import Sample
 from gradwatch.model.state_events import LostWeights
 from gradwatch.model.subjects import Site
-from gradwatch.observe import private, reading, values
+from gradwatch.observe import containers, private, reading, values
 from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, saved_size
 
@@ -224,11 +224,11 @@ def may_hide_weights(content: object, is_sampled: bool) -> bool:
 
 
 def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
-    """What its containers hold, leaving out the state of optimizers."""
+    """Give what its containers hold, leaving out the state of optimizers."""
     if not depth or not (issubclass(type(value), dict) or type(value) in (list, tuple)):
         yield value
     elif not isinstance(value, dict) or not saved_size(value):
-        for item in dict.values(value) if isinstance(value, dict) else value:
+        for item in containers.members_of(value):
             yield from _contents(item, depth - 1)
 
 

@@ -8,6 +8,7 @@ from itertools import islice
 from types import FrameType
 
 from gradwatch.model.trace import Held, TensorId
+from gradwatch.observe import containers
 from gradwatch.observe.naming.sites import Author, author
 from gradwatch.observe.tracing.recorder import Recorder
 from gradwatch.observe.tracking.bytecode import count_loads
@@ -44,8 +45,8 @@ def _scalars_in(recorder: Recorder, value: object, depth: int = 2) -> Iterator[T
     if known := recorder.tensors.find(value):
         if known.size == 1 and known.node:
             yield known.id
-    elif depth and isinstance(value, dict | list | tuple):
-        items = dict.values(value) if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
+    elif depth and issubclass(type(value), dict | list | tuple):
+        items = containers.members_of(value, _MOST_ITEMS + 1)
         if len(items) <= _MOST_ITEMS:
             for item in items:
                 yield from _scalars_in(recorder, item, depth - 1)

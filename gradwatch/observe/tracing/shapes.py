@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from torch import nn
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, operation_of
@@ -59,7 +60,7 @@ class Shapes:
         self.ends: deque[int] = deque(maxlen=MOST_ENDS)
         """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
         graph."""
-        self._learnt: dict[Line, deque[Learnt]] = {}
+        self._learnt = BoundedDict[Line, deque[Learnt]](_MOST_SITES)
 
     def twin(self, shape: Shape) -> Learnt | None:
         """Give the traced pass with this very shape."""
@@ -75,11 +76,11 @@ class Shapes:
         spans = list(map(tracer().span_of, shape.numbers))
         if 2 * sum(map(bool, spans)) <= len(spans) - len(graph.leaves):
             return
-        if shape.site.place not in self._learnt and len(self._learnt) >= _MOST_SITES:
-            del self._learnt[next(iter(self._learnt))]
         index = {node: at for at, node in enumerate(graph.nodes)}
         children = [[index[child] for child in below] for below in graph.edges.values()]
-        self._learnt.setdefault(shape.site.place, deque(maxlen=MOST_SHAPES)).append(Learnt(shape, spans, children))
+        if shape.site.place not in self._learnt:
+            self._learnt[shape.site.place] = deque(maxlen=MOST_SHAPES)
+        self._learnt[shape.site.place].append(Learnt(shape, spans, children))
 
     def freed_by(self, node: Node) -> Shape | None:
         """The earliest of the recent passes that went through the node."""

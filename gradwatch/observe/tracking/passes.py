@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gradwatch.model import events as ev
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private, reading
 from gradwatch.observe.graph import Graph, sole_leaf
@@ -68,7 +69,7 @@ class Passes:
             observer.names,
             observer.probes,
         )
-        self._sites: dict[Site, SiteState] = {}
+        self._sites = BoundedDict[Site, SiteState](_MOST_SITES)
 
     @property
     def running(self) -> Running | None:
@@ -96,9 +97,8 @@ class Passes:
         observer.update_count += observer.updated_after == observer.pass_count
         cost, graph = 0, graph or Graph(call.outputs)
         if (state := self._sites.get(site)) is None:
-            if len(self._sites) >= _MOST_SITES:
-                del self._sites[next(iter(self._sites))]
-            state, cost = self._sites.setdefault(site, SiteState()), cost_of_sampling(graph)
+            state = self._sites[site] = SiteState()
+            cost = cost_of_sampling(graph)
         number = observer.pass_count + 1
         schedule.begin_pass(state.due, number, observer.update_count, cost)
         is_ours = registry.thread == threading.get_ident() and not registry.is_threaded

@@ -14,12 +14,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gradwatch.model import events as ev
-from gradwatch.model.subjects import NOWHERE, Leaf, Site
+from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import private, reading
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Probe, Stepping
 from gradwatch.observe.reading import Pending
+from gradwatch.observe.tracking import unseen_writes
 from gradwatch.observe.tracking.finite import Check
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
@@ -42,10 +43,6 @@ from gradwatch.observe.watch import OUT_OF_MEMORY, ForProgram, raise_in_program
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-UNSEEN_PASSES = (
-    "some updates ran with no backward pass in sight, so where their gradients came from was not checked "
-    "(as with `autograd.grad`, zero-bubble pipelines, graph replays, or a replaced entry to autograd's engine)"
-)
 _requires_grad, _paths_of = attrgetter("requires_grad"), attrgetter("paths")
 _NONE = repeat(None)
 _ZEROED, _APPLIED = Status.ZEROED, Status.APPLIED
@@ -185,13 +182,15 @@ class Steps:
         step.reads = StepReads(squares, observer.norms.clip_of(everyone.tracked) if is_clipped else None, scaler)
         squares = None if scaler else squares  # the kernel deals with a gradient that is not finite
         if observer.schedule.sampled:
-            self._check_unfed(record, optimizer, group)
+            unseen_writes.check_cleared(observer, record, group)
+            if not record.steps and rate_of(optimizer) is None and has_tensor_rate(optimizer):
+                observer.watch.unchecked("a learning rate that lives on an accelerator was not followed")
         if (
             record.passes == observer.pass_count
             or record.has_unseen_writes
             or Status.FRESH not in map(status_of, group.tracked)
         ):
-            self._find_unseen_writes(record, group, squares)
+            unseen_writes.check_step(observer, record, group, squares)
         record.passes, record.squares, wanted = observer.pass_count, squares, observer.schedule.wanted
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
@@ -233,39 +232,6 @@ class Steps:
 
     def _frozen(self, group: Group) -> tuple[Leaf, ...]:
         return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
-
-    def _check_unfed(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, group: Group) -> None:
-        """A gradient that was cleared may since have been filled through other tensors that share its memory."""
-        if (cleared := group.where(status is _ZEROED for status in map(status_of, group.tracked))).tracked:
-            peaks = reading.peaks(list(map(get_grad, cleared.tensors)))  # type: ignore[arg-type]
-            self._observer.queue.later([peaks], self._note_captured, record, cleared.tracked, peaks)
-        if not record.steps and rate_of(optimizer) is None and has_tensor_rate(optimizer):
-            self._observer.watch.unchecked("a learning rate that lives on an accelerator was not followed")
-
-    def _note_captured(self, record: TrackedOptimizer, cleared: list[Tracked], peaks: Pending[list[Any]]) -> None:
-        if filled := [tracked for tracked, peak in zip(cleared, peaks.value()) if peak and not tracked.is_captured]:
-            set_all(filled, "is_captured", True)
-            record.has_unseen_writes = True
-            self._observer.emit(ev.GradWritten(leaves_of(filled), NOWHERE))
-
-    def _find_unseen_writes(self, record: TrackedOptimizer, group: Group, squares: Pending[list[Any]] | None) -> None:
-        """New values can reach `.grad` with no pass in sight, and even with no rise in its version."""
-        observer, statuses = self._observer, set(map(status_of, group.tracked))
-        has_no_pass, written = (
-            record.passes == observer.pass_count,
-            [tracked for tracked in group.tracked if tracked.is_captured],
-        )
-        if written:
-            observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
-        elif has_no_pass and record.squares and squares and statuses <= {Status.READ, Status.APPLIED}:
-            observer.queue.later([squares], self._compare_squares, group.tracked, record.squares, squares)
-        if has_no_pass and (written or Status.FRESH in statuses):
-            observer.watch.unchecked(UNSEEN_PASSES)
-
-    def _compare_squares(self, tracked: list[Tracked], then: Pending[list[Any]], now: Pending[list[Any]]) -> None:
-        if abs(sum(filter(None, then.value())) - sum(filter(None, now.value()))) > 0:
-            self._observer.emit(ev.GradWritten(leaves_of(tracked), NOWHERE))
-            self._observer.watch.unchecked(UNSEEN_PASSES)
 
     def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
         if step.done is not None:

@@ -1,0 +1,56 @@
+"""This module finds values that have reached `.grad` with no pass in sight, or with no rise in its version."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gradwatch.model import events as ev
+from gradwatch.model.subjects import NOWHERE
+from gradwatch.observe import reading
+from gradwatch.observe.private import get_grad
+from gradwatch.observe.reading import Pending
+from gradwatch.observe.tracking.leaves import Group, Status, Tracked, leaves_of, set_all, status_of
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer
+
+if TYPE_CHECKING:
+    from gradwatch.observe.observer import Observer
+
+UNSEEN_PASSES = (
+    "some updates ran with no backward pass in sight, so where their gradients came from was not checked "
+    "(as with `autograd.grad`, zero-bubble pipelines, graph replays, or a replaced entry to autograd's engine)"
+)
+
+
+def check_cleared(observer: Observer, record: TrackedOptimizer, group: Group) -> None:
+    """A gradient that was cleared may since have been filled through other tensors that share its memory."""
+    if (cleared := group.where(status is Status.ZEROED for status in map(status_of, group.tracked))).tracked:
+        peaks = reading.peaks(list(map(get_grad, cleared.tensors)))  # type: ignore[arg-type]
+        observer.queue.later([peaks], _note_filled, observer, record, cleared.tracked, peaks)
+
+
+def _note_filled(
+    observer: Observer, record: TrackedOptimizer, cleared: list[Tracked], peaks: Pending[list[Any]]
+) -> None:
+    if filled := [tracked for tracked, peak in zip(cleared, peaks.value()) if peak and not tracked.is_captured]:
+        set_all(filled, "is_captured", True)
+        record.has_unseen_writes = True
+        observer.emit(ev.GradWritten(leaves_of(filled), NOWHERE))
+
+
+def check_step(observer: Observer, record: TrackedOptimizer, group: Group, squares: Pending[list[Any]] | None) -> None:
+    """Look at a step that no pass has fed, or whose gradients are known to be written unseen."""
+    statuses, has_no_pass = set(map(status_of, group.tracked)), record.passes == observer.pass_count
+    if written := [tracked for tracked in group.tracked if tracked.is_captured]:
+        observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
+    elif has_no_pass and record.squares and squares and statuses <= {Status.READ, Status.APPLIED}:
+        observer.queue.later([squares], _compare_squares, observer, group.tracked, record.squares, squares)
+    if has_no_pass and (written or Status.FRESH in statuses):
+        observer.watch.unchecked(UNSEEN_PASSES)
+
+
+def _compare_squares(
+    observer: Observer, tracked: list[Tracked], then: Pending[list[Any]], now: Pending[list[Any]]
+) -> None:
+    if abs(sum(filter(None, then.value())) - sum(filter(None, now.value()))) > 0:
+        observer.emit(ev.GradWritten(leaves_of(tracked), NOWHERE))
+        observer.watch.unchecked(UNSEEN_PASSES)

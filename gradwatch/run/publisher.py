@@ -1,0 +1,83 @@
+"""This module makes a running watch's news known: on the console, in its files, in the debugger or as an exception."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from gradwatch.model.report import Finding, Incident
+from gradwatch.model.values import Severity
+from gradwatch.report.report import GradientError, Report
+from gradwatch.report.streams import can_take_commands, say_findings, tell
+from gradwatch.run.saving import Autosave
+from gradwatch.run.settings import Settings
+
+
+class Publisher:
+    def __init__(
+        self,
+        settings: Settings,
+        announcer: Any,
+        autosave: Autosave | None,
+        report: Callable[[], Report],
+        open_debugger: Callable[[], None],
+    ) -> None:
+        """`report` gives the report so far, which is put together only when there is something new."""
+        self.may_debug = settings.pdb
+        self._is_strict = settings.strict
+        self._announcer, self._autosave, self._report, self._open_debugger = announcer, autosave, report, open_debugger
+        self._shown: set[tuple[Hashable, Severity]] = set()
+        self._announced: set[Hashable] = set()
+        self._raised: set[Hashable] = set()
+
+    def findings(self, findings: Sequence[Finding]) -> GradientError | None:
+        """Take all the findings that stand now, and give the exception that the program is to get, if any."""
+        if (keys := {(_key(finding), finding.severity) for finding in findings}) == self._shown:
+            return None
+        self._shown, report = keys, self._report()
+        for finding in report.findings:
+            if _key(finding) not in self._announced and finding.severity != "note":
+                self._announced.add(_key(finding))
+                self._announcer.finding(finding, report)
+        if self._autosave:
+            self._autosave.save(report)
+        if self.may_debug and (errors := _certain_errors(report)):
+            say_findings(errors[:1], report.root)
+            self._debug()
+        return self.unraised_error(report)
+
+    def incidents(self, incidents: Sequence[Incident]) -> None:
+        """Take the incidents that have not been announced."""
+        if not incidents:
+            return
+        report = self._report()
+        for incident in incidents:
+            self._announcer.incident(incident, report)
+        if self._autosave:
+            self._autosave.save(report)
+        if self.may_debug:
+            self._debug()
+
+    def unraised_error(self, report: Report) -> GradientError | None:
+        """In strict mode, give the exception for an error of which the program has not been told yet."""
+        errors = _certain_errors(report) if self._is_strict else []
+        if (finding := next((error for error in errors if _key(error) not in self._raised), None)) is None:
+            return None
+        self._raised.add(_key(finding))
+        place = f"{finding.location.file}:{finding.location.line}"
+        return GradientError(f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report)
+
+    def _debug(self) -> None:
+        self.may_debug = False
+        if can_take_commands():
+            self._open_debugger()
+        else:
+            tell("the debugger was not opened, because there is no terminal or piped input; training goes on")
+
+
+def _certain_errors(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if finding.severity == "error" and not finding.provisional]
+
+
+def _key(finding: Finding) -> Hashable:
+    return finding.rule, finding.location.file, finding.location.line
