@@ -1,5 +1,6 @@
 """The training steps that are timed. Each builder gives the step, and its model and optimizer if it has them."""
 
+import itertools
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,6 +48,19 @@ def bare(style):
 def mlp(limit=None):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
     return _regression(model, torch.randn(32, 64), torch.optim.Adam(model.parameters(), lr=1e-6), limit)
+
+
+def loader():
+    """The same MLP takes its batches from a shuffling `DataLoader`."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    data = torch.utils.data.TensorDataset(torch.randn(4096, 64), torch.randn(4096, 64))
+    batches = (batch for _ in itertools.count() for batch in torch.utils.data.DataLoader(data, 32, shuffle=True))
+
+    def loss():
+        x, y = next(batches)
+        return nn.functional.mse_loss(model(x), y)
+
+    return _stepper(model, torch.optim.Adam(model.parameters(), lr=1e-6), loss)
 
 
 class _Wide(nn.Module):
@@ -182,6 +196,7 @@ WORKLOADS = {
     "bare-data": Plan(lambda: bare("data"), 300, 64, 80, 5, at_once=False),
     "mlp": Plan(mlp, 300, 16, 320, 3, at_once=False),
     "mlp-clipped": Plan(lambda: mlp(0.1), 300, 16, 320, 3, at_once=False),
+    "mlp-loader": Plan(loader, 300, 16, 256, 3, at_once=False),
     "1000-tensors": Plan(lambda: many(1000), 24, 4, 32, 3),
     "10000-tensors": Plan(lambda: many(10_000), 24, 1, 64, 1),
     "transformer": Plan(transformer, 90, 4, 32, 5, keeps_memory=True),

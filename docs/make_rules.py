@@ -1,27 +1,31 @@
-"""Writes docs/rules.md from the text that lives beside each rule."""
+"""This script writes docs/rules.md from the text that lives beside each rule."""
 
+import difflib
 from itertools import groupby
 from pathlib import Path
 
-from gradwatch.cli.explain import closing_sections, grouped, one_line
+from gradwatch.cli.explain import grouped
+
+
+def repair(wrong: str, right: str) -> str:
+    """Give the lines that differ between the two examples."""
+    lines = list(difflib.unified_diff(wrong.splitlines(), right.splitlines(), n=0, lineterm=""))[2:]
+    return "\n".join("  …" if line.startswith("@@") else line for line in lines[1:])
 
 
 def markdown() -> str:
-    """The text of docs/rules.md."""
+    """Give the text of docs/rules.md."""
     parts = [
         "# Rules",
-        "<!-- Made by `python docs/make_rules.py` from the text in gradwatch/rules/. Edit it there. -->",
-        "An **error** is wrong whatever the author meant. A **warning** is a bug unless it was meant, and can be\n"
-        "[silenced](guide.md#silence-it). A **note** is context. `gradwatch explain RULE` prints the same text.",
+        "<!-- Made by `python docs/make_rules.py` from the text beside each rule. Edit it there. -->",
+        "The [guide](guide.md#read-a-finding) explains the severities. Each rule is shown with the repair of a small\n"
+        "program. `gradwatch explain RULE` prints that program whole, and says what the finding measures.",
     ]
-    rows = [f"| [`{r.name}`](#{r.name}) | {r.severity} | {one_line(r.summary)} |" for r in grouped()]
-    parts.append("\n".join(["| rule | severity | what happened |", "|---|---|---|", *rows]))
     for group, rules in groupby(grouped(), lambda rule: rule.group):
         parts.append(f"## {group.capitalize()}")
         for rule in rules:
-            parts += [f"### {rule.name}", f"{rule.severity.capitalize()}: {rule.summary}", rule.why]
-            parts += ["Wrong:", f"```python\n{rule.wrong}\n```", "Right:", f"```python\n{rule.right}\n```"]
-            parts += [f"**{title}:** {text}" for title, text in closing_sections(rule)]
+            parts += [f"### {rule.name}", f"**{rule.severity.capitalize()}:** {rule.summary} {rule.why}"]
+            parts += [f"```diff\n{repair(rule.wrong, rule.right)}\n```", *filter(None, [rule.limits])]
     return "\n\n".join(parts) + "\n"
 
 
