@@ -58,20 +58,9 @@ class LeakedLabel(Rule):
     """
     right = wrong.replace("diagonal=1", "diagonal=0")
     limits = """
-        It runs only with [experiments](check.md), and only where integers near the loss equal a later token of an
-        embedded input far more often than chance. They may be held by a loss function, a `gather`, an index or a custom
-        Function, but a fused loss that keeps only its gradients hides them. Masked language models, taggers and the
-        untrained prefix of a prefix model are left out.
-
-        It warns if, at a tested position, the predictions of at least half the sequences have a gradient on the token
-        that is their label, of more than 1e-4 of that on their whole sequence. Where the labels follow several inputs,
-        as when an encoder-decoder copies, each of them has to leak. A model that is meant to copy, and feeds both sides
-        from one call of its embedding, looks like a decoder with an unmasked memory and is warned of.
-
-        It is a note where fewer sequences leak, and where the label passes only through a sampled latent or one or a
-        few vectors for the whole sequence: an autoencoder does that on purpose, and a pooled context by mistake.
-        BatchNorm's statistics are held fixed. Three positions are tested, and a leak through an operation that has no
-        gradient is not seen. With a frozen embedding, only the layers from the first trained one on are tested.
+        It runs only with [experiments](check.md), at three positions, where integers near the loss equal later input
+        tokens. Masked language models and taggers are left out. A label that passes only through a latent or a pooled
+        vector is a note. A model that is meant to copy, and embeds both sides in one call, gets the warning.
     """
     evidence = """
         How many sequences leak, and the label's share of the gradient.

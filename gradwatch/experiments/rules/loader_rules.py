@@ -118,12 +118,10 @@ class LeakedSamples(Rule):
     wrong = _PROGRAM.replace("range(70, 100)", "range(50, 100)")
     right = _PROGRAM
     limits = """
-        It runs only in [`check`](check.md). Loaders that choose from one data set are compared by their indices,
-        without reading it. Others are compared by the rows that were seen, if those are distinct and come out the same
-        each time. It warns where at least 5% of an evaluation is in the training set and some of it is surely not.
-
-        An evaluation that holds the whole training set is silent, and so are folds, since a new optimizer counts as a
-        new model. If only training rows are ever scored, that is a note.
+        It runs only in [`check`](check.md). Loaders over one data set are compared by their indices, and others by
+        their rows, if those are distinct and not augmented. Folds are silent, since a new optimizer counts as a new
+        model, and so is an evaluation that holds the whole training set. If only training rows are ever scored, that is
+        a note.
     """
     evidence = """
         How many of the evaluation's rows are in the training set.
@@ -197,10 +195,8 @@ class RepeatedSamples(Rule):
     """
     right = wrong.replace("iter(self.rows)", "iter(self.rows[get_worker_info().id :: 2])")
     limits = """
-        It runs only in [`check`](check.md). Workers repeat one another if their first batches are equal, or if by the
-        end of a pass each has given the same distinct rows. Ranks do if their first batches are equal and the model is
-        under `DistributedDataParallel`; that shows only in their merged report. Sampling with replacement, batches
-        that hold the whole data set, and tensor parallelism are silent.
+        It runs only in [`check`](check.md). Ranks are compared under `DistributedDataParallel`, in their merged report.
+        Sampling with replacement, batches that hold the whole data set, and tensor parallelism are silent.
     """
     evidence = """
         Which batches or rows are the same.

@@ -53,29 +53,9 @@ class MixedSamples(Rule):
     """
     right = wrong.replace("batch_first=False", "batch_first=True")
     limits = """
-        It runs only with [experiments](check.md), on the first term of the loss whose predictions can be matched with a
-        batch. It passes if, along some axis, the gradient of a few predictions reaches only their own inputs. So it
-        cannot see samples meet where there is no gradient, as in a softmax over the batch before an `argmax`.
-        Where the labels are the next tokens, that has to be the axis of the sequences. BatchNorm, and a mean, sum,
-        variance, norm or maximum over the batch, are held fixed.
-
-        It warns only if every operation that mixes the samples is one of these slips: `nn.RNN`, `nn.GRU`, `nn.LSTM` or
-        `nn.MultiheadAttention`, also inside a Transformer layer, runs along the samples while it takes another axis of
-        more than one element for its batch; a `view` or `reshape` moves values between samples, in the graph or on the
-        way to the first layer; or a softmax runs over the samples of a tensor that has another axis too. That has to be
-        seen in two of the tested batches, unless only one was tested. A model with no batch at all, whose layer is
-        meant to run along the predictions and takes a second axis for its batch, cannot be told apart and gets the
-        warning.
-
-        It is a note where such a layer gets its rows as one sequence or set, with no batch, unless the data itself
-        has a batch axis of one; where another layer of its
-        class runs along the other axis, as in axial attention; and for a softmax over a single column. Any other model
-        that labels each position and is independent along its second axis gets a note too: that is right for time-first
-        data, and a tagger that lacks `batch_first` looks the same.
-
-        It keeps silent, and the experiment counts as skipped, where samples also meet in any other way: a matrix
-        product, as with in-batch negatives or attention written by hand; an index or a scatter, as in mixup, graph
-        networks and memory banks; or a softmax that routes samples to experts.
+        It runs only with [experiments](check.md). It warns of a recurrent or attention layer that runs along the
+        samples, a reshape that moves values between them, and a softmax over them. Batch statistics are allowed. Where
+        samples meet in any other way, as with in-batch negatives or mixup, the experiment is skipped.
     """
     evidence = """
         On how many samples' inputs the predictions of a few depend.

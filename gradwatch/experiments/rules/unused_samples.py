@@ -54,15 +54,8 @@ class UnusedSamples(Rule):
     """
     right = wrong.replace("errors[0]", "errors")
     limits = """
-        It runs only with [experiments](check.md). It warns if in every tested batch, of which it needs two, only one of
-        at least 3 rows gets a gradient at the first layers, and the same index, slice or loop over the first axis
-        picks it. A slice that keeps several rows is a note, as the rest may be context or a second view. So is an index
-        into a tensor of three or more axes with no recurrent or attention layer before it, whose first axis may be
-        time, and one beside which something else is computed that the loss does not go through, such as a target.
-
-        It keeps silent where rows are left out by a mask, a weight, `ignore_index`, `topk` or a tensor of indexes;
-        where the rows change from batch to batch, or later in the run; where another `backward()` trains every row for
-        the same update; in a network that passes messages between its rows; and where `backward()` keeps the graph.
+        It runs only with [experiments](check.md). It warns where the same index, slice or loop leaves one row of every
+        batch with a gradient. A slice that keeps several rows is a note. Masks, weights and `ignore_index` are silent.
         Rows that are there only for BatchNorm's statistics get the warning.
     """
     evidence = """

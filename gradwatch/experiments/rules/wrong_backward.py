@@ -65,23 +65,9 @@ class WrongBackward(Rule):
     """
     right = wrong.replace("grad * 2", "grad * 3")
     limits = """
-        It runs only with [experiments](check.md). The inputs of each Function's calls 1, 5 and 20 are copied, and
-        tested when the run ends, in float64 where the Function allows, at 12 elements of each input. Results that no
-        loss uses are left out, and an input that is symmetric, a distribution or a unit vector is kept so. It warns if
-        backward is more than 5% off at a quarter of the elements at which the forward pass is smooth, or turns a
-        gradient of zero into anything else.
-
-        It keeps silent for a forward pass that is the identity, as in gradient reversal and scaling; that is flat at a
-        third of the elements or gives few distinct values, as with straight-through estimates, quantisers and spikes;
-        or that does not repeat. It also keeps silent for a backward that is not linear in its gradient, as with
-        clipping; that is exact at some elements and only smaller at others, as with a capped slope; that changes with
-        the random state while the forward pass does not; or that agrees over a wider step, as a solver's does.
-
-        It is a note where backward gives `None` for an input that matters; where it passes the gradient on unchanged;
-        where it is right but for something that it adds, such as noise; and where the first input gets a
-        negative multiple of its gradient while another's is right, which a fused reversal and a lost sign both do.
-        Any other deliberate stand-in for a smooth derivative, such as feedback alignment or a scaled gradient, gets
-        the warning.
+        It runs only with [experiments](check.md), on copies of real inputs. Straight-through estimates, gradient
+        reversal and clipping are silent, and a gradient that is withheld or passed on unchanged is a note. Any other
+        deliberate stand-in for a smooth derivative, such as feedback alignment, gets the warning.
     """
     evidence = """
         The claimed and the measured slope at one element, or the factor between them.

@@ -51,14 +51,9 @@ class NonfiniteGrad(Rule):
             optimizer.step()
     """
     limits = """
-        Steps that a `GradScaler` or the program skips are fine. Every element of every update is checked. On an
-        accelerator the answer is read a step or so later, unless the watch is strict or thorough, and outside the
-        sampled steps the operation is then inferred from which tensors the NaN reached. A strict watch stops PyTorch's
-        own optimizers before the update, and a hand-written one from its second step on. Other optimizers may repair
-        the gradient, so they are judged by the weights afterwards.
-
-        A NaN spreads from one model to those that it feeds, so a second model gets its own finding only if it was seen
-        to make one from finite values.
+        Every element of every update is checked, and steps that a `GradScaler` or the program skips are fine. On an
+        accelerator the answer comes a step or so later, and the operation may then be inferred. A model that only
+        caught the NaN from another gets no finding of its own.
     """
     evidence = """
         The share of the gradient's elements that were NaN or infinite.

@@ -39,10 +39,9 @@ class UnsavedParam(Rule):
     """
     right = wrong.replace("save(best", "save(model")
     limits = """
-        It sees `torch.save` and safetensors, and judges only a run that ends by itself and saves after its last update.
-        It warns if such a save is an empty state dict, holds the first values of trained tensors, or holds only frozen
-        ones, and no save of the whole run holds anything that could be a trained value. So a cast, a best epoch, an
-        average, shards and parts in several files are silent. A model of which only a part is saved gets a note.
+        It sees `torch.save` and safetensors, in a run that ends by itself and saves after its last update. Any save
+        that could hold a trained value silences it, such as a cast, a best epoch, an average or a shard. A model of
+        which only a part is saved gets a note.
     """
     evidence = """
         What the last save holds.

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gradwatch.model.bounded import BoundedDict
+
 _K = TypeVar("_K", bound=Hashable)
 
 
@@ -55,18 +57,15 @@ class Streak:
         return self.times_seen / max(self.checks, 1)
 
 
-class Streaks(dict[_K, Streak]):
+class Streaks(BoundedDict[_K, Streak]):
     """This holds a streak for each subject: a tensor, an optimizer, or a line together with a model.
 
     Looking a subject up starts its streak. Beyond `most` subjects, the oldest is forgotten.
     """
 
     def __init__(self, most: int = 1024) -> None:
-        super().__init__()
-        self._most = most
+        super().__init__(most)
 
     def __missing__(self, subject: _K) -> Streak:
-        if len(self) >= self._most:
-            del self[next(iter(self))]
         streak = self[subject] = Streak()
         return streak

@@ -114,16 +114,9 @@ class DeadGrad(Rule):
             optimizer.step()
     """
     limits = """
-        It needs six updates. It stays silent where the zero comes from a mask, a selection, a weight of zero, a
-        satisfied margin or terms that cancel in a bias, and it does not look inside `torch.compile`. A weight whose
-        input is zeros that are not seen to be computed from data is a note, and so is a flat softmax whose line
-        passes gradient in another call, as where a shared attention block reads a single key. A run with no gradient
-        but zeros is an error.
-
-        Saturation and convergence give zeros too, so a gradient that turns zero later in a run is reported in two cases
-        only: behind a step function, such as `round`, and where a ReLU that feeds a trained linear layer or convolution
-        gives nothing but zeros, in every checked pass of at least the last 20 updates. That is a note if it concerns
-        under a tenth of the optimizer's weights, or one trial of a sweep, which is told as for `diverging-loss`.
+        It is silent where the zero comes from a mask, a selection, a weight of zero or a satisfied margin. Convergence
+        gives zeros too, so a gradient that turns zero later is reported only behind a step function or a dead ReLU. It
+        does not look inside `torch.compile`.
     """
     evidence = """
         The number of passes whose gradient was checked and found zero, and the share of the weights concerned.

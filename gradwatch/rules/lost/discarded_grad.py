@@ -104,11 +104,9 @@ class DiscardedGrad(Rule):
                 optimizer.zero_grad()
     """
     limits = """
-        A pass counts as used if any of its gradient was read, clipped, applied or open to a hook, and it is excused
-        if its loss was not finite. The loss must recur until that line's last pass: on every pass, with a period, or
-        on two passes in three. So a guard that fires now and then is silent, as are a warm-up that ends and a guard
-        that drops only unusually large losses. A guard that fires with a fixed period looks like a bug.
-        Losing at most one pass in ten, such as the micro-batch that is left over in an epoch, is a note.
+        A pass counts as used if any of its gradient was read, clipped, applied or open to a hook. The loss must recur
+        until the run ends, so a warm-up and an occasional guard are silent. A guard with a fixed period looks like a
+        bug. Losing only a few passes is a note.
     """
     evidence = """
         How many of that line's backward passes were thrown away.

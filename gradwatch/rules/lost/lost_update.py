@@ -59,16 +59,9 @@ class LostUpdate(Rule):
             schedule.step()
     """
     limits = """
-        It makes two tests. Does the step change the weights? And do they stay changed?
-
-        A step changes nothing if the whole optimizer's rate is zero, in the last quarter of its steps or more. Or the
-        change is rounded away, which is reported for 16-bit tensors that never move, and for others only if nothing in
-        the optimizer does.
-
-        Weights do not stay changed if they keep returning to their first values under one optimizer, or if a write
-        with a fixed period takes them more than half of the way back, as their average does. A write that interpolates
-        in a straight line is not reported. Runs that are restarted on purpose look like resets, unless they also build
-        the optimizer again or reload its state.
+        It tests whether a step changes the weights, and whether they stay changed. Rounding is reported only for
+        tensors that never move. A run that is restarted on purpose looks like a reset, unless it also builds the
+        optimizer again.
     """
     evidence = """
         The share of the elements that were rounded back, the number of steps at a zero rate, or the number of updates

@@ -91,16 +91,9 @@ class MissingGrad(Rule):
             optimizer.step()
     """
     limits = """
-        The cut is found by tracing the next forward pass, which is not done under `torch.compile` or a debugger.
-        Where the very first `backward()` fails, the cut is inferred from the source, and the finding is an error.
-
-        A layer of the user's that runs, and whose output dies inside the forward that made it, is a warning. One whose
-        output is returned and not needed is a note, unless none of its optimizer's tensors gets a gradient. One that is
-        unused, one that runs under `no_grad` and reaches the loss only as indices or a mask, and an optimizer that is
-        idle while others train, are notes. Where nothing in the run trains, it is an error. It stays silent on frozen
-        tensors among trained ones, on unused entries of a `ModuleDict`, and on idle
-        experts whose like come and go. A tensor that was trained on every step and is then cut off is reported after 24
-        more. If it is updated by hand, that takes a `.grad` that is cleared to zeros, not to `None`.
+        The cut is found by tracing the next forward pass, so not under `torch.compile` or a debugger. A layer that is
+        unused, or whose output is returned and not needed, is a note. Frozen tensors among trained ones and idle
+        experts are silent. Where nothing trains, it is an error.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.

@@ -55,10 +55,8 @@ class MissingStep(Rule):
             optimizer.step()
     """
     limits = """
-        It needs four passes whose gradient the program does not read. Where no optimizer holds the tensors it is a
-        note, since timing loops and tests look the same. Where another optimizer does step on the same passes it is a
-        warning. Gradient that is never cleared may be a long accumulation, so it is shown as provisional only after
-        2,000 passes.
+        Where no optimizer holds the tensors it is a note, since timing loops and tests look the same. Gradient that is
+        never cleared may be a long accumulation, so the finding comes late.
     """
     evidence = """
         The number of backward passes that no update followed.

@@ -60,10 +60,8 @@ class UnoptimizedParam(Rule):
             optimizer.step()
     """
     limits = """
-        It stays silent on modules in eval mode, on tensors that the program changes or reads itself, and on a fixed
-        network through which only an input is optimized. A buffer is a note, and so is a network that began as a copy
-        of the trained one. A tensor that a rebuilt optimizer leaves out is a note if most of the weights were left
-        out.
+        It is silent on modules in eval mode, on tensors that the program reads or changes itself, and on a fixed
+        network through which an input is optimized. A copy of the trained network is a note.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.

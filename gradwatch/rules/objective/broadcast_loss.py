@@ -69,17 +69,9 @@ class BroadcastLoss(Rule):
     """
     right = wrong.replace("model(x) - y", "model(x).squeeze(1) - y")
     limits = """
-        It warns when `mse_loss`, `l1_loss` or their kin broadcast a prediction to a shape that starts with (B, B). In a
-        loss written by hand it warns when B is at least 4, only elementwise operations lie between the broadcast and
-        the mean or sum, and either a difference is squared or taken as an absolute value, or a product is not, as with
-        a log-probability times an advantage. Any other difference of a column and a row, as in a ranking loss or a
-        squared hinge between two scores, is a note, and so is a sum of two predictions.
-
-        In a loss written by hand it keeps silent if the program adds the axis itself just before (`unsqueeze`, `[:,
-        None]`, `.T`, `expand`, `view(1, -1)`); if the loss also sets one tensor against itself, as an energy distance
-        does; if the pairs are masked, indexed, or go through a kernel, a maximum over an axis or a matrix product; if
-        one side is a parameter; or if the same line ever gives a shape that is not square. A mean over all pairs of two
-        different tensors with none of these signs cannot be told from the slip, and gets the warning.
+        A loss written by hand is silent if the program adds the axis itself, or masks, indexes or reduces the pairs in
+        its own way. A ranking loss is a note. A plain mean over all pairs cannot be told from the slip, and gets the
+        warning.
     """
     evidence = """
         The shapes, and the number of pairs.

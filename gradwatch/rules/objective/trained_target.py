@@ -41,10 +41,8 @@ class TrainedTarget(Rule):
     """
     right = wrong.replace("value(following)", "value(following).detach()")
     limits = """
-        It is always a note, since consistency losses and residual-gradient methods do this on purpose. It is given
-        where both sides of `mse_loss`, `smooth_l1_loss` or `huber_loss` depend on the same weights. A squared or
-        absolute difference that is written by hand gets it only if one side is a sum with a term that has no gradient,
-        as a reward is. Two sides that share no weights, and a parameter that is compared directly, stay silent.
+        It is always a note, since consistency losses and residual-gradient methods do this on purpose. Two sides that
+        share no weights are silent.
     """
     evidence = """
         None: whether the target is meant to move cannot be measured.

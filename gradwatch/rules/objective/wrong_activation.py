@@ -68,18 +68,9 @@ class WrongActivation(Rule):
     """
     right = wrong.replace(".softmax(dim=1)", "")
     limits = """
-        Values are logits, probabilities or log-probabilities by the operation that made them, and stay so through
-        reshapes, casts, indexing, joining, sums, means, constant factors and weighting by probabilities. It warns where
-        a loss gets a kind that it does not take: probabilities in a cross-entropy, a `log_softmax` or
-        `Categorical(logits=…)`, if the loss then cannot fall below 0.1; probabilities or log-probabilities in a binary
-        loss on logits; probabilities or logits in `kl_div`, or in an `nll_loss` that is averaged as it is. It also
-        warns of a log-softmax over another axis than the one in which the loss picks the class. A sigmoid before a
-        cross-entropy is a note.
-
-        It keeps silent where any other operation, such as a difference or an added constant, makes the kind unknown;
-        where `nll_loss` only picks an element for a formula of the program's own, or its raw scores are also used
-        elsewhere, or the loss has a `logsumexp`; and where a matrix is normalised along both axes, or is square with
-        labels that are all different.
+        Values are logits, probabilities or log-probabilities by the operation that made them, and keep their kind
+        through reshapes, sums and constant factors. Any other operation makes the kind unknown, and the rule silent. A
+        sigmoid before a cross-entropy is a note.
     """
     evidence = """
         What the loss cannot do with such values, such as the floor below which it cannot fall.

@@ -62,34 +62,10 @@ class WrongLabels(Rule):
     """
     right = wrong.replace("text[:, :-1], text[:, :-1]", "text[:, :-1], text[:, 1:]")
     limits = """
-        It reads the labels of PyTorch's classification losses, and of a `gather` or an index into a log-softmax, in
-        sampled batches. It tests whether they vary, whether they follow the inputs by one position, and whether special
-        tokens are trained as they should be.
-
-        Every label of every term is ignored, in all of at least 3 batches. Or the classifier has one output, so that
-        its softmax is always 1, or its loss raises on the first label that is not 0.
-
-        Every label in the whole run is one class, in at least 4 batches and 64 labels, and the loss is that one term on
-        the plain result of a trained layer. So a contrastive loss whose positive comes first, a GAN, one score with no
-        bias and an attack on a fixed model stay silent.
-
-        All the labels equal the input token at the same position, in nine batches of ten, and are not single positions
-        here and there; the model has causal attention or a one-way recurrent layer; and the token reaches its own
-        prediction without pooling, attention, a mask, a convolution, a shift or a narrow, noisy or discrete code.
-        Or 98% equal the token two positions on, and the loss has no other term
-        that predicts tokens. Neither is reported if any loss of the model predicts the next token, which leaves out
-        encoder-decoders that copy, and multi-token prediction. A model that is meant to predict only the token after
-        next gets the warning, unless its embedding is frozen and the loss is the program's own.
-
-        In a model that predicts the next token, a fifth of the labels that are trained on, in most batches, are runs of
-        one token at the end or the start of sequences of different lengths, and that token occurs nowhere else but once
-        at a sequence's edge. A loss with class weights, or one that is masked after `reduction="none"` or in its
-        scores, stays silent. An absorbing state that is real data looks like padding, and gets the warning.
-
-        CTC's targets hold its blank. Or, in `check`, the end token of a Transformers tokenizer follows the text at
-        positions that are attended to, and is never a trained label. An end token that never occurs is a note.
-
-        Labels are not read under saved-tensor hooks, inside compiled code, or on torch 2.6.
+        It reads the labels of PyTorch's classification losses in sampled batches, so not inside compiled code. It warns
+        if all are ignored or of one class, if a language model's are shifted never or twice, if padding is trained, or
+        if CTC's targets hold its blank. In `check`, it also warns of an end token that follows the text and is never
+        trained; one that never occurs is a note. A real absorbing state looks like padding.
     """
     evidence = """
         What the labels are, and in how many sampled batches.

@@ -48,25 +48,9 @@ class DivergingLoss(Rule):
     """
     right = wrong.replace("lr=0.012", "lr=0.001")
     limits = """
-        It follows each backward site and optimizer apart, for up to 16 of them. There is a finding when each of the
-        last 5 losses is at least 100 times the size of the first, and each of the last 5 gradient norms at least 10
-        times the first. So it is silent about a spike that recovers, jitter after an exact fit, and a loss that falls
-        without bound. It is also silent under `maximize=True`, and about a search for the learning rate that is
-        followed by training.
-
-        The finding is a warning if those losses are at least 10 and at least a hundredth of the peak, and the weights
-        show the damage: the latest measured update changed the median weight by a fifth of its size or more. Or the
-        loss is running away: it grew tenfold in the second half of its rise, and in all by a factor of 10,000 if that
-        update changed the median weight by 2%, or else of a billion. Otherwise it is a note, as for the growing returns
-        of reinforcement learning, a curriculum, or a penalty that is ramped up.
-
-        It is also only a note if the rate was raised three times or more, tenfold in all, and still in the last third
-        of the steps; if the same line of `backward()` lowered the loss of another model, as in a sweep; if the program
-        went on to training that lowered a loss; or if the model is trained in turns with another through which its
-        loss runs, as in a GAN. A schedule that raises the rate by mistake, step after step, therefore gets a note.
-        Ascent on purpose that is written by hand, and runs away as described, gets the warning.
-
-        A warning or an error that names a cause replaces it.
+        A spike that recovers is silent; it is an [incident](long-jobs.md#incidents). It warns where the weights show
+        the damage or the loss runs away. Otherwise it is a note, as for a sweep, a search for the learning rate, a GAN
+        or growing returns. Ascent that is written by hand can get the warning.
     """
     evidence = """
         The first and the last loss and gradient norm. It also gives the rate and the norm around the step at which the

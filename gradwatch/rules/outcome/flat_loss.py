@@ -69,19 +69,9 @@ class FlatLoss(Rule):
     """
     right = wrong.replace("model(x[order]), y)", "model(x[order]), y[order])")
     limits = """
-        It is always a note, since a plateau that is about to end looks the same. It reads a loss with exactly one term
-        of PyTorch's cross-entropy, `nll_loss` or binary cross-entropy, reduced by that call itself, in sampled batches
-        that have at least 4 labels of more than one class. It sets each prediction against its own label, and against
-        those of the other samples. A model that does no better on its own labels does no better than a constant,
-        however uneven the classes are.
-
-        There is a finding when, for at least the last 50 steps and 3 sampled batches, no batch did 15% better on its
-        own labels, the later half of those batches did under 4% better together, and the loss has stopped falling.
-        It is silent about a model that is trained in turns with another through which a loss runs, as in a GAN.
-        Nothing is read under saved-tensor hooks, inside compiled code, or on torch 2.6.
-
-        A warning or an error that names a cause replaces it. Where the model had learnt, and fell back just after the
-        rate rose threefold or more, it stands in for `dead-grad`: the rate is the cause.
+        It is always a note, since a plateau that is about to end looks the same. It reads a loss with one term of
+        PyTorch's cross-entropy, and asks whether the predictions do better on their own labels than on other samples'.
+        It is silent while the learning rate warms up.
     """
     evidence = """
         The loss of the sampled batches against their own labels, and against shuffled ones. After a fall back, it also

@@ -58,27 +58,9 @@ class NonfiniteLoss(Rule):
     """
     right = wrong.replace(".triu()", ".triu(1)")
     limits = """
-        It counts the losses that `backward()` is called on, for each backward site and optimizer apart, and warns in
-        four cases.
-
-        Updates go ahead on such losses, with a gradient that the program has not rewritten, in at least 3 passes and a
-        twentieth of all, or in the last 10. Fewer are a note: an occasional batch with no label gives NaN and a zero
-        gradient, which is harmless if the program leaves it out of its averages.
-
-        The program or its scaler skips those updates, or repairs their gradient, in at least 10 passes and a third of
-        all, or in the last 10. Fewer are no finding, and the overflows with which a scaler starts are not counted.
-
-        These two are notes in a search for the learning rate or a sweep, which are told as for `diverging-loss`.
-
-        The run ends while a variable holds such a loss, with a graph like that of the last backward pass, after about
-        10 or more forward passes that had no backward pass, and a quarter as many as had one. Apart from this, a batch
-        that is skipped before `backward()` is not seen.
-
-        An exception ends the program while its frames hold a NaN that was computed since the last backward pass, and
-        it speaks of NaN, infinity or a value out of range. Or the program's own `raise`, `assert` or failing exit ends
-        it while it holds such a scalar. An exception that the program catches is no finding.
-
-        A warning or an error that names a cause, such as `nonfinite-grad`, replaces it.
+        It warns where such losses are frequent or last to the end, and where a NaN ends the program. An occasional one
+        is at most a note, and a scaler's first overflows do not count. A batch that is skipped before `backward()` is
+        seen only if the run ends that way.
     """
     evidence = """
         How many losses were not finite, and whether updates followed them. It also gives the operation that made the

@@ -77,11 +77,8 @@ class IgnoredOption(Rule):
             optimizer.step()
     """
     limits = """
-        The name must resemble one of the optimizer's options, and its value must differ from that option's. It stays
-        silent if the real option changes too, or if the optimizer's class mentions the name. It also stays silent if
-        the source reads the name, unless that is a rate or a scale which the program does not apply: the real rates do
-        not follow it, and neither the weights nor the gradients are changed by hand. The line is inferred from the
-        source.
+        The name must resemble one of the optimizer's options. It is silent if the real option changes too, or if the
+        optimizer's class or the program applies the value. The line is inferred from the source.
     """
     evidence = """
         The value that was given, and the one that the updates use.

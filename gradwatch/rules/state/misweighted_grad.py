@@ -95,13 +95,9 @@ class MisweightedGrad(Rule):
             optimizer.step()
     """
     limits = """
-        Weights are read from the graphs of the first 24 windows, or 128 passes, and from eight passes of a longer
-        window. They cannot be read inside a compiled loss, with `backward(gradient)`, or in PyTorch 2.6. A mean of
-        means over unequal numbers of tokens or samples is a note, since it may be meant. So are windows of odd length
-        that get the usual divisor, unless most updates have one and they misplace 30% of the weight; a second pass in
-        every nth update, unless each loss is divided by that n or a test of a remainder skips the update; and one loss
-        that goes back once for each of several optimizers. Losses that are summed without a division stay silent, as do
-        other weights that may have been chosen, and gradients that the program rescales by hand.
+        It reads the weights from the graphs of the first accumulations, so not inside a compiled loss. A mean of means
+        over unequal numbers of tokens is a note, and so is a short last group. Losses that are summed without a
+        division, and gradients that are rescaled by hand, are silent.
     """
     evidence = """
         The weights or the lengths that were seen, and the share of the weight that is misplaced.

@@ -52,11 +52,9 @@ class NonfiniteBuffer(Rule):
                 optimizer.step()
     """
     limits = """
-        Buffers of up to a million elements are checked on sampled steps, after a backward pass on a loss that is not
-        finite, and at the end. One that was not finite when first seen is taken for a mask, and one that the program
-        mends is not reported. It warns of the running statistics of PyTorch's norm layers. Any other buffer has to hold
-        NaN, and is a note unless a loss that was not finite came with it, or it is NaN throughout and stays so though
-        the program goes on writing to it.
+        Buffers are checked on sampled steps, after a loss that is not finite, and at the end. One that was not finite
+        from the start is taken for a mask. A buffer other than a norm layer's statistics is a note unless it plainly
+        broke.
     """
     evidence = """
         The share of the buffer's elements that are not finite.

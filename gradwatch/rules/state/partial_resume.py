@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gradwatch.ledger.view import LedgerView
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
 from gradwatch.model.state_events import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked, ScheduleCounts
 from gradwatch.model.subjects import Leaves, Optimizer, Site
@@ -100,15 +101,9 @@ class PartialResume(Rule):
         train(train())
     """
     limits = """
-        It judges the loads that the watch saw, at the next backward pass, and knows only schedulers that derive from
-        PyTorch's. A schedule that starts again is a warning if the rate jumps, or if the watch saw the same schedule
-        being saved part-way; otherwise it is a note. It is silent if the saved optimizer had no scheduler, if the new
-        scheduler has other settings, goes on at the same rates, is stepped forward or is given the epoch, and if the
-        program sets a new rate after the load.
-
-        Training from weights alone is a note if the checkpoint holds a matching optimizer too. A second optimizer that
-        is left out is a warning only if its weights were saved with the first, or an optimizer from its line has
-        trained before. Random states, data loaders, scalers and averaged weights are not checked.
+        It judges the loads that the watch saw, and knows only schedulers that derive from PyTorch's. A schedule that
+        starts again is a warning if the learning rate jumps. Training from weights alone is at most a note. Random
+        states, loaders, scalers and averaged weights are not checked.
     """
     evidence = """
         The rate that was loaded against the schedule's own, or how many tensors lack the checkpoint's values.
@@ -121,7 +116,7 @@ class PartialResume(Rule):
         self._restarts: dict[Optimizer, Draft] = {}
         """Drafts that hold once the optimizer's scheduler has ticked from its start."""
         self._stepped: set[Optimizer] = set()
-        self._schedules: dict[int, ScheduleCounts] = {}
+        self._schedules = BoundedDict[int, ScheduleCounts](_MOST_WAITING)
         """The latest that have ticked, by their keys."""
 
     @on(LoadsChecked)
@@ -206,8 +201,6 @@ class PartialResume(Rule):
         counts = event.counts
         if counts.ticks:
             self._schedules[counts.key] = counts
-            if len(self._schedules) > _MOST_WAITING:
-                del self._schedules[next(iter(self._schedules))]
         if counts.ticks and (draft := self._restarts.pop(counts.optimizer, None)):
             is_placed = counts.is_placed and counts.kind != "ReduceLROnPlateau"
             if not is_placed and counts.position <= counts.ticks + counts.early_ticks:

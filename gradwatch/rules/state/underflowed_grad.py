@@ -61,11 +61,8 @@ class UnderflowedGrad(Rule):
             scaler.update()
     """
     limits = """
-        It measures sampled passes, at the casts to float16 that are nearest the loss, and needs two that lose a tenth
-        of the gradient's size, and that most of those since the first do. It misses a loss that is itself computed in
-        float16, a cast that an operation makes implicitly or that is compiled, and underflow further down. Passes under
-        a `GradScaler` are not measured. It is a note if it begins only once the loss is below a thousandth of the
-        first, or if no tensor loses its gradient every time, as with experts whose gates take turns.
+        It measures sampled passes without a `GradScaler`, at the casts to float16 nearest the loss. It misses underflow
+        further down, and a loss that is itself in float16. It is a note if it begins only when the loss is tiny.
     """
     evidence = """
         The share of the gradient's size that the cast turns into zeros.

@@ -75,17 +75,9 @@ class UnusedLoss(Rule):
             optimizer.step()
     """
     limits = """
-        It traces the third to the sixth pass from a `backward()`, and not under `torch.compile`, a debugger or a
-        coverage tool. Scalars that a library makes are left alone, as are those of a network that trains no more.
-
-        It warns of a scalar that is added to the loss too late or in the wrong sum, and of one that a loop overwrites.
-        A sum that lacks some term of the trained loss is a figure of its own, such as a logged ELBO, and is a note.
-        It also warns of one that no code can read, if it is a loss function's result, has been given a weight, or is a
-        penalty on the weights. A scalar that sets the trained prediction against the trained target is taken for a
-        metric, and so is the plain sum or mean of a tensor that the loss is made from. Those, and one that the program
-        reads, may read on another step or hands to an empty function, are silent or a note. A penalty on weights that
-        the optimizer decays, or that the program changes by hand, is taken to be applied that way. A finding is
-        withdrawn if the loss's graph grows later, as when a warm-up ends.
+        It traces a few early passes, so not under `torch.compile` or a debugger. It warns of a scalar that is added too
+        late, is overwritten, or that no code can read. Metrics, logged totals and a library's scalars are silent or a
+        note. A finding is withdrawn if the loss gains the term later.
     """
     evidence = """
         The number of traced steps that made it and did not back-propagate it.

@@ -59,17 +59,9 @@ class WrongMode(Rule):
                 error = nn.functional.mse_loss(model(x), y)
     """
     limits = """
-        What a mode was set for is learnt by tracing the next forward pass, so not under `torch.compile`, a debugger or
-        a coverage tool. An `eval()` that training follows directly is taken to be meant, and so is one whose layers all
-        come before the first tensor that trains, or whose results go into the loss, as a rollout's do. It warns where a
-        model that has trained in train mode is left in eval mode by a validation that recurs. It is a note in a later
-        stage whose own `backward()` never runs in train mode, after a single such pass, if a library called `eval()`,
-        as `from_pretrained` does, or if the model was never trained in any other mode.
-
-        A validation in train mode is found from its second run on, if it recurs at a fixed interval of four passes or
-        more, reads a score as a single number, feeds nothing into training, and leaves the running mean changed. It is
-        silent if a pass in eval mode follows, as where the statistics are recomputed for a validation. It is a
-        note if it scores the very batch that was last trained on, and becomes one if the statistics are reset later.
+        It learns what a mode was set for by tracing, so not under `torch.compile` or a debugger. An `eval()` that
+        training follows directly is taken to be meant, and one that a library called is a note. A validation in train
+        mode is found from its second run on, if it leaves BatchNorm's statistics changed.
     """
     evidence = """
         The number of updates in eval mode, or of batches that each validation adds to the statistics.

@@ -80,14 +80,9 @@ class WrongSchedule(Rule):
             schedule.step()
     """
     limits = """
-        It knows schedulers that derive from PyTorch's, follows the highest rate among the groups, and needs twenty
-        updates. A scheduler that never steps, or steps too seldom, is judged when the run ends by itself, and not if
-        another from the same line has run its course. If it never steps and the source has a call of `step` that did
-        not run, the run may only have been short, and that is a note. So are a warm-up that outlasts the run, a cosine
-        that is stepped once an epoch and climbs again, an epoch's decay that ends in the run's second half, and a
-        single drop after more than 100 updates and an eighth of the run. A rate counts as overwritten only if none of
-        the scheduler's changes lasts. A rate of exactly zero is left to `lost-update`, unless the scheduler steps more
-        often than the optimizer. A cosine that is meant to run past its length, as a cycle, gets the warning too.
+        It knows schedulers that derive from PyTorch's, and follows the highest learning rate among the groups. One that
+        steps too seldom is judged when the run ends by itself. Where the run may only have been short, or the harm is
+        small, it is a note. A cosine that is meant to cycle past its length gets the warning too.
     """
     evidence = """
         The scheduler's steps against the updates, and the rates that those used.
