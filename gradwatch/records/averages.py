@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from gradwatch.records.differences import MOST_NAMES, Pair, lines_of
+from gradwatch.records.differences import MOST_NAMES, Pair, and_others, lines_of
 from gradwatch.records.matching import Match
 from gradwatch.records.result import Difference
 from gradwatch.records.runs import Floats, Tensors, norms
-from gradwatch.report.wording import plural
 
 _LEAST_MOVE = 2e-6
 """Relative to the weights. A slow average moves by less than rounding in one step, so its moves are added up."""
@@ -32,12 +31,11 @@ class Averages:
                 if is_still and tensors.weights[row].tobytes() not in trained:
                     names.append(tensors.infos[row].name)
             if names:
-                others = f" and {plural(len(names) - 1, 'other tensor')}" if names[1:] else ""
                 return Difference(
                     pair.step,
                     "weights",
                     tuple(names[:MOST_NAMES]),
-                    f"the values of `{names[0]}`{others}",
+                    f"the values of `{names[0]}`{and_others(len(names))}",
                     likeness=f"an average that only `{pair.labels[side]}` updates",
                     lines=lines_of(*(update.step_line() for update in pair.updates)),
                 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwatch.model.errors import UsageError
 from gradwatch.records.comparison import Comparison
-from gradwatch.records.differences import finite, lines_of
+from gradwatch.records.differences import and_others, finite, lines_of
 from gradwatch.records.judge import Judge
 from gradwatch.records.matching import Start, line_up
 from gradwatch.records.reader import RecordFile, read
@@ -67,7 +67,7 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     notes = [f"`{label}`: {note}" for label, run in zip(labels, (a, b)) for file in run.files for note in file.notes]
     for label, names in zip(labels, judge.one_sided):
         if names:
-            more = f" and {plural(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
+            more = and_others(len(names))
             notes.append(f"not compared, as only `{label}` had it at some step: `{next(iter(names))}`{more}")
     notes += _notes_on_extent((a, b), labels, judge)
     if a.end.ending == b.end.ending == "crashed":

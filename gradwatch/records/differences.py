@@ -54,6 +54,11 @@ def lines_of(*lines: fmt.Line | None) -> tuple[SourceLine | None, SourceLine | N
     return one, other
 
 
+def and_others(count: int) -> str:
+    """Give what follows the name of the first of so many tensors."""
+    return f" and {plural(count - 1, 'other tensor')}" if count > 1 else ""
+
+
 def finite(number: float | None) -> float | None:
     return float(number) if number is not None and math.isfinite(number) else None
 
@@ -89,10 +94,9 @@ def _likeness(a: Floats, b: Floats, labels: tuple[str, str], absent: str) -> tup
 def _of_tensors(pair: Pair, stage: Stage, noun: str, rows: Rows, excess: Excess, **more: Any) -> Difference:
     """`rows` has the most specific first."""
     names = [pair.a.infos[row].name for row in rows]
-    others = f" and {plural(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
     size = overall(excess.distance[rows], excess.scale[rows])
     tolerance = overall(excess.allowed[rows], excess.scale[rows])
-    what = f"{noun} `{names[0]}`{others}"
+    what = f"{noun} `{names[0]}`{and_others(len(names))}"
     part = {"weights": "weights", "gradient": "grads", "update": "changes"}[stage]
     more["ratio"] = _ratio(*(float(norms(getattr(tensors, part)[rows].ravel())) for tensors in (pair.a, pair.b)))
     return Difference(pair.step, stage, tuple(names[:MOST_NAMES]), what, finite(size), finite(tolerance), **more)
@@ -126,12 +130,11 @@ def in_weights(pair: Pair, excess: Excess, is_start: bool) -> Difference:
 def in_tensors(pair: Pair, infos: list[fmt.TensorInfo], side: int) -> Difference:
     """One run trains tensors that the other does not have."""
     shape = "x".join(map(str, infos[0].shape)) or "scalar"
-    others = f" and {plural(len(infos) - 1, 'other tensor')}" if len(infos) > 1 else ""
     return Difference(
         pair.step,
         "weights",
         tuple(info.name for info in infos[:MOST_NAMES]),
-        f"`{infos[0].name}` ({shape}){others}",
+        f"`{infos[0].name}` ({shape}){and_others(len(infos))}",
         likeness=f"`{pair.labels[side]}` trains it, and `{pair.labels[1 - side]}` has no such tensor",
         lines=lines_of(*(update.step_line() for update in pair.updates)),
     )

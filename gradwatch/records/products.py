@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from gradwatch.records import format as fmt
-from gradwatch.records.differences import MOST_NAMES, Pair, finite, lines_of
+from gradwatch.records.differences import MOST_NAMES, Pair, and_others, finite, lines_of
 from gradwatch.records.matching import pair_up
 from gradwatch.records.result import Difference, Setting
 from gradwatch.records.runs import Floats, norms, sketches
@@ -190,7 +190,7 @@ class ProductJudge:
     def _in_saved(self, step: int, side: int, save: fmt.Save, other: fmt.Save, tensors: list[fmt.Saved]) -> Difference:
         names = [tensor.name or "x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors]
         what = f"the saved `{names[0]}`" if tensors[0].name else f"a saved tensor ({names[0]})"
-        what += f" and {plural(len(names) - 1, 'other tensor')}" if names[1:] else ""
+        what += and_others(len(names))
         both = (other, save) if side else (save, other)
         likeness, settings = f"`{self._labels[1 - side]}` saves other values", []
         if len(other.tensors) < len(save.tensors):

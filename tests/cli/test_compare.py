@@ -132,6 +132,7 @@ def test_rev_runs_a_commit_and_leaves_the_checkout_alone(tmp_path):
     assert result.returncode == 3, result.stderr
     assert result.stdout.startswith("the runs part at step 1, in the forward pass of `model.1`\n")
     assert "old/layers.py:4  return self[1](self[0](x))" in result.stdout
+    assert "help: add `--bisect`" in result.stdout
     assert "1e-05 in `HEAD`, 0.01 in `working tree`" in result.stdout
     assert Path(".git/index").read_bytes() == before[1]
     assert git("status", "--porcelain", "--ignored") == before[0]
