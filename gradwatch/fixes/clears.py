@@ -161,11 +161,12 @@ def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr, lines:
 def _superseded(script: Script, anchor: ast.stmt, optimizer: ast.expr) -> list[Change]:
     """Remove a clear that stood just outside the loop which now has its own."""
     loop = s.loop_around(script, anchor)
-    for statement in reversed(s.earlier(script, loop)) if loop and anchor in loop.body else ():
-        if ast.unparse(statement) == f"{ast.unparse(optimizer)}.zero_grad()":
-            return [script.remove(statement)]
-        if not isinstance(statement, ast.Assign) or s.find(statement, ast.Call):
-            break
+    if loop and anchor in loop.body:
+        for statement in reversed(s.earlier(script, loop)):
+            if ast.unparse(statement) == f"{ast.unparse(optimizer)}.zero_grad()":
+                return [script.remove(statement)]
+            if not isinstance(statement, ast.Assign) or s.find(statement, ast.Call):
+                break
     return []
 
 

@@ -14,7 +14,7 @@ _NAMESPACES = ("F", "torch", "functional", "nn.functional", "torch.nn.functional
 
 def _loss_call(statement: ast.stmt) -> ast.Call:
     need(not hasattr(statement, "body"))
-    call = only(one for one in s.find(statement, ast.Call) if _LOSS.search(s.callee(one)))
+    call = only(node for node in s.find(statement, ast.Call) if _LOSS.search(s.callee(node)))
     need(len(call.args) == 2 and not s.find(call.args, ast.Starred))
     return call
 
@@ -24,8 +24,8 @@ def _need_pytorch_loss(script: Script, call: ast.Call) -> None:
     name = s.callee(call)
     if isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) in _NAMESPACES:
         return
-    need(all(one.name != name for one in s.find(script.tree.module, ast.FunctionDef)))
-    need(any(s.callee(one).endswith("Loss") for one in s.find(script.tree.module, ast.Call)))
+    need(all(function.name != name for function in s.find(script.tree.module, ast.FunctionDef)))
+    need(any(s.callee(node).endswith("Loss") for node in s.find(script.tree.module, ast.Call)))
 
 
 @repair.register

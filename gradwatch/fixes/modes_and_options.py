@@ -16,7 +16,7 @@ def clip_once(fix: fixes.ClipOnce, sources: Sources) -> list[Change]:
     call = s.bare_method(clip, "clip_grad_norm_", "clip_grad_value_")
     if update in s.later(script, clip):  # Accelerate's optimizer steps only when the window closes
         blocks = [above for above in s.enclosing(script, clip) if isinstance(above, ast.With)]
-        accelerator = only(s.methods([item.context_expr for one in blocks for item in one.items], "accumulate"))
+        accelerator = only(s.methods([item.context_expr for block in blocks for item in block.items], "accumulate"))
         header = f"if {script.text(accelerator.receiver)}.sync_gradients:"
         return [script.put(clip, clip, script.nested(header, script.lines_of(clip)))]
     need(not s.bare_method(update, "step").call.args and script.tree.scope(clip) is script.tree.scope(update))
@@ -30,13 +30,15 @@ def clip_once(fix: fixes.ClipOnce, sources: Sources) -> list[Change]:
 def rename_option(fix: fixes.RenameOption, sources: Sources) -> list[Change]:
     script, statement = sources.at(fix.at)
     scope = script.tree.scope(statement)
-    groups = [one for one in s.find(scope, ast.Dict) if "params" in [getattr(key, "value", 0) for key in one.keys]]
+    groups = [
+        table for table in s.find(scope, ast.Dict) if "params" in [getattr(key, "value", 0) for key in table.keys]
+    ]
     keys = [key for group in groups for key in group.keys if key] + [
-        one.slice for one in s.find(scope, ast.Subscript) if isinstance(one.ctx, ast.Store)
+        subscript.slice for subscript in s.find(scope, ast.Subscript) if isinstance(subscript.ctx, ast.Store)
     ]
     named = [key for key in keys if isinstance(key, ast.Constant) and key.value == fix.name]
     need(named and not any(getattr(key, "value", None) == fix.option for key in keys))
-    need(len(named) == sum(one.value == fix.name for one in s.find(script.tree.module, ast.Constant)))
+    need(len(named) == sum(constant.value == fix.name for constant in s.find(script.tree.module, ast.Constant)))
     return [script.replace(key, script.text(key).replace(fix.name, fix.option)) for key in named]
 
 
@@ -57,7 +59,9 @@ def set_in_groups(fix: fixes.SetInGroups, sources: Sources) -> list[Change]:
 def restore_train_mode(fix: fixes.RestoreTrainMode, sources: Sources) -> list[Change]:
     script, statement = sources.at(fix.at)
     module, rest = s.bare_method(statement, "eval").receiver, s.later(script, statement)
-    blocks = [one for one in rest if isinstance(one, ast.With) and s.calls(one.items[0], "no_grad", "inference_mode")]
+    blocks = [
+        other for other in rest if isinstance(other, ast.With) and s.calls(other.items[0], "no_grad", "inference_mode")
+    ]
     last = only(blocks)
     after = s.until_backward(script, last)
     need(not s.find([*s.between(script, statement, last), last], ast.Return) and not s.calls(last, *s.BACKWARD))
@@ -77,7 +81,7 @@ def backward_after_sum(fix: fixes.BackwardAfterSum, sources: Sources) -> list[Ch
     passed = s.between(script, backward, added)
     need(
         not s.attributes(passed, "grad")
-        and not any("step" in last_name(one) or "grad" in last_name(one) for one in s.find(passed, ast.Call))
+        and not any("step" in last_name(call) or "grad" in last_name(call) for call in s.find(passed, ast.Call))
     )
     return [script.take(backward), script.after(added, *script.lines_of(backward))]
 

@@ -32,13 +32,14 @@ def is_defined(script: Script, name: str, at: ast.stmt) -> bool:
 
 def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) -> ast.For | ast.comprehension | None:
     """The loop or comprehension whose variable this is."""
-    for above in script.tree.ancestors(name) if isinstance(name, ast.Name) else ():
-        loops: list[ast.For | ast.comprehension] = [above] if isinstance(above, ast.For) and not inline_only else []
-        for loop in above.generators if isinstance(above, _INLINE_SCOPES) else loops:
-            if last_name(name) in mentions(loop.target):
-                return loop
-        if isinstance(above, Scope):
-            break
+    if isinstance(name, ast.Name):
+        for above in script.tree.ancestors(name):
+            loops: list[ast.For | ast.comprehension] = [above] if isinstance(above, ast.For) and not inline_only else []
+            for loop in above.generators if isinstance(above, _INLINE_SCOPES) else loops:
+                if last_name(name) in mentions(loop.target):
+                    return loop
+            if isinstance(above, Scope):
+                break
     return None
 
 

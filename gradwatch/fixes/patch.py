@@ -62,7 +62,7 @@ class Patch:
 
 def _applied(file: File, edits: set[Edit]) -> bytes | None:
     ordered = sorted(edits, key=lambda edit: edit.line)
-    if any(one.line + max(len(one.removed), 1) > following.line for one, following in pairwise(ordered)):
+    if any(earlier.line + max(len(earlier.removed), 1) > following.line for earlier, following in pairwise(ordered)):
         return None
     lines = split(file.text)
     for edit in reversed(ordered):

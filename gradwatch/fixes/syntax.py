@@ -57,8 +57,8 @@ def attributes(nodes: Nodes, name: str) -> list[ast.Attribute]:
     return [node for node in find(nodes, ast.Attribute) if node.attr == name]
 
 
-def same(one: ast.AST, other: ast.AST) -> bool:
-    return ast.unparse(one) == ast.unparse(other)
+def same(node: ast.AST, other: ast.AST) -> bool:
+    return ast.unparse(node) == ast.unparse(other)
 
 
 def uses(nodes: Nodes, wanted: ast.expr) -> list[ast.expr]:

@@ -79,7 +79,7 @@ class LeakedLabel(Rule):
     def tested(self, event: FutureTested) -> None:
         graph = event.graph
         if not event.leaking:
-            self._sightings.all_well(graph)
+            self._sightings.mark_ok(graph)
             self.outcomes.add(graph.site, "passed", "no position sees its future")
             return
         kind, op = _cause(graph, event.crossings[-1].op) if event.crossings else ("other", Op(""))

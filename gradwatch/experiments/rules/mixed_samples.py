@@ -99,7 +99,7 @@ class MixedSamples(Rule):
         is_apart = split.reached == split.seeded
         slip = _at_the_entry(event, split) if is_apart else _slip(event)
         if is_apart and (slip is None or not slip.is_certain):
-            self._sightings.all_well(graph)
+            self._sightings.mark_ok(graph)
             detail = "no gradient passes between samples" + (f" along axis {split.axis}" if slip else "")
             held = ", apart from batch statistics" if event.has_statistics else ""
             self.outcomes.add(graph.site, "passed", detail + held)

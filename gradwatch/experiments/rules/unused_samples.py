@@ -110,7 +110,7 @@ class UnusedSamples(Rule):
         if graph.named(*_PASSES_MESSAGES) or (pick := next(picks, None)) is None:
             is_whole = all(any(len(axis.trained) == axis.size > 1 for axis in rows) for rows in event.rows)
             self._whole = (self.ledger.step, set(graph.leaves)) if is_whole else self._whole
-            self._sightings.all_well(graph)
+            self._sightings.mark_ok(graph)
             self.outcomes.withdraw(place)
             self.outcomes.add(
                 graph.site, "passed", "every sample is trained" if is_whole else "no fixed rows are dropped"

@@ -45,7 +45,7 @@ def measure(
         angle = math.degrees(math.acos(max(-1.0, min(1.0, both / math.sqrt(whole * part)))))
         draft.evidence = (
             f"{subject} was {math.sqrt(whole / part):.2f} times the size of {meant}, and {angle:.0f}° away from it"
-            + " (estimated from a sample of the elements)" * is_partial
+            + (" (estimated from a sample of the elements)" if is_partial else "")
         )
     if angle is not None or draft.count >= draft.measure_at + _MOST_TRIES:
         draft.measure_at = draft.count + max(_MOST_TRIES, draft.count // 4)

@@ -25,7 +25,9 @@ LATEST = 5
 
 def one_for_each_line(drafts: Iterable[Draft]) -> Iterable[Draft]:
     """Of the models that one line trains in turn, the latest stands for all, and a warning before a note."""
-    return {draft.site.place: draft for draft in sorted(drafts, key=lambda one: one.severity != "note")}.values()
+    return {
+        draft.site.place: draft for draft in sorted(drafts, key=lambda candidate: candidate.severity != "note")
+    }.values()
 
 
 def figure(number: float) -> str:
@@ -52,7 +54,7 @@ def is_rate_search(updates: Curve | None) -> bool:
 
     A search spends as long in each decade, so most of its rates are a small part of its last. A ramp's are not.
     """
-    rates = [one.high for one in updates.rates.buckets if one.high] if updates else []
+    rates = [bucket.high for bucket in updates.rates.buckets if bucket.high] if updates else []
     rises = [at for at, (before, after) in enumerate(pairwise(rates), 1) if after > before]
     return len(rises) >= 3 and 3 * rises[-1] >= 2 * len(rates) and rates[-1] >= 4 * statistics.median(rates)
 
@@ -60,25 +62,27 @@ def is_rate_search(updates: Curve | None) -> bool:
 def is_one_trial(ledger: LedgerView, curve: Curve) -> bool:
     """Did the same loop train another model well, as in a sweep, or did the program go on to such training?"""
 
-    def is_well(one: Curve) -> bool:
-        return one.values.size > LATEST and end_level(one) < start_level(one)
+    def is_well(other: Curve) -> bool:
+        return other.values.size > LATEST and end_level(other) < start_level(other)
 
-    def is_sibling(one: Curve) -> bool:
-        is_earlier_stage = one.site != curve.site and one.leaves[:1] == curve.leaves[:1]
-        return one.site.place == curve.site.place and not is_earlier_stage
+    def is_sibling(other: Curve) -> bool:
+        is_earlier_stage = other.site != curve.site and other.leaves[:1] == curve.leaves[:1]
+        return other.site.place == curve.site.place and not is_earlier_stage
 
-    others = (one for one in ledger.losses() if one is not curve and is_well(one))
-    return any(one.first_pass > curve.last_pass or is_sibling(one) for one in others)
+    others = (other for other in ledger.losses() if other is not curve and is_well(other))
+    return any(other.first_pass > curve.last_pass or is_sibling(other) for other in others)
 
 
 def is_adversarial(ledger: LedgerView, curve: Curve) -> bool:
     """Does another loss, trained in turns with this one, run through this model, or this one through that model?"""
 
-    def reaches(one: Curve, other: Curve) -> bool:
-        return one.source is not None and other.owner is not None and other.owner in one.source.owners
+    def reaches(candidate: Curve, other: Curve) -> bool:
+        return candidate.source is not None and other.owner is not None and other.owner in candidate.source.owners
 
-    others = (one for one in ledger.losses() if one.owner is not curve.owner and one.overlaps(curve))
-    return any(reaches(one, curve) or reaches(curve, one) for one in others)
+    others = (
+        candidate for candidate in ledger.losses() if candidate.owner is not curve.owner and candidate.overlaps(curve)
+    )
+    return any(reaches(candidate, curve) or reaches(curve, candidate) for candidate in others)
 
 
 class Onset(NamedTuple):
@@ -95,15 +99,17 @@ class Onset(NamedTuple):
 def onset(ledger: LedgerView, curve: Curve, step: int, last_well: int | None = None) -> Onset:
     updates, values, lines, has_jump = ledger.updates_of(curve), [], [], False
     start = (step if last_well is None else last_well) - _JUST_BEFORE
-    if updates and (rates := [one for one in updates.rates.between(start, step) if one.mean is not None]):
+    if updates and (rates := [bucket for bucket in updates.rates.between(start, step) if bucket.mean is not None]):
         before, after = rates[0].low or 0.0, rates[-1].high or 0.0
         has_jump = after >= _JUMP * before > 0 and mean_of(rates[-1:]) >= mean_of(rates[:1])
         values.append(Value("learning rate", figure(after), figure(before) if has_jump else None))
         if has_jump:
-            at = next(one.last_step for one in rates if (one.high or 0.0) >= _JUMP * before)
+            at = next(rate.last_step for rate in rates if (rate.high or 0.0) >= _JUMP * before)
             text = f"the learning rate has risen from {figure(before)} to {figure(after)}"
             lines.append(TraceLine("update", text, updates.site, at))
-    if updates and (peaks := [one.high for one in updates.values.between(step, step + _JUST_AFTER) if one.high]):
+    if updates and (
+        peaks := [bucket.high for bucket in updates.values.between(step, step + _JUST_AFTER) if bucket.high]
+    ):
         usual = mean_of(updates.values.between(start, step - 1))
         values.append(Value("gradient norm", figure(max(peaks)), figure(usual) if usual == usual else None))
     return Onset(step, last_well, values, lines, has_jump)

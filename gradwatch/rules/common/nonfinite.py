@@ -49,7 +49,9 @@ _PHASES = {
 
 def made(cause: NonfiniteOrigin, step: int) -> TraceLine:
     origin = cause.origin
-    text = f"`{origin.operation}` {_PHASES[cause.phase]}" + " (the likeliest operation)" * (not cause.is_certain)
+    text = f"`{origin.operation}` {_PHASES[cause.phase]}" + (
+        " (the likeliest operation)" if not cause.is_certain else ""
+    )
     return TraceLine("made", text, origin.site, step, origin.is_inferred)
 
 

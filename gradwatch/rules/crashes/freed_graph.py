@@ -106,7 +106,7 @@ class FreedGraph(Rule):
             TraceLine(
                 "harm",
                 "this one reaches the freed graph, and fails"
-                + "; where the tensor was made is not known" * (not made.line),
+                + ("; where the tensor was made is not known" if not made.line else ""),
                 event.site,
             ),
         ]

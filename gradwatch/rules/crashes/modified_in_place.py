@@ -95,7 +95,7 @@ class ModifiedInPlace(Rule):
             TraceLine(
                 "harm",
                 "backward needs the old value, and fails"
-                + "; where it was changed is not known" * (not changed_at.line),
+                + ("; where it was changed is not known" if not changed_at.line else ""),
                 event.site,
             ),
         ]

@@ -121,7 +121,7 @@ class DiscardedGrad(Rule):
         backward = fact.backward
         if backward.source.update or not backward.began.is_evaluating:
             drop = backward.drops[0]
-            self._count(backward, [one.cohort for one in backward.drops], drop.site, drop.overwrites)
+            self._count(backward, [dropped.cohort for dropped in backward.drops], drop.site, drop.overwrites)
 
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:

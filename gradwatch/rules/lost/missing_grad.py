@@ -116,8 +116,9 @@ class MissingGrad(Rule):
     def _note_intermittent(self, cohort: Cohort) -> None:
         if cohort.updates < 4 or cohort.updates % 64 == 0 or self._traces:
             self._intermittent.update(map(_likeness, cohort.leaves))
-            for leaf in cohort.leaves if self._traces else ():
-                self._traces.pop(leaf, None)
+            if self._traces:
+                for leaf in cohort.leaves:
+                    self._traces.pop(leaf, None)
 
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:
@@ -172,10 +173,11 @@ class MissingGrad(Rule):
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:
         self._untraced.difference_update(event.leaves)
-        for leaf in event.leaves if self._traces or self._unfed else ():
-            self._unfed.pop(leaf, None)
-            if not (cohort := self.ledger.cohort_of(leaf)) or not cohort.streak or len(self._traces) > 50_000:
-                self._traces.pop(leaf, None)
+        if self._traces or self._unfed:
+            for leaf in event.leaves:
+                self._unfed.pop(leaf, None)
+                if not (cohort := self.ledger.cohort_of(leaf)) or not cohort.streak or len(self._traces) > 50_000:
+                    self._traces.pop(leaf, None)
 
     @on(ev.NoGradient)
     def crashed(self, event: ev.NoGradient) -> None:
@@ -195,9 +197,10 @@ class MissingGrad(Rule):
             is_idle = sum(len(cohort.leaves) for cohort, _ in group) == len(optimizer.leaves)
             causes: dict[Cause, dict[Leaf, Cohort]] = {}
             for cohort, streak in group:
-                for leaf in cohort.leaves if cohort.is_frozen or _is_never(cohort, streak) or self._traces else ():
-                    if cause := self._cause(leaf, cohort, streak, is_all, is_idle):
-                        causes.setdefault(cause, {})[leaf] = cohort
+                if cohort.is_frozen or _is_never(cohort, streak) or self._traces:
+                    for leaf in cohort.leaves:
+                        if cause := self._cause(leaf, cohort, streak, is_all, is_idle):
+                            causes.setdefault(cause, {})[leaf] = cohort
             for cause, leaves in causes.items():
                 draft = self._draft(cause, leaves)
                 if is_idle and not any(cohort.updates or cohort.moves > 1 for cohort in self.ledger.cohorts()):

@@ -68,16 +68,21 @@ class NonLeafParam(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         reported = {leaf for draft in self.incidents.values() for leaf in draft.leaves}
         hidden = (
-            (one, one.leaf.derived._replace(site=Site(*one.leaf.derived.site.place)))
-            for one in unclaimed(self.ledger)
-            if one.leaf.derived and one.leaf not in reported and looks_like_a_weight(one.leaf, one.backward)
+            (unclaimed_leaf, unclaimed_leaf.leaf.derived._replace(site=Site(*unclaimed_leaf.leaf.derived.site.place)))
+            for unclaimed_leaf in unclaimed(self.ledger)
+            if unclaimed_leaf.leaf.derived
+            and unclaimed_leaf.leaf not in reported
+            and looks_like_a_weight(unclaimed_leaf.leaf, unclaimed_leaf.backward)
         )
         for origin, found in grouped(hidden, lambda pair: pair[1]).items():
             _, cohort, backward = found[0][0]
             if update := backward.source.update:
                 harm = TraceLine("backward", "its gradient goes on to a leaf that nothing updates", backward.site)
                 draft = _draft(origin, harm, cohort.first_step)
-                draft.leaves, draft.count = dict.fromkeys(one.leaf for one, _ in found), cohort.backwards
+                draft.leaves, draft.count = (
+                    dict.fromkeys(unclaimed_leaf.leaf for unclaimed_leaf, _ in found),
+                    cohort.backwards,
+                )
                 draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
                 draft.least, draft.patience = 2, 8
                 yield draft

@@ -70,24 +70,28 @@ class UnoptimizedParam(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         left_out: dict[Line, list[Unclaimed]] = {}
         remade: dict[Site, list[Unclaimed]] = {}
-        for one in unclaimed(self.ledger):
-            leaf, update = one.leaf, one.backward.source.update
+        for unclaimed_leaf in unclaimed(self.ledger):
+            leaf, update = unclaimed_leaf.leaf, unclaimed_leaf.backward.source.update
             if not update or leaf.derived:
                 continue
-            if one.backward.step > one.cohort.first_step and looks_like_a_weight(leaf, one.backward):
-                left_out.setdefault(_site(update).place, []).append(one)
-            elif leaf.made_at and not one.cohort.is_alive and update.owner:
-                remade.setdefault(leaf.made_at, []).append(one)
+            if unclaimed_leaf.backward.step > unclaimed_leaf.cohort.first_step and looks_like_a_weight(
+                leaf, unclaimed_leaf.backward
+            ):
+                left_out.setdefault(_site(update).place, []).append(unclaimed_leaf)
+            elif leaf.made_at and not unclaimed_leaf.cohort.is_alive and update.owner:
+                remade.setdefault(leaf.made_at, []).append(unclaimed_leaf)
         for found in left_out.values():
             yield from self._by_kind(found)
         yield from self._dropped()
         for site, found in remade.items():
             # Made by the forward pass itself: the line that makes it is reached from the loop, on step after step.
-            steps = {one.cohort.first_step for one in found}
+            steps = {unclaimed_leaf.cohort.first_step for unclaimed_leaf in found}
             lines = [TraceLine("made", "a new layer with fresh random weights is made on every step", site)]
             message = f"each step makes {TENSORS} anew, so no optimizer can train them"
             advice = "create the layer once, in `__init__`, before the optimizer"
-            leaves = dict.fromkeys(one.leaf for one in found if one.cohort.first_step == min(steps))
+            leaves = dict.fromkeys(
+                unclaimed_leaf.leaf for unclaimed_leaf in found if unclaimed_leaf.cohort.first_step == min(steps)
+            )
             evidence = f"in {counted(len(steps), 'step')}, none of these tensors got an update"
             yield Draft(
                 site,
@@ -103,13 +107,20 @@ class UnoptimizedParam(Rule):
             )
 
     def _by_kind(self, found: list[Unclaimed]) -> Iterator[Draft]:
-        trained = {leaf.first_digest for leaf in leaves_in(one for one in self.ledger.cohorts() if one.updates)}
+        trained = {
+            leaf.first_digest for leaf in leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.updates)
+        }
         copies: set[Leaf] = set()
-        for family in grouped((one.leaf for one in found), _network).values():
+        for family in grouped((unclaimed_leaf.leaf for unclaimed_leaf in found), _network).values():
             digests = {leaf.first_digest for leaf in family} - {None}
             if digests and digests <= trained:
                 copies.update(leaf for leaf in family if not leaf.container)
-        kinds = grouped(found, lambda one: "buffer" if one.leaf.is_buffer else "copy" if one.leaf in copies else "")
+        kinds = grouped(
+            found,
+            lambda unclaimed_leaf: (
+                "buffer" if unclaimed_leaf.leaf.is_buffer else "copy" if unclaimed_leaf.leaf in copies else ""
+            ),
+        )
         for kind, group in kinds.items():
             draft = self._left_out(group)
             if kind:
@@ -135,7 +146,9 @@ class UnoptimizedParam(Rule):
             lines = [
                 TraceLine("update", "the first optimizer trains it", old.last_step, step - 1),
                 TraceLine(
-                    "optimizer", "the new one is not given it" + ": a group is empty" * new.has_empty_group, new.made_at
+                    "optimizer",
+                    "the new one is not given it" + (": a group is empty" if new.has_empty_group else ""),
+                    new.made_at,
                 ),
                 TraceLine("backward", "it still gets a gradient", backward.site, step),
             ]
@@ -183,9 +196,9 @@ class UnoptimizedParam(Rule):
             advice,
             first.first_step,
             lines,
-            dict.fromkeys(one.leaf for one in found),
+            dict.fromkeys(unclaimed_leaf.leaf for unclaimed_leaf in found),
             count=steps,
-            evidence=unmoved((one.leaf for one in found), self.ledger, steps),
+            evidence=unmoved((unclaimed_leaf.leaf for unclaimed_leaf in found), self.ledger, steps),
             fix=fix,
             least=3,
             patience=PATIENCE,

@@ -99,7 +99,7 @@ class BroadcastLoss(Rule):
         judged = [(found, _is_slip(graph, found, bool(columns & rows))) for found in meetings]
         judged = [(found, verdict) for found, verdict in judged if verdict is not None]
         if not judged:
-            self._sightings.all_well(graph)
+            self._sightings.mark_ok(graph)
             return
         meeting, is_slip = min(judged, key=lambda pair: (not pair[1], pair[0].op.order))
         count, shape = meeting.op.shape[0], meeting.shape

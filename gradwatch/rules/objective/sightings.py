@@ -39,7 +39,7 @@ class Sightings:
             counted.related.update(graph.leaves)
         return counted
 
-    def all_well(self, graph: PassGraph) -> None:
+    def mark_ok(self, graph: PassGraph) -> None:
         self._streak(graph).mark_fine(self._rule.ledger.step)
 
     def _streak(self, graph: PassGraph) -> Streak:

@@ -67,7 +67,7 @@ class TrainedTarget(Rule):
                 draft = self._sightings.draft(graph, loss, message, advice, lines)
                 self._sightings.add(graph, draft).leaves.update(dict.fromkeys(shared))
                 return
-        self._sightings.all_well(graph)
+        self._sightings.mark_ok(graph)
 
 
 def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:

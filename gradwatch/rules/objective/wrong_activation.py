@@ -94,7 +94,7 @@ class WrongActivation(Rule):
         faulty = {fault.loss for fault in faults}
         faults += filter(None, (_axis(graph, term) for term in class_terms(graph) if term.op not in faulty))
         if not faults:
-            self._sightings.all_well(graph)
+            self._sightings.mark_ok(graph)
         for fault in faults:
             lines = [] if fault.op is fault.loss else [TraceLine("made", "the values are made here", fault.op.site)]
             lines.append(TraceLine("loss", "the loss takes them", fault.loss.site))

@@ -96,7 +96,7 @@ class WrongLabels(Rule):
         if len(self._classes) > 1:
             found.pop(checks.CONSTANT, None)
         if not found and event.is_whole:
-            self._sightings.all_well(graph)
+            self._sightings.mark_ok(graph)
         if not terms and not found:
             return
         key = graph.site.place, self.ledger.model_id(graph.leaves)

@@ -82,8 +82,8 @@ class DivergingLoss(Rule):
 
     def _onset(self, curve: Curve) -> Onset:
         """The rise begins after the last low point at or below the loss's first size."""
-        points, start = [one for one in curve.values.between(0) if one.low is not None], start_level(curve)
-        at = max((at for at, one in enumerate(points) if (one.low or 0.0) <= start), default=0)
+        points, start = [bucket for bucket in curve.values.between(0) if bucket.low is not None], start_level(curve)
+        at = max((at for at, bucket in enumerate(points) if (bucket.low or 0.0) <= start), default=0)
         while at and mean_of(points[at - 1 : at]) < mean_of(points[at : at + 1]) / 1.02 > 0:
             at -= 1
         well, first = points[at], points[min(at + 1, len(points) - 1)]
@@ -91,7 +91,7 @@ class DivergingLoss(Rule):
 
     def _is_harmful(self, curve: Curve, began: Onset) -> bool:
         end, rise = end_level(curve), curve.values.between(began.step)
-        peak = max((one.high or 0.0 for one in rise), default=end)
+        peak = max((bucket.high or 0.0 for bucket in rise), default=end)
         if end < _SMALLEST_LOSS or _RECOVERY * max(curve.values.last(course.LATEST)) < peak:
             return False
         middle = (began.step + curve.last_step) // 2
@@ -102,7 +102,8 @@ class DivergingLoss(Rule):
     def _draft(self, curve: Curve, updates: Curve, may_be_meant: bool) -> Draft:
         began = self._onsets[curve]
         losses, norms = (
-            f"{figure(one.values.first[0])} to {figure(one.values.last(1)[0])}" for one in (curve, updates)
+            f"{figure(course_of.values.first[0])} to {figure(course_of.values.last(1)[0])}"
+            for course_of in (curve, updates)
         )
         is_certain = not may_be_meant and self._is_harmful(curve, began)
         advice = _LOWER if curve.owner and curve.owner.steps else _SIGN

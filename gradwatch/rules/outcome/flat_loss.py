@@ -101,7 +101,11 @@ class FlatLoss(Rule):
     def _place(self) -> None:
         """A pass joins a curve only once it is over."""
         curves = self.ledger.losses() if self._unplaced else ()
-        while curves and self._unplaced and self._unplaced[0][1].number <= max(one.last_pass for one in curves):
+        while (
+            curves
+            and self._unplaced
+            and self._unplaced[0][1].number <= max(candidate.last_pass for candidate in curves)
+        ):
             backward, fit = self._unplaced.popleft()
             for curve in curves:
                 is_within = curve.first_pass <= fit.number <= curve.last_pass
@@ -121,7 +125,7 @@ class FlatLoss(Rule):
         level = stretch.fits[0][1].loss
         learnt = mean_of(points[:1])
         usual = max(learnt, min(0.8 * level, 5 * learnt))
-        well = next((one for one in reversed(points) if one.low is not None and one.low <= usual), points[0])
+        well = next((point for point in reversed(points) if point.low is not None and point.low <= usual), points[0])
         stretch.has_fallen_back = learnt < 0.8 * level
         step = min(well.last_step + 1, flat_at)
         return course.onset(self.ledger, curve, step, None if well.size == 1 else well.first_step)

@@ -97,9 +97,9 @@ class NonfiniteLoss(Rule):
             self._onsets[curve] = course.onset(self.ledger, curve, series.nonfinite_from)
         count = series.nonfinite
         if passes[0].began.is_scaled and count < series.size:
-            count -= sum(one.size for one in takewhile(lambda one: one.mean is None, series.buckets))
+            count -= sum(bucket.size for bucket in takewhile(lambda bucket: bucket.mean is None, series.buckets))
         is_repaired = any(cohort.writes for cohort in self.ledger.cohorts_of(curve.leaves))
-        is_applied = 2 * sum(one.is_applied for one in passes) > len(passes)
+        is_applied = 2 * sum(backward.is_applied for backward in passes) > len(passes)
         least, share = _APPLIED if is_applied and not is_repaired else _SKIPPED
         is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))
         severity: Severity | None = None
@@ -109,7 +109,7 @@ class NonfiniteLoss(Rule):
             severity = "note"
         if course.is_rate_search(self.ledger.updates_of(curve)) or course.is_one_trial(self.ledger, curve):
             severity = "note" if math.isfinite(series.first[0]) else severity
-        kinds = {"NaN" if math.isnan(one.loss or 0.0) else "infinite" for one in passes}
+        kinds = {"NaN" if math.isnan(backward.loss or 0.0) else "infinite" for backward in passes}
         what = "NaN or infinite" if len(kinds) > 1 else kinds.pop()
         began, cause = self._onsets[curve], self._causes.get(curve.site)
         draft = _draft(f"the loss is {what}", cause, began, "backward", "backward is called on it", curve.site)
@@ -122,7 +122,7 @@ class NonfiniteLoss(Rule):
         return draft
 
     def _of_ending(self, event: NonfiniteCrash | LossesSkipped) -> Draft:
-        curve = max(self.ledger.losses(), key=lambda one: one.last_pass, default=None)
+        curve = max(self.ledger.losses(), key=lambda candidate: candidate.last_pass, default=None)
         began = course.onset(self.ledger, curve, event.step) if curve else Onset(event.step, None, [], [], False)
         if isinstance(event, NonfiniteCrash):
             message = "a NaN or infinite value from the forward pass ends the program"

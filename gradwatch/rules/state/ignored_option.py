@@ -113,8 +113,8 @@ class IgnoredOption(Rule):
             return False
         if not seen.is_read:
             return True
-        cohorts = (one for one in self.ledger.cohorts() if seen.record in one.optimizers)
-        is_by_hand = any(one.moves or one.writes for one in cohorts)
+        cohorts = (cohort for cohort in self.ledger.cohorts() if seen.record in cohort.optimizers)
+        is_by_hand = any(cohort.moves or cohort.writes for cohort in cohorts)
         return odd.option == "lr" and (seen.has_changed or odd.is_scale) and not is_by_hand
 
     def _draft(self, optimizer: Optimizer, seen: _Seen) -> Draft:

@@ -67,15 +67,15 @@ class NonfiniteBuffer(Rule):
     @on(BuffersChecked)
     def checked(self, event: BuffersChecked) -> None:
         self.outbox.has_news |= not self._drafts
-        broken = (one for one in event.broken if one.is_statistic or one.has_nan)
-        self._drafts = [_draft(alike) for alike in grouped(broken, lambda one: one.backward.place).values()]
+        broken = (buffer for buffer in event.broken if buffer.is_statistic or buffer.has_nan)
+        self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.place).values()]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         yield from self._drafts
 
 
 def _draft(broken: list[BrokenBuffer]) -> Draft:
-    first = min(broken, key=lambda one: one.step)
+    first = min(broken, key=lambda buffer: buffer.step)
     is_by_batch = first.is_statistic or first.last_well is None
     written = "the forward pass writes the buffer" if is_by_batch else "its module runs here, and may write it"
     if first.forward == first.backward:
@@ -87,11 +87,11 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
     ]
     return Draft(
         first.forward,
-        f"{TENSORS} turned NaN or infinite" + ", which spoils the model in eval mode" * first.is_statistic,
+        f"{TENSORS} turned NaN or infinite" + (", which spoils the model in eval mode" if first.is_statistic else ""),
         advice if is_by_batch else "write only finite values to it; a mean of no elements is NaN",
         first.step,
         lines if first.last_well is None else lines[:1],
-        names=tuple(one.name for one in broken),
+        names=tuple(buffer.name for buffer in broken),
         related=set(first.leaves),
         count=1,
         evidence=f"{percent(first.share)} of the elements of `{first.name}` are not finite",

@@ -125,11 +125,12 @@ class PartialResume(Rule):
         losses = [lost for lost in losses if lost.kind != "not loaded"] or losses
         for lost in losses:
             self._report(self._lost(lost), lost.leaves)
-        for state in event.optimizers if len(self._waiting) + len(self._restarts) < _MOST_WAITING else ():
-            if not losses and state.loaded_at:
-                self._check_schedule(state, state.loaded_at)
-            elif not losses and (state.has_loaded_weights or not state.has_trained_weights):
-                self._check_unloaded(state, event.optimizers)
+        if len(self._waiting) + len(self._restarts) < _MOST_WAITING:
+            for state in event.optimizers:
+                if not losses and state.loaded_at:
+                    self._check_schedule(state, state.loaded_at)
+                elif not losses and (state.has_loaded_weights or not state.has_trained_weights):
+                    self._check_unloaded(state, event.optimizers)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
         self.record((draft.site.place, draft.message), leaves, lambda: draft)
@@ -158,40 +159,45 @@ class PartialResume(Rule):
         if saved is None or state.rate is None or state.is_rate_rewritten or not schedulers:
             return
         load = TraceLine("load", "the optimizer's state is loaded here", loaded_at)
-        if any(one.loaded_at or one.position > 1 or not one.made_at for one in schedulers):
-            for one in schedulers:
-                is_lost = one.is_made_after_load and one.first_rate == state.rate and not _is_close(saved, state.rate)
-                if is_lost and one.loaded_at and one.made_at and one.rate == saved:
-                    message = f"the loaded learning rate is overwritten: the `{one.kind}` is made after the load"
+        if any(scheduler.loaded_at or scheduler.position > 1 or not scheduler.made_at for scheduler in schedulers):
+            for scheduler in schedulers:
+                is_lost = (
+                    scheduler.is_made_after_load
+                    and scheduler.first_rate == state.rate
+                    and not _is_close(saved, state.rate)
+                )
+                if is_lost and scheduler.loaded_at and scheduler.made_at and scheduler.rate == saved:
+                    message = f"the loaded learning rate is overwritten: the `{scheduler.kind}` is made after the load"
                     advice = "make the scheduler before loading the optimizer's state"
                     evidence = f"training resumes at a rate of {state.rate:.3g}, and the checkpoint has {saved:.3g}"
-                    made = TraceLine("created", "making the scheduler sets the rate afresh", one.made_at)
-                    self._wait(state, self._draft(one.made_at, message, advice, evidence, load, made))
+                    made = TraceLine("created", "making the scheduler sets the rate afresh", scheduler.made_at)
+                    self._wait(state, self._draft(scheduler.made_at, message, advice, evidence, load, made))
             return
-        one, initial = schedulers[-1], state.loaded_initial_rate
-        if initial is None or one.kind in ("ExponentialLR", "MultiplicativeLR"):
+        scheduler, initial = schedulers[-1], state.loaded_initial_rate
+        if initial is None or scheduler.kind in ("ExponentialLR", "MultiplicativeLR"):
             return  # a schedule begins only now, or goes on from the loaded rate wherever it stands
-        is_level = one.first_rate is not None and _is_close(saved, one.first_rate)
-        if is_level and one.kind == "LambdaLR":
+        is_level = scheduler.first_rate is not None and _is_close(saved, scheduler.first_rate)
+        if is_level and scheduler.kind == "LambdaLR":
             return
-        before = [old for old in self._schedules.values() if old.key < one.key and old.updates]
+        before = [old for old in self._schedules.values() if old.key < scheduler.key and old.updates]
         old = next((old for old in reversed(before) if _is_close(old.scheduled, saved)), None)
         if old and (
-            (old.kind, old.settings) != (one.kind, one.settings) or (old.period and not old.position % old.period)
+            (old.kind, old.settings) != (scheduler.kind, scheduler.settings)
+            or (old.period and not old.position % old.period)
         ):
             return
         is_spent = saved < _SPENT * initial or bool(old and old.length and old.position >= old.length)
-        if one.kind in _BY_POSITION:
+        if scheduler.kind in _BY_POSITION:
             is_certain = not is_level and (
-                not one.is_made_after_load
-                or bool(old and old.made_at and one.made_at and old.made_at.place == one.made_at.place)
+                not scheduler.is_made_after_load
+                or bool(old and old.made_at and scheduler.made_at and old.made_at.place == scheduler.made_at.place)
             )
         else:
-            is_certain = old is not None and one.kind != "ReduceLROnPlateau"
-        message = f"the optimizer's state is loaded, but its `{one.kind}` starts again from the beginning"
+            is_certain = old is not None and scheduler.kind != "ReduceLROnPlateau"
+        message = f"the optimizer's state is loaded, but its `{scheduler.kind}` starts again from the beginning"
         advice = "save the scheduler's `state_dict()` with the optimizer's, and load both"
         evidence = f"the checkpoint was saved at a rate of {saved:.3g}, and the schedule is back at position 0"
-        made = TraceLine("created", "the scheduler is made here, and is never loaded", one.made_at)
+        made = TraceLine("created", "the scheduler is made here, and is never loaded", scheduler.made_at)
         draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, made, load)
         draft.related = set(state.leaves)
         draft.severity = None if is_certain and not (is_spent or state.has_trained_weights) else "note"
@@ -211,7 +217,7 @@ class PartialResume(Rule):
         loaded = [other for other in everyone if other.loaded_at]
         twin = next((other for other in loaded if not set(other.leaves).isdisjoint(state.leaves)), None)
         dead = next((other for other in loaded if other.rate is None and not other.leaves), None)
-        scheduler = next((one for one in state.schedulers if one.position > 1), None)
+        scheduler = next((scheduled for scheduled in state.schedulers if scheduled.position > 1), None)
         advice = "save the optimizer's `state_dict()` with the rest, and load it"
         severity: Severity | None = None
         if not state.is_blank:
@@ -243,19 +249,27 @@ class PartialResume(Rule):
 
     def _has_trained_before(self, optimizer: Optimizer) -> bool:
         """Has another that the same line made?"""
-        made = (one.made_at for cohort in self.ledger.cohorts() for one in cohort.optimizers if one.steps)
+        made = (owner.made_at for cohort in self.ledger.cohorts() for owner in cohort.optimizers if owner.steps)
         return any(site and optimizer.made_at and site.place == optimizer.made_at.place for site in made)
 
     def _check_rate(self, state: OptimizerState) -> None:
         """An optimizer with no other state still holds the rate, which most schedulers only multiply."""
-        for one in state.schedulers:
-            if one.loaded_at and one.kind != "LambdaLR" and one.rate and state.rate and state.rate == one.first_rate:
-                message = f"the `{one.kind}` is loaded, but the optimizer's rate is not"
+        for scheduler in state.schedulers:
+            if (
+                scheduler.loaded_at
+                and scheduler.kind != "LambdaLR"
+                and scheduler.rate
+                and state.rate
+                and state.rate == scheduler.first_rate
+            ):
+                message = f"the `{scheduler.kind}` is loaded, but the optimizer's rate is not"
                 advice = "save the optimizer's `state_dict()` with the scheduler's, and load both"
-                evidence = f"training resumes at a rate of {state.rate:.3g}, and the schedule was at {one.rate:.3g}"
-                load = TraceLine("load", "loading the scheduler does not set the optimizer's rate", one.loaded_at)
-                if not _is_close(one.rate, state.rate):
-                    self._wait(state, self._draft(one.loaded_at, message, advice, evidence, load))
+                evidence = (
+                    f"training resumes at a rate of {state.rate:.3g}, and the schedule was at {scheduler.rate:.3g}"
+                )
+                load = TraceLine("load", "loading the scheduler does not set the optimizer's rate", scheduler.loaded_at)
+                if not _is_close(scheduler.rate, state.rate):
+                    self._wait(state, self._draft(scheduler.loaded_at, message, advice, evidence, load))
 
     def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
         draft.count = 1
@@ -277,8 +291,8 @@ class PartialResume(Rule):
         return optimizer in self._waiting or any(other is optimizer for _, other in self._waiting.values())
 
 
-def _is_close(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=0.02)
+def _is_close(value: float, other: float) -> bool:
+    return math.isclose(value, other, rel_tol=0.02)
 
 
 def _is_beyond_an_idiom(lost: LostWeights) -> bool:

@@ -117,8 +117,8 @@ class WrongSchedule(Rule):
         if (counts.ticks and not is_after_training) or counts.changed_at or counts.early_ticks:
             return None
         written = uses.step_calls(files)
-        ran = [one.last_step for cohort in self.ledger.cohorts() for one in cohort.optimizers]
-        ran += (one.counts.stepped_at for one in self._schedules.values())
+        ran = [optimizer.last_step for cohort in self.ledger.cohorts() for optimizer in cohort.optimizers]
+        ran += (schedule.counts.stepped_at for schedule in self._schedules.values())
         # Where the files step nothing at all, a framework does the stepping.
         may_step = not written or bool(written.difference(*((site.place, *site.callers) for site in ran)))
         when = "steps only once, after the last update" if counts.ticks else "never steps"
@@ -133,13 +133,17 @@ class WrongSchedule(Rule):
 
     def _doubled(self, counts: ScheduleCounts) -> _Fault | None:
         """A line was copied for a second optimizer, and still names the first."""
-        others = [one.counts for one in self._schedules.values() if one.counts.key != counts.key]
-        same = (one for one in others if one.optimizer is counts.optimizer and one.key < counts.key)
-        if not counts.changes or not any((one.kind, one.ticks) == (counts.kind, counts.ticks) for one in same):
+        others = [schedule.counts for schedule in self._schedules.values() if schedule.counts.key != counts.key]
+        same = (other for other in others if other.optimizer is counts.optimizer and other.key < counts.key)
+        if not counts.changes or not any((other.kind, other.ticks) == (counts.kind, counts.ticks) for other in same):
             return None
-        scheduled = {counts.optimizer, *(one.optimizer for one in others)}
-        records = {one for cohort in self.ledger.cohorts() for one in cohort.optimizers}
-        if not (left := [one for one in records if one.steps >= _LEAST_UPDATES and one.optimizer not in scheduled]):
+        scheduled = {counts.optimizer, *(other.optimizer for other in others)}
+        records = {optimizer for cohort in self.ledger.cohorts() for optimizer in cohort.optimizers}
+        if not (
+            left := [
+                record for record in records if record.steps >= _LEAST_UPDATES and record.optimizer not in scheduled
+            ]
+        ):
             return None
         return _Fault(
             f"a second `{counts.kind}` is given the same optimizer, while {left[0].label} has no schedule",
@@ -161,7 +165,11 @@ class WrongSchedule(Rule):
         if fault.is_overwritten:
             lines.append(TraceLine("overwritten", "the rate is set again", fault.site, None, True))
         owners = {counts.optimizer, rival}
-        cohorts = [one for one in self.ledger.cohorts() if any(it.optimizer in owners for it in one.optimizers)]
+        cohorts = [
+            other
+            for other in self.ledger.cohorts()
+            if any(optimizer.optimizer in owners for optimizer in other.optimizers)
+        ]
         return Draft(
             fault.site or counts.stepped_at,
             fault.message,
@@ -178,8 +186,8 @@ class WrongSchedule(Rule):
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         # A search that gives up on some trials makes all their schedulers on one line.
-        sound = (one.counts for key, one in self._schedules.items() if key not in self._drafts)
-        lines = {one.made_at.place for one in sound if one.made_at and one.updates >= _LEAST_UPDATES}
+        sound = (other.counts for key, other in self._schedules.items() if key not in self._drafts)
+        lines = {other.made_at.place for other in sound if other.made_at and other.updates >= _LEAST_UPDATES}
         drafts = []
         for draft, fault in self._drafts.values():
             made = draft.lines[0].site
