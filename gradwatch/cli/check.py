@@ -1,4 +1,5 @@
-"""`gradwatch check`: a dry run with every check and the experiments, and a second one where those need it."""
+"""This module implements `gradwatch check`: a dry run with every check and the experiments, and a second one where
+those need it."""
 
 from __future__ import annotations
 
@@ -29,7 +30,7 @@ _FROM_OUTSIDE = {-getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHU
 class _Result:
     report: Report | None
     status: int
-    """The program's own status, whatever happened to its process afterwards."""
+    """This is the program's own status, whatever happened to its process afterwards."""
     return_code: int
     held_back: str
 

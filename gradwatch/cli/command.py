@@ -1,4 +1,4 @@
-"""Running a command such as `torchrun` as a shell would, while its Python descendants are watched."""
+"""This module runs a command such as `torchrun` as a shell would, while its Python descendants are watched."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""The watch of a Python program that a watched one has started as a new process, as a launcher starts its ranks."""
+"""This module holds the watch of a Python program that a watched one has started as a new process, as a launcher starts
+its ranks."""
 
 from __future__ import annotations
 

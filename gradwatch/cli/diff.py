@@ -1,4 +1,4 @@
-"""A report's patch on stdout, for `show --diff` and `fix`."""
+"""This module prints a report's patch on stdout, for `show --diff` and `fix`."""
 
 import sys
 

@@ -1,4 +1,5 @@
-"""The runner of `check`, `fix` and `compare --rev`: `gradwatch` in a child process whose writes are held back."""
+"""This module holds the runner of `check`, `fix` and `compare --rev`: `gradwatch` in a child process whose writes are
+held back."""
 
 from __future__ import annotations
 
@@ -25,7 +26,7 @@ from gradwatch.report.wording import relative
 from gradwatch.run.launcher import given_rank
 
 Stream = int | IO[Any] | None
-"""A descriptor, an open file or `subprocess.DEVNULL`. `None` is this process's own."""
+"""This is a descriptor, an open file or `subprocess.DEVNULL`. `None` is this process's own."""
 
 _ENDING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 _FORWARDED = _ENDING + [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -53,7 +54,8 @@ class Stopped(BaseException):
 
 
 class DryRun:
-    """Runs commands that change no file. Each run starts from the files as they are, and `files` on top of those.
+    """This class runs commands that change no file. Each run starts from the files as they are, and `files` on top of
+    those.
 
     `files` holds contents by real path, which need not exist. `None` hides a file. They may be changed
     between runs.
@@ -62,13 +64,15 @@ class DryRun:
     def __init__(self, files: Mapping[str, bytes | Link | None] | None = None) -> None:
         self.files = dict(files or {})
         self.folder = ""
-        """A private folder for our own outputs, which lasts as long as the context."""
+        """This is a private folder for our own outputs, which lasts as long as the context."""
         self.signal: int | None = None
-        """The signal with which someone asked this process to end during a run, whatever the child made of it."""
+        """This is the signal with which someone asked this process to end during a run, whatever the child made
+        of it."""
         self.imported: list[tuple[str, ...]] = []
-        """If there are `files`: each top-level name that the last run imported, with the folder that it came from."""
+        """If there are `files`, this has each top-level name that the last run imported, with the folder that it came
+        from."""
         self.unserved: list[str] = []
-        """Those of `files` that the last run named to a program which sees only the disk."""
+        """These are the `files` that the last run named to a program which sees only the disk."""
         self._changed: list[str] = []
         self._new: list[str] = []
         self._left: list[str] = []

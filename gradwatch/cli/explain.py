@@ -1,4 +1,4 @@
-"""`gradwatch explain`, from the text that lives beside each rule."""
+"""This module implements `gradwatch explain`, from the text that lives beside each rule."""
 
 import argparse
 import shutil

@@ -1,4 +1,5 @@
-"""`gradwatch fix`: run a program, patch it aside, and run it again to see whether the patch holds."""
+"""This module implements `gradwatch fix`: run a program, patch it aside, and run it again to see whether the patch
+holds."""
 
 import argparse
 import os

@@ -1,4 +1,5 @@
-"""The folder through which a dry run hands its report to `gradwatch check`, so that a crash cannot take it along."""
+"""This module holds the folder through which a dry run hands its report to `gradwatch check`, so that a crash cannot
+take it along."""
 
 from __future__ import annotations
 

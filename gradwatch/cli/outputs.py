@@ -30,14 +30,14 @@ _FORMATS = {"json": as_json, "html": page, "sarif": partial(sarif, rule_texts=RU
 
 @dataclass(frozen=True)
 class Outputs:
-    """Absolute paths by format, so that a script which changes folder does not move them."""
+    """This holds absolute paths by format, so that a script which changes folder does not move them."""
 
     paths: dict[str, Path]
     baseline: Path | None
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace, *, rank: int | None = None, keep: Iterable[str] = ()) -> Outputs:
-        """Raises `UsageError` for a path that cannot be written, or that names one of the inputs in `keep`."""
+        """Raise `UsageError` for a path that cannot be written, or that names one of the inputs in `keep`."""
         paths = {}
         taken = {os.path.realpath(path): "an input" for path in keep}
         for kind in (*_FORMATS, "write-baseline"):
@@ -94,7 +94,7 @@ def _doubt(report: Report) -> str:
 
 
 def status_for(report: Report, fail_on: str | None) -> int:
-    """The exit status that `--fail-on` asks for."""
+    """Give the exit status that `--fail-on` asks for."""
     if fail_on and _doubt(report):
         return WATCH_FAILED
     failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()

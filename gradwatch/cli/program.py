@@ -1,4 +1,4 @@
-"""Running a script or a module in this process as `python` would, from `sys.argv` to the exit status."""
+"""This module runs a script or a module in this process as `python` would, from `sys.argv` to the exit status."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ def report_ending(error: BaseException | None) -> int:
 
 
 def failure_in(error: BaseException | None) -> BaseException | None:
-    """`error`, unless it only asks for a successful exit."""
+    """Give `error`, unless it only asks for a successful exit."""
     return None if isinstance(error, SystemExit) and not error.code else error
 
 

@@ -1,4 +1,4 @@
-"""One process's part in `gradwatch run`: its watcher, and the processes that it starts."""
+"""This module holds one process's part in `gradwatch run`: its watcher, and the processes that it starts."""
 
 import os
 import pickle
@@ -43,26 +43,28 @@ class Plan:
     outputs: Outputs
     steps: int | None
     tables: dict[str, bool]
-    """Which of the report's optional tables to print."""
+    """This tells which of the report's optional tables to print."""
     tensorboard: str | None
     recording: Recording | None
     root: int
-    """The first process, which merges and prints."""
+    """This is the first process, which merges and prints."""
     rank: tuple[int, int] | None
-    """The first process's rank and world size, if a launcher such as `torchrun` gave it one."""
+    """This holds the first process's rank and world size, if a launcher such as `torchrun` gave it one."""
     handover: Handover | None = None
     """Set in a dry run of `check`, which writes the final files and prints the report itself."""
     put_off_sites: int = 0
     """In a second dry run, this is how many backward sites it is made for."""
     seed: int | None = None
     main: int | None = None
-    """The nearest process that was started as a program of its own, if that is not `root`. A step limit stops it."""
+    """This is the nearest process that was started as a program of its own, if that is not `root`. A step limit stops
+    it."""
     shared: SharedFolder | None = None
-    """Made when the first child starts."""
+    """The folder is made when the first child starts."""
 
 
 class Session:
-    """Watches this process. A child writes its report to a shared folder, and the first process merges them all."""
+    """This class watches this process. A child writes its report to a shared folder, and the first process merges them
+    all."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -266,7 +268,7 @@ def _output_dropped() -> Iterator[None]:
 
 
 def _bootstrap_child(plan: Plan, process: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `BaseProcess._bootstrap`, which runs all of a child's work, its threads included."""
+    """Stand in for `BaseProcess._bootstrap`, which runs all of a child's work, its threads included."""
     del process._bootstrap
     errors: list[BaseException] = []
     work = process.run

@@ -1,4 +1,4 @@
-"""`gradwatch show`: print saved reports, merged."""
+"""This module implements `gradwatch show`: print saved reports, merged."""
 
 import argparse
 import os

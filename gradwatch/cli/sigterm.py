@@ -1,4 +1,4 @@
-"""A report on SIGTERM, for a program that would simply have died of it.
+"""This module makes a report on SIGTERM, for a program that would simply have died of it.
 
 Our handler stands in for the default action only. The program never sees it, because frameworks call the handler that
 they replace, and ours would then end a run that they meant to save.
@@ -30,7 +30,7 @@ _forking = threading.local()
 
 
 class SigtermHandler:
-    """Calls `write_report` on a SIGTERM that the program does not handle, and then dies of that signal."""
+    """This class calls `write_report` on a SIGTERM that the program does not handle, and then dies of that signal."""
 
     def __init__(self, write_report: Callable[[], object]) -> None:
         self._write_report = write_report

@@ -1,4 +1,4 @@
-"""`--steps`: ending a program that has not come to its end."""
+"""For `--steps`, this module ends a program that has not come to its end."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _SIGNAL = getattr(signal, "SIGURG", None)
 
 
 class StepLimit:
-    """Stops the whole program, whose first process is `root`, when any process or thread has made `steps` updates.
+    """This class stops the whole program, whose first process is `root`, when any process or thread has made `steps`
+    updates.
 
     It raises a plain `SystemExit`, which passes `except Exception`, runs `finally` blocks and ends a thread quietly.
     """

@@ -1,4 +1,4 @@
-"""Turns the fix that a rule asks for into edits, worked out from the program's syntax tree."""
+"""This package turns the fix that a rule asks for into edits, worked out from the program's syntax tree."""
 
 import os
 
@@ -11,7 +11,7 @@ from gradwatch.model.report import Edit
 
 
 def suggest(fix: Fix, tensors: tuple[str, ...]) -> tuple[Edit, ...]:
-    """The edits that make the fix for the named tensors, or none where no safe repair is known."""
+    """Give the edits that make the fix for the named tensors, or none where no safe repair is known."""
     try:
         changes = repair(fix, Sources(tensors))
         scripts = dict.fromkeys(change.script for change in changes)

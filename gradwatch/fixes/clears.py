@@ -1,4 +1,4 @@
-"""Add, move or widen a clear."""
+"""These repairs add, move or widen a clear."""
 
 import ast
 from contextlib import suppress
@@ -113,7 +113,7 @@ def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
 
 
 def end_of_update(script: Script, update: ast.stmt) -> ast.stmt:
-    """The last statement that still needs the gradient which `update` applies."""
+    """Give the last statement that still needs the gradient which `update` applies."""
     for statement in s.until_backward(script, update):
         if isinstance(statement, ast.Return):
             break
@@ -187,7 +187,7 @@ def clear_by_hand(fix: fixes.ClearByHand, sources: Sources) -> list[Change]:
 
 
 def _resets(sources: Sources, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
-    """Statements that clear, just before `anchor`, the gradients that `use` and its neighbours read."""
+    """Give statements that clear, just before `anchor`, the gradients that `use` and its neighbours read."""
     lines = []
     for holder in _holders(sources, script, use, s.later(script, s.outside_with(script, anchor))):
         loop = names.loop_source(script, holder)
@@ -200,7 +200,7 @@ def _resets(sources: Sources, script: Script, use: ast.stmt, anchor: ast.stmt) -
 
 
 def _holders(sources: Sources, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
-    """The finding's tensors, as the code spells them before `.grad`."""
+    """Give the finding's tensors, as the code spells them before `.grad`."""
     named = [node for node in s.attributes(region, "grad") if last_name(node.value) in sources.tensor_endings]
     holders = list({ast.unparse(node.value): node.value for node in (*s.attributes(use, "grad"), *named)}.values())
     is_all = any(names.loop_source(script, holder) for holder in holders) or len(holders) >= len(sources.tensors)

@@ -1,4 +1,4 @@
-"""Rejoin a graph that was cut on the way to the loss."""
+"""These repairs rejoin a graph that was cut on the way to the loss."""
 
 import ast
 
@@ -45,7 +45,7 @@ def remove_cut(fix: fixes.RemoveCut, sources: Sources) -> list[Change]:
 
 
 def _users(script: Script, statement: ast.stmt) -> list[ast.stmt]:
-    """The later statements of the function that read what this one assigns or appends to, other than to log it."""
+    """Give the later statements of the function that read what this one assigns or appends to, other than to log it."""
 
     def is_tracked(use: ast.expr) -> bool:
         return getattr(script.tree.parents[use], "attr", "") not in ("item", "detach")

@@ -1,4 +1,4 @@
-"""A source file's exact text, so that an edit keeps its encoding and its line endings."""
+"""This module holds a source file's exact text, so that an edit keeps its encoding and its line endings."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ class File:
 
     @classmethod
     def read(cls, path: str) -> File | None:
-        """`None` for what is not a user's own Python file: an installed package's, or a notebook's cell."""
+        """Read the file, or give `None` for what is not a user's own Python file: an installed package's, or a
+        notebook's cell."""
         real = Path(path).resolve()
         if {"site-packages", "dist-packages"} & set(real.parts):
             return None
@@ -38,7 +39,7 @@ class File:
         return hashlib.sha256(self.data).hexdigest()
 
     def rewritten(self, text: str) -> bytes | None:
-        """`text` in this file's encoding, or `None` if that would not compile."""
+        """Give `text` in this file's encoding, or `None` if that would not compile."""
         with suppress(UnicodeError):
             if compiled(data := text.encode(self.encoding)):
                 return data
@@ -46,5 +47,5 @@ class File:
 
 
 def split(text: str) -> list[str]:
-    """The lines as Python counts them, with their endings. `str.splitlines` would also break at a form feed."""
+    """Give the lines as Python counts them, with their endings. `str.splitlines` would also break at a form feed."""
     return io.StringIO(text, newline="").readlines()

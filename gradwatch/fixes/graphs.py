@@ -69,12 +69,12 @@ def make_out_of_place(fix: fixes.MakeOutOfPlace, sources: Sources) -> list[Chang
 
 
 def _is_loss(script: Script, node: ast.expr) -> bool:
-    """The one sign in the source that a name is a tensor, and not a tuple of them."""
+    """Look for the one sign in the source that a name is a tensor, and not a tuple of them."""
     return any(s.uses(method.receiver, node) for method in s.methods(script.tree.scope(node), "backward", "item"))
 
 
 def _detached(fix: fixes.DetachState, sources: Sources, script: Script, state: ast.expr, call: ast.expr) -> str:
-    """The state without its graph. An LSTM's is a pair, unless `call` puts the pair together itself."""
+    """Spell the state without its graph. An LSTM's is a pair, unless `call` puts the pair together itself."""
     text, modules = script.text(state), (script.tree.module, sources.at(fix.at)[0].tree.module)
     is_pair = any(name.endswith("]") and ending(name) == last_name(state) for name in sources.tensors)
     if s.uses(s.find(call, ast.Tuple), state):
@@ -86,7 +86,7 @@ def _detached(fix: fixes.DetachState, sources: Sources, script: Script, state: a
 
 
 def _detach_in_loop(fix: fixes.DetachState, sources: Sources, script: Script, backward: ast.stmt) -> list[Change]:
-    """`output, state = model(x, state)`, where the loop never starts `state` afresh."""
+    """Repair `output, state = model(x, state)`, where the loop never starts `state` afresh."""
     whole, loop = s.outside_with(script, backward), s.loop_around(script, backward)
     if loop is None or whole not in loop.body:
         raise NoSafePatch
@@ -108,7 +108,7 @@ def _detach_in_loop(fix: fixes.DetachState, sources: Sources, script: Script, ba
 
 
 def _detach_in_module(fix: fixes.DetachState, sources: Sources, script: Script, backward: ast.stmt) -> list[Change]:
-    """A state that a module keeps from one call to the next."""
+    """Detach a state that a module keeps from one call to the next."""
     # If several calls feed one backward pass, a cut after each would keep the gradient from reaching back.
     whole = s.outside_with(script, backward)
     need(not any(s.find(s.earlier(script, whole), kind) for kind in (*s.LOOPS, ast.comprehension)))

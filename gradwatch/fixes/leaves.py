@@ -83,14 +83,15 @@ def call_requires_grad(fix: fixes.CallRequiresGrad, sources: Sources) -> list[Ch
 
 
 def rewrapped(script: Script, statement: ast.stmt) -> list[Change]:
-    """For `self.w = nn.Parameter(… self.w …)`, a change of the tensor that the optimizer holds. Otherwise nothing."""
+    """In place of `self.w = nn.Parameter(… self.w …)`, change the tensor that the optimizer holds. Otherwise
+    nothing."""
     if not isinstance(statement, ast.Assign) or not _keeps_shape(statement.value, statement.targets[0]):
         return []
     return [script.put(statement, statement, _untracked(script, statement, _in_place(script, statement)))]
 
 
 def _untracked(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
-    """The lines under `no_grad`, unless they already are."""
+    """Put the lines under `no_grad`, unless they already are."""
     return lines if source.tracking_turned_off(Line(script.path, at.lineno)) else without_tracking(script, at, lines)
 
 
@@ -171,7 +172,7 @@ def _operands(node: ast.expr) -> list[ast.expr]:
 
 
 def _inner_leaf(node: ast.expr) -> ast.Call | None:
-    """The call that makes a leaf, if the node only goes on to scale, move or reshape it."""
+    """Give the call that makes a leaf, if the node only goes on to scale, move or reshape it."""
     for part in _operands(node):
         if isinstance(part, ast.Call) and _is_leaf(part):
             is_named = s.callee(part) == "requires_grad_" and not isinstance(_receiver(part), ast.Call | ast.BinOp)
@@ -200,7 +201,7 @@ def _made_last(script: Script, value: ast.expr) -> Change:
 
 
 def _derived_later(script: Script, made: ast.Assign) -> list[Change]:
-    """`w = w.to(device)`, on a line of its own after the leaf's."""
+    """Repair `w = w.to(device)` on a line of its own after the leaf's."""
     target = expect(only(made.targets), ast.Name)
     need(_operands(made.value) and s.uses(made.value, target))
     origin = only(s.assignments(s.earlier(script, made), target.id))

@@ -37,7 +37,7 @@ def match_shapes(fix: fixes.MatchShapes, sources: Sources) -> list[Change]:
 
 
 def _activation(script: Script, statement: ast.stmt, loss: ast.stmt, name: str) -> s.Method:
-    """The call, provided that its result goes to the loss and nowhere else: other code may want probabilities."""
+    """Give the call, provided that its result goes to the loss and nowhere else: other code may want probabilities."""
     method, taker = only(s.methods(statement, name)), _loss_call(loss)
     _need_pytorch_loss(script, taker)
     if statement is loss:

@@ -1,4 +1,4 @@
-"""How to spell something at the place where an edit lands."""
+"""This module spells things as they have to be at the place where an edit lands."""
 
 import ast
 
@@ -10,7 +10,7 @@ _INLINE_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def text_at(script: Script, node: ast.expr, to: ast.stmt) -> str:
-    """The node's text, if it means the same just before `to` as where it is written."""
+    """Give the node's text, if it means the same just before `to` as where it is written."""
     need(node in script.tree.parents and "\n" not in script.text(node))
     for name in find(node, ast.Name):
         need(not loop_source(script, name, inline_only=True))
@@ -31,7 +31,7 @@ def is_defined(script: Script, name: str, at: ast.stmt) -> bool:
 
 
 def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) -> ast.For | ast.comprehension | None:
-    """The loop or comprehension whose variable this is."""
+    """Give the loop or comprehension whose variable this is."""
     if isinstance(name, ast.Name):
         for above in script.tree.ancestors(name):
             loops: list[ast.For | ast.comprehension] = [above] if isinstance(above, ast.For) and not inline_only else []
@@ -44,7 +44,7 @@ def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) ->
 
 
 def imported(script: Script, dotted: str, at: ast.stmt) -> str:
-    """How the file spells something of torch's, such as `torch.nn.ModuleList`."""
+    """Spell something of torch's, such as `torch.nn.ModuleList`, as the file does."""
     spellings = []
     for node in script.tree.statements:
         scope = script.tree.scope(node)
@@ -63,7 +63,7 @@ def imported(script: Script, dotted: str, at: ast.stmt) -> str:
 
 
 def stepped(script: Script, statement: ast.stmt) -> ast.expr:
-    """The optimizer of `optimizer.step()` or `scaler.step(optimizer)`."""
+    """Give the optimizer of `optimizer.step()` or `scaler.step(optimizer)`."""
     need(not hasattr(statement, "body"))
     step = only(methods(statement, "step"))
     return step.call.args[0] if step.call.args and is_scaler(script, step.receiver) else step.receiver
@@ -74,7 +74,7 @@ def is_scaler(script: Script, node: ast.expr) -> bool:
 
 
 def construction(script: Script, name: str) -> ast.Call:
-    """The one call that makes the optimizer of this name."""
+    """Give the one call that makes the optimizer of this name."""
     value = expect(only(assignments(script.tree.module, name)).value, ast.Call)
     need(is_optimizer_call(value))
     return value
@@ -87,7 +87,7 @@ def is_optimizer_call(node: ast.expr) -> bool:
 
 
 def given_parameters(call: ast.Call) -> ast.expr:
-    """The first argument of an optimizer or a clip."""
+    """Give the first argument of an optimizer or a clip."""
     return only(call.args[:1] or (k.value for k in call.keywords if k.arg in ("params", "parameters")))
 
 
@@ -101,7 +101,7 @@ def _check_bound(script: Script, name: ast.Name, to: ast.stmt) -> None:
 
 
 def _bindings(script: Script, name: str, scope: Scope) -> list[int]:
-    """The lines that give the name a new object. `x -= …` keeps a tensor's identity, so it is not one."""
+    """Give the lines that give the name a new object. `x -= …` keeps a tensor's identity, so it is not one."""
     lines = []
     for node in ast.walk(scope):
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
@@ -116,7 +116,7 @@ def _bindings(script: Script, name: str, scope: Scope) -> list[int]:
 
 
 def _defining_scope(script: Script, name: str, at: ast.AST) -> Scope:
-    """The scope whose variable the name is, seen from `at`."""
+    """Give the scope whose variable the name is, seen from `at`."""
     for scope in script.tree.ancestors(at):
         if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
             shared = [node for node in ast.walk(scope) if isinstance(node, ast.Global | ast.Nonlocal)]

@@ -77,7 +77,7 @@ def add_to_optimizer(fix: fixes.AddToOptimizer, sources: Sources) -> list[Change
 
 
 def _declared_trainable(sources: Sources, made: ast.stmt) -> tuple[ast.expr, ast.expr]:
-    """The target and the value. A whole network that is left out may be a teacher, so it is never added."""
+    """Give the target and the value. A whole network that is left out may be a teacher, so it is never added."""
     value = expect(made, ast.Assign).value
     is_flagged = any(k.arg == "requires_grad" and s.is_constant(k.value, True) for k in s.find(value, ast.keyword))
     need(s.callee(value) in ("Parameter", "requires_grad_") or is_flagged)

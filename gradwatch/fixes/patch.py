@@ -1,4 +1,4 @@
-"""The edits of a whole report, as new file contents and as a unified diff."""
+"""This module gives the edits of a whole report, as new file contents and as a unified diff."""
 
 import difflib
 import io
@@ -12,16 +12,16 @@ from gradwatch.model.report import Edit, Finding
 
 
 class Patch:
-    """Takes each finding's edits together or not at all. Where two findings clash, the earlier wins."""
+    """This class takes each finding's edits together or not at all. Where two findings clash, the earlier wins."""
 
     def __init__(self, findings: Iterable[Finding], under: str | None = None) -> None:
         """With `under`, files outside that folder are left alone."""
         self.repaired: list[Finding] = []
         self.skipped: list[tuple[Finding, str]] = []
-        """The findings whose edits were left out, each with the reason."""
+        """This holds the findings whose edits were left out, each with the reason."""
         self.old: dict[str, File] = {}
         self.new: dict[str, bytes] = {}
-        """By real path."""
+        """The new contents are kept by real path."""
         self._under = under and os.path.join(os.path.realpath(under), "")
         self._edits: dict[str, set[Edit]] = {}
         for finding in (finding for finding in findings if finding.edits):
@@ -31,7 +31,7 @@ class Patch:
                 self.repaired.append(finding)
 
     def diff(self) -> bytes:
-        """In each file's own encoding, with paths relative to the current folder."""
+        """Give the diff in each file's own encoding, with paths relative to the current folder."""
         return b"".join(line for path in sorted(self.new) for line in _diff(path, self.old[path].data, self.new[path]))
 
     def _add(self, edits: tuple[Edit, ...]) -> str | None:
@@ -79,6 +79,6 @@ def _diff(path: str, old: bytes, new: bytes) -> Iterator[bytes]:
 
 
 def _header(name: bytes) -> bytes:
-    """A path as git spells it."""
+    """Give a path as git spells it."""
     escaped = re.sub(rb'["\\\x00-\x1f]', lambda match: b"\\%03o" % match[0][0], name)
     return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)

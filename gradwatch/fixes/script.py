@@ -1,4 +1,4 @@
-"""One file of the program, and the changes that can be made to its text."""
+"""This module holds one file of the program, and the changes that can be made to its text."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ class Change(NamedTuple):
 
 
 class Script:
-    """Raises `NoSafePatch` for a file that must not be patched, and for a change that its layout does not allow."""
+    """This class raises `NoSafePatch` for a file that must not be patched, and for a change that its layout does not
+    allow."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -65,7 +66,7 @@ class Script:
         return self._file.text[start:end]
 
     def operand(self, node: ast.expr) -> str:
-        """The node's text, in brackets unless a method or an operator can follow it as it is."""
+        """Give the node's text, in brackets unless a method or an operator can follow it as it is."""
         text = self.text(node)
         return text if isinstance(node, _ATOMS) and "\n" not in text else f"({text})"
 
@@ -76,7 +77,7 @@ class Script:
         return self._file.text[start:end]
 
     def replace(self, node: Placed, text: str) -> Change:
-        """Refuses to drop a comment from inside the node."""
+        """Refuse to drop a comment from inside the node."""
         need(self.text(node).count("#") <= text.count("#"))
         return Change(self, *self.span(node), text)
 
@@ -98,7 +99,7 @@ class Script:
         return self.append(last, f", {text}")
 
     def without_keyword(self, call: ast.Call, name: str) -> str:
-        """The call's text, less one keyword argument that follows another argument."""
+        """Give the call's text, less one keyword argument that follows another argument."""
         given: list[Placed] = [*call.args, *call.keywords]
         start, end = self.span(only(keyword for keyword in call.keywords if keyword.arg == name))
         need(any(self.span(argument) < (start, end) for argument in given))
@@ -106,7 +107,7 @@ class Script:
         return head[: head.rindex(",")] + self.between(end, self.span(call)[1])
 
     def before(self, anchor: ast.stmt, *lines: str) -> Change:
-        """New lines above the statement, and above the comment that introduces it."""
+        """Insert lines above the statement, and above the comment that introduces it."""
         indent, first = self._indent(anchor), anchor.lineno
         ends = (last_line(node) for node in self.tree.statements if last_line(node) < first)
         floor = max(ends, default=first - 1)
@@ -121,7 +122,7 @@ class Script:
         return Change(self, end, end, "".join(self._newline + _indented(line, indent) for line in lines))
 
     def lines_of(self, first: ast.stmt, last: ast.stmt | None = None) -> list[str]:
-        """The lines from one statement to another, comments included, ready for another indentation."""
+        """Give the lines from one statement to another, comments included, ready for another indentation."""
         indent, last = self._indent(first), last or first
         self._indent(last)
         lines = range(first.lineno, last_line(last) + 1)
@@ -130,13 +131,13 @@ class Script:
         return [self._lines[line - 1].rstrip("\r\n").removeprefix(indent) for line in lines]
 
     def lines_with(self, node: ast.stmt, text: str) -> list[str]:
-        """The statement's lines, with `text` in its place and its comment still behind it."""
+        """Give the statement's lines, with `text` in its place and its comment still behind it."""
         indent, start = self._indent(node), self.replace(node, text).end
         lines = split(text + self.between(start, self.after(node).start))
         return [line.rstrip("\r\n").removeprefix(indent) for line in lines]
 
     def put(self, first: ast.stmt, last: ast.stmt, lines: Sequence[str]) -> Change:
-        """Other lines in place of those from one statement to another."""
+        """Put other lines in place of those from one statement to another."""
         indent, end = self._indent(first), self.after(last).start
         text = self._newline.join(_indented(line, indent) for line in lines)
         return Change(self, self._starts[first.lineno - 1], end, text)
@@ -153,7 +154,7 @@ class Script:
         return self.put(node, node, [comment]) if comment else self.take(node)
 
     def nested(self, header: str, lines: Iterable[str]) -> list[str]:
-        """`lines` under `header`, indented as this file indents."""
+        """Give `lines` under `header`, indented as this file indents."""
         bodies = (node.body[0] for node in self.tree.module.body if isinstance(node, _BLOCKS))
         margins = (self._lines[node.lineno - 1][: node.col_offset] for node in bodies)
         unit = next((margin for margin in margins if margin.isspace()), "    ")

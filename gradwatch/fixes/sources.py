@@ -1,4 +1,4 @@
-"""Finds the statements at a fix's sites, and the function that makes its changes."""
+"""This module finds the statements at a fix's sites, and the function that makes its changes."""
 
 import ast
 import functools
@@ -10,7 +10,7 @@ from gradwatch.model.subjects import Site
 
 
 class Sources:
-    """The source files that one fix touches, and the names of the finding's tensors."""
+    """This holds the source files that one fix touches, and the names of the finding's tensors."""
 
     def __init__(self, tensors: tuple[str, ...]) -> None:
         self.tensors = tensors
@@ -23,7 +23,7 @@ class Sources:
         return script, expect(script.tree.statement(site.line), ast.stmt)
 
     def within(self, script: Script, site: Site | None) -> ast.stmt:
-        """The statement at a site that has to be in this file."""
+        """Give the statement at a site that has to be in this file."""
         need(is_in(script, site))
         return self.at(site)[1]
 
@@ -39,5 +39,6 @@ def is_in(script: Script, site: Site | None) -> bool:
 
 
 def ending(name: str) -> str:
-    """`opt` for `agent.opt`, and `state` for `self.state[0]`: the part of a name that is the same in every frame."""
+    """Give the part of a name that is the same in every frame: `opt` for `agent.opt`, and `state` for
+    `self.state[0]`."""
     return re.sub(r"\[.*?\]", "", name).rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""Questions about a piece of syntax, and about its place among other statements."""
+"""This module answers questions about a piece of syntax, and about its place among other statements."""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ OPERATORS: dict[type[ast.operator], str] = {ast.Add: "+", ast.Sub: "-", ast.Mult
 
 
 class Method(NamedTuple):
-    """`receiver.name(…)`"""
+    """This is a call of the form `receiver.name(…)`."""
 
     call: ast.Call
     attribute: ast.Attribute
@@ -27,7 +27,7 @@ class Method(NamedTuple):
 
 
 def find(nodes: Nodes, kind: type[_N]) -> list[_N]:
-    """In the order of the source."""
+    """Give the nodes of this kind, in the order of the source."""
     roots = [nodes] if isinstance(nodes, ast.AST) else nodes
     found = [part for root in roots for part in ast.walk(root) if isinstance(part, kind)]
     return sorted(found, key=lambda part: (getattr(part, "lineno", 0), getattr(part, "col_offset", 0)))
@@ -38,7 +38,7 @@ def calls(nodes: Nodes, *names: str) -> list[ast.Call]:
 
 
 def callee(node: ast.AST) -> str:
-    """`zeros` for `torch.zeros(3)`; empty for anything but a call by name."""
+    """Give the name that is called, such as `zeros` for `torch.zeros(3)`, or an empty string for anything else."""
     return last_name(node) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute) else ""
 
 
@@ -47,7 +47,7 @@ def methods(nodes: Nodes, *names: str) -> list[Method]:
 
 
 def bare_method(statement: ast.stmt, *names: str) -> Method:
-    """The call, if the statement is that and nothing more."""
+    """Give the call, if the statement is that and nothing more."""
     call = expect(expect(statement, ast.Expr).value, ast.Call)
     need(callee(call) in names)
     return Method(call, expect(call.func, ast.Attribute))
@@ -68,13 +68,13 @@ def uses(nodes: Nodes, wanted: ast.expr) -> list[ast.expr]:
 
 
 def stores(nodes: Nodes) -> list[ast.expr]:
-    """The names, attributes and elements that the code assigns to."""
+    """Give the names, attributes and elements that the code assigns to."""
     written = (node for node in find(nodes, ast.expr) if isinstance(getattr(node, "ctx", None), ast.Store))
     return [node for node in written if isinstance(node, ast.Name | ast.Attribute | ast.Subscript)]
 
 
 def assignments(nodes: Nodes, name: str) -> list[ast.Assign]:
-    """Each `name = …` and `something.name = …`."""
+    """Give each `name = …` and `something.name = …`."""
     plain = (node for node in find(nodes, ast.Assign) if isinstance(node.targets[0], ast.Name | ast.Attribute))
     return [node for node in plain if last_name(node.targets[0]) == name]
 
@@ -92,7 +92,7 @@ def holds(outer: ast.stmt, inner: ast.stmt | ast.expr) -> bool:
 
 
 def enclosing(script: Script, node: ast.AST) -> Iterator[ast.stmt]:
-    """The statements around the node, innermost first, as far as its function."""
+    """Give the statements around the node, innermost first, as far as its function."""
     for above in script.tree.ancestors(node):
         if isinstance(above, Scope | ast.ClassDef):
             return
@@ -105,7 +105,7 @@ def statement_of(script: Script, node: ast.expr) -> ast.stmt:
 
 
 def block(script: Script, node: ast.stmt) -> list[ast.stmt]:
-    """The statement and its siblings."""
+    """Give the statement and its siblings."""
     fields = (value for _, value in ast.iter_fields(script.tree.parents[node]))
     return next(value for value in fields if isinstance(value, list) and node in value)
 
@@ -121,7 +121,7 @@ def later(script: Script, node: ast.stmt) -> list[ast.stmt]:
 
 
 def until_backward(script: Script, node: ast.stmt) -> list[ast.stmt]:
-    """The later siblings, as far as the next backward pass."""
+    """Give the later siblings, as far as the next backward pass."""
     return list(takewhile(lambda statement: not calls(statement, *BACKWARD), later(script, node)))
 
 
@@ -134,14 +134,14 @@ def rest_of_scope(script: Script, node: ast.stmt) -> list[ast.stmt]:
 
 
 def outside_with(script: Script, node: ast.stmt) -> ast.stmt:
-    """The statement, or the `with` around it, which runs exactly as often."""
+    """Give the statement, or the `with` around it, which runs exactly as often."""
     while isinstance(parent := script.tree.parents[node], ast.With):
         node = parent
     return node
 
 
 def beside(script: Script, node: ast.stmt, anchor: ast.stmt) -> ast.stmt | None:
-    """The sibling of `anchor` that is or contains `node`; `None` if there is none in the same function."""
+    """Give the sibling of `anchor` that is or contains `node`; `None` if there is none in the same function."""
     return next((level for level in (node, *enclosing(script, node)) if level in block(script, anchor)), None)
 
 

@@ -1,4 +1,4 @@
-"""Small checks on the ledger, each with its explanation and examples beside it."""
+"""The rules are small checks on the ledger, each with its explanation and examples beside it."""
 
 from gradwatch.rules.corrupt.misplaced_clip import MisplacedClip
 from gradwatch.rules.corrupt.nonfinite_grad import NonfiniteGrad

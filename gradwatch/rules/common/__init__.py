@@ -1,1 +1,1 @@
-"""Queries, measurements and wording that several rules share."""
+"""This package holds the queries, measurements and wording that several rules share."""

@@ -1,4 +1,4 @@
-"""Measures how far a gradient was from the part of it that was meant."""
+"""This module measures how far a gradient was from the part of it that was meant."""
 
 from __future__ import annotations
 

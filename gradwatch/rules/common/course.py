@@ -1,4 +1,5 @@
-"""Questions about the course of a run: what changed before a step, and whether a bad turn may have been meant."""
+"""This module answers questions about the course of a run: what changed before a step, and whether a bad turn may have
+been meant."""
 
 from __future__ import annotations
 
@@ -24,7 +25,7 @@ LATEST = 5
 
 
 def one_for_each_line(drafts: Iterable[Draft]) -> Iterable[Draft]:
-    """Of the models that one line trains in turn, the latest stands for all, and a warning before a note."""
+    """Keep one draft for the models that one line trains in turn: the latest, and a warning before a note."""
     return {
         draft.site.place: draft for draft in sorted(drafts, key=lambda candidate: candidate.severity != "note")
     }.values()
@@ -35,13 +36,13 @@ def figure(number: float) -> str:
 
 
 def start_level(curve: Curve) -> float:
-    """The size of its first values; 0 where those are not known."""
+    """Give the size of its first values; 0 where those are not known."""
     sizes = [abs(value) for value in curve.values.first if math.isfinite(value)]
     return max(sizes[0], statistics.median_low(sizes[:3])) if sizes else 0.0
 
 
 def end_level(curve: Curve) -> float:
-    """The lowest of its latest values, with NaN taken as infinite."""
+    """Give the lowest of its latest values, with NaN taken as infinite."""
     return min((value if value == value else math.inf for value in curve.values.last(LATEST)), default=0.0)
 
 
@@ -86,7 +87,7 @@ def is_adversarial(ledger: LedgerView, curve: Curve) -> bool:
 
 
 class Onset(NamedTuple):
-    """When a bad turn began, and what changed just before."""
+    """This tells when a bad turn began, and what changed just before."""
 
     step: int
     last_well: int | None
@@ -116,7 +117,7 @@ def onset(ledger: LedgerView, curve: Curve, step: int, last_well: int | None = N
 
 
 def first_layers(ledger: LedgerView, curve: Curve) -> list[Value]:
-    """The tensors whose gradient was the first to grow for good, and to die, as far as the sampled steps show."""
+    """Give the tensors whose gradient was the first to grow for good, and to die, as far as the sampled steps show."""
     grown, dead = [], []
     for leaf in curve.leaves:
         norms = [(step, norm) for step, norm, _ in ledger.sizes_of(leaf) if norm is not None and math.isfinite(norm)]
@@ -133,7 +134,7 @@ def first_layers(ledger: LedgerView, curve: Curve) -> list[Value]:
 
 
 def latest_change(ledger: LedgerView, curve: Curve) -> float:
-    """‖Δw‖/‖w‖ of the latest measured update, for the median weight. A first update is left out."""
+    """Give ‖Δw‖/‖w‖ of the latest measured update, for the median weight. A first update is left out."""
     found: list[tuple[Point, int]] = [
         (p[-1], leaf.size) for leaf in curve.leaves if len(p := ledger.sizes_of(leaf)) > 2
     ]

@@ -1,4 +1,4 @@
-"""Words for each way of leaving the graph."""
+"""This module words for each way of leaving the graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""Finds gradients that shrink or grow from layer to layer. Layers are the numbered children of one module."""
+"""This module finds gradients that shrink or grow from layer to layer. Layers are the numbered children of one
+module."""
 
 from __future__ import annotations
 
@@ -31,7 +32,7 @@ class Depth:
         self._drafts: dict[str, Draft] = {}
 
     def drafts(self) -> Iterator[Draft]:
-        """For each stack of layers that showed it when it was last sampled."""
+        """Give a draft for each stack of layers that showed it when it was last sampled."""
         return iter(self._drafts.values())
 
     def measured(self, event: UpdateMeasured) -> None:
@@ -85,7 +86,8 @@ def _stacks(leaves: Leaves) -> dict[str, list[Chain]]:
 
 
 def _rise(logs: list[float]) -> float:
-    """From the first layer to the last. It is 0 unless it is steady: one jump is a small factor, and no trend."""
+    """Measure the rise from the first layer to the last. It is 0 unless it is steady: one jump is a small factor, and
+    no trend."""
     if (rise := logs[-1] - logs[0]) < _DECADES:
         return 0.0
     steps = [later - earlier for earlier, later in itertools.pairwise(logs)]

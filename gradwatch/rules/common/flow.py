@@ -17,7 +17,7 @@ _MOST_NODES = 4096
 
 @dataclass(eq=False)
 class Cut:
-    """A line that gives a value without a graph, from one that has one."""
+    """This is a line that gives a value without a graph, from one that has one."""
 
     operation: str
     site: Site
@@ -25,11 +25,11 @@ class Cut:
     order: int = 0
     """It is higher for a cut that ran later."""
     escape: int = 0
-    """2 where a tracked tensor became a number or array here, 1 where the result became one later."""
+    """This is 2 where a tracked tensor became a number or array here, and 1 where the result became one later."""
     nodes: set[NodeId] = field(default_factory=set)
-    """Those that it cut off."""
+    """These are the nodes that it cut off."""
     freed_at: Site | None = None
-    """The backward pass that had already gone through the graph that it cut off."""
+    """This is the backward pass that had already gone through the graph that it cut off."""
 
     def origin(self) -> Origin:
         """Give the line to blame, which for `no_grad` is the one that turned tracking off."""
@@ -47,7 +47,7 @@ class Sources(NamedTuple):
     """The leaves that its graph leads to."""
     cuts: frozenset[Cut] = frozenset()
     smooth_cuts: frozenset[Cut] = frozenset()
-    """Those of the cuts from which some way leads here through floating-point values alone."""
+    """These are the cuts from which some way leads here through floating-point values alone."""
     had_graph: bool = False
 
 
@@ -55,7 +55,7 @@ _NOTHING = Sources()
 
 
 class Flow:
-    """The state of a walk through a trace. Give it each operation in turn."""
+    """This holds the state of a walk through a trace. Give it each operation in turn."""
 
     def __init__(self, leaves: Iterable[Leaf], counts_earlier_graphs: bool = False) -> None:
         """With `counts_earlier_graphs`, a tensor from before the trace leads to the leaves of its graph."""

@@ -1,4 +1,4 @@
-"""How to tell where a NaN was made, and what to do about it."""
+"""This module says where a NaN was made, and what to do about it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Questions about the ledger that several rules ask."""
+"""This module answers the questions about the ledger that several rules ask."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Unclaimed(NamedTuple):
     leaf: Leaf
     cohort: Cohort
     backward: Pass
-    """The latest that reached it."""
+    """This is the latest pass that reached it."""
 
 
 def leaves_in(cohorts: Iterable[Cohort]) -> Iterator[Leaf]:
@@ -50,7 +50,7 @@ def passes_for(ledger: LedgerView, steps: int) -> int:
 
 
 def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
-    """Leaves that get gradients which nothing uses and no optimizer could."""
+    """Give the leaves that get gradients which nothing uses and no optimizer could."""
     for cohort in ledger.cohorts():
         backward = cohort.last_pass
         if backward and not (cohort.updates or cohort.moves or cohort.optimizers or cohort.is_evaluating):
@@ -69,7 +69,8 @@ def read_in_vain(ledger: LedgerView, leaves: Collection[Leaf]) -> list[Cohort]:
 
 
 def is_fatal_or_stops_training(rule: Rule, draft: Draft) -> bool:
-    """Of a draft about one of autograd's errors. A program that catches it, and trains all the same, expected it."""
+    """Tell whether one of autograd's errors has ended the program, or its training. A program that catches it, and
+    trains all the same, expected it."""
     trained = {leaf.name for leaf in leaves_in(cohort for cohort in rule.ledger.cohorts() if cohort.updates)}
     named = {leaf.name for leaf in draft.related}.intersection(draft.names)
     return draft.severity != "note" or not (named & trained if named else trained)

@@ -1,4 +1,4 @@
-"""`misplaced-clip`"""
+"""This module holds the rule `misplaced-clip`."""
 
 from __future__ import annotations
 
@@ -78,9 +78,9 @@ class MisplacedClip(Rule):
         super().__init__(ledger, outbox)
         self._idle: dict[Line, tuple[ev.GradClipped, str, set[Leaf]]] = {}
         self._latest: tuple[ev.GradClipped, Pass] | None = None
-        """The latest clip that had something to clip, and the pass before it."""
+        """This is the latest clip that had something to clip, and the pass before it."""
         self._partial: ev.GradClipped | None = None
-        """A clip that shrank a sum which a pass has added to since."""
+        """This is a clip that shrank a sum which a pass has added to since."""
 
     @on(Clipped, if_routine=("_latest",))
     def clipped(self, fact: Clipped) -> None:

@@ -1,4 +1,4 @@
-"""`nonfinite-grad`"""
+"""This module holds the rule `nonfinite-grad`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`scaled-grad`"""
+"""This module holds the rule `scaled-grad`."""
 
 from __future__ import annotations
 

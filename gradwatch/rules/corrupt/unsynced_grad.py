@@ -1,4 +1,4 @@
-"""`unsynced-grad`"""
+"""This module holds the rule `unsynced-grad`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`freed-graph`"""
+"""This module holds the rule `freed-graph`."""
 
 from __future__ import annotations
 

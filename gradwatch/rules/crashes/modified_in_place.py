@@ -1,4 +1,4 @@
-"""`modified-in-place`"""
+"""This module holds the rule `modified-in-place`."""
 
 from __future__ import annotations
 

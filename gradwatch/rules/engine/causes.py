@@ -1,4 +1,4 @@
-"""The table of which findings are only symptoms of which others, and its use within each model."""
+"""This module holds the table of which findings are only symptoms of which others, and its use within each model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import Draft, Rule
 
 Reach = Literal["tensors", "finding", "model"]
-"""How much of a symptom a cause accounts for.
+"""This tells how much of a symptom a cause accounts for.
 
 `tensors`: the tensors that both name, while the finding stands for the others.
 `finding`: all of it that lies in the cause's model, if the two share a tensor or a line.

@@ -18,7 +18,8 @@ from gradwatch.rules.engine.streaks import Streak
 PATIENCE = 200
 """After this many steps, a "never" finding is shown as provisional."""
 TENSORS = "\0"
-"""Stands for the finding's tensors in a text. They are filled in last, when all have joined and have their names."""
+"""This stands for the finding's tensors in a text. They are filled in last, when all have joined and have their
+names."""
 _MOST_DRAFTS = 50
 _MOST_ONSETS = 4
 _MOST_LEAVES = 20_000
@@ -28,7 +29,7 @@ _M = TypeVar("_M", bound=Callable[..., None])
 
 
 class TraceLine(NamedTuple):
-    """One of the lines that a finding shows. It is left out where `site` is unknown."""
+    """This is one of the lines that a finding shows. It is left out where `site` is unknown."""
 
     kind: str
     text: str
@@ -39,7 +40,7 @@ class TraceLine(NamedTuple):
 
 @dataclass(eq=False)
 class Draft:
-    """A finding in the making."""
+    """This is a finding in the making."""
 
     site: Site
     message: str
@@ -48,7 +49,7 @@ class Draft:
     lines: list[TraceLine]
     leaves: dict[Leaf, None] = field(default_factory=dict)
     names: tuple[str, ...] = ()
-    """Of tensors that are not tracked leaves."""
+    """These are the names of tensors that are not tracked leaves."""
     related: set[Leaf] = field(default_factory=set)
     """Further leaves that suffer from the same cause."""
     count: int = 0
@@ -57,22 +58,23 @@ class Draft:
     severity: Severity | None = None
     """Where it is not the rule's usual one."""
     fix: Fix | None = None
-    """The repair to offer as a patch. A note gets none."""
+    """This is the repair to offer as a patch. A note gets none."""
     least: int = 1
-    """The count at which it is reported when the run ends."""
+    """This is the count at which it is reported when the run ends."""
     patience: int = 1
-    """The count at which it is reported while the run goes on. Above 2, it is shown as provisional until the end."""
+    """This is the count at which it is reported while the run goes on. Above 2, it is shown as provisional until the
+    end."""
     last_well: int | None = None
     """Set where it rests on sampled steps: the last step at which one found all well, or 0."""
     diagnosis: str = ""
     """The table of causes knows it by this name too, where it has symptoms that the rule's other findings lack."""
     streak: Streak = field(default_factory=Streak)
     measure_at: int = 0
-    """The count from which its harm is next measured."""
+    """This is the count from which its harm is next measured."""
 
 
 class Outbox(Protocol):
-    """All that a rule can do besides reading the ledger and making drafts."""
+    """This is all that a rule can do besides reading the ledger and making drafts."""
 
     has_news: bool
     """Set it to have the drafts reviewed at once."""

@@ -1,4 +1,4 @@
-"""Passes events to the ledger and the rules, and folds the rules' drafts into one for each cause."""
+"""This module passes events to the ledger and the rules, and folds the rules' drafts into one for each cause."""
 
 from __future__ import annotations
 
@@ -33,14 +33,16 @@ class Runner:
         self.request = on_request
         self.has_news = False
         self.has_waiting_drafts = False
-        """Whether the last review found a draft that is on its way to being reported."""
+        """This tells whether the last review found a draft that is on its way to being reported."""
         self.undecided: set[str] = set()
-        """The rules of which the last review found a draft that needs more steps than the whole run has had."""
+        """This holds the rules of which the last review found a draft that needs more steps than the whole run
+        has had."""
         self._on_failure = on_failure
         self._rules = [kind(LedgerView(self.ledger), self) for kind in kinds]
         self._handlers: dict[type, list[Callable[[Any], None]]] = {}
         self._routine: dict[type, list[tuple[Callable[[Any], None], Any, tuple[str, ...] | None]]] = {}
-        """The handlers that may want a routine fact, each with its rule's attributes and the names to test."""
+        """This holds the handlers that may want a routine fact, each with its rule's attributes and the names
+        to test."""
         self._list_handlers()
 
     def _list_handlers(self) -> None:
@@ -53,7 +55,7 @@ class Runner:
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        """Those that have not failed."""
+        """Give the rules that have not failed."""
         return tuple(self._rules)
 
     def record(self, event: Event) -> None:
@@ -91,7 +93,7 @@ class Runner:
         self._on_failure(error, f"the rule `{rule.name}`")
 
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
-        """What to report now, or with `is_final` if the run ended here."""
+        """Give what to report now, or with `is_final` if the run ended here."""
         if is_final:
             self.ledger.dropped.settle()
         self.ledger.course.fold(is_final)

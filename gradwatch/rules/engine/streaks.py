@@ -1,4 +1,5 @@
-"""The counter with which the rules note that a fault was seen at a step, or that all was fine at it."""
+"""This module holds the counter with which the rules note that a fault was seen at a step, or that all was fine
+at it."""
 
 from __future__ import annotations
 

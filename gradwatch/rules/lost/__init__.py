@@ -1,1 +1,1 @@
-"""Gradient never reached the tensor that the program goes on using."""
+"""In these rules, gradient never reached the tensor that the program goes on using."""

@@ -1,4 +1,4 @@
-"""`dead-grad`"""
+"""This module holds the rule `dead-grad`."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ _GATES = (
     *("Max", "Min", "Amax", "Amin", "Topk", "Sort", "Relu", "Clamp", "Threshold", "Hardtanh", "Embedding", "Dropout"),
     *("MultiMargin", "Margin", "Hinge", "Triplet", "Abs", "Pow", "Norm", "LinalgVectorNorm"),
 )
-"""Operations that pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
+"""These operations pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
 _STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 _SATURATING = ("Sigmoid", "Tanh", "Erf", "Softsign", "Softplus", "Hardsigmoid", "LogSigmoid", "Elu", "Gelu", "Silu")
 _SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
 _LEAST = 6
 _LEAST_DEAD = 20
-"""The updates for which a layer that has died must stay so."""
+"""A layer that has died must stay so for this many updates."""
 _SMALL_SHARE = 0.1
 _MOST_PROBES = 4
 _MOST_LEAVES = 100_000
@@ -64,7 +64,7 @@ _BY_KIND = {
 
 @dataclass
 class _Zeros:
-    """The sampled steps in a row that have found a leaf's gradient all zeros."""
+    """This holds the sampled steps in a row that have found a leaf's gradient all zeros."""
 
     streak: Streak
     updates_before: int
@@ -129,7 +129,7 @@ class DeadGrad(Rule):
         self._probes: Counter[Leaf] = Counter()
         self._has_seen_a_slope = False
         self._zeroed_by: dict[Leaf, Zeroing] = {}
-        """Of the pass whose gradients are about to be checked."""
+        """These are the causes of the zeros in the pass whose gradients are about to be checked."""
 
     @on(ZerosChecked)
     def measured(self, check: ZerosChecked) -> None:

@@ -1,4 +1,4 @@
-"""`discarded-grad`"""
+"""This module holds the rule `discarded-grad`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SMALL_SHARE = 0.1
 
 @dataclass
 class _Run:
-    """Passes in a row from one line whose gradient was thrown away."""
+    """This is a run of passes from one line whose gradient was thrown away."""
 
     first: int
     last: int
@@ -38,7 +38,7 @@ class _Run:
 class _Waste:
     source: BackwardSite
     is_partial: bool
-    """Whether the step did apply the rest of those passes."""
+    """This tells whether the step did apply the rest of those passes."""
     runs: deque[_Run] = field(default_factory=lambda: deque(maxlen=13))
     leaves: dict[Leaf, None] = field(default_factory=dict)
     first: _Run | None = None
@@ -125,7 +125,7 @@ class DiscardedGrad(Rule):
 
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:
-        """A step that finds nothing, because what was meant for it has just been cleared."""
+        """Note a step that finds nothing, because what was meant for it has just been cleared."""
         latest = self.ledger.latest
         cleared = [c for c in fact.cohorts if c.was_dropped and c.last_pass is latest and c.is_cleared_in_bulk]
         if cleared and latest and math.isfinite(latest.loss or 0.0):
@@ -140,7 +140,7 @@ class DiscardedGrad(Rule):
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
-        """A hand-written update that applies the zeros left by a clear."""
+        """Note a hand-written update that applies the zeros left by a clear."""
         cohort = fact.cohort
         if cohort.was_dropped and cohort.is_zero and cohort.read_at and cohort.last_pass and not cohort.optimizers:
             update = Update(None, cohort.read_at, self.ledger.step)

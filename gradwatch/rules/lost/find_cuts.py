@@ -1,4 +1,4 @@
-"""Finds out from a forward trace what became of leaves that get no gradient."""
+"""This module finds out from a forward trace what became of leaves that get no gradient."""
 
 from __future__ import annotations
 
@@ -78,7 +78,8 @@ def why_unreached(leaf: Leaf, records: Iterable[Record], loss: Value, has_hidden
 
 
 class _DeadEnds:
-    """Finds layers whose output dies inside the innermost forward that also uses a leaf which gets a gradient."""
+    """This class finds layers whose output dies inside the innermost forward that also uses a leaf which gets a
+    gradient."""
 
     def __init__(self, trace: ForwardTrace, flow: Flow) -> None:
         self._trace, self._flow = trace, flow
@@ -86,7 +87,8 @@ class _DeadEnds:
         self._died = self._escaped = 0
         self._first_uses: dict[LeafBits, Site] = {}
         self._calls: list[LeafBits] = []
-        """For each module that is running: the leaves that it has used, and that no module inside it has settled."""
+        """For each module that is running, this has the leaves that it has used, and that no module inside it has
+        settled."""
         self._results: list[tuple[TensorId, LeafBits]] = []
 
     def follow(self, operation: Operation) -> None:

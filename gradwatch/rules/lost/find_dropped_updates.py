@@ -1,4 +1,5 @@
-"""Follows a leaf and its gradient through a forward trace, to see whether their sum is made and then never used."""
+"""This module follows a leaf and its gradient through a forward trace, to see whether their sum is made and then never
+used."""
 
 from __future__ import annotations
 
@@ -18,7 +19,7 @@ _NOT_USES = ("_grad", "requires_grad_", "requires_grad=")
 class _Part(NamedTuple):
     leaf: Leaf
     is_weights: bool
-    """Whether it is the leaf's own values. Otherwise it was computed from its gradient."""
+    """This tells whether it is the leaf's own values. Otherwise it was computed from its gradient."""
 
 
 def find_dropped_updates(trace: ForwardTrace) -> Iterator[UpdateDropped]:

@@ -1,4 +1,5 @@
-"""Finds the operation that turns a leaf's gradient into zeros, and the line that computed an input of zeros."""
+"""This module finds the operation that turns a leaf's gradient into zeros, and the line that computed an input of
+zeros."""
 
 from __future__ import annotations
 
@@ -18,11 +19,11 @@ class Zeroing(NamedTuple):
     """The operation has no slope there, or multiplies by a constant zero; or the leaf multiplies an input of zeros,
     which is a constant, is computed from data, or comes from a ReLU. In the last two cases that is the origin."""
     is_direct: bool = False
-    """Whether the operation acts on the leaf itself."""
+    """This tells whether the operation acts on the leaf itself."""
     inputs: tuple[TensorId, ...] = ()
-    """The inputs of zeros, for a forward trace to account for."""
+    """This holds the inputs of zeros, for a forward trace to account for."""
     works_elsewhere: bool = False
-    """Whether another call of the same line, in the same pass, passed gradient on."""
+    """This tells whether another call of the same line, in the same pass, passed gradient on."""
 
 
 def find_zeroings(check: ZerosChecked) -> dict[Leaf, Zeroing]:

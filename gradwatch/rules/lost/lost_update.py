@@ -1,4 +1,4 @@
-"""`lost-update`"""
+"""This module holds the rule `lost-update`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`missing-grad`"""
+"""This module holds the rule `missing-grad`."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _OTHER_CAUSES = {
     "frozen": ("everything in the optimizer is frozen", "call `requires_grad_(True)` on what is to be trained"),
 }
 Cause = Origin | FalseFlag | Site | str
-"""A cut, a flag that froze nothing, a line whose result is dropped, or a key of the table above."""
+"""This is a cut, a flag that froze nothing, a line whose result is dropped, or a key of the table above."""
 
 
 class MissingGrad(Rule):

@@ -1,4 +1,4 @@
-"""`missing-step`"""
+"""This module holds the rule `missing-step`."""
 
 from __future__ import annotations
 

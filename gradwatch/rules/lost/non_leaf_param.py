@@ -1,4 +1,4 @@
-"""`non-leaf-param`"""
+"""This module holds the rule `non-leaf-param`."""
 
 from __future__ import annotations
 

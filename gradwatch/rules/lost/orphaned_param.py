@@ -1,4 +1,4 @@
-"""`orphaned-param`"""
+"""This module holds the rule `orphaned-param`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`rebound-leaf`"""
+"""This module holds the rule `rebound-leaf`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the weights that steps change, and that the program keeps putting back to their first values."""
+"""This module finds the weights that steps change, and that the program keeps putting back to their first values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the weights that have a gradient, and that each sampled step leaves bit for bit as they were."""
+"""This module finds the weights that have a gradient, and that each sampled step leaves bit for bit as they were."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Measures whether a write that recurs between steps takes trained weights most of the way back."""
+"""This module measures whether a write that recurs between steps takes trained weights most of the way back."""
 
 from __future__ import annotations
 

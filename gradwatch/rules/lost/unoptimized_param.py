@@ -1,4 +1,4 @@
-"""`unoptimized-param`"""
+"""This module holds the rule `unoptimized-param`."""
 
 from __future__ import annotations
 
@@ -128,7 +128,8 @@ class UnoptimizedParam(Rule):
             yield draft
 
     def _dropped(self) -> Iterator[Draft]:
-        """Tensors that one optimizer trained, and that the optimizer which took over from it was not given."""
+        """Give drafts for the tensors that one optimizer trained, and that the optimizer which took over from it was
+        not given."""
         dropped: dict[tuple[OptimizerRecord, OptimizerRecord], list[Cohort]] = {}
         for cohort in self.ledger.cohorts():
             old, backward = cohort.last_update and cohort.last_update.owner, cohort.last_pass
@@ -206,7 +207,7 @@ class UnoptimizedParam(Rule):
 
 
 def _network(leaf: Leaf) -> str:
-    """`target` for `target.weight`, and `agent.target` for `agent.target.head.weight`."""
+    """Name the leaf's network: `target` for `target.weight`, and `agent.target` for `agent.target.head.weight`."""
     parts = leaf.name.split(".")
     return ".".join(parts[: 2 if len(parts) > 3 else 1])
 

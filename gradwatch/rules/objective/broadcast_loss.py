@@ -1,4 +1,4 @@
-"""`broadcast-loss`"""
+"""This module holds the rule `broadcast-loss`."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _FEWEST_SAMPLES = 4
 
 
 class _Meeting(NamedTuple):
-    """An operation in which a value for each sample is repeated along a second axis of the samples."""
+    """This is an operation in which a value for each sample is repeated along a second axis of the samples."""
 
     op: Op
     position: int
     above: frozenset[str]
-    """The operations between it and the mean."""
+    """This holds the operations between it and the mean."""
 
     @property
     def operand(self) -> Op:
@@ -128,7 +128,8 @@ def _is_repeated(shape: Size, result: Size) -> bool:
 
 
 def _squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
-    """The square results of which the loss takes the mean or the sum, each with the loss function, if it is one."""
+    """Give the square results of which the loss takes the mean or the sum, each with the loss function, if it
+    is one."""
 
     def is_above(op: Op) -> bool:
         is_linear = op.name in ("Mean", "Sum", "Neg", "Add", "Sub", "Mul", "Div", "Stack") and not _is_square(op.shape)
@@ -142,7 +143,8 @@ def _squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
 
 
 def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
-    """None where anything else with a gradient has a value of its own for each pair."""
+    """Give the operations in which a column meets a row, or none where anything else with a gradient has a value of its
+    own for each pair."""
     found, waiting, seen = [], [(top, above)], {top}
     for op, path in waiting:
         if op.name not in _ELEMENTWISE:
@@ -183,7 +185,7 @@ def _is_l1(graph: PassGraph, difference: Op) -> bool:
 
 
 def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool | None:
-    """`False` where it may well be meant, and `None` where it is."""
+    """Tell whether the broadcast is a mistake: `False` where it may well be meant, and `None` where it surely is."""
     op = meeting.op
     added = [source_of(operand, COPIES).name for operand in op.operands]
     is_explicit = not TRANSPOSES.isdisjoint(added) or "Unsqueeze" in added

@@ -1,4 +1,4 @@
-"""Tells whether an operation's result is logits, probabilities or log-probabilities."""
+"""This module tells whether an operation's result is logits, probabilities or log-probabilities."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _DEEPEST = 48
 
 class Kind(enum.Enum):
     LOGITS = enum.auto()
-    """The raw result of a trained layer."""
+    """This is the raw result of a trained layer."""
     PROBABILITIES = enum.auto()
     LOG_PROBABILITIES = enum.auto()
 
@@ -31,15 +31,15 @@ _MADE_BY = {
 class Values(NamedTuple):
     kind: Kind
     sources: tuple[Op, ...]
-    """The activations, or for logits the layers, that they come from."""
+    """This holds the activations, or for logits the layers, that they come from."""
     path: frozenset[Op]
-    """The operations from those to here."""
+    """This holds the operations from those to here."""
     is_direct: bool = True
-    """Whether they were only moved about since."""
+    """This tells whether they were only moved about since."""
     most: float = 1.0
-    """Probabilities lie between 0 and this, which a sum or a factor can change."""
+    """The probabilities lie between 0 and this, which a sum or a factor can change."""
     gate: Op | None = None
-    """The softmax by whose elements they were last weighted."""
+    """This is the softmax by whose elements they were last weighted."""
 
 
 def width(op: Op) -> int:

@@ -1,4 +1,5 @@
-"""Tells how a model of sequences could use its labels: whether a token reaches them, and whether they are padding."""
+"""This module tells how a model of sequences could use its labels: whether a token reaches them, and whether they are
+padding."""
 
 from __future__ import annotations
 
@@ -21,7 +22,7 @@ _NARROWING = 4
 class Padding(NamedTuple):
     token: int
     share: float
-    """Of the labels that are trained on."""
+    """This is its share of the labels that are trained on."""
 
 
 def is_causal(graph: PassGraph) -> bool:
@@ -66,7 +67,7 @@ def _is_layer(op: Op) -> bool:
 
 
 def _rows(match: Alignment) -> Iterator[list[int]]:
-    """The labels of each sequence that was read whole."""
+    """Give the labels of each sequence that was read whole."""
     values = match.term.op.labels.values if match.term.op.labels else ()
     for sequence in range(match.sequences):
         if match.label_at(sequence, match.length - 1) < len(values):

@@ -1,4 +1,4 @@
-"""Turns what a rule finds in the graphs of sampled passes into one draft for each faulty line."""
+"""This module turns what a rule finds in the graphs of sampled passes into one draft for each faulty line."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`trained-target`"""
+"""This module holds the rule `trained-target`."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class TrainedTarget(Rule):
 
 
 def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:
-    """Each regression with a gradient on both sides, its prediction and its target."""
+    """Give each regression with a gradient on both sides, with its prediction and its target."""
     for op in below(graph.roots, lambda op: op.name in _NEAR_THE_LOSS):
         if len(sides := op.operands) != 2 or sides[0] is sides[1]:
             continue

@@ -1,4 +1,4 @@
-"""`wrong-activation`"""
+"""This module holds the rule `wrong-activation`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Loss(NamedTuple):
     op: Op
     scores: Op | None
     function: str
-    """A key of `_MISMATCHES`."""
+    """This is a key of `_MISMATCHES`."""
 
 
 class _Fault(NamedTuple):
@@ -194,7 +194,7 @@ _MISMATCHES: dict[tuple[str, Kind], Callable[[PassGraph, _Loss, Values], _Fault 
     ("kl_div", Kind.PROBABILITIES): _probabilities_for_logs,
     ("kl_div", Kind.LOGITS): _logits_for_logs,
 }
-"""Each loss with each kind that it does not take. Log-probabilities serve a softmax as well as logits do."""
+"""This lists each loss with each kind that it does not take. Log-probabilities serve a softmax as well as logits do."""
 
 
 def _is_term(graph: PassGraph, op: Op) -> bool:

@@ -1,4 +1,4 @@
-"""`wrong-labels`"""
+"""This module holds the rule `wrong-labels`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`diverging-loss`"""
+"""This module holds the rule `diverging-loss`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`flat-loss`"""
+"""This module holds the rule `flat-loss`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 _FEWEST_STEPS = 50
 _FEWEST_BATCHES = 3
 _LEARNT, _FLAT = 0.85, 0.96
-"""Shares of the loss against shuffled labels: of one batch that shows learning, and of several that show none."""
+"""These are shares of the loss against shuffled labels: of one batch that shows learning, and of several that show
+none."""
 _STILL_FALLING = 0.95
 _ADVICE = (
     "check that the inputs are normalised and still paired with their labels, and try a rate ten times lower and "
@@ -31,14 +32,14 @@ _ADVICE = (
 
 @dataclass
 class _Stretch:
-    """The sampled batches since the latest that showed learning."""
+    """This holds the sampled batches since the latest that showed learning."""
 
     learnt_at: int = 0
     fits: deque[tuple[int, FitMeasured]] = field(default_factory=lambda: deque(maxlen=32))
     onset: Onset | None = None
     has_fallen_back: bool = False
     layers: list[Value] | None = None
-    """As of the latest sampled batch."""
+    """These are as of the latest sampled batch."""
 
 
 class FlatLoss(Rule):

@@ -1,4 +1,4 @@
-"""`nonfinite-loss`"""
+"""This module holds the rule `nonfinite-loss`."""
 
 from __future__ import annotations
 

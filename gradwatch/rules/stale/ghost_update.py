@@ -1,4 +1,4 @@
-"""`ghost-update`"""
+"""This module holds the rule `ghost-update`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,8 @@ class GhostUpdate(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._idle: tuple[Update, list[tuple[Cohort, Update | None]]] | None = None
-        """The running step's cohorts that have no new gradient, each with the update that applied the old one."""
+        """This holds the running step's cohorts that have no new gradient, each with the update that applied the old
+        one."""
         self._idle_steps = Streaks[Site]()
         """This counts each line's steps on such a cohort, whether or not they were sampled."""
         self._asked: set[int] = set()

@@ -1,4 +1,4 @@
-"""`leaked-grad`"""
+"""This module holds the rule `leaked-grad`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 _SMALL_DEGREES = 5
 Purpose = OptimizerRecord | str
-"""Another optimizer, or words for some other use."""
+"""A purpose is another optimizer, or words for some other use."""
 
 
 class LeakedGrad(Rule):

@@ -1,4 +1,4 @@
-"""`piled-up-grad`"""
+"""This module holds the rule `piled-up-grad`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`reused-grad`"""
+"""This module holds the rule `reused-grad`."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class ReusedGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._times = 0, 0
-        """The latest pass whose gradient was applied again, and how often."""
+        """This holds the latest pass whose gradient was applied again, and how often."""
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:

@@ -1,4 +1,4 @@
-"""`stale-grad`"""
+"""This module holds the rule `stale-grad`."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class StaleGrad(Rule):
         return Draft(near_miss or backward.site, message, advice, update.step, lines, values=values, fix=fix)
 
     def _clear_of_siblings(self, stale: list[Cohort], update: Update) -> Site | None:
-        """Where the rest of what the same update applies was cleared."""
+        """Give the site where the rest of what the same update applies was cleared."""
         spent, since = stale[0].spent, stale[0].pending[0].number - 1
         for other in self.ledger.cohorts():
             is_sibling = spent and update.owner and other.last_update is spent

@@ -1,1 +1,1 @@
-"""The gradient arrives, and what surrounds the update is wrong."""
+"""In these rules, the gradient arrives, and what surrounds the update is wrong."""

@@ -1,4 +1,4 @@
-"""Finds out from a forward trace what the forward passes that go to no backward pass are for."""
+"""This module finds out from a forward trace what the forward passes that go to no backward pass are for."""
 
 from __future__ import annotations
 
@@ -43,31 +43,33 @@ def feeds_training(trace: ForwardTrace) -> bool:
 
 
 class ScoredBatches(NamedTuple):
-    """Batches went through a BatchNorm layer in train mode and to no backward pass, and the program read a score."""
+    """This class batches went through a BatchNorm layer in train mode and to no backward pass, and the program read a
+    score."""
 
     extra: ExtraBatches
     forward: Site
     read: Site
     is_used: bool
-    """Whether something made from them went into the next backward pass, as a target does."""
+    """This tells whether something made from them went into the next backward pass, as a target does."""
     is_changed: bool
-    """Whether training went on with another running mean than they had found."""
+    """This tells whether training went on with another running mean than they had found."""
     is_recomputed: bool
-    """Whether the layer also ran in eval mode before training went on, or was made to average its batches evenly."""
+    """This tells whether the layer also ran in eval mode before training went on, or was made to average its batches
+    evenly."""
     is_trained_on: bool
-    """Whether each was the very batch of the last backward pass."""
+    """This tells whether each was the very batch of the last backward pass."""
 
 
 @dataclass(eq=False)
 class _Batch:
-    """One that went through the layer in train mode."""
+    """This is a forward pass that went through the layer in train mode."""
 
     state: LayerState
     node: NodeId | None
     joined: set[NodeId] = field(default_factory=set)
-    """The nodes that something made from its output went into."""
+    """This holds the nodes that something made from its output went into."""
     read: Site | None = None
-    """Where the program read a number that comes from comparing its output with something."""
+    """This is where the program read a number that comes from comparing its output with something."""
 
 
 def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:

@@ -1,4 +1,4 @@
-"""Finds the scalars with a graph in a forward trace, and what became of each."""
+"""This module finds the scalars with a graph in a forward trace, and what became of each."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FROM_THE_MODEL = 0
 
 @dataclass(eq=False, slots=True)
 class Scalar:
-    """A tensor of one element, with a graph, that a traced forward pass made."""
+    """This is a tensor of one element, with a graph, that a traced forward pass made."""
 
     tensor: TensorId
     node: NodeId
@@ -26,38 +26,39 @@ class Scalar:
     instruction: tuple[int, int]
     """It tells two operations on one line apart."""
     made_in: PassNumber
-    """The latest backward pass by then."""
+    """This is the latest backward pass by then."""
     factor: float | None
-    """A Python number that the operation was given."""
+    """This is a Python number that the operation was given."""
     parents: list[Scalar]
     children: list[Scalar] = field(default_factory=list)
     siblings: set[Scalar] = field(default_factory=set)
-    """Those that a dictionary held together with it."""
+    """These are the scalars that a dictionary held together with it."""
     leaves: Leaves = ()
     below: frozenset[NodeId] = frozenset()
-    """For one that is made from larger tensors: the trained leaves, and the nearest nodes, that it comes from."""
+    """For a scalar that is made from larger tensors, these are the trained leaves, and the nearest nodes, that it comes
+    from."""
     is_of_squares: bool = False
     is_read: bool = False
     is_in_variable: bool = False
     attribute: str = ""
-    """Under which one of the program's objects kept it."""
+    """This is the attribute under which one of the program's objects kept it."""
     may_be_read: bool = False
-    """Whether it was kept where code that did not run could fetch it."""
+    """This tells whether it was kept where code that did not run could fetch it."""
     used_in: int | None = None
-    """The pass that went through it, or 0 where it was put to some other use."""
+    """This is the pass that went through it, or 0 where it was put to some other use."""
 
 
 class Scalars:
-    """All the scalars of a trace that began after the pass `first`."""
+    """This holds all the scalars of a trace that began after the pass `first`."""
 
     def __init__(self, trace: ForwardTrace, first: PassNumber) -> None:
         self.all: list[Scalar] = []
         self.reached: set[NodeId] = set()
-        """The nodes that the traced passes went through."""
+        """This holds the nodes that the traced passes went through."""
         self.graphs: list[frozenset[NodeId]] = []
-        """The same nodes, pass by pass."""
+        """This holds the same nodes, pass by pass."""
         self.data: dict[NodeId, frozenset[TensorId]] = {}
-        """For each node that took in some of the program's data: the tensors that those were taken from."""
+        """For each node that took in some of the program's data, this has the tensors that those were taken from."""
         self.losses: dict[PassNumber, list[Scalar]] = {}
         """What each pass was given."""
         self.files = trace.files

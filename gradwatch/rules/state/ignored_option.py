@@ -1,4 +1,4 @@
-"""`ignored-option`"""
+"""This module holds the rule `ignored-option`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Seen:
     files: tuple[str, ...]
     has_changed: bool = False
     is_followed: bool = False
-    """Whether the real option has been seen to change with it."""
+    """This tells whether the real option has been seen to change with it."""
 
     @cached_property
     def site(self) -> Site | None:

@@ -1,4 +1,5 @@
-"""Takes a loss apart into its terms, each with its weight and the number of elements that it is the mean of."""
+"""This module takes a loss apart into its terms, each with its weight and the number of elements that it is the mean
+of."""
 
 from __future__ import annotations
 
@@ -15,7 +16,7 @@ _UNCHANGED = COPIES | RESHAPES | {"Mean", "Sum"}
 
 
 class Term(NamedTuple):
-    """One of the numbers that a loss is a weighted sum of."""
+    """This is one of the numbers that a loss is a weighted sum of."""
 
     node: int
     operation: str
@@ -23,9 +24,9 @@ class Term(NamedTuple):
     items: float | None
     """How many elements it is the mean of."""
     is_of_tokens: bool
-    """Whether that number leaves out padding."""
+    """This tells whether that number leaves out padding."""
     divisors: tuple[float, ...]
-    """The constants that it was divided by."""
+    """This holds the constants that it was divided by."""
 
 
 class Loss(NamedTuple):

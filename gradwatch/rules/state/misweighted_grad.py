@@ -1,4 +1,4 @@
-"""`misweighted-grad`"""
+"""This module holds the rule `misweighted-grad`."""
 
 from __future__ import annotations
 
@@ -27,25 +27,27 @@ _MOST_PASSES = 64
 _MOST_SITES = 32
 _depth = attrgetter("depth")
 _NOTABLE, _LARGE = 0.05, 0.3
-"""Shares of an update's weight that go to the wrong samples."""
+"""These are shares of an update's weight that go to the wrong samples."""
 
 
 @dataclass(eq=False, slots=True)
 class _Windows:
-    """The updates of one line that has applied several passes at once. A window is the passes of one update."""
+    """This holds the updates of one line that has applied several passes at once. A window is the passes of one
+    update."""
 
     update: Site
     backward: Site
     first_step: int
     step: int = 0
     lengths: deque[int] = field(default_factory=lambda: deque(maxlen=256))
-    """Of the latest windows; 0 for one whose passes came from different lines."""
+    """These are the numbers of accumulation steps of the latest updates, with 0 for one whose passes came from
+    different lines."""
     times: Counter[int] = field(default_factory=Counter)
     began: dict[int, int] = field(default_factory=dict)
-    """For each length: how many windows have had it, and the step of the first."""
+    """For each number of accumulation steps, this has how many updates have had it, and the step of the first."""
     weighed: int = 0
     weights: dict[int, float] = field(default_factory=dict)
-    """For each length, the weight that each pass of such a window had."""
+    """For each number of accumulation steps, this has the weight that each pass of such an update had."""
     distortions: list[float] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
     counts: list[tuple[float, ...]] = field(default_factory=list)

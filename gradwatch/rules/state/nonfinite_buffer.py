@@ -1,4 +1,4 @@
-"""`nonfinite-buffer`"""
+"""This module holds the rule `nonfinite-buffer`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`partial-resume`"""
+"""This module holds the rule `partial-resume`."""
 
 from __future__ import annotations
 
@@ -112,12 +112,12 @@ class PartialResume(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._waiting: dict[Optimizer, tuple[Draft, Optimizer | None]] = {}
-        """Drafts that hold once their optimizer has stepped, unless the other one has."""
+        """These drafts hold once their optimizer has stepped, unless the other one has."""
         self._restarts: dict[Optimizer, Draft] = {}
-        """Drafts that hold once the optimizer's scheduler has ticked from its start."""
+        """These drafts hold once the optimizer's scheduler has stepped from its start."""
         self._stepped: set[Optimizer] = set()
         self._schedules = BoundedDict[int, ScheduleCounts](_MOST_WAITING)
-        """The latest that have ticked, by their keys."""
+        """These are the latest schedulers that have stepped, by their keys."""
 
     @on(LoadsChecked)
     def checked(self, event: LoadsChecked) -> None:

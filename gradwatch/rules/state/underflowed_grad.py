@@ -1,4 +1,4 @@
-"""`underflowed-grad`"""
+"""This module holds the rule `underflowed-grad`."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class UnderflowedGrad(Rule):
         self._passes = Streaks[Line]()
         """For each incident, this counts the passes that have been measured since its first."""
         self._harmed: dict[Line, tuple[set[Leaf] | None, set[Leaf]]] = {}
-        """The tensors that each of its earlier passes has harmed, and those that its latest has."""
+        """This holds the tensors that each of its earlier passes has harmed, and those that its latest has."""
         self._first_losses: dict[Line, float] = {}
         self._unsolved: set[Line] = set()
 

@@ -1,4 +1,4 @@
-"""`unused-loss`"""
+"""This module holds the rule `unused-loss`."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class UnusedLoss(Rule):
         self._drafts: dict[Site, list[Draft]] = {}
         self._suspicion: NodesUnreached | None = None
         self._sites: set[Site] = set()
-        """Those whose passes have run in a trace."""
+        """The passes of these sites have run in a trace."""
 
     @on(GraphGrew)
     def grew(self, event: GraphGrew) -> None:
@@ -134,7 +134,7 @@ class UnusedLoss(Rule):
         return not owners or any(owner.last_pass > since or not owner.steps for owner in owners)
 
     def _is_applied_otherwise(self, penalty: Scalar, leaves: Iterable[Leaf]) -> bool:
-        """By the optimizer's weight decay, or by hand, as a proximal step is."""
+        """Tell whether the penalty is applied by the optimizer's weight decay, or by hand, as a proximal step is."""
         cohorts = self.ledger.cohorts_of(leaves)
         is_decayed = any(owner.optimizer.has_decay for cohort in cohorts for owner in cohort.optimizers)
         is_logged = any(scalar.is_read or scalar.may_be_read for scalar in _with_results([penalty]))
@@ -167,7 +167,7 @@ class UnusedLoss(Rule):
 
 
 def _fate(results: list[Scalar], trace: Scalars, has_all_sites: bool) -> _Unused | None:
-    """Of a scalar that no pass went through, and of all that were computed from it."""
+    """Tell what became of a scalar that no pass went through, and of all that were computed from it."""
     first = results[0]
     (own_data, trained_data), is_summary = _targets(first, trace), _is_summary(first, trace)
     is_metric = is_summary or not own_data.isdisjoint(trained_data)
@@ -264,7 +264,7 @@ def _overwritten(turns: Sequence[Scalar], trace: Scalars) -> _Unused | None:
 
 
 def _with_results(scalars: Sequence[Scalar]) -> list[Scalar]:
-    """These, and all that were computed from them."""
+    """Give these scalars, and all that were computed from them."""
     found, seen = list(scalars), set(scalars)
     for scalar in found:
         found += (child for child in scalar.children if child not in seen)

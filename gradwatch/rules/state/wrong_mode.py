@@ -1,4 +1,4 @@
-"""`wrong-mode`"""
+"""This module holds the rule `wrong-mode`."""
 
 from __future__ import annotations
 
@@ -71,9 +71,9 @@ class WrongMode(Rule):
         super().__init__(ledger, outbox)
         self._modes: dict[Leaf, EvalMode] = {}
         self._new_stages: set[Draft] = set()
-        """Those whose `backward()` has never run in another mode, though an earlier one has."""
+        """These are the drafts whose `backward()` has never run in another mode, though an earlier one has."""
         self._feeding: set[Site] = set()
-        """The calls of `eval()` after which the model's results go into training, as a rollout's do."""
+        """This holds the calls of `eval()` after which the model's results go into training, as a rollout's do."""
         self._rewrite: Draft | None = None
         self._has_judged_statistics = False
         self._forgotten = 0

@@ -1,4 +1,4 @@
-"""`wrong-schedule`"""
+"""This module holds the rule `wrong-schedule`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LEAST_UPDATES = 20
 _MOST_SCHEDULERS = 64
 _ONLY_AT_THE_END = 1 << 60
 _LOW_SHARES = (0.9, 0.75, 0.5)
-"""For each of the `LOW_RATES`, the share of the updates that have to be under it."""
+"""For each of the `LOW_RATES`, this is the share of the updates that have to be under it."""
 _SIZED_IN_EPOCHS = ("StepLR", "MultiStepLR", "ExponentialLR")
 """A patch may move the step of these to the loop over the epochs."""
 
@@ -34,7 +34,7 @@ class _Fault(NamedTuple):
     fix: fixes.Fix | None = None
     is_overwritten: bool = False
     needs_cut: bool = False
-    """Whether it holds only for a run that was stopped, since the end of the run would have settled it."""
+    """This tells whether it holds only for a run that was stopped, since the end of the run would have settled it."""
 
 
 class WrongSchedule(Rule):
@@ -93,7 +93,8 @@ class WrongSchedule(Rule):
         self._schedules: dict[int, ScheduleChecked] = {}
         self._drafts: dict[int, tuple[Draft, _Fault]] = {}
         self._is_resumed = False
-        """Whether the program resumes a run, so that the end of one optimizer's updates is not the end of training."""
+        """This tells whether the program resumes a run, so that the end of one optimizer's updates is not the end of
+        training."""
 
     @on(LoadsChecked)
     def loaded(self, event: LoadsChecked) -> None:

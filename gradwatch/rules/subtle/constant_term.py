@@ -1,4 +1,4 @@
-"""`constant-term`"""
+"""This module holds the rule `constant-term`."""
 
 from __future__ import annotations
 

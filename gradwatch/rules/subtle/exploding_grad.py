@@ -1,4 +1,4 @@
-"""`exploding-grad`"""
+"""This module holds the rule `exploding-grad`."""
 
 from __future__ import annotations
 

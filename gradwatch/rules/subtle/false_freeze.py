@@ -1,4 +1,4 @@
-"""`false-freeze`"""
+"""This module holds the rule `false-freeze`."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class FalseFreeze(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._flagged: dict[Leaf, int | None] = {}
-        """Each with the last step at which it was seen without its flag."""
+        """This has each flagged leaf, with the last step at which it was seen without its flag."""
 
     @on(ev.FalseFlagFound)
     def found(self, event: ev.FalseFlagFound) -> None:

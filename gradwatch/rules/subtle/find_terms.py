@@ -1,4 +1,5 @@
-"""Finds in a forward trace the terms of a loss that were computed from trained tensors, and then cut off."""
+"""This module finds in a forward trace the terms of a loss that were computed from trained tensors, and then
+cut off."""
 
 from __future__ import annotations
 
@@ -21,20 +22,20 @@ class CutTerm(NamedTuple):
     first_step: int
     """When the loss first had this term."""
     is_freed: bool
-    """Whether another loss's backward pass has already gone through what was cut off."""
+    """This tells whether another loss's backward pass has already gone through what was cut off."""
     is_only_cut: bool
-    """False where the term comes from several, of which some may be meant."""
+    """This is false where the term comes from several cuts, of which some may be meant."""
 
 
 class _Term(NamedTuple):
-    """Something without a gradient that was added to something with one."""
+    """This is something without a gradient that was added to something with one."""
 
     site: Site
     value: float | None
     cuts: frozenset[Cut]
     live_names: frozenset[str]
     totals: Mapping[Cut, float]
-    """For each cut: the sum of the numbers that it had given since the last backward pass."""
+    """For each cut, this is the sum of the numbers that it had given since the last backward pass."""
 
 
 def find_terms(trace: ForwardTrace, unfed: Iterable[Leaf]) -> Iterator[CutTerm]:

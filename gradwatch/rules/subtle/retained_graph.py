@@ -1,4 +1,4 @@
-"""`retained-graph`"""
+"""This module holds the rule `retained-graph`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`vanishing-grad`"""
+"""This module holds the rule `vanishing-grad`."""
 
 from __future__ import annotations
 
