@@ -8,7 +8,6 @@ itself by a first burst that is longer than the second.
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from torch.utils.data import Subset, default_collate
 from gradwatch.model.subjects import Site
 from gradwatch.observe import containers, private, reading, values
 from gradwatch.observe.naming.sites import site_of
+from gradwatch.observe.weak import WeakTable
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -93,7 +93,7 @@ class Loaders:
         self.listeners: list[Callable[[Batch, object, Any], None]] = []
         """Each hears of every fetch, with what the loader gave and its iterator."""
         self._observer = observer
-        self._streams = weakref.WeakKeyDictionary[Any, Stream]()
+        self._streams = WeakTable[Stream]()
         self._ahead: dict[Site, int] = {}
         self._with_large: deque[Batch] = deque()
         self._copied = 0
@@ -102,7 +102,7 @@ class Loaders:
     def fetched(self, iterator: Any, indices: Any, data: object, frame: FrameType, is_end: bool) -> None:
         stream, passes = self._streams.get(iterator), self._observer.pass_count
         if stream is None or (private.batches_yielded(iterator) == 1 and not is_end):  # workers may persist
-            stream = self._streams[iterator] = self._open(iterator, site_of(frame))
+            stream = self._streams.put(iterator, self._open(iterator, site_of(frame)))
         if len(stream.bursts) < 3:
             self._count_burst(stream, passes)
         batch = Batch(stream, stream.count, passes, indices, is_end=is_end)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, compress, pairwise
 from operator import attrgetter, not_
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.observe import private, values
+from gradwatch.observe.weak import WeakTable
 
 Array = np.ndarray[Any, Any]
 _T = TypeVar("_T")
@@ -50,7 +50,7 @@ class Pending(Generic[_T]):
         self.has_arrived = not events
         """This tells whether the value is known to be here. `poll` asks the device."""
         if events:
-            _in_flight.add(self)
+            _in_flight.put(self, None)
 
     def poll(self) -> bool:
         """Tell whether `value` would return without waiting."""
@@ -73,17 +73,17 @@ class Pending(Generic[_T]):
         return Pending(None, self._events, lambda: convert(self.value()))
 
 
-_in_flight: weakref.WeakSet[Any] = weakref.WeakSet()
+_in_flight = WeakTable[None]()
 _inherited: list[object] = []
 """In a forked child, these are never freed: freeing pinned memory or an event calls the driver, which aborts there."""
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: _inherited.append(list(_in_flight)), after_in_parent=_inherited.pop)
+    os.register_at_fork(before=lambda: _inherited.append(_in_flight.living_keys()), after_in_parent=_inherited.pop)
 
 
 def never_free_in_child(holder: object) -> None:
     """Have a forked child keep this object, which may hold pinned memory."""
-    _in_flight.add(holder)
+    _in_flight.put(holder, None)
 
 
 def read(tensors: Sequence[Tensor | None]) -> Pending[list[Any]]:

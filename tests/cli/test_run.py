@@ -208,4 +208,4 @@ def test_a_useless_stderr_changes_nothing(tmp_path, code):
 
 def test_a_pipe_gets_the_final_report_alone(tmp_path):
     write(tmp_path, "pass")
-    assert json.loads(command(tmp_path, "run", "--json", "/dev/stdout", "train.py").stdout)["complete"]
+    assert json.loads(command(tmp_path, "run", "--json", "/dev/stdout", "train.py", is_fresh=True).stdout)["complete"]

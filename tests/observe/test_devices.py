@@ -84,7 +84,8 @@ def test_a_late_nan_in_the_batch_is_put_down_to_the_batch(run):
     loop = """
         for step in range(1, 161):
             optimizer.zero_grad()
-            scores = model(x * (torch.nan if step == 151 else 1)).repeat(1, 2)
+            batch = x * (torch.nan if step == 151 else 1)
+            scores = model(batch).repeat(1, 2)
             nn.functional.cross_entropy(scores, (y[:, 0] > 0).long()).backward()
             optimizer.step()
     """

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from types import FrameType
 from typing import Any
 
@@ -14,8 +13,9 @@ from torch.compiler import is_compiling
 from gradwatch.observe import private
 from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
+from gradwatch.observe.weak import WeakTable
 
-_asked = weakref.WeakKeyDictionary[Any, dict[int, Any]]()
+_asked = WeakTable[dict[int, Any]]()
 """For each iterator, this holds the sampler's indices by the number of the task that fetches them."""
 
 
@@ -28,7 +28,7 @@ def _wrap_next_index(original: Function) -> Function:
             raise
         if not is_compiling():
             kept = tuple(indices) if type(indices) is list else indices  # a sampler may refill its list
-            _asked.setdefault(iterator, {})[private.next_task(iterator)] = kept
+            (_asked.get(iterator) or _asked.put(iterator, {}))[private.next_task(iterator)] = kept
         return indices
 
     return next_index
@@ -54,7 +54,7 @@ def _wrap_next(original: Function) -> Function:
 
 @unseen
 def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException | None) -> None:
-    asked = _asked.get(iterator, {})
+    asked = _asked.get(iterator) or {}
     delivered = [asked.pop(task) for task in private.finished_tasks(iterator, list(asked))]
     indices = delivered[0] if len(delivered) == 1 and not private.is_iterable_loader(iterator) else None
     is_end = isinstance(error, StopIteration)

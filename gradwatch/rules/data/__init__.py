@@ -1,1 +1,1 @@
-"""Rules about the samples and the saved weights."""
+"""In these rules, the samples or the saved weights are not the ones that were meant."""

@@ -1,1 +1,1 @@
-"""What a rule is, and the runner that folds the rules' results into one finding for each cause."""
+"""This package says what a rule is, and folds the rules' results into one finding for each cause."""
