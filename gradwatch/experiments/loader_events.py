@@ -49,6 +49,14 @@ class LoaderPass:
     """This holds the optimizers that have applied its gradients. `None` stands for updates by hand."""
     evaluates: set[Optimizer | None] = field(default_factory=set)
     """This holds the optimizers whose models were run on it without a gradient, or in eval mode."""
+    only_predicts: bool = True
+    """This is false once a trained model has run on it with a gradient, or with its running statistics in training."""
+    fields: int = 0
+    """How many tensors a batch holds. Floats of one shape count once, since they may be views of one input."""
+    width: int = 0
+    """How many numbers a row holds."""
+    losses: list[bytes] = field(default_factory=list)
+    """This holds its first few losses under `DistributedDataParallel`."""
     is_replicated: bool = False
     """This tells whether it has fed a model under `DistributedDataParallel`."""
 

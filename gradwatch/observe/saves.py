@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradwatch.model.data_events import WeightsSaved
+from gradwatch.model.data_events import Shape, WeightsSaved
 from gradwatch.model.subjects import Leaf
 from gradwatch.observe import containers, private, reading
 from gradwatch.observe.naming.sites import site_of, stack, variables
@@ -46,15 +48,18 @@ class Saves:
         path = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
         for listener in self.listeners:
             listener(content, path, frame)
-        tensors = [tensor for tensor in weights_in(content) if tensor.is_floating_point() or tensor.is_complex()]
+        arrays = list(weights_in(content))
+        tensors = [x for x in arrays if isinstance(x, Tensor) and _is_continuous(x)]
+        converted = [tuple(x.shape) for x in arrays if not (isinstance(x, Tensor) and _is_continuous(x))]
         if tensors and self._has_saved_trained:  # one such file settles it, so the values need not be read again
             observer.emit(WeightsSaved(site_of(frame), tuple(tuple(x.shape) for x in tensors), (), 0, False))
-        elif observer.pass_count and (tensors or _is_empty_state(content, frame)):
+        elif observer.pass_count and (tensors or converted or _is_empty_state(content, frame)):
             observer.changes.settle()
             observer.queue.drain()
-            observer.emit(self._classify(tensors, frame))
+            observer.emit(self._classify(tensors, converted, frame))
 
-    def _classify(self, tensors: list[Tensor], frame: FrameType) -> WeightsSaved:
+    def _classify(self, tensors: list[Tensor], converted: list[Shape], frame: FrameType) -> WeightsSaved:
+        """Integers, masks and NumPy's arrays cannot be compared, so any of a trained tensor's size may come from it."""
         living = self._observer.registry.living()
         trained = living.where(tracked.is_stepped or bool(tracked.updated_at) for tracked in living.tracked)
         trained = trained.where(
@@ -66,10 +71,13 @@ class Saves:
         modules = [module for family in families for module in family.living()]
         is_trained = set(map(id, trained.tensors)).__contains__
         others = [x for module in modules for x in _own_tensors(module) if not is_trained(id(x))]
-        sizes = {tensor.numel() for tensor in (*trained.tensors, *others)}
-        tensors = [tensor for tensor in tensors if tensor.numel() in sizes or private.is_shard(tensor)] or tensors
+        counts = [tensor.numel() for tensor in trained.tensors]
+        trained_sizes = {*counts, sum(counts)}
+        sizes = trained_sizes | {tensor.numel() for tensor in others}
+        # A matrix of any size may be a factor or a slice of a weight.
+        tensors = [x for x in tensors if x.numel() in sizes or x.ndim > 1 or private.is_shard(x)] or tensors
         unchanged = set(_digests(others)) - {None}
-        changed, frozen = [], 0
+        changed, frozen = [shape for shape in converted if math.prod(shape) in trained_sizes - {1}], 0
         untrained: dict[Leaf, None] = {}
         for tensor, sample in zip(tensors, reading.samples(tensors).value()):
             digest = reading.digest_of(sample)
@@ -82,12 +90,16 @@ class Saves:
                 frozen += 1
             elif sample is None or (sample != sample[0]).any():  # a constant is an initial value
                 changed.append(tuple(tensor.shape))
-        return WeightsSaved(site_of(frame), tuple(changed), tuple(untrained), frozen, not tensors)
+        return WeightsSaved(site_of(frame), tuple(changed), tuple(untrained), frozen, not (tensors or converted))
 
 
-def weights_in(content: object, depth: int = 0) -> Iterator[Tensor]:
-    """Give the tensors in what is saved, except those of an optimizer's state."""
-    if isinstance(content, Tensor):
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def weights_in(content: object, depth: int = 0) -> Iterator[Tensor | np.ndarray[Any, Any]]:
+    """Give the tensors and arrays in what is saved, except those of an optimizer's state."""
+    if isinstance(content, Tensor | np.ndarray):
         yield content
     elif isinstance(content, nn.Module):
         for module in nn.Module.modules(content):

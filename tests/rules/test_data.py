@@ -78,6 +78,9 @@ def test_a_save_without_trained_values_warns(run, ending):
         "train()\nsave(model[0].state_dict())\nsave(model[2].state_dict())",
         "train()\nsave({'predictions': model(x).detach()})",
         "save(first)\ntrain()",
+        "train()\nsave(first)\nsave({key: value > 0 for key, value in model.state_dict().items()})",
+        "train()\nsave([first, [value.cpu().numpy() for value in model.state_dict().values()]])",
+        "train()\nsave([first, model[0].weight[:1, :3] * 2])",
     ],
 )
 def test_other_saves_are_silent(run, program):
@@ -106,6 +109,93 @@ def test_a_part_that_is_not_saved_is_a_note(run):
 )
 def test_evaluations(run, program, expected):
     assert found(run(LOADERS, program, experiments=True)) == expected
+
+
+PREDICT = """
+@torch.no_grad()
+def predict(*tensors):
+    return [model(batch[0]) for batch in DataLoader(TensorDataset(*tensors), 16, drop_last=True)]
+def resume(data):
+    for x, y in DataLoader(data, 16):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+data, model = rows(0, 200), nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def part(start, stop):
+    return Subset(data, range(start, stop))
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "notes"),
+    [
+        pytest.param("fit(part(0, 150))\npredict(X[150:])", ["dropped-samples"], id="no labels"),
+        pytest.param("fit(part(0, 150))\npredict(X[150:], -X[150:])", ["dropped-samples"], id="two views"),
+        pytest.param(
+            "fit(part(0, 150))\nscore(part(150, 200), drop_last=True, shuffle=True)",
+            ["dropped-samples"],
+            id="a random sample",
+        ),
+        pytest.param(
+            "fit(part(0, 150))\nmodel.eval()\nfor x, y in DataLoader(part(150, 200), 16, drop_last=True):\n"
+            "  torch.autograd.grad(model(x).sum(), model.weight)",
+            ["dropped-samples"],
+            id="gradients",
+        ),
+        pytest.param(
+            "model = nn.Sequential(nn.BatchNorm1d(4), model)\n"
+            "optimizer = torch.optim.SGD(model.parameters(), lr=0.01)\n"
+            "resume(part(0, 150))\nscore(part(150, 200), drop_last=True)",
+            ["dropped-samples"],
+            id="running statistics",
+        ),
+        pytest.param(
+            "fit(part(0, 150))\nscore(part(150, 200), drop_last=True)\nscore(part(198, 200))", [], id="the rest"
+        ),
+        pytest.param(
+            "for n in (10, 40):\n  fit(part(0, n), drop_last=True)", ["dropped-samples"], id="a growing buffer"
+        ),
+        pytest.param(
+            "fit(part(0, 150))\nscore(part(150, 200))\nscore(part(100, 180))",
+            ["leaked-samples"],
+            id="a clean score too",
+        ),
+        pytest.param(
+            "resume(part(0, 100))\nmodel.reset_parameters()\nresume(part(100, 150))\n"
+            "score(Subset(data, [*range(50), 199]))",
+            ["leaked-samples"],
+            id="a reset",
+        ),
+        pytest.param(
+            "fit(part(0, 100))\nfit(part(100, 150))\nscore(Subset(data, [*range(50), 199]))", [], id="two models"
+        ),
+        pytest.param(
+            "class Moved(Dataset):\n  def __getitem__(self, at): return X[at + start], Y[at + start]\n"
+            "data, start = Moved(), 0\nfit(part(0, 60))\nstart = 100\nscore(part(40, 80))",
+            ["leaked-samples"],
+            id="a data set with modes",
+        ),
+        pytest.param(
+            "half = part(0, 100)\nfit(half)\nhalf.indices = range(100, 200)\nscore(half)", [], id="new indices"
+        ),
+    ],
+)
+def test_what_a_correct_program_may_do_is_at_most_a_note(run, program, notes):
+    assert found(run(LOADERS, PREDICT, program, experiments=True)) == [(rule, "note") for rule in notes]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the workers are forked")
+def test_workers_that_only_count_steps_get_a_note(run, on_host):
+    program = """
+        class Steps(torch.utils.data.IterableDataset):
+            def __iter__(self): return iter(range(24))
+        for steps in DataLoader(Steps(), 8, num_workers=2, multiprocessing_context="fork"):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    """
+    assert found(run(LOADERS, PREDICT, program, experiments=True)) == [("repeated-samples", "note")]
 
 
 def test_an_overlap_is_found_from_the_indices_before_an_epoch_has_ended(run):
@@ -179,6 +269,24 @@ def test_the_end_token_has_to_be_trained(run, capfd, tmp_path, on_host, pad, end
     assert sample in capfd.readouterr().err and "a b" not in (tmp_path / "out.json").read_text().replace("a ba", "")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "severities"),
+    [
+        ('batch["labels"][:, 1:]', 'batch["input_ids"].where(batch["attention_mask"] > 0, -100)[:, 1:]', []),
+        ('batch["labels"][:, 1:]', "torch.full((8, 8, batch['labels'].shape[1] - 1), 1 / 8)", ["note"]),
+        ('+ " </s>"', '+ " <pad> </s>"', ["note"]),
+        ('" ".join("abcdefabc"[n % 5 : n % 5 + 2 + n % 3])', '"abcdef"[n % 6] + " </s> " + "abcdef"[n % 5]', ["note"]),
+    ],
+    ids=["other labels", "soft labels", "another stop token", "answers of one token"],
+)
+def test_an_end_token_that_may_be_ignored_on_purpose_does_not_warn(run, on_host, old, new, severities):
+    pytest.importorskip("transformers")
+    program = LANGUAGE_MODEL.format(pad="</s>", end="</s>").replace(old, new)
+    program = program.replace('eos_token="</s>"', 'eos_token="</s>", unk_token="<pad>"')
+    findings = run(program, experiments=True).report.findings
+    assert [finding.severity for finding in findings if finding.rule == "wrong-labels"] == severities
+
+
 RANKS = """
 import sys, torch
 from torch.utils.data import DataLoader, DistributedSampler
@@ -187,6 +295,7 @@ torch.manual_seed(0)
 data, model = torch.randn(128, 4), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for x in DataLoader(data, 8, sampler=DistributedSampler(data) if "split" in sys.argv else None):
+    x = x.chunk(2)[torch.distributed.get_rank()] if "sliced" in sys.argv else x
     optimizer.zero_grad()
     (model(x) - 1).square().mean().backward()
     optimizer.step()
@@ -195,7 +304,9 @@ torch.distributed.destroy_process_group()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("word", "expected"), [("whole", [("repeated-samples", (0, 1))]), ("split", [])])
+@pytest.mark.parametrize(
+    ("word", "expected"), [("whole", [("repeated-samples", (0, 1))]), ("split", []), ("sliced", [])]
+)
 def test_ranks_must_split_the_data(tmp_path, word, expected):
     samples.write(tmp_path, RANKS)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]

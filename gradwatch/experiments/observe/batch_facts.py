@@ -13,6 +13,7 @@ import numpy as np
 
 from gradwatch.model.data_events import EndTokenCounted
 from gradwatch.observe import containers, devices, reading, values
+from gradwatch.observe.graph import saved_operand
 from gradwatch.observe.loaders import Batch
 from gradwatch.observe.naming.sites import stack, variables
 from gradwatch.observe.tracking.running import Running
@@ -124,12 +125,27 @@ class BatchFacts:
                 sequences=len(tokens),
                 ends=int((is_end if mask is None else is_attended).sum()),
                 trained_ends=int((is_end & is_trained).sum()),
-                after_trained=int((is_attended[:, 1:] & is_trained[:, :-1]).any(1).sum()),
+                after_trained=self._lost_as_padding(tokens, is_trained, is_attended),
             )
         if not batches or self._end_token is None:
             return None
+        if not self._tally["trained_ends"]:  # the program may make other labels than the loader's
+            taken = _labels_in_losses(running)
+            self._tally.update(trained_ends=sum(int((labels == self._end_token).sum()) for labels in taken))
+            if not taken:
+                self._tally["after_trained"] = 0
         counts = (self._tally[key] for key in ("sequences", "after_trained", "ends", "trained_ends"))
         return EndTokenCounted(running.shape.site, self._end_token, *counts)
+
+    def _lost_as_padding(self, tokens: Any, is_trained: Any, is_end: Any) -> int:
+        """Count the sequences in which an end token that is also the pad token follows trained text.
+
+        A single trained token is a class rather than a text, and a special token may end the text in its place.
+        """
+        if self._end_token is None or self._tokenizer.pad_token_id != self._end_token:
+            return 0
+        is_text = is_trained & ~np.isin(tokens, self._tokenizer.all_special_ids)
+        return int((is_end[:, 2:] & is_text[:, 1:-1] & is_trained[:, :-2]).any(1).sum())
 
     def lines(self) -> tuple[tuple[str, str], ...]:
         """Give each field's name with a phrase about it."""
@@ -156,6 +172,12 @@ class BatchFacts:
         texts = ((self._tokenizer.decode([token for token, _ in run]), is_trained) for is_trained, run in runs)
         shown = "".join(f"«{text}»" if is_trained else text for text, is_trained in texts)
         return f"…{shown}" if len(pairs) > _TOKENS_SHOWN else shown
+
+
+def _labels_in_losses(running: Running) -> list[Any]:
+    """Give the labels that the graph's classification losses have kept."""
+    kept = (saved_operand(node, "target") for node in running.graph.nodes if type(node).__name__.startswith("NllLoss"))
+    return [reading.array(labels) for labels in kept if labels is not None and devices.has_values(labels)]
 
 
 def _tokenizer_in(held: list[Any]) -> Any:

@@ -19,7 +19,7 @@ from gradwatch.experiments.loader_events import LoaderPass, Row, Sample
 from gradwatch.experiments.observe.batch_facts import BatchFacts, fields_of
 from gradwatch.model.errors import own_failure
 from gradwatch.model.subjects import Optimizer
-from gradwatch.observe import private
+from gradwatch.observe import devices, private, reading, values
 from gradwatch.observe.loaders import Batch, Stream, integers
 from gradwatch.observe.probes.probe import Probe, Stepping
 from gradwatch.observe.tracking.running import Running
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _MOST_PASSES, _MOST_ROWS, _MOST_MEMBERS, _MOST_HASHED = 256, 200_000, 1_000_000, 2048
 _BATCHES_TO_TELL = 3
 """A pass is watched for an evaluation during so many batches."""
+_MOST_LOSSES = 4
 
 
 class LoaderPasses(Probe):
@@ -48,6 +49,7 @@ class LoaderPasses(Probe):
         self._members: dict[object, frozenset[Sample]] = {}
         self._latest: LoaderPass | None = None
         self._unapplied: list[LoaderPass] = []
+        self._has_stepped = False
         self._hook: Any = None
         observer.loaders.listeners.append(self._fetched)
 
@@ -72,6 +74,8 @@ class LoaderPasses(Probe):
             samples = map(locate, indices) if indices else [None] * len(digests)
             seen.batches.append(list(map(Row, digests, samples)))
             self._rows += len(digests)
+            seen.fields = len({array.shape if array.dtype.kind == "f" else name for name, array in fields.items()})
+            seen.width = sum(array.size for array in fields.values()) // max(len(digests), 1)
             facts = self.facts.setdefault(seen.source, BatchFacts())
             facts.add(fields, batch, private.loader_parts(iterator)[1])
 
@@ -92,7 +96,8 @@ class LoaderPasses(Probe):
                 size = len(set(chosen)) if chosen else size
             is_known = chosen or isinstance(sampler, loading.SequentialSampler | loading.RandomSampler)
             if is_known and size <= _MOST_MEMBERS:
-                key = self._number(dataset), size, hash(tuple(chosen or ()))
+                spread = range(0, size, 1 + size // _MOST_HASHED)  # a `Subset` may have been given other indices
+                key = self._number(dataset), size, hash(tuple(chosen or ())), tuple(map(locate, spread))
                 if key not in self._members:
                     self._members[key] = frozenset(map(locate, chosen or range(size)))
                 members = self._members[key]
@@ -147,12 +152,18 @@ class LoaderPasses(Probe):
             for tracked in filter(None, map(self.observer.registry.find, parameters)):
                 if tracked.is_stepped or tracked.updated_at:
                     self._latest.evaluates.add(tracked.owner)
+                    adapts = module.training and private.members(module)[2].get("running_mean") is not None
+                    self._latest.only_predicts &= not (adapts or torch.is_grad_enabled())
 
     def before_backward(self, running: Running) -> None:
         self._listen(False)
+        if self._has_stepped:
+            self._unapplied, self._has_stepped = [], False
         for batch in self.observer.loaders.behind([running.number]):
             if seen := self._passes.get(batch.stream, (None,))[0]:
                 seen.is_replicated |= any(other.reduced for other in self.observer.passes.replicas.reducers.values())
+                if seen.is_replicated and len(seen.losses) < _MOST_LOSSES:
+                    seen.losses.append(_loss_of(running))
                 self._unapplied.append(seen)
                 if (facts := self.facts.get(seen.source)) and (event := facts.trained_on(running, self.observer)):
                     self.observer.emit(event)
@@ -165,10 +176,15 @@ class LoaderPasses(Probe):
     def _applied(self, optimizer: Optimizer | None) -> None:
         for seen in self._unapplied:
             seen.trains.add(optimizer)
-        self._unapplied = self._unapplied[-1:]
+        self._unapplied, self._has_stepped = self._unapplied[-1:], True
 
     def close(self) -> None:
         self._listen(False)
+
+
+def _loss_of(running: Running) -> bytes:
+    outputs = [x for x in running.call.outputs if isinstance(x, Tensor) and values.is_ordinary(x)]
+    return b"".join(reading.array(x.detach()).tobytes() for x in outputs if x.numel() == 1 and devices.has_values(x))
 
 
 def _length(sized: Any) -> int | None:

@@ -38,6 +38,11 @@ def _draft(seen: LoaderPass, message: str, advice: str, evidence: str) -> Draft:
     return Draft(seen.site, message, advice, step, lines, count=1, evidence=evidence)
 
 
+def _as_note(draft: Draft, condition: str) -> Draft:
+    draft.severity, draft.help = "note", f"nothing, if {condition}; otherwise {draft.help}"
+    return draft
+
+
 def _one_for_each_line(drafts: Iterator[Draft]) -> Iterator[Draft]:
     first: dict[object, Draft] = {}
     for draft in drafts:
@@ -62,8 +67,9 @@ class DroppedSamples(Rule):
     right = _PROGRAM
     limits = """
         It runs only in [`check`](check.md). An evaluation is a whole pass over a loader that no update uses, in which a
-        trained model runs without a gradient or in eval mode. A loader of the training set may drop rows. An empty
-        data set gets a note. Evaluations of a compiled model are not seen.
+        trained model runs without a gradient or in eval mode. A loader of the training set may drop rows. It is a note
+        unless the pass is in order, has labels and only predicts, and so is an empty data set. Evaluations of a
+        compiled model are not seen.
     """
     evidence = """
         How many rows are dropped.
@@ -82,15 +88,16 @@ class DroppedSamples(Rule):
 
     def _drafts(self) -> Iterator[Draft]:
         trained = {seen.source for seen in self._passes if seen.trains}
+        fed = {seen.site.place for seen in self._passes if seen.count}
         for seen in self._passes:
             if not seen.has_ended or seen.drawn is None or not seen.batch_size:
                 continue
             dropped = seen.drawn % seen.batch_size if seen.drops_last else 0
             evidence = f"`drop_last=True` drops {dropped:,} of {seen.drawn:,} rows, with batches of {seen.batch_size:,}"
             if not seen.count and dropped:
-                yield _draft(
-                    seen, "the loader has no batch", "set `drop_last=False`, or make the batches smaller", evidence
-                )
+                advice = "set `drop_last=False`, or make the batches smaller"
+                draft = _draft(seen, "the loader has no batch", advice, evidence)
+                yield _as_note(draft, "this pass may be skipped") if seen.site.place in fed else draft
             elif not seen.count and not seen.drawn:
                 draft = _draft(
                     seen, "the loader's data set is empty", "check its path and its filters", "it has 0 rows"
@@ -99,9 +106,17 @@ class DroppedSamples(Rule):
                 yield draft
             elif dropped and seen.is_evaluation and seen.source not in trained:
                 found = overlap(seen, training_for(seen, self._passes))
-                if not found or 2 * found.shared < found.size:
+                if (not found or 2 * found.shared < found.size) and not self._is_made_up_for(seen):
                     message = f"the evaluation leaves out {dropped:,} of its {seen.drawn:,} rows"
-                    yield _draft(seen, message, "set `drop_last=False` for this loader", evidence)
+                    draft = _draft(seen, message, "set `drop_last=False` for this loader", evidence)
+                    is_score = seen.only_predicts and seen.fields > 1 and seen.is_shuffled is False
+                    yield draft if is_score else _as_note(draft, "a sample of the rows is enough")
+
+    def _is_made_up_for(self, seen: LoaderPass) -> bool:
+        """Tell whether another evaluation takes the rows that this one drops."""
+        dropped = (seen.members or frozenset()) - {row.sample for row in seen.rows}
+        others = (other for other in self._passes if other.is_evaluation and not other.drops_last)
+        return bool(dropped) and any(dropped <= (other.members or frozenset()) for other in others)
 
 
 class LeakedSamples(Rule):
@@ -120,8 +135,9 @@ class LeakedSamples(Rule):
     limits = """
         It runs only in [`check`](check.md). Loaders over one data set are compared by their indices, and others by
         their rows, if those are distinct and not augmented. Folds are silent, since a new optimizer counts as a new
-        model, and so is an evaluation that holds the whole training set. If only training rows are ever scored, that is
-        a note.
+        model, and so is an evaluation that holds the whole training set. It is a note if the model is also scored on
+        held-out rows or was trained on several sets, or if only training rows are ever scored. A mixture that is meant,
+        as in a test of membership, warns where it is the only evaluation.
     """
     evidence = """
         How many of the evaluation's rows are in the training set.
@@ -156,8 +172,19 @@ class LeakedSamples(Rule):
         how = "have the same index in the same data set" if found.is_by_index else "equal a row that was trained on"
         advice = "split the data once, remove duplicates first, and build both loaders from that split"
         draft = _draft(seen, message, advice, f"they {how}; at least {found.held_out:,} others do not")
-        draft.lines.insert(0, TraceLine("loader", "they are trained on here", training_for(seen, self._passes)[0].site))
-        return draft
+        training = training_for(seen, self._passes)
+        draft.lines.insert(0, TraceLine("loader", "they are trained on here", training[0].site))
+        if len({other.source for other in self._passes if other.trains & seen.evaluates}) > 1:
+            return _as_note(draft, "the model was reset in between, or its stages may share rows")
+        if any(
+            other.evaluates & seen.evaluates and not (shared and shared.shared)
+            for other, shared in self._overlaps.items()
+        ):
+            return _as_note(draft, "only the evaluation on held-out rows is reported")
+        rows = {row.digest for row in seen.rows}
+        if not seen.is_fixed and rows.isdisjoint(row.digest for other in training for row in other.rows):
+            return _as_note(draft, "the data set gives other samples for these indices now")
+        return draft if seen.fields > 1 else _as_note(draft, "this pass makes no score")
 
 
 def _is_mixed(found: Overlap) -> bool:
@@ -195,8 +222,9 @@ class RepeatedSamples(Rule):
     """
     right = wrong.replace("iter(self.rows)", "iter(self.rows[get_worker_info().id :: 2])")
     limits = """
-        It runs only in [`check`](check.md). Ranks are compared under `DistributedDataParallel`, in their merged report.
-        Sampling with replacement, batches that hold the whole data set, and tensor parallelism are silent.
+        It runs only in [`check`](check.md). Ranks are compared under `DistributedDataParallel`, in their merged report,
+        where their losses must be equal too. Workers that yield bare numbers get a note. Sampling with replacement,
+        batches that hold the whole data set, and tensor parallelism are silent.
     """
     evidence = """
         Which batches or rows are the same.
@@ -217,9 +245,9 @@ class RepeatedSamples(Rule):
         first = _digests(replicated)[:_COMPARED_BATCHES] if replicated else []
         if replicated and len({frozenset(batch) for batch in first}) == _COMPARED_BATCHES:
             advice = "give the loader a `DistributedSampler`, or have each rank take its own part of the data"
-            evidence = f"their first {_COMPARED_BATCHES} batches are equal"
+            evidence = f"their first {_COMPARED_BATCHES} batches are equal, and so are their first losses"
             draft = _draft(replicated, "all the ranks train on the same samples", advice, evidence)
-            draft.values.append(Value(FIRST_BATCHES, f"{hash(tuple(first)) % 2**64:016x}"))
+            draft.values.append(Value(FIRST_BATCHES, f"{hash((*first, *map(tuple, replicated.losses))) % 2**64:016x}"))
             yield draft
 
 
@@ -243,4 +271,5 @@ def _between_workers(seen: LoaderPass) -> Draft | None:
         return None
     advice = "split the data set by `get_worker_info()`, and give each worker a generator with its own seed"
     evidence = f"of {sum(map(len, rows)):,} rows, {len(set().union(*rows)):,} are distinct"
-    return _draft(seen, f"the loader's {seen.workers} workers yield the same samples", advice, evidence)
+    draft = _draft(seen, f"the loader's {seen.workers} workers yield the same samples", advice, evidence)
+    return draft if seen.width > 1 else _as_note(draft, "these numbers only count the steps")

@@ -41,7 +41,7 @@ class UnsavedParam(Rule):
     limits = """
         It sees `torch.save` and safetensors, in a run that ends by itself and saves after its last update. Any save
         that could hold a trained value silences it, such as a cast, a best epoch, an average or a shard. A model of
-        which only a part is saved gets a note.
+        which only a part is saved gets a note. Weights that are written in another way, as by `pickle`, are not seen.
     """
     evidence = """
         What the last save holds.

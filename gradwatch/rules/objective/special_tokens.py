@@ -35,10 +35,13 @@ def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
         draft.evidence = (
             f"it follows the text in {count.after_trained:,} of {count.sequences:,} sequences, and is ignored"
         )
-    elif not count.in_inputs:
+    elif count.in_inputs:
+        draft.message = f"the end token, {count.token}, is in the inputs, and is never a trained label"
+        draft.help, draft.severity = "nothing, if the model need not stop at it; otherwise keep its label", "note"
+    else:
         draft.message = f"the end token, {count.token}, is in none of {count.sequences:,} sequences"
         draft.help, draft.severity = (
             "nothing, if the model need not learn to stop; otherwise append it to each text",
             "note",
         )
-    return draft if draft.message else None
+    return draft
