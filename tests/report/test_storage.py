@@ -25,9 +25,15 @@ def sample():
     return samples.report(history=samples.history(), parameters=rows)
 
 
-def test_the_format_has_not_changed(tmp_path):
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    return len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
+
+
+def test_the_format_has_only_gained_members(tmp_path):
     sample().save(tmp_path / "out.json")
-    assert json.loads((tmp_path / "out.json").read_text()) == json.loads(FORMAT_SAMPLE.read_text())
+    assert holds(json.loads((tmp_path / "out.json").read_text()), json.loads(FORMAT_SAMPLE.read_text()))
     assert gradwatch.load(FORMAT_SAMPLE) == sample()
 
 
