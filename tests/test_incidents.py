@@ -96,7 +96,7 @@ def test_it_is_printed_at_once_and_in_the_closing_lines_and_changes_no_status(tm
     before, _, after = samples.command(tmp_path, "run", "--json", "out.json", "train.py").stderr.partition("the end")
     assert "spike at step 150" in before and "` grew most" in before and "spike at step 150" in after
     assert samples.command(tmp_path, "show", "--fail-on", "note", "out.json").returncode == 0
-    assert "9999" not in (tmp_path / "out.json").read_text()
+    assert "-9999" not in (tmp_path / "out.json").read_text()
 
 
 def test_without_a_loader_the_row_of_the_batch_is_given(run, on_host):

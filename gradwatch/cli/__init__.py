@@ -1,4 +1,4 @@
-"""The `gradwatch` command. Each subcommand imports what it needs only when it is chosen."""
+"""This package holds the `gradwatch` command. Each subcommand imports what it needs only when it is chosen."""
 
 import argparse
 import re

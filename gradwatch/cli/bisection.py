@@ -1,4 +1,5 @@
-"""`compare --bisect`: finds the first commit at which the runs part, and then the hunks of it that make them part."""
+"""For `compare --bisect`, this module finds the first commit at which the runs part, and then the hunks of it that make
+them part."""
 
 from __future__ import annotations
 
@@ -21,7 +22,7 @@ _TRIAL = "trial"
 
 
 class Outcome(NamedTuple):
-    """One version's record, and how it compares with the old version's. Both are `None` if it could not run."""
+    """This is one version's record, and how it compares with the old version's. Both are `None` if it could not run."""
 
     record: str | None
     result: Comparison | None
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
 
     @property
     def crash(self) -> str:
-        """How the run crashed, where that is all that sets it apart."""
+        """Say how the run crashed, where that is all that sets it apart."""
         if self.result is None or not self.first or self.first.names or self.result.runs[1].ending != "crashed":
             return ""
         return self.first.likeness
@@ -53,7 +54,7 @@ class Bisection:
         self._trials, self._history, self._ends, self._old = trials, history, ends, old
         self._label = ends.runs[0].name
         self._whole = self._bad = Outcome(new, self._compare(old, new))
-        """The working tree's outcome, and that of the earliest version which is known to part."""
+        """This holds the working tree's outcome, and that of the earliest version which is known to part."""
         self._steps = trials.steps
         self._interval = Interval(len(history.versions))
         self._is_repeatable = False

@@ -1,4 +1,5 @@
-"""The versions between a commit and the working tree, and the hunks between two of them. Nothing is written to git."""
+"""This module holds the versions between a commit and the working tree, and the hunks between two of them. Nothing is
+written to git."""
 
 from __future__ import annotations
 
@@ -24,7 +25,8 @@ class Hunk:
     path: str
     old: range | None = None
     new: range | None = None
-    """Like `old`, the lines from 0. Both are `None` for a file that is added, removed, binary or a link."""
+    """As in `old`, the lines are numbered from 0. Both are `None` for a file that is added, removed, binary or
+    a link."""
 
 
 class History:
@@ -39,7 +41,7 @@ class History:
         commits = [commit for commit in self._commits("--first-parent", "--reverse", span) if commit in descendants]
         self.is_ancestor = bool(commits) or head == old.commit
         self.versions: list[str | None] = [old.commit, *(commits if self.is_ancestor else [head])]
-        """From the oldest. A merge stands for all that it brought in."""
+        """The oldest version comes first. A merge stands for all that it brought in."""
         if self.files(head):
             self.versions.append(None)
 
@@ -91,7 +93,8 @@ class History:
 
 
 class Patch:
-    """The hunks that lead from one version to a later one, any of which can be applied without the others."""
+    """This holds the hunks that lead from one version to a later one, any of which can be applied without the
+    others."""
 
     def __init__(self, history: History, old: str | None, new: str | None) -> None:
         self._history, self._old, self._new = history, old, new

@@ -1,4 +1,4 @@
-"""The two searches of `--bisect`, which know nothing of git or of runs."""
+"""This module holds the two searches of `--bisect`, which know nothing of git or of runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_SUBSETS = 16
 
 
 class Interval:
-    """The last version that is known to be good, and the first that is known to be bad, by index."""
+    """This holds the last version that is known to be good, and the first that is known to be bad, by index."""
 
     def __init__(self, count: int) -> None:
         self.good, self.bad = 0, count - 1

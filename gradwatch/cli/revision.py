@@ -25,14 +25,14 @@ _READ_NATIVELY = (".db", ".sqlite", ".sqlite3", ".h5", ".hdf5", ".parquet", ".ar
 @dataclass(frozen=True)
 class Revision:
     top: str
-    """The real path of the repository."""
+    """This is the real path of the repository."""
     commit: str
     changed: Files
-    """Its tracked files that differ, by real path. `None` for a file that was added since."""
+    """This holds its tracked files that differ, by real path. `None` for a file that was added since."""
     submodules: list[str]
-    """The paths of those that differ."""
+    """This holds the paths of those that differ."""
     tracked: frozenset[str]
-    """The paths of all its files, and of their folders."""
+    """This holds the paths of all its files, and of their folders."""
 
     @cached_property
     def files(self) -> Files:

@@ -1,4 +1,4 @@
-"""Records a program again and again as dry runs, each time with other files."""
+"""This module records a program again and again as dry runs, each time with other files."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ class Trials:
     def __init__(self, dry_run: DryRun, program: Program, arguments: argparse.Namespace, top: str) -> None:
         self.dry_run, self._program, self._top = dry_run, program, top
         self.steps: int | None = arguments.steps
-        """The limit that the user gave."""
+        """This is the limit that the user gave."""
         self.seed: int | None = arguments.seed
         self.count = 0
         self.status = 0
-        """The exit status of the latest run."""
+        """This is the exit status of the latest run."""
 
     def record(self, files: Files, steps: int | None, *, is_quiet: bool = False) -> str | None:
         """Give the record's folder, or `None` if the run left none. Raises `Stopped` after a signal."""

@@ -31,6 +31,6 @@ class EndTokenCounted(NamedTuple):
     token: int
     sequences: int
     after_trained: int
-    """This counts the sequences in which it follows a trained token, at a position that is attended to."""
+    """This counts the sequences in which it follows trained text, is attended to, and is masked as the pad token."""
     in_inputs: int
     trained: int

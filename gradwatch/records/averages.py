@@ -1,4 +1,4 @@
-"""Finds an average of the weights that only one run updates."""
+"""This module finds an average of the weights that only one run updates."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from gradwatch.records.result import Difference
 from gradwatch.records.runs import Floats, Tensors, norms
 
 _LEAST_MOVE = 2e-6
-"""Relative to the weights. A slow average moves by less than rounding in one step, so its moves are added up."""
+"""This is relative to the weights. A slow average moves by less than rounding in one step, so its moves are
+added up."""
 
 
 class Averages:
-    """Follows the parameters that do not train. A plain copy of the trained weights is not an average."""
+    """This class follows the parameters that do not train. A plain copy of the trained weights is not an average."""
 
     def __init__(self) -> None:
         self._first: tuple[dict[str, Floats], dict[str, Floats]] = {}, {}

@@ -30,7 +30,7 @@ def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
             "so their steps cannot be lined up"
         )
     with np.errstate(all="ignore"):
-        results = [_compare_workers(one, other, labels) for one, other in zip(ours, theirs)]
+        results = [_compare_workers(first, other, labels) for first, other in zip(ours, theirs)]
     chosen = min(range(len(results)), key=lambda index: _earliness(results[index].first, results[index].judged))
     if len(results) == 1:
         return results[0]

@@ -1,4 +1,4 @@
-"""The result that users get: the data, with its text and its JSON."""
+"""This module holds the result that users get: the data, with its text and its JSON."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gradwatch.records.text import describe
 
 
 class Comparison(ComparisonData):
-    """True if the runs are the same. It prints as `gradwatch compare` does."""
+    """A comparison is true if the runs are the same. It prints as `gradwatch compare` does."""
 
     def __bool__(self) -> bool:
         return self.same

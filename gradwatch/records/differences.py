@@ -1,4 +1,4 @@
-"""Puts a difference into words: which tensors or module, what it is like, and at which lines."""
+"""This module puts a difference into words: which tensors or module, what it is like, and at which lines."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ class Pair:
 
     @property
     def renamed(self) -> dict[str, str]:
-        """B's name for each of A's modules that holds a tensor."""
+        """Give B's name for each of A's modules that holds a tensor."""
         names: dict[str, str] = {}
-        for one, other in zip(self.a.infos, self.b.infos):
-            names.setdefault(holder_of(one.name), holder_of(other.name))
+        for ours, other in zip(self.a.infos, self.b.infos):
+            names.setdefault(holder_of(ours.name), holder_of(other.name))
         return names
 
     @property
@@ -50,8 +50,8 @@ def holder_of(name: str) -> str:
 
 
 def lines_of(*lines: fmt.Line | None) -> tuple[SourceLine | None, SourceLine | None]:
-    one, other = (SourceLine(line.file, line.line, line.source) if line and line.file else None for line in lines)
-    return one, other
+    ours, other = (SourceLine(line.file, line.line, line.source) if line and line.file else None for line in lines)
+    return ours, other
 
 
 def and_others(count: int) -> str:
@@ -67,7 +67,7 @@ def _settings(changed: Mapping[str, tuple[fmt.Plain, fmt.Plain]]) -> tuple[Setti
     def shown(value: fmt.Plain) -> str:
         return f"{value:.7g}" if isinstance(value, float) else str(value) if is_digest(value) else repr(value)
 
-    return tuple(Setting(name, (shown(one), shown(other))) for name, (one, other) in changed.items())
+    return tuple(Setting(name, (shown(ours), shown(other))) for name, (ours, other) in changed.items())
 
 
 def _multiple(times: float | None, labels: tuple[str, str]) -> str:
@@ -143,21 +143,23 @@ def in_tensors(pair: Pair, infos: list[fmt.TensorInfo], side: int) -> Difference
 def _so_far(forward: Forward, calls: int | None = None) -> str:
     """What was compared, and no more."""
     has_data = any(event.is_data for event in forward.events)
-    calls = len({id(one.calls[0]) for one in forward.events if one.side == "outputs"}) if calls is None else calls
-    return ", ".join(["the weights", *["the batch"] * has_data, *[plural(calls, "module call")] * bool(calls)])
+    calls = len({id(pair.calls[0]) for pair in forward.events if pair.side == "outputs"}) if calls is None else calls
+    return ", ".join(
+        ["the weights", *(["the batch"] if has_data else []), *([plural(calls, "module call")] if calls else [])]
+    )
 
 
 def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance: float) -> Difference:
-    one, other = event.calls
-    name, stage, advice, so_far = one.info.name, "forward", "", _so_far(forward, calls)
-    which = f" {event.position + 1}" if len(getattr(one.raw, event.side)) > 1 else ""
-    names, owners = [name], (one, other)
+    first, other = event.calls
+    name, stage, advice, so_far = first.info.name, "forward", "", _so_far(forward, calls)
+    which = f" {event.position + 1}" if len(getattr(first.raw, event.side)) > 1 else ""
+    names, owners = [name], (first, other)
     if event.side == "outputs":
         what = f"output{which} of `{name}`" if which else f"the output of `{name}`"
         stage = "forward" if event.shapes[0] else "loss"
         attributes = dict(other.info.attributes)
-        is_set_alike = not any(differ(value, attributes.get(key, value)) for key, value in one.info.attributes)
-        if any(word in one.info.kind for word in _RANDOM) and is_set_alike:
+        is_set_alike = not any(differ(value, attributes.get(key, value)) for key, value in first.info.attributes)
+        if any(word in first.info.kind for word in _RANDOM) and is_set_alike:
             advice = "it draws random numbers, which agree only with the same seed, earlier draws and batch shape"
     else:
         what = f"input{which} of `{name}`" if which else f"the input of `{name}`"
@@ -167,8 +169,8 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
             what, names = "the labels", ["labels"]
         if event.is_data:
             stage, so_far = "data", "the weights"
-        elif one.parent:  # the caller computed it
-            names, owners = [one.parent.info.name, name], (one.parent, other.parent or other)
+        elif first.parent:  # the caller computed it
+            names, owners = [first.parent.info.name, name], (first.parent, other.parent or other)
     caller = owners[0].parent
     while caller and len(names) < MOST_NAMES:
         names.append(caller.info.name)
@@ -191,7 +193,7 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
         tolerance,
         likeness,
         event.factor,
-        lines_of(one.line, other.line),
+        lines_of(first.line, other.line),
         () if stage == "data" else _settings(changed),
         so_far,
         advice,
@@ -200,11 +202,11 @@ def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance
 
 
 def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance: float) -> Difference:
-    one, other = (update.loss or 0.0 for update in pair.updates)
+    first, other = (update.loss or 0.0 for update in pair.updates)
     times = factor(pair.a.grads[excess.scale > 0], pair.b.grads[excess.scale > 0])
-    times = times if times and one and math.isclose(times, other / one, rel_tol=0.05) else None
+    times = times if times and first and math.isclose(times, other / first, rel_tol=0.05) else None
     counts = [(len(update.parts[0][1].passes), len(update.parts)) for update in pair.updates]
-    changed: dict[str, tuple[fmt.Plain, fmt.Plain]] = {"loss": (one, other)}
+    changed: dict[str, tuple[fmt.Plain, fmt.Plain]] = {"loss": (first, other)}
     changed |= {name: both for name, both in zip(("backward passes", "ranks"), zip(*counts)) if both[0] != both[1]}
     advice = "check the labels and the formula"
     if counts[0] != counts[1]:
@@ -217,7 +219,7 @@ def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance
     elif counts[0] == counts[1] and len(ours) == len(theirs) == 1 and times is None:
         lines = lines_of(ours[0].line, theirs[0].line)
     if size == math.inf:
-        likeness = f"in `{pair.labels[math.isfinite(one)]}` it is NaN or infinite"
+        likeness = f"in `{pair.labels[math.isfinite(first)]}` it is NaN or infinite"
     return Difference(
         pair.step,
         "loss",
@@ -231,7 +233,7 @@ def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance
         _settings(changed),
         _so_far(forward),
         advice,
-        ratio=_ratio(one, other),
+        ratio=_ratio(first, other),
     )
 
 
@@ -261,7 +263,7 @@ def in_gradient(pair: Pair, forward: Forward, excess: Excess, previous: Pair | N
     if not likeness and len(rows) > 1:
         likeness = _likeness(ours[0], theirs[0], pair.labels, "it gets no gradient, or only zeros")[0]
         likeness = likeness and f"for the first of them, {likeness}"
-    about = {"lines": pair.backward_lines, "same_so_far": _so_far(forward) + ", the loss" * has_loss}
+    about = {"lines": pair.backward_lines, "same_so_far": _so_far(forward) + (", the loss" if has_loss else "")}
     return _of_tensors(pair, "gradient", "the gradient of", rows, excess, likeness=likeness, factor=times, **about)
 
 
@@ -273,9 +275,9 @@ def in_update(pair: Pair, excess: Excess) -> Difference:
     if groups[0] and groups[1]:
         if groups[0].optimizer != groups[1].optimizer:
             changed = {"optimizer": (groups[0].optimizer, groups[1].optimizer), **changed}
-        one, other = (update.parts[0][1].age for update in pair.updates)
-        if one is not None and other is not None and one != other:
-            changed["steps in its state"] = one, other
+        ours, other = (update.parts[0][1].age for update in pair.updates)
+        if ours is not None and other is not None and ours != other:
+            changed["steps in its state"] = ours, other
         if not changed_options(*groups) and groups[0].optimizer == groups[1].optimizer and times is None:
             advice = "the optimizer's options agree, so its state or its code differs"
     if times and list(changed) == ["lr"]:

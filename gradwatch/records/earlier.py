@@ -1,4 +1,5 @@
-"""The record that a folder held before a run, which stays whole until the run has something to put in its place."""
+"""This module holds the record that a folder held before a run, which stays whole until the run has something to put in
+its place."""
 
 from __future__ import annotations
 

@@ -36,10 +36,10 @@ MAGIC = b"gradwatch record\n"
 SUFFIX = ".gwrec"
 WORD = struct.Struct("<I")
 FRAME = struct.Struct("<III")
-"""The body's length, the CRC-32 of that length, and the CRC-32 of the body."""
+"""This is the body's length, the CRC-32 of that length, and the CRC-32 of the body."""
 
 BUCKETS = 64
-"""The numbers in the sketch of a weight, a gradient or a change."""
+"""The sketch of a weight, a gradient or a change has this many numbers."""
 CALL_BUCKETS = 16
 VALUE_WIDTH = 2 * CALL_BUCKETS + 1
 """A module's input or output has a sketch of its elements, a sketch of the sum of its rows, and its norm."""
@@ -47,12 +47,12 @@ DIGESTS = 2**16
 """How many values a tensor's digest can take: enough to tell two batches apart, and too few to single one out."""
 
 LABELS = "<labels>"
-"""The name and kind of a call that stands for a loss function, and has its target as the only input."""
+"""This is the name and kind of a call that stands for a loss function, and has its target as the only input."""
 
 Plain = bool | int | float | str | None
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 PRECISIONS: tuple[Precision, ...] = ("float32", "tf32", "float16", "bfloat16")
-"""From the finest to the coarsest."""
+"""These run from the finest to the coarsest."""
 Ending = Literal["finished", "stopped", "crashed", "killed"]
 
 
@@ -68,7 +68,7 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
     dtype: str
     kind: Literal["parameter", "buffer", "leaf"]
     is_shard: bool = False
-    """Whether the ranks' sketches add up to that of the whole tensor."""
+    """This tells whether the ranks' sketches add up to that of the whole tensor."""
 
 
 class ModuleInfo(msgspec.Struct, frozen=True, array_like=True):
@@ -78,33 +78,34 @@ class ModuleInfo(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Value(msgspec.Struct, frozen=True, array_like=True):
-    """A tensor that went into a module or came out."""
+    """This is a tensor that went into a module or came out."""
 
     row: int
-    """In `Calls.sketches`."""
+    """This is its row in `Calls.sketches`."""
     shape: tuple[int, ...]
     kind: Literal["integer", "float", "graph"]
     """`graph` is a result that autograd tracks."""
     form: Literal["own", "summed", "hidden"] = "own"
     """A `summed` row is an equal share of all that passed this place in the step, and a `hidden` one is blank."""
     digests: tuple[int, int] | None = None
-    """With and without the order of the rows. Only their sum over the step's calls has a meaning."""
+    """These are its digests with and without the order of the rows. Only their sum over the step's calls has a
+    meaning."""
 
 
 class Call(msgspec.Struct, array_like=True):
     module: int
     line: int
     parent: int
-    """The index of the call that made this one, or -1."""
+    """This is the index of the call that made this one, or -1."""
     tracks: bool
-    """Whether autograd was on for the outermost call."""
+    """This tells whether autograd was on for the outermost call."""
     began: int
     ended: int
     """These two put the entries and exits of one step in order."""
     inputs: list[Value]
     outputs: list[Value]
     keywords: list[str] = []
-    """The names of the last inputs, which were given by keyword."""
+    """This holds the names of the last inputs, which were given by keyword."""
 
 
 class Calls(msgspec.Struct, array_like=True):
@@ -113,12 +114,12 @@ class Calls(msgspec.Struct, array_like=True):
 
 
 class Term(msgspec.Struct, array_like=True):
-    """One of the scalars that a loss is a weighted sum of."""
+    """This is one of the scalars that a loss is a weighted sum of."""
 
     operation: str
     line: int
     norm: float | None
-    """Of the gradient that it sends into the model. It is not measured for a loss of one term."""
+    """This is the norm of the gradient that it sends into the model. It is not measured for a loss of one term."""
 
 
 class Pass(msgspec.Struct, array_like=True):
@@ -126,25 +127,25 @@ class Pass(msgspec.Struct, array_like=True):
     line: int
     precision: Precision
     has_kinks: bool
-    """Whether the graph has an operation, such as ReLU, whose derivative can jump on a rounding error."""
+    """This tells whether the graph has an operation, such as ReLU, whose derivative can jump on a rounding error."""
     terms: list[Term] = []
 
 
 class Total(msgspec.Struct, array_like=True):
-    """One output of a model, over all the calls of an evaluation."""
+    """This is one output of a model, over all the calls of an evaluation."""
 
     elements: int
     width: int
     sample: tuple[int, ...] | None
-    """The shape without its first axis, or `None` where that changed from call to call."""
+    """This holds the shape without its first axis, or `None` where that changed from call to call."""
     is_integer: bool
     norm: float | None
     sketch: bytes
-    """Of the sum of its rows. It is empty where they have few elements."""
+    """This is the sketch of the sum of its rows. It is empty where they have few elements."""
 
 
 class Evaluation(msgspec.Struct, array_like=True):
-    """The calls of one model from one place, between two updates, that led to no backward pass."""
+    """This holds the calls of one model from one place, between two updates, that led to no backward pass."""
 
     module: str
     kind: str
@@ -156,7 +157,7 @@ class Evaluation(msgspec.Struct, array_like=True):
 
 class Saved(msgspec.Struct, array_like=True):
     name: str
-    """Empty where its key is not the name of any model's tensor."""
+    """This is empty where its key is not the name of any model's tensor."""
     shape: tuple[int, ...]
     dtype: str
     sketch: bytes
@@ -164,20 +165,20 @@ class Saved(msgspec.Struct, array_like=True):
 
 class Save(msgspec.Struct, array_like=True):
     file: str
-    """The digest of its name."""
+    """This is the digest of its name."""
     line: Line
     tensors: list[Saved]
 
 
 class Products(msgspec.Struct, array_like=True):
-    """What the run made between two updates."""
+    """This holds what the run made between two updates."""
 
     evaluations: list[Evaluation] = []
     saves: list[Save] = []
 
 
 class Group(msgspec.Struct, array_like=True):
-    """An optimizer's parameter group, as it stepped."""
+    """This is an optimizer's parameter group, as it stepped."""
 
     optimizer: str
     line: int
@@ -187,15 +188,15 @@ class Group(msgspec.Struct, array_like=True):
 
 class Header(msgspec.Struct, tag="header"):
     worker: str
-    """Empty for the main thread of the first process or of a rank."""
+    """This is empty for the main thread of the first process or of a rank."""
     rank: int
     world_size: int
     script: str
     torch: str
     seed: int | None
-    """As `--seed` gave it."""
+    """This is the seed that `--seed` gave."""
     torch_seed: int | None = None
-    """That of torch's generator as training began, if anyone had seeded it."""
+    """This is the seed of torch's generator as training began, if anyone had seeded it."""
 
 
 class Step(msgspec.Struct, tag="step"):
@@ -216,27 +217,27 @@ class Step(msgspec.Struct, tag="step"):
     updated_rows: list[int]
     changes: bytes
     are_changes_known: bool
-    """False where the run ended before the tensors that replaced the updated ones were seen."""
+    """This is false where the run ended before the tensors that replaced the updated ones were seen."""
     groups: list[Group]
     """An updated row that is in none of them was updated by hand."""
     passes: list[Pass]
     age: int | None
     """How many steps the optimizer's state had seen before, where it counts them."""
     calls: bytes
-    """An encoded `Calls`, which is read only where the gradients differ."""
+    """This is an encoded `Calls`, which is read only where the gradients differ."""
     notes: list[str]
-    """What could not be recorded."""
+    """This holds what could not be recorded."""
     products: Products = msgspec.field(default_factory=Products)
-    """Those since the update before."""
+    """These are the evaluations and saves since the update before."""
 
 
 class End(msgspec.Struct, tag="end"):
     ending: Ending
     error: str = ""
-    """The exception's type, with its text only where a rule explains it."""
+    """This is the exception's type, with its text only where a rule explains it."""
     line: Line | None = None
     products: Products = msgspec.field(default_factory=Products)
-    """Those after the last update."""
+    """These are the evaluations and saves after the last update."""
 
 
 Frame = Header | Step | End

@@ -1,4 +1,4 @@
-"""Where the gradients differ: the first module input or output that does."""
+"""Where the gradients differ, this module finds the first module input or output that does."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _Side = Literal["inputs", "outputs"]
 
 
 @dataclass
-class Call:
+class LoadedCall:
     info: fmt.ModuleInfo
     line: fmt.Line
     raw: fmt.Call
     rows: Floats
-    parent: Call | None = None
+    parent: LoadedCall | None = None
     times: dict[_Side, int] = field(default_factory=dict)
 
 
@@ -37,25 +37,25 @@ class Value(NamedTuple):
 
 
 class Event(NamedTuple):
-    """One input or output that both runs have."""
+    """This is one input or output that both runs have."""
 
-    calls: tuple[Call, Call]
+    calls: tuple[LoadedCall, LoadedCall]
     side: _Side
     position: int
     kind: str
     shapes: tuple[tuple[int, ...], tuple[int, ...]]
     size: float
-    """Infinite where the shapes differ, or only one has a NaN."""
+    """The size is infinite where the shapes differ, or only one has a NaN."""
     factor: float | None = None
     is_pooled: bool = False
     unordered: float | None = None
-    """The size with the order of the rows ignored."""
+    """This is the size with the order of the rows ignored."""
     is_by_digest: bool = False
     """Then only equal or unequal is known, and the sizes are stand-ins."""
 
     @property
     def keyword(self) -> str:
-        """The name under which run A gave this input, or "" if it has none."""
+        """Give the name under which run A gave this input, or "" if it has none."""
         raw = self.calls[0].raw
         index = self.position - len(raw.inputs) + len(raw.keywords)
         return raw.keywords[index] if self.side == "inputs" and 0 <= index < len(raw.keywords) else ""
@@ -65,13 +65,13 @@ class Event(NamedTuple):
         return self.side == "inputs" and self.calls[0].parent is None and self.kind != "graph"
 
 
-def _calls(update: Update) -> dict[tuple[str, bool], list[Call]]:
-    """By the module's name and whether autograd was on, with the ranks one after another."""
-    found: dict[tuple[str, bool], list[Call]] = {}
+def _calls(update: Update) -> dict[tuple[str, bool], list[LoadedCall]]:
+    """Group the calls by the module's name and whether autograd was on, with the ranks one after another."""
+    found: dict[tuple[str, bool], list[LoadedCall]] = {}
     for file, step in update.parts:
         stored = file.calls(step)
         rows = sketches(stored.sketches, fmt.VALUE_WIDTH)
-        calls = [Call(file.modules[raw.module], file.lines[raw.line], raw, rows) for raw in stored.calls]
+        calls = [LoadedCall(file.modules[raw.module], file.lines[raw.line], raw, rows) for raw in stored.calls]
         start = latest = 0
         for call in calls:
             call.parent = calls[call.raw.parent] if call.raw.parent >= 0 else None
@@ -87,15 +87,20 @@ def _calls(update: Update) -> dict[tuple[str, bool], list[Call]]:
     return found
 
 
-def _values(call: Call, side: _Side) -> list[Value]:
-    return [Value(one.shape, one.kind, call.rows[one.row], one.form, one.digests) for one in getattr(call.raw, side)]
+def _values(call: LoadedCall, side: _Side) -> list[Value]:
+    return [
+        Value(value.shape, value.kind, call.rows[value.row], value.form, value.digests)
+        for value in getattr(call.raw, side)
+    ]
 
 
-def _paired_modules(a: Update, b: Update, renamed: dict[str, str]) -> Iterator[tuple[list[Call], list[Call]]]:
+def _paired_modules(
+    a: Update, b: Update, renamed: dict[str, str]
+) -> Iterator[tuple[list[LoadedCall], list[LoadedCall]]]:
     """`renamed` gives B's name for each of A's modules that holds a matched tensor."""
     ours, theirs = _calls(a), _calls(b)
 
-    def form(calls: list[Call]) -> object:
+    def form(calls: list[LoadedCall]) -> object:
         return calls[0].raw.tracks, [value.shape[1:][-1:] for value in calls[0].raw.outputs[:1]]
 
     known = {(renamed[name], tracks) for name, tracks in ours if name in renamed}
@@ -113,8 +118,8 @@ def _paired_modules(a: Update, b: Update, renamed: dict[str, str]) -> Iterator[t
         ),
     ]
     left, right = list(ours.values()), list(theirs.values())
-    for one, other in pair_up(keys).items():  # type: ignore[arg-type]
-        yield left[one], right[other]
+    for first, other in pair_up(keys).items():  # type: ignore[arg-type]
+        yield left[first], right[other]
 
 
 def _relative(a: Floats, b: Floats, *norms_: float) -> float:
@@ -133,7 +138,7 @@ def _pooled(a: list[Value], b: list[Value]) -> tuple[float, float | None]:
 
 
 def _digests(values: list[Value]) -> list[int] | None:
-    """The sums of the ordered and of the unordered digests, if each value has them."""
+    """Give the sums of the ordered and of the unordered digests, if each value has them."""
     known = [value.digests for value in values if value.digests]
     return [sum(part) % fmt.DIGESTS for part in zip(*known)] if len(known) == len(values) else None
 
@@ -153,7 +158,7 @@ def _of_sums(event: Event, a: list[Value], b: list[Value]) -> Iterator[Event]:
             size = _relative(x, y, *(math.hypot(*(value.sketch[-1] for value in run)) for run in (a, b)))
             yield event._replace(size=size, factor=factor(x, y), unordered=unordered)
     elif (ours := _digests(a)) and (theirs := _digests(b)) and a[0].shape[1:][-1:] == b[0].shape[1:][-1:]:
-        size, unordered = (float(one != other) for one, other in zip(ours, theirs))
+        size, unordered = (float(first != other) for first, other in zip(ours, theirs))
         yield event._replace(size=unordered if event.is_pooled else size, unordered=unordered, is_by_digest=True)
 
 
@@ -181,18 +186,18 @@ def _are_other_samples(a: list[Value], b: list[Value]) -> bool:
     if _has_hidden(a, b):
         ours, theirs, rows = _digests(a), _digests(b), [sum(value.shape[0] for value in run) for run in (a, b)]
         return bool(ours and theirs and (ours[1] * rows[1] - theirs[1] * rows[0]) % fmt.DIGESTS)
-    means = (np.sum([one.sketch[_POOLED] for one in run], 0) / sum(one.shape[0] for one in run) for run in (a, b))
+    means = (np.sum([call.sketch[_POOLED] for call in run], 0) / sum(call.shape[0] for call in run) for run in (a, b))
     return _relative(next(means), next(means)) > 1e-3
 
 
-def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> Iterator[Event]:
+def _events(a: list[LoadedCall], b: list[LoadedCall], side: _Side, is_split_alike: bool) -> Iterator[Event]:
     ours, theirs = [_values(call, side) for call in a], [_values(call, side) for call in b]
     if len(set(map(len, ours))) > 1 or len(set(map(len, theirs))) > 1:  # as when a cell's first call has no state
         if len(a) == len(b) and is_split_alike:
-            for one, other in zip(a, b):
+            for our_side, other in zip(a, b):
                 # One call's share of a sum can be held only against a like share.
-                if [value.form for value in _values(one, side)] == [value.form for value in _values(other, side)]:
-                    yield from _events([one], [other], side, True)
+                if [value.form for value in _values(our_side, side)] == [value.form for value in _values(other, side)]:
+                    yield from _events([our_side], [other], side, True)
         return
     forms = [[(value.kind == "integer", value.shape[1:][-1:]) for value in run[0]] for run in (ours, theirs)]
     is_same_count = len(forms[0]) == len(forms[1]) and sorted(forms[0]) != sorted(forms[1])
@@ -203,21 +208,23 @@ def _events(a: list[Call], b: list[Call], side: _Side, is_split_alike: bool) -> 
         if [value.shape for value in first] == [value.shape for value in second] and is_split_alike:
             unordered = _pooled(first, second)[0]
             summed = []
-            for calls, one, other in zip(zip(a, b), first, second):
-                event = Event(calls, *about, (one.shape, other.shape), 0.0)
-                if one.form == other.form == "own":
-                    x, y = one.sketch[_EXACT], other.sketch[_EXACT]
-                    size = _relative(x, y, one.sketch[-1], other.sketch[-1])
+            for calls, our_side, other in zip(zip(a, b), first, second):
+                event = Event(calls, *about, (our_side.shape, other.shape), 0.0)
+                if our_side.form == other.form == "own":
+                    x, y = our_side.sketch[_EXACT], other.sketch[_EXACT]
+                    size = _relative(x, y, our_side.sketch[-1], other.sketch[-1])
                     yield event._replace(size=size, factor=factor(x, y), unordered=unordered)
                 else:
-                    summed.append((event, one, other))
+                    summed.append((event, our_side, other))
             if summed:
                 yield from _of_sums(summed[0][0], [entry[1] for entry in summed], [entry[2] for entry in summed])
         elif counts[0] == counts[1]:
             event = Event((a[0], b[0]), *about, (first[0].shape, second[0].shape), 0.0, is_pooled=True)
             yield from _of_sums(event, first, second)
         elif len(a) == len(b) and is_split_alike and a[0].raw.tracks:
-            shapes = next((one.shape, other.shape) for one, other in zip(first, second) if one.shape != other.shape)
+            shapes = next(
+                (our_side.shape, other.shape) for our_side, other in zip(first, second) if our_side.shape != other.shape
+            )
             yield Event((a[0], b[0]), *about, shapes, math.inf)
         elif (side, i, a[0].parent) == ("inputs", 0, None) and a[0].raw.tracks and _are_other_samples(first, second):
             whole = [(sum(value.shape[0] for value in run), *run[0].shape[1:]) for run in (first, second)]
@@ -229,7 +236,7 @@ def _unordered(event: Event) -> Event:
 
 
 class Forward:
-    """The inputs and outputs that the two runs have in common in one step, in the order of run A."""
+    """This holds the inputs and outputs that the two runs have in common in one step, in the order of run A."""
 
     def __init__(self, a: Update, b: Update, renamed: dict[str, str]) -> None:
         self.is_split_alike = len(a.parts) == len(b.parts) and len(a.passes) == len(b.passes)
@@ -266,17 +273,17 @@ class Forward:
 
     @property
     def last_output(self) -> Event | None:
-        """The last output of an outermost call that has the same shape in both runs."""
+        """Give the last output of an outermost call that has the same shape in both runs."""
         outputs = (event for event in reversed(self.events) if event.side == "outputs" and event.calls[0].raw.tracks)
         return next((event for event in outputs if not event.calls[0].parent and len(set(event.shapes)) == 1), None)
 
     @property
     def largest(self) -> float | None:
-        """The largest difference in the tracked calls, or `None` if none could be compared."""
+        """Give the largest difference in the tracked calls, or `None` if none could be compared."""
         return max((event.size for event in self.events if event.calls[0].raw.tracks), default=None)
 
     def first(self, tolerance: float, is_loss_same: bool) -> tuple[Event, int] | None:
-        """The first that differs, and how many calls have ended the same way before it."""
+        """Give the first value that differs, and how many calls have ended the same way before it."""
         same: set[int] = set()
         last = next((event for event in reversed(self.events) if event.calls[0].raw.tracks), None)
         for event in self.events:

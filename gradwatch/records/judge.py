@@ -1,4 +1,4 @@
-"""Judges two series of updates step by step, until they part."""
+"""This module judges two series of updates step by step, until they part."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ _SMALLEST_LOSS = 0.01
 _LEAST_LOSS_SCALE = 7
 """A loss that is 2 to this power or more times the other, with equal gradients, was scaled against underflow."""
 _BACKWARD_SHARE = 0.4
-"""Of a coarse type's tolerance: what the loss and the backward pass use up, where the forward pass used none."""
+"""This is the share of a coarse type's tolerance that the loss and the backward pass use up, where the forward pass
+used none."""
 
 
 class Judge:
@@ -48,13 +49,14 @@ class Judge:
         self.precision: Precision = "float32"
         self.tolerance = 0.0
         self.one_sided: tuple[dict[str, None], dict[str, None]] = {}, {}
-        """The tensors of each run's models that the other lacks, and that do not train."""
+        """This holds the tensors of each run's models that the other lacks, and that do not train."""
         self.doubt: float | None = None
-        """The difference of the first gradient, where it is too large for its cause and yet within the tolerance."""
+        """This is the difference of the first gradient, where it is too large for its cause and yet within the
+        tolerance."""
         self.unmatched: tuple[str, str] | None = None
-        """A name from each run, where both train tensors that have no match in the other."""
+        """This is a name from each run, where both train tensors that have no match in the other."""
         self.is_blind = False
-        """Whether some step then had neither an output nor a loss to be judged by."""
+        """This tells whether some step then had neither an output nor a loss to be judged by."""
         self.products = ProductJudge(labels, len(a.files) == len(b.files))
         self._averages = Averages()
         self._largest_loss = self._output_noise = 0.0
@@ -72,7 +74,7 @@ class Judge:
             ours, theirs = (update.tensors.take(rows) for update, rows in zip(updates, match.rows))
             pair, tolerance = Pair(start.a + index + 1, self._labels, updates, ours, theirs), None
             if is_judging:
-                self._precisions.update(one.precision for update in updates for one in update.passes)
+                self._precisions.update(backward.precision for update in updates for backward in update.passes)
                 self.precision = max(self._precisions, key=PRECISIONS.index)
                 self._tolerances.begin(ours, theirs, match.slots, self._precisions)
                 self.first = self._judge_weights(pair, match)
@@ -180,7 +182,9 @@ class Judge:
             return differences.in_loss(pair, forward, excess, loss, exact)
         is_multiple = factor(pair.a.grads[excess.rows], pair.b.grads[excess.rows]) is not None
         is_missing = (pair.a.has_grad != pair.b.has_grad)[excess.rows].any()
-        if any(one.has_kinks for update in pair.updates for one in update.passes) and not (is_multiple or is_missing):
+        if any(backward.has_kinks for update in pair.updates for backward in update.passes) and not (
+            is_multiple or is_missing
+        ):
             largest = _UNSEEN_ROUNDING if forward.largest is None else min(forward.largest, tolerance)
             tolerances.gradient = tolerances.with_kinks(max(largest, tolerances.drift))
             if not len((excess := tolerances.gradients()).rows):
@@ -193,7 +197,7 @@ class Judge:
         if found := forward.first(_TIGHTEST, False):
             difference = differences.in_forward(pair, forward, *found, _TIGHTEST)
             is_set_otherwise = any(setting.name != "class" for setting in difference.settings)
-            precisions = {one.precision for update in pair.updates for one in update.passes}
+            precisions = {backward.precision for update in pair.updates for backward in update.passes}
             if (found[0].is_data and found[0].kind == "integer") or (is_set_otherwise and len(precisions) == 1):
                 return difference
         excess = self._tolerances.gradients()
@@ -243,11 +247,12 @@ def _is_loss_scaled(a: Update, b: Update, tolerance: float) -> bool:
 
 
 def _loss_difference(a: Update, b: Update, least_scale: float = 0.0) -> float | None:
-    """Relative, but not to a loss that happens to pass through zero while its parts do not."""
+    """Give the relative difference, but not relative to a loss that happens to pass through zero while its parts do
+    not."""
     if a.loss is None or b.loss is None:
         return None
     distance = float(distances(np.array([a.loss]), np.array([b.loss])))
-    scale = max(sum(abs(one.loss or 0.0) for one in update.passes) / len(update.parts) for update in (a, b))
+    scale = max(sum(abs(backward.loss or 0.0) for backward in update.passes) / len(update.parts) for update in (a, b))
     return distance / max(scale, least_scale) if 0 < distance < math.inf else distance
 
 

@@ -30,19 +30,19 @@ def pair_up(keys: Sequence[tuple[Sequence[Hashable], Sequence[Hashable]]]) -> di
         for side, (items, key_of) in enumerate(((left, ours), (right, theirs))):
             for item in items:
                 holders[key_of[item]][side].append(item)
-        pairs |= {one[0]: other[0] for one, other in holders.values() if len(one) == len(other) == 1}
+        pairs |= {first[0]: other[0] for first, other in holders.values() if len(first) == len(other) == 1}
         taken = set(pairs.values())
         left, right = [item for item in left if item not in pairs], [item for item in right if item not in taken]
     last = [keys[-1][0][item] for item in left], [keys[-1][1][item] for item in right]
     if last[0] == last[1]:
         return pairs | dict(zip(left, right))
-    for one, other, size in SequenceMatcher(None, *last, autojunk=False).get_matching_blocks():
-        pairs |= zip(left[one : one + size], right[other : other + size])
+    for first, other, size in SequenceMatcher(None, *last, autojunk=False).get_matching_blocks():
+        pairs |= zip(left[first : first + size], right[other : other + size])
     return pairs
 
 
 def within_model(name: str) -> str:
-    """The name without the model's variable and the wrappers round it."""
+    """Give the name without the model's variable and the wrappers round it."""
     return ".".join(part for part in name.split(".")[1:] if part not in ("module", "_checkpoint_wrapped_module"))
 
 
@@ -57,12 +57,13 @@ def _form(info: TensorInfo) -> Hashable:
 class Match(NamedTuple):
     rows: tuple[Rows, Rows]
     slots: Rows
-    """A number for each pair, which it keeps from step to step."""
+    """This is a number for each pair, which it keeps from step to step."""
     unmatched: tuple[list[int], list[int]]
 
 
 class Matcher:
-    """Pairs tensors by name and values, then by either, then by place and shape. A pair holds for the whole run."""
+    """This class pairs tensors by name and values, then by either, then by place and shape. A pair holds for the whole
+    run."""
 
     def __init__(self) -> None:
         self._slots: dict[tuple[_Key, _Key], int] = {}
@@ -72,8 +73,8 @@ class Matcher:
         if self._latest and self._latest[:2] == (a.infos, b.infos):
             return self._latest[2]
         rows_a, rows_b = ({_key(info): row for row, info in enumerate(side.infos)} for side in (a, b))
-        known = {rows_b[other]: rows_a[one] for one, other in self._slots if one in rows_a and other in rows_b}
-        pairs = {one: other for other, one in known.items()}
+        known = {rows_b[other]: rows_a[first] for first, other in self._slots if first in rows_a and other in rows_b}
+        pairs = {first: other for other, first in known.items()}
         left, right = _unmatched(a, b, pairs)
 
         def keys(key: Callable[[Tensors, int], Hashable]) -> tuple[list[Hashable], list[Hashable]]:
@@ -89,7 +90,7 @@ class Matcher:
                 keys(lambda side, row: bool(side.is_updated[row])),
             ]
         )
-        pairs = dict(sorted((pairs | {left[one]: right[other] for one, other in found.items()}).items()))
+        pairs = dict(sorted((pairs | {left[first]: right[other] for first, other in found.items()}).items()))
         slots = [
             self._slots.setdefault((_key(a.infos[i]), _key(b.infos[j])), len(self._slots)) for i, j in pairs.items()
         ]
@@ -103,12 +104,12 @@ def _unmatched(a: Tensors, b: Tensors, pairs: dict[int, int]) -> tuple[list[int]
 
 
 class Start(NamedTuple):
-    """The first step of each run, from 0, that the other has too. One of the two is 0."""
+    """This holds the first step of each run, from 0, that the other has too. One of the two is 0."""
 
     a: int
     b: int
     is_near: bool = False
-    """Whether the weights there are only close, as when the checkpoint came from a third, equivalent run."""
+    """This tells whether the weights there are only close, as when the checkpoint came from a third, equivalent run."""
 
 
 def line_up(a: Series, b: Series) -> Start:
@@ -131,7 +132,7 @@ def line_up(a: Series, b: Series) -> Start:
 
 
 def _likeness(matcher: Matcher, whole: Tensors, resumed: Tensors) -> tuple[float, float]:
-    """The shares of the resumed run's trained tensors that have this step's weights, and that are near them."""
+    """Give the shares of the resumed run's trained tensors that have this step's weights, and that are near them."""
     ours, theirs = matcher.match(whole, resumed).rows
     if not (is_trained := resumed.is_updated[theirs]).any():
         return 0.0, 0.0

@@ -1,4 +1,5 @@
-"""A comparison as a self-contained page: the first difference, both losses, and the difference by step and module."""
+"""This module holds a comparison as a self-contained page: the first difference, both losses, and the difference by
+step and module."""
 
 from __future__ import annotations
 
@@ -17,7 +18,7 @@ from gradwatch.report.wording import printable
 
 _CURVE_BUCKETS, _MAP_BUCKETS = 256, 100
 Values = dict[int, float | None]
-"""By the step of run A. `None` stands for a value that is not finite, or unknown."""
+"""The values are kept by the step of run A. `None` stands for a value that is not finite, or unknown."""
 
 
 def page(result: ComparisonData) -> str:
@@ -81,12 +82,12 @@ def _data(result: ComparisonData) -> dict[str, Any]:
                 known = largest.get(step, 0.0)
                 largest[step] = None if value is None or known is None else max(value, known)
         cells = buckets(dict(sorted(largest.items())), _MAP_BUCKETS)
-        peaks = ["NaN" if one.nonfinite else one.high for one in cells]
-        at_first = next((peak for one, peak in zip(cells, peaks) if first and one.first_step == first.step), None)
+        peaks = ["NaN" if cell.nonfinite else cell.high for cell in cells]
+        at_first = next((peak for cell, peak in zip(cells, peaks) if first and cell.first_step == first.step), None)
         return {
             "standsOut": any(values is named for values in modules),
-            "figures": [at_first, "NaN" if "NaN" in peaks else max(one.high or 0.0 for one in cells)],
-            "samples": [[one.first_step, one.last_step, "", peak] for one, peak in zip(cells, peaks)],
+            "figures": [at_first, "NaN" if "NaN" in peaks else max(cell.high or 0.0 for cell in cells)],
+            "samples": [[cell.first_step, cell.last_step, "", peak] for cell, peak in zip(cells, peaks)],
         }
 
     losses = []
@@ -95,14 +96,16 @@ def _data(result: ComparisonData) -> dict[str, Any]:
         if any(loss is not None for loss in values.values()):
             ends = values[min(values)], values[max(values)]
             losses.append(series(run.name, values, " → ".join(map(curves.figure, ends))))
-    kinds = ("gradient", "weights", *["update"] * (result.unit == "update"))
-    differences = [series(kind, {one.step: getattr(one, kind) for one in result.steps}) for kind in kinds]
-    allowed: Values = {one.step: one.tolerance for one in result.steps if one.tolerance is not None}
+    kinds = ("gradient", "weights", *(["update"] if result.unit == "update" else []))
+    differences = [
+        series(kind, {compared.step: getattr(compared, kind) for compared in result.steps}) for kind in kinds
+    ]
+    allowed: Values = {compared.step: compared.tolerance for compared in result.steps if compared.tolerance is not None}
     differences.append(series("the gradient's tolerance", allowed))
     by_module: dict[str, Values] = {}
-    for one in result.steps:
-        for name, size in one.modules.items():
-            by_module.setdefault(name, {})[one.step] = size
+    for compared in result.steps:
+        for name, size in compared.modules.items():
+            by_module.setdefault(name, {})[compared.step] = size
     culprit = first.names[0] if first and first.names else ""
     named = by_module.get(culprit) or by_module.get(holder_of(culprit))
     charts = [

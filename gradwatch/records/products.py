@@ -1,4 +1,4 @@
-"""Judges what two runs produce between their updates: evaluations, and saved weights."""
+"""This module judges what two runs produce between their updates: evaluations, and saved weights."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ProductJudge:
         self._left_out: dict[str, list[int]] = {}
         self._tolerance = self._drift = 0.0
         self._apart: dict[int, float] = {}
-        """The largest distance so far between two weights, by their number of elements."""
+        """This holds the largest distance so far between two weights, by their number of elements."""
 
     def follow(self, pair: Pair, tolerance: float, *, with_changes: bool) -> None:
         a, b = pair.a, pair.b

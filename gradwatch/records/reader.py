@@ -1,4 +1,4 @@
-"""Reading a record's files. Whatever is wrong with them, the only exception is `ReportError`."""
+"""This module reads a record's files. Whatever is wrong with them, the only exception is `ReportError`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SKETCH_BYTES = 4 * fmt.BUCKETS
 
 
 class RecordFile:
-    """One file, checked from end to end when it is opened. Steps stay on the disk until they are asked for."""
+    """This is one file, checked from end to end when it is opened. Steps stay on the disk until they are asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,7 +35,7 @@ class RecordFile:
         self.notes: dict[str, None] = {}
         self.updates: list[int] = []
         self.passes: list[int] = []
-        """Like `updates`, the position in the file of each."""
+        """As in `updates`, this has the position in the file of each."""
         self.version = 0
         self.has_evaluations = self.has_saves = False
         self._trained_at: dict[str, int] = {}
@@ -77,8 +77,9 @@ class RecordFile:
                 self.lines += frame.new_lines
                 self.notes |= dict.fromkeys(frame.notes)
                 self._check(frame)
-                for row in frame.updated_rows if self.version == 1 else ():
-                    self._trained_at.setdefault(self.tensors[frame.tensors[row]].name, position)
+                if self.version == 1:
+                    for row in frame.updated_rows:
+                        self._trained_at.setdefault(self.tensors[frame.tensors[row]].name, position)
                 (self.updates if frame.is_update else self.passes).append(position)
             position = file.tell()
 
@@ -136,7 +137,7 @@ def _check_indices(indices: Iterable[int], count: int) -> None:
 
 
 def _next_frame(file: BinaryIO) -> fmt.Frame | None:
-    """`None` at the end, also where a killed run or a full disk left half a frame."""
+    """Read the next frame, or give `None` at the end, also where a killed run or a full disk left half a frame."""
     position = file.tell()
     if len(prefix := file.read(fmt.FRAME.size)) < fmt.FRAME.size:
         return None
@@ -151,7 +152,7 @@ def _next_frame(file: BinaryIO) -> fmt.Frame | None:
 
 
 def read(folder: str) -> list[list[RecordFile]]:
-    """For each worker that trained, its file on each rank. Where none trained, those of the first worker."""
+    """For each worker that trained, give its file on each rank. Where none trained, those of the first worker."""
     try:
         files = [RecordFile(path) for path in files_in(Path(folder))]
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The outcome of a comparison, as plain data. Each pair of values has run A's first."""
+"""This module holds the outcome of a comparison, as plain data. Each pair of values has run A's first."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Literal
 
 FORMAT_VERSION = 1
 Stage = Literal["weights", "data", "forward", "loss", "gradient", "update", "evaluation", "saved"]
-"""In the order in which they come. An evaluation or a save belongs to the step that it follows."""
+"""The stages are listed in the order in which they come. An evaluation or a save belongs to the step that it
+follows."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class SourceLine:
 
 @dataclass(frozen=True)
 class Setting:
-    """An attribute of a module, or an option of an optimizer, that is not the same in the two runs."""
+    """This is an attribute of a module, or an option of an optimizer, that is not the same in the two runs."""
 
     name: str
     values: tuple[str, str]
@@ -30,16 +31,16 @@ class Difference:
     """Where two runs part."""
 
     step: int
-    """In run A, from 1."""
+    """This is the step in run A, from 1."""
     stage: Stage
     names: tuple[str, ...]
-    """Tensors or modules, as run A calls them, with the most specific first."""
+    """These are tensors or modules, as run A calls them, with the most specific first."""
     what: str
-    """What differs, as a phrase."""
+    """This holds what differs, as a phrase."""
     size: float | None = None
-    """The relative difference, estimated from the sketches."""
+    """This is the relative difference, estimated from the sketches."""
     tolerance: float | None = None
-    """How much of that rounding would explain."""
+    """This tells how much of that rounding would explain."""
     likeness: str = ""
     """What the difference is like, such as a constant factor."""
     factor: float | None = None
@@ -50,49 +51,50 @@ class Difference:
     help: str = ""
     rank: int | None = None
     ratio: float | None = None
-    """The size of B's value over that of A's."""
+    """This is the size of B's value over that of A's."""
 
 
 @dataclass(frozen=True)
 class Change:
-    """A hunk that is needed to make the runs part."""
+    """This is a hunk that is needed to make the runs part."""
 
     commit: str | None
     """`None` stands for the working tree."""
     file: str
-    """From the top of the repository."""
+    """The path starts at the top of the repository."""
     line: int
-    """In the first version that has the change."""
+    """This is the line in the first version that has the change."""
     diff: str
     subject: str = ""
-    """The first line of the commit's message."""
+    """This is the first line of the commit's message."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """What `--bisect` went through, and how it ended."""
+    """This holds what `--bisect` went through, and how it ended."""
 
     commits: int
     hunks: int
-    """Those of the first version at which the runs part."""
+    """This counts the hunks of the first version at which the runs part."""
     runs: int
     remains: bool | None
-    """Whether the runs also part without the changes. `None` where that is not known."""
+    """This tells whether the runs also part without the changes. `None` where that is not known."""
     conclusion: str
 
 
 @dataclass(frozen=True)
 class StepDifference:
-    """One step that both runs have. Sizes are relative and estimated; `None` stands for unknown or not finite."""
+    """This is one step that both runs have. Sizes are relative and estimated; `None` stands for unknown or not
+    finite."""
 
     step: int
     weights: float | None
     gradient: float | None
     update: float | None
     tolerance: float | None
-    """Of the gradient; `None` where the step was not judged."""
+    """This is the gradient's tolerance, or `None` where the step was not judged."""
     modules: dict[str, float | None]
-    """The difference of the gradient, for each module that holds a tensor with one."""
+    """This holds the difference of the gradient, for each module that holds a tensor with one."""
 
 
 @dataclass(frozen=True)
@@ -104,34 +106,34 @@ class RunSummary:
     ranks: int
     steps: int
     start: int
-    """Its first step, from 1, that the other run has too."""
+    """This is its first step, from 1, that the other run has too."""
     ending: Literal["finished", "stopped", "crashed", "killed"]
     losses: list[float | None]
-    """For each of its steps: the sum over the backward passes, averaged over the ranks."""
+    """For each of its steps, this has the sum over the backward passes, averaged over the ranks."""
 
 
 @dataclass(frozen=True, repr=False)
 class ComparisonData:
     same: bool = field(init=False)
-    """Whether no difference was found, and nothing was left unjudged."""
+    """This tells whether no difference was found, and nothing was left unjudged."""
     first: Difference | None
     runs: tuple[RunSummary, RunSummary]
     unit: Literal["update", "backward pass"]
     common: int
     """How many steps both runs have."""
     judged: int
-    """The last step of run A that could be judged."""
+    """This is the last step of run A that could be judged."""
     precision: str
-    """The coarsest type that either run computed in."""
+    """This is the coarsest type that either run computed in."""
     tolerance: float
-    """The widest that was used for a gradient."""
+    """This is the widest tolerance that was used for a gradient."""
     steps: list[StepDifference] = field(default_factory=list)
     notes: tuple[str, ...] = ()
     unjudged: tuple[str, ...] = ()
     """Why a difference could have been missed, a sentence for each reason."""
     evaluations: int | None = None
     saves: int | None = None
-    """Like `evaluations`, how many were compared. `None` where neither run has any."""
+    """As in `evaluations`, this counts those that were compared. `None` where neither run has any."""
     changes: tuple[Change, ...] = ()
     search: Search | None = None
     advice: str = ""
@@ -142,5 +144,5 @@ class ComparisonData:
 
     @property
     def status(self) -> int:
-        """The exit status of `gradwatch compare`: 0 for the same, 3 for different, and 4 where it cannot tell."""
+        """Give the exit status of `gradwatch compare`: 0 for the same, 3 for different, and 4 where it cannot tell."""
         return 3 if self.first else 4 if self.unjudged else 0

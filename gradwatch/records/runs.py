@@ -1,4 +1,4 @@
-"""A run as the comparison sees it: one series of updates, with its ranks put together."""
+"""This module holds a run as the comparison sees it: one series of updates, with its ranks put together."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def sketches(data: bytes, width: int = fmt.BUCKETS) -> Floats:
 
 
 def norms(rows: Floats) -> Floats:
-    """Of each sketch, which estimates that of its tensor."""
+    """Give the norm of each sketch, which estimates that of its tensor."""
     result: Floats = np.sqrt(np.einsum("...i,...i", rows, rows))
     return result
 
 
 @dataclass
 class Tensors:
-    """A row for each tensor of one update. A missing gradient or change is zero."""
+    """This is a row for each tensor of one update. A missing gradient or change is zero."""
 
     infos: list[fmt.TensorInfo]
     weights: Floats
@@ -52,11 +52,11 @@ class Tensors:
 class Update:
     tensors: Tensors
     parts: list[tuple[RecordFile, fmt.Step]]
-    """Each rank's step. The first is the rank that is being judged."""
+    """This holds each rank's step. The first is the rank that is being judged."""
 
     @property
     def passes(self) -> list[fmt.Pass]:
-        return [one for _, step in self.parts for one in step.passes]
+        return [backward for _, step in self.parts for backward in step.passes]
 
     @property
     def loss(self) -> float | None:
@@ -68,17 +68,18 @@ class Update:
         return file.lines[step.passes[-1].line] if step.passes else None
 
     def step_line(self, group: fmt.Group | None = None) -> fmt.Line | None:
-        """Of the group's step, or else the first optimizer's. An update by hand has only its backward pass."""
+        """Give the line of the group's step, or else of the first optimizer's. An update by hand has only its backward
+        pass."""
         for file, step in self.parts:
-            for one in step.groups:
-                if group is None or one is group:
-                    return file.lines[one.line]
+            for stepped in step.groups:
+                if group is None or stepped is group:
+                    return file.lines[stepped.line]
         return self.backward_line
 
 
 def _loss(ranks: list[list[fmt.Pass]]) -> float | None:
     """What the gradient is the derivative of: the sum over the passes, averaged over the ranks."""
-    losses = [one.loss for passes in ranks for one in passes]
+    losses = [backward.loss for passes in ranks for backward in passes]
     return sum(loss or 0.0 for loss in losses) / len(ranks) if losses and None not in losses else None
 
 
@@ -115,7 +116,7 @@ class Series:
 
 
 def digest_of_replicas(file: RecordFile) -> int:
-    """Equal for ranks whose unsharded parameters went through the same values."""
+    """Give a digest that is equal for ranks whose unsharded parameters went through the same values."""
     digest = 0
     for position in file.updates or file.passes:
         tensors = _tensors(file, file.step(position))
@@ -142,7 +143,8 @@ def _joined(ours: Tensors, theirs: Tensors) -> Tensors:
     new = []
     for source, info in enumerate(theirs.infos):
         if (row := rows.get(info.name)) is None:
-            new += [source] * bool(theirs.is_updated[source])
+            if theirs.is_updated[source]:
+                new.append(source)
         elif info.is_shard:
             ours.weights[row] += theirs.weights[source]
             ours.grads[row] += theirs.grads[source]

@@ -19,7 +19,7 @@ _DIGEST = re.compile(r"<string [0-9a-f]{8}>")
 
 
 def digest(text: str) -> str:
-    """Equal for equal strings, in every release. A digest is its own digest."""
+    """Give a digest that is equal for equal strings, in every release. A digest is its own digest."""
     return text if is_digest(text) else f"<string {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
 
 

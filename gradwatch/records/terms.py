@@ -1,4 +1,4 @@
-"""Where two losses differ: which of their terms does."""
+"""Where two losses differ, this module finds which of their terms does."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Term(NamedTuple):
     operation: str
     line: fmt.Line
     norm: float | None
-    """Of the gradient that it sends into the model."""
+    """This is the norm of the gradient that it sends into the model."""
 
 
 def terms_of(update: Update) -> list[Term]:

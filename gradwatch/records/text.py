@@ -1,4 +1,4 @@
-"""A comparison as text."""
+"""This module holds a comparison as text."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LOSS_COLUMNS = 6
 _MOST_DIFF_LINES = 30
 _MANY_TIMES = 1.9
 _Line = tuple[str, int]
-"""A line's text, and the indent with which it goes on if it is wrapped."""
+"""This holds a line's text, and the indent with which it goes on if it is wrapped."""
 _STAGES = {
     "weights": "the weights",
     "data": "the batch",
@@ -109,7 +109,7 @@ def headline(result: ComparisonData) -> str:
 
 
 def facts(result: ComparisonData) -> list[tuple[str, str]]:
-    """What the headline rests on, as labels and phrases."""
+    """Give what the headline rests on, as labels and phrases."""
     return [row for row in (_different(result, result.first) if result.first else _same(result)) if row[1]]
 
 
@@ -188,7 +188,7 @@ def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str
 
 
 def _losses(result: ComparisonData, first: int, width: int | None) -> list[_Line]:
-    """From step `first` of run A to the end, at wider and wider intervals."""
+    """Tabulate the losses from step `first` of run A to the end, at wider and wider intervals."""
     start = result.runs[0].start
     first = max(first, start)
     span = max(run.steps - run.start for run in result.runs) - (first - start)

@@ -19,7 +19,7 @@ from gradwatch.records.secrets import digest
 
 GRADIENT: dict[Precision, float] = {"float32": 1e-4, "tf32": 0.02, "float16": 0.02, "bfloat16": 0.1}
 FORWARD_SHARE = 0.25
-"""Of the gradient's tolerance, for module outputs and the loss."""
+"""Module outputs and the loss get this share of the gradient's tolerance."""
 LIMIT = 0.5
 """With a wider tolerance than this, a step cannot be judged."""
 
@@ -27,7 +27,7 @@ LAST_BIT: dict[Precision, float] = {"float32": 0.0, "tf32": 2.0**-10, "float16":
 
 _STORED = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _STORED_FLOAT32 = 1e-6
-"""The rounding of a weight, together with that of its sketch."""
+"""This is the rounding of a weight, together with that of its sketch."""
 _UPDATE = 3e-4
 DRIFT_GAIN = 30
 _GROWTH = 5
@@ -76,7 +76,7 @@ def overall(distance: Floats, size: Floats) -> float:
 
 
 def factor(a: Floats, b: Floats) -> float | None:
-    """The number that `b` is a multiple of `a` by, if that explains nearly all of their difference."""
+    """Give the number that `b` is a multiple of `a` by, if that explains nearly all of their difference."""
     a, b = a.ravel(), b.ravel()
     best = float(a @ b / (a @ a))
     is_clean = norms(b - best * a) <= 0.1 * min(float(norms(b - a)), float(norms(b)))
@@ -86,18 +86,18 @@ def factor(a: Floats, b: Floats) -> float | None:
 def changed_options(a: Group | None, b: Group | None) -> dict[str, tuple[Plain, Plain]]:
     if a is None or b is None or a.options == b.options:
         return {}
-    shared = ((key, one, b.options.get(key, one)) for key, one in a.options.items())
+    shared = ((key, ours, b.options.get(key, ours)) for key, ours in a.options.items())
     return {
-        key: (one, other) for key, one, other in shared if key not in _IMPLEMENTATION_OPTIONS and differ(one, other)
+        key: (ours, other) for key, ours, other in shared if key not in _IMPLEMENTATION_OPTIONS and differ(ours, other)
     }
 
 
-def differ(one: Plain, other: Plain) -> bool:
-    if isinstance(one, int | float) and isinstance(other, int | float):
-        return not math.isclose(one, other, rel_tol=1e-6) and not (math.isnan(one) and math.isnan(other))
-    if isinstance(one, str) and isinstance(other, str):  # a record may have only the digest of either
-        return digest(one) != digest(other)
-    return one != other
+def differ(ours: Plain, other: Plain) -> bool:
+    if isinstance(ours, int | float) and isinstance(other, int | float):
+        return not math.isclose(ours, other, rel_tol=1e-6) and not (math.isnan(ours) and math.isnan(other))
+    if isinstance(ours, str) and isinstance(other, str):  # a record may have only the digest of either
+        return digest(ours) != digest(other)
+    return ours != other
 
 
 _PAST = np.dtype(
@@ -117,7 +117,7 @@ class _Layout:
     slots: Rows
     rounding: Floats
     peers: Rows
-    """Equal for tensors with equally many elements."""
+    """This is equal for tensors with equally many elements."""
     is_buffer: Flags
     is_leaf: Flags
     is_scalar: Flags
@@ -129,7 +129,7 @@ class Tolerances:
 
     def __init__(self) -> None:
         self.gradient = 0.0
-        """The present step's relative tolerance."""
+        """This holds the present step's relative tolerance."""
         self.drift = 0.0
         """How far apart the weights are, relative to their size."""
         self._everyone = np.zeros(0, _PAST)
@@ -181,7 +181,7 @@ class Tolerances:
         return scale
 
     def _measure_drift(self) -> float:
-        """Gives how far the gradients may be off because the weights are.
+        """Say how far the gradients may be off because the weights are.
 
         A bias that the loss does not depend on may wander freely, so the matrices speak for the model.
         """
@@ -222,7 +222,7 @@ class Tolerances:
         return Excess(np.where(is_excused, 0.0, self._grads_apart), allowed, self._grads)
 
     def with_kinks(self, forward: float) -> float:
-        """The tolerance where activations differ by `forward`, so that a unit at zero may fall on either side.
+        """Give the tolerance where activations differ by `forward`, so that a unit at zero may fall on either side.
 
         Among n units one does so with a chance of about n * `forward`, and then moves the gradient by 1 / sqrt(n).
         """
@@ -263,7 +263,7 @@ class Tolerances:
         return Excess(distance, allowed, size)
 
     def _have_other_options(self) -> Flags:
-        pairs = {(id(one), id(other)): (one, other) for one, other in zip(self._a.groups, self._b.groups)}
+        pairs = {(id(ours), id(other)): (ours, other) for ours, other in zip(self._a.groups, self._b.groups)}
         changed = {key for key, groups in pairs.items() if changed_options(*groups)}
         return np.array([key in changed for key in zip(map(id, self._a.groups), map(id, self._b.groups))], bool)
 

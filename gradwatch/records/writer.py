@@ -1,4 +1,4 @@
-"""Writing a record: checking its folder, and appending frames."""
+"""This module writes a record: it checks its folder, and appends frames."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _MOST_IN_MEMORY = 16 * 2**20
 
 
 def checked_folder(given: object) -> str:
-    """The folder as an absolute path, made if need be. Raises `UsageError` unless a record can be written there."""
+    """Give the folder as an absolute path, made if need be. Raises `UsageError` unless a record can be written
+    there."""
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise UsageError(f"a record needs a folder's name, not {given!r}")
     folder = Path(given).absolute()
@@ -61,7 +62,7 @@ def storable(text: str) -> str:
 
 
 class Writer:
-    """One file of a record. Each frame reaches the system at once, so a killed run keeps all that was appended.
+    """This is one file of a record. Each frame reaches the system at once, so a killed run keeps all that was appended.
 
     Until `publish` is called the frames are held aside, and the folder stays as it is.
     """

@@ -237,9 +237,9 @@ def test_two_healthy_steps_have_no_findings(run):
     assert verdict(run(SGD, loop(2)).report) == line
 
 
-def test_weights_that_a_vanished_gradient_cannot_move_are_a_lost_update(run):
-    found = run(SGD, loop(6, "model[2](1e-17 * model[:2](x) + 1).sum()")).only("lost-update")
-    assert found.tensors == ("model.0.weight", "model.0.bias") and "bit for bit" in found.evidence
+def test_weights_that_a_vanished_gradient_cannot_move_are_unchanged(run):
+    found = statuses(run(SGD, loop(6, "model[2](1e-17 * model[:2](x) + 1).sum()")).report)
+    assert (found["model.0.weight"], found["model.2.weight"]) == ("unchanged", "trained")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -1,1 +1,1 @@
-"""Records a run for `gradwatch compare`."""
+"""This module records a run for `gradwatch compare`."""

@@ -1,4 +1,4 @@
-"""Keeps a small batch from being read back out of its sketch.
+"""This module keeps a small batch from being read back out of its sketch.
 
 A sketch of 16 elements is those elements. So what one place in a module is given during an update is summed, if any of
 it is small. Where all of it together is still small, only two short digests are kept, which tell equal from unequal.
@@ -24,9 +24,9 @@ class Fingerprint(NamedTuple):
 
     ordered: int
     unordered: int
-    """A sum over the rows, so those of micro-batches and ranks add up."""
+    """This is a sum over the rows, so those of micro-batches and ranks add up."""
     elements: int
-    """The elements that hide one another: padding and repeated rows do not."""
+    """This holds the elements that hide one another: padding and repeated rows do not."""
 
 
 class Value(NamedTuple):
@@ -34,7 +34,7 @@ class Value(NamedTuple):
     shape: tuple[int, ...]
     kind: Literal["integer", "float", "graph"]
     fingerprint: Fingerprint | None = None
-    """`None` for a result of autograd, and for a large tensor with plenty in it."""
+    """This is `None` for a result of autograd, and for a large tensor with plenty in it."""
     form: Literal["own", "summed", "hidden"] = "own"
     digests: tuple[int, int] | None = None
 

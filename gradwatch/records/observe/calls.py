@@ -1,4 +1,4 @@
-"""Module calls: sketches of what goes in and what comes out, through PyTorch's global forward hooks."""
+"""This module sketches what goes into each module call and what comes out, through PyTorch's global forward hooks."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 MOST_CALLS = 20_000
 _MOST_UNTRACKED = 1_000
-"""In one update. Beyond a teacher's or a target network's, those are validation or a rollout."""
+"""At most this many calls without autograd are kept in one update. Beyond a teacher's or a target network's, those are
+validation or a rollout."""
 _MOST_TENSORS = 8
 _MOST_ITEMS = 32
 _DEEPEST = 3
@@ -44,12 +45,12 @@ OnImport = Callable[[str, Callable[[], None]], Any]
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ModuleCall:
     module: Callable[[], nn.Module | None]
     kind: str
     attributes: tuple[tuple[str, Plain], ...]
     site: Site
-    parent: Call | None
+    parent: ModuleCall | None
     tracks: bool
     began: int
     inputs: list[Value]
@@ -59,21 +60,22 @@ class Call:
 
 
 class CallLog:
-    """One thread's calls since its last backward pass."""
+    """This holds one thread's calls since its last backward pass."""
 
     def __init__(self, products: Products) -> None:
         self._products = products
         self._evaluation: Site | None = None
         """Where the outermost open call was made, if it may be part of an evaluation."""
         self._evaluated_in: set[torch.dtype] = set()
-        self.calls: list[Call] = []
+        self.calls: list[ModuleCall] = []
         self.dtypes: set[torch.dtype] = set()
         self.buffers: dict[tuple[int, str], Sketch | None] = {}
-        """As the first tracked call of their model found them, since that call may change them."""
+        """These are the buffers as the first tracked call of their model found them, since that call may change
+        them."""
         self.has_run_out = False
-        """Whether some tensor was left out for want of memory."""
+        """This tells whether some tensor was left out for want of memory."""
         self._roots: set[int] = set()
-        self._open: list[tuple[int, bool, Call | None]] = []
+        self._open: list[tuple[int, bool, ModuleCall | None]] = []
         self._untracked = 0
         self._clock = count(1)
         self._latest: dict[int, tuple[private.Ref, int, Value]] = {}
@@ -92,7 +94,7 @@ class CallLog:
         self._untracked += not tracks
         if len(self.calls) < MOST_CALLS and (tracks or self._untracked <= _MOST_UNTRACKED):
             about = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
-            call = Call(*about, parent, tracks, next(self._clock), self._values(args, tracks))
+            call = ModuleCall(*about, parent, tracks, next(self._clock), self._values(args, tracks))
             self.calls.append(call)
         self._open.append((id(module), tracks, call))
 
@@ -122,7 +124,7 @@ class CallLog:
     def add_labels(self, labels: Tensor, site: Site) -> None:
         if len(self.calls) < MOST_CALLS and (value := self._unless_out_of_memory(_value_of, labels)):
             began, ended = next(self._clock), next(self._clock)
-            self.calls.append(Call(lambda: None, LABELS, (), site, None, True, began, [value], ended=ended))
+            self.calls.append(ModuleCall(lambda: None, LABELS, (), site, None, True, began, [value], ended=ended))
 
     def _values(self, holder: object, tracks: bool) -> list[Value]:
         found = []

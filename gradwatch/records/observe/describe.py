@@ -1,4 +1,4 @@
-"""The plain data that goes into a record beside the sketches."""
+"""This module holds the plain data that goes into a record beside the sketches."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def _is_plain(value: object) -> bool:
 
 
 def _plain(value: Any, is_public: bool) -> Plain:
-    """Subclasses, such as NumPy's floats and enumerations, become what they are made of. A string may be a secret."""
+    """Give a plain value, in which subclasses, such as NumPy's floats and enumerations, become what they are made of. A
+    string may be a secret."""
     if value is None or type(value) is bool:
         return value
     if isinstance(value, str):
@@ -56,7 +57,7 @@ def _entries(items: Iterable[tuple[object, Any]], public: Collection[str] = ()) 
 
 @functools.lru_cache(maxsize=256)
 def _arguments_of(kind: type) -> frozenset[str]:
-    """The names of the constructor's arguments, for a class of `torch.nn`."""
+    """Give the names of the constructor's arguments, for a class of `torch.nn`."""
     if (code := getattr(vars(kind).get("__init__"), "__code__", None)) is None:
         return frozenset()
     names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])

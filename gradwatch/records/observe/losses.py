@@ -32,7 +32,7 @@ class Term(NamedTuple):
     operation: str
     site: Site
     norms: list[float | None]
-    """Of the gradients that it has passed on. The list is filled as the pass runs."""
+    """These are the norms of the gradients that it has passed on. The list is filled as the pass runs."""
 
     @property
     def norm(self) -> float | None:

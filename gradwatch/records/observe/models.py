@@ -1,4 +1,4 @@
-"""The modules that a record covers, and the names of their tensors."""
+"""This module holds the modules that a record covers, and the names of their tensors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Member(NamedTuple):
     tensor: Tensor
     kind: Literal["parameter", "buffer"]
     slot: tuple[int, str]
-    """The `id` of its module, and its attribute."""
+    """This is the `id` of its module, and its attribute."""
 
 
 def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -32,7 +32,8 @@ def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 class Models:
-    """Every module that the program's variables lead to, whether or not an optimizer holds it. It keeps none alive."""
+    """This holds every module that the program's variables lead to, whether or not an optimizer holds it. It keeps none
+    alive."""
 
     def __init__(self, given: Mapping[str, object]) -> None:
         self._given = given
@@ -48,7 +49,9 @@ class Models:
             if only_used and used.isdisjoint(map(id, family)):
                 continue
             root = survey.module_names[id(family[0])][1]
-            unique = next(name for n in range(len(roots) + 1) if (name := root + f"#{n + 1}" * bool(n)) not in roots)
+            unique = next(
+                name for n in range(len(roots) + 1) if (name := root + (f"#{n + 1}" if n else "")) not in roots
+            )
             roots.add(unique)
             for module in family:
                 name = unique + survey.module_names[id(module)][1][len(root) :]

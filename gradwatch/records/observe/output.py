@@ -1,4 +1,4 @@
-"""Turns what was gathered for a step into a frame, and appends it to this thread's file."""
+"""This module turns what was gathered for a step into a frame, and appends it to this thread's file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.records import format as fmt
 from gradwatch.records.earlier import EarlierRecord
 from gradwatch.records.observe.batches import Value, concealed
-from gradwatch.records.observe.calls import Call
+from gradwatch.records.observe.calls import ModuleCall
 from gradwatch.records.observe.losses import Term
 from gradwatch.records.observe.sketches import Sketch, packed
 from gradwatch.records.secrets import without_inputs
@@ -33,12 +33,12 @@ _T = TypeVar("_T", bound=Hashable)
 
 
 class Target(NamedTuple):
-    """Where a run is recorded, and what its files say about it."""
+    """This tells where a run is recorded, and what its files say about it."""
 
     folder: str
     seed: int | None
     rank: tuple[int, int] | None
-    """As a launcher gave it, with the world size."""
+    """This is the rank that a launcher gave it, with the world size."""
     root: str
     """Paths are stored relative to this folder."""
     earlier: EarlierRecord
@@ -73,7 +73,7 @@ class GroupEntry(NamedTuple):
 class Gathered:
     entries: dict[str, Entry] = field(default_factory=dict)
     passes: list[PassEntry] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     groups: list[GroupEntry] = field(default_factory=list)
     age: int | None = None
     are_changes_known: bool = True
@@ -178,8 +178,8 @@ class Output:
     def _line(self, site: Site) -> int:
         return self._lines.index((site.file, site.line))
 
-    def _calls(self, calls: list[Call], name_of: Callable[[nn.Module | None], str | None]) -> bytes:
-        positions: dict[Call | None, int] = {call: position for position, call in enumerate(calls)}
+    def _calls(self, calls: list[ModuleCall], name_of: Callable[[nn.Module | None], str | None]) -> bytes:
+        positions: dict[ModuleCall | None, int] = {call: position for position, call in enumerate(calls)}
         rows: dict[int, int] = {}
         sketches: list[Sketch] = []
 
@@ -225,7 +225,7 @@ class Output:
         return is_worth_it or not self._target.earlier.is_whole()
 
 
-def _storable_values(calls: list[Call], names: list[str]) -> list[tuple[list[Value], list[Value]]]:
+def _storable_values(calls: list[ModuleCall], names: list[str]) -> list[tuple[list[Value], list[Value]]]:
     """Give each call's inputs and outputs, with the small batches among them summed or hidden."""
     listed = [(list(call.inputs), list(call.outputs)) for call in calls]
     places: dict[tuple[str, bool, int, int], list[list[Value]]] = {}

@@ -1,4 +1,5 @@
-"""What a run produces beside its updates: the outputs of its evaluations, and the weights that it saves."""
+"""This module holds what a run produces beside its updates: the outputs of its evaluations, and the weights that it
+saves."""
 
 from __future__ import annotations
 
@@ -29,7 +30,8 @@ _DEEPEST = 6
 
 
 class _Sum:
-    """One output of a model, summed over the calls of an evaluation. The order and the size of batches drop out."""
+    """This is one output of a model, summed over the calls of an evaluation. The order and the size of batches drop
+    out."""
 
     def __init__(self, first: Value) -> None:
         self._shape, self._is_integer = first.shape, first.kind == "integer"
@@ -37,7 +39,7 @@ class _Sum:
         self._elements, self._square = 0, 0.0
         self._rows = np.zeros(fmt.CALL_BUCKETS)
         self._distinct: dict[int | None, int] = {}
-        """How many elements hide one another in each distinct batch, until there are plenty."""
+        """This tells how many elements hide one another in each distinct batch, until there are plenty."""
 
     def add(self, value: Value) -> None:
         self._is_ragged |= value.shape[1:] != self._shape[1:]
@@ -79,7 +81,7 @@ class _Evaluation:
     precision: fmt.Precision = "float32"
     sums: list[_Sum] = field(default_factory=list)
     node: int | None = None
-    """The sequence number of its latest output, where autograd was on."""
+    """This is the sequence number of its latest output, where autograd was on."""
 
 
 class _Save(NamedTuple):
@@ -89,7 +91,7 @@ class _Save(NamedTuple):
 
 
 class Products:
-    """One thread's evaluations and saves since its last update. It keeps no tensor or module alive."""
+    """This holds one thread's evaluations and saves since its last update. It keeps no tensor or module alive."""
 
     def __init__(self) -> None:
         self._recent: dict[tuple[int, Site], _Evaluation] = {}

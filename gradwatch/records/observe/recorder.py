@@ -1,4 +1,4 @@
-"""The probe that records a run."""
+"""This module holds the probe that records a run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sketches: a tensor's elements, multiplied by fixed random signs and summed into a few buckets.
+"""This module makes sketches: a tensor's elements, multiplied by fixed random signs and summed into a few buckets.
 
 A sketch is linear, so the distance between two estimates that between their tensors, and those of shards add up.
 The elements are laid out in rows of `_WIDTH`, and the rows take turns in `_LANES`. An element's sign is its row's times
@@ -25,12 +25,12 @@ from gradwatch.records.secrets import FEWEST_TO_HIDE
 
 Sketch = NDArray[np.float64]
 _WIDTH = 4093
-"""A prime, so that a matrix's own columns never line up with these."""
+"""This is a prime, so that a matrix's own columns never line up with these."""
 _LANES = 8
 """With a single one, a constant tensor's sketch would hang on one sum of signs, which can be zero."""
 _ROWS = 65521
 _BLOCK = 16 * _LANES
-"""The rows that are added in one call, on every device, so that all of them round alike."""
+"""This many rows are added in one call, on every device, so that all of them round alike."""
 _PIECE = 1 << 21
 """No temporary has many more elements than this."""
 _FLOAT32_BLOCKS = 32
@@ -41,7 +41,8 @@ _UNREADABLE = (torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.qu
 
 
 def _random(purpose: bytes, count: int) -> NDArray[np.uint8]:
-    """The same on every machine and with every release, and drawn from no generator of the program's."""
+    """Give signs that are the same on every machine and with every release, and drawn from no generator of the
+    program's."""
     return np.frombuffer(hashlib.shake_128(purpose).digest(count), np.uint8)
 
 
@@ -148,7 +149,8 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def sketch(tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
-    """`None` for a tensor that cannot be read. For a shard, or the gradient of one (`like`), it is this rank's part."""
+    """Sketch a tensor, or give `None` for one that cannot be read. For a shard, or the gradient of one (`like`), it is
+    this rank's part."""
     is_part = is_shard(tensor if like is None else like)
     if not is_part and is_shard(tensor):  # the whole could only be had by talking to the other ranks
         return None
@@ -179,7 +181,7 @@ def _of_shard(tensor: Any, dense: Tensor) -> Sketch:
 
 
 def sketch_value(tensor: Tensor) -> Sketch | None:
-    """For a module's input or output: a sketch of its elements, one of the sum of its rows, and its norm.
+    """For a module's input or output, give a sketch of its elements, one of the sum of its rows, and its norm.
 
     The last two do not depend on how a batch is ordered, and can be put together from micro-batches and ranks.
     """
@@ -199,7 +201,8 @@ def sketch_value(tensor: Tensor) -> Sketch | None:
 
 
 def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
-    """For a tensor that `sketch_value` can read. `None` where it is large, and has plenty of elements that count."""
+    """Give the fingerprint of a tensor that `sketch_value` can read. `None` where it is large, and has plenty of
+    elements that count."""
     if (dense := _readable(tensor)) is None:
         return None
     width = _width(dense)

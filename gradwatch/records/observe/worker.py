@@ -157,7 +157,7 @@ class Worker:
     # Tensors.
 
     def _name(self, tracked: Tracked, tensor: Tensor) -> tuple[str, bool]:
-        """Its name in this update, and whether a module holds it."""
+        """Give its name in this update, and whether a module holds it."""
         if self._members is None:
             self._members = {key: member.name for key, member in self._models.members().items()}
         if name := self._members.get(id(tensor)):
@@ -239,19 +239,21 @@ class Worker:
                 made = self._sketch(grad, tensor)
                 entry.grad = None if made is None else made / scale
                 update.age = describe.age_of(step.optimizer, tensor) if update.age is None else update.age
-        for group in step.optimizer.param_groups if is_first else ():
-            if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
-                kind = type(step.optimizer).__name__
-                update.groups.append(GroupEntry(kind, step.site, describe.options_of(group), held))
+        if is_first:
+            for group in step.optimizer.param_groups:
+                if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
+                    kind = type(step.optimizer).__name__
+                    update.groups.append(GroupEntry(kind, step.site, describe.options_of(group), held))
 
     def after_step(self, step: Stepping) -> None:
         if not step.is_over:
             return
         self._is_in_step = False
-        for tracked, tensor in step.group.items() if self._optimizers else ():
-            if (entry := self._update.entries.get(self._name(tracked, tensor)[0])) is not None:
-                now = self._sketch(tensor)
-                entry.after = now if entry.grad is not None or _has_moved(entry, now) else None
+        if self._optimizers:
+            for tracked, tensor in step.group.items():
+                if (entry := self._update.entries.get(self._name(tracked, tensor)[0])) is not None:
+                    now = self._sketch(tensor)
+                    entry.after = now if entry.grad is not None or _has_moved(entry, now) else None
 
     # The end of an update.
 
@@ -291,8 +293,9 @@ class Worker:
         # An update may be too small to change anything, and the run's last leaves no successors to be seen.
         is_counted = self._observer.now().updates > self._counted and not self._observer.registry.is_threaded
         usual = [entry for entry in self._unstepped.values() if entry.info.name in self._moved_by_hand]
-        for entry in usual if is_counted or self._rebinds else ():
-            entry.after, self._update.are_changes_known = entry.weights, not self._rebinds
+        if is_counted or self._rebinds:
+            for entry in usual:
+                entry.after, self._update.are_changes_known = entry.weights, not self._rebinds
         return any(entry.after is not None for entry in usual)
 
     def _find_successors(self, following: Group, has_moved: bool) -> bool:

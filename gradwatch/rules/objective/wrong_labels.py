@@ -64,8 +64,8 @@ class WrongLabels(Rule):
     limits = """
         It reads the labels of PyTorch's classification losses in sampled batches, so not inside compiled code. It warns
         if all are ignored or of one class, if a language model's are shifted never or twice, if padding is trained, or
-        if CTC's targets hold its blank. In `check`, it also warns of an end token that follows the text and is never
-        trained; one that never occurs is a note. A real absorbing state looks like padding.
+        if CTC's targets hold its blank. In `check`, it also warns of an end token that is masked because it is the pad
+        token; any other that is never trained is a note. A real absorbing state looks like padding.
     """
     evidence = """
         What the labels are, and in how many sampled batches.
