@@ -57,4 +57,4 @@ def test_a_large_model_opens_at_its_odd_block_and_stays_small(see):
     tab.fill("#search", "weight")
     assert len(labels(tab)) == 200 and tab.inner_text("#more") == "The first 200 of 4,000 matches are shown."
     tab.fill("#search", "layers.199.mlp.experts.19")
-    assert figures(tab.locator(".module")) == ["trained", "1", "1", ""]
+    assert figures(tab.locator(".module")) == ["trained", "1", "1", "", "1"]
