@@ -39,6 +39,7 @@ def test_a_simple_finding_fits_one_screen():
     assert printed.stderr.count("optimizer.step()") == 1 and "_version" not in printed.stderr
 
 
+@pytest.mark.slow
 def test_the_lora_example_prints_the_tree_of_the_manual():
     pytest.importorskip("peft")
     printed = samples.python(ROOT, EXAMPLES / "lora.py", check=True).stdout
@@ -52,6 +53,7 @@ def test_the_lora_example_prints_the_tree_of_the_manual():
     )
 
 
+@pytest.mark.slow
 def test_fine_tuning_distilgpt2(tmp_path):
     pytest.importorskip("transformers")
     script, broken = EXAMPLES / "finetune_distilgpt2.py", tmp_path / "broken.py"

@@ -32,6 +32,7 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "sample"), SAMPLES, ids=[command for command, _ in SAMPLES])
 def test_each_sample_is_what_its_command_prints(on_host, command, sample):
     def without_figures(text):

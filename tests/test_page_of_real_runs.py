@@ -18,6 +18,8 @@ import gradwatch
 from gradwatch.model.report import History
 from gradwatch.report.page import page
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DEEP = """
 import torch

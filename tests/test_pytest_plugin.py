@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 import pytest
 from samples import BREAK_THE_WATCH, LOOP, python, write
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import unittest, pytest, torch
 

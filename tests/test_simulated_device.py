@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 SELECTION = [
     "observe/test_devices.py",
     "rules/test_rules.py::test_the_wrong_example_gets_its_rule_and_reads_as_recorded",

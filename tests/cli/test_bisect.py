@@ -13,6 +13,8 @@ from gradwatch.cli import main, revision
 from gradwatch.cli.history import History, Patch
 from gradwatch.cli.narrowing import Interval, smallest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """\
 import json, torch
 from parts import target
@@ -89,7 +91,6 @@ def test_bisect_needs_a_commit(capsys):
     assert "go with --rev" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_the_commit_and_its_hunk_are_found_behind_a_merge():
     commit("Write notes", {"notes.md": "1"})
     git("checkout", "-qb", "side")
@@ -109,7 +110,6 @@ def test_the_commit_and_its_hunk_are_found_behind_a_merge():
     assert not Path("model.pt").exists()
 
 
-@pytest.mark.slow
 def test_an_edited_configuration_is_blamed_and_the_next_difference_is_told():
     write(Path(), '{"lr": 0.2}', "run.json"), write(Path(), PARTS.replace("return value", LATE), "parts.py")
     result, saved = bisect()
@@ -117,14 +117,12 @@ def test_an_edited_configuration_is_blamed_and_the_next_difference_is_told():
     assert saved["search"]["remains"] and "another difference remains: the runs part at step 3" in result.stdout
 
 
-@pytest.mark.slow
 def test_half_of_a_harmless_edit_is_not_blamed():
     text = PARTS.replace("base = 1", "base = 2").replace("value = base", "value = base / 2")
     write(Path(), text.replace("return value", "return -value"), "parts.py")
     assert [change["line"] for change in bisect()[1]["changes"]] == [7]
 
 
-@pytest.mark.slow
 def test_a_version_that_does_not_repeat_gets_no_blame():
     commit("Unseed", {"train.py": SCRIPT.replace("torch.manual_seed(0)", "torch.seed()")})
     git("tag", "-f", "v1"), write(Path(), PARTS + "# e\n", "parts.py")
@@ -132,7 +130,6 @@ def test_a_version_that_does_not_repeat_gets_no_blame():
     assert (result.returncode, saved["changes"]) == (3, []) and "`v1` does not repeat itself" in result.stdout
 
 
-@pytest.mark.slow
 def test_ctrl_c_prints_what_is_known():
     commit("Interrupt", {"parts.py": "import os, signal\nos.kill(os.getppid(), signal.SIGINT)\n" + PARTS})
     last = commit("Speed up", {"parts.py": PARTS, "run.json": '{"lr": 0.2}'})

@@ -9,6 +9,8 @@ import textwrap
 import pytest
 from programs import need_saved_tensors
 
+pytestmark = pytest.mark.slow
+
 LANGUAGE_MODEL = """
 import os, sqlite3, torch
 from torch import nn

@@ -13,6 +13,8 @@ import gradwatch
 from gradwatch.cli import main, revision
 from gradwatch.cli.dry_run import DryRun
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = str(Path(__file__).parents[1] / "record-v1")
 
 

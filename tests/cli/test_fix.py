@@ -11,6 +11,8 @@ import samples
 
 from gradwatch.cli import main
 
+pytestmark = pytest.mark.slow
+
 # Updates by hand spare each run the seconds that `torch.optim` takes to load.
 TRAIN = """\
 import torch

@@ -13,6 +13,8 @@ from samples import LOOP, command, python, write
 
 from gradwatch import load
 
+pytestmark = pytest.mark.slow
+
 NOTHING_SEEN = "no backward pass was seen, so nothing was checked"
 SURROUNDINGS = """
 import sys, __main__

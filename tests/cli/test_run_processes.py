@@ -7,6 +7,8 @@ from samples import LOOP, command, python, write
 
 from gradwatch import load
 
+pytestmark = pytest.mark.slow
+
 DDP = """
 import torch, torch.distributed as dist
 def train(rank=None, store=None):

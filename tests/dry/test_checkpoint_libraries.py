@@ -4,6 +4,8 @@ import pytest
 from dry import prepare, same_as_plain, snapshot
 from samples import command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

@@ -7,6 +7,8 @@ import sys
 import pytest
 from programs import MODEL
 
+pytestmark = pytest.mark.slow
+
 STEPS = {
     "model": """
 fast = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("expecttest")  # `torch.testing._internal` imports these two
 pytest.importorskip("numpy")
 

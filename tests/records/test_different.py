@@ -9,6 +9,8 @@ from recorded import BARE, CONVNET, ENCODER, LORA, MLP, RECURRENT, edited
 import gradwatch
 from gradwatch.records.comparison import as_json
 
+pytestmark = pytest.mark.slow
+
 HOOK = "model[2].weight.register_hook(lambda grad: {})\n"
 SIDE_TASK = {
     "optimizer = ": "model[1].side = nn.Linear(20, 8)\noptimizer = ",

@@ -10,6 +10,8 @@ import torch
 import gradwatch
 from gradwatch.run.catalog import RULES
 
+pytestmark = pytest.mark.slow
+
 ENVIRONMENT = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
 KINDS = ["ddp", "views", "unused", "zero"] + ["fsdp"] * (torch.__version__ >= "2.7")  # 2.6 has FSDP2 for GPUs only
 PROGRAM = """

@@ -11,6 +11,8 @@ import gradwatch
 from gradwatch.observe import reading
 from gradwatch.rules.engine.rule import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 LATE = """
 import gradwatch
 for step in range(1, 1101):

@@ -5,6 +5,8 @@ import random
 import pytest
 from programs import MODEL
 
+pytestmark = pytest.mark.slow
+
 BOOKKEEPING = {"stale-grad", "reused-grad", "discarded-grad", "leaked-grad", "nonfinite-grad", "misplaced-clip"}
 BOOKKEEPING |= {"ghost-update", "orphaned-param", "missing-step", "piled-up-grad", "missing-grad", "unoptimized-param"}
 UPDATES = ["optimizer.step()", "for p in parameters: p.data -= 1e-3 * p.grad", "by_hand()"]
