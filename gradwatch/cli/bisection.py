@@ -108,7 +108,7 @@ class Bisection:
         return outcome
 
     def _verdict(self, outcome: Outcome) -> bool | None:
-        """Do the runs part? A crash is no answer, unless it is the very difference that is being sought."""
+        """Do the runs differ? A crash is no answer, unless it is the very difference that is being sought."""
         if outcome.result is None or (outcome.crash and outcome.crash != self._whole.crash):
             return None
         if outcome.first is None and outcome.result.runs[1].ending == "killed":
@@ -160,7 +160,7 @@ class Bisection:
         return self._mixtures[hunks]
 
     def _parts(self, hunks: frozenset[Hunk]) -> bool:
-        """Do these hunks make the runs part where all of them do?"""
+        """Do these hunks make the runs differ where all of them do?"""
         outcome, wanted = self._mixture(hunks), self._bad.first
         if not (self._verdict(outcome) and outcome.first and wanted):
             return False

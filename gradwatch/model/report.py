@@ -17,7 +17,7 @@ MOST_SERIES = 16
 Status = Literal["trained", "frozen", "not-optimized", "no-gradient", "zero-gradient", "unchanged", "nonfinite"]
 Outcome = Literal["passed", "failed", "skipped"]
 Point = tuple[int, float | None, float | None]
-"""This holds a step, with the gradient's norm and the change. Each is `None` where it is unknown or not finite."""
+"""This holds a step, the gradient's norm and the relative change of the weights. `None` is unknown or not finite."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,12 @@ class Finding:
     evidence: str | None = None
     """This is the measured damage; `None` where it was not measured."""
     provisional: bool = False
-    """This is a "never" finding of a run that has not ended, which is withdrawn if the tensor joins in later."""
+    """This marks a finding that something never happened, in a run that has not ended. It may yet be withdrawn."""
     ranks: tuple[int, ...] = ()
     edits: tuple[Edit, ...] = ()
     """This holds the patch; empty where no safe one is known."""
     last_well: int | None = None
-    """Set where a sampled check found it: the last step at which all was seen well, or 0 if there was none.
+    """Where a sampled check found the fault, this is the last step at which that check passed, or 0 if none did.
 
     The fault then began after this step and no later than `first_step`, and `count` is a lower bound.
     """
@@ -98,19 +98,24 @@ class Mark:
     """This is its place in the run, comparable across cohorts."""
     step: int
     kind: Literal["backward", "clear", "update", "read", "skip", "rebind"]
-    """At a `skip`, a step found no gradient on the tensor or left it out. At a `rebind`, its name moved to another."""
+    """At a `skip`, a step found no gradient on the tensor or left it out. At a `rebind`, its variable was
+    assigned another tensor."""
     line: int
     """This is an index into the cohort's `lines`."""
     depth: int
     """How many backward passes `.grad` holds after it."""
     fault: Literal["", "stale", "lost"] = ""
+    """A `stale` gradient was not meant for this step, and a `lost` one was used by no update."""
     gap: bool = False
     """This tells whether marks were left out just before this one."""
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """This is a row of the ledger: leaves with the same history. `id` and the versions are those of its first leaf."""
+    """This is a group of leaf tensors that have had the same backward passes, clears and updates.
+
+    `id` and the versions are those of its first leaf.
+    """
 
     name: str
     count: int
@@ -143,7 +148,7 @@ class Parameter:
     shape: tuple[int, ...]
     status: Status
     optimizer: str | None = None
-    """This is its variable, or else its class. `None` where there is none, as for an update by hand."""
+    """This is the name of the optimizer's variable, or else of its class. It is `None` where there is no optimizer."""
     lr: float | None = None
     grad_norm: float | None = None
     change: float | None = None

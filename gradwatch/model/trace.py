@@ -200,7 +200,7 @@ class ExtraBatches(Struct):
     layer: str
     batches: int
     passes: int
-    """So many extra batches came after so many backward passes."""
+    """The layer took in `batches` extra batches after this many backward passes."""
     digest: Digest | None = None
     """This is a digest of the running mean."""
     trained_on: frozenset[Digest] = frozenset()

@@ -28,7 +28,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Difference:
-    """Where two runs part."""
+    """This is a place at which two runs differ."""
 
     step: int
     """This is the step in run A, from 1."""
@@ -38,16 +38,17 @@ class Difference:
     what: str
     """This holds what differs, as a phrase."""
     size: float | None = None
-    """This is the relative difference, estimated from the sketches."""
+    """This is the relative difference, estimated from the sketches (small random projections) of the two tensors."""
     tolerance: float | None = None
-    """This tells how much of that rounding would explain."""
+    """This is the largest `size` that rounding alone would explain."""
     likeness: str = ""
-    """What the difference is like, such as a constant factor."""
+    """This says what the difference is like, such as a constant factor."""
     factor: float | None = None
-    """Where B's value is a multiple of A's."""
+    """Where B's value is a constant multiple of A's, this is that constant."""
     lines: tuple[SourceLine | None, SourceLine | None] = (None, None)
     settings: tuple[Setting, ...] = ()
     same_so_far: str = ""
+    """This lists what still agreed in that step, as in "the weights, the gradient"."""
     help: str = ""
     rank: int | None = None
     ratio: float | None = None
@@ -56,7 +57,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Change:
-    """This is a hunk that is needed to make the runs part."""
+    """This is a hunk that is needed to make the runs differ."""
 
     commit: str | None
     """`None` stands for the working tree."""
@@ -75,10 +76,10 @@ class Search:
 
     commits: int
     hunks: int
-    """This counts the hunks of the first version at which the runs part."""
+    """This counts the hunks of the first version at which the runs differ."""
     runs: int
     remains: bool | None
-    """This tells whether the runs also part without the changes. `None` where that is not known."""
+    """This tells whether the runs also differ without the changes. `None` where that is not known."""
     conclusion: str
 
 
@@ -133,7 +134,7 @@ class ComparisonData:
     """Why a difference could have been missed, a sentence for each reason."""
     evaluations: int | None = None
     saves: int | None = None
-    """As in `evaluations`, this counts those that were compared. `None` where neither run has any."""
+    """These two count the evaluations and the saves that were compared. Each is `None` where neither run has any."""
     changes: tuple[Change, ...] = ()
     search: Search | None = None
     advice: str = ""

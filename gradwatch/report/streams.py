@@ -33,7 +33,7 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False, paramet
 
 
 def print_report(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> None:
-    """Write the console report to a stream, which may raise."""
+    """Write the console report to a stream. Unlike `say_report`, this lets the stream's errors through."""
     if getattr(stream, "isatty", bool)():
         _console_view().print_to_terminal(report, stream, tensors=tensors, parameters=parameters)
     else:
@@ -71,7 +71,7 @@ def can_take_commands() -> bool:
 
 
 def tell(sentence: str) -> None:
-    """Say one line in gradwatch's name."""
+    """Write one line to stderr, with the prefix `gradwatch:`."""
     say(f"gradwatch: {printable(sentence)}\n")
 
 
@@ -85,7 +85,7 @@ def say(text: str) -> None:
         stream.flush()
     with suppress(Exception):
         if is_original and not stream.isatty():
-            # Past the buffer: bytes stuck in it would turn the exit status into 120.
+            # Bypass the buffer: if Python cannot flush it at exit, the exit status becomes 120.
             data = text.encode(stream.encoding, "backslashreplace")
             while data:
                 data = data[os.write(stream.fileno(), data) :]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 LIVE_GRAPHS = 32
-"""So many passes' graphs must be alive at once before it counts as growth."""
+"""The graphs of this many passes must be alive at once before it counts as growth."""
 _LEAVES_PER_PASS = 4
 """A search goes through every tensor, so with many of them the first routine one comes later."""
 _MOST_WALKS = 200

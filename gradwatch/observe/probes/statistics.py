@@ -1,5 +1,9 @@
-"""This module notices batches that go into BatchNorm's statistics between two updates, and traces the next such
-stretch."""
+"""This module notices extra batches in BatchNorm's running statistics, as from a validation in training mode.
+
+It follows the version of one layer's `num_batches_tracked` from one backward pass to the next. From a rise that is
+larger than usual it predicts when the next one is due, and traces the model's calls then. It also reads the count
+itself, which shows whether the statistics have been reset.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +31,14 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _USUAL_PASSES = 2
+"""The usual number of batches for each backward pass is learnt from this many passes."""
 _FIRST_PASSES = 256
-"""So many are counted one by one. After them, only once a sampled step has found a surplus."""
+"""The counter is checked at each of this many passes, and then only on sampled steps until extra batches are found."""
 _MOST_TRACES = 3
 _MOST_CALLS = 32
-"""Of a longer validation, only the operations of so many calls of the model are followed."""
+"""Of a longer validation, only the operations of this many calls of the model are traced."""
 _MOST_SAVING = 64
-"""So many of a pass's first operations are asked for the batch that they saved."""
+"""The training batch is looked for among the saved tensors of this many of a pass's first operations."""
 
 
 class Statistics(Probe):
@@ -44,10 +49,10 @@ class Statistics(Probe):
         super().__init__(observer)
         self._tracing = observer.probes.get(Tracing)
         self._layer: weakref.ref[nn.Module] | None = None
-        """The version of its count of batches is followed."""
+        """This is the layer whose `num_batches_tracked` is followed."""
         self._version = self._read_at = self._first = self._usual = self._traces = self._batches = 0
         self._last = self._period = 0
-        """This is the pass that followed the latest surplus of batches, and how many passes that was after the one
+        """This is the pass that followed the latest extra batches, and how many passes that was after the one
         before."""
         self._trained_on: Pending[frozenset[Digest]] | None = None
         """While a trace runs: the digests of the data of the pass before it."""
@@ -123,7 +128,10 @@ class Statistics(Probe):
                 self._tracing.ask(Purpose.STATISTICS, number)
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
-        """It runs inside the trace function, where the function mode can be taken off safely."""
+        """Record the layer's state at an outermost module call.
+
+        This runs inside Python's trace function, where our `TorchFunctionMode` can be taken off the stack safely.
+        """
         layer, recorder = self._living_layer(), self._tracing.recorder
         if layer is None or recorder is None or recorder.is_full or (mean := _running_mean(layer)) is None:
             return

@@ -65,7 +65,7 @@ class Underflows(Probe):
                     Underflow(leaves, lost / (whole if is_alone else total), whole / count, site, backward)
                 )
         if total and not any(lost for lost, _, _ in each):
-            self.observer.emit(Underflow((), 0.0, 0.0, NOWHERE, backward))
+            self.observer.emit(Underflow((), 0.0, 0.0, NOWHERE, backward))  # nothing was lost
 
     def close(self) -> None:
         self._checks.clear()
@@ -75,20 +75,24 @@ class _Check:
     def __init__(self, casts: Sequence[Node]) -> None:
         self.casts = casts
         self.sizes: dict[Node, Tensor] = {}
-        """For each cast, this holds the size that was lost, the whole size, and the number of elements that were not
-        zero."""
+        """For each cast, this holds three figures of a sample of the gradient: the sum of the magnitudes that round to
+        zero in float16, the sum of all magnitudes, and the number of elements that were not zero."""
         self.hooks = NodeHooks(((cast, cast) for cast in casts), self._measure)
 
-    def _measure(self, cast: Node, made: Grads, given: Grads) -> None:
-        if given[0] is not None and (dense := values.readable(given[0])) is not None and not dense.is_complex():
+    def _measure(self, cast: Node, grad_inputs: Grads, grad_outputs: Grads) -> None:
+        if (
+            grad_outputs[0] is not None
+            and (dense := values.readable(grad_outputs[0])) is not None
+            and not dense.is_complex()
+        ):
             sizes = values.sample(dense, _SAMPLE).abs()
             lost = sizes.masked_fill(sizes.half() != 0, 0).sum()
             self.sizes[cast] = torch.stack([lost, sizes.sum(), sizes.count_nonzero().to(lost)])
 
 
 def _first_casts(running: Running, scaled: Collection[int]) -> list[Node]:
-    """Give the casts that are nearest the loss. None under a `GradScaler`, which keeps the gradient as large as it can
-    be."""
+    """Give the casts that are nearest the loss. The list is empty under a `GradScaler`, which keeps the gradient as
+    large as it can be."""
     has_casts = any(kind.__name__ == private.CAST_NODE for kind in set(running.shape.kinds))
     if not has_casts or private.is_autograd_compiled() or not set(scaled).isdisjoint(running.shape.numbers):
         return []

@@ -1,4 +1,9 @@
-"""Has the scalars of a few passes traced, where the user's lines make graph nodes that no backward pass reaches."""
+"""This module looks for losses that are computed but never reach `backward()`.
+
+Autograd numbers its nodes in sequence. A number that was given out between two backward passes, and is not in the
+second one's graph, belongs to a node that the pass does not reach. If the user's code may have made such a node, the
+next few passes are traced, to record their scalar tensors and the variables that hold them.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,7 @@ if TYPE_CHECKING:
 
 _TRACED_PASSES = 4
 _SUSPECT_AT = 2
-"""This is the pass of a site that is examined. Its first follows the making of the model."""
+"""Each `backward()` line is examined at its second pass, since the nodes before its first include the model's setup."""
 _MOST_TRACES = 3
 _MOST_SITES = 64
 
@@ -72,6 +77,7 @@ class UnusedLosses(Probe):
             record_holders(recorder, frame, frame.f_locals, result)
 
     def _count(self, running: Running, site: Site, until: int) -> None:
+        """Record which variables hold the traced scalars at this pass, and end the trace at the pass `until`."""
         if running.shape.site == site:
             self._sizes[site] = max(self._sizes[site], len(running.graph.nodes))
         if (recorder := self._tracing.recorder) and self._tracing.is_following:

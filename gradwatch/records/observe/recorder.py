@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class _OfThread(threading.local):
+    """Each thread has its own evaluations and saves (`products`), log of module calls, and writer (`worker`)."""
+
     def __init__(self) -> None:
         self.products = Products()
         self.log = CallLog(self.products)
@@ -30,7 +32,7 @@ class _OfThread(threading.local):
 
 
 class Recorder(Probe):
-    """It runs on every pass and step, and writes to files where other probes emit events."""
+    """This probe runs on every pass and step, and writes to files where other probes emit events."""
 
     def __init__(self, observer: Observer, target: Target, on_import: OnImport) -> None:
         super().__init__(observer)
@@ -55,7 +57,10 @@ class Recorder(Probe):
             worker.close()
 
     def _worker(self) -> Worker:
-        """On an accelerator, hooks run on autograd's threads, so a thread with no pass of its own is in the latest."""
+        """Give this thread's worker, making one if need be.
+
+        On an accelerator, hooks run on autograd's threads. Those use the worker of the latest running backward pass.
+        """
         if self._own.worker is None:
             if self._in_backward and private.is_in_backward():
                 return next(reversed(self._in_backward.values()))
@@ -96,7 +101,7 @@ class Recorder(Probe):
             worker.end_update(None)
 
     def end(self, ending: fmt.Ending, raised: tuple[str, str, int, str] | None) -> None:
-        """Say in each file how the run ended. A first process that never trained gets a file for that alone.
+        """Say in each file how the run ended. The main process gets a file for that even if it never trained.
 
         `raised` has the exception's type, file and line, and what may be kept of its text.
         """

@@ -17,7 +17,7 @@ class Streak:
     """This counts the checks of one subject of one model. Its steps are that model's own."""
 
     count: int = 0
-    """So many checks in a row have seen the fault."""
+    """This many checks in a row have seen the fault."""
     first_step: int = 0
     last_step: int = 0
     """The first and the latest of those checks were made at these steps."""

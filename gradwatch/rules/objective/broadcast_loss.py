@@ -81,6 +81,7 @@ class BroadcastLoss(Rule):
         super().__init__(ledger, outbox)
         self._sightings = Sightings(self)
         self._oblong: set[Line] = set()
+        """These lines have also broadcast to a matrix that is not square, so their findings are withdrawn."""
 
     def is_standing(self, draft: Draft) -> bool:
         return draft.site.place not in self._oblong
@@ -90,25 +91,25 @@ class BroadcastLoss(Rule):
         if not event.is_whole:
             return
         graph = event.graph
-        if self.incidents:  # a batch as large as the number of outputs only looks like the slip
+        if self.incidents:  # a batch as large as the number of outputs only looks like the mistake
             self._oblong.update(op.site.place for op in graph.named(*_BINARY) if op.site.line and _is_oblong(op))
         meetings = [found for top, above in _squares(graph) for found in _meetings(top, above)]
         columns, rows = (
             {source_of(found.operand) for found in meetings if found.is_column is wanted} for wanted in (True, False)
         )
-        judged = [(found, _is_slip(graph, found, bool(columns & rows))) for found in meetings]
+        judged = [(found, _is_mistake(graph, found, bool(columns & rows))) for found in meetings]
         judged = [(found, verdict) for found, verdict in judged if verdict is not None]
         if not judged:
             self._sightings.mark_ok(graph)
             return
-        meeting, is_slip = min(judged, key=lambda pair: (not pair[1], pair[0].op.order))
+        meeting, is_mistake = min(judged, key=lambda pair: (not pair[1], pair[0].op.order))
         count, shape = meeting.op.shape[0], meeting.shape
         message = f"a prediction of shape {shape} is broadcast to {meeting.op.shape}"
         lines = [TraceLine("broadcast", "every sample is set against every other", meeting.op.site)]
         advice = "give both sides the same shape, with `squeeze(1)` on the column or `unsqueeze(1)` on the row"
         draft = self._sightings.draft(graph, meeting.op, message, advice, lines)
         draft.evidence = f"the loss takes {count * count:,} pairs of {count:,} samples"
-        draft.severity, draft.fix = None if is_slip else "note", _fix(graph, meeting)
+        draft.severity, draft.fix = None if is_mistake else "note", _fix(graph, meeting)
         self._sightings.add(graph, draft)
 
 
@@ -117,6 +118,7 @@ def _is_square(shape: Size) -> bool:
 
 
 def _is_oblong(op: Op) -> bool:
+    """Does it broadcast an operand to a matrix that is not square?"""
     is_matrix = len(op.shape) > 1 and min(op.shape[:2]) > 1 and not _is_square(op.shape)
     return is_matrix and any(_is_repeated(shape, op.shape) for shape in op.input_shapes)
 
@@ -128,8 +130,8 @@ def _is_repeated(shape: Size, result: Size) -> bool:
 
 
 def _squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
-    """Give the square results of which the loss takes the mean or the sum, each with the loss function, if it
-    is one."""
+    """Give the square results of which the loss takes the mean or the sum, each with the name of the operation that
+    reduces it."""
 
     def is_above(op: Op) -> bool:
         is_linear = op.name in ("Mean", "Sum", "Neg", "Add", "Sub", "Mul", "Div", "Stack") and not _is_square(op.shape)
@@ -184,20 +186,23 @@ def _is_l1(graph: PassGraph, difference: Op) -> bool:
     return any(other.name == "Abs" and other.order == difference.order + 1 for other in graph.users(difference))
 
 
-def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool | None:
-    """Tell whether the broadcast is a mistake: `False` where it may well be meant, and `None` where it surely is."""
+def _is_mistake(graph: PassGraph, meeting: _Meeting, compares_with_itself: bool) -> bool | None:
+    """Tell whether the broadcast is a mistake: `False` where it may well be meant, and `None` where it surely is meant.
+
+    `compares_with_itself` says that one tensor gives both the column and the row, as in pairwise distances.
+    """
     op = meeting.op
     added = [source_of(operand, COPIES).name for operand in op.operands]
     is_explicit = not TRANSPOSES.isdisjoint(added) or "Unsqueeze" in added
     # Nobody makes a row of shape (1, B), or puts an axis of 1 into the middle of a shape, by mistake.
     views = (view for view in op.operands if view.name == "View" and len(view.shape) > len(view.input_shapes[0]))
     is_explicit |= any(view.shape[0] == 1 or (len(view.shape) > 2 and view.shape[1] == 1) for view in views)
-    if has_own_pairs:
+    if compares_with_itself:
         return None
     if op.name == "Expand":
         loss = _loss_function(graph, op)
-        is_full = loss is not None and _is_square(loss.attributes.get("constant", ()))
-        return None if loss is None or (is_explicit and is_full) else True
+        has_square_constant = loss is not None and _is_square(loss.attributes.get("constant", ()))
+        return None if loss is None or (is_explicit and has_square_constant) else True
     if is_explicit or op.shape[0] < _FEWEST_SAMPLES or op.name not in _BINARY:
         return None
     has_distance = not _DISTANCES.isdisjoint(meeting.above)
@@ -205,8 +210,8 @@ def _is_slip(graph: PassGraph, meeting: _Meeting, has_own_pairs: bool) -> bool |
         is_hinge = not {"Relu", "Clamp", "ClampMin", "Softplus"}.isdisjoint(meeting.above) and len(op.operands) > 1
         is_additive = op.name == "Add" and len(op.operands) > 1  # effects of rows and of columns, for a whole table
         return has_distance and not (is_hinge or is_additive)
-    is_full = _is_square(op.attributes.get("constant", ()))
-    return None if op.name == "Div" or has_distance or (is_full and len(squeezed(op.shape)) > 2) else True
+    has_square_constant = _is_square(op.attributes.get("constant", ()))
+    return None if op.name == "Div" or has_distance or (has_square_constant and len(squeezed(op.shape)) > 2) else True
 
 
 def _fix(graph: PassGraph, meeting: _Meeting) -> fixes.Fix | None:

@@ -20,6 +20,8 @@ _HOLDERS = {"group": "the key `{}` of a parameter group", "attribute": "the opti
 
 @dataclass
 class _Seen:
+    """This is the history of one name that resembles an option, such as `weight_decay_rate` for `weight_decay`."""
+
     odd: OddOption
     record: OptimizerRecord
     step: int
@@ -87,6 +89,7 @@ class IgnoredOption(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._seen: dict[Optimizer, dict[tuple[str, str], _Seen]] = {}
+        """The inner key is the first two fields of an `OddOption`: where the name is set, and the name."""
 
     @on(OptionsChecked)
     def checked(self, event: OptionsChecked) -> None:
@@ -97,7 +100,7 @@ class IgnoredOption(Rule):
             if (seen := earlier.get(odd[:2])) is None:
                 seen = _Seen(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
             seen.has_changed |= odd.values != seen.odd.values
-            if odd.is_scale:  # each group's rate is some multiple of another's
+            if odd.is_scale:  # a factor such as `lr_scale` counts as applied once the groups' rates differ
                 seen.is_followed |= len(set(odd.real)) > 1
             elif odd.real != seen.odd.real:
                 seen.is_followed |= seen.has_changed or odd.holder != "group" or odd.option == "lr"
@@ -114,6 +117,7 @@ class IgnoredOption(Rule):
         if not seen.is_read:
             return True
         cohorts = (cohort for cohort in self.ledger.cohorts() if seen.record in cohort.optimizers)
+        # The program may apply the rate itself, by changing the weights or writing to `.grad`.
         is_by_hand = any(cohort.moves or cohort.writes for cohort in cohorts)
         return odd.option == "lr" and (seen.has_changed or odd.is_scale) and not is_by_hand
 

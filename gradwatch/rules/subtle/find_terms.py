@@ -93,7 +93,7 @@ class _Terms:
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
             if any(cut.nodes & loss.spine for cut in cuts):
                 return
-            # A cut that leaves a tensor with no gradient at all is likelier to be the slip than one beside it.
+            # A cut that leaves a tensor with no gradient at all is likelier to be the mistake than one beside it.
             ranks = {cut: (bool(cut.leaves & ~trained), bool(cut.nodes & backward.nodes), cut.order) for cut in cuts}
             if best := max(ranks, key=ranks.__getitem__, default=None):
                 yield CutTerm(
