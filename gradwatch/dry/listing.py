@@ -9,9 +9,10 @@ from typing import Any
 
 
 class DirEntry:
-    """Does what `os.DirEntry` does, which cannot be made from Python."""
+    """This stands in for `os.DirEntry`, which cannot be made from Python."""
 
     def __init__(self, seen_path: str, name: Any, path: Any) -> None:
+        """`seen_path` is the absolute path as the program sees it, and `path` is spelt as the caller gave it."""
         self.name = name
         self.path = path
         self._seen_path = seen_path
@@ -53,7 +54,7 @@ class DirEntry:
 
 
 class Listing:
-    """Iterates over entries, and is a context manager."""
+    """Like the result of `os.scandir`, this is both an iterator and a context manager."""
 
     def __init__(self, entries: Iterable[Any]) -> None:
         self._entries = iter(entries)

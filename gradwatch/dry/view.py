@@ -1,7 +1,8 @@
-"""What each change to a file does in a dry run.
+"""This module decides what each change to a file does in a dry run.
 
-A change to an original goes to a held copy, and so does a new file in a folder that existed. A new folder is real,
-with all that goes into it, so that native code can use it; it is claimed, and removed at the end.
+A change to an original goes to a *held* copy, in a scratch folder, and so does a new file in a folder that existed. A
+new folder is real, with all that goes into it, so that native code can use it. It is *claimed*, which means that it is
+removed at the end. `Entry` says what a *covered* or a *mirrored* path is.
 """
 
 from __future__ import annotations

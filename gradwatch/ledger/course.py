@@ -21,7 +21,7 @@ KEPT_FIRST = 4
 _MOST_CURVES = 64
 _MOST_KEYS = 4096
 _BRIEF = 4
-"""An optimizer that is replaced within so many steps hands its curve on to the next."""
+"""An optimizer that is replaced within this many steps hands its curve on to the next."""
 
 
 class Stepped(Struct):

@@ -1,4 +1,4 @@
-"""The ledger follows each contribution to its fate. This part books the updates that apply them."""
+"""The ledger follows what each backward pass adds to `.grad`. This part records the updates that apply it."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -29,6 +29,7 @@ class Ledger(Contributions):
         self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
+        """Decide whether a change that was seen in the weights counts as an update, as one by hand does."""
         for cohort in self.cohorts.exactly(event.leaves):
             self._judge(facts.Moved(cohort, event.is_reset))
             cohort.moves += 1
@@ -50,6 +51,7 @@ class Ledger(Contributions):
                 backward.is_inspected = True
 
     def _step(self, event: ev.Step) -> None:
+        """Record an `optimizer.step()`, with the tensors that it updated and those that it skipped."""
         record = self.optimizers.get(event.optimizer) or self.record_of(event.optimizer)
         if event.frozen:
             self.cohorts.exactly(event.frozen)
@@ -115,6 +117,7 @@ class Ledger(Contributions):
         return self.step
 
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:
+        """Tell the rules of an update, and then mark the gradients as `spent`: applied, but not yet cleared."""
         fresh, is_routine = None, bool(event and event.rate != 0 and cohorts and owner and not owner.repeated)
         fed_again = []
         for cohort in cohorts:

@@ -21,7 +21,7 @@ from gradwatch.observe.private import Node
 from gradwatch.observe.reading import Array, Pending
 
 MOST_READS = 24
-"""At most so many of one graph's saved tensors of one kind are read. A loop over time has a loss and an embedding for
+"""At most this many of one graph's saved tensors of one kind are read. A loop over time has a loss and an embedding for
 each step."""
 _MOST_NUMBERS = 128
 _MOST_LABELS = 1 << 14

@@ -86,3 +86,4 @@ CORE_RULES: tuple[type[Rule], ...] = (
     TrainedTarget,
     UnsavedParam,
 )
+"""These are all the rules but those of the experiments of `gradwatch check`."""

@@ -26,7 +26,7 @@ _PLACES = (0.5, 0.3, 0.7, 0.4)
 """This tells how far along the sequence each trial looks."""
 _NOISE = 1e-4
 _MOST_SLOTS = 16
-"""A sequence may be compressed into so many vectors, as well as into one."""
+"""A sequence may be compressed into this many vectors, as well as into one."""
 
 
 def measure(

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _MOST_PASSES, _MOST_ROWS, _MOST_MEMBERS, _MOST_HASHED = 256, 200_000, 1_000_000, 2048
 _BATCHES_TO_TELL = 3
-"""A pass is watched for an evaluation during so many batches."""
+"""A pass is watched for an evaluation during this many batches."""
 _MOST_LOSSES = 4
 
 

@@ -30,7 +30,7 @@ _MOST_MODULES = 256
 _MOST_SITES = 64
 _TRACES_PER_SITE = 2
 _MOST_CALLS = 32
-"""Of a longer validation or rollout, only so many calls are followed."""
+"""Of a longer validation or rollout, only this many calls are followed."""
 _FIRST_CHECKS = 64
 """A program that changes modes round every pass is checked so often, and from then on only on sampled steps."""
 

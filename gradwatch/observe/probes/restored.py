@@ -49,7 +49,7 @@ class _Unmatched(NamedTuple):
 
 
 class Restored:
-    """The loads between two backward passes. It holds none of their tensors."""
+    """This follows the loads between two backward passes. It holds none of their tensors."""
 
     def __init__(self, observer: Observer) -> None:
         self._registry = observer.registry
@@ -122,7 +122,8 @@ class Restored:
                 compared = [
                     x for x in group.tensors if tuple(x.shape) in load.samples and len(set(self._sample(x))) > 1
                 ]
-                # By hand, afterwards. Among thousands of tensors, a few have the same signs by chance.
+                # The program may have copied the weights by hand after the load. Among thousands of tensors, a few
+                # have the same signs by chance.
                 is_copied = sum(self._is_among(x, load.samples) for x in compared) > len(compared) // 100
                 if load.module() and compared and not is_copied and 2 * len(group.tracked) > len(load.missing):
                     yield LostWeights("unmatched", leaves_of(group.tracked), load.site, len(load.missing), load.keys)
@@ -145,9 +146,7 @@ class Restored:
             )  # as for the next fold, after testing the best weights
             if not trained.isdisjoint(changed) and not is_reused:
                 yield LostWeights("overwritten", leaves_of(changed), site, len(matrices))
-            gone = [
-                matrice for matrice in matrices if matrice not in trained and (matrice.leaf.replaced_at or is_resumed)
-            ]
+            gone = [member for member in matrices if member not in trained and (member.leaf.replaced_at or is_resumed)]
             for member in gone:
                 samples.setdefault(self._loaded[member].shape, []).append(self._loaded[member].sample)
             new = [
@@ -193,7 +192,7 @@ class Restored:
         return found
 
     def _is_among(self, tensor: Tensor, samples: Samples) -> bool:
-        """It allows for a cast to 16 bits."""
+        """Does the tensor match one of the samples, allowing for a cast to 16 bits? An unreadable one does."""
         ours = self._sample(tensor)
         limit, theirs = 0.02 * math.hypot(*ours), samples.get(tuple(tensor.shape), [])
         if not ours or len(theirs) < _MOST_COMPARED:
@@ -204,7 +203,7 @@ class Restored:
 
 
 def _signs(sample: Sample) -> bytes:
-    """Rounding keeps them, even of a value that it turns into zero."""
+    """Give the signs of the values. Rounding keeps the sign, even of a value that it turns into zero."""
     return bytes(math.copysign(1, value) > 0 for value in sample)
 
 
@@ -220,7 +219,7 @@ def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
 def may_hide_weights(content: object, is_sampled: bool) -> bool:
     known = (*_PLAIN, Tensor) if is_sampled else _PLAIN
     found = list(islice(_contents(content), _MOST_TENSORS))
-    return len(found) == _MOST_TENSORS or not all(issubclass(type(finding), known) for finding in found)
+    return len(found) == _MOST_TENSORS or not all(issubclass(type(item), known) for item in found)
 
 
 def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
@@ -233,6 +232,7 @@ def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
 
 
 def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
+    """Give the dictionary and those nested in it, without looking inside an optimizer's state."""
     yield content
     if depth and not saved_size(content):
         for value in islice(dict.values(content), _MOST_ENTRIES):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _PASSES_PER_MODEL = 16
-"""Where no optimizer's step ends it, a trace of so many passes for each model counts as a whole step."""
+"""Where no optimizer's step ends it, a trace of this many passes for each model counts as a whole step."""
 _EVENTS_BEFORE_TRAINING = 200_000
 _MOST_INTERRUPTIONS = 2
 _NEED_OPERATIONS = frozenset({Purpose.CUTS, Purpose.DROPPED_UPDATES, Purpose.TERMS})

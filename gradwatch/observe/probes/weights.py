@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _FIRST_STEPS, _FIRST_BUDGET = 16, 400
-"""The sizes of the first steps are all measured, until that has added up to so many leaves."""
+"""The sizes of the first steps are all measured, until that has added up to this many leaves."""
 _SMALLEST_GAP, _PARTS = 4, 16
 """Later ones are a few steps apart, and at least one part in so many of the run."""
 

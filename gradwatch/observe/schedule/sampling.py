@@ -11,11 +11,11 @@ from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf
 
 MEAN_GAP = 64
-"""After its first steps, a backward site has one step sampled in so many passes, on average."""
+"""After its first steps, a backward site has one step sampled in this many passes, on average."""
 _GAPS = range(MEAN_GAP * 3 // 4, MEAN_GAP * 5 // 4 + 1)
 """With an even gap, one of two heads that take turns would never be sampled."""
 _EARLY_CHECK_GAP, _CHECK_GAP, _EARLY_PASSES = 16, 32, 128
-"""A site's modules are checked at least once in so many passes."""
+"""A site's modules are checked at least once in this many passes."""
 _FIRST_BUDGET = 600
 """A new backward site has this many steps sampled, divided by the cost of one."""
 _FEWEST_FIRST_STEPS, _MOST_FIRST_STEPS = 4, 48
@@ -30,7 +30,7 @@ _FIRST_NEW_GRAPHS = 2
 """This many changes that keep to a known outline count as new, and one more for each of the later traces."""
 _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
-"""A site's lines are traced for its first few new graphs, and for one more in so many passes."""
+"""A site's lines are traced for its first few new graphs, and for one more in this many passes."""
 _LONGEST_TRACE = 16
 
 

@@ -1,4 +1,7 @@
-"""This module counts each `scheduler.step()` against the updates, and notes the learning rates that those use."""
+"""This module counts each `scheduler.step()` against the updates, and notes the learning rates that those use.
+
+A call of `scheduler.step()` is called a tick, to tell it from a step of the optimizer.
+"""
 
 from __future__ import annotations
 
@@ -82,17 +85,15 @@ class Schedulers:
     def of(self, optimizer: torch.optim.Optimizer) -> list[Followed]:
         """Give its living schedulers, leaving out those that another holds."""
         pace = self._paces.get(id(optimizer))
-        followed = pace.followed if pace and pace.record() is optimizer else []
-        return [scheduled for scheduled in followed if scheduled.ref() is not None and not scheduled.is_inner]
+        candidates = pace.followed if pace and pace.record() is optimizer else []
+        return [followed for followed in candidates if followed.ref() is not None and not followed.is_inner]
 
     def find(self, scheduler: Any) -> Followed | None:
-        scheduled = self.by_id.get(id(scheduler))
+        followed = self.by_id.get(id(scheduler))
         is_same = (
-            scheduled
-            and scheduled.ref() is scheduler
-            and scheduled.optimizer_key == id(vars(scheduler).get("optimizer"))
+            followed and followed.ref() is scheduler and followed.optimizer_key == id(vars(scheduler).get("optimizer"))
         )
-        return scheduled if is_same else None
+        return followed if is_same else None
 
     def pace_of(self, optimizer: torch.optim.Optimizer) -> Pace | None:
         if (pace := self._paces.get(id(optimizer))) and pace.record() is optimizer:
@@ -112,54 +113,54 @@ class Schedulers:
         self.count += 1
         counts = ScheduleCounts(self.count, type(scheduler).__name__, pace.record.subject, made_at)
         counts.wants_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        scheduled = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._observer.pass_count)
+        followed = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._observer.pass_count)
         for old in list(pace.followed):
             is_remade = made_at and old.counts.made_at == made_at and old.counts.updates
             if is_remade and old.counts.ticks + old.counts.early_ticks <= 1 and not old.counts.changes:
                 counts.remade = old.counts.remade + (old.counts.rate == rate_of(given))
-            if is_remade or old.key == scheduled.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
+            if is_remade or old.key == followed.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
                 self._retire(old)
-        pace.followed.append(scheduled)
-        self.by_id[scheduled.key] = scheduled
-        return scheduled
+        pace.followed.append(followed)
+        self.by_id[followed.key] = followed
+        return followed
 
     def made(self, frame: FrameType, scheduler: Any, given: Any, _: object, before: Snapshot | None) -> None:
         while frame.f_back and frame.f_code.co_name == "__init__" and variables(frame).get("self") is scheduler:
             frame = frame.f_back
-        if (scheduled := self._follow(scheduler, site_of(frame))) and before:
-            scheduled.before, scheduled.first_rate, scheduled.first_position = (
+        if (followed := self._follow(scheduler, site_of(frame))) and before:
+            followed.before, followed.first_rate, followed.first_position = (
                 before,
                 rate_of(scheduler.optimizer),
                 position(scheduler),
             )
-            scheduled.counts.scheduled = scheduled.first_rate or 0.0
-            scheduled.counts.settings, scheduled.counts.period = _settings(scheduler), _period(scheduler)
+            followed.counts.scheduled = followed.first_rate or 0.0
+            followed.counts.settings, followed.counts.period = _settings(scheduler), _period(scheduler)
             earlier = (
                 other.counts.base
-                for other in scheduled.pace.followed
-                if other is not scheduled and not other.counts.ticks
+                for other in followed.pace.followed
+                if other is not followed and not other.counts.ticks
             )
-            scheduled.counts.base = next(earlier, before.rate or 0.0)
-            self._find_inner(scheduled.pace)
+            followed.counts.base = next(earlier, before.rate or 0.0)
+            self._find_inner(followed.pace)
 
     def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], *_: object) -> None:
-        followed_scheduler = self.find(scheduler)
-        if followed_scheduler is None and not private.is_first_tick(scheduler):
-            followed_scheduler = self._follow(scheduler, None)
-        if followed_scheduler is None:
+        followed = self.find(scheduler)
+        if followed is None and not private.is_first_tick(scheduler):
+            followed = self._follow(scheduler, None)
+        if followed is None:
             return
-        counts, rate = followed_scheduler.counts, rate_of(scheduler.optimizer)
+        counts, rate = followed.counts, rate_of(scheduler.optimizer)
         if given and given[0] is not None:
-            _note_argument(followed_scheduler, rate_from(given[0]))
+            _note_argument(followed, rate_from(given[0]))
         if counts.ticks < 2 and counts.early_ticks < 2:
-            self._find_inner(followed_scheduler.pace)
+            self._find_inner(followed.pace)
         if counts.ticks < 2:
             counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
             frames = stack(frame)
             script = next((at for at, above in enumerate(frames) if above.f_code.co_name == "<module>"), len(frames))
             counts.is_tick_in_loop = any(map(is_in_loop, frames[: script + 1]))
         is_extra, counts.last_tick_at = counts.last_tick_at == counts.updates, counts.updates
-        scheduled, before = counts.scheduled, counts.scheduled if is_extra else followed_scheduler.pace.rate
+        scheduled_rate, before = counts.scheduled, counts.scheduled if is_extra else followed.pace.rate
         counts.position, counts.scheduled = position(scheduler), rate or 0.0
         if counts.updates:
             counts.ticks += 1
@@ -168,16 +169,10 @@ class Schedulers:
             counts.early_ticks += 1
         if rate is not None and rate != before:
             counts.changes += 1
-            counts.kept += (
-                followed_scheduler.replaced_rate is not None
-                and not is_extra
-                and followed_scheduler.pace.rate == scheduled
-            )
-            followed_scheduler.replaced_rate = (
-                followed_scheduler.pace.rate if rate != followed_scheduler.pace.rate else None
-            )
-            if is_extra and followed_scheduler.pace.stepped_in < self._observer.pass_count:
-                self._find_rival(followed_scheduler)
+            counts.kept += followed.replaced_rate is not None and not is_extra and followed.pace.rate == scheduled_rate
+            followed.replaced_rate = followed.pace.rate if rate != followed.pace.rate else None
+            if is_extra and followed.pace.stepped_in < self._observer.pass_count:
+                self._find_rival(followed)
         is_past = counts.length and counts.position >= counts.length
         if not counts.ended_at and counts.updates and (is_past or counts.scheduled < LOW_RATES[-1] * counts.peak):
             counts.ended_at = counts.updates + 1
@@ -190,70 +185,73 @@ class Schedulers:
         before, pace.rate, pace.stepped_in = pace.rate, rate, self._observer.pass_count
         if before is not None and rate != before:
             pace.changed_in = pace.stepped_in
-        for scheduled in pace.followed:
-            counts = scheduled.counts
+        for followed in pace.followed:
+            counts = followed.counts
             counts.updates += 1
             counts.rival_changes = 0
             if rate != counts.rate:
                 _note_rate(counts, rate)
-            if scheduled.replaced_rate is not None:
-                if rate == scheduled.replaced_rate:
+            if followed.replaced_rate is not None:
+                if rate == followed.replaced_rate:
                     groups = option_tables(optimizer)[1] if (optimizer := pace.record()) else ()
-                    total, scheduled.total_rate = (
-                        scheduled.total_rate,
+                    total, followed.total_rate = (
+                        followed.total_rate,
                         sum(rate_from(group.get("lr")) or 0.0 for group in groups),
                     )
                     counts.kept += total not in (
                         None,
-                        scheduled.total_rate,
+                        followed.total_rate,
                     )  # only the group with the highest rate is held
-                    counts.undone, scheduled.replaced_rate = counts.undone + 1, None
+                    counts.undone, followed.replaced_rate = counts.undone + 1, None
                 elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
-                    counts.kept, scheduled.replaced_rate = counts.kept + (rate == counts.scheduled), None
+                    counts.kept, followed.replaced_rate = counts.kept + (rate == counts.scheduled), None
 
     def loaded(self, optimizer: torch.optim.Optimizer) -> None:
         """Going back to a checkpoint takes the rate back too, which undoes no scheduler's work."""
-        for scheduled in self.of(optimizer):
-            scheduled.replaced_rate = None
+        for followed in self.of(optimizer):
+            followed.replaced_rate = None
 
-    def _find_rival(self, scheduled: Followed) -> None:
-        """Its optimizer has not stepped since the last tick, though backward passes have run."""
-        own, counts = scheduled.pace, scheduled.counts
+    def _find_rival(self, followed: Followed) -> None:
+        """Look for an optimizer with no schedule that is being stepped in place of this scheduler's.
+
+        Its own optimizer has not stepped since the last tick, though backward passes have run.
+        """
+        own, counts = followed.pace, followed.counts
         for pace in self._paces.values():
             is_unscheduled = pace.changed_in <= own.stepped_in and not any(
-                scheduled.counts.ticks for scheduled in pace.followed
+                followed.counts.ticks for followed in pace.followed
             )
-            if pace.stepped_in > max(own.stepped_in, scheduled.first_pass) and is_unscheduled and _are_alike(own, pace):
+            if pace.stepped_in > max(own.stepped_in, followed.first_pass) and is_unscheduled and _are_alike(own, pace):
                 counts.rival, counts.rival_rate = pace.record.subject, pace.rate or 0.0
                 counts.rival_changes += 1
                 return
         counts.rival_changes = 0
 
     def _find_inner(self, pace: Pace) -> None:
-        living = [scheduler for scheduled in pace.followed if (scheduler := scheduled.ref()) is not None]
+        living = [scheduler for followed in pace.followed if (scheduler := followed.ref()) is not None]
         values = [value for scheduler in living for value in vars(scheduler).values()]
         held = {id(item) for value in values for item in (value if type(value) in (list, tuple) else (value,))}
-        for scheduled in pace.followed:
-            scheduled.is_inner |= scheduled.key in held
+        for followed in pace.followed:
+            followed.is_inner |= followed.key in held
 
     def report(self, is_over: bool) -> None:
         self._drop_dead()
         for pace in self._paces.values():
-            for scheduled in list(pace.followed):
-                if scheduled.ref() is None and scheduled.counts.ticks and not scheduled.is_inner:
-                    self._retire(scheduled)
+            for followed in list(pace.followed):
+                if followed.ref() is None and followed.counts.ticks and not followed.is_inner:
+                    self._retire(followed)
                 else:
-                    self._report(scheduled, is_over)
+                    self._report(followed, is_over)
 
-    def _report(self, scheduled: Followed, is_over: bool) -> None:
-        counts, scheduler, others = scheduled.counts, scheduled.ref(), scheduled.pace.followed
-        if scheduled.is_inner:
+    def _report(self, followed: Followed, is_over: bool) -> None:
+        counts, scheduler, others = followed.counts, followed.ref(), followed.pace.followed
+        if followed.is_inner:
             return
-        counts.passes = scheduled.pace.stepped_in - scheduled.first_pass
+        counts.passes = followed.pace.stepped_in - followed.first_pass
         if not counts.ticks and not counts.rival_changes and not counts.remade:
             is_unseen = scheduler is not None and (
                 getattr(type(scheduler).step, "__module__", "") != lr_scheduler.__name__
-                or (position(scheduler) != scheduled.first_position and not scheduled.loaded_at)
+                or (position(scheduler) != followed.first_position and not followed.loaded_at)
             )
             if not is_over or is_unseen or not counts.made_at or any(other.counts.ticks for other in others):
                 return
@@ -261,26 +259,26 @@ class Schedulers:
             ticking = (
                 other.counts.stepped_at
                 for other in others
-                if other is not scheduled and other.counts.ticks > counts.ticks
+                if other is not followed and other.counts.ticks > counts.ticks
             )
             counts.undone_at = next(ticking, None)
         places = (counts.made_at.place, *counts.made_at.callers) if counts.made_at else ()
         files = dict.fromkeys([*self._names.files, *(place.file for place in places)])
         self._observer.emit(ScheduleChecked(copy.copy(counts), is_over, tuple(files)))
 
-    def _retire(self, scheduled: Followed) -> None:
-        self._report(scheduled, is_over=False)
-        scheduled.pace.followed.remove(scheduled)
-        if self.by_id.get(scheduled.key) is scheduled:
-            del self.by_id[scheduled.key]
+    def _retire(self, followed: Followed) -> None:
+        self._report(followed, is_over=False)
+        followed.pace.followed.remove(followed)
+        if self.by_id.get(followed.key) is followed:
+            del self.by_id[followed.key]
 
     def _drop_dead(self) -> None:
         for key, pace in list(self._paces.items()):
             if pace.record() is None:
                 del self._paces[key]
-                for scheduled in pace.followed:
-                    self._report(scheduled, is_over=True)
-                self.by_id = {key: scheduled for key, scheduled in self.by_id.items() if scheduled.pace is not pace}
+                for followed in pace.followed:
+                    self._report(followed, is_over=True)
+                self.by_id = {key: followed for key, followed in self.by_id.items() if followed.pace is not pace}
 
 
 def position(scheduler: Any) -> int:
@@ -288,11 +286,11 @@ def position(scheduler: Any) -> int:
     return int(float(value)) if isinstance(value, numbers.Real) else 0
 
 
-def _note_argument(scheduled: Followed, argument: float | None) -> None:
-    before, scheduled.argument, scheduled.counts.is_placed = scheduled.argument, argument, True
+def _note_argument(followed: Followed, argument: float | None) -> None:
+    before, followed.argument, followed.counts.is_placed = followed.argument, argument, True
     if before is not None and argument is not None:
-        scheduled.counts.rises += argument > before
-        scheduled.counts.falls += argument < before
+        followed.counts.rises += argument > before
+        followed.counts.falls += argument < before
 
 
 def _note_rate(counts: ScheduleCounts, rate: float) -> None:
@@ -307,7 +305,7 @@ def _note_rate(counts: ScheduleCounts, rate: float) -> None:
 
 
 def _length(scheduler: Any) -> int | None:
-    """After so many ticks its decay is over."""
+    """Give the number of ticks after which its decay is over, if that is known."""
     state = vars(scheduler)
     if last := private.last_phase(scheduler):
         length = _length(last[0])

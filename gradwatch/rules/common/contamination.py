@@ -1,4 +1,4 @@
-"""This module measures how far a gradient was from the part of it that was meant."""
+"""This module measures how far a gradient was from the part of it that the intended backward passes added."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def measure(
     if draft.count < draft.measure_at or (draft.evidence and draft.severity != "note"):
         return None
     angle = None
-    whole = part = both = 0.0
+    whole = part = both = 0.0  # the squared norms of the gradient and of its intended part, and their dot product
     is_partial = False
     for cohort in cohorts:
         passes = [backward.samples or {} for backward in cohort.pending if is_meant(backward)]

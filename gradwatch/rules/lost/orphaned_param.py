@@ -60,11 +60,8 @@ class OrphanedParam(Rule):
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         skipped = [(cohort, cohort.streak) for cohort in self.ledger.cohorts() if cohort.streak]
-        strays = (
-            [unclaimed_leaf for unclaimed_leaf in unclaimed(self.ledger) if unclaimed_leaf.leaf.is_named]
-            if skipped
-            else []
-        )
+        # These tensors get gradients, but are in no optimizer.
+        strays = [stray for stray in unclaimed(self.ledger) if stray.leaf.is_named] if skipped else []
         found = []
         for optimizer, group in grouped(skipped if strays else (), lambda pair: pair[1].optimizer).items():
             streaks = {leaf: streak for cohort, streak in group if not streak.is_by_clear for leaf in cohort.leaves}

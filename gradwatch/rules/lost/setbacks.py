@@ -18,7 +18,7 @@ from gradwatch.rules.engine.streaks import Streak
 _SHORTEST_PERIOD = 4
 _MOST_FOLLOWED = 2
 _MOST_FINE = 4
-"""After so many harmless writes, an optimizer's weights are no longer sampled."""
+"""After this many harmless writes, an optimizer's weights are no longer sampled."""
 _MOST_KEPT = 0.5
 _LEAST_COSINE = 0.7
 _INTERPOLATION_COSINE = 0.99999

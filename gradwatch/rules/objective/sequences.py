@@ -16,7 +16,7 @@ _MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Se
 _MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
 _MOVES_POSITIONS |= {"Where", "MaskedFill", "MaskedScatter", "IndexPut"}  # these may hide a token from its position
 _NARROWING = 4
-"""A layer that is so many times narrower than the embedding is an autoencoder's code."""
+"""A layer that is this many times narrower than the embedding is an autoencoder's code."""
 
 
 class Padding(NamedTuple):

@@ -59,7 +59,7 @@ class StaleGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        # A move by hand before a step is a perturbation, so only like updates count.
+        # A move by hand before a step is a perturbation, so both updates must be steps, or both by hand.
         if stale := [c for c in fact.cohorts if c.spent and c.pending and c.spent.is_step == fact.update.is_step]:
             draft = self._record(stale, fact.update)
             if isinstance(fix := draft.fix, fixes.AddClear) and fact.update.site not in (

@@ -24,7 +24,7 @@ _FATES = {
     "unsure": ("reaches no backward pass", "if it is meant to train, add it to the loss; if it is a metric, detach it"),
 }
 _PASSES_TO_WAIT = 2
-"""A scalar is judged once so many backward passes have had the chance to use it."""
+"""A scalar is judged once this many backward passes have had the chance to use it."""
 _NODES_OF_A_PENALTY = 4
 _SUMS = ("add", "sub", "radd", "iadd", "rsub", "isub")
 _LOSS_FUNCTIONS = ("_loss", "cross_entropy", "_with_logits", "kl_div")
