@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import recorded as r
+from programs import need_saved_tensors
 from recorded import CONVNET, ENCODER, MLP, edited
 
 import gradwatch
@@ -69,6 +70,8 @@ DIFFERENT = {
 
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_the_difference_is_named(compared, name):
+    if name.startswith("labels"):
+        need_saved_tensors()
     program, both, edits, step, stage, words = DIFFERENT[name]
     result = compared(edited(program, *both), edited(program, *both, *edits))
     assert result.first and (result.first.step, result.first.stage) == (step, stage), result

@@ -132,6 +132,7 @@ def test_a_compiled_model_is_recorded_without_its_module_outputs(compared):
     assert result.notes == ("`b`: module outputs were not recorded once `torch.compile` was used",)
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.6."), reason="there an export counts as a use of `torch.compile`")
 def test_a_strict_export_works_and_module_calls_are_recorded_after_it(compared):
     exported = r.at(2, "export(model, (x,), strict=True)")
     program = edited(MLP, r.steps(3), exported, {r.START: "from torch.export import export\n" + r.START})
