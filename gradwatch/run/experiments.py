@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from gradwatch.experiments.events import ON_THE_GRAPH, WRONG_BACKWARD, Rerun
 from gradwatch.experiments.rules import EXPERIMENT_RULES
-from gradwatch.experiments.rules.loader_rules import FIRST_BATCHES
 from gradwatch.experiments.rules.outcomes import Outcomes
+from gradwatch.experiments.rules.repeated_samples import FIRST_BATCHES
 from gradwatch.model.report import Experiment, Location
 from gradwatch.report.report import Report
 from gradwatch.report.streams import tell

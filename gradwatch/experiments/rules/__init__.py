@@ -1,8 +1,10 @@
 """This package holds the rules that judge what the experiments measure."""
 
+from gradwatch.experiments.rules.dropped_samples import DroppedSamples
 from gradwatch.experiments.rules.leaked_label import LeakedLabel
-from gradwatch.experiments.rules.loader_rules import DroppedSamples, LeakedSamples, RepeatedSamples
+from gradwatch.experiments.rules.leaked_samples import LeakedSamples
 from gradwatch.experiments.rules.mixed_samples import MixedSamples
+from gradwatch.experiments.rules.repeated_samples import RepeatedSamples
 from gradwatch.experiments.rules.unused_samples import UnusedSamples
 from gradwatch.experiments.rules.wrong_backward import WrongBackward
 from gradwatch.rules.engine.rule import Rule

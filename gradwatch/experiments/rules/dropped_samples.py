@@ -1,0 +1,85 @@
+"""This module holds the rule `dropped-samples`."""
+loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from gradwatch.experiments.loader_events import LoaderPass
+from gradwatch.experiments.overlap import Overlap, overlap, training_for
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.values import Value
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
+
+
+
+class DroppedSamples(Rule):
+    name = "dropped-samples"
+    group = "Data"
+    severity = "warning"
+    summary = """
+        A loader drops rows of an evaluation, or every row that it has.
+    """
+    why = """
+        `drop_last=True` is harmless in training, and is often copied to the other loaders. There it leaves the last
+        rows out of every score, so the score depends on the batch size. With fewer rows than one batch, the loop
+        never runs.
+    """
+    wrong = SPLIT_PROGRAM.replace("100)), 16)", "100)), 16, drop_last=True)")
+    right = SPLIT_PROGRAM
+    limits = """
+        It runs only in [`check`](check.md). An evaluation is a whole pass over a loader that no update uses, in which a
+        trained model runs without a gradient or in eval mode. A loader of the training set may drop rows. It is a note
+        unless the pass is in order, has labels and only predicts, and so is an empty data set. Evaluations of a
+        compiled model are not seen.
+    """
+    evidence = """
+        How many rows are dropped.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._passes: list[LoaderPass] = []
+
+    @on(LoaderPass)
+    def began(self, seen: LoaderPass) -> None:
+        self._passes.append(seen)
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        return one_for_each_line(self._drafts())
+
+    def _drafts(self) -> Iterator[Draft]:
+        trained = {seen.source for seen in self._passes if seen.trains}
+        fed = {seen.site.place for seen in self._passes if seen.count}
+        for seen in self._passes:
+            if not seen.has_ended or seen.drawn is None or not seen.batch_size:
+                continue
+            dropped = seen.drawn % seen.batch_size if seen.drops_last else 0
+            evidence = f"`drop_last=True` drops {dropped:,} of {seen.drawn:,} rows, with batches of {seen.batch_size:,}"
+            if not seen.count and dropped:
+                advice = "set `drop_last=False`, or make the batches smaller"
+                draft = draft_for(seen, "the loader has no batch", advice, evidence)
+                yield as_note(draft, "this pass may be skipped") if seen.site.place in fed else draft
+            elif not seen.count and not seen.drawn:
+                draft = draft_for(
+                    seen, "the loader's data set is empty", "check its path and its filters", "it has 0 rows"
+                )
+                draft.severity = "note"
+                yield draft
+            elif dropped and seen.is_evaluation and seen.source not in trained:
+                found = overlap(seen, training_for(seen, self._passes))
+                if (not found or 2 * found.shared < found.size) and not self._is_made_up_for(seen):
+                    message = f"the evaluation leaves out {dropped:,} of its {seen.drawn:,} rows"
+                    draft = draft_for(seen, message, "set `drop_last=False` for this loader", evidence)
+                    is_score = seen.only_predicts and seen.fields > 1 and seen.is_shuffled is False
+                    yield draft if is_score else as_note(draft, "a sample of the rows is enough")
+
+    def _is_made_up_for(self, seen: LoaderPass) -> bool:
+        """Tell whether another evaluation takes the rows that this one drops."""
+        dropped = (seen.members or frozenset()) - {row.sample for row in seen.rows}
+        others = (other for other in self._passes if other.is_evaluation and not other.drops_last)
+        return bool(dropped) and any(dropped <= (other.members or frozenset()) for other in others)
+
+

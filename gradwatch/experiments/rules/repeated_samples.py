@@ -1,0 +1,101 @@
+"""This module holds the rule `repeated-samples`."""
+loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from gradwatch.experiments.loader_events import LoaderPass
+from gradwatch.experiments.overlap import Overlap, overlap, training_for
+from gradwatch.ledger.view import LedgerView
+from gradwatch.model.values import Value
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
+
+FIRST_BATCHES = "first batches"
+"""A draft with a value of this name holds only if every rank has the same value."""
+_FEWEST_ROWS, _NEARLY_ALL, _COMPARED_BATCHES = 16, 0.95, 4
+
+
+class RepeatedSamples(Rule):
+    name = "repeated-samples"
+    group = "Data"
+    severity = "warning"
+    summary = """
+        The workers of a loader, or the ranks of a job, yield the same samples as one another.
+    """
+    why = """
+        Each worker gets its own copy of an `IterableDataset`, and each rank its own loader. Unless they split the data
+        between them, they all give the same samples. An epoch then repeats its rows, and more ranks make a larger batch
+        of copies.
+    """
+    wrong = """
+        import torch
+        from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+        class Stream(IterableDataset):
+            rows = torch.randn(64, 4, device="cpu")
+            def __iter__(self):
+                return iter(self.rows)
+
+        model = torch.nn.Linear(4, 1, device="cpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in DataLoader(Stream(), 8, num_workers=2, multiprocessing_context="fork"):
+            optimizer.zero_grad()
+            (model(x) - 1).square().mean().backward()
+            optimizer.step()
+    """
+    right = wrong.replace("iter(self.rows)", "iter(self.rows[get_worker_info().id :: 2])")
+    limits = """
+        It runs only in [`check`](check.md). Ranks are compared under `DistributedDataParallel`, in their merged report,
+        where their losses must be equal too. Workers that yield bare numbers get a note. Sampling with replacement,
+        batches that hold the whole data set, and tensor parallelism are silent.
+    """
+    evidence = """
+        Which batches or rows are the same.
+    """
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._passes: list[LoaderPass] = []
+
+    @on(LoaderPass)
+    def began(self, seen: LoaderPass) -> None:
+        self._passes.append(seen)
+
+    def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        used = [seen for seen in self._passes if seen.trains or seen.evaluates]
+        yield from one_for_each_line(filter(None, map(_between_workers, used)))
+        replicated = next((seen for seen in used if seen.is_replicated and seen.trains), None)
+        first = _digests(replicated)[:_COMPARED_BATCHES] if replicated else []
+        if replicated and len({frozenset(batch) for batch in first}) == _COMPARED_BATCHES:
+            advice = "give the loader a `DistributedSampler`, or have each rank take its own part of the data"
+            evidence = f"their first {_COMPARED_BATCHES} batches are equal, and so are their first losses"
+            draft = draft_for(replicated, "all the ranks train on the same samples", advice, evidence)
+            draft.values.append(Value(FIRST_BATCHES, f"{hash((*first, *map(tuple, replicated.losses))) % 2**64:016x}"))
+            yield draft
+
+
+def _digests(seen: LoaderPass) -> list[tuple[int, ...]]:
+    return [tuple(row.digest for row in batch) for batch in seen.batches]
+
+
+def _between_workers(seen: LoaderPass) -> Draft | None:
+    """Workers take turns, so each one's batches are every nth."""
+    if seen.workers < 2 or len(batches := _digests(seen)) < 2 * seen.workers:
+        return None
+    turns = [batches[worker :: seen.workers] for worker in range(seen.workers)]
+    rows = [[digest for batch in turn for digest in batch] for turn in turns]
+    samples = [row.sample for row in seen.rows if row.sample]
+    is_varied = all(len(set(own)) >= max(_NEARLY_ALL * len(own), _FEWEST_ROWS) for own in rows)
+    if not is_varied or len(set(samples)) < len(samples):
+        return None
+    is_in_step = all(len(set(round_)) == 1 for round_ in zip(*turns))
+    is_same = all(len(set(a) & set(b)) >= _NEARLY_ALL * max(len(a), len(b)) for a, b in combinations(rows, 2))
+    if not (is_in_step or (is_same and seen.has_ended and seen.is_whole)):
+        return None
+    advice = "split the data set by `get_worker_info()`, and give each worker a generator with its own seed"
+    evidence = f"of {sum(map(len, rows)):,} rows, {len(set().union(*rows)):,} are distinct"
+    draft = draft_for(seen, f"the loader's {seen.workers} workers yield the same samples", advice, evidence)
+    return draft if seen.width > 1 else as_note(draft, "these numbers only count the steps")
