@@ -1,18 +1,14 @@
 """This module holds the rule `dropped-samples`."""
-loaders."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import combinations
 
 from gradwatch.experiments.loader_events import LoaderPass
-from gradwatch.experiments.overlap import Overlap, overlap, training_for
-from gradwatch.ledger.view import LedgerView
-from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.experiments.overlap import overlap, training_for
 from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
-
+from gradwatch.ledger.view import LedgerView
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
 
 
 class DroppedSamples(Rule):
@@ -81,5 +77,3 @@ class DroppedSamples(Rule):
         dropped = (seen.members or frozenset()) - {row.sample for row in seen.rows}
         others = (other for other in self._passes if other.is_evaluation and not other.drops_last)
         return bool(dropped) and any(dropped <= (other.members or frozenset()) for other in others)
-
-

@@ -1,17 +1,14 @@
 """This module holds the rule `leaked-samples`."""
-loaders."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import combinations
 
 from gradwatch.experiments.loader_events import LoaderPass
 from gradwatch.experiments.overlap import Overlap, overlap, training_for
-from gradwatch.ledger.view import LedgerView
-from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
+from gradwatch.ledger.view import LedgerView
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
 
 _LEAST_LEAKED, _FEWEST_LEAKED = 0.05, 3
 
@@ -60,7 +57,9 @@ class LeakedSamples(Rule):
         if found and is_all_training and not is_cut_short:
             seen, shared = found[0]
             advice = "nothing, if the score is meant to show the fit; otherwise hold some rows back"
-            draft = draft_for(seen, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it")
+            draft = draft_for(
+                seen, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it"
+            )
             draft.severity, draft.patience = "note", PATIENCE
             yield draft
 
@@ -87,5 +86,3 @@ class LeakedSamples(Rule):
 def _is_mixed(found: Overlap) -> bool:
     is_sizeable = found.shared >= max(_FEWEST_LEAKED, _LEAST_LEAKED * found.size)
     return is_sizeable and found.held_out > 0 and not found.covers_training
-
-

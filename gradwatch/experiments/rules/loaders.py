@@ -1,16 +1,11 @@
 """This module holds the example and the drafts that the rules about loaders share."""
-loaders."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import combinations
 
 from gradwatch.experiments.loader_events import LoaderPass
-from gradwatch.experiments.overlap import Overlap, overlap, training_for
-from gradwatch.ledger.view import LedgerView
-from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import Draft, TraceLine
 
 SPLIT_PROGRAM = """
     import torch
@@ -45,5 +40,3 @@ def one_for_each_line(drafts: Iterator[Draft]) -> Iterator[Draft]:
         if first.setdefault((draft.site.place, draft.severity), draft) is not draft:
             first[draft.site.place, draft.severity].count += 1
     return iter(first.values())
-
-

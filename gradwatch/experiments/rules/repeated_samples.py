@@ -1,5 +1,4 @@
 """This module holds the rule `repeated-samples`."""
-loaders."""
 
 from __future__ import annotations
 
@@ -7,11 +6,10 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from gradwatch.experiments.loader_events import LoaderPass
-from gradwatch.experiments.overlap import Overlap, overlap, training_for
+from gradwatch.experiments.rules.loaders import as_note, draft_for, one_for_each_line
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
-from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
 
 FIRST_BATCHES = "first batches"
 """A draft with a value of this name holds only if every rank has the same value."""
