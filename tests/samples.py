@@ -154,11 +154,7 @@ def python(folder, *words, env=None, **options):
 
 def command(folder, *words, is_fresh=False, **options):
     """Run gradwatch. Unless it has to be a fresh interpreter, or has options, it is forked from one that has torch."""
-    if (
-        is_fresh
-        or options
-        or sys.platform != "linux"
-        or words[:1] not in (("run",), ("check",), ("fix",), ("compare",))
-    ):
+    runs_a_script = words[:1] in (("run",), ("check",), ("fix",), ("compare",))
+    if is_fresh or options or "--seed" in words or not runs_a_script or sys.platform != "linux":
         return python(folder, "-m", "gradwatch", *words, **options)
     return warm.run(folder, list(map(str, words)), environment())

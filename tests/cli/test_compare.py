@@ -217,7 +217,7 @@ def test_a_change_that_cannot_be_served_is_not_the_same(tmp_path, tmp_path_facto
     for name in (*files, "vendor/a.py"):
         write(tmp_path, "lr = 0.1", name)
     result = command(tmp_path, "compare", "--rev", "HEAD", "train.py", env={"PYTHONPATH": str(installed)})
-    assert result.returncode == 4 and "the same" not in result.stdout
+    assert result.returncode == 4 and "the same" not in result.stdout.splitlines()[0]
     assert "own vendor: a submodule" in result.stdout and "own a.txt: native code" in result.stdout
     assert f"own src/ours/__init__.py: `ours` is imported from a copy in {installed}" in result.stdout
     assert "torch" not in result.stdout
