@@ -1,7 +1,5 @@
 """Make the pictures in docs/ from real runs. Needs the `views` extra, and Chromium on PATH."""
 
-import io
-import os
 import shutil
 import subprocess
 import sys
@@ -9,26 +7,8 @@ import tempfile
 from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
-from rich.console import Console
-from rich.terminal_theme import TerminalTheme
-from rich.text import Text
 
 DOCS = Path(__file__).parent
-PALETTE = [(20, 24, 29), (255, 123, 114), (86, 211, 100), (227, 179, 65)]
-PALETTE += [(121, 192, 255), (210, 168, 255), (86, 212, 221), (230, 237, 243)]
-
-FORGOTTEN_CLEAR = """\
-import torch
-
-torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-x, y = torch.randn(32, 4), torch.randn(32, 1)
-for step in range(12):
-    loss = (model(x) - y).square().mean()
-    loss.backward()
-    optimizer.step()
-"""
 HALF_CLEARED = """\
 import torch
 
@@ -60,29 +40,19 @@ for step in range(1, 81):
 RETUNED = SCHEDULED.replace("    x = ", "    model[1].eps = 1e-5 if step < 20 else 0.1\n    x = ")
 
 
-def gradwatch(folder: Path, *words: str, status: int = 0) -> str:
-    """Run the command, and return its coloured stderr."""
-    env = {**os.environ, "FORCE_COLOR": "1", "NO_COLOR": "", "TERM": "xterm", "COLUMNS": "88"}
-    command = [sys.executable, "-m", "gradwatch", *words]
-    done = subprocess.run(command, cwd=folder, env=env, check=False, capture_output=True, encoding="utf-8")
+def gradwatch(folder: Path, *words: str, status: int = 0) -> None:
+    """Run the command, and exit if it does not end with this status."""
+    done = subprocess.run(
+        [sys.executable, "-m", "gradwatch", *words], cwd=folder, capture_output=True, encoding="utf-8"
+    )
     if done.returncode != status:
         sys.exit(done.stderr)
-    return done.stderr
 
 
-def run(script: str, folder: Path, *flags: str) -> str:
-    """It leaves report.html in the folder."""
+def run(script: str, folder: Path, *flags: str) -> None:
+    """Watch the script, which leaves report.html in the folder."""
     (folder / "train.py").write_text(script, encoding="utf-8")
-    return gradwatch(folder, "run", "--html", "report.html", *flags, "train.py")
-
-
-def terminal(output: str) -> str:
-    console = Console(record=True, width=88, file=io.StringIO())
-    console.print(Text("$ gradwatch run train.py"), Text.from_ansi(output.rstrip()), sep="\n")
-    style = "display: inline-block; margin: 0; padding: 1.2em; font: 14px/1.35 'DejaVu Sans Mono', monospace"
-    template = f'<pre style="{style}; color: {{foreground}}; background: {{background}}">{{code}}</pre>'
-    theme = TerminalTheme(PALETTE[0], PALETTE[-1], PALETTE)
-    return console.export_html(theme=theme, code_format=template, inline_styles=True)
+    gradwatch(folder, "run", "--html", "report.html", *flags, "train.py")
 
 
 def keep(tab: Page, name: str, left_out: str) -> None:
@@ -97,8 +67,6 @@ def main() -> None:
         folder = Path(name)
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         tab = browser.new_page(viewport={"width": 1200, "height": 1600}, device_scale_factor=1.5, offline=True)
-        tab.set_content(terminal(run(FORGOTTEN_CLEAR, folder)))
-        tab.locator("pre").screenshot(path=DOCS / "console.png")
         run(HALF_CLEARED, folder)
         tab.goto((folder / "report.html").as_uri())
         tab.locator(".mark:has(.flag)").first.click()
