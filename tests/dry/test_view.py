@@ -121,7 +121,8 @@ def test_one_line_says_what_was_held_back(folder):
 @pytest.mark.parametrize("forks", [True, False])
 def test_children_share_the_view(folder, forks):
     text = """
-        import multiprocessing, os, subprocess, sys
+        import multiprocessing, os, subprocess, sys, tempfile
+        tempfile.tempdir = "/tmp"  # the test's own folder may be too deep for the fork server's socket
         def add(word):
             with open("old.txt", "a") as file:
                 file.write(word)
