@@ -66,8 +66,9 @@ class Batch:
     is_end: bool = False
     """This tells whether it stands for the fetch that found the loader empty."""
 
-    def is_as_loaded(self) -> bool:
-        return self.is_whole and private.versions([tensor for _, tensor in self.tensors]) == self.versions
+    def is_unchanged(self) -> bool:
+        """Tell whether the tensors that it still holds are as the loader gave them."""
+        return private.versions([tensor for _, tensor in self.tensors]) == self.versions
 
     def sample_numbers(self) -> list[int] | None:
         """Give the indices of its samples in the data set below any `Subset`, or `None` where they are no numbers."""
@@ -155,9 +156,9 @@ class Loaders:
             self._with_large.append(batch)
         # On a device the verdict on a pass comes while the next batch is being fetched, or a little later.
         while len(self._with_large) > 1 + batch.stream.ahead + 2 * bool(self._observer.queue.waiting):
-            self.return_large(self._with_large.popleft())
+            self._return_large(self._with_large.popleft())
 
-    def return_large(self, batch: Batch) -> None:
+    def _return_large(self, batch: Batch) -> None:
         kept = [at for at, (_, tensor) in enumerate(batch.tensors) if tensor.nbytes <= _LARGEST_COPY]
         batch.tensors, batch.versions = [batch.tensors[at] for at in kept], [batch.versions[at] for at in kept]
         batch.is_whole = False

@@ -44,7 +44,8 @@ class Saves:
         observer = self._observer
         if self._is_ours or isinstance(content, torch.UntypedStorage | torch.TypedStorage) or private.is_in_backward():
             return  # pickle saves each tensor's storage this way
-        given = variables(frame).get("f") or variables(frame).get("filename")
+        arguments = variables(frame)
+        given = arguments.get("f") or arguments.get("filename")
         path = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
         for listener in self.listeners:
             listener(content, path, frame)

@@ -19,7 +19,6 @@ from gradwatch.run.compose import locate
 from gradwatch.run.launcher import given_rank
 
 if TYPE_CHECKING:
-    from gradwatch.observe.capture import Capture
     from gradwatch.observe.observer import Observer
 
 MOST_CAPTURES = 3
@@ -32,7 +31,6 @@ class FlightRecorder:
         self.unannounced: list[Episode] = []
         self._ledger, self._folder, self._on_news = ledger, folder, on_news
         self._observer: Observer | None = None
-        self._capture: Capture | None = None
         incidents = ledger.incidents
         incidents.on_jump, incidents.on_update, incidents.on_verdict = self._jumped, self._updating, self._judged
 
@@ -41,24 +39,24 @@ class FlightRecorder:
         if self._folder:
             from gradwatch.observe.capture import Capture
 
-            self._capture = observer.capture = observer.probes.add(Capture(observer))
+            observer.capture = observer.probes.add(Capture(observer))
 
     def detach(self) -> None:
-        self._observer = self._capture = None
+        self._observer = None
 
     def _jumped(self, episode: Episode) -> None:
         if not (observer := self._observer):
             return
         episode.suspects = observer.suspect_rows.behind(episode.passes)
         saved = sum(bool(other.capture) for other in self._ledger.incidents.episodes)
-        if self._capture and self._folder and saved < MOST_CAPTURES:
+        if observer.capture and self._folder and saved < MOST_CAPTURES:
 
             def failed(error: OSError) -> None:
                 episode.capture = ""
                 observer.watch.unchecked(f"step {episode.step:,} could not be captured: {error.strerror}", tells=True)
 
             episode.capture = _unused_path(self._folder, episode.step)
-            self._capture.request(episode.capture, episode.step, failed)
+            observer.capture.request(episode.capture, episode.step, failed)
 
     def _updating(self, episode: Episode, gauge: Gauge, norm: float) -> None:
         if self._observer and math.isfinite(norm) and (usual := gauge.usual()):

@@ -155,10 +155,10 @@ def _matrices(batch: Batch, count: int) -> Iterator[tuple[object, Any]]:
 
 def _is_finite(batch: Batch) -> bool | None:
     """Tell whether the batch was finite as it was loaded, or give `None` where that is no longer known."""
-    is_unchanged = private.versions([tensor for _, tensor in batch.tensors]) == batch.versions
+    is_unchanged = batch.is_unchanged()
     if is_unchanged and any(reading.is_nonfinite(tensor) for _, tensor in batch.tensors):
         return False
-    return True if batch.tensors and batch.is_as_loaded() else None
+    return True if batch.tensors and batch.is_whole and is_unchanged else None
 
 
 def _strength(ranking: _Ranking | None) -> tuple[bool, float]:
