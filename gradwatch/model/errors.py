@@ -12,6 +12,10 @@ from typing import TypeVar, overload
 _E = TypeVar("_E", bound=Exception)
 
 
+class UnsupportedTorch(RuntimeError):
+    """This version of torch lacks something that every check needs."""
+
+
 class UsageError(ValueError):
     """An argument, flag or setting is wrong. The message names the bad value and the way out."""
 

@@ -11,12 +11,10 @@ from typing import Any
 
 import torch
 
+from gradwatch.model.errors import UnsupportedTorch
+
 LOST: dict[str, tuple[str, ...]] = {}
 """This maps what this version of torch lacks, as the end of a sentence, to the rules that cannot do without it."""
-
-
-class UnsupportedTorch(RuntimeError):
-    """This version of torch lacks something that every check needs."""
 
 
 def lacking(what: str) -> str:

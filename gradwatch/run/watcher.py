@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from gradwatch.blame import source
 from gradwatch.dry.importing import AfterImport
 from gradwatch.ledger.ledger import Ledger
-from gradwatch.model.errors import own_failure
+from gradwatch.model.errors import UnsupportedTorch, own_failure
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
@@ -333,8 +333,13 @@ class Watcher:
         version = getattr(sys.modules.get("torch"), "__version__", "")
         culprit = f"gradwatch failed on torch {version}" if version else "gradwatch failed"
         if len(self._circumstances.unchecked) < 50:
-            sentence = f"{what} went unchecked, because {culprit}: {type(error).__name__}: {error}"
-            self.unchecked(sentence[:500], tells=True)
+            sentence = f"{what} went unchecked, because {culprit}: {type(error).__name__}"
+            in_full = f"{sentence}: {error}"[:500]
+            # The text of any other exception may quote the program's data, so it goes only to the console.
+            stored = in_full if isinstance(error, UnsupportedTorch) else sentence
+            if stored not in self._circumstances.unchecked and not self.settings.quiet:
+                tell(f"{in_full}; training goes on")
+            self.unchecked(stored)
 
     def _tell_updates(self) -> BaseException | None:
         if self._callbacks.on_update and (count := self._ledger.updates.count) > self._told:

@@ -62,8 +62,10 @@ def test_our_own_failure_is_reported_once_and_training_goes_on(run, monkeypatch,
     monkeypatch.delenv("GRADWATCH_TESTING")
     outcome = run(MODEL, EVERYTHING, quiet=False)
     assert outcome.variables["result"] == expected["result"]
-    assert ["injected" in sentence for sentence in outcome.report.unchecked] == [True] and not outcome.rules
-    assert capsys.readouterr().err.count("training goes on") == 1
+    assert ["ZeroDivisionError" in sentence for sentence in outcome.report.unchecked] == [True] and not outcome.rules
+    said = capsys.readouterr().err
+    assert said.count("training goes on") == said.count("injected") == 1
+    assert "injected" not in "".join(outcome.report.unchecked)
     assert "grad" not in vars(torch.Tensor)
 
 
@@ -107,7 +109,8 @@ def test_a_failure_in_code_that_python_or_pytorch_calls_back_does_not_reach_the_
     monkeypatch.setattr(owner, name, fail)
     outcome = run(MODEL, CALLED_BACK)
     assert outcome.variables["result"] == expected["result"]
-    assert sum("injected" in sentence for sentence in outcome.report.unchecked) == 1
+    assert sum("ZeroDivisionError" in sentence for sentence in outcome.report.unchecked) == 1
+    assert "injected" not in "".join(outcome.report.unchecked)
     assert sys.gettrace() is None and not torch._C._len_torch_function_stack()
 
 
