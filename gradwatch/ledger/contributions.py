@@ -55,6 +55,7 @@ class Contributions:
         self._recent: deque[Pass] = deque(maxlen=32)
         self.dropped = DroppedPasses(self.cohorts, judge)
         self._order = 0
+        self._early_moments: list[ev.Moment] = []
         self._unowned: dict[Cohort, None] = {}
         """This holds the cohorts without an optimizer that the passes since the update before the latest have
         reached."""
@@ -130,6 +131,7 @@ class Contributions:
         if (source := self.sites.get(event.site)) is None:
             source = self.sites[event.site] = BackwardSite(event.site)
         source.passes += 1
+        self._early_moments = []
         self.backwards, self._order = event.number, 0
         self.step += bool(self.updates.owners)
         if self.updates.owners:
@@ -158,6 +160,8 @@ class Contributions:
     def _fill_in(self, moment: ev.Moment) -> None:
         moment.step, moment.updates = self.step, self.updates.count
         moment.next_step = self.step + bool(self.updates.owners)
+        if self.latest and not self.latest.owners and len(self._early_moments) < 64:
+            self._early_moments.append(moment)
 
     def _added(self, event: ev.GradAdded) -> None:
         backward = self.latest if event.number == self.backwards else self._pass(event.number)
@@ -170,6 +174,10 @@ class Contributions:
         cohorts = self.cohorts.exactly(event.leaves)
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
+        if self._early_moments and backward is self.latest:
+            for moment in self._early_moments:
+                moment.step = moment.next_step = self.step
+            self._early_moments = []
         source = backward.source
         if backward.loss is not None and not backward.owners:
             source.gauge = self.incidents.add(source, event.leaves, backward.loss, step, (event.number,), source.site)

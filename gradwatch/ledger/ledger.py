@@ -21,6 +21,8 @@ from gradwatch.model.subjects import Site
 _number_of = attrgetter("began.number")
 _MOVES_BEFORE_A_STEP = 8
 """Weights that move this often, under an optimizer that never steps, are being updated by hand."""
+_MOVES_OF_ONE_STEP = 2
+"""SAM moves the weights out and back before its first step, so a run that ends there has made no update."""
 
 
 class Ledger(Contributions):
@@ -33,11 +35,21 @@ class Ledger(Contributions):
         for cohort in self.cohorts.exactly(event.leaves):
             self._judge(facts.Moved(cohort, event.is_reset))
             cohort.moves += 1
+            if cohort.moved_after and cohort.moves > _MOVES_BEFORE_A_STEP:
+                self._count_earlier_moves(cohort)
             if event.by_compiled_step and cohort.pending and cohort.optimizers:
                 owner = cohort.optimizers[-1]
                 self._apply(owner, cohort.pending[-1].site, [cohort], self._count(cohort))
             elif cohort.optimizers and (cohort.is_stepped or cohort.moves <= _MOVES_BEFORE_A_STEP):
                 # With an optimizer in charge, a move by hand is a perturbation, as in SAM or adversarial training.
+                is_read = (cohort.pending and cohort.read_at) or cohort.cleared_read
+                if (
+                    is_read
+                    and not cohort.is_stepped
+                    and cohort.last_pass
+                    and cohort.last_pass not in cohort.moved_after
+                ):
+                    cohort.moved_after += (cohort.last_pass,)
                 cohort.read_at = cohort.read_before = None
             elif cohort.pending and cohort.read_at:
                 self._apply(None, cohort.read_at, [cohort], self._count(cohort))
@@ -49,6 +61,23 @@ class Ledger(Contributions):
                 self._mark(cohort, "update", update.site)
             for backward in cohort.pending:
                 backward.is_inspected = True
+
+    def _count_earlier_moves(self, cohort: Cohort) -> None:
+        """Count the moves that were taken for perturbations as updates, since the optimizer has still not stepped."""
+        passes, cohort.moved_after = cohort.moved_after, ()
+        if cohort.is_stepped:
+            return
+        for backward in passes:
+            self.updates.count += not backward.is_applied
+            cohort.updates, cohort.step = cohort.updates + 1, cohort.step + 1
+            backward.is_used, backward.is_applied, backward.step = True, True, cohort.step
+
+    def finish(self) -> None:
+        """Decide what was still open, as the run ends here."""
+        self.dropped.settle()
+        for cohort in self.cohorts:
+            if len(cohort.moved_after) > _MOVES_OF_ONE_STEP:
+                self._count_earlier_moves(cohort)
 
     def _step(self, event: ev.Step) -> None:
         """Record an `optimizer.step()`, with the tensors that it updated and those that it skipped."""

@@ -232,6 +232,7 @@ class Cohort:
     passed_over_by: tuple[OptimizerRecord, ...] = ()
     """For a cohort that no optimizer holds, these optimizers stepped after its passes and found a gradient missing."""
     last_streak: MissingGradStreak | None = None
+    moved_after: tuple[Pass, ...] = ()
 
     @property
     def streak(self) -> MissingGradStreak | None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from gradwatch.ledger.course import Curve
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
+from gradwatch.ledger.updates import step_of
 from gradwatch.model.report import Point
 from gradwatch.model.subjects import Leaf, Optimizer, Site
 
@@ -77,6 +78,22 @@ class LedgerView:
         for leaf in leaves:
             if (cohort := self.cohort_of(leaf)) and cohort.optimizers:
                 return next(iter(cohort.optimizers[-1].leaves), leaf)
+        return None
+
+    def latest_model_id(self) -> Leaf | None:
+        """Give the `model_id` of what the latest pass reached. Of several optimizers, the earliest stands for all."""
+        owners = self.latest.owners if self.latest else ()
+        firsts = [owner.leaves[0] for owner in owners if owner and owner.leaves]
+        return min(firsts, key=lambda leaf: leaf.serial, default=None)
+
+    def step_of_running_pass(self, number: int, leaves: Iterable[Leaf]) -> int | None:
+        """Give the step of a pass that has begun and is about to reach these leaves, or `None` for any other pass.
+
+        Until a pass has reached its leaves, `step` may still be that of another model.
+        """
+        latest, cohorts = self.latest, self.cohorts_of(leaves)
+        if latest and latest.number == number and not latest.owners and cohorts:
+            return step_of(latest, cohorts)
         return None
 
     def losses(self) -> Sequence[Curve]:

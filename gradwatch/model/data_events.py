@@ -22,6 +22,8 @@ class WeightsSaved(NamedTuple):
     """How many of its tensors are the model's, and were never trained."""
     is_empty_state: bool
     """This tells whether it is a state dict without a tensor."""
+    current: Leaves = ()
+    """It holds the present values of these trained leaves, as far as the values were read. Each is in `changed` too."""
 
 
 class EndTokenCounted(NamedTuple):

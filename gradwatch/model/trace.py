@@ -42,6 +42,8 @@ class Purpose(str, enum.Enum):
     """Trace the batches that go through a BatchNorm layer between two backward passes."""
     EVAL_MODE = "eval mode"
     """Trace from a call of `eval()` to the next backward pass."""
+    LINES = "lines"
+    """Note only the line of each node, even in a graph that looks like one whose lines are known."""
     WRITES = "writes"
     """Note the lines that write to these leaves. It needs no operations, and is answered by `Overwritten`."""
 

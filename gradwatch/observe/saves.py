@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch.model.data_events import Shape, WeightsSaved
-from gradwatch.model.subjects import Leaf
+from gradwatch.model.subjects import Leaf, Optimizer
 from gradwatch.observe import containers, private, reading
 from gradwatch.observe.naming.sites import site_of, stack, variables
 
@@ -29,7 +29,9 @@ class Saves:
         self.listeners: list[Callable[[object, str, FrameType], None]] = []
         """Each gets what is about to be saved, the file's name or an empty string, and the saving function's frame."""
         self._observer = observer
-        self._has_saved_trained = self._is_ours = False
+        self._is_ours = False
+        self._saved_owners: set[Optimizer | None] = set()
+        """Some file holds trained values of each of these optimizers. `None` stands for updates by hand."""
 
     @contextmanager
     def unheard(self) -> Iterator[None]:
@@ -52,7 +54,9 @@ class Saves:
         arrays = list(weights_in(content))
         tensors = [x for x in arrays if isinstance(x, Tensor) and _is_continuous(x)]
         converted = [tuple(x.shape) for x in arrays if not (isinstance(x, Tensor) and _is_continuous(x))]
-        if tensors and self._has_saved_trained:  # one such file settles it, so the values need not be read again
+        owners = {x.owner for x in observer.registry.leaves.values() if x.is_stepped or x.updated_at}
+        self._saved_owners &= owners
+        if tensors and owners and owners == self._saved_owners:  # that settles it, so no values need be read again
             observer.emit(WeightsSaved(site_of(frame), tuple(tuple(x.shape) for x in tensors), (), 0, False))
         elif observer.pass_count and (tensors or converted or _is_empty_state(content, frame)):
             observer.changes.settle()
@@ -67,7 +71,8 @@ class Saves:
             tensor.requires_grad or tracked.digest is not None for tracked, tensor in trained.items()
         )
         first = {tracked.leaf.first_digest: tracked.leaf for tracked in trained.tracked}
-        current = set(_digests(trained.tensors)) - {None}
+        digests, saved = _digests(trained.tensors), set()
+        current = set(digests) - {None}
         families = {tracked.family for tracked in trained.tracked} - {None}
         modules = [module for family in families for module in family.living()]
         is_trained = set(map(id, trained.tensors)).__contains__
@@ -84,14 +89,17 @@ class Saves:
             digest = reading.digest_of(sample)
             if digest in current:
                 changed.append(tuple(tensor.shape))
-                self._has_saved_trained |= digest not in first
+                saved.add(digest)
             elif digest is not None and digest in first:
                 untrained[first[digest]] = None
             elif digest in unchanged:
                 frozen += 1
             elif sample is None or (sample != sample[0]).any():  # a constant is an initial value
                 changed.append(tuple(tensor.shape))
-        return WeightsSaved(site_of(frame), tuple(changed), tuple(untrained), frozen, not (tensors or converted))
+        held = [(tracked, digest) for tracked, digest in zip(trained.tracked, digests) if digest in saved]
+        self._saved_owners.update(tracked.owner for tracked, digest in held if digest not in first)
+        leaves, is_empty = tuple(tracked.leaf for tracked, _ in held), not (tensors or converted)
+        return WeightsSaved(site_of(frame), tuple(changed), tuple(untrained), frozen, is_empty, leaves)
 
 
 def _is_continuous(tensor: Tensor) -> bool:

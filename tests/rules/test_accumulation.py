@@ -35,10 +35,10 @@ FAULTS = {
     "only the last divided": ("unequal weights", program("(loss() / 4 if i % 4 == 3 else loss()).backward()")),
     "divided by the count so far": ("unequal weights", program("(loss() / (i % 4 + 1)).backward()")),
     "divided twice": ("divided twice", program("(loss() / 4 / 4).backward()")),
-    "test inverted": ("two in every 4", program("loss().backward()", "i % 4")),
     "test inverted, with a divisor": ("two in every 4", program("(loss() / 4).backward()", "i not in (0, 4, 8, 12)")),
 }
 NOTES = {
+    "test inverted, with no divisor to show what was meant": program("loss().backward()", "i % 4"),
     "a replay batch in every fourth update": program("for _ in range(1 + (i % 4 == 3)): loss().backward()", "True"),
     "very unequal token counts": program("(tokens(16 if (i + epoch) % 4 == 0 else 1) / 4).backward()"),
     "token means": program("(tokens(4 + n // 2) / 4).backward()"),
@@ -71,7 +71,7 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_faults(run, name):
-    if name not in ("twice", "test inverted"):
+    if name != "twice":
         need_saved_tensors()
     words, text = FAULTS[name]
     finding = run(text).only("misweighted-grad")

@@ -259,3 +259,128 @@ def test_a_second_models_nan_is_a_finding_only_if_it_made_it(run, on_host, term,
     """
     findings = run(SGD, program).report.findings
     assert [(found.rule, found.first_step) for found in findings] == [("nonfinite-grad", step) for step in steps]
+
+
+SECOND = """
+other = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+for_other = torch.optim.SGD(other.parameters(), lr=0.01)
+def train(net, its_optimizer, steps=True, extra=lambda: 0):
+    its_optimizer.zero_grad()
+    (nn.functional.mse_loss(net(x), y) + extra()).backward()
+    if steps:
+        its_optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("other_steps", [True, False])
+def test_a_zero_lr_is_a_warning_whether_or_not_another_model_trains(run, other_steps):
+    loop = f"""
+        optimizer.param_groups[0]["lr"] = 0.0
+        for _ in range(12):
+            train(model, optimizer)
+            train(other, for_other, steps={other_steps})
+    """
+    assert [f.severity for f in run(SGD, SECOND, loop).report.findings if f.rule == "lost-update"] == ["warning"]
+
+
+def test_a_nan_is_not_put_on_the_line_of_another_models_like_graph(run):
+    loop = """
+        for net, its_optimizer in ((other, for_other), (model, optimizer)):
+            for step in range(20):
+                its_optimizer.zero_grad()
+                value = nn.functional.mse_loss(net(x), y)
+                if net is other:
+                    value = value + 1.0
+                elif step >= 7:
+                    value = value + torch.nan
+                value.backward()
+                its_optimizer.step()
+    """
+    [finding] = run(SGD, SECOND, loop).report.findings
+    assert (finding.rule, finding.location.source) == ("nonfinite-loss", "value = value + torch.nan")
+
+
+def test_a_constant_term_has_its_own_step_beside_a_model_that_never_steps(run):
+    loop = """
+        for _ in range(12):
+            optimizer.zero_grad()
+            (loss() + 0.1 * model[0].weight.square().sum().item()).backward()
+            optimizer.step()
+            for_other.zero_grad()
+            other(x).square().mean().backward()
+            if {steps}:
+                for_other.step()
+    """
+    reports = (run(SGD, SECOND, loop.format(steps=steps)).report for steps in (True, False))
+    assert [f.first_step for report in reports for f in report.findings if f.rule == "constant-term"] == [3, 3]
+
+
+def test_a_ghost_update_is_not_dated_by_another_models_idle_steps(run):
+    loop = """
+        for_other = torch.optim.SGD(other.parameters(), lr=0.01, momentum=0.9)
+        for step in range(1, 13):
+            for net, its_optimizer, frozen_from in ((model, optimizer, 2), (other, for_other, 7)):
+                net[0].requires_grad_(step < frozen_from)
+                its_optimizer.zero_grad(set_to_none=False)
+                nn.functional.mse_loss(net(x), y).backward()
+                its_optimizer.step()
+    """
+    finding = run(SGD, SECOND, loop).only("ghost-update")
+    assert (finding.first_step, finding.count, finding.last_well) == (7, 6, None)
+
+
+def test_sound_models_on_the_same_line_do_not_outvote_an_underflow(run, on_host):
+    loop = """
+        for _ in range(6):
+            for net, its_optimizer, weight in ((model, optimizer, 1e-7), (other, for_other, 1.0)):
+                for _ in range(1 if net is model else 3):
+                    its_optimizer.zero_grad()
+                    with torch.autocast("cpu", dtype=torch.float16):
+                        out = net(x)
+                    (weight * nn.functional.mse_loss(out.float(), y)).backward()
+                    its_optimizer.step()
+    """
+    finding = run(SGD, SECOND, loop).only("underflowed-grad")
+    assert {name.split(".")[0] for name in finding.tensors} == {"model"}
+
+
+@pytest.mark.parametrize("steps", [5, 9, 100])
+@pytest.mark.parametrize("update", ["p -= 0.01 * p.grad", "p.data -= 0.01 * p.grad"])
+def test_updates_by_hand_all_count_where_the_optimizer_only_clears(run, steps, update):
+    loop = f"""
+        for _ in range({steps}):
+            optimizer.zero_grad()
+            loss().backward()
+            with torch.no_grad():
+                for p in model.parameters():
+                    {update}
+    """
+    report = run(SGD, loop).report
+    assert (report.findings, report.updates, {row.updates for row in report.tensors}) == ([], steps, {steps})
+
+
+@pytest.mark.parametrize(
+    ("saves", "unsaved"),
+    [
+        ("model, first", {"other"}),
+        ("first, model", {"other"}),
+        ("model, other", set()),
+        ("model,", set()),
+        ("model, first, copy.deepcopy(other).half()", set()),
+        ("model, first, best", set()),
+    ],
+)
+def test_one_saved_model_does_not_hide_another_that_is_saved_untrained(run, saves, unsaved):
+    program = f"""
+        import copy, io
+        first = copy.deepcopy(other)
+        for step in range(5):
+            train(model, optimizer)
+            train(other, for_other)
+            if step == 2:
+                best = copy.deepcopy(other)
+        for saved in ({saves}):
+            torch.save(saved.state_dict(), io.BytesIO())
+    """
+    findings = run(SGD, SECOND, program).report.findings
+    assert {name.split(".")[0] for finding in findings for name in finding.tensors} == unsaved

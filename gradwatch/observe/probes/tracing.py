@@ -181,6 +181,7 @@ class Tracing(Probe):
         wanted = self.wanted()
         self.stay(0 if wanted or self.observer.schedule.wants_lines else NEVER)
         wanted.pop(Purpose.WRITES, None)
+        wanted.pop(Purpose.LINES, None)
         if not self.is_staying:
             lines.stop()
             release_snapshots(frame)

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.data_events import Shape, WeightsSaved
+from gradwatch.model.events import LeavesDied
 from gradwatch.model.subjects import Leaf
+from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_SAVES = 256
@@ -52,8 +54,16 @@ class UnsavedParam(Rule):
         self._last: list[WeightsSaved] = []
         """The saves that have followed the update with the number `_after_update`."""
         self._after_update = 0
+        self._saved_leaves: set[Leaf] = set()
+        """Some save has held the values that each of these leaves had at the time."""
+        self._unattributed: set[Shape] = set()
+        """These are the shapes of saved tensors that may hold trained values, of which leaf is not known."""
         self._changed: Counter[Shape] = Counter()
         """For each shape, the most tensors that may hold trained values in the saves after any one update."""
+
+    @on(LeavesDied)
+    def died(self, event: LeavesDied) -> None:
+        self._saved_leaves.difference_update(event.leaves)
 
     @on(WeightsSaved)
     def saved(self, event: WeightsSaved) -> None:
@@ -61,6 +71,8 @@ class UnsavedParam(Rule):
             self._last, self._after_update = [], self.ledger.updates
         if self._after_update and len(self._last) < _MOST_SAVES:
             self._last.append(event)
+            self._saved_leaves.update(event.current)
+            self._unattributed.update(Counter(event.changed) - Counter(leaf.shape for leaf in event.current))
             if len(self._changed) < _MOST_SAVES**2:
                 self._changed |= Counter(shape for save in self._last for shape in save.changed)
 
@@ -74,10 +86,29 @@ class UnsavedParam(Rule):
         in_vain = [save for save in self._last if save.is_empty_state or save.untrained or save.frozen]
         if trained and in_vain and not self._changed:
             yield self._nothing_saved(in_vain[-1], trained)
+        elif unsaved := list(self._models_saved_untrained(trained)):
+            yield from unsaved
         elif missing := self._missing_part(trained):
             draft = self._draft(self._last[-1], missing, f"{TENSORS} was trained, and is in no saved file")
             draft.severity, draft.help = "note", "nothing, if it is needed only for training; otherwise save it too"
             yield draft
+
+    def _models_saved_untrained(self, trained: list[Leaf]) -> Iterator[Draft]:
+        """Report each model that the last saves hold as it was before training, while another model is saved well.
+
+        A model that is in no file at all, such as a GAN's discriminator, may be needed only for training.
+        """
+        saved_starts = {leaf.first_digest for leaf in self._saved_leaves} - {None}
+        for leaves in grouped(trained, lambda leaf: self.ledger.model_id([leaf])).values():
+            own = set(leaves)
+            shapes_of_others = {leaf.shape for leaf in trained if leaf not in own} - {leaf.shape for leaf in own}
+            if own & self._saved_leaves or self._unattributed - shapes_of_others:
+                continue
+            for save in reversed(self._last):
+                # First values that a saved model started from too may be kept for that one's sake.
+                if stale := tuple(x for x in save.untrained if x in own and x.first_digest not in saved_starts):
+                    yield self._nothing_saved(save._replace(untrained=stale), leaves)
+                    break
 
     def _nothing_saved(self, save: WeightsSaved, trained: list[Leaf]) -> Draft:
         draft = self._draft(save, trained, f"no saved file holds the trained values of {TENSORS}")

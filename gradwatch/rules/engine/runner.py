@@ -95,7 +95,7 @@ class Runner:
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
         """Give what to report now, or with `is_final` if the run ended here."""
         if is_final:
-            self.ledger.dropped.settle()
+            self.ledger.finish()
         self.ledger.course.fold(is_final)
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:

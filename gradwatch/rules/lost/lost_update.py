@@ -135,6 +135,10 @@ class LostUpdate(Rule):
         if is_late:
             since = f" from step {step} on"
             advice = "make the schedule as long as the run, and step it as often as it expects"
+        # Beside another model, a learning rate of zero may be a way to hold this one still.
+        has_other_model = any(
+            cohort.optimizers and optimizer not in cohort.optimizers for cohort in self.ledger.cohorts()
+        )
         return Draft(
             optimizer.last_step,
             f"the learning rate is zero{since}, so steps leave {TENSORS} unchanged",
@@ -147,7 +151,7 @@ class LostUpdate(Rule):
             dict.fromkeys(trainable(self.ledger, optimizer)),
             count=streak.count,
             evidence=f"{streak.count} of {counted(optimizer.steps, 'step')} ran at a learning rate of zero",
-            severity=None if is_late or self._moving else "error",  # it is an error if nothing in the run has trained
+            severity=None if is_late or has_other_model or self._moving else "error",
             least=min(max(4, optimizer.steps // 4), PATIENCE),
             patience=PATIENCE,
         )

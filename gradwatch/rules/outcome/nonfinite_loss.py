@@ -11,7 +11,9 @@ from gradwatch.ledger.course import Curve
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.labels import counted
 from gradwatch.model.measures import LossesSkipped, LossExplained, NonfiniteCrash
+from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NonfiniteOrigin, Site
+from gradwatch.model.trace import Purpose
 from gradwatch.model.values import Severity
 from gradwatch.rules.common import course, nonfinite
 from gradwatch.rules.common.course import Onset
@@ -76,9 +78,16 @@ class NonfiniteLoss(Rule):
 
     @on(LossExplained)
     def explained(self, event: LossExplained) -> None:
-        known = self._causes.get(event.cause.backward)
-        if not known.origin.site.line if known else len(self._causes) < _MOST_SITES:
-            self._causes[event.cause.backward] = event.cause
+        """Keep the first cause at each `backward()` line, until a later pass locates it better."""
+        cause, known = event.cause, self._causes.get(event.cause.backward)
+        if known is None and len(self._causes) >= _MOST_SITES:
+            return
+        if known is None and cause.origin.is_inferred:
+            # The line is borrowed from a graph of the same shape, which another branch or model may have made.
+            models = sum(1 for _ in self.ledger.optimizers())
+            self.ask(Measurement.FORWARD_TRACE, passes=models + 2, purpose=Purpose.LINES)
+        if known is None or _is_better_located(cause, known):
+            self._causes[cause.backward] = cause
 
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
@@ -134,6 +143,15 @@ class NonfiniteLoss(Rule):
             draft.evidence = f"about {counted(event.passes, 'forward pass')} at the end had no backward pass"
         draft.related, draft.count = set(curve.leaves if curve else ()), 1
         return draft
+
+
+def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:
+    """Tell whether a cause has a line where the known one has none, or a traced line for the same operation."""
+    if not known.origin.site.line:
+        return True
+    is_traced = bool(new.origin.site.line) and not new.origin.is_inferred
+    is_same_fault = (new.origin.operation, new.phase) == (known.origin.operation, known.phase)
+    return known.origin.is_inferred and is_traced and is_same_fault
 
 
 def _draft(message: str, cause: NonfiniteOrigin | None, began: Onset, kind: str, text: str, site: Site) -> Draft:

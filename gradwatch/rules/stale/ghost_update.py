@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
+
 from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.common.queries import first_leaf, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streaks
@@ -67,8 +69,10 @@ class GhostUpdate(Rule):
         self._idle: tuple[Update, list[tuple[Cohort, Update | None]]] | None = None
         """This holds the running step's cohorts that have no new gradient, each with the update that applied the old
         one."""
-        self._idle_steps = Streaks[Site]()
-        """This counts each line's steps on such a cohort, whether or not they were sampled."""
+        self._idle_steps = Streaks[tuple[Line, Leaf | None]]()
+        """For each line and model, this counts the steps on such a cohort, whether or not they were sampled."""
+        self._models = weakref.WeakKeyDictionary[Draft, set[Leaf | None]]()
+        """These are the models that each draft is about."""
         self._asked: set[int] = set()
 
     @on(Applied, if_routine=("_idle",))
@@ -84,7 +88,7 @@ class GhostUpdate(Rule):
         ]
         if idle:
             self._idle = update, idle
-            self._idle_steps[update.site].mark_seen(update.step)
+            self._idle_steps[update.site.place, self.ledger.model_id(idle[0][0].leaves)].mark_seen(update.step)
             if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
                 self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
                 self.ask(Measurement.VALUES, passes=4)
@@ -97,6 +101,8 @@ class GhostUpdate(Rule):
             return
         leaves, optimizer = [leaf for leaf in leaves_in(c for c, _ in moved) if leaf in event.moved], update.owner
         draft = self.record(update.site.place, leaves, lambda: _draft(*moved[0], update, optimizer))
+        if len(models := self._models.setdefault(draft, set())) < 256:
+            models.add(self.ledger.model_id(leaves))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
             draft.evidence = f"step {update.step} moved them by up to {max(changes):.2%} of their size (from a sample)"
             self.withdraw(Measurement.VALUES, purpose="changes")
@@ -104,8 +110,10 @@ class GhostUpdate(Rule):
             self.ask(Measurement.VALUES, leaves[:64], passes=8, purpose="changes")
 
     def is_standing(self, draft: Draft) -> bool:
-        idle = self._idle_steps[draft.site]
-        draft.last_well = idle.first_step - 1 if idle.count > draft.count else None
+        """The finding always stands. Where some of its models' steps were not sampled, mark its count as partial."""
+        streaks = [self._idle_steps[draft.site.place, model] for model in self._models[draft]]
+        has_unsampled_steps = sum(streak.count for streak in streaks) > draft.count
+        draft.last_well = min(streak.first_step for streak in streaks) - 1 if has_unsampled_steps else None
         return True
 
 

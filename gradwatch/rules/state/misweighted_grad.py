@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
 
-from gradwatch.blame import source
 from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, Pass, Update
 from gradwatch.ledger.view import LedgerView
@@ -242,21 +240,13 @@ def _cycle(windows: _Windows) -> Draft | None:
     message = f"updates take one batch at a time, and two in every {gap + 1}, where a fixed number is likely meant"
     advice = f"step when the count of batches `% {gap + 1} == 0`"
     evidence = f"the passes in successive updates number {', '.join(map(str, lengths[: min(2 * gap + 1, 12)]))}, …"
-    # A warning needs a cause: a divisor that these windows do not have, or the test that skips the update. Two and one
-    # in turn are also the windows of an epoch of three batches.
-    is_certain = weights == {round(1 / (gap + 1), 6)} or (gap > 2 and _is_skipped_by_count(windows.update))
+    # Only a loss that is divided by n shows that n passes were meant. A replay batch in every nth update looks alike.
+    is_certain = weights == {round(1 / (gap + 1), 6)}
     draft = _draft(
         windows, windows.update, message, advice, evidence, is_certain, (windows.first_step, windows.times.total())
     )
     draft.fix = fixes.CloseWindowOnZero(windows.update)
     return draft
-
-
-def _is_skipped_by_count(update: Site) -> bool:
-    """Does the update stand under an `if` that takes a remainder?"""
-    tree, statement = source.tree(update.file), source.statement(update.place)
-    tests = (above.test for above in tree.ancestors(statement) if isinstance(above, ast.If)) if statement else ()
-    return any(isinstance(part, ast.Mod) for test in tests for part in ast.walk(test))
 
 
 def _token_means(windows: _Windows) -> Draft | None:

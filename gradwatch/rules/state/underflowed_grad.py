@@ -3,17 +3,54 @@
 from __future__ import annotations
 
 import math
+import weakref
+from dataclasses import dataclass, field
 
 from gradwatch.ledger.view import LedgerView
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.state_events import Underflow
 from gradwatch.model.subjects import Leaf, Leaves, Line
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
-from gradwatch.rules.engine.streaks import Streaks
+from gradwatch.rules.engine.streaks import Streak
 
+_MOST_MODELS = 512
 _HARMFUL = 0.1
+"""A cast does harm if it turns this share of the gradient's summed magnitudes into zeros."""
 _SOLVED = 1e-3
 """A loss that has fallen to this share of the first has little left to teach."""
+
+
+@dataclass(eq=False)
+class _ModelUnderflow:
+    """This holds what the sampled passes of one model, at one `backward()` line, have shown."""
+
+    first_loss: float
+    passes: Streak = field(default_factory=Streak)
+    """This counts the measured passes with and without harm, from the first harmful one on."""
+    always_harmed: set[Leaf] | None = None
+    """Every harmful pass before the latest has harmed these tensors. It is `None` until the second."""
+    lately_harmed: set[Leaf] = field(default_factory=set)
+    has_more_to_learn: bool = False
+    """This tells whether any harm came while the loss was still large."""
+
+    def note_harm(self, leaves: Leaves, step: int, number: int) -> None:
+        """Count a harmful cast in the pass with this number. One pass may have several."""
+        if self.passes.mark_seen(step, number) and self.lately_harmed:
+            before = self.lately_harmed if self.always_harmed is None else self.always_harmed
+            self.always_harmed, self.lately_harmed = before & self.lately_harmed, set()
+        self.lately_harmed.update(leaves)
+
+    @property
+    def is_frequent(self) -> bool:
+        """Tell whether most passes are harmed. A loss weight that ramps up from zero is tiny only for a while."""
+        return self.passes.share > 0.5
+
+    @property
+    def deserves_warning(self) -> bool:
+        """Tell whether the harm matters. Tensors that take turns at it are likely experts whose gates close."""
+        takes_turns = self.always_harmed is not None and self.always_harmed.isdisjoint(self.lately_harmed)
+        return self.has_more_to_learn and not takes_turns
 
 
 class UnderflowedGrad(Rule):
@@ -70,55 +107,47 @@ class UnderflowedGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._worst: dict[Line, float] = {}
-        self._passes = Streaks[Line]()
-        """For each incident, this counts the passes that have been measured since its first."""
-        self._harmed: dict[Line, tuple[set[Leaf] | None, set[Leaf]]] = {}
-        """This holds the tensors that each of its earlier passes has harmed, and those that its latest has."""
-        self._first_losses: dict[Line, float] = {}
-        self._unsolved: set[Line] = set()
+        self._models = BoundedDict[tuple[Line, Leaf | None], _ModelUnderflow](_MOST_MODELS)
+        """The key is a `backward()` line and a `model_id`."""
+        self._models_of = weakref.WeakKeyDictionary[Draft, set[_ModelUnderflow]]()
+        self._worst_share = weakref.WeakKeyDictionary[Draft, float]()
 
     def is_standing(self, draft: Draft) -> bool:
-        """A weight that ramps up from zero, or down to it, is meant to be negligible for a while."""
-        place = draft.site.place
-        always, latest = self._harmed[place]
-        takes_turns = always is not None and always.isdisjoint(latest)  # as experts do whose gates close
-        draft.severity = None if place in self._unsolved and not takes_turns else "note"
-        return 2 * draft.count > self._passes[place].checks
-
-    def _note_harm(self, place: Line, leaves: Leaves, is_new_pass: bool) -> None:
-        always, latest = self._harmed.get(place, (None, set()))
-        if is_new_pass and latest:
-            always, latest = latest if always is None else always & latest, set()
-        self._harmed[place] = always, latest.union(leaves)
+        """Keep a finding while any of its models is harmed on most passes, and set its severity from those."""
+        harmed = [model for model in self._models_of[draft] if model.is_frequent]
+        draft.severity = None if any(model.deserves_warning for model in harmed) else "note"
+        return bool(harmed)
 
     @on(Underflow)
     def measured(self, event: Underflow) -> None:
-        step, place, is_harmful = self.ledger.step, event.backward.place, event.share >= _HARMFUL and event.leaves
-        loss = (
-            math.inf
-            if (latest_pass := self.ledger.latest) is None or latest_pass.loss is None
-            else abs(latest_pass.loss)
-        )
-        is_solved = loss < _SOLVED * self._first_losses.setdefault(place, loss) < math.inf
-        if not is_harmful:
-            if place in self._passes:
-                self._passes[place].mark_fine(step, self.ledger.backwards)
+        """Count one measurement of the latest pass for its model, and report it if much of the gradient was lost."""
+        step, place, latest = self.ledger.step, event.backward.place, self.ledger.latest
+        loss = math.inf if latest is None or latest.loss is None else abs(latest.loss)
+        if (model := self._models.get(key := (place, self.ledger.latest_model_id()))) is None:
+            model = self._models[key] = _ModelUnderflow(loss)
+        if event.share < _HARMFUL or not event.leaves:
+            if model.passes.times_seen:
+                model.passes.mark_fine(step, self.ledger.backwards)
             return
-        if not is_solved:
-            self._unsolved.add(place)
-        self._note_harm(place, event.leaves, self._passes[place].mark_seen(step, self.ledger.backwards))
-        lines = [
-            TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
-            TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),
-        ]
-        message = f"much of the gradient of {TENSORS} underflows to zero in float16"
-        advice = "scale the loss, as `torch.amp.GradScaler` does, or use bfloat16"
-        fresh = Draft(event.backward, message, advice, step, lines, least=2, patience=2)
-        draft = self.record(place, event.leaves, lambda: fresh)
-        if place in self.incidents and event.share > self._worst.get(place, 0.0):
-            self._worst[place] = event.share
+        is_solved = loss < _SOLVED * model.first_loss < math.inf
+        model.has_more_to_learn |= not is_solved
+        model.note_harm(event.leaves, step, self.ledger.backwards)
+        draft = self.record(place, event.leaves, lambda: _draft(event, step))
+        if len(models := self._models_of.setdefault(draft, set())) < _MOST_MODELS:
+            models.add(model)
+        if event.share > self._worst_share.get(draft, 0.0):
+            self._worst_share[draft] = event.share
             draft.evidence = (
                 f"{percent(event.share)} of its size was lost at step {step}, "
                 f"where the mean element was {event.typical:.1e}"
             )
+
+
+def _draft(event: Underflow, step: int) -> Draft:
+    lines = [
+        TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
+        TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),
+    ]
+    message = f"much of the gradient of {TENSORS} underflows to zero in float16"
+    advice = "scale the loss, as `torch.amp.GradScaler` does, or use bfloat16"
+    return Draft(event.backward, message, advice, step, lines, least=2, patience=2)

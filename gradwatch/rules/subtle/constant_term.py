@@ -69,7 +69,8 @@ class ConstantTerm(Rule):
                 self._report(term)
 
     def _report(self, term: CutTerm) -> None:
-        step = term.backward.moment.step
+        backward = term.backward
+        step = self.ledger.step_of_running_pass(backward.number, backward.leaves) or backward.moment.step
         reason = describe_cut(term.cut.operation)
         lines = [
             TraceLine("cut", reason, term.cut.site, None, term.cut.is_inferred),
