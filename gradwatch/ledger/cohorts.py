@@ -1,8 +1,11 @@
-"""Which cohort each leaf is in."""
+"""This module keeps track of which cohort each leaf tensor is in, and splits cohorts when their members differ.
+
+A cohort is a set of leaves to which the same things have happened; see `records.py`. The ledger calls `Cohorts.exactly`
+for nearly every event, to turn the event's leaves into the records that it must change.
+"""
 
 from __future__ import annotations
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -11,27 +14,33 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.model.subjects import Leaf, Leaves
 
 MOST_DEAD = 512
-_MOST_REMEMBERED = 256
+_CACHE_ROOM, _CACHE_ROOM_PER_LEAF, _CACHE_ENTRY_COST = 256, 16, 16
+"""The cache of `exactly` is emptied once its keys hold about this many leaves."""
 
 
 class Cohorts:
+    """This holds all the living cohorts, and the latest of those whose tensors have been freed."""
+
     def __init__(self) -> None:
         self.of_leaf: dict[Leaf, Cohort] = {}
         self.living: dict[Cohort, None] = {}
         self._dead: deque[Cohort] = deque(maxlen=MOST_DEAD)
         self._dead_unused: deque[Cohort] = deque(maxlen=MOST_DEAD)
+        """Weights that died without any update are kept apart, so that short-lived inputs cannot push them out."""
         self._found = 0
-        self._answers: dict[int, tuple[Leaves, list[Cohort]]] = {}
-        """What `exactly` gave, by the `id` of the leaves. The observer sends the same tuple on step after step."""
-        self._remembered = 0
-        self._activations: set[str] = set()
-        """The names of leaves that lived for one pass and were never updated."""
+        self._cache: dict[int, tuple[Leaves, list[Cohort]]] = {}
+        """This holds what `exactly` gave, by the `id` of its argument. The observer sends the same tuple on every step.
+        Each entry keeps its tuple alive, so that the `id` is not reused.
+        """
+        self._cache_size = 0
+        self._activation_names: set[str] = set()
+        """These are the names of freed leaves that lived for one pass and were never updated."""
 
     @property
     def tensor_count(self) -> int:
-        """Count the tensors, except activations, which are leaves for one pass, and the gathered copies of shards."""
-        living = (leaf for cohort in self.living for leaf in _activations(cohort))
-        passing = sum(leaf.name in self._activations or not leaf.is_named for leaf in living)
+        """Count the tensors seen, except inputs that require a gradient for one pass, and FSDP's gathered copies."""
+        living = (leaf for cohort in self.living for leaf in _one_pass_leaves(cohort))
+        passing = sum(leaf.name in self._activation_names or not leaf.is_named for leaf in living)
         return self._found - passing - sum(leaf.is_gathered for leaf in self.of_leaf)
 
     def __iter__(self) -> Iterator[Cohort]:
@@ -39,6 +48,7 @@ class Cohorts:
         return chain(self.living, self._dead_unused, self._dead)
 
     def add_new(self, leaves: Leaves) -> None:
+        """Put leaves that have never been seen into a cohort of their own."""
         self.add(Cohort(dict.fromkeys(leaves)))
         self._found += len(leaves)
 
@@ -48,22 +58,23 @@ class Cohorts:
         return cohort
 
     def remove(self, cohort: Cohort) -> None:
+        """Move a cohort whose tensors have been freed to the dead ones."""
         cohort.is_alive = False
-        self._answers.clear()
+        self._cache.clear()
         del self.living[cohort]
         for leaf in cohort.leaves:
             del self.of_leaf[leaf]
-        for leaf in _activations(cohort):
+        for leaf in _one_pass_leaves(cohort):
             self._found -= 1
-            if len(self._activations) < MOST_DEAD:
-                self._activations.add(leaf.name)
-        is_weight = cohort.backwards > 2 or any(leaf.is_parameter for leaf in cohort.leaves)
-        (self._dead_unused if is_weight and not cohort.updates else self._dead).append(cohort)
+            if len(self._activation_names) < MOST_DEAD:
+                self._activation_names.add(leaf.name)
+        is_weight = cohort.counts.backwards > 2 or any(leaf.is_parameter for leaf in cohort.leaves)
+        (self._dead_unused if is_weight and not cohort.counts.updates else self._dead).append(cohort)
 
     def rebuild(self, leaves: Leaves) -> None:
-        """Have exactly these leaves, each in one cohort, whatever was half done."""
+        """Make these the living leaves, each in one cohort. An interrupt may have left a split half done."""
         missing, cohorts = dict.fromkeys(leaves), list(self.living)
-        self.of_leaf, self.living, self._answers = {}, {}, {}
+        self.of_leaf, self.living, self._cache = {}, {}, {}
         for cohort in cohorts:
             cohort.leaves = {leaf: missing.pop(leaf) for leaf in cohort.leaves if leaf in missing}
         for cohort in (*cohorts, Cohort(missing)):
@@ -71,24 +82,25 @@ class Cohorts:
                 self.add(cohort)
 
     def containing(self, leaves: Iterable[Leaf]) -> list[Cohort]:
+        """Give the living cohorts that hold any of these leaves, without splitting them."""
         return list(dict.fromkeys(filter(None, map(self.of_leaf.get, leaves))))
 
     def exactly(self, leaves: Leaves) -> list[Cohort]:
-        """Give cohorts that hold these living leaves and no others, split off where need be.
+        """Give cohorts that hold these living leaves and no others, splitting any that holds more.
 
-        As long as nothing splits, the work for each leaf runs in C. The list is not to be changed.
+        As long as nothing splits, no Python code runs for each leaf. The caller must not change the list.
         """
-        if answer := self._answers.get(id(leaves)):
+        if answer := self._cache.get(id(leaves)):
             return answer[1]
-        found: list[Cohort] = list({}.fromkeys(map(self.of_leaf.__getitem__, leaves)))
+        found: list[Cohort] = list(dict.fromkeys(map(self.of_leaf.__getitem__, leaves)))
         size = 0
         for cohort in found:
             size += len(cohort.leaves)
         if size == len(leaves):
-            self._remembered += size + 16
-            if self._remembered > _MOST_REMEMBERED + 16 * len(self.of_leaf):
-                self._answers, self._remembered = {}, 0
-            self._answers[id(leaves)] = leaves, found
+            self._cache_size += size + _CACHE_ENTRY_COST
+            if self._cache_size > _CACHE_ROOM + _CACHE_ROOM_PER_LEAF * len(self.of_leaf):
+                self._cache, self._cache_size = {}, 0
+            self._cache[id(leaves)] = leaves, found
             return found
         parts: dict[Cohort, dict[Leaf, None]] = {cohort: {} for cohort in found}
         for leaf in leaves:
@@ -96,14 +108,14 @@ class Cohorts:
         return [whole if len(part) == len(whole.leaves) else self._split(whole, part) for whole, part in parts.items()]
 
     def _split(self, whole: Cohort, leaves: dict[Leaf, None]) -> Cohort:
-        self._answers.clear()
-        part = copy.copy(whole)
-        part.leaves, part.history = leaves, whole.history.copy()
+        """Move some of a cohort's leaves into a new cohort, and give that."""
+        self._cache.clear()
         for leaf in leaves:
             del whole.leaves[leaf]
-        return self.add(part)
+        return self.add(whole.copy_for(leaves))
 
 
-def _activations(cohort: Cohort) -> list[Leaf]:
-    is_passing = cohort.backwards < 2 and not (cohort.updates or cohort.optimizers)
+def _one_pass_leaves(cohort: Cohort) -> list[Leaf]:
+    """Give the cohort's leaves that look like inputs: they are no parameters, and have had at most one pass."""
+    is_passing = cohort.counts.backwards < 2 and not (cohort.counts.updates or cohort.optimizers)
     return [leaf for leaf in cohort.leaves if not leaf.is_parameter] if is_passing else []

@@ -1,5 +1,11 @@
-"""This module holds the part of the ledger that books what `.grad` holds: passes, reads, clips, clears and writes, a
-cohort at a time."""
+"""This module holds the half of the ledger that follows what `.grad` holds: passes, reads, clips, clears and writes.
+
+A *contribution* is what one backward pass adds to a leaf's `.grad`. `Ledger`, in `ledger.py`, derives from
+`Contributions` and adds the updates that apply them. `rules/engine/runner.py` looks up each event's type in `handlers`.
+Leaves are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
+
+Most handlers run on every training step, so they repeat a few expressions where a helper would cost a call.
+"""
 
 import sys
 from collections import deque
@@ -18,6 +24,7 @@ from gradwatch.ledger.records import (
     BackwardSite,
     Cohort,
     Drop,
+    GradState,
     OptimizerRecord,
     Pass,
 )
@@ -33,14 +40,16 @@ _MOST_UNOWNED = 256
 
 
 class Contributions:
+    """This class keeps the ledger's state, and books every event but those that change weights."""
+
     def __init__(self, judge: Callable[..., None]) -> None:
-        """`judge` gets each fact that the ledger works out, and for some whether it is routine."""
+        """`judge` tells the rules a fact from `facts.py`. Its second argument says whether the fact is routine."""
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
         self.course = Course()
         self.incidents = Incidents()
         self.squares: Sequence[float | None] | None = None
-        """This holds what the step that is being booked says of its leaves' gradients."""
+        """These are the squared gradient norms of the leaves in the step that is being booked, if they are known."""
         self.on_new_model: Callable[[], None] | None = None
         """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
         self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
@@ -55,10 +64,11 @@ class Contributions:
         self._recent: deque[Pass] = deque(maxlen=32)
         self.dropped = DroppedPasses(self.cohorts, judge)
         self._order = 0
+        """This counts the reads, clears and updates since the latest pass, to order them on a timeline."""
         self._early_moments: list[ev.Moment] = []
+        """These were filled in before the latest pass had reached any leaf, and so before its model was known."""
         self._unowned: dict[Cohort, None] = {}
-        """This holds the cohorts without an optimizer that the passes since the update before the latest have
-        reached."""
+        """These cohorts are in no optimizer, and were reached by the passes of the current update."""
         self.handlers: dict[type, Callable[[Any], None]] = {
             ev.LeavesFound: lambda event: self.cohorts.add_new(event.leaves),
             ev.LeavesDied: self._died,
@@ -68,8 +78,8 @@ class Contributions:
             ev.BackwardBegan: self._began,
             ev.NormMeasured: self._norm_measured,
             ev.Moment: self._fill_in,
-            ev.NonfiniteUpdate: self.parameters.spoilt,
-            ev.UpdatePrevented: self.parameters.spared,
+            ev.NonfiniteUpdate: self.parameters.nonfinite_update,
+            ev.UpdatePrevented: self.parameters.update_prevented,
             ev.GradAdded: self._added,
             ev.GradsSampled: self._sampled,
             ev.GradRead: self._read,
@@ -89,13 +99,16 @@ class Contributions:
         }
 
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        """Give the optimizer's record, which is made on first use."""
         return self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, OptimizerRecord(optimizer))
 
     def _mark(self, cohort: Cohort, kind: Kind, site: Site) -> None:
+        """Add an entry to the cohort's timeline."""
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
-        cohort.history.add(order, self.step, kind, site, cohort.depth)
+        cohort.history.add(order, self.step, kind, site, cohort.grad.depth)
 
     def _pass(self, number: ev.PassNumber) -> Pass | None:
+        """Find a recent pass by its number."""
         return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
 
     def _died(self, event: ev.LeavesDied) -> None:
@@ -107,6 +120,7 @@ class Contributions:
                 del self._unowned[cohort]
 
     def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
+        """Book that an optimizer holds these leaves from now on, and no others."""
         record = self.record_of(event.optimizer)
         left = set(record.leaves).difference(event.leaves)
         for cohort in self.cohorts.exactly(tuple(leaf for leaf in left if leaf in self.cohorts.of_leaf)):
@@ -114,7 +128,7 @@ class Contributions:
         for cohort in self.cohorts.exactly(event.leaves):
             others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
             cohort.optimizers = (*others, record)
-            if self.on_new_model and self.updates.count and not cohort.updates:
+            if self.on_new_model and self.updates.count and not cohort.counts.updates:
                 self.on_new_model()
         record.leaves, record.repeated, record.has_empty_group = event.leaves, event.repeated, event.has_empty_group
 
@@ -126,6 +140,7 @@ class Contributions:
             record.is_alive = False
 
     def _began(self, event: ev.BackwardBegan) -> None:
+        """Open the record of a backward pass. Which leaves it reaches is booked later, by `_added`."""
         if self.dropped.passes:
             self.dropped.settle()
         if (source := self.sites.get(event.site)) is None:
@@ -133,8 +148,8 @@ class Contributions:
         source.passes += 1
         self._early_moments = []
         self.backwards, self._order = event.number, 0
-        self.step += bool(self.updates.owners)
-        if self.updates.owners:
+        if self.updates.owners:  # an update has run since the last pass
+            self.step += 1
             self._unowned = {}
         self.updates.owners.clear()
         if self.latest:
@@ -146,11 +161,13 @@ class Contributions:
         self.course.passes.append(self.latest)
         gauge = source.gauge
         if event.loss is not None and not abs(event.loss) <= (gauge.limit if gauge else sys.float_info.max):
-            self.incidents.odd_pass = 0 if gauge and gauge.episode and not gauge.episode.since else event.number
+            is_known_spike = gauge and gauge.episode and not gauge.episode.since
+            self.incidents.odd_pass = 0 if is_known_spike else event.number
         if event.number == 1:
             self.first_loss = event.loss
 
     def _norm_measured(self, event: ev.NormMeasured) -> None:
+        """Book the gradient norm of a pass that the program is about to apply by hand."""
         if backward := self.latest if event.number == self.backwards else self._pass(event.number):
             backward.norm, backward.is_clipped = event.norm, event.is_clipped
             if gauge := backward.source.gauge:
@@ -158,176 +175,203 @@ class Contributions:
                 self.incidents.add(None, gauge.leaves, event.norm, backward.step, (event.number,), backward.site)
 
     def _fill_in(self, moment: ev.Moment) -> None:
+        """Write the current step into a marker, by which the observer can refer to this point later."""
         moment.step, moment.updates = self.step, self.updates.count
         moment.next_step = self.step + bool(self.updates.owners)
         if self.latest and not self.latest.owners and len(self._early_moments) < 64:
             self._early_moments.append(moment)
 
     def _added(self, event: ev.GradAdded) -> None:
+        """Book that a pass has added to these leaves' `.grad`. One pass may be reported in several parts."""
         backward = self.latest if event.number == self.backwards else self._pass(event.number)
         if backward is None:
             return
-        evaluating = self.cohorts.exactly(event.evaluating) if event.evaluating else ()
-        if event.unsynced:
-            for reason in set(event.unsynced.values()):
-                self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
-        cohorts = self.cohorts.exactly(event.leaves)
+        if event.evaluating or event.unsynced:
+            self._split_by_state(event)
+        cohorts, source = self.cohorts.exactly(event.leaves), backward.source
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
-        self.step = backward.step = max(step, backward.step) if backward.owners else step  # it may come in parts
+        self.step = backward.step = max(step, backward.step) if backward.owners else step
         if self._early_moments and backward is self.latest:
             for moment in self._early_moments:
                 moment.step = moment.next_step = self.step
             self._early_moments = []
-        source = backward.source
         if backward.loss is not None and not backward.owners:
             source.gauge = self.incidents.add(source, event.leaves, backward.loss, step, (event.number,), source.site)
         source.owners = backward.owners
         for cohort in cohorts:
-            if cohort.last_pass is backward:
+            if cohort.latest.backward is backward:
                 continue
-            if not cohort.backwards:
-                # A tensor that joins late goes on from its own optimizer's step, not from another model's.
-                joined_at = cohort.optimizers[-1].step if cohort.optimizers else backward.step - 1
-                cohort.step = cohort.step or joined_at
-                cohort.first_step = cohort.step + 1
-            if not (pending := cohort.pending):
-                cohort.is_counted = bool(cohort.optimizers or cohort.updates)
+            grad = cohort.grad
+            if not cohort.counts.backwards:
+                _set_first_step(cohort, backward)
+            if grad.pending:
+                _accumulate(backward, grad)
             else:
-                _accumulate(backward, pending)
-                if len(pending) >= MOST_PENDING:
-                    pending = pending[: MOST_PENDING // 2] + pending[MOST_PENDING // 2 + 1 :]
-            cohort.pending = (*pending, backward)
-            backward.open += cohort.is_counted * len(cohort.leaves)
+                grad.is_counted, grad.pending = bool(cohort.optimizers or cohort.counts.updates), (backward,)
+            if grad.is_counted:
+                backward.open += len(cohort.leaves)
             backward.owners.update(cohort.optimizers or (None,))
             if not cohort.optimizers:
                 backward.unowned += (cohort,)
                 if len(self._unowned) < _MOST_UNOWNED:
                     self._unowned[cohort] = None
-            cohort.read_before = None if cohort.is_zero else cohort.read_at or cohort.read_before
-            cohort.read_at = cohort.cleared_read = None
-            cohort.is_inspected = cohort.was_dropped = cohort.is_zero = False
-            cohort.is_scaled = backward.began.is_scaled
-            cohort.is_evaluating = bool(evaluating) and next(iter(cohort.leaves)) in event.evaluating
-            cohort.unsynced = event.unsynced.get(next(iter(cohort.leaves))) if event.unsynced else None
-            cohort.last_pass = backward
-            cohort.depth += 1
-            cohort.backwards += 1
-            cohort.history.add(event.number * ORDERS_PER_PASS, self.step, "backward", backward.began.site, cohort.depth)
+            grad.read_before = None if grad.is_zero else grad.read_at or grad.read_before
+            grad.read_at = grad.cleared_read = None
+            grad.is_inspected = grad.was_dropped = grad.is_zero = False
+            grad.is_scaled = backward.began.is_scaled
+            grad.unsynced = event.unsynced.get(next(iter(cohort.leaves))) if event.unsynced else None
+            grad.depth += 1
+            cohort.is_evaluating = bool(event.evaluating) and next(iter(cohort.leaves)) in event.evaluating
+            cohort.latest.backward = backward
+            cohort.counts.backwards += 1
+            cohort.history.add(event.number * ORDERS_PER_PASS, self.step, "backward", backward.began.site, grad.depth)
+
+    def _split_by_state(self, event: ev.GradAdded) -> None:
+        """Split the cohorts, so that each has one train or eval mode, and one reason for not being averaged."""
+        if event.evaluating:
+            self.cohorts.exactly(event.evaluating)
+        for reason in set(event.unsynced.values()):
+            self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
 
     def _sampled(self, event: ev.GradsSampled) -> None:
         if backward := self._pass(event.number):
             backward.samples = {**(backward.samples or {}), **event.samples}
 
     def _read(self, event: ev.GradRead) -> None:
+        """Book that the program has read `.grad`, which counts as a use of the pending passes."""
         self._order += 1
         for cohort in self.cohorts.exactly(event.leaves):
-            if cohort.read_at is None:
+            if cohort.grad.read_at is None:
                 self._judge(facts.FirstRead(cohort, event.site))
-                cohort.reads += 1
+                cohort.counts.reads += 1
                 self._mark(cohort, "read", event.site)
-            cohort.read_at = cohort.last_read = event.site
-            cohort.unsynced = None
-            for backward in cohort.pending:
+            cohort.grad.read_at = cohort.latest.read = event.site
+            cohort.grad.unsynced = None  # the program may be averaging it over the ranks itself
+            for backward in cohort.grad.pending:
                 backward.is_used = True
                 if not cohort.optimizers:
                     backward.source.consumers.add(None)
 
     def _inspected(self, event: ev.GradInspected) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
-            cohort.is_inspected = True
-            for backward in cohort.pending:
+            cohort.grad.is_inspected = True
+            for backward in cohort.grad.pending:
                 backward.is_inspected = True
 
     def _clipped(self, event: ev.GradClipped) -> None:
+        """Tell the rules of a clip, and note its limit unless it worked on a copy that nothing keeps."""
         cohorts = self.cohorts.exactly(event.leaves)
         is_routine = bool(cohorts) and not event.is_thrown_away
         for cohort in cohorts:
-            is_routine = is_routine and len(cohort.pending) == 1 and not cohort.is_scaled
+            is_routine = is_routine and len(cohort.grad.pending) == 1 and not cohort.grad.is_scaled
         self.clips += 1
         self._judge(facts.Clipped(event, cohorts), is_routine)
         if not event.is_thrown_away:
             for cohort in cohorts:
-                cohort.is_inspected = True
-                if cohort.pending or cohort.is_foreign:
-                    cohort.clipped_to = min(cohort.clipped_to, event.limit or 0.0)
-                for backward in cohort.pending:
+                cohort.grad.is_inspected = True
+                if cohort.grad.pending or cohort.grad.is_foreign:
+                    cohort.grad.clipped_to = min(cohort.grad.clipped_to, event.limit or 0.0)
+                for backward in cohort.grad.pending:
                     backward.is_inspected = True
 
     def _escaped(self, event: ev.GradEscaped) -> None:
+        """Book that a hook or `autograd.grad` gave the program the gradient, which it may have used."""
         for cohort in self.cohorts.exactly(event.leaves):
-            cohort.reads += 1
+            cohort.counts.reads += 1
         if event.number and (backward := self._pass(event.number)):
             backward.is_used = True
 
     def _drop(self, cohort: Cohort, site: Site, overwrites: bool) -> None:
-        if cohort.pending and cohort.read_at:
-            cohort.cleared_read = cohort.read_at
-        elif cohort.pending:
-            cohort.was_dropped = True
-            for backward in cohort.pending:
-                if not backward.is_used and not cohort.is_inspected:
+        """Empty the cohort's gradient, and hand each pending pass that nothing has used to `dropped`."""
+        if cohort.grad.pending and cohort.grad.read_at:
+            cohort.grad.cleared_read = cohort.grad.read_at
+        elif cohort.grad.pending:
+            cohort.grad.was_dropped = True
+            for backward in cohort.grad.pending:
+                if not backward.is_used and not cohort.grad.is_inspected:
                     backward.drops += (Drop(cohort, tuple(cohort.leaves), site, overwrites),)
                     self.dropped.passes[backward] = None
         cohort.release()
-        cohort.spent, cohort.depth = None, 0
+        cohort.grad.applied_by, cohort.grad.depth = None, 0
 
     def _cleared(self, event: ev.GradCleared) -> None:
+        """Book that `.grad` was set to `None` or to zeros."""
         self._order += 1
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in self.cohorts.exactly(event.leaves):
-            if cohort.pending or cohort.is_foreign or cohort.read_at or cohort.read_before or cohort.is_inspected:
+            if (
+                cohort.grad.pending
+                or cohort.grad.is_foreign
+                or cohort.grad.read_at
+                or cohort.grad.read_before
+                or cohort.grad.is_inspected
+            ):
                 self._drop(cohort, event.site, False)
-            cohort.spent, cohort.depth = None, 0
-            cohort.is_zero = not event.to_none
-            cohort.clears += 1
-            cohort.last_clear, cohort.last_clear_pass = event.site, self.backwards
-            cohort.is_cleared_in_bulk = event.by_zero_grad
+            cohort.grad.applied_by, cohort.grad.depth = None, 0
+            cohort.grad.is_zero = not event.to_none
+            cohort.counts.clears += 1
+            cohort.latest.clear, cohort.latest.clear_after_pass = event.site, self.backwards
+            cohort.latest.is_clear_by_zero_grad = event.by_zero_grad
             cohort.history.add(order, self.step, "clear", event.site, 0)
 
     def _written(self, event: ev.GradWritten) -> None:
+        """Book that the program has put values of its own into `.grad`, or has changed it in place."""
         for cohort in self.cohorts.exactly(event.leaves):
-            if event.replaces and not cohort.read_at:
+            if event.replaces and not cohort.grad.read_at:
                 self._drop(cohort, event.site, True)
-            for backward in cohort.pending:
+            for backward in cohort.grad.pending:
                 backward.is_used = True
-            if not cohort.pending or event.replaces:
-                cohort.spent = cohort.read_before = None
-            if not cohort.pending:
-                cohort.read_at = None
-            cohort.is_foreign = True
-            cohort.is_zero = cohort.is_scaled = False
-            cohort.unsynced = None
-            cohort.writes += 1
+            if not cohort.grad.pending or event.replaces:
+                cohort.grad.applied_by = cohort.grad.read_before = None
+            if not cohort.grad.pending:
+                cohort.grad.read_at = None
+            cohort.grad.is_foreign = True
+            cohort.grad.is_zero = cohort.grad.is_scaled = False
+            cohort.grad.unsynced = None
+            cohort.counts.writes += 1
 
     def _grad_found(self, event: ev.GradFound) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
-            cohort.is_foreign = True
+            cohort.grad.is_foreign = True
 
     def _unscaled(self, event: ev.GradUnscaled) -> None:
         for cohort in self.cohorts.exactly(event.leaves):
-            cohort.is_scaled = False
+            cohort.grad.is_scaled = False
 
     def _rebound(self, event: ev.Rebound | ev.UpdateDropped) -> None:
+        """Show on the timeline that the leaf's variable now names another tensor."""
         cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)
         if cohort and (isinstance(event, ev.Rebound) or event.variable) and event.site.line:
             self._order += 1
             self._mark(cohort, "rebind", event.site)
 
     def _resumed(self, event: ev.Resumed) -> None:
+        """Forget what `.grad` held, since the program has run unobserved for a while."""
         self.dropped.passes.clear()
         self.cohorts.rebuild(event.leaves)
         for cohort in self.cohorts.living:
             cohort.release()
-            cohort.spent = cohort.cleared_read = cohort.last_streak = cohort.last_pass = None
-            cohort.depth, cohort.is_zero = 0, False
+            cohort.grad.applied_by = cohort.grad.cleared_read = cohort.latest.streak = cohort.latest.backward = None
+            cohort.grad.depth, cohort.grad.is_zero = 0, False
             cohort.history.skip()
 
 
-def _accumulate(backward: Pass, pending: tuple[Pass, ...]) -> None:
-    """Add to the pass's loss that of the last pass from its site whose gradient is still waiting for an update."""
+def _set_first_step(cohort: Cohort, backward: Pass) -> None:
+    """Start a new cohort's steps. A tensor that joins late goes on from its own optimizer's, not another model's."""
+    joined_at = cohort.optimizers[-1].step if cohort.optimizers else backward.step - 1
+    cohort.step = cohort.step or joined_at
+    cohort.first_step = cohort.step + 1
+
+
+def _accumulate(backward: Pass, grad: GradState) -> None:
+    """Add a pass to the pending ones, and sum its loss with that of the micro-batch before it from the same site."""
+    pending = grad.pending
     for earlier in reversed(pending):
         if earlier.source is backward.source:
             if not (earlier.is_applied or earlier.is_continued) and None not in (earlier.loss, backward.loss):
                 before = earlier.loss if earlier.total is None else earlier.total
                 backward.total, earlier.is_continued = (before or 0.0) + (backward.loss or 0.0), True
-            return
+            break
+    if len(pending) >= MOST_PENDING:
+        pending = pending[: MOST_PENDING // 2] + pending[MOST_PENDING // 2 + 1 :]
+    grad.pending = (*pending, backward)

@@ -1,10 +1,13 @@
-"""This module holds the course of the run: each model's loss, gradient norm and learning rate at every step.
+"""This module keeps the training curves: each model's loss, gradient norm and learning rate at every step.
 
-An ordinary step only appends to a list. The lists are folded into series at each review.
+Together they are the *course* of the run. The ledger only appends each pass and step to a list, which is cheap.
+`Course.fold` later moves those lists into the curves, before the rules are reviewed or when a list is full. The rules
+in `rules/outcome/` judge the curves, and `run/history.py` puts them into the report.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Hashable
 from operator import attrgetter
@@ -17,7 +20,9 @@ from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaves, Site
 
 MOST_UNFOLDED = 256
+"""The lists of passes and steps are folded into the curves once they are this long."""
 KEPT_FIRST = 4
+"""The first curves of a run are never dropped to make room."""
 _MOST_CURVES = 64
 _MOST_KEYS = 4096
 _BRIEF = 4
@@ -25,55 +30,65 @@ _BRIEF = 4
 
 
 class Stepped(Struct):
-    """This is one optimizer's part in an update."""
+    """This holds the figures of one `optimizer.step()`. `number` is the run's count of backward passes by then."""
 
     owner: OptimizerRecord
     site: Site
     step: int
     number: ev.PassNumber
-    rate: float | None
-    lowest_rate: float | None
+    lr: float | None
+    lowest_lr: float | None
+    """`lr` is the highest learning rate among the parameter groups, and this is the lowest."""
     norm: float | None
     is_clipped: bool | None
 
 
 class Curve:
-    """The passes from one backward site through one model, or else that model's updates."""
+    """A curve holds either the losses of one model at one `backward()` line, or the figures of one model's updates."""
 
     def __init__(self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber) -> None:
         self.key, self.owner, self.site = key, owner, site
         self.first_step = self.last_step = self.owned_from = step
+        """The curve has belonged to its present optimizer since the step `owned_from`."""
         self.first_pass = self.last_pass = number
         self.values = Series()
         """This is the loss of each pass, or the gradient's norm before clipping."""
-        self.rates, self.lowest_rates = Series(), Series()
-        """This holds the highest learning rate of the optimizer's groups, and the lowest from when they first
-        differ."""
+        self.lrs, self.lowest_lrs = Series(), Series()
+        """A curve of updates has the highest `lr` of the parameter groups, and the lowest from when they first differ.
+        """
         self.clipped: int | None = None
+        """This counts the updates whose gradient a clip shrank, or is `None` if no clip ran."""
         self.source: BackwardSite | None = None
+        """A curve of losses comes from this `backward()` call."""
         self.nonfinite: deque[Pass] = deque(maxlen=64)
-        """The latest passes whose loss was not finite."""
+        """These are the latest passes whose loss was NaN or infinite."""
 
     @property
     def leaves(self) -> Leaves:
+        """Give the tensors of the curve's model."""
         return self.owner.leaves if self.owner else self.source.trained if self.source else ()
 
     def overlaps(self, other: Curve) -> bool:
+        """Tell whether the two curves cover a common stretch of the run."""
         return self.first_pass <= other.last_pass and other.first_pass <= self.last_pass
 
 
 class Curves:
-    """This class keeps the first few curves, those that hold a NaN, and those that were active last."""
+    """This holds a bounded number of curves: the first few, those that hold a NaN, and the most recently active."""
 
     def __init__(self) -> None:
         self.kept: list[Curve] = []
         self.omitted = 0
         self._by_key: dict[Hashable, Curve | None] = {}
+        """`None` stands for a curve that had to be dropped, so that it is not begun again."""
 
     def advance(
         self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber, is_nonfinite: bool = False
     ) -> Curve | None:
-        """Give the curve that this step belongs to, unless there is no room for it. Room is made for a NaN."""
+        """Extend the curve with this key to a step, and give it, or `None` if it was dropped for lack of room.
+
+        A NaN reopens a dropped curve. Steps that start again from 1 mean that the same line now trains another model.
+        """
         curve = self._by_key.get(key)
         is_next_model = curve is not None and step == 1 < curve.last_step and not (owner and owner.steps)
         if is_next_model or (curve is None and (is_nonfinite or key not in self._by_key)):
@@ -87,6 +102,7 @@ class Curves:
         return curve
 
     def _open(self, new: Curve) -> Curve | None:
+        """Add a curve, or let it take over that of a short-lived optimizer before it. Give `None` if there is no room."""
         old = next((kept for kept in reversed(self.kept) if kept.site == new.site), None)
         if old and new.first_step == old.last_step + 1 and new.first_step - old.owned_from <= _BRIEF:
             self._by_key.pop(old.key, None)
@@ -105,76 +121,81 @@ class Curves:
         return new
 
 
-Batch = dict[Series, tuple[list[int], list[float]]]
+_NewPoints = dict[Series, tuple[list[int], list[float]]]
+"""For each series, this holds the steps and the values that are about to be appended to it."""
 
 
 class Course:
+    """This holds all the curves of a run, and the passes and steps that have yet to be folded into them."""
+
     def __init__(self) -> None:
         self.passes: list[Pass] = []
         self.steps: list[Stepped] = []
-        """These steps have yet to be folded into the curves."""
         self.last_step: Stepped | None = None
         self.losses, self.updates = Curves(), Curves()
 
     def updates_of(self, loss: Curve) -> Curve | None:
+        """Give the curve of gradient norms and learning rates that goes with a curve of losses."""
         return next(
             (curve for curve in reversed(self.updates.kept) if curve.owner is loss.owner and curve.overlaps(loss)), None
         )
 
     def fold(self, is_final: bool = False) -> None:
-        batch: Batch = {}
-        # It is not yet known whose the latest pass is, until an update has applied it.
-        is_open = bool(self.passes) and not (is_final or self.passes[-1].is_applied)
-        self._fold_passes(batch, len(self.passes) - is_open)
-        ready, self.steps = self.steps, []
-        for stepped in ready:
+        """Move the listed passes and steps into their curves."""
+        points: _NewPoints = {}
+        count = len(self.passes)
+        if count and not (is_final or self.passes[-1].is_applied):
+            count -= 1  # which model the latest pass is for is known only once an update has applied it
+        passes, self.passes = self.passes[:count], self.passes[count:]
+        self._fold_passes(points, passes)
+        steps, self.steps = self.steps, []
+        self._fold_steps(points, steps)
+        for series, (at_steps, values) in points.items():
+            series.extend(at_steps, values)
+
+    def _fold_steps(self, points: _NewPoints, steps: list[Stepped]) -> None:
+        for stepped in steps:
             if curve := self.updates.advance(stepped.owner, stepped.owner, stepped.site, stepped.step, stepped.number):
-                _add(batch, curve.rates, curve.last_step, stepped.rate)
-                if stepped.lowest_rate != stepped.rate or curve.lowest_rates.size or curve.lowest_rates in batch:
-                    _add(batch, curve.lowest_rates, curve.last_step, stepped.lowest_rate)
-                _add(batch, curve.values, curve.last_step, stepped.norm)
+                _add(points, curve.lrs, curve.last_step, stepped.lr)
+                if stepped.lowest_lr != stepped.lr or curve.lowest_lrs.size or curve.lowest_lrs in points:
+                    _add(points, curve.lowest_lrs, curve.last_step, stepped.lowest_lr)
+                _add(points, curve.values, curve.last_step, stepped.norm)
                 if stepped.is_clipped is not None:
                     curve.clipped = (curve.clipped or 0) + stepped.is_clipped
-        for series, (steps, values) in batch.items():
-            series.extend(steps, values)
 
-    def _fold_passes(self, batch: Batch, count: int) -> None:
-        ready, self.passes = self.passes[:count], self.passes[count:]
-        for backward in ready:
+    def _fold_passes(self, points: _NewPoints, passes: list[Pass]) -> None:
+        """Add each pass's loss to its curve. Where the program updates by hand, the pass has the gradient norm too."""
+        for backward in passes:
             if not backward.owners:
                 continue
-            source, number = backward.source, backward.began.number
-            [owner] = backward.owners if len(backward.owners) == 1 else [_main_owner(backward)]
-            key, loss = (source, owner), backward.loss
-            is_nonfinite = loss is not None and loss - loss != 0
-            advance = self.losses.advance
-            if loss is not None and (curve := advance(key, owner, source.site, backward.step, number, is_nonfinite)):
-                curve.source = source
-                if not (backward.is_continued and (owner or source.update)):  # an accumulation is one point, its sum
-                    _add(batch, curve.values, curve.last_step, backward.whole_loss)
-                if is_nonfinite:
-                    curve.nonfinite.append(backward)
-            update = source.update
-            is_by_hand = backward.norm is not None and update and not update.owner and not (owner and owner.steps)
-            if (
-                update
-                and is_by_hand
-                and (curve := self.updates.advance(key, owner, update.site, backward.step, number))
-            ):
-                _add(batch, curve.values, curve.last_step, backward.norm)
+            source, number, loss = backward.source, backward.began.number, backward.loss
+            owner = next(iter(backward.owners)) if len(backward.owners) == 1 else _main_owner(backward)
+            key, update = (source, owner), source.update
+            if loss is not None:
+                is_nonfinite = not math.isfinite(loss)
+                if curve := self.losses.advance(key, owner, source.site, backward.step, number, is_nonfinite):
+                    curve.source = source
+                    if not (backward.is_continued and (owner or update)):  # an accumulation is one point, its sum
+                        _add(points, curve.values, curve.last_step, backward.whole_loss)
+                    if is_nonfinite:
+                        curve.nonfinite.append(backward)
+            if backward.norm is None or not update or update.owner or (owner and owner.steps):
+                continue
+            if curve := self.updates.advance(key, owner, update.site, backward.step, number):
+                _add(points, curve.values, curve.last_step, backward.norm)
                 if backward.is_clipped is not None:
                     curve.clipped = (curve.clipped or 0) + backward.is_clipped
 
 
-def _add(batch: Batch, series: Series, step: int, value: float | None) -> None:
+def _add(points: _NewPoints, series: Series, step: int, value: float | None) -> None:
     if value is not None:
-        steps, values = batch.get(series) or batch.setdefault(series, ([], []))
+        steps, values = points.get(series) or points.setdefault(series, ([], []))
         steps.append(step)
         values.append(value)
 
 
 def _main_owner(backward: Pass) -> Owner:
-    """A pass through several networks belongs to the largest of those that it trains."""
+    """Choose the optimizer that a pass through several models is for: one that applies it, and then the largest."""
     consumers, number = backward.source.consumers, backward.began.number
     optimizers = [owner for owner in backward.owners if owner]
     return max(

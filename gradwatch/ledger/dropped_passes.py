@@ -1,4 +1,9 @@
-"""This module follows the passes that were dropped from some leaves unused, and that others may yet put to use."""
+"""This module decides whether a backward pass was wasted, after its gradient was cleared from some leaves unused.
+
+That cannot be known at the clear. A generator's loss leaves gradient in the discriminator, which is rightly cleared,
+while the generator's own part is still to be applied. So the ledger lists such passes here, and calls `settle` at each
+later pass. The `Wasted` facts go to the rule `discarded-grad`.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,20 +17,24 @@ _MOST_PASSES = 64
 
 
 class DroppedPasses:
+    """This holds the passes that were cleared from some leaves, and that other leaves may yet put to use."""
+
     def __init__(self, cohorts: Cohorts, judge: Callable[[Wasted], None]) -> None:
         self.passes: dict[Pass, None] = {}
         self._cohorts = cohorts
         self._judge = judge
 
     def settle(self) -> None:
-        """Judge those that no trained leaf holds any more."""
-        if self.passes:
-            for backward in list(self.passes):
-                is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
-                if is_excused or backward.open <= 0 or len(self.passes) > _MOST_PASSES:
-                    del self.passes[backward]
-                    if not is_excused and backward.open <= 0 and math.isfinite(backward.loss or 0.0):
-                        for cohort in self._cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
-                            cohort.history.flag(backward.number * ORDERS_PER_PASS, "lost")
-                        self._judge(Wasted(backward))
-                    backward.drops = ()
+        """Forget the passes that have been used since, and report those that no trained leaf holds any more."""
+        for backward in list(self.passes):
+            is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
+            is_gone = backward.open <= 0
+            if not (is_excused or is_gone or len(self.passes) > _MOST_PASSES):
+                continue
+            del self.passes[backward]
+            # To skip a batch whose loss is NaN is a guard, and no waste.
+            if is_gone and not is_excused and math.isfinite(backward.loss or 0.0):
+                for cohort in self._cohorts.containing(leaf for drop in backward.drops for leaf in drop.leaves):
+                    cohort.history.flag(backward.number * ORDERS_PER_PASS, "lost")
+                self._judge(Wasted(backward))
+            backward.drops = ()

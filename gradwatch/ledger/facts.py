@@ -1,6 +1,8 @@
-"""This module holds what the ledger works out from events. The rules hear of each before the books change for it.
+"""This module defines the facts that the ledger works out from events, and that rules subscribe to with `@on`.
 
-A clip or an update is *routine* where each of its cohorts holds the gradient of one pass, and nothing else is odd.
+A rule hears of a fact before the ledger changes its records for it, so the cohorts (sets of leaves with one history,
+see `records.py`) still show the state just before. A clip or an update is *routine* where each of its cohorts holds the
+gradient of exactly one pass and nothing is unusual. Rules can ask to skip those, which keeps an ordinary step cheap.
 """
 
 from __future__ import annotations
@@ -21,6 +23,8 @@ class Applied(Struct, frozen=True):
 
 
 class Clipped(Struct, frozen=True):
+    """The program clips the gradients of these cohorts."""
+
     clip: GradClipped
     cohorts: list[Cohort]
 
@@ -46,13 +50,15 @@ class FirstRead(Struct, frozen=True):
 
 
 class Moved(Struct, frozen=True):
-    """A cohort's weights were written to outside any optimizer's step."""
+    """A cohort's weights were written to outside any optimizer's step. `is_reset` says that they are back at their
+    first values.
+    """
 
     cohort: Cohort
     is_reset: bool
 
 
 class Wasted(Struct, frozen=True):
-    """A pass was dropped, and nothing had used any of it."""
+    """A pass's gradient is gone from every trained leaf, and nothing had used any of it."""
 
     backward: Pass

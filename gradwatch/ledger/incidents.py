@@ -1,6 +1,10 @@
-"""This module finds the steps whose loss or gradient is not finite, or lies far outside its model's recent course.
+"""This module finds *incidents*: steps whose loss or gradient norm is NaN, infinite, or a spike.
 
-A value is far out if it is more than twice as large as any that the model has had, and lies ten times as far from the
+The ledger gives every loss and norm to `Incidents.add`. A `Gauge` holds the recent values of one such quantity, and an
+`Episode` follows a spike until the model has recovered. `run/flight_recorder.py` listens, gathers evidence, and lists
+the incidents in the report. They are no findings: a correct program can have them.
+
+A value is *far out* if it is more than twice as large as any that the model has had, and lies ten times as far from the
 recent median as any recent value does. So a well-trained model may meet a hard batch, or a new task, and be as bad as
 it was at first. A jump to a level that then holds is a change of task too, which only the next value can show.
 """
@@ -22,9 +26,16 @@ from gradwatch.model.subjects import Leaves, Site
 MOST_INCIDENTS = 32
 RECOVERY_STEPS = 50
 """A model that is not back after this many steps has a new level, against which later steps are judged."""
-_SETTLING, _WARM_UP, _RECENT = 5, 20, 128
-"""The first values do not count as the model's highest, and no value is far out before the warm-up is over."""
-_ABOVE_HIGHEST, _OUTSIDE_RECENT, _BEYOND_DOUBT, _SAME_LEVEL = 2, 10, 1000, 3
+_SETTLING = 5
+"""The first values do not count as the model's highest, since they are often far above the rest."""
+_WARM_UP = 20
+"""No finite value is far out before the gauge has had this many."""
+_RECENT = 128
+_ABOVE_HIGHEST, _OUTSIDE_RECENT = 2, 10
+_BEYOND_DOUBT = 1000
+"""A value that is this many times the highest so far is an incident, whatever follows it."""
+_SAME_LEVEL = 3
+"""Two distances from the median that differ by less than this factor are at the same level."""
 _MOST_GAUGES = 512
 _ANY_FINITE = sys.float_info.max
 
@@ -45,6 +56,7 @@ class Gauge:
         self.episode: Episode | None = None
 
     def accept(self, value: float) -> None:
+        """Take a value as part of the model's normal behaviour."""
         self.recent.append(value)
         if len(self.recent) > _SETTLING:
             self.highest = max(self.highest, abs(value))
@@ -52,6 +64,7 @@ class Gauge:
             self.limit = _ABOVE_HIGHEST * self.highest
 
     def usual(self) -> float | None:
+        """Give the median of the recent values."""
         return statistics.median(self.recent) if self.recent else None
 
     def is_within(self, value: float, spreads: float) -> bool:
@@ -65,35 +78,44 @@ class Gauge:
 
 @dataclass(eq=False)
 class Episode:
-    """This is an incident, or a jump that may still turn out to be a new level."""
+    """This follows one spike or NaN from its first step. It may still turn out to be a new level, and no incident."""
 
     gauge: Gauge
+    """This gauge jumped first, from a median of `usual` to `value`."""
     value: float
     usual: float | None
     step: int
     passes: Sequence[int]
-    """The numbers of the backward passes behind the first value."""
+    """These are the numbers of the backward passes behind the first value."""
     site: Site
     last_step: int
     """This is the last of the consecutive steps that were far out."""
     last_pass: int
     seen_until: int
+    """This is the latest step of the model that the episode has followed."""
     is_certain: bool = False
+    """This tells whether it is known to be an incident."""
     is_open: bool = True
     back_at: int | None = None
+    """This is the step at which the value was back at its usual level, if it has been."""
     nonfinite_from: int | None = None
     since: list[float] = field(default_factory=list)
     """This holds the gauge's values after the last one that was far out."""
     gauges: list[Gauge] = field(default_factory=list)
+    """These gauges have all jumped with it, as the gradient norm does after the loss."""
     suspects: Suspects = field(default_factory=Suspects)
+    """These are the rows of the batch that may have caused it."""
     has_update: bool = False
     """This tells whether the gradient of its first step has been seen."""
     growth: tuple[str, float] | None = None
     """This is the layer whose gradient grew most, and the factor."""
     capture: str = ""
+    """This is the path of the file in which the step is saved for replay, or an empty string."""
 
 
 class Incidents:
+    """This holds the gauges of a run, and its first `MOST_INCIDENTS` episodes. `omitted` counts the later ones."""
+
     def __init__(self) -> None:
         self.episodes: list[Episode] = []
         self.omitted = 0
@@ -111,7 +133,10 @@ class Incidents:
     def add(
         self, source: Hashable, leaves: Leaves, value: float, step: int, passes: Sequence[int], site: Site
     ) -> Gauge:
-        """Take a loss from the backward site `source`, or with `None` for it the norm of an update's gradient."""
+        """Take a loss from the `backward()` line `source`, or the norm of an update's gradient if `source` is `None`.
+
+        The first leaf tells the models apart. An ordinary value is only appended to its gauge.
+        """
         if (gauge := self._gauges.get(key := (source, leaves[0]))) is None:
             gauge = self._gauges[key] = Gauge("gradient" if source is None else "loss", leaves)
         if abs(value) <= gauge.highest and not self._open and len(gauge.recent) >= _WARM_UP:
@@ -122,11 +147,12 @@ class Incidents:
         return gauge
 
     def _judge(self, gauge: Gauge, value: float, step: int, passes: Sequence[int], site: Site) -> None:
+        """Let an unusual value, or any value while an episode is open, begin, extend or end an episode."""
         is_far_out, episode = gauge.is_far_out(value), gauge.episode or self._under_way(gauge, passes[0])
         if episode and episode.gauge is gauge and not episode.is_certain and step > episode.step:
             self._decide(episode, value)
             is_far_out, episode = gauge.is_far_out(value), gauge.episode
-        if episode and is_far_out and _has_struck_again(episode, gauge, value, step):
+        if episode and is_far_out and _is_new_spike(episode, gauge, value, step):
             self._close(episode)
             episode = None
         if is_far_out and episode is None:
@@ -151,6 +177,7 @@ class Incidents:
         return None
 
     def _begin(self, gauge: Gauge, value: float, step: int, passes: Sequence[int], site: Site) -> Episode:
+        """Open an episode. It is certain at once if the value is extreme, or if one row of the batch stands out."""
         episode = Episode(gauge, value, gauge.usual(), step, passes, site, step, passes[-1], step, gauges=[gauge])
         gauge.episode = episode
         if len(self._open) >= MOST_INCIDENTS:
@@ -164,6 +191,7 @@ class Incidents:
         return episode
 
     def _confirm(self, episode: Episode) -> None:
+        """Mark the episode as an incident, and announce it."""
         if not episode.is_certain:
             episode.is_certain = True
             if episode in self.episodes:
@@ -172,17 +200,18 @@ class Incidents:
                 self.omitted += 1
 
     def _decide(self, episode: Episode, following: float) -> None:
-        """A jump was an incident unless the next step's value is about as far out."""
+        """Confirm a jump as an incident, unless the next step's value is about as far out, which makes it a new level."""
         jump, then = (abs(value - (episode.usual or 0.0)) for value in (episode.value, following))
         if not jump / _SAME_LEVEL <= then <= jump * _SAME_LEVEL:
             self._confirm(episode)
             return
-        self._adopt(episode, [episode.value])
+        self._accept_new_level(episode, [episode.value])
         if episode in self.episodes:
             self.episodes.remove(episode)
             self.on_verdict(episode)
 
     def _extend(self, episode: Episode, gauge: Gauge, value: float, step: int, number: int) -> None:
+        """Add a further value that is far out to an open episode."""
         if gauge not in episode.gauges:
             episode.gauges.append(gauge)
             gauge.episode = episode
@@ -195,9 +224,10 @@ class Incidents:
         if is_own:
             episode.seen_until = step
         if is_own and math.isfinite(value) and step - episode.step >= RECOVERY_STEPS:
-            self._adopt(episode, [value])
+            self._accept_new_level(episode, [value])
 
     def _recover(self, episode: Episode, value: float, step: int) -> None:
+        """Take a value that is no longer far out, and close the episode if it is back at the usual level."""
         episode.seen_until = step
         if step == episode.last_step:  # another micro-batch of the same step
             return
@@ -207,10 +237,10 @@ class Incidents:
             self._close(episode)
             episode.gauge.accept(value)
         elif step - episode.step >= RECOVERY_STEPS:
-            self._adopt(episode, episode.since[-_WARM_UP:])
+            self._accept_new_level(episode, episode.since[-_WARM_UP:])
 
-    def _adopt(self, episode: Episode, values: list[float]) -> None:
-        """The model has moved to a new level, so its gauges warm up again."""
+    def _accept_new_level(self, episode: Episode, values: list[float]) -> None:
+        """Close the episode because the model has moved to a new level, and let its gauges warm up again."""
         self._close(episode)
         for gauge in episode.gauges:
             gauge.recent.clear()
@@ -228,8 +258,8 @@ class Incidents:
         return [episode for episode in self.episodes if episode.is_certain or is_final]
 
 
-def _has_struck_again(episode: Episode, gauge: Gauge, value: float, step: int) -> bool:
-    """Tell a new blow from the ups and downs of a model that has yet to recover from the last."""
+def _is_new_spike(episode: Episode, gauge: Gauge, value: float, step: int) -> bool:
+    """Tell whether a value is a second spike, and not one of the ups and downs of a recovery from the first."""
     if gauge is not episode.gauge or step <= episode.last_step + 1 or not episode.since:
         return False
     return not abs(value) <= _OUTSIDE_RECENT * max(map(abs, episode.since[-_SETTLING:]))

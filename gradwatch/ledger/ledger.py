@@ -1,4 +1,10 @@
-"""The ledger follows what each backward pass adds to `.grad`. This part records the updates that apply it."""
+"""This module holds `Ledger`, which follows each backward pass's gradient from `.grad` to the update that applies it.
+
+The base class, in `contributions.py`, books what `.grad` holds. This half books the two ways in which weights change:
+`optimizer.step()`, and writes by the program, which may be an update *by hand* such as `w -= lr * w.grad`.
+`rules/engine/runner.py` owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`.
+Leaves are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
+"""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -12,13 +18,16 @@ from gradwatch.ledger.history import ORDERS_PER_PASS
 from gradwatch.ledger.records import (
     Cohort,
     MissingGradStreak,
+    OptimizerRecord,
     Owner,
+    Pass,
     Update,
 )
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Site
 
 _number_of = attrgetter("began.number")
+_MOST_CONSUMERS = 64
 _MOVES_BEFORE_A_STEP = 8
 """Weights that move this often, under an optimizer that never steps, are being updated by hand."""
 _MOVES_OF_ONE_STEP = 2
@@ -26,41 +35,39 @@ _MOVES_OF_ONE_STEP = 2
 
 
 class Ledger(Contributions):
+    """This class adds the updates of weights to the books of `Contributions`."""
+
     def __init__(self, judge: Callable[..., None]) -> None:
         super().__init__(judge)
         self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
-        """Decide whether a change that was seen in the weights counts as an update, as one by hand does."""
+        """Book a change of weights outside any step. It counts as an update by hand if `.grad` was read for it."""
         for cohort in self.cohorts.exactly(event.leaves):
             self._judge(facts.Moved(cohort, event.is_reset))
-            cohort.moves += 1
-            if cohort.moved_after and cohort.moves > _MOVES_BEFORE_A_STEP:
+            grad, counts = cohort.grad, cohort.counts
+            counts.moves += 1
+            if cohort.moved_after and counts.moves > _MOVES_BEFORE_A_STEP:
                 self._count_earlier_moves(cohort)
-            if event.by_compiled_step and cohort.pending and cohort.optimizers:
-                owner = cohort.optimizers[-1]
-                self._apply(owner, cohort.pending[-1].site, [cohort], self._count(cohort))
-            elif cohort.optimizers and (cohort.is_stepped or cohort.moves <= _MOVES_BEFORE_A_STEP):
-                # With an optimizer in charge, a move by hand is a perturbation, as in SAM or adversarial training.
-                is_read = (cohort.pending and cohort.read_at) or cohort.cleared_read
-                if (
-                    is_read
-                    and not cohort.is_stepped
-                    and cohort.last_pass
-                    and cohort.last_pass not in cohort.moved_after
-                ):
-                    cohort.moved_after += (cohort.last_pass,)
-                cohort.read_at = cohort.read_before = None
-            elif cohort.pending and cohort.read_at:
-                self._apply(None, cohort.read_at, [cohort], self._count(cohort))
-            elif cohort.cleared_read and cohort.last_pass:
-                update = Update(None, cohort.cleared_read, self._count(cohort), cohort.last_pass.site)
-                cohort.last_pass.source.update = update
-                cohort.last_pass.source.note_trained(cohort)
-                cohort.updates, cohort.last_update, cohort.cleared_read = cohort.updates + 1, update, None
-                self._mark(cohort, "update", update.site)
-            for backward in cohort.pending:
-                backward.is_inspected = True
+            if event.by_compiled_step and grad.pending and cohort.optimizers:
+                self._apply(cohort.optimizers[-1], grad.pending[-1].site, [cohort], self._count(cohort))
+            elif cohort.optimizers and (cohort.is_stepped or counts.moves <= _MOVES_BEFORE_A_STEP):
+                _note_perturbation(cohort)
+            elif grad.pending and grad.read_at:
+                self._apply(None, grad.read_at, [cohort], self._count(cohort))
+            elif grad.cleared_read and (backward := cohort.latest.backward):
+                self._apply_after_clear(cohort, backward, grad.cleared_read)
+            for pending in grad.pending:
+                pending.is_inspected = True
+
+    def _apply_after_clear(self, cohort: Cohort, backward: Pass, read_at: Site) -> None:
+        """Book an update by hand from a gradient that the program read, and cleared before it changed the weights."""
+        update = Update(None, read_at, self._count(cohort), backward.site)
+        backward.source.update = update
+        backward.source.note_trained(cohort)
+        cohort.counts.updates += 1
+        cohort.latest.update, cohort.grad.cleared_read = update, None
+        self._mark(cohort, "update", read_at)
 
     def _count_earlier_moves(self, cohort: Cohort) -> None:
         """Count the moves that were taken for perturbations as updates, since the optimizer has still not stepped."""
@@ -68,8 +75,9 @@ class Ledger(Contributions):
         if cohort.is_stepped:
             return
         for backward in passes:
-            self.updates.count += not backward.is_applied
-            cohort.updates, cohort.step = cohort.updates + 1, cohort.step + 1
+            if not backward.is_applied:  # the tensors of one pass share its update
+                self.updates.count += 1
+            cohort.counts.updates, cohort.step = cohort.counts.updates + 1, cohort.step + 1
             backward.is_used, backward.is_applied, backward.step = True, True, cohort.step
 
     def finish(self) -> None:
@@ -80,27 +88,25 @@ class Ledger(Contributions):
                 self._count_earlier_moves(cohort)
 
     def _step(self, event: ev.Step) -> None:
-        """Record an `optimizer.step()`, with the tensors that it updated and those that it skipped."""
+        """Book an `optimizer.step()`, with the tensors that it updates and those that it skips for lack of a `.grad`."""
         record = self.optimizers.get(event.optimizer) or self.record_of(event.optimizer)
         if event.frozen:
-            self.cohorts.exactly(event.frozen)
+            self.cohorts.exactly(event.frozen)  # splits the frozen leaves from the others
         skipped = self.cohorts.exactly(event.skipped) if event.skipped else []
         cohorts = self.cohorts.exactly(event.leaves)
         everyone, frozen = cohorts + skipped, self.cohorts.containing(event.frozen) if event.frozen else ()
         for cohort in everyone:
             cohort.is_frozen = cohort in frozen
-        if event.is_repeat:
-            cohorts = [cohort for cohort in cohorts if cohort.pending]
-        record.steps += not event.is_repeat
+        if event.is_repeat:  # a step such as that of LBFGS has run its closure again
+            cohorts = [cohort for cohort in cohorts if cohort.grad.pending]
+        else:
+            record.steps += 1
         record.last_step, record.last_pass = event.site, self.backwards
         if record.steps == 1:
             record.first_pass = self.backwards
         self._order += 1
-        self.step = step = self.updates.add(record, everyone, event.is_repeat)
-        latest = self.latest
-        if not everyone:
-            self.step = step = record.steps
-        record.step = step
+        step = self.updates.add(record, everyone, event.is_repeat)
+        self.step = record.step = step = step if everyone else record.steps
         if not event.is_repeat:
             course = self.course
             if len(course.steps) >= MOST_UNFOLDED:
@@ -108,36 +114,47 @@ class Ledger(Contributions):
             figures = event.rate, event.lowest_rate, event.unclipped, event.is_clipped
             course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
             course.steps.append(course.last_step)
-            if event.unclipped is not None and cohorts and (pending := cohorts[0].pending):
+            if event.unclipped is not None and cohorts and (pending := cohorts[0].grad.pending):
                 self.squares, passes = event.squares, list(map(_number_of, pending))
                 self.incidents.add(None, event.leaves, event.unclipped, step, passes, event.site)
-        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
-        for cohort in skipped:
-            streak = earlier = cohort.last_streak
-            if not streak or streak.updates_before != cohort.updates or streak.is_frozen != cohort.is_frozen:
-                streak = MissingGradStreak(
-                    record, record.steps - 1, cohort.updates, step, self.backwards, cohort.is_frozen
-                )
-            is_by_clear = latest and cohort.last_pass is latest and not streak.is_by_clear
-            cohort.last_streak = replace(streak, is_by_clear=True) if is_by_clear else streak
-            if not cohort.is_frozen:
-                cohort.history.add(order, step, "skip", event.site, cohort.depth)
-                if streak is not earlier:
-                    cohort.history.hold_onset()
-        if latest and latest.unowned:
-            unowned, latest.unowned = latest.unowned, ()
-            for cohort in unowned:
-                is_weight = cohort.backwards > 1 or next(iter(cohort.leaves)).is_parameter
-                if cohort.pending and is_weight and not (cohort.reads or cohort.moves or cohort.optimizers):
-                    self._mark(cohort, "skip", event.site)
+        if (latest := self.latest) and latest.unowned:
+            self._mark_left_out(latest, event.site)
         if latest and not cohorts and record not in latest.owners:
             latest.precedes_unrelated_step = True
         if skipped:
-            for cohort in self._unowned:
-                if record not in cohort.passed_over_by:
-                    cohort.passed_over_by = (*cohort.passed_over_by[-7:], record)
-            self._judge(facts.Skipped(Update(record, event.site, step, None, True), skipped))
+            self._skip(record, event.site, skipped)
         self._apply(record, event.site, cohorts, step, event)
+
+    def _skip(self, optimizer: OptimizerRecord, site: Site, skipped: list[Cohort]) -> None:
+        """Book that a step has found no gradient on these cohorts, and tell the rules."""
+        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
+        for cohort in skipped:
+            streak, updates = cohort.latest.streak, cohort.counts.updates
+            is_new = streak is None or streak.updates_before != updates or streak.is_frozen != cohort.is_frozen
+            if streak is None or is_new:
+                streak = MissingGradStreak(
+                    optimizer, optimizer.steps - 1, updates, self.step, self.backwards, cohort.is_frozen
+                )
+            if self.latest and cohort.latest.backward is self.latest and not streak.is_by_clear:
+                streak = replace(streak, is_by_clear=True)
+            cohort.latest.streak = streak
+            if not cohort.is_frozen:
+                cohort.history.add(order, self.step, "skip", site, cohort.grad.depth)
+                if is_new:
+                    cohort.history.hold_onset()
+        for cohort in self._unowned:
+            if optimizer not in cohort.passed_over_by:
+                cohort.passed_over_by = (*cohort.passed_over_by[-7:], optimizer)
+        self._judge(facts.Skipped(Update(optimizer, site, self.step, None, True), skipped))
+
+    def _mark_left_out(self, backward: Pass, site: Site) -> None:
+        """Show a step as a skip on the timelines of weights that the pass reached, and that nothing trains."""
+        unowned, backward.unowned = backward.unowned, ()
+        for cohort in unowned:
+            counts = cohort.counts
+            is_weight = counts.backwards > 1 or next(iter(cohort.leaves)).is_parameter
+            if cohort.grad.pending and is_weight and not (counts.reads or counts.moves or cohort.optimizers):
+                self._mark(cohort, "skip", site)
 
     def _count(self, cohort: Cohort) -> int:
         """Count an update that was seen as a change of the weights, and give its step."""
@@ -146,41 +163,65 @@ class Ledger(Contributions):
         return self.step
 
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:
-        """Tell the rules of an update, and then mark the gradients as `spent`: applied, but not yet cleared."""
-        fresh, is_routine = None, bool(event and event.rate != 0 and cohorts and owner and not owner.repeated)
-        fed_again = []
+        """Tell the rules of an update while the cohorts still show what it applies, and then mark that as applied.
+
+        The update is *routine*, and most rules skip it, if each cohort holds one new gradient and nothing is unusual.
+        This runs on every step, so it is one function: helpers would each cost a call.
+        """
+        is_routine = bool(event and event.rate != 0 and cohorts and owner and not owner.repeated)
+        backward_site, fed_again = None, []
         for cohort in cohorts:
-            if fresh is None and cohort.pending:
-                fresh = cohort.pending[-1].began.site
-            is_odd = cohort.spent or cohort.is_frozen or cohort.is_scaled or cohort.unsynced or cohort.is_evaluating
-            if (streak := cohort.last_streak) and streak.updates_before == cohort.updates and not streak.is_frozen:
+            grad, streak = cohort.grad, cohort.latest.streak
+            if backward_site is None and grad.pending:
+                backward_site = grad.pending[-1].began.site
+            if streak and streak.updates_before == cohort.counts.updates and not streak.is_frozen:
                 fed_again.append(cohort)
-            if is_odd or cohort.depth > 1 or len(cohort.pending) != 1:
+            is_unusual = grad.applied_by or grad.is_scaled or grad.unsynced or cohort.is_frozen or cohort.is_evaluating
+            if is_unusual or grad.depth > 1 or len(grad.pending) != 1:
                 is_routine = False
-        update = Update(owner, site, step, fresh, event is not None)
+        update = Update(owner, site, step, backward_site, event is not None)
+
+        # Each pending pass, and its site, learns that this update has applied it.
         for cohort in cohorts:
-            for backward in cohort.pending:
+            for backward in cohort.grad.pending:
                 source = backward.source
                 if not backward.is_applied:
                     source.note_loss(backward.loss)
                     backward.step = step  # until now, a site's first pass through several models could only guess
                 backward.is_used = backward.is_applied = True
                 source.update = update
-                if cohort.read_at and owner:
-                    source.routine_reads.add(cohort.read_at.place)
-                if cohort.updates < 2 or not source.trained:
+                if cohort.grad.read_at and owner:
+                    source.routine_reads.add(cohort.grad.read_at.place)
+                if cohort.counts.updates < 2 or not source.trained:
                     source.note_trained(cohort)
-                if len(source.consumers) < 64:
+                if len(source.consumers) < _MOST_CONSUMERS:
                     source.consumers.add(owner)
+
         if fed_again:
             self._judge(facts.FedAgain(fed_again))
         self._judge(facts.Applied(update, cohorts, event), is_routine)
+
+        # The gradient stays in `.grad` until it is cleared. To apply it once more would be stale.
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in cohorts:
-            if cohort.spent:  # only now is it known that no clear came in time
-                for backward in cohort.pending:
+            grad = cohort.grad
+            if grad.applied_by:
+                for backward in grad.pending:
                     cohort.history.flag(backward.began.number * ORDERS_PER_PASS, "stale")
-            cohort.history.add(order, self.step, "update", site, cohort.depth, (cohort.spent and "stale") or "")
+            cohort.history.add(order, self.step, "update", site, grad.depth, "stale" if grad.applied_by else "")
             cohort.release()
-            cohort.updates, cohort.last_update, cohort.cleared_read = cohort.updates + 1, update, None
-            cohort.spent = None if cohort.is_zero else update
+            cohort.counts.updates += 1
+            cohort.latest.update, grad.cleared_read = update, None
+            grad.applied_by = None if grad.is_zero else update
+
+
+def _note_perturbation(cohort: Cohort) -> None:
+    """Book a move of weights that an optimizer is in charge of, as in SAM or adversarial training, as no update.
+
+    Until that optimizer has stepped, remember the pass: the program may turn out to use it only for `zero_grad()`.
+    """
+    grad, backward = cohort.grad, cohort.latest.backward
+    is_read = (grad.pending and grad.read_at) or grad.cleared_read
+    if is_read and not cohort.is_stepped and backward and backward not in cohort.moved_after:
+        cohort.moved_after += (backward,)
+    grad.read_at = grad.read_before = None

@@ -1,5 +1,8 @@
-"""This module holds what became of each parameter: the ledger's counts, together with the sizes measured on sampled
-steps."""
+"""This module builds the report's table of parameters: whether each trained, its gradient norm, and how far it moved.
+
+The ledger passes on the measurements of sampled steps (the few at which values are read), and they are kept for each
+leaf as `Figures`. `run/assembly.py` calls `Parameters.rows`, which joins them with the counts of the leaf's cohort.
+"""
 
 from __future__ import annotations
 
@@ -17,30 +20,35 @@ from gradwatch.model.report import MOST_PARAMETERS, Parameter, Point, Status
 from gradwatch.model.subjects import Leaf
 
 _POINTS = 50_000
-"""The histories of all the parameters share this many."""
+"""The measured points of all the parameters together are thinned out to about this number."""
 _FEWEST_POINTS, _MOST_POINTS = 2, 48
 _MOST_SPANS = 8
 Key = tuple[str, int]
-Fate = tuple[Key, Status, bool]
-"""This holds a name, a status, and whether any change was measured."""
+"""A leaf is known by its name, and also by its place among the tensors if that name is only a description."""
+RowKey = tuple[Key, Status, bool]
+"""Tensors share a row if they have the same key and status, and a change was measured for both or neither."""
 
 
 @dataclass(slots=True)
 class Figures:
-    rate: float | None = None
+    """This holds what has been measured of one leaf."""
+
+    lr: float | None = None
     change: float | None = None
-    """This is the change of the latest measured update that moved it, or 0 if none did."""
+    """This is ‖Δw‖/‖w‖ for the latest measured update that moved it, or 0 if none did."""
     has_gradient: bool = False
     """This tells whether any measured gradient was other than zero."""
     is_nonfinite: bool = False
     """This tells whether an update has applied a gradient that was not finite."""
     nonfinite_steps: list[tuple[int, int]] = field(default_factory=list)
+    """These are the first and last steps of the spans in which such gradients were applied."""
     points: list[Point] = field(default_factory=list)
-    """The points are numbered by the run's count of updates."""
+    """Each point has the run's count of updates, the gradient's norm, and the relative change of the weights."""
     steps: dict[int, int] = field(default_factory=dict)
     """For each of those counts, this holds the tensor's own step."""
 
-    def spoil(self, step: int) -> None:
+    def mark_nonfinite(self, step: int) -> None:
+        """Note that this step has applied a NaN or infinite gradient."""
         self.is_nonfinite, spans = True, self.nonfinite_steps
         if spans and step <= spans[-1][1] + 1:
             spans[-1] = spans[-1][0], max(step, spans[-1][1])
@@ -49,6 +57,8 @@ class Figures:
 
 
 class _Row(NamedTuple):
+    """This is a row of the table in the making. It may stand for several tensors that had one name in turn."""
+
     leaf: Leaf
     status: Status
     optimizer: str | None
@@ -56,7 +66,7 @@ class _Row(NamedTuple):
     tensors: int = 1
 
     @property
-    def fate(self) -> Fate:
+    def key(self) -> RowKey:
         return _key(self.leaf), self.status, self.status != "trained" or self.figures.change is not None
 
 
@@ -64,57 +74,65 @@ _UNMEASURED = Figures()
 
 
 class Parameters:
+    """This holds the figures of the living leaves, and the finished rows of those that have been freed."""
+
     def __init__(self, cohorts: Cohorts) -> None:
         self.figures: dict[Leaf, Figures] = {}
         self.cuts: dict[Leaf, ev.CutTraced] = {}
+        """For leaves that get no gradient, this holds what a forward trace has shown, for `gradwatch.why`."""
         self.on_measured: Callable[[UpdateMeasured], None] | None = None
         self._cohorts = cohorts
-        self._idle: dict[Key, tuple[Leaf, bool]] = {}
+        self._untouched: dict[Key, tuple[Leaf, bool]] = {}
         """These are the parameters that no pass or optimizer had touched when they were found, each with whether it was
         frozen."""
-        self._dead: dict[Fate, _Row] = {}
-        self._newly_spoilt: list[Leaf] = []
+        self._dead: dict[RowKey, _Row] = {}
+        self._newly_nonfinite: list[Leaf] = []
 
     def found(self, event: ParametersFound) -> None:
-        if len(self._idle) < MOST_PARAMETERS:
-            self._idle.update((_key(leaf), (leaf, is_frozen)) for leaf, is_frozen in event.frozen.items())
+        """Note a model's parameters, so that those which nothing ever touches get a row too."""
+        if len(self._untouched) < MOST_PARAMETERS:
+            self._untouched.update((_key(leaf), (leaf, is_frozen)) for leaf, is_frozen in event.frozen.items())
 
     def traced(self, event: ev.CutTraced) -> None:
         self.cuts.update((leaf, event) for leaf in event.leaves if leaf in self._cohorts.of_leaf)
 
-    def spared(self, event: ev.UpdatePrevented) -> None:
-        """Take back what the prevented update would have done."""
-        for leaf in self._newly_spoilt:
+    def update_prevented(self, event: ev.UpdatePrevented) -> None:
+        """Take back the marks of the last non-finite update, since a strict watch raised before it was made."""
+        for leaf in self._newly_nonfinite:
             if figures := self.figures.get(leaf):
                 figures.is_nonfinite, figures.nonfinite_steps = False, []
-        self._newly_spoilt = []
+        self._newly_nonfinite = []
 
-    def spoilt(self, event: ev.NonfiniteUpdate) -> None:
-        self._newly_spoilt = [leaf for leaf in event.leaves if not self.figures.get(leaf, _UNMEASURED).is_nonfinite]
+    def nonfinite_update(self, event: ev.NonfiniteUpdate) -> None:
+        """Mark the leaves to which an update has applied a NaN or infinite gradient."""
+        self._newly_nonfinite = [leaf for leaf in event.leaves if not self.figures.get(leaf, _UNMEASURED).is_nonfinite]
         for leaf in event.leaves:
             if leaf in self._cohorts.of_leaf:
-                self.figures.setdefault(leaf, Figures()).spoil(event.step)
-            elif (row := self._row_of_dead(leaf)) and row.status != "nonfinite":  # the answer came after its end
-                del self._dead[row.fate]
+                self.figures.setdefault(leaf, Figures()).mark_nonfinite(event.step)
+            elif (row := self._row_of_dead(leaf)) and row.status != "nonfinite":
+                # On an accelerator the news comes late, and the tensor was freed meanwhile.
+                del self._dead[row.key]
                 if row.tensors > 1:
-                    self._dead[row.fate] = row._replace(tensors=row.tensors - 1, leaf=copy.copy(leaf))
+                    self._dead[row.key] = row._replace(tensors=row.tensors - 1, leaf=copy.copy(leaf))
                 _join(self._dead, row._replace(status="nonfinite", tensors=1))
 
     def _row_of_dead(self, leaf: Leaf) -> _Row | None:
         fates = ((_key(leaf), status, is_measured) for status in get_args(Status) for is_measured in (True, False))
-        return next((row for fate in fates if (row := self._dead.get(fate)) and row.leaf is leaf), None)
+        return next((row for key in fates if (row := self._dead.get(key)) and row.leaf is leaf), None)
 
     def sizes_of(self, leaf: Leaf) -> list[Point]:
+        """Give the measured points of a leaf, living or freed."""
         row = None if leaf in self._cohorts.of_leaf else self._row_of_dead(leaf)
         return (row.figures if row else self.figures.get(leaf, _UNMEASURED)).points
 
     def measured(self, event: UpdateMeasured) -> None:
+        """Add the measurements of one update to its leaves' figures, and thin out those that have grown too long."""
         step, living, known = event.step, self._cohorts.of_leaf, self.figures
         for leaf in living.keys() & {*event.leaves, *event.rates} - known.keys():
             known[leaf] = Figures()
         for leaf in known.keys() & event.rates.keys():
-            known[leaf].rate = event.rates[leaf]
-        most, is_by_hand = _width(len(known)), event.optimizer is None
+            known[leaf].lr = event.rates[leaf]
+        most, is_by_hand = _points_allowed(len(known)), event.optimizer is None
         for leaf, norm, change in zip(event.leaves, event.grad_norms, event.changes):
             if figures := known.get(leaf):
                 figures.has_gradient |= norm != 0
@@ -123,7 +141,9 @@ class Parameters:
                     figures.points.pop()
                 if step not in figures.steps:
                     cohort = living[leaf]  # an update by hand is measured before it is booked
-                    figures.steps[step] = cohort.last_pass.step if cohort.last_pass and is_by_hand else cohort.step
+                    figures.steps[step] = (
+                        cohort.latest.backward.step if cohort.latest.backward and is_by_hand else cohort.step
+                    )
                 figures.points.append((step, norm, change))
                 if len(figures.points) > 2 * most:
                     figures.points = _thinned(figures.points, most)
@@ -132,18 +152,19 @@ class Parameters:
             self.on_measured(event)
 
     def died(self, cohort: Cohort) -> None:
-        """Tensors that follow one another under one name, as in cross-validation, share a row if they fare alike."""
+        """Keep rows for freed tensors. Those that follow one another under one name, as in cross-validation, share one."""
         for row in self._rows_of(cohort):
-            if row.fate in self._dead or len(self._dead) < MOST_PARAMETERS:
+            if row.key in self._dead or len(self._dead) < MOST_PARAMETERS:
                 _join(self._dead, row)
         for leaf in cohort.leaves:
             self.figures.pop(leaf, None)
             self.cuts.pop(leaf, None)
 
     def _rows_of(self, cohort: Cohort) -> Iterable[_Row]:
-        owner = (cohort.last_update and cohort.last_update.owner) or next(reversed(cohort.optimizers), None)
+        """Give a row for each of the cohort's leaves that is a weight, and not merely an input."""
+        owner = (cohort.latest.update and cohort.latest.update.owner) or next(reversed(cohort.optimizers), None)
         name = (owner.optimizer.name or owner.optimizer.kind) if owner else None
-        is_weight = cohort.backwards > 1 or cohort.updates or cohort.optimizers
+        is_weight = cohort.counts.backwards > 1 or cohort.counts.updates or cohort.optimizers
         for leaf in cohort.leaves:
             if (is_weight or leaf.is_parameter) and not leaf.is_gathered:
                 figures = self.figures.get(leaf, _UNMEASURED)
@@ -153,16 +174,16 @@ class Parameters:
         """Give a row for each parameter, with each model's in the order of its `named_parameters()`."""
         earlier, living = dict(self._dead), []
         for cohort in self._cohorts.living:
-            living += [_later(earlier.pop(row.fate, None), row) for row in self._rows_of(cohort)]
+            living += [_merged(earlier.pop(row.key, None), row) for row in self._rows_of(cohort)]
         rows = [*living, *earlier.values()]
         taken = {_key(row.leaf) for row in rows}
         # In a loop without an optimizer, a gradient is all that a parameter lacks.
         idle: Status = "not-optimized" if any(row.optimizer for row in rows) else "no-gradient"
-        for key, (leaf, is_frozen) in self._idle.items():
+        for key, (leaf, is_frozen) in self._untouched.items():
             if key not in taken:
                 rows.append(_Row(leaf, "frozen" if is_frozen else idle, None, _UNMEASURED))
         rows.sort(key=lambda row: row.leaf.order)
-        most = _width(len(self.figures) + len(earlier))
+        most = _points_allowed(len(self.figures) + len(earlier))
         return [_parameter(row, most) for row in rows]
 
 
@@ -170,32 +191,35 @@ def _key(leaf: Leaf) -> Key:
     return leaf.name, -1 if leaf.is_named else leaf.order
 
 
-def _later(old: _Row | None, new: _Row) -> _Row:
+def _merged(old: _Row | None, new: _Row) -> _Row:
+    """Join two rows with the same key. The newer figures stand, if there are any."""
     if old is None:
         return new
     figures = new.figures if new.figures.points else old.figures
     return new._replace(figures=figures, tensors=old.tensors + new.tensors)
 
 
-def _join(rows: dict[Fate, _Row], row: _Row) -> None:
-    rows[row.fate] = _later(rows.get(row.fate), row)
+def _join(rows: dict[RowKey, _Row], row: _Row) -> None:
+    rows[row.key] = _merged(rows.get(row.key), row)
 
 
 def _status(cohort: Cohort, figures: Figures) -> Status:
+    """Give the one word for how the cohort's leaf has fared, the worst that applies."""
     if figures.is_nonfinite:
         return "nonfinite"
-    if cohort.is_frozen and not cohort.updates:
+    if cohort.is_frozen and not cohort.counts.updates:
         return "frozen"
-    if not (cohort.optimizers or cohort.updates):
+    if not (cohort.optimizers or cohort.counts.updates):
         return "not-optimized"
-    if not (cohort.backwards or cohort.updates):
+    if not (cohort.counts.backwards or cohort.counts.updates):
         return "no-gradient"
     if figures.points and not figures.has_gradient:
         return "zero-gradient"
-    return "trained" if cohort.updates and figures.change != 0 else "unchanged"
+    return "trained" if cohort.counts.updates and figures.change != 0 else "unchanged"
 
 
-def _width(count: int) -> int:
+def _points_allowed(count: int) -> int:
+    """Give the number of points that each of so many parameters may keep."""
     return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS // max(count, 1)))
 
 
@@ -208,6 +232,7 @@ def _thinned(points: list[Point], most: int) -> list[Point]:
 
 
 def _finite(number: float | None, digits: int = 7) -> float | None:
+    """Round a number for the report, or give `None` for NaN and infinity, which JSON cannot hold."""
     return float(f"{number:.{digits}g}") if number is not None and math.isfinite(number) else None
 
 
@@ -218,7 +243,7 @@ def _parameter(row: _Row, most: int) -> Parameter:
         row.leaf.shape,
         row.status,
         row.optimizer,
-        _finite(figures.rate, 17),
+        _finite(figures.lr, 17),
         _finite(figures.points[-1][1]) if figures.points else None,
         None if row.status == "not-optimized" else _finite(figures.change),
         tuple((step, _finite(norm, 5), _finite(change, 3)) for step, norm, change in points),

@@ -1,4 +1,8 @@
-"""This module holds one quantity at every step of a run, in bounded memory."""
+"""This module stores one quantity, such as a loss, at every step of a run of any length, in bounded memory.
+
+Consecutive values are summed up in *buckets*, each with its lowest, mean and highest value. When there are
+`MOST_BUCKETS`, neighbours are joined in pairs. The curves of `course.py` are made of such series.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +17,22 @@ _FIRST, _LATEST = 5, 256
 
 
 class Series:
+    """This holds the buckets of one quantity, and its first and latest values exactly."""
+
     def __init__(self) -> None:
         self.buckets: list[Bucket] = []
         self.first: list[float] = []
         self.latest: deque[tuple[int, float]] = deque(maxlen=_LATEST)
         """These are the latest values, each with its step."""
         self.size = self.nonfinite = 0
+        """`size` counts all the values, and `nonfinite` those that were NaN or infinite."""
         self.nonfinite_from = 0
         """This is the step of the first value that was not finite."""
         self._width = 1
+        """Each full bucket holds this many values."""
 
     def extend(self, steps: Sequence[int], values: Sequence[float]) -> None:
-        """The work for each value runs in C."""
+        """Append values with their steps. Python code runs for each bucket, and not for each value."""
         self.first += values[: _FIRST - len(self.first)]
         self.latest.extend(zip(steps, values))
         buckets, start = self.buckets, 0
@@ -40,6 +48,7 @@ class Series:
             self.size, self.nonfinite, start = self.size + bucket.size, self.nonfinite + bucket.nonfinite, stop
 
     def last(self, count: int) -> list[float]:
+        """Give up to `count` of the latest values, oldest first."""
         return [self.latest[at][1] for at in range(-min(count, len(self.latest)), 0)]
 
     def mean(self, first: int, last: float = math.inf) -> float:

@@ -1,4 +1,8 @@
-"""What one update is."""
+"""This module decides when a change of weights begins a new update, and numbers the steps of each model.
+
+The ledger calls it for each `optimizer.step()` and each update by hand. An *owner* is the optimizer, or `None` by hand.
+The run has one count of updates, while each cohort (a set of leaves with one history) counts only its own as *steps*.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from gradwatch.ledger.records import Cohort, Owner, Pass
 
 
 class UpdateCounter:
-    """An update is all that is applied on the strength of the same backward passes.
+    """This counts the updates of a run. An update is all that is applied on the strength of the same backward passes.
 
     Several optimizers that step on one pass make one update, and so do a step and the weights that the program then
     copies by hand. A step that runs its closure several times is one update, however many passes that takes.
@@ -18,10 +22,14 @@ class UpdateCounter:
         """These owners have taken part in the update since the latest pass."""
 
     def is_new(self, owner: Owner, cohorts: list[Cohort]) -> bool:
-        """Would this owner begin another update? An optimizer does if it steps again, or on a pass of its own."""
+        """Tell whether this owner would begin another update, as an optimizer does if it steps again, or on its own
+        pass.
+        """
         if not self.owners or owner is None:
             return not self.owners
-        return owner in self.owners or any(cohort.pending and not cohort.pending[-1].is_applied for cohort in cohorts)
+        return owner in self.owners or any(
+            cohort.grad.pending and not cohort.grad.pending[-1].is_applied for cohort in cohorts
+        )
 
     def add(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
         """Count the owner's part in an update of these cohorts, and give the number of that step."""
@@ -31,7 +39,8 @@ class UpdateCounter:
         self.owners.add(owner)
         step, count = 1, self.count
         for cohort in cohorts:
-            if (own := cohort.step + (cohort.stepped_in != count)) > step:
+            own = cohort.step if cohort.stepped_in == count else cohort.step + 1
+            if own > step:
                 step = own
         for cohort in cohorts:
             cohort.step, cohort.stepped_in = step, count
@@ -39,7 +48,9 @@ class UpdateCounter:
 
 
 def step_of(backward: Pass, cohorts: list[Cohort]) -> int:
-    """A pass through several networks belongs to the step of the one that it is for."""
+    """Give the step that a pass through several models belongs to: the next of the model that last applied its site's
+    gradient.
+    """
     update = backward.source.update
     own = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
     return 1 + max(cohort.step for cohort in own or cohorts)

@@ -1,4 +1,8 @@
-"""This module holds the ledger as the rules see it."""
+"""This module holds `LedgerView`, the read-only face of the ledger that each rule gets as `self.ledger`.
+
+It deals in *cohorts*, which are sets of leaf tensors with one history. `ledger/__init__.py` defines that and the other
+words. The ledger knows no `nn.Module`, so a *model* here is a set of leaves that are trained together.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from gradwatch.model.subjects import Leaf, Optimizer, Site
 
 
 class LedgerView:
-    """It answers questions, and has no way to book anything."""
+    """This class answers questions about the ledger, and has no way to change it."""
 
     __slots__ = ("_ledger",)
 
@@ -22,6 +26,7 @@ class LedgerView:
 
     @property
     def backwards(self) -> int:
+        """Count the backward passes of the whole run, which is also the number of the latest."""
         return self._ledger.backwards
 
     @property
@@ -40,6 +45,7 @@ class LedgerView:
 
     @property
     def latest(self) -> Pass | None:
+        """Give the latest backward pass."""
         return self._ledger.latest
 
     def cohorts(self) -> Iterator[Cohort]:
@@ -47,7 +53,7 @@ class LedgerView:
         return iter(self._ledger.cohorts)
 
     def cohort_of(self, leaf: Leaf) -> Cohort | None:
-        """`None` once the leaf has died."""
+        """Give the leaf's cohort, or `None` once the tensor has been freed."""
         return self._ledger.cohorts.of_leaf.get(leaf)
 
     def cohorts_of(self, leaves: Iterable[Leaf]) -> list[Cohort]:
@@ -59,18 +65,20 @@ class LedgerView:
         if not leaves:
             places = {site.place for site in sites}
             return {leaf for source in self.sites() if source.site.place in places for leaf in source.trained}
-        model, passes = set(leaves), {cohort.last_pass for cohort in self.cohorts_of(leaves)}
+        model, passes = set(leaves), {cohort.latest.backward for cohort in self.cohorts_of(leaves)}
         owners = {owner for cohort in self.cohorts_of(leaves) for owner in cohort.optimizers}
         # Leaves without an optimizer belong with whatever their latest pass reached.
         if not owners:
-            model.update(leaf for cohort in self.cohorts() if cohort.last_pass in passes for leaf in cohort.leaves)
+            model.update(
+                leaf for cohort in self.cohorts() if cohort.latest.backward in passes for leaf in cohort.leaves
+            )
         return model.union(*(owner.leaves for owner in owners))
 
     def trained_with(self, leaves: Iterable[Leaf]) -> set[Leaf]:
         """Give the leaves of each optimizer that holds one of these, or that their latest passes reached."""
         owners: set[OptimizerRecord | None] = set()
         for cohort in self.cohorts_of(leaves):
-            owners.update(cohort.optimizers, cohort.last_pass.owners if cohort.last_pass else ())
+            owners.update(cohort.optimizers, cohort.latest.backward.owners if cohort.latest.backward else ())
         return {leaf for owner in owners if owner for leaf in owner.leaves}
 
     def model_id(self, leaves: Iterable[Leaf]) -> Leaf | None:
@@ -101,7 +109,7 @@ class LedgerView:
         return self._ledger.course.losses.kept
 
     def updates_of(self, loss: Curve) -> Curve | None:
-        """Give the gradient norms and the rates that go with a loss."""
+        """Give the curve of gradient norms and learning rates that goes with a curve of losses."""
         return self._ledger.course.updates_of(loss)
 
     def sizes_of(self, leaf: Leaf) -> Sequence[Point]:
@@ -109,6 +117,7 @@ class LedgerView:
         return self._ledger.parameters.sizes_of(leaf)
 
     def sites(self) -> Iterator[BackwardSite]:
+        """Give the records of the program's `backward()` calls."""
         return iter(self._ledger.sites.values())
 
     def optimizers(self) -> Iterator[OptimizerRecord]:

@@ -90,8 +90,8 @@ def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list
     for cohort in ledger.cohorts:
         if (leaf := next(iter(cohort.leaves))).is_gathered:
             continue
-        is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.backwards < 16
-        history = cohort.backwards, cohort.updates, cohort.clears, _outline(cohort)
+        is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.counts.backwards < 16
+        history = cohort.counts.backwards, cohort.counts.updates, cohort.counts.clears, _outline(cohort)
         groups.setdefault(leaf.name if is_short_lived else history, []).append(cohort)
     rows = [
         (alike[0], sorted((leaf for member in alike for leaf in member.leaves), key=_order))
@@ -131,13 +131,13 @@ def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known:
         leaves[0].id,
         leaves[0].version,
         leaves[0].grad_version,
-        cohort.depth,
-        cohort.backwards,
-        cohort.clears,
-        cohort.updates,
-        locate(cohort.last_pass.site) if cohort.last_pass else None,
-        cohort.last_clear and locate(cohort.last_clear),
-        locate(cohort.last_update.site) if cohort.last_update else None,
+        cohort.grad.depth,
+        cohort.counts.backwards,
+        cohort.counts.clears,
+        cohort.counts.updates,
+        locate(cohort.latest.backward.site) if cohort.latest.backward else None,
+        cohort.latest.clear and locate(cohort.latest.clear),
+        locate(cohort.latest.update.site) if cohort.latest.update else None,
         tuple(map(locate, lines)),
         tuple(marks),
         listed[_FIRST_NAMES:],

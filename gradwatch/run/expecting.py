@@ -51,7 +51,9 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     for name, member in members.items():
         first_names.setdefault(member.id, f"model.{name}".replace("._orig_mod", ""))
     spoilt = {name for name, count in models.nonfinite_counts(model, to_train).items() if count > nonfinite[name]}
-    moved_by_hand = {leaf.id for cohort in watcher.books().cohorts.living if cohort.moves for leaf in cohort.leaves}
+    moved_by_hand = {
+        leaf.id for cohort in watcher.books().cohorts.living if cohort.counts.moves for leaf in cohort.leaves
+    }
     for name in before:
         if name not in after:
             result.offenders[name] = "is gone from the model"

@@ -36,11 +36,11 @@ def _chosen(curves: list[Curve], faulty: set[str]) -> list[Curve]:
 
 
 def _rates(curve: Curve) -> Iterator[Series]:
-    if curve.lowest_rates.size:
-        yield replace(_series(curve, curve.rates), group="highest")
-        yield replace(_series(curve, curve.lowest_rates), group="lowest")
-    elif curve.rates.size:
-        yield _series(curve, curve.rates)
+    if curve.lowest_lrs.size:
+        yield replace(_series(curve, curve.lrs), group="highest")
+        yield replace(_series(curve, curve.lowest_lrs), group="lowest")
+    elif curve.lrs.size:
+        yield _series(curve, curve.lrs)
 
 
 def _series(curve: Curve, values: series.Series, clipped: int | None = None) -> Series:

@@ -49,8 +49,8 @@ def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
     if cause.reason in ("frozen", "non-leaf") or ledger is None or (latest := ledger.latest) is None:
         return _worded(name, cause)
     leaf = next((leaf for leaf in ledger.cohorts.of_leaf if leaf.id == id(tensor)), None)
-    if leaf and (cohort := ledger.cohorts.of_leaf[leaf]).last_pass is latest:
-        if cohort.depth == 0:  # cleared since
+    if leaf and (cohort := ledger.cohorts.of_leaf[leaf]).latest.backward is latest:
+        if cohort.grad.depth == 0:  # cleared since
             figures = ledger.parameters.figures.get(leaf)
             cause = Cause("zero" if figures and figures.points and not figures.has_gradient else "reached")
             cause = Cause("nonfinite") if figures and figures.is_nonfinite else cause

@@ -26,8 +26,8 @@ def measure(
     whole = part = both = 0.0  # the squared norms of the gradient and of its intended part, and their dot product
     is_partial = False
     for cohort in cohorts:
-        passes = [backward.samples or {} for backward in cohort.pending if is_meant(backward)]
-        latest = cohort.pending[-1].samples or {}
+        passes = [backward.samples or {} for backward in cohort.grad.pending if is_meant(backward)]
+        latest = cohort.grad.pending[-1].samples or {}
         for leaf in cohort.leaves:
             if leaf not in latest or not all(leaf in samples for samples in passes):
                 is_partial = True

@@ -55,7 +55,7 @@ def is_rate_search(updates: Curve | None) -> bool:
 
     A search spends as long in each decade, so most of its rates are a small part of its last. A ramp's are not.
     """
-    rates = [bucket.high for bucket in updates.rates.buckets if bucket.high] if updates else []
+    rates = [bucket.high for bucket in updates.lrs.buckets if bucket.high] if updates else []
     rises = [at for at, (before, after) in enumerate(pairwise(rates), 1) if after > before]
     return len(rises) >= 3 and 3 * rises[-1] >= 2 * len(rates) and rates[-1] >= 4 * statistics.median(rates)
 
@@ -100,7 +100,7 @@ class Onset(NamedTuple):
 def onset(ledger: LedgerView, curve: Curve, step: int, last_well: int | None = None) -> Onset:
     updates, values, lines, has_jump = ledger.updates_of(curve), [], [], False
     start = (step if last_well is None else last_well) - _JUST_BEFORE
-    if updates and (rates := [bucket for bucket in updates.rates.between(start, step) if bucket.mean is not None]):
+    if updates and (rates := [bucket for bucket in updates.lrs.between(start, step) if bucket.mean is not None]):
         before, after = rates[0].low or 0.0, rates[-1].high or 0.0
         has_jump = after >= _JUMP * before > 0 and mean_of(rates[-1:]) >= mean_of(rates[:1])
         values.append(Value("learning rate", figure(after), figure(before) if has_jump else None))

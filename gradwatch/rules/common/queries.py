@@ -52,26 +52,30 @@ def passes_for(ledger: LedgerView, steps: int) -> int:
 def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
     """Give the leaves that get gradients which nothing uses and no optimizer could."""
     for cohort in ledger.cohorts():
-        backward = cohort.last_pass
-        if backward and not (cohort.updates or cohort.moves or cohort.optimizers or cohort.is_evaluating):
-            is_routine = cohort.last_read and (
-                cohort.last_read.place in backward.source.routine_reads or backward.precedes_unrelated_step
+        backward = cohort.latest.backward
+        if backward and not (cohort.counts.updates or cohort.counts.moves or cohort.optimizers or cohort.is_evaluating):
+            is_routine = cohort.latest.read and (
+                cohort.latest.read.place in backward.source.routine_reads or backward.precedes_unrelated_step
             )
             for leaf in sorted(cohort.leaves, key=lambda leaf: leaf.order):
-                if not (cohort.reads or cohort.writes) or (is_routine and leaf.is_parameter):
+                if not (cohort.counts.reads or cohort.counts.writes) or (is_routine and leaf.is_parameter):
                     yield Unclaimed(leaf, cohort, backward)
 
 
 def read_in_vain(ledger: LedgerView, leaves: Collection[Leaf]) -> list[Cohort]:
     """The cohorts of those of the leaves whose gradient the program reads again and again, though they never change."""
-    unchanged = (cohort for cohort in ledger.cohorts() if cohort.reads > 1 and not cohort.moves and not cohort.updates)
+    unchanged = (
+        cohort
+        for cohort in ledger.cohorts()
+        if cohort.counts.reads > 1 and not cohort.counts.moves and not cohort.counts.updates
+    )
     return [cohort for cohort in unchanged if not cohort.leaves.keys().isdisjoint(leaves)]
 
 
 def is_fatal_or_stops_training(rule: Rule, draft: Draft) -> bool:
     """Tell whether one of autograd's errors has ended the program, or its training. A program that catches it, and
     trains all the same, expected it."""
-    trained = {leaf.name for leaf in leaves_in(cohort for cohort in rule.ledger.cohorts() if cohort.updates)}
+    trained = {leaf.name for leaf in leaves_in(cohort for cohort in rule.ledger.cohorts() if cohort.counts.updates)}
     named = {leaf.name for leaf in draft.related}.intersection(draft.names)
     return draft.severity != "note" or not (named & trained if named else trained)
 
@@ -95,7 +99,7 @@ def looks_like_a_weight(leaf: Leaf, backward: Pass) -> bool:
 def unmoved(leaves: Iterable[Leaf], ledger: LedgerView, steps: int) -> str:
     """Evidence for leaves that no update has reached."""
     chosen = set(leaves)
-    everyone = chosen.union(leaves_in(cohort for cohort in ledger.cohorts() if cohort.updates))
+    everyone = chosen.union(leaves_in(cohort for cohort in ledger.cohorts() if cohort.counts.updates))
     share = sum(leaf.size for leaf in chosen) / max(sum(leaf.size for leaf in everyone), 1)
     subject = f"{len(chosen)} of {counted(len(everyone), 'tensor')} ({percent(share)} of the weights)"
     return f"{subject} got no update in {counted(steps, 'step')}"

@@ -87,20 +87,24 @@ class MisplacedClip(Rule):
         event, cohorts = fact.clip, fact.cohorts
         if event.limit is not None and not event.limit < _MEASURING:
             return
-        if not event.is_thrown_away and any(cohort.pending or cohort.is_foreign for cohort in cohorts):
+        if not event.is_thrown_away and any(cohort.grad.pending or cohort.grad.is_foreign for cohort in cohorts):
             self._follow(event, cohorts[0])
             return
         if cohorts:
-            kind = "copy" if event.is_thrown_away else "late" if any(a.spent for a in cohorts) else "early"
+            kind = "copy" if event.is_thrown_away else "late" if any(a.grad.applied_by for a in cohorts) else "early"
         else:
             kind = "elsewhere" if event.given else "empty"
         leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
         self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
 
     def _follow(self, event: ev.GradClipped, cohort: Cohort) -> None:
-        pending = cohort.pending
+        pending = cohort.grad.pending
         earlier, self._latest = self._latest, (event, pending[-1]) if pending else None
-        if len(pending) > 1 and cohort.clipped_to == event.limit and (not earlier or earlier[1] is not pending[-2]):
+        if (
+            len(pending) > 1
+            and cohort.grad.clipped_to == event.limit
+            and (not earlier or earlier[1] is not pending[-2])
+        ):
             self._ask_for_size(event)
         if earlier and len(pending) > 1 and earlier[1] is pending[-2] and earlier[1].source is pending[-1].source:
             clip = earlier[0]
@@ -134,8 +138,10 @@ class MisplacedClip(Rule):
         if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
             self._record_partial(self._partial, fact.update)
             self._partial = None
-        fresh = list(leaves_in(cohort for cohort in fact.cohorts if cohort.pending)) if self._idle else []
-        exposed = list(leaves_in(c for c in fact.cohorts if fresh and c.pending and not c.clipped_to < _MEASURING))
+        fresh = list(leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)) if self._idle else []
+        exposed = list(
+            leaves_in(c for c in fact.cohorts if fresh and c.grad.pending and not c.grad.clipped_to < _MEASURING)
+        )
         for place, (clip, kind, leaves) in list(self._idle.items()):
             if fresh and (not leaves or not leaves.isdisjoint(fresh)):
                 del self._idle[place]

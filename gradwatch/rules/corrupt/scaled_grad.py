@@ -64,7 +64,7 @@ class ScaledGrad(Rule):
 
     @on(Clipped, if_routine=())
     def clipped(self, fact: Clipped) -> None:
-        event, scaled = fact.clip, [cohort for cohort in fact.cohorts if cohort.is_scaled and cohort.pending]
+        event, scaled = fact.clip, [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
         limit, scale = event.limit, event.scale
         is_known = event.site.place in self.incidents
         if not scaled or limit is None or not (limit * 20 < scale if scale else is_known):
@@ -82,7 +82,7 @@ class ScaledGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        scaled = [cohort for cohort in fact.cohorts if cohort.is_scaled and cohort.pending]
+        scaled = [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
         if scaled and fact.step and fact.update.owner:
             name = fact.update.owner.name
             harm = TraceLine("update", "the step applies the scaled gradient", fact.update.site, fact.update.step)
@@ -96,7 +96,7 @@ class ScaledGrad(Rule):
                 draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
 
     def _draft(self, cohort: Cohort, verb: str, harm: TraceLine, advice: str) -> Draft:
-        backward = cohort.pending[-1]
+        backward = cohort.grad.pending[-1]
         lines = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
         message = f"the gradient of {TENSORS} is {verb} while still multiplied by the scaler's factor"
         fix = (fixes.AddUnscale if verb == "clipped" else fixes.StepThroughScaler)(harm.site, backward.site)

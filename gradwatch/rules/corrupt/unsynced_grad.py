@@ -97,9 +97,9 @@ class UnsyncedGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        everyone = (cohort for cohort in fact.cohorts if cohort.unsynced and cohort.pending)
-        for unsynced in grouped(everyone, lambda cohort: cohort.unsynced == "outside").values():
-            backward, reason = unsynced[0].pending[-1], unsynced[0].unsynced or ""
+        everyone = (cohort for cohort in fact.cohorts if cohort.grad.unsynced and cohort.grad.pending)
+        for unsynced in grouped(everyone, lambda cohort: cohort.grad.unsynced == "outside").values():
+            backward, reason = unsynced[0].grad.pending[-1], unsynced[0].grad.unsynced or ""
             text, advice = _REASONS[reason]
             lines = [
                 TraceLine("backward", text, backward.site, backward.step),

@@ -69,7 +69,8 @@ class FreedGraph(Rule):
         subject = TENSORS if event.names else "a tensor"
         is_repeat = event.freed_at.place == event.site.place
         is_carried = any(
-            a.last_update and a.last_pass and a.last_update.step >= a.last_pass.step - 1 for a in self.ledger.cohorts()
+            a.latest.update and a.latest.backward and a.latest.update.step >= a.latest.backward.step - 1
+            for a in self.ledger.cohorts()
         )
         site = made if made.line else event.site
         fix: fixes.Fix | None

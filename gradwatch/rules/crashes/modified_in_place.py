@@ -69,8 +69,8 @@ class ModifiedInPlace(Rule):
                 fix=fixes.AddNoGrad(event.site),
             )
         cohort = self.ledger.cohort_of(event.leaf) if event.leaf else None
-        if cohort and cohort.last_update:
-            changed_at, how = cohort.last_update.site, "an update changes it in place"
+        if cohort and cohort.latest.update:
+            changed_at, how = cohort.latest.update.site, "an update changes it in place"
             fix: fixes.Fix = fixes.ComputeAfterStep(event.saved.site, changed_at, event.site)
             advice = (
                 "run each `backward()` before this update, or compute the later loss after it; "

@@ -80,7 +80,9 @@ class UnsavedParam(Rule):
         if is_cut_short or not self._last or self._after_update != self.ledger.updates:
             return
         cohorts = [
-            cohort for cohort in self.ledger.cohorts() if cohort.updates and cohort.backwards and cohort.is_alive
+            cohort
+            for cohort in self.ledger.cohorts()
+            if cohort.counts.updates and cohort.counts.backwards and cohort.is_alive
         ]
         trained = [leaf for cohort in cohorts for leaf in cohort.leaves if leaf.is_parameter]
         in_vain = [save for save in self._last if save.is_empty_state or save.untrained or save.frozen]

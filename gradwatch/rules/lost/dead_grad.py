@@ -159,7 +159,7 @@ class DeadGrad(Rule):
         for leaf in event.zero:
             if (cohort := self.ledger.cohort_of(leaf)) is None:
                 continue
-            zeros = self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.updates))
+            zeros = self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.counts.updates))
             zeros.streak.mark_seen(step)
             if cause := zeroed_by.get(leaf):
                 is_stuck = cause.is_direct or cause.origin in dead_relus or (not sound and bool(latest and latest.loss))
@@ -167,7 +167,7 @@ class DeadGrad(Rule):
                 if is_lasting if zeros.streak.last_well else _is_fault(cause, is_stuck):
                     zeros.cause = cause
             may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PATIENCE
-            if cohort.updates >= zeros.updates_before + 2 and may_probe:
+            if cohort.counts.updates >= zeros.updates_before + 2 and may_probe:
                 zeros.is_probed = True
                 due.add(leaf)
             is_open |= zeros.streak.count < _LEAST and (may_probe or zeros.cause is not None)
@@ -191,7 +191,9 @@ class DeadGrad(Rule):
         causes = {leaf: zeros.cause for leaf, zeros in self._zeros.items() if zeros.cause}
         if self._has_seen_a_slope:  # then a weight or mask of zero is a choice
             causes = {leaf: cause for leaf, cause in causes.items() if cause.kind != "factor"}
-        cohorts = (cohort for cohort in self.ledger.cohorts() if causes and cohort.writes <= cohort.clears)
+        cohorts = (
+            cohort for cohort in self.ledger.cohorts() if causes and cohort.counts.writes <= cohort.counts.clears
+        )
         dead = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves if leaf in causes}
         for leaves in grouped(dead, lambda leaf: causes[leaf].origin.site.place).values():
             leaves.sort(key=lambda leaf: leaf.order)
@@ -199,7 +201,7 @@ class DeadGrad(Rule):
             draft = self._draft(leaves, first, causes[leaves[0]])
             if not zeros.streak.last_well or causes[leaves[0]].origin.operation in _STEPS:
                 yield draft
-            elif first.updates - zeros.updates_before >= _LEAST_DEAD:
+            elif first.counts.updates - zeros.updates_before >= _LEAST_DEAD:
                 yield self._as_death(draft, first)
 
     def _as_death(self, draft: Draft, first: Cohort) -> Draft:
@@ -215,7 +217,10 @@ class DeadGrad(Rule):
 
     def _draft(self, leaves: list[Leaf], first: Cohort, cause: Zeroing) -> Draft:
         zeros, origin = self._zeros[leaves[0]], cause.origin
-        backward, updates = first.last_pass.site if first.last_pass else NOWHERE, first.updates - zeros.updates_before
+        backward, updates = (
+            first.latest.backward.site if first.latest.backward else NOWHERE,
+            first.counts.updates - zeros.updates_before,
+        )
         flat = f"the backward of `{origin.operation}` turns the gradient into zeros"
         advice = next((text for kinds, text in _ADVICE if origin.operation in kinds), _ADVICE[0][1])
         reason, advice = _BY_KIND.get(cause.kind, (flat, advice))
@@ -243,7 +248,7 @@ class DeadGrad(Rule):
             least=_LEAST,
             patience=_LEAST if updates >= PATIENCE else PATIENCE,
             last_well=zeros.streak.last_well
-            if zeros.streak.last_well or zeros.streak.count < first.backwards
+            if zeros.streak.last_well or zeros.streak.count < first.counts.backwards
             else None,
         )
 

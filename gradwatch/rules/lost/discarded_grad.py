@@ -127,12 +127,16 @@ class DiscardedGrad(Rule):
     def skipped(self, fact: Skipped) -> None:
         """Note a step that finds nothing, because what was meant for it has just been cleared."""
         latest = self.ledger.latest
-        cleared = [c for c in fact.cohorts if c.was_dropped and c.last_pass is latest and c.is_cleared_in_bulk]
+        cleared = [
+            c
+            for c in fact.cohorts
+            if c.grad.was_dropped and c.latest.backward is latest and c.latest.is_clear_by_zero_grad
+        ]
         if cleared and latest and math.isfinite(latest.loss or 0.0):
             self._count(
                 latest,
                 cleared,
-                cleared[0].last_clear or NOWHERE,
+                cleared[0].latest.clear or NOWHERE,
                 False,
                 fact.update,
                 latest.open > 0 or latest.is_applied,
@@ -142,9 +146,15 @@ class DiscardedGrad(Rule):
     def moved(self, fact: Moved) -> None:
         """Note a hand-written update that applies the zeros left by a clear."""
         cohort = fact.cohort
-        if cohort.was_dropped and cohort.is_zero and cohort.read_at and cohort.last_pass and not cohort.optimizers:
-            update = Update(None, cohort.read_at, self.ledger.step)
-            self._count(cohort.last_pass, [cohort], cohort.last_clear or NOWHERE, False, update)
+        if (
+            cohort.grad.was_dropped
+            and cohort.grad.is_zero
+            and cohort.grad.read_at
+            and cohort.latest.backward
+            and not cohort.optimizers
+        ):
+            update = Update(None, cohort.grad.read_at, self.ledger.step)
+            self._count(cohort.latest.backward, [cohort], cohort.latest.clear or NOWHERE, False, update)
 
     def _count(
         self,
@@ -200,7 +210,7 @@ class DiscardedGrad(Rule):
 
 def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: Update | None) -> Draft:
     """`step` is an update that found nothing at all to apply."""
-    verb, update = "overwritten" if overwrites else "cleared", step or cohort.last_update
+    verb, update = "overwritten" if overwrites else "cleared", step or cohort.latest.update
     update_site = update.site if update else cohort.optimizers[-1].last_step if cohort.optimizers else None
     lines = [
         TraceLine("backward", "backward computes the gradient", backward.site, backward.step),

@@ -105,9 +105,9 @@ class LostUpdate(Rule):
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
-        cohort, update = fact.cohort, fact.cohort.last_update
+        cohort, update = fact.cohort, fact.cohort.latest.update
         self._resets.moved(fact)
-        if update and update.owner and not fact.is_reset and not cohort.pending:
+        if update and update.owner and not fact.is_reset and not cohort.grad.pending:
             self._setbacks.written(cohort, update.owner)
 
     @on(ev.Overwritten)

@@ -114,7 +114,7 @@ class MissingGrad(Rule):
             self._note_intermittent(cohort)
 
     def _note_intermittent(self, cohort: Cohort) -> None:
-        if cohort.updates < 4 or cohort.updates % 64 == 0 or self._traces:
+        if cohort.counts.updates < 4 or cohort.counts.updates % 64 == 0 or self._traces:
             self._intermittent.update(map(_likeness, cohort.leaves))
             if self._traces:
                 for leaf in cohort.leaves:
@@ -123,10 +123,10 @@ class MissingGrad(Rule):
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:
         for cohort in fact.cohorts:
-            streak = cohort.last_streak
+            streak = cohort.latest.streak
             if not streak or (steps := streak.steps) not in (1, _LATE_TRACE) or cohort.is_frozen:
                 continue
-            if steps == 1 and cohort.updates and streak.steps_before:
+            if steps == 1 and cohort.counts.updates and streak.steps_before:
                 self._note_intermittent(cohort)
             is_due = steps == 1 if _is_never(cohort, streak) else steps == _LATE_TRACE and _is_late(cohort, streak)
             if is_due and not streak.is_by_clear:
@@ -148,13 +148,13 @@ class MissingGrad(Rule):
     def read(self, fact: FirstRead) -> None:
         """With no optimizer, a late cut shows as an update that goes on reading the zeros of the last clear."""
         cohort, latest = fact.cohort, self.ledger.latest
-        is_unfed = cohort.is_zero and not (cohort.pending or cohort.is_foreign or cohort.optimizers)
-        if is_unfed and cohort.updates and latest and cohort.last_pass is not latest:
+        is_unfed = cohort.grad.is_zero and not (cohort.grad.pending or cohort.grad.is_foreign or cohort.optimizers)
+        if is_unfed and cohort.counts.updates and latest and cohort.latest.backward is not latest:
             updates, streak = self._unfed.get(first_leaf(cohort), (0, Streak()))
-            if updates != cohort.updates:
+            if updates != cohort.counts.updates:
                 streak = Streak()
             streak.mark_seen(latest.step)
-            self._unfed.update(dict.fromkeys(cohort.leaves, (cohort.updates, streak)))
+            self._unfed.update(dict.fromkeys(cohort.leaves, (cohort.counts.updates, streak)))
             if latest.step == streak.first_step + _LATE_TRACE:
                 self._trace(cohort.leaves)
 
@@ -190,8 +190,8 @@ class MissingGrad(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         skipped = [(c, c.streak) for c in self.ledger.cohorts() if c.streak and not c.streak.is_by_clear]
         # Target networks are changed by hand while the trained ones are not.
-        all_moved = skipped and all(cohort.moves for cohort in self.ledger.cohorts() if cohort.updates)
-        skipped = [(cohort, streak) for cohort, streak in skipped if all_moved or cohort.moves < 2]
+        all_moved = skipped and all(cohort.counts.moves for cohort in self.ledger.cohorts() if cohort.counts.updates)
+        skipped = [(cohort, streak) for cohort, streak in skipped if all_moved or cohort.counts.moves < 2]
         for optimizer, group in grouped(skipped, lambda pair: pair[1].optimizer).items():
             is_all = sum(len(cohort.leaves) for cohort, _ in group if cohort.is_frozen) == len(optimizer.leaves)
             is_idle = sum(len(cohort.leaves) for cohort, _ in group) == len(optimizer.leaves)
@@ -203,14 +203,18 @@ class MissingGrad(Rule):
                             causes.setdefault(cause, {})[leaf] = cohort
             for cause, leaves in causes.items():
                 draft = self._draft(cause, leaves)
-                if is_idle and not any(cohort.updates or cohort.moves > 1 for cohort in self.ledger.cohorts()):
+                if is_idle and not any(
+                    cohort.counts.updates or cohort.counts.moves > 1 for cohort in self.ledger.cohorts()
+                ):
                     draft.severity, draft.message = "error", f"nothing trains: {draft.message}"
                 elif is_idle and optimizer.first_pass == optimizer.last_pass < self.ledger.backwards:
                     continue  # it was stepped with no backward pass in between, as to plot a schedule
                 elif isinstance(cause, str) and (not is_idle or cause in ("unused", "frozen")):
                     draft.severity = "note"
                 yield draft
-        unfed = (leaf for leaf, (n, _) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.updates == n)
+        unfed = (
+            leaf for leaf, (n, _) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.counts.updates == n
+        )
         for cut, cut_off in grouped(unfed, lambda leaf: leaf in self._traces and self._traces[leaf].cut).items():
             if isinstance(cut, Origin):
                 yield self._draft_by_hand(cut, cut_off)
@@ -218,7 +222,7 @@ class MissingGrad(Rule):
     def _draft_by_hand(self, cut: Origin, leaves: list[Leaf]) -> Draft:
         (reason, advice), (_, streak) = _about(cut), self._unfed[leaves[0]]
         first, latest = streak.first_step, streak.last_step
-        read = TraceLine("read", "the update finds only zeros", self.ledger.cohorts_of(leaves)[0].last_read, first)
+        read = TraceLine("read", "the update finds only zeros", self.ledger.cohorts_of(leaves)[0].latest.read, first)
         return Draft(
             cut.site,
             f"no gradient reaches {TENSORS} any more: {reason}",
@@ -299,12 +303,12 @@ class MissingGrad(Rule):
 
 
 def _is_never(cohort: Cohort, streak: MissingGradStreak) -> bool:
-    return not streak.steps_before or not cohort.updates
+    return not streak.steps_before or not cohort.counts.updates
 
 
 def _is_late(cohort: Cohort, streak: MissingGradStreak) -> bool:
     """Did it get a gradient on nearly every step before it got none?"""
-    return cohort.updates >= 0.95 * streak.steps_before
+    return cohort.counts.updates >= 0.95 * streak.steps_before
 
 
 def _likeness(leaf: Leaf) -> tuple[tuple[int, ...], str]:

@@ -78,7 +78,12 @@ class MissingStep(Rule):
     def read(self, fact: FirstRead) -> None:
         """A second read with no move in between may be part of an update that is computed and never applied."""
         cohort, number = fact.cohort, self.ledger.backwards
-        is_in_vain = cohort.reads == 1 and not cohort.moves and not cohort.updates and not self.ledger.updates
+        is_in_vain = (
+            cohort.counts.reads == 1
+            and not cohort.counts.moves
+            and not cohort.counts.updates
+            and not self.ledger.updates
+        )
         if is_in_vain and (len(self._asked_at) < _MOST_TRACES or number in self._asked_at):
             self._suspects = [*(self._suspects if number in self._asked_at else ()), *cohort.leaves]
             self._asked_at.add(number)
@@ -91,7 +96,7 @@ class MissingStep(Rule):
 
     def _dropped_updates(self) -> Iterator[Draft]:
         for cohorts in grouped(
-            read_in_vain(self.ledger, self._dropped), lambda c: c.last_pass and c.last_pass.site
+            read_in_vain(self.ledger, self._dropped), lambda c: c.latest.backward and c.latest.backward.site
         ).values():
             first, leaves = cohorts[0], dict.fromkeys(leaves_in(cohorts))
             site = min(self._dropped[leaf][:2] for leaf in leaves if leaf in self._dropped)
@@ -102,25 +107,31 @@ class MissingStep(Rule):
                 first.first_step,
                 [TraceLine("read", "this makes a new tensor, which nothing keeps", Site(*site))],
                 leaves,
-                count=first.reads,
-                evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
+                count=first.counts.reads,
+                evidence=f"{counted(first.counts.backwards, 'backward pass')} reached these tensors, and no update did",
                 least=2,
                 patience=8,
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         yield from self._dropped_updates() if self._dropped else ()
-        if self._empty and not any(cohort.updates or cohort.moves > 1 for cohort in self.ledger.cohorts()):
+        if self._empty and not any(
+            cohort.counts.updates or cohort.counts.moves > 1 for cohort in self.ledger.cohorts()
+        ):
             yield _holds_nothing(self._empty, leaves_in(self.ledger.cohorts()))
             return
         waiting = (cohort for cohort in self.ledger.cohorts() if self._is_waiting(cohort))
         for optimizer, cohorts in grouped(waiting, lambda a: a.optimizers[-1] if a.optimizers else None).items():
-            first = max(cohorts, key=lambda cohort: cohort.backwards)
-            assert first.last_pass
+            first = max(cohorts, key=lambda cohort: cohort.counts.backwards)
+            assert first.latest.backward
             name = optimizer.name if optimizer else "optimizer"
             own = (s for s in self.ledger.sites() if optimizer in s.owners and not s.consumers and s.passes > 1)
-            backward = next(own, first.last_pass.source) if first.last_pass.source.update else first.last_pass.source
-            is_window_open = first.clears < 2
+            backward = (
+                next(own, first.latest.backward.source)
+                if first.latest.backward.source.update
+                else first.latest.backward.source
+            )
+            is_window_open = first.counts.clears < 2
             if optimizer:
                 message = f"`{name}.step()` never runs, so the gradients of {TENSORS} are never applied"
                 advice = f"call `{name}.step()` after `backward()`, and check that any condition around it comes true"
@@ -136,11 +147,11 @@ class MissingStep(Rule):
                 [
                     TraceLine("optimizer", "the optimizer is created", optimizer.made_at if optimizer else None),
                     TraceLine("backward", "backward computes the gradient, and no update follows", backward.site),
-                    TraceLine("clear", "it is cleared unused", first.last_clear),
+                    TraceLine("clear", "it is cleared unused", first.latest.clear),
                 ],
                 dict.fromkeys(leaves_in(cohorts)),
-                count=first.backwards,
-                evidence=f"{counted(first.backwards, 'backward pass')} reached these tensors, and no update did",
+                count=first.counts.backwards,
+                evidence=f"{counted(first.counts.backwards, 'backward pass')} reached these tensors, and no update did",
                 fix=fixes.AddStep(backward.site, name) if optimizer else None,
                 severity="note" if not optimizer else "warning" if backward.update else None,
                 least=patience if is_cut_short and is_window_open else 4,
@@ -148,8 +159,14 @@ class MissingStep(Rule):
             )
 
     def _is_waiting(self, cohort: Cohort) -> bool:
-        backward, optimizers = cohort.last_pass, cohort.optimizers
-        if not backward or cohort.updates or cohort.reads or cohort.writes or not math.isfinite(backward.loss or 0.0):
+        backward, optimizers = cohort.latest.backward, cohort.optimizers
+        if (
+            not backward
+            or cohort.counts.updates
+            or cohort.counts.reads
+            or cohort.counts.writes
+            or not math.isfinite(backward.loss or 0.0)
+        ):
             return False
         if any(optimizer.steps for optimizer in optimizers) or None in backward.source.consumers:
             return False

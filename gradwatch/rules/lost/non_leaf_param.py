@@ -81,7 +81,7 @@ class NonLeafParam(Rule):
                 draft = _draft(origin, harm, cohort.first_step)
                 draft.leaves, draft.count = (
                     dict.fromkeys(unclaimed_leaf.leaf for unclaimed_leaf, _ in found),
-                    cohort.backwards,
+                    cohort.counts.backwards,
                 )
                 draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
                 draft.least, draft.patience = 2, 8

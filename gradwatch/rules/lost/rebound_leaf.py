@@ -89,7 +89,7 @@ class ReboundLeaf(Rule):
 
     def _draft(self, event: ev.Rebound) -> Draft:
         cohort = next((a for a in self.ledger.cohorts() if event.leaf in a.leaves), None)
-        backward = cohort.last_pass if cohort else None
+        backward = cohort.latest.backward if cohort else None
         lines = [
             TraceLine("backward", "backward fills the leaf's `.grad`", backward.site if backward else None),
             TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, None, event.is_inferred),
@@ -105,7 +105,9 @@ class ReboundLeaf(Rule):
         advice = f"change the tensor in place, under `torch.no_grad()`: write {how} instead of `{event.name} = …`"
         message = f"an assignment replaces {TENSORS} with a new tensor, which is never trained"
         evidence = (
-            f"the leaf had {counted(cohort.updates, 'update')} in place before its name moved on" if cohort else None
+            f"the leaf had {counted(cohort.counts.updates, 'update')} in place before its name moved on"
+            if cohort
+            else None
         )
         return Draft(
             event.site,
@@ -141,8 +143,8 @@ class ReboundLeaf(Rule):
                     cohorts[0].first_step,
                     [TraceLine("rebind", f"the result goes to the loop's variable `{name}`, and is dropped", site)],
                     dict.fromkeys(leaves_in(cohorts)),
-                    count=cohorts[0].reads,
-                    evidence=unmoved(leaves_in(cohorts), self.ledger, cohorts[0].reads),
+                    count=cohorts[0].counts.reads,
+                    evidence=unmoved(leaves_in(cohorts), self.ledger, cohorts[0].counts.reads),
                     fix=fixes.UpdateInPlace(site),
                     least=2,
                     patience=8,

@@ -53,8 +53,8 @@ class Resets:
             self._resets[leaf].checks_since += 1
 
     def moved(self, fact: Moved) -> None:
-        cohort, update = fact.cohort, fact.cohort.last_update
-        if cohort.pending and not cohort.read_at:
+        cohort, update = fact.cohort, fact.cohort.latest.update
+        if cohort.grad.pending and not cohort.grad.read_at:
             self._swapped.update(cohort.leaves)
         if not fact.is_reset or not update or not (optimizer := update.owner):
             return
@@ -66,7 +66,7 @@ class Resets:
             if resets.checks_since:
                 resets.streak.mark_seen(update.step)
                 resets.longest_gap, resets.checks_since = max(resets.longest_gap, resets.checks_since), 0
-                resets.updates, latest = cohort.updates, resets
+                resets.updates, latest = cohort.counts.updates, resets
         if latest and latest.streak.count < _LEAST:
             self._wait_for_the_next(latest)
 

@@ -108,7 +108,7 @@ class UnoptimizedParam(Rule):
 
     def _by_kind(self, found: list[Unclaimed]) -> Iterator[Draft]:
         trained = {
-            leaf.first_digest for leaf in leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.updates)
+            leaf.first_digest for leaf in leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.counts.updates)
         }
         copies: set[Leaf] = set()
         for family in grouped((unclaimed_leaf.leaf for unclaimed_leaf in found), _network).values():
@@ -132,14 +132,14 @@ class UnoptimizedParam(Rule):
         not given."""
         dropped: dict[tuple[OptimizerRecord, OptimizerRecord], list[Cohort]] = {}
         for cohort in self.ledger.cohorts():
-            old, backward = cohort.last_update and cohort.last_update.owner, cohort.last_pass
+            old, backward = cohort.latest.update and cohort.latest.update.owner, cohort.latest.backward
             new = backward.source.update.owner if backward and backward.source.update else None
             if old and new and backward and cohort.optimizers[-1:] == (old,) and not cohort.is_evaluating:
                 is_since = old.last_pass < new.first_pass <= backward.number and backward.number >= new.last_pass
-                if is_since and not cohort.moves and not set(old.leaves).isdisjoint(new.leaves):
+                if is_since and not cohort.counts.moves and not set(old.leaves).isdisjoint(new.leaves):
                     dropped.setdefault((old, new), []).append(cohort)
         for (old, new), cohorts in dropped.items():
-            leaves, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0].last_pass
+            leaves, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0].latest.backward
             assert backward and backward.source.update
             step, steps = cohorts[0].step + 1, max(backward.source.update.step - cohorts[0].step, new.steps)
             # To go on with a small part alone is a way to fine-tune.
@@ -190,7 +190,7 @@ class UnoptimizedParam(Rule):
             TraceLine("backward", "it gets a gradient", backward.site, first.first_step),
             TraceLine("update", "the update leaves it out", update.site, first.first_step),
         ]
-        steps = min(first.backwards, max(update.step - first.first_step + 1, 1))
+        steps = min(first.counts.backwards, max(update.step - first.first_step + 1, 1))
         return Draft(
             _site(update),
             f"gradients reach {TENSORS}, but no update does",

@@ -83,7 +83,9 @@ class WrongActivation(Rule):
 
     def is_standing(self, draft: Draft) -> bool:
         weight = self._weights.get(draft)
-        return weight is None or any(cohort.updates for cohort in self.ledger.cohorts() if weight in cohort.leaves)
+        return weight is None or any(
+            cohort.counts.updates for cohort in self.ledger.cohorts() if weight in cohort.leaves
+        )
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:

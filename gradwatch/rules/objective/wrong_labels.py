@@ -154,6 +154,6 @@ class WrongLabels(Rule):
     def _is_borne_out(self, fault: Fault, predicts_next: bool) -> bool:
         """Tell whether the rest of the run agrees with what the batches at one line have shown."""
         if fault is checks.CONSTANT:
-            is_trained = any(cohort.updates for cohort in self.ledger.cohorts() if self._weight in cohort.leaves)
+            is_trained = any(cohort.counts.updates for cohort in self.ledger.cohorts() if self._weight in cohort.leaves)
             return len(self._classes) == 1 and self._labels >= _FEWEST_LABELS and is_trained
         return not (predicts_next and fault in (checks.REPEATED, checks.SKIPPED))

@@ -146,7 +146,7 @@ class FlatLoss(Rule):
     def _may_be_starting(self, curve: Curve, start: int, end: int) -> bool:
         """Is the rate still rising, or was the second half of the run so far lower than its second quarter?"""
         updates, half, quarter = self.ledger.updates_of(curve), (start + end) // 2, (3 * start + end) // 4
-        is_warming_up = updates is not None and updates.rates.mean(half) > 1.05 * updates.rates.mean(quarter, half)
+        is_warming_up = updates is not None and updates.lrs.mean(half) > 1.05 * updates.lrs.mean(quarter, half)
         return is_warming_up or curve.values.mean(half) < _STILL_FALLING * curve.values.mean(quarter, half)
 
     def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:

@@ -107,7 +107,7 @@ class NonfiniteLoss(Rule):
         count = series.nonfinite
         if passes[0].began.is_scaled and count < series.size:
             count -= sum(bucket.size for bucket in takewhile(lambda bucket: bucket.mean is None, series.buckets))
-        is_repaired = any(cohort.writes for cohort in self.ledger.cohorts_of(curve.leaves))
+        is_repaired = any(cohort.counts.writes for cohort in self.ledger.cohorts_of(curve.leaves))
         is_applied = 2 * sum(backward.is_applied for backward in passes) > len(passes)
         least, share = _APPLIED if is_applied and not is_repaired else _SKIPPED
         is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))

@@ -78,13 +78,15 @@ class GhostUpdate(Rule):
     @on(Applied, if_routine=("_idle",))
     def applied(self, fact: Applied) -> None:
         self._idle = None
-        if not fact.step or not (unfed := [c for c in fact.cohorts if not c.pending and not c.is_foreign]):
+        if not fact.step or not (unfed := [c for c in fact.cohorts if not c.grad.pending and not c.grad.is_foreign]):
             return
-        has_fresh, update = any(cohort.pending for cohort in fact.cohorts), fact.update
+        has_fresh, update = any(cohort.grad.pending for cohort in fact.cohorts), fact.update
         idle = [
-            (c, c.spent)
+            (c, c.grad.applied_by)
             for c in unfed
-            if c.is_zero or c.is_frozen or (has_fresh and c.spent and c.spent.owner is update.owner)
+            if c.grad.is_zero
+            or c.is_frozen
+            or (has_fresh and c.grad.applied_by and c.grad.applied_by.owner is update.owner)
         ]
         if idle:
             self._idle = update, idle
@@ -122,12 +124,12 @@ def _draft(cohort: Cohort, spent: Update | None, update: Update, optimizer: Opti
     if spent:
         cause = TraceLine("update", "the gradient from this step stays in `.grad`", spent.site, spent.step)
     else:
-        cause = TraceLine("clear", "`.grad` is set to zeros, not to `None`", cohort.last_clear)
+        cause = TraceLine("clear", "`.grad` is set to zeros, not to `None`", cohort.latest.clear)
     lines = [cause, TraceLine("update", "the optimizer moves the tensor all the same", update.site, update.step)]
-    if spent or cohort.is_cleared_in_bulk:
+    if spent or cohort.latest.is_clear_by_zero_grad:
         advice = f"clear with `{optimizer.name}.zero_grad(set_to_none=True)`: a step skips only a `.grad` of `None`"
     else:
         advice = "freeze with `requires_grad_(False)`, or set `.grad = None`: a step skips only a `.grad` of `None`"
     message = f"the optimizer moves {TENSORS}, though {state}"
-    fix = None if spent else fixes.ClearToNone(cohort.last_clear)
+    fix = None if spent else fixes.ClearToNone(cohort.latest.clear)
     return Draft(update.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)

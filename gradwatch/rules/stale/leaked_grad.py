@@ -71,8 +71,8 @@ class LeakedGrad(Rule):
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         owner = fact.update.owner
-        if owner and (mixed := [cohort for cohort in fact.cohorts if len(cohort.pending) > 1]):
-            for passes, cohorts in grouped(mixed, lambda cohort: cohort.pending).items():
+        if owner and (mixed := [cohort for cohort in fact.cohorts if len(cohort.grad.pending) > 1]):
+            for passes, cohorts in grouped(mixed, lambda cohort: cohort.grad.pending).items():
                 if len(set(map(_kind, passes))) > 1 and (
                     leaks := [(p, why) for p in passes if (why := _purpose(p, passes, owner))]
                 ):
@@ -89,7 +89,7 @@ class LeakedGrad(Rule):
             if meant_for.optimizer.name
             else "another optimizer"
         )
-        own = next((p for p in cohorts[0].pending if _kind(p) not in kinds), leak)
+        own = next((p for p in cohorts[0].grad.pending if _kind(p) not in kinds), leak)
 
         def draft() -> Draft:
             lines = [

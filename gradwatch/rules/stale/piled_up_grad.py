@@ -59,7 +59,11 @@ class PiledUpGrad(Rule):
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
         cohort = fact.cohort
-        if not cohort.read_before or not cohort.pending or (backward := cohort.pending[-1]).source.update:
+        if (
+            not cohort.grad.read_before
+            or not cohort.grad.pending
+            or (backward := cohort.grad.pending[-1]).source.update
+        ):
             return
         draft = self.record(backward.site.place, cohort.leaves, lambda: self._draft(cohort, backward, fact.site))
         if backward.site.place in self.incidents:
@@ -81,13 +85,13 @@ class PiledUpGrad(Rule):
     def _draft(self, cohort: Cohort, backward: Pass, read_at: Site) -> Draft:
         clear = f"{first_leaf(cohort).name}.grad = None"
         lines = [
-            TraceLine("read", "the gradient is read", cohort.read_before),
+            TraceLine("read", "the gradient is read", cohort.grad.read_before),
             TraceLine("backward", "backward adds to it, with no clear in between", backward.site),
             TraceLine("read", "the sum is read", read_at),
         ]
         message = f"the gradient of {TENSORS} adds up over backward passes, but is read as if it were fresh"
         how = "call `zero_grad()` on the model" if first_leaf(cohort).is_attribute else f"set `{clear}`"
         advice = f"{how} before each `backward()`, or use `torch.autograd.grad`, which adds to nothing"
-        values = [Value("backward passes since the last clear", str(cohort.depth))]
-        fix = fixes.ClearBetweenReads(backward.site, cohort.read_before, read_at)
+        values = [Value("backward passes since the last clear", str(cohort.grad.depth))]
+        fix = fixes.ClearBetweenReads(backward.site, cohort.grad.read_before, read_at)
         return Draft(backward.site, message, advice, backward.step, lines, values=values, fix=fix, patience=PATIENCE)

@@ -67,14 +67,20 @@ class ReusedGrad(Rule):
         if fact.step is None or optimizer is None:
             return
         if optimizer.repeated and (
-            repeated := [leaf for leaf in leaves_in(c for c in fact.cohorts if c.pending) if leaf in optimizer.repeated]
+            repeated := [
+                leaf for leaf in leaves_in(c for c in fact.cohorts if c.grad.pending) if leaf in optimizer.repeated
+            ]
         ):
             self.record(("listed", optimizer.made_at), repeated, lambda: _listed_twice(optimizer, fact.update))
         if not (
-            spent := [(c, c.spent) for c in fact.cohorts if c.spent and not (c.pending or c.is_foreign or c.is_frozen)]
+            spent := [
+                (c, c.grad.applied_by)
+                for c in fact.cohorts
+                if c.grad.applied_by and not (c.grad.pending or c.grad.is_foreign or c.is_frozen)
+            ]
         ):
             return
-        has_fresh = any(cohort.pending for cohort in fact.cohorts)
+        has_fresh = any(cohort.grad.pending for cohort in fact.cohorts)
         if again := [
             (c, first) for c, first in spent if first.owner and (first.owner is not optimizer or not has_fresh)
         ]:

@@ -60,7 +60,11 @@ class StaleGrad(Rule):
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
         # A move by hand before a step is a perturbation, so both updates must be steps, or both by hand.
-        if stale := [c for c in fact.cohorts if c.spent and c.pending and c.spent.is_step == fact.update.is_step]:
+        if stale := [
+            c
+            for c in fact.cohorts
+            if c.grad.applied_by and c.grad.pending and c.grad.applied_by.is_step == fact.update.is_step
+        ]:
             draft = self._record(stale, fact.update)
             if isinstance(fix := draft.fix, fixes.AddClear) and fact.update.site not in (
                 fix.update,
@@ -73,16 +77,16 @@ class StaleGrad(Rule):
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
         # The line that made the last hand-written update is about to make the next.
-        cohort, spent = fact.cohort, fact.cohort.spent
-        if spent and spent.owner is None and spent.site == fact.site and cohort.pending:
+        cohort, spent = fact.cohort, fact.cohort.grad.applied_by
+        if spent and spent.owner is None and spent.site == fact.site and cohort.grad.pending:
             self._record([cohort], Update(None, fact.site, cohort.step + 1))
 
     def _record(self, stale: list[Cohort], update: Update) -> Draft:
-        return self.record(stale[0].pending[-1].site.place, leaves_in(stale), lambda: self._draft(stale, update))
+        return self.record(stale[0].grad.pending[-1].site.place, leaves_in(stale), lambda: self._draft(stale, update))
 
     def _draft(self, stale: list[Cohort], update: Update) -> Draft:
         first = stale[0]
-        spent, backward = first.spent or update, first.pending[-1]
+        spent, backward = first.grad.applied_by or update, first.grad.pending[-1]
         near_miss = self._clear_of_siblings(stale, update)
         clear = f"{update.owner.name}.zero_grad()" if update.owner else f"{first_leaf(first).name}.grad = None"
         if near_miss:
@@ -98,7 +102,7 @@ class StaleGrad(Rule):
             TraceLine("update", "applies both", update.site, update.step),
         ]
         message = f"the gradient of {TENSORS} is applied again"
-        values = [Value("backward passes since the last clear", str(first.depth))]
+        values = [Value("backward passes since the last clear", str(first.grad.depth))]
         fix: fixes.Fix = fixes.ClearByHand(backward.site, update.site)
         if update.owner:
             fix = fixes.AddClear(backward.site, update.site, spent.site, near_miss)
@@ -106,9 +110,9 @@ class StaleGrad(Rule):
 
     def _clear_of_siblings(self, stale: list[Cohort], update: Update) -> Site | None:
         """Give the site where the rest of what the same update applies was cleared."""
-        spent, since = stale[0].spent, stale[0].pending[0].number - 1
+        spent, since = stale[0].grad.applied_by, stale[0].grad.pending[0].number - 1
         for other in self.ledger.cohorts():
-            is_sibling = spent and update.owner and other.last_update is spent
-            if is_sibling and other.last_clear and other.last_clear.line and other.last_clear_pass >= since:
-                return other.last_clear
+            is_sibling = spent and update.owner and other.latest.update is spent
+            if is_sibling and other.latest.clear and other.latest.clear.line and other.latest.clear_after_pass >= since:
+                return other.latest.clear
         return None

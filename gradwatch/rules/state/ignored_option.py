@@ -118,7 +118,7 @@ class IgnoredOption(Rule):
             return True
         cohorts = (cohort for cohort in self.ledger.cohorts() if seen.record in cohort.optimizers)
         # The program may apply the rate itself, by changing the weights or writing to `.grad`.
-        is_by_hand = any(cohort.moves or cohort.writes for cohort in cohorts)
+        is_by_hand = any(cohort.counts.moves or cohort.counts.writes for cohort in cohorts)
         return odd.option == "lr" and (seen.has_changed or odd.is_scale) and not is_by_hand
 
     def _draft(self, optimizer: Optimizer, seen: _Seen) -> Draft:

@@ -23,7 +23,7 @@ from gradwatch.rules.state.loss_terms import Loss, Term, weigh
 _WEIGHED_WINDOWS = 24
 _MOST_PASSES = 64
 _MOST_SITES = 32
-_depth = attrgetter("depth")
+_depth = attrgetter("grad.depth")
 _NOTABLE, _LARGE = 0.05, 0.3
 """These are shares of an update's weight that go to the wrong samples."""
 
@@ -118,16 +118,23 @@ class MisweightedGrad(Rule):
     @on(Applied, if_routine=("_windows",))
     def applied(self, fact: Applied) -> None:
         cohort, update = max(fact.cohorts, key=_depth, default=None), fact.update
-        if not cohort or (cohort.depth < 2 and not self._windows) or cohort.spent or not cohort.pending:
+        if (
+            not cohort
+            or (cohort.grad.depth < 2 and not self._windows)
+            or cohort.grad.applied_by
+            or not cohort.grad.pending
+        ):
             return
         if (windows := self._windows.get(update.site)) is None:
-            if cohort.depth < 2 or len(self._windows) >= _MOST_SITES:
+            if cohort.grad.depth < 2 or len(self._windows) >= _MOST_SITES:
                 return
-            windows = self._windows[update.site] = _Windows(update.site, cohort.pending[-1].site, update.step)
+            windows = self._windows[update.site] = _Windows(update.site, cohort.grad.pending[-1].site, update.step)
         if windows.step == update.step:  # another optimizer's part in the same update
             return
         windows.step = update.step
-        windows.lengths.append(length := cohort.depth if cohort.pending[0].source is cohort.pending[-1].source else 0)
+        windows.lengths.append(
+            length := cohort.grad.depth if cohort.grad.pending[0].source is cohort.grad.pending[-1].source else 0
+        )
         if length in windows.times or len(windows.times) < _MOST_PASSES:
             windows.times[length] += 1
             windows.began.setdefault(length, update.step)
@@ -137,9 +144,9 @@ class MisweightedGrad(Rule):
             self.ask(Measurement.GRAPH, passes=2 * _MOST_PASSES if windows.weighed < _WEIGHED_WINDOWS else -1)
 
     def _weigh(self, windows: _Windows, cohort: Cohort, update: Update) -> None:
-        passes, length = cohort.pending, cohort.depth
+        passes, length = cohort.grad.pending, cohort.grad.depth
         losses = [loss for added in passes if (loss := self._weighed.pop(added.number, None))]
-        if len(losses) < len(passes) or cohort.is_foreign:  # the program may have weighted the sum itself
+        if len(losses) < len(passes) or cohort.grad.is_foreign:  # the program may have weighted the sum itself
             return
         if self._find_repeats(passes, losses, update) or any(loss.keeps_graph for loss in losses):
             return
@@ -151,7 +158,9 @@ class MisweightedGrad(Rule):
             return
         if not math.isclose(min(weights), max(weights), rel_tol=1e-4):
             return self._find_unequal(passes, terms, length, update)
-        if is_one_line and not (cohort.read_at or cohort.is_foreign):  # or the program may have divided the sum
+        if is_one_line and not (
+            cohort.grad.read_at or cohort.grad.is_foreign
+        ):  # or the program may have divided the sum
             windows.weights[length] = weights[0]
         is_one_mean = all(len(loss.terms) == 1 and loss.terms[0].items for loss in losses)
         if length > 2 and is_one_mean and all(term.divisors.count(length) > 1 for term in terms):

@@ -139,7 +139,7 @@ class UnusedLoss(Rule):
         is_decayed = any(owner.optimizer.has_decay for cohort in cohorts for owner in cohort.optimizers)
         is_logged = any(scalar.is_read or scalar.may_be_read for scalar in _with_results([penalty]))
         return (is_decayed and is_logged and penalty.is_of_squares) or any(
-            c.is_stepped and (c.moves or c.writes) for c in cohorts
+            c.is_stepped and (c.counts.moves or c.counts.writes) for c in cohorts
         )
 
     def _draft(self, found: _Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:

@@ -102,13 +102,17 @@ class WrongMode(Rule):
     def applied(self, fact: Applied) -> None:
         if self._modes:
             for cohort in fact.cohorts:
-                if cohort.is_evaluating and cohort.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
+                if (
+                    cohort.is_evaluating
+                    and cohort.grad.pending
+                    and (mode := self._modes.get(next(iter(cohort.leaves))))
+                ):
                     draft = self.record(mode.site.place, (), lambda mode=mode: _left_behind(mode, fact))  # type: ignore[misc]
                     draft.related.update(cohort.leaves)
                     draft.evidence = (
                         f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
                     )
-                    if draft.count == 1 and cohort.pending[0].serial == 1 < cohort.pending[0].number:
+                    if draft.count == 1 and cohort.grad.pending[0].serial == 1 < cohort.grad.pending[0].number:
                         self._new_stages.add(draft)
                     is_certain = mode.idle_passes[0] and mode.has_trained and mode.rounds > 1
                     if is_certain and draft.severity and draft not in self._new_stages:

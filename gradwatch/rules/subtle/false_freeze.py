@@ -76,7 +76,7 @@ class FalseFreeze(Rule):
     @on(Applied, if_routine=("_flagged",))
     def applied(self, fact: Applied) -> None:
         if self._flagged:
-            updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.pending)
+            updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
             flags = ((leaf, leaf.false_flag) for leaf in updated if leaf.false_flag and not leaf.false_flag.value)
             for pairs in grouped(flags, lambda pair: pair[1].site).values():
                 self._record([leaf for leaf, _ in pairs], min(pairs, key=lambda pair: pair[0].order)[1], fact.update)
