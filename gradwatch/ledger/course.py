@@ -102,7 +102,9 @@ class Curves:
         return curve
 
     def _open(self, new: Curve) -> Curve | None:
-        """Add a curve, or let it take over that of a short-lived optimizer before it. Give `None` if there is no room."""
+        """Add a curve, or let it take over that of a short-lived optimizer before it. Give `None` if there
+        is no room.
+        """
         old = next((kept for kept in reversed(self.kept) if kept.site == new.site), None)
         if old and new.first_step == old.last_step + 1 and new.first_step - old.owned_from <= _BRIEF:
             self._by_key.pop(old.key, None)

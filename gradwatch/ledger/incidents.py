@@ -200,7 +200,9 @@ class Incidents:
                 self.omitted += 1
 
     def _decide(self, episode: Episode, following: float) -> None:
-        """Confirm a jump as an incident, unless the next step's value is about as far out, which makes it a new level."""
+        """Confirm a jump as an incident, unless the next step's value is about as far out, which makes it a
+        new level.
+        """
         jump, then = (abs(value - (episode.usual or 0.0)) for value in (episode.value, following))
         if not jump / _SAME_LEVEL <= then <= jump * _SAME_LEVEL:
             self._confirm(episode)

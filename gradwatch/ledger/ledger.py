@@ -88,7 +88,9 @@ class Ledger(Contributions):
                 self._count_earlier_moves(cohort)
 
     def _step(self, event: ev.Step) -> None:
-        """Book an `optimizer.step()`, with the tensors that it updates and those that it skips for lack of a `.grad`."""
+        """Book an `optimizer.step()`, with the tensors that it updates and those that it skips for lack of
+        a `.grad`.
+        """
         record = self.optimizers.get(event.optimizer) or self.record_of(event.optimizer)
         if event.frozen:
             self.cohorts.exactly(event.frozen)  # splits the frozen leaves from the others

@@ -152,7 +152,9 @@ class Parameters:
             self.on_measured(event)
 
     def died(self, cohort: Cohort) -> None:
-        """Keep rows for freed tensors. Those that follow one another under one name, as in cross-validation, share one."""
+        """Keep rows for freed tensors. Those that follow one another under one name, as in
+        cross-validation, share one.
+        """
         for row in self._rows_of(cohort):
             if row.key in self._dead or len(self._dead) < MOST_PARAMETERS:
                 _join(self._dead, row)

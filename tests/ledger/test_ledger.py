@@ -61,13 +61,18 @@ def test_verdicts(script, expected):
 def test_leaves_with_one_history_are_booked_once():
     ledger = play("bbsc" * 5, count=1000).ledger
     [cohort] = ledger.cohorts
-    assert (len(cohort.leaves), cohort.backwards, cohort.updates, cohort.clears) == (1000, 10, 5, 5)
+    assert (len(cohort.leaves), cohort.counts.backwards, cohort.counts.updates, cohort.counts.clears) == (
+        1000,
+        10,
+        5,
+        5,
+    )
     assert (ledger.backwards, ledger.updates.count, ledger.cohorts.tensor_count) == (10, 5, 1000)
 
 
 def test_a_cohort_splits_when_its_members_differ_and_a_probe_is_asked_for():
     runner = play("cbs" * 4, reached=2)
-    assert sorted((len(one.leaves), one.updates) for one in runner.ledger.cohorts) == [(1, 0), (2, 4)]
+    assert sorted((len(one.leaves), one.counts.updates) for one in runner.ledger.cohorts) == [(1, 0), (2, 4)]
     [request] = runner.requests
     assert (request.owner, request.measurement, [leaf.name for leaf in request.leaves]) == (
         "missing-grad",
