@@ -36,6 +36,7 @@ class Dispatcher:
                 self.call(other, other.accesses.inspected, keys)
         if observer not in self.observers:
             return None
+        was_grad_enabled = torch.is_grad_enabled()
         try:
             with observer.lock, without_torch_function():
                 if failure := observer.failure:
@@ -56,6 +57,7 @@ class Dispatcher:
             return None
         except BaseException:
             observer.is_interrupted = True
+            torch.set_grad_enabled(was_grad_enabled)  # our `no_grad` may have been cut off as it began or ended
             raise
         if observer.wants_debugger and not private.is_in_backward():
             self._debug(observer)

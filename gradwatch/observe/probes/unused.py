@@ -7,8 +7,8 @@ next few passes are traced, to record their scalar tensors and the variables tha
 
 from __future__ import annotations
 
-from types import FrameType
-from typing import TYPE_CHECKING
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
 
 from gradwatch.model.state_events import GraphGrew, NodesUnreached
 from gradwatch.model.subjects import Site
@@ -46,6 +46,8 @@ class UnusedLosses(Probe):
         self._traces = 0
         self._trace: tuple[Site, int] | None = None
         """This is the site that the running trace was begun for, and the last pass that it covers."""
+        self._loop: set[CodeType] = set()
+        """These are the functions that were on the stack at that site."""
 
     def before_backward(self, running: Running) -> None:
         site, size = running.shape.site, len(running.graph.nodes)
@@ -66,12 +68,15 @@ class UnusedLosses(Probe):
     def _start(self, running: Running) -> None:
         site, until = running.shape.site, running.number + _TRACED_PASSES
         self._trace, self._traces, self._sizes[site] = (site, until), self._traces + 1, len(running.graph.nodes)
+        self._loop = {frame.f_code for frame in stack(running.call.frame)}
         self.observer.emit(NodesUnreached(site, running.number, _TRACED_PASSES))
         tracer().on_line[self] = self.observer.guard(self._line_ended)
         self._tracing.ask(Purpose.SCALARS, until - 1)
         self.stay()
 
-    def _line_ended(self, frame: FrameType, event: str, result: object) -> None:
+    def _line_ended(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "exception" and frame.f_code in self._loop and not issubclass(result[0], StopIteration):
+            tracer().drop_follower()  # a loss that was computed just now will miss its `backward()`, by no fault
         recorder = self._tracing.recorder
         if event == "return" and recorder and recorder.has_scalars and not has_shared_locals(frame.f_code):
             record_holders(recorder, frame, frame.f_locals, result)

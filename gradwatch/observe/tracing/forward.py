@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from gradwatch.model.errors import own_failure
@@ -61,6 +62,7 @@ class RecordingMode(TorchFunctionMode):
     def _record(self, function: Any, args: Any, kwargs: Any, result: object, frame: FrameType) -> None:
         if self.is_finished or private.is_in_backward() or private.is_in_transform():
             return
+        was_grad_enabled = torch.is_grad_enabled()
         try:
             with private.without_torch_function():
                 name = function if type(function) is str else _name_of(function)
@@ -69,3 +71,8 @@ class RecordingMode(TorchFunctionMode):
         except own_failure() as error:
             self.is_finished = True
             self._fail(error)
+        except BaseException:  # such as Ctrl-C, after which the trace lacks an operation
+            self.is_finished = True
+            with private.without_torch_function():
+                torch.set_grad_enabled(was_grad_enabled)  # our `no_grad` may have been cut off as it began or ended
+            raise

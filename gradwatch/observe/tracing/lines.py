@@ -15,6 +15,7 @@ import types
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -34,6 +35,7 @@ _MOST_EVENTS = 2_000_000
 _MOST_SHARED = 1 << 17
 _FIRST_SPANS = 1024
 """The earliest are kept for good, since a tensor that is made with the model lasts as long."""
+_start_of = attrgetter("start")
 _settrace, _gettrace = sys.settrace, sys.gettrace
 _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
 """It takes any arguments and gives `None`, without running Python."""
@@ -50,8 +52,9 @@ class Follower(Protocol):
 
 
 class Span(NamedTuple):
-    """This is a line that made the nodes with sequence numbers up to, but not including, `end`."""
+    """This is a line that made the nodes with sequence numbers from `start` up to, but not including, `end`."""
 
+    start: int
     end: int
     site: Site
     module: weakref.ref[nn.Module] | None
@@ -82,7 +85,6 @@ class Tracer:
         """How often the program has changed the stack of function modes, and so has put an end to a follower."""
         self.follower: Follower | None = None
         self._thread = threading.get_ident()
-        self._starts: list[int] = []
         self._spans: list[Span] = []
         self._shared: set[int] = set()
         """Another thread is known to have given out these sequence numbers too."""
@@ -186,10 +188,8 @@ class Tracer:
     def flush(self) -> None:
         """Put the nodes that were made since the last event down to the current line."""
         if self._frame is not None and (number := next_sequence_number()) != self._number:
-            self._starts.append(self._number)
-            self._spans.append(
-                Span(number, site_of(self._frame, self._line), self._modules[-1] if self._modules else None)
-            )
+            module = self._modules[-1] if self._modules else None
+            self._spans.append(Span(self._number, number, site_of(self._frame, self._line), module))
             self._number, self._idle_until = number, self.events + _IDLE_EVENTS
             self.lines_since_node.clear()
             self.lines_since_node.append((self._frame.f_code, self._line))
@@ -200,7 +200,7 @@ class Tracer:
 
     def span_of(self, number: int) -> Span | None:
         """Give the line that made the node with this sequence number, if it was traced."""
-        index = bisect.bisect_right(self._starts, number) - 1
+        index = bisect.bisect_right(self._spans, number, key=_start_of) - 1
         is_traced = index >= 0 and number < self._spans[index].end
         return self._spans[index] if is_traced and number not in self._shared else None
 
@@ -210,8 +210,8 @@ class Tracer:
             self._shared.update(number for number, count in Counter(numbers).items() if count > 1)
 
     def forget_before(self, number: int) -> None:
-        if (last := bisect.bisect_left(self._starts, number) - _FIRST_SPANS) > 2 * _FIRST_SPANS:
-            del self._starts[_FIRST_SPANS:last], self._spans[_FIRST_SPANS:last]
+        if (last := bisect.bisect_left(self._spans, number, key=_start_of) - _FIRST_SPANS) > 2 * _FIRST_SPANS:
+            del self._spans[_FIRST_SPANS:last]
 
     def _pause_for_import(self) -> Any:
         """An import runs untraced. Its frame takes the result as its trace function, and drops it on returning."""
