@@ -314,13 +314,27 @@ class UpdateDropped(NamedTuple):
     """This is the variable that held the leaf, where the result was assigned to that."""
 
 
-class GraphRetained(NamedTuple):
-    holder: str
+class GraphHolder(NamedTuple):
+    """This is a variable that keeps alive the autograd nodes of several finished backward passes."""
+
+    name: str
+    identifier: str
+    """This is the last variable or attribute in `name`."""
+    tensor_ids: frozenset[int]
     origin: Origin
-    backward: Site
+    """This is the operation that made its latest tensor."""
     passes: int
     nodes: int
     saved_bytes: int
+
+
+class GraphsHeld(NamedTuple):
+    """A search of the program's variables, just before the pass at `backward`, has found these."""
+
+    holders: Sequence[GraphHolder]
+    backward: Site
+    files: tuple[str, ...]
+    """These are the user's source files."""
 
 
 # PyTorch's errors. Each is sent once more, with `is_fatal`, if it ends the watch.

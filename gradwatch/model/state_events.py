@@ -1,152 +1,28 @@
-"""This module holds the events about what surrounds an update: checkpoints, schedules, modes and options. Only the
-rules hear them."""
+"""These events come from probes that look at what surrounds an update: train and eval mode, buffers, casts to float16,
+unused losses and an optimizer's options. Only the rules hear them, and the ledger's counts do not change."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from gradwatch.model.events import PassNumber
-from gradwatch.model.subjects import NOWHERE, Leaves, Optimizer, Site
+from gradwatch.model.subjects import Leaves, Optimizer, Site
 
-LOW_RATES = (0.11, 0.011, 0.001)
-"""These are shares of the highest learning rate so far."""
-
-
-@dataclass(eq=False, slots=True)
-class ScheduleCounts:
-    """This is one scheduler's history. A tick is a call of its `step`, and updates are those of its own optimizer."""
-
-    key: int
-    kind: str
-    optimizer: Optimizer
-    made_at: Site | None
-    """This is `None` where it was made before the watch, or came out of a pickle."""
-    stepped_at: Site = NOWHERE
-    length: int | None = None
-    """This is its length in calls of `scheduler.step()`, where its arguments say so."""
-    position: int = 0
-    ticks: int = 0
-    """This counts the calls of `scheduler.step()` since the first update."""
-    early_ticks: int = 0
-    extra_ticks: int = 0
-    """This counts the calls that followed another with no update in between."""
-    is_placed: bool = False
-    """This tells whether the program gives `step` an argument: the epoch, or a metric."""
-    wants_metric: bool = False
-    rises: int = 0
-    falls: int = 0
-    """This counts the falls of that argument, from one call to the next."""
-    updates: int = 0
-    passes: int = 0
-    base: float = 0.0
-    """This is the optimizer's rate before the scheduler first changed it."""
-    peak: float = 0.0
-    rate: float = 0.0
-    """This is the `lr` of the latest update. Of several groups, every rate here is the highest."""
-    is_rising: bool = False
-    changed_at: int = 0
-    """This is the number of the latest update whose rate differed from the one before it."""
-    low_since: tuple[int, ...] = ()
-    """For each of the `LOW_RATES` that the `lr` is now under, this has the first update of that stretch."""
-    ended_at: int = 0
-    """This is the first update after the rate had fallen to next to nothing, or the position had reached the length."""
-    changes: int = 0
-    """This counts the calls that changed the `lr`."""
-    undone: int = 0
-    """This counts the changes after which the updates went on at the `lr` of before."""
-    undone_at: Site | None = None
-    """This is the step of another scheduler."""
-    scheduled: float = 0.0
-    """This is the rate that the latest tick left."""
-    remade: int = 0
-    """This tells how many schedulers the same line made before it, for the same optimizer, that each ticked at most
-    once."""
-    rival: Optimizer | None = None
-    """This is an optimizer of like tensors, with no schedule, that has been making the updates while its own has made
-    none."""
-    rival_rate: float = 0.0
-    rival_changes: int = 0
-    """This counts the calls that changed the `lr` in that time."""
-    kept: int = 0
-    """This counts the changes of the `lr` that lasted."""
-    is_tick_in_loop: bool = True
-    """This tells whether its first `scheduler.step()` stood in a loop."""
-    last_tick_at: int = 0
-    """This is its count of updates at the latest tick."""
-    settings: tuple[object, ...] = ()
-    """This holds the numbers that it was made with."""
-    period: int | None = None
-    """After this many calls it goes on as a new one would, from the `lr` that it has got to."""
+OptionValues = Mapping[str, object]
+"""Each name has its number or its tuple of numbers, or `None` where its value is anything else."""
 
 
-class ScheduleChecked(NamedTuple):
-    counts: ScheduleCounts
-    """This is a copy."""
-    is_over: bool
-    """This tells whether no more updates are expected."""
-    files: tuple[str, ...] = ()
-    """These are the user's source files."""
+class NextForward(NamedTuple):
+    """This describes the first forward pass after a call of `eval()`, which shows what the mode was set for."""
 
-
-class SchedulerState(NamedTuple):
-    key: int
-    kind: str
-    made_at: Site | None
-    loaded_at: Site | None
-    position: int
-    rate: float | None
-    """What it last gave the optimizer, or was loaded as having given it."""
-    first_rate: float | None
-    """This is what it gave the optimizer when it was made."""
-    is_made_after_load: bool
-    settings: tuple[object, ...]
-
-
-class OptimizerState(NamedTuple):
-    """This is an optimizer that has yet to make its first update."""
-
-    optimizer: Optimizer
-    leaves: Leaves
-    loaded_at: Site | None
-    loaded_rate: float | None
-    loaded_initial_rate: float | None
-    """This is `None` where the saved optimizer had no scheduler."""
-    is_rate_rewritten: bool
-    """This tells whether the program itself has set another rate since the load."""
-    rate: float | None
-    is_blank: bool
-    """This tells whether it is known to need state of its own, such as momentum, and to have none."""
-    has_loaded_weights: bool
-    has_resumed_weights: bool
-    """This tells whether its weights are from a checkpoint that holds some optimizer's state."""
-    has_trained_weights: bool
-    """This tells whether another optimizer has updated its tensors."""
-    saved_at: Site | None
-    """Where a checkpoint was read that holds the state of an optimizer like it."""
-    schedulers: tuple[SchedulerState, ...]
-
-
-class LostWeights(NamedTuple):
-    """These weights were in a checkpoint, and the model does not have them as training starts."""
-
-    kind: Literal["unmatched", "overwritten", "replaced", "not loaded"]
-    leaves: Leaves
-    loaded_at: Site
-    total: int
-    """How many tensors were compared."""
-    keys: tuple[str, str] | None = None
-    """This is a key that the checkpoint has, and one that the module wanted."""
-    replaced_at: Site | None = None
-    gone: int | None = None
-    """Where they are new tensors: how many loaded ones are no longer trained."""
-
-
-class LoadsChecked(NamedTuple):
-    """The first backward pass since something was loaded is about to run."""
-
-    optimizers: tuple[OptimizerState, ...]
-    lost: tuple[LostWeights, ...]
+    is_in_train_mode: bool = False
+    """This tells whether the module that was called is in train mode, so that only a part of it is not."""
+    is_grad_enabled: bool = True
+    nodes_before_training: int = 0
+    """This many autograd nodes were made from its start to the first node that the next `backward()` went through."""
+    leaf_count: int = 0
+    """That backward pass reached this many leaves."""
 
 
 class EvalMode(NamedTuple):
@@ -161,19 +37,20 @@ class EvalMode(NamedTuple):
     layers: tuple[str, ...]
     """This holds the classes of the layers that behave differently in eval mode, from the first tensor that is reached
     on."""
-    idle_passes: tuple[bool | None, bool | None]
-    """For each of the two calls, this tells whether the next forward pass went to no backward pass, if that was
-    seen."""
+    next_forwards: tuple[NextForward | None, NextForward | None]
+    """For each of those two calls, this describes the forward pass that followed, if that was seen."""
+    forwards_since: frozenset[NextForward]
+    """These describe what followed each line that has been the latest to call `eval()` since the change."""
     rounds: int
     """How often those lines have run, counting once between two backward passes."""
     has_trained: bool
     """This tells whether the program had chosen train mode for it, or had updated it in that mode."""
-    is_set_for_training: bool
-    """This tells whether, since the change, training or another `eval()` has directly followed a call of `eval()`."""
+    is_repeated: bool
+    """This tells whether another line has called `eval()` again before any forward pass ran."""
 
 
 class EvalModesChecked(NamedTuple):
-    """It replaces the last such event."""
+    """These are all the modules that the latest pass reaches in eval mode. The event replaces the last of its kind."""
 
     modes: tuple[EvalMode, ...]
 
@@ -236,22 +113,14 @@ class GraphGrew(NamedTuple):
     backward: Site
 
 
-class OddOption(NamedTuple):
-    """This is a name that resembles one of an optimizer's options, and that the optimizer's class does not mention."""
-
-    holder: Literal["group", "attribute", "defaults"]
-    name: str
-    values: tuple[object, ...]
-    option: str
-    real: tuple[object, ...]
-    """This holds the values of that option, in the groups concerned. For a scale, both are of all the groups."""
-    is_scale: bool
-
-
 class OptionsChecked(NamedTuple):
-    """This is sent whenever the options that were checked have changed."""
+    """These are the numbers that an optimizer holds, some time after its first step."""
 
     optimizer: Optimizer
-    odd: tuple[OddOption, ...]
+    defaults: OptionValues
+    groups: Sequence[OptionValues]
+    attributes: OptionValues
+    names_in_code: frozenset[str]
+    """These are the attributes and strings that its class names, outside PyTorch's own code."""
     files: tuple[str, ...]
     """These are the user's source files."""

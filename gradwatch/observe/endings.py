@@ -31,7 +31,6 @@ _MAY_BE_NAN = re.compile(
 )
 _MOST_FRAMES = 16
 _MOST_ITEMS = 16
-_FEWEST_SKIPPED = 10
 _LEAF_NUMBERS = 1 << 62
 """A leaf's node has a sequence number above this."""
 
@@ -47,7 +46,10 @@ class Endings:
         return (recent[-1], recent[-1].numbers[0]) if recent and len(recent[-1].numbers) else (None, self._start - 1)
 
     def crashed(self, error: BaseException) -> None:
-        """Either the error speaks of such values, or the program's own check raised it while holding such a loss."""
+        """Tell the rules of a NaN that has ended the program.
+
+        Either the error's text speaks of such values, or the program's own check raised it while holding such a loss.
+        """
         if not isinstance(error, Exception | SystemExit) or (isinstance(error, SystemExit) and not error.code):
             return
         site, frames, _ = sites.unwound(error.__traceback__)
@@ -68,22 +70,22 @@ class Endings:
                 self._observer.emit(NonfiniteCrash(site, step, self._observer.names.of_tensor(broken[0], frames), None))
 
     def ended(self) -> None:
-        """Forward passes may have gone on long after the last backward pass, with a loss that is not finite."""
+        """Tell the rules of a loss that is not finite, and was computed after the last `backward()`."""
         latest, since = self._latest()
         made = private.next_sequence_number() - since
-        if made < 2 * _FEWEST_SKIPPED or not (latest or self._observer.optimizers.by_id):
+        if made < 2 or not (latest or self._observer.optimizers.by_id):
             return
         frames = [above for above in sites.stack(sys._getframe()) if sites.user_files([above])]
         scopes = [*map(sites.variables, frames[:_MOST_FRAMES]), getattr(sys.modules.get("__main__"), "__dict__", {})]
         with contextlib.suppress(RuntimeError):
-            for loss in _tensors(scopes):
-                if loss.numel() == 1 and _number(loss) > since and _is_broken(loss):
-                    graph = Graph([loss])
+            losses = (x for x in _tensors(scopes) if x.numel() == 1 and _number(x) > since and _is_broken(x))
+            for loss in losses:
+                graph = Graph([loss])
+                if latest is None or graph.kinds == latest.kinds:
                     count = made // (_number(loss) - min(map(private.sequence_number, graph.nodes)) + 1)
-                    if count >= _FEWEST_SKIPPED and (latest is None or graph.kinds == latest.kinds):
-                        site, step = latest.site if latest else NOWHERE, self._observer.now().next_step
-                        self._observer.emit(LossesSkipped(site, step, count, self._origin(graph)))
-                        return
+                    site, step = latest.site if latest else NOWHERE, self._observer.now().next_step
+                    self._observer.emit(LossesSkipped(site, step, count, self._origin(graph)))
+                    return
 
     def _origin(self, graph: Graph) -> NonfiniteOrigin | None:
         if (culprit := nonfinite.in_forward(graph)) is None:

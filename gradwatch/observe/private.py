@@ -398,12 +398,12 @@ def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
     return found
 
 
-def is_first_tick(scheduler: object) -> bool:
+def is_stepped_only_by_constructor(scheduler: object) -> bool:
     """Has only the scheduler's own constructor called its `step`?"""
     return vars(scheduler).get("_step_count") == 1
 
 
-def last_rates(scheduler: object) -> Sequence[object]:
+def last_lrs(scheduler: object) -> Sequence[object]:
     rates = vars(scheduler).get("_last_lr")
     return rates if type(rates) is list else ()
 

@@ -324,8 +324,8 @@ def test_layers_with_modes():
 def test_what_a_scheduler_keeps():
     schedules, optimizer = torch.optim.lr_scheduler, torch.optim.SGD([leaf()], lr=1.0)
     first, last = schedules.ExponentialLR(optimizer, 0.5), schedules.ExponentialLR(optimizer, 0.1)
-    assert private.is_first_tick(first)
+    assert private.is_stepped_only_by_constructor(first)
     optimizer.step()
     first.step()
-    assert not private.is_first_tick(first) and private.last_rates(first) == [0.5]
+    assert not private.is_stepped_only_by_constructor(first) and private.last_lrs(first) == [0.5]
     assert private.last_phase(schedules.SequentialLR(optimizer, [first, last], [7])) == (last, 7)

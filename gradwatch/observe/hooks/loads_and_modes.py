@@ -109,7 +109,9 @@ def install(patches: Patches) -> None:
     for value in vars(lr_scheduler).values():
         if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler):
             if "step" in vars(value):
-                patches.wrap(value, "step", _round(lambda observer: observer.schedulers.ticked, is_compared=False))
+                patches.wrap(
+                    value, "step", _round(lambda observer: observer.schedulers.scheduler_stepped, is_compared=False)
+                )
             if "load_state_dict" in vars(value):
                 patches.wrap(
                     value,

@@ -1,4 +1,8 @@
-"""This module remembers what has been loaded, and at the next backward pass says what the run has got back."""
+"""This probe remembers what the program loads from checkpoints, for the rule `partial-resume`.
+
+Wrappers round `torch.load` and the `load_state_dict` of modules, optimizers and schedulers call it. At the next
+backward pass it sends one `LoadsChecked` event, with what was loaded and what the run is about to train with.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +10,30 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from gradwatch.model.state_events import LoadsChecked, OptimizerState, SchedulerState
+from gradwatch.model.load_events import LoadsChecked, OptimizerState, SchedulerState
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import site_of
+from gradwatch.observe.probes.loaded_weights import LoadedWeights, is_checkpoint, may_hide_weights
 from gradwatch.observe.probes.probe import Probe
-from gradwatch.observe.probes.restored import Restored, is_checkpoint, may_hide_weights
+from gradwatch.observe.tracking.leaves import leaves_of
 from gradwatch.observe.tracking.optimizers import (
     Snapshot,
     TrackedOptimizer,
+    as_number,
     has_only_zeros,
     needs_state,
-    rate_from,
     snapshot,
 )
 from gradwatch.observe.tracking.running import Running
-from gradwatch.observe.tracking.schedulers import Followed, position
+from gradwatch.observe.tracking.schedulers import TrackedScheduler, position
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -39,10 +45,12 @@ _MOST_LOADS = 256
 
 
 class _Load(NamedTuple):
+    """This is a call of an optimizer's `load_state_dict`."""
+
     site: Site
     after: Snapshot
     schedulers: int
-    """How many had been made by then."""
+    """This many schedulers had been made by then."""
 
 
 class Loads(Probe):
@@ -51,7 +59,7 @@ class Loads(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._schedulers = observer.schedulers
-        self._weights = Restored(observer)
+        self._weights = LoadedWeights(observer.registry)
         self._optimizers: dict[TrackedOptimizer, _Load] = {}
         self._sites: list[Site] = []
         """These are the sites of the loads since the last check."""
@@ -60,12 +68,15 @@ class Loads(Probe):
         """This tells whether weights may have been read that are not among those sampled since the last check."""
 
     def _admit(self, frame: FrameType) -> Site | None:
-        """Once a check is due, every load counts, since it may replace an earlier one."""
+        """Give the line of a load and have the next pass checked, or give `None` if this load is not to be followed.
+
+        Once a check is due, every load counts, since it may replace an earlier one.
+        """
         site = site_of(frame)
         if not self.is_staying and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
             return None
         if len(self._sites) >= _MOST_LOADS:  # too many to follow
-            self._weights = Restored(self.observer)
+            self._weights = LoadedWeights(self.observer.registry)
             return None
         self._sites.append(site)
         self.stay()
@@ -87,73 +98,63 @@ class Loads(Probe):
     ) -> None:
         """Accelerate loads an optimizer's own state back into it, which restores nothing."""
         after = snapshot(optimizer)
-        self._schedulers.loaded(optimizer)
+        self._schedulers.optimizer_loaded(optimizer)
         record = self.observer.optimizers.by_id.get(id(optimizer))
         if before and after and (after != before or (record and record.is_primed)) and (site := self._admit(frame)):
             self._optimizers[self.observer.optimizers.record_of(optimizer)] = _Load(site, after, self._schedulers.count)
 
     def scheduler_loaded(self, frame: FrameType, scheduler: Any, *_: object) -> None:
-        if (scheduled := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
-            scheduled.loaded_at = site
+        if (tracked := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
+            tracked.loaded_at = site
 
     def before_backward(self, running: Running) -> None:
         loaded, self._optimizers = self._optimizers, {}
-        weights, self._weights = self._weights, Restored(self.observer)
+        weights, self._weights = self._weights, LoadedWeights(self.observer.registry)
         self._checks.update(set(self._sites))
         self._sites = []
         self.leave()
-        self._schedulers.report(is_over=False)  # those of the run that was saved
-        resumed = {record: load.site for record, load in loaded.items() if not record.steps}
-        lost = weights.lost(running.group, resumed, not self._has_unknown_weights and "safetensors" not in sys.modules)
+        self._schedulers.review(is_over=False)  # those of the run that was saved
+        weights.checkpoints.is_complete = not self._has_unknown_weights and "safetensors" not in sys.modules
         self._has_unknown_weights = True
-        waiting = (record for record in self.observer.optimizers.by_id.values() if not record.steps)
-        records = dict.fromkeys([*resumed, *waiting])
-        states = tuple(self._describe(record, loaded.get(record), weights) for record in list(records)[:_MOST_LOADS])
-        self.observer.emit(LoadsChecked(states, lost))
-
-    def _describe(self, record: TrackedOptimizer, load: _Load | None, weights: Restored) -> OptimizerState:
-        optimizer: torch.optim.Optimizer | None = record()
-        now, followed = snapshot(optimizer), self._schedulers.of(optimizer) if optimizer else []
-        later = [
-            scheduled for scheduled in followed if load and scheduled.before and scheduled.counts.key > load.schedulers
-        ]
-        # Making a scheduler sets the rate too, so what counts is the rate that the first one found.
-        found = later[0].before if later else now
-        has_ticked = not later and any(
-            scheduled.counts.early_ticks and not scheduled.loaded_at for scheduled in followed
+        waiting = (record for record in (*loaded, *self.observer.optimizers.by_id.values()) if not record.steps)
+        records = list(dict.fromkeys(waiting))[:_MOST_LOADS]
+        states = tuple(self._describe(record, loaded.get(record)) for record in records)
+        current = weights.sample_current(chain(running.group.tracked, *(record.tracked for record in records)))
+        reached = leaves_of(running.group.tracked)
+        self.observer.emit(
+            LoadsChecked(weights.checkpoints, weights.loaded, weights.partial_loads(), current, reached, states)
         )
-        is_rewritten = bool(load and found and not has_ticked and found.rate != load.after.rate)
-        if load and found and found.initial_rate != load.after.initial_rate:
-            is_rewritten = True
+
+    def _describe(self, record: TrackedOptimizer, load: _Load | None) -> OptimizerState:
+        """Describe an optimizer that has made no step yet. `load` is `None` if its state was not loaded."""
+        optimizer: torch.optim.Optimizer | None = record()
+        now, schedulers = snapshot(optimizer), self._schedulers.of(optimizer) if optimizer else []
+        later = [
+            tracked for tracked in schedulers if load and tracked.before and tracked.subject.number > load.schedulers
+        ]
+        # Making a scheduler sets the `lr` too, so what counts is the `lr` that the first later one found.
+        found = later[0].before if later else now
+        is_rewritten = False
+        if load and found:
+            is_scheduled = not later and any(tracked.has_stepped and not tracked.loaded_at for tracked in schedulers)
+            is_rewritten = found.initial_lr != load.after.initial_lr or (found.lr != load.after.lr and not is_scheduled)
         is_empty = bool(optimizer and now and (not now.states or (record.is_primed and has_only_zeros(optimizer))))
         return OptimizerState(
-            record.subject,
-            record.leaves,
-            load.site if load else None,
-            load.after.rate if load else None,
-            load.after.initial_rate if load else None,
-            is_rewritten,
-            now.rate if now else None,
-            bool(optimizer and is_empty and record.subject.made_at and needs_state(optimizer)),
-            weights.covers(record.tracked),
-            weights.are_saved_with_optimizer(record.tracked),
-            any(tracked.is_stepped for tracked in record.tracked),
-            weights.saved_optimizer(len(record.leaves)),
-            tuple(_describe(scheduled, scheduled in later) for scheduled in followed),
+            optimizer=record.subject,
+            leaves=record.leaves,
+            loaded_at=load.site if load else None,
+            loaded_lr=load.after.lr if load else None,
+            loaded_initial_lr=load.after.initial_lr if load else None,
+            is_lr_rewritten=is_rewritten,
+            lr=now.lr if now else None,
+            is_blank=bool(optimizer and is_empty and record.subject.made_at and needs_state(optimizer)),
+            has_trained_weights=any(tracked.is_stepped for tracked in record.tracked),
+            schedulers=tuple(_scheduler_state(tracked, tracked in later) for tracked in schedulers),
         )
 
 
-def _describe(scheduled: Followed, is_made_after_load: bool) -> SchedulerState:
-    scheduler, counts = scheduled.ref(), scheduled.counts
-    rates = [rate for rate in map(rate_from, private.last_rates(scheduler)) if rate is not None and math.isfinite(rate)]
-    return SchedulerState(
-        counts.key,
-        counts.kind,
-        counts.made_at,
-        scheduled.loaded_at,
-        position(scheduler),
-        max(rates, default=None),
-        scheduled.first_rate,
-        is_made_after_load,
-        counts.settings,
-    )
+def _scheduler_state(tracked: TrackedScheduler, is_made_after_load: bool) -> SchedulerState:
+    scheduler = tracked.ref()
+    lrs = [lr for lr in map(as_number, private.last_lrs(scheduler)) if lr is not None and math.isfinite(lr)]
+    latest = max(lrs, default=None)
+    return SchedulerState(tracked.subject, tracked.loaded_at, position(scheduler), latest, is_made_after_load)

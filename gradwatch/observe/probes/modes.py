@@ -1,10 +1,15 @@
-"""This module notes which lines put a module in eval mode, what ran after each, and which such modules a pass
-trains."""
+"""This probe finds modules that are trained in eval mode, and collects the facts that tell why, for `wrong-mode`.
+
+A wrapper round `Module.train` tells it of each change of mode. After a call of `eval()` it listens, through the line
+tracer, for the module's next forward pass, and notes whether that pass went to a `backward()`. When a later backward
+pass reaches a module that is still in eval mode, it sends all that to the rules. Time is told by autograd's sequence
+numbers, which rise by one with each node that is made.
+"""
 
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -12,7 +17,7 @@ import torch
 from torch import nn
 
 from gradwatch.model.bounded import BoundedDict
-from gradwatch.model.state_events import EvalMode, EvalModesChecked
+from gradwatch.model.state_events import EvalMode, EvalModesChecked, NextForward
 from gradwatch.model.subjects import Site
 from gradwatch.model.trace import EvalCalled, Purpose
 from gradwatch.observe import private
@@ -37,6 +42,8 @@ _FIRST_CHECKS = 64
 
 @dataclass(eq=False, slots=True)
 class _Module:
+    """This is a module on which the program has called `train()` or `eval()`."""
+
     ref: weakref.ref[nn.Module]
     layers: tuple[str, ...] | None = None
     """These are the layers that its first change to eval mode affected."""
@@ -49,7 +56,9 @@ class _Module:
     """This is autograd's sequence number at the change."""
     since: int = 0
     """This is the sequence number before which no node can belong to its next backward pass, as it was updated then."""
-    is_set_for_training: bool = False
+    is_repeated: bool = False
+    """This tells whether another line has called `eval()` again before any forward pass ran."""
+    forwards_since: set[NextForward] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -58,13 +67,13 @@ class _Line:
 
     traces: int = 0
     rounds: int = 0
-    """How often it has run, counting once between two backward passes."""
+    """It has run this often, counting once between two backward passes."""
     passes: int = -1
-    is_followed_by_idle_pass: bool | None = None
-    """This tells whether the next forward pass went to no backward pass; `None` where that was not seen."""
+    """This many backward passes had begun when it last ran."""
+    next_forward: NextForward | None = None
     first_call: tuple[int, int] | None = None
-    """Until the next backward shows whether it was its: the module's `since`, and the sequence number at which a pass
-    with gradients followed."""
+    """Where a forward pass with gradients followed, this holds the module's `since` and the sequence number at which
+    that pass began, until the next `backward()` shows whether it goes through it."""
 
 
 class Modes(Probe):
@@ -78,12 +87,19 @@ class Modes(Probe):
         self._lines: dict[Site, _Line] = {}
         self._waiting: dict[_Module, _Line] = {}
         """These are the modules whose next forward pass is being listened for."""
-        self._has_started_tracer = self._is_changed = self._has_found = False
-        self._checks = self._calls = 0
+        self._has_started_tracer = False
+        self._is_changed = False
+        """This tells whether a mode has been set since the rules were last told."""
+        self._has_found = False
+        """This tells whether the rules were last told of some module in eval mode."""
+        self._checks = 0
         self._is_following = False
+        """This tells whether a forward trace is running for this probe."""
+        self._calls = 0
+        """This counts the calls of outermost modules in that trace."""
 
     def setting(self, module: nn.Module, is_training: bool, frame: FrameType) -> None:
-        """The mode is about to be set."""
+        """Note that the program is about to call `module.train(is_training)`."""
         if (known := self._modules.get(id(module))) is None or known.ref() is not module:
             known = self._modules[id(module)] = _Module(weakref.ref(module))
         if is_training:
@@ -96,11 +112,12 @@ class Modes(Probe):
             return
         site, self._is_changed = site_of(frame), True
         if is_change:
-            known.first_site, known.number, known.is_set_for_training = site, private.next_sequence_number(), False
+            known.first_site, known.number = site, private.next_sequence_number()
+            known.is_repeated, known.forwards_since = False, set()
             stepped = self._first_stepped(module)
             known.has_trained, known.since = known.has_trained or stepped is not None, self._updated_at(stepped)
         elif known in self._waiting and site != known.site:
-            known.is_set_for_training = True
+            known.is_repeated = True
         known.site = site
         self._listen(known, site, frame)
 
@@ -119,6 +136,7 @@ class Modes(Probe):
         return 0
 
     def _listen(self, known: _Module, site: Site, frame: FrameType) -> None:
+        """Count a call of `eval()`, and for the first few from its line, listen for the module's next forward pass."""
         if site not in self._lines and len(self._lines) >= _MOST_SITES:
             return
         line, was_on = self._lines.setdefault(site, _Line()), tracer().is_listening
@@ -130,7 +148,7 @@ class Modes(Probe):
                 self._has_started_tracer |= not was_on
                 tracer().on_outermost[self] = self._called
                 self.stay()
-                if self._has_found and line.is_followed_by_idle_pass and not self._is_following:
+                if self._has_found and _has_spare_work(line.next_forward) and not self._is_following:
                     self._follow(site, frame)
 
     def _follow(self, site: Site, frame: FrameType) -> None:
@@ -142,17 +160,17 @@ class Modes(Probe):
             self._tracing.recorder.add(EvalCalled(site))
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
-        """It runs inside the trace function."""
+        """Note the first forward pass of a module that was put in eval mode. This runs inside the trace function."""
         for known, line in list(self._waiting.items()):
             own = known.ref()
             if own is None or _holds(own, module) or _holds(module, own):
                 del self._waiting[known]
-                if vars(module).get("training"):  # only a part of the model is in eval mode
-                    line.is_followed_by_idle_pass = False
+                if vars(module).get("training"):
+                    line.next_forward = NextForward(is_in_train_mode=True)
                 elif torch.is_grad_enabled():
                     line.first_call = known.since, private.next_sequence_number()
                 else:
-                    line.is_followed_by_idle_pass = True
+                    line.next_forward = NextForward(is_grad_enabled=False)
         self._calls += 1
         if self._is_following and self._calls > _MOST_CALLS:
             tracer().drop_follower()
@@ -179,7 +197,9 @@ class Modes(Probe):
                 if line.first_call is not None:
                     (since, called_at), line.first_call = line.first_call, None
                     unreached = _first_number(running, since) - called_at
-                    line.is_followed_by_idle_pass = unreached >= max(2, len(running.graph.leaves) // 2)
+                    line.next_forward = NextForward(
+                        nodes_before_training=unreached, leaf_count=len(running.graph.leaves)
+                    )
         if not running.modes or not self._is_changed:
             return
         self._checks += 1
@@ -192,6 +212,7 @@ class Modes(Probe):
             self.observer.emit(EvalModesChecked(found))
 
     def _describe(self, known: _Module, running: Running) -> EvalMode | None:
+        """Describe the module if the pass's forward part ran after it was put in eval mode."""
         module = known.ref()
         if module is None or not (known.site and known.first_site and known.layers) or vars(module).get("training"):
             return None
@@ -206,18 +227,25 @@ class Modes(Probe):
             if tracked and not vars(part).get("training") and _has_modes(part):
                 layers[type(part).__name__] = None
         first, latest = (self._lines.get(site, _Line()) for site in (known.first_site, known.site))
-        known.is_set_for_training |= latest.is_followed_by_idle_pass is False
+        if latest.next_forward:
+            known.forwards_since.add(latest.next_forward)
         return EvalMode(
             leaves_of(tracked),
             self.observer.names.of_module(module),
             known.first_site,
             known.site,
             tuple(layers),
-            (first.is_followed_by_idle_pass, latest.is_followed_by_idle_pass),
+            (first.next_forward, latest.next_forward),
+            frozenset(known.forwards_since),
             max(first.rounds, latest.rounds + (latest is not first)),
             known.has_trained,
-            known.is_set_for_training,
+            known.is_repeated,
         )
+
+
+def _has_spare_work(forward: NextForward | None) -> bool:
+    """Tell whether anything was computed there that no backward pass went through, and so is worth a trace."""
+    return forward is not None and (not forward.is_grad_enabled or forward.nodes_before_training > 0)
 
 
 def _first_number(running: Running, since: int) -> int:
@@ -254,6 +282,7 @@ def _affected_layers(module: nn.Module) -> tuple[str, ...]:
 
 
 def _has_modes(module: nn.Module) -> bool:
+    """Tell whether this layer itself behaves differently in eval mode, as dropout and BatchNorm do."""
     state = vars(module)
     if isinstance(module, private.DROPOUT):
         return bool(state.get("p"))

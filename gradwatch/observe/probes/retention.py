@@ -1,4 +1,8 @@
-"""This module notices that finished steps' graphs stay alive, and finds what keeps them."""
+"""This probe finds variables that keep the graphs of finished backward passes alive, for the rule `retained-graph`.
+
+Searching the program's variables is slow, so it is done seldom. In between, a cheap test runs: one pass's nodes are
+given a marker, and if the marker is still alive many passes later, something holds that graph, and a search follows.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,12 @@ import bisect
 import weakref
 from collections.abc import Iterable
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from gradwatch.blame import inference
 from gradwatch.model import events as ev
-from gradwatch.model.subjects import Origin, Site
+from gradwatch.model.subjects import Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.probes.probe import Probe, Trigger
@@ -22,80 +25,95 @@ from gradwatch.observe.tracking.running import Running
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-LIVE_GRAPHS = 32
-"""The graphs of this many passes must be alive at once before it counts as growth."""
+_PASSES_BEFORE_A_SEARCH = 32
 _LEAVES_PER_PASS = 4
-"""A search goes through every tensor, so with many of them the first routine one comes later."""
-_MOST_WALKS = 200
-_MOST_MARKED = 256
-_MOST_SEARCHES = 8
+"""A search goes through every tensor, so with many of them the first one comes later."""
+_SEARCH_GROWTH = 8
+"""A side branch of a graph gets no marker, so there is also a search whenever the run has grown by this factor."""
+_MOST_MARKER_SEARCHES = 8
+_MOST_HOLDERS = 200
+_MOST_MARKED_NODES = 256
+_MOST_OLD_NODES = 5000
+"""Once a variable keeps this many nodes beyond those of one pass, any further search would take too long."""
 
 
 class _Marker:
-    """It is put in the `metadata` of a pass's nodes, and lives for as long as any of them does."""
+    """A marker is put in the `metadata` of a pass's nodes, and lives for as long as any of them does."""
+
+
+class _Marked(NamedTuple):
+    marker: weakref.ref[_Marker]
+    search_at: ev.PassNumber
+    """If the marker lives until this pass, the variables are searched."""
 
 
 class Retention(Probe):
+    """This probe places the markers, and searches when one has lived long or a routine search is due."""
+
     triggers = (Trigger.SAMPLED_STEP,)
     needed_by = ("retained-graph",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self.runs_from = LIVE_GRAPHS + 2
-        self._marked: tuple[weakref.ref[_Marker], int] | None = None
-        self._routine_at = self.runs_from
-        """A side branch of a graph gets no marker, so now and then the variables are searched regardless."""
-        self._searches = 0
-        self._is_found = False
+        self.runs_from = self._routine_search_at = _PASSES_BEFORE_A_SEARCH + 2
+        self._marked: _Marked | None = None
+        self._marker_searches = 0
+        self._is_too_slow = False
 
     def before_backward(self, running: Running) -> None:
-        number, shape, walked, frame = running.number, running.shape, running.graph, running.call.frame
-        self._routine_at = max(self._routine_at, len(self.observer.registry.leaves) // _LEAVES_PER_PASS)
-        is_alive = self._marked is not None and self._marked[0]() is not None
-        is_old = self._marked is not None and number >= self._marked[1] + LIVE_GRAPHS
-        if not self._is_found and (
-            number >= self._routine_at or (is_alive and is_old and self._searches < _MOST_SEARCHES)
-        ):
-            self._searches += number < self._routine_at
-            self._routine_at *= 8 if number >= self._routine_at else 1
-            self._is_found = self._search(shape.site, frame)
+        if self._is_too_slow:
+            return
+        number, marked = running.number, self._marked
+        self._routine_search_at = max(self._routine_search_at, len(self.observer.registry.leaves) // _LEAVES_PER_PASS)
+        is_alive = marked is not None and marked.marker() is not None
+        is_old = marked is not None and number >= marked.search_at
+        if number >= self._routine_search_at:
+            self._routine_search_at *= _SEARCH_GROWTH
+            self._search(running.shape.site, running.call.frame)
+        elif is_alive and is_old and self._marker_searches < _MOST_MARKER_SEARCHES:
+            self._marker_searches += 1
+            self._search(running.shape.site, running.call.frame)
+        if self._is_too_slow:
+            return self.leave()
         if not is_alive or is_old:
-            self._marked = None
-            if self.observer.schedule.sampled and shape.is_freed and not self._is_found:
-                marker, spacing = _Marker(), -(-len(walked.nodes) // _MOST_MARKED) or 1
-                for node in walked.nodes[::spacing]:
-                    if type(node) is not private.AccumulateGrad:
-                        node.metadata["gradwatch"] = marker
-                self._marked = weakref.ref(marker), number
-        if self._is_found:
-            self.leave()
-        else:
-            self.stay(min(self._routine_at, self._marked[1] + LIVE_GRAPHS if self._marked else self._routine_at))
+            self._marked = _mark(running) if self.observer.schedule.sampled and running.shape.is_freed else None
+        self.stay(min(self._routine_search_at, self._marked.search_at) if self._marked else self._routine_search_at)
 
-    def _search(self, backward: Site, frame: FrameType) -> bool:
-        survey, ends = self.observer.names.survey(frame), list(self.observer.shapes.ends)
+    def _search(self, backward: Site, frame: FrameType) -> None:
+        """Tell the rules of each variable that keeps nodes of more than one finished pass."""
+        shapes, found = self.observer.shapes, []
+        ends = list(shapes.ends)
+        for path, tensors in list(self._holders(frame).items())[:_MOST_HOLDERS]:
+            # Autograd numbers its nodes in sequence, so a node's number tells which pass it was made for.
+            nodes = {node: bisect.bisect(ends, private.sequence_number(node)) for node in graph.Graph(tensors).nodes}
+            first_known = 0 if len(ends) < MOST_ENDS else 1
+            kept = [node for node, index in nodes.items() if first_known <= index < len(ends)]
+            if (passes := len({nodes[node] for node in kept})) > 1:
+                self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
+                origin, tensor_ids = shapes.origin(tensors[-1].grad_fn), frozenset(map(id, tensors))
+                sizes = passes, len(kept), _saved_bytes(kept)
+                found.append(ev.GraphHolder(path.name, path.identifier, tensor_ids, origin, *sizes))
+        if found:
+            self.observer.emit(ev.GraphsHeld(found, backward, tuple(self.observer.names.files)))
+
+    def _holders(self, frame: FrameType) -> dict[Path, list[Tensor]]:
+        """Give the tensors with a graph by the variable that holds them, except in a deque with a maximum length."""
+        survey = self.observer.names.survey(frame)
         holders: dict[Path, list[Tensor]] = {}
         for sighting in survey.tensors.values():
             if graph.node_of(sighting.tensor) is not None:
                 for path in sighting.paths:
                     if not any(path.name.startswith(f"{name}[") for name in survey.bounded):
                         holders.setdefault(_container(path), []).append(sighting.tensor)
-        blamed: set[int] = set()
-        for path, tensors in list(holders.items())[:_MOST_WALKS]:
-            nodes = {node: bisect.bisect(ends, private.sequence_number(node)) for node in graph.Graph(tensors).nodes}
-            kept = [node for node, index in nodes.items() if (index or len(ends) < MOST_ENDS) and index < len(ends)]
-            passes = len({nodes[node] for node in kept})
-            if passes >= LIVE_GRAPHS - 2 and not blamed.intersection(map(id, tensors)):
-                blamed.update(map(id, tensors))
-                origin = self._origin(path, tensors)
-                self.observer.emit(ev.GraphRetained(path.name, origin, backward, passes, len(kept), _saved_bytes(kept)))
-        return bool(blamed)
+        return holders
 
-    def _origin(self, path: Path, tensors: list[Tensor]) -> Origin:
-        made = self.observer.shapes.origin(tensors[-1].grad_fn)
-        is_seen = made.site.line and len(tensors) == 1
-        place = None if is_seen else inference.keeping_line(self.observer.names.files, path.identifier)
-        return Origin(made.operation, Site(*place), True) if place else made
+
+def _mark(running: Running) -> _Marked:
+    marker, nodes = _Marker(), running.graph.nodes
+    for node in nodes[:: 1 + len(nodes) // _MOST_MARKED_NODES]:
+        if type(node) is not private.AccumulateGrad:
+            node.metadata["gradwatch"] = marker
+    return _Marked(weakref.ref(marker), running.number + _PASSES_BEFORE_A_SEARCH)
 
 
 def _container(path: Path) -> Path:
@@ -105,6 +123,7 @@ def _container(path: Path) -> Path:
 
 
 def _saved_bytes(nodes: Iterable[private.Node]) -> int:
+    """Add up the memory of the tensors that the nodes have saved, leaving out the weights."""
     saved = (private.base(tensor) for node in nodes for _, tensor in graph.saved_tensors(node))
-    activations = (t for t in saved if not (t.is_leaf and t.requires_grad) and values.is_ordinary(t))
+    activations = (x for x in saved if not (x.is_leaf and x.requires_grad) and values.is_ordinary(x))
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in activations}.values())

@@ -1,4 +1,4 @@
-"""Shows the rules the schedulers' counts now and then."""
+"""This probe has `wrong-schedule` judge the learning-rate schedulers now and then, and once more as the watch ends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Schedules(Probe):
 
     def before_backward(self, running: Running) -> None:
         if self._backoff.is_due(running.number):
-            self.observer.schedulers.report(is_over=False)
+            self.observer.schedulers.review(is_over=False)
 
     def finish(self) -> None:
-        self.observer.schedulers.report(is_over=True)
+        self.observer.schedulers.review(is_over=True)

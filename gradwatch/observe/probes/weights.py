@@ -16,7 +16,7 @@ from gradwatch.observe.probes.weight_sample import Moved, WeightSample, change_o
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking.batched_reads import Later, digests_of
 from gradwatch.observe.tracking.leaves import NO_GRAD, Group, Tracked, leaves_of, set_all
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, rates_of
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, lr_of_each_tensor
 from gradwatch.observe.tracking.running import Running
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Weights(Probe):
         if private.is_intercepted():
             return
         if with_sizes := step.round == 1 and self._are_sizes_due(record.steps, record.measured_at, group):
-            record.measured_at, by_id = record.steps, rates_of(step.optimizer)
+            record.measured_at, by_id = record.steps, lr_of_each_tensor(step.optimizer)
             rates = {tracked.leaf: by_id[id(x)] for tracked, x in group.items() if id(x) in by_id}
         sample = WeightSample(group, with_sizes, self.observer.schedule.is_early)
         self._before[record] = _BeforeStep(sample, rates, reading.scalars(vars(step.optimizer).get("grad_scale")))

@@ -29,47 +29,57 @@ def listed_in(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return listed
 
 
-def rates_of(optimizer: torch.optim.Optimizer) -> dict[int, float]:
+def lr_of_each_tensor(optimizer: torch.optim.Optimizer) -> dict[int, float]:
     """Give the learning rate by the `id` of each tensor whose group has one."""
-    rates: dict[int, float] = {}
+    lrs: dict[int, float] = {}
     for group in optimizer.param_groups:
-        if (rate := rate_from(group.get("lr"))) is not None:
-            rates.update(dict.fromkeys(map(id, group["params"]), rate))
-    return rates
+        if (lr := as_number(group.get("lr"))) is not None:
+            lrs.update(dict.fromkeys(map(id, group["params"]), lr))
+    return lrs
 
 
-def has_tensor_rate(optimizer: torch.optim.Optimizer) -> bool:
+def has_tensor_lr(optimizer: torch.optim.Optimizer) -> bool:
     return any(isinstance(group.get("lr"), Tensor) for group in optimizer.param_groups)
 
 
-def rate_from(value: object) -> float | None:
-    """A rate that lives on an accelerator is not read."""
+def as_number(value: object) -> float | None:
+    """Give an option's value as a float, or `None` if it is no number or lives on an accelerator."""
     if isinstance(value, Tensor):
         return reading.scalar_at_hand(value)
     return float(value) if isinstance(value, numbers.Real) else None
 
 
-def rate_range(optimizer: torch.optim.Optimizer, key: str = "lr") -> tuple[float, float] | tuple[None, None]:
+def lr_range(optimizer: torch.optim.Optimizer, key: str = "lr") -> tuple[float, float] | tuple[None, None]:
     """Give the highest and the lowest of its groups' learning rates, or `None` twice where one cannot be read."""
     highest, lowest = -math.inf, math.inf
     for group in optimizer.param_groups:
-        if type(rate := group.get(key)) is not float and (rate := rate_from(rate)) is None:
+        if type(lr := group.get(key)) is not float and (lr := as_number(lr)) is None:
             return None, None
-        if not rate <= highest:
-            highest = rate
-        if rate < lowest:
-            lowest = rate
+        if not lr <= highest:
+            highest = lr
+        if lr < lowest:
+            lowest = lr
     return (highest, lowest) if optimizer.param_groups else (None, None)
 
 
-def rate_of(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
+def lrs_of(optimizer: torch.optim.Optimizer) -> list[float]:
+    """Give the learning rate of each group, or none at all where one cannot be read."""
+    lrs = []
+    for group in optimizer.param_groups:
+        if type(lr := group.get("lr")) is not float and (lr := as_number(lr)) is None:
+            return []
+        lrs.append(lr)
+    return lrs
+
+
+def highest_lr(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | None:
     """Give the highest of its groups' learning rates."""
-    return rate_range(optimizer, key)[0]
+    return lr_range(optimizer, key)[0]
 
 
 class Snapshot(NamedTuple):
-    rate: float | None
-    initial_rate: float | None
+    lr: float | None
+    initial_lr: float | None
     """This is the `initial_lr` that a scheduler multiplies."""
     states: int
     """How many tensors it keeps state for."""
@@ -85,7 +95,7 @@ def snapshot(*candidates: object) -> Snapshot | None:
         )
         if isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "param_groups"):
             states = len(getattr(optimizer, "state", ()))
-            return Snapshot(rate_of(optimizer), rate_of(optimizer, "initial_lr"), states)
+            return Snapshot(highest_lr(optimizer), highest_lr(optimizer, "initial_lr"), states)
     return None
 
 
@@ -205,7 +215,7 @@ class Optimizers:
             repeated = tuple(registry.leaves[key].leaf for key, n in Counter(map(id, usable)).items() if n > 1)
             has_empty_group = not all(param_group["params"] for param_group in getattr(optimizer, "param_groups", ()))
             record.subject.has_decay = any(
-                rate_from(table.get("weight_decay")) for table in option_tables(optimizer)[1]
+                as_number(table.get("weight_decay")) for table in option_tables(optimizer)[1]
             )
             record.subject.maximizes = any(table.get("maximize") is True for table in option_tables(optimizer)[1])
             self.unread.pop(record, None)

@@ -1,11 +1,12 @@
-"""This module counts each `scheduler.step()` against the updates, and notes the learning rates that those use.
+"""This module tells the rules of each learning-rate scheduler, of each `scheduler.step()`, and of the `lr` that each
+`optimizer.step()` then uses.
 
-A call of `scheduler.step()` is called a tick, to tell it from a step of the optimizer.
+The wrappers in `hooks/loads_and_modes.py` call it. It only describes what happens, in the events of
+`model/schedule_events.py`. The rule `wrong-schedule` does the counting and the judging.
 """
 
 from __future__ import annotations
 
-import copy
 import functools
 import numbers
 import weakref
@@ -17,314 +18,241 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import lr_scheduler
 
-from gradwatch.model.state_events import LOW_RATES, ScheduleChecked, ScheduleCounts
+from gradwatch.model import schedule_events as ev
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.names import Names
 from gradwatch.observe.naming.sites import site_of, stack, variables
 from gradwatch.observe.tracking.bytecode import is_in_loop
-from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, option_tables, rate_from, rate_of
+from gradwatch.observe.tracking.optimizers import Snapshot, TrackedOptimizer, as_number, highest_lr, lrs_of
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_PER_OPTIMIZER = 8
 _MOST_OPTIMIZERS = 64
+_DESCRIBED_STEPS = 2
+"""The line of `scheduler.step()` is looked up until it has run this often during training. Later calls cost less."""
 _LENGTHS = ("T_max", "total_steps", "total_iters")
 _SETTINGS = (*_LENGTHS, "step_size", "gamma", "T_0", "T_mult", "eta_min", "start_factor", "end_factor", "power")
-_UPDATES_TO_UNDO = 2
-"""A rate that another scheduler overwrites still reaches one update."""
 
 
 @dataclass(eq=False, slots=True)
-class Followed:
-    """What is remembered about one scheduler."""
+class TrackedScheduler:
+    """This is the observer's record of one scheduler, to which it refers weakly."""
 
     ref: weakref.ref[Any]
     key: int
+    """This is the `id` that the scheduler had."""
     optimizer_key: int
-    pace: Pace
-    counts: ScheduleCounts
-    first_pass: int
+    """This is the `id` of the optimizer that it was given, which may be a trainer's wrapper."""
+    owner: _ScheduledOptimizer
+    subject: ev.Scheduler
     before: Snapshot | None = None
-    """This is its optimizer, as the scheduler found it."""
-    first_rate: float | None = None
+    """This is its optimizer as the constructor found it, or `None` where the constructor was not seen."""
     first_position: int = 0
     loaded_at: Site | None = None
-    replaced_rate: float | None = None
-    """This is the `lr` that the latest `scheduler.step()` changed, until the updates have shown whether the change
-    lasts."""
-    total_rate: float | None = None
-    """This is the sum of all the groups' `lr` when a change was last undone."""
-    argument: float | None = None
+    has_optimizer_stepped: bool = False
+    has_stepped: bool = False
+    steps_in_training: int = 0
+    """This counts the calls of its `step` that came after a step of its optimizer."""
     is_inner: bool = False
-    """This tells whether another scheduler holds it."""
+    """This tells whether another scheduler holds it, as a `SequentialLR` does."""
 
 
 @dataclass(eq=False, slots=True)
-class Pace:
-    """This holds one optimizer's learning rate, and its schedulers."""
+class _ScheduledOptimizer:
+    """This is an optimizer whose learning rate is followed, with the schedulers that it has, if any."""
 
     record: TrackedOptimizer
-    followed: list[Followed] = field(default_factory=list)
-    rate: float | None = None
-    stepped_in: int = 0
-    changed_in: int = 0
-    """The run's count of passes at its latest step, and at the latest that had a new rate."""
+    schedulers: list[TrackedScheduler] = field(default_factory=list)
 
 
 class Schedulers:
+    """This class knows the program's schedulers, and which optimizer each belongs to."""
+
     def __init__(self, observer: Observer, names: Names) -> None:
-        self.by_id: dict[int, Followed] = {}
+        self.by_id: dict[int, TrackedScheduler] = {}
+        self.count = 0
+        """This many schedulers have been met so far."""
         self._observer = observer
         self._names = names
-        self._paces: dict[int, Pace] = {}
-        self.count = 0
-        """This counts the schedulers so far, which gives each its key."""
+        self._optimizers: dict[int, _ScheduledOptimizer] = {}
 
-    def of(self, optimizer: torch.optim.Optimizer) -> list[Followed]:
-        """Give its living schedulers, leaving out those that another holds."""
-        pace = self._paces.get(id(optimizer))
-        candidates = pace.followed if pace and pace.record() is optimizer else []
-        return [followed for followed in candidates if followed.ref() is not None and not followed.is_inner]
+    def of(self, optimizer: torch.optim.Optimizer) -> list[TrackedScheduler]:
+        """Give the optimizer's living schedulers, leaving out those that another holds."""
+        owner = self._optimizers.get(id(optimizer))
+        candidates = owner.schedulers if owner and owner.record() is optimizer else []
+        return [tracked for tracked in candidates if tracked.ref() is not None and not tracked.is_inner]
 
-    def find(self, scheduler: Any) -> Followed | None:
-        followed = self.by_id.get(id(scheduler))
-        is_same = (
-            followed and followed.ref() is scheduler and followed.optimizer_key == id(vars(scheduler).get("optimizer"))
-        )
-        return followed if is_same else None
-
-    def pace_of(self, optimizer: torch.optim.Optimizer) -> Pace | None:
-        if (pace := self._paces.get(id(optimizer))) and pace.record() is optimizer:
-            return pace
-        self._drop_dead()
-        if len(self._paces) >= _MOST_OPTIMIZERS:
-            return None
-        pace = self._paces[id(optimizer)] = Pace(self._observer.optimizers.record_of(optimizer))
-        return pace
-
-    def _follow(self, scheduler: Any, made_at: Site | None) -> Followed | None:
-        given = vars(scheduler).get("optimizer")
-        if not isinstance(given, torch.optim.Optimizer):
-            return None
-        if (pace := self.pace_of(self._observer.optimizers.unwrapped(given))) is None:
-            return None
-        self.count += 1
-        counts = ScheduleCounts(self.count, type(scheduler).__name__, pace.record.subject, made_at)
-        counts.wants_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        followed = Followed(weakref.ref(scheduler), id(scheduler), id(given), pace, counts, self._observer.pass_count)
-        for old in list(pace.followed):
-            is_remade = made_at and old.counts.made_at == made_at and old.counts.updates
-            if is_remade and old.counts.ticks + old.counts.early_ticks <= 1 and not old.counts.changes:
-                counts.remade = old.counts.remade + (old.counts.rate == rate_of(given))
-            if is_remade or old.key == followed.key or len(pace.followed) >= _MOST_PER_OPTIMIZER:
-                self._retire(old)
-        pace.followed.append(followed)
-        self.by_id[followed.key] = followed
-        return followed
+    def find(self, scheduler: Any) -> TrackedScheduler | None:
+        """Give the scheduler's record, or `None` if it is unknown or has been given another optimizer."""
+        tracked = self.by_id.get(id(scheduler))
+        if tracked and tracked.ref() is scheduler and tracked.optimizer_key == id(vars(scheduler).get("optimizer")):
+            return tracked
+        return None
 
     def made(self, frame: FrameType, scheduler: Any, given: Any, _: object, before: Snapshot | None) -> None:
+        """Take note of a scheduler whose constructor has just returned. `before` is its optimizer before that."""
         while frame.f_back and frame.f_code.co_name == "__init__" and variables(frame).get("self") is scheduler:
-            frame = frame.f_back
-        if (followed := self._follow(scheduler, site_of(frame))) and before:
-            followed.before, followed.first_rate, followed.first_position = (
-                before,
-                rate_of(scheduler.optimizer),
-                position(scheduler),
-            )
-            followed.counts.scheduled = followed.first_rate or 0.0
-            followed.counts.settings, followed.counts.period = _settings(scheduler), _period(scheduler)
-            earlier = (
-                other.counts.base
-                for other in followed.pace.followed
-                if other is not followed and not other.counts.ticks
-            )
-            followed.counts.base = next(earlier, before.rate or 0.0)
-            self._find_inner(followed.pace)
+            frame = frame.f_back  # past the constructors of a subclass, to the line that calls it
+        if (tracked := self._track(scheduler, site_of(frame), before)) and before:
+            self._mark_inner(tracked.owner)
 
-    def ticked(self, frame: FrameType, scheduler: Any, given: Sequence[object], *_: object) -> None:
-        followed = self.find(scheduler)
-        if followed is None and not private.is_first_tick(scheduler):
-            followed = self._follow(scheduler, None)
-        if followed is None:
+    def scheduler_stepped(self, frame: FrameType, scheduler: Any, given: Sequence[object], *_: object) -> None:
+        """Report a call of `scheduler.step()` that has just returned. `given` are its arguments."""
+        tracked = self.find(scheduler)
+        if tracked is None and not private.is_stepped_only_by_constructor(scheduler):
+            tracked = self._track(scheduler, None, None)
+        if tracked is None:
             return
-        counts, rate = followed.counts, rate_of(scheduler.optimizer)
-        if given and given[0] is not None:
-            _note_argument(followed, rate_from(given[0]))
-        if counts.ticks < 2 and counts.early_ticks < 2:
-            self._find_inner(followed.pace)
-        if counts.ticks < 2:
-            counts.stepped_at, counts.length = site_of(frame), _length(scheduler)
-            frames = stack(frame)
-            script = next((at for at, above in enumerate(frames) if above.f_code.co_name == "<module>"), len(frames))
-            counts.is_tick_in_loop = any(map(is_in_loop, frames[: script + 1]))
-        is_extra, counts.last_tick_at = counts.last_tick_at == counts.updates, counts.updates
-        scheduled_rate, before = counts.scheduled, counts.scheduled if is_extra else followed.pace.rate
-        counts.position, counts.scheduled = position(scheduler), rate or 0.0
-        if counts.updates:
-            counts.ticks += 1
-            counts.extra_ticks += is_extra
-        else:
-            counts.early_ticks += 1
-        if rate is not None and rate != before:
-            counts.changes += 1
-            counts.kept += followed.replaced_rate is not None and not is_extra and followed.pace.rate == scheduled_rate
-            followed.replaced_rate = followed.pace.rate if rate != followed.pace.rate else None
-            if is_extra and followed.pace.stepped_in < self._observer.pass_count:
-                self._find_rival(followed)
-        is_past = counts.length and counts.position >= counts.length
-        if not counts.ended_at and counts.updates and (is_past or counts.scheduled < LOW_RATES[-1] * counts.peak):
-            counts.ended_at = counts.updates + 1
-
-    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        if (pace := self.pace_of(optimizer)) and (rate := rate_of(optimizer)) is not None:
-            self.count_update(pace, rate)
-
-    def count_update(self, pace: Pace, rate: float) -> None:
-        before, pace.rate, pace.stepped_in = pace.rate, rate, self._observer.pass_count
-        if before is not None and rate != before:
-            pace.changed_in = pace.stepped_in
-        for followed in pace.followed:
-            counts = followed.counts
-            counts.updates += 1
-            counts.rival_changes = 0
-            if rate != counts.rate:
-                _note_rate(counts, rate)
-            if followed.replaced_rate is not None:
-                if rate == followed.replaced_rate:
-                    groups = option_tables(optimizer)[1] if (optimizer := pace.record()) else ()
-                    total, followed.total_rate = (
-                        followed.total_rate,
-                        sum(rate_from(group.get("lr")) or 0.0 for group in groups),
-                    )
-                    counts.kept += total not in (
-                        None,
-                        followed.total_rate,
-                    )  # only the group with the highest rate is held
-                    counts.undone, followed.replaced_rate = counts.undone + 1, None
-                elif counts.updates >= counts.last_tick_at + _UPDATES_TO_UNDO:
-                    counts.kept, followed.replaced_rate = counts.kept + (rate == counts.scheduled), None
-
-    def loaded(self, optimizer: torch.optim.Optimizer) -> None:
-        """Going back to a checkpoint takes the rate back too, which undoes no scheduler's work."""
-        for followed in self.of(optimizer):
-            followed.replaced_rate = None
-
-    def _find_rival(self, followed: Followed) -> None:
-        """Look for an optimizer with no schedule that is being stepped in place of this scheduler's.
-
-        Its own optimizer has not stepped since the last tick, though backward passes have run.
-        """
-        own, counts = followed.pace, followed.counts
-        for pace in self._paces.values():
-            is_unscheduled = pace.changed_in <= own.stepped_in and not any(
-                followed.counts.ticks for followed in pace.followed
+        if tracked.steps_in_training < _DESCRIBED_STEPS:
+            self._describe_step(tracked, scheduler, frame)
+        tracked.has_stepped = True
+        tracked.steps_in_training += tracked.has_optimizer_stepped
+        has_argument = bool(given) and given[0] is not None
+        self._observer.emit(
+            ev.SchedulerStepped(
+                tracked.subject,
+                self._observer.pass_count,
+                highest_lr(scheduler.optimizer),
+                position(scheduler),
+                has_argument,
+                as_number(given[0]) if has_argument else None,
             )
-            if pace.stepped_in > max(own.stepped_in, followed.first_pass) and is_unscheduled and _are_alike(own, pace):
-                counts.rival, counts.rival_rate = pace.record.subject, pace.rate or 0.0
-                counts.rival_changes += 1
-                return
-        counts.rival_changes = 0
+        )
 
-    def _find_inner(self, pace: Pace) -> None:
-        living = [scheduler for followed in pace.followed if (scheduler := followed.ref()) is not None]
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        """Report the learning rates of an `optimizer.step()` that has just returned."""
+        if (owner := self._owner_for(optimizer)) and (lrs := lrs_of(optimizer)):
+            for tracked in owner.schedulers:
+                tracked.has_optimizer_stepped = True
+            self._observer.emit(ev.LrUsed(owner.record.subject, self._observer.pass_count, lrs))
+
+    def optimizer_loaded(self, optimizer: torch.optim.Optimizer) -> None:
+        if schedulers := self.of(optimizer):
+            self._observer.emit(ev.LrLoaded(schedulers[0].subject.optimizer))
+
+    def review(self, is_over: bool) -> None:
+        """Have the rules judge every scheduler. `is_over` tells that no more updates are expected."""
+        self._drop_dead_optimizers()
+        for owner in self._optimizers.values():
+            for tracked in list(owner.schedulers):
+                if tracked.ref() is None and tracked.steps_in_training and not tracked.is_inner:
+                    self._drop(tracked)
+                else:
+                    self._review(tracked, is_over)
+
+    def _owner_for(self, optimizer: torch.optim.Optimizer) -> _ScheduledOptimizer | None:
+        """Follow the optimizer's learning rate from now on, or give `None` if too many others are followed."""
+        if (owner := self._optimizers.get(id(optimizer))) and owner.record() is optimizer:
+            return owner
+        self._drop_dead_optimizers()
+        if len(self._optimizers) >= _MOST_OPTIMIZERS:
+            return None
+        owner = self._optimizers[id(optimizer)] = _ScheduledOptimizer(self._observer.optimizers.record_of(optimizer))
+        return owner
+
+    def _track(self, scheduler: Any, made_at: Site | None, before: Snapshot | None) -> TrackedScheduler | None:
+        """Begin to follow a scheduler, in place of any that the same line made earlier for the same optimizer."""
+        observer, given = self._observer, vars(scheduler).get("optimizer")
+        if not isinstance(given, torch.optim.Optimizer):
+            return None
+        if (owner := self._owner_for(observer.optimizers.unwrapped(given))) is None:
+            return None
+        self.count += 1
+        kind, wants_metric = type(scheduler).__name__, isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        subject = ev.Scheduler(self.count, kind, owner.record.subject, made_at, observer.pass_count, wants_metric)
+        tracked = TrackedScheduler(weakref.ref(scheduler), id(scheduler), id(given), owner, subject, before)
+        if before:
+            tracked.first_position = position(scheduler)
+            subject.first_lr, subject.settings, subject.period = (
+                highest_lr(given),
+                _settings(scheduler),
+                _period(scheduler),
+            )
+        observer.emit(ev.SchedulerFound(subject, (before.lr or 0.0) if before else None, highest_lr(given)))
+        for old in list(owner.schedulers):
+            is_replaced = made_at and old.subject.made_at == made_at and old.has_optimizer_stepped
+            if is_replaced or old.key == tracked.key or len(owner.schedulers) >= _MOST_PER_OPTIMIZER:
+                self._drop(old)
+        owner.schedulers.append(tracked)
+        self.by_id[tracked.key] = tracked
+        return tracked
+
+    def _describe_step(self, tracked: TrackedScheduler, scheduler: Any, frame: FrameType) -> None:
+        """Note where the scheduler is stepped, and how long it is."""
+        self._mark_inner(tracked.owner)
+        subject, frames = tracked.subject, stack(frame)
+        subject.stepped_at, subject.length = site_of(frame), _length(scheduler)
+        script = next((at for at, caller in enumerate(frames) if caller.f_code.co_name == "<module>"), len(frames))
+        subject.steps_in_loop = any(map(is_in_loop, frames[: script + 1]))
+
+    def _mark_inner(self, owner: _ScheduledOptimizer) -> None:
+        """Mark those of an optimizer's schedulers that another of them holds, as an attribute or in a list."""
+        living = [scheduler for tracked in owner.schedulers if (scheduler := tracked.ref()) is not None]
         values = [value for scheduler in living for value in vars(scheduler).values()]
         held = {id(item) for value in values for item in (value if type(value) in (list, tuple) else (value,))}
-        for followed in pace.followed:
-            followed.is_inner |= followed.key in held
+        for tracked in owner.schedulers:
+            tracked.is_inner |= tracked.key in held
 
-    def report(self, is_over: bool) -> None:
-        self._drop_dead()
-        for pace in self._paces.values():
-            for followed in list(pace.followed):
-                if followed.ref() is None and followed.counts.ticks and not followed.is_inner:
-                    self._retire(followed)
-                else:
-                    self._report(followed, is_over)
-
-    def _report(self, followed: Followed, is_over: bool) -> None:
-        counts, scheduler, others = followed.counts, followed.ref(), followed.pace.followed
-        if followed.is_inner:
+    def _review(self, tracked: TrackedScheduler, is_over: bool) -> None:
+        if tracked.is_inner:
             return
-        counts.passes = followed.pace.stepped_in - followed.first_pass
-        if not counts.ticks and not counts.rival_changes and not counts.remade:
-            is_unseen = scheduler is not None and (
-                getattr(type(scheduler).step, "__module__", "") != lr_scheduler.__name__
-                or (position(scheduler) != followed.first_position and not followed.loaded_at)
-            )
-            if not is_over or is_unseen or not counts.made_at or any(other.counts.ticks for other in others):
-                return
-        if counts.undone > 1 and not counts.undone_at:
-            ticking = (
-                other.counts.stepped_at
-                for other in others
-                if other is not followed and other.counts.ticks > counts.ticks
-            )
-            counts.undone_at = next(ticking, None)
-        places = (counts.made_at.place, *counts.made_at.callers) if counts.made_at else ()
+        may_step_unseen = False
+        if (scheduler := tracked.ref()) is not None:
+            has_own_step = getattr(type(scheduler).step, "__module__", "") != lr_scheduler.__name__
+            may_step_unseen = has_own_step or (position(scheduler) != tracked.first_position and not tracked.loaded_at)
+        made_at = tracked.subject.made_at
+        places = (made_at.place, *made_at.callers) if made_at else ()
         files = dict.fromkeys([*self._names.files, *(place.file for place in places)])
-        self._observer.emit(ScheduleChecked(copy.copy(counts), is_over, tuple(files)))
+        self._observer.emit(ev.SchedulerReviewed(tracked.subject, is_over, may_step_unseen, tuple(files)))
 
-    def _retire(self, followed: Followed) -> None:
-        self._report(followed, is_over=False)
-        followed.pace.followed.remove(followed)
-        if self.by_id.get(followed.key) is followed:
-            del self.by_id[followed.key]
+    def _drop(self, tracked: TrackedScheduler) -> None:
+        self._review(tracked, is_over=False)
+        self._observer.emit(ev.SchedulerDropped(tracked.subject))
+        tracked.owner.schedulers.remove(tracked)
+        if self.by_id.get(tracked.key) is tracked:
+            del self.by_id[tracked.key]
 
-    def _drop_dead(self) -> None:
-        for key, pace in list(self._paces.items()):
-            if pace.record() is None:
-                del self._paces[key]
-                for followed in pace.followed:
-                    self._report(followed, is_over=True)
-                self.by_id = {key: followed for key, followed in self.by_id.items() if followed.pace is not pace}
+    def _drop_dead_optimizers(self) -> None:
+        for key, owner in list(self._optimizers.items()):
+            if owner.record() is None:
+                del self._optimizers[key]
+                for tracked in owner.schedulers:
+                    self._review(tracked, is_over=True)
+                self._observer.emit(ev.OptimizerDropped(owner.record.subject))
+                self.by_id = {key: tracked for key, tracked in self.by_id.items() if tracked.owner is not owner}
 
 
 def position(scheduler: Any) -> int:
+    """Give the scheduler's `last_epoch`, or 0 where it has none."""
     value = vars(scheduler).get("last_epoch")
     return int(float(value)) if isinstance(value, numbers.Real) else 0
 
 
-def _note_argument(followed: Followed, argument: float | None) -> None:
-    before, followed.argument, followed.counts.is_placed = followed.argument, argument, True
-    if before is not None and argument is not None:
-        followed.counts.rises += argument > before
-        followed.counts.falls += argument < before
-
-
-def _note_rate(counts: ScheduleCounts, rate: float) -> None:
-    if counts.updates > 1:
-        counts.is_rising, counts.changed_at = rate > counts.rate, counts.updates
-    counts.rate = rate
-    if rate > counts.peak:
-        counts.peak = rate
-    if counts.low_since or rate < LOW_RATES[0] * counts.peak:
-        depth = sum(rate < share * counts.peak for share in LOW_RATES)
-        counts.low_since = (*counts.low_since, *[counts.updates] * depth)[:depth]
-
-
 def _length(scheduler: Any) -> int | None:
-    """Give the number of ticks after which its decay is over, if that is known."""
+    """Give the number of calls of `step` after which the scheduler's decay is over, if that is known."""
     state = vars(scheduler)
-    if last := private.last_phase(scheduler):
-        length = _length(last[0])
-        return length and length + last[1]
+    if phase := private.last_phase(scheduler):
+        last_scheduler, begins_at = phase
+        length = _length(last_scheduler)
+        return length and length + begins_at
     if isinstance(scheduler, lr_scheduler.ConstantLR) or state.get("start_factor", 1) < state.get("end_factor", 0):
         return None  # a warm-up
     # The schedules of Transformers are partial functions.
     functions = state.get("lr_lambdas") or [None]
     keywords = functions[0].keywords if type(functions) is list and type(functions[0]) is functools.partial else {}
-    lengths = (keywords.get("num_training_steps"), *map(state.get, _LENGTHS))
-    return next(
-        (int(float(size)) for size in lengths if isinstance(size, numbers.Real) and 1 <= float(size) < 1e18), None
-    )
+    for length in (keywords.get("num_training_steps"), *map(state.get, _LENGTHS)):
+        if isinstance(length, numbers.Real) and 1 <= float(length) < 1e18:
+            return int(float(length))
+    return None
 
 
 def _settings(scheduler: Any) -> tuple[object, ...]:
     state = vars(scheduler)
     milestones = state.get("milestones")
-    given = tuple(rate_from(state.get(name)) for name in _SETTINGS)
+    given = tuple(as_number(state.get(name)) for name in _SETTINGS)
     return (*given, tuple(sorted(milestones)) if isinstance(milestones, dict) else ())
 
 
@@ -334,11 +262,3 @@ def _period(scheduler: Any) -> int | None:
     state = vars(scheduler)
     period = state.get("step_size") or state.get("total_size") or (state.get("T_mult") == 1 and state.get("T_0"))
     return int(float(period)) if period and isinstance(period, numbers.Real) else None
-
-
-def _are_alike(own: Pace, other: Pace) -> bool:
-    """Has the other optimizer taken this one's place? L-BFGS finds its own step size."""
-    if isinstance(other.record(), torch.optim.LBFGS):
-        return False
-    ours, theirs = own.record.leaves, other.record.leaves
-    return not set(ours).isdisjoint(theirs) or [leaf.shape for leaf in ours] == [leaf.shape for leaf in theirs]

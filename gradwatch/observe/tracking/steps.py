@@ -36,7 +36,7 @@ from gradwatch.observe.tracking.leaves import (
     version_of,
 )
 from gradwatch.observe.tracking.norms import Clip, before_clipping
-from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_tensor_rate, rate_of, rate_range
+from gradwatch.observe.tracking.optimizers import TrackedOptimizer, has_tensor_lr, highest_lr, lr_range
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.watch import OUT_OF_MEMORY, ForProgram, raise_in_program
 
@@ -183,7 +183,7 @@ class Steps:
         squares = None if scaler else squares  # the kernel deals with a gradient that is not finite
         if observer.schedule.sampled:
             unseen_writes.check_cleared(observer, record, group)
-            if not record.steps and rate_of(optimizer) is None and has_tensor_rate(optimizer):
+            if not record.steps and highest_lr(optimizer) is None and has_tensor_lr(optimizer):
                 observer.watch.unchecked("a learning rate that lives on an accelerator was not followed")
         if (
             record.passes == observer.pass_count
@@ -194,7 +194,7 @@ class Steps:
         record.passes, record.squares, wanted = observer.pass_count, squares, observer.schedule.wanted
         is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
         event = ev.Step(
-            record.subject, step.site, leaves, () if is_repeat else skipped, frozen, is_repeat, *rate_range(optimizer)
+            record.subject, step.site, leaves, () if is_repeat else skipped, frozen, is_repeat, *lr_range(optimizer)
         )
         step.rounds += 1
         record.steps += 1
@@ -294,7 +294,7 @@ class Steps:
         else:
             del self.by_thread[thread]
         if self._observer.schedulers.by_id:
-            self._observer.schedulers.stepped(optimizer)
+            self._observer.schedulers.optimizer_stepped(optimizer)
         if self._observer.news.has_news and (error := self._observer.watch.publish()):
             raise ForProgram(error)
         if self._observer.watch.hears_of_steps and not steps and not private.is_in_backward():

@@ -22,6 +22,7 @@ from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 _APPLIED, _SKIPPED = (3, 1 / 20), (10, 1 / 3)
 """How many such losses make a warning, and what share of all."""
 _STREAK = 10
+_FEWEST_SKIPPED_AT_END = 10
 _PATIENCE = 20
 _MOST_SITES = 64
 _ADVICE = "find the first value that is not finite: test the batch, the model's output and each term of the loss"
@@ -91,7 +92,7 @@ class NonfiniteLoss(Rule):
 
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
-        if isinstance(event, NonfiniteCrash) or 4 * event.passes >= self.ledger.backwards:
+        if isinstance(event, NonfiniteCrash) or event.passes >= max(_FEWEST_SKIPPED_AT_END, self.ledger.backwards / 4):
             self._ending = self.ledger.backwards, event
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:

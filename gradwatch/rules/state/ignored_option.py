@@ -10,9 +10,10 @@ from gradwatch.blame import uses
 from gradwatch.ledger.records import OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
-from gradwatch.model.state_events import OddOption, OptionsChecked
+from gradwatch.model.state_events import OptionsChecked
 from gradwatch.model.subjects import NOWHERE, Optimizer, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.state.find_odd_options import OddOption, find_odd_options
 
 _MOST_OPTIMIZERS = 64
 _HOLDERS = {"group": "the key `{}` of a parameter group", "attribute": "the optimizer's attribute `{}`"}
@@ -93,10 +94,11 @@ class IgnoredOption(Rule):
 
     @on(OptionsChecked)
     def checked(self, event: OptionsChecked) -> None:
-        if event.optimizer not in self._seen and len(self._seen) >= _MOST_OPTIMIZERS:
+        found = list(find_odd_options(event))
+        if event.optimizer not in self._seen and (not found or len(self._seen) >= _MOST_OPTIMIZERS):
             return
         earlier, self._seen[event.optimizer] = self._seen.get(event.optimizer, {}), {}
-        for odd in event.odd:
+        for odd in found:
             if (seen := earlier.get(odd[:2])) is None:
                 seen = _Seen(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
             seen.has_changed |= odd.values != seen.odd.values

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import LoadsChecked, LostWeights, OptimizerState, ScheduleChecked, ScheduleCounts
+from gradwatch.model.load_events import LoadsChecked, OptimizerState, SchedulerState
 from gradwatch.model.subjects import Leaves, Optimizer, Site
 from gradwatch.model.values import Severity
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.state.find_lost_weights import LostWeights, find_lost_weights, were_saved_with_an_optimizer
+from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHistory
 
 _MOST_WAITING = 64
-_SPENT = 0.02
+_OVER_AT = 0.02
 """A schedule that has fallen to this share of its rate is over, and the next is a new stage."""
 _BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts", "SequentialLR")
 """These work the rate out from their position. The others multiply the rate that they find."""
@@ -116,12 +118,12 @@ class PartialResume(Rule):
         self._restarts: dict[Optimizer, Draft] = {}
         """These drafts hold once the optimizer's scheduler has stepped from its start."""
         self._stepped: set[Optimizer] = set()
-        self._schedules = BoundedDict[int, ScheduleCounts](_MOST_WAITING)
-        """These are the latest schedulers that have stepped, by their keys."""
+        self._schedules = BoundedDict[int, ScheduleHistory](_MOST_WAITING)
+        """These are the latest schedulers that have stepped, by their numbers."""
 
     @on(LoadsChecked)
     def checked(self, event: LoadsChecked) -> None:
-        losses = list(filter(_is_beyond_an_idiom, event.lost))
+        losses = list(filter(_is_beyond_an_idiom, find_lost_weights(event)))
         losses = [lost for lost in losses if lost.kind != "not loaded"] or losses
         for lost in losses:
             self._report(self._lost(lost), lost.leaves)
@@ -129,8 +131,8 @@ class PartialResume(Rule):
             for state in event.optimizers:
                 if not losses and state.loaded_at:
                     self._check_schedule(state, state.loaded_at)
-                elif not losses and (state.has_loaded_weights or not state.has_trained_weights):
-                    self._check_unloaded(state, event.optimizers)
+                elif not losses and (_has_loaded_weights(event, state) or not state.has_trained_weights):
+                    self._check_unloaded(state, event)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
         self.record((draft.site.place, draft.message), leaves, lambda: draft)
@@ -154,44 +156,51 @@ class PartialResume(Rule):
         return self.ledger.latest.site if self.ledger.latest else None
 
     def _check_schedule(self, state: OptimizerState, loaded_at: Site) -> None:
-        """The optimizer was loaded."""
-        saved, schedulers = state.loaded_rate, state.schedulers
-        if saved is None or state.rate is None or state.is_rate_rewritten or not schedulers:
+        """Check the schedulers of an optimizer whose state was loaded."""
+        if state.loaded_lr is None or state.lr is None or state.is_lr_rewritten or not state.schedulers:
             return
         load = TraceLine("load", "the optimizer's state is loaded here", loaded_at)
-        if any(scheduler.loaded_at or scheduler.position > 1 or not scheduler.made_at for scheduler in schedulers):
-            for scheduler in schedulers:
-                is_lost = (
-                    scheduler.is_made_after_load
-                    and scheduler.first_rate == state.rate
-                    and not _is_close(saved, state.rate)
-                )
-                if is_lost and scheduler.loaded_at and scheduler.made_at and scheduler.rate == saved:
-                    message = f"the loaded learning rate is overwritten: the `{scheduler.kind}` is made after the load"
-                    advice = "make the scheduler before loading the optimizer's state"
-                    evidence = f"training resumes at a rate of {state.rate:.3g}, and the checkpoint has {saved:.3g}"
-                    made = TraceLine("created", "making the scheduler sets the rate afresh", scheduler.made_at)
-                    self._wait(state, self._draft(scheduler.made_at, message, advice, evidence, load, made))
-            return
-        scheduler, initial = schedulers[-1], state.loaded_initial_rate
+        if any(each.loaded_at or each.position > 1 or not each.scheduler.made_at for each in state.schedulers):
+            for schedule in state.schedulers:
+                self._check_made_too_late(state, schedule, state.loaded_lr, load)
+        else:
+            self._check_restart(state, state.loaded_lr, loaded_at, load)
+
+    def _check_made_too_late(
+        self, state: OptimizerState, schedule: SchedulerState, saved: float, load: TraceLine
+    ) -> None:
+        """Report a scheduler whose constructor has overwritten the loaded `lr`, which loading it does not put back."""
+        scheduler = schedule.scheduler
+        is_lost = schedule.is_made_after_load and scheduler.first_lr == state.lr and not _is_close(saved, state.lr or 0)
+        if is_lost and schedule.loaded_at and scheduler.made_at and schedule.lr == saved:
+            message = f"the loaded learning rate is overwritten: the `{scheduler.kind}` is made after the load"
+            advice = "make the scheduler before loading the optimizer's state"
+            evidence = f"training resumes at a rate of {state.lr:.3g}, and the checkpoint has {saved:.3g}"
+            made = TraceLine("created", "making the scheduler sets the rate afresh", scheduler.made_at)
+            self._wait(state, self._draft(scheduler.made_at, message, advice, evidence, load, made))
+
+    def _check_restart(self, state: OptimizerState, saved: float, loaded_at: Site, load: TraceLine) -> None:
+        """Prepare a draft for a scheduler that is back at its start, though its optimizer is resumed."""
+        schedule, initial = state.schedulers[-1], state.loaded_initial_lr
+        scheduler = schedule.scheduler
         if initial is None or scheduler.kind in ("ExponentialLR", "MultiplicativeLR"):
-            return  # a schedule begins only now, or goes on from the loaded rate wherever it stands
-        is_level = scheduler.first_rate is not None and _is_close(saved, scheduler.first_rate)
-        if is_level and scheduler.kind == "LambdaLR":
+            return  # a schedule begins only now, or goes on from the loaded `lr` wherever it stands
+        keeps_lr = scheduler.first_lr is not None and _is_close(saved, scheduler.first_lr)
+        if keeps_lr and scheduler.kind == "LambdaLR":
             return
-        before = [old for old in self._schedules.values() if old.key < scheduler.key and old.updates]
-        old = next((old for old in reversed(before) if _is_close(old.scheduled, saved)), None)
-        if old and (
-            (old.kind, old.settings) != (scheduler.kind, scheduler.settings)
-            or (old.period and not old.position % old.period)
-        ):
-            return
-        is_spent = saved < _SPENT * initial or bool(old and old.length and old.position >= old.length)
+        # If this very run wrote the checkpoint, the scheduler of that time is known.
+        earlier = [old for old in self._schedules.values() if old.scheduler.number < scheduler.number]
+        old = next((old for old in reversed(earlier) if _is_close(old.steps.lr, saved)), None)
+        is_over, is_same_line = saved < _OVER_AT * initial, False
+        if old:
+            length, period, made_at = old.scheduler.length, old.scheduler.period, old.scheduler.made_at
+            is_new_stage = (old.scheduler.kind, old.scheduler.settings) != (scheduler.kind, scheduler.settings)
+            if is_new_stage or (period and not old.steps.position % period):
+                return
+            is_over = is_over or bool(length and old.steps.position >= length)
+            is_same_line = bool(made_at and scheduler.made_at and made_at.place == scheduler.made_at.place)
         if scheduler.kind in _BY_POSITION:
-            is_certain = not is_level and (
-                not scheduler.is_made_after_load
-                or bool(old and old.made_at and scheduler.made_at and old.made_at.place == scheduler.made_at.place)
-            )
+            is_certain = not keeps_lr and (not schedule.is_made_after_load or is_same_line)
         else:
             is_certain = old is not None and scheduler.kind != "ReduceLROnPlateau"
         message = f"the optimizer's state is loaded, but its `{scheduler.kind}` starts again from the beginning"
@@ -200,42 +209,50 @@ class PartialResume(Rule):
         made = TraceLine("created", "the scheduler is made here, and is never loaded", scheduler.made_at)
         draft = self._restarts[state.optimizer] = self._draft(loaded_at, message, advice, evidence, made, load)
         draft.related = set(state.leaves)
-        draft.severity = None if is_certain and not (is_spent or state.has_trained_weights) else "note"
+        draft.severity = None if is_certain and not (is_over or state.has_trained_weights) else "note"
 
     @on(ScheduleChecked)
-    def ticked(self, event: ScheduleChecked) -> None:
-        counts = event.counts
-        if counts.ticks:
-            self._schedules[counts.key] = counts
-        if counts.ticks and (draft := self._restarts.pop(counts.optimizer, None)):
-            is_placed = counts.is_placed and counts.kind != "ReduceLROnPlateau"
-            if not is_placed and counts.position <= counts.ticks + counts.early_ticks:
-                draft.lines.append(TraceLine("schedule", "it steps from its start", counts.stepped_at))
+    def schedule_checked(self, event: ScheduleChecked) -> None:
+        scheduler, steps = event.history.scheduler, event.history.steps
+        if not steps.count:
+            return
+        self._schedules[scheduler.number] = event.history
+        if draft := self._restarts.pop(scheduler.optimizer, None):
+            is_told_the_epoch = steps.has_argument and scheduler.kind != "ReduceLROnPlateau"
+            if not is_told_the_epoch and steps.position <= steps.count + steps.early:
+                draft.lines.append(TraceLine("schedule", "it steps from its start", scheduler.stepped_at))
                 self._report(draft)
 
-    def _check_unloaded(self, state: OptimizerState, everyone: Sequence[OptimizerState]) -> None:
-        loaded = [other for other in everyone if other.loaded_at]
-        twin = next((other for other in loaded if not set(other.leaves).isdisjoint(state.leaves)), None)
-        dead = next((other for other in loaded if other.rate is None and not other.leaves), None)
-        scheduler = next((scheduled for scheduled in state.schedulers if scheduled.position > 1), None)
+    def _check_unloaded(self, state: OptimizerState, event: LoadsChecked) -> None:
+        """Check an optimizer whose state was not loaded, for signs that the rest of its run was."""
+        if not state.is_blank:
+            return self._check_lr(state)
+        loaded = [other for other in event.optimizers if other.loaded_at]
+        sharing = (other for other in loaded if not set(other.leaves).isdisjoint(state.leaves))
+        dead = (other for other in loaded if other.lr is None and not other.leaves)
+        predecessor = next(sharing, None) or next(dead, None)
+        schedule = next((schedule for schedule in state.schedulers if schedule.position > 1), None)
+        has_weights, saved_at = _has_loaded_weights(event, state), event.checkpoints.optimizers.get(len(state.leaves))
         advice = "save the optimizer's `state_dict()` with the rest, and load it"
         severity: Severity | None = None
-        if not state.is_blank:
-            return self._check_rate(state)
-        if (twin := twin or dead) and state.optimizer.made_at:
-            site, text = twin.loaded_at, "an earlier optimizer's state is loaded here"
+        if predecessor and state.optimizer.made_at:
+            site, text = predecessor.loaded_at, "an earlier optimizer's state is loaded here"
             message = "the optimizer whose state was loaded is replaced by a new one, which starts empty"
             advice = "load the state into the optimizer that makes the updates"
-        elif scheduler and (scheduler.loaded_at or state.has_loaded_weights):
-            site, text = scheduler.loaded_at or scheduler.made_at, f"the schedule resumes at {scheduler.position:,}"
+        elif schedule and (schedule.loaded_at or has_weights):
+            site, text = (
+                schedule.loaded_at or schedule.scheduler.made_at,
+                f"the schedule resumes at {schedule.position:,}",
+            )
             message = "the schedule is resumed, but the optimizer's state is not loaded"
             severity = "note" if state.optimizer.kind == "SGD" else None  # momentum alone is back within a few updates
-        elif loaded and state.has_loaded_weights:
+        elif loaded and has_weights:
             site, text = loaded[0].loaded_at, "another optimizer's state is loaded here"
             message = "one optimizer's state is loaded, and another's is not, though its weights are"
-            severity = None if state.has_resumed_weights or self._has_trained_before(state.optimizer) else "note"
-        elif state.saved_at and state.has_loaded_weights:
-            site, text, severity = state.saved_at, "the checkpoint is read here", "note"
+            has_trained = were_saved_with_an_optimizer(event, state.leaves) or self._has_trained_before(state.optimizer)
+            severity = None if has_trained else "note"
+        elif saved_at and has_weights:
+            site, text, severity = saved_at, "the checkpoint is read here", "note"
             message = "the checkpoint holds an optimizer's state, and only its weights are loaded"
             advice = "to resume the run, load that state too; to fine-tune, leave it"
         else:
@@ -245,31 +262,24 @@ class PartialResume(Rule):
         if headline := site if severity else state.optimizer.made_at:
             draft = self._draft(headline, message, advice, evidence, made, TraceLine("load", text, site))
             draft.severity = severity
-            self._wait(state, draft, twin.optimizer if twin else None)
+            self._wait(state, draft, predecessor.optimizer if predecessor else None)
 
     def _has_trained_before(self, optimizer: Optimizer) -> bool:
-        """Has another that the same line made?"""
+        """Tell whether another optimizer that the same line made has already stepped."""
         made = (owner.made_at for cohort in self.ledger.cohorts() for owner in cohort.optimizers if owner.steps)
         return any(site and optimizer.made_at and site.place == optimizer.made_at.place for site in made)
 
-    def _check_rate(self, state: OptimizerState) -> None:
-        """An optimizer with no other state still holds the rate, which most schedulers only multiply."""
-        for scheduler in state.schedulers:
-            if (
-                scheduler.loaded_at
-                and scheduler.kind != "LambdaLR"
-                and scheduler.rate
-                and state.rate
-                and state.rate == scheduler.first_rate
-            ):
+    def _check_lr(self, state: OptimizerState) -> None:
+        """Check an optimizer with no state but its `lr`, which most schedulers only multiply, and so do not restore."""
+        for schedule in state.schedulers:
+            scheduler = schedule.scheduler
+            is_fresh = state.lr == scheduler.first_lr and scheduler.kind != "LambdaLR"
+            if schedule.loaded_at and is_fresh and schedule.lr and state.lr and not _is_close(schedule.lr, state.lr):
                 message = f"the `{scheduler.kind}` is loaded, but the optimizer's rate is not"
                 advice = "save the optimizer's `state_dict()` with the scheduler's, and load both"
-                evidence = (
-                    f"training resumes at a rate of {state.rate:.3g}, and the schedule was at {scheduler.rate:.3g}"
-                )
-                load = TraceLine("load", "loading the scheduler does not set the optimizer's rate", scheduler.loaded_at)
-                if not _is_close(scheduler.rate, state.rate):
-                    self._wait(state, self._draft(scheduler.loaded_at, message, advice, evidence, load))
+                evidence = f"training resumes at a rate of {state.lr:.3g}, and the schedule was at {schedule.lr:.3g}"
+                load = TraceLine("load", "loading the scheduler does not set the optimizer's rate", schedule.loaded_at)
+                self._wait(state, self._draft(schedule.loaded_at, message, advice, evidence, load))
 
     def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
         draft.count = 1
@@ -289,6 +299,10 @@ class PartialResume(Rule):
 
     def _minds(self, optimizer: Optimizer) -> bool:
         return optimizer in self._waiting or any(other is optimizer for _, other in self._waiting.values())
+
+
+def _has_loaded_weights(event: LoadsChecked, state: OptimizerState) -> bool:
+    return bool(state.leaves) and all(leaf in event.loaded for leaf in state.leaves)
 
 
 def _is_close(value: float, other: float) -> bool:

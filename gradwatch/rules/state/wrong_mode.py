@@ -6,7 +6,7 @@ from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
-from gradwatch.model.state_events import BatchesCounted, EvalMode, EvalModesChecked
+from gradwatch.model.state_events import BatchesCounted, EvalMode, EvalModesChecked, NextForward
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import EvalCalled, ForwardTrace, Purpose
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -114,7 +114,7 @@ class WrongMode(Rule):
                     )
                     if draft.count == 1 and cohort.grad.pending[0].serial == 1 < cohort.grad.pending[0].number:
                         self._new_stages.add(draft)
-                    is_certain = mode.idle_passes[0] and mode.has_trained and mode.rounds > 1
+                    is_certain = _is_idle(mode.next_forwards[0]) and mode.has_trained and mode.rounds > 1
                     if is_certain and draft.severity and draft not in self._new_stages:
                         draft.severity, self.outbox.has_news = None, True
 
@@ -143,16 +143,25 @@ class WrongMode(Rule):
         self._forgotten = event.forgotten
 
 
+def _is_idle(forward: NextForward | None) -> bool:
+    """Tell whether a forward pass was seen, and went to no backward pass, as a validation's does."""
+    if forward is None or forward.is_in_train_mode:
+        return False
+    # A pass through the model makes about one node for each layer, and a layer has about two leaves.
+    return not forward.is_grad_enabled or forward.nodes_before_training >= max(2, forward.leaf_count // 2)
+
+
 def _is_unmeant(mode: EvalMode) -> bool:
     """Was the mode set for something other than training?"""
-    first, latest = mode.idle_passes
+    first, latest = map(_is_idle, mode.next_forwards)
     if mode.site.library and not first:
         return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
-    return bool(mode.layers and first and latest and not mode.is_set_for_training)
+    is_set_for_training = mode.is_repeated or not all(map(_is_idle, mode.forwards_since))
+    return bool(mode.layers and first and latest and not is_set_for_training)
 
 
 def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
-    update, purpose = fact.update, "for a pass with no backward" if mode.idle_passes[0] else "by a library"
+    update, purpose = fact.update, "for a pass with no backward" if _is_idle(mode.next_forwards[0]) else "by a library"
     lines = [
         TraceLine("mode", f"eval mode is set here, {purpose}", mode.site),
         TraceLine("backward", "training goes on in that mode", update.backward, update.step),

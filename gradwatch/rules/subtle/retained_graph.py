@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from gradwatch.blame import inference
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
+from gradwatch.model.subjects import Site
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+
+_LEAST_PASSES = 30
+"""The graphs of this many passes must be alive at once before it counts as growth."""
 
 
 class RetainedGraph(Rule):
@@ -51,7 +56,7 @@ class RetainedGraph(Rule):
             total += loss.detach()
     """
     limits = """
-        It speaks once 32 passes' graphs are alive at once, and a variable that holds them is found. Passes with
+        It speaks once 30 passes' graphs are alive at once, and a variable that holds them is found. Passes with
         `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` follows are left
         alone.
     """
@@ -59,27 +64,37 @@ class RetainedGraph(Rule):
         The graph nodes and the bytes of saved tensors that are kept for each backward pass.
     """
 
-    @on(ev.GraphRetained)
-    def found(self, event: ev.GraphRetained) -> None:
-        site = event.origin.site
+    @on(ev.GraphsHeld)
+    def searched(self, event: ev.GraphsHeld) -> None:
+        blamed: set[int] = set()
+        for holder in event.holders:
+            if holder.passes >= _LEAST_PASSES and blamed.isdisjoint(holder.tensor_ids):
+                blamed |= holder.tensor_ids  # a tensor that several variables hold is reported under the first
+                draft = self._draft(holder, event)
+                if draft.site.place not in self.incidents:
+                    self.record(draft.site.place, [], lambda draft=draft: draft)  # type: ignore[misc]
+
+    def _draft(self, holder: ev.GraphHolder, event: ev.GraphsHeld) -> Draft:
+        site, is_inferred = holder.origin.site, holder.origin.is_inferred
+        # A running total is kept by the line that makes it. For a list, only the source shows the line that appends.
+        is_seen = site.line and len(holder.tensor_ids) == 1
+        if not is_seen and (place := inference.keeping_line(event.files, holder.identifier)):
+            site, is_inferred = Site(*place), True
         lines = [
-            TraceLine(
-                "kept", f"`{event.holder}` takes in a tensor that has a graph", site, None, event.origin.is_inferred
-            ),
+            TraceLine("kept", f"`{holder.name}` takes in a tensor that has a graph", site, None, is_inferred),
             TraceLine("backward", "backward is done with that graph, yet it stays alive", event.backward),
         ]
-        nodes, size = event.nodes / event.passes, event.saved_bytes / event.passes
+        nodes, size = holder.nodes / holder.passes, holder.saved_bytes / holder.passes
         growth = f"{nodes:.0f} graph nodes and {size:,.0f} bytes of saved tensors"
-        draft = Draft(
+        return Draft(
             site if site.line else event.backward,
             f"{TENSORS} keeps the graph of every step alive, so memory grows",
             "keep only the value: use `.detach()` or `.item()` on what goes into it",
             self.ledger.step,
             lines,
-            names=(event.holder,),
+            names=(holder.name,),
             last_well=0,
             fix=fixes.DetachKept(site),
-            count=event.passes - 1,
-            evidence=f"it grows by {growth} a pass, over {counted(event.passes, 'backward pass')}",
+            count=holder.passes - 1,
+            evidence=f"it grows by {growth} a pass, over {counted(holder.passes, 'backward pass')}",
         )
-        self.record(draft.site.place, [], lambda: draft)

@@ -1,0 +1,168 @@
+"""This module samples the tensors that `torch.load` reads and that `load_state_dict` puts into modules.
+
+The probe in `loads.py` keeps one `LoadedWeights` from one backward pass to the next, and then sends its samples to the
+rules, which find out whether any loaded weights were lost again. Reading waits for the device, as a load itself does.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeGuard
+
+from torch import Tensor, nn
+
+from gradwatch.model.events import Sample
+from gradwatch.model.graph import Size
+from gradwatch.model.load_events import Checkpoints, CurrentWeight, LoadedWeight, PartialLoad, SamplesByShape
+from gradwatch.model.subjects import Leaf, Site
+from gradwatch.observe import containers, private, reading, values
+from gradwatch.observe.tracking.leaves import Tracked
+from gradwatch.observe.tracking.optimizers import saved_size
+from gradwatch.observe.tracking.registry import Registry
+
+_SAMPLE_SIZE = 32
+_MOST_TENSORS = 2048
+_MOST_ENTRIES = 64
+_DEEPEST = 2
+_PLAIN = (int, float, str, type(None))
+
+
+class LoadedWeights:
+    """This class collects samples from the loads between two backward passes. It holds none of their tensors."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.checkpoints = Checkpoints()
+        self.loaded: dict[Leaf, LoadedWeight] = {}
+        self._registry = registry
+        self._involved: dict[Tracked, None] = {}
+        """These are the parameters of every module that was loaded."""
+        self._partial_loads: list[tuple[weakref.ref[nn.Module], PartialLoad]] = []
+        self._unused_keys: dict[str, Size] = {}
+        """These are the names and shapes of the checkpoints' tensors that no module has taken so far."""
+
+    def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
+        """Sample what `torch.load` has just returned."""
+        checkpoints, tables = self.checkpoints, list(_tables(content))
+        optimizer_sizes = list(filter(None, map(saved_size, tables)))
+        checkpoints.optimizers |= dict.fromkeys(optimizer_sizes, site)
+        self._unused_keys |= _shapes(item for table in tables for item in islice(dict.items(table), _MOST_TENSORS))
+        for shape, samples in _samples_by_shape(_contents(content)).items():
+            checkpoints.samples.setdefault(shape, []).extend(samples)
+            if optimizer_sizes:
+                checkpoints.samples_beside_optimizer.setdefault(shape, []).extend(samples)
+
+    def module_loaded(
+        self, module: nn.Module, state: Mapping[str, Any], missing: Sequence[str], unexpected: Sequence[str], site: Site
+    ) -> None:
+        """Sample a module whose `load_state_dict(state)` has just returned these missing and unexpected keys."""
+        absent, parameters = set(missing), _parameters(module)
+        filled: dict[Leaf, Tensor] = {}
+        skipped: dict[str, tuple[Leaf, Size]] = {}
+        for name, tensor in parameters.items():
+            self._involved[tracked := self._registry.note(tensor)] = None
+            if name in absent or _is_own(tensor, dict.get(state, name) if isinstance(state, dict) else None):
+                tracked.leaf.name = tracked.leaf.name or name
+                skipped[name] = tracked.leaf, tuple(tensor.shape)
+            else:
+                self._unused_keys.pop(name, None)
+                filled[tracked.leaf] = tensor
+        for (leaf, tensor), sample in zip(filled.items(), _samples(list(filled.values()))):
+            self.loaded[leaf] = LoadedWeight(site, tuple(tensor.shape), sample)
+        if not skipped or not isinstance(state, dict):
+            return
+        if left_over := {key: dict.get(state, key) for key in unexpected[:_MOST_TENSORS]}:
+            keys = _shapes(left_over.items())
+            samples = _samples_by_shape(value for table in _tables(left_over) for value in dict.values(table))
+        else:  # the program may have filtered the checkpoint's keys before the load
+            keys, samples = dict(self._unused_keys), self.checkpoints.samples
+        first_keys = (unexpected[0], missing[0]) if unexpected and missing else None
+        load = PartialLoad(site, skipped, len(parameters), first_keys, keys, samples)
+        self._partial_loads.append((weakref.ref(module), load))
+
+    def partial_loads(self) -> list[PartialLoad]:
+        """Give the loads that skipped some parameters of a module that is still alive."""
+        return [load for module, load in self._partial_loads if module() is not None]
+
+    def sample_current(self, others: Iterable[Tracked]) -> dict[Leaf, CurrentWeight]:
+        """Sample the parameters of the loaded modules as they are now, and these others too."""
+        group = self._registry.living(self._involved | dict.fromkeys(others))
+        return {
+            tracked.leaf: CurrentWeight(() if tensor.is_nested else tuple(tensor.shape), sample, tracked.is_stepped)
+            for (tracked, tensor), sample in zip(group.items(), _samples(group.tensors))
+        }
+
+
+def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
+    """Tell whether what `torch.load` gave holds an optimizer's state, or a module's."""
+    tables = _tables(content) if isinstance(content, dict) else ()
+    return any(
+        saved_size(table) or any(str(key).endswith("weight") for key in islice(table, _MOST_ENTRIES))
+        for table in tables
+    )
+
+
+def may_hide_weights(content: object, is_sampled: bool) -> bool:
+    """Tell whether what `torch.load` gave may hold weights of which no sample was taken."""
+    known = (*_PLAIN, Tensor) if is_sampled else _PLAIN
+    found = list(islice(_contents(content), _MOST_TENSORS))
+    return len(found) == _MOST_TENSORS or not all(issubclass(type(item), known) for item in found)
+
+
+def _samples(tensors: Sequence[Tensor]) -> list[Sample]:
+    """Sample each tensor at the same places whatever its memory format. One that cannot be read gets no values."""
+    parts: list[Tensor | None] = []
+    for tensor in tensors:
+        dense = values.readable(tensor) if values.is_ordinary(tensor) else None
+        parts.append(None if dense is None else values.sample(dense.contiguous(), _SAMPLE_SIZE).clone())
+    return list(map(reading.listed, reading.read(parts).value()))
+
+
+def _samples_by_shape(candidates: Iterable[object]) -> SamplesByShape:
+    tensors = [x for x in islice(candidates, _MOST_TENSORS) if isinstance(x, Tensor) and not nn.parameter.is_lazy(x)]
+    found: SamplesByShape = {}
+    for tensor, sample in zip(tensors, _samples(tensors)):
+        if sample:
+            found.setdefault(tuple(tensor.shape), []).append(sample)
+    return found
+
+
+def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
+    """Give all that the value's nested containers hold, leaving out the state of optimizers."""
+    if not depth or not (issubclass(type(value), dict) or type(value) in (list, tuple)):
+        yield value
+    elif not isinstance(value, dict) or not saved_size(value):
+        for item in containers.members_of(value):
+            yield from _contents(item, depth - 1)
+
+
+def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
+    """Give the dictionary and those nested in it, without looking inside an optimizer's state."""
+    yield content
+    if depth and not saved_size(content):
+        for value in containers.members_of(content, _MOST_ENTRIES):
+            for item in value[:8] if type(value) is list else (value,):
+                if isinstance(item, dict):
+                    yield from _tables(item, depth - 1)
+
+
+def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Do what `named_parameters()` does, without running the program's code."""
+    parameters, children, _ = private.members(module)
+    found = {prefix + name: x for name, x in parameters.items() if x is not None and not nn.parameter.is_lazy(x)}
+    for name, child in children.items():
+        if child is not None and len(found) < _MOST_TENSORS:
+            found |= _parameters(child, f"{prefix}{name}.")
+    return found
+
+
+def _is_own(tensor: Tensor, given: object) -> bool:
+    """Tell whether the tensor was loaded with itself, as from its module's own `state_dict()`."""
+    is_comparable = isinstance(given, Tensor) and values.is_ordinary(given) and values.is_ordinary(tensor)
+    return is_comparable and given is not tensor and 0 != given.data_ptr() == tensor.data_ptr()  # type: ignore[attr-defined]
+
+
+def _shapes(items: Iterable[tuple[str, object]]) -> dict[str, Size]:
+    tensors = ((key, x) for key, x in items if isinstance(x, Tensor))
+    return {key: tuple(x.shape) for key, x in tensors if not (nn.parameter.is_lazy(x) or x.is_nested)}
