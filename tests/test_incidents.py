@@ -58,6 +58,14 @@ LOOPS = {
     "shuffled": "train(DataLoader(data, 8, sampler=order))",
     "subset": "train(DataLoader(Subset(data, order), 8))",
     "read ahead": "train(ahead(DataLoader(data, 8, sampler=order)))",
+    "peek": "next(batches := iter(DataLoader(data, 8, sampler=order[-8:] + order)))\ntrain(batches)",
+    "peek, read ahead": "next(batches := ahead(DataLoader(data, 8, sampler=order[-8:] + order)))\ntrain(batches)",
+    "accumulation, peek": "next(peeked := iter(DataLoader(data, 2, sampler=order[-2:] + order)))"
+    + ACCUMULATING.format(batches="peeked"),
+    "peek, no data saved as loaded": """
+        next(batches := iter(DataLoader(data, 8, sampler=order[-8:] + order)))
+        train((x, y + 1) for x, y in batches)
+    """,
     "workers": "train(DataLoader(data, 8, sampler=order, num_workers=2))",
     "accumulation": ACCUMULATING.format(batches="iter(DataLoader(data, 2, sampler=order))"),
     "accumulation, read ahead": ACCUMULATING.format(batches="ahead(DataLoader(data, 2, sampler=order))"),
@@ -89,6 +97,19 @@ def test_the_step_and_the_sample(run, device, loop, fault):
     assert (incident.step, incident.samples[0], incident.dataset) == (150, outcome.variables["bad"], "TensorDataset")
     assert incident.stands_out and incident.kind == ("spike" if fault == "target" else "nonfinite")
     assert incident.is_batch_finite is (fault != "missing")
+
+
+@pytest.mark.parametrize("loop", ["peek", "read ahead"])
+def test_a_sample_that_only_its_gradient_betrays_is_found_in_the_right_batch(run, on_host, loop):
+    """The values of every batch are alike, so they could not tell which of two batches was used."""
+    fault = """
+        def loss(x, y):
+            weights = 1 + 1e4 * (x == X[bad]).all(1, keepdim=True)
+            return nn.functional.mse_loss(model(x.log1p()) * weights, y)
+    """
+    outcome = run(DATA, fault, LOOPS[loop])
+    [incident] = outcome.report.incidents
+    assert (incident.samples[0], incident.ranked_by) == (outcome.variables["bad"], "gradient")
 
 
 def test_it_is_printed_at_once_and_in_the_closing_lines_and_changes_no_status(tmp_path):

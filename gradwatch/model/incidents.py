@@ -1,17 +1,44 @@
-"""What the observer can tell of the samples behind an incident."""
+"""These records describe the samples behind an incident, which is a spike of the loss or the gradient, or a NaN."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from gradwatch.model.subjects import NOWHERE, Site
 
 RankedBy = Literal["", "gradient", "nonfinite", "values"]
 """Rows are ranked by their share of the gradient, by holding NaN or infinity, or by how far out their values lie."""
+Matrix = Any
+"""This is a NumPy array with one row for each sample."""
+
+
+class BatchEvidence(NamedTuple):
+    """This is a batch that a step with an incident was made on, or may have been."""
+
+    indices: list[int] | None
+    """These are its samples' indices in the data set, or `None` where the data set has none."""
+    size: int
+    fields: Sequence[tuple[Matrix, Sequence[Matrix]]]
+    """This has each of its tensors, with the same tensor of the batches before it."""
+    is_finite: bool | None
+    """This tells whether it was finite as the loader gave it, and is `None` where that is no longer known."""
+    dataset: str
+    loaded_at: Site
+    keeps_order: bool
+    """This tells whether its rows are known to be in the order of `indices`."""
+
+
+class SampleEvidence(NamedTuple):
+    """This is what the observer has read for one incident."""
+
+    batches: Sequence[BatchEvidence]
+    row_norms: Sequence[Matrix]
+    """For each of the layers nearest the loss, this has the gradient's norm over all but the first two axes."""
 
 
 class Suspects(NamedTuple):
-    """The samples of some backward passes, with the likeliest cause of trouble first."""
+    """These are the samples of some backward passes, with the likeliest cause of trouble first."""
 
     samples: tuple[int, ...] = ()
     ranked_by: RankedBy = ""

@@ -6,6 +6,8 @@ learns them. Everything that has happened to it is in the ledger.
 
 from __future__ import annotations
 
+import difflib
+import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -82,6 +84,13 @@ class FalseFlag(NamedTuple):
     value: bool
     site: Site
     on_module: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def resembles_requires_grad(attribute: str) -> bool:
+    """Tell whether an attribute of this name can be a `FalseFlag`."""
+    is_misspelt = difflib.SequenceMatcher(None, attribute.lower(), "requires_grad").ratio() > 0.8
+    return attribute == "trainable" or (attribute[:1] in "rR" and is_misspelt)
 
 
 class TensorState(NamedTuple):

@@ -78,6 +78,10 @@ class Graph:
     def edges(self) -> dict[Node, list[Node]]:
         return {node: children(node) for node in self.nodes}
 
+    def operation_nodes(self) -> list[Node]:
+        """Give the nodes other than the leaves' own."""
+        return [node for node in self.nodes if type(node) is not AccumulateGrad]
+
     def outline(self) -> Hashable:
         """Give its kinds of operation and the terms of its loss, which stay as experts or layers come and go."""
         return self.operations, tuple(map(type, spine(self.roots)))
@@ -213,3 +217,8 @@ def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, tensor) for tensor in private.unpack(node, name))
         except RuntimeError:
             continue
+
+
+def saved_data(nodes: Iterable[Node]) -> list[Tensor]:
+    """Give the tensors without a gradient that the nodes have saved, such as inputs, labels and masks."""
+    return [tensor for node in nodes for _, tensor in saved_tensors(node) if not tensor.requires_grad]

@@ -1,15 +1,16 @@
 """This module remembers the latest batches from each `DataLoader`, and works out which of them a backward pass was made
-on.
+on. Incidents, captures and the data checks of `gradwatch check` rest on that.
 
-A loop may fetch several batches before its passes, as `Trainer` does under accumulation, and may read one batch ahead,
-as Accelerate does. The batches that are fetched with no pass between them form a burst. A loop that reads ahead shows
-itself by a first burst that is longer than the second.
+A loop may fetch several batches before its passes, as `Trainer` does under accumulation, and it may read ahead, as
+Accelerate does. The batches that are fetched with no pass between them form a *burst*. A first burst that is longer
+than the second suggests reading ahead, but a loop that peeks at one batch and drops it looks the same. So the probe in
+`probes/read_ahead.py` then tests that guess against the data that a pass has really used.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
@@ -19,50 +20,71 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, default_collate
 
+from gradwatch.model.bounded import BoundedDict
+from gradwatch.model.events import PassNumber
 from gradwatch.model.subjects import Site
+from gradwatch.model.weak import WeakTable
 from gradwatch.observe import containers, private, reading, values
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.weak import WeakTable
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_MOST_BATCHES, _MOST_TENSORS, _MOST_STREAMS, _MOST_AHEAD = 128, 16, 8, 2
-_LARGEST_COPY, _MOST_COPIED = 1 << 18, 1 << 24
-"""A tensor of up to so many bytes is copied, and the copies of all the batches take at most so many."""
+_MOST_BATCHES = 128
+_MOST_TENSORS = 16
+_MOST_STREAMS = 8
+_MOST_AHEAD = 2
+_MOST_SITES = 256
+_LARGEST_COPY = 1 << 18
+"""A tensor of up to this many bytes is copied."""
+_MOST_COPIED = 1 << 24
+"""The copies of all the batches take at most this many bytes."""
+
+
+@dataclass(eq=False, slots=True)
+class ReadAhead:
+    """This tells how many batches a loop fetches before it needs them."""
+
+    count: int = 0
+    is_confirmed: bool = False
+    """This tells whether the data of a backward pass has borne the count out."""
 
 
 @dataclass(eq=False)
 class Stream:
-    """This is one pass over a loader."""
+    """A stream is one iteration over a loader, such as an epoch."""
 
     subsets: list[Sequence[int]]
     """This holds the indices of each `Subset` between the loader and the data set, outermost first."""
     dataset_name: str
     site: Site
+    """This is the line that fetched its first batch."""
     keeps_order: bool
-    ahead: int = 0
-    """This tells how many batches the loop fetches before it needs them."""
+    """This tells whether its `collate_fn` is PyTorch's, which leaves the samples in the sampler's order."""
+    read_ahead: ReadAhead
     bursts: list[int] = field(default_factory=list)
     """This holds the lengths of the first three bursts."""
-    fetched_after: int = -1
+    fetched_after: PassNumber = -1
     count: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Batch:
+    """This is what is kept of one batch that a loader has given."""
+
     stream: Stream
     number: int
     """This is its place in its stream, from 0."""
-    fetched_after: int
-    """How many backward passes had begun by then."""
+    fetched_after: PassNumber
+    """This many backward passes had begun by then."""
     indices: Any
-    """This is what the sampler gave for it; `None` for an iterable data set."""
+    """This is what the sampler gave for it, or `None` for an iterable data set."""
     tensors: list[tuple[tuple[object, ...], Tensor]] = field(default_factory=list)
-    """These are copies of its small tensors, and for a short while the large ones themselves."""
+    """These are copies of its small tensors, and for a short while the large ones themselves, each with its keys."""
     versions: list[int] = field(default_factory=list)
     is_whole: bool = True
-    size: int = 0
+    """This tells whether `tensors` has all of its tensors."""
+    copied_bytes: int = 0
     is_end: bool = False
     """This tells whether it stands for the fetch that found the loader empty."""
 
@@ -89,18 +111,23 @@ def integers(given: Any) -> list[int] | None:
 
 
 class Loaders:
+    """The wrappers in `hooks/loaders.py` tell this class of each batch, and it keeps the latest."""
+
     def __init__(self, observer: Observer) -> None:
         self.batches: deque[Batch] = deque()
         self.listeners: list[Callable[[Batch, object, Any], None]] = []
         """Each hears of every fetch, with what the loader gave and its iterator."""
+        self.on_read_ahead: Callable[[Stream], None] = lambda stream: None
+        """It hears of each loop that seems to read ahead."""
         self._observer = observer
         self._streams = WeakTable[Stream]()
-        self._ahead: dict[Site, int] = {}
+        self._read_ahead = BoundedDict[Site, ReadAhead](_MOST_SITES)
         self._with_large: deque[Batch] = deque()
-        self._copied = 0
+        self._copied_bytes = 0
         reading.never_free_in_child(self)
 
     def fetched(self, iterator: Any, indices: Any, data: object, frame: FrameType, is_end: bool) -> None:
+        """Take note of the batch `data`, or with `is_end` of the fetch that raised `StopIteration`."""
         stream, passes = self._streams.get(iterator), self._observer.pass_count
         if stream is None or (private.batches_yielded(iterator) == 1 and not is_end):  # workers may persist
             stream = self._streams.put(iterator, self._open(iterator, site_of(frame)))
@@ -110,8 +137,8 @@ class Loaders:
         stream.count, stream.fetched_after = stream.count + 1, passes
         self._keep_tensors(batch, data)
         self.batches.append(batch)
-        while len(self.batches) > _MOST_BATCHES or (self._copied > _MOST_COPIED and len(self.batches) > 2):
-            self._copied -= self.batches.popleft().size
+        while len(self.batches) > _MOST_BATCHES or (self._copied_bytes > _MOST_COPIED and len(self.batches) > 2):
+            self._copied_bytes -= self.batches.popleft().copied_bytes
         for listener in self.listeners:
             listener(batch, data, iterator)
 
@@ -122,17 +149,20 @@ class Loaders:
             subsets.append(dataset.indices)
             dataset = dataset.dataset
         keeps_order = collate in (default_collate, torch.utils.data.default_convert)
-        return Stream(subsets, type(dataset).__name__, site, keeps_order, self._ahead.get(site, 0))
+        return Stream(subsets, type(dataset).__name__, site, keeps_order, self._read_ahead.get(site) or ReadAhead())
 
-    def _count_burst(self, stream: Stream, passes: int) -> None:
+    def _count_burst(self, stream: Stream, passes: PassNumber) -> None:
+        """Add a fetch to the stream's first bursts, and guess from those how far its loop reads ahead."""
         if passes != stream.fetched_after:
             stream.bursts.append(0)
         stream.bursts[-1] += 1
-        if len(stream.bursts) >= 2 and stream.site not in self._ahead:
-            ahead = stream.bursts[0] - stream.bursts[1]
-            stream.ahead = ahead if 0 <= ahead <= _MOST_AHEAD else 0
-            if len(stream.bursts) == 3 and len(self._ahead) < 256:
-                self._ahead[stream.site] = stream.ahead
+        if len(stream.bursts) >= 2 and stream.site not in self._read_ahead:
+            extra = stream.bursts[0] - stream.bursts[1]
+            stream.read_ahead.count = extra if 0 <= extra <= _MOST_AHEAD else 0
+            if len(stream.bursts) == 3:
+                self._read_ahead[stream.site] = stream.read_ahead
+                if stream.read_ahead.count:
+                    self.on_read_ahead(stream)
 
     def _keep_tensors(self, batch: Batch, data: object) -> None:
         """Copy what is small, which frees the workers' shared memory. A large tensor on the host is only borrowed."""
@@ -141,50 +171,72 @@ class Loaders:
             return
         has_large = False
         for path, tensor in containers.tensors_in(data, _MOST_TENSORS):
-            is_small = values.is_ordinary(tensor) and tensor.nbytes <= _LARGEST_COPY
-            if len(batch.tensors) < _MOST_TENSORS and is_small and not tensor.is_meta:
+            is_usable = len(batch.tensors) < _MOST_TENSORS and values.is_ordinary(tensor) and not tensor.is_meta
+            if is_usable and tensor.nbytes <= _LARGEST_COPY:
                 batch.tensors.append((path, (tensor.detach() if tensor.requires_grad else tensor).clone()))
-                batch.size += tensor.nbytes
-            elif len(batch.tensors) < _MOST_TENSORS and values.is_ordinary(tensor) and tensor.is_cpu:
+                batch.copied_bytes += tensor.nbytes
+            elif is_usable and reading.is_on_host(tensor):
                 batch.tensors.append((path, tensor.detach()))
                 has_large = True
             else:
                 batch.is_whole = False
         batch.versions = private.versions([tensor for _, tensor in batch.tensors])
-        self._copied += batch.size
+        self._copied_bytes += batch.copied_bytes
         if has_large:
             self._with_large.append(batch)
         # On a device the verdict on a pass comes while the next batch is being fetched, or a little later.
-        while len(self._with_large) > 1 + batch.stream.ahead + 2 * bool(self._observer.queue.waiting):
-            self._return_large(self._with_large.popleft())
+        while len(self._with_large) > 1 + batch.stream.read_ahead.count + 2 * bool(self._observer.queue.waiting):
+            _let_go_of_large(self._with_large.popleft())
 
-    def _return_large(self, batch: Batch) -> None:
-        kept = [at for at, (_, tensor) in enumerate(batch.tensors) if tensor.nbytes <= _LARGEST_COPY]
-        batch.tensors, batch.versions = [batch.tensors[at] for at in kept], [batch.versions[at] for at in kept]
-        batch.is_whole = False
+    def behind(self, passes: Sequence[PassNumber], ahead: Mapping[Stream, int] | None = None) -> list[Batch]:
+        """Give the batches that these backward passes were made on, as far as they are remembered.
 
-    def behind(self, passes: Sequence[int]) -> list[Batch]:
-        """Give the batches that these backward passes were made on, as far as they are remembered."""
-        return list(dict.fromkeys(batch for number in passes for batch in self._behind(number)))
+        `ahead` says for some streams how far to take them to read ahead, in place of what is believed.
+        """
+        return list(dict.fromkeys(batch for number in passes for batch in self._behind(number, ahead or {})))
 
-    def _behind(self, number: int) -> list[Batch]:
+    def possibly_behind(self, passes: Sequence[PassNumber]) -> list[Batch]:
+        """Do what `behind` does, and add the batches that were used instead if a loop only seems to read ahead."""
+        found = self.behind(passes)
+        for stream in {batch.stream for batch in found if not batch.stream.read_ahead.is_confirmed}:
+            for count in range(stream.read_ahead.count):
+                found += self.behind(passes, {stream: count})
+        return list(dict.fromkeys(found))
+
+    def _behind(self, number: PassNumber, ahead: Mapping[Stream, int]) -> list[Batch]:
         earlier = [batch for batch in self.batches if batch.fetched_after < number]
-        moments = sorted({batch.fetched_after for batch in earlier})[-2:]
-        if not moments:
+        if not earlier:
             return []
-        latest, before = ([batch for batch in earlier if batch.fetched_after == at] for at in (moments[-1], moments[0]))
-        before = before if len(moments) == 2 else []
-        # The loader that was asked last feeds this pass, and so does any that is asked every time, as in a `zip`.
-        sites = {latest[-1].stream.site} | {batch.stream.site for batch in before}
-        streams = dict.fromkeys(batch.stream for batch in reversed(latest) if batch.stream.site in sites)
-        if latest[-1].is_end and not latest[-1].stream.ahead and latest[-1].number and len(latest) > 1:
-            streams = dict.fromkeys(list(streams)[1:])  # an evaluation has just ended
+        latest_at = earlier[-1].fetched_after
+        previous_at = max((batch.fetched_after for batch in earlier if batch.fetched_after < latest_at), default=None)
+        latest = [batch for batch in earlier if batch.fetched_after == latest_at]
+        previous = [batch for batch in earlier if batch.fetched_after == previous_at]
+        passes_per_burst = 0 if previous_at is None else latest_at - previous_at
+        turn = number - latest_at - 1
         found: list[Batch] = []
-        for stream in islice(streams, _MOST_STREAMS):
-            burst = [batch.number - stream.ahead for batch in latest if batch.stream is stream]
-            usual = sum(batch.stream is stream and batch.number >= stream.ahead for batch in before)
-            used = [batch for batch in earlier if batch.stream is stream and batch.number in burst and not batch.is_end]
-            used, turn = used[-usual:], number - moments[-1] - 1
-            is_one_each = (usual or len(used)) == moments[-1] - moments[0] and turn < len(used)
-            found = (used[turn : turn + 1] if is_one_each else used) + found
+        for stream in _feeding_streams(latest, previous):
+            count = ahead.get(stream, stream.read_ahead.count)
+            due = {batch.number - count for batch in latest if batch.stream is stream}
+            used = [batch for batch in earlier if batch.stream is stream and batch.number in due and not batch.is_end]
+            # A burst that is longer than the one before it begins with batches that the loop has skipped.
+            usual = sum(batch.stream is stream and batch.number >= count for batch in previous)
+            used = used[-usual:]
+            has_one_for_each_pass = (usual or len(used)) == passes_per_burst and turn < len(used)
+            found = (used[turn : turn + 1] if has_one_for_each_pass else used) + found
         return found
+
+
+def _feeding_streams(latest: list[Batch], previous: list[Batch]) -> list[Stream]:
+    """From the last two bursts, give the streams that feed the next pass, the one that was asked last first."""
+    last = latest[-1]
+    # The loader that was asked last feeds the pass, and so does any that is asked every time, as in a `zip`.
+    sites = {last.stream.site} | {batch.stream.site for batch in previous}
+    streams = dict.fromkeys(batch.stream for batch in reversed(latest) if batch.stream.site in sites)
+    has_evaluation_ended = last.is_end and not last.stream.read_ahead.count and last.number and len(latest) > 1
+    return list(islice(streams, 1 if has_evaluation_ended else 0, _MOST_STREAMS))
+
+
+def _let_go_of_large(batch: Batch) -> None:
+    kept = [at for at, (_, tensor) in enumerate(batch.tensors) if tensor.nbytes <= _LARGEST_COPY]
+    batch.tensors, batch.versions = [batch.tensors[at] for at in kept], [batch.versions[at] for at in kept]
+    batch.is_whole = False

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradwatch.model.weak import WeakTable
 from gradwatch.observe import private, values
-from gradwatch.observe.weak import WeakTable
 
 Array = np.ndarray[Any, Any]
 _T = TypeVar("_T")
@@ -229,6 +229,11 @@ def _with_small_ones_joined(tensors: Sequence[Tensor]) -> list[Tensor]:
     small = list(compress(tensors, map(not_, is_large)))
     joined = [private.flatten(small[at : at + _MOST_JOINED]) for at in range(0, len(small), _MOST_JOINED)]
     return [*joined, *compress(tensors, is_large)]
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Tell whether keeping the tensor alive takes none of a device's memory."""
+    return tensor.is_cpu
 
 
 def scalar_at_hand(tensor: Tensor) -> float | None:

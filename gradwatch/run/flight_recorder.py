@@ -47,7 +47,9 @@ class FlightRecorder:
     def _jumped(self, episode: Episode) -> None:
         if not (observer := self._observer):
             return
-        episode.suspects = observer.suspect_rows.behind(episode.passes)
+        from gradwatch.run.sample_ranking import rank_samples  # it needs NumPy, which torch has loaded by now
+
+        episode.suspects = rank_samples(observer.suspect_rows.evidence(episode.passes))
         saved = sum(bool(other.capture) for other in self._ledger.incidents.episodes)
         if observer.capture and self._folder and saved < MOST_CAPTURES:
 

@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 
 import pytest
 import torch
@@ -48,3 +49,54 @@ def test_an_interruption_is_never_swallowed_and_raises_no_false_alarm(by_hand, e
         signal.signal(signal.SIGALRM, before)
     assert (caught, watch.report.failed) == (400, False)
     assert [finding.message for finding in watch.report.findings if finding.severity != "note"] == []
+
+
+def _fresh_step():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(2, 4)).square().sum().backward()
+        optimizer.step()
+
+    return step
+
+
+def _interrupt_at(is_due):
+    """Raise as a signal handler would, at the first call of a Python function for which `is_due(frame)` holds."""
+
+    def profile(frame, event, argument):
+        if event == "call" and is_due(frame):
+            raise KeyboardInterrupt  # which also removes this function
+
+    sys.setprofile(profile)
+
+
+def test_an_interruption_at_the_end_of_our_own_no_grad_leaves_gradients_on():
+    def is_due(frame):
+        return frame.f_code is torch.no_grad.__exit__.__code__ and "gradwatch." in frame.f_back.f_globals["__name__"]
+
+    with gradwatch.watch(quiet=True):
+        step = _fresh_step()
+        _interrupt_at(is_due)
+        with pytest.raises(KeyboardInterrupt):
+            step()
+        assert torch.is_grad_enabled()
+
+
+def test_a_loss_that_an_exception_keeps_from_its_backward_is_not_unused():
+    with gradwatch.watch(quiet=True) as watch:
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        for attempt in range(40):
+            try:
+                optimizer.zero_grad()
+                loss = nn.functional.mse_loss(model(torch.ones(2, 4)), torch.ones(2, 1))
+                if attempt % 2:
+                    raise TimeoutError
+                loss.backward()
+                optimizer.step()
+            except TimeoutError:
+                continue
+    assert watch.report.findings == []

@@ -19,8 +19,9 @@ from gradwatch.experiments.loader_events import LoaderPass, Row, Sample
 from gradwatch.experiments.observe.batch_facts import BatchFacts, fields_of
 from gradwatch.model.errors import own_failure
 from gradwatch.model.subjects import Optimizer
+from gradwatch.model.weak import WeakTable
 from gradwatch.observe import devices, private, reading, values
-from gradwatch.observe.loaders import Batch, Stream, integers
+from gradwatch.observe.loaders import Batch, integers
 from gradwatch.observe.probes.probe import Probe, Stepping
 from gradwatch.observe.tracking.running import Running
 
@@ -41,7 +42,8 @@ class LoaderPasses(Probe):
         self.runs_from = 0
         self.facts: dict[object, BatchFacts] = {}
         """By the source of the passes."""
-        self._passes = weakref.WeakKeyDictionary[Stream, tuple[LoaderPass, Any]]()
+        self._passes = WeakTable[tuple[LoaderPass, Any]]()
+        """For each stream of batches, this has its record, and the function from an index to its sample."""
         self.passes: list[LoaderPass] = []
         self._rows = 0
         self._numbers: dict[int, tuple[Any, int]] = {}
@@ -54,13 +56,13 @@ class LoaderPasses(Probe):
         observer.loaders.listeners.append(self._fetched)
 
     def _fetched(self, batch: Batch, data: object, iterator: Any) -> None:
-        if batch.stream not in self._passes and len(self.passes) < _MOST_PASSES and not private.is_intercepted():
-            self._passes[batch.stream] = self._open(batch, iterator)
-            self.passes.append(self._passes[batch.stream][0])
-            self.observer.emit(self.passes[-1])
-        if batch.stream not in self._passes:
-            return
-        seen, locate = self._passes[batch.stream]
+        if (known := self._passes.get(batch.stream)) is None:
+            if len(self.passes) >= _MOST_PASSES or private.is_intercepted():
+                return
+            known = self._passes.put(batch.stream, self._open(batch, iterator))
+            self.passes.append(known[0])
+            self.observer.emit(known[0])
+        seen, locate = known
         self._latest = seen if not seen.trains and seen.count < _BATCHES_TO_TELL else None
         self._listen(self._latest is not None and (not batch.is_end or seen.count == 1))
         if batch.is_end:
@@ -160,7 +162,8 @@ class LoaderPasses(Probe):
         if self._has_stepped:
             self._unapplied, self._has_stepped = [], False
         for batch in self.observer.loaders.behind([running.number]):
-            if seen := self._passes.get(batch.stream, (None,))[0]:
+            if known := self._passes.get(batch.stream):
+                seen = known[0]
                 seen.is_replicated |= any(other.reduced for other in self.observer.passes.replicas.reducers.values())
                 if seen.is_replicated and len(seen.losses) < _MOST_LOSSES:
                     seen.losses.append(_loss_of(running))

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
+from gradwatch.model.weak import WeakTable
 from gradwatch.observe import private
 from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
-from gradwatch.observe.weak import WeakTable
 
 _asked = WeakTable[dict[int, Any]]()
 """For each iterator, this holds the sampler's indices by the number of the task that fetches them."""

@@ -3,7 +3,6 @@ stack."""
 
 from __future__ import annotations
 
-import difflib
 import functools
 import sys
 import types
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradwatch.model.subjects import resembles_requires_grad
 from gradwatch.observe import private
 from gradwatch.observe.naming.paths import Path, Routes
 from gradwatch.observe.naming.sites import Author, author, variables
@@ -59,14 +59,9 @@ class _Holder(NamedTuple):
     flag: Flag | None = None
 
 
-@functools.lru_cache(maxsize=1024)
-def _resembles_flag(attribute: str) -> bool:
-    return attribute == "trainable" or difflib.SequenceMatcher(None, attribute.lower(), "requires_grad").ratio() > 0.8
-
-
 def _false_flag(owner: object, attributes: Iterable[tuple[str, Any]], path: Path) -> Flag | None:
     for attribute, value in attributes:
-        if type(value) is bool and attribute[:1] in "rRt" and _resembles_flag(attribute):
+        if type(value) is bool and resembles_requires_grad(attribute):
             return Flag(path.name, attribute, value, owner if isinstance(owner, nn.Module) else None)
     return None
 

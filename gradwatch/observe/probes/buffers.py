@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from gradwatch.model.events import Moment
 from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
 from gradwatch.model.subjects import Leaves, Site
+from gradwatch.model.weak import WeakTable
 from gradwatch.observe import private, reading, values
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.reading import Pending
@@ -54,7 +55,7 @@ class Buffers(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._backoff = Backoff()
-        self._families: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._families = WeakTable[None]()
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._latest: tuple[Shape, Leaves, Moment] | None = None
         """This is the pass that is suspected, or else the latest that was sampled, with its step."""
@@ -90,8 +91,8 @@ class Buffers(Probe):
 
     def _note(self, running: Running) -> None:
         self._latest = running.shape, leaves_of(running.group.tracked), self.observer.now()
-        for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families}:
-            self._families.add(family)
+        for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families.living_keys()}:
+            self._families.put(family, None)
             for module in family.living():
                 if len(self._buffers) < _MOST_BUFFERS:
                     for name in private.members(module)[2]:
@@ -157,10 +158,6 @@ class Buffers(Probe):
         twin = self.observer.shapes.twin(shape)
         spans = (span for span in (twin.spans if twin else ()) if span and span.module and span.module() is module)
         return next(((span.site, True) for span in spans), (shape.site, False))
-
-
-def _has_positive_infinity(tensor: Tensor) -> bool:
-    return reading.scalar(tensor.max()) == math.inf
 
 
 def _is_checked(tensor: Any) -> TypeGuard[Tensor]:

@@ -10,6 +10,7 @@ from gradwatch.observe.probes.nonfinite_cause import NonfiniteCause
 from gradwatch.observe.probes.options import Options
 from gradwatch.observe.probes.predictions import Predictions
 from gradwatch.observe.probes.probe import Probe
+from gradwatch.observe.probes.read_ahead import ReadAheadCheck
 from gradwatch.observe.probes.retention import Retention
 from gradwatch.observe.probes.samples import Samples
 from gradwatch.observe.probes.schedules import Schedules
@@ -33,6 +34,7 @@ PROBES: tuple[type[Probe], ...] = (
     Zeros,
     NonfiniteCause,
     SuspectRows,
+    ReadAheadCheck,
     Loads,
     Modes,
     Buffers,

@@ -17,7 +17,7 @@ from gradwatch.model.events import Digest
 from gradwatch.model.state_events import BatchesCounted
 from gradwatch.model.trace import ExtraBatches, LayerState, Purpose
 from gradwatch.observe import devices, private, reading
-from gradwatch.observe.graph import Graph, saved_tensors
+from gradwatch.observe.graph import Graph, saved_data
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.buffers import Buffers
 from gradwatch.observe.probes.probe import Probe, Trigger
@@ -156,5 +156,4 @@ def _running_mean(layer: nn.Module) -> Tensor | None:
 def _batches_of(graph: Graph) -> Pending[frozenset[Digest]]:
     """Read the digests of the tensors without a gradient that the pass's first operations have saved."""
     first = sorted(graph.nodes, key=private.sequence_number)[:_MOST_SAVING]
-    saved = [tensor for node in first for _, tensor in saved_tensors(node) if not tensor.requires_grad]
-    return reading.samples(saved).then(lambda found: frozenset(filter(None, map(reading.digest_of, found))))
+    return reading.samples(saved_data(first)).then(lambda found: frozenset(filter(None, map(reading.digest_of, found))))

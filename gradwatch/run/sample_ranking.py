@@ -1,0 +1,101 @@
+"""This module ranks the samples behind an incident, with the likeliest cause of the spike or the NaN first.
+
+The flight recorder calls it with the evidence that `observe/probes/suspects.py` has read. Samples are ranked by their
+share of the gradient where that was measured, and otherwise by how unusual their values are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwatch.model.incidents import BatchEvidence, Matrix, RankedBy, SampleEvidence, Suspects
+from gradwatch.run import outliers
+
+_MOST_LISTED = 8
+_CLEAR_SHARE = 0.6
+"""A row stands out if it has this share of the squared gradient, in a batch of at least `_FEWEST_ROWS`."""
+_FEWEST_ROWS = 4
+_CLEAR_DISTANCE = 3.0
+"""A row stands out if it lies this many widths outside the range of the earlier batches."""
+
+
+class _Ranking(NamedTuple):
+    by: RankedBy
+    scores: Any
+    """This is an array with a score for each row. The highest is the likeliest."""
+    stands_out: bool
+
+
+def rank_samples(evidence: SampleEvidence) -> Suspects:
+    """Rank the samples. Where several batches took part, or may have, the one with the best lead is named."""
+    batches, row_norms = evidence
+    with np.errstate(all="ignore"):
+        if not batches:
+            return _suspects(_by_gradient(row_norms, len(row_norms[0]) if row_norms else 0), None)
+        ranked = [(_rank(batch, row_norms if len(batches) == 1 else []), batch) for batch in batches]
+        ranking, likeliest = max(ranked, key=lambda pair: _strength(pair[0]))
+        verdicts = [batch.is_finite for batch in batches]
+        is_finite = False if False in verdicts else None if None in verdicts else True
+        return _suspects(ranking, likeliest)._replace(is_batch_finite=is_finite)
+
+
+def _rank(batch: BatchEvidence, row_norms: Sequence[Matrix]) -> _Ranking | None:
+    by_values, by_gradient = _by_values(batch), _by_gradient(row_norms, batch.size)
+    is_gradient_clear = by_gradient is not None and by_gradient.stands_out
+    if by_values and by_values.stands_out and (by_values.by == "nonfinite" or not is_gradient_clear):
+        return by_values
+    return by_gradient or by_values
+
+
+def _by_gradient(row_norms: Sequence[Matrix], count: int) -> _Ranking | None:
+    """Rank by the first layer that has an axis of `count` rows, and a gradient other than zero."""
+    for norms in row_norms:
+        if count and count in norms.shape:
+            squares = norms.astype(float) ** 2
+            rows = squares if squares.ndim == 1 else squares.sum(1 if len(squares) == count else 0)
+            if (broken := ~np.isfinite(rows)).any():
+                return _Ranking("gradient", broken * np.inf, True) if 2 * broken.sum() <= count else None
+            if rows.sum():
+                shares = rows / rows.sum()
+                return _Ranking("gradient", shares, count >= _FEWEST_ROWS and shares.max() >= _CLEAR_SHARE)
+    return None
+
+
+def _by_values(batch: BatchEvidence) -> _Ranking | None:
+    if not (found := [outliers.scores(rows, earlier) for rows, earlier in batch.fields]):
+        return None
+    if (nonfinite := np.any([scores.nonfinite for scores in found], 0)).any():
+        return _Ranking("nonfinite", nonfinite * np.inf, True)
+    distances = np.max([scores.distances for scores in found], 0)
+    is_few = 2 * np.sum(distances > max(distances.max() / 10, 0)) <= max(batch.size, 2)
+    return _Ranking("values", distances, distances.max() >= _CLEAR_DISTANCE and is_few)
+
+
+def _strength(ranking: _Ranking | None) -> tuple[bool, float]:
+    return (ranking.stands_out, np.nanmax(ranking.scores)) if ranking else (False, -math.inf)
+
+
+def _suspects(ranking: _Ranking | None, batch: BatchEvidence | None) -> Suspects:
+    """List the rows in the order of their scores, by their indices in the data set where those are known."""
+    indices = batch.indices if batch else None
+    rows: Sequence[int] = range(len(indices or ()))
+    suspects = Suspects()
+    if ranking:
+        scores = np.nan_to_num(ranking.scores, nan=0.0, posinf=np.inf)
+        rows = [int(row) for row in np.argsort(-scores, kind="stable")]
+        rows = [row for row in rows if scores[row] == np.inf] or rows  # beside a NaN, the others are of no interest
+        share = float(scores.max()) if ranking.by == "gradient" and scores.max() <= 1 else None
+        suspects = Suspects((), ranking.by, bool(ranking.stands_out), share)
+    samples = tuple(indices[row] if indices else row for row in rows[:_MOST_LISTED])
+    if batch is None:
+        return suspects._replace(samples=samples)
+    return suspects._replace(
+        samples=samples,
+        dataset=batch.dataset if indices else "",
+        loaded_at=batch.loaded_at,
+        may_be_reordered=len(indices or ()) > 1 and not batch.keeps_order,
+    )
