@@ -1,5 +1,13 @@
-"""For `compare --bisect`, this module finds the first commit at which the runs part, and then the hunks of it that make
-them part."""
+"""This module implements `compare --bisect`: it finds the change that makes a run differ from an old commit's.
+
+The search has four parts, and each test in it is one recorded dry run (see `trials.py`):
+
+- Run the old commit again, to make sure that it repeats itself.
+- Find the first *version* whose run differs. A version is a commit, or `None` for the working tree.
+- Find the fewest hunks of that version that cause the difference. A *mixture* is the version before it with only some
+  of the hunks applied.
+- Run the working tree without those hunks, to see whether another difference remains.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +23,16 @@ from gradwatch.records.compare import compare
 from gradwatch.records.comparison import Comparison
 from gradwatch.records.result import Change, Difference, Search, Stage
 from gradwatch.records.text import where
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.report.wording import plural
 
 _TRIAL = "trial"
+_TIME_FACTOR, _EXTRA_TIME_S = 5, 10
+"""A trial counts as hung after this many times the duration of the slower complete version, plus these seconds."""
 
 
 class Outcome(NamedTuple):
-    """This is one version's record, and how it compares with the old version's. Both are `None` if it could not run."""
+    """A trial gives a record, and its comparison with the old commit's. Both are `None` if it could not run."""
 
     record: str | None
     result: Comparison | None
@@ -40,6 +50,7 @@ class Outcome(NamedTuple):
 
 
 def _position(difference: Difference) -> tuple[int, int]:
+    """Return a key that orders differences by step, and then by their stage within the step."""
     return difference.step, get_args(Stage).index(difference.stage)
 
 
@@ -48,14 +59,20 @@ def _name(version: str | None) -> str:
 
 
 class Bisection:
-    """`ends` is the comparison of the two ends, which part, and `old` and `new` are their records."""
+    """The search starts from the records `old` and `new` of the old commit and the working tree.
 
-    def __init__(self, trials: Trials, history: History, ends: Comparison, old: str, new: str) -> None:
-        self._trials, self._history, self._ends, self._old = trials, history, ends, old
-        self._label = ends.runs[0].name
-        self._whole = self._bad = Outcome(new, self._compare(old, new))
-        """This holds the working tree's outcome, and that of the earliest version which is known to part."""
+    `initial` is their comparison, which has found a difference.
+    """
+
+    def __init__(self, trials: Trials, history: History, initial: Comparison, old: str, new: str) -> None:
+        self._trials, self._history, self._initial, self._old = trials, history, initial, old
+        self._label = initial.runs[0].name
+        self._newest = Outcome(new, self._compare(old, new))
+        self._first_bad = self._newest
+        """This is the outcome of the earliest version that is known to differ."""
         self._steps = trials.steps
+        """Trials stop after this many updates. It is lowered to the step at which the difference shows."""
+        self._time_limit_s = _TIME_FACTOR * trials.longest_s + _EXTRA_TIME_S
         self._interval = Interval(len(history.versions))
         self._is_repeatable = False
         self._patch: Patch | None = None
@@ -73,10 +90,12 @@ class Bisection:
         old, new = (self._history.versions[index] for index in (self._interval.good, self._interval.bad))
         patch = self._patch = Patch(self._history, old, new)
         if not patch.hunks:
-            self._conclusion = "no tracked file that can be served differs between the runs, so no change is blamed"
+            self._conclusion = (
+                "no tracked file that a dry run can substitute differs between the runs, so no change is blamed"
+            )
             return
         hunks = self._find_hunks(patch)
-        if not self._parts(frozenset(hunks)):
+        if not self._differs_at_same_place(frozenset(hunks)):
             self._conclusion = f"{_name(new)} does not part from `{self._label}` alike twice, so no change is blamed"
             return
         self._changes = tuple(map(patch.describe, hunks))
@@ -84,10 +103,11 @@ class Bisection:
         self._run_without(patch, hunks, new)
 
     def result(self) -> Comparison:
+        """Return the initial comparison, with the blamed changes and the search's conclusion added."""
         commits = sum(version is not None for version in self._history.versions[1:])
         hunks = len(self._patch.hunks) if self._patch else 0
         search = Search(commits, hunks, self._trials.count, self._remains, self._conclusion or self._known_so_far())
-        return replace(self._ends, changes=self._changes, search=search, notes=(*self._ends.notes, *self._notes))
+        return replace(self._initial, changes=self._changes, search=search, notes=(*self._initial.notes, *self._notes))
 
     # Runs.
 
@@ -98,18 +118,26 @@ class Bisection:
             return None
 
     def _try(self, what: str, files: Files, steps: int | None) -> Outcome:
-        tell(f"run {self._trials.count + 1}: {what}")
-        record = self._trials.record(files, steps, is_quiet=True)
+        """Make one trial and print how it went. `what` describes it for the line of progress."""
+        print_message(f"run {self._trials.count + 1}: {what}")
+        record = self._trials.record(files, steps, is_quiet=True, time_limit_s=self._time_limit_s)
         outcome = Outcome(record, self._compare(self._old, record))
-        if (verdict := self._verdict(outcome)) is None:
-            tell("  it cannot run, or cannot be judged")
+        if self._trials.dry_run.has_timed_out:
+            print_message(f"  it was stopped after {self._time_limit_s:.0f} s, and counts as one that cannot run")
+        elif (differs := self._differs(outcome)) is None:
+            print_message("  it cannot run, or cannot be judged")
         else:
-            tell(f"  the runs part {where(outcome.result)}" if verdict and outcome.result is not None else "  the same")
+            print_message(
+                f"  the runs part {where(outcome.result)}" if differs and outcome.result is not None else "  the same"
+            )
         return outcome
 
-    def _verdict(self, outcome: Outcome) -> bool | None:
-        """Do the runs differ? A crash is no answer, unless it is the very difference that is being sought."""
-        if outcome.result is None or (outcome.crash and outcome.crash != self._whole.crash):
+    def _differs(self, outcome: Outcome) -> bool | None:
+        """Does a trial differ from the old commit's run? Return `None` if it cannot tell.
+
+        A crash is no answer, unless it is the very difference that is being sought.
+        """
+        if outcome.result is None or (outcome.crash and outcome.crash != self._newest.crash):
             return None
         if outcome.first is None and outcome.result.runs[1].ending == "killed":
             return None
@@ -123,11 +151,15 @@ class Bisection:
         return min(steps, self._trials.steps or steps)
 
     def _check_repeats(self) -> bool:
-        """Run the old version again. This also tests the step limit, which may cut an update of several parts short."""
-        files, needed = self._history.files(self._history.versions[0]), self._steps_to_see(self._whole)
+        """Run the old commit again, and return whether it repeats itself.
+
+        The first try has the lowered step limit. That may cut short an update by several optimizers, so if it fails,
+        the user's own limit is tried and kept.
+        """
+        files, needed = self._history.files(self._history.versions[0]), self._steps_to_see(self._newest)
         for steps in dict.fromkeys((needed, self._trials.steps)):
             again = self._try(f"{self._label} again", files, steps)
-            if (result := again.result) is None or self._verdict(again) is not False:
+            if (result := again.result) is None or self._differs(again) is not False:
                 continue
             if steps == self._trials.steps or result.common >= min(steps or 0, result.runs[0].steps):
                 self._steps, self._is_repeatable = steps, True
@@ -148,45 +180,48 @@ class Bisection:
     def _is_version_bad(self, index: int) -> bool | None:
         version, left = self._history.versions[index], self._interval.bad - self._interval.good
         outcome = self._try(f"{_name(version)}, one of {left} versions left", self._history.files(version), self._steps)
-        if verdict := self._verdict(outcome):
-            self._bad = outcome
-        return verdict
+        if differs := self._differs(outcome):
+            self._first_bad = outcome
+        return differs
 
     def _mixture(self, hunks: frozenset[Hunk]) -> Outcome:
+        """Return the outcome of applying only these hunks. Each mixture is run at most once."""
         if hunks not in self._mixtures:
             assert self._patch is not None
             what = f"{len(hunks)} of {plural(len(self._patch.hunks), 'hunk')}"
             self._mixtures[hunks] = self._try(what, self._patch.applied(hunks), self._steps)
         return self._mixtures[hunks]
 
-    def _parts(self, hunks: frozenset[Hunk]) -> bool:
-        """Do these hunks make the runs differ where all of them do?"""
-        outcome, wanted = self._mixture(hunks), self._bad.first
-        if not (self._verdict(outcome) and outcome.first and wanted):
+    def _differs_at_same_place(self, hunks: frozenset[Hunk]) -> bool:
+        """Do these hunks make the runs differ at the same step and stage as the whole version does?"""
+        outcome, wanted = self._mixture(hunks), self._first_bad.first
+        if not (self._differs(outcome) and outcome.first and wanted):
             return False
-        return _position(outcome.first) == _position(wanted) and outcome.crash == self._bad.crash
+        return _position(outcome.first) == _position(wanted) and outcome.crash == self._first_bad.crash
 
-    def _reproduces(self, hunks: frozenset[Hunk]) -> bool:
-        """Do these hunks also give the same numbers there as all of them do?"""
-        if not (self._parts(hunks) and self._bad.record and self._bad.first):
+    def _gives_same_values(self, hunks: frozenset[Hunk]) -> bool:
+        """Do these hunks also give the same numbers at that place as the whole version does?"""
+        if not (self._differs_at_same_place(hunks) and self._first_bad.record and self._first_bad.first):
             return False
-        result = self._compare(self._bad.record, self._mixture(hunks).record)
-        return result is None or not result.first or _position(result.first) > _position(self._bad.first)
+        result = self._compare(self._first_bad.record, self._mixture(hunks).record)
+        return result is None or not result.first or _position(result.first) > _position(self._first_bad.first)
 
     def _find_hunks(self, patch: Patch) -> list[Hunk]:
-        hunks = smallest(patch.hunks, self._parts)
-        if not self._parts(frozenset(hunks)) and self._steps != self._trials.steps:
+        """Return a small set of the patch's hunks that causes the difference."""
+        hunks = smallest(patch.hunks, self._differs_at_same_place)
+        if not self._differs_at_same_place(frozenset(hunks)) and self._steps != self._trials.steps:
             # An update by hand may show only once the next pass begins.
             self._steps, self._mixtures = self._trials.steps, {}
-            hunks = smallest(patch.hunks, self._parts)
-        if self._parts(frozenset(hunks)) and not self._reproduces(frozenset(hunks)):
+            hunks = smallest(patch.hunks, self._differs_at_same_place)
+        if self._differs_at_same_place(frozenset(hunks)) and not self._gives_same_values(frozenset(hunks)):
             # It is one of several causes, or else half of an edit whose other half makes up for it.
-            hunks = smallest(smallest(patch.hunks, self._reproduces), self._parts)
+            hunks = smallest(smallest(patch.hunks, self._gives_same_values), self._differs_at_same_place)
         return hunks
 
     # The end.
 
     def _note_limits(self, old: str | None, new: str | None) -> None:
+        """Add a note for each reason why the blamed commit may not be the whole story."""
         if not self._history.is_ancestor and new is not None:
             self._notes.append(
                 f"`{self._label}` is no ancestor of HEAD, so all that differs was searched as one commit"
@@ -194,37 +229,39 @@ class Bisection:
         if (skipped := self._interval.bad - self._interval.good - 1) > 0:
             count = plural(skipped, "commit")
             self._notes.append(f"{count} after {_name(old)} could not run, so the change may be from there")
-        first, whole = self._bad.first, self._whole.first
-        if self._bad.result is not None and first and whole and _position(first) != _position(whole):
-            self._notes.append(f"with that change alone, the runs part {where(self._bad.result)}")
+        first, whole = self._first_bad.first, self._newest.first
+        if self._first_bad.result is not None and first and whole and _position(first) != _position(whole):
+            self._notes.append(f"with that change alone, the runs part {where(self._first_bad.result)}")
 
     def _run_without(self, patch: Patch, hunks: list[Hunk], version: str | None) -> None:
+        """Run the working tree without the blamed hunks, and conclude whether another difference remains."""
         without, subject = "without it" if len(hunks) == 1 else "without them", "the runs"
         if (files := patch.reverted(hunks)) is None:
             files = patch.applied(set(patch.hunks).difference(hunks))
             without = f"later edits touch the same lines, so the {WORKING_TREE} was not tried; {without}"
             subject = f"`{self._label}` and {_name(version)}"
         outcome = self._try("without the change", files, self._trials.steps)
-        if outcome.result is None or self._verdict(outcome) is None:
+        if outcome.result is None or self._differs(outcome) is None:
             self._conclusion = f"{without} the program does not run, so another difference may remain"
         elif outcome.first:
             self._remains = True
             self._conclusion = f"{without} another difference remains: {subject} part {where(outcome.result)}"
-        elif not outcome.result.same or self._ends.unjudged:  # a change that cannot be served is in no trial
+        elif not outcome.result.same or self._initial.unjudged:  # some changed file reached no trial
             self._conclusion = f"{without} no difference was found, but not all could be judged"
         else:
             self._remains = False if subject == "the runs" else None
             self._conclusion = f"{without} {subject} are the same"
 
     def _known_so_far(self) -> str:
+        """Return the conclusion for a search that a signal has stopped."""
         if self._changes:
             return "the search was stopped before the run without the change"
         if not self._is_repeatable:
             return f"the search was stopped before `{self._label}` was seen to repeat itself"
         old, new = (self._history.versions[index] for index in (self._interval.good, self._interval.bad))
         known = f"the search was stopped: the runs are the same at {_name(old)}, and part at {_name(new)}"
-        if self._patch and (parting := [hunks for hunks in self._mixtures if self._parts(hunks)]):
-            fewest = min(parting, key=len)
+        if self._patch and (differing := [hunks for hunks in self._mixtures if self._differs_at_same_place(hunks)]):
+            fewest = min(differing, key=len)
             files = sorted({self._patch.describe(hunk).file for hunk in fewest})
             known += f", by {len(fewest)} of its {plural(len(self._patch.hunks), 'hunk')}, in {', '.join(files)}"
         return known

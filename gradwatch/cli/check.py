@@ -1,5 +1,10 @@
-"""This module implements `gradwatch check`: a dry run with every check and the experiments, and a second one where
-those need it."""
+"""This module implements `gradwatch check`, which tests a script with every rule and with the experiments.
+
+The script runs in a child process, as a dry run whose writes are thrown away (see `dry_run.py`). An *experiment* is an
+extra backward pass that tests the model (see `gradwatch.experiments`). One that would run the program's own code again,
+as through a custom Function, has to wait for the last steps of the run. If the script ends before the step limit, it is
+run a second time for those.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +18,31 @@ from typing import Any
 from gradwatch.cli import run
 from gradwatch.cli.dry_run import DryRun
 from gradwatch.cli.handover import Handover
+from gradwatch.cli.plan import Plan, plan_from
 from gradwatch.cli.program import Program, exit_as
-from gradwatch.cli.session import Plan
 from gradwatch.experiments import events as ex
 from gradwatch.model.report import Experiment, Location
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import Report
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.report.wording import by_severity
 
 _WITHOUT_STREAMS: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-_FROM_OUTSIDE = {-getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)}
+_STOPPED_BY_USER = {-getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)}
+"""These return codes mean that somebody ended the run with a signal, and not that it crashed."""
 
 
 @dataclass(frozen=True)
 class _Result:
+    """One dry run leaves this behind. `report` is `None` if the program never began."""
+
     report: Report | None
     status: int
     """This is the program's own status, whatever happened to its process afterwards."""
     return_code: int
+    """This is the status of the process. It differs from `status` if an experiment crashed after the program's end."""
     held_back: str
+    """This is the line that tells the user which writes were thrown away, or ""."""
 
     @property
     def ending(self) -> str:
@@ -41,35 +51,39 @@ class _Result:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Make the dry runs and report on them. In the child process, which has `--handover`, run the script itself."""
     if arguments.handover is not None:
         return run.main(arguments)
-    plan = run.plan_from(arguments, Program.from_words(arguments.program, arguments.is_module))
+    plan = plan_from(arguments, Program.from_words(arguments.program, arguments.is_module))
     first = _dry_run(arguments.words, exempt=_own_outputs(plan))
     if first.report is None:  # the run has said what is wrong
         return exit_as(first.status)
     report, status = first.report, first.status
-    if first.return_code in _FROM_OUTSIDE:
+    if first.return_code in _STOPPED_BY_USER:
         status = first.return_code
     elif first.return_code != status:
         report = _with_reason(report, f"an extra pass crashed, with {first.ending}")
-    if status not in _FROM_OUTSIDE and (sites := _unfinished_sites(report)):
+    if status not in _STOPPED_BY_USER and (sites := _unfinished_sites(report)):
         if not plan.settings.quiet:
-            tell("running the script a second time, with its output dropped, for experiments that run its own code")
+            print_message(
+                "running the script a second time, with its output dropped, for experiments that run its own code"
+            )
         second = _dry_run(["--second-run", str(len(sites)), *arguments.words], **_WITHOUT_STREAMS)
         report = _with_second_run(report, second, sites)
-        status = second.return_code if second.return_code in _FROM_OUTSIDE else status
+        status = second.return_code if second.return_code in _STOPPED_BY_USER else status
     report = _with_reason(report, "it would run the program's own code again, and the check ended before it could")
     failures = plan.outputs.write(report)
     Announcer(quiet=plan.settings.quiet).final(report, **plan.tables)
     if first.held_back and not plan.settings.quiet:
-        tell(first.held_back)
+        print_message(first.held_back)
     for failure in failures:
-        tell(failure)
+        print_message(failure)
     settings = plan.settings
     return exit_as(plan.outputs.conclude(report, settings.fail_on, status, is_check=True, quiet=settings.quiet))
 
 
 def _own_outputs(plan: Plan) -> list[str]:
+    """Return the files and folders that gradwatch was asked to write, which the dry run must let through."""
     folders = [plan.tensorboard, plan.settings.capture, plan.recording.folder if plan.recording else None]
     return [*map(str, plan.outputs.paths.values()), *filter(None, folders)]
 
@@ -83,13 +97,13 @@ def _dry_run(words: list[str], **options: Any) -> _Result:
 
 
 def _unfinished_sites(report: Report) -> set[Location]:
-    """Give the backward passes whose experiments run the program's code, and have had too few of its batches."""
+    """Return the `backward()` lines whose experiments were put off because they run the program's code again."""
     on_the_graph = (experiment for experiment in report.experiments if experiment.rule in ex.ON_THE_GRAPH)
     return {experiment.location for experiment in on_the_graph if experiment.detail == ex.NEEDS_DRY_RUN}
 
 
 def _with_reason(report: Report, reason: str) -> Report:
-    """Give another reason for the skips that were put off until a later run."""
+    """Return the report with `reason` as the explanation for each experiment that is still put off."""
     experiments = [
         replace(experiment, detail=reason) if experiment.detail == ex.NEEDS_DRY_RUN else experiment
         for experiment in report.experiments

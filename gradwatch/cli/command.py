@@ -1,18 +1,16 @@
-"""This module runs a command such as `torchrun` as a shell would, while its Python descendants are watched."""
+"""This module lets `gradwatch run` take a command, such as `torchrun`, in place of a Python script.
+
+It only runs the command, as a shell would. Its Python descendants are watched through `dry/following.py`.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
-import signal
 import subprocess
-import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 
-from gradwatch.dry.guards import Witness
-
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+from gradwatch.cli.forwarding import SignalForwarder
 
 
 def is_command(word: str) -> bool:
@@ -27,25 +25,8 @@ def is_command(word: str) -> bool:
 
 
 def run_command(words: Sequence[str]) -> int:
-    """Wait for the command and give its status, which is negative for a signal. Signals to this process go to it."""
-    if sys.platform == "win32":  # Ctrl-C reaches the whole console
-        signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(words)
-    numbers = [number for name in _FORWARDED if signal.getsignal(number := getattr(signal, name)) != signal.SIG_IGN]
-    with ExitStack() as undo:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        try:
-            witness = Witness()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        undo.callback(witness.dismiss)
+    """Wait for the command and return its status, which is negative for a signal. Signals to this process go to it."""
+    with SignalForwarder() as signals:
         process = subprocess.Popen(words, close_fds=False)
-
-        def forward(number: int, frame: object) -> None:
-            if not witness.has_seen(number):
-                with suppress(ProcessLookupError):
-                    os.kill(process.pid, number)
-
-        for number in numbers:
-            undo.callback(signal.signal, number, signal.signal(number, forward))
+        signals.forward_to(process.pid)
         return process.wait()

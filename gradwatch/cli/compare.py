@@ -1,4 +1,8 @@
-"""`gradwatch compare`: where do two recorded runs part? With `--rev`, it makes the two records itself."""
+"""This module implements `gradwatch compare`, which says where two recorded runs first differ.
+
+Given two records, it only calls `gradwatch.records`. With `--rev` it first records the script at that commit and in the
+working tree, and with `--bisect` it goes on to find the change that causes the difference (see `bisection.py`).
+"""
 
 import argparse
 import os
@@ -22,13 +26,14 @@ from gradwatch.records.page import page
 from gradwatch.records.text import describe
 from gradwatch.report.file_kinds import checked_path
 from gradwatch.report.storage import write_atomically
-from gradwatch.report.streams import encodable, tell
+from gradwatch.report.streams import encodable, print_message
 
 _FORMATS: dict[str, Callable[[Comparison], str]] = {"json": as_json, "html": page}
 _MOST_FILES = 10
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Compare, write the output files, print the result and return the exit status."""
     paths, taken = {}, dict[str, str]()
     for flag in _FORMATS:
         if (given := getattr(arguments, flag)) is not None:
@@ -55,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | None]:
-    """Give the comparison, and the signal that cut its search short, if one did."""
+    """Record and compare for `--rev`. Also return the signal that cut the bisection short, if one did."""
     program = Program.from_words(arguments.program, arguments.is_module)
     script = None if program.is_module else os.path.realpath(program.target)
     if script and not os.path.exists(script):
@@ -65,7 +70,7 @@ def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | N
     with DryRun() as dry_run:
         trials = Trials(dry_run, program, arguments, commit.top)
         try:
-            result, old, new = _compare_ends(trials, commit, arguments.rev)
+            result, old, new = _compare_with_working_tree(trials, commit, arguments.rev)
             if script and os.path.isfile(script) and script not in commit.tracked:
                 note = f"{arguments.rev} has no {program.target}, so both runs used the {WORKING_TREE}'s"
                 result = replace(result, notes=(*result.notes, note))
@@ -83,17 +88,17 @@ def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | N
                 stop = error
             return bisection.result(), stop
         finally:
-            dry_run.tell_held_back()
+            dry_run.print_held_back()
 
 
-def _compare_ends(trials: Trials, commit: revision.Revision, label: str) -> tuple[Comparison, str, str]:
+def _compare_with_working_tree(trials: Trials, commit: revision.Revision, label: str) -> tuple[Comparison, str, str]:
     """Record the commit and the working tree, and give their comparison and their records."""
     old, old_status = _record(trials, label, commit.changed), trials.status
-    unserved = commit.unserved(trials.dry_run.imported, trials.dry_run.unserved)
+    missed = commit.missed_files(trials.dry_run.imported, trials.dry_run.not_substituted)
     new, new_status = _record(trials, f"the {WORKING_TREE}", {}), trials.status
     result = compare(old, new, (label, WORKING_TREE))
     unjudged = list(result.unjudged)
-    for reason, paths in unserved.items():
+    for reason, paths in missed.items():
         unjudged.append(f"the run of {label} may not have got its own {_listed(paths, commit.top)}: {reason}")
     for run, status in zip(result.runs, (old_status, new_status)):
         if status < 0 and run.ending != "killed":  # it had the time to finish its record
@@ -102,7 +107,7 @@ def _compare_ends(trials: Trials, commit: revision.Revision, label: str) -> tupl
 
 
 def _record(trials: Trials, label: str, files: revision.Files) -> str:
-    tell(f"recording {label}")
+    print_message(f"recording {label}")
     if (folder := trials.record(files, trials.steps)) is None:
         raise UsageError(f"{label} ended with status {trials.status}, and left no record")
     return folder

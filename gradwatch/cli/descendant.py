@@ -1,5 +1,7 @@
-"""This module holds the watch of a Python program that a watched one has started as a new process, as a launcher starts
-its ranks."""
+"""This module starts the watch in a Python program that a watched one has started, as a launcher starts its ranks.
+
+`dry/following.py` calls `join` when that program imports torch. The watch ends when the process exits.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +12,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from gradwatch.cli.plan import PLAN_FILE, Plan
 from gradwatch.cli.program import hide_our_frames
-from gradwatch.cli.session import PLAN_FILE, Plan, Session
+from gradwatch.cli.session import Session
 from gradwatch.run.seeding import seed_everything
 
 
@@ -21,7 +24,7 @@ def join(folder: str) -> None:
         plan: Plan = pickle.loads(Path(folder, PLAN_FILE).read_bytes())
     except OSError:
         return
-    session = Session(replace(plan, main=os.getpid()))
+    session = Session(replace(plan, main_pid=os.getpid()))
     print_error = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: object) -> None:

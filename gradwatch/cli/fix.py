@@ -1,5 +1,8 @@
-"""This module implements `gradwatch fix`: run a program, patch it aside, and run it again to see whether the patch
-holds."""
+"""This module implements `gradwatch fix`: it runs a script, patches its findings, and runs it again to check the patch.
+
+Both are dry runs (see `dry_run.py`), and the second sees the patched source while the real files stay unchanged. Only
+`--write` changes them, and only if the patch passes.
+"""
 
 import argparse
 import os
@@ -19,13 +22,15 @@ from gradwatch.model.errors import UsageError
 from gradwatch.model.report import Finding
 from gradwatch.report.report import Report, load
 from gradwatch.report.storage import replace_files
-from gradwatch.report.streams import say_report, tell
+from gradwatch.report.streams import print_message, report_to_stderr
 from gradwatch.report.wording import by_severity, caveats, plural, relative, verdict
 from gradwatch.run.settings import resolve, tell_of_unread_file
 
 
 @dataclass(frozen=True)
 class _Run:
+    """One dry run gives the script's own exit status, and the report."""
+
     status: int
     report: Report
 
@@ -36,14 +41,16 @@ class _Run:
 
 def main(arguments: argparse.Namespace) -> int:
     program = Program.from_words(arguments.program, arguments.is_module)
-    words = ["--steps", str(arguments.steps)] * bool(arguments.steps) + ["--thorough"] * bool(arguments.thorough)
-    words += ["-m"] * program.is_module + ["--", program.target, *program.arguments]
+    words = ["--steps", str(arguments.steps)] if arguments.steps else []
+    if arguments.thorough:
+        words.append("--thorough")
+    words += program.words
     try:
         with DryRun() as dry_run:
             try:
                 return _fix(dry_run, words, arguments.write)
             finally:
-                dry_run.tell_held_back()
+                dry_run.print_held_back()
     except KeyboardInterrupt:
         return Stopped(signal.SIGINT).conclude()
     except Stopped as stop:
@@ -53,38 +60,41 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _fix(dry_run: DryRun, words: list[str], write: bool) -> int:
+    """Make the two runs, print the diff and what became of each finding, and return the exit status."""
     tell_of_unread_file(resolve())
     before = _run(dry_run, words, {})
     if before.report.failed and not before.problems:
-        say_report(before.report)
+        report_to_stderr(before.report)
         return WATCH_FAILED
     if not before.problems:
-        tell(verdict(before.report))
+        print_message(verdict(before.report))
         unexplained = f"the script ended with status {before.status}, and no finding explains it"
-        tell(unexplained if before.status else "nothing to fix")
+        print_message(unexplained if before.status else "nothing to fix")
         return int(before.status != 0)
-    say_report(before.report)
+    report_to_stderr(before.report)
     patch = Patch(by_severity(before.problems))
     print_diff(patch, before.report)
     for finding in before.problems:
         if not finding.edits:
-            tell(f"no safe patch is known for {label(finding, before.report)}; see its help")
+            print_message(f"no safe patch is known for {label(finding, before.report)}; see its help")
     if not patch.repaired:
         return FINDINGS
 
-    tell("running the script again, with the patch")
+    print_message("running the script again, with the patch")
     after = _run(dry_run, words, patch.new)
-    has_passed = _judge(patch, before, after)
-    tell(f"loss before the patch: {_losses(before.report)}")
-    tell(f"loss after the patch:  {_losses(after.report)}")
+    has_passed = _report_outcome(patch, before, after)
+    print_message(f"loss before the patch: {_losses(before.report)}")
+    print_message(f"loss after the patch:  {_losses(after.report)}")
     if not has_passed:
-        tell("the patch did not pass; no file was changed")
+        print_message("the patch did not pass; no file was changed")
         return FINDINGS
     if write:
         _write(patch)
-        tell(f"the patch passed, and is written to {', '.join(relative(path, os.getcwd()) for path in patch.new)}")
+        print_message(
+            f"the patch passed, and is written to {', '.join(relative(path, os.getcwd()) for path in patch.new)}"
+        )
     else:
-        tell("the patch passed; no file was changed (--write applies it)")
+        print_message("the patch passed; no file was changed (--write applies it)")
     return FINDINGS if after.problems else 0
 
 
@@ -95,7 +105,7 @@ def _run(dry_run: DryRun, words: list[str], patched: Mapping[str, bytes]) -> _Ru
     folder.mkdir()
     dry_run.files = dict(patched)
     command = ["run", "--quiet", "--json", str(folder / "run.json"), *words]
-    status = dry_run.run_aside(command)
+    status = dry_run.run_or_stop(command)
     saved = list(folder.glob("run*.json"))  # under a launcher, its name has the rank in it
     report = load(saved[0]) if saved else Report(complete=False)
     if status == 2 and not report.complete and not report.backwards:
@@ -103,13 +113,13 @@ def _run(dry_run: DryRun, words: list[str], patched: Mapping[str, bytes]) -> _Ru
     return _Run(0 if status == status_for(report, fail_on) else status, report)
 
 
-def _judge(patch: Patch, before: _Run, after: _Run) -> bool:
-    """Say what became of each finding. Has the patch done all that it was for, and no harm?"""
+def _report_outcome(patch: Patch, before: _Run, after: _Run) -> bool:
+    """Print what became of each finding. Return whether the patch removed all that it was for, and added none."""
     is_conclusive = False
     if after.status or not after.report.complete:
-        tell(f"the patched script did not run to its end (status {after.status})")
+        print_message(f"the patched script did not run to its end (status {after.status})")
     elif after.report.failed or not after.report.backwards:
-        tell(f"the patch could not be checked: {verdict(after.report)}")
+        print_message(f"the patch could not be checked: {verdict(after.report)}")
     else:
         is_conclusive = True
     untouched = [finding for finding in before.problems if finding not in patch.repaired]
@@ -117,26 +127,26 @@ def _judge(patch: Patch, before: _Run, after: _Run) -> bool:
     for finding in untouched:
         if match := next((other for other in remaining if _is_same(finding, other)), None):
             remaining.remove(match)
-            tell(f"still there, with no patch: {label(finding, before.report)}")
+            print_message(f"still there, with no patch: {label(finding, before.report)}")
     new = [other for other in remaining if not any(_is_same(finding, other) for finding in patch.repaired)]
     for finding in patch.repaired:
         if any(_is_same(finding, other) for other in remaining):
-            tell(f"still there: {label(finding, before.report)}")
+            print_message(f"still there: {label(finding, before.report)}")
         elif is_conclusive:
-            tell(f"gone: {label(finding, before.report)}")
+            print_message(f"gone: {label(finding, before.report)}")
     for finding in new:
-        tell(f"new: {label(finding, after.report)} of the patched source: {finding.message}")
+        print_message(f"new: {label(finding, after.report)} of the patched source: {finding.message}")
     if is_conclusive and not new:
-        tell("no new finding came")
+        print_message("no new finding came")
     for kind, sentence in caveats(after.report):
-        tell(f"{kind}: {sentence}")
+        print_message(f"{kind}: {sentence}")
     return is_conclusive and not remaining
 
 
-def _is_same(one: Finding, other: Finding) -> bool:
-    """A patch moves lines, so line numbers cannot tell."""
-    is_alike = one.location.source == other.location.source or not set(one.tensors).isdisjoint(other.tensors)
-    return one.rule == other.rule and is_alike
+def _is_same(finding: Finding, other: Finding) -> bool:
+    """Are these the same finding before and after the patch? Line numbers cannot tell, since a patch moves lines."""
+    is_alike = finding.location.source == other.location.source or not set(finding.tensors).isdisjoint(other.tensors)
+    return finding.rule == other.rule and is_alike
 
 
 def _losses(report: Report) -> str:
@@ -145,6 +155,7 @@ def _losses(report: Report) -> str:
 
 
 def _write(patch: Patch) -> None:
+    """Apply the patch to the real files. If any has changed since the run or is read-only, none is written."""
     for path in patch.new:
         if File.read(path) != patch.old[path]:
             raise UsageError(f"{path} has changed since the run, so no file was written; run `gradwatch fix` again")

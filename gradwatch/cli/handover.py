@@ -1,5 +1,7 @@
-"""This module holds the folder through which a dry run hands its report to `gradwatch check`, so that a crash cannot
-take it along."""
+"""This module passes the report of a dry run from the child process to `gradwatch check`, through files in a folder.
+
+The child posts its report as it goes, so that `check` still has one if an experiment crashes the child.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +13,8 @@ from gradwatch.report.report import Report, load
 
 @dataclass(frozen=True)
 class Handover:
+    """The child calls the `post` methods, and the parent reads `report` and `status` once the child has ended."""
+
     folder: Path
 
     def post(self, report: Report) -> None:

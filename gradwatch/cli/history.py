@@ -1,5 +1,7 @@
-"""This module holds the versions between a commit and the working tree, and the hunks between two of them. Nothing is
-written to git."""
+"""This module gives `compare --bisect` the versions between a commit and the working tree, and the hunks between two.
+
+A *version* is a commit's hash, or `None` for the working tree. Nothing is written to the repository.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +24,19 @@ _HEADER = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILI
 
 @dataclass(frozen=True)
 class Hunk:
+    """A hunk is one run of changed lines in a file, which replaces the lines `old` by the lines `new`."""
+
     path: str
     old: range | None = None
     new: range | None = None
-    """As in `old`, the lines are numbered from 0. Both are `None` for a file that is added, removed, binary or
-    a link."""
+    """Both ranges count from 0.
+
+    They are `None` for a file that changes as a whole: added, removed, binary or a link.
+    """
 
 
 class History:
-    """A version is a commit's hash, or `None` for the working tree. `folder` is a private one, for git to work in."""
+    """The history runs from the commit `old` to the working tree. `folder` is a private one for git to work in."""
 
     def __init__(self, old: revision.Revision, script: str | None, folder: str) -> None:
         self.top, self._script, self._folder = old.top, script, folder
@@ -49,7 +55,7 @@ class History:
         return git(self.top, "rev-list", *words, "--").decode().split()
 
     def files(self, version: str | None) -> Files:
-        """Give the files that the version has otherwise than the working tree."""
+        """Return the files in which a version differs from the working tree."""
         if version is not None and version not in self._files:
             self._files[version] = revision.read(version, self.top, self._script).changed
         return self._files[version]
@@ -62,6 +68,7 @@ class History:
         return git(self.top, "log", "-1", "--no-show-signature", "--format=%s", commit).decode(errors="replace").strip()
 
     def hunks(self, path: str, old: Content, new: Content) -> Iterator[Hunk]:
+        """Yield the hunks that turn one content of a file into another, with no lines of context."""
         if old == new:
             return
         if not (_is_text(old) and _is_text(new)):
@@ -84,6 +91,7 @@ class History:
         return merged.returncode == 0, merged.stdout
 
     def _git_on(self, contents: Sequence[Content], *words: str) -> subprocess.CompletedProcess[bytes]:
+        """Write the contents to temporary files, and run a git command with those files as its last arguments."""
         names = [f"side{index}" for index in range(len(contents))]
         for name, content in zip(names, contents):
             Path(self._folder, name).write_bytes(b"".join(_lines(content)))
@@ -93,8 +101,7 @@ class History:
 
 
 class Patch:
-    """This holds the hunks that lead from one version to a later one, any of which can be applied without the
-    others."""
+    """A patch is the hunks that lead from one version to a later one. Any of them can be applied without the others."""
 
     def __init__(self, history: History, old: str | None, new: str | None) -> None:
         self._history, self._old, self._new = history, old, new
@@ -104,7 +111,7 @@ class Patch:
 
     def applied(self, hunks: Collection[Hunk]) -> Files:
         """Give the old version with these hunks, as the files in which that differs from the working tree."""
-        files = {path: self._mixed(path, hunks) for path in self._contents}
+        files = {path: self._content_with(path, hunks) for path in self._contents}
         return {path: content for path, content in files.items() if content != _on_disk(path)}
 
     def reverted(self, hunks: Collection[Hunk]) -> Files | None:
@@ -112,13 +119,14 @@ class Patch:
         others, files = set(self.hunks).difference(hunks), {}
         for path in {hunk.path for hunk in hunks}:
             is_clean, files[path] = self._history.merge(
-                _on_disk(path), self._contents[path][1], self._mixed(path, others)
+                _on_disk(path), self._contents[path][1], self._content_with(path, others)
             )
             if not is_clean:
                 return None
         return files
 
-    def _mixed(self, path: str, hunks: Collection[Hunk]) -> Content:
+    def _content_with(self, path: str, hunks: Collection[Hunk]) -> Content:
+        """Return a file's old content with those of `hunks` applied that belong to it."""
         old, new = self._contents[path]
         if not (chosen := [hunk for hunk in self.hunks if hunk.path == path and hunk in hunks]):
             return old
@@ -130,6 +138,7 @@ class Patch:
         return b"".join(lines)
 
     def describe(self, hunk: Hunk) -> Change:
+        """Return a hunk as the result shows it, with its commit, its place and its lines as a diff."""
         name = PurePath(hunk.path).relative_to(self._history.top).as_posix()
         diff = []
         for sign, content, span in zip("-+", self._contents[hunk.path], (hunk.old, hunk.new)):
@@ -140,11 +149,11 @@ class Patch:
                 diff += [sign + line.decode(errors="replace").rstrip("\r\n") for line in lines]
             elif content is not None:
                 diff.append(f"{sign}(a binary file of {len(content):,} bytes)")
-        commit = self._author(name, hunk)
+        commit = self._commit_that_wrote(name, hunk)
         line = hunk.new.start + 1 if hunk.new is not None else 1
         return Change(commit, name, line, "\n".join(diff), self._history.subject(commit) if commit else "")
 
-    def _author(self, name: str, hunk: Hunk) -> str | None:
+    def _commit_that_wrote(self, name: str, hunk: Hunk) -> str | None:
         """Find the commit that wrote the hunk, since a merge or a skipped commit puts several between the versions."""
         if self._new is None or not hunk.new:
             return self._new
@@ -173,7 +182,10 @@ def _lines(content: Content) -> list[bytes]:
 
 
 def _span(start: bytes, count: bytes) -> range:
-    """Git counts from 1, but for an empty span it names the line before."""
+    """Turn a hunk header's start and count into a range from 0.
+
+    Git counts from 1, but names the line before an empty span.
+    """
     length = int(count or 1)
     first = int(start) - 1 if length else int(start)
     return range(first, first + length)

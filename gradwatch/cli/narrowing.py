@@ -1,4 +1,7 @@
-"""This module holds the two searches of `--bisect`, which know nothing of git or of runs."""
+"""This module has the two search algorithms of `compare --bisect`: one over commits, and one over subsets of hunks.
+
+They know nothing of git or of runs. `bisection.py` gives each a function that tests a candidate.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,11 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 _MOST_SUBSETS = 16
-"""How many subsets of one size are worth a run each."""
+"""Each subset costs a run, so the subsets of one size are skipped if there are more of them than this."""
 
 
 class Interval:
-    """This holds the last version that is known to be good, and the first that is known to be bad, by index."""
+    """`good` is the index of the last version known to be good, and `bad` that of the first known to be bad."""
 
     def __init__(self, count: int) -> None:
         self.good, self.bad = 0, count - 1
@@ -45,15 +48,15 @@ def smallest(items: Sequence[_T], is_enough: Callable[[frozenset[_T]], bool]) ->
             low, high = (low, middle) if is_enough(needed.union(items[:middle])) else (middle, high)
         count = high - 1
         needed |= {items[count]}
-    return _without_passengers([item for item in items if item in needed], is_enough)
+    return _without_unneeded([item for item in items if item in needed], is_enough)
 
 
-def _without_passengers(items: list[_T], is_enough: Callable[[frozenset[_T]], bool]) -> list[_T]:
+def _without_unneeded(items: list[_T], is_enough: Callable[[frozenset[_T]], bool]) -> list[_T]:
     """Drop the items that only need one another, such as the two ends of a renaming."""
     for size in range(1, len(items)):
         if 1 < size < len(items) - 1 and comb(len(items), size) > _MOST_SUBSETS:
             continue
         for subset in combinations(items, size):
             if is_enough(frozenset(subset)):
-                return _without_passengers(list(subset), is_enough)
+                return _without_unneeded(list(subset), is_enough)
     return items

@@ -1,4 +1,8 @@
-"""What `run` and `show` make of a report: the files that their flags ask for, and the exit status."""
+"""This module writes the files that `--json`, `--html`, `--sarif` and `--write-baseline` ask for, and picks the exit
+status.
+
+`run`, `check` and `show` use it. The status is 3 for findings at or above `--fail-on`, and 4 if the run went unchecked.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from gradwatch.report.page import page
 from gradwatch.report.report import Report
 from gradwatch.report.sarif import sarif
 from gradwatch.report.storage import as_json, is_stream, write_atomically
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.run import baseline
 from gradwatch.run.catalog import RULES
@@ -30,16 +34,20 @@ _FORMATS = {"json": as_json, "html": page, "sarif": partial(sarif, rule_texts=RU
 
 @dataclass(frozen=True)
 class Outputs:
-    """This holds absolute paths by format, so that a script which changes folder does not move them."""
+    """The paths are kept by format. They are absolute, so that a script which changes folder does not move them."""
 
     paths: dict[str, Path]
     baseline: Path | None
 
     @classmethod
-    def from_flags(cls, arguments: argparse.Namespace, *, rank: int | None = None, keep: Iterable[str] = ()) -> Outputs:
-        """Raise `UsageError` for a path that cannot be written, or that names one of the inputs in `keep`."""
+    def from_flags(
+        cls, arguments: argparse.Namespace, *, rank: int | None = None, inputs: Iterable[str] = ()
+    ) -> Outputs:
+        """Check the flags' paths, and raise `UsageError` for one that cannot be written or would overwrite one of
+        `inputs`.
+        """
         paths = {}
-        taken = {os.path.realpath(path): "an input" for path in keep}
+        taken = {os.path.realpath(path): "an input" for path in inputs}
         for kind in (*_FORMATS, "write-baseline"):
             if (given := getattr(arguments, kind.replace("-", "_"))) is None:
                 continue
@@ -68,9 +76,9 @@ class Outputs:
     ) -> int:
         """Write the baseline, if one is asked for, and return the exit status. `status` is the program's own."""
         if self.baseline is None:
-            if not status and (fail_on or is_check) and (doubt := _doubt(report)):
+            if not status and (fail_on or is_check) and (reason := _why_unchecked(report)):
                 if not quiet:
-                    tell(f"the status is {WATCH_FAILED}, because {doubt}")
+                    print_message(f"the status is {WATCH_FAILED}, because {reason}")
                 return WATCH_FAILED
             return status or status_for(report, fail_on)
         try:
@@ -78,13 +86,13 @@ class Outputs:
                 raise UsageError(f"{self.baseline} was not written, because the run failed or was not checked in full")
             count = baseline.write(self.baseline, baseline.entries(report.findings))
         except UsageError as error:
-            tell(str(error))
+            print_message(str(error))
             return status or (WATCH_FAILED if report.failed else BAD_INPUT)
-        tell(f"wrote {count:,} {'entry' if count == 1 else 'entries'} to {self.baseline}")
+        print_message(f"wrote {count:,} {'entry' if count == 1 else 'entries'} to {self.baseline}")
         return 0
 
 
-def _doubt(report: Report) -> str:
+def _why_unchecked(report: Report) -> str:
     """Say why the report cannot earn a status of 0, or give an empty string if it can."""
     if report.failed:
         return "the watch failed, and part of the run went unchecked"
@@ -95,7 +103,7 @@ def _doubt(report: Report) -> str:
 
 def status_for(report: Report, fail_on: str | None) -> int:
     """Give the exit status that `--fail-on` asks for."""
-    if fail_on and _doubt(report):
+    if fail_on and _why_unchecked(report):
         return WATCH_FAILED
     failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
     return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0

@@ -27,7 +27,7 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @dataclass(frozen=True)
 class Program:
-    """What follows `python` on a command line, or else a command of its own, such as `torchrun`."""
+    """A program is what follows `python` on a command line, or else a command of its own, such as `torchrun`."""
 
     target: str
     arguments: Sequence[str]
@@ -39,6 +39,11 @@ class Program:
         if not words:
             raise UsageError("nothing to run; name a script, as in `gradwatch run train.py`, or a module after -m")
         return cls(words[0], words[1:], is_module)
+
+    @property
+    def words(self) -> list[str]:
+        """Return the end of a `gradwatch run` command line that runs this program."""
+        return [*(["-m"] if self.is_module else []), "--", self.target, *self.arguments]
 
     @property
     def is_command(self) -> bool:
@@ -98,6 +103,7 @@ class Program:
 
 
 def _put_first_on_path(folder: str, *, always: bool = False) -> None:
+    """Set `sys.path[0]` as `python` would. Under `-I` or `-P` it adds only a folder or zip file that is being run."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
     elif always:

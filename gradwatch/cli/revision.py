@@ -1,4 +1,7 @@
-"""What a commit has that the working tree does not, read from git without touching the checkout."""
+"""This module reads from git the files in which a commit differs from the working tree, without touching the checkout.
+
+`compare --rev` gives those files to a dry run, so that the script runs as it did at that commit.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,9 @@ from gradwatch.dry.scratch import Link
 from gradwatch.model.errors import UsageError
 
 Content = bytes | Link | None
+"""A file's content is its bytes, the target of a link, or `None` if there is no such file."""
 Files = dict[str, Content]
+"""These are contents by real path, to be used in place of the working tree's."""
 
 _LINK, _SUBMODULE = "120000", "160000"
 _NAMES_AT_ONCE = 100
@@ -24,26 +29,28 @@ _READ_NATIVELY = (".db", ".sqlite", ".sqlite3", ".h5", ".hdf5", ".parquet", ".ar
 
 @dataclass(frozen=True)
 class Revision:
+    """One commit is described by how it differs from the working tree."""
+
     top: str
     """This is the real path of the repository."""
     commit: str
     changed: Files
-    """This holds its tracked files that differ, by real path. `None` for a file that was added since."""
+    """These are the commit's versions of the tracked files that differ. A file that was added since has `None`."""
     submodules: list[str]
-    """This holds the paths of those that differ."""
+    """These are the paths of the submodules that differ."""
     tracked: frozenset[str]
-    """This holds the paths of all its files, and of their folders."""
+    """These are the paths of all the commit's files, and of their folders."""
 
     @cached_property
     def files(self) -> Files:
         """Give `changed` as a dry run takes it, with a folder that was added since in the place of its files."""
         return with_added_folders(self.changed, self.top)
 
-    def unserved(self, imported: Iterable[Sequence[str]], named: Iterable[str]) -> dict[str, list[str]]:
-        """Return the changed paths that a run did not get from the commit, or may not have, under the reason.
+    def missed_files(self, imported: Iterable[Sequence[str]], named: Iterable[str]) -> dict[str, list[str]]:
+        """Return the changed files for which a run may have got the working tree's version, grouped by the reason.
 
-        `imported` holds each top-level name that the run imported, with its folder. `named` are the paths that it
-        gave to programs outside the view.
+        `imported` holds each top-level name that the run imported, with its folder. `named` are the paths that it gave
+        to programs outside Python.
         """
         reasons = {
             "a submodule is read from the working tree": self.submodules,
@@ -85,11 +92,11 @@ def read(revision: str, folder: str, script: str | None = None) -> Revision:
     except UsageError:
         raise UsageError(f"--rev {revision} names no commit of the repository in {top}") from None
     tree = {}
-    for line in _lines(top, "ls-tree", "-r", "-z", commit):
+    for line in _git_list(top, "ls-tree", "-r", "-z", commit):
         about, _, name = line.partition("\t")
         mode, _, blob = about.split()
         tree[name] = mode, blob
-    names = _suspects(top, commit)
+    names = _names_that_may_differ(top, commit)
     hashes = _hashes(top, [name for name in names if name in tree])
     files: Files = {}
     submodules = []
@@ -118,17 +125,18 @@ def path_in(top: PurePath, name: str) -> str:
     return str(top.joinpath(*name.split("/")))
 
 
-def _suspects(top: str, commit: str) -> list[str]:
+def _names_that_may_differ(top: str, commit: str) -> list[str]:
     """Name the files that may differ. `git diff` would tell for sure, but it may rewrite the index."""
-    names = _lines(
+    names = _git_list(
         top, "diff-index", "--name-only", "-z", "--no-renames", "--ignore-submodules=untracked", commit, "--"
     )
     # Git does not look at a file that is marked `assume-unchanged` or `skip-worktree`.
-    marked = [line[2:] for line in _lines(top, "ls-files", "-v", "-z") if line[0] in "hsS"]
+    marked = [line[2:] for line in _git_list(top, "ls-files", "-v", "-z") if line[0] in "hsS"]
     return list(dict.fromkeys(names + [name for name in marked if os.path.isfile(os.path.join(top, name))]))
 
 
 def _hashes(top: str, names: list[str]) -> dict[str, str]:
+    """Return the hash that git would give to each of these files as it is in the working tree, by name."""
     plain = [name for name in names if os.path.isfile(path := os.path.join(top, name)) and not os.path.islink(path)]
     hashes: dict[str, str] = {}
     for start in range(0, len(plain), _NAMES_AT_ONCE):
@@ -154,11 +162,13 @@ def with_added_folders(files: Files, top: str) -> Files:
     }
 
 
-def _lines(folder: str, *words: str) -> list[str]:
+def _git_list(folder: str, *words: str) -> list[str]:
+    """Run a git command that has `-z`, and return the entries that it prints."""
     return os.fsdecode(git(folder, *words)).split("\0")[:-1]
 
 
 def git(folder: str, *words: str) -> bytes:
+    """Run git in a folder and return its output, or raise `UsageError` with its complaint."""
     try:
         result = subprocess.run(["git", "-C", folder, *words], capture_output=True, stdin=subprocess.DEVNULL)
     except FileNotFoundError:

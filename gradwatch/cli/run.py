@@ -1,28 +1,24 @@
-"""`gradwatch run`, and the dry runs of `check`: a program under watch, which ends as it would have ended alone."""
+"""This module implements `gradwatch run`: it runs a program under watch, and ends as the program would have alone.
+
+The dry runs of `gradwatch check` come here too. They hand their report over to the parent in place of printing it.
+"""
 
 import argparse
 import os
 import signal
 import sys
-from dataclasses import replace
-from pathlib import Path
 
 from gradwatch.cli import step_limit
-from gradwatch.cli.handover import Handover
-from gradwatch.cli.outputs import Outputs
+from gradwatch.cli.plan import Plan, plan_from
 from gradwatch.cli.program import Program, exit_as, report_ending, run_exit_handlers, wait_and_run_exit_handlers
-from gradwatch.cli.session import Plan, Session
+from gradwatch.cli.session import Session
 from gradwatch.model.errors import UsageError
 from gradwatch.report.report import Report
-from gradwatch.run import flight_recorder
-from gradwatch.run.launcher import given_rank
-from gradwatch.run.recording import Recording
 from gradwatch.run.seeding import seed_everything
-from gradwatch.run.settings import resolve
-from gradwatch.run.tensorboard import checked_folder
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Run the program in this process, report on it, and return the exit status."""
     program = Program.from_words(arguments.program, arguments.is_module)
     plan = plan_from(arguments, program)
     program.enter()
@@ -32,7 +28,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.seed is not None:
         seed_everything(arguments.seed)
     is_command = program.is_command
-    error = _execute(program, session, listens=not is_command)
+    error = _execute(program, session, can_be_interrupted=not is_command)
     try:
         status = report_ending(error)
     except UsageError:
@@ -41,24 +37,22 @@ def main(arguments: argparse.Namespace) -> int:
             plan.handover.withdraw()
         raise
 
-    is_stuck = False
+    has_stuck_threads = False
     if not session.is_forked:  # else the script called `os.fork`, and the report is its parent's to make
         if session.limit.is_reached:
             step_limit.end_children()
-            is_stuck = not step_limit.threads_end_soon()
-        if is_stuck:
+            has_stuck_threads = not step_limit.threads_end_soon()
+        if has_stuck_threads:
             run_exit_handlers()
         else:
             wait_and_run_exit_handlers()
         if plan.handover:
-            plan.handover.post_status(
-                -signal.SIGINT if _is_ctrl_c(error, status) else status if is_command else status & 0xFF
-            )
+            plan.handover.post_status(_as_parent_sees_it(status, error, is_command))
             session.finish(error)
         else:
             report = session.finish(error)
             status = plan.outputs.conclude(report, plan.settings.fail_on, status, quiet=plan.settings.quiet)
-    if is_stuck:
+    if has_stuck_threads:
         os._exit(status)
     if is_command:
         return exit_as(status)
@@ -69,34 +63,19 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
+def _as_parent_sees_it(status: int, error: BaseException | None, is_command: bool) -> int:
+    """Return the status that waiting for this process would give, which is negative for a signal."""
+    if _is_ctrl_c(error, status):
+        return -signal.SIGINT
+    return status if is_command else status & 0xFF
+
+
 def _is_ctrl_c(error: BaseException | None, status: int) -> bool:
     return isinstance(error, KeyboardInterrupt) and status == 1
 
 
-def plan_from(arguments: argparse.Namespace, program: Program) -> Plan:
-    """Work out what the flags ask for, or raise `UsageError`."""
-    keys = ("strict", "quiet", "thorough", "experiments", "ignore", "fail_on", "baseline")
-    given = {key: getattr(arguments, key) for key in keys}
-    settings = resolve(is_writing_baseline=arguments.write_baseline is not None, **given)
-    rank = given_rank()
-    handover = None if arguments.handover is None else Handover(Path(arguments.handover))
-    if arguments.second_run:
-        settings = replace(settings, strict=False, quiet=True, thorough=False)
-        plan = Plan(settings, Outputs({}, None), arguments.steps, {}, None, None, os.getpid(), rank, handover)
-        return replace(plan, put_off_sites=arguments.second_run)
-    capture = None if arguments.capture is None else flight_recorder.checked_folder(arguments.capture)
-    settings = replace(settings, pdb=arguments.pdb, capture=capture)
-    inputs = filter(None, (None if program.is_module else program.target, settings.baseline))
-    outputs = Outputs.from_flags(arguments, rank=rank[0] if rank else None, keep=inputs)
-    folder = None if arguments.tensorboard is None else checked_folder(arguments.tensorboard)
-    tables = {"tensors": arguments.tensors, "parameters": arguments.parameters}
-    recording = None if arguments.record is None else Recording.into(arguments.record, arguments.seed)
-    plan = Plan(settings, outputs, arguments.steps, tables, folder, recording, os.getpid(), rank, handover)
-    return replace(plan, seed=arguments.seed)
-
-
 def _replace_old_report(plan: Plan) -> None:
-    """A run that is killed before its first finding must not leave the last run's report in place."""
+    """Write an empty, incomplete report at once, so that a run which is killed early leaves no old report in place."""
     ranks, world_size = (plan.rank[:1], plan.rank[1]) if plan.rank else ((), None)
     report = Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd())
     try:
@@ -107,11 +86,15 @@ def _replace_old_report(plan: Plan) -> None:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from None
 
 
-def _execute(program: Program, session: Session, listens: bool) -> BaseException | None:
-    """Give what the program raised, if anything. A command is left to end as its own processes stop."""
+def _execute(program: Program, session: Session, can_be_interrupted: bool) -> BaseException | None:
+    """Run the program, and return what it raised, if anything.
+
+    With `can_be_interrupted`, a child or a thread that reaches the step limit also stops the main thread. A command
+    such as `torchrun` needs none of that, since it ends when its own processes do.
+    """
     try:
         try:
-            if listens:
+            if can_be_interrupted:
                 session.limit.listen()
             program.execute()
         finally:

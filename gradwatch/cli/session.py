@@ -1,84 +1,62 @@
-"""This module holds one process's part in `gradwatch run`: its watcher, and the processes that it starts."""
+"""This module manages the watch of one process under `gradwatch run`, and its part in the report of the whole run.
+
+Every process that trains has a `Session`. A child writes its report to a shared folder, and the first process merges
+them all, writes the output files and prints the result. Children of `multiprocessing` get their session here, and other
+Python children through `dry/following.py`.
+"""
 
 import os
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from gradwatch.cli.handover import Handover
-from gradwatch.cli.outputs import Outputs
+from gradwatch.cli.plan import PLAN_FILE, Plan
 from gradwatch.cli.program import failure_in, flush_streams, hide_our_frames
 from gradwatch.cli.sigterm import SigtermHandler
 from gradwatch.cli.step_limit import StepLimit, end_process_group
-from gradwatch.dry import following
+from gradwatch.dry import following, python_path
 from gradwatch.experiments.events import TESTED_PASSES, Rerun
 from gradwatch.model.report import Finding, Incident
 from gradwatch.report.announce import Announcer, live_line
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
-from gradwatch.report.streams import say, tell
+from gradwatch.report.streams import print_message, write_stderr
 from gradwatch.run.experiments import Experiments
 from gradwatch.run.extension import Extension
-from gradwatch.run.recording import Recording, Records
-from gradwatch.run.settings import Settings
+from gradwatch.run.recording import Records
 from gradwatch.run.tensorboard import TensorBoard
 from gradwatch.run.watcher import Callbacks, Watcher
 
 _start_process = BaseProcess.start
-PLAN_FILE = "plan.pickle"
 _RANKS_WAIT_S = 15.0
 _LOADER_WORKERS = "torch.utils.data._utils.worker"
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What every process of the run needs to know. It is pickled for spawned children."""
-
-    settings: Settings
-    outputs: Outputs
-    steps: int | None
-    tables: dict[str, bool]
-    """This tells which of the report's optional tables to print."""
-    tensorboard: str | None
-    recording: Recording | None
-    root: int
-    """This is the first process, which merges and prints."""
-    rank: tuple[int, int] | None
-    """This holds the first process's rank and world size, if a launcher such as `torchrun` gave it one."""
-    handover: Handover | None = None
-    """Set in a dry run of `check`, which writes the final files and prints the report itself."""
-    put_off_sites: int = 0
-    """In a second dry run, this is how many backward sites it is made for."""
-    seed: int | None = None
-    main: int | None = None
-    """This is the nearest process that was started as a program of its own, if that is not `root`. A step limit stops
-    it."""
-    shared: SharedFolder | None = None
-    """The folder is made when the first child starts."""
-
-
 class Session:
-    """This class watches this process. A child writes its report to a shared folder, and the first process merges them
-    all."""
+    """A session owns this process's `Watcher`.
+
+    It is also that watcher's announcer, through `finding`, `incident` and `final`.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._pid = os.getpid()
-        self._name = f"{self._pid}-{os.urandom(4).hex()}"
+        self._is_root = self._pid == plan.root_pid
+        self._report_name = f"{self._pid}-{os.urandom(4).hex()}"
         self._announcer = Announcer(quiet=plan.settings.quiet)
         self._sigterm = SigtermHandler(lambda: self._conclude(None, cut_short=True))
-        self.limit = StepLimit(plan.steps, plan.main or plan.root)
-        own = f"process{self._pid}" if self._pid != plan.root else f"rank{plan.rank[0]}" if plan.rank else ""
-        self._tensorboard = TensorBoard(os.path.join(plan.tensorboard, own)) if plan.tensorboard else None
-        extensions: list[Extension] = (
-            [Experiments(self._rerun(), quiet=plan.settings.quiet)] if plan.settings.experiments else []
-        )
-        extensions += [Records(plan.recording)] if plan.recording else []
+        self.limit = StepLimit(plan.steps, plan.main_pid or plan.root_pid)
+        self._tensorboard = self._open_tensorboard()
+        extensions: list[Extension] = []
+        if plan.settings.experiments:
+            extensions.append(Experiments(self._rerun(), quiet=plan.settings.quiet))
+        if plan.recording:
+            extensions.append(Records(plan.recording))
         callbacks = Callbacks(
             on_change=self._publish,
             on_rank=self._mark_rank,
@@ -88,24 +66,35 @@ class Session:
         self._watcher = Watcher(
             plan.settings, announcer=self, callbacks=callbacks, extensions=extensions, log=self._tensorboard
         )
-        self._trials_left = plan.put_off_sites * len(TESTED_PASSES)
+        self._experiments_left = plan.second_run_sites * len(TESTED_PASSES)
         self._dropped_output = ExitStack()
         self._latest: Report | None = None
 
+    def _open_tensorboard(self) -> TensorBoard | None:
+        """Return this process's TensorBoard log, if one is asked for. Each child and rank gets its own subfolder."""
+        if not self._plan.tensorboard:
+            return None
+        if not self._is_root:
+            subfolder = f"process{self._pid}"
+        else:
+            subfolder = f"rank{self._plan.rank[0]}" if self._plan.rank else ""
+        return TensorBoard(os.path.join(self._plan.tensorboard, subfolder))
+
     def _rerun(self) -> Rerun:
-        if self._plan.put_off_sites:
+        """Decide when this process may make an experiment that runs the program's own code again."""
+        if self._plan.second_run_sites:
             return Rerun.AT_ONCE
-        return Rerun.AFTER_THE_END if self._plan.handover and self._pid == self._plan.root else Rerun.NEVER
+        return Rerun.AFTER_THE_END if self._plan.handover and self._is_root else Rerun.NEVER
 
     def _save_progress(self, report: Report) -> None:
         """Hand the report over, because an experiment that runs the program's own code may crash this process."""
-        if self._pid != self._plan.root or self._plan.handover is None:
+        if not self._is_root or self._plan.handover is None:
             self._publish(report)
             return
         self._plan.handover.post(self._merged(report))
-        if self._plan.put_off_sites:
-            self._trials_left -= 1
-            if not self._trials_left:
+        if self._plan.second_run_sites:
+            self._experiments_left -= 1
+            if not self._experiments_left:
                 self.limit.stop_soon()
         else:
             self._announcer.withdraw(report)
@@ -117,8 +106,10 @@ class Session:
         return os.getpid() != self._pid
 
     def start(self) -> None:
+        """Begin the watch, and arrange for the child processes to be watched too."""
+
         def start(process: BaseProcess) -> None:
-            self._follow(process)
+            self._start_child(process)
 
         BaseProcess.start = start  # type: ignore[method-assign, assignment]
         following.pass_on(self._folder_for_descendants)
@@ -133,7 +124,7 @@ class Session:
         if self.limit.is_reached and self.limit.is_rank:
             end_process_group()
         if is_descendant and self.limit.is_reached and not report.ranks:
-            StepLimit(0, self._plan.root).interrupt_root()
+            StepLimit(0, self._plan.root_pid).interrupt_main()
         return report
 
     def abandon(self) -> None:
@@ -142,28 +133,29 @@ class Session:
             self._watcher.stop()
 
     def finding(self, finding: Finding, report: Report) -> None:
+        """Print a new finding while the program runs, unless another process has printed the same one."""
         shared = self._plan.shared
         if self._plan.settings.quiet or (shared and not shared.claim(finding, report.root)):
             return
-        if self._pid == self._plan.root:
-            self._announcer.finding(finding, self._ranked(report))
+        if self._is_root:
+            self._announcer.finding(finding, self._with_own_rank(report))
         else:
-            say(live_line(finding, report))
+            write_stderr(live_line(finding, report))
 
     def incident(self, incident: Incident, report: Report) -> None:
-        self._announcer.incident(incident, self._ranked(report))
+        self._announcer.incident(incident, self._with_own_rank(report))
 
     def final(self, report: Report) -> None:
-        """`_conclude` prints the final report, once it has merged those of the children."""
+        """Do nothing, since `_conclude` prints the final report once it has merged those of the children."""
 
     def _mark_rank(self) -> None:
-        """A rank counts its own updates, so that all stop at the same one, and the first process waits for it."""
+        """Note that this process is a rank. It then stops only by its own count, and the first process waits for it."""
         self.limit.is_rank = True
-        if self._plan.shared and self._pid != self._plan.root:
-            self._plan.shared.mark_rank(self._name, is_running=True)
+        if self._plan.shared and not self._is_root:
+            self._plan.shared.mark_rank(self._report_name, is_running=True)
 
-    def _ranked(self, report: Report) -> Report:
-        """A rank that never joins a process group is still one of its job's ranks."""
+    def _with_own_rank(self, report: Report) -> Report:
+        """Add the rank that the launcher gave, since a rank that never joins a process group does not know its own."""
         if report.ranks or self._plan.rank is None:
             return report
         rank, world_size = self._plan.rank
@@ -171,8 +163,9 @@ class Session:
         return replace(report, findings=findings, ranks=(rank,), world_size=world_size)
 
     def _merged(self, report: Report) -> Report:
-        others = list(self._plan.shared.reports(but=self._name)) if self._plan.shared else []
-        return self._ranked(merge([report, *others], name_missing=self._plan.rank is None) if others else report)
+        """Merge this process's report with the latest ones of all the others."""
+        others = list(self._plan.shared.reports(but=self._report_name)) if self._plan.shared else []
+        return self._with_own_rank(merge([report, *others], name_missing=self._plan.rank is None) if others else report)
 
     def _publish(self, report: Report) -> None:
         """Keep the files whole and current, for a run that ends with `kill -9`."""
@@ -180,7 +173,7 @@ class Session:
         if shared := self._plan.shared:
             if not shared.path.exists():  # this child has outlived the run
                 return
-            shared.post(self._name, report)
+            shared.post(self._report_name, report)
         if self._plan.handover or self._plan.outputs.paths:
             so_far = replace(self._merged(report), complete=False)
             self._plan.outputs.update(so_far)
@@ -188,21 +181,29 @@ class Session:
                 self._plan.handover.post(so_far)
 
     def _conclude(self, error: BaseException | None, *, cut_short: bool) -> Report:
+        """Stop the watcher.
+
+        A child leaves its report in the shared folder, and the first process ends the whole run.
+        """
         BaseProcess.start = _start_process  # type: ignore[method-assign]
         with self._dropped_output:
             report = self._watcher.stop(error, cut_short=cut_short)
         if self._tensorboard:
             self._tensorboard.close()
-        if self._pid != self._plan.root:
-            if report.backwards or report.findings or report.unchecked:
-                with suppress(OSError):
-                    self._publish(report)
-            if self._plan.shared:
-                self._plan.shared.mark_rank(self._name, is_running=False)
-            return report
-        if self._plan.shared and self.limit.is_rank and error is None and not self._watcher.is_terminated:
-            self._plan.shared.await_last_reports(self._name, _RANKS_WAIT_S)
-        has_others = bool(self._plan.shared and self._plan.shared.names() - {self._name})
+        if self._is_root:
+            return self._conclude_whole_run(report, has_failed=error is not None)
+        if report.backwards or report.findings or report.unchecked:
+            with suppress(OSError):
+                self._publish(report)
+        if self._plan.shared:
+            self._plan.shared.mark_rank(self._report_name, is_running=False)
+        return report
+
+    def _conclude_whole_run(self, report: Report, *, has_failed: bool) -> Report:
+        """Merge in the other processes' reports. Then write and print the result, or hand it over to `check`."""
+        if self._plan.shared and self.limit.is_rank and not has_failed and not self._watcher.is_terminated:
+            self._plan.shared.await_last_reports(self._report_name, _RANKS_WAIT_S)
+        has_others = bool(self._plan.shared and self._plan.shared.names() - {self._report_name})
         report = self._merged(report)
         if self._plan.shared:
             self._plan.shared.remove()
@@ -217,13 +218,13 @@ class Session:
         else:
             self._announcer.final(report, **self._plan.tables)
         for failure in failures:
-            tell(failure)
+            print_message(failure)
         return report
 
-    def _follow(self, process: BaseProcess) -> None:
+    def _start_child(self, process: BaseProcess) -> None:
         """Start `process` with a session of its own around its work."""
         is_loader = getattr(getattr(process, "_target", None), "__module__", None) == _LOADER_WORKERS
-        if not is_loader and not self.is_forked and self._has_shared_folder():
+        if not is_loader and not self.is_forked and self._ensure_shared_folder():
             # On the instance, it reaches the child by fork or by pickle alike.
             vars(process)["_bootstrap"] = partial(_bootstrap_child, self._plan, process)
         try:
@@ -231,23 +232,28 @@ class Session:
         finally:
             vars(process).pop("_bootstrap", None)
 
-    def _has_shared_folder(self) -> bool:
-        """Make the folder when the first child starts, and tell it what has been found and said so far."""
+    def _ensure_shared_folder(self) -> bool:
+        """Make the shared folder if need be, with what has been found and printed so far.
+
+        Return whether there is one.
+        """
         if self._plan.shared is None:
             with suppress(OSError):
                 shared = SharedFolder.create()
                 if self._latest is not None:
-                    shared.post(self._name, self._latest)
+                    shared.post(self._report_name, self._latest)
                     for finding in self._announcer.printed:
                         shared.claim(finding, self._latest.root)
                 plan = replace(self._plan, shared=shared)
                 (shared.path / PLAN_FILE).write_bytes(pickle.dumps(plan))
-                (shared.path / "sitecustomize.py").write_text(following.sitecustomize(str(shared.path)), "ascii")
+                sitecustomize = python_path.sitecustomize(str(shared.path), "following")
+                (shared.path / "sitecustomize.py").write_text(sitecustomize, "ascii")
                 self._plan = plan
         return self._plan.shared is not None
 
     def _folder_for_descendants(self) -> str | None:
-        if not self._watcher.is_running or not self._has_shared_folder() or self._plan.shared is None:
+        """Return the folder that a new Python child needs on its path to be watched, or `None` to leave it alone."""
+        if not self._watcher.is_running or not self._ensure_shared_folder() or self._plan.shared is None:
             return None
         return str(self._plan.shared.path)
 

@@ -1,4 +1,4 @@
-"""This module implements `gradwatch show`: print saved reports, merged."""
+"""This module implements `gradwatch show`, which merges saved reports and prints or converts the result."""
 
 import argparse
 import os
@@ -9,22 +9,22 @@ from gradwatch.fixes.patch import Patch
 from gradwatch.model.errors import UsageError
 from gradwatch.report.merge import merge_files
 from gradwatch.report.report import Report
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.report.wording import by_severity, relative
 
 
 def main(arguments: argparse.Namespace) -> int:
     paths = list({os.path.realpath(path): path for path in arguments.reports}.values())
-    outputs = Outputs.from_flags(arguments, keep=paths)
+    outputs = Outputs.from_flags(arguments, inputs=paths)
     scripts: list[str] = []
 
-    def note_script(part: Report) -> Report:
-        scripts.append(relative(part.script, part.root))
-        return part
+    def note_script(report: Report) -> Report:
+        scripts.append(relative(report.script, report.root))
+        return report
 
     report = merge_files(paths, note_script)
     if len(names := list(dict.fromkeys(filter(None, scripts)))) > 1:
-        tell(f"these reports are of different scripts, and are merged as one run: {', '.join(names)}")
+        print_message(f"these reports are of different scripts, and are merged as one run: {', '.join(names)}")
     failures = outputs.write(report)
     if arguments.diff:
         print_diff(Patch(by_severity(report.findings), under=os.getcwd()), report)

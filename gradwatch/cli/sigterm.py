@@ -20,9 +20,9 @@ from gradwatch.run import watcher
 from gradwatch.run.signals import blocked_for_new_threads
 
 _MAIN_THREAD_WAIT_S = 1.0
-"""How long the main thread gets to take the signal, before the report is made beside it."""
+"""The main thread gets this long to run the handler, before another thread writes the report."""
 _DEADLINE_S = 10.0
-"""How long the report may take, before the process dies without it."""
+"""The report may take this long, and then the process dies without it."""
 
 _set_handler, _get_handler = signal.signal, signal.getsignal
 _active: SigtermHandler | None = None
@@ -30,7 +30,7 @@ _forking = threading.local()
 
 
 class SigtermHandler:
-    """This class calls `write_report` on a SIGTERM that the program does not handle, and then dies of that signal."""
+    """On a SIGTERM that the program does not handle, `write_report` is called and the process then dies."""
 
     def __init__(self, write_report: Callable[[], object]) -> None:
         self._write_report = write_report
@@ -39,6 +39,9 @@ class SigtermHandler:
         self._pipe: tuple[int, ...] = ()
 
     def install(self) -> None:
+        """Take over SIGTERM if it has its default action, and patch `signal` so that the program still sees the
+        default.
+        """
         global _active
         if os.name != "posix" or os.getpid() == 1:  # the default action does not end a container's first process
             return
@@ -67,6 +70,7 @@ class SigtermHandler:
                 _kill_process()
 
     def remove(self, *, is_forked: bool = False) -> None:
+        """Undo `install`, but leave in place any handler or wake-up descriptor that the program has set since."""
         global _active
         if _active is not self:
             return
@@ -82,6 +86,7 @@ class SigtermHandler:
                     os.close(end)
 
     def terminate(self) -> None:
+        """Write the report and die, unless a report is being written already."""
         was_pending, self._is_pending = self._is_pending, True
         if was_pending or self._is_deferred:
             return
@@ -93,6 +98,7 @@ class SigtermHandler:
             _kill_process()
 
     def _wait_for_signal(self) -> None:
+        """In a background thread, write the report if the main thread is stuck and does not run the handler in time."""
         with suppress(OSError):
             while numbers := os.read(self._pipe[0], 64):
                 if signal.SIGTERM in numbers and _get_handler(signal.SIGTERM) is _on_sigterm:

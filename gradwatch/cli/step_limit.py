@@ -1,4 +1,4 @@
-"""For `--steps`, this module ends a program that has not come to its end."""
+"""This module implements `--steps N`: it stops a program after N updates, with its threads and child processes."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ _SIGNAL = getattr(signal, "SIGURG", None)
 
 
 class StepLimit:
-    """This class stops the whole program, whose first process is `root`, when any process or thread has made `steps`
-    updates.
+    """The whole program stops when any of its processes or threads has made `steps` updates.
 
-    It raises a plain `SystemExit`, which passes `except Exception`, runs `finally` blocks and ends a thread quietly.
+    Whichever gets there first raises `SystemExit`, and signals the main thread of process `main_pid` to do the same.
+    That exception passes `except Exception`, runs `finally` blocks and ends a thread quietly.
     """
 
-    def __init__(self, steps: int | None, root: int) -> None:
+    def __init__(self, steps: int | None, main_pid: int) -> None:
         self._steps = steps
-        self._root = root
+        self._main_pid = main_pid
         self._is_listening = False
         self.is_reached = False
         self.is_rank = False
         """A rank is never interrupted by another, since it has to finish the collective operations of its own step."""
 
     def listen(self) -> None:
-        """In the first process: let a child or a thread interrupt the main thread, which may be waiting for it."""
+        """In the main process, let a child or a thread interrupt the main thread, which may be waiting for it."""
         if self._steps is not None and _SIGNAL is not None and threading.current_thread() is threading.main_thread():
             self._is_listening = True
             signal.signal(_SIGNAL, self._on_signal)
@@ -46,26 +46,27 @@ class StepLimit:
         self._steps = 0
 
     def on_update(self, count: int) -> float:
-        """Stop the program at the limit. Before that, give the limit."""
+        """Raise `SystemExit` if `count` has reached the limit. Otherwise return the count at which to call again."""
         if self._steps is None or count < self._steps:
             return self._steps or math.inf
         was_reached, self.is_reached = self.is_reached, True
-        if os.getpid() == self._root and threading.current_thread() is threading.main_thread():
+        if os.getpid() == self._main_pid and threading.current_thread() is threading.main_thread():
             self.stop_listening()
         elif not was_reached:
-            self.interrupt_root()
+            self.interrupt_main()
         raise SystemExit(0)
 
-    def interrupt_root(self) -> None:
+    def interrupt_main(self) -> None:
+        """Signal the main thread of the main process that the limit is reached."""
         if _SIGNAL is not None:
             with suppress(OSError):
-                if os.getpid() == self._root:
+                if os.getpid() == self._main_pid:
                     signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
                 else:
-                    os.kill(self._root, _SIGNAL)
+                    os.kill(self._main_pid, _SIGNAL)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if os.getpid() == self._root and (self.is_reached or not self.is_rank):
+        if os.getpid() == self._main_pid and (self.is_reached or not self.is_rank):
             self.is_reached = True
             if self._is_listening:
                 self.stop_listening()
@@ -73,7 +74,7 @@ class StepLimit:
 
 
 def end_process_group() -> None:
-    """Do what the program had no chance to do. A gloo group that is left to the interpreter's exit can abort it."""
+    """Destroy the process group, which the stopped program had no chance to do. Left alone, gloo can abort at exit."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         with suppress(RuntimeError, ValueError):
@@ -83,13 +84,13 @@ def end_process_group() -> None:
 
 def end_children() -> None:
     """Give child processes a moment to reach their own limit, and end those that wait for work that will not come."""
-    for child in _stragglers():
+    for child in _children_still_running():
         child.terminate()
-    for child in _stragglers():
+    for child in _children_still_running():
         child.kill()
 
 
-def _stragglers() -> list[BaseProcess]:
+def _children_still_running() -> list[BaseProcess]:
     deadline = time.monotonic() + _GRACE_S
     children = [child for child in multiprocessing.active_children() if not child.daemon]
     for child in children:
@@ -98,9 +99,14 @@ def _stragglers() -> list[BaseProcess]:
 
 
 def threads_end_soon() -> bool:
-    """Would waiting for the program's threads end? One may be waiting for a word that the script never got to say."""
+    """Wait briefly for the program's threads, and return whether all ended.
+
+    One may wait forever for the stopped script.
+    """
     deadline = time.monotonic() + _GRACE_S
-    threads = [t for t in threading.enumerate() if not t.daemon and t is not threading.current_thread()]
+    threads = [
+        thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.current_thread()
+    ]
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     return not any(thread.is_alive() for thread in threads)

@@ -1,4 +1,7 @@
-"""This module records a program again and again as dry runs, each time with other files."""
+"""This module records the user's program again and again for `compare --rev`, each time with other source files.
+
+Each *trial* is a dry run of `gradwatch run --record`, in which some files have the content of another version.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import argparse
 import os
 import signal
 import subprocess
+import time
 
 from gradwatch.cli.dry_run import DryRun, Stopped
 from gradwatch.cli.program import Program
@@ -17,27 +21,38 @@ WORKING_TREE = "working tree"
 
 
 class Trials:
+    """All trials run the same program with the same seed. `top` is the root folder of its repository."""
+
     def __init__(self, dry_run: DryRun, program: Program, arguments: argparse.Namespace, top: str) -> None:
         self.dry_run, self._program, self._top = dry_run, program, top
         self.steps: int | None = arguments.steps
         """This is the limit that the user gave."""
         self.seed: int | None = arguments.seed
+        self.longest_s = 0.0
+        """This is the duration of the slowest trial so far, in seconds."""
         self.count = 0
         self.status = 0
         """This is the exit status of the latest run."""
 
-    def record(self, files: Files, steps: int | None, *, is_quiet: bool = False) -> str | None:
-        """Give the record's folder, or `None` if the run left none. Raises `Stopped` after a signal."""
+    def record(
+        self, files: Files, steps: int | None, *, is_quiet: bool = False, time_limit_s: float | None = None
+    ) -> str | None:
+        """Record a run with `files` in place of the working tree's, and raise `Stopped` if a signal came meanwhile.
+
+        Return the record's folder, or `None` if the run left no record or was killed at the time limit.
+        """
         self.count += 1
         os.mkdir(folder := os.path.join(self.dry_run.folder, f"run{self.count}"))
         words = ["run", "--quiet", "--record", folder]
         words += [f"--{flag}={value}" for flag, value in (("steps", steps), ("seed", self.seed)) if value is not None]
-        if self._program.is_module:
-            words.append("-m")
-        words += ["--", self._program.target, *self._program.arguments]
+        words += self._program.words
         self.dry_run.files = with_added_folders(files, self._top)
         stdout, stderr = (subprocess.DEVNULL, subprocess.DEVNULL) if is_quiet else (2, None)
-        self.status = self.dry_run.run(words, stdout=stdout, stderr=stderr, env=with_hash_seed(self.seed))
+        env, began = with_hash_seed(self.seed), time.monotonic()
+        self.status = self.dry_run.run(words, stdout=stdout, stderr=stderr, env=env, time_limit_s=time_limit_s)
+        self.longest_s = max(self.longest_s, time.monotonic() - began)
         if self.dry_run.signal or self.status == -signal.SIGINT:
             raise Stopped(self.dry_run.signal or signal.SIGINT)
+        if self.dry_run.has_timed_out:
+            return None
         return folder if any(name.endswith(SUFFIX) for name in os.listdir(folder)) else None

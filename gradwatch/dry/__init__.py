@@ -1,5 +1,9 @@
-"""This package holds the view of the files that a dry run gets: it reads back what it writes, and the originals stay as
-they are.
+"""This package holds the code that is loaded into the child processes of a run, most of it for dry runs.
 
-Every Python process of a dry run loads this package at its start, so it imports only the standard library.
+A *dry run* is a run of the user's program that leaves the user's files as they were. `check`, `fix` and `compare --rev`
+make them, through `cli/dry_run.py`. The program gets a *view* of the files: Python's file functions are replaced, so
+that its writes go to a scratch folder and it reads them back from there. `view.py` has the rules. `following.py` has
+another job, which is to pass a watch on to child processes.
+
+Every Python child loads this package at its start, so it imports only the standard library.
 """

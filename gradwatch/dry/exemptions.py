@@ -1,4 +1,8 @@
-"""This module holds the paths that a dry run writes for real: caches, shared memory, and gradwatch's own outputs."""
+"""This module decides which paths a dry run may write for real: caches, shared memory and gradwatch's own outputs.
+
+All other writes go to a scratch folder and are thrown away (see `view.py`). Doing that to a cache would make each run
+download or compile everything again.
+"""
 
 import os
 import re
@@ -9,6 +13,7 @@ from gradwatch.dry import real
 from gradwatch.dry.scratch import Scratch
 
 _ROOT_VARIABLES = ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME")
+"""Each of these names a *root*: a folder that holds caches among other things."""
 CACHE_VARIABLES = (
     *_ROOT_VARIABLES,
     *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_ASSETS_CACHE", "HF_XET_CACHE", "HF_METRICS_CACHE"),
@@ -19,13 +24,17 @@ CACHE_VARIABLES = (
 _ROOTS_AT_HOME = (".cache", os.path.join("Library", "Caches"))
 _CACHES_IN_ROOTS = ("huggingface", "hub", "datasets", "modules", "xet", "assets", "torch", "torch_extensions")
 # The inductor's cache, and the folder through which the ranks of a job share their findings.
-_TEMPORARY = re.compile(r"[/\\](torchinductor_[^/\\]+|gradwatch-[0-9a-f]{24})(?=[/\\]|$)")
-_DRAFT = ".gradwatch-"
+_EXEMPT_TEMPORARY_FOLDERS = re.compile(r"[/\\](torchinductor_[^/\\]+|gradwatch-[0-9a-f]{24})(?=[/\\]|$)")
+_TEMPORARY_OUTPUT_PREFIX = ".gradwatch-"
 _OUTPUT_NAMES = re.compile(r"\.gwrec|^events\.out\.tfevents\.|^\.gradwatch-")
 
 
 class Exemptions:
-    """`outputs` are files or folders. In a folder only files of our kinds count, as the program may use it too."""
+    """The exempt paths are worked out from the environment, and from the `outputs` that gradwatch was asked for.
+
+    An output is a file or a folder. In a folder only files with names like ours are exempt, as the program may use it
+    too. `working_folders` are those of the user's project, which is protected even if it lies inside a cache.
+    """
 
     def __init__(self, scratch: Scratch, outputs: Sequence[str], working_folders: Sequence[str]) -> None:
         self._private = os.path.dirname(scratch.root)
@@ -35,14 +44,15 @@ class Exemptions:
         self._caches: tuple[list[str], list[str]] | None = None
 
     def forget_caches(self) -> None:
-        """Read the variables again, since programs set them at their start."""
+        """Have the environment variables read again, since programs set them at their start."""
         self._caches = None
 
-    def covers(self, path: str) -> bool:
+    def is_exempt(self, path: str) -> bool:
+        """May the program change this path for real? The path must be absolute and free of links."""
         if real.is_within(path, self._private) or self._is_output(path):
             return True
         caches, roots = self._caches = self._caches or _caches_and_roots()
-        if match := _TEMPORARY.search(path):
+        if match := _EXEMPT_TEMPORARY_FOLDERS.search(path):
             caches = [*caches, path[: match.end()]]
         if self._is_in_any(path, caches):
             return True
@@ -56,15 +66,17 @@ class Exemptions:
         return any(not any(real.is_within(project, cache) for project in projects) for cache in around)
 
     def _is_new(self, path: str) -> bool:
+        """Is this path missing, an empty folder, or a file that was made during the dry run?"""
         found = real.status(path)
         if real.is_folder(found):
             return not real.names(path)
         return found is None or found.st_ctime_ns >= self._began_ns
 
     def _is_output(self, path: str) -> bool:
+        """Is this one of gradwatch's outputs, or the temporary file through which one is written?"""
         folder, name = os.path.split(path)
         for output in self._outputs:
-            if path == output or (name.startswith(_DRAFT) and folder == os.path.dirname(output)):
+            if path == output or (name.startswith(_TEMPORARY_OUTPUT_PREFIX) and folder == os.path.dirname(output)):
                 return True
             if real.is_within(path, output) and _OUTPUT_NAMES.search(name):
                 return True

@@ -1,7 +1,8 @@
-"""This module passes a watch on to the Python programs that a process starts, through a `sitecustomize` module.
+"""This module passes a watch on to the Python programs that a watched process starts, such as a launcher's ranks.
 
-Its folder is on `PYTHONPATH` only while a child is being started, and a Python child takes it off again, so no Python
-program sees it. Such a child loads this module and little else until it imports torch.
+The parent calls `pass_on`. That puts a folder with a `sitecustomize` module on `PYTHONPATH`, only while a child is
+being started (see `python_path.py`). The child then runs `enter_at_start`, and loads little else until it imports
+torch. At that point `cli/descendant.py` starts its watch.
 """
 
 from __future__ import annotations
@@ -16,42 +17,28 @@ from typing import Any
 
 from gradwatch.dry.importing import AfterImport
 from gradwatch.dry.patching import StandIn, replace_method
+from gradwatch.dry.python_path import (
+    PACKAGE_FOLDER,
+    POPEN_ENV,
+    VARIABLE,
+    environment_with,
+    remove_folder,
+    run_next_sitecustomize,
+    with_folder_first,
+)
 
-_PATH = "PYTHONPATH"
-_ENV = 6  # among the arguments of `Popen._execute_child`, on every platform
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-# It runs in any Python that the program starts, which may be an old one, or may not have gradwatch installed.
-# An empty stand-in for the package spares each child the import of all the rest.
-_SITECUSTOMIZE = """\
-import sys
-sys.path[:] = [folder for folder in sys.path if folder != {folder!a}]
-if sys.version_info >= (3, 10):
-    is_loaded = "gradwatch" in sys.modules
-    if not is_loaded:
-        sys.modules["gradwatch"] = type(sys)("gradwatch")
-        sys.modules["gradwatch"].__path__ = [{package!a}]
-    try:
-        from gradwatch.dry.{module} import enter_at_start
-    finally:
-        if not is_loaded:
-            del sys.modules["gradwatch"]
-    enter_at_start({folder!a})
-"""
-
-_folder: Callable[[], str | None] | None = None
-_waiting: list[Callable[[], None]] = []
-"""Each of these takes back one way in which this process would begin to be watched."""
+_get_folder: Callable[[], str | None] | None = None
+_cancel_triggers: list[Callable[[], None]] = []
+"""Each of these functions cancels one trigger, such as the import of torch, that would start this process's watch."""
 
 
-def sitecustomize(folder: str, module: str = "following") -> str:
-    """Give the text of the module, which calls `enter_at_start` of a module of this package."""
-    return _SITECUSTOMIZE.format(folder=folder, package=_PACKAGE, module=module)
+def pass_on(get_folder: Callable[[], str | None]) -> None:
+    """Have Python children start with our `sitecustomize`.
 
-
-def pass_on(folder: Callable[[], str | None]) -> None:
-    """Have children start with the `sitecustomize` in this folder, which is asked for as each one starts."""
-    global _folder
-    is_installed, _folder = _folder is not None, folder
+    `get_folder` is called as each child starts. It returns the module's folder, or `None` to leave the child unwatched.
+    """
+    global _get_folder
+    is_installed, _get_folder = _get_folder is not None, get_folder
     if not is_installed:
         os.system = StandIn(os.system, _with_inherited_path)
         if hasattr(os, "posix_spawn"):  # `subprocess` gives it `os.environ`
@@ -59,26 +46,23 @@ def pass_on(folder: Callable[[], str | None]) -> None:
         AfterImport("subprocess", lambda: replace_method(sys.modules["subprocess"].Popen, "_execute_child", _popen))
 
 
-def _python_path(own: Any) -> str | None:
-    folder = _folder() if _folder else None
-    others = os.fsdecode(own).split(os.pathsep) if own else []
-    return folder and os.pathsep.join(others if folder in others else [folder, *others])
-
-
 def _environment(given: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    others = {key: value for key, value in given.items() if os.fsdecode(key) != _PATH}
-    path = _python_path(next((value for key, value in given.items() if key not in others), None))
-    return {**others, _PATH: path} if path else given
+    folder = _get_folder() if _get_folder else None
+    return environment_with(given, folder) if folder else given
 
 
 def _with_inherited_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    own = os.environ.get(_PATH)
-    if path := _python_path(own):
-        os.putenv(_PATH, path)
+    """Call a function whose child inherits this process's environment, with our folder on `PYTHONPATH` meanwhile."""
+    old_value = os.environ.get(VARIABLE)
+    if folder := _get_folder() if _get_folder else None:
+        os.putenv(VARIABLE, with_folder_first(old_value, folder))
     try:
         return original(*args, **kwargs)
     finally:
-        os.unsetenv(_PATH) if own is None else os.putenv(_PATH, own)
+        if old_value is None:
+            os.unsetenv(VARIABLE)
+        else:
+            os.putenv(VARIABLE, old_value)
 
 
 def _with_given_environment(original: Callable[..., Any], path: Any, argv: Any, env: Any, **options: Any) -> Any:
@@ -86,45 +70,46 @@ def _with_given_environment(original: Callable[..., Any], path: Any, argv: Any, 
 
 
 def _popen(original: Callable[..., Any], process: Any, *args: Any) -> Any:
-    if args[_ENV] is None:
+    if args[POPEN_ENV] is None:
         return _with_inherited_path(original, process, *args)
-    return original(process, *args[:_ENV], _environment(args[_ENV]), *args[_ENV + 1 :])
+    return original(process, *args[:POPEN_ENV], _environment(args[POPEN_ENV]), *args[POPEN_ENV + 1 :])
 
 
 def enter_at_start(folder: str) -> None:
     """Get ready to be watched from the import of torch, or from the first use of `multiprocessing`."""
-    leave_python_path(folder)
+    remove_folder(folder)
     pass_on(lambda: folder if os.path.isdir(folder) else None)
     os.execv = StandIn(os.execv, _with_inherited_path)
     os.execve = StandIn(os.execve, _with_given_environment)
 
-    def await_children() -> None:
+    def watch_from_first_child() -> None:
         process = sys.modules["multiprocessing.process"].BaseProcess
         original = process.start
 
         def start(child: Any) -> None:
-            _join(folder)
+            _start_watch(folder)
             process.start(child)
 
         process.start = start
-        _waiting.append(lambda: setattr(process, "start", original))
+        _cancel_triggers.append(lambda: setattr(process, "start", original))
 
-    _waiting.append(AfterImport("torch", lambda: _join(folder)).cancel)
-    _waiting.append(AfterImport("multiprocessing.process", await_children).cancel)
+    _cancel_triggers.append(AfterImport("torch", lambda: _start_watch(folder)).cancel)
+    _cancel_triggers.append(AfterImport("multiprocessing.process", watch_from_first_child).cancel)
     run_next_sitecustomize()
 
 
-def stay_apart() -> None:
-    """This process starts a watch of its own, so the one that was passed on is not to begin."""
-    while _waiting:
-        _waiting.pop()()
+def cancel_inherited_watch() -> None:
+    """Keep the watch that a parent has passed on from starting, as when this process starts one of its own."""
+    while _cancel_triggers:
+        _cancel_triggers.pop()()
 
 
-def _join(folder: str) -> None:
-    stay_apart()
+def _start_watch(folder: str) -> None:
+    """Import gradwatch and join the run whose shared folder this is. If the import fails, say so and go on."""
+    cancel_inherited_watch()
     try:
         if "gradwatch" not in sys.modules:  # this Python may not have it on its path
-            spec: Any = spec_from_file_location("gradwatch", os.path.join(_PACKAGE, "__init__.py"))
+            spec: Any = spec_from_file_location("gradwatch", os.path.join(PACKAGE_FOLDER, "__init__.py"))
             sys.modules["gradwatch"] = module_from_spec(spec)
             spec.loader.exec_module(sys.modules["gradwatch"])
         import_module("gradwatch.cli.descendant").join(folder)
@@ -132,22 +117,3 @@ def _join(folder: str) -> None:
         sys.modules.pop("gradwatch", None)
         with suppress(Exception):
             sys.stderr.write(f"gradwatch: a process of {sys.executable} goes unwatched: {error}\n")
-
-
-def leave_python_path(folder: str) -> None:
-    others = [other for other in os.environ.get(_PATH, "").split(os.pathsep) if other != folder]
-    os.environ[_PATH] = os.pathsep.join(others)
-    if not others:
-        del os.environ[_PATH]
-
-
-def run_next_sitecustomize() -> None:
-    """Run the `sitecustomize` that ours has hidden, if there is one."""
-    ours = sys.modules.pop("sitecustomize")
-    try:
-        import_module("sitecustomize")
-    except ModuleNotFoundError as error:
-        if error.name != "sitecustomize":
-            raise
-    finally:
-        sys.modules.setdefault("sitecustomize", ours)

@@ -1,7 +1,7 @@
-"""This module holds the file functions of `os` and `io`, as they work in the view. Each gets the original function
-first.
+"""This module replaces the file functions of `os` and `io` by ones that work in a dry run's view of the files.
 
-`pathlib`, `shutil`, `tempfile`, `glob`, NumPy and the import system are all built on these.
+Each replacement looks its path up in the view (see `view.py`), and works on the scratch copy or on the real file, as
+the view says. `pathlib`, `shutil`, `tempfile`, `glob`, NumPy and the import system are all built on these functions.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 
 from gradwatch.dry import lookup, real
 from gradwatch.dry.listing import DirEntry, Listing
-from gradwatch.dry.lookup import Entry, failure
+from gradwatch.dry.lookup import Entry, os_error
 from gradwatch.dry.patching import StandIn, replace_everywhere
 from gradwatch.dry.view import View
 
@@ -32,10 +32,16 @@ def is_path(value: object) -> bool:
 
 
 class Functions:
+    """Each public method but `install` replaces the functions that `install` lists, and gets the original first."""
+
     def __init__(self, view: View) -> None:
         self.view = view
 
     def install(self) -> None:
+        """Replace the functions in every loaded module.
+
+        A row of the table has some names in `os`, their replacement, and the parameters that are paths.
+        """
         path, pair = ("path",), ("src", "dst")
         table: list[tuple[str, Callable[..., Any], tuple[str, ...]]] = [
             ("stat lstat readlink access statvfs getxattr listxattr", self.inspect, path),
@@ -63,19 +69,23 @@ class Functions:
                 setattr(os.path, name, getattr(genericpath, name, getattr(os.path, name)))
 
     def open_file(self, original: Original, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        """Open through an opener, so that `name` is what the program gave. Its own opener will call `os.open`."""
+        """Replace the built-in `open`.
+
+        Our opener picks the real path, so the file's `name` stays what the program gave. A program's own opener is left
+        alone, since it will call `os.open`.
+        """
         if not is_path(file) or len(args) > 5 or kwargs.get("opener"):
             return original(file, mode, *args, **kwargs)
         is_reading = mode in ("r", "rb", "rt")
-        if is_reading and self.view.is_surely_real(file):
+        if is_reading and self.view.is_surely_unchanged(file):
             return original(file, mode, *args, **kwargs)
         opened = original(file, mode, *args, **{**kwargs, "opener": self._opener})
         if not is_reading:
-            self._show_when_closed(opened, file)
+            self._copy_when_closed(opened, file)
         return opened
 
     def open_code(self, original: Original, path: str) -> Any:
-        return original(path) if self.view.is_surely_real(path) else self.open_file(real.open_file, path, "rb")
+        return original(path) if self.view.is_surely_unchanged(path) else self.open_file(real.open_file, path, "rb")
 
     def _opener(self, path: Any, flags: int) -> int:
         try:
@@ -85,6 +95,7 @@ class Functions:
             raise
 
     def _file_class(self) -> type:
+        """Return a replacement for `io.FileIO` that opens through the view. Native files count as its instances."""
         native, default_opener = io.FileIO, self._opener
 
         class Kind(type(native)):  # type: ignore[misc]
@@ -98,71 +109,75 @@ class Functions:
         FileIO.__module__, FileIO.__qualname__ = native.__module__, native.__qualname__
         return FileIO
 
-    def _show_when_closed(self, opened: Any, path: Any) -> None:
+    def _copy_when_closed(self, opened: Any, path: Any) -> None:
+        """Have a new file in the scratch folder copied to its real path once it is closed, for native readers."""
         entry = self.view.locate(path)
-        if not entry.is_held or real.status(entry.path):
+        if not entry.is_in_scratch or real.status(entry.path):
             return
         buffered = getattr(opened, "buffer", opened)
         raw = getattr(buffered, "raw", buffered)
         # A strong reference would keep a file that the program drops from being closed at once.
-        reference, show = weakref.ref(raw), self.view.show
+        reference, view = weakref.ref(raw), self.view
 
         def close() -> None:
             if (file := reference()) is not None and not file.closed:
                 type(file).close(file)
                 with suppress(Exception):  # the interpreter may be shutting down
-                    show(entry.path)
+                    view.copy_to_real_path(entry.path)
 
         raw.close = close
 
     def open(self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
-        if not is_path(path) or (not flags & _WRITES and self.view.is_surely_real(path)):
+        if not is_path(path) or (not flags & _WRITES and self.view.is_surely_unchanged(path)):
             return original(path, flags, mode, dir_fd=dir_fd)
         # This is how `tempfile` and locks make their files, whose names are often meant for other programs.
         return self._open(path, flags, mode, dir_fd, prefers_real=bool(flags & os.O_EXCL))
 
     def _open(self, path: Any, flags: int, mode: int, dir_fd: int | None, *, prefers_real: bool) -> int:
+        """Open a descriptor through the view. With `prefers_real`, a new file is made on the real disk."""
         is_exclusive = bool(flags & os.O_CREAT and flags & os.O_EXCL)
         entry = self.view.locate(path, dir_fd, follow=not (is_exclusive or flags & _NO_FOLLOW))
-        place = entry.place
+        disk_path = entry.disk_path
         if entry.status is None and flags & os.O_CREAT:
-            place = self.view.for_creating(entry, prefers_real=prefers_real)
+            disk_path = self.view.path_for_creating(entry, prefers_real=prefers_real)
         elif entry.status and flags & _WRITES and not is_exclusive:
-            place = self.view.for_writing(entry, keeps_content=not flags & os.O_TRUNC)
+            disk_path = self.view.path_for_writing(entry, keeps_content=not flags & os.O_TRUNC)
         try:
-            return real.open_descriptor(place, flags, mode)
+            return real.open_descriptor(disk_path, flags, mode)
         except FileExistsError:
             if entry.status is None and not self.view.is_in_new_folder(entry.path):  # someone else was quicker
-                self.view.scratch.unclaim(entry.path)
+                self.view.scratch.cancel_removal(entry.path)
             raise
 
     def inspect(self, original: Original, path: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if is_path(path) and not self.view.is_surely_real(path):
+        """Replace a function that only reads facts about a file, such as `os.stat`."""
+        if is_path(path) and not self.view.is_surely_unchanged(path):
             follow = kwargs.get("follow_symlinks", True) and original.__name__ not in ("lstat", "readlink")
             try:
-                place = self.view.locate(path, kwargs.pop("dir_fd", None), follow=follow).place
+                disk_path = self.view.locate(path, kwargs.pop("dir_fd", None), follow=follow).disk_path
             except OSError:
                 if original.__name__ == "access":
                     return False
                 raise
-            path = _spelled_like(path, place)
+            path = _spelled_like(path, disk_path)
         return original(path, *args, **kwargs)
 
     def set_metadata(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Replace a function such as `os.chmod`. It changes a file's scratch copy, and leaves an old folder alone."""
         if not is_path(path):
             return original(path, *args, **kwargs)
         follow = kwargs.get("follow_symlinks", True) and not original.__name__.startswith("l")
         entry = self.view.locate(path, kwargs.pop("dir_fd", None), follow=follow)
-        if entry.status is None or self.view.is_free(entry):
-            return original(entry.place, *args, **kwargs)
+        if entry.status is None or self.view.may_change_disk(entry):
+            return original(entry.disk_path, *args, **kwargs)
         if entry.is_folder:
             return None
-        return original(self.view.for_changing(entry), *args, **kwargs)
+        return original(self.view.path_for_changing(entry), *args, **kwargs)
 
     def truncate(self, original: Original, path: Any, length: int) -> Any:
         if is_path(path):
             entry = self.view.locate(path)
-            path = self.view.for_writing(entry, keeps_content=length != 0) if entry.status else entry.place
+            path = self.view.path_for_writing(entry, keeps_content=length != 0) if entry.status else entry.disk_path
         return original(path, length)
 
     def listdir(self, original: Original, path: Any = None) -> Any:
@@ -179,30 +194,33 @@ class Functions:
 
     def _changed_folder(self, path: Any) -> Entry | None:
         """Return the folder, or `None` if the original function would list it rightly."""
-        if self.view.is_surely_real(path):
+        if self.view.is_surely_unchanged(path):
             return None
         name = lookup.path_of(path) if isinstance(path, int) else os.curdir if path is None else path
         folder = self.view.locate(name)
-        if folder.is_system or folder.is_mirrored or folder.is_covered or folder.status is None:
-            return None if folder.is_system else folder
+        if folder.is_system:
+            return None
+        if folder.has_scratch_folder or folder.is_original_hidden or folder.status is None:
+            return folder
         with suppress(OSError):  # A link on the way may be one that only the view has.
             if os.path.samestat(real.stat(name), folder.status):
                 return None
         return folder
 
     def chdir(self, original: Original, path: Any) -> Any:
-        return original(self.view.locate(path).place if is_path(path) else path)
+        return original(self.view.locate(path).disk_path if is_path(path) else path)
 
     def getcwd(self, original: Original) -> Any:
+        """Return the working folder by the path that the program knows, even if it is in the scratch folder."""
         folder = original()
-        return _spelled_like(folder, self.view.scratch.seen_path(os.fsdecode(folder)))
+        return _spelled_like(folder, self.view.scratch.program_path(os.fsdecode(folder)))
 
     def mkdir(self, original: Original, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         self.view.make_folder(self.view.locate(path, dir_fd, follow=False), mode)
 
     def rmdir(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
         if os.path.basename(os.fsdecode(path)) == os.curdir:
-            raise failure(errno.EINVAL)
+            raise os_error(errno.EINVAL)
         self.view.remove_folder(self.view.locate(path, dir_fd, follow=False))
 
     def remove(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
@@ -216,18 +234,18 @@ class Functions:
             self.view.locate(dst, dst_dir_fd, follow=False),
         )
         if sys.platform == "win32" and original.__name__ == "rename" and target.status:
-            raise failure(errno.EEXIST)
+            raise os_error(errno.EEXIST)
         self.view.rename(source, target)
 
     def make_node(self, original: Original, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-        original(self.view.for_creating(self._absent(path, dir_fd), prefers_real=True), *args, **kwargs)
+        original(self.view.path_for_creating(self._absent(path, dir_fd), prefers_real=True), *args, **kwargs)
 
     def symlink(
         self, original: Original, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
     ) -> None:
         entry = self._absent(dst, dir_fd)
-        original(src, self.view.for_creating(entry), target_is_directory)
-        self.view.show(entry.path)
+        original(src, self.view.path_for_creating(entry), target_is_directory)
+        self.view.copy_to_real_path(entry.path)
 
     def link(
         self,
@@ -239,27 +257,29 @@ class Functions:
         dst_dir_fd: int | None = None,
         follow_symlinks: bool = True,
     ) -> None:
-        """Link to the held copy of an original, as a write through the new name would change the original."""
+        """Make a hard link to the scratch copy, since a write through a link to the original would change that."""
         source = self.view.locate(src, src_dir_fd, follow=follow_symlinks)
         if source.status is None or source.is_folder:
-            raise failure(errno.EPERM if source.status else errno.ENOENT)
+            raise os_error(errno.EPERM if source.status else errno.ENOENT)
         target = self._absent(dst, dst_dir_fd)
-        existing = source.place if self.view.is_free(source) else self.view.for_changing(source)
-        place = self.view.for_creating(target)
+        existing = source.disk_path if self.view.may_change_disk(source) else self.view.path_for_changing(source)
+        disk_path = self.view.path_for_creating(target)
         try:
-            original(existing, place)
+            original(existing, disk_path)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            real.copy(existing, place)
-        self.view.show(target.path)
+            real.copy(existing, disk_path)
+        self.view.copy_to_real_path(target.path)
 
     def _absent(self, path: Any, dir_fd: int | None) -> Entry:
+        """Look up a path that is about to be created, and raise `FileExistsError` if something is there."""
         entry = self.view.locate(path, dir_fd, follow=False)
         if entry.status:
-            raise failure(errno.EEXIST)
+            raise os_error(errno.EEXIST)
         return entry
 
 
 def _spelled_like(given: Any, name: str) -> Any:
+    """Return `name` as bytes if the program gave its path as bytes, as the functions of `os` do."""
     return os.fsencode(name) if is_path(given) and isinstance(os.fspath(given), bytes) else name

@@ -1,4 +1,7 @@
-"""This module runs two small processes beside a dry run, which do what its parent cannot do for itself."""
+"""This module runs two small helper processes beside gradwatch, for what a process cannot do for itself.
+
+One cleans up after a dry run whose parent was killed. The other finds out who else was sent a signal.
+"""
 
 from __future__ import annotations
 
@@ -21,20 +24,25 @@ if "done" not in lines:
     from gradwatch.dry.guards import clean_up
     clean_up(sys.argv[2], int(lines[-1]) if lines else 0)
 """
-_WITNESS = """\
+"""This program reads pids until its stdin closes. Unless it was told "done", the parent has died, and it cleans up."""
+_DETECTOR = """\
 import os, signal, time
 while asked := os.read(0, 1):
     if asked[0] not in signal.sigpending():
         time.sleep(0.05)
     os.write(1, bytes([asked[0] in signal.sigpending() and signal.sigwait([asked[0]])]))
 """
+"""This program reads a signal's number, and answers with that number if the signal is pending for it, or else with 0.
+"""
 _PYTHON = (sys.executable, "-I", "-S", "-c")
 VIEW_FOLDER = "view"
 
 
 class Janitor:
-    """This class ends the child and removes all traces if the parent is killed, even along with its whole process
-    group."""
+    """A helper process kills the child and removes the dry run's files if the parent dies without calling `stop`.
+
+    It has a session of its own, so it survives even when the parent's whole process group is killed.
+    """
 
     def __init__(self, folder: str) -> None:
         command = [*_PYTHON, _JANITOR, os.path.dirname(os.path.dirname(__file__)), folder]
@@ -42,41 +50,43 @@ class Janitor:
             command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
         )
 
-    def guard(self, pid: int) -> None:
+    def set_child(self, pid: int) -> None:
         """Name the running child, or with 0 say that there is none."""
-        self._tell(str(pid))
+        self._send(str(pid))
 
-    def dismiss(self) -> None:
-        self._tell("done")
+    def stop(self) -> None:
+        self._send("done")
         self._process.communicate()
 
     def disown(self) -> None:
         _disown(self._process)
 
-    def _tell(self, word: str) -> None:
+    def _send(self, word: str) -> None:
         if self._process.stdin:
             with suppress(OSError):
                 self._process.stdin.write(f"{word}\n".encode())
 
 
-class Witness:
-    """This class tells whether a signal went to the whole process group, as Ctrl-C does, so that the child has it
-    already.
+class GroupSignalDetector:
+    """A helper process tells whether a signal went to the whole process group, as Ctrl-C does.
 
-    Start it while the signals are blocked. It inherits that, so they stay pending until it is asked.
+    If so, the child has it already, and it must not be forwarded. Start the helper while the signals are blocked. It
+    inherits the mask, so they stay pending there until it is asked.
     """
 
     def __init__(self) -> None:
-        self._process = subprocess.Popen([*_PYTHON, _WITNESS], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._process = subprocess.Popen(
+            [*_PYTHON, _DETECTOR], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
 
-    def has_seen(self, number: int) -> bool:
+    def went_to_whole_group(self, number: int) -> bool:
         if self._process.stdin and self._process.stdout:
             with suppress(OSError):
                 self._process.stdin.write(bytes([number]))
                 return bool(self._process.stdout.read(1) == bytes([number]))
         return False
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self._process.kill()
         self._process.communicate()
 
@@ -93,9 +103,10 @@ def _disown(process: subprocess.Popen[bytes]) -> None:
 
 
 def clean_up(folder: str, pid: int) -> None:
+    """Kill the child, unless `pid` is 0, and remove the files that the dry run made and its private folder."""
     if pid:
         with suppress(OSError):
             os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
             time.sleep(0.05)  # for the call that it was in
-    Scratch(os.path.join(folder, VIEW_FOLDER)).remove_made()
+    Scratch(os.path.join(folder, VIEW_FOLDER)).remove_new_files()
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,6 @@
-"""Runs code once the program has imported a module, such as torch.
+"""This module runs a callback once the program has imported a given module, such as torch.
 
-Importing it earlier would fix the thread count and the visible devices before the program could set them.
+Importing torch ourselves, earlier, would fix the thread count and the visible devices before the program sets them.
 """
 
 import importlib.util
@@ -12,7 +12,10 @@ from typing import Any
 
 
 class AfterImport:
-    """This is a finder that leaves the finding to the others, and only adds a step to the loading."""
+    """Creating this object has `action` called after module `name` is imported, or at once if it already is.
+
+    It sits on `sys.meta_path` as a finder, but leaves the finding to the others and only adds a step to the loading.
+    """
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name = name

@@ -1,4 +1,7 @@
-"""This module holds what `os.scandir` returns for a folder whose entries differ from those on the disk."""
+"""This module imitates the results of `os.scandir`, for a folder whose content a dry run has changed.
+
+`functions.py` lists the names through the dry run's view of the files, and wraps them in these classes.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,15 @@ from typing import Any
 class DirEntry:
     """This stands in for `os.DirEntry`, which cannot be made from Python."""
 
-    def __init__(self, seen_path: str, name: Any, path: Any) -> None:
-        """`seen_path` is the absolute path as the program sees it, and `path` is spelt as the caller gave it."""
+    def __init__(self, program_path: str, name: Any, path: Any) -> None:
+        """`path` is the public attribute, which starts with the folder as the caller of `os.scandir` spelt it.
+
+        `program_path` is the same path made absolute. It is never a path in the scratch folder: `os.stat` is itself
+        replaced in a dry run, and finds the scratch copy if there is one.
+        """
         self.name = name
         self.path = path
-        self._seen_path = seen_path
+        self._seen_path = program_path
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -1,4 +1,7 @@
-"""This module follows a path through the view, one name at a time, as the kernel does on the disk."""
+"""This module finds out what a path names in a dry run: the real file, a copy in the scratch folder, or nothing.
+
+It follows the path one name at a time, links included, as the kernel does. It changes nothing; `view.py` does that.
+"""
 
 from __future__ import annotations
 
@@ -15,40 +18,47 @@ _MOST_LINKS = 40
 
 
 class Entry(NamedTuple):
-    """This holds what a path names in the view."""
+    """An entry is the result of looking up one path in the view."""
 
     path: str
     """This is its absolute path as the program sees it, without links."""
-    place: str
-    """Where it is on the disk, or where the program would find it if it existed."""
+    disk_path: str
+    """This is where it really is, or would be if it existed: at `path` itself, or in the scratch folder."""
     status: os.stat_result | None
-    """This is `None` if it does not exist."""
-    is_covered: bool = False
-    """Is the disk at `path` out of sight, because the view has removed or replaced it or a folder above it?"""
-    is_mirrored: bool = False
-    """Is it a folder whose entries may differ from those on the disk?"""
+    """This is the result of `os.lstat`, or `None` if nothing is there."""
+    is_original_hidden: bool = False
+    """This is true if the real disk does not count here, as the program has removed or replaced it or a folder above.
+    """
+    has_scratch_folder: bool = False
+    """This is true for a folder with a counterpart in the scratch folder, so that its content may differ from the
+    disk's.
+    """
     is_system: bool = False
-    """Is it under `/dev`, `/proc` or `/sys`, where the view ends?"""
+    """This is true under `/dev`, `/proc` and `/sys`, which a dry run leaves to the system."""
 
     @property
-    def is_held(self) -> bool:
-        return self.status is not None and self.is_covered
+    def is_in_scratch(self) -> bool:
+        """Does it exist as a copy in the scratch folder, in place of whatever the real disk has?"""
+        return self.status is not None and self.is_original_hidden
 
     @property
     def is_folder(self) -> bool:
         return real.is_folder(self.status)
 
 
-def failure(number: int) -> OSError:
+def os_error(number: int) -> OSError:
     """Return the error that the system would raise. The caller's own spelling of the path is added later."""
     return OSError(number, os.strerror(number))
 
 
 def locate(scratch: Scratch, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
-    """Raise `OSError` if a folder on the way is missing. `follow` is about a link in the last place."""
+    """Look a path up, and raise `OSError` if a folder on the way is missing.
+
+    `follow` says whether a link at the very end of the path is followed.
+    """
     name = os.fsdecode(path)
     if not name:
-        raise failure(errno.ENOENT)
+        raise os_error(errno.ENOENT)
     if sys.platform == "win32":
         name = os.path.abspath(name)
         if name.startswith("\\\\.\\"):
@@ -56,45 +66,49 @@ def locate(scratch: Scratch, path: Any, dir_fd: int | None = None, *, follow: bo
     elif not name.startswith(os.sep):
         name = os.path.join(real.getcwd() if dir_fd is None else path_of(dir_fd), name)
     must_be_folder = name.endswith(os.sep)
-    trail, pending = _start(scratch, scratch.seen_path(name))
+    visited, names_left = _start(scratch, scratch.program_path(name))
     links = 0
-    while pending:
-        part, folder = pending.pop(), trail[-1]
+    while names_left:
+        next_name, folder = names_left.pop(), visited[-1]
         if not folder.is_folder:
-            raise failure(errno.ENOTDIR if folder.status else errno.ENOENT)
-        if part == os.pardir:
-            trail = trail[:-1] or trail
-        elif part != os.curdir:
-            here = os.path.join(folder.path, part)
-            if here in ("/proc", "/sys") or (folder.path == "/dev" and part != "shm"):
-                whole = os.path.join(here, *reversed(pending))
+            raise os_error(errno.ENOTDIR if folder.status else errno.ENOENT)
+        if next_name == os.pardir:
+            visited = visited[:-1] or visited
+        elif next_name != os.curdir:
+            here = os.path.join(folder.path, next_name)
+            if here in ("/proc", "/sys") or (folder.path == "/dev" and next_name != "shm"):
+                whole = os.path.join(here, *reversed(names_left))
                 return Entry(whole, whole, None, is_system=True)
-            entry = child(scratch, folder, here)
-            if entry.status and stat.S_ISLNK(entry.status.st_mode) and (pending or follow or must_be_folder):
+            entry = _child(scratch, folder, here)
+            if entry.status and stat.S_ISLNK(entry.status.st_mode) and (names_left or follow or must_be_folder):
                 if (links := links + 1) > _MOST_LINKS:
-                    raise failure(errno.ELOOP)
-                target = real.readlink(entry.place).removeprefix("\\\\?\\")
-                trail, parts = _start(scratch, target) if os.path.isabs(target) else (trail, _parts(target))
-                pending += parts
+                    raise os_error(errno.ELOOP)
+                target = real.readlink(entry.disk_path).removeprefix("\\\\?\\")
+                visited, target_names = (
+                    _start(scratch, target) if os.path.isabs(target) else (visited, _names_reversed(target))
+                )
+                names_left += target_names
             else:
-                trail.append(entry)
-    if must_be_folder and trail[-1].status and not trail[-1].is_folder:
-        raise failure(errno.ENOTDIR)
-    return trail[-1]
+                visited.append(entry)
+    if must_be_folder and visited[-1].status and not visited[-1].is_folder:
+        raise os_error(errno.ENOTDIR)
+    return visited[-1]
 
 
-def child(scratch: Scratch, folder: Entry, path: str) -> Entry:
+def _child(scratch: Scratch, folder: Entry, path: str) -> Entry:
     """Return the entry at `path`, which lies directly in `folder`."""
-    if not folder.is_mirrored:
+    if not folder.has_scratch_folder:
         return Entry(path, path, real.status(path))
-    place = scratch.held_path(path)
-    held = real.status(place)
-    is_hidden = folder.is_covered or scratch.is_hidden(path)
+    disk_path = scratch.scratch_path(path)
+    in_scratch = real.status(disk_path)
+    is_hidden = folder.is_original_hidden or scratch.is_hidden(path)
     original = None if is_hidden else real.status(path)
-    if real.is_folder(held) and real.is_folder(original):
-        return Entry(path, path, original, is_mirrored=True)
-    if held or is_hidden:
-        return Entry(path, place, held, is_covered=True, is_mirrored=real.is_folder(held))
+    if real.is_folder(in_scratch) and real.is_folder(original):
+        return Entry(path, path, original, has_scratch_folder=True)
+    if in_scratch or is_hidden:
+        return Entry(
+            path, disk_path, in_scratch, is_original_hidden=True, has_scratch_folder=real.is_folder(in_scratch)
+        )
     return Entry(path, path, original)
 
 
@@ -109,12 +123,13 @@ def path_of(descriptor: int) -> str:
 
 
 def _start(scratch: Scratch, path: str) -> tuple[list[Entry], list[str]]:
+    """Begin the walk along an absolute path: return the root's entry in a list, and the names that are left."""
     drive, rest = os.path.splitdrive(path)
     root = drive + os.sep
-    is_mirrored = real.access(scratch.held_path(root), os.F_OK)
-    return [Entry(root, root, real.stat(root), is_mirrored=is_mirrored)], _parts(rest)
+    has_scratch_folder = real.access(scratch.scratch_path(root), os.F_OK)
+    return [Entry(root, root, real.stat(root), has_scratch_folder=has_scratch_folder)], _names_reversed(rest)
 
 
-def _parts(path: str) -> list[str]:
-    """Return the names in a path, with the first one last."""
-    return [part for part in reversed(path.replace(os.altsep or os.sep, os.sep).split(os.sep)) if part]
+def _names_reversed(path: str) -> list[str]:
+    """Return the names in a path from the last to the first, so that `pop` gives the next one."""
+    return [next_name for next_name in reversed(path.replace(os.altsep or os.sep, os.sep).split(os.sep)) if next_name]

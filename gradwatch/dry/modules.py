@@ -1,4 +1,7 @@
-"""This module imports in the view. They find their files through `os`, so only the bytecode cache needs care."""
+"""This module makes `import` work in a dry run's view of the files (see `view.py`).
+
+The import system finds its files through `os`, which is replaced already, so only the bytecode cache needs care.
+"""
 
 import os
 import sys
@@ -14,6 +17,8 @@ _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 
 
 class Modules:
+    """`install` replaces the two methods of `SourceFileLoader` that read and write cached bytecode."""
+
     def __init__(self, view: View) -> None:
         self.view = view
 
@@ -23,16 +28,20 @@ class Modules:
         sys.path_importer_cache.clear()
 
     def _get_code(self, original: Original, loader: SourceFileLoader, fullname: str) -> Any:
-        """Compile a held file afresh. The cache knows a file by its size and its second, which a copy may share."""
-        if self.view.served and fullname and (top := fullname.partition(".")[0]) not in sys.stdlib_module_names:
+        """Compile a file in the scratch folder afresh, since the cache goes by size and time, which a copy may share.
+
+        When some files are substituted, this also notes where each package came from. `cli/revision.py` then tells
+        whether the run imported an installed copy in place of them.
+        """
+        if self.view.substituted and fullname and (top := fullname.partition(".")[0]) not in sys.stdlib_module_names:
             folder = loader.path
             for _ in range(fullname.count(".") + 1 + loader.is_package(fullname)):
                 folder = os.path.dirname(folder)
             self.view.scratch.note("imported", top, folder)
-        # An editable install may be a link from among the libraries to a served file.
-        may_be_held = self.view.served or not self.view.is_surely_real(loader.path)
-        if may_be_held and (entry := self.view.locate(loader.path)).is_held:
-            return loader.source_to_code(real.read(entry.place) or b"", loader.path)
+        # An editable install may be a link from among the libraries to a substituted file.
+        may_be_in_scratch = self.view.substituted or not self.view.is_surely_unchanged(loader.path)
+        if may_be_in_scratch and (entry := self.view.locate(loader.path)).is_in_scratch:
+            return loader.source_to_code(real.read(entry.disk_path) or b"", loader.path)
         return original(loader, fullname)
 
     def _set_data(self, original: Original, loader: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
@@ -42,7 +51,7 @@ class Modules:
         try:
             if real.status(os.path.dirname(path)) is None:
                 real.mkdir(os.path.dirname(path))
-            real.write(draft := f"{path}.{os.urandom(4).hex()}", data)
-            real.replace(draft, path)
+            real.write(temporary := f"{path}.{os.urandom(4).hex()}", data)
+            real.replace(temporary, path)
         except OSError:
             pass

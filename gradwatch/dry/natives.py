@@ -1,5 +1,8 @@
-"""This module holds the functions of libraries that open a path in native code, which get the place of the file in the
-view."""
+"""This module redirects library functions that open a path in native code, such as `torch.save`, in a dry run.
+
+Native code does not call Python's `open`, so it would miss the dry run's view of the files (see `view.py`). Each such
+function is wrapped to get the path in the scratch folder in place of the one that the program gave.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +20,21 @@ from gradwatch.dry.lookup import Entry
 from gradwatch.dry.patching import MethodStandIn, StandIn, replace_everywhere
 from gradwatch.dry.view import View
 
-Placer = Callable[[Entry], str]
+PathChooser = Callable[[Entry], str]
+"""Such a function returns the real path that a library is to use for an entry of the view."""
 _SQLITE_SIDE_FILES = ("-journal", "-wal", "-shm")
 
 
 class Natives:
+    """`install` has the functions of each known library wrapped once the program imports that library."""
+
     def __init__(self, view: View) -> None:
         self.view = view
 
     def install(self) -> None:
         reads, writes, shares = self._for_reading, self._for_writing, self._for_sharing
         # By module: the function, the position and the name of its path, and what it does there.
-        table: dict[str, list[tuple[str, int, str, Placer]]] = {
+        table: dict[str, list[tuple[str, int, str, PathChooser]]] = {
             "torch": [
                 ("_C.PyTorchFileWriter.__init__", 1, "", writes),
                 ("_C.PyTorchFileReader.__init__", 1, "", reads),
@@ -48,10 +54,11 @@ class Natives:
         for name, functions in table.items():
             AfterImport(name, functools.partial(self._patch, name, functions))
 
-    def _patch(self, package: str, functions: list[tuple[str, int, str, Placer]]) -> None:
-        for dotted, position, keyword, placer in functions:
+    def _patch(self, package: str, functions: list[tuple[str, int, str, PathChooser]]) -> None:
+        """Wrap the listed functions of a package that has just been imported."""
+        for dotted, position, keyword, choose_path in functions:
             *owners, name = dotted.split(".")
-            replacement = functools.partial(self._call, position, keyword, placer)
+            replacement = functools.partial(self._call, position, keyword, choose_path)
             with suppress(AttributeError, TypeError):  # This version or build does not have it.
                 owner = functools.reduce(getattr, owners, sys.modules[package])
                 original = getattr(owner, name)
@@ -68,64 +75,66 @@ class Natives:
             torch.from_file = StandIn(torch.from_file, self._map_file)
 
     def _call(
-        self, position: int, keyword: str, placer: Placer, original: Original, /, *args: Any, **kwargs: Any
+        self, position: int, keyword: str, choose_path: PathChooser, original: Original, /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Call a library's function with its path redirected. An error message gets the program's own path back."""
         given = args[position] if position < len(args) else kwargs.get(keyword)
         if not is_path(given) or (name := os.fsdecode(given)).startswith(("\0", ":memory:", "file:")) or not name:  # type: ignore[arg-type]
             return original(*args, **kwargs)
-        place = self._place(name, placer)
-        if place is not None and position < len(args):
-            args = (*args[:position], place, *args[position + 1 :])
-        elif place is not None:
-            kwargs[keyword] = place
+        disk_path = self._redirected(name, choose_path)
+        if disk_path is not None and position < len(args):
+            args = (*args[:position], disk_path, *args[position + 1 :])
+        elif disk_path is not None:
+            kwargs[keyword] = disk_path
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            if place is not None:
-                error.args = tuple(text.replace(place, name) if type(text) is str else text for text in error.args)
+            if disk_path is not None:
+                error.args = tuple(text.replace(disk_path, name) if type(text) is str else text for text in error.args)
             raise
 
-    def _place(self, name: str, placer: Placer) -> str | None:
+    def _redirected(self, name: str, choose_path: PathChooser) -> str | None:
         """Return the path to give the library, or `None` if the program's own will do."""
         try:
             entry = self.view.locate(name)
         except OSError:
-            if not self.view.is_surely_real(name) and _is_on_disk(os.path.dirname(name)):
-                return self.view.scratch.held_path(os.path.abspath(name))  # It is to fail there, as it should.
+            if not self.view.is_surely_unchanged(name) and _is_on_disk(os.path.dirname(name)):
+                return self.view.scratch.scratch_path(os.path.abspath(name))  # It is to fail there, as it should.
             return None
         try:
-            place = placer(entry)
+            disk_path = choose_path(entry)
         except PermissionError:  # The library will say so in its own words.
             return None
-        is_plain = os.path.abspath(name) == place and self.view.scratch.held not in real.getcwd()
-        return None if is_plain or entry.is_system or self.view.is_surely_real(name) else place
+        is_plain = os.path.abspath(name) == disk_path and self.view.scratch.files_root not in real.getcwd()
+        return None if is_plain or entry.is_system or self.view.is_surely_unchanged(name) else disk_path
 
     def _map_file(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Replace `from_file`, which writes to the file only if the mapping is shared."""
         is_shared = args[1] if len(args) > 1 else kwargs.get("shared")
-        placer = self.view.for_writing if is_shared else self._for_reading
-        return self._call(0, "filename", placer, original, *args, **kwargs)
+        choose_path = self.view.path_for_writing if is_shared else self._for_reading
+        return self._call(0, "filename", choose_path, original, *args, **kwargs)
 
     def _for_reading(self, entry: Entry) -> str:
-        return entry.place
+        return entry.disk_path
 
     def _for_writing(self, entry: Entry) -> str:
-        return self.view.for_writing(entry, keeps_content=False)
+        return self.view.path_for_writing(entry, keeps_content=False)
 
     def _for_sharing(self, entry: Entry) -> str:
-        """Keep a meeting point real, since processes outside the view may come to it."""
-        if entry.status is None and not entry.is_covered:
-            self.view.claim(entry)
-        return entry.place
+        """Keep a socket or a `FileStore` at its real path, since processes outside the view may look for it there."""
+        if entry.status is None and not entry.is_original_hidden:
+            self.view.remove_at_end(entry)
+        return entry.disk_path
 
     def _for_database(self, entry: Entry) -> str:
         """Leave a database that exists where it is: others may have it open, and a copy could catch half a commit."""
-        if entry.status and not entry.is_held:
-            return entry.place
-        place = self.view.for_writing(entry)
-        if place == entry.path:
+        if entry.status and not entry.is_in_scratch:
+            return entry.disk_path
+        disk_path = self.view.path_for_writing(entry)
+        if disk_path == entry.path:
             for ending in _SQLITE_SIDE_FILES:
-                self._for_sharing(self.view.locate(place + ending))
-        return place
+                self._for_sharing(self.view.locate(disk_path + ending))
+        return disk_path
 
 
 def _is_on_disk(folder: str) -> bool:

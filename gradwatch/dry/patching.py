@@ -1,4 +1,7 @@
-"""This module puts a function of ours in the place of a built-in one, so that the program cannot tell."""
+"""This module replaces built-in functions, such as `os.stat`, in a way that the program cannot tell from the original.
+
+A replacement keeps the original's name, `repr` and pickling, and our frames are left out of its tracebacks.
+"""
 
 import functools
 import os
@@ -12,10 +15,10 @@ _MODULES_WITH_CLASSES = ("pathlib", "glob")  # In Python 3.10 and 3.13, their cl
 
 
 class StandIn:
-    """This class calls `replacement` with the original and the arguments.
+    """Calling this object calls `replacement(original, *args, **kwargs)`.
 
-    Like a built-in function, and unlike one in Python, it does not become a method when a class keeps it.
-    `paths` names the leading parameters that are paths, which an error is to spell as the caller did.
+    Like a built-in function, and unlike one in Python, it does not become a method when a class keeps it. `paths` names
+    the leading parameters that are paths. An `OSError` then shows them as the caller gave them.
     """
 
     def __init__(self, original: Any, replacement: Callable[..., Any], paths: tuple[str, ...] = ()) -> None:
@@ -46,7 +49,10 @@ class StandIn:
 
 
 def _drop_our_frames(error: BaseException) -> None:
-    """This is a function of its own, as a traceback in the raising frame's locals would keep all its callers alive."""
+    """Take this package's frames off the start of the error's traceback.
+
+    This must stay a separate function: a traceback among the raising frame's locals would keep all its callers alive.
+    """
     head = entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__package__") == __package__:
         entry = entry.tb_next
@@ -56,7 +62,7 @@ def _drop_our_frames(error: BaseException) -> None:
 
 
 class MethodStandIn(StandIn):
-    """Stands in for a method, and so gets the instance first."""
+    """This stand-in replaces a method, so the replacement gets the instance after the original."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

@@ -1,7 +1,7 @@
-"""This module holds the file functions as they were before the view replaced them, and a few tools made of those alone.
+"""This module keeps the original file functions, from before a dry run replaced them, and a few tools made of them.
 
-The view calls nothing else. A flag that switched it off for its own calls would also switch it off for a signal
-handler that interrupts them, and such handlers save checkpoints.
+The dry run's own code reaches the disk only through these. A flag that switched the replacements off during our own
+calls would also switch them off for a signal handler that interrupts us, and such handlers save checkpoints.
 """
 
 import builtins
@@ -28,6 +28,7 @@ def is_folder(found: os.stat_result | None) -> bool:
 
 
 def is_within(path: str, folder: str) -> bool:
+    """Is `path` the folder itself or something below it? Only the text of the two is compared."""
     path, folder = os.path.normcase(path), os.path.normcase(folder)
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
@@ -39,6 +40,7 @@ def signature(path: str) -> str:
 
 
 def names(folder: str) -> list[str]:
+    """List a folder, or return nothing if there is no such folder."""
     try:
         return listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -46,6 +48,7 @@ def names(folder: str) -> list[str]:
 
 
 def read(path: str) -> bytes | None:
+    """Return a file's content, or `None` if it does not exist."""
     try:
         with open_file(path, "rb") as file:
             return file.read()

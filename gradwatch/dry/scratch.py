@@ -1,5 +1,9 @@
-"""This module holds the folder in which all processes of a dry run keep the state of their view, and the clean-up that
-reads it."""
+"""This module manages the scratch folder, where all processes of a dry run keep what their view of the files differs
+in.
+
+`view.py` decides what goes there. The parent process fills the folder before the run, and cleans up from it afterwards.
+The folder's JSON goes through `json`, since this package may import only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -14,27 +18,32 @@ from gradwatch.dry import real
 
 
 class Link(str):
-    """This is a symbolic link with this target, in place of a file's content."""
+    """Given in place of a file's content, this text is the target of a symbolic link."""
 
 
 class Scratch:
-    """All state is in files, so every process sees the same, and a killed one loses none of it.
+    """All state is kept in files, so that every process sees the same, and a killed one loses none of it.
 
-    `held` mirrors the file system, with the files that differ. `hidden` marks the originals that are removed in the
-    view. `made` marks what the program has really made, and `journal` lists what the closing line tells of.
+    The scratch folder has these parts:
+
+    - `files/` repeats the layout of the file system, with only the files that differ from the real ones;
+    - `hidden/` has a mark for each real path that the program has removed in its view;
+    - `to-remove/` has a mark for each new path on the real disk, which is to be removed at the end;
+    - `journal` has notes for the parent process, such as which files were changed.
     """
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self.held = os.path.join(root, "held")
+        self.files_root = os.path.join(root, "files")
         self._hidden = os.path.join(root, "hidden")
-        self._made = os.path.join(root, "made")
+        self._to_remove = os.path.join(root, "to-remove")
         self._journal = os.path.join(root, "journal")
         self._settings = os.path.join(root, "settings.json")
         self._noted: set[tuple[str, ...]] = set()
 
     def create(self, **settings: object) -> None:
-        for folder in (self.root, self._hidden, self._made):
+        """Make the folder, and store the settings that each process reads as it enters the view."""
+        for folder in (self.root, self._hidden, self._to_remove):
             real.mkdir(folder)
         real.write(self._settings, json.dumps(settings).encode())
 
@@ -44,53 +53,58 @@ class Scratch:
     def created_ns(self) -> int:
         return real.stat(self._settings).st_mtime_ns
 
-    def held_path(self, path: str) -> str:
+    def scratch_path(self, path: str) -> str:
+        """Return where the scratch copy of an absolute path is kept, whether or not there is one."""
         if sys.platform == "win32":
             drive, rest = os.path.splitdrive(path)
-            return os.path.join(self.held, drive.lower().encode().hex()) + rest.rstrip(os.sep)
-        return self.held + path.rstrip(os.sep)
+            return os.path.join(self.files_root, drive.lower().encode().hex()) + rest.rstrip(os.sep)
+        return self.files_root + path.rstrip(os.sep)
 
-    def seen_path(self, path: str) -> str:
-        """Undo `held_path`. Any other path is returned as it is."""
-        if not (path + os.sep).startswith(self.held + os.sep):
+    def program_path(self, path: str) -> str:
+        """Turn the path of a scratch copy into the path that the program knows. Any other is returned as it is."""
+        if not (path + os.sep).startswith(self.files_root + os.sep):
             return path
-        rest = path[len(self.held) :]
+        rest = path[len(self.files_root) :]
         if sys.platform == "win32":
             drive, _, rest = rest[1:].partition(os.sep)
             return bytes.fromhex(drive).decode() + os.sep + rest
         return rest or os.sep
 
-    def hold_folder(self, path: str) -> None:
-        """Mirror a folder and those above it. Only inside mirrored folders does the view differ from the disk."""
-        missing = []
-        place = self.held_path(path)
-        while place != self.root and real.status(place) is None:
-            missing.append(place)
-            place = os.path.dirname(place)
-        for place in reversed(missing):
-            with suppress(FileExistsError):
-                real.mkdir(place)
+    def make_scratch_folder(self, path: str) -> None:
+        """Make the scratch counterpart of a folder and of those above it.
 
-    def draft(self) -> str:
+        Only inside such folders can the view differ.
+        """
+        missing = []
+        disk_path = self.scratch_path(path)
+        while disk_path != self.root and real.status(disk_path) is None:
+            missing.append(disk_path)
+            disk_path = os.path.dirname(disk_path)
+        for disk_path in reversed(missing):
+            with suppress(FileExistsError):
+                real.mkdir(disk_path)
+
+    def temporary_path(self) -> str:
         """Return a free name, for a file that the other processes must not see half written."""
         return os.path.join(self.root, f"draft-{os.urandom(8).hex()}")
 
-    def serve(self, path: str, content: bytes | Link | None) -> None:
+    def substitute(self, path: str, content: bytes | Link | None) -> None:
         """Before the run, give a path other content than it has on the disk. `None` hides it."""
         if content is None:
             self.hide(path)
             return
-        self.hold_folder(os.path.dirname(path))
+        self.make_scratch_folder(os.path.dirname(path))
         if isinstance(content, Link):
-            real.symlink(content, self.held_path(path))
+            real.symlink(content, self.scratch_path(path))
             return
-        real.write(self.held_path(path), content)
+        real.write(self.scratch_path(path), content)
         if (found := real.status(path)) and stat.S_ISREG(found.st_mode):
-            real.chmod(self.held_path(path), stat.S_IMODE(found.st_mode))
+            real.chmod(self.scratch_path(path), stat.S_IMODE(found.st_mode))
 
     def hide(self, path: str) -> None:
+        """Make a real file or folder look removed. The mark holds its signature, which shows a later native write."""
         folder, name = os.path.split(path)
-        self.hold_folder(folder)
+        self.make_scratch_folder(folder)
         with suppress(FileExistsError):
             real.mkdir(marks := os.path.join(self._hidden, _digest(folder)))
         real.write(os.path.join(marks, name), real.signature(path).encode())
@@ -112,41 +126,44 @@ class Scratch:
         folder, name = os.path.split(path)
         return os.path.join(self._hidden, _digest(folder), name)
 
-    def claim(self, path: str, signature: str = "") -> None:
+    def remove_at_end(self, path: str, signature: str = "") -> None:
         """Have a real path removed at the end. With a signature, it goes only if nobody has changed it since."""
-        real.write(draft := self.draft(), json.dumps([path, signature]).encode())
-        real.replace(draft, os.path.join(self._made, _digest(path)))
+        real.write(temporary := self.temporary_path(), json.dumps([path, signature]).encode())
+        real.replace(temporary, os.path.join(self._to_remove, _digest(path)))
 
-    def unclaim(self, path: str) -> None:
+    def cancel_removal(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            real.unlink(os.path.join(self._made, _digest(path)))
+            real.unlink(os.path.join(self._to_remove, _digest(path)))
 
-    def claim_on(self, path: str) -> str | None:
-        """Return the signature with which the path was claimed, or `None` if it was not."""
-        mark = real.read(os.path.join(self._made, _digest(path)))
+    def removal_signature(self, path: str) -> str | None:
+        """Return the signature that `remove_at_end` was given for this path, or `None` if it is not to be removed."""
+        mark = real.read(os.path.join(self._to_remove, _digest(path)))
         return None if mark is None else str(json.loads(mark)[1])
 
-    def claims(self) -> dict[str, str]:
-        marks = (real.read(os.path.join(self._made, name)) for name in real.names(self._made))
+    def removals(self) -> dict[str, str]:
+        """Return each path that is to be removed at the end, with its signature."""
+        marks = (real.read(os.path.join(self._to_remove, name)) for name in real.names(self._to_remove))
         return dict(json.loads(mark) for mark in marks if mark)
 
     def note(self, *fields: str) -> None:
+        """Add a line to the journal, unless this process has already. The first field is the kind of note."""
         if fields not in self._noted:
             self._noted.add(fields)
             with suppress(OSError):
                 real.write(self._journal, json.dumps(fields).encode() + b"\n", append=True)
 
     def notes(self, kind: str) -> list[tuple[str, ...]]:
+        """Return the distinct notes of one kind from all processes, without their first field."""
         lines = (real.read(self._journal) or b"").split(b"\n")[:-1]
         return list(dict.fromkeys(tuple(fields[1:]) for fields in map(json.loads, lines) if fields[0] == kind))
 
-    def remove_made(self) -> list[str]:
-        """Remove what the program has really made, and return the paths that have to stay.
+    def remove_new_files(self) -> list[str]:
+        """Remove the real paths that are marked for it, and return those that have to stay.
 
-        A file that nobody has claimed may be another job's, so it stays, and so do the folders around it.
+        A file without a mark may be another job's, so it stays, and so do the folders around it.
         """
         left = []
-        for path, signature in sorted(self.claims().items(), reverse=True):
+        for path, signature in sorted(self.removals().items(), reverse=True):
             with suppress(OSError):
                 found = real.status(path)
                 if found is None or os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):

@@ -1,8 +1,12 @@
-"""This module decides what each change to a file does in a dry run.
+"""This module decides what each change to a file does in a dry run, so that the user's files stay as they were.
 
-A change to an original goes to a *held* copy, in a scratch folder, and so does a new file in a folder that existed. A
-new folder is real, with all that goes into it, so that native code can use it. It is *claimed*, which means that it is
-removed at the end. `Entry` says what a *covered* or a *mirrored* path is.
+The program has a *view* of the files, which is the real disk with a scratch folder laid over it (see `scratch.py`). The
+replaced file functions in `functions.py` and `natives.py` call `View`, which follows these rules:
+
+- A write to an existing file goes to a copy in the scratch folder, and so does a new file in an existing folder.
+- Removing an existing file only hides it from the program.
+- A new folder is real, with all that goes into it, so that native code can use it. It is removed at the end.
+- Caches and gradwatch's own outputs are written for real (see `exemptions.py`).
 """
 
 from __future__ import annotations
@@ -16,218 +20,252 @@ from typing import Any
 
 from gradwatch.dry import lookup, real
 from gradwatch.dry.exemptions import Exemptions
-from gradwatch.dry.lookup import Entry, failure
+from gradwatch.dry.lookup import Entry, os_error
 from gradwatch.dry.scratch import Scratch
 
-LARGEST_SHOWN = 64 * 2**20
+_LARGEST_REAL_COPY = 64 * 2**20
 """A new file of up to this many bytes gets a real copy when it is closed, for native readers."""
 
 
 class View:
+    """Each process of a dry run has one view, and all of them share one scratch folder.
+
+    Most methods take an `Entry`, which is a path that `locate` has looked up.
+    """
+
     def __init__(self, scratch: Scratch) -> None:
         self.scratch = scratch
         settings = scratch.settings()
-        self.served = frozenset(settings["served"])
+        self.substituted = frozenset(settings["substituted"])
+        """Before the run, these paths were given other content, such as that of a patch or of an old commit."""
         self.exemptions = Exemptions(scratch, settings["outputs"], settings["working_folders"])
         # Ranks that each start gradwatch have a view each, and read what another rank has just saved.
         self._makes_real_files = bool(settings["is_one_of_many_ranks"])
         prefixes = {os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)}
         prefixes |= {folder for folder in sys.path if folder.endswith("site-packages")}
-        self._libraries = [(folder + os.sep, scratch.held_path(os.path.realpath(folder))) for folder in prefixes]
+        self._libraries = [(folder + os.sep, scratch.scratch_path(os.path.realpath(folder))) for folder in prefixes]
 
     def locate(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
         return lookup.locate(self.scratch, path, dir_fd, follow=follow)
 
-    def is_surely_real(self, path: Any) -> bool:
+    def is_surely_unchanged(self, path: Any) -> bool:
         """Can the path be read as it is? This spares the look-up to most reads, and above all to imports."""
         if type(path) is str and os.pardir not in path:
-            for folder, mirror in self._libraries:
+            for folder, scratch_folder in self._libraries:
                 if path.startswith(folder):
-                    return not real.access(mirror, os.F_OK)
-        return not real.access(self.scratch.held, os.F_OK)
+                    return not real.access(scratch_folder, os.F_OK)
+        return not real.access(self.scratch.files_root, os.F_OK)
 
     def is_in_new_folder(self, path: str) -> bool:
+        """Does the path lie below a real folder that the program has made during this run?"""
         while (folder := os.path.dirname(path)) != path:
-            if self.scratch.claim_on(folder) == "":
+            if self.scratch.removal_signature(folder) == "":
                 return True
             path = folder
         return False
 
-    def is_free(self, entry: Entry) -> bool:
-        """May the disk be changed at this path?"""
+    def may_change_disk(self, entry: Entry) -> bool:
+        """May the real disk be changed at this path?
+
+        That holds for devices, exempt paths and what this run has made.
+        """
         if entry.is_system:
             return True
-        if entry.is_covered:
+        if entry.is_original_hidden:
             return False
         if entry.status and stat.S_IFMT(entry.status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             return True
         path = entry.path
-        return self.exemptions.covers(path) or self.scratch.claim_on(path) == "" or self.is_in_new_folder(path)
+        return (
+            self.exemptions.is_exempt(path) or self.scratch.removal_signature(path) == "" or self.is_in_new_folder(path)
+        )
 
-    def claim(self, entry: Entry) -> None:
+    def remove_at_end(self, entry: Entry) -> None:
         """Have a real path that the program is about to make removed at the end, unless it is exempt."""
-        if not entry.is_system and not self.exemptions.covers(entry.path):
-            self.scratch.claim(entry.path)
+        if not entry.is_system and not self.exemptions.is_exempt(entry.path):
+            self.scratch.remove_at_end(entry.path)
 
     def names(self, folder: Entry) -> list[str]:
-        found = real.listdir(folder.place)
-        if folder.is_covered or not folder.is_mirrored:
+        """List a folder as the program sees it: without the hidden names, and with those in the scratch folder."""
+        found = real.listdir(folder.disk_path)
+        if folder.is_original_hidden or not folder.has_scratch_folder:
             return found
         hidden = self.scratch.hidden_names(folder.path)
-        held = real.names(self.scratch.held_path(folder.path))
-        return list(dict.fromkeys([name for name in found if name not in hidden] + held))
+        in_scratch = real.names(self.scratch.scratch_path(folder.path))
+        return list(dict.fromkeys([name for name in found if name not in hidden] + in_scratch))
 
-    def for_writing(self, entry: Entry, *, keeps_content: bool = True) -> str:
-        """Return the place at which the program may write a file, which it may also have to create."""
+    def path_for_writing(self, entry: Entry, *, keeps_content: bool = True) -> str:
+        """Return the real path at which the program may write a file, which it may also have to create."""
         if entry.status is None:
-            return self.for_creating(entry)
-        if entry.is_folder or self.is_free(entry):
-            return entry.place
-        if not real.access(entry.place, os.W_OK):
-            raise failure(errno.EACCES)
-        return self.for_changing(entry, keeps_content=keeps_content)
+            return self.path_for_creating(entry)
+        if entry.is_folder or self.may_change_disk(entry):
+            return entry.disk_path
+        if not real.access(entry.disk_path, os.W_OK):
+            raise os_error(errno.EACCES)
+        return self.path_for_changing(entry, keeps_content=keeps_content)
 
-    def for_changing(self, entry: Entry, *, keeps_content: bool = True) -> str:
-        """Return the held copy of a file that exists and is not free, making the copy if need be."""
-        place = self._hold(entry)
-        if not entry.is_held:
-            real.copy(entry.place, draft := self.scratch.draft(), is_empty=not keeps_content)
+    def path_for_changing(self, entry: Entry, *, keeps_content: bool = True) -> str:
+        """Return the scratch copy of an existing file whose original must not change, making the copy if need be."""
+        disk_path = self._prepare_scratch_path(entry)
+        if not entry.is_in_scratch:
+            real.copy(entry.disk_path, temporary := self.scratch.temporary_path(), is_empty=not keeps_content)
             try:  # unlike a rename, a link cannot replace the copy that another process has begun to write
-                real.link(draft, place)
+                real.link(temporary, disk_path)
             except FileExistsError:
                 pass
             except OSError:
-                real.replace(draft, place)
+                real.replace(temporary, disk_path)
             with suppress(FileNotFoundError):
-                real.unlink(draft)
-        return place
+                real.unlink(temporary)
+        return disk_path
 
-    def for_creating(self, entry: Entry, *, prefers_real: bool = False) -> str:
-        """Return the place for a file or a link that does not exist."""
-        if self.is_free(entry) or ((prefers_real or self._makes_real_files) and not entry.is_covered):
-            self.claim(entry)
-            return entry.place
+    def path_for_creating(self, entry: Entry, *, prefers_real: bool = False) -> str:
+        """Return the real path for a new file or link.
+
+        With `prefers_real` it is made in place, and removed at the end.
+        """
+        if self.may_change_disk(entry) or ((prefers_real or self._makes_real_files) and not entry.is_original_hidden):
+            self.remove_at_end(entry)
+            return entry.disk_path
         self._check_folder_of(entry)
-        return self._hold(entry)
+        return self._prepare_scratch_path(entry)
 
-    def show(self, path: str, largest: float = LARGEST_SHOWN) -> None:
-        """Put a copy of a new, held file at its real path, where native readers and shell commands look for it.
+    def copy_to_real_path(self, path: str, largest: float = _LARGEST_REAL_COPY) -> None:
+        """Copy a new file from the scratch folder to its real path, where native readers and shell commands look for
+        it.
 
-        The program never writes to the copy. So if it has changed by the end, it is someone else's, and stays.
+        The copy is removed at the end. The program never writes to it, so if it has changed by then, it is someone
+        else's, and stays.
         """
         with suppress(OSError):
-            found = real.lstat(place := self.scratch.held_path(path))
-            self._withdraw(path)
-            if found.st_size > largest or real.is_folder(found) or real.status(path) or path in self.served:
+            found = real.lstat(disk_path := self.scratch.scratch_path(path))
+            self._remove_real_copy(path)
+            if found.st_size > largest or real.is_folder(found) or real.status(path) or path in self.substituted:
                 return
-            draft = os.path.join(os.path.dirname(path), f".gradwatch-{os.urandom(8).hex()}")
-            self.scratch.claim(draft)
+            temporary = os.path.join(os.path.dirname(path), f".gradwatch-{os.urandom(8).hex()}")
+            self.scratch.remove_at_end(temporary)
             try:
-                real.copy(place, draft)
-                self.scratch.claim(path, real.signature(draft))
-                real.link(draft, path)
+                real.copy(disk_path, temporary)
+                self.scratch.remove_at_end(path, real.signature(temporary))
+                real.link(temporary, path)
             finally:
                 with suppress(OSError):
-                    real.unlink(draft)
-                self.scratch.unclaim(draft)
+                    real.unlink(temporary)
+                self.scratch.cancel_removal(temporary)
 
     def make_folder(self, entry: Entry, mode: int = 0o777) -> None:
+        """Do the work of `os.mkdir` in the view."""
         if entry.status:
-            raise failure(errno.EEXIST)
-        if not entry.is_covered:
-            real.mkdir(entry.place, mode)
-            self.claim(entry)
-        elif self.locate(os.path.dirname(entry.path)).is_covered or not real.is_folder(real.status(entry.path)):
-            real.mkdir(self._hold(entry), mode)
+            raise os_error(errno.EEXIST)
+        if not entry.is_original_hidden:
+            real.mkdir(entry.disk_path, mode)
+            self.remove_at_end(entry)
+        elif self.locate(os.path.dirname(entry.path)).is_original_hidden or not real.is_folder(real.status(entry.path)):
+            real.mkdir(self._prepare_scratch_path(entry), mode)
         else:  # The removed folder comes back empty, so that the program sees what native writers put there.
             for name in real.listdir(entry.path):
                 self.scratch.hide(os.path.join(entry.path, name))
             self.scratch.unhide(entry.path)
 
     def remove_folder(self, entry: Entry) -> None:
+        """Do the work of `os.rmdir` in the view."""
         if not entry.is_system:
             if not entry.is_folder:
-                raise failure(errno.ENOTDIR if entry.status else errno.ENOENT)
+                raise os_error(errno.ENOTDIR if entry.status else errno.ENOENT)
             if self.names(entry):
-                raise failure(errno.ENOTEMPTY)
-        if self.is_free(entry) and not entry.is_mirrored:
-            real.rmdir(entry.place)
-            self.scratch.unclaim(entry.path)
+                raise os_error(errno.ENOTEMPTY)
+        if self.may_change_disk(entry) and not entry.has_scratch_folder:
+            real.rmdir(entry.disk_path)
+            self.scratch.cancel_removal(entry.path)
             return
         self._hide(entry)
-        if entry.is_mirrored:
-            real.rmdir(self.scratch.held_path(entry.path))
+        if entry.has_scratch_folder:
+            real.rmdir(self.scratch.scratch_path(entry.path))
 
     def remove_file(self, entry: Entry) -> None:
-        if self.is_free(entry):
-            real.unlink(entry.place)
-            self.scratch.unclaim(entry.path)
+        """Do the work of `os.unlink` in the view."""
+        if self.may_change_disk(entry):
+            real.unlink(entry.disk_path)
+            self.scratch.cancel_removal(entry.path)
         elif entry.status is None:
-            raise failure(errno.ENOENT)
+            raise os_error(errno.ENOENT)
         elif entry.is_folder:
-            raise failure(errno.EISDIR if sys.platform == "linux" else errno.EPERM)
+            raise os_error(errno.EISDIR if sys.platform == "linux" else errno.EPERM)
         else:
             self._hide(entry)
-            if entry.is_held:
-                real.unlink(entry.place)
+            if entry.is_in_scratch:
+                real.unlink(entry.disk_path)
 
     def rename(self, source: Entry, target: Entry) -> None:
+        """Do the work of `os.replace` in the view, with the errors that the system would raise."""
         if source.is_system or target.is_system:
-            raise failure(errno.EXDEV)
+            raise os_error(errno.EXDEV)
         if source.status is None:
-            raise failure(errno.ENOENT)
+            raise os_error(errno.ENOENT)
         if source.path == target.path:
             return
         if source.is_folder and real.is_within(target.path, source.path):
-            raise failure(errno.EINVAL)
+            raise os_error(errno.EINVAL)
         if target.status and target.is_folder != source.is_folder:
-            raise failure(errno.EISDIR if target.is_folder else errno.ENOTDIR)
+            raise os_error(errno.EISDIR if target.is_folder else errno.ENOTDIR)
         if target.is_folder and self.names(target):
-            raise failure(errno.ENOTEMPTY)
+            raise os_error(errno.ENOTEMPTY)
         if source.is_folder:
             self._rename_folder(source, target)
         else:
             self._rename_file(source, target)
 
     def _rename_file(self, source: Entry, target: Entry) -> None:
+        """Move the file if this run made it. Otherwise copy it, and hide the original."""
         self._check_folder_of(source)
         if target.status is None:
-            place = self.for_creating(target)
-        elif self.is_free(target):
-            place = target.place
+            disk_path = self.path_for_creating(target)
+        elif self.may_change_disk(target):
+            disk_path = target.disk_path
         else:
             self._check_folder_of(target)
-            place = self._hold(target)
-        if not self._move(source, place):
-            is_held = place != target.path
-            draft = self.scratch.draft() if is_held else f"{place}.gradwatch-{os.urandom(4).hex()}"
-            real.copy(source.place, draft)
-            real.replace(draft, place)
+            disk_path = self._prepare_scratch_path(target)
+        if not self._move(source, disk_path):
+            is_in_scratch = disk_path != target.path
+            temporary = (
+                self.scratch.temporary_path() if is_in_scratch else f"{disk_path}.gradwatch-{os.urandom(4).hex()}"
+            )
+            real.copy(source.disk_path, temporary)
+            real.replace(temporary, disk_path)
             self.remove_file(source)
-        if place != target.path:
-            self.show(target.path)
+        if disk_path != target.path:
+            self.copy_to_real_path(target.path)
 
-    def _move(self, source: Entry, place: str) -> bool:
-        """Move a file that is the program's own, so that it stays open for whoever is writing it."""
-        if not source.is_held and not self.is_free(source):
+    def _move(self, source: Entry, disk_path: str) -> bool:
+        """Move a file that this run has made, so that it stays open for whoever writes it.
+
+        Return whether that worked.
+        """
+        if not source.is_in_scratch and not self.may_change_disk(source):
             return False
         try:
-            real.replace(source.place, place)
+            real.replace(source.disk_path, disk_path)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
             return False
-        if source.is_held:
+        if source.is_in_scratch:
             self._hide(source)
         else:
-            self.scratch.unclaim(source.path)
+            self.scratch.cancel_removal(source.path)
         return True
 
     def _rename_folder(self, source: Entry, target: Entry) -> None:
-        is_target_free = self.is_free(target) or (target.status is None and not target.is_covered)
-        if self.is_free(source) and is_target_free and not source.is_mirrored and not target.is_mirrored:
-            real.replace(source.place, target.place)
-            self._move_claims(source.path, target.path)
+        """Rename a new folder for real. For any other, move what it holds piece by piece."""
+        may_change_target = self.may_change_disk(target) or (target.status is None and not target.is_original_hidden)
+        if (
+            self.may_change_disk(source)
+            and may_change_target
+            and not source.has_scratch_folder
+            and not target.has_scratch_folder
+        ):
+            real.replace(source.disk_path, target.disk_path)
+            self._move_removals(source.path, target.path)
             return
         self._check_folder_of(source)
         if target.status is None:
@@ -237,36 +275,38 @@ class View:
             self.rename(old, new)
         self.remove_folder(self.locate(source.path))
 
-    def _move_claims(self, source: str, target: str) -> None:
-        """Claim all that a renamed folder holds: the program has put it there, whoever wrote it."""
-        self.scratch.unclaim(source)
-        self.claim(entry := Entry(target, target, real.status(target)))
+    def _move_removals(self, source: str, target: str) -> None:
+        """Mark all that a renamed folder holds for removal: the program has put it there, whoever wrote it."""
+        self.scratch.cancel_removal(source)
+        self.remove_at_end(entry := Entry(target, target, real.status(target)))
         if entry.is_folder:
             for name in real.names(target):
-                self._move_claims(os.path.join(source, name), os.path.join(target, name))
+                self._move_removals(os.path.join(source, name), os.path.join(target, name))
 
-    def _hold(self, entry: Entry) -> str:
-        self._withdraw(entry.path)
-        self.scratch.hold_folder(os.path.dirname(entry.path))
+    def _prepare_scratch_path(self, entry: Entry) -> str:
+        """Note that the entry is changing, make the folders for its scratch copy, and return the path of that copy."""
+        self._remove_real_copy(entry.path)
+        self.scratch.make_scratch_folder(os.path.dirname(entry.path))
         self.scratch.note("changed", entry.path)
         if entry.path.endswith(".py"):  # Imports list a folder again only when its time changes, and this one's won't.
             sys.path_importer_cache.clear()
-        return self.scratch.held_path(entry.path)
+        return self.scratch.scratch_path(entry.path)
 
     def _hide(self, entry: Entry) -> None:
         self._check_folder_of(entry)
-        self._hold(entry)
+        self._prepare_scratch_path(entry)
         if real.status(entry.path):
             self.scratch.hide(entry.path)
 
-    def _withdraw(self, path: str) -> None:
-        """Remove the copy that `show` made, which is about to be out of date."""
-        if (signature := self.scratch.claim_on(path)) and signature == real.signature(path):
+    def _remove_real_copy(self, path: str) -> None:
+        """Remove the copy that `copy_to_real_path` made, which is about to be out of date."""
+        if (signature := self.scratch.removal_signature(path)) and signature == real.signature(path):
             with suppress(FileNotFoundError):
                 real.unlink(path)
-            self.scratch.unclaim(path)
+            self.scratch.cancel_removal(path)
 
     def _check_folder_of(self, entry: Entry) -> None:
+        """Raise `PermissionError` if the real folder is read-only, as it would be for the program on its own."""
         folder = os.path.dirname(entry.path)
         if real.is_folder(real.status(folder)) and not real.access(folder, os.W_OK):
-            raise failure(errno.EACCES)
+            raise os_error(errno.EACCES)

@@ -12,7 +12,7 @@ from gradwatch.report import incident_text, wording
 from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
-from gradwatch.report.streams import say, say_report
+from gradwatch.report.streams import report_to_stderr, write_stderr
 
 WAIT_S = 5.0
 """This is the longest that the first rank of a machine waits for the reports of the others."""
@@ -62,12 +62,12 @@ class Announcer:
         shared = self._shared_folder(report)
         if shared is None or shared.claim(finding, report.root):
             self._printed.append(finding)
-            say(live_line(finding, report))
+            write_stderr(live_line(finding, report))
 
     def incident(self, incident: Incident, report: Report) -> None:
         """Print an incident that has just happened. Each rank prints its own, since each has other samples."""
         if not self._quiet:
-            say(incident_text.live_lines(replace(incident, ranks=report.ranks), report.root))
+            write_stderr(incident_text.live_lines(replace(incident, ranks=report.ranks), report.root))
 
     def final(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the report of a watch that has ended, or hand it to the rank that does."""
@@ -97,13 +97,13 @@ class Announcer:
                 line = (
                     f"gradwatch: {where}: withdrawn[{old.rule}]: it was not borne out, or another finding explains it"
                 )
-                say(wording.printable(line) + "\n")
+                write_stderr(wording.printable(line) + "\n")
         self._printed = []
 
     def table(self, report: Report, *, tensors: bool = False, parameters: bool = False) -> None:
         """Print the whole report, whichever ranks it covers."""
         if not self._quiet:
-            say_report(report, tensors=tensors, parameters=parameters)
+            report_to_stderr(report, tensors=tensors, parameters=parameters)
 
     def _shared_folder(self, report: Report) -> SharedFolder | None:
         if not _is_one_of_several(report):

@@ -1,4 +1,7 @@
-"""This module writes to the watched program's streams without disturbing it."""
+"""This module writes gradwatch's messages and reports to the watched program's streams, without disturbing it.
+
+Writing to stderr never raises, whatever the program has done to that stream.
+"""
 
 import os
 import random
@@ -15,7 +18,7 @@ from gradwatch.report.wording import printable
 
 
 def _console_view() -> ModuleType:
-    """This is the one place that imports rich."""
+    """Import and return `report/console.py`. That imports rich, so it is put off until something is to be printed."""
     if "rich.style" not in sys.modules:
         # Importing rich draws from the global generator, which the program may have seeded.
         state = random.getstate()
@@ -33,32 +36,32 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False, paramet
 
 
 def print_report(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> None:
-    """Write the console report to a stream. Unlike `say_report`, this lets the stream's errors through."""
+    """Write the console report to a stream. Unlike `report_to_stderr`, this lets the stream's errors through."""
     if getattr(stream, "isatty", bool)():
         _console_view().print_to_terminal(report, stream, tensors=tensors, parameters=parameters)
     else:
         stream.write(encodable(render(report, stream, tensors=tensors, parameters=parameters), stream))
 
 
-def say_report(report: ReportData, *, tensors: bool = False, parameters: bool = False) -> None:
-    """Write the console report to stderr, as `say` does."""
+def report_to_stderr(report: ReportData, *, tensors: bool = False, parameters: bool = False) -> None:
+    """Write the console report to stderr, as `write_stderr` does."""
     if (stream := sys.stderr) is not None:
         with suppress(OSError, ValueError):  # asking a closed stream about itself
             if getattr(stream, "isatty", bool)():
                 print_report(report, stream, tensors=tensors, parameters=parameters)
             else:
-                say(render(report, stream, tensors=tensors, parameters=parameters))
+                write_stderr(render(report, stream, tensors=tensors, parameters=parameters))
 
 
-def say_findings(findings: Sequence[Finding], root: str) -> None:
+def findings_to_stderr(findings: Sequence[Finding], root: str) -> None:
     """Write these findings in full to stderr, without the table and the closing lines."""
     if (stream := sys.stderr) is not None:
         with suppress(OSError, ValueError):
-            say(encodable(_console_view().render_findings(findings, root, stream), stream))
+            write_stderr(encodable(_console_view().render_findings(findings, root, stream), stream))
 
 
 def can_take_commands() -> bool:
-    """Tell whether a debugger would get any input: from a terminal, a pipe, a file, a notebook or a network."""
+    """Would a debugger get any input here: from a terminal, a pipe, a file, a notebook or a network?"""
     if os.environ.get("PYTHONBREAKPOINT") or sys.breakpointhook is not sys.__breakpointhook__:
         return True
     try:
@@ -70,13 +73,13 @@ def can_take_commands() -> bool:
         return "ipykernel" in sys.modules
 
 
-def tell(sentence: str) -> None:
+def print_message(sentence: str) -> None:
     """Write one line to stderr, with the prefix `gradwatch:`."""
-    say(f"gradwatch: {printable(sentence)}\n")
+    write_stderr(f"gradwatch: {printable(sentence)}\n")
 
 
-def say(text: str) -> None:
-    """Write to stderr in one piece. If it is closed, full or gone, the text is lost and nothing else happens."""
+def write_stderr(text: str) -> None:
+    """Write text to stderr as it is, in one piece. If stderr is closed, full or gone, the text is lost."""
     is_original = sys.stderr is sys.__stderr__
     stream: TextIO | None = sys.stderr
     if stream is None:

@@ -12,7 +12,7 @@ from gradwatch.experiments.rules.outcomes import Outcomes
 from gradwatch.experiments.rules.repeated_samples import FIRST_BATCHES
 from gradwatch.model.report import Experiment, Location
 from gradwatch.report.report import Report
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.rules.engine.rule import Rule
 from gradwatch.run.compose import locate
 from gradwatch.run.extension import Ending, Extension
@@ -55,7 +55,7 @@ class Experiments(Extension):
         if self._loaders and not self._quiet and not (given_rank() or (0,))[0]:
             trained = (self._loaders.facts.get(seen.source) for seen in self._loaders.passes if seen.trains)
             if (facts := next(filter(None, trained), None)) and (sample := facts.decoded_sample()):
-                tell(f"a training sample, with its trained tokens in «»: {sample}")
+                print_message(f"a training sample, with its trained tokens in «»: {sample}")
         return ""
 
     def late_work(self) -> list[Callable[[], None]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.measures import UpdateMeasured
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.run.exceptions import raised
 from gradwatch.run.trackers import Log, Tracker
 
@@ -81,8 +81,8 @@ class Metrics:
     def _failed(self, error: Exception, step: int) -> None:
         if not self._has_failed:
             self._has_failed = True
-            if self._on_failure is tell:
-                tell(f"`log` raised {type(error).__name__} at step {step:,}: {error}"[:500])
+            if self._on_failure is print_message:
+                print_message(f"`log` raised {type(error).__name__} at step {step:,}: {error}"[:500])
             else:  # it goes into the saved report, and the text may hold a tracking server's password
                 self._on_failure(f"`log` raised {raised(error).headline('')}, at step {step:,}")
 

@@ -8,7 +8,7 @@ from typing import Any
 from gradwatch.model.report import Finding, Incident
 from gradwatch.model.values import Severity
 from gradwatch.report.report import GradientError, Report
-from gradwatch.report.streams import can_take_commands, say_findings, tell
+from gradwatch.report.streams import can_take_commands, findings_to_stderr, print_message
 from gradwatch.run.saving import Autosave
 from gradwatch.run.settings import Settings
 
@@ -42,7 +42,7 @@ class Publisher:
         if self._autosave:
             self._autosave.save(report)
         if self.may_debug and (errors := _certain_errors(report)):
-            say_findings(errors[:1], report.root)
+            findings_to_stderr(errors[:1], report.root)
             self._debug()
         return self.unraised_error(report)
 
@@ -72,7 +72,7 @@ class Publisher:
         if can_take_commands():
             self._open_debugger()
         else:
-            tell("the debugger was not opened, because there is no terminal or piped input; training goes on")
+            print_message("the debugger was not opened, because there is no terminal or piped input; training goes on")
 
 
 def _certain_errors(report: Report) -> list[Finding]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gradwatch.model.errors import UsageError
-from gradwatch.report.streams import tell
+from gradwatch.report.streams import print_message
 from gradwatch.report.wording import SEVERITIES
 from gradwatch.run import baseline
 from gradwatch.run.baseline import Accepted
@@ -88,7 +88,7 @@ def tell_of_unread_file(settings: Settings) -> None:
     if settings.unread and not settings.quiet and settings.unread not in _told:
         _told.add(settings.unread)
         if multiprocessing.parent_process() is None and not (given_rank() or (0,))[0]:
-            tell(settings.unread)
+            print_message(settings.unread)
 
 
 def check_rule(name: str) -> None:

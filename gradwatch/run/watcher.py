@@ -20,7 +20,7 @@ from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
 from gradwatch.report.report import GradientError, Report
-from gradwatch.report.streams import say, tell
+from gradwatch.report.streams import print_message, write_stderr
 from gradwatch.rules import CORE_RULES
 from gradwatch.rules.engine.runner import Runner
 from gradwatch.run import assembly
@@ -97,7 +97,7 @@ class Watcher:
         self.runner = Runner(rules, self._request, self.failed)
         self.record, self._ledger = self.runner.record, self.runner.ledger
         self.hears_of_steps = self._callbacks.on_update is not None
-        complain = self.unchecked if settings.quiet else tell
+        complain = self.unchecked if settings.quiet else print_message
         self._metrics = None if log is None else Metrics(log, measure_every or 1, self._ledger, complain)
         self._ledger.parameters.on_measured = self._metrics.add if self._metrics else None
         self._ledger.on_new_model = self._sample_next_step
@@ -199,7 +199,7 @@ class Watcher:
             try:
                 self._callbacks.on_end(self._final)
             except OSError as failure:
-                tell(f"cannot write {failure.filename}: {failure.strerror}")
+                print_message(f"cannot write {failure.filename}: {failure.strerror}")
         return self._final
 
     def _note_ending(self, error: BaseException | None, cut_short: bool) -> None:
@@ -310,7 +310,7 @@ class Watcher:
 
     def unchecked(self, what: str, *, tells: bool = False) -> None:
         if tells and what not in self._circumstances.unchecked and not self.settings.quiet:
-            say(f"gradwatch: {what}; training goes on\n")
+            write_stderr(f"gradwatch: {what}; training goes on\n")
         self._circumstances.unchecked[what] = None
 
     def save_progress(self, is_cut_short: bool = True) -> None:
@@ -338,7 +338,7 @@ class Watcher:
             # The text of any other exception may quote the program's data, so it goes only to the console.
             stored = in_full if isinstance(error, UnsupportedTorch) else sentence
             if stored not in self._circumstances.unchecked and not self.settings.quiet:
-                tell(f"{in_full}; training goes on")
+                print_message(f"{in_full}; training goes on")
             self.unchecked(stored)
 
     def _tell_updates(self) -> BaseException | None:

@@ -6,6 +6,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 from samples import command, write
 
@@ -121,6 +122,18 @@ def test_half_of_a_harmless_edit_is_not_blamed():
     text = PARTS.replace("base = 1", "base = 2").replace("value = base", "value = base / 2")
     write(Path(), text.replace("return value", "return -value"), "parts.py")
     assert [change["line"] for change in bisect()[1]["changes"]] == [7]
+
+
+def test_a_mixture_that_hangs_is_stopped_with_its_children_and_counts_as_one_that_cannot_run():
+    sleeper = f"import time; time.sleep(600)  # {Path.cwd()}"
+    hang = f"import subprocess, sys\nif (left, right) == (1, 0): subprocess.run([sys.executable, '-c', {sleeper!r}])\n"
+    commit("Pair", {"parts.py": "left = 0\n# x\nright = 0\n" + hang + PARTS})
+    git("tag", "-f", "v1")
+    write(Path(), "left = 1\n# x\nright = 1\n" + hang + PARTS.replace("return value", "return -value"), "parts.py")
+    result, saved = bisect()
+    assert "and counts as one that cannot run" in result.stderr
+    assert [change["diff"] for change in saved["changes"]] == ["-    return value\n+    return -value"]
+    assert not any(sleeper in (process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
 
 
 def test_a_version_that_does_not_repeat_gets_no_blame():

@@ -14,7 +14,7 @@ import sys
 from gradwatch.cli.dry_run import DryRun
 with DryRun() as dry_run:
     status = dry_run.run(["run", "--quiet", "train.py"], exempt=sys.argv[1:])
-    dry_run.tell_held_back()
+    dry_run.print_held_back()
 print("status", status)
 """
 FILES = {"old.txt": "old\n", "other.txt": "other\n", "data/a.txt": "a\n", "data/deep/b.txt": "b\n"}
