@@ -1,24 +1,30 @@
-"""This module finds an average of the weights that only one run updates."""
+"""This module finds a running average of the weights, such as an EMA, that only one of two compared runs updates.
+
+Such a parameter gets no gradient, so comparing gradients and updates would miss it. `judge.py` asks at each step.
+"""
 
 from __future__ import annotations
 
-from gradwatch.records.differences import MOST_NAMES, Pair, and_others, lines_of
+from gradwatch.records.differences import MOST_NAMES, StepPair, and_others, lines_of
 from gradwatch.records.matching import Match
 from gradwatch.records.result import Difference
 from gradwatch.records.runs import Floats, Tensors, norms
 
 _LEAST_MOVE = 2e-6
-"""This is relative to the weights. A slow average moves by less than rounding in one step, so its moves are
-added up."""
+"""A parameter has moved once it is this far from its first value, relative to its norm.
+
+The distance is from the first value because a slow average moves by less than rounding in one step.
+"""
 
 
 class Averages:
-    """This class follows the parameters that do not train. A plain copy of the trained weights is not an average."""
+    """The parameters that do not train are followed in both runs. A plain copy of trained weights is not an average."""
 
     def __init__(self) -> None:
         self._first: tuple[dict[str, Floats], dict[str, Floats]] = {}, {}
 
-    def judge(self, pair: Pair, match: Match) -> Difference | None:
+    def judge(self, pair: StepPair, match: Match) -> Difference | None:
+        """Return a difference if such a parameter has moved in one run, and its counterpart in the other has not."""
         moves = [self._moves(side, update.tensors) for side, update in enumerate(pair.updates)]
         for side, update in enumerate(pair.updates):
             if not (moved := [row for row, move in moves[side].items() if move > _LEAST_MOVE]):
@@ -43,7 +49,7 @@ class Averages:
         return None
 
     def _moves(self, side: int, tensors: Tensors) -> dict[int, float]:
-        """Give how far each has moved since it was first seen, by its row."""
+        """Return, by row, how far each parameter without a gradient has moved since it was first seen."""
         moves = {}
         for row, info in enumerate(tensors.infos):
             if tensors.is_updated[row] or tensors.has_grad[row]:

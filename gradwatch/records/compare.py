@@ -1,4 +1,9 @@
-"""Compares two records: lines the runs up, has each rank judged, and weighs how they ended."""
+"""This module compares two records from start to end. `gradwatch compare` and `gradwatch.compare` both call it.
+
+It finds the step at which the runs line up, has `judge.py` go through the steps of each rank, and then checks whether
+the runs ended alike. A record may hold several *workers*, which are threads or child processes that trained on their
+own. They are compared one by one.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +19,17 @@ from gradwatch.records.judge import Judge
 from gradwatch.records.matching import Start, line_up
 from gradwatch.records.reader import RecordFile, read
 from gradwatch.records.result import Difference, RunSummary
-from gradwatch.records.runs import Series, digest_of_replicas
+from gradwatch.records.runs import RecordedRun, digest_of_replicas
 from gradwatch.report.wording import plural
 
 _Labels = tuple[str, str]
 
 
 def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
-    """`labels` are what the text calls the runs. Raises `UsageError` where they cannot be compared."""
+    """Compare the records in two folders, or raise `UsageError` if they cannot be.
+
+    `labels` name the runs in the text.
+    """
     labels = labels or (a, b)
     ours, theirs = read(a), read(b)
     if len(ours) != len(theirs):
@@ -43,17 +51,19 @@ def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
 
 
 def _earliness(first: Difference | None, judged: int) -> tuple[bool, int]:
+    """Return a sort key that puts the earliest difference first, and then the result with the fewest judged steps."""
     return first is None, first.step if first else judged
 
 
 def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _Labels) -> Comparison:
+    """Compare one worker of each run, given its file on each rank."""
     of_updates = any(file.updates for file in (*ours, *theirs))
     unit = "update" if of_updates else "backward pass"
-    a, b = Series(ours, 0, of_updates), Series(theirs, 0, of_updates)
+    a, b = RecordedRun(ours, 0, of_updates), RecordedRun(theirs, 0, of_updates)
     start = line_up(a, b) if len(a) and len(b) and of_updates else Start(0, 0)
     judges = {}
     for rank in _distinct_ranks(ours, theirs):
-        views = (Series(files, rank if rank < len(files) else 0, of_updates) for files in (ours, theirs))
+        views = (RecordedRun(files, rank if rank < len(files) else 0, of_updates) for files in (ours, theirs))
         judges[rank] = Judge(next(views), next(views), start, labels)
         judges[rank].run()
     rank, judge = min(judges.items(), key=lambda entry: _earliness(entry[1].first, entry[1].judged))
@@ -64,37 +74,34 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     if (not common and not first) or (first and first.stage == "weights" and _are_disjoint(a, b, start)):
         raise UsageError(_nothing_in_common((a, b), labels, unit))
     summaries = _summary(a, labels[0], start.a), _summary(b, labels[1], start.b)
-    notes = [f"`{label}`: {note}" for label, run in zip(labels, (a, b)) for file in run.files for note in file.notes]
-    for label, names in zip(labels, judge.one_sided):
-        if names:
-            more = and_others(len(names))
-            notes.append(f"not compared, as only `{label}` had it at some step: `{next(iter(names))}`{more}")
-    notes += _notes_on_extent((a, b), labels, judge)
-    if a.end.ending == b.end.ending == "crashed":
-        for label, run in zip(labels, (a, b)):
-            where = f" at {run.end.line.file}:{run.end.line.line}" if run.end.line else ""
-            notes.append(f"`{label}` crashed{where}: {run.end.error}")
+
     reasons = () if first else tuple(_unjudged((a, b), labels, judge, start.a + common, unit))
     files = [*ours, *theirs]
-    is_old = any(file.version == 1 for file in files)
+    is_format_1 = any(file.version == 1 for file in files)  # it does not tell whether the run evaluated or saved
+    compared = judge.evaluations_and_saves.compared
     return Comparison(
-        first,
-        summaries,
-        unit,  # type: ignore[arg-type]
-        common,
-        judge.judged,
-        judge.precision,
-        float(f"{judge.tolerance:.3g}"),
-        judge.steps,
-        tuple(dict.fromkeys(notes)),
-        reasons,
-        judge.products.compared["evaluation"] if any(file.has_evaluations for file in files) or is_old else None,
-        judge.products.compared["saved"] if any(file.has_saves for file in files) or is_old else None,
+        first=first,
+        runs=summaries,
+        unit=unit,  # type: ignore[arg-type]
+        common=common,
+        judged=judge.judged,
+        precision=judge.precision,
+        tolerance=float(f"{judge.tolerance:.3g}"),
+        steps=judge.steps,
+        notes=tuple(dict.fromkeys(_notes((a, b), labels, judge))),
+        unjudged=reasons,
+        evaluations=compared["evaluation"] if is_format_1 or any(file.has_evaluations for file in files) else None,
+        saves=compared["saved"] if is_format_1 or any(file.has_saves for file in files) else None,
     )
 
 
-def _notes_on_extent(runs: tuple[Series, Series], labels: _Labels, judge: Judge) -> Iterator[str]:
-    """Say what was left out of the comparison, or was judged in another way than usual."""
+def _notes(runs: tuple[RecordedRun, RecordedRun], labels: _Labels, judge: Judge) -> Iterator[str]:
+    """Say what was left out of the comparison or judged in another way than usual, and where both runs crashed."""
+    for label, run in zip(labels, runs):
+        yield from (f"`{label}`: {note}" for file in run.files for note in file.notes)
+    for label, names in zip(labels, judge.one_sided):
+        if names:
+            yield f"not compared, as only `{label}` had it at some step: `{next(iter(names))}`{and_others(len(names))}"
     if judge.unmatched:
         yield (
             f"`{judge.unmatched[0]}` of `{labels[0]}` and `{judge.unmatched[1]}` of `{labels[1]}` have no match in the "
@@ -103,16 +110,25 @@ def _notes_on_extent(runs: tuple[Series, Series], labels: _Labels, judge: Judge)
     for label, run, other in zip(labels, runs, runs[::-1]):
         if run.files[0].version == 1 and (other.files[0].has_evaluations or other.files[0].has_saves):
             yield f"`{label}` is a record of format 1, which holds no evaluations and no saved weights"
-    yield from judge.products.notes()
+    yield from judge.evaluations_and_saves.notes()
+    if all(run.end.ending == "crashed" for run in runs):
+        for label, run in zip(labels, runs):
+            where = f" at {run.end.line.file}:{run.end.line.line}" if run.end.line else ""
+            yield f"`{label}` crashed{where}: {run.end.error}"
 
 
-def _unjudged(runs: tuple[Series, Series], labels: _Labels, judge: Judge, last: int, unit: str) -> Iterator[str]:
-    """Why runs in which no difference was found may still have one. `last` is their last step in common."""
-    if judge.is_blind:
+def _unjudged(
+    runs: tuple[RecordedRun, RecordedRun], labels: _Labels, judge: Judge, last: int, unit: str
+) -> Iterator[str]:
+    """Yield each reason why runs in which no difference was found may still have one.
+
+    `last` is their last common step.
+    """
+    if judge.has_unjudgeable_step:
         yield "the tensors that have no match, as the runs have no output or loss in common"
-    if judge.doubt:
+    if judge.suspicious_size:
         yield (
-            f"the first gradients that differ do so by about {judge.doubt:.1%} though the forward passes "
+            f"the first gradients that differ do so by about {judge.suspicious_size:.1%} though the forward passes "
             f"agree exactly, which {judge.precision} can hardly explain; record in float32"
         )
     if (judged := judge.judged) < last:
@@ -127,7 +143,7 @@ def _unjudged(runs: tuple[Series, Series], labels: _Labels, judge: Judge, last: 
 
 
 def _distinct_ranks(ours: list[RecordFile], theirs: list[RecordFile]) -> list[int]:
-    """Replicas should agree. Each that does not repeat an earlier one is held against the other run."""
+    """Return the ranks that need judging. One whose records repeat those of a lower rank, in both runs, does not."""
     digests = [list(map(digest_of_replicas, files)) if len(files) > 1 else [0] for files in (ours, theirs)]
     ranks: dict[tuple[int, ...], int] = {}
     for rank in range(max(len(ours), len(theirs))):
@@ -135,16 +151,19 @@ def _distinct_ranks(ours: list[RecordFile], theirs: list[RecordFile]) -> list[in
     return list(ranks.values())
 
 
-def _in_endings(runs: tuple[Series, Series], start: Start, labels: _Labels, unit: str) -> Difference | None:
-    """A run that was stopped or killed says nothing about what would have come, nor does the end of a resumed one."""
+def _in_endings(runs: tuple[RecordedRun, RecordedRun], start: Start, labels: _Labels, unit: str) -> Difference | None:
+    """Return a difference if one run crashed or finished where the other went on or ended well.
+
+    A run that was stopped or killed says nothing about what would have come, and nor does the end of a resumed one.
+    """
     left = len(runs[0]) - start.a, len(runs[1]) - start.b
     for side, other in ((0, 1), (1, 0)):
         end, goes_on = runs[side].end, left[other] > left[side]
         has_ended_well = left[other] == left[side] and runs[other].end.ending == "finished"
         count = plural(len(runs[side]), unit, "es" if unit.endswith("s") else "s")
-        if end.ending == "crashed" and (goes_on or has_ended_well) and (min(left) or start[:2] == (0, 0)):
+        if end.ending == "crashed" and (goes_on or has_ended_well) and (min(left) or not start.is_resumed):
             likeness = f"`{labels[side]}` crashes after {count}: {end.error}"
-        elif end.ending == "finished" and goes_on and start[:2] == (0, 0):
+        elif end.ending == "finished" and goes_on and not start.is_resumed:
             likeness = f"`{labels[side]}` ends after {count}, and `{labels[other]}` goes on"
         else:
             continue
@@ -156,18 +175,19 @@ def _in_endings(runs: tuple[Series, Series], start: Start, labels: _Labels, unit
     return None
 
 
-def _are_disjoint(a: Series, b: Series, start: Start) -> bool:
+def _are_disjoint(a: RecordedRun, b: RecordedRun, start: Start) -> bool:
     """Does one run's optimizer begin with the state of more steps than the other run ever reached?"""
-    if start[:2] != (0, 0):
+    if start.is_resumed:
         return False
-    ages = [[run[index].parts[0][1].age for index in (0, len(run) - 1)] for run in (a, b)]
+    ages = [[run[index].rank_steps[0][1].age for index in (0, len(run) - 1)] for run in (a, b)]
     return any(
         begins is not None and ends is not None and 0 < ends < begins
         for begins, ends in ((ages[0][0], ages[1][1]), (ages[1][0], ages[0][1]))
     )
 
 
-def _nothing_in_common(runs: tuple[Series, Series], labels: _Labels, unit: str) -> str:
+def _nothing_in_common(runs: tuple[RecordedRun, RecordedRun], labels: _Labels, unit: str) -> str:
+    """Return the error message for runs that share no step."""
     if not len(runs[0]) and not len(runs[1]):
         return f"the runs have no step in common: neither `{labels[0]}` nor `{labels[1]}` has a backward pass"
     for label, run in zip(labels, runs):
@@ -176,7 +196,7 @@ def _nothing_in_common(runs: tuple[Series, Series], labels: _Labels, unit: str) 
     return "the runs have no step in common: one is resumed from after the other's end; record more steps of that one"
 
 
-def _summary(run: Series, label: str, start: int) -> RunSummary:
+def _summary(run: RecordedRun, label: str, start: int) -> RunSummary:
     header = run.files[0].header
     losses = [finite(run.loss(index)) for index in range(len(run))]
     return RunSummary(

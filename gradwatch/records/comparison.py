@@ -1,11 +1,10 @@
-"""This module holds the result that users get: the data, with its text and its JSON."""
+"""This module defines what `gradwatch.compare` returns: the data of `result.py`, with its text and its JSON."""
 
 from __future__ import annotations
 
-import json
-
 from gradwatch.records.result import ComparisonData
 from gradwatch.records.text import describe
+from gradwatch.report.storage import json_by_lines
 
 
 class Comparison(ComparisonData):
@@ -19,11 +18,7 @@ class Comparison(ComparisonData):
 
 
 def as_json(comparison: ComparisonData) -> str:
-    encode = json.JSONEncoder(default=vars, allow_nan=False).encode
-    members = []
-    for key, value in {"version": comparison.version, "same": comparison.same, **vars(comparison)}.items():
-        if key in ("runs", "steps") and value:  # a line for each
-            members.append(f'  "{key}": [\n' + ",\n".join(f"    {encode(item)}" for item in value) + "\n  ]")
-        else:
-            members.append(f'  "{key}": {encode(value)}')
-    return "{\n" + ",\n".join(members) + "\n}\n"
+    """Return the text that `compare --json` writes."""
+    return json_by_lines(
+        {"version": comparison.version, "same": comparison.same, **vars(comparison)}, ("runs", "steps")
+    )

@@ -1,4 +1,8 @@
-"""This module puts a difference into words: which tensors or module, what it is like, and at which lines."""
+"""This module builds the `Difference` that describes where two runs first differ, once `judge.py` has found it.
+
+There is one `in_...` function for each stage of a step. Each names the tensors or the module, says what the difference
+looks like, such as a constant factor, and gives the source lines in both runs.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from gradwatch.records import format as fmt
-from gradwatch.records.forward import Event, Forward
+from gradwatch.records.forward import ForwardComparison, ValuePair
 from gradwatch.records.result import Difference, Setting, SourceLine, Stage
 from gradwatch.records.runs import Floats, Rows, Tensors, Update, norms
 from gradwatch.records.secrets import is_digest
-from gradwatch.records.terms import Term, differing_term, terms_of
-from gradwatch.records.tolerance import Excess, changed_options, differ, factor, overall, ratios
+from gradwatch.records.terms import LoadedTerm, differing_term, terms_of
+from gradwatch.records.tolerance import TensorDistances, changed_options, differ, factor, overall, ratios
 from gradwatch.report.wording import plural
 
 MOST_NAMES = 50
@@ -23,8 +27,8 @@ _RANDOM = ("Dropout", "DropPath", "StochasticDepth", "RReLU")
 
 
 @dataclass
-class Pair:
-    """One step of both runs, with their tensors matched row for row."""
+class StepPair:
+    """One step is taken from both runs. Row `i` of the tensors `a` is matched with row `i` of `b`."""
 
     step: int
     labels: tuple[str, str]
@@ -37,7 +41,7 @@ class Pair:
         """Give B's name for each of A's modules that holds a tensor."""
         names: dict[str, str] = {}
         for ours, other in zip(self.a.infos, self.b.infos):
-            names.setdefault(holder_of(ours.name), holder_of(other.name))
+            names.setdefault(module_of(ours.name), module_of(other.name))
         return names
 
     @property
@@ -45,17 +49,19 @@ class Pair:
         return lines_of(*(update.backward_line for update in self.updates))
 
 
-def holder_of(name: str) -> str:
+def module_of(name: str) -> str:
+    """Return the name of the module that directly holds the tensor of this name."""
     return name.rpartition(".")[0] or name
 
 
 def lines_of(*lines: fmt.Line | None) -> tuple[SourceLine | None, SourceLine | None]:
+    """Turn a recorded line of each run into the result's form, with `None` where it is unknown."""
     ours, other = (SourceLine(line.file, line.line, line.source) if line and line.file else None for line in lines)
     return ours, other
 
 
 def and_others(count: int) -> str:
-    """Give what follows the name of the first of so many tensors."""
+    """Return the words that follow the first name of `count` tensors, as in " and 3 other tensors"."""
     return f" and {plural(count - 1, 'other tensor')}" if count > 1 else ""
 
 
@@ -64,13 +70,16 @@ def finite(number: float | None) -> float | None:
 
 
 def _settings(changed: Mapping[str, tuple[fmt.Plain, fmt.Plain]]) -> tuple[Setting, ...]:
+    """Format each changed option, with its value in both runs."""
+
     def shown(value: fmt.Plain) -> str:
         return f"{value:.7g}" if isinstance(value, float) else str(value) if is_digest(value) else repr(value)
 
     return tuple(Setting(name, (shown(ours), shown(other))) for name, (ours, other) in changed.items())
 
 
-def _multiple(times: float | None, labels: tuple[str, str]) -> str:
+def _describe_factor(times: float | None, labels: tuple[str, str]) -> str:
+    """Say that B's value is `times` that of A, or return "" if there is no such factor."""
     if times is None:
         return ""
     if math.isclose(times, -1, rel_tol=0.01):
@@ -81,6 +90,10 @@ def _multiple(times: float | None, labels: tuple[str, str]) -> str:
 
 
 def _likeness(a: Floats, b: Floats, labels: tuple[str, str], absent: str) -> tuple[str, float | None]:
+    """Say what the difference of two sketches looks like, and give its constant factor if it has one.
+
+    `absent` is the phrase for a run in which the sketch is all zeros.
+    """
     for label, values in zip(labels, (a, b)):
         if not np.isfinite(values).all():
             return f"in `{label}` it is NaN or infinite", None
@@ -88,14 +101,14 @@ def _likeness(a: Floats, b: Floats, labels: tuple[str, str], absent: str) -> tup
         if not values.any():
             return f"in `{label}` {absent}", None
     times = factor(a, b)
-    return _multiple(times, labels), times
+    return _describe_factor(times, labels), times
 
 
-def _of_tensors(pair: Pair, stage: Stage, noun: str, rows: Rows, excess: Excess, **more: Any) -> Difference:
-    """`rows` has the most specific first."""
+def _of_tensors(pair: StepPair, stage: Stage, noun: str, rows: Rows, apart: TensorDistances, **more: Any) -> Difference:
+    """Build a difference in the tensors at `rows`, of which the first is named. `more` holds further fields."""
     names = [pair.a.infos[row].name for row in rows]
-    size = overall(excess.distance[rows], excess.scale[rows])
-    tolerance = overall(excess.allowed[rows], excess.scale[rows])
+    size = overall(apart.distance[rows], apart.scale[rows])
+    tolerance = overall(apart.allowed[rows], apart.scale[rows])
     what = f"{noun} `{names[0]}`{and_others(len(names))}"
     part = {"weights": "weights", "gradient": "grads", "update": "changes"}[stage]
     more["ratio"] = _ratio(*(float(norms(getattr(tensors, part)[rows].ravel())) for tensors in (pair.a, pair.b)))
@@ -103,32 +116,35 @@ def _of_tensors(pair: Pair, stage: Stage, noun: str, rows: Rows, excess: Excess,
 
 
 def _ratio(ours: float, theirs: float) -> float | None:
+    """Return B's number over A's, or `None` unless that is finite and positive."""
     return finite(theirs / ours) or None if ours * theirs > 0 else None
 
 
-def _worst_first(excess: Excess) -> Rows:
-    rows = excess.rows
-    return rows[np.argsort(-np.minimum(ratios(excess.distance, excess.scale)[rows], 1).round(1), kind="stable")]
+def _worst_first(apart: TensorDistances) -> Rows:
+    """Return the rows that differ by more than is allowed, with the largest relative difference first."""
+    rows = apart.exceeding_rows
+    return rows[np.argsort(-np.minimum(ratios(apart.distance, apart.scale)[rows], 1).round(1), kind="stable")]
 
 
-def in_weights(pair: Pair, excess: Excess, is_start: bool) -> Difference:
-    rows = _worst_first(excess)
+def in_weights(pair: StepPair, apart: TensorDistances, is_start: bool) -> Difference:
+    """Describe weights that differ before an update. `is_start` is true at the runs' first common step."""
+    rows = _worst_first(apart)
     likeness, times = _likeness(pair.a.weights[rows], pair.b.weights[rows], pair.labels, "it is all zeros")
     advice = "the earlier updates do not account for it, so it was changed between two of them"
     if is_start:
         advice = "they start from different weights"
-        ours, theirs = (update.parts[0][0].header for update in pair.updates)
+        ours, theirs = (update.rank_steps[0][0].header for update in pair.updates)
         seeds = [header.seed if header.torch_seed is None else header.torch_seed for header in (ours, theirs)]
         if None in seeds:
             advice += "; if those are random, record both runs with the same `--seed N`"
         elif seeds[0] != seeds[1]:
             advice += f"; the seed is {seeds[0]} in `{pair.labels[0]}` and {seeds[1]} in `{pair.labels[1]}`"
     about = {"likeness": likeness, "factor": times, "lines": pair.backward_lines, "help": advice}
-    return _of_tensors(pair, "weights", "the values of", rows, excess, **about)
+    return _of_tensors(pair, "weights", "the values of", rows, apart, **about)
 
 
-def in_tensors(pair: Pair, infos: list[fmt.TensorInfo], side: int) -> Difference:
-    """One run trains tensors that the other does not have."""
+def in_tensors(pair: StepPair, infos: list[fmt.TensorInfo], side: int) -> Difference:
+    """Describe tensors that the run at `side` trains, and the other run does not have."""
     shape = "x".join(map(str, infos[0].shape)) or "scalar"
     return Difference(
         pair.step,
@@ -140,78 +156,109 @@ def in_tensors(pair: Pair, infos: list[fmt.TensorInfo], side: int) -> Difference
     )
 
 
-def _so_far(forward: Forward, calls: int | None = None) -> str:
-    """What was compared, and no more."""
-    has_data = any(event.is_data for event in forward.events)
-    calls = len({id(pair.calls[0]) for pair in forward.events if pair.side == "outputs"}) if calls is None else calls
+def _same_so_far(forward: ForwardComparison, calls: int | None = None) -> str:
+    """List what was compared and agreed before the difference, as in "the weights, the batch, 3 module calls"."""
+    has_data = any(value_pair.is_data for value_pair in forward.value_pairs)
+    calls = (
+        len({id(pair.calls[0]) for pair in forward.value_pairs if pair.side == "outputs"}) if calls is None else calls
+    )
     return ", ".join(
         ["the weights", *(["the batch"] if has_data else []), *([plural(calls, "module call")] if calls else [])]
     )
 
 
-def in_forward(pair: Pair, forward: Forward, event: Event, calls: int, tolerance: float) -> Difference:
-    first, other = event.calls
-    name, stage, advice, so_far = first.info.name, "forward", "", _so_far(forward, calls)
-    which = f" {event.position + 1}" if len(getattr(first.raw, event.side)) > 1 else ""
-    names, owners = [name], (first, other)
-    if event.side == "outputs":
-        what = f"output{which} of `{name}`" if which else f"the output of `{name}`"
-        stage = "forward" if event.shapes[0] else "loss"
-        attributes = dict(other.info.attributes)
-        is_set_alike = not any(differ(value, attributes.get(key, value)) for key, value in first.info.attributes)
-        if any(word in first.info.kind for word in _RANDOM) and is_set_alike:
-            advice = "it draws random numbers, which agree only with the same seed, earlier draws and batch shape"
-    else:
-        what = f"input{which} of `{name}`" if which else f"the input of `{name}`"
-        if event.keyword:
-            what = f"the input `{event.keyword}` of `{name}`"
-        if name == fmt.LABELS:
-            what, names = "the labels", ["labels"]
-        if event.is_data:
-            stage, so_far = "data", "the weights"
-        elif first.parent:  # the caller computed it
-            names, owners = [first.parent.info.name, name], (first.parent, other.parent or other)
+def in_forward(
+    pair: StepPair, forward: ForwardComparison, values: ValuePair, calls: int, tolerance: float
+) -> Difference:
+    """Describe a module's input or output that differs, after `calls` module calls that agreed.
+
+    Its stage is `data` for an input from outside the model, `loss` for a scalar output, and otherwise `forward`.
+    """
+    ours, theirs = values.calls
+    stage: Stage = "data" if values.is_data else "forward"
+    if values.side == "outputs" and not values.shapes[0]:
+        stage = "loss"
+    names, owners = ["labels" if ours.info.name == fmt.LABELS else ours.info.name], (ours, theirs)
+    if values.side == "inputs" and ours.parent:  # the calling module computed it
+        names, owners = [ours.parent.info.name, ours.info.name], (ours.parent, theirs.parent or theirs)
     caller = owners[0].parent
     while caller and len(names) < MOST_NAMES:
         names.append(caller.info.name)
         caller = caller.parent
-    ours, theirs = (dict(call.info.attributes, **{"class": call.info.kind}) for call in owners)
-    changed = {key: (value, theirs[key]) for key, value in ours.items() if differ(value, theirs.get(key, value))}
-    likeness = _multiple(event.factor, pair.labels)
-    if event.is_by_digest:
-        likeness = "other values, of which there are so few that only a digest was recorded"
-    elif event.size == math.inf:
-        shapes = [f"{'x'.join(map(str, shape))} in `{label}`" for shape, label in zip(event.shapes, pair.labels)]
-        is_reshaped = event.shapes[0] != event.shapes[1] and not event.is_pooled
-        likeness = f"another shape: {', '.join(shapes)}" if is_reshaped else "in one run it is NaN or infinite"
     return Difference(
         pair.step,
-        stage,  # type: ignore[arg-type]
+        stage,
         tuple(names),
-        what,
-        None if event.is_by_digest else finite(event.size),
-        tolerance,
-        likeness,
-        event.factor,
-        lines_of(first.line, other.line),
-        () if stage == "data" else _settings(changed),
-        so_far,
-        advice,
-        ratio=_ratio(1.0, event.factor or 0.0),
+        what=_name_of_value(values),
+        size=None if values.is_by_digest else finite(values.size),
+        tolerance=tolerance,
+        likeness=_likeness_of_value(values, pair.labels),
+        factor=values.factor,
+        lines=lines_of(ours.line, theirs.line),
+        settings=() if stage == "data" else _changed_attributes(owners[0].info, owners[1].info),
+        same_so_far="the weights" if stage == "data" else _same_so_far(forward, calls),
+        help=_advice_on_randomness(values),
+        ratio=_ratio(1.0, values.factor or 0.0),
     )
 
 
-def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance: float) -> Difference:
+def _name_of_value(values: ValuePair) -> str:
+    """Name an input or output, as in "input 2 of `model.head`"."""
+    call, noun = values.calls[0], "output" if values.side == "outputs" else "input"
+    if call.info.name == fmt.LABELS:
+        return "the labels"
+    if values.keyword:
+        return f"the input `{values.keyword}` of `{call.info.name}`"
+    if len(getattr(call.raw, values.side)) > 1:
+        return f"{noun} {values.position + 1} of `{call.info.name}`"
+    return f"the {noun} of `{call.info.name}`"
+
+
+def _likeness_of_value(values: ValuePair, labels: tuple[str, str]) -> str:
+    """Say what the difference of an input or output looks like, or return "" if nothing marks it out."""
+    if values.is_by_digest:
+        return "other values, of which there are so few that only a digest was recorded"
+    if values.size != math.inf:
+        return _describe_factor(values.factor, labels)
+    if values.shapes[0] == values.shapes[1] or values.is_pooled:
+        return "in one run it is NaN or infinite"
+    shapes = [f"{'x'.join(map(str, shape))} in `{label}`" for shape, label in zip(values.shapes, labels)]
+    return f"another shape: {', '.join(shapes)}"
+
+
+def _changed_attributes(a: fmt.ModuleInfo, b: fmt.ModuleInfo) -> tuple[Setting, ...]:
+    """Return the attributes that both modules have with different values. Their class counts as one."""
+    ours, theirs = (dict(info.attributes) | {"class": info.kind} for info in (a, b))
+    return _settings(
+        {key: (value, theirs[key]) for key, value in ours.items() if differ(value, theirs.get(key, value))}
+    )
+
+
+def _advice_on_randomness(values: ValuePair) -> str:
+    """Explain the differing output of a module such as `Dropout`, if it is set up alike in both runs."""
+    ours, theirs = (call.info for call in values.calls)
+    if values.side != "outputs" or not any(word in ours.kind for word in _RANDOM):
+        return ""
+    attributes = dict(theirs.attributes)
+    if any(differ(value, attributes.get(key, value)) for key, value in ours.attributes):
+        return ""
+    return "it draws random numbers, which agree only with the same seed, earlier draws and batch shape"
+
+
+def in_loss(
+    pair: StepPair, forward: ForwardComparison, apart: TensorDistances, size: float, tolerance: float
+) -> Difference:
+    """Describe a loss that differs though the module calls agree, and name the term that differs if there is one."""
     first, other = (update.loss or 0.0 for update in pair.updates)
-    times = factor(pair.a.grads[excess.scale > 0], pair.b.grads[excess.scale > 0])
+    times = factor(pair.a.grads[apart.scale > 0], pair.b.grads[apart.scale > 0])
     times = times if times and first and math.isclose(times, other / first, rel_tol=0.05) else None
-    counts = [(len(update.parts[0][1].passes), len(update.parts)) for update in pair.updates]
+    counts = [(len(update.rank_steps[0][1].passes), len(update.rank_steps)) for update in pair.updates]
     changed: dict[str, tuple[fmt.Plain, fmt.Plain]] = {"loss": (first, other)}
     changed |= {name: both for name, both in zip(("backward passes", "ranks"), zip(*counts)) if both[0] != both[1]}
     advice = "check the labels and the formula"
     if counts[0] != counts[1]:
         advice = "check the weight of each part: the mean of means over unequal parts is not the mean of the whole"
-    likeness, lines = _multiple(times, pair.labels), pair.backward_lines
+    likeness, lines = _describe_factor(times, pair.labels), pair.backward_lines
     ours, theirs = map(terms_of, pair.updates)
     if counts[0] == counts[1] and (both := differing_term(ours, theirs, tolerance)):
         likeness, lines = _of_term(both, pair.labels), lines_of(*(term and term.line for term in both))
@@ -231,13 +278,14 @@ def in_loss(pair: Pair, forward: Forward, excess: Excess, size: float, tolerance
         times,
         lines if any(lines) else pair.backward_lines,
         _settings(changed),
-        _so_far(forward),
+        _same_so_far(forward),
         advice,
         ratio=_ratio(first, other),
     )
 
 
-def _of_term(both: tuple[Term | None, Term | None], labels: tuple[str, str]) -> str:
+def _of_term(both: tuple[LoadedTerm | None, LoadedTerm | None], labels: tuple[str, str]) -> str:
+    """Say how one term of the loss differs, or that only one run has it."""
     ours, theirs = both
     term = theirs or ours
     assert term is not None
@@ -249,10 +297,14 @@ def _of_term(both: tuple[Term | None, Term | None], labels: tuple[str, str]) -> 
     return f"{name} differs"
 
 
-def in_gradient(pair: Pair, forward: Forward, excess: Excess, previous: Pair | None, has_loss: bool) -> Difference:
-    """The tensor nearest to the loss comes first, since backward reaches it first."""
+def in_gradient(
+    pair: StepPair, forward: ForwardComparison, apart: TensorDistances, previous: StepPair | None, has_loss: bool
+) -> Difference:
+    """Describe gradients that differ. The tensor nearest to the loss is named, since backward reaches it first."""
     order = forward.order()
-    ranked = sorted(excess.rows.tolist(), key=lambda row: (order.get(holder_of(pair.a.infos[row].name), 0), row))
+    ranked = sorted(
+        apart.exceeding_rows.tolist(), key=lambda row: (order.get(module_of(pair.a.infos[row].name), 0), row)
+    )
     rows = np.array(ranked[::-1], np.intp)
     ours, theirs = pair.a.grads[rows], pair.b.grads[rows]
     likeness, times = _likeness(ours, theirs, pair.labels, "it gets no gradient, or only zeros")
@@ -263,19 +315,20 @@ def in_gradient(pair: Pair, forward: Forward, excess: Excess, previous: Pair | N
     if not likeness and len(rows) > 1:
         likeness = _likeness(ours[0], theirs[0], pair.labels, "it gets no gradient, or only zeros")[0]
         likeness = likeness and f"for the first of them, {likeness}"
-    about = {"lines": pair.backward_lines, "same_so_far": _so_far(forward) + (", the loss" if has_loss else "")}
-    return _of_tensors(pair, "gradient", "the gradient of", rows, excess, likeness=likeness, factor=times, **about)
+    about = {"lines": pair.backward_lines, "same_so_far": _same_so_far(forward) + (", the loss" if has_loss else "")}
+    return _of_tensors(pair, "gradient", "the gradient of", rows, apart, likeness=likeness, factor=times, **about)
 
 
-def in_update(pair: Pair, excess: Excess) -> Difference:
-    rows = _worst_first(excess)
+def in_update(pair: StepPair, apart: TensorDistances) -> Difference:
+    """Describe a change of weights that differs though the gradients agree, with the optimizer's differing options."""
+    rows = _worst_first(apart)
     likeness, times = _likeness(pair.a.changes[rows], pair.b.changes[rows], pair.labels, "it does not train")
     groups = pair.a.groups[rows[0]], pair.b.groups[rows[0]]
     changed, advice = changed_options(*groups), ""
     if groups[0] and groups[1]:
         if groups[0].optimizer != groups[1].optimizer:
             changed = {"optimizer": (groups[0].optimizer, groups[1].optimizer), **changed}
-        ours, other = (update.parts[0][1].age for update in pair.updates)
+        ours, other = (update.rank_steps[0][1].age for update in pair.updates)
         if ours is not None and other is not None and ours != other:
             changed["steps in its state"] = ours, other
         if not changed_options(*groups) and groups[0].optimizer == groups[1].optimizer and times is None:
@@ -287,7 +340,7 @@ def in_update(pair: Pair, excess: Excess) -> Difference:
         "update",
         "the change of",
         rows,
-        excess,
+        apart,
         likeness=likeness,
         factor=times,
         lines=lines_of(*(update.step_line(group) for update, group in zip(pair.updates, groups))),

@@ -1,5 +1,8 @@
-"""This module holds the record that a folder held before a run, which stays whole until the run has something to put in
-its place."""
+"""This module keeps track of the old record in a folder that a new run is recording into.
+
+The old one stays whole until the new run has something to put in its place. Then its leftover files are removed, so
+that the folder never mixes two runs.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,18 @@ from pathlib import Path
 from gradwatch.records.writer import files_in, is_ours, rank_of
 
 _Stamp = tuple[int, int, int]
+"""A file's inode, time and size show whether it has been replaced."""
 
 
 class EarlierRecord:
-    """It knows the files as they were when it was made, and so never takes a file of this run for one of them."""
+    """The folder's files are noted before the run begins, so that no file of the new run is taken for an old one."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self._stamps = _stamps(self._folder)
 
     def is_whole(self) -> bool:
-        """Is there one, of which no process has replaced a file yet?"""
+        """Was there an old record, and has no process replaced any of its files yet?"""
         return bool(self._stamps) and _stamps(self._folder) == self._stamps
 
     def remove(self, rank: int, world_size: int, *, of_children: bool) -> None:
@@ -29,8 +33,8 @@ class EarlierRecord:
         """
         for path, stamp in _stamps(self._folder).items():
             is_own = rank_of(path) == rank or (rank == 0 and rank_of(path) >= world_size)
-            is_due = of_children or "-process" not in path.name
-            if is_own and is_due and stamp == self._stamps.get(path) and is_ours(path):
+            is_safe = of_children or "-process" not in path.name
+            if is_own and is_safe and stamp == self._stamps.get(path) and is_ours(path):
                 path.unlink(missing_ok=True)
 
 

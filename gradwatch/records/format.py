@@ -1,12 +1,13 @@
-"""What a record holds.
+"""This module defines the file format of a record, which `gradwatch run --record` writes and `compare` reads.
 
 A record is a folder with one file for each thread of each process that trained. A file is `MAGIC`, the format's
 version, and then frames: a `Header`, a `Step` for each update, and an `End` unless the run was cut off. Each frame is
 MessagePack behind its length and checksums. Sketches are rows of little-endian float32.
 
-A record holds sketches, not tensors: the elements are multiplied by fixed random signs and summed into 64 numbers, or
-16 for a module's input or output. It also holds names, the source lines of calls, passes, steps and saves, optimizer
-options and the modules' plain attributes. It holds no pickle. Of what may be private, it keeps only this:
+A record holds no tensors, but a *sketch* of each: its elements, multiplied by fixed random signs and summed into 64
+numbers, or 16 for a module's input or output. The distance between two sketches estimates that between their tensors.
+A record also holds names, the source lines of calls, passes, steps and saves, optimizer options and the modules' plain
+attributes. It holds no pickle. Of what may be private, it keeps only this:
 
 - Of a string in an attribute or an option, and of a saved file's name: a digest. Only a constructor argument of a
   `torch.nn` class, such as `padding_mode`, is kept as it is.
@@ -36,7 +37,7 @@ MAGIC = b"gradwatch record\n"
 SUFFIX = ".gwrec"
 WORD = struct.Struct("<I")
 FRAME = struct.Struct("<III")
-"""This is the body's length, the CRC-32 of that length, and the CRC-32 of the body."""
+"""Each frame begins with the length of its body, the CRC-32 of that length, and the CRC-32 of the body."""
 
 BUCKETS = 64
 """The sketch of a weight, a gradient or a change has this many numbers."""
@@ -44,7 +45,7 @@ CALL_BUCKETS = 16
 VALUE_WIDTH = 2 * CALL_BUCKETS + 1
 """A module's input or output has a sketch of its elements, a sketch of the sum of its rows, and its norm."""
 DIGESTS = 2**16
-"""How many values a tensor's digest can take: enough to tell two batches apart, and too few to single one out."""
+"""A tensor's digest takes this many values: enough to tell two batches apart, and too few to single one out."""
 
 LABELS = "<labels>"
 """This is the name and kind of a call that stands for a loss function, and has its target as the only input."""
@@ -67,6 +68,7 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     dtype: str
     kind: Literal["parameter", "buffer", "leaf"]
+    """A `leaf` is a tensor that gets a gradient but is no parameter, such as an input."""
     is_shard: bool = False
     """This tells whether the ranks' sketches add up to that of the whole tensor."""
 
@@ -84,20 +86,24 @@ class Value(msgspec.Struct, frozen=True, array_like=True):
     """This is its row in `Calls.sketches`."""
     shape: tuple[int, ...]
     kind: Literal["integer", "float", "graph"]
-    """`graph` is a result that autograd tracks."""
+    """A `graph` value is a float tensor that autograd computed. The other two kinds have no `grad_fn`."""
     form: Literal["own", "summed", "hidden"] = "own"
-    """A `summed` row is an equal share of all that passed this place in the step, and a `hidden` one is blank."""
+    """Small batches are concealed: a `summed` row is the mean of this position's rows in the step, and a `hidden` one
+    is 0.
+    """
     digests: tuple[int, int] | None = None
     """These are its digests with and without the order of the rows. Only their sum over the step's calls has a
     meaning."""
 
 
 class Call(msgspec.Struct, array_like=True):
+    """One call of a module is stored with its inputs and outputs. `module` and `line` index the file's tables."""
+
     module: int
     line: int
     parent: int
     """This is the index of the call that made this one, or -1."""
-    tracks: bool
+    grad_enabled: bool
     """This tells whether autograd was on for the outermost call."""
     began: int
     ended: int
@@ -109,6 +115,11 @@ class Call(msgspec.Struct, array_like=True):
 
 
 class Calls(msgspec.Struct, array_like=True):
+    """These are the module calls of one step.
+
+    `sketches` has a row of `VALUE_WIDTH` numbers for each distinct tensor.
+    """
+
     calls: list[Call]
     sketches: bytes
 
@@ -123,6 +134,8 @@ class Term(msgspec.Struct, array_like=True):
 
 
 class Pass(msgspec.Struct, array_like=True):
+    """One backward pass is stored with its loss, its line, and the coarsest type that its graph computed in."""
+
     loss: float | None
     line: int
     precision: Precision
@@ -132,7 +145,7 @@ class Pass(msgspec.Struct, array_like=True):
 
 
 class Total(msgspec.Struct, array_like=True):
-    """This is one output of a model, over all the calls of an evaluation."""
+    """One output of a model is added up over all the calls of an evaluation. `width` is the size of its last axis."""
 
     elements: int
     width: int
@@ -145,7 +158,7 @@ class Total(msgspec.Struct, array_like=True):
 
 
 class Evaluation(msgspec.Struct, array_like=True):
-    """This holds the calls of one model from one place, between two updates, that led to no backward pass."""
+    """An evaluation is all calls of one model from one line, between two updates, that led to no backward pass."""
 
     module: str
     kind: str
@@ -156,6 +169,8 @@ class Evaluation(msgspec.Struct, array_like=True):
 
 
 class Saved(msgspec.Struct, array_like=True):
+    """One weight in a saved file is stored as a sketch."""
+
     name: str
     """This is empty where its key is not the name of any model's tensor."""
     shape: tuple[int, ...]
@@ -164,14 +179,16 @@ class Saved(msgspec.Struct, array_like=True):
 
 
 class Save(msgspec.Struct, array_like=True):
+    """One call of `torch.save` or of safetensors is stored with the weights that it wrote."""
+
     file: str
     """This is the digest of its name."""
     line: Line
     tensors: list[Saved]
 
 
-class Products(msgspec.Struct, array_like=True):
-    """This holds what the run made between two updates."""
+class EvaluationsAndSaves(msgspec.Struct, array_like=True):
+    """These are the evaluations that a run made, and the files that it saved, between two updates."""
 
     evaluations: list[Evaluation] = []
     saves: list[Save] = []
@@ -187,8 +204,10 @@ class Group(msgspec.Struct, array_like=True):
 
 
 class Header(msgspec.Struct, tag="header"):
+    """Each file begins with this frame, which says whose file it is."""
+
     worker: str
-    """This is empty for the main thread of the first process or of a rank."""
+    """This names the child process or thread that trained. It is empty for the main thread of a rank."""
     rank: int
     world_size: int
     script: str
@@ -200,10 +219,11 @@ class Header(msgspec.Struct, tag="header"):
 
 
 class Step(msgspec.Struct, tag="step"):
-    """An update, or one of the backward passes before the first update.
+    """This frame holds one update, or one of the backward passes before the first update.
 
-    The three `new_` lists extend the file's tables, to which `tensors` and each `line` and `module` refer.
-    A row is a position in `tensors`.
+    A file has three tables, of tensors, modules and source lines, and the `new_` lists extend them. `tensors` and each
+    `line` and `module` are indices into those. A *row* is a position in `tensors`. `weights` has a sketch for every
+    row, `grads` for each of `grad_rows`, and `changes` for each of `updated_rows`.
     """
 
     is_update: bool
@@ -222,21 +242,23 @@ class Step(msgspec.Struct, tag="step"):
     """An updated row that is in none of them was updated by hand."""
     passes: list[Pass]
     age: int | None
-    """How many steps the optimizer's state had seen before, where it counts them."""
+    """This is the `step` count in the optimizer's state before the update, where it keeps one."""
     calls: bytes
     """This is an encoded `Calls`, which is read only where the gradients differ."""
     notes: list[str]
-    """This holds what could not be recorded."""
-    products: Products = msgspec.field(default_factory=Products)
-    """These are the evaluations and saves since the update before."""
+    """Each of these sentences tells of something that could not be recorded."""
+    evaluations_and_saves: EvaluationsAndSaves = msgspec.field(default_factory=EvaluationsAndSaves, name="products")
+    """These are the evaluations and saves since the update before. In the file, their key is `products`."""
 
 
 class End(msgspec.Struct, tag="end"):
+    """This frame closes the file of a run that was not killed."""
+
     ending: Ending
     error: str = ""
     """This is the exception's type, with its text only where a rule explains it."""
     line: Line | None = None
-    products: Products = msgspec.field(default_factory=Products)
+    evaluations_and_saves: EvaluationsAndSaves = msgspec.field(default_factory=EvaluationsAndSaves, name="products")
     """These are the evaluations and saves after the last update."""
 
 

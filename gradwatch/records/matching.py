@@ -1,4 +1,8 @@
-"""Which tensor of one run is which of the other, and which step."""
+"""This module works out which tensor of one run is which of the other, and which of their steps belong together.
+
+Names may differ after a refactor, so tensors are also matched by their values and shapes. Steps may be offset, because
+one run may have been resumed from a checkpoint of the other. `compare.py` and `judge.py` call it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwatch.records.format import TensorInfo
-from gradwatch.records.runs import Rows, Series, Tensors, norms
+from gradwatch.records.runs import RecordedRun, Rows, Tensors, norms
 
 _Key = tuple[str, tuple[int, ...]]
 _SAME_WEIGHTS = 1e-6
@@ -19,18 +23,19 @@ _NEAR = 0.3
 
 
 def pair_up(keys: Sequence[tuple[Sequence[Hashable], Sequence[Hashable]]]) -> dict[int, int]:
-    """Pair the items of two lists by each kind of key in turn, and those that are left by the last key and their order.
+    """Pair the items of two lists, and return the index in the second list for each paired index in the first.
 
-    An earlier key pairs two items only if no other item has it.
+    Each entry of `keys` gives one kind of key for all items of both lists, the most telling kind first. A kind pairs
+    two items only if no other unpaired item has their key. The last kind pairs what is left in order, as a diff does.
     """
     pairs: dict[int, int] = {}
     left, right = list(range(len(keys[0][0]))), list(range(len(keys[0][1])))
     for ours, theirs in keys[:-1]:
-        holders: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        with_key: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for side, (items, key_of) in enumerate(((left, ours), (right, theirs))):
             for item in items:
-                holders[key_of[item]][side].append(item)
-        pairs |= {first[0]: other[0] for first, other in holders.values() if len(first) == len(other) == 1}
+                with_key[key_of[item]][side].append(item)
+        pairs |= {first[0]: other[0] for first, other in with_key.values() if len(first) == len(other) == 1}
         taken = set(pairs.values())
         left, right = [item for item in left if item not in pairs], [item for item in right if item not in taken]
     last = [keys[-1][0][item] for item in left], [keys[-1][1][item] for item in right]
@@ -50,11 +55,14 @@ def _key(info: TensorInfo) -> _Key:
     return info.name, info.shape
 
 
-def _form(info: TensorInfo) -> Hashable:
+def _kind_and_shape(info: TensorInfo) -> Hashable:
+    """Return what two tensors must share to be paired at all. Axes of size 1 do not count."""
     return info.kind == "buffer", tuple(size for size in info.shape if size != 1)
 
 
 class Match(NamedTuple):
+    """Row `rows[0][i]` of run A's tensors goes with row `rows[1][i]` of run B's. `unmatched` has the others of each."""
+
     rows: tuple[Rows, Rows]
     slots: Rows
     """This is a number for each pair, which it keeps from step to step."""
@@ -62,14 +70,17 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """This class pairs tensors by name and values, then by either, then by place and shape. A pair holds for the whole
-    run."""
+    """Tensors are paired by name and values, then by either, then by order and shape.
+
+    A pair holds for the whole run.
+    """
 
     def __init__(self) -> None:
         self._slots: dict[tuple[_Key, _Key], int] = {}
         self._latest: tuple[list[TensorInfo], list[TensorInfo], Match] | None = None
 
     def match(self, a: Tensors, b: Tensors) -> Match:
+        """Pair the tensors of one step, keeping the pairs of earlier steps."""
         if self._latest and self._latest[:2] == (a.infos, b.infos):
             return self._latest[2]
         rows_a, rows_b = ({_key(info): row for row, info in enumerate(side.infos)} for side in (a, b))
@@ -78,7 +89,10 @@ class Matcher:
         left, right = _unmatched(a, b, pairs)
 
         def keys(key: Callable[[Tensors, int], Hashable]) -> tuple[list[Hashable], list[Hashable]]:
-            ours, theirs = ([(key(t, r), _form(t.infos[r])) for r in rows] for t, rows in ((a, left), (b, right)))
+            ours, theirs = (
+                [(key(side, row), _kind_and_shape(side.infos[row])) for row in rows]
+                for side, rows in ((a, left), (b, right))
+            )
             return [*ours], [*theirs]
 
         found = pair_up(
@@ -104,17 +118,25 @@ def _unmatched(a: Tensors, b: Tensors, pairs: dict[int, int]) -> tuple[list[int]
 
 
 class Start(NamedTuple):
-    """This holds the first step of each run, from 0, that the other has too. One of the two is 0."""
+    """`a` and `b` are the index of each run's first step that the other has too. At least one of them is 0."""
 
     a: int
     b: int
     is_near: bool = False
     """This tells whether the weights there are only close, as when the checkpoint came from a third, equivalent run."""
 
+    @property
+    def is_resumed(self) -> bool:
+        """Does one run begin in the middle of the other?"""
+        return (self.a, self.b) != (0, 0)
 
-def line_up(a: Series, b: Series) -> Start:
-    """Find a resumed run's first weights in the other run. A start may be the length of a run: just after its end."""
-    if (at_start := _likeness(Matcher(), a[0].tensors, b[0].tensors))[0] == 1:
+
+def line_up(a: RecordedRun, b: RecordedRun) -> Start:
+    """Find where the runs line up, by looking for each one's first weights among the steps of the other.
+
+    The index may be the length of a run, if the other was resumed from its very end.
+    """
+    if (at_start := _shares_of_equal_weights(Matcher(), a[0].tensors, b[0].tensors))[0] == 1:
         return Start(0, 0)
     best, start = (at_start[0], at_start[1]), Start(0, 0)
     for is_b_resumed, (whole, resumed) in ((True, (a, b)), (False, (b, a))):
@@ -123,7 +145,7 @@ def line_up(a: Series, b: Series) -> Start:
             tensors = whole[min(index, len(whole) - 1)].tensors
             if index == len(whole):
                 tensors.weights += tensors.changes
-            same, near = _likeness(matcher, tensors, first)
+            same, near = _shares_of_equal_weights(matcher, tensors, first)
             if (same, near) > best and (same > best[0] or near > 0.5):
                 best, start = (same, near), Start(*((index, 0) if is_b_resumed else (0, index)), same < 0.5 < near)
             if same == 1:
@@ -131,7 +153,7 @@ def line_up(a: Series, b: Series) -> Start:
     return start
 
 
-def _likeness(matcher: Matcher, whole: Tensors, resumed: Tensors) -> tuple[float, float]:
+def _shares_of_equal_weights(matcher: Matcher, whole: Tensors, resumed: Tensors) -> tuple[float, float]:
     """Give the shares of the resumed run's trained tensors that have this step's weights, and that are near them."""
     ours, theirs = matcher.match(whole, resumed).rows
     if not (is_trained := resumed.is_updated[theirs]).any():

@@ -1,5 +1,8 @@
-"""This module holds a comparison as a self-contained page: the first difference, both losses, and the difference by
-step and module."""
+"""This module renders a comparison as one HTML file, for `compare --html`.
+
+The page has the first difference in words, both runs' losses, and the size of the difference by step and by module.
+`report/web/comparison.js` draws the charts from the data that is made here.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from string import Template
 from typing import Any
 
 from gradwatch.model.report import Bucket, Location
-from gradwatch.records.differences import holder_of
+from gradwatch.records.differences import module_of
 from gradwatch.records.result import ComparisonData
 from gradwatch.records.text import facts, headline, origin, remarks, search_title
 from gradwatch.report import curves, heat_map, markup
@@ -37,6 +40,7 @@ def page(result: ComparisonData) -> str:
 
 
 def _changes(result: ComparisonData) -> Iterator[str]:
+    """Yield the HTML for the hunks that `--bisect` blames, and for its conclusion."""
     if result.search is None:
         return
     if result.changes:
@@ -50,6 +54,7 @@ def _changes(result: ComparisonData) -> Iterator[str]:
 
 
 def _lines(result: ComparisonData) -> Iterator[str]:
+    """Yield the HTML for the source line of the first difference in each run."""
     lines = result.first.lines if result.first else (None, None)
     labels = [f"in `{run.name}`" for run in result.runs] if lines[0] != lines[1] else ["in both runs"]
     for label, line in zip(labels, lines):
@@ -59,16 +64,20 @@ def _lines(result: ComparisonData) -> Iterator[str]:
 
 
 def _data(result: ComparisonData) -> dict[str, Any]:
+    """Return what the page's script draws: the charts' series, and the rows of the heat map."""
     a, first = result.runs[0], result.first
     last = max(1, *(a.start + run.steps - run.start for run in result.runs), first.step if first else 0)
 
     def buckets(values: Values, most: int) -> list[Bucket]:
-        """The step of the first difference has one to itself."""
-        width, parted = math.ceil(last / most), first.step if first else 0
+        """Merge the values into about `most` ranges of steps.
+
+        The step of the first difference gets a range to itself.
+        """
+        width, differing_step = math.ceil(last / most), first.step if first else 0
         groups: dict[tuple[int, bool, bool], list[Bucket]] = {}
         for step, value in values.items():
             single = Bucket(step, step, 1, value, value, value, value is None)
-            groups.setdefault(((step - 1) // width, step < parted, step > parted), []).append(single)
+            groups.setdefault(((step - 1) // width, step < differing_step, step > differing_step), []).append(single)
         return [functools.reduce(Bucket.joined, group) for group in groups.values()]
 
     def series(label: str, values: Values, span: str = "") -> dict[str, Any]:
@@ -76,6 +85,7 @@ def _data(result: ComparisonData) -> dict[str, Any]:
         return {"model": label, "label": label, "span": span, "buckets": buckets(values, _CURVE_BUCKETS)}
 
     def describe(modules: list[Values]) -> heat_map.Row:
+        """Return the heat map's row for some modules, with the largest of their differences at each step."""
         largest: Values = {}
         for values in modules:
             for step, value in values.items():
@@ -107,7 +117,7 @@ def _data(result: ComparisonData) -> dict[str, Any]:
         for name, size in compared.modules.items():
             by_module.setdefault(name, {})[compared.step] = size
     culprit = first.names[0] if first and first.names else ""
-    named = by_module.get(culprit) or by_module.get(holder_of(culprit))
+    named = by_module.get(culprit) or by_module.get(module_of(culprit))
     charts = [
         {"id": "loss", "title": "loss", "note": "", "scale": "", "series": losses},
         {"id": "difference", "title": "difference", "note": "relative", "scale": "log", "series": differences},

@@ -1,4 +1,7 @@
-"""This module reads a record's files. Whatever is wrong with them, the only exception is `ReportError`."""
+"""This module opens the files of a record (see `format.py`) for `compare.py`, and checks them.
+
+Whatever is wrong with a file, the only exception is `ReportError`.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _SKETCH_BYTES = 4 * fmt.BUCKETS
 
 
 class RecordFile:
-    """This is one file, checked from end to end when it is opened. Steps stay on the disk until they are asked for."""
+    """One file of a record is checked from end to end when it is opened. Its steps stay on the disk until asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,11 +37,13 @@ class RecordFile:
         self.lines: list[fmt.Line] = []
         self.notes: dict[str, None] = {}
         self.updates: list[int] = []
+        """These are the byte offsets of the frames that hold an update, to be given to `step`."""
         self.passes: list[int] = []
-        """As in `updates`, this has the position in the file of each."""
+        """These are the byte offsets of the frames that hold a backward pass from before the first update."""
         self.version = 0
         self.has_evaluations = self.has_saves = False
         self._trained_at: dict[str, int] = {}
+        """For format 1, this has the offset of the frame in which each tensor was first updated."""
         with self._open() as file:
             start = file.read(len(fmt.MAGIC) + fmt.WORD.size)
             if not fmt.MAGIC.startswith(start[: len(fmt.MAGIC)]):
@@ -51,6 +56,7 @@ class RecordFile:
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
+        """Open the file, and turn whatever goes wrong inside the block into a `ReportError`."""
         try:
             if not self.path.is_file():
                 raise ValueError("it is not a file")
@@ -62,6 +68,7 @@ class RecordFile:
             raise ReportError(f"cannot read {self.path}: {getattr(error, 'strerror', error)}") from None
 
     def _scan(self, file: BinaryIO) -> None:
+        """Read and check every frame, filling the tables and noting where each step lies."""
         position = file.tell()
         while (frame := self._next(file)) is not None:
             if isinstance(frame, fmt.Header) == (self.header is not _NO_HEADER):
@@ -70,7 +77,7 @@ class RecordFile:
                 self.header = frame
             elif isinstance(frame, fmt.End):
                 self.end = frame
-                self._check_products(frame.products)
+                self._check_evaluations_and_saves(frame.evaluations_and_saves)
             else:
                 self.tensors += frame.new_tensors
                 self.modules += frame.new_modules
@@ -84,6 +91,7 @@ class RecordFile:
             position = file.tell()
 
     def _next(self, file: BinaryIO) -> fmt.Frame | None:
+        """Read the next frame. One of format 1 loses the text that later formats do not keep."""
         frame = _next_frame(file)
         return secrets.without_text(frame) if self.version == 1 and isinstance(frame, fmt.Step | fmt.End) else frame
 
@@ -97,18 +105,19 @@ class RecordFile:
         terms = [term for backward in step.passes for term in backward.terms]
         for parts in (step.groups, step.passes, terms):
             _check_indices((part.line for part in parts), len(self.lines))
-        self._check_products(step.products)
+        self._check_evaluations_and_saves(step.evaluations_and_saves)
 
-    def _check_products(self, products: fmt.Products) -> None:
-        totals = [total for evaluation in products.evaluations for total in evaluation.outputs]
+    def _check_evaluations_and_saves(self, stored: fmt.EvaluationsAndSaves) -> None:
+        totals = [total for evaluation in stored.evaluations for total in evaluation.outputs]
         if any(len(total.sketch) not in (0, 4 * fmt.CALL_BUCKETS) or 0 in (total.sample or ()) for total in totals):
             raise ValueError("it is damaged: an evaluation has part of a sketch, or no elements")
-        if any(len(tensor.sketch) != _SKETCH_BYTES for save in products.saves for tensor in save.tensors):
+        if any(len(tensor.sketch) != _SKETCH_BYTES for save in stored.saves for tensor in save.tensors):
             raise ValueError("it is damaged: a save has part of a sketch")
-        self.has_evaluations |= bool(products.evaluations)
-        self.has_saves |= any(save.tensors for save in products.saves)
+        self.has_evaluations |= bool(stored.evaluations)
+        self.has_saves |= any(save.tensors for save in stored.saves)
 
     def step(self, position: int) -> fmt.Step:
+        """Read the step at a byte offset from `updates` or `passes`."""
         with self._open() as file:
             file.seek(position)
             if not isinstance(frame := self._next(file), fmt.Step):
@@ -119,6 +128,7 @@ class RecordFile:
         return frame
 
     def calls(self, step: fmt.Step) -> fmt.Calls:
+        """Decode and check the module calls of a step."""
         with self._open():
             found = _CALLS.decode(step.calls)
             rows, rest = divmod(len(found.sketches), 4 * fmt.VALUE_WIDTH)
@@ -152,7 +162,10 @@ def _next_frame(file: BinaryIO) -> fmt.Frame | None:
 
 
 def read(folder: str) -> list[list[RecordFile]]:
-    """For each worker that trained, give its file on each rank. Where none trained, those of the first worker."""
+    """Open a record, and return a list for each thread or child process that trained, with its file on each rank.
+
+    If none trained, the list of the first one is returned alone.
+    """
     try:
         files = [RecordFile(path) for path in files_in(Path(folder))]
     except OSError as error:

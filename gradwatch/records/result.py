@@ -1,4 +1,8 @@
-"""This module holds the outcome of a comparison, as plain data. Each pair of values has run A's first."""
+"""This module defines the result of comparing two runs, as plain data. Its fields are those of `compare --json`.
+
+The runs are called A and B, in the order in which the user named them, and each pair of values has A's first. Sizes are
+estimates, since a record holds only a small random projection of each tensor (a *sketch*).
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Difference:
-    """This is a place at which two runs differ."""
+    """The first place at which two runs differ is described by its step, its stage and what differs there."""
 
     step: int
     """This is the step in run A, from 1."""
@@ -36,9 +40,9 @@ class Difference:
     names: tuple[str, ...]
     """These are tensors or modules, as run A calls them, with the most specific first."""
     what: str
-    """This holds what differs, as a phrase."""
+    """This phrase says what differs, as in "the gradient of `model.bias`"."""
     size: float | None = None
-    """This is the relative difference, estimated from the sketches (small random projections) of the two tensors."""
+    """This is the distance between the two values, relative to the larger of them."""
     tolerance: float | None = None
     """This is the largest `size` that rounding alone would explain."""
     likeness: str = ""
@@ -46,13 +50,18 @@ class Difference:
     factor: float | None = None
     """Where B's value is a constant multiple of A's, this is that constant."""
     lines: tuple[SourceLine | None, SourceLine | None] = (None, None)
+    """These are the source lines at which the difference shows, in each run."""
     settings: tuple[Setting, ...] = ()
     same_so_far: str = ""
     """This lists what still agreed in that step, as in "the weights, the gradient"."""
     help: str = ""
     rank: int | None = None
+    """This is the rank on which the runs differ first, unless it is rank 0."""
     ratio: float | None = None
-    """This is the size of B's value over that of A's."""
+    """This is the norm of B's value over that of A's.
+
+    Unlike `factor`, it does not imply that they point the same way.
+    """
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Search:
-    """This holds what `--bisect` went through, and how it ended."""
+    """These figures tell what `--bisect` went through, and `conclusion` says how it ended."""
 
     commits: int
     hunks: int
@@ -85,8 +94,7 @@ class Search:
 
 @dataclass(frozen=True)
 class StepDifference:
-    """This is one step that both runs have. Sizes are relative and estimated; `None` stands for unknown or not
-    finite."""
+    """The relative differences are measured at each step that both runs have. `None` means unknown or not finite."""
 
     step: int
     weights: float | None
@@ -95,11 +103,13 @@ class StepDifference:
     tolerance: float | None
     """This is the gradient's tolerance, or `None` where the step was not judged."""
     modules: dict[str, float | None]
-    """This holds the difference of the gradient, for each module that holds a tensor with one."""
+    """This has the difference of the gradient for each module that directly holds a trained tensor."""
 
 
 @dataclass(frozen=True)
 class RunSummary:
+    """One of the two runs is summed up by how it was made, how long it was and how it ended."""
+
     name: str
     script: str
     torch: str
@@ -107,7 +117,7 @@ class RunSummary:
     ranks: int
     steps: int
     start: int
-    """This is its first step, from 1, that the other run has too."""
+    """This is its first step, from 1, that the other run has too. It is above 1 if the other run was resumed there."""
     ending: Literal["finished", "stopped", "crashed", "killed"]
     losses: list[float | None]
     """For each of its steps, this has the sum over the backward passes, averaged over the ranks."""
@@ -115,13 +125,15 @@ class RunSummary:
 
 @dataclass(frozen=True, repr=False)
 class ComparisonData:
+    """A comparison has the first difference, if there is one, and says how much of the runs could be judged."""
+
     same: bool = field(init=False)
     """This tells whether no difference was found, and nothing was left unjudged."""
     first: Difference | None
     runs: tuple[RunSummary, RunSummary]
     unit: Literal["update", "backward pass"]
     common: int
-    """How many steps both runs have."""
+    """This counts the steps that both runs have."""
     judged: int
     """This is the last step of run A that could be judged."""
     precision: str
@@ -131,11 +143,12 @@ class ComparisonData:
     steps: list[StepDifference] = field(default_factory=list)
     notes: tuple[str, ...] = ()
     unjudged: tuple[str, ...] = ()
-    """Why a difference could have been missed, a sentence for each reason."""
+    """Each of these sentences gives a reason why a difference could have been missed."""
     evaluations: int | None = None
     saves: int | None = None
     """These two count the evaluations and the saves that were compared. Each is `None` where neither run has any."""
     changes: tuple[Change, ...] = ()
+    """These are the hunks that `--bisect` blames."""
     search: Search | None = None
     advice: str = ""
     version: int = FORMAT_VERSION

@@ -1,4 +1,7 @@
-"""This module holds a run as the comparison sees it: one series of updates, with its ranks put together."""
+"""This module presents a record to the comparison as a sequence of updates, with the ranks' files put together.
+
+Each tensor appears as a *sketch*, a row of numbers that stands for its values (see `format.py`).
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ Rows = NDArray[np.intp]
 
 
 def sketches(data: bytes, width: int = fmt.BUCKETS) -> Floats:
+    """Decode stored sketches into an array with one in each row."""
     return np.frombuffer(data, "<f4").reshape(-1, width).astype(np.float64)
 
 
@@ -28,49 +32,57 @@ def norms(rows: Floats) -> Floats:
 
 @dataclass
 class Tensors:
-    """This is a row for each tensor of one update. A missing gradient or change is zero."""
+    """The tensors of one update are kept as parallel arrays, with a row each. A missing gradient or change is zero."""
 
     infos: list[fmt.TensorInfo]
     weights: Floats
+    """These are the sketches from before the update. Adding `changes` gives those after it."""
     grads: Floats
     changes: Floats
     has_grad: Flags
     is_updated: Flags
     groups: list[fmt.Group | None]
+    """This is the optimizer's parameter group that updated each tensor, if one did."""
 
     def take(self, rows: Rows) -> Tensors:
+        """Return a copy with only these rows, in this order."""
         arrays = self.weights[rows], self.grads[rows], self.changes[rows], self.has_grad[rows], self.is_updated[rows]
         return Tensors([self.infos[row] for row in rows], *arrays, [self.groups[row] for row in rows])
 
     @property
     def is_by_hand(self) -> Flags:
+        """Tell for each tensor whether it was updated without an optimizer."""
         is_by_hand: Flags = self.is_updated & np.array([group is None for group in self.groups], bool)
         return is_by_hand
 
 
 @dataclass
 class Update:
+    """One update of a run is seen across all of its ranks."""
+
     tensors: Tensors
-    parts: list[tuple[RecordFile, fmt.Step]]
-    """This holds each rank's step. The first is the rank that is being judged."""
+    rank_steps: list[tuple[RecordFile, fmt.Step]]
+    """This has each rank's file and its frame for the update. The first is the rank that is being judged."""
 
     @property
     def passes(self) -> list[fmt.Pass]:
-        return [backward for _, step in self.parts for backward in step.passes]
+        return [backward for _, step in self.rank_steps for backward in step.passes]
 
     @property
     def loss(self) -> float | None:
-        return _loss([step.passes for _, step in self.parts])
+        return _loss([step.passes for _, step in self.rank_steps])
 
     @property
     def backward_line(self) -> fmt.Line | None:
-        file, step = self.parts[0]
+        file, step = self.rank_steps[0]
         return file.lines[step.passes[-1].line] if step.passes else None
 
     def step_line(self, group: fmt.Group | None = None) -> fmt.Line | None:
-        """Give the line of the group's step, or else of the first optimizer's. An update by hand has only its backward
-        pass."""
-        for file, step in self.parts:
+        """Return the line of the group's `optimizer.step()`, or of the first one.
+
+        Without any, return that of `backward()`.
+        """
+        for file, step in self.rank_steps:
             for stepped in step.groups:
                 if group is None or stepped is group:
                     return file.lines[stepped.line]
@@ -78,13 +90,16 @@ class Update:
 
 
 def _loss(ranks: list[list[fmt.Pass]]) -> float | None:
-    """What the gradient is the derivative of: the sum over the passes, averaged over the ranks."""
+    """Return the sum of the passes' losses, averaged over the ranks, or `None` if any is unknown."""
     losses = [backward.loss for passes in ranks for backward in passes]
     return sum(loss or 0.0 for loss in losses) / len(ranks) if losses and None not in losses else None
 
 
-class Series:
-    """The updates of one worker, or its backward passes, as one of its ranks had them."""
+class RecordedRun:
+    """Indexing this sequence reads one `Update` from the files, as the given rank had it.
+
+    `files` has one file for each rank. Without `of_updates` the items are backward passes, for runs that never update.
+    """
 
     def __init__(self, files: list[RecordFile], rank: int, of_updates: bool) -> None:
         self.files = [files[rank], *files[:rank], *files[rank + 1 :]]
@@ -127,6 +142,7 @@ def digest_of_replicas(file: RecordFile) -> int:
 
 
 def _tensors(file: RecordFile, step: fmt.Step) -> Tensors:
+    """Unpack the sketches of one rank's frame."""
     weights, count = sketches(step.weights), len(step.tensors)
     grads, changes = np.zeros_like(weights), np.zeros_like(weights)
     has_grad, is_updated = np.zeros(count, bool), np.zeros(count, bool)

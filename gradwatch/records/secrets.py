@@ -1,4 +1,8 @@
-"""What a record does not keep in the clear: the program's strings, its exception's text, and small batches."""
+"""This module keeps private data out of a record: the program's strings, its exception's text and small inputs.
+
+Recording uses it before writing. Reading uses it on records of format 1, which held all that in the clear, so that they
+compare with newer ones and nothing private is printed. `format.py` lists what a record keeps.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,12 @@ from gradwatch.records import format as fmt
 FEWEST_TO_HIDE = 128
 """With fewer elements than this, the numbers of a sketch come close to giving each of them away."""
 FEWEST_IN_A_LEAF = 2 * FEWEST_TO_HIDE
-"""Its sketch has twice as many numbers."""
+"""The limit for a leaf tensor is twice as high, because its sketch has twice as many numbers."""
 _DIGEST = re.compile(r"<string [0-9a-f]{8}>")
 
 
 def digest(text: str) -> str:
-    """Give a digest that is equal for equal strings, in every release. A digest is its own digest."""
+    """Return a short hash that stands for a string, alike in every release. Given a digest, return it unchanged."""
     return text if is_digest(text) else f"<string {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
 
 
@@ -41,7 +45,7 @@ def without_inputs(step: fmt.Step, infos: list[fmt.TensorInfo], trained: set[str
 
 
 def without_text(frame: fmt.Step | fmt.End) -> fmt.Step | fmt.End:
-    """Format 1 kept strings and an exception's text as they were."""
+    """Return a frame of format 1 with digests in place of its strings, and without the exception's text."""
     if isinstance(frame, fmt.End):
         return fmt.End(frame.ending, frame.error.partition(":")[0], frame.line and replace(frame.line, source=""))
     modules = [replace(module, attributes=_digested(module.attributes)) for module in frame.new_modules]

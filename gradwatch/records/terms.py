@@ -1,4 +1,8 @@
-"""Where two losses differ, this module finds which of their terms does."""
+"""This module finds which term differs when the losses of two compared runs do, for `differences.py`.
+
+A *term* is one of the scalars that are added up to make the loss. A record does not hold its value, so it is compared
+by the norm of the gradient that it sends into the model.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +14,35 @@ from gradwatch.records.matching import pair_up
 from gradwatch.records.runs import Update
 
 
-class Term(NamedTuple):
+class LoadedTerm(NamedTuple):
+    """A term of the loss is known by the operation that made it, and by that operation's line."""
+
     operation: str
     line: fmt.Line
     norm: float | None
     """This is the norm of the gradient that it sends into the model."""
 
 
-def terms_of(update: Update) -> list[Term]:
+def terms_of(update: Update) -> list[LoadedTerm]:
     """Give the terms of an update's loss. Those of one line, such as the parts of a smoothed loss, count as one."""
-    found: dict[object, Term] = {}
-    for file, step in update.parts:
+    found: dict[object, LoadedTerm] = {}
+    for file, step in update.rank_steps:
         for backward in step.passes:
             for position, term in enumerate(backward.terms):
                 line = file.lines[term.line]
-                known = found.get(key := line if line.file else position, Term(term.operation, line, 0.0))
+                known = found.get(key := line if line.file else position, LoadedTerm(term.operation, line, 0.0))
                 norm = None if term.norm is None or known.norm is None else math.hypot(term.norm, known.norm)
                 found[key] = known._replace(norm=norm)
     return list(found.values())
 
 
-def differing_term(ours: list[Term], theirs: list[Term], tolerance: float) -> tuple[Term | None, Term | None] | None:
-    """Give the first term that only one run has, or else the first that differs while another does not."""
+def differing_term(
+    ours: list[LoadedTerm], theirs: list[LoadedTerm], tolerance: float
+) -> tuple[LoadedTerm | None, LoadedTerm | None] | None:
+    """Return the first term that only one run has, or else the first that differs while another does not.
+
+    The result has A's term and B's, with `None` for a missing one. It is itself `None` if no term can be singled out.
+    """
     keys = [
         ([term.line.source for term in ours], [term.line.source for term in theirs]),
         ([term.operation for term in ours], [term.operation for term in theirs]),

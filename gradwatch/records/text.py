@@ -1,4 +1,7 @@
-"""This module holds a comparison as text."""
+"""This module puts the result of a comparison into words, for the terminal. `page.py` uses its phrases too.
+
+To the user, runs "part" at the first place where they differ.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]", re.DOTALL)
 _LOSS_COLUMNS = 6
 _MOST_DIFF_LINES = 30
 _MANY_TIMES = 1.9
+"""From this ratio of norms on, a difference is told as "2 times larger" and not as a percentage."""
 _Line = tuple[str, int]
 """This holds a line's text, and the indent with which it goes on if it is wrapped."""
 _STAGES = {
@@ -29,7 +33,7 @@ _ENDINGS = {"finished": "", "stopped": " and was stopped", "crashed": " and cras
 
 
 def describe(result: ComparisonData, width: int | None = None) -> str:
-    """With a `width`, longer lines are wrapped, and the table of losses has fewer columns."""
+    """Return the whole text. With a `width`, longer lines are wrapped, and the table of losses has fewer columns."""
     first, rows = result.first, facts(result)
     lines = [(headline(result), 2)]
     if first is None:
@@ -61,7 +65,7 @@ def remarks(result: ComparisonData) -> list[tuple[str, str]]:
 
 
 def where(result: ComparisonData) -> str:
-    """Say where the runs part, as in "at step 1, in the loss"."""
+    """Say where the runs first differ, as in "at step 1, in the loss"."""
     if (first := result.first) is None:
         return "nowhere"
     stage = _STAGES[first.stage] + (f" of `{first.names[0]}`" if first.stage == "forward" else "")
@@ -79,10 +83,12 @@ def search_title(result: ComparisonData, search: Search) -> str:
 
 
 def origin(change: Change) -> str:
+    """Name the commit of a blamed hunk by its short hash and subject."""
     return f"{change.commit[:7]} {change.subject}" if change.commit else "not committed"
 
 
 def _search(result: ComparisonData) -> list[_Line]:
+    """Return the lines on what `--bisect` found: the blamed hunks by commit, and the conclusion."""
     if result.search is None:
         return []
     lines = [(f"{search_title(result, result.search)}:", 2)] if result.changes else []
@@ -118,6 +124,7 @@ def _percent(share: float) -> str:
 
 
 def _rows(rows: list[tuple[str, str]], width: int | None) -> list[_Line]:
+    """Lay out labelled phrases in two aligned columns."""
     longest = max((len(label) for label, _ in rows), default=0)
     indent = longest + 4 if width is None or longest + 4 <= width // 2 else 4
     return [(f"  {label:<{longest}}  {text}", indent) for label, text in rows]
@@ -128,6 +135,7 @@ def _count(number: int, result: ComparisonData) -> str:
 
 
 def _same(result: ComparisonData) -> list[tuple[str, str]]:
+    """Return the labelled facts for runs in which no difference was found."""
     a, b = result.runs
     judged = [step for step in result.steps if step.tolerance is not None]
     largest = max((step.gradient or 0.0 for step in judged), default=0.0)
@@ -138,8 +146,8 @@ def _same(result: ComparisonData) -> list[tuple[str, str]]:
         ("gradients", gradients if any(step.gradient is not None for step in judged) else ""),
         ("tolerance", f"{tolerance} of each tensor's gradient, for {result.precision}"),
         ("compared", "backward passes, as neither run has an update" if result.unit != "update" else ""),
-        *_products(result),
-        *_extent(result),
+        *_evaluations_and_saves(result),
+        *_resumption(result),
     ]
     if a.steps - a.start != b.steps - b.start or "killed" in (a.ending, b.ending):
         lengths = (f"`{run.name}` has {_count(run.steps, result)}{_ENDINGS[run.ending]}" for run in result.runs)
@@ -147,7 +155,8 @@ def _same(result: ComparisonData) -> list[tuple[str, str]]:
     return rows
 
 
-def _products(result: ComparisonData) -> list[tuple[str, str]]:
+def _evaluations_and_saves(result: ComparisonData) -> list[tuple[str, str]]:
+    """Say how many evaluations and saves agreed, or why there were none to compare."""
     counts = {"evaluation": result.evaluations, "save": result.saves}
     agreeing = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
     absent = " and ".join(f"{noun}s" for noun, count in counts.items() if count is None)
@@ -156,7 +165,8 @@ def _products(result: ComparisonData) -> list[tuple[str, str]]:
     return [("also the same", agreeing), ("not compared", absent and f"{absent}: {reason}")]
 
 
-def _extent(result: ComparisonData) -> list[tuple[str, str]]:
+def _resumption(result: ComparisonData) -> list[tuple[str, str]]:
+    """Say at which step of one run the other was resumed. The phrase is empty if neither was."""
     a, b = result.runs
     resumed, whole = (b, a) if a.start > 1 else (a, b)
     text = f"`{resumed.name}` begins with the weights of step {whole.start} of `{whole.name}`"
@@ -168,6 +178,7 @@ def _place(line: SourceLine) -> str:
 
 
 def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str]]:
+    """Return the labelled facts about the first difference."""
     a, b = result.runs
     size = ""
     if first.size is not None and first.tolerance is not None:
@@ -178,7 +189,7 @@ def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str
     is_afterwards = first.stage in ("evaluation", "saved") or first.step > result.judged
     count = min(result.judged, first.step) - a.start + is_afterwards
     so_far = filter(None, (f"{_count(count, result)} before it" if count > 0 else "", first.same_so_far))
-    rows = [*_extent(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
+    rows = [*_resumption(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
     rows.append(("looks like", first.likeness))
     for setting in first.settings:
         rows.append((setting.name, f"{setting.values[0]} in `{a.name}`, {setting.values[1]} in `{b.name}`"))

@@ -1,7 +1,9 @@
-"""How far two runs may differ by rounding alone, stage by stage.
+"""This module works out how far two runs may differ by rounding alone, for the weights, gradients and updates of a
+step.
 
-A fault is a stage whose output differs far more than its inputs and their types explain. So each allowance has a part
-for the types, and a part for the differences that earlier steps have left behind.
+`judge.py` reports whatever goes beyond that. Each allowance has a part for the floating-point types, and a part for the
+*drift*: the differences that the rounding of earlier steps has left in the weights. All arrays have a row for each pair
+of matched tensors, and values are sketches (see `format.py`).
 """
 
 from __future__ import annotations
@@ -18,33 +20,42 @@ from gradwatch.records.runs import Flags, Floats, Rows, Tensors, norms
 from gradwatch.records.secrets import digest
 
 GRADIENT: dict[Precision, float] = {"float32": 1e-4, "tf32": 0.02, "float16": 0.02, "bfloat16": 0.1}
+"""A gradient may differ by this share of its norm, by the coarsest type that either run computes in."""
 FORWARD_SHARE = 0.25
 """Module outputs and the loss get this share of the gradient's tolerance."""
 LIMIT = 0.5
 """With a wider tolerance than this, a step cannot be judged."""
 
 LAST_BIT: dict[Precision, float] = {"float32": 0.0, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+"""This is the relative size of the last bit in each type. That of float32 is too small to matter here."""
 
 _STORED = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _STORED_FLOAT32 = 1e-6
 """This is the rounding of a weight, together with that of its sketch."""
 _UPDATE = 3e-4
+"""With equal gradients, the change of a weight may differ by this share."""
 DRIFT_GAIN = 30
+"""A relative difference in the weights may come out this many times larger in the gradients."""
 _GROWTH = 5
+"""The difference of the gradients may grow by this factor from one step to the next."""
 _SMALLEST_SHARE = 0.05
+"""A small gradient is judged as if it had at least this share of the whole model's gradient norm."""
 _ONLY_NOISE = 0.1
+"""A tensor whose gradient has ever differed by this share is mostly rounding, and is not *reliable* as evidence."""
 _IMPLEMENTATION_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "initial_lr"})
+"""These options of an optimizer do not change what it computes."""
 
 
-class Excess(NamedTuple):
-    """For each tensor: how far the runs are apart, how far they may be, and what both are relative to."""
+class TensorDistances(NamedTuple):
+    """For each tensor, this has how far the runs are apart, how far they may be, and the norm to compare those with."""
 
     distance: Floats
     allowed: Floats
     scale: Floats
 
     @property
-    def rows(self) -> Rows:
+    def exceeding_rows(self) -> Rows:
+        """Return the rows of the tensors that are further apart than is allowed."""
         return np.flatnonzero(self.distance > self.allowed)
 
 
@@ -54,7 +65,10 @@ def stored_rounding(dtype: str) -> float:
 
 
 def distances(a: Floats, b: Floats) -> Floats:
-    """Two tensors that both hold a NaN or an infinity count as alike."""
+    """Return the distance between each pair of rows.
+
+    It is 0 if both hold a NaN or an infinity, and infinite if one does.
+    """
     distance = norms(a - b)
     if not np.isfinite(distance).all():
         is_bad, is_other_bad = ~np.isfinite(a).all(-1), ~np.isfinite(b).all(-1)
@@ -63,15 +77,18 @@ def distances(a: Floats, b: Floats) -> Floats:
 
 
 def sizes(a: Floats, b: Floats) -> Floats:
+    """Return the larger norm of each pair of rows. A norm that is not finite counts as 0."""
     first, second = norms(a), norms(b)
     return np.maximum(np.where(np.isfinite(first), first, 0.0), np.where(np.isfinite(second), second, 0.0))
 
 
 def ratios(top: Floats, bottom: Floats) -> Floats:
+    """Divide element by element, with 0 wherever `top` is 0."""
     return np.where(top == 0, 0.0, top / bottom)
 
 
 def overall(distance: Floats, size: Floats) -> float:
+    """Return the relative distance of all the tensors taken as one."""
     return float(ratios(norms(distance), norms(size)))
 
 
@@ -84,6 +101,7 @@ def factor(a: Floats, b: Floats) -> float | None:
 
 
 def changed_options(a: Group | None, b: Group | None) -> dict[str, tuple[Plain, Plain]]:
+    """Return each option that both parameter groups have with different values, with the two values."""
     if a is None or b is None or a.options == b.options:
         return {}
     shared = ((key, ours, b.options.get(key, ours)) for key, ours in a.options.items())
@@ -93,6 +111,7 @@ def changed_options(a: Group | None, b: Group | None) -> dict[str, tuple[Plain, 
 
 
 def differ(ours: Plain, other: Plain) -> bool:
+    """Do two options or attributes differ? Numbers may be off by rounding, and a string equals its digest."""
     if isinstance(ours, int | float) and isinstance(other, int | float):
         return not math.isclose(ours, other, rel_tol=1e-6) and not (math.isnan(ours) and math.isnan(other))
     if isinstance(ours, str) and isinstance(other, str):  # a record may have only the digest of either
@@ -110,12 +129,16 @@ _PAST = np.dtype(
         ("noise", float),  # the largest relative difference of the gradient so far
     ]
 )
+"""These fields are remembered from step to step for each pair of tensors."""
 
 
 @dataclass
-class _Layout:
+class _Traits:
+    """These facts about each pair of tensors stay the same for as long as the matching does."""
+
     slots: Rows
     rounding: Floats
+    """This is the relative size of the last bit with which it is stored."""
     peers: Rows
     """This is equal for tensors with equally many elements."""
     is_buffer: Flags
@@ -125,17 +148,17 @@ class _Layout:
 
 
 class Tolerances:
-    """Call `begin` for each step, then ask about its stages, and `accept` it if it passes."""
+    """For each step, call `begin`, then ask about `weights`, `gradients` and `updates`, and last call `accept`."""
 
     def __init__(self) -> None:
         self.gradient = 0.0
-        """This holds the present step's relative tolerance."""
+        """This is the share by which the gradients of the present step may differ."""
         self.drift = 0.0
-        """How far apart the weights are, relative to their size."""
-        self._everyone = np.zeros(0, _PAST)
-        self._level = self._effect = 0.0
+        """This is how far apart the weights are, relative to their norm."""
+        self._past_by_slot = np.zeros(0, _PAST)
+        self._gradient_noise = self._drift_effect = 0.0
         self._exact_steps = self._steps = 0
-        self._layout: _Layout | None = None
+        self._cached_traits: _Traits | None = None
 
     @property
     def has_been_exact(self) -> bool:
@@ -143,12 +166,13 @@ class Tolerances:
         return self._exact_steps == self._steps
 
     def begin(self, a: Tensors, b: Tensors, slots: Rows, precisions: Collection[Precision]) -> None:
+        """Measure a new step, and set its tolerance. `slots` numbers the pairs of tensors, alike in every step."""
         precision = max(precisions, key=PRECISIONS.index)
-        if self._layout is None or self._layout.slots is not slots:
-            self._layout = _lay_out(a, b, slots)
-            missing = max(int(slots.max(initial=-1)) + 1 - len(self._everyone), 0)
-            self._everyone = np.concatenate([self._everyone, np.zeros(missing, _PAST)])
-        self._a, self._b, self._now, self._past = a, b, self._layout, self._everyone[slots]
+        if self._cached_traits is None or self._cached_traits.slots is not slots:
+            self._cached_traits = _traits_of(a, b, slots)
+            missing = max(int(slots.max(initial=-1)) + 1 - len(self._past_by_slot), 0)
+            self._past_by_slot = np.concatenate([self._past_by_slot, np.zeros(missing, _PAST)])
+        self._a, self._b, self._traits, self._past = a, b, self._cached_traits, self._past_by_slot[slots]
         self.is_applied = a.is_updated | b.is_updated
         self._weights = sizes(a.weights, b.weights)
         self._apart = np.nan_to_num(distances(a.weights, b.weights), posinf=0.0)
@@ -157,24 +181,25 @@ class Tolerances:
         self._grad_scale = self._scale_gradients(precision, "float16" in precisions)
         base = GRADIENT[precision]
         # The last gradients already show what the drift until then does, so only what has come since is allowed for.
-        before, self._effect = self._effect, self._measure_drift()
-        drift = self._effect - 0.8 * before if self._steps or precision == "float32" else 0.0
-        self._before = max(base, self.gradient)
-        self.gradient = max(base, drift, min(_GROWTH * self._level, 2 * self._level + 0.1))
+        before, self._drift_effect = self._drift_effect, self._measure_drift()
+        drift = self._drift_effect - 0.8 * before if self._steps or precision == "float32" else 0.0
+        self._previous_tolerance = max(base, self.gradient)
+        self.gradient = max(base, drift, min(_GROWTH * self._gradient_noise, 2 * self._gradient_noise + 0.1))
 
     def _scale_gradients(self, precision: Precision, has_float16: bool) -> Floats:
-        """What each tensor's tolerance is a share of.
+        """Return the norm of which each gradient's tolerance is a share. It is the gradient's own, or more for a small
+        one.
 
         A small gradient may be what is left of larger terms, with their rounding error. But rounding neither cuts a
-        tensor off, nor scales its gradient cleanly, and float16's zeros are an underflow.
+        tensor off nor scales its gradient cleanly, and float16's zeros are an underflow, so those get no extra room.
         """
         a, b = self._a, self._b
         own: Floats = np.maximum(self._grads, 0.1 * self._past["grad"])
-        shares = np.where(self._now.is_matrix & (precision == "float32"), _SMALLEST_SHARE / 10, _SMALLEST_SHARE)
+        shares = np.where(self._traits.is_matrix & (precision == "float32"), _SMALLEST_SHARE / 10, _SMALLEST_SHARE)
         scale: Floats = np.maximum(own, shares * norms(self._grads))
         for row in np.flatnonzero((scale > own) & (self._grads_apart > 0.3 * own)):
             counts = np.count_nonzero(a.grads[row]), np.count_nonzero(b.grads[row])
-            is_flushed = self._now.is_matrix[row] and min(counts) == 0 and has_float16
+            is_flushed = self._traits.is_matrix[row] and min(counts) == 0 and has_float16
             is_scaled = min(counts) >= 8 and factor(a.grads[row], b.grads[row]) is not None
             if is_flushed or is_scaled or a.has_grad[row] != b.has_grad[row]:
                 scale[row] = own[row]
@@ -185,105 +210,118 @@ class Tolerances:
 
         A bias that the loss does not depend on may wander freely, so the matrices speak for the model.
         """
-        is_telling = self.is_applied & (self._past["noise"] < _ONLY_NOISE)
-        is_telling = is_telling if is_telling.any() else self.is_applied
-        chosen = is_telling & self._now.is_matrix if (is_telling & self._now.is_matrix).any() else is_telling
+        is_reliable = self.is_applied & (self._past["noise"] < _ONLY_NOISE)
+        is_reliable = is_reliable if is_reliable.any() else self.is_applied
+        chosen = is_reliable & self._traits.is_matrix if (is_reliable & self._traits.is_matrix).any() else is_reliable
         self.drift = overall(self._apart[chosen], self._weights[chosen])
         # The gradient of a factor such as LoRA's A is as far off as its small partner is, however large the rest.
-        each = np.sort(ratios(self._apart, self._weights)[is_telling])
+        each = np.sort(ratios(self._apart, self._weights)[is_reliable])
         return max(DRIFT_GAIN * self.drift, 3 * float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0)
 
-    def weights(self) -> Excess:
-        """What the earlier updates do not account for."""
-        a, b, past, now = self._a, self._b, self._past, self._now
-        is_seen, rounding = past["is_seen"], now.rounding * self._weights
+    def weights(self) -> TensorDistances:
+        """Compare the weights before the update, leaving out the differences that the earlier updates account for."""
+        a, b, past, traits = self._a, self._b, self._past, self._traits
+        is_seen, rounding = past["is_seen"], traits.rounding * self._weights
         moves = a.weights - past["a"], b.weights - past["b"]
         distance = np.minimum(distances(a.weights, b.weights), np.where(is_seen, distances(*moves), np.inf))
-        distance[np.isinf(distances(past["a"], past["b"])) | (now.is_leaf & ~self.is_applied)] = 0.0
+        distance[np.isinf(distances(past["a"], past["b"])) | (traits.is_leaf & ~self.is_applied)] = 0.0
         moved = np.where(is_seen, sizes(*moves), self._weights * bool(self._steps))
         # An average or a copy takes on the difference of its source, and a statistic that of the activations.
         inherited = 2 * self._largest_of_peers(np.nan_to_num(distances(past["a"], past["b"]), posinf=0.0))
-        statistic = 0.1 * self._largest_of_peers(self._weights * now.is_buffer) * now.is_buffer
-        outside = inherited + self._before * np.maximum(moved, statistic)
-        return Excess(distance, rounding + outside * (moved > _STORED_FLOAT32 * self._weights), self._weights)
+        statistic = 0.1 * self._largest_of_peers(self._weights * traits.is_buffer) * traits.is_buffer
+        outside = inherited + self._previous_tolerance * np.maximum(moved, statistic)
+        return TensorDistances(distance, rounding + outside * (moved > _STORED_FLOAT32 * self._weights), self._weights)
 
     def _largest_of_peers(self, values: Floats) -> Floats:
+        """Return, for each tensor, the largest value among the tensors with as many elements. One may be its source."""
         largest = np.zeros(len(values))
-        np.maximum.at(largest, self._now.peers, values)
-        return largest[self._now.peers]
+        np.maximum.at(largest, self._traits.peers, values)
+        return largest[self._traits.peers]
 
-    def gradients(self, tolerance: float | None = None) -> Excess:
+    def gradients(self, tolerance: float | None = None) -> TensorDistances:
+        """Compare the gradients, with this step's tolerance unless another is given."""
         a, b = self._a, self._b
         # A gradient that is applied by hand is recorded before any clipping, so there the change has the last word.
         is_excused = a.is_updated & b.is_updated & (a.is_by_hand != b.is_by_hand)
         if is_excused.any():
             is_excused &= distances(a.changes, b.changes) <= self._tight_update()
         allowed = (tolerance or self.gradient) * self._grad_scale
-        return Excess(np.where(is_excused, 0.0, self._grads_apart), allowed, self._grads)
+        return TensorDistances(np.where(is_excused, 0.0, self._grads_apart), allowed, self._grads)
 
-    def with_kinks(self, forward: float) -> float:
-        """Give the tolerance where activations differ by `forward`, so that a unit at zero may fall on either side.
+    def with_flipped_units(self, forward: float) -> float:
+        """Return the gradients' tolerance for a graph with units such as ReLU, whose activations differ by `forward`.
 
-        Among n units one does so with a chance of about n * `forward`, and then moves the gradient by 1 / sqrt(n).
+        A unit near zero may then be on in one run and off in the other. Among n units one flips with a chance of about
+        n * `forward`, and that moves the gradient by 1 / sqrt(n).
         """
         return max(self.gradient, min(50 * math.sqrt(forward), LIMIT))
 
     def _tight_update(self) -> Floats:
+        """Return how far the changes of the weights may differ if the gradients are equal."""
         scale = np.maximum(sizes(self._a.changes, self._b.changes), 0.1 * self._past["change"])
-        allowed: Floats = _UPDATE * scale + self._now.rounding * self._weights
+        allowed: Floats = _UPDATE * scale + self._traits.rounding * self._weights
         return allowed
 
     def _noise(self) -> Floats:
+        """Return the largest relative difference that each tensor's gradient has had, this step included."""
         noise: Floats = np.maximum(self._past["noise"], ratios(self._grads_apart, self._grads))
         return noise
 
-    def updates(self) -> Excess:
-        """Adam turns an element whose gradient is only rounding into a full step, in either direction.
+    def updates(self) -> TensorDistances:
+        """Compare the changes of the weights.
 
-        So unless a tensor's gradients have agreed to the bit, its change must differ in a way that this cannot explain:
-        with other options, by a clean factor, in much of a matrix, or along with most other tensors.
+        Adam turns an element whose gradient is only rounding into a full step, in either direction. So unless a
+        tensor's gradients have agreed to the bit, its change must differ in a way that this cannot explain.
         """
         a, b, noise = self._a, self._b, self._noise()
         distance, size, tight = distances(a.changes, b.changes), sizes(a.changes, b.changes), self._tight_update()
         scale = np.maximum(size, 0.1 * self._past["change"])
         loose = tight + 0.5 * self._apart + 10 * np.sqrt(noise) * scale
-        is_telling = (noise < _ONLY_NOISE) & (size > 0)
-        is_widespread = np.count_nonzero((distance > loose) & is_telling) > max(np.count_nonzero(is_telling) / 2, 1)
+        is_reliable = (noise < _ONLY_NOISE) & (size > 0)
+        # Noise does not move most of the reliable tensors at once, nor much of a matrix.
+        is_widespread = np.count_nonzero((distance > loose) & is_reliable) > max(np.count_nonzero(is_reliable) / 2, 1)
         allowed = np.where((noise == 0) | is_widespread, loose, np.maximum(loose, 2.5 * size))
-        allowed = np.where(self._now.is_matrix, np.minimum(allowed, np.maximum(loose, 0.3 * size)), allowed)
-        is_set_otherwise = self._have_other_options() & is_telling
+        allowed = np.where(self._traits.is_matrix, np.minimum(allowed, np.maximum(loose, 0.3 * size)), allowed)
+        # Other options of the optimizer are a cause, so the benefit of the doubt goes.
+        is_set_otherwise = self._have_other_options() & is_reliable
         if np.count_nonzero((distance > tight) & is_set_otherwise) > np.count_nonzero(is_set_otherwise) / 2:
             allowed = np.where(is_set_otherwise, tight, allowed)
-        is_idle = is_telling & (a.changes.any(1) != b.changes.any(1))
+        # Noise does not keep a tensor still in one run alone.
+        is_idle = is_reliable & (a.changes.any(1) != b.changes.any(1))
         allowed = np.where(is_idle, np.minimum(allowed, 10 * _STORED_FLOAT32 * self._weights), allowed)
+        # Nor does it scale a change by a clean factor.
         clean = np.minimum(loose, 0.3 * size + tight)
-        for row in np.flatnonzero(is_telling & (clean < distance) & (distance <= allowed)):
-            if factor(a.changes[row], b.changes[row]) is not None or (self._now.is_scalar[row] and noise[row] < 1e-3):
+        for row in np.flatnonzero(is_reliable & (clean < distance) & (distance <= allowed)):
+            if factor(a.changes[row], b.changes[row]) is not None or (
+                self._traits.is_scalar[row] and noise[row] < 1e-3
+            ):
                 allowed[row] = clean[row]
-        return Excess(distance, allowed, size)
+        return TensorDistances(distance, allowed, size)
 
     def _have_other_options(self) -> Flags:
+        """Tell for each tensor whether its parameter group has other options in the two runs."""
         pairs = {(id(ours), id(other)): (ours, other) for ours, other in zip(self._a.groups, self._b.groups)}
         changed = {key for key, groups in pairs.items() if changed_options(*groups)}
         return np.array([key in changed for key in zip(map(id, self._a.groups), map(id, self._b.groups))], bool)
 
     def accept(self) -> None:
+        """Remember this step's differences, which the later steps must allow for."""
         a, b, past = self._a, self._b, self._past
         past["noise"] = self._noise()
         past["is_seen"], past["a"], past["b"] = True, a.weights + a.changes, b.weights + b.changes
         past["grad"] = np.maximum(past["grad"], self._grads)
         past["change"] = np.maximum(0.9 * past["change"], sizes(a.changes, b.changes))
-        self._everyone[self._now.slots] = past
-        level = float(ratios(self.gradients().distance, self._grad_scale).max(initial=0.0))
-        self._level = max(level, 0.7 * self._level)
+        self._past_by_slot[self._traits.slots] = past
+        noise_now = float(ratios(self.gradients().distance, self._grad_scale).max(initial=0.0))
+        self._gradient_noise = max(noise_now, 0.7 * self._gradient_noise)
         self._steps += 1
-        self._exact_steps += not level and not self._apart.any()
+        self._exact_steps += not noise_now and not self._apart.any()
 
 
-def _lay_out(a: Tensors, b: Tensors, slots: Rows) -> _Layout:
+def _traits_of(a: Tensors, b: Tensors, slots: Rows) -> _Traits:
     rounding = [max(stored_rounding(info.dtype) for info in pair) for pair in zip(a.infos, b.infos)]
     counts: dict[int, int] = {}
-    return _Layout(
+    return _Traits(
         slots,
         np.array(rounding),
         np.array([counts.setdefault(math.prod(info.shape), len(counts)) for info in a.infos], np.intp),

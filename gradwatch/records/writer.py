@@ -1,4 +1,4 @@
-"""This module writes a record: it checks its folder, and appends frames."""
+"""This module writes the files of a record (see `format.py`), and checks that a folder can take one."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ _MOST_IN_MEMORY = 16 * 2**20
 
 
 def checked_folder(given: object) -> str:
-    """Give the folder as an absolute path, made if need be. Raises `UsageError` unless a record can be written
-    there."""
+    """Return the folder as an absolute path, made if need be. Raise `UsageError` if no record can be written there."""
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise UsageError(f"a record needs a folder's name, not {given!r}")
     folder = Path(given).absolute()
@@ -40,6 +39,7 @@ def checked_folder(given: object) -> str:
 
 
 def files_in(folder: Path) -> list[Path]:
+    """List the files in a folder that are named like those of a record."""
     return sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
 
 
@@ -48,7 +48,10 @@ def rank_of(path: Path) -> int:
 
 
 def is_ours(path: Path) -> bool:
-    """A full disk may have cut a file off inside its first line, and another rank may have just removed it."""
+    """Is this a record's file, and so safe to replace?
+
+    One that a full disk cut short, or that is gone, counts as such.
+    """
     if path.is_symlink() or (path.exists() and not path.is_file()):
         return False
     with suppress(FileNotFoundError), open(path, "rb") as file:
@@ -57,45 +60,45 @@ def is_ours(path: Path) -> bool:
 
 
 def storable(text: str) -> str:
-    """MessagePack refuses the lone surrogates that stand for the undecodable bytes of a path."""
+    """Escape the lone surrogates that stand for the undecodable bytes of a path, which MessagePack refuses."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
 class Writer:
-    """This is one file of a record. Each frame reaches the system at once, so a killed run keeps all that was appended.
+    """A writer appends frames to one file. Each reaches the system at once, so a killed run keeps all it has written.
 
-    Until `publish` is called the frames are held aside, and the folder stays as it is.
+    Until `publish` is called the frames go to a temporary file, and an earlier record in the folder stays whole.
     """
 
     def __init__(self, folder: str, header: Header) -> None:
         worker = re.sub(r"[^\w-]", "_", header.worker, flags=re.ASCII)[:100]
         self._path = Path(folder, f"rank{header.rank}{worker and '-'}{worker}{SUFFIX}")
-        self._held: IO[bytes] | None = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, buffering=0)  # noqa: SIM115
-        self._held.write(MAGIC + WORD.pack(FORMAT_VERSION) + _framed(header))
+        self._pending: IO[bytes] | None = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, buffering=0)  # noqa: SIM115
+        self._pending.write(MAGIC + WORD.pack(FORMAT_VERSION) + _framed(header))
 
     @property
     def is_published(self) -> bool:
-        return self._held is None
+        return self._pending is None
 
     def publish(self) -> None:
         """Put the file in the place of an earlier record's."""
-        if self._held is not None:
+        if self._pending is not None:
             if is_ours(self._path):
                 self._path.unlink(missing_ok=True)
-            with self._held as held, open(self._path, "xb") as file:
-                held.seek(0)
-                shutil.copyfileobj(held, file)
-            self._held = None
+            with self._pending as pending, open(self._path, "xb") as file:
+                pending.seek(0)
+                shutil.copyfileobj(pending, file)
+            self._pending = None
 
     def discard(self) -> None:
         """Let go of the frames that were never published."""
-        if self._held is not None:
-            self._held.close()
+        if self._pending is not None:
+            self._pending.close()
 
     def append(self, frame: Frame) -> None:
-        """The file is not held open, so the program's children do not inherit it."""
-        if self._held is not None:
-            self._held.write(_framed(frame))
+        """Add a frame. The file is opened anew each time, so that the program's children do not inherit it."""
+        if self._pending is not None:
+            self._pending.write(_framed(frame))
             return
         with open(self._path, "r+b") as file:
             file.seek(0, os.SEEK_END)

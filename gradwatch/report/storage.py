@@ -1,14 +1,20 @@
-"""This module writes reports atomically as JSON, and reads them without trusting anything."""
+"""This module saves reports as JSON and loads them again, and replaces any file atomically.
+
+A file that is being loaded may be damaged or hostile, so its size, depth and numbers are checked first. The text goes
+through `json` because msgspec can neither write nor parse the lone surrogates that stand for the undecodable bytes of a
+path; msgspec then checks the types.
+"""
 
 import json
 import math
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from gradwatch.model.errors import ReportError
 from gradwatch.model.report import FORMAT_VERSION, ReportData
@@ -23,10 +29,17 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord('"'):
 
 
 def as_json(report: ReportData) -> str:
+    """Return the text of a saved report, with a line for each finding, cohort and parameter."""
+    fields = {"version": report.version, **vars(report)}
+    return json_by_lines(fields, [key for key, value in fields.items() if isinstance(value, list)])
+
+
+def json_by_lines(fields: Mapping[str, Any], listed: Collection[str]) -> str:
+    """Return a JSON object with a line for each field. The fields named in `listed` get a line for each item."""
     encode = json.JSONEncoder(default=vars, allow_nan=False).encode
     members = []
-    for key, value in {"version": report.version, **vars(report)}.items():
-        if isinstance(value, list) and value:  # a line for each finding and cohort
+    for key, value in fields.items():
+        if key in listed and value:
             members.append(f'  "{key}": [\n' + ",\n".join(f"    {encode(item)}" for item in value) + "\n  ]")
         else:
             members.append(f'  "{key}": {encode(value)}')
@@ -51,29 +64,31 @@ def replace_files(contents: Mapping[str, bytes]) -> None:
 
     No file is replaced before all are on the disk, so a full disk changes none of them.
     """
-    drafts = {path: Path(os.path.realpath(path)).with_name(f".gradwatch-{os.urandom(8).hex()}") for path in contents}
+    temporaries = {
+        path: Path(os.path.realpath(path)).with_name(f".gradwatch-{os.urandom(8).hex()}") for path in contents
+    }
     try:
-        for path, draft in drafts.items():
-            with open(draft, "xb") as file:
+        for path, temporary in temporaries.items():
+            with open(temporary, "xb") as file:
                 with suppress(OSError, AttributeError):  # Windows has no `chown`
-                    os.chown(draft, os.stat(path).st_uid, os.stat(path).st_gid)
+                    os.chown(temporary, os.stat(path).st_uid, os.stat(path).st_gid)
                 with suppress(OSError):  # a new file, or a file system without modes
-                    shutil.copymode(path, draft)
+                    shutil.copymode(path, temporary)
                 file.write(contents[path])
                 file.flush()
                 os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            draft.replace(os.path.realpath(path))
+        for path, temporary in temporaries.items():
+            temporary.replace(os.path.realpath(path))
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
-        for draft in drafts.values():
+        for temporary in temporaries.values():
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
 
 
 def read(path: FilePath) -> ReportData:
-    """Whatever is wrong with the file, the only exception is `ReportError`."""
+    """Load a saved report. Whatever is wrong with the file, the only exception is `ReportError`."""
     try:
         data = bytearray()
         with open(path, "rb") as file:
@@ -87,13 +102,14 @@ def read(path: FilePath) -> ReportData:
 
 
 def _parse(data: bytearray) -> ReportData:
+    """Turn a file's bytes into a report, or raise `ValueError` with the reason for the user."""
     import msgspec  # late, since most watched runs never read a report
 
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     if _is_too_deep(data):
         raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
-    try:  # msgspec's own parser refuses the lone surrogates that stand for the undecodable bytes of a path
+    try:
         text = data.decode("utf-8-sig")
         document = json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:

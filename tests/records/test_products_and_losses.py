@@ -104,14 +104,14 @@ def test_saved_samples_and_their_names_stay_out_of_the_record(record):
         "model.state_dict(), 'model": "{'patient': x, 'labels': y, 'scores': x[0, :3], **model.state_dict()}, 'smith"
     }
     path = Path(record(edited(MLP, SAVED, saved)), "rank0.gwrec")
-    [save] = RecordFile(path).end.products.saves
+    [save] = RecordFile(path).end.evaluations_and_saves.saves
     assert [tensor.name.rpartition(".")[2] for tensor in save.tensors] == ["weight", "bias"] * 3
     assert b"patient" not in path.read_bytes().replace(save.line.source.encode(), b"")
 
 
 def test_a_small_evaluation_keeps_only_a_norm(record):
     path = Path(record(edited(MLP, EVALUATED, {"range(4)": "range(1)"})), "rank0.gwrec")
-    [total] = RecordFile(path).end.products.evaluations[0].outputs
+    [total] = RecordFile(path).end.evaluations_and_saves.evaluations[0].outputs
     assert total.sketch == b"" and np.isfinite(total.norm)
 
 

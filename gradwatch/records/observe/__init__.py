@@ -1,1 +1,1 @@
-"""This module records a run for `gradwatch compare`."""
+"""This package records a running program for `gradwatch compare`. `recorder.py` is the way in."""

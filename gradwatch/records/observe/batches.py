@@ -1,7 +1,8 @@
-"""This module keeps a small batch from being read back out of its sketch.
+"""This module keeps a small batch from being read back out of a record. `output.py` calls it before writing.
 
-A sketch of 16 elements is those elements. So what one place in a module is given during an update is summed, if any of
-it is small. Where all of it together is still small, only two short digests are kept, which tell equal from unequal.
+A record holds a *sketch* of each module input: 16 signed sums of its elements. For a tensor of 16 elements, that gives
+them all away. So if any input at one position of a module is small, all inputs there during an update are summed. Where
+all of them together are still small, only two short digests are kept, which tell equal from unequal.
 """
 
 from __future__ import annotations
@@ -20,16 +21,18 @@ _Words = NDArray[np.uint64]
 
 
 class Fingerprint(NamedTuple):
-    """What is known of a tensor that autograd did not compute, beside its sketch. It stays in memory."""
+    """Two hashes of a tensor's rows, one of which depends on their order, are kept in memory to make its digests."""
 
     ordered: int
     unordered: int
-    """This is a sum over the rows, so those of micro-batches and ranks add up."""
+    """This is a sum of the rows' hashes, so those of micro-batches and ranks add up."""
     elements: int
-    """This holds the elements that hide one another: padding and repeated rows do not."""
+    """This counts the elements without padding and repeated rows, since those would not help to conceal the others."""
 
 
-class Value(NamedTuple):
+class SketchedValue(NamedTuple):
+    """One input or output of a module is kept like this until it is written. `format.Value` explains the fields."""
+
     sketch: NDArray[np.float64]
     shape: tuple[int, ...]
     kind: Literal["integer", "float", "graph"]
@@ -40,27 +43,34 @@ class Value(NamedTuple):
 
 
 def row_hashes(rows: NDArray[np.float32]) -> _Words:
+    """Return a 64-bit hash of each row's values."""
     bits = (rows + np.float32(0)).view(np.uint32).astype(np.uint64)  # the sum turns -0.0 into 0.0
     hashes: _Words = _mixed(bits + (np.arange(1, rows.shape[1] + 1, dtype=np.uint64) << np.uint64(32))).sum(1)
     return hashes
 
 
 def fingerprint(hashes: _Words, width: int, unpadded: int) -> Fingerprint:
-    """`hashes` are those of the tensor's rows, each of which has `width` elements."""
+    """Combine the hashes of a tensor's rows, which have `width` elements each.
+
+    `unpadded` counts those that are no padding.
+    """
     placed: _Words = np.add(hashes, np.arange(len(hashes), dtype=np.uint64))
     ordered, unordered = _mixed(placed).sum(), _mixed(hashes).sum()
     return Fingerprint(int(ordered), int(unordered), min(unpadded, len(np.unique(hashes)) * width))
 
 
 def _mixed(words: _Words) -> _Words:
-    """This is the finalizer of SplitMix64."""
+    """Scramble the bits of each word, with the finalizer of SplitMix64."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))
 
 
-def concealed(values: Sequence[Value]) -> list[Value]:
-    """Give what may be stored of the tensors that passed one place in one update, none of them a result of autograd."""
+def concealed(values: Sequence[SketchedValue]) -> list[SketchedValue]:
+    """Return what may be stored of the tensors at one position of a module in one update.
+
+    Autograd computed none of them.
+    """
     prints = [value.fingerprint for value in values if value.fingerprint]
     stored = list(values)
     if any(found.elements < FEWEST_TO_HIDE for found in prints):

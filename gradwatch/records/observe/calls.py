@@ -1,4 +1,8 @@
-"""This module sketches what goes into each module call and what comes out, through PyTorch's global forward hooks."""
+"""This module records what goes into each module call and what comes out, through PyTorch's global forward hooks.
+
+`CallHooks` owns the hooks, and passes each call to the `CallLog` of its thread. Of a tensor only a *sketch* is kept, a
+few numbers that stand for its values (see `sketches.py`). `recorder.py` takes the log at each backward pass.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +21,15 @@ from torch.nn.modules import module as module_hooks
 
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
+from gradwatch.observe.containers import members_of
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, uncompiled
 from gradwatch.records.format import LABELS, Plain
-from gradwatch.records.observe.batches import Value
+from gradwatch.records.observe.batches import SketchedValue
 from gradwatch.records.observe.describe import attributes_of, coarsest
+from gradwatch.records.observe.evaluations import EvaluationAndSaveLog
 from gradwatch.records.observe.models import saved_buffers
-from gradwatch.records.observe.products import Products
 from gradwatch.records.observe.sketches import Sketch, fingerprint_of, sketch, sketch_value
 
 if TYPE_CHECKING:
@@ -32,148 +37,155 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 MOST_CALLS = 20_000
-_MOST_UNTRACKED = 1_000
-"""At most this many calls without autograd are kept in one update. Beyond a teacher's or a target network's, those are
-validation or a rollout."""
+_MOST_WITHOUT_GRAD = 1_000
+"""An update keeps at most this many calls without autograd. That covers a teacher, and cuts off a validation loop."""
 _MOST_TENSORS = 8
 _MOST_ITEMS = 32
 _DEEPEST = 3
-"""Every way to export calls its `_export`, also through a name that was imported before the watch began."""
+"""Tensors are looked for in containers that nest this deep."""
 
 OnImport = Callable[[str, Callable[[], None]], Any]
-"""It calls back once the module is imported, unless the `cancel` of its result is called first."""
+"""Given a module's name, this calls back once that is imported, unless `cancel` is called on its result first."""
 
 
 @dataclass(eq=False, slots=True)
 class ModuleCall:
+    """One call of a module is kept like this until it is written. `format.Call` explains the fields."""
+
     module: Callable[[], nn.Module | None]
     kind: str
     attributes: tuple[tuple[str, Plain], ...]
     site: Site
     parent: ModuleCall | None
-    tracks: bool
+    grad_enabled: bool
     began: int
-    inputs: list[Value]
-    outputs: list[Value] = field(default_factory=list)
+    inputs: list[SketchedValue]
+    outputs: list[SketchedValue] = field(default_factory=list)
     ended: int = 0
     keywords: list[str] = field(default_factory=list)
 
 
 class CallLog:
-    """This holds one thread's calls since its last backward pass."""
+    """One thread's module calls are collected here, from one backward pass to the next."""
 
-    def __init__(self, products: Products) -> None:
-        self._products = products
-        self._evaluation: Site | None = None
-        """Where the outermost open call was made, if it may be part of an evaluation."""
-        self._evaluated_in: set[torch.dtype] = set()
+    def __init__(self, evaluations: EvaluationAndSaveLog) -> None:
+        self._evaluations = evaluations
+        self._evaluation_site: Site | None = None
+        """This is the line of the outermost running call, if it may be part of an evaluation."""
+        self._evaluation_dtypes: set[torch.dtype] = set()
         self.calls: list[ModuleCall] = []
         self.dtypes: set[torch.dtype] = set()
         self.buffers: dict[tuple[int, str], Sketch | None] = {}
-        """These are the buffers as the first tracked call of their model found them, since that call may change
-        them."""
-        self.has_run_out = False
+        """These are sketches of a model's buffers from before its first call with autograd on, which may change them.
+        """
+        self.ran_out_of_memory = False
         """This tells whether some tensor was left out for want of memory."""
         self._roots: set[int] = set()
         self._open: list[tuple[int, bool, ModuleCall | None]] = []
-        self._untracked = 0
+        """The running calls are stacked here: the module's `id`, the grad mode, and the call unless it is not kept."""
+        self._calls_without_grad = 0
         self._clock = count(1)
-        self._latest: dict[int, tuple[private.Ref, int, Value]] = {}
+        self._latest: dict[int, tuple[private.Ref, int, SketchedValue]] = {}
+        """The sketches are cached by the tensor's `id` and version, since one module's output is the next one's input.
+        """
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
-        _, tracks, parent = self._open[-1] if self._open else (0, torch.is_grad_enabled(), None)
+        """Record the start of a call, with its positional inputs."""
+        _, grad_enabled, parent = self._open[-1] if self._open else (0, torch.is_grad_enabled(), None)
         call = None
-        if tracks and not self._open and id(module) not in self._roots:
+        if grad_enabled and not self._open and id(module) not in self._roots:
             self._roots.add(id(module))
             for child in private.submodules(module):
                 for name, buffer in saved_buffers(child):
                     self.buffers.setdefault((id(child), name), self._unless_out_of_memory(sketch, buffer))
         if not self._open:
-            is_evaluation = not tracks or vars(module).get("training") is False
-            self._evaluation, self._evaluated_in = site_of(frame) if is_evaluation else None, set()
-        self._untracked += not tracks
-        if len(self.calls) < MOST_CALLS and (tracks or self._untracked <= _MOST_UNTRACKED):
+            is_evaluation = not grad_enabled or vars(module).get("training") is False
+            self._evaluation_site, self._evaluation_dtypes = site_of(frame) if is_evaluation else None, set()
+        self._calls_without_grad += not grad_enabled
+        if len(self.calls) < MOST_CALLS and (grad_enabled or self._calls_without_grad <= _MOST_WITHOUT_GRAD):
             about = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
-            call = ModuleCall(*about, parent, tracks, next(self._clock), self._values(args, tracks))
+            call = ModuleCall(*about, parent, grad_enabled, next(self._clock), self._values(args, grad_enabled))
             self.calls.append(call)
-        self._open.append((id(module), tracks, call))
+        self._open.append((id(module), grad_enabled, call))
 
     def leave(self, module: nn.Module, kwargs: dict[str, Any], result: object) -> None:
-        """A call that raised never comes here, so it is dropped when its caller does."""
+        """Record the end of a call, with its keyword inputs and its outputs.
+
+        A call that raised never comes here, so it is closed along with its caller.
+        """
         if id(module) not in [entry[0] for entry in self._open]:
             return
         while (entry := self._open.pop())[0] != id(module):
             pass
         if call := entry[2]:
             for key in sorted(kwargs)[:_MOST_ITEMS]:
-                values = self._values([kwargs[key]], call.tracks)[: _MOST_TENSORS - len(call.keywords)]
+                values = self._values([kwargs[key]], call.grad_enabled)[: _MOST_TENSORS - len(call.keywords)]
                 call.inputs += values
                 call.keywords += [key if key.isidentifier() else ""] * len(values)
-            call.outputs, call.ended = self._values(result, call.tracks), next(self._clock)
-        if self._evaluation is not None:
+            call.outputs, call.ended = self._values(result, call.grad_enabled), next(self._clock)
+        if self._evaluation_site is not None:
             tensors = list(islice(_tensors_in(result, _DEEPEST), _MOST_TENSORS))
-            self._evaluated_in.update(tensor.dtype for tensor in tensors)
+            self._evaluation_dtypes.update(tensor.dtype for tensor in tensors)
             if not self._open:
-                precision = coarsest(self._evaluated_in, any(tensor.is_cuda for tensor in tensors))
+                precision = coarsest(self._evaluation_dtypes, any(tensor.is_cuda for tensor in tensors))
                 node = next((private.sequence_number(node) for node in map(node_of, tensors) if node is not None), None)
                 outputs = call.outputs if call else self._values(result, False)
-                self._products.add_call(module, self._evaluation, outputs, precision, node)
+                self._evaluations.add_call(module, self._evaluation_site, outputs, precision, node)
         if not self._open:
             self._latest = {}
 
     def add_labels(self, labels: Tensor, site: Site) -> None:
+        """Record the target of a loss function, as if it were the input of a module call."""
         if len(self.calls) < MOST_CALLS and (value := self._unless_out_of_memory(_value_of, labels)):
             began, ended = next(self._clock), next(self._clock)
             self.calls.append(ModuleCall(lambda: None, LABELS, (), site, None, True, began, [value], ended=ended))
 
-    def _values(self, holder: object, tracks: bool) -> list[Value]:
+    def _values(self, holder: object, grad_enabled: bool) -> list[SketchedValue]:
+        """Sketch the first few tensors in a call's arguments or result."""
         found = []
         for tensor in islice(_tensors_in(holder, _DEEPEST), _MOST_TENSORS):
             ref, version, value = self._latest.get(id(tensor), (None, 0, None))
-            if (
-                ref is None
-                or ref.tensor() is not tensor
-                or not private.NO_VERSION != version == private.version(tensor)
-            ):
+            is_same_tensor = ref is not None and ref.tensor() is tensor
+            if not is_same_tensor or version == private.NO_VERSION or version != private.version(tensor):
                 if (value := self._unless_out_of_memory(_value_of, tensor)) is None:
                     continue
                 self._latest[id(tensor)] = private.Ref(tensor), private.version(tensor), value
-            if tracks:
+            if grad_enabled:
                 self.dtypes.add(tensor.dtype)
-            found += [value] if value else []
+            if value:
+                found.append(value)
         return found
 
     def _unless_out_of_memory(self, measure: Callable[[Tensor], _T], tensor: Tensor) -> _T | None:
         try:
             return measure(tensor)
         except (MemoryError, torch.OutOfMemoryError):
-            self.has_run_out = True
+            self.ran_out_of_memory = True
             return None
 
 
-def _value_of(tensor: Tensor) -> Value | None:
+def _value_of(tensor: Tensor) -> SketchedValue | None:
     if (made := sketch_value(tensor)) is None:
         return None
     is_whole = not (tensor.is_floating_point() or tensor.is_complex())
     kind: Any = "integer" if is_whole else "float" if node_of(tensor) is None else "graph"
-    return Value(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
+    return SketchedValue(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
 
 
-def _tensors_in(holder: Any, depth: int) -> Iterator[Tensor]:
-    """It runs none of the program's code, so it asks no object for its class or its items."""
-    kind = type(holder)
-    if issubclass(kind, Tensor):
-        yield holder
-    elif depth and issubclass(kind, dict | tuple | list):
-        base: Any = tuple if issubclass(kind, tuple) else list
-        for item in list(islice(dict.values(holder) if issubclass(kind, dict) else base.__iter__(holder), _MOST_ITEMS)):
-            yield from _tensors_in(item, depth - 1)
+def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
+    """Yield the tensors in nested lists, tuples and dicts. Other objects, such as a cache, are not part of a record."""
+    if issubclass(type(value), Tensor):
+        yield value
+    elif depth and issubclass(type(value), dict | tuple | list):
+        for member in members_of(value, _MOST_ITEMS):
+            yield from _tensors_in(member, depth - 1)
 
 
 class CallHooks:
-    """Global hooks change what `torch.compile` builds, and make it warn, so they come off once it is used.
+    """The global forward hooks are put on and taken off here. `log` returns the current thread's `CallLog`.
 
-    A strict export fails under any global hook, so they also come off while a model is exported.
+    Global hooks change what `torch.compile` builds, and make it warn, so they come off for good once it is used. A
+    strict export fails under any global hook, so they also come off while a model is exported.
     """
 
     def __init__(self, observer: Observer, log: Callable[[], CallLog], on_import: OnImport) -> None:
@@ -217,6 +229,9 @@ class CallHooks:
         self._patches.undo()
 
     def _patch_export(self) -> None:
+        """Wrap `_export`, which every way to export calls, even through a name that was imported before the watch
+        began.
+        """
         if hasattr(exporter := sys.modules.get(private.EXPORTER), "_export"):
             self._patches.wrap(exporter, "_export", self._wrap_export)
 

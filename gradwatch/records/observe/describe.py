@@ -1,4 +1,8 @@
-"""This module holds the plain data that goes into a record beside the sketches."""
+"""This module reads the facts that a record holds beside its tensors.
+
+They are a module's attributes, an optimizer's options and step count, and the precision of a backward pass. Strings may
+be secrets, so nearly all are stored as digests (see `records/secrets.py`).
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ _KINKS = re.compile(
     "Relu|Rrelu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Kthvalue|Margin|Hinge|Selu|Where"
     "|GridSampler|Prelu|(Compiled|Checkpoint)Function"
 )
-"""A compiled or checkpointed function may hide any operation."""
+"""These operations have a derivative that jumps. A compiled or checkpointed function may hide any of them."""
 
 
 def _is_plain(value: object) -> bool:
@@ -30,8 +34,10 @@ def _is_plain(value: object) -> bool:
 
 
 def _plain(value: Any, is_public: bool) -> Plain:
-    """Give a plain value, in which subclasses, such as NumPy's floats and enumerations, become what they are made of. A
-    string may be a secret."""
+    """Convert a value to a built-in type, without running a subclass's code.
+
+    A string that is not public becomes a digest.
+    """
     if value is None or type(value) is bool:
         return value
     if isinstance(value, str):
@@ -43,7 +49,10 @@ def _plain(value: Any, is_public: bool) -> Plain:
 
 
 def _entries(items: Iterable[tuple[object, Any]], public: Collection[str] = ()) -> dict[str, Plain]:
-    """Only the keys in `public` keep their strings."""
+    """Return the public items whose values are plain, or short lists of such.
+
+    Only the keys in `public` keep their strings.
+    """
     found: dict[str, Plain] = {}
     for key, value in items:
         if type(key) is not str or key.startswith("_") or not key.isascii():
@@ -65,17 +74,19 @@ def _arguments_of(kind: type) -> frozenset[str]:
 
 
 def attributes_of(module: nn.Module) -> tuple[tuple[str, Plain], ...]:
+    """Return a module's plain attributes. Only the constructor arguments of `torch.nn` classes keep their strings."""
     bases = [base for base in type(module).__mro__ if base.__module__.startswith("torch.nn.modules.")]
     return tuple(_entries(list(vars(module).items()), frozenset().union(*map(_arguments_of, bases))).items())
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Plain]:
+    """Return the plain options of an optimizer's parameter group, such as `lr`."""
     options = ((key, value) for key, value in group.items() if key not in ("params", "param_names"))
     return _entries((key, reading.scalar(value) if isinstance(value, Tensor) else value) for key, value in options)
 
 
 def age_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> int | None:
-    """How many steps the optimizer's state for this tensor has seen, where it counts them as Adam does."""
+    """Return the `step` count in the optimizer's state for this tensor, or `None` if it keeps none."""
     state = vars(optimizer).get("state")
     entry = dict.get(state, tensor, {}) if isinstance(state, dict) else None
     if not isinstance(entry, dict):
@@ -86,10 +97,12 @@ def age_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> int | None:
 
 
 def has_kinks(graph: Graph) -> bool:
+    """Does the graph have an operation, such as ReLU, whose derivative can jump on a rounding error?"""
     return any(_KINKS.search(operation_of(kind)) for kind in set(graph.kinds))
 
 
 def coarsest(dtypes: Collection[torch.dtype], is_on_cuda: bool = False) -> Precision:
+    """Return the least precise of these types. On CUDA, float32 counts as TF32 if the program allows that."""
     if torch.bfloat16 in dtypes:
         return "bfloat16"
     if torch.float16 in dtypes:
@@ -99,7 +112,10 @@ def coarsest(dtypes: Collection[torch.dtype], is_on_cuda: bool = False) -> Preci
 
 
 def precision_of(graph: Graph, dtypes: Collection[torch.dtype]) -> Precision:
-    """`dtypes` are those of the module outputs, which also cover what a checkpoint hides from the graph."""
+    """Return the least precise type that a backward pass computes in.
+
+    `dtypes` are those of the module outputs, which also cover what a checkpoint hides from the graph.
+    """
     if (precision := coarsest(private.result_types(graph.nodes).union(dtypes))) != "float32":
         return precision
     if any(leaf.is_cuda for leaf in graph.leaves):
@@ -117,7 +133,10 @@ def _allows_tf32(backend: Any) -> bool:
 
 
 def loss_scale(graph: Graph, scaled: Collection[int]) -> float:
-    """`scaled` has the sequence numbers of the products that a `GradScaler` made."""
+    """Return the factor by which a `GradScaler` has multiplied the loss, or 1.
+
+    `scaled` has the sequence numbers of the nodes that a `GradScaler` made.
+    """
     if len(graph.roots) == 1 and private.sequence_number(graph.roots[0]) in scaled:
         try:
             return reading.scalar(private.plain_saved(graph.roots[0], "other")) or 1.0

@@ -1,4 +1,7 @@
-"""What a backward pass shows of its loss: the labels that it was given, and the terms that it is a sum of."""
+"""This module records what a backward pass shows of its loss: the labels it was given, and the terms it is a sum of.
+
+With these, `compare` can say that the labels differ, or name the line of the one term that does.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,9 @@ _WITH_LABELS = frozenset(
 )
 
 
-class Term(NamedTuple):
+class MeasuredTerm(NamedTuple):
+    """A scalar that the loss adds up is known by its operation, its line and the gradient that it passes on."""
+
     operation: str
     site: Site
     norms: list[float | None]
@@ -41,21 +46,27 @@ class Term(NamedTuple):
 
 
 class Loss:
-    """It lasts for one backward pass. A graph keeps no term's value, so a term is known by the gradient it sends."""
+    """The terms of one backward pass are found before it runs, and hooks measure them until `close` is called.
+
+    A graph does not keep a term's value, so it is measured by the gradient that it sends into the model.
+    """
 
     def __init__(self, observer: Observer, running: Running) -> None:
         self._observer, self._running = observer, running
-        self._hooks: NodeHooks[Term] | None = None
-        self.terms: list[Term] = []
-        owners = _owners(running.graph.roots)
-        self._ends = [node for node in owners if owners.keys().isdisjoint(children(node))]
+        self._hooks: NodeHooks[MeasuredTerm] | None = None
+        self.terms: list[MeasuredTerm] = []
+        term_of = _terms_by_node(running.graph.roots)
+        self._ends = [node for node in term_of if term_of.keys().isdisjoint(children(node))]
+        """These are the nodes at which the loss's sums and scalings end, such as `NllLossBackward`."""
         if len(self._ends) > _MOST_TERMS or private.is_intercepted():
             self._ends = []
         self._ends.sort(key=private.sequence_number)
-        terms = {owners[end]: Term(operation_of(type(end)), self._site(owners[end]), []) for end in self._ends}
+        terms = {
+            term_of[end]: MeasuredTerm(operation_of(type(end)), self._site(term_of[end]), []) for end in self._ends
+        }
         self.terms = list(terms.values())
         if len(terms) > 1 and not running.call.is_compiled:
-            self._hooks = NodeHooks(((terms[owners[end]], end) for end in self._ends), _measure)
+            self._hooks = NodeHooks(((terms[term_of[end]], end) for end in self._ends), _measure)
 
     def labels(self) -> Iterator[tuple[Tensor, Site]]:
         """Give the targets of PyTorch's loss functions, unless autograd computed them."""
@@ -71,25 +82,29 @@ class Loss:
             self._hooks.remove()
 
     def _site(self, node: Node) -> Site:
+        """Return the user's line that made a node, from the trace of this pass or of an earlier one with the same
+        graph.
+        """
         lines = tracer()
         lines.flush()
         span = lines.span_of(private.sequence_number(node))
-        if span is None and (twin := self._observer.shapes.twin(self._running.shape)):
-            span = twin.spans[self._running.graph.nodes.index(node)]
+        if span is None and (traced := self._observer.shapes.twin(self._running.shape)):
+            span = traced.spans[self._running.graph.nodes.index(node)]
         return span.site if span else NOWHERE
 
 
-def _owners(roots: list[Node]) -> dict[Node, Node]:
+def _terms_by_node(roots: list[Node]) -> dict[Node, Node]:
     """For each node that the loss depends on linearly, give the nearest scalar at or above it, which is its term."""
     above: dict[Node, Node] = {}
-    owners: dict[Node, Node] = {}
+    term_of: dict[Node, Node] = {}
     for node in spine(roots):
-        owners[node] = node if private.is_scalar(node) else above.get(node, node)
-        above.update(dict.fromkeys(children(node), owners[node]))
-    return owners
+        term_of[node] = node if private.is_scalar(node) else above.get(node, node)
+        above.update(dict.fromkeys(children(node), term_of[node]))
+    return term_of
 
 
-def _measure(term: Term, made: Grads, given: Grads) -> None:
+def _measure(term: MeasuredTerm, grad_inputs: Grads, grad_outputs: Grads) -> None:
+    """Add the norms of the gradients that a node passes on to its term. This runs as the node's hook."""
     if not private.is_intercepted():
         with suppress(MemoryError, torch.OutOfMemoryError):
-            term.norms.extend(reading.norms([grad for grad in made if grad is not None]).value())
+            term.norms.extend(reading.norms([grad for grad in grad_inputs if grad is not None]).value())

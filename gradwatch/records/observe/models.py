@@ -1,4 +1,7 @@
-"""This module holds the modules that a record covers, and the names of their tensors."""
+"""This module finds the models whose parameters and buffers go into a record, and names their tensors.
+
+It searches the program's variables, so it also finds a model that no optimizer holds, such as a teacher or an EMA.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ from gradwatch.records.writer import storable
 
 
 class Member(NamedTuple):
+    """A member is a parameter or a buffer of some model, with its full name."""
+
     name: str
     tensor: Tensor
     kind: Literal["parameter", "buffer"]
@@ -24,7 +29,7 @@ class Member(NamedTuple):
 
 
 def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The others are caches, whose size may depend on the batches so far."""
+    """Yield a module's own persistent buffers. The others are caches, whose size may depend on the batches so far."""
     unsaved = private.unsaved_buffers(module)
     for name, buffer in list(private.members(module)[2].items()):
         if isinstance(buffer, Tensor) and name not in unsaved:
@@ -32,15 +37,21 @@ def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 class Models:
-    """This holds every module that the program's variables lead to, whether or not an optimizer holds it. It keeps none
-    alive."""
+    """The modules found by the latest search are kept weakly, with their names.
+
+    `given` has those that `watch` was given.
+    """
 
     def __init__(self, given: Mapping[str, object]) -> None:
         self._given = given
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
     def find(self, frame: FrameType, wanted: Sequence[Tensor], called: list[nn.Module], only_used: bool) -> None:
-        """`only_used` leaves out the models that this thread has not touched, which another may be training."""
+        """Search the variables of the stack at `frame` for models, above all for the `wanted` tensors and `called`
+        modules.
+
+        `only_used` leaves out the models that have none of those, which another thread may be training.
+        """
         survey = search.survey(stack(frame), self._given, wanted, called)
         used = set(map(id, called)) | {id(held.module) for x in wanted if (held := survey.tensors.get(id(x)))}
         self._modules = {}
@@ -49,9 +60,10 @@ class Models:
             if only_used and used.isdisjoint(map(id, family)):
                 continue
             root = survey.module_names[id(family[0])][1]
-            unique = next(
-                name for n in range(len(roots) + 1) if (name := root + (f"#{n + 1}" if n else "")) not in roots
-            )
+            unique, copies = root, 1
+            while unique in roots:
+                copies += 1
+                unique = f"{root}#{copies}"
             roots.add(unique)
             for module in family:
                 name = unique + survey.module_names[id(module)][1][len(root) :]
@@ -59,6 +71,7 @@ class Models:
 
     @property
     def has_lost_one(self) -> bool:
+        """Has any of the modules been freed since the search?"""
         return any(ref() is None for ref, _ in self._modules.values())
 
     def name_of(self, module: nn.Module | None) -> str | None:
@@ -66,7 +79,7 @@ class Models:
         return name if ref and ref() is module else None
 
     def members(self) -> dict[int, Member]:
-        """By the tensor's `id`, so a tied weight comes once."""
+        """Return all parameters and persistent buffers by the tensor's `id`, so that a tied weight comes once."""
         found: dict[int, Member] = {}
         for key, (ref, path) in self._modules.items():
             if (module := ref()) is None:

@@ -1,4 +1,7 @@
-"""This module turns what was gathered for a step into a frame, and appends it to this thread's file."""
+"""This module encodes what `thread_recorder.py` has gathered for a step, and appends it to that thread's file.
+
+`records/format.py` defines the frames. Small batches and inputs are concealed here, before anything is written.
+"""
 
 from __future__ import annotations
 
@@ -19,16 +22,16 @@ from gradwatch.blame import source
 from gradwatch.model.subjects import Site
 from gradwatch.records import format as fmt
 from gradwatch.records.earlier import EarlierRecord
-from gradwatch.records.observe.batches import Value, concealed
+from gradwatch.records.observe.batches import SketchedValue, concealed
 from gradwatch.records.observe.calls import ModuleCall
-from gradwatch.records.observe.losses import Term
+from gradwatch.records.observe.losses import MeasuredTerm
 from gradwatch.records.observe.sketches import Sketch, packed
 from gradwatch.records.secrets import without_inputs
 from gradwatch.records.writer import Writer, storable
 
 _LONGEST_LINE = 200
 _LARGEST_SEED = 2**32
-"""Left alone, torch draws a seed of 64 bits."""
+"""A larger seed is taken for one that torch drew by itself, which has 64 bits."""
 _T = TypeVar("_T", bound=Hashable)
 
 
@@ -43,15 +46,18 @@ class Target(NamedTuple):
     """Paths are stored relative to this folder."""
     earlier: EarlierRecord
     on_failure: Callable[[str], None]
+    """This is called with a sentence for the user if the record cannot be written."""
 
 
 @dataclass(slots=True)
-class Entry:
+class TensorEntry:
+    """One tensor's sketches in a step are its weights before the update, its gradient, and its weights after."""
+
     info: fmt.TensorInfo
     weights: Sketch
     grad: Sketch | None = None
     after: Sketch | None = None
-    """The weights once they are updated."""
+    """This stays `None` for a tensor that was not updated."""
 
 
 class PassEntry(NamedTuple):
@@ -59,7 +65,7 @@ class PassEntry(NamedTuple):
     site: Site
     precision: fmt.Precision
     has_kinks: bool
-    terms: list[Term]
+    terms: list[MeasuredTerm]
 
 
 class GroupEntry(NamedTuple):
@@ -70,17 +76,21 @@ class GroupEntry(NamedTuple):
 
 
 @dataclass
-class Gathered:
-    entries: dict[str, Entry] = field(default_factory=dict)
+class StepData:
+    """All that goes into one `format.Step` is gathered here. The tensors' entries are kept by name."""
+
+    entries: dict[str, TensorEntry] = field(default_factory=dict)
     passes: list[PassEntry] = field(default_factory=list)
     calls: list[ModuleCall] = field(default_factory=list)
     groups: list[GroupEntry] = field(default_factory=list)
     age: int | None = None
     are_changes_known: bool = True
-    products: fmt.Products = field(default_factory=fmt.Products)
+    evaluations_and_saves: fmt.EvaluationsAndSaves = field(default_factory=fmt.EvaluationsAndSaves)
 
 
 class _Table(Generic[_T]):
+    """A table numbers distinct items in the order in which they come, and hands out those that are not yet written."""
+
     def __init__(self) -> None:
         self._indices: dict[_T, int] = {}
         self._new: list[_T] = []
@@ -97,13 +107,15 @@ class _Table(Generic[_T]):
 
 
 def place_in_job(given: tuple[int, int] | None) -> tuple[int, int]:
-    """This process's rank and the world size."""
+    """Return this process's rank and the world size: from the process group, or else as the launcher gave them."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return given or (0, 1)
 
 
-class Output:
+class FrameWriter:
+    """Each training thread has one of these for its file. It keeps the file's tables of tensors, modules and lines."""
+
     def __init__(self, target: Target) -> None:
         self.has_failed = self._has_steps = False
         self._target = target
@@ -126,15 +138,18 @@ class Output:
         self._header = fmt.Header(worker, rank, size, script, str(torch.__version__), target.seed, torch_seed)
 
     def path(self, file: str) -> str:
+        """Return a source file's path as it is stored, which is relative to the run's folder if it lies inside."""
         return storable(file and os.path.normpath(file).removeprefix(self._target.root + os.sep))
 
     def line(self, file: str, line: int) -> fmt.Line:
         return fmt.Line(self.path(file), line, storable(source.text(file, line)[:_LONGEST_LINE]) if file else "")
 
     def note(self, what: str) -> None:
+        """Have the next frame tell of something that could not be recorded, unless an earlier one has."""
         self._notes.index(what)
 
-    def step(self, step: Gathered, is_update: bool, name_of: Callable[[nn.Module | None], str | None]) -> None:
+    def step(self, step: StepData, is_update: bool, name_of: Callable[[nn.Module | None], str | None]) -> None:
+        """Write an update, or else a backward pass from before the first update. `name_of` names a module."""
         entries = list(step.entries.values())
         rows = {name: row for row, name in enumerate(step.entries)}
         grads = {row: entry.grad for row, entry in enumerate(entries) if entry.grad is not None}
@@ -150,23 +165,23 @@ class Output:
         passes = list(map(self._pass, step.passes))
         calls = self._calls([call for call in step.calls if call.ended], name_of)
         frame = fmt.Step(
-            is_update,
-            self._tensors.take_new(),
-            self._modules.take_new(),
-            [self.line(*place) for place in self._lines.take_new()],
-            tensors,
-            packed([entry.weights for entry in entries]),
-            list(grads),
-            packed(list(grads.values())),
-            list(changes),
-            packed(list(changes.values())),
-            step.are_changes_known,
-            groups,
-            passes,
-            step.age,
-            calls,
-            self._notes.take_new(),
-            step.products,
+            is_update=is_update,
+            new_tensors=self._tensors.take_new(),
+            new_modules=self._modules.take_new(),
+            new_lines=[self.line(*place) for place in self._lines.take_new()],
+            tensors=tensors,
+            weights=packed([entry.weights for entry in entries]),
+            grad_rows=list(grads),
+            grads=packed(list(grads.values())),
+            updated_rows=list(changes),
+            changes=packed(list(changes.values())),
+            are_changes_known=step.are_changes_known,
+            groups=groups,
+            passes=passes,
+            age=step.age,
+            calls=calls,
+            notes=self._notes.take_new(),
+            evaluations_and_saves=step.evaluations_and_saves,
         )
         self._has_steps = True
         self.append(without_inputs(frame, [entry.info for entry in entries], self._trained))
@@ -179,12 +194,16 @@ class Output:
         return self._lines.index((site.file, site.line))
 
     def _calls(self, calls: list[ModuleCall], name_of: Callable[[nn.Module | None], str | None]) -> bytes:
+        """Encode a step's module calls."""
         positions: dict[ModuleCall | None, int] = {call: position for position, call in enumerate(calls)}
         rows: dict[int, int] = {}
         sketches: list[Sketch] = []
 
-        def stored(found: Iterable[Value]) -> list[fmt.Value]:
-            """A module's output is mostly the next one's input, and is stored once."""
+        def stored(found: Iterable[SketchedValue]) -> list[fmt.Value]:
+            """Give each value its row of sketches.
+
+            One module's output is mostly the next one's input, and is stored once.
+            """
             result = []
             for value in found:
                 if rows.setdefault(id(value.sketch), len(sketches)) == len(sketches):
@@ -198,17 +217,17 @@ class Output:
             module = fmt.ModuleInfo(name, call.kind, call.attributes)
             # Inside a library's model, the user's nearest line is the same for every call.
             line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.place)
-            about = self._modules.index(module), line, positions.get(call.parent, -1), call.tracks
+            about = self._modules.index(module), line, positions.get(call.parent, -1), call.grad_enabled
             listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs), call.keywords))
         return msgspec.msgpack.encode(fmt.Calls(listed, packed(sketches)))
 
     def append(self, frame: fmt.Step | fmt.End) -> None:
-        """After a failed write nothing more is written, so the file stays whole up to its last frame."""
+        """Write a frame. After a failed write nothing more is written, so the file stays whole up to its last frame."""
         if self.has_failed:
             return
         try:
             self._writer = self._writer or Writer(self._target.folder, self._header)
-            if not self._writer.is_published and self._takes_over(frame):
+            if not self._writer.is_published and self._replaces_earlier_record(frame):
                 self._writer.publish()
                 if multiprocessing.parent_process() is None:
                     self._target.earlier.remove(self._header.rank, self._header.world_size, of_children=False)
@@ -219,21 +238,26 @@ class Output:
             self.has_failed = True
             self._target.on_failure(f"the record in {self._target.folder} ends early: {error.strerror or error}")
 
-    def _takes_over(self, frame: fmt.Step | fmt.End) -> bool:
-        """An earlier record gives way to the first update, or to a run of backward passes that has ended well."""
+    def _replaces_earlier_record(self, frame: fmt.Step | fmt.End) -> bool:
+        """Should an old record in the folder give way now?
+
+        It does to an update, or to backward passes that ended well.
+        """
         is_worth_it = frame.is_update if isinstance(frame, fmt.Step) else frame.ending == "finished" and self._has_steps
         return is_worth_it or not self._target.earlier.is_whole()
 
 
-def _storable_values(calls: list[ModuleCall], names: list[str]) -> list[tuple[list[Value], list[Value]]]:
+def _storable_values(
+    calls: list[ModuleCall], names: list[str]
+) -> list[tuple[list[SketchedValue], list[SketchedValue]]]:
     """Give each call's inputs and outputs, with the small batches among them summed or hidden."""
     listed = [(list(call.inputs), list(call.outputs)) for call in calls]
-    places: dict[tuple[str, bool, int, int], list[list[Value]]] = {}
+    places: dict[tuple[str, bool, int, int], list[list[SketchedValue]]] = {}
     for call, name, sides in zip(calls, names, listed):
         for side, values in enumerate(sides):
             for position, value in enumerate(values):
                 if value.kind != "graph":
-                    places.setdefault((name, call.tracks, side, position), []).append(values)
+                    places.setdefault((name, call.grad_enabled, side, position), []).append(values)
     for (*_, position), holders in places.items():
         for values, value in zip(holders, concealed([values[position] for values in holders])):
             values[position] = value

@@ -1,9 +1,11 @@
-"""This module makes sketches: a tensor's elements, multiplied by fixed random signs and summed into a few buckets.
+"""This module makes the *sketches* that a record holds in place of tensors.
 
-A sketch is linear, so the distance between two estimates that between their tensors, and those of shards add up.
-The elements are laid out in rows of `_WIDTH`, and the rows take turns in `_LANES`. An element's sign is its row's times
-that of its column in that lane, which also gives its bucket. So most of the work is a signed sum of rows.
-The width, the lanes and the random tables are part of the record's format.
+A sketch is a tensor's elements, multiplied by fixed random signs and summed into 64 buckets. It is linear, so the
+distance between two sketches estimates that between their tensors, and the sketches of shards add up.
+
+The elements are laid out in rows of `_WIDTH`. There are `_LANES` tables of signs and buckets for the columns, which the
+rows use in turn. An element's sign is its row's times its column's, so most of the work is a signed sum of rows. The
+width, the lanes and the random tables are part of the record's format.
 """
 
 from __future__ import annotations
@@ -27,22 +29,24 @@ Sketch = NDArray[np.float64]
 _WIDTH = 4093
 """This is a prime, so that a matrix's own columns never line up with these."""
 _LANES = 8
-"""With a single one, a constant tensor's sketch would hang on one sum of signs, which can be zero."""
+"""With a single table, a constant tensor's sketch would hang on one sum of signs, which can be zero."""
 _ROWS = 65521
+"""The rows' signs repeat after this many."""
 _BLOCK = 16 * _LANES
 """This many rows are added in one call, on every device, so that all of them round alike."""
 _PIECE = 1 << 21
 """No temporary has many more elements than this."""
 _FLOAT32_BLOCKS = 32
-"""After so many, float64 takes over the sum."""
+"""This many blocks are summed in float32, and those sums are then added in float64."""
 _MOST_HASHED = 4096
 """A larger tensor gets a fingerprint only if it is nearly all padding."""
 _UNREADABLE = (torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 def _random(purpose: bytes, count: int) -> NDArray[np.uint8]:
-    """Give signs that are the same on every machine and with every release, and drawn from no generator of the
-    program's."""
+    """Return random bytes that are the same on every machine and in every release, and use no generator of the
+    program's.
+    """
     return np.frombuffer(hashlib.shake_128(purpose).digest(count), np.uint8)
 
 
@@ -53,7 +57,7 @@ _COLUMN_BUCKETS[0, :BUCKETS] = np.arange(BUCKETS)  # so a small tensor's sketch 
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
-    """Give it detached, or `None` where it has no elements or reading them is not safe."""
+    """Return the tensor detached, or `None` where it holds no values or reading them is not safe."""
     if private.is_intercepted() or nn.parameter.is_lazy(tensor) or not private.is_plain(tensor):
         return None
     if tensor.is_nested or tensor.dtype in _UNREADABLE or not devices.has_values(tensor):
@@ -66,7 +70,7 @@ def _readable(tensor: Tensor) -> Tensor | None:
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Give its elements in order, as dense and real tensors that are small unless the last axis alone is large."""
+    """Yield a tensor's elements in order, as dense, real tensors that are small unless the last axis is large."""
     if tensor.numel() <= _PIECE:
         yield _real(tensor)
     elif tensor.ndim > 2 and tensor.numel() > _PIECE * len(tensor):
@@ -82,21 +86,26 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _real(piece: Tensor) -> Tensor:
+    """Return a dense tensor of real numbers, with two for each complex one."""
     piece = piece.to_dense() if piece.is_sparse else piece
     return torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece.resolve_neg()
 
 
 def _width(tensor: Tensor) -> int:
-    """Give the length of its rows, as real numbers."""
+    """Return the length of a tensor's last axis in real numbers.
+
+    Each element of a vector counts as a row of its own.
+    """
     return 2 if tensor.is_complex() and tensor.ndim else tensor.shape[-1] if tensor.ndim > 1 else 1
 
 
-def _listed(tensor: Tensor) -> Sketch:
+def _as_array(tensor: Tensor) -> Sketch:
     is_narrow = tensor.is_floating_point() and tensor.element_size() == 1  # NumPy has no float8
     return reading.array(tensor.float() if is_narrow else tensor).astype(np.float64)
 
 
 def _of_tensor(tensor: Tensor, offset: int = 0) -> Sketch:
+    """Sketch a tensor of any layout, whose first element has position `offset` in the whole that it is part of."""
     if not tensor.is_sparse and not tensor.is_complex() and tensor.is_contiguous() and not tensor.is_neg():
         return _of_flat(tensor.view(-1), offset)
     result = np.zeros(BUCKETS)
@@ -107,7 +116,7 @@ def _of_tensor(tensor: Tensor, offset: int = 0) -> Sketch:
 
 
 def _of_flat(flat: Tensor, offset: int = 0) -> Sketch:
-    """`offset` is the position of the first element in the whole tensor."""
+    """Sketch a contiguous vector, whose first element has position `offset` in the whole tensor."""
     result = np.zeros(BUCKETS)
     row, column = divmod(offset, _WIDTH)
     if column:
@@ -120,12 +129,13 @@ def _of_flat(flat: Tensor, offset: int = 0) -> Sketch:
 
 
 def _of_row(part: Tensor, row: int, column: int) -> Sketch:
+    """Sketch part of one row of the layout, which starts at `column`."""
     place = row % _LANES, slice(column, column + len(part))
-    return _in_buckets(_listed(part), place) * float(_ROW_SIGNS[row % _ROWS])
+    return _in_buckets(_as_array(part), place) * float(_ROW_SIGNS[row % _ROWS])
 
 
 def _of_rows(matrix: Tensor, first: int) -> Sketch:
-    """It uses no matrix product, whose precision is the program's to set."""
+    """Sketch whole rows, from row number `first`. No matrix product is used, since the program sets its precision."""
     numbers = np.arange(first, first + len(matrix))
     signs = torch.from_numpy(_ROW_SIGNS[numbers % _ROWS, None]).float().to(matrix.device)
     lanes = numbers[:_LANES] % _LANES
@@ -139,18 +149,22 @@ def _of_rows(matrix: Tensor, first: int) -> Sketch:
 
 
 def _in_buckets(columns: Sketch, place: Any) -> Sketch:
+    """Multiply column sums by their signs and add them into their buckets. `place` indexes the two tables."""
     signed = (columns * _COLUMN_SIGNS[place]).ravel()
     return np.asarray(np.bincount(_COLUMN_BUCKETS[place].ravel(), signed, BUCKETS), np.float64)
 
 
 def is_shard(tensor: Tensor) -> bool:
+    """Is this a distributed tensor of which this rank holds only a part?"""
     placements: Any = getattr(tensor, "placements", ()) if private.is_shard(tensor) else ()
     return not all(placement.is_replicate() for placement in placements)
 
 
 def sketch(tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
-    """Sketch a tensor, or give `None` for one that cannot be read. For a shard, or the gradient of one (`like`), it is
-    this rank's part."""
+    """Sketch a tensor, or return `None` if it cannot be read.
+
+    For a shard, the result is this rank's part of the whole tensor's sketch. For a gradient, `like` is its parameter.
+    """
     is_part = is_shard(tensor if like is None else like)
     if not is_part and is_shard(tensor):  # the whole could only be had by talking to the other ranks
         return None
@@ -161,6 +175,7 @@ def sketch(tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
 
 
 def _of_shard(tensor: Any, dense: Tensor) -> Sketch:
+    """Sketch this rank's values, `dense`, at their places in the whole tensor, so that the ranks' sketches add up."""
     if not dense.numel():
         return np.zeros(BUCKETS)
     mesh, offsets = tensor.device_mesh, private.shard_offsets(tensor)
@@ -194,15 +209,17 @@ def sketch_value(tensor: Tensor) -> Sketch | None:
             rows = piece.float().contiguous().view(-1, _width(dense))
             elements += _of_flat(rows.view(-1), offset)
             total = rows.sum(0) if total is None else total.add_(rows.sum(0))
-            square += np.square(_listed(torch.linalg.vector_norm(rows, dim=1))).sum()
+            square += np.square(_as_array(torch.linalg.vector_norm(rows, dim=1))).sum()
             offset += rows.numel()
         assert total is not None
         return np.append(np.stack([elements, _of_flat(total)]).reshape(2, -1, CALL_BUCKETS).sum(1), np.sqrt(square))
 
 
 def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
-    """Give the fingerprint of a tensor that `sketch_value` can read. `None` where it is large, and has plenty of
-    elements that count."""
+    """Hash the rows of a tensor that `sketch_value` can read, for concealing it (see `batches.py`).
+
+    Return `None` for a large tensor with plenty of elements beside its padding, which needs no concealing.
+    """
     if (dense := _readable(tensor)) is None:
         return None
     width = _width(dense)
@@ -231,5 +248,6 @@ def _unpadded(dense: Tensor) -> int:
 
 
 def packed(sketches: list[Sketch]) -> bytes:
+    """Encode sketches as a record stores them."""
     with np.errstate(all="ignore"):
         return np.array(sketches, "<f4").tobytes()

@@ -1,47 +1,47 @@
-"""This module holds what a run produces beside its updates: the outputs of its evaluations, and the weights that it
-saves."""
+"""This module collects a run's evaluations and saves between two updates, until they are written to its record.
+
+An *evaluation* is all calls of one model from one line that lead to no backward pass. Its outputs are summed over the
+batches. `calls.py` adds the calls, and `thread_recorder.py` adds the saves and takes the result.
+"""
 
 from __future__ import annotations
 
 import math
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from gradwatch.model.subjects import Site
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph
 from gradwatch.records import format as fmt
-from gradwatch.records.observe.batches import Value
-from gradwatch.records.observe.models import Member, saved_buffers
-from gradwatch.records.observe.sketches import Sketch, packed
-from gradwatch.records.secrets import FEWEST_IN_A_LEAF, FEWEST_TO_HIDE, digest
+from gradwatch.records.observe.batches import SketchedValue
+from gradwatch.records.observe.sketches import packed
+from gradwatch.records.secrets import FEWEST_TO_HIDE, digest
 from gradwatch.records.writer import storable
 
 _MOST_BETWEEN_UPDATES = 64
-_MOST_ITEMS = 100_000
-_DEEPEST = 6
 
 
 class _Sum:
-    """This is one output of a model, summed over the calls of an evaluation. The order and the size of batches drop
-    out."""
+    """One output of a model is summed over an evaluation's calls, so that the order and size of batches drop out."""
 
-    def __init__(self, first: Value) -> None:
+    def __init__(self, first: SketchedValue) -> None:
         self._shape, self._is_integer = first.shape, first.kind == "integer"
         self._is_ragged = False
         self._elements, self._square = 0, 0.0
         self._rows = np.zeros(fmt.CALL_BUCKETS)
         self._distinct: dict[int | None, int] = {}
-        """This tells how many elements hide one another in each distinct batch, until there are plenty."""
+        """This counts the unpadded elements of each distinct batch, until there are enough for a sketch to give none
+        away.
+        """
 
-    def add(self, value: Value) -> None:
+    def add(self, value: SketchedValue) -> None:
         self._is_ragged |= value.shape[1:] != self._shape[1:]
         self._elements += math.prod(value.shape)
         with np.errstate(all="ignore"):
@@ -63,6 +63,7 @@ class _Sum:
             self._distinct |= other._distinct
 
     def stored(self) -> fmt.Total:
+        """Return the sum as it is written. A small one loses its sketch, and a small one of integers its norm too."""
         is_large = sum(self._distinct.values()) >= FEWEST_TO_HIDE
         norm = math.sqrt(self._square) if is_large or not self._is_integer else None
         width = self._shape[-1] if len(self._shape) > 1 else 1
@@ -90,15 +91,20 @@ class _Save(NamedTuple):
     tensors: list[fmt.Saved]
 
 
-class Products:
-    """This holds one thread's evaluations and saves since its last update. It keeps no tensor or module alive."""
+class EvaluationAndSaveLog:
+    """One thread's evaluations and saves are kept here until `take` is called. No tensor or module is kept alive."""
 
     def __init__(self) -> None:
         self._recent: dict[tuple[int, Site], _Evaluation] = {}
         self._saves: list[_Save] = []
 
     def add_call(
-        self, module: nn.Module, site: Site, outputs: Sequence[Value], precision: fmt.Precision, node: int | None
+        self,
+        module: nn.Module,
+        site: Site,
+        outputs: Sequence[SketchedValue],
+        precision: fmt.Precision,
+        node: int | None,
     ) -> None:
         """Take in an outermost call that was made without autograd, or in eval mode."""
         outputs = [value for value in outputs if value.shape]  # a batch's mean depends on how the batches are cut
@@ -124,7 +130,7 @@ class Products:
         if len(self._saves) < _MOST_BETWEEN_UPDATES:
             self._saves.append(_Save(digest(storable(os.path.basename(os.fsdecode(path)))), site, tensors))
 
-    def move_to(self, other: Products) -> None:
+    def move_to(self, other: EvaluationAndSaveLog) -> None:
         """Hand everything over. An evaluation that the other has already, from an earlier micro-batch, is added to."""
         for key, evaluation in self._recent.items():
             if (earlier := other._recent.get(key)) is not None:
@@ -137,7 +143,8 @@ class Products:
 
     def take(
         self, name_of: Callable[[nn.Module | None], str | None], line: Callable[[str, int], fmt.Line]
-    ) -> fmt.Products:
+    ) -> fmt.EvaluationsAndSaves:
+        """Return all that has been collected, in the record's format, and start afresh."""
         evaluations = [
             fmt.Evaluation(
                 name_of(found.module()) or found.kind,
@@ -151,52 +158,4 @@ class Products:
         ]
         saves = [fmt.Save(save.file, line(*save.site.place), save.tensors) for save in self._saves]
         self._recent, self._saves = {}, []
-        return fmt.Products(evaluations, saves)
-
-
-def saved_weights(
-    content: object,
-    members: Collection[Member],
-    trained: Collection[tuple[int, ...]],
-    sketch: Callable[[Tensor], Sketch | None],
-) -> list[fmt.Saved]:
-    """Sketch the weights among what is being saved. `trained` has the shapes of the tensors that were updated.
-
-    A program may save samples too, and a small tensor can be read back from its sketch. So a tensor counts only if it
-    has a weight's shape, and a small one only if it also has a weight's name, or is itself being trained.
-    """
-    shapes = {tuple(member.tensor.shape) for member in members if not nn.parameter.is_lazy(member.tensor)}
-    shapes.update(trained)
-    names: dict[str, str] = {}
-    for member in members:
-        parts = member.name.split(".")
-        for start in range(len(parts)):
-            names.setdefault(".".join(parts[start:]), member.name if start <= 1 else ".".join(parts[start:]))
-    found = []
-    for key, tensor in islice(_items("", content, _DEEPEST), _MOST_ITEMS):
-        if not issubclass(type(tensor), Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_nested:
-            continue
-        shape, parts = tuple(tensor.shape), key.split(".")
-        name = next(filter(None, (names.get(".".join(parts[start:])) for start in range(len(parts)))), "")
-        is_trained = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf and shape in trained)
-        is_weight = shape in shapes and (name or is_trained or tensor.numel() >= FEWEST_IN_A_LEAF)
-        if is_weight and (made := sketch(tensor)) is not None:
-            found.append(fmt.Saved(name, shape, str(tensor.dtype).removeprefix("torch."), packed([made])))
-    return found
-
-
-def _items(key: str, holder: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """Walk containers and modules without running the program's code. An optimizer's state is left out."""
-    yield key, holder
-    kind = type(holder)
-    if issubclass(kind, nn.Module):
-        for module in private.submodules(holder):
-            yield from private.members(module)[0].items()
-            yield from saved_buffers(module)
-    elif depth and issubclass(kind, dict) and not dict.__contains__(holder, "param_groups"):
-        for name, item in list(islice(dict.items(holder), _MOST_ITEMS)):
-            yield from _items(name if type(name) is str else "", item, depth - 1)
-    elif depth and issubclass(kind, list | tuple):
-        base: Any = tuple if issubclass(kind, tuple) else list
-        for item in list(islice(base.__iter__(holder), _MOST_ITEMS)):
-            yield from _items("", item, depth - 1)
+        return fmt.EvaluationsAndSaves(evaluations, saves)

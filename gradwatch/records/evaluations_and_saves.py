@@ -1,4 +1,7 @@
-"""This module judges what two runs produce between their updates: evaluations, and saved weights."""
+"""This module compares what two runs do between their updates: their evaluations, and the weights that they save.
+
+`judge.py` calls it at each step. An evaluation or a save that only one run makes is a note, and no difference.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections import Counter
 import numpy as np
 
 from gradwatch.records import format as fmt
-from gradwatch.records.differences import MOST_NAMES, Pair, and_others, finite, lines_of
+from gradwatch.records.differences import MOST_NAMES, StepPair, and_others, finite, lines_of
 from gradwatch.records.matching import pair_up
 from gradwatch.records.result import Difference, Setting
 from gradwatch.records.runs import Floats, norms, sketches
@@ -19,12 +22,12 @@ _NAMING = ("module", "kind")
 _Evaluations = tuple[fmt.Evaluation, fmt.Evaluation]
 
 
-class ProductJudge:
-    """Pass each judged step to `follow`, so that it knows how far rounding has taken the runs apart."""
+class EvaluationAndSaveJudge:
+    """Pass each step to `track_drift` before `judge`, so that the tolerance grows as the weights drift apart."""
 
     def __init__(self, labels: tuple[str, str], are_ranks_alike: bool) -> None:
         self.compared: Counter[str] = Counter()
-        """How many of each stage were held against the other run's."""
+        """This counts the evaluations and the saves that agreed, under the names of their stages."""
         self.are_tensors_matched = True
         self._labels, self._are_ranks_alike = labels, are_ranks_alike
         self._left_out: dict[str, list[int]] = {}
@@ -32,7 +35,8 @@ class ProductJudge:
         self._apart: dict[int, float] = {}
         """This holds the largest distance so far between two weights, by their number of elements."""
 
-    def follow(self, pair: Pair, tolerance: float, *, with_changes: bool) -> None:
+    def track_drift(self, pair: StepPair, tolerance: float, *, with_changes: bool) -> None:
+        """Note how far apart the runs' weights are: before this step's update, or after it with `with_changes`."""
         a, b = pair.a, pair.b
         ours, theirs = (a.weights + a.changes, b.weights + b.changes) if with_changes else (a.weights, b.weights)
         apart = np.nan_to_num(distances(ours, theirs), posinf=0.0)
@@ -44,8 +48,10 @@ class ProductJudge:
         if self._apart or not self.are_tensors_matched:
             self._tolerance = max(self._tolerance, tolerance, DRIFT_GAIN * self._drift)
 
-    def judge(self, step: int, ours: fmt.Products, theirs: fmt.Products) -> Difference | None:
-        """`step` is that of run A which they follow, or 0."""
+    def judge(self, step: int, ours: fmt.EvaluationsAndSaves, theirs: fmt.EvaluationsAndSaves) -> Difference | None:
+        """Return the first difference in what the runs evaluated and saved after run A's `step`, which is 0 at the
+        start.
+        """
         found = self._judge_evaluations(step, ours.evaluations, theirs.evaluations)
         found = found or self._judge_saves(step, ours.saves, theirs.saves)
         if found and not self._are_ranks_alike:
@@ -54,6 +60,7 @@ class ProductJudge:
         return found
 
     def notes(self) -> list[str]:
+        """Return a sentence for each thing that was left out of the comparison, with when that happened."""
         notes = []
         for what, steps in self._left_out.items():
             when = f"after step {steps[0]}" if steps[0] else "before the first step"
@@ -69,7 +76,10 @@ class ProductJudge:
     def _judge_evaluations(
         self, step: int, ours: list[fmt.Evaluation], theirs: list[fmt.Evaluation]
     ) -> Difference | None:
-        """Those that agree are paired off first, so that one more evaluation in a run is not taken for another."""
+        """Compare the evaluations.
+
+        Those that agree are paired off first, so that an extra one is not taken for another.
+        """
         left, right = [], list(theirs)
         for evaluation in ours:
             agreeing = [other for other in right if self._agree((evaluation, other))]
@@ -119,6 +129,7 @@ class ProductJudge:
         return bool(found) and all(size <= self._allowed(both) for size, _, _ in found)
 
     def _difference(self, step: int, both: _Evaluations) -> Difference | None:
+        """Describe the first output in which two evaluations differ, if any does."""
         allowed = self._allowed(both)
         if not (differing := [entry for entry in self._sizes(both) if entry[0] > allowed]):
             return None
@@ -148,7 +159,7 @@ class ProductJudge:
     # Saves.
 
     def _judge_saves(self, step: int, ours: list[fmt.Save], theirs: list[fmt.Save]) -> Difference | None:
-        """Each saved tensor must be in one of the other run's files, under any name."""
+        """Compare the saves. Each saved tensor must be in one of the other run's files, under any name."""
         runs = ours, theirs
         if not self.are_tensors_matched and all(any(save.tensors for save in saves) for saves in runs):
             self._leave_out(step, "saved weights were not compared, as the runs' tensors cannot be matched")
@@ -171,6 +182,7 @@ class ProductJudge:
         return None
 
     def _lacking(self, save: fmt.Save, others: list[fmt.Save]) -> list[fmt.Saved]:
+        """Return the tensors of a save that have no equal, within rounding, in any of the other run's saves."""
         by_shape: dict[tuple[int, ...], list[fmt.Saved]] = {}
         for other in others:
             for tensor in other.tensors:
@@ -188,6 +200,7 @@ class ProductJudge:
         return lacking
 
     def _in_saved(self, step: int, side: int, save: fmt.Save, other: fmt.Save, tensors: list[fmt.Saved]) -> Difference:
+        """Describe `tensors`, which the run at `side` has in `save` and the other run lacks in `other`."""
         names = [tensor.name or "x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors]
         what = f"the saved `{names[0]}`" if tensors[0].name else f"a saved tensor ({names[0]})"
         what += and_others(len(names))
@@ -207,6 +220,7 @@ def _place(line: fmt.Line) -> str:
 
 
 def _relative(a: fmt.Total, b: fmt.Total) -> float:
+    """Return the relative difference of one output in two evaluations, by its norm and by its sketch if it has one."""
     rows: list[Floats] = [np.array([total.norm], float) for total in (a, b)]
     if a.sketch and b.sketch:
         rows = [np.append(norm, sketches(total.sketch, fmt.CALL_BUCKETS)) for norm, total in zip(rows, (a, b))]
