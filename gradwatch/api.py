@@ -1,4 +1,7 @@
-"""This module holds the ways in from Python: the context manager, the decorator, pausing, and the questions."""
+"""This module defines the functions that `import gradwatch` offers, such as `watch`, `why`, `expect` and `compare`.
+
+They check their arguments, and leave the work to `gradwatch.run`.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ _R = TypeVar("_R")
 
 
 class Watch:
-    """This is a context manager, and a decorator. Each `with` block starts a fresh report."""
+    """`gradwatch.watch()` returns this context manager and decorator. Each `with` block starts a fresh report."""
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class Watch:
 
     @property
     def report(self) -> Report:
-        """What has been found so far, or in the block that ended last."""
+        """This is what has been found so far, or in the block that ended last."""
         return self._open[-1].report if self._open else self._last
 
     def __enter__(self) -> Watch:
@@ -82,7 +85,7 @@ class Watch:
 
 
 class Watched(Generic[_P, _R]):
-    """This is a function under watch. The watch lasts from the first call until `close` or the interpreter's exit."""
+    """Decorating a function gives this wrapper. One watch lasts from its first call until `close` or Python's exit."""
 
     def __init__(self, function: Callable[_P, _R], make: Callable[..., Watcher]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -116,6 +119,7 @@ class Watched(Generic[_P, _R]):
 
     @property
     def report(self) -> Report:
+        """This is what has been found so far, or by the watch that was closed last."""
         return self._watcher.report if self._watcher else self._last
 
     def close(self) -> Report:
@@ -134,7 +138,7 @@ class Watched(Generic[_P, _R]):
 
 
 def _stepwise(generator: Any, current: Watcher) -> Iterator[Any]:
-    """A generator's body runs after the call has returned, and is watched until it ends."""
+    """Keep watching while a generator runs, since its body starts only after the call has returned."""
     current.enter()
     try:
         return (yield from generator)  # type: ignore[no-any-return]
@@ -188,7 +192,7 @@ def watch(
     `thorough` runs every check on every step, which is slower. `experiments` tests the first passes from each
     backward site for leaked labels, mixed or unused samples and wrong custom backwards.
     `None` leaves an option to the project's settings.
-    `log` is called as `log(metrics, step)` with the loss, the rate and the sizes of gradients and updates, at each
+    `log` is called as `log(metrics, step)` with the loss, `lr` and the sizes of gradients and updates, at each
     sampled step or else every `log_every` updates. `"wandb"` and `"mlflow"` send those to the active run,
     and so do `wandb.log` and `mlflow.log_metrics`.
     `record` is a folder in which to keep a sketch of every update, for `compare`.
@@ -219,7 +223,7 @@ def watch(
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Open a stretch that no watch judges. Nothing is blamed afterwards on what happened inside."""
+    """Suspend every watch inside a `with` block. Nothing is blamed afterwards on what happened there."""
     watchers = watcher.running()
     for active in watchers:
         active.pause()
@@ -263,7 +267,7 @@ def terms(terms: Mapping[str, object], model: object, *, depth: int = 1) -> Term
 def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     """Compare two records, made by `watch(record=…)` or `gradwatch run --record`. It does not import torch.
 
-    The result is true if the runs are the same; otherwise its `first` says where they part, or its `unjudged` why
+    The result is true if the runs are the same; otherwise its `first` says where they differ, or its `unjudged` why
     that is not known. Raises `ReportError` for a record that cannot be read, and `UsageError` for runs that have no
     step in common.
     """

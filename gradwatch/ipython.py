@@ -1,4 +1,7 @@
-"""This module holds the IPython extension: `%load_ext gradwatch`, `%gradwatch` and `%%gradwatch`."""
+"""This module is the IPython extension: `%load_ext gradwatch`, `%gradwatch` and `%%gradwatch`.
+
+Loading it starts one watch that lasts across cells, and shows each new finding under the cell that caused it.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def unload_ipython_extension(shell: Any) -> None:
 
 @dataclass(frozen=True)
 class _Output:
-    """This class displays as HTML in a notebook, and as the console's text in a terminal."""
+    """A notebook displays this as HTML, and a terminal as the console's text."""
 
     report: Report
     html: str
@@ -48,6 +51,11 @@ class _Output:
 
 
 class _Extension:
+    """One shell's watch and magics live here.
+
+    This is also the watch's announcer: see `finding`, `incident` and `final`.
+    """
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._settings = _settings()
@@ -56,8 +64,9 @@ class _Extension:
         self._counts: dict[Identity, int] = {}
         """This holds the findings shown so far, and how often each had happened by then."""
         self._is_live = False
-        """Is the user's code running, with no watch but the kernel's?"""
+        """This is true while a cell runs under the kernel's watch alone, so that findings are printed as they come."""
         self._has_own_report = False
+        """This is true for a `%%gradwatch` cell, whose findings the kernel's watch need not show again."""
         self._start()
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -127,7 +136,7 @@ class _Extension:
         self._announcer.incident(incident, report)
 
     def final(self, report: Report) -> None:
-        """Every finding has been shown under its cell already."""
+        """Do nothing, since every finding has been shown under its cell already."""
 
     def _start(self) -> None:
         self._counts = {}
@@ -164,11 +173,12 @@ class _Extension:
         self._is_live, self._has_own_report = True, False
 
     def _after_cell(self, result: Any) -> None:
+        """Show the findings that are new since the last cell, and a line for each old one that has happened again."""
         self._is_live = False
         if self._watcher is None:
             return
         report = self._watcher.review(getattr(result, "error_in_exec", None))
-        faults = {identity(f, report.root): f for f in report.findings if f.severity != "note"}
+        faults = {identity(finding, report.root): finding for finding in report.findings if finding.severity != "note"}
         shown, self._counts = self._counts, {key: finding.count for key, finding in faults.items()}
         if self._settings.quiet or self._has_own_report:
             return
@@ -177,7 +187,9 @@ class _Extension:
             if finding.count > shown.get(key, finding.count):
                 self._announcer.finding(finding, report)
         if new := [finding for key, finding in faults.items() if key not in shown]:
-            _display(replace(report, findings=new, complete=True, unmatched=()), page.stories(new, report.root))
+            _display(
+                replace(report, findings=new, complete=True, unmatched=()), page.findings_fragment(new, report.root)
+            )
 
 
 def _settings(ignore: list[str] | None = None) -> Settings:
@@ -188,7 +200,7 @@ def _settings(ignore: list[str] | None = None) -> Settings:
 
 
 def _usage_error(message: str) -> Exception:
-    """IPython shows its own kind as one line, with no traceback."""
+    """Return IPython's own kind of usage error, which it shows as one line with no traceback."""
     from IPython.core.error import UsageError as ShellUsageError
 
     return ShellUsageError(message)

@@ -1,5 +1,7 @@
-"""This module holds the pytest plugin. pytest loads it everywhere, so it does nothing until a flag, a marker or a
-fixture asks."""
+"""This module is the pytest plugin, which watches tests and fails those with a gradient error or warning.
+
+pytest loads it in every project, so it does nothing until `--gradwatch`, the marker or the fixture asks.
+"""
 
 import io
 from collections.abc import Generator, Iterator
@@ -47,6 +49,7 @@ def running_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
 # In the older style of wrapper, so that a pytest too old for the newer one can still start.
 @pytest.hookimpl(hookwrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    """Watch the test if that is asked for, and fail it on a finding unless it has failed by itself."""
     fixture = getattr(item, "funcargs", {}).get("gradwatch")
     if isinstance(fixture, Watch):
         settings = _settings(item)
@@ -58,7 +61,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         outcome = yield
         report = watcher.stop(outcome.excinfo and outcome.excinfo[1], cut_short=bool(outcome.excinfo))
         is_accepting = item.config.getoption("gradwatch_write_baseline")
-        problems = [f"{f.severity}[{f.rule}]" for f in report.findings if f.severity != "note" and not is_accepting]
+        problems = [
+            f"{finding.severity}[{finding.rule}]"
+            for finding in report.findings
+            if finding.severity != "note" and not is_accepting
+        ]
     else:
         yield
         return
@@ -82,14 +89,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
-    """Plain data on a test's result reaches the first process under pytest-xdist."""
+    """Attach our summary to the test's result, so that it reaches the first process under pytest-xdist."""
     outcome = yield
     if summary := vars(item).pop("gradwatch_summary", None):
         outcome.get_result().gradwatch = summary
 
 
 class _Totals:
-    """This class gathers the results of all watched tests, to write the baseline and the last lines of the session."""
+    """The summaries of all watched tests are gathered here, for the baseline and the session's last lines."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -101,6 +108,7 @@ class _Totals:
             self._summaries[report.nodeid] = summary
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Write the baseline if one is asked for, and find the ignore entries that no test needed."""
         if hasattr(self._config, "workerinput"):  # a worker of pytest-xdist has seen only some of the tests
             return
         try:
@@ -157,6 +165,7 @@ def _settings(item: pytest.Item) -> Settings:
 
 
 def _resolve(config: pytest.Config, ignore: list[Any] | None = None) -> Settings:
+    """Return the project's settings with pytest's flags laid over them."""
     given, is_writing = _path(config, "gradwatch_baseline"), bool(config.getoption("gradwatch_write_baseline"))
     experiments = config.getoption("gradwatch_experiments") or None
     return resolve(

@@ -252,7 +252,7 @@ def test_saving_comes_every_half_minute_or_takes_a_hundredth_of_the_time(cost, l
     while now[0] < 1000:
         now[0] += 0.125
         if now[0] >= autosave.due_at:
-            autosave.tick(Report)
+            autosave.save_when_due(Report)
     assert times[-1] - times[-2] == pytest.approx(longest, abs=0.2) and times[0] < 4
 
 

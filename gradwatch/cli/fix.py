@@ -24,7 +24,7 @@ from gradwatch.report.report import Report, load
 from gradwatch.report.storage import replace_files
 from gradwatch.report.streams import print_message, report_to_stderr
 from gradwatch.report.wording import by_severity, caveats, plural, relative, verdict
-from gradwatch.run.settings import resolve, tell_of_unread_file
+from gradwatch.run.settings import resolve, warn_of_unread_file
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _fix(dry_run: DryRun, words: list[str], write: bool) -> int:
     """Make the two runs, print the diff and what became of each finding, and return the exit status."""
-    tell_of_unread_file(resolve())
+    warn_of_unread_file(resolve())
     before = _run(dry_run, words, {})
     if before.report.failed and not before.problems:
         report_to_stderr(before.report)

@@ -1,4 +1,7 @@
-"""What a watch says on stderr: a line for each finding as it appears, and the report at the end."""
+"""This module prints what a watch says on stderr: a line for each finding as it appears, and the report at the end.
+
+In a distributed job the ranks agree on who prints, so that the user sees each finding once.
+"""
 
 import itertools
 import os
@@ -19,6 +22,7 @@ WAIT_S = 5.0
 
 _WIDTH = 80
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+"""These environment variables together are the same in all ranks of one job, and so name its shared folder."""
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _STARTED = time.time() - 0.1  # file times come from a coarser clock
 _serials = itertools.count()
@@ -27,7 +31,7 @@ _absent_ranks: set[str] = set()
 
 
 def live_line(finding: Finding, report: Report) -> str:
-    """Give the finding in brief. It needs no rich, so nothing heavy is imported in the middle of training."""
+    """Return the finding in brief. That needs no rich, so nothing heavy is imported in the middle of training."""
     details = [f"step {finding.first_step:,}" if finding.last_well is None else wording.onset(finding)]
     if ranks := finding.ranks or report.ranks:
         details.append(wording.rank_phrase(wording.spans(ranks)))
@@ -40,10 +44,10 @@ def live_line(finding: Finding, report: Report) -> str:
 
 
 class Announcer:
-    """This class prints for one watch.
+    """Each watch has one announcer, which remembers the findings that it has printed.
 
-    The ranks of a distributed job agree on who prints through a temporary folder, never through the process group.
-    The first to see a finding prints its line, and rank 0 prints one table for all the ranks of its machine.
+    The ranks of a distributed job agree on who prints through a temporary folder, never through the process group. The
+    first to see a finding prints its line, and rank 0 prints one table for all the ranks of its machine.
     """
 
     def __init__(self, *, quiet: bool) -> None:
@@ -88,7 +92,7 @@ class Announcer:
             self.table(report, tensors=tensors, parameters=parameters)
 
     def withdraw(self, report: Report) -> None:
-        """Take back the lines of the findings that the rest of the run has not borne out."""
+        """Print a correction for each finding that was announced earlier, and that the final report no longer has."""
         standing = [finding for finding in report.findings if finding.severity != "note"]
         for old in self._printed:
             alike = (other for other in standing if other.rule == old.rule)
@@ -106,6 +110,7 @@ class Announcer:
             report_to_stderr(report, tensors=tensors, parameters=parameters)
 
     def _shared_folder(self, report: Report) -> SharedFolder | None:
+        """Return the folder that this job's ranks share, or `None` for a single process or if it cannot be had."""
         if not _is_one_of_several(report):
             return None
         job = [os.environ.get(name) for name in _JOB_VARIABLES] if "MASTER_PORT" in os.environ else os.getppid()
@@ -116,11 +121,12 @@ class Announcer:
 
 
 def _is_one_of_several(report: Report) -> bool:
+    """Is this the report of one rank of a job that has more?"""
     return len(report.ranks) == 1 and (report.world_size or 1) > 1
 
 
 def _share(report: Report, shared: SharedFolder) -> Report:
-    """Post the report. The machine's first rank instead collects them all, and removes the folder."""
+    """Leave the report in the shared folder. The machine's first rank instead waits for the others and merges them."""
     [rank] = report.ranks
     local_size = next(filter(None, map(os.environ.get, _LOCAL_SIZES)), "")
     size = max(1, int(local_size)) if local_size.isdecimal() else report.world_size or 1

@@ -1,5 +1,8 @@
-"""This module holds the answers to `why`, `expect` and `terms`. Each prints as text, and shows as HTML in a
-notebook."""
+"""This module defines the results of `gradwatch.why`, `gradwatch.terms` and `gradwatch.expect`.
+
+Each is plain data that prints as text, and shows as HTML in a notebook. `run/reasons.py` and `run/expecting.py` make
+them.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,16 @@ from gradwatch.report import wording
 from gradwatch.report.tree import figure
 
 Table = Sequence[Sequence[str]]
-"""Its first row is the header."""
+"""A table is a list of rows, of which the first is the header."""
 _DOMINANT = 10
+"""A term dominates if its gradient is this many times larger than the next largest."""
 _OPPOSED = -0.5
+"""Two terms are opposed if the cosine of their gradients is at most this."""
 
 
 class Answer:
+    """A subclass yields its content from `_parts`, and gets both its text and its HTML from that."""
+
     def _parts(self) -> Iterator[str | Table]:
         """Give sentences, with identifiers in backticks, and tables."""
         raise NotImplementedError
@@ -41,6 +48,8 @@ def _aligned(table: Table) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Why(Answer):
+    """The answer of `why` says whether a tensor gets a gradient from a loss, and if not, why and at which line."""
+
     reason: Reason
     message: str
     location: Location | None = None
@@ -57,6 +66,8 @@ class Why(Answer):
 
 @dataclass(frozen=True, repr=False)
 class Terms(Answer):
+    """The answer of `terms` has the norm of each loss term's gradient, and the cosines between those gradients."""
+
     norms: dict[str, dict[str, float]]
     """The norms are listed by term, and then by submodule."""
     totals: dict[str, float]
@@ -84,7 +95,7 @@ class Terms(Answer):
 
 @dataclass(repr=False)
 class Expectation(Answer):
-    """It is filled in when the block ends."""
+    """The answer of `expect` names the tensors that should change or stay. The rest is filled in as the block ends."""
 
     trains: tuple[str, ...]
     frozen: tuple[str, ...]

@@ -1,4 +1,8 @@
-"""This module holds the report for a terminal, a pipe or a log."""
+"""This module lays a report out with rich, for a terminal, a pipe or a log.
+
+Import it only through `streams.py`, which keeps rich's import from changing the program's random state. The *ledger* is
+the optional table of each tensor's backward passes, clears and updates.
+"""
 
 import os
 import re
@@ -25,7 +29,7 @@ _OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would end the process, which is the program's."""
+        """Raise, where rich would end the process. That process is the user's program."""
         raise BrokenPipeError
 
 
@@ -57,6 +61,7 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False, paramet
 
 
 def render_findings(findings: Sequence[Finding], root: str, stream: TextIO) -> str:
+    """Return the details of these findings alone, without the table and the closing lines."""
     console = _console(stream)
     details = FindingText(root, console.width, console.options.ascii_only, False)
     with console.capture() as capture:
@@ -93,10 +98,11 @@ def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool, w
     # Alone, the verdict stays on one line, however narrow the terminal.
     is_alone = not parts
     line = Text.assemble(("gradwatch: ", "bold"), verdict, no_wrap=is_alone, overflow="ignore" if is_alone else "fold")
-    return Group(*parts, line, *_course(report, is_ascii, width), *_incidents(report), *_data(report))
+    return Group(*parts, line, *_curve_lines(report, is_ascii, width), *_incidents(report), *_loader_lines(report))
 
 
-def _data(report: ReportData) -> Iterator[RenderableType]:
+def _loader_lines(report: ReportData) -> Iterator[RenderableType]:
+    """Yield the lines on the training and evaluation data that `check` has seen."""
     for seen in report.data:
         yield hanging(Text(f"{seen.use:11}", "bold"), plain(seen.summary))
         width = max((plain(name).cell_len for name, _ in seen.fields), default=0)
@@ -105,6 +111,7 @@ def _data(report: ReportData) -> Iterator[RenderableType]:
 
 
 def _incidents(report: ReportData) -> Iterator[RenderableType]:
+    """Yield the lines on the first few spikes and NaNs."""
     for incident in report.incidents[:_MOST_INCIDENTS]:
         title = Text(f"{incident_text.title(incident)}: ", "yellow")
         yield Padding(Text.assemble(title, prose(incident_text.course(incident))), (0, 0, 0, 2))
@@ -114,8 +121,8 @@ def _incidents(report: ReportData) -> Iterator[RenderableType]:
         yield Text(f"  {more}")
 
 
-def _course(report: ReportData, is_ascii: bool, width: int) -> Iterator[RenderableType]:
-    """A remark that has no room beside its row goes below it."""
+def _curve_lines(report: ReportData, is_ascii: bool, width: int) -> Iterator[RenderableType]:
+    """Yield an aligned line for each curve of the run. A remark that has no room beside its line goes below it."""
     rows = list(curves.lines(report, is_ascii))
     widths = [max((plain(row[column]).cell_len for row in rows), default=0) for column in range(3)]
     for label, span, sparkline, remark in rows:
@@ -138,7 +145,7 @@ def _table(*headers: str, numeric: tuple[str, ...]) -> Table:
 
 
 def _findings_table(findings: list[Finding], root: str, width: int) -> Table:
-    """No cell is cut or broken inside a word. Where that leaves no room for the tensors, the details name them."""
+    """Make the summary table of the findings. No word is broken, so the tensors' column goes if there is no room."""
     rows = [_cells(finding, root) for finding in findings]
     headers = ["severity", "rule", "tensors", "step", "count", "location"]
     needs = {
@@ -160,7 +167,7 @@ def _unbroken_parts(header: str, cell: Text) -> list[str]:
 
 
 def _cells(finding: Finding, root: str) -> dict[str, Text]:
-    """A finding from sampled steps began by its step, and has happened at least so often."""
+    """Return a finding's cells by column. One from sampled steps alone shows as "by step N" and "N+" times."""
     where = plain(wording.place(finding.location, root, brief=True))
     if finding.ranks:
         where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
@@ -176,8 +183,8 @@ def _cells(finding: Finding, root: str) -> dict[str, Text]:
     }
 
 
-class _Dotted:
-    """This is a module's path, which wraps between its parts."""
+class _ModulePath:
+    """rich renders this as a module's dotted path, and wraps it only between its parts."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -195,17 +202,19 @@ class _Dotted:
 
 
 def _tree_table(report: ReportData, is_ascii: bool) -> Table:
+    """Make the table for `--parameters`, which shows what trained as a tree of modules."""
     table = _table("parameters", *tree.HEADERS, numeric=tree.HEADERS[1:4])
     for column in table.columns[1:]:
         column.no_wrap = True
     for line in tree.lines(report.parameters):
         style = "bold yellow" if line.stands_out else "dim" if line.status == "frozen" else ""
-        label = Padding(_Dotted(line.label), (0, 0, 0, min(2 * line.depth, 16)))
+        label = Padding(_ModulePath(line.label), (0, 0, 0, min(2 * line.depth, 16)))
         table.add_row(label, *map(Text, line.cells(is_ascii)), style=style)
     return table
 
 
 def _ledger_table(report: ReportData) -> Table:
+    """Make the table for `--tensors`, with a row for each group of tensors that have the same history."""
     headers = ("tensors", "_version", "passes\nheld", "backward\npasses", "clears", "updates")
     table = _table(*headers, numeric=headers[1:])
 

@@ -1,4 +1,8 @@
-"""This module holds the closing lines that tell how the loss, the gradient's norm and the learning rate went."""
+"""This module sums up how the loss, the gradient's norm and the learning rate went, in a line for each.
+
+The console prints these lines at the end of a report, and the page uses them as captions. A curve is stored as
+*buckets*, each of which has the lowest, highest and mean value of some consecutive steps.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,13 @@ _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.,-=+*#"
 _NONFINITE = "!"
 _LENGTH = 10
 _MOST_SHOWN = 3
-_PEAK, _RATE_PEAK = 10, 1.001  # a schedule may come back to its first rate with a rounding error
+_PEAK, _LR_PEAK = 10, 1.001
+"""A peak is named if it is this many times the larger end. A schedule may return to its first `lr` a little off."""
 
 
 class Line(NamedTuple):
+    """A line has a label, the curve's first and last value (`span`), a small chart of it, and a remark."""
+
     label: str
     span: str = ""
     sparkline: str = ""
@@ -26,26 +33,33 @@ class Line(NamedTuple):
 
 
 def lines(report: ReportData, is_ascii: bool) -> Iterator[Line]:
+    """Yield the lines for a report. Of many models only a few are shown, and the rest are counted."""
     history = report.history
-    for kind, every in (("loss", history.loss), ("gradient norm", history.grad_norm), ("learning rate", history.lr)):
-        filled = [series for series in every if series.buckets and series.group != "lowest"]
+    for kind, all_series in (
+        ("loss", history.loss),
+        ("gradient norm", history.grad_norm),
+        ("learning rate", history.lr),
+    ):
+        filled = [series for series in all_series if series.buckets and series.group != "lowest"]
         shown = filled if len(filled) <= _MOST_SHOWN else [*filled[: _MOST_SHOWN - 1], filled[-1]]
         names = dict(zip(map(id, filled), names_of(filled, report.root)))
         for series in shown:
             label = f"{kind}, {names[id(series)]}" if len(filled) > 1 else kind
-            after = every.index(series) + 1
-            for part in (series, *(low for low in every[after : after + 1] if low.group == "lowest")):
-                yield summary(f"{label}, {part.group}" if part.group else label, part, every is history.lr, is_ascii)
+            after = all_series.index(series) + 1
+            for part in (series, *(low for low in all_series[after : after + 1] if low.group == "lowest")):
+                yield summary(
+                    f"{label}, {part.group}" if part.group else label, part, all_series is history.lr, is_ascii
+                )
         if len(shown) < len(filled):
             yield Line(kind, f"{len(filled) - len(shown)} more")
 
 
-def names_of(every: Sequence[Series], root: str) -> list[str]:
-    """Tell the series apart by their optimizers, else by their lines, and else by their numbers."""
-    by_name = Counter(series.name for series in every)
+def names_of(all_series: Sequence[Series], root: str) -> list[str]:
+    """Return a distinct name for each series: its optimizer's, or else its source line, with a number if need be."""
+    by_name = Counter(series.name for series in all_series)
     names = [
         series.name if series.name and by_name[series.name] == 1 else wording.place(series.location, root, brief=True)
-        for series in every
+        for series in all_series
     ]
     totals, seen = Counter(names), Counter[str]()
     for at, name in enumerate(names):
@@ -54,7 +68,8 @@ def names_of(every: Sequence[Series], root: str) -> list[str]:
     return names
 
 
-def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
+def summary(label: str, series: Series, is_lr: bool, is_ascii: bool) -> Line:
+    """Sum up one series, with a remark on its NaNs, its peak and how often it was clipped."""
     whole = functools.reduce(Bucket.joined, series.buckets)
     remarks = (
         [f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}"] if whole.nonfinite else []
@@ -65,7 +80,7 @@ def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
         span = f"{figure(series.first)} {'->' if is_ascii else '→'} {figure(series.last)}"
         bars = _sparkline(series.buckets, _ASCII_BARS if is_ascii else _BARS)
     ends = max(abs(series.first or 0.0), abs(series.last or 0.0))
-    if whole.high is not None and whole.high > (_RATE_PEAK if is_rate else _PEAK) * ends:
+    if whole.high is not None and whole.high > (_LR_PEAK if is_lr else _PEAK) * ends:
         peak = max(series.buckets, key=lambda bucket: -math.inf if bucket.high is None else bucket.high)
         when = "at" if peak.first_step == peak.last_step else "by"
         remarks.append(f"peak {figure(whole.high)} {when} step {peak.last_step:,}")
@@ -77,20 +92,22 @@ def summary(label: str, series: Series, is_rate: bool, is_ascii: bool) -> Line:
 
 
 def figure(number: float | None) -> str:
+    """Format a value with three digits. `None` stands for NaN or infinity."""
     if number is None:
         return "not finite"
     return f"{number:.3g}" if not number or 1e-3 <= abs(number) < 999.5 else f"{number:.1e}"
 
 
 def _sparkline(buckets: Sequence[Bucket], bars: str) -> str:
-    """Of the means, on a logarithmic scale where they are positive and far apart."""
+    """Draw the buckets' means as a row of characters, on a logarithmic scale if they are positive and far apart."""
     count = min(_LENGTH, len(buckets))
     parts = (buckets[len(buckets) * at // count : len(buckets) * (at + 1) // count] for at in range(count))
     cells = [functools.reduce(Bucket.joined, part) for part in parts]
     means = [cell.mean for cell in cells if cell.mean is not None] or [0.0]
     scale = math.log if max(means) > 1000 * min(means) > 0 else lambda mean: mean / 2
     low, high = scale(min(means)), scale(max(means))
-    span = max(high - low, 0.2 * abs(high) * (scale is not math.log)) or 1.0  # noise must not look like progress
+    least_span = 0.0 if scale is math.log else 0.2 * abs(high)  # noise must not look like progress
+    span = max(high - low, least_span) or 1.0
 
     def bar(cell: Bucket) -> str:
         if cell.nonfinite or cell.mean is None:

@@ -1,4 +1,8 @@
-"""This module recognises the files that gradwatch writes, so that a flag never replaces a file of another kind."""
+"""This module checks the path that an output flag such as `--json` names, before the run begins.
+
+The path must be writable, and a file that is there already must be of the kind that the flag writes. A mistake on the
+command line then cannot destroy a script or a checkpoint.
+"""
 
 import json
 import os
@@ -13,7 +17,7 @@ _PAGE_MARKS = (b" \xc2\xb7 gradwatch</title>", b'<main class="gradwatch">')
 
 
 def may_replace(path: str, flag: str, of: str) -> bool:
-    """Is the file absent, empty, or what this flag writes? `of` tells a report's JSON from a comparison's."""
+    """Is the file absent, empty, or of the kind that this flag writes? `of` is "report" or "comparison"."""
     if not os.path.isfile(path) or not (size := os.path.getsize(path)):
         return True
     if size > MAX_BYTES:

@@ -1,5 +1,8 @@
-"""This module holds the rows of the page's heat map: a tree of modules, of which each stands for every tensor
-below it."""
+"""This module prepares the rows of the heat map on an HTML page, which `web/heat_map.js` draws.
+
+The rows form a tree of modules, and each stands for all tensors below it. A report's page shows their gradient norms
+over the steps, and a comparison's page shows how far two runs differ.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +31,14 @@ Row = dict[str, Any]
 
 
 def rows(named: Sequence[tuple[str, _T]], describe: Callable[[list[_T]], Row], own_label: str) -> list[Row]:
-    """Give the outermost rows. `own_label` is for an item whose name is also that of a module."""
+    """Arrange named items into a tree by their dotted names, and return its outermost rows.
+
+    `describe` gives the other fields of a row from the items below it. `own_label` is for an item whose name is also
+    that of a module.
+    """
 
     def below(entries: list[tuple[tuple[str, ...], _T]], prefix: str) -> list[Row]:
+        """Return the rows for the children of one module, in groups if there are very many."""
         children = list(tree.children_of(entries).items())
         if len(children) > _MOST_CHILDREN:
             size = max(_MOST_CHILDREN // 2, math.ceil(len(children) / _MOST_CHILDREN))
@@ -43,6 +51,7 @@ def rows(named: Sequence[tuple[str, _T]], describe: Callable[[list[_T]], Row], o
         return row(label, "", [item for _, item in entries], below(entries, prefix))
 
     def module(label: str, inner: list[tuple[tuple[str, ...], _T]], prefix: str) -> list[Row]:
+        """Return the row of one module. A chain of modules with one child each becomes a single row."""
         while len(only := tree.children_of(inner)) == 1 and "" not in only:
             [(part, inner)] = only.items()
             label += part
@@ -59,7 +68,7 @@ def rows(named: Sequence[tuple[str, _T]], describe: Callable[[list[_T]], Row], o
 
 
 def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
-    """Each parameter must have its `steps`."""
+    """Return the rows for a report's parameters, each of which must have its `steps`."""
     odd = {frozenset(map(id, block)) for block in tree.odd_blocks(parameters)}
 
     def describe(members: list[Parameter]) -> Row:
@@ -82,6 +91,7 @@ def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
 
 
 def _samples(members: list[Parameter]) -> list[list[object]]:
+    """Return one row's cells: the joint gradient norm and the median change of its tensors at each sampled step."""
     measured = [row for row in members if row.history]
     at_step: dict[int, list[tuple[float | None, float | None]]] = {}
     for row in measured:
@@ -91,16 +101,20 @@ def _samples(members: list[Parameter]) -> list[list[object]]:
         for step, point in points.items():
             at_step.setdefault(step, []).append(point)
     samples: list[list[object]] = []
-    for step in sorted(at_step)[:: -math.ceil(len(at_step) / _MOST_SAMPLES) or -1][::-1]:
+    stride = max(math.ceil(len(at_step) / _MOST_SAMPLES), 1)
+    kept_steps = sorted(at_step, reverse=True)[::stride]  # counted from the end, so that the last step is kept
+    for step in reversed(kept_steps):
         norms = [math.nan if norm is None else norm for norm, _ in at_step[step]]
         changes = [change for _, change in at_step[step] if change is not None]
         norm = tree.joint_norm(norms)
-        change = math.nan if norm != norm else statistics.median_high(changes) if changes else None
+        change = (
+            math.nan if norm is not None and math.isnan(norm) else statistics.median_high(changes) if changes else None
+        )
         remark = f"only {len(norms):,} of its {len(measured):,} tensors" if len(norms) < len(measured) else ""
         samples.append([step, step, remark, _plain(norm), _plain(change)])
     return samples
 
 
 def _plain(number: float | None) -> float | str | None:
-    """As JSON can hold it."""
+    """Round a number to three digits, and spell NaN as a string, which JSON can hold."""
     return None if number is None else "NaN" if math.isnan(number) else float(f"{number:.3g}")

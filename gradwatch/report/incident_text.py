@@ -1,4 +1,7 @@
-"""This module puts incidents into words, for the console and the page alike."""
+"""This module puts incidents into words, for the console and the page alike.
+
+An *incident* is a sudden spike, NaN or infinity in the loss or in the gradient's norm.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ _MOST_NAMED, _WIDTH = 3, 80
 
 
 def title(incident: Incident) -> str:
-    """Give such as "spike at step 400"."""
+    """Name the incident, as in "spike at step 400"."""
     kind = "spike" if incident.kind == "spike" else "NaN or infinity"
     ranks = f" on {wording.rank_phrase(wording.spans(incident.ranks))}" if incident.ranks else ""
     return f"{kind} at step {incident.step:,}{ranks}"
@@ -38,7 +41,7 @@ def course(incident: Incident) -> str:
 
 
 def details(incident: Incident, root: str) -> Iterator[tuple[str, str]]:
-    """Give labels and phrases."""
+    """Yield what is known of the cause, as labels and phrases: the layer, the samples, the batch and the saved file."""
     if incident.layer and incident.growth:
         factor = float(f"{incident.growth:.2g}")
         shown = f"{factor:,.0f}" if factor < 1e9 else f"{factor:.1e}"
@@ -52,6 +55,7 @@ def details(incident: Incident, root: str) -> Iterator[tuple[str, str]]:
 
 
 def _samples(incident: Incident, root: str) -> str:
+    """Name the suspect rows of the batch, with the reason for suspecting the first."""
     first, *others = incident.samples[:_MOST_NAMED]
     if incident.share is not None:
         reason = f"{min(incident.share, 0.999):.1%} of the gradient"

@@ -1,4 +1,8 @@
-"""This module holds the lanes of the page's timeline, each with the marks that show its findings."""
+"""This module prepares the timeline on a report's HTML page, which `web/timeline.js` draws.
+
+The timeline has a *lane* for each cohort, which is a group of tensors with the same history. A lane is a row of
+*marks*, one for each backward pass, clear, read or update. Each finding is linked to the mark that shows it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,6 @@ from typing import Any
 from gradwatch.model.report import Cohort, Finding, Location, Mark, Parameter
 from gradwatch.report import wording
 
-# The kind of mark, or the fault, that shows what a rule found.
 _SIGNS = {
     **dict.fromkeys(("missing-grad", "orphaned-param", "unoptimized-param"), "skip"),
     **dict.fromkeys(("stale-grad", "ghost-update", "piled-up-grad", "reused-grad"), "stale"),
@@ -18,10 +21,11 @@ _SIGNS = {
     "nonfinite-grad": "update",
     "rebound-leaf": "rebind",
 }
+"""For each rule, this is the `kind` or the `fault` of a mark that shows what the rule found."""
 
 
 class Lines:
-    """This class numbers the source lines that the page quotes, so that each is stored once. The unknown line is 0."""
+    """The source lines that the page quotes are numbered here, so that each is stored once. The unknown line is 0."""
 
     def __init__(self, root: str) -> None:
         self._root, self._numbers = root, {Location(): 0}
@@ -30,6 +34,10 @@ class Lines:
         return self._numbers.setdefault(location, len(self._numbers))
 
     def texts(self) -> list[list[str]]:
+        """Return each line's place and source in the order of their numbers, and those of its library line if it has
+        one.
+        """
+
         def parts(location: Location | None) -> list[str]:
             return [wording.place(location, self._root), location.source] if location else []
 
@@ -39,15 +47,14 @@ class Lines:
 def lanes(
     cohorts: Sequence[Cohort], findings: Sequence[Finding], parameters: Sequence[Parameter], lines: Lines
 ) -> list[dict[str, Any]]:
-    """Faulty lanes come first. Findings go by their index."""
+    """Return the data of each lane, with the faulty ones first. A lane refers to its findings by their indices."""
     concerning: defaultdict[str, set[int]] = defaultdict(set)
     nonfinite: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
     for number, finding in enumerate(findings):
         for name in finding.tensors:
             concerning[name].add(number)
-            nonfinite[name].update(
-                [(finding.first_step, finding.first_step)] if finding.rule == "nonfinite-grad" else []
-            )
+            if finding.rule == "nonfinite-grad":
+                nonfinite[name].add((finding.first_step, finding.first_step))
     for row in parameters:
         nonfinite[row.name].update(row.nonfinite_steps)
     nameless = [number for number, finding in enumerate(findings) if not finding.tensors]
@@ -67,7 +74,7 @@ def lanes(
 
 
 def _names(cohort: Cohort, parameters: Sequence[Parameter]) -> list[str]:
-    """A report of an earlier release lists only the first few, so there the label's globs stand for the rest."""
+    """Return a cohort's tensor names. An old report lists only the first few, so its label's globs give the rest."""
     names = [*cohort.names, *cohort.more_names]
     if not cohort.more_names and len(names) < cohort.count and "*" in cohort.name:
         globs = ([re.escape(part) for part in glob.split("*", 3)] for glob in cohort.name.split(", "))
@@ -77,25 +84,27 @@ def _names(cohort: Cohort, parameters: Sequence[Parameter]) -> list[str]:
 
 
 def _own_mark(finding: Finding, cohort: Cohort) -> int | None:
-    """Give the index of a mark that shows the finding's fault, or is one of its lines. Its step alone makes none its
-    own."""
+    """Return the index of the mark that shows a finding's fault, or is at one of its lines. `None` if there is none."""
     sign, first, marks = _SIGNS.get(finding.rule), finding.first_step, list(enumerate(cohort.marks))
     places = {index: (line.file, line.line) for index, line in enumerate(cohort.lines) if line.file}
 
     def is_at(mark: Mark, location: Location, step: int | None) -> bool:
         return mark.step == (step or first) and places.get(mark.line) == (location.file, location.line)
 
-    tests: list[Callable[[Mark], bool]] = [
+    tests: list[Callable[[Mark], bool]] = [  # from the best kind of match to the weakest
         lambda mark: mark.step == first and sign in (mark.fault, mark.kind) and bool(finding.tensors),
         lambda mark: mark.step > first and sign == mark.kind == "skip" and bool(finding.tensors),
         lambda mark: is_at(mark, finding.location, first),
         lambda mark: bool(finding.tensors) and any(is_at(mark, event.location, event.step) for event in finding.events),
     ]
     found = [index for index, mark in reversed(marks) if sign == mark.kind == "rebind" and mark.step <= first]
-    return next(iter(found), next((index for test in tests for index, mark in marks if test(mark)), None))
+    if found:  # a tensor is rebound before the step at which that is noticed
+        return found[0]
+    return next((index for test in tests for index, mark in marks if test(mark)), None)
 
 
 def _lane(cohort: Cohort, names: list[str], nonfinite: Iterable[tuple[int, int]], lines: Lines) -> dict[str, Any]:
+    """Return one lane's data. `nonfinite` has the ranges of steps in which its gradient was NaN or infinite."""
     numbers = dict(enumerate(map(lines.number, cohort.lines)))
 
     def shown(mark: Mark) -> list[object]:

@@ -1,4 +1,7 @@
-"""This module holds the pieces of HTML that every page shares. Users' text enters through these, and so stays text."""
+"""This module has the pieces of HTML that the pages of a report and of a comparison share.
+
+All text from the user's program goes through these functions, which escape it.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,15 @@ _SHARED_ASSETS = ("findings.css", "page.css", "axis.css", "basics.js", "query.js
 
 
 def asset(name: str) -> str:
+    """Return the text of a file in `web/`."""
     return (files("gradwatch.report") / "web" / name).read_text(encoding="utf-8")
 
 
 def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
-    """Give one file that loads nothing from anywhere. The scripts among `assets` run in their order, and can read
-    `data`."""
+    """Return a whole page that loads nothing from anywhere.
+
+    The scripts among `assets` run in order, and can read `data`.
+    """
     style, script = (
         "".join(asset(name) for name in (*_SHARED_ASSETS, *assets) if name.endswith(kind)) for kind in (".css", ".js")
     )
@@ -39,10 +45,12 @@ def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
 
 
 def text(words: str) -> str:
+    """Escape plain text."""
     return html.escape(wording.printable(words))
 
 
 def prose(words: str) -> str:
+    """Escape a sentence, and set what it has in backticks as code."""
     return re.sub(r"`([^`]*)`", r"<code>\1</code>", "<br>".join(map(text, words.split("\n"))))
 
 
@@ -55,6 +63,7 @@ def place(location: Location, root: str) -> str:
 
 
 def source(location: Location, root: str) -> str:
+    """Quote the source line of a location, and the library's line behind it if there is one."""
     quoted = f"<pre>{text(location.source)}</pre>" if location.source else ""
     if library := location.library:
         quoted += f'<div class="gw-library">in {place(library, root)}{source(library, root)}</div>'

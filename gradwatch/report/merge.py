@@ -1,4 +1,7 @@
-"""This module makes one report from those of several ranks or processes."""
+"""This module makes one report from those of several ranks or processes, for `gradwatch run` and `gradwatch show`.
+
+Ranks take the same steps side by side, so their counts are not added up. Those of other processes are.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,53 +35,70 @@ def identity(finding: Finding, root: str) -> Identity:
 
 
 def _total(counts: Iterable[tuple[int, Report]]) -> int:
-    """Ranks take the same steps side by side, so the largest count stands for all. Other processes add up."""
+    """Combine a count over reports: the largest among the ranks, plus the sum over all other processes."""
     pairs = list(counts)
     ranked = [count for count, report in pairs if report.ranks]
     return max(ranked, default=0) + sum(count for count, report in pairs if not report.ranks)
 
 
 def _joined(copies: list[tuple[Finding, Report]]) -> Finding:
-    """Give one finding, as seen by any number of processes. It is exact only if it was exact in each."""
+    """Make one finding from its copies in several processes. Its first step is exact only if it was exact in each."""
     found = [finding for finding, _ in copies]
-    is_exact = all(f.last_well is None for f in found)
+    is_exact = all(copy.last_well is None for copy in found)
     return replace(
-        min(found, key=lambda f: (SEVERITIES.index(f.severity), f.provisional, f.first_step)),
+        min(found, key=lambda copy: (SEVERITIES.index(copy.severity), copy.provisional, copy.first_step)),
         count=_total((finding.count, report) for finding, report in copies),
         ranks=tuple(sorted({rank for finding, report in copies for rank in finding.ranks or report.ranks})),
-        last_well=None if is_exact else min(f.first_step - 1 if f.last_well is None else f.last_well for f in found),
+        last_well=None
+        if is_exact
+        else min(copy.first_step - 1 if copy.last_well is None else copy.last_well for copy in found),
     )
 
 
-def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
-    """Give each finding once, with its ranks. The ledger keeps one copy of each cohort, a faulty one if there is any.
+class _Tables:
+    """The findings, cohorts and parameters of all reports are gathered here.
 
-    Reports are consumed one at a time, so a generator keeps memory flat.
+    Each key ends in a count, which keeps apart the items of one report that have the same name.
     """
-    findings: dict[tuple[Identity, int], list[tuple[Finding, Report]]] = {}
-    cohorts: dict[tuple[str, int], Cohort] = {}
-    parameters: dict[tuple[str, int], Parameter] = {}
+
+    def __init__(self) -> None:
+        self.findings: dict[tuple[Identity, int], list[tuple[Finding, Report]]] = {}
+        self.cohorts: dict[tuple[str, int], Cohort] = {}
+        self.parameters: dict[tuple[str, int], Parameter] = {}
+
+    def add(self, report: Report, summary: Report) -> None:
+        """Take in one report. Only `summary`, which is that report without its tables, is kept with its findings."""
+        repeats: Counter[object] = Counter()
+        for finding in report.findings:
+            key = identity(finding, report.root)
+            repeats[key] += 1
+            self.findings.setdefault((key, repeats[key]), []).append((finding, summary))
+        for cohort in report.tensors:
+            repeats[cohort.name] += 1
+            slot = cohort.name, repeats[cohort.name]
+            if slot not in self.cohorts or (not _is_faulty(self.cohorts[slot]) and _is_faulty(cohort)):
+                self.cohorts[slot] = cohort
+        repeats.clear()
+        for row in report.parameters:
+            repeats[row.name] += 1
+            slot = row.name, repeats[row.name]
+            self.parameters[slot] = max(self.parameters.get(slot, row), row, key=_progress)
+
+
+def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
+    """Merge reports, so that each finding appears once with its ranks. `name_missing` notes the ranks without a report.
+
+    Of each cohort (a group of tensors with one history) one copy is kept, a faulty one if there is any. Reports are
+    consumed one at a time, so a generator keeps memory flat.
+    """
+    tables = _Tables()
+    findings, cohorts, parameters = tables.findings, tables.cohorts, tables.parameters
     parts: list[Report] = []  # each report, less its findings and its tables
     history = History()
     for report in reports:
         parts.append(replace(report, findings=[], tensors=[], parameters=[], history=History()))
         history = _histories(history, report.history, are_ranks=bool(report.ranks))
-        # The counters keep apart the look-alikes within one report.
-        repeats: Counter[object] = Counter()
-        for finding in report.findings:
-            key = identity(finding, report.root)
-            repeats[key] += 1
-            findings.setdefault((key, repeats[key]), []).append((finding, parts[-1]))
-        for cohort in report.tensors:
-            repeats[cohort.name] += 1
-            slot = cohort.name, repeats[cohort.name]
-            if slot not in cohorts or (not _is_faulty(cohorts[slot]) and _is_faulty(cohort)):
-                cohorts[slot] = cohort
-        repeats.clear()
-        for row in report.parameters:
-            repeats[row.name] += 1
-            slot = row.name, repeats[row.name]
-            parameters[slot] = max(parameters.get(slot, row), row, key=_progress)
+        tables.add(report, parts[-1])
 
     ranks = sorted({rank for part in parts for rank in part.ranks})
     world_size = max((part.world_size or 0 for part in parts), default=0)
@@ -135,7 +155,7 @@ def merge_files(paths: Sequence[FilePath], on_read: Callable[[Report], Report] =
 
 
 def _histories(ours: History, theirs: History, are_ranks: bool) -> History:
-    """Ranks take the same steps side by side, so their series are joined. Those of other processes stay apart."""
+    """Merge two reports' curves. The like curves of ranks are joined, and those of other processes stay apart."""
     kinds = []
     for known, new in ((ours.loss, theirs.loss), (ours.grad_norm, theirs.grad_norm), (ours.lr, theirs.lr)):
         merged, unmatched = list(known), list(range(len(known))) if are_ranks else []
@@ -148,12 +168,12 @@ def _histories(ours: History, theirs: History, are_ranks: bool) -> History:
                 merged[at] = _side_by_side(known[at], series)
         kinds.append(tuple(merged))
     omitted = ours.omitted + theirs.omitted + sum(len(kind[MOST_SERIES:]) for kind in kinds[:2])
-    loss, norm, rate = (kind[:MOST_SERIES] for kind in kinds)
-    return History(loss, norm, rate, omitted)
+    loss, norm, lr = (kind[:MOST_SERIES] for kind in kinds)
+    return History(loss, norm, lr, omitted)
 
 
 def _side_by_side(ours: Series, theirs: Series) -> Series:
-    """Where the ranks' buckets do not line up, the series that went further stands for both."""
+    """Join one curve of two ranks. If their buckets of steps do not line up, the longer curve stands for both."""
     if [bucket[:2] for bucket in ours.buckets] != [bucket[:2] for bucket in theirs.buckets]:
         return max(ours, theirs, key=lambda series: series.buckets[-1].last_step if series.buckets else 0)
     return replace(
@@ -165,6 +185,7 @@ def _side_by_side(ours: Series, theirs: Series) -> Series:
 
 
 def _agreed(parts: list[Report]) -> list[Finding]:
+    """Return the findings that count only if every rank has them with the same values, such as equal first batches."""
     ranked = [part for part in parts if part.ranks and part.backwards]
     ranks = tuple(sorted(rank for part in ranked for rank in part.ranks))
     return [
@@ -175,7 +196,10 @@ def _agreed(parts: list[Report]) -> list[Finding]:
 
 
 def _incidents(parts: list[Report]) -> list[Incident]:
-    """A bad gradient reaches every rank at the same step. The one whose own loss showed it speaks for all."""
+    """Merge the spikes and NaNs.
+
+    A bad gradient reaches every rank at once, so the rank whose loss showed it is kept.
+    """
     found: dict[object, Incident] = {}
     for number, part in enumerate(parts):
         for incident in part.incidents:
@@ -189,7 +213,7 @@ def _incidents(parts: list[Report]) -> list[Incident]:
 
 
 def _experiments(parts: list[Report]) -> list[Experiment]:
-    """A failure in one process stands before a pass in another, and a pass before a skip."""
+    """Keep one outcome for each experiment and line: a failure before a pass, and a pass before a skip."""
     found: dict[tuple[str, str, int, int], Experiment] = {}
     for part in parts:
         repeats: Counter[object] = Counter()
@@ -205,7 +229,7 @@ def _experiments(parts: list[Report]) -> list[Experiment]:
 
 
 def _progress(row: Parameter) -> tuple[bool, ...]:
-    """A shard or an expert may train on one rank only, and a NaN on any rank must show."""
+    """Return a key that picks the most telling copy of a parameter: one with a NaN, or else one that trained."""
     return (
         row.status == "nonfinite",
         row.status == "trained",
@@ -220,11 +244,12 @@ def _is_faulty(cohort: Cohort) -> bool:
 
 
 def _count_tensors(cohorts: Iterable[Cohort], parts: list[Report]) -> int:
-    """Processes may hold different tensors, as pipeline stages do, but no more than all of theirs together."""
+    """Count the distinct tensors. Processes may hold different ones, as the stages of a pipeline do."""
     return min(sum(cohort.count for cohort in cohorts), sum(part.tensor_count for part in parts))
 
 
 def _gaps(ranks: list[int], world_size: int) -> list[tuple[int, int]]:
+    """Return the first and last of each range of ranks that is missing."""
     gaps, expected = [], 0
     for first, last in [*spans(rank for rank in ranks if 0 <= rank < world_size), (world_size, world_size)]:
         if first > expected:

@@ -1,5 +1,7 @@
-"""This module holds the report as HTML: a fragment for notebooks, and a self-contained page with the course of
-the run."""
+"""This module renders a report as HTML: a whole page for `--html`, and fragments without scripts for notebooks.
+
+The page's charts are drawn by the scripts in `web/`, from the data that `page_data.py` makes.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +20,13 @@ def fragment(report: ReportData) -> str:
     """Give the verdict and the findings, with no script, in the colours of whatever surrounds them."""
     experiments = "".join(labelled(*line) for line in wording.experiments(report))
     return _styled(
-        _verdict(report) + experiments + "".join((*_stories(report.findings, report.root), *_incidents(report)))
+        _verdict(report) + experiments + "".join((*_findings(report.findings, report.root), *_incidents(report)))
     )
 
 
-def stories(findings: Iterable[Finding], root: str) -> str:
-    """Do what `fragment` does, for some findings alone."""
-    return _styled("".join(_stories(findings, root)))
+def findings_fragment(findings: Iterable[Finding], root: str) -> str:
+    """Return some findings alone, in the style of `fragment`."""
+    return _styled("".join(_findings(findings, root)))
 
 
 def answer(parts: Iterable[str | Sequence[Sequence[str]]]) -> str:
@@ -42,12 +44,12 @@ def answer(parts: Iterable[str | Sequence[Sequence[str]]]) -> str:
 
 
 def page(report: ReportData) -> str:
-    """Give one document that loads nothing from anywhere."""
+    """Return the whole report as one document that loads nothing from anywhere."""
     data = page_data.of(report)
     buttons = [_BUTTONS.get(finding["view"], "Show on the curves") for finding in data["findings"]]
     body = Template(asset("report.html")).substitute(
         verdict=_verdict(report),
-        findings="".join(_stories(report.findings, report.root, buttons)),
+        findings="".join(_findings(report.findings, report.root, buttons)),
         experiments="".join(_experiments(report)),
         samples="".join(_samples(report)),
         incidents="".join(_incidents(report, has_buttons=True)),
@@ -78,6 +80,7 @@ def _incidents(report: ReportData, has_buttons: bool = False) -> Iterator[str]:
 
 
 def _samples(report: ReportData) -> Iterator[str]:
+    """Yield the HTML on the training and evaluation data that `check` has seen."""
     for seen in report.data:
         where = f", at {place(seen.location, report.root)}" if seen.location.file else ""
         yield f"<p><b>{seen.use}</b> {text(seen.summary)}{where}</p><ul>"
@@ -104,7 +107,8 @@ def _finding_of(experiment: Experiment, findings: Sequence[Finding]) -> int | No
     return of_rule[0] if len(of_rule) == 1 else None
 
 
-def _stories(findings: Iterable[Finding], root: str, buttons: Sequence[str] = ()) -> Iterator[str]:
+def _findings(findings: Iterable[Finding], root: str, buttons: Sequence[str] = ()) -> Iterator[str]:
+    """Yield a section for each finding. `buttons` has the label of each one's button, on a page that has charts."""
     for index, finding in enumerate(wording.by_severity(findings)):
         anchor = f' id="about-{index}"' if buttons else ""
         yield f'<section class="gw-finding gw-{finding.severity}"{anchor}>'
@@ -123,6 +127,7 @@ def _stories(findings: Iterable[Finding], root: str, buttons: Sequence[str] = ()
 
 
 def _details(finding: Finding, root: str) -> Iterator[str]:
+    """Yield a finding's source lines, values, evidence, help and patch."""
     yield "<ol>"
     for event in finding.events:
         yield f"<li>{place(event.location, root)} {prose(wording.caption(event))}{source(event.location, root)}</li>"

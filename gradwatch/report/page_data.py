@@ -1,4 +1,8 @@
-"""What the scripts of a report's page are given: one axis of steps, the curves, and the place of each finding."""
+"""This module turns a report into the data that the scripts of its HTML page draw.
+
+The page has charts of the loss, the gradient's norm and the learning rate, a heat map of the modules, and a timeline of
+each tensor's passes and updates. All share one axis of steps, and each finding points into one of them.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +16,16 @@ from gradwatch.model.report import Finding, Parameter, ReportData, Series
 from gradwatch.report import curves, heat_map, incident_text, wording
 from gradwatch.report.lanes import Lines, lanes
 
-# The rules whose harm shows in a curve or in the heat map, and not in an event of the timeline.
 _VIEWS = {
     "wrong-schedule": "lr",
     **dict.fromkeys(("diverging-loss", "flat-loss", "nonfinite-loss"), "loss"),
     **dict.fromkeys(("dead-grad", "exploding-grad", "vanishing-grad"), "modules"),
 }
+"""The harm that these rules find shows in a chart or in the heat map, and not in the timeline."""
 
 
 def of(report: ReportData) -> dict[str, Any]:
+    """Return all the data for a report's page, ready for JSON."""
     findings, lines, history = wording.by_severity(report.findings), Lines(report.root), report.history
     buckets = (bucket for series in (*history.loss, *history.grad_norm, *history.lr) for bucket in series.buckets)
     last = max(
@@ -37,6 +42,7 @@ def of(report: ReportData) -> dict[str, Any]:
     measured = {row.name for row in parameters if row.history}
 
     def shown(number: int, finding: Finding) -> dict[str, Any]:
+        """Return one finding's data, with the `view` that its button leads to."""
         tensor = next((name for name in finding.tensors if name in measured), None)
         possible = {"step", *(chart["id"] for chart in charts), *(["modules"] if tensor is not None else [])}
         possible.update(["timeline"] if number in marked else [])
@@ -91,14 +97,15 @@ def _completed(row: Parameter, version: int, updates_per_step: float, last: int)
 
 
 def _charts(report: ReportData) -> Iterator[dict[str, Any]]:
+    """Yield each chart that has any values."""
     history = report.history
-    for key, title, note, every in (
+    for key, title, note, all_series in (
         ("loss", "loss", "", history.loss),
         ("norm", "gradient norm", "before clipping", history.grad_norm),
         ("lr", "learning rate", "", history.lr),
     ):
-        if filled := [series for series in every if series.buckets]:
-            series = list(_series(filled, report.root, is_rate=key == "lr"))
+        if filled := [series for series in all_series if series.buckets]:
+            series = list(_series(filled, report.root, is_lr=key == "lr"))
             yield {
                 "id": key,
                 "title": title,
@@ -108,19 +115,19 @@ def _charts(report: ReportData) -> Iterator[dict[str, Any]]:
             }
 
 
-def _series(every: Sequence[Series], root: str, is_rate: bool) -> Iterator[dict[str, Any]]:
-    """A model's series have the same `model` in each chart. Models that follow one another are numbered."""
+def _series(all_series: Sequence[Series], root: str, is_lr: bool) -> Iterator[dict[str, Any]]:
+    """Yield the curves of one chart. A model has the same `model` in every chart, and so keeps its colour."""
     seen: Counter[object] = Counter()
-    for series in every:
+    for series in all_series:
         where = wording.place(series.location, root, brief=True)
         seen[series.name, where] += series.group != "lowest"
         model = (series.name or "by hand") + (f" ({seen[series.name, where]})" if seen[series.name, where] > 1 else "")
-        has_twin = any(other.name == series.name and other.location != series.location for other in every)
-        label = model + (f", {where}" if has_twin else "") + (f", {series.group} group" if series.group else "")
-        summary = curves.summary("", series, is_rate, is_ascii=False)
+        shares_name = any(other.name == series.name and other.location != series.location for other in all_series)
+        label = model + (f", {where}" if shares_name else "") + (f", {series.group} group" if series.group else "")
+        summary = curves.summary("", series, is_lr, is_ascii=False)
         yield {
             "model": wording.printable(model),
-            "label": wording.printable(label) if len(every) > 1 else "",
+            "label": wording.printable(label) if len(all_series) > 1 else "",
             "span": summary.span,
             "remark": summary.remark,
             "buckets": series.buckets,

@@ -1,4 +1,4 @@
-"""This module holds the report that users hold: its data, with the ways to print, save and load it."""
+"""This module defines `Report`, which users get from a watch: the data, with the ways to print, save and load it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds the findings as SARIF 2.1.0, which code hosts show on a pull request."""
+"""This module renders a report's findings as SARIF 2.1.0, which code hosts show on a pull request."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> st
 
 
 class _Paths:
-    """This class makes paths relative to the git repository that holds the run's folder, or else to that folder."""
+    """Paths are made relative to the git repository that holds the run's folder, or else to that folder."""
 
     def __init__(self, root: str, script: str) -> None:
         self._script = script
@@ -54,6 +54,7 @@ class _Paths:
         self._repository = next((folder for folder in folders if os.path.exists(folder / ".git")), self._root)
 
     def artifact(self, file: str) -> _Object:
+        """Return SARIF's reference to a file."""
         path = Path(os.path.normpath(self._root / file))
         is_inside = path.is_relative_to(self._repository)
         shown = path.relative_to(self._repository) if is_inside else path
@@ -72,13 +73,19 @@ class _Paths:
         return {"physicalLocation": physical}
 
     def headline(self, finding: Finding) -> _Object:
-        """GitHub rejects a whole log for one result without a place, so the nearest known one stands in."""
+        """Return a finding's place, or else the nearest known one.
+
+        GitHub rejects a whole log for a result without any.
+        """
         places = (finding.location, *(event.location for event in finding.events), Location(self._script or "."))
         return self.location(next(place for place in places if place.file))
 
 
 def _message(*lines: str, links: Sequence[str] = ()) -> _Object:
-    """In SARIF's plain text, braces are placeholders and `[text](1)` is a link to the first related location."""
+    """Return a SARIF message, in which the nth of `links` leads to the nth related location.
+
+    Braces are placeholders there and `[text](1)` is a link, so both are escaped in our text.
+    """
     texts = [wording.printable(line).replace("{", "{{").replace("}", "}}") for line in (*lines, *links)]
     if links or any("](" in text for text in texts):
         texts = [re.sub(r"[\[\]\\]", r"\\\g<0>", text) for text in texts]
@@ -87,12 +94,13 @@ def _message(*lines: str, links: Sequence[str] = ()) -> _Object:
 
 
 def _fingerprint(finding: Finding, paths: _Paths) -> str:
-    """The line's text stands for its number, so that a finding is still the same after an edit above it."""
+    """Return a hash of the rule, the file and the line's text, which stays the same after an edit above the line."""
     parts = (finding.rule, paths.artifact(finding.location.file)["uri"], "".join(finding.location.source.split()))
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def _rule(name: str, rule: Any) -> _Object:
+    """Return SARIF's description of a rule."""
     if rule is None:  # from a later version of gradwatch
         return {"id": name}
     examples = f"Wrong:\n\n```python\n{rule.wrong}\n```\n\nRight:\n\n```python\n{rule.right}\n```"
@@ -107,6 +115,7 @@ def _rule(name: str, rule: Any) -> _Object:
 
 
 def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) -> _Object:
+    """Return one finding as a SARIF result."""
     related, step = [], finding.first_step
     for event in (event for event in finding.events if event.location.file):
         related.append((event.location, wording.caption(event)))

@@ -1,4 +1,8 @@
-"""This module holds a folder through which the processes of one job on one machine share their findings."""
+"""This module lets the processes of one job on one machine share their findings, through a temporary folder.
+
+Each process leaves its report there for one of them to merge. Marker files say which findings have been printed, and
+which ranks are still running. The process group is never used, since that could disturb the program.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ def _digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class SharedFolder:
-    """This class files from before `since` were left by an earlier job, and count for nothing."""
+    """Files in the folder that are older than the time `since` were left by an earlier job, and are ignored."""
 
     path: Path
     since: float = 0.0
@@ -49,7 +53,7 @@ class SharedFolder:
 
     def claim(self, finding: Finding, root: str) -> bool:
         """Is this process the first to announce the finding? In doubt it is: better twice than never."""
-        # Not by its tensors, which may grow in number as the run goes on.
+        # The key is the rule and the line. The finding's tensors are left out, since more may join as the run goes on.
         path = self.path / f"{_digest(identity(finding, root)[:3])}.said"
         with suppress(OSError):
             try:
@@ -61,16 +65,17 @@ class SharedFolder:
         return True
 
     def post(self, name: str, report: Report) -> None:
+        """Leave a report under this process's name, in place of its last one."""
         report.save(self.path / f"{name}.json")
 
     def names(self) -> set[str]:
-        """Who has posted a report."""
+        """Return the names of the processes that have posted a report."""
         with suppress(OSError):
             return {path.stem for path in self.path.glob("*.json") if self._is_fresh(path)}
         return set()
 
     def reports(self, but: str) -> Iterator[Report]:
-        """What the others have posted."""
+        """Yield the posted reports, except the one named `but` and any that cannot be read."""
         for name in sorted(self.names() - {but}):
             with suppress(ReportError):
                 yield load(self.path / f"{name}.json")
@@ -82,9 +87,13 @@ class SharedFolder:
             time.sleep(0.02)
 
     def mark_rank(self, name: str, is_running: bool) -> None:
+        """Say whether this rank is still running, for `await_last_reports`."""
         with suppress(OSError):
             marker = self.path / f"{name}.rank"
-            marker.touch() if is_running else marker.unlink()
+            if is_running:
+                marker.touch()
+            else:
+                marker.unlink()
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -1,5 +1,7 @@
-"""This module holds the pieces that the console's views are built from. All text goes through `Text`, so none is read
-as markup."""
+"""This module has the small pieces of rich text that the console's views are built from.
+
+All text goes through `Text`, so that nothing from the user's program is read as markup.
+"""
 
 import re
 
@@ -17,6 +19,7 @@ _CODE = r"`[^`]*`"
 
 
 def plain(text: str, style: str = "") -> Text:
+    """Return text in one style, with its unprintable characters escaped."""
     return Text(wording.printable(text).expandtabs(4), style, overflow="fold")
 
 
@@ -29,7 +32,7 @@ def prose(text: str, style: str = "") -> Text:
 
 
 def hanging(head: Text, body: RenderableType, indent: int = 0) -> RenderableType:
-    """Let `body` wrap beside `head`."""
+    """Put `body` beside `head`, so that its further lines stay indented past the head."""
     grid = Table.grid(padding=(0, 1, 0, 0))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")

@@ -1,5 +1,8 @@
-"""This module holds the parameters as a module tree, with repeated blocks folded. The page's heat map has the same
-figures."""
+"""This module arranges a report's parameters as a tree of modules, for the table that `--parameters` prints.
+
+Numbered blocks that are built alike and trained alike are *folded* into one line, such as `layers.0-11`. A block that
+fared unlike most of its kind is *odd*, and gets its own line. The page's heat map uses the same figures.
+"""
 
 from __future__ import annotations
 
@@ -27,17 +30,19 @@ _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
 _T = TypeVar("_T")
 Entry = tuple[tuple[str, ...], Parameter]
-"""This holds a parameter, with the parts of its name that are left below some module."""
+"""An entry is a parameter, with the parts of its name that lie below some module."""
 
 
 class Line(NamedTuple):
+    """One line of the table stands for the parameters in `rows`."""
+
     depth: int
     label: str
     rows: list[Parameter]
     steps: Sequence[int]
     """These are the steps that the sparkline shows."""
     copies: int = 1
-    """How many blocks are folded into it. Its gradient norm is that of a typical one."""
+    """This many blocks are folded into the line. Its gradient norm is that of a typical one."""
     is_odd: bool = False
 
     @property
@@ -64,6 +69,7 @@ class Line(NamedTuple):
 
 
 def figure(number: float | None) -> str:
+    """Format a number with two digits. `None` becomes an empty cell."""
     return "" if number is None else "NaN" if math.isnan(number) else f"{number:.1e}" if number else "0"
 
 
@@ -78,6 +84,7 @@ def latest_norm(rows: Sequence[Parameter]) -> float | None:
 
 
 def latest_change(rows: Sequence[Parameter]) -> float | None:
+    """Return the median change of their weights at the latest step, or NaN if one of them has ended so."""
     changes = [row.change for row in _latest(rows) if row.change is not None]
     return math.nan if any(map(_ends_nonfinite, rows)) else statistics.median_high(changes) if changes else None
 
@@ -96,16 +103,18 @@ def _ends_nonfinite(row: Parameter) -> bool:
 
 
 def joint_norm(norms: Sequence[float | None]) -> float | None:
+    """Return the norm of several tensors taken as one, from those of their norms that are known."""
     known = [norm for norm in norms if norm is not None]
     return min(math.hypot(*known), 1e308) if known else None
 
 
 def _norm_at(row: Parameter, step: int) -> float | None:
+    """Return a parameter's gradient norm from its latest sample at or before `step`."""
     return next((math.nan if norm is None else norm for at, norm, _ in reversed(row.history) if at <= step), None)
 
 
 def _sparkline(series: Sequence[float | None], bars: str) -> str:
-    """On a logarithmic scale of its own, on which the full height is a factor of four at least."""
+    """Draw norms as a row of characters, on a logarithmic scale whose full height is a factor of four at least."""
     logs = [math.log(norm) for norm in series if norm and norm > 0]
     low, high = (min(logs), max(logs)) if logs else (0.0, 0.0)
     middle, span = (low + high) / 2, max(high - low, math.log(4))
@@ -126,6 +135,7 @@ def parts_of(name: str) -> tuple[str, ...]:
 
 
 def lines(parameters: Sequence[Parameter]) -> list[Line]:
+    """Return the lines of the whole table."""
     steps = sorted({point[0] for row in parameters for point in row.history})
     if len(steps) > _SPARK_LENGTH:
         steps = [steps[0] + (steps[-1] - steps[0]) * n // (_SPARK_LENGTH - 1) for n in range(_SPARK_LENGTH)]
@@ -139,13 +149,12 @@ def odd_blocks(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
     while waiting:
         children = children_of(waiting.pop())
         waiting += (inner for name, inner in children.items() if name and len(inner) >= _FEWEST_TO_FOLD)
-        for name in (name for names, is_odd in _alike(children) if is_odd for name in names):
+        for name in (name for names, is_odd in _fold_blocks(children) if is_odd for name in names):
             yield [row for _, row in children[name]]
 
 
 def children_of(entries: list[tuple[tuple[str, ...], _T]]) -> dict[str, list[tuple[tuple[str, ...], _T]]]:
-    """Group the entries by the first of their parts, which is taken off. Those with no part left are under the empty
-    name."""
+    """Group entries by the first part of their names, and take that part off. Those with no part left go under ""."""
     children: dict[str, list[tuple[tuple[str, ...], _T]]] = {}
     for parts, row in entries:
         children.setdefault(parts[0] if parts else "", []).append((parts[1:], row))
@@ -159,7 +168,7 @@ def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]
     if len(frozen) < 2 or not like.depth:
         frozen = []
     rows = [row for name in frozen for _, row in children.pop(name)]
-    for names, is_odd in _alike(children):
+    for names, is_odd in _fold_blocks(children):
         inner, label = [entry for name in names for entry in children[name]], _listed(names)
         while len(only := children_of(inner)) == 1 and "" not in only:
             [(part, inner)] = only.items()
@@ -172,9 +181,10 @@ def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]
             continue
         if not any(parts for parts, _ in inner) or line.status == "frozen" or (is_layer and line.status):
             yield line
-        elif len(names) == 1 and len(blocks := _alike(only)) == 1:  # a list of blocks that are all alike
+        elif len(names) == 1 and len(blocks := _fold_blocks(only)) == 1:  # a list of blocks that are all alike
             first, *rest = _below(inner, line, spells_out)
-            yield from (first._replace(label=f"{label}{'.' * ('[' not in blocks[0][0][0])}{first.label}"), *rest)
+            separator = "" if "[" in blocks[0][0][0] else "."
+            yield from (first._replace(label=label + separator + first.label), *rest)
         else:
             yield line
             yield from _below(inner, line._replace(depth=like.depth + 1), spells_out)
@@ -182,8 +192,8 @@ def _below(entries: list[Entry], like: Line, spells_out: bool) -> Iterator[Line]
         yield like._replace(label=_listed(frozen), rows=rows, is_odd=False)
 
 
-def _alike(children: dict[str, list[Entry]]) -> list[tuple[list[str], bool]]:
-    """Group the numbered children that are built and fare alike. A small group among its like is odd."""
+def _fold_blocks(children: dict[str, list[Entry]]) -> list[tuple[list[str], bool]]:
+    """Group the numbered children that are built alike and trained alike, and say of each group whether it is odd."""
     builds: dict[Hashable, list[str]] = {}
     for name, inner in children.items():
         number = _NUMBERED.fullmatch(name)

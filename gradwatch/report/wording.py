@@ -1,4 +1,4 @@
-"""This module holds the phrases that every view shares."""
+"""This module has the phrases that all views of a report share, so that the console, the page and SARIF agree."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]", re.DOTALL)
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with whatever is not plain text spelt out as an escape."""
+    """Return `text` on one line, with whatever is not plain text spelt out as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -33,6 +33,7 @@ def encodable(text: str, stream: TextIO) -> str:
 
 
 def plural(count: int, noun: str, ending: str = "s") -> str:
+    """Return a count with its noun, as in "1 tensor" or "1,024 tensors"."""
     return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 
@@ -57,6 +58,7 @@ def place(location: Location, root: str, *, brief: bool = False) -> str:
 
 
 def _cell_number(file: str) -> str | None:
+    """Return the number of the notebook cell that this file name stands for, if it is one of the running shell's."""
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
     name_cell = getattr(getattr(get_shell and get_shell(), "compile", None), "format_code_name", None)
     label = name_cell and name_cell(file)  # ("Cell", "In[3]") for a cell of this shell
@@ -64,6 +66,7 @@ def _cell_number(file: str) -> str | None:
 
 
 def tensor_label(finding: Finding) -> str:
+    """Name a finding's tensors in brief, or return "-" if it has none."""
     return finding.label or summarise(finding.tensors).replace("`", "") or "-"
 
 
@@ -90,6 +93,7 @@ def rank_phrase(runs: list[tuple[int, int]]) -> str:
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    """Sort findings with the most severe first, and then by their first step."""
     return sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))
 
 
@@ -129,11 +133,13 @@ def diff_in_context(edit: Edit) -> list[str]:
 
 
 def matched_nothing(entries: Sequence[str]) -> str:
+    """Name the ignore and baseline entries that dropped no finding."""
     more = f" and {len(entries) - _MOST_LISTED:,} more" if len(entries) > _MOST_LISTED else ""
     return f"nothing matched {', '.join(f'`{entry}`' for entry in entries[:_MOST_LISTED])}{more}"
 
 
 def is_clean(report: ReportData) -> bool:
+    """Was some training checked, with no finding, incident, crash or failure?"""
     return report.backwards > 0 and not (report.failed or report.crashed or report.findings or report.incidents)
 
 

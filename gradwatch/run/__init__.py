@@ -1,1 +1,5 @@
-"""This package wires the observer, the ledger, the rules and the report together for one watched run."""
+"""This package wires the observer, the ledger, the rules and the report together for one watched run.
+
+`watcher.py` is the way in. The other modules each do one part for it: settings, building the report, publishing
+findings, logging, and the optional experiments and records.
+"""

@@ -1,4 +1,8 @@
-"""This module puts together a watch's report from its rules, its ledger and what is known of the process."""
+"""This module builds the fields of a watch's report, whenever `watcher.py` needs one.
+
+They come from the rules' results, from the ledger (the record of each tensor's passes, clears and updates), and from
+what is known of the process.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,10 @@ if TYPE_CHECKING:
 
 
 class Stage(NamedTuple):
-    """How far the run has got when it is judged."""
+    """These flags say how far the run has got when it is judged."""
 
     is_final: bool = False
-    """This tells whether to judge it as if it ended here."""
+    """The run is to be judged as if it ended here, so rules may conclude that something never happened."""
     is_cut_short: bool = False
     """This tells whether it was stopped from outside, so that its next step might have come."""
     is_complete: bool = False
@@ -34,14 +38,17 @@ class Stage(NamedTuple):
 
 @dataclass
 class Circumstances:
-    """What a report says of the run, apart from its gradients."""
+    """These facts about the process and the watch go into the report beside the findings."""
 
     root: str = field(default_factory=os.getcwd)
     script: str = ""
     rank: tuple[int, int] | None = None
     exception: str = ""
+    """This names the exception that ended the program, if one did."""
     has_failed: bool = False
+    """This is true if gradwatch itself failed, and stopped watching."""
     unchecked: dict[str, None] = field(default_factory=dict)
+    """Each key is a sentence about something that could not be checked."""
 
     def note_process(self) -> None:
         """Look up the script and the rank, which may be known only by now."""
@@ -56,6 +63,8 @@ class Circumstances:
 
 
 class Review(NamedTuple):
+    """A review gives the findings that stand, the number that were ignored, and the filter that dropped those."""
+
     findings: list[Finding]
     ignored: int
     ignores: ignoring.Filter
@@ -96,7 +105,7 @@ def counts(runner: Runner, circumstances: Circumstances, stage: Stage) -> Report
 def details(
     runner: Runner, observer: Observer | None, settings: Settings, circumstances: Circumstances, stage: Stage
 ) -> dict[str, object]:
-    """Give the rest of the report's fields."""
+    """Return the report's other fields by name: the findings, the curves and the tables."""
     ledger, (findings, ignored, ignores) = runner.ledger, review(runner, observer, settings, stage)
     concerned = {name for finding in findings for name in finding.tensors}
     if len(parameters := ledger.parameters.rows()) > MOST_PARAMETERS:

@@ -1,4 +1,8 @@
-"""This module holds the baseline file: the findings that a project has accepted for now."""
+"""This module reads and writes a baseline: a JSON file of the findings that a project has accepted for now.
+
+`--write-baseline` writes it, and `ignoring.py` then drops the findings that it lists. The text goes through `json`,
+because msgspec refuses the lone surrogates that stand for the undecodable bytes of a path.
+"""
 
 import json
 import os
@@ -21,8 +25,7 @@ _UNKNOWN = "<unknown>"
 
 @dataclass(frozen=True, order=True)
 class Accepted:
-    """This class accepts a rule for one tensor in one file, up to a severity. It has no line number, so it outlasts
-    edits."""
+    """An entry accepts a rule for one tensor in one file, up to a severity. With no line number, it outlasts edits."""
 
     rule: str
     severity: Severity
@@ -54,6 +57,7 @@ def entries(findings: Iterable[Finding]) -> list[Accepted]:
 
 
 def folder_of(path: FilePath) -> str:
+    """Return the real folder of a baseline file, from which the paths in its entries start."""
     return os.path.realpath(os.path.dirname(os.path.abspath(path)))
 
 
@@ -91,7 +95,7 @@ def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
 
 
 def read(path: FilePath) -> frozenset[Accepted]:
-    """Raise `UsageError` for a file that is missing or is no baseline."""
+    """Return a baseline's entries, or raise `UsageError` for a file that is missing or is no baseline."""
     import msgspec  # late, since most runs have no baseline
 
     try:

@@ -1,5 +1,7 @@
-"""This module holds every rule by name, for explaining rules and checking settings. A watch runs the experiments' only
-on request."""
+"""This module lists every rule by name, for `gradwatch explain` and for checking the names in settings.
+
+It includes the rules of the experiments, which a watch runs only on request.
+"""
 
 from gradwatch.experiments.rules import EXPERIMENT_RULES
 from gradwatch.rules import CORE_RULES

@@ -1,4 +1,8 @@
-"""This module turns the rules' drafts and the ledger into a report."""
+"""This module turns the watch's own objects into the plain findings and tables of a report, for `assembly.py`.
+
+A *draft* is a finding as its rule states it, before names, source text, ignores and a patch are added. A *cohort* is a
+group of tensors that have had the same backward passes, clears and updates.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +29,13 @@ _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?:\[([^\]]*)\])?")
 
 
 def locate(site: Site) -> Location:
+    """Turn a site in the running program into a report's location, which also holds the text of its line."""
     library = site.library and locate(Site(*site.library))
     return Location(site.file, site.line, source.text(site.file, site.line)[:_LONGEST_LINE], library)
 
 
 def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
+    """Does a `# gradwatch: ignore` comment for this rule stand in the statement at any of these lines?"""
     for site in sites:
         statement = source.statement(site.place) if "gradwatch" in "".join(source.lines(site.file)) else None
         is_simple = statement is not None and not hasattr(statement, "body")
@@ -85,7 +91,10 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
 
 
 def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list[Cohort]:
-    """Leaves with one history share a row. Beyond the limit, the rows that a finding concerns are kept first."""
+    """Return the rows of the report's table of tensors, in which those with one history share a row.
+
+    If there are too many, the rows with a tensor that is `concerned` in a finding are kept first.
+    """
     groups: dict[object, list[records.Cohort]] = {}
     for cohort in ledger.cohorts:
         if (leaf := next(iter(cohort.leaves))).is_gathered:
@@ -102,7 +111,7 @@ def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list
 
 
 def _outline(cohort: records.Cohort) -> int:
-    """Hand-written updates take a line for each tensor, which does not make their histories differ."""
+    """Return a hash of a cohort's history without its lines, since a hand-written update has a line for each tensor."""
     entries = cohort.history.entries()
     return hash(
         tuple(
@@ -114,6 +123,7 @@ def _outline(cohort: records.Cohort) -> int:
 
 
 def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known: Collection[str]) -> Cohort:
+    """Make the row for `leaves`, which all have the history of `cohort`."""
     names = list(dict.fromkeys(leaf.name for leaf in leaves))
     listed = tuple(sorted(names, key=lambda name: name not in concerned)[:MOST_PARAMETERS])
     lines: dict[Site, int] = {}
@@ -125,20 +135,20 @@ def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known:
         marks.append(Mark(order, step, kind, line, depth, fault, serial != previous + 1))
         previous = serial
     return Cohort(
-        summarise(names, known).replace("`", "").partition(" (")[0],
-        len(leaves),
-        listed[:_FIRST_NAMES],
-        leaves[0].id,
-        leaves[0].version,
-        leaves[0].grad_version,
-        cohort.grad.depth,
-        cohort.counts.backwards,
-        cohort.counts.clears,
-        cohort.counts.updates,
-        locate(cohort.latest.backward.site) if cohort.latest.backward else None,
-        cohort.latest.clear and locate(cohort.latest.clear),
-        locate(cohort.latest.update.site) if cohort.latest.update else None,
-        tuple(map(locate, lines)),
-        tuple(marks),
-        listed[_FIRST_NAMES:],
+        name=summarise(names, known).replace("`", "").partition(" (")[0],
+        count=len(leaves),
+        names=listed[:_FIRST_NAMES],
+        id=leaves[0].id,
+        version=leaves[0].version,
+        grad_version=leaves[0].grad_version,
+        accumulated=cohort.grad.depth,
+        backwards=cohort.counts.backwards,
+        clears=cohort.counts.clears,
+        updates=cohort.counts.updates,
+        last_backward=locate(cohort.latest.backward.site) if cohort.latest.backward else None,
+        last_clear=cohort.latest.clear and locate(cohort.latest.clear),
+        last_update=locate(cohort.latest.update.site) if cohort.latest.update else None,
+        lines=tuple(map(locate, lines)),
+        marks=tuple(marks),
+        more_names=listed[_FIRST_NAMES:],
     )

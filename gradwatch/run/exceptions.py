@@ -1,4 +1,7 @@
-"""What is saved of the program's exception. Its text may hold a password, and so may the source of its line."""
+"""This module reduces the program's exception to what may be saved in a report or a record: its type and its place.
+
+Its text may hold a password, and so may the source of its line.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,16 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Raised(NamedTuple):
+    """An exception is kept as the name of its type, and the file and line at which it was raised."""
+
     kind: str
     file: str
     line: int
     text: str = ""
-    """This is its first line, where a rule explains it."""
+    """This is the first line of its message.
+
+    It is kept only if a rule explains the error, which is then PyTorch's own.
+    """
 
     def headline(self, root: str) -> str:
         """Put it into words, as in `KeyError at train.py:12`."""
@@ -28,7 +36,7 @@ class Raised(NamedTuple):
 
 
 def raised(error: BaseException, is_explained: bool = False) -> Raised:
-    """The place is the innermost line of the user's own code, or else of a library's."""
+    """Describe an exception, at the innermost line of the user's own code, or else of a library's."""
     system = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>")
     places = [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and isinstance(error.filename, str) and os.path.isfile(error.filename):

@@ -1,4 +1,7 @@
-"""This module checks which of a model's tensors a block of code changes."""
+"""This module implements `gradwatch.expect`, which checks that a block of code trains some tensors and leaves others.
+
+It hashes the model's tensors before and after the block, and a quiet watch in between tells why one is not as expected.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from gradwatch.model.errors import UsageError
+from gradwatch.model.report import Parameter
 from gradwatch.report import wording
 from gradwatch.report.answers import Expectation
 from gradwatch.report.report import GradientError, Report
@@ -23,10 +27,12 @@ _REASONS = {
     "nonfinite": "it got a gradient that is NaN or infinite",
     "trained": "it was updated, and ended where it began",
 }
+"""For each status that a report can give a parameter, this is the reason why it did not train."""
 
 
 @contextmanager
 def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Iterator[Expectation]:
+    """Run the block, and raise `GradientError` if it changed the model otherwise than the globs say."""
     from gradwatch.observe.questions import models
 
     members = models.members(model)
@@ -46,8 +52,8 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     finally:
         report = watcher.stop()
     after, members = models.hashes(model, to_train + to_stay), models.members(model)
-    statuses, first_names = {row.name: row.status for row in report.parameters}, dict[int, str]()
     rows = {row.name: row for row in report.parameters}
+    first_names: dict[int, str] = {}  # the report knows a tied tensor by its first name
     for name, member in members.items():
         first_names.setdefault(member.id, f"model.{name}".replace("._orig_mod", ""))
     spoilt = {name for name, count in models.nonfinite_counts(model, to_train).items() if count > nonfinite[name]}
@@ -57,29 +63,26 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     for name in before:
         if name not in after:
             result.offenders[name] = "is gone from the model"
-        elif name in to_train and before[name] != after[name]:
-            known_as = first_names[members[name].id]
-            row = rows.get(known_as)
-            is_optimized = row and row.optimizer and (members[name].id not in moved_by_hand or row.history)
-            if name in spoilt or (row and row.status == "nonfinite"):
-                result.offenders[name] = "turned NaN or infinite" + _finding_on(known_as, report)
-            elif row and is_optimized and row.status in ("zero-gradient", "no-gradient"):
-                what = f"did not train: {_REASONS[row.status]}, and only weight decay or the like moved it"
-                result.offenders[name] = what + _finding_on(known_as, report)
-        elif (before[name] == after[name]) == (name in to_train):
-            known_as, member = first_names[members[name].id], members[name]
-            status = statuses.get(known_as, "no-gradient") if member.requires_grad else "frozen"
-            if before[name] == after[name]:
-                what = f"did not change: {_why_unchanged(status, report)}"
-            else:
-                what = f"changed: {_why_changed(statuses.get(known_as), member.is_buffer)}"
-            result.offenders[name] = what + _finding_on(known_as, report)
+            continue
+        member, has_changed, problem = members[name], before[name] != after[name], ""
+        known_as = first_names[member.id]
+        row = rows.get(known_as)
+        if name in to_train and has_changed:
+            problem = _why_change_is_no_training(row, name in spoilt, member.id in moved_by_hand)
+        elif name in to_train:
+            status = row.status if row else "no-gradient"
+            problem = f"did not change: {_why_unchanged(status if member.requires_grad else 'frozen', report)}"
+        elif has_changed:
+            problem = f"changed: {_why_changed(row.status if row else None, member.is_buffer)}"
+        if problem:
+            result.offenders[name] = problem + _finding_on(known_as, report)
     result.is_checked = True
     if result.offenders:
         raise GradientError(str(result), report)
 
 
 def _matching(globs: Iterable[str], names: Collection[str], argument: str) -> tuple[str, ...]:
+    """Return the names that any of the globs matches. Raise `UsageError` for a glob that matches nothing."""
     chosen: set[str] = set()
     for glob in (globs,) if isinstance(globs, str) else globs:
         if not isinstance(glob, str):
@@ -92,13 +95,29 @@ def _matching(globs: Iterable[str], names: Collection[str], argument: str) -> tu
     return tuple(name for name in names if name in chosen)
 
 
+def _why_change_is_no_training(row: Parameter | None, has_new_nonfinite: bool, is_moved_by_hand: bool) -> str:
+    """Say why a tensor that has changed still did not train, or return "" if it did."""
+    if has_new_nonfinite or (row and row.status == "nonfinite"):
+        return "turned NaN or infinite"
+    if (
+        row
+        and row.optimizer
+        and (row.history or not is_moved_by_hand)
+        and row.status in ("zero-gradient", "no-gradient")
+    ):
+        return f"did not train: {_REASONS[row.status]}, and only weight decay or the like moved it"
+    return ""
+
+
 def _why_unchanged(status: str, report: Report) -> str:
+    """Explain why a tensor that should have trained did not change."""
     if status != "frozen" and not report.backwards:
         return "it got no gradient, since no backward pass ran"
     return _REASONS[status] if status == "frozen" or report.updates else "no optimizer step or other update ran"
 
 
 def _why_changed(status: str | None, is_buffer: bool) -> str:
+    """Explain why a tensor that should have stayed the same changed."""
     if is_buffer:
         return "it is a buffer, which a module in training mode may update even when its parameters are frozen"
     if status == "zero-gradient":
@@ -109,5 +128,6 @@ def _why_changed(status: str | None, is_buffer: bool) -> str:
 
 
 def _finding_on(name: str, report: Report) -> str:
+    """Return a pointer in brackets to the finding that concerns this tensor, or "" if there is none."""
     finding = next((finding for finding in report.findings if name in finding.tensors), None)
     return f" ({finding.rule} at {wording.place(finding.location, report.root)})" if finding else ""

@@ -1,4 +1,8 @@
-"""This module adds the experiments to a watch, and lists what came of each for the report."""
+"""This module adds the experiments of `gradwatch check` to a watch, and lists their outcomes in its report.
+
+An *experiment* is an extra test on the first backward passes, such as whether a label leaks into the input. The tests
+themselves are in `gradwatch.experiments`.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,11 @@ if TYPE_CHECKING:
 
 
 class Experiments(Extension):
+    """This extension brings the experiments' rules and probes.
+
+    `rerun` says when they may run the program's code again.
+    """
+
     def __init__(self, rerun: Rerun = Rerun.NEVER, *, quiet: bool = True) -> None:
         self._rerun, self._quiet = rerun, quiet
         self._loaders: LoaderPasses | None = None
@@ -51,7 +60,7 @@ class Experiments(Extension):
             self._probes[0].start()  # no probe hears of the first forward pass
 
     def end(self, ending: Ending) -> str:
-        """Show one sample. It goes straight to the console, so that it is in no report."""
+        """Print one decoded training sample. It goes straight to the console, so that it is in no saved report."""
         if self._loaders and not self._quiet and not (given_rank() or (0,))[0]:
             trained = (self._loaders.facts.get(seen.source) for seen in self._loaders.passes if seen.trains)
             if (facts := next(filter(None, trained), None)) and (sample := facts.decoded_sample()):
@@ -59,11 +68,19 @@ class Experiments(Extension):
         return ""
 
     def late_work(self) -> list[Callable[[], None]]:
-        """Custom backwards come first, since their work is on copies, and so less likely to crash."""
+        """Return the experiments that were put off.
+
+        Custom backwards come first, as they work on copies and crash less.
+        """
         probes, self._probes = self._probes, None
         return [work for probe in probes or () for work in probe.late_work()]
 
     def completed(self, report: Report, rules: Sequence[Rule], is_final: bool) -> Report:
+        """Add the experiments' outcomes and the summary of the data to the report.
+
+        A finding about a rank's first batches counts only if all ranks have the same ones, so it is set aside for the
+        merge.
+        """
         found = []
         for rule in rules:
             if isinstance(outcomes := getattr(rule, "outcomes", None), Outcomes):
@@ -72,7 +89,9 @@ class Experiments(Extension):
                 if not trials and is_final:
                     what = "custom Function" if rule.name == WRONG_BACKWARD else "backward pass"
                     found.append(Experiment(rule.name, "skipped", f"no {what} was seen", Location()))
-        conditional = [f for f in report.findings if any(value.name == FIRST_BATCHES for value in f.values)]
+        conditional = [
+            finding for finding in report.findings if any(value.name == FIRST_BATCHES for value in finding.values)
+        ]
         findings = [finding for finding in report.findings if finding not in conditional]
         report = replace(report, experiments=found, findings=findings, if_ranks_agree=conditional)
         if not (self._loaders and is_final):

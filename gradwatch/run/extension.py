@@ -1,5 +1,7 @@
-"""This module holds the one interface through which a watch uses the parts that most runs do without: experiments and
-records."""
+"""This module defines how a watch calls its optional parts, which are the experiments and the recording.
+
+`watcher.py` knows only this interface, so a plain watch imports neither.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,7 @@ class Ending:
 
     error: BaseException | None
     saved_error: Raised | None
-    """What may be stored of the error."""
+    """This is as much of the error as may be stored in a file."""
     is_cut_short: bool
     is_terminated: bool
     """This tells whether a SIGTERM is about to end the process."""
@@ -37,16 +39,16 @@ class Extension:
         return others
 
     def start(self) -> None:
-        """The watch begins. The program may not have imported torch yet."""
+        """Prepare for the watch, which is beginning. The program may not have imported torch yet."""
 
     def attach(self, observer: Observer) -> None:
         """Add probes to the observer, which has just been made."""
 
     def resume(self) -> None:
-        """The hooks are in place, for the first time or after a pause."""
+        """Put on any hooks of the extension's own, now that the watch's are in place, at first or after a pause."""
 
     def end(self, ending: Ending) -> str:
-        """The watch is about to take its hooks off. Give a sentence about what was left undone, or an empty one."""
+        """Finish, just before the watch takes its hooks off. Return a sentence about what was left undone, or ""."""
         return ""
 
     def late_work(self) -> list[Callable[[], None]]:

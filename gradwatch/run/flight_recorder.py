@@ -1,5 +1,9 @@
-"""This module follows up the ledger's incidents: it gathers their evidence, saves them, and lists them for the
-report."""
+"""This module follows up an *incident*: a sudden spike, NaN or infinity in the loss or in the gradient's norm.
+
+`ledger/incidents.py` detects it, as an `Episode`, and calls back here. This module then gathers the evidence, which is
+the suspect samples and the layer whose gradient grew most. Under `--capture` it has the step saved for replay. It also
+turns episodes into the report's incidents.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +27,12 @@ if TYPE_CHECKING:
 
 MOST_CAPTURES = 3
 _BASELINE_SAMPLES = 3
+"""A tensor's usual gradient norm is the largest of this many samples before the incident."""
 
 
 class FlightRecorder:
+    """Each watch has one of these. It calls `on_news` when an incident is ready to be announced."""
+
     def __init__(self, ledger: Ledger, folder: str | None, on_news: Callable[[], None]) -> None:
         """With a `folder`, the first few incidents are saved there."""
         self.unannounced: list[Episode] = []
@@ -45,6 +52,7 @@ class FlightRecorder:
         self._observer = None
 
     def _jumped(self, episode: Episode) -> None:
+        """Note the suspect samples of an episode that has just begun, and ask for its step to be saved."""
         if not (observer := self._observer):
             return
         from gradwatch.run.sample_ranking import rank_samples  # it needs NumPy, which torch has loaded by now
@@ -61,6 +69,7 @@ class FlightRecorder:
             observer.capture.request(episode.capture, episode.step, failed)
 
     def _updating(self, episode: Episode, gauge: Gauge, norm: float) -> None:
+        """Find the layer whose gradient grew most, now that the episode's update is about to be applied."""
         if self._observer and math.isfinite(norm) and (usual := gauge.usual()):
             now = self._observer.suspect_rows.norms(gauge.leaves, self._ledger.squares)
             before = {leaf: self._earlier_norm(leaf, episode.step) for leaf in now}
@@ -74,6 +83,7 @@ class FlightRecorder:
         return max((norm for norm in points[-_BASELINE_SAMPLES:] if norm and math.isfinite(norm)), default=0.0)
 
     def _judged(self, episode: Episode) -> None:
+        """Queue an episode that proved to be an incident, or else delete its capture."""
         if episode.is_certain:
             self.unannounced.append(episode)
             self._on_news()
@@ -84,11 +94,16 @@ class FlightRecorder:
     def news(self, is_urgent: bool) -> list[Incident]:
         """Give the incidents that are yet to be announced. Unless it is urgent, each waits for its update."""
         ledger = self._ledger
-        ready = [e for e in self.unannounced if is_urgent or e.has_update or ledger.backwards > e.passes[-1]]
+        ready = [
+            episode
+            for episode in self.unannounced
+            if is_urgent or episode.has_update or ledger.backwards > episode.passes[-1]
+        ]
         self.unannounced = [episode for episode in self.unannounced if episode not in ready]
         return list(map(_incident, ready))
 
     def incidents(self, is_final: bool) -> list[Incident]:
+        """Return all incidents so far, for the report."""
         return list(map(_incident, self._ledger.incidents.certain(is_final)))
 
 
@@ -105,7 +120,7 @@ def checked_folder(folder: object) -> str:
 
 
 def _unused_path(folder: str, step: int) -> str:
-    """No earlier file is replaced, be it of another model, process or run."""
+    """Return a path for a step's capture that replaces no file of another model, process or run."""
     rank = given_rank()
     stem, count = os.path.join(folder, f"step{step}" + (f".rank{rank[0]}" if rank else "")), 1
     while os.path.lexists(path := f"{stem}.pt" if count == 1 else f"{stem}-{count}.pt"):
@@ -120,7 +135,11 @@ def _layer_of(leaf: Leaf) -> str:
 def _largest_growth(
     before: Mapping[Leaf, float], now: Mapping[Leaf, float], total_growth: float
 ) -> tuple[str, float] | None:
-    """A clip scales every tensor alike, so the layers' shares are compared, and then scaled by the whole's growth."""
+    """Return the layer whose gradient norm grew most and the factor, or `None` if none has doubled.
+
+    Clipping may have scaled all tensors alike, so each layer's share of the whole is compared, and then multiplied by
+    `total_growth`, which was measured before clipping.
+    """
     layers: dict[str, list[Leaf]] = {}
     for leaf in now:
         layers.setdefault(_layer_of(leaf), []).append(leaf)
@@ -134,6 +153,7 @@ def _largest_growth(
 
 
 def _incident(episode: Episode) -> Incident:
+    """Turn an episode into the plain data of the report."""
     suspects, is_finite = episode.suspects, math.isfinite(episode.value)
     layer, growth = episode.growth or ("", None)
     roots = {leaf.name.partition(".")[0] for leaf in episode.gauge.leaves if leaf.is_named}

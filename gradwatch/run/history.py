@@ -1,4 +1,7 @@
-"""This module turns the ledger's curves into a report's history."""
+"""This module turns the ledger's curves of the loss, the gradient's norm and the learning rate into `report.history`.
+
+Each model has its own curves. A run with very many models keeps those of the most interesting ones.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from gradwatch.run.compose import locate
 
 
 def history(course: Course, findings: Sequence[Finding]) -> History:
+    """Return the curves for the report, with a count of those that were left out."""
     faulty = {name for finding in findings if finding.severity != "note" for name in finding.tensors}
     all_losses, all_updates = course.losses.kept, course.updates.kept
     losses, updates = _chosen(all_losses, faulty), _chosen(all_updates, faulty)
@@ -20,14 +24,16 @@ def history(course: Course, findings: Sequence[Finding]) -> History:
     return History(
         tuple(_series(curve, curve.values) for curve in losses if curve.values.size),
         tuple(_series(curve, curve.values, curve.clipped) for curve in updates if curve.values.size),
-        tuple(rates for curve in updates for rates in _rates(curve))[:MOST_SERIES],
+        tuple(lr for curve in updates for lr in _lr_series(curve))[:MOST_SERIES],
         course.losses.omitted + course.updates.omitted + left_out,
     )
 
 
 def _chosen(curves: list[Curve], faulty: set[str]) -> list[Curve]:
     """Put first the models with a NaN or a finding. Of the rest, keep the first few and the latest that fit."""
-    troubled = [curve for curve in curves if curve.values.nonfinite or any(x.name in faulty for x in curve.leaves)]
+    troubled = [
+        curve for curve in curves if curve.values.nonfinite or any(leaf.name in faulty for leaf in curve.leaves)
+    ]
     troubled.sort(key=lambda curve: not curve.values.nonfinite)
     rest, room = [curve for curve in curves if curve not in troubled], MOST_SERIES - len(troubled)
     if len(rest) > room > KEPT_FIRST:
@@ -35,7 +41,8 @@ def _chosen(curves: list[Curve], faulty: set[str]) -> list[Curve]:
     return (troubled + rest)[:MOST_SERIES]
 
 
-def _rates(curve: Curve) -> Iterator[Series]:
+def _lr_series(curve: Curve) -> Iterator[Series]:
+    """Yield an optimizer's learning rate: one series, or the highest and the lowest if its groups differ."""
     if curve.lowest_lrs.size:
         yield replace(_series(curve, curve.lrs), group="highest")
         yield replace(_series(curve, curve.lowest_lrs), group="lowest")
@@ -44,7 +51,8 @@ def _rates(curve: Curve) -> Iterator[Series]:
 
 
 def _series(curve: Curve, values: series.Series, clipped: int | None = None) -> Series:
+    """Copy the `values` of one curve into the report's form, under the name of its optimizer."""
     optimizer = curve.owner.optimizer if curve.owner else None
     name = (optimizer.listed_as or optimizer.name or optimizer.kind) if optimizer else ""
-    first, last = (x if math.isfinite(x) else None for x in (values.first[0], values.latest[-1][1]))
+    first, last = (value if math.isfinite(value) else None for value in (values.first[0], values.latest[-1][1]))
     return Series(name, locate(curve.site), tuple(values.buckets), first, last, clipped)

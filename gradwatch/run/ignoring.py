@@ -1,4 +1,7 @@
-"""This module tells which findings the ignore list and the baseline drop, and how to add one to the list."""
+"""This module applies the `ignore` setting and the baseline to findings, and advises how to ignore a warning.
+
+An entry of either may cover only some of a finding's tensors. The finding then stays, for the others.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,11 +18,11 @@ _MOST_ADVISED = 3
 
 
 class Filter:
-    """Is shown each finding of one report, and remembers which entries dropped something."""
+    """One filter sees all findings of one report, and remembers which entries dropped something."""
 
     def __init__(self, settings: Settings, aliases: Mapping[str, str] = MappingProxyType({})) -> None:
         self.aliases = aliases
-        """This is a tensor's other name, through a loop's variable. An entry may hold either."""
+        """Some tensors have a second name, through a loop's variable. An entry may hold either."""
         self._settings = settings
         self._matched: set[str] = set()
 
@@ -31,9 +34,11 @@ class Filter:
         return None if self._drops(rule, severity, "", source, files) else []
 
     def unmatched(self) -> tuple[str, ...]:
+        """Return the entries that have dropped nothing."""
         return tuple(label for label in labels(self._settings) if label not in self._matched)
 
     def _drops(self, rule: str, severity: Severity, tensor: str, source: str, files: Sequence[str]) -> bool:
+        """Does any entry cover this tensor, or this source line for a finding without tensors? Mark those that do."""
         names, levels = {tensor, self.aliases.get(tensor, tensor)}, SEVERITIES[: SEVERITIES.index(severity) + 1]
         matches = [
             entry for name in names for entry in self._settings.ignore if entry_covers(entry, rule, name or None)

@@ -1,5 +1,4 @@
-"""This module holds what a launcher such as `torchrun`, `srun` or `mpirun` tells each process about its place in the
-job."""
+"""This module reads a process's rank from the variables that a launcher such as `torchrun` or `srun` sets."""
 
 import os
 

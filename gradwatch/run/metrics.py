@@ -1,4 +1,7 @@
-"""This module hands the measured sizes to the user's `log`, once for each update."""
+"""This module calls the user's `log(metrics, step)` with the loss, `lr` and the sizes of gradients and updates.
+
+Several optimizers may take part in one update, so their measurements are collected and logged in one call.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,15 @@ _REFUSED = re.compile(r"[^\w.-]+")
 
 
 class Metrics:
+    """Every `every`th update is logged. If `log` raises, `on_failure` is told once, and training goes on."""
+
     def __init__(self, log: Log | Tracker, every: int, ledger: Ledger, on_failure: Callable[[str], None]) -> None:
         self._log = log
         self._every = every
         self._ledger = ledger
         self._on_failure = on_failure
         self.waiting: list[UpdateMeasured] = []
-        """Several optimizers may take part in one update."""
+        """These are the measurements of the current update that have not been logged yet."""
         self._target: Log | None = None
         self._whole: dict[str, float] = {}
         self._norms: dict[object, float] = {}
@@ -31,6 +36,7 @@ class Metrics:
         self._has_failed = self._has_logged = False
 
     def add(self, event: UpdateMeasured) -> None:
+        """Take one optimizer's measurement. The update before is logged first, if it is still waiting."""
         if event.step <= self._logged_step or event.step % self._every or not (event.optimizer or any(event.changes)):
             return
         if self.waiting and self.waiting[0].step != event.step:
@@ -50,6 +56,7 @@ class Metrics:
             self.flush()
 
     def _note_whole(self, event: UpdateMeasured) -> None:
+        """Note the figures of the whole update: the loss, `lr` and the gradient's norm before clipping."""
         ledger, step = self._ledger, self._ledger.course.last_step
         if ledger.latest and (loss := ledger.latest.whole_loss) is not None:
             self._whole["loss"] = loss
@@ -60,6 +67,7 @@ class Metrics:
             self._norms[event.optimizer] = measured.norm
 
     def flush(self) -> None:
+        """Log the waiting measurements as one row."""
         if not self.waiting:
             return
         metrics, self._logged_step = _flat(self.waiting) | self._whole, self.waiting[0].step
@@ -74,6 +82,7 @@ class Metrics:
             self._failed(error, self._logged_step)
 
     def finish(self) -> None:
+        """Log what is left, and complain if a tracker never had an active run to log to."""
         self.flush()
         if isinstance(self._log, Tracker) and self._logged_step and not (self._has_logged or self._has_failed):
             self._on_failure(f'`log="{self._log.name}"` found no active run, so nothing was logged')
@@ -88,6 +97,7 @@ class Metrics:
 
 
 def _flat(events: list[UpdateMeasured]) -> dict[str, float]:
+    """Return the measurements by key, such as `grad_norm/model.bias`."""
     sizes = {leaf: pair for event in events for leaf, *pair in zip(event.leaves, event.grad_norms, event.changes)}
     metrics = {"grad_norm": math.hypot(*(norm or 0.0 for norm, _ in sizes.values()))}
     for event in events:
@@ -100,4 +110,5 @@ def _flat(events: list[UpdateMeasured]) -> dict[str, float]:
 
 
 def _safe(name: str) -> str:
+    """Turn a name into a key that every tracker accepts."""
     return re.sub(r"\.+", ".", _REFUSED.sub(".", name)).strip(".")

@@ -1,4 +1,8 @@
-"""This module makes a running watch's news known: on the console, in its files, in the debugger or as an exception."""
+"""This module tells the user of new findings and incidents while the program is still running.
+
+`watcher.py` calls it after each review of the rules. It prints the news, brings the saved report up to date, opens the
+debugger under `--pdb`, and under `strict` gives the exception to raise.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ from gradwatch.run.settings import Settings
 
 
 class Publisher:
+    """A publisher remembers what it has announced and raised, so that each finding is told once."""
+
     def __init__(
         self,
         settings: Settings,
@@ -68,6 +74,7 @@ class Publisher:
         return GradientError(f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report)
 
     def _debug(self) -> None:
+        """Open the debugger, which happens only once in a run."""
         self.may_debug = False
         if can_take_commands():
             self._open_debugger()

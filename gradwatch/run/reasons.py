@@ -1,4 +1,8 @@
-"""This module answers `why` and `terms`, from what the observer finds out."""
+"""This module words the answers of `gradwatch.why` and `gradwatch.terms`.
+
+`observe/questions/` examines the tensors, and is imported late because it needs torch. A *cut* is an operation, such as
+`detach`, that breaks the graph between a tensor and the loss.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +25,11 @@ _UNUSED = {
     False: ("is never used by the forward pass", "use it, or freeze it with `requires_grad_(False)`"),
     True: ("is used, but the loss's graph does not lead to the result", "add the result to the loss as it is"),
 }
+"""The wording for a tensor outside the loss's graph depends on whether the forward pass used it, if that is known."""
 
 
 def for_loss(tensor: object, loss: object, frame: FrameType) -> Why:
+    """Say why a tensor gets no gradient from a loss. Its name is looked for among the variables of `frame`."""
     from gradwatch.observe.questions import why
 
     name, found = why.name_of(tensor, frame), why.cause_of(tensor, loss, frame)
@@ -36,13 +42,17 @@ def for_loss(tensor: object, loss: object, frame: FrameType) -> Why:
 
 
 def for_terms(terms: Mapping[str, object], model: object, depth: int) -> Terms:
+    """Measure the gradient that each term of a loss gives to the model's submodules."""
     from gradwatch.observe.questions import models
 
     return Terms(*models.compare_terms(terms, model, depth))
 
 
 def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
-    """The pass's graph is gone, so this goes by what the watch saw of it, and without a watch by `.grad`."""
+    """Say why a tensor got no gradient from the latest backward pass, for `%gradwatch why`.
+
+    That pass's graph is gone, so this goes by what the watch saw of it, and without a watch by `.grad`.
+    """
     from gradwatch.observe.questions import why
 
     cause = why.by_its_grad(tensor)
@@ -62,6 +72,7 @@ def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
 
 
 def _worded(name: str, cause: Cause) -> Why:
+    """Turn a cause into the answer, with its sentence, its line and its advice."""
     origin, advice = cause.origin, ""
     operation = origin.operation if origin else ""
     if cause.reason == "reached":

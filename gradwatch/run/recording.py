@@ -1,4 +1,8 @@
-"""This module holds a watch's record: where it goes, and what is done about it as the watch starts and ends."""
+"""This module adds recording to a watch, for `--record` and `watch(record=...)`.
+
+The record is what `gradwatch compare` reads, and `gradwatch.records` writes it. That package is imported late, since
+most runs are not recorded.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +27,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Recording:
+    """These facts say where a run is to be recorded. Paths in the record are relative to `root`."""
+
     folder: str
     root: str
     seed: int | None
     earlier: EarlierRecord
+    """This is the old record in the folder, which stays until the run has something to put in its place."""
 
     @classmethod
     def into(cls, folder: object, seed: int | None = None) -> Recording:
-        """Raise `UsageError` unless a record can be written there."""
+        """Prepare to record into a folder, or raise `UsageError` if nothing can be written there."""
         from gradwatch.records.writer import checked_folder  # late, since most runs are not recorded
 
         path = checked_folder(folder)
@@ -38,7 +45,7 @@ class Recording:
 
 
 class Records(Extension):
-    """This class adds the recorder to one watch."""
+    """This extension adds the recorder to one watch."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -83,6 +90,7 @@ def _earlier(folder: str) -> EarlierRecord:
 
 
 def _kind_of(ending: Ending) -> EndingKind:
+    """Return the word with which a record says how its run ended."""
     error, cut_short = ending.error, ending.is_cut_short
     # A pool ends its workers with SIGTERM when all is well, and so does the step limit.
     is_killed = ending.is_terminated and multiprocessing.parent_process() is None

@@ -1,4 +1,7 @@
-"""This module keeps a running job's report files current, at a cost of at most a hundredth of its time."""
+"""This module keeps the saved report of a running job up to date, so that a job which is killed still leaves one.
+
+Saving takes at most a hundredth of the job's time.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +24,20 @@ _LARGEST_SHARE = 0.01
 
 
 class Autosave:
-    """The waits double from two seconds to thirty, so that a job which is killed early leaves a report too."""
+    """The waits between saves double from two seconds to thirty, and are longer still if saving is slow."""
 
     def __init__(self, save: Callable[[Report], None], clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
         self.due_at = 0.0
-        """It is 0 until the first backward pass."""
+        """This is the clock's time for the next save. It is 0 until the first backward pass."""
         self._save = save
         self._wait = FIRST_WAIT_S
 
-    def tick(self, report: Callable[[], Report]) -> None:
-        """Call this once `due_at` has passed."""
+    def save_when_due(self, report: Callable[[], Report]) -> None:
+        """Save the report and set the next `due_at`.
+
+        Call this once `due_at` has passed; the first call only starts the wait.
+        """
         began = self.clock()
         if self.due_at:
             self._wait = min(2 * self._wait, LONGEST_WAIT_S)
@@ -39,6 +45,7 @@ class Autosave:
         self.due_at = began + max(self._wait, (self.clock() - began) / _LARGEST_SHARE)
 
     def save(self, report: Report) -> None:
+        """Save the report now, stamped with the time."""
         self._save(replace(report, written_at=datetime.now().astimezone().isoformat(timespec="seconds")))
 
 

@@ -1,5 +1,7 @@
-"""For `--seed`, this module seeds Python, NumPy and torch before the program can draw from them, without importing
-either early."""
+"""This module implements `--seed`: it seeds Python, NumPy and torch before the program can draw from them.
+
+NumPy and torch are seeded as the program imports them, and are never imported early.
+"""
 
 import os
 import random
@@ -13,7 +15,7 @@ from gradwatch.dry.importing import AfterImport
 
 
 def seed_everything(seed: int) -> None:
-    """Spawned children get the same seed, as the ranks of a launcher do."""
+    """Seed this process, and the children that `multiprocessing` spawns from it, all with the same seed."""
     random.seed(seed)
     AfterImport("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
     AfterImport("torch", lambda: sys.modules["torch"].manual_seed(seed))
@@ -46,7 +48,7 @@ def restart_with_hash_seed(seed: int) -> None:
 
 
 class _Inherited:
-    """A spawned child unpickles this before it imports any of the program."""
+    """Unpickling this object seeds the process. A spawned child does that before it imports any of the program."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed

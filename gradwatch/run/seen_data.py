@@ -1,4 +1,7 @@
-"""This module puts what `check` has seen of the loaders into a few lines for the report."""
+"""This module sums up the training and evaluation data that `gradwatch check` has seen, for its report.
+
+A `LoaderPass` is one iteration over a `DataLoader`, and its `source` identifies the dataset.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,7 @@ def seen_data(passes: Sequence[LoaderPass], fields: Mapping[object, tuple[tuple[
 
 
 def _training(seen: LoaderPass) -> str:
+    """Describe a training set, as in "1,000 samples, 998 distinct, shuffled"."""
     rows = seen.rows
     parts = [] if seen.size is None else [plural(seen.size, "sample")]
     distinct = f"{len({row.digest for row in rows}):,} distinct"
@@ -39,6 +43,7 @@ def _training(seen: LoaderPass) -> str:
 
 
 def _evaluation(seen: LoaderPass, passes: Sequence[LoaderPass]) -> str:
+    """Describe an evaluation set by its size, and by how many of its samples were trained on."""
     size = plural(len(seen.rows) if seen.size is None else seen.size, "sample")
     if (found := overlap(seen, training_for(seen, passes))) is None:
         return size

@@ -1,4 +1,8 @@
-"""This module layers the settings as defaults, then the project's file, then flags and arguments."""
+"""This module works out a watch's settings: the defaults, then the project's file, then flags and arguments.
+
+The file is the nearest `pyproject.toml` or `setup.cfg` with a section for gradwatch. A mistake in it is a `UsageError`
+that names the file, since a setting that is silently ignored would mislead.
+"""
 
 import configparser
 import multiprocessing
@@ -30,7 +34,7 @@ _MOST_KEY_PARTS = 32
 """`tomllib` takes time and memory in proportion to the square of the number of parts in a dotted key."""
 _KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 _LONG_KEY = re.compile(rf"(?:^|[{{,])[ \t\[]*(?:{_KEY_PART}[ \t]*\.[ \t]*){{{_MOST_KEY_PARTS}}}", re.MULTILINE)
-_told: set[str] = set()
+_warned: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,11 @@ class Settings:
     ignore: tuple[str, ...] = ()
     fail_on: str | None = None
     thorough: bool = False
-    """Run every check on every step, even if that means waiting for the device."""
+    """Every check runs on every step, even if that means waiting for the device."""
     experiments: bool = False
-    """Run experiments on the first passes from each backward site."""
+    """The experiments of `check` run on the first passes of each `backward()` line."""
     pdb: bool = False
-    """Open the debugger at the first error or incident. Like `capture`, it is no key of a settings file."""
+    """The debugger opens at the first error or incident. Like `capture`, this is no key of a settings file."""
     capture: str | None = None
     """This is the absolute path of a folder in which to save the first few incidents."""
     baseline: str | None = None
@@ -55,7 +59,7 @@ class Settings:
     baseline_folder: str = field(default=".", compare=False)
     """This is where that file lies, and where the paths in its entries start."""
     unread: str = field(default="", compare=False)
-    """This is a sentence about a settings file that another one overrules."""
+    """This is a warning for the user, if a `setup.cfg` has settings that a `pyproject.toml` beside it overrules."""
 
     def ignores(self, rule: str, tensor: str | None = None) -> bool:
         """Is `rule` dropped for this tensor? Without a tensor: is it dropped altogether?"""
@@ -83,10 +87,10 @@ def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **
     return settings
 
 
-def tell_of_unread_file(settings: Settings) -> None:
-    """Once for the whole job, however many watches and processes it has."""
-    if settings.unread and not settings.quiet and settings.unread not in _told:
-        _told.add(settings.unread)
+def warn_of_unread_file(settings: Settings) -> None:
+    """Print the warning about an overruled settings file, once for the whole job."""
+    if settings.unread and not settings.quiet and settings.unread not in _warned:
+        _warned.add(settings.unread)
         if multiprocessing.parent_process() is None and not (given_rank() or (0,))[0]:
             print_message(settings.unread)
 
@@ -104,12 +108,12 @@ def _unknown(what: str, name: str, valid: Iterable[str]) -> UsageError:
 
 @lru_cache(maxsize=256)
 def _pattern(glob: str) -> re.Pattern[str]:
-    """Only `*` and `?` are special: `fnmatch` would read the `[0]` of `layers[0].weight` as a set."""
+    """Compile a glob in which only `*` and `?` are special. `fnmatch` would read the `[0]` of `layers[0]` as a set."""
     return re.compile(re.escape(glob).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
 
 
 def _overlay(settings: Settings, values: Mapping[str, object], folder: Path) -> Settings:
-    """A path among the values is relative to `folder`."""
+    """Check the values and lay them over the settings. A path among them is relative to `folder`."""
     changes: dict[str, Any] = {}
     for written, value in values.items():
         key = written.replace("_", "-")
@@ -131,6 +135,7 @@ def _overlay(settings: Settings, values: Mapping[str, object], folder: Path) -> 
 
 
 def _entries(value: object) -> list[str]:
+    """Split and check the value of `ignore`, which is a string or a list of strings with commas between entries."""
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     entries = []
     for item in items:
@@ -148,6 +153,7 @@ def _entries(value: object) -> list[str]:
 
 
 def _from_nearest_file(folder: Path | None) -> Settings:
+    """Return the settings of the first file at or above the folder that has any, or else the defaults."""
     try:
         start = (folder or Path()).absolute()
     except FileNotFoundError:  # the working folder was deleted
@@ -165,6 +171,7 @@ def _from_nearest_file(folder: Path | None) -> Settings:
 
 
 def _overruled_by(path: Path) -> str:
+    """Return a warning if a `setup.cfg` beside this settings file also has a section for gradwatch, or else ""."""
     other = path.with_name("setup.cfg")
     try:
         has_section = other != path and os.path.isfile(other) and _section(other) is not None

@@ -1,4 +1,4 @@
-"""What a run was too short to judge."""
+"""This module names the rules that a run was too short for, so that the report does not pass it as clean."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ _BY_STATUS: dict[Status, tuple[str, int]] = {
     "zero-gradient": ("dead-grad", 6),
     "unchanged": ("lost-update", 5),
 }
-"""This holds the rule that may account for a status, and the updates that it needs."""
+"""For a parameter with this status, this is the rule that might explain it, and the updates that the rule needs."""
 
 
 def unjudged(ledger: Ledger, parameters: Sequence[Parameter], suspects: Iterable[str]) -> set[str]:
-    """`suspects` are the rules that have seen signs of a fault, and too few for a finding."""
+    """Return the rules that needed more steps. `suspects` have seen signs of a fault, but too few for a finding."""
     if not ledger.backwards:
         return set()
     updates, rules = ledger.updates.count, set(suspects)

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def blocked_for_new_threads() -> Iterator[None]:
-    """A thread that starts inside inherits this mask. It would otherwise take a signal that the program has blocked."""
+    """Block signals while a thread is started, so that it inherits the mask.
+
+    Our thread would otherwise take a signal that the program has blocked in its own threads.
+    """
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
         return

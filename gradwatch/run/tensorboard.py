@@ -1,4 +1,4 @@
-"""This module holds a `log` function that writes to a TensorBoard folder."""
+"""This module implements `--tensorboard DIR`, as a `log` function that `metrics.py` calls."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def checked_folder(given: str) -> str:
 
 
 class TensorBoard:
-    """The writer is opened at the first call, by when the program has imported torch."""
+    """Calling this writes one step's metrics. The writer is opened at the first call, when torch has been imported."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

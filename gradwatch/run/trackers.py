@@ -1,5 +1,7 @@
-"""For `log="wandb"` and `log="mlflow"`, this module writes to the run that is active, and never starts one or moves its
-step."""
+"""This module implements `log="wandb"` and `log="mlflow"`, which `metrics.py` logs through.
+
+Each writes to the run that the program has made active. It never starts a run, and never moves that run's step.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +18,8 @@ Log = Callable[[dict[str, float], int], object]
 
 
 class Tracker:
+    """A tracker stands for a logging service whose active run may change, or be missing, while the program runs."""
+
     name: str
 
     def bind(self) -> Log | None:
@@ -70,7 +74,11 @@ _TRACKERS = {kind.name: kind for kind in (_Wandb, _Mlflow)}
 
 
 def tracker(log: Log | str) -> Log | Tracker:
-    """Called directly, `wandb.log` would drop the program's own metrics, and `mlflow.log_metrics` could open a run."""
+    """Return the tracker that a `log` argument stands for, or else the user's function as it is.
+
+    `wandb.log` and `mlflow.log_metrics` get a tracker too. Called directly, the first would drop the program's own
+    metrics, and the second could open a run.
+    """
     if isinstance(log, str):
         return _named(log)
     if log is getattr(sys.modules.get("mlflow"), "log_metrics", None):
@@ -86,6 +94,7 @@ def tracker(log: Log | str) -> Log | Tracker:
 
 
 def _named(name: str) -> Tracker:
+    """Return the tracker of this name, or raise `UsageError` if there is none or its package is missing."""
     if name not in _TRACKERS:
         raise UsageError(f'`log` is a function of `metrics` and `step`, "wandb" or "mlflow", not {name!r}')
     if name not in sys.modules and importlib.util.find_spec(name) is None:
@@ -94,5 +103,5 @@ def _named(name: str) -> Tracker:
 
 
 def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
-    """No key is one of the program's, and none is the folder of another in MLflow's file store."""
+    """Put `gradwatch` before each key, so that none is the program's or is the folder of another in MLflow's store."""
     return {f"gradwatch{'.' if '/' in key else '/'}{key}": value for key, value in metrics.items()}

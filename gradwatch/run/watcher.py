@@ -31,7 +31,7 @@ from gradwatch.run.flight_recorder import FlightRecorder
 from gradwatch.run.metrics import Metrics
 from gradwatch.run.publisher import Publisher
 from gradwatch.run.saving import Autosave
-from gradwatch.run.settings import Settings, tell_of_unread_file
+from gradwatch.run.settings import Settings, warn_of_unread_file
 from gradwatch.run.trackers import Log, Tracker
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Watcher:
     # What the ways in call.
 
     def start(self) -> None:
-        tell_of_unread_file(self.settings)
+        warn_of_unread_file(self.settings)
         for extension in self._extensions:
             extension.start()
         if self._is_scoped:
@@ -286,7 +286,7 @@ class Watcher:
         if ledger.dropped.passes:
             ledger.dropped.settle()
         if (autosave := self._autosave) and autosave.clock() >= autosave.due_at:
-            autosave.tick(self._so_far)
+            autosave.save_when_due(self._so_far)
         if self._flight_recorder.unannounced:
             self.publisher.incidents(self._flight_recorder.news(is_urgent=True))
         if ledger.backwards >= (self._review_at if is_checked else self._review_by) or not ledger.backwards:
