@@ -1,1 +1,4 @@
-"""This package finds a line in the program's source. It locates, and marks its answer as inferred."""
+"""This package reads the user's source code, to find the line that a finding should point at.
+
+What happened is decided at run time. The source only helps to locate it, and such a line is marked as inferred.
+"""

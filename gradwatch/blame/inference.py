@@ -1,4 +1,8 @@
-"""What the source says where the run left no trace: which line cut a graph, added a number, or set a flag."""
+"""This module guesses from the source which line caused a fault, where the run left no trace of that line.
+
+It finds the line that cut a graph, added a plain number to the loss, set a flag or kept a tensor. A *cut* is an
+operation, such as `detach`, that keeps the gradient from flowing back. The rules and the observer call it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,9 @@ from gradwatch.blame import source
 from gradwatch.model.subjects import Line, Origin, Site
 
 ESCAPES = frozenset({"item", "tolist", "numpy", "float", "int"})
+"""These calls turn a tensor into a plain number or an array."""
 REWRAPS = frozenset({"Parameter", "Variable", "tensor", "Tensor", "FloatTensor", "from_numpy"})
+"""These calls make a new leaf from a tensor's values."""
 _CUTTING_METHODS = frozenset({"detach", "item", "tolist", "numpy", "argmax", "argmin", "sample", "long", "int", "eq"})
 _NUMBER_WRAPPERS = REWRAPS | {"sum", "mean", "abs", "sqrt", "array", "as_tensor", "to", "cuda", "norm", "append"}
 _NUMERIC = ("np.", "numpy.", "math.", "scipy.")
@@ -37,6 +43,7 @@ def _definitions(file: str, user: ast.stmt, name: str) -> list[ast.stmt]:
 
 
 def _returns(files: Iterable[str], names: Collection[str]) -> Iterator[_Found]:
+    """Yield the `return` statements of the functions with these names."""
     for file in files:
         parsed = source.tree(file)
         for node in parsed.statements:
@@ -44,7 +51,7 @@ def _returns(files: Iterable[str], names: Collection[str]) -> Iterator[_Found]:
                 yield file, node
 
 
-def _slice(site: Site, files: Collection[str]) -> Iterator[_Found]:
+def _statements_behind(site: Site, files: Collection[str]) -> Iterator[_Found]:
     """Give the statements that the values on the site's line come from, nearest first."""
     starts = [(place.file, source.statement(place)) for place in (site.place, *site.callers)]
     queue = deque((file, node) for file, node in starts[:1] if node)
@@ -63,11 +70,13 @@ def _slice(site: Site, files: Collection[str]) -> Iterator[_Found]:
 
 
 def _is_factory(node: ast.expr) -> bool:
+    """Does the expression make a fresh tensor, as `zeros` or `randn` does?"""
     calls = (source.last_name(part) for part in ast.walk(node) if isinstance(part, ast.Call))
     return any(name.startswith(("zeros", "ones", "rand", "full", "empty", "eye")) for name in calls)
 
 
 def _cut_in(node: ast.stmt, kinds: Collection[str] | None) -> str | None:
+    """Name the operation in a statement that could cut the graph, if any. With `kinds`, only those rewraps count."""
     for part in ast.walk(node):
         name = source.last_name(part)
         if isinstance(part, ast.Call) and name in REWRAPS:
@@ -88,10 +97,12 @@ def _cut_in(node: ast.stmt, kinds: Collection[str] | None) -> str | None:
 def likely_cut(
     backward: Site, files: Collection[str], since_node: Sequence[Line] = (), kinds: Collection[str] | None = None
 ) -> Origin | None:
-    """Give the line that probably cut the loss off. `since_node` are the lines that ran from the latest graph
-    node on."""
+    """Return the line that probably cut the graph, among those that the loss at `backward` is computed from.
+
+    `since_node` are the lines that ran after the latest graph node was made. The first suspect among them is preferred.
+    """
     suspects = []
-    for file, node in _slice(backward, files):
+    for file, node in _statements_behind(backward, files):
         if kinds is None and (guard := source.tracking_turned_off(Line(file, node.lineno))):
             suspects.append(Origin("no_grad", Site(*guard), True))
         elif operation := _cut_in(node, kinds):
@@ -103,6 +114,7 @@ def likely_cut(
 
 
 def _terms(node: ast.expr) -> Iterator[ast.expr]:
+    """Yield the operands of a chain of `+` and `-`."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
         yield from _terms(node.left)
         yield from _terms(node.right)
@@ -111,12 +123,16 @@ def _terms(node: ast.expr) -> Iterator[ast.expr]:
 
 
 def number_source(added: Line, escapes: Collection[Line], live_names: Collection[str]) -> Line | None:
-    """Tell which of the `escapes`, lines that turned a tensor into a number, made a whole term of the sum at
-    `added`."""
+    """Return the line among `escapes` whose number became a whole term of the sum on the line `added`.
+
+    `escapes` are lines that were seen to turn a tensor into a number. `live_names` are variables that still have a
+    graph.
+    """
     files = {added.file, *(escape.file for escape in escapes)}
     seen: set[ast.AST] = set()
 
     def trace(file: str, user: ast.stmt, node: ast.AST) -> Line | None:
+        """Follow an expression back through assignments and returns, until it reaches one of `escapes`."""
         if node in seen or len(seen) > _MOST_STATEMENTS:
             return None
         seen.add(node)
@@ -133,6 +149,7 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
         return next(filter(None, (trace(*step) for step in following)), None)
 
     def is_live(node: ast.AST) -> bool:
+        """Does the expression use a variable that has a graph, other than through `item()` or the like?"""
         if isinstance(node, ast.Call) and source.last_name(node) in ESCAPES:
             return False
         return getattr(node, "id", None) in live_names or any(map(is_live, ast.iter_child_nodes(node)))
@@ -148,7 +165,10 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
 
 
 def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bool, on_module: bool) -> Line | None:
-    """Give the line that most likely set `holder.attribute`."""
+    """Return the line that most likely set `holder.attribute` to `value`, for a freeze that had no effect.
+
+    With `on_module` the flag was set on a module, so lines that set it on parameters are passed over.
+    """
     files = list(files)
     uses = (node for file in files for node in source.tree(file).parents if getattr(node, "attr", None) == attribute)
     if not attribute.startswith("requires_grad") and any(

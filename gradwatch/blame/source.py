@@ -1,4 +1,7 @@
-"""This module holds the program's source text and syntax trees, read once per watch."""
+"""This module reads and parses the user's source files, once in each watch, and answers simple questions about them.
+
+A file may be edited while the program runs. Its text is then withheld, so that no finding quotes the wrong line.
+"""
 
 import ast
 import functools
@@ -21,7 +24,7 @@ _imported_at = _watch_began = time.time()
 
 
 class Tree:
-    """This is a parsed file, with the way up from each node."""
+    """A file's syntax tree is kept here with the parent of each node, so that it can be searched upwards."""
 
     def __init__(self, module: ast.Module) -> None:
         self.module = module
@@ -34,17 +37,19 @@ class Tree:
         return covering[-1] if covering else None
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yield the nodes around this one, innermost first."""
         while node in self.parents:
             node = self.parents[node]
             yield node
 
     def scope(self, node: ast.AST) -> Scope:
+        """Return the function around a node, or else the module."""
         return next((above for above in self.ancestors(node) if isinstance(above, Scope)), self.module)
 
 
 @functools.lru_cache(maxsize=256)
 def lines(file: str) -> list[str]:
-    """Give the text that ran. Empty where the file cannot be read, or may have been edited since Python compiled it."""
+    """Return a file's lines as they ran. It is empty if the file cannot be read, or may have been edited since."""
     linecache.checkcache(file)
     found = linecache.getlines(file)
     if not _is_saved_since(file, _imported_at):
@@ -52,7 +57,7 @@ def lines(file: str) -> list[str]:
     # pytest compiles a test file with its asserts rewritten, so that code never matches the text.
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if "@pytest_ar" not in frame.f_globals)
     if running := [frame.f_code for frame in frames if frame.f_code.co_filename == file]:
-        return found if _holds(compiled("".join(found)), running[-1]) else []
+        return found if _contains_code(compiled("".join(found)), running[-1]) else []
     return [] if is_newer(file) else found
 
 
@@ -64,11 +69,12 @@ def compiled(text: str | bytes, flags: int = 0) -> Any:
     return None
 
 
-def _holds(outer: object, code: CodeType) -> bool:
+def _contains_code(outer: object, code: CodeType) -> bool:
+    """Is the running `code` found, with the same line numbers, in the freshly compiled `outer`?"""
     if not isinstance(outer, CodeType):
         return False
     is_same = outer == code and list(outer.co_lines()) == list(code.co_lines())  # `==` skips lines on Python 3.10
-    return is_same or any(_holds(inner, code) for inner in outer.co_consts)
+    return is_same or any(_contains_code(inner, code) for inner in outer.co_consts)
 
 
 @functools.lru_cache(maxsize=32)
@@ -87,7 +93,7 @@ def _is_saved_since(file: str, moment: float) -> bool:
 
 
 def forget() -> None:
-    """Begin a new watch. The script is read at once, before anyone can edit it."""
+    """Drop the cached files as a new watch begins, and read the main script at once, before anyone can edit it."""
     global _watch_began
     _watch_began = time.time()
     lines.cache_clear()
@@ -96,6 +102,7 @@ def forget() -> None:
 
 
 def text(file: str, line: int) -> str:
+    """Return one line without its indentation, or "" if it is not known."""
     known = lines(file)
     return known[line - 1].strip() if 0 < line <= len(known) else ""
 
@@ -112,6 +119,7 @@ def last_name(node: ast.AST) -> str:
 
 
 def mentions(node: ast.AST) -> set[str]:
+    """Return all variable and attribute names in a node."""
     return {last_name(part) for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)}
 
 
@@ -132,11 +140,13 @@ def rebinds(node: ast.AST | None, name: str) -> bool:
 
 
 def rebindings(files: Iterable[str], name: str) -> list[Line]:
+    """Return the lines of the form `name = ... name ...` in these files."""
     found = (Line(file, node.lineno) for file in files for node in tree(file).statements if rebinds(node, name))
     return sorted(found)
 
 
 def attribute_assignments(files: Iterable[str], attribute: str) -> Iterator[tuple[Line, ast.Attribute, ast.Assign]]:
+    """Yield each `something.attribute = ...` in these files, with its line and its target."""
     for file in files:
         for node in tree(file).statements:
             for target in targets(node):

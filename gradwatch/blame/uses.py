@@ -1,4 +1,7 @@
-"""This module finds where the source sets or reads an option or an attribute, and which of its lines call a `step`."""
+"""This module finds where the user's source sets or reads an optimizer's option or an attribute, or calls a `step`.
+
+Rules use it to point at a line, and to stay silent where the program's own code may explain what they saw.
+"""
 
 from __future__ import annotations
 
@@ -24,24 +27,25 @@ def _key(node: ast.AST) -> object:
     if isinstance(node, ast.Attribute):
         return node.attr
     if isinstance(node, ast.Call) and source.last_name(node) in ("get", "pop", "getattr") and node.args:
-        return getattr(node.args[source.last_name(node) == "getattr" and len(node.args) > 1], "value", None)
+        position = 1 if source.last_name(node) == "getattr" and len(node.args) > 1 else 0
+        return getattr(node.args[position], "value", None)
     return node.slice.value if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) else None
 
 
 def step_calls(files: Iterable[str]) -> set[Line]:
+    """Return the lines that call a method named `step`."""
     calls = ((file, node.func) for file, node in _nodes(files) if isinstance(node, ast.Call))
     return {Line(file, call.lineno) for file, call in calls if isinstance(call, ast.Attribute) and call.attr == "step"}
 
 
 def reads_attribute(files: Iterable[str], name: str) -> bool:
-    """Tell whether these files read an attribute of this name from any object. A string of that name may be for
-    `getattr`."""
+    """Do these files read an attribute of this name from any object? A string of that name counts, for `getattr`."""
     nodes = (node for _, node in _nodes(files))
     return any(getattr(node, "value", None) == name or (_key(node) == name and _is_load(node)) for node in nodes)
 
 
 def reads_option(files: Iterable[str], name: str, setting: Line | None, is_attribute: bool) -> bool:
-    """Is the name read anywhere but on the way to the line that sets it?"""
+    """Does the program read this option itself? A read in the line `setting`, or just once above it, does not count."""
     own = source.statement(setting) if setting else None
     owners = {source.last_name(target.value) for target in source.targets(own) if isinstance(target, ast.Attribute)}
     for file, node in _nodes(files):
@@ -51,18 +55,19 @@ def reads_option(files: Iterable[str], name: str, setting: Line | None, is_attri
             continue
         above = list(source.tree(file).ancestors(node))
         is_earlier = bool(setting and file == setting.file and getattr(node, "lineno", 0) < setting.line)
-        is_once = own and source.tree(file).scope(node) is source.tree(file).scope(own)
+        is_same_scope = own and source.tree(file).scope(node) is source.tree(file).scope(own)
         if own not in above and not (
-            is_earlier and is_once and not any(isinstance(parent, _LOOPS) for parent in above)
+            is_earlier and is_same_scope and not any(isinstance(parent, _LOOPS) for parent in above)
         ):
             return True
     return False
 
 
 def option_setting(files: Iterable[str], name: str, holder: str, is_assigned: bool = False) -> Line | None:
-    """Give the line that most likely gave an optimizer's `group`, `attribute` or `defaults` this name.
+    """Return the line that most likely set the option `name` on an optimizer.
 
-    With `is_assigned`, the literals that make the groups do not count.
+    `holder` says where the option was found: "group", "attribute" or "defaults". With `is_assigned`, the literals that
+    make the parameter groups do not count.
     """
     found: list[tuple[int, Line]] = []
     for file, node in _nodes(files):

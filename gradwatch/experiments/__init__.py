@@ -1,1 +1,5 @@
-"""The extra passes of `gradwatch check`, with their rules. Only `observe/` in here imports torch."""
+"""This package holds the *experiments* of `gradwatch check`: extra tests of a model on its first backward passes.
+
+They find leaked labels, mixed or unused samples, wrong custom backwards and faults in the data. `observe/` measures,
+and is the only part that imports torch. `rules/` judges the measurements.
+"""

@@ -1,4 +1,8 @@
-"""This module holds what the experiments measure. Their rules say what it means."""
+"""This module defines the measurements that the experiments of `gradwatch check` pass to their rules, as plain data.
+
+Most come from an extra backward pass that starts at a few chosen predictions, and sees which inputs its gradient
+reaches. That is read at the *first layers*, which take the data itself. A *site* is a line of the user's program.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,13 @@ LEAKED_LABEL, MIXED_SAMPLES, UNUSED_SAMPLES = ON_THE_GRAPH = ("leaked-label", "m
 WRONG_BACKWARD = "wrong-backward"
 
 TESTED_PASSES = (1, 3, 8)
-"""These passes of each site are tested. A layer that starts at zero hides every dependence from the first."""
+"""These passes of each `backward()` line are tested. In the first, a layer that starts at zero may hide a fault."""
 NEEDS_DRY_RUN = "it would run the program's own code again, which only `gradwatch check` can do safely"
 """This is the reason for a skip that the end of a dry run, or a second one, may yet replace with a result."""
 
 
 class Rerun(enum.Enum):
-    """When an experiment may run a custom Function or a checkpoint of the program's again, which cannot be undone."""
+    """Running a custom Function or a checkpoint again may have effects that last, so this says when it is allowed."""
 
     NEVER = enum.auto()
     """The program goes on after the watch, and its results are kept."""
@@ -29,23 +33,28 @@ class Rerun(enum.Enum):
 
 
 class NotRun(NamedTuple):
+    """An experiment was skipped at a line, for the reason given."""
+
     experiment: str
     site: Site
     reason: str
 
 
 class Crossing(NamedTuple):
-    """This is an operation whose result has gradient only where it should, and whose operand has some elsewhere."""
+    """Here the gradient crosses to other samples or positions: the result has none there, but an operand has."""
 
     op: Op
     shape: Size
     """This is the shape of the operand."""
     is_direct: bool
-    """This tells whether the result has the axis in question. If not, the crossing may lie in the operations above."""
+    """This is true if the result has the axis of samples or of time.
+
+    If not, the crossing may lie nearer to the loss.
+    """
 
 
 class FutureTested(NamedTuple):
-    """The predictions at one position were differentiated with respect to the embedded tokens."""
+    """The predictions at one position were differentiated by the input tokens, to see if they use their label."""
 
     graph: PassGraph
     position: int
@@ -53,7 +62,7 @@ class FutureTested(NamedTuple):
     leaking: int
     """This tells how many of the sequences' predictions depend on the token that is their label."""
     share: float
-    """This is that token's part of the gradient on its sequence, in the median."""
+    """This is that token's share of the gradient on its sequence, in the median over the sequences."""
     is_pooled: bool = False
     """This tells whether the dependence is gone once each sampled latent, and each vector for a whole sequence, is held
     fixed."""
@@ -62,14 +71,17 @@ class FutureTested(NamedTuple):
 
 
 class Split(NamedTuple):
-    """This is one way to read the predictions as samples, and what a few of those samples depend on."""
+    """The predictions were read as this many `samples`, and a gradient was sent back from `seeded` of them."""
 
     samples: int
     seeded: int
     reached: int
-    """This tells how many samples' inputs they depend on. It is `seeded` where they keep to their own."""
+    """The gradient reached the inputs of this many samples. It equals `seeded` if the samples are kept apart."""
     entry: Op
-    """This is the first layer at which that was measured."""
+    """This is the first layer at which that was measured.
+
+    `rows` are its result's leading axes, and `axis` is the samples'.
+    """
     rows: Size
     """This holds the leading axes of its result."""
     axis: int
@@ -78,13 +90,17 @@ class Split(NamedTuple):
 
 
 class SamplesTested(NamedTuple):
+    """It was measured whether the prediction for one sample depends on the inputs of the others."""
+
     graph: PassGraph
     splits: tuple[Split, ...]
-    """They are tried until one keeps the samples apart."""
+    """The axis of the samples may be in doubt, so each reading is tried until one keeps the samples apart."""
     has_statistics: bool
     """This tells whether statistics of the batch were held fixed."""
     is_next_token: bool
+    """This is true if the labels are the next tokens of an input."""
     is_per_position: bool
+    """This is true if each sample has several predictions of a class, as a sequence has."""
 
 
 class Rows(NamedTuple):
@@ -96,13 +112,15 @@ class Rows(NamedTuple):
 
 
 class RowsTested(NamedTuple):
+    """It was measured which rows of the batch get any gradient from the loss."""
+
     graph: PassGraph
     rows: tuple[tuple[Rows, ...], ...]
     """For each first layer that got any gradient, this has the rows along each of its leading axes."""
 
 
 class Slope(NamedTuple):
-    """This is the derivative at one element of an input."""
+    """The derivative at one input element is given as backward claims it, and by finite differences on either side."""
 
     claimed: float
     left: float
@@ -110,11 +128,13 @@ class Slope(NamedTuple):
 
 
 class InputTested(NamedTuple):
+    """The derivatives by one input of a custom Function were measured at a few of its elements."""
+
     position: int
     """This is its place among the arguments of `apply`, from 0."""
     slopes: tuple[Slope, ...]
     noise: float
-    """How far rounding can move a measured slope."""
+    """Rounding can move a measured derivative by this much."""
     is_withheld: bool
     """This tells whether backward gave `None`."""
     is_passed_on: bool
@@ -126,13 +146,15 @@ class BackwardTested(NamedTuple):
 
     name: str
     site: Site
-    """Where it was applied."""
+    """This is the line that applied it, and `backward` is the last line of its backward."""
     backward: Site
     step: int
     inputs: tuple[InputTested, ...]
     is_identity: bool
+    """This is true if its output equals one of its inputs."""
     has_few_levels: bool
     """This tells whether its output takes far fewer values than its input, as a quantiser's does."""
     is_linear: bool
     """This tells whether the gradients that it returns scale with those that it is given."""
     keeps_zero: bool
+    """This is true if it returns zero gradients when it is given zeros."""

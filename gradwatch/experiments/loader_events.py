@@ -1,4 +1,7 @@
-"""What `check` has seen of the program's loaders, as plain data."""
+"""This module defines what `gradwatch check` has seen of the program's `DataLoader`s, as plain data.
+
+`observe/loader_passes.py` fills it in, and the rules on dropped, leaked and repeated samples read it.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,19 @@ from gradwatch.model.events import Moment
 from gradwatch.model.subjects import Optimizer, Site
 
 Sample = tuple[int, int]
-"""This holds the number of a data set below any `Subset` or `ConcatDataset`, and an index into it."""
+"""A sample is named by its dataset's number and its index there, with any `Subset` or `ConcatDataset` resolved."""
 
 
 class Row(NamedTuple):
+    """One row of a batch is kept as a hash of its values, with the sample that it is if that is known."""
+
     digest: int
     sample: Sample | None
 
 
 @dataclass(eq=False)
 class LoaderPass:
-    """This is one pass over a loader. It is sent as it begins, and fills up as the batches come."""
+    """One iteration over a loader is sent to the rules as it begins, and is filled in as its batches come."""
 
     site: Site
     began: Moment
@@ -29,21 +34,23 @@ class LoaderPass:
     size: int | None
     """This tells how many samples the sampler draws from, where that is known."""
     members: frozenset[Sample] | None
+    """These are the samples that the sampler draws from, where they are known."""
     is_part: bool
     """This tells whether `members` were chosen by a list of indices."""
     is_fixed: bool
     """This tells whether the data set only indexes tensors, and so gives the same row every time."""
     is_shuffled: bool | None
     drawn: int | None
-    """How many samples the sampler gives in one pass."""
+    """The sampler gives this many samples in one pass."""
     batch_size: int | None
     drops_last: bool
     workers: int
     batches: list[list[Row]] = field(default_factory=list)
-    """This holds the first few thousand rows."""
+    """These are the first batches, up to a few thousand rows in all."""
     is_whole: bool = True
     """This tells whether `batches` holds every batch so far."""
     count: int = 0
+    """This counts all batches so far."""
     has_ended: bool = False
     trains: set[Optimizer | None] = field(default_factory=set)
     """This holds the optimizers that have applied its gradients. `None` stands for updates by hand."""
@@ -52,9 +59,9 @@ class LoaderPass:
     only_predicts: bool = True
     """This is false once a trained model has run on it with a gradient, or with its running statistics in training."""
     fields: int = 0
-    """How many tensors a batch holds. Floats of one shape count once, since they may be views of one input."""
+    """A batch holds this many tensors. Floats of one shape count once, since they may be views of one input."""
     width: int = 0
-    """How many numbers a row holds."""
+    """A row holds this many numbers."""
     losses: list[bytes] = field(default_factory=list)
     """This holds its first few losses under `DistributedDataParallel`."""
     is_replicated: bool = False
@@ -66,4 +73,5 @@ class LoaderPass:
 
     @property
     def is_evaluation(self) -> bool:
+        """Was a trained model evaluated on this pass, and nothing trained on it?"""
         return bool(self.evaluates) and not self.trains

@@ -1,4 +1,7 @@
-"""This module works out how many of an evaluation's samples belong to the training set, and how many surely do not."""
+"""This module works out how many of an evaluation's samples belong to the training set, and how many surely do not.
+
+The rule `leaked-samples` and the report's summary of the data use it. A `LoaderPass` is one iteration over a loader.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,16 @@ _DISTINCT = 0.99
 
 
 class Overlap(NamedTuple):
+    """Of an evaluation's `size` samples, `shared` are also in the training set."""
+
     size: int
     shared: int
     held_out: int
-    """How many are surely not in the training set."""
+    """This many are surely not in the training set. Of the rest, nothing is known."""
     covers_training: bool
     """This tells whether the whole training set is among them, as when a model labels all the data."""
     is_by_index: bool
+    """This is true if the samplers' indices were compared, and false if the rows' values were."""
 
 
 def training_for(evaluation: LoaderPass, passes: Sequence[LoaderPass]) -> list[LoaderPass]:
@@ -43,6 +49,7 @@ def overlap(evaluation: LoaderPass, training: Sequence[LoaderPass]) -> Overlap |
 
 
 def _by_rows(evaluation: LoaderPass, training: Sequence[LoaderPass], sources: list[LoaderPass]) -> Overlap | None:
+    """Compare by the hashes of the rows that were seen. `sources` has one pass for each training set."""
     digests: defaultdict[Sample | None, list[int]] = defaultdict(list)
     for row in (row for other in training for row in other.rows):
         digests[row.sample].append(row.digest)

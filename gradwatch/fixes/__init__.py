@@ -1,4 +1,8 @@
-"""This package turns the fix that a rule asks for into edits, worked out from the program's syntax tree."""
+"""This package turns the fix that a rule asks for into edits of the user's source files.
+
+A rule names a type of fix from `model/fixes.py`, and one function here handles each type. It works on the syntax tree,
+and gives up unless the code has a form for which the edit is known to be safe.
+"""
 
 import os
 
@@ -15,7 +19,11 @@ def suggest(fix: Fix, tensors: tuple[str, ...]) -> tuple[Edit, ...]:
     try:
         changes = repair(fix, Sources(tensors))
         scripts = dict.fromkeys(change.script for change in changes)
-        return tuple(edit for script in scripts for edit in script.edits([c for c in changes if c.script is script]))
+        return tuple(
+            edit
+            for script in scripts
+            for edit in script.edits([change for change in changes if change.script is script])
+        )
     except own_failure() as error:  # our own failure costs the patch, and never the finding
         if not isinstance(error, NoSafePatch) and os.environ.get("GRADWATCH_TESTING"):
             raise

@@ -1,4 +1,4 @@
-"""This module holds a source file's exact text, so that an edit keeps its encoding and its line endings."""
+"""This module reads one of the user's source files exactly, so that a patch keeps its encoding and its line endings."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from gradwatch.blame.source import compiled
 
 @dataclass(frozen=True)
 class File:
+    """A source file is kept both as its bytes and as its text, with the line endings untouched."""
+
     data: bytes
     encoding: str
     text: str
 
     @classmethod
     def read(cls, path: str) -> File | None:
-        """Read the file, or give `None` for what is not a user's own Python file: an installed package's, or a
-        notebook's cell."""
+        """Read a file, or return `None` unless it is the user's own.
+
+        An installed package's file or a notebook's cell is not.
+        """
         real = Path(path).resolve()
         if {"site-packages", "dist-packages"} & set(real.parts):
             return None

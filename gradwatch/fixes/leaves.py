@@ -1,12 +1,16 @@
-"""Keep a name on its leaf: update it in place, make it last, and set the flag that autograd reads."""
+"""This module makes the patches that keep a trained tensor a leaf, since only a leaf gets a `.grad`.
+
+They update it in place, move `requires_grad` to the last operation that makes it, or mend how that flag is set. Each
+registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
+`only` demands, they raise `NoSafePatch`, and no patch is offered.
+"""
 
 import ast
 
 from gradwatch.blame import source
-from gradwatch.fixes import names
-from gradwatch.fixes import syntax as s
+from gradwatch.fixes import names, syntax
 from gradwatch.fixes.clears import is_cleared
-from gradwatch.fixes.script import Change, Script, expect, need, only
+from gradwatch.fixes.script import Change, Script, expect, only, require
 from gradwatch.fixes.sources import Sources, repair
 from gradwatch.model import fixes
 from gradwatch.model.subjects import Line
@@ -19,83 +23,100 @@ _DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose
 
 @repair.register
 def update_in_place(fix: fixes.UpdateInPlace, sources: Sources) -> list[Change]:
+    """Turn `w = w - lr * w.grad` into an in-place update under `no_grad`, and clear the gradient after it.
+
+    Where the new value is not a change of the old one, it is made the next step's leaf instead.
+    """
     script, first = sources.at(fix.at)
     reported = [first, *(sources.within(script, site) for site in fix.others if site.line)]
     target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
     if isinstance(value, ast.ListComp | ast.DictComp):
         member = value.elt if isinstance(value, ast.ListComp) else value.value
-        need(not fix.is_in_optimizer and s.attributes(member, "grad"))
-        need(not s.methods(script.tree.scope(first), "zero_"))
+        require(not fix.is_in_optimizer and syntax.attributes(member, "grad"))
+        require(not syntax.methods(script.tree.scope(first), "zero_"))
         return [script.replace(member, f"{script.operand(member)}.detach().requires_grad_()")]
     if isinstance(target, ast.Tuple) or not _keeps_shape(value, target):
-        need(not fix.is_in_optimizer and set(reported) == {first})
+        require(not fix.is_in_optimizer and set(reported) == {first})
         return _make_leaf_again(sources, script, expect(first, ast.Assign))
 
     # A crash at the first tensor hides the same mistake on the lines beside it.
-    updates = [expect(node, ast.Assign) for node in s.block(script, first) if node in reported or _is_descent(node)]
-    need(set(reported) <= set(updates))
+    updates = [
+        expect(node, ast.Assign) for node in syntax.block(script, first) if node in reported or _is_descent(node)
+    ]
+    require(set(reported) <= set(updates))
     scope, lines = script.tree.scope(first), []
     for update, following in zip(updates, [*updates[1:], None]):
         target = only(update.targets)
-        need(_keeps_shape(update.value, target))
-        need(len(s.assignments(s.block(script, first), source.last_name(target))) <= 1)
+        require(_keeps_shape(update.value, target))
+        require(len(syntax.assignments(syntax.block(script, first), source.last_name(target))) <= 1)
         lines += _in_place(script, update)
         if following:
             start, end = script.after(update).start, script.span(following)[0]
-            need(not s.between(script, update, following))
+            require(not syntax.between(script, update, following))
             lines += [line.strip() for line in script.between(start, end).splitlines()[1:-1]]
-    lines = _untracked(script, first, lines)
+    lines = _under_no_grad(script, first, lines)
     # The new tensor came without a gradient. The old one keeps its own, so it now needs a clear.
-    is_repeated = s.loop_around(script, first) or not isinstance(scope, ast.Module)
-    if is_repeated and not fix.is_in_optimizer and not s.methods(script.tree.module, "zero_grad"):
-        uncleared = [u.targets[0] for u in updates if not is_cleared(scope, u.targets[0])]
-        need(not uncleared or not (s.methods(script.tree.module, "zero_") and names.loop_source(script, uncleared[0])))
-        need(not any(s.uses(s.attributes(s.later(script, updates[-1]), "grad"), tensor) for tensor in uncleared))
+    is_repeated = syntax.loop_around(script, first) or not isinstance(scope, ast.Module)
+    if is_repeated and not fix.is_in_optimizer and not syntax.methods(script.tree.module, "zero_grad"):
+        uncleared = [update.targets[0] for update in updates if not is_cleared(scope, update.targets[0])]
+        require(
+            not uncleared
+            or not (syntax.methods(script.tree.module, "zero_") and names.loop_source(script, uncleared[0]))
+        )
+        require(
+            not any(
+                syntax.uses(syntax.attributes(syntax.later(script, updates[-1]), "grad"), tensor)
+                for tensor in uncleared
+            )
+        )
         lines += [f"{script.text(tensor)}.grad = None" for tensor in uncleared]
-    return [script.put(updates[0], updates[-1], lines)]
+    return [script.replace_lines(updates[0], updates[-1], lines)]
 
 
 @repair.register
 def make_leaf_last(fix: fixes.MakeLeafLast, sources: Sources) -> list[Change]:
+    """Turn `torch.randn(3, requires_grad=True) * 0.1` into `(torch.randn(3) * 0.1).requires_grad_()`, and the like."""
     script, statement = sources.at(fix.at)
     made = expect(statement, ast.Assign)
-    need(s.function_name(script, made) != "forward")
-    values = [value for value in _values(made) if _inner_leaf(value)]
+    require(syntax.function_name(script, made) != "forward")
+    values = [value for value in _assigned_values(made) if _inner_leaf(value)]
     if not values:
         return _derived_later(script, made)
     # A leaf without a name can never be trained, so the lines beside this one are as wrong as it is.
-    siblings = (node for node in s.block(script, made) if isinstance(node, ast.Assign))
-    return [_made_last(script, value) for node in siblings for value in _values(node) if _inner_leaf(value)]
+    siblings = (node for node in syntax.block(script, made) if isinstance(node, ast.Assign))
+    return [_made_last(script, value) for node in siblings for value in _assigned_values(node) if _inner_leaf(value)]
 
 
 @repair.register
 def rename_flag(fix: fixes.RenameFlag, sources: Sources) -> list[Change]:
+    """Correct the misspelt attribute that a statement sets to `requires_grad`."""
     script, flag = sources.at(fix.at)
     return [script.rename(expect(only(expect(flag, ast.Assign).targets), ast.Attribute), "requires_grad")]
 
 
 @repair.register
 def call_requires_grad(fix: fixes.CallRequiresGrad, sources: Sources) -> list[Change]:
+    """Turn `module.requires_grad = x`, which does nothing, into `module.requires_grad_(x)`."""
     script, statement = sources.at(fix.at)
     flag = expect(statement, ast.Assign)
     target = expect(only(flag.targets), ast.Attribute)
     return [script.replace(flag, f"{script.text(target.value)}.requires_grad_({script.text(flag.value)})")]
 
 
-def rewrapped(script: Script, statement: ast.stmt) -> list[Change]:
-    """In place of `self.w = nn.Parameter(… self.w …)`, change the tensor that the optimizer holds. Otherwise
-    nothing."""
+def replace_rewrapping(script: Script, statement: ast.stmt) -> list[Change]:
+    """Turn `self.w = nn.Parameter(... self.w ...)` into an in-place change. For any other statement, return nothing."""
     if not isinstance(statement, ast.Assign) or not _keeps_shape(statement.value, statement.targets[0]):
         return []
-    return [script.put(statement, statement, _untracked(script, statement, _in_place(script, statement)))]
+    return [script.replace_lines(statement, statement, _under_no_grad(script, statement, _in_place(script, statement)))]
 
 
-def _untracked(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
+def _under_no_grad(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
     """Put the lines under `no_grad`, unless they already are."""
     return lines if source.tracking_turned_off(Line(script.path, at.lineno)) else without_tracking(script, at, lines)
 
 
 def without_tracking(script: Script, at: ast.stmt, lines: list[str]) -> list[str]:
+    """Return the lines under `with torch.no_grad():`, spelt as this file imports it."""
     return script.nested(f"with {names.imported(script, 'torch.no_grad', at)}():", lines)
 
 
@@ -103,30 +124,33 @@ def _is_descent(node: ast.stmt) -> bool:
     """Is this `w = w - … w.grad …`?"""
     if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.BinOp):
         return False
-    return s.same(node.value.left, node.targets[0]) and bool(s.uses(s.attributes(node.value, "grad"), node.targets[0]))
+    return syntax.same(node.value.left, node.targets[0]) and bool(
+        syntax.uses(syntax.attributes(node.value, "grad"), node.targets[0])
+    )
 
 
 def _keeps_shape(value: ast.expr, target: ast.expr) -> bool:
     """Is the value an element-by-element change of the target?"""
-    if s.same(s.without_data(value), target):
+    if syntax.same(syntax.without_data(value), target):
         return True
-    if isinstance(value, ast.BinOp) and type(value.op) in s.OPERATORS:
+    if isinstance(value, ast.BinOp) and type(value.op) in syntax.OPERATORS:
         return _keeps_shape(value.left, target) or _keeps_shape(value.right, target)
-    if isinstance(value, ast.Call) and s.callee(value) in _SHAPE_KEEPING:
+    if isinstance(value, ast.Call) and syntax.callee(value) in _SHAPE_KEEPING:
         receivers = [value.func.value] if isinstance(value.func, ast.Attribute) else []
         return any(_keeps_shape(part, target) for part in (*receivers, *value.args))
     return False
 
 
 def _in_place(script: Script, update: ast.Assign) -> list[str]:
+    """Return an assignment's lines in their in-place form, such as `w -= x`, `w.clamp_(0)` or `w.copy_(x)`."""
     target, value = update.targets[0], update.value
-    if isinstance(value, ast.Call) and s.callee(value) == "Parameter":
+    if isinstance(value, ast.Call) and syntax.callee(value) == "Parameter":
         value = only(value.args)
     name = script.text(target)
-    if isinstance(value, ast.BinOp) and s.same(s.without_data(value.left), target):
+    if isinstance(value, ast.BinOp) and syntax.same(syntax.without_data(value.left), target):
         right = script.text(value.right)
-        text = f"{name} {s.OPERATORS[type(value.op)]}= " + (f"({right})" if "\n" in right else right)
-    elif s.callee(value) in _IN_PLACE and s.same(_receiver(value), target):
+        text = f"{name} {syntax.OPERATORS[type(value.op)]}= " + (f"({right})" if "\n" in right else right)
+    elif syntax.callee(value) in _IN_PLACE and syntax.same(_receiver(value), target):
         function = expect(value, ast.Call).func
         text = f"{script.text(function)}_{script.between(script.span(function)[1], script.span(value)[1])}"
     else:
@@ -135,47 +159,51 @@ def _in_place(script: Script, update: ast.Assign) -> list[str]:
 
 
 def _receiver(node: ast.expr) -> ast.expr:
-    """What a method is called on, or else the node itself."""
+    """Return what a method is called on, or else the node itself."""
     return node.func.value if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else node
 
 
 def _make_leaf_again(sources: Sources, script: Script, statement: ast.Assign) -> list[Change]:
-    """The new value comes from elsewhere, so it becomes the next step's leaf."""
-    tensors = [node for node in s.stores(statement) if source.last_name(node) in sources.tensor_endings]
-    need(len(tensors) == len(sources.tensors) and s.loop_around(script, statement))
+    """Add `w = w.detach().requires_grad_()` after an assignment, so that the new value is the next step's leaf."""
+    tensors = [node for node in syntax.stores(statement) if source.last_name(node) in sources.tensor_endings]
+    require(len(tensors) == len(sources.tensors) and syntax.loop_around(script, statement))
     for tensor in tensors:
-        need(isinstance(tensor, ast.Name) and not names.loop_source(script, tensor))
-        need(not is_cleared(script.tree.scope(statement), tensor))
-    return [script.after(statement, *(f"{n} = {n}.detach().requires_grad_()" for n in map(script.text, tensors)))]
+        require(isinstance(tensor, ast.Name) and not names.loop_source(script, tensor))
+        require(not is_cleared(script.tree.scope(statement), tensor))
+    return [
+        script.after(statement, *(f"{name} = {name}.detach().requires_grad_()" for name in map(script.text, tensors)))
+    ]
 
 
-def _values(node: ast.Assign) -> list[ast.expr]:
+def _assigned_values(node: ast.Assign) -> list[ast.expr]:
     return node.value.elts if isinstance(node.value, ast.Tuple | ast.List) else [node.value]
 
 
-def _is_leaf(node: ast.expr) -> bool:
+def _makes_leaf(node: ast.expr) -> bool:
+    """Is this a call that makes a leaf: `Parameter(...)`, `requires_grad_()`, or one with `requires_grad=True`?"""
     if not isinstance(node, ast.Call):
         return False
     flags = [keyword.value for keyword in node.keywords if keyword.arg == "requires_grad"]
-    if s.callee(node) in ("Parameter", "requires_grad_"):
-        flags += node.args[s.callee(node) == "Parameter" :]
-        return all(s.is_constant(flag, True) for flag in flags)
-    return any(s.is_constant(flag, True) for flag in flags)
+    if syntax.callee(node) in ("Parameter", "requires_grad_"):
+        flags += node.args[1:] if syntax.callee(node) == "Parameter" else node.args
+        return all(syntax.is_constant(flag, True) for flag in flags)
+    return any(syntax.is_constant(flag, True) for flag in flags)
 
 
 def _operands(node: ast.expr) -> list[ast.expr]:
+    """Return what an arithmetic operation, or a method such as `to` or `view`, is applied to."""
     if isinstance(node, ast.BinOp):
         return [node.left, node.right]
     if isinstance(node, ast.UnaryOp):
         return [node.operand]
-    return [_receiver(node)] if s.callee(node) in _DERIVATIONS and _receiver(node) is not node else []
+    return [_receiver(node)] if syntax.callee(node) in _DERIVATIONS and _receiver(node) is not node else []
 
 
 def _inner_leaf(node: ast.expr) -> ast.Call | None:
     """Give the call that makes a leaf, if the node only goes on to scale, move or reshape it."""
     for part in _operands(node):
-        if isinstance(part, ast.Call) and _is_leaf(part):
-            is_named = s.callee(part) == "requires_grad_" and not isinstance(_receiver(part), ast.Call | ast.BinOp)
+        if isinstance(part, ast.Call) and _makes_leaf(part):
+            is_named = syntax.callee(part) == "requires_grad_" and not isinstance(_receiver(part), ast.Call | ast.BinOp)
             return None if is_named else part
         if found := _inner_leaf(part):
             return found
@@ -183,17 +211,18 @@ def _inner_leaf(node: ast.expr) -> ast.Call | None:
 
 
 def _made_last(script: Script, value: ast.expr) -> Change:
+    """Rewrite an expression so that its result is the leaf, in place of the leaf that is made inside it."""
     leaf = expect(_inner_leaf(value), ast.Call)
-    need(sum(map(_is_leaf, s.find(value, ast.Call))) == 1 or s.callee(leaf) == "Parameter")
+    require(sum(map(_makes_leaf, syntax.find(value, ast.Call))) == 1 or syntax.callee(leaf) == "Parameter")
     (start, end), (leaf_start, leaf_end) = script.span(value), script.span(leaf)
 
     def around(plain: str) -> str:
         return script.between(start, leaf_start) + plain + script.between(leaf_end, end)
 
-    if s.callee(leaf) == "Parameter":
+    if syntax.callee(leaf) == "Parameter":
         data = only(leaf.args[:1] or (keyword.value for keyword in leaf.keywords if keyword.arg == "data"))
         return script.replace(value, f"{script.text(leaf.func)}({around(script.operand(data))})")
-    if s.callee(leaf) == "requires_grad_":
+    if syntax.callee(leaf) == "requires_grad_":
         text = around(script.operand(_receiver(leaf)))
     else:
         text = around(script.without_keyword(leaf, "requires_grad"))
@@ -203,8 +232,8 @@ def _made_last(script: Script, value: ast.expr) -> Change:
 def _derived_later(script: Script, made: ast.Assign) -> list[Change]:
     """Repair `w = w.to(device)` on a line of its own after the leaf's."""
     target = expect(only(made.targets), ast.Name)
-    need(_operands(made.value) and s.uses(made.value, target))
-    origin = only(s.assignments(s.earlier(script, made), target.id))
-    need(origin in s.block(script, made) and _is_leaf(origin.value))
-    need(not s.uses(s.between(script, origin, made), target))
+    require(_operands(made.value) and syntax.uses(made.value, target))
+    origin = only(syntax.assignments(syntax.earlier(script, made), target.id))
+    require(origin in syntax.block(script, made) and _makes_leaf(origin.value))
+    require(not syntax.uses(syntax.between(script, origin, made), target))
     return [script.replace(made.value, f"{script.operand(made.value)}.detach().requires_grad_()")]

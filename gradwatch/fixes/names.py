@@ -1,37 +1,45 @@
-"""This module spells things as they have to be at the place where an edit lands."""
+"""This module works out how a patch must spell an optimizer, a tensor or an import at the place where it lands.
+
+A name that is copied to another line may mean something else there, or nothing yet. These functions then raise
+`NoSafePatch`, and no patch is offered.
+"""
 
 import ast
 
 from gradwatch.blame.source import Scope, last_name, mentions
-from gradwatch.fixes.script import Script, expect, need, only
-from gradwatch.fixes.syntax import assignments, callee, enclosing, find, holds, methods, same
+from gradwatch.fixes.script import Script, expect, only, require
+from gradwatch.fixes.syntax import assignments, callee, contains, enclosing, find, methods, same
 
 _INLINE_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def text_at(script: Script, node: ast.expr, to: ast.stmt) -> str:
-    """Give the node's text, if it means the same just before `to` as where it is written."""
-    need(node in script.tree.parents and "\n" not in script.text(node))
+    """Return an expression's text for use just before the statement `to`. Give up unless it means the same there."""
+    require(node in script.tree.parents and "\n" not in script.text(node))
     for name in find(node, ast.Name):
-        need(not loop_source(script, name, inline_only=True))
+        require(not loop_source(script, name, inline_only=True))
         scope = _defining_scope(script, name.id, name)
         if scope is not _defining_scope(script, name.id, to):
-            need(name.id == "self" and _class(script, name) and _class(script, name) is _class(script, to))
+            require(name.id == "self" and _class(script, name) and _class(script, name) is _class(script, to))
         elif scope is script.tree.scope(to):
-            _check_bound(script, name, to)
+            _require_same_binding(script, name, to)
         else:
-            need(not loop_source(script, name))
+            require(not loop_source(script, name))
     return script.text(node)
 
 
 def is_defined(script: Script, name: str, at: ast.stmt) -> bool:
+    """Has this variable been assigned by the time that the statement `at` runs?"""
     scope = _defining_scope(script, name, at)
     lines = _bindings(script, name, scope)
     return any(line < at.lineno for line in lines) if scope is script.tree.scope(at) else bool(lines)
 
 
 def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) -> ast.For | ast.comprehension | None:
-    """Give the loop or comprehension whose variable this is."""
+    """Return the loop or comprehension whose variable this is, if any.
+
+    With `inline_only`, only a comprehension counts.
+    """
     if isinstance(name, ast.Name):
         for above in script.tree.ancestors(name):
             loops: list[ast.For | ast.comprehension] = [above] if isinstance(above, ast.For) and not inline_only else []
@@ -58,29 +66,31 @@ def imported(script: Script, dotted: str, at: ast.stmt) -> str:
                 meant = alias.name if alias.asname else local
             if f"{dotted}.".startswith(f"{meant}.") and _defining_scope(script, local, at) is scope:
                 spellings.append(local + dotted.removeprefix(meant))
-    need(spellings)
+    require(spellings)
     return min(spellings, key=len)
 
 
-def stepped(script: Script, statement: ast.stmt) -> ast.expr:
+def stepped_optimizer(script: Script, statement: ast.stmt) -> ast.expr:
     """Give the optimizer of `optimizer.step()` or `scaler.step(optimizer)`."""
-    need(not hasattr(statement, "body"))
+    require(not hasattr(statement, "body"))
     step = only(methods(statement, "step"))
     return step.call.args[0] if step.call.args and is_scaler(script, step.receiver) else step.receiver
 
 
 def is_scaler(script: Script, node: ast.expr) -> bool:
+    """Does the file use this expression as a `GradScaler`?"""
     return any(same(scale.receiver, node) for scale in methods(script.tree.module, "scale", "unscale_"))
 
 
-def construction(script: Script, name: str) -> ast.Call:
+def optimizer_construction(script: Script, name: str) -> ast.Call:
     """Give the one call that makes the optimizer of this name."""
     value = expect(only(assignments(script.tree.module, name)).value, ast.Call)
-    need(is_optimizer_call(value))
+    require(is_optimizer_call(value))
     return value
 
 
 def is_optimizer_call(node: ast.expr) -> bool:
+    """Does this call make an optimizer, going by its name?"""
     if not isinstance(node, ast.Call) or "lr_scheduler" in mentions(node.func):
         return False
     return "optim" in mentions(node.func) or callee(node) in ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
@@ -88,16 +98,19 @@ def is_optimizer_call(node: ast.expr) -> bool:
 
 def given_parameters(call: ast.Call) -> ast.expr:
     """Give the first argument of an optimizer or a clip."""
-    return only(call.args[:1] or (k.value for k in call.keywords if k.arg in ("params", "parameters")))
+    return only(
+        call.args[:1] or (keyword.value for keyword in call.keywords if keyword.arg in ("params", "parameters"))
+    )
 
 
-def _check_bound(script: Script, name: ast.Name, to: ast.stmt) -> None:
+def _require_same_binding(script: Script, name: ast.Name, to: ast.stmt) -> None:
+    """Give up unless the variable is assigned before `to`, and not again between there and where it is written."""
     loop = loop_source(script, name)
-    need(loop is None or loop in list(enclosing(script, to)))
+    require(loop is None or loop in list(enclosing(script, to)))
     lines = _bindings(script, name.id, script.tree.scope(to))
-    need(any(line < to.lineno for line in lines))
-    if script.tree.scope(name) is script.tree.scope(to) and not holds(to, name):
-        need(not any(min(to.lineno, name.lineno) <= line < max(to.lineno, name.lineno) for line in lines))
+    require(any(line < to.lineno for line in lines))
+    if script.tree.scope(name) is script.tree.scope(to) and not contains(to, name):
+        require(not any(min(to.lineno, name.lineno) <= line < max(to.lineno, name.lineno) for line in lines))
 
 
 def _bindings(script: Script, name: str, scope: Scope) -> list[int]:

@@ -1,4 +1,7 @@
-"""This module gives the edits of a whole report, as new file contents and as a unified diff."""
+"""This module combines the edits of a report's findings into one patch, for `gradwatch fix` and `show --diff`.
+
+It gives the files' new contents and a unified diff, and writes nothing itself.
+"""
 
 import difflib
 import io
@@ -12,7 +15,7 @@ from gradwatch.model.report import Edit, Finding
 
 
 class Patch:
-    """This class takes each finding's edits together or not at all. Where two findings clash, the earlier wins."""
+    """Each finding's edits are taken together or not at all. Where two findings clash, the earlier one wins."""
 
     def __init__(self, findings: Iterable[Finding], under: str | None = None) -> None:
         """With `under`, files outside that folder are left alone."""
@@ -35,7 +38,7 @@ class Patch:
         return b"".join(line for path in sorted(self.new) for line in _diff(path, self.old[path].data, self.new[path]))
 
     def _add(self, edits: tuple[Edit, ...]) -> str | None:
-        """Returns why the edits cannot be taken, or `None` once they are."""
+        """Take one finding's edits and return `None`, or else return the reason why they cannot be taken."""
         wanted: dict[str, set[Edit]] = {}
         for edit in edits:
             if "\0" in edit.file:
@@ -61,6 +64,7 @@ class Patch:
 
 
 def _applied(file: File, edits: set[Edit]) -> bytes | None:
+    """Return the file with these edits made, or `None` if they overlap or the result would not compile."""
     ordered = sorted(edits, key=lambda edit: edit.line)
     if any(earlier.line + max(len(earlier.removed), 1) > following.line for earlier, following in pairwise(ordered)):
         return None
@@ -79,6 +83,8 @@ def _diff(path: str, old: bytes, new: bytes) -> Iterator[bytes]:
 
 
 def _header(name: bytes) -> bytes:
-    """Give a path as git spells it."""
+    """Return a path as git spells it in a diff: quoted if it has odd bytes, and followed by a tab if it has a space."""
     escaped = re.sub(rb'["\\\x00-\x1f]', lambda match: b"\\%03o" % match[0][0], name)
-    return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)
+    if escaped != name:
+        return b'"%s"' % escaped
+    return name + b"\t" if b" " in name else name

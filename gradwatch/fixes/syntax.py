@@ -1,4 +1,8 @@
-"""This module answers questions about a piece of syntax, and about its place among other statements."""
+"""This module answers the questions that the fixes ask of a syntax tree, such as which calls a statement makes.
+
+`nodes` is always one node or several, and everything inside them is searched. The *siblings* of a statement are the
+others in the same block.
+"""
 
 import ast
 from collections.abc import Iterable, Iterator
@@ -6,7 +10,7 @@ from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 from gradwatch.blame.source import Scope, last_name
-from gradwatch.fixes.script import Script, expect, last_line, need
+from gradwatch.fixes.script import Script, expect, last_line, require
 
 _N = TypeVar("_N", bound=ast.AST)
 Nodes = ast.AST | Iterable[ast.AST]
@@ -34,6 +38,7 @@ def find(nodes: Nodes, kind: type[_N]) -> list[_N]:
 
 
 def calls(nodes: Nodes, *names: str) -> list[ast.Call]:
+    """Return the calls of functions or methods with any of these names."""
     return [call for call in find(nodes, ast.Call) if callee(call) in names]
 
 
@@ -43,26 +48,29 @@ def callee(node: ast.AST) -> str:
 
 
 def methods(nodes: Nodes, *names: str) -> list[Method]:
+    """Return the calls of the form `receiver.name(...)` with any of these names."""
     return [Method(call, call.func) for call in calls(nodes, *names) if isinstance(call.func, ast.Attribute)]
 
 
 def bare_method(statement: ast.stmt, *names: str) -> Method:
-    """Give the call, if the statement is that and nothing more."""
+    """Return the method call that is the whole of this statement, or else give up on the patch."""
     call = expect(expect(statement, ast.Expr).value, ast.Call)
-    need(callee(call) in names)
+    require(callee(call) in names)
     return Method(call, expect(call.func, ast.Attribute))
 
 
 def attributes(nodes: Nodes, name: str) -> list[ast.Attribute]:
+    """Return each `something.name`."""
     return [node for node in find(nodes, ast.Attribute) if node.attr == name]
 
 
 def same(node: ast.AST, other: ast.AST) -> bool:
+    """Are the two nodes the same code, wherever they stand?"""
     return ast.unparse(node) == ast.unparse(other)
 
 
 def uses(nodes: Nodes, wanted: ast.expr) -> list[ast.expr]:
-    """Where the code reads `wanted`."""
+    """Return the places where the code reads the expression `wanted`."""
     alike = (node for node in find(nodes, type(wanted)) if same(node, wanted))
     return [node for node in alike if not isinstance(getattr(node, "ctx", None), ast.Store)]
 
@@ -84,10 +92,12 @@ def is_constant(node: ast.AST, value: object) -> bool:
 
 
 def without_data(node: ast.expr) -> ast.expr:
+    """Return `x` for `x.data`, and any other node as it is."""
     return node.value if isinstance(node, ast.Attribute) and node.attr == "data" else node
 
 
-def holds(outer: ast.stmt, inner: ast.stmt | ast.expr) -> bool:
+def contains(outer: ast.stmt, inner: ast.stmt | ast.expr) -> bool:
+    """Does the inner node start on one of the outer statement's lines?"""
     return outer.lineno <= inner.lineno <= last_line(outer)
 
 
@@ -101,6 +111,7 @@ def enclosing(script: Script, node: ast.AST) -> Iterator[ast.stmt]:
 
 
 def statement_of(script: Script, node: ast.expr) -> ast.stmt:
+    """Return the innermost statement around an expression."""
     return expect(next(enclosing(script, node), None), ast.stmt)
 
 
@@ -111,11 +122,13 @@ def block(script: Script, node: ast.stmt) -> list[ast.stmt]:
 
 
 def earlier(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    """Return the siblings above a statement."""
     siblings = block(script, node)
     return siblings[: siblings.index(node)]
 
 
 def later(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    """Return the siblings below a statement."""
     siblings = block(script, node)
     return siblings[siblings.index(node) + 1 :]
 
@@ -126,10 +139,12 @@ def until_backward(script: Script, node: ast.stmt) -> list[ast.stmt]:
 
 
 def between(script: Script, first: ast.stmt, last: ast.stmt) -> list[ast.stmt]:
+    """Return the siblings below `first` that start above `last`."""
     return [node for node in later(script, first) if node.lineno < last.lineno]
 
 
 def rest_of_scope(script: Script, node: ast.stmt) -> list[ast.stmt]:
+    """Return all statements that follow this one in its function, in its own block and in those around it."""
     return [other for level in (node, *enclosing(script, node)) for other in later(script, level)]
 
 
@@ -146,19 +161,26 @@ def beside(script: Script, node: ast.stmt, anchor: ast.stmt) -> ast.stmt | None:
 
 
 def loop_around(script: Script, node: ast.AST) -> ast.For | ast.While | None:
+    """Return the innermost loop around a node in the same function, if there is one."""
     return next((above for above in enclosing(script, node) if isinstance(above, LOOPS)), None)
 
 
 def function_name(script: Script, node: ast.AST) -> str:
+    """Return the name of the function around a node, or "" at the top level."""
     return getattr(script.tree.scope(node), "name", "")
 
 
 def is_periodic(node: ast.AST) -> bool:
-    """Is this an `if` that counts, like the one around the step of gradient accumulation?"""
+    """Is this an `if` with a `%` and no `else`, like the one around the step under gradient accumulation?"""
     return isinstance(node, ast.If) and bool(find(node.test, ast.Mod)) and not node.orelse
 
 
 def hides_backward(script: Script, nodes: Nodes) -> bool:
     """Does the code call a function of this file that runs a backward pass?"""
     functions = find(script.tree.module, ast.FunctionDef)
-    return bool(calls(nodes, *(f.name for f in functions if f.name != "backward" and calls(f, *BACKWARD))))
+    return bool(
+        calls(
+            nodes,
+            *(function.name for function in functions if function.name != "backward" and calls(function, *BACKWARD)),
+        )
+    )

@@ -1,1 +1,5 @@
-"""Extra passes, which run only where the user asks for them, and leave everything as it was."""
+"""This package makes the measurements for the experiments of `gradwatch check`, and leaves all else as it was.
+
+`dependence.py` runs extra backward passes, `backwards.py` tests custom Functions, and `loader_passes.py` follows the
+loaders. The other modules serve those three.
+"""

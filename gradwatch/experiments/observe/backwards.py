@@ -1,4 +1,8 @@
-"""Copies the real inputs of custom `autograd.Function`s, and has their slopes measured when the run ends."""
+"""This module collects real inputs of the program's custom `autograd.Function`s, to test their backward on.
+
+It copies the arguments of a few calls. Once the watch has ended, `slopes.py` runs each Function on those copies and
+compares its backward with finite differences. The rule `wrong-backward` judges the result.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,15 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _CALLS = (1, 5, 20)
-"""These calls of each Function are tested. Its first input may be special, as a symmetric matrix or a layer of zeros
-is."""
+"""These calls of each Function are tested. The first may have special inputs, such as a layer of zeros."""
 _MOST_ELEMENTS = 1 << 22
 _MOST_FUNCTIONS = 32
 _PLAIN = (int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.Size, slice)
 
 
 class _FunctionCall(NamedTuple):
+    """One call of a Function is kept with copies of its arguments, and with where and when it was made."""
+
     function: Any
     arguments: list[Any]
     site: Site
@@ -43,6 +48,8 @@ class _FunctionCall(NamedTuple):
 
 
 class CustomBackwards(Probe):
+    """This probe (see `observe/probes/probe.py`) notices the calls of custom Functions, and keeps a few to test."""
+
     triggers = (Trigger.NEW_GRAPH, Trigger.SAMPLED_STEP)
     needed_by = (WRONG_BACKWARD,)
 
@@ -51,14 +58,18 @@ class CustomBackwards(Probe):
         self._rerun = rerun
         self._patches: Patches | None = None
         self._counts: Counter[object] = Counter()
+        """This counts the calls of each Function, by the code of its backward."""
         self._calls: list[_FunctionCall] = []
         self._used: dict[object, set[int]] = {}
         """For each backward, this holds the results of its Function that a loss was seen to be made from."""
         self._listens_from: int | None = None
-        """This is autograd's sequence number when the listening began, until a Function has been heard."""
+        """This is autograd's sequence number from when `start` was called.
+
+        It becomes `None` once a call has been noticed.
+        """
 
     def start(self) -> None:
-        """Listen from now on.
+        """Begin to notice the calls of custom Functions.
 
         `Function.apply` cannot be patched: it is written in C from torch 2.14 on, and programs take it before the
         watch begins. But every version makes the node by calling a Python class, and then looks up `forward`.
@@ -75,10 +86,11 @@ class CustomBackwards(Probe):
             self._patches.set(private.FUNCTION_NODE, "__init__", make_node)
 
     def before_backward(self, running: Running) -> None:
+        """Note which results of each Function the loss uses. If its call went unnoticed, give up the experiment."""
         if not any(map(private.is_custom_kind, running.graph.operations)):
             return
         edges = [edge for node in running.graph.nodes for edge in node.next_functions]
-        edges += [(x.grad_fn, x.output_nr) for x in running.call.outputs if isinstance(x, Tensor)]
+        edges += [(value.grad_fn, value.output_nr) for value in running.call.outputs if isinstance(value, Tensor)]
         for node, index in edges:
             if private.is_custom(node):
                 if (code := slopes.backward_code(private.function_of(node))) in self._counts:
@@ -88,6 +100,7 @@ class CustomBackwards(Probe):
                     self.observer.watch.lose(self.needed_by, reason)
 
     def _applying(self, node: Node, frame: FrameType) -> None:
+        """Arrange to see the arguments of the call that has just made this node, if it may be one to test."""
         self._listens_from = None
         if not torch.is_grad_enabled() or private.is_in_backward() or not private.is_custom(node):
             return
@@ -99,18 +112,21 @@ class CustomBackwards(Probe):
             return
         if self._counts[code] < _CALLS[-1]:
             site = site_of(frame)
-            _overhear_forward(function, node, self.observer.guard(lambda given: self._applied(function, site, given)))
+            _intercept_next_forward(
+                function, node, self.observer.guard(lambda given: self._applied(function, site, given))
+            )
 
     def _applied(self, function: Any, site: Site, arguments: Sequence[Any]) -> None:
-        tensors = [x for x in arguments if isinstance(x, Tensor)]
-        if not any(x.requires_grad for x in tensors):
+        """Count a call, and copy its arguments if it is one to test."""
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        if not any(value.requires_grad for value in tensors):
             return
         code = slopes.backward_code(function)
         self._counts[code] += 1  # by its code, since a factory may make a class for each call
         if self._counts[code] in _CALLS:
             try:
-                _check(function, arguments, tensors)
-                copies = [slopes.copy(x) if isinstance(x, Tensor) else x for x in arguments]
+                _check_testable(function, arguments, tensors)
+                copies = [slopes.copy(value) if isinstance(value, Tensor) else value for value in arguments]
                 self._calls.append(_FunctionCall(function, copies, site, self.observer.now()))
             except CannotRun as reason:
                 self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{slopes.name_of(function)}` {reason}"))
@@ -134,8 +150,8 @@ class CustomBackwards(Probe):
         self._patches = None
 
 
-def _overhear_forward(function: Any, node: Node, notice: Callable[[Sequence[Any]], object]) -> None:
-    """Show `notice` the arguments with which this Function's `forward` is about to be called for this node."""
+def _intercept_next_forward(function: Any, node: Node, notice: Callable[[Sequence[Any]], object]) -> None:
+    """Wrap the Function's `forward` for one call, so that `notice` sees the arguments first."""
     original, patches, key = function.forward, Patches(), id(node)
 
     @wraps(original)
@@ -153,20 +169,24 @@ def _overhear_forward(function: Any, node: Node, notice: Callable[[Sequence[Any]
     patches.set(function, "forward", staticmethod(forward))
 
 
-def _check(function: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> None:
+def _check_testable(function: Any, arguments: Sequence[Any], tensors: list[Tensor]) -> None:
+    """Raise `CannotRun` unless the call can safely be made again on copies."""
     if safety.is_distributed():
         raise CannotRun("could wait for another rank")
-    others = (x for given in arguments for x in private.operator_options(given) if not isinstance(x, Tensor))
-    flat = (item for x in others for item in (x if type(x) in (tuple, list) else (x,)))
-    if safety.runs_a_pass(function) or not all(type(x) in _PLAIN for x in flat):
+    others = (
+        value for given in arguments for value in private.operator_options(given) if not isinstance(value, Tensor)
+    )
+    flat = (item for value in others for item in (value if type(value) in (tuple, list) else (value,)))
+    if safety.runs_a_pass(function) or not all(type(value) in _PLAIN for value in flat):
         raise CannotRun("takes objects that cannot be copied, or runs a backward pass of its own")
-    if not all(values.is_ordinary(x) and devices.has_values(x) and not x.is_complex() for x in tensors):
+    if not all(values.is_ordinary(value) and devices.has_values(value) and not value.is_complex() for value in tensors):
         raise CannotRun("takes tensors that are not plain and real")
-    if sum(x.numel() for x in tensors) > _MOST_ELEMENTS:
+    if sum(value.numel() for value in tensors) > _MOST_ELEMENTS:
         raise CannotRun(f"takes more than {_MOST_ELEMENTS:,} elements")
 
 
 def _test(call: _FunctionCall, used: set[int] | None) -> BackwardTested | NotRun:
+    """Measure one kept call, and return the result or the reason why there is none."""
     code, name = slopes.backward_code(call.function), slopes.name_of(call.function)
     try:
         measured = slopes.measure(call.function, call.arguments, used)

@@ -1,5 +1,8 @@
-"""This module sums up what a loader's batches hold, field by field: ranges, shares of classes, padding and trained
-tokens."""
+"""This module sums up what a loader's batches hold, for the lines on the data that `gradwatch check` prints.
+
+A *field* is one tensor of a batch, such as `input_ids`. For each it finds the range or the shares of the classes. For a
+language model it also counts the padding, the trained tokens and the end tokens. `loader_passes.py` calls it.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +31,20 @@ _TOKENS_SHOWN = 60
 
 def fields_of(data: object) -> dict[str, Any]:
     """Give the batch's dense tensors as arrays, by their keys or their places in it."""
-    found = [(path, x) for path, x in containers.tensors_in(data, _MOST_FIELDS) if values.is_ordinary(x)]
-    found = [(path, x) for path, x in found if devices.has_values(x) and x.numel() and not x.is_complex()][
-        :_MOST_FIELDS
-    ]
+    found = [(path, tensor) for path, tensor in containers.tensors_in(data, _MOST_FIELDS) if values.is_ordinary(tensor)]
+    found = [
+        (path, tensor)
+        for path, tensor in found
+        if devices.has_values(tensor) and tensor.numel() and not tensor.is_complex()
+    ][:_MOST_FIELDS]
     names = ("".join(f"[{key}]" if type(key) is int else f".{key}" for key in path).lstrip(".") for path, _ in found)
     return {name or "batch": reading.array(tensor) for name, (_, tensor) in zip(names, found)}
 
 
 @dataclass
 class _Field:
+    """The running statistics of one field are kept here, over all batches."""
+
     dtype: str
     shape: tuple[int, ...]
     count: int = 0
@@ -59,12 +66,13 @@ class _Field:
             self.classes.update(map(int, array.reshape(-1)))
 
     def describe(self) -> str:
+        """Say in a phrase what the field has held: the shares of its classes, or else its range."""
         if not self.count:
             return "all NaN or infinite"
         if 0 < len(self.classes) <= _CLASSES_SHOWN:
-            return ", ".join(f"{n / self.count:.0%} class {label}" for label, n in sorted(self.classes.items()))
+            return ", ".join(f"{count / self.count:.0%} class {label}" for label, count in sorted(self.classes.items()))
         if self.classes and len(self.classes) < _MOST_CLASSES:
-            shares = [n / self.count for n in self.classes.values()]
+            shares = [count / self.count for count in self.classes.values()]
             span = f"from {self.low:.0f} to {self.high:.0f}"
             return f"{len(self.classes)} classes {span}, with {min(shares):.1%} to {max(shares):.1%} each"
         if not self.dtype.startswith(("float", "bfloat")):
@@ -76,7 +84,10 @@ class _Field:
 
 
 class BatchFacts:
-    """It keeps a language model's tokens until they have been counted, and one sample for the console."""
+    """The facts about one dataset's batches are gathered here.
+
+    Tokens are kept until counted, and one sample to show.
+    """
 
     def __init__(self) -> None:
         self._fields: dict[str, _Field] = {}
@@ -88,6 +99,7 @@ class BatchFacts:
         self._tally: Counter[str] = Counter()
 
     def add(self, fields: dict[str, Any], batch: Batch, collate: object) -> None:
+        """Take in one batch, given as arrays by name. The tokenizer is looked for in the `collate` function."""
         self._batches += 1
         if self._batches > _MOST_BATCHES:
             return
@@ -111,7 +123,7 @@ class BatchFacts:
                 self._tokenizer = self._tokenizer or _tokenizer_in([collate])
 
     def trained_on(self, running: Running, observer: Observer) -> EndTokenCounted | None:
-        """Count the end token in the batches that have come since the last pass."""
+        """Count the end token in the batches since the last backward pass, and return the totals if it is known."""
         if self._uncounted and not self._tally["sequences"]:
             held = [value for frame in stack(running.call.frame) for value in variables(frame).values()]
             self._tokenizer = self._tokenizer or _tokenizer_in(held)

@@ -1,4 +1,9 @@
-"""This module runs the experiments that ask what depends on what, on a few early passes from each backward site."""
+"""This module runs the experiments that ask what depends on what, just before a few early backward passes.
+
+Each makes an extra backward pass of its own (see `extra_passes.py`), and reads the gradient at the *first layers*,
+which take the data. They test whether a prediction uses its label (`future.py`), whether it uses other samples
+(`samples.py`), and whether some rows of the batch get no gradient. The rules judge the results.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +17,9 @@ import torch
 from torch import Tensor
 
 from gradwatch.experiments import events as ex
-from gradwatch.experiments.observe import entries, future, next_tokens, samples
+from gradwatch.experiments.observe import first_layers, future, next_tokens, samples
+from gradwatch.experiments.observe.extra_passes import ExtraPasses, Grads
 from gradwatch.experiments.observe.safety import CannotRun
-from gradwatch.experiments.observe.sweep import Grads, Sweeps
 from gradwatch.model.events import Event
 from gradwatch.model.graph import Op, PassGraph
 from gradwatch.model.subjects import Line, Site
@@ -29,50 +34,54 @@ if TYPE_CHECKING:
 _MOST_NODES = 30_000
 _MOST_SITES = 16
 _LONGEST_WAIT = 256
-"""For a site's further passes, counted in passes from any site."""
+"""The later passes of a `backward()` line are waited for during at most this many passes from any line."""
 
 
-class _Pass(NamedTuple):
-    """This is a graph that is ready for extra passes."""
+class _PreparedPass(NamedTuple):
+    """The graph of one backward pass is kept like this, ready for extra passes."""
 
     graph: PassGraph
-    sweeps: Sweeps
-    firsts: Sequence[entries.Entry]
+    passes: ExtraPasses
+    layers: Sequence[first_layers.FirstLayer]
     outputs: Sequence[Tensor]
     keeps_graph: bool
 
 
 class Dependence(Probe):
+    """This probe (see `observe/probes/probe.py`) stays on until each `backward()` line has had its tested passes."""
+
     triggers = (Trigger.NEW_GRAPH,)
     needed_by = ex.ON_THE_GRAPH
 
     def __init__(self, observer: Observer, rerun: ex.Rerun) -> None:
         super().__init__(observer)
         self._rerun = rerun
-        self._passes: Counter[Line] = Counter()
+        self._pass_counts: Counter[Line] = Counter()
         self._until = 0
         self._put_off: set[Line] = set()
         """This holds the sites whose experiments would run the program's own code."""
-        self._kept: _Pass | None = None
+        self._kept: _PreparedPass | None = None
+        """This is the last pass of a dry run, kept for the experiments that must wait until the program has ended."""
 
     def before_backward(self, running: Running) -> None:
         site = running.shape.site
-        if site.place not in self._passes:
-            if len(self._passes) >= _MOST_SITES:
+        if site.place not in self._pass_counts:
+            if len(self._pass_counts) >= _MOST_SITES:
                 self.observer.watch.unchecked(f"experiments ran only at the first {_MOST_SITES} calls of `backward()`")
                 return
             self._until = running.number + _LONGEST_WAIT
-        self._passes[site.place] += 1
-        if min(self._passes.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
+        self._pass_counts[site.place] += 1
+        if min(self._pass_counts.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
             self.stay()
         else:
             self.leave()
-        if self._passes[site.place] in ex.TESTED_PASSES:
+        if self._pass_counts[site.place] in ex.TESTED_PASSES:
             with self._skipping(site, ex.ON_THE_GRAPH):
-                self._try(self._prepare(running), ex.TESTED_PASSES.index(self._passes[site.place]))
+                self._run_or_put_off(self._prepare(running), ex.TESTED_PASSES.index(self._pass_counts[site.place]))
 
-    def _try(self, prepared: _Pass, trial: int) -> None:
-        if not prepared.sweeps.runs_the_program:
+    def _run_or_put_off(self, prepared: _PreparedPass, trial: int) -> None:
+        """Run the experiments now, unless they would run the program's own code in a run whose results count."""
+        if not prepared.passes.runs_user_code:
             self._experiment(prepared, trial, ex.ON_THE_GRAPH)
         elif self._rerun is ex.Rerun.AT_ONCE:
             with self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
@@ -84,6 +93,7 @@ class Dependence(Probe):
             raise CannotRun(ex.NEEDS_DRY_RUN)
 
     def stopping(self, running: Running) -> None:
+        """Keep the pass at which a dry run is stopped, if its line's experiments were put off."""
         if self._rerun is ex.Rerun.AFTER_THE_END and running.shape.site.place in self._put_off:
             with self._skipping(running.shape.site, ex.ON_THE_GRAPH):
                 self._kept = self._prepare(running)
@@ -92,7 +102,7 @@ class Dependence(Probe):
         """Give the experiments that have waited for the watch to end."""
         kept, self._kept = self._kept, None
 
-        def experiment(prepared: _Pass) -> None:
+        def experiment(prepared: _PreparedPass) -> None:
             with private.without_torch_function(), self._skipping(prepared.graph.site, ex.ON_THE_GRAPH):
                 self._experiment(prepared, 0, ex.ON_THE_GRAPH)
                 for trial in range(1, len(ex.TESTED_PASSES)):  # one batch is enough to try other positions
@@ -110,40 +120,42 @@ class Dependence(Probe):
             for name in names:
                 self.observer.emit(ex.NotRun(name, site, reason))
 
-    def _prepare(self, running: Running) -> _Pass:
-        outputs = _check(running)
+    def _prepare(self, running: Running) -> _PreparedPass:
+        """Read a pass's graph and find its first layers, or raise `CannotRun`."""
+        outputs = _safe_outputs(running)
         given = self.observer.probes.get(Graphs).given
         indexes = plain_graph.whole(running.graph, _MOST_NODES)
         pending, nodes = plain_graph.read(self.observer, running, indexes, given, any_labels=True)
         graph = pending.value()
-        if not (firsts := entries.find(graph)):
+        if not (layers := first_layers.find(graph)):
             raise CannotRun("no layer takes a batch of data")
-        sweeps = Sweeps(graph, nodes, outputs, [op for entry in firsts for op in entry.ops])
-        return _Pass(graph, sweeps, firsts, outputs, running.call.keeps_graph)
+        passes = ExtraPasses(graph, nodes, outputs, [op for layer in layers for op in layer.ops])
+        return _PreparedPass(graph, passes, layers, outputs, running.call.keeps_graph)
 
-    def _experiment(self, prepared: _Pass, trial: int, names: Collection[str]) -> None:
-        graph, sweeps, firsts, outputs, keeps_graph = prepared
+    def _experiment(self, prepared: _PreparedPass, trial: int, names: Collection[str]) -> None:
+        """Run the named experiments, and emit a result or a skip for each. `trial` varies the samples and positions."""
+        graph, passes, layers, outputs, keeps_graph = prepared
         device = outputs[0].device
         trained: dict[Op, Grads] = {}
         terms = next_tokens.label_terms(graph)
         if is_scalar := len(outputs) == 1 and outputs[0].numel() == 1:
             also = [term.op for term in terms]
-            trained = sweeps.run({graph.roots[0]: _ones(outputs[0], graph.roots[0])}, also=also)
+            trained = passes.run({graph.roots[0]: _ones(outputs[0], graph.roots[0])}, also=also)
 
         def rows() -> ex.RowsTested:
             if not is_scalar or keeps_graph:
                 raise CannotRun("the pass may be only one part of the batch's loss")
-            return _rows(graph, sweeps, firsts, trained)
+            return _rows(graph, passes, layers, trained)
 
         def leaks() -> ex.FutureTested:
             if not inputs:
                 raise CannotRun(next_tokens.why_none(graph, terms))
-            return future.measure(graph, sweeps, firsts, inputs, trained, trial, device)
+            return future.measure(graph, passes, layers, inputs, trained, trial, device)
 
         inputs = next_tokens.find(graph, terms, trained)
         measures: dict[str, Callable[[], Event]] = {
             ex.LEAKED_LABEL: leaks,
-            ex.MIXED_SAMPLES: lambda: samples.measure(graph, sweeps, firsts, trial, device, next(iter(inputs), None)),
+            ex.MIXED_SAMPLES: lambda: samples.measure(graph, passes, layers, trial, device, next(iter(inputs), None)),
             ex.UNUSED_SAMPLES: rows,
         }
         for name in names:
@@ -151,7 +163,7 @@ class Dependence(Probe):
                 self.observer.emit(measures[name]())
 
 
-def _check(running: Running) -> Sequence[Tensor]:
+def _safe_outputs(running: Running) -> Sequence[Tensor]:
     """Give the pass's outputs, if it is safe to go through its graph once more."""
     names, outputs = {kind.__name__ for kind in running.graph.kinds}, running.call.outputs
     if private.COMPILED_NODE in names or running.call.is_compiled or private.is_autograd_compiled():
@@ -175,15 +187,21 @@ def _check(running: Running) -> Sequence[Tensor]:
 
 
 def _ones(loss: Tensor, root: Op) -> Grads:
+    """Return the gradient with which `backward()` starts at the loss."""
     return [torch.ones_like(loss) if index == loss.output_nr else None for index in range(len(root.shapes))]
 
 
-def _rows(graph: PassGraph, sweeps: Sweeps, firsts: Sequence[entries.Entry], found: dict[Op, Grads]) -> ex.RowsTested:
+def _rows(
+    graph: PassGraph, passes: ExtraPasses, layers: Sequence[first_layers.FirstLayer], found: dict[Op, Grads]
+) -> ex.RowsTested:
+    """Return which rows get any gradient at each first layer, given the gradients `found` there."""
     rows = []
-    for entry in firsts:
-        sizes = entry.sizes(found, sweeps.nodes)
-        if sizes is not None and sizes.any() and not entries.is_shared(graph, entry):
-            each = (ex.Rows(size, frozenset(entries.reached(sizes, axis, 0.0))) for axis, size in enumerate(entry.rows))
+    for layer in layers:
+        sizes = layer.sizes(found, passes.nodes)
+        if sizes is not None and sizes.any() and not first_layers.is_shared(graph, layer):
+            each = (
+                ex.Rows(size, frozenset(first_layers.reached(sizes, axis, 0.0))) for axis, size in enumerate(layer.rows)
+            )
             rows.append(tuple(each))
     if not rows:
         raise CannotRun("no gradient reaches a batch of two or more inputs")

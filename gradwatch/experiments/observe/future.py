@@ -1,4 +1,9 @@
-"""This module measures whether the prediction at a position depends on the input token that is its label."""
+"""This module measures whether a language model's prediction at a position depends on the token that is its label.
+
+It sends a gradient back from the predictions at one position (see `extra_passes.py`), and reads how much of it lands on
+the embedding of that later token. An `Alignment` says how the labels line up with an input's tokens. The rule
+`leaked-label` judges the result.
+"""
 
 from __future__ import annotations
 
@@ -13,31 +18,36 @@ from torch import Tensor
 
 from gradwatch.experiments.events import FutureTested
 from gradwatch.experiments.observe.crossings import Crossings
-from gradwatch.experiments.observe.entries import Entry
+from gradwatch.experiments.observe.extra_passes import ExtraPasses, Grads
+from gradwatch.experiments.observe.first_layers import FirstLayer
 from gradwatch.experiments.observe.next_tokens import trained_rows
+from gradwatch.experiments.observe.predictions import Prediction
 from gradwatch.experiments.observe.safety import CannotRun
-from gradwatch.experiments.observe.seeds import Prediction
-from gradwatch.experiments.observe.sweep import Grads, Sweeps
 from gradwatch.model import losses
 from gradwatch.model.graph import LAYOUT, Op, PassGraph, source_of, squeezed
 from gradwatch.model.losses import Alignment
 
 _PLACES = (0.5, 0.3, 0.7, 0.4)
-"""This tells how far along the sequence each trial looks."""
+"""Each trial looks at a position this far along the sequence."""
 _NOISE = 1e-4
+"""A token leaks if it gets more than this share of the gradient on its sequence."""
 _MOST_SLOTS = 16
 """A sequence may be compressed into this many vectors, as well as into one."""
 
 
 def measure(
     graph: PassGraph,
-    sweeps: Sweeps,
-    entries: Sequence[Entry],
+    passes: ExtraPasses,
+    first_layers: Sequence[FirstLayer],
     inputs: Sequence[Alignment],
     trained: Mapping[Op, Grads],
     trial: int,
     device: torch.device,
 ) -> FutureTested:
+    """Test one position, and if it leaks, find the operations that let it. Raise `CannotRun` if none can be tested.
+
+    `trained` has the gradients of the real loss, which show the labels that count.
+    """
     first = inputs[0]
     inputs = [
         match for match in inputs if match.sequences == first.sequences and match.is_time_first == first.is_time_first
@@ -45,23 +55,29 @@ def measure(
     position, sequences = _choose(inputs, trained_rows(first.term, trained), _PLACES[trial % len(_PLACES)])
     chosen = torch.zeros(math.prod(first.term.rows), device="cpu")
     chosen[[first.label_at(sequence, position) for sequence in sequences]] = 1
-    seeds = sweeps.edge(first.term.op, first.term.operand, Prediction.of(first.term).seed(chosen, device))
+    start_grads = passes.start_at(
+        first.term.op, first.term.operand, Prediction.of(first.term).gradient_for(chosen, device)
+    )
 
     def shares(found: Mapping[Op, Grads]) -> list[float]:
-        """Give the shares of the input that leaks least: a model that copies sees its source, and must not see its
-        target."""
-        each = [_shares(match, _sizes(graph, sweeps, entries, match, found), position, sequences) for match in inputs]
+        """Return the label's shares for the input that leaks least.
+
+        A model that copies may see its source, but not its target.
+        """
+        each = [
+            _shares(match, _sizes(graph, passes, first_layers, match, found), position, sequences) for match in inputs
+        ]
         return min(filter(None, each), key=statistics.median, default=[])
 
-    if not (measured := shares(sweeps.run(seeds))):
+    if not (measured := shares(passes.run(start_grads))):
         raise CannotRun("no gradient reaches the embedded tokens")
     leaking = sum(share > _NOISE for share in measured)
     result = FutureTested(graph, position, len(measured), leaking, statistics.median(measured))
     if not leaking:
         return result
     crossings = Crossings(graph, first.input_length, range(position + max(first.shift, 1)), is_time=True)
-    sweeps.run(seeds, crossings)
-    is_pooled = not any(share > _NOISE for share in shares(sweeps.run(seeds, _WithoutPooled(graph, first))))
+    passes.run(start_grads, crossings)
+    is_pooled = not any(share > _NOISE for share in shares(passes.run(start_grads, _WithoutPooled(graph, first))))
     return result._replace(is_pooled=is_pooled, crossings=tuple(crossings.found))
 
 
@@ -88,37 +104,44 @@ def _choose(inputs: Sequence[Alignment], is_trained: Sequence[bool] | None, plac
 
 
 def _sizes(
-    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], match: Alignment, found: Mapping[Op, Grads]
+    graph: PassGraph,
+    passes: ExtraPasses,
+    first_layers: Sequence[FirstLayer],
+    match: Alignment,
+    found: Mapping[Op, Grads],
 ) -> list[float]:
     """Give the gradient on each token. For a frozen embedding, the first trained layers stand in."""
     shape = match.tokens.labels.shape
     if match.tokens.embedding is None and len(set(graph.given)) > 1:
         raise CannotRun("the embeddings of several inputs are frozen")
     total = np.zeros(math.prod(shape))
-    for entry in entries:
-        is_own = entry.op is match.tokens.embedding or (
-            match.tokens.embedding is None and entry.rows in (shape, shape[::-1])
+    for layer in first_layers:
+        is_own = layer.op is match.tokens.embedding or (
+            match.tokens.embedding is None and layer.rows in (shape, shape[::-1])
         )
-        if is_own and (sizes := entry.sizes(found, sweeps.nodes)) is not None:
-            total += (sizes if entry.rows == shape else sizes.T).ravel()
+        if is_own and (sizes := layer.sizes(found, passes.nodes)) is not None:
+            total += (sizes if layer.rows == shape else sizes.T).ravel()
     return list(map(float, total))
 
 
 def _shares(match: Alignment, sizes: list[float], position: int, sequences: list[int]) -> list[float]:
+    """Return, for each sequence, the share of its gradient that lands on the token which is the label."""
     totals = {row: sum(sizes[match.token_at(row, at)] for at in range(match.input_length)) for row in sequences}
     return [sizes[match.token_at(row, position + match.shift)] / total for row, total in totals.items() if total]
 
 
 def _is_drawn(total: Op) -> bool:
-    """Is it `mean + noise * scale`, with a scale that has been made positive?"""
+    """Is this sum a sampled latent: `mean + noise * scale`, with a scale that has been made positive?"""
     products = (op for op in total.operands if op.name == "Mul" and None in op.inputs and op.operands)
     scales = (source_of(op.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"}) for op in products)
     return len(total.operands) == 2 and any(op.name in ("Exp", "Softplus", "Sqrt") for op in scales)
 
 
 class _WithoutPooled:
-    """This class stops the gradient at each vector that stands for a whole sequence or batch, and at each sampled
-    latent."""
+    """This visitor stops the gradient at each sampled latent, and at each vector for a whole sequence or batch.
+
+    If the leak is then gone, the model is an autoencoder of some kind, which is meant to see its whole input.
+    """
 
     def __init__(self, graph: PassGraph, match: Alignment) -> None:
         counts: Counter[object] = Counter()

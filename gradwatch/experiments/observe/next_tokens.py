@@ -1,4 +1,8 @@
-"""This module finds a language model's labels by what they are: integers near the loss that follow the input tokens."""
+"""This module finds a language model's labels in a graph, for the test of whether they leak (see `future.py`).
+
+The loss may be written by hand, so labels are known by what they are: integers near the loss that equal later tokens of
+an input. A *term* is an operation that takes scores and labels, and an `Alignment` says how the two line up.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gradwatch.experiments.observe.entries import magnitude
-from gradwatch.experiments.observe.sweep import Grads
+from gradwatch.experiments.observe.extra_passes import Grads
+from gradwatch.experiments.observe.first_layers import magnitude
 from gradwatch.model import losses
 from gradwatch.model.graph import LAYOUT, Labels, Op, PassGraph
 from gradwatch.model.losses import Alignment, ClassTerm
@@ -33,6 +37,7 @@ def label_terms(graph: PassGraph) -> list[ClassTerm]:
 
 
 def _as_term(op: Op, count: int) -> list[ClassTerm]:
+    """Return the operation as a term in a list, if an operand has a row of scores for each of `count` labels."""
     for index, (operand, shape) in enumerate(zip(op.inputs, op.input_shapes)):
         if len(shape) > 1:
             for axis in (op.attributes.get("dim", -1), 1):
@@ -42,7 +47,9 @@ def _as_term(op: Op, count: int) -> list[ClassTerm]:
 
 
 def _before_the_mask(term: ClassTerm) -> ClassTerm | None:
-    """Where a mask has picked the rows that get a loss, give its operation the labels, each back in its place."""
+    """Where a mask has picked the rows that get a loss, return the masking as a term, with each label back in its
+    place.
+    """
     op, labels = term.scores, term.op.labels
     while op.name in _ROW_BY_ROW and op.inputs[0]:
         op = op.inputs[0]
@@ -64,7 +71,7 @@ def trained_rows(term: ClassTerm, trained: Mapping[Op, Grads]) -> list[bool] | N
 
 
 def find(graph: PassGraph, terms: Sequence[ClassTerm], trained: Mapping[Op, Grads]) -> list[Alignment]:
-    """Give all the inputs that are followed by the first term whose labels are later tokens of an input."""
+    """Take the first term whose labels are later tokens of an input, and return its alignment with each input."""
     for agrees in (losses.agrees, _agrees_mostly):
         for term in terms:
             found = list(losses.alignments(graph, term, trained_rows(term, trained), agrees))
@@ -74,6 +81,7 @@ def find(graph: PassGraph, terms: Sequence[ClassTerm], trained: Mapping[Op, Grad
 
 
 def why_none(graph: PassGraph, terms: Sequence[ClassTerm]) -> str:
+    """Say why `find` found nothing, for the report's line on the skipped experiment."""
     if not any(term.op.labels for term in terms):
         return "the labels could not be read" if terms else "no integer labels were found near the loss"
     if not losses.token_inputs(graph):
@@ -84,9 +92,9 @@ def why_none(graph: PassGraph, terms: Sequence[ClassTerm]) -> str:
 
 
 def _agrees_mostly(match: Alignment, trained: Sequence[bool] | None) -> bool:
-    """Allow for inputs that were dropped or replaced.
+    """Do the labels follow the input, allowing for tokens that were dropped or replaced?
 
-    A run of one token agrees at every shift, so it must also hold where the token differs from the one before.
+    A run of one token agrees at every shift, so this must also hold where the token differs from the one before.
     """
     pairs = list(losses.compared(match, trained))
     changes = [pair for pair in pairs if pair.is_change]
@@ -94,6 +102,7 @@ def _agrees_mostly(match: Alignment, trained: Sequence[bool] | None) -> bool:
 
 
 def _beats_chance(pairs: Sequence[losses.Compared]) -> bool:
+    """Are labels equal to their tokens far more often than their frequencies would give by chance?"""
     labels, tokens = Counter(pair.label for pair in pairs), Counter(pair.token for pair in pairs)
     chance = sum(count * tokens[label] for label, count in labels.items()) / len(pairs) ** 2
     share = sum(pair.label == pair.token for pair in pairs) / len(pairs)

@@ -1,4 +1,4 @@
-"""This module decides whether the program's own code may be run once more, and keeps such a run quiet."""
+"""This module helps the experiments decide whether the program's code may be run again, and keeps such a run quiet."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CannotRun(Exception):
 
 
 class _Muted(io.TextIOBase):
-    """This class stands in for a stream, and drops what one thread writes to it."""
+    """This wrapper of a stream drops what the current thread writes, and lets the other threads through."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._thread = stream, threading.get_ident()

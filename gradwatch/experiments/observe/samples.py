@@ -1,4 +1,8 @@
-"""This module measures on whose inputs the predictions of a few samples depend."""
+"""This module measures whether a model's prediction for one sample depends on the other samples in the batch.
+
+It sends a gradient back from the predictions of a few *seeded* samples (see `extra_passes.py`), and reads which samples
+it reaches at the first layers, which take the data. The rule `mixed-samples` judges the result.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,10 @@ import torch
 
 from gradwatch.experiments.events import Crossing, SamplesTested, Split
 from gradwatch.experiments.observe.crossings import Crossings, keeps_apart
-from gradwatch.experiments.observe.entries import Entry, is_shared, reached
+from gradwatch.experiments.observe.extra_passes import ExtraPasses, Grads, is_batch_norm
+from gradwatch.experiments.observe.first_layers import FirstLayer, is_shared, reached
+from gradwatch.experiments.observe.predictions import Prediction, predictions
 from gradwatch.experiments.observe.safety import CannotRun
-from gradwatch.experiments.observe.seeds import Prediction, predictions
-from gradwatch.experiments.observe.sweep import Grads, Sweeps, is_batch_norm
 from gradwatch.model.graph import Op, PassGraph, squeezed
 from gradwatch.model.losses import Alignment
 
@@ -21,13 +25,24 @@ _MOST_SEEDED = 3
 
 
 def measure(
-    graph: PassGraph, sweeps: Sweeps, entries: Sequence[Entry], trial: int, device: torch.device, text: Alignment | None
+    graph: PassGraph,
+    passes: ExtraPasses,
+    first_layers: Sequence[FirstLayer],
+    trial: int,
+    device: torch.device,
+    text: Alignment | None,
 ) -> SamplesTested:
-    """`text` is given where the labels are the next tokens of an input, which shows the axis of time."""
-    entries = [entry for entry in entries if not is_shared(graph, entry)]
-    members = set(sweeps.order)
-    usable = (found for found in predictions(graph) if found.taker.inputs[found.operand] in members)
-    prediction, layouts = next(((found, ways) for found in usable if (ways := _layouts(found, entries))), (None, []))
+    """Test each plausible axis of samples. If all of them mix, also find the operations that do it.
+
+    `text` is given where the labels are the next tokens of an input, which settles the axes. Raise `CannotRun` if there
+    is no batch to test.
+    """
+    first_layers = [layer for layer in first_layers if not is_shared(graph, layer)]
+    members = set(passes.order)
+    usable = (found for found in predictions(graph) if found.consumer.inputs[found.operand] in members)
+    prediction, layouts = next(
+        ((found, ways) for found in usable if (ways := _layouts(found, first_layers))), (None, [])
+    )
     if text and text.has_one_reading:
         if text.sequences < 2:
             raise CannotRun("a batch has only one sequence")
@@ -35,23 +50,23 @@ def measure(
     if prediction is None:
         raise CannotRun("no axis of the predictions matches a batch of two or more inputs")
     splits: list[Split] = []
-    has_statistics = any(map(is_batch_norm, sweeps.order))
+    has_statistics = any(map(is_batch_norm, passes.order))
     failed: list[tuple[Split, dict[Op, Grads], set[int]]] = []
     for count, inner in layouts:
         middle = range(1, count - 1) if count > 2 else range(1, 2)  # so that a dependence on either side shows
         seeded = set(random.Random(trial).sample(middle, min(_MOST_SEEDED, count // 2)))
         samples = torch.arange(math.prod(prediction.rows), device="cpu") // inner % count
         chosen = torch.isin(samples, torch.tensor(sorted(seeded), device="cpu")).float()
-        seeds = sweeps.edge(prediction.taker, prediction.operand, prediction.seed(chosen, device))
-        if (split := _worst(sweeps, entries, sweeps.run(seeds), count, seeded)) is None:
+        start_grads = passes.start_at(prediction.consumer, prediction.operand, prediction.gradient_for(chosen, device))
+        if (split := _worst(passes, first_layers, passes.run(start_grads), count, seeded)) is None:
             continue
         if split.reached == split.seeded:
             splits, failed = [split], []
             break
-        failed.append((split, seeds, seeded))
-    for split, seeds, seeded in failed:
+        failed.append((split, start_grads, seeded))
+    for split, start_grads, seeded in failed:
         crossings = Crossings(graph, split.samples, seeded, is_time=False)
-        rest = _worst(sweeps, entries, sweeps.run(seeds, crossings), split.samples, seeded)
+        rest = _worst(passes, first_layers, passes.run(start_grads, crossings), split.samples, seeded)
         is_left = rest is not None and rest.reached != rest.seeded
         if rest and is_left and rest.entry.is_recurrent and len(rest.rows) == 2:
             crossings.found.append(Crossing(rest.entry, (*rest.rows, rest.entry.shape[-1]), True))
@@ -66,10 +81,10 @@ def measure(
     return SamplesTested(graph, tuple(splits), has_statistics, text is not None, is_per_position)
 
 
-def _layouts(prediction: Prediction, entries: Sequence[Entry]) -> list[tuple[int, int]]:
-    """Give the ways to read the rows as samples: how many there are, and how many rows in a run belong to one."""
+def _layouts(prediction: Prediction, first_layers: Sequence[FirstLayer]) -> list[tuple[int, int]]:
+    """Return up to two ways to read the predictions as samples: their number, and how many adjacent rows each has."""
     rows, total = squeezed(prediction.rows), math.prod(prediction.rows)
-    shapes = list(dict.fromkeys(squeezed(entry.rows)[:2] for entry in entries))
+    shapes = list(dict.fromkeys(squeezed(layer.rows)[:2] for layer in first_layers))
     sizes = {size for shape in shapes for size in shape}
     if not rows:
         return []
@@ -90,21 +105,21 @@ def _layouts(prediction: Prediction, entries: Sequence[Entry]) -> list[tuple[int
 
 
 def _worst(
-    sweeps: Sweeps, entries: Sequence[Entry], found: Mapping[Op, Grads], count: int, seeded: set[int]
+    passes: ExtraPasses, first_layers: Sequence[FirstLayer], found: Mapping[Op, Grads], count: int, seeded: set[int]
 ) -> Split | None:
     """Give the split at the first layer where the most samples are reached, each read along its best axis."""
     splits = []
-    for entry in entries:
-        sizes = entry.sizes(found, sweeps.nodes)
-        axes = [axis for axis, size in enumerate(entry.rows) if size == count]
-        if not axes and len(squeezed(entry.rows)) == 1:
-            axes = [axis for axis, size in enumerate(entry.rows) if size % count == 0]
+    for layer in first_layers:
+        sizes = layer.sizes(found, passes.nodes)
+        axes = [axis for axis, size in enumerate(layer.rows) if size == count]
+        if not axes and len(squeezed(layer.rows)) == 1:
+            axes = [axis for axis, size in enumerate(layer.rows) if size % count == 0]
         if sizes is None or not axes or not sizes.any():
             continue
         each = []
         for axis in axes:
-            indexes, repeats = reached(sizes, axis), entry.rows[axis] // count
+            indexes, repeats = reached(sizes, axis), layer.rows[axis] // count
             others = 0 if keeps_apart(indexes, seeded, repeats) else max(len(indexes - seeded) // repeats, 1)
-            each.append(Split(count, len(seeded), len(seeded) + others, entry.layer, entry.rows, axis))
+            each.append(Split(count, len(seeded), len(seeded) + others, layer.layer_op, layer.rows, axis))
         splits.append(min(each, key=lambda split: split.reached))
     return max(splits, key=lambda split: (split.reached, len(split.rows)), default=None)

@@ -1,4 +1,8 @@
-"""This module measures a custom Function's slopes by finite differences, beside those that its backward claims."""
+"""This module checks a custom Function's backward against finite differences, for `backwards.py`.
+
+A *slope* is the derivative at one element of an input. The Function's results are weighted by random *upstream*
+gradients and summed, so each slope is one number, which backward *claims* and a small step on either side measures.
+"""
 
 from __future__ import annotations
 
@@ -20,15 +24,19 @@ from gradwatch.observe.random_state import same_random_state
 from gradwatch.observe.reading import Array
 
 _COORDINATES = 12
+"""This many elements of each input are tested."""
 _MOST_INPUTS = 6
 _STEPS = {torch.float64: 3e-4, torch.float32: 2e-3}
-"""These steps are relative to an input's typical size. A Function may work in float32 whatever it is given, so neither
-is tiny."""
+"""The step is this share of an input's typical size. Neither is tiny, as a Function may work in float32 inside."""
 _COARSE = 30
+"""Where the slopes disagree, a step this many times larger is tried too."""
 _SMALL = 2.0**-20
+"""The upstream gradient is scaled by this, to see whether backward is linear in it."""
 
 
 class Measured(NamedTuple):
+    """These are the last fields of `BackwardTested`, where they are explained."""
+
     inputs: tuple[InputTested, ...]
     is_identity: bool
     has_few_levels: bool
@@ -37,7 +45,7 @@ class Measured(NamedTuple):
 
 
 def backward_code(function: Any) -> CodeType | None:
-    """For an operator of `torch.library`, give that of the function that was registered as its backward."""
+    """Return the code of a Function's backward, or of the one registered for a `torch.library` operator."""
     operator = private.library_operator(function)
     code: CodeType | None = getattr(inspect.unwrap(operator[1] if operator else function.backward), "__code__", None)
     return code
@@ -53,7 +61,10 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def measure(function: Any, arguments: Sequence[Any], used: Container[int] | None) -> Measured:
-    """Work in float64, or in float32 where the Function or its device cannot. Only `used` results count, if known."""
+    """Test the Function in float64, or in float32 if that fails. Raise `CannotRun` if both do.
+
+    `used` has the indices of the results that the loss uses. With `None`, all count.
+    """
     failure = "has no floating result"
     with (
         np.errstate(all="ignore"),
@@ -75,7 +86,7 @@ class _Raised(Exception):
 
 
 class _Trial:
-    """The Function runs on its own device. All the arithmetic on its results is done on the host."""
+    """A trial tests one call in one floating type. The Function runs on its own device, and the rest on the host."""
 
     def __init__(self, function: Any, arguments: Sequence[Any], dtype: torch.dtype) -> None:
         self._function, self._dtype = function, dtype
@@ -112,6 +123,7 @@ class _Trial:
             raise _Raised(f"raised {type(error).__name__} when it was run again") from None
 
     def _backward(self, node: Any, made: tuple[Any, ...], upstream: Sequence[Array]) -> list[Array | None]:
+        """Call the node's backward with the upstream gradients, and return the gradient it claims for each input."""
         each = iter(upstream)
         given = [
             (_like(x, next(each)) if x.requires_grad else torch.zeros_like(x)) if isinstance(x, Tensor) else None
@@ -128,6 +140,7 @@ class _Trial:
         ]
 
     def measure(self, used: Container[int] | None) -> Measured:
+        """Make sure that the Function repeats itself, and then measure each input's slopes and the kind of backward."""
         results, again = self._run(self._arguments), self._run(self._arguments)
         if not all(np.isfinite(result).all() for result in results):
             raise CannotRun("gives values that are not finite")
@@ -139,7 +152,9 @@ class _Trial:
         for result, index in zip(results, self._outputs):
             drawn = reading.array(torch.randn(result.shape, generator=self._generator, device="cpu"))
             upstream.append(drawn.astype(result.dtype) * (used is None or index in used))
-        claimed, small, zero = (self._run(self._arguments, [scale * v for v in upstream]) for scale in (1, _SMALL, 0))
+        claimed, small, zero = (
+            self._run(self._arguments, [scale * weights for weights in upstream]) for scale in (1, _SMALL, 0)
+        )
         if not all(np.isfinite(grad).all() for grad in claimed if grad is not None):
             raise CannotRun("gives gradients that are not finite")
         if not _are_close(claimed, self._run(self._arguments, upstream)):
@@ -152,12 +167,13 @@ class _Trial:
         return Measured(
             tuple(self._slopes(at, grad, results, upstream) for at, grad in tested if self._inputs[at].size),
             any(np.array_equal(result.ravel(), x.ravel()) for result in results for x in inputs),
-            _levels(results[0]) < 0.5 < _levels(inputs[0]),
+            _distinct_share(results[0]) < 0.5 < _distinct_share(inputs[0]),
             all(np.linalg.norm(grad - other / _SMALL) <= 0.01 * np.linalg.norm(grad) for grad, other in pairs),
             not any(np.nan_to_num(grad).any() for grad in zero if grad is not None),
         )
 
     def _slopes(self, at: int, grad: Array | None, results: list[Array], upstream: list[Array]) -> InputTested:
+        """Compare the claimed gradient `grad` of input number `at` with finite differences, at a few elements."""
         x = self._inputs[at]
         step = _STEPS[self._dtype] * (float(np.abs(x).mean()) or 1.0)
         claimed = np.zeros(x.size) if grad is None else grad.ravel()
@@ -173,8 +189,12 @@ class _Trial:
             if sides and not _agree(claim, sides):  # a solver's result moves in steps as large as its tolerance
                 coarse = self._sides(at, direction, _COARSE * step, results, upstream)[0]
                 sides = coarse if coarse and claim and _agree(claim, coarse) else sides
-            slopes, noise = slopes + ([Slope(claim, *sides)] if sides else []), max(noise, rounding)
-        is_passed_on = any(v.size == x.size and ((claimed == v.ravel()) | (claimed == 0)).all() for v in upstream)
+            if sides:
+                slopes.append(Slope(claim, *sides))
+            noise = max(noise, rounding)
+        is_passed_on = any(
+            weights.size == x.size and ((claimed == weights.ravel()) | (claimed == 0)).all() for weights in upstream
+        )
         return InputTested(at, tuple(slopes), noise, grad is None, is_passed_on and bool(claimed.any()))
 
     def _sides(
@@ -189,8 +209,10 @@ class _Trial:
             if not taken or [new.shape for new in changed] != [old.shape for old in results]:
                 return [], noise
             each = list(zip(changed, results, upstream))
-            sides.append(sum(float(((new - old).astype(np.float64) * v).sum()) for new, old, v in each) / taken)
-            touched = sum(float(np.linalg.norm(old * v * (new != old))) for new, old, v in each)
+            sides.append(
+                sum(float(((new - old).astype(np.float64) * weights).sum()) for new, old, weights in each) / taken
+            )
+            touched = sum(float(np.linalg.norm(old * weights * (new != old))) for new, old, weights in each)
             noise = max(noise, 4 * torch.finfo(self._dtype).eps * touched / step)
         return sides, noise
 
@@ -203,6 +225,7 @@ class _Trial:
 
 
 def _like(tensor: Tensor, elements: Array) -> Tensor:
+    """Make a tensor of these elements with the shape, type and device of another."""
     return torch.tensor(np.ravel(elements), dtype=tensor.dtype, device=tensor.device).reshape(tensor.shape)
 
 
@@ -211,9 +234,10 @@ def _are_close(grads: list[Array | None], others: list[Array | None]) -> bool:
 
 
 def _tangent_at(x: Array) -> Callable[[Array], Array]:
-    """Keeps a flat direction among the symmetric matrices, the distributions or the unit vectors, if `x` is one.
+    """Return a function that projects a direction so that a step along it keeps `x` the kind of tensor that it is.
 
-    What a backward claims across such a set is cancelled by the operation that put `x` on it.
+    That matters for a symmetric matrix, for probabilities and for unit vectors. What a backward claims in other
+    directions is cancelled by the operation that made `x` so.
     """
 
     def projected(direction: Array) -> Array:
@@ -235,11 +259,15 @@ def _tangent_at(x: Array) -> Callable[[Array], Array]:
 
 
 def _agree(claim: float, sides: Sequence[float]) -> bool:
+    """Are both measured slopes within 3% of the claimed one?"""
     return all(abs(side - claim) <= 0.03 * abs(claim) for side in sides)
 
 
-def _levels(array: Array) -> float:
-    """Give the share of its elements other than the commonest that have a size of their own."""
+def _distinct_share(array: Array) -> float:
+    """Return the share of distinct magnitudes among the elements, leaving out the commonest.
+
+    It is low after quantising.
+    """
     counts = np.unique(np.abs(array.ravel()[:4096]), return_counts=True)[1]
     if counts.sum() < 16:
         return 1.0

@@ -1,4 +1,4 @@
-"""This module holds an extra backward pass, in which we call the nodes ourselves.
+"""This module runs the extra backward passes of the experiments, by calling the graph's nodes ourselves.
 
 It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas and frees saved tensors. A node that
 is called directly does none of that, and we get to see, and may change, the gradient on every edge.
@@ -32,6 +32,8 @@ _IDENTITIES = (private.MODULE_HOOK_NODE, private.DDP_NODE)
 
 
 class Visitor(Protocol):
+    """A visitor sees every gradient of an extra pass, and may change or drop it."""
+
     def arrive(self, op: Op, grads: Grads) -> Grads:
         """Give the gradients of the operation's results, as they are to be used."""
 
@@ -40,11 +42,13 @@ class Visitor(Protocol):
 
 
 class _Done(Exception):
+    """This is raised inside autograd's engine, to stop it once our own pass has run."""
+
     pass
 
 
 class _Gate(torch.autograd.Function):
-    """This class runs a sweep as the first node of a real task, and ends the task before it can run another.
+    """The backward of this Function runs our pass inside a real task of the engine, and then aborts that task.
 
     Within a task, nodes skip the gradients of weights that it does not need, and a checkpoint is recomputed only once.
     """
@@ -60,8 +64,11 @@ class _Gate(torch.autograd.Function):
         raise _Done
 
 
-class Sweeps:
-    """Runs extra passes between the loss and some first layers. It raises `CannotRun` where none can be run."""
+class ExtraPasses:
+    """Extra passes run through the part of a graph between the loss and the operations `ends`, and go no further.
+
+    Making this object raises `CannotRun` if that part cannot be gone through twice.
+    """
 
     def __init__(
         self, graph: PassGraph, nodes: Mapping[Op, Node], outputs: Sequence[Tensor], ends: Collection[Op]
@@ -69,19 +76,19 @@ class Sweeps:
         self.nodes, self._outputs, self._ends = nodes, outputs, set(ends)
         self.order = _top_down(graph, ends)
         self._members = set(self.order)
-        self.runs_the_program = any([_runs_the_program(nodes[op]) for op in self.order])
+        self.runs_user_code = any([_runs_user_code(nodes[op]) for op in self.order])  # a list, so that all are checked
         """This tells whether a pass would run code that is not PyTorch's, whose effects cannot be undone."""
 
     def run(
-        self, seeds: Mapping[Op, Grads], visitor: Visitor | None = None, also: Collection[Op] = ()
+        self, start_grads: Mapping[Op, Grads], visitor: Visitor | None = None, also: Collection[Op] = ()
     ) -> dict[Op, Grads]:
-        """Give the gradients that reach the first layers' results, and those of `also`."""
+        """Run one pass from the given gradients, and return those that reach the results of `ends` and of `also`."""
         found: dict[Op, Grads] = {}
         failures: list[Exception] = []
 
         def work() -> None:
             try:
-                found.update(self._sweep(dict(seeds), visitor, {*self._ends, *also}))
+                found.update(self._walk(dict(start_grads), visitor, {*self._ends, *also}))
             except Exception as error:
                 failures.append(error)
 
@@ -99,13 +106,14 @@ class Sweeps:
             raise failures.pop()
         return found
 
-    def edge(self, op: Op, index: int, grad: Tensor) -> dict[Op, Grads]:
-        """Give the seeds that put this gradient on one of an operation's operands."""
-        seeds: dict[Op, Grads] = {}
-        self._add(seeds, op, index, grad, None)
-        return seeds
+    def start_at(self, op: Op, index: int, grad: Tensor) -> dict[Op, Grads]:
+        """Return the gradients from which `run` starts so as to put `grad` on operand `index` of an operation."""
+        start_grads: dict[Op, Grads] = {}
+        self._add(start_grads, op, index, grad, None)
+        return start_grads
 
-    def _sweep(self, waiting: dict[Op, Grads], visitor: Visitor | None, wanted: set[Op]) -> dict[Op, Grads]:
+    def _walk(self, waiting: dict[Op, Grads], visitor: Visitor | None, wanted: set[Op]) -> dict[Op, Grads]:
+        """Call each node that has a gradient waiting, from the loss downwards."""
         found = {}
         for op in self.order:
             if (grads := waiting.pop(op, None)) is None:
@@ -121,7 +129,7 @@ class Sweeps:
         return found
 
     def _add(self, waiting: dict[Op, Grads], op: Op, index: int, grad: Tensor, visitor: Visitor | None) -> None:
-        """As the engine would: it undoes a broadcast, and casts."""
+        """Add a gradient to those waiting for an operand. Like the engine, first undo any broadcast and cast it."""
         (node, result), operand = operands(self.nodes[op])[index], op.inputs[index]
         try:
             grad = grad.to_dense().sum_to_size(op.input_shapes[index]).to(private.result_dtype(node, result))
@@ -132,6 +140,7 @@ class Sweeps:
             grads[result] = kept if (earlier := grads[result]) is None else earlier + kept
 
     def _call(self, op: Op, grads: Grads) -> Sequence[Tensor | None]:
+        """Run one node's backward, and return a gradient for each of its operands."""
         node = self.nodes[op]
         if type(node).__name__ in _IDENTITIES:
             return grads
@@ -144,7 +153,7 @@ class Sweeps:
         return in_operand_order(node, made if isinstance(made, tuple) else (made,))
 
 
-def _runs_the_program(node: Node) -> bool:
+def _runs_user_code(node: Node) -> bool:
     """Would calling the node run a custom backward, a checkpoint or a saved-tensor hook?"""
     name = type(node).__name__
     is_custom = private.is_custom(node) and name not in _IDENTITIES
@@ -154,12 +163,12 @@ def _runs_the_program(node: Node) -> bool:
     ):
         raise CannotRun(f"the backward of `{function.__name__}` cannot be run twice")
     has_hooks = any(getattr(hook, "__module__", "") != "torch.autograd.graph" for hook in private.unpack_hooks(node))
-    runs_the_program = is_custom or has_hooks or bool(_FOREIGN.search(name))
-    if runs_the_program and safety.is_distributed():
+    runs_user_code = is_custom or has_hooks or bool(_FOREIGN.search(name))
+    if runs_user_code and safety.is_distributed():
         raise CannotRun("an extra pass could wait for another rank")
     if any(_is_freed(tensor) for _, tensor in saved_tensors(node)):
         raise CannotRun("the program has freed the memory of a tensor that backward needs")
-    return runs_the_program
+    return runs_user_code
 
 
 def _is_freed(tensor: Tensor) -> bool:
@@ -169,12 +178,12 @@ def _is_freed(tensor: Tensor) -> bool:
 
 
 def is_batch_norm(op: Op) -> bool:
-    """An instance norm is one too, with a batch of one."""
+    """Is this a batch norm over several samples? An instance norm has the same node, but with a batch of one."""
     return "BatchNorm" in op.name and op.shape[0] > 1 and op.input_shapes[0] == op.shape
 
 
 def _call_custom(op: Op, node: Node, grads: Grads) -> tuple[Tensor | None, ...]:
-    """A Function returns a gradient for each argument, and its node has an edge for each tensor."""
+    """Run a custom Function's backward on copies, and turn its gradient for each argument into one for each operand."""
     device = next(grad.device for grad in grads if grad is not None)
     given = [
         torch.zeros(shape, dtype=private.result_dtype(node, index), device=device) if grad is None else grad.clone()

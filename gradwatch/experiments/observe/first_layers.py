@@ -1,4 +1,8 @@
-"""This module finds where the data enters a graph, and which of its rows a gradient reaches there."""
+"""This module finds the *first layers* of a graph, where the data enters it, and which rows a gradient reaches there.
+
+The batch itself has no gradient. But each row of a first layer's result is made from one row of the batch, so the
+gradient on that result shows which samples or positions an output depends on.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gradwatch.experiments.observe.sweep import Grads
+from gradwatch.experiments.observe.extra_passes import Grads
 from gradwatch.model.graph import LAYOUT, RESHAPES, Op, PassGraph, Size, source_of
 from gradwatch.observe import private, reading
 from gradwatch.observe.private import Node
@@ -19,14 +23,16 @@ NOISE = 1e-5
 """Less than this share of the largest gradient counts as none. An FFT leaves about 1e-8 where there is no path."""
 
 
-class Entry(NamedTuple):
-    """This is a first layer. Each row of its result is made from the same row of data that has no gradient."""
+class FirstLayer(NamedTuple):
+    """A first layer is an operation whose every row of results is made from the same row of the data."""
 
     op: Op
+    """The gradient is read at this operation's result."""
     rows: Size
     """This holds the leading axes of its result."""
-    layer: Op
-    """It differs from `op` where that only gives the rows their axes back."""
+    layer_op: Op
+
+    """This is the layer itself. It differs from `op` where that is a reshape which gives the rows their axes back."""
     steps: tuple[Op, ...] = ()
     """Where a recurrent layer is unrolled, as on some devices, this has the first layer of each step, in the data's
     order."""
@@ -36,7 +42,10 @@ class Entry(NamedTuple):
         return self.steps or (self.op,)
 
     def sizes(self, found: Mapping[Op, Grads], nodes: Mapping[Op, Node]) -> Array | None:
-        """Tell how much gradient each row gets, or give `None` where none has arrived."""
+        """Return the largest gradient on each row, from the gradients `found` by an extra pass.
+
+        `None` if none arrived.
+        """
         if not any(op in found for op in self.ops):
             return None
         grads = [found.get(op, [None])[0] for op in self.ops]
@@ -47,7 +56,7 @@ class Entry(NamedTuple):
 
 
 def _through_time(own: Array, states: Grads, node: Node) -> Array:
-    """A fused recurrent layer passes the gradient of each row, and of its last states, on to the earlier rows."""
+    """Add what a fused recurrent layer hides: it passes each step's and last state's gradient to earlier steps."""
     time = private.time_axis(node)
     steps = np.moveaxis(own, time, 0)
     sizes = steps.cumsum(0) if private.runs_in_reverse(node) else steps[::-1].cumsum(0)[::-1]
@@ -60,7 +69,7 @@ def _through_time(own: Array, states: Grads, node: Node) -> Array:
 
 
 def magnitude(grad: Tensor) -> Tensor:
-    """Zero times an infinite slope is NaN, which is no sign of a dependence."""
+    """Return a gradient's absolute values. NaNs become 0, since zero times an infinite derivative is no dependence."""
     return grad.abs().float().nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -72,60 +81,66 @@ def along(sizes: Tensor | Array, axis: int) -> Array:
 
 
 def reached(sizes: Tensor | Array, axis: int, noise: float = NOISE) -> set[int]:
+    """Return the indices along an axis that get more than `noise` times the largest gradient."""
     largest = along(sizes, axis)
     return set(map(int, np.flatnonzero(largest > noise * largest.max())))
 
 
-def find(graph: PassGraph) -> list[Entry]:
-    found = [entry for op in graph.ops if op.size and (entry := _entry(graph, op))]
-    above = [entry.op for entry in found]
+def find(graph: PassGraph) -> list[FirstLayer]:
+    """Return the graph's first layers, leaving out any that depends on another of them."""
+    found = [layer for op in graph.ops if op.size and (layer := _as_first_layer(graph, op))]
+    above = [layer.op for layer in found]
     later: set[Op] = set()
     for op in above:
         above += (user for user in graph.users(op) if user not in later)
         later.update(graph.users(op))
-    return _with_steps_joined([entry for entry in found if entry.op not in later])
+    return _with_steps_joined([layer for layer in found if layer.op not in later])
 
 
-def _with_steps_joined(found: list[Entry]) -> list[Entry]:
-    """Make one entry, with time first, of the layers that take slices of one tensor with one recurrent weight."""
-    groups: dict[object, list[Entry]] = {}
-    for entry in found:
-        op = entry.layer
-        is_step = "slice_of" in op.attributes and entry.op is op and op.inputs[1]
+def _with_steps_joined(found: list[FirstLayer]) -> list[FirstLayer]:
+    """Join the steps of an unrolled recurrent layer into one first layer, with time as its first axis."""
+    groups: dict[object, list[FirstLayer]] = {}
+    for layer in found:
+        op = layer.layer_op
+        is_step = "slice_of" in op.attributes and layer.op is op and op.inputs[1]
         key = (op.attributes["slice_of"][0], source_of(op.operands[0]), op.shape) if is_step else op
-        groups.setdefault(key, []).append(entry)
+        groups.setdefault(key, []).append(layer)
     joined = []
     for first, *rest in groups.values():
         if rest:
-            steps = sorted((entry.op for entry in (first, *rest)), key=lambda op: op.attributes["slice_of"])
+            steps = sorted((layer.op for layer in (first, *rest)), key=lambda op: op.attributes["slice_of"])
             first = first._replace(rows=(len(steps), *first.rows), steps=tuple(steps))
         joined.append(first)
     return joined
 
 
-def _entry(graph: PassGraph, op: Op) -> Entry | None:
+def _as_first_layer(graph: PassGraph, op: Op) -> FirstLayer | None:
+    """Return the operation as a first layer, if it is of a known kind and takes the data directly."""
     name, is_raw = op.name, _is_data(op)
     if name == "Linear" and is_raw:
         users = graph.users(op)
         is_unflattened = len(users) == 1 and users[0].name in RESHAPES and users[0].shape[-1:] == op.shape[-1:]
         top = users[0] if is_unflattened and len(op.shape) == 2 else op
-        return Entry(top, top.shape[:-1], op)
+        return FirstLayer(top, top.shape[:-1], op)
     is_table = name == "Embedding" or (name in ("Index", "IndexSelect") and _is_parameter(op.inputs[0]))
     if is_table or (is_raw and name in ("Bmm", "LayerNorm", "Recurrent")):
         is_whole = len(op.shape) > (2 if name == "Recurrent" else 1)  # a packed sequence has no axis of samples
-        return Entry(op, op.shape[:-1], op) if is_whole else None
+        return FirstLayer(op, op.shape[:-1], op) if is_whole else None
     is_shifted = name in ("Add", "Mul", "Sub") and None in op.inputs and len(op.shape) > 1
     is_shifted = is_shifted and _is_parameter(op.operands[0]) and op.operands[0].size < op.size
     is_input = op.leaf is not None and not op.leaf.is_parameter and not op.leaf.is_attribute and len(op.shape) == 3
     if is_shifted or is_input:
-        return Entry(op, op.shape[: 2 if len(op.shape) == 3 else 1], op)
+        return FirstLayer(op, op.shape[: 2 if len(op.shape) == 3 else 1], op)
     if name == "EmbeddingBag" or (is_raw and (name in ("Convolution", "GroupNorm") or "BatchNorm" in name)):
-        return Entry(op, op.shape[:1], op)
+        return FirstLayer(op, op.shape[:1], op)
     return None
 
 
 def _is_data(layer: Op) -> bool:
-    """Data may have been given `requires_grad`, for an attack or a gradient penalty."""
+    """Is a layer's input the data itself?
+
+    That may have been given `requires_grad`, for an attack or a gradient penalty.
+    """
     if not layer.inputs or (operand := layer.inputs[0]) is None:
         return bool(layer.inputs)
     leaf = source_of(operand, LAYOUT | {"BackwardHookFunction.apply"}).leaf
@@ -136,13 +151,13 @@ def _is_parameter(op: Op | None) -> bool:
     return op is not None and source_of(op, LAYOUT | {"Slice"}).name == "Leaf"
 
 
-def is_shared(graph: PassGraph, entry: Entry) -> bool:
-    """Is its result repeated for every sample, as a table of positions is?"""
-    op = entry.op
+def is_shared(graph: PassGraph, layer: FirstLayer) -> bool:
+    """Is this layer's result repeated for every sample, as a table of positions is?"""
+    op = layer.op
     while (users := graph.users(op)) and users[0].name in LAYOUT | {"Slice", "Add", "Expand", "Repeat", "Mul"}:
         if users[0].size > op.size:
             return len(op.shape) < len(users[0].shape) or 1 in op.shape[:2]
         if len(users) > 1 or len(users[0].operands) > 1:
             break
         op = users[0]
-    return math.prod(entry.rows) == 1
+    return math.prod(layer.rows) == 1

@@ -1,4 +1,8 @@
-"""Finds the predictions of a loss, and makes gradients for a chosen few of them."""
+"""This module finds a model's predictions in the graph of its loss, and makes the gradient that an experiment sends
+back.
+
+That gradient is random on a few chosen rows and zero elsewhere, so it reaches only what those rows depend on.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,9 @@ from gradwatch.model.graph import Op, PassGraph, Size, below
 
 
 class Prediction(NamedTuple):
-    """This is an operand of the operation that takes the predictions."""
+    """The predictions are operand number `operand` of `consumer`, the operation of the loss that takes them."""
 
-    taker: Op
+    consumer: Op
     operand: int
     rows: Size
     """This is its shape without the classes, with the axes that were flattened on the way to the loss."""
@@ -26,10 +30,12 @@ class Prediction(NamedTuple):
     def of(cls, term: losses.ClassTerm) -> Prediction:
         return cls(term.op, term.operand, losses.unflattened(term), term.axis)
 
-    def seed(self, chosen: Tensor, device: torch.device) -> Tensor:
-        """Draw random numbers for the chosen rows, from a generator of our own. Equal ones could cancel, as in
-        a norm."""
-        shape, generator = self.taker.input_shapes[self.operand], torch.Generator().manual_seed(0)
+    def gradient_for(self, chosen: Tensor, device: torch.device) -> Tensor:
+        """Return a gradient that is random on the rows where `chosen` is 1, and zero elsewhere.
+
+        Equal numbers could cancel, as in a normalisation. They are drawn from a generator of our own.
+        """
+        shape, generator = self.consumer.input_shapes[self.operand], torch.Generator().manual_seed(0)
         if (axis := self.class_axis) is None:
             return (torch.randn(shape, generator=generator, device="cpu") * chosen.view(shape)).to(device)
         classes = torch.randn(shape[axis], *[1] * (len(shape) - axis - 1), generator=generator, device="cpu")
@@ -37,8 +43,7 @@ class Prediction(NamedTuple):
 
 
 def predictions(graph: PassGraph) -> Iterator[Prediction]:
-    """Give the predictions of classifiers, and then the last tensors on the way to the loss that are not yet one
-    number."""
+    """Yield the scores of classification losses, and then the last tensors before the loss is reduced to one number."""
     terms = losses.class_terms(graph)
     yield from map(Prediction.of, terms)
 
