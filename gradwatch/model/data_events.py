@@ -1,5 +1,5 @@
-"""This module holds the events about the two ends of a gradient's way: the samples that it comes from, and the files
-that it ends in."""
+"""These events are about the two ends of a gradient's way: the samples that it comes from, and the files that it ends
+in."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class WeightsSaved(NamedTuple):
 
 
 class EndTokenCounted(NamedTuple):
-    """How the end token has fared in all the batches of one loader that were trained on so far."""
+    """This counts a tokenizer's end token in all the batches of one loader that were trained on so far."""
 
     site: Site
     token: int
@@ -35,4 +35,5 @@ class EndTokenCounted(NamedTuple):
     after_trained: int
     """This counts the sequences in which it follows trained text, is attended to, and is masked as the pad token."""
     in_inputs: int
+    """This counts it in the inputs, and `trained` among the labels that are trained on."""
     trained: int

@@ -33,10 +33,10 @@ def own_failure(kind: type[_E]) -> tuple[type[_E], ...]: ...
 
 
 def own_failure(kind: type[Exception] = Exception) -> tuple[type[Exception], ...]:
-    """Write `except own_failure():` to catch what our code raised, and not what a signal handler raised inside it.
+    """Give the exception types for `except own_failure():`, which catches only what our own code has raised.
 
-    Python runs a handler between any two instructions, ours too. Its exception, such as the `TimeoutError` of an alarm,
-    is meant for the program.
+    Python runs a signal handler between any two instructions, ours too. Its exception, such as the `TimeoutError` of an
+    alarm, is meant for the program. For such an exception this gives no types, so that it is not caught.
     """
     frames = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
     is_from_handler = any(_is_signal_handler(frame, caller) for caller, frame in pairwise(frames))
@@ -44,6 +44,7 @@ def own_failure(kind: type[Exception] = Exception) -> tuple[type[Exception], ...
 
 
 def _is_signal_handler(frame: FrameType, caller: FrameType) -> bool:
+    """Tell whether `frame` is a signal handler that has interrupted `caller`."""
     if frame.f_globals.get("__name__", "").partition(".")[0] == "gradwatch":
         return False
     for handler in map(signal.getsignal, signal.valid_signals()):

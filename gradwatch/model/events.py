@@ -1,4 +1,9 @@
-"""What the observer tells the ledger and the rules. Each event is frozen, and is about many leaves at once."""
+"""These are the events that the observer sends to the ledger and the rules, as frozen plain data.
+
+Most are about many *leaves* at once. A leaf stands for a tensor to which backward gives a `.grad`, a *pass* is one
+outermost `backward()`, and a *site* is a line of the user's program. The events about graphs, traces, schedules and
+loads have modules of their own.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +31,14 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
 class LeavesFound(Struct, frozen=True):
+    """A backward pass or an optimizer has reached these leaves for the first time."""
+
     leaves: Leaves
 
 
 class LeavesDied(Struct, frozen=True):
+    """These leaves' tensors have been freed."""
+
     leaves: Leaves
 
 
@@ -44,6 +53,8 @@ class OptimizerChanged(Struct, frozen=True):
 
 
 class OptimizerLoaded(Struct, frozen=True):
+    """The optimizer is being built, or its state is being loaded."""
+
     optimizer: Optimizer
 
 
@@ -52,6 +63,8 @@ class OptimizerDied(Struct, frozen=True):
 
 
 class BackwardBegan(Struct, frozen=True):
+    """A backward pass is about to run."""
+
     number: PassNumber
     site: Site
     loss: float | None = None
@@ -96,6 +109,8 @@ class GradEscaped(Struct, frozen=True):
 
 
 class GradCleared(Struct, frozen=True):
+    """`.grad` was set to `None`, or with `to_none=False` to zeros."""
+
     leaves: Leaves
     site: Site
     to_none: bool = True
@@ -117,11 +132,13 @@ class GradFound(Struct, frozen=True):
 
 
 class GradUnscaled(Struct, frozen=True):
+    """A `GradScaler` has taken its factor out of these gradients."""
+
     leaves: Leaves
 
 
 class GradClipped(Struct, frozen=True):
-    """Unless it is thrown away, it counts as `GradInspected` too."""
+    """The gradients were clipped. Unless the result is thrown away, this counts as `GradInspected` too."""
 
     leaves: Leaves
     site: Site
@@ -133,7 +150,7 @@ class GradClipped(Struct, frozen=True):
     scale: float | None = None
     """This is the `GradScaler`'s factor, where it may still be in the gradients."""
     given: int = 1
-    """How many tensors it was given, tracked or not."""
+    """It was given this many tensors, tracked or not."""
     size: float | None = None
     """This holds what it compares with its limit: the norm, or on request the largest element."""
 
@@ -179,8 +196,8 @@ class NormMeasured(Struct, frozen=True):
 
 
 class Moment(Struct, eq=False):
-    """This is a place among the events. The ledger fills it in on getting there, so that later events can refer
-    to it."""
+    """A moment is sent like an event, and the ledger fills it in when its turn comes. So the observer can mark a point
+    in time before the ledger has worked out which step that is."""
 
     step: int = 0
     """This is the step that the latest pass or update belongs to."""
@@ -244,17 +261,23 @@ class StepChecked(NamedTuple):
 
 
 class GradsSampled(NamedTuple):
+    """These are some elements of the gradients that a rule has asked about."""
+
     number: PassNumber
     samples: Mapping[Leaf, tuple[Sample, Sample]]
     """This holds samples of `.grad` before and after that pass."""
 
 
 class WeightsSampled(NamedTuple):
+    """These are some elements of the weights that a rule has asked about, before a pass or after a step."""
+
     samples: Mapping[Leaf, Sample]
     is_after_step: bool
 
 
 class FalseFlagFound(NamedTuple):
+    """These leaves, or their modules, have an attribute that looks like `requires_grad` and has no effect."""
+
     leaves: Leaves
     last_well: int | None
     """This is the step of the latest check that did not find it; `None` if the first one did."""
@@ -284,7 +307,8 @@ class NonLeafUsed(NamedTuple):
 
 
 class CutTraced(NamedTuple):
-    """What a traced forward pass did with leaves that get no gradient."""
+    """This tells what a traced forward pass did with leaves that get no gradient. `cut` is the operation that cut them
+    off."""
 
     leaves: Leaves
     cut: Origin | None
@@ -341,6 +365,8 @@ class GraphsHeld(NamedTuple):
 
 
 class GraphFreed(NamedTuple):
+    """A backward pass has reached a graph that an earlier one had freed."""
+
     site: Site
     is_fatal: bool = False
     names: tuple[str, ...] = ()
@@ -351,6 +377,8 @@ class GraphFreed(NamedTuple):
 
 
 class ChangedInPlace(NamedTuple):
+    """A tensor that backward needs, or a leaf, was changed in place."""
+
     site: Site
     is_fatal: bool = False
     names: tuple[str, ...] = ()

@@ -1,5 +1,5 @@
-"""This module holds the repairs that a rule can ask for. `gradwatch.fixes` has one function for each, which makes the
-edit.
+"""This module lists the kinds of repair that a rule can ask for. `gradwatch.fixes` has one function for each, which
+makes the edit in the source.
 
 A site that is `None`, or has no line, is not known. If the edit needs that site, there is no patch.
 """
@@ -255,7 +255,7 @@ class StepEachEpoch(Fix):
 
 
 class CloseWindowOnZero(Fix):
-    """Give `== 0` to the test round this step."""
+    """Add `== 0` to the test, such as `if step % 4`, that guards this optimizer's step."""
 
 
 @dataclass(frozen=True)

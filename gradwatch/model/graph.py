@@ -1,4 +1,8 @@
-"""This module holds the autograd graph of one backward pass, as plain data."""
+"""This module holds the autograd graph of one backward pass as plain data, for the rules that judge a loss and its
+labels.
+
+`observe/plain_graph.py` makes it. *Below* an operation are those that it was computed from.
+"""
 
 from __future__ import annotations
 
@@ -92,7 +96,8 @@ class Op:
 
 
 class PassGraph:
-    """Of a graph with many thousands of nodes, it has those nearest the loss, and the embeddings."""
+    """This is the graph of one pass. Of one with many thousands of nodes, it has those nearest the loss, and the
+    embeddings."""
 
     def __init__(self, site: Site, roots: list[Op], ops: list[Op], leaves: Leaves) -> None:
         self.site = site
@@ -127,7 +132,7 @@ class PassGraph:
 
 
 class GraphRead(NamedTuple):
-    """This holds the event by which the rules get the graph of a sampled pass."""
+    """This is the event by which the rules get the graph of a pass."""
 
     graph: PassGraph
     is_whole: bool = True
@@ -141,7 +146,7 @@ class LabelRefused(NamedTuple):
     label: int
     classes: int
     layer: Site | None
-    """Where the last layer was made."""
+    """This is the line that made the last layer."""
 
 
 def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) -> Iterator[Op]:

@@ -1,4 +1,4 @@
-"""This module makes short labels for many tensors."""
+"""This module makes short labels for many tensors, such as "`model.*` (4 tensors)", and puts counts into words."""
 
 from __future__ import annotations
 
@@ -79,5 +79,5 @@ def _layer(name: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 step`, `3 backward passes`."""
+    """Give a count with its noun, such as "1 step" or "3 backward passes"."""
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"

@@ -1,5 +1,9 @@
-"""This module reads a graph for what its loss is made of: the terms that pick a class, and the tokens that those
-predict."""
+"""This module finds in a plain graph the terms of the loss that classify, and how their labels line up with the input
+tokens.
+
+For a language model the label at each position is the input token some positions later, and that offset is the *shift*.
+The rule `wrong-labels` and the test for leaked labels both build on the `Alignment` that says so.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +46,7 @@ class ClassTerm(NamedTuple):
 
 
 def class_terms(graph: PassGraph) -> list[ClassTerm]:
+    """Find the operations that pick each label's log-probability, whether by `nll_loss` or by hand."""
     terms = [ClassTerm(op, op.operands[0], min(1, len(op.input_shapes[0]) - 1)) for op in graph.named(*NLL)]
     for op in graph.named("Gather", "Index"):
         if op.labels and op.inputs[0] and _is_normalised(graph, op.inputs[0]):
@@ -52,6 +57,7 @@ def class_terms(graph: PassGraph) -> list[ClassTerm]:
 
 
 def _is_normalised(graph: PassGraph, picked: Op) -> bool:
+    """Tell whether these scores have been through a softmax, or have their `logsumexp` taken beside them."""
     scores = source_of(picked)
     if scores.name == "Log":
         scores = source_of(scores.operands[0], LAYOUT | {"Add", "Clamp", "ClampMin"})
@@ -84,12 +90,15 @@ def weight_of(layer: Op) -> Op | None:
 
 
 class Tokens(NamedTuple):
+    """These are token ids that the model was given."""
+
     labels: Labels
     embedding: Op | None
     """This is `None` where the embedding is frozen."""
 
 
 def token_inputs(graph: PassGraph) -> list[Tokens]:
+    """Give the sequences of token ids that entered the model, through an embedding or as its argument."""
     embedded = [Tokens(op.labels, op) for op in graph.named("Embedding") if op.labels]
     shapes = {tokens.labels.shape for tokens in embedded}
     found = [*embedded, *(Tokens(given, None) for given in graph.given if given.shape not in shapes)]
@@ -131,7 +140,10 @@ class Compared(NamedTuple):
 
 
 def compared(match: Alignment, trained: Sequence[bool] | None) -> Iterator[Compared]:
-    """Give the first so many. `trained` tells which labels carry gradient. No negative label is a token."""
+    """Give the first pairs of a label and the token that the alignment sets it against.
+
+    `trained` tells which labels carry gradient, and the others are left out, as are negative labels.
+    """
     labels, given = match.term.op.labels, match.tokens.labels.values
     wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
 
@@ -150,7 +162,8 @@ def compared(match: Alignment, trained: Sequence[bool] | None) -> Iterator[Compa
 
 
 def agrees(match: Alignment, trained: Sequence[bool] | None) -> bool:
-    """A run of one token agrees at every shift, so the tokens have to change often enough too."""
+    """Tell whether the labels are the input tokens at this shift. A run of one token agrees at every shift, so the
+    tokens have to change often enough too."""
     same = other = changes = 0
     for label, token, is_change in compared(match, trained):
         if label == token:
@@ -167,7 +180,7 @@ def alignments(
     trained: Sequence[bool] | None = None,
     test: Callable[[Alignment, Sequence[bool] | None], bool] = agrees,
 ) -> Iterator[Alignment]:
-    """Give the smallest shift for each input that the labels follow."""
+    """For each input that the term's labels follow, give the alignment with the smallest shift that passes `test`."""
     if (labels := term.op.labels) is None:
         return
     count = math.prod(labels.shape)

@@ -1,5 +1,4 @@
-"""This module holds the events from which a report tells what trained, and how it went. They change no count in the
-ledger."""
+"""These are the events from which a report tells what trained, and how it went. They change no count in the ledger."""
 
 from __future__ import annotations
 
@@ -11,7 +10,8 @@ from gradwatch.model.subjects import Leaf, Leaves, NonfiniteOrigin, Optimizer, S
 
 
 class UpdateMeasured(NamedTuple):
-    """The sizes of the leaves' gradients, and of their changes against the weights. `step` counts the run's updates."""
+    """This has each leaf's gradient norm, and the relative change of its weights, in one update. `step` counts the
+    updates of the whole run."""
 
     step: int
     optimizer: Optimizer | None
@@ -22,7 +22,7 @@ class UpdateMeasured(NamedTuple):
 
 
 class ParametersFound(NamedTuple):
-    """This class modules that take part have these parameters besides the tracked leaves."""
+    """The models in training have these parameters besides the tracked leaves, each with whether it is frozen."""
 
     frozen: Mapping[Leaf, bool]
 
@@ -53,7 +53,7 @@ class NonfiniteCrash(NamedTuple):
 
 
 class LossesSkipped(NamedTuple):
-    """The run ends on a loss that is not finite, about so many forward passes after the last backward pass."""
+    """The run ends on a loss that is not finite, about `passes` forward passes after the last backward pass."""
 
     site: Site
     step: int

@@ -1,5 +1,9 @@
-"""This module holds what a run found, as frozen plain data. Every view renders these classes, and the JSON mirrors
-their fields."""
+"""This module holds what a run found, as frozen plain data. Every view renders these classes, and the saved JSON
+mirrors their fields, so a field's name must not change.
+
+A *step* counts one model's updates from 1. A *sampled* step is one of the few at which tensors' values were read. A
+*cohort* is a group of tensors that have had the same history.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +72,7 @@ class Finding:
     tensors: tuple[str, ...]
     location: Location
     message: str
-    """Lower case, no full stop, identifiers in backticks. `help` and `evidence` are written alike."""
+    """It is in lower case, with no full stop, and has identifiers in backticks. So are `help` and `evidence`."""
     help: str
     first_step: int
     count: int
@@ -103,7 +107,7 @@ class Mark:
     line: int
     """This is an index into the cohort's `lines`."""
     depth: int
-    """How many backward passes `.grad` holds after it."""
+    """After it, `.grad` holds the sum of this many backward passes."""
     fault: Literal["", "stale", "lost"] = ""
     """A `stale` gradient was not meant for this step, and a `lost` one was used by no update."""
     gap: bool = False
@@ -120,12 +124,12 @@ class Cohort:
     name: str
     count: int
     names: tuple[str, ...]
-    """Its first few leaves."""
+    """These are the names of its first few leaves."""
     id: int
     version: int
     grad_version: int | None
     accumulated: int
-    """Backward passes since the last clear."""
+    """This counts the backward passes since the last clear."""
     backwards: int
     clears: int
     updates: int
@@ -136,7 +140,7 @@ class Cohort:
     marks: tuple[Mark, ...] = ()
     """This holds the first and the latest events, and those around each finding's first occurrence."""
     more_names: tuple[str, ...] = ()
-    """The leaves after those in `names`."""
+    """These are the names of the leaves after those in `names`."""
 
 
 @dataclass(frozen=True)
@@ -171,12 +175,12 @@ class Bucket(NamedTuple):
     first_step: int
     last_step: int
     size: int
-    """How many values it holds, finite or not."""
+    """It holds this many values, finite or not."""
     low: float | None
     mean: float | None
     high: float | None
     nonfinite: int = 0
-    """How many of them were NaN or infinite."""
+    """This many of them were NaN or infinite."""
 
     def joined(self, other: Bucket) -> Bucket:
         low, mean, high = other[3:6] if self.mean is None else self[3:6]
@@ -217,7 +221,7 @@ class History:
     """This is the norm of the whole gradient, before clipping."""
     lr: tuple[Series, ...] = ()
     omitted: int = 0
-    """How many series were left out of a run that had too many."""
+    """This many series were left out of a run that had too many."""
 
 
 @dataclass(frozen=True)
@@ -227,7 +231,7 @@ class Experiment:
     rule: str
     outcome: Outcome
     detail: str
-    """What was shown, or why it was skipped. Lower case, no full stop."""
+    """This says what was shown, or why it was skipped, in lower case and with no full stop."""
     location: Location = Location()
     """This is the backward pass, or the line that applies a custom Function."""
 
@@ -298,7 +302,7 @@ class ReportData:
     unchecked: tuple[str, ...] = ()
     """This holds what could not be checked, a sentence each."""
     ignored: int = 0
-    """How many findings were dropped on request."""
+    """This many findings were dropped on request."""
     first_loss: float | None = None
     last_loss: float | None = None
     """These are the losses of the first and the latest backward pass, or `None` where one was no finite scalar."""
@@ -328,7 +332,7 @@ class ReportData:
     it."""
     incidents: list[Incident] = field(default_factory=list)
     incidents_omitted: int = 0
-    """How many more there were."""
+    """There were this many more incidents than are listed."""
     written_at: str = ""
     """This is when a job that was still running saved this report, in ISO 8601 form."""
     data: list[SeenData] = field(default_factory=list)

@@ -1,5 +1,7 @@
-"""This module holds the one thing that flows back from the rules to the observer: a request for a costly
-measurement."""
+"""This module holds the one thing that flows back from the rules to the observer: a request for a slow measurement.
+
+`Rule.ask` makes a request, and `observe/schedule/sampling.py` grants it within a budget.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +21,10 @@ class Measurement(enum.Enum):
 
 
 class Request(NamedTuple):
-    """It replaces its owner's earlier request for the same measurement and purpose, and nobody else's."""
+    """A request replaces its owner's earlier one for the same measurement and purpose, and nobody else's."""
 
     owner: str
+    """This is the name of the rule or the probe that asks."""
     measurement: Measurement
     leaves: frozenset[Leaf]
     expires_at: int

@@ -42,7 +42,7 @@ class EvalMode(NamedTuple):
     forwards_since: frozenset[NextForward]
     """These describe what followed each line that has been the latest to call `eval()` since the change."""
     rounds: int
-    """How often those lines have run, counting once between two backward passes."""
+    """Those lines have run this often, counting once between two backward passes."""
     has_trained: bool
     """This tells whether the program had chosen train mode for it, or had updated it in that mode."""
     is_repeated: bool
@@ -63,6 +63,8 @@ class BatchesCounted(NamedTuple):
 
 
 class BrokenBuffer(NamedTuple):
+    """This is a buffer that has turned NaN or infinite. `forward` is the line that calls its module."""
+
     name: str
     share: float
     forward: Site
@@ -104,11 +106,12 @@ class NodesUnreached(NamedTuple):
     backward: Site
     number: PassNumber
     passes: int
-    """How many are to be traced."""
+    """This many passes are to be traced."""
 
 
 class GraphGrew(NamedTuple):
-    """The site has a larger graph than when its scalars were traced."""
+    """This `backward()` line has a larger graph than when its scalars were traced, so its loss may have gained a
+    term."""
 
     backward: Site
 

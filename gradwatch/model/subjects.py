@@ -1,7 +1,7 @@
-"""This module holds the things that events are about. None holds a tensor.
+"""This module holds the things that events are about: lines of the program, leaves and optimizers. None holds a tensor.
 
 A `Leaf` or an `Optimizer` stands for one object of the program. The observer fills in its name and description as it
-learns them. Everything that has happened to it is in the ledger.
+learns them. What has happened to it is counted in the ledger.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero", "nonf
 
 
 class Cause(NamedTuple):
-    """Why a tensor gets a gradient from a loss, or none."""
+    """This says why a tensor gets a gradient from a loss, or none."""
 
     reason: Reason
     origin: Origin | None = None
@@ -57,10 +57,14 @@ class Cause(NamedTuple):
 
 
 Phase = Literal["forward", "backward", "overflow", "empty", "batch", "input", "data", "constant", "weights", "operand"]
-"""For `batch`, `input`, `data`, `constant` and `weights`, the operation was seen to be given values that were not
-finite already. The first three are tensors without a gradient: the program's batch was seen to be not finite,
-was seen to be finite, or was not seen.
-For `operand` that is only likely, since the operation saves nothing."""
+"""This says how an operation came to give NaN or infinity.
+
+For `forward` and `backward` its own result or derivative did. For `overflow` its inputs were too large, and for `empty`
+it took the mean of nothing. For `batch`, `input`, `data`, `constant` and `weights`, it was given values that were not
+finite already. The first three of those are tensors without a gradient, where the program's batch was seen to be not
+finite, was seen to be finite, or was not seen. For `operand` a bad input is only likely, since the operation saves
+nothing.
+"""
 
 
 class NonfiniteOrigin(NamedTuple):
@@ -94,7 +98,7 @@ def resembles_requires_grad(attribute: str) -> bool:
 
 
 class TensorState(NamedTuple):
-    """What tells a rebound tensor from the one before it."""
+    """This tells a rebound tensor from the one that had its name before."""
 
     id: int
     version: int
@@ -104,7 +108,8 @@ class TensorState(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Leaf:
-    """This is one leaf tensor. The object is its identity: `id` alone is reused as soon as a tensor dies."""
+    """This stands for one leaf tensor. Leaves are compared as objects, since a tensor's `id` is reused as soon as it
+    dies."""
 
     name: str
     shape: tuple[int, ...] = ()
@@ -115,7 +120,7 @@ class Leaf:
     order: int = 0
     """This is its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
     serial: int = 0
-    """How many tensors the watch had met before it, which for a module's parameter is when it was registered."""
+    """The watch had met this many tensors before it. It meets a module's parameter as that is registered."""
     is_named: bool = False
     """This is false while `name` is only a description."""
     is_attribute: bool = False
@@ -130,7 +135,7 @@ class Leaf:
     container: str | None = None
     """This is the name of the plain list or dict that hides it from `parameters()`."""
     derived: Origin | None = None
-    """Set where the user's name refers to the result of an operation on this leaf."""
+    """Where the user's name refers to the result of an operation on this leaf, this is that operation."""
     false_flag: FalseFlag | None = None
     made_at: Site | None = None
     replaced_at: Site | None = None
@@ -141,13 +146,15 @@ class Leaf:
 
 @dataclass(eq=False, slots=True)
 class Optimizer:
+    """This stands for one of the program's optimizers."""
+
     name: str = ""
     """This is empty until a variable is found that holds it."""
     made_at: Site | None = None
     kind: str = ""
     """This is the name of its class."""
     made_after: int = 0
-    """How many tensors the watch had met when it was built."""
+    """The watch had met this many tensors when it was built."""
     has_decay: bool = False
     """This tells whether some group had a `weight_decay` when its tensors were listed."""
     maximizes: bool = False

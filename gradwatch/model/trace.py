@@ -1,6 +1,7 @@
 """This module holds a forward trace: what a stretch of the program computed, as one bounded list of plain records.
 
-The observer writes the records and judges nothing. Each analysis is a pure function beside the rule that needs it.
+A rule or a probe requests a trace for a `Purpose`. `observe/tracing/recorder.py` writes the records and judges nothing.
+Each analysis is a pure function beside the rule that needs it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from gradwatch.model.events import Digest, Moment, PassNumber
 from gradwatch.model.subjects import Leaf, Leaves, Site
 
 TensorId = int
-"""It stands for one tensor object. Unlike `id()`, it is never used again."""
+"""This stands for one tensor object. Unlike `id()`, it is never used again."""
 NodeId = tuple[int, str]
 """This holds a graph node's sequence number and operation. Each thread numbers its own nodes, so the number alone may
 recur."""
@@ -26,7 +27,7 @@ READS = ESCAPES | {"__format__", "__repr__", "__bool__"}
 
 
 class Purpose(str, enum.Enum):
-    """What a request for a forward trace is for. It decides how long the trace runs, and which details it has."""
+    """This is what a forward trace is requested for. It decides how long the trace runs, and which details it has."""
 
     CUTS = "cuts"
     """Trace one whole step of the optimizer of each of these leaves."""
@@ -95,12 +96,12 @@ class Addends(Struct):
 
 
 class Ancestry(Struct, frozen=True):
-    """Where a scalar with a graph comes from."""
+    """This tells where a scalar with a graph comes from."""
 
     instruction: tuple[int, int]
-    """It tells two operations on one line apart."""
+    """This is the user's bytecode instruction that made it, which tells two operations on one line apart."""
     nodes: tuple[NodeId, ...]
-    """These are the nearest."""
+    """These are the nearest nodes that it was computed from."""
     norm_orders: tuple[float, ...]
     """These are the orders of the norms among them."""
 
@@ -149,6 +150,8 @@ class Held(Struct, frozen=True):
 
 
 class Backward(Struct, frozen=True):
+    """A backward pass is about to go through `nodes`, from `outputs` to `leaves`."""
+
     number: PassNumber
     site: Site
     moment: Moment
@@ -167,7 +170,7 @@ class LossSums(Struct, frozen=True):
     spine: frozenset[NodeId]
     """This holds the nodes that the loss depends on linearly."""
     since: Moment
-    """When the loss first had so many such terms."""
+    """This marks when the loss first had this many such terms."""
 
 
 class StepTraced(Struct, frozen=True):
@@ -178,6 +181,8 @@ class StepTraced(Struct, frozen=True):
 
 
 class EvalCalled(Struct, frozen=True):
+    """The program has called `eval()` at this line."""
+
     site: Site
 
 
@@ -197,7 +202,7 @@ class LayerState(Struct):
 
 
 class ExtraBatches(Struct):
-    """It ends a trace of a BatchNorm layer that has lately taken in more batches than were trained on."""
+    """This record ends the trace of a BatchNorm layer that has lately taken in more batches than were trained on."""
 
     layer: str
     batches: int
@@ -213,7 +218,7 @@ Record = Operation | ModuleCall | Held | Backward | LossSums | StepTraced | Eval
 
 
 class ForwardTrace(NamedTuple):
-    """This holds the event that answers a request for a forward trace."""
+    """This is the event that answers a request for a forward trace."""
 
     purpose: Purpose
     records: Sequence[Record]
@@ -222,6 +227,7 @@ class ForwardTrace(NamedTuple):
     freed_at: Mapping[TensorId, int]
     """For each tensor that has died, this has the place of the first record after its death."""
     asked: frozenset[Leaf]
+    """These are the leaves that the request was about."""
     trained: Leaves
     """These are the leaves that an optimizer holds, or that the program updates by hand."""
     files: tuple[str, ...]
@@ -234,4 +240,5 @@ class ForwardTrace(NamedTuple):
         return (record for record in self.own_records() if isinstance(record, Operation))
 
     def is_alive(self, tensor: TensorId, place: int) -> bool:
+        """Tell whether the tensor was still alive when the record at this index was made."""
         return self.freed_at.get(tensor, place + 1) > place

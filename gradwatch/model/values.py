@@ -1,4 +1,5 @@
-"""This module holds what a rule and a report both say about a finding."""
+"""This module holds the two types that a rule's draft and a report's finding share: a severity, and an observed
+value."""
 
 from __future__ import annotations
 

@@ -13,6 +13,8 @@ _V = TypeVar("_V")
 
 
 class WeakTable(Generic[_V]):
+    """This maps objects to values, and keeps none of the objects alive."""
+
     def __init__(self) -> None:
         self._entries: dict[weakref.ref[Any], _V] = {}
 

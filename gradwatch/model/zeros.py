@@ -1,4 +1,5 @@
-"""This module tells, as plain data, where the gradients of one backward pass were all zeros."""
+"""This event tells where the gradients of one backward pass turned into zeros. `observe/tracing/zeros.py` measures
+that, and the rule `dead-grad` looks for the cause in it. Nodes are known by their index in `ZerosChecked.nodes`."""
 
 from __future__ import annotations
 
@@ -13,6 +14,8 @@ PRODUCTS = frozenset({"Linear", "Bmm", "Mv", "Convolution", "Recurrent"})
 
 
 class CheckedNode(NamedTuple):
+    """This is one node of the autograd graph. Its children are the nodes of its operands."""
+
     operation: str
     number: int
     """This is its sequence number."""

@@ -1,5 +1,5 @@
-"""This module looks up PyTorch's private names, and remembers which checks are lost where this version of torch lacks
-one."""
+"""This module looks up PyTorch's private names for `private.py`, and remembers which rules are lost where this version
+of torch lacks one."""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
-"""This module saves all that is needed to replay a step: its batches, the weights and state before it, and the random
-state."""
+"""This module implements `--capture`: it saves all that is needed to replay a step that had a spike or a NaN.
+
+That is the step's batches, the weights and optimizer state from before its update, and the random state from before its
+forward pass. The flight recorder calls `request` once it has seen the spike, and the file is written before the update.
+"""
 
 from __future__ import annotations
 
@@ -28,17 +31,20 @@ _SCALARS = (bool, int, float, str, bytes, type(None))
 
 
 class Capture(Probe):
-    """It runs on every step, and keeps a copy of the step's batches until the update is made."""
+    """This probe runs on every step, and keeps a copy of the step's batches until the update is made."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self.runs_from = 0
         self._data = BoundedDict[Batch, object](_MOST_BATCHES)
         self._random_now = _random_state()
+        """This is the random state as of the latest fetch, pass or step, and so before the next forward pass."""
         self._passes: dict[int, dict[str, Tensor]] = {}
-        """The passes since the last update, each with the random state from before its forward pass."""
+        """These are the passes since the last update, each with the random state from before its forward pass."""
         self._wanted: tuple[str, int, Callable[[OSError], None]] | None = None
+        """This is the path and the step of the file that was asked for, and the function to tell of a failure."""
         self._saved_after = 0
+        """That file was last written after this many passes. Under accumulation it is written again."""
         observer.loaders.listeners.append(self._fetched)
 
     def _fetched(self, batch: Batch, data: object, iterator: object) -> None:

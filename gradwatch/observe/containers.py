@@ -1,4 +1,4 @@
-"""Walks the nested lists, dicts and records in which programs keep tensors, without running any of their code."""
+"""This module walks the nested lists, dicts and objects in which programs keep tensors, and runs none of their code."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NO_RECORDS = (Tensor, nn.Module, type, ModuleType)
 
 
 def items_of(value: object) -> Iterable[tuple[object, object]] | None:
-    """Give the keys and members of a container, or `None` for anything else. A record's keys are its attributes."""
+    """Give the keys and members of a container, or `None` for anything else. An object's keys are its attributes."""
     kind = type(value)
     if issubclass(kind, (list, tuple)):
         members: Iterator[object] = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)  # type: ignore[arg-type]

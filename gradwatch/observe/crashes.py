@@ -1,4 +1,8 @@
-"""This module explains PyTorch's errors from the graph and the stack, without touching the exception."""
+"""This module explains autograd's own errors: a freed graph, a change in place, and a loss or `.grad` that is missing.
+
+It finds the tensor and the lines behind the error from the graph and the stack, and sends them to the rules as events.
+The exception itself is left untouched.
+"""
 
 from __future__ import annotations
 
@@ -37,20 +41,28 @@ NON_LEAF = "can't optimize a non-leaf Tensor"
 
 
 class Crashes:
+    """The observer calls `in_backward` as a backward pass fails, and `at_end` if an error ends the watched code."""
+
     def __init__(self, observer: Observer, names: Names, bindings: Bindings) -> None:
         self._names = names
         self._observer = observer
         self._bindings = bindings
         self._latest: tuple[str, ev.Crash] | None = None
+        """This is the text of the latest error in a backward pass, with the event that explained it."""
         self._explained = ""
+        """This is the text of the latest error that a rule can explain."""
 
     def explains(self, error: BaseException) -> bool:
-        """Is this PyTorch's own error, which a rule explains? One that wraps it may have added anything to its text."""
+        """Tell whether this is PyTorch's own error, which a rule explains, so that its text may be stored.
+
+        An exception that wraps it may have added anything to that text.
+        """
         is_plain = type(error) in (RuntimeError, TypeError, AttributeError, ValueError)
         is_own = is_plain and error.__cause__ is None and error.__context__ is None
         return is_own and bool(self._explained) and error.args == (self._explained,)
 
     def in_backward(self, error: BaseException, outputs: Sequence[Any], frame: FrameType) -> None:
+        """Explain an error that `backward()` has just raised, while its graph is still there."""
         message, site, frames = str(error), sites.site_of(frame), sites.stack(frame)
         crash: ev.Crash | None = None
         if FREED in message:
@@ -67,7 +79,7 @@ class Crashes:
             self._observer.emit(crash)
 
     def at_end(self, error: BaseException) -> None:
-        """`error` has ended the watch, or the cell."""
+        """Explain an error that has ended the watch or a notebook's cell, and each error that caused it."""
         for link in _chain(error):
             message = str(link) if isinstance(link, RuntimeError | TypeError | AttributeError | ValueError) else ""
             site, frames, entry = sites.unwound(link.__traceback__)
@@ -86,6 +98,7 @@ class Crashes:
                 self._explained = message
 
     def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> ev.Crash | None:
+        """Find the tensor through which this pass has reached a graph that an earlier pass had freed."""
         shapes, shape = self._observer.shapes, shape_of(site, walked)
 
         # The failed pass has freed some nodes itself, so a freed node proves less than having been in an earlier pass.
@@ -126,6 +139,7 @@ class Crashes:
         )
 
     def _changed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType], message: str) -> ev.Crash:
+        """Find the saved tensor that was changed in place, the line that saved it, and the line that changed it."""
         found = re.search(r"is at version (\d+); expected version (\d+)", message)
         versions = (int(found[2]), int(found[1])) if found else None
         shape = re.search(r"\[([\d, ]*)\]\]", message)
@@ -158,7 +172,10 @@ class Crashes:
         return ev.ChangedInPlace(site, False, names, None, saved, changed, versions)
 
     def _in_place_after(self, saved: Site) -> Site:
-        """A change to a tensor without a gradient leaves no node, so look in the source for a name used there."""
+        """Look in the source for an in-place change to a name that the line `saved` uses.
+
+        A change to a tensor without a gradient leaves no node in the graph, so nothing else shows it.
+        """
         for place in (saved.place, *saved.callers):
             parsed, saving = source.tree(place.file), source.statement(place)
             if saving:
@@ -169,6 +186,7 @@ class Crashes:
         return NOWHERE
 
     def _no_graph(self, site: Site, frames: Sequence[FrameType]) -> ev.Crash:
+        """Explain a loss without a graph: either every parameter is frozen, or some line has cut the graph."""
         survey = self._names.find(frames)
         tensors = [tensor for tensor in survey.tensors.values() if graph.node_of(tensor.tensor) is None]
         trainable = tuple(tensor.paths[0].name for tensor in tensors if tensor.tensor.requires_grad)
@@ -183,6 +201,7 @@ class Crashes:
         return ev.NoGradient(site, names=trainable, cut=cut)
 
     def _non_leaf_given(self, site: Site, frames: Sequence[FrameType]) -> None:
+        """Explain an optimizer's refusal of a tensor that is the result of an operation."""
         tensor = sites.variables(frames[0]).get("param")
         if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
             name = self._names.of_tensor(tensor, frames)
@@ -218,6 +237,7 @@ class Crashes:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Give the exception and each one that caused it."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -237,6 +257,7 @@ def _failure(node: Node, complaint: str) -> str | None:
 
 
 def _assigned_names(made: Site, used: Site = NOWHERE) -> tuple[str, ...]:
+    """Give the names that the line `made` assigns, preferring those that the line `used` mentions."""
     assigned = source.targets(source.statement(made.place))
     user = source.statement(used.place)
     mentioned = [target for target in assigned if user and source.last_name(target) in source.mentions(user)]
@@ -244,6 +265,7 @@ def _assigned_names(made: Site, used: Site = NOWHERE) -> tuple[str, ...]:
 
 
 def _changed_by(node: ast.AST | None) -> tuple[str, ...]:
+    """Give the source of each expression that a statement changes in place, as by `+=`, `x[i] =` or `add_()`."""
     if node is None or hasattr(node, "body"):
         return ()
     changed: list[ast.expr] = []
@@ -275,6 +297,7 @@ def _changed_at(entry: TracebackType | None) -> tuple[str, ...]:
 
 
 def _is_in_place(writer: Origin) -> bool:
-    """Only the source tells `x += 1` from `x + 1`; layers with `inplace=True` do not show it there."""
+    """Tell whether an operation wrote into its operand. Only the source tells `x += 1` from `x + 1`, and a layer with
+    `inplace=True` does not show it even there."""
     layers = ("Relu", "LeakyRelu", "Elu", "Silu", "Hardtanh", "Hardswish", "CopySlices")
     return writer.operation in layers or bool(_changed_names(writer.site))

@@ -1,4 +1,5 @@
-"""This module opens the program's debugger as if `breakpoint()` stood on the user's current line."""
+"""This module implements `--pdb`: it opens the program's debugger as if `breakpoint()` stood on the user's current
+line."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module knows which devices can be read, and when one is recording a graph."""
+"""This module knows which devices can be read, and when one is recording a graph for replay, as in CUDA graphs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ CAPTURING = [api for api, is_built in _BUILT if is_built and hasattr(api, "is_cu
 
 
 def has_values(tensor: Tensor) -> bool:
+    """Tell whether the tensor's elements can be read now, without side effects on its device."""
     return tensor.is_cpu or (tensor.device.type not in _WITHOUT_VALUES and not is_capturing())
 
 

@@ -1,5 +1,9 @@
-"""As a program ends, this module looks for a NaN that no backward pass was given: one that ended it, or that it kept
-skipping."""
+"""As a program ends, this module looks for a NaN that no backward pass was given, for the rule `nonfinite-loss`.
+
+Either the NaN has ended the program with an exception, or the program has skipped `backward()` for every such loss. It
+is looked for in the program's variables. A tensor is newer than the last pass if its autograd sequence number is
+higher.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,8 @@ _LEAF_NUMBERS = 1 << 62
 
 
 class Endings:
+    """The observer calls `crashed` after an exception, and `ended` otherwise."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._start = private.next_sequence_number()
@@ -88,6 +94,7 @@ class Endings:
                     return
 
     def _origin(self, graph: Graph) -> NonfiniteOrigin | None:
+        """Find the operation in this graph that first made a NaN or an infinity, and its line."""
         if (culprit := nonfinite.in_forward(graph)) is None:
             return None
         shapes, latest = self._observer.shapes, self._latest()[0]
@@ -113,10 +120,11 @@ def _tensors(scopes: Iterable[Mapping[str, Any]]) -> Iterator[Tensor]:
 
 
 def _number(tensor: Tensor) -> int:
+    """Give the sequence number of the tensor's node, or -1 if it has none."""
     return -1 if (node := node_of(tensor)) is None else private.sequence_number(node)
 
 
 def _is_broken(tensor: Tensor) -> bool:
-    """Infinity in more than a scalar may be a mask."""
+    """Tell whether the tensor holds a NaN, or is an infinite scalar. Infinity in a larger tensor may be a mask."""
     peak = reading.peak(tensor) or 0.0
     return math.isnan(peak) or (math.isinf(peak) and tensor.numel() == 1)

@@ -1,4 +1,8 @@
-"""This module keeps events in the order in which they happened, while some of them wait for numbers from a device."""
+"""This module keeps events in the order in which they happened, while some of them wait for numbers from a device.
+
+Reading a loss or a norm from a GPU at once would stall the program. So the event that needs such a number is queued,
+and so is everything after it. On the CPU all numbers are ready at once, and the queue stays empty.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ class EventQueue:
         self.always_waits = always_waits
         """This tells whether each entry waits for its numbers at once, as in a strict or a thorough watch."""
         self.waiting: deque[tuple[Sequence[Pending[Any]], Callable[..., object], tuple[Any, ...]]] = deque()
+        """Each entry has the values that it needs, the function to call once they are here, and its arguments."""
         self._deliver = deliver
         self.is_delivering = False
         """This tells whether the entry that is running has waited, so that the program may have moved on."""

@@ -1,4 +1,8 @@
-"""This module walks over autograd graphs."""
+"""This module walks over live autograd graphs, and names their nodes alike on every device.
+
+A node's *children* are the nodes of its operands, so *below* means earlier in the forward pass. `plain_graph.py` copies
+a graph for the rules.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,12 @@ from gradwatch.observe.private import AccumulateGrad, Node
 
 _T = TypeVar("_T")
 _LONGEST_DERIVATION = 4
+"""A result counts as derived from one leaf if at most this many operations lie between them."""
 _LONGEST_SAFE_CHAIN = 2000
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
 )
+"""The result of these operations is linear in their operands."""
 _BACKENDS = {
     "Linear": "Addmm Mm MkldnnLinear",
     "Convolution": "ConvolutionOverrideable MpsConvolution",
@@ -56,6 +62,7 @@ class Graph:
             elif node is None and isinstance(output, Tensor) and output.requires_grad:
                 bare[id(output)] = output
         self.roots = nodes.copy()
+        """These are the nodes of the outputs themselves."""
         for node in nodes:
             for child, _ in node.next_functions:
                 if child not in seen:
@@ -66,6 +73,7 @@ class Graph:
         if len(nodes) > _LONGEST_SAFE_CHAIN:
             _free_in_parts(nodes)
         self.kinds: list[type] = list(map(type, nodes))
+        """This has the class of each node, in the same order."""
         self.leaves: list[Tensor] = list(map(_variable, compress(nodes, map(is_, self.kinds, _ACCUMULATORS))))
         if bare:
             self.leaves = list((bare | dict(zip(map(id, self.leaves), self.leaves))).values())
@@ -83,7 +91,8 @@ class Graph:
         return [node for node in self.nodes if type(node) is not AccumulateGrad]
 
     def outline(self) -> Hashable:
-        """Give its kinds of operation and the terms of its loss, which stay as experts or layers come and go."""
+        """Give the graph's kinds of operation and the terms of its loss, which stay as experts or layers come and
+        go."""
         return self.operations, tuple(map(type, spine(self.roots)))
 
     def bottom_up(self) -> list[Node]:
@@ -100,9 +109,11 @@ class Graph:
         return list(order)
 
     def feeds(self, groups: Mapping[int, int]) -> set[tuple[int, int]]:
-        """Give the pairs (a, b) where a leaf of group b first meets other data in a node that group a leads to.
+        """Give the pairs (a, b) where the forward pass fed something made from group a's leaves into group b's.
 
-        `groups` gives each leaf's `id` a small number.
+        `groups` gives each leaf's `id` the small number of its group, such as its optimizer's. A generator feeds its
+        discriminator in this sense: its result is an operand of the node in which a weight of the discriminator is
+        first used.
         """
         below: dict[Node, int] = {}
         alone: dict[Node, int] = {}
@@ -203,7 +214,7 @@ def spine(roots: Sequence[Node]) -> Iterator[Node]:
 
 
 def sums(roots: Sequence[Node]) -> Iterator[Node]:
-    """Give the additions on the spine that have an operand without a gradient."""
+    """Give the additions among the loss's terms that have an operand without a gradient."""
     additions = (node for node in spine(roots) if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"))
     return (
         node for node in additions if len(node.next_functions) < 2 or any(c is None for c, _ in node.next_functions)

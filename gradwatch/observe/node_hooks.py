@@ -1,4 +1,4 @@
-"""This module holds hooks on graph nodes, for the length of one backward pass."""
+"""This module puts hooks on autograd nodes for the length of one backward pass, so that probes can read gradients."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _K = TypeVar("_K")
 
 
 class NodeHooks(Generic[_K]):
-    """They only read. A failure of theirs waits until the pass is over, so that it cannot break it."""
+    """These hooks only read. A failure in one is raised by `remove`, so that it cannot break the pass."""
 
     def __init__(self, nodes: Iterable[tuple[_K, Node]], check: Callable[[_K, Grads, Grads], None]) -> None:
-        """`check` gets a node's key, the gradients that the node made, and those that it was given."""
+        """Hook each node. `check` gets the node's key, the gradients that it made, and those it was given."""
         self._check: Callable[[_K, Grads, Grads], None] | None = check
         self._failure: Exception | None = None
         self._handles = [node.register_hook(functools.partial(self._run, key)) for key, node in nodes]

@@ -1,4 +1,9 @@
-"""This module takes the hooks' calls for one watch, and passes each to the part that it concerns."""
+"""An `Observer` holds everything that observes the program for one watch.
+
+The patches in `hooks/` call it, or one of its parts, through the dispatcher. The parts turn those calls into events,
+which go through `queue` to the ledger and the rules. `run/watcher.py` makes the observer, and is known to it as
+`watch`.
+"""
 
 from __future__ import annotations
 
@@ -52,27 +57,33 @@ _WAIT_AT_SIGTERM_S = 1.0
 
 
 class Observer:
-    """This class holds the parts that observe for one watch, and what they share. Each part is given the observer
-    itself."""
+    """This class holds the parts that observe for one watch, and what they share. Each part is given the observer."""
 
     def __init__(
         self, watch: Watch, names: Mapping[str, object], is_thorough: bool, is_strict: bool, is_scoped: bool
     ) -> None:
-        """A scoped observer minds only what happens between `enter` and `leave`, and the tensors used there."""
+        """Make the parts. `names` are the objects that the user has named in `watch(...)`.
+
+        A thorough observer samples every step, and a strict one judges each update before it is made. A scoped observer
+        minds only what happens between `enter` and `leave`, and what is later done with the tensors used there.
+        """
         self.lock = threading.RLock()
         self.watch, self.news = watch, watch.runner
         self.is_strict, self.is_scoped = is_strict, is_scoped
         self.measures_every_sample = is_thorough
         self.depth = 0 if is_scoped else 1
+        """This counts the open calls of `enter`. An observer that is not scoped is always inside."""
         self.failure: Exception | None = None
         """This is what a function that `guard` has wrapped has raised."""
         self.is_interrupted = False
         """This tells whether an exception, such as Ctrl-C's, may have left the books half kept."""
         self.pass_count: ev.PassNumber = 0
+        """This many backward passes have begun."""
         self.update_count = 0
-        """How many passes an update has followed. It paces the sampling, and the ledger keeps the exact count."""
+        """This many passes have been followed by an update. It paces the sampling, and the ledger keeps the exact
+        count."""
         self.updated_after: ev.PassNumber = -1
-        """The latest of those passes."""
+        """This is the latest pass that an update has followed."""
         self.scaled: list[int] = []
         """This holds the sequence numbers of the latest losses that a `GradScaler` has multiplied."""
         self.scaler: Callable[[], Any] = lambda: None
@@ -84,6 +95,7 @@ class Observer:
         self.wants_debugger = False
         """This tells whether to open the debugger as soon as the current hook has done its work."""
         self._made_inside = range(0)
+        """These are the sequence numbers of the autograd nodes made between `enter` and `leave`."""
         self._waited_before: bool | None = None
 
         self.queue: EventQueue = EventQueue(watch.record, always_waits=is_thorough or is_strict)
@@ -122,7 +134,8 @@ class Observer:
         return moment
 
     def catch_up_queue(self) -> None:
-        """Deliver what has arrived, or everything where the rest may hold an update that the watch waits for."""
+        """Deliver the events whose numbers have arrived from the device. If those that still wait may hold an update
+        that the watch has to act on, such as the last before a step limit, wait for them too."""
         if len(self.queue.waiting) >= self.watch.updates_until_due():
             self.queue.drain()
         else:
@@ -143,7 +156,7 @@ class Observer:
         return guarded
 
     def claim(self, group: Group) -> Group:
-        """This thread is about to train these leaves. Gives those that no other is training."""
+        """Note that this thread is about to train these leaves, and give those that no other thread is training."""
         if self.registry.claim(group):
             self.watch.unchecked("tensors that several threads train at once were not checked")
         return self.registry.reachable(group)
@@ -158,9 +171,10 @@ class Observer:
         self.weights.stay() if is_due else self.weights.leave()
 
     def is_stuck(self) -> bool:
-        """Does a device fail to answer, as behind a collective that hangs? Then what it owes is given up.
+        """Tell whether a device fails to answer, as behind a collective operation that hangs.
 
-        It is for a process that is about to be ended, whose main thread may be waiting inside this observer.
+        This is for a process that is about to be ended, whose main thread may be waiting inside this observer. If the
+        device is stuck, the events that wait for it are given up.
         """
         if self.lock.acquire(timeout=_WAIT_AT_SIGTERM_S):
             try:
@@ -183,11 +197,12 @@ class Observer:
         self._made_inside = range(self._made_inside.start, private.next_sequence_number())
 
     def expect_forward(self, frame: FrameType) -> None:
-        """The program's code is about to run: the watch has begun, or a notebook's next cell does."""
+        """Start the line tracer if lines are wanted, since the watch or a notebook's cell has begun."""
         if not self.pass_count or self.schedule.wants_lines:
             tracer().start(frame, after_imports=True)
 
     def before_backward(self, call: BackwardCall, was_step_active: bool) -> Running | None:
+        """Begin to observe an outermost backward pass, or give `None` if it is none of this watch's."""
         graph = None if self.depth else Graph(call.outputs)
         if not call.outputs or (graph and not self._concerns(graph)):
             return None
@@ -204,10 +219,12 @@ class Observer:
         return self.passes.begin(call, graph, is_inside_step)
 
     def _concerns(self, graph: Graph) -> bool:
+        """Tell whether a scoped observer minds this graph: it was made inside the scope, or has known leaves."""
         is_made_inside = any(private.sequence_number(node) in self._made_inside for node in graph.nodes)
         return is_made_inside or any(map(self.registry.find, graph.leaves))
 
     def nested_backward(self, outputs: Sequence[Any]) -> None:
+        """Count a backward pass inside another, as in reentrant checkpointing, as part of the outer one."""
         if running := self.passes.running:
             self.passes.extend(running, outputs)
 
@@ -219,7 +236,7 @@ class Observer:
         return any(map(self.registry.find, listed_in(optimizer)))
 
     def before_step(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> bool:
-        """Like the next, it tells whether an optimizer's own code is now at work."""
+        """Take note of an `optimizer.step()`, and tell whether an optimizer's own code is now at work."""
         if not (self.depth or self._minds(optimizer)):
             return self.steps.is_running()
         if has_closure:
@@ -227,6 +244,7 @@ class Observer:
         return self.steps.enter(optimizer, frame, has_closure)
 
     def after_closure(self, frame: FrameType) -> bool:
+        """Take note that a step's closure has returned, and tell whether an optimizer is now at work."""
         self.steps.after_closure(frame)
         return self.steps.is_running()
 
@@ -235,17 +253,19 @@ class Observer:
         self.tracing.before_training(frame, is_near=True)
 
     def optimizer_set_up(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
-        """It is being built, or its state is being loaded."""
+        """Take note of an optimizer that is being built, or whose state is being loaded."""
         if self.depth:
             self.emit(ev.OptimizerLoaded(self.optimizers.record_of(optimizer, site_of(frame)).subject))
             self.tracing.before_training(frame, is_near=True)
 
     def registering(self, module: nn.Module, name: str, new: nn.Module | Tensor | None, frame: FrameType) -> None:
+        """Take note that `module` is about to get `new` as its parameter or submodule `name`."""
         self.names.registering(module, name, new, frame)
         if self.depth:
             self.tracing.before_training(frame, is_near=False)
 
     def start_afresh(self) -> None:
+        """Take the tensors as they are now, after a pause or an interruption has left a gap in the record."""
         self.weights.by_hand = None
         self.changes.start_afresh()
         self.is_interrupted = False
@@ -261,7 +281,7 @@ class Observer:
         copy_versions(list(self.registry.leaves.values()))
 
     def explain(self, error: BaseException | None) -> None:
-        """`error` has left the watched code."""
+        """Tell the rules what is known of `error`, which has left the watched code."""
         if self.steps.by_thread:
             self.steps.unfinished(None)
         if error is not None:

@@ -1,4 +1,8 @@
-"""This module replaces attributes so that they can be put back, and calls on the program's behalf without showing."""
+"""This module replaces attributes of PyTorch so that they can be put back, and keeps our wrappers out of sight.
+
+They must not show in the program's tracebacks, in the lines that its warnings name, or to `torch.compile`, whose tracer
+is called dynamo.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,12 @@ Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ABSENT = object()
 STAND_IN = "<gradwatch>"
+"""This is the name of the frames that `stand_in` makes."""
 
 
 class Patches:
+    """This is a set of replaced attributes, which `undo` puts back in reverse order."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
@@ -35,6 +42,7 @@ class Patches:
         self._undo.append(restore)
 
     def wrap(self, owner: object, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+        """Replace a function with `make(function)`, which keeps the original's name, signature and defaults."""
         original = getattr(owner, name)
         wrapper: Any = functools.update_wrapper(uncompiled(make(original)), original)
         if not hasattr(original, "__wrapped__"):  # which `getfullargspec`, unlike `signature`, does not follow
@@ -51,6 +59,7 @@ class Patches:
 
 
 def uncompiled(function: _F) -> _F:
+    """Keep dynamo from compiling this function as a frame of its own. What the function calls may be compiled."""
     private.hide_from_dynamo([function.__code__], callees_too=False)
     return function
 
@@ -92,6 +101,9 @@ def _stand_in_code(file: str, line: int) -> types.CodeType:
 
 @unseen
 def stand_in(frame: types.FrameType) -> Callable[[Any, Any, Any], Any]:
-    """Give a caller that passes for `frame`: PyTorch's warnings name the innermost Python line, which must not
-    be ours."""
+    """Give a function `call(function, args, kwargs)` whose frame has the file and the line of `frame`.
+
+    PyTorch's warnings name the line that called it. A wrapper of ours calls through this, so that they still name the
+    program's.
+    """
     return types.FunctionType(_stand_in_code(frame.f_code.co_filename, frame.f_lineno or 1), frame.f_globals)

@@ -1,5 +1,7 @@
-"""This module copies an autograd graph into plain data. It runs no hook of the program's, and never waits for the
-device."""
+"""This module copies an autograd graph into the plain data of `model/graph.py`, which rules can read without torch.
+
+It runs no hook of the program's, and never waits for the device. `saved_values.py` adds what the saved tensors tell.
+"""
 
 from __future__ import annotations
 
@@ -101,6 +103,7 @@ def read(
 
 
 def _operations(observer: Observer, running: Running, indexes: Sequence[int]) -> dict[Node, Op]:
+    """Make an `Op` for each chosen node, with its line and attributes, but not yet with its operands."""
     graph, lines = running.graph, tracer()
     lines.flush()
     twin = observer.shapes.twin(running.shape)

@@ -1,4 +1,9 @@
-"""This module holds every private PyTorch name that gradwatch relies on. `tests/observe/test_private.py` pins each."""
+"""This module holds every private PyTorch name that gradwatch relies on, so that a new version of torch is checked in
+one place. The tests in `tests/observe/test_private*.py` pin each.
+
+A name is `required` or `optional`. An optional one is given the rules that cannot work without it, and if it is gone
+the report says that those went unchecked.
+"""
 
 from __future__ import annotations
 
@@ -123,13 +128,14 @@ class Ref(weakref.ref[Any]):
 
 
 def tensors_of(refs: Sequence[Ref]) -> list[Tensor]:
-    """Give the tensors that are still alive, as `Ref.tensor` does, but with the loop in C."""
+    """Give those of the referenced tensors that are still alive, as `Ref.tensor` does, but with the loop in C."""
     tensors: list[Any] = list(filter(is_given, map(weakref.ref.__call__, refs)))
     deque(map(Tensor._fix_weakref, tensors), 0)  # type: ignore[attr-defined]
     return tensors
 
 
 def version(tensor: Tensor) -> int:
+    """Give the counter that each in-place change of the tensor raises, or `NO_VERSION` for an inference tensor."""
     return NO_VERSION if tensor.is_inference() else tensor._version
 
 
@@ -141,6 +147,7 @@ def versions(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def base(tensor: Tensor) -> Tensor:
+    """Give the tensor that this one is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -157,7 +164,7 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Can its elements be read without running anybody's code?"""
+    """Tell whether the tensor's elements can be read without running a subclass's `__torch_dispatch__`."""
     return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
@@ -257,7 +264,7 @@ def plain_attributes(kind: type, names: Iterable[str]) -> tuple[str, ...]:
 
 
 def attribute(node: Node, name: str) -> Any:
-    """A negative axis or index comes out of a node as an unsigned number."""
+    """Give a value other than a tensor that the node has saved. A negative axis or index is stored unsigned there."""
     value = getattr(node, f"_saved_{name}")
     if type(value) is tuple:
         return tuple(number - (number >> 63 << 64) if number > 0 else number for number in value)
@@ -309,8 +316,8 @@ def _saved_slots(kind: Any) -> list[str]:
 
 
 def time_axis(recurrent: Node) -> int:
-    """Give the axis of time in a fused recurrent layer's result. The CPU's gets its input with time first, whatever it
-    is told."""
+    """Give the axis of time in a fused recurrent layer's result. The CPU's node gets its input with time first,
+    whatever `batch_first` says."""
     return int(getattr(recurrent, "_saved_batch_first", False) and not hasattr(recurrent, "_saved_reverse"))
 
 
@@ -319,7 +326,7 @@ def runs_in_reverse(recurrent: Node) -> bool:
 
 
 def runs_both_ways(recurrent: Node) -> bool:
-    """The CPU has a node for each direction."""
+    """Tell whether this one node is a bidirectional recurrent layer. The CPU has a node for each direction."""
     return bool(getattr(recurrent, "_saved_bidirectional", False)) and not hasattr(recurrent, "_saved_reverse")
 
 
@@ -404,6 +411,7 @@ def is_stepped_only_by_constructor(scheduler: object) -> bool:
 
 
 def last_lrs(scheduler: object) -> Sequence[object]:
+    """Give what `get_last_lr()` would, without running the program's code."""
     rates = vars(scheduler).get("_last_lr")
     return rates if type(rates) is list else ()
 
@@ -417,6 +425,7 @@ def last_phase(scheduler: object) -> tuple[object, int] | None:
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    """Give the scaler's factor as a tensor, without waiting for the device as `get_scale()` does."""
     return scaler._scale
 
 
@@ -428,6 +437,7 @@ def replicated_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
 
 
 def is_default_device_mode(mode: object) -> bool:
+    """Tell whether this is the torch function mode behind `torch.set_default_device`."""
     return type(mode).__module__ == "torch.utils._device"
 
 
@@ -502,6 +512,7 @@ def sampling_of(iterator: Any) -> tuple[Any, int]:
 
 
 def batches_yielded(iterator: Any) -> int:
+    """Count the batches that a loader's iterator has given since it was made or reset."""
     count: int = vars(iterator).get("_num_yielded", 0)
     return count
 

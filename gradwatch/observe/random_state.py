@@ -1,4 +1,4 @@
-"""Keeps our own runs of the program's code from advancing its random generators."""
+"""This module keeps our own runs of the program's code from advancing its random generators."""
 
 from __future__ import annotations
 

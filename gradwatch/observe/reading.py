@@ -44,7 +44,7 @@ class Pending(Generic[_T]):
     __slots__ = ("__weakref__", "_events", "_finish", "_value", "has_arrived")
 
     def __init__(self, value: Any, events: Sequence[Any] = (), finish: Callable[[], _T] | None = None) -> None:
-        """With `events`, the value is what `finish` gives once they have all happened."""
+        """Hold `value`, or with device `events` whatever `finish` gives once they have all happened."""
         self._value: _T = value
         self._events, self._finish = events, finish
         self.has_arrived = not events
@@ -74,6 +74,7 @@ class Pending(Generic[_T]):
 
 
 _in_flight = WeakTable[None]()
+"""These objects may hold pinned memory. They are held weakly, and strongly across a fork."""
 _inherited: list[object] = []
 """In a forked child, these are never freed: freeing pinned memory or an event calls the driver, which aborts there."""
 
@@ -245,6 +246,7 @@ def scalar_at_hand(tensor: Tensor) -> float | None:
 
 
 def scalar(tensor: object) -> float | None:
+    """Give the value of a tensor with one real element, and `None` for anything else."""
     number: float | None = scalars(tensor).value()[0]
     return number
 
@@ -261,6 +263,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def peak(tensor: Tensor) -> float | None:
+    """Give the tensor's largest absolute value, which is NaN if an element is, or `None` if it cannot be read."""
     number: float | None = peaks([tensor]).value()[0]
     return number
 
@@ -282,6 +285,7 @@ def nonfinite_count(tensor: Tensor) -> int:
 
 
 def digest(tensor: Tensor) -> int | None:
+    """Hash a sample of the tensor's elements, or give `None` if it cannot be read."""
     return digest_of(samples([tensor]).value()[0])
 
 

@@ -18,7 +18,11 @@ _OUT_OF_BOUNDS = re.compile(r"Target (-?\d+) is out of bounds")
 
 
 def explain(observer: Observer, error: BaseException) -> None:
-    """On CUDA such a label fails an assertion on the device, later and elsewhere, so it is not described."""
+    """Tell `wrong-labels` of an `IndexError` from `cross_entropy` or `nll_loss`, and of the layer that has too few
+    outputs.
+
+    On CUDA such a label fails an assertion on the device, later and elsewhere, so it is not described.
+    """
     if type(error) is not IndexError or not (found := _OUT_OF_BOUNDS.match(str(error))):
         return
     site, frames, _ = sites.unwound(error.__traceback__)

@@ -1,5 +1,8 @@
-"""This module adds to a plain graph what its nodes' saved tensors tell. All of it is gathered on the device, and read
-at once."""
+"""This module adds to a plain graph what its nodes' saved tensors tell: labels, tokens, constants and attention masks.
+
+`plain_graph.read` calls it. `Op.attributes` in `model/graph.py` lists the results. All the values are gathered on the
+device, and come to the host in one read.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,8 @@ _INTEGERS = (torch.int64, torch.int32)
 
 
 class SavedValues:
-    """Each piece is a few small tensors, and a function that notes their values and holds none of them."""
+    """`gather` collects small tensors, each with a function that writes their values into an operation. `read` then
+    fetches all the tensors at once, and calls those functions."""
 
     def __init__(self, nodes: Mapping[Op, Node], scaled: Collection[int], any_labels: bool) -> None:
         """`scaled` has the sequence numbers of the products that a `GradScaler` has made."""
@@ -39,6 +43,7 @@ class SavedValues:
         self._notes: list[tuple[int, Callable[..., object]]] = []
 
     def gather(self, graph: PassGraph, given: Iterable[Tensor]) -> None:
+        """Collect what is worth reading of each operation. `given` are the tokens that the model was called with."""
         for tokens in given:
             self._labels(tokens, graph.given.append)
         for op, node in self._nodes.items():
@@ -82,10 +87,12 @@ class SavedValues:
         return reading.read(self._tensors).then(finish)
 
     def _later(self, note: Callable[..., object], *tensors: Tensor) -> None:
+        """Have `note` called with the values of these tensors, as flat arrays, once they have arrived."""
         self._tensors += tensors
         self._notes.append((len(tensors), note))
 
     def _is_allowed(self, kind: str, most: int = MOST_READS) -> bool:
+        """Count one more read of this kind, and tell whether it is within the limit."""
         self._reads[kind] += 1
         return self._reads[kind] <= most
 
@@ -93,6 +100,7 @@ class SavedValues:
         return saved_operand(self._nodes[op], name) if self._is_allowed(op.name) else None
 
     def _labels(self, tensor: Tensor | None, keep: Callable[[Labels], object], ignored: int | None = None) -> None:
+        """Read the first values of a tensor of integers, and the range of all that are not `ignored`."""
         if not _has_values(tensor) or tensor.dtype not in _INTEGERS:
             return
         flat, shape = tensor.reshape(-1), tuple(tensor.shape)
@@ -112,7 +120,7 @@ class SavedValues:
         self._later(note, flat[:_MOST_LABELS], *torch.aminmax(flat if ignored is None else counted))
 
     def _binary_labels(self, op: Op, target: Tensor | None) -> None:
-        """Read only their span. Soft labels have none of one class."""
+        """Read only which of the classes 0 and 1 occur. Soft labels count as both."""
         if _has_values(target):
             shape = tuple(target.shape)
 
@@ -122,7 +130,10 @@ class SavedValues:
             self._later(note, *torch.aminmax(target))
 
     def _blanks(self, op: Op, node: Node) -> None:
-        """The targets come padded, with a row for each sample, or else one after another."""
+        """Measure the share of a CTC loss's targets that are its blank.
+
+        The targets come padded, with a row for each sample, or else one after another.
+        """
         targets, lengths = self._saved(op, "targets"), private.attribute(node, "target_lengths")
         if not _has_values(targets) or type(lengths) is not tuple:
             return
@@ -136,7 +147,7 @@ class SavedValues:
         self._later(note, targets)
 
     def _labels_of_function(self, op: Op, node: Node) -> None:
-        """A fused loss keeps integers, one for each row of an operand."""
+        """Look for labels in a custom Function. A fused loss keeps one integer for each row of an operand."""
         rows = {math.prod(shape[:-1]) for shape in op.input_shapes if len(shape) > 1}
         rows |= {shape[0] * shape[2] for shape in op.input_shapes if len(shape) == 3}
         for tensor in (*(tensor for _, tensor in saved_tensors(node)), *vars(node).values()):
@@ -146,6 +157,7 @@ class SavedValues:
                 return
 
     def _index(self, op: Op, node: Node) -> None:
+        """Read the labels of `scores[rows, labels]`, or the mask by which an index picks rows."""
         axes = len(op.input_shapes[0])
         if not (self._any_labels or len(op.shape) == axes - 1) or not self._is_allowed(op.name):
             return
@@ -155,6 +167,7 @@ class SavedValues:
             self._later(lambda kept: op.attributes.update(kept=tuple(kept.tolist())), mask)
 
     def _first_layer(self, op: Op, node: Node) -> None:
+        """Note how the input of a layer that takes the batch was cut from a larger tensor."""
         data = saved_operand(node, "input") if op.is_recurrent or self._is_allowed(op.name) else None
         if data is not None:
             _note_base(op, data, data.shape[-1])
@@ -166,6 +179,7 @@ class SavedValues:
             self._later(lambda found: op.attributes.update({key: float(found[0])}), tensor)
 
     def _constant(self, op: Op) -> None:
+        """Note the shape, and for a scalar the value, of the operand that needs no gradient."""
         if op.order in self._scaled:
             op.attributes["is_scale"] = True
         elif (constant := saved_operand(self._nodes[op], _constant_name(op))) is not None:
@@ -174,6 +188,7 @@ class SavedValues:
                 self._number(op, "number", constant)
 
     def _distribution(self, product: Op) -> None:
+        """Test whether a product's constant operand is a probability distribution along some axis."""
         weights = self._saved(product, _constant_name(product)) if None in product.inputs else None
         if not _has_values(weights) or not weights.is_floating_point() or weights.ndim < 2:
             return
@@ -184,6 +199,11 @@ class SavedValues:
         self._later(note, weights.min(), *((weights.sum(axis) - 1).abs().max() for axis in (-1, 1)))
 
     def _causality(self, op: Op, weights: Tensor | None, hidden: float) -> None:
+        """Test whether an attention's first position is kept from seeing the second.
+
+        `weights` are its probabilities or its mask, and a value up to `hidden` means that a position is not seen.
+        """
+
         def note(corners: Array) -> None:
             _, first_sees_second, second_sees_first, second_sees_itself = (corners > hidden).reshape(-1, 4).T
             op.attributes["is_causal"] = bool((second_sees_itself & second_sees_first & ~first_sees_second).any())
@@ -207,10 +227,12 @@ def _constant_name(op: Op) -> str:
 
 
 def _unrepeated(tensor: Tensor) -> Size:
+    """Give the tensor's shape, with 1 for each axis that `expand` has only repeated."""
     return tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _note_base(op: Op, tensor: Tensor | None, features: int) -> None:
+    """If the tensor is a view, note how many of its rows make up one row of the tensor that it views."""
     if tensor is not None and features and (base := private.base(tensor)) is not tensor:
         is_plain = base.ndim > 1 and tensor.is_contiguous() and base.is_contiguous()
         op.attributes["base_rows"] = math.prod(base.shape[1:]) / features if is_plain else None

@@ -1,4 +1,8 @@
-"""This module tells which of the tensors that a program saves hold trained values."""
+"""This module tells which of the tensors that a program saves hold trained values, for the rule `unsaved-param`.
+
+The wrappers round `torch.save` and safetensors call it. A saved tensor is recognised by a digest, which is a hash of a
+sample of its elements: it may equal that of a trained tensor now, or of one before training.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +47,7 @@ class Saves:
             self._is_ours = False
 
     def saving(self, content: object, frame: FrameType) -> None:
+        """Report `content`, which the function running in `frame` is about to write."""
         observer = self._observer
         if self._is_ours or isinstance(content, torch.UntypedStorage | torch.TypedStorage) or private.is_in_backward():
             return  # pickle saves each tensor's storage this way

@@ -1,5 +1,8 @@
-"""This module picks the elements of a tensor that can be read, leaving them on their device. Call it with torch
-functions off."""
+"""This module picks the elements of a tensor that can safely be read, and leaves them on their device.
+
+`reading.py` then brings them to the host. Call both with torch functions disabled, so that no subclass or mode sees our
+work.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ _kind_of = operator.attrgetter("layout", "is_nested", "dtype", "device")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether this is a plain dense tensor or parameter, and no subclass, sparse or nested tensor."""
     return type(tensor) in _ORDINARY and tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -66,6 +70,7 @@ def sample(dense: Tensor, most: int) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _spacing(shape: torch.Size, most: int) -> int:
+    """Give the step between the sampled elements of a flattened tensor."""
     spacing = -(-shape.numel() // most)
     while math.gcd(spacing, shape[-1]) != 1:  # or it would visit a few columns only
         spacing += 1
@@ -91,6 +96,7 @@ def evenly_among(flags: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def readable_scalar(tensor: object) -> Tensor | None:
+    """Give the value if it is a readable tensor with one real element, and otherwise `None`."""
     dense = readable(tensor) if isinstance(tensor, Tensor) and tensor.numel() == 1 else None
     return None if dense is None or dense.is_complex() else dense
 

@@ -1,4 +1,8 @@
-"""What an observer needs of the watch that it reports to, and how an exception gets from there to the program."""
+"""This module says what an observer needs of the watch that it reports to, so that it need not import `run/`.
+
+It also holds the way by which an exception that is meant for the program, such as a strict watch's, gets out of our
+code.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +19,37 @@ class Watch(Protocol):
     """This is the type of `run.watcher.Watcher`, as far as the observer may know it."""
 
     runner: Any
-    """Unless its `has_news` is set, `publish` need not be called."""
+    """This is the rules' engine. Unless its `has_news` is set, `publish` need not be called."""
     incidents: Any
-    """Its `odd_pass` is the latest backward pass whose loss may be the start of an incident."""
+    """This is the ledger's record of spikes. Its `odd_pass` is the latest pass whose loss may begin one."""
     hears_of_steps: bool
-    """Without this, `before_step` and `after_step` need not be called."""
+    """This tells whether `before_step` and `after_step` need to be called, as under a step limit."""
 
     @property
-    def record(self) -> Callable[[Event], None]: ...
+    def record(self) -> Callable[[Event], None]:
+        """Give the function that hands an event to the ledger and the rules."""
 
     def updates_until_due(self) -> float:
-        """After this many more updates it has something to do at once, for which the books have to be up to date."""
+        """Give the number of updates after which the watch has to act, and so needs all events so far."""
 
     def publish(self) -> BaseException | None:
-        """Make known what is new. Like the next two, it gives the exception, if any, that the program is to get now."""
+        """Announce new findings, and give the exception, if any, that the program is to get now."""
 
     def before_backward(self, is_inside_step: bool, is_checked: bool) -> BaseException | None:
-        """`is_checked` tells that the pass is sampled, or has its modules checked."""
+        """Do what is due before a pass, and give the exception, if any, that the program is to get now.
 
-    def before_step(self, optimizer: Optimizer) -> BaseException | None: ...
+        `is_checked` tells that the pass is sampled, or has its modules checked, so that some more work will not stand
+        out.
+        """
+
+    def before_step(self, optimizer: Optimizer) -> BaseException | None:
+        """Do what is due before a step, and give the exception, if any, that the program is to get now."""
 
     def after_step(self) -> BaseException | None:
-        """Ranks stop here if no gradient is left to apply. A pipeline's stages reach their next pass at other times."""
+        """Give the exception that stops a rank at the step limit, if no gradient is left to apply.
+
+        Ranks stop here because a pipeline's stages reach their next backward pass at different times.
+        """
 
     def unchecked(self, what: str, *, tells: bool = False) -> None:
         """Put a sentence in the report. With `tells`, print it now too."""
@@ -47,7 +60,8 @@ class Watch(Protocol):
     def lose(self, rules: Sequence[str], reason: str | Exception) -> None:
         """Stop running these rules, because something that they need is missing or has failed."""
 
-    def failed(self, error: Exception, what: str) -> None: ...
+    def failed(self, error: Exception, what: str) -> None:
+        """Report a failure of our own, because of which `what` goes unchecked."""
 
 
 class ForProgram(BaseException):

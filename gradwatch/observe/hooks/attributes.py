@@ -1,4 +1,8 @@
-"""This module stands in for `Tensor.grad` and `Tensor.data`, to see each fetch and assignment with its line."""
+"""This module stands in for `Tensor.grad` and `Tensor.data`, to see each fetch and assignment with its line.
+
+That is how reads of a gradient, clears by hand and updates by hand are noticed. `fetches.py` keeps it cheap while
+PyTorch's own code goes through all the gradients.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,8 @@ _set_grad, _get_data = GRAD.__set__, DATA.__get__
 
 
 class GradAttribute(property):
+    """This descriptor passes each access to `.grad` on to PyTorch's own, and reports it."""
+
     def __init__(self) -> None:
         super().__init__(GRAD.__get__, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)
         # A quiet one gives itself for `Tensor.grad`, where a torch function is looked up by these names.
@@ -59,6 +65,8 @@ class GradAttribute(property):
 
 
 class DataAttribute:
+    """This descriptor reports each use of `.data`, since a write through that raises no version of the tensor's."""
+
     @uncompiled
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:
@@ -91,6 +99,7 @@ def _is_leaf(tensor: Tensor) -> bool:
 
 @unseen
 def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
+    """Report a fetch of `.grad`. Those by PyTorch's own code are only collected, and a mere test is left out."""
     try:
         access = classify(frame)
     except own_failure() as error:
@@ -111,6 +120,7 @@ def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
 
 @unseen
 def _before_set(tensor: Tensor, grad: Tensor | None) -> list[Any]:
+    """Give the observers that mind an assignment to this tensor's `.grad`, each with its record of the tensor."""
     observers = () if devices.is_capturing() else DISPATCHER.observers
     return [
         (observer, found)

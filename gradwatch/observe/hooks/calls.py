@@ -1,7 +1,7 @@
-"""This module holds wrappers round the PyTorch functions that clear and scale gradients, and that build models and
-optimizers.
+"""This module wraps the PyTorch functions that clear and scale gradients, and that build models and optimizers.
 
-Dynamo inlines some of them into compiled code, so they begin by asking `is_compiling`, and then do nothing.
+`install.py` puts the wrappers in place, and each passes its call on to the running observers. `torch.compile` inlines
+some of them into compiled code, so they begin by asking `is_compiling`, and then do nothing.
 """
 
 from __future__ import annotations
@@ -23,8 +23,10 @@ from gradwatch.observe.patching import Function, drop_own_frame, uncompiled, uns
 
 
 def noticing(notice: Callable[..., None], is_after: bool = False) -> Callable[[Function], Function]:
-    """Give a wrapper that shows `notice` the caller's frame and the arguments, or with `is_after` the result
-    and those."""
+    """Give a wrapper that calls `notice(frame, *args, **kwargs)` before the function, with the caller's frame.
+
+    With `is_after` it calls `notice(result, *args, **kwargs)` once the function has returned.
+    """
     notice = unseen(notice)
 
     def make(original: Function) -> Function:
@@ -48,6 +50,8 @@ def noticing(notice: Callable[..., None], is_after: bool = False) -> Callable[[F
 
 
 def wrap_zero_grad(original: Function) -> Function:
+    """Wrap the `zero_grad` of optimizers or modules, so that all its clears are reported as one event."""
+
     def zero_grad(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
@@ -75,8 +79,11 @@ def wrap_zero_grad(original: Function) -> Function:
 
 @unseen
 def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | None:
-    """Begin a batch of cleared leaves, or give `None` where the clear is part of a step or a pass and is seen some
-    other way."""
+    """Prepare for a `zero_grad`, and give the list in which the tensors that it touches will be collected.
+
+    That is `IGNORED` for an optimizer whose tensors are known already. It is `None` where the clear is part of a step
+    or a backward pass, whose effect is read afterwards.
+    """
     if FETCHES.batch is not None:
         if any([DISPATCHER.call(other, other.steps.unfinished, frame) for other in DISPATCHER.observers]):
             return None
@@ -94,6 +101,7 @@ def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | 
 
 
 def optimizer_set_up(frame: FrameType, optimizer: torch.optim.Optimizer) -> None:
+    """Report an optimizer that is being built or loaded, with the program's line that does so."""
     while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_back.f_code.co_name == "__init__":
         if variables(frame.f_back).get("self", optimizer) is not optimizer:
             break
@@ -103,29 +111,34 @@ def optimizer_set_up(frame: FrameType, optimizer: torch.optim.Optimizer) -> None
 
 
 def scaled(result: Any, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
+    """Report a loss that `GradScaler.scale` has just multiplied."""
     if scaler.is_enabled():
         for observer in DISPATCHER.observers:
             DISPATCHER.call(observer, observer.accesses.scaled, scaler, result)
 
 
 def unscaling(_: object, scaler: torch.amp.GradScaler, optimizer: Any = None, *__: Any, **___: Any) -> None:
+    """Report that a `GradScaler` is about to take its factor out of the optimizer's gradients."""
     if scaler.is_enabled() and not devices.is_capturing():
         for observer in DISPATCHER.observers:
             DISPATCHER.call(observer, observer.accesses.unscaling, optimizer)
 
 
 def hooking(*_: Any, **__: Any) -> None:
+    """Note a call of `Tensor.register_hook`, through which the program may get at gradients unseen."""
     for observer in DISPATCHER.observers:
         observer.passes.is_hooked = True
 
 
 def replica_ran(_: FrameType, ddp: nn.parallel.DistributedDataParallel, *__: Any, **___: Any) -> None:
+    """Report a forward pass through `DistributedDataParallel`."""
     for observer in DISPATCHER.observers:
         DISPATCHER.call(observer, observer.passes.replicas.forward, ddp)
 
 
 @uncompiled
 def registering(module: nn.Module, name: str, new: Any) -> None:
+    """Report that a module is about to get a parameter or a submodule."""
     if not is_compiling():
         for observer in DISPATCHER.observers:
             DISPATCHER.call(observer, observer.registering, module, name, new, sys._getframe(1))

@@ -1,4 +1,8 @@
-"""This module recognises PyTorch's clips from within, since they are often imported by name before any watch begins."""
+"""This module notices `clip_grad_norm_` and `clip_grad_value_`, and reports their tensors and limits.
+
+Programs often import those by name before any watch begins, so patching them would be too late. It wraps two private
+functions instead, which they call: the one that scales gradients by their norm, and the one that groups them by device.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,8 @@ _LISTS = (list, tuple, set)
 
 
 def wrap_clip_by_norm(original: Function) -> Function:
+    """Wrap the function that scales gradients once their total norm is known."""
+
     def clip(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
@@ -57,7 +63,7 @@ def _clip_begins(
 
 
 def wrap_grouping(original: Function) -> Function:
-    """Each clip, and the norm that goes before one, groups the gradients once it has fetched them."""
+    """Wrap the function with which each clip, and the norm before one, groups the gradients that it has fetched."""
 
     def group(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and FETCHES.batch is None:
@@ -75,6 +81,7 @@ def wrap_grouping(original: Function) -> Function:
 
 @unseen
 def _grouping(frame: FrameType) -> None:
+    """Report the clip that runs in `frame`. If it was given an iterator, its tensors are those it has just fetched."""
     found, by_torch = frame.f_locals, FETCHES.by_torch
     given = found["parameters"]
     if not isinstance(given, _LISTS):

@@ -1,4 +1,8 @@
-"""This module holds the running observers, and the handler of our own failures that every call to them goes through."""
+"""Every patch and hook reaches the observers through the one `Dispatcher` in this module.
+
+There is an observer for each running watch. `Dispatcher.call` is also where our own failures are caught, so that they
+never end training.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +26,19 @@ _T = TypeVar("_T")
 
 
 class Dispatcher:
+    """This class holds the running observers."""
+
     def __init__(self) -> None:
         self.observers: tuple[Observer, ...] = ()
 
     @unseen
     def call(self, observer: Observer, action: Callable[..., _T], *args: Any) -> _T | None:
-        """Run our code. If it fails, that observer stops, since half-kept books would raise false alarms."""
+        """Run `action(*args)` for an observer, under its lock and with torch functions disabled.
+
+        The result is `None` if the observer has stopped or the action fails. After a failure the observer stops for
+        good, since a record with gaps would raise false alarms. An exception that is meant for the program, such as
+        Ctrl-C's, is passed on.
+        """
         if QUIET_GRAD.is_on:  # on another thread, or after an exception
             QUIET_GRAD.end()
         if FETCHES.by_torch:
@@ -64,7 +75,7 @@ class Dispatcher:
         return result
 
     def _debug(self, observer: Observer) -> None:
-        """What the user does at the prompt is not the program's doing, so no observer hears of it."""
+        """Open the debugger. What the user does at its prompt is not the program's doing, so no observer hears it."""
         observer.wants_debugger = False
         observers, self.observers, batch = self.observers, (), FETCHES.batch
         try:
@@ -73,7 +84,8 @@ class Dispatcher:
             self.observers, FETCHES.batch = observers, batch
 
     def give_up(self, observer: Observer, error: Exception) -> None:
-        """The hooks stay until the watch ends: PyTorch may be going through its list of them right now."""
+        """Stop an observer after a failure. Its hooks stay until the watch ends, since PyTorch may be going through its
+        list of them right now."""
         self.remove(observer)
         if devices.is_device_error(error):  # the program gets the same error at its next call
             observer.watch.unchecked("the device reported an error, and nothing was checked from then on")
@@ -97,13 +109,13 @@ class Dispatcher:
             lines.stop_all()
 
     def fail(self, error: Exception) -> None:
-        """Code that serves all the observers has failed. Each stops at its next event, where that is safe."""
+        """Have every observer stop at its next event, because code that serves them all has failed."""
         for observer in self.observers:
             observer.failure = observer.failure or error
 
     @unseen
     def note_interruption(self) -> None:
-        """An exception from outside, such as Ctrl-C's, has cut off something that the observers were following."""
+        """Tell the observers that an exception, such as Ctrl-C's, has cut off what they followed."""
         for observer in self.observers:
             observer.is_interrupted = True
 

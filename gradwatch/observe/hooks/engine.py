@@ -1,4 +1,7 @@
-"""This module holds the wrapper round autograd's engine, which `backward` and `autograd.grad` both go through."""
+"""This module wraps the entry to autograd's engine, which `backward()` and `autograd.grad` both go through.
+
+The observers hear of the beginning and the end of each outermost backward pass, and briefly of all other calls.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ Started = list[tuple[Observer, Running]]
 
 @unseen
 def _begin(call: BackwardCall) -> Started:
+    """Tell the observers of an outermost pass, and give those that follow it, each with its record of the pass."""
     started, batch = [], FETCHES.batch
     FETCHES.batch = None
     is_capturing = devices.CAPTURING and devices.is_capturing()
@@ -45,6 +49,7 @@ def _aside(outputs: Sequence[Any], inputs: Any, accumulates: bool) -> None:
 
 @unseen
 def _failed(error: BaseException, outputs: Sequence[Any], frame: FrameType, started: Started) -> None:
+    """Have the error explained if it is autograd's own, and end the pass for each observer."""
     is_crash = isinstance(error, RuntimeError) and not private.is_in_backward() and not FETCHES.is_asking
     if is_crash:
         for observer in DISPATCHER.observers:

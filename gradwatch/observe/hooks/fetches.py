@@ -1,4 +1,9 @@
-"""This module keeps the fetches of `.grad` that PyTorch makes by the hundred from costing a Python call each."""
+"""This module makes cheap the fetches of `.grad` that PyTorch itself makes, one for each parameter.
+
+While a watch runs, each `tensor.grad` calls Python code in `attributes.py`. Inside `zero_grad`, a clip or an
+optimizer's step that would be hundreds of calls whose effect can be read afterwards. There the fetches are only
+collected (`Fetches`), or the Python code is switched off altogether (`QuietGrad`).
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from torch import Tensor
 from gradwatch.observe.patching import uncompiled
 
 IGNORED: MutableSequence[Tensor | None] = deque(maxlen=0)
-"""This is a batch of fetches whose effect is known without them."""
+"""As `Fetches.batch`, this keeps nothing. It is for fetches whose tensors are known already."""
 
 
 class Fetches(threading.local):
@@ -20,12 +25,12 @@ class Fetches(threading.local):
 
     def __init__(self) -> None:
         self.batch: MutableSequence[Tensor | None] | None = None
-        """Set while `zero_grad` or an optimizer's own code runs. Their effect is read afterwards, all at once."""
+        """While `zero_grad` or an optimizer's own code runs, each tensor whose `.grad` is fetched is appended here."""
         self.by_torch: dict[int, None] = {}
         """This holds the `id` of each other tensor whose gradient PyTorch has fetched since the last call of an
         observer."""
         self.is_asking = False
-        """Set while one of gradwatch's own questions computes gradients, which are none of the program's."""
+        """This is set while `why` or `terms` computes gradients, which are none of the program's."""
 
 
 class _PlainProperty(property):

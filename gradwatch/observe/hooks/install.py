@@ -1,4 +1,4 @@
-"""This module puts every patch and hook into PyTorch, for as long as some watch runs."""
+"""This module puts every patch and hook into PyTorch as the first watch starts, and takes them out after the last."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def attach(observer: Observer) -> None:
 
 
 def follow_safetensors() -> None:
-    """The program has imported it after the watch began."""
+    """Wrap safetensors, which the program has imported after the watch began."""
     with _lock:
         if _attached:
             saves.follow_safetensors(_patches)

@@ -1,5 +1,8 @@
-"""This module holds wrappers round the iterator of a `DataLoader`, where a batch is still on the host and its indices
-are known."""
+"""This module wraps the iterator of a `DataLoader`, where a batch is still on the host and its indices are known.
+
+One wrapper notes the indices that the sampler gives, which with workers is several batches early. The other pairs them
+with the batch that comes out, and tells `observe/loaders.py`.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +57,7 @@ def _wrap_next(original: Function) -> Function:
 
 @unseen
 def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException | None) -> None:
+    """Report a batch with its indices, or the end of the loader. A fetch that failed is not reported."""
     asked = _asked.get(iterator) or {}
     delivered = [asked.pop(task) for task in private.finished_tasks(iterator, list(asked))]
     indices = delivered[0] if len(delivered) == 1 and not private.is_iterable_loader(iterator) else None

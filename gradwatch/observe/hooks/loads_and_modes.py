@@ -1,5 +1,7 @@
-"""This module holds wrappers round schedulers, loads and `Module.train`. Like those of `calls`, they do nothing while
-dynamo traces."""
+"""This module wraps learning-rate schedulers, `torch.load`, the `load_state_dict` methods and `Module.train`.
+
+Each wrapper passes its call on to the running observers, and does nothing while `torch.compile` traces it.
+"""
 
 from __future__ import annotations
 
@@ -32,8 +34,12 @@ _BASES = (
 
 
 def _round(part: Callable[[Observer], Callable[..., None]], is_compared: bool = True) -> Callable[[Function], Function]:
-    """Give a wrapper for a method. Once it has returned, `part` gets the caller's frame, the object, the other
-    arguments, the result, and what the optimizer concerned held beforehand."""
+    """Give a wrapper for a method. Once the method has returned, it calls the function that `part` picks from each
+    observer.
+
+    That function gets the caller's frame, the object, the other arguments and the result. With `is_compared` it also
+    gets a snapshot of the optimizer concerned from before the call, and otherwise `None`.
+    """
 
     @unseen
     def before(args: Any, kwargs: Any) -> Any:
@@ -84,6 +90,7 @@ def _wrap_train(original: Function) -> Function:
 
 @unseen
 def _setting_mode(frame: FrameType, args: Any, kwargs: Any) -> None:
+    """Report the program's own call of `train()` or `eval()`, and not those that it makes on submodules."""
     while frame.f_back and frame.f_code.co_name == "train" and frame.f_code.co_varnames[1:2] == ("mode",):
         if frame.f_code is _TRAIN:
             return

@@ -1,5 +1,8 @@
-"""This module holds the global hooks round optimizer steps. Dynamo inlines them, so they begin by asking
-`is_dynamo_compiling`."""
+"""This module holds the global hooks that run before and after every `optimizer.step()`.
+
+They also wrap the step's closure, because a closure runs the program's own forward and backward pass in the middle of
+the step. `torch.compile` inlines the hooks, so they begin by asking `is_dynamo_compiling`.
+"""
 
 from __future__ import annotations
 
@@ -73,6 +76,11 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any
 
 @unseen
 def _step_begins(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, frame: FrameType) -> Any:
+    """Tell the observers of a step, and give new arguments for it if it has a closure to wrap.
+
+    While the optimizer's own code runs, `FETCHES.batch` keeps its last fetch of `.grad`, which shows whether it made
+    any.
+    """
     if devices.CAPTURING and devices.is_capturing():
         return None
     is_positional = len(args) > 1 and callable(args[1]) and _takes_closure_first(args[0].__class__)

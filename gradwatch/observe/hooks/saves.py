@@ -1,4 +1,4 @@
-"""This module holds wrappers round the functions through which `torch.save` and safetensors write weights."""
+"""This module wraps the functions through which `torch.save` and safetensors write, and tells `observe/saves.py`."""
 
 from __future__ import annotations
 

@@ -1,5 +1,9 @@
-"""This module notices when the program goes on with a tensor that is not the leaf: one that took its name, or a result
-of it."""
+"""This module notices when the program goes on with a tensor that is not the leaf, for `rebound-leaf` and
+`non-leaf-param`.
+
+After `w = w - lr * w.grad`, the name `w` refers to a new tensor. That is reported only once it does harm: a `.grad` is
+`None`, a loss has no graph, or an optimizer finds no gradient on the old tensor.
+"""
 
 from __future__ import annotations
 
@@ -26,15 +30,20 @@ if TYPE_CHECKING:
 
 _MOST_LEAVES = 64
 Harm = Literal["read", "backward", "step"]
+"""The harm shows at a read of `.grad`, at `backward()`, or at an optimizer's step."""
 
 
 class Successor(NamedTuple):
+    """This is the tensor that a path now leads to, in place of the leaf `old`."""
+
     old: Tracked
     path: Path
     tensor: Tensor
 
 
 class Bindings:
+    """This class looks each leaf's variables up again when something has gone wrong, to see if they have moved on."""
+
     def __init__(self, observer: Observer, names: Names) -> None:
         self.empty_read: tuple[Ref, Site] | None = None
         """This is the latest `.grad` that the program fetched and found to be `None`."""
@@ -65,7 +74,10 @@ class Bindings:
                 observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
 
     def skipped(self, leaves: Iterable[Tracked], site: Site, frame: FrameType) -> None:
-        """A step has found no gradient on these bare leaves. A name that has moved on to another is a loop's."""
+        """Look for a rebinding behind a step that has found no gradient on these leaves, which no module holds.
+
+        A name that now refers to another optimized tensor is only a loop's variable.
+        """
         if bare := list(islice(leaves, _MOST_LEAVES)):
             for found in self._successors(bare, stack(frame)):
                 successor = self._observer.registry.find(found.tensor)
@@ -85,6 +97,7 @@ class Bindings:
         return bool(untrained)
 
     def _successors(self, leaves: Iterable[Tracked], frames: Sequence[FrameType]) -> Iterator[Successor]:
+        """For each leaf, give the other tensor of its shape that one of its variables now refers to, if any."""
         for old in leaves:
             for path in old.paths:
                 tensor = look_up(path, frames)
@@ -94,6 +107,7 @@ class Bindings:
                     break
 
     def _report(self, found: Successor, harm: Harm, harm_site: Site) -> None:
+        """Send the event. The line is that of the likeliest assignment to the name in the source."""
         old, path, tensor = found
         made = NOWHERE if tensor.grad_fn is None else self._observer.shapes.origin(tensor.grad_fn).site
         near = old.used_at or harm_site

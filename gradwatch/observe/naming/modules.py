@@ -1,4 +1,5 @@
-"""Which modules take part in a run, and so have their parameters listed, frozen ones included."""
+"""This module lists the parameters that get no gradient, frozen ones included, so that the report can show all of a
+model."""
 
 from __future__ import annotations
 

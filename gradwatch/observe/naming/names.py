@@ -1,4 +1,9 @@
-"""This module gives leaves, modules and optimizers the names that a search of the program's variables finds."""
+"""This module gives leaves, modules and optimizers the names that the program's variables have for them.
+
+`search.py` does the searching, which is slow, so the observer asks for it only when new tensors turn up. The same
+search also shows which module holds each leaf, and flags such as `module.requires_grad = False`, which autograd never
+reads.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +33,13 @@ _MOST_PATHS = 256
 
 
 class Family:
-    """This holds the modules under one outermost module."""
+    """A family is one outermost module with all its submodules, held weakly."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = list(map(weakref.ref, modules))
         self._attributes = self._count_attributes()
         self.well_at: ev.Moment | None = None
-        """This is the step of the latest check that found no new attribute."""
+        """This marks the latest check that found no new attribute, which dates a flag that is found later."""
 
     def living(self) -> list[nn.Module]:
         return [module for ref in self._modules if (module := ref()) is not None]
@@ -46,14 +51,17 @@ class Family:
         return sum(map(len, map(vars, filter(private.is_given, holders))))
 
     def has_new_attributes(self) -> bool:
-        """Might a flag have been set on a module or a parameter since the last asking?"""
+        """Tell whether an attribute has been added to a module or a parameter since the last call."""
         before, self._attributes = self._attributes, self._count_attributes()
         return before != self._attributes
 
 
 class Names:
+    """This class runs the searches for one watch, and keeps what they found besides the leaves' own names."""
+
     def __init__(self, observer: Observer, given: Mapping[str, object]) -> None:
         self.given = given
+        """These are the objects that the user has named in `watch(...)`."""
         self.files: dict[str, None] = {}
         """This holds the user's files that take part."""
         self.by_path: dict[Path, Tracked] = {}
@@ -79,7 +87,7 @@ class Names:
         return name
 
     def registering(self, module: nn.Module, name: str, new: nn.Module | Tensor | None, frame: FrameType) -> None:
-        """The module is about to get `new` as a parameter or submodule."""
+        """Note the line that makes a parameter, or that replaces one, as the module is about to get `new`."""
         registry, (parameters, children, _) = self._observer.registry, private.members(module)
         if isinstance(new, Tensor):
             tracked = registry.note(new)
@@ -138,6 +146,7 @@ class Names:
         self._observer.emit(ev.FalseFlagFound(leaves, well_at.step if well_at else None))
 
     def _describe(self, tracked: Tracked, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
+        """Copy what the search has found into a leaf. A name through a module replaces one through a variable."""
         leaf = tracked.leaf
         if not leaf.is_named or (sighting.module is not None and not leaf.is_attribute):
             leaf.name, leaf.is_named, leaf.derived, leaf.order = self._name(sighting, survey), True, None, order
@@ -153,13 +162,14 @@ class Names:
             self.by_path[paths[0]] = tracked
 
     def inherit(self, fresh: Iterable[Tracked], earlier: Iterable[Tracked]) -> None:
-        """A loop that makes new leaves on each step gives them the same names each time."""
+        """Give new leaves the names of earlier ones, for a loop that makes the same leaves afresh on each step."""
         for new, old in zip(fresh, earlier):
             new.leaf.name, new.leaf.is_named, new.leaf.order = old.leaf.name, old.leaf.is_named, old.leaf.order
             new.leaf.is_attribute = old.leaf.is_attribute
             self._set_paths(new, old.paths)
 
     def _false_flag(self, flag: search.Flag) -> FalseFlag | None:
+        """Find the line that sets a flag, or give `None` if the flag is harmless or no line sets it."""
         is_on_module = flag.module is not None
         if flag.module is not None and any(p.requires_grad == flag.value for p in flag.module.parameters()):
             return None  # the flag only records what was also done properly
@@ -167,7 +177,7 @@ class Names:
         return place and FalseFlag(flag.holder, flag.attribute, flag.value, Site(*place), is_on_module)
 
     def _name_by_results(self, survey: search.Survey) -> None:
-        """A leaf that no variable holds goes by the name of the first result made from it alone."""
+        """Name each leaf that no variable holds after the first result that was made from it alone."""
         results = [sighting for sighting in survey.tensors.values() if graph.node_of(sighting.tensor) is not None]
         for sighting in sorted(results, key=lambda sighting: private.sequence_number(sighting.tensor.grad_fn)):
             leaf = graph.sole_leaf(sighting.tensor.grad_fn)

@@ -1,5 +1,8 @@
-"""This module holds the ways from a variable to an object, and the choice between a loop's variable and the container
-that it walks."""
+"""A `Path` is the way from a variable to an object, such as `tasks['a'].model`, and gives that object its name.
+
+The search in `search.py` may find several paths to one object. `Routes` chooses between a loop's variable and the
+container that the loop walks.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ Key = tuple[bool, Any]
 
 
 class Path(NamedTuple):
-    """This tells how to find a value again. `scope` is the `id` of a function's code, or of a module's globals."""
+    """A path begins at a variable, whose `scope` is the `id` of a function's code or of a module's globals."""
 
     scope: int
     keys: tuple[Key, ...]
@@ -33,7 +36,8 @@ class Path(NamedTuple):
 
 
 class Routes:
-    """This holds the paths to each object that a search went through. It went on from the first alone."""
+    """This holds the first few paths to each container that a search went through. The search followed only the
+    first."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, list[Path]] = {}
@@ -66,6 +70,7 @@ class Routes:
         return chosen
 
     def _ways_to(self, path: Path) -> Iterator[Path]:
+        """Give the path, and its variants through the other paths to each container along it."""
         yield path
         for length in range(1, len(path.keys)):
             for other in self._by_first.get(Path(path.scope, path.keys[:length]), ())[1:]:

@@ -1,5 +1,8 @@
-"""This module finds the user's names for tensors and optimizers, by searching outward from the variables on the
-stack."""
+"""This module finds the user's names for tensors, modules and optimizers, such as `model.head.weight`.
+
+It searches outward from the variables on the stack, through lists, dicts, attributes and submodules, and runs none of
+the program's code. `survey` is the way in, and `names.py` gives the names that it finds to the tracked leaves.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +33,12 @@ _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, types.Func
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 Found = tuple[Path, Any]
+"""This is an object, with the path by which the search came to it."""
 
 
 class Flag(NamedTuple):
+    """This is a boolean attribute whose name resembles `requires_grad`, on the tensor or module called `holder`."""
+
     holder: str
     attribute: str
     value: bool
@@ -41,17 +47,25 @@ class Flag(NamedTuple):
 
 @dataclass
 class Sighting:
+    """This is a tensor that the search has found, with up to four paths to it, the best first."""
+
     tensor: Tensor
     paths: list[Path]
     module: nn.Module | None = None
+    """This is the innermost module that holds it, and `root` is the outermost."""
     root: nn.Module | None = None
     is_registered: bool = False
+    """This tells whether it is one of that module's parameters."""
     is_alternative: bool = False
+    """This tells whether it sits in a `ModuleDict`, whose entries a program chooses between."""
     container: str | None = None
+    """This names the plain list or dict that hides it from `parameters()`, if one does."""
     flag: Flag | None = None
 
 
 class _Holder(NamedTuple):
+    """This is what a `Sighting` inherits from the modules and containers on the way to it."""
+
     module: nn.Module | None = None
     root: nn.Module | None = None
     is_alternative: bool = False
@@ -72,6 +86,7 @@ def _is(value: object, kind: type | tuple[type, ...]) -> bool:
 
 
 def _attributes(value: object) -> Mapping[str, Any]:
+    """Give an object's attributes from its `__dict__` or its slots, without running its `__getattr__`."""
     try:
         state = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
@@ -87,6 +102,8 @@ def _attributes(value: object) -> Mapping[str, Any]:
 
 
 def _children(value: Any) -> list[tuple[bool, Any, Any]]:
+    """Give the first members of a container, or an object's attributes, as (is an attribute, key, value). A container
+    of parameters or modules is gone through much further."""
     items: Iterator[tuple[Any, Any]]
     if _is(value, dict):
         items = iter(dict.items(value))
@@ -101,6 +118,7 @@ def _children(value: Any) -> list[tuple[bool, Any, Any]]:
 
 
 def _by_class(module: nn.Module) -> Path:
+    """Give a path that names a module by its class, for one that no variable of the user's leads to."""
     return Path(_BY_CLASS, ((True, type(module).__name__),))
 
 
@@ -114,6 +132,7 @@ def _public(found: list[Found]) -> list[tuple[Path, int]]:
 
 
 def _size(module: nn.Module) -> int:
+    """Count the parameters of a module and its submodules."""
     seen, waiting, count = {id(module)}, [module], 0
     while waiting:
         parameters, children, _ = private.members(waiting.pop())
@@ -141,12 +160,15 @@ class Survey:
     """For an outermost module that is named by its container, this holds that name and the shorter one through a
     variable."""
     listed_optimizers: dict[int, Path] = field(default_factory=dict)
-    """Where a container holds one that is named by a loop's variable."""
+    """For an optimizer that is named by a loop's variable, this has its path in its container."""
     _seen: dict[int, object] = field(default_factory=dict)
     _kinds: set[type] = field(default_factory=set)
 
     def search(self, roots: list[Found]) -> None:
-        """Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`."""
+        """Add all that can be reached from these variables.
+
+        Names through the largest module win, so that `model.head.weight` beats a loop's `layer.weight` or `p`.
+        """
         routes = Routes()
         modules, tensors, optimizers = self._spread(roots, routes)
         for path, optimizer in optimizers:
@@ -171,6 +193,7 @@ class Survey:
         return short + sighting.paths[0].name.removeprefix(listed) if listed else None
 
     def _spread(self, roots: list[Found], routes: Routes) -> tuple[list[Found], list[Found], list[Found]]:
+        """Go breadth first through containers and plain objects, and give the modules, tensors and optimizers met."""
         modules, tensors, optimizers = [], [], []
         queue = deque((path, value, 0) for path, value in roots)
         budget = len(self._seen) + _MOST_OBJECTS
@@ -209,6 +232,7 @@ class Survey:
         return _children(value)
 
     def _enter(self, module: nn.Module, path: Path, holder: _Holder) -> None:
+        """Name a module, and all its tensors and submodules, unless it has been named already."""
         if id(module) in self._seen:
             return
         self._seen[id(module)] = module
@@ -246,6 +270,7 @@ class Survey:
                 self._enter_attribute(child, path.to(is_attribute, key), holder, depth + 1)
 
     def _sight(self, tensor: Tensor, path: Path, holder: _Holder, is_registered: bool = False) -> None:
+        """Note a path to a tensor. A path to a registered parameter takes the place of any other."""
         known = self.tensors.get(id(tensor))
         if known is None or (is_registered and (not known.is_registered or known.container) and not holder.container):
             flag = _false_flag(tensor, vars(tensor).items(), path) or holder.flag
@@ -264,6 +289,7 @@ class Survey:
 
 
 def _roots(frames: Sequence[types.FrameType]) -> list[Found]:
+    """Give the variables of these frames, and the globals of those that are the user's."""
     scopes: dict[int, Mapping[str, Any]] = {}
     for frame in reversed(frames):
         if author(frame.f_code.co_filename) is Author.USER:

@@ -1,4 +1,8 @@
-"""This module gets from a stack to the user's line, and to a frame's variables."""
+"""This module gets from a Python stack to the user's line, and to a frame's variables.
+
+A `Site` is the innermost line in the user's own files, with the user's lines that called it. Frames of torch, of
+installed libraries and of gradwatch are told from the user's by their files' paths.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +35,8 @@ _SYSTEM = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")
 
 
 class Author(enum.Enum):
+    """This tells whose file a piece of code is in. `SYSTEM` is the standard library, and gradwatch itself."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()
     TORCH = enum.auto()
@@ -67,7 +73,7 @@ def stack(frame: FrameType | None) -> list[FrameType]:
 
 
 def site_of(frame: FrameType | None, line: int = 0) -> Site:
-    """`line` stands in for the frame's own, where that has moved on."""
+    """Give the site at which the frame now is. `line` stands in for the frame's own line, where that has moved on."""
     positions, above = [line], frame
     while above is not None:  # working out a line, or hashing code, would cost several times as much
         positions += id(above.f_code), above.f_lasti
@@ -83,7 +89,7 @@ def site_of(frame: FrameType | None, line: int = 0) -> Site:
 
 
 def forget() -> None:
-    """A new watch begins, and reads the program's files anew."""
+    """Drop the known sites, so that a new watch reads the program's files anew."""
     _sites.clear()
     _site.cache_clear()
 
@@ -151,8 +157,10 @@ def has_shared_locals(code: CodeType) -> bool:
 
 
 def variables(frame: FrameType) -> Mapping[str, Any]:
-    """Give a copy of a frame's locals; none where the program would notice. Not for the frame of a running
-    trace event."""
+    """Give a copy of a frame's local variables, or none where the program would notice our reading them.
+
+    Do not call it for the frame of a trace event that is running.
+    """
     code = frame.f_code
     if has_shared_locals(code):
         return {}
@@ -169,7 +177,8 @@ def variables(frame: FrameType) -> Mapping[str, Any]:
 
 
 def release_snapshots(frame: FrameType | None) -> None:
-    """On Python 3.10, each trace event leaves a copy of the frame's variables that would keep them alive."""
+    """Drop the copies of the frames' variables that trace events leave behind on Python 3.10, since those would keep
+    the variables alive."""
     if sys.version_info < (3, 11):
         for above in stack(frame):
             if author(above.f_code.co_filename) in (Author.USER, Author.LIBRARY):

@@ -1,2 +1,2 @@
-"""This package measurements that an ordinary step does without. `probe.py` has their protocol, and `catalog.py` lists
-them."""
+"""This package holds the probes: the measurements that are too slow to make on every step. `probe.py` says what a probe
+is, and `catalog.py` lists them."""

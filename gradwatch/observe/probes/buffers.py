@@ -1,4 +1,9 @@
-"""This module checks that the buffers of the modules in training are still finite."""
+"""This probe checks that the buffers of the modules in training are still finite, for the rule `nonfinite-buffer`.
+
+One bad batch can leave a NaN in BatchNorm's running statistics, even if the program skips its update. The buffers are
+surveyed on some sampled steps without waiting for the device, and read closely after a survey has found something or a
+loss was not finite.
+"""
 
 from __future__ import annotations
 
@@ -33,15 +38,17 @@ _MOST_SUSPICIONS = 16
 
 @dataclass(eq=False, slots=True)
 class _Buffer:
+    """This is what is remembered about one buffer of one module."""
+
     module: weakref.ref[nn.Module]
     name: str
     is_statistic: bool
     """This tells whether it is the running mean or variance of one of PyTorch's layers, which is known to start
     finite."""
     well_at: Moment | None
-    """When it was last seen to be finite."""
+    """This marks when it was last seen to be finite."""
     is_mask: bool = False
-    """This tells whether it was not finite when first seen. It is not read again."""
+    """This tells whether it was not finite when first seen, or holds only `-inf`. It is not read again."""
     broken: BrokenBuffer | None = None
     state: tuple[int, int] = (0, 0)
     """This holds the `id` and the version that it had when it was found broken."""
@@ -60,6 +67,7 @@ class Buffers(Probe):
         self._latest: tuple[Shape, Leaves, Moment] | None = None
         """This is the pass that is suspected, or else the latest that was sampled, with its step."""
         self._is_seen = False
+        """This tells whether the pass that did the damage was seen, so that its step is exact."""
         self._suspicions = 0
 
     def modules(self) -> Iterator[nn.Module]:
@@ -67,7 +75,8 @@ class Buffers(Probe):
         return (module for buffer in self._buffers.values() if (module := buffer.module()) is not None)
 
     def before_backward(self, running: Running) -> None:
-        """A loss that is not finite is followed up at the next pass, by when the program may have put things right."""
+        """Survey the buffers if that is due. A loss that is not finite is followed up only at the next pass, by when
+        the program may have put the buffers right."""
         is_sampled = self.observer.schedule.sampled
         if self.is_staying:
             self.finish()
@@ -90,6 +99,7 @@ class Buffers(Probe):
             self.stay()
 
     def _note(self, running: Running) -> None:
+        """Remember this pass, and begin to follow the buffers of any model that is new in it."""
         self._latest = running.shape, leaves_of(running.group.tracked), self.observer.now()
         for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families.living_keys()}:
             self._families.put(family, None)
@@ -103,6 +113,7 @@ class Buffers(Probe):
                             self._buffers[id(module), name] = new
 
     def _checked(self) -> list[tuple[_Buffer, Tensor]]:
+        """Give the buffers that can be read and are no masks, with their tensors."""
         pairs = []
         for key, watched in list(self._buffers.items()):
             if (module := watched.module()) is None:
@@ -112,6 +123,7 @@ class Buffers(Probe):
         return pairs
 
     def _nonfinite(self) -> list[tuple[_Buffer, Tensor]]:
+        """Give the buffers that have turned NaN or infinite. This waits for the device."""
         pairs, now, found = self._checked(), self.observer.now(), []
         for (watched, tensor), peak in zip(pairs, reading.peaks([tensor for _, tensor in pairs]).value()):
             if math.isfinite(peak or 0.0):
@@ -125,6 +137,7 @@ class Buffers(Probe):
         return found
 
     def finish(self) -> None:
+        """Read all the buffers closely, and tell the rules if some are broken or have been mended."""
         self.observer.queue.drain()
         found, is_seen = self._nonfinite(), self._is_seen
         self._is_seen = False

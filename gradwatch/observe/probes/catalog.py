@@ -1,4 +1,4 @@
-"""This module holds every probe, in the order in which they hear of a beginning."""
+"""This module lists every probe of the core, in the order in which they hear of the beginning of a pass or a step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""This module gives the rules the graphs of a few passes, as plain data."""
+"""This probe gives the rules the graphs of a few passes as plain data, from which they judge the loss and its labels.
+
+The whole graph is read for the first passes of each `backward()` line, for a new kind of graph, and then ever more
+seldom. While a rule asks for it, the part near the loss is read on every pass.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,8 @@ _PASSES_WITH_TOKENS = 16
 
 @dataclass(slots=True)
 class _Reads:
+    """This counts how often the graph of one `backward()` line has been read, and tells when it is next due."""
+
     count: int = 0
     of_new_graphs: int = 0
     next_pass: float = 0
@@ -51,10 +57,11 @@ class Graphs(Probe):
 
     @property
     def given(self) -> list[Tensor]:
-        """Copy the tokens that models were called with for this pass, if it is among the first."""
+        """Give copies of the tokens that models were called with for this pass, if it is among the run's first."""
         return self._given if self._given_for == self.observer.pass_count else []
 
     def _called(self, module: nn.Module, frame: FrameType) -> None:
+        """Copy the token ids that an outermost module is called with. A frozen embedding leaves none in the graph."""
         if self.observer.pass_count >= _PASSES_WITH_TOKENS or not torch.is_grad_enabled() or private.is_intercepted():
             return
         if self._given_for <= self.observer.pass_count:

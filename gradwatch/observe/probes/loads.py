@@ -54,6 +54,8 @@ class _Load(NamedTuple):
 
 
 class Loads(Probe):
+    """This probe is idle until something is loaded, and then runs for one backward pass."""
+
     needed_by = ("partial-resume",)
 
     def __init__(self, observer: Observer) -> None:
@@ -96,7 +98,8 @@ class Loads(Probe):
     def optimizer_loaded(
         self, frame: FrameType, optimizer: Any, _: object, __: object, before: Snapshot | None
     ) -> None:
-        """Accelerate loads an optimizer's own state back into it, which restores nothing."""
+        """Note a load that has changed an optimizer. Accelerate loads an optimizer's own state back into it, which
+        restores nothing."""
         after = snapshot(optimizer)
         self._schedulers.optimizer_loaded(optimizer)
         record = self.observer.optimizers.by_id.get(id(optimizer))

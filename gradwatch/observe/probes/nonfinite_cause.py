@@ -1,5 +1,9 @@
-"""This module finds the node that makes a NaN while its pass runs: the graph is gone by the time that an update applies
-it."""
+"""This probe finds the autograd node that makes a NaN, while its pass runs.
+
+By the time that an update applies the NaN, the graph is gone. So if the loss is not finite, the tensors that the
+forward pass saved are searched at once. Otherwise the risky nodes get hooks, which note on the device whether their
+gradients are finite. The result is kept in the pass's `Blame`, and is read only if `tracking/finite.py` finds a NaN.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
-"""This module measures whether a classifier's predictions fit their own labels any better than those of the other
-samples."""
+"""This probe measures whether a classifier's predictions fit their own labels any better than those of other samples.
+
+If they do not, the model has learnt nothing from its inputs, which the rule `flat-loss` uses as evidence. The scores
+and the labels come from the tensors that the loss function has saved for backward.
+"""
 
 from __future__ import annotations
 
@@ -74,6 +77,7 @@ def _losses(node: Node) -> _Losses | None:
 
 
 def _of_classes(scores: Tensor, labels: Tensor, ignored: int) -> _Losses | None:
+    """Measure the losses of `nll_loss` on some rows. `scores` are log-probabilities."""
     if scores.ndim != labels.ndim + 1 or labels.numel() < _FEWEST_ROWS:
         return None
     flat = labels.flatten().long()
@@ -96,6 +100,7 @@ def _of_classes(scores: Tensor, labels: Tensor, ignored: int) -> _Losses | None:
 
 
 def _of_binary(scores: Tensor, labels: Tensor, are_logits: bool) -> _Losses | None:
+    """Measure the losses of a binary cross entropy on some rows."""
     if scores.shape != labels.shape or len(labels) < _FEWEST_ROWS:
         return None
     stride = -(-len(labels) // _MOST_ROWS)

@@ -1,4 +1,9 @@
-"""What a probe is, and the list of those that are running."""
+"""This module says what a probe is, and calls those that are due.
+
+A probe measures something that would be too slow to measure on every step, such as whether gradients are all zeros.
+`tracking/passes.py` and `tracking/steps.py` call the active probes round each backward pass and each optimizer's step.
+On an ordinary step none is active.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +30,10 @@ _P = TypeVar("_P", bound="Probe")
 
 
 class Trigger(enum.Enum):
-    """Apart from the first, each holds from one backward pass to the next."""
+    """A trigger makes probes active. Apart from the first, each holds from one backward pass to the next."""
 
     SAMPLED_STEP = enum.auto()
+    """The schedule has chosen this step for reading values."""
     NEW_GRAPH = enum.auto()
     """The pass has other operations than the last from its site, and the schedule finds that worth following up."""
     STEEP_GRAPH = enum.auto()
@@ -68,7 +74,7 @@ class Probe:
     """
 
     triggers: ClassVar[Collection[Trigger | Measurement]] = ()
-    """A measurement holds while a rule's request for it does."""
+    """It is active while one of these holds. A measurement holds while a rule's request for it does."""
     needed_by: ClassVar[tuple[str, ...]] = ()
     """This holds the rules that are lost if it fails. Where none is named, its failure stops the whole watch."""
 
@@ -78,11 +84,13 @@ class Probe:
         """This is the pass from which it runs whatever its triggers."""
 
     def stay(self, from_pass: int = 0) -> None:
+        """Be active from the pass with this number on, or at once, whatever the triggers."""
         if self.runs_from != from_pass:
             self.runs_from = from_pass
             self.observer.probes.select()
 
     def leave(self) -> None:
+        """Be active only while a trigger holds."""
         self.stay(NEVER)
 
     @property
@@ -90,33 +98,33 @@ class Probe:
         return self.runs_from <= self.observer.pass_count
 
     def before_backward(self, running: Running) -> None:
-        """The graph is whole, and still has what it saved."""
+        """Hear of a pass that is about to run. Its graph is whole, and still has what it saved."""
 
     def grads_added(self, running: Running, group: Group) -> None:
-        """The pass has added to these leaves. Where something uses them in mid-pass, this comes in parts."""
+        """Hear that the pass has added to these leaves. If something uses them in mid-pass, this comes in parts."""
 
     def after_backward(self, running: Running) -> None:
-        """This comes after every pass, also one that raised."""
+        """Hear of the end of a pass, also of one that raised."""
 
     def before_step(self, step: Stepping) -> None:
-        """The gradients are those that the optimizer is about to apply."""
+        """Hear of a step. The gradients are those that the optimizer is about to apply."""
 
     def after_step(self, step: Stepping) -> None:
-        """It does not come after a step that raises."""
+        """Hear of the end of a step, unless it raised."""
 
     def before_forward(self, frame: FrameType) -> None:
-        """A pass or a step is over, and the rules have heard of it if it was sampled. The program's code runs next."""
+        """Hear that the program's own code runs next, after a pass or a step."""
 
     # Every probe hears of the following, running or not.
 
     def stopping(self, running: Running) -> None:
-        """The program is being stopped, so this pass will never run."""
+        """Hear that the program is being stopped, so that this pass will never run."""
 
     def refresh(self) -> None:
-        """A report is about to be made, outside any pass or step."""
+        """Bring the rules up to date for a report that is made outside any pass or step."""
 
     def finish(self) -> None:
-        """The watch ends or pauses, or a notebook's cell ends. More passes may follow."""
+        """Send what is left, as the watch ends or pauses, or a notebook's cell ends. More passes may follow."""
 
     def close(self) -> None:
         """Observation has stopped, perhaps after a failure or in a forked child: take every hook off the program.
@@ -126,6 +134,8 @@ class Probe:
 
 
 class Probes:
+    """This class holds one observer's probes, and knows which are active."""
+
     def __init__(self, observer: Observer) -> None:
         self.all: list[Probe] = []
         self.active: tuple[Probe, ...] = ()
@@ -151,6 +161,7 @@ class Probes:
         return next(probe for probe in self.all if isinstance(probe, kind))
 
     def select(self) -> None:
+        """Work out anew which probes are active."""
         schedule, passes = self._observer.schedule, self._observer.pass_count
         holding = {*self.of_pass, *schedule.wanted, *([Trigger.SAMPLED_STEP] if schedule.sampled else ())}
         self.active = tuple(
@@ -172,9 +183,11 @@ class Probes:
                     self._retire(probe, error)
 
     def _retire(self, probe: Probe, error: Exception) -> None:
+        """Stop calling a probe that has failed, and have the report name the rules that are lost with it."""
         self._hearing = {name: [other for other in told if other is not probe] for name, told in self._hearing.items()}
         probe.close()
         self._observer.watch.lose(probe.needed_by, error)
 
     def tell_all(self, method: str, *args: object) -> None:
+        """Call the method of every probe, active or not."""
         self.tell(method, *args, also=self.all)

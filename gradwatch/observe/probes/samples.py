@@ -1,4 +1,8 @@
-"""This module samples the weights and the gradients that a rule has asked about."""
+"""This probe reads a few elements of the weights and the gradients that a rule has asked about, round each pass and
+step.
+
+Rules use these samples as evidence, such as the angle between a stale gradient and the fresh one.
+"""
 
 from __future__ import annotations
 
@@ -64,7 +68,7 @@ class Samples(Probe):
 
 
 def _read(group: Group, tensors: list[Any]) -> _Samples:
-    """A tensor that is missing or sparse gets an empty sample."""
+    """Sample a tensor for each of the group's leaves. One that is missing or sparse gets an empty sample."""
     leaves = leaves_of(group.tracked)
     dense = {leaf: x for leaf, x in zip(leaves, tensors) if x is not None and not x.is_sparse}
     keys, samples = list(dense), reading.samples(list(dense.values()))

@@ -1,8 +1,9 @@
-"""This module notices extra batches in BatchNorm's running statistics, as from a validation in training mode.
+"""This probe notices extra batches in BatchNorm's running statistics, as from a validation in train mode.
 
-It follows the version of one layer's `num_batches_tracked` from one backward pass to the next. From a rise that is
-larger than usual it predicts when the next one is due, and traces the model's calls then. It also reads the count
-itself, which shows whether the statistics have been reset.
+It does two things for the rule `wrong-mode`. It follows the version of one layer's `num_batches_tracked`, which rises
+with each forward pass in train mode. From a rise that is larger than usual it predicts when the next is due, and has
+the model's calls traced then. And once it has traced, it reads the count itself, which shows whether the program has
+since reset the statistics, and so undone the harm.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ class Statistics(Probe):
         """This is the pass that followed the latest extra batches, and how many passes that was after the one
         before."""
         self._trained_on: Pending[frozenset[Digest]] | None = None
-        """While a trace runs: the digests of the data of the pass before it."""
+        """While a trace runs, this has the digests (hashes of some values) of the data of the pass before."""
         self._calls = 0
 
     def before_backward(self, running: Running) -> None:
@@ -70,6 +71,7 @@ class Statistics(Probe):
             self._count(private.version(counter), running)
 
     def finish(self) -> None:
+        """Read the counter, and end the running trace with a record of the extra batches."""
         layer, recorder, trained_on = self._living_layer(), self._tracing.recorder, self._trained_on
         self.close()
         if layer is None or not self._traces:
@@ -85,7 +87,7 @@ class Statistics(Probe):
         return self._layer() if self._layer else None
 
     def _read_counter(self, layer: nn.Module) -> None:
-        """Each change to the count raises its version by one, so a count that lags has been set back."""
+        """Tell the rules how far the count lags behind its version, which is 0 unless it was set back."""
         counter = private.batch_counter(layer)
         if (
             counter is not None
@@ -100,6 +102,7 @@ class Statistics(Probe):
         self.observer.emit(BatchesCounted(version - int(count.value()[0][0])))
 
     def _choose(self, number: int) -> None:
+        """Pick a BatchNorm layer in train mode to follow, or stop running if there is none."""
         for module in self.observer.probes.get(Buffers).modules():
             if vars(module).get("training") and (counter := private.batch_counter(module)) is not None:
                 self._layer, self._version = weakref.ref(module), private.version(counter)
@@ -109,6 +112,7 @@ class Statistics(Probe):
         self.leave()
 
     def _count(self, version: int, running: Running) -> None:
+        """Compare the batches since the last reading with the usual number, and ask for a trace when more are due."""
         number = running.number
         rise, passes = version - self._version, number - self._read_at
         self._version, self._read_at = version, number

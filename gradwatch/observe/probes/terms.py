@@ -1,4 +1,8 @@
-"""Has the next passes traced when a loss gains a term without a gradient."""
+"""This probe has the next passes traced when a loss gains a term without a gradient, for the rule `constant-term`.
+
+The graph shows that something without a gradient was added, as in `loss + penalty.item()`. Only a forward trace shows
+whether that was a plain constant, or was computed from the weights.
+"""
 
 from __future__ import annotations
 
@@ -63,6 +67,7 @@ class Terms(Probe):
                 self._ask()
 
     def _ask(self) -> None:
+        """Keep the trace running while some loss needs more traced passes, and otherwise deliver it to the rules."""
         if any(loss.passes_left for loss in self._losses.values()):
             self._tracing.ask(Purpose.TERMS, self.observer.pass_count + _LONGEST_WAIT)
             self.stay()

@@ -1,4 +1,9 @@
-"""This module runs the line tracer and the forward trace while they are wanted, and sends each trace to the rules."""
+"""This probe turns the two kinds of tracing on and off, and sends each forward trace to the rules.
+
+The *line tracer* (`tracing/lines.py`) notes which line makes each autograd node, and runs for the first passes of each
+new graph. A *forward trace* (`tracing/recorder.py`) lists every operation, and runs only on request. A request names a
+`Purpose`. One trace can serve several purposes at once, and is delivered to the rules for each as that request ends.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +34,9 @@ if TYPE_CHECKING:
 _PASSES_PER_MODEL = 16
 """Where no optimizer's step ends it, a trace of this many passes for each model counts as a whole step."""
 _EVENTS_BEFORE_TRAINING = 200_000
+"""Before the first pass, the line tracer is started for a new module only within this many events."""
 _MOST_INTERRUPTIONS = 2
+"""Forward traces are given up after the program has broken off this many, by changing function modes."""
 _NEED_OPERATIONS = frozenset({Purpose.CUTS, Purpose.DROPPED_UPDATES, Purpose.TERMS})
 """Requests for these purposes are refused where no operations can be recorded. The others do without."""
 
@@ -43,11 +50,12 @@ class Tracing(Probe):
         self.recorder: Recorder | None = None
         """This is the recorder of the running trace, to which other probes add their records."""
         self._mode: RecordingMode | None = None
-        """A trace has none during an optimizer's step."""
+        """This is the torch function mode that feeds the recorder. There is none during an optimizer's step."""
         self._served: dict[Purpose, tuple[int, frozenset[Leaf]]] = {}
-        """The purposes of the running trace, each with the place of its first record and the leaves asked about."""
+        """These are the purposes of the running trace, each with its first record's index and the leaves asked
+        about."""
         self._covered: set[Leaf] = set()
-        """The leaves whose step has been traced, until the rules have heard of that."""
+        """These leaves have had a whole step traced for `Purpose.CUTS`, of which the rules have yet to hear."""
         self._passes = self._starts = self._interruptions = self._mode_changes = 0
 
     # What other probes call.
@@ -61,6 +69,7 @@ class Tracing(Probe):
         return wanted
 
     def ask(self, purpose: Purpose, expires_at: int) -> None:
+        """Request a trace on behalf of a probe, up to the pass `expires_at`. With -1, withdraw the request."""
         self.observer.schedule.request(
             Request(purpose.value, Measurement.FORWARD_TRACE, frozenset(), expires_at, purpose)
         )
@@ -71,7 +80,7 @@ class Tracing(Probe):
         return self._mode is not None and not self._mode.is_finished and tracer().follower is self._mode
 
     def leaf_of(self, tensor: Tensor) -> Leaf | None:
-        """It runs in the middle of the program's code, so it only looks, and books no deaths."""
+        """Give the tensor's leaf, if it is tracked. This runs amid the program's code, so it changes nothing."""
         tracked = self.observer.registry.leaves.get(id(tensor))
         return tracked.leaf if tracked and tracked.ref() is tensor else None
 
@@ -100,7 +109,10 @@ class Tracing(Probe):
     # What the observer calls.
 
     def before_training(self, frame: FrameType, is_near: bool) -> None:
-        """The first forward pass may be about to run. It surely `is_near` after a clear or a new optimizer."""
+        """Start the line tracer if the run's first forward pass may be about to run.
+
+        That pass `is_near` after a clear or a new optimizer. After a new module it may still be far off.
+        """
         self._starts += is_near
         if not self.observer.pass_count and (
             tracer().events < _EVENTS_BEFORE_TRAINING or (is_near and self._starts < 16)
@@ -122,6 +134,7 @@ class Tracing(Probe):
             self._record_pass(self.recorder, running)
 
     def _record_pass(self, recorder: Recorder, running: Running) -> None:
+        """Add a backward pass to the trace."""
         outputs = tuple(recorder.tensors.describe(x) for x in running.call.outputs if isinstance(x, Tensor))
         nodes, leaves = frozenset(map(node_id, running.graph.nodes)), leaves_of(running.group.tracked)
         moment, is_whole = self.observer.now(), self.is_following
@@ -135,15 +148,17 @@ class Tracing(Probe):
                 self._cover(recorder, self._uncovered(), self._uncovered())
 
     def _uncovered(self) -> frozenset[Leaf]:
+        """Give the leaves that `Purpose.CUTS` asks about, and that have not had a whole step traced yet."""
         return self._served[Purpose.CUTS][1] - self._covered if Purpose.CUTS in self._served else frozenset()
 
     def _cover(self, recorder: Recorder, leaves: Set[Leaf], skipped: frozenset[Leaf]) -> None:
+        """Note in the trace that it now holds a whole step of these leaves."""
         if leaves:
             recorder.add(StepTraced(tuple(leaves), skipped))
             self._covered |= leaves
 
     def before_step(self, step: Stepping) -> None:
-        """The optimizer's own code runs untraced, unless an update that it computes is being looked for."""
+        """Stop tracing for the optimizer's own code, unless an update that it computes is being looked for."""
         if self.recorder and self.is_following and self._passes:
             self._cover(self.recorder, self._uncovered().intersection(step.record.leaves), frozenset(step.skipped))
         if private.is_in_backward():
@@ -173,7 +188,11 @@ class Tracing(Probe):
     # Starting and stopping.
 
     def start_or_stop(self, frame: FrameType) -> None:
-        """Call it outside the engine, which restores the stack of modes when it returns."""
+        """Run whichever tracing is wanted for the next forward pass, and stop the rest.
+
+        Inside a backward pass this does nothing, since autograd's engine restores the stack of function modes when it
+        returns.
+        """
         lines = tracer()
         if private.is_in_backward():
             return
@@ -207,6 +226,7 @@ class Tracing(Probe):
             self.finish()
 
     def _record(self, wanted: dict[Purpose, frozenset[Leaf]]) -> None:
+        """Begin a forward trace for these purposes, or add them to the one that is running."""
         lines, recorder = tracer(), self.recorder or Recorder(self.leaf_of, self._freed_at)
         if not self._mode:
             mode = RecordingMode(recorder, lambda error: self.observer.watch.failed(error, "forward tracing"))
@@ -226,6 +246,7 @@ class Tracing(Probe):
         return shape.site if shape else None
 
     def _say_untraced(self) -> None:
+        """Put in the report why forward passes could not be traced, and which checks that has cost."""
         why = "`torch.compile` would recompile" if tracer().has_met_compiled_code else "another tool is tracing them"
         if self._interruptions >= _MOST_INTERRUPTIONS:
             why = "the program changes torch function modes inside them"

@@ -1,4 +1,8 @@
-"""This module measures how much of a pass's gradient is lost where it is first cast to float16."""
+"""This probe measures how much of a pass's gradient is lost where it is first cast to float16, for `underflowed-grad`.
+
+It hooks the casts that are nearest the loss, and reports the share of the gradient's summed magnitude that rounds to
+zero there, with the parameters that lie before each cast. It also reports a pass that lost nothing.
+"""
 
 from __future__ import annotations
 
@@ -72,6 +76,8 @@ class Underflows(Probe):
 
 
 class _Check:
+    """This holds the hooks on one pass's casts, and what they have measured."""
+
     def __init__(self, casts: Sequence[Node]) -> None:
         self.casts = casts
         self.sizes: dict[Node, Tensor] = {}
@@ -109,6 +115,7 @@ def _first_casts(running: Running, scaled: Collection[int]) -> list[Node]:
 
 
 def _leaves_below(tops: Sequence[Node]) -> dict[int, Tensor]:
+    """Give the leaves that these nodes were computed from, by `id`."""
     nodes, seen = list(tops), set(tops)
     for node in nodes:
         nodes += (child for child in children(node) if child not in seen)

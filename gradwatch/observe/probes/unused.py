@@ -1,8 +1,10 @@
-"""This module looks for losses that are computed but never reach `backward()`.
+"""This probe looks for losses that are computed but never reach `backward()`, for the rule `unused-loss`.
 
 Autograd numbers its nodes in sequence. A number that was given out between two backward passes, and is not in the
 second one's graph, belongs to a node that the pass does not reach. If the user's code may have made such a node, the
-next few passes are traced, to record their scalar tensors and the variables that hold them.
+next few passes are traced, to record their scalar tensors and the variables that hold them. The rule judges that trace.
+If the graph of the same `backward()` line grows later, the probe sends `GraphGrew`, and the rule withdraws its finding,
+since the loss may now include the term.
 """
 
 from __future__ import annotations
@@ -39,6 +41,7 @@ class UnusedLosses(Probe):
         super().__init__(observer)
         self._tracing = observer.probes.get(Tracing)
         self._passes: dict[Site, int] = {}
+        """This counts the sampled passes of each `backward()` line."""
         self._sizes: dict[Site, int] = {}
         """This holds the largest graph of each site that has been traced."""
         self._previous = (0, 0)
@@ -66,6 +69,7 @@ class UnusedLosses(Probe):
         self._previous = running.number, end
 
     def _start(self, running: Running) -> None:
+        """Ask for a trace of the next passes."""
         site, until = running.shape.site, running.number + _TRACED_PASSES
         self._trace, self._traces, self._sizes[site] = (site, until), self._traces + 1, len(running.graph.nodes)
         self._loop = {frame.f_code for frame in stack(running.call.frame)}
@@ -75,6 +79,7 @@ class UnusedLosses(Probe):
         self.stay()
 
     def _line_ended(self, frame: FrameType, event: str, result: Any) -> None:
+        """Record which variables hold scalars as each function returns. This runs in the trace function."""
         if event == "exception" and frame.f_code in self._loop and not issubclass(result[0], StopIteration):
             tracer().drop_follower()  # a loss that was computed just now will miss its `backward()`, by no fault
         recorder = self._tracing.recorder

@@ -1,5 +1,8 @@
-"""This module holds the one sample of the weights round an update. It is gathered on the device, and compared on the
-host."""
+"""This module samples weights and their gradients before an update, and the same elements after it, for `weights.py`.
+
+The samples are gathered on the device, and compared on the host. An embedding's gradient touches only a few rows, which
+an even sample would miss, so there some of the touched rows are sampled too.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class _Rows(NamedTuple):
 
 
 class Moved(NamedTuple):
-    """What the program's update did to the leaves of a `WeightSample`, a list entry for each."""
+    """This holds the samples from after the update, with an entry for each leaf of the `WeightSample`."""
 
     after: Pending[list[Any]]
     by_rows: Pending[dict[Tracked, float]]
@@ -36,11 +39,11 @@ class Moved(NamedTuple):
 
 
 class WeightSample:
-    """Holds samples of some leaves and their gradients from before an update, and no tensor of the program's."""
+    """This holds samples of some leaves and their gradients from before an update, and no tensor of the program's."""
 
     @torch.no_grad()
     def __init__(self, group: Group, with_norms: bool, may_wait: bool) -> None:
-        """With `may_wait`, it waits to learn whether a large gradient that it has not met before is sparse."""
+        """Take the samples. With `may_wait`, wait to learn whether a large gradient that is new to us is sparse."""
         self.tracked = group.tracked
         grads = {member: x.coalesce() if x.is_sparse else x for member, x in _grads(group)}
         self.with_grad = list(grads)

@@ -1,5 +1,9 @@
-"""This module tells from a sample of the weights round each sampled update what moved, by how much, and with what
-gradient."""
+"""This probe compares a sample of the weights before and after each sampled update.
+
+That tells the rules which tensors moved and which were stuck. Now and then it also measures the *sizes* for the report:
+each gradient's norm, and each tensor's relative change. An update by hand has no hook, so there the weights are
+compared from one pass to the next.
+"""
 
 from __future__ import annotations
 
@@ -48,11 +52,12 @@ class Weights(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self.by_hand: _BeforeUpdateByHand | None = None
-        """Of the latest pass's leaves that no optimizer steps, whose update may come at any time before the next."""
+        """This is a sample of the latest pass's leaves that no optimizer steps, whose update may come at any time."""
         self._before: dict[TrackedOptimizer, _BeforeStep] = {}
         self._measured_at = 0
 
     def _are_sizes_due(self, step: int, last: int, group: Group) -> bool:
+        """Tell whether to measure this step's sizes, when they were last measured at the step `last`."""
         if self.observer.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
             return True
         is_open = [not tracked.is_settled for tracked in group.tracked if tracked.grad_state != NO_GRAD]
@@ -87,6 +92,7 @@ class Weights(Probe):
         digests: Pending[list[Any]],
         asked: frozenset[Leaf],
     ) -> None:
+        """Tell the rules what an optimizer's step did, once the samples have arrived."""
         sample = before.sample
         if sample.norms:
             scale, step = before.scale.value()[0] or 1.0, max(self.observer.now().updates, 1)

@@ -1,4 +1,8 @@
-"""This module finds the line that overwrites a leaf, from the leaf's version as each line of Python ends."""
+"""This probe finds the line that overwrites a parameter, at the request of the rule `lost-update`.
+
+As each line of Python ends, it compares the parameters' versions with those before the line. After a write it takes a
+digest, which is a hash of some values. At the next backward pass the digests show which line's value has lasted.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +56,7 @@ class Writes(Probe):
         tracer().on_line.pop(self, None)
 
     def _listen(self) -> None:
+        """Have the line tracer call us after each line, for as long as the rule asks about some leaves."""
         wanted = self.observer.tracing.wanted().get(Purpose.WRITES)
         if not wanted:
             self.finish()

@@ -1,1 +1,2 @@
-"""This package answers to the questions that a program asks directly. Each works with or without a watch."""
+"""This package answers the questions that a program asks directly, through `gradwatch.why`, `terms` and `expect`. Each
+works with or without a watch."""

@@ -1,4 +1,5 @@
-"""This module computes gradients on the side: no `.grad` changes, the graph stays usable, and no watch hears of it."""
+"""This module computes gradients for `why` and `terms` without side effects: no `.grad` changes, the graph stays
+usable, and no watch hears of it."""
 
 from __future__ import annotations
 
@@ -16,7 +17,11 @@ from gradwatch.observe.hooks.fetches import FETCHES
 
 @contextmanager
 def on_the_side(graph: Graph) -> Iterator[None]:
-    """`autograd.grad` adds to the `.grad` of each result that retains one, and the graph does not lead to those."""
+    """Hide the calls of `autograd.grad` inside from any watch, and undo what they add to retained gradients.
+
+    `autograd.grad` adds to the `.grad` of each result on which `retain_grad()` was called. The graph does not lead to
+    those tensors, so they are looked for among all Python's objects.
+    """
     nodes = set(graph.nodes)
     retaining = [x for x in gc.get_objects() if type(x) is Tensor and _retains_grad(x) and node_of(x) in nodes]
     grads = list(map(private.get_grad, retaining))
@@ -34,12 +39,12 @@ def gradients(loss: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor | None
 
 
 def has_hidden_leaves(graph: Graph) -> bool:
-    """A reentrant checkpoint's weights join the graph only during `backward()`."""
+    """Tell whether the graph has a reentrant checkpoint, whose weights join it only during `backward()`."""
     return any(kind.__name__ == private.REENTRANT_NODE for kind in graph.kinds)
 
 
 def _retains_grad(tensor: Tensor) -> bool:
-    """Under torch 2.6 a Python object can outlive its tensor, and then raises."""
+    """Give `tensor.retains_grad`. Under torch 2.6 a Python object can outlive its tensor, and then raises."""
     try:
         return tensor.retains_grad
     except RuntimeError:

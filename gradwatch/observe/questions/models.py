@@ -1,4 +1,5 @@
-"""This module reads a whole model: exact hashes of its tensors, and its gradients under each term of a loss."""
+"""This module reads a whole model for two public functions. `gradwatch.expect` needs exact hashes of its tensors, and
+`gradwatch.terms` its gradients under each term of a loss."""
 
 from __future__ import annotations
 
@@ -35,7 +36,7 @@ def _checked(model: object) -> nn.Module:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    """A tied tensor is there under each of its names."""
+    """Give the parameters and buffers by name. A tied tensor is there under each of its names."""
     return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
 
 
@@ -106,6 +107,7 @@ def _gradients(name: str, term: object, parameters: Sequence[Tensor]) -> Grads:
 
 
 def _real(grad: Tensor) -> Tensor:
+    """Give the gradient as a dense real tensor of at least single precision."""
     dense = grad.to_dense()
     real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
     return real.to(torch.promote_types(real.dtype, torch.float32))

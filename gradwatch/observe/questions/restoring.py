@@ -1,4 +1,5 @@
-"""Runs a forward pass of the program's on the side, and puts back what it changes."""
+"""This module puts back what a forward pass changes, so that `gradwatch.why` can run one without harm to the
+program."""
 
 from __future__ import annotations
 
@@ -38,6 +39,6 @@ def restoring_state() -> Iterator[None]:
 
 
 def _copy(buffer: Tensor | None) -> Tensor | None:
-    """An expanded tensor cannot be written to, by the program or by us."""
+    """Copy a buffer, or give `None` for an expanded tensor, which neither the program nor we can write to."""
     is_writable = buffer is not None and buffer.layout is torch.strided and 0 not in buffer.stride()
     return buffer.detach().clone() if buffer is not None and is_writable else None

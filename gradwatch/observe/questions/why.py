@@ -1,4 +1,8 @@
-"""Why a tensor gets no gradient from a loss."""
+"""This module takes the measurements for `gradwatch.why`, which says why a tensor gets no gradient from a loss.
+
+Simple cases give a `Cause` at once. A gradient of zeros, or a graph that was cut, gives an `Unexplained`, which the
+caller hands to the same analyses that the rules use.
+"""
 
 from __future__ import annotations
 
@@ -36,10 +40,10 @@ class Unexplained(NamedTuple):
     leaf: Leaf
     """It stands for the tensor."""
     zeros: ZerosChecked | None = None
-    """Where its gradient is all zeros."""
+    """This is set where its gradient is all zeros."""
     operations: Sequence[Record] = ()
     loss: Value | None = None
-    """Where the loss's graph does not lead to it."""
+    """This and `operations` are set where the loss's graph does not lead to it."""
     has_hidden_leaves: bool = False
 
 
@@ -55,7 +59,7 @@ def _checked(tensor: object) -> Tensor:
 
 
 def _by_itself(tensor: Tensor) -> Cause | None:
-    """Where no loss could give it a `.grad`."""
+    """Give the cause if no loss could give the tensor a `.grad`: it is frozen, or is no leaf."""
     if not tensor.requires_grad:
         return Cause("frozen")
     node = node_of(tensor)
@@ -63,7 +67,7 @@ def _by_itself(tensor: Tensor) -> Cause | None:
 
 
 def by_its_grad(given: object) -> Cause:
-    """What the tensor alone tells, once the pass is over."""
+    """Give the cause as far as the tensor and its `.grad` tell it, without a loss."""
     tensor = _checked(given)
     if cause := _by_itself(tensor):
         return cause
@@ -76,6 +80,7 @@ def _reason(grad: Tensor) -> Reason:
 
 
 def cause_of(given: object, loss: object, frame: FrameType) -> Cause | Unexplained:
+    """Find out what the tensor gets from `loss`. A function in place of the loss is run once, under a forward trace."""
     tensor = _checked(given)
     if not isinstance(loss, Tensor) and not callable(loss):
         raise UsageError(f"`loss` is a tensor, or a function of no arguments that gives one, not {type(loss).__name__}")
@@ -105,6 +110,7 @@ def _leaf_for(tensor: Tensor) -> Callable[[Tensor], Leaf | None]:
 
 
 def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) -> tuple[object, Recorder]:
+    """Call the function that makes the loss, and give its result and the record of its operations."""
     failures: list[Exception] = []
     recorder = Recorder(_leaf_for(tensor), lambda node: None)
     recorder.serve([Purpose.CUTS])
@@ -129,6 +135,7 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
 
 
 def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained:
+    """Compute the gradient of a tensor that the graph leads to, and explain it if it is missing, NaN or zero."""
     try:
         with on_the_side(graph), closing(ZeroCheck(graph, _leaf_for(tensor))) as zeros:
             [grad] = gradients(loss, [tensor])
@@ -163,5 +170,5 @@ def _nonfinite_origin(tensor: Tensor, loss: Tensor, graph: Graph) -> Origin | No
 
 
 def is_retaining(tensor: object) -> bool:
-    """Is it a result that keeps its gradient? No watch follows those."""
+    """Tell whether this is a result on which `retain_grad()` was called. No watch follows those."""
     return _checked(tensor).retains_grad

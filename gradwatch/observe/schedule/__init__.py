@@ -1,1 +1,1 @@
-"""This package decides when steps are sampled."""
+"""This package decides at which steps tensors' values are read. It has nothing to do with learning-rate schedulers."""

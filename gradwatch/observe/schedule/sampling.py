@@ -1,4 +1,8 @@
-"""This module decides which steps are sampled, when lines are traced, and which requests are granted."""
+"""This module decides which steps are sampled, when lines are traced, and which of the rules' requests are granted.
+
+Only a *sampled* step has tensors' values read. Each `backward()` line has its first few steps sampled, and then about
+one in 64. A rule may request more, within a budget that grows with the run.
+"""
 
 from __future__ import annotations
 
@@ -36,13 +40,14 @@ _LONGEST_TRACE = 16
 
 @dataclass(eq=False, slots=True)
 class SiteSchedule:
-    """When one backward site is next sampled."""
+    """This tells when one `backward()` line is next sampled, checked and traced."""
 
     passes_left: int = 0
+    """After this many more of its passes, one is sampled."""
     is_new: bool = True
     traces: int = 0
     outlines: set[Hashable] = field(default_factory=set)
-    """These are the outlines of the graphs that the site has had."""
+    """These are the outlines of the graphs that it has had: their kinds of operation, and their loss's terms."""
     new_graphs: int = 0
     """This tells how many counted as new although their outline was not."""
     until_check: int = 0
@@ -51,7 +56,7 @@ class SiteSchedule:
 
 
 class Backoff:
-    """This class paces a survey that sampled steps need not all make: it is due once the run has grown by an eighth."""
+    """This class spaces out slow work: it is due again once the number of passes has grown by an eighth."""
 
     def __init__(self) -> None:
         self._due_at = 0
@@ -63,11 +68,13 @@ class Backoff:
 
 
 class Schedule:
+    """This class holds the state of sampling for one watch. `begin_pass` advances it."""
+
     def __init__(self, is_thorough: bool) -> None:
         self.is_thorough = is_thorough
         self.sampled = 1
-        """This is the number of this stretch of sampled steps, or 0. What one stretch saw is out of date in the
-        next."""
+        """This is 0 on an ordinary step. On a sampled one it numbers the run of consecutive sampled steps, so that a
+        value from an earlier run is known to be out of date."""
         self.is_early = True
         """This tells whether this is among the first sampled steps of some backward site, which also wait for their
         loss."""
@@ -75,12 +82,13 @@ class Schedule:
         """This tells whether this step waits for the device once, at its end. One that only a request has sampled does
         not."""
         self.wanted: dict[Measurement, frozenset[Leaf]] = {}
-        """The granted requests, each with the leaves that it is about."""
+        """These are the granted requests, each with the leaves that it is about."""
         self._requests: dict[tuple[str, Measurement, str], Request] = {}
         self._granted: Counter[str] = Counter()
         self._tracing: dict[SiteSchedule, int] = {}
         """This holds the sites whose next forward pass is to be traced, each with the last pass to wait for."""
         self.on_change: Callable[[], None] = lambda: None
+        """It is called whenever `sampled` or the kinds of request have changed."""
         self._random = random.Random(0)  # the program's own generators are left alone
         self._gaps: list[int] = []
         self._stretches = 1
@@ -109,7 +117,10 @@ class Schedule:
         return purposes
 
     def begin_pass(self, due: SiteSchedule, number: int, updates: int, cost: int) -> None:
-        """`cost` is that of sampling one step, counted in small leaves. It matters only at a new site."""
+        """Decide whether the pass `number`, from the line that `due` belongs to, is part of a sampled step.
+
+        `cost` is that of sampling one step, counted in small leaves. It matters only at a new line.
+        """
         self._passes = number
         due.passes_left -= 1
         due.until_check -= 1
@@ -144,7 +155,8 @@ class Schedule:
         self.is_early = bool(self.sampled) and updates < self._first_until
 
     def is_new_graph(self, due: SiteSchedule, outline: Hashable) -> bool:
-        """The site's graph is not its last one. Where it keeps changing, as with experts, most changes are no news."""
+        """Tell whether a graph that differs from the line's last one is worth following up. Where the graph keeps
+        changing, as with experts, most changes are not."""
         is_known = outline in due.outlines or len(due.outlines) >= _MOST_OUTLINES
         if is_known and due.new_graphs >= _FIRST_NEW_GRAPHS + self._passes // _PASSES_PER_TRACE:
             return False
@@ -154,7 +166,7 @@ class Schedule:
         return True
 
     def trace_next_pass(self, due: SiteSchedule) -> bool:
-        """The site's graph is one whose lines are not known. Tells whether its next pass will be traced."""
+        """Have the line's next forward pass traced if its budget allows, and tell whether it does."""
         if due.traces >= _FIRST_TRACES + self._passes // _PASSES_PER_TRACE:
             return False
         due.traces += 1
@@ -166,10 +178,12 @@ class Schedule:
         return bool(self._tracing) or self.is_thorough
 
     def _sample(self, steps: int, updates: int) -> None:
+        """Have the next `steps` updates sampled."""
         self._until_update = max(self._until_update * bool(self.sampled), updates + steps)
         self._until_pass = max(self._until_pass, self._passes + steps + _LONGEST_WAIT)
 
     def _collect(self) -> None:
+        """Drop the requests that have expired or used up their budget, and gather the rest in `wanted`."""
         allowance = _ALLOWANCE + self._passes // _PASSES_PER_GRANT
         before, self.wanted = self.wanted, {}
         for key, request in list(self._requests.items()):

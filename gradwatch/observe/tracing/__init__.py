@@ -1,1 +1,2 @@
-"""Follows forward passes: the line that makes each node and, on suspicion, each operation."""
+"""This package follows forward passes: it notes the line that makes each autograd node and, on request, each
+operation."""

@@ -1,4 +1,4 @@
-"""This module sorts functions by what the line tracer has to do when one is called."""
+"""This module sorts functions by what the line tracer in `lines.py` has to do when one is called."""
 
 from __future__ import annotations
 
@@ -15,13 +15,21 @@ _OTHER_TRACERS = tuple(TORCH_FOLDER + name for name in ("jit/_trace", "fx/_symbo
 
 class Kind(enum.Enum):
     OTHER = enum.auto()
+    """Nothing needs to be done for it."""
     LINES = enum.auto()
+    """It is the user's or a library's, so its lines are followed."""
     MODULE_CALL = enum.auto()
+    """It is the call of an `nn.Module`."""
     IMPORT = enum.auto()
+    """It imports a module, which runs untraced."""
     OVERRIDABLE = enum.auto()
+    """It asks whether a torch function mode is on, so ours has to be off while it runs."""
     CHANGES_MODES = enum.auto()
+    """It pushes or pops torch function modes, so ours has to go for good."""
     OTHER_TRACER = enum.auto()
+    """It belongs to TorchScript, FX, export or ONNX, which must not meet our mode either."""
     COMPILED = enum.auto()
+    """It runs compiled code, which a trace function would make compile again."""
 
 
 KNOWN: dict[int, tuple[Kind, CodeType]] = {}

@@ -1,7 +1,9 @@
-"""Hears of each operation of a few forward passes, and hands it to a recorder.
+"""This module holds the torch function mode that hears of each operation of a traced forward pass, and hands it to a
+`Recorder`.
 
-The mode is handed only calls of PyTorch's compiled functions, which it passes on with the very objects that it got.
-The line tracer takes it off the stack for every Python function that would ask about it, and reports those calls.
+A mode can change what a Python function of PyTorch's computes. So this one is handed only calls of compiled functions,
+which it passes on with the very objects that it got. The line tracer takes it off the stack for every Python function
+that would ask about it, and reports those calls through `follow_call`.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from gradwatch.observe.tracing.recorder import Recorder
 
 
 def _name_of(func: Any) -> str:
+    """Name an operation. A fetch of `.grad` is `_grad`, and an assignment to an attribute ends in `=`."""
     name: str = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")
@@ -31,7 +34,11 @@ def _name_of(func: Any) -> str:
 
 class RecordingMode(TorchFunctionMode):
     def __init__(self, recorder: Recorder, fail: Callable[[Exception], None], needs_tracer: bool = True) -> None:
-        """Without the line tracer, a mode may change the last bits of a result."""
+        """Record into `recorder`, and hand our own failures to `fail`.
+
+        With `needs_tracer`, recording ends once the line tracer has stopped, since without it a mode may change the
+        last bits of a result.
+        """
         super().__init__()
         self.is_finished = False
         self._recorder = recorder
@@ -51,6 +58,7 @@ class RecordingMode(TorchFunctionMode):
         return result
 
     def follow_call(self, frame: FrameType, arguments: dict[str, Any], result: object) -> None:
+        """Record the call of a Python function that has run, in `frame`, while this mode was off the stack."""
         code = frame.f_code
         args = [arguments.pop(name, None) for name in code.co_varnames[: code.co_argcount]]
         args += arguments.pop("args", ()) if type(arguments.get("args")) is tuple else ()

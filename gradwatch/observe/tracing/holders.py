@@ -1,4 +1,8 @@
-"""This module records which of a frame's variables hold the scalars of a forward trace."""
+"""This module records which variables hold the scalar tensors of a forward trace, and how often their function reads
+them.
+
+The rule `unused-loss` uses that to tell a loss that no code can reach from a metric that is kept for a log.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ _MOST_ITEMS = 64
 
 
 def record_holders(recorder: Recorder, frame: FrameType, names: Mapping[str, object], result: object = None) -> None:
-    """`names` are the frame's variables, and `result` is what it returns."""
+    """Add a `Held` record for each variable with a traced scalar. `names` are the frame's variables, and `result` is
+    what it returns."""
     if recorder.is_full:
         return
     returned = frozenset(_scalars_in(recorder, result))
@@ -53,7 +58,7 @@ def _scalars_in(recorder: Recorder, value: object, depth: int = 2) -> Iterator[T
 
 
 def _attributes(value: object) -> dict[str, object]:
-    """Give those of an object of one of the program's own classes."""
+    """Give the attributes of an object of one of the program's own classes, and none for any other."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
     is_users = type(value).__module__ != "builtins" and (not file or author(file) is Author.USER)
     return object.__getattribute__(value, "__dict__") if is_users and type(value).__dictoffset__ else {}

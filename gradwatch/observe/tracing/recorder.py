@@ -1,4 +1,8 @@
-"""Writes the records of one forward trace. Call it with torch functions disabled."""
+"""This module turns the operations of a traced forward pass into the plain records of `model/trace.py`.
+
+`RecordingMode` calls it for each operation, with torch functions disabled. Details that cost time are added only for
+the purposes that the trace serves.
+"""
 
 from __future__ import annotations
 
@@ -24,16 +28,20 @@ from gradwatch.observe.tracing.tensor_ids import TensorIds, node_id
 MOST_RECORDS = 150_000
 _NEAREST = 32
 _TEMPLATES = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})
+"""These take only a shape or a type from their other arguments."""
 _SUMS = frozenset({"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"})
 _WITHOUT_VALUES = frozenset({"new", "backward", "_grad", "requires_grad_", "register_hook", "retain_grad"})
 
 
 class Recorder:
+    """This class holds the records of one forward trace, and keeps no tensor alive."""
+
     def __init__(self, leaf_of: Callable[[Tensor], Leaf | None], freed_at: Callable[[Node], Site | None]) -> None:
-        """`freed_at` gives the backward pass that has gone through a node."""
+        """`leaf_of` gives a tensor's leaf, and `freed_at` the line of the backward pass that has freed a node."""
         self.records: list[Record] = []
         self.tensors = TensorIds(leaf_of)
         self.freed_at: dict[TensorId, int] = {}
+        """For each tensor that has died, this has the index of the first record after its death."""
         self.unread: list[tuple[Pending[Any], Callable[[Any], None]]] = []
         """This holds the numbers that are still on their way from a device, each with the function that puts it in its
         record."""
@@ -47,7 +55,7 @@ class Recorder:
         return len(self.records) >= MOST_RECORDS
 
     def serve(self, purposes: Collection[Purpose]) -> None:
-        """From here on, note the details that these need."""
+        """From here on, note the details that these purposes need."""
         self._purposes = frozenset(purposes)
         self.tensors.follows_memory = Purpose.CUTS in purposes
         self.tensors.walks_earlier_graphs = Purpose.SCALARS in purposes
@@ -109,6 +117,7 @@ class Recorder:
             operation.ancestry, self.has_scalars = _ancestry(node_of(outputs[0]), frame), True
 
     def _exit(self, inputs: list[Tensor], frame: FrameType) -> GraphExit:
+        """Describe an operation that takes a tensor with a gradient and gives something without one."""
         own = list(filter(None, map(node_of, inputs)))
         nodes = tuple(node_id(near) for node in own for near in (node, *children(node)))
         freed_at = self._freed_by(own[-1]) if own else None
@@ -121,6 +130,7 @@ class Recorder:
         return GraphExit(nodes, freed_at)
 
     def _addends(self, operands: list[Any], output: Tensor, frame: FrameType) -> Addends | None:
+        """Describe the operands without a gradient of a sum, or give `None` if it has none."""
         constants = [x for x in operands if not isinstance(x, Tensor) or not x.requires_grad]
         if is_overwritten := operands[0] is output and node_of(output).next_functions[0][0] is None:
             constants = [output]
@@ -168,6 +178,7 @@ def _users_frame(frame: FrameType) -> FrameType | None:
 
 
 def _ancestry(top: Node, frame: FrameType) -> Ancestry:
+    """Describe the nearest nodes that a scalar was computed from, and the user's instruction that made it."""
     nodes, user = [top], _users_frame(frame) or frame
     for node in nodes:
         if len(nodes) < _NEAREST:

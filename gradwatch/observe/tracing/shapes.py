@@ -1,7 +1,8 @@
-"""Remembers the latest passes' graphs as plain data, and gives a line to a node that no trace saw being made.
+"""This module gives a line to an autograd node, even if its own forward pass was not traced.
 
-A graph's shape is the list of its nodes' classes. Where a pass has the shape of one that was traced, each node gets
-the line of the node in its place.
+Only a few passes are traced. A graph's *shape* is the list of its nodes' classes. Where a pass has the shape of a
+traced one from the same `backward()` line, each node gets the line of the node in its place, and that line is marked as
+inferred.
 """
 
 from __future__ import annotations
@@ -30,6 +31,9 @@ _LONGEST_ALIGNMENT = 3000
 
 
 class Shape(Struct, frozen=True):
+    """This is one graph as plain data, with its nodes in the order of `Graph.nodes`. `site` is its `backward()`
+    line."""
+
     site: Site
     kinds: list[type]
     numbers: Sequence[int]
@@ -39,12 +43,16 @@ class Shape(Struct, frozen=True):
 
 
 class Learnt(NamedTuple):
+    """This is a traced graph, with the line of each node and the indices of its children."""
+
     shape: Shape
     spans: list[Span | None]
     children: list[list[int]]
 
 
 class Place(NamedTuple):
+    """This is the operation, the line and the innermost module that made a node."""
+
     origin: Origin
     module: weakref.ref[nn.Module] | None = None
 
@@ -54,16 +62,18 @@ def shape_of(site: Site, graph: Graph, is_freed: bool = False) -> Shape:
 
 
 class Shapes:
+    """This class remembers the shapes of the latest passes, and the lines of those that were traced."""
+
     def __init__(self) -> None:
         self.recent: deque[Shape] = deque(maxlen=MOST_RECENT)
-        """Of the passes that have ended."""
+        """These are the shapes of the latest passes that have ended."""
         self.ends: deque[int] = deque(maxlen=MOST_ENDS)
         """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
         graph."""
         self._learnt = BoundedDict[Line, deque[Learnt]](_MOST_SITES)
 
     def twin(self, shape: Shape) -> Learnt | None:
-        """Give the traced pass with this very shape."""
+        """Give the traced pass from the same line that has this very shape, if there is one."""
         return next(
             (candidate for candidate in self._learnt.get(shape.site.place, ()) if candidate.shape.kinds == shape.kinds),
             None,
@@ -83,7 +93,7 @@ class Shapes:
         self._learnt[shape.site.place].append(Learnt(shape, spans, children))
 
     def freed_by(self, node: Node) -> Shape | None:
-        """The earliest of the recent passes that went through the node."""
+        """Give the earliest of the recent passes that went through the node and freed what it had saved."""
         number = private.sequence_number(node)
         is_operation = type(node) is not private.AccumulateGrad
         return next(
@@ -96,7 +106,8 @@ class Shapes:
         )
 
     def origin(self, node: Node, within: Shape | None = None) -> Origin:
-        """`within` is the shape of a graph that holds the node and has had no backward pass."""
+        """Give the operation and the line that made a node. `within` is the shape of a graph that holds the node, if
+        that has had no backward pass."""
         number = private.sequence_number(node)
         shape = next(
             (candidate for candidate in (*self.recent, within) if candidate and number in candidate.numbers), None
@@ -105,6 +116,8 @@ class Shapes:
         return self.place(shape, shape.numbers.index(number)).origin
 
     def place(self, shape: Shape, index: int) -> Place:
+        """Locate the node at this index: from its own trace, from a traced graph of the same shape, or from a similar
+        one."""
         operation = operation_of(shape.kinds[index])
         tracer().flush()
         if span := tracer().span_of(shape.numbers[index]):

@@ -1,5 +1,8 @@
-"""This module gives each tensor of a forward trace a lasting number, and describes it as plain data. It keeps none
-alive."""
+"""This module gives each tensor of a forward trace a lasting number, and describes it as a plain `Value`.
+
+Python reuses an `id` as soon as its object dies, so each tensor is held by a weak reference, which also tells when it
+died.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,8 @@ def node_id(node: Node) -> NodeId:
 
 
 class TensorIds:
+    """This class numbers the tensors of one trace, and keeps none of them alive."""
+
     def __init__(self, leaf_of: Callable[[Tensor], Leaf | None]) -> None:
         self.follows_memory = self.walks_earlier_graphs = False
         """This tells whether `alias_of`, and whether `made_from`, is filled in."""
@@ -34,8 +39,9 @@ class TensorIds:
         self._refs: dict[int, tuple[Ref, int, TensorId]] = {}
         """These are kept by the `id` of the reference, which is all that a notice of death gives."""
         self._dead: list[Ref] = []
-        """A list's `append` runs no Python code, in which a Ctrl-C could be lost."""
+        """The weak references append themselves here. That runs no Python code, in which a Ctrl-C could be lost."""
         self._memory: dict[int, tuple[weakref.ref[Any], TensorId]] = {}
+        """This maps the `id` of a storage to the traced result that it holds."""
         self._walks = 0
 
     def find(self, tensor: object) -> Value | None:
@@ -44,7 +50,7 @@ class TensorIds:
         return entry[1] if entry and entry[0]() is tensor else None
 
     def describe(self, tensor: Tensor, is_result: bool = False) -> Value:
-        """`is_result` tells that a traced operation has just given the tensor."""
+        """Describe the tensor as it is now. `is_result` tells that a traced operation has just given it."""
         before, node, base = self.find(tensor), node_of(tensor), private.base(tensor)
         number = before.id if before else _new_id()
         alias_of, made_from = (before.alias_of, before.made_from) if before else (None, ())

@@ -1,5 +1,8 @@
-"""This module measures where a backward pass turns gradient into zeros, and finds a custom `backward` that withholds
-it."""
+"""This module measures where a backward pass turns gradient into zeros, for `dead-grad` and `gradwatch.why`.
+
+It also finds a custom `backward` that returns `None` for an input. Nodes are known by their *place*, which is their
+index in the graph.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,8 @@ _MOST_PEERS = 64
 
 
 class ZeroCheck:
-    """This class looks at what every node is given and makes, for the length of one pass. Its hooks never wait for a
-    device."""
+    """This class hooks every node for one pass, and notes the largest value of each gradient that goes in and out. Its
+    hooks never wait for a device."""
 
     def __init__(self, graph: Graph, leaf_of: Callable[[Tensor], Leaf | None], traced: TensorIds | None = None) -> None:
         places = {node: place for place, node in enumerate(graph.nodes)}
@@ -80,6 +83,7 @@ class ZeroCheck:
         return [self._saved_are_zero, *self._peaks]
 
     def result(self, shapes: Shapes, shape: Shape) -> ZerosChecked:
+        """Give the measurements as an event, once the values from `read` have arrived."""
         zeroed: dict[int, tuple[int, ...]] = {}
         for (place, count, fed, _), pending in zip(self._sizes, self._peaks):
             if any((peaks := pending.value())[:count]):
@@ -121,8 +125,8 @@ def _below(top: Node, seen: set[Node]) -> Iterator[Node]:
 
 
 def withheld(graph: Graph, unreached: Collection[int], shapes: Shapes) -> Iterator[tuple[list[Tensor], Origin]]:
-    """Give the leaves of the graph that the pass gave nothing, grouped by the custom `backward` above them. They go by
-    `id`."""
+    """Give the leaves that the pass gave nothing, grouped by the custom `backward` above them, with its line.
+    `unreached` has their `id`s."""
     seen: set[Node] = set()
     for node in graph.nodes:
         code = private.backward_code(node)

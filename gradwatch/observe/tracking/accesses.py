@@ -1,5 +1,9 @@
-"""This module observes what the program does between passes and steps: fetching, setting, clearing, clipping and
-unscaling."""
+"""This module observes what the program does with gradients between a backward pass and a step.
+
+It hears of each fetch of and assignment to `.grad`, use of `.data`, `zero_grad`, clip and unscaling. A fetch may be
+followed by a write through the fetched tensor, so its leaf is marked as touched, and `changes.py` later looks at what
+became of it.
+"""
 
 from __future__ import annotations
 
@@ -46,13 +50,17 @@ _NO_GRADS = repeat(NO_GRAD)
 
 
 class Accesses:
+    """The patches in `hooks/` call the methods of this class, which send the events."""
+
     def __init__(self, observer: Observer, passes: Passes) -> None:
         self._observer = observer
         self._passes = passes
         self._changes, self._finite, self._bindings = observer.changes, observer.finite, observer.bindings
         self._clipped: tuple[list[Tracked], Leaves] = [], ()
+        """These are the leaves of the latest clip, kept so that the next can send the same tuple."""
 
     def fetched(self, tensor: Tensor, is_none: bool, access: Access, frame: FrameType) -> None:
+        """Take note of a fetch of `tensor.grad`. `access` is what the bytecode shows that it is for."""
         observer, changes, tracked = self._observer, self._changes, self._observer.registry.find(tensor)
         if tracked is None:
             if is_none and access not in (Access.BY_TORCH, Access.ZERO_GRAD):
@@ -82,7 +90,7 @@ class Accesses:
         changes.touched[tracked] = None
 
     def _read_in_hook(self, tracked: Tracked, tensor: Tensor, site: Site) -> None:
-        """The gradient is whole, so a hook may be about to make the update."""
+        """Take note of a read in mid-pass of a gradient that is complete, which a hook may be about to apply."""
         if tracked.status is Status.FRESH and (grad := get_grad(tensor)) is not None:
             tracked.status, tracked.used_at = Status.READ, site
             self._changes.add(tracked, ev.GradRead, site)
@@ -91,7 +99,8 @@ class Accesses:
                 self._finite.by_hand.append((check, self._observer.now()))
 
     def _read_by_hand(self, tracked: Tracked, tensor: Tensor, site: Site, frame: FrameType) -> None:
-        """A hand-written update may follow, so the first such read after a pass checks the gradients for NaN."""
+        """Prepare for an update by hand, which may follow this read. The first such read after a pass checks all its
+        gradients for NaN."""
         observer, finite = self._observer, self._finite
         self._changes.expect_update(tracked, tensor)
         if reached := self._passes.unchecked_by_hand:
@@ -122,7 +131,8 @@ class Accesses:
             self._observer.emit(ev.NormMeasured(number, *(before_clipping(norm, clip) if clip else (norm, None))))
 
     def before_access(self, tracked: Tracked, tensor: Tensor) -> bool:
-        """Put down what the program's last access did. Gives `False` where this one is PyTorch's own business."""
+        """Record what the program's last access to this leaf did. Give `False` if the new one is part of PyTorch's own
+        handling of shards."""
         if self._changes.rescaled:
             self._changes.accept_rescaling()
         if self._passes.by_thread and (running := self._passes.running):
@@ -152,7 +162,8 @@ class Accesses:
         self._changes.assigned(tracked, tensor, site_of(frame), classify(frame))
 
     def data_used(self, tensor: Tensor, alias: Tensor | None) -> None:
-        """`.data` has given out an alias, through which a write raises no version of the leaf's, or has been set."""
+        """Take note that `.data` has given out `alias`, or with `None` has been assigned. Neither raises the leaf's own
+        version, so the alias's version is followed."""
         if tracked := self._observer.registry.find(tensor):
             if alias is None:
                 tracked.is_replaced = True
@@ -166,7 +177,7 @@ class Accesses:
             self._changes.touched[tracked] = None
 
     def inspected(self, keys: Iterable[int]) -> None:
-        """PyTorch has fetched the gradients of the tensors with these `id`s."""
+        """Report that PyTorch has fetched the gradients of the tensors with these `id`s."""
         registry = self._observer.registry
         registry.read_notices()
         if leaves := leaves_of(filter(None, map(registry.leaves.get, keys))):
@@ -174,7 +185,7 @@ class Accesses:
             self._observer.emit(ev.GradInspected(leaves))
 
     def cleared(self, tensors: list[Tensor], optimizer: torch.optim.Optimizer | None, frame: FrameType) -> None:
-        """PyTorch's own `zero_grad` has gone through these tensors, or else through those of the optimizer."""
+        """Report a `zero_grad` that has gone through these tensors, or else through those of the optimizer."""
         observer, changes = self._observer, self._changes
         record = None if optimizer is None else observer.optimizers.by_id[id(optimizer)]
         if optimizer is not None and record:
@@ -198,6 +209,7 @@ class Accesses:
         observer.emit(ev.GradCleared(leaves, site_of(frame), to_none, True))
 
     def _about_to_rescale(self, tensors: list[Tensor]) -> Group:
+        """Record all changes so far to the tensors that PyTorch is about to clip or unscale, and give them."""
         if self._changes.touched or self._changes.collected or self._changes.rescaled:
             self._changes.settle()
         group = self._observer.registry.find_all(list(dict(zip(map(id, tensors), tensors)).values()))
@@ -207,7 +219,7 @@ class Accesses:
         return group
 
     def clipping(self, given: list[Tensor], limit: float, norm: Tensor | None, frame: FrameType) -> None:
-        """Without a `norm` it is by value."""
+        """Report a clip that is about to scale these tensors' gradients. Without a `norm` it is a clip by value."""
         observer, group = self._observer, self._about_to_rescale(given)
         if not group.tracked and any(map(_may_take_part, given)):
             return
@@ -232,12 +244,14 @@ class Accesses:
         self._observer.emit(replace(event, norm=norm if scale else None, scale=scale, size=size))
 
     def scaled(self, scaler: torch.amp.GradScaler, result: object) -> None:
+        """Remember which losses a `GradScaler` has multiplied, by their nodes' sequence numbers."""
         outputs = result if isinstance(result, list | tuple) else [result]
         nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn is not None]
         self._observer.scaled = [*self._observer.scaled[-15:], *map(private.sequence_number, nodes)]
         self._observer.scaler = weakref.ref(scaler)
 
     def unscaling(self, optimizer: torch.optim.Optimizer) -> None:
+        """Report that a `GradScaler` is about to take its factor out of this optimizer's gradients."""
         group = self._about_to_rescale(listed_in(optimizer))
         with_grad = list(compress(group.tracked, map(ne, map(grad_state_of, group.tracked), _NO_GRADS)))
         self._observer.emit(ev.GradUnscaled(leaves_of(with_grad)))

@@ -27,6 +27,8 @@ class Later(Generic[_T]):
 
 
 class BatchedReads(Generic[_T]):
+    """This class collects tensors with `add`, and has `measure` read them all at the next `send`."""
+
     def __init__(self, measure: Callable[[Sequence[Tensor]], Pending[list[_T]]], sent: list[Pending[Any]]) -> None:
         """Each read that is sent is added to `sent`."""
         self.tensors: list[Tensor] = []
@@ -35,7 +37,7 @@ class BatchedReads(Generic[_T]):
         self._sent = sent
 
     def add(self, tensor: Tensor) -> Later[_T]:
-        """The tensor is measured at the next `send`, which has to come before the program changes it."""
+        """Have the tensor measured at the next `send`, which has to come before the program changes it."""
         self._shares.append(share := Later[_T](len(self.tensors)))
         self.tensors.append(tensor)
         return share
@@ -53,4 +55,5 @@ def digests_of(samples: list[Any]) -> list[int | None]:
 
 
 def read_digests(tensors: Sequence[Tensor]) -> Pending[list[int | None]]:
+    """Read a digest of each tensor, which is a hash of a sample of its elements."""
     return reading.samples(tensors).then(digests_of)

@@ -1,5 +1,8 @@
-"""This module reads from the bytecode what the program does with a `.grad` that it has just fetched, or with a
-variable."""
+"""This module reads from the bytecode what the program is about to do with a `.grad` that it has just fetched.
+
+`p.grad is None`, `p.grad.zero_()` and `p -= lr * p.grad` all fetch `.grad`, but only the last uses the gradient.
+`classify` tells them apart by the instructions that follow. A few other questions about bytecode are answered here too.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +29,18 @@ _LONGEST_ARGUMENT = 12
 
 
 class Access(enum.Enum):
+    """This is what a fetch of `.grad` is for."""
+
     USE = enum.auto()
+    """The values are read. This is also the answer in doubt."""
     BY_TORCH = enum.auto()
+    """PyTorch's own code has fetched it."""
     GLANCE = enum.auto()
     """This is a test against `None` or of its type, or a read of its shape."""
     ZERO = enum.auto()
+    """It is filled with zeros."""
     WRITE = enum.auto()
+    """It is overwritten, as by `copy_`."""
     MODIFY = enum.auto()
     """This is an in-place method that builds on the old values."""
     ZERO_GRAD = enum.auto()
@@ -89,6 +98,7 @@ def is_in_loop(frame: FrameType) -> bool:
 
 
 def classify(frame: FrameType) -> Access:
+    """Tell what the frame's current instruction fetches `.grad` for. The answer is cached for each instruction."""
     key = id(frame.f_code), frame.f_lasti  # hashing the code itself would cost more than the rest of an access
     if (known := _known.get(key)) is None:
         if len(_known) > 4096:
@@ -98,6 +108,7 @@ def classify(frame: FrameType) -> Access:
 
 
 def _classify(code: CodeType, offset: int) -> Access:
+    """Classify the fetch at this offset. If the gradient goes into a variable, all uses of that variable decide."""
     if code.co_name == "zero_grad":
         return Access.ZERO_GRAD
     if author(code.co_filename) is Author.TORCH:
@@ -156,7 +167,7 @@ def _use_after(instructions: list[dis.Instruction], at: int) -> Access:
 
 
 def _last(argument: object) -> tuple[object, ...]:
-    """From Python 3.13, one instruction can name two variables, of which it leaves the second on top."""
+    """Give the second of two variables that one instruction names, as from Python 3.13. That one is left on top."""
     return argument[-1:] if type(argument) is tuple else ()
 
 

@@ -1,4 +1,10 @@
-"""This module finds out what the program has done to leaves and their gradients since they were last seen."""
+"""This module finds out what the program has done to leaves and their gradients since they were last seen.
+
+No hook tells of `p -= lr * p.grad` or `p.grad.zero_()`. So each leaf's version, and its gradient's identity and
+version, are compared with what was remembered, which is called *catching up*. Where no version shows a change, the
+values decide: a digest (a hash of some elements) for weights, and a test for zeros for gradients. The changes become
+events for the ledger.
+"""
 
 from __future__ import annotations
 
@@ -34,16 +40,17 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 Entry = tuple[Any, ...]
-"""This holds an event's class, and its fields after `leaves`."""
+"""An entry is an event that is waiting for its leaves: its class, and its other fields."""
 Entries = Sequence[Entry] | Callable[[], Sequence[Entry]]
 """A function stands for entries that depend on values, and is called once those have arrived."""
 _WRITING = (Access.WRITE, Access.MODIFY)
 _CONSUMED = (Status.READ, Status.APPLIED)
 _BY_HAND = -1
+"""As a leaf's `digest_sample`, this marks a digest that was taken for an update by hand."""
 
 
 class Changes:
-    """What happens to single leaves is collected, and leaves that had the same happen to them share their events."""
+    """This class collects the changes leaf by leaf. Leaves that had the same happen to them then share their events."""
 
     has_compiled_step = False
     """This tells whether the compiler has taken in an optimizer's step, which then runs without its hooks."""
@@ -65,6 +72,7 @@ class Changes:
         self._digests = BatchedReads(read_digests, self._reads)
 
     def add(self, tracked: Tracked, *entry: Any) -> None:
+        """Collect an event for one leaf, given as its class and its fields after `leaves`."""
         self._add_all(tracked, [entry])
 
     def _add_all(self, tracked: Tracked, entries: Entries) -> None:
@@ -128,6 +136,7 @@ class Changes:
                 self._observer.emit(ev.LeavesDied(leaves_of(dead)))
 
     def _settle(self, tracked: Tracked, is_new_pass: bool) -> None:
+        """Catch up with one leaf, which may have died since it was touched."""
         if (tensor := tracked.ref.tensor()) is None:
             if tracked.is_replaced or any(private.version(counter) != first for counter, first in tracked.counters):
                 self.add(tracked, ev.WeightsMoved)
@@ -141,14 +150,16 @@ class Changes:
             tracked.needs_digest, tracked.counters, tracked.digest_sample = True, (), 0
 
     def accept_rescaling(self, known: Group | None = None) -> None:
-        """`known` saves looking up the tensors, where it has the same leaves."""
+        """Take the gradients as they are after a clip or an unscaling. `known` saves looking up the tensors, where it
+        has the same leaves."""
         rescaled, self.rescaled = self.rescaled, []
         group = known if known and known.tracked == rescaled else self._observer.registry.living(rescaled)
         for tracked, state in zip(group.tracked, grad_states(list(map(get_grad, group.tensors)))):
             tracked.grad_state = state
 
     def expect_update(self, tracked: Tracked, tensor: Tensor) -> None:
-        """The program has read the gradient of a leaf that no optimizer steps."""
+        """Prepare to notice an update by hand, as the program has read the gradient of a leaf that no optimizer
+        steps."""
         self.awaited[tracked] = None
         if tracked.own_counter is None:
             tracked.own_counter = values.version_counter(tensor)
@@ -160,7 +171,7 @@ class Changes:
             self._send_digests()
 
     def catch_up_all(self, group: Group, before_backward: bool = False) -> list[Any]:
-        """Give the leaves' gradients. Where nothing has changed, it makes no further call."""
+        """Catch up with these leaves, and give their gradients. Where nothing has changed, this makes no call."""
         grads = list(map(get_grad, group.tensors))
         try:
             for tracked, tensor, grad in zip(group.tracked, group.tensors, grads):
@@ -190,6 +201,7 @@ class Changes:
         self.flush()
 
     def catch_up_weights(self, group: Group) -> None:
+        """Report those of the leaves whose own version has risen, whatever their gradients did."""
         versions, known = private.versions(group.tensors), list(map(version_of, group.tracked))
         if versions != known:
             for tracked, tensor in group.where(map(ne, versions, known)).items():
@@ -197,7 +209,7 @@ class Changes:
             self.flush()
 
     def catch_up(self, tracked: Tracked, tensor: Tensor) -> None:
-        """Put down what has happened to one leaf, which the program is about to use again."""
+        """Catch up with one leaf, which the program is about to use again."""
         self._catch_up(tracked, tensor)
         self._send_digests()
         self._zero_tests.send()
@@ -208,7 +220,8 @@ class Changes:
             self._zero_tests.send()
 
     def _catch_up(self, tracked: Tracked, tensor: Tensor, is_suspect: bool = False) -> None:
-        """A suspect gradient has been used, and may have been zeroed through an alias since."""
+        """Collect the leaf's changes. `is_suspect` tells that its gradient has been used, and may have been zeroed
+        through an alias since."""
         is_unused = tracked.status is Status.FRESH and tracked.grad_state != NO_GRAD
         if is_unused and tracked.owner and private.version(tensor) != tracked.version:
             # Perhaps a compiled step, after which the gradient counts as consumed.
@@ -253,6 +266,7 @@ class Changes:
         return lambda: [(ev.WeightsMoved, _is_reset(tracked, after), by_compiled_step)]
 
     def _hidden_move(self, tracked: Tracked, before: Later[Any], after: Later[Any], was_read: bool) -> Sequence[Entry]:
+        """Compare two digests of a leaf whose versions showed no write."""
         if None in (before.value(), after.value()) or before.value() == after.value():
             return ()
         self._note_move(tracked, was_read)
@@ -263,6 +277,7 @@ class Changes:
             tracked.updated_at, self._observer.updated_after = tracked.used_at, self._observer.pass_count
 
     def _grad_change(self, tracked: Tracked, tensor: Tensor, is_suspect: bool) -> Entries:
+        """Tell whether the leaf's gradient has been cleared or written to since it was last seen."""
         grad, access, old = get_grad(tensor), tracked.access, tracked.grad_state
         site, by_zero_grad = tracked.access_site if access else NOWHERE, access is Access.ZERO_GRAD
         tracked.access, tracked.grad_state = None, grad_state(grad)
@@ -293,7 +308,7 @@ class Changes:
         return tracked.zero_test
 
     def assigned(self, tracked: Tracked, tensor: Tensor, site: Site, access: Access) -> None:
-        """The program has just put another tensor, or `None`, in `.grad`."""
+        """Report that the program has just put another tensor, or `None`, in `.grad`."""
         self._observer.norms.forget_clips()
         had_grad, grad = tracked.grad_state != NO_GRAD, get_grad(tensor)
         tracked.grad_state, tracked.access, tracked.status = grad_state(grad), None, Status.FRESH
@@ -324,12 +339,13 @@ class Changes:
 
 
 def _in_order(change: Entries, move: Entries) -> Sequence[Entry]:
-    """A gradient is written before the update that uses it, and cleared after it."""
+    """Join a gradient's change and a move of its weights. A write comes before the update, and a clear after it."""
     changed, moved = (entries() if callable(entries) else entries for entries in (change, move))
     return [*moved, *changed] if changed and changed[0][0] is ev.GradCleared else [*changed, *moved]
 
 
 def _is_reset(tracked: Tracked, digest: Later[Any]) -> bool:
+    """Tell whether the leaf is back at the values that it had when it was first seen."""
     return digest.value() is not None and digest.value() == tracked.leaf.first_digest
 
 

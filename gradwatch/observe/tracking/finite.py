@@ -1,4 +1,9 @@
-"""This module checks that the gradient of every update is finite, over all its elements."""
+"""This module checks that the gradient of every update is finite, and tells the rule `nonfinite-grad` of one that is
+not.
+
+The check is the gradient's norm, which on a device may arrive several steps late. So each backward pass leaves a
+`Blame`, in which a probe may have noted where a NaN was made, and each update in doubt leaves a `Check`.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,7 @@ there."""
 
 
 class Blame(Struct, eq=False):
-    """This is a pass, and the node in it that made a NaN, once that is known."""
+    """This is a backward pass, with what may show which of its nodes made a NaN."""
 
     number: ev.PassNumber
     shape: Shape
@@ -60,8 +65,9 @@ class Check(NamedTuple):
     tracked: Sequence[Tracked]
     site: Site
     latest: Blame | None
+    """This is the latest pass before the update."""
     blames: tuple[Blame, ...]
-    """The passes since the latest clear that may hold the cause."""
+    """These are the passes since the latest clear that may hold the cause."""
     squares: Pending[list[Any]]
     counts: Mapping[Tracked, int] | None
     """This counts the elements that are not finite, or is `None` where the gradient was gone by the time that the news
@@ -69,11 +75,14 @@ class Check(NamedTuple):
 
 
 class Finite:
+    """This class makes the checks, and reports each update that fails one with its likeliest cause."""
+
     def __init__(self, observer: Observer, changes: Changes, name_of: Callable[[Any], str]) -> None:
         self.latest: Blame | None = None
         self.by_hand: deque[tuple[Check, ev.Moment]] = deque()
         """This holds the checks of hand-written updates that have yet to show in the weights."""
         self.unlocated: tuple[ev.NonfiniteUpdate, Blame] | None = None
+        """This is the first report, with its pass, while the line of its cause is still unknown."""
         self.waits_until: ev.PassNumber = 0
         """Up to this pass, each loss is waited for."""
         self._observer = observer
@@ -84,11 +93,12 @@ class Finite:
         """This counts the updates that were reported, by the first leaf of the pass that was blamed."""
 
     def wants_cause(self, blame: Blame) -> bool:
+        """Tell whether it is still worth finding out where a NaN in this pass's model comes from."""
         count = self._reports[next(iter(blame.tracked), None)]
         return count < _MOST_REPORTS and (count > 0 or len(self._reports) < _MOST_BROKEN_MODELS)
 
     def bad_loss(self, blame: Blame) -> None:
-        """The loss of this pass has arrived, and is not finite."""
+        """Note that the loss of this pass has arrived, and is not finite."""
         blame.has_bad_loss = True
         if self.wants_cause(blame):
             self.waits_until = self._observer.pass_count + _PASSES_AFTER_A_BAD_LOSS
@@ -110,7 +120,8 @@ class Finite:
             self._observer.emit(LossExplained(origin))
 
     def check(self, group: Group, squares: Pending[list[Any]], site: Site) -> Check | None:
-        """Give `None` if the gradients of these leaves, which all have one, are known to be finite."""
+        """Begin to check an update of these leaves, which all have a gradient. Give `None` if those are known to be
+        finite."""
         counts = None
         if squares.has_arrived or self._observer.queue.always_waits:
             if math.isfinite(sum(filter(None, squares.value()))):
@@ -123,10 +134,15 @@ class Finite:
         return Check(group.tracked, site, self.latest, self._uncleared(), squares, counts)
 
     def judge(self, check: Check, is_applied: bool, moment: ev.Moment | None = None) -> None:
-        """Report the update once its numbers are here. Unless `is_applied`, it has to have been made by now."""
+        """Report the update, if it is not finite, once its numbers have arrived.
+
+        `is_applied` tells that the optimizer is known to apply `.grad` as it is. Otherwise the update has to have been
+        made by now, and the weights decide.
+        """
         self._observer.queue.later([check.squares], self._judge, check, is_applied, moment)
 
     def judge_by_hand(self) -> None:
+        """Judge the updates by hand that have had their time to show in the weights."""
         while self.by_hand:
             check, moment = self.by_hand.popleft()
             self.judge(check, False, moment)
@@ -151,6 +167,7 @@ class Finite:
             self.report(check, list(filter(certain.__contains__, suspects)), moment or self._observer.now())
 
     def report(self, check: Check, broken: Sequence[Tracked], moment: ev.Moment) -> None:
+        """Send the event for an update in which these leaves' gradients were not finite."""
         is_broken = set(broken).__contains__
         suspects = (blame for blame in (*check.blames, check.latest) if blame and any(map(is_broken, blame.tracked)))
         blame = next((blame for blame in suspects if self.wants_cause(blame) and blame.find_culprit()), check.latest)
@@ -171,7 +188,7 @@ class Finite:
         self._observer.emit(event)
 
     def locate(self) -> None:
-        """The first NaN came from a graph that had never been traced, and a later pass may have shown its lines."""
+        """Report the first NaN again with its line, if its graph had never been traced and now has been."""
         if self.unlocated and (origin := self._origin(self.unlocated[1])) and origin.origin.site.line:
             event, self.unlocated = self.unlocated[0], None
             self._observer.emit(replace(event, origin=origin))

@@ -1,4 +1,7 @@
-"""What is remembered about one leaf, and ways to read or set it for many leaves at once."""
+"""This module holds `Tracked`, the observer's record of one leaf tensor, and helpers for many such records at once.
+
+The helpers keep their loops in C, since a Python call for each tensor on each step would cost too much.
+"""
 
 from __future__ import annotations
 
@@ -33,14 +36,21 @@ _exhaust = deque[Any](maxlen=0).extend
 
 
 class Status(enum.Enum):
+    """This tells what has last happened to the values in a leaf's `.grad`."""
+
     FRESH = enum.auto()
+    """A pass or the program has written them, and nothing has used them."""
     READ = enum.auto()
     """The gradient has been read since a pass last added to it."""
     APPLIED = enum.auto()
+    """An optimizer has applied them."""
     ZEROED = enum.auto()
+    """They have been cleared to zeros."""
 
 
 class KeyedRef(private.Ref):
+    """This is a weak reference that still knows the `id` of its tensor after the tensor's death."""
+
     __slots__ = ("key",)
 
     key: int
@@ -48,7 +58,8 @@ class KeyedRef(private.Ref):
 
 
 class Tracked:
-    """It refers to the tensor weakly, and to its gradient not at all."""
+    """This is what the observer remembers of one leaf tensor. It refers to the tensor weakly, and to its gradient not
+    at all. The ledger and the rules know the tensor only as `leaf`."""
 
     # Most leaves keep most of these as they are, so they stand here and not in each instance.
     grad_state = NO_GRAD
@@ -58,6 +69,7 @@ class Tracked:
     """This is the latest access to `.grad` whose effect has not been looked for yet."""
     access_site = NOWHERE
     used_at: Site | None = None
+    """This is the line that last read its gradient."""
     counters: tuple[tuple[Tensor, int], ...] = ()
     """This holds the version counters of the aliases that `.data` has given out of late, with their first values."""
     own_counter: Tensor | None = None
@@ -66,18 +78,21 @@ class Tracked:
     is_replaced = False
     """This tells whether `.data` has been assigned since it was last checked."""
     digest: Later[Digest | None] | None = None
+    """This is a hash of some of its values, which shows a write that raised no version."""
     digest_sample = 0
-    """This is the stretch of sampled steps that took the digest, or -1 if a read by hand did."""
+    """This is the value of `Schedule.sampled` when the digest was taken, or -1 if a read by hand took it."""
     zero_test: Later[bool] | None = None
+    """This is the latest test of its gradient for being all zeros."""
     tested_at = -1
     """This is the latest pass before that test of its gradient."""
     has_sparse_grad: bool | None = None
     """This tells whether its gradient was last seen to touch only a few rows, as an embedding's does."""
     needs_digest = True
-    """False once its hand-written updates have been seen to raise a version."""
+    """This turns false once its hand-written updates have been seen to raise a version."""
     updated_at: Site | None = None
     """This is the read that led to its latest hand-written update."""
     owner: Optimizer | None = None
+    """This is the optimizer that holds it."""
     is_stepped = False
     is_settled = False
     """This tells whether measurements have shown if it trains."""
@@ -95,6 +110,7 @@ class Tracked:
     thread: threading.Thread | None = None
     """This is the thread that trains it."""
     is_shared = False
+    """This tells whether several threads have trained it at once, after which it is left alone."""
 
     def __init__(self, ref: KeyedRef, leaf: Leaf) -> None:
         self.ref = ref
@@ -102,7 +118,8 @@ class Tracked:
 
     @property
     def is_within_reach(self) -> bool:
-        """PyTorch frees a gradient without the GIL, so reading another thread's can crash the process."""
+        """Tell whether this thread may look at the leaf. PyTorch frees a gradient without the GIL, so reading one that
+        another thread trains can crash the process."""
         thread = self.thread
         is_ours = thread is None or thread.ident == threading.get_ident() or not thread.is_alive()
         return not self.is_shared and (is_ours or private.is_in_backward())
@@ -115,6 +132,7 @@ class Group(Struct, frozen=True):
     tensors: list[Tensor]
 
     def where(self, flags: Iterable[object]) -> Group:
+        """Give the members whose flag is true."""
         chosen = list(flags)
         return Group(list(compress(self.tracked, chosen)), list(compress(self.tensors, chosen)))
 
@@ -130,7 +148,7 @@ def leaves_of(tracked: Iterable[Tracked]) -> Leaves:
 
 
 def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
-    """`NO_GRAD` itself stands for each `None`."""
+    """Give the state of each gradient, with the very object `NO_GRAD` for each `None`."""
     states = []
     try:
         for grad in grads:
@@ -145,8 +163,10 @@ def grad_state(grad: Tensor | None) -> GradState:
 
 
 def set_each(tracked: Iterable[Tracked], name: str, values: Iterable[object]) -> None:
+    """Set an attribute of each record to the value in its place."""
     _exhaust(map(setattr, tracked, repeat(name), values))
 
 
 def set_all(tracked: Iterable[Tracked], name: str, value: object) -> None:
+    """Set an attribute of all the records to one value."""
     _exhaust(map(setattr, tracked, repeat(name), repeat(value)))

@@ -1,4 +1,9 @@
-"""This module finds the operation that turned finite values into NaN or infinity."""
+"""This module finds the operation that turned finite values into NaN or infinity.
+
+There are four ways. `in_forward` searches the saved tensors of a loss that is known to be bad. `BackwardCheck` hooks
+the risky nodes of a pass. `BatchCheck` notes whether the first layers' data was finite. And `by_spread` guesses
+afterwards, from which leaves got the NaN.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +45,9 @@ _MOST_SAMPLED_HOOKS = 2000
 
 
 class Culprit(NamedTuple):
+    """This is the node that is to blame, and how: `phase` says whether its result, its derivative or its input was
+    bad."""
+
     node: int
     """This is its index among the nodes of the graph."""
     phase: Phase
@@ -63,7 +71,8 @@ def _risky_kinds(kinds: frozenset[type], is_sampled: bool) -> set[type]:
 
 
 def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
-    """Give the nodes whose backward is checked, by index. Sampled steps add the dear ones that are seldom at fault."""
+    """Give the indices of the nodes whose backward is to be checked. A sampled step adds those that are slow to check
+    and seldom at fault."""
     found = compress(count(), map(_risky_kinds(graph.operations, is_sampled).__contains__, graph.kinds))
     most = _MOST_SAMPLED_HOOKS if is_sampled else _MOST_HOOKS
     return [at for at in found if not _is_harmless(graph.nodes[at])][:most]
@@ -102,7 +111,7 @@ class BackwardCheck:
             self._reduce()
 
     def culprit(self) -> Culprit | None:
-        """Read the flags, which waits for the device. It is for a pass that is known to have made a NaN."""
+        """Give the first node that made a gradient that is not finite. This waits for the device."""
         peaks = [peak for pending in [reduced.read() for reduced in self._peaks] for peak in pending.value()]
         if math.isfinite(sum(filter(None, peaks))):
             return None
@@ -137,7 +146,7 @@ class BatchCheck:
         self._peaks = reading.Reduced([tensor for *_, tensor in found])
 
     def culprit(self) -> Culprit | None:
-        """Read the flags, which waits for the device. It is for a loss that is known not to be finite."""
+        """Give the first layer whose data was not finite. This waits for the device."""
         peaks = self._peaks.read().value()
         return next((suspect for suspect, peak in zip(self._suspects, peaks) if not math.isfinite(peak or 0.0)), None)
 
@@ -164,7 +173,11 @@ def in_forward(graph: Graph) -> Culprit | None:
 
 
 def _below(graph: Graph, broken: Node, finite: Collection[Node], largest: float) -> Culprit | None:
-    """The fault lies at `broken`, whose result is not finite, or between it and the results known to be finite."""
+    """Find the fault, which lies at `broken`, whose result is not finite, or between it and the results known to be
+    finite.
+
+    `largest` is the largest value that was seen on the way.
+    """
     unknown, seen = [broken], {broken}
     for node in unknown:
         fresh = [child for child in children(node) if child not in finite and child not in seen]

@@ -1,4 +1,5 @@
-"""This module works out the norm that each update's gradient had before clipping."""
+"""This module works out the norm that each update's gradient had before clipping, for the report's curves and for
+spikes."""
 
 from __future__ import annotations
 
@@ -19,15 +20,18 @@ if TYPE_CHECKING:
 
 
 class Clip(Struct, frozen=True):
-    """This holds the first clip of an optimizer's gradient since the latest pass."""
+    """This is the first clip of an optimizer's gradient since the latest pass."""
 
     tracked: list[Tracked]
     numbers: Pending[list[Any]]
-    """With a `limit`, the first is the clip's own norm. Without one, they add up to the square of ours."""
+    """With a `limit`, the first number is the norm that the clip itself measured. Without one, the numbers are our own
+    and add up to the squared norm."""
     limit: float | None
 
 
 class Norms:
+    """This class remembers the clips since the latest backward pass, one for each optimizer."""
+
     def __init__(self, observer: Observer) -> None:
         self.clipped_at = -1
         """This is the latest pass that a clip has followed."""
@@ -35,7 +39,10 @@ class Norms:
         self._clips: dict[Optimizer | None, Clip] = {}
 
     def clipping(self, group: Group, limit: float, norm: Pending[list[Any]] | None, frame: FrameType) -> None:
-        """A clip of one whole gradient by its 2-norm has measured it already. Before any other, it is measured here."""
+        """Remember a clip that is about to run. `norm` is its own measure, if it is a clip by norm.
+
+        That measure serves if it is the 2-norm of one optimizer's whole gradient. Otherwise the norm is measured here.
+        """
         observer = self._observer
         if limit == math.inf or private.is_intercepted():
             return
@@ -57,7 +64,7 @@ class Norms:
                 self._clips[owner] = Clip(tracked, reading.squares(list(filter(private.is_given, grads))), None)  # type: ignore[arg-type]
 
     def forget_clips(self) -> None:
-        """The program has written to a gradient, so an earlier clip has measured another than the update will apply."""
+        """Forget the clips, as the program has written to a gradient since, so that their norms are out of date."""
         self.clipped_at = -1
 
     def clip_of(self, tracked: list[Tracked]) -> Clip | None:

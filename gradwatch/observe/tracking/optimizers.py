@@ -1,4 +1,8 @@
-"""This module holds the one view of an optimizer: nothing else reads `param_groups`."""
+"""This module is the observer's one view of an optimizer: nothing else reads `param_groups`.
+
+Its functions read learning rates, options and state. `Optimizers` keeps a record of each optimizer, and tells the
+ledger which tensors it holds.
+"""
 
 from __future__ import annotations
 
@@ -78,11 +82,13 @@ def highest_lr(optimizer: torch.optim.Optimizer, key: str = "lr") -> float | Non
 
 
 class Snapshot(NamedTuple):
+    """This is as much of an optimizer as shows what a load or a new scheduler has changed."""
+
     lr: float | None
     initial_lr: float | None
     """This is the `initial_lr` that a scheduler multiplies."""
     states: int
-    """How many tensors it keeps state for."""
+    """It keeps state for this many tensors."""
 
 
 def snapshot(*candidates: object) -> Snapshot | None:
@@ -118,7 +124,8 @@ def option_tables(optimizer: torch.optim.Optimizer) -> tuple[Mapping[str, Any], 
 
 
 def saved_size(table: dict[Any, Any]) -> int:
-    """How many tensors an optimizer's `state_dict` is for; 0 for any other dictionary, or one without state."""
+    """Count the tensors that an optimizer's `state_dict` is for. Any other dictionary, or one without state, gives
+    0."""
     groups, state = dict.get(table, "param_groups"), dict.get(table, "state")
     if type(groups) is not list or not isinstance(state, dict) or not state:
         return 0
@@ -127,7 +134,7 @@ def saved_size(table: dict[Any, Any]) -> int:
 
 
 class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
-    """What is remembered about one optimizer. Calling it gives the optimizer, for as long as that lives."""
+    """This is the observer's record of one optimizer. Calling it gives the optimizer, for as long as that lives."""
 
     key: int
     subject: Optimizer
@@ -138,8 +145,8 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     tracked: list[Tracked]
     leaves: Leaves = ()
     listing: tuple[list[int], int] | None = None
-    """This holds the `id`s that it listed and the count of dead leaves, as of the last time that it listed each leaf
-    once."""
+    """These are the `id`s that it last listed, and the count of dead leaves then. While both stay the same, so do its
+    tensors."""
     steps = 0
     is_primed = False
     """This tells whether its state was made by a step on zeros."""
@@ -147,9 +154,9 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     measured_at = 0
     """This is the latest of its steps whose sizes were measured."""
     skipped = 0
-    """How many leaves its latest step passed over."""
+    """Its latest step passed over this many leaves without a gradient."""
     passes = 0
-    """The run's count of passes at its latest step."""
+    """This many backward passes had begun by its latest step."""
     squares: reading.Pending[list[Any]] | None = None
     """This holds the numbers that its latest check for NaN gave."""
 
@@ -158,6 +165,8 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
 
 
 class Optimizers:
+    """This class holds the records of all the living optimizers."""
+
     def __init__(self, emit: Callable[[ev.Event], None], registry: Registry) -> None:
         self.by_id: dict[int, TrackedOptimizer] = {}
         self.unread: dict[TrackedOptimizer, None] = {}
@@ -167,6 +176,7 @@ class Optimizers:
         self._notices: deque[TrackedOptimizer] = deque()
 
     def record_of(self, optimizer: torch.optim.Optimizer, made_at: Site | None = None) -> TrackedOptimizer:
+        """Give the optimizer's record, making one if it is new. Any that have died are reported first."""
         while self._notices:
             dead = self._notices.popleft()
             self.by_id.pop(dead.key, None)
@@ -188,14 +198,15 @@ class Optimizers:
             record.listing = record.squares = self.unread[record] = None
 
     def unwrapped(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """A trainer's wrapper skips `__init__`, and stands for the optimizer that it holds."""
+        """Give the optimizer that a trainer's wrapper holds, or else the optimizer itself. Such a wrapper skips
+        `__init__`, so it has no record."""
         known = self.by_id.get(id(optimizer))
         inner = (value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer))
         held = None if known and known() is optimizer else next(inner, None)
         return optimizer if held is None or held is optimizer else self.unwrapped(held)
 
     def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[Group, bool]:
-        """Its leaves, and whether they may have changed, which the ledger is then told."""
+        """Give the optimizer's leaves, and whether they may have changed, in which case the ledger is told."""
         listed: list[Tensor] = []
         for param_group in getattr(optimizer, "param_groups", ()):
             listed += param_group["params"]
@@ -234,7 +245,7 @@ class Optimizers:
                 self.members(record, optimizer)
 
     def read_again(self, reached: Group) -> None:
-        """A step lists its own tensors. This keeps up with the optimizers of these leaves that have never stepped."""
+        """List anew the tensors of these leaves' optimizers that have never stepped. A step lists its own."""
         waiting = {tracked.owner for tracked in reached.tracked if not tracked.is_stepped} - {None}
         if waiting:
             for record in list(self.by_id.values()):

@@ -1,4 +1,9 @@
-"""Observes backward passes."""
+"""This module observes backward passes. `hooks/engine.py` has it called at the beginning and the end of each.
+
+At the beginning it walks the graph for its leaves, reads the loss and starts the probes that are due. At the end it
+reports the leaves whose `.grad` has changed. No hook is put on any tensor. This runs on every pass, so rare work is
+kept in other methods.
+"""
 
 from __future__ import annotations
 
@@ -55,13 +60,16 @@ _MOST_SITES = 512
 
 
 class Passes:
+    """This class follows the running backward passes, and remembers each `backward()` line from one pass to the
+    next."""
+
     def __init__(self, observer: Observer) -> None:
         self.replicas = Replicas()
         self.is_hooked = False
         """This tells whether the program has put a hook on a tensor since the last pass."""
         self.by_thread: dict[int, Running] = {}
         self.unchecked_by_hand: Sequence[Tracked] = ()
-        """The latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
+        """These are the latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
         self._observer = observer
         self._changes, self._finite, self._names, self._probes = (
             observer.changes,
@@ -73,12 +81,15 @@ class Passes:
 
     @property
     def running(self) -> Running | None:
-        """On an accelerator, hooks run on autograd's threads, so a thread with no pass of its own is in the latest."""
+        """Give the pass that this code runs inside, if any. On an accelerator, hooks run on autograd's own threads, so
+        a thread with no pass of its own is taken to be in the latest."""
         if not self.by_thread or not private.is_in_backward():
             return None
         return self.by_thread.get(threading.get_ident()) or next(reversed(self.by_thread.values()))
 
     def begin(self, call: BackwardCall, graph: Graph | None, is_inside_step: bool) -> Running:
+        """Report a pass that is about to run, and give the record that `end` needs. `graph` is its graph, if already
+        walked."""
         observer, changes, finite, probes = self._observer, self._changes, self._finite, self._probes
         schedule, registry, site = observer.schedule, observer.registry, site_of(call.frame)
         if (
@@ -169,7 +180,10 @@ class Passes:
         return everyone.tracked, group
 
     def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
-        """The pass has other leaves than the site's last one, or is sampled. Gives those that are ours."""
+        """Find names, modules and optimizers for a pass's leaves, and give those that no other thread trains.
+
+        This runs when the pass has other leaves than the line's last one, or is sampled.
+        """
         observer, registry, is_sampled = self._observer, self._observer.registry, self._observer.schedule.sampled
         is_first = state.tracked is None
         if group.tracked != state.tracked:
@@ -210,7 +224,7 @@ class Passes:
         self._observer.emit(replace(began, loss=value))
 
     def extend(self, running: Running, outputs: Sequence[Any]) -> None:
-        """A pass inside a pass, as in reentrant checkpointing, is part of the outer one."""
+        """Add the leaves of a pass inside a pass, as in reentrant checkpointing, to those of the outer one."""
         registry, waiting = self._observer.registry, running.unreached()
         # The detached inputs of a recomputed segment are only the segment's way to hand gradient back.
         leaves = [x for x in Graph(outputs).leaves if type(x) is not Tensor or registry.find(x)]
@@ -233,7 +247,7 @@ class Passes:
         return True
 
     def deposit_early(self, running: Running, tracked: Sequence[Tracked]) -> None:
-        """In mid-pass, something is about to use these leaves' gradients."""
+        """Report now what the running pass has added to these leaves, since something is about to use it."""
         waiting = running.unreached()
         if chosen := [member for member in tracked if member in waiting]:
             for member in self._deposit(running, Group(chosen, [waiting[member] for member in chosen])).tracked:
@@ -264,6 +278,8 @@ class Passes:
         return group
 
     def _extras(self, running: Running, group: Group, is_over: bool) -> dict[str, Any]:
+        """Give the fields of `GradAdded` that only some passes need: the leaves in eval mode, and those not
+        averaged."""
         modes = modes_of(group.tracked) if running.modes else None
         return {
             "evaluating": leaves_of(tracked for tracked, mode in zip(group.tracked, modes) if mode is False)
@@ -273,6 +289,7 @@ class Passes:
         }
 
     def end(self, running: Running, has_failed: bool) -> None:
+        """Report what a pass has added to its leaves, also if it has raised."""
         observer, waiting, running.has_failed = self._observer, running.waiting, has_failed
         group = self._deposit(
             running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
@@ -296,14 +313,15 @@ class Passes:
             raise ForProgram(error)
 
     def differentiated(self, inputs: Sequence[Any]) -> None:
-        """`autograd.grad` hands the program the gradient of its inputs, whatever happens to their `.grad`."""
+        """Report a call of `autograd.grad`, which hands the program the gradient of these inputs."""
         tensors = (x if x.grad_fn is None else sole_leaf(x.grad_fn) for x in inputs if isinstance(x, Tensor))
         found = self._observer.registry.find_all(list({id(x): x for x in tensors if x is not None}.values()))
         if found.tracked:
             self._observer.emit(ev.GradEscaped(leaves_of(found.tracked)))
 
     def captured(self, graph: Graph) -> None:
-        """The pass is only being recorded. Its replays will write these gradients unseen."""
+        """Note a pass that is only being recorded into a device graph. Its replays will write these gradients
+        unseen."""
         self._observer.watch.unchecked("what a device graph replays was not checked")
         set_all(self._observer.registry.find_all(graph.leaves).tracked, "is_captured", True)
 

@@ -1,4 +1,8 @@
-"""The leaves that one watch knows."""
+"""This module maps the program's tensors to the observer's records of them, without keeping any tensor alive.
+
+A leaf *takes part* once a backward pass or an optimizer has reached it, and from then on the ledger knows it. Other
+tensors may be merely *known*, such as frozen parameters. Both are looked up by `id`, so deaths have to be read first.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,8 @@ from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked,
 
 
 class Registry:
+    """This class holds the records of one watch's tensors."""
+
     def __init__(self, queue: EventQueue, schedule: Schedule) -> None:
         self.leaves: dict[int, Tracked] = {}
         """These are the leaves that the ledger has been told of, by `id`."""
@@ -39,9 +45,11 @@ class Registry:
         names."""
         # Weak references call back at any moment, where an exception such as Ctrl-C's is lost. So no Python runs there.
         self.notices: deque[KeyedRef] = deque()
+        """The weak reference of each tensor that dies appends itself here. That runs no Python code, in which an
+        exception such as Ctrl-C's would be lost."""
 
     def read_notices(self) -> None:
-        """Call it before any look-up by `id`, which a new tensor takes over at once."""
+        """Remove the tensors that have died. Call it before any look-up by `id`, which a new tensor takes over."""
         while self.notices:
             key = self.notices.popleft().key
             self.known.pop(key, None)
@@ -50,8 +58,8 @@ class Registry:
                 self.deaths += 1
 
     def recount(self) -> Leaves:
-        """Give the leaves that take part, including the dead that the ledger has yet to hear of, whatever was half
-        done."""
+        """Put the tables right after an interruption, and give the leaves that take part, with the dead that the ledger
+        has yet to hear of."""
         self.read_notices()
         self.known = {key: tracked for key, tracked in self.known.items() if tracked.ref() is not None}
         self.dead += (self.leaves.pop(key) for key in self.leaves.keys() - self.known.keys())
@@ -73,6 +81,7 @@ class Registry:
         return {tracked.leaf.name for tracked in list(self.known.values()) if tracked.leaf.name}
 
     def find(self, tensor: Tensor) -> Tracked | None:
+        """Give the tensor's record if it takes part and this thread may look at it."""
         self.read_notices()
         tracked = self.leaves.get(id(tensor))
         return tracked if tracked and tracked.is_within_reach else None
@@ -117,6 +126,7 @@ class Registry:
         return tracked
 
     def _take_first_digests(self, fresh: Group) -> None:
+        """Hash some values of each new leaf, so that a later return to them can be recognised."""
         samples = reading.samples(fresh.tensors)
         digests = samples.then(digests_of)
         for index, tracked in enumerate(fresh.tracked):
@@ -124,6 +134,7 @@ class Registry:
         self._queue.later([samples], _note_first_digests, leaves_of(fresh.tracked), samples, digests)
 
     def reachable(self, group: Group) -> Group:
+        """Give those of the leaves that no other thread is training."""
         if self.is_threaded or self.thread != threading.get_ident():
             return group.where(tracked.is_within_reach for tracked in group.tracked)
         return group
@@ -136,7 +147,8 @@ class Registry:
         return self.reachable(group.where(tensor is not None and tensor.is_leaf for tensor in tensors))
 
     def claim(self, group: Group) -> bool:
-        """This thread is training these. Tells whether another is too, in which case they are left alone for good."""
+        """Note that this thread trains these leaves. Tell whether another does too, in which case they are left alone
+        for good."""
         thread, contested = threading.current_thread(), []
         self.thread = self.thread or thread.ident
         self.is_threaded |= self.thread != thread.ident

@@ -1,4 +1,8 @@
-"""This tells whether `DistributedDataParallel` will reduce a pass's gradients. It never talks to other ranks."""
+"""This module tells whether `DistributedDataParallel` has averaged a pass's gradients over the ranks, for
+`unsynced-grad`.
+
+It follows the wrapper's forward passes, and never talks to other ranks.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +21,26 @@ from gradwatch.observe.tracking.leaves import Group, Tracked
 
 @dataclass
 class _Reducer:
+    """This is what is remembered about one `DistributedDataParallel` wrapper."""
+
     wrapper: weakref.ref[DistributedDataParallel]
     reduced: set[int]
     """This holds the `id` of each parameter that was trainable when the wrapper was built."""
     state: str = "bypassed"
+    """This is "synced" or "no_sync" once a forward pass has gone through the wrapper since its last backward pass, and
+    "bypassed" until then."""
     outside: set[Tracked] = field(default_factory=set)
     """These leaves are known not to be its module's."""
 
 
 class Replicas:
+    """This class knows the program's wrappers, by `id`."""
+
     def __init__(self) -> None:
         self.reducers: dict[int, _Reducer] = {}
 
     def notice(self, modules: Iterable[nn.Module]) -> None:
+        """Begin to follow any of these modules that is a wrapper."""
         for ddp in modules:
             known = self.reducers.get(id(ddp))
             if isinstance(ddp, DistributedDataParallel) and (known is None or known.wrapper() is not ddp):
@@ -37,13 +48,18 @@ class Replicas:
                 self.reducers[id(ddp)] = _Reducer(weakref.ref(ddp), {id(p) for p in replicated if p.requires_grad})
 
     def forward(self, ddp: DistributedDataParallel) -> None:
+        """Note a forward pass through the wrapper, and whether it ran under `no_sync()`."""
         if torch.is_grad_enabled():
             self.notice([ddp])
             if (reducer := self.reducers[id(ddp)]).state != "synced":
                 reducer.state = "synced" if ddp.require_backward_grad_sync else "no_sync"
 
     def unsynced(self, group: Group) -> dict[Leaf, str]:
-        """Those of a finished pass's leaves that were not reduced, each with the reason."""
+        """Give those of a finished pass's leaves that were not averaged, each with the reason.
+
+        That is a wrapper's `state`, or "unknown" for a parameter that was added or unfrozen after it was built, or
+        "outside" for one that shares an optimizer with its parameters and is in no wrapper.
+        """
         reasons: dict[Leaf, str] = {}
         reached = dict(zip(map(id, group.tensors), group.tracked))
         for key, reducer in list(self.reducers.items()):

@@ -1,4 +1,7 @@
-"""What is known of a backward pass while it runs, and of its site between passes."""
+"""This module holds what is known of a backward pass while it runs, and of its `backward()` line between passes.
+
+`passes.py` fills both in, and hands the first to the probes.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,11 @@ _NODES_PER_LEAF = 20
 _LEAVES_PER_LARGE_ONE = 16
 mode_of, owner_of = attrgetter("module.training"), attrgetter("owner")
 Feeds = frozenset[tuple[Optimizer | None, Optimizer | None]]
+"""These are the pairs of optimizers (a, b) where the forward pass fed a's leaves into b's, as in a GAN."""
 
 
 class BackwardCall(Struct, frozen=True):
-    """This is one outermost backward pass."""
+    """These are the arguments and the circumstances of one outermost call of `backward()`."""
 
     outputs: Sequence[Any]
     keeps_graph: bool
@@ -44,15 +48,19 @@ class BackwardCall(Struct, frozen=True):
 
 @dataclass(slots=True)
 class SiteState:
-    """What is remembered of a backward site, mostly so that a pass like its last one need not work it out again."""
+    """This is remembered of a `backward()` line, so that a pass like its last one need not work it out again."""
 
     due: SiteSchedule = field(default_factory=SiteSchedule)
     searches: int = 0
+    """This counts its passes that have brought leaves without a name."""
     fresh: list[Tracked] = field(default_factory=list)
+    """These are the leaves that were new in the latest pass that had any."""
     tracked: list[Tracked] | None = None
     leaves: Leaves = ()
     kinds: list[type] | None = None
+    """These are the classes of the nodes in its latest graph."""
     risky: list[int] = field(default_factory=list)
+    """These are the indices of the nodes whose derivative can be infinite."""
     first_layers: list[int] | None = None
     has_module_hooks: bool = False
     has_hook_nodes: bool = False
@@ -78,6 +86,7 @@ class Running(Struct, eq=False):
     modes: list[bool | None] | None
     """This holds each leaf's `module.training`, where some module is in eval mode."""
     has_escaped: bool
+    """This tells whether a hook or the compiler may have used its gradient where we could not see it."""
     culprit: nonfinite.Culprit | None = None
     probes: tuple[Any, ...] = ()
     """These probes have heard of its beginning."""
@@ -85,7 +94,7 @@ class Running(Struct, eq=False):
     """Once it is over, these are the leaves that it added to, except those that were reported in mid-pass."""
     has_failed: bool = False
     waiting: dict[Tracked, Tensor] | None = None
-    """The leaves that it has not been seen to reach, from the first time that anything is read in mid-pass."""
+    """Once anything reads a gradient in mid-pass, this has the leaves that the pass has not yet added to."""
     relayed: set[Tracked] | None = None
     """These are shards outside the graph, to which PyTorch hands their part of its gradient."""
 
@@ -113,7 +122,7 @@ def _mode(tracked: Tracked) -> bool | None:
 
 
 def cost_of_sampling(graph: Graph) -> int:
-    """Of sampling one step, counted in small leaves."""
+    """Estimate what sampling one step of this graph costs, counted in small leaves."""
     leaves = sum(_LEAVES_PER_LARGE_ONE if leaf.numel() > 8 * values.LARGE else 1 for leaf in graph.leaves)
     return leaves + len(graph.nodes) // _NODES_PER_LEAF
 

@@ -1,4 +1,11 @@
-"""This module observes optimizer steps: the outermost one counts, and it is judged after its closure has run."""
+"""This module observes `optimizer.step()`. `hooks/optimizer_hooks.py` has it called before and after each step and
+closure.
+
+A step is reported just before the optimizer's own code runs, which with a closure is after that. One that runs its
+closure several times, as L-BFGS does, has several *rounds*. Steps inside another, as in Lookahead, report each leaf
+only once. The event of an optimizer that is not PyTorch's is *withheld* until it is seen to do something, since it may
+skip the update.
+"""
 
 from __future__ import annotations
 
@@ -64,21 +71,25 @@ class OpenStep(Struct, eq=False):
     record: TrackedOptimizer
     site: Site
     frame_id: int
+    """This is the `id` of the frame of the call, by which a step that has raised is recognised."""
     done: set[Tracked] | None
-    """The leaves that this round has judged, shared by steps that run inside one another."""
+    """These leaves have been reported in this round. Steps that run inside one another share the set."""
     rounds: int = 0
     members: list[Tracked] | None = None
-    """Set while the optimizer's own code is at work on their gradients."""
+    """These are the optimizer's leaves while its own code is at work on them, and otherwise `None`."""
     is_active: bool = False
     """This tells whether that code has fetched a gradient."""
     withheld: ev.Step | None = None
     reads: StepReads = StepReads(None, None, None)
     check: Check | None = None
+    """This is the withheld check for NaN."""
     probes: tuple[Probe, ...] = ()
     """These probes have heard of the beginning of this round."""
 
 
 class Steps:
+    """This class follows the calls of `step` that are open on each thread, outermost first."""
+
     def __init__(self, observer: Observer, passes: Passes) -> None:
         self.by_thread: dict[int, list[OpenStep]] = {}
         self._observer = observer
@@ -96,7 +107,8 @@ class Steps:
         return steps is not None and steps[-1].members is not None
 
     def unfinished(self, frame: FrameType | None) -> list[OpenStep]:
-        """No hook runs after a step that raises, so only the stack tells which steps are still open."""
+        """Give the steps that are still open below `frame`, and drop the others. No hook runs after a step that raises,
+        so only the stack tells."""
         if not (steps := self.by_thread.pop(threading.get_ident(), None)):
             return []
         frames = set(map(id, stack(frame)))
@@ -107,7 +119,7 @@ class Steps:
         return still_open
 
     def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, has_closure: bool) -> bool:
-        """Tell whether the optimizer's own code is now at work."""
+        """Take note of a call of `step`, and tell whether the optimizer's own code is now at work."""
         outer = self.unfinished(frame.f_back) if self.by_thread else []
         if outer and outer[0].done is None:
             outer[0].done = set(outer[0].members or ()) if outer[0].withheld is None else set()
@@ -123,6 +135,8 @@ class Steps:
         return step.members is not None
 
     def _is_no_update(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
+        """Tell whether this call changes no weight: a scaler has found infinity, or it only makes the optimizer's
+        state."""
         if not record.steps and any(above.f_code.co_name == private.PRIMING for above in stack(frame)[:4]):
             record.is_primed = True
             return True
@@ -138,7 +152,7 @@ class Steps:
             self._judge(steps[-1], optimizer, frame, len(steps) > 1)
 
     def _gather(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType) -> Group:
-        """The optimizer's leaves that no other part of this step has judged."""
+        """Give the optimizer's leaves that no other part of this step has reported."""
         observer, registry, record = self._observer, self._observer.registry, step.record
         changes = self._changes
         if changes.touched or changes.collected or registry.notices or registry.dead:
@@ -234,6 +248,7 @@ class Steps:
         return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
 
     def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
+        """Mark the leaves' gradients as applied, and send the step's event once its numbers have arrived."""
         if step.done is not None:
             step.done.update(members)
         for tracked in members:
@@ -257,7 +272,11 @@ class Steps:
         self._observer.emit(event)
 
     def pause(self, frame: FrameType, by_closure: bool, was_active: bool) -> bool:
-        """The optimizers' own work stops, as a closure or a pass begins. Tells whether an update is under way."""
+        """End the current round of each open step, as a closure or a backward pass begins inside it.
+
+        `was_active` tells that the optimizer has fetched a gradient since its round began. The result tells whether an
+        update is under way.
+        """
         steps = self.unfinished(frame)
         for step in reversed(steps):
             step.is_active |= was_active
@@ -272,7 +291,8 @@ class Steps:
         return any(step.rounds for step in steps)
 
     def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType, was_active: bool) -> bool:
-        """Tell whether the code of an optimizer round this one is now at work."""
+        """Take note that `step` is returning, and tell whether the code of an optimizer round this one is now at
+        work."""
         thread = threading.get_ident()
         steps = self.by_thread.get(thread)
         if not steps or steps[-1].frame_id != id(frame):
@@ -303,6 +323,8 @@ class Steps:
         return bool(steps) and steps[-1].members is not None
 
     def _finish_round(self, step: OpenStep, group: Group, frame: FrameType, is_over: bool) -> None:
+        """Take the weights and gradients as the optimizer has left them, and send a withheld event if it did
+        anything."""
         step.members = None
         tracked, tensors = group.tracked, group.tensors
         versions = private.versions(tensors)
@@ -328,7 +350,7 @@ class Steps:
             self._changes.flush()
 
     def _apply_withheld(self, step: OpenStep, event: ev.Step, left: list[Tracked]) -> None:
-        """`left` are the leaves that no step inside this one has taken."""
+        """Send a withheld event for the leaves `left`, which no step inside this one has reported."""
         if left or not step.done:
             chosen = set(leaves_of(left)).__contains__
             parts = event.leaves, event.skipped, event.frozen

@@ -1,4 +1,8 @@
-"""This module finds values that have reached `.grad` with no pass in sight, or with no rise in its version."""
+"""This module finds values that have reached `.grad` with no backward pass in sight, or with no rise in its version.
+
+That happens through shared memory or a replayed device graph. Without this check, the update that follows would be
+taken to apply an old gradient again, or none. `steps.py` calls it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,8 @@ UNSEEN_PASSES = (
 
 
 def check_cleared(observer: Observer, record: TrackedOptimizer, group: Group) -> None:
-    """A gradient that was cleared may since have been filled through other tensors that share its memory."""
+    """Test whether gradients that were cleared to zeros have since been filled through tensors that share their
+    memory."""
     if (cleared := group.where(status is Status.ZEROED for status in map(status_of, group.tracked))).tracked:
         peaks = reading.peaks(list(map(get_grad, cleared.tensors)))  # type: ignore[arg-type]
         observer.queue.later([peaks], _note_filled, observer, record, cleared.tracked, peaks)
@@ -38,7 +43,10 @@ def _note_filled(
 
 
 def check_step(observer: Observer, record: TrackedOptimizer, group: Group, squares: Pending[list[Any]] | None) -> None:
-    """Look at a step that no pass has fed, or whose gradients are known to be written unseen."""
+    """Look at a step that no pass has fed, or whose gradients are known to be written unseen.
+
+    `squares` add up to its squared norm. If that differs from the last step's, the gradients have been written to.
+    """
     statuses, has_no_pass = set(map(status_of, group.tracked)), record.passes == observer.pass_count
     if written := [tracked for tracked in group.tracked if tracked.is_captured]:
         observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
