@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from gradwatch.cli.explain import grouped
+from gradwatch.rules.engine.examples import SHARED_PROGRAM
 
 
 def repair(wrong: str, right: str) -> str:
@@ -19,7 +20,8 @@ def markdown() -> str:
         "# Rules",
         "<!-- Made by `python docs/make_rules.py` from the text beside each rule. Edit it there. -->",
         "The [guide](guide.md#read-a-finding) explains the severities. Each rule is shown with the repair of a small\n"
-        "program. `gradwatch explain RULE` prints that program whole, and says what the finding measures.",
+        "variation on this program. `gradwatch explain RULE` prints it whole, and says what the finding measures.",
+        f"```python\n{SHARED_PROGRAM}\n```",
     ]
     for group, rules in groupby(grouped(), lambda rule: rule.group):
         parts.append(f"## {group.capitalize()}")

@@ -1,4 +1,8 @@
-"""The rules are small checks on the ledger, each with its explanation and examples beside it."""
+"""This package holds the rules, each of which detects one kind of fault, and lists those that every watch runs.
+
+Each folder is a group of `docs/rules.md`, with a file for each rule and its helpers beside it. `engine/` says what a
+rule is, and `common/` holds what several share.
+"""
 
 from gradwatch.rules.corrupt.misplaced_clip import MisplacedClip
 from gradwatch.rules.corrupt.nonfinite_grad import NonfiniteGrad
@@ -86,4 +90,7 @@ CORE_RULES: tuple[type[Rule], ...] = (
     TrainedTarget,
     UnsavedParam,
 )
-"""These are all the rules but those of the experiments of `gradwatch check`."""
+"""`run/catalog.py` adds to these the rules of `experiments/rules/`, which need the extra work of `gradwatch check`.
+
+Rules hear each event in this order, and the manual lists them in it.
+"""

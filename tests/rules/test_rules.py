@@ -7,6 +7,7 @@ import pytest
 from programs import MODEL, SGD, need_saved_tensors
 
 from gradwatch.experiments.rules import EXPERIMENT_RULES
+from gradwatch.rules.engine.examples import changed
 from gradwatch.run.catalog import RULES
 
 IN_PROCESS = [name for name in RULES if name != "unsynced-grad"]  # that one's examples run in test_distributed.py
@@ -204,3 +205,19 @@ def test_programs_with_known_answers(run, request, capsys, case):
         assert outcome.report.backwards and not outcome.rules
     else:
         assert "# blame" in outcome.only(expected).location.source
+
+
+def test_a_change_removes_adds_and_skips_lines_in_order():
+    change = """
+        - a = …
+        + a = 2
+          b = 1
+        +     c = 3
+        - a = 1
+    """
+    assert changed("a = 1\nb = 1\na = 1\nend", change) == "a = 2\nb = 1\n    c = 3\nend"
+
+
+def test_a_change_that_names_a_missing_line_is_refused():
+    with pytest.raises(ValueError, match="'a = 1'"):
+        changed("a = 1\nb = 1", "  b = 1\n- a = 1")

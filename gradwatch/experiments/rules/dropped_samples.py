@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 from gradwatch.experiments.loader_events import LoaderPass
 from gradwatch.experiments.overlap import overlap, training_for
-from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
-from gradwatch.ledger.view import LedgerView
-from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
+from gradwatch.experiments.rules.loaders import WITH_EVALUATION, LoaderRule, as_note, draft_for, one_for_each_line
+from gradwatch.rules.engine.rule import Draft
 
 
-class DroppedSamples(Rule):
+class DroppedSamples(LoaderRule):
     name = "dropped-samples"
     group = "Data"
     severity = "warning"
@@ -23,8 +22,11 @@ class DroppedSamples(Rule):
         rows out of every score, so the score depends on the batch size. With fewer rows than one batch, the loop
         never runs.
     """
-    wrong = SPLIT_PROGRAM.replace("100)), 16)", "100)), 16, drop_last=True)")
-    right = SPLIT_PROGRAM
+    setup = WITH_EVALUATION
+    mistake = """
+        -     errors = …
+        +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16, drop_last=True)]
+    """
     limits = """
         It runs only in [`check`](check.md). An evaluation is a whole pass over a loader that no update uses, in which a
         trained model runs without a gradient or in eval mode. A loader of the training set may drop rows. It is a note
@@ -35,21 +37,13 @@ class DroppedSamples(Rule):
         How many rows are dropped.
     """
 
-    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
-        super().__init__(ledger, outbox)
-        self._passes: list[LoaderPass] = []
-
-    @on(LoaderPass)
-    def began(self, seen: LoaderPass) -> None:
-        self._passes.append(seen)
-
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         return one_for_each_line(self._drafts())
 
     def _drafts(self) -> Iterator[Draft]:
-        trained = {seen.source for seen in self._passes if seen.trains}
-        fed = {seen.site.place for seen in self._passes if seen.count}
-        for seen in self._passes:
+        trained = {seen.source for seen in self.passes if seen.trains}
+        fed = {seen.site.place for seen in self.passes if seen.count}
+        for seen in self.passes:
             if not seen.has_ended or seen.drawn is None or not seen.batch_size:
                 continue
             dropped = seen.drawn % seen.batch_size if seen.drops_last else 0
@@ -65,7 +59,7 @@ class DroppedSamples(Rule):
                 draft.severity = "note"
                 yield draft
             elif dropped and seen.is_evaluation and seen.source not in trained:
-                found = overlap(seen, training_for(seen, self._passes))
+                found = overlap(seen, training_for(seen, self.passes))
                 if (not found or 2 * found.shared < found.size) and not self._is_made_up_for(seen):
                     message = f"the evaluation leaves out {dropped:,} of its {seen.drawn:,} rows"
                     draft = draft_for(seen, message, "set `drop_last=False` for this loader", evidence)
@@ -75,5 +69,5 @@ class DroppedSamples(Rule):
     def _is_made_up_for(self, seen: LoaderPass) -> bool:
         """Tell whether another evaluation takes the rows that this one drops."""
         dropped = (seen.members or frozenset()) - {row.sample for row in seen.rows}
-        others = (other for other in self._passes if other.is_evaluation and not other.drops_last)
+        others = (other for other in self.passes if other.is_evaluation and not other.drops_last)
         return bool(dropped) and any(dropped <= (other.members or frozenset()) for other in others)

@@ -40,23 +40,21 @@ class LeakedLabel(Rule):
         from reading the answer. If that leaks, the loss looks better than it should, and the model is useless when it
         has to generate.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        embed, head = nn.Embedding(20, 8), nn.Linear(8, 20)
-        optimizer = torch.optim.SGD([*embed.parameters(), *head.parameters()], lr=0.1)
-        visible = torch.ones(10, 10, dtype=torch.bool).tril(diagonal=1)
-        for _ in range(5):
-            text = torch.randint(20, (4, 11))
-            h = embed(text[:, :-1])
-            h = h + nn.functional.scaled_dot_product_attention(h, h, h, attn_mask=visible)
-            loss = nn.functional.cross_entropy(head(h).flatten(0, 1), text[:, 1:].flatten())
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + embed, head = model = nn.ModuleList([nn.Embedding(20, 8), nn.Linear(8, 20)])
+        + visible = torch.ones(10, 10, dtype=torch.bool).tril(diagonal=0)
+        -     loss = …
+        +     text = torch.randint(20, (4, 11))
+        +     h = embed(text[:, :-1])
+        +     h = h + nn.functional.scaled_dot_product_attention(h, h, h, attn_mask=visible)
+        +     loss = nn.functional.cross_entropy(head(h).flatten(0, 1), text[:, 1:].flatten())
     """
-    right = wrong.replace("diagonal=1", "diagonal=0")
+    mistake = """
+        - visible = …
+        + visible = torch.ones(10, 10, dtype=torch.bool).tril(diagonal=1)
+    """
     limits = """
         It runs only with [experiments](check.md), at three positions, where integers near the loss equal later input
         tokens. Masked language models and taggers are left out. A label that passes only through a latent or a pooled

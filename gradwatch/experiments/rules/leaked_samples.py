@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from gradwatch.experiments.loader_events import LoaderPass
 from gradwatch.experiments.overlap import Overlap, overlap, training_for
-from gradwatch.experiments.rules.loaders import SPLIT_PROGRAM, as_note, draft_for, one_for_each_line
+from gradwatch.experiments.rules.loaders import WITH_EVALUATION, LoaderRule, as_note, draft_for, one_for_each_line
 from gradwatch.ledger.view import LedgerView
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, TraceLine
 
 _LEAST_LEAKED, _FEWEST_LEAKED = 0.05, 3
 
 
-class LeakedSamples(Rule):
+class LeakedSamples(LoaderRule):
     name = "leaked-samples"
     group = "Data"
     severity = "warning"
@@ -24,8 +24,11 @@ class LeakedSamples(Rule):
         A split that is made twice, with another seed or another order, puts training rows into the test set. The score
         is then too good, and nothing else shows it.
     """
-    wrong = SPLIT_PROGRAM.replace("range(70, 100)", "range(50, 100)")
-    right = SPLIT_PROGRAM
+    setup = WITH_EVALUATION
+    mistake = """
+        -     errors = …
+        +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(50, 100)), 16)]
+    """
     limits = """
         It runs only in [`check`](check.md). Loaders over one data set are compared by their indices, and others by
         their rows, if those are distinct and not augmented. Folds are silent, since a new optimizer counts as a new
@@ -39,18 +42,13 @@ class LeakedSamples(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._passes: list[LoaderPass] = []
         self._overlaps: dict[LoaderPass, Overlap | None] = {}
 
-    @on(LoaderPass)
-    def began(self, seen: LoaderPass) -> None:
-        self._passes.append(seen)
-
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        evaluations = [seen for seen in self._passes if seen.is_evaluation]
+        evaluations = [seen for seen in self.passes if seen.is_evaluation]
         for seen in evaluations:
             if seen.has_ended and seen not in self._overlaps:
-                self._overlaps[seen] = overlap(seen, training_for(seen, self._passes))
+                self._overlaps[seen] = overlap(seen, training_for(seen, self.passes))
         found = [(seen, shared) for seen, shared in self._overlaps.items() if shared]
         yield from one_for_each_line(self._leak(seen, shared) for seen, shared in found if _is_mixed(shared))
         is_all_training = len(found) == len(evaluations) and all(shared.shared == shared.size for _, shared in found)
@@ -68,9 +66,9 @@ class LeakedSamples(Rule):
         how = "have the same index in the same data set" if found.is_by_index else "equal a row that was trained on"
         advice = "split the data once, remove duplicates first, and build both loaders from that split"
         draft = draft_for(seen, message, advice, f"they {how}; at least {found.held_out:,} others do not")
-        training = training_for(seen, self._passes)
+        training = training_for(seen, self.passes)
         draft.lines.insert(0, TraceLine("loader", "they are trained on here", training[0].site))
-        if len({other.source for other in self._passes if other.trains & seen.evaluates}) > 1:
+        if len({other.source for other in self.passes if other.trains & seen.evaluates}) > 1:
             return as_note(draft, "the model was reset in between, or its stages may share rows")
         if any(
             other.evaluates & seen.evaluates and not (shared and shared.shared)

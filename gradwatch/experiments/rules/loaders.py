@@ -1,42 +1,63 @@
-"""This module holds the example and the drafts that the rules about loaders share."""
+"""This module holds what the three rules about `DataLoader`s share: their base class, example and drafts.
+
+They are `dropped-samples`, `leaked-samples` and `repeated-samples`. Each judges `LoaderPass` records, which describe
+one iteration over a loader, such as an epoch or an evaluation. A *draft* is a finding in the making.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from gradwatch.experiments.loader_events import LoaderPass
-from gradwatch.rules.engine.rule import Draft, TraceLine
+from gradwatch.ledger.view import LedgerView
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
-SPLIT_PROGRAM = """
-    import torch
-    from torch.utils.data import DataLoader, Subset, TensorDataset
-
-    data = TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
-    model = torch.nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for x, y in DataLoader(Subset(data, range(70)), 16, shuffle=True):
-        optimizer.zero_grad()
-        (model(x) - y).square().mean().backward()
-        optimizer.step()
-    with torch.no_grad():
-        errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16)]
+WITH_EVALUATION = """
+      from torch import nn
+    + from torch.utils.data import DataLoader, Subset, TensorDataset
+    - x, y = …
+    + data = TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
+    - for step in range(5):
+    + for x, y in DataLoader(Subset(data, range(70)), 16, shuffle=True):
+          optimizer.step()
+    + with torch.no_grad():
+    +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16)]
 """
+"""As a rule's `setup`, this makes the shared program train on one part of a data set, and evaluate on the rest."""
+
+
+class LoaderRule(Rule):
+    """This base class collects the iterations over loaders, for a rule to judge in its `verdicts`."""
+
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self.passes: list[LoaderPass] = []
+        """Each is sent as its iteration begins, and the observer goes on filling it in."""
+
+    @on(LoaderPass)
+    def began(self, seen: LoaderPass) -> None:
+        self.passes.append(seen)
 
 
 def draft_for(seen: LoaderPass, message: str, advice: str, evidence: str) -> Draft:
+    """Make a draft that blames the line which iterates over the loader."""
     step = max(seen.began.step if seen.is_evaluation else seen.began.next_step, 1)
     lines = [TraceLine("loader", "the batches are fetched here", seen.site)]
     return Draft(seen.site, message, advice, step, lines, count=1, evidence=evidence)
 
 
 def as_note(draft: Draft, condition: str) -> Draft:
+    """Lower the draft to a note, whose advice says under which condition all is well."""
     draft.severity, draft.help = "note", f"nothing, if {condition}; otherwise {draft.help}"
     return draft
 
 
 def one_for_each_line(drafts: Iterator[Draft]) -> Iterator[Draft]:
+    """Keep the first draft of each line and severity, and count the later ones, as of further epochs, in it."""
     first: dict[object, Draft] = {}
     for draft in drafts:
-        if first.setdefault((draft.site.place, draft.severity), draft) is not draft:
-            first[draft.site.place, draft.severity].count += 1
+        if (key := (draft.site.place, draft.severity)) in first:
+            first[key].count += 1
+        else:
+            first[key] = draft
     return iter(first.values())

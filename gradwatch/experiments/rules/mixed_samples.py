@@ -37,21 +37,20 @@ class MixedSamples(Rule):
         `permute` deals one sample's values out to others. The shapes still fit and the loss still falls, but each
         prediction depends on whatever else is in the batch.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        rnn, head = nn.GRU(3, 8, batch_first=False), nn.Linear(8, 2)
-        optimizer = torch.optim.SGD([*rnn.parameters(), *head.parameters()], lr=0.1)
-        for _ in range(5):
-            x, y = torch.randn(16, 5, 3), torch.randint(2, (16,))
-            states, _ = rnn(x)
-            loss = nn.functional.cross_entropy(head(states[:, -1]), y)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + rnn, head = nn.GRU(3, 8, batch_first=True), nn.Linear(8, 2)
+        + model = nn.ModuleList([rnn, head])
+        -     loss = …
+        +     x, y = torch.randn(16, 5, 3), torch.randint(2, (16,))
+        +     states, _ = rnn(x)
+        +     loss = nn.functional.cross_entropy(head(states[:, -1]), y)
     """
-    right = wrong.replace("batch_first=False", "batch_first=True")
+    mistake = """
+        - rnn, head = …
+        + rnn, head = nn.GRU(3, 8, batch_first=False), nn.Linear(8, 2)
+    """
     limits = """
         It runs only with [experiments](check.md). It warns of a recurrent or attention layer that runs along the
         samples, a reshape that moves values between them, and a softmax over them. Batch statistics are allowed. Where

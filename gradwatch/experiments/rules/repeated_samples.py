@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from gradwatch.experiments.loader_events import LoaderPass
-from gradwatch.experiments.rules.loaders import as_note, draft_for, one_for_each_line
-from gradwatch.ledger.view import LedgerView
+from gradwatch.experiments.rules.loaders import LoaderRule, as_note, draft_for, one_for_each_line
 from gradwatch.model.values import Value
-from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
+from gradwatch.rules.engine.rule import Draft
 
 FIRST_BATCHES = "first batches"
 """A draft with a value of this name holds only if every rank has the same value."""
 _FEWEST_ROWS, _NEARLY_ALL, _COMPARED_BATCHES = 16, 0.95, 4
 
 
-class RepeatedSamples(Rule):
+class RepeatedSamples(LoaderRule):
     name = "repeated-samples"
     group = "Data"
     severity = "warning"
@@ -28,23 +27,23 @@ class RepeatedSamples(Rule):
         between them, they all give the same samples. An epoch then repeats its rows, and more ranks make a larger batch
         of copies.
     """
-    wrong = """
-        import torch
-        from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-
-        class Stream(IterableDataset):
-            rows = torch.randn(64, 4, device="cpu")
-            def __iter__(self):
-                return iter(self.rows)
-
-        model = torch.nn.Linear(4, 1, device="cpu")
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for x in DataLoader(Stream(), 8, num_workers=2, multiprocessing_context="fork"):
-            optimizer.zero_grad()
-            (model(x) - 1).square().mean().backward()
-            optimizer.step()
+    setup = """
+          from torch import nn
+        + from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+        +
+        + class Stream(IterableDataset):
+        +     rows = list(zip(torch.randn(64, 4, device="cpu"), torch.randn(64, 1, device="cpu")))
+        +     def __iter__(self):
+        +         return iter(self.rows[get_worker_info().id :: 2])
+        - x, y = …
+        + model.cpu()
+        - for step in …
+        + for x, y in DataLoader(Stream(), 8, num_workers=2, multiprocessing_context="fork"):
     """
-    right = wrong.replace("iter(self.rows)", "iter(self.rows[get_worker_info().id :: 2])")
+    mistake = """
+        -         return …
+        +         return iter(self.rows)
+    """
     limits = """
         It runs only in [`check`](check.md). Ranks are compared under `DistributedDataParallel`, in their merged report,
         where their losses must be equal too. Workers that yield bare numbers get a note. Sampling with replacement,
@@ -54,16 +53,8 @@ class RepeatedSamples(Rule):
         Which batches or rows are the same.
     """
 
-    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
-        super().__init__(ledger, outbox)
-        self._passes: list[LoaderPass] = []
-
-    @on(LoaderPass)
-    def began(self, seen: LoaderPass) -> None:
-        self._passes.append(seen)
-
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        used = [seen for seen in self._passes if seen.trains or seen.evaluates]
+        used = [seen for seen in self.passes if seen.trains or seen.evaluates]
         yield from one_for_each_line(filter(None, map(_between_workers, used)))
         replicated = next((seen for seen in used if seen.is_replicated and seen.trains), None)
         first = _digests(replicated)[:_COMPARED_BATCHES] if replicated else []

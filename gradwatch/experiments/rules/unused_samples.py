@@ -38,21 +38,15 @@ class UnusedSamples(Rule):
         An index that was meant for the time axis, or for a tuple that a function no longer returns, picks one sample
         out of the batch. The others are loaded and computed, and teach nothing.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Linear(4, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            x, y = torch.randn(16, 4), torch.randn(16, 1)
-            errors = (model(x) - y).square()
-            loss = errors[0].mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        -     loss = …
+        +     errors = (model(x) - y).square()
+        +     loss = errors.mean()
     """
-    right = wrong.replace("errors[0]", "errors")
+    mistake = """
+        -     loss = …
+        +     loss = errors[0].mean()
+    """
     limits = """
         It runs only with [experiments](check.md). It warns where the same index, slice or loop leaves one row of every
         batch with a gradient. A slice that keeps several rows is a note. Masks, weights and `ignore_index` are silent.

@@ -38,32 +38,25 @@ class WrongBackward(Rule):
         Autograd believes whatever a custom backward returns. With a lost sign, factor or transpose, the layers before
         it follow a gradient that is not the loss's, while those after it learn well enough to hide that.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-
-        class Cube(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, x):
-                ctx.save_for_backward(x)
-                return x**3
-
-            @staticmethod
-            def backward(ctx, grad):
-                return grad * 2 * ctx.saved_tensors[0] ** 2
-
-
-        model = nn.Linear(4, 1)
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for _ in range(5):
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(Cube.apply(model(x)), y)
-            loss.backward()
-            optimizer.step()
+    setup = """
+          from torch import nn
+        +
+        + class Cube(torch.autograd.Function):
+        +     @staticmethod
+        +     def forward(ctx, x):
+        +         ctx.save_for_backward(x)
+        +         return x**3
+        +
+        +     @staticmethod
+        +     def backward(ctx, grad):
+        +         return grad * 3 * ctx.saved_tensors[0] ** 2
+        -     loss = …
+        +     loss = nn.functional.mse_loss(Cube.apply(model(x)), y)
     """
-    right = wrong.replace("grad * 2", "grad * 3")
+    mistake = """
+        -         return grad * 3 …
+        +         return grad * 2 * ctx.saved_tensors[0] ** 2
+    """
     limits = """
         It runs only with [experiments](check.md), on copies of real inputs. Straight-through estimates, gradient
         reversal and clipping are silent, and a gradient that is withheld or passed on unchanged is a note. Any other

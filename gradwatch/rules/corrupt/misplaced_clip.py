@@ -39,31 +39,14 @@ class MisplacedClip(Rule):
         `step()` it is too late. An iterator of parameters is empty once the optimizer has read it, and `clamp`
         without the underscore returns a copy. A clip after every micro-batch shrinks the early ones again and again.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+              loss.backward()
+        +     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
+    mistake = """
+              optimizer.zero_grad()
+        +     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        -     nn.utils.clip_grad_norm_(…
     """
     limits = """
         It needs two updates that no other clip protects. A limit of a million or more is taken for a way to measure

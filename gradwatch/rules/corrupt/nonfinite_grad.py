@@ -24,31 +24,14 @@ class NonfiniteGrad(Rule):
         `torch.where` did not select, so an infinity there becomes NaN. One step with such a gradient makes the
         weights NaN for good.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(3):
-            optimizer.zero_grad()
-            squared = (model(x) - model(x)).square().sum()
-            squared.sqrt().backward()
-            optimizer.step()
+    setup = """
+        -     loss = …
+        +     squared = (model(x) - model(x)).square().sum()
+        +     loss = (squared + 1e-9).sqrt()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(3):
-            optimizer.zero_grad()
-            squared = (model(x) - model(x)).square().sum()
-            (squared + 1e-9).sqrt().backward()
-            optimizer.step()
+    mistake = """
+        -     loss = …
+        +     loss = squared.sqrt()
     """
     limits = """
         Every element of every update is checked, and steps that a `GradScaler` or the program skips are fine. On an

@@ -24,36 +24,19 @@ class ScaledGrad(Rule):
         `scaler.unscale_` or `scaler.step` divides that out. A clip before then shrinks the true gradient to almost
         nothing, and a plain `optimizer.step()` applies it at full size.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        scaler = torch.amp.GradScaler("cpu")
-        for _ in range(5):
-            optimizer.zero_grad()
-            scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
+    setup = """
+          optimizer = …
+        + scaler = torch.amp.GradScaler("cpu")
+        -     loss.backward()
+        -     optimizer.step()
+        +     scaler.scale(loss).backward()
+        +     scaler.unscale_(optimizer)
+        +     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        +     scaler.step(optimizer)
+        +     scaler.update()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        scaler = torch.amp.GradScaler("cpu")
-        for _ in range(5):
-            optimizer.zero_grad()
-            scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
+    mistake = """
+        -     scaler.unscale_(optimizer)
     """
     limits = """
         A limit above a twentieth of the scale is taken to allow for it. Loss scaling by hand is not followed.

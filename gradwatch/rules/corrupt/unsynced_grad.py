@@ -39,7 +39,7 @@ class UnsyncedGrad(Rule):
         `no_sync()`, and only for the parameters that it was built with. Otherwise each rank steps on its own batch,
         and the replicas drift apart.
     """
-    wrong = """
+    program = """
         import tempfile
 
         import torch
@@ -50,30 +50,7 @@ class UnsyncedGrad(Rule):
             dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            for _ in range(5):
-                optimizer.zero_grad()
-                model.module(torch.randn(8, 4)).square().mean().backward()
-                optimizer.step()
-            dist.barrier()
-            dist.destroy_process_group()
-
-
-        if __name__ == "__main__":
-            with tempfile.TemporaryDirectory() as folder:
-                torch.multiprocessing.spawn(train, args=(f"file://{folder}/store",), nprocs=2)
-    """
-    right = """
-        import tempfile
-
-        import torch
-        import torch.distributed as dist
-
-
-        def train(rank, store):
-            dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            for _ in range(5):
+            for step in range(5):
                 optimizer.zero_grad()
                 model(torch.randn(8, 4)).square().mean().backward()
                 optimizer.step()
@@ -84,6 +61,10 @@ class UnsyncedGrad(Rule):
         if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as folder:
                 torch.multiprocessing.spawn(train, args=(f"file://{folder}/store",), nprocs=2)
+    """
+    mistake = """
+        -         model(…
+        +         model.module(torch.randn(8, 4)).square().mean().backward()
     """
     limits = """
         It knows `DistributedDataParallel` only. It stays silent if the program reads the gradients or changes the

@@ -21,32 +21,17 @@ class FreedGraph(Rule):
         a carried hidden state, a stored log-probability or a trunk shared by two losses, still points into the freed
         graph.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        cell = nn.RNNCell(2, 4)
-        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
-        state = torch.zeros(1, 4)
-        for _ in range(3):
-            optimizer.zero_grad()
-            state = cell(torch.randn(1, 2), state)
-            state.sum().backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        + model, state = nn.RNNCell(4, 1), torch.zeros(16, 1)
+        -     loss = …
+        +     state = model(x, state)
+        +     loss = nn.functional.mse_loss(state, y)
+              optimizer.step()
+        +     state = state.detach()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        cell = nn.RNNCell(2, 4)
-        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
-        state = torch.zeros(1, 4)
-        for _ in range(3):
-            optimizer.zero_grad()
-            state = cell(torch.randn(1, 2), state)
-            state.sum().backward()
-            optimizer.step()
-            state = state.detach()
+    mistake = """
+        -     state = state.detach()
     """
     limits = """
         Outside the first steps, the line that made the tensor is inferred from a traced pass with a like graph. A

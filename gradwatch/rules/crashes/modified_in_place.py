@@ -21,21 +21,15 @@ class ModifiedInPlace(Rule):
         place, by `+=` or by an optimizer's step, the gradient would be wrong, so PyTorch raises. It also refuses to
         change a leaf in place while tracking is on.
     """
-    wrong = """
-        import torch
-
-        w = torch.ones(3, requires_grad=True)
-        activation = w.exp()
-        activation += 1
-        activation.sum().backward()
+    setup = """
+        -     loss = …
+        +     activation = model(x).exp()
+        +     activation = activation + 1
+        +     loss = nn.functional.mse_loss(activation, y)
     """
-    right = """
-        import torch
-
-        w = torch.ones(3, requires_grad=True)
-        activation = w.exp()
-        activation = activation + 1
-        activation.sum().backward()
+    mistake = """
+        -     activation = activation + 1
+        +     activation += 1
     """
     limits = """
         Outside the first steps, the lines are inferred from a traced pass with a like graph. For a tensor without a

@@ -27,19 +27,17 @@ class UnsavedParam(Rule):
         copy that was made before training writes the first weights. The loss of the run shows only when the file is
         loaded.
     """
-    wrong = """
-        import copy, io, torch
-
-        model = torch.nn.Linear(4, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        best = copy.deepcopy(model)
-        for _ in range(5):
-            optimizer.zero_grad()
-            (model(torch.randn(8, 4)) - 1).square().mean().backward()
-            optimizer.step()
-        torch.save(best.state_dict(), io.BytesIO())
+    setup = """
+        + import copy, io
+          optimizer = …
+        + best = copy.deepcopy(model)
+              optimizer.step()
+        + torch.save(model.state_dict(), io.BytesIO())
     """
-    right = wrong.replace("save(best", "save(model")
+    mistake = """
+        - torch.save(…
+        + torch.save(best.state_dict(), io.BytesIO())
+    """
     limits = """
         It sees `torch.save` and safetensors, in a run that ends by itself and saves after its last update. Any save
         that could hold a trained value silences it, such as a cast, a best epoch, an average or a shard. A model of

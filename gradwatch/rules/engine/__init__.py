@@ -1,1 +1,1 @@
-"""This package says what a rule is, and folds the rules' results into one finding for each cause."""
+"""This package says what a rule is, runs the rules, and leaves one finding for each cause. Start with `rule.py`."""

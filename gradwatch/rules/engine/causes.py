@@ -1,4 +1,9 @@
-"""This module holds the table of which findings are only symptoms of which others, and its use within each model."""
+"""This module hides the findings that are only symptoms of another, so that one mistake gives one finding.
+
+A forgotten `zero_grad()`, for example, also makes the loss diverge. `LINKS` says which rule can explain which others.
+At each review, `runner.py` puts every draft (a finding in the making) through `unexplained`. A cause explains symptoms
+only within its own model.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +16,29 @@ from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import Draft, Rule
 
 Reach = Literal["tensors", "finding", "model"]
-"""This tells how much of a symptom a cause accounts for.
+"""This tells how much of a symptom a cause explains.
 
-`tensors`: the tensors that both name, while the finding stands for the others.
-`finding`: all of it that lies in the cause's model, if the two share a tensor or a line.
-`model`: all of it that lies in the cause's model.
+- `tensors`: only the tensors that both name. The symptom is still reported for the others.
+- `finding`: all of it that lies in the cause's model, if the two share a tensor or a line.
+- `model`: all of it that lies in the cause's model.
 """
 
 ANY_FAULT = "any fault"
-"""This stands for each rule that is not about an outcome or a crash, and that changes what is learnt."""
+"""As a cause, this stands for every rule that changes what is learnt, other than those about outcomes and crashes."""
 NO_GRADIENT = "labels that give no gradient"
 RATE_JUMP = "a collapse after the learning rate jumped"
+"""These two are values of `Draft.diagnosis`."""
 
 
 class Link(NamedTuple):
+    """This is a row of the table: a finding of `cause` hides findings of the rules in `symptoms`."""
+
     cause: str
     """This is a rule's name, or a draft's `diagnosis` where only some of a rule's findings have these symptoms."""
     symptoms: tuple[str, ...]
     reach: Reach = "finding"
     holds_for_notes: bool = False
+    """This tells whether the cause hides them even where it is itself only a note."""
 
 
 _NOT_TRAINED = ("missing-grad", "unoptimized-param")
@@ -69,7 +78,7 @@ _BY_NAMES = {(link.cause, symptom): link for link in LINKS for symptom in link.s
 
 
 def unexplained(rule: Rule, draft: Draft, others: Iterable[tuple[Rule, Draft]]) -> Draft | None:
-    """Give what is left of the draft once the other findings have accounted for their symptoms, or `None`."""
+    """Give the draft without the tensors that other findings explain, or `None` if they explain all of it."""
     for other, cause in others:
         link = _link(other, cause, rule, draft)
         if link is None or ((cause.severity or other.severity) == "note" and not link.holds_for_notes):
@@ -82,7 +91,9 @@ def unexplained(rule: Rule, draft: Draft, others: Iterable[tuple[Rule, Draft]]) 
 
 
 def _link(cause_rule: Rule, cause: Draft, symptom_rule: Rule, symptom: Draft) -> Link | None:
-    """Look the pair up. A row that names the two, whichever way round, goes before the row for any fault."""
+    """Find the row by which one draft explains another. A row that names both, either way round, overrides
+    `ANY_FAULT`.
+    """
     if link := _named_link(cause_rule, cause, symptom_rule):
         return link
     is_fault = cause_rule.group not in ("Outcome", "Crashes") and cause_rule.name not in _HARMLESS_TO_LEARNING
@@ -113,4 +124,5 @@ def _rest(ledger: LedgerView, reach: Reach, cause: Draft, symptom: Draft) -> lis
 
 
 def _model(ledger: LedgerView, draft: Draft) -> set[Leaf]:
+    """Give the leaves of the model that a draft is about, from its tensors or else from its `backward()` lines."""
     return ledger.model_of({*draft.leaves, *draft.related}, [line.site for line in draft.lines if line.site])

@@ -1,8 +1,16 @@
-"""What a rule is, and the draft of a finding that it builds."""
+"""This module defines `Rule`, the base class of every check, and `Draft`, a finding that a rule is still building.
+
+A rule marks methods with `@on(...)` to hear events from `model/` and facts from `ledger/facts.py`, and reads the ledger
+through `self.ledger`. It reports in one of two ways: `record` counts a fault each time that it happens, and `verdicts`
+works out at each review what has never happened. `runner.py` calls the rules and collects their drafts, and
+`run/compose.py` turns those into findings. `docs/contributing.md` shows how to add a rule, and `ledger/__init__.py`
+defines words such as *leaf*, *pass* and *site*.
+"""
 
 from __future__ import annotations
 
 import inspect
+import textwrap
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -13,64 +21,77 @@ from gradwatch.model.fixes import Fix
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.values import Severity, Value
+from gradwatch.rules.engine.examples import SHARED_PROGRAM, changed
 from gradwatch.rules.engine.streaks import Streak
 
 PATIENCE = 200
-"""After this many steps, a "never" finding is shown as provisional."""
+"""A finding that something never happens is shown, as provisional, after this many steps."""
 TENSORS = "\0"
-"""This stands for the finding's tensors in a text. They are filled in last, when all have joined and have their
-names."""
+"""Write this in a draft's text where the names of its tensors go. They are filled in last, when all are known."""
 _MOST_DRAFTS = 50
 _MOST_ONSETS = 4
+"""Under one key, models whose fault begins at up to this many further steps get drafts of their own."""
 _MOST_LEAVES = 20_000
-_TEXTS = ("summary", "why", "wrong", "right", "limits", "evidence")
+_PROSE = ("summary", "why", "limits", "evidence")
 
 _M = TypeVar("_M", bound=Callable[..., None])
 
 
 class TraceLine(NamedTuple):
-    """This is one of the lines that a finding shows. It is left out where `site` is unknown."""
+    """This is a line of the user's source that a finding shows, with a remark. It is left out if `site` is unknown."""
 
     kind: str
+    """This is a short word for the line's role, such as `backward` or `clear`. It is saved in the report."""
     text: str
     site: Site | None
     step: int | None = None
     is_inferred: bool = False
+    """This tells whether the line is a guess, which the report then says."""
 
 
 @dataclass(eq=False)
 class Draft:
-    """This is a finding in the making."""
+    """A draft is a finding that a rule can still add to, change or withdraw."""
 
     site: Site
+    """This is the line that the finding blames."""
     message: str
     help: str
+    """This is the advice on how to mend it."""
     first_step: int
     lines: list[TraceLine]
     leaves: dict[Leaf, None] = field(default_factory=dict)
+    """These are the tensors that the finding names. The dictionary serves as an ordered set."""
     names: tuple[str, ...] = ()
     """These are the names of tensors that are not tracked leaves."""
     related: set[Leaf] = field(default_factory=set)
-    """Further leaves that suffer from the same cause."""
+    """These further leaves suffer from it too. They are not named, but tie the finding to its model and its
+    symptoms.
+    """
     count: int = 0
+    """This counts how often the fault has happened."""
     values: list[Value] = field(default_factory=list)
+    """These are observed values to show, such as a learning rate."""
     evidence: str | None = None
+    """This is a sentence with the measured harm."""
     severity: Severity | None = None
-    """Where it is not the rule's usual one."""
+    """`None` stands for the rule's usual severity."""
     fix: Fix | None = None
     """This is the repair to offer as a patch. A note gets none."""
     least: int = 1
-    """This is the count at which it is reported when the run ends."""
+    """When the run ends, it is reported only if `count` has reached this."""
     patience: int = 1
-    """This is the count at which it is reported while the run goes on. Above 2, it is shown as provisional until the
-    end."""
+    """While the run goes on, it is shown once `count` has reached this. Above 2, it is marked as provisional."""
     last_well: int | None = None
-    """Set where it rests on sampled steps: the last step at which one found all well, or 0."""
+    """Where only sampled steps could see the fault, this is the last step known to be fine, or 0 if there is none. The
+    report then says that the fault may have begun before `first_step`. It is `None` where `first_step` is exact.
+    """
     diagnosis: str = ""
-    """The table of causes knows it by this name too, where it has symptoms that the rule's other findings lack."""
+    """This is a second name for it in `causes.py`, where it has symptoms that the rule's other findings lack."""
     streak: Streak = field(default_factory=Streak)
+    """`Rule.record` uses this to count each step only once."""
     measure_at: int = 0
-    """This is the count from which its harm is next measured."""
+    """`common/contamination.py` next measures its harm once `count` has reached this."""
 
 
 class Outbox(Protocol):
@@ -79,20 +100,22 @@ class Outbox(Protocol):
     has_news: bool
     """Set it to have the drafts reviewed at once."""
 
-    def request(self, request: Request) -> None: ...
+    def request(self, request: Request) -> None:
+        """Ask the observer for a measurement."""
 
     def record(self, event: Event) -> None:
         """Tell the ledger and the other rules what an analysis has found."""
 
     def keep_history(self, leaves: Iterable[Leaf]) -> None:
-        """Keep the marks round this moment on the leaves' timelines."""
+        """Keep the entries around this moment on the leaves' timelines, which a long run would otherwise drop."""
 
 
 def on(*kinds: type, if_routine: tuple[str, ...] | None = None) -> Callable[[_M], _M]:
-    """Have the method called with each event or fact of these kinds.
+    """Mark a rule's method to be called with each event or fact of these types.
 
-    With `if_routine`, it hears of an event, or a routine fact, only while the rule has something in an attribute of
-    one of those names.
+    `if_routine` keeps ordinary steps cheap. It names attributes of the rule, and the method then hears events, and
+    facts that `ledger/facts.py` calls routine, only while one of those attributes is non-empty. So with `if_routine=()`
+    the method hears only of facts that are not routine.
     """
 
     def mark(method: _M) -> _M:
@@ -103,56 +126,90 @@ def on(*kinds: type, if_routine: tuple[str, ...] | None = None) -> Callable[[_M]
 
 
 class Rule:
-    """Incidents are recorded as they happen. Verdicts about "never" are worked out afresh at each review."""
+    """A rule detects one kind of fault, and carries the text that `gradwatch explain` prints about it.
+
+    One instance serves a whole watch. A subclass without a `name` is only a base for other rules.
+    """
 
     name: ClassVar[str]
     group: ClassVar[str]
     severity: ClassVar[Severity]
     summary: ClassVar[str]
     why: ClassVar[str]
-    wrong: ClassVar[str]
-    right: ClassVar[str]
     limits: ClassVar[str]
+    """This tells a user in a few sentences what the rule misses, and where it may be wrong."""
     evidence: ClassVar[str]
+    """This says what a finding measures."""
+
+    program: ClassVar[str] = SHARED_PROGRAM
+    """The examples start from this. A rule has its own only if its fault needs a program of another shape."""
+    setup: ClassVar[str] = ""
+    """This change to `program` gives a correct program in which the fault can happen. `examples.py` has the format."""
+    mistake: ClassVar[str]
+    """This further change makes the fault."""
+    right: ClassVar[str]
+    wrong: ClassVar[str]
+    """These two are worked out: they are the whole program before the mistake, and after it."""
 
     def __init_subclass__(cls) -> None:
-        for text in _TEXTS:
-            cleaned = inspect.cleandoc(getattr(cls, text))
-            is_prose = text not in ("wrong", "right")
-            setattr(cls, text, "\n\n".join(" ".join(p.split()) for p in cleaned.split("\n\n")) if is_prose else cleaned)
+        """Unwrap the rule's prose, and build its two example programs."""
+        if not hasattr(cls, "name"):
+            return
+        for attribute in _PROSE:
+            paragraphs = inspect.cleandoc(getattr(cls, attribute)).split("\n\n")
+            setattr(cls, attribute, "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs))
+        if "wrong" in vars(cls):
+            cls.wrong, cls.right = inspect.cleandoc(cls.wrong), inspect.cleandoc(cls.right)
+            return
+        cls.right = changed(textwrap.dedent(cls.program).strip("\n"), cls.setup)
+        cls.wrong = changed(cls.right, cls.mistake)
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         self.ledger = ledger
         self.outbox = outbox
         self.incidents: dict[Hashable, Draft] = {}
+        """These are the drafts that `record` has made, by their keys."""
         self._later_onsets: dict[Hashable, list[Hashable]] = {}
-        """For an incident's key, this holds the keys under which other models have it from other steps."""
+        """For a key of `record`, this lists the further keys of models whose fault began at other steps."""
 
     def handlers(self) -> Iterable[tuple[type, Callable[[Any], None]]]:
-        for name, method in vars(type(self)).items():
+        """Give each method that is marked with `@on`, inherited or not, with each type that it hears."""
+        methods = {name: method for base in reversed(type(self).__mro__) for name, method in vars(base).items()}
+        for name, method in methods.items():
             for kind in getattr(method, "hears", ()):
                 yield kind, getattr(self, name)
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
-        """`is_cut_short` tells that the run was stopped from outside, so that its next step might have come."""
+        """Give the drafts that follow from the state of the run. They are worked out afresh at each review.
+
+        `is_cut_short` tells that the run was stopped from outside, so that what has not happened might yet have.
+        """
         return ()
 
     def is_standing(self, draft: Draft) -> bool:
-        """Does an incident still hold, given what has happened since?"""
+        """Tell whether a draft that `record` made still holds, given what has happened since."""
         return True
 
     def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64, purpose: str = "") -> None:
-        """Have a measurement run in the next passes, in place of this rule's earlier request for the same purpose."""
+        """Request a measurement for the next `passes` backward passes. The results come as events.
+
+        It replaces this rule's earlier request for the same measurement and purpose. The observer has a budget, and may
+        refuse.
+        """
         expires_at = self.ledger.backwards + passes if passes >= 0 else -1
         self.outbox.request(Request(self.name, measurement, frozenset(leaves), expires_at, purpose))
 
     def withdraw(self, measurement: Measurement, purpose: str = "") -> None:
+        """Cancel this rule's request for a measurement."""
         self.ask(measurement, passes=-1, purpose=purpose)
 
     def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None) -> Draft:
-        """Count one occurrence, at most once a step or `moment`, of the incident with this key.
+        """Count one occurrence of the fault with this key, usually a line, and give its draft. `make` builds a new
+        draft.
 
-        Models that have it from different steps are counted apart. The key `None` is for an incident of the whole run.
+        The leaves are added to the draft. Calls in the same pass and step, or with the same `moment`, count once.
+        Models whose fault begins at different steps get drafts of their own, unless the key is `None`, which stands for
+        the whole run.
         """
         leaves = list(leaves)
         if key is not None and leaves and key in self.incidents and leaves[0] not in self.incidents[key].leaves:
@@ -167,7 +224,8 @@ class Rule:
             self.outbox.keep_history(draft.leaves)
         if draft.streak.mark_seen(self.ledger.step, moment or (self.ledger.backwards, self.ledger.step)):
             draft.count += 1
-            self.outbox.has_news |= draft.count == draft.patience
+            if draft.count == draft.patience:
+                self.outbox.has_news = True
             if draft.count % 64 == 0:
                 self.thin_out(draft.leaves)
         return draft
@@ -189,7 +247,9 @@ class Rule:
         return key, step
 
     def thin_out(self, leaves: dict[Leaf, None]) -> None:
-        """A loop that makes new leaves on each step must not grow a draft for ever."""
+        """Drop freed leaves whose name is there already, so that a loop that makes new leaves cannot grow a draft for
+        ever.
+        """
         names: set[str] = set()
         for leaf in list(leaves):
             if leaf.name in names and not self.ledger.cohort_of(leaf):

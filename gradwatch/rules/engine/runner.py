@@ -1,4 +1,9 @@
-"""This module passes events to the ledger and the rules, and folds the rules' drafts into one for each cause."""
+"""This module passes each event to the rules and the ledger, and collects what the rules have found.
+
+`run/watcher.py` makes one `Runner` for a watch, gives it the observer's events through `record`, and calls `review` now
+and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A rule that raises is
+retired, and the others go on.
+"""
 
 from __future__ import annotations
 
@@ -17,32 +22,38 @@ from gradwatch.rules.engine.rule import Draft, Rule
 
 
 class Result(NamedTuple):
+    """This is a draft that is ready to report. A provisional one may still be withdrawn before the run ends."""
+
     rule: Rule
     draft: Draft
     is_provisional: bool
 
 
 class Runner:
+    """This class owns the ledger and the rules. It is also the rules' `Outbox`."""
+
     def __init__(
         self,
         kinds: Iterable[type[Rule]],
         on_request: Callable[[Request], None],
         on_failure: Callable[[Exception, str], None],
     ) -> None:
+        """`on_request` takes a rule's request for a measurement, and `on_failure` an exception with what it cost."""
         self.ledger = Ledger(self._judge)
         self.request = on_request
         self.has_news = False
+        """A rule sets this to have `review` called soon."""
         self.has_waiting_drafts = False
         """This tells whether the last review found a draft that is on its way to being reported."""
         self.undecided: set[str] = set()
-        """This holds the rules of which the last review found a draft that needs more steps than the whole run
-        has had."""
+        """These rules had seen signs of a fault when the run ended, but the run was too short for a finding."""
         self._on_failure = on_failure
         self._rules = [kind(LedgerView(self.ledger), self) for kind in kinds]
         self._handlers: dict[type, list[Callable[[Any], None]]] = {}
         self._routine: dict[type, list[tuple[Callable[[Any], None], Any, tuple[str, ...] | None]]] = {}
-        """This holds the handlers that may want a routine fact, each with its rule's attributes and the names
-        to test."""
+        """This lists the handlers that may want an event or a routine fact. Each comes with a getter of its rule's
+        attributes and the names from its `if_routine`, which can be tested without a call of Python code.
+        """
         self._list_handlers()
 
     def _list_handlers(self) -> None:
@@ -59,7 +70,7 @@ class Runner:
         return tuple(self._rules)
 
     def record(self, event: Event) -> None:
-        """The rules hear of it before the books change."""
+        """Tell the rules of an event, and then the ledger, so that the rules still see the state before it."""
         if (kind := type(event)) in self._routine:
             self._judge(event, is_routine=True)
         if book := self.ledger.handlers.get(kind):
@@ -70,6 +81,7 @@ class Runner:
             cohort.history.pin()
 
     def _judge(self, fact: Event, is_routine: bool = False) -> None:
+        """Call the handlers that want this event or fact. For a routine one, skip those whose `if_routine` says so."""
         if is_routine:
             handlers = []
             for handler, attribute, names in self._routine.get(type(fact), ()):
@@ -93,10 +105,23 @@ class Runner:
         self._on_failure(error, f"the rule `{rule.name}`")
 
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
-        """Give what to report now, or with `is_final` if the run ended here."""
+        """Give what to report now, or with `is_final` what to report if the run ends here."""
         if is_final:
             self.ledger.finish()
         self.ledger.course.fold(is_final)
+        drafts = self._all_drafts(is_cut_short)
+        self.has_waiting_drafts = any(draft.count < draft.patience for _, draft in drafts)
+        if not is_final:
+            # A cause that is not due yet already hides its symptoms.
+            self.undecided = set()
+            return _results([(rule, draft) for rule, draft in drafts if draft.count >= draft.patience], drafts)
+        due = [(rule, draft) for rule, draft in drafts if draft.count >= draft.least]
+        updates = self.ledger.updates.count
+        too_few = [(rule, draft) for rule, draft in drafts if max(draft.count, updates) < draft.least]
+        self.undecided = {rule.name for rule, draft in too_few if unexplained(rule, draft, due)}
+        return _results(due, due)
+
+    def _all_drafts(self, is_cut_short: bool) -> list[tuple[Rule, Draft]]:
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:
             try:
@@ -104,17 +129,17 @@ class Runner:
                 drafts += [(rule, draft) for draft in rule.verdicts(is_cut_short)]
             except own_failure() as error:
                 self._retire(rule, error)
-        self.has_waiting_drafts = any(draft.count < draft.patience for _, draft in drafts)
-        causes = [(rule, draft) for rule, draft in drafts if not is_final or draft.count >= draft.least]
-        updates = self.ledger.updates.count
-        short = ((rule, draft) for rule, draft in drafts if is_final and max(draft.count, updates) < draft.least)
-        self.undecided = {rule.name for rule, draft in short if unexplained(rule, draft, causes)}
-        due = [(rule, draft) for rule, draft in causes if is_final or draft.count >= draft.patience]
-        results: dict[object, Result] = {}
-        for rule, whole in due:
-            if draft := unexplained(rule, whole, causes):
-                key = (rule, draft.message) if (draft.severity or rule.severity) == "note" and draft.leaves else draft
-                if first := results.get(key):  # notes of one kind make one entry
-                    draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
-                results[key] = Result(rule, draft, whole.patience > 2)
-        return list(results.values())
+        return drafts
+
+
+def _results(due: list[tuple[Rule, Draft]], causes: list[tuple[Rule, Draft]]) -> list[Result]:
+    """Leave out what is only a symptom of one of the causes, and join a rule's notes that have the same message."""
+    results: dict[object, Result] = {}
+    for rule, whole in due:
+        if draft := unexplained(rule, whole, causes):
+            is_joinable = (draft.severity or rule.severity) == "note" and draft.leaves
+            key = (rule, draft.message) if is_joinable else draft
+            if first := results.get(key):
+                draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
+            results[key] = Result(rule, draft, whole.patience > 2)
+    return list(results.values())

@@ -1,5 +1,8 @@
-"""This module holds the counter with which the rules note that a fault was seen at a step, or that all was fine
-at it."""
+"""This module holds `Streak`, the counter with which a rule notes at each check whether it saw a fault.
+
+Many faults can be checked only on sampled steps. A streak tells how many checks in a row have seen one, since when, and
+the last step that was fine, which become a finding's `count`, `first_step` and `last_well`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ _K = TypeVar("_K", bound=Hashable)
 
 @dataclass(slots=True)
 class Streak:
-    """This counts the checks of one subject of one model. Its steps are that model's own."""
+    """This counts the checks of one subject, such as a tensor. The steps are those of the subject's own model."""
 
     count: int = 0
     """This many checks in a row have seen the fault."""
@@ -25,6 +28,7 @@ class Streak:
     """This is the latest step at which all was fine, or 0."""
     times_seen: int = 0
     times_fine: int = 0
+    """Unlike `count`, these two cover all the checks."""
     _moment: object = None
 
     def mark_seen(self, step: int, moment: object = None) -> bool:
@@ -46,6 +50,7 @@ class Streak:
             self.last_well, self._moment = step, moment
 
     def has_counted(self, moment: object) -> bool:
+        """Tell whether the latest check was made at this `moment`."""
         return moment == self._moment
 
     @property

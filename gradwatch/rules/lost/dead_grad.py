@@ -85,33 +85,17 @@ class DeadGrad(Rule):
         input of a ReLU below zero, and no gradient brings them back. Autograd reports no error, since zero is the right
         answer.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(10):
-            optimizer.zero_grad()
-            hidden = model[:2](x)
-            hidden = hidden.round()
-            nn.functional.mse_loss(model[2](hidden), y).backward()
-            optimizer.step()
+    setup = """
+        - for step in …
+        + for step in range(10):
+        -     loss = …
+        +     hidden = model[:2](x)
+        +     hidden = hidden + (hidden.round() - hidden).detach()
+        +     loss = nn.functional.mse_loss(model[2](hidden), y)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(10):
-            optimizer.zero_grad()
-            hidden = model[:2](x)
-            hidden = hidden + (hidden.round() - hidden).detach()
-            nn.functional.mse_loss(model[2](hidden), y).backward()
-            optimizer.step()
+    mistake = """
+        -     hidden = hidden + …
+        +     hidden = hidden.round()
     """
     limits = """
         It is silent where the zero comes from a mask, a selection, a weight of zero or a satisfied margin. Convergence

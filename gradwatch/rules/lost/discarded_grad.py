@@ -77,31 +77,19 @@ class DiscardedGrad(Rule):
         `zero_grad()` throws away whatever `.grad` holds, applied or not. Between `backward()` and `step()` it leaves
         the step nothing to apply. On every batch of an accumulation window, it leaves only the last batch.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for batch in range(1, 13):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            if batch % 4 == 0:
-                optimizer.step()
+    setup = """
+        - for step in …
+        + for batch in range(1, 13):
+        -     optimizer.zero_grad()
+        -     optimizer.step()
+        +     if batch % 4 == 0:
+        +         optimizer.step()
+        +         optimizer.zero_grad()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for batch in range(1, 13):
-            nn.functional.mse_loss(model(x), y).backward()
-            if batch % 4 == 0:
-                optimizer.step()
-                optimizer.zero_grad()
+    mistake = """
+          for batch in …
+        +     optimizer.zero_grad()
+        -         optimizer.zero_grad()
     """
     limits = """
         A pass counts as used if any of its gradient was read, clipped, applied or open to a hook. The loss must recur

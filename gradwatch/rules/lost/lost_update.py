@@ -30,33 +30,16 @@ class LostUpdate(Rule):
         that is too short leaves the rate at zero. Restoring a backup after the step, or copying between networks the
         wrong way round, undoes it.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=3)
-        for _ in range(12):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
-            schedule.step()
+    setup = """
+        - for step in …
+        + schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=12)
+        + for step in range(12):
+              optimizer.step()
+        +     schedule.step()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=12)
-        for _ in range(12):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
-            schedule.step()
+    mistake = """
+        - schedule = …
+        + schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=3)
     """
     limits = """
         It tests whether a step changes the weights, and whether they stay changed. Rounding is reported only for

@@ -64,31 +64,14 @@ class MissingGrad(Rule):
         `torch.tensor([...])`, `argmax`, `sample()` and `no_grad` all give values with no record. What lies before the
         cut keeps a `.grad` of `None`, and the optimizer skips it without a word.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            hidden = model[:2](x).detach()
-            nn.functional.mse_loss(model[2](hidden), y).backward()
-            optimizer.step()
+    setup = """
+        -     loss = …
+        +     hidden = model[:2](x)
+        +     loss = nn.functional.mse_loss(model[2](hidden), y)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            hidden = model[:2](x)
-            nn.functional.mse_loss(model[2](hidden), y).backward()
-            optimizer.step()
+    mistake = """
+        -     hidden = …
+        +     hidden = model[:2](x).detach()
     """
     limits = """
         The cut is found by tracing the next forward pass, so not under `torch.compile` or a debugger. A layer that is

@@ -31,28 +31,8 @@ class MissingStep(Rule):
         `backward()` only fills `.grad`. The weights change when `optimizer.step()` or a hand-written update runs. A
         scheduler's `step()` changes only the learning rate.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-    """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        -     optimizer.step()
     """
     limits = """
         Where no optimizer holds the tensors it is a note, since timing loops and tests look the same. Gradient that is

@@ -25,25 +25,17 @@ class NonLeafParam(Rule):
         If only that result has a name, the real leaf is out of reach: a module does not register it, and no update
         finds it.
     """
-    wrong = """
-        import torch
-
-        w = torch.randn(3, requires_grad=True) * 0.01
-        optimizer = torch.optim.SGD([w], lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            (w - 1).square().sum().backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        + w = (torch.randn(4, 1) * 0.01).requires_grad_()
+        - optimizer = …
+        + optimizer = torch.optim.SGD([w], lr=0.1)
+        -     loss = …
+        +     loss = nn.functional.mse_loss(x @ w, y)
     """
-    right = """
-        import torch
-
-        w = (torch.randn(3) * 0.01).requires_grad_()
-        optimizer = torch.optim.SGD([w], lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            (w - 1).square().sum().backward()
-            optimizer.step()
+    mistake = """
+        - w = …
+        + w = torch.randn(4, 1, requires_grad=True) * 0.01
     """
     limits = """
         The result must be at most four operations from one leaf that has no name of its own. `.to(device)` makes no

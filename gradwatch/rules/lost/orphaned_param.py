@@ -24,31 +24,14 @@ class OrphanedParam(Rule):
         `load_state_dict(assign=True)` puts other tensors in the model. Those get the gradients, and the optimizer
         steps the old ones, which have none.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        model[2] = nn.Linear(8, 1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+          x, y = …
+        + model[2] = nn.Linear(8, 1)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        model[2] = nn.Linear(8, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        - model[2] = …
+          optimizer = …
+        + model[2] = nn.Linear(8, 1)
     """
     limits = """
         It needs both halves: tensors in the optimizer that get no gradient, and tensors in no optimizer that do. It

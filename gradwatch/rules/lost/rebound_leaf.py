@@ -35,25 +35,21 @@ class ReboundLeaf(Rule):
         gradient at all. With tracking on it is the result of an operation, and PyTorch fills `.grad` only for leaves.
         Either way `w.grad` is `None` from then on, and an optimizer goes on holding the old tensor.
     """
-    wrong = """
-        import torch
-
-        w = torch.tensor(0.0, requires_grad=True)
-        for _ in range(5):
-            ((w - 3) ** 2).backward()
-            with torch.no_grad():
-                w = w - 0.1 * w.grad
-            w.grad.zero_()
+    setup = """
+        - model = …
+        + w = torch.zeros(4, 1, requires_grad=True)
+        - optimizer = …
+        -     optimizer.zero_grad()
+        -     loss = …
+        +     loss = nn.functional.mse_loss(x @ w, y)
+        -     optimizer.step()
+        +     with torch.no_grad():
+        +         w -= 0.1 * w.grad
+        +     w.grad.zero_()
     """
-    right = """
-        import torch
-
-        w = torch.tensor(0.0, requires_grad=True)
-        for _ in range(5):
-            ((w - 3) ** 2).backward()
-            with torch.no_grad():
-                w -= 0.1 * w.grad
-            w.grad.zero_()
+    mistake = """
+        -         w -= …
+        +         w = w - 0.1 * w.grad
     """
     limits = """
         It speaks once the program trips over the new tensor, since making it a trainable leaf again is a correct

@@ -35,29 +35,9 @@ class UnoptimizedParam(Rule):
         dict, tensors that are not `nn.Parameter`s, and whatever belongs to another module, such as the loss. They
         keep their first values while the rest trains around them.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model[2].parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
-    """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        - optimizer = …
+        + optimizer = torch.optim.SGD(model[2].parameters(), lr=0.1)
     """
     limits = """
         It is silent on modules in eval mode, on tensors that the program reads or changes itself, and on a fixed

@@ -54,20 +54,16 @@ class BroadcastLoss(Rule):
         A tensor of shape (B, 1) and one of shape (B,) broadcast to (B, B). The mean of that is still one number, and
         it still falls, but each prediction is pulled towards the average target and not towards its own.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Linear(4, 1)
-        x, y = torch.randn(32, 4), torch.randn(32)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            loss = (model(x) - y).square().mean()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - x, y = …
+        + x, y = torch.randn(16, 4), torch.randn(16)
+        -     loss = …
+        +     loss = (model(x).squeeze(1) - y).square().mean()
     """
-    right = wrong.replace("model(x) - y", "model(x).squeeze(1) - y")
+    mistake = """
+        -     loss = …
+        +     loss = (model(x) - y).square().mean()
+    """
     limits = """
         A loss written by hand is silent if the program adds the axis itself, or masks, indexes or reduces the pairs in
         its own way. A ranking loss is a note. A plain mean over all pairs cannot be told from the slip, and gets the

@@ -25,21 +25,17 @@ class TrainedTarget(Rule):
         A bootstrapped target, such as a reward plus the value of the next state, is meant to stand still while the
         prediction moves. If it keeps its graph, the loss also falls by moving the target towards the prediction.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        value = nn.Linear(4, 1)
-        state, following, reward = torch.randn(16, 4), torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(value.parameters(), lr=0.1)
-        for _ in range(5):
-            target = reward + 0.9 * value(following)
-            loss = nn.functional.mse_loss(value(state), target)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - x, y = …
+        + state, following, reward = torch.randn(16, 4), torch.randn(16, 4), torch.randn(16, 1)
+        -     loss = …
+        +     target = reward + 0.9 * model(following).detach()
+        +     loss = nn.functional.mse_loss(model(state), target)
     """
-    right = wrong.replace("value(following)", "value(following).detach()")
+    mistake = """
+        -     target = …
+        +     target = reward + 0.9 * model(following)
+    """
     limits = """
         It is always a note, since consistency losses and residual-gradient methods do this on purpose. Two sides that
         share no weights are silent.

@@ -52,21 +52,19 @@ class WrongActivation(Rule):
         and accept anything else without a word. A softmax over the wrong axis makes the samples compete, and not the
         classes.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Linear(4, 3)
-        x, y = torch.randn(16, 4), torch.randint(3, (16,))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            scores = model(x).softmax(dim=1)
-            loss = nn.functional.cross_entropy(scores, y)
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + model = nn.Linear(4, 3)
+        + x, y = torch.randn(16, 4), torch.randint(3, (16,))
+        -     loss = …
+        +     scores = model(x)
+        +     loss = nn.functional.cross_entropy(scores, y)
     """
-    right = wrong.replace(".softmax(dim=1)", "")
+    mistake = """
+        -     scores = …
+        +     scores = model(x).softmax(dim=1)
+    """
     limits = """
         Values are logits, probabilities or log-probabilities by the operation that made them, and keep their kind
         through reshapes, sums and constant factors. Any other operation makes the kind unknown, and the rule silent. A

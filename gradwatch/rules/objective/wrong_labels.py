@@ -45,22 +45,21 @@ class WrongLabels(Rule):
         by the program and again by the library, learns to skip a token. Padding that is not ignored makes the loss
         look good, and teaches the model to pad.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        embed, rnn, head = nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)
-        optimizer = torch.optim.SGD(nn.ModuleList([embed, rnn, head]).parameters(), lr=0.1)
-        for _ in range(5):
-            text = torch.randint(20, (4, 11))
-            inputs, labels = text[:, :-1], text[:, :-1]
-            logits = head(rnn(embed(inputs))[0])
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + model = nn.ModuleList([nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)])
+        + embed, rnn, head = model
+        -     loss = …
+        +     text = torch.randint(20, (4, 11))
+        +     inputs, labels = text[:, :-1], text[:, 1:]
+        +     logits = head(rnn(embed(inputs))[0])
+        +     loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
     """
-    right = wrong.replace("text[:, :-1], text[:, :-1]", "text[:, :-1], text[:, 1:]")
+    mistake = """
+        -     inputs, labels = …
+        +     inputs, labels = text[:, :-1], text[:, :-1]
+    """
     limits = """
         It reads the labels of PyTorch's classification losses in sampled batches, so not inside compiled code. It warns
         if all are ignored or of one class, if a language model's are shifted never or twice, if padding is trained, or

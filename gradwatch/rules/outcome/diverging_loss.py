@@ -34,19 +34,20 @@ class DivergingLoss(Rule):
         and the next step longer still. Every value can stay finite for hours. A loss that is summed at a rate meant for
         its mean does this, and so do inputs that are not normalised, and an update with the wrong sign.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Linear(4, 1)
-        x, y = 10 * torch.randn(64, 4), torch.randn(64, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.012)
-        for _ in range(30):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        - optimizer = …
+        - for step in …
+        + model = nn.Linear(4, 1)
+        + x, y = 10 * torch.randn(64, 4), torch.randn(64, 1)
+        + optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+        + for step in range(30):
     """
-    right = wrong.replace("lr=0.012", "lr=0.001")
+    mistake = """
+        - optimizer = …
+        + optimizer = torch.optim.SGD(model.parameters(), lr=0.012)
+    """
     limits = """
         A spike that recovers is silent; it is an [incident](long-jobs.md#incidents). It warns where the weights show
         the damage or the loss runs away. Otherwise it is a note, as for a sweep, a search for the learning rate, a GAN

@@ -54,21 +54,21 @@ class FlatLoss(Rule):
         then sits at that level, which is log 10 = 2.3 for ten even classes. Labels that have come apart from their
         inputs do this, and so does a rate that is far too high or too low.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Linear(4, 4)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-        for _ in range(150):
-            x = torch.randn(64, 4)
-            y, order = x.argmax(1), torch.randperm(64)
-            loss = nn.functional.cross_entropy(model(x[order]), y)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + model = nn.Linear(4, 4)
+        - for step in …
+        + for step in range(150):
+        +     x = torch.randn(64, 4)
+        +     y, order = x.argmax(1), torch.randperm(64)
+        -     loss = …
+        +     loss = nn.functional.cross_entropy(model(x[order]), y[order])
     """
-    right = wrong.replace("model(x[order]), y)", "model(x[order]), y[order])")
+    mistake = """
+        -     loss = …
+        +     loss = nn.functional.cross_entropy(model(x[order]), y)
+    """
     limits = """
         It is always a note, since a plateau that is about to end looks the same. It reads a loss with one term of
         PyTorch's cross-entropy, and asks whether the predictions do better on their own labels than on other samples'.

@@ -45,21 +45,19 @@ class NonfiniteLoss(Rule):
         and no best checkpoint is ever chosen. A `GradScaler` or a guard skips such steps without a word, even if that
         is all of them. And a NaN often ends a program far from its source, with a complaint about a value's range.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Linear(4, 6)
-        x, earlier = torch.randn(6, 4), torch.zeros(6, dtype=torch.long)
-        hidden = torch.ones(6, 6, dtype=torch.bool).triu()
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(x).masked_fill(hidden, -torch.inf), earlier)
-            loss.backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + model = nn.Linear(4, 6)
+        + x, y = torch.randn(6, 4), torch.zeros(6, dtype=torch.long)
+        + hidden = torch.ones(6, 6, dtype=torch.bool).triu(1)
+        -     loss = …
+        +     loss = nn.functional.cross_entropy(model(x).masked_fill(hidden, -torch.inf), y)
     """
-    right = wrong.replace(".triu()", ".triu(1)")
+    mistake = """
+        - hidden = …
+        + hidden = torch.ones(6, 6, dtype=torch.bool).triu()
+    """
     limits = """
         It warns where such losses are frequent or last to the end, and where a NaN ends the program. An occasional one
         is at most a note, and a scaler's first overflows do not count. A batch that is skipped before `backward()` is

@@ -28,33 +28,15 @@ class GhostUpdate(Rule):
         An optimizer skips a tensor only if its `.grad` is `None`. It does not look at `requires_grad`. Zeros count as
         a gradient, so momentum and weight decay go on moving the tensor.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-        for step in range(6):
-            if step == 2:
-                model[0].requires_grad_(False)
-            optimizer.zero_grad(set_to_none=False)
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+        - optimizer = …
+        + optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+          for step in …
+        +     model[0].requires_grad_(step < 2)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-        for step in range(6):
-            if step == 2:
-                model[0].requires_grad_(False)
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        -     optimizer.zero_grad()
+        +     optimizer.zero_grad(set_to_none=False)
     """
     limits = """
         It has to read the weights, so it counts only the steps whose values were checked. Zeros that the program

@@ -28,36 +28,19 @@ class LeakedGrad(Rule):
         generator's loss passes through the discriminator, and an attack's through the model. What they leave there is
         applied by the next step, unless it is cleared first.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            probe = x.clone().requires_grad_()
-            nn.functional.mse_loss(model(probe), y).backward()
-            attacked = x + 0.1 * probe.grad.sign()
-            nn.functional.mse_loss(model(attacked), y).backward()
-            optimizer.step()
+    setup = """
+        -     optimizer.zero_grad()
+        +     probe = x.clone().requires_grad_()
+        +     nn.functional.mse_loss(model(probe), y).backward()
+        +     attacked = x + 0.1 * probe.grad.sign()
+        +     optimizer.zero_grad()
+        -     loss = …
+        +     loss = nn.functional.mse_loss(model(attacked), y)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            probe = x.clone().requires_grad_()
-            nn.functional.mse_loss(model(probe), y).backward()
-            attacked = x + 0.1 * probe.grad.sign()
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(attacked), y).backward()
-            optimizer.step()
+    mistake = """
+          for step in …
+        +     optimizer.zero_grad()
+        -     optimizer.zero_grad()
     """
     limits = """
         A pass that is meant both for an attack and as a loss term looks the same as a leak. Networks that are all

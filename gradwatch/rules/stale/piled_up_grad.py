@@ -27,22 +27,15 @@ class PiledUpGrad(Rule):
         `backward()` adds to `.grad` and never replaces it. A second saliency map, Jacobian row or run of a notebook
         cell therefore shows the sum of all the gradients so far.
     """
-    wrong = """
-        import torch
-
-        w = torch.ones(3, requires_grad=True)
-        for _ in range(3):
-            (2 * w).sum().backward()
-            print(w.grad)
+    setup = """
+        - optimizer = …
+        -     optimizer.zero_grad()
+        +     model.zero_grad()
+        -     optimizer.step()
+        +     print(model[2].bias.grad)
     """
-    right = """
-        import torch
-
-        w = torch.ones(3, requires_grad=True)
-        for _ in range(3):
-            (2 * w).sum().backward()
-            print(w.grad)
-            w.grad = None
+    mistake = """
+        -     model.zero_grad()
     """
     limits = """
         Reading between the passes of a sum that an update later applies is taken for logging. So while a run goes on,

@@ -26,28 +26,8 @@ class StaleGrad(Rule):
         `backward()` adds to `.grad`, so that several batches or losses can be summed. Neither `backward()` nor
         `step()` ever empties it. Without a clear, update 10 applies the sum of the gradients of steps 1 to 10.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
-    """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        -     optimizer.zero_grad()
     """
     limits = """
         A gradient that the program changes in place after the update, as in `p.grad.mul_(0.9)`, is taken to be kept

@@ -65,34 +65,19 @@ class MisweightedGrad(Rule):
         branch lacks, a test of the counter that is the wrong way round, or a mean of means over unequal numbers of
         tokens each tilt the sum.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(4)]
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            total = 0
-            for x, y in batches:
-                total = total + nn.functional.mse_loss(model(x), y) / 4
-                total.backward(retain_graph=True)
-            optimizer.step()
+    setup = """
+        -     loss = …
+        -     loss.backward()
+        +     for inputs, targets in zip(x.chunk(4), y.chunk(4)):
+        +         loss = nn.functional.mse_loss(model(inputs), targets) / 4
+        +         loss.backward()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(4)]
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            for x, y in batches:
-                loss = nn.functional.mse_loss(model(x), y) / 4
-                loss.backward()
-            optimizer.step()
+    mistake = """
+              optimizer.zero_grad()
+        +     total = 0
+        -         loss.backward()
+        +         total = total + loss
+        +         total.backward(retain_graph=True)
     """
     limits = """
         It reads the weights from the graphs of the first accumulations, so not inside a compiled loss. A mean of means

@@ -22,34 +22,23 @@ class NonfiniteBuffer(Rule):
         protects the weights and not the buffers. A running average never recovers from NaN, and training does not use
         it, so the damage shows only in eval mode.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
-        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(6)]
-        batches[3][0][0, 0] = torch.inf
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for x, y in batches:
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(x), y)
-            if loss.isfinite():
-                loss.backward()
-                optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        + model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        + batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(6)]
+        + batches[3][0][0, 0] = torch.inf
+        - for step in …
+        + for x, y in batches:
+        +     if not x.isfinite().all():
+        +         continue
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
-        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(6)]
-        batches[3][0][0, 0] = torch.inf
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for x, y in batches:
-            optimizer.zero_grad()
-            if x.isfinite().all():
-                nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
+    mistake = """
+        -     if not …
+        -         continue
+              loss = …
+        +     if not loss.isfinite():
+        +         continue
     """
     limits = """
         Buffers are checked on sampled steps, after a loss that is not finite, and at the end. One that was not finite

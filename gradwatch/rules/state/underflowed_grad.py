@@ -65,37 +65,26 @@ class UnderflowedGrad(Rule):
         gives each element a gradient below that. A `GradScaler` multiplies the loss so that they survive, and bfloat16
         has the range of float32.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(64, 4), torch.randn(64, 1)
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-        for _ in range(5):
-            optimizer.zero_grad()
-            with torch.autocast(x.device.type, dtype=torch.float16):
-                out = model(x)
-            loss = 1e-6 * nn.functional.mse_loss(out.float(), y)
-            loss.backward()
-            optimizer.step()
+    setup = """
+          optimizer = …
+        + scaler = torch.amp.GradScaler(x.device.type)
+        -     loss = …
+        -     loss.backward()
+        -     optimizer.step()
+        +     with torch.autocast(x.device.type, dtype=torch.float16):
+        +         out = model(x)
+        +     loss = 1e-7 * nn.functional.mse_loss(out.float(), y)
+        +     scaler.scale(loss).backward()
+        +     scaler.step(optimizer)
+        +     scaler.update()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(64, 4), torch.randn(64, 1)
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-        scaler = torch.amp.GradScaler(x.device.type)
-        for _ in range(5):
-            optimizer.zero_grad()
-            with torch.autocast(x.device.type, dtype=torch.float16):
-                out = model(x)
-            loss = 1e-6 * nn.functional.mse_loss(out.float(), y)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
+    mistake = """
+        - scaler = …
+        -     scaler.scale(…
+        -     scaler.step(optimizer)
+        -     scaler.update()
+        +     loss.backward()
+        +     optimizer.step()
     """
     limits = """
         It measures sampled passes without a `GradScaler`, at the casts to float16 nearest the loss. It misses underflow

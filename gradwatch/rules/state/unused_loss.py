@@ -46,33 +46,16 @@ class UnusedLoss(Rule):
         Only what the argument of `backward()` was computed from trains anything. A penalty that is never added, is
         added afterwards, or is added to a total that only the log sees costs its time and changes no weight.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(8):
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(x), y)
-            loss.backward()
-            loss = loss + 0.1 * model[0].weight.abs().sum()
-            optimizer.step()
+    setup = """
+        - for step in …
+        + for step in range(8):
+              loss = …
+        +     loss = loss + 0.1 * model[0].weight.abs().sum()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(8):
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(x), y)
-            loss = loss + 0.1 * model[0].weight.abs().sum()
-            loss.backward()
-            optimizer.step()
+    mistake = """
+        -     loss = loss + …
+              loss.backward()
+        +     loss = loss + 0.1 * model[0].weight.abs().sum()
     """
     limits = """
         It traces a few early passes, so not under `torch.compile` or a debugger. It warns of a scalar that is added too

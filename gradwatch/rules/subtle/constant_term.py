@@ -23,33 +23,14 @@ class ConstantTerm(Rule):
         The gradient of a constant is zero. A penalty that has passed through `item()`, `detach()`, `argmax` or
         `autograd.grad` without `create_graph=True` still shows in the logged loss, while the weights never feel it.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            penalty = model[0].weight.abs().sum().item()
-            loss = nn.functional.mse_loss(model(x), y) + 0.1 * penalty
-            loss.backward()
-            optimizer.step()
+    setup = """
+        -     loss = …
+        +     penalty = model[0].weight.abs().sum()
+        +     loss = nn.functional.mse_loss(model(x), y) + 0.1 * penalty
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            penalty = model[0].weight.abs().sum()
-            loss = nn.functional.mse_loss(model(x), y) + 0.1 * penalty
-            loss.backward()
-            optimizer.step()
+    mistake = """
+        -     penalty = …
+        +     penalty = model[0].weight.abs().sum().item()
     """
     limits = """
         It looks at added terms in the first passes from each `backward()` and when one joins later, and not under

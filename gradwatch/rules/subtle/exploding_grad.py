@@ -23,33 +23,19 @@ class ExplodingGrad(Rule):
         Each layer multiplies the gradient on its way back. With large weights the factors are above one, and no
         learning rate suits both the first layers and the last.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(16)))
-        for block in model:
-            nn.init.normal_(block[0].weight)
-        x, y = torch.randn(16, 16), torch.randn(16, 16)
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        for _ in range(3):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        - optimizer = …
+        + model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(16)))
+        + for block in model:
+        +     nn.init.kaiming_normal_(block[0].weight)
+        + x, y = torch.randn(16, 16), torch.randn(16, 16)
+        + optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(16)))
-        for block in model:
-            nn.init.kaiming_normal_(block[0].weight)
-        x, y = torch.randn(16, 16), torch.randn(16, 16)
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        for _ in range(3):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        -     nn.init.kaiming_normal_(…
+        +     nn.init.normal_(block[0].weight)
     """
     limits = """
         It compares the same tensor in four or more numbered children of one module, such as `layers.3` or `fc3`, and

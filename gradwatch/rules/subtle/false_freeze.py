@@ -24,31 +24,13 @@ class FalseFreeze(Rule):
         Python lets you set any attribute on a module or a tensor. Autograd reads only a tensor's `requires_grad`. So
         `module.requires_grad = False` and the misspelt `p.require_grad = False` raise no error and freeze nothing.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        model[0].requires_grad = False
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+          x, y = …
+        + model[0].requires_grad_(False)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        model[0].requires_grad_(False)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        - model[0].requires_grad_(False)
+        + model[0].requires_grad = False
     """
     limits = """
         The assignment must be in the program's own source. One to a temporary, as in `p.data.requires_grad = False`,

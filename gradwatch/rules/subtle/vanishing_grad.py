@@ -23,29 +23,17 @@ class VanishingGrad(Rule):
         Each layer multiplies the gradient on its way back. With saturating activations or small weights the factors
         are below one, and the first layers learn next to nothing.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Sigmoid()) for _ in range(8)))
-        x, y = torch.randn(16, 16), torch.randn(16, 16)
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        for _ in range(3):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+        - model = …
+        - x, y = …
+        - optimizer = …
+        + model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh()) for _ in range(8)))
+        + x, y = torch.randn(16, 16), torch.randn(16, 16)
+        + optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh()) for _ in range(8)))
-        x, y = torch.randn(16, 16), torch.randn(16, 16)
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        for _ in range(3):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        - model = …
+        + model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Sigmoid()) for _ in range(8)))
     """
     limits = """
         It compares the same tensor in four or more numbered children of one module, such as `layers.3` or `fc3`, and
