@@ -113,7 +113,7 @@ class Ledger(Contributions):
             course = self.course
             if len(course.steps) >= MOST_UNFOLDED:
                 course.fold()
-            figures = event.rate, event.lowest_rate, event.unclipped, event.is_clipped
+            figures = event.lr, event.lowest_lr, event.unclipped, event.is_clipped
             course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
             course.steps.append(course.last_step)
             if event.unclipped is not None and cohorts and (pending := cohorts[0].grad.pending):
@@ -170,7 +170,7 @@ class Ledger(Contributions):
         The update is *routine*, and most rules skip it, if each cohort holds one new gradient and nothing is unusual.
         This runs on every step, so it is one function: helpers would each cost a call.
         """
-        is_routine = bool(event and event.rate != 0 and cohorts and owner and not owner.repeated)
+        is_routine = bool(event and event.lr != 0 and cohorts and owner and not owner.repeated)
         backward_site, fed_again = None, []
         for cohort in cohorts:
             grad, streak = cohort.grad, cohort.latest.streak

@@ -128,10 +128,10 @@ class Parameters:
     def measured(self, event: UpdateMeasured) -> None:
         """Add the measurements of one update to its leaves' figures, and thin out those that have grown too long."""
         step, living, known = event.step, self._cohorts.of_leaf, self.figures
-        for leaf in living.keys() & {*event.leaves, *event.rates} - known.keys():
+        for leaf in living.keys() & {*event.leaves, *event.lrs} - known.keys():
             known[leaf] = Figures()
-        for leaf in known.keys() & event.rates.keys():
-            known[leaf].lr = event.rates[leaf]
+        for leaf in known.keys() & event.lrs.keys():
+            known[leaf].lr = event.lrs[leaf]
         most, is_by_hand = _points_allowed(len(known)), event.optimizer is None
         for leaf, norm, change in zip(event.leaves, event.grad_norms, event.changes):
             if figures := known.get(leaf):

@@ -174,9 +174,9 @@ class Step(Struct, frozen=True):
     frozen: Leaves = ()
     is_repeat: bool = False
     """This is a further round of a step that runs its closure several times."""
-    rate: float | None = None
+    lr: float | None = None
     """This is the highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
-    lowest_rate: float | None = None
+    lowest_lr: float | None = None
     norm: float | None = None
     """This is the joint norm of all the gradients."""
     unclipped: float | None = None

@@ -18,7 +18,7 @@ class UpdateMeasured(NamedTuple):
     leaves: Leaves
     grad_norms: Sequence[float]
     changes: Sequence[float | None]
-    rates: Mapping[Leaf, float] = MappingProxyType({})
+    lrs: Mapping[Leaf, float] = MappingProxyType({})
 
 
 class ParametersFound(NamedTuple):

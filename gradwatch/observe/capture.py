@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.observe import containers, private, reading
 from gradwatch.observe.loaders import Batch
-from gradwatch.observe.probes.probe import Probe, Stepping
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.probes.probe import Probe, StepRound
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -54,7 +54,7 @@ class Capture(Probe):
         """Save the step that is under way, as soon as that is safe and before its update."""
         self._wanted, self._saved_after = (path, step, on_failure), 0
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         observer = self.observer
         if observer.updated_after in self._passes or observer.changes.cleared_at >= running.number - 1:
             self._passes, self._wanted = {}, None
@@ -64,12 +64,12 @@ class Capture(Probe):
         for batch in [batch for batch in self._data if batch.fetched_after < oldest]:
             del self._data[batch]
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         if self._wanted and not self._saved_after:  # no step of an optimizer may follow
             self.save(running.call.frame)
         self._random_now = _random_state()
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         self._random_now = _random_state()
 
     def save(self, frame: FrameType) -> None:

@@ -23,7 +23,7 @@ from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Origin
 from gradwatch.observe import containers, private, reading, values
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import sites
-from gradwatch.observe.tracing.shapes import Shape, shape_of
+from gradwatch.observe.tracing.shapes import GraphShape, shape_of
 from gradwatch.observe.tracking import nonfinite
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Endings:
         self._observer = observer
         self._start = private.next_sequence_number()
 
-    def _latest(self) -> tuple[Shape | None, int]:
+    def _latest(self) -> tuple[GraphShape | None, int]:
         """Give the latest pass, and the sequence number of its loss."""
         recent = self._observer.shapes.recent
         return (recent[-1], recent[-1].numbers[0]) if recent and len(recent[-1].numbers) else (None, self._start - 1)
@@ -100,13 +100,19 @@ class Endings:
         shapes, latest = self._observer.shapes, self._latest()[0]
         shape = shape_of(latest.site if latest else NOWHERE, graph)
         origin = shapes.place(shape, culprit.node).origin
-        if (origin.is_inferred or not origin.site.line) and latest and (twin := shapes.twin(latest)):
+        if (origin.is_inferred or not origin.site.line) and latest and (traced_alike := shapes.traced_alike(latest)):
             # The forward pass was cut off, so its nodes are among the first that a whole one makes.
-            offset = min(twin.shape.numbers) - min(shape.numbers)
-            places = {number - offset: at for at, number in enumerate(twin.shape.numbers)}
+            offset = min(traced_alike.shape.numbers) - min(shape.numbers)
+            places = {number - offset: at for at, number in enumerate(traced_alike.shape.numbers)}
             ours = [(number, kind) for number, kind in zip(shape.numbers, shape.kinds) if number < _LEAF_NUMBERS]
-            is_alike = all(number in places and twin.shape.kinds[places[number]] is kind for number, kind in ours)
-            if is_alike and (at := places.get(shape.numbers[culprit.node])) is not None and (span := twin.spans[at]):
+            is_alike = all(
+                number in places and traced_alike.shape.kinds[places[number]] is kind for number, kind in ours
+            )
+            if (
+                is_alike
+                and (at := places.get(shape.numbers[culprit.node])) is not None
+                and (span := traced_alike.spans[at])
+            ):
                 origin = Origin(origin.operation, span.site, is_inferred=True)
         return NonfiniteOrigin(origin, culprit.phase, shape.site, "", culprit.shapes, culprit.is_certain)
 

@@ -41,13 +41,13 @@ from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.shapes import Shapes
 from gradwatch.observe.tracking.accesses import Accesses
 from gradwatch.observe.tracking.changes import Changes, copy_versions
-from gradwatch.observe.tracking.finite import Finite
-from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.finite import FiniteChecks
+from gradwatch.observe.tracking.leaves import LeafGroup
 from gradwatch.observe.tracking.norms import Norms
 from gradwatch.observe.tracking.optimizers import Optimizers, listed_in
 from gradwatch.observe.tracking.passes import Passes
 from gradwatch.observe.tracking.registry import Registry
-from gradwatch.observe.tracking.running import BackwardCall, Running
+from gradwatch.observe.tracking.running import BackwardCall, RunningPass
 from gradwatch.observe.tracking.schedulers import Schedulers
 from gradwatch.observe.tracking.steps import Steps
 from gradwatch.observe.watch import Watch
@@ -107,7 +107,7 @@ class Observer:
         self.names: Names = Names(self, names)
         self.bindings: Bindings = Bindings(self, self.names)
         self.changes: Changes = Changes(self)
-        self.finite: Finite = Finite(self, self.changes, self.names.of_module)
+        self.finite: FiniteChecks = FiniteChecks(self, self.changes, self.names.of_module)
         self.norms: Norms = Norms(self)
         self.schedulers: Schedulers = Schedulers(self, self.names)
         self.loaders: Loaders = Loaders(self)
@@ -155,7 +155,7 @@ class Observer:
 
         return guarded
 
-    def claim(self, group: Group) -> Group:
+    def claim(self, group: LeafGroup) -> LeafGroup:
         """Note that this thread is about to train these leaves, and give those that no other thread is training."""
         if self.registry.claim(group):
             self.watch.unchecked("tensors that several threads train at once were not checked")
@@ -201,7 +201,7 @@ class Observer:
         if not self.pass_count or self.schedule.wants_lines:
             tracer().start(frame, after_imports=True)
 
-    def before_backward(self, call: BackwardCall, was_step_active: bool) -> Running | None:
+    def before_backward(self, call: BackwardCall, was_step_active: bool) -> RunningPass | None:
         """Begin to observe an outermost backward pass, or give `None` if it is none of this watch's."""
         graph = None if self.depth else Graph(call.outputs)
         if not call.outputs or (graph and not self._concerns(graph)):

@@ -22,7 +22,7 @@ from gradwatch.observe.reading import Pending
 from gradwatch.observe.saved_values import MOST_READS, SavedValues
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -73,7 +73,11 @@ def near_loss(graph: Graph) -> list[int]:
 
 
 def read(
-    observer: Observer, running: Running, indexes: Sequence[int], given: Iterable[Tensor] = (), any_labels: bool = False
+    observer: Observer,
+    running: RunningPass,
+    indexes: Sequence[int],
+    given: Iterable[Tensor] = (),
+    any_labels: bool = False,
 ) -> tuple[Pending[PassGraph], dict[Op, Node]]:
     """Read the chosen nodes, and also give each operation's node. The graph itself keeps no node or tensor alive.
 
@@ -102,11 +106,11 @@ def read(
     return saved.read().then(lambda _: graph), nodes
 
 
-def _operations(observer: Observer, running: Running, indexes: Sequence[int]) -> dict[Node, Op]:
+def _operations(observer: Observer, running: RunningPass, indexes: Sequence[int]) -> dict[Node, Op]:
     """Make an `Op` for each chosen node, with its line and attributes, but not yet with its operands."""
     graph, lines = running.graph, tracer()
     lines.flush()
-    twin = observer.shapes.twin(running.shape)
+    traced_alike = observer.shapes.traced_alike(running.shape)
     ops: dict[Node, Op] = {}
     for index in indexes:
         node, number = graph.nodes[index], running.shape.numbers[index]
@@ -114,7 +118,7 @@ def _operations(observer: Observer, running: Running, indexes: Sequence[int]) ->
         op = ops[node] = Op(name, private.result_shapes(node) or ((),), number)
         if name == "Leaf":
             op.order, op.leaf = -1, tracked.leaf if (tracked := observer.registry.find(node.variable)) else None
-        elif span := lines.span_of(number) or (twin and twin.spans[index]):
+        elif span := lines.spans.find(number) or (traced_alike and traced_alike.spans[index]):
             op.site, module = span.site, span.module and span.module()
             if issubclass(type(module), _MODULES):
                 op.module = next(kind.__name__ for kind in _MODULES if issubclass(type(module), kind))

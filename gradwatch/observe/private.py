@@ -398,8 +398,8 @@ def batch_counter(module: torch.nn.Module) -> Tensor | None:
 def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
     """Do what `modules()` does, without running the program's code."""
     found, seen = [module], {id(module), id(None)}
-    for tensor in found:
-        children = {id(child): child for child in members(tensor)[1].values() if id(child) not in seen}
+    for parent in found:
+        children = {id(child): child for child in members(parent)[1].values() if id(child) not in seen}
         seen.update(children)
         found += children.values()
     return found

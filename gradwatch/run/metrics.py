@@ -60,8 +60,8 @@ class Metrics:
         ledger, step = self._ledger, self._ledger.course.last_step
         if ledger.latest and (loss := ledger.latest.whole_loss) is not None:
             self._whole["loss"] = loss
-        if event.rates:
-            self._whole["lr"] = max(self._whole.get("lr", -math.inf), *event.rates.values())
+        if event.lrs:
+            self._whole["lr"] = max(self._whole.get("lr", -math.inf), *event.lrs.values())
         measured = step if event.optimizer else ledger.latest
         if measured and measured.norm is not None:
             self._norms[event.optimizer] = measured.norm
@@ -101,8 +101,8 @@ def _flat(events: list[UpdateMeasured]) -> dict[str, float]:
     sizes = {leaf: pair for event in events for leaf, *pair in zip(event.leaves, event.grad_norms, event.changes)}
     metrics = {"grad_norm": math.hypot(*(norm or 0.0 for norm, _ in sizes.values()))}
     for event in events:
-        if event.optimizer and event.rates:
-            metrics[f"lr/{_safe(event.optimizer.name or event.optimizer.kind)}"] = max(event.rates.values())
+        if event.optimizer and event.lrs:
+            metrics[f"lr/{_safe(event.optimizer.name or event.optimizer.kind)}"] = max(event.lrs.values())
     for leaf, pair in sizes.items():
         name = _safe(leaf.name if leaf.is_named else f"{leaf.name}{leaf.order}")
         metrics.update((f"{kind}/{name}", x) for kind, x in zip(("grad_norm", "change"), pair) if x is not None)

@@ -1,5 +1,10 @@
-"""This module holds one watched run: it starts and stops an observer, has the rules review its events, and announces
-their findings."""
+"""A `Watcher` is one watched run, from its start to its report. The API, the command line, the pytest plugin and the
+notebook extension all wrap one.
+
+It joins the observer, which turns what the program does into events, to the ledger and the rules, which count and judge
+them. Every few dozen backward passes it has the rules *review* what they have seen, and announces new findings. The
+observer is made only once the program has imported torch.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from gradwatch.blame import source
 from gradwatch.dry.importing import AfterImport
 from gradwatch.ledger.ledger import Ledger
-from gradwatch.model.errors import UnsupportedTorch, own_failure
+from gradwatch.model.errors import own_failure
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Optimizer
 from gradwatch.report.announce import Announcer
@@ -27,11 +32,13 @@ from gradwatch.run import assembly
 from gradwatch.run.assembly import Circumstances, Stage
 from gradwatch.run.exceptions import raised
 from gradwatch.run.extension import Ending, Extension
+from gradwatch.run.failures import note_failure
 from gradwatch.run.flight_recorder import FlightRecorder
 from gradwatch.run.metrics import Metrics
 from gradwatch.run.publisher import Publisher
 from gradwatch.run.saving import Autosave
 from gradwatch.run.settings import Settings, warn_of_unread_file
+from gradwatch.run.step_counter import StepCounter
 from gradwatch.run.trackers import Log, Tracker
 
 if TYPE_CHECKING:
@@ -66,6 +73,8 @@ class Callbacks:
 
 
 class Watcher:
+    """The first group of methods is for the ways in, and the second is for the observer."""
+
     def __init__(
         self,
         settings: Settings,
@@ -79,8 +88,11 @@ class Watcher:
         log: Log | Tracker | None = None,
         measure_every: int | None = None,
     ) -> None:
-        """The method `enter` explains `is_scoped`. An internal watcher's report is not the program's latest. With
-        `measure_every`, the sizes of every so many updates are measured, and only those are logged."""
+        """Prepare a watch, which `start` begins.
+
+        The method `enter` explains `is_scoped`. An internal watcher's report does not count as the program's latest.
+        With `measure_every`, the norms of every nth update are measured, and only those are logged.
+        """
         self.settings = settings
         self.is_terminated = False
         """This tells whether a SIGTERM is about to end the process."""
@@ -109,9 +121,10 @@ class Watcher:
         self._waiting: AfterImport | None = None
         self._final: Report | None = None
         self._has_given_up = self._is_rank = False
-        self._pauses = self._told = 0
-        self._tell_at: float = 0 if self.hears_of_steps else math.inf
+        self._pauses = 0
+        self._step_counter = StepCounter(self._ledger, self._callbacks.on_update)
         self._review_at = self._review_by = _PASSES_BETWEEN_CLOSE_REVIEWS
+        """The next review is at the first sampled pass from `_review_at` on, or else at the pass `_review_by`."""
 
     # What the ways in call.
 
@@ -129,6 +142,7 @@ class Watcher:
         self._waiting = self._waiting or waiting
 
     def _attach(self) -> None:
+        """Make the observer and put its hooks into torch, which has been imported by now."""
         try:
             from gradwatch.observe.observer import Observer
 
@@ -154,6 +168,7 @@ class Watcher:
         self._ask(lambda _: [extension.resume() for extension in self._extensions])  # type: ignore[func-returns-value]
 
     def _ask(self, action: Callable[[Observer], object]) -> None:
+        """Run an action on the observer, under its lock and the handler of our own failures."""
         if observer := self._observer:
             from gradwatch.observe.hooks.dispatch import DISPATCHER
 
@@ -212,12 +227,13 @@ class Watcher:
                 self.unchecked(sentence)
 
     def abandon(self) -> None:
-        """In a forked child, where the parent's books would be wrong and its report is the parent's to print."""
+        """Stop without a report. This is for a forked child, since the report is the parent's to print."""
         self._detach()
         self._observer, self._final = None, Report(complete=False)
 
     @property
     def report(self) -> Report:
+        """Give the final report, or while the watch runs, the report so far."""
         self._ask(lambda observer: observer.refresh())
         return self._final or self._compose(Stage())
 
@@ -236,7 +252,8 @@ class Watcher:
         return self._final is None
 
     def enter(self) -> None:
-        """A scoped watcher minds what happens from here to `leave`, and what is later done with the tensors used."""
+        """Open the scope of a scoped watcher, such as a decorator's. It minds what happens from here to `leave`, and
+        what is later done with the tensors used there."""
         if self._observer:
             self._observer.enter()
             self.expect_forward()
@@ -246,12 +263,12 @@ class Watcher:
             self._observer.leave()
 
     def expect_forward(self) -> None:
-        """The program's code is about to run, and the lines of its first forward pass are wanted."""
+        """Start tracing lines, since the program's code is about to run its first forward pass."""
         frame = sys._getframe(1)
         self._ask(lambda observer: observer.expect_forward(frame))
 
     def explain(self, error: BaseException) -> None:
-        """`error` is leaving the watched code, though the watch goes on."""
+        """Explain an error that is leaving the watched code, though the watch goes on."""
         self._ask(lambda observer: observer.explain(error))
 
     def pause(self) -> None:
@@ -270,7 +287,8 @@ class Watcher:
 
     def updates_until_due(self) -> float:
         count = self._ledger.updates.count
-        return min(-(count + 1) % self._measure_every if self._measure_every else math.inf, self._tell_at - count)
+        until_measured = -(count + 1) % self._measure_every if self._measure_every else math.inf
+        return min(until_measured, self._step_counter.due_at - count)
 
     def publish(self) -> BaseException | None:
         return self._publish() if self.runner.has_news else None
@@ -281,7 +299,7 @@ class Watcher:
             self._metrics.flush()
         if self._measure_every and self._observer and not is_inside_step:
             self._observer.measure_next_update((ledger.updates.count + 1) % self._measure_every == 0)
-        if not is_inside_step and self.hears_of_steps and (error := self._tell_updates()):
+        if not is_inside_step and self.hears_of_steps and (error := self._step_counter.tell()):
             return error
         if ledger.dropped.passes:
             ledger.dropped.settle()
@@ -299,14 +317,10 @@ class Watcher:
         return self._publish() if self.runner.has_news else None
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None:
-        record = self._ledger.record_of(optimizer)
-        is_new = self._ledger.updates.is_new(record, self._ledger.cohorts.containing(record.leaves))
-        return self._tell_updates() if is_new else None
+        return self._step_counter.before_step(optimizer)
 
     def after_step(self) -> BaseException | None:
-        latest = self._ledger.latest
-        is_last = self._is_rank and self._ledger.updates.count >= self._tell_at
-        return self._tell_updates() if is_last and latest and not latest.open else None
+        return self._step_counter.after_step() if self._is_rank else None
 
     def unchecked(self, what: str, *, tells: bool = False) -> None:
         if tells and what not in self._circumstances.unchecked and not self.settings.quiet:
@@ -326,34 +340,15 @@ class Watcher:
             self.unchecked(f"{listed} went unchecked, because {reason}")
 
     def failed(self, error: Exception, what: str) -> None:
-        if os.environ.get("GRADWATCH_TESTING"):
-            raise error
-        self._circumstances.has_failed = True
+        note_failure(self._circumstances, error, what, quiet=self.settings.quiet)
         self._has_given_up |= what.startswith("everything")
-        version = getattr(sys.modules.get("torch"), "__version__", "")
-        culprit = f"gradwatch failed on torch {version}" if version else "gradwatch failed"
-        if len(self._circumstances.unchecked) < 50:
-            sentence = f"{what} went unchecked, because {culprit}: {type(error).__name__}"
-            in_full = f"{sentence}: {error}"[:500]
-            # The text of any other exception may quote the program's data, so it goes only to the console.
-            stored = in_full if isinstance(error, UnsupportedTorch) else sentence
-            if stored not in self._circumstances.unchecked and not self.settings.quiet:
-                print_message(f"{in_full}; training goes on")
-            self.unchecked(stored)
-
-    def _tell_updates(self) -> BaseException | None:
-        if self._callbacks.on_update and (count := self._ledger.updates.count) > self._told:
-            try:
-                self._told, self._tell_at = count, self._callbacks.on_update(count)
-            except BaseException as error:
-                return error
-        return None
 
     def _sample_next_step(self) -> None:
-        """A model that is trained from a known backward site might otherwise end between two sampled steps."""
+        """Have a new model's next step sampled. It might otherwise end between two sampled steps."""
         self._request(Request("new models", Measurement.VALUES, frozenset(), self._ledger.backwards + 2))
 
     def _request(self, request: Request) -> None:
+        """Pass a rule's request for a measurement on to the observer."""
         if observer := self._observer:
             if request.expires_at >= 0:  # the ledger may be some passes behind the program
                 lag = max(observer.pass_count - self._ledger.backwards, 0)
@@ -361,6 +356,8 @@ class Watcher:
             observer.schedule.request(request)
 
     def _publish(self) -> GradientError | None:
+        """Review, announce what is new, and plan the next review. Give the error that a strict watch is to raise, if
+        any."""
         self.runner.has_news, passes = False, self._ledger.backwards
         findings = assembly.review(self.runner, self._observer, self.settings, Stage()).findings
         is_close = self.runner.has_waiting_drafts or passes < _PASSES_BETWEEN_REVIEWS[1]
@@ -390,6 +387,7 @@ class Watcher:
             self.failed(error, "keeping the report file up to date")
 
     def _compose(self, stage: Stage) -> Report:
+        """Make the report for this stage of the run. A failure of ours costs only a part of it."""
         details: dict[str, Any] = {}
         try:
             with self._observer.lock if self._observer else contextlib.nullcontext():
@@ -414,6 +412,7 @@ def extensions_for(settings: Settings) -> list[Extension]:
 
 
 def _is_interruption(error: BaseException | None) -> bool:
+    """Tell whether the run was stopped by this exception, so that more steps might have come."""
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 

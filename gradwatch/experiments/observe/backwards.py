@@ -26,7 +26,7 @@ from gradwatch.observe.naming.sites import Author, author, site_of
 from gradwatch.observe.patching import Patches, drop_own_frame, uncompiled
 from gradwatch.observe.private import Node
 from gradwatch.observe.probes.probe import Probe, Trigger
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -85,7 +85,7 @@ class CustomBackwards(Probe):
 
             self._patches.set(private.FUNCTION_NODE, "__init__", make_node)
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         """Note which results of each Function the loss uses. If its call went unnoticed, give up the experiment."""
         if not any(map(private.is_custom_kind, running.graph.operations)):
             return

@@ -19,7 +19,7 @@ from gradwatch.observe import containers, devices, reading, values
 from gradwatch.observe.graph import saved_operand
 from gradwatch.observe.loaders import Batch
 from gradwatch.observe.naming.sites import stack, variables
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -122,7 +122,7 @@ class BatchFacts:
                 self._sample = self._sample or (tokens[0][shown].tolist(), is_trained[0][shown].tolist())
                 self._tokenizer = self._tokenizer or _tokenizer_in([collate])
 
-    def trained_on(self, running: Running, observer: Observer) -> EndTokenCounted | None:
+    def trained_on(self, running: RunningPass, observer: Observer) -> EndTokenCounted | None:
         """Count the end token in the batches since the last backward pass, and return the totals if it is known."""
         if self._uncounted and not self._tally["sequences"]:
             held = [value for frame in stack(running.call.frame) for value in variables(frame).values()]
@@ -186,7 +186,7 @@ class BatchFacts:
         return f"…{shown}" if len(pairs) > _TOKENS_SHOWN else shown
 
 
-def _labels_in_losses(running: Running) -> list[Any]:
+def _labels_in_losses(running: RunningPass) -> list[Any]:
     """Give the labels that the graph's classification losses have kept."""
     kept = (saved_operand(node, "target") for node in running.graph.nodes if type(node).__name__.startswith("NllLoss"))
     return [reading.array(labels) for labels in kept if labels is not None and devices.has_values(labels)]

@@ -26,7 +26,7 @@ from gradwatch.model.subjects import Line, Site
 from gradwatch.observe import devices, plain_graph, private, values
 from gradwatch.observe.probes.graphs import Graphs
 from gradwatch.observe.probes.probe import Probe, Trigger
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -63,7 +63,7 @@ class Dependence(Probe):
         self._kept: _PreparedPass | None = None
         """This is the last pass of a dry run, kept for the experiments that must wait until the program has ended."""
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         site = running.shape.site
         if site.place not in self._pass_counts:
             if len(self._pass_counts) >= _MOST_SITES:
@@ -92,7 +92,7 @@ class Dependence(Probe):
             self._put_off.add(prepared.graph.site.place)
             raise CannotRun(ex.NEEDS_DRY_RUN)
 
-    def stopping(self, running: Running) -> None:
+    def stopping(self, running: RunningPass) -> None:
         """Keep the pass at which a dry run is stopped, if its line's experiments were put off."""
         if self._rerun is ex.Rerun.AFTER_THE_END and running.shape.site.place in self._put_off:
             with self._skipping(running.shape.site, ex.ON_THE_GRAPH):
@@ -120,7 +120,7 @@ class Dependence(Probe):
             for name in names:
                 self.observer.emit(ex.NotRun(name, site, reason))
 
-    def _prepare(self, running: Running) -> _PreparedPass:
+    def _prepare(self, running: RunningPass) -> _PreparedPass:
         """Read a pass's graph and find its first layers, or raise `CannotRun`."""
         outputs = _safe_outputs(running)
         given = self.observer.probes.get(Graphs).given
@@ -163,7 +163,7 @@ class Dependence(Probe):
                 self.observer.emit(measures[name]())
 
 
-def _safe_outputs(running: Running) -> Sequence[Tensor]:
+def _safe_outputs(running: RunningPass) -> Sequence[Tensor]:
     """Give the pass's outputs, if it is safe to go through its graph once more."""
     names, outputs = {kind.__name__ for kind in running.graph.kinds}, running.call.outputs
     if private.COMPILED_NODE in names or running.call.is_compiled or private.is_autograd_compiled():

@@ -22,8 +22,8 @@ from gradwatch.model.subjects import Optimizer
 from gradwatch.model.weak import WeakTable
 from gradwatch.observe import devices, private, reading, values
 from gradwatch.observe.loaders import Batch, integers
-from gradwatch.observe.probes.probe import Probe, Stepping
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.probes.probe import Probe, StepRound
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -157,7 +157,7 @@ class LoaderPasses(Probe):
                     adapts = module.training and private.members(module)[2].get("running_mean") is not None
                     self._latest.only_predicts &= not (adapts or torch.is_grad_enabled())
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         self._listen(False)
         if self._has_stepped:
             self._unapplied, self._has_stepped = [], False
@@ -173,7 +173,7 @@ class LoaderPasses(Probe):
         if not any(tracked.owner for tracked in running.group.tracked):
             self._applied(None)
 
-    def before_step(self, step: Stepping) -> None:
+    def before_step(self, step: StepRound) -> None:
         self._applied(step.record.subject)
 
     def _applied(self, optimizer: Optimizer | None) -> None:
@@ -185,7 +185,7 @@ class LoaderPasses(Probe):
         self._listen(False)
 
 
-def _loss_of(running: Running) -> bytes:
+def _loss_of(running: RunningPass) -> bytes:
     outputs = [x for x in running.call.outputs if isinstance(x, Tensor) and values.is_ordinary(x)]
     return b"".join(reading.array(x.detach()).tobytes() for x in outputs if x.numel() == 1 and devices.has_values(x))
 

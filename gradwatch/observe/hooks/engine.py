@@ -16,9 +16,9 @@ from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.hooks.fetches import FETCHES
 from gradwatch.observe.observer import Observer
 from gradwatch.observe.patching import Function, drop_own_frame, unseen
-from gradwatch.observe.tracking.running import BackwardCall, Running
+from gradwatch.observe.tracking.running import BackwardCall, RunningPass
 
-Started = list[tuple[Observer, Running]]
+Started = list[tuple[Observer, RunningPass]]
 
 
 @unseen

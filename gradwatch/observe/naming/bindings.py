@@ -23,7 +23,7 @@ from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.naming.search import look_up
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import Ref
-from gradwatch.observe.tracking.leaves import Tracked
+from gradwatch.observe.tracking.leaves import TrackedLeaf
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -36,7 +36,7 @@ Harm = Literal["read", "backward", "step"]
 class Successor(NamedTuple):
     """This is the tensor that a path now leads to, in place of the leaf `old`."""
 
-    old: Tracked
+    old: TrackedLeaf
     path: Path
     tensor: Tensor
 
@@ -50,7 +50,7 @@ class Bindings:
         self._observer = observer
         self._names = names
 
-    def read_none(self, tensor: Tensor, frame: FrameType, latest: Collection[Tracked]) -> None:
+    def read_none(self, tensor: Tensor, frame: FrameType, latest: Collection[TrackedLeaf]) -> None:
         """Note that the program has fetched a `.grad` of `None` from a tensor that takes no part in training. `latest`
         are the leaves of the latest pass."""
         observer, site, node = self._observer, site_of(frame), tensor.grad_fn
@@ -73,7 +73,7 @@ class Bindings:
                 harm = "its `.grad` is read here, and is `None`"
                 observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
 
-    def skipped(self, leaves: Iterable[Tracked], site: Site, frame: FrameType) -> None:
+    def skipped(self, leaves: Iterable[TrackedLeaf], site: Site, frame: FrameType) -> None:
         """Look for a rebinding behind a step that has found no gradient on these leaves, which no module holds.
 
         A name that now refers to another optimized tensor is only a loop's variable.
@@ -96,7 +96,7 @@ class Bindings:
             self._report(found, harm, site)
         return bool(untrained)
 
-    def _successors(self, leaves: Iterable[Tracked], frames: Sequence[FrameType]) -> Iterator[Successor]:
+    def _successors(self, leaves: Iterable[TrackedLeaf], frames: Sequence[FrameType]) -> Iterator[Successor]:
         """For each leaf, give the other tensor of its shape that one of its variables now refers to, if any."""
         for old in leaves:
             for path in old.paths:

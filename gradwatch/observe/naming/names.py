@@ -24,7 +24,7 @@ from gradwatch.observe.naming.modules import parameters_in
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.naming.sites import site_of, stack, user_files
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf, leaves_of
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -64,7 +64,7 @@ class Names:
         """These are the objects that the user has named in `watch(...)`."""
         self.files: dict[str, None] = {}
         """This holds the user's files that take part."""
-        self.by_path: dict[Path, Tracked] = {}
+        self.by_path: dict[Path, TrackedLeaf] = {}
         """This holds the latest leaf, dead or alive, that each plain variable referred to."""
         self.aliases: dict[str, str] = {}
         """For a tensor that is named by its module's container, this holds the name that a loop's variable gave it at
@@ -96,15 +96,13 @@ class Names:
         if (old := parameters.get(name, children.get(name))) is not None and old is not new:
             site = site_of(frame)
             for holder, replaced_at in ((old, site), (new, None)):
-                for parameter in (
-                    [holder] if isinstance(holder, Tensor) else holder.parameters() if holder is not None else ()
-                ):
+                for parameter in _parameters_of(holder):
                     registry.note(parameter).leaf.replaced_at = replaced_at
 
     def survey(self, frame: FrameType) -> search.Survey:
         return search.survey(stack(frame), self.given)
 
-    def find(self, frame: FrameType | Sequence[FrameType], wanted: Group | None = None) -> search.Survey:
+    def find(self, frame: FrameType | Sequence[FrameType], wanted: LeafGroup | None = None) -> search.Survey:
         """Name all that can be reached from the stack, and look further for `wanted`."""
         observer, frames = self._observer, stack(frame) if isinstance(frame, FrameType) else frame
         called = (module for ref in tracer().outermost if (module := ref()) is not None)
@@ -118,7 +116,7 @@ class Names:
             subject.name = subject.name or name
         families = {root: Family(modules) for root, modules in survey.modules.items()}
         flags: dict[tuple[str, str], FalseFlag | None] = {}
-        flagged: dict[int | None, list[Tracked]] = {}
+        flagged: dict[int | None, list[TrackedLeaf]] = {}
         for order, sighting in enumerate(survey.tensors.values()):
             tensor = sighting.tensor
             if not (sighting.is_registered or id(tensor) in observer.registry.leaves):
@@ -145,7 +143,7 @@ class Names:
     def _emit_flags(self, leaves: Leaves, well_at: ev.Moment | None) -> None:
         self._observer.emit(ev.FalseFlagFound(leaves, well_at.step if well_at else None))
 
-    def _describe(self, tracked: Tracked, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
+    def _describe(self, tracked: TrackedLeaf, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
         """Copy what the search has found into a leaf. A name through a module replaces one through a variable."""
         leaf = tracked.leaf
         if not leaf.is_named or (sighting.module is not None and not leaf.is_attribute):
@@ -156,12 +154,12 @@ class Names:
             leaf.is_buffer = any(buffer is sighting.tensor for buffer in private.members(sighting.module)[2].values())
             leaf.is_attribute, leaf.is_alternative, leaf.container = True, sighting.is_alternative, sighting.container
 
-    def _set_paths(self, tracked: Tracked, paths: Sequence[Path]) -> None:
+    def _set_paths(self, tracked: TrackedLeaf, paths: Sequence[Path]) -> None:
         tracked.paths = paths
         if paths and (paths[0] in self.by_path or len(self.by_path) < _MOST_PATHS):
             self.by_path[paths[0]] = tracked
 
-    def inherit(self, fresh: Iterable[Tracked], earlier: Iterable[Tracked]) -> None:
+    def inherit(self, fresh: Iterable[TrackedLeaf], earlier: Iterable[TrackedLeaf]) -> None:
         """Give new leaves the names of earlier ones, for a loop that makes the same leaves afresh on each step."""
         for new, old in zip(fresh, earlier):
             new.leaf.name, new.leaf.is_named, new.leaf.order = old.leaf.name, old.leaf.is_named, old.leaf.order
@@ -186,6 +184,12 @@ class Names:
                 tracked.leaf.name, tracked.leaf.is_named = sighting.paths[0].name, True
                 tracked.leaf.derived = self._observer.shapes.origin(sighting.tensor.grad_fn)
                 tracked.leaf.is_attribute = sighting.module is not None
+
+
+def _parameters_of(member: nn.Module | Tensor | None) -> Iterable[Tensor]:
+    if member is None:
+        return ()
+    return [member] if isinstance(member, Tensor) else member.parameters()
 
 
 def _by_module(kind: str, attribute: str, made_at: Site) -> str:

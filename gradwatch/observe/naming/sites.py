@@ -24,6 +24,7 @@ import torch
 
 import gradwatch.observe
 from gradwatch.blame import source
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.subjects import NOWHERE, Line, Site
 from gradwatch.observe.patching import STAND_IN
 
@@ -45,7 +46,7 @@ class Author(enum.Enum):
     """This is our command line, above which nothing belongs to the program."""
 
 
-_sites: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+_sites = BoundedDict[tuple[int, ...], tuple[Site, list[CodeType]]](_MOST_SITES)
 """The known sites are kept by the positions on the stack. Each holds its code, so that no other code gets the same
 `id`."""
 _USER, _LIBRARY, _RUNNER = Author.USER, Author.LIBRARY, Author.RUNNER
@@ -79,8 +80,6 @@ def site_of(frame: FrameType | None, line: int = 0) -> Site:
         positions += id(above.f_code), above.f_lasti
         above = above.f_back
     if (known := _sites.get(key := tuple(positions))) is None:
-        if len(_sites) >= _MOST_SITES:
-            _sites.clear()
         known = _sites[key] = (
             _find_site(frame, line),
             [caller.f_code for caller, _ in traceback.walk_stack(frame)] if frame else [],

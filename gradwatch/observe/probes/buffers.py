@@ -24,9 +24,9 @@ from gradwatch.observe import private, reading, values
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.schedule.sampling import Backoff
-from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracing.shapes import GraphShape
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -64,7 +64,7 @@ class Buffers(Probe):
         self._backoff = Backoff()
         self._families = WeakTable[None]()
         self._buffers: dict[tuple[int, str], _Buffer] = {}
-        self._latest: tuple[Shape, Leaves, Moment] | None = None
+        self._latest: tuple[GraphShape, Leaves, Moment] | None = None
         """This is the pass that is suspected, or else the latest that was sampled, with its step."""
         self._is_seen = False
         """This tells whether the pass that did the damage was seen, so that its step is exact."""
@@ -74,7 +74,7 @@ class Buffers(Probe):
         """Give the modules that have buffers."""
         return (module for buffer in self._buffers.values() if (module := buffer.module()) is not None)
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         """Survey the buffers if that is due. A loss that is not finite is followed up only at the next pass, by when
         the program may have put the buffers right."""
         is_sampled = self.observer.schedule.sampled
@@ -98,7 +98,7 @@ class Buffers(Probe):
         if (not all(is_well) and self._nonfinite()) or any(buffer.broken for buffer in self._buffers.values()):
             self.stay()
 
-    def _note(self, running: Running) -> None:
+    def _note(self, running: RunningPass) -> None:
         """Remember this pass, and begin to follow the buffers of any model that is new in it."""
         self._latest = running.shape, leaves_of(running.group.tracked), self.observer.now()
         for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families.living_keys()}:
@@ -166,10 +166,14 @@ class Buffers(Probe):
         if found or mended:
             self.observer.emit(BuffersChecked(tuple(watched.broken for watched, _ in found if watched.broken)))
 
-    def _forward(self, shape: Shape, module: nn.Module) -> tuple[Site, bool]:
+    def _forward(self, shape: GraphShape, module: nn.Module) -> tuple[Site, bool]:
         """Give the line that calls the module, and whether that is inferred."""
-        twin = self.observer.shapes.twin(shape)
-        spans = (span for span in (twin.spans if twin else ()) if span and span.module and span.module() is module)
+        traced_alike = self.observer.shapes.traced_alike(shape)
+        spans = (
+            span
+            for span in (traced_alike.spans if traced_alike else ())
+            if span and span.module and span.module() is module
+        )
         return next(((span.site, True) for span in spans), (shape.site, False))
 
 

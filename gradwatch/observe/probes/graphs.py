@@ -19,7 +19,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.observe import plain_graph, private, values
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -74,7 +74,7 @@ class Graphs(Probe):
             if tokens.ndim == 2 and tokens.dtype is torch.int64 and tokens.numel() < 1 << 20:
                 self._given.append(tokens.clone())
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         observer, site = self.observer, running.shape.site
         if not running.graph.roots or (site not in self._sites and len(self._sites) >= _MOST_SITES):
             return

@@ -18,7 +18,7 @@ from gradwatch.model.graph import Size
 from gradwatch.model.load_events import Checkpoints, CurrentWeight, LoadedWeight, PartialLoad, SamplesByShape
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import containers, private, reading, values
-from gradwatch.observe.tracking.leaves import Tracked
+from gradwatch.observe.tracking.leaves import TrackedLeaf
 from gradwatch.observe.tracking.optimizers import saved_size
 from gradwatch.observe.tracking.registry import Registry
 
@@ -36,7 +36,7 @@ class LoadedWeights:
         self.checkpoints = Checkpoints()
         self.loaded: dict[Leaf, LoadedWeight] = {}
         self._registry = registry
-        self._involved: dict[Tracked, None] = {}
+        self._involved: dict[TrackedLeaf, None] = {}
         """These are the parameters of every module that was loaded."""
         self._partial_loads: list[tuple[weakref.ref[nn.Module], PartialLoad]] = []
         self._unused_keys: dict[str, Size] = {}
@@ -85,7 +85,7 @@ class LoadedWeights:
         """Give the loads that skipped some parameters of a module that is still alive."""
         return [load for module, load in self._partial_loads if module() is not None]
 
-    def sample_current(self, others: Iterable[Tracked]) -> dict[Leaf, CurrentWeight]:
+    def sample_current(self, others: Iterable[TrackedLeaf]) -> dict[Leaf, CurrentWeight]:
         """Sample the parameters of the loaded modules as they are now, and these others too."""
         group = self._registry.living(self._involved | dict.fromkeys(others))
         return {

@@ -32,7 +32,7 @@ from gradwatch.observe.tracking.optimizers import (
     needs_state,
     snapshot,
 )
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 from gradwatch.observe.tracking.schedulers import TrackedScheduler, position
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Loads(Probe):
         if (tracked := self._schedulers.find(scheduler)) and (site := self._admit(frame)):
             tracked.loaded_at = site
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         loaded, self._optimizers = self._optimizers, {}
         weights, self._weights = self._weights, LoadedWeights(self.observer.registry)
         self._checks.update(set(self._sites))

@@ -25,8 +25,8 @@ from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.leaves import Tracked, leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.leaves import TrackedLeaf, leaves_of
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -121,12 +121,12 @@ class Modes(Probe):
         known.site = site
         self._listen(known, site, frame)
 
-    def _first_stepped(self, module: nn.Module) -> Tracked | None:
+    def _first_stepped(self, module: nn.Module) -> TrackedLeaf | None:
         tensors = (tensor for part in private.submodules(module) for tensor in private.members(part)[0].values())
         found = map(self.observer.registry.leaves.get, map(id, tensors))
         return next((tracked for tracked in found if tracked and tracked.is_stepped), None)
 
-    def _updated_at(self, tracked: Tracked | None) -> int:
+    def _updated_at(self, tracked: TrackedLeaf | None) -> int:
         """Give the sequence number of the latest backward pass if the leaf's optimizer has stepped since, or else 0."""
         observer = self.observer
         if tracked and observer.shapes.ends:
@@ -190,7 +190,7 @@ class Modes(Probe):
         self._has_started_tracer = False
         self.leave()
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if self.is_staying:
             self.finish()
             for line in self._lines.values():
@@ -211,7 +211,7 @@ class Modes(Probe):
             self._has_found = bool(found)
             self.observer.emit(EvalModesChecked(found))
 
-    def _describe(self, known: _Module, running: Running) -> EvalMode | None:
+    def _describe(self, known: _Module, running: RunningPass) -> EvalMode | None:
         """Describe the module if the pass's forward part ran after it was put in eval mode."""
         module = known.ref()
         if module is None or not (known.site and known.first_site and known.layers) or vars(module).get("training"):
@@ -220,7 +220,7 @@ class Modes(Probe):
             self._is_changed = True
             return None
         reached = dict(zip(map(id, running.group.tensors), running.group.tracked))
-        tracked: dict[Tracked, None] = {}
+        tracked: dict[TrackedLeaf, None] = {}
         layers: dict[str, None] = {}
         for part in _in_order(module):
             tracked |= {reached[key]: None for key in map(id, private.members(part)[0].values()) if key in reached}
@@ -248,7 +248,7 @@ def _has_spare_work(forward: NextForward | None) -> bool:
     return forward is not None and (not forward.is_grad_enabled or forward.nodes_before_training > 0)
 
 
-def _first_number(running: Running, since: int) -> int:
+def _first_number(running: RunningPass, since: int) -> int:
     """Give the sequence number of the pass's earliest operation on this thread.
 
     Each thread counts for itself. A node with a number below `since` was made by another, such as a device's thread

@@ -2,7 +2,8 @@
 
 By the time that an update applies the NaN, the graph is gone. So if the loss is not finite, the tensors that the
 forward pass saved are searched at once. Otherwise the risky nodes get hooks, which note on the device whether their
-gradients are finite. The result is kept in the pass's `Blame`, and is read only if `tracking/finite.py` finds a NaN.
+gradients are finite. The result is kept in the pass's `PassSuspects`, and is read only if `tracking/finite.py` finds a
+NaN.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ from gradwatch.observe import containers, private, reading
 from gradwatch.observe.naming.sites import stack, variables
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracking import nonfinite
-from gradwatch.observe.tracking.finite import Blame
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.finite import PassSuspects
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -28,13 +29,13 @@ _MOST_FRAMES, _MOST_ITEMS = 8, 16
 
 
 class NonfiniteCause(Probe):
-    triggers = (Trigger.SAMPLED_STEP, Trigger.STEEP_GRAPH, Trigger.NONFINITE_LOSS, Trigger.UNKNOWN_LOSS)
+    triggers = (Trigger.SAMPLED_STEP, Trigger.RISKY_GRAPH, Trigger.NONFINITE_LOSS, Trigger.UNKNOWN_LOSS)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self._checks: dict[Running, Blame] = {}
+        self._checks: dict[RunningPass, PassSuspects] = {}
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         observer, graph, state, blame = self.observer, running.graph, running.state, self.observer.finite.latest
         # The compiler would trace our hooks.
         if private.is_autograd_compiled() or not (
@@ -56,7 +57,7 @@ class NonfiniteCause(Probe):
         blame.backward = nonfinite.BackwardCheck(graph, nodes) if nodes else None
         self._checks[running] = blame
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         if blame := self._checks.pop(running, None):
             if blame.backward:
                 blame.backward.close()

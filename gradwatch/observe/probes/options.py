@@ -14,7 +14,7 @@ from gradwatch.model.state_events import OptionsChecked, OptionValues
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.schedule.sampling import Backoff
 from gradwatch.observe.tracking.optimizers import as_number, option_tables
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -33,7 +33,7 @@ class Options(Probe):
         super().__init__(observer)
         self._backoff = Backoff()
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if self._backoff.is_due(running.number):
             self._report()
 

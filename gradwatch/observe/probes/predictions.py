@@ -20,7 +20,7 @@ from gradwatch.observe import devices, graph, private, reading, values
 from gradwatch.observe.private import Node
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.reading import Array, Pending
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -42,7 +42,7 @@ class Predictions(Probe):
         super().__init__(observer)
         self._measured_at: dict[Site, int] = {}
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         site, known = running.shape.site, self._measured_at
         is_due = running.number >= known[site] + _SMALLEST_GAP if site in known else len(known) < _MOST_SITES
         if not is_due or private.is_intercepted():

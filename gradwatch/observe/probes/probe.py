@@ -17,9 +17,9 @@ import torch
 from gradwatch.model.errors import own_failure
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaves, Site
-from gradwatch.observe.tracking.leaves import Group
+from gradwatch.observe.tracking.leaves import LeafGroup
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 from gradwatch.observe.watch import OUT_OF_MEMORY
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class Trigger(enum.Enum):
     """The schedule has chosen this step for reading values."""
     NEW_GRAPH = enum.auto()
     """The pass has other operations than the last from its site, and the schedule finds that worth following up."""
-    STEEP_GRAPH = enum.auto()
-    """It has an operation whose slope can be infinite."""
+    RISKY_GRAPH = enum.auto()
+    """The pass has an operation whose derivative can be infinite."""
     NONFINITE_LOSS = enum.auto()
     ODD_LOSS = enum.auto()
     """Its loss may be the start of an incident."""
@@ -47,12 +47,12 @@ class Trigger(enum.Enum):
     """It reaches a module in eval mode."""
 
 
-class Stepping(NamedTuple):
+class StepRound(NamedTuple):
     """This is one round of an optimizer's step. A step that runs its closure several times has several."""
 
     optimizer: torch.optim.Optimizer
     record: TrackedOptimizer
-    group: Group
+    group: LeafGroup
     """Its leaves, with or without a gradient, except those that a step round this one has taken."""
     site: Site
     frame: FrameType
@@ -97,19 +97,19 @@ class Probe:
     def is_staying(self) -> bool:
         return self.runs_from <= self.observer.pass_count
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         """Hear of a pass that is about to run. Its graph is whole, and still has what it saved."""
 
-    def grads_added(self, running: Running, group: Group) -> None:
+    def grads_added(self, running: RunningPass, group: LeafGroup) -> None:
         """Hear that the pass has added to these leaves. If something uses them in mid-pass, this comes in parts."""
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         """Hear of the end of a pass, also of one that raised."""
 
-    def before_step(self, step: Stepping) -> None:
+    def before_step(self, step: StepRound) -> None:
         """Hear of a step. The gradients are those that the optimizer is about to apply."""
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         """Hear of the end of a step, unless it raised."""
 
     def before_forward(self, frame: FrameType) -> None:
@@ -117,7 +117,7 @@ class Probe:
 
     # Every probe hears of the following, running or not.
 
-    def stopping(self, running: Running) -> None:
+    def stopping(self, running: RunningPass) -> None:
         """Hear that the program is being stopped, so that this pass will never run."""
 
     def refresh(self) -> None:

@@ -18,7 +18,7 @@ from gradwatch.observe.graph import saved_data
 from gradwatch.observe.loaders import Batch, ReadAhead, Stream
 from gradwatch.observe.probes.probe import Probe
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -42,7 +42,7 @@ class ReadAheadCheck(Probe):
         self._tries_left[stream] = _MOST_TRIES
         self.stay()
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         for stream, tries in list(self._tries_left.items()):
             if tries and not stream.read_ahead.is_confirmed and not private.is_intercepted():
                 self._tries_left[stream] -= 1
@@ -52,7 +52,7 @@ class ReadAheadCheck(Probe):
         if not self._tries_left:
             self.leave()
 
-    def _compare(self, stream: Stream, running: Running) -> None:
+    def _compare(self, stream: Stream, running: RunningPass) -> None:
         loaders, nodes = self.observer.loaders, sorted(running.graph.operation_nodes(), key=private.sequence_number)
         guesses = [
             {batch for batch in loaders.behind([running.number], {stream: count}) if batch.stream is stream}

@@ -20,7 +20,7 @@ from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracing.shapes import MOST_ENDS
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -60,7 +60,7 @@ class Retention(Probe):
         self._marker_searches = 0
         self._is_too_slow = False
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if self._is_too_slow:
             return
         number, marked = running.number, self._marked
@@ -108,7 +108,7 @@ class Retention(Probe):
         return holders
 
 
-def _mark(running: Running) -> _Marked:
+def _mark(running: RunningPass) -> _Marked:
     marker, nodes = _Marker(), running.graph.nodes
     for node in nodes[:: 1 + len(nodes) // _MOST_MARKED_NODES]:
         if type(node) is not private.AccumulateGrad:

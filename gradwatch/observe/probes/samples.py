@@ -13,10 +13,10 @@ from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf
 from gradwatch.observe import reading
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.probes.probe import Probe, StepRound
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracking.leaves import Group, leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.leaves import LeafGroup, leaves_of
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -29,33 +29,33 @@ class Samples(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self._grads_before: dict[Running, _Samples] = {}
+        self._grads_before: dict[RunningPass, _Samples] = {}
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if (asked := self._asked(running.group)).tracked:
             self._grads_before[running] = _read(asked, list(map(get_grad, asked.tensors)))
             self._sample_weights(asked, is_after_step=False)
 
-    def grads_added(self, running: Running, group: Group) -> None:
+    def grads_added(self, running: RunningPass, group: LeafGroup) -> None:
         if (before := self._grads_before.get(running)) and (asked := self._asked(group)).tracked:
             after = _read(asked, list(map(get_grad, asked.tensors)))
             self.observer.queue.later([after], self._emit_grads, running.number, before, after)
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         self._grads_before.pop(running, None)
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         if (asked := self._asked(step.group)).tracked:
             self._sample_weights(asked, is_after_step=True)
 
     def close(self) -> None:
         self._grads_before.clear()
 
-    def _asked(self, group: Group) -> Group:
+    def _asked(self, group: LeafGroup) -> LeafGroup:
         chosen = self.observer.schedule.wanted.get(Measurement.VALUES, frozenset())
         return group.where(map(chosen.__contains__, leaves_of(group.tracked)))
 
-    def _sample_weights(self, group: Group, is_after_step: bool) -> None:
+    def _sample_weights(self, group: LeafGroup, is_after_step: bool) -> None:
         samples = _read(group, group.tensors)
         self.observer.queue.later(
             [samples], lambda: self.observer.emit(ev.WeightsSampled(samples.value(), is_after_step))
@@ -67,7 +67,7 @@ class Samples(Probe):
         self.observer.emit(ev.GradsSampled(number, pairs))
 
 
-def _read(group: Group, tensors: list[Any]) -> _Samples:
+def _read(group: LeafGroup, tensors: list[Any]) -> _Samples:
     """Sample a tensor for each of the group's leaves. One that is missing or sparse gets an empty sample."""
     leaves = leaves_of(group.tracked)
     dense = {leaf: x for leaf, x in zip(leaves, tensors) if x is not None and not x.is_sparse}

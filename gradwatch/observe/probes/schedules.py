@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.schedule.sampling import Backoff
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -20,7 +20,7 @@ class Schedules(Probe):
         super().__init__(observer)
         self._backoff = Backoff()
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if self._backoff.is_due(running.number):
             self.observer.schedulers.review(is_over=False)
 

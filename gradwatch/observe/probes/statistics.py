@@ -26,7 +26,7 @@ from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.recorder import digest
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -51,15 +51,24 @@ class Statistics(Probe):
         self._tracing = observer.probes.get(Tracing)
         self._layer: weakref.ref[nn.Module] | None = None
         """This is the layer whose `num_batches_tracked` is followed."""
-        self._version = self._read_at = self._first = self._usual = self._traces = self._batches = 0
-        self._last = self._period = 0
-        """This is the pass that followed the latest extra batches, and how many passes that was after the one
-        before."""
+        self._version = 0
+        """This was the version of its counter at the pass `_read_at`."""
+        self._read_at = 0
+        self._chosen_at = 0
+        """This is the pass at which the layer was chosen."""
+        self._usual_batches = 0
+        """The layer usually takes in this many batches for each backward pass."""
+        self._extra_batches = 0
+        """It took in this many more than that before the pass `_extra_at`."""
+        self._extra_at = 0
+        self._period = 0
+        """This many passes lay between the last two times that it took in extra batches, or 0 if that is not known."""
+        self._traces = 0
         self._trained_on: Pending[frozenset[Digest]] | None = None
         """While a trace runs, this has the digests (hashes of some values) of the data of the pass before."""
         self._calls = 0
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         layer, number = self._living_layer(), running.number
         if self._trained_on or self.observer.schedule.sampled:
             self.finish()
@@ -78,7 +87,9 @@ class Statistics(Probe):
             return
         self._read_counter(layer)
         if recorder and trained_on and (mean := _running_mean(layer)) is not None:
-            recorder.add(record := ExtraBatches(self.observer.names.of_module(layer), self._batches, self._period))
+            recorder.add(
+                record := ExtraBatches(self.observer.names.of_module(layer), self._extra_batches, self._period)
+            )
             recorder.fill_in(record, "trained_on", trained_on)
             recorder.fill_in(record, "digest", digest(mean))
             self._tracing.deliver(Purpose.STATISTICS)
@@ -106,25 +117,26 @@ class Statistics(Probe):
         for module in self.observer.probes.get(Buffers).modules():
             if vars(module).get("training") and (counter := private.batch_counter(module)) is not None:
                 self._layer, self._version = weakref.ref(module), private.version(counter)
-                self._first = self._last = self._read_at = number
-                self._usual = self._period = 0
+                self._chosen_at = self._extra_at = self._read_at = number
+                self._usual_batches = self._period = 0
                 return self.stay()
         self.leave()
 
-    def _count(self, version: int, running: Running) -> None:
+    def _count(self, version: int, running: RunningPass) -> None:
         """Compare the batches since the last reading with the usual number, and ask for a trace when more are due."""
         number = running.number
         rise, passes = version - self._version, number - self._read_at
         self._version, self._read_at = version, number
-        if rise <= self._usual * passes:
-            if self._last == self._first and number > self._first + _FIRST_PASSES:
+        if rise <= self._usual_batches * passes:
+            if self._extra_at == self._chosen_at and number > self._chosen_at + _FIRST_PASSES:
                 self.leave()
-        elif number <= self._first + _USUAL_PASSES:
-            self._usual = rise
+        elif number <= self._chosen_at + _USUAL_PASSES:
+            self._usual_batches = rise
         else:
-            self._batches, self._period, self._last = rise - self._usual, (number - self._last) * (passes == 1), number
+            self._period = number - self._extra_at if passes == 1 else 0
+            self._extra_batches, self._extra_at = rise - self._usual_batches, number
             self.stay()
-        if self._period and number == self._last + self._period - 1:
+        if self._period and number == self._extra_at + self._period - 1:
             self._traces += 1
             if not tracer().has_met_compiled_code:
                 self._trained_on, self._calls = _batches_of(running.graph), 0

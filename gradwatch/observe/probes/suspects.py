@@ -24,7 +24,7 @@ from gradwatch.observe.loaders import Batch
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import Node
 from gradwatch.observe.probes.probe import Probe, Trigger
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -46,7 +46,7 @@ class SuspectRows(Probe):
         self._row_norms: dict[int, Tensor] = {}
         """For each layer, by its distance from the loss, this holds the gradient's norm over all but two axes."""
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if not private.is_autograd_compiled():  # the compiler would trace our hooks
             self._measured_pass, self._row_norms = running.number, {}
             self._hooks = NodeHooks(enumerate(_last_layers(running.graph)), self._measure)
@@ -58,7 +58,7 @@ class SuspectRows(Probe):
             dtype = torch.promote_types(flat.dtype, torch.float32)
             self._row_norms[place] = torch.linalg.vector_norm(flat, dim=-1, dtype=dtype)
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         self.close()
 
     def close(self) -> None:

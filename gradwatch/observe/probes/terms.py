@@ -16,7 +16,7 @@ from gradwatch.observe import graph
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.tensor_ids import node_id
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -47,7 +47,7 @@ class Terms(Probe):
         self._tracing = observer.probes.get(Tracing)
         self._losses: dict[Site, _Loss] = {}
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         site, roots, recorder = running.shape.site, running.graph.roots, self._tracing.recorder
         loss, sums = self._losses.get(site), tuple(map(node_id, graph.sums(roots)))
         count = min(len(sums), _MOST_TERMS)

@@ -19,14 +19,14 @@ from gradwatch.model.trace import Backward, ForwardTrace, Purpose, StepTraced
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import release_snapshots
 from gradwatch.observe.private import Node
-from gradwatch.observe.probes.probe import NEVER, Probe, Stepping, Trigger
+from gradwatch.observe.probes.probe import NEVER, Probe, StepRound, Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.forward import RecordingMode
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.recorder import MOST_RECORDS, Recorder
 from gradwatch.observe.tracing.tensor_ids import node_id
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -119,21 +119,21 @@ class Tracing(Probe):
         ):
             tracer().start(frame)
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         observer, shape, lines = self.observer, running.shape, tracer()
         if lines.is_on:
             lines.flush()
-            lines.note_graph(shape.numbers)
+            lines.spans.note_graph(shape.numbers)
             observer.shapes.learn(shape, running.graph)
-            lines.forget_before(min(shape.numbers, default=0))
-        is_unknown = observer.pass_count <= 2 or not observer.shapes.twin(shape)
+            lines.spans.forget_before(min(shape.numbers, default=0))
+        is_unknown = observer.pass_count <= 2 or not observer.shapes.traced_alike(shape)
         if is_unknown and observer.schedule.trace_next_pass(running.state.due):
             self.stay()
         observer.finite.locate()
         if self.recorder:
             self._record_pass(self.recorder, running)
 
-    def _record_pass(self, recorder: Recorder, running: Running) -> None:
+    def _record_pass(self, recorder: Recorder, running: RunningPass) -> None:
         """Add a backward pass to the trace."""
         outputs = tuple(recorder.tensors.describe(x) for x in running.call.outputs if isinstance(x, Tensor))
         nodes, leaves = frozenset(map(node_id, running.graph.nodes)), leaves_of(running.group.tracked)
@@ -157,7 +157,7 @@ class Tracing(Probe):
             recorder.add(StepTraced(tuple(leaves), skipped))
             self._covered |= leaves
 
-    def before_step(self, step: Stepping) -> None:
+    def before_step(self, step: StepRound) -> None:
         """Stop tracing for the optimizer's own code, unless an update that it computes is being looked for."""
         if self.recorder and self.is_following and self._passes:
             self._cover(self.recorder, self._uncovered().intersection(step.record.leaves), frozenset(step.skipped))
@@ -168,7 +168,7 @@ class Tracing(Probe):
             tracer().stop()
             self._mode = None
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         if self.recorder and not step.is_over:  # the step's closure runs again
             self.start_or_stop(step.frame)
 

@@ -22,7 +22,7 @@ from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking.leaves import leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -37,13 +37,13 @@ class Underflows(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self._checks: dict[Running, _Check] = {}
+        self._checks: dict[RunningPass, _Check] = {}
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         if casts := _first_casts(running, self.observer.scaled):
             self._checks[running] = _Check(casts[:_MOST_CASTS])
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         if (check := self._checks.pop(running, None)) is None:
             return
         check.hooks.remove()
@@ -96,7 +96,7 @@ class _Check:
             self.sizes[cast] = torch.stack([lost, sizes.sum(), sizes.count_nonzero().to(lost)])
 
 
-def _first_casts(running: Running, scaled: Collection[int]) -> list[Node]:
+def _first_casts(running: RunningPass, scaled: Collection[int]) -> list[Node]:
     """Give the casts that are nearest the loss. The list is empty under a `GradScaler`, which keeps the gradient as
     large as it can be."""
     has_casts = any(kind.__name__ == private.CAST_NODE for kind in set(running.shape.kinds))

@@ -21,7 +21,7 @@ from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.probes.tracing import Tracing
 from gradwatch.observe.tracing.holders import record_holders
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -52,7 +52,7 @@ class UnusedLosses(Probe):
         self._loop: set[CodeType] = set()
         """These are the functions that were on the stack at that site."""
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         site, size = running.shape.site, len(running.graph.nodes)
         if size > self._sizes.get(site, size) and not self._trace:
             del self._sizes[site]
@@ -63,12 +63,12 @@ class UnusedLosses(Probe):
         if self._trace:
             self._count(running, *self._trace)
         elif self._traces < _MOST_TRACES and self._passes.get(site) == _SUSPECT_AT and last == running.number - 1:
-            spans = map(tracer().span_of, set(range(start, end)).difference(running.shape.numbers))
+            spans = map(tracer().spans.find, set(range(start, end)).difference(running.shape.numbers))
             if not tracer().has_met_compiled_code and any(not (span and span.site.library) for span in spans):
                 self._start(running)
         self._previous = running.number, end
 
-    def _start(self, running: Running) -> None:
+    def _start(self, running: RunningPass) -> None:
         """Ask for a trace of the next passes."""
         site, until = running.shape.site, running.number + _TRACED_PASSES
         self._trace, self._traces, self._sizes[site] = (site, until), self._traces + 1, len(running.graph.nodes)
@@ -86,7 +86,7 @@ class UnusedLosses(Probe):
         if event == "return" and recorder and recorder.has_scalars and not has_shared_locals(frame.f_code):
             record_holders(recorder, frame, frame.f_locals, result)
 
-    def _count(self, running: Running, site: Site, until: int) -> None:
+    def _count(self, running: RunningPass, site: Site, until: int) -> None:
         """Record which variables hold the traced scalars at this pass, and end the trace at the pass `until`."""
         if running.shape.site == site:
             self._sizes[site] = max(self._sizes[site], len(running.graph.nodes))

@@ -17,7 +17,7 @@ from gradwatch.model.events import Change
 from gradwatch.observe import reading, values
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.reading import Array, Pending
-from gradwatch.observe.tracking.leaves import Group, Tracked
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf
 from gradwatch.observe.values import SAMPLE_SIZE
 
 
@@ -34,7 +34,7 @@ class Moved(NamedTuple):
     """This holds the samples from after the update, with an entry for each leaf of the `WeightSample`."""
 
     after: Pending[list[Any]]
-    by_rows: Pending[dict[Tracked, float]]
+    by_rows: Pending[dict[TrackedLeaf, float]]
     """For a leaf with a sparse gradient, this is the estimated distance that the whole tensor moved."""
 
 
@@ -42,7 +42,7 @@ class WeightSample:
     """This holds samples of some leaves and their gradients from before an update, and no tensor of the program's."""
 
     @torch.no_grad()
-    def __init__(self, group: Group, with_norms: bool, may_wait: bool) -> None:
+    def __init__(self, group: LeafGroup, with_norms: bool, may_wait: bool) -> None:
         """Take the samples. With `may_wait`, wait to learn whether a large gradient that is new to us is sparse."""
         self.tracked = group.tracked
         grads = {member: x.coalesce() if x.is_sparse else x for member, x in _grads(group)}
@@ -51,7 +51,7 @@ class WeightSample:
         self.grads = reading.samples(list(grads.values())).then(lambda found: dict(zip(self.with_grad, found)))
         self.norms = reading.norms(list(grads.values())) if with_norms else None
         self._sparse = {member for member, grad in grads.items() if grad.is_sparse}
-        self._rows: dict[Tracked, _Rows] = {}
+        self._rows: dict[TrackedLeaf, _Rows] = {}
         large = [
             (member, x) for member, x in group.items() if with_norms and member in grads and x.numel() > SAMPLE_SIZE
         ]
@@ -76,7 +76,7 @@ class WeightSample:
                 tracked.has_sparse_grad = 16 * int(np.count_nonzero(grad)) <= len(grad)
 
     @torch.no_grad()
-    def sample_again(self, group: Group) -> Moved:
+    def sample_again(self, group: LeafGroup) -> Moved:
         """Sample the same elements now. A leaf that is not in the group gets `None`."""
         if group.tracked == self.tracked:
             after = reading.samples(group.tensors)
@@ -91,7 +91,7 @@ class WeightSample:
                     parts += [values.sample(weight[rows.chosen], SAMPLE_SIZE) - rows.before, rows.touched]
                     sampled.append(tracked)
 
-        def distances(arrays: list[Array]) -> dict[Tracked, float]:
+        def distances(arrays: list[Array]) -> dict[TrackedLeaf, float]:
             return {
                 tracked: _norm(change)
                 * math.sqrt(int(touched[0]) * (tracked.leaf.size // tracked.leaf.shape[0]) / len(change))
@@ -102,7 +102,7 @@ class WeightSample:
 
     # The rest is for when the reads have arrived.
 
-    def grad_norms(self) -> dict[Tracked, float]:
+    def grad_norms(self) -> dict[TrackedLeaf, float]:
         """Give the norm of each gradient that could be read. Where its square left the range, the sample stands in."""
         found = {}
         for tracked, norm in zip(self.with_grad, self.norms.value() if self.norms else ()):
@@ -114,7 +114,7 @@ class WeightSample:
                 found[tracked] = norm
         return found
 
-    def relative_changes(self, moved: Moved) -> dict[Tracked, float]:
+    def relative_changes(self, moved: Moved) -> dict[TrackedLeaf, float]:
         """Give ‖Δw‖/‖w‖ for each leaf that could be read both times, and has kept its size."""
         found, by_rows = {}, moved.by_rows.value()
         with np.errstate(all="ignore"):
@@ -126,7 +126,7 @@ class WeightSample:
                     found[tracked] = distance / (_norm(before) or distance or 1.0)
         return found
 
-    def aligned_grad(self, tracked: Tracked) -> Array | None:
+    def aligned_grad(self, tracked: TrackedLeaf) -> Array | None:
         """Give the gradient of the leaf's sampled elements, or `None` where that is not known."""
         return None if tracked in self._sparse else self.grads.value().get(tracked)
 
@@ -140,7 +140,7 @@ def change_of(before: Array, grad: Array | None, after: Array) -> Change:
         return Change(float(is_kept.mean()) if len(is_kept) else 1.0, _norm(after - before) / (_norm(before) or 1.0))
 
 
-def _grads(group: Group) -> list[tuple[Tracked, Tensor]]:
+def _grads(group: LeafGroup) -> list[tuple[TrackedLeaf, Tensor]]:
     return [(tracked, grad) for tracked, grad in zip(group.tracked, map(get_grad, group.tensors)) if grad is not None]
 
 

@@ -15,13 +15,13 @@ from gradwatch.model.measures import UpdateMeasured
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Optimizer
 from gradwatch.observe import private, reading
-from gradwatch.observe.probes.probe import Probe, Stepping, Trigger
+from gradwatch.observe.probes.probe import Probe, StepRound, Trigger
 from gradwatch.observe.probes.weight_sample import Moved, WeightSample, change_of
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracking.batched_reads import Later, digests_of
-from gradwatch.observe.tracking.leaves import NO_GRAD, Group, Tracked, leaves_of, set_all
+from gradwatch.observe.tracking.batched_reads import ReadShare, digests_of
+from gradwatch.observe.tracking.leaves import NO_GRAD, LeafGroup, TrackedLeaf, leaves_of, set_all
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer, lr_of_each_tensor
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -34,7 +34,7 @@ _SMALLEST_GAP, _PARTS = 4, 16
 
 class _BeforeStep(NamedTuple):
     sample: WeightSample
-    rates: Mapping[Leaf, float]
+    lrs: Mapping[Leaf, float]
     scale: Pending[list[Any]]
     """With `fused=True`, a `GradScaler` does not unscale `.grad`; it sets `optimizer.grad_scale`."""
 
@@ -56,31 +56,31 @@ class Weights(Probe):
         self._before: dict[TrackedOptimizer, _BeforeStep] = {}
         self._measured_at = 0
 
-    def _are_sizes_due(self, step: int, last: int, group: Group) -> bool:
+    def _are_sizes_due(self, step: int, last: int, group: LeafGroup) -> bool:
         """Tell whether to measure this step's sizes, when they were last measured at the step `last`."""
         if self.observer.measures_every_sample or step - last >= max(_SMALLEST_GAP, step // _PARTS):
             return True
         is_open = [not tracked.is_settled for tracked in group.tracked if tracked.grad_state != NO_GRAD]
         return any(is_open) or (step <= _FIRST_STEPS and step * len(is_open) <= _FIRST_BUDGET)
 
-    def before_step(self, step: Stepping) -> None:
-        record, group, rates = step.record, step.group, {}
+    def before_step(self, step: StepRound) -> None:
+        record, group, lrs = step.record, step.group, {}
         self._before.pop(record, None)
         if private.is_intercepted():
             return
         if with_sizes := step.round == 1 and self._are_sizes_due(record.steps, record.measured_at, group):
             record.measured_at, by_id = record.steps, lr_of_each_tensor(step.optimizer)
-            rates = {tracked.leaf: by_id[id(x)] for tracked, x in group.items() if id(x) in by_id}
+            lrs = {tracked.leaf: by_id[id(x)] for tracked, x in group.items() if id(x) in by_id}
         sample = WeightSample(group, with_sizes, self.observer.schedule.is_early)
-        self._before[record] = _BeforeStep(sample, rates, reading.scalars(vars(step.optimizer).get("grad_scale")))
+        self._before[record] = _BeforeStep(sample, lrs, reading.scalars(vars(step.optimizer).get("grad_scale")))
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         if (before := self._before.pop(step.record, None)) is None:
             return
         schedule, moved = self.observer.schedule, before.sample.sample_again(step.group)
         digests = moved.after.then(digests_of)
         for index, tracked in enumerate(before.sample.tracked):
-            tracked.digest, tracked.digest_sample = Later(index, digests), schedule.sampled
+            tracked.digest, tracked.digest_sample = ReadShare(index, digests), schedule.sampled
         asked = schedule.wanted.get(Measurement.VALUES, frozenset())
         self.observer.queue.later(moved, self._emit_step, step.record.subject, before, moved, digests, asked)
 
@@ -97,7 +97,7 @@ class Weights(Probe):
         if sample.norms:
             scale, step = before.scale.value()[0] or 1.0, max(self.observer.now().updates, 1)
             norms = {tracked: norm / scale for tracked, norm in sample.grad_norms().items()}
-            self._emit_sizes(step, optimizer, sample, norms, sample.relative_changes(moved), before.rates)
+            self._emit_sizes(step, optimizer, sample, norms, sample.relative_changes(moved), before.lrs)
         known, changed, stuck, changes = {}, set(), set(), {}
         for tracked, old, new, digest in zip(
             sample.tracked, sample.before.value(), moved.after.value(), digests.value()
@@ -118,17 +118,17 @@ class Weights(Probe):
         step: int,
         optimizer: Optimizer | None,
         sample: WeightSample,
-        norms: Mapping[Tracked, float],
-        changes: Mapping[Tracked, float],
-        rates: Mapping[Leaf, float],
+        norms: Mapping[TrackedLeaf, float],
+        changes: Mapping[TrackedLeaf, float],
+        lrs: Mapping[Leaf, float],
     ) -> None:
         sample.note_sparse_grads()
         # Once a leaf has been seen to train, not every sampled step needs to measure it.
         set_all((tracked for tracked, norm in norms.items() if norm and changes.get(tracked)), "is_settled", True)
         sizes = list(norms.values()), list(map(changes.get, norms))
-        self.observer.emit(UpdateMeasured(step, optimizer, leaves_of(norms), *sizes, rates))
+        self.observer.emit(UpdateMeasured(step, optimizer, leaves_of(norms), *sizes, lrs))
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         observer, update = self.observer, self.observer.update_count + 1
         if running.has_failed or not (observer.schedule.sampled or self.is_staying) or private.is_intercepted():
             return

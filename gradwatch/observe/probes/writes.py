@@ -14,18 +14,18 @@ from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
 from gradwatch.observe import private
-from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.probes.probe import Probe, StepRound
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
 from gradwatch.observe.tracing.recorder import digest
-from gradwatch.observe.tracking.leaves import Tracked
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.leaves import TrackedLeaf
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_LEAVES = 256
-Digested = Pending[ev.Digest | None]
+PendingDigest = Pending[ev.Digest | None]
 
 
 class Writes(Probe):
@@ -33,19 +33,19 @@ class Writes(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self._watched: list[Tracked] = []
+        self._watched: list[TrackedLeaf] = []
         self._refs: list[private.Ref] = []
         self._versions: list[int] = []
-        self._writes: dict[tuple[Tracked, Site], list[Digested]] = {}
+        self._writes: dict[tuple[TrackedLeaf, Site], list[PendingDigest]] = {}
         """For each leaf and line, this holds the digests of the first and the latest value that it was given there."""
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         self._report()
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         self._listen()
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         self._listen()
 
     def finish(self) -> None:
@@ -86,7 +86,7 @@ class Writes(Probe):
 
     def _report(self) -> None:
         writes, self._writes = self._writes, {}
-        by_leaf: dict[Tracked, list[tuple[Site, Digested]]] = {}
+        by_leaf: dict[TrackedLeaf, list[tuple[Site, PendingDigest]]] = {}
         for (tracked, site), digests in writes.items():
             by_leaf.setdefault(tracked, []).extend((site, written) for written in digests)
         for tracked, lines in by_leaf.items():
@@ -94,7 +94,7 @@ class Writes(Probe):
                 needs = [*(written for _, written in lines), now := digest(tensor)]
                 self.observer.queue.later(needs, self._emit, tracked.leaf, lines, now)
 
-    def _emit(self, leaf: Leaf, lines: list[tuple[Site, Digested]], now: Digested) -> None:
+    def _emit(self, leaf: Leaf, lines: list[tuple[Site, PendingDigest]], now: PendingDigest) -> None:
         """Name the first line that gave the leaf its present value, and the first that gave it its first."""
         firsts = {written.value(): site for site, written in reversed(lines)}
         for value, site in reversed(firsts.items()):

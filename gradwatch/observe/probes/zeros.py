@@ -16,10 +16,10 @@ from gradwatch.observe import private, reading
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracing.shapes import GraphShape
 from gradwatch.observe.tracing.zeros import ZeroCheck, withheld
-from gradwatch.observe.tracking.leaves import Group, leaves_of
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.leaves import LeafGroup, leaves_of
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -30,9 +30,9 @@ class Zeros(Probe):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
-        self._checks: dict[Running, ZeroCheck] = {}
+        self._checks: dict[RunningPass, ZeroCheck] = {}
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         asked = self.observer.tracing.wanted().get(Purpose.ZEROS)
         can_hook = running.graph.roots and not private.is_autograd_compiled()  # the compiler would trace our hooks
         if asked and can_hook and not asked.isdisjoint(leaves_of(running.group.tracked)):
@@ -41,11 +41,11 @@ class Zeros(Probe):
                 running.graph, tracing.leaf_of, tracing.recorder.tensors if tracing.recorder else None
             )
 
-    def grads_added(self, running: Running, group: Group) -> None:
+    def grads_added(self, running: RunningPass, group: LeafGroup) -> None:
         if running.reached is None:  # in mid-pass, where the gradient may be gone by the end
             self._test(group)
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         observer, reached = self.observer, running.reached
         if check := self._checks.pop(running, None):
             check.close()
@@ -64,10 +64,10 @@ class Zeros(Probe):
     def close(self) -> None:
         self._checks.clear()
 
-    def _emit_check(self, check: ZeroCheck, shape: Shape) -> None:
+    def _emit_check(self, check: ZeroCheck, shape: GraphShape) -> None:
         self.observer.emit(check.result(self.observer.shapes, shape))
 
-    def _test(self, group: Group) -> None:
+    def _test(self, group: LeafGroup) -> None:
         are_zero = reading.are_zero(list(map(get_grad, group.tensors)))  # type: ignore[arg-type]
         self.observer.queue.later([are_zero], self._emit, leaves_of(group.tracked), are_zero)
 

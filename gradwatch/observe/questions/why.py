@@ -118,7 +118,7 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
     lines = tracer()
     was_on = lines.is_listening
     if not was_on:
-        lines.forget_before(private.next_sequence_number())
+        lines.spans.forget_before(private.next_sequence_number())
     lines.start(frame)
     try:
         with torch.enable_grad(), trace:

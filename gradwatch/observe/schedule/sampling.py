@@ -93,7 +93,13 @@ class Schedule:
         self._gaps: list[int] = []
         self._stretches = 1
         self._passes = 0
-        self._until_update = self._until_pass = self._first_until = self._waits_until = 0
+        self._until_update = 0
+        """Sampling lasts until the run has made this many updates, or at most until the pass `_until_pass`."""
+        self._until_pass = 0
+        self._first_until = 0
+        """Before this many updates, a sampled step is among the first of its line."""
+        self._waits_until = 0
+        """Before this many updates, a sampled step may wait for the device."""
 
     def request(self, request: Request) -> None:
         self._requests[request.owner, request.measurement, request.purpose] = request
@@ -179,7 +185,7 @@ class Schedule:
 
     def _sample(self, steps: int, updates: int) -> None:
         """Have the next `steps` updates sampled."""
-        self._until_update = max(self._until_update * bool(self.sampled), updates + steps)
+        self._until_update = max(self._until_update if self.sampled else 0, updates + steps)
         self._until_pass = max(self._until_pass, self._passes + steps + _LONGEST_WAIT)
 
     def _collect(self) -> None:

@@ -6,6 +6,7 @@ import enum
 import sys
 from types import CodeType
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.observe import private
 from gradwatch.observe.naming.sites import TORCH_FOLDER, Author, author, has_shared_locals
 from gradwatch.observe.patching import STAND_IN
@@ -32,7 +33,7 @@ class Kind(enum.Enum):
     """It runs compiled code, which a trace function would make compile again."""
 
 
-KNOWN: dict[int, tuple[Kind, CodeType]] = {}
+KNOWN = BoundedDict[int, tuple[Kind, CodeType]](50_000)
 """The kind of each code object is kept by its `id`. Each entry holds its code, so that no other gets the same."""
 
 
@@ -57,6 +58,5 @@ def classify(code: CodeType) -> tuple[Kind, CodeType]:
     elif who in (Author.USER, Author.LIBRARY) and code.co_name != STAND_IN:
         # On Python 3.10 each event refills the frame's `locals()`.
         kind = Kind.OTHER if sys.version_info < (3, 11) and has_shared_locals(code) else Kind.LINES
-    if len(KNOWN) > 50_000:
-        KNOWN.clear()
-    return KNOWN.setdefault(id(code), (kind, code))
+    KNOWN[id(code)] = kind, code
+    return kind, code

@@ -1,23 +1,25 @@
-"""This module dates graph nodes to the lines that made them, by noting autograd's sequence number as each line of
-Python starts.
+"""This module finds the line of Python that makes each autograd node, with a trace function as in `sys.settrace`.
 
-A trace function only listens: no operation is re-routed, and no lock of PyTorch's is involved. It runs for a few
-passes at a time, and gives up on a long stretch of code that makes no node.
+As each line starts, the `Tracer` notes autograd's sequence number, and keeps the result in `spans.py`. A trace function
+only listens: no operation is re-routed, and no lock of PyTorch's is involved. It runs for a few passes at a time, and
+gives up on a long stretch of code that makes no node.
+
+It has one more duty. While a forward trace runs, our torch function mode, the *follower*, must not be seen by PyTorch's
+Python functions. So the tracer takes it off the stack of modes as such a function is called, and puts it back as the
+function returns.
 """
 
 from __future__ import annotations
 
-import bisect
 import functools
 import sys
 import threading
 import types
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections import deque
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import nn
 
@@ -28,14 +30,11 @@ from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.patching import unseen
 from gradwatch.observe.private import next_sequence_number
 from gradwatch.observe.tracing.code_kinds import KNOWN, Kind, classify
+from gradwatch.observe.tracing.spans import Span, Spans
 
 _T = TypeVar("_T")
 _IDLE_EVENTS = 60_000
 _MOST_EVENTS = 2_000_000
-_MOST_SHARED = 1 << 17
-_FIRST_SPANS = 1024
-"""The earliest are kept for good, since a tensor that is made with the model lasts as long."""
-_start_of = attrgetter("start")
 _settrace, _gettrace = sys.settrace, sys.gettrace
 _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
 """It takes any arguments and gives `None`, without running Python."""
@@ -51,15 +50,6 @@ class Follower(Protocol):
     def abandon(self) -> None: ...
 
 
-class Span(NamedTuple):
-    """This is a line that made the nodes with sequence numbers from `start` up to, but not including, `end`."""
-
-    start: int
-    end: int
-    site: Site
-    module: weakref.ref[nn.Module] | None
-
-
 class Tracer:
     """This class notes the line that makes each autograd node, for one thread. Other threads may only call `stop`."""
 
@@ -69,9 +59,11 @@ class Tracer:
     def __init__(self) -> None:
         self.is_on = self._is_paused = False
         self.has_met_compiled_code = False
+        self.spans = Spans()
         self.events = 0
         """This counts the trace events of its whole life."""
         self.lines_since_node: deque[tuple[CodeType, int]] = deque(maxlen=256)
+        """These are the lines that have run since the last node was made, among which a graph may have been cut."""
         self.outermost: deque[weakref.ref[nn.Module]] = deque(maxlen=16)
         """This holds the latest modules that were called by no other."""
         self.on_outermost: dict[object, Callable[[nn.Module, FrameType], None]] = {}
@@ -85,23 +77,27 @@ class Tracer:
         """How often the program has changed the stack of function modes, and so has put an end to a follower."""
         self.follower: Follower | None = None
         self._thread = threading.get_ident()
-        self._spans: list[Span] = []
-        self._shared: set[int] = set()
-        """Another thread is known to have given out these sequence numbers too."""
-        self._number = self._idle_until = self._stop_at = self._line = 0
+        self._number = 0
+        """The next node will get this sequence number, as of the latest event."""
+        self._idle_until = 0
+        """It stops at this count of events unless a node is made by then, and at `_stop_at` in any case."""
+        self._stop_at = 0
+        self._line = 0
         self._frame: FrameType | None = None
         self._modules: list[weakref.ref[nn.Module]] = []
         self._hidden: tuple[FrameType, dict[str, Any]] | None = None
-        self._on_call, self._on_line, self._on_return = self._call, self._step, self._return
+        """While the follower is off the stack, this has the frame for which it is, and that frame's arguments."""
+        # Each access makes a new bound method, and these are compared by identity.
+        self._on_call, self._on_line, self._on_return = self._call, self._line_event, self._return
         self._after_import: Any = type("AfterImport", (), {})
 
     @property
     def is_listening(self) -> bool:
-        """False once something else has taken the trace function's place."""
+        """Tell whether it is on, and nothing else has taken the trace function's place."""
         return self.is_on and (self._is_paused or _gettrace() is self._on_call)
 
     def untraced(self, function: Callable[..., _T], *args: Any) -> _T:
-        """For long work of our own, which would run slowly and use up the trace's events."""
+        """Call a long function of our own with tracing off, since it would run slowly and use up the trace's events."""
         if self._is_paused or not self.is_listening:
             return function(*args)
         try:
@@ -114,7 +110,10 @@ class Tracer:
                 _settrace(self._on_call)
 
     def start(self, frame: FrameType | None, after_imports: bool = False) -> bool:
-        """Trace from here on, or for longer. Gives `False` where a debugger or a coverage tool is tracing."""
+        """Trace from `frame` on, or for longer. Give `False` where a debugger or a coverage tool is tracing.
+
+        With `after_imports`, an import that is running in the frames above is left to finish first.
+        """
         self._idle_until, self._stop_at = self.events + _IDLE_EVENTS, self.events + _MOST_EVENTS
         if self.is_listening:
             return True
@@ -162,7 +161,7 @@ class Tracer:
         self.on_module = None
 
     def add_follower(self, follower: Follower) -> bool:
-        """Give `False` where the program has a torch function mode of its own."""
+        """Push our function mode. Give `False` where the program has a torch function mode of its own."""
         if not private.HAS_FUNCTION_MODES:
             return False
         if not self.is_on or self.follower or _has_other_modes():
@@ -172,7 +171,8 @@ class Tracer:
         return True
 
     def drop_follower(self) -> None:
-        """While PyTorch runs the follower's handler, the mode is off the stack, and it goes at a later call."""
+        """End the follower's recording, and pop it. While its own handler runs it is off the stack, so then it goes at
+        a later call."""
         if (follower := self.follower) is not None:
             follower.abandon()
             if self._hidden or self._take_follower_off():
@@ -189,7 +189,7 @@ class Tracer:
         """Put the nodes that were made since the last event down to the current line."""
         if self._frame is not None and (number := next_sequence_number()) != self._number:
             module = self._modules[-1] if self._modules else None
-            self._spans.append(Span(self._number, number, site_of(self._frame, self._line), module))
+            self.spans.append(Span(self._number, number, site_of(self._frame, self._line), module))
             self._number, self._idle_until = number, self.events + _IDLE_EVENTS
             self.lines_since_node.clear()
             self.lines_since_node.append((self._frame.f_code, self._line))
@@ -198,23 +198,9 @@ class Tracer:
         """Give the site of the line that has just run."""
         return site_of(self._frame, self._line)
 
-    def span_of(self, number: int) -> Span | None:
-        """Give the line that made the node with this sequence number, if it was traced."""
-        index = bisect.bisect_right(self._spans, number, key=_start_of) - 1
-        is_traced = index >= 0 and number < self._spans[index].end
-        return self._spans[index] if is_traced and number not in self._shared else None
-
-    def note_graph(self, numbers: Sequence[int]) -> None:
-        """Where two nodes have one number, several threads have made the graph, and the number tells no line."""
-        if len(self._shared) < _MOST_SHARED:
-            self._shared.update(number for number, count in Counter(numbers).items() if count > 1)
-
-    def forget_before(self, number: int) -> None:
-        if (last := bisect.bisect_left(self._spans, number, key=_start_of) - _FIRST_SPANS) > 2 * _FIRST_SPANS:
-            del self._spans[_FIRST_SPANS:last]
-
     def _pause_for_import(self) -> Any:
-        """An import runs untraced. Its frame takes the result as its trace function, and drops it on returning."""
+        """Let an import run untraced. The result is for the import's frame to hold as its trace function, and tracing
+        resumes when that frame drops it."""
         if sys.version_info >= (3, 14):  # it crashes if the trace function is set while a frame is being freed
             _settrace(_TRACE_NOTHING)
             return self._import_ends
@@ -235,6 +221,8 @@ class Tracer:
 
     @unseen
     def _call(self, frame: FrameType, event: str, argument: object) -> Any:
+        """Handle the call of a Python function, and give the trace function for its frame. This is the global trace
+        function."""
         self.events += 1
         try:
             kind = (KNOWN.get(id(frame.f_code)) or classify(frame.f_code))[0]
@@ -256,6 +244,7 @@ class Tracer:
         return None
 
     def _special_call(self, frame: FrameType, kind: Kind) -> Any:
+        """Handle the call of a module, of an import, or of a function that must not meet the follower."""
         if kind is Kind.MODULE_CALL:
             self.flush()
             self._modules.append(weakref.ref(frame.f_locals["self"]))
@@ -282,6 +271,7 @@ class Tracer:
 
     @unseen
     def _return(self, frame: FrameType, event: str, result: object) -> None:
+        """Handle the return of a module's call, or of a function for which the follower was taken off."""
         if event != "return" or not self.is_on:
             return
         try:
@@ -311,7 +301,8 @@ class Tracer:
         Tracer.on_failure(error)
 
     @unseen
-    def _step(self, frame: FrameType, event: str, argument: object) -> None:
+    def _line_event(self, frame: FrameType, event: str, argument: object) -> None:
+        """Handle a line, a return or an exception in a frame of the user's or a library's."""
         self.events += 1
         try:
             if not self.is_on or (self.events > self._idle_until and not self.follower) or self.events > self._stop_at:
@@ -356,7 +347,7 @@ _started: list[weakref.ref[Tracer]] = []
 
 
 def tracer() -> Tracer:
-    """This thread's, as both trace functions and sequence numbers belong to a thread."""
+    """Give this thread's tracer. Both trace functions and sequence numbers belong to a thread."""
     if (own := getattr(_local, "tracer", None)) is None:
         own = _local.tracer = Tracer()
         _started[:] = [*(ref for ref in _started if ref()), weakref.ref(own)]

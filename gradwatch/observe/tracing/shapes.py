@@ -21,7 +21,8 @@ from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
 from gradwatch.observe import private
 from gradwatch.observe.graph import Graph, operation_of
 from gradwatch.observe.private import Node
-from gradwatch.observe.tracing.lines import Span, tracer
+from gradwatch.observe.tracing.lines import tracer
+from gradwatch.observe.tracing.spans import Span
 
 MOST_SHAPES = 8
 MOST_ENDS = 128
@@ -30,7 +31,7 @@ _MOST_SITES = 64
 _LONGEST_ALIGNMENT = 3000
 
 
-class Shape(Struct, frozen=True):
+class GraphShape(Struct, frozen=True):
     """This is one graph as plain data, with its nodes in the order of `Graph.nodes`. `site` is its `backward()`
     line."""
 
@@ -42,10 +43,10 @@ class Shape(Struct, frozen=True):
     """This tells whether a backward pass has gone through the nodes and freed what they saved."""
 
 
-class Learnt(NamedTuple):
+class TracedGraph(NamedTuple):
     """This is a traced graph, with the line of each node and the indices of its children."""
 
-    shape: Shape
+    shape: GraphShape
     spans: list[Span | None]
     children: list[list[int]]
 
@@ -57,42 +58,42 @@ class Place(NamedTuple):
     module: weakref.ref[nn.Module] | None = None
 
 
-def shape_of(site: Site, graph: Graph, is_freed: bool = False) -> Shape:
-    return Shape(site, graph.kinds, list(map(private.sequence_number, graph.nodes)), is_freed)
+def shape_of(site: Site, graph: Graph, is_freed: bool = False) -> GraphShape:
+    return GraphShape(site, graph.kinds, list(map(private.sequence_number, graph.nodes)), is_freed)
 
 
 class Shapes:
     """This class remembers the shapes of the latest passes, and the lines of those that were traced."""
 
     def __init__(self) -> None:
-        self.recent: deque[Shape] = deque(maxlen=MOST_RECENT)
+        self.recent: deque[GraphShape] = deque(maxlen=MOST_RECENT)
         """These are the shapes of the latest passes that have ended."""
         self.ends: deque[int] = deque(maxlen=MOST_ENDS)
         """This holds the sequence number at which each of the latest passes began, leaving out those that keep their
         graph."""
-        self._learnt = BoundedDict[Line, deque[Learnt]](_MOST_SITES)
+        self._traced = BoundedDict[Line, deque[TracedGraph]](_MOST_SITES)
 
-    def twin(self, shape: Shape) -> Learnt | None:
+    def traced_alike(self, shape: GraphShape) -> TracedGraph | None:
         """Give the traced pass from the same line that has this very shape, if there is one."""
         return next(
-            (candidate for candidate in self._learnt.get(shape.site.place, ()) if candidate.shape.kinds == shape.kinds),
+            (candidate for candidate in self._traced.get(shape.site.place, ()) if candidate.shape.kinds == shape.kinds),
             None,
         )
 
-    def learn(self, shape: Shape, graph: Graph) -> None:
+    def learn(self, shape: GraphShape, graph: Graph) -> None:
         """Keep the lines of a pass whose forward part was traced."""
-        if self.twin(shape):
+        if self.traced_alike(shape):
             return
-        spans = list(map(tracer().span_of, shape.numbers))
+        spans = list(map(tracer().spans.find, shape.numbers))
         if 2 * sum(map(bool, spans)) <= len(spans) - len(graph.leaves):
             return
         index = {node: at for at, node in enumerate(graph.nodes)}
         children = [[index[child] for child in below] for below in graph.edges.values()]
-        if shape.site.place not in self._learnt:
-            self._learnt[shape.site.place] = deque(maxlen=MOST_SHAPES)
-        self._learnt[shape.site.place].append(Learnt(shape, spans, children))
+        if shape.site.place not in self._traced:
+            self._traced[shape.site.place] = deque(maxlen=MOST_SHAPES)
+        self._traced[shape.site.place].append(TracedGraph(shape, spans, children))
 
-    def freed_by(self, node: Node) -> Shape | None:
+    def freed_by(self, node: Node) -> GraphShape | None:
         """Give the earliest of the recent passes that went through the node and freed what it had saved."""
         number = private.sequence_number(node)
         is_operation = type(node) is not private.AccumulateGrad
@@ -105,34 +106,34 @@ class Shapes:
             None,
         )
 
-    def origin(self, node: Node, within: Shape | None = None) -> Origin:
+    def origin(self, node: Node, within: GraphShape | None = None) -> Origin:
         """Give the operation and the line that made a node. `within` is the shape of a graph that holds the node, if
         that has had no backward pass."""
         number = private.sequence_number(node)
         shape = next(
             (candidate for candidate in (*self.recent, within) if candidate and number in candidate.numbers), None
         )
-        shape = shape or Shape(NOWHERE, [type(node)], [number])
+        shape = shape or GraphShape(NOWHERE, [type(node)], [number])
         return self.place(shape, shape.numbers.index(number)).origin
 
-    def place(self, shape: Shape, index: int) -> Place:
+    def place(self, shape: GraphShape, index: int) -> Place:
         """Locate the node at this index: from its own trace, from a traced graph of the same shape, or from a similar
         one."""
         operation = operation_of(shape.kinds[index])
         tracer().flush()
-        if span := tracer().span_of(shape.numbers[index]):
+        if span := tracer().spans.find(shape.numbers[index]):
             return Place(Origin(operation, span.site), span.module)
-        if (twin := self.twin(shape)) and (span := twin.spans[index]):
+        if (traced_alike := self.traced_alike(shape)) and (span := traced_alike.spans[index]):
             return Place(Origin(operation, span.site, is_inferred=True), span.module)
-        learnt = self._learnt.get(shape.site.place, ())
-        if nearest := min(learnt, key=lambda candidate: abs(len(candidate.spans) - len(shape.kinds)), default=None):
+        traced = self._traced.get(shape.site.place, ())
+        if nearest := min(traced, key=lambda candidate: abs(len(candidate.spans) - len(shape.kinds)), default=None):
             match = _counterpart(shape, index, nearest.shape)
             if match is not None and (span := nearest.spans[match]):
                 return Place(Origin(operation, span.site, is_inferred=True))
         return Place(Origin(operation, NOWHERE))
 
 
-def _counterpart(shape: Shape, index: int, other: Shape) -> int | None:
+def _counterpart(shape: GraphShape, index: int, other: GraphShape) -> int | None:
     """Give the node of the other graph that stands in a like run of operations."""
     ours, theirs = (
         sorted(range(len(candidate.kinds)), key=candidate.numbers.__getitem__) for candidate in (shape, other)

@@ -22,7 +22,7 @@ from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import AccumulateGrad, Node
 from gradwatch.observe.reading import Pending, Reduced
 from gradwatch.observe.tracing.recorder import are_all_zeros, holds_integers
-from gradwatch.observe.tracing.shapes import Shape, Shapes
+from gradwatch.observe.tracing.shapes import GraphShape, Shapes
 from gradwatch.observe.tracing.tensor_ids import TensorIds
 
 _MOST_HOOKS = 20_000
@@ -82,7 +82,7 @@ class ZeroCheck:
         self._peaks = [sizes.read() for *_, sizes in self._sizes]
         return [self._saved_are_zero, *self._peaks]
 
-    def result(self, shapes: Shapes, shape: Shape) -> ZerosChecked:
+    def result(self, shapes: Shapes, shape: GraphShape) -> ZerosChecked:
         """Give the measurements as an event, once the values from `read` have arrived."""
         zeroed: dict[int, tuple[int, ...]] = {}
         for (place, count, fed, _), pending in zip(self._sizes, self._peaks):
@@ -100,7 +100,7 @@ class ZeroCheck:
         causes = [place for place, children_of_zeros in zeroed.items() if children_of_zeros]
         operations = {self._nodes[place].operation for place in causes}
         peers = (place for place in zeroed if self._nodes[place].operation in operations)
-        located = {*causes, *results, *(islice(peers, _MOST_PEERS) if shapes.twin(shape) else ())}
+        located = {*causes, *results, *(islice(peers, _MOST_PEERS) if shapes.traced_alike(shape) else ())}
         origins = {place: shapes.place(shape, place).origin for place in located}
         return ZerosChecked(self._nodes, zeroed, frozenset(results), operands, frozenset(masks), origins)
 

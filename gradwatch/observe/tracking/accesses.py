@@ -29,9 +29,9 @@ from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking.bytecode import Access, classify, may_repair
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
-    Group,
-    Status,
-    Tracked,
+    GradStatus,
+    LeafGroup,
+    TrackedLeaf,
     grad_state,
     grad_state_of,
     leaves_of,
@@ -56,7 +56,7 @@ class Accesses:
         self._observer = observer
         self._passes = passes
         self._changes, self._finite, self._bindings = observer.changes, observer.finite, observer.bindings
-        self._clipped: tuple[list[Tracked], Leaves] = [], ()
+        self._clipped: tuple[list[TrackedLeaf], Leaves] = [], ()
         """These are the leaves of the latest clip, kept so that the next can send the same tuple."""
 
     def fetched(self, tensor: Tensor, is_none: bool, access: Access, frame: FrameType) -> None:
@@ -78,9 +78,9 @@ class Accesses:
             if access in _READING and not tracked.owner and tracked not in running.unreached():
                 self._read_in_hook(tracked, tensor, site)
         elif access in _READING:
-            is_first, tracked.used_at = tracked.status is Status.FRESH, site
+            is_first, tracked.used_at = tracked.status is GradStatus.FRESH, site
             if is_first:
-                tracked.status = Status.READ
+                tracked.status = GradStatus.READ
             changes.add(tracked, ev.GradRead, site)
             if not tracked.is_stepped:
                 self._read_by_hand(tracked, tensor, site, frame)
@@ -89,16 +89,16 @@ class Accesses:
         tracked.access, tracked.access_site = access, site
         changes.touched[tracked] = None
 
-    def _read_in_hook(self, tracked: Tracked, tensor: Tensor, site: Site) -> None:
+    def _read_in_hook(self, tracked: TrackedLeaf, tensor: Tensor, site: Site) -> None:
         """Take note of a read in mid-pass of a gradient that is complete, which a hook may be about to apply."""
-        if tracked.status is Status.FRESH and (grad := get_grad(tensor)) is not None:
-            tracked.status, tracked.used_at = Status.READ, site
+        if tracked.status is GradStatus.FRESH and (grad := get_grad(tensor)) is not None:
+            tracked.status, tracked.used_at = GradStatus.READ, site
             self._changes.add(tracked, ev.GradRead, site)
             self._changes.expect_update(tracked, tensor)
-            if check := self._finite.check(Group([tracked], [tensor]), reading.squares([grad]), site):
+            if check := self._finite.check(LeafGroup([tracked], [tensor]), reading.squares([grad]), site):
                 self._finite.by_hand.append((check, self._observer.now()))
 
-    def _read_by_hand(self, tracked: Tracked, tensor: Tensor, site: Site, frame: FrameType) -> None:
+    def _read_by_hand(self, tracked: TrackedLeaf, tensor: Tensor, site: Site, frame: FrameType) -> None:
         """Prepare for an update by hand, which may follow this read. The first such read after a pass checks all its
         gradients for NaN."""
         observer, finite = self._observer, self._finite
@@ -130,7 +130,7 @@ class Accesses:
             norm = math.sqrt(sum(squares.value()))
             self._observer.emit(ev.NormMeasured(number, *(before_clipping(norm, clip) if clip else (norm, None))))
 
-    def before_access(self, tracked: Tracked, tensor: Tensor) -> bool:
+    def before_access(self, tracked: TrackedLeaf, tensor: Tensor) -> bool:
         """Record what the program's last access to this leaf did. Give `False` if the new one is part of PyTorch's own
         handling of shards."""
         if self._changes.rescaled:
@@ -151,14 +151,14 @@ class Accesses:
             self._changes.catch_up(tracked, tensor)
         return True
 
-    def before_set(self, tensor: Tensor, grad: Tensor | None) -> Tracked | None:
+    def before_set(self, tensor: Tensor, grad: Tensor | None) -> TrackedLeaf | None:
         """Prepare for an assignment to `.grad`, or give `None` where it is of no interest, such as the end of `p.grad
         += …`."""
         tracked = self._observer.registry.find(tensor)
         is_new = tracked is not None and tensor.is_leaf and grad is not get_grad(tensor)
         return tracked if tracked and is_new and self.before_access(tracked, tensor) else None
 
-    def after_set(self, tracked: Tracked, tensor: Tensor, frame: FrameType) -> None:
+    def after_set(self, tracked: TrackedLeaf, tensor: Tensor, frame: FrameType) -> None:
         self._changes.assigned(tracked, tensor, site_of(frame), classify(frame))
 
     def data_used(self, tensor: Tensor, alias: Tensor | None) -> None:
@@ -201,14 +201,14 @@ class Accesses:
                 if (grad := get_grad(tensor)) is None:
                     tracked.grad_state = NO_GRAD
                 else:
-                    tracked.grad_state, tracked.status, to_none = grad_state(grad), Status.ZEROED, False
+                    tracked.grad_state, tracked.status, to_none = grad_state(grad), GradStatus.ZEROED, False
         if not cleared:
             return
         changes.cleared_at = observer.pass_count
         leaves = record.leaves if record and len(cleared) == len(record.leaves) else leaves_of(cleared)
         observer.emit(ev.GradCleared(leaves, site_of(frame), to_none, True))
 
-    def _about_to_rescale(self, tensors: list[Tensor]) -> Group:
+    def _about_to_rescale(self, tensors: list[Tensor]) -> LeafGroup:
         """Record all changes so far to the tensors that PyTorch is about to clip or unscale, and give them."""
         if self._changes.touched or self._changes.collected or self._changes.rescaled:
             self._changes.settle()

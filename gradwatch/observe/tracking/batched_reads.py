@@ -13,7 +13,7 @@ from gradwatch.observe.reading import Pending
 _T = TypeVar("_T")
 
 
-class Later(Generic[_T]):
+class ReadShare(Generic[_T]):
     """This is one tensor's share of a read. `value` is for an entry of the event queue that comes after that read."""
 
     __slots__ = ("index", "pending")
@@ -32,13 +32,13 @@ class BatchedReads(Generic[_T]):
     def __init__(self, measure: Callable[[Sequence[Tensor]], Pending[list[_T]]], sent: list[Pending[Any]]) -> None:
         """Each read that is sent is added to `sent`."""
         self.tensors: list[Tensor] = []
-        self._shares: list[Later[_T]] = []
+        self._shares: list[ReadShare[_T]] = []
         self._measure = measure
         self._sent = sent
 
-    def add(self, tensor: Tensor) -> Later[_T]:
+    def add(self, tensor: Tensor) -> ReadShare[_T]:
         """Have the tensor measured at the next `send`, which has to come before the program changes it."""
-        self._shares.append(share := Later[_T](len(self.tensors)))
+        self._shares.append(share := ReadShare[_T](len(self.tensors)))
         self.tensors.append(tensor)
         return share
 

@@ -12,6 +12,7 @@ import functools
 from itertools import takewhile
 from types import CodeType, FrameType
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.observe.naming.sites import Author, author
 
 _ALIASES = frozenset({"data", "detach"})
@@ -49,7 +50,8 @@ class Access(enum.Enum):
     """This is `p.grad.clamp(…)` as a statement."""
 
 
-_known: dict[tuple[int, int], tuple[Access, CodeType]] = {}
+_known = BoundedDict[tuple[int, int], tuple[Access, CodeType]](4096)
+"""Each entry holds its code, so that no other code gets the same `id`."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,11 +86,9 @@ def count_loads(code: CodeType, name: str) -> int:
     loads = (
         _last(op.argval) if op.opname.startswith("STORE") else op.argval for op in _instructions(code) if _is_load(op)
     )
-    inner = (
-        co_const for co_const in code.co_consts if isinstance(co_const, CodeType) and name not in co_const.co_varnames
-    )
+    inner = (nested for nested in code.co_consts if isinstance(nested, CodeType) and name not in nested.co_varnames)
     own = sum(load.count(name) if type(load) is tuple else load == name for load in loads)
-    return own + sum(count_loads(instruction, name) for instruction in inner)
+    return own + sum(count_loads(nested, name) for nested in inner)
 
 
 def is_in_loop(frame: FrameType) -> bool:
@@ -101,8 +101,6 @@ def classify(frame: FrameType) -> Access:
     """Tell what the frame's current instruction fetches `.grad` for. The answer is cached for each instruction."""
     key = id(frame.f_code), frame.f_lasti  # hashing the code itself would cost more than the rest of an access
     if (known := _known.get(key)) is None:
-        if len(_known) > 4096:
-            _known.clear()
         known = _known[key] = _classify(frame.f_code, frame.f_lasti), frame.f_code
     return known[0]
 

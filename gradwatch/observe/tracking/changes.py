@@ -22,13 +22,13 @@ from gradwatch.observe import private, reading, values
 from gradwatch.observe.private import VERSION, get_grad
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.batched_reads import BatchedReads, Later, read_digests
+from gradwatch.observe.tracking.batched_reads import BatchedReads, ReadShare, read_digests
 from gradwatch.observe.tracking.bytecode import Access
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
-    Group,
-    Status,
-    Tracked,
+    GradStatus,
+    LeafGroup,
+    TrackedLeaf,
     grad_state,
     grad_states,
     leaves_of,
@@ -44,7 +44,7 @@ Entry = tuple[Any, ...]
 Entries = Sequence[Entry] | Callable[[], Sequence[Entry]]
 """A function stands for entries that depend on values, and is called once those have arrived."""
 _WRITING = (Access.WRITE, Access.MODIFY)
-_CONSUMED = (Status.READ, Status.APPLIED)
+_CONSUMED = (GradStatus.READ, GradStatus.APPLIED)
 _BY_HAND = -1
 """As a leaf's `digest_sample`, this marks a digest that was taken for an update by hand."""
 
@@ -56,13 +56,13 @@ class Changes:
     """This tells whether the compiler has taken in an optimizer's step, which then runs without its hooks."""
 
     def __init__(self, observer: Observer) -> None:
-        self.touched: dict[Tracked, None] = {}
+        self.touched: dict[TrackedLeaf, None] = {}
         """The program has fetched the `.grad` or `.data` of these leaves, and may have changed it since."""
-        self.rescaled: list[Tracked] = []
+        self.rescaled: list[TrackedLeaf] = []
         """PyTorch has just clipped or unscaled the gradient of these leaves, which is not the program's doing."""
-        self.awaited: dict[Tracked, None] = {}
+        self.awaited: dict[TrackedLeaf, None] = {}
         """These leaves were read by hand since the last pass, and an update may yet follow."""
-        self.collected: dict[Tracked, list[Any]] = {}
+        self.collected: dict[TrackedLeaf, list[Any]] = {}
         """For each leaf, this holds its entries and the functions that stand for some."""
         self.cleared_at: ev.PassNumber = 0
         """This is the latest pass that a clear has followed."""
@@ -71,11 +71,11 @@ class Changes:
         self._zero_tests = BatchedReads(reading.are_zero, self._reads)
         self._digests = BatchedReads(read_digests, self._reads)
 
-    def add(self, tracked: Tracked, *entry: Any) -> None:
+    def add(self, tracked: TrackedLeaf, *entry: Any) -> None:
         """Collect an event for one leaf, given as its class and its fields after `leaves`."""
         self._add_all(tracked, [entry])
 
-    def _add_all(self, tracked: Tracked, entries: Entries) -> None:
+    def _add_all(self, tracked: TrackedLeaf, entries: Entries) -> None:
         for entry in [entries] if callable(entries) else entries:
             collected = self.collected.setdefault(tracked, [])
             if not collected or collected[-1] != entry:
@@ -100,10 +100,10 @@ class Changes:
         except (MemoryError, torch.OutOfMemoryError):  # a digest that is missing shows no move
             self._observer.watch.unchecked(OUT_OF_MEMORY)
 
-    def _emit(self, collected: dict[Tracked, list[Any]], reads: Sequence[Pending[Any]]) -> None:
+    def _emit(self, collected: dict[TrackedLeaf, list[Any]], reads: Sequence[Pending[Any]]) -> None:
         for pending in reads:
             pending.value()  # which also lets go of the samples behind a digest
-        alike: dict[tuple[Entry, ...], list[Tracked]] = {}
+        alike: dict[tuple[Entry, ...], list[TrackedLeaf]] = {}
         for tracked, entries in collected.items():
             known = [entry for item in entries for entry in (item() if callable(item) else (item,))]
             alike.setdefault(tuple(known), []).append(tracked)
@@ -135,7 +135,7 @@ class Changes:
                 copy_versions(dead)
                 self._observer.emit(ev.LeavesDied(leaves_of(dead)))
 
-    def _settle(self, tracked: Tracked, is_new_pass: bool) -> None:
+    def _settle(self, tracked: TrackedLeaf, is_new_pass: bool) -> None:
         """Catch up with one leaf, which may have died since it was touched."""
         if (tensor := tracked.ref.tensor()) is None:
             if tracked.is_replaced or any(private.version(counter) != first for counter, first in tracked.counters):
@@ -149,7 +149,7 @@ class Changes:
         if is_new_pass and self.awaited.pop(tracked, True) is None:
             tracked.needs_digest, tracked.counters, tracked.digest_sample = True, (), 0
 
-    def accept_rescaling(self, known: Group | None = None) -> None:
+    def accept_rescaling(self, known: LeafGroup | None = None) -> None:
         """Take the gradients as they are after a clip or an unscaling. `known` saves looking up the tensors, where it
         has the same leaves."""
         rescaled, self.rescaled = self.rescaled, []
@@ -157,7 +157,7 @@ class Changes:
         for tracked, state in zip(group.tracked, grad_states(list(map(get_grad, group.tensors)))):
             tracked.grad_state = state
 
-    def expect_update(self, tracked: Tracked, tensor: Tensor) -> None:
+    def expect_update(self, tracked: TrackedLeaf, tensor: Tensor) -> None:
         """Prepare to notice an update by hand, as the program has read the gradient of a leaf that no optimizer
         steps."""
         self.awaited[tracked] = None
@@ -170,7 +170,7 @@ class Changes:
             tracked.digest, tracked.digest_sample = self._digests.add(tensor), _BY_HAND
             self._send_digests()
 
-    def catch_up_all(self, group: Group, before_backward: bool = False) -> list[Any]:
+    def catch_up_all(self, group: LeafGroup, before_backward: bool = False) -> list[Any]:
         """Catch up with these leaves, and give their gradients. Where nothing has changed, this makes no call."""
         grads = list(map(get_grad, group.tensors))
         try:
@@ -190,7 +190,7 @@ class Changes:
         self._catch_up_changed(group, grads, before_backward)
         return grads
 
-    def _catch_up_changed(self, group: Group, grads: list[Any], before_backward: bool) -> None:
+    def _catch_up_changed(self, group: LeafGroup, grads: list[Any], before_backward: bool) -> None:
         sample, states, versions = self._observer.schedule.sampled, grad_states(grads), private.versions(group.tensors)
         for tracked, tensor, grad, state, version in zip(group.tracked, group.tensors, grads, states, versions):
             # A clear through an alias raises no version, so only the values tell it from a stale gradient.
@@ -200,7 +200,7 @@ class Changes:
                 self._catch_up(tracked, tensor, is_suspect)
         self.flush()
 
-    def catch_up_weights(self, group: Group) -> None:
+    def catch_up_weights(self, group: LeafGroup) -> None:
         """Report those of the leaves whose own version has risen, whatever their gradients did."""
         versions, known = private.versions(group.tensors), list(map(version_of, group.tracked))
         if versions != known:
@@ -208,21 +208,21 @@ class Changes:
                 self._add_all(tracked, self._move(tracked, tensor))
             self.flush()
 
-    def catch_up(self, tracked: Tracked, tensor: Tensor) -> None:
+    def catch_up(self, tracked: TrackedLeaf, tensor: Tensor) -> None:
         """Catch up with one leaf, which the program is about to use again."""
         self._catch_up(tracked, tensor)
         self._send_digests()
         self._zero_tests.send()
 
-    def before_use(self, tracked: Tracked) -> None:
+    def before_use(self, tracked: TrackedLeaf) -> None:
         """Send the leaf's test for zeros, which has been waiting for others to join it."""
         if tracked.zero_test and tracked.zero_test.pending is None:
             self._zero_tests.send()
 
-    def _catch_up(self, tracked: Tracked, tensor: Tensor, is_suspect: bool = False) -> None:
+    def _catch_up(self, tracked: TrackedLeaf, tensor: Tensor, is_suspect: bool = False) -> None:
         """Collect the leaf's changes. `is_suspect` tells that its gradient has been used, and may have been zeroed
         through an alias since."""
-        is_unused = tracked.status is Status.FRESH and tracked.grad_state != NO_GRAD
+        is_unused = tracked.status is GradStatus.FRESH and tracked.grad_state != NO_GRAD
         if is_unused and tracked.owner and private.version(tensor) != tracked.version:
             # Perhaps a compiled step, after which the gradient counts as consumed.
             self._add_all(tracked, self._move(tracked, tensor))
@@ -232,7 +232,7 @@ class Changes:
         elif change or move:
             self._add_all(tracked, _in_order(change, move))
 
-    def _move(self, tracked: Tracked, tensor: Tensor) -> Entries:
+    def _move(self, tracked: TrackedLeaf, tensor: Tensor) -> Entries:
         """Tell whether the leaf has been written to, by its versions or else by a digest of its values."""
         sample, version, before = self._observer.schedule.sampled, private.version(tensor), tracked.digest
         has_moved = version != tracked.version or tracked.is_replaced
@@ -254,39 +254,41 @@ class Changes:
         self._note_move(tracked, self.awaited.pop(tracked, True) is None)
         by_compiled_step = (
             tracked.owner is not None
-            and (tracked.status is Status.FRESH or self._observer.is_pass_compiled)
+            and (tracked.status is GradStatus.FRESH or self._observer.is_pass_compiled)
             and tracked.grad_state != NO_GRAD
             and (self.has_compiled_step or (tracer().has_met_compiled_code and not tracked.is_stepped))
         )
         if by_compiled_step:
-            tracked.status, self._observer.updated_after = Status.APPLIED, self._observer.pass_count
+            tracked.status, self._observer.updated_after = GradStatus.APPLIED, self._observer.pass_count
             self._observer.watch.unchecked("steps inside `torch.compile` were checked for stale gradients only")
         if after is None:
             return [(ev.WeightsMoved, False, by_compiled_step)]
         return lambda: [(ev.WeightsMoved, _is_reset(tracked, after), by_compiled_step)]
 
-    def _hidden_move(self, tracked: Tracked, before: Later[Any], after: Later[Any], was_read: bool) -> Sequence[Entry]:
+    def _hidden_move(
+        self, tracked: TrackedLeaf, before: ReadShare[Any], after: ReadShare[Any], was_read: bool
+    ) -> Sequence[Entry]:
         """Compare two digests of a leaf whose versions showed no write."""
         if None in (before.value(), after.value()) or before.value() == after.value():
             return ()
         self._note_move(tracked, was_read)
         return [(ev.WeightsMoved, _is_reset(tracked, after), False)]
 
-    def _note_move(self, tracked: Tracked, was_read: bool) -> None:
+    def _note_move(self, tracked: TrackedLeaf, was_read: bool) -> None:
         if was_read:  # so it is an update by hand
             tracked.updated_at, self._observer.updated_after = tracked.used_at, self._observer.pass_count
 
-    def _grad_change(self, tracked: Tracked, tensor: Tensor, is_suspect: bool) -> Entries:
+    def _grad_change(self, tracked: TrackedLeaf, tensor: Tensor, is_suspect: bool) -> Entries:
         """Tell whether the leaf's gradient has been cleared or written to since it was last seen."""
         grad, access, old = get_grad(tensor), tracked.access, tracked.grad_state
         site, by_zero_grad = tracked.access_site if access else NOWHERE, access is Access.ZERO_GRAD
         tracked.access, tracked.grad_state = None, grad_state(grad)
         if grad is None:
             return [(ev.GradCleared, site, True, by_zero_grad)] if old != NO_GRAD else ()
-        is_changed, was_cleared = tracked.grad_state != old, tracked.status is Status.ZEROED
+        is_changed, was_cleared = tracked.grad_state != old, tracked.status is GradStatus.ZEROED
         is_written, cleared = is_changed or access in _WRITING, (ev.GradCleared, site, False, by_zero_grad)
         if old != NO_GRAD and (access is Access.ZERO or (by_zero_grad and is_changed)):
-            tracked.status = Status.ZEROED
+            tracked.status = GradStatus.ZEROED
             return [cleared]
         if not (is_written or is_suspect or by_zero_grad):
             return ()
@@ -294,7 +296,7 @@ class Changes:
             self._observer.norms.forget_clips()
         otherwise = [(ev.GradWritten, site, access is Access.WRITE)] if is_written else []
         if is_written and (old == NO_GRAD or was_cleared):
-            tracked.status = Status.FRESH
+            tracked.status = GradStatus.FRESH
         if old == NO_GRAD or (was_cleared and not by_zero_grad):
             return otherwise
         # Zeros that were written some other way may be a gradient, and not a clear.
@@ -303,15 +305,15 @@ class Changes:
         earlier, test = tracked.zero_test if is_tested else None, self._test(tracked, grad)
         return lambda: if_zero if test.value() and not (earlier and earlier.value()) else otherwise
 
-    def _test(self, tracked: Tracked, grad: Tensor) -> Later[bool]:
+    def _test(self, tracked: TrackedLeaf, grad: Tensor) -> ReadShare[bool]:
         tracked.zero_test, tracked.tested_at = self._zero_tests.add(grad), self._observer.pass_count
         return tracked.zero_test
 
-    def assigned(self, tracked: Tracked, tensor: Tensor, site: Site, access: Access) -> None:
+    def assigned(self, tracked: TrackedLeaf, tensor: Tensor, site: Site, access: Access) -> None:
         """Report that the program has just put another tensor, or `None`, in `.grad`."""
         self._observer.norms.forget_clips()
         had_grad, grad = tracked.grad_state != NO_GRAD, get_grad(tensor)
-        tracked.grad_state, tracked.access, tracked.status = grad_state(grad), None, Status.FRESH
+        tracked.grad_state, tracked.access, tracked.status = grad_state(grad), None, GradStatus.FRESH
         cleared, written = (
             (ev.GradCleared, site, grad is None, access is Access.ZERO_GRAD),
             (ev.GradWritten, site, True),
@@ -333,7 +335,7 @@ class Changes:
             state, version = grad_state(get_grad(tensor)), private.version(tensor)
             if state != NO_GRAD or (state, version) != (tracked.grad_state, tracked.version):
                 self.add(tracked, ev.GradWritten, NOWHERE)
-            tracked.grad_state, tracked.version, tracked.status = state, version, Status.FRESH
+            tracked.grad_state, tracked.version, tracked.status = state, version, GradStatus.FRESH
             tracked.access, tracked.counters, tracked.is_replaced, tracked.digest_sample = None, (), False, 0
         self.settle()
 
@@ -344,12 +346,12 @@ def _in_order(change: Entries, move: Entries) -> Sequence[Entry]:
     return [*moved, *changed] if changed and changed[0][0] is ev.GradCleared else [*changed, *moved]
 
 
-def _is_reset(tracked: Tracked, digest: Later[Any]) -> bool:
+def _is_reset(tracked: TrackedLeaf, digest: ReadShare[Any]) -> bool:
     """Tell whether the leaf is back at the values that it had when it was first seen."""
     return digest.value() is not None and digest.value() == tracked.leaf.first_digest
 
 
-def copy_versions(everyone: Iterable[Tracked]) -> None:
+def copy_versions(everyone: Iterable[TrackedLeaf]) -> None:
     """Copy each leaf's versions for the report's table of tensors."""
     for tracked in everyone:
         tracked.leaf.version = tracked.version

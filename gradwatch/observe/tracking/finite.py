@@ -2,7 +2,7 @@
 not.
 
 The check is the gradient's norm, which on a device may arrive several steps late. So each backward pass leaves a
-`Blame`, in which a probe may have noted where a NaN was made, and each update in doubt leaves a `Check`.
+`PassSuspects`, in which a probe may have noted where a NaN was made, and each update in doubt leaves a `UpdateCheck`.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from gradwatch.model.measures import LossExplained
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Site
 from gradwatch.observe import private, reading
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracing.shapes import Place, Shape
+from gradwatch.observe.tracing.shapes import GraphShape, Place
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.changes import Changes
-from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf, leaves_of
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -36,12 +36,12 @@ _PASSES_AFTER_A_BAD_LOSS = 4
 there."""
 
 
-class Blame(Struct, eq=False):
+class PassSuspects(Struct, eq=False):
     """This is a backward pass, with what may show which of its nodes made a NaN."""
 
     number: ev.PassNumber
-    shape: Shape
-    tracked: Sequence[Tracked]
+    shape: GraphShape
+    tracked: Sequence[TrackedLeaf]
     """The pass's leaves, in the order of its graph."""
     culprit: nonfinite.Culprit | None = None
     has_bad_loss: bool = False
@@ -59,51 +59,51 @@ class Blame(Struct, eq=False):
         return self.culprit
 
 
-class Check(NamedTuple):
+class UpdateCheck(NamedTuple):
     """This holds the gradient of an update that is not known to be finite."""
 
-    tracked: Sequence[Tracked]
+    tracked: Sequence[TrackedLeaf]
     site: Site
-    latest: Blame | None
+    latest: PassSuspects | None
     """This is the latest pass before the update."""
-    blames: tuple[Blame, ...]
+    blames: tuple[PassSuspects, ...]
     """These are the passes since the latest clear that may hold the cause."""
     squares: Pending[list[Any]]
-    counts: Mapping[Tracked, int] | None
+    counts: Mapping[TrackedLeaf, int] | None
     """This counts the elements that are not finite, or is `None` where the gradient was gone by the time that the news
     came."""
 
 
-class Finite:
+class FiniteChecks:
     """This class makes the checks, and reports each update that fails one with its likeliest cause."""
 
     def __init__(self, observer: Observer, changes: Changes, name_of: Callable[[Any], str]) -> None:
-        self.latest: Blame | None = None
-        self.by_hand: deque[tuple[Check, ev.Moment]] = deque()
+        self.latest: PassSuspects | None = None
+        self.by_hand: deque[tuple[UpdateCheck, ev.Moment]] = deque()
         """This holds the checks of hand-written updates that have yet to show in the weights."""
-        self.unlocated: tuple[ev.NonfiniteUpdate, Blame] | None = None
+        self.unlocated: tuple[ev.NonfiniteUpdate, PassSuspects] | None = None
         """This is the first report, with its pass, while the line of its cause is still unknown."""
         self.waits_until: ev.PassNumber = 0
         """Up to this pass, each loss is waited for."""
         self._observer = observer
         self._changes = changes
         self._name_of = name_of
-        self._blames: deque[Blame] = deque(maxlen=64)
-        self._reports: Counter[Tracked | None] = Counter()
+        self._blames: deque[PassSuspects] = deque(maxlen=64)
+        self._reports: Counter[TrackedLeaf | None] = Counter()
         """This counts the updates that were reported, by the first leaf of the pass that was blamed."""
 
-    def wants_cause(self, blame: Blame) -> bool:
+    def wants_cause(self, blame: PassSuspects) -> bool:
         """Tell whether it is still worth finding out where a NaN in this pass's model comes from."""
         count = self._reports[next(iter(blame.tracked), None)]
         return count < _MOST_REPORTS and (count > 0 or len(self._reports) < _MOST_BROKEN_MODELS)
 
-    def bad_loss(self, blame: Blame) -> None:
+    def bad_loss(self, blame: PassSuspects) -> None:
         """Note that the loss of this pass has arrived, and is not finite."""
         blame.has_bad_loss = True
         if self.wants_cause(blame):
             self.waits_until = self._observer.pass_count + _PASSES_AFTER_A_BAD_LOSS
 
-    def keep(self, blame: Blame) -> None:
+    def keep(self, blame: PassSuspects) -> None:
         """Keep what is known of a pass, for as long as an update may apply a NaN that it has made."""
         if self._blames and self._blames[-1].number <= self._changes.cleared_at:
             self._blames.clear()
@@ -111,15 +111,15 @@ class Finite:
         if blame.batch or blame.culprit:
             self._observer.queue.later((), self._explain_loss, blame)
 
-    def _uncleared(self) -> tuple[Blame, ...]:
+    def _uncleared(self) -> tuple[PassSuspects, ...]:
         is_current = self._blames and self._blames[-1].number > self._changes.cleared_at
         return tuple(self._blames) if is_current else ()
 
-    def _explain_loss(self, blame: Blame) -> None:
+    def _explain_loss(self, blame: PassSuspects) -> None:
         if blame.has_bad_loss and blame.find_culprit() and (origin := self._origin(blame)):
             self._observer.emit(LossExplained(origin))
 
-    def check(self, group: Group, squares: Pending[list[Any]], site: Site) -> Check | None:
+    def check(self, group: LeafGroup, squares: Pending[list[Any]], site: Site) -> UpdateCheck | None:
         """Begin to check an update of these leaves, which all have a gradient. Give `None` if those are known to be
         finite."""
         counts = None
@@ -131,9 +131,9 @@ class Finite:
             broken = ((tracked, grad) for tracked, grad, peak in found if not math.isfinite(peak or 0.0))
             if not (counts := {tracked: reading.nonfinite_count(grad) for tracked, grad in broken}):  # type: ignore[arg-type]
                 return None
-        return Check(group.tracked, site, self.latest, self._uncleared(), squares, counts)
+        return UpdateCheck(group.tracked, site, self.latest, self._uncleared(), squares, counts)
 
-    def judge(self, check: Check, is_applied: bool, moment: ev.Moment | None = None) -> None:
+    def judge(self, check: UpdateCheck, is_applied: bool, moment: ev.Moment | None = None) -> None:
         """Report the update, if it is not finite, once its numbers have arrived.
 
         `is_applied` tells that the optimizer is known to apply `.grad` as it is. Otherwise the update has to have been
@@ -147,7 +147,7 @@ class Finite:
             check, moment = self.by_hand.popleft()
             self.judge(check, False, moment)
 
-    def _judge(self, check: Check, is_applied: bool, moment: ev.Moment | None) -> None:
+    def _judge(self, check: UpdateCheck, is_applied: bool, moment: ev.Moment | None) -> None:
         if check.counts:
             suspects = list(check.counts)
             certain = set(suspects if is_applied else ())
@@ -166,15 +166,15 @@ class Finite:
         if certain:
             self.report(check, list(filter(certain.__contains__, suspects)), moment or self._observer.now())
 
-    def report(self, check: Check, broken: Sequence[Tracked], moment: ev.Moment) -> None:
+    def report(self, check: UpdateCheck, broken: Sequence[TrackedLeaf], moment: ev.Moment) -> None:
         """Send the event for an update in which these leaves' gradients were not finite."""
         is_broken = set(broken).__contains__
         suspects = (blame for blame in (*check.blames, check.latest) if blame and any(map(is_broken, blame.tracked)))
         blame = next((blame for blame in suspects if self.wants_cause(blame) and blame.find_culprit()), check.latest)
         # A loss that is not finite spoils every leaf, so their pattern would say nothing of its cause.
         if blame and not blame.culprit and not blame.has_bad_loss and self.wants_cause(blame):
-            twin = self._observer.shapes.twin(blame.shape)
-            culprit = nonfinite.by_spread(blame.shape.kinds, twin, list(map(is_broken, blame.tracked)))
+            traced_alike = self._observer.shapes.traced_alike(blame.shape)
+            culprit = nonfinite.by_spread(blame.shape.kinds, traced_alike, list(map(is_broken, blame.tracked)))
             blame = replace(blame, culprit=culprit)
         size = sum(tracked.leaf.size for tracked in check.tracked)
         share = sum(check.counts.values()) / max(size, 1) if check.counts else None
@@ -193,7 +193,7 @@ class Finite:
             event, self.unlocated = self.unlocated[0], None
             self._observer.emit(replace(event, origin=origin))
 
-    def _origin(self, blame: Blame) -> NonfiniteOrigin | None:
+    def _origin(self, blame: PassSuspects) -> NonfiniteOrigin | None:
         if (culprit := blame.culprit) is None:
             return None
         place: Place = self._observer.shapes.place(blame.shape, culprit.node)

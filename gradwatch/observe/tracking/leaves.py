@@ -1,4 +1,4 @@
-"""This module holds `Tracked`, the observer's record of one leaf tensor, and helpers for many such records at once.
+"""This module holds `TrackedLeaf`, the observer's record of one leaf tensor, and helpers for many such records at once.
 
 The helpers keep their loops in C, since a Python call for each tensor on each step would cost too much.
 """
@@ -21,7 +21,7 @@ from gradwatch.model.events import Digest
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Optimizer, Site
 from gradwatch.observe import private
 from gradwatch.observe.naming.paths import Path
-from gradwatch.observe.tracking.batched_reads import Later
+from gradwatch.observe.tracking.batched_reads import ReadShare
 from gradwatch.observe.tracking.bytecode import Access
 
 GradState = complex
@@ -35,7 +35,7 @@ NO_MODULE = SimpleNamespace(training=None)
 _exhaust = deque[Any](maxlen=0).extend
 
 
-class Status(enum.Enum):
+class GradStatus(enum.Enum):
     """This tells what has last happened to the values in a leaf's `.grad`."""
 
     FRESH = enum.auto()
@@ -57,13 +57,13 @@ class KeyedRef(private.Ref):
     """This is the `id` that its object had."""
 
 
-class Tracked:
+class TrackedLeaf:
     """This is what the observer remembers of one leaf tensor. It refers to the tensor weakly, and to its gradient not
     at all. The ledger and the rules know the tensor only as `leaf`."""
 
     # Most leaves keep most of these as they are, so they stand here and not in each instance.
     grad_state = NO_GRAD
-    status = Status.FRESH
+    status = GradStatus.FRESH
     version = 0
     access: Access | None = None
     """This is the latest access to `.grad` whose effect has not been looked for yet."""
@@ -77,11 +77,11 @@ class Tracked:
     next pass."""
     is_replaced = False
     """This tells whether `.data` has been assigned since it was last checked."""
-    digest: Later[Digest | None] | None = None
+    digest: ReadShare[Digest | None] | None = None
     """This is a hash of some of its values, which shows a write that raised no version."""
     digest_sample = 0
     """This is the value of `Schedule.sampled` when the digest was taken, or -1 if a read by hand took it."""
-    zero_test: Later[bool] | None = None
+    zero_test: ReadShare[bool] | None = None
     """This is the latest test of its gradient for being all zeros."""
     tested_at = -1
     """This is the latest pass before that test of its gradient."""
@@ -125,25 +125,25 @@ class Tracked:
         return not self.is_shared and (is_ours or private.is_in_backward())
 
 
-class Group(Struct, frozen=True):
+class LeafGroup(Struct, frozen=True):
     """This holds leaves with their tensors, for the length of one call."""
 
-    tracked: list[Tracked]
+    tracked: list[TrackedLeaf]
     tensors: list[Tensor]
 
-    def where(self, flags: Iterable[object]) -> Group:
+    def where(self, flags: Iterable[object]) -> LeafGroup:
         """Give the members whose flag is true."""
         chosen = list(flags)
-        return Group(list(compress(self.tracked, chosen)), list(compress(self.tensors, chosen)))
+        return LeafGroup(list(compress(self.tracked, chosen)), list(compress(self.tensors, chosen)))
 
-    def items(self) -> Iterable[tuple[Tracked, Tensor]]:
+    def items(self) -> Iterable[tuple[TrackedLeaf, Tensor]]:
         return zip(self.tracked, self.tensors)
 
 
 grad_state_of, version_of, status_of, _leaf_of = map(attrgetter, ("grad_state", "version", "status", "leaf"))
 
 
-def leaves_of(tracked: Iterable[Tracked]) -> Leaves:
+def leaves_of(tracked: Iterable[TrackedLeaf]) -> Leaves:
     return tuple(map(_leaf_of, tracked))
 
 
@@ -162,11 +162,11 @@ def grad_state(grad: Tensor | None) -> GradState:
     return NO_GRAD if grad is None else complex(id(grad), private.version(grad))
 
 
-def set_each(tracked: Iterable[Tracked], name: str, values: Iterable[object]) -> None:
+def set_each(tracked: Iterable[TrackedLeaf], name: str, values: Iterable[object]) -> None:
     """Set an attribute of each record to the value in its place."""
     _exhaust(map(setattr, tracked, repeat(name), values))
 
 
-def set_all(tracked: Iterable[Tracked], name: str, value: object) -> None:
+def set_all(tracked: Iterable[TrackedLeaf], name: str, value: object) -> None:
     """Set an attribute of all the records to one value."""
     _exhaust(map(setattr, tracked, repeat(name), repeat(value)))

@@ -22,15 +22,15 @@ from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import Graph, children, operation_of, saved_tensors
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import AccumulateGrad, Node
-from gradwatch.observe.tracing.shapes import Learnt
+from gradwatch.observe.tracing.shapes import TracedGraph
 
-_STEEP = frozenset(
+_INFINITE_DERIVATIVE = frozenset(
     """Sqrt Rsqrt Pow Div Reciprocal Exp Expm1 Log Log2 Log10 Log1P Logit Xlogy Acos Asin Acosh Atanh Atan2 Tan Sinh
     Cosh Angle Hypot Erfinv Lgamma Std Var Norm LinalgVectorNorm Cdist KlDiv CtcLoss LinalgSvd LinalgEigh LinalgEig
     LinalgCholeskyEx LinalgInvEx LinalgSlogdet LinalgQr""".split()  # noqa: SIM905
 )
 """The derivative of these operations can be infinite or undefined where their value is finite."""
-SINGULAR = _STEEP | {"Softmax", "LogSoftmax", "Logsumexp"}
+SINGULAR = _INFINITE_DERIVATIVE | {"Softmax", "LogSoftmax", "Logsumexp"}
 """This adds the operations of which only the value can be infinite or undefined."""
 _TAKE_DATA = frozenset({"Linear", "Bmm", "Mv", "Convolution", "MseLoss", "LayerNorm", "BatchNorm"})
 """Infinity in an operand without a gradient is bad data for these. For others it may be a mask."""
@@ -67,7 +67,7 @@ def _is_harmless(node: Node) -> bool:
 def _risky_kinds(kinds: frozenset[type], is_sampled: bool) -> set[type]:
     if is_sampled:
         return {kind for kind in kinds if operation_of(kind) in SINGULAR or private.is_custom_kind(kind)}
-    return {kind for kind in kinds if operation_of(kind) in _STEEP}
+    return {kind for kind in kinds if operation_of(kind) in _INFINITE_DERIVATIVE}
 
 
 def risky_nodes(graph: Graph, is_sampled: bool) -> list[int]:
@@ -161,7 +161,7 @@ def in_forward(graph: Graph) -> Culprit | None:
             for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
                 peak, maker = reading.peak(tensor) or 0.0, tensor.grad_fn
                 is_data = maker is None and not tensor.requires_grad
-                is_fault = operation in (_TAKE_DATA if is_data else _STEEP if maker is node else ())
+                is_fault = operation in (_TAKE_DATA if is_data else _INFINITE_DERIVATIVE if maker is node else ())
                 if math.isfinite(peak):
                     finite.add(maker)
                     largest = max(largest, peak if tensor.requires_grad else 0.0)
@@ -230,7 +230,7 @@ def _culprit(graph: Graph, node: Node, phase: Phase, is_certain: bool = True) ->
     return Culprit(graph.nodes.index(node), phase, shapes, is_certain)
 
 
-def by_spread(kinds: Sequence[type], twin: Learnt | None, broken: Sequence[bool]) -> Culprit | None:
+def by_spread(kinds: Sequence[type], traced_alike: TracedGraph | None, broken: Sequence[bool]) -> Culprit | None:
     """Give a guess from the graph's shape alone. `broken` tells for each leaf, in the graph's order, whether it got
     NaN.
 
@@ -238,10 +238,10 @@ def by_spread(kinds: Sequence[type], twin: Learnt | None, broken: Sequence[bool]
     """
     suspects = [at for at, kind in enumerate(kinds) if operation_of(kind) in SINGULAR]
     leaves = [at for at, kind in enumerate(kinds) if kind is AccumulateGrad]
-    if twin and len(leaves) == len(broken):
+    if traced_alike and len(leaves) == len(broken):
         below = {at: 1 << bit for bit, at in enumerate(leaves)}
-        for at in sorted(set(range(len(kinds))) - set(leaves), key=twin.shape.numbers.__getitem__):
-            below[at] = functools.reduce(int.__or__, (below.get(child, 0) for child in twin.children[at]), 0)
+        for at in sorted(set(range(len(kinds))) - set(leaves), key=traced_alike.shape.numbers.__getitem__):
+            below[at] = functools.reduce(int.__or__, (below.get(child, 0) for child in traced_alike.children[at]), 0)
         wanted = sum(1 << bit for bit, is_broken in enumerate(broken) if is_broken)
         suspects = [at for at in suspects if below[at] == wanted]
     likeliest = [at for at in suspects if operation_of(kinds[at]) not in ("Pow", "LogSoftmax")] or suspects

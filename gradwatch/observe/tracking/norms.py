@@ -12,7 +12,7 @@ from msgspec import Struct
 from gradwatch.model.subjects import Optimizer
 from gradwatch.observe import private, reading
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracking.leaves import NO_GRAD, Group, Tracked
+from gradwatch.observe.tracking.leaves import NO_GRAD, LeafGroup, TrackedLeaf
 from gradwatch.observe.tracking.running import owner_of
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Clip(Struct, frozen=True):
     """This is the first clip of an optimizer's gradient since the latest pass."""
 
-    tracked: list[Tracked]
+    tracked: list[TrackedLeaf]
     numbers: Pending[list[Any]]
     """With a `limit`, the first number is the norm that the clip itself measured. Without one, the numbers are our own
     and add up to the squared norm."""
@@ -38,7 +38,7 @@ class Norms:
         self._observer = observer
         self._clips: dict[Optimizer | None, Clip] = {}
 
-    def clipping(self, group: Group, limit: float, norm: Pending[list[Any]] | None, frame: FrameType) -> None:
+    def clipping(self, group: LeafGroup, limit: float, norm: Pending[list[Any]] | None, frame: FrameType) -> None:
         """Remember a clip that is about to run. `norm` is its own measure, if it is a clip by norm.
 
         That measure serves if it is the 2-norm of one optimizer's whole gradient. Otherwise the norm is measured here.
@@ -67,7 +67,7 @@ class Norms:
         """Forget the clips, as the program has written to a gradient since, so that their norms are out of date."""
         self.clipped_at = -1
 
-    def clip_of(self, tracked: list[Tracked]) -> Clip | None:
+    def clip_of(self, tracked: list[TrackedLeaf]) -> Clip | None:
         """Give the clip that the gradient of exactly these leaves has had since the latest pass."""
         clip = self._clips.get(tracked[0].owner) if tracked and self.clipped_at == self._observer.pass_count else None
         return clip if clip and (clip.tracked == tracked or set(clip.tracked) == set(tracked)) else None
@@ -84,5 +84,5 @@ def before_clipping(norm: float, clip: Clip) -> tuple[float, bool | None]:
     return before, before > clip.limit or norm < before * 0.975  # its own norm may be in half precision
 
 
-def _has_no_other_grad(tracked: list[Tracked], given: Group) -> bool:
+def _has_no_other_grad(tracked: list[TrackedLeaf], given: LeafGroup) -> bool:
     return all(member.grad_state is NO_GRAD for member in set(tracked).difference(given.tracked))

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaves, Optimizer, Site
 from gradwatch.observe import reading
-from gradwatch.observe.tracking.leaves import Group, Tracked, leaves_of, set_all
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf, leaves_of, set_all
 from gradwatch.observe.tracking.registry import Registry
 
 
@@ -130,7 +130,7 @@ def saved_size(table: dict[Any, Any]) -> int:
     if type(groups) is not list or not isinstance(state, dict) or not state:
         return 0
     listed = (group.get("params") for group in groups if type(group) is dict)
-    return sum(len(tensor) for tensor in listed if type(tensor) is list)
+    return sum(len(indices) for indices in listed if type(indices) is list)
 
 
 class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
@@ -142,7 +142,7 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     is_pytorchs: bool
     """This tells whether it is known to apply exactly what `.grad` holds. Others may skip the update or repair the
     gradient."""
-    tracked: list[Tracked]
+    tracked: list[TrackedLeaf]
     leaves: Leaves = ()
     listing: tuple[list[int], int] | None = None
     """These are the `id`s that it last listed, and the count of dead leaves then. While both stay the same, so do its
@@ -205,7 +205,7 @@ class Optimizers:
         held = None if known and known() is optimizer else next(inner, None)
         return optimizer if held is None or held is optimizer else self.unwrapped(held)
 
-    def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[Group, bool]:
+    def members(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> tuple[LeafGroup, bool]:
         """Give the optimizer's leaves, and whether they may have changed, in which case the ledger is told."""
         listed: list[Tensor] = []
         for param_group in getattr(optimizer, "param_groups", ()):
@@ -215,7 +215,7 @@ class Optimizers:
             registry.read_notices()
         listing = list(map(id, listed)), registry.deaths
         if listing == record.listing:
-            return Group(record.tracked, listed), False
+            return LeafGroup(record.tracked, listed), False
         usable = [p for p in listed if isinstance(p, Tensor) and not nn.parameter.is_lazy(p) and p.is_leaf]
         group = registry.adopt(list(dict(zip(map(id, usable), usable)).values()))
         record.listing = listing if len(group.tracked) == len(listed) else None
@@ -233,7 +233,7 @@ class Optimizers:
             self._emit(ev.OptimizerChanged(record.subject, record.leaves, repeated, has_empty_group))
         return group, True
 
-    def read_new(self, reached: Group, is_scoped: bool) -> None:
+    def read_new(self, reached: LeafGroup, is_scoped: bool) -> None:
         """List the tensors of new optimizers. Where other threads or unwatched code run, only some are ours."""
         thread, ours = threading.get_ident(), set(map(id, reached.tensors))
         for record in list(self.unread):
@@ -244,7 +244,7 @@ class Optimizers:
             if (is_alone and not is_scoped) or not ours.isdisjoint(map(id, listed_in(optimizer))):
                 self.members(record, optimizer)
 
-    def read_again(self, reached: Group) -> None:
+    def read_again(self, reached: LeafGroup) -> None:
         """List anew the tensors of these leaves' optimizers that have never stepped. A step lists its own."""
         waiting = {tracked.owner for tracked in reached.tracked if not tracked.is_stepped} - {None}
         if waiting:

@@ -28,14 +28,14 @@ from gradwatch.observe.private import get_grad
 from gradwatch.observe.probes.probe import Trigger
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracing.shapes import shape_of
+from gradwatch.observe.tracing.shapes import GraphShape
 from gradwatch.observe.tracking import nonfinite
-from gradwatch.observe.tracking.finite import Blame
+from gradwatch.observe.tracking.finite import PassSuspects
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
-    Group,
-    Status,
-    Tracked,
+    GradStatus,
+    LeafGroup,
+    TrackedLeaf,
     grad_states,
     leaves_of,
     set_all,
@@ -43,7 +43,7 @@ from gradwatch.observe.tracking.leaves import (
 from gradwatch.observe.tracking.replicas import Replicas
 from gradwatch.observe.tracking.running import (
     BackwardCall,
-    Running,
+    RunningPass,
     SiteState,
     cost_of_sampling,
     feeds_of,
@@ -55,8 +55,9 @@ from gradwatch.observe.watch import ForProgram
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
-_FRESH = Status.FRESH
+_FRESH = GradStatus.FRESH
 _MOST_SITES = 512
+_FIRST_SEARCHES = 5
 
 
 class Passes:
@@ -67,8 +68,8 @@ class Passes:
         self.replicas = Replicas()
         self.is_hooked = False
         """This tells whether the program has put a hook on a tensor since the last pass."""
-        self.by_thread: dict[int, Running] = {}
-        self.unchecked_by_hand: Sequence[Tracked] = ()
+        self.by_thread: dict[int, RunningPass] = {}
+        self.unchecked_by_hand: Sequence[TrackedLeaf] = ()
         """These are the latest pass's leaves, until the program reads the gradient of one that no optimizer steps."""
         self._observer = observer
         self._changes, self._finite, self._names, self._probes = (
@@ -80,94 +81,108 @@ class Passes:
         self._sites = BoundedDict[Site, SiteState](_MOST_SITES)
 
     @property
-    def running(self) -> Running | None:
+    def running(self) -> RunningPass | None:
         """Give the pass that this code runs inside, if any. On an accelerator, hooks run on autograd's own threads, so
         a thread with no pass of its own is taken to be in the latest."""
         if not self.by_thread or not private.is_in_backward():
             return None
         return self.by_thread.get(threading.get_ident()) or next(reversed(self.by_thread.values()))
 
-    def begin(self, call: BackwardCall, graph: Graph | None, is_inside_step: bool) -> Running:
+    def begin(self, call: BackwardCall, graph: Graph | None, is_inside_step: bool) -> RunningPass:
         """Report a pass that is about to run, and give the record that `end` needs. `graph` is its graph, if already
         walked."""
-        observer, changes, finite, probes = self._observer, self._changes, self._finite, self._probes
+        observer, changes, finite = self._observer, self._changes, self._finite
         schedule, registry, site = observer.schedule, observer.registry, site_of(call.frame)
-        if (
-            changes.awaited
-            or changes.touched
-            or changes.collected
-            or changes.rescaled
-            or registry.notices
-            or registry.dead
-        ):
-            changes.settle(True)
+
+        # Report what the program has done since the last pass.
+        has_changes = changes.awaited or changes.touched or changes.collected or changes.rescaled
+        if has_changes or registry.notices or registry.dead:
+            changes.settle(is_new_pass=True)
         if finite.by_hand:
             finite.judge_by_hand()
         if observer.queue.waiting:
             observer.queue.poll()
         observer.update_count += observer.updated_after == observer.pass_count
-        cost, graph = 0, graph or Graph(call.outputs)
+
+        # Decide whether this pass is sampled, and find its leaves.
+        number, cost, graph = observer.pass_count + 1, 0, graph or Graph(call.outputs)
         if (state := self._sites.get(site)) is None:
             state = self._sites[site] = SiteState()
             cost = cost_of_sampling(graph)
-        number = observer.pass_count + 1
         schedule.begin_pass(state.due, number, observer.update_count, cost)
-        is_ours = registry.thread == threading.get_ident() and not registry.is_threaded
-        is_due = bool(schedule.sampled or state.due.checks_modules or observer.optimizers.unread or not is_ours)
-        triggers: tuple[Trigger, ...] = ()
-        shape = shape_of(site, graph, not call.keeps_graph)
-        if graph.kinds != state.kinds and schedule.is_new_graph(state.due, graph.outline()):
-            triggers = (Trigger.NEW_GRAPH,)
+        is_only_thread = registry.thread == threading.get_ident() and not registry.is_threaded
+        is_due = bool(schedule.sampled or state.due.checks_modules or observer.optimizers.unread or not is_only_thread)
+        shape = GraphShape(site, graph.kinds, list(map(private.sequence_number, graph.nodes)), not call.keeps_graph)
+        is_new_graph = graph.kinds != state.kinds and schedule.is_new_graph(state.due, graph.outline())
         everyone, group = self._take_in(state, graph, call, is_due)
         old_grads = changes.catch_up_all(group, before_backward=True)
+        running = RunningPass(number, call, state, None, shape, graph, group, old_grads, None, False)
+
+        # Let the watch review, or stop the program.
         if observer.queue.waiting:
             observer.catch_up_queue()
         if observer.queue.waiting:  # so nothing is due that could stop the program
             observer.queue.later((), observer.watch.before_backward, is_inside_step, is_due)
         elif error := observer.watch.before_backward(is_inside_step, is_due):
-            probes.tell_all("stopping", Running(number, call, state, None, shape, graph, group, [], None, False))
+            self._probes.tell_all("stopping", running)
             raise ForProgram(error)
 
-        observer.pass_count = number
-        is_scaled = bool(observer.scaled) and any(map(shape.numbers.__contains__, observer.scaled[::-1]))
-        scaler = observer.scaler() if is_scaled else None
-        loss = (
-            reading.scalars(call.outputs[0], private.scale_of(scaler)) if scaler else reading.scalars(call.outputs[0])
-        )
-        is_known = loss.has_arrived or schedule.is_early or observer.queue.always_waits or number <= finite.waits_until
-        value = _unscaled(*loss.value()) if is_known else None
-        modes, finite.latest = modes_of(group.tracked), Blame(number, shape, everyone)
-        began = ev.BackwardBegan(number, site, value, is_scaled, bool(modes and True not in modes), state.feeds)
-        if is_known and (value is None or math.isfinite(value)):
-            observer.emit(began)
-        else:
-            observer.queue.later([loss], self._emit_with_loss, began, loss, finite.latest)
+        observer.pass_count, finite.latest = number, PassSuspects(number, shape, everyone)
+        is_loss_known = self._announce(running, finite.latest)
         is_hooked, self.is_hooked = self.is_hooked or state.has_hook_nodes or state.has_module_hooks, False
         state.has_escaped = is_hooked or call.is_compiled or any(map(private.tensor_hooks, group.tensors))
-        running = Running(number, call, state, value, shape, graph, group, old_grads, modes, state.has_escaped)
+        running.has_escaped = state.has_escaped
         self.by_thread[threading.get_ident()] = running
-        if state.risky:
-            triggers += (Trigger.STEEP_GRAPH,)
-        if modes:
+        self._start_probes(running, is_new_graph, is_loss_known)
+        if not call.keeps_graph:
+            observer.shapes.ends.append(private.next_sequence_number())
+        return running
+
+    def _announce(self, running: RunningPass, blame: PassSuspects) -> bool:
+        """Read the pass's loss and its modules' modes, and send `BackwardBegan`. Tell whether the loss has arrived."""
+        observer, number, output = self._observer, running.number, running.call.outputs[0]
+        is_scaled = bool(observer.scaled) and any(map(running.shape.numbers.__contains__, observer.scaled[::-1]))
+        scaler = observer.scaler() if is_scaled else None
+        loss = reading.scalars(output, private.scale_of(scaler)) if scaler else reading.scalars(output)
+        may_wait = observer.schedule.is_early or observer.queue.always_waits or number <= self._finite.waits_until
+        if is_known := loss.has_arrived or may_wait:
+            running.loss = _unscaled(*loss.value()) if scaler else loss.value()[0]
+        modes = running.modes = modes_of(running.group.tracked)
+        is_evaluating = bool(modes and True not in modes)
+        began = ev.BackwardBegan(
+            number, running.shape.site, running.loss, is_scaled, is_evaluating, running.state.feeds
+        )
+        if is_known and math.isfinite(running.loss or 0.0):
+            observer.emit(began)
+        else:
+            observer.queue.later([loss], self._emit_with_loss, began, loss, blame)
+        return is_known
+
+    def _start_probes(self, running: RunningPass, is_new_graph: bool, is_loss_known: bool) -> None:
+        """Work out which triggers this pass sets off, and tell the probes that are then active."""
+        probes = self._probes
+        triggers: tuple[Trigger, ...] = (Trigger.NEW_GRAPH,) if is_new_graph else ()
+        if running.state.risky:
+            triggers += (Trigger.RISKY_GRAPH,)
+        if running.modes:
             triggers += (Trigger.EVAL_MODE,)
-        if not is_known:
+        if not is_loss_known:
             triggers += (Trigger.UNKNOWN_LOSS,)
-        elif value and not math.isfinite(value):
+        elif running.loss and not math.isfinite(running.loss):
             triggers += (Trigger.NONFINITE_LOSS,)
-        if observer.watch.incidents.odd_pass == number:
+        if self._observer.watch.incidents.odd_pass == running.number:
             triggers += (Trigger.ODD_LOSS,)
-        if triggers != probes.of_pass or number >= probes.due_at:
+        if triggers != probes.of_pass or running.number >= probes.due_at:
             probes.of_pass = triggers
             probes.select()
         if probes.active:
             running.probes = probes.active
             probes.tell("before_backward", running)
-            running.probes += probes.active
-        if not call.keeps_graph:
-            observer.shapes.ends.append(private.next_sequence_number())
-        return running
+            running.probes += probes.active  # one probe may have made another active
 
-    def _take_in(self, state: SiteState, graph: Graph, call: BackwardCall, is_due: bool) -> tuple[list[Tracked], Group]:
+    def _take_in(
+        self, state: SiteState, graph: Graph, call: BackwardCall, is_due: bool
+    ) -> tuple[list[TrackedLeaf], LeafGroup]:
         """Give the graph's leaves, and those of them that no other thread trains."""
         everyone = group = self._observer.registry.adopt(graph.leaves)
         if is_due or group.tracked != state.tracked:
@@ -176,54 +191,62 @@ class Passes:
             state.kinds, state.risky, state.first_layers = graph.kinds, nonfinite.risky_nodes(graph, False), None
             state.has_hook_nodes = any(kind.__name__ == private.MODULE_HOOK_NODE for kind in graph.operations)
         if group.tracked == state.tracked:  # the same list lets later passes send the same tuple of leaves
-            group = Group(state.tracked, group.tensors)
+            group = LeafGroup(state.tracked, group.tensors)
         return everyone.tracked, group
 
-    def _name_leaves(self, state: SiteState, graph: Graph, group: Group, frame: FrameType) -> Group:
+    def _name_leaves(self, state: SiteState, graph: Graph, group: LeafGroup, frame: FrameType) -> LeafGroup:
         """Find names, modules and optimizers for a pass's leaves, and give those that no other thread trains.
 
         This runs when the pass has other leaves than the line's last one, or is sampled.
         """
-        observer, registry, is_sampled = self._observer, self._observer.registry, self._observer.schedule.sampled
-        is_first = state.tracked is None
+        observer, is_first = self._observer, state.tracked is None
+        checks_modules = observer.schedule.sampled or state.due.checks_modules
         if group.tracked != state.tracked:
             state.tracked, state.leaves = group.tracked, leaves_of(group.tracked)
         group = observer.claim(group)
-        fresh = [tracked for tracked in registry.fresh if not tracked.leaf.is_named]
+        unnamed = [tracked for tracked in observer.registry.fresh if not tracked.leaf.is_named]
         if observer.optimizers.unread:
             observer.optimizers.read_new(group, observer.is_scoped)
-        families = (
-            set(map(attrgetter("family"), group.tracked)) - {None} if is_sampled or state.due.checks_modules else set()
-        )
-        is_due = is_first or any([family.has_new_attributes() for family in families])
-        if not is_due and not all(tracked.leaf.is_named for tracked in registry.fresh):
-            state.searches += 1
-            is_alike = [member.leaf.shape for member in fresh] == [member.leaf.shape for member in state.fresh]
-            is_due = state.searches < 6 or state.searches.bit_count() == 1 or len(fresh) != len(state.fresh)
-            if not is_due and is_alike:
-                self._names.inherit(fresh, state.fresh)
-        if is_due:
-            for modules in self._names.find(frame, registry.living(registry.fresh)).modules.values():
-                self.replicas.notice(modules)
-            if observer.optimizers.unread:  # made before the watch, and found by the search
-                observer.optimizers.read_new(group, observer.is_scoped)
-                self._names.find(frame, registry.living(registry.fresh))
-        state.fresh, registry.fresh = fresh or state.fresh, []
-        if is_sampled or state.due.checks_modules:
+        # Every family is asked, since asking also renews its count.
+        has_new_attributes = checks_modules and any([family.has_new_attributes() for family in _families(group)])
+        if is_first or has_new_attributes or self._needs_search(state, unnamed):
+            self._search(group, frame)
+        elif unnamed and [tracked.leaf.shape for tracked in unnamed] == [old.leaf.shape for old in state.fresh]:
+            self._names.inherit(unnamed, state.fresh)
+        state.fresh, observer.registry.fresh = unnamed or state.fresh, []
+        if checks_modules:
             observer.optimizers.read_again(group)
-            families = set(map(attrgetter("family"), group.tracked)) - {None}
-            state.has_module_hooks = any(any(map(private.has_backward_hooks, familie.living())) for familie in families)
+            families = _families(group)
+            state.has_module_hooks = any(any(map(private.has_backward_hooks, family.living())) for family in families)
             set_all(families, "well_at", observer.now())
-        if (owners := set(map(owner_of, group.tracked))) != state.owners or (is_sampled and len(owners) > 1):
+        owners = set(map(owner_of, group.tracked))
+        if owners != state.owners or (observer.schedule.sampled and len(owners) > 1):
             state.owners, state.feeds = owners, feeds_of(graph, group)
         return group
 
-    def _emit_with_loss(self, began: ev.BackwardBegan, loss: Pending[list[Any]], blame: Blame) -> None:
+    def _needs_search(self, state: SiteState, unnamed: list[TrackedLeaf]) -> bool:
+        """Tell whether new leaves call for a search. If each pass brings as many, searches grow rare."""
+        if all(tracked.leaf.is_named for tracked in self._observer.registry.fresh):
+            return False
+        state.searches += 1
+        is_power_of_two = state.searches.bit_count() == 1
+        return state.searches <= _FIRST_SEARCHES or is_power_of_two or len(unnamed) != len(state.fresh)
+
+    def _search(self, group: LeafGroup, frame: FrameType) -> None:
+        """Search the program's variables for the names of the new leaves, and for wrappers and optimizers."""
+        observer, registry = self._observer, self._observer.registry
+        for modules in self._names.find(frame, registry.living(registry.fresh)).modules.values():
+            self.replicas.notice(modules)
+        if observer.optimizers.unread:  # made before the watch, and found by the search
+            observer.optimizers.read_new(group, observer.is_scoped)
+            self._names.find(frame, registry.living(registry.fresh))
+
+    def _emit_with_loss(self, began: ev.BackwardBegan, loss: Pending[list[Any]], blame: PassSuspects) -> None:
         if not math.isfinite((value := _unscaled(*loss.value())) or 0.0):
             self._finite.bad_loss(blame)
         self._observer.emit(replace(began, loss=value))
 
-    def extend(self, running: Running, outputs: Sequence[Any]) -> None:
+    def extend(self, running: RunningPass, outputs: Sequence[Any]) -> None:
         """Add the leaves of a pass inside a pass, as in reentrant checkpointing, to those of the outer one."""
         registry, waiting = self._observer.registry, running.unreached()
         # The detached inputs of a recomputed segment are only the segment's way to hand gradient back.
@@ -232,28 +255,28 @@ class Passes:
         known = set(running.group.tracked)
         new = group.where(tracked not in known for tracked in group.tracked)
         running.old_grads += self._changes.catch_up_all(new, before_backward=True)
-        running.group = Group(running.group.tracked + new.tracked, running.group.tensors + new.tensors)
+        running.group = LeafGroup(running.group.tracked + new.tracked, running.group.tensors + new.tensors)
         waiting.update(group.items())
 
-    def relays(self, running: Running, tracked: Tracked, tensor: Tensor) -> bool:
+    def relays(self, running: RunningPass, tracked: TrackedLeaf, tensor: Tensor) -> bool:
         """Is this access to `.grad` part of handing a shard its gradient, as FSDP does inside backward?"""
         running.relayed = running.relayed or set()
         if tracked not in running.relayed:
             if not private.is_shard(tensor) or tracked in running.group.tracked:
                 return False
-            self._changes.catch_up_all(Group([tracked], [tensor]), before_backward=True)
+            self._changes.catch_up_all(LeafGroup([tracked], [tensor]), before_backward=True)
             running.relayed.add(tracked)
             running.unreached()[tracked] = tensor
         return True
 
-    def deposit_early(self, running: Running, tracked: Sequence[Tracked]) -> None:
+    def deposit_early(self, running: RunningPass, tracked: Sequence[TrackedLeaf]) -> None:
         """Report now what the running pass has added to these leaves, since something is about to use it."""
         waiting = running.unreached()
         if chosen := [member for member in tracked if member in waiting]:
-            for member in self._deposit(running, Group(chosen, [waiting[member] for member in chosen])).tracked:
+            for member in self._deposit(running, LeafGroup(chosen, [waiting[member] for member in chosen])).tracked:
                 del waiting[member]
 
-    def _deposit(self, running: Running, group: Group, is_over: bool = False) -> Group:
+    def _deposit(self, running: RunningPass, group: LeafGroup, is_over: bool = False) -> LeafGroup:
         """Report those of the leaves that the pass has added to by now."""
         observer = self._observer
         added, relayed = [], running.relayed or ()
@@ -277,22 +300,19 @@ class Passes:
             self._probes.tell("grads_added", running, group, also=running.probes)
         return group
 
-    def _extras(self, running: Running, group: Group, is_over: bool) -> dict[str, Any]:
+    def _extras(self, running: RunningPass, group: LeafGroup, is_over: bool) -> dict[str, Any]:
         """Give the fields of `GradAdded` that only some passes need: the leaves in eval mode, and those not
         averaged."""
-        modes = modes_of(group.tracked) if running.modes else None
-        return {
-            "evaluating": leaves_of(tracked for tracked, mode in zip(group.tracked, modes) if mode is False)
-            if modes
-            else (),
-            "unsynced": self.replicas.unsynced(group) if is_over and self.replicas.reducers else {},
-        }
+        modes = (running.modes and modes_of(group.tracked)) or []
+        evaluating = leaves_of(tracked for tracked, is_training in zip(group.tracked, modes) if is_training is False)
+        unsynced = self.replicas.unsynced(group) if is_over and self.replicas.reducers else {}
+        return {"evaluating": evaluating, "unsynced": unsynced}
 
-    def end(self, running: Running, has_failed: bool) -> None:
+    def end(self, running: RunningPass, has_failed: bool) -> None:
         """Report what a pass has added to its leaves, also if it has raised."""
         observer, waiting, running.has_failed = self._observer, running.waiting, has_failed
         group = self._deposit(
-            running, running.group if waiting is None else Group([*waiting], [*waiting.values()]), True
+            running, running.group if waiting is None else LeafGroup([*waiting], [*waiting.values()]), True
         )
         self.by_thread.pop(threading.get_ident(), None)
         self.unchecked_by_hand = group.tracked
@@ -324,6 +344,10 @@ class Passes:
         unseen."""
         self._observer.watch.unchecked("what a device graph replays was not checked")
         set_all(self._observer.registry.find_all(graph.leaves).tracked, "is_captured", True)
+
+
+def _families(group: LeafGroup) -> set[Any]:
+    return set(map(attrgetter("family"), group.tracked)) - {None}
 
 
 def _unscaled(loss: float | None, scale: float | None = None) -> float | None:

@@ -19,19 +19,19 @@ from gradwatch.observe import private, reading
 from gradwatch.observe.event_queue import EventQueue
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.schedule.sampling import Schedule
-from gradwatch.observe.tracking.batched_reads import Later, digests_of
-from gradwatch.observe.tracking.leaves import NO_GRAD, Group, KeyedRef, Tracked, grad_state, leaves_of
+from gradwatch.observe.tracking.batched_reads import ReadShare, digests_of
+from gradwatch.observe.tracking.leaves import NO_GRAD, KeyedRef, LeafGroup, TrackedLeaf, grad_state, leaves_of
 
 
 class Registry:
     """This class holds the records of one watch's tensors."""
 
     def __init__(self, queue: EventQueue, schedule: Schedule) -> None:
-        self.leaves: dict[int, Tracked] = {}
+        self.leaves: dict[int, TrackedLeaf] = {}
         """These are the leaves that the ledger has been told of, by `id`."""
-        self.fresh: list[Tracked] = []
+        self.fresh: list[TrackedLeaf] = []
         """These leaves have joined since names were last searched for."""
-        self.dead: list[Tracked] = []
+        self.dead: list[TrackedLeaf] = []
         """The ledger has yet to hear of the death of these leaves."""
         self.count = self.deaths = 0
         self.thread: int | None = None
@@ -40,7 +40,7 @@ class Registry:
         """This tells whether another has too."""
         self._queue, self._emit = queue, queue.emit
         self._schedule = schedule
-        self.known: dict[int, Tracked] = {}
+        self.known: dict[int, TrackedLeaf] = {}
         """This also has the tensors that have only been registered with a module, or been found by a search for
         names."""
         # Weak references call back at any moment, where an exception such as Ctrl-C's is lost. So no Python runs there.
@@ -66,13 +66,13 @@ class Registry:
         self.dead = list(dict.fromkeys(self.dead))
         return leaves_of((*self.leaves.values(), *self.dead))
 
-    def note(self, tensor: Tensor) -> Tracked:
+    def note(self, tensor: Tensor) -> TrackedLeaf:
         """Give the tensor's record, whether or not it takes part yet."""
         self.read_notices()
         if (tracked := self.known.get(key := id(tensor))) is None:
             ref = KeyedRef(tensor, self.notices.append)
             ref.key = key
-            tracked = self.known[key] = Tracked(ref, Leaf("", id=key, order=len(self.known), serial=self.count))
+            tracked = self.known[key] = TrackedLeaf(ref, Leaf("", id=key, order=len(self.known), serial=self.count))
             self.count += 1
         return tracked
 
@@ -80,22 +80,22 @@ class Registry:
         """Give the names of all the living tensors that are known, frozen ones included."""
         return {tracked.leaf.name for tracked in list(self.known.values()) if tracked.leaf.name}
 
-    def find(self, tensor: Tensor) -> Tracked | None:
+    def find(self, tensor: Tensor) -> TrackedLeaf | None:
         """Give the tensor's record if it takes part and this thread may look at it."""
         self.read_notices()
         tracked = self.leaves.get(id(tensor))
         return tracked if tracked and tracked.is_within_reach else None
 
-    def find_all(self, tensors: list[Tensor]) -> Group:
+    def find_all(self, tensors: list[Tensor]) -> LeafGroup:
         """Give those of the tensors that take part."""
         if self.notices:
             self.read_notices()
         found = list(map(self.leaves.get, map(id, tensors)))
-        group = Group(found, tensors)  # type: ignore[arg-type]
+        group = LeafGroup(found, tensors)  # type: ignore[arg-type]
         group = group.where(found) if None in found else group
         return self.reachable(group) if self.is_threaded or self.thread != threading.get_ident() else group
 
-    def adopt(self, tensors: list[Tensor]) -> Group:
+    def adopt(self, tensors: list[Tensor]) -> LeafGroup:
         """Give the records of all these tensors, those of other threads included. The new ones take part from
         now on."""
         if self.notices:
@@ -105,15 +105,15 @@ class Registry:
             new = [tensor for tracked, tensor in zip(found, tensors) if tracked is None]
             fresh = list(map(self._track, new))
             if self._schedule.sampled:
-                self._take_first_digests(Group(fresh, new))
+                self._take_first_digests(LeafGroup(fresh, new))
             self.fresh += fresh
             self._emit(ev.LeavesFound(leaves_of(fresh)))
             if with_grad := leaves_of(tracked for tracked in fresh if tracked.grad_state != NO_GRAD):
                 self._emit(ev.GradFound(with_grad))
             found = list(map(self.leaves.get, map(id, tensors)))
-        return Group(found, tensors)  # type: ignore[arg-type]
+        return LeafGroup(found, tensors)  # type: ignore[arg-type]
 
-    def _track(self, tensor: Tensor) -> Tracked:
+    def _track(self, tensor: Tensor) -> TrackedLeaf:
         tracked = self.leaves[id(tensor)] = self.note(tensor)
         leaf = tracked.leaf
         leaf.shape, leaf.size = () if tensor.is_nested else tuple(tensor.shape), tensor.numel()
@@ -125,28 +125,28 @@ class Registry:
         tracked.version, tracked.grad_state = private.version(tensor), grad_state(private.get_grad(tensor))
         return tracked
 
-    def _take_first_digests(self, fresh: Group) -> None:
+    def _take_first_digests(self, fresh: LeafGroup) -> None:
         """Hash some values of each new leaf, so that a later return to them can be recognised."""
         samples = reading.samples(fresh.tensors)
         digests = samples.then(digests_of)
         for index, tracked in enumerate(fresh.tracked):
-            tracked.digest, tracked.digest_sample = Later(index, digests), self._schedule.sampled
+            tracked.digest, tracked.digest_sample = ReadShare(index, digests), self._schedule.sampled
         self._queue.later([samples], _note_first_digests, leaves_of(fresh.tracked), samples, digests)
 
-    def reachable(self, group: Group) -> Group:
+    def reachable(self, group: LeafGroup) -> LeafGroup:
         """Give those of the leaves that no other thread is training."""
         if self.is_threaded or self.thread != threading.get_ident():
             return group.where(tracked.is_within_reach for tracked in group.tracked)
         return group
 
-    def living(self, tracked: Iterable[Tracked] | None = None) -> Group:
+    def living(self, tracked: Iterable[TrackedLeaf] | None = None) -> LeafGroup:
         """Give those of these leaves, or of all, that are alive and within reach."""
         everyone = list(self.leaves.values() if tracked is None else tracked)
         tensors = list(map(private.Ref.tensor, (member.ref for member in everyone)))
-        group = Group(everyone, tensors)  # type: ignore[arg-type]
+        group = LeafGroup(everyone, tensors)  # type: ignore[arg-type]
         return self.reachable(group.where(tensor is not None and tensor.is_leaf for tensor in tensors))
 
-    def claim(self, group: Group) -> bool:
+    def claim(self, group: LeafGroup) -> bool:
         """Note that this thread trains these leaves. Tell whether another does too, in which case they are left alone
         for good."""
         thread, contested = threading.current_thread(), []

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradwatch.model.subjects import Leaf
 from gradwatch.observe import private
-from gradwatch.observe.tracking.leaves import Group, Tracked
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Reducer:
     state: str = "bypassed"
     """This is "synced" or "no_sync" once a forward pass has gone through the wrapper since its last backward pass, and
     "bypassed" until then."""
-    outside: set[Tracked] = field(default_factory=set)
+    outside: set[TrackedLeaf] = field(default_factory=set)
     """These leaves are known not to be its module's."""
 
 
@@ -54,7 +54,7 @@ class Replicas:
             if (reducer := self.reducers[id(ddp)]).state != "synced":
                 reducer.state = "synced" if ddp.require_backward_grad_sync else "no_sync"
 
-    def unsynced(self, group: Group) -> dict[Leaf, str]:
+    def unsynced(self, group: LeafGroup) -> dict[Leaf, str]:
         """Give those of a finished pass's leaves that were not averaged, each with the reason.
 
         That is a wrapper's `state`, or "unknown" for a parameter that was added or unfrozen after it was built, or

@@ -19,12 +19,12 @@ from gradwatch.model.subjects import Leaves, Optimizer
 from gradwatch.observe import values
 from gradwatch.observe.graph import Graph
 from gradwatch.observe.schedule.sampling import SiteSchedule
-from gradwatch.observe.tracing.shapes import Shape
+from gradwatch.observe.tracing.shapes import GraphShape
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.leaves import (
     NO_MODULE,
-    Group,
-    Tracked,
+    LeafGroup,
+    TrackedLeaf,
 )
 
 _MOST_OWNERS = 16
@@ -53,9 +53,9 @@ class SiteState:
     due: SiteSchedule = field(default_factory=SiteSchedule)
     searches: int = 0
     """This counts its passes that have brought leaves without a name."""
-    fresh: list[Tracked] = field(default_factory=list)
+    fresh: list[TrackedLeaf] = field(default_factory=list)
     """These are the leaves that were new in the latest pass that had any."""
-    tracked: list[Tracked] | None = None
+    tracked: list[TrackedLeaf] | None = None
     leaves: Leaves = ()
     kinds: list[type] | None = None
     """These are the classes of the nodes in its latest graph."""
@@ -70,7 +70,7 @@ class SiteState:
     feeds: Feeds = frozenset()
 
 
-class Running(Struct, eq=False):
+class RunningPass(Struct, eq=False):
     """This is a backward pass, from just before it runs to just after."""
 
     number: ev.PassNumber
@@ -78,9 +78,9 @@ class Running(Struct, eq=False):
     state: SiteState
     loss: float | None
     """This is `None` where the loss is no scalar, or is still on its way from an accelerator."""
-    shape: Shape
+    shape: GraphShape
     graph: Graph
-    group: Group
+    group: LeafGroup
     old_grads: list[Tensor | None]
     """These are kept until the pass ends, so that no new gradient can have the `id` of an old one."""
     modes: list[bool | None] | None
@@ -90,21 +90,21 @@ class Running(Struct, eq=False):
     culprit: nonfinite.Culprit | None = None
     probes: tuple[Any, ...] = ()
     """These probes have heard of its beginning."""
-    reached: Group | None = None
+    reached: LeafGroup | None = None
     """Once it is over, these are the leaves that it added to, except those that were reported in mid-pass."""
     has_failed: bool = False
-    waiting: dict[Tracked, Tensor] | None = None
+    waiting: dict[TrackedLeaf, Tensor] | None = None
     """Once anything reads a gradient in mid-pass, this has the leaves that the pass has not yet added to."""
-    relayed: set[Tracked] | None = None
+    relayed: set[TrackedLeaf] | None = None
     """These are shards outside the graph, to which PyTorch hands their part of its gradient."""
 
-    def unreached(self) -> dict[Tracked, Tensor]:
+    def unreached(self) -> dict[TrackedLeaf, Tensor]:
         if self.waiting is None:
             self.waiting = dict(self.group.items())
         return self.waiting
 
 
-def modes_of(tracked: Sequence[Tracked]) -> list[bool | None] | None:
+def modes_of(tracked: Sequence[TrackedLeaf]) -> list[bool | None] | None:
     """Give each leaf's `module.training`, or `None` where no leaf's module is in eval mode."""
     try:
         modes = list(map(mode_of, tracked))
@@ -113,7 +113,7 @@ def modes_of(tracked: Sequence[Tracked]) -> list[bool | None] | None:
     return modes if False in modes else None
 
 
-def _mode(tracked: Tracked) -> bool | None:
+def _mode(tracked: TrackedLeaf) -> bool | None:
     try:
         return bool(tracked.module.training) if tracked.module is not NO_MODULE else None
     except ReferenceError:
@@ -127,7 +127,7 @@ def cost_of_sampling(graph: Graph) -> int:
     return leaves + len(graph.nodes) // _NODES_PER_LEAF
 
 
-def feeds_of(graph: Graph, group: Group) -> Feeds:
+def feeds_of(graph: Graph, group: LeafGroup) -> Feeds:
     owners = list(dict.fromkeys(map(owner_of, group.tracked)))
     if not 1 < len(owners) <= _MOST_OWNERS:
         return frozenset()

@@ -25,15 +25,15 @@ from gradwatch.model.subjects import Leaf, Site
 from gradwatch.observe import private, reading
 from gradwatch.observe.naming.sites import site_of, stack
 from gradwatch.observe.private import get_grad
-from gradwatch.observe.probes.probe import Probe, Stepping
+from gradwatch.observe.probes.probe import Probe, StepRound
 from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracking import unseen_writes
-from gradwatch.observe.tracking.finite import Check
+from gradwatch.observe.tracking.finite import UpdateCheck
 from gradwatch.observe.tracking.leaves import (
     NO_GRAD,
-    Group,
-    Status,
-    Tracked,
+    GradStatus,
+    LeafGroup,
+    TrackedLeaf,
     grad_state_of,
     grad_states,
     leaves_of,
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 
 _requires_grad, _paths_of = attrgetter("requires_grad"), attrgetter("paths")
 _NONE = repeat(None)
-_ZEROED, _APPLIED = Status.ZEROED, Status.APPLIED
+_ZEROED, _APPLIED = GradStatus.ZEROED, GradStatus.APPLIED
 
 
 class StepReads(Struct, frozen=True):
@@ -72,16 +72,16 @@ class OpenStep(Struct, eq=False):
     site: Site
     frame_id: int
     """This is the `id` of the frame of the call, by which a step that has raised is recognised."""
-    done: set[Tracked] | None
+    done: set[TrackedLeaf] | None
     """These leaves have been reported in this round. Steps that run inside one another share the set."""
     rounds: int = 0
-    members: list[Tracked] | None = None
+    members: list[TrackedLeaf] | None = None
     """These are the optimizer's leaves while its own code is at work on them, and otherwise `None`."""
     is_active: bool = False
     """This tells whether that code has fetched a gradient."""
     withheld: ev.Step | None = None
     reads: StepReads = StepReads(None, None, None)
-    check: Check | None = None
+    check: UpdateCheck | None = None
     """This is the withheld check for NaN."""
     probes: tuple[Probe, ...] = ()
     """These probes have heard of the beginning of this round."""
@@ -131,7 +131,7 @@ class Steps:
         step = OpenStep(record, site_of(frame), id(frame), outer[0].done if outer else None)
         self.by_thread[threading.get_ident()] = [*outer, step]
         if not has_closure:
-            self._judge(step, optimizer, frame, bool(outer))
+            self._begin_round(step, optimizer, frame, bool(outer))
         return step.members is not None
 
     def _is_no_update(self, record: TrackedOptimizer, optimizer: torch.optim.Optimizer, frame: FrameType) -> bool:
@@ -149,9 +149,9 @@ class Steps:
     def after_closure(self, frame: FrameType) -> None:
         steps = self.by_thread.get(threading.get_ident())
         if steps and (optimizer := steps[-1].record()) is not None:
-            self._judge(steps[-1], optimizer, frame, len(steps) > 1)
+            self._begin_round(steps[-1], optimizer, frame, len(steps) > 1)
 
-    def _gather(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType) -> Group:
+    def _gather(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType) -> LeafGroup:
         """Give the optimizer's leaves that no other part of this step has reported."""
         observer, registry, record = self._observer, self._observer.registry, step.record
         changes = self._changes
@@ -173,56 +173,44 @@ class Steps:
             self._passes.deposit_early(running, group.tracked)
         return group
 
-    def _judge(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType, is_inner: bool) -> None:
+    def _begin_round(self, step: OpenStep, optimizer: torch.optim.Optimizer, frame: FrameType, is_inner: bool) -> None:
+        """Report a round of the step, just before the optimizer's own code runs. `is_inner` tells that it runs inside
+        another optimizer's step."""
         observer, record, finite = self._observer, step.record, self._finite
         everyone = group = self._gather(step, optimizer, frame)
         grads = self._changes.catch_up_all(group)
-        if finite.by_hand and not is_inner and not step.rounds:
-            finite.judge_by_hand()
-        is_heard = observer.watch.hears_of_steps and not step.rounds and not is_inner
-        if is_heard and observer.queue.waiting:
-            observer.catch_up_queue()
-        if is_heard and not observer.queue.waiting and (error := observer.watch.before_step(record.subject)):
-            raise ForProgram(error)
+        is_repeat = step.rounds > 0
+        if not (is_inner or is_repeat) and (finite.by_hand or observer.watch.hears_of_steps):
+            self._end_last_update(record)
+
+        # Set apart the leaves that the optimizer will skip, or that are frozen.
         leaves = record.leaves if group.tracked is record.tracked else leaves_of(group.tracked)
         skipped: tuple[Leaf, ...] = ()
         if False in (has_grad := list(map(is_not, grads, _NONE))):
             group, grads = group.where(has_grad), list(compress(grads, has_grad))
             leaves, skipped = tuple(compress(leaves, has_grad)), tuple(compress(leaves, map(not_, has_grad)))
         frozen = () if all(map(_requires_grad, everyone.tensors)) else self._frozen(everyone)
-        squares, options = self._squares(grads), vars(optimizer)
-        scaler = reading.scalars(options["found_inf"], options.get("grad_scale")) if "found_inf" in options else None
-        is_clipped = observer.norms.clipped_at == observer.pass_count and not step.rounds
-        step.reads = StepReads(squares, observer.norms.clip_of(everyone.tracked) if is_clipped else None, scaler)
-        squares = None if scaler else squares  # the kernel deals with a gradient that is not finite
-        if observer.schedule.sampled:
-            unseen_writes.check_cleared(observer, record, group)
-            if not record.steps and highest_lr(optimizer) is None and has_tensor_lr(optimizer):
-                observer.watch.unchecked("a learning rate that lives on an accelerator was not followed")
-        if (
-            record.passes == observer.pass_count
-            or record.has_unseen_writes
-            or Status.FRESH not in map(status_of, group.tracked)
-        ):
-            unseen_writes.check_step(observer, record, group, squares)
-        record.passes, record.squares, wanted = observer.pass_count, squares, observer.schedule.wanted
-        is_repeat, step.members, step.is_active = step.rounds > 0, everyone.tracked, False
-        event = ev.Step(
-            record.subject, step.site, leaves, () if is_repeat else skipped, frozen, is_repeat, *lr_range(optimizer)
+
+        squares = self._measure(step, optimizer, everyone, group, grads)
+        step.members, step.is_active, step.rounds, record.steps = (
+            everyone.tracked,
+            False,
+            step.rounds + 1,
+            record.steps + 1,
         )
-        step.rounds += 1
-        record.steps += 1
-        if len(skipped) != record.skipped or (skipped and (wanted or observer.schedule.sampled)):
+        newly_skipped = () if is_repeat else skipped
+        event = ev.Step(record.subject, step.site, leaves, newly_skipped, frozen, is_repeat, *lr_range(optimizer))
+        if len(skipped) != record.skipped or (skipped and (observer.schedule.wanted or observer.schedule.sampled)):
             record.skipped = len(skipped)
-            bare = compress(everyone.items(), map(_paths_of, everyone.tracked))
-            trainable = (member for member, x in bare if member.grad_state == NO_GRAD and x.requires_grad)
-            observer.bindings.skipped(trainable, step.site, frame)
+            self._look_for_rebinding(everyone, step.site, frame)
         if probes := self._probes.active:
             step.probes = probes
-            stepping = Stepping(optimizer, record, everyone, step.site, frame, step.rounds, skipped)
-            self._probes.tell("before_step", stepping)
+            self._probes.tell(
+                "before_step", StepRound(optimizer, record, everyone, step.site, frame, step.rounds, skipped)
+            )
         if not everyone.tracked and step.done:
             return
+
         check = finite.check(group, squares, step.site) if squares else None
         if record.is_pytorchs:
             self._apply(step, event, everyone.tracked)
@@ -237,17 +225,58 @@ class Steps:
                 observer.emit(ev.UpdatePrevented())
             raise ForProgram(error)
 
-    def _squares(self, grads: list[Any]) -> Pending[list[Any]] | None:
-        try:
-            return reading.squares(grads) if grads else None
-        except (MemoryError, torch.OutOfMemoryError):
-            self._observer.watch.unchecked(OUT_OF_MEMORY)
-            return None
+    def _end_last_update(self, record: TrackedOptimizer) -> None:
+        """Judge any update by hand that came before this step, and let a step limit stop the program."""
+        observer = self._observer
+        self._finite.judge_by_hand()
+        if observer.watch.hears_of_steps:
+            if observer.queue.waiting:
+                observer.catch_up_queue()
+            if not observer.queue.waiting:
+                raise_in_program(observer.watch.before_step(record.subject))
 
-    def _frozen(self, group: Group) -> tuple[Leaf, ...]:
+    def _measure(
+        self,
+        step: OpenStep,
+        optimizer: torch.optim.Optimizer,
+        everyone: LeafGroup,
+        with_grad: LeafGroup,
+        grads: list[Any],
+    ) -> Pending[list[Any]] | None:
+        """Start reading the numbers for the step's event, and give the squares that have to be checked for NaN."""
+        observer, record, attributes = self._observer, step.record, vars(optimizer)
+        try:
+            squares = reading.squares(grads) if grads else None
+        except (MemoryError, torch.OutOfMemoryError):
+            squares = None
+            observer.watch.unchecked(OUT_OF_MEMORY)
+        is_clipped = observer.norms.clipped_at == observer.pass_count and not step.rounds
+        clip = observer.norms.clip_of(everyone.tracked) if is_clipped else None
+        if "found_inf" in attributes:  # the fused kernel itself deals with a gradient that is not finite
+            scaler = reading.scalars(attributes["found_inf"], attributes.get("grad_scale"))
+            step.reads, squares = StepReads(squares, clip, scaler), None
+        else:
+            step.reads = StepReads(squares, clip, None)
+        if observer.schedule.sampled:
+            unseen_writes.check_cleared(observer, record, with_grad)
+            if not record.steps and highest_lr(optimizer) is None and has_tensor_lr(optimizer):
+                observer.watch.unchecked("a learning rate that lives on an accelerator was not followed")
+        has_no_pass = record.passes == observer.pass_count
+        if has_no_pass or record.has_unseen_writes or GradStatus.FRESH not in map(status_of, with_grad.tracked):
+            unseen_writes.check_step(observer, record, with_grad, squares)
+        record.passes, record.squares = observer.pass_count, squares
+        return squares
+
+    def _look_for_rebinding(self, group: LeafGroup, site: Site, frame: FrameType) -> None:
+        """A skipped leaf that a plain variable holds may have lost its name to another tensor."""
+        in_variables = compress(group.items(), map(_paths_of, group.tracked))
+        skipped = (tracked for tracked, x in in_variables if tracked.grad_state == NO_GRAD and x.requires_grad)
+        self._observer.bindings.skipped(skipped, site, frame)
+
+    def _frozen(self, group: LeafGroup) -> tuple[Leaf, ...]:
         return leaves_of(compress(group.tracked, map(not_, map(_requires_grad, group.tensors))))
 
-    def _apply(self, step: OpenStep, event: ev.Step, members: list[Tracked]) -> None:
+    def _apply(self, step: OpenStep, event: ev.Step, members: list[TrackedLeaf]) -> None:
         """Mark the leaves' gradients as applied, and send the step's event once its numbers have arrived."""
         if step.done is not None:
             step.done.update(members)
@@ -302,7 +331,7 @@ class Steps:
         step = steps[-1]
         step.is_active |= was_active
         if step.members is None and self._gather(step, optimizer, frame).tracked:
-            self._judge(step, optimizer, frame, len(steps) > 1)
+            self._begin_round(step, optimizer, frame, len(steps) > 1)
             step.is_active = True
         if step.members is not None:
             group, is_changed = self._observer.optimizers.members(step.record, optimizer)
@@ -322,7 +351,7 @@ class Steps:
             raise_in_program(None if self._observer.queue.waiting else self._observer.watch.after_step())
         return bool(steps) and steps[-1].members is not None
 
-    def _finish_round(self, step: OpenStep, group: Group, frame: FrameType, is_over: bool) -> None:
+    def _finish_round(self, step: OpenStep, group: LeafGroup, frame: FrameType, is_over: bool) -> None:
         """Take the weights and gradients as the optimizer has left them, and send a withheld event if it did
         anything."""
         step.members = None
@@ -334,7 +363,7 @@ class Steps:
         for member, version in zip(tracked, versions):
             member.version = version
         if (step.probes or self._probes.active) and (optimizer := step.record()) is not None:
-            stepping = Stepping(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
+            stepping = StepRound(optimizer, step.record, group, step.site, frame, step.rounds, (), is_over)
             self._probes.tell("after_step", stepping, also=step.probes)
             if is_over and self._observer.schedule.may_wait and not private.is_in_backward():
                 self._observer.queue.drain()  # the one wait of a sampled step, so that the rules can ask for more
@@ -349,7 +378,7 @@ class Steps:
             set_each(tracked, "grad_state", states)
             self._changes.flush()
 
-    def _apply_withheld(self, step: OpenStep, event: ev.Step, left: list[Tracked]) -> None:
+    def _apply_withheld(self, step: OpenStep, event: ev.Step, left: list[TrackedLeaf]) -> None:
         """Send a withheld event for the leaves `left`, which no step inside this one has reported."""
         if left or not step.done:
             chosen = set(leaves_of(left)).__contains__

@@ -13,7 +13,7 @@ from gradwatch.model.subjects import NOWHERE
 from gradwatch.observe import reading
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracking.leaves import Group, Status, Tracked, leaves_of, set_all, status_of
+from gradwatch.observe.tracking.leaves import GradStatus, LeafGroup, TrackedLeaf, leaves_of, set_all, status_of
 from gradwatch.observe.tracking.optimizers import TrackedOptimizer
 
 if TYPE_CHECKING:
@@ -25,16 +25,16 @@ UNSEEN_PASSES = (
 )
 
 
-def check_cleared(observer: Observer, record: TrackedOptimizer, group: Group) -> None:
+def check_cleared(observer: Observer, record: TrackedOptimizer, group: LeafGroup) -> None:
     """Test whether gradients that were cleared to zeros have since been filled through tensors that share their
     memory."""
-    if (cleared := group.where(status is Status.ZEROED for status in map(status_of, group.tracked))).tracked:
+    if (cleared := group.where(status is GradStatus.ZEROED for status in map(status_of, group.tracked))).tracked:
         peaks = reading.peaks(list(map(get_grad, cleared.tensors)))  # type: ignore[arg-type]
         observer.queue.later([peaks], _note_filled, observer, record, cleared.tracked, peaks)
 
 
 def _note_filled(
-    observer: Observer, record: TrackedOptimizer, cleared: list[Tracked], peaks: Pending[list[Any]]
+    observer: Observer, record: TrackedOptimizer, cleared: list[TrackedLeaf], peaks: Pending[list[Any]]
 ) -> None:
     if filled := [tracked for tracked, peak in zip(cleared, peaks.value()) if peak and not tracked.is_captured]:
         set_all(filled, "is_captured", True)
@@ -42,7 +42,9 @@ def _note_filled(
         observer.emit(ev.GradWritten(leaves_of(filled), NOWHERE))
 
 
-def check_step(observer: Observer, record: TrackedOptimizer, group: Group, squares: Pending[list[Any]] | None) -> None:
+def check_step(
+    observer: Observer, record: TrackedOptimizer, group: LeafGroup, squares: Pending[list[Any]] | None
+) -> None:
     """Look at a step that no pass has fed, or whose gradients are known to be written unseen.
 
     `squares` add up to its squared norm. If that differs from the last step's, the gradients have been written to.
@@ -50,14 +52,14 @@ def check_step(observer: Observer, record: TrackedOptimizer, group: Group, squar
     statuses, has_no_pass = set(map(status_of, group.tracked)), record.passes == observer.pass_count
     if written := [tracked for tracked in group.tracked if tracked.is_captured]:
         observer.emit(ev.GradWritten(leaves_of(written), NOWHERE))
-    elif has_no_pass and record.squares and squares and statuses <= {Status.READ, Status.APPLIED}:
+    elif has_no_pass and record.squares and squares and statuses <= {GradStatus.READ, GradStatus.APPLIED}:
         observer.queue.later([squares], _compare_squares, observer, group.tracked, record.squares, squares)
-    if has_no_pass and (written or Status.FRESH in statuses):
+    if has_no_pass and (written or GradStatus.FRESH in statuses):
         observer.watch.unchecked(UNSEEN_PASSES)
 
 
 def _compare_squares(
-    observer: Observer, tracked: list[Tracked], then: Pending[list[Any]], now: Pending[list[Any]]
+    observer: Observer, tracked: list[TrackedLeaf], then: Pending[list[Any]], now: Pending[list[Any]]
 ) -> None:
     if abs(sum(filter(None, then.value())) - sum(filter(None, now.value()))) > 0:
         observer.emit(ev.GradWritten(leaves_of(tracked), NOWHERE))

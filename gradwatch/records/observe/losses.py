@@ -19,7 +19,7 @@ from gradwatch.observe.graph import children, operation_of, saved_operand, spine
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import Node
 from gradwatch.observe.tracing.lines import tracer
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.tracking.running import RunningPass
 
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
@@ -51,7 +51,7 @@ class Loss:
     A graph does not keep a term's value, so it is measured by the gradient that it sends into the model.
     """
 
-    def __init__(self, observer: Observer, running: Running) -> None:
+    def __init__(self, observer: Observer, running: RunningPass) -> None:
         self._observer, self._running = observer, running
         self._hooks: NodeHooks[MeasuredTerm] | None = None
         self.terms: list[MeasuredTerm] = []
@@ -87,8 +87,8 @@ class Loss:
         """
         lines = tracer()
         lines.flush()
-        span = lines.span_of(private.sequence_number(node))
-        if span is None and (traced := self._observer.shapes.twin(self._running.shape)):
+        span = lines.spans.find(private.sequence_number(node))
+        if span is None and (traced := self._observer.shapes.traced_alike(self._running.shape)):
             span = traced.spans[self._running.graph.nodes.index(node)]
         return span.site if span else NOWHERE
 

@@ -12,9 +12,9 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from gradwatch.observe import private
-from gradwatch.observe.probes.probe import Probe, Stepping
-from gradwatch.observe.tracking.leaves import Group
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.probes.probe import Probe, StepRound
+from gradwatch.observe.tracking.leaves import LeafGroup
+from gradwatch.observe.tracking.running import RunningPass
 from gradwatch.records import format as fmt
 from gradwatch.records.observe.calls import CallHooks, CallLog, OnImport
 from gradwatch.records.observe.evaluations import EvaluationAndSaveLog
@@ -44,7 +44,7 @@ class Recorder(Probe):
         self._target = target
         self._thread = _ThreadState()
         self._recorders: list[ThreadRecorder] = []
-        self._in_backward: dict[Running, ThreadRecorder] = {}
+        self._in_backward: dict[RunningPass, ThreadRecorder] = {}
         """This has the recorder of each backward pass that is running now."""
         self._hooks = CallHooks(observer, lambda: self._thread.log, on_import)
         observer.saves.listeners.append(self._on_save)
@@ -88,22 +88,22 @@ class Recorder(Probe):
         if self._thread.recorder is not None:  # before its first pass, a thread has no weights that a record knows
             self._thread.recorder.add_save(content, path, frame)
 
-    def before_backward(self, running: Running) -> None:
+    def before_backward(self, running: RunningPass) -> None:
         recorder = self._in_backward[running] = self._thread_recorder()
         recorder.before_backward(running, self._take_log())
 
-    def grads_added(self, running: Running, group: Group) -> None:
+    def grads_added(self, running: RunningPass, group: LeafGroup) -> None:
         if recorder := self._in_backward.get(running):
             recorder.grads_added(group)
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         if recorder := self._in_backward.pop(running, None):
             recorder.after_backward(running)
 
-    def before_step(self, step: Stepping) -> None:
+    def before_step(self, step: StepRound) -> None:
         self._thread_recorder().before_step(step, None if private.is_in_backward() else self._take_log())
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         self._thread_recorder().after_step(step)
 
     def finish(self) -> None:

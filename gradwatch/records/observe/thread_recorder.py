@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from gradwatch.observe import private, reading
 from gradwatch.observe.naming.sites import site_of
-from gradwatch.observe.probes.probe import Stepping
-from gradwatch.observe.tracking.leaves import Group, Tracked
-from gradwatch.observe.tracking.running import Running
+from gradwatch.observe.probes.probe import StepRound
+from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf
+from gradwatch.observe.tracking.running import RunningPass
 from gradwatch.records import format as fmt
 from gradwatch.records.observe import describe
 from gradwatch.records.observe.calls import MOST_CALLS, CallLog
@@ -76,7 +76,7 @@ class ThreadRecorder:
         self._models = Models(observer.names.given)
         self._is_main = threading.current_thread() is threading.main_thread()
         self._updates, self._last_search_at = 0, -1
-        self._searched_for: frozenset[Tracked] = frozenset()
+        self._searched_for: frozenset[TrackedLeaf] = frozenset()
         self._expects_optimizer = self._is_in_step = self._rebinds = False
         """This is true if the program updates by replacing its tensors, as in `w = w - lr * w.grad`."""
         self._moved_by_hand: set[str] = set()
@@ -86,9 +86,9 @@ class ThreadRecorder:
     def _begin_update(self) -> None:
         """Reset all that is kept for one update."""
         self._update = StepData()
-        self._names: dict[Tracked, str] = {}
+        self._names: dict[TrackedLeaf, str] = {}
         self._taken: set[str] = set()
-        self._unstepped: dict[Tracked, TensorEntry] = {}
+        self._unstepped: dict[TrackedLeaf, TensorEntry] = {}
         self._optimizers: set[int] = set()
         self._buffers: dict[tuple[int, str], Sketch | None] = {}
         self._members: dict[int, str] | None = None
@@ -96,7 +96,7 @@ class ThreadRecorder:
 
     # Backward passes.
 
-    def before_backward(self, running: Running, log: CallLog) -> None:
+    def before_backward(self, running: RunningPass, log: CallLog) -> None:
         """Write the last update if there was one, and record this pass's loss, labels and module calls."""
         if not self._is_in_step:
             self.end_update(running.group)
@@ -118,7 +118,7 @@ class ThreadRecorder:
             self._update.passes.append(entry)
         self._pass = StepData(passes=[entry], calls=log.calls)
 
-    def grads_added(self, group: Group) -> None:
+    def grads_added(self, group: LeafGroup) -> None:
         """Sketch the weights and gradients of the leaves that no optimizer steps, in case they are updated by hand."""
         for tracked, tensor in group.items():
             if not tracked.is_stepped and (entry := self._leaf(tracked, tensor)):
@@ -126,7 +126,7 @@ class ThreadRecorder:
                 entry.grad = None if grad is None else self._sketch(grad, tensor)
                 self._unstepped[tracked] = self._pass.entries[entry.info.name] = entry
 
-    def after_backward(self, running: Running) -> None:
+    def after_backward(self, running: RunningPass) -> None:
         """Finish a pass.
 
         Until the first update each pass is written too, so that runs without updates can be compared.
@@ -154,7 +154,7 @@ class ThreadRecorder:
         if loss:
             loss.close()
 
-    def _take_calls(self, log: CallLog, frame: FrameType, group: Group) -> None:
+    def _take_calls(self, log: CallLog, frame: FrameType, group: LeafGroup) -> None:
         """Add the logged module calls to the update, and search for the program's models again if that is due."""
         calls = self._update.calls
         calls += log.calls[: MOST_CALLS - len(calls)]
@@ -178,7 +178,7 @@ class ThreadRecorder:
 
     # Tensors.
 
-    def _name(self, tracked: Tracked, tensor: Tensor) -> tuple[str, bool]:
+    def _name(self, tracked: TrackedLeaf, tensor: Tensor) -> tuple[str, bool]:
         """Return a leaf's name, which is unique in this update, and whether a module holds it."""
         if self._members is None:
             self._members = {key: member.name for key, member in self._models.members().items()}
@@ -207,7 +207,7 @@ class ThreadRecorder:
         dtype = str(tensor.dtype).removeprefix("torch.")
         return TensorEntry(fmt.TensorInfo(name, tuple(tensor.shape), dtype, kind, is_shard(tensor)), made)  # type: ignore[arg-type]
 
-    def _leaf(self, tracked: Tracked, tensor: Tensor) -> TensorEntry | None:
+    def _leaf(self, tracked: TrackedLeaf, tensor: Tensor) -> TensorEntry | None:
         name, is_member = self._name(tracked, tensor)
         entry = self._entry(name, tensor, "parameter" if is_member or isinstance(tensor, nn.Parameter) else "leaf")
         if entry is None and tensor.numel():
@@ -236,7 +236,7 @@ class ThreadRecorder:
 
     # Optimizer steps.
 
-    def before_step(self, step: Stepping, log: CallLog | None) -> None:
+    def before_step(self, step: StepRound, log: CallLog | None) -> None:
         """Sketch the weights and gradients that an optimizer is about to use.
 
         `log` is `None` inside a backward pass.
@@ -273,7 +273,7 @@ class ThreadRecorder:
                     kind = type(step.optimizer).__name__
                     update.groups.append(GroupEntry(kind, step.site, describe.options_of(group), held))
 
-    def after_step(self, step: Stepping) -> None:
+    def after_step(self, step: StepRound) -> None:
         """Sketch the weights as the optimizer has left them."""
         if not step.is_over:
             return
@@ -286,7 +286,7 @@ class ThreadRecorder:
 
     # The end of an update.
 
-    def end_update(self, following: Group | None) -> None:
+    def end_update(self, following: LeafGroup | None) -> None:
         """Write the update, if there has been one. `following` has the leaves of the pass that begins now."""
         update, self._is_in_step = self._update, False
         is_by_hand = self._find_updates_by_hand(following)
@@ -308,7 +308,7 @@ class ThreadRecorder:
         self._expects_optimizer = bool(self._optimizers)
         self._begin_update()
 
-    def _find_updates_by_hand(self, following: Group | None) -> bool:
+    def _find_updates_by_hand(self, following: LeafGroup | None) -> bool:
         """Fill in the new weights of the leaves that changed without an optimizer, and return whether any did."""
         for tracked, entry in self._unstepped.items():
             now = None if (tensor := tracked.ref.tensor()) is None else self._sketch(tensor)
@@ -330,7 +330,7 @@ class ThreadRecorder:
                 entry.after, self._update.are_changes_known = entry.weights, not self._rebinds
         return any(entry.after is not None for entry in usual)
 
-    def _find_successors(self, following: Group, has_moved: bool) -> bool:
+    def _find_successors(self, following: LeafGroup, has_moved: bool) -> bool:
         """Find the new tensors that an update such as `w = w - lr * w.grad` has made, and return whether there are any.
 
         The old tensor stays as it was, and the next pass has a new one of the same name. That also holds for a new

@@ -66,7 +66,7 @@ class LostUpdate(Rule):
     def applied(self, fact: Applied) -> None:
         if not fact.step or not (optimizer := fact.update.owner):
             return
-        if fact.step.rate == 0 and fact.cohorts:
+        if fact.step.lr == 0 and fact.cohorts:
             self._zero_lr[optimizer].mark_seen(fact.update.step)
         else:
             self._zero_lr.pop(optimizer, None)

@@ -1,0 +1,45 @@
+"""This module tells the command line how many updates a watched run has made, so that it can stop the run at
+`--steps`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from gradwatch.ledger.ledger import Ledger
+from gradwatch.model.subjects import Optimizer
+
+
+class StepCounter:
+    """This class calls `on_update` with the number of finished updates, before the next update begins.
+
+    `on_update` gives the number that it next has to hear of at once. What it raises is meant for the program, so each
+    method here returns that exception, or else `None`.
+    """
+
+    def __init__(self, ledger: Ledger, on_update: Callable[[int], float] | None) -> None:
+        self.due_at: float = 0 if on_update else math.inf
+        """Once the run has made this many updates, `on_update` has to be told without waiting for a device."""
+        self._ledger = ledger
+        self._on_update = on_update
+        self._told = 0
+
+    def tell(self) -> BaseException | None:
+        """Report the count, unless it has been reported already."""
+        if self._on_update and (count := self._ledger.updates.count) > self._told:
+            try:
+                self._told, self.due_at = count, self._on_update(count)
+            except BaseException as error:
+                return error
+        return None
+
+    def before_step(self, optimizer: Optimizer) -> BaseException | None:
+        """Report the count if this optimizer's step begins a new update, and is not part of the last one."""
+        ledger = self._ledger
+        record = ledger.record_of(optimizer)
+        return self.tell() if ledger.updates.is_new(record, ledger.cohorts.containing(record.leaves)) else None
+
+    def after_step(self) -> BaseException | None:
+        """Report the count if it is due, and the latest pass has left no gradient for another optimizer to apply."""
+        latest = self._ledger.latest
+        return self.tell() if self._ledger.updates.count >= self.due_at and latest and not latest.open else None
