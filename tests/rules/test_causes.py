@@ -20,7 +20,7 @@ def left(*findings):
 
 def test_the_table_names_only_rules_that_exist():
     for link in causes.LINKS:
-        assert link.cause in (*RULES, causes.ANY_FAULT, causes.NO_GRADIENT, causes.RATE_JUMP)
+        assert link.cause in (*RULES, causes.ANY_FAULT, causes.NO_GRADIENT, causes.LR_JUMP)
         assert RULES.keys() >= set(link.symptoms)
 
 

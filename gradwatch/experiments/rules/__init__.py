@@ -1,4 +1,8 @@
-"""This package holds the rules that judge what the experiments measure."""
+"""This package holds the rules that judge what the experiments of `gradwatch check` measure.
+
+An experiment is extra work that `experiments/observe/` does on a few passes, such as a further backward pass or a look
+at the loaders. `run/experiments.py` adds these rules to a watch that has experiments on.
+"""
 
 from gradwatch.experiments.rules.dropped_samples import DroppedSamples
 from gradwatch.experiments.rules.leaked_label import LeakedLabel

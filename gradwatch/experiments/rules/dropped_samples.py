@@ -1,4 +1,9 @@
-"""This module holds the rule `dropped-samples`."""
+"""This module holds the rule `dropped-samples`: `drop_last=True` leaves rows out of an evaluation, or empties a loader.
+
+It runs in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`, and whether its batches
+were trained on or evaluated. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a finding in the
+making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,8 @@ from gradwatch.rules.engine.rule import Draft
 
 
 class DroppedSamples(LoaderRule):
+    """This rule judges, at each review, the iterations over loaders that have run to their end."""
+
     name = "dropped-samples"
     group = "Data"
     severity = "warning"
@@ -28,10 +35,8 @@ class DroppedSamples(LoaderRule):
         +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16, drop_last=True)]
     """
     limits = """
-        It runs only in [`check`](check.md). An evaluation is a whole pass over a loader that no update uses, in which a
-        trained model runs without a gradient or in eval mode. A loader of the training set may drop rows. It is a note
-        unless the pass is in order, has labels and only predicts, and so is an empty data set. Evaluations of a
-        compiled model are not seen.
+        It runs only in [`check`](check.md), and does not see evaluations of a compiled model. A loader of the training
+        set may drop rows. It is a note unless the evaluation is in order, has labels and only predicts.
     """
     evidence = """
         How many rows are dropped.
@@ -41,8 +46,8 @@ class DroppedSamples(LoaderRule):
         return one_for_each_line(self._drafts())
 
     def _drafts(self) -> Iterator[Draft]:
-        trained = {seen.source for seen in self.passes if seen.trains}
-        fed = {seen.site.place for seen in self.passes if seen.count}
+        training_sets = {seen.source for seen in self.passes if seen.trains}
+        lines_with_batches = {seen.site.place for seen in self.passes if seen.count}
         for seen in self.passes:
             if not seen.has_ended or seen.drawn is None or not seen.batch_size:
                 continue
@@ -51,20 +56,22 @@ class DroppedSamples(LoaderRule):
             if not seen.count and dropped:
                 advice = "set `drop_last=False`, or make the batches smaller"
                 draft = draft_for(seen, "the loader has no batch", advice, evidence)
-                yield as_note(draft, "this pass may be skipped") if seen.site.place in fed else draft
+                yield as_note(draft, "this pass may be skipped") if seen.site.place in lines_with_batches else draft
             elif not seen.count and not seen.drawn:
-                draft = draft_for(
-                    seen, "the loader's data set is empty", "check its path and its filters", "it has 0 rows"
-                )
+                advice = "check its path and its filters"
+                draft = draft_for(seen, "the loader's data set is empty", advice, "it has 0 rows")
                 draft.severity = "note"
                 yield draft
-            elif dropped and seen.is_evaluation and seen.source not in trained:
-                found = overlap(seen, training_for(seen, self.passes))
-                if (not found or 2 * found.shared < found.size) and not self._is_made_up_for(seen):
-                    message = f"the evaluation leaves out {dropped:,} of its {seen.drawn:,} rows"
-                    draft = draft_for(seen, message, "set `drop_last=False` for this loader", evidence)
-                    is_score = seen.only_predicts and seen.fields > 1 and seen.is_shuffled is False
-                    yield draft if is_score else as_note(draft, "a sample of the rows is enough")
+            elif dropped and seen.is_evaluation and seen.source not in training_sets and self._matters(seen):
+                message = f"the evaluation leaves out {dropped:,} of its {seen.drawn:,} rows"
+                draft = draft_for(seen, message, "set `drop_last=False` for this loader", evidence)
+                is_score = seen.only_predicts and seen.fields > 1 and seen.is_shuffled is False
+                yield draft if is_score else as_note(draft, "a sample of the rows is enough")
+
+    def _matters(self, seen: LoaderPass) -> bool:
+        """Tell whether an evaluation is mostly of held-out rows, and no other takes those that it drops."""
+        found = overlap(seen, training_for(seen, self.passes))
+        return (not found or 2 * found.shared < found.size) and not self._is_made_up_for(seen)
 
     def _is_made_up_for(self, seen: LoaderPass) -> bool:
         """Tell whether another evaluation takes the rows that this one drops."""

@@ -1,4 +1,10 @@
-"""This module holds the rule `leaked-label`."""
+"""This module holds the rule `leaked-label`: a language model's prediction can see the token that it is to predict.
+
+The experiment, in `experiments/observe/future.py`, back-propagates the prediction at one position, and sees whether
+gradient reaches the embedding of its label. This rule words the result, names the operation at which gradient crossed
+to a later position, and notes the experiment's outcome for `gradwatch check`. `rules/engine/runner.py` calls the
+methods marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ from gradwatch.experiments.rules.outcomes import Outcomes
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.graph import Op, PassGraph
 from gradwatch.rules.engine.rule import Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _NEARBY = 24
 """At most this many operations lie between an attention's products and its softmax."""
@@ -26,9 +32,12 @@ _CAUSES = {
     ),
     "other": ("later positions reach earlier ones", "make this operation causal, or shift the labels past its reach"),
 }
+"""For each kind of operation that can leak, this has the reason and the advice."""
 
 
 class LeakedLabel(Rule):
+    """This rule turns each test of a position into an outcome, and a leak into a finding."""
+
     name = "leaked-label"
     group = "Experiments"
     severity = "warning"
@@ -67,7 +76,7 @@ class LeakedLabel(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self.outcomes = Outcomes(self.name)
-        self._sightings = Sightings(self)
+        self._findings = GraphFindings(self)
 
     @on(NotRun)
     def not_run(self, event: NotRun) -> None:
@@ -75,9 +84,12 @@ class LeakedLabel(Rule):
 
     @on(FutureTested)
     def tested(self, event: FutureTested) -> None:
+        """Judge one test. A leak through a pooled vector, or in under half of the sequences, may be meant and is a
+        note.
+        """
         graph = event.graph
         if not event.leaking:
-            self._sightings.mark_ok(graph)
+            self._findings.mark_ok(graph)
             self.outcomes.add(graph.site, "passed", "no position sees its future")
             return
         kind, op = _cause(graph, event.crossings[-1].op) if event.crossings else ("other", Op(""))
@@ -87,7 +99,7 @@ class LeakedLabel(Rule):
             cause = "the label passes through a summary of the whole sequence, or a sampled latent"
             advice = "that is right for an autoencoder; in a language model, pool only over earlier positions"
         lines = [TraceLine("leak", cause, op.site)]
-        draft = self._sightings.draft(graph, op, f"{message}: {cause}", advice, lines)
+        draft = self._findings.draft(graph, op, f"{message}: {cause}", advice, lines)
         draft.evidence = (
             f"at position {event.position:,}, {event.leaking:,} of {event.sequences:,} sequences leak, "
             f"and the label gets {100 * event.share:.2g}% of the gradient"
@@ -97,11 +109,14 @@ class LeakedLabel(Rule):
             self.outcomes.undecided(graph.site, "a label reaches its prediction in a way that may be meant")
         else:
             self.outcomes.add(graph.site, "failed", "a position sees its label")
-        self._sightings.add(graph, draft, draft.severity)
+        self._findings.add(graph, draft, draft.severity)
 
 
 def _cause(graph: PassGraph, op: Op) -> tuple[str, Op]:
-    """For attention that is written out, the softmax is nearer to the mask than the products are."""
+    """Give the key of `_CAUSES` for the operation that leaks, and the operation to blame.
+
+    For attention that is written out, that is the softmax, which is nearer to the mask than the matrix products are.
+    """
     if op.is_recurrent:
         return "recurrent", op
     if op.name == "Attention" or op.module == "MultiheadAttention":

@@ -1,4 +1,10 @@
-"""This module holds the rule `leaked-samples`."""
+"""This module holds the rule `leaked-samples`: an evaluation mixes held-out rows with rows that the model was trained
+on.
+
+It runs in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`, and
+`experiments/overlap.py` counts the rows that an evaluation shares with its model's training. `rules/engine/runner.py`
+calls `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +17,12 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, TraceLine
 
 _LEAST_LEAKED, _FEWEST_LEAKED = 0.05, 3
+"""At least this share of an evaluation's rows, and this many, must be training rows."""
 
 
 class LeakedSamples(LoaderRule):
+    """This rule compares each finished evaluation with the training of the model that it scores."""
+
     name = "leaked-samples"
     group = "Data"
     severity = "warning"
@@ -30,11 +39,10 @@ class LeakedSamples(LoaderRule):
         +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(50, 100)), 16)]
     """
     limits = """
-        It runs only in [`check`](check.md). Loaders over one data set are compared by their indices, and others by
-        their rows, if those are distinct and not augmented. Folds are silent, since a new optimizer counts as a new
-        model, and so is an evaluation that holds the whole training set. It is a note if the model is also scored on
-        held-out rows or was trained on several sets, or if only training rows are ever scored. A mixture that is meant,
-        as in a test of membership, warns where it is the only evaluation.
+        It runs only in [`check`](check.md). Loaders over different data sets are compared only if their rows are
+        distinct and not augmented. Folds are silent, and so is an evaluation of the whole training set. It is a note if
+        the model is also scored on held-out rows alone. A mixture that is meant, as in a test of membership, can get
+        the warning.
     """
     evidence = """
         How many of the evaluation's rows are in the training set.
@@ -43,8 +51,10 @@ class LeakedSamples(LoaderRule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._overlaps: dict[LoaderPass, Overlap | None] = {}
+        """This holds the result for each finished evaluation, or `None` where its rows could not be compared."""
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Report the mixed evaluations, and note a whole run that only ever scores its training set."""
         evaluations = [seen for seen in self.passes if seen.is_evaluation]
         for seen in evaluations:
             if seen.has_ended and seen not in self._overlaps:
@@ -62,6 +72,7 @@ class LeakedSamples(LoaderRule):
             yield draft
 
     def _leak(self, seen: LoaderPass, found: Overlap) -> Draft:
+        """Describe a mixed evaluation. It is a note where something in the run suggests that it does no harm."""
         message = f"{found.shared:,} of the evaluation's {found.size:,} rows are in the training set"
         how = "have the same index in the same data set" if found.is_by_index else "equal a row that was trained on"
         advice = "split the data once, remove duplicates first, and build both loaders from that split"
@@ -82,5 +93,6 @@ class LeakedSamples(LoaderRule):
 
 
 def _is_mixed(found: Overlap) -> bool:
+    """Tell whether an evaluation has a fair number of training rows, though not all of them, and also held-out rows."""
     is_sizeable = found.shared >= max(_FEWEST_LEAKED, _LEAST_LEAKED * found.size)
     return is_sizeable and found.held_out > 0 and not found.covers_training

@@ -1,4 +1,11 @@
-"""This module holds the rule `mixed-samples`."""
+"""This module holds the rule `mixed-samples`: one sample's prediction depends on other samples, through a wrong axis.
+
+The experiment, in `experiments/observe/samples.py`, back-propagates a few samples' predictions, and sees whose inputs
+get gradient. It tries each `Split`: a way to read one axis of the input as the samples. A `Crossing` is an operation at
+which gradient passed from one sample to another. Samples may meet on purpose, so this rule warns only if every crossing
+is a known mistake with an axis. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in
+the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +18,17 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model.graph import RESHAPES, Op, PassGraph, below, squeezed
 from gradwatch.model.subjects import Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _BATCH_FIRST = "give the layer `batch_first=True` for (batch, time, features), or else transpose its input"
 _PERMUTE = "a `view` or `reshape` keeps the elements in their order; swap the axes with `permute` or `transpose` first"
 _ROUTING = frozenset({"Topk", "Sort", "T", "Transpose", "Permute", "Linear", "Bmm"})
+"""A softmax over the samples that goes into one of these routes tokens to experts, or is attention, and is meant."""
 
 
 class _AxisMistake(NamedTuple):
+    """This describes an operation that takes the samples' axis for another. Unless it `is_certain`, it is a note."""
+
     op: Op
     cause: str
     advice: str
@@ -26,6 +36,8 @@ class _AxisMistake(NamedTuple):
 
 
 class MixedSamples(Rule):
+    """This rule turns each test of a batch into an outcome for `gradwatch check`, and a mistake into a finding."""
+
     name = "mixed-samples"
     group = "Experiments"
     severity = "warning"
@@ -63,12 +75,14 @@ class MixedSamples(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self.outcomes = Outcomes(self.name)
-        self._sightings = Sightings(self)
+        self._findings = GraphFindings(self)
         self._trials: Counter[Line] = Counter()
+        """This counts the batches that were tested, or were to be, at each `backward()` line."""
         self._sites: dict[Draft, Line] = {}
+        """This holds the `backward()` line of each draft."""
 
     def is_standing(self, draft: Draft) -> bool:
-        """Sizes can agree by chance in one batch, and so make other rows pass for samples."""
+        """Keep a finding if two batches showed it, or only one was tested. In one batch, sizes can agree by chance."""
         return draft.count > 1 or self._trials[self._sites[draft]] == 1
 
     @on(NotRun)
@@ -78,7 +92,9 @@ class MixedSamples(Rule):
         self._settle(event.site)
 
     def _settle(self, site: Site) -> None:
-        """The outcome follows the finding, which a later batch can confirm or withdraw."""
+        """Make the outcome at a `backward()` line agree with its finding, which a later batch can confirm
+        or withdraw.
+        """
         drafts = [draft for draft, place in self._sites.items() if place == site.place and not draft.severity]
         if any(map(self.is_standing, drafts)):
             self.outcomes.add(site, "failed", "samples depend on each other")
@@ -94,44 +110,49 @@ class MixedSamples(Rule):
         self._settle(event.graph.site)
 
     def _judge(self, event: SamplesTested) -> None:
+        """Note the outcome of one test, unless it is a failure, which `_settle` decides. Report any mistake."""
         graph, split = event.graph, event.splits[0]
         is_apart = split.reached == split.seeded
-        slip = _at_the_entry(event, split) if is_apart else _slip(event)
-        if is_apart and (slip is None or not slip.is_certain):
-            self._sightings.mark_ok(graph)
-            detail = "no gradient passes between samples" + (f" along axis {split.axis}" if slip else "")
-            held = ", apart from batch statistics" if event.has_statistics else ""
-            self.outcomes.add(graph.site, "passed", detail + held)
-        elif slip and not slip.is_certain and _is_one_sequence(split):
+        mistake = _mistake_at_input(event, split) if is_apart else _mistake_in_graph(event)
+        if mistake and mistake.is_certain:
+            self._report(graph, split, mistake)
+            return
+        if is_apart:
+            self._findings.mark_ok(graph)
+            detail = "no gradient passes between samples" + (f" along axis {split.axis}" if mistake else "")
+            exception = ", apart from batch statistics" if event.has_statistics else ""
+            self.outcomes.add(graph.site, "passed", detail + exception)
+        elif mistake and _is_one_sequence(split):
             self.outcomes.add(graph.site, "skipped", "a batch has only one sequence")
             return
-        elif slip is None or not slip.is_certain:
-            other = next((crossing.op for crossing in split.crossings if not _kind(graph, crossing)), None)
-            line = (slip.op if slip else other or split.entry).site.line
+        else:
+            other = next((crossing.op for crossing in split.crossings if not _mistake_at(graph, crossing)), None)
+            line = (mistake.op if mistake else other or split.entry).site.line
             where = f" at line {line}" if line else ""
             self.outcomes.undecided(graph.site, f"the samples meet{where}, in a way that may be meant")
-        if slip is None or (event.is_next_token and not slip.is_certain):
-            return
-        message = f"one sample's prediction {'depends' if slip.is_certain else 'may depend'} on others: {slip.cause}"
-        draft = self._sightings.draft(
-            graph, slip.op, message, slip.advice, [TraceLine("mix", slip.cause, slip.op.site)]
-        )
-        if not is_apart:
+        if mistake and not event.is_next_token:
+            self._report(graph, split, mistake)
+
+    def _report(self, graph: PassGraph, split: Split, mistake: _AxisMistake) -> None:
+        verb = "depends" if mistake.is_certain else "may depend"
+        message = f"one sample's prediction {verb} on others: {mistake.cause}"
+        lines = [TraceLine("mix", mistake.cause, mistake.op.site)]
+        draft = self._findings.draft(graph, mistake.op, message, mistake.advice, lines)
+        if split.reached != split.seeded:
             draft.evidence = (
                 f"{split.seeded} of {split.samples:,} predictions depend on {split.reached:,} samples' inputs"
             )
-        draft.severity, draft.patience = None if slip.is_certain else "note", 2
-        draft = self._sightings.add(graph, draft, draft.severity)
-        self._sites[draft] = graph.site.place
+        draft.severity, draft.patience = None if mistake.is_certain else "note", 2
+        self._sites[self._findings.add(graph, draft, draft.severity)] = graph.site.place
 
 
 def _is_one_sequence(split: Split) -> bool:
-    """Does the data arrive with a batch axis of one, and not as a view of separate rows?"""
+    """Tell whether the data arrives with a batch axis of one, and not as a view of separate rows."""
     return len(split.rows) == 2 and 1 in split.rows and split.entry.attributes.get("base_rows") != 1
 
 
-def _at_the_entry(event: SamplesTested, split: Split) -> _AxisMistake | None:
-    """The graph keeps the samples apart along one axis of its input. Are those the program's samples?"""
+def _mistake_at_input(event: SamplesTested, split: Split) -> _AxisMistake | None:
+    """Where the graph keeps the input's axis 1 apart, look for signs that the program's samples are on axis 0."""
     if split.axis != 1 or len(split.rows) != 2 or min(split.rows) < 2:
         return None
     length, count = split.rows
@@ -145,22 +166,25 @@ def _at_the_entry(event: SamplesTested, split: Split) -> _AxisMistake | None:
     return None
 
 
-def _slip(event: SamplesTested) -> _AxisMistake | None:
-    """Name the mistake with an axis, or give `None` unless every way to read the predictions as samples leads to such
-    mistakes alone."""
-    each = [[_kind(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
-    first = [slip for slip in each[0] if slip]
+def _mistake_in_graph(event: SamplesTested) -> _AxisMistake | None:
+    """Name the mistake that mixes the samples, or give `None` if they also meet in some way that may be meant.
+
+    Unless it is a reshape, every other way to read the input as samples must lead to such mistakes alone, too.
+    """
+    each = [[_mistake_at(event.graph, crossing) for crossing in split.crossings] for split in event.splits]
+    first = [mistake for mistake in each[0] if mistake]
     if not first or len(first) < len(each[0]):
         return None
-    if first[-1].advice != _PERMUTE and not all(slips and all(slips) for slips in each[1:]):
+    if first[-1].advice != _PERMUTE and not all(mistakes and all(mistakes) for mistakes in each[1:]):
         return None
-    return first[-1]._replace(is_certain=all(slip.is_certain for slip in first))
+    return first[-1]._replace(is_certain=all(mistake.is_certain for mistake in first))
 
 
-def _kind(graph: PassGraph, crossing: Crossing) -> _AxisMistake | None:
+def _mistake_at(graph: PassGraph, crossing: Crossing) -> _AxisMistake | None:
+    """Name the mistake at one crossing: a sequence layer along the batch, a reshape, or a softmax over the samples."""
     op, shape = crossing.op, crossing.shape
     if op.is_recurrent or op.module:
-        given = shape if op.is_recurrent else _top(graph, op).shape
+        given = shape if op.is_recurrent else _end_of_layer(graph, op).shape
         is_batched = len(squeezed(given[:-1])) > 1
         layer = f"`{op.module}`" if op.module else "a recurrent layer"
         cause = f"{layer} runs along the {'batch' if is_batched else 'rows, as one sequence'}"
@@ -179,7 +203,7 @@ def _kind(graph: PassGraph, crossing: Crossing) -> _AxisMistake | None:
     return None
 
 
-def _top(graph: PassGraph, op: Op) -> Op:
+def _end_of_layer(graph: PassGraph, op: Op) -> Op:
     """Give the last operation of the attention layer's call."""
     while user := next(
         (other for other in graph.users(op) if (other.module, other.site) == (op.module, op.site)), None
@@ -189,7 +213,7 @@ def _top(graph: PassGraph, op: Op) -> Op:
 
 
 def _is_axial(graph: PassGraph, op: Op) -> bool:
-    """Does the model swap the first two axes between two layers of this class?"""
+    """Tell whether the model swaps the first two axes between two such layers, as axial attention does on purpose."""
 
     def is_layer(other: Op) -> bool:
         return other.module == op.module and other.module != ""

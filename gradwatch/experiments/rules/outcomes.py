@@ -1,4 +1,8 @@
-"""This module holds what came of one experiment, at each line at which it was tried."""
+"""This module keeps what came of one experiment at each line where it was tried: passed, failed or skipped.
+
+Each experiment's rule has an `Outcomes`, and `run/experiments.py` lists them in the report of `gradwatch check`. An
+experiment that must run the program's own code again is *put off* until a dry run, whose results nobody keeps.
+"""
 
 from __future__ import annotations
 
@@ -8,51 +12,59 @@ from gradwatch.experiments.events import NEEDS_DRY_RUN, NotRun
 from gradwatch.model.report import Outcome
 from gradwatch.model.subjects import Site
 
-_RANKS: tuple[Outcome | None, ...] = (None, "skipped", "passed", "failed")
+_RANKS: tuple[Outcome, ...] = ("skipped", "passed", "failed")
+"""Of several trials at one line, the outcome that comes later here stands."""
 _MOST_PLACES = 64
 
 
 class Tried(NamedTuple):
+    """This is the outcome at one line, with a few words for the user."""
+
     site: Site
     outcome: Outcome
     detail: str
 
 
 class Outcomes:
-    """Of several trials in one place, a failure stands before a pass, and a pass before a trial that did not run."""
+    """This holds the outcomes of one experiment. A failure overrides a pass, and a pass a trial that did not run."""
 
     def __init__(self, experiment: str) -> None:
         self.experiment = experiment
         self.by_place: dict[object, Tried] = {}
         self._undecided: set[object] = set()
+        """At these lines, only a failure can still replace the outcome."""
         self._put_off: set[object] = set()
 
     def add(self, site: Site, outcome: Outcome, detail: str, key: object = None) -> None:
-        known = self.by_place.get(key := key or site.place)
-        is_put_off = known is not None and known.detail == NEEDS_DRY_RUN
-        is_news = is_put_off or _RANKS.index(outcome) > _RANKS.index(known and known.outcome)
-        if (
-            is_news
-            and (outcome == "failed" or key not in self._undecided)
-            and (known or len(self.by_place) < _MOST_PLACES)
-        ):
+        """Note a trial under its line, or under `key`, unless the outcome that is known there overrides it."""
+        key = key or site.place
+        if outcome != "failed" and key in self._undecided:
+            return
+        if (known := self.by_place.get(key)) is None:
+            is_news = len(self.by_place) < _MOST_PLACES
+        else:
+            is_news = known.detail == NEEDS_DRY_RUN or _RANKS.index(outcome) > _RANKS.index(known.outcome)
+        if is_news:
             self.by_place[key] = Tried(site, outcome, detail)
 
     def withdraw(self, key: object) -> None:
-        """Later trials have overtaken what was found there."""
+        """Forget the outcome under a key, since later trials have overtaken it."""
         self.by_place.pop(key, None)
 
     def undecided(self, site: Site, detail: str) -> None:
-        """It saw what would be a fault unless it is meant, so no other trial can make it a pass."""
+        """Note a trial that saw what is a fault unless it is meant. It counts as skipped, and no later pass replaces
+        it.
+        """
         if site.place not in self.by_place or self.by_place[site.place].outcome != "failed":
             self.by_place[site.place] = Tried(site, "skipped", detail)
             self._undecided.add(site.place)
 
     def was_put_off(self, site: Site) -> bool:
-        """Could the experiment have only the one batch at which a dry run was stopped? Another run can give more."""
+        """Tell whether a trial at this line was put off, so that a further dry run could test more batches."""
         return site.place in self._put_off
 
     def not_run(self, event: NotRun) -> None:
+        """Note a trial that did not run, if it is this experiment's."""
         if event.experiment == self.experiment:
             if event.reason == NEEDS_DRY_RUN:
                 self._put_off.add(event.site.place)

@@ -1,4 +1,10 @@
-"""This module holds the rule `repeated-samples`."""
+"""This module holds the rule `repeated-samples`: a loader's workers, or a job's ranks, all yield the same samples.
+
+It runs in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`, with a hash of each row.
+Workers are compared here. A rank cannot see the others, so each drafts a finding with a hash of its first batches,
+which is kept only if all the ranks' reports agree in it. `rules/engine/runner.py` calls `verdicts` at each review. A
+*draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +22,8 @@ _FEWEST_ROWS, _NEARLY_ALL, _COMPARED_BATCHES = 16, 0.95, 4
 
 
 class RepeatedSamples(LoaderRule):
+    """This rule judges, at each review, the iterations whose batches were trained on or evaluated."""
+
     name = "repeated-samples"
     group = "Data"
     severity = "warning"
@@ -57,26 +65,37 @@ class RepeatedSamples(LoaderRule):
         used = [seen for seen in self.passes if seen.trains or seen.evaluates]
         yield from one_for_each_line(filter(None, map(_between_workers, used)))
         replicated = next((seen for seen in used if seen.is_replicated and seen.trains), None)
-        first = _digests(replicated)[:_COMPARED_BATCHES] if replicated else []
-        if replicated and len({frozenset(batch) for batch in first}) == _COMPARED_BATCHES:
-            advice = "give the loader a `DistributedSampler`, or have each rank take its own part of the data"
-            evidence = f"their first {_COMPARED_BATCHES} batches are equal, and so are their first losses"
-            draft = draft_for(replicated, "all the ranks train on the same samples", advice, evidence)
-            draft.values.append(Value(FIRST_BATCHES, f"{hash((*first, *map(tuple, replicated.losses))) % 2**64:016x}"))
+        if replicated and (draft := _between_ranks(replicated)):
             yield draft
 
 
 def _digests(seen: LoaderPass) -> list[tuple[int, ...]]:
+    """Give the hashes of the rows of each batch."""
     return [tuple(row.digest for row in batch) for batch in seen.batches]
 
 
+def _between_ranks(seen: LoaderPass) -> Draft | None:
+    """Give this rank's draft, unless its first batches repeat one another, as batches of the whole data set do."""
+    first = _digests(seen)[:_COMPARED_BATCHES]
+    if len({frozenset(batch) for batch in first}) < _COMPARED_BATCHES:
+        return None
+    advice = "give the loader a `DistributedSampler`, or have each rank take its own part of the data"
+    evidence = f"their first {_COMPARED_BATCHES} batches are equal, and so are their first losses"
+    draft = draft_for(seen, "all the ranks train on the same samples", advice, evidence)
+    draft.values.append(Value(FIRST_BATCHES, f"{hash((*first, *map(tuple, seen.losses))) % 2**64:016x}"))
+    return draft
+
+
 def _between_workers(seen: LoaderPass) -> Draft | None:
-    """Workers take turns, so each one's batches are every nth."""
+    """Give a draft if the workers yield the same rows, in step or over a whole epoch. They take turns at
+    the batches.
+    """
     if seen.workers < 2 or len(batches := _digests(seen)) < 2 * seen.workers:
         return None
     turns = [batches[worker :: seen.workers] for worker in range(seen.workers)]
     rows = [[digest for batch in turn for digest in batch] for turn in turns]
     samples = [row.sample for row in seen.rows if row.sample]
+    # Rows that repeat within one worker, or indices that a sampler draws twice, would match by chance.
     is_varied = all(len(set(own)) >= max(_NEARLY_ALL * len(own), _FEWEST_ROWS) for own in rows)
     if not is_varied or len(set(samples)) < len(samples):
         return None

@@ -1,4 +1,10 @@
-"""This module holds the rule `unused-samples`."""
+"""This module holds the rule `unused-samples`: an index such as `out[0]` leaves the same rows of every batch untrained.
+
+The experiment measures which rows of a batch get any gradient from the loss. This rule looks in the pass's autograd
+graph for a *pick* that explains the result: an index, slice or loop over the first axis that keeps just those rows. It
+is reported only if every tested batch shows the same pick. `rules/engine/runner.py` calls the methods marked with
+`@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +18,28 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model.graph import GraphRead, Op, PassGraph, below
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _FEWEST_ROWS = 3
 _PASSES_MESSAGES = ("ScatterAdd", "ScatterReduce", "IndexAdd", "SparseAddmm", "SparseMmReduceImpl")
+"""A graph network, which has these operations, rightly takes its loss on only some of its nodes."""
 
 
 @dataclass(slots=True)
 class _Picked:
+    """This describes the pick behind a draft."""
+
     backward: Site
     rows: int
+    """This is the result of `_first_row` for it."""
     step: int = 0
     """This is the step of its latest trial."""
     is_excused: bool = False
 
 
 class UnusedSamples(Rule):
+    """This rule turns each test of a batch into an outcome for `gradwatch check`, and a fixed pick into a finding."""
+
     name = "unused-samples"
     group = "Experiments"
     severity = "warning"
@@ -59,13 +71,15 @@ class UnusedSamples(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self.outcomes = Outcomes(self.name)
-        self._sightings = Sightings(self)
+        self._findings = GraphFindings(self)
         self._trials: Counter[Line] = Counter()
+        """This counts the batches that were tested at each `backward()` line."""
         self._picked: dict[Draft, _Picked] = {}
-        self._whole: tuple[int, set[Leaf]] = 0, set()
+        self._latest_whole: tuple[int, set[Leaf]] = 0, set()
         """This holds the latest step at which some pass trained every row, and the tensors that it reached."""
 
     def is_standing(self, draft: Draft) -> bool:
+        """Keep a finding only while every tested batch at its line has shown it, and nothing has excused it."""
         picked = self._picked[draft]
         return draft.count == self._trials[picked.backward.place] and not picked.is_excused
 
@@ -76,11 +90,13 @@ class UnusedSamples(Rule):
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
-        """The index may move on only after the experiments, as when tasks are learnt one by one."""
+        """Excuse a pick whose index has moved on in a later sampled pass, as when tasks are learnt one by one."""
         for draft, picked in self._picked.items():
             if picked.backward.place == event.graph.site.place and not picked.is_excused:
                 rows = {
-                    _which(size, kept) for op, size, kept in _picks(event.graph) if op.site.place == draft.site.place
+                    _first_row(size, kept)
+                    for op, size, kept in _picks(event.graph)
+                    if op.site.place == draft.site.place
                 }
                 if rows and picked.rows not in rows:
                     self._excuse(picked)
@@ -91,52 +107,53 @@ class UnusedSamples(Rule):
 
     @on(RowsTested)
     def tested(self, event: RowsTested) -> None:
+        """Judge one batch. Excuse a pick if another pass of the same step trains its tensors on all the rows."""
         self._judge(event)
-        step, leaves = self._whole
+        step, leaves = self._latest_whole
         for draft, picked in self._picked.items():  # one term of an update may be for one row, as a boundary's is
             if picked.step == step and draft.related <= leaves:
                 self._excuse(picked)
 
     def _judge(self, event: RowsTested) -> None:
-        graph, place = event.graph, event.graph.site.place
-        self._trials[place] += 1
-        picks = (pick for pick in _picks(graph) if _explains(event, *pick[1:]))
-        if graph.named(*_PASSES_MESSAGES) or (pick := next(picks, None)) is None:
-            is_whole = all(any(len(axis.trained) == axis.size > 1 for axis in rows) for rows in event.rows)
-            self._whole = (self.ledger.step, set(graph.leaves)) if is_whole else self._whole
-            self._sightings.mark_ok(graph)
-            self.outcomes.withdraw(place)
-            self.outcomes.add(
-                graph.site, "passed", "every sample is trained" if is_whole else "no fixed rows are dropped"
-            )
+        """Look for a pick that explains one batch's rows, and replace the outcome at its `backward()` line."""
+        graph = event.graph
+        self._trials[graph.site.place] += 1
+        self.outcomes.withdraw(graph.site.place)
+        picks = ((op, size, kept) for op, size, kept in _picks(graph) if _explains(event, size, kept))
+        if not graph.named(*_PASSES_MESSAGES) and (pick := next(picks, None)):
+            self._report(graph, *pick)
             return
-        op, size, kept = pick
-        has_time = any(
-            made.is_recurrent or made.module or "Softmax" in made.name or "Attention" in made.name
-            for made in below([op])
-        )
-        is_certain = len(kept) == 1 and (len(op.input_shapes[0]) < 3 or has_time) and not _has_side_use(graph, op)
+        is_whole = all(any(len(axis.trained) == axis.size > 1 for axis in rows) for rows in event.rows)
+        if is_whole:
+            self._latest_whole = self.ledger.step, set(graph.leaves)
+        self._findings.mark_ok(graph)
+        self.outcomes.add(graph.site, "passed", "every sample is trained" if is_whole else "no fixed rows are dropped")
+
+    def _report(self, graph: PassGraph, op: Op, size: int, kept: set[int]) -> None:
+        """Count a pick that keeps these of `size` rows, and give its line the outcome that follows."""
+        is_certain = _is_surely_a_mistake(graph, op, kept)
         which = f"row {min(kept)}" if len(kept) == 1 else f"rows {min(kept)} to {max(kept)}"
         lines = [TraceLine("index", f"this keeps {which} of {op.input_shapes[0]}", op.site)]
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
-        draft = self._sightings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
+        draft = self._findings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
         draft.evidence = f"{size - len(kept):,} of {size:,} samples get no loss"
         draft.severity, draft.least, draft.patience = None if is_certain else "note", 2, 2
-        draft = self._sightings.add(graph, draft, rows := _which(size, kept))
+        rows = _first_row(size, kept)
+        draft = self._findings.add(graph, draft, rows)
         self._picked.setdefault(draft, _Picked(graph.site, rows)).step = self.ledger.step
-        self.outcomes.withdraw(place)
         if not self.is_standing(draft):
             self.outcomes.add(graph.site, "passed", "no fixed rows are dropped")
         elif is_certain and draft.count > 1:
             self.outcomes.add(graph.site, "failed", "the same rows get no gradient")
         elif self.outcomes.was_put_off(graph.site):
             self.outcomes.add(graph.site, "skipped", NEEDS_DRY_RUN)
+        elif is_certain:
+            self.outcomes.add(graph.site, "skipped", "one batch cannot tell whether its rows are always dropped")
         else:
-            reason = "one batch cannot tell whether its rows are always dropped" if is_certain else None
-            self.outcomes.add(graph.site, "skipped", reason or "some rows get no gradient, which may be meant")
+            self.outcomes.add(graph.site, "skipped", "some rows get no gradient, which may be meant")
 
 
-def _which(size: int, kept: set[int]) -> int:
+def _first_row(size: int, kept: set[int]) -> int:
     """Give the first row that is kept, where -1 is the last of a batch of any size."""
     return -1 if kept == {size - 1} else min(kept)
 
@@ -157,8 +174,20 @@ def _picks(graph: PassGraph) -> Iterator[tuple[Op, int, set[int]]]:
             yield op, size, set(range(start, start + op.shape[0]))
 
 
+def _is_surely_a_mistake(graph: PassGraph, pick: Op, kept: set[int]) -> bool:
+    """Tell whether a pick keeps one row of a batch, and the other rows serve no purpose.
+
+    With three axes or more, the first may be time. The pick then counts only after a layer that mixes the positions,
+    since every position would get a gradient through that.
+    """
+    has_sequence_layer = any(
+        op.is_recurrent or op.module or "Softmax" in op.name or "Attention" in op.name for op in below([pick])
+    )
+    return len(kept) == 1 and (len(pick.input_shapes[0]) < 3 or has_sequence_layer) and not _has_side_use(graph, pick)
+
+
 def _has_side_use(graph: PassGraph, pick: Op) -> bool:
-    """Were nodes made, between the indexed tensor and the loss, that the loss does not go through?
+    """Tell whether nodes were made after the indexed tensor that the loss does not go through.
 
     The other rows may then serve as a detached target.
     """
@@ -167,6 +196,7 @@ def _has_side_use(graph: PassGraph, pick: Op) -> bool:
 
 
 def _explains(event: RowsTested, size: int, kept: set[int]) -> bool:
+    """Tell whether every input with an axis of this size got gradient in exactly the rows that a pick keeps."""
     concerned = [rows for rows in event.rows if any(axis.size == size for axis in rows)]
     return bool(concerned) and all(
         any(axis.size == size and axis.trained == kept for axis in rows) for rows in concerned

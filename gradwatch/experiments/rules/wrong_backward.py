@@ -1,4 +1,12 @@
-"""This module holds the rule `wrong-backward`."""
+"""This module holds the rule `wrong-backward`: a custom `autograd.Function`'s backward is not the derivative of its
+forward.
+
+The experiment runs the function on copies of real inputs. For some elements it gives a `Slope`: the derivative that
+backward claims, and the finite differences to the left and to the right. Many functions differ on purpose, as a
+straight-through estimate does, so `_judge` excuses those before it reports a mismatch. `rules/engine/runner.py` calls
+the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
+`rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +22,43 @@ from gradwatch.model.subjects import Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _TOLERANCE = 0.05
+"""A claimed derivative may differ from the measured one by this share."""
 _AGREES = "agrees"
 
 
 class _Comparison(NamedTuple):
-    """This compares one input's claimed and measured derivatives, where the forward pass is smooth."""
+    """This sorts one input's slopes by whether the claimed derivative matches the measured one."""
 
     right: list[Slope]
     wrong: list[Slope]
     invented: list[Slope]
-    """The forward pass is flat there, and backward gives a gradient."""
+    """At these elements the forward pass is flat, and backward gives a gradient all the same."""
     total: int
+    """This also counts the slopes that are in none of the lists, since they could not be compared."""
+
+
+class _Input(NamedTuple):
+    """This is one argument of the function in one test."""
+
+    test: BackwardTested
+    tested: InputTested
+    compared: _Comparison
+
+    @property
+    def is_faulty(self) -> bool:
+        """Tell whether at least a quarter of the slopes that could be compared are wrong."""
+        wrong = len(self.compared.wrong)
+        return 4 * wrong >= max(wrong + len(self.compared.right), 1)
+
+    @property
+    def is_only_damped(self) -> bool:
+        """Tell whether each wrong slope has the right sign, and is too small."""
+        return all(0 < slope.claimed / (_measured(slope) or math.inf) < 1 for slope in self.compared.wrong)
 
 
 class WrongBackward(Rule):
+    """This rule judges all the tests of each custom function together, and notes the outcome for `gradwatch check`."""
+
     name = "wrong-backward"
     group = "Experiments"
     severity = "warning"
@@ -70,15 +101,18 @@ class WrongBackward(Rule):
         super().__init__(ledger, outbox)
         self.outcomes = Outcomes(self.name)
         self._tests: dict[Site, list[BackwardTested]] = {}
+        """The key here and in `_drafts` is the site of the function's `backward` method."""
         self._drafts: dict[Site, Draft] = {}
 
     @on(NotRun)
     def not_run(self, event: NotRun) -> None:
+        """Note a function that could not be tested, unless an earlier test at that line has run."""
         if all(tests[0].site.place != event.site.place for tests in self._tests.values()):
             self.outcomes.not_run(event)
 
     @on(BackwardTested)
     def tested(self, event: BackwardTested) -> None:
+        """Add a test, and replace the function's draft and outcome by what all its tests now show."""
         tests = self._tests.setdefault(event.backward, [])
         tests.append(event)
         for key in (event.backward, event.site.place):
@@ -104,6 +138,7 @@ def _measured(slope: Slope) -> float:
 
 
 def _compare(tested: InputTested) -> _Comparison:
+    """Sort one input's slopes, allowing for the rounding noise of the finite differences."""
     slopes = [slope for slope in tested.slopes if all(map(math.isfinite, slope))]
     typical = statistics.median([abs(_measured(slope)) for slope in slopes if _measured(slope)] or [0.0])
     found = _Comparison([], [], [], len(slopes))
@@ -121,39 +156,39 @@ def _compare(tested: InputTested) -> _Comparison:
 
 
 def _judge(tests: list[BackwardTested]) -> Draft | str:
-    """A draft, or why there is none."""
+    """Give a draft for one function, or else the reason why there is none, which is `_AGREES` if it is right."""
     if all(test.is_identity for test in tests):
         return "is the identity, so its backward is taken as meant"
     tests = [test for test in tests if not test.is_identity]
-    compared = [(test, tested, _compare(tested)) for test in tests for tested in test.inputs]
-    faulty = [
-        (test, tested, result)
-        for test, tested, result in compared
-        if 4 * len(result.wrong) >= max(len(result.right + result.wrong), 1)
-    ]
-    is_flat = any(_is_flat(test, result) for test, _, result in compared)
+    inputs = [_Input(test, tested, _compare(tested)) for test in tests for tested in test.inputs]
+    faulty = [entry for entry in inputs if entry.is_faulty]
+    is_flat = any(_is_flat(entry.test, entry.compared) for entry in inputs)
     if is_flat or (faulty and any(test.has_few_levels for test in tests)):
         return "is flat, so its backward is taken as a stand-in"
-    if unmoved := next((test for test in tests if not test.keeps_zero), None):
-        draft = _draft(unmoved, "gives a gradient when it is given none")
+    if ignores_gradient := next((test for test in tests if not test.keeps_zero), None):
+        draft = _draft(ignores_gradient, "gives a gradient when it is given none")
         draft.evidence = "a derivative turns an incoming gradient of zero into zero"
         draft.help, draft.severity = "multiply each slope by the incoming gradient", None if faulty else "note"
         return draft
     if not all(test.is_linear for test in tests):
         return "clips or rounds its gradient, which is taken as meant"
-    exact = {tested.position for _, tested, result in compared if result.right}
-    capped = [entry for entry in faulty if entry[1].position in exact and all(map(_is_damped, entry[2].wrong))]
-    if not (faulty := [entry for entry in faulty if entry not in capped]):
-        return "caps its slope, which is taken as meant" if capped else _AGREES if exact else "has no slope to measure"
-    drafts = [_mismatch(*entry, bool(exact - {entry[1].position})) for entry in faulty]
+    # An argument that is right in places, and elsewhere only too small, has its derivative capped on purpose.
+    partly_right = {entry.tested.position for entry in inputs if entry.compared.right}
+    wrong = [entry for entry in faulty if not (entry.tested.position in partly_right and entry.is_only_damped)]
+    if not wrong:
+        if faulty:
+            return "caps its slope, which is taken as meant"
+        return _AGREES if partly_right else "has no slope to measure"
+    drafts = [_mismatch(*entry, has_right_input=bool(partly_right - {entry.tested.position})) for entry in wrong]
     draft = min(drafts, key=lambda draft: draft.severity == "note")
-    draft.count = len({id(test) for test, *_ in faulty})
+    draft.count = len({id(entry.test) for entry in wrong})
     return draft
 
 
 def _is_flat(test: BackwardTested, compared: _Comparison) -> bool:
-    """A mask that is the wrong way round invents slopes too, but it also drops the true ones."""
+    """Tell whether the forward pass is a step function, such as a quantiser, for which any backward is a stand-in."""
     if 3 * len(compared.invented) >= max(compared.total, 1):
+        # A mask that is the wrong way round invents slopes too, but it also claims zero for the true ones.
         return all(slope.claimed for slope in compared.wrong) or test.has_few_levels
     # All that is left of the slope of a quantiser is that of its scale.
     tiny = [slope for slope in compared.wrong if 10 * abs(_measured(slope)) < abs(slope.claimed)]
@@ -168,11 +203,12 @@ def _factor(compared: _Comparison) -> float | None:
     return factor if is_common and factor else None
 
 
-def _is_damped(slope: Slope) -> bool:
-    return 0 < slope.claimed / (_measured(slope) or math.inf) < 1
-
-
 def _mismatch(test: BackwardTested, tested: InputTested, compared: _Comparison, has_right_input: bool) -> Draft:
+    """Describe one argument's wrong derivative.
+
+    It is a note if backward gives `None`, passes the gradient on unchanged, or looks like gradient reversal: a negative
+    factor on the first argument, where another argument's derivative is right.
+    """
     worst = max(compared.wrong, key=lambda slope: abs(slope.claimed - _measured(slope)))
     factor = _factor(compared)
     argument = f"argument {tested.position + 1}"

@@ -1,9 +1,16 @@
-"""This module measures how far a gradient was from the part of it that the intended backward passes added."""
+"""This module measures how far unwanted gradient has changed what `.grad` holds, as evidence for a finding.
+
+`stale-grad`, `leaked-grad` and `piled-up-grad` call `measure` each time that they see their fault. It asks the observer
+for samples of `.grad` before and after each backward pass. From those it works out the gradient that the intended
+passes alone would have left, and compares the real one with it in size and direction. A *draft* is a finding in the
+making, and a *cohort* a set of leaf tensors with one history.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from gradwatch.ledger.records import Cohort, Pass
 from gradwatch.model.requests import Measurement
@@ -13,44 +20,63 @@ _MOST_LEAVES = 64
 _MOST_TRIES = 8
 
 
+class _Comparison(NamedTuple):
+    """This compares the real gradient with the intended one."""
+
+    ratio: float
+    """This is the norm of the real one divided by that of the intended one."""
+    degrees: float
+    is_estimate: bool
+    """This tells whether some elements or tensors were not sampled."""
+
+
 def measure(
     rule: Rule, draft: Draft, cohorts: Sequence[Cohort], subject: str, meant: str, is_meant: Callable[[Pass], bool]
 ) -> float | None:
-    """Ask for samples at the first occurrence, and at the next put the comparison in the draft and give its angle.
+    """Put the comparison into the draft's evidence and give its angle, or else ask for the samples and give `None`.
 
-    While the draft is a note, it is measured again each time that its count has grown by a quarter.
+    `is_meant` picks the intended passes. `subject` and `meant` are the sentence's words for the two gradients. A
+    draft is measured once, but while it is a note, again each time that its count has grown by a quarter.
     """
     if draft.count < draft.measure_at or (draft.evidence and draft.severity != "note"):
         return None
-    angle = None
-    whole = part = both = 0.0  # the squared norms of the gradient and of its intended part, and their dot product
-    is_partial = False
-    for cohort in cohorts:
-        passes = [backward.samples or {} for backward in cohort.grad.pending if is_meant(backward)]
-        latest = cohort.grad.pending[-1].samples or {}
-        for leaf in cohort.leaves:
-            if leaf not in latest or not all(leaf in samples for samples in passes):
-                is_partial = True
-                continue
-            total = latest[leaf][1]
-            own = [0.0] * len(total)
-            for before, after in (samples[leaf] for samples in passes):
-                own = [sofar + new - old for sofar, old, new in zip(own, before, after)]
-            weight = leaf.size / max(len(total), 1)
-            whole += weight * sum(x * x for x in total)
-            part += weight * sum(x * x for x in own)
-            both += weight * sum(x * y for x, y in zip(total, own))
-            is_partial |= len(total) < leaf.size
-    if whole > 0 and part > 0 and math.isfinite(whole * part):
-        angle = math.degrees(math.acos(max(-1.0, min(1.0, both / math.sqrt(whole * part)))))
+    if found := _compare(cohorts, is_meant):
         draft.evidence = (
-            f"{subject} was {math.sqrt(whole / part):.2f} times the size of {meant}, and {angle:.0f}° away from it"
-            + (" (estimated from a sample of the elements)" if is_partial else "")
+            f"{subject} was {found.ratio:.2f} times the size of {meant}, and {found.degrees:.0f}° away from it"
         )
-    if angle is not None or draft.count >= draft.measure_at + _MOST_TRIES:
+        if found.is_estimate:
+            draft.evidence += " (estimated from a sample of the elements)"
+    if found or draft.count >= draft.measure_at + _MOST_TRIES:
         draft.measure_at = draft.count + max(_MOST_TRIES, draft.count // 4)
         rule.withdraw(Measurement.VALUES, purpose="grad samples")
     else:
         leaves = list(draft.leaves)
-        rule.ask(Measurement.VALUES, leaves[:: -(-len(leaves) // _MOST_LEAVES)], passes=16, purpose="grad samples")
-    return angle
+        stride = math.ceil(len(leaves) / _MOST_LEAVES)
+        rule.ask(Measurement.VALUES, leaves[::stride], passes=16, purpose="grad samples")
+    return found.degrees if found else None
+
+
+def _compare(cohorts: Sequence[Cohort], is_meant: Callable[[Pass], bool]) -> _Comparison | None:
+    """Compare the two gradients over the sampled elements, or give `None` if either is unknown, zero or not finite."""
+    real_squared = intended_squared = dot = 0.0
+    is_estimate = False
+    for cohort in cohorts:
+        intended_passes = [backward.samples or {} for backward in cohort.grad.pending if is_meant(backward)]
+        latest = cohort.grad.pending[-1].samples or {}
+        for leaf in cohort.leaves:
+            if leaf not in latest or not all(leaf in samples for samples in intended_passes):
+                is_estimate = True
+                continue
+            _, real = latest[leaf]
+            intended = [0.0] * len(real)
+            for before, after in (samples[leaf] for samples in intended_passes):
+                intended = [total + new - old for total, old, new in zip(intended, before, after)]
+            weight = leaf.size / max(len(real), 1)  # each sampled element stands for this many
+            real_squared += weight * sum(x * x for x in real)
+            intended_squared += weight * sum(x * x for x in intended)
+            dot += weight * sum(x * y for x, y in zip(real, intended))
+            is_estimate |= len(real) < leaf.size
+    if not (real_squared > 0 and intended_squared > 0 and math.isfinite(real_squared * intended_squared)):
+        return None
+    cosine = max(-1.0, min(1.0, dot / math.sqrt(real_squared * intended_squared)))
+    return _Comparison(math.sqrt(real_squared / intended_squared), math.degrees(math.acos(cosine)), is_estimate)

@@ -1,15 +1,19 @@
-"""This module words for each way of leaving the graph."""
+"""This module holds the wording for each *cut*: an operation, such as `detach()`, whose result has left the autograd
+graph.
+
+`missing-grad`, `constant-term` and `gradwatch.why` use it to say what happened, and how to mend it.
+"""
 
 from __future__ import annotations
 
 _KEEP = "keep the value a tensor, and compute with torch operations all the way to the loss"
 _REWRAP = "use the tensor as it is, and join several with `torch.stack`: wrapping it makes a new leaf"
-_WORDS = {
+_DESCRIPTIONS = {
     "grad": "`autograd.grad` gives a result without a graph",
     "backward": "a custom `backward` returns `None` for it",
     "checkpoint": "a reentrant checkpoint makes no graph when none of its inputs requires a gradient",
 }
-_MENDS = {
+_ADVICE = {
     "detach": "remove `.detach()` on the way to this loss",
     "data": "use the tensor itself, without `.data`",
     "no_grad": "compute this outside `torch.no_grad()`, or freeze the tensors with `requires_grad_(False)`",
@@ -23,12 +27,13 @@ _MENDS = {
 
 
 def describe_cut(operation: str) -> str:
-    if operation in _WORDS:
-        return _WORDS[operation]
-    return f"{operation if ' ' in operation else f'`{operation}`'} cuts the graph"
+    """Say in a clause that this operation cuts the graph. A name with a space in it is already a phrase."""
+    subject = operation if " " in operation else f"`{operation}`"
+    return _DESCRIPTIONS.get(operation, f"{subject} cuts the graph")
 
 
 def mend_cut(operation: str) -> str:
+    """Give the advice for a cut. A name such as `Parameter(…)` is a constructor, and any unknown one is discrete."""
     if operation.endswith("(…)"):
         return _REWRAP
-    return _MENDS.get(operation, "this result is discrete and has no slope: use a smooth stand-in, such as `softmax`")
+    return _ADVICE.get(operation, "this result is discrete and has no slope: use a smooth stand-in, such as `softmax`")

@@ -1,7 +1,14 @@
-"""Follows leaves through the operations of a forward trace, and finds where their values leave the graph."""
+"""This module follows leaf tensors through a forward trace, and finds the *cuts* at which their values leave the graph.
+
+A forward trace (`model/trace.py`) lists the operations of a forward pass as plain data. A cut is an operation, such as
+`detach()`, `item()` or anything under `no_grad`, that gives a value without a graph from one with. For each tensor,
+`Flow` knows which leaves its graph leads to, and which cuts it came through. `lost/find_cuts.py`,
+`subtle/find_terms.py` and `state/find_scalars.py` build on that.
+"""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,8 +18,18 @@ from gradwatch.model.subjects import Leaf, Leaves, Origin, Site
 from gradwatch.model.trace import ESCAPES, NodeId, Operation, TensorId, Value
 
 LeafBits = int
-"""A set of leaves, with one bit for each that a `Flow` follows."""
+"""This is a set of leaves as an integer, with one bit for each, since a trace takes a union at every operation."""
 _MOST_NODES = 4096
+
+
+class Escape(enum.IntEnum):
+    """This tells whether a cut's value became a Python number or an array, whose further use no trace can see."""
+
+    NO = 0
+    LATER = 1
+    """Something that was computed from the cut's result did."""
+    HERE = 2
+    """The cut itself is such a conversion, as `item()` is."""
 
 
 @dataclass(eq=False)
@@ -22,14 +39,14 @@ class Cut:
     operation: str
     site: Site
     leaves: LeafBits = 0
+    """These are the leaves that it has cut off."""
     order: int = 0
-    """It is higher for a cut that ran later."""
-    escape: int = 0
-    """This is 2 where a tracked tensor became a number or array here, and 1 where the result became one later."""
+    """This is higher for a cut that last ran later."""
+    escape: Escape = Escape.NO
     nodes: set[NodeId] = field(default_factory=set)
-    """These are the nodes that it cut off."""
+    """These are the autograd nodes that it has cut off."""
     freed_at: Site | None = None
-    """This is the backward pass that had already gone through the graph that it cut off."""
+    """This is the `backward()` that had already gone through the graph that it cut off, if one had."""
 
     def origin(self) -> Origin:
         """Give the line to blame, which for `no_grad` is the one that turned tracking off."""
@@ -41,27 +58,29 @@ class Cut:
 
 
 class Sources(NamedTuple):
-    """What a tensor was computed from."""
+    """This tells what a tensor was computed from."""
 
     live: LeafBits = 0
-    """The leaves that its graph leads to."""
+    """Its graph leads to these leaves."""
     cuts: frozenset[Cut] = frozenset()
+    """Its value depends on the results of these cuts."""
     smooth_cuts: frozenset[Cut] = frozenset()
-    """These are the cuts from which some way leads here through floating-point values alone."""
+    """From these cuts, some way leads here through floating-point values alone, and not only as indices or a mask."""
     had_graph: bool = False
+    """This tells whether it had a graph when it was made."""
 
 
 _NOTHING = Sources()
 
 
 class Flow:
-    """This holds the state of a walk through a trace. Give it each operation in turn."""
+    """This holds the state of a walk through a trace. Call `follow` with each operation in turn."""
 
     def __init__(self, leaves: Iterable[Leaf], counts_earlier_graphs: bool = False) -> None:
         """With `counts_earlier_graphs`, a tensor from before the trace leads to the leaves of its graph."""
         self.bits = {leaf: 1 << place for place, leaf in enumerate(dict.fromkeys(leaves))}
         self.used: LeafBits = 0
-        """The leaves that went into some tensor with a graph."""
+        """These leaves have gone into some tensor with a graph."""
         self.cuts: dict[tuple[Site, str], Cut] = {}
         self._sources: dict[TensorId | None, Sources] = {}
         self._counts_earlier_graphs = counts_earlier_graphs
@@ -78,6 +97,7 @@ class Flow:
         return (self._sources.get(value.id) or self._sources.get(value.alias_of, _NOTHING)).cuts
 
     def sources_of(self, value: Value) -> Sources:
+        """Give the leaves and the cuts that a tensor comes from."""
         if value.requires_grad and value.leaf in self.bits:
             return Sources(self.bits[value.leaf])
         if (sources := self._sources.get(value.id) or self._sources.get(value.alias_of)) is None:
@@ -91,6 +111,7 @@ class Flow:
         return sources
 
     def joint_sources(self, values: Iterable[Value]) -> Sources:
+        """Give the leaves and the cuts that any of these tensors comes from."""
         live, cuts, smooth, _ = _NOTHING
         for sources in map(self.sources_of, values):
             live |= sources.live
@@ -104,7 +125,7 @@ class Flow:
         if not operation.uses_values:
             return None
         if name in ("data=", "copy_") and len(inputs) > 1 and inputs[1].node and not inputs[0].node:
-            self._cut("data", self.sources_of(inputs[1]).live, operation).escape = 2
+            self._cut("data", self.sources_of(inputs[1]).live, operation).escape = Escape.HERE
         sources = self.joint_sources(inputs)
         if name in ESCAPES and not operation.outputs:
             return self._escape(operation, sources)
@@ -114,15 +135,19 @@ class Flow:
         return None
 
     def _escape(self, operation: Operation, sources: Sources) -> Cut | None:
+        """Handle an operation, such as `item()`, whose result is no tensor. It is a cut if its input has a graph."""
         if sources.live:
             cut = self._cut(operation.name.strip("_"), sources.live, operation)
-            cut.escape = 2
+            cut.escape = Escape.HERE
             return cut
         for cut in sources.cuts:
-            cut.escape = cut.escape or 1
+            cut.escape = cut.escape or Escape.LATER
         return None
 
     def _result(self, operation: Operation, output: Value, sources: Sources) -> Sources:
+        """Give the sources of an output from those of the inputs. It comes from a new cut if it has lost
+        their graph.
+        """
         live, cuts, smooth, _ = sources
         if output.node:
             self.used |= live
@@ -134,6 +159,7 @@ class Flow:
         return Sources(0, cuts, frozenset() if output.is_discrete else smooth)
 
     def _cut(self, name: str, leaves: LeafBits, operation: Operation) -> Cut:
+        """Note that this operation cuts these leaves off. All the runs of one operation on one line share a `Cut`."""
         site, details = operation.site, operation.exit
         if name == "no_grad" and details and details.inside:
             name, site = details.inside, details.caller or site

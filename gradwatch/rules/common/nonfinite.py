@@ -1,4 +1,8 @@
-"""This module says where a NaN was made, and what to do about it."""
+"""This module words the cause of a NaN or an infinity, for `nonfinite-grad` and `nonfinite-loss`.
+
+The observer finds the autograd operation that made the value, and its *phase*: the way in which it did, such as in the
+forward pass, in the backward pass, or from bad data. `Phase` in `model/subjects.py` lists them.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ _ADVICE = (
     (("Exp", "Sinh", "Cosh"), "clamp its input first, also in a branch that `torch.where` does not select"),
     (("Acos", "Asin", "Atanh"), "clamp its input to just inside its range, such as ±(1 - 1e-6)"),
 )
+"""Each row has the beginnings of some operations' names, and the advice for them."""
 _ADVICE_BY_PHASE = {
     "batch": "look for NaN or infinity in the batch where it is loaded, and repair or skip such samples",
     "input": "check what computes this input without a gradient, such as a `log`, a root or a division just before",
@@ -48,6 +53,7 @@ _PHASES = {
 
 
 def made(cause: NonfiniteOrigin, step: int) -> TraceLine:
+    """Give the line of a finding that shows where the value was made."""
     origin = cause.origin
     text = f"`{origin.operation}` {_PHASES[cause.phase]}" + (
         " (the likeliest operation)" if not cause.is_certain else ""
@@ -56,10 +62,12 @@ def made(cause: NonfiniteOrigin, step: int) -> TraceLine:
 
 
 def advice(cause: NonfiniteOrigin, otherwise: str) -> str:
+    """Give the advice for the cause's phase, or else that for its operation, or else `otherwise`."""
     by_operation = next((text for kinds, text in _ADVICE if cause.origin.operation.startswith(kinds)), otherwise)
     return _ADVICE_BY_PHASE.get(cause.phase, by_operation)
 
 
 def values(cause: NonfiniteOrigin) -> list[Value]:
+    """Give the module and the input shapes of the operation, as far as they are known, for a finding to show."""
     shapes = ", ".join(str(list(shape)) for shape in cause.shapes)
     return [Value(name, text) for name, text in (("module", cause.module), ("input shapes", shapes)) if text]

@@ -1,1 +1,1 @@
-"""The applied gradient had the wrong value."""
+"""This package holds the rules about an update that applies the right gradient with a wrong value."""

@@ -1,6 +1,16 @@
-"""This module holds the rule `misplaced-clip`."""
+"""This module holds the rule `misplaced-clip`, which finds two mistakes with gradient clipping.
+
+- A clip has no effect: it finds no gradient, or works on a copy. It is reported when the next update applies a gradient
+  that no other clip has limited.
+- A clip runs after each micro-batch of an accumulation. It is reported if it really shrank a partial sum.
+
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from gradwatch.ledger.facts import Applied, Clipped
 from gradwatch.ledger.records import Cohort, Pass, Update
@@ -13,6 +23,7 @@ from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _MEASURING = 1e6
+"""A limit as high as this, usually `inf`, is only a way to get the gradient's norm."""
 _MOVE = "move the clip between `backward()` and `step()`"
 _KINDS = {
     "early": ("it runs when there is no gradient", _MOVE),
@@ -24,9 +35,29 @@ _KINDS = {
     "elsewhere": ("it is given tensors that get no gradient", "pass the parameters that the optimizer updates"),
     "copy": ("it returns a copy, which is dropped", "clip in place, with the underscore: `clamp_`"),
 }
+"""For each way in which a clip can have no effect, this has the reason to show and the advice."""
+
+
+class _IdleClip(NamedTuple):
+    """This is a line whose clip had no effect, and that waits for the next update."""
+
+    clip: ev.GradClipped
+    kind: str
+    """This is a key of `_KINDS`."""
+    leaves: set[Leaf]
+    """The line was given these, in all its calls since the last update. If none, it may be meant for any update."""
+
+
+class _WorkingClip(NamedTuple):
+    """This is a clip that had a gradient to work on, and the latest pass before it."""
+
+    clip: ev.GradClipped
+    backward: Pass
 
 
 class MisplacedClip(Rule):
+    """This rule notes suspicious clips, and judges each at the update that follows it."""
+
     name = "misplaced-clip"
     group = "Corrupt"
     severity = "warning"
@@ -49,9 +80,8 @@ class MisplacedClip(Rule):
         -     nn.utils.clip_grad_norm_(…
     """
     limits = """
-        It needs two updates that no other clip protects. A limit of a million or more is taken for a way to measure
-        the norm. A clip in mid-accumulation has to shrink the sum in two updates, with the same `backward()` before and
-        after it.
+        It needs two updates that no other clip protects. A huge limit is taken for a way to measure the norm. A clip in
+        mid-accumulation is reported only if it shrinks the sum, with the same `backward()` before and after it.
     """
     evidence = """
         The norm that the next step applied, or that of the partial sum, against the limit.
@@ -59,49 +89,95 @@ class MisplacedClip(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._idle: dict[Line, tuple[ev.GradClipped, str, set[Leaf]]] = {}
-        self._latest: tuple[ev.GradClipped, Pass] | None = None
-        """This is the latest clip that had something to clip, and the pass before it."""
+        self._idle: dict[Line, _IdleClip] = {}
+        self._latest: _WorkingClip | None = None
         self._partial: ev.GradClipped | None = None
-        """This is a clip that shrank a sum which a pass has added to since."""
+        """This clip shrank a sum that a pass has added to since."""
 
     @on(Clipped, if_routine=("_latest",))
     def clipped(self, fact: Clipped) -> None:
-        event, cohorts = fact.clip, fact.cohorts
-        if event.limit is not None and not event.limit < _MEASURING:
+        """Note a clip that has no effect, and check any other for being in mid-accumulation."""
+        clip, cohorts = fact.clip, fact.cohorts
+        if clip.limit is not None and not clip.limit < _MEASURING:
             return
-        if not event.is_thrown_away and any(cohort.grad.pending or cohort.grad.is_foreign for cohort in cohorts):
-            self._follow(event, cohorts[0])
+        if not clip.is_thrown_away and any(cohort.grad.pending or cohort.grad.is_foreign for cohort in cohorts):
+            self._check_accumulation(clip, cohorts[0])
             return
-        if cohorts:
-            kind = "copy" if event.is_thrown_away else "late" if any(a.grad.applied_by for a in cohorts) else "early"
+        if not cohorts:
+            kind = "elsewhere" if clip.given else "empty"
+        elif clip.is_thrown_away:
+            kind = "copy"
         else:
-            kind = "elsewhere" if event.given else "empty"
-        leaves = self._idle[event.site.place][2] if event.site.place in self._idle else set()
-        self._idle[event.site.place] = event, kind, leaves | set(event.leaves)
+            kind = "late" if any(cohort.grad.applied_by for cohort in cohorts) else "early"
+        earlier = self._idle.get(clip.site.place)
+        self._idle[clip.site.place] = _IdleClip(clip, kind, {*clip.leaves, *(earlier.leaves if earlier else ())})
 
-    def _follow(self, event: ev.GradClipped, cohort: Cohort) -> None:
-        pending = cohort.grad.pending
-        earlier, self._latest = self._latest, (event, pending[-1]) if pending else None
-        if (
-            len(pending) > 1
-            and cohort.grad.clipped_to == event.limit
-            and (not earlier or earlier[1] is not pending[-2])
-        ):
-            self._ask_for_size(event)
-        if earlier and len(pending) > 1 and earlier[1] is pending[-2] and earlier[1].source is pending[-1].source:
-            clip = earlier[0]
-            if clip.site == event.site and clip.leaves == event.leaves and clip.limit is not None:
-                if (draft := self.incidents.get(clip.site.place)) is None or draft.count < 8:
-                    self._ask_for_size(event)
-                if clip.size is not None and clip.size > clip.limit:
-                    self._partial = clip
+    def _check_accumulation(self, clip: ev.GradClipped, cohort: Cohort) -> None:
+        """Set `_partial` if the same clip ran after the micro-batch before this one, and shrank the gradient then."""
+        pending, earlier = cohort.grad.pending, self._latest
+        self._latest = _WorkingClip(clip, pending[-1]) if pending else None
+        if len(pending) < 2:
+            return
+        if earlier is None or earlier.backward is not pending[-2]:
+            if cohort.grad.clipped_to == clip.limit:  # the earlier clip was routine, so this rule did not hear of it
+                self._ask_for_size(clip)
+            return
+        before = earlier.clip
+        is_same_clip = before.site == clip.site and before.leaves == clip.leaves
+        if earlier.backward.source is not pending[-1].source or not is_same_clip or before.limit is None:
+            return
+        if (draft := self.incidents.get(clip.site.place)) is None or draft.count < 8:
+            self._ask_for_size(clip)
+        if before.size is not None and before.size > before.limit:
+            self._partial = before
+
+    @on(Applied, if_routine=("_idle",))
+    def applied(self, fact: Applied) -> None:
+        """Report the noted clips that were meant for this update."""
+        if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
+            self._record_partial(self._partial, fact.update)
+            self._partial = None
+        if not self._idle or not (cohorts := [cohort for cohort in fact.cohorts if cohort.grad.pending]):
+            return
+        updated = list(leaves_in(cohorts))
+        unclipped = list(leaves_in(cohort for cohort in cohorts if not cohort.grad.clipped_to < _MEASURING))
+        for place, idle in list(self._idle.items()):
+            if not idle.leaves:
+                missed = unclipped if len(unclipped) == len(updated) else []
+            elif idle.leaves.isdisjoint(updated):
+                continue  # it is for another model's update
+            else:
+                missed = [leaf for leaf in unclipped if leaf in idle.leaves]
+            del self._idle[place]
+            if missed:
+                self._record_idle(idle, missed, fact)
+
+    def _record_idle(self, idle: _IdleClip, leaves: list[Leaf], fact: Applied) -> None:
+        """Count an update of these leaves that the clip should have limited."""
+        (reason, advice), clip, update = _KINDS[idle.kind], idle.clip, fact.update
+        lines = [
+            TraceLine("clip", reason, clip.site),
+            TraceLine("backward", "backward computes the gradient", update.backward, update.step),
+        ]
+        if idle.kind not in ("early", "late"):  # these run after `backward()`, as a clip should
+            lines.reverse()
+        lines.append(TraceLine("update", "the update applies it unclipped", update.site, update.step))
+        message = f"clipping has no effect on the update of {TENSORS}: {reason}"
+        repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
+        fix = repairs.get(idle.kind, fixes.MoveClip(clip.site, update.backward, update.site))
+        fresh = Draft(clip.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)
+        draft = self.record(clip.site.place, leaves, lambda: fresh)
+        if fact.step and fact.step.norm is not None and not draft.evidence:
+            limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
+            draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
 
     def _ask_for_size(self, clip: ev.GradClipped) -> None:
-        if not clip.is_by_norm:  # a clip by norm always tells what it measured
+        """Have the largest element measured at the next clips by value. A clip by norm returns its norm anyway."""
+        if not clip.is_by_norm:
             self.ask(Measurement.VALUES, passes=16)
 
     def _record_partial(self, clip: ev.GradClipped, update: Update) -> None:
+        """Count an update whose early micro-batches the clip has shrunk."""
         lines = [
             TraceLine("clip", "it shrinks the sum so far", clip.site),
             TraceLine("backward", "the next micro-batch adds to that", update.backward, update.step),
@@ -115,37 +191,3 @@ class MisplacedClip(Rule):
         )
         fresh.fix = fixes.ClipOnce(clip.site, update.site)
         self.record(clip.site.place, clip.leaves, lambda: fresh)
-
-    @on(Applied, if_routine=("_idle",))
-    def applied(self, fact: Applied) -> None:
-        if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
-            self._record_partial(self._partial, fact.update)
-            self._partial = None
-        fresh = list(leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)) if self._idle else []
-        exposed = list(
-            leaves_in(c for c in fact.cohorts if fresh and c.grad.pending and not c.grad.clipped_to < _MEASURING)
-        )
-        for place, (clip, kind, leaves) in list(self._idle.items()):
-            if fresh and (not leaves or not leaves.isdisjoint(fresh)):
-                del self._idle[place]
-                if hit := [leaf for leaf in exposed if leaf in leaves or (not leaves and len(exposed) == len(fresh))]:
-                    self._record(clip, kind, hit, fact)
-
-    def _record(self, clip: ev.GradClipped, kind: str, leaves: list[Leaf], fact: Applied) -> None:
-        text, advice = _KINDS[kind]
-        update = fact.update
-        lines = [
-            TraceLine("clip", text, clip.site),
-            TraceLine("backward", "backward computes the gradient", update.backward, update.step),
-            TraceLine("update", "the update applies it unclipped", update.site, update.step),
-        ]
-        if kind in ("copy", "empty", "elsewhere"):
-            lines[:2] = lines[1::-1]
-        message = f"clipping has no effect on the update of {TENSORS}: {text}"
-        repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
-        fix = repairs.get(kind, fixes.MoveClip(clip.site, update.backward, update.site))
-        fresh = Draft(clip.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)
-        draft = self.record(clip.site.place, leaves, lambda: fresh)
-        if fact.step and fact.step.norm is not None and not draft.evidence:
-            limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
-            draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"

@@ -1,4 +1,9 @@
-"""This module holds the rule `nonfinite-grad`."""
+"""This module holds the rule `nonfinite-grad`: an update applies a gradient that is NaN or infinite.
+
+The observer checks every update, and searches for the operation at fault. This rule only groups its `NonfiniteUpdate`
+events into findings, and words them. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a
+finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +15,12 @@ from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 _FROM_FINITE_VALUES = ("forward", "backward", "overflow", "empty")
+"""In these phases an operation makes a NaN of its own, and does not just pass one on."""
 
 
 class NonfiniteGrad(Rule):
+    """This rule gives one finding for each source of NaN, however many models that spreads to."""
+
     name = "nonfinite-grad"
     group = "Corrupt"
     severity = "error"
@@ -44,15 +52,19 @@ class NonfiniteGrad(Rule):
 
     @on(ev.NonfiniteUpdate)
     def applied(self, event: ev.NonfiniteUpdate) -> None:
+        """Count the update, unless it is the first one sent again with the line of its cause."""
         first = self.incidents.get(key := self._key(event))
         if first and first.first_step == event.step and event.origin and first.site == event.backward:
-            fresh = self._draft(event)  # the same update again, now that the operation's line is known
+            fresh = self._draft(event)
             first.site, first.lines = fresh.site, fresh.lines
         else:
             self.record(key, event.leaves, lambda: self._draft(event), moment=event.step)
 
     def _key(self, event: ev.NonfiniteUpdate) -> Hashable:
-        """NaN spreads to all that a model feeds, so another model counts apart only if it made its own."""
+        """Give the key of the draft that the update belongs to, where `None` is that of the run's first NaN.
+
+        NaN spreads to all that a model feeds, so another model gets a draft of its own only if it made its own NaN.
+        """
         if not self.incidents:
             return None
         model = self.ledger.trained_with(event.leaves).union(event.leaves)

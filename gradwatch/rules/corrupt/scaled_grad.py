@@ -1,4 +1,9 @@
-"""This module holds the rule `scaled-grad`."""
+"""This module holds the rule `scaled-grad`: a clip or a step uses a gradient that a `GradScaler` has not yet unscaled.
+
+The ledger knows which gradients still carry the scale, from `scaler.scale(loss).backward()` until `unscale_`.
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +16,13 @@ from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
+_ALLOWS_FOR_SCALE = 20
+"""A clip's limit of at least the scale divided by this is taken to have been multiplied by the scale on purpose."""
+
 
 class ScaledGrad(Rule):
+    """This rule reports each line that clips or applies a gradient that is still scaled."""
+
     name = "scaled-grad"
     group = "Corrupt"
     severity = "error"
@@ -39,7 +49,8 @@ class ScaledGrad(Rule):
         -     scaler.unscale_(optimizer)
     """
     limits = """
-        A limit above a twentieth of the scale is taken to allow for it. Loss scaling by hand is not followed.
+        A clip whose limit is about as large as the scale is taken to allow for it. Loss scaling by hand is not
+        followed.
     """
     evidence = """
         The norm that the clip saw and the limit that it really imposed, or the norm that was applied.
@@ -47,10 +58,13 @@ class ScaledGrad(Rule):
 
     @on(Clipped, if_routine=())
     def clipped(self, fact: Clipped) -> None:
+        """Count a clip of scaled gradients. Where the scale was not read, count it only on a line that is known to be
+        at fault.
+        """
         event, scaled = fact.clip, [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
         limit, scale = event.limit, event.scale
         is_known = event.site.place in self.incidents
-        if not scaled or limit is None or not (limit * 20 < scale if scale else is_known):
+        if not scaled or limit is None or not (limit * _ALLOWS_FOR_SCALE < scale if scale else is_known):
             return
         optimizers = scaled[0].optimizers
         name = optimizers[-1].name if optimizers else "optimizer"
@@ -65,6 +79,7 @@ class ScaledGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
+        """Count an `optimizer.step()` that bypasses the scaler."""
         scaled = [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
         if scaled and fact.step and fact.update.owner:
             name = fact.update.owner.name
@@ -79,6 +94,7 @@ class ScaledGrad(Rule):
                 draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {fact.update.step}"
 
     def _draft(self, cohort: Cohort, verb: str, harm: TraceLine, advice: str) -> Draft:
+        """Describe the fault. `verb` is `clipped` or `applied`, and `harm` is the line that does so."""
         backward = cohort.grad.pending[-1]
         lines = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
         message = f"the gradient of {TENSORS} is {verb} while still multiplied by the scaler's factor"

@@ -1,12 +1,20 @@
-"""This module holds the rule `unsynced-grad`."""
+"""This module holds the rule `unsynced-grad`: a rank steps on a gradient that `DistributedDataParallel` did not
+average.
+
+The observer marks such a gradient with one of the reasons in `_REASONS`. Each rank runs this rule for itself.
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 from gradwatch.ledger.facts import Applied, Moved
+from gradwatch.ledger.records import Cohort, Update
 from gradwatch.rules.common.queries import grouped, leaves_in
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
 
 _MOST_SHARED = 16
+"""A tensor outside the wrapper with more elements than this may be the rank's own shard, and gets only a note."""
 _REASONS = {
     "bypassed": (
         "the forward pass did not go through the wrapper, so nothing is reduced",
@@ -25,9 +33,12 @@ _REASONS = {
         "wrap the model in `DistributedDataParallel` after its last change, load or unfreezing",
     ),
 }
+"""For each reason, this has what to say of the `backward()` line, and the advice."""
 
 
 class UnsyncedGrad(Rule):
+    """This rule counts steps on gradients that were not averaged, until the program averages the weights itself."""
+
     name = "unsynced-grad"
     group = "Corrupt"
     severity = "error"
@@ -69,7 +80,7 @@ class UnsyncedGrad(Rule):
     limits = """
         It knows `DistributedDataParallel` only. It stays silent if the program reads the gradients or changes the
         weights itself, since it may be averaging them. A tensor outside the wrapper that shares its optimizer is a
-        warning if it has at most 16 elements, as a temperature has, and otherwise a note.
+        warning if it is tiny, as a temperature is, and otherwise a note.
     """
     evidence = """
         None. How far the replicas have drifted could only be measured with a collective operation, which could hang
@@ -78,24 +89,29 @@ class UnsyncedGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        everyone = (cohort for cohort in fact.cohorts if cohort.grad.unsynced and cohort.grad.pending)
-        for unsynced in grouped(everyone, lambda cohort: cohort.grad.unsynced == "outside").values():
-            backward, reason = unsynced[0].grad.pending[-1], unsynced[0].grad.unsynced or ""
-            text, advice = _REASONS[reason]
-            lines = [
-                TraceLine("backward", text, backward.site, backward.step),
-                TraceLine("update", "this rank steps on its own gradient", fact.update.site, fact.update.step),
-            ]
-            message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
-            patience = PATIENCE if reason == "no_sync" else 24  # local SGD averages the weights now and then
-            draft = Draft(backward.site, message, advice, fact.update.step, lines, least=2, patience=patience)
-            if reason == "outside":  # a larger tensor may be this rank's own shard
-                is_small = all(leaf.size <= _MOST_SHARED for leaf in leaves_in(unsynced))
-                draft.severity = "warning" if is_small else "note"
-            self.record((backward.site.place, reason), leaves_in(unsynced), lambda draft=draft: draft)  # type: ignore[misc]
+        """Count the update once for the tensors inside the wrapped module, and once for those outside it."""
+        unsynced = (cohort for cohort in fact.cohorts if cohort.grad.unsynced and cohort.grad.pending)
+        for cohorts in grouped(unsynced, lambda cohort: cohort.grad.unsynced == "outside").values():
+            self._record(cohorts, fact.update)
+
+    def _record(self, cohorts: list[Cohort], update: Update) -> None:
+        backward, reason = cohorts[0].grad.pending[-1], cohorts[0].grad.unsynced or ""
+        text, advice = _REASONS[reason]
+        lines = [
+            TraceLine("backward", text, backward.site, backward.step),
+            TraceLine("update", "this rank steps on its own gradient", update.site, update.step),
+        ]
+        message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
+        patience = PATIENCE if reason == "no_sync" else 24  # local SGD averages the weights now and then
+        draft = Draft(backward.site, message, advice, update.step, lines, least=2, patience=patience)
+        if reason == "outside":
+            is_small = all(leaf.size <= _MOST_SHARED for leaf in leaves_in(cohorts))
+            draft.severity = "warning" if is_small else "note"
+        self.record((backward.site.place, reason), leaves_in(cohorts), lambda: draft)
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
+        """Withdraw the findings about weights that the program writes to, since it may be averaging them."""
         for key, draft in list(self.incidents.items()):
             if not draft.leaves.keys().isdisjoint(fact.cohort.leaves):
                 del self.incidents[key]

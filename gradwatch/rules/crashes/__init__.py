@@ -1,1 +1,1 @@
-"""PyTorch raised, and the report explains why."""
+"""This package holds the rules that explain an error which autograd has raised."""

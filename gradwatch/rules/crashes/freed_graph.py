@@ -1,4 +1,11 @@
-"""This module holds the rule `freed-graph`."""
+"""This module holds the rule `freed-graph`, which explains PyTorch's "Trying to backward through the graph a second
+time".
+
+`observe/crashes.py` finds the tensor and the earlier `backward()` that freed its graph. This rule words that, and
+chooses among three repairs: for a loss that is used twice, for state that is carried between steps, and for two losses
+that share a part. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making;
+see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +17,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class FreedGraph(Rule):
+    """This rule turns each such error into a finding. It is a note while the program has caught the error."""
+
     name = "freed-graph"
     group = "Crashes"
     severity = "error"
@@ -45,56 +54,42 @@ class FreedGraph(Rule):
 
     @on(ev.GraphFreed)
     def crashed(self, event: ev.GraphFreed) -> None:
+        """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
         draft = self.record(event.site.place, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
-        draft.related.update(leaves_in(self.ledger.cohorts()))
+        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
     def _draft(self, event: ev.GraphFreed) -> Draft:
         made = event.made.site if event.made else NOWHERE
         subject = TENSORS if event.names else "a tensor"
-        is_repeat = event.freed_at.place == event.site.place
-        is_carried = any(
-            a.latest.update and a.latest.backward and a.latest.update.step >= a.latest.backward.step - 1
-            for a in self.ledger.cohorts()
-        )
         site = made if made.line else event.site
-        fix: fixes.Fix | None
+        fix: fixes.Fix | None = None
         if event.is_same_loss:
-            site = (
-                event.freed_at
-                if event.site.library and event.freed_at.line and not event.freed_at.library
-                else event.site
+            # Where a trainer makes the second call, the program's own is the one to remove.
+            is_first_the_users = event.site.library and event.freed_at.line and not event.freed_at.library
+            site = event.freed_at if is_first_the_users else event.site
+            advice = (
+                "call `backward()` once for each forward pass; for a second call, give the first `retain_graph=True`"
             )
-            advice, fix = (
-                "call `backward()` once for each forward pass; for a second call, give the first `retain_graph=True`",
-                None,
-            )
-        elif is_repeat and is_carried:
-            advice, fix = (
-                f"detach {subject} before carrying it into the next step, or compute it anew in each step",
-                fixes.DetachState(made, event.site),
-            )
+        elif event.freed_at.place == event.site.place and self._has_just_updated():
+            advice = f"detach {subject} before carrying it into the next step, or compute it anew in each step"
+            fix = fixes.DetachState(made, event.site)
         else:
-            advice, fix = (
-                "add the losses and call `backward()` once, or detach what the second one should not train",
-                fixes.ShareGraph(event.freed_at, event.site),
-            )
+            advice = "add the losses and call `backward()` once, or detach what the second one should not train"
+            fix = fixes.ShareGraph(event.freed_at, event.site)
+        failure = "this one reaches the freed graph, and fails"
+        if not made.line:
+            failure += "; where the tensor was made is not known"
         lines = [
-            TraceLine(
-                "made",
-                f"{subject} is made" if made.line else "",
-                made,
-                None,
-                bool(event.made and event.made.is_inferred),
-            ),
+            TraceLine("made", f"{subject} is made", made, is_inferred=bool(event.made and event.made.is_inferred)),
             TraceLine("backward", "this backward pass frees its graph", event.freed_at),
-            TraceLine("used", "it is used again", event.used_at if not event.is_same_loss else None),
-            TraceLine(
-                "harm",
-                "this one reaches the freed graph, and fails"
-                + ("; where the tensor was made is not known" if not made.line else ""),
-                event.site,
-            ),
+            TraceLine("used", "it is used again", None if event.is_same_loss else event.used_at),
+            TraceLine("harm", failure, event.site),
         ]
         message = f"backward reaches the graph of {subject}, which an earlier backward pass has freed"
         return Draft(site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
+
+    def _has_just_updated(self) -> bool:
+        """Tell whether some tensor was updated in the step of its latest backward pass, or in the step before."""
+        latest = (cohort.latest for cohort in self.ledger.cohorts())
+        return any(last.update and last.backward and last.update.step >= last.backward.step - 1 for last in latest)

@@ -1,15 +1,24 @@
-"""This module holds the rule `modified-in-place`."""
+"""This module holds the rule `modified-in-place`, which explains PyTorch's two errors about in-place operations.
+
+One is raised by `backward()`, when a tensor that it needs "has been modified by an inplace operation". The other is
+raised at once, when a leaf that requires a gradient is changed in place. `observe/crashes.py` finds the lines, and this
+rule words them. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.subjects import Origin
 from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class ModifiedInPlace(Rule):
+    """This rule turns each such error into a finding. It is a note while the program has caught the error."""
+
     name = "modified-in-place"
     group = "Crashes"
     severity = "error"
@@ -44,56 +53,52 @@ class ModifiedInPlace(Rule):
 
     @on(ev.ChangedInPlace)
     def crashed(self, event: ev.ChangedInPlace) -> None:
+        """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
         draft = self.record(event.site.place, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
-        draft.related.update(leaves_in(self.ledger.cohorts()))
+        draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
     def _draft(self, event: ev.ChangedInPlace) -> Draft:
-        subject, step = TENSORS if event.names else "a tensor", self.ledger.step
-        if event.saved is None:
-            lines = [TraceLine("change", "autograd refuses to change a leaf in place while it is tracking", event.site)]
-            message = f"{subject} is a leaf, and is changed in place while gradients are tracked"
-            return Draft(
-                event.site,
-                message,
-                "put the change under `with torch.no_grad():`",
-                step,
-                lines,
-                names=event.names,
-                fix=fixes.AddNoGrad(event.site),
-            )
+        subject = TENSORS if event.names else "a tensor"
+        if event.saved:
+            return self._saved_tensor_changed(event, event.saved, subject)
+        lines = [TraceLine("change", "autograd refuses to change a leaf in place while it is tracking", event.site)]
+        message = f"{subject} is a leaf, and is changed in place while gradients are tracked"
+        advice, fix = "put the change under `with torch.no_grad():`", fixes.AddNoGrad(event.site)
+        return Draft(event.site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
+
+    def _saved_tensor_changed(self, event: ev.ChangedInPlace, saved: Origin, subject: str) -> Draft:
+        """Describe a change between the forward and the backward pass. For a trained weight, its update made it."""
         cohort = self.ledger.cohort_of(event.leaf) if event.leaf else None
         if cohort and cohort.latest.update:
             changed_at, how = cohort.latest.update.site, "an update changes it in place"
-            fix: fixes.Fix = fixes.ComputeAfterStep(event.saved.site, changed_at, event.site)
+            fix: fixes.Fix = fixes.ComputeAfterStep(saved.site, changed_at, event.site)
             advice = (
                 "run each `backward()` before this update, or compute the later loss after it; "
                 "detach any state carried between steps"
             )
         else:
             changed_at, how = event.changed.site, "it is changed in place"
-            fix = fixes.MakeOutOfPlace(changed_at, event.saved.site)
+            fix = fixes.MakeOutOfPlace(changed_at, saved.site)
             advice = (
                 "make a new tensor instead: `x = x + y` for `x += y`, `inplace=False` in a layer, "
                 "or `.clone()` before assigning to elements"
             )
+        saving = f"`{saved.operation}` saves {subject} for its backward pass"
+        failure = "backward needs the old value, and fails"
+        if not changed_at.line:
+            failure += "; where it was changed is not known"
         lines = [
+            TraceLine("saved", saving, saved.site, is_inferred=saved.is_inferred),
             TraceLine(
-                "saved",
-                f"`{event.saved.operation}` saves {subject} for its backward pass",
-                event.saved.site,
-                None,
-                event.saved.is_inferred,
+                "change", how, changed_at, is_inferred=changed_at == event.changed.site and event.changed.is_inferred
             ),
-            TraceLine("change", how, changed_at, None, changed_at == event.changed.site and event.changed.is_inferred),
-            TraceLine(
-                "harm",
-                "backward needs the old value, and fails"
-                + ("; where it was changed is not known" if not changed_at.line else ""),
-                event.site,
-            ),
+            TraceLine("harm", failure, event.site),
         ]
-        values = [Value("_version", str(event.versions[1]), str(event.versions[0]))] if event.versions else []
-        site = next((site for site in (changed_at, event.saved.site) if site.line), event.site)
+        values = []
+        if event.versions:
+            expected, found = event.versions
+            values.append(Value("_version", str(found), str(expected)))
+        site = next((site for site in (changed_at, saved.site) if site.line), event.site)
         message = f"{subject} is changed in place between the forward and the backward pass"
-        return Draft(site, message, advice, step, lines, names=event.names, values=values, fix=fix)
+        return Draft(site, message, advice, self.ledger.step, lines, names=event.names, values=values, fix=fix)

@@ -1,1 +1,1 @@
-"""In these rules, the samples or the saved weights are not the ones that were meant."""
+"""This package holds the rule about saved weights. The rest of its group, on loaders, is in `experiments/rules/`."""

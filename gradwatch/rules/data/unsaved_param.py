@@ -1,4 +1,11 @@
-"""The rule `unsaved-param`."""
+"""This module holds the rule `unsaved-param`: the run saves weights, and what it has trained is in none of its files.
+
+At each `torch.save`, the observer sorts the saved tensors into those that may hold trained values, those that hold a
+trained tensor's first values, and frozen ones. This rule judges the saves that follow the last update. It warns only if
+one of them is plainly in vain, and no save at any time could hold the model's trained values. `rules/engine/runner.py`
+calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +23,8 @@ _MOST_SAVES = 256
 
 
 class UnsavedParam(Rule):
+    """This rule collects the run's saves, and judges them when the run ends by itself."""
+
     name = "unsaved-param"
     group = "Data"
     severity = "warning"
@@ -40,8 +49,8 @@ class UnsavedParam(Rule):
     """
     limits = """
         It sees `torch.save` and safetensors, in a run that ends by itself and saves after its last update. Any save
-        that could hold a trained value silences it, such as a cast, a best epoch, an average or a shard. A model of
-        which only a part is saved gets a note. Weights that are written in another way, as by `pickle`, are not seen.
+        that could hold a model's trained values silences it, such as a cast, a best epoch or a shard. A model of which
+        only a part is saved gets a note, and one that is left out beside another gets nothing.
     """
     evidence = """
         What the last save holds.
@@ -50,14 +59,14 @@ class UnsavedParam(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._last: list[WeightsSaved] = []
-        """The saves that have followed the update with the number `_after_update`."""
+        """These saves have followed the update with the number `_after_update`."""
         self._after_update = 0
         self._saved_leaves: set[Leaf] = set()
         """Some save has held the values that each of these leaves had at the time."""
         self._unattributed: set[Shape] = set()
         """These are the shapes of saved tensors that may hold trained values, of which leaf is not known."""
         self._changed: Counter[Shape] = Counter()
-        """For each shape, the most tensors that may hold trained values in the saves after any one update."""
+        """For each shape, this is the most tensors that may hold trained values in the saves after any one update."""
 
     @on(LeavesDied)
     def died(self, event: LeavesDied) -> None:
@@ -65,6 +74,7 @@ class UnsavedParam(Rule):
 
     @on(WeightsSaved)
     def saved(self, event: WeightsSaved) -> None:
+        """Note a save, unless it comes before the first update."""
         if self._after_update != self.ledger.updates:
             self._last, self._after_update = [], self.ledger.updates
         if self._after_update and len(self._last) < _MOST_SAVES:
@@ -111,6 +121,7 @@ class UnsavedParam(Rule):
                     break
 
     def _nothing_saved(self, save: WeightsSaved, trained: list[Leaf]) -> Draft:
+        """Describe a save that holds untrained weights, only frozen ones, or none at all."""
         draft = self._draft(save, trained, f"no saved file holds the trained values of {TENSORS}")
         if save.untrained:
             draft.evidence = f"the last save holds `{save.untrained[0].name}` as it was before training"
@@ -124,7 +135,7 @@ class UnsavedParam(Rule):
         return draft
 
     def _missing_part(self, trained: list[Leaf]) -> list[Leaf]:
-        """Give the leaves of a shape that no save has, where the rest of their model is saved."""
+        """Give the leaves of a shape that no save has, where others under the same top-level name are saved."""
         saved = {leaf.name.partition(".")[0] for leaf in trained if len(leaf.shape) > 1 and leaf.shape in self._changed}
         missing = [leaf for leaf in trained if leaf.size > 1 and leaf.shape not in self._changed]
         return [leaf for leaf in missing if leaf.name.partition(".")[0] in saved]

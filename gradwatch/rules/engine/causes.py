@@ -26,7 +26,7 @@ Reach = Literal["tensors", "finding", "model"]
 ANY_FAULT = "any fault"
 """As a cause, this stands for every rule that changes what is learnt, other than those about outcomes and crashes."""
 NO_GRADIENT = "labels that give no gradient"
-RATE_JUMP = "a collapse after the learning rate jumped"
+LR_JUMP = "a collapse after the learning rate jumped"
 """These two are values of `Draft.diagnosis`."""
 
 
@@ -71,7 +71,7 @@ LINKS = (
     Link("diverging-loss", ("flat-loss",), holds_for_notes=True),
     Link("unused-samples", ("mixed-samples",)),
     Link(NO_GRADIENT, ("nonfinite-grad", *_NO_EFFECT)),
-    Link(RATE_JUMP, ("dead-grad",), holds_for_notes=True),
+    Link(LR_JUMP, ("dead-grad",), holds_for_notes=True),
     Link(ANY_FAULT, ("diverging-loss", "nonfinite-loss", "flat-loss"), "model"),
 )
 _BY_NAMES = {(link.cause, symptom): link for link in LINKS for symptom in link.symptoms}

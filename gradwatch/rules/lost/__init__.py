@@ -1,1 +1,1 @@
-"""In these rules, gradient never reached the tensor that the program goes on using."""
+"""This package holds the rules about gradient, or an update, that never reaches the tensor that it is meant for."""

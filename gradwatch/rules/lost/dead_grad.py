@@ -1,4 +1,12 @@
-"""This module holds the rule `dead-grad`."""
+"""This module holds the rule `dead-grad`: a tensor gets a gradient, and it is exactly zero every time.
+
+On each sampled step (one at which values are read) the observer says which gradients are all zeros. Once a tensor's
+have stayed so for two updates, the rule asks for a *probe*: a pass in which each autograd node is checked.
+`find_zeros.py` then names the operation that made the zeros. The tensor is reported if that operation will never pass a
+gradient, as `round` does not, and not if the zeros may be right for now, as behind a mask. `rules/engine/runner.py`
+calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +23,7 @@ from gradwatch.model.subjects import NOWHERE, Leaf, Origin
 from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.model.values import Severity
 from gradwatch.model.zeros import ZerosChecked
-from gradwatch.rules.common import course
+from gradwatch.rules.common import curves
 from gradwatch.rules.common.queries import grouped
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak, Streaks
@@ -26,14 +34,17 @@ _GATES = (
     *("Max", "Min", "Amax", "Amin", "Topk", "Sort", "Relu", "Clamp", "Threshold", "Hardtanh", "Embedding", "Dropout"),
     *("MultiMargin", "Margin", "Hinge", "Triplet", "Abs", "Pow", "Norm", "LinalgVectorNorm"),
 )
-"""These operations pass gradient for some inputs and not for others, so that a zero may be the right answer for now."""
-_STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+"""These operations pass gradient for some inputs and not for others, so that a zero may be the right answer for now.
+Each is the beginning of a name.
+"""
+_STEP_FUNCTIONS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 _SATURATING = ("Sigmoid", "Tanh", "Erf", "Softsign", "Softplus", "Hardsigmoid", "LogSigmoid", "Elu", "Gelu", "Silu")
 _SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
-_LEAST = 6
+_LEAST_CHECKS = 6
 _LEAST_DEAD = 20
 """A layer that has died must stay so for this many updates."""
 _SMALL_SHARE = 0.1
+"""A dead layer with less than this share of the model's weights is a note."""
 _MOST_PROBES = 4
 _MOST_LEAVES = 100_000
 _DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
@@ -41,7 +52,7 @@ _ADVICE = (
     ((), "this operation is flat for the inputs that it gets: check their scale, and what it is meant to pass on"),
     (_SATURATING, "its input is so far from zero that it has saturated: scale or normalise what goes into it"),
     (
-        _STEPS,
+        _STEP_FUNCTIONS,
         "pass the gradient straight through: `x + (f(x) - x).detach()`",
     ),
     (("Relu",), "a ReLU passes no gradient at or below zero: start above zero, or use `softplus` or `leaky_relu`"),
@@ -52,6 +63,7 @@ _ADVICE = (
         "the other factor is all zeros: start at least one of the two from random values",
     ),
 )
+"""Each row has some operations and the advice for them. The first is for all others."""
 _BY_KIND = {
     "factor": (
         "this multiplies by zero, and nothing else has a gradient",
@@ -60,6 +72,7 @@ _BY_KIND = {
     "constant input": ("this is given an input of zeros", "nothing, if the zeros are meant: the weights are only idle"),
     "computed input": ("this gives a layer an input of all zeros", "check this computation, and the data that it gets"),
 }
+"""For these kinds of `Zeroing`, the reason and the advice do not depend on the operation."""
 
 
 @dataclass
@@ -68,11 +81,15 @@ class _Zeros:
 
     streak: Streak
     updates_before: int
+    """This is the leaf's count of updates when the zeros began."""
     cause: Zeroing | None = None
+    """This is set only for a cause that deserves a finding."""
     is_probed: bool = False
 
 
 class DeadGrad(Rule):
+    """This rule follows each leaf whose gradient is all zeros, and reports it once the cause is known to be lasting."""
+
     name = "dead-grad"
     group = "Lost"
     severity = "warning"
@@ -111,17 +128,20 @@ class DeadGrad(Rule):
         self._zeros: dict[Leaf, _Zeros] = {}
         self._streaks = Streaks[Leaf](most=_MOST_LEAVES)
         self._probes: Counter[Leaf] = Counter()
-        self._has_seen_a_slope = False
+        """This counts the probes that each leaf has had, since they are costly."""
+        self._has_seen_a_gradient = False
+        """This tells whether any weight of the run has had a gradient other than zero."""
         self._zeroed_by: dict[Leaf, Zeroing] = {}
         """These are the causes of the zeros in the pass whose gradients are about to be checked."""
 
     @on(ZerosChecked)
     def measured(self, check: ZerosChecked) -> None:
+        """Keep the results of a probe for `checked`, which follows it."""
         self._zeroed_by = find_zeroings(check)
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
-        """An input of zeros is no constant if the forward pass computed it from other values."""
+        """Where a layer's input is all zeros because the forward pass computed it so, blame the line that did."""
         if trace.purpose is not Purpose.ZEROS:
             return
         computed = find_computed_zeros(trace)
@@ -131,40 +151,57 @@ class DeadGrad(Rule):
 
     @on(ev.GradsChecked)
     def checked(self, event: ev.GradsChecked) -> None:
-        step, latest = self.ledger.step, self.ledger.latest
-        zeroed_by, self._zeroed_by = self._zeroed_by, {}
-        sound = set(event.leaves) - event.zero if event.zero else event.leaves
-        for leaf in sound:
+        """Count a sampled pass for each leaf, and ask for probes and further samples while any is undecided."""
+        step = self.ledger.step
+        nonzero = set(event.leaves) - event.zero if event.zero else event.leaves
+        for leaf in nonzero:
             self._streaks[leaf].mark_fine(step)
             self._zeros.pop(leaf, None)
-        due, is_open = set(), False
-        dead_relus = {cause.origin for cause in zeroed_by.values() if cause.kind == "dead input"}
-        self._has_seen_a_slope = self._has_seen_a_slope or any(leaf.is_parameter or leaf.is_named for leaf in sound)
-        for leaf in event.zero:
-            if (cohort := self.ledger.cohort_of(leaf)) is None:
-                continue
-            zeros = self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.counts.updates))
-            zeros.streak.mark_seen(step)
-            if cause := zeroed_by.get(leaf):
-                is_stuck = cause.is_direct or cause.origin in dead_relus or (not sound and bool(latest and latest.loss))
-                is_lasting = cause.origin.operation in _STEPS or cause.origin in dead_relus
-                if is_lasting if zeros.streak.last_well else _is_fault(cause, is_stuck):
-                    zeros.cause = cause
+        if not self._has_seen_a_gradient:
+            self._has_seen_a_gradient = any(leaf.is_parameter or leaf.is_named for leaf in nonzero)
+        to_probe, is_undecided = set(), False
+        cohorts = {leaf: cohort for leaf in event.zero if (cohort := self.ledger.cohort_of(leaf))}
+        for leaf, cohort in cohorts.items():
+            self._zeros.setdefault(leaf, _Zeros(self._streaks[leaf], cohort.counts.updates)).streak.mark_seen(step)
+        self._take_causes(event.zero, is_all_zero=not nonzero)
+        for leaf, cohort in cohorts.items():
+            zeros = self._zeros[leaf]
             may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PATIENCE
-            if cohort.counts.updates >= zeros.updates_before + 2 and may_probe:
+            if may_probe and cohort.counts.updates >= zeros.updates_before + 2:
                 zeros.is_probed = True
-                due.add(leaf)
-            is_open |= zeros.streak.count < _LEAST and (may_probe or zeros.cause is not None)
-        if due:
-            self._probes.update(due)
-            passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1))
-            self.ask(Measurement.FORWARD_TRACE, due, passes, Purpose.ZEROS)
-            self.ask(Measurement.VALUES, passes=passes, purpose=Purpose.ZEROS)
-        if is_open or due:
+                to_probe.add(leaf)
+            is_undecided |= zeros.streak.count < _LEAST_CHECKS and (may_probe or zeros.cause is not None)
+        if to_probe:
+            self._probe(to_probe)
+        if is_undecided or to_probe:
             self.ask(Measurement.VALUES, passes=4)
+
+    def _take_causes(self, zero: frozenset[Leaf], is_all_zero: bool) -> None:
+        """Keep those causes from the latest probe that deserve a finding."""
+        causes, self._zeroed_by = self._zeroed_by, {}
+        dead_relus = {cause.origin for cause in causes.values() if cause.kind == "dead input"}
+        has_loss_left = bool(self.ledger.latest and self.ledger.latest.loss)
+        for leaf, cause in causes.items():
+            if leaf not in zero or (zeros := self._zeros.get(leaf)) is None:
+                continue
+            is_dead_relu = cause.origin in dead_relus
+            if zeros.streak.last_well:  # it had a gradient once, so it may simply have converged
+                is_fault = is_dead_relu or cause.origin.operation in _STEP_FUNCTIONS
+            else:
+                is_fault = _is_fault(cause, cause.is_direct or is_dead_relu or (is_all_zero and has_loss_left))
+            if is_fault:
+                zeros.cause = cause
+
+    def _probe(self, leaves: set[Leaf]) -> None:
+        """Have the passes of the next update traced, to find what makes these leaves' gradients zero."""
+        self._probes.update(leaves)
+        passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1))
+        self.ask(Measurement.FORWARD_TRACE, leaves, passes, Purpose.ZEROS)
+        self.ask(Measurement.VALUES, passes=passes, purpose=Purpose.ZEROS)
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:
+        """Forget freed leaves, except those with a cause, which are still to be reported."""
         for leaf in event.leaves:
             self._probes.pop(leaf, None)
             self._streaks.pop(leaf, None)
@@ -172,8 +209,9 @@ class DeadGrad(Rule):
                 del self._zeros[leaf]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Give a draft for each line that makes zeros. Leaves whose `.grad` the program writes itself are left out."""
         causes = {leaf: zeros.cause for leaf, zeros in self._zeros.items() if zeros.cause}
-        if self._has_seen_a_slope:  # then a weight or mask of zero is a choice
+        if self._has_seen_a_gradient:  # then a weight or mask of zero is a choice
             causes = {leaf: cause for leaf, cause in causes.items() if cause.kind != "factor"}
         cohorts = (
             cohort for cohort in self.ledger.cohorts() if causes and cohort.counts.writes <= cohort.counts.clears
@@ -183,62 +221,65 @@ class DeadGrad(Rule):
             leaves.sort(key=lambda leaf: leaf.order)
             first, zeros = dead[leaves[0]], self._zeros[leaves[0]]
             draft = self._draft(leaves, first, causes[leaves[0]])
-            if not zeros.streak.last_well or causes[leaves[0]].origin.operation in _STEPS:
+            if not zeros.streak.last_well or causes[leaves[0]].origin.operation in _STEP_FUNCTIONS:
                 yield draft
             elif first.counts.updates - zeros.updates_before >= _LEAST_DEAD:
                 yield self._as_death(draft, first)
 
     def _as_death(self, draft: Draft, first: Cohort) -> Draft:
+        """Reword the draft for a layer that trained at first and then died, and add what changed at that time."""
         draft.message, draft.help = f"a layer of ReLUs has died, so the gradient of {TENSORS} is exactly zero", _DIED
         owners = first.optimizers or [None]
         curve = next((loss for loss in reversed(self.ledger.losses()) if loss.owner in owners), None)
         if curve:
-            began = course.onset(self.ledger, curve, draft.first_step, draft.last_well)
+            began = curves.onset(self.ledger, curve, draft.first_step, draft.last_well)
             draft.lines, draft.values = began.lines + draft.lines, began.values
             is_small = sum(leaf.size for leaf in draft.leaves) < _SMALL_SHARE * sum(leaf.size for leaf in curve.leaves)
-            draft.severity = "note" if is_small or course.is_one_trial(self.ledger, curve) else None
+            draft.severity = "note" if is_small or curves.is_one_trial(self.ledger, curve) else None
         return draft
 
     def _draft(self, leaves: list[Leaf], first: Cohort, cause: Zeroing) -> Draft:
+        """Describe the leaves that one line leaves without a gradient. `first` is the cohort of the first of them."""
         zeros, origin = self._zeros[leaves[0]], cause.origin
-        backward, updates = (
-            first.latest.backward.site if first.latest.backward else NOWHERE,
-            first.counts.updates - zeros.updates_before,
-        )
+        streak, updates = zeros.streak, first.counts.updates - zeros.updates_before
+        backward = first.latest.backward.site if first.latest.backward else NOWHERE
         flat = f"the backward of `{origin.operation}` turns the gradient into zeros"
         advice = next((text for kinds, text in _ADVICE if origin.operation in kinds), _ADVICE[0][1])
         reason, advice = _BY_KIND.get(cause.kind, (flat, advice))
         lines = [
-            TraceLine("made", reason, origin.site, None, origin.is_inferred),
-            TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, zeros.streak.first_step),
+            TraceLine("made", reason, origin.site, is_inferred=origin.is_inferred),
+            TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, streak.first_step),
         ]
         weights = counted(sum(leaf.size for leaf in leaves), "weight")
-        message = f"the gradient of {TENSORS} is exactly zero every time" + (" now" if zeros.streak.last_well else "")
-        severity: Severity | None = None if self._has_seen_a_slope else "error"
-        if cause.kind == "constant input" and self._has_seen_a_slope:
+        message = f"the gradient of {TENSORS} is exactly zero every time" + (" now" if streak.last_well else "")
+        severity: Severity | None = None if self._has_seen_a_gradient else "error"
+        if cause.kind == "constant input" and self._has_seen_a_gradient:
             message, severity = f"the input of {TENSORS} is all zeros, so the gradient is too", "note"
         elif cause.works_elsewhere and origin.operation in _SOFTMAXES:
             advice, severity = "this line passes gradient in its other calls: freeze what this one leaves idle", "note"
+        was_always_checked = not streak.last_well and streak.count >= first.counts.backwards
         return Draft(
             origin.site if origin.site.line else backward,
             message,
             advice,
-            zeros.streak.first_step,
+            streak.first_step,
             lines,
             dict.fromkeys(leaves),
-            count=min(updates, zeros.streak.count),
-            evidence=f"{weights} had a zero gradient in all {counted(zeros.streak.count, 'checked pass')}",
+            count=min(updates, streak.count),
+            evidence=f"{weights} had a zero gradient in all {counted(streak.count, 'checked pass')}",
             severity=severity,
-            least=_LEAST,
-            patience=_LEAST if updates >= PATIENCE else PATIENCE,
-            last_well=zeros.streak.last_well
-            if zeros.streak.last_well or zeros.streak.count < first.counts.backwards
-            else None,
+            least=_LEAST_CHECKS,
+            patience=_LEAST_CHECKS if updates >= PATIENCE else PATIENCE,
+            last_well=None if was_always_checked else streak.last_well,
         )
 
 
 def _is_fault(cause: Zeroing, is_stuck: bool) -> bool:
-    """A ReLU counts only where it stops all learning through it: it acts on the leaf itself, or feeds a layer zeros."""
+    """Tell whether this cause of a gradient that has always been zero deserves a finding.
+
+    Of the `_GATES`, only two do: a clamp whose leaf starts out of range, and a ReLU that `is_stuck`, which means that
+    nothing can move its input back above zero.
+    """
     operation = cause.origin.operation
-    is_clamped = cause.is_direct and operation.startswith(("Clamp", "Hardtanh"))  # it starts out of range
+    is_clamped = cause.is_direct and operation.startswith(("Clamp", "Hardtanh"))
     return cause.kind != "flat" or not operation.startswith(_GATES) or (is_stuck and operation == "Relu") or is_clamped

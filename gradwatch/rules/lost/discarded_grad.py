@@ -1,4 +1,12 @@
-"""This module holds the rule `discarded-grad`."""
+"""This module holds the rule `discarded-grad`: a backward pass's gradient is cleared or overwritten before it is
+applied.
+
+Correct programs throw a pass away now and then, in a warm-up or for a bad batch. So the rule collects the wasted passes
+of each `backward()` line, and reports them only if the waste recurs until the present: in an unbroken run, with a fixed
+period, or in most passes. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review.
+A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
+see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -21,52 +29,66 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 _LONG_RUN = 24
 _MOST_SITES = 512
 _SMALL_SHARE = 0.1
-"""Of a line's passes, such as the micro-batch that is left over in each epoch."""
+"""To waste at most this share of a line's passes, such as the micro-batch left over in each epoch, is a note."""
 
 
 @dataclass
 class _Run:
-    """This is a run of passes from one line whose gradient was thrown away."""
+    """This is an unbroken run of wasted passes. `first` and `last` are their numbers among the passes of their line."""
 
     first: int
     last: int
     make: Callable[[], Draft]
-    """It runs late, since the first update may come after the first loss."""
+    """This builds the draft. It is called late, since the update that the draft shows may not have run yet."""
 
 
 @dataclass
 class _Waste:
+    """This holds the wasted passes of one `backward()` call."""
+
     source: BackwardSite
     is_partial: bool
-    """This tells whether the step did apply the rest of those passes."""
+    """This tells whether those passes were wasted only for some tensors, and applied to others."""
     runs: deque[_Run] = field(default_factory=lambda: deque(maxlen=13))
     leaves: dict[Leaf, None] = field(default_factory=dict)
     first: _Run | None = None
     count: int = 0
     outliers: int = 0
-    """How many had a loss far above those that were applied."""
+    """This counts the wasted passes whose loss was far above those that were applied, as a guard's would be."""
     steps: int = 0
+    """This counts the wasted passes that came during training, and not in a warm-up before or between the steps."""
     last_step: int = 0
 
     def recurring(self) -> tuple[_Run, int] | None:
-        """Where the loss recurs until now: the run from which it has, and the count of passes since."""
-        runs, passes, first = list(self.runs), self.source.passes, self.first
-        latest, since = runs[-1], passes - runs[-1].last
-        length = latest.last - latest.first + 1
-        if first is None or self.outliers == self.count:
+        """Give the run since which the waste has recurred and the passes wasted since, or `None` if it has not."""
+        if self.first is None or self.outliers == self.count:
             return None
-        if not self.is_partial and len(runs) > 1:
-            gaps = [later.first - earlier.first for earlier, later in itertools.pairwise(runs)]
-            is_from_start = len(runs) == 2 and latest.last == 2 * runs[0].last and gaps[0] == runs[0].last
-            is_periodic = any(len(gaps) >= 3 * n - 1 and gaps[-8:][n:] == gaps[-8:][:-n] for n in (1, 2, 3))
-            is_most = self.count >= 6 and 3 * self.count >= 2 * (passes - first.first + 1)
-            if (is_from_start or is_periodic or is_most) and since <= max(gaps[-3:]) + 1:
-                return first, self.count
-        is_long = length >= (_LONG_RUN if self.is_partial and latest.first > 1 else 2 if latest.first == 1 else 3)
-        return (latest, length) if is_long and since <= 1 else None
+        latest = self.runs[-1]
+        passes_since = self.source.passes - latest.last
+        if not self.is_partial and len(self.runs) > 1 and self._has_pattern(self.first, passes_since):
+            return self.first, self.count
+        length = latest.last - latest.first + 1
+        least = _LONG_RUN if self.is_partial else 3
+        if latest.first == 1:
+            least = 2
+        return (latest, length) if length >= least and passes_since <= 1 else None
+
+    def _has_pattern(self, first: _Run, passes_since: int) -> bool:
+        """Tell whether the runs come regularly or cover most passes, and the next one is not overdue."""
+        runs = list(self.runs)
+        gaps = [later.first - earlier.first for earlier, later in itertools.pairwise(runs)]
+        # In a very short program, two runs that end at passes n and 2n have to do.
+        is_from_start = len(runs) == 2 and runs[1].last == 2 * runs[0].last and gaps[0] == runs[0].last
+        # The gaps may repeat in a cycle of up to three, where the end of an epoch shifts them.
+        recent = gaps[-8:]
+        is_periodic = any(len(gaps) >= 3 * cycle - 1 and recent[cycle:] == recent[:-cycle] for cycle in (1, 2, 3))
+        is_most = self.count >= 6 and 3 * self.count >= 2 * (self.source.passes - first.first + 1)
+        return (is_from_start or is_periodic or is_most) and passes_since <= max(gaps[-3:]) + 1
 
 
 class DiscardedGrad(Rule):
+    """This rule counts each line's wasted passes, and judges at each review whether they recur."""
+
     name = "discarded-grad"
     group = "Lost"
     severity = "warning"
@@ -103,9 +125,11 @@ class DiscardedGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._wastes: dict[tuple[Site, bool], _Waste] = {}
+        """The key is the site of the `backward()` call, and `_Waste.is_partial`."""
 
     @on(Wasted)
     def wasted(self, fact: Wasted) -> None:
+        """Count a pass of which nothing was used, unless it is an evaluation, on a line that never trains."""
         backward = fact.backward
         if backward.source.update or not backward.began.is_evaluating:
             drop = backward.drops[0]
@@ -113,46 +137,35 @@ class DiscardedGrad(Rule):
 
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:
-        """Note a step that finds nothing, because what was meant for it has just been cleared."""
+        """Count a pass whose step finds no gradient, because `zero_grad()` ran between the two."""
         latest = self.ledger.latest
-        cleared = [
-            c
-            for c in fact.cohorts
-            if c.grad.was_dropped and c.latest.backward is latest and c.latest.is_clear_by_zero_grad
-        ]
-        if cleared and latest and math.isfinite(latest.loss or 0.0):
-            self._count(
-                latest,
-                cleared,
-                cleared[0].latest.clear or NOWHERE,
-                False,
-                fact.update,
-                latest.open > 0 or latest.is_applied,
-            )
+        if not latest or not math.isfinite(latest.loss or 0.0):
+            return
+        reached = (cohort for cohort in fact.cohorts if cohort.latest.backward is latest)
+        if cleared := [cohort for cohort in reached if cohort.grad.was_dropped and cohort.latest.is_clear_by_zero_grad]:
+            site, is_partial = cleared[0].latest.clear or NOWHERE, latest.open > 0 or latest.is_applied
+            self._count(latest, cleared, site, step=fact.update, is_partial=is_partial)
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
-        """Note a hand-written update that applies the zeros left by a clear."""
-        cohort = fact.cohort
-        if (
-            cohort.grad.was_dropped
-            and cohort.grad.is_zero
-            and cohort.grad.read_at
-            and cohort.latest.backward
-            and not cohort.optimizers
-        ):
-            update = Update(None, cohort.grad.read_at, self.ledger.step)
-            self._count(cohort.latest.backward, [cohort], cohort.latest.clear or NOWHERE, False, update)
+        """Count a pass whose update by hand applies only the zeros of a clear."""
+        cohort, grad, latest = fact.cohort, fact.cohort.grad, fact.cohort.latest
+        if grad.was_dropped and grad.is_zero and grad.read_at and latest.backward and not cohort.optimizers:
+            update = Update(None, grad.read_at, self.ledger.step)
+            self._count(latest.backward, [cohort], latest.clear or NOWHERE, step=update)
 
     def _count(
         self,
         backward: Pass,
         cohorts: list[Cohort],
         site: Site,
-        overwrites: bool,
+        overwrites: bool = False,
         step: Update | None = None,
         is_partial: bool = False,
     ) -> None:
+        """Add a pass to its line's waste, once. `site` cleared or overwrote it, and `step` then found
+        nothing to apply.
+        """
         if (waste := self._wastes.get(key := (backward.site, is_partial))) is None:
             if len(self._wastes) >= _MOST_SITES:
                 return
@@ -167,9 +180,14 @@ class DiscardedGrad(Rule):
             make = functools.partial(_draft, backward, cohorts[0], site, overwrites, None if is_partial else step)
             waste.runs.append(_Run(backward.serial, backward.serial, make))
         waste.first, waste.count = waste.first or waste.runs[0], waste.count + 1
-        waste.outliers += 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0)
+        if 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0):
+            waste.outliers += 1
         # Warm-up and timing passes are never meant to be applied, and come before or between the steps.
-        if step or backward.source.update or (backward.step != waste.last_step and any(c.is_stepped for c in cohorts)):
+        if (
+            step
+            or backward.source.update
+            or (backward.step != waste.last_step and any(cohort.is_stepped for cohort in cohorts))
+        ):
             waste.steps += 1
         waste.last_step = backward.step
         self.outbox.has_news |= waste.count in (2, 3)
@@ -177,6 +195,7 @@ class DiscardedGrad(Rule):
             self.thin_out(waste.leaves)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Give one draft for each `backward()` line that trains, and whose waste recurs."""
         drafts: dict[Line, Draft] = {}
         for waste in self._wastes.values():
             if (waste.source.update or waste.steps > 1) and (found := waste.recurring()):
@@ -197,9 +216,13 @@ class DiscardedGrad(Rule):
 
 
 def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: Update | None) -> Draft:
-    """`step` is an update that found nothing at all to apply."""
+    """Describe the first pass of a run. `step` is an update that found nothing at all to apply, which makes it an
+    error.
+    """
     verb, update = "overwritten" if overwrites else "cleared", step or cohort.latest.update
-    update_site = update.site if update else cohort.optimizers[-1].last_step if cohort.optimizers else None
+    update_site = update.site if update else None
+    if not update and cohort.optimizers:
+        update_site = cohort.optimizers[-1].last_step
     lines = [
         TraceLine("backward", "backward computes the gradient", backward.site, backward.step),
         TraceLine(

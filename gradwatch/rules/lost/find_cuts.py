@@ -1,4 +1,9 @@
-"""This module finds out from a forward trace what became of leaves that get no gradient."""
+"""This module finds out from a forward trace why some leaf tensors get no gradient.
+
+A forward trace (`model/trace.py`) lists the operations of a forward pass as plain data. A leaf may be unused, its
+result may be dropped, or a *cut* such as `detach()` may lie between it and the loss; `common/flow.py` finds the cuts.
+`missing-grad` calls `find_cuts`, and `gradwatch.why` calls `why_unreached`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from gradwatch.rules.common.flow import Cut, Flow, LeafBits, Sources
 
 
 def find_cuts(trace: ForwardTrace) -> Iterator[CutTraced]:
-    """Describe the leaves of each whole step that the trace covers, in groups that share their fate."""
+    """Say what became of the leaves that the trace was asked about, for each whole step that it covers."""
     flow = Flow([*trace.asked, *trace.trained])
     dead_ends = _DeadEnds(trace, flow)
     passes: list[tuple[Backward, Sources]] = []
@@ -31,20 +36,28 @@ def find_cuts(trace: ForwardTrace) -> Iterator[CutTraced]:
 def _fates(
     step: StepTraced, passes: list[tuple[Backward, Sources]], flow: Flow, dead_ends: _DeadEnds, files: Sequence[str]
 ) -> Iterator[CutTraced]:
+    """Group a step's leaves by their likeliest cut. `passes` holds each backward pass with its loss's sources."""
     latest_loss = {cut: number for number, (_, loss) in enumerate(passes, 1) for cut in loss.cuts}
     smooth = {cut for _, loss in passes for cut in loss.smooth_cuts}
 
-    def rank(cut: Cut) -> tuple[int, int, int]:
-        """A cut that a loss was computed from is a better suspect than one whose value went out of sight."""
-        unseen_use = 0 if cut.operation == "no_grad" else cut.escape
-        return (3 if is_choice(cut) else 4) if cut in latest_loss else unseen_use, latest_loss.get(cut, 0), cut.order
-
     def is_choice(cut: Cut) -> bool:
+        """Tell whether the result of a `no_grad` block reaches the loss only as indices or a mask."""
         return cut.operation == "no_grad" and cut not in smooth
 
-    cuts = sorted((cut for cut in flow.cuts.values() if rank(cut)[0] and not cut.freed_at), key=rank, reverse=True)
-    fed = flow.bits_of(leaf for backward, _ in passes for leaf in backward.leaves)
-    is_out_of_sight = bool(fed) and not fed & flow.used
+    def is_suspect(cut: Cut) -> bool:
+        """Tell whether a loss was computed from the cut, or may have been, through a number that no trace follows."""
+        return not cut.freed_at and (cut in latest_loss or (bool(cut.escape) and cut.operation != "no_grad"))
+
+    def rank(cut: Cut) -> tuple[bool, int, int, int]:
+        """Put first the cuts that a loss is known to come from, and of equal ones the latest."""
+        if cut in latest_loss:
+            return True, not is_choice(cut), latest_loss[cut], cut.order
+        return False, cut.escape, 0, cut.order
+
+    cuts = sorted(filter(is_suspect, flow.cuts.values()), key=rank, reverse=True)
+    reached = flow.bits_of(leaf for backward, _ in passes for leaf in backward.leaves)
+    # If the trace saw no use even of the leaves that got a gradient, the forward pass ran on other threads.
+    is_out_of_sight = bool(reached) and not reached & flow.used
     groups: dict[tuple[Cut | None, bool, Site | None], list[Leaf]] = {}
     for leaf in sorted(step.leaves, key=lambda leaf: leaf.order):
         bit = flow.bits[leaf]
@@ -53,15 +66,21 @@ def _fates(
     for (best, is_used, dead_end), leaves in groups.items():
         if best:
             yield CutTraced(tuple(leaves), best.origin(), is_used, dead_end, is_choice(best))
-        elif is_used and not step.skipped.isdisjoint(leaves):  # a trace does not see a tensor being wrapped anew
-            guess = inference.likely_cut(passes[-1][0].site, files, (), ("Parameter", "Variable"))
+        elif is_used and not step.skipped.isdisjoint(leaves):
+            # A trace cannot see `nn.Parameter(h)` or `Variable(h)` cut the graph, so look for one in the source.
+            last_pass, _ = passes[-1]
+            guess = inference.likely_cut(last_pass.site, files, (), ("Parameter", "Variable"))
             yield CutTraced(tuple(leaves), guess, True, dead_end)
         else:
-            yield CutTraced(tuple(leaves), None, is_used or (None if is_out_of_sight else False), dead_end)
+            yield CutTraced(tuple(leaves), None, None if is_out_of_sight and not is_used else is_used, dead_end)
 
 
 def why_unreached(leaf: Leaf, records: Iterable[Record], loss: Value, has_hidden_leaves: bool) -> Cause:
-    """Explain one tensor that the graph of a traced loss does not lead to, unless a checkpoint hides that it does."""
+    """Explain why the graph of a traced loss does not lead to one leaf.
+
+    `has_hidden_leaves` says that a reentrant checkpoint hides part of that graph, so that the leaf may be reached after
+    all.
+    """
     flow = Flow([leaf])
     for record in records:
         if isinstance(record, Operation):
@@ -78,20 +97,28 @@ def why_unreached(leaf: Leaf, records: Iterable[Record], loss: Value, has_hidden
 
 
 class _DeadEnds:
-    """This class finds layers whose output dies inside the innermost forward that also uses a leaf which gets a
-    gradient."""
+    """This class finds layers whose output is computed and then dropped inside a module's `forward`.
+
+    A *suspect* is a leaf that gets no gradient. It is judged when the innermost module that also uses other leaves
+    returns. If no tensor made from it is alive by then, it is at a dead end. Otherwise it may be an output that the
+    caller does not need.
+    """
 
     def __init__(self, trace: ForwardTrace, flow: Flow) -> None:
         self._trace, self._flow = trace, flow
         self._suspects = flow.bits_of(trace.asked)
         self._died = self._escaped = 0
+        """These suspects have had no result left when they were judged, and these have had one."""
         self._first_uses: dict[LeafBits, Site] = {}
         self._calls: list[LeafBits] = []
-        """For each module that is running, this has the leaves that it has used, and that no module inside it has
-        settled."""
+        """For each running module, this has the leaves that it has used, less the suspects that an inner one has
+        judged.
+        """
         self._results: list[tuple[TensorId, LeafBits]] = []
+        """This holds each tensor with a graph that was made from suspects, together with those."""
 
     def follow(self, operation: Operation) -> None:
+        """Note which leaves an operation uses, and which suspects its results come from."""
         results = [output.id for output in operation.outputs if output.node]
         if not (results and operation.uses_values):
             return
@@ -104,8 +131,10 @@ class _DeadEnds:
             self._results += ((result, suspects) for result in results)
 
     def module_called(self, call: ModuleCall, place: int) -> None:
+        """Note that a module begins or returns, at the index `place` of the trace. On a return, judge its suspects."""
         if not call.is_returning:
-            return self._calls.append(0)
+            self._calls.append(0)
+            return
         used = self._calls.pop() if self._calls else 0
         if (suspects := used & self._suspects) and used != suspects:
             self._results = [(result, bits) for result, bits in self._results if self._trace.is_alive(result, place)]

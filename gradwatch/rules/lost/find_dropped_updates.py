@@ -1,5 +1,9 @@
-"""This module follows a leaf and its gradient through a forward trace, to see whether their sum is made and then never
-used."""
+"""This module finds an update by hand that is computed and never stored, such as `p - lr * p.grad` or `p.sub(...)`.
+
+It follows a leaf tensor and its gradient through a forward trace (`model/trace.py`), which lists the program's
+operations as plain data, and looks for a sum of the two that is freed unused. `missing-step` asks for the trace,
+`rebound-leaf` calls this, and both hear the results.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +17,22 @@ from gradwatch.model.trace import ForwardTrace, TensorId
 
 _SUMS = frozenset({"add", "sub", "subtract", "addcmul", "addcdiv", "rsub", "radd"})
 _FETCHES = ("_grad", "data", "detach")
+"""These give the leaf's gradient, or its own values under another tensor."""
 _NOT_USES = ("_grad", "requires_grad_", "requires_grad=")
 
 
 class _Part(NamedTuple):
+    """This describes a tensor that may go into a leaf's update."""
+
     leaf: Leaf
     is_weights: bool
     """This tells whether it is the leaf's own values. Otherwise it was computed from its gradient."""
 
 
 def find_dropped_updates(trace: ForwardTrace) -> Iterator[UpdateDropped]:
-    """Give the updates that died unused, the latest first."""
+    """Give the updates that were freed unused, the latest first, each with the variable that it was assigned to, if
+    any.
+    """
     parts: dict[TensorId, _Part] = {}
     unused: dict[TensorId, tuple[Leaf, Site]] = {}
     for operation in trace.operations():

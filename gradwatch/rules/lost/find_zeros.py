@@ -1,5 +1,9 @@
-"""This module finds the operation that turns a leaf's gradient into zeros, and the line that computed an input of
-zeros."""
+"""This module finds the operation that turns a leaf tensor's gradient into zeros, for `dead-grad` and `gradwatch.why`.
+
+`find_zeroings` reads a `ZerosChecked` (`model/zeros.py`): one pass's autograd graph, with the nodes that were given a
+gradient and passed on zeros. Nodes are known by their index, and a node's *children* lie nearer the leaves. Where the
+cause is an input of zeros, `find_computed_zeros` looks in a forward trace for the line that made it.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,18 @@ from gradwatch.model.zeros import PRODUCTS, ZerosChecked
 
 
 class Zeroing(NamedTuple):
-    """Why a leaf's gradient is all zeros."""
+    """This tells why a leaf's gradient is all zeros, and which operation is to blame."""
 
     origin: Origin
     kind: Literal["flat", "factor", "constant input", "computed input", "dead input"]
-    """The operation has no slope there, or multiplies by a constant zero; or the leaf multiplies an input of zeros,
-    which is a constant, is computed from data, or comes from a ReLU. In the last two cases that is the origin."""
+    """This is the way in which it happens.
+
+    - `flat`: the operation's derivative is zero for its inputs.
+    - `factor`: it multiplies by a constant zero.
+    - `constant input`: it multiplies the leaf by an input of zeros.
+    - `computed input`: likewise, and the origin is the line that computed those zeros from other data.
+    - `dead input`: likewise, and the origin is the ReLU that gave the zeros.
+    """
     is_direct: bool = False
     """This tells whether the operation acts on the leaf itself."""
     inputs: tuple[TensorId, ...] = ()
@@ -30,29 +40,30 @@ def find_zeroings(check: ZerosChecked) -> dict[Leaf, Zeroing]:
     """Explain each leaf that got zeros. A constant factor is the cause only where there is no other."""
     edges = [(cause, child) for cause, children in check.zeroed.items() for child in children]
     edges = [(cause, child) for cause, child in edges if not _cancels_in_bias(check, cause, child)]
-    relus = {place for place in check.zero_results if check.full_masks.isdisjoint(check.nodes[place].children)}
+    relus = {index for index in check.zero_results if check.full_masks.isdisjoint(check.nodes[index].children)}
     causes: dict[Leaf, Zeroing] = {}
-    for is_factor in (True, False):
+    for is_factor in (True, False):  # the second round overrides the first
         seen: set[int] = set()
         for cause, first in edges:
             if _is_constant_factor(check, cause) == is_factor and first not in seen:
                 zeroing = _explain(check, cause, relus)
-                for place in _below(check, first, seen):
-                    if leaf := check.nodes[place].leaf:
-                        causes[leaf] = zeroing._replace(is_direct=place == first)
+                for index in _below(check, first, seen):
+                    if leaf := check.nodes[index].leaf:
+                        causes[leaf] = zeroing._replace(is_direct=index == first)
     return causes
 
 
 def _cancels_in_bias(check: ZerosChecked, cause: int, child: int) -> bool:
-    """Terms that cancel in a bias leave the node's other gradients standing."""
+    """Tell whether the zeros are only a bias's terms cancelling, while the node's other gradients are not zero."""
     return check.nodes[child].is_vector and len(check.zeroed[cause]) < len(check.nodes[cause].children)
 
 
-def _is_constant_factor(check: ZerosChecked, place: int) -> bool:
-    return check.nodes[place].operation == "Mul" and len(check.nodes[place].children) == 1
+def _is_constant_factor(check: ZerosChecked, index: int) -> bool:
+    return check.nodes[index].operation == "Mul" and len(check.nodes[index].children) == 1
 
 
 def _explain(check: ZerosChecked, cause: int, dead_relus: set[int]) -> Zeroing:
+    """Classify the node with the index `cause`. `dead_relus` are the ReLUs whose whole output was zero."""
     origin = check.origins[cause]
     if cause in check.zero_operands:
         return Zeroing(origin, "constant input", inputs=check.zero_operands[cause])
@@ -60,9 +71,9 @@ def _explain(check: ZerosChecked, cause: int, dead_relus: set[int]) -> Zeroing:
         return Zeroing(origin, "factor")
     may_be_dead = dead_relus and (origin.operation in PRODUCTS or cause in dead_relus)
     if dead := may_be_dead and dead_relus.intersection(_below(check, cause, set())):
-        earliest = min(dead, key=lambda place: check.nodes[place].number)
+        earliest = min(dead, key=lambda index: check.nodes[index].number)
         return Zeroing(check.origins[earliest], "flat" if cause in dead else "dead input")
-    working = (other for place, other in check.origins.items() if check.zeroed.get(place) == ())
+    working = (other for index, other in check.origins.items() if check.zeroed.get(index) == ())
     is_shared = any((other.operation, other.site.place) == (origin.operation, origin.site.place) for other in working)
     return Zeroing(origin, "flat", works_elsewhere=is_shared and bool(origin.site.line))
 
@@ -71,10 +82,10 @@ def _below(check: ZerosChecked, top: int, seen: set[int]) -> Iterator[int]:
     """Give the node and all that it was computed from, leaving out those already `seen`."""
     waiting = [top]
     while waiting:
-        if (place := waiting.pop()) not in seen:
-            seen.add(place)
-            waiting += check.nodes[place].children
-            yield place
+        if (index := waiting.pop()) not in seen:
+            seen.add(index)
+            waiting += check.nodes[index].children
+            yield index
 
 
 def find_computed_zeros(trace: ForwardTrace) -> dict[TensorId, Site]:

@@ -1,4 +1,14 @@
-"""This module holds the rule `lost-update`."""
+"""This module holds the rule `lost-update`: `optimizer.step()` runs on a gradient, and has no lasting effect.
+
+It checks for a learning rate of zero itself, and passes its events on to a helper for each other way:
+
+- `rounding.py`: the step is too small to change the weights' bits.
+- `resets.py`: the program keeps putting the weights back to their first values.
+- `overwrites.py`: the program keeps taking them most of the way back.
+
+`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
+the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +23,14 @@ from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import trainable
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak, Streaks
+from gradwatch.rules.lost.overwrites import Overwrites
 from gradwatch.rules.lost.resets import Resets
 from gradwatch.rules.lost.rounding import Rounding
-from gradwatch.rules.lost.setbacks import Setbacks
 
 
 class LostUpdate(Rule):
+    """This rule counts steps at a learning rate of zero, and collects the drafts of its three helpers."""
+
     name = "lost-update"
     group = "Lost"
     severity = "warning"
@@ -54,16 +66,18 @@ class LostUpdate(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._zero_lr = Streaks[OptimizerRecord]()
-        """This counts the steps of each optimizer that is now at a rate of zero."""
+        """This counts the latest steps of each optimizer whose `lr` is zero now."""
         self._moving: set[Leaf] = set()
         """A sampled step has been seen to change each of these."""
         self._rounding = Rounding(self, self._moving)
         self._resets = Resets(self, self._moving)
-        self._setbacks = Setbacks(self)
-        self._overwritten = self._setbacks.followed
+        self._overwrites = Overwrites(self)
+        self._overwritten = self._overwrites.followed
+        """`if_routine` needs this as an attribute of the rule."""
 
     @on(Applied, if_routine=("_zero_lr", "_overwritten"))
     def applied(self, fact: Applied) -> None:
+        """Count a step at a learning rate of zero, or end that count."""
         if not fact.step or not (optimizer := fact.update.owner):
             return
         if fact.step.lr == 0 and fact.cohorts:
@@ -71,31 +85,34 @@ class LostUpdate(Rule):
         else:
             self._zero_lr.pop(optimizer, None)
         if optimizer in self._overwritten:
-            self._setbacks.stepped(optimizer)
+            self._overwrites.stepped(optimizer)
 
     @on(ev.StepChecked)
     def checked(self, event: ev.StepChecked) -> None:
+        """Take the comparison of the weights before and after a sampled step."""
         optimizer = self.ledger.record_of(event.optimizer)
         if event.moved:
-            self._zero_lr.pop(optimizer, None)  # the optimizer sets its own rate
+            self._zero_lr.pop(optimizer, None)  # it ignores `lr`, and chooses its own step size
         self._moving.update(event.moved)
         self._resets.checked(event, optimizer)
         self._rounding.checked(event, optimizer, has_zero_lr=optimizer in self._zero_lr)
 
     @on(ev.WeightsSampled)
     def sampled(self, event: ev.WeightsSampled) -> None:
-        self._setbacks.sampled(event)
+        self._overwrites.sampled(event)
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
+        """Pass on a write to the weights outside any step."""
         cohort, update = fact.cohort, fact.cohort.latest.update
         self._resets.moved(fact)
         if update and update.owner and not fact.is_reset and not cohort.grad.pending:
-            self._setbacks.written(cohort, update.owner)
+            self._overwrites.written(cohort, update.owner)
 
     @on(ev.Overwritten)
     def overwritten(self, event: ev.Overwritten) -> None:
-        self._setbacks.locate(event)
+        """Pass on the line of such a write, which a helper has had traced."""
+        self._overwrites.locate(event)
         self._resets.locate(event)
 
     @on(ev.LeavesDied)
@@ -109,10 +126,11 @@ class LostUpdate(Rule):
             if streak.count < optimizer.steps or not is_cut_short:  # otherwise a warm-up may be about to begin
                 yield self._draft_zero_lr(optimizer, streak)
         yield from self._rounding.drafts()
-        yield from self._setbacks.drafts()
+        yield from self._overwrites.drafts()
         yield from self._resets.drafts()
 
     def _draft_zero_lr(self, optimizer: OptimizerRecord, streak: Streak) -> Draft:
+        """Describe the steps at `lr=0`. It is an error if the run's only model has never trained."""
         step, is_late = streak.first_step, streak.count < optimizer.steps
         since, advice = "", "set a learning rate above zero"
         if is_late:

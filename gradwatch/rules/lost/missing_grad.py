@@ -1,57 +1,47 @@
-"""This module holds the rule `missing-grad`."""
+"""This module holds the rule `missing-grad`: a tensor that is meant to be trained gets no gradient.
+
+When a step skips a tensor because its `.grad` is `None`, the rule asks for a trace of the next forward pass.
+`find_cuts.py` reads from it whether the tensor is unused, or is behind a *cut* such as `detach()`. The tensor may
+*never* have had a gradient, or have lost it *late*, after training at first. One that gets a gradient on some steps, as
+an expert does, is left alone. `missing_grad_drafts.py` words the findings. `rules/engine/runner.py` calls the methods
+marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A
+*cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gradwatch.ledger.facts import FedAgain, FirstRead, Skipped
-from gradwatch.ledger.records import Cohort, MissingGradStreak
+from gradwatch.ledger.records import Cohort, MissingGradStreak, OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
-from gradwatch.model import fixes
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
+from gradwatch.model.subjects import Leaf, Origin, Site
 from gradwatch.model.trace import ForwardTrace, Purpose
-from gradwatch.rules.common.cuts import describe_cut, mend_cut
-from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in, unmoved
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.common.queries import first_leaf, grouped, is_fatal_or_stops_training, leaves_in
+from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
 from gradwatch.rules.engine.streaks import Streak
+from gradwatch.rules.lost import missing_grad_drafts as drafts
 from gradwatch.rules.lost.find_cuts import find_cuts
+from gradwatch.rules.lost.missing_grad_drafts import Cause
 
-_LEAST = 3
-_LEAST_FOR_A_CUT = 2
-"""The first step skips the tensor, and the second is seen to cut it off."""
-_LATE_PATIENCE = 24
 _LATE_TRACE = 8
+"""A tensor that trained at first is traced after this many steps without a gradient."""
 _PASSES_PER_MODEL = 32
-_OTHER_CAUSES = {
-    "unused": (
-        "the forward pass never uses it",
-        "use it in the forward pass, or remove it or freeze it with `requires_grad_(False)`",
-    ),
-    "unreached": (
-        "what is computed from it never enters the loss",
-        "add its result to the loss, or freeze it with `requires_grad_(False)`",
-    ),
-    "dead end": (
-        "its result is dropped inside the forward that computes it",
-        "pass the result on, as was likely meant, or remove the layer",
-    ),
-    "choice": (
-        "it runs under `no_grad`, and only gives indices or a mask, which pass no gradient in any case",
-        "give it a loss of its own if it is to learn, or freeze it with `requires_grad_(False)`",
-    ),
-    "untraced": (
-        "it is unused, or the graph is cut",
-        "check that the loss depends on it, with no `detach()`, `item()` or `no_grad` on the way",
-    ),
-    "frozen": ("everything in the optimizer is frozen", "call `requires_grad_(True)` on what is to be trained"),
-}
-Cause = Origin | FalseFlag | Site | str
-"""This is a cut, a flag that froze nothing, a line whose result is dropped, or a key of the table above."""
+
+
+class _ReadsOfZeros(NamedTuple):
+    """This counts the steps in which an update by hand has read only zeros, since the leaf's latest real update."""
+
+    updates: int
+    streak: Streak
 
 
 class MissingGrad(Rule):
+    """This rule has skipped tensors traced, and at each review reports those that are still skipped."""
+
     name = "missing-grad"
     group = "Lost"
     severity = "warning"
@@ -85,11 +75,12 @@ class MissingGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._traces: dict[Leaf, ev.CutTraced] = {}
+        """This holds what a forward trace has shown of each leaf."""
         self._untraced: set[Leaf] = set()
+        """These leaves wait for a trace."""
         self._intermittent: set[tuple[tuple[int, ...], str]] = set()
-        """The likenesses of leaves that get a gradient on some steps and not on others."""
-        self._unfed: dict[Leaf, tuple[int, Streak]] = {}
-        """Hand-updated leaves that passes have stopped reaching: their updates, and the steps since."""
+        """These are the kinds of leaf that get a gradient on some steps and not on others."""
+        self._reads_of_zeros: dict[Leaf, _ReadsOfZeros] = {}
 
     @on(FedAgain)
     def fed_again(self, fact: FedAgain) -> None:
@@ -97,14 +88,19 @@ class MissingGrad(Rule):
             self._note_intermittent(cohort)
 
     def _note_intermittent(self, cohort: Cohort) -> None:
+        """Note that the cohort gets a gradient only on some steps, and forget its traces.
+
+        A mixture of experts gets here on every step, so the work is done only now and then unless there are traces.
+        """
         if cohort.counts.updates < 4 or cohort.counts.updates % 64 == 0 or self._traces:
-            self._intermittent.update(map(_likeness, cohort.leaves))
+            self._intermittent.update(map(_kind_of_leaf, cohort.leaves))
             if self._traces:
                 for leaf in cohort.leaves:
                     self._traces.pop(leaf, None)
 
     @on(Skipped)
     def skipped(self, fact: Skipped) -> None:
+        """Have skipped leaves traced: at once if they never had a gradient, and after a few steps if they lost it."""
         for cohort in fact.cohorts:
             streak = cohort.latest.streak
             if not streak or (steps := streak.steps) not in (1, _LATE_TRACE) or cohort.is_frozen:
@@ -122,27 +118,32 @@ class MissingGrad(Rule):
             self._ask_for_trace()
 
     def _ask_for_trace(self) -> None:
-        """Models may take turns, so the request has to outlast a round of all their passes."""
+        """Renew the request for the waiting leaves, for long enough that all the models can take a turn, or withdraw
+        it.
+        """
         models = max(sum(1 for _ in self.ledger.optimizers()), 1)
         passes = _PASSES_PER_MODEL * models if self._untraced else -1
         self.ask(Measurement.FORWARD_TRACE, self._untraced, passes, Purpose.CUTS)
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
-        """With no optimizer, a late cut shows as an update that goes on reading the zeros of the last clear."""
-        cohort, latest = fact.cohort, self.ledger.latest
-        is_unfed = cohort.grad.is_zero and not (cohort.grad.pending or cohort.grad.is_foreign or cohort.optimizers)
-        if is_unfed and cohort.counts.updates and latest and cohort.latest.backward is not latest:
-            updates, streak = self._unfed.get(first_leaf(cohort), (0, Streak()))
-            if updates != cohort.counts.updates:
-                streak = Streak()
-            streak.mark_seen(latest.step)
-            self._unfed.update(dict.fromkeys(cohort.leaves, (cohort.counts.updates, streak)))
-            if latest.step == streak.first_step + _LATE_TRACE:
-                self._trace(cohort.leaves)
+        """Count an update by hand that reads the zeros of a clear. With no optimizer, that is how a late cut shows."""
+        cohort, grad, latest = fact.cohort, fact.cohort.grad, self.ledger.latest
+        if not grad.is_zero or grad.pending or grad.is_foreign or cohort.optimizers:
+            return
+        if not cohort.counts.updates or not latest or cohort.latest.backward is latest:
+            return
+        reads = self._reads_of_zeros.get(first_leaf(cohort))
+        if reads is None or reads.updates != cohort.counts.updates:
+            reads = _ReadsOfZeros(cohort.counts.updates, Streak())
+        reads.streak.mark_seen(latest.step)
+        self._reads_of_zeros.update(dict.fromkeys(cohort.leaves, reads))
+        if latest.step == reads.streak.first_step + _LATE_TRACE:
+            self._trace(cohort.leaves)
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
+        """Find the cuts in a trace, and send the results round as events, since the ledger keeps them too."""
         if trace.purpose is Purpose.CUTS:
             for finding in find_cuts(trace):
                 self.outbox.record(finding)
@@ -155,176 +156,112 @@ class MissingGrad(Rule):
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:
+        """Forget freed leaves, but keep the traces of those that are still to be reported."""
         self._untraced.difference_update(event.leaves)
-        if self._traces or self._unfed:
+        if self._traces or self._reads_of_zeros:
             for leaf in event.leaves:
-                self._unfed.pop(leaf, None)
+                self._reads_of_zeros.pop(leaf, None)
                 if not (cohort := self.ledger.cohort_of(leaf)) or not cohort.streak or len(self._traces) > 50_000:
                     self._traces.pop(leaf, None)
 
     @on(ev.NoGradient)
     def crashed(self, event: ev.NoGradient) -> None:
-        draft = self.record(event.site.place, [], lambda: _crash(event, self.ledger.step))
+        """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note while the program has
+        caught it.
+        """
+        draft = self.record(event.site.place, [], lambda: drafts.crash(event, self.ledger.step))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))
 
     is_standing = is_fatal_or_stops_training
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        skipped = [(c, c.streak) for c in self.ledger.cohorts() if c.streak and not c.streak.is_by_clear]
-        # Target networks are changed by hand while the trained ones are not.
-        all_moved = skipped and all(cohort.counts.moves for cohort in self.ledger.cohorts() if cohort.counts.updates)
-        skipped = [(cohort, streak) for cohort, streak in skipped if all_moved or cohort.counts.moves < 2]
-        for optimizer, group in grouped(skipped, lambda pair: pair[1].optimizer).items():
-            is_all = sum(len(cohort.leaves) for cohort, _ in group if cohort.is_frozen) == len(optimizer.leaves)
-            is_idle = sum(len(cohort.leaves) for cohort, _ in group) == len(optimizer.leaves)
-            causes: dict[Cause, dict[Leaf, Cohort]] = {}
-            for cohort, streak in group:
-                if cohort.is_frozen or _is_never(cohort, streak) or self._traces:
-                    for leaf in cohort.leaves:
-                        if cause := self._cause(leaf, cohort, streak, is_all, is_idle):
-                            causes.setdefault(cause, {})[leaf] = cohort
-            for cause, leaves in causes.items():
-                draft = self._draft(cause, leaves)
-                if is_idle and not any(
-                    cohort.counts.updates or cohort.counts.moves > 1 for cohort in self.ledger.cohorts()
-                ):
-                    draft.severity, draft.message = "error", f"nothing trains: {draft.message}"
-                elif is_idle and optimizer.first_pass == optimizer.last_pass < self.ledger.backwards:
-                    continue  # it was stepped with no backward pass in between, as to plot a schedule
-                elif isinstance(cause, str) and (not is_idle or cause in ("unused", "frozen")):
-                    draft.severity = "note"
-                yield draft
-        unfed = (
-            leaf for leaf, (n, _) in self._unfed.items() if (c := self.ledger.cohort_of(leaf)) and c.counts.updates == n
-        )
-        for cut, cut_off in grouped(unfed, lambda leaf: leaf in self._traces and self._traces[leaf].cut).items():
-            if isinstance(cut, Origin):
-                yield self._draft_by_hand(cut, cut_off)
+        """Give a draft for each optimizer and cause, and for each cut that stops an update by hand."""
+        cohorts = list(self.ledger.cohorts())
+        skipped = {cohort: cohort.streak for cohort in cohorts if cohort.streak and not cohort.streak.is_by_clear}
+        # What the program moves itself is a target network or an average, unless it moves the trained tensors too.
+        if not all(cohort.counts.moves for cohort in cohorts if cohort.counts.updates):
+            skipped = {cohort: streak for cohort, streak in skipped.items() if cohort.counts.moves < 2}
+        for optimizer, group in grouped(skipped, lambda cohort: skipped[cohort].optimizer).items():
+            yield from self._judge_optimizer(optimizer, {cohort: skipped[cohort] for cohort in group})
+        yield from self._judge_updates_by_hand()
 
-    def _draft_by_hand(self, cut: Origin, leaves: list[Leaf]) -> Draft:
-        (reason, advice), (_, streak) = _about(cut), self._unfed[leaves[0]]
-        first, latest = streak.first_step, streak.last_step
-        read = TraceLine("read", "the update finds only zeros", self.ledger.cohorts_of(leaves)[0].latest.read, first)
-        return Draft(
-            cut.site,
-            f"no gradient reaches {TENSORS} any more: {reason}",
-            advice,
-            first,
-            [TraceLine("cut", reason, cut.site, None, cut.is_inferred), read],
-            dict.fromkeys(leaves),
-            count=latest - first + 1,
-            evidence=unmoved(leaves, self.ledger, latest - first + 1),
-            fix=_mended(cut),
-            least=_LATE_PATIENCE,
-            patience=_LATE_PATIENCE,
-        )
+    def _judge_optimizer(self, optimizer: OptimizerRecord, skipped: dict[Cohort, MissingGradStreak]) -> Iterator[Draft]:
+        """Group the leaves that one optimizer skips by their cause, and grade each group."""
+        is_all_frozen = sum(len(cohort.leaves) for cohort in skipped if cohort.is_frozen) == len(optimizer.leaves)
+        is_all_skipped = sum(len(cohort.leaves) for cohort in skipped) == len(optimizer.leaves)
+        by_cause: dict[Cause, dict[Leaf, Cohort]] = {}
+        for cohort, streak in skipped.items():
+            if cohort.is_frozen or _is_never(cohort, streak) or self._traces:
+                for leaf in cohort.leaves:
+                    if cause := self._cause(leaf, cohort, streak, is_all_frozen, is_all_skipped):
+                        by_cause.setdefault(cause, {})[leaf] = cohort
+        for cause, leaves in by_cause.items():
+            draft = self._draft(cause, leaves, skipped)
+            if is_all_skipped and not self._has_anything_trained():
+                draft.severity, draft.message = "error", f"nothing trains: {draft.message}"
+            elif is_all_skipped and optimizer.first_pass == optimizer.last_pass < self.ledger.backwards:
+                continue  # it was stepped with no backward pass in between, as to plot a schedule
+            elif isinstance(cause, str) and (not is_all_skipped or cause in ("unused", "frozen")):
+                draft.severity = "note"
+            yield draft
+
+    def _has_anything_trained(self) -> bool:
+        return any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in self.ledger.cohorts())
 
     def _cause(
-        self, leaf: Leaf, cohort: Cohort, streak: MissingGradStreak, is_all_frozen: bool, is_idle: bool
+        self, leaf: Leaf, cohort: Cohort, streak: MissingGradStreak, is_all_frozen: bool, is_all_skipped: bool
     ) -> Cause | None:
+        """Tell why the optimizer skips a leaf, or give `None` if that is likely meant, or is for another rule."""
         trace = self._traces.get(leaf)
-        if leaf.replaced_at:
+        if leaf.replaced_at:  # `orphaned-param` reports it
             return None
         if cohort.is_frozen:
             if leaf.false_flag and leaf.false_flag.value:
                 return leaf.false_flag._replace(holder=leaf.false_flag.holder if leaf.false_flag.on_module else "")
             return "frozen" if is_all_frozen and not streak.steps_before else None
-        if trace and trace.is_only_a_choice and not is_idle:
+        if trace and trace.is_only_a_choice and not is_all_skipped:
             return "choice" if _is_never(cohort, streak) else None
         if trace and trace.cut and (_is_never(cohort, streak) or _is_late(cohort, streak)):
-            return Origin("", Site(*trace.cut.site.place))
-        is_waiting_its_turn = not is_idle and (leaf.is_alternative or _likeness(leaf) in self._intermittent)
+            return Origin("", Site(*trace.cut.site.place))  # only the line, so that its cuts make one finding
+        is_waiting_its_turn = not is_all_skipped and (leaf.is_alternative or _kind_of_leaf(leaf) in self._intermittent)
         if not _is_never(cohort, streak) or not leaf.size or is_waiting_its_turn:
             return None
         if trace and trace.dead_end and not trace.dead_end.library:
             return Site(*trace.dead_end.place)
-        return "untraced" if trace is None or trace.is_used is None else "unreached" if trace.is_used else "unused"
+        if trace is None or trace.is_used is None:
+            return "untraced"
+        return "unreached" if trace.is_used else "unused"
 
-    def _draft(self, cause: Cause, leaves: dict[Leaf, Cohort]) -> Draft:
+    def _draft(self, cause: Cause, leaves: dict[Leaf, Cohort], streaks: dict[Cohort, MissingGradStreak]) -> Draft:
+        """Describe leaves with one cause. The first of them gives the step, and the details of a cut."""
         leaf = min(leaves, key=lambda leaf: leaf.order)
-        first, streak = leaves[leaf], leaves[leaf].streak
-        assert streak
-        optimizer, trace = streak.optimizer, self._traces.get(leaf)
-        site = optimizer.made_at or optimizer.last_step
-        fix: fixes.Fix | None = None
-        if isinstance(cause, Origin):
-            cut = trace.cut if trace and trace.cut else cause
-            site, (reason, advice), fix = cut.site, _about(cut), _mended(cut)
-            middle = TraceLine("cut", reason, cut.site, None, cut.is_inferred)
-        elif isinstance(cause, FalseFlag):
-            site, reason, fix = cause.site, "it is still frozen", fixes.CallRequiresGrad(cause.site)
-            middle = TraceLine(
-                "flag", f"this only sets an attribute `{cause.attribute}`, which autograd never reads", site
-            )
-            advice = f"call `requires_grad_(True)` on {f'`{cause.holder}`' if cause.holder else 'the tensors'}"
-        elif isinstance(cause, Site):
-            site, (reason, advice) = cause, _OTHER_CAUSES["dead end"]
-            middle = TraceLine("forward", "the layer runs, and nothing keeps what it gives", site)
-        else:
-            reason, advice = _OTHER_CAUSES[cause]
-            middle = TraceLine("made", "the tensor is made", leaf.made_at)
-        lines = [
-            TraceLine("optimizer", f"the optimizer is given {TENSORS}", optimizer.made_at),
-            middle,
-            TraceLine("update", "the step finds no gradient, and skips it", optimizer.last_step, streak.first_step),
-        ]
-        is_late = not _is_never(first, streak) and not first.is_frozen
-        return Draft(
-            site,
-            f"no gradient reaches {TENSORS}{' any more' if is_late else ''}: {reason}",
-            advice,
-            streak.first_step,
-            lines,
-            dict.fromkeys(leaves),
-            count=streak.steps,
-            evidence=unmoved(leaves, self.ledger, streak.steps),
-            fix=fix,
-            least=_LATE_PATIENCE if is_late else _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _LEAST,
-            patience=_LATE_PATIENCE if is_late else PATIENCE,
-        )
+        cohort, trace = leaves[leaf], self._traces.get(leaf)
+        if isinstance(cause, Origin) and trace and trace.cut:
+            cause = trace.cut
+        is_late = not _is_never(cohort, streaks[cohort]) and not cohort.is_frozen
+        return drafts.skipped_by_optimizer(self.ledger, cause, list(leaves), streaks[cohort], is_late)
+
+    def _judge_updates_by_hand(self) -> Iterator[Draft]:
+        by_cut: dict[Origin, list[Leaf]] = {}
+        for leaf, reads in self._reads_of_zeros.items():
+            cohort, trace = self.ledger.cohort_of(leaf), self._traces.get(leaf)
+            if cohort and cohort.counts.updates == reads.updates and trace and trace.cut:
+                by_cut.setdefault(trace.cut, []).append(leaf)
+        for cut, leaves in by_cut.items():
+            yield drafts.cut_off_by_hand(self.ledger, cut, leaves, self._reads_of_zeros[leaves[0]].streak)
 
 
 def _is_never(cohort: Cohort, streak: MissingGradStreak) -> bool:
+    """Tell whether this optimizer has never found a gradient on the cohort."""
     return not streak.steps_before or not cohort.counts.updates
 
 
 def _is_late(cohort: Cohort, streak: MissingGradStreak) -> bool:
-    """Did it get a gradient on nearly every step before it got none?"""
+    """Tell whether the cohort got a gradient on nearly every step before it got none."""
     return cohort.counts.updates >= 0.95 * streak.steps_before
 
 
-def _likeness(leaf: Leaf) -> tuple[tuple[int, ...], str]:
+def _kind_of_leaf(leaf: Leaf) -> tuple[tuple[int, ...], str]:
+    """Give what one expert's tensor has in common with another's: its shape, and the last part of its name."""
     return leaf.shape, leaf.name.rpartition(".")[2]
-
-
-def _about(cut: Origin) -> tuple[str, str]:
-    return describe_cut(cut.operation), mend_cut(cut.operation)
-
-
-def _mended(cut: Origin, has_failed: bool = False) -> fixes.Fix | None:
-    if "no_grad" in cut.operation:
-        # Unless the backward pass has failed, the block may be a way to freeze, and the optimizer the mistake.
-        return fixes.RemoveNoGrad(cut.site) if has_failed else None
-    return fixes.RemoveCut(cut.site, cut.operation) if cut.operation in ("detach", "data", "item", "sample") else None
-
-
-def _crash(event: ev.NoGradient, step: int) -> Draft:
-    harm = "its `.grad` is `None` here" if event.is_read else "backward fails, because the loss has no graph"
-    if event.cut is None:
-        reason, advice = _OTHER_CAUSES["untraced"]
-    elif event.cut.operation == "frozen":
-        reason, advice = (
-            "no tensor here requires one",
-            "create the tensors with `requires_grad=True`, or call `requires_grad_(True)`",
-        )
-    else:
-        reason, advice = _about(event.cut)
-    is_located = event.cut is not None and event.cut.site != event.site
-    lines = [
-        TraceLine("cut", reason, event.cut.site if event.cut and is_located else None, None, True),
-        TraceLine("harm", harm, event.site),
-    ]
-    message = f"no gradient reaches {TENSORS if event.names else 'any tensor'}: {reason}"
-    fix = _mended(event.cut, has_failed=True) if event.cut and is_located else None
-    return Draft(event.cut.site if event.cut else event.site, message, advice, step, lines, names=event.names, fix=fix)

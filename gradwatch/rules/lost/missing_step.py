@@ -1,4 +1,10 @@
-"""This module holds the rule `missing-step`."""
+"""This module holds the rule `missing-step`: gradients are computed again and again, and no update applies them.
+
+It has three diagnoses: `optimizer.step()` never runs; an update by hand is computed into a new tensor and dropped; or
+the optimizer was given no tensor at all. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts`
+at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors
+with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +20,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
+from gradwatch.model.values import Severity
 from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, trains_modules
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
@@ -21,6 +28,8 @@ _MOST_TRACES = 3
 
 
 class MissingStep(Rule):
+    """This rule looks at each review for tensors that have had several backward passes and no update."""
+
     name = "missing-step"
     group = "Lost"
     severity = "error"
@@ -45,9 +54,13 @@ class MissingStep(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._suspects: list[Leaf] = []
+        """These leaves may have their update dropped, and are to be followed in the next trace."""
         self._asked_at: set[int] = set()
+        """A trace was requested after each of the passes with these numbers."""
         self._dropped: dict[Leaf, Site] = {}
+        """This holds the line at which each leaf's update was computed and dropped."""
         self._empty: OptimizerRecord | None = None
+        """This optimizer has stepped, and holds no tensor."""
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
@@ -56,7 +69,7 @@ class MissingStep(Rule):
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
-        """A second read with no move in between may be part of an update that is computed and never applied."""
+        """Ask for a trace when a gradient is read a second time, and the weights have not changed since the first."""
         cohort, number = fact.cohort, self.ledger.backwards
         is_in_vain = (
             cohort.counts.reads == 1
@@ -71,91 +84,100 @@ class MissingStep(Rule):
 
     @on(ev.UpdateDropped)
     def dropped(self, event: ev.UpdateDropped) -> None:
+        """Note a dropped update. One that is assigned to the leaf's own variable is for `rebound-leaf`."""
         if not event.variable:
             self._dropped[event.leaf] = event.site
 
     def _dropped_updates(self) -> Iterator[Draft]:
+        """Give a draft for each `backward()` line whose tensors have their updates dropped, and still never change."""
+        unchanged = read_in_vain(self.ledger, self._dropped)
         for cohorts in grouped(
-            read_in_vain(self.ledger, self._dropped), lambda c: c.latest.backward and c.latest.backward.site
+            unchanged, lambda cohort: cohort.latest.backward and cohort.latest.backward.site
         ).values():
             first, leaves = cohorts[0], dict.fromkeys(leaves_in(cohorts))
-            site = min(self._dropped[leaf][:2] for leaf in leaves if leaf in self._dropped)
+            site = Site(*min(self._dropped[leaf].place for leaf in leaves if leaf in self._dropped))
             yield Draft(
-                Site(*site),
+                site,
                 f"the update of {TENSORS} is computed and dropped",
                 "update in place: `-=` under `torch.no_grad()`, or `sub_` with the underscore",
                 first.first_step,
-                [TraceLine("read", "this makes a new tensor, which nothing keeps", Site(*site))],
+                [TraceLine("read", "this makes a new tensor, which nothing keeps", site)],
                 leaves,
                 count=first.counts.reads,
-                evidence=f"{counted(first.counts.backwards, 'backward pass')} reached these tensors, and no update did",
+                evidence=_evidence(first),
                 least=2,
                 patience=8,
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        yield from self._dropped_updates() if self._dropped else ()
-        if self._empty and not any(
-            cohort.counts.updates or cohort.counts.moves > 1 for cohort in self.ledger.cohorts()
-        ):
-            yield _holds_nothing(self._empty, leaves_in(self.ledger.cohorts()))
+        if self._dropped:
+            yield from self._dropped_updates()
+        cohorts = list(self.ledger.cohorts())
+        if self._empty and not any(cohort.counts.updates or cohort.counts.moves > 1 for cohort in cohorts):
+            yield _holds_nothing(self._empty, leaves_in(cohorts))
             return
-        waiting = (cohort for cohort in self.ledger.cohorts() if self._is_waiting(cohort))
-        for optimizer, cohorts in grouped(waiting, lambda a: a.optimizers[-1] if a.optimizers else None).items():
-            first = max(cohorts, key=lambda cohort: cohort.counts.backwards)
-            assert first.latest.backward
-            name = optimizer.name if optimizer else "optimizer"
-            own = (s for s in self.ledger.sites() if optimizer in s.owners and not s.consumers and s.passes > 1)
-            backward = (
-                next(own, first.latest.backward.source)
-                if first.latest.backward.source.update
-                else first.latest.backward.source
+        waiting = filter(self._is_waiting, cohorts)
+        for optimizer, group in grouped(waiting, lambda cohort: next(reversed(cohort.optimizers), None)).items():
+            yield self._never_steps(optimizer, group, is_cut_short)
+
+    def _never_steps(self, optimizer: OptimizerRecord | None, cohorts: list[Cohort], is_cut_short: bool) -> Draft:
+        """Describe the waiting cohorts of one optimizer, or those of none."""
+        first = max(cohorts, key=lambda cohort: cohort.counts.backwards)
+        assert first.latest.backward
+        backward = first.latest.backward.source
+        if backward.update:  # that line trains another model, so prefer one whose gradient nothing uses
+            unused = (source for source in self.ledger.sites() if not source.consumers and source.passes > 1)
+            backward = next((source for source in unused if optimizer in source.owners), backward)
+        severity: Severity | None
+        if optimizer:
+            message = f"`{optimizer.name}.step()` never runs, so the gradients of {TENSORS} are never applied"
+            advice = (
+                f"call `{optimizer.name}.step()` after `backward()`, and check that any condition around it comes true"
             )
-            is_window_open = first.counts.clears < 2
-            if optimizer:
-                message = f"`{name}.step()` never runs, so the gradients of {TENSORS} are never applied"
-                advice = f"call `{name}.step()` after `backward()`, and check that any condition around it comes true"
-            else:
-                message = f"the gradients of {TENSORS} are computed again and again, and nothing uses them"
-                advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
-            patience = 10 * PATIENCE if is_window_open else PATIENCE
-            yield Draft(
-                backward.site,
-                message,
-                advice,
-                first.first_step,
-                [
-                    TraceLine("optimizer", "the optimizer is created", optimizer.made_at if optimizer else None),
-                    TraceLine("backward", "backward computes the gradient, and no update follows", backward.site),
-                    TraceLine("clear", "it is cleared unused", first.latest.clear),
-                ],
-                dict.fromkeys(leaves_in(cohorts)),
-                count=first.counts.backwards,
-                evidence=f"{counted(first.counts.backwards, 'backward pass')} reached these tensors, and no update did",
-                fix=fixes.AddStep(backward.site, name) if optimizer else None,
-                severity="note" if not optimizer else "warning" if backward.update else None,
-                least=patience if is_cut_short and is_window_open else 4,
-                patience=patience,
-            )
+            severity = "warning" if backward.update else None
+        else:
+            message = f"the gradients of {TENSORS} are computed again and again, and nothing uses them"
+            advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
+            severity = "note"
+        may_be_accumulating = first.counts.clears < 2
+        patience = 10 * PATIENCE if may_be_accumulating else PATIENCE
+        return Draft(
+            backward.site,
+            message,
+            advice,
+            first.first_step,
+            [
+                TraceLine("optimizer", "the optimizer is created", optimizer.made_at if optimizer else None),
+                TraceLine("backward", "backward computes the gradient, and no update follows", backward.site),
+                TraceLine("clear", "it is cleared unused", first.latest.clear),
+            ],
+            dict.fromkeys(leaves_in(cohorts)),
+            count=first.counts.backwards,
+            evidence=_evidence(first),
+            fix=fixes.AddStep(backward.site, optimizer.name) if optimizer else None,
+            severity=severity,
+            least=patience if is_cut_short and may_be_accumulating else 4,
+            patience=patience,
+        )
 
     def _is_waiting(self, cohort: Cohort) -> bool:
-        backward, optimizers = cohort.latest.backward, cohort.optimizers
-        if (
-            not backward
-            or cohort.counts.updates
-            or cohort.counts.reads
-            or cohort.counts.writes
-            or not math.isfinite(backward.loss or 0.0)
-        ):
+        """Tell whether the cohort gets gradients that seem meant for an update, and nothing has ever used them."""
+        backward, counts = cohort.latest.backward, cohort.counts
+        if not backward or counts.updates or counts.reads or counts.writes or not math.isfinite(backward.loss or 0.0):
             return False
-        if any(optimizer.steps for optimizer in optimizers) or None in backward.source.consumers:
+        if cohort.is_stepped or None in backward.source.consumers:
             return False
-        if backward.source.update:
-            return bool(optimizers) and not cohort.is_evaluating and trains_modules(backward.source)
-        return not backward.is_used and (bool(optimizers) or not self.ledger.updates)
+        if backward.source.update:  # the same line trains other tensors, so these may be only on its way
+            return bool(cohort.optimizers) and not cohort.is_evaluating and trains_modules(backward.source)
+        return not backward.is_used and (bool(cohort.optimizers) or not self.ledger.updates)
+
+
+def _evidence(cohort: Cohort) -> str:
+    return f"{counted(cohort.counts.backwards, 'backward pass')} reached these tensors, and no update did"
 
 
 def _holds_nothing(optimizer: OptimizerRecord, everyone: Iterable[Leaf]) -> Draft:
+    """Describe an optimizer without tensors. That explains any other finding about `everyone` not training."""
     return Draft(
         optimizer.made_at or optimizer.last_step,
         f"nothing trains: {optimizer.label} holds no tensor",

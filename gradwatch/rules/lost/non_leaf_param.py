@@ -1,4 +1,11 @@
-"""This module holds the rule `non-leaf-param`."""
+"""This module holds the rule `non-leaf-param`: what the program takes for a weight is the result of an operation on it.
+
+An example is `nn.Parameter(...).to(device)`. Either the program trips over that, as when it gives the result to an
+optimizer, and the observer sends `NonLeafUsed`. Or it goes unnoticed, and the real leaf gets gradients that nothing
+applies; its `derived` then names the operation. `rules/engine/runner.py` calls the methods marked with `@on`, and
+`verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf
+tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +15,16 @@ from gradwatch.blame import source
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE, Origin, Site
-from gradwatch.rules.common.queries import grouped, looks_like_a_weight, unclaimed, unmoved
+from gradwatch.rules.common.queries import Unclaimed, looks_like_a_weight, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+
+_IN_WORDS = {"ToCopy": "`.to(…)`", "Mul": "factor", "Div": "divisor", "View": "`.view(…)`"}
+"""This gives the advice's words for the names of some autograd nodes."""
 
 
 class NonLeafParam(Rule):
+    """This rule reports each line whose result is used as if it were a trainable leaf."""
+
     name = "non-leaf-param"
     group = "Lost"
     severity = "error"
@@ -38,8 +50,8 @@ class NonLeafParam(Rule):
         + w = torch.randn(4, 1, requires_grad=True) * 0.01
     """
     limits = """
-        The result must be at most four operations from one leaf that has no name of its own. `.to(device)` makes no
-        copy where the tensor is already there, so the same code may be sound on the CPU.
+        The result must be a few operations from one leaf that has no name of its own. `.to(device)` makes no copy where
+        the tensor is already there, so the same code may be sound on the CPU.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps. Where PyTorch raises at once, there is
@@ -48,6 +60,8 @@ class NonLeafParam(Rule):
 
     @on(ev.NonLeafUsed)
     def used(self, event: ev.NonLeafUsed) -> None:
+        """Count a use of such a result in place of the leaf."""
+
         def draft() -> Draft:
             made = _draft(event.origin, TraceLine("harm", event.harm, event.harm_site), self.ledger.step)
             made.names = () if event.leaf else (event.name,)
@@ -58,32 +72,27 @@ class NonLeafParam(Rule):
             found.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Report the leaves that are hidden behind an operation, and stay as they are while the rest trains."""
         reported = {leaf for draft in self.incidents.values() for leaf in draft.leaves}
-        hidden = (
-            (unclaimed_leaf, unclaimed_leaf.leaf.derived._replace(site=Site(*unclaimed_leaf.leaf.derived.site.place)))
-            for unclaimed_leaf in unclaimed(self.ledger)
-            if unclaimed_leaf.leaf.derived
-            and unclaimed_leaf.leaf not in reported
-            and looks_like_a_weight(unclaimed_leaf.leaf, unclaimed_leaf.backward)
-        )
-        for origin, found in grouped(hidden, lambda pair: pair[1]).items():
-            _, cohort, backward = found[0][0]
+        by_origin: dict[Origin, list[Unclaimed]] = {}
+        for found in unclaimed(self.ledger):
+            leaf = found.leaf
+            if leaf.derived and leaf not in reported and looks_like_a_weight(leaf, found.backward):
+                without_callers = leaf.derived._replace(site=Site(*leaf.derived.site.place))
+                by_origin.setdefault(without_callers, []).append(found)
+        for origin, hidden in by_origin.items():
+            _, cohort, backward = hidden[0]
             if update := backward.source.update:
                 harm = TraceLine("backward", "its gradient goes on to a leaf that nothing updates", backward.site)
                 draft = _draft(origin, harm, cohort.first_step)
-                draft.leaves, draft.count = (
-                    dict.fromkeys(unclaimed_leaf.leaf for unclaimed_leaf, _ in found),
-                    cohort.counts.backwards,
-                )
+                draft.leaves = dict.fromkeys(found.leaf for found in hidden)
                 draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
-                draft.least, draft.patience = 2, 8
+                draft.count, draft.least, draft.patience = cohort.counts.backwards, 2, 8
                 yield draft
 
 
 def _draft(origin: Origin, harm: TraceLine, step: int) -> Draft:
-    what = {"ToCopy": "`.to(…)`", "Mul": "factor", "Div": "divisor", "View": "`.view(…)`"}.get(
-        origin.operation, "operation"
-    )
+    what = _IN_WORDS.get(origin.operation, "operation")
     if "Parameter" in source.text(*origin.site.place):
         advice = f"move the {what} inside `nn.Parameter(…)`, so that the parameter is made last"
     else:

@@ -1,18 +1,27 @@
-"""This module holds the rule `orphaned-param`."""
+"""This module holds the rule `orphaned-param`: the optimizer steps old tensors, while the model has moved on to new
+ones.
+
+It needs both halves, for the same optimizer: *old* tensors that it holds and that get no gradient, and *new* ones that
+get gradients before its steps and are in no optimizer. One half alone is `missing-grad` or `unoptimized-param`.
+`rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from gradwatch.ledger.records import MissingGradStreak, Pass
+from gradwatch.ledger.records import MissingGradStreak, OptimizerRecord, Pass
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted, summarise
 from gradwatch.model.subjects import Leaf
-from gradwatch.rules.common.queries import grouped, unclaimed, unmoved
+from gradwatch.rules.common.queries import Unclaimed, grouped, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 
 
 class OrphanedParam(Rule):
+    """This rule pairs, at each review, an optimizer's skipped tensors with those that have taken their place."""
+
     name = "orphaned-param"
     group = "Lost"
     severity = "error"
@@ -34,40 +43,56 @@ class OrphanedParam(Rule):
         + model[2] = nn.Linear(8, 1)
     """
     limits = """
-        It needs both halves: tensors in the optimizer that get no gradient, and tensors in no optimizer that do. It
-        is shown as provisional after 24 steps.
+        It needs both halves: tensors in the optimizer that get no gradient, and tensors in no optimizer that do. While
+        the run goes on, the finding is provisional.
     """
     evidence = """
         The share of the weights that got no update, and for how many steps.
     """
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        skipped = [(cohort, cohort.streak) for cohort in self.ledger.cohorts() if cohort.streak]
-        # These tensors get gradients, but are in no optimizer.
-        strays = [stray for stray in unclaimed(self.ledger) if stray.leaf.is_named] if skipped else []
-        found = []
-        for optimizer, group in grouped(skipped if strays else (), lambda pair: pair[1].optimizer).items():
-            streaks = {leaf: streak for cohort, streak in group if not streak.is_by_clear for leaf in cohort.leaves}
-            is_all = len(streaks) == len(optimizer.leaves)
-            if old := [leaf for leaf in streaks if is_all or leaf.replaced_at or not leaf.is_named]:
-                streak, shapes = streaks[old[0]], {leaf.shape for leaf in old}
-                own = [stray for stray in strays if optimizer in stray.cohort.passed_over_by]
-                if new := [stray for stray in own if stray.leaf.is_parameter or stray.leaf.shape in shapes]:
-                    found.append(self._draft(streak, old, [stray.leaf for stray in new], new[0].backward))
-        for alike in grouped(found, lambda draft: draft.site.place).values():  # one line can build many optimizers
-            first = min(alike, key=lambda draft: draft.first_step)
-            everyone = [leaf for draft in alike for leaf in draft.leaves]
-            first.leaves, first.count = _latest_of_each_name(everyone), max(draft.count for draft in alike)
-            first.related = first.related.union(everyone, *(draft.related for draft in alike))
-            if len(first.leaves) == len(everyone):
-                first.evidence = unmoved(everyone, self.ledger, first.count)
-            else:
-                first.evidence = (
-                    f"they are replaced again and again, and got no update in {counted(first.count, 'step')}"
-                )
-            yield first
+        """Give one draft for each line at fault, which may have built many optimizers."""
+        skipped: dict[OptimizerRecord, dict[Leaf, MissingGradStreak]] = {}
+        for cohort in self.ledger.cohorts():
+            if (streak := cohort.streak) and not streak.is_by_clear:
+                skipped.setdefault(streak.optimizer, {}).update(dict.fromkeys(cohort.leaves, streak))
+        unoptimized = [found for found in unclaimed(self.ledger) if found.leaf.is_named] if skipped else []
+        if not unoptimized:
+            return
+        drafts = filter(None, (self._pair(optimizer, streaks, unoptimized) for optimizer, streaks in skipped.items()))
+        for alike in grouped(drafts, lambda draft: draft.site.place).values():
+            yield self._merged(alike)
+
+    def _pair(
+        self, optimizer: OptimizerRecord, skipped: dict[Leaf, MissingGradStreak], unoptimized: list[Unclaimed]
+    ) -> Draft | None:
+        """Give a draft if some of the optimizer's skipped leaves look old, and some unoptimized ones look new."""
+        is_all_skipped = len(skipped) == len(optimizer.leaves)
+        # A tensor that no variable or module of the program leads to any more has no name.
+        old = [leaf for leaf in skipped if is_all_skipped or leaf.replaced_at or not leaf.is_named]
+        shapes = {leaf.shape for leaf in old}
+        before_its_steps = (found for found in unoptimized if optimizer in found.cohort.passed_over_by)
+        new = [found for found in before_its_steps if found.leaf.is_parameter or found.leaf.shape in shapes]
+        if not old or not new:
+            return None
+        return self._draft(skipped[old[0]], old, [found.leaf for found in new], new[0].backward)
+
+    def _merged(self, drafts: list[Draft]) -> Draft:
+        """Join the drafts of one line into the earliest, and give it its evidence."""
+        first = min(drafts, key=lambda draft: draft.first_step)
+        everyone = [leaf for draft in drafts for leaf in draft.leaves]
+        first.leaves, first.count = _latest_of_each_name(everyone), max(draft.count for draft in drafts)
+        first.related = first.related.union(everyone, *(draft.related for draft in drafts))
+        if len(first.leaves) == len(everyone):
+            first.evidence = unmoved(everyone, self.ledger, first.count)
+        else:
+            first.evidence = f"they are replaced again and again, and got no update in {counted(first.count, 'step')}"
+        return first
 
     def _draft(self, streak: MissingGradStreak, old: list[Leaf], new: list[Leaf], backward: Pass) -> Draft:
+        """Describe one optimizer's old tensors and the new ones. It blames the line that replaced them, if that was
+        seen.
+        """
         optimizer, replaced = streak.optimizer, next((leaf.replaced_at for leaf in old if leaf.replaced_at), None)
         made = replaced or (new[0].made_at if new[0].is_attribute else None)
         held = [
@@ -88,11 +113,10 @@ class OrphanedParam(Rule):
         ]
         fix: fixes.Fix | None = fixes.RebuildOptimizer(optimizer.made_at, made, is_replacement=bool(replaced))
         advice = f"create {optimizer.label} after the model's last change, from the model that is trained"
-        if all(leaf.serial < optimizer.optimizer.made_after for leaf in new):  # so building it later is no cure
-            advice, fix = (
-                f"run the forward pass through the model that {optimizer.label} holds, or give it {TENSORS}",
-                None,
-            )
+        if all(leaf.serial < optimizer.optimizer.made_after for leaf in new):
+            # The tensors in use are older than the optimizer, so to build that later would be no cure.
+            advice = f"run the forward pass through the model that {optimizer.label} holds, or give it {TENSORS}"
+            fix = None
             lines[1] = TraceLine("made", "the tensors that the forward pass uses are made", made)
         elif optimizer.made_at and optimizer.made_at.library:
             advice = "make the model's last change before the trainer builds its optimizer, or build the trainer again"
@@ -112,5 +136,5 @@ class OrphanedParam(Rule):
 
 
 def _latest_of_each_name(leaves: Iterable[Leaf]) -> dict[Leaf, None]:
-    """A model that is replaced in every round leaves many tensors behind under each name."""
+    """Keep only the newest leaf of each name, since a model that is replaced in every round leaves many behind."""
     return dict.fromkeys({leaf.name: leaf for leaf in sorted(leaves, key=lambda leaf: leaf.serial)}.values())

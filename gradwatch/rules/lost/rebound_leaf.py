@@ -1,9 +1,16 @@
-"""This module holds the rule `rebound-leaf`."""
+"""This module holds the rule `rebound-leaf`: `w = w - lr * w.grad` moves the name `w` to a new tensor that is never
+trained.
+
+Usually the program trips over the new tensor, as when its `.grad` is `None`, and the observer sends `Rebound`. In a
+loop such as `for p in parameters: p = p - ...` nothing trips, and `find_dropped_updates.py` finds it in a trace.
+`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
+the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
@@ -21,9 +28,12 @@ _HARM = {
     "backward": "the loss no longer depends on any leaf, so backward fails",
     "step": "the optimizer still holds the old tensor, which has no gradient",
 }
+"""This words each way in which the program can trip over the new tensor."""
 
 
 class ReboundLeaf(Rule):
+    """This rule reports assignments that replace a leaf tensor where they were meant to update it."""
+
     name = "rebound-leaf"
     group = "Lost"
     severity = "error"
@@ -53,7 +63,7 @@ class ReboundLeaf(Rule):
     """
     limits = """
         It speaks once the program trips over the new tensor, since making it a trainable leaf again is a correct
-        functional update. It follows up to 64 leaves that variables, attributes, lists or dicts hold.
+        functional update. It follows a few dozen leaves that variables, attributes, lists or dicts hold.
     """
     evidence = """
         How many updates the leaf got before its name moved on. There is no size to measure, as training of that
@@ -63,32 +73,30 @@ class ReboundLeaf(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._dropped: dict[Site, tuple[str, dict[Leaf, None]]] = {}
+        """For each line that only rebinds a loop's variable, this has the variable's name and the leaves."""
 
     @on(ev.Rebound)
     def rebound(self, event: ev.Rebound) -> None:
-        key = next(
-            (
-                key
-                for key, draft in self.incidents.items()
-                if draft.streak.has_counted((self.ledger.backwards, self.ledger.step))
-            ),
-            event.site.place,
-        )
-        key = next((key for key, draft in self.incidents.items() if event.leaf in draft.leaves), key)
-        draft = self.record(key, [event.leaf], lambda: self._draft(event))
+        """Count the assignment, and add its line to the draft and its patch if that is a new one."""
+        draft = self.record(self._key(event), [event.leaf], lambda: self._draft(event))
         if not any(line.site == event.site for line in draft.lines) and len(draft.lines) < 12:
-            draft.lines.insert(
-                -1, TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, None, event.is_inferred)
-            )
+            draft.lines.insert(-1, _assignment(event))
             if isinstance(draft.fix, fixes.UpdateInPlace):
                 draft.fix = dataclasses.replace(draft.fix, others=(*draft.fix.others, event.site))
 
+    def _key(self, event: ev.Rebound) -> Hashable:
+        """Give the key of the draft that has this leaf, or else of one from this step: `w` and `b` make one finding."""
+        now = self.ledger.backwards, self.ledger.step
+        with_leaf = [key for key, draft in self.incidents.items() if event.leaf in draft.leaves]
+        of_this_step = [key for key, draft in self.incidents.items() if draft.streak.has_counted(now)]
+        return next(iter(with_leaf + of_this_step), event.site.place)
+
     def _draft(self, event: ev.Rebound) -> Draft:
-        cohort = next((a for a in self.ledger.cohorts() if event.leaf in a.leaves), None)
+        cohort = next((other for other in self.ledger.cohorts() if event.leaf in other.leaves), None)
         backward = cohort.latest.backward if cohort else None
         lines = [
             TraceLine("backward", "backward fills the leaf's `.grad`", backward.site if backward else None),
-            TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, None, event.is_inferred),
+            _assignment(event),
             TraceLine("harm", _HARM[event.harm], event.harm_site),
         ]
         values = [
@@ -118,18 +126,19 @@ class ReboundLeaf(Rule):
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
-        """`missing-step` asks for this trace, and reports the dropped updates that no variable is given."""
+        """Find the dropped updates in a trace that `missing-step` has asked for, and send them round as events."""
         if trace.purpose is Purpose.DROPPED_UPDATES:
             for finding in find_dropped_updates(trace):
                 self.outbox.record(finding)
 
     @on(ev.UpdateDropped)
     def dropped(self, event: ev.UpdateDropped) -> None:
-        """`for p in parameters: p = p - lr * p.grad` rebinds only the loop's variable, and nothing trips over it."""
+        """Note an update that went to the leaf's own variable and was then freed, as a loop's variable is."""
         if event.variable and len(self._dropped) < 64:
             self._dropped.setdefault(event.site, (event.variable, {}))[1][event.leaf] = None
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Report those dropped updates whose leaves have still never changed."""
         for site, (name, leaves) in self._dropped.items():
             if site.place not in self.incidents and (cohorts := read_in_vain(self.ledger, leaves)):
                 yield Draft(
@@ -145,3 +154,7 @@ class ReboundLeaf(Rule):
                     least=2,
                     patience=8,
                 )
+
+
+def _assignment(event: ev.Rebound) -> TraceLine:
+    return TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, is_inferred=event.is_inferred)

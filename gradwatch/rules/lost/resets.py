@@ -1,4 +1,10 @@
-"""This module finds the weights that steps change, and that the program keeps putting back to their first values."""
+"""This module finds weights that steps change, and that the program keeps putting back to their first values.
+
+It is a part of the rule `lost-update`, which passes it events. Only a *sampled* step, one at which values are read, can
+see a reset. So after one reset it asks for more sampled steps, and after a second for a trace to find the line. A
+*draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
+see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +24,19 @@ from gradwatch.rules.engine.streaks import Streak, Streaks
 
 _LEAST = 3
 _LONGEST_WAIT = 24
+"""After a reset, at most this many steps are sampled while waiting for the next."""
 _MOST_KEPT = 10_000
 
 
 @dataclass
 class _LeafResets:
+    """This counts the resets of one leaf. It starts afresh when the optimizer is rebuilt or loaded, as a restart is
+    meant.
+    """
+
     optimizer: OptimizerRecord
     loads: int
+    """This is the optimizer's count of `load_state_dict()` calls."""
     last_well: int
     streak: Streak = field(default_factory=Streak)
     checks_since: int = 1
@@ -32,19 +44,25 @@ class _LeafResets:
     """These count the sampled steps since the last reset, and the most between any two resets."""
     updates: int = 0
     site: Site | None = None
+    """This is the line that writes the first values, once a trace has found it."""
 
 
 class Resets:
+    """This class counts each leaf's resets, and drafts a finding for each optimizer where they keep recurring."""
+
     def __init__(self, rule: Rule, moving: set[Leaf]) -> None:
         """`moving` is the rule's own set of the leaves that have been seen to change."""
         self._rule, self._ledger, self._moving = rule, rule.ledger, moving
         self._resets: dict[Leaf, _LeafResets] = {}
         self._swapped: set[Leaf] = set()
-        """Other values stand in for these during a pass, so the trained ones are kept elsewhere."""
+        """These leaves were written to while a gradient was pending, so the trained values are likely kept
+        elsewhere.
+        """
         self._sampled = Streaks[OptimizerRecord](most=64)
         """This follows each optimizer's latest run of sampled steps. Only the steps before that run count as fine."""
 
     def checked(self, event: ev.StepChecked, optimizer: OptimizerRecord) -> None:
+        """Count a sampled step."""
         sampled, step = self._sampled[optimizer], self._ledger.step
         if step > sampled.last_step + 1:
             sampled.mark_fine(sampled.last_step)
@@ -53,6 +71,9 @@ class Resets:
             self._resets[leaf].checks_since += 1
 
     def moved(self, fact: Moved) -> None:
+        """Count a write that has put moved weights back to their first values, at most once between two
+        sampled steps.
+        """
         cohort, update = fact.cohort, fact.cohort.latest.update
         if cohort.grad.pending and not cohort.grad.read_at:
             self._swapped.update(cohort.leaves)
@@ -80,17 +101,20 @@ class Resets:
             self._rule.ask(Measurement.FORWARD_TRACE, unlocated, passes=16, purpose=Purpose.WRITES)
 
     def locate(self, event: ev.Overwritten) -> None:
+        """Take the line of a reset from a trace."""
         if event.is_reset and (resets := self._resets.get(event.leaf)):
             resets.site = resets.site or event.site
             self._rule.withdraw(Measurement.FORWARD_TRACE, purpose=Purpose.WRITES)
 
     def forget(self, dead: Collection[Leaf]) -> None:
+        """Forget freed leaves, except those that are still to be reported."""
         self._swapped.difference_update(dead)
         for leaf in self._resets.keys() & dead:
             if self._resets[leaf].streak.count < _LEAST or len(self._resets) > _MOST_KEPT:
                 del self._resets[leaf]
 
     def drafts(self) -> Iterator[Draft]:
+        """Give a draft for each optimizer with leaves whose next reset is not overdue."""
         recurring = (leaf for leaf, resets in self._resets.items() if resets.checks_since <= resets.longest_gap + 1)
         for optimizer, leaves in grouped(recurring, lambda leaf: self._resets[leaf].optimizer).items():
             resets = max((self._resets[leaf] for leaf in leaves), key=lambda resets: bool(resets.site))

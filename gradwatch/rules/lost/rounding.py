@@ -1,4 +1,9 @@
-"""This module finds the weights that have a gradient, and that each sampled step leaves bit for bit as they were."""
+"""This module finds weights that have a gradient, and that every sampled step leaves bit for bit as they were.
+
+The update is then too small for their dtype. This is a part of the rule `lost-update`, which passes it each
+`StepChecked`: the comparison of the weights around a step at which values are read. A *digest* is a hash of a sample of
+a tensor. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +20,17 @@ from gradwatch.rules.engine.streaks import Streak
 
 _LEAST = 5
 _PATIENCE = 24
-"""Compensated summation moves a 16-bit weight only now and then."""
+"""This many steps are checked before it is shown, since Kahan summation moves a 16-bit weight only now and then."""
 _MEASURED_AT = 3
+"""After this many such steps, the share of the elements that keep their value is measured, as evidence."""
 _MOST_KEPT = 10_000
 _HALF = ("bfloat16", "float16")
 
 
 @dataclass
 class _Stuck:
+    """This counts the sampled steps that have left one leaf unchanged."""
+
     optimizer: OptimizerRecord
     digest: ev.Digest
     steps_before: int
@@ -32,12 +40,17 @@ class _Stuck:
 
 
 class Rounding:
+    """This class follows the leaves that have never been seen to move, and drafts a finding for each optimizer."""
+
     def __init__(self, rule: Rule, moving: set[Leaf]) -> None:
         """`moving` is the rule's own set of the leaves that have been seen to change."""
         self._rule, self._ledger, self._moving = rule, rule.ledger, moving
         self._stuck: dict[Leaf, _Stuck] = {}
 
     def checked(self, event: ev.StepChecked, optimizer: OptimizerRecord, has_zero_lr: bool) -> None:
+        """Let go of the leaves that have moved, and count this step for the others, unless its `lr` of zero explains
+        it.
+        """
         for leaf in event.digests.keys() & self._stuck.keys():
             if self._stuck[leaf].digest != event.digests[leaf]:  # it may have moved in a step that was not sampled
                 del self._stuck[leaf]
@@ -66,11 +79,13 @@ class Rounding:
             self._rule.ask(Measurement.VALUES, optimizer.leaves[:64], passes_for(self._ledger, 2), purpose="changes")
 
     def forget(self, dead: Iterable[Leaf]) -> None:
+        """Forget freed leaves, except those that are still to be reported."""
         for leaf in self._stuck.keys() & dead:
             if self._stuck[leaf].streak.count < _LEAST or len(self._stuck) > _MOST_KEPT:
                 del self._stuck[leaf]
 
     def drafts(self) -> Iterator[Draft]:
+        """Report all of an optimizer's leaves if none moves, and otherwise only those of 16 bits."""
         for optimizer, leaves in grouped(self._stuck, lambda leaf: self._stuck[leaf].optimizer).items():
             if len(leaves) < len(trainable(self._ledger, optimizer)):
                 leaves = [leaf for leaf in leaves if leaf.dtype in _HALF]

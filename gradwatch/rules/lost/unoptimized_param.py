@@ -1,4 +1,9 @@
-"""This module holds the rule `unoptimized-param`."""
+"""This module holds the rule `unoptimized-param`: a tensor gets gradients while others train, and nothing updates it.
+
+It has three diagnoses: the tensor was left out of the optimizer; it is made anew in each forward pass; or it was left
+out when the optimizer was rebuilt. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a finding in
+the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +26,12 @@ _NOTES = {
         "run a target network under `torch.no_grad()` to save the work; give it to an optimizer if it is to train",
     ),
 }
+"""These kinds of tensor are often left out on purpose, and get a note with this message and advice."""
 
 
 class UnoptimizedParam(Rule):
+    """This rule looks at each review for weights whose gradients go unused."""
+
     name = "unoptimized-param"
     group = "Lost"
     severity = "warning"
@@ -50,140 +58,146 @@ class UnoptimizedParam(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         left_out: dict[Line, list[Unclaimed]] = {}
         remade: dict[Site, list[Unclaimed]] = {}
-        for unclaimed_leaf in unclaimed(self.ledger):
-            leaf, update = unclaimed_leaf.leaf, unclaimed_leaf.backward.source.update
-            if not update or leaf.derived:
+        for found in unclaimed(self.ledger):
+            leaf, cohort, backward = found
+            if not (update := backward.source.update) or leaf.derived:  # a derived leaf is for `non-leaf-param`
                 continue
-            if unclaimed_leaf.backward.step > unclaimed_leaf.cohort.first_step and looks_like_a_weight(
-                leaf, unclaimed_leaf.backward
-            ):
-                left_out.setdefault(_site(update).place, []).append(unclaimed_leaf)
-            elif leaf.made_at and not unclaimed_leaf.cohort.is_alive and update.owner:
-                remade.setdefault(leaf.made_at, []).append(unclaimed_leaf)
-        for found in left_out.values():
-            yield from self._by_kind(found)
-        yield from self._dropped()
-        for site, found in remade.items():
-            # Made by the forward pass itself: the line that makes it is reached from the loop, on step after step.
-            steps = {unclaimed_leaf.cohort.first_step for unclaimed_leaf in found}
-            lines = [TraceLine("made", "a new layer with fresh random weights is made on every step", site)]
-            message = f"each step makes {TENSORS} anew, so no optimizer can train them"
-            advice = "create the layer once, in `__init__`, before the optimizer"
-            leaves = dict.fromkeys(
-                unclaimed_leaf.leaf for unclaimed_leaf in found if unclaimed_leaf.cohort.first_step == min(steps)
-            )
-            evidence = f"in {counted(len(steps), 'step')}, none of these tensors got an update"
-            yield Draft(
-                site,
-                message,
-                advice,
-                min(steps),
-                lines,
-                leaves,
-                count=len(steps),
-                evidence=evidence,
-                least=4,
-                patience=24,
-            )
+            if backward.step > cohort.first_step and looks_like_a_weight(leaf, backward):
+                left_out.setdefault(_blamed_site(update).place, []).append(found)
+            elif leaf.made_at and not cohort.is_alive and update.owner:
+                remade.setdefault(leaf.made_at, []).append(found)
+        for group in left_out.values():
+            yield from self._by_kind(group)
+        yield from self._lost_in_rebuild()
+        for site, group in remade.items():
+            yield _made_on_every_step(site, group)
 
-    def _by_kind(self, found: list[Unclaimed]) -> Iterator[Draft]:
-        trained = {
-            leaf.first_digest for leaf in leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.counts.updates)
-        }
-        copies: set[Leaf] = set()
-        for family in grouped((unclaimed_leaf.leaf for unclaimed_leaf in found), _network).values():
-            digests = {leaf.first_digest for leaf in family} - {None}
-            if digests and digests <= trained:
-                copies.update(leaf for leaf in family if not leaf.container)
-        kinds = grouped(
-            found,
-            lambda unclaimed_leaf: (
-                "buffer" if unclaimed_leaf.leaf.is_buffer else "copy" if unclaimed_leaf.leaf in copies else ""
-            ),
-        )
-        for kind, group in kinds.items():
-            draft = self._left_out(group)
-            if kind:
+    def _by_kind(self, group: list[Unclaimed]) -> Iterator[Draft]:
+        """Give a warning for the weights that one optimizer lacks, and notes for the buffers and copies among them."""
+        copies = self._copies_of_trained([found.leaf for found in group])
+
+        def kind_of(found: Unclaimed) -> str:
+            if found.leaf.is_buffer:
+                return "buffer"
+            return "copy" if found.leaf in copies else "weight"
+
+        for kind, alike in grouped(group, kind_of).items():
+            draft = self._left_out(alike)
+            if kind in _NOTES:
                 draft.severity, (draft.message, draft.help) = "note", _NOTES[kind]
             yield draft
 
-    def _dropped(self) -> Iterator[Draft]:
-        """Give drafts for the tensors that one optimizer trained, and that the optimizer which took over from it was
-        not given."""
-        dropped: dict[tuple[OptimizerRecord, OptimizerRecord], list[Cohort]] = {}
-        for cohort in self.ledger.cohorts():
-            old, backward = cohort.latest.update and cohort.latest.update.owner, cohort.latest.backward
-            new = backward.source.update.owner if backward and backward.source.update else None
-            if old and new and backward and cohort.optimizers[-1:] == (old,) and not cohort.is_evaluating:
-                is_since = old.last_pass < new.first_pass <= backward.number and backward.number >= new.last_pass
-                if is_since and not cohort.counts.moves and not set(old.leaves).isdisjoint(new.leaves):
-                    dropped.setdefault((old, new), []).append(cohort)
-        for (old, new), cohorts in dropped.items():
-            leaves, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0].latest.backward
-            assert backward and backward.source.update
-            step, steps = cohorts[0].step + 1, max(backward.source.update.step - cohorts[0].step, new.steps)
-            # To go on with a small part alone is a way to fine-tune.
-            is_minor = 2 * sum(leaf.size for leaf in leaves) < sum(leaf.size for leaf in old.leaves)
-            lines = [
-                TraceLine("update", "the first optimizer trains it", old.last_step, step - 1),
-                TraceLine(
-                    "optimizer",
-                    "the new one is not given it" + (": a group is empty" if new.has_empty_group else ""),
-                    new.made_at,
-                ),
-                TraceLine("backward", "it still gets a gradient", backward.site, step),
-            ]
-            yield Draft(
-                new.made_at or new.last_step,
-                f"gradients still reach {TENSORS}, but no update has since the optimizer was rebuilt",
-                "give the new optimizer a fresh list of the parameters, or freeze what is to stay fixed",
-                step,
-                lines,
-                leaves,
-                count=steps,
-                evidence=unmoved(leaves, self.ledger, steps),
-                severity=None if is_minor or new.has_empty_group else "note",
-                least=3,
-                patience=PATIENCE,
-            )
+    def _copies_of_trained(self, leaves: list[Leaf]) -> set[Leaf]:
+        """Give the leaves of networks that started with the very values of trained tensors, as a target
+        network does.
+        """
+        trained = leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.counts.updates)
+        trained_digests = {leaf.first_digest for leaf in trained}
+        copies: set[Leaf] = set()
+        for network in grouped(leaves, _network).values():
+            digests = {leaf.first_digest for leaf in network} - {None}
+            if digests and digests <= trained_digests:
+                copies.update(leaf for leaf in network if not leaf.container)
+        return copies
 
-    def _left_out(self, found: list[Unclaimed]) -> Draft:
-        leaf, first, backward = found[0]
+    def _left_out(self, group: list[Unclaimed]) -> Draft:
+        """Describe tensors that the optimizer was never given. The first of them decides the advice."""
+        leaves, (leaf, first, backward) = [found.leaf for found in group], group[0]
         update = backward.source.update
         assert update
-        given_at = update.owner.made_at if update.owner else None
-        fix = fixes.AddToOptimizer(leaf.made_at, given_at)
-        if leaf.container:
-            kind = "Module" if leaf.is_parameter and "." in leaf.name.rpartition("]")[2] else "Parameter"
-            kind += "Dict" if leaf.name.startswith(f"{leaf.container}['") else "List"
-            advice = f"`{leaf.container}` is a plain container, which `parameters()` skips: make it an `nn.{kind}`"
-            fix = fixes.RegisterContainer(leaf.made_at, given_at, leaf.container, kind)
-        elif leaf.is_attribute and not leaf.is_parameter:
-            fix = fixes.MakeParameter(leaf.made_at, given_at)
-            advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
-        else:
-            holder = f"give {TENSORS} to {update.owner.label}" if update.owner else f"update {TENSORS} too"
-            advice = f"{holder}, or freeze with `requires_grad_(False)` what is to stay fixed"
+        advice, fix = _repair(leaf, update)
         lines = [
             TraceLine("made", "the tensor is made", leaf.made_at),
-            TraceLine("optimizer", "the optimizer is not given it", given_at),
+            TraceLine("optimizer", "the optimizer is not given it", update.owner.made_at if update.owner else None),
             TraceLine("backward", "it gets a gradient", backward.site, first.first_step),
             TraceLine("update", "the update leaves it out", update.site, first.first_step),
         ]
         steps = min(first.counts.backwards, max(update.step - first.first_step + 1, 1))
         return Draft(
-            _site(update),
+            _blamed_site(update),
             f"gradients reach {TENSORS}, but no update does",
             advice,
             first.first_step,
             lines,
-            dict.fromkeys(unclaimed_leaf.leaf for unclaimed_leaf in found),
+            dict.fromkeys(leaves),
             count=steps,
-            evidence=unmoved((unclaimed_leaf.leaf for unclaimed_leaf in found), self.ledger, steps),
+            evidence=unmoved(leaves, self.ledger, steps),
             fix=fix,
             least=3,
             patience=PATIENCE,
         )
+
+    def _lost_in_rebuild(self) -> Iterator[Draft]:
+        """Report the tensors that one optimizer trained, and that the optimizer which took over from it lacks."""
+        lost: dict[tuple[OptimizerRecord, OptimizerRecord], list[Cohort]] = {}
+        for cohort in self.ledger.cohorts():
+            old, backward = cohort.latest.update and cohort.latest.update.owner, cohort.latest.backward
+            new = backward.source.update.owner if backward and backward.source.update else None
+            if old and new and backward and cohort.optimizers[-1:] == (old,) and not cohort.is_evaluating:
+                has_taken_over = old.last_pass < new.first_pass and not set(old.leaves).isdisjoint(new.leaves)
+                if has_taken_over and backward.number >= new.last_pass and not cohort.counts.moves:
+                    lost.setdefault((old, new), []).append(cohort)
+        for (old, new), cohorts in lost.items():
+            yield self._draft_of_rebuild(old, new, cohorts)
+
+    def _draft_of_rebuild(self, old: OptimizerRecord, new: OptimizerRecord, cohorts: list[Cohort]) -> Draft:
+        leaves, first, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0], cohorts[0].latest.backward
+        assert backward and backward.source.update
+        step, steps = first.step + 1, max(backward.source.update.step - first.step, new.steps)
+        # To go on with only a small part of the model is a way to fine-tune, so losing most of it is a note.
+        is_small_loss = 2 * sum(leaf.size for leaf in leaves) < sum(leaf.size for leaf in old.leaves)
+        not_given = "the new one is not given it" + (": a group is empty" if new.has_empty_group else "")
+        return Draft(
+            new.made_at or new.last_step,
+            f"gradients still reach {TENSORS}, but no update has since the optimizer was rebuilt",
+            "give the new optimizer a fresh list of the parameters, or freeze what is to stay fixed",
+            step,
+            [
+                TraceLine("update", "the first optimizer trains it", old.last_step, step - 1),
+                TraceLine("optimizer", not_given, new.made_at),
+                TraceLine("backward", "it still gets a gradient", backward.site, step),
+            ],
+            leaves,
+            count=steps,
+            evidence=unmoved(leaves, self.ledger, steps),
+            severity=None if is_small_loss or new.has_empty_group else "note",
+            least=3,
+            patience=PATIENCE,
+        )
+
+
+def _made_on_every_step(site: Site, group: list[Unclaimed]) -> Draft:
+    """Describe a layer that is made inside the forward pass. Only the first step's tensors are named."""
+    steps = {found.cohort.first_step for found in group}
+    return Draft(
+        site,
+        f"each step makes {TENSORS} anew, so no optimizer can train them",
+        "create the layer once, in `__init__`, before the optimizer",
+        min(steps),
+        [TraceLine("made", "a new layer with fresh random weights is made on every step", site)],
+        dict.fromkeys(found.leaf for found in group if found.cohort.first_step == min(steps)),
+        count=len(steps),
+        evidence=f"in {counted(len(steps), 'step')}, none of these tensors got an update",
+        least=4,
+        patience=24,
+    )
+
+
+def _repair(leaf: Leaf, update: Update) -> tuple[str, fixes.Fix]:
+    """Give the advice and the patch, which depend on why `parameters()` left the leaf out."""
+    given_at = update.owner.made_at if update.owner else None
+    if leaf.container:
+        is_in_module = leaf.is_parameter and "." in leaf.name.rpartition("]")[2]  # as in `layers[0].weight`
+        kind = "Module" if is_in_module else "Parameter"
+        kind += "Dict" if leaf.name.startswith(f"{leaf.container}['") else "List"
+        advice = f"`{leaf.container}` is a plain container, which `parameters()` skips: make it an `nn.{kind}`"
+        return advice, fixes.RegisterContainer(leaf.made_at, given_at, leaf.container, kind)
+    if leaf.is_attribute and not leaf.is_parameter:
+        advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
+        return advice, fixes.MakeParameter(leaf.made_at, given_at)
+    action = f"give {TENSORS} to {update.owner.label}" if update.owner else f"update {TENSORS} too"
+    advice = f"{action}, or freeze with `requires_grad_(False)` what is to stay fixed"
+    return advice, fixes.AddToOptimizer(leaf.made_at, given_at)
 
 
 def _network(leaf: Leaf) -> str:
@@ -192,5 +206,6 @@ def _network(leaf: Leaf) -> str:
     return ".".join(parts[: 2 if len(parts) > 3 else 1])
 
 
-def _site(update: Update) -> Site:
+def _blamed_site(update: Update) -> Site:
+    """Give the line that builds the update's optimizer, or else that of the update itself."""
     return (update.owner and update.owner.made_at) or update.site

@@ -1,7 +1,14 @@
-"""This module holds the rule `broadcast-loss`."""
+"""This module holds the rule `broadcast-loss`: shapes (B, 1) and (B,) broadcast to (B, B) on the way to the loss.
+
+It reads the autograd graph of sampled passes as `Op`s (`model/graph.py`). From the loss it goes down to a mean or sum
+over a square tensor, and on through element-wise operations to the *broadcast* that made the square. `_grade` then
+tells a mistake from pairwise code that is meant. `rules/engine/runner.py` calls the methods marked with `@on`. A
+*draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,8 +18,9 @@ from gradwatch.model import fixes
 from gradwatch.model.graph import COPIES, TRANSPOSES, GraphRead, Op, PassGraph, Size, below, source_of, squeezed
 from gradwatch.model.losses import REGRESSIONS
 from gradwatch.model.subjects import Line
+from gradwatch.model.values import Severity
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _DISTANCES = frozenset({"Pow", "Abs", *REGRESSIONS})
 _SUMS = frozenset({"Add", "Sub", "Rsub"})
@@ -20,15 +28,17 @@ _BINARY = _SUMS | {"Mul", "Div"}
 _ELEMENTWISE = _DISTANCES | _BINARY | COPIES
 _ELEMENTWISE |= {"Neg", "Minimum", "Maximum", "Clamp", "ClampMin", "Where", "Relu", "Softplus", "LogSigmoid", "Expand"}
 _FEWEST_SAMPLES = 4
+"""In a smaller square, the two sizes may well be equal by chance."""
+_MOST_OPS_OF_A_PARAMETER = 12
 
 
-class _Meeting(NamedTuple):
-    """This is an operation in which a value for each sample is repeated along a second axis of the samples."""
+class _Broadcast(NamedTuple):
+    """This is an operation that repeats its input number `position`, a column or a row, to make a square."""
 
     op: Op
     position: int
     above: frozenset[str]
-    """This holds the operations between it and the mean."""
+    """These are the names of the operations between it and the mean."""
 
     @property
     def operand(self) -> Op:
@@ -36,6 +46,7 @@ class _Meeting(NamedTuple):
 
     @property
     def shape(self) -> Size:
+        """Give the shape of the input that is repeated."""
         return self.op.input_shapes[self.position]
 
     @property
@@ -44,6 +55,8 @@ class _Meeting(NamedTuple):
 
 
 class BroadcastLoss(Rule):
+    """This rule reports the first suspicious broadcast in each sampled graph."""
+
     name = "broadcast-loss"
     group = "Objective"
     severity = "warning"
@@ -66,7 +79,7 @@ class BroadcastLoss(Rule):
     """
     limits = """
         A loss written by hand is silent if the program adds the axis itself, or masks, indexes or reduces the pairs in
-        its own way. A ranking loss is a note. A plain mean over all pairs cannot be told from the slip, and gets the
+        its own way. A ranking loss is a note. A plain mean over all pairs cannot be told from the mistake, and gets the
         warning.
     """
     evidence = """
@@ -75,59 +88,61 @@ class BroadcastLoss(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._sightings = Sightings(self)
-        self._oblong: set[Line] = set()
+        self._findings = GraphFindings(self)
+        self._not_square: set[Line] = set()
         """These lines have also broadcast to a matrix that is not square, so their findings are withdrawn."""
 
     def is_standing(self, draft: Draft) -> bool:
-        return draft.site.place not in self._oblong
+        """Withdraw a finding whose line was square only because one batch had as many rows as the model has outputs."""
+        return draft.site.place not in self._not_square
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        """Judge one pass's graph. Of several broadcasts, report a warning before a note, and then the earliest."""
         if not event.is_whole:
             return
         graph = event.graph
-        if self.incidents:  # a batch as large as the number of outputs only looks like the mistake
-            self._oblong.update(op.site.place for op in graph.named(*_BINARY) if op.site.line and _is_oblong(op))
-        meetings = [found for top, above in _squares(graph) for found in _meetings(top, above)]
-        columns, rows = (
-            {source_of(found.operand) for found in meetings if found.is_column is wanted} for wanted in (True, False)
-        )
-        judged = [(found, _is_mistake(graph, found, bool(columns & rows))) for found in meetings]
-        judged = [(found, verdict) for found, verdict in judged if verdict is not None]
-        if not judged:
-            self._sightings.mark_ok(graph)
+        if self.incidents:
+            located = (op for op in graph.named(*_BINARY) if op.site.line)
+            self._not_square.update(op.site.place for op in located if _broadcasts_to_non_square(op))
+        broadcasts = [found for top, above in _reduced_squares(graph) for found in _broadcasts_below(top, above)]
+        columns = {source_of(found.operand) for found in broadcasts if found.is_column}
+        rows = {source_of(found.operand) for found in broadcasts if not found.is_column}
+        # Where one tensor gives both the column and the row, as in pairwise distances, the square is meant.
+        graded = [(found, _grade(graph, found)) for found in broadcasts] if columns.isdisjoint(rows) else []
+        warnings, notes = ([found for found, grade in graded if grade == wanted] for wanted in ("warning", "note"))
+        if not (warnings or notes):
+            self._findings.mark_ok(graph)
             return
-        meeting, is_mistake = min(judged, key=lambda pair: (not pair[1], pair[0].op.order))
-        count, shape = meeting.op.shape[0], meeting.shape
-        message = f"a prediction of shape {shape} is broadcast to {meeting.op.shape}"
-        lines = [TraceLine("broadcast", "every sample is set against every other", meeting.op.site)]
+        broadcast = min(warnings or notes, key=lambda found: found.op.order)
+        count = broadcast.op.shape[0]
+        message = f"a prediction of shape {broadcast.shape} is broadcast to {broadcast.op.shape}"
+        lines = [TraceLine("broadcast", "every sample is set against every other", broadcast.op.site)]
         advice = "give both sides the same shape, with `squeeze(1)` on the column or `unsqueeze(1)` on the row"
-        draft = self._sightings.draft(graph, meeting.op, message, advice, lines)
+        draft = self._findings.draft(graph, broadcast.op, message, advice, lines)
         draft.evidence = f"the loss takes {count * count:,} pairs of {count:,} samples"
-        draft.severity, draft.fix = None if is_mistake else "note", _fix(graph, meeting)
-        self._sightings.add(graph, draft)
+        draft.severity, draft.fix = None if warnings else "note", _fix(graph, broadcast)
+        self._findings.add(graph, draft)
 
 
 def _is_square(shape: Size) -> bool:
     return len(shape) > 1 and shape[0] == shape[1] > 1
 
 
-def _is_oblong(op: Op) -> bool:
-    """Does it broadcast an operand to a matrix that is not square?"""
+def _broadcasts_to_non_square(op: Op) -> bool:
+    """Tell whether the operation repeats a row or a column to make a matrix that is not square."""
     is_matrix = len(op.shape) > 1 and min(op.shape[:2]) > 1 and not _is_square(op.shape)
     return is_matrix and any(_is_repeated(shape, op.shape) for shape in op.input_shapes)
 
 
 def _is_repeated(shape: Size, result: Size) -> bool:
-    """Is it broadcast along one of the first two axes, and no other?"""
+    """Tell whether broadcasting `shape` to `result` repeats it along one of the first two axes, and no other."""
     padded = (1,) * (len(result) - len(shape)) + shape
     return padded[2:] == result[2:] and padded[:2] in ((result[0], 1), (1, result[1]))
 
 
-def _squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
-    """Give the square results of which the loss takes the mean or the sum, each with the name of the operation that
-    reduces it."""
+def _reduced_squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
+    """Give each square tensor whose mean or sum is a term of the loss, with the name of the reducing operation."""
 
     def is_above(op: Op) -> bool:
         is_linear = op.name in ("Mean", "Sum", "Neg", "Add", "Sub", "Mul", "Div", "Stack") and not _is_square(op.shape)
@@ -140,9 +155,10 @@ def _squares(graph: PassGraph) -> Iterator[tuple[Op, frozenset[str]]]:
                     yield operand, frozenset({op.name})
 
 
-def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
-    """Give the operations in which a column meets a row, or none where anything else with a gradient has a value of its
-    own for each pair."""
+def _broadcasts_below(top: Op, above: frozenset[str]) -> list[_Broadcast]:
+    """Give the broadcasts that make this square, or none if it also has real pairwise values, such as a product or a
+    mask.
+    """
     found, waiting, seen = [], [(top, above)], {top}
     for op, path in waiting:
         if op.name not in _ELEMENTWISE:
@@ -159,19 +175,22 @@ def _meetings(top: Op, above: frozenset[str]) -> list[_Meeting]:
             elif operand and _is_repeated(shape, op.shape):
                 if _is_parameter(operand):
                     return []
-                found.append(_Meeting(op, index, path))
+                found.append(_Broadcast(op, index, path))
     return found
 
 
 def _is_parameter(op: Op) -> bool:
-    """Is it made from leaves element by element, with no data?"""
-    ops = [other for other, _ in zip(below([op]), range(12))]
+    """Tell whether a tensor is a weight, such as a bias, after at most a few operations that take no data."""
+    ops = list(itertools.islice(below([op]), _MOST_OPS_OF_A_PARAMETER))
     has_layers = any(other.name in ("Linear", "Mv", "Embedding", "Index", "Convolution", "") for other in ops)
-    return len(ops) < 12 and not has_layers and any(other.leaf and other.size == op.size for other in ops)
+    has_like_leaf = any(other.leaf and other.size == op.size for other in ops)
+    return len(ops) < _MOST_OPS_OF_A_PARAMETER and not has_layers and has_like_leaf
 
 
 def _loss_function(graph: PassGraph, op: Op) -> Op | None:
-    """PyTorch's regression losses expand their operands just before they compare them."""
+    """Give the PyTorch loss, such as `mse_loss`, that this `Expand` belongs to. They expand their inputs just before
+    use.
+    """
     user = next(iter(graph.users(op)), None) if op.name == "Expand" else None
     if user is None or user.order - op.order > 2:
         return None
@@ -179,40 +198,45 @@ def _loss_function(graph: PassGraph, op: Op) -> Op | None:
 
 
 def _is_l1(graph: PassGraph, difference: Op) -> bool:
+    """Tell whether `abs` follows this subtraction at once, as in `l1_loss`, which has no node of its own."""
     return any(other.name == "Abs" and other.order == difference.order + 1 for other in graph.users(difference))
 
 
-def _is_mistake(graph: PassGraph, meeting: _Meeting, compares_with_itself: bool) -> bool | None:
-    """Tell whether the broadcast is a mistake: `False` where it may well be meant, and `None` where it surely is meant.
+def _grade(graph: PassGraph, broadcast: _Broadcast) -> Severity | None:
+    """Give `warning` for a broadcast that is a mistake, `note` if it may well be meant, and `None` if it surely is."""
+    op = broadcast.op
+    if op.name == "Expand":
+        if (loss := _loss_function(graph, op)) is None:
+            return None
+        has_pairwise_target = _is_square(loss.attributes.get("constant", ()))
+        return None if _has_explicit_axis(op) and has_pairwise_target else "warning"
+    if _has_explicit_axis(op) or op.shape[0] < _FEWEST_SAMPLES or op.name not in _BINARY:
+        return None
+    has_distance = not _DISTANCES.isdisjoint(broadcast.above)
+    if op.name in _SUMS:
+        is_hinge = not {"Relu", "Clamp", "ClampMin", "Softplus"}.isdisjoint(broadcast.above) and len(op.operands) > 1
+        is_table = op.name == "Add" and len(op.operands) > 1  # an effect for each row plus one for each column
+        return "warning" if has_distance and not (is_hinge or is_table) else "note"
+    has_pairwise_factor = _is_square(op.attributes.get("constant", ())) and len(squeezed(op.shape)) > 2
+    return None if op.name == "Div" or has_distance or has_pairwise_factor else "warning"
 
-    `compares_with_itself` says that one tensor gives both the column and the row, as in pairwise distances.
-    """
-    op = meeting.op
-    added = [source_of(operand, COPIES).name for operand in op.operands]
-    is_explicit = not TRANSPOSES.isdisjoint(added) or "Unsqueeze" in added
+
+def _has_explicit_axis(op: Op) -> bool:
+    """Tell whether the program itself gave an operand the axis along which it is broadcast."""
+    makers = {source_of(operand, COPIES).name for operand in op.operands}
+    if "Unsqueeze" in makers or not TRANSPOSES.isdisjoint(makers):
+        return True
     # Nobody makes a row of shape (1, B), or puts an axis of 1 into the middle of a shape, by mistake.
     views = (view for view in op.operands if view.name == "View" and len(view.shape) > len(view.input_shapes[0]))
-    is_explicit |= any(view.shape[0] == 1 or (len(view.shape) > 2 and view.shape[1] == 1) for view in views)
-    if compares_with_itself:
-        return None
-    if op.name == "Expand":
-        loss = _loss_function(graph, op)
-        has_square_constant = loss is not None and _is_square(loss.attributes.get("constant", ()))
-        return None if loss is None or (is_explicit and has_square_constant) else True
-    if is_explicit or op.shape[0] < _FEWEST_SAMPLES or op.name not in _BINARY:
-        return None
-    has_distance = not _DISTANCES.isdisjoint(meeting.above)
-    if op.name in _SUMS:
-        is_hinge = not {"Relu", "Clamp", "ClampMin", "Softplus"}.isdisjoint(meeting.above) and len(op.operands) > 1
-        is_additive = op.name == "Add" and len(op.operands) > 1  # effects of rows and of columns, for a whole table
-        return has_distance and not (is_hinge or is_additive)
-    has_square_constant = _is_square(op.attributes.get("constant", ()))
-    return None if op.name == "Div" or has_distance or (has_square_constant and len(squeezed(op.shape)) > 2) else True
+    return any(view.shape[0] == 1 or (len(view.shape) > 2 and view.shape[1] == 1) for view in views)
 
 
-def _fix(graph: PassGraph, meeting: _Meeting) -> fixes.Fix | None:
-    loss = _loss_function(graph, meeting.op)
-    if loss is None or len(meeting.op.shape) != 2 or _is_square(loss.attributes.get("constant", meeting.op.shape)):
+def _fix(graph: PassGraph, broadcast: _Broadcast) -> fixes.Fix | None:
+    """Give a patch that squeezes or unsqueezes an argument, where the broadcast is inside one of PyTorch's losses."""
+    loss = _loss_function(graph, broadcast.op)
+    if loss is None or len(broadcast.op.shape) != 2 or _is_square(loss.attributes.get("constant", broadcast.op.shape)):
         return None
-    method = ".squeeze(1)" if meeting.is_column else ".unsqueeze(1)" if len(meeting.shape) == 1 else None
-    return fixes.MatchShapes(loss.site, loss.inputs.index(meeting.op), method) if method else None
+    if not broadcast.is_column and len(broadcast.shape) != 1:
+        return None
+    method = ".squeeze(1)" if broadcast.is_column else ".unsqueeze(1)"
+    return fixes.MatchShapes(loss.site, loss.inputs.index(broadcast.op), method)

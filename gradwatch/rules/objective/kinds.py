@@ -1,4 +1,9 @@
-"""This module tells whether an operation's result is logits, probabilities or log-probabilities."""
+"""This module tells whether a tensor in an autograd graph holds logits, probabilities or log-probabilities.
+
+That is its *kind*. A layer or an activation makes a kind, and indexing, joining, sums and constant factors keep it.
+`wrong-activation` asks for the kind of what each loss is given. An `Op` is a node of the graph, from `model/graph.py`.
+Its `inputs` have `None` for a tensor without a gradient, and its `operands` leave those out.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,8 @@ _DEEPEST = 48
 
 
 class Kind(enum.Enum):
+    """These are the kinds of values that a classification loss may be given."""
+
     LOGITS = enum.auto()
     """This is the raw result of a trained layer."""
     PROBABILITIES = enum.auto()
@@ -29,32 +36,35 @@ _MADE_BY = {
 
 
 class Values(NamedTuple):
+    """This describes a tensor whose kind is known."""
+
     kind: Kind
     sources: tuple[Op, ...]
-    """This holds the activations, or for logits the layers, that they come from."""
+    """It comes from these activations, or for logits from these layers."""
     path: frozenset[Op]
-    """This holds the operations from those to here."""
+    """These are the operations from the sources to here."""
     is_direct: bool = True
-    """This tells whether they were only moved about since."""
+    """This tells whether its values have only been reshaped or indexed since."""
     most: float = 1.0
-    """The probabilities lie between 0 and this, which a sum or a factor can change."""
+    """Probabilities lie between 0 and this, which a sum or a factor can change."""
     gate: Op | None = None
-    """This is the softmax by whose elements they were last weighted."""
+    """This is the softmax that last weighted it, as in a mixture. A sum over all those weights is an average."""
 
 
 def width(op: Op) -> int:
-    """Give the size of the axis along which it normalises."""
+    """Give the size of the axis, or axes, that a softmax or `logsumexp` normalises."""
     axes, shape = op.attributes["dim"], op.input_shapes[0]
     return math.prod(shape[axis] for axis in (axes if isinstance(axes, tuple) else (axes,))) if shape else 1
 
 
 class Kinds:
-    """A kind passes through indexing, joining, sums, means and products. Anything else makes it unknown."""
+    """This class works out the kinds in one graph, and remembers them."""
 
     def __init__(self) -> None:
         self._known: dict[Op, Values | None] = {}
 
     def of(self, op: Op | None, depth: int = 0) -> Values | None:
+        """Describe the result of an operation, or give `None` if its kind is unknown."""
         if op is None or depth > _DEEPEST:
             return None
         if op not in self._known:
@@ -63,6 +73,7 @@ class Kinds:
         return self._known[op]
 
     def _derive(self, op: Op, depth: int) -> Values | None:
+        """Work out an operation's kind from those of its inputs."""
         if op.name in _MADE_BY:
             return Values(_MADE_BY[op.name], (op,), frozenset())
         if op.name in _UNCHANGED:
@@ -81,6 +92,7 @@ class Kinds:
         return None
 
     def _sum(self, op: Op, depth: int) -> Values | None:
+        """Describe the sum of two tensors, which has a kind if both have the same."""
         if len(op.operands) != 2 or op.attributes.get("alpha", 1) != 1:
             return None
         first, second = op.operands
@@ -93,7 +105,9 @@ class Kinds:
         return joined._replace(is_direct=False, most=most)
 
     def _product(self, op: Op, depth: int) -> Values | None:
-        """Weighting by probabilities, as a mixture does, keeps the kind."""
+        """Describe a product in which one factor is probabilities `p`, or `1 - p`. It has the kind of the
+        other factor.
+        """
         for weights, weighted in (op.operands, op.operands[::-1]):
             complement = source_of(weights)
             share = self.of(complement.inputs[0] if complement.name == "Rsub" else weights, depth)
@@ -111,7 +125,9 @@ class Kinds:
 
 
 def _gate(product: Op, weights: Op, share: Values, weighted: Op, values: Values) -> Op | None:
-    """Of two factors that both come from a softmax, the gate is the one that is repeated for each class."""
+    """Give the softmax that weights a product, if any. If both factors come from one, it is the smaller, which is
+    broadcast.
+    """
     if values.kind is Kind.PROBABILITIES and values.is_direct and weighted.size < weights.size:
         share = values
     softmax = share.sources[0]
@@ -120,6 +136,7 @@ def _gate(product: Op, weights: Op, share: Values, weighted: Op, values: Values)
 
 
 def _joined(parts: list[Values | None] | tuple[Values | None, ...]) -> Values | None:
+    """Describe a tensor that is put together from these parts, or give `None` unless all have one known kind."""
     known = [part for part in parts if part]
     if len(known) < len(parts) or len({part.kind for part in known}) != 1:
         return None
@@ -134,7 +151,7 @@ def _joined(parts: list[Values | None] | tuple[Values | None, ...]) -> Values | 
 
 
 def _added_up(values: Values, count: int) -> Values:
-    """A sum over all of a gate's weights is an average."""
+    """Describe a sum of `count` of these values. Its upper bound grows, unless it covers all of a gate's weights."""
     is_average = values.gate is not None and width(values.gate) == count
     return values._replace(most=values.most if is_average else values.most * count, gate=None)
 

@@ -1,4 +1,10 @@
-"""The tests that `wrong-labels` makes of one batch: do the labels vary, and do they follow the inputs by one?"""
+"""This module holds the tests that the rule `wrong-labels` makes of one sampled batch.
+
+They ask whether the labels carry any information, and whether a language model's labels are its input tokens shifted by
+one. They read the pass's autograd graph (`model/graph.py`), in which a `ClassTerm` is a classification loss with its
+labels, and an `Alignment` matches those labels with the input tokens (`model/losses.py`). A *draft* is a finding in the
+making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,21 +19,22 @@ from gradwatch.model.subjects import Leaf, Site
 from gradwatch.rules.engine.causes import NO_GRADIENT
 from gradwatch.rules.engine.rule import Draft, TraceLine
 from gradwatch.rules.objective import sequences
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 COUNT_CLASSES = "count the classes in the labels; for one score, use `binary_cross_entropy_with_logits`"
 _BEFORE_THE_LOSS = LAYOUT | {"LogSoftmax", "Sigmoid", "Select"}
 _REDUCTIONS = LAYOUT | {"Mean", "Sum"}
 _LEAST_PADDING = 0.2
+"""Trained padding is reported only if it makes up this share of the labels."""
 
 
 class Fault(NamedTuple):
-    """This says how much evidence one kind of fault needs."""
+    """This names one kind of fault, and says how much evidence it needs."""
 
     name: str
     least: int
     patience: int
-    """It must be seen in so many batches by the end of the run, and in so many to be shown before that."""
+    """It is reported at the end after `least` batches, and while the run goes on after `patience`."""
     share: float
     """It must be seen in this share of the batches that could show it."""
 
@@ -41,10 +48,11 @@ PADDING = Fault("padding", 2, 2, 0.5)
 BLANK = Fault("blank", 1, 2, 0.0)
 OF_ANY_GRAPH = (IGNORED, ONE_OUTPUT, CONSTANT, BLANK)
 OF_WHOLE_GRAPHS = (REPEATED, SKIPPED, PADDING)
+"""These need the input tokens, so they cannot be tested where only the part near the loss was read."""
 
 
 class Classifier(NamedTuple):
-    """The whole loss is one classification term, on the plain result of a layer."""
+    """This describes a loss that is one classification term, on the plain result of a layer with this weight."""
 
     loss: Op
     weight: Leaf
@@ -52,6 +60,7 @@ class Classifier(NamedTuple):
 
 
 def classifier(graph: PassGraph, terms: list[ClassTerm]) -> Classifier | None:
+    """Describe the pass's loss if it is that of a plain classifier, and otherwise give `None`."""
     loss = source_of(graph.roots[0], _REDUCTIONS)
     while loss.name in ("Mul", "Div", "Add") and len(loss.operands) == 1:
         loss = source_of(loss.operands[0], _REDUCTIONS)
@@ -76,7 +85,10 @@ def sized_at(made: Site) -> Site:
 
 
 def offsets(graph: PassGraph, terms: list[ClassTerm]) -> dict[int, tuple[Alignment, Op]]:
-    """Give the labels and their scores by how many positions the labels lie ahead of the input tokens."""
+    """For each distance by which some labels lie ahead of the input tokens, give that match and its scores.
+
+    A language model should have 1. With 0 its labels were never shifted, and with 2 they were shifted twice.
+    """
     found: dict[int, tuple[Alignment, Op]] = {}
     for term in terms:
         for match in losses.alignments(graph, term):
@@ -93,23 +105,24 @@ def may_predict_next(graph: PassGraph, terms: list[ClassTerm]) -> bool:
 
 
 class Batch:
-    """This drafts the findings about the labels of one sampled pass."""
+    """This class tests the labels of one sampled pass, and gives a draft for each fault that it finds."""
 
-    def __init__(self, sightings: Sightings, graph: PassGraph, terms: list[ClassTerm]) -> None:
-        self._sightings, self._graph, self._terms = sightings, graph, terms
+    def __init__(self, findings: GraphFindings, graph: PassGraph, terms: list[ClassTerm]) -> None:
+        self._findings, self._graph, self._terms = findings, graph, terms
 
     def _draft(self, loss: Op, message: str, advice: str) -> Draft:
         lines = [TraceLine("loss", "the loss takes the labels", loss.site)]
-        return self._sightings.draft(self._graph, loss, message, advice, lines)
+        return self._findings.draft(self._graph, loss, message, advice, lines)
 
     def without_information(self, plain: Classifier | None) -> Iterator[tuple[Fault, Draft]]:
-        """Test whether the labels are all ignored, or are all one class."""
-        graph, counted = self._graph, [term.op for term in self._terms]
-        every = [op.labels for op in (*graph.named(*losses.NLL), *counted)]
-        if counted and (labels := counted[0].labels) and all(read and not read.span for read in every):
+        """Test whether the labels are all ignored or all of one class, or the model has only one class."""
+        # The `span` of some labels is their lowest and highest class, and is empty if all are ignored.
+        graph, loss_ops = self._graph, [term.op for term in self._terms]
+        all_labels = [op.labels for op in (*graph.named(*losses.NLL), *loss_ops)]
+        if loss_ops and (labels := loss_ops[0].labels) and all(read and not read.span for read in all_labels):
             advice = "check what masks the labels: a marker that never matches, or a length that cuts off the answer"
-            draft = self._draft(counted[0], f"every label is {labels.ignored}, which the loss ignores", advice)
-            has_other_terms = any(op.leaf or not op.name for op in below(graph.roots, lambda op: op not in counted))
+            draft = self._draft(loss_ops[0], f"every label is {labels.ignored}, which the loss ignores", advice)
+            has_other_terms = any(op.leaf or not op.name for op in below(graph.roots, lambda op: op not in loss_ops))
             draft.severity, draft.diagnosis = "note" if has_other_terms else None, NO_GRADIENT
             yield IGNORED, draft
         if plain and plain.has_one_output:
@@ -118,7 +131,7 @@ class Batch:
                 TraceLine("made", "the last layer has one output", plain.weight.made_at),
                 TraceLine("loss", "a softmax over one class is always 1", plain.loss.site),
             ]
-            draft = self._sightings.draft(graph, plain.loss, message, COUNT_CLASSES, lines)
+            draft = self._findings.draft(graph, plain.loss, message, COUNT_CLASSES, lines)
             draft.site = sized_at(plain.weight.made_at) if plain.weight.made_at else draft.site
             draft.diagnosis = NO_GRADIENT
             yield ONE_OUTPUT, draft
@@ -144,6 +157,7 @@ class Batch:
                 yield REPEATED, self._draft(match.term.op, message, advice)
 
     def _padded(self, match: Alignment) -> Iterator[tuple[Fault, Draft]]:
+        """Test whether labels that are rightly shifted are largely padding that is not ignored."""
         loss, found = match.term.op, sequences.padding(self._graph, match)
         if found and loss.labels and found.share >= _LEAST_PADDING:
             message = (

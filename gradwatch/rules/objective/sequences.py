@@ -1,5 +1,9 @@
-"""This module tells how a model of sequences could use its labels: whether a token reaches them, and whether they are
-padding."""
+"""This module answers three questions about a sequence model, for the tests in `label_checks.py`.
+
+Is it causal? Can each prediction see the token at its own position? Is it trained on padding? The answers come from one
+pass's autograd graph of `Op`s (`model/graph.py`). An `Alignment` (`model/losses.py`) says that a loss's labels equal
+the input tokens at some shift.
+"""
 
 from __future__ import annotations
 
@@ -13,27 +17,31 @@ from gradwatch.model.graph import LAYOUT, Op, PassGraph, below, source_of
 from gradwatch.model.losses import Alignment
 
 _MOVES_POSITIONS = frozenset({"Cat", "ConstantPadNd", "Roll", "Convolution", "Select", "Index", "IndexSelect", "Flip"})
+"""After these operations, a position may hold what another position held before."""
 _MOVES_POSITIONS |= {"Gather", "CopySlices", "Bmm", "Baddbmm", "Sum", "Mean", "Expand", "Repeat", "Slice"}
 _MOVES_POSITIONS |= {"Where", "MaskedFill", "MaskedScatter", "IndexPut"}  # these may hide a token from its position
 _NARROWING = 4
-"""A layer that is this many times narrower than the embedding is an autoencoder's code."""
+"""A layer that is this many times narrower than the embedding is taken for an autoencoder's bottleneck."""
 
 
 class Padding(NamedTuple):
+    """This names the token that pads the sequences."""
+
     token: int
     share: float
     """This is its share of the labels that are trained on."""
 
 
 def is_causal(graph: PassGraph) -> bool:
-    """A bidirectional layer joins its two directions."""
+    """Tell whether the model has causal attention, or recurrent layers that run in one direction only."""
     recurrent = [op for op in graph.ops if op.is_recurrent]
+    # A bidirectional layer may show only as the `Cat` that joins its two directions.
     is_one_way = not any(op.name == "Cat" or op.attributes.get("bidirectional") for op in recurrent)
     return (bool(recurrent) and is_one_way) or any(op.attributes.get("is_causal") for op in graph.ops)
 
 
 def is_direct(match: Alignment, scores: Op) -> bool:
-    """Does each token reach the prediction at its own position, by a way that keeps the positions as they are?"""
+    """Tell whether each token reaches the prediction at its own position unhindered, so that the model can copy it."""
     embedding, last_layer = match.tokens.embedding, next(filter(_is_layer, below([scores])), None)
 
     def keeps_positions(op: Op) -> bool:
@@ -44,22 +52,22 @@ def is_direct(match: Alignment, scores: Op) -> bool:
         is_attention = op.name == "Attention" or op.name.endswith(".apply")
         return not (is_moved or is_attention or losses.is_pooled(op.shape, match.sequences))
 
-    def is_code(op: Op) -> bool:
-        """Is it an autoencoder's: narrow, discrete, or with noise added?"""
+    def is_bottleneck(op: Op) -> bool:
+        """Tell whether this is an autoencoder's bottleneck: narrow, discrete, or with noise added."""
         if last_layer is None or embedding is None or op.is_recurrent or op.order >= last_layer.order:
             return False
         if op.name == "Add":
             return None in op.inputs and any(map(_is_layer, below([op])))
         return op.name == "Softmax" or (_is_layer(op) and _NARROWING * op.shape[-1] <= embedding.shape[-1])
 
-    def passes(op: Op) -> bool:
+    def carries_token(op: Op) -> bool:
         return (
             keeps_positions(op)
-            and not is_code(op)
+            and not is_bottleneck(op)
             and not (op.name == "Stack" and len(op.inputs) != match.input_length)
         )
 
-    return any(op is embedding for op in below([scores], passes))
+    return any(op is embedding for op in below([scores], carries_token))
 
 
 def _is_layer(op: Op) -> bool:
@@ -75,29 +83,35 @@ def _rows(match: Alignment) -> Iterator[list[int]]:
 
 
 def is_scattered(match: Alignment) -> bool:
-    """Are single positions trained here and there, as masked ones are, and not whole answers?"""
+    """Tell whether single positions are trained here and there, as in a masked language model, and not
+    whole answers.
+    """
     ignored = match.term.op.labels.ignored if match.term.op.labels else None
     runs = [len(list(run)) for row in _rows(match) for skips, run in groupby(x == ignored for x in row) if not skips]
     return len(runs) > match.sequences and 2 * runs.count(1) >= len(runs)
 
 
 def padding(graph: PassGraph, match: Alignment) -> Padding | None:
-    """Find the token that only fills sequences of different lengths up, at either end, and is trained on."""
+    """Find a token that only fills the sequences up to one length, at either end, and that the loss trains on."""
     loss, labels = match.term.op, match.term.op.labels
     if labels is None or loss.attributes.get("is_weighted") or not losses.is_averaged(graph, loss):
         return None
     if source_of(match.term.scores, LAYOUT | {"LogSoftmax"}).name in ("Where", "MaskedFill", "IndexPut"):
         return None  # the scores at the padding may be constants
     trained = ([label for label in row if label != labels.ignored] for row in _rows(match))
-    rows = list(filter(None, trained))
-    if not rows:
+    if not (rows := [row for row in trained if row]):
         return None
-    found = []
-    for texts in (rows, [row[::-1] for row in rows]):
-        token = Counter(row[-1] for row in texts).most_common(1)[0][0]
-        runs = [next((at for at, label in enumerate(reversed(row)) if label != token), len(row)) for row in texts]
-        is_only_padding = all(token not in row[1 : len(row) - run][:-1] for row, run in zip(texts, runs))
-        share = sum(max(run - 1, 0) for run in runs) / sum(map(len, texts))
-        if is_only_padding and share and len(set(runs)) > 1:
-            found.append(Padding(token, share))
+    found = filter(None, (_padding_at_end(rows), _padding_at_end([row[::-1] for row in rows])))
     return max(found, key=lambda padding: padding.share, default=None)
+
+
+def _padding_at_end(rows: list[list[int]]) -> Padding | None:
+    """Give the commonest last token, if it ends the rows in runs of different lengths and is not inside their text.
+
+    The first of each run is not counted, since it may be an end token.
+    """
+    [(token, _)] = Counter(row[-1] for row in rows).most_common(1)
+    runs = [next((at for at, label in enumerate(reversed(row)) if label != token), len(row)) for row in rows]
+    is_only_padding = all(token not in row[1 : len(row) - run][:-1] for row, run in zip(rows, runs))
+    share = sum(max(run - 1, 0) for run in runs) / sum(map(len, rows))
+    return Padding(token, share) if is_only_padding and share and len(set(runs)) > 1 else None

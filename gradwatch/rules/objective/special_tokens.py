@@ -1,4 +1,8 @@
-"""Two facts of `wrong-labels`: CTC's targets hold its blank, and a language model's end token is never trained."""
+"""This module holds the two tests of the rule `wrong-labels` that are about special tokens.
+
+One finds CTC targets that contain the blank. The other finds a language model whose end token is never a trained label,
+from counts that only `gradwatch check` makes. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +11,29 @@ from collections.abc import Iterator
 from gradwatch.model.data_events import EndTokenCounted
 from gradwatch.model.graph import PassGraph
 from gradwatch.rules.engine.rule import PATIENCE, Draft, TraceLine
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _FEWEST_SEQUENCES = 16
 
 
-def blank_targets(sightings: Sightings, graph: PassGraph) -> Iterator[Draft]:
+def blank_targets(findings: GraphFindings, graph: PassGraph) -> Iterator[Draft]:
+    """Give a draft for each CTC loss in the graph whose targets contain its blank class."""
     for loss in graph.named("CtcLoss"):
         if share := loss.attributes.get("blank_share"):
             blank = loss.attributes["blank"]
             message = f"{share:.0%} of a batch's CTC targets are {blank}, which the loss takes for its blank"
             advice = "set `blank` to a class that is no letter, and leave padding out of the targets' lengths"
-            yield sightings.draft(
+            yield findings.draft(
                 graph, loss, message, advice, [TraceLine("loss", "the loss takes the labels", loss.site)]
             )
 
 
 def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
-    """Later batches may still train it, so the draft is shown only when the run ends."""
+    """Give a draft if enough sequences were seen and none trained the end token.
+
+    It warns if the token is masked because it is also the pad token. It is held back while the run goes on, since a
+    later batch may still train the token.
+    """
     if count.trained or count.sequences < _FEWEST_SEQUENCES:
         return None
     lines = [TraceLine("backward", "backward trains on these labels", count.site, step)]
@@ -40,8 +49,6 @@ def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
         draft.help, draft.severity = "nothing, if the model need not stop at it; otherwise keep its label", "note"
     else:
         draft.message = f"the end token, {count.token}, is in none of {count.sequences:,} sequences"
-        draft.help, draft.severity = (
-            "nothing, if the model need not learn to stop; otherwise append it to each text",
-            "note",
-        )
+        draft.help = "nothing, if the model need not learn to stop; otherwise append it to each text"
+        draft.severity = "note"
     return draft

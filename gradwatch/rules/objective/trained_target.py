@@ -1,20 +1,29 @@
-"""This module holds the rule `trained-target`."""
+"""This module holds the rule `trained-target`: a regression's target was not detached from the network that predicts
+it.
+
+It reads the autograd graph of sampled passes as `Op`s (`model/graph.py`), and looks for a loss whose two sides both
+lead to the same weights. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the
+making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.graph import LAYOUT, GraphRead, Op, PassGraph, below, leaves_below, source_of
 from gradwatch.model.losses import REGRESSIONS
 from gradwatch.rules.engine.rule import TENSORS, Outbox, Rule, TraceLine, on
-from gradwatch.rules.objective.sightings import Sightings
+from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _MOST_TERMS = 4
 _NEAR_THE_LOSS = LAYOUT | {"Mean", "Sum", "Add", "Mul", "Div", "Stack", "Pow", "Abs", "Where", "Sqrt"}
 
 
 class TrainedTarget(Rule):
+    """This rule notes the first such loss in each sampled graph."""
+
     name = "trained-target"
     group = "Objective"
     severity = "note"
@@ -46,28 +55,32 @@ class TrainedTarget(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._sightings = Sightings(self)
+        self._findings = GraphFindings(self)
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
         if not event.is_whole:
             return
         graph = event.graph
-        for (loss, prediction, target), _ in zip(_comparisons(graph), range(_MOST_TERMS)):
-            chasing = set(leaves_below(prediction))
-            shared = [leaf for leaf in leaves_below(target) if leaf in chasing]
+        for loss, prediction, target in islice(_comparisons(graph), _MOST_TERMS):
+            of_prediction = set(leaves_below(prediction))
+            shared = [leaf for leaf in leaves_below(target) if leaf in of_prediction]
             if shared and not source_of(prediction).leaf and not source_of(target).leaf:
                 lines = [TraceLine("made", "the target is made here, with a graph", target.site)]
                 message = f"the target of a regression carries gradient into {TENSORS}"
                 advice = "if the target is meant to stand still, `detach()` it"
-                draft = self._sightings.draft(graph, loss, message, advice, lines)
-                self._sightings.add(graph, draft).leaves.update(dict.fromkeys(shared))
+                draft = self._findings.draft(graph, loss, message, advice, lines)
+                self._findings.add(graph, draft).leaves.update(dict.fromkeys(shared))
                 return
-        self._sightings.mark_ok(graph)
+        self._findings.mark_ok(graph)
 
 
 def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:
-    """Give each regression with a gradient on both sides, with its prediction and its target."""
+    """Give each regression that has a gradient on both sides, with its prediction and its target.
+
+    In PyTorch's losses the target comes second, unless the first argument has a reward. A squared or absolute
+    difference that is written by hand counts only if one side has a reward.
+    """
     for op in below(graph.roots, lambda op: op.name in _NEAR_THE_LOSS):
         if len(sides := op.operands) != 2 or sides[0] is sides[1]:
             continue
@@ -78,5 +91,6 @@ def _comparisons(graph: PassGraph) -> Iterator[tuple[Op, Op, Op]]:
 
 
 def _has_reward(op: Op) -> bool:
+    """Tell whether a tensor is joined with something that has no gradient, as in `reward + gamma * value`."""
     op = source_of(op)
     return op.name in ("Add", "Where", "CopySlices") and None in op.inputs

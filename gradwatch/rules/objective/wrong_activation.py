@@ -1,4 +1,11 @@
-"""This module holds the rule `wrong-activation`."""
+"""This module holds the rule `wrong-activation`: a loss is given another kind of value than it takes.
+
+It reads the autograd graph of sampled passes as `Op`s (`model/graph.py`). `_losses` finds the losses, `kinds.py` tells
+whether each is given logits, probabilities or log-probabilities, and `_MISMATCHES` lists the pairs that are wrong. A
+separate test finds a softmax over another axis than that of the classes. `rules/engine/runner.py` calls the methods
+marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors
+with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +19,8 @@ from gradwatch.model.graph import COPIES, LAYOUT, RESHAPES, GraphRead, Op, PassG
 from gradwatch.model.losses import NLL, ClassTerm, class_terms, is_averaged, weight_of
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.objective.graph_findings import GraphFindings
 from gradwatch.rules.objective.kinds import Kind, Kinds, Values, width
-from gradwatch.rules.objective.sightings import Sightings
 
 _LOWEST_FLOOR = 0.1
 """Probabilities that were scaled up until a cross-entropy can fall below this do no harm."""
@@ -21,13 +28,17 @@ _ADVICE = "give the loss the logits, and apply the {} only where probabilities a
 
 
 class _Loss(NamedTuple):
+    """This is a loss in the graph, with the operation whose result it is given."""
+
     op: Op
     scores: Op | None
     function: str
-    """This is a key of `_MISMATCHES`."""
+    """This is the name of PyTorch's function for it, as `_MISMATCHES` has it."""
 
 
 class _Fault(NamedTuple):
+    """This describes a mismatch. `op` is the operation to blame, usually the activation."""
+
     op: Op
     loss: Op
     message: str
@@ -40,6 +51,8 @@ class _Fault(NamedTuple):
 
 
 class WrongActivation(Rule):
+    """This rule reports each mismatch in each sampled graph, under the line of the activation."""
+
     name = "wrong-activation"
     group = "Objective"
     severity = "warning"
@@ -76,8 +89,9 @@ class WrongActivation(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._sightings = Sightings(self)
+        self._findings = GraphFindings(self)
         self._weights: dict[Draft, Leaf] = {}
+        """These drafts hold only once this weight has been trained."""
 
     def is_standing(self, draft: Draft) -> bool:
         weight = self._weights.get(draft)
@@ -87,27 +101,28 @@ class WrongActivation(Rule):
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        """Judge one pass's graph. Where a library applies the activation, blame the user's line of the loss."""
         if not event.is_whole:
             return
         graph = event.graph
         faults = list(_mismatches(graph))
         faulty = {fault.loss for fault in faults}
-        faults += filter(None, (_axis(graph, term) for term in class_terms(graph) if term.op not in faulty))
+        faults += filter(None, (_wrong_axis(graph, term) for term in class_terms(graph) if term.op not in faulty))
         if not faults:
-            self._sightings.mark_ok(graph)
+            self._findings.mark_ok(graph)
         for fault in faults:
             lines = [] if fault.op is fault.loss else [TraceLine("made", "the values are made here", fault.op.site)]
             lines.append(TraceLine("loss", "the loss takes them", fault.loss.site))
             is_library = fault.op.site.library is not None and fault.loss.site.library is None
             blamed = fault.loss if is_library else fault.op
-            draft = self._sightings.draft(graph, blamed, fault.message, fault.advice, lines)
+            draft = self._findings.draft(graph, blamed, fault.message, fault.advice, lines)
             draft.evidence, draft.fix, draft.severity = fault.evidence, fault.fix, "note" if fault.is_note else None
-            if self._sightings.add(graph, draft) is draft and fault.weight and draft in self.incidents.values():
+            if self._findings.add(graph, draft) is draft and fault.weight and draft in self.incidents.values():
                 self._weights[draft] = fault.weight
 
 
 def _losses(graph: PassGraph) -> Iterator[_Loss]:
-    """Give the operations that take one kind of value."""
+    """Give the losses that take one kind of value, whether PyTorch's function was called or it is written by hand."""
     for op in graph.named("LogSoftmax", "Logsumexp"):
         if op.name == "LogSoftmax" or any(
             user.name == "Sub" and op.inputs[0] in user.inputs for user in graph.users(op)
@@ -136,6 +151,7 @@ def _mismatches(graph: PassGraph) -> Iterator[_Fault]:
 
 
 def _softmax_of_probabilities(graph: PassGraph, loss: _Loss, values: Values) -> _Fault | None:
+    """Describe a cross-entropy on probabilities, unless they are scaled up so far that it does no harm."""
     classes = width(loss.op)
     if (floor := math.log(1 + (classes - 1) * math.exp(-values.most))) < _LOWEST_FLOOR:
         return None
@@ -153,6 +169,7 @@ def _softmax_of_probabilities(graph: PassGraph, loss: _Loss, values: Values) -> 
 
 
 def _sigmoid_of_activation(graph: PassGraph, loss: _Loss, values: Values) -> _Fault:
+    """Describe a loss that applies a sigmoid to what an activation has already squashed."""
     made = next((op for op in values.sources if op.name == "Sigmoid"), values.sources[0])
     function = made.name.lower().replace("log", "log-")
     message = f"a {function} goes into a loss that applies a sigmoid to it"
@@ -166,6 +183,7 @@ def _sigmoid_of_activation(graph: PassGraph, loss: _Loss, values: Values) -> _Fa
 
 
 def _probabilities_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _Fault:
+    """Describe `nll_loss` or `kl_div` on probabilities."""
     made = values.sources[0]
     message = f"`{loss.function}` takes log-probabilities, and gets probabilities"
     advice = "give it the result of `log_softmax`" if values.is_direct else "give it their `log`"
@@ -175,6 +193,7 @@ def _probabilities_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _F
 
 
 def _logits_for_logs(graph: PassGraph, loss: _Loss, values: Values) -> _Fault | None:
+    """Describe `nll_loss` or `kl_div` on the raw output of a layer."""
     is_nll, weight = loss.function == "nll_loss", weight_of(values.sources[0])
     if is_nll and (graph.named("Logsumexp") or any(len(graph.users(op)) > 1 for op in values.path)):
         return None  # the program may normalise them itself
@@ -198,7 +217,9 @@ _MISMATCHES: dict[tuple[str, Kind], Callable[[PassGraph, _Loss, Values], _Fault 
 
 
 def _is_term(graph: PassGraph, op: Op) -> bool:
-    """Does it enter the loss as it is, at most with a positive weight, and not as a part of some formula?"""
+    """Tell whether the result enters the loss as it is, or with a constant weight, and not as a part of
+    some formula.
+    """
     while users := graph.users(op):
         op = users[0]
         is_sum = op.name == "Add" and (None not in op.inputs or op.size == 1)
@@ -209,7 +230,9 @@ def _is_term(graph: PassGraph, op: Op) -> bool:
 
 
 def _is_divergence(difference: Op) -> bool:
-    """`kl_div` has no node of its own: it computes `xlogy(target, target) - target * input`."""
+    """Tell whether a subtraction is `kl_div`, which has no node: it computes `xlogy(target, target) -
+    target * input`.
+    """
     entropy, product = difference.inputs[0], difference.inputs[-1]
     if product is None or product.name != "Mul" or difference.order - product.order > 2:
         return False
@@ -218,7 +241,10 @@ def _is_divergence(difference: Op) -> bool:
     return entropy.name == "Xlogy" and product.inputs[0] in entropy.inputs
 
 
-def _axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
+def _wrong_axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
+    """Describe a softmax before this loss that runs over another axis than the one on which the loss has
+    its classes.
+    """
     op, axis = term.scores, term.axis
     while op.name in LAYOUT | {"Log"} and op.operands:
         if (moved := _axis_before(op, axis)) is None:
@@ -228,6 +254,7 @@ def _axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
         return None
     siblings = graph.users(op.operands[0])
     labels = term.op.labels.values if term.op.labels else ()
+    # A square matrix with distinct labels, or a softmax over each axis, matches two sets with each other, as CLIP does.
     is_matching = op.shape[actual] == op.shape[axis] and len(set(labels)) == len(labels)
     if is_matching or sum(user.name in ("LogSoftmax", "Softmax") for user in siblings) > 1 or term.classes < 2:
         return None
@@ -237,7 +264,7 @@ def _axis(graph: PassGraph, term: ClassTerm) -> _Fault | None:
 
 
 def _axis_before(op: Op, axis: int) -> int | None:
-    """Where an axis of the result lies in the operand."""
+    """Tell which axis of a reshape's or transpose's input becomes this axis of its result, or `None` if none does."""
     shape, rank = op.input_shapes[0], len(op.shape)
     if op.name in RESHAPES:
         wanted = op.shape[axis], math.prod(op.shape[axis + 1 :])

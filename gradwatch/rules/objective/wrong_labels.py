@@ -1,4 +1,11 @@
-"""This module holds the rule `wrong-labels`."""
+"""This module holds the rule `wrong-labels`: the labels that a classification loss is given cannot teach what was
+meant.
+
+`label_checks.py` and `special_tokens.py` test one sampled batch at a time. One batch proves little, so this module
+counts their results for each model and `backward()` line, and reports a `Fault` once enough batches have shown it.
+`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
+the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,28 +18,33 @@ from gradwatch.model import losses
 from gradwatch.model.data_events import EndTokenCounted
 from gradwatch.model.graph import GraphRead, LabelRefused
 from gradwatch.model.requests import Measurement
-from gradwatch.model.subjects import Leaf, Line
+from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streaks
 from gradwatch.rules.objective import label_checks as checks
 from gradwatch.rules.objective import special_tokens
+from gradwatch.rules.objective.graph_findings import GraphFindings
 from gradwatch.rules.objective.label_checks import Classifier, Fault
-from gradwatch.rules.objective.sightings import Sightings
 
 _FEWEST_LABELS = 64
+"""That all labels are of one class is reported only after this many."""
 _MOST_KEPT = 512
 
 
 @dataclass
-class _Seen:
+class _Tally:
     """This holds what the sampled batches have shown of one model at one line of `backward()`."""
 
     streaks: Streaks[Fault] = field(default_factory=Streaks)
     drafts: dict[Fault, Draft] = field(default_factory=dict)
+    """This holds the first draft of each fault."""
     predicts_next: bool = False
+    """This tells whether some loss had the next tokens for labels. Then other offsets are further objectives."""
 
 
 class WrongLabels(Rule):
+    """This rule tallies what the sampled batches show of the labels, and judges the tallies at each review."""
+
     name = "wrong-labels"
     group = "Objective"
     severity = "warning"
@@ -43,7 +55,8 @@ class WrongLabels(Rule):
         A loss takes whatever labels it is given. If all are ignored, or all are one class, there is nothing to learn. A
         language model whose labels are not shifted learns to repeat its input, and one whose labels are shifted twice,
         by the program and again by the library, learns to skip a token. Padding that is not ignored makes the loss
-        look good, and teaches the model to pad.
+        look good, and teaches the model to pad. A model never stops if its end token is never a label, and CTC cannot
+        learn a letter that is also its blank.
     """
     setup = """
         - model = …
@@ -61,10 +74,9 @@ class WrongLabels(Rule):
         +     inputs, labels = text[:, :-1], text[:, :-1]
     """
     limits = """
-        It reads the labels of PyTorch's classification losses in sampled batches, so not inside compiled code. It warns
-        if all are ignored or of one class, if a language model's are shifted never or twice, if padding is trained, or
-        if CTC's targets hold its blank. In `check`, it also warns of an end token that is masked because it is the pad
-        token; any other that is never trained is a note. A real absorbing state looks like padding.
+        It reads the labels of PyTorch's classification losses in sampled batches, so not inside compiled code. Only
+        `check` tests the end token, and it warns only where that is masked as the pad token. A real absorbing state
+        looks like padding.
     """
     evidence = """
         What the labels are, and in how many sampled batches.
@@ -72,50 +84,60 @@ class WrongLabels(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._sightings = Sightings(self)
-        self._seen: dict[tuple[Line, Leaf | None], _Seen] = {}
+        self._findings = GraphFindings(self)
+        self._tallies: dict[tuple[Line, Leaf | None], _Tally] = {}
         self._end_tokens: dict[Line, Draft | None] = {}
         self._classes: set[int | None] = set()
-        """These are the whole run's, as far as a second, since one client of many may well hold a single class.
+        """These are the classes of the whole run, until there are two: one client of many may well hold a single class.
 
-        `None` stands for any loss that is no plain classifier's.
+        `None` stands for any loss that is not a plain classifier's.
         """
         self._labels = 0
         self._weight: Leaf | None = None
+        """`_labels` counts the labels behind `_classes`, and this is the weight of the last layer that they train."""
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        """Test the labels of one sampled pass, and add the results to its model's tally."""
         graph = event.graph
         terms = [term for term in losses.class_terms(graph) if term.op.labels]
-        batch, plain = checks.Batch(self._sightings, graph, terms), checks.classifier(graph, terms)
+        batch, plain = checks.Batch(self._findings, graph, terms), checks.classifier(graph, terms)
         by_offset = checks.offsets(graph, terms) if event.is_whole else {}
         self._note_classes(plain, event.is_whole)
         found = dict([*batch.without_information(plain), *batch.misaligned(by_offset)])
-        found.update((checks.BLANK, draft) for draft in special_tokens.blank_targets(self._sightings, graph))
+        found.update((checks.BLANK, draft) for draft in special_tokens.blank_targets(self._findings, graph))
         if len(self._classes) > 1:
             found.pop(checks.CONSTANT, None)
         if not found and event.is_whole:
-            self._sightings.mark_ok(graph)
+            self._findings.mark_ok(graph)
         if not terms and not found:
             return
         key = graph.site.place, self.ledger.model_id(graph.leaves)
-        seen = self._seen.setdefault(key, _Seen()) if len(self._seen) < _MOST_KEPT else self._seen.get(key, _Seen())
-        if event.is_whole and not seen.predicts_next:
-            seen.predicts_next = 1 in by_offset or checks.may_predict_next(graph, terms)
+        if (tally := self._tallies.get(key)) is None:
+            if len(self._tallies) >= _MOST_KEPT:
+                return
+            tally = self._tallies[key] = _Tally()
+        if event.is_whole and not tally.predicts_next:
+            tally.predicts_next = 1 in by_offset or checks.may_predict_next(graph, terms)
         for fault in checks.OF_ANY_GRAPH + (checks.OF_WHOLE_GRAPHS if event.is_whole else ()):
-            if fault not in found:
-                seen.streaks[fault].mark_fine(self.ledger.step)
-                continue
-            streak, draft = seen.streaks[fault], seen.drafts.setdefault(fault, found[fault])
-            streak.mark_seen(self.ledger.step)
-            if draft.site == graph.site != found[fault].site:  # the loss's own line is known now
-                draft.site, draft.lines = found[fault].site, found[fault].lines
-            draft.count, draft.least, draft.patience = streak.times_seen, fault.least, fault.patience
-            self.outbox.has_news |= draft.count == draft.patience
-            if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_fine:
-                self.ask(Measurement.GRAPH, passes=2)
+            if fault in found:
+                self._count(tally, fault, found[fault], graph.site)
+            else:
+                tally.streaks[fault].mark_fine(self.ledger.step)
+
+    def _count(self, tally: _Tally, fault: Fault, new: Draft, backward: Site) -> None:
+        """Count a batch that shows a fault. While every batch has had useless labels, ask to see the next too."""
+        streak, draft = tally.streaks[fault], tally.drafts.setdefault(fault, new)
+        streak.mark_seen(self.ledger.step)
+        if draft.site == backward and new.site != backward:  # the loss's own line is known now
+            draft.site, draft.lines = new.site, new.lines
+        draft.count, draft.least, draft.patience = streak.times_seen, fault.least, fault.patience
+        self.outbox.has_news |= draft.count == draft.patience
+        if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_fine:
+            self.ask(Measurement.GRAPH, passes=2)
 
     def _note_classes(self, plain: Classifier | None, is_whole: bool) -> None:
+        """Add a batch's labels to what is known of the whole run's classes."""
         if plain is None:
             if is_whole:
                 self._classes.add(None)
@@ -125,10 +147,12 @@ class WrongLabels(Rule):
 
     @on(EndTokenCounted)
     def counted(self, event: EndTokenCounted) -> None:
+        """Replace a loader's draft about the end token, from its latest counts."""
         self._end_tokens[event.site.place] = special_tokens.untrained_end_token(event, 1)
 
     @on(LabelRefused)
     def refused(self, event: LabelRefused) -> None:
+        """Explain an `IndexError` from a loss whose model has only one class."""
         if event.classes == 1:
             message = f"the classifier has only one class, so its loss refuses the label {event.label}"
             step, site = self.ledger.step, checks.sized_at(event.layer) if event.layer else event.site
@@ -139,11 +163,12 @@ class WrongLabels(Rule):
             self.record(site.place, (), lambda: Draft(site, message, checks.COUNT_CLASSES, step, lines))
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
-        predict_next = {model for (_, model), seen in self._seen.items() if seen.predicts_next}
+        """Give one draft for each fault and line, if a large enough share of some model's batches has shown it."""
+        predict_next = {model for (_, model), tally in self._tallies.items() if tally.predicts_next}
         drafts: dict[tuple[Fault, Line], Draft] = {}
-        for (_, model), seen in self._seen.items():
-            for fault, draft in seen.drafts.items():
-                streak = seen.streaks[fault]
+        for (_, model), tally in self._tallies.items():
+            for fault, draft in tally.drafts.items():
+                streak = tally.streaks[fault]
                 if streak.share >= fault.share and self._is_borne_out(fault, model in predict_next):
                     draft.evidence = f"seen in {streak.times_seen:,} of {streak.checks:,} sampled batches"
                     if (known := drafts.get((fault, draft.site.place))) is None or known.count < known.least:

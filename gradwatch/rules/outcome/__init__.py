@@ -1,1 +1,1 @@
-"""The run is plainly not learning, whatever the cause."""
+"""This package holds the rules that tell from the training curves that a run is not learning, whatever the cause."""

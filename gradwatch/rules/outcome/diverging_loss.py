@@ -1,4 +1,10 @@
-"""This module holds the rule `diverging-loss`."""
+"""This module holds the rule `diverging-loss`: the loss and the gradient's norm grow a great deal, and stay high.
+
+It reads the ledger's curves. A `Curve` holds one model's losses, or else its gradient norms and learning rates, which
+is called `updates` here. Growth can be meant, as with rising returns, so the rule warns only where the weights show
+damage or the loss is still running away. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a
+finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +15,27 @@ from collections.abc import Iterator
 from gradwatch.ledger.course import Curve
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
-from gradwatch.rules.common import course
-from gradwatch.rules.common.course import Onset, end_level, figure, has_grown, start_level
+from gradwatch.rules.common import curves
+from gradwatch.rules.common.curves import Onset, end_level, figure, has_grown, start_level
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine
 
 _NORM_GROWTH = 10
+"""The gradient's norm must have grown by this factor, and the loss by `curves.GROWTH`."""
 _SMALLEST_LOSS = 10
+"""A loss that ends below this gets at most a note."""
 _LARGE_CHANGE, _STEADY_CHANGE = 0.2, 0.02
+"""These are values of ‖Δw‖/‖w‖ for one update. A large one is damage in itself."""
 _RUNAWAY, _FAR_RUNAWAY = 1e4, 1e9
+"""The loss runs away if it has grown by the first factor while the weights change steadily, or else by the second."""
 _RECOVERY = 100
+"""A loss that has fallen by this factor from its peak is recovering."""
 _LOWER = "lower the learning rate; if the loss is a sum over the batch, or the inputs are not normalised, mend that"
 _SIGN = "check the sign of the update, and lower the learning rate"
 
 
 class DivergingLoss(Rule):
+    """This rule judges each loss curve at each review."""
+
     name = "diverging-loss"
     group = "Outcome"
     severity = "warning"
@@ -54,16 +67,17 @@ class DivergingLoss(Rule):
         or growing returns. Ascent that is written by hand can get the warning.
     """
     evidence = """
-        The first and the last loss and gradient norm. It also gives the rate and the norm around the step at which the
-        rise began, and the first tensor whose gradient was seen to grow.
+        The first and the last loss and gradient norm. It also gives the learning rate and the norm around the step at
+        which the rise began, and the first tensor whose gradient was seen to grow.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
-        """Each is worked out while the single steps around it are still known."""
+        """Each curve's onset is worked out when it begins to grow, while the single steps around it are still known."""
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Give at most one draft for each model and each line, a warning before a note."""
         drafts: dict[object, Draft] = {}
         for curve in self.ledger.losses():
             if not has_grown(curve, 3):
@@ -71,46 +85,56 @@ class DivergingLoss(Rule):
                 continue
             if curve not in self._onsets:
                 self._onsets[curve] = self._onset(curve)
-            updates = self.ledger.updates_of(curve)
-            if updates and has_grown(curve) and has_grown(updates, _NORM_GROWTH) and math.isfinite(end_level(curve)):
-                is_ascent = curve.owner is not None and curve.owner.optimizer.maximizes
-                is_search, is_trial = course.is_rate_search(updates), course.is_one_trial(self.ledger, curve)
-                if not is_ascent and not (is_search and is_trial):
-                    draft = self._draft(curve, updates, is_search or is_trial)
-                    if (key := curve.owner or curve.site.place) not in drafts or not draft.severity:
-                        drafts[key] = draft
-        yield from course.one_for_each_line(drafts.values())
+            key = curve.owner or curve.site.place
+            if (draft := self._judge(curve)) and (key not in drafts or not draft.severity):
+                drafts[key] = draft
+        yield from curves.one_for_each_line(drafts.values())
+
+    def _judge(self, curve: Curve) -> Draft | None:
+        """Give a draft if the loss diverges, unless it is maximized, or is a search for the `lr` before
+        real training.
+        """
+        updates = self.ledger.updates_of(curve)
+        if not (updates and has_grown(curve) and has_grown(updates, _NORM_GROWTH) and math.isfinite(end_level(curve))):
+            return None
+        is_search, is_trial = curves.is_lr_search(updates), curves.is_one_trial(self.ledger, curve)
+        if (curve.owner and curve.owner.optimizer.maximizes) or (is_search and is_trial):
+            return None
+        return self._draft(curve, updates, may_be_meant=is_search or is_trial)
 
     def _onset(self, curve: Curve) -> Onset:
-        """The rise begins after the last low point at or below the loss's first size."""
+        """Find where the rise began: at the bottom of the last dip to the loss's first size, or below it."""
         points, start = [bucket for bucket in curve.values.between(0) if bucket.low is not None], start_level(curve)
         at = max((at for at, bucket in enumerate(points) if (bucket.low or 0.0) <= start), default=0)
         while at and mean_of(points[at - 1 : at]) < mean_of(points[at : at + 1]) / 1.02 > 0:
             at -= 1
         well, first = points[at], points[min(at + 1, len(points) - 1)]
-        return course.onset(self.ledger, curve, first.last_step, None if well.size == 1 else well.first_step)
+        return curves.onset(self.ledger, curve, first.last_step, None if well.size == 1 else well.first_step)
 
     def _is_harmful(self, curve: Curve, began: Onset) -> bool:
+        """Tell whether the updates are wrecking the weights, or the loss is huge and rose tenfold in the rise's second
+        half.
+        """
         end, rise = end_level(curve), curve.values.between(began.step)
         peak = max((bucket.high or 0.0 for bucket in rise), default=end)
-        if end < _SMALLEST_LOSS or _RECOVERY * max(curve.values.last(course.LATEST)) < peak:
+        if end < _SMALLEST_LOSS or _RECOVERY * max(curve.values.last(curves.LATEST)) < peak:
             return False
         middle = (began.step + curve.last_step) // 2
-        change = course.latest_change(self.ledger, curve)
+        change = curves.latest_change(self.ledger, curve)
         is_far = has_grown(curve, _RUNAWAY if change >= _STEADY_CHANGE else _FAR_RUNAWAY)
         return change >= _LARGE_CHANGE or (is_far and end >= 10 * mean_of(curve.values.between(middle, middle)))
 
     def _draft(self, curve: Curve, updates: Curve, may_be_meant: bool) -> Draft:
         began = self._onsets[curve]
         losses, norms = (
-            f"{figure(course_of.values.first[0])} to {figure(course_of.values.last(1)[0])}"
-            for course_of in (curve, updates)
+            f"{figure(measured.values.first[0])} to {figure(measured.values.last(1)[0])}"
+            for measured in (curve, updates)
         )
         is_certain = not may_be_meant and self._is_harmful(curve, began)
         advice = _LOWER if curve.owner and curve.owner.steps else _SIGN
-        if began.has_rate_jump:
+        if began.has_lr_jump:
             advice = "check what raised the learning rate just before, and keep it lower"
-        if not is_certain or course.is_adversarial(self.ledger, curve):
+        if not is_certain or curves.is_adversarial(self.ledger, curve):
             is_certain, advice = False, f"nothing, if it is meant to grow; otherwise {advice}"
         return Draft(
             curve.site,
@@ -120,7 +144,7 @@ class DivergingLoss(Rule):
             [*began.lines, TraceLine("backward", "the loss begins to grow", curve.site, began.step)],
             dict.fromkeys(curve.leaves),
             count=max(curve.last_step - began.step + 1, 1),
-            values=began.values + course.first_layers(self.ledger, curve),
+            values=began.values + curves.first_layers(self.ledger, curve),
             evidence=f"by step {curve.last_step:,} the gradient's norm had gone from {norms}",
             severity=None if is_certain else "note",
             patience=PATIENCE,

@@ -1,4 +1,10 @@
-"""This module holds the rule `flat-loss`."""
+"""This module holds the rule `flat-loss`: a classifier's predictions say nothing of its labels.
+
+On sampled batches the observer measures a *fit*: the loss against the real labels, and against the same labels
+shuffled. A model that has learnt anything does better on the real ones. The rule notes a long *stretch* of fits that
+show no learning, provided that the model's loss curve has stopped falling. `rules/engine/runner.py` calls the methods
+marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +19,19 @@ from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import FitMeasured
 from gradwatch.model.values import Value
-from gradwatch.rules.common import course
-from gradwatch.rules.common.course import Onset, figure
-from gradwatch.rules.engine.causes import RATE_JUMP
+from gradwatch.rules.common import curves
+from gradwatch.rules.common.curves import Onset, figure
+from gradwatch.rules.engine.causes import LR_JUMP
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _FEWEST_STEPS = 50
 _FEWEST_BATCHES = 3
 _LEARNT, _FLAT = 0.85, 0.96
-"""These are shares of the loss against shuffled labels: of one batch that shows learning, and of several that show
-none."""
+"""A batch shows learning if its loss is below the first share of the shuffled loss. Several show none above
+the second.
+"""
 _STILL_FALLING = 0.95
+"""A loss is still falling if its mean is below this share of its mean over the steps before."""
 _ADVICE = (
     "check that the inputs are normalised and still paired with their labels, and try a rate ten times lower and "
     "higher; a hard task may only need more steps"
@@ -32,17 +40,21 @@ _ADVICE = (
 
 @dataclass
 class _Stretch:
-    """This holds the sampled batches since the latest that showed learning."""
+    """This holds one loss curve's fits, with their steps, since the latest that showed learning."""
 
     learnt_at: int = 0
+    """This is the step of that fit, or 0 if there has been none."""
     fits: deque[tuple[int, FitMeasured]] = field(default_factory=lambda: deque(maxlen=32))
     onset: Onset | None = None
     has_fallen_back: bool = False
+    """This tells whether the loss was clearly lower at that step than it is now."""
     layers: list[Value] | None = None
-    """These are as of the latest sampled batch."""
+    """This caches the result of `curves.first_layers` until the next fit."""
 
 
 class FlatLoss(Rule):
+    """This rule collects the fits of each loss curve, and judges them at each review."""
+
     name = "flat-loss"
     group = "Outcome"
     severity = "note"
@@ -76,67 +88,77 @@ class FlatLoss(Rule):
     """
     evidence = """
         The loss of the sampled batches against their own labels, and against shuffled ones. After a fall back, it also
-        gives the rate and the gradient's norm around that step, and the first tensor whose gradient was seen to die.
+        gives the learning rate and the gradient's norm around that step, and the first tensor whose gradient died.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._unplaced: deque[tuple[Pass, FitMeasured]] = deque(maxlen=256)
+        self._unassigned: deque[tuple[Pass, FitMeasured]] = deque(maxlen=256)
+        """These fits wait for their pass to be added to a curve, which happens at a review."""
         self._stretches = weakref.WeakKeyDictionary[Curve, _Stretch]()
 
     @on(FitMeasured)
     def measured(self, event: FitMeasured) -> None:
         if self.ledger.latest:
-            self._unplaced.append((self.ledger.latest, event))
+            self._unassigned.append((self.ledger.latest, event))
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        self._place()
+        self._assign_fits()
         drafts = []
         for curve, stretch in list(self._stretches.items()):
             if stretch.fits and stretch.onset is None:
                 stretch.onset = self._onset(curve, stretch)
             if stretch.onset and self._is_flat(curve, stretch, stretch.onset.step):
                 drafts.append(self._draft(curve, stretch, stretch.onset))
-        yield from course.one_for_each_line(drafts)
+        yield from curves.one_for_each_line(drafts)
 
-    def _place(self) -> None:
-        """A pass joins a curve only once it is over."""
-        curves = self.ledger.losses() if self._unplaced else ()
-        while (
-            curves
-            and self._unplaced
-            and self._unplaced[0][1].number <= max(candidate.last_pass for candidate in curves)
-        ):
-            backward, fit = self._unplaced.popleft()
-            for curve in curves:
+    def _assign_fits(self) -> None:
+        """Add each waiting fit to the curve of its pass, once the curves have got as far as that pass."""
+        losses = self.ledger.losses()
+        last_pass = max((curve.last_pass for curve in losses), default=0)
+        while self._unassigned:
+            backward, fit = self._unassigned[0]
+            if fit.number > last_pass:
+                return
+            self._unassigned.popleft()
+            for curve in losses:
                 is_within = curve.first_pass <= fit.number <= curve.last_pass
                 if is_within and curve.source is backward.source and curve.owner in backward.owners:
-                    if fit.loss < _LEARNT * fit.shuffled:
-                        self._stretches[curve] = _Stretch(backward.step)
-                    else:
-                        stretch = self._stretches.setdefault(curve, _Stretch())
-                        stretch.fits.append((backward.step, fit))
-                        stretch.layers = None
+                    self._add_fit(curve, backward.step, fit)
+
+    def _add_fit(self, curve: Curve, step: int, fit: FitMeasured) -> None:
+        """Extend the curve's stretch, or begin it afresh if this fit shows learning."""
+        if fit.loss < _LEARNT * fit.shuffled:
+            self._stretches[curve] = _Stretch(learnt_at=step)
+        else:
+            stretch = self._stretches.setdefault(curve, _Stretch())
+            stretch.fits.append((step, fit))
+            stretch.layers = None
 
     def _onset(self, curve: Curve, stretch: _Stretch) -> Onset:
+        """Find where the stretch began: at the first step, or after the last at which the loss was still low."""
         if not stretch.learnt_at:
-            return course.onset(self.ledger, curve, curve.first_step)
-        flat_at = stretch.fits[0][0]
+            return curves.onset(self.ledger, curve, curve.first_step)
+        flat_at, first_fit = stretch.fits[0]
         points = curve.values.between(stretch.learnt_at, flat_at)
-        level = stretch.fits[0][1].loss
-        learnt = mean_of(points[:1])
-        usual = max(learnt, min(0.8 * level, 5 * learnt))
-        well = next((point for point in reversed(points) if point.low is not None and point.low <= usual), points[0])
-        stretch.has_fallen_back = learnt < 0.8 * level
+        learnt_loss = mean_of(points[:1])
+        low = max(learnt_loss, min(0.8 * first_fit.loss, 5 * learnt_loss))
+        well = next((point for point in reversed(points) if point.low is not None and point.low <= low), points[0])
+        stretch.has_fallen_back = learnt_loss < 0.8 * first_fit.loss
         step = min(well.last_step + 1, flat_at)
-        return course.onset(self.ledger, curve, step, None if well.size == 1 else well.first_step)
+        return curves.onset(self.ledger, curve, step, None if well.size == 1 else well.first_step)
 
     def _is_flat(self, curve: Curve, stretch: _Stretch, start: int) -> bool:
+        """Tell whether a stretch that began at the step `start` is long enough, shows no learning, and is not
+        improving.
+
+        A GAN's discriminator is meant to stay at chance, so it never is.
+        """
         length, end = curve.last_step - start + 1, curve.last_step
         if length < _FEWEST_STEPS or len(stretch.fits) < _FEWEST_BATCHES:
             return False
-        loss, shuffled = _pooled(stretch)
-        if not loss >= _FLAT * shuffled > 0 or course.is_adversarial(self.ledger, curve):
+        loss, shuffled = _recent_losses(stretch)
+        if not loss >= _FLAT * shuffled > 0 or curves.is_adversarial(self.ledger, curve):
             return False
         if not stretch.learnt_at and self._may_be_starting(curve, start, end):
             return False
@@ -144,22 +166,24 @@ class FlatLoss(Rule):
         return curve.values.mean(turn) >= _STILL_FALLING * curve.values.mean(end - length // 2, turn) > 0
 
     def _may_be_starting(self, curve: Curve, start: int, end: int) -> bool:
-        """Is the rate still rising, or was the second half of the run so far lower than its second quarter?"""
+        """Tell whether the learning rate is still warming up, or the loss is lower in the second half than
+        just before.
+        """
         updates, half, quarter = self.ledger.updates_of(curve), (start + end) // 2, (3 * start + end) // 4
         is_warming_up = updates is not None and updates.lrs.mean(half) > 1.05 * updates.lrs.mean(quarter, half)
         return is_warming_up or curve.values.mean(half) < _STILL_FALLING * curve.values.mean(quarter, half)
 
     def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:
-        site, (loss, shuffled) = stretch.fits[-1][1].site, _pooled(stretch)
+        site, (loss, shuffled) = stretch.fits[-1][1].site, _recent_losses(stretch)
         site = site if site.line else curve.site
         if stretch.layers is None:
-            stretch.layers = course.first_layers(self.ledger, curve)
-        is_by_rate = stretch.has_fallen_back and began.has_rate_jump
+            stretch.layers = curves.first_layers(self.ledger, curve)
+        is_by_lr = stretch.has_fallen_back and began.has_lr_jump
         what = "falls back to" if stretch.has_fallen_back else "stays at"
         return Draft(
             site,
             f"the loss {what} the level of a constant prediction",
-            "check what raised the learning rate just before, and keep it lower" if is_by_rate else _ADVICE,
+            "check what raised the learning rate just before, and keep it lower" if is_by_lr else _ADVICE,
             began.step,
             [
                 *began.lines,
@@ -172,10 +196,11 @@ class FlatLoss(Rule):
             "labels shuffled",
             patience=_FEWEST_STEPS,
             last_well=began.last_well,
-            diagnosis=RATE_JUMP if is_by_rate else "",
+            diagnosis=LR_JUMP if is_by_lr else "",
         )
 
 
-def _pooled(stretch: _Stretch) -> tuple[float, float]:
+def _recent_losses(stretch: _Stretch) -> tuple[float, float]:
+    """Give the mean loss on the real labels, and on shuffled ones, over the later half of the stretch's fits."""
     fits = [fit for _, fit in stretch.fits][len(stretch.fits) // 2 :]
     return sum(fit.loss for fit in fits) / len(fits), sum(fit.shuffled for fit in fits) / len(fits)

@@ -1,4 +1,11 @@
-"""This module holds the rule `nonfinite-loss`."""
+"""This module holds the rule `nonfinite-loss`: the loss is NaN or infinite, though no such gradient is applied.
+
+It reads the ledger's loss curves, each of which belongs to one model and one `backward()` line. The observer adds the
+operation that made the value, and tells of two endings that no curve shows: a NaN crashes the program, or a guard skips
+every `backward()` from some step on. Where such a gradient is applied, `nonfinite-grad` hides this finding.
+`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
+the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +21,14 @@ from gradwatch.model.measures import LossesSkipped, LossExplained, NonfiniteCras
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NonfiniteOrigin, Site
 from gradwatch.model.trace import Purpose
-from gradwatch.model.values import Severity
-from gradwatch.rules.common import course, nonfinite
-from gradwatch.rules.common.course import Onset
+from gradwatch.rules.common import curves, nonfinite
+from gradwatch.rules.common.curves import Onset
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
 
 _APPLIED, _SKIPPED = (3, 1 / 20), (10, 1 / 3)
-"""How many such losses make a warning, and what share of all."""
+"""A warning needs this many such losses and this share of all, where updates follow them and where they do not."""
 _STREAK = 10
+"""A run whose last losses, this many, are all NaN or infinite gets a warning too."""
 _FEWEST_SKIPPED_AT_END = 10
 _PATIENCE = 20
 _MOST_SITES = 64
@@ -33,6 +40,8 @@ _MASKED_CLASS = (
 
 
 class NonfiniteLoss(Rule):
+    """This rule judges, at each review, the curves that hold such a loss, and the way in which the run has ended."""
+
     name = "nonfinite-loss"
     group = "Outcome"
     severity = "warning"
@@ -65,15 +74,16 @@ class NonfiniteLoss(Rule):
     """
     evidence = """
         How many losses were not finite, and whether updates followed them. It also gives the operation that made the
-        first, and the rate and the gradient's norm around that step.
+        first, and the learning rate and the gradient's norm around that step.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._causes: dict[Site, NonfiniteOrigin] = {}
+        """This holds the operation at fault for each `backward()` call."""
         self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
         self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
-        """With the count of passes at the time."""
+        """This holds the run's count of passes, and the ending then. It no longer holds once another pass has run."""
 
     @on(LossExplained)
     def explained(self, event: LossExplained) -> None:
@@ -90,33 +100,32 @@ class NonfiniteLoss(Rule):
 
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
+        """Note a crash, or skipped passes at the end if they are a sizeable part of the run."""
         if isinstance(event, NonfiniteCrash) or event.passes >= max(_FEWEST_SKIPPED_AT_END, self.ledger.backwards / 4):
             self._ending = self.ledger.backwards, event
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Report the curves. Where they give no warning, report the ending in their place."""
         drafts = [draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._of_passes(curve))]
         if self._ending and self._ending[0] == self.ledger.backwards and all(draft.severity for draft in drafts):
             drafts = [self._of_ending(self._ending[1])]
-        yield from course.one_for_each_line(drafts)
+        yield from curves.one_for_each_line(drafts)
 
     def _of_passes(self, curve: Curve) -> Draft | None:
+        """Describe a curve's NaN or infinite losses, or give `None` if they are few and the program deals with them."""
         series, passes = curve.values, curve.nonfinite
         if curve not in self._onsets:
-            self._onsets[curve] = course.onset(self.ledger, curve, series.nonfinite_from)
-        count = series.nonfinite
-        if passes[0].began.is_scaled and count < series.size:
-            count -= sum(bucket.size for bucket in takewhile(lambda bucket: bucket.mean is None, series.buckets))
-        is_repaired = any(cohort.counts.writes for cohort in self.ledger.cohorts_of(curve.leaves))
+            self._onsets[curve] = curves.onset(self.ledger, curve, series.nonfinite_from)
         is_applied = 2 * sum(backward.is_applied for backward in passes) > len(passes)
-        least, share = _APPLIED if is_applied and not is_repaired else _SKIPPED
-        is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))
-        severity: Severity | None = None
-        if not is_stuck and count < max(least, share * series.size):
-            if not is_applied or is_repaired:
-                return None
-            severity = "note"
-        if course.is_rate_search(self.ledger.updates_of(curve)) or course.is_one_trial(self.ledger, curve):
-            severity = "note" if math.isfinite(series.first[0]) else severity
+        is_repaired = any(
+            cohort.counts.writes for cohort in self.ledger.cohorts_of(curve.leaves)
+        )  # as by `nan_to_num_`
+        is_handled = is_repaired or not is_applied
+        is_frequent = _is_frequent(curve, is_handled)
+        if is_handled and not is_frequent:
+            return None
+        is_trial = curves.is_lr_search(self.ledger.updates_of(curve)) or curves.is_one_trial(self.ledger, curve)
+        is_expected = is_trial and math.isfinite(series.first[0])
         kinds = {"NaN" if math.isnan(backward.loss or 0.0) else "infinite" for backward in passes}
         what = "NaN or infinite" if len(kinds) > 1 else kinds.pop()
         began, cause = self._onsets[curve], self._causes.get(curve.site)
@@ -125,13 +134,16 @@ class NonfiniteLoss(Rule):
             draft.help = _MASKED_CLASS
         fate = "updates went ahead" if is_applied else "no update followed"
         draft.evidence = f"{series.nonfinite:,} of {counted(series.size, 'loss')} were not finite, and {fate}"
-        draft.leaves, draft.count, draft.severity = dict.fromkeys(curve.leaves), series.nonfinite, severity
-        draft.patience = _PATIENCE
+        draft.leaves, draft.count, draft.patience = dict.fromkeys(curve.leaves), series.nonfinite, _PATIENCE
+        draft.severity = None if is_frequent and not is_expected else "note"
         return draft
 
     def _of_ending(self, event: NonfiniteCrash | LossesSkipped) -> Draft:
+        """Describe a run that a NaN has crashed, or whose last passes were all skipped. It concerns the
+        latest model.
+        """
         curve = max(self.ledger.losses(), key=lambda candidate: candidate.last_pass, default=None)
-        began = course.onset(self.ledger, curve, event.step) if curve else Onset(event.step, None, [], [], False)
+        began = curves.onset(self.ledger, curve, event.step) if curve else Onset(event.step, None, [], [], False)
         if isinstance(event, NonfiniteCrash):
             message = "a NaN or infinite value from the forward pass ends the program"
             draft = _draft(message, event.cause, began, "read", "the exception is raised here", event.site)
@@ -144,6 +156,16 @@ class NonfiniteLoss(Rule):
         return draft
 
 
+def _is_frequent(curve: Curve, is_handled: bool) -> bool:
+    """Tell whether enough of a curve's losses are not finite for a warning, or all its latest ones are."""
+    series, count = curve.values, curve.values.nonfinite
+    if curve.nonfinite[0].began.is_scaled and count < series.size:  # a `GradScaler` may overflow at the very start
+        count -= sum(bucket.size for bucket in takewhile(lambda bucket: bucket.mean is None, series.buckets))
+    least, share = _SKIPPED if is_handled else _APPLIED
+    is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))
+    return is_stuck or count >= max(least, share * series.size)
+
+
 def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:
     """Tell whether a cause has a line where the known one has none, or a traced line for the same operation."""
     if not known.origin.site.line:
@@ -154,6 +176,9 @@ def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:
 
 
 def _draft(message: str, cause: NonfiniteOrigin | None, began: Onset, kind: str, text: str, site: Site) -> Draft:
+    """Make a draft that blames the cause's line if that is known, and otherwise `site`, which `kind` and `text`
+    describe.
+    """
     lines = [*began.lines, TraceLine(kind, text, site, began.step)]
     if cause is None:
         return Draft(site, message, _ADVICE, began.step, lines, values=began.values)

@@ -1,1 +1,1 @@
-"""In these rules, an update or a read used gradient that was not meant for it."""
+"""This package holds the rules about an update, or a read of `.grad`, that uses gradient which was not meant for it."""

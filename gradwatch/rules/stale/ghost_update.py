@@ -1,8 +1,15 @@
-"""This module holds the rule `ghost-update`."""
+"""This module holds the rule `ghost-update`: an optimizer moves a tensor that got no gradient.
+
+It works in two parts. At each step, `applied` notes the *idle* tensors, whose `.grad` is only zeros or a left-over. On
+a sampled step, which compares the weights, `checked` then reports those that did move. `rules/engine/runner.py` calls
+the methods marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of
+leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 import weakref
+from typing import NamedTuple
 
 from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
@@ -16,7 +23,17 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 from gradwatch.rules.engine.streaks import Streaks
 
 
+class _Idle(NamedTuple):
+    """This is a cohort that a step is given without a new gradient."""
+
+    cohort: Cohort
+    applied_by: Update | None
+    """This update has already applied what its `.grad` holds. It is `None` where that is the zeros of a clear."""
+
+
 class GhostUpdate(Rule):
+    """This rule reports tensors that a step moves although no backward pass has reached them."""
+
     name = "ghost-update"
     group = "Stale"
     severity = "warning"
@@ -48,43 +65,38 @@ class GhostUpdate(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._idle: tuple[Update, list[tuple[Cohort, Update | None]]] | None = None
-        """This holds the running step's cohorts that have no new gradient, each with the update that applied the old
-        one."""
+        self._idle: tuple[Update, list[_Idle]] | None = None
+        """This holds the running step and its idle cohorts, if it has any."""
         self._idle_steps = Streaks[tuple[Line, Leaf | None]]()
         """For each line and model, this counts the steps on such a cohort, whether or not they were sampled."""
         self._models = weakref.WeakKeyDictionary[Draft, set[Leaf | None]]()
         """These are the models that each draft is about."""
         self._asked: set[int] = set()
+        """A sampled step has been requested for the cohorts whose first leaves have these ids."""
 
     @on(Applied, if_routine=("_idle",))
     def applied(self, fact: Applied) -> None:
-        self._idle = None
-        if not fact.step or not (unfed := [c for c in fact.cohorts if not c.grad.pending and not c.grad.is_foreign]):
+        """Note the step's idle cohorts, and ask for a sampled step when one is idle for the first time."""
+        self._idle, update = None, fact.update
+        if not fact.step or not (idle := _idle_cohorts(fact)):
             return
-        has_fresh, update = any(cohort.grad.pending for cohort in fact.cohorts), fact.update
-        idle = [
-            (c, c.grad.applied_by)
-            for c in unfed
-            if c.grad.is_zero
-            or c.is_frozen
-            or (has_fresh and c.grad.applied_by and c.grad.applied_by.owner is update.owner)
-        ]
-        if idle:
-            self._idle = update, idle
-            self._idle_steps[update.site.place, self.ledger.model_id(idle[0][0].leaves)].mark_seen(update.step)
-            if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
-                self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
-                self.ask(Measurement.VALUES, passes=4)
+        self._idle = update, idle
+        self._idle_steps[update.site.place, self.ledger.model_id(idle[0].cohort.leaves)].mark_seen(update.step)
+        if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
+            self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
+            self.ask(Measurement.VALUES, passes=4)
 
     @on(ev.StepChecked)
     def checked(self, event: ev.StepChecked) -> None:
-        (update, idle), self._idle = self._idle or (None, []), None
-        moved = [(cohort, spent) for cohort, spent in idle if not event.moved.isdisjoint(cohort.leaves)]
-        if not update or not update.owner or not moved:
+        """Report the idle tensors that this sampled step has moved, and ask for the size of the move as evidence."""
+        if self._idle is None:
             return
-        leaves, optimizer = [leaf for leaf in leaves_in(c for c, _ in moved) if leaf in event.moved], update.owner
-        draft = self.record(update.site.place, leaves, lambda: _draft(*moved[0], update, optimizer))
+        (update, idle), self._idle = self._idle, None
+        moved = [entry for entry in idle if not event.moved.isdisjoint(entry.cohort.leaves)]
+        if not moved or not (optimizer := update.owner):
+            return
+        leaves = [leaf for leaf in leaves_in(entry.cohort for entry in moved) if leaf in event.moved]
+        draft = self.record(update.site.place, leaves, lambda: _draft(moved[0], update, optimizer))
         if len(models := self._models.setdefault(draft, set())) < 256:
             models.add(self.ledger.model_id(leaves))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
@@ -101,17 +113,30 @@ class GhostUpdate(Rule):
         return True
 
 
-def _draft(cohort: Cohort, spent: Update | None, update: Update, optimizer: OptimizerRecord) -> Draft:
+def _idle_cohorts(fact: Applied) -> list[_Idle]:
+    """Give the step's idle cohorts. A step on nothing but old gradients is left to `reused-grad`."""
+    has_new_gradient = any(cohort.grad.pending for cohort in fact.cohorts)
+    idle = []
+    for cohort in fact.cohorts:
+        grad = cohort.grad
+        is_left_over = has_new_gradient and grad.applied_by and grad.applied_by.owner is fact.update.owner
+        if not (grad.pending or grad.is_foreign) and (grad.is_zero or cohort.is_frozen or is_left_over):
+            idle.append(_Idle(cohort, grad.applied_by))
+    return idle
+
+
+def _draft(idle: _Idle, update: Update, optimizer: OptimizerRecord) -> Draft:
+    cohort, earlier = idle
     state = "frozen" if cohort.is_frozen else "without a gradient"
-    if spent:
-        cause = TraceLine("update", "the gradient from this step stays in `.grad`", spent.site, spent.step)
+    if earlier:
+        cause = TraceLine("update", "the gradient from this step stays in `.grad`", earlier.site, earlier.step)
     else:
         cause = TraceLine("clear", "`.grad` is set to zeros, not to `None`", cohort.latest.clear)
     lines = [cause, TraceLine("update", "the optimizer moves the tensor all the same", update.site, update.step)]
-    if spent or cohort.latest.is_clear_by_zero_grad:
+    if earlier or cohort.latest.is_clear_by_zero_grad:
         advice = f"clear with `{optimizer.name}.zero_grad(set_to_none=True)`: a step skips only a `.grad` of `None`"
     else:
         advice = "freeze with `requires_grad_(False)`, or set `.grad = None`: a step skips only a `.grad` of `None`"
     message = f"the optimizer moves {TENSORS}, though {state}"
-    fix = None if spent else fixes.ClearToNone(cohort.latest.clear)
+    fix = None if earlier else fixes.ClearToNone(cohort.latest.clear)
     return Draft(update.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)

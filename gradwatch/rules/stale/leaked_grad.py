@@ -1,4 +1,11 @@
-"""This module holds the rule `leaked-grad`."""
+"""This module holds the rule `leaked-grad`: an update applies gradient from a backward pass that was for something
+else.
+
+It looks at updates that apply several passes from different lines, and asks of each pass whether it has another
+*purpose*: to train another optimizer's model, to get an input's gradient, or to evaluate. If not, it is just a second
+loss term. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +18,14 @@ from gradwatch.rules.common.queries import grouped, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 _SMALL_DEGREES = 5
+"""A leak that turns the gradient by less than this is a note."""
 Purpose = OptimizerRecord | str
 """A purpose is another optimizer, or words for some other use."""
 
 
 class LeakedGrad(Rule):
+    """This rule reports a pass whose gradient reaches a model only as a by-product, and is then applied to it."""
+
     name = "leaked-grad"
     group = "Stale"
     severity = "warning"
@@ -44,8 +54,8 @@ class LeakedGrad(Rule):
     """
     limits = """
         A pass that is meant both for an attack and as a loss term looks the same as a leak. Networks that are all
-        updated by hand cannot be told apart. A leak that turns the gradient by under 5° is a note, and is measured
-        again as the run goes on.
+        updated by hand cannot be told apart. A leak that hardly turns the gradient is a note, and is measured again as
+        the run goes on.
     """
     evidence = """
         The size of the applied gradient against the same without the leak, and the angle between them.
@@ -53,73 +63,80 @@ class LeakedGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        owner = fact.update.owner
-        if owner and (mixed := [cohort for cohort in fact.cohorts if len(cohort.grad.pending) > 1]):
-            for passes, cohorts in grouped(mixed, lambda cohort: cohort.grad.pending).items():
-                if len(set(map(_kind, passes))) > 1 and (
-                    leaks := [(p, why) for p in passes if (why := _purpose(p, passes, owner))]
-                ):
-                    self._record(cohorts, leaks, fact.update, owner)
+        """Look for leaks wherever an optimizer applies passes of more than one kind."""
+        if not (owner := fact.update.owner):
+            return
+        accumulated = [cohort for cohort in fact.cohorts if len(cohort.grad.pending) > 1]
+        for passes, cohorts in grouped(accumulated, lambda cohort: cohort.grad.pending).items():
+            if len(set(map(_kind, passes))) == 1:
+                continue
+            if leaks := [(suspect, purpose) for suspect in passes if (purpose := _purpose(suspect, passes, owner))]:
+                self._record(cohorts, leaks, fact.update, owner)
 
     def _record(
         self, cohorts: list[Cohort], leaks: list[tuple[Pass, Purpose]], update: Update, owner: OptimizerRecord
     ) -> None:
-        (leak, meant_for), kinds = leaks[0], {_kind(backward) for backward, _ in leaks}
-        purpose = (
-            meant_for
-            if isinstance(meant_for, str)
-            else f"`{meant_for.name}`"
-            if meant_for.optimizer.name
-            else "another optimizer"
-        )
-        own = next((p for p in cohorts[0].grad.pending if _kind(p) not in kinds), leak)
+        """Count the first leak, and set the severity by how far all the leaks turn the gradient."""
+        (leak, purpose), leaking = leaks[0], {_kind(backward) for backward, _ in leaks}
 
-        def draft() -> Draft:
-            lines = [
-                TraceLine(
-                    "backward", f"this backward pass is for {purpose}, but reaches {TENSORS}", leak.site, leak.step
-                ),
-                TraceLine("own-backward", "this one is for the update", own.site, own.step),
-            ][:: 1 if leak.number <= own.number else -1]
-            lines.append(TraceLine("update", "the update applies both", update.site, update.step))
-            clear = f"{owner.name}.zero_grad()"
-            if purpose == "evaluation":
-                advice = "evaluate under `torch.no_grad()`, with no `backward()`"
-            elif leak.number < own.number:
-                before = (
-                    "the backward pass that is for it"
-                    if own.site.library
-                    else f"the `backward()` on line {own.site.line}"
-                )
-                advice = f"call `{clear}` after this pass, just before {before}"
-            else:
-                advice = f"call `{owner.name}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
-            message = f"the update of {TENSORS} applies gradient from a backward pass meant for {purpose}"
-            fix: fixes.Fix | None = None
-            if leak.site._replace(callers=()) != own.site._replace(callers=()):
-                if leak.number < own.number:
-                    fix = fixes.ClearAfterLeak(own.site, update.site)
-                elif isinstance(meant_for, OptimizerRecord) and meant_for.optimizer.name:
-                    fix = fixes.LimitBackward(leak.site, meant_for.name)
-            return Draft(leak.site, message, advice, update.step, lines, fix=fix, patience=2)
+        def is_meant(backward: Pass) -> bool:
+            return _kind(backward) not in leaking
 
-        found = self.record(leak.site.place, leaves_in(cohorts), draft)
+        own = next(filter(is_meant, cohorts[0].grad.pending), leak)
+        draft = self.record(leak.site.place, leaves_in(cohorts), lambda: _draft(leak, purpose, own, update, owner))
         subject = f"the gradient applied at step {update.step}"
-        angle = contamination.measure(self, found, cohorts, subject, "what was meant", lambda p: _kind(p) not in kinds)
+        angle = contamination.measure(self, draft, cohorts, subject, "what was meant", is_meant)
         if angle is not None:
             self.outbox.has_news |= angle >= _SMALL_DEGREES
-            found.severity = "note" if angle < _SMALL_DEGREES else None
+            draft.severity = "note" if angle < _SMALL_DEGREES else None
+
+
+def _draft(leak: Pass, purpose: Purpose, own: Pass, update: Update, owner: OptimizerRecord) -> Draft:
+    """Describe a leak. `own` is a pass that is meant for the update."""
+    if isinstance(purpose, str):
+        words = purpose
+    else:
+        words = f"`{purpose.name}`" if purpose.optimizer.name else "another optimizer"
+    lines = [
+        TraceLine("backward", f"this backward pass is for {words}, but reaches {TENSORS}", leak.site, leak.step),
+        TraceLine("own-backward", "this one is for the update", own.site, own.step),
+    ]
+    if own.number < leak.number:
+        lines.reverse()
+    lines.append(TraceLine("update", "the update applies both", update.site, update.step))
+    if purpose == "evaluation":
+        advice = "evaluate under `torch.no_grad()`, with no `backward()`"
+    elif leak.number < own.number:
+        before = "the backward pass that is for it" if own.site.library else f"the `backward()` on line {own.site.line}"
+        advice = f"call `{owner.name}.zero_grad()` after this pass, just before {before}"
+    else:
+        advice = f"call `{owner.name}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
+    message = f"the update of {TENSORS} applies gradient from a backward pass meant for {words}"
+    return Draft(leak.site, message, advice, update.step, lines, fix=_fix(leak, purpose, own, update), patience=2)
+
+
+def _fix(leak: Pass, purpose: Purpose, own: Pass, update: Update) -> fixes.Fix | None:
+    """Choose the patch. There is none where one line, as in a helper, makes both passes."""
+    if leak.site._replace(callers=()) == own.site._replace(callers=()):
+        return None
+    if leak.number < own.number:
+        return fixes.ClearAfterLeak(own.site, update.site)
+    if isinstance(purpose, OptimizerRecord) and purpose.optimizer.name:
+        return fixes.LimitBackward(leak.site, purpose.name)
+    return None
 
 
 def _kind(backward: Pass) -> tuple[Site, bool]:
+    """Give what the micro-batches of one loss have in common: their site, and their train or eval mode."""
     return backward.site, backward.began.is_evaluating
 
 
 def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: OptimizerRecord) -> Purpose | None:
-    """What else the suspect was for, if it is a by-product among the passes that `owner` applies."""
+    """Tell what else the suspect was for, or give `None` if it may be meant for `owner` like the other passes."""
     others = [backward for backward in passes if _kind(backward) != _kind(suspect)]
     if suspect.began.is_evaluating and others and not any(other.began.is_evaluating for other in others):
         repeats = sum(_kind(backward) == _kind(suspect) for backward in passes)
+        # One pass in eval mode may be a loss term. Several, and all before the training passes, are a validation.
         if repeats > 1 and all(other.number > suspect.number for other in others):
             return "evaluation"
     for consumer in suspect.source.consumers - {owner}:

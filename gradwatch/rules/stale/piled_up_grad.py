@@ -1,4 +1,10 @@
-"""This module holds the rule `piled-up-grad`."""
+"""This module holds the rule `piled-up-grad`: the program reads a `.grad` that holds the sum of several passes.
+
+It fires where a gradient is read, added to by another `backward()` with no clear in between, and read again. That is
+harmless logging if an update later applies the sum, so the finding is withdrawn once any update uses that `backward()`
+line. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +22,8 @@ from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, 
 
 
 class PiledUpGrad(Rule):
+    """This rule reports reads of a summed gradient in code that never updates, such as a saliency map."""
+
     name = "piled-up-grad"
     group = "Stale"
     severity = "warning"
@@ -48,9 +56,11 @@ class PiledUpGrad(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._sources: dict[Draft, BackwardSite] = {}
+        """This holds the `backward()` call behind each draft."""
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
+        """Count a read that follows an earlier read and a new pass, with no clear or update in between."""
         cohort = fact.cohort
         if (
             not cohort.grad.read_before
@@ -62,10 +72,11 @@ class PiledUpGrad(Rule):
         if backward.site.place in self.incidents:
             self._sources[draft] = backward.source
         subject = f"the gradient of {summarise([leaf.name for leaf in cohort.leaves])} that was read"
-        contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda p: p is backward)
+        contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda other: other is backward)
 
     @on(ev.GradCleared, ev.LeavesDied, if_routine=("_sources",))
     def given_up(self, event: ev.GradCleared | ev.LeavesDied) -> None:
+        """Show a draft at once when its sum is cleared or freed and no optimizer holds it: no update can come now."""
         for draft, source in self._sources.items():
             if draft.patience > 1 and not source.update:
                 cohorts = self.ledger.cohorts_of(leaf for leaf in event.leaves if leaf in draft.leaves)
@@ -73,6 +84,7 @@ class PiledUpGrad(Rule):
                     draft.patience, self.outbox.has_news = 1, True
 
     def is_standing(self, draft: Draft) -> bool:
+        """Keep the finding only as long as no update has applied that line's gradient."""
         return self._sources[draft].update is None
 
     def _draft(self, cohort: Cohort, backward: Pass, read_at: Site) -> Draft:

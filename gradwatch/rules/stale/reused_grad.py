@@ -1,9 +1,15 @@
-"""This module holds the rule `reused-grad`."""
+"""This module holds the rule `reused-grad`: one gradient is applied twice, with no backward pass in between.
+
+That happens where `step()` is called twice, where two optimizers hold a tensor, or where one lists it twice. (If a new
+pass is added to the old gradient first, that is `stale-grad`.) `rules/engine/runner.py` calls the methods marked with
+`@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one
+history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 from gradwatch.ledger.facts import Applied
-from gradwatch.ledger.records import OptimizerRecord, Update
+from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
@@ -12,6 +18,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 
 
 class ReusedGrad(Rule):
+    """This rule reports steps that apply a gradient which a step has applied already."""
+
     name = "reused-grad"
     group = "Stale"
     severity = "error"
@@ -37,37 +45,40 @@ class ReusedGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._times = 0, 0
-        """This holds the latest pass whose gradient was applied again, and how often."""
+        self._reused_pass = self._times = 0
+        """These are the number of the latest pass whose gradient was applied again, and how often it was applied."""
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        optimizer, site = fact.update.owner, fact.update.site
-        if fact.step is None or optimizer is None:
+        """Check an optimizer's step for tensors that it lists twice, and for gradients that were applied before."""
+        if fact.step and (optimizer := fact.update.owner):
+            self._check_listing(fact, optimizer)
+            self._check_second_step(fact, optimizer)
+
+    def _check_listing(self, fact: Applied, optimizer: OptimizerRecord) -> None:
+        if not optimizer.repeated:
             return
-        if optimizer.repeated and (
-            repeated := [
-                leaf for leaf in leaves_in(c for c in fact.cohorts if c.grad.pending) if leaf in optimizer.repeated
-            ]
-        ):
+        updated = leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
+        if repeated := [leaf for leaf in updated if leaf in optimizer.repeated]:
             self.record(("listed", optimizer.made_at), repeated, lambda: _listed_twice(optimizer, fact.update))
-        if not (
-            spent := [
-                (c, c.grad.applied_by)
-                for c in fact.cohorts
-                if c.grad.applied_by and not (c.grad.pending or c.grad.is_foreign or c.is_frozen)
-            ]
-        ):
+
+    def _check_second_step(self, fact: Applied, optimizer: OptimizerRecord) -> None:
+        has_new_gradient = any(cohort.grad.pending for cohort in fact.cohorts)
+        first_updates: dict[Cohort, Update] = {}
+        for cohort in fact.cohorts:
+            first = cohort.grad.applied_by
+            if not first or not first.owner or cohort.grad.pending or cohort.grad.is_foreign or cohort.is_frozen:
+                continue
+            # An optimizer's own left-over, in a step that has new gradients too, is for `ghost-update`.
+            if first.owner is not optimizer or not has_new_gradient:
+                first_updates[cohort] = first
+        if not first_updates:
             return
-        has_fresh = any(cohort.grad.pending for cohort in fact.cohorts)
-        if again := [
-            (c, first) for c, first in spent if first.owner and (first.owner is not optimizer or not has_fresh)
-        ]:
-            draft = self.record(
-                site.place, leaves_in(c for c, _ in again), lambda: _stepped_twice(again[0][1], fact.update)
-            )
-            self._times = self.ledger.backwards, self._times[1] + 1 if self._times[0] == self.ledger.backwards else 2
-            draft.evidence = f"the gradient of one backward pass was applied {self._times[1]} times"
+        earlier, update = next(iter(first_updates.values())), fact.update
+        draft = self.record(update.site.place, leaves_in(first_updates), lambda: _stepped_twice(earlier, update))
+        self._times = self._times + 1 if self._reused_pass == self.ledger.backwards else 2
+        self._reused_pass = self.ledger.backwards
+        draft.evidence = f"the gradient of one backward pass was applied {self._times} times"
 
 
 def _listed_twice(optimizer: OptimizerRecord, update: Update) -> Draft:
@@ -85,6 +96,7 @@ def _listed_twice(optimizer: OptimizerRecord, update: Update) -> Draft:
 
 
 def _stepped_twice(first: Update, second: Update) -> Draft:
+    """Describe two steps on one gradient. By two optimizers it is only a warning, since that can be meant."""
     lines = [
         TraceLine("backward", "backward computes the gradient", first.backward, first.step),
         TraceLine("update", "this step applies it", first.site, first.step),

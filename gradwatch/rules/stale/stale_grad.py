@@ -1,4 +1,10 @@
-"""This module holds the rule `stale-grad`."""
+"""This module holds the rule `stale-grad`, which finds a forgotten `zero_grad()`.
+
+A gradient is *stale* if an update has applied it, nothing has cleared it, and another backward pass has added to it.
+Gradient accumulation is not stale, since nothing has applied the sum yet. `rules/engine/runner.py` calls the methods
+marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors
+with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +21,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 
 class StaleGrad(Rule):
+    """This rule reports an update that applies a new gradient together with one that was applied before."""
+
     name = "stale-grad"
     group = "Stale"
     severity = "error"
@@ -39,45 +47,48 @@ class StaleGrad(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        # A move by hand before a step is a perturbation, so both updates must be steps, or both by hand.
-        if stale := [
-            c
-            for c in fact.cohorts
-            if c.grad.applied_by and c.grad.pending and c.grad.applied_by.is_step == fact.update.is_step
-        ]:
-            draft = self._record(stale, fact.update)
-            if isinstance(fix := draft.fix, fixes.AddClear) and fact.update.site not in (
-                fix.update,
-                *fix.other_updates,
-            ):
-                draft.fix = replace(fix, other_updates=(*fix.other_updates[:7], fact.update.site))
-            subject = f"the gradient applied at step {fact.update.step}"
-            contamination.measure(self, draft, stale, subject, "that step's own", lambda _: True)
+        """Count an update of stale gradients, and have its harm measured."""
+        update = fact.update
+        if not (stale := [cohort for cohort in fact.cohorts if _is_stale(cohort, update)]):
+            return
+        draft = self._record(stale, update)
+        # Several optimizers may apply the same line's gradient, and the patch has to clear them all.
+        if isinstance(fix := draft.fix, fixes.AddClear) and update.site not in (fix.update, *fix.other_updates):
+            draft.fix = replace(fix, other_updates=(*fix.other_updates[:7], update.site))
+        subject = f"the gradient applied at step {update.step}"
+        contamination.measure(self, draft, stale, subject, "that step's own", lambda _: True)
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
-        # The line that made the last hand-written update is about to make the next.
-        cohort, spent = fact.cohort, fact.cohort.grad.applied_by
-        if spent and spent.owner is None and spent.site == fact.site and cohort.grad.pending:
+        """Count a stale update by hand at its read of `.grad`, which is on the line that made the last update.
+
+        The change of the weights that makes it an update is seen only later.
+        """
+        cohort, earlier = fact.cohort, fact.cohort.grad.applied_by
+        if earlier and earlier.owner is None and earlier.site == fact.site and cohort.grad.pending:
             self._record([cohort], Update(None, fact.site, cohort.step + 1))
 
     def _record(self, stale: list[Cohort], update: Update) -> Draft:
         return self.record(stale[0].grad.pending[-1].site.place, leaves_in(stale), lambda: self._draft(stale, update))
 
     def _draft(self, stale: list[Cohort], update: Update) -> Draft:
+        """Describe the fault. It is blamed on a clear that misses these tensors, if there is one, or else on
+        `backward()`.
+        """
         first = stale[0]
-        spent, backward = first.grad.applied_by or update, first.grad.pending[-1]
-        near_miss = self._clear_of_siblings(stale, update)
+        earlier, backward = first.grad.applied_by or update, first.grad.pending[-1]
+        partial_clear = self._clear_of_siblings(stale, update)
         clear = f"{update.owner.name}.zero_grad()" if update.owner else f"{first_leaf(first).name}.grad = None"
-        if near_miss:
+        if partial_clear:
             advice = f"clear everything that is updated: use `{clear}`"
         elif update.owner:
             advice = f"call `{clear}` between `step()` and the next `backward()`"
         else:
             advice = f"clear each gradient after its update: `{clear}`"
+        earlier_site = None if earlier.site == update.site else earlier.site
         lines = [
-            TraceLine("update", "applies the gradient", None if spent.site == update.site else spent.site, spent.step),
-            TraceLine("clear", f"this clear misses {TENSORS}", near_miss, backward.step),
+            TraceLine("update", "applies the gradient", earlier_site, earlier.step),
+            TraceLine("clear", f"this clear misses {TENSORS}", partial_clear, backward.step),
             TraceLine("backward", "adds to the gradient of the step before", backward.site, backward.step),
             TraceLine("update", "applies both", update.site, update.step),
         ]
@@ -85,14 +96,23 @@ class StaleGrad(Rule):
         values = [Value("backward passes since the last clear", str(first.grad.depth))]
         fix: fixes.Fix = fixes.ClearByHand(backward.site, update.site)
         if update.owner:
-            fix = fixes.AddClear(backward.site, update.site, spent.site, near_miss)
-        return Draft(near_miss or backward.site, message, advice, update.step, lines, values=values, fix=fix)
+            fix = fixes.AddClear(backward.site, update.site, earlier.site, partial_clear)
+        return Draft(partial_clear or backward.site, message, advice, update.step, lines, values=values, fix=fix)
 
     def _clear_of_siblings(self, stale: list[Cohort], update: Update) -> Site | None:
-        """Give the site where the rest of what the same update applies was cleared."""
-        spent, since = stale[0].grad.applied_by, stale[0].grad.pending[0].number - 1
+        """Find a clear that reached the other tensors of the same optimizer's last step, but not the stale ones."""
+        earlier, since = stale[0].grad.applied_by, stale[0].grad.pending[0].number - 1
         for other in self.ledger.cohorts():
-            is_sibling = spent and update.owner and other.latest.update is spent
+            is_sibling = earlier and update.owner and other.latest.update is earlier
             if is_sibling and other.latest.clear and other.latest.clear.line and other.latest.clear_after_pass >= since:
                 return other.latest.clear
         return None
+
+
+def _is_stale(cohort: Cohort, update: Update) -> bool:
+    """Tell whether the update applies a new pass on top of a gradient that an update of its own kind has applied.
+
+    A move by hand before an optimizer's step is a perturbation, as in SAM, and uses nothing up.
+    """
+    earlier = cohort.grad.applied_by
+    return earlier is not None and bool(cohort.grad.pending) and earlier.is_step == update.is_step

@@ -1,1 +1,1 @@
-"""In these rules, the gradient arrives, and what surrounds the update is wrong."""
+"""This package holds the rules about what surrounds a sound update: modes, schedules, options and loaded state."""

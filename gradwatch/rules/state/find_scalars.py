@@ -1,4 +1,9 @@
-"""This module finds the scalars with a graph in a forward trace, and what became of each."""
+"""This module lists the scalars with a graph that a few traced passes made, and what became of each, for `unused-loss`.
+
+Any such scalar could be a loss. The input is a forward trace (`model/trace.py`): the program's operations as plain
+data, with a record of each backward pass and of the variables that held scalars at that time. `Scalars` links each
+scalar to those that it was computed from, and notes whether it was back-propagated, read, or kept.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from gradwatch.rules.common.flow import Flow
 
 _MOST_SCALARS = 4096
 _FROM_THE_MODEL = 0
-"""It stands in for the number of a tensor of data, where a tensor without a graph was cut off from one with."""
+"""In `Scalars._origins`, this marks a tensor that was detached from the model's results, and so is no data."""
 
 
 @dataclass(eq=False, slots=True)
@@ -24,28 +29,30 @@ class Scalar:
     operation: str
     site: Site
     instruction: tuple[int, int]
-    """It tells two operations on one line apart."""
+    """This identifies the bytecode instruction that made it, which tells two operations on one line apart."""
     made_in: PassNumber
-    """This is the latest backward pass by then."""
+    """This is the number of the latest backward pass at the time."""
     factor: float | None
     """This is a Python number that the operation was given."""
     parents: list[Scalar]
+    """It was computed from these scalars. It has none if it was reduced from larger tensors."""
     children: list[Scalar] = field(default_factory=list)
     siblings: set[Scalar] = field(default_factory=set)
     """These are the scalars that a dictionary held together with it."""
     leaves: Leaves = ()
     below: frozenset[NodeId] = frozenset()
-    """For a scalar that is made from larger tensors, these are the trained leaves, and the nearest nodes, that it comes
-    from."""
+    """A scalar without parents comes from these trained `leaves`, and these are its nearest autograd nodes."""
     is_of_squares: bool = False
+    """This tells whether those nodes square something, as an L2 penalty does."""
     is_read: bool = False
+    """This tells whether the program took its value, as with `item()` or `detach()`."""
     is_in_variable: bool = False
     attribute: str = ""
     """This is the attribute under which one of the program's objects kept it."""
     may_be_read: bool = False
     """This tells whether it was kept where code that did not run could fetch it."""
     used_in: int | None = None
-    """This is the pass that went through it, or 0 where it was put to some other use."""
+    """This is the pass that went through it, 0 if it was put to some other use, or `None` if it had none."""
 
 
 class Scalars:
@@ -56,22 +63,27 @@ class Scalars:
         self.reached: set[NodeId] = set()
         """This holds the nodes that the traced passes went through."""
         self.graphs: list[frozenset[NodeId]] = []
-        """This holds the same nodes, pass by pass."""
+        """This holds those nodes pass by pass."""
         self.data: dict[NodeId, frozenset[TensorId]] = {}
-        """For each node that took in some of the program's data, this has the tensors that those were taken from."""
+        """For each node that took in tensors without a gradient, this has the data that those were computed from."""
         self.losses: dict[PassNumber, list[Scalar]] = {}
-        """What each pass was given."""
+        """This holds the scalars that each backward pass started from."""
         self.files = trace.files
         self._by_tensor: dict[TensorId, Scalar] = {}
         self._origins: dict[TensorId, TensorId] = {}
+        """This maps each tensor without a gradient to the first tensor of the chain that it was computed from."""
         self._flow = Flow(trace.trained, counts_earlier_graphs=True)
         self._latest = first
+        self._read(trace)
+
+    def _read(self, trace: ForwardTrace) -> None:
+        """Go through the records. A pass is noted only after the `Held` records that follow it, which belong to it."""
         latest_pass = None
         for place, record in enumerate(trace.own_records(), trace.start):
             if isinstance(record, Held):
                 self._note_holder(record)
                 continue
-            if latest_pass:  # the records of what the variables held then have followed it
+            if latest_pass:
                 self._note_pass(trace, *latest_pass)
             latest_pass = (record, place) if isinstance(record, Backward) else None
             if isinstance(record, Operation) and record.uses_values:
@@ -80,9 +92,11 @@ class Scalars:
             self._note_pass(trace, *latest_pass)
 
     def _among(self, values: Iterable[Value]) -> list[Scalar]:
+        """Give those of the tensors that are known scalars."""
         return [self._by_tensor[value.id] for value in values if value.id in self._by_tensor]
 
     def _follow(self, operation: Operation) -> None:
+        """Add the scalar that an operation makes, or else note that it reads the scalars that it is given."""
         name, outputs, parents = operation.name, operation.outputs, self._among(operation.inputs)
         node = outputs[0].node if outputs else None
         self._follow_data(operation, node)
@@ -114,6 +128,9 @@ class Scalars:
         self._by_tensor[output.id] = scalar
 
     def _follow_data(self, operation: Operation, node: NodeId | None) -> None:
+        """Note which of the program's data an operation takes in, and pass its origin on to results without
+        a gradient.
+        """
         plain = (value for value in operation.inputs if not value.requires_grad and value.size > 1)
         if node and (data := {self._origins.get(value.id, value.id) for value in plain} - {_FROM_THE_MODEL}):
             self.data[node] = frozenset(data)
@@ -123,6 +140,9 @@ class Scalars:
             self._origins.update((output.id, origin) for output in operation.outputs if not output.requires_grad)
 
     def _note_holder(self, holder: Held) -> None:
+        """Note that a variable, an attribute or a container held these scalars, and whether any code could read them
+        there.
+        """
         held = [self._by_tensor[tensor] for tensor in holder.tensors if tensor in self._by_tensor]
         for scalar in held:
             if holder.how == "attribute":
@@ -134,6 +154,9 @@ class Scalars:
                 scalar.siblings.update(held)
 
     def _note_pass(self, trace: ForwardTrace, backward: Backward, place: int) -> None:
+        """Mark the scalars that a pass went through. One that is still alive in no known holder may be read from
+        anywhere.
+        """
         self.reached |= backward.nodes
         self.graphs.append(backward.nodes)
         self.losses[backward.number], self._latest = self._among(backward.outputs), backward.number
@@ -142,4 +165,4 @@ class Scalars:
                 scalar.used_in = backward.number
             is_hidden = trace.is_alive(scalar.tensor, place) and not (scalar.is_in_variable or scalar.attribute)
             if is_hidden and scalar.made_in == backward.number - 1:
-                scalar.may_be_read = True  # from wherever it is kept
+                scalar.may_be_read = True

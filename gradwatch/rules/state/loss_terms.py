@@ -1,5 +1,8 @@
-"""This module takes a loss apart into its terms, each with its weight and the number of elements that it is the mean
-of."""
+"""This module takes a loss apart into a weighted sum of terms, for the rule `misweighted-grad`.
+
+`weigh` starts at the root of a pass's autograd graph (`model/graph.py`), and goes down through sums and constant
+factors. For `(a + b) / 4` it gives the terms `a` and `b`, each with a weight of 0.25.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,11 @@ class Term(NamedTuple):
     """This is one of the numbers that a loss is a weighted sum of."""
 
     node: int
+    """This is the sequence number of its autograd node, by which the same term is known in another pass."""
     operation: str
     weight: float
     items: float | None
-    """How many elements it is the mean of."""
+    """This counts the elements that it is the mean of, or is `None` if it is no mean."""
     is_of_tokens: bool
     """This tells whether that number leaves out padding."""
     divisors: tuple[float, ...]
@@ -30,12 +34,14 @@ class Term(NamedTuple):
 
 
 class Loss(NamedTuple):
+    """This describes the loss of one pass. `keeps_graph` tells whether `retain_graph` was set."""
+
     terms: tuple[Term, ...]
     keeps_graph: bool
 
 
 def weigh(graph: PassGraph) -> Loss | None:
-    """Give `None` where the pass does not start from one scalar with a gradient of 1."""
+    """Give the terms of a pass's loss, or `None` if the pass does not start from one scalar with a gradient of 1."""
     if len(graph.roots) != 1 or graph.has_given_gradient or not _is_scalar(graph.roots[0]):
         return None
     terms = tuple(_terms(graph.roots[0]))
@@ -43,7 +49,7 @@ def weigh(graph: PassGraph) -> Loss | None:
 
 
 def _terms(root: Op) -> Iterator[Term]:
-    """A `GradScaler`'s factor is left out."""
+    """Go down from the root through the linear operations on scalars. A `GradScaler`'s factor counts as no weight."""
     waiting: list[tuple[Op, float, tuple[float, ...]]] = [(root, 1.0, ())]
     for op, weight, divisors in waiting:
         below, number = op.operands, _finite(op.attributes.get("number"))
@@ -79,6 +85,9 @@ def _sums_items(op: Op) -> bool:
 
 
 def _items(op: Op) -> float | None:
+    """Count the elements that an operation takes the mean of. For `nll_loss` those are the labels that are
+    not ignored.
+    """
     if op.name in NLL:
         return _finite(op.attributes.get("items"))
     sizes = (math.prod(shape) for operand, shape in zip(op.inputs, op.input_shapes) if operand)

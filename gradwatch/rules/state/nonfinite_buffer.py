@@ -1,4 +1,10 @@
-"""This module holds the rule `nonfinite-buffer`."""
+"""This module holds the rule `nonfinite-buffer`: a module's buffer, such as BatchNorm's running mean, has turned NaN.
+
+The observer checks the buffers now and then, and each `BuffersChecked` lists all that are broken at the time. So each
+replaces the earlier drafts, and a buffer that the program has mended is no longer reported. `rules/engine/runner.py`
+calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
+`rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +17,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 
 
 class NonfiniteBuffer(Rule):
+    """This rule gives one finding for the broken buffers near each `backward()` line."""
+
     name = "nonfinite-buffer"
     group = "State"
     severity = "warning"
@@ -55,6 +63,7 @@ class NonfiniteBuffer(Rule):
 
     @on(BuffersChecked)
     def checked(self, event: BuffersChecked) -> None:
+        """Rebuild the drafts. Infinity counts only in a norm layer's statistics, since elsewhere it may be a mask."""
         self.outbox.has_news |= not self._drafts
         broken = (buffer for buffer in event.broken if buffer.is_statistic or buffer.has_nan)
         self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.place).values()]
@@ -64,6 +73,9 @@ class NonfiniteBuffer(Rule):
 
 
 def _draft(broken: list[BrokenBuffer]) -> Draft:
+    """Describe broken buffers by the first to break. Its `last_well` is `None` if it was found right after
+    a NaN loss.
+    """
     first = min(broken, key=lambda buffer: buffer.step)
     is_by_batch = first.is_statistic or first.last_well is None
     written = "the forward pass writes the buffer" if is_by_batch else "its module runs here, and may write it"
@@ -90,6 +102,6 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
 
 
 def _is_harmful(buffer: BrokenBuffer) -> bool:
-    """A program may use NaN for "no value yet", or for a class that has no samples."""
+    """Tell whether the buffer deserves a warning. A program may use NaN for "no value yet", or for an empty class."""
     is_stuck = buffer.is_rewritten and buffer.share == 1 and not buffer.was_mended
     return buffer.is_statistic or buffer.last_well is None or is_stuck

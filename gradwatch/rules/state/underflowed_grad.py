@@ -1,4 +1,10 @@
-"""This module holds the rule `underflowed-grad`."""
+"""This module holds the rule `underflowed-grad`: without loss scaling, much of a float16 gradient rounds to zero.
+
+On sampled passes the observer measures what each cast to float16 near the loss does to the gradient, and sends an
+`Underflow`. This rule counts those for each model, and reports a model that is harmed on most passes.
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +60,8 @@ class _ModelUnderflow:
 
 
 class UnderflowedGrad(Rule):
+    """This rule reports each `backward()` line at which some model keeps losing gradient to underflow."""
+
     name = "underflowed-grad"
     group = "State"
     severity = "warning"

@@ -1,1 +1,1 @@
-"""Every gradient is applied once, yet the program does not do what its code says."""
+"""This package holds the rules about programs that apply each gradient once, and still do not do what they say."""

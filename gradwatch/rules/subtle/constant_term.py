@@ -1,4 +1,10 @@
-"""This module holds the rule `constant-term`."""
+"""This module holds the rule `constant-term`: a term of the loss has lost its graph, so it trains nothing.
+
+When a loss gains a term without a gradient, the observer traces the next forward passes. `find_terms.py` finds out
+whether the term came from trained tensors through a *cut*, such as `item()` or `detach()`. This module words that.
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +19,8 @@ _COMPUTE_AGAIN = "run the network that this loss trains again, and detach its in
 
 
 class ConstantTerm(Rule):
+    """This rule reports each line that cuts a term of the loss off."""
+
     name = "constant-term"
     group = "Subtle"
     severity = "warning"
@@ -33,9 +41,8 @@ class ConstantTerm(Rule):
         +     penalty = model[0].weight.abs().sum().item()
     """
     limits = """
-        It looks at added terms in the first passes from each `backward()` and when one joins later, and not under
-        `torch.compile`. A Python number is traced to a cut whose value it follows in proportion, and otherwise through
-        the source. Targets, baselines, weights and
+        It looks at the first passes from each `backward()`, and again when a term joins later, but not under
+        `torch.compile`. A Python number carries no trace, so its line may be inferred. Targets, baselines, weights and
         straight-through estimates stay silent.
     """
     evidence = """
@@ -45,11 +52,14 @@ class ConstantTerm(Rule):
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
         if trace.purpose is Purpose.TERMS:
-            unfed = leaves_in(cohort for cohort in self.ledger.cohorts() if cohort.streak and not cohort.is_frozen)
-            for term in find_terms(trace, unfed):
+            without_gradient = leaves_in(
+                cohort for cohort in self.ledger.cohorts() if cohort.streak and not cohort.is_frozen
+            )
+            for term in find_terms(trace, without_gradient):
                 self._report(term)
 
     def _report(self, term: CutTerm) -> None:
+        """Count a term. It gets a patch only if it has one cut, and its graph has not been freed by another loss."""
         backward = term.backward
         step = self.ledger.step_of_running_pass(backward.number, backward.leaves) or backward.moment.step
         reason = describe_cut(term.cut.operation)

@@ -1,4 +1,8 @@
-"""This module holds the rule `exploding-grad`."""
+"""This module holds the rule `exploding-grad`: gradients grow from layer to layer on their way back.
+
+It has only the rule's text. `common/layer_trend.py` judges the gradient norms of each sampled step, and makes the
+drafts, which are findings in the making (see `rules/engine/rule.py`).
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,15 @@ from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import UpdateMeasured
-from gradwatch.rules.common.depth import Depth
+from gradwatch.rules.common.layer_trend import LayerTrend
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
 
 _ADVICE = "initialise with smaller weights, as `nn.init.kaiming_normal_` does, or add normalisation"
 
 
 class ExplodingGrad(Rule):
+    """This rule passes each measured update to a `LayerTrend`."""
+
     name = "exploding-grad"
     group = "Subtle"
     severity = "note"
@@ -47,11 +53,11 @@ class ExplodingGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._depth = Depth(ledger, "explode", _ADVICE)
+        self._trend = LayerTrend(ledger, "explode", _ADVICE)
 
     @on(UpdateMeasured)
     def measured(self, event: UpdateMeasured) -> None:
-        self._depth.measured(event)
+        self._trend.measured(event)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        return self._depth.drafts()
+        return self._trend.drafts()

@@ -1,4 +1,11 @@
-"""This module holds the rule `false-freeze`."""
+"""This module holds the rule `false-freeze`: `module.requires_grad = False`, or a misspelling of it, has frozen
+nothing.
+
+The observer finds such an attribute, and notes it on each leaf tensor concerned as a `FalseFlag`. This rule reports it
+when an update then changes those tensors. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a
+finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
+`ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +21,8 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 
 
 class FalseFreeze(Rule):
+    """This rule counts the updates of tensors that the program has tried to freeze."""
+
     name = "false-freeze"
     group = "Subtle"
     severity = "error"
@@ -44,7 +53,7 @@ class FalseFreeze(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._flagged: dict[Leaf, int | None] = {}
-        """This has each flagged leaf, with the last step at which it was seen without its flag."""
+        """This has each leaf with such an attribute, and the last step at which it was seen without it."""
 
     @on(ev.FalseFlagFound)
     def found(self, event: ev.FalseFlagFound) -> None:
@@ -57,11 +66,13 @@ class FalseFreeze(Rule):
 
     @on(Applied, if_routine=("_flagged",))
     def applied(self, fact: Applied) -> None:
-        if self._flagged:
-            updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
-            flags = ((leaf, leaf.false_flag) for leaf in updated if leaf.false_flag and not leaf.false_flag.value)
-            for pairs in grouped(flags, lambda pair: pair[1].site).values():
-                self._record([leaf for leaf, _ in pairs], min(pairs, key=lambda pair: pair[0].order)[1], fact.update)
+        """Count the update once for each line that was meant to freeze some of its tensors."""
+        if not self._flagged:
+            return
+        updated = self._flagged.keys() & leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
+        flags = {leaf: leaf.false_flag for leaf in updated if leaf.false_flag and not leaf.false_flag.value}
+        for leaves in grouped(flags, lambda leaf: flags[leaf].site).values():
+            self._record(leaves, flags[min(leaves, key=lambda leaf: leaf.order)], fact.update)
 
     def _record(self, leaves: list[Leaf], flag: FalseFlag, update: Update) -> None:
         lines = [

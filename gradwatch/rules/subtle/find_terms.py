@@ -1,5 +1,10 @@
-"""This module finds in a forward trace the terms of a loss that were computed from trained tensors, and then
-cut off."""
+"""This module finds the terms of a loss that were computed from trained tensors and then cut off, for `constant-term`.
+
+It walks a forward trace (`model/trace.py`), which lists the operations of a few passes as plain data. `common/flow.py`
+finds the *cuts*: operations such as `detach()` or `item()` whose result has no graph. Each sum of something without a
+gradient and something with one is noted. At each backward pass, the sums that make up its loss are traced back to a
+cut.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +16,18 @@ from typing import NamedTuple
 from gradwatch.blame import inference
 from gradwatch.model.subjects import Leaf, Leaves, Line, Origin, Site
 from gradwatch.model.trace import Addends, Backward, ForwardTrace, LossSums, NodeId, Operation
-from gradwatch.rules.common.flow import Cut, Flow
+from gradwatch.rules.common.flow import Cut, Flow, LeafBits
 
 
 class CutTerm(NamedTuple):
+    """This describes a term that trains nothing: the leaves that it comes from, its cut, and where it is added."""
+
     leaves: Leaves
     cut: Origin
     added_at: Site
     backward: Backward
     first_step: int
-    """When the loss first had this term."""
+    """This is the step at which the loss first had this term."""
     is_freed: bool
     """This tells whether another loss's backward pass has already gone through what was cut off."""
     is_only_cut: bool
@@ -32,15 +39,17 @@ class _Term(NamedTuple):
 
     site: Site
     value: float | None
+    """This is its value, if it is a Python number."""
     cuts: frozenset[Cut]
     live_names: frozenset[str]
+    """These variables of the adding line hold tensors with a graph, so the number is not from them."""
     totals: Mapping[Cut, float]
     """For each cut, this is the sum of the numbers that it had given since the last backward pass."""
 
 
-def find_terms(trace: ForwardTrace, unfed: Iterable[Leaf]) -> Iterator[CutTerm]:
-    """`unfed` are the leaves that get no gradient at all."""
-    terms, backward = _Terms(trace, unfed), None
+def find_terms(trace: ForwardTrace, without_gradient: Iterable[Leaf]) -> Iterator[CutTerm]:
+    """Give the cut terms of each traced loss. `without_gradient` are the trained leaves that no pass reaches."""
+    terms, backward = _Terms(trace, without_gradient), None
     for place, record in enumerate(trace.records):
         if isinstance(record, Operation):
             terms.follow(record)
@@ -52,12 +61,17 @@ def find_terms(trace: ForwardTrace, unfed: Iterable[Leaf]) -> Iterator[CutTerm]:
 
 
 class _Terms:
-    def __init__(self, trace: ForwardTrace, unfed: Iterable[Leaf]) -> None:
+    """This holds the state of the walk through one trace."""
+
+    def __init__(self, trace: ForwardTrace, without_gradient: Iterable[Leaf]) -> None:
         self.totals: dict[Cut, float] = defaultdict(float)
+        """This sums the numbers that each cut has given since the last backward pass."""
         self._flow = Flow(trace.trained)
-        self._unfed = self._flow.bits_of(unfed)
+        self._without_gradient = self._flow.bits_of(without_gradient)
         self._by_node: dict[NodeId | None, _Term] = {}
+        """The key is the autograd node of the sum that takes the term in."""
         self._previous: dict[Site, _Term] = {}
+        """This holds each line's term from the pass before, to see how its number changes."""
         self._subtracted: set[Cut] = set()
 
     def follow(self, operation: Operation) -> None:
@@ -67,6 +81,7 @@ class _Terms:
             self.totals[cut] += operation.result
 
     def _note(self, operation: Operation, addends: Addends) -> None:
+        """Keep a sum or difference as a possible term, unless it subtracts a target or a baseline, or adds one back."""
         cuts, output = frozenset[Cut]().union(*map(self._flow.cuts_before, addends.tensors)), operation.outputs[0]
         is_scalar = output.size == 1 and addends.count == 1
         # What was taken off earlier and is now put back is a shift, as in a stable logsumexp.
@@ -78,38 +93,44 @@ class _Terms:
             self._by_node[output.node] = _Term(operation.site, value, cuts, addends.live_names, dict(self.totals))
 
     def judge(self, backward: Backward, loss: LossSums) -> Iterator[CutTerm]:
-        flow, trained = self._flow, self._flow.bits_of(backward.leaves)
+        """Give the noted terms that are part of this pass's loss, and that come from a cut."""
+        trained = self._flow.bits_of(backward.leaves)
         for term in filter(None, map(self._by_node.get, loss.sums)):
-            # A value from an earlier step is a baseline. One from another loss of this step could have trained these.
-            cuts = [
-                cut for cut in term.cuts if not cut.freed_at or (cut.freed_at != backward.site and cut.leaves & trained)
-            ]
-            is_inferred = False
-            if not cuts:
-                cuts, is_inferred = self._number_cuts(term)
-            if cuts:  # a number that was read from a tensor with no gradient may have gone into it unseen
-                cuts += (cut for cut in flow.cuts.values() if cut.escape and cut.leaves & ~trained & self._unfed)
-            cuts = [cut for cut in cuts if cut.leaves]
+            cuts, is_inferred = self._cuts_of(term, backward.site, trained)
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
             if any(cut.nodes & loss.spine for cut in cuts):
                 return
+            if not cuts:
+                continue
             # A cut that leaves a tensor with no gradient at all is likelier to be the mistake than one beside it.
-            ranks = {cut: (bool(cut.leaves & ~trained), bool(cut.nodes & backward.nodes), cut.order) for cut in cuts}
-            if best := max(ranks, key=ranks.__getitem__, default=None):
-                yield CutTerm(
-                    flow.leaves_of(best.leaves & trained if best.freed_at else best.leaves),
-                    best.origin()._replace(is_inferred=is_inferred),
-                    term.site,
-                    backward,
-                    loss.since.next_step,
-                    is_freed=bool(best.freed_at),
-                    is_only_cut=len({cut.site.place for cut in cuts}) == 1,
-                )
+            best = max(cuts, key=lambda cut: (bool(cut.leaves & ~trained), bool(cut.nodes & backward.nodes), cut.order))
+            yield CutTerm(
+                self._flow.leaves_of(best.leaves & trained if best.freed_at else best.leaves),
+                best.origin()._replace(is_inferred=is_inferred),
+                term.site,
+                backward,
+                loss.since.next_step,
+                is_freed=bool(best.freed_at),
+                is_only_cut=len({cut.site.place for cut in cuts}) == 1,
+            )
+
+    def _cuts_of(self, term: _Term, backward: Site, trained: LeafBits) -> tuple[list[Cut], bool]:
+        """Give the cuts that a term may come from, and whether they are only inferred from the source."""
+        # A value from an earlier step is a baseline. One from another loss of this step could have trained these.
+        cuts = [cut for cut in term.cuts if not cut.freed_at or (cut.freed_at != backward and cut.leaves & trained)]
+        is_inferred = False
+        if not cuts:
+            cuts, is_inferred = self._number_cuts(term)
+        if cuts:  # a number that was read from a tensor with no gradient may have gone into it unseen
+            untrained = self._without_gradient & ~trained
+            cuts += [cut for cut in self._flow.cuts.values() if cut.escape and cut.leaves & untrained]
+        return [cut for cut in cuts if cut.leaves], is_inferred
 
     def _number_cuts(self, term: _Term) -> tuple[list[Cut], bool]:
-        """A Python number carries no trace. It comes from a cut if the two change from pass to pass in proportion.
+        """Find the cut behind a term that is a Python number, and tell whether that is only inferred.
 
-        Of a number that changes in some other way, only the source can suggest the origin, which is then inferred.
+        A number carries no trace. It comes from a cut if the two change from pass to pass in proportion. If it changes
+        in some other way, only the source can suggest its origin. One that never changes is a true constant.
         """
         before, self._previous[term.site] = self._previous.get(term.site, term), term
         if not before.value or not term.value or before.value == term.value:

@@ -1,4 +1,8 @@
-"""This module holds the rule `vanishing-grad`."""
+"""This module holds the rule `vanishing-grad`: gradients shrink from layer to layer on their way back.
+
+It has only the rule's text. `common/layer_trend.py` judges the gradient norms of each sampled step, and makes the
+drafts, which are findings in the making (see `rules/engine/rule.py`).
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,15 @@ from collections.abc import Iterator
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import UpdateMeasured
-from gradwatch.rules.common.depth import Depth
+from gradwatch.rules.common.layer_trend import LayerTrend
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, on
 
 _ADVICE = "add residual connections or normalisation, or change the activation or the initialisation"
 
 
 class VanishingGrad(Rule):
+    """This rule passes each measured update to a `LayerTrend`."""
+
     name = "vanishing-grad"
     group = "Subtle"
     severity = "note"
@@ -45,11 +51,11 @@ class VanishingGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._depth = Depth(ledger, "vanish", _ADVICE)
+        self._trend = LayerTrend(ledger, "vanish", _ADVICE)
 
     @on(UpdateMeasured)
     def measured(self, event: UpdateMeasured) -> None:
-        self._depth.measured(event)
+        self._trend.measured(event)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        return self._depth.drafts()
+        return self._trend.drafts()

@@ -1,4 +1,10 @@
-"""This module measures whether a write that recurs between steps takes trained weights most of the way back."""
+"""This module finds a write to the weights that recurs every few steps, and undoes most of the training since the last.
+
+The usual cause is a moving average that is copied into the model for evaluation, and never swapped back. This is a part
+of the rule `lost-update`, which passes it events. It learns the period of the writes, and compares three samples of one
+tensor: after a write, just before the next, and after that one. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +22,26 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
 _SHORTEST_PERIOD = 4
+"""More frequent writes, such as a clamp after each step, are left alone."""
 _MOST_FOLLOWED = 2
 _MOST_FINE = 4
 """After this many harmless writes, an optimizer's weights are no longer sampled."""
-_MOST_KEPT = 0.5
+_MOST_PROGRESS_KEPT = 0.5
 _LEAST_COSINE = 0.7
 _INTERPOLATION_COSINE = 0.99999
+"""A harmful write keeps under half of the distance moved, in roughly the same direction, but not in exactly it."""
 
 
 @dataclass
 class _Writes:
-    """The writes to one optimizer's weights are followed through a sample of one leaf."""
+    """This follows the writes to one optimizer's weights, through samples of one leaf."""
 
     leaf: Leaf
     streak: Streak = field(default_factory=Streak)
     written_at: int = 0
     """This is the optimizer's count of steps at the latest write."""
     period: int = 0
+    """This is the number of steps between the latest two writes."""
     start: ev.Sample | None = None
     """This was taken just after the write before the latest."""
     trained: ev.Sample | None = None
@@ -43,30 +52,36 @@ class _Writes:
     site: Site | None = None
 
     def is_due(self, steps: int) -> bool:
+        """Tell whether the next write is expected at this count of the optimizer's steps."""
         return steps == self.written_at + self.period
 
     def judge(self, sample: ev.Sample, step: int) -> None:
-        """Take a sample of what the latest write has left."""
+        """Take a sample of what the latest write has left, and count that write as harmful or harmless."""
         start, trained = self.start, self.trained
         self.start, self.trained, self.awaits_sample = sample, None, False
         if start and trained and len(start) == len(trained) == len(sample):
-            made, left = math.dist(start, trained), math.dist(start, sample)
-            product = sum((a - origin) * (b - origin) for origin, a, b in zip(start, trained, sample))
-            # Lookahead and Reptile stop on the straight line back, and a roll-back at its end. An average does neither.
-            if 0 < left < _MOST_KEPT * made and _LEAST_COSINE < product / (made * left) < _INTERPOLATION_COSINE:
-                self.kept = left / made
-                self.streak.mark_seen(step)
-                return
+            progress, left = math.dist(start, trained), math.dist(start, sample)
+            if 0 < left < _MOST_PROGRESS_KEPT * progress:
+                dot = sum((a - origin) * (b - origin) for origin, a, b in zip(start, trained, sample))
+                # Lookahead and Reptile go back along the straight line on purpose. An average leaves that line.
+                if _LEAST_COSINE < dot / (progress * left) < _INTERPOLATION_COSINE:
+                    self.kept = left / progress
+                    self.streak.mark_seen(step)
+                    return
         self.streak.mark_fine(step)
 
 
-class Setbacks:
+class Overwrites:
+    """This class follows the writes to the weights of the first `_MOST_FOLLOWED` optimizers that have any."""
+
     def __init__(self, rule: Rule) -> None:
         self._rule, self._ledger = rule, rule.ledger
         self.followed: dict[OptimizerRecord, _Writes] = {}
 
     def written(self, cohort: Cohort, optimizer: OptimizerRecord) -> None:
-        """Note that the program has written to weights that the optimizer trains."""
+        """Note that the program has written to weights that the optimizer trains, and ask for a sample of
+        the result.
+        """
         steps = optimizer.steps
         if optimizer not in self.followed and steps >= _SHORTEST_PERIOD and len(self.followed) < _MOST_FOLLOWED:
             self.followed[optimizer] = _Writes(max(cohort.leaves, key=lambda leaf: leaf.size))
@@ -90,6 +105,7 @@ class Setbacks:
                 self._rule.ask(Measurement.FORWARD_TRACE, [writes.leaf], passes=1, purpose=Purpose.WRITES)
 
     def sampled(self, event: ev.WeightsSampled) -> None:
+        """Take requested samples of the weights, from just before a write or just after it."""
         for optimizer, writes in self.followed.items():
             if not (sample := event.samples.get(writes.leaf)):
                 continue
@@ -99,6 +115,7 @@ class Setbacks:
                 writes.trained = sample
 
     def locate(self, event: ev.Overwritten) -> None:
+        """Take the line of a write from a trace, unless it is the optimizer's own step."""
         for optimizer, writes in self.followed.items():
             if writes.leaf is event.leaf and event.site.place != optimizer.last_step.place:
                 writes.site = event.site
@@ -109,7 +126,9 @@ class Setbacks:
                 yield _draft(optimizer, trainable(self._ledger, optimizer), writes)
 
     def _has_a_replica(self, optimizer: OptimizerRecord) -> bool:
-        """Replicas that are averaged with each other, as in federated learning, go back in the same way."""
+        """Tell whether another optimizer trains the same shapes. Averaging replicas, as in federated learning, looks
+        alike.
+        """
         shapes = [leaf.shape for leaf in optimizer.leaves]
         others = (other for other in self._ledger.optimizers() if other.steps and other is not optimizer)
         return any([leaf.shape for leaf in other.leaves] == shapes for other in others)

@@ -1,0 +1,65 @@
+"""This module does the bookkeeping for rules that judge the autograd graphs of sampled backward passes.
+
+The rules in this package and in `experiments/rules/` see only some passes, and in the first of those an operation's
+line may not be known yet. `GraphFindings` gives such a rule one draft for each faulty line, and dates it from the last
+pass that was fine. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from gradwatch.model.graph import Op, PassGraph
+from gradwatch.model.subjects import Leaf, Line
+from gradwatch.rules.engine.rule import Draft, Rule, TraceLine
+from gradwatch.rules.engine.streaks import Streak, Streaks
+
+_MOST_RELATED = 256
+
+
+class GraphFindings:
+    """This class makes and counts one rule's drafts. The rule calls `draft` and `add` for a fault, or else
+    `mark_ok`.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._streaks = Streaks[tuple[Line, Leaf | None]]()
+        """This remembers the last step that was fine, for each `backward()` line and model."""
+
+    def draft(self, graph: PassGraph, op: Op, message: str, advice: str, lines: Iterable[TraceLine] = ()) -> Draft:
+        """Make a draft that blames the operation, or the `backward()` line if the operation's own is not known."""
+        step = self._rule.ledger.step
+        shown = [*lines, TraceLine("backward", "backward trains on it", graph.site, step)]
+        well_at = min(self._streak(graph).last_well, step - 1)
+        return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_well=well_at)
+
+    def add(self, graph: PassGraph, draft: Draft, kind: Hashable = None) -> Draft:
+        """Count the draft under its line and `kind`, and give the draft that is kept, which may be an earlier one.
+
+        A draft that knows its operation's line takes over from one with the same message that knew only the
+        `backward()`.
+        """
+        rule, key_of_backward = self._rule, (kind, graph.site.place)
+        key: Hashable = kind, draft.site.place
+        if (
+            key != key_of_backward
+            and (earlier := rule.incidents.get(key_of_backward))
+            and earlier.message == draft.message
+        ):
+            del rule.incidents[key_of_backward]
+            draft.first_step, draft.count, draft.last_well = earlier.first_step, earlier.count, earlier.last_well
+        elif key == key_of_backward:
+            same = (known for known, other in rule.incidents.items() if other.message == draft.message)
+            key = next(same, key)
+        kept = rule.record(key, (), lambda: draft)
+        if len(kept.related) < _MOST_RELATED:  # the line may be at fault in several models
+            kept.related.update(graph.leaves)
+        return kept
+
+    def mark_ok(self, graph: PassGraph) -> None:
+        """Note that this pass's graph has no fault."""
+        self._streak(graph).mark_fine(self._rule.ledger.step)
+
+    def _streak(self, graph: PassGraph) -> Streak:
+        return self._streaks[graph.site.place, self._rule.ledger.model_id(graph.leaves)]
