@@ -156,6 +156,7 @@ class Course:
             series.extend(at_steps, values)
 
     def _fold_steps(self, points: _NewPoints, steps: list[Stepped]) -> None:
+        """Add each step's learning rates and gradient norm to its optimizer's curve."""
         for stepped in steps:
             if curve := self.updates.advance(stepped.owner, stepped.owner, stepped.site, stepped.step, stepped.number):
                 _add(points, curve.lrs, curve.last_step, stepped.lr)

@@ -1,6 +1,6 @@
 """This module holds `Ledger`, which follows each backward pass's gradient from `.grad` to the update that applies it.
 
-The base class, in `contributions.py`, books what `.grad` holds. This half books the two ways in which weights change:
+The base class, in `contributions.py`, books what `.grad` holds. This class books the two ways in which weights change:
 `optimizer.step()`, and writes by the program, which may be an update *by hand* such as `w -= lr * w.grad`.
 `rules/engine/runner.py` owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`.
 Leaves are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.

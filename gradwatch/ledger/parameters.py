@@ -239,6 +239,7 @@ def _finite(number: float | None, digits: int = 7) -> float | None:
 
 
 def _parameter(row: _Row, most: int) -> Parameter:
+    """Turn a row into the report's record, with at most `most` points."""
     figures, points = row.figures, _thinned(row.figures.points, most)
     return Parameter(
         row.leaf.name,

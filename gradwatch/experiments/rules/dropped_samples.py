@@ -46,6 +46,7 @@ class DroppedSamples(LoaderRule):
         return one_for_each_line(self._drafts())
 
     def _drafts(self) -> Iterator[Draft]:
+        """Give a draft for each iteration that had no batch, and for each evaluation that dropped rows."""
         training_sets = {seen.source for seen in self.passes if seen.trains}
         lines_with_batches = {seen.site.place for seen in self.passes if seen.count}
         for seen in self.passes:

@@ -134,6 +134,7 @@ class MixedSamples(Rule):
             self._report(graph, split, mistake)
 
     def _report(self, graph: PassGraph, split: Split, mistake: _AxisMistake) -> None:
+        """Count a mistake. Its warning and its note are kept apart."""
         verb = "depends" if mistake.is_certain else "may depend"
         message = f"one sample's prediction {verb} on others: {mistake.cause}"
         lines = [TraceLine("mix", mistake.cause, mistake.op.site)]

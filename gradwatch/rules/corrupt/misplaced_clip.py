@@ -62,8 +62,8 @@ class MisplacedClip(Rule):
     group = "Corrupt"
     severity = "warning"
     summary = """
-        Clipping had no effect on the update: it ran before backward, after the step, on a spent iterator, or on a
-        copy. Or it shrank a partial sum in mid-accumulation.
+        Clipping had no effect on the update: it ran before backward, after the step, on a used-up iterator, or on
+        a copy. Or it shrank a partial sum in mid-accumulation.
     """
     why = """
         A clip changes what `.grad` holds at that moment. Before `backward()` there is nothing to clip, and after

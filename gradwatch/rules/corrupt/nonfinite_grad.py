@@ -77,6 +77,7 @@ class NonfiniteGrad(Rule):
         return None
 
     def _draft(self, event: ev.NonfiniteUpdate) -> Draft:
+        """Describe the first such update. It blames the operation if its line is known, and otherwise `backward()`."""
         step, cause = event.step, event.origin
         advice = "lower the learning rate" if self.ledger.clips else "lower the learning rate or clip the gradient"
         advice += ", and skip the step when it is not finite"

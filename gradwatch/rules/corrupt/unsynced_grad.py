@@ -95,6 +95,7 @@ class UnsyncedGrad(Rule):
             self._record(cohorts, fact.update)
 
     def _record(self, cohorts: list[Cohort], update: Update) -> None:
+        """Count an update of these cohorts, under the reason of the first."""
         backward, reason = cohorts[0].grad.pending[-1], cohorts[0].grad.unsynced or ""
         text, advice = _REASONS[reason]
         lines = [

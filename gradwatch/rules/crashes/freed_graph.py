@@ -60,6 +60,7 @@ class FreedGraph(Rule):
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
     def _draft(self, event: ev.GraphFreed) -> Draft:
+        """Describe the error, with the repair that suits the way in which the graph came to be used twice."""
         made = event.made.site if event.made else NOWHERE
         subject = TENSORS if event.names else "a tensor"
         site = made if made.line else event.site

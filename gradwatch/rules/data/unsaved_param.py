@@ -85,6 +85,9 @@ class UnsavedParam(Rule):
                 self._changed |= Counter(shape for save in self._last for shape in save.changed)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Report that nothing trained is saved, or else a model that is saved untrained, or else a part that is
+        missing.
+        """
         if is_cut_short or not self._last or self._after_update != self.ledger.updates:
             return
         cohorts = [
@@ -106,7 +109,8 @@ class UnsavedParam(Rule):
     def _models_saved_untrained(self, trained: list[Leaf]) -> Iterator[Draft]:
         """Report each model that the last saves hold as it was before training, while another model is saved well.
 
-        A model that is in no file at all, such as a GAN's discriminator, may be needed only for training.
+        A model that is in no file at all, such as a GAN's discriminator, may be needed only for training. So it is not
+        reported.
         """
         saved_starts = {leaf.first_digest for leaf in self._saved_leaves} - {None}
         for leaves in grouped(trained, lambda leaf: self.ledger.model_id([leaf])).values():

@@ -122,6 +122,7 @@ class Runner:
         return _results(due, due)
 
     def _all_drafts(self, is_cut_short: bool) -> list[tuple[Rule, Draft]]:
+        """Collect each rule's recorded drafts that still stand, and its verdicts."""
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:
             try:

@@ -97,7 +97,7 @@ class DiscardedGrad(Rule):
     """
     why = """
         `zero_grad()` throws away whatever `.grad` holds, applied or not. Between `backward()` and `step()` it leaves
-        the step nothing to apply. On every batch of an accumulation window, it leaves only the last batch.
+        the step nothing to apply. Before each micro-batch of an accumulation, it leaves only the last.
     """
     setup = """
         - for step in …

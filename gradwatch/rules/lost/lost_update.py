@@ -39,8 +39,8 @@ class LostUpdate(Rule):
     """
     why = """
         bfloat16 keeps about three digits, so a step below 0.4% of a weight rounds back to the old value. A schedule
-        that is too short leaves the rate at zero. Restoring a backup after the step, or copying between networks the
-        wrong way round, undoes it.
+        that is too short leaves the learning rate at zero. Restoring a backup after the step, or copying between
+        networks the wrong way round, undoes it.
     """
     setup = """
         - for step in …
@@ -59,8 +59,8 @@ class LostUpdate(Rule):
         optimizer again.
     """
     evidence = """
-        The share of the elements that were rounded back, the number of steps at a zero rate, or the number of updates
-        undone.
+        The share of the elements that were rounded back, the number of steps at a learning rate of zero, or the number
+        of updates undone.
     """
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:

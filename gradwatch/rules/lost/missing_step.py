@@ -110,6 +110,7 @@ class MissingStep(Rule):
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Report the dropped updates, and then either an empty optimizer or each optimizer that never steps."""
         if self._dropped:
             yield from self._dropped_updates()
         cohorts = list(self.ledger.cohorts())

@@ -92,6 +92,7 @@ class NonLeafParam(Rule):
 
 
 def _draft(origin: Origin, harm: TraceLine, step: int) -> Draft:
+    """Describe the operation that hides a leaf. `harm` is the line at which that shows."""
     what = _IN_WORDS.get(origin.operation, "operation")
     if "Parameter" in source.text(*origin.site.place):
         advice = f"move the {what} inside `nn.Parameter(…)`, so that the parameter is made last"

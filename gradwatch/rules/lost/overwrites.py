@@ -135,6 +135,7 @@ class Overwrites:
 
 
 def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> Draft:
+    """Describe the harmful writes to one optimizer's weights. Until their line is known, it blames the step."""
     step = writes.streak.first_step
     return Draft(
         writes.site or optimizer.last_step,

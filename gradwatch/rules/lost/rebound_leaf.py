@@ -92,6 +92,7 @@ class ReboundLeaf(Rule):
         return next(iter(with_leaf + of_this_step), event.site.place)
 
     def _draft(self, event: ev.Rebound) -> Draft:
+        """Describe the assignment, with the properties of the tensor before it and after it."""
         cohort = next((other for other in self.ledger.cohorts() if event.leaf in other.leaves), None)
         backward = cohort.latest.backward if cohort else None
         lines = [

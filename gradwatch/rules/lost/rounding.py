@@ -94,6 +94,7 @@ class Rounding:
 
 
 def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
+    """Describe leaves whose updates are rounded away. The first of them gives the dtype and the counts."""
     site, dtype, streak = stuck.optimizer.last_step, leaves[0].dtype, stuck.streak
     advice = "raise the learning rate, or look for what shrinks the gradient: a tiny factor, or saturation"
     if dtype in _HALF:

@@ -56,6 +56,9 @@ class UnoptimizedParam(Rule):
     """
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Sort the leaves that nothing updates into those that last and those that live for one step, and
+        report them.
+        """
         left_out: dict[Line, list[Unclaimed]] = {}
         remade: dict[Site, list[Unclaimed]] = {}
         for found in unclaimed(self.ledger):
@@ -141,6 +144,7 @@ class UnoptimizedParam(Rule):
             yield self._draft_of_rebuild(old, new, cohorts)
 
     def _draft_of_rebuild(self, old: OptimizerRecord, new: OptimizerRecord, cohorts: list[Cohort]) -> Draft:
+        """Describe the cohorts that the optimizer `old` trained, and that `new` was not given."""
         leaves, first, backward = dict.fromkeys(leaves_in(cohorts)), cohorts[0], cohorts[0].latest.backward
         assert backward and backward.source.update
         step, steps = first.step + 1, max(backward.source.update.step - first.step, new.steps)

@@ -59,6 +59,7 @@ class TrainedTarget(Rule):
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
+        """Look at the first few regressions in one pass's graph. A side that is itself a weight makes it a penalty."""
         if not event.is_whole:
             return
         graph = event.graph

@@ -125,6 +125,7 @@ class DivergingLoss(Rule):
         return change >= _LARGE_CHANGE or (is_far and end >= 10 * mean_of(curve.values.between(middle, middle)))
 
     def _draft(self, curve: Curve, updates: Curve, may_be_meant: bool) -> Draft:
+        """Describe a diverging loss. It is a warning only if it is harmful, and is no trial and no GAN."""
         began = self._onsets[curve]
         losses, norms = (
             f"{figure(measured.values.first[0])} to {figure(measured.values.last(1)[0])}"

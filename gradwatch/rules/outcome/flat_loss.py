@@ -33,8 +33,8 @@ the second.
 _STILL_FALLING = 0.95
 """A loss is still falling if its mean is below this share of its mean over the steps before."""
 _ADVICE = (
-    "check that the inputs are normalised and still paired with their labels, and try a rate ten times lower and "
-    "higher; a hard task may only need more steps"
+    "check that the inputs are normalised and still paired with their labels, and try a learning rate ten times "
+    "lower and higher; a hard task may only need more steps"
 )
 
 
@@ -64,7 +64,7 @@ class FlatLoss(Rule):
     why = """
         A classifier that ignores its input still lowers its loss at first, by learning how common each class is. It
         then sits at that level, which is log 10 = 2.3 for ten even classes. Labels that have come apart from their
-        inputs do this, and so does a rate that is far too high or too low.
+        inputs do this, and so does a learning rate that is far too high or too low.
     """
     setup = """
         - model = …
@@ -103,6 +103,7 @@ class FlatLoss(Rule):
             self._unassigned.append((self.ledger.latest, event))
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Bring the stretches up to date, and report those that are flat, one for each line."""
         self._assign_fits()
         drafts = []
         for curve, stretch in list(self._stretches.items()):
@@ -174,6 +175,7 @@ class FlatLoss(Rule):
         return is_warming_up or curve.values.mean(half) < _STILL_FALLING * curve.values.mean(quarter, half)
 
     def _draft(self, curve: Curve, stretch: _Stretch, began: Onset) -> Draft:
+        """Describe a flat stretch. If the loss fell back just after the learning rate jumped, that is the advice."""
         site, (loss, shuffled) = stretch.fits[-1][1].site, _recent_losses(stretch)
         site = site if site.line else curve.site
         if stretch.layers is None:

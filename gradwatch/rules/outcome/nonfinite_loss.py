@@ -16,6 +16,7 @@ from itertools import takewhile
 
 from gradwatch.ledger.course import Curve
 from gradwatch.ledger.view import LedgerView
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
 from gradwatch.model.measures import LossesSkipped, LossExplained, NonfiniteCrash
 from gradwatch.model.requests import Measurement
@@ -79,7 +80,7 @@ class NonfiniteLoss(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._causes: dict[Site, NonfiniteOrigin] = {}
+        self._causes = BoundedDict[Site, NonfiniteOrigin](_MOST_SITES)
         """This holds the operation at fault for each `backward()` call."""
         self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
         self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
@@ -89,8 +90,6 @@ class NonfiniteLoss(Rule):
     def explained(self, event: LossExplained) -> None:
         """Keep the first cause at each `backward()` line, until a later pass locates it better."""
         cause, known = event.cause, self._causes.get(event.cause.backward)
-        if known is None and len(self._causes) >= _MOST_SITES:
-            return
         if known is None and cause.origin.is_inferred:
             # The line is borrowed from a graph of the same shape, which another branch or model may have made.
             models = sum(1 for _ in self.ledger.optimizers())

@@ -16,6 +16,7 @@ from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.common.queries import first_leaf, leaves_in
@@ -71,7 +72,7 @@ class GhostUpdate(Rule):
         """For each line and model, this counts the steps on such a cohort, whether or not they were sampled."""
         self._models = weakref.WeakKeyDictionary[Draft, set[Leaf | None]]()
         """These are the models that each draft is about."""
-        self._asked: set[int] = set()
+        self._asked = BoundedDict[int, None](4096)
         """A sampled step has been requested for the cohorts whose first leaves have these ids."""
 
     @on(Applied, if_routine=("_idle",))
@@ -82,8 +83,9 @@ class GhostUpdate(Rule):
             return
         self._idle = update, idle
         self._idle_steps[update.site.place, self.ledger.model_id(idle[0].cohort.leaves)].mark_seen(update.step)
-        if unasked := {first_leaf(cohort).id for cohort, _ in idle} - self._asked:
-            self._asked = unasked | self._asked if len(self._asked) < 4096 else unasked
+        if unasked := [key for cohort, _ in idle if (key := first_leaf(cohort).id) not in self._asked]:
+            for key in unasked:
+                self._asked[key] = None
             self.ask(Measurement.VALUES, passes=4)
 
     @on(ev.StepChecked)
@@ -126,6 +128,7 @@ def _idle_cohorts(fact: Applied) -> list[_Idle]:
 
 
 def _draft(idle: _Idle, update: Update, optimizer: OptimizerRecord) -> Draft:
+    """Describe the move, whose cause is a gradient that was never cleared, or one that was cleared to zeros."""
     cohort, earlier = idle
     state = "frozen" if cohort.is_frozen else "without a gradient"
     if earlier:

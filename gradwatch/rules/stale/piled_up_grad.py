@@ -88,6 +88,7 @@ class PiledUpGrad(Rule):
         return self._sources[draft].update is None
 
     def _draft(self, cohort: Cohort, backward: Pass, read_at: Site) -> Draft:
+        """Describe the two reads and the pass between them. It is held back, since an update may yet come."""
         clear = f"{first_leaf(cohort).name}.grad = None"
         lines = [
             TraceLine("read", "the gradient is read", cohort.grad.read_before),

@@ -63,6 +63,7 @@ class ReusedGrad(Rule):
             self.record(("listed", optimizer.made_at), repeated, lambda: _listed_twice(optimizer, fact.update))
 
     def _check_second_step(self, fact: Applied, optimizer: OptimizerRecord) -> None:
+        """Count a step on gradients that an optimizer has applied already, and that no pass has added to since."""
         has_new_gradient = any(cohort.grad.pending for cohort in fact.cohorts)
         first_updates: dict[Cohort, Update] = {}
         for cohort in fact.cohorts:
@@ -82,6 +83,7 @@ class ReusedGrad(Rule):
 
 
 def _listed_twice(optimizer: OptimizerRecord, update: Update) -> Draft:
+    """Describe an optimizer that has a tensor in its parameter groups more than once."""
     lines = [
         TraceLine("optimizer", "the optimizer is given the same tensor more than once", optimizer.made_at),
         TraceLine("update", "each entry gets an update of its own", update.site, update.step),

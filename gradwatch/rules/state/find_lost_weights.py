@@ -117,6 +117,7 @@ def _overwritten(event: LoadsChecked, site: Site, matrices: list[Leaf]) -> LostW
 
 
 def _replaced(event: LoadsChecked, site: Site, matrices: list[Leaf]) -> LostWeights | None:
+    """Find new tensors that are trained in place of loaded ones of the same shapes, and lack their values."""
     reached, is_resumed = set(event.reached), any(state.loaded_at for state in event.optimizers)
     gone = [leaf for leaf in matrices if leaf not in reached and (leaf.replaced_at or is_resumed)]
     samples: SamplesByShape = {}

@@ -111,6 +111,7 @@ class Scalars:
         self._flow.follow(operation)
 
     def _add(self, operation: Operation, node: NodeId, ancestry: Ancestry, parents: list[Scalar]) -> None:
+        """Add the scalar that an operation has made. One without parents also gets its leaves and nearest nodes."""
         output, name = operation.outputs[0], operation.name.strip("_")
         scalar = Scalar(
             output.id, node, name, operation.site, ancestry.instruction, self._latest, operation.argument, parents

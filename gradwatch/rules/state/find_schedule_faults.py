@@ -188,7 +188,10 @@ def falls_short(history: ScheduleHistory) -> Fault | None:
 
 
 def _can_be_judged(history: ScheduleHistory) -> bool:
-    """A program that tells `step` the epoch has sized the schedule itself. A metric of each batch is no epoch."""
+    """Tell whether the run is long enough to judge, and the program leaves the counting to the scheduler.
+
+    One that passes the epoch to `step` has sized the schedule itself. A noisy metric of each batch is no epoch.
+    """
     steps, updates = history.steps, history.updates.count
     is_noisy = steps.count >= 0.9 * updates and min(steps.argument_rises, steps.argument_falls) >= 0.3 * steps.count
     is_told_the_epoch = steps.has_argument and not (history.scheduler.wants_metric and is_noisy)

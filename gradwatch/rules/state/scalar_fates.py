@@ -58,7 +58,9 @@ def fate_of_unused(made: Sequence[Scalar], trace: Scalars, has_all_sites: bool) 
 
 
 def fate_of_partly_used(turns: Sequence[Scalar], trace: Scalars) -> Unused | None:
-    """Judge the scalars that one instruction made in the turns of a loop: is the last used, and the rest forgotten?"""
+    """Judge the scalars that one instruction made in the turns of a loop. They are overwritten if only the last is
+    kept.
+    """
     is_last_only = len(turns) > 1 and not is_used(turns[:-1]) and is_used(turns[-1:])
     return Unused("overwritten") if is_last_only and _is_forgotten(with_results(turns[:-1]), trace) else None
 

@@ -61,6 +61,7 @@ class Updates:
     """For each of the `LOW_LRS` that the `lr` is now under, this has the first update of that stretch."""
 
     def add(self, lr: float) -> None:
+        """Count an update that has used this `lr`."""
         self.count += 1
         if lr == self.lr:
             return
@@ -123,6 +124,8 @@ class ScheduleChecked(NamedTuple):
 
 @dataclass(slots=True)
 class _OptimizerHistory:
+    """This holds one optimizer's schedulers, and what its updates have used."""
+
     schedules: dict[ev.Scheduler, ScheduleHistory] = field(default_factory=dict)
     lr: float | None = None
     """This is the `lr` of the latest update."""
@@ -151,6 +154,7 @@ class ScheduleHistories:
         return self._optimizers.get(optimizer) or self._optimizers.setdefault(optimizer, _OptimizerHistory())
 
     def _found(self, event: ev.SchedulerFound) -> None:
+        """Begin a new scheduler's history, and count it as remade if the same line made an unused one before."""
         scheduler, schedules = event.scheduler, self._of(event.scheduler.optimizer).schedules
         history = ScheduleHistory(scheduler)
         for old in schedules.values():
@@ -165,6 +169,7 @@ class ScheduleHistories:
         schedules[scheduler] = history
 
     def _scheduler_stepped(self, event: ev.SchedulerStepped) -> None:
+        """Count a call of `scheduler.step()`, and note whether it changed the `lr` or ended the schedule."""
         optimizer = self._of(event.scheduler.optimizer)
         if (history := optimizer.schedules.get(event.scheduler)) is None:
             return
@@ -193,6 +198,7 @@ class ScheduleHistories:
             history.ended_at = updates.count + 1
 
     def _lr_used(self, event: ev.LrUsed) -> None:
+        """Count an update for each of the optimizer's schedulers, and see whether their latest changes have lasted."""
         optimizer, lr = self._of(event.optimizer), max(event.lrs)
         if optimizer.lr is not None and lr != optimizer.lr:
             optimizer.changed_after = event.passes

@@ -145,6 +145,9 @@ class UnusedLoss(Rule):
         )
 
     def _draft(self, found: Unused, site: Site, leaves: dict[Leaf, None], backward: Site, passes: int) -> Draft:
+        """Describe a loss that was made at `site` in so many traced passes. It blames the line that is to
+        be changed.
+        """
         fate, advice = _FATES[found.fate]
         lines = [
             TraceLine("forward", "it is computed here, with a graph", site),

@@ -75,6 +75,7 @@ class FalseFreeze(Rule):
             self._record(leaves, flags[min(leaves, key=lambda leaf: leaf.order)], fact.update)
 
     def _record(self, leaves: list[Leaf], flag: FalseFlag, update: Update) -> None:
+        """Count an update of the leaves that one assignment was meant to freeze."""
         lines = [
             TraceLine("flag", f"this only sets an attribute `{flag.attribute}`, which autograd never reads", flag.site),
             TraceLine("update", "the update changes the tensors all the same", update.site, update.step),

@@ -1,0 +1,148 @@
+"""This module holds the state of the ledger, and books which tensors and optimizers exist.
+
+The ledger is one object, built up in three classes. `Books` is the base. `Contributions`, in `contributions.py`, adds
+what `.grad` holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
+`rules/engine/runner.py` looks up the type of each event. Leaf tensors are booked a *cohort* at a time;
+`ledger/__init__.py` defines that and the other words.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradwatch.ledger.cohorts import Cohorts
+from gradwatch.ledger.course import Course
+from gradwatch.ledger.dropped_passes import DroppedPasses
+from gradwatch.ledger.history import ORDERS_PER_PASS, Kind
+from gradwatch.ledger.incidents import Incidents
+from gradwatch.ledger.parameters import Parameters
+from gradwatch.ledger.records import (
+    BackwardSite,
+    Cohort,
+    OptimizerRecord,
+    Pass,
+)
+from gradwatch.ledger.updates import UpdateCounter
+from gradwatch.model import events as ev
+from gradwatch.model.bounded import BoundedDict
+from gradwatch.model.measures import ParametersFound, UpdateMeasured
+from gradwatch.model.subjects import Optimizer, Site
+
+MOST_SITES = 512
+_MOST_HOLDERS = 8
+_MOST_EARLY_MOMENTS = 64
+
+
+class Books:
+    """This class keeps the ledger's records, and follows the coming and going of leaves and optimizers."""
+
+    def __init__(self, judge: Callable[..., None]) -> None:
+        """`judge` tells the rules a fact from `facts.py`. Its second argument says whether the fact is routine."""
+        self.cohorts = Cohorts()
+        self.parameters = Parameters(self.cohorts)
+        self.course = Course()
+        self.incidents = Incidents()
+        self.squares: Sequence[float | None] | None = None
+        """These are the squared gradient norms of the leaves in the step that is being booked, if they are known."""
+        self.on_new_model: Callable[[], None] | None = None
+        """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
+        self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
+        self.optimizers: dict[Optimizer, OptimizerRecord] = {}
+        self.updates = UpdateCounter()
+        self.backwards = self.clips = 0
+        """These count the backward passes and the clips of the whole run."""
+        self.step = 1
+        """This is the step that the latest pass or update belongs to."""
+        self.first_loss: float | None = None
+        self.latest: Pass | None = None
+        self._judge = judge
+        self._recent: deque[Pass] = deque(maxlen=32)
+        self.dropped = DroppedPasses(self.cohorts, judge)
+        self._order = 0
+        """This counts the reads, clears and updates since the latest pass, to order them on a timeline."""
+        self._early_moments: list[ev.Moment] = []
+        """These were filled in before the latest pass had reached any leaf, and so before its model was known."""
+        self._unowned: dict[Cohort, None] = {}
+        """These cohorts are in no optimizer, and were reached by the passes of the current update."""
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            ev.LeavesFound: lambda event: self.cohorts.add_new(event.leaves),
+            ev.LeavesDied: self._died,
+            ev.OptimizerChanged: self._optimizer_changed,
+            ev.OptimizerLoaded: self._optimizer_loaded,
+            ev.OptimizerDied: self._optimizer_died,
+            ev.Moment: self._fill_in,
+            ev.NonfiniteUpdate: self.parameters.nonfinite_update,
+            ev.UpdatePrevented: self.parameters.update_prevented,
+            ParametersFound: self.parameters.found,
+            UpdateMeasured: self.parameters.measured,
+            ev.CutTraced: self.parameters.traced,
+            ev.Resumed: self._resumed,
+            ev.Rebound: self._rebound,
+            ev.UpdateDropped: self._rebound,
+        }
+
+    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        """Give the optimizer's record, which is made on first use."""
+        return self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, OptimizerRecord(optimizer))
+
+    def _mark(self, cohort: Cohort, kind: Kind, site: Site) -> None:
+        """Add an entry to the cohort's timeline."""
+        order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
+        cohort.history.add(order, self.step, kind, site, cohort.grad.depth)
+
+    def _pass(self, number: ev.PassNumber) -> Pass | None:
+        """Find a recent pass by its number."""
+        return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
+
+    def _died(self, event: ev.LeavesDied) -> None:
+        """Book that these tensors have been freed."""
+        for cohort in self.cohorts.exactly(event.leaves):
+            cohort.release()
+            self.parameters.died(cohort)
+            self.cohorts.remove(cohort)
+            if cohort in self._unowned and not any(leaf.is_parameter for leaf in cohort.leaves):
+                del self._unowned[cohort]
+
+    def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
+        """Book that an optimizer holds these leaves from now on, and no others."""
+        record = self.record_of(event.optimizer)
+        left = set(record.leaves).difference(event.leaves)
+        for cohort in self.cohorts.exactly(tuple(leaf for leaf in left if leaf in self.cohorts.of_leaf)):
+            cohort.optimizers = tuple(other for other in cohort.optimizers if other is not record)
+        for cohort in self.cohorts.exactly(event.leaves):
+            others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
+            cohort.optimizers = (*others, record)
+            if self.on_new_model and self.updates.count and not cohort.counts.updates:
+                self.on_new_model()
+        record.leaves, record.repeated, record.has_empty_group = event.leaves, event.repeated, event.has_empty_group
+
+    def _optimizer_loaded(self, event: ev.OptimizerLoaded) -> None:
+        self.record_of(event.optimizer).loads += 1
+
+    def _optimizer_died(self, event: ev.OptimizerDied) -> None:
+        if record := self.optimizers.pop(event.optimizer, None):
+            record.is_alive = False
+
+    def _fill_in(self, moment: ev.Moment) -> None:
+        """Write the current step into a marker, by which the observer can refer to this point later."""
+        moment.step, moment.updates = self.step, self.updates.count
+        moment.next_step = self.step + bool(self.updates.owners)
+        if self.latest and not self.latest.owners and len(self._early_moments) < _MOST_EARLY_MOMENTS:
+            self._early_moments.append(moment)
+
+    def _rebound(self, event: ev.Rebound | ev.UpdateDropped) -> None:
+        """Show on the timeline that the leaf's variable now names another tensor."""
+        cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)
+        if cohort and (isinstance(event, ev.Rebound) or event.variable) and event.site.line:
+            self._order += 1
+            self._mark(cohort, "rebind", event.site)
+
+    def _resumed(self, event: ev.Resumed) -> None:
+        """Forget what `.grad` held, since the program has run unobserved for a while."""
+        self.dropped.passes.clear()
+        self.cohorts.rebuild(event.leaves)
+        for cohort in self.cohorts.living:
+            cohort.release()
+            cohort.grad.applied_by = cohort.grad.cleared_read = cohort.latest.streak = cohort.latest.backward = None
+            cohort.grad.depth, cohort.grad.is_zero = 0, False
+            cohort.history.skip()
