@@ -35,13 +35,17 @@ class Interval:
 
 
 def smallest(items: Sequence[_T], is_enough: Callable[[frozenset[_T]], bool]) -> list[_T]:
-    """Find a small subset that is enough, given that all are and none is not. `is_enough` should remember its answers.
+    """Find a small subset of the items that is enough, given that all together are and the empty set is not.
 
     The last item of the shortest prefix that is enough must be needed, so each needed item takes one binary search.
+    `is_enough` should remember its answers, since it may be asked about a subset twice.
     """
     needed: frozenset[_T] = frozenset()
     count = len(items)
     while count and not (needed and is_enough(needed)):
+        if needed and is_enough(needed | {items[count - 1]}):  # the two halves of one edit are often neighbours
+            needed |= {items[count - 1]}
+            break
         low, high = 0, count
         while high - low > 1:
             middle = (low + high) // 2

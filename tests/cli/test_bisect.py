@@ -66,6 +66,12 @@ def test_one_among_many_takes_about_log_n_trials(culprit):
     assert is_enough.cache_info().misses <= math.ceil(math.log2(100)) + 1
 
 
+def test_two_neighbours_that_need_each_other_take_only_one_search():
+    is_enough = cache(lambda chosen: {40, 41} <= chosen)
+    assert smallest(range(100), is_enough) == [40, 41]
+    assert is_enough.cache_info().misses <= math.ceil(math.log2(100)) + 3
+
+
 def test_what_the_cause_needs_is_kept_and_what_only_needs_itself_is_not():
     assert smallest(range(20), lambda chosen: {4, 11} <= chosen and (1 in chosen) == (18 in chosen)) == [4, 11]
 
