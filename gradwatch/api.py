@@ -101,6 +101,7 @@ class Watched(Generic[_P, _R]):
         return str(self._function.__qualname__)  # by name, like the function that it stands for
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        """Call the function under watch, starting the watch if this is the first call."""
         if self._watcher is None or not self._watcher.is_running:
             self._watcher = self._start()
             self._watcher.start()

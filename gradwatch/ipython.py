@@ -102,6 +102,7 @@ class _Extension:
             _display(report, page.fragment(report))
 
     def _why(self, expression: str) -> None:
+        """Evaluate an expression, and show why that tensor got no gradient from the latest backward pass."""
         from IPython.display import display
 
         if not (name := expression.partition("#")[0].strip()):

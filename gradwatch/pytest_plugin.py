@@ -29,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker, and refuse bad settings before any test runs."""
     config.addinivalue_line("markers", "gradwatch(ignore=[]): fail this test on a gradient error or warning")
     config.pluginmanager.register(_Totals(config), "gradwatch-totals")
     if _watches_all(config) or config.getoption("gradwatch_baseline"):

@@ -43,6 +43,7 @@ def _with_local_rank_for_script(words: list[str]) -> list[str]:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Build the parser of the whole command, with a subparser for each subcommand."""
     parser = _Parser(prog="gradwatch", description="Find stale, lost and corrupt gradients in PyTorch programs.")
     parser.add_argument("--version", action="version", version=f"gradwatch {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -143,6 +144,7 @@ def _add_explain_command(commands: _Commands) -> None:
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `run` and `check` share."""
     _add_program_arguments(parser)
     _add_thorough_argument(parser)
     _add_seed_argument(parser)
@@ -193,6 +195,7 @@ def _parse_records(arguments: argparse.Namespace) -> None:
 
 
 def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say what is made of a report, which `run`, `check` and `show` share."""
     parser.add_argument("--json", metavar="OUT", help="write the report as JSON")
     parser.add_argument("--html", metavar="OUT", help="write the report as one web page, with a timeline")
     parser.add_argument("--sarif", metavar="OUT", help="write the findings as SARIF 2.1.0")

@@ -26,7 +26,8 @@ from gradwatch.records.page import page
 from gradwatch.records.text import describe
 from gradwatch.report.file_kinds import checked_path
 from gradwatch.report.storage import write_atomically
-from gradwatch.report.streams import encodable, print_message
+from gradwatch.report.streams import print_message
+from gradwatch.report.wording import encodable
 
 _FORMATS: dict[str, Callable[[Comparison], str]] = {"json": as_json, "html": page}
 _MOST_FILES = 10

@@ -10,7 +10,7 @@ import sys
 import textwrap
 from itertools import groupby
 
-from gradwatch.report.streams import encodable
+from gradwatch.report.wording import encodable
 from gradwatch.rules.engine.rule import Rule
 from gradwatch.run.catalog import RULES
 from gradwatch.run.settings import check_rule

@@ -40,6 +40,7 @@ class _Run:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Patch the script's findings, and return 0 only if none is left."""
     program = Program.from_words(arguments.program, arguments.is_module)
     words = ["--steps", str(arguments.steps)] if arguments.steps else []
     if arguments.thorough:

@@ -32,6 +32,7 @@ class SignalForwarder:
         self._detector: GroupSignalDetector | None = None
 
     def __enter__(self) -> SignalForwarder:
+        """Take over each signal that is not being ignored, and start the helper that tells who else was sent one."""
         if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
             for number in _FORWARDED:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -77,6 +78,7 @@ class SignalForwarder:
             signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        """Pass a signal on to the child, unless it went to the whole process group and the child has it already."""
         if number in _ENDING:
             self.ending_signal = number
         if self._pid is None:

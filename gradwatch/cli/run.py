@@ -39,13 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     has_stuck_threads = False
     if not session.is_forked:  # else the script called `os.fork`, and the report is its parent's to make
-        if session.limit.is_reached:
-            step_limit.end_children()
-            has_stuck_threads = not step_limit.threads_end_soon()
-        if has_stuck_threads:
-            run_exit_handlers()
-        else:
-            wait_and_run_exit_handlers()
+        has_stuck_threads = _let_program_exit(was_stopped=session.limit.is_reached)
         if plan.handover:
             plan.handover.post_status(_as_parent_sees_it(status, error, is_command))
             session.finish(error)
@@ -61,6 +55,20 @@ def main(arguments: argparse.Namespace) -> int:
         sys.excepthook = lambda *_: None
         raise error
     return status
+
+
+def _let_program_exit(*, was_stopped: bool) -> bool:
+    """Wait for the program's threads and run its exit handlers, while they can still be watched.
+
+    After a stop at the step limit, its children and threads may wait forever. Return whether any thread still does.
+    """
+    if was_stopped:
+        step_limit.end_children()
+        if not step_limit.threads_end_soon():
+            run_exit_handlers()
+            return True
+    wait_and_run_exit_handlers()
+    return False
 
 
 def _as_parent_sees_it(status: int, error: BaseException | None, is_command: bool) -> int:

@@ -14,6 +14,7 @@ from gradwatch.report.wording import by_severity, relative
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Print the merged report or its patch, write the output files, and return the exit status."""
     paths = list({os.path.realpath(path): path for path in arguments.reports}.values())
     outputs = Outputs.from_flags(arguments, inputs=paths)
     scripts: list[str] = []

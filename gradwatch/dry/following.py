@@ -83,6 +83,7 @@ def enter_at_start(folder: str) -> None:
     os.execve = StandIn(os.execve, _with_given_environment)
 
     def watch_from_first_child() -> None:
+        """Start the watch just before this process starts a child, so that the child is watched too."""
         process = sys.modules["multiprocessing.process"].BaseProcess
         original = process.start
 

@@ -98,11 +98,11 @@ class Functions:
         """Return a replacement for `io.FileIO` that opens through the view. Native files count as its instances."""
         native, default_opener = io.FileIO, self._opener
 
-        class Kind(type(native)):  # type: ignore[misc]
+        class FileIOType(type(native)):  # type: ignore[misc]
             def __instancecheck__(cls, instance: object) -> bool:
                 return isinstance(instance, native) if cls is FileIO else type.__instancecheck__(cls, instance)
 
-        class FileIO(native, metaclass=Kind):  # type: ignore[misc, valid-type]
+        class FileIO(native, metaclass=FileIOType):  # type: ignore[misc, valid-type]
             def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
                 super().__init__(file, mode, closefd, opener or default_opener)
 
@@ -229,6 +229,7 @@ class Functions:
     def rename(
         self, original: Original, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
     ) -> None:
+        """Replace `os.rename` and `os.replace`. On Windows the first refuses a target that exists."""
         source, target = (
             self.view.locate(src, src_dir_fd, follow=False),
             self.view.locate(dst, dst_dir_fd, follow=False),

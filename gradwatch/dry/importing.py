@@ -31,6 +31,7 @@ class AfterImport:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        """Let the other finders find the module, and wrap its loader so that the action runs once it has loaded."""
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True

@@ -32,6 +32,7 @@ class Natives:
         self.view = view
 
     def install(self) -> None:
+        """Have each library in the table patched as soon as it is imported."""
         reads, writes, shares = self._for_reading, self._for_writing, self._for_sharing
         # By module: the function, the position and the name of its path, and what it does there.
         table: dict[str, list[tuple[str, int, str, PathChooser]]] = {

@@ -28,6 +28,7 @@ class StandIn:
         self._paths = paths
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the replacement, and make any error look as if the original had raised it."""
         try:
             return self._replacement(self._original, *args, **kwargs)
         except BaseException as error:

@@ -90,7 +90,7 @@ class Split(NamedTuple):
 
 
 class SamplesTested(NamedTuple):
-    """It was measured whether the prediction for one sample depends on the inputs of the others."""
+    """This measurement shows whether the prediction for one sample depends on the inputs of the others."""
 
     graph: PassGraph
     splits: tuple[Split, ...]
@@ -112,7 +112,7 @@ class Rows(NamedTuple):
 
 
 class RowsTested(NamedTuple):
-    """It was measured which rows of the batch get any gradient from the loss."""
+    """This measurement shows which rows of the batch get any gradient from the loss."""
 
     graph: PassGraph
     rows: tuple[tuple[Rows, ...], ...]

@@ -30,7 +30,7 @@ class LoaderPass:
     site: Site
     began: Moment
     source: Hashable
-    """It is equal for passes over the same samples."""
+    """This key is equal for passes over the same samples."""
     size: int | None
     """This tells how many samples the sampler draws from, where that is known."""
     members: frozenset[Sample] | None

@@ -16,11 +16,7 @@ from gradwatch.model import fixes
 
 @repair.register
 def add_clear(fix: fixes.AddClear, sources: Sources) -> list[Change]:
-    """Add the missing `optimizer.zero_grad()`: before the backward pass if each one is applied, or else after the step.
-
-    If the code nearly has one, that is mended instead: a `zero_grad` that is never called, that clears only some of the
-    parameters, or that belongs to an accumulation which the step is outside of.
-    """
+    """Add the missing `optimizer.zero_grad()`, or mend a clear that the code nearly has."""
     script, update = sources.at(fix.update)
     optimizer, previous = names.stepped_optimizer(script, update), fix.previous_update
     require(not previous.line or (previous.place, previous.library) == (fix.update.place, fix.update.library))
@@ -29,43 +25,47 @@ def add_clear(fix: fixes.AddClear, sources: Sources) -> list[Change]:
             return [script.append(uncalled, "()")]
     if is_in(script, fix.partial_clear) and isinstance(clear := sources.within(script, fix.partial_clear), ast.Expr):
         return _clear_whole_optimizer(script, clear, optimizer)
-
     step = only(syntax.methods(update, "step"))
-    if step.receiver is optimizer and (step.call.args or step.call.keywords):  # the backward pass is in a closure
-        backward = sources.within(script, fix.at)
-        require(
-            syntax.function_name(script, backward) in mentions(step.call) and not syntax.loop_around(script, backward)
-        )
-        anchor = first_backward(script, backward)
-        return [script.before(anchor, f"{names.text_at(script, optimizer, anchor)}.zero_grad()")]
+    if step.receiver is optimizer and (step.call.args or step.call.keywords):
+        return _clear_in_closure(script, sources.within(script, fix.at), step)
+    if guard := _guard_with_clear_only(script, update, optimizer):
+        # Only every nth pass clears, so it is the step that is outside the accumulation, and it moves in.
+        require(syntax.is_periodic(guard) and guard in syntax.later(script, update)[:1] and step.receiver is optimizer)
+        return [script.take_out(update), script.before(guard.body[0], *script.lines_of(update))]
+    return _insert_clears(fix, sources, optimizer)
 
-    loop = syntax.loop_around(script, update)
-    for clear_call in syntax.methods(loop or script.tree.scope(update), "zero_grad"):
-        statement = syntax.statement_of(script, clear_call.call)
-        guard = script.tree.parents[statement]
-        if (
-            isinstance(guard, ast.If)
-            and syntax.same(clear_call.receiver, optimizer)
-            and not syntax.contains(guard, update)
-        ):
-            # Only every n-th pass clears, so it is the step that is outside the accumulation.
-            require(
-                syntax.is_periodic(guard) and guard in syntax.later(script, update)[:1] and step.receiver is optimizer
-            )
-            return [script.take_out(update), script.before(guard.body[0], *script.lines_of(update))]
 
-    lines = {site.line for site in fix.other_updates if is_in(script, site) and not site.library}
-    optimizers = [optimizer, *_never_cleared(script, update, optimizer, lines)]
+def _clear_in_closure(script: Script, backward: ast.stmt, step: syntax.Method) -> list[Change]:
+    """Put `zero_grad()` before the backward pass in the closure that `step` is given."""
+    require(syntax.function_name(script, backward) in mentions(step.call) and not syntax.loop_around(script, backward))
+    anchor = first_backward(script, backward)
+    return [script.before(anchor, f"{names.text_at(script, step.receiver, anchor)}.zero_grad()")]
+
+
+def _guard_with_clear_only(script: Script, update: ast.stmt, optimizer: ast.expr) -> ast.If | None:
+    """Return an `if` near the update that holds the optimizer's `zero_grad()`, and not the update itself."""
+    for clear in syntax.methods(syntax.loop_around(script, update) or script.tree.scope(update), "zero_grad"):
+        guard = script.tree.parents[syntax.statement_of(script, clear.call)]
+        if isinstance(guard, ast.If) and syntax.same(clear.receiver, optimizer) and not syntax.contains(guard, update):
+            return guard
+    return None
+
+
+def _insert_clears(fix: fixes.AddClear, sources: Sources, optimizer: ast.expr) -> list[Change]:
+    """Add `zero_grad()` before the backward pass if every pass is applied at once, and otherwise after the step.
+
+    Other optimizers that apply the same pass, and have no clear either, get one too.
+    """
+    script, update = sources.at(fix.update)
+    other_lines = {site.line for site in fix.other_updates if is_in(script, site) and not site.library}
+    optimizers = [optimizer, *_never_cleared(script, update, optimizer, other_lines)]
     if is_in(script, fix.at) and runs_once_for(script, backward := sources.within(script, fix.at), update):
         anchor = first_backward(script, backward)
-        added = script.before(
-            anchor, *(f"{names.text_at(script, cleared, anchor)}.zero_grad()" for cleared in optimizers)
-        )
-        return [added, *_remove_outer_clear(script, anchor, optimizer)]
+        clears = [f"{names.text_at(script, cleared, anchor)}.zero_grad()" for cleared in optimizers]
+        return [script.before(anchor, *clears), *_remove_outer_clear(script, anchor, optimizer)]
     require(isinstance(update, ast.Expr))
-    return [
-        script.after(end_of_update(script, update), *(f"{script.text(cleared)}.zero_grad()" for cleared in optimizers))
-    ]
+    clears = [f"{script.text(cleared)}.zero_grad()" for cleared in optimizers]
+    return [script.after(end_of_update(script, update), *clears)]
 
 
 @repair.register

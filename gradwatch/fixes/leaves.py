@@ -27,9 +27,10 @@ def update_in_place(fix: fixes.UpdateInPlace, sources: Sources) -> list[Change]:
 
     Where the new value is not a change of the old one, it is made the next step's leaf instead.
     """
-    script, first = sources.at(fix.at)
-    reported = [first, *(sources.within(script, site) for site in fix.others if site.line)]
-    target, value = expect(first, ast.Assign).targets[0], expect(first, ast.Assign).value
+    script, statement = sources.at(fix.at)
+    reported = [statement, *(sources.within(script, site) for site in fix.others if site.line)]
+    first = expect(statement, ast.Assign)
+    target, value = first.targets[0], first.value
     if isinstance(value, ast.ListComp | ast.DictComp):
         member = value.elt if isinstance(value, ast.ListComp) else value.value
         require(not fix.is_in_optimizer and syntax.attributes(member, "grad"))
@@ -37,40 +38,48 @@ def update_in_place(fix: fixes.UpdateInPlace, sources: Sources) -> list[Change]:
         return [script.replace(member, f"{script.operand(member)}.detach().requires_grad_()")]
     if isinstance(target, ast.Tuple) or not _keeps_shape(value, target):
         require(not fix.is_in_optimizer and set(reported) == {first})
-        return _make_leaf_again(sources, script, expect(first, ast.Assign))
+        return _make_leaf_again(sources, script, first)
 
     # A crash at the first tensor hides the same mistake on the lines beside it.
-    updates = [
-        expect(node, ast.Assign) for node in syntax.block(script, first) if node in reported or _is_descent(node)
-    ]
+    siblings = syntax.block(script, first)
+    updates = [expect(node, ast.Assign) for node in siblings if node in reported or _is_descent(node)]
     require(set(reported) <= set(updates))
-    scope, lines = script.tree.scope(first), []
+    lines = _under_no_grad(script, first, _all_in_place(script, updates))
+    if not fix.is_in_optimizer:
+        lines += _clears_after(script, updates)
+    return [script.replace_lines(updates[0], updates[-1], lines)]
+
+
+def _all_in_place(script: Script, updates: list[ast.Assign]) -> list[str]:
+    """Return adjacent assignments in their in-place form, with the comments and blank lines between them."""
+    lines = []
     for update, following in zip(updates, [*updates[1:], None]):
         target = only(update.targets)
         require(_keeps_shape(update.value, target))
-        require(len(syntax.assignments(syntax.block(script, first), source.last_name(target))) <= 1)
+        require(len(syntax.assignments(syntax.block(script, update), source.last_name(target))) <= 1)
         lines += _in_place(script, update)
         if following:
             start, end = script.after(update).start, script.span(following)[0]
             require(not syntax.between(script, update, following))
             lines += [line.strip() for line in script.between(start, end).splitlines()[1:-1]]
-    lines = _under_no_grad(script, first, lines)
-    # The new tensor came without a gradient. The old one keeps its own, so it now needs a clear.
-    is_repeated = syntax.loop_around(script, first) or not isinstance(scope, ast.Module)
-    if is_repeated and not fix.is_in_optimizer and not syntax.methods(script.tree.module, "zero_grad"):
-        uncleared = [update.targets[0] for update in updates if not is_cleared(scope, update.targets[0])]
-        require(
-            not uncleared
-            or not (syntax.methods(script.tree.module, "zero_") and names.loop_source(script, uncleared[0]))
-        )
-        require(
-            not any(
-                syntax.uses(syntax.attributes(syntax.later(script, updates[-1]), "grad"), tensor)
-                for tensor in uncleared
-            )
-        )
-        lines += [f"{script.text(tensor)}.grad = None" for tensor in uncleared]
-    return [script.replace_lines(updates[0], updates[-1], lines)]
+    return lines
+
+
+def _clears_after(script: Script, updates: list[ast.Assign]) -> list[str]:
+    """Return the `.grad = None` lines that these updates need once they are in place.
+
+    A new tensor came without a gradient. The old one keeps its own, which the next pass would add to.
+    """
+    scope = script.tree.scope(updates[0])
+    is_repeated = syntax.loop_around(script, updates[0]) or not isinstance(scope, ast.Module)
+    if not is_repeated or syntax.methods(script.tree.module, "zero_grad"):
+        return []
+    uncleared = [update.targets[0] for update in updates if not is_cleared(scope, update.targets[0])]
+    if uncleared and names.loop_source(script, uncleared[0]):  # another loop may clear them under another name
+        require(not syntax.methods(script.tree.module, "zero_"))
+    later_grads = syntax.attributes(syntax.later(script, updates[-1]), "grad")
+    require(not any(syntax.uses(later_grads, tensor) for tensor in uncleared))
+    return [f"{script.text(tensor)}.grad = None" for tensor in uncleared]
 
 
 @repair.register

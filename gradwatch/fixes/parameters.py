@@ -6,6 +6,7 @@ Each registered function handles one type of fix from `model/fixes.py`. Where th
 
 import ast
 import re
+from itertools import takewhile
 
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import leaves, names, syntax
@@ -16,44 +17,50 @@ from gradwatch.model import fixes
 
 @repair.register
 def rebuild_optimizer(fix: fixes.RebuildOptimizer, sources: Sources) -> list[Change]:
-    """Move the optimizer's construction, with its schedulers, below the code that replaces the model's tensors.
-
-    An optimizer that has been used by then is made a second time there instead.
-    """
-    elsewhere, cause = sources.at(fix.made)
-    if in_place := leaves.replace_rewrapping(elsewhere, cause):
+    """Make the optimizer hold the tensors that the model has now, mostly by constructing it after they are replaced."""
+    cause_script, cause = sources.at(fix.made)
+    if in_place := leaves.replace_rewrapping(cause_script, cause):
         return in_place
     script, statement = sources.at(fix.at)
     made = expect(statement, ast.Assign)
-    optimizer, call = only(made.targets), expect(made.value, ast.Call)
-    require(names.is_optimizer_call(call))
-    models = [
-        method.receiver for method in syntax.methods(names.given_parameters(call), "parameters", "named_parameters")
-    ]
+    call = expect(made.value, ast.Call)
+    require(len(made.targets) == 1 and names.is_optimizer_call(call))
+    listings = syntax.methods(names.given_parameters(call), "parameters", "named_parameters")
+    models = [method.receiver for method in listings]
     if cause in syntax.earlier(script, made) and not fix.is_replacement:
         return _other_model(sources, script, made, cause, only(models))
+    last = _last_replacement(script, made, models, cause, syntax.function_name(cause_script, cause))
+    return _construct_after(script, made, last)
 
-    def is_change(node: ast.stmt) -> bool:
-        """Does this statement replace the model's tensors, by itself or through a call?"""
+
+def _last_replacement(
+    script: Script, made: ast.Assign, models: list[ast.expr], cause: ast.stmt, function: str
+) -> ast.stmt:
+    """Return the last statement below the optimizer's construction, `made`, that replaces tensors of its models.
+
+    `cause` was seen to replace one. It may lie in `function`, and then a call of that function counts.
+    """
+
+    def replaces(node: ast.stmt) -> bool:
         is_cause = node is cause or (isinstance(node, ast.If) and cause in ast.walk(node))
-        is_call = isinstance(node, ast.Expr | ast.Assign) and syntax.calls(
-            node, syntax.function_name(elsewhere, cause) or "?"
-        )
+        is_call = isinstance(node, ast.Expr | ast.Assign) and function and syntax.calls(node, function)
         return bool(is_cause or is_call) and any(last_name(model) in mentions(node) for model in models)
 
-    changes = list(filter(is_change, syntax.later(script, made)))
-    require(changes)
-    last = changes[-1]
-    for node in syntax.later(script, last):  # further layers are often replaced right below
+    def assigns_a_layer(node: ast.stmt) -> bool:
         if not isinstance(node, ast.Assign) or not syntax.find(node.value, ast.Call):
-            break
-        if not any(
-            isinstance(target, ast.Attribute) and syntax.uses(target, model)
-            for target in node.targets
-            for model in models
-        ):
-            break
-        last = node
+            return False
+        attributes = [target for target in node.targets if isinstance(target, ast.Attribute)]
+        return any(syntax.uses(attributes, model) for model in models)
+
+    replacements = list(filter(replaces, syntax.later(script, made)))
+    require(replacements)
+    # Further layers are often replaced right below.
+    return [replacements[-1], *takewhile(assigns_a_layer, syntax.later(script, replacements[-1]))][-1]
+
+
+def _construct_after(script: Script, made: ast.Assign, last: ast.stmt) -> list[Change]:
+    """Move the optimizer's construction below `last`, with its schedulers. If it is used before that, repeat it."""
+    optimizer, call = made.targets[0], expect(made.value, ast.Call)
     passed = [*syntax.between(script, made, last), last]
     require(not syntax.uses(last, optimizer))
     require(not any(syntax.uses(call.keywords, target) for target in syntax.stores(passed)))
@@ -64,10 +71,8 @@ def rebuild_optimizer(fix: fixes.RebuildOptimizer, sources: Sources) -> list[Cha
         return [script.after(last, *script.lines_of(made))]
     require(not any(syntax.uses(passed, target) for target in syntax.stores(schedulers)))
     moved = [made, *schedulers]
-    return [
-        *map(script.take_out, moved),
-        script.after(last, *(line for node in moved for line in script.lines_of(node))),
-    ]
+    lines = [line for node in moved for line in script.lines_of(node)]
+    return [*map(script.take_out, moved), script.after(last, *lines)]
 
 
 @repair.register

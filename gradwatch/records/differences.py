@@ -334,7 +334,7 @@ def in_update(pair: StepPair, apart: TensorDistances) -> Difference:
         if not changed_options(*groups) and groups[0].optimizer == groups[1].optimizer and times is None:
             advice = "the optimizer's options agree, so its state or its code differs"
     if times and list(changed) == ["lr"]:
-        likeness = likeness.replace("a constant factor", "another rate")
+        likeness = likeness.replace("a constant factor", "another learning rate")
     return _of_tensors(
         pair,
         "update",

@@ -58,12 +58,16 @@ Ending = Literal["finished", "stopped", "crashed", "killed"]
 
 
 class Line(msgspec.Struct, frozen=True, array_like=True):
+    """A line of the program is stored with its text, so that a comparison needs no source files."""
+
     file: str
     line: int
     source: str
 
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
+    """A tensor is described once, in the file's table. Steps refer to it by its index there."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -74,6 +78,8 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ModuleInfo(msgspec.Struct, frozen=True, array_like=True):
+    """A module is described by its name, its class and its plain attributes, such as `p` of a `Dropout`."""
+
     name: str
     kind: str
     attributes: tuple[tuple[str, Plain], ...]

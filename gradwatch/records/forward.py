@@ -300,7 +300,7 @@ class ForwardComparison:
         for ours, theirs in _paired_modules(a, b, renamed):
             if ours[0].info.kind == fmt.LABELS:
                 labels += _value_pairs(ours, theirs, "inputs", self.is_split_alike)
-            elif (
+            elif (  # calls without autograd, such as a rollout's, count only if both runs made equally many
                 ours[0].raw.grad_enabled
                 or len(ours) * len(b.passes) == len(theirs) * len(a.passes)
                 or not self.is_split_alike
@@ -341,7 +341,7 @@ class ForwardComparison:
         return max((pair.size for pair in self.value_pairs if pair.calls[0].raw.grad_enabled), default=None)
 
     def first(self, tolerance: float, is_loss_same: bool) -> tuple[ValuePair, int] | None:
-        """Give the first value that differs, and how many calls have ended the same way before it."""
+        """Return the first value that differs by more than `tolerance`, and how many calls agreed before it."""
         same: set[int] = set()
         last = next((pair for pair in reversed(self.value_pairs) if pair.calls[0].raw.grad_enabled), None)
         for pair in self.value_pairs:

@@ -55,19 +55,16 @@ class Judge:
         self.first: Difference | None = None
         self.steps: list[StepDifference] = []
         self.judged = start.a
-        """This is the last step of run A that was judged.
-
-        Judging ends at a difference, or once rounding is too large.
-        """
+        """This is the last step of run A that was judged, before a difference or too much rounding ended that."""
         self.precision: Precision = "float32"
         self.tolerance = 0.0
         self.one_sided: tuple[dict[str, None], dict[str, None]] = {}, {}
         """For each run, these are the names of untrained tensors that the other run lacks."""
         self.suspicious_size: float | None = None
-        """This is the difference of the first gradient, where it is too large for its cause and yet within the
-        tolerance."""
+        """The gradients differed by this much after equal forward passes: within the tolerance, but suspiciously large.
+        """
         self.unmatched: tuple[str, str] | None = None
-        """This is a name from each run, where both train tensors that have no match in the other."""
+        """Where both runs train tensors that have no match in the other, this names one from each."""
         self.has_unjudgeable_step = False
         """This is true if a step with such unmatched tensors had neither an output nor a loss to be judged by."""
         self.evaluations_and_saves = EvaluationAndSaveJudge(labels, len(a.files) == len(b.files))
@@ -88,17 +85,8 @@ class Judge:
             ours, theirs = (update.tensors.take(rows) for update, rows in zip(updates, match.rows))
             pair, tolerance = StepPair(start.a + index + 1, self._labels, updates, ours, theirs), None
             if is_judging:
-                self._precisions.update(backward.precision for update in updates for backward in update.passes)
-                self.precision = max(self._precisions, key=PRECISIONS.index)
-                self._tolerances.begin(ours, theirs, match.slots, self._precisions)
-                self.first = self._judge_weights(pair, match)
-                if is_judging := bool(self.first) or self._tolerances.gradient <= LIMIT:
-                    self.first = self.first or self._judge_update(pair)
-                    self.judged, tolerance = pair.step, min(self._tolerances.gradient, LIMIT)
-                    self.tolerance = max(self.tolerance, tolerance)
-                    self._tolerances.accept()
-                    self._judge_between_updates(pair)
-                    self._previous, is_judging = pair, self.first is None
+                tolerance = self._judge_step(pair, match)
+                is_judging = tolerance is not None and self.first is None
             self.steps.append(_measure(pair, tolerance))
         if is_judging and len(a) - start.a == len(b) - start.b and a.end.ending == b.end.ending:
             self.first = self._compare_evaluations_and_saves(
@@ -107,6 +95,26 @@ class Judge:
         if self.first and self.unmatched:
             so_far = self.first.same_so_far.replace("the weights", "the weights that could be matched")
             self.first = replace(self.first, same_so_far=so_far)
+
+    def _judge_step(self, pair: StepPair, match: Match) -> float | None:
+        """Judge one step, and set `first` if it differs.
+
+        Return the tolerance that was used, or `None` if rounding has grown too large for the step to be judged.
+        """
+        self._precisions.update(backward.precision for update in pair.updates for backward in update.passes)
+        self.precision = max(self._precisions, key=PRECISIONS.index)
+        self._tolerances.begin(pair.a, pair.b, match.slots, self._precisions)
+        self.first = self._judge_weights(pair, match)
+        can_be_judged = self._tolerances.gradient <= LIMIT
+        if not self.first and not can_be_judged:
+            return None
+        self.first = self.first or self._judge_update(pair)
+        tolerance = min(self._tolerances.gradient, LIMIT)
+        self.judged, self.tolerance = pair.step, max(self.tolerance, tolerance)
+        self._tolerances.accept()
+        self._judge_between_updates(pair)
+        self._previous = pair
+        return tolerance
 
     def _compare_evaluations_and_saves(
         self, step: int, ours: EvaluationsAndSaves, theirs: EvaluationsAndSaves
@@ -310,11 +318,13 @@ def _measure(pair: StepPair, tolerance: float | None) -> StepDifference:
     rows = np.flatnonzero(a.is_updated | b.is_updated)
     parts = [(x[rows], y[rows]) for x, y in ((a.weights, b.weights), (a.grads, b.grads), (a.changes, b.changes))]
     measured = [(distances(*both), sizes(*both)) for both in parts]
-    holders: dict[str, int] = {}
-    numbers = np.array([holders.setdefault(module_of(a.infos[row].name), len(holders)) for row in rows], np.intp)
+    module_numbers: dict[str, int] = {}
+    numbers = np.array(
+        [module_numbers.setdefault(module_of(a.infos[row].name), len(module_numbers)) for row in rows], np.intp
+    )
     each = np.sqrt(ratios(*(np.bincount(numbers, values**2).astype(float) for values in measured[1])))
     weights, gradient, update = (_rounded(overall(*both)) if len(rows) else None for both in measured)
-    modules = dict(zip(holders, map(_rounded, each.tolist())))
+    modules = dict(zip(module_numbers, map(_rounded, each.tolist())))
     return StepDifference(pair.step, weights, gradient, update, _rounded(tolerance), modules)
 
 

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Iterator
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradwatch.model.report import Bucket, Location
 from gradwatch.records.differences import module_of
@@ -25,6 +25,7 @@ Values = dict[int, float | None]
 
 
 def page(result: ComparisonData) -> str:
+    """Return the whole comparison as one document that loads nothing from anywhere."""
     a, b = result.runs
     rows = (f"<dt>{markup.text(label)}</dt><dd>{markup.prose(phrase)}</dd>" for label, phrase in facts(result))
     body = Template(markup.asset("comparison.html")).substitute(
@@ -65,33 +66,83 @@ def _lines(result: ComparisonData) -> Iterator[str]:
 
 def _data(result: ComparisonData) -> dict[str, Any]:
     """Return what the page's script draws: the charts' series, and the rows of the heat map."""
-    a, first = result.runs[0], result.first
-    last = max(1, *(a.start + run.steps - run.start for run in result.runs), first.step if first else 0)
+    first = result.first
+    ends = (result.runs[0].start + run.steps - run.start for run in result.runs)
+    axis = _Axis(max(1, *ends, first.step if first else 0), first.step if first else 0)
+    charts = []
+    if losses := _loss_series(result, axis):
+        charts.append({"id": "loss", "title": "loss", "note": "", "scale": "", "series": losses})
+    if result.steps:
+        series = _difference_series(result, axis)
+        charts.append({"id": "difference", "title": "difference", "note": "relative", "scale": "log", "series": series})
+    return {
+        "steps": [1, axis.last_step],
+        "first": first and first.step,
+        "charts": charts,
+        "modules": _heat_map_rows(result, axis),
+    }
 
-    def buckets(values: Values, most: int) -> list[Bucket]:
-        """Merge the values into about `most` ranges of steps.
 
-        The step of the first difference gets a range to itself.
-        """
-        width, differing_step = math.ceil(last / most), first.step if first else 0
+class _Axis(NamedTuple):
+    """The charts and the heat map share one axis, of the steps of run A."""
+
+    last_step: int
+    differing_step: int
+    """This is the step of the first difference, or 0."""
+
+    def buckets(self, values: Values, most: int) -> list[Bucket]:
+        """Merge the values into about `most` ranges of steps. The differing step gets a range to itself."""
+        width = math.ceil(self.last_step / most)
         groups: dict[tuple[int, bool, bool], list[Bucket]] = {}
         for step, value in values.items():
-            single = Bucket(step, step, 1, value, value, value, value is None)
-            groups.setdefault(((step - 1) // width, step < differing_step, step > differing_step), []).append(single)
+            key = (step - 1) // width, step < self.differing_step, step > self.differing_step
+            groups.setdefault(key, []).append(Bucket(step, step, 1, value, value, value, value is None))
         return [functools.reduce(Bucket.joined, group) for group in groups.values()]
 
-    def series(label: str, values: Values, span: str = "") -> dict[str, Any]:
+    def series(self, label: str, values: Values, span: str = "") -> dict[str, Any]:
+        """Return one curve of a chart. `span` is the text for its first and last value."""
         label = printable(label)
-        return {"model": label, "label": label, "span": span, "buckets": buckets(values, _CURVE_BUCKETS)}
+        return {"model": label, "label": label, "span": span, "buckets": self.buckets(values, _CURVE_BUCKETS)}
+
+
+def _loss_series(result: ComparisonData, axis: _Axis) -> list[dict[str, Any]]:
+    """Return a curve for each run that has any loss, shifted so that the steps line up with run A's."""
+    losses = []
+    for run in result.runs:
+        numbered = enumerate(run.losses, 1 + result.runs[0].start - run.start)
+        values = {step: loss for step, loss in numbered if step > 0}
+        if any(loss is not None for loss in values.values()):
+            ends = values[min(values)], values[max(values)]
+            losses.append(axis.series(run.name, values, " → ".join(map(curves.figure, ends))))
+    return losses
+
+
+def _difference_series(result: ComparisonData, axis: _Axis) -> list[dict[str, Any]]:
+    """Return the curves of how far the gradients, the weights and the updates differ, and that of the tolerance."""
+    kinds = ["gradient", "weights", *(["update"] if result.unit == "update" else [])]
+    found = [axis.series(kind, {compared.step: getattr(compared, kind) for compared in result.steps}) for kind in kinds]
+    allowed: Values = {compared.step: compared.tolerance for compared in result.steps if compared.tolerance is not None}
+    return [*found, axis.series("the gradient's tolerance", allowed)]
+
+
+def _heat_map_rows(result: ComparisonData, axis: _Axis) -> list[heat_map.Row]:
+    """Return the tree of modules with the difference of their gradients. The one that differs first stands out."""
+    first = result.first
+    by_module: dict[str, Values] = {}
+    for compared in result.steps:
+        for name, size in compared.modules.items():
+            by_module.setdefault(name, {})[compared.step] = size
+    culprit = first.names[0] if first and first.names else ""
+    named = by_module.get(culprit) or by_module.get(module_of(culprit))
 
     def describe(modules: list[Values]) -> heat_map.Row:
-        """Return the heat map's row for some modules, with the largest of their differences at each step."""
+        """Return the row for some modules, with the largest of their differences at each step."""
         largest: Values = {}
         for values in modules:
             for step, value in values.items():
                 known = largest.get(step, 0.0)
                 largest[step] = None if value is None or known is None else max(value, known)
-        cells = buckets(dict(sorted(largest.items())), _MAP_BUCKETS)
+        cells = axis.buckets(dict(sorted(largest.items())), _MAP_BUCKETS)
         peaks = ["NaN" if cell.nonfinite else cell.high for cell in cells]
         at_first = next((peak for cell, peak in zip(cells, peaks) if first and cell.first_step == first.step), None)
         return {
@@ -100,31 +151,4 @@ def _data(result: ComparisonData) -> dict[str, Any]:
             "samples": [[cell.first_step, cell.last_step, "", peak] for cell, peak in zip(cells, peaks)],
         }
 
-    losses = []
-    for run in result.runs:
-        values = {step: loss for step, loss in enumerate(run.losses, 1 + a.start - run.start) if step > 0}
-        if any(loss is not None for loss in values.values()):
-            ends = values[min(values)], values[max(values)]
-            losses.append(series(run.name, values, " → ".join(map(curves.figure, ends))))
-    kinds = ("gradient", "weights", *(["update"] if result.unit == "update" else []))
-    differences = [
-        series(kind, {compared.step: getattr(compared, kind) for compared in result.steps}) for kind in kinds
-    ]
-    allowed: Values = {compared.step: compared.tolerance for compared in result.steps if compared.tolerance is not None}
-    differences.append(series("the gradient's tolerance", allowed))
-    by_module: dict[str, Values] = {}
-    for compared in result.steps:
-        for name, size in compared.modules.items():
-            by_module.setdefault(name, {})[compared.step] = size
-    culprit = first.names[0] if first and first.names else ""
-    named = by_module.get(culprit) or by_module.get(module_of(culprit))
-    charts = [
-        {"id": "loss", "title": "loss", "note": "", "scale": "", "series": losses},
-        {"id": "difference", "title": "difference", "note": "relative", "scale": "log", "series": differences},
-    ]
-    return {
-        "steps": [1, last],
-        "first": first and first.step,
-        "charts": [chart for chart in charts if (losses if chart["id"] == "loss" else result.steps)],
-        "modules": heat_map.rows(list(by_module.items()), describe, "(its own tensors)"),
-    }
+    return heat_map.rows(list(by_module.items()), describe, "(its own tensors)")

@@ -96,6 +96,7 @@ class RecordFile:
         return secrets.without_text(frame) if self.version == 1 and isinstance(frame, fmt.Step | fmt.End) else frame
 
     def _check(self, step: fmt.Step) -> None:
+        """Raise `ValueError` unless the step's sketches have the right sizes and its indices are in range."""
         blocks = (step.tensors, step.weights), (step.grad_rows, step.grads), (step.updated_rows, step.changes)
         if any(len(rows) * _SKETCH_BYTES != len(data) for rows, data in blocks):
             raise ValueError("it is damaged: a step has the wrong number of sketches")
@@ -108,6 +109,7 @@ class RecordFile:
         self._check_evaluations_and_saves(step.evaluations_and_saves)
 
     def _check_evaluations_and_saves(self, stored: fmt.EvaluationsAndSaves) -> None:
+        """Check the sizes of their sketches, and note that this file has some."""
         totals = [total for evaluation in stored.evaluations for total in evaluation.outputs]
         if any(len(total.sketch) not in (0, 4 * fmt.CALL_BUCKETS) or 0 in (total.sample or ()) for total in totals):
             raise ValueError("it is damaged: an evaluation has part of a sketch, or no elements")

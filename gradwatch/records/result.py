@@ -17,6 +17,8 @@ follows."""
 
 @dataclass(frozen=True)
 class SourceLine:
+    """A line of the program is given with its text as it was in that run."""
+
     file: str
     line: int
     source: str

@@ -121,6 +121,7 @@ class RecordedRun:
         return [(file, file.step(positions[index])) for file, positions in ranks if index < len(positions)]
 
     def __getitem__(self, index: int) -> Update:
+        """Read one update from every rank's file, with the shards of each tensor added up."""
         parts = self._parts(index)
         tensors = _tensors(*parts[0])
         for part in parts[1:]:

@@ -103,6 +103,7 @@ def _search(result: ComparisonData) -> list[_Line]:
 
 
 def headline(result: ComparisonData) -> str:
+    """Return the verdict in one line."""
     if result.first:
         return f"the runs part {where(result)}"
     if all(step.tolerance is None for step in result.steps):

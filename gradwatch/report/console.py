@@ -28,6 +28,8 @@ _OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
 
 
 class _Console(Console):
+    """This is rich's console, but a broken pipe does not end the process."""
+
     def on_broken_pipe(self) -> None:
         """Raise, where rich would end the process. That process is the user's program."""
         raise BrokenPipeError

@@ -72,6 +72,7 @@ def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
     odd = {frozenset(map(id, block)) for block in tree.odd_blocks(parameters)}
 
     def describe(members: list[Parameter]) -> Row:
+        """Return the row for some parameters, which shows the worst status among them."""
         tally: Counter[str] = Counter()
         for row in members:
             tally[row.status] += row.count

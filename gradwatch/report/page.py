@@ -67,6 +67,7 @@ def _verdict(report: ReportData) -> str:
 
 
 def _incidents(report: ReportData, has_buttons: bool = False) -> Iterator[str]:
+    """Yield a section for each spike or NaN."""
     for index, incident in enumerate(report.incidents):
         yield '<section class="gw-finding gw-incident">'
         yield f'<h3><span class="gw-rule">{incident_text.title(incident)}</span> '
@@ -89,6 +90,7 @@ def _samples(report: ReportData) -> Iterator[str]:
 
 
 def _experiments(report: ReportData) -> Iterator[str]:
+    """Yield a list item for each experiment. One that failed links to its finding."""
     findings = wording.by_severity(report.findings)
     for experiment in sorted(report.experiments, key=lambda experiment: experiment.outcome):
         where = f", at {place(experiment.location, report.root)}" if experiment.location.file else ""

@@ -13,8 +13,7 @@ from types import ModuleType
 from typing import TextIO
 
 from gradwatch.model.report import Finding, ReportData
-from gradwatch.report.wording import encodable as encodable
-from gradwatch.report.wording import printable
+from gradwatch.report.wording import encodable, printable
 
 
 def _console_view() -> ModuleType:

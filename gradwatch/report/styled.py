@@ -14,7 +14,7 @@ from gradwatch.report import wording
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
-"""It stands for a space inside backticks while rich wraps, so that code to be copied stays on one line."""
+"""This stands for a space inside backticks while rich wraps, so that code to be copied stays on one line."""
 _CODE = r"`[^`]*`"
 
 

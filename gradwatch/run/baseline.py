@@ -41,6 +41,8 @@ class Accepted:
 
 @dataclass(frozen=True)
 class _File:
+    """msgspec checks the file's JSON against these fields."""
+
     version: int
     accepted: tuple[Accepted, ...]
 

@@ -47,6 +47,7 @@ class Experiments(Extension):
         return (*others, *EXPERIMENT_RULES)
 
     def attach(self, observer: Observer) -> None:
+        """Add the experiments' probes. They are imported only now, since they need torch."""
         from gradwatch.experiments.observe.backwards import CustomBackwards
         from gradwatch.experiments.observe.dependence import Dependence
         from gradwatch.experiments.observe.loader_passes import LoaderPasses

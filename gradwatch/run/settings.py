@@ -204,6 +204,7 @@ def _section(path: Path) -> Mapping[str, object] | None:
 
 
 def _parse_toml(text: str) -> Mapping[str, object] | None:
+    """Return the table `[tool.gradwatch]` of a `pyproject.toml`, or `None` if it has none."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -220,6 +221,7 @@ def _parse_toml(text: str) -> Mapping[str, object] | None:
 
 
 def _parse_cfg(text: str) -> Mapping[str, object] | None:
+    """Return the section `[gradwatch]` of a `setup.cfg`, with its switches as booleans, or `None` if it has none."""
     # With no default section, the keys under another tool's [DEFAULT] are not taken for ours.
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
     try:

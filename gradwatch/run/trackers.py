@@ -28,6 +28,8 @@ class Tracker:
 
 
 class _Wandb(Tracker):
+    """This tracker logs to Weights & Biases, against a step metric of its own."""
+
     name = "wandb"
 
     def __init__(self, chosen: Any = None) -> None:
@@ -54,6 +56,8 @@ class _Wandb(Tracker):
 
 
 class _Mlflow(Tracker):
+    """This tracker logs to MLflow through a client, which unlike `mlflow.log_metrics` never starts a run."""
+
     name = "mlflow"
 
     def bind(self) -> Log | None:

@@ -56,6 +56,7 @@ class _Field:
     classes: Counter[int] = field(default_factory=Counter)
 
     def add(self, array: Any) -> None:
+        """Take in one batch's values. Integers with one for each row are also counted as classes."""
         finite = array[np.isfinite(array)]
         self.count, self.nonfinite = self.count + finite.size, self.nonfinite + array.size - finite.size
         if finite.size:
@@ -125,8 +126,8 @@ class BatchFacts:
     def trained_on(self, running: RunningPass, observer: Observer) -> EndTokenCounted | None:
         """Count the end token in the batches since the last backward pass, and return the totals if it is known."""
         if self._uncounted and not self._tally["sequences"]:
-            held = [value for frame in stack(running.call.frame) for value in variables(frame).values()]
-            self._tokenizer = self._tokenizer or _tokenizer_in(held)
+            objects = [value for frame in stack(running.call.frame) for value in variables(frame).values()]
+            self._tokenizer = self._tokenizer or _tokenizer_in(objects)
             token = self._tokenizer and self._tokenizer.eos_token_id
             self._end_token = token if type(token) is int else None
         batches, self._uncounted = self._uncounted, []
@@ -192,17 +193,17 @@ def _labels_in_losses(running: RunningPass) -> list[Any]:
     return [reading.array(labels) for labels in kept if labels is not None and devices.has_values(labels)]
 
 
-def _tokenizer_in(held: list[Any]) -> Any:
+def _tokenizer_in(objects: list[Any]) -> Any:
     """Find the one Transformers tokenizer among these objects and their attributes."""
     members = [
         member
-        for value in held
+        for value in objects
         if not isinstance(value, list | tuple | dict)
         for _, member in containers.items_of(value) or ()
     ]
     found = {
         id(value): value
-        for value in (*held, *members)
+        for value in (*objects, *members)
         if any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__)
     }
     return found.popitem()[1] if len(found) == 1 else None

@@ -64,6 +64,7 @@ class Dependence(Probe):
         """This is the last pass of a dry run, kept for the experiments that must wait until the program has ended."""
 
     def before_backward(self, running: RunningPass) -> None:
+        """Count this line's passes, and run the experiments if this is one of the tested ones."""
         site = running.shape.site
         if site.place not in self._pass_counts:
             if len(self._pass_counts) >= _MOST_SITES:

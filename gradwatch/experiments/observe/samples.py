@@ -38,21 +38,11 @@ def measure(
     is no batch to test.
     """
     first_layers = [layer for layer in first_layers if not is_shared(graph, layer)]
-    members = set(passes.order)
-    usable = (found for found in predictions(graph) if found.consumer.inputs[found.operand] in members)
-    prediction, layouts = next(
-        ((found, ways) for found in usable if (ways := _layouts(found, first_layers))), (None, [])
-    )
-    if text and text.has_one_reading:
-        if text.sequences < 2:
-            raise CannotRun("a batch has only one sequence")
-        prediction, layouts = Prediction.of(text.term), [(text.sequences, 1 if text.is_time_first else text.length)]
-    if prediction is None:
-        raise CannotRun("no axis of the predictions matches a batch of two or more inputs")
+    prediction, layouts = _choose_prediction(graph, passes, first_layers, text)
     splits: list[Split] = []
     has_statistics = any(map(is_batch_norm, passes.order))
     failed: list[tuple[Split, dict[Op, Grads], set[int]]] = []
-    for count, inner in layouts:
+    for count, inner in layouts:  # the first layout that keeps the samples apart settles it
         middle = range(1, count - 1) if count > 2 else range(1, 2)  # so that a dependence on either side shows
         seeded = set(random.Random(trial).sample(middle, min(_MOST_SEEDED, count // 2)))
         samples = torch.arange(math.prod(prediction.rows), device="cpu") // inner % count
@@ -64,14 +54,14 @@ def measure(
             splits, failed = [split], []
             break
         failed.append((split, start_grads, seeded))
-    for split, start_grads, seeded in failed:
+    for split, start_grads, seeded in failed:  # go through again, and drop the stray gradient at each crossing
         crossings = Crossings(graph, split.samples, seeded, is_time=False)
         rest = _worst(passes, first_layers, passes.run(start_grads, crossings), split.samples, seeded)
-        is_left = rest is not None and rest.reached != rest.seeded
-        if rest and is_left and rest.entry.is_recurrent and len(rest.rows) == 2:
+        still_mixes = rest is not None and rest.reached != rest.seeded
+        if rest and still_mixes and rest.entry.is_recurrent and len(rest.rows) == 2:
             crossings.found.append(Crossing(rest.entry, (*rest.rows, rest.entry.shape[-1]), True))
         has_statistics |= crossings.has_statistics
-        if rest and not is_left and not crossings.found:
+        if rest and not still_mixes and not crossings.found:  # only statistics of the batch mixed them
             splits = [rest]
             break
         splits.append(split._replace(crossings=tuple(crossings.found)))
@@ -79,6 +69,22 @@ def measure(
         raise CannotRun("no gradient reaches the first layers")
     is_per_position = prediction.class_axis is not None and math.prod(prediction.rows) > splits[0].samples
     return SamplesTested(graph, tuple(splits), has_statistics, text is not None, is_per_position)
+
+
+def _choose_prediction(
+    graph: PassGraph, passes: ExtraPasses, first_layers: Sequence[FirstLayer], text: Alignment | None
+) -> tuple[Prediction, list[tuple[int, int]]]:
+    """Return the predictions to start from, with the ways to read their rows as samples (see `_layouts`)."""
+    if text and text.has_one_reading:
+        if text.sequences < 2:
+            raise CannotRun("a batch has only one sequence")
+        return Prediction.of(text.term), [(text.sequences, 1 if text.is_time_first else text.length)]
+    reachable = set(passes.order)
+    for prediction in predictions(graph):
+        is_reachable = prediction.consumer.inputs[prediction.operand] in reachable
+        if is_reachable and (layouts := _layouts(prediction, first_layers)):
+            return prediction, layouts
+    raise CannotRun("no axis of the predictions matches a batch of two or more inputs")
 
 
 def _layouts(prediction: Prediction, first_layers: Sequence[FirstLayer]) -> list[tuple[int, int]]:
@@ -90,6 +96,7 @@ def _layouts(prediction: Prediction, first_layers: Sequence[FirstLayer]) -> list
         return []
 
     def candidates() -> Iterator[tuple[int, int]]:
+        """Yield the layouts with the samples on the first axis, on the second, or flattened together with time."""
         if rows[0] in sizes or any(len(shape) == 1 and shape[0] % rows[0] == 0 for shape in shapes):
             yield rows[0], total // rows[0]
         has_features = prediction.class_axis is None and len(rows) == 2 and rows not in shapes

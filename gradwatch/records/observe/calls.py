@@ -197,6 +197,7 @@ class CallHooks:
         self._is_on = False
 
     def install(self) -> None:
+        """Put the hooks on, unless `torch.compile` has been used, and watch for its use and for exports."""
         self.has_met_compiler |= private.has_compiled()
         if self._is_on or self.has_met_compiler:
             return
@@ -206,6 +207,7 @@ class CallHooks:
         self._patches.on_undo(self._on_import(private.EXPORTER, self._patch_export).cancel)
 
     def _add_hooks(self) -> None:
+        """Register the global hooks that run before and after every module's `forward`."""
         self._hooks.undo()
         enter, leave = self._observer.guard(self._enter), self._observer.guard(self._leave)
 
@@ -236,6 +238,8 @@ class CallHooks:
             self._patches.wrap(exporter, "_export", self._wrap_export)
 
     def _wrap_export(self, original: Function) -> Function:
+        """Wrap `_export` so that the hooks are off while it runs."""
+
         def export(*args: Any, **kwargs: Any) -> Any:
             self._hooks.undo()
             try:
@@ -250,6 +254,8 @@ class CallHooks:
         return export
 
     def _wrap_compile(self, original: Function) -> Function:
+        """Wrap `torch.compile` so that its first use takes the hooks off for good."""
+
         def compile(*args: Any, **kwargs: Any) -> Any:
             if not kwargs.get("disable"):
                 self.has_met_compiler = True

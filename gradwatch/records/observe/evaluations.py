@@ -42,6 +42,7 @@ class _Sum:
         """
 
     def add(self, value: SketchedValue) -> None:
+        """Add the output of one more call."""
         self._is_ragged |= value.shape[1:] != self._shape[1:]
         self._elements += math.prod(value.shape)
         with np.errstate(all="ignore"):
@@ -54,6 +55,7 @@ class _Sum:
                 self._distinct[None] = math.prod(value.shape)
 
     def join(self, other: _Sum) -> None:
+        """Add another sum of the same output."""
         self._is_ragged |= other._is_ragged or other._shape[1:] != self._shape[1:]
         self._elements += other._elements
         self._square += other._square
@@ -75,6 +77,8 @@ class _Sum:
 
 @dataclass
 class _Evaluation:
+    """An evaluation in progress has a running sum for each output of its model."""
+
     module: weakref.ref[nn.Module]
     kind: str
     site: Site
@@ -86,6 +90,8 @@ class _Evaluation:
 
 
 class _Save(NamedTuple):
+    """A save is kept with the digest of its file's name, its line and its weights."""
+
     file: str
     site: Site
     tensors: list[fmt.Saved]

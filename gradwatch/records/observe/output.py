@@ -61,6 +61,8 @@ class TensorEntry:
 
 
 class PassEntry(NamedTuple):
+    """A backward pass is kept like this until it is written as a `format.Pass`."""
+
     loss: float | None
     site: Site
     precision: fmt.Precision
@@ -69,6 +71,8 @@ class PassEntry(NamedTuple):
 
 
 class GroupEntry(NamedTuple):
+    """A parameter group is kept like this, with its tensors' names, until it is written as a `format.Group`."""
+
     optimizer: str
     site: Site
     options: dict[str, fmt.Plain]

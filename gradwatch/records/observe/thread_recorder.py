@@ -269,9 +269,9 @@ class ThreadRecorder:
                 update.age = describe.age_of(step.optimizer, tensor) if update.age is None else update.age
         if is_first:
             for group in step.optimizer.param_groups:
-                if held := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
+                if in_group := [names[id(tensor)] for tensor in group["params"] if id(tensor) in names]:
                     kind = type(step.optimizer).__name__
-                    update.groups.append(GroupEntry(kind, step.site, describe.options_of(group), held))
+                    update.groups.append(GroupEntry(kind, step.site, describe.options_of(group), in_group))
 
     def after_step(self, step: StepRound) -> None:
         """Sketch the weights as the optimizer has left them."""
