@@ -7,11 +7,12 @@ import os
 import random
 import stat
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import TextIO
 
+from gradwatch.model.errors import own_failure
 from gradwatch.model.report import Finding, ReportData
 from gradwatch.report.wording import encodable, printable
 
@@ -77,15 +78,24 @@ def print_message(sentence: str) -> None:
     write_stderr(f"gradwatch: {printable(sentence)}\n")
 
 
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Drop any exception but one from a signal handler of the program's."""
+    try:
+        yield
+    except own_failure():
+        pass
+
+
 def write_stderr(text: str) -> None:
     """Write text to stderr as it is, in one piece. If stderr is closed, full or gone, the text is lost."""
     is_original = sys.stderr is sys.__stderr__
     stream: TextIO | None = sys.stderr
     if stream is None:
         return
-    with suppress(Exception):  # the program may have put any object there
+    with _unless_it_fails():  # the program may have put any object there
         stream.flush()
-    with suppress(Exception):
+    with _unless_it_fails():
         if is_original and not stream.isatty():
             # Bypass the buffer: if Python cannot flush it at exit, the exit status becomes 120.
             data = text.encode(stream.encoding, "backslashreplace")

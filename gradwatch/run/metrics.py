@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable
 
 from gradwatch.ledger.ledger import Ledger
+from gradwatch.model.errors import own_failure
 from gradwatch.model.measures import UpdateMeasured
 from gradwatch.report.streams import print_message
 from gradwatch.run.exceptions import raised
@@ -48,7 +49,7 @@ class Metrics:
             return
         try:
             self._target = self._log.bind()
-        except Exception as error:
+        except own_failure() as error:
             self._failed(error, event.step)
         # The program may end its run, or commit its own row, before the next pass.
         latest = self._ledger.latest
@@ -78,7 +79,7 @@ class Metrics:
             if log is not None:
                 self._has_logged = True
                 log(metrics, self._logged_step)
-        except Exception as error:
+        except own_failure() as error:
             self._failed(error, self._logged_step)
 
     def finish(self) -> None:

@@ -1,7 +1,9 @@
-"""This module keeps signals away from the threads that gradwatch starts."""
+"""This module keeps the program's signals working as they would without gradwatch: our threads take none of them, and
+our file operations lose no exception that a signal handler raises."""
 
 import signal
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -20,3 +22,35 @@ def blocked_for_new_threads() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def run_undisturbed(action: Callable[[], None]) -> None:
+    """Run `action` on another thread, wait for it, and raise what it has raised.
+
+    Python runs signal handlers on the main thread, between any two instructions. The `TimeoutError` of an alarm is an
+    `OSError`, so inside a file operation it would be swallowed, as by `os.path.exists`. Here a handler can only
+    interrupt the wait, and its exception goes on to the program once the action is over.
+    """
+    errors: list[BaseException] = []
+    running = threading.Lock()
+
+    def work() -> None:
+        try:
+            action()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            running.release()
+
+    running.acquire()
+    thread = threading.Thread(target=work, name="gradwatch")
+    try:
+        thread.start()
+        with running:  # unlike `join`, this can safely be tried again after an interruption
+            pass
+    finally:
+        if thread.ident is not None:
+            with running:
+                thread.join()
+    if errors:
+        raise errors.pop()

@@ -38,6 +38,7 @@ from gradwatch.run.metrics import Metrics
 from gradwatch.run.publisher import Publisher
 from gradwatch.run.saving import Autosave
 from gradwatch.run.settings import Settings, warn_of_unread_file
+from gradwatch.run.signals import run_undisturbed
 from gradwatch.run.step_counter import StepCounter
 from gradwatch.run.trackers import Log, Tracker
 
@@ -379,8 +380,8 @@ class Watcher:
 
     def _save(self, report: Report) -> None:
         try:
-            if self._callbacks.on_change:
-                self._callbacks.on_change(report)
+            if on_change := self._callbacks.on_change:
+                run_undisturbed(lambda: on_change(report))
         except own_failure(OSError) as error:
             self.unchecked(f"the report file could not be kept up to date: {error.strerror or error}")
         except own_failure() as error:

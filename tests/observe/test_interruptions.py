@@ -1,8 +1,10 @@
 """Ctrl-C, or an alarm whose handler raises, as a real signal at seeded moments of a loop."""
 
 import random
+import shutil
 import signal
 import sys
+import threading
 
 import pytest
 import torch
@@ -100,3 +102,32 @@ def test_a_loss_that_an_exception_keeps_from_its_backward_is_not_unused():
             except TimeoutError:
                 continue
     assert watch.report.findings == []
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs an alarm")
+def test_an_alarm_that_rings_while_the_report_is_being_saved_reaches_the_program(tmp_path, monkeypatch):
+    """`shutil.copymode` is called under `suppress(OSError)`, and a `TimeoutError` is one."""
+    copy_mode, rung = shutil.copymode, []
+
+    def ring(*paths):
+        if not rung:
+            rung.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM))
+        copy_mode(*paths)
+
+    def out_of_time(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(shutil, "copymode", ring)
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    before = signal.signal(signal.SIGALRM, out_of_time)
+    try:
+        with gradwatch.watch(quiet=True, save=tmp_path / "report.json") as watch:
+            with pytest.raises(TimeoutError):
+                for _ in range(40):  # the stale gradient has the report saved
+                    weight.square().sum().backward()
+                    optimizer.step()
+            assert "stale-grad" in (tmp_path / "report.json").read_text()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert watch.report.unchecked == () and "gradwatch" not in [thread.name for thread in threading.enumerate()]
