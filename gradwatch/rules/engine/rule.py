@@ -158,9 +158,6 @@ class Rule:
         for attribute in _PROSE:
             paragraphs = inspect.cleandoc(getattr(cls, attribute)).split("\n\n")
             setattr(cls, attribute, "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs))
-        if "wrong" in vars(cls):
-            cls.wrong, cls.right = inspect.cleandoc(cls.wrong), inspect.cleandoc(cls.right)
-            return
         cls.right = changed(textwrap.dedent(cls.program).strip("\n"), cls.setup)
         cls.wrong = changed(cls.right, cls.mistake)
 

@@ -1,4 +1,10 @@
-"""This module finds out from a forward trace what the forward passes that go to no backward pass are for."""
+"""This module finds out what *idle* forward passes are for: those that go to no backward pass.
+
+`wrong-mode` gives it forward traces (`model/trace.py`), which list the program's operations as plain data.
+`feeds_training` tells a rollout or a teacher's pass from a validation. `find_scored_batches` finds a validation that
+ran through BatchNorm in train mode. A *score* is a number from comparing a model's output with something, such as a
+loss.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +31,9 @@ _CALLS_OF_A_ROLLOUT = 32
 
 
 def feeds_training(trace: ForwardTrace) -> bool:
-    """Does what a model gives without gradients go into a graph, or steer a long series of draws, as a policy does?"""
+    """Tell whether a model's results without gradients go into a graph, or steer many random draws, as a
+    policy's do.
+    """
     results: set[TensorId] = set()
     is_drawn_from = False
     for operation in trace.operations():
@@ -43,8 +51,9 @@ def feeds_training(trace: ForwardTrace) -> bool:
 
 
 class ScoredBatches(NamedTuple):
-    """This class batches went through a BatchNorm layer in train mode and to no backward pass, and the program read a
-    score."""
+    """This describes batches that went through a BatchNorm layer in train mode, only for the program to
+    read a score.
+    """
 
     extra: ExtraBatches
     forward: Site
@@ -73,6 +82,7 @@ class _Batch:
 
 
 def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
+    """Describe the traced batches that no backward pass went through, or give `None` unless one's score was read."""
     records = trace.own_records()
     states = [record for record in records if isinstance(record, LayerState)]
     if not states or not isinstance(extra := records[-1], ExtraBatches):
@@ -83,7 +93,10 @@ def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
     if (first := next((batch for batch in untrained if batch.read), None)) is None or first.read is None:
         return None
     later = batches[batches.index(untrained[-1]) + 1 :]
-    trained_with: Digest | None = later[0].state.digest if later else states[-1].digest if reached else extra.digest
+    # Find the running mean with which training went on.
+    trained_with: Digest | None = states[-1].digest if reached else extra.digest
+    if later:
+        trained_with = later[0].state.digest
     return ScoredBatches(
         extra,
         first.state.site,
@@ -96,6 +109,7 @@ def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
 
 
 def _follow_batches(trace: ForwardTrace) -> list[_Batch]:
+    """List the batches that went through the layer in train mode, and follow what is computed from each."""
     batches: list[_Batch] = []
     made_from: dict[TensorId, tuple[_Batch, bool]] = {}  # each with whether it is a score
     state = None

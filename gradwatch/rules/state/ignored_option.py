@@ -1,7 +1,16 @@
-"""This module holds the rule `ignored-option`."""
+"""This module holds the rule `ignored-option`: the program sets an option on an optimizer under a name that nothing
+reads.
+
+`find_odd_options.py` finds each *odd* name: a group's key or an attribute that resembles a *real* option, as `wd` does
+`weight_decay`. The program may apply such a value itself. So this rule follows both over the run, and reports the odd
+one only if the real one has another value and never follows it. `rules/engine/runner.py` calls the methods marked with
+`@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a
+set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,30 +29,44 @@ _HOLDERS = {"group": "the key `{}` of a parameter group", "attribute": "the opti
 
 
 @dataclass
-class _Seen:
+class _OddName:
     """This is the history of one name that resembles an option, such as `weight_decay_rate` for `weight_decay`."""
 
     odd: OddOption
+    """This is the latest state of the name, and `step` the step at which it was first seen."""
     record: OptimizerRecord
     step: int
     files: tuple[str, ...]
+    """These are the program's source files, in which to look for the name."""
     has_changed: bool = False
     is_followed: bool = False
     """This tells whether the real option has been seen to change with it."""
 
+    def update(self, odd: OddOption) -> None:
+        """Take the name's present state, and note whether its value, or the real option's, has changed."""
+        self.has_changed |= odd.values != self.odd.values
+        if odd.is_scale:  # a factor such as `lr_scale` counts as applied once the groups' learning rates differ
+            self.is_followed |= len(set(odd.real)) > 1
+        elif odd.real != self.odd.real:
+            self.is_followed |= self.has_changed or odd.holder != "group" or odd.option == "lr"
+        self.odd = odd
+
     @cached_property
     def site(self) -> Site | None:
+        """Give the line that sets the name, as far as the source shows."""
         line = uses.option_setting(self.files, self.odd.name, self.odd.holder)
         return line and Site(*line)
 
     @cached_property
     def is_read(self) -> bool:
-        """Does the source read the name?"""
+        """Tell whether the program's source reads the name anywhere."""
         place = self.site and self.site.place
         return uses.reads_option(self.files, self.odd.name, place, self.odd.holder == "attribute")
 
 
 class IgnoredOption(Rule):
+    """This rule follows the odd names of each optimizer, and judges them at each review."""
+
     name = "ignored-option"
     group = "State"
     severity = "warning"
@@ -53,31 +76,15 @@ class IgnoredOption(Rule):
     why = """
         A parameter group accepts any key, and an optimizer any attribute. The update reads only the keys that it knows,
         and only from the groups. A misspelt `weight_decay` leaves the default in force, and `optimizer.lr = …` changes
-        the log and not the rate.
+        the log and not the learning rate.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.AdamW([{"params": model.parameters(), "weight_decay_rate": 0.3}])
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    setup = """
+        - optimizer = …
+        + optimizer = torch.optim.AdamW([{"params": model.parameters(), "weight_decay": 0.3}])
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.AdamW([{"params": model.parameters(), "weight_decay": 0.3}])
-        for _ in range(5):
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x), y).backward()
-            optimizer.step()
+    mistake = """
+        - optimizer = …
+        + optimizer = torch.optim.AdamW([{"params": model.parameters(), "weight_decay_rate": 0.3}])
     """
     limits = """
         The name must resemble one of the optimizer's options. It is silent if the real option changes too, or if the
@@ -89,61 +96,66 @@ class IgnoredOption(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._seen: dict[Optimizer, dict[tuple[str, str], _Seen]] = {}
-        """The inner key is the first two fields of an `OddOption`: where the name is set, and the name."""
+        self._names: dict[Optimizer, dict[tuple[str, str], _OddName]] = {}
+        """The inner key says where the name is set, and what it is."""
 
     @on(OptionsChecked)
     def checked(self, event: OptionsChecked) -> None:
+        """Bring the histories of an optimizer's odd names up to date, and forget the names that are gone."""
         found = list(find_odd_options(event))
-        if event.optimizer not in self._seen and (not found or len(self._seen) >= _MOST_OPTIMIZERS):
+        if event.optimizer not in self._names and (not found or len(self._names) >= _MOST_OPTIMIZERS):
             return
-        earlier, self._seen[event.optimizer] = self._seen.get(event.optimizer, {}), {}
+        earlier = self._names.get(event.optimizer, {})
+        current: dict[tuple[str, str], _OddName] = {}
         for odd in found:
-            if (seen := earlier.get(odd[:2])) is None:
-                seen = _Seen(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
-            seen.has_changed |= odd.values != seen.odd.values
-            if odd.is_scale:  # a factor such as `lr_scale` counts as applied once the groups' rates differ
-                seen.is_followed |= len(set(odd.real)) > 1
-            elif odd.real != seen.odd.real:
-                seen.is_followed |= seen.has_changed or odd.holder != "group" or odd.option == "lr"
-            seen.odd, self._seen[event.optimizer][odd[:2]] = odd, seen
+            if (known := earlier.get((odd.holder, odd.name))) is None:
+                known = _OddName(odd, self.ledger.record_of(event.optimizer), self.ledger.step, event.files)
+            known.update(odd)
+            current[odd.holder, odd.name] = known
+        self._names[event.optimizer] = current
 
-    def _is_ignored(self, seen: _Seen) -> bool:
-        odd = seen.odd
+    def _is_ignored(self, known: _OddName) -> bool:
+        """Tell whether the odd name's value has no effect.
+
+        A name that the source reads is excused, unless it is a changing learning rate or a scale, which may only be
+        logged.
+        """
+        odd = known.odd
         if odd.is_scale:
             differs = len(set(odd.values)) > 1 and all(odd.real)
         else:
-            differs = _differs(odd) and (seen.has_changed or odd.holder != "defaults")
-        if seen.is_followed or not differs or not (seen.site or odd.holder == "group"):
+            differs = _differs(odd) and (known.has_changed or odd.holder != "defaults")
+        if known.is_followed or not differs or not (known.site or odd.holder == "group"):
             return False
-        if not seen.is_read:
+        if not known.is_read:
             return True
-        cohorts = (cohort for cohort in self.ledger.cohorts() if seen.record in cohort.optimizers)
-        # The program may apply the rate itself, by changing the weights or writing to `.grad`.
+        cohorts = (cohort for cohort in self.ledger.cohorts() if known.record in cohort.optimizers)
+        # The program may apply that `lr` itself, by changing the weights or writing to `.grad`.
         is_by_hand = any(cohort.counts.moves or cohort.counts.writes for cohort in cohorts)
-        return odd.option == "lr" and (seen.has_changed or odd.is_scale) and not is_by_hand
+        return odd.option == "lr" and (known.has_changed or odd.is_scale) and not is_by_hand
 
-    def _draft(self, optimizer: Optimizer, seen: _Seen) -> Draft:
-        odd = seen.odd
+    def _draft(self, optimizer: Optimizer, known: _OddName) -> Draft:
+        """Describe an ignored name, with advice that depends on where it is set."""
+        odd = known.odd
         subject = _HOLDERS.get(odd.holder, "a change of `defaults['{}']`").format(odd.name)
         fix: fixes.Fix | None = None
         if odd.name.startswith("lr_"):
             advice = f"multiply each group's `lr` by its `{odd.name}` wherever the rate is set"
         elif odd.holder == "group":
             advice = f"name it `{odd.option}`"
-            fix = fixes.RenameOption(seen.site, odd.name, odd.option) if odd.option != "betas" else None
+            fix = fixes.RenameOption(known.site, odd.name, odd.option) if odd.option != "betas" else None
         else:
             advice = f"set `group['{odd.option}']` for each group in `param_groups`"
-            fix = fixes.SetInGroups(seen.site, odd.option) if odd.option != "betas" else None
+            fix = fixes.SetInGroups(known.site, odd.option) if odd.option != "betas" else None
         lines = [
             TraceLine("created", "the optimizer is made here", optimizer.made_at),
-            TraceLine("option", f"`{odd.name}` is set here", seen.site, None, True),
+            TraceLine("option", f"`{odd.name}` is set here", known.site, None, True),
         ]
         return Draft(
-            seen.site or optimizer.made_at or NOWHERE,
+            known.site or optimizer.made_at or NOWHERE,
             f"{subject} has no effect on the updates",
             advice,
-            seen.step,
+            known.step,
             lines,
             count=1,
             evidence=f"`{odd.name}` is {_show(odd.values)}, and the updates use `{odd.option}` = {_show(odd.real)}",
@@ -151,17 +163,20 @@ class IgnoredOption(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        everyone = ((optimizer, seen) for optimizer, all_seen in self._seen.items() for seen in all_seen.values())
-        drafts = (self._draft(optimizer, seen) for optimizer, seen in everyone if self._is_ignored(seen))
+        everyone = ((optimizer, known) for optimizer, names in self._names.items() for known in names.values())
+        drafts = (self._draft(optimizer, known) for optimizer, known in everyone if self._is_ignored(known))
         yield from {(draft.site.place, draft.message): draft for draft in drafts}.values()
 
 
 def _differs(odd: OddOption) -> bool:
-    pairs = zip(odd.values * len(odd.real), odd.real)
+    """Tell whether the odd value is not the real one: in any group that has the key, or else in every group."""
+    # A key has a value for each group concerned, and an attribute has one for all. `betas` is a pair.
+    pairs = zip(itertools.cycle(odd.values), odd.real)
     agrees = [given == real or (isinstance(real, tuple) and given in real) for given, real in pairs]
     return not all(agrees) if odd.holder == "group" else not any(agrees)
 
 
 def _show(found: Sequence[object]) -> str:
+    """Write up to three different values."""
     shown = dict.fromkeys(f"{value:g}" if isinstance(value, float) else str(value) for value in found)
     return " and ".join(list(shown)[:3])

@@ -1,4 +1,11 @@
-"""This module holds the rule `partial-resume`."""
+"""This module holds the rule `partial-resume`: a run gets only part of its training state back from a checkpoint.
+
+At the first backward pass after a load, the observer sends `LoadsChecked`, with the state of the weights, optimizers
+and schedulers. Lost weights, which `find_lost_weights.py` finds, are reported at once. Otherwise each optimizer is
+checked against its schedulers, and such a draft waits until the optimizer or the scheduler really steps.
+`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
+the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +24,9 @@ from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHist
 
 _MOST_WAITING = 64
 _OVER_AT = 0.02
-"""A schedule that has fallen to this share of its rate is over, and the next is a new stage."""
+"""A schedule that has fallen to this share of its initial `lr` is over, and the next is a new stage."""
 _BY_POSITION = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts", "SequentialLR")
-"""These work the rate out from their position. The others multiply the rate that they find."""
+"""These work the `lr` out from their position. The others multiply the `lr` that they find."""
 _MOST_REPLACED = 0.75
 """Replacing a head, or a few last layers, is an idiom. Losing this share of the weight matrices is not."""
 _LOST = {
@@ -40,9 +47,12 @@ _LOST = {
         "load the model's weights from the same checkpoint, into the model that is trained",
     ),
 }
+"""For each kind of `LostWeights`, this has the message and the advice."""
 
 
 class PartialResume(Rule):
+    """This rule judges the state in which training starts after each load."""
+
     name = "partial-resume"
     group = "State"
     severity = "warning"
@@ -54,7 +64,7 @@ class PartialResume(Rule):
         its warm-up, and an optimizer from empty moments. With `strict=False`, keys that match nothing load nothing.
         The run goes on, and ends elsewhere than an unbroken one.
     """
-    wrong = """
+    program = """
         import torch
         from torch import nn
 
@@ -66,41 +76,21 @@ class PartialResume(Rule):
             optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
             schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 12)
             if saved:
-                model.load_state_dict(saved["model"])
-                optimizer.load_state_dict(saved["optimizer"])
-            for _ in range(6):
+                model.load_state_dict(saved[0])
+                optimizer.load_state_dict(saved[1])
+                schedule.load_state_dict(saved[2])
+            for step in range(6):
                 optimizer.zero_grad()
                 nn.functional.mse_loss(model(x), y).backward()
                 optimizer.step()
                 schedule.step()
-            return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            return model.state_dict(), optimizer.state_dict(), schedule.state_dict()
 
 
         train(train())
     """
-    right = """
-        import torch
-        from torch import nn
-
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-
-
-        def train(saved=None):
-            model = nn.Linear(4, 1)
-            optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 12)
-            parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
-            for name in saved or ():
-                parts[name].load_state_dict(saved[name])
-            for _ in range(6):
-                optimizer.zero_grad()
-                nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
-                schedule.step()
-            return {name: part.state_dict() for name, part in parts.items()}
-
-
-        train(train())
+    mistake = """
+        -         schedule.load_state_dict(…
     """
     limits = """
         It judges the loads that the watch saw, and knows only schedulers that derive from PyTorch's. A schedule that
@@ -114,7 +104,9 @@ class PartialResume(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._waiting: dict[Optimizer, tuple[Draft, Optimizer | None]] = {}
-        """These drafts hold once their optimizer has stepped, unless the other one has."""
+        """Each draft holds once its optimizer has stepped, unless the earlier one that it seemed to replace
+        steps too.
+        """
         self._restarts: dict[Optimizer, Draft] = {}
         """These drafts hold once the optimizer's scheduler has stepped from its start."""
         self._stepped: set[Optimizer] = set()
@@ -123,16 +115,18 @@ class PartialResume(Rule):
 
     @on(LoadsChecked)
     def checked(self, event: LoadsChecked) -> None:
-        losses = list(filter(_is_beyond_an_idiom, find_lost_weights(event)))
-        losses = [lost for lost in losses if lost.kind != "not loaded"] or losses
-        for lost in losses:
+        """Report the weights that were lost. Only if there are none, check the optimizers."""
+        all_lost = list(filter(_is_beyond_an_idiom, find_lost_weights(event)))
+        # Any other kind says more exactly why the weights are "not loaded".
+        for lost in [lost for lost in all_lost if lost.kind != "not loaded"] or all_lost:
             self._report(self._lost(lost), lost.leaves)
-        if len(self._waiting) + len(self._restarts) < _MOST_WAITING:
-            for state in event.optimizers:
-                if not losses and state.loaded_at:
-                    self._check_schedule(state, state.loaded_at)
-                elif not losses and (_has_loaded_weights(event, state) or not state.has_trained_weights):
-                    self._check_unloaded(state, event)
+        if all_lost or len(self._waiting) + len(self._restarts) >= _MOST_WAITING:
+            return
+        for state in event.optimizers:
+            if state.loaded_at:
+                self._check_schedule(state, state.loaded_at)
+            elif _has_loaded_weights(event, state) or not state.has_trained_weights:
+                self._check_unloaded(state, event)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
         self.record((draft.site.place, draft.message), leaves, lambda: draft)
@@ -141,6 +135,7 @@ class PartialResume(Rule):
         return Draft(site, message, advice, self.ledger.step, list(lines), evidence=evidence)
 
     def _lost(self, lost: LostWeights) -> Draft:
+        """Describe weights that lack the checkpoint's values."""
         what = "the optimizer's state is" if lost.kind == "not loaded" else "the weights are"
         lines = [
             TraceLine("load", f"{what} loaded here", lost.loaded_at),
@@ -213,6 +208,7 @@ class PartialResume(Rule):
 
     @on(ScheduleChecked)
     def schedule_checked(self, event: ScheduleChecked) -> None:
+        """Report a prepared restart, once the scheduler has really stepped on from position 0."""
         scheduler, steps = event.history.scheduler, event.history.steps
         if not steps.count:
             return
@@ -226,7 +222,8 @@ class PartialResume(Rule):
     def _check_unloaded(self, state: OptimizerState, event: LoadsChecked) -> None:
         """Check an optimizer whose state was not loaded, for signs that the rest of its run was."""
         if not state.is_blank:
-            return self._check_lr(state)
+            self._check_lr(state)
+            return
         loaded = [other for other in event.optimizers if other.loaded_at]
         sharing = (other for other in loaded if not set(other.leaves).isdisjoint(state.leaves))
         dead = (other for other in loaded if other.lr is None and not other.leaves)
@@ -282,14 +279,18 @@ class PartialResume(Rule):
                 self._wait(state, self._draft(schedule.loaded_at, message, advice, evidence, load))
 
     def _wait(self, state: OptimizerState, draft: Draft, unless: Optimizer | None = None) -> None:
+        """Hold a draft back until the optimizer has stepped."""
         draft.count = 1
         self._waiting[state.optimizer] = draft, unless
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Give the waiting drafts whose optimizer has stepped."""
         if not self._waiting:
             return
         records = (record for cohort in self.ledger.cohorts() for record in cohort.optimizers)
-        self._stepped.update(record.optimizer for record in records if record.steps and self._minds(record.optimizer))
+        self._stepped.update(
+            record.optimizer for record in records if record.steps and self._is_awaited(record.optimizer)
+        )
         drafts = (
             draft
             for own, (draft, other) in self._waiting.items()
@@ -297,7 +298,7 @@ class PartialResume(Rule):
         )
         yield from {(draft.site.place, draft.message): draft for draft in drafts}.values()
 
-    def _minds(self, optimizer: Optimizer) -> bool:
+    def _is_awaited(self, optimizer: Optimizer) -> bool:
         return optimizer in self._waiting or any(other is optimizer for _, other in self._waiting.values())
 
 
@@ -310,5 +311,6 @@ def _is_close(value: float, other: float) -> bool:
 
 
 def _is_beyond_an_idiom(lost: LostWeights) -> bool:
+    """Tell whether more was overwritten or replaced than the head or the few layers that fine-tuning swaps."""
     count = min(len(lost.leaves), lost.gone or len(lost.leaves))
     return lost.kind not in ("overwritten", "replaced") or count >= max(2, _MOST_REPLACED * lost.total)

@@ -1,8 +1,19 @@
-"""This module holds the rule `wrong-mode`."""
+"""This module holds the rule `wrong-mode`, which finds two mistakes with `train()` and `eval()`.
+
+- Training goes on in an eval mode that a validation left behind. The observer describes each `eval()` call that is
+  still in force, with the forward passes after it. It was for validation if those are *idle*: they go to no backward
+  pass.
+- A validation runs in train mode, and rewrites BatchNorm's running statistics. The observer traces such passes, and
+  `find_idle_passes.py` tells what they are for.
+
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+"""
 
 from __future__ import annotations
 
 from gradwatch.ledger.facts import Applied
+from gradwatch.ledger.records import Cohort
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
@@ -14,6 +25,8 @@ from gradwatch.rules.state.find_idle_passes import ScoredBatches, feeds_training
 
 
 class WrongMode(Rule):
+    """This rule counts updates in an eval mode that was set for something else, and judges one traced validation."""
+
     name = "wrong-mode"
     group = "State"
     severity = "warning"
@@ -25,38 +38,20 @@ class WrongMode(Rule):
         no longer follow the weights. `no_grad()` sets no mode, so a validation in train mode writes held-out data into
         those statistics, and reports a loss that the deployed model will not have.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for epoch in range(3):
-            for _ in range(4):
-                optimizer.zero_grad()
-                nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
-            model.eval()
-            with torch.no_grad():
-                error = nn.functional.mse_loss(model(x), y)
+    setup = """
+        - model = …
+        + model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+        - for step in …
+        + for step in range(12):
+              optimizer.step()
+        +     if step % 4 == 3:
+        +         model.eval()
+        +         with torch.no_grad():
+        +             error = nn.functional.mse_loss(model(x), y)
+        +         model.train()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for epoch in range(3):
-            model.train()
-            for _ in range(4):
-                optimizer.zero_grad()
-                nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
-            model.eval()
-            with torch.no_grad():
-                error = nn.functional.mse_loss(model(x), y)
+    mistake = """
+        -         model.train()
     """
     limits = """
         It learns what a mode was set for by tracing, so not under `torch.compile` or a debugger. An `eval()` that
@@ -70,14 +65,16 @@ class WrongMode(Rule):
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
         self._modes: dict[Leaf, EvalMode] = {}
+        """This holds, for each leaf, the `eval()` call that it is under, if that was not meant for training."""
         self._new_stages: set[Draft] = set()
         """These are the drafts whose `backward()` has never run in another mode, though an earlier one has."""
         self._feeding: set[Site] = set()
         """This holds the calls of `eval()` after which the model's results go into training, as a rollout's do."""
         self._rewrite: Draft | None = None
+        """This is the finding about BatchNorm's statistics, until they are seen to be reset."""
         self._has_judged_statistics = False
         self._forgotten = 0
-        """How many batches the layer's count was last behind by."""
+        """This is how far the layer's `num_batches_tracked` was last behind its real batches. A reset raises it."""
 
     @on(EvalModesChecked)
     def checked(self, event: EvalModesChecked) -> None:
@@ -86,6 +83,7 @@ class WrongMode(Rule):
 
     @on(ForwardTrace)
     def analyse(self, trace: ForwardTrace) -> None:
+        """Excuse an `eval()` whose results are trained on, or judge the first trace of a validation in train mode."""
         if trace.purpose is Purpose.EVAL_MODE and feeds_training(trace):
             self._feeding.update(record.site for record in trace.own_records() if isinstance(record, EvalCalled))
             for leaf, mode in list(self._modes.items()):
@@ -100,25 +98,29 @@ class WrongMode(Rule):
 
     @on(Applied, if_routine=())
     def applied(self, fact: Applied) -> None:
-        if self._modes:
-            for cohort in fact.cohorts:
-                if (
-                    cohort.is_evaluating
-                    and cohort.grad.pending
-                    and (mode := self._modes.get(next(iter(cohort.leaves))))
-                ):
-                    draft = self.record(mode.site.place, (), lambda mode=mode: _left_behind(mode, fact))  # type: ignore[misc]
-                    draft.related.update(cohort.leaves)
-                    draft.evidence = (
-                        f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
-                    )
-                    if draft.count == 1 and cohort.grad.pending[0].serial == 1 < cohort.grad.pending[0].number:
-                        self._new_stages.add(draft)
-                    is_certain = _is_idle(mode.next_forwards[0]) and mode.has_trained and mode.rounds > 1
-                    if is_certain and draft.severity and draft not in self._new_stages:
-                        draft.severity, self.outbox.has_news = None, True
+        """Count an update of tensors whose modules were left in eval mode."""
+        if not self._modes:
+            return
+        for cohort in fact.cohorts:
+            if cohort.is_evaluating and cohort.grad.pending and (mode := self._modes.get(next(iter(cohort.leaves)))):
+                self._count(mode, cohort, fact)
+
+    def _count(self, mode: EvalMode, cohort: Cohort, fact: Applied) -> None:
+        """Count the update as a note. It warns once a loop that trained in train mode has validated a second time."""
+        draft = self.record(mode.site.place, (), lambda: _left_behind(mode, fact))
+        draft.related.update(cohort.leaves)
+        draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
+        backward = cohort.grad.pending[0]
+        if draft.count == 1 and backward.serial == 1 and backward.number > 1:
+            self._new_stages.add(draft)
+        is_certain = _is_idle(mode.next_forwards[0]) and mode.has_trained and mode.rounds > 1
+        if is_certain and draft.severity and draft not in self._new_stages:
+            draft.severity, self.outbox.has_news = None, True
 
     def _judge_statistics(self, scored: ScoredBatches) -> None:
+        """Report scored batches that have changed the statistics, unless they feed training or the statistics are
+        redone.
+        """
         if scored.is_used or scored.is_recomputed or not scored.is_changed:
             return
         extra = scored.extra
@@ -137,6 +139,7 @@ class WrongMode(Rule):
 
     @on(BatchesCounted)
     def batches_counted(self, event: BatchesCounted) -> None:
+        """Lower the finding about the statistics to a note if the program resets them afterwards."""
         if self._rewrite and event.forgotten > self._forgotten:
             self._rewrite.severity = "note"
             self._rewrite.evidence, self._rewrite = f"{self._rewrite.evidence}, but were reset later", None
@@ -152,7 +155,9 @@ def _is_idle(forward: NextForward | None) -> bool:
 
 
 def _is_unmeant(mode: EvalMode) -> bool:
-    """Was the mode set for something other than training?"""
+    """Tell whether an `eval()` affects some layer, and was called for something other than the training
+    that follows.
+    """
     first, latest = map(_is_idle, mode.next_forwards)
     if mode.site.library and not first:
         return bool(mode.layers) and bool(latest or mode.latest_site == mode.site)
@@ -161,6 +166,7 @@ def _is_unmeant(mode: EvalMode) -> bool:
 
 
 def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
+    """Describe training in an eval mode that was left on. It starts as a note."""
     update, purpose = fact.update, "for a pass with no backward" if _is_idle(mode.next_forwards[0]) else "by a library"
     lines = [
         TraceLine("mode", f"eval mode is set here, {purpose}", mode.site),

@@ -2,6 +2,7 @@
 
 `schedule_history.py` adds the observer's events up into a history for each scheduler. Now and then the observer asks
 for a review, at which the tests in `find_schedule_faults.py` and two of the rule's own are tried in turn.
+A *draft* is a finding in the making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ _ONLY_AT_THE_END = 1 << 60
 
 
 class WrongSchedule(Rule):
+    """This rule keeps each scheduler's history, and a draft for the first fault that it showed at its latest review."""
+
     name = "wrong-schedule"
     group = "State"
     severity = "warning"
@@ -34,35 +37,18 @@ class WrongSchedule(Rule):
         stepped on every batch, it is spent at once. It writes the rate into the one optimizer that it was given, where
         any later assignment overwrites it.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(10)]
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones=[2, 3])
-        for epoch in range(4):
-            for x, y in batches:
-                optimizer.zero_grad()
-                nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
-                schedule.step()
+    setup = """
+        - for step in …
+        + schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones=[2, 3])  # in epochs of 10 steps
+        + for step in range(40):
+              optimizer.step()
+        +     if step % 10 == 9:
+        +         schedule.step()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        batches = [(torch.randn(16, 4), torch.randn(16, 1)) for _ in range(10)]
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones=[2, 3])
-        for epoch in range(4):
-            for x, y in batches:
-                optimizer.zero_grad()
-                nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
-            schedule.step()
+    mistake = """
+        -     if step % 10 …
+        -         schedule.step()
+        +     schedule.step()
     """
     limits = """
         It knows schedulers that derive from PyTorch's, and follows the highest learning rate among the groups. One that
@@ -93,6 +79,7 @@ class WrongSchedule(Rule):
 
     @on(ev.SchedulerReviewed)
     def review(self, event: ev.SchedulerReviewed) -> None:
+        """Judge one scheduler afresh, and replace or withdraw its draft."""
         if (history := self._histories.to_judge(event)) is None:
             return
         self.outbox.record(ScheduleChecked(history))
@@ -157,6 +144,7 @@ class WrongSchedule(Rule):
         return None
 
     def _draft(self, history: ScheduleHistory, fault: Fault) -> Draft:
+        """Describe a fault. One that depends on how the run ends is held back until then."""
         scheduler, other = history.scheduler, history.replacement.optimizer if history.replacement else None
         lines = [
             TraceLine("created", "the scheduler is made here", scheduler.made_at),
@@ -188,6 +176,7 @@ class WrongSchedule(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
+        """Give the drafts that hold for the way in which the run has ended, one for each line."""
         # A search that gives up on some trials makes all their schedulers on one line, with those of the whole trials.
         sound_lines = {
             scheduler.made_at.place

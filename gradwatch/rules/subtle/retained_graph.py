@@ -1,4 +1,10 @@
-"""This module holds the rule `retained-graph`."""
+"""This module holds the rule `retained-graph`: a variable, such as a running total of losses, keeps every step's graph
+alive.
+
+When old autograd graphs outlive their backward passes, the observer searches for the variables that hold them, and
+sends `GraphsHeld`. This rule reports each that holds the graphs of many passes. `rules/engine/runner.py` calls the
+methods marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +20,8 @@ _LEAST_PASSES = 30
 
 
 class RetainedGraph(Rule):
+    """This rule reports, once, each line that adds a tensor with a graph to something that lasts."""
+
     name = "retained-graph"
     group = "Subtle"
     severity = "warning"
@@ -25,39 +33,20 @@ class RetainedGraph(Rule):
         through, but not the nodes, nor side branches. A running total, a list of losses or a moving average therefore
         grows with every step.
     """
-    wrong = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        total = 0
-        for _ in range(60):
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(x), y)
-            loss.backward()
-            optimizer.step()
-            total += loss
+    setup = """
+        - for step in …
+        + total = 0
+        + for step in range(60):
+              optimizer.step()
+        +     total += loss.detach()
     """
-    right = """
-        import torch
-        from torch import nn
-
-        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        x, y = torch.randn(16, 4), torch.randn(16, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        total = 0
-        for _ in range(60):
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(x), y)
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
+    mistake = """
+        -     total += …
+        +     total += loss
     """
     limits = """
-        It speaks once 30 passes' graphs are alive at once, and a variable that holds them is found. Passes with
-        `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` follows are left
+        It speaks once a few dozen passes' graphs are alive at once, and a variable that holds them is found. Passes
+        with `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` follows are left
         alone.
     """
     evidence = """
@@ -66,15 +55,19 @@ class RetainedGraph(Rule):
 
     @on(ev.GraphsHeld)
     def searched(self, event: ev.GraphsHeld) -> None:
+        """Report the holders that have grown large enough."""
         blamed: set[int] = set()
         for holder in event.holders:
             if holder.passes >= _LEAST_PASSES and blamed.isdisjoint(holder.tensor_ids):
                 blamed |= holder.tensor_ids  # a tensor that several variables hold is reported under the first
-                draft = self._draft(holder, event)
-                if draft.site.place not in self.incidents:
-                    self.record(draft.site.place, [], lambda draft=draft: draft)  # type: ignore[misc]
+                self._report_once(self._draft(holder, event))
+
+    def _report_once(self, draft: Draft) -> None:
+        if draft.site.place not in self.incidents:
+            self.record(draft.site.place, [], lambda: draft)
 
     def _draft(self, holder: ev.GraphHolder, event: ev.GraphsHeld) -> Draft:
+        """Describe a holder, with the memory that it gains in each pass."""
         site, is_inferred = holder.origin.site, holder.origin.is_inferred
         # A running total is kept by the line that makes it. For a list, only the source shows the line that appends.
         is_seen = site.line and len(holder.tensor_ids) == 1
