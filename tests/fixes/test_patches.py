@@ -104,7 +104,7 @@ REPAIRS = {
         """),
     "window closed on zero": ("misweighted-grad", programs.SGD, """
         for i in range(1, 33):
-            loss().backward()
+            (loss() / 4).backward()
             if i % 4:  #-
             if i % 4 == 0:  #+
                 optimizer.step()
