@@ -384,3 +384,30 @@ def test_one_saved_model_does_not_hide_another_that_is_saved_untrained(run, save
     """
     findings = run(SGD, SECOND, program).report.findings
     assert {name.split(".")[0] for finding in findings for name in finding.tensors} == unsaved
+
+
+def test_another_models_low_loss_does_not_pass_discarded_gradients_off_as_a_guard(run):
+    loop = """
+        for net, its_optimizer, weight in ((model, optimizer, 0.01), (other, for_other, 1.0)):
+            for _ in range(10):
+                its_optimizer.zero_grad()
+                (weight * nn.functional.mse_loss(net(x), y)).backward()
+                if net is other:
+                    its_optimizer.zero_grad()
+                its_optimizer.step()
+    """
+    assert {name.split(".")[0] for name in run(SGD, SECOND, loop).only("discarded-grad").tensors} == {"other"}
+
+
+def test_a_dead_layer_is_found_while_other_models_take_turns(run):
+    program = """
+        nets = [nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)) for _ in range(5)]
+        nn.init.constant_(nets[3][0].bias, -50.0)
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.01) for net in nets]
+        for _ in range(30):
+            for net, optimizer in zip(nets, optimizers):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(net(x), y).backward()
+                optimizer.step()
+    """
+    assert all("[3]" in name for name in run(MODEL, program).only("dead-grad").tensors)

@@ -46,6 +46,7 @@ _LEAST_DEAD = 20
 _SMALL_SHARE = 0.1
 """A dead layer with less than this share of the model's weights is a note."""
 _MOST_PROBES = 4
+_MOST_TURNS = 16
 _MOST_LEAVES = 100_000
 _DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
 _ADVICE = (
@@ -174,7 +175,11 @@ class DeadGrad(Rule):
         if to_probe:
             self._probe(to_probe)
         if is_undecided or to_probe:
-            self.ask(Measurement.VALUES, passes=4)
+            self.ask(Measurement.VALUES, passes=4 + self._other_models())
+
+    def _other_models(self) -> int:
+        """Count the other optimizers, each of whose models may take a turn before this one's next pass."""
+        return min(max(sum(1 for _ in self.ledger.optimizers()) - 1, 0), _MOST_TURNS)
 
     def _take_causes(self, zero: frozenset[Leaf], is_all_zero: bool) -> None:
         """Keep those causes from the latest probe that deserve a finding."""
@@ -195,7 +200,7 @@ class DeadGrad(Rule):
     def _probe(self, leaves: set[Leaf]) -> None:
         """Have the passes of the next update traced, to find what makes these leaves' gradients zero."""
         self._probes.update(leaves)
-        passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1))
+        passes = max(2, self.ledger.backwards // max(self.ledger.updates, 1)) + self._other_models()
         self.ask(Measurement.FORWARD_TRACE, leaves, passes, Purpose.ZEROS)
         self.ask(Measurement.VALUES, passes=passes, purpose=Purpose.ZEROS)
 

@@ -180,7 +180,9 @@ class DiscardedGrad(Rule):
             make = functools.partial(_draft, backward, cohorts[0], site, overwrites, None if is_partial else step)
             waste.runs.append(_Run(backward.serial, backward.serial, make))
         waste.first, waste.count = waste.first or waste.runs[0], waste.count + 1
-        if 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0):
+        # Until these tensors have been updated, the line's usual loss is that of another model.
+        has_trained = backward.is_applied or any(cohort.counts.updates for cohort in cohorts)
+        if has_trained and 0 < 2 * backward.source.usual_loss < abs(backward.loss or 0.0):
             waste.outliers += 1
         # Warm-up and timing passes are never meant to be applied, and come before or between the steps.
         if (
