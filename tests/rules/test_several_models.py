@@ -411,3 +411,17 @@ def test_a_dead_layer_is_found_while_other_models_take_turns(run):
                 optimizer.step()
     """
     assert all("[3]" in name for name in run(MODEL, program).only("dead-grad").tensors)
+
+
+def test_a_nan_loss_is_not_displaced_by_the_symptom_of_another_models_fault(run):
+    loop = """
+        for_other.param_groups[0]["lr"] = 1e6
+        for step in range(30):
+            train(model, optimizer, extra=lambda: torch.nan if step >= 7 else 0)
+            train(other, for_other)
+    """
+    findings = run(SGD, SECOND, loop).report.findings
+    assert {(finding.rule, finding.tensors[0].split(".")[0]) for finding in findings} == {
+        ("nonfinite-loss", "model"),
+        ("nonfinite-grad", "other"),
+    }

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -29,10 +29,11 @@ LATEST = 5
 """A curve's present level is judged from this many of its latest values."""
 
 
-def one_for_each_line(drafts: Iterable[Draft]) -> Iterable[Draft]:
-    """Keep one draft for the models that one line trains in turn: the last warning, or else the last note."""
-    notes_first = sorted(drafts, key=lambda draft: draft.severity != "note")
-    return {draft.site.place: draft for draft in notes_first}.values()
+def one_for_each_line(drafts: Iterable[Draft]) -> Iterator[Draft]:
+    """Mark drafts so that only one is reported for all the models that one line trains."""
+    for draft in drafts:
+        draft.is_one_for_its_line = True
+        yield draft
 
 
 def figure(number: float) -> str:

@@ -88,6 +88,8 @@ class Draft:
     """
     diagnosis: str = ""
     """This is a second name for it in `causes.py`, where it has symptoms that the rule's other findings lack."""
+    is_one_for_its_line: bool = False
+    """Of a rule's drafts with this flag on one line, only one is reported, as for a sweep in which many trials fail."""
     streak: Streak = field(default_factory=Streak)
     """`Rule.record` uses this to count each step only once."""
     measure_at: int = 0

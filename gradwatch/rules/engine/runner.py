@@ -135,12 +135,29 @@ class Runner:
 
 def _results(due: list[tuple[Rule, Draft]], causes: list[tuple[Rule, Draft]]) -> list[Result]:
     """Leave out what is only a symptom of one of the causes, and join a rule's notes that have the same message."""
+    left = [(rule, rest) for rule, draft in due if (rest := unexplained(rule, draft, causes))]
     results: dict[object, Result] = {}
-    for rule, whole in due:
-        if draft := unexplained(rule, whole, causes):
-            is_joinable = (draft.severity or rule.severity) == "note" and draft.leaves
-            key = (rule, draft.message) if is_joinable else draft
-            if first := results.get(key):
-                draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
-            results[key] = Result(rule, draft, whole.patience > 2)
+    for rule, draft in _one_for_each_line(left):
+        is_provisional = draft.patience > 2
+        key = (rule, draft.message) if _is_note(rule, draft) and draft.leaves else draft
+        if first := results.get(key):
+            draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
+        results[key] = Result(rule, draft, is_provisional)
     return list(results.values())
+
+
+def _one_for_each_line(drafts: list[tuple[Rule, Draft]]) -> list[tuple[Rule, Draft]]:
+    """Of the drafts that ask for it, keep the last warning on each line, or else the last note.
+
+    This comes after the symptoms are gone, so that a draft which is hidden anyway displaces no other model's.
+    """
+    kept: dict[object, tuple[Rule, Draft]] = {}
+    for rule, draft in drafts:
+        key = (rule, draft.site.place) if draft.is_one_for_its_line else draft
+        if key not in kept or _is_note(*kept[key]) or not _is_note(rule, draft):
+            kept[key] = rule, draft
+    return list(kept.values())
+
+
+def _is_note(rule: Rule, draft: Draft) -> bool:
+    return (draft.severity or rule.severity) == "note"

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from gradwatch.ledger.course import Curve
+from gradwatch.ledger.records import Owner, Pass
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
@@ -32,7 +33,7 @@ _STREAK = 10
 """A run whose last losses, this many, are all NaN or infinite gets a warning too."""
 _FEWEST_SKIPPED_AT_END = 10
 _PATIENCE = 20
-_MOST_SITES = 64
+_MOST_CAUSES = 256
 _ADVICE = "find the first value that is not finite: test the batch, the model's output and each term of the loss"
 _MASKED_CLASS = (
     "a class that is masked with `-inf` must get no weight from the target: keep the label itself unmasked, and leave "
@@ -80,22 +81,36 @@ class NonfiniteLoss(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._causes = BoundedDict[Site, NonfiniteOrigin](_MOST_SITES)
-        """This holds the operation at fault for each `backward()` call."""
+        self._causes = BoundedDict[tuple[Site, Owner], NonfiniteOrigin](_MOST_CAUSES)
+        """This holds the operation at fault for each `backward()` call and optimizer."""
+        self._unfiled: tuple[Pass, NonfiniteOrigin] | None = None
+        """This is the latest cause. It may come before its pass has reached any tensor, and so has a model."""
         self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
         self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
         """This holds the run's count of passes, and the ending then. It no longer holds once another pass has run."""
 
     @on(LossExplained)
     def explained(self, event: LossExplained) -> None:
-        """Keep the first cause at each `backward()` line, until a later pass locates it better."""
-        cause, known = event.cause, self._causes.get(event.cause.backward)
-        if known is None and cause.origin.is_inferred:
-            # The line is borrowed from a graph of the same shape, which another branch or model may have made.
-            models = sum(1 for _ in self.ledger.optimizers())
-            self.ask(Measurement.FORWARD_TRACE, passes=models + 2, purpose=Purpose.LINES)
-        if known is None or _is_better_located(cause, known):
-            self._causes[cause.backward] = cause
+        """Take the cause of the latest pass's loss."""
+        self._file_cause()
+        if self.ledger.latest:
+            self._unfiled = self.ledger.latest, event.cause
+
+    def _file_cause(self) -> None:
+        """Keep the first cause for each model at each `backward()` line, until a later pass locates it better."""
+        if self._unfiled is None:
+            return
+        backward, cause = self._unfiled
+        if backward.owners:
+            self._unfiled = None
+        for owner in backward.owners:
+            known = self._causes.get((cause.backward, owner))
+            if known is None and cause.origin.is_inferred:
+                # The line is borrowed from a graph of the same shape, which another branch or model may have made.
+                models = sum(1 for _ in self.ledger.optimizers())
+                self.ask(Measurement.FORWARD_TRACE, passes=models + 2, purpose=Purpose.LINES)
+            if known is None or _is_better_located(cause, known):
+                self._causes[cause.backward, owner] = cause
 
     @on(NonfiniteCrash, LossesSkipped)
     def ended(self, event: NonfiniteCrash | LossesSkipped) -> None:
@@ -105,6 +120,7 @@ class NonfiniteLoss(Rule):
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the curves. Where they give no warning, report the ending in their place."""
+        self._file_cause()
         drafts = [draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._of_passes(curve))]
         if self._ending and self._ending[0] == self.ledger.backwards and all(draft.severity for draft in drafts):
             drafts = [self._of_ending(self._ending[1])]
@@ -127,7 +143,9 @@ class NonfiniteLoss(Rule):
         is_expected = is_trial and math.isfinite(series.first[0])
         kinds = {"NaN" if math.isnan(backward.loss or 0.0) else "infinite" for backward in passes}
         what = "NaN or infinite" if len(kinds) > 1 else kinds.pop()
-        began, cause = self._onsets[curve], self._causes.get(curve.site)
+        owners = (curve.owner, *passes[0].owners)  # a curve may have been handed on to a newer optimizer since
+        cause = next(filter(None, (self._causes.get((curve.site, owner)) for owner in owners)), None)
+        began = self._onsets[curve]
         draft = _draft(f"the loss is {what}", cause, began, "backward", "backward is called on it", curve.site)
         if what == "infinite" and cause and cause.origin.operation in ("LogSoftmax", "NllLoss"):
             draft.help = _MASKED_CLASS
