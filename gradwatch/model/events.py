@@ -75,6 +75,8 @@ class BackwardBegan(Struct, frozen=True):
     feeds: frozenset[tuple[Optimizer | None, Optimizer | None]] = frozenset()
     """This holds the pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no
     optimizer."""
+    batch_from: Site | None = None
+    """Where a loader has given a batch since the last pass, this is the line that iterates over that loader."""
 
 
 class GradAdded(Struct, frozen=True):

@@ -120,7 +120,7 @@ class Loaders:
         self.on_read_ahead: Callable[[Stream], None] = lambda stream: None
         """It hears of each loop that seems to read ahead."""
         self._observer = observer
-        self._streams = WeakTable[Stream]()
+        self._streams = WeakTable[Any, Stream]()
         self._read_ahead = BoundedDict[Site, ReadAhead](_MOST_SITES)
         self._with_large: deque[Batch] = deque()
         self._copied_bytes = 0
@@ -130,7 +130,7 @@ class Loaders:
         """Take note of the batch `data`, or with `is_end` of the fetch that raised `StopIteration`."""
         stream, passes = self._streams.get(iterator), self._observer.pass_count
         if stream is None or (private.batches_yielded(iterator) == 1 and not is_end):  # workers may persist
-            stream = self._streams.put(iterator, self._open(iterator, site_of(frame)))
+            stream = self._streams[iterator] = self._open(iterator, site_of(frame))
         if len(stream.bursts) < 3:
             self._count_burst(stream, passes)
         batch = Batch(stream, stream.count, passes, indices, is_end=is_end)

@@ -50,7 +50,7 @@ class Pending(Generic[_T]):
         self.has_arrived = not events
         """This tells whether the value is known to be here. `poll` asks the device."""
         if events:
-            _in_flight.put(self, None)
+            _in_flight[self] = None
 
     def poll(self) -> bool:
         """Tell whether `value` would return without waiting."""
@@ -73,18 +73,18 @@ class Pending(Generic[_T]):
         return Pending(None, self._events, lambda: convert(self.value()))
 
 
-_in_flight = WeakTable[None]()
+_in_flight = WeakTable[object, None]()
 """These objects may hold pinned memory. They are held weakly, and strongly across a fork."""
 _inherited: list[object] = []
 """In a forked child, these are never freed: freeing pinned memory or an event calls the driver, which aborts there."""
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: _inherited.append(_in_flight.living_keys()), after_in_parent=_inherited.pop)
+    os.register_at_fork(before=lambda: _inherited.append(list(_in_flight)), after_in_parent=_inherited.pop)
 
 
 def never_free_in_child(holder: object) -> None:
     """Have a forked child keep this object, which may hold pinned memory."""
-    _in_flight.put(holder, None)
+    _in_flight[holder] = None
 
 
 def read(tensors: Sequence[Tensor | None]) -> Pending[list[Any]]:

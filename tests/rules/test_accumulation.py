@@ -26,6 +26,10 @@ def program(backward, closes="i % 4 == 3", batches=16):
     return SGD + LOOP.format(backward=backward, closes=closes, batches=batches)
 
 
+def from_a_loader(text):
+    return text.replace("for i in range(16)", "for i in torch.utils.data.DataLoader(range(16), None)")
+
+
 def summary(outcome):
     return [(finding.rule, finding.severity) for finding in outcome.report.findings]
 
@@ -35,11 +39,15 @@ FAULTS = {
     "only the last divided": ("unequal weights", program("(loss() / 4 if i % 4 == 3 else loss()).backward()")),
     "divided by the count so far": ("unequal weights", program("(loss() / (i % 4 + 1)).backward()")),
     "divided twice": ("divided twice", program("(loss() / 4 / 4).backward()")),
+    "test inverted": ("two in every 4", from_a_loader(program("loss().backward()", "i % 4"))),
     "test inverted, with a divisor": ("two in every 4", program("(loss() / 4).backward()", "i not in (0, 4, 8, 12)")),
 }
 NOTES = {
     "test inverted, with no divisor to show what was meant": program("loss().backward()", "i % 4"),
     "a replay batch in every fourth update": program("for _ in range(1 + (i % 4 == 3)): loss().backward()", "True"),
+    "a replay batch beside a loader": from_a_loader(
+        program("for _ in range(1 + (i % 4 == 3)): loss().backward()", "True")
+    ),
     "very unequal token counts": program("(tokens(16 if (i + epoch) % 4 == 0 else 1) / 4).backward()"),
     "token means": program("(tokens(4 + n // 2) / 4).backward()"),
     "masked means": program("(masked(4 + n // 2) / 4).backward()"),
@@ -71,7 +79,7 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_faults(run, name):
-    if name != "twice":
+    if name not in ("twice", "test inverted"):
         need_saved_tensors()
     words, text = FAULTS[name]
     finding = run(text).only("misweighted-grad")

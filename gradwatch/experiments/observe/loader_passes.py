@@ -21,7 +21,7 @@ from gradwatch.model.errors import own_failure
 from gradwatch.model.subjects import Optimizer
 from gradwatch.model.weak import WeakTable
 from gradwatch.observe import devices, private, reading, values
-from gradwatch.observe.loaders import Batch, integers
+from gradwatch.observe.loaders import Batch, Stream, integers
 from gradwatch.observe.probes.probe import Probe, StepRound
 from gradwatch.observe.tracking.running import RunningPass
 
@@ -42,7 +42,7 @@ class LoaderPasses(Probe):
         self.runs_from = 0
         self.facts: dict[object, BatchFacts] = {}
         """By the source of the passes."""
-        self._passes = WeakTable[tuple[LoaderPass, Any]]()
+        self._passes = WeakTable[Stream, tuple[LoaderPass, Any]]()
         """For each stream of batches, this has its record, and the function from an index to its sample."""
         self.passes: list[LoaderPass] = []
         self._rows = 0
@@ -59,7 +59,7 @@ class LoaderPasses(Probe):
         if (known := self._passes.get(batch.stream)) is None:
             if len(self.passes) >= _MOST_PASSES or private.is_intercepted():
                 return
-            known = self._passes.put(batch.stream, self._open(batch, iterator))
+            known = self._passes[batch.stream] = self._open(batch, iterator)
             self.passes.append(known[0])
             self.observer.emit(known[0])
         seen, locate = known

@@ -18,7 +18,7 @@ from gradwatch.observe import private
 from gradwatch.observe.hooks.dispatch import DISPATCHER
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, stand_in, unseen
 
-_asked = WeakTable[dict[int, Any]]()
+_asked = WeakTable[Any, dict[int, Any]]()
 """For each iterator, this holds the sampler's indices by the number of the task that fetches them."""
 
 
@@ -31,7 +31,7 @@ def _wrap_next_index(original: Function) -> Function:
             raise
         if not is_compiling():
             kept = tuple(indices) if type(indices) is list else indices  # a sampler may refill its list
-            (_asked.get(iterator) or _asked.put(iterator, {}))[private.next_task(iterator)] = kept
+            _asked.setdefault(iterator, {})[private.next_task(iterator)] = kept
         return indices
 
     return next_index

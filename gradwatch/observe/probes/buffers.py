@@ -62,7 +62,7 @@ class Buffers(Probe):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._backoff = Backoff()
-        self._families = WeakTable[None]()
+        self._families = WeakTable[Any, None]()
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._latest: tuple[GraphShape, Leaves, Moment] | None = None
         """This is the pass that is suspected, or else the latest that was sampled, with its step."""
@@ -101,8 +101,8 @@ class Buffers(Probe):
     def _note(self, running: RunningPass) -> None:
         """Remember this pass, and begin to follow the buffers of any model that is new in it."""
         self._latest = running.shape, leaves_of(running.group.tracked), self.observer.now()
-        for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families.living_keys()}:
-            self._families.put(family, None)
+        for family in {tracked.family for tracked in running.group.tracked} - {None, *self._families}:
+            self._families[family] = None
             for module in family.living():
                 if len(self._buffers) < _MOST_BUFFERS:
                     for name in private.members(module)[2]:

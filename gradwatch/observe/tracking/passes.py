@@ -149,9 +149,10 @@ class Passes:
             running.loss = _unscaled(*loss.value()) if scaler else loss.value()[0]
         modes = running.modes = modes_of(running.group.tracked)
         is_evaluating = bool(modes and True not in modes)
-        began = ev.BackwardBegan(
-            number, running.shape.site, running.loss, is_scaled, is_evaluating, running.state.feeds
-        )
+        batch = observer.loaders.batches[-1] if observer.loaders.batches else None
+        batch_from = batch.stream.site if batch and batch.fetched_after == number - 1 else None
+        site, feeds = running.shape.site, running.state.feeds
+        began = ev.BackwardBegan(number, site, running.loss, is_scaled, is_evaluating, feeds, batch_from)
         if is_known and math.isfinite(running.loss or 0.0):
             observer.emit(began)
         else:

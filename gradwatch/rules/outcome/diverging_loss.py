@@ -9,12 +9,12 @@ finding in the making; see `rules/engine/rule.py`.
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterator
 
 from gradwatch.ledger.course import Curve
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
+from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves
 from gradwatch.rules.common.curves import Onset, end_level, figure, has_grown, start_level
 from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine
@@ -73,7 +73,7 @@ class DivergingLoss(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
+        self._onsets = WeakTable[Curve, Onset]()
         """Each curve's onset is worked out when it begins to grow, while the single steps around it are still known."""
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:

@@ -8,7 +8,6 @@ marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the 
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.measures import FitMeasured
 from gradwatch.model.values import Value
+from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves
 from gradwatch.rules.common.curves import Onset, figure
 from gradwatch.rules.engine.causes import LR_JUMP
@@ -95,7 +95,7 @@ class FlatLoss(Rule):
         super().__init__(ledger, outbox)
         self._unassigned: deque[tuple[Pass, FitMeasured]] = deque(maxlen=256)
         """These fits wait for their pass to be added to a curve, which happens at a review."""
-        self._stretches = weakref.WeakKeyDictionary[Curve, _Stretch]()
+        self._stretches = WeakTable[Curve, _Stretch]()
 
     @on(FitMeasured)
     def measured(self, event: FitMeasured) -> None:

@@ -10,7 +10,6 @@ the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -23,6 +22,7 @@ from gradwatch.model.measures import LossesSkipped, LossExplained, NonfiniteCras
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NonfiniteOrigin, Site
 from gradwatch.model.trace import Purpose
+from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves, nonfinite
 from gradwatch.rules.common.curves import Onset
 from gradwatch.rules.engine.rule import Draft, Outbox, Rule, TraceLine, on
@@ -85,7 +85,7 @@ class NonfiniteLoss(Rule):
         """This holds the operation at fault for each `backward()` call and optimizer."""
         self._unfiled: tuple[Pass, NonfiniteOrigin] | None = None
         """This is the latest cause. It may come before its pass has reached any tensor, and so has a model."""
-        self._onsets = weakref.WeakKeyDictionary[Curve, Onset]()
+        self._onsets = WeakTable[Curve, Onset]()
         self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
         """This holds the run's count of passes, and the ending then. It no longer holds once another pass has run."""
 

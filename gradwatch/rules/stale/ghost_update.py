@@ -8,7 +8,6 @@ leaf tensors with one history; see `ledger/__init__.py`.
 
 from __future__ import annotations
 
-import weakref
 from typing import NamedTuple
 
 from gradwatch.ledger.facts import Applied
@@ -19,6 +18,7 @@ from gradwatch.model import fixes
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line
+from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common.queries import first_leaf, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streaks
@@ -70,7 +70,7 @@ class GhostUpdate(Rule):
         """This holds the running step and its idle cohorts, if it has any."""
         self._idle_steps = Streaks[tuple[Line, Leaf | None]]()
         """For each line and model, this counts the steps on such a cohort, whether or not they were sampled."""
-        self._models = weakref.WeakKeyDictionary[Draft, set[Leaf | None]]()
+        self._models = WeakTable[Draft, set[Leaf | None]]()
         """These are the models that each draft is about."""
         self._asked = BoundedDict[int, None](4096)
         """A sampled step has been requested for the cohorts whose first leaves have these ids."""

@@ -49,6 +49,8 @@ class Accumulations:
     times: Counter[int] = field(default_factory=Counter)
     began: dict[int, int] = field(default_factory=dict)
     """For each length, `times` counts the updates that have had it, and `began` has the step of the first."""
+    loaders: set[Site | None] = field(default_factory=set)
+    """These are the first two loaders that gave a pass its batch, with `None` for a pass that had no new batch."""
     weighed: int = 0
     """This counts the updates whose losses were taken apart. The fields below come only from those."""
     weights: dict[int, float] = field(default_factory=dict)
@@ -91,8 +93,10 @@ def _inverted_test(series: Accumulations) -> Draft | None:
     period = gap + 1
     message = f"updates take one batch at a time, and two in every {period}, where a fixed number is likely meant"
     advice = f"step when the count of batches `% {period} == 0`"
-    # Only a loss that is divided by n shows that n passes were meant. A replay batch in every nth update looks alike.
-    draft = _draft(series, series.update, message, advice, is_warning=weights == {round(1 / period, 6)})
+    # A replay batch in every nth update gives the same lengths. So a warning needs a loss that is divided by n, or else
+    # one loader that feeds every pass, which shows that an update was skipped. An epoch of three batches gives 2 and 1.
+    is_skipping = len(series.loaders) == 1 and None not in series.loaders and gap > 2
+    draft = _draft(series, series.update, message, advice, is_warning=is_skipping or weights == {round(1 / period, 6)})
     shown = ", ".join(map(str, lengths[: min(2 * gap + 1, 12)]))
     draft.evidence = f"the passes in successive updates number {shown}, …"
     draft.count, draft.fix = series.times.total(), fixes.CloseWindowOnZero(series.update)

@@ -101,6 +101,8 @@ class MisweightedGrad(Rule):
         if series.last_step == update.step:  # another optimizer's part in the same update
             return
         series.add(update.step, grad.depth if grad.pending[0].source is grad.pending[-1].source else 0)
+        if len(series.loaders) < 2:
+            series.loaders.update(backward.began.batch_from for backward in grad.pending)
         if series.weighed < _WEIGHED_UPDATES:
             series.weighed += 1
             self._weigh(series, cohort, update)

@@ -9,13 +9,13 @@ On sampled passes the observer measures what each cast to float16 near the loss 
 from __future__ import annotations
 
 import math
-import weakref
 from dataclasses import dataclass, field
 
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.state_events import Underflow
 from gradwatch.model.subjects import Leaf, Leaves, Line
+from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak
@@ -106,8 +106,8 @@ class UnderflowedGrad(Rule):
         super().__init__(ledger, outbox)
         self._models = BoundedDict[tuple[Line, Leaf | None], _ModelUnderflow](_MOST_MODELS)
         """The key is a `backward()` line and a `model_id`."""
-        self._models_of = weakref.WeakKeyDictionary[Draft, set[_ModelUnderflow]]()
-        self._worst_share = weakref.WeakKeyDictionary[Draft, float]()
+        self._models_of = WeakTable[Draft, set[_ModelUnderflow]]()
+        self._worst_share = WeakTable[Draft, float]()
 
     def is_standing(self, draft: Draft) -> bool:
         """Keep a finding while any of its models is harmed on most passes, and set its severity from those."""
