@@ -7,7 +7,8 @@ is the way in, and the rules read it through `LedgerView` in `view.py`. These wo
 - A *pass* is one outermost call of `backward()`. Its *contribution* is what it adds to a leaf's `.grad`.
 - A *site* is a line of the user's program together with its callers. Its *place* is the line alone.
 - A *cohort* is a set of leaves to which the same things have happened, so that one record serves them all.
-- An *update* is all that is applied on the strength of the same passes, by `optimizer.step()` or *by hand*, as in
-  `w -= lr * w.grad`. Its *owner* is the optimizer, or `None` by hand. Its *step* is its number within its own model.
+- An *update* is all the changes of weights that use the same passes, by `optimizer.step()` or *by hand*, as in
+  `w -= lr * w.grad`. Its *owner* is the optimizer, or `None` for an update by hand. Its *step* is its number within
+  its own model.
 - A *sampled step* is one of the few at which the observer reads the values of weights and gradients.
 """

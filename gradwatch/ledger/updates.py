@@ -1,7 +1,8 @@
 """This module decides when a change of weights begins a new update, and numbers the steps of each model.
 
-The ledger calls it for each `optimizer.step()` and each update by hand. An *owner* is the optimizer, or `None` by hand.
-The run has one count of updates, while each cohort (a set of leaves with one history) counts only its own as *steps*.
+The ledger calls it for each `optimizer.step()`, and for each update *by hand*, such as `w -= lr * w.grad`. An *owner*
+is the optimizer, or `None` for an update by hand. The run has one count of updates, while each cohort (a set of leaves
+with one history) counts only its own as *steps*.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from gradwatch.ledger.records import Cohort, Owner, Pass
 
 
 class UpdateCounter:
-    """This counts the updates of a run. An update is all that is applied on the strength of the same backward passes.
+    """This counts the updates of a run. An update is all the changes of weights that use the same backward passes.
 
     Several optimizers that step on one pass make one update, and so do a step and the weights that the program then
     copies by hand. A step that runs its closure several times is one update, however many passes that takes.
@@ -19,11 +20,13 @@ class UpdateCounter:
     def __init__(self) -> None:
         self.count = 0
         self.owners: set[Owner] = set()
-        """These owners have taken part in the update since the latest pass."""
+        """These owners have taken part in the current update. `contributions.py` empties the set at each pass."""
 
     def is_new(self, owner: Owner, cohorts: list[Cohort]) -> bool:
-        """Tell whether this owner would begin another update, as an optimizer does if it steps again, or on its own
-        pass.
+        """Tell whether this owner would begin another update.
+
+        The first owner after a backward pass always does. A later optimizer does if it has stepped already, or if its
+        gradient comes from a pass that nothing has applied yet.
         """
         if not self.owners or owner is None:
             return not self.owners
@@ -32,7 +35,11 @@ class UpdateCounter:
         )
 
     def add(self, owner: Owner, cohorts: list[Cohort], is_repeat: bool = False) -> int:
-        """Count the owner's part in an update of these cohorts, and give the number of that step."""
+        """Count the owner's part in an update of these cohorts, and give the number of that step.
+
+        `is_repeat` is true where one `step()` has run its closure again, which begins no new update. All the cohorts
+        get the step number of the one that is furthest on.
+        """
         if not (is_repeat and self.count) and (not self.owners or self.is_new(owner, cohorts)):
             self.owners.clear()
             self.count += 1
@@ -48,8 +55,10 @@ class UpdateCounter:
 
 
 def step_of(backward: Pass, cohorts: list[Cohort]) -> int:
-    """Give the step that a pass through several models belongs to: the next of the model that last applied its site's
-    gradient.
+    """Give the number of the step that a backward pass through several models belongs to.
+
+    It is the next step of the model whose optimizer last applied a gradient from the same `backward()` line. If there
+    is no such model, it is the next step of the one that is furthest on.
     """
     update = backward.source.update
     own = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]

@@ -1,5 +1,5 @@
-"""This module holds the exceptions for bad input, and the way to tell a failure of ours from an exception of the
-program's."""
+"""This module holds the exceptions for bad input, and `own_failure`, which keeps gradwatch from catching an exception
+that one of the program's signal handlers has raised."""
 
 import functools
 import signal
@@ -17,7 +17,7 @@ class UnsupportedTorch(RuntimeError):
 
 
 class UsageError(ValueError):
-    """An argument, flag or setting is wrong. The message names the bad value and the way out."""
+    """An argument, flag or setting is wrong. The message names the bad value and says how to correct it."""
 
 
 class ReportError(UsageError):
@@ -33,10 +33,11 @@ def own_failure(kind: type[_E]) -> tuple[type[_E], ...]: ...
 
 
 def own_failure(kind: type[Exception] = Exception) -> tuple[type[Exception], ...]:
-    """Give the exception types for `except own_failure():`, which catches only what our own code has raised.
+    """Give the exception types for `except own_failure():`, which catches any `kind` unless a signal handler raised it.
 
-    Python runs a signal handler between any two instructions, ours too. Its exception, such as the `TimeoutError` of an
-    alarm, is meant for the program. For such an exception this gives no types, so that it is not caught.
+    Python can run a signal handler between any two instructions, even inside gradwatch. The handler's exception, such
+    as the `TimeoutError` of an alarm, is meant for the program. Python evaluates an `except` clause only once there is
+    an exception, so this can look at the traceback, and give an empty tuple that catches nothing.
     """
     frames = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
     is_from_handler = any(_is_signal_handler(frame, caller) for caller, frame in pairwise(frames))
@@ -52,5 +53,6 @@ def _is_signal_handler(frame: FrameType, caller: FrameType) -> bool:
         if frame.f_code is getattr(function, "__code__", None):
             return True
     # A handler may have uninstalled itself. It is still known by its argument, the frame that it interrupted.
+    # Tuples are searched too, since the handler may take `*args`.
     arguments = (item for value in frame.f_locals.values() for item in (value if type(value) is tuple else (value,)))
     return any(argument is caller for argument in arguments)

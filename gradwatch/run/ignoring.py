@@ -1,6 +1,8 @@
 """This module applies the `ignore` setting and the baseline to findings, and advises how to ignore a warning.
 
-An entry of either may cover only some of a finding's tensors. The finding then stays, for the others.
+`compose.py` calls it for each finding of a report. The *baseline* is a file of findings that the user has accepted; see
+`baseline.py`. An entry of the setting or of the baseline may cover only some of a finding's tensors. The finding then
+stays, for the others.
 """
 
 import re
@@ -22,12 +24,16 @@ class Filter:
 
     def __init__(self, settings: Settings, aliases: Mapping[str, str] = MappingProxyType({})) -> None:
         self.aliases = aliases
-        """Some tensors have a second name, through a loop's variable. An entry may hold either."""
+        """This maps a tensor's name to a second one, such as `p` in `for p in params`. An entry may use either."""
         self._settings = settings
         self._matched: set[str] = set()
 
     def kept(self, rule: str, severity: Severity, tensors: Iterable[str], source: str, file: str) -> list[str] | None:
-        """Give the finding's tensors that are still to be reported, or `None` if the whole finding is dropped."""
+        """Give the finding's tensors that are still to be reported, or `None` if the whole finding is dropped.
+
+        `source` is the text of the finding's line. A finding that names no tensors gives an empty list if it is kept.
+        """
+        # A baseline entry whose file is "" holds for every file.
         files = ("", portable(file, self._settings.baseline_folder)) if self._settings.accepted else ()
         if names := dict.fromkeys(tensors):
             return [name for name in names if not self._drops(rule, severity, name, "", files)] or None
@@ -38,7 +44,10 @@ class Filter:
         return tuple(label for label in labels(self._settings) if label not in self._matched)
 
     def _drops(self, rule: str, severity: Severity, tensor: str, source: str, files: Sequence[str]) -> bool:
-        """Does any entry cover this tensor, or this source line for a finding without tensors? Mark those that do."""
+        """Tell whether any entry covers this tensor, or else this source line, and remember the entries that do.
+
+        A baseline entry covers findings of its own severity and of milder ones.
+        """
         names, levels = {tensor, self.aliases.get(tensor, tensor)}, SEVERITIES[: SEVERITIES.index(severity) + 1]
         matches = [
             entry for name in names for entry in self._settings.ignore if entry_covers(entry, rule, name or None)
@@ -55,7 +64,11 @@ def labels(settings: Settings) -> list[str]:
 
 
 def advice(rule: str, line: int, tensors: Sequence[str], known: Iterable[str]) -> str:
-    """Give the narrowest way to silence a finding. `known` names all the tensors that the watch has seen."""
+    """Say how to silence a finding without silencing the rule for other tensors.
+
+    The advice is a comment on the line, a few `ignore` entries, or a baseline if more entries would be needed. `known`
+    names all the tensors that gradwatch has seen in this run.
+    """
     others = set(known).difference(tensors)
     if not tensors or not others:  # a pattern would then drop the rule altogether
         return f"if this is meant, add `# gradwatch: ignore[{rule}]` to line {line}"

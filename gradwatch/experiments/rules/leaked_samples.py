@@ -40,9 +40,9 @@ class LeakedSamples(LoaderRule):
     """
     limits = """
         It runs only in [`check`](check.md). Loaders over different data sets are compared only if their rows are
-        distinct and not augmented. Folds are silent, and so is an evaluation of the whole training set. It is a note if
-        the model is also scored on held-out rows alone. A mixture that is meant, as in a test of membership, can get
-        the warning.
+        distinct and not augmented. Cross-validation gets no warning, nor does an evaluation of the whole training set.
+        It is a note if the model is also scored on held-out rows alone. A mixture that is meant, as in a test of
+        membership, can get the warning.
     """
     evidence = """
         How many of the evaluation's rows are in the training set.
@@ -55,44 +55,47 @@ class LeakedSamples(LoaderRule):
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the mixed evaluations, and note a whole run that only ever scores its training set."""
-        evaluations = [seen for seen in self.passes if seen.is_evaluation]
-        for seen in evaluations:
-            if seen.has_ended and seen not in self._overlaps:
-                self._overlaps[seen] = overlap(seen, training_for(seen, self.passes))
-        found = [(seen, shared) for seen, shared in self._overlaps.items() if shared]
-        yield from one_for_each_line(self._leak(seen, shared) for seen, shared in found if _is_mixed(shared))
+        evaluations = [loader_pass for loader_pass in self.passes if loader_pass.is_evaluation]
+        for evaluation in evaluations:
+            if evaluation.has_ended and evaluation not in self._overlaps:
+                self._overlaps[evaluation] = overlap(evaluation, training_for(evaluation, self.passes))
+        found = [(evaluation, shared) for evaluation, shared in self._overlaps.items() if shared]
+        yield from one_for_each_line(
+            self._leak(evaluation, shared) for evaluation, shared in found if _is_mixed(shared)
+        )
         is_all_training = len(found) == len(evaluations) and all(shared.shared == shared.size for _, shared in found)
         if found and is_all_training and not is_cut_short:
-            seen, shared = found[0]
+            evaluation, shared = found[0]
             advice = "nothing, if the score is meant to show the fit; otherwise hold some rows back"
             draft = draft_for(
-                seen, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it"
+                evaluation, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it"
             )
             draft.severity, draft.patience = "note", PATIENCE
             yield draft
 
-    def _leak(self, seen: LoaderPass, found: Overlap) -> Draft:
+    def _leak(self, evaluation: LoaderPass, found: Overlap) -> Draft:
         """Describe a mixed evaluation. It is a note where something in the run suggests that it does no harm."""
         message = f"{found.shared:,} of the evaluation's {found.size:,} rows are in the training set"
         how = "have the same index in the same data set" if found.is_by_index else "equal a row that was trained on"
         advice = "split the data once, remove duplicates first, and build both loaders from that split"
-        draft = draft_for(seen, message, advice, f"they {how}; at least {found.held_out:,} others do not")
-        training = training_for(seen, self.passes)
+        draft = draft_for(evaluation, message, advice, f"they {how}; at least {found.held_out:,} others do not")
+        training = training_for(evaluation, self.passes)
         draft.lines.insert(0, TraceLine("loader", "they are trained on here", training[0].site))
-        if len({other.source for other in self.passes if other.trains & seen.evaluates}) > 1:
-            return as_note(draft, "the model was reset in between, or its stages may share rows")
+        if len({other.source for other in self.passes if other.trains & evaluation.evaluates}) > 1:
+            return as_note(draft, condition="the model was reset in between, or its stages may share rows")
         if any(
-            other.evaluates & seen.evaluates and not (shared and shared.shared)
+            other.evaluates & evaluation.evaluates and not (shared and shared.shared)
             for other, shared in self._overlaps.items()
         ):
-            return as_note(draft, "only the evaluation on held-out rows is reported")
-        rows = {row.digest for row in seen.rows}
-        if not seen.is_fixed and rows.isdisjoint(row.digest for other in training for row in other.rows):
-            return as_note(draft, "the data set gives other samples for these indices now")
-        return draft if seen.fields > 1 else as_note(draft, "this pass makes no score")
+            return as_note(draft, condition="only the evaluation on held-out rows is reported")
+        rows = {row.digest for row in evaluation.rows}
+        if not evaluation.is_fixed and rows.isdisjoint(row.digest for other in training for row in other.rows):
+            return as_note(draft, condition="the data set gives other samples for these indices now")
+        # A batch of only one tensor has no labels to score against.
+        return draft if evaluation.fields > 1 else as_note(draft, condition="this pass makes no score")
 
 
 def _is_mixed(found: Overlap) -> bool:
-    """Tell whether an evaluation has a fair number of training rows, though not all of them, and also held-out rows."""
+    """Tell whether an evaluation has held-out rows and enough training rows, but not the whole training set."""
     is_sizeable = found.shared >= max(_FEWEST_LEAKED, _LEAST_LEAKED * found.size)
     return is_sizeable and found.held_out > 0 and not found.covers_training

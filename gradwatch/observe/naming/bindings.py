@@ -2,7 +2,9 @@
 `non-leaf-param`.
 
 After `w = w - lr * w.grad`, the name `w` refers to a new tensor. That is reported only once it does harm: a `.grad` is
-`None`, a loss has no graph, or an optimizer finds no gradient on the old tensor.
+`None`, a loss has no graph, or an optimizer finds no gradient on the old tensor. `tracking/accesses.py`,
+`crashes.py` and `tracking/steps.py` call this module at those moments. A *path* is an expression by which the program
+reaches a tensor, such as `w` or `params[0]`; see `paths.py`.
 """
 
 from __future__ import annotations
@@ -42,7 +44,7 @@ class Successor(NamedTuple):
 
 
 class Bindings:
-    """This class looks each leaf's variables up again when something has gone wrong, to see if they have moved on."""
+    """When something has gone wrong, this class checks whether a leaf's variables now refer to other tensors."""
 
     def __init__(self, observer: Observer, names: Names) -> None:
         self.empty_read: tuple[Ref, Site] | None = None
@@ -55,18 +57,19 @@ class Bindings:
         are the leaves of the latest pass."""
         observer, site, node = self._observer, site_of(frame), tensor.grad_fn
         self.empty_read = Ref(tensor), site
-        # A backward pass has run since the name moved on, and this was no leaf of it.
-        if node is None:
-            passed_over = () if tensor.requires_grad else self._names.by_path.values()
-            suspects = [old for old in passed_over if old not in latest]
-        else:
-            is_walked = any(private.sequence_number(node) in shape.numbers for shape in observer.shapes.recent)
-            suspects = list(self._names.by_path.values()) if is_walked and not tensor.retains_grad else []
+        # A rebinding is suspected only if a backward pass has run since, and has given this tensor no `.grad`.
+        if node is None:  # the tensor may have replaced a leaf that the latest pass did not reach
+            named = () if tensor.requires_grad else self._names.by_path.values()
+            suspects = [old for old in named if old not in latest]
+        else:  # a recent pass may have gone through the tensor's `grad_fn`
+            was_in_backward = any(private.sequence_number(node) in shape.numbers for shape in observer.shapes.recent)
+            suspects = list(self._names.by_path.values()) if was_in_backward and not tensor.retains_grad else []
         suspects = [old for old in suspects if old.used_at and not tensor.is_nested and old.leaf.shape == tensor.shape]
         for found in self._successors(suspects, stack(frame) if suspects else ()):
             if found.tensor is tensor:
                 self._report(found, "read", site)
                 return
+        # The variable may never have held the leaf, as after `w = torch.randn(3, requires_grad=True) * 0.1`.
         if node is not None and (leaf := graph.sole_leaf(node)) is not None:
             tracked = observer.registry.find(leaf)
             if tracked and tracked.leaf.derived and private.get_grad(leaf) is not None:
@@ -78,8 +81,8 @@ class Bindings:
 
         A name that now refers to another optimized tensor is only a loop's variable.
         """
-        if bare := list(islice(leaves, _MOST_LEAVES)):
-            for found in self._successors(bare, stack(frame)):
+        if without_grad := list(islice(leaves, _MOST_LEAVES)):
+            for found in self._successors(without_grad, stack(frame)):
                 successor = self._observer.registry.find(found.tensor)
                 if not (successor and successor.owner) and found.path == found.old.paths[0]:
                     self._report(found, "step", site)
@@ -112,11 +115,12 @@ class Bindings:
         made = NOWHERE if tensor.grad_fn is None else self._observer.shapes.origin(tensor.grad_fn).site
         near = old.used_at or harm_site
         places = source.rebindings(self._names.files, path.identifier)
+        # Prefer the line that made the tensor, then the nearest at or after `near` in the same file.
         places.sort(
             key=lambda at: (at != made.place, at.file != near.file, at.line < near.line, abs(at.line - near.line))
         )
         site = Site(*places[0]) if places else made if made.line else near
-        before = TensorState(old.leaf.id, old.version, True, True)
+        before = TensorState(old.leaf.id, old.version, is_leaf=True, requires_grad=True)
         after = TensorState(id(tensor), private.version(tensor), tensor.is_leaf, tensor.requires_grad)
         is_inferred = site.place not in (made.place, near.place)
         self._observer.emit(ev.Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))

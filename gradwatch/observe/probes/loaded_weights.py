@@ -1,7 +1,9 @@
-"""This module samples the tensors that `torch.load` reads and that `load_state_dict` puts into modules.
+"""This module samples the tensors that `torch.load` reads, and the parameters that `load_state_dict` fills.
 
 The probe in `loads.py` keeps one `LoadedWeights` from one backward pass to the next, and then sends its samples to the
-rules, which find out whether any loaded weights were lost again. Reading waits for the device, as a load itself does.
+rule `partial-resume`, which finds out whether any loaded weights were lost again. A *sample* is a few of a tensor's
+elements, from fixed positions. Reading them waits for the device, as a load itself does. Calls such as
+`dict.get(state, name)` keep a subclass of `dict` from running the program's code.
 """
 
 from __future__ import annotations
@@ -25,7 +27,11 @@ from gradwatch.observe.tracking.registry import Registry
 _SAMPLE_SIZE = 32
 _MOST_TENSORS = 2048
 _MOST_ENTRIES = 64
+"""Only this many entries of a dictionary are searched for a `state_dict`."""
+_MOST_LIST_ITEMS = 8
+"""Only this many items of a list are searched for one."""
 _DEEPEST = 2
+"""A `state_dict` is found under at most this many keys. The search for tensors goes twice as deep."""
 _PLAIN = (int, float, str, type(None))
 
 
@@ -44,10 +50,12 @@ class LoadedWeights:
 
     def checkpoint_read(self, content: dict[Any, Any], site: Site) -> None:
         """Sample what `torch.load` has just returned."""
-        checkpoints, tables = self.checkpoints, list(_tables(content))
-        optimizer_sizes = list(filter(None, map(saved_size, tables)))
+        checkpoints, dictionaries = self.checkpoints, list(_nested_dicts(content))
+        optimizer_sizes = list(filter(None, map(saved_size, dictionaries)))
         checkpoints.optimizers |= dict.fromkeys(optimizer_sizes, site)
-        self._unused_keys |= _shapes(item for table in tables for item in islice(dict.items(table), _MOST_TENSORS))
+        self._unused_keys |= _shapes(
+            item for dictionary in dictionaries for item in islice(dict.items(dictionary), _MOST_TENSORS)
+        )
         for shape, samples in _samples_by_shape(_contents(content)).items():
             checkpoints.samples.setdefault(shape, []).extend(samples)
             if optimizer_sizes:
@@ -74,7 +82,9 @@ class LoadedWeights:
             return
         if left_over := {key: dict.get(state, key) for key in unexpected[:_MOST_TENSORS]}:
             keys = _shapes(left_over.items())
-            samples = _samples_by_shape(value for table in _tables(left_over) for value in dict.values(table))
+            samples = _samples_by_shape(
+                value for dictionary in _nested_dicts(left_over) for value in dict.values(dictionary)
+            )
         else:  # the program may have filtered the checkpoint's keys before the load
             keys, samples = dict(self._unused_keys), self.checkpoints.samples
         first_keys = (unexpected[0], missing[0]) if unexpected and missing else None
@@ -96,10 +106,10 @@ class LoadedWeights:
 
 def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
     """Tell whether what `torch.load` gave holds an optimizer's state, or a module's."""
-    tables = _tables(content) if isinstance(content, dict) else ()
+    dictionaries = _nested_dicts(content) if isinstance(content, dict) else ()
     return any(
-        saved_size(table) or any(str(key).endswith("weight") for key in islice(table, _MOST_ENTRIES))
-        for table in tables
+        saved_size(dictionary) or any(str(key).endswith("weight") for key in islice(dictionary, _MOST_ENTRIES))
+        for dictionary in dictionaries
     )
 
 
@@ -137,14 +147,14 @@ def _contents(value: Any, depth: int = 2 * _DEEPEST) -> Iterator[object]:
             yield from _contents(item, depth - 1)
 
 
-def _tables(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
+def _nested_dicts(content: dict[Any, Any], depth: int = _DEEPEST) -> Iterator[dict[Any, Any]]:
     """Give the dictionary and those nested in it, without looking inside an optimizer's state."""
     yield content
     if depth and not saved_size(content):
         for value in containers.members_of(content, _MOST_ENTRIES):
-            for item in value[:8] if type(value) is list else (value,):
+            for item in value[:_MOST_LIST_ITEMS] if type(value) is list else (value,):
                 if isinstance(item, dict):
-                    yield from _tables(item, depth - 1)
+                    yield from _nested_dicts(item, depth - 1)
 
 
 def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -160,7 +170,7 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 def _is_own(tensor: Tensor, given: object) -> bool:
     """Tell whether the tensor was loaded with itself, as from its module's own `state_dict()`."""
     is_comparable = isinstance(given, Tensor) and values.is_ordinary(given) and values.is_ordinary(tensor)
-    return is_comparable and given is not tensor and 0 != given.data_ptr() == tensor.data_ptr()  # type: ignore[attr-defined]
+    return is_comparable and given is not tensor and given.data_ptr() == tensor.data_ptr() != 0  # type: ignore[attr-defined]
 
 
 def _shapes(items: Iterable[tuple[str, object]]) -> dict[str, Size]:

@@ -1,4 +1,9 @@
-"""This module collects tensors that are to be measured alike, so that many of them cost one kernel and one copy."""
+"""This module collects tensors that are to be measured alike, so that many of them cost one kernel and one copy.
+
+`changes.py` uses it to test gradients for zeros, and to hash weights so as to see whether they have changed. A *read*
+computes such numbers on the device and starts to copy them to the CPU. It gives a `Pending` (see `observe/reading.py`),
+whose value may arrive later.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,10 @@ _T = TypeVar("_T")
 
 
 class ReadShare(Generic[_T]):
-    """This is one tensor's share of a read. `value` is for an entry of the event queue that comes after that read."""
+    """This stands for one tensor's result in a read of many tensors.
+
+    Call `value` only from a function that the event queue runs once that read has arrived.
+    """
 
     __slots__ = ("index", "pending")
 
@@ -22,7 +30,7 @@ class ReadShare(Generic[_T]):
         self.index, self.pending = index, pending
 
     def value(self) -> _T | None:
-        """Give `None` where the read was never sent, as after an interruption."""
+        """Give the tensor's result, or `None` if the read was never started, as after an interruption."""
         return self.pending.value()[self.index] if self.pending else None
 
 
@@ -30,7 +38,7 @@ class BatchedReads(Generic[_T]):
     """This class collects tensors with `add`, and has `measure` read them all at the next `send`."""
 
     def __init__(self, measure: Callable[[Sequence[Tensor]], Pending[list[_T]]], sent: list[Pending[Any]]) -> None:
-        """Each read that is sent is added to `sent`."""
+        """`send` appends each read to the caller's list `sent`, so that the caller can have its events wait for it."""
         self.tensors: list[Tensor] = []
         self._shares: list[ReadShare[_T]] = []
         self._measure = measure
@@ -43,6 +51,7 @@ class BatchedReads(Generic[_T]):
         return share
 
     def send(self) -> None:
+        """Start one read of all the tensors that were added since the last call."""
         tensors, shares, self.tensors, self._shares = self.tensors, self._shares, [], []
         if tensors:
             self._sent.append(pending := self._measure(tensors))
@@ -51,6 +60,7 @@ class BatchedReads(Generic[_T]):
 
 
 def digests_of(samples: list[Any]) -> list[int | None]:
+    """Hash each of these samples, which have already been copied to the CPU."""
     return list(map(reading.digest_of, samples))
 
 

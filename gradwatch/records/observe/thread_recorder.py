@@ -1,7 +1,7 @@
 """This module groups one thread's backward passes and optimizer steps into updates, and sketches their tensors.
 
-`recorder.py` calls it around each pass and step, and `output.py` writes each finished update. A *sketch* is a few
-numbers that stand for a tensor's values (see `sketches.py`).
+`recorder.py` calls it around each pass and step, and `output.py` writes each finished update to the record that
+`gradwatch compare` reads. A *sketch* is a few numbers that stand for a tensor's values (see `sketches.py`).
 
 An *update* is all that is applied between two backward passes, unless an optimizer steps twice there. A step that runs
 passes of its own, through a closure, is one update. Leaves that no optimizer steps are sketched after each pass, and
@@ -51,14 +51,14 @@ def _has_moved(entry: TensorEntry, now: Sketch | None) -> bool:
 
 
 def _looks_like_update(entry: TensorEntry, now: Sketch) -> bool:
-    """Could an update have led from the entry's weights to `now`?
+    """Tell whether an update could have led from the entry's weights to `now`.
 
-    It would be a small move, or one along the gradient.
+    The change must be small beside the weights' norm, or have a large cosine with the gradient, of either sign.
     """
     with np.errstate(all="ignore"):
         change, grad = now - entry.weights, 0 * now if entry.grad is None else entry.grad
-        size, weights, slope = map(np.linalg.norm, (change, entry.weights, grad))
-        return bool(size < 0.3 * weights or abs(change @ grad) > 0.6 * size * slope)
+        change_norm, weights_norm, grad_norm = map(np.linalg.norm, (change, entry.weights, grad))
+        return bool(change_norm < 0.3 * weights_norm or abs(change @ grad) > 0.6 * change_norm * grad_norm)
 
 
 class ThreadRecorder:
@@ -77,21 +77,28 @@ class ThreadRecorder:
         self._is_main = threading.current_thread() is threading.main_thread()
         self._updates, self._last_search_at = 0, -1
         self._searched_for: frozenset[TrackedLeaf] = frozenset()
-        self._expects_optimizer = self._is_in_step = self._rebinds = False
+        self._expects_optimizer = False
+        """This is true if an optimizer took part in the last update."""
+        self._is_in_step = False
+        self._rebinds = False
         """This is true if the program updates by replacing its tensors, as in `w = w - lr * w.grad`."""
         self._moved_by_hand: set[str] = set()
+        """These are the names of the leaves that the last update changed without an optimizer."""
         self._pass = StepData()
+        """This holds the running backward pass alone. It is written only if there has been no update yet."""
         self._begin_update()
 
     def _begin_update(self) -> None:
         """Reset all that is kept for one update."""
         self._update = StepData()
         self._names: dict[TrackedLeaf, str] = {}
-        self._taken: set[str] = set()
+        self._names_in_use: set[str] = set()
         self._unstepped: dict[TrackedLeaf, TensorEntry] = {}
+        """These leaves have got a gradient, and no optimizer steps them."""
         self._optimizers: set[int] = set()
         self._buffers: dict[tuple[int, str], Sketch | None] = {}
         self._members: dict[int, str] | None = None
+        """This maps the `id` of each of the models' parameters and buffers to its name."""
         self._updates_counted_before = self._observer.now().updates
 
     # Backward passes.
@@ -145,7 +152,7 @@ class ThreadRecorder:
             if self._unstepped and not self._expects_optimizer and not self._update.entries:
                 self._sketch_models()
             if not self._updates:
-                self.output.step(self._pass, False, self._models.name_of)
+                self.output.step(self._pass, is_update=False, name_of=self._models.name_of)
         self._pass = StepData()
 
     def close(self) -> None:
@@ -187,10 +194,10 @@ class ThreadRecorder:
         if tracked not in self._names:
             name = first = storable(tracked.leaf.name)
             copies = 1
-            while name in self._taken:
+            while name in self._names_in_use:
                 name = f"{first}#{(copies := copies + 1)}"
             self._names[tracked] = name
-            self._taken.add(name)
+            self._names_in_use.add(name)
         return self._names[tracked], False
 
     def _sketch(self, tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
@@ -302,7 +309,7 @@ class ThreadRecorder:
         update.entries |= {entry.info.name: entry for entry in self._unstepped.values()}
         update.evaluations_and_saves = self._of_this_update.take(self._models.name_of, self.output.line)
         self._trained_shapes = {entry.info.shape for entry in update.entries.values() if entry.after is not None}
-        self.output.step(update, True, self._models.name_of)
+        self.output.step(update, is_update=True, name_of=self._models.name_of)
         self._updates += 1
         self._moved_by_hand = {entry.info.name for entry in self._unstepped.values() if entry.after is not None}
         self._expects_optimizer = bool(self._optimizers)
@@ -320,15 +327,16 @@ class ThreadRecorder:
             self._rebinds = self._find_successors(following, has_moved)
         if has_moved or (self._rebinds and following is not None):
             return True
-        # An update may be too small to change anything, and the run's last leaves no successors to be seen.
+        # An update may be too small to change any weight. And where updates replace the tensors, no pass follows the
+        # run's last update to show the new ones. In both cases, assume that the same leaves were updated as before.
         is_counted = (
             self._observer.now().updates > self._updates_counted_before and not self._observer.registry.is_threaded
         )
-        usual = [entry for entry in self._unstepped.values() if entry.info.name in self._moved_by_hand]
+        moved_before = [entry for entry in self._unstepped.values() if entry.info.name in self._moved_by_hand]
         if is_counted or self._rebinds:
-            for entry in usual:
+            for entry in moved_before:
                 entry.after, self._update.are_changes_known = entry.weights, not self._rebinds
-        return any(entry.after is not None for entry in usual)
+        return any(entry.after is not None for entry in moved_before)
 
     def _find_successors(self, following: LeafGroup, has_moved: bool) -> bool:
         """Find the new tensors that an update such as `w = w - lr * w.grad` has made, and return whether there are any.
@@ -363,5 +371,5 @@ class ThreadRecorder:
         for tracked in leaves:
             if tracked not in living:
                 del self._unstepped[tracked]
-                self._taken.discard(self._names.pop(tracked, ""))
+                self._names_in_use.discard(self._names.pop(tracked, ""))
         self._updates_counted_before = self._observer.now().updates

@@ -209,7 +209,7 @@ class DiscardedGrad(Rule):
                 draft.evidence = (
                     f"{draft.count} of {counted(max(total, draft.count), 'backward pass')} from that line went unused"
                 )
-                if not draft.severity and count <= _SMALL_SHARE * (waste.source.passes - run.first + 1):
+                if draft.severity is None and count <= _SMALL_SHARE * (waste.source.passes - run.first + 1):
                     draft.severity = "note"
                 if waste.is_partial:
                     draft.evidence += " for these tensors"

@@ -22,10 +22,11 @@ class Zeroing(NamedTuple):
     kind: Literal["flat", "factor", "constant input", "computed input", "dead input"]
     """This is the way in which it happens.
 
-    - `flat`: the operation's derivative is zero for its inputs.
+    - `flat`: the operation's derivative is zero for its inputs, as that of `round` is.
     - `factor`: it multiplies by a constant zero.
     - `constant input`: it multiplies the leaf by an input of zeros.
-    - `computed input`: likewise, and the origin is the line that computed those zeros from other data.
+    - `computed input`: likewise, and the origin is the line that computed those zeros from other data. Only
+      `dead_grad.py` sets this kind, from the result of `find_computed_zeros`.
     - `dead input`: likewise, and the origin is the ReLU that gave the zeros.
     """
     is_direct: bool = False
@@ -37,16 +38,21 @@ class Zeroing(NamedTuple):
 
 
 def find_zeroings(check: ZerosChecked) -> dict[Leaf, Zeroing]:
-    """Explain each leaf that got zeros. A constant factor is the cause only where there is no other."""
+    """Give a cause for each leaf that lies below a node which passed on zeros.
+
+    Such a leaf may still get a gradient by another path, so the caller must know that its `.grad` is all zeros. A
+    constant factor is the cause only where there is no other.
+    """
     edges = [(cause, child) for cause, children in check.zeroed.items() for child in children]
     edges = [(cause, child) for cause, child in edges if not _cancels_in_bias(check, cause, child)]
-    relus = {index for index in check.zero_results if check.full_masks.isdisjoint(check.nodes[index].children)}
+    # A ReLU is not dead if its input was zeroed by a mask.
+    dead_relus = {index for index in check.zero_results if check.full_masks.isdisjoint(check.nodes[index].children)}
     causes: dict[Leaf, Zeroing] = {}
     for is_factor in (True, False):  # the second round overrides the first
         seen: set[int] = set()
         for cause, first in edges:
             if _is_constant_factor(check, cause) == is_factor and first not in seen:
-                zeroing = _explain(check, cause, relus)
+                zeroing = _explain(check, cause, dead_relus)
                 for index in _below(check, first, seen):
                     if leaf := check.nodes[index].leaf:
                         causes[leaf] = zeroing._replace(is_direct=index == first)
@@ -54,7 +60,7 @@ def find_zeroings(check: ZerosChecked) -> dict[Leaf, Zeroing]:
 
 
 def _cancels_in_bias(check: ZerosChecked, cause: int, child: int) -> bool:
-    """Tell whether the zeros are only a bias's terms cancelling, while the node's other gradients are not zero."""
+    """Tell whether a bias got zeros while another input did not, so that its terms merely summed to zero."""
     return check.nodes[child].is_vector and len(check.zeroed[cause]) < len(check.nodes[cause].children)
 
 
@@ -73,6 +79,7 @@ def _explain(check: ZerosChecked, cause: int, dead_relus: set[int]) -> Zeroing:
     if dead := may_be_dead and dead_relus.intersection(_below(check, cause, set())):
         earliest = min(dead, key=lambda index: check.nodes[index].number)
         return Zeroing(check.origins[earliest], "flat" if cause in dead else "dead input")
+    # These nodes were given a gradient, and passed zeros to none of their children.
     working = (other for index, other in check.origins.items() if check.zeroed.get(index) == ())
     is_shared = any((other.operation, other.site.place) == (origin.operation, origin.site.place) for other in working)
     return Zeroing(origin, "flat", works_elsewhere=is_shared and bool(origin.site.line))
@@ -89,14 +96,17 @@ def _below(check: ZerosChecked, top: int, seen: set[int]) -> Iterator[int]:
 
 
 def find_computed_zeros(trace: ForwardTrace) -> dict[TensorId, Site]:
-    """Find the tensors without a graph that came out all zeros from values that were not, each with the line."""
+    """Find the tensors without a graph that were computed as all zeros from other values, each with the line.
+
+    Zeros that are computed from such a tensor get the same line. A view is listed under its base tensor.
+    """
     found: dict[TensorId, Site] = {}
     nonzero: set[TensorId] = set()
     for operation in trace.operations():
         if not operation.are_zero or operation.name in ("zero_", "fill_"):
             continue
-        first, (is_first_zero, *are_zero) = operation.inputs[0], operation.are_zero
-        for output, is_zero in zip(operation.outputs, are_zero):
+        first, (is_first_zero, *are_outputs_zero) = operation.inputs[0], operation.are_zero
+        for output, is_zero in zip(operation.outputs, are_outputs_zero):
             if output.requires_grad:
                 continue
             if not is_zero:

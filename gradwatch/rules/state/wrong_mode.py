@@ -114,7 +114,7 @@ class WrongMode(Rule):
         if draft.count == 1 and backward.serial == 1 and backward.number > 1:
             self._new_stages.add(draft)
         is_certain = _is_idle(mode.next_forwards[0]) and mode.has_trained and mode.rounds > 1
-        if is_certain and draft.severity and draft not in self._new_stages:
+        if is_certain and draft.severity is not None and draft not in self._new_stages:
             draft.severity, self.outbox.has_news = None, True
 
     def _judge_statistics(self, scored: ScoredBatches) -> None:
