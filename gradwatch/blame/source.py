@@ -1,6 +1,7 @@
 """This module reads and parses the user's source files, once in each watch, and answers simple questions about them.
 
-A file may be edited while the program runs. Its text is then withheld, so that no finding quotes the wrong line.
+A file may be edited while the program runs. Its text is then withheld, so that no finding quotes the wrong line. Rules
+use it to find the line to blame, reports to quote lines, and `fixes/` to find the statements to edit.
 """
 
 import ast

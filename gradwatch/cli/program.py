@@ -1,4 +1,7 @@
-"""This module runs a script or a module in this process as `python` would, from `sys.argv` to the exit status."""
+"""This module runs a script or a module in this process as `python` would, from `sys.argv` to the exit status.
+
+`gradwatch run` and the dry runs of `check`, `fix` and `compare` all start the user's program through it.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """This module makes a report on SIGTERM, for a program that would simply have died of it.
 
 Our handler stands in for the default action only. The program never sees it, because frameworks call the handler that
-they replace, and ours would then end a run that they meant to save.
+they replace, and ours would then end a run that they meant to save. `session.py` installs the handler for `gradwatch
+run` and `check`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module runs two small helper processes beside gradwatch, for what a process cannot do for itself.
 
-One cleans up after a dry run whose parent was killed. The other finds out who else was sent a signal.
+One cleans up after a dry run whose parent was killed. The other finds out who else was sent a signal. `cli/dry_run.py`
+and `cli/forwarding.py` use them for `check`, `fix`, `compare --rev` and launcher commands.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""This module reads one of the user's source files exactly, so that a patch keeps its encoding and its line endings."""
+"""This module reads one of the user's source files exactly, so that a patch keeps its encoding and its line endings.
+
+The suggested patches of a report, and `gradwatch fix`, are made from it.
+"""
 
 from __future__ import annotations
 

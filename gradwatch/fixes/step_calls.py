@@ -1,6 +1,7 @@
 """This module edits the source so that `zero_grad()`, `backward()` and `step()` come in order, once each.
 
-Where the code is not as `require`, `expect` or `only` requires, they raise `NoSafePatch`, and no edit is offered.
+Where the code is not as `require`, `expect` or `only` requires, they raise `NoSafePatch`, and no edit is offered. Each
+function makes the patch for one type of fix from `model/fixes.py`, which a rule has attached to its finding.
 """
 
 import ast

@@ -1,5 +1,8 @@
 """These events are about the two ends of a gradient's way: the samples that it comes from, and the files that it ends
-in."""
+in.
+
+`observe/saves.py` sends the first, for `unsaved-param`. `gradwatch check` sends the second, for `wrong-labels`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""These records describe the samples behind an incident, which is a spike of the loss or the gradient, or a NaN."""
+"""These records describe the samples behind an incident, which is a spike of the loss or the gradient, or a NaN.
+
+`observe/probes/suspects.py` reads the evidence, and `run/sample_ranking.py` turns it into `Suspects` for the report.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""This module makes short labels for many tensors, such as "`model.*` (4 tensors)", and puts counts into words."""
+"""This module makes short labels for many tensors, such as "`model.*` (4 tensors)", and puts counts into words.
+
+The rules use it for their messages, and the report's views for their tables.
+"""
 
 from __future__ import annotations
 

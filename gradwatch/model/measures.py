@@ -1,4 +1,8 @@
-"""These are the events from which a report tells what trained, and how it went. They change no count in the ledger."""
+"""These are the events from which a report tells what trained, and how it went. They change no count in the ledger.
+
+Probes send them. The ledger keeps the first two for the table of parameters, and the rules about the loss's course hear
+the others.
+"""
 
 from __future__ import annotations
 

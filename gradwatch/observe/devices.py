@@ -1,4 +1,7 @@
-"""This module knows which devices can be read, and when one is recording a graph for replay, as in CUDA graphs."""
+"""This module knows which devices can be read, and when one is recording a graph for replay, as in CUDA graphs.
+
+Hooks and probes ask it before they read a tensor, or report a pass or a step.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""This module puts hooks on autograd nodes for the length of one backward pass, so that probes can read gradients."""
+"""This module puts hooks on autograd nodes for the length of one backward pass, so that probes can read gradients.
+
+The searches for NaN, zeros, underflow and the sample behind a spike all use it.
+"""
 
 from __future__ import annotations
 

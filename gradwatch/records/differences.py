@@ -1,7 +1,7 @@
 """This module builds the `Difference` that describes where two runs first differ, once `judge.py` has found it.
 
 There is one `in_...` function for each stage of a step. Each names the tensors or the module, says what the difference
-looks like, such as a constant factor, and gives the source lines in both runs.
+looks like, such as a constant factor, and gives the source lines in both runs. All this is part of `gradwatch compare`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """This module keeps track of the old record in a folder that a new run is recording into.
 
 The old one stays whole until the new run has something to put in its place. Then its leftover files are removed, so
-that the folder never mixes two runs.
+that the folder never mixes two runs. A *record* is what `gradwatch run --record DIR` writes, for `gradwatch compare` to
+read.
 """
 
 from __future__ import annotations

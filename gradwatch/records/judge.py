@@ -2,7 +2,8 @@
 
 Within a step it checks the weights, the gradients, the loss and the change of weights, and then the evaluations and
 saves since the step before. If the gradients differ, it looks back through the forward pass for the earliest sign.
-`tolerance.py` says how much rounding may explain, and `differences.py` describes what is found.
+`tolerance.py` says how much rounding may explain, and `differences.py` describes what is found. `compare.py` calls it,
+for `gradwatch compare`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module presents a record to the comparison as a sequence of updates, with the ranks' files put together.
 
-Each tensor appears as a *sketch*, a row of numbers that stands for its values (see `format.py`).
+Each tensor appears as a *sketch*, a row of numbers that stands for its values (see `format.py`). A *record* is what
+`gradwatch run --record` writes, and the comparison is `gradwatch compare`.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@ step.
 
 `judge.py` reports whatever goes beyond that. Each allowance has a part for the floating-point types, and a part for the
 *drift*: the differences that the rounding of earlier steps has left in the weights. All arrays have a row for each pair
-of matched tensors, and values are sketches (see `format.py`).
+of matched tensors, and values are sketches (see `format.py`). All this is part of `gradwatch compare`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""This module writes the files of a record (see `format.py`), and checks that a folder can take one."""
+"""This module writes the files of a record (see `format.py`), and checks that a folder can take one.
+
+A *record* is what `gradwatch run --record DIR` writes, for `gradwatch compare` to read.
+"""
 
 from __future__ import annotations
 

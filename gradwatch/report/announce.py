@@ -1,6 +1,7 @@
 """This module prints what a watch says on stderr: a line for each finding as it appears, and the report at the end.
 
-In a distributed job the ranks agree on who prints, so that the user sees each finding once.
+In a distributed job the ranks agree on who prints, so that the user sees each finding once. `run/watcher.py` and the
+command line call it.
 """
 
 import itertools

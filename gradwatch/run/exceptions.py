@@ -1,6 +1,7 @@
 """This module reduces the program's exception to what may be saved in a report or a record: its type and its place.
 
-Its text may hold a password, and so may the source of its line.
+Its text may hold a password, and so may the source of its line. `watcher.py` calls it as a watch ends with an
+exception.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""This module keeps the list of what a watch could not check, and tells the user once of each failure of our own."""
+"""This module keeps the list of what a watch could not check, and tells the user once of each failure of our own.
+
+`watcher.py` calls it when a rule, a probe or the observer has raised. Training goes on.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""This module reads a process's rank from the variables that a launcher such as `torchrun` or `srun` sets."""
+"""This module reads a process's rank from the variables that a launcher such as `torchrun` or `srun` sets.
+
+The rank goes into the report, and into the names of the files that each rank writes.
+"""
 
 import os
 

@@ -1,6 +1,7 @@
 """This module calls the user's `log(metrics, step)` with the loss, `lr` and the sizes of gradients and updates.
 
-Several optimizers may take part in one update, so their measurements are collected and logged in one call.
+Several optimizers may take part in one update, so their measurements are collected and logged in one call. That
+function is given as `watch(log=...)` or by `--tensorboard`. `watcher.py` feeds in the ledger's measurements.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""This module scores the rows of a batch by how far their values lie outside those of the batches before it."""
+"""This module scores the rows of a batch by how far their values lie outside those of the batches before it.
+
+`sample_ranking.py` uses it to find the sample behind a spike or a NaN.
+"""
 
 from __future__ import annotations
 

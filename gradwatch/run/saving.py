@@ -1,6 +1,7 @@
 """This module keeps the saved report of a running job up to date, so that a job which is killed still leaves one.
 
-Saving takes at most a hundredth of the job's time.
+Saving takes at most a hundredth of the job's time. It serves `watch(save=...)`, `--json` and `--html`. `watcher.py`
+asks before each backward pass whether a save is due, and `publisher.py` saves at each new finding or incident.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""This module names the rules that a run was too short for, so that the report does not pass it as clean."""
+"""This module names the rules that a run was too short for, so that the report does not pass it as clean.
+
+`assembly.py` puts them in the final report.
+"""
 
 from __future__ import annotations
 

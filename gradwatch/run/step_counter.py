@@ -1,5 +1,7 @@
-"""This module tells the command line how many updates a watched run has made, so that it can stop the run at
-`--steps`."""
+"""This module tells the command line how many updates a watched run has made, so that it can stop the run at `--steps`.
+
+`watcher.py` calls it before each backward pass and round each optimizer's step.
+"""
 
 from __future__ import annotations
 

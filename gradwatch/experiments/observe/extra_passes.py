@@ -1,7 +1,8 @@
 """This module runs the extra backward passes of the experiments, by calling the graph's nodes ourselves.
 
-It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas and frees saved tensors. A node that
-is called directly does none of that, and we get to see, and may change, the gradient on every edge.
+It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas and frees saved tensors. A node that is
+called directly does none of that, and we get to see, and may change, the gradient on every edge. The tests of
+`gradwatch check` for leaked labels and for mixed or unused samples are made of these passes.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """This module finds the *first layers* of a graph, where the data enters it, and which rows a gradient reaches there.
 
 The batch itself has no gradient. But each row of a first layer's result is made from one row of the batch, so the
-gradient on that result shows which samples or positions an output depends on.
+gradient on that result shows which samples or positions an output depends on. The tests of `gradwatch check` for leaked
+labels and for mixed or unused samples read their results there.
 """
 
 from __future__ import annotations

@@ -1,5 +1,10 @@
-"""This module follows each pass over a loader: which samples it holds, and whether they were trained on or
-evaluated."""
+"""This module follows each pass over a loader: which samples it holds, and whether they were trained on or evaluated.
+
+It is a probe that only `gradwatch check` and `watch(experiments=True)` add. A *pass* here is one iteration over a
+`DataLoader`, such as an epoch. Its `LoaderPass` goes to the rules as it begins and is filled in from then on, with each
+row's index and a hash of its values. The rules `dropped-samples`, `leaked-samples` and `repeated-samples` judge those,
+and the report's facts about the data come from them too.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 back.
 
 That gradient is random on a few chosen rows and zero elsewhere, so it reaches only what those rows depend on.
+`future.py` and `samples.py` use it for the tests of `gradwatch check` for leaked labels and mixed samples.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""This module helps the experiments decide whether the program's code may be run again, and keeps such a run quiet."""
+"""This module helps the experiments decide whether the program's code may be run again, and keeps such a run quiet.
+
+The experiments are the extra backward passes of `gradwatch check`. One that goes through a custom Function or a
+checkpoint runs the program's own code.
+"""
 
 from __future__ import annotations
 

@@ -123,7 +123,7 @@ class WrongBackward(Rule):
             self._drafts[event.backward] = verdict
         if verdict == _AGREES:
             self.outcomes.add(event.site, "passed", f"the backward of `{event.name}` agrees", event.backward)
-        elif isinstance(verdict, str) or verdict.severity:
+        elif isinstance(verdict, str) or verdict.severity == "note":
             reason = verdict if isinstance(verdict, str) else "has a backward that differs in a way that may be meant"
             self.outcomes.add(event.site, "skipped", f"`{event.name}` {reason}", event.backward)
         else:

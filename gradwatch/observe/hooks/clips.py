@@ -2,6 +2,7 @@
 
 Programs often import those by name before any watch begins, so patching them would be too late. It wraps two private
 functions instead, which they call: the one that scales gradients by their norm, and the one that groups them by device.
+Both wrappers report to `tracking/accesses.py`.
 """
 
 from __future__ import annotations

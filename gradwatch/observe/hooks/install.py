@@ -1,4 +1,7 @@
-"""This module puts every patch and hook into PyTorch as the first watch starts, and takes them out after the last."""
+"""This module puts every patch and hook into PyTorch as the first watch starts, and takes them out after the last.
+
+`run/watcher.py` calls `attach` and `detach`, also round a pause.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
 """This module lists the parameters that get no gradient, frozen ones included, so that the report can show all of a
-model."""
+model.
+
+`names.py` calls it after each search of the program's variables.
+"""
 
 from __future__ import annotations
 

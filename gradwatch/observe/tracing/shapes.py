@@ -2,7 +2,8 @@
 
 Only a few passes are traced. A graph's *shape* is the list of its nodes' classes. Where a pass has the shape of a
 traced one from the same `backward()` line, each node gets the line of the node in its place, and that line is marked as
-inferred.
+inferred. Probes, and the explanations of errors and NaNs, ask `Shapes` whenever a finding needs the line of an
+operation.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """This module gives each tensor of a forward trace a lasting number, and describes it as a plain `Value`.
 
 Python reuses an `id` as soon as its object dies, so each tensor is held by a weak reference, which also tells when it
-died.
+died. The `Recorder` in `recorder.py` describes each operation's inputs and outputs through it.
 """
 
 from __future__ import annotations

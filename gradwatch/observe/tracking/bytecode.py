@@ -2,6 +2,7 @@
 
 `p.grad is None`, `p.grad.zero_()` and `p -= lr * p.grad` all fetch `.grad`, but only the last uses the gradient.
 `classify` tells them apart by the instructions that follow. A few other questions about bytecode are answered here too.
+`hooks/attributes.py` calls `classify` on each fetch, and `accesses.py` acts on the answer.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 No hook tells of `p -= lr * p.grad` or `p.grad.zero_()`. So each leaf's version, and its gradient's identity and
 version, are compared with what was remembered, which is called *catching up*. Where no version shows a change, the
 values decide: a digest (a hash of some elements) for weights, and a test for zeros for gradients. The changes become
-events for the ledger.
+events for the ledger. `passes.py`, `steps.py` and `accesses.py` have it catch up before each pass, step and access.
 """
 
 from __future__ import annotations

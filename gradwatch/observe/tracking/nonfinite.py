@@ -2,7 +2,8 @@
 
 There are four ways. `in_forward` searches the saved tensors of a loss that is known to be bad. `BackwardCheck` hooks
 the risky nodes of a pass. `BatchCheck` notes whether the first layers' data was finite. And `by_spread` guesses
-afterwards, from which leaves got the NaN.
+afterwards, from which leaves got the NaN. `probes/nonfinite_cause.py` and `finite.py` use them during training,
+`endings.py` after a crash, and `gradwatch.why` on request.
 """
 
 from __future__ import annotations

@@ -1,5 +1,8 @@
 """This module works out the norm that each update's gradient had before clipping, for the report's curves and for
-spikes."""
+spikes.
+
+`accesses.py` tells it of each clip, and `steps.py` asks it as it reports an update.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 A leaf *takes part* once a backward pass or an optimizer has reached it, and from then on the ledger knows it. Other
 tensors may be merely *known*, such as frozen parameters. Both are looked up by `id`, so deaths have to be read first.
+`passes.py` and `optimizers.py` add leaves, and every other part of the observer looks them up.
 """
 
 from __future__ import annotations

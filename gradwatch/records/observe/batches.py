@@ -2,7 +2,8 @@
 
 A record holds a *sketch* of each module input: 16 signed sums of its elements. For a tensor of 16 elements, that gives
 them all away. So if any input at one position of a module is small, all inputs there during an update are summed. Where
-all of them together are still small, only two short digests are kept, which tell equal from unequal.
+all of them together are still small, only two short digests are kept, which tell equal from unequal. A *record* is what
+`gradwatch run --record` writes, for `gradwatch compare` to read.
 """
 
 from __future__ import annotations

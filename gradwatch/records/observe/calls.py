@@ -1,7 +1,8 @@
 """This module records what goes into each module call and what comes out, through PyTorch's global forward hooks.
 
 `CallHooks` owns the hooks, and passes each call to the `CallLog` of its thread. Of a tensor only a *sketch* is kept, a
-few numbers that stand for its values (see `sketches.py`). `recorder.py` takes the log at each backward pass.
+few numbers that stand for its values (see `sketches.py`). `recorder.py` takes the log at each backward pass. It runs
+under `gradwatch run --record`, whose record `gradwatch compare` reads.
 """
 
 from __future__ import annotations

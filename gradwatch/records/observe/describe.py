@@ -1,7 +1,8 @@
 """This module reads the facts that a record holds beside its tensors.
 
 They are a module's attributes, an optimizer's options and step count, and the precision of a backward pass. Strings may
-be secrets, so nearly all are stored as digests (see `records/secrets.py`).
+be secrets, so nearly all are stored as digests (see `records/secrets.py`). It runs under `gradwatch run --record`,
+whose record `gradwatch compare` reads.
 """
 
 from __future__ import annotations

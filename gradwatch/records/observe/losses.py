@@ -1,6 +1,7 @@
 """This module records what a backward pass shows of its loss: the labels it was given, and the terms it is a sum of.
 
-With these, `compare` can say that the labels differ, or name the line of the one term that does.
+With these, `compare` can say that the labels differ, or name the line of the one term that does. `thread_recorder.py`
+calls it before each backward pass of `gradwatch run --record`.
 """
 
 from __future__ import annotations

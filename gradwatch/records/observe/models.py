@@ -1,6 +1,7 @@
 """This module finds the models whose parameters and buffers go into a record, and names their tensors.
 
-It searches the program's variables, so it also finds a model that no optimizer holds, such as a teacher or an EMA.
+It searches the program's variables, so it also finds a model that no optimizer holds, such as a teacher or an EMA. It
+runs under `gradwatch run --record`, whose record `gradwatch compare` reads.
 """
 
 from __future__ import annotations

@@ -5,7 +5,8 @@ distance between two sketches estimates that between their tensors, and the sket
 
 The elements are laid out in rows of `_WIDTH`. There are `_LANES` tables of signs and buckets for the columns, which the
 rows use in turn. An element's sign is its row's times its column's, so most of the work is a signed sum of rows. The
-width, the lanes and the random tables are part of the record's format.
+width, the lanes and the random tables are part of the record's format. It runs under `gradwatch run --record`, whose
+record `gradwatch compare` reads.
 """
 
 from __future__ import annotations

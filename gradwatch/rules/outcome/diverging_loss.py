@@ -86,7 +86,7 @@ class DivergingLoss(Rule):
             if curve not in self._onsets:
                 self._onsets[curve] = self._onset(curve)
             key = curve.owner or curve.site.place
-            if (draft := self._judge(curve)) and (key not in drafts or not draft.severity):
+            if (draft := self._judge(curve)) and (key not in drafts or draft.severity != "note"):
                 drafts[key] = draft
         yield from curves.one_for_each_line(drafts.values())
 

@@ -1,8 +1,8 @@
-"""This module holds the rule `nonfinite-loss`: the loss is NaN or infinite, though no such gradient is applied.
+"""This module holds the rule `nonfinite-loss`: the loss is NaN or infinite, though no update applies a NaN.
 
 It reads the ledger's loss curves, each of which belongs to one model and one `backward()` line. The observer adds the
 operation that made the value, and tells of two endings that no curve shows: a NaN crashes the program, or a guard skips
-every `backward()` from some step on. Where such a gradient is applied, `nonfinite-grad` hides this finding.
+every `backward()` from some step on. Where an update does apply one, `nonfinite-grad` hides this finding.
 `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
 the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
 """
@@ -32,7 +32,9 @@ _APPLIED, _SKIPPED = (3, 1 / 20), (10, 1 / 3)
 _STREAK = 10
 """A run whose last losses, this many, are all NaN or infinite gets a warning too."""
 _FEWEST_SKIPPED_AT_END = 10
+"""A run must end with this many forward passes that had no `backward()` before that is reported."""
 _PATIENCE = 20
+"""After this many such losses the finding is shown without waiting for the end of the run."""
 _MOST_CAUSES = 256
 _ADVICE = "find the first value that is not finite: test the batch, the model's output and each term of the loss"
 _MASKED_CLASS = (
@@ -48,12 +50,14 @@ class NonfiniteLoss(Rule):
     group = "Outcome"
     severity = "warning"
     summary = """
-        A loss is NaN or infinite though no such gradient is applied, or a NaN from a forward pass ends the program.
+        A loss is NaN or infinite though every applied gradient is finite, or a NaN from a forward pass ends the
+        program.
     """
     why = """
-        A mask's backward writes zeros over whatever reaches it, so a row that is masked whole, as under a causal mask
-        that also covers the diagonal, can give a NaN loss and a finite gradient. Every average of that loss is NaN,
-        and no best checkpoint is ever chosen. A `GradScaler` or a guard skips such steps without a word, even if that
+        A mask's backward writes zeros over whatever reaches it, so a row in which every class is masked, as under a
+        causal mask that also covers the diagonal, can give a NaN loss and a finite gradient. Every average of that loss
+        is NaN, and no best checkpoint is ever chosen.
+        A `GradScaler` or a guard skips such steps without a word, even if that
         is all of them. And a NaN often ends a program far from its source, with a complaint about a value's range.
     """
     setup = """
@@ -83,8 +87,8 @@ class NonfiniteLoss(Rule):
         super().__init__(ledger, outbox)
         self._causes = BoundedDict[tuple[Site, Owner], NonfiniteOrigin](_MOST_CAUSES)
         """This holds the operation at fault for each `backward()` call and optimizer."""
-        self._unfiled: tuple[Pass, NonfiniteOrigin] | None = None
-        """This is the latest cause. It may come before its pass has reached any tensor, and so has a model."""
+        self._latest_cause: tuple[Pass, NonfiniteOrigin] | None = None
+        """A cause waits here until its pass has reached some tensors, which tells whose model it belongs to."""
         self._onsets = WeakTable[Curve, Onset]()
         self._ending: tuple[int, NonfiniteCrash | LossesSkipped] | None = None
         """This holds the run's count of passes, and the ending then. It no longer holds once another pass has run."""
@@ -92,17 +96,17 @@ class NonfiniteLoss(Rule):
     @on(LossExplained)
     def explained(self, event: LossExplained) -> None:
         """Take the cause of the latest pass's loss."""
-        self._file_cause()
+        self._assign_cause()
         if self.ledger.latest:
-            self._unfiled = self.ledger.latest, event.cause
+            self._latest_cause = self.ledger.latest, event.cause
 
-    def _file_cause(self) -> None:
+    def _assign_cause(self) -> None:
         """Keep the first cause for each model at each `backward()` line, until a later pass locates it better."""
-        if self._unfiled is None:
+        if self._latest_cause is None:
             return
-        backward, cause = self._unfiled
+        backward, cause = self._latest_cause
         if backward.owners:
-            self._unfiled = None
+            self._latest_cause = None
         for owner in backward.owners:
             known = self._causes.get((cause.backward, owner))
             if known is None and cause.origin.is_inferred:
@@ -120,9 +124,10 @@ class NonfiniteLoss(Rule):
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the curves. Where they give no warning, report the ending in their place."""
-        self._file_cause()
+        self._assign_cause()
         drafts = [draft for curve in self.ledger.losses() if curve.nonfinite and (draft := self._of_passes(curve))]
-        if self._ending and self._ending[0] == self.ledger.backwards and all(draft.severity for draft in drafts):
+        has_only_notes = all(draft.severity == "note" for draft in drafts)
+        if self._ending and self._ending[0] == self.ledger.backwards and has_only_notes:
             drafts = [self._of_ending(self._ending[1])]
         yield from curves.one_for_each_line(drafts)
 
@@ -132,9 +137,8 @@ class NonfiniteLoss(Rule):
         if curve not in self._onsets:
             self._onsets[curve] = curves.onset(self.ledger, curve, series.nonfinite_from)
         is_applied = 2 * sum(backward.is_applied for backward in passes) > len(passes)
-        is_repaired = any(
-            cohort.counts.writes for cohort in self.ledger.cohorts_of(curve.leaves)
-        )  # as by `nan_to_num_`
+        # The program may repair the gradient by writing to it, as with `nan_to_num_`.
+        is_repaired = any(cohort.counts.writes for cohort in self.ledger.cohorts_of(curve.leaves))
         is_handled = is_repaired or not is_applied
         is_frequent = _is_frequent(curve, is_handled)
         if is_handled and not is_frequent:
@@ -160,7 +164,9 @@ class NonfiniteLoss(Rule):
         latest model.
         """
         curve = max(self.ledger.losses(), key=lambda candidate: candidate.last_pass, default=None)
-        began = curves.onset(self.ledger, curve, event.step) if curve else Onset(event.step, None, [], [], False)
+        began = Onset(event.step, last_well=None, values=[], lines=[], has_lr_jump=False)
+        if curve:
+            began = curves.onset(self.ledger, curve, event.step)
         if isinstance(event, NonfiniteCrash):
             message = "a NaN or infinite value from the forward pass ends the program"
             draft = _draft(message, event.cause, began, "read", "the exception is raised here", event.site)
