@@ -56,9 +56,9 @@ class NonfiniteLoss(Rule):
     why = """
         A mask's backward writes zeros over whatever reaches it, so a row in which every class is masked, as under a
         causal mask that also covers the diagonal, can give a NaN loss and a finite gradient. Every average of that loss
-        is NaN, and no best checkpoint is ever chosen.
-        A `GradScaler` or a guard skips such steps without a word, even if that
-        is all of them. And a NaN often ends a program far from its source, with a complaint about a value's range.
+        is NaN, and no best checkpoint is ever chosen. A `GradScaler` or a guard skips such steps without a word, even
+        if that is all of them. And a NaN often ends a program far from its source, with a complaint about a value's
+        range.
     """
     setup = """
         - model = …
