@@ -36,7 +36,11 @@ class Hunk:
 
 
 class History:
-    """The history runs from the commit `old` to the working tree. `folder` is a private one for git to work in."""
+    """This lists the versions from the commit `old` to the working tree, and gives the content of their files.
+
+    The file `script` stays visible in versions that do not have it. `folder` holds the temporary files that git is
+    given to compare and merge.
+    """
 
     def __init__(self, old: revision.Revision, script: str | None, folder: str) -> None:
         self.top, self._script, self._folder = old.top, script, folder
@@ -51,8 +55,8 @@ class History:
         if self.files(head):
             self.versions.append(None)
 
-    def _commits(self, *words: str) -> list[str]:
-        return git(self.top, "rev-list", *words, "--").decode().split()
+    def _commits(self, *arguments: str) -> list[str]:
+        return git(self.top, "rev-list", *arguments, "--").decode().split()
 
     def files(self, version: str | None) -> Files:
         """Return the files in which a version differs from the working tree."""
@@ -90,13 +94,13 @@ class History:
         merged = self._git_on((ours, base, theirs), "merge-file", "--stdout")
         return merged.returncode == 0, merged.stdout
 
-    def _git_on(self, contents: Sequence[Content], *words: str) -> subprocess.CompletedProcess[bytes]:
+    def _git_on(self, contents: Sequence[Content], *arguments: str) -> subprocess.CompletedProcess[bytes]:
         """Write the contents to temporary files, and run a git command with those files as its last arguments."""
         names = [f"side{index}" for index in range(len(contents))]
         for name, content in zip(names, contents):
             Path(self._folder, name).write_bytes(b"".join(_lines(content)))
         env = {key: value for key, value in os.environ.items() if key != "GIT_DIFF_OPTS"}  # it overrides `--unified`
-        command = ["git", *words, *names]
+        command = ["git", *arguments, *names]
         return subprocess.run(command, cwd=self._folder, env=env, capture_output=True, stdin=subprocess.DEVNULL)
 
 
@@ -154,13 +158,16 @@ class Patch:
         return Change(commit, name, line, "\n".join(diff), self._history.subject(commit) if commit else "")
 
     def _commit_that_wrote(self, name: str, hunk: Hunk) -> str | None:
-        """Find the commit that wrote the hunk, since a merge or a skipped commit puts several between the versions."""
+        """Ask `git blame` which commit wrote the hunk, and fall back on the newer version if there is no single one.
+
+        Several commits lie between the two versions after a merge, or when the bisection has skipped some.
+        """
         if self._new is None or not hunk.new:
             return self._new
         lines = f"-L{hunk.new.start + 1},{hunk.new.stop}"
         try:
             blame = git(self._history.top, "blame", "-l", "-s", lines, f"{self._old}..{self._new}", "--", name)
-        except UsageError:  # a filter has given the file other lines than git stores
+        except UsageError:  # a filter in `.gitattributes` has given the file other lines than git stores
             return self._new
         commits = {line.split()[0].decode() for line in blame.split(b"\n") if line[:1].isalnum()}
         return commits.pop() if len(commits) == 1 else self._new
@@ -184,7 +191,7 @@ def _lines(content: Content) -> list[bytes]:
 def _span(start: bytes, count: bytes) -> range:
     """Turn a hunk header's start and count into a range from 0.
 
-    Git counts from 1, but names the line before an empty span.
+    Git counts from 1. For a count of zero, its start is the line before the gap.
     """
     length = int(count or 1)
     first = int(start) - 1 if length else int(start)

@@ -1,7 +1,10 @@
 """This module writes the files that `--json`, `--html`, `--sarif` and `--write-baseline` ask for, and picks the exit
 status.
 
-`run`, `check` and `show` use it. The status is 3 for findings at or above `--fail-on`, and 4 if the run went unchecked.
+`run`, `check` and `show` use it, and `fix` asks it what a status means. The program's own failing status comes first.
+Otherwise the status is 3 for findings at or above `--fail-on`. With `--fail-on` or in `check`, it is 4 if gradwatch
+itself failed or saw no training. With `--write-baseline` findings do not count, but a run that failed or was not
+checked in full gets no baseline, and a status other than 0.
 """
 
 from __future__ import annotations
@@ -34,7 +37,10 @@ _FORMATS = {"json": as_json, "html": page, "sarif": partial(sarif, rule_texts=RU
 
 @dataclass(frozen=True)
 class Outputs:
-    """The paths are kept by format. They are absolute, so that a script which changes folder does not move them."""
+    """This holds the paths of the files that a command is to write, by format.
+
+    They are absolute, so that a script which changes folder does not move them.
+    """
 
     paths: dict[str, Path]
     baseline: Path | None
@@ -44,7 +50,7 @@ class Outputs:
         cls, arguments: argparse.Namespace, *, rank: int | None = None, inputs: Iterable[str] = ()
     ) -> Outputs:
         """Check the flags' paths, and raise `UsageError` for one that cannot be written or would overwrite one of
-        `inputs`.
+        `inputs`. In a distributed run, `rank` is added to each file's name.
         """
         paths = {}
         taken = {os.path.realpath(path): "an input" for path in inputs}
@@ -56,7 +62,7 @@ class Outputs:
         return cls(paths, baseline_path)
 
     def update(self, report: Report) -> None:
-        """Bring the JSON and the page up to date during a run. A pipe gets only the final report."""
+        """Bring the JSON and HTML files up to date during a run. A pipe gets only the final report."""
         for kind, path in self.paths.items():
             if kind != "sarif" and not is_stream(path):
                 write_atomically(path, _FORMATS[kind](report))
@@ -93,7 +99,7 @@ class Outputs:
 
 
 def _why_unchecked(report: Report) -> str:
-    """Say why the report cannot earn a status of 0, or give an empty string if it can."""
+    """Say why a lack of findings in this report would prove nothing, or give an empty string if it would."""
     if report.failed:
         return "the watch failed, and part of the run went unchecked"
     if not (report.backwards or report.updates or report.findings):

@@ -59,11 +59,15 @@ class Cause(NamedTuple):
 Phase = Literal["forward", "backward", "overflow", "empty", "batch", "input", "data", "constant", "weights", "operand"]
 """This says how an operation came to give NaN or infinity.
 
-For `forward` and `backward` its own result or derivative did. For `overflow` its inputs were too large, and for `empty`
-it took the mean of nothing. For `batch`, `input`, `data`, `constant` and `weights`, it was given values that were not
-finite already. The first three of those are tensors without a gradient, where the program's batch was seen to be not
-finite, was seen to be finite, or was not seen. For `operand` a bad input is only likely, since the operation saves
-nothing.
+- `forward`, `backward`: its own result, or its own derivative, was not finite.
+- `overflow`: its inputs were too large.
+- `empty`: it took the mean of no elements.
+- `batch`: it was given bad values that need no gradient, and the training loop's own tensors hold NaN too.
+- `input`: it was given such values, although the training loop's own tensors are finite.
+- `data`: it was given such values, and the training loop's tensors were not found, or hold infinity but no NaN.
+- `constant`: it was given a scalar that needs no gradient and is not finite.
+- `weights`: it was given a parameter that is not finite.
+- `operand`: it was probably given a bad value, which cannot be checked because it saves nothing for backward.
 """
 
 
@@ -81,7 +85,10 @@ class NonfiniteOrigin(NamedTuple):
 
 
 class FalseFlag(NamedTuple):
-    """This is an attribute that looks like `requires_grad` and that autograd never reads."""
+    """This is an attribute that the program set in order to freeze something, but that autograd never reads.
+
+    Examples are a misspelt `require_grad`, Keras's `trainable`, and `requires_grad` on a module.
+    """
 
     holder: str
     attribute: str
@@ -98,7 +105,7 @@ def resembles_requires_grad(attribute: str) -> bool:
 
 
 class TensorState(NamedTuple):
-    """This tells a rebound tensor from the one that had its name before."""
+    """This describes the tensor that a variable holds, before or after an assignment such as `w = w - lr * w.grad`."""
 
     id: int
     version: int
@@ -120,7 +127,7 @@ class Leaf:
     order: int = 0
     """This is its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
     serial: int = 0
-    """The watch had met this many tensors before it. It meets a module's parameter as that is registered."""
+    """This many tensors had been seen before it. A parameter is first seen when its module registers it."""
     is_named: bool = False
     """This is false while `name` is only a description."""
     is_attribute: bool = False
@@ -139,9 +146,10 @@ class Leaf:
     false_flag: FalseFlag | None = None
     made_at: Site | None = None
     replaced_at: Site | None = None
+    """This is the line that put another parameter or submodule in its place, if one has."""
     version: int = 0
     grad_version: int | None = None
-    """The versions are as of the latest report."""
+    """These are the `_version` counters of the tensor and of its `.grad`, copied here whenever a report is made."""
 
 
 @dataclass(eq=False, slots=True)
@@ -154,13 +162,15 @@ class Optimizer:
     kind: str = ""
     """This is the name of its class."""
     made_after: int = 0
-    """The watch had met this many tensors when it was built."""
+    """This many tensors had been seen when it was built, so a leaf with this `serial` or a higher one is newer."""
     has_decay: bool = False
     """This tells whether some group had a `weight_decay` when its tensors were listed."""
     maximizes: bool = False
     listed_as: str = ""
-    """This is its name in a container, where `name` is a loop's variable: that suits advice, but fits the
-    others too."""
+    """Where `name` is a loop's variable, such as `opt`, this is its path in the container, such as `optimizers[1]`.
+
+    Its curves are labelled with this, since the loop's variable names each of the optimizers in turn.
+    """
 
 
 Leaves = tuple[Leaf, ...]

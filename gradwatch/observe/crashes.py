@@ -105,16 +105,16 @@ class Crashes:
         old = set(filter(shapes.freed_by, walked.nodes)) or {node for node in walked.nodes if _failure(node, FREED)}
         is_old = old.__contains__
 
-        spoilt: set[Node] = set()
+        needs_freed_node: set[Node] = set()
         for node in walked.bottom_up():
-            if _failure(node, FREED) or not spoilt.isdisjoint(walked.edges[node]):
-                spoilt.add(node)
+            if _failure(node, FREED) or not needs_freed_node.isdisjoint(walked.edges[node]):
+                needs_freed_node.add(node)
         entries = [(None, root) for root in walked.roots if is_old(root)] or [
             (node, child)
-            for node in spoilt
+            for node in needs_freed_node
             if not is_old(node)
             for child in walked.edges[node]
-            if child in spoilt and is_old(child)
+            if child in needs_freed_node and is_old(child)
         ]
         if not entries:
             return ev.GraphFreed(site)

@@ -1,6 +1,8 @@
 """This module copies an autograd graph into the plain data of `model/graph.py`, which rules can read without torch.
 
-It runs no hook of the program's, and never waits for the device. `saved_values.py` adds what the saved tensors tell.
+A probe calls it just before a backward pass, while the graph still has its saved tensors. It chooses nodes with
+`all_up_to` or `near_loss`, and passes them to `read`. Reading runs no hook of the program's, and never waits for the
+device. `saved_values.py` adds what the saved tensors tell.
 """
 
 from __future__ import annotations
@@ -37,7 +39,10 @@ _MODULES = (nn.MultiheadAttention, nn.LSTM, nn.GRU, nn.RNN)
 
 @functools.lru_cache(maxsize=1024)
 def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
-    """Name the operation and its attributes. A custom Function could have any name, so it gets a mark."""
+    """Give the name of a node type's operation, and the names of the attributes to copy from it.
+
+    A custom `autograd.Function` gets the suffix `.apply`, so that it is never mistaken for a built-in operation.
+    """
     if kind is AccumulateGrad:
         return "Leaf", ()
     if private.is_custom_kind(kind):
@@ -47,8 +52,8 @@ def _describe(kind: type) -> tuple[str, tuple[str, ...]]:
     return operation_of(kind), private.plain_attributes(kind, _ATTRIBUTES)
 
 
-def whole(graph: Graph, most: int) -> list[int]:
-    """Choose the `most` nodes nearest the loss, and the embeddings, by index."""
+def all_up_to(graph: Graph, most: int) -> list[int]:
+    """Give the indexes of the `most` nodes nearest the loss, and of a few embedding lookups beyond those."""
     indexes = list(range(min(most, len(graph.nodes))))
     if embedding := {kind for kind in set(graph.kinds[most:]) if operation_of(kind) == "Embedding"}:
         far = compress(range(most, len(graph.nodes)), map(embedding.__contains__, graph.kinds[most:]))
@@ -81,8 +86,9 @@ def read(
 ) -> tuple[Pending[PassGraph], dict[Op, Node]]:
     """Read the chosen nodes, and also give each operation's node. The graph itself keeps no node or tensor alive.
 
-    `given` are the tokens that the model was called with. With `any_labels`, it also looks for labels in custom
-    Functions, and for the masks that have picked the rows which get a loss.
+    An operand that was not chosen becomes an `Op` with a shape and no name. `given` are the token ids that the model
+    was called with. With `any_labels`, it also looks for labels in custom Functions, and for the masks that have picked
+    the rows which get a loss.
     """
     ops = _operations(observer, running, indexes)
     nodes = {op: node for node, op in ops.items()}
@@ -93,7 +99,10 @@ def read(
                 ops[child] = Op("", private.result_shapes(child) or ((),))
         op.inputs = tuple([ops.get(child) for child, _ in edges])
         op.input_shapes = tuple(
-            [made.shapes[at] if made and at < len(made.shapes) else () for made, (_, at) in zip(op.inputs, edges)]
+            [
+                operand.shapes[output_nr] if operand and output_nr < len(operand.shapes) else ()
+                for operand, (_, output_nr) in zip(op.inputs, edges)
+            ]
         )
     roots = [ops[root] for root in running.graph.roots if root in ops]
     graph = PassGraph(running.shape.site, roots, list(nodes), leaves_of(running.group.tracked))
@@ -107,7 +116,10 @@ def read(
 
 
 def _operations(observer: Observer, running: RunningPass, indexes: Sequence[int]) -> dict[Node, Op]:
-    """Make an `Op` for each chosen node, with its line and attributes, but not yet with its operands."""
+    """Make an `Op` for each chosen node, with its line and attributes, but not yet with its operands.
+
+    If this forward pass was not traced, the lines come from an earlier one whose graph had the same types of nodes.
+    """
     graph, lines = running.graph, tracer()
     lines.flush()
     traced_alike = observer.shapes.traced_alike(running.shape)

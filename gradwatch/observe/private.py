@@ -159,7 +159,8 @@ def local_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor.detach().values()
 
 
-def is_shard(tensor: Tensor) -> bool:
+def is_dtensor(tensor: Tensor) -> bool:
+    """Tell whether it is a `DTensor`, be it sharded or replicated."""
     return hasattr(tensor, "_local_tensor")
 
 

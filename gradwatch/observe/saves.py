@@ -86,7 +86,7 @@ class Saves:
         trained_sizes = {*counts, sum(counts)}
         sizes = trained_sizes | {tensor.numel() for tensor in others}
         # A matrix of any size may be a factor or a slice of a weight.
-        tensors = [x for x in tensors if x.numel() in sizes or x.ndim > 1 or private.is_shard(x)] or tensors
+        tensors = [x for x in tensors if x.numel() in sizes or x.ndim > 1 or private.is_dtensor(x)] or tensors
         unchanged = set(_digests(others)) - {None}
         changed, frozen = [shape for shape in converted if math.prod(shape) in trained_sizes - {1}], 0
         untrained: dict[Leaf, None] = {}

@@ -1,6 +1,7 @@
-"""This module implements `gradwatch.expect`, which checks that a block of code trains some tensors and leaves others.
+"""This module implements `gradwatch.expect`, which checks that a block of code trains some tensors and not others.
 
-It hashes the model's tensors before and after the block, and a quiet watch in between tells why one is not as expected.
+It hashes the model's tensors before and after the block, to see which have changed. A `Watcher` that prints nothing
+runs during the block. Its report explains each failure, and tells training from a change by weight decay alone.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ _REASONS = {
 
 @contextmanager
 def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Iterator[Expectation]:
-    """Run the block, and raise `GradientError` if it changed the model otherwise than the globs say."""
+    """Run the block, and raise `GradientError` unless it trained `trains` and left `frozen` unchanged.
+
+    Both are globs of names in the model. A tensor that matches both must train.
+    """
     from gradwatch.observe.questions import models
 
     members = models.members(model)
@@ -56,7 +60,8 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     first_names: dict[int, str] = {}  # the report knows a tied tensor by its first name
     for name, member in members.items():
         first_names.setdefault(member.id, f"model.{name}".replace("._orig_mod", ""))
-    spoilt = {name for name, count in models.nonfinite_counts(model, to_train).items() if count > nonfinite[name]}
+    nonfinite_after = models.nonfinite_counts(model, to_train)
+    turned_nonfinite = {name for name, count in nonfinite_after.items() if count > nonfinite[name]}
     moved_by_hand = {
         leaf.id for cohort in watcher.books().cohorts.living if cohort.counts.moves for leaf in cohort.leaves
     }
@@ -68,7 +73,7 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
         known_as = first_names[member.id]
         row = rows.get(known_as)
         if name in to_train and has_changed:
-            problem = _why_change_is_no_training(row, name in spoilt, member.id in moved_by_hand)
+            problem = _why_change_is_no_training(row, name in turned_nonfinite, member.id in moved_by_hand)
         elif name in to_train:
             status = row.status if row else "no-gradient"
             problem = f"did not change: {_why_unchanged(status if member.requires_grad else 'frozen', report)}"

@@ -161,7 +161,7 @@ def test_the_attributes_that_are_stood_in_for():
     w = leaf()
     w.sum().backward()
     assert private.GRAD.__get__(w) is w.grad and getattr(w, private.GRAD_ALIAS[1]) is w.grad
-    assert private.DATA.__get__(w).data_ptr() == w.data_ptr() and not private.is_shard(w)
+    assert private.DATA.__get__(w).data_ptr() == w.data_ptr() and not private.is_dtensor(w)
     assert private.flatten([w.grad, w.grad]).tolist() == [1] * 6 and private.norms([w.grad * 0])[0] == 0
     assert "data" in private.MODULE_CONVERSION.co_names
 

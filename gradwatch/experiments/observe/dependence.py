@@ -125,7 +125,7 @@ class Dependence(Probe):
         """Read a pass's graph and find its first layers, or raise `CannotRun`."""
         outputs = _safe_outputs(running)
         given = self.observer.probes.get(Graphs).given
-        indexes = plain_graph.whole(running.graph, _MOST_NODES)
+        indexes = plain_graph.all_up_to(running.graph, _MOST_NODES)
         pending, nodes = plain_graph.read(self.observer, running, indexes, given, any_labels=True)
         graph = pending.value()
         if not (layers := first_layers.find(graph)):

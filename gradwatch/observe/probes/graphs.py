@@ -84,7 +84,8 @@ class Graphs(Probe):
         if is_new or is_due:
             reads.count, reads.next_pass = reads.count + 1, _GROWTH * running.number
             reads.of_new_graphs += is_new
-            graph, _ = plain_graph.read(observer, running, plain_graph.whole(running.graph, _MOST_NODES), self.given)
+            indexes = plain_graph.all_up_to(running.graph, _MOST_NODES)
+            graph, _ = plain_graph.read(observer, running, indexes, self.given)
         elif Measurement.GRAPH in observer.schedule.wanted:
             graph, _ = plain_graph.read(observer, running, plain_graph.near_loss(running.graph))
         else:

@@ -1,7 +1,7 @@
 """This probe measures how much of a pass's gradient is lost where it is first cast to float16, for `underflowed-grad`.
 
 It hooks the casts that are nearest the loss, and reports the share of the gradient's summed magnitude that rounds to
-zero there, with the parameters that lie before each cast. It also reports a pass that lost nothing.
+zero there, with the parameters whose gradient comes through each cast. It also reports a pass that lost nothing.
 """
 
 from __future__ import annotations
@@ -47,20 +47,24 @@ class Underflows(Probe):
         if (check := self._checks.pop(running, None)) is None:
             return
         check.hooks.remove()
-        if not check.sizes:
+        if not check.sums:
             return
-        sizes, places = reading.read(list(check.sizes.values())), []
-        for cast in check.sizes:
+        sums, places = reading.read(list(check.sums.values())), []
+        for cast in check.sums:
             below, others = _leaves_below([cast]), _leaves_below([other for other in check.casts if other is not cast])
             own = [x for key, x in below.items() if key not in others]
             site = self.observer.shapes.place(running.shape, running.graph.nodes.index(cast)).origin.site
             leaves = leaves_of(self.observer.registry.find_all(own or list(below.values())).tracked)
             places.append((site, leaves, bool(own)))
-        self.observer.queue.later([sizes], self._emit, running.shape.site, places, sizes)
+        self.observer.queue.later([sums], self._emit, running.shape.site, places, sums)
 
-    def _emit(self, backward: Site, places: list[tuple[Site, Leaves, bool]], sizes: Pending[list[Any]]) -> None:
-        """For each cast, `places` has its line, the leaves below it, and whether no other cast feeds those."""
-        each = list(map(reading.listed, sizes.value()))
+    def _emit(self, backward: Site, places: list[tuple[Site, Leaves, bool]], sums: Pending[list[Any]]) -> None:
+        """Send an event for each cast that lost some gradient, or a single empty one if none did.
+
+        For each cast, `places` has its line, its leaves, and whether those get their gradient through no other cast.
+        If they do get some through another, the lost share is taken of the gradient at all the casts together.
+        """
+        each = list(map(reading.listed, sums.value()))
         if not math.isfinite(total := sum(whole for _, whole, _ in each)):
             return
         for (site, leaves, is_alone), (lost, whole, count) in zip(places, each):
@@ -80,7 +84,7 @@ class _Check:
 
     def __init__(self, casts: Sequence[Node]) -> None:
         self.casts = casts
-        self.sizes: dict[Node, Tensor] = {}
+        self.sums: dict[Node, Tensor] = {}
         """For each cast, this holds three figures of a sample of the gradient: the sum of the magnitudes that round to
         zero in float16, the sum of all magnitudes, and the number of elements that were not zero."""
         self.hooks = NodeHooks(((cast, cast) for cast in casts), self._measure)
@@ -91,14 +95,14 @@ class _Check:
             and (dense := values.readable(grad_outputs[0])) is not None
             and not dense.is_complex()
         ):
-            sizes = values.sample(dense, _SAMPLE).abs()
-            lost = sizes.masked_fill(sizes.half() != 0, 0).sum()
-            self.sizes[cast] = torch.stack([lost, sizes.sum(), sizes.count_nonzero().to(lost)])
+            magnitudes = values.sample(dense, _SAMPLE).abs()
+            lost = magnitudes.masked_fill(magnitudes.half() != 0, 0).sum()
+            self.sums[cast] = torch.stack([lost, magnitudes.sum(), magnitudes.count_nonzero().to(lost)])
 
 
 def _first_casts(running: RunningPass, scaled: Collection[int]) -> list[Node]:
     """Give the casts that are nearest the loss. The list is empty under a `GradScaler`, which keeps the gradient as
-    large as it can be."""
+    large as it can be. `scaled` has the sequence numbers of the nodes that `GradScaler.scale` has lately made."""
     has_casts = any(kind.__name__ == private.CAST_NODE for kind in set(running.shape.kinds))
     if not has_casts or private.is_autograd_compiled() or not set(scaled).isdisjoint(running.shape.numbers):
         return []

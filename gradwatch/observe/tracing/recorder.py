@@ -1,7 +1,7 @@
 """This module turns the operations of a traced forward pass into the plain records of `model/trace.py`.
 
-`RecordingMode` calls it for each operation, with torch functions disabled. Details that cost time are added only for
-the purposes that the trace serves.
+`RecordingMode` calls it for each operation, with torch functions disabled. Details that cost time are added only if
+the trace was requested for a `Purpose` that needs them. `probes/tracing.py` and `questions/why.py` make a `Recorder`.
 """
 
 from __future__ import annotations
@@ -26,18 +26,20 @@ from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.tensor_ids import TensorIds, node_id
 
 MOST_RECORDS = 150_000
-_NEAREST = 32
-_TEMPLATES = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})
+_MOST_ANCESTORS = 32
+"""About this many of the autograd nodes that a scalar was computed from are recorded with it."""
+_USE_FIRST_ARGUMENT_ONLY = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})
 """These take only a shape or a type from their other arguments."""
 _SUMS = frozenset({"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"})
 _WITHOUT_VALUES = frozenset({"new", "backward", "_grad", "requires_grad_", "register_hook", "retain_grad"})
+"""These take a tensor, but do not compute with its elements."""
 
 
 class Recorder:
     """This class holds the records of one forward trace, and keeps no tensor alive."""
 
-    def __init__(self, leaf_of: Callable[[Tensor], Leaf | None], freed_at: Callable[[Node], Site | None]) -> None:
-        """`leaf_of` gives a tensor's leaf, and `freed_at` the line of the backward pass that has freed a node."""
+    def __init__(self, leaf_of: Callable[[Tensor], Leaf | None], freed_by: Callable[[Node], Site | None]) -> None:
+        """`leaf_of` gives a tensor's leaf, and `freed_by` the line of the backward pass that has freed a node."""
         self.records: list[Record] = []
         self.tensors = TensorIds(leaf_of)
         self.freed_at: dict[TensorId, int] = {}
@@ -48,7 +50,7 @@ class Recorder:
         self.has_scalars = False
         """This tells whether the ancestry of some scalar has been recorded."""
         self._purposes: frozenset[Purpose] = frozenset()
-        self._freed_by = freed_at
+        self._freed_by = freed_by
 
     @property
     def is_full(self) -> bool:
@@ -84,8 +86,8 @@ class Recorder:
     ) -> None:
         outputs = list(_tensors(args[:1] if name == "__setitem__" else result))
         if not outputs and result is not None and name not in READS:
-            return  # only a question, such as `size`
-        inputs = list(_tensors(args[:1] if name in _TEMPLATES else [*args, *kwargs.values()]))
+            return  # it only asks for metadata, as `size()` does
+        inputs = list(_tensors(args[:1] if name in _USE_FIRST_ARGUMENT_ONLY else [*args, *kwargs.values()]))
         operation = Operation(
             name,
             site_of(frame),
@@ -123,6 +125,7 @@ class Recorder:
         freed_at = self._freed_by(own[-1]) if own else None
         if not torch.is_grad_enabled():
             frames = stack(frame)
+            # The `sample` methods of `torch.distributions` run under `no_grad`, unlike `rsample`.
             if any(caller.f_code.co_name == "sample" for caller in frames[:3]):
                 return GraphExit(nodes, freed_at, "sample")
             if checkpoint := next(filter(private.is_reentrant_checkpoint, frames), None):
@@ -148,6 +151,7 @@ class Recorder:
 
 
 def digest(tensor: Tensor) -> Pending[Digest | None]:
+    """Hash a sample of the tensor's elements."""
     return reading.samples([tensor]).then(lambda found: reading.digest_of(found[0]))
 
 
@@ -157,7 +161,7 @@ def are_all_zeros(tensors: Sequence[Tensor]) -> Pending[list[bool]]:
 
 
 def holds_integers(tensor: Tensor) -> bool:
-    """Is it a plain tensor of integers or booleans, on which we may compute unseen?"""
+    """Tell whether it is a plain tensor of integers or booleans, and no dispatch mode would see us compute on it."""
     is_discrete = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
     is_supported = tensor.dtype.is_signed or tensor.element_size() == 1
     return is_discrete and is_supported and values.is_ordinary(tensor) and not private.is_intercepted()
@@ -166,7 +170,7 @@ def holds_integers(tensor: Tensor) -> bool:
 def _tensors(value: object, depth: int = 3) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, nn.Module):  # a layer's whole `forward`, where it asks about modes
+    elif isinstance(value, nn.Module):  # the `self` of a layer whose whole `forward` is recorded as one operation
         yield from value.parameters()
     elif depth and isinstance(value, list | tuple):
         for item in value:
@@ -181,7 +185,7 @@ def _ancestry(top: Node, frame: FrameType) -> Ancestry:
     """Describe the nearest nodes that a scalar was computed from, and the user's instruction that made it."""
     nodes, user = [top], _users_frame(frame) or frame
     for node in nodes:
-        if len(nodes) < _NEAREST:
+        if len(nodes) < _MOST_ANCESTORS:
             nodes += children(node)
     orders = (private.attribute(node, "ord") for node in nodes if operation_of(type(node)) == "LinalgVectorNorm")
     nearest = tuple(node_id(node) for node in nodes if type(node) is not AccumulateGrad)

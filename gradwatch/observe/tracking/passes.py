@@ -263,7 +263,7 @@ class Passes:
         """Is this access to `.grad` part of handing a shard its gradient, as FSDP does inside backward?"""
         running.relayed = running.relayed or set()
         if tracked not in running.relayed:
-            if not private.is_shard(tensor) or tracked in running.group.tracked:
+            if not private.is_dtensor(tensor) or tracked in running.group.tracked:
                 return False
             self._changes.catch_up_all(LeafGroup([tracked], [tensor]), before_backward=True)
             running.relayed.add(tracked)

@@ -38,7 +38,7 @@ class SketchedValue(NamedTuple):
     shape: tuple[int, ...]
     kind: Literal["integer", "float", "graph"]
     fingerprint: Fingerprint | None = None
-    """This is `None` for a result of autograd, and for a large tensor with plenty in it."""
+    """This is `None` for a result of autograd, and for a large tensor that is not nearly all padding."""
     form: Literal["own", "summed", "hidden"] = "own"
     digests: tuple[int, int] | None = None
 

@@ -39,7 +39,10 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 MOST_CALLS = 20_000
 _MOST_WITHOUT_GRAD = 1_000
-"""An update keeps at most this many calls without autograd. That covers a teacher, and cuts off a validation loop."""
+"""At most this many calls under `no_grad` are kept between two backward passes.
+
+That is enough for the teacher model in distillation, but not for a whole validation loop.
+"""
 _MOST_TENSORS = 8
 _MOST_ITEMS = 32
 _DEEPEST = 3
@@ -82,6 +85,7 @@ class CallLog:
         self.ran_out_of_memory = False
         """This tells whether some tensor was left out for want of memory."""
         self._roots: set[int] = set()
+        """These are the `id`s of the outermost modules whose buffers have been sketched."""
         self._open: list[tuple[int, bool, ModuleCall | None]] = []
         """The running calls are stacked here: the module's `id`, the grad mode, and the call unless it is not kept."""
         self._calls_without_grad = 0
@@ -91,7 +95,10 @@ class CallLog:
         """
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
-        """Record the start of a call, with its positional inputs."""
+        """Record the start of a call, with its positional inputs.
+
+        A nested call counts as having the grad mode of the outermost one.
+        """
         _, grad_enabled, parent = self._open[-1] if self._open else (0, torch.is_grad_enabled(), None)
         call = None
         if grad_enabled and not self._open and id(module) not in self._roots:
@@ -104,15 +111,16 @@ class CallLog:
             self._evaluation_site, self._evaluation_dtypes = site_of(frame) if is_evaluation else None, set()
         self._calls_without_grad += not grad_enabled
         if len(self.calls) < MOST_CALLS and (grad_enabled or self._calls_without_grad <= _MOST_WITHOUT_GRAD):
-            about = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
-            call = ModuleCall(*about, parent, grad_enabled, next(self._clock), self._values(args, grad_enabled))
+            identity = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
+            call = ModuleCall(*identity, parent, grad_enabled, next(self._clock), self._values(args, grad_enabled))
             self.calls.append(call)
         self._open.append((id(module), grad_enabled, call))
 
     def leave(self, module: nn.Module, kwargs: dict[str, Any], result: object) -> None:
         """Record the end of a call, with its keyword inputs and its outputs.
 
-        A call that raised never comes here, so it is closed along with its caller.
+        A call that raised never comes here, so it is closed along with its caller. If it was the outermost call, it
+        stays open until the next backward pass starts a new log.
         """
         if id(module) not in [entry[0] for entry in self._open]:
             return
@@ -168,8 +176,8 @@ class CallLog:
 def _value_of(tensor: Tensor) -> SketchedValue | None:
     if (made := sketch_value(tensor)) is None:
         return None
-    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-    kind: Any = "integer" if is_whole else "float" if node_of(tensor) is None else "graph"
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    kind: Any = "integer" if is_integer else "float" if node_of(tensor) is None else "graph"
     return SketchedValue(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
 
 
@@ -219,7 +227,9 @@ class CallHooks:
 
         @uncompiled
         def after(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
-            if not is_compiling() and len(rest) == 2:  # without the keywords, another thread has just removed it
+            # `rest` is the keyword arguments and the result. PyTorch leaves out the former if another thread has just
+            # removed this hook.
+            if not is_compiling() and len(rest) == 2:
                 leave(module, *rest)
 
         self._hooks.on_undo(module_hooks.register_module_forward_pre_hook(before).remove)
@@ -270,7 +280,8 @@ class CallHooks:
         return compile
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
-        if not private.is_in_backward() and not private.is_intercepted():  # the first is a checkpoint's second run
+        # A module that is called during backward is being recomputed by activation checkpointing.
+        if not private.is_in_backward() and not private.is_intercepted():
             self._log().enter(module, args, frame)
 
     def _leave(self, module: nn.Module, kwargs: dict[str, Any], result: object) -> None:

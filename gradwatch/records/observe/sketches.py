@@ -5,8 +5,8 @@ distance between two sketches estimates that between their tensors, and the sket
 
 The elements are laid out in rows of `_WIDTH`. There are `_LANES` tables of signs and buckets for the columns, which the
 rows use in turn. An element's sign is its row's times its column's, so most of the work is a signed sum of rows. The
-width, the lanes and the random tables are part of the record's format. It runs under `gradwatch run --record`, whose
-record `gradwatch compare` reads.
+width, the lanes and the random tables are part of the record's format. This module runs under
+`gradwatch run --record`, whose record `gradwatch compare` reads.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ Sketch = NDArray[np.float64]
 _WIDTH = 4093
 """This is a prime, so that a matrix's own columns never line up with these."""
 _LANES = 8
-"""With a single table, a constant tensor's sketch would hang on one sum of signs, which can be zero."""
+"""With a single table, a constant tensor's sketch would depend on one sum of signs, which can be zero."""
 _ROWS = 65521
 """The rows' signs repeat after this many."""
 _BLOCK = 16 * _LANES
@@ -157,7 +157,7 @@ def _in_buckets(columns: Sketch, place: Any) -> Sketch:
 
 def is_shard(tensor: Tensor) -> bool:
     """Is this a distributed tensor of which this rank holds only a part?"""
-    placements: Any = getattr(tensor, "placements", ()) if private.is_shard(tensor) else ()
+    placements: Any = getattr(tensor, "placements", ()) if private.is_dtensor(tensor) else ()
     return not all(placement.is_replicate() for placement in placements)
 
 
@@ -169,7 +169,7 @@ def sketch(tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
     is_part = is_shard(tensor if like is None else like)
     if not is_part and is_shard(tensor):  # the whole could only be had by talking to the other ranks
         return None
-    if (dense := _readable(private.local_values(tensor) if private.is_shard(tensor) else tensor)) is None:
+    if (dense := _readable(private.local_values(tensor) if private.is_dtensor(tensor) else tensor)) is None:
         return None
     with np.errstate(all="ignore"):
         return _of_shard(tensor, dense) if is_part else _of_tensor(dense)
@@ -217,9 +217,11 @@ def sketch_value(tensor: Tensor) -> Sketch | None:
 
 
 def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
-    """Hash the rows of a tensor that `sketch_value` can read, for concealing it (see `batches.py`).
+    """Hash the rows of a tensor that `sketch_value` can read, and count its elements other than padding.
 
-    Return `None` for a large tensor with plenty of elements beside its padding, which needs no concealing.
+    A tensor with few such elements could be worked out from its sketch, so `batches.py` uses the count to decide
+    whether the sketch may be stored, and the hashes to tell equal batches from unequal ones. The result is `None` for
+    a large tensor with at least `FEWEST_TO_HIDE` such elements, whose sketch can be stored as it is.
     """
     if (dense := _readable(tensor)) is None:
         return None
@@ -236,7 +238,10 @@ def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
 
 
 def _unpadded(dense: Tensor) -> int:
-    """Count the elements that are not padding, which is zero or else the value at one end, until there are plenty."""
+    """Count the elements that are not padding, and stop early once there are `FEWEST_TO_HIDE` of them.
+
+    The padding is taken to be zero, the first element or the last element, whichever is the most frequent.
+    """
     first, last = (_real(dense[(end,) * dense.ndim]).flatten()[end].float() for end in (0, -1))
     counts = np.zeros(3, np.int64)
     for piece in _pieces(dense):

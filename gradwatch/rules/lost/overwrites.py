@@ -1,4 +1,4 @@
-"""This module finds a write to the weights that recurs every few steps, and undoes most of the training since the last.
+"""This module finds a periodic write to the weights that undoes most of the training since the write before it.
 
 The usual cause is a moving average that is copied into the model for evaluation, and never swapped back. This is a part
 of the rule `lost-update`, which passes it events. It learns the period of the writes, and compares three samples of one
@@ -25,7 +25,7 @@ _SHORTEST_PERIOD = 4
 """More frequent writes, such as a clamp after each step, are left alone."""
 _MOST_FOLLOWED = 2
 _MOST_FINE = 4
-"""After this many harmless writes, an optimizer's weights are no longer sampled."""
+"""After this many writes that were harmless or could not be judged, an optimizer's weights are no longer sampled."""
 _MOST_PROGRESS_KEPT = 0.5
 _LEAST_COSINE = 0.7
 _INTERPOLATION_COSINE = 0.99999
@@ -37,6 +37,7 @@ class _Writes:
     """This follows the writes to one optimizer's weights, through samples of one leaf."""
 
     leaf: Leaf
+    """This is the largest leaf of the first cohort that was written to."""
     streak: Streak = field(default_factory=Streak)
     written_at: int = 0
     """This is the optimizer's count of steps at the latest write."""
@@ -126,8 +127,10 @@ class Overwrites:
                 yield _draft(optimizer, trainable(self._ledger, optimizer), writes)
 
     def _has_a_replica(self, optimizer: OptimizerRecord) -> bool:
-        """Tell whether another optimizer trains the same shapes. Averaging replicas, as in federated learning, looks
-        alike.
+        """Tell whether another optimizer trains tensors of the same shapes.
+
+        The program may then be averaging copies of a model on purpose, as in federated learning, which looks the same
+        as this fault.
         """
         shapes = [leaf.shape for leaf in optimizer.leaves]
         others = (other for other in self._ledger.optimizers() if other.steps and other is not optimizer)
@@ -149,7 +152,7 @@ def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> D
         dict.fromkeys(leaves),
         count=writes.streak.count,
         evidence=f"a sample of `{writes.leaf.name}` kept {percent(writes.kept)} of the distance that it had moved",
-        least=2,
-        patience=3,
-        last_well=0,
+        least=2,  # the end of the run reports two harmful writes in a row
+        patience=3,  # and three are shown while it goes on
+        last_well=0,  # the first writes cannot be judged, so the fault may be older than `step`
     )
