@@ -154,3 +154,10 @@ def test_tensors_that_cannot_be_matched_are_judged_by_the_loss(record):
 def test_the_text_keeps_to_a_width(compared):
     result = compared(edited(MLP), edited(MLP, r.ACCUMULATED, {"b) / 4)": "b))"}))
     assert max(map(len, describe(result, 44).splitlines())) <= 44 < max(map(len, str(result).splitlines()))
+
+
+def test_a_module_call_that_raises_does_not_hide_the_next_evaluation(compared):
+    failing = "        try:\n            model(x[:, :2])\n        except RuntimeError:\n            evaluate()\n"
+    program = edited(MLP, EVALUATED, {"        evaluate()\n": failing})
+    result = compared(program, program)
+    assert (result.same, result.evaluations) == (True, 2)

@@ -8,6 +8,7 @@ under `gradwatch run --record`, whose record `gradwatch compare` reads.
 from __future__ import annotations
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -99,6 +100,8 @@ class CallLog:
 
         A nested call counts as having the grad mode of the outermost one.
         """
+        if self._open and not _is_nested(frame):  # the last outermost call has raised
+            self._open.clear()
         _, grad_enabled, parent = self._open[-1] if self._open else (0, torch.is_grad_enabled(), None)
         call = None
         if grad_enabled and not self._open and id(module) not in self._roots:
@@ -119,8 +122,7 @@ class CallLog:
     def leave(self, module: nn.Module, kwargs: dict[str, Any], result: object) -> None:
         """Record the end of a call, with its keyword inputs and its outputs.
 
-        A call that raised never comes here, so it is closed along with its caller. If it was the outermost call, it
-        stays open until the next backward pass starts a new log.
+        A call that raised never comes here, so it is closed along with its caller, or by the next outermost call.
         """
         if id(module) not in [entry[0] for entry in self._open]:
             return
@@ -171,6 +173,12 @@ class CallLog:
         except (MemoryError, torch.OutOfMemoryError):
             self.ran_out_of_memory = True
             return None
+
+
+def _is_nested(frame: FrameType) -> bool:
+    """Tell whether the module call that runs in this frame was made from inside another."""
+    calls = (caller for caller, _ in traceback.walk_stack(frame) if caller.f_code is private.MODULE_CALL)
+    return private.MODULE_CALL is None or len(list(islice(calls, 2))) == 2
 
 
 def _value_of(tensor: Tensor) -> SketchedValue | None:
