@@ -40,15 +40,16 @@ class UpdateCounter:
         `is_repeat` is true where one `step()` has run its closure again, which begins no new update. All the cohorts
         get the step number of the one that is furthest on.
         """
-        if not (is_repeat and self.count) and (not self.owners or self.is_new(owner, cohorts)):
+        if not (is_repeat and self.count) and self.is_new(owner, cohorts):
             self.owners.clear()
             self.count += 1
         self.owners.add(owner)
         step, count = 1, self.count
         for cohort in cohorts:
-            own = cohort.step if cohort.stepped_in == count else cohort.step + 1
-            if own > step:
-                step = own
+            # A cohort that has already taken part in this update keeps its number.
+            cohort_step = cohort.step if cohort.stepped_in == count else cohort.step + 1
+            if cohort_step > step:
+                step = cohort_step
         for cohort in cohorts:
             cohort.step, cohort.stepped_in = step, count
         return step
@@ -61,5 +62,5 @@ def step_of(backward: Pass, cohorts: list[Cohort]) -> int:
     is no such model, it is the next step of the one that is furthest on.
     """
     update = backward.source.update
-    own = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
-    return 1 + max(cohort.step for cohort in own or cohorts)
+    trained_by_line = [cohort for cohort in cohorts if update and update.owner in cohort.optimizers]
+    return 1 + max(cohort.step for cohort in trained_by_line or cohorts)

@@ -1,5 +1,6 @@
 """This event tells where the gradients of one backward pass turned into zeros. `observe/tracing/zeros.py` measures
-that, and the rule `dead-grad` looks for the cause in it. Nodes are known by their index in `ZerosChecked.nodes`."""
+that, and the rule `dead-grad` and `gradwatch.why` look for the cause in it. Nodes are known by their index in
+`ZerosChecked.nodes`."""
 
 from __future__ import annotations
 
@@ -10,7 +11,7 @@ from gradwatch.model.subjects import Leaf, Origin
 from gradwatch.model.trace import TensorId
 
 PRODUCTS = frozenset({"Linear", "Bmm", "Mv", "Convolution", "Recurrent"})
-"""These multiply an input by a weight."""
+"""These operations multiply an input by a weight."""
 
 
 class CheckedNode(NamedTuple):
@@ -18,26 +19,31 @@ class CheckedNode(NamedTuple):
 
     operation: str
     number: int
-    """This is its sequence number."""
+    """This is its autograd sequence number, which is higher for an operation that ran later in the forward pass."""
     children: tuple[int, ...]
-    """The children are given by their places in the list of nodes."""
+    """The children are given by their indices in `ZerosChecked.nodes`."""
     leaf: Leaf | None = None
+    """For an `AccumulateGrad` node, this is the leaf tensor whose `.grad` it fills."""
     is_vector: bool = False
     """This tells whether it stands for a leaf with fewer than two axes, such as a bias."""
 
 
 class ZerosChecked(NamedTuple):
+    """This is the autograd graph of one backward pass, with the places in it where all values were zero."""
+
     nodes: Sequence[CheckedNode]
     zeroed: Mapping[int, tuple[int, ...]]
-    """For each node that was given a gradient, in the order of the pass, this has the children to which it passed only
-    zeros."""
+    """For each node that was given a gradient other than zero, in the order of the pass, this has the children to
+    which it passed only zeros."""
     zero_results: frozenset[int]
     """This holds the ReLUs whose result was all zeros."""
     zero_operands: Mapping[int, tuple[TensorId, ...]]
-    """This holds the products with an operand of zeros that has no graph, each with those operands that a trace has
-    seen."""
+    """The keys are the nodes of `PRODUCTS` with an operand that is all zeros and does not require grad. Where this
+    PyTorch does not let us read saved tensors, they are all those with an operand that does not require grad. The
+    values identify the zero operands in the forward trace, and are empty if the trace did not record them."""
     full_masks: frozenset[int]
-    """This holds the nodes before a ReLU whose whole result a mask has filled in, or multiplied by zeros."""
+    """These nodes feed a ReLU, and mask every element: a `masked_fill` whose mask is all true, or a multiplication by
+    zeros. The ReLU then gives zeros without being dead."""
     origins: Mapping[int, Origin]
-    """These are the origins of the nodes that zeroed something or gave zeros, and of those with the same operation as
-    one of them."""
+    """This has the operation and the source line of each node that passed on zeros, and of each in `zero_results`. It
+    may also have other nodes with the same operation, which show whether the same line passes a gradient elsewhere."""

@@ -1,7 +1,9 @@
 """This module ranks the samples behind an incident, with the likeliest cause of the spike or the NaN first.
 
-The flight recorder calls it with the evidence that `observe/probes/suspects.py` has read. Samples are ranked by their
-share of the gradient where that was measured, and otherwise by how unusual their values are.
+`flight_recorder.py` calls it with the evidence that `observe/probes/suspects.py` has read. A *row* is one sample of a
+batch. The first of these that singles out some rows decides the order: NaN or infinity in data that is usually finite,
+a gradient that is not finite or is most of the batch's, and values far from those of earlier batches. If none does, the
+order is a guess, by the gradient where that was measured and otherwise by the values.
 """
 
 from __future__ import annotations
@@ -20,26 +22,31 @@ _CLEAR_SHARE = 0.6
 """A row stands out if it has this share of the squared gradient, in a batch of at least `_FEWEST_ROWS`."""
 _FEWEST_ROWS = 4
 _CLEAR_DISTANCE = 3.0
-"""A row stands out if it lies this many widths outside the range of the earlier batches."""
+"""A row stands out if it lies outside the range of the earlier batches by this many times the width of that range."""
 
 
 class _Ranking(NamedTuple):
     by: RankedBy
     scores: Any
-    """This is an array with a score for each row. The highest is the likeliest."""
+    """This is an array with a score for each row. The highest is the likeliest. Where some rows are not finite, they
+    score infinity and the others score NaN, which `_suspects` reads as zero."""
     stands_out: bool
 
 
 def rank_samples(evidence: SampleEvidence) -> Suspects:
-    """Rank the samples. Where several batches took part, or may have, the one with the best lead is named."""
+    """Rank the samples of the batch that most likely caused the incident.
+
+    Where several batches took part, or may have, the gradient cannot be matched to one of them. They are then ranked by
+    their values alone, and the batch whose worst row stands out most is chosen.
+    """
     batches, row_norms = evidence
     with np.errstate(all="ignore"):
         if not batches:
             return _suspects(_by_gradient(row_norms, len(row_norms[0]) if row_norms else 0), None)
         ranked = [(_rank(batch, row_norms if len(batches) == 1 else []), batch) for batch in batches]
         ranking, likeliest = max(ranked, key=lambda pair: _strength(pair[0]))
-        verdicts = [batch.is_finite for batch in batches]
-        is_finite = False if False in verdicts else None if None in verdicts else True
+        are_finite = [batch.is_finite for batch in batches]
+        is_finite = False if False in are_finite else None if None in are_finite else True
         return _suspects(ranking, likeliest)._replace(is_batch_finite=is_finite)
 
 
@@ -52,7 +59,11 @@ def _rank(batch: BatchEvidence, row_norms: Sequence[Matrix]) -> _Ranking | None:
 
 
 def _by_gradient(row_norms: Sequence[Matrix], count: int) -> _Ranking | None:
-    """Rank by the first layer that has an axis of `count` rows, and a gradient other than zero."""
+    """Rank by the first layer that has an axis of `count` rows, and a gradient other than zero.
+
+    `row_norms` has, for each layer near the loss, the norms of its gradient over all but the first two axes. If more
+    than half of the rows are not finite, the gradient singles out none, and the result is `None`.
+    """
     for norms in row_norms:
         if count and count in norms.shape:
             squares = norms.astype(float) ** 2
@@ -71,6 +82,7 @@ def _by_values(batch: BatchEvidence) -> _Ranking | None:
     if (nonfinite := np.any([scores.nonfinite for scores in found], 0)).any():
         return _Ranking("nonfinite", nonfinite * np.inf, True)
     distances = np.max([scores.distances for scores in found], 0)
+    # The worst row stands out only if at most half of the rows lie even a tenth as far out as it does.
     is_few = 2 * np.sum(distances > max(distances.max() / 10, 0)) <= max(batch.size, 2)
     return _Ranking("values", distances, distances.max() >= _CLEAR_DISTANCE and is_few)
 

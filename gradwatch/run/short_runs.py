@@ -19,12 +19,15 @@ _BY_STATUS: dict[Status, tuple[str, int]] = {
 """For a parameter with this status, this is the rule that might explain it, and the updates that the rule needs."""
 
 
-def unjudged(ledger: Ledger, parameters: Sequence[Parameter], suspects: Iterable[str]) -> set[str]:
-    """Return the rules that needed more steps. `suspects` have seen signs of a fault, but too few for a finding."""
+def unjudged(ledger: Ledger, parameters: Sequence[Parameter], undecided: Iterable[str]) -> set[str]:
+    """Return the names of the rules that needed more steps.
+
+    `undecided` names the rules that have seen signs of a fault, but too few for a finding.
+    """
     if not ledger.backwards:
         return set()
-    updates, rules = ledger.updates.count, set(suspects)
-    if 1 in (ledger.backwards, updates):
+    updates, rules = ledger.updates.count, set(undecided)
+    if ledger.backwards == 1 or updates == 1:  # a missing `zero_grad()` cannot show before the second step
         rules.add("stale-grad")
     for status in {row.status for row in parameters} & _BY_STATUS.keys():
         rule, least = _BY_STATUS[status]

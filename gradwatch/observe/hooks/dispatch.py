@@ -1,7 +1,7 @@
 """Every patch and hook reaches the observers through the one `Dispatcher` in this module.
 
-There is an observer for each running watch. `Dispatcher.call` is also where our own failures are caught, so that they
-never end training.
+A *watch* is one use of gradwatch on a program, and each running watch has one observer, which follows what PyTorch
+does. `Dispatcher.call` is also where our own failures are caught, so that they never end training.
 """
 
 from __future__ import annotations
@@ -36,11 +36,14 @@ class Dispatcher:
         """Run `action(*args)` for an observer, under its lock and with torch functions disabled.
 
         The result is `None` if the observer has stopped or the action fails. After a failure the observer stops for
-        good, since a record with gaps would raise false alarms. An exception that is meant for the program, such as
-        Ctrl-C's, is passed on.
+        good, since a record with gaps would raise false alarms. Running out of memory is the exception: the
+        observer starts afresh at its next call. An exception that is meant for the program, such as Ctrl-C's, is passed
+        on.
         """
-        if QUIET_GRAD.is_on:  # on another thread, or after an exception
+        # `QUIET_GRAD` switches off our hook on `Tensor.grad`. Another thread, or an exception, may have left it so.
+        if QUIET_GRAD.is_on:
             QUIET_GRAD.end()
+        # PyTorch has read these gradients since the last call. Report that first, to keep the events in order.
         if FETCHES.by_torch:
             keys, FETCHES.by_torch = FETCHES.by_torch, {}
             for other in self.observers:

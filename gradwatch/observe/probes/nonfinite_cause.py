@@ -1,9 +1,9 @@
 """This probe finds the autograd node that makes a NaN, while its pass runs.
 
 By the time that an update applies the NaN, the graph is gone. So if the loss is not finite, the tensors that the
-forward pass saved are searched at once. Otherwise the risky nodes get hooks, which note on the device whether their
-gradients are finite. The result is kept in the pass's `PassSuspects`, and is read only if `tracking/finite.py` finds a
-NaN.
+forward pass saved are searched at once. Otherwise hooks are put on the *risky* nodes, those such as `sqrt` and `log`
+whose derivative can be infinite, and note on the device whether their gradients are finite. The result is kept in the
+pass's `PassSuspects`. `tracking/finite.py` reads it only if a gradient or the loss turns out not to be finite.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ _MOST_FRAMES, _MOST_ITEMS = 8, 16
 
 
 class NonfiniteCause(Probe):
+    """This probe sets up its checks before a backward pass, and hands them to `tracking/finite.py` after it."""
+
     triggers = (Trigger.SAMPLED_STEP, Trigger.RISKY_GRAPH, Trigger.NONFINITE_LOSS, Trigger.UNKNOWN_LOSS)
 
     def __init__(self, observer: Observer) -> None:
@@ -36,39 +38,43 @@ class NonfiniteCause(Probe):
         self._checks: dict[RunningPass, PassSuspects] = {}
 
     def before_backward(self, running: RunningPass) -> None:
-        observer, graph, state, blame = self.observer, running.graph, running.state, self.observer.finite.latest
-        # The compiler would trace our hooks.
-        if private.is_autograd_compiled() or not (
-            blame and graph.roots and graph.leaves and observer.finite.wants_cause(blame)
-        ):
+        observer, graph, state, suspects = self.observer, running.graph, running.state, self.observer.finite.latest
+        if private.is_autograd_compiled():  # the compiler would trace our hooks
+            return
+        if not (suspects and graph.roots and graph.leaves and observer.finite.wants_cause(suspects)):
             return
         if not math.isfinite(running.loss or 0.0):
             if culprit := nonfinite.in_forward(graph):
                 if culprit.phase == "data":
                     culprit = culprit._replace(phase=_phase_of_data(running.call.frame))
-                running.culprit = blame.culprit = culprit
-                observer.finite.keep(blame)
+                running.culprit = suspects.culprit = culprit
+                observer.finite.keep(suspects)
             return
         if Trigger.UNKNOWN_LOSS in observer.probes.of_pass:
+            # The loss is still on the device. By the time it arrives, the batch will be gone, so check it now.
             if state.first_layers is None:
                 state.first_layers = nonfinite.first_layers(graph)
-            blame.batch = nonfinite.BatchCheck(graph, state.first_layers)
-        nodes = nonfinite.risky_nodes(graph, True) if observer.schedule.sampled else state.risky
-        blame.backward = nonfinite.BackwardCheck(graph, nodes) if nodes else None
-        self._checks[running] = blame
+            suspects.batch = nonfinite.BatchCheck(graph, state.first_layers)
+        nodes = nonfinite.risky_nodes(graph, is_sampled=True) if observer.schedule.sampled else state.risky
+        suspects.backward = nonfinite.BackwardCheck(graph, nodes) if nodes else None
+        self._checks[running] = suspects
 
     def after_backward(self, running: RunningPass) -> None:
-        if blame := self._checks.pop(running, None):
-            if blame.backward:
-                blame.backward.close()
-            self.observer.finite.keep(blame)
+        if suspects := self._checks.pop(running, None):
+            if suspects.backward:
+                suspects.backward.close()
+            self.observer.finite.keep(suspects)
 
     def close(self) -> None:
         self._checks.clear()
 
 
 def _phase_of_data(frame: FrameType) -> Phase:
-    """A layer was given data that is not finite. Tell whether the batch, as the training loop holds it, is so too."""
+    """A layer was given data that is not finite. Tell whether the batch, as the training loop holds it, is so too.
+
+    This looks at the floating-point tensors that do not require grad, in the variables of the frames that led to
+    `backward()`. It gives "batch" if one holds NaN, "input" if all are finite, and "data" if it cannot tell.
+    """
     held = (value for above in stack(frame)[:_MOST_FRAMES] for value in variables(above).values())
     items = (item for value in held for item in containers.members_of(value, _MOST_ITEMS))
     data = [x for x in items if type(x) is Tensor and x.is_floating_point() and x.numel() > 1 and not x.requires_grad]

@@ -66,7 +66,7 @@ class UpdateCheck(NamedTuple):
     site: Site
     latest: PassSuspects | None
     """This is the latest pass before the update."""
-    blames: tuple[PassSuspects, ...]
+    passes: tuple[PassSuspects, ...]
     """These are the passes since the latest clear that may hold the cause."""
     squares: Pending[list[Any]]
     counts: Mapping[TrackedLeaf, int] | None
@@ -88,35 +88,35 @@ class FiniteChecks:
         self._observer = observer
         self._changes = changes
         self._name_of = name_of
-        self._blames: deque[PassSuspects] = deque(maxlen=64)
+        self._passes: deque[PassSuspects] = deque(maxlen=64)
         self._reports: Counter[TrackedLeaf | None] = Counter()
         """This counts the updates that were reported, by the first leaf of the pass that was blamed."""
 
-    def wants_cause(self, blame: PassSuspects) -> bool:
+    def wants_cause(self, suspects: PassSuspects) -> bool:
         """Tell whether it is still worth finding out where a NaN in this pass's model comes from."""
-        count = self._reports[next(iter(blame.tracked), None)]
+        count = self._reports[next(iter(suspects.tracked), None)]
         return count < _MOST_REPORTS and (count > 0 or len(self._reports) < _MOST_BROKEN_MODELS)
 
-    def bad_loss(self, blame: PassSuspects) -> None:
+    def bad_loss(self, suspects: PassSuspects) -> None:
         """Note that the loss of this pass has arrived, and is not finite."""
-        blame.has_bad_loss = True
-        if self.wants_cause(blame):
+        suspects.has_bad_loss = True
+        if self.wants_cause(suspects):
             self.waits_until = self._observer.pass_count + _PASSES_AFTER_A_BAD_LOSS
 
-    def keep(self, blame: PassSuspects) -> None:
+    def keep(self, suspects: PassSuspects) -> None:
         """Keep what is known of a pass, for as long as an update may apply a NaN that it has made."""
-        if self._blames and self._blames[-1].number <= self._changes.cleared_at:
-            self._blames.clear()
-        self._blames.append(blame)
-        if blame.batch or blame.culprit:
-            self._observer.queue.later((), self._explain_loss, blame)
+        if self._passes and self._passes[-1].number <= self._changes.cleared_at:
+            self._passes.clear()
+        self._passes.append(suspects)
+        if suspects.batch or suspects.culprit:
+            self._observer.queue.later((), self._explain_loss, suspects)
 
     def _uncleared(self) -> tuple[PassSuspects, ...]:
-        is_current = self._blames and self._blames[-1].number > self._changes.cleared_at
-        return tuple(self._blames) if is_current else ()
+        is_current = self._passes and self._passes[-1].number > self._changes.cleared_at
+        return tuple(self._passes) if is_current else ()
 
-    def _explain_loss(self, blame: PassSuspects) -> None:
-        if blame.has_bad_loss and blame.find_culprit() and (origin := self._origin(blame)):
+    def _explain_loss(self, suspects: PassSuspects) -> None:
+        if suspects.has_bad_loss and suspects.find_culprit() and (origin := self._origin(suspects)):
             self._observer.emit(LossExplained(origin))
 
     def check(self, group: LeafGroup, squares: Pending[list[Any]], site: Site) -> UpdateCheck | None:
@@ -169,22 +169,22 @@ class FiniteChecks:
     def report(self, check: UpdateCheck, broken: Sequence[TrackedLeaf], moment: ev.Moment) -> None:
         """Send the event for an update in which these leaves' gradients were not finite."""
         is_broken = set(broken).__contains__
-        suspects = (blame for blame in (*check.blames, check.latest) if blame and any(map(is_broken, blame.tracked)))
-        blame = next((blame for blame in suspects if self.wants_cause(blame) and blame.find_culprit()), check.latest)
+        passes = (one for one in (*check.passes, check.latest) if one and any(map(is_broken, one.tracked)))
+        suspects = next((one for one in passes if self.wants_cause(one) and one.find_culprit()), check.latest)
         # A loss that is not finite spoils every leaf, so their pattern would say nothing of its cause.
-        if blame and not blame.culprit and not blame.has_bad_loss and self.wants_cause(blame):
-            traced_alike = self._observer.shapes.traced_alike(blame.shape)
-            culprit = nonfinite.by_spread(blame.shape.kinds, traced_alike, list(map(is_broken, blame.tracked)))
-            blame = replace(blame, culprit=culprit)
+        if suspects and not suspects.culprit and not suspects.has_bad_loss and self.wants_cause(suspects):
+            traced_alike = self._observer.shapes.traced_alike(suspects.shape)
+            culprit = nonfinite.by_spread(suspects.shape.kinds, traced_alike, list(map(is_broken, suspects.tracked)))
+            suspects = replace(suspects, culprit=culprit)
         size = sum(tracked.leaf.size for tracked in check.tracked)
         share = sum(check.counts.values()) / max(size, 1) if check.counts else None
-        origin = self._origin(blame) if blame and self.wants_cause(blame) else None
-        backward = blame.shape.site if blame else NOWHERE
+        origin = self._origin(suspects) if suspects and self.wants_cause(suspects) else None
+        backward = suspects.shape.site if suspects else NOWHERE
         event = ev.NonfiniteUpdate(leaves_of(broken), check.site, moment.step, backward, origin, share)
-        if not self._reports and blame and origin and not origin.origin.site.line:
-            self.unlocated = event, blame
-        if blame and self.wants_cause(blame):
-            self._reports[next(iter(blame.tracked), None)] += 1
+        if not self._reports and suspects and origin and not origin.origin.site.line:
+            self.unlocated = event, suspects
+        if suspects and self.wants_cause(suspects):
+            self._reports[next(iter(suspects.tracked), None)] += 1
         self._observer.emit(event)
 
     def locate(self) -> None:
@@ -193,11 +193,11 @@ class FiniteChecks:
             event, self.unlocated = self.unlocated[0], None
             self._observer.emit(replace(event, origin=origin))
 
-    def _origin(self, blame: PassSuspects) -> NonfiniteOrigin | None:
-        if (culprit := blame.culprit) is None:
+    def _origin(self, suspects: PassSuspects) -> NonfiniteOrigin | None:
+        if (culprit := suspects.culprit) is None:
             return None
-        place: Place = self._observer.shapes.place(blame.shape, culprit.node)
+        place: Place = self._observer.shapes.place(suspects.shape, culprit.node)
         module = self._name_of(place.module()) if place.module else ""
         return NonfiniteOrigin(
-            place.origin, culprit.phase, blame.shape.site, module, culprit.shapes, culprit.is_certain
+            place.origin, culprit.phase, suspects.shape.site, module, culprit.shapes, culprit.is_certain
         )

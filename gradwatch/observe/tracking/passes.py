@@ -138,7 +138,7 @@ class Passes:
             observer.shapes.ends.append(private.next_sequence_number())
         return running
 
-    def _announce(self, running: RunningPass, blame: PassSuspects) -> bool:
+    def _announce(self, running: RunningPass, suspects: PassSuspects) -> bool:
         """Read the pass's loss and its modules' modes, and send `BackwardBegan`. Tell whether the loss has arrived."""
         observer, number, output = self._observer, running.number, running.call.outputs[0]
         is_scaled = bool(observer.scaled) and any(map(running.shape.numbers.__contains__, observer.scaled[::-1]))
@@ -156,7 +156,7 @@ class Passes:
         if is_known and math.isfinite(running.loss or 0.0):
             observer.emit(began)
         else:
-            observer.queue.later([loss], self._emit_with_loss, began, loss, blame)
+            observer.queue.later([loss], self._emit_with_loss, began, loss, suspects)
         return is_known
 
     def _start_probes(self, running: RunningPass, is_new_graph: bool, is_loss_known: bool) -> None:
@@ -242,9 +242,9 @@ class Passes:
             observer.optimizers.read_new(group, observer.is_scoped)
             self._names.find(frame, registry.living(registry.fresh))
 
-    def _emit_with_loss(self, began: ev.BackwardBegan, loss: Pending[list[Any]], blame: PassSuspects) -> None:
+    def _emit_with_loss(self, began: ev.BackwardBegan, loss: Pending[list[Any]], suspects: PassSuspects) -> None:
         if not math.isfinite((value := _unscaled(*loss.value())) or 0.0):
-            self._finite.bad_loss(blame)
+            self._finite.bad_loss(suspects)
         self._observer.emit(replace(began, loss=value))
 
     def extend(self, running: RunningPass, outputs: Sequence[Any]) -> None:

@@ -1,9 +1,10 @@
 """This module keeps a small batch from being read back out of a record. `output.py` calls it before writing.
 
-A record holds a *sketch* of each module input: 16 signed sums of its elements. For a tensor of 16 elements, that gives
-them all away. So if any input at one position of a module is small, all inputs there during an update are summed. Where
-all of them together are still small, only two short digests are kept, which tell equal from unequal. A *record* is what
-`gradwatch run --record` writes, for `gradwatch compare` to read.
+A *record* is what `gradwatch run --record` writes, for `gradwatch compare` to read. It holds a *sketch* of each input
+and output of a module, which begins with 16 signed sums of the elements. For a tensor of 16 elements, that gives them
+all away. So the tensors that were passed as the same argument of a module during one update are taken together. If any
+of them is small, each is stored with the mean of their sketches. If they are small even together, no sketch is stored.
+Unless one of them is large, two short hashes (*digests*) are stored too, which tell equal batches from unequal ones.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def row_hashes(rows: NDArray[np.float32]) -> _Words:
 def fingerprint(hashes: _Words, width: int, unpadded: int) -> Fingerprint:
     """Combine the hashes of a tensor's rows, which have `width` elements each.
 
-    `unpadded` counts those that are no padding.
+    `unpadded` counts the elements that are not padding.
     """
     placed: _Words = np.add(hashes, np.arange(len(hashes), dtype=np.uint64))
     ordered, unordered = _mixed(placed).sum(), _mixed(hashes).sum()
@@ -68,25 +69,26 @@ def _mixed(words: _Words) -> _Words:
 
 
 def concealed(values: Sequence[SketchedValue]) -> list[SketchedValue]:
-    """Return what may be stored of the tensors at one position of a module in one update.
+    """Return what may be stored of the tensors that were the same argument or output of a module in one update.
 
-    Autograd computed none of them.
+    The caller leaves out tensors that autograd computed, since those are not the batch itself.
     """
-    prints = [value.fingerprint for value in values if value.fingerprint]
+    fingerprints = [value.fingerprint for value in values if value.fingerprint]
     stored = list(values)
-    if any(found.elements < FEWEST_TO_HIDE for found in prints):
-        distinct = {found.unordered: found.elements for found in prints}
-        if len(prints) == len(values) and sum(distinct.values()) < FEWEST_TO_HIDE:
+    if any(found.elements < FEWEST_TO_HIDE for found in fingerprints):
+        distinct = {found.unordered: found.elements for found in fingerprints}
+        if len(fingerprints) == len(values) and sum(distinct.values()) < FEWEST_TO_HIDE:
             blank = np.zeros(VALUE_WIDTH)
             stored = [value._replace(sketch=blank, form="hidden") for value in values]
         else:  # each gets an equal share, so that they add up as they did
             with np.errstate(all="ignore"):
                 share = np.mean([value.sketch for value in values], 0)
+            # The last number of a sketch is the tensor's norm, and norms add up by their squares.
             share[-1] = math.hypot(*(value.sketch[-1] for value in values)) / math.sqrt(len(values))
             stored = [value._replace(sketch=share, form="summed") for value in values]
-    if len(prints) < len(values):
+    if len(fingerprints) < len(values):
         return stored
     # The digest of each micro-batch would let its samples be guessed one at a time, so the first holds their sum.
-    ordered = sum(found.ordered * (2 * index + 1) for index, found in enumerate(prints))
-    digests = ordered % DIGESTS, sum(found.unordered for found in prints) % DIGESTS
+    ordered = sum(found.ordered * (2 * index + 1) for index, found in enumerate(fingerprints))
+    digests = ordered % DIGESTS, sum(found.unordered for found in fingerprints) % DIGESTS
     return [value._replace(digests=(0, 0) if index else digests) for index, value in enumerate(stored)]

@@ -142,7 +142,7 @@ def _of_rows(matrix: Tensor, first: int) -> Sketch:
     lanes = numbers[:_LANES] % _LANES
     total = np.zeros((len(lanes), _WIDTH))
     for rows, factors in zip(matrix.split(_BLOCK * _FLOAT32_BLOCKS), signs.split(_BLOCK * _FLOAT32_BLOCKS)):
-        sums = signs.new_zeros(min(_BLOCK, -(-len(rows) // len(lanes)) * len(lanes)), _WIDTH)
+        sums = signs.new_zeros(min(_BLOCK, math.ceil(len(rows) / len(lanes)) * len(lanes)), _WIDTH)
         for part, factor in zip(rows.split(_BLOCK), factors.split(_BLOCK)):
             (sums if len(part) == len(sums) else sums[: len(part)]).addcmul_(part.float(), factor)
         total += reading.array(sums.view(-1, len(lanes), _WIDTH).sum(0))
@@ -199,7 +199,8 @@ def _of_shard(tensor: Any, dense: Tensor) -> Sketch:
 def sketch_value(tensor: Tensor) -> Sketch | None:
     """For a module's input or output, give a sketch of its elements, one of the sum of its rows, and its norm.
 
-    The last two do not depend on how a batch is ordered, and can be put together from micro-batches and ranks.
+    They are joined into one vector: `CALL_BUCKETS` numbers for each of the two sketches, and then the norm.
+    The last two parts do not depend on how a batch is ordered, and can be put together from micro-batches and ranks.
     """
     if tensor.layout is not torch.strided or (dense := _readable(tensor)) is None or not dense.numel():
         return None

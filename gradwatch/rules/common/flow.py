@@ -20,6 +20,7 @@ from gradwatch.model.trace import ESCAPES, NodeId, Operation, TensorId, Value
 LeafBits = int
 """This is a set of leaves as an integer, with one bit for each, since a trace takes a union at every operation."""
 _MOST_NODES = 4096
+"""A cut stops collecting autograd nodes once it has this many."""
 
 
 class Escape(enum.IntEnum):
@@ -65,7 +66,7 @@ class Sources(NamedTuple):
     cuts: frozenset[Cut] = frozenset()
     """Its value depends on the results of these cuts."""
     smooth_cuts: frozenset[Cut] = frozenset()
-    """From these cuts, some way leads here through floating-point values alone, and not only as indices or a mask."""
+    """These are the `cuts` whose results reach it as floating-point values, and not only as indices or a mask."""
     had_graph: bool = False
     """This tells whether it had a graph when it was made."""
 
@@ -125,6 +126,7 @@ class Flow:
         if not operation.uses_values:
             return None
         if name in ("data=", "copy_") and len(inputs) > 1 and inputs[1].node and not inputs[0].node:
+            # The values are copied into a tensor without a graph, and the trace does not follow them from there.
             self._cut("data", self.sources_of(inputs[1]).live, operation).escape = Escape.HERE
         sources = self.joint_sources(inputs)
         if name in ESCAPES and not operation.outputs:
@@ -153,8 +155,9 @@ class Flow:
             self.used |= live
             return Sources(live, cuts, smooth, had_graph=True)
         if live:
-            is_by_itself = operation.is_grad_enabled or operation.name in ("detach", "data")
-            cut = self._cut(operation.name.strip("_") if is_by_itself else "no_grad", live, operation)
+            # With grad mode off, `no_grad` is to blame, unless the operation would have dropped the graph anyway.
+            drops_graph = operation.is_grad_enabled or operation.name in ("detach", "data")
+            cut = self._cut(operation.name.strip("_") if drops_graph else "no_grad", live, operation)
             cuts, smooth = cuts | {cut}, smooth | {cut}
         return Sources(0, cuts, frozenset() if output.is_discrete else smooth)
 
@@ -162,6 +165,7 @@ class Flow:
         """Note that this operation cuts these leaves off. All the runs of one operation on one line share a `Cut`."""
         site, details = operation.site, operation.exit
         if name == "no_grad" and details and details.inside:
+            # PyTorch turned grad mode off itself, in `sample()` or `checkpoint()`, so the cut is named after that.
             name, site = details.inside, details.caller or site
         if (cut := self.cuts.get((site, name))) is None:
             cut = self.cuts[site, name] = Cut(name, site)

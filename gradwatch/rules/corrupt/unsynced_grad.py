@@ -13,8 +13,10 @@ from gradwatch.ledger.records import Cohort, Update
 from gradwatch.rules.common.queries import grouped, leaves_in
 from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
 
-_MOST_SHARED = 16
+_MOST_ELEMENTS_TO_WARN = 16
 """A tensor outside the wrapper with more elements than this may be the rank's own shard, and gets only a note."""
+_STEPS_BETWEEN_AVERAGES = 24
+"""Local SGD averages the weights only now and then, so a running program gets this many steps before it is told."""
 _REASONS = {
     "bypassed": (
         "the forward pass did not go through the wrapper, so nothing is reduced",
@@ -95,7 +97,10 @@ class UnsyncedGrad(Rule):
             self._record(cohorts, fact.update)
 
     def _record(self, cohorts: list[Cohort], update: Update) -> None:
-        """Count an update of these cohorts, under the reason of the first."""
+        """Count an update of these cohorts, under the reason of the first.
+
+        The finding is shown during the run after `patience` such steps, and at the end of the run after two.
+        """
         backward, reason = cohorts[0].grad.pending[-1], cohorts[0].grad.unsynced or ""
         text, advice = _REASONS[reason]
         lines = [
@@ -103,10 +108,10 @@ class UnsyncedGrad(Rule):
             TraceLine("update", "this rank steps on its own gradient", update.site, update.step),
         ]
         message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
-        patience = PATIENCE if reason == "no_sync" else 24  # local SGD averages the weights now and then
+        patience = PATIENCE if reason == "no_sync" else _STEPS_BETWEEN_AVERAGES
         draft = Draft(backward.site, message, advice, update.step, lines, least=2, patience=patience)
         if reason == "outside":
-            is_small = all(leaf.size <= _MOST_SHARED for leaf in leaves_in(cohorts))
+            is_small = all(leaf.size <= _MOST_ELEMENTS_TO_WARN for leaf in leaves_in(cohorts))
             draft.severity = "warning" if is_small else "note"
         self.record((backward.site.place, reason), leaves_in(cohorts), lambda: draft)
 
