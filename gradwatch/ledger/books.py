@@ -1,5 +1,8 @@
 """This module holds the state of the ledger, and books which tensors and optimizers exist.
 
+It also tells the observer the step of a `Moment`, marks a rebound variable on the timeline, and forgets what `.grad`
+held when a watch resumes.
+
 The ledger is one object, built up in three classes. `Books` is the base. `Contributions`, in `contributions.py`, adds
 what `.grad` holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
 `rules/engine/runner.py` looks up the type of each event. Leaf tensors are booked a *cohort* at a time;
@@ -30,6 +33,7 @@ from gradwatch.model.subjects import Optimizer, Site
 
 MOST_SITES = 512
 _MOST_HOLDERS = 8
+"""A cohort remembers this many earlier optimizers beside its newest."""
 _MOST_EARLY_MOMENTS = 64
 
 

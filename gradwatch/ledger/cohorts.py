@@ -1,7 +1,8 @@
 """This module keeps track of which cohort each leaf tensor is in, and splits cohorts when their members differ.
 
 A cohort is a set of leaves to which the same things have happened; see `records.py`. The ledger calls `Cohorts.exactly`
-for nearly every event, to turn the event's leaves into the records that it must change.
+for nearly every event, to turn the event's leaves into the records that it must change. `Cohorts` also keeps the latest
+freed cohorts, so that the rules can still judge them, and counts the tensors for the report.
 """
 
 from __future__ import annotations

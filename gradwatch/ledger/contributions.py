@@ -1,8 +1,9 @@
 """This module holds the part of the ledger that follows what `.grad` holds: passes, reads, clips, clears and writes.
 
-A *contribution* is what one backward pass adds to a leaf tensor's `.grad`. The state is in the base class, in
-`books.py`, and `ledger.py` adds the updates that apply the contributions. `rules/engine/runner.py` calls these methods
-through `handlers`. Leaves are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
+A *contribution* is what one backward pass adds to a leaf tensor's `.grad`. Each pass is also given its step here, and
+its loss goes to the curves and the search for spikes. The state is in the base class, in `books.py`, and `ledger.py`
+adds the updates that apply the contributions. `rules/engine/runner.py` calls these methods through `handlers`. Leaves
+are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
 
 Most handlers run on every training step, so they repeat a few expressions where a helper would cost a call.
 """
@@ -185,7 +186,7 @@ class Contributions(Books):
             backward.is_used = True
 
     def _drop(self, cohort: Cohort, site: Site, overwrites: bool) -> None:
-        """Empty the cohort's gradient, and hand each pending pass that nothing has used to `dropped`."""
+        """Empty the cohort's gradient, and hand its unused passes to `dropped`, unless it was read or inspected."""
         if cohort.grad.pending and cohort.grad.read_at:
             cohort.grad.cleared_read = cohort.grad.read_at
         elif cohort.grad.pending:

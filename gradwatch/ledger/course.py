@@ -2,7 +2,7 @@
 
 Together they are the *course* of the run. The ledger only appends each pass and step to a list, which is cheap.
 `Course.fold` later moves those lists into the curves, before the rules are reviewed or when a list is full. The rules
-in `rules/outcome/` judge the curves, and `run/history.py` puts them into the report.
+in `rules/outcome/` and `dead-grad` read the curves, and `run/history.py` puts them into the report.
 """
 
 from __future__ import annotations
@@ -52,7 +52,8 @@ class Curve:
         """The curve has belonged to its present optimizer since the step `owned_from`."""
         self.first_pass = self.last_pass = number
         self.values = Series()
-        """This is the loss of each pass, or the gradient's norm before clipping."""
+        """This is the loss of each pass, or the gradient's norm before clipping. Under gradient accumulation, the
+        losses of one update make one value, their sum."""
         self.lrs, self.lowest_lrs = Series(), Series()
         """A curve of updates has the highest `lr` of the parameter groups, and the lowest from when they first differ.
         """
@@ -143,7 +144,7 @@ class Course:
         )
 
     def fold(self, is_final: bool = False) -> None:
-        """Move the listed passes and steps into their curves."""
+        """Move the listed passes and steps into their curves. An unapplied last pass waits, unless `is_final`."""
         points: _NewPoints = {}
         count = len(self.passes)
         if count and not (is_final or self.passes[-1].is_applied):

@@ -25,7 +25,11 @@ class DroppedPasses:
         self._judge = judge
 
     def settle(self) -> None:
-        """Forget the passes that have been used since, and report those that no trained leaf holds any more."""
+        """Forget the passes that have been used since, and report those that no trained leaf holds any more.
+
+        A pass is also excused if it was inspected, if its loss is not finite, or if the step after it was another
+        model's. Beyond `_MOST_PASSES`, the oldest are forgotten undecided.
+        """
         for backward in list(self.passes):
             is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
             is_gone = backward.open <= 0

@@ -1,8 +1,9 @@
 """This module defines the facts that the ledger works out from events, and that rules subscribe to with `@on`.
 
-A rule hears of a fact before the ledger changes its records for it, so the cohorts (sets of leaves with one history,
-see `records.py`) still show the state just before. A clip or an update is *routine* where each of its cohorts holds the
-gradient of exactly one pass and nothing is unusual. Rules can ask to skip those, which keeps an ordinary step cheap.
+With `Applied`, `Clipped`, `FirstRead` and `Moved`, the cohorts (sets of leaves with one history, see `records.py`)
+still show the state just before. `Skipped` and `Wasted` come after the ledger has booked them. A clip or an optimizer's
+step is *routine* where each of its cohorts holds the gradient of exactly one pass and nothing is unusual. Rules can ask
+to skip those, which keeps an ordinary step cheap.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class Skipped(Struct, frozen=True):
 
 
 class FirstRead(Struct, frozen=True):
-    """The program reads a cohort's gradient, for the first time since a pass or a clear."""
+    """The program reads a cohort's gradient, for the first time since a pass, a clear or an update."""
 
     cohort: Cohort
     site: Site

@@ -1,7 +1,8 @@
 """This module keeps the timeline of one cohort (a set of leaves with one history) in bounded memory.
 
-The ledger adds a *mark* for each backward pass, clear, read and update. A long run keeps only its first marks, its
-latest, and those around the start of each finding. `run/compose.py` turns them into the timeline of the report.
+The ledger adds a *mark* for each backward pass, clear, first read and update, for a step that skips the cohort, and for
+a variable that is rebound. A long run keeps only its first marks, its latest, and those around the start of each
+finding. `run/compose.py` turns them into the timeline of the report.
 """
 
 from __future__ import annotations

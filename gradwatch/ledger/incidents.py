@@ -6,7 +6,8 @@ the incidents in the report. They are no findings: a correct program can have th
 
 A value is *far out* if it is more than twice as large as any that the model has had, and lies ten times as far from the
 recent median as any recent value does. So a well-trained model may meet a hard batch, or a new task, and be as bad as
-it was at first. A jump to a level that then holds is a change of task too, which only the next value can show.
+it was at first. A jump to a level that then holds is a change of task too, which only the next value can show. NaN and
+infinity are always far out, and no other value is while a gauge warms up.
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
 """This module holds `Ledger`, which follows each backward pass's gradient from `.grad` to the update that applies it.
 
 The base class, in `contributions.py`, books what `.grad` holds. This class books the two ways in which weights change:
-`optimizer.step()`, and writes by the program, which may be an update *by hand* such as `w -= lr * w.grad`.
-`rules/engine/runner.py` owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`.
-Leaves are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
+`optimizer.step()`, and writes by the program, which may be an update *by hand* such as `w -= lr * w.grad`. A step also
+adds its learning rate and gradient norm to the curves, and notes the tensors that it skips. `rules/engine/runner.py`
+owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`. Leaves are booked a
+*cohort* at a time; `ledger/__init__.py` defines that and the other words.
 """
 
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from gradwatch.model.subjects import Site
 _number_of = attrgetter("began.number")
 _MOST_CONSUMERS = 64
 _MOVES_BEFORE_A_STEP = 8
-"""Weights that move this often, under an optimizer that never steps, are being updated by hand."""
+"""Weights that move more often than this, under an optimizer that never steps, are being updated by hand."""
 _MOVES_OF_ONE_STEP = 2
 """SAM moves the weights out and back before its first step, so a run that ends there has made no update."""
 
@@ -42,7 +43,11 @@ class Ledger(Contributions):
         self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
-        """Book a change of weights outside any step. It counts as an update by hand if `.grad` was read for it."""
+        """Book a change of weights outside any observed step.
+
+        It counts as an update by hand if `.grad` was read for it. If an optimizer is in charge of the weights, it is
+        only a perturbation, unless a compiled step made it.
+        """
         for cohort in self.cohorts.exactly(event.leaves):
             self._judge(facts.Moved(cohort, event.is_reset))
             grad, counts = cohort.grad, cohort.counts
@@ -167,8 +172,8 @@ class Ledger(Contributions):
     def _apply(self, owner: Owner, site: Site, cohorts: list[Cohort], step: int, event: ev.Step | None = None) -> None:
         """Tell the rules of an update while the cohorts still show what it applies, and then mark that as applied.
 
-        The update is *routine*, and most rules skip it, if each cohort holds one new gradient and nothing is unusual.
-        This runs on every step, so it is one function: helpers would each cost a call.
+        An optimizer's step is *routine*, and most rules skip it, if each cohort holds one new gradient and nothing is
+        unusual. This runs on every step, so it is one function: helpers would each cost a call.
         """
         is_routine = bool(event and event.lr != 0 and cohorts and owner and not owner.repeated)
         backward_site, fed_again = None, []

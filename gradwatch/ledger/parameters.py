@@ -1,7 +1,9 @@
 """This module builds the report's table of parameters: whether each trained, its gradient norm, and how far it moved.
 
 The ledger passes on the measurements of sampled steps (the few at which values are read), and they are kept for each
-leaf as `Figures`. `run/assembly.py` calls `Parameters.rows`, which joins them with the counts of the leaf's cohort.
+leaf as `Figures`. `run/assembly.py` calls `Parameters.rows`, which joins them with the counts of the leaf's cohort. The
+rules read the same figures, to tell which layer first grew or died. The results of forward traces are kept here too,
+for `gradwatch.why`.
 """
 
 from __future__ import annotations
@@ -152,9 +154,7 @@ class Parameters:
             self.on_measured(event)
 
     def died(self, cohort: Cohort) -> None:
-        """Keep rows for freed tensors. Those that follow one another under one name, as in
-        cross-validation, share one.
-        """
+        """Keep rows for freed tensors. Those with one name and status, as in cross-validation, share a row."""
         for row in self._rows_of(cohort):
             if row.key in self._dead or len(self._dead) < MOST_PARAMETERS:
                 _join(self._dead, row)

@@ -197,7 +197,7 @@ class GradState:
     applied_by: Update | None = None
     """This update has applied what it holds, and it has not been cleared since."""
     is_foreign: bool = False
-    """This tells whether it holds values that no observed pass put there, as after `p.grad = x`."""
+    """This tells whether it holds values that no observed pass put there, as after `p.grad = x` or `p.grad.mul_(2)`."""
     is_zero: bool = False
     """This tells whether it holds the zeros of a clear, as after `zero_grad(set_to_none=False)`."""
     is_counted: bool = False
@@ -228,7 +228,8 @@ class Counts:
     clears: int = 0
     updates: int = 0
     reads: int = 0
-    """This counts the program's reads of `.grad`, at most one between two passes or clears."""
+    """This counts the program's reads of `.grad`, at most one between two passes, clears or updates. It also counts
+    each time that a hook or `autograd.grad` gave the program the gradient."""
     writes: int = 0
     """This counts the program's writes to `.grad`, other than clears."""
     moves: int = 0
@@ -273,7 +274,8 @@ class Cohort:
     optimizers: tuple[OptimizerRecord, ...] = ()
     """These optimizers hold it, the newest last. A freed one stays until another takes the cohort on."""
     passed_over_by: tuple[OptimizerRecord, ...] = ()
-    """Where no optimizer holds it, these stepped after its passes, and found gradients of their own missing."""
+    """Where no optimizer holds it, these stepped after its passes, and found gradients of their own missing. Only the
+    latest eight are kept."""
     moved_after: tuple[Pass, ...] = ()
     """The program moved the weights after each of these passes, before the optimizer had ever stepped."""
 

@@ -26,7 +26,7 @@ class UpdateCounter:
         """Tell whether this owner would begin another update.
 
         The first owner after a backward pass always does. A later optimizer does if it has stepped already, or if its
-        gradient comes from a pass that nothing has applied yet.
+        gradient comes from a pass that nothing has applied yet. A later update by hand never does.
         """
         if not self.owners or owner is None:
             return not self.owners

@@ -17,7 +17,7 @@ from gradwatch.model.subjects import Leaf, Optimizer, Site
 
 
 class LedgerView:
-    """This class answers questions about the ledger, and has no way to change it."""
+    """This class answers questions about the ledger. It gives the ledger's own records, which must not be changed."""
 
     __slots__ = ("_ledger",)
 
