@@ -18,6 +18,7 @@ from gradwatch.rules.engine.rule import Draft, Rule
 
 _MOST_LEAVES = 64
 _MOST_TRIES = 8
+"""The samples are asked for at this many occurrences in a row. The next try waits for at least as many more."""
 
 
 class _Comparison(NamedTuple):

@@ -24,7 +24,9 @@ _JUST_BEFORE, _JUST_AFTER = 20, 3
 _JUMP = 3
 """A learning rate that rises by this factor within those steps has jumped."""
 _LAYER_GROWTH = 30
+"""A tensor's gradient has grown once its norm is this many times the first that was measured."""
 GROWTH = 100
+"""A loss has diverged once it is this many times its first values."""
 LATEST = 5
 """A curve's present level is judged from this many of its latest values."""
 
@@ -69,7 +71,7 @@ def is_lr_search(updates: Curve | None) -> bool:
 
 
 def is_one_trial(ledger: LedgerView, curve: Curve) -> bool:
-    """Tell whether the same loop trained another model well, as in a sweep, or the program went on to such training."""
+    """Tell whether another model's loss has fallen, in the same loop as in a sweep, or in training that came later."""
 
     def has_improved(other: Curve) -> bool:
         return other.values.size > LATEST and end_level(other) < start_level(other)

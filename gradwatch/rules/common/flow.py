@@ -3,7 +3,8 @@
 A forward trace (`model/trace.py`) lists the operations of a forward pass as plain data. A cut is an operation, such as
 `detach()`, `item()` or anything under `no_grad`, that gives a value without a graph from one with. For each tensor,
 `Flow` knows which leaves its graph leads to, and which cuts it came through. `lost/find_cuts.py`,
-`subtle/find_terms.py` and `state/find_scalars.py` build on that.
+`subtle/find_terms.py` and `state/find_scalars.py` build on that, for `missing-grad`, `constant-term`, `unused-loss` and
+`gradwatch.why`.
 """
 
 from __future__ import annotations
@@ -121,7 +122,7 @@ class Flow:
         return Sources(live, cuts, smooth)
 
     def follow(self, operation: Operation) -> Cut | None:
-        """Take in the next operation. Where it turns a tracked tensor into a number, give that cut."""
+        """Take in the next operation. Where it turns a tracked tensor into a number or an array, give that cut."""
         name, inputs = operation.name, operation.inputs
         if not operation.uses_values:
             return None

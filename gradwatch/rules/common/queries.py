@@ -110,7 +110,10 @@ def looks_like_a_weight(leaf: Leaf, backward: Pass) -> bool:
 
 
 def unmoved(leaves: Iterable[Leaf], ledger: LedgerView, steps: int) -> str:
-    """Give the sentence of evidence for leaves that no update has reached, with their share of all the weights."""
+    """Give the sentence of evidence for leaves that no update has reached, with their share of the weights.
+
+    The share is of these leaves and the updated ones together, so frozen weights do not count.
+    """
     chosen = set(leaves)
     everyone = chosen.union(leaves_in(cohort for cohort in ledger.cohorts() if cohort.counts.updates))
     share = sum(leaf.size for leaf in chosen) / max(sum(leaf.size for leaf in everyone), 1)

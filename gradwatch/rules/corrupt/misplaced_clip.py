@@ -113,7 +113,10 @@ class MisplacedClip(Rule):
         self._idle[clip.site.place] = _IdleClip(clip, kind, {*clip.leaves, *(earlier.leaves if earlier else ())})
 
     def _check_accumulation(self, clip: ev.GradClipped, cohort: Cohort) -> None:
-        """Set `_partial` if the same clip ran after the micro-batch before this one, and shrank the gradient then."""
+        """Set `_partial` if the same clip ran after the micro-batch before this one, and shrank the gradient then.
+
+        A clip by value is measured until its finding has been counted eight times.
+        """
         pending, earlier = cohort.grad.pending, self._latest
         self._latest = _WorkingClip(clip, pending[-1]) if pending else None
         if len(pending) < 2:

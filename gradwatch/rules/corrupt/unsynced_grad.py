@@ -39,7 +39,7 @@ _REASONS = {
 
 
 class UnsyncedGrad(Rule):
-    """This rule counts steps on gradients that were not averaged, until the program averages the weights itself."""
+    """This rule counts steps on gradients that were not averaged, until the program writes to the weights itself."""
 
     name = "unsynced-grad"
     group = "Corrupt"

@@ -2,9 +2,10 @@
 
 At each `torch.save`, the observer sorts the saved tensors into those that may hold trained values, those that hold a
 trained tensor's first values, and frozen ones. This rule judges the saves that follow the last update. It warns only if
-one of them is plainly in vain, and no save at any time could hold the model's trained values. `rules/engine/runner.py`
-calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+one of them is plainly in vain, and no save at any time could hold the model's trained values. A model of which only a
+part is saved gets a note. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review.
+A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
+see `ledger/__init__.py`.
 """
 
 from __future__ import annotations
@@ -145,6 +146,7 @@ class UnsavedParam(Rule):
         return [leaf for leaf in missing if leaf.name.partition(".")[0] in saved]
 
     def _draft(self, save: WeightsSaved, leaves: list[Leaf], message: str) -> Draft:
+        """Make a draft that is shown only at the end of the run, since its count of 1 never reaches its patience."""
         step = self.ledger.step
         lines = [TraceLine("save", "this save follows the last update", save.site, step)]
         return Draft(save.site, message, "", step, lines, dict.fromkeys(leaves), count=1, patience=PATIENCE)

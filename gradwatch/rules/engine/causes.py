@@ -1,8 +1,9 @@
 """This module hides the findings that are only symptoms of another, so that one mistake gives one finding.
 
 A forgotten `zero_grad()`, for example, also makes the loss diverge. `LINKS` says which rule can explain which others.
-At each review, `runner.py` puts every draft (a finding in the making) through `unexplained`. A cause explains symptoms
-only within its own model.
+At each review, `runner.py` puts each draft (a finding in the making) that is due through `unexplained`. A cause
+explains symptoms only within its own model, unless the model of either is not known. One that is only a note hides
+nothing, unless its row says so.
 """
 
 from __future__ import annotations

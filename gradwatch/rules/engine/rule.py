@@ -29,6 +29,7 @@ PATIENCE = 200
 TENSORS = "\0"
 """Write this in a draft's text where the names of its tensors go. They are filled in last, when all are known."""
 _MOST_DRAFTS = 50
+"""`Rule.record` keeps this many drafts for one rule. A draft for a further key is returned, and never reported."""
 _MOST_ONSETS = 4
 """Under one key, models whose fault begins at up to this many further steps get drafts of their own."""
 _MOST_LEAVES = 20_000
@@ -208,7 +209,7 @@ class Rule:
 
         The leaves are added to the draft. Calls in the same pass and step, or with the same `moment`, count once.
         Models whose fault begins at different steps get drafts of their own, unless the key is `None`, which stands for
-        the whole run.
+        the whole run. Only the first `_MOST_DRAFTS` drafts are kept.
         """
         leaves = list(leaves)
         if key is not None and leaves and key in self.incidents and leaves[0] not in self.incidents[key].leaves:

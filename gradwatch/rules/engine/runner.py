@@ -1,8 +1,9 @@
 """This module passes each event to the rules and the ledger, and collects what the rules have found.
 
 `run/watcher.py` makes one `Runner` for a watch, gives it the observer's events through `record`, and calls `review` now
-and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A rule that raises is
-retired, and the others go on.
+and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A review holds back the
+drafts that are not due yet, and drops those that `causes.py` calls symptoms. A rule that raises is retired with all
+that it has found, and the others go on.
 """
 
 from __future__ import annotations
@@ -134,7 +135,7 @@ class Runner:
 
 
 def _results(due: list[tuple[Rule, Draft]], causes: list[tuple[Rule, Draft]]) -> list[Result]:
-    """Leave out what is only a symptom of one of the causes, and join a rule's notes that have the same message."""
+    """Leave out what is only a symptom of a cause, and join a rule's notes about tensors that have the same message."""
     left = [(rule, rest) for rule, draft in due if (rest := unexplained(rule, draft, causes))]
     results: dict[object, Result] = {}
     for rule, draft in _one_for_each_line(left):

@@ -3,9 +3,11 @@
 On each sampled step (one at which values are read) the observer says which gradients are all zeros. Once a tensor's
 have stayed so for two updates, the rule asks for a *probe*: a pass in which each autograd node is checked.
 `find_zeros.py` then names the operation that made the zeros. The tensor is reported if that operation will never pass a
-gradient, as `round` does not, and not if the zeros may be right for now, as behind a mask. `rules/engine/runner.py`
-calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+gradient, as `round` does not, and not if the zeros may be right for now, as behind a mask. A tensor that had a gradient
+at first is reported only behind a step function or a layer of dead ReLUs. Weights that are idle because their input is
+all zeros get a note. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A
+*draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
+see `ledger/__init__.py`.
 """
 
 from __future__ import annotations
@@ -41,11 +43,13 @@ _STEP_FUNCTIONS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 _SATURATING = ("Sigmoid", "Tanh", "Erf", "Softsign", "Softplus", "Hardsigmoid", "LogSigmoid", "Elu", "Gelu", "Silu")
 _SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
 _LEAST_CHECKS = 6
+"""A finding needs this many sampled passes in a row with zeros, and as many updates."""
 _LEAST_DEAD = 20
 """A layer that has died must stay so for this many updates."""
 _SMALL_SHARE = 0.1
 """A dead layer with less than this share of the model's weights is a note."""
 _MOST_PROBES = 4
+"""A leaf gets this many probes, and one more for every `PATIENCE` steps."""
 _MOST_TURNS = 16
 _MOST_LEAVES = 100_000
 _DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
@@ -214,7 +218,10 @@ class DeadGrad(Rule):
                 del self._zeros[leaf]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        """Give a draft for each line that makes zeros. Leaves whose `.grad` the program writes itself are left out."""
+        """Give a draft for each line that makes zeros.
+
+        Leaves are left out if the program writes to their `.grad` more often than it clears it.
+        """
         causes = {leaf: zeros.cause for leaf, zeros in self._zeros.items() if zeros.cause}
         if self._has_seen_a_gradient:  # then a weight or mask of zero is a choice
             causes = {leaf: cause for leaf, cause in causes.items() if cause.kind != "factor"}
@@ -274,6 +281,7 @@ class DeadGrad(Rule):
             evidence=f"{weights} had a zero gradient in all {counted(streak.count, 'checked pass')}",
             severity=severity,
             least=_LEAST_CHECKS,
+            # Only sampled passes raise the count, so the wait of `PATIENCE` is measured in updates.
             patience=_LEAST_CHECKS if updates >= PATIENCE else PATIENCE,
             last_well=None if was_always_checked else streak.last_well,
         )

@@ -3,8 +3,9 @@ applied.
 
 Correct programs throw a pass away now and then, in a warm-up or for a bad batch. So the rule collects the wasted passes
 of each `backward()` line, and reports them only if the waste recurs until the present: in an unbroken run, with a fixed
-period, or in most passes. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review.
-A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
+period, or in most passes. A pass that `zero_grad()` takes from only some tensors before their step counts too, but only
+in an unbroken run. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A
+*draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
 see `ledger/__init__.py`.
 """
 
@@ -27,6 +28,8 @@ from gradwatch.rules.common.queries import leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _LONG_RUN = 24
+"""This many wasted passes are needed for a finding while the run goes on, unless it is an error from the line's first
+pass. A waste that concerns only some tensors needs as many in a row, unless it began with that pass."""
 _MOST_SITES = 512
 _SMALL_SHARE = 0.1
 """To waste at most this share of a line's passes, such as the micro-batch left over in each epoch, is a note."""
@@ -218,8 +221,9 @@ class DiscardedGrad(Rule):
 
 
 def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: Update | None) -> Draft:
-    """Describe the first pass of a run. `step` is an update that found nothing at all to apply, which makes it an
-    error.
+    """Describe the first pass of a run. `step` is an update that found nothing at all to apply.
+
+    Such a step, or an overwrite, makes it an error.
     """
     verb, update = "overwritten" if overwrites else "cleared", step or cohort.latest.update
     update_site = update.site if update else None

@@ -130,7 +130,11 @@ class LostUpdate(Rule):
         yield from self._resets.drafts()
 
     def _draft_zero_lr(self, optimizer: OptimizerRecord, streak: Streak) -> Draft:
-        """Describe the steps at `lr=0`. It is an error if the run's only model has never trained."""
+        """Describe the steps at `lr=0`. It is an error if the run's only model has never trained.
+
+        The end of the run reports them if they are a quarter of its steps and at least four. `PATIENCE` of them are
+        always enough.
+        """
         step, is_late = streak.first_step, streak.count < optimizer.steps
         since, advice = "", "set a learning rate above zero"
         if is_late:

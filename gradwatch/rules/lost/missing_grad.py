@@ -3,9 +3,11 @@
 When a step skips a tensor because its `.grad` is `None`, the rule asks for a trace of the next forward pass.
 `find_cuts.py` reads from it whether the tensor is unused, or is behind a *cut* such as `detach()`. The tensor may
 *never* have had a gradient, or have lost it *late*, after training at first. One that gets a gradient on some steps, as
-an expert does, is left alone. `missing_grad_drafts.py` words the findings. `rules/engine/runner.py` calls the methods
-marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A
-*cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+an expert does, is left alone. The rule also reports frozen tensors that were meant to train, an update by hand that
+finds only zeros, and the errors from a loss without a graph or a `.grad` of `None`. `missing_grad_drafts.py` words the
+findings. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a
+finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
+`ledger/__init__.py`.
 """
 
 from __future__ import annotations

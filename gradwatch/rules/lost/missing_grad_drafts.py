@@ -20,6 +20,7 @@ from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
 _LEAST = 3
+"""At the end of the run, a tensor that never had a gradient needs this many skipped steps, unless it has a cut."""
 _LEAST_FOR_A_CUT = 2
 """The first step skips the tensor, and the second is seen to cut it off."""
 _LATE_PATIENCE = 24

@@ -1,9 +1,10 @@
 """This module holds the rule `missing-step`: gradients are computed again and again, and no update applies them.
 
 It has three diagnoses: `optimizer.step()` never runs; an update by hand is computed into a new tensor and dropped; or
-the optimizer was given no tensor at all. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts`
-at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors
-with one history; see `ledger/__init__.py`.
+the optimizer was given no tensor at all. For the second it asks for a forward trace, which `rebound-leaf` analyses for
+both. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a
+finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
+`ledger/__init__.py`.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class MissingStep(Rule):
 
     @on(FirstRead)
     def read(self, fact: FirstRead) -> None:
-        """Ask for a trace when a gradient is read a second time, and the weights have not changed since the first."""
+        """Ask for a trace when a gradient is read a second time, before any update or change of its weights."""
         cohort, number = fact.cohort, self.ledger.backwards
         is_in_vain = (
             cohort.counts.reads == 1

@@ -130,8 +130,8 @@ class OrphanedParam(Rule):
             related=set(old),
             count=streak.steps,
             fix=fix,
-            least=2,
-            patience=24,
+            least=2,  # at the end of the run, two steps that skip the old tensors are enough
+            patience=24,  # while it goes on, wait longer: the new ones may yet get an optimizer
         )
 
 

@@ -2,8 +2,9 @@
 
 The usual cause is a moving average that is copied into the model for evaluation, and never swapped back. This is a part
 of the rule `lost-update`, which passes it events. It learns the period of the writes, and compares three samples of one
-tensor: after a write, just before the next, and after that one. A *draft* is a finding in the making; see
-`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+tensor: after a write, just before the next, and after that one. It is silent where another optimizer trains tensors of
+the same shapes, as in federated learning. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort*
+is a set of leaf tensors with one history; see `ledger/__init__.py`.
 """
 
 from __future__ import annotations

@@ -23,6 +23,7 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak, Streaks
 
 _LEAST = 3
+"""At the end of the run, this many resets are enough for a finding."""
 _LONGEST_WAIT = 24
 """After a reset, at most this many steps are sampled while waiting for the next."""
 _MOST_KEPT = 10_000

@@ -1,8 +1,9 @@
 """This module finds weights that have a gradient, and that every sampled step leaves bit for bit as they were.
 
-The update is then too small for their dtype. This is a part of the rule `lost-update`, which passes it each
-`StepChecked`: the comparison of the weights around a step at which values are read. A *digest* is a hash of a sample of
-a tensor. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+The update is then too small for their dtype. Where the optimizer's other tensors do move, only those of 16 bits are
+reported. This is a part of the rule `lost-update`, which passes it each `StepChecked`: the comparison of the weights
+around a step at which values are read. A *digest* is a hash of a sample of a tensor. A *draft* is a finding in the
+making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
 _LEAST = 5
+"""At the end of the run, this many sampled steps without a change are enough for a finding."""
 _PATIENCE = 24
 """This many steps are checked before it is shown, since Kahan summation moves a 16-bit weight only now and then."""
 _MEASURED_AT = 3

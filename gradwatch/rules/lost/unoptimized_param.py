@@ -182,8 +182,8 @@ def _made_on_every_step(site: Site, group: list[Unclaimed]) -> Draft:
         dict.fromkeys(found.leaf for found in group if found.cohort.first_step == min(steps)),
         count=len(steps),
         evidence=f"in {counted(len(steps), 'step')}, none of these tensors got an update",
-        least=4,
-        patience=24,
+        least=4,  # at the end of the run, four steps that each made a new layer are enough
+        patience=24,  # while it goes on, the finding waits for this many
     )
 
 

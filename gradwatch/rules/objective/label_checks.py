@@ -1,9 +1,9 @@
-"""This module holds the tests that the rule `wrong-labels` makes of one sampled batch.
+"""This module holds most of the tests that the rule `wrong-labels` makes of one sampled batch.
 
 They ask whether the labels carry any information, and whether a language model's labels are its input tokens shifted by
-one. They read the pass's autograd graph (`model/graph.py`), in which a `ClassTerm` is a classification loss with its
-labels, and an `Alignment` matches those labels with the input tokens (`model/losses.py`). A *draft* is a finding in the
-making; see `rules/engine/rule.py`.
+one, with the padding ignored. They read the pass's autograd graph (`model/graph.py`), in which a `ClassTerm` is a
+classification loss with its labels, and an `Alignment` matches those labels with the input tokens (`model/losses.py`).
+A *draft* is a finding in the making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations

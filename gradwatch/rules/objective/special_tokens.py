@@ -1,7 +1,8 @@
 """This module holds the two tests of the rule `wrong-labels` that are about special tokens.
 
 One finds CTC targets that contain the blank. The other finds a language model whose end token is never a trained label,
-from counts that only `gradwatch check` makes. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+from counts that only the experiments make, as in `gradwatch check`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`.
 """
 
 from __future__ import annotations

@@ -1,10 +1,12 @@
 """This module holds the rule `wrong-labels`: the labels that a classification loss is given cannot teach what was
 meant.
 
-`label_checks.py` and `special_tokens.py` test one sampled batch at a time. One batch proves little, so this module
-counts their results for each model and `backward()` line, and reports a `Fault` once enough batches have shown it.
-`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
-the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+`label_checks.py` and `special_tokens.py` hold the tests, most of which see one sampled batch at a time. One batch
+proves little, so this module counts their results for each model and `backward()` line, and reports a `Fault` once
+enough batches have shown it. It also reports an end token that the experiments never find among the trained labels, and
+explains the `IndexError` of a classifier with one class. `rules/engine/runner.py` calls the methods marked with `@on`,
+and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of
+leaf tensors with one history; see `ledger/__init__.py`.
 """
 
 from __future__ import annotations

@@ -80,7 +80,7 @@ class DivergingLoss(Rule):
         """Give at most one draft for each model and each line, a warning before a note."""
         drafts: dict[object, Draft] = {}
         for curve in self.ledger.losses():
-            if not has_grown(curve, 3):
+            if not has_grown(curve, 3):  # once it has tripled, note the onset, long before `_judge` can report it
                 self._onsets.pop(curve, None)
                 continue
             if curve not in self._onsets:
@@ -114,6 +114,8 @@ class DivergingLoss(Rule):
     def _is_harmful(self, curve: Curve, began: Onset) -> bool:
         """Tell whether the updates are wrecking the weights, or the loss is huge and rose tenfold in the rise's second
         half.
+
+        A loss that is small, or is recovering, is not harmful.
         """
         end, rise = end_level(curve), curve.values.between(began.step)
         peak = max((bucket.high or 0.0 for bucket in rise), default=end)

@@ -190,7 +190,7 @@ def _is_frequent(curve: Curve, is_handled: bool) -> bool:
 
 
 def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:
-    """Tell whether a cause has a line where the known one has none, or a traced line for the same operation."""
+    """Tell whether the known cause has no line, or only an inferred one where the new has traced the same fault."""
     if not known.origin.site.line:
         return True
     is_traced = bool(new.origin.site.line) and not new.origin.is_inferred

@@ -1,9 +1,9 @@
 """This module holds the rule `stale-grad`, which finds a forgotten `zero_grad()`.
 
 A gradient is *stale* if an update has applied it, nothing has cleared it, and another backward pass has added to it.
-Gradient accumulation is not stale, since nothing has applied the sum yet. `rules/engine/runner.py` calls the methods
-marked with `@on`. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors
-with one history; see `ledger/__init__.py`.
+Gradient accumulation is not stale, since nothing has applied the sum yet. Updates by hand count as well as steps.
+`rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
 """
 
 from __future__ import annotations

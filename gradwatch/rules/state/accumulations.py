@@ -1,8 +1,9 @@
 """This module judges the whole series of a run's gradient accumulations, for the rule `misweighted-grad`.
 
 `misweighted_grad.py` keeps an `Accumulations` record for each line that updates, and calls `judge` on it at each
-review. An update's *length* is its number of accumulation steps: the backward passes that it adds up. A *draft* is a
-finding in the making; see `rules/engine/rule.py`.
+review. It finds a test of the batch counter that is the wrong way round, a mean of means over micro-batches of unequal
+sizes, and updates that are weighted for another length. An update's *length* is its number of accumulation steps: the
+backward passes that it adds up. A *draft* is a finding in the making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from gradwatch.rules.engine.rule import PATIENCE, Draft, TraceLine
 
 _MOST_LENGTHS = 64
 _NOTABLE, _LARGE = 0.05, 0.3
-"""These are shares of an update's weight that go to the wrong samples."""
+"""These are shares of an update's weight that go to the wrong samples. A mean of means is noted from the first on, and
+odd lengths can be a warning from the second on.
+"""
 
 
 class MeanOfMeans(NamedTuple):
@@ -52,7 +55,7 @@ class Accumulations:
     loaders: set[Site | None] = field(default_factory=set)
     """These are the first two loaders that gave a pass its batch, with `None` for a pass that had no new batch."""
     weighed: int = 0
-    """This counts the updates whose losses were taken apart. The fields below come only from those."""
+    """This counts the updates whose losses the rule tried to take apart. The fields below come only from those."""
     weights: dict[int, float] = field(default_factory=dict)
     """For each length, this has the weight that each pass of such an update had."""
     means: list[MeanOfMeans] = field(default_factory=list)

@@ -1,7 +1,8 @@
 """This module finds weights that were in a checkpoint, and that the model does not have as training starts.
 
-It compares the samples in one `LoadsChecked` event, on behalf of the rule `partial-resume`. A sample is a few evenly
-spaced elements of a tensor.
+It compares the samples in one `LoadsChecked` event, on behalf of the rule `partial-resume`. It finds a load whose keys
+do not match, weights that were overwritten or replaced after their load, and weights that were never loaded though
+their optimizer was. A sample is a few evenly spaced elements of a tensor.
 """
 
 from __future__ import annotations
@@ -19,11 +20,12 @@ from gradwatch.model.subjects import Leaf, Leaves, Site
 _MOST_MISMATCHES = 8
 """A program with this many loads whose keys do not match is trying one thing after another."""
 _MOST_COMPARED = 64
-"""Among this many samples of one shape, a tensor is looked up by its signs instead of being compared with each."""
+"""With this many samples of one shape or more, a tensor is looked up by its signs, and not compared with each."""
 _MOST_NAME_PARTS = 16
 _CAST_ERROR = 0.02
 """A cast to 16 bits moves a sample by less than this share of its norm."""
 _LEAST_COSINE = 0.6
+"""Weights still resemble the loaded ones if the cosine between their samples is at least this."""
 
 
 class LostWeights(NamedTuple):

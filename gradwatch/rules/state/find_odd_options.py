@@ -1,4 +1,8 @@
-"""This module finds the keys and attributes of an optimizer that resemble one of its options, for `ignored-option`."""
+"""This module finds the keys and attributes of an optimizer that resemble one of its options, for `ignored-option`.
+
+It also gives the `lr`, `weight_decay` and `momentum` in `optimizer.defaults`, since a change there does not reach the
+groups.
+"""
 
 from __future__ import annotations
 

@@ -39,6 +39,7 @@ class Fault(NamedTuple):
     """A doubtful fault is only a note."""
     fix: fixes.Fix | None = None
     is_overwritten: bool = False
+    """This tells whether something else sets the `lr` again, at `site`."""
 
 
 def does_not_reach_the_updates(history: ScheduleHistory, files: Sequence[str]) -> Fault | None:

@@ -2,10 +2,11 @@
 reads.
 
 `find_odd_options.py` finds each *odd* name: a group's key or an attribute that resembles a *real* option, as `wd` does
-`weight_decay`. The program may apply such a value itself. So this rule follows both over the run, and reports the odd
-one only if the real one has another value and never follows it. `rules/engine/runner.py` calls the methods marked with
-`@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a
-set of leaf tensors with one history; see `ledger/__init__.py`.
+`weight_decay`. An entry of `optimizer.defaults` that the program changes counts too. The program may apply such a value
+itself. So this rule follows both over the run, and reports the odd one only if the real one has another value and never
+follows it. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a
+finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see
+`ledger/__init__.py`.
 """
 
 from __future__ import annotations

@@ -2,9 +2,10 @@
 
 At the first backward pass after a load, the observer sends `LoadsChecked`, with the state of the weights, optimizers
 and schedulers. Lost weights, which `find_lost_weights.py` finds, are reported at once. Otherwise each optimizer is
-checked against its schedulers, and such a draft waits until the optimizer or the scheduler really steps.
-`rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in
-the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
+checked against its schedulers, and one that was not loaded is checked for signs that the rest of its run was. Such a
+draft waits until the optimizer or the scheduler really steps. `rules/engine/runner.py` calls the methods marked with
+`@on`, and `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a
+set of leaf tensors with one history; see `ledger/__init__.py`.
 """
 
 from __future__ import annotations

@@ -17,7 +17,8 @@ from gradwatch.model.events import PassNumber
 from gradwatch.model.subjects import Optimizer, Site
 
 LOW_LRS = (0.11, 0.011, 0.001)
-"""These are shares of the highest learning rate so far."""
+"""These are shares of the highest learning rate so far: about a tenth, a hundredth and a thousandth. The first two are
+a little higher, so that an `lr` of exactly a tenth or a hundredth lies under them."""
 _UPDATES_TO_LAST = 2
 """A change has lasted after this many updates. An `lr` that another scheduler overwrites still reaches one."""
 
@@ -48,7 +49,7 @@ class Steps:
 
 @dataclass(slots=True)
 class Updates:
-    """These are the updates that the scheduler's optimizer has made since the scheduler was."""
+    """These are the updates that the scheduler's optimizer has made since the scheduler was created."""
 
     count: int = 0
     lr: float = 0.0

@@ -21,6 +21,7 @@ from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHist
 
 _MOST_SCHEDULERS = 64
 _ONLY_AT_THE_END = 1 << 60
+"""No count reaches this patience, so such a draft is never shown while the run goes on."""
 
 
 class WrongSchedule(Rule):
