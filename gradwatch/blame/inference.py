@@ -1,7 +1,8 @@
 """This module guesses from the source which line caused a fault, where the run left no trace of that line.
 
 It finds the line that cut a graph, added a plain number to the loss, set a flag or kept a tensor. A *cut* is an
-operation, such as `detach`, that keeps the gradient from flowing back. The rules and the observer call it.
+operation, such as `detach`, that keeps the gradient from flowing back. The rules, the observer and `gradwatch.why` call
+it.
 """
 
 from __future__ import annotations
@@ -167,7 +168,8 @@ def number_source(added: Line, escapes: Collection[Line], live_names: Collection
 def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bool, on_module: bool) -> Line | None:
     """Return the line that most likely set `holder.attribute` to `value`, for a freeze that had no effect.
 
-    With `on_module` the flag was set on a module, so lines that set it on parameters are passed over.
+    With `on_module` the flag was set on a module, so lines that set it on parameters are passed over. The result is
+    also `None` if the flag has another name than `requires_grad…`, and the program reads it itself.
     """
     files = list(files)
     uses = (node for file in files for node in source.tree(file).parents if getattr(node, "attr", None) == attribute)
@@ -192,7 +194,7 @@ def flag_assignment(files: Iterable[str], holder: str, attribute: str, value: bo
 
 
 def keeping_line(files: Iterable[str], container: str) -> Line | None:
-    """Give the line that puts something into the container of this name."""
+    """Give the first line that puts something into the container of this name, or adds to a variable of that name."""
     for file in files:
         for node in source.tree(file).statements:
             call = node.value if isinstance(node, ast.Expr) else None

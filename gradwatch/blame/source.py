@@ -1,7 +1,8 @@
 """This module reads and parses the user's source files, once in each watch, and answers simple questions about them.
 
-A file may be edited while the program runs. Its text is then withheld, so that no finding quotes the wrong line. Rules
-use it to find the line to blame, reports to quote lines, and `fixes/` to find the statements to edit.
+A file may be edited while the program runs. Unless it was read before that, its text is then withheld, so that no
+finding quotes the wrong line. The rules and the observer use this module to find the line to blame, reports to quote
+lines, and `fixes/` to find the statements to edit.
 """
 
 import ast
@@ -156,7 +157,7 @@ def attribute_assignments(files: Iterable[str], attribute: str) -> Iterator[tupl
 
 
 def tracking_turned_off(place: Line) -> Line | None:
-    """Give the `with torch.no_grad()` or decorator that encloses the line."""
+    """Give the `with` or decorator in the line's own function that turns grad mode off around it, as `no_grad` does."""
     parsed = tree(place.file)
     node = parsed.statement(place.line)
     if node:
