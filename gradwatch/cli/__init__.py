@@ -1,6 +1,7 @@
 """This package is the `gradwatch` command. `main` parses the command line, and calls the subcommand's module.
 
-That module is imported only when it is chosen, so that `--help` and `show` stay quick.
+That module is imported only when it is chosen, so that `--help` and `show` stay quick. `main` also turns bad input into
+one line and status 2, and restarts Python where `--seed` needs another hash seed.
 """
 
 import sys

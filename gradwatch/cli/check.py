@@ -1,9 +1,10 @@
 """This module implements `gradwatch check`, which tests a script with every rule and with the experiments.
 
 The script runs in a child process, as a dry run whose writes are thrown away (see `dry_run.py`). An *experiment* is an
-extra backward pass that tests the model (see `gradwatch.experiments`). One that would run the program's own code again,
-as through a custom Function, has to wait for the last steps of the run. If the script ends before the step limit, it is
-run a second time for those.
+extra test of the model or its data, usually a further backward pass (see `gradwatch.experiments`). One that would run
+the program's own code again, as through a custom Function, has to wait until the program has been stopped. If some are
+still undecided then, as when the script ends before the step limit, it is run a second time for those. This process
+writes the output files and prints the report, so that a crash in an experiment does not lose them.
 """
 
 from __future__ import annotations

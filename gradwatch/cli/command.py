@@ -1,6 +1,7 @@
 """This module lets `gradwatch run` take a command, such as `torchrun`, in place of a Python script.
 
-It only runs the command, as a shell would. Its Python descendants are watched through `dry/following.py`.
+It tells a command from a script, and runs it as a child process. Its Python descendants are watched through
+`dry/following.py`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module starts the watch in a Python program that a watched one has started, as a launcher starts its ranks.
 
-`dry/following.py` calls `join` when that program imports torch. The watch ends when the process exits.
+`dry/following.py` calls `join` when that program imports torch, or first starts a `multiprocessing` child. The watch
+ends when the process exits.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """This module makes *dry runs*: it runs `gradwatch` in a child process whose changes to files are thrown away.
 
 `check`, `fix` and `compare --rev` use it to run the user's script for their own ends. The child can also be given other
-content for some files, such as a patch or an old commit. `gradwatch.dry` explains how both work.
+content for some files, such as a patch or an old commit. `gradwatch.dry` explains how both work, and which writes do
+reach the disk. Afterwards `DryRun` removes the new files, and can say what was held back.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """This module implements `gradwatch fix`: it runs a script, patches its findings, and runs it again to check the patch.
 
 Both are dry runs (see `dry_run.py`), and the second sees the patched source while the real files stay unchanged. Only
-`--write` changes them, and only if the patch passes.
+`--write` changes them, and only if the patch passes: the findings that it was for are gone, and no new one has come.
+Notes are neither patched nor counted.
 """
 
 import argparse
@@ -40,7 +41,7 @@ class _Run:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Patch the script's findings, and return 0 only if none is left."""
+    """Patch the script's errors and warnings. Return 0 only if none is left, and the script ends well."""
     program = Program.from_words(arguments.program, arguments.is_module)
     words = ["--steps", str(arguments.steps)] if arguments.steps else []
     if arguments.thorough:

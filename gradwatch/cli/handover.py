@@ -1,6 +1,7 @@
 """This module passes the report of a dry run from the child process to `gradwatch check`, through files in a folder.
 
-The child posts its report as it goes, so that `check` still has one if an experiment crashes the child.
+The child posts its report as it goes, so that `check` still has one if an experiment crashes the child. It posts the
+program's exit status too, which tells such a crash from the program's own.
 """
 
 from __future__ import annotations

@@ -99,7 +99,7 @@ class Outputs:
 
 
 def _why_unchecked(report: Report) -> str:
-    """Say why a lack of findings in this report would prove nothing, or give an empty string if it would."""
+    """Say why a lack of findings in this report would prove nothing, or give an empty string if the run was checked."""
     if report.failed:
         return "the watch failed, and part of the run went unchecked"
     if not (report.backwards or report.updates or report.findings):

@@ -1,6 +1,8 @@
 """This module runs a script or a module in this process as `python` would, from `sys.argv` to the exit status.
 
-`gradwatch run` and the dry runs of `check`, `fix` and `compare` all start the user's program through it.
+`gradwatch run` and the dry runs of `check`, `fix` and `compare` all start the user's program through it. It also prints
+the program's traceback without our frames, and runs its exit handlers early. A command such as `torchrun` is passed to
+`command.py`, and runs as a child.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module reads from git the files in which a commit differs from the working tree, without touching the checkout.
 
 `compare --rev` gives those files to a dry run, so that the script runs as it did at that commit.
+`Revision.missed_files` names those that such a run may not have got, such as submodules and compiled code.
 """
 
 from __future__ import annotations

@@ -2,7 +2,10 @@
 
 Every process that trains has a `Session`. A child writes its report to a shared folder, and the first process merges
 them all, writes the output files and prints the result. Children of `multiprocessing` get their session here, and other
-Python children through `dry/following.py`.
+Python children through `dry/following.py`. A `DataLoader`'s workers are not watched.
+
+The session also adds what the flags ask for to the watch: the step limit, experiments, a record and TensorBoard. In a
+dry run for `check` it hands the report over in place of printing it.
 """
 
 import os
@@ -34,6 +37,7 @@ from gradwatch.run.watcher import Callbacks, Watcher
 
 _start_process = BaseProcess.start
 _RANKS_WAIT_S = 15.0
+"""A first process that is itself a rank waits this long at most for the last reports of the other ranks."""
 _LOADER_WORKERS = "torch.utils.data._utils.worker"
 
 
@@ -87,7 +91,11 @@ class Session:
         return Rerun.AFTER_THE_END if self._plan.handover and self._is_root else Rerun.NEVER
 
     def _save_progress(self, report: Report) -> None:
-        """Hand the report over, because an experiment that runs the program's own code may crash this process."""
+        """Hand the report over, because an experiment that runs the program's own code may crash this process.
+
+        In a second dry run, stop once the experiments are all made. In the first, the program has ended by now, so drop
+        what its code prints when it is run again.
+        """
         if not self._is_root or self._plan.handover is None:
             self._publish(report)
             return
@@ -117,7 +125,11 @@ class Session:
         self._watcher.start()
 
     def finish(self, error: BaseException | None, is_descendant: bool = False) -> Report:
-        """End the watch. In the first process, also write the files and print the report, which covers the children."""
+        """End the watch. In the first process, also write the files and print the report, which covers the children.
+
+        After a stop at the step limit, a rank destroys its process group, and a descendant that is no rank passes the
+        stop on to the first process.
+        """
         with self._sigterm.deferred():
             self.limit.stop_listening()
             report = self._conclude(failure_in(error), cut_short=self.limit.is_reached)
@@ -222,7 +234,7 @@ class Session:
         return report
 
     def _start_child(self, process: BaseProcess) -> None:
-        """Start `process` with a session of its own around its work."""
+        """Start `process` with a session of its own around its work, unless it is a `DataLoader`'s worker."""
         is_loader = getattr(getattr(process, "_target", None), "__module__", None) == _LOADER_WORKERS
         if not is_loader and not self.is_forked and self._ensure_shared_folder():
             # On the instance, it reaches the child by fork or by pickle alike.

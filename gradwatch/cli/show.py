@@ -1,4 +1,7 @@
-"""This module implements `gradwatch show`, which merges saved reports and prints or converts the result."""
+"""This module implements `gradwatch show`, which merges saved reports and prints or converts the result.
+
+With `--fail-on`, its status is 4 if one of the reports is incomplete or cannot be read, whatever the findings.
+"""
 
 import argparse
 import os

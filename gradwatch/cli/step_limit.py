@@ -13,6 +13,7 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 _GRACE_S = 3.0
+"""After the stop, each wait for the program's children or threads lasts this long at most."""
 # Unless it is handled this signal does nothing, so it is safe to send to a parent that may have gone.
 _SIGNAL = getattr(signal, "SIGURG", None)
 
@@ -21,7 +22,8 @@ class StepLimit:
     """The whole program stops when any of its processes or threads has made `steps` updates.
 
     Whichever gets there first raises `SystemExit`, and signals the main thread of process `main_pid` to do the same.
-    That exception passes `except Exception`, runs `finally` blocks and ends a thread quietly.
+    That exception passes `except Exception`, runs `finally` blocks and ends a thread quietly. A rank stops only at its
+    own count.
     """
 
     def __init__(self, steps: int | None, main_pid: int) -> None:
