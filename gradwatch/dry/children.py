@@ -1,8 +1,8 @@
 """This module passes a dry run's view of the files on to the child processes that the program starts.
 
 A Python child enters the view from a `sitecustomize` module (see `python_path.py`). `PYTHONPATH` is changed with
-`putenv` and not in `os.environ`, so the program does not see the change. Any other child, such as a shell command, sees
-only the real disk.
+`putenv` and not in `os.environ`, so the program does not see the change. Any other child, such as a shell command,
+reads and writes the real disk, so the new files that its command line names are copied there first.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module puts the current process inside a dry run's view of the files (see `view.py`), until it ends.
 
-The dry run's first process calls `enter`. Its Python descendants come in through `enter_at_start`.
+The dry run's first process calls `enter`. Its Python descendants come in through `enter_at_start`. One whose script
+exists only in the view, or differs there, is started again so that it reads that version.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """This module decides which paths a dry run may write for real: caches, shared memory and gradwatch's own outputs.
 
-All other writes go to a scratch folder and are thrown away (see `view.py`). Doing that to a cache would make each run
-download or compile everything again.
+Other writes go to a scratch folder, or are removed at the end (see `view.py`). Doing that to a cache would make each
+run download or compile everything again.
 """
 
 import os

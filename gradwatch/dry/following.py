@@ -2,7 +2,7 @@
 
 The parent calls `pass_on`. That puts a folder with a `sitecustomize` module on `PYTHONPATH`, only while a child is
 being started (see `python_path.py`). The child then runs `enter_at_start`, and loads little else until it imports
-torch. At that point `cli/descendant.py` starts its watch.
+torch, or starts a `multiprocessing` child. At that point `cli/descendant.py` starts its watch.
 """
 
 from __future__ import annotations

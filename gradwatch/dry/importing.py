@@ -1,7 +1,8 @@
 """This module runs a callback once the program has imported a given module, such as torch.
 
 Importing torch ourselves, earlier, would fix the thread count and the visible devices before the program sets them. A
-watch uses it to put its hooks into torch, and a dry run to patch the libraries that write files.
+watch uses it to put its hooks into torch, `--seed` to seed the libraries, and a dry run to patch the libraries that
+write files.
 """
 
 import importlib.util

@@ -1,6 +1,7 @@
 """This module makes `import` work in a dry run's view of the files (see `view.py`).
 
-The import system finds its files through `os`, which is replaced already, so only the bytecode cache needs care.
+The import system finds its files through `os`, which is replaced already, so only the bytecode cache needs care. Where
+files are substituted, it also notes the folder that each package came from, for `compare --rev`.
 """
 
 import os

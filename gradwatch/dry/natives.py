@@ -1,7 +1,9 @@
 """This module redirects library functions that open a path in native code, such as `torch.save`, in a dry run.
 
 Native code does not call Python's `open`, so it would miss the dry run's view of the files (see `view.py`). Each such
-function is wrapped to get the path in the scratch folder in place of the one that the program gave.
+function is wrapped to get the path in the scratch folder in place of the one that the program gave. Some keep their
+real path, since other processes may use it: a socket, a `FileStore`, and an SQLite database that exists. Changes to
+such a database are not held back.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""This module replaces built-in functions, such as `os.stat`, in a way that the program cannot tell from the original.
+"""This module replaces built-in functions, such as `os.stat`, by stand-ins that look like the originals.
 
 A replacement keeps the original's name, `repr` and pickling, and our frames are left out of its tracebacks. A dry run
 uses it to redirect the program's file operations, and a watch to follow child processes.

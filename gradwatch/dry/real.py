@@ -1,6 +1,6 @@
 """This module keeps the original file functions, from before a dry run replaced them, and a few tools made of them.
 
-The dry run's own code reaches the disk only through these. A flag that switched the replacements off during our own
+The dry run's own code changes the disk only through these. A flag that switched the replacements off during our own
 calls would also switch them off for a signal handler that interrupts us, and such handlers save checkpoints.
 """
 

@@ -7,6 +7,10 @@ replaced file functions in `functions.py` and `natives.py` call `View`, which fo
 - Removing an existing file only hides it from the program.
 - A new folder is real, with all that goes into it, so that native code can use it. It is removed at the end.
 - Caches and gradwatch's own outputs are written for real (see `exemptions.py`).
+
+A new file that is not too large also gets a real copy when it is closed, for native readers. It is made on the real
+disk in the first place if other programs may look for it: a temporary file, a lock, or any file of one rank among
+several. Both are removed at the end.
 """
 
 from __future__ import annotations
