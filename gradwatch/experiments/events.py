@@ -78,13 +78,11 @@ class Split(NamedTuple):
     reached: int
     """The gradient reached the inputs of this many samples. It equals `seeded` if the samples are kept apart."""
     entry: Op
-    """This is the first layer at which that was measured.
-
-    `rows` are its result's leading axes, and `axis` is the samples'.
-    """
+    """This is the first layer at which that was measured."""
     rows: Size
     """This holds the leading axes of its result."""
     axis: int
+    """This is the one of those axes that holds the samples."""
     crossings: tuple[Crossing, ...] = ()
     """The one nearest the loss comes first. Those of statistics, and of values that all samples share, are left out."""
 

@@ -1,6 +1,7 @@
 """This module defines what `gradwatch check` has seen of the program's `DataLoader`s, as plain data.
 
-`observe/loader_passes.py` fills it in, and the rules on dropped, leaked and repeated samples read it.
+`observe/loader_passes.py` fills it in, and the rules on dropped, leaked and repeated samples read it. So does
+`run/seen_data.py`, for the report's lines on the data.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module works out how many of an evaluation's samples belong to the training set, and how many surely do not.
 
-The rule `leaked-samples` and the report's summary of the data use it. A `LoaderPass` is one iteration over a loader.
+The rules `leaked-samples` and `dropped-samples`, and the report's summary of the data, use it. A `LoaderPass` is one
+iteration over a loader.
 """
 
 from __future__ import annotations

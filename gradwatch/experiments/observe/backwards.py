@@ -69,10 +69,10 @@ class CustomBackwards(Probe):
         """
 
     def start(self) -> None:
-        """Begin to notice the calls of custom Functions.
+        """Begin to notice the calls of custom Functions, except in a second dry run, since the first has tested them.
 
-        `Function.apply` cannot be patched: it is written in C from torch 2.14 on, and programs take it before the
-        watch begins. But every version makes the node by calling a Python class, and then looks up `forward`.
+        `Function.apply` cannot be patched: it is written in C from torch 2.14 on, and programs take it before the watch
+        begins. But every version makes the node by calling a Python class, and then looks up `forward`.
         """
         if self._patches is None and self._rerun is not Rerun.AT_ONCE:
             self._patches, notice = Patches(), self.observer.guard(self._applying)
@@ -132,7 +132,10 @@ class CustomBackwards(Probe):
                 self.observer.emit(NotRun(WRONG_BACKWARD, site, f"`{slopes.name_of(function)}` {reason}"))
 
     def late_work(self) -> list[Callable[[], None]]:
-        """Give the experiments that have waited for the watch to end."""
+        """Give the experiments that have waited for the watch to end.
+
+        Outside a dry run there are none while another thread runs the user's code.
+        """
         calls, self._calls = self._calls, []
         for call in calls:
             self.observer.emit(NotRun(WRONG_BACKWARD, call.site, NEEDS_DRY_RUN))

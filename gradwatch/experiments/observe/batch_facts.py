@@ -1,7 +1,8 @@
 """This module sums up what a loader's batches hold, for the lines on the data that `gradwatch check` prints.
 
 A *field* is one tensor of a batch, such as `input_ids`. For each it finds the range or the shares of the classes. For a
-language model it also counts the padding, the trained tokens and the end tokens. `loader_passes.py` calls it.
+language model it also counts the padding, the trained tokens and the end tokens. `wrong-labels` judges that last count.
+`loader_passes.py` calls it.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """This module finds the operations at which a model mixes its samples, or lets a position see later ones.
 
 It watches an extra backward pass (see `extra_passes.py`) that starts from a few samples or positions. A *crossing* is
-an operation whose result has gradient only at those, while its operand has some elsewhere: *stray* gradient.
+an operation whose result has gradient only at those, while its operand has some elsewhere: *stray* gradient. A
+statistic over the samples, such as a mean, is meant, and counts as no crossing.
 """
 
 from __future__ import annotations

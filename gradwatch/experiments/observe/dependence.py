@@ -3,6 +3,9 @@
 Each makes an extra backward pass of its own (see `extra_passes.py`), and reads the gradient at the *first layers*,
 which take the data. They test whether a prediction uses its label (`future.py`), whether it uses other samples
 (`samples.py`), and whether some rows of the batch get no gradient. The rules judge the results.
+
+An experiment that would run the program's own code again, as through a custom Function, is put off. A dry run makes it
+after its end, on the pass at which it was stopped, and a second dry run makes it at once.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_NODES = 30_000
+"""A larger graph is not tested."""
 _MOST_SITES = 16
 _LONGEST_WAIT = 256
 """The later passes of a `backward()` line are waited for during at most this many passes from any line."""

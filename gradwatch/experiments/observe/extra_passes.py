@@ -2,7 +2,8 @@
 
 It is autograd's engine that runs hooks, fills `.grad`, reduces between replicas and frees saved tensors. A node that is
 called directly does none of that, and we get to see, and may change, the gradient on every edge. The tests of
-`gradwatch check` for leaked labels and for mixed or unused samples are made of these passes.
+`gradwatch check` for leaked labels and for mixed or unused samples are made of these passes. A batch norm mixes the
+samples by design, so its gradient is passed through unchanged.
 """
 
 from __future__ import annotations

@@ -40,6 +40,8 @@ _MOST_LOSSES = 4
 
 
 class LoaderPasses(Probe):
+    """This probe (see `observe/probes/probe.py`) adds each batch that is fetched to its `LoaderPass`."""
+
     needed_by = ("dropped-samples", "leaked-samples", "repeated-samples")
 
     def __init__(self, observer: Observer) -> None:
@@ -61,6 +63,7 @@ class LoaderPasses(Probe):
         observer.loaders.listeners.append(self._fetched)
 
     def _fetched(self, batch: Batch, data: object, iterator: Any) -> None:
+        """Add a batch to its pass, which the first batch opens. Only about `_MOST_ROWS` rows are hashed in all."""
         if (known := self._passes.get(batch.stream)) is None:
             if len(self.passes) >= _MOST_PASSES or private.is_intercepted():
                 return
@@ -87,6 +90,7 @@ class LoaderPasses(Probe):
             facts.add(fields, batch, private.loader_parts(iterator)[1])
 
     def _open(self, batch: Batch, iterator: Any) -> tuple[LoaderPass, Any]:
+        """Describe a new pass from its loader's sampler, and give it with the function from an index to its sample."""
         dataset, (sampler, workers) = private.loader_parts(iterator)[0], private.sampling_of(iterator)
         batch_size, drops_last = None, False
         if isinstance(sampler, loading.BatchSampler) and "sampler" in vars(sampler):
@@ -146,7 +150,10 @@ class LoaderPasses(Probe):
         return lambda index: (number, index)
 
     def _listen(self, is_wanted: bool) -> None:
-        """A global hook would make a compiled model compile again, so then evaluations go unseen."""
+        """Add or remove the forward hook that notices an evaluation.
+
+        A global hook would make a compiled model compile again, so then evaluations go unseen.
+        """
         if is_wanted and self._hook is None and not private.has_compiled():
             self._hook = register_module_forward_pre_hook(self.observer.guard(self._calling))
         elif not is_wanted and self._hook is not None:
@@ -154,6 +161,7 @@ class LoaderPasses(Probe):
             self._hook = None
 
     def _calling(self, module: nn.Module, inputs: object) -> None:
+        """Note that the latest pass evaluates a trained module, if that runs in eval mode or without a gradient."""
         if self._latest and not (module.training and torch.is_grad_enabled()):
             parameters = filter(private.is_given, private.members(module)[0].values())
             for tracked in filter(None, map(self.observer.registry.find, parameters)):
@@ -163,6 +171,7 @@ class LoaderPasses(Probe):
                     self._latest.only_predicts &= not (adapts or torch.is_grad_enabled())
 
     def before_backward(self, running: RunningPass) -> None:
+        """Note the passes whose batches this backward pass is for, and count their end tokens."""
         self._listen(False)
         if self._has_stepped:
             self._unapplied, self._has_stepped = [], False
@@ -182,6 +191,7 @@ class LoaderPasses(Probe):
         self._applied(step.record.subject)
 
     def _applied(self, optimizer: Optimizer | None) -> None:
+        """Note that an optimizer, or with `None` the program itself, has trained on the waiting passes."""
         for seen in self._unapplied:
             seen.trains.add(optimizer)
         self._unapplied, self._has_stepped = self._unapplied[-1:], True

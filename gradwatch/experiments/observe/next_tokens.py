@@ -1,7 +1,8 @@
 """This module finds a language model's labels in a graph, for the test of whether they leak (see `future.py`).
 
 The loss may be written by hand, so labels are known by what they are: integers near the loss that equal later tokens of
-an input. A *term* is an operation that takes scores and labels, and an `Alignment` says how the two line up.
+an input. A *term* is an operation that takes scores and labels, and an `Alignment` says how the two line up. The test
+for mixed samples takes the axis of the sequences from it too.
 """
 
 from __future__ import annotations

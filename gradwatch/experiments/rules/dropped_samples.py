@@ -1,8 +1,8 @@
 """This module holds the rule `dropped-samples`: `drop_last=True` leaves rows out of an evaluation, or empties a loader.
 
-It runs in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`, and whether its batches
-were trained on or evaluated. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a finding in the
-making; see `rules/engine/rule.py`.
+It runs with the experiments, as in `gradwatch check`. A data set with no rows gets a note. Each `LoaderPass` describes
+one iteration over a `DataLoader`, and whether its batches were trained on or evaluated. `rules/engine/runner.py` calls
+`verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations

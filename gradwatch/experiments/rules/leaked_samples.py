@@ -1,9 +1,10 @@
 """This module holds the rule `leaked-samples`: an evaluation mixes held-out rows with rows that the model was trained
 on.
 
-It runs in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`, and
-`experiments/overlap.py` counts the rows that an evaluation shares with its model's training. `rules/engine/runner.py`
-calls `verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
+It runs with the experiments, as in `gradwatch check`. A run that only ever scores its training set gets a note. Each
+`LoaderPass` describes one iteration over a `DataLoader`, and `experiments/overlap.py` counts the rows that an
+evaluation shares with its model's training. `rules/engine/runner.py` calls `verdicts` at each review. A *draft* is a
+finding in the making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """This module holds the rule `repeated-samples`: a loader's workers, or a job's ranks, all yield the same samples.
 
-It runs in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`, with a hash of each row.
-Workers are compared here. A rank cannot see the others, so each drafts a finding with a hash of its first batches,
-which is kept only if all the ranks' reports agree in it. `rules/engine/runner.py` calls `verdicts` at each review. A
-*draft* is a finding in the making; see `rules/engine/rule.py`.
+It runs with the experiments, as in `gradwatch check`. Each `LoaderPass` describes one iteration over a `DataLoader`,
+with a hash of each row. Workers are compared here. A rank cannot see the others, so each drafts a finding with a hash
+of its first batches, which is kept only if all the ranks' reports agree in it. `rules/engine/runner.py` calls
+`verdicts` at each review. A *draft* is a finding in the making; see `rules/engine/rule.py`.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ def _digests(seen: LoaderPass) -> list[tuple[int, ...]]:
 
 
 def _between_ranks(seen: LoaderPass) -> Draft | None:
-    """Give this rank's draft, unless its first batches repeat one another, as batches of the whole data set do."""
+    """Give this rank's draft, unless it has had too few batches, or they repeat as batches of the whole data set do."""
     first = _digests(seen)[:_COMPARED_BATCHES]
     if len({frozenset(batch) for batch in first}) < _COMPARED_BATCHES:
         return None
