@@ -1,7 +1,8 @@
 """This package turns the fix that a rule asks for into edits of the user's source files.
 
 A rule names a type of fix from `model/fixes.py`, and one function here handles each type. It works on the syntax tree,
-and gives up unless the code has a form for which the edit is known to be safe.
+and gives up unless the code has a form for which the edit is known to be safe. `run/compose.py` stores the edits in the
+findings, and `patch.py` joins those into one patch for `gradwatch fix` and `show --diff`.
 """
 
 import os

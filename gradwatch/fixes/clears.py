@@ -1,5 +1,6 @@
 """This module makes the patches that add a *clear*, which is a `zero_grad()` or a `.grad = None`, or that change one.
 
+One patch instead limits a `backward()` with `inputs=`, and another moves a step under the `if` that holds its clear.
 Each registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
 `only` demands, they raise `NoSafePatch`, and no patch is offered.
 """

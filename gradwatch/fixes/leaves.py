@@ -23,7 +23,7 @@ _DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose
 
 @repair.register
 def update_in_place(fix: fixes.UpdateInPlace, sources: Sources) -> list[Change]:
-    """Turn `w = w - lr * w.grad` into an in-place update under `no_grad`, and clear the gradient after it.
+    """Turn `w = w - lr * w.grad` into an in-place update under `no_grad`, and add a clear if it needs one.
 
     Where the new value is not a change of the old one, it is made the next step's leaf instead.
     """
@@ -98,7 +98,7 @@ def make_leaf_last(fix: fixes.MakeLeafLast, sources: Sources) -> list[Change]:
 
 @repair.register
 def rename_flag(fix: fixes.RenameFlag, sources: Sources) -> list[Change]:
-    """Correct the misspelt attribute that a statement sets to `requires_grad`."""
+    """Rename the misspelt attribute in an assignment such as `p.require_grad = False` to `requires_grad`."""
     script, flag = sources.at(fix.at)
     return [script.rename(expect(only(expect(flag, ast.Assign).targets), ast.Attribute), "requires_grad")]
 

@@ -1,7 +1,8 @@
 """This module makes the patches for what surrounds an update: options, train mode, the scheduler and accumulation.
 
-Each registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
-`only` demands, they raise `NoSafePatch`, and no patch is offered.
+One patch also makes `backward()` cover a term that is added to the loss too late. Each registered function handles one
+type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or `only` demands, they raise
+`NoSafePatch`, and no patch is offered.
 """
 
 import ast

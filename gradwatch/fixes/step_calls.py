@@ -1,7 +1,8 @@
-"""This module edits the source so that `zero_grad()`, `backward()` and `step()` come in order, once each.
+"""This module makes the patches that put `zero_grad()`, `backward()` and `step()` in order, once each.
 
-Where the code is not as `require`, `expect` or `only` requires, they raise `NoSafePatch`, and no edit is offered. Each
-function makes the patch for one type of fix from `model/fixes.py`, which a rule has attached to its finding.
+It also removes repeats from an optimizer's parameters, and turns an assignment to `.grad` into `+=`. Each registered
+function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or `only` demands,
+they raise `NoSafePatch`, and no patch is offered.
 """
 
 import ast
