@@ -1,7 +1,8 @@
 """This module prints what a watch says on stderr: a line for each finding as it appears, and the report at the end.
 
-In a distributed job the ranks agree on who prints, so that the user sees each finding once. `run/watcher.py` and the
-command line call it.
+It also prints incidents, and takes back a finding that the final report no longer has. In a distributed job the ranks
+agree on who prints, so that the user sees each finding once. `run/watcher.py`, the command line and the IPython
+extension call it.
 """
 
 import itertools

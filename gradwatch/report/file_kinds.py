@@ -1,7 +1,8 @@
 """This module checks the path that an output flag such as `--json` names, before the run begins.
 
 The path must be writable, and a file that is there already must be of the kind that the flag writes. A mistake on the
-command line then cannot destroy a script or a checkpoint.
+command line then cannot destroy a script or a checkpoint. `watch(save=…)` gets the same check. A device or a pipe is
+accepted as it is.
 """
 
 import json
@@ -39,7 +40,8 @@ def checked_path(
 ) -> Path:
     """Give the absolute path of the file that a flag writes a report or a comparison to, or raise `UsageError`.
 
-    `taken` says what each real path is already used for, and gains this one. `option` is what errors call the flag.
+    `taken` says what each real path is already used for, and gains this one. `option` is what errors call the flag. A
+    `rank` is added to the file's name.
     """
     path, option = Path(given).absolute(), option or f"--{flag}"
     if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):

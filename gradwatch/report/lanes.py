@@ -1,7 +1,8 @@
 """This module prepares the timeline on a report's HTML page, which `web/timeline.js` draws.
 
 The timeline has a *lane* for each cohort, which is a group of tensors with the same history. A lane is a row of
-*marks*, one for each backward pass, clear, read or update. Each finding is linked to the mark that shows it.
+*marks*, one for each backward pass, clear, read, update, skip or rebinding. Each finding is linked to the mark that
+shows it, if there is one.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""This module makes one report from those of several ranks or processes, for `gradwatch run` and `gradwatch show`.
+"""This module makes one report from those of several ranks or processes, at the end of a job and for `gradwatch show`.
 
-Ranks take the same steps side by side, so their counts are not added up. Those of other processes are.
+Ranks take the same steps side by side, so their counts are not added up. Those of other processes are. A finding that
+holds only if all ranks agree, as on equal batches, is decided here.
 """
 
 from collections import Counter

@@ -1,6 +1,7 @@
 """This module renders a report as HTML: a whole page for `--html`, and fragments without scripts for notebooks.
 
-The page's charts are drawn by the scripts in `web/`, from the data that `page_data.py` makes.
+The page's charts are drawn by the scripts in `web/`, from the data that `page_data.py` makes. `watch(save=…)` writes
+the same page. The results of `why`, `terms` and `expect` get their HTML here too.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""This module defines `Report`, which users get from a watch: the data, with the ways to print, save and load it."""
+"""This module defines `Report`, which users get from a watch: the data, with the ways to print, save and load it.
+
+It also defines `GradientError`, which carries one.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
 """This module saves reports as JSON and loads them again, and replaces any file atomically.
 
-A file that is being loaded may be damaged or hostile, so its size, depth and numbers are checked first. The text goes
-through `json` because msgspec can neither write nor parse the lone surrogates that stand for the undecodable bytes of a
-path; msgspec then checks the types.
+Baselines, comparisons and `gradwatch fix --write` are written through it too. A report that is being loaded may be
+damaged or hostile, so its size, depth and numbers are checked first. The text goes through `json` because msgspec can
+neither write nor parse the lone surrogates that stand for the undecodable bytes of a path; msgspec then checks the
+types.
 """
 
 import json

@@ -1,6 +1,7 @@
 """This module writes gradwatch's messages and reports to the watched program's streams, without disturbing it.
 
-Writing to stderr never raises, whatever the program has done to that stream.
+If the program has closed or broken stderr, the text is lost and nothing is raised. This module also tells whether stdin
+could serve a debugger, for `--pdb`.
 """
 
 import os

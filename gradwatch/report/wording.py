@@ -1,4 +1,7 @@
-"""This module has the phrases that all views of a report share, so that the console, the page and SARIF agree."""
+"""This module has the phrases that all views of a report share, so that the console, the page and SARIF agree.
+
+It also escapes text for a terminal and shortens paths, which `compare` and the command line use too.
+"""
 
 import os
 import re
