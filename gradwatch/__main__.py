@@ -1,4 +1,4 @@
-"""`python -m gradwatch`."""
+"""This module lets `python -m gradwatch` run the `gradwatch` command."""
 
 import sys
 

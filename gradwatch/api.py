@@ -1,6 +1,7 @@
 """This module defines the functions that `import gradwatch` offers, such as `watch`, `why`, `expect` and `compare`.
 
-They check their arguments, and leave the work to `gradwatch.run`.
+They leave the work to `gradwatch.run`, and `compare` to `gradwatch.records`. `Watch` and `Watched` decide how long a
+watch lasts: for one `with` block, or from a decorated function's first call until it is closed.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """This module is the IPython extension: `%load_ext gradwatch`, `%gradwatch` and `%%gradwatch`.
 
-Loading it starts one watch that lasts across cells, and shows each new finding under the cell that caused it.
+Loading it starts one watch that lasts across cells, and shows each new error or warning under the cell in which it was
+found. Notes appear only in a whole report, which `%gradwatch` shows. `%gradwatch why` explains a missing gradient from
+that watch's ledger.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """This module is the pytest plugin, which watches tests and fails those with a gradient error or warning.
 
-pytest loads it in every project, so it does nothing until `--gradwatch`, the marker or the fixture asks.
+pytest loads it in every project, so it does nothing until one of its flags, the marker or the fixture asks. Findings do
+not fail a test that takes the fixture, or a session that writes a baseline. At the end it lists what went unchecked,
+and the ignores that matched nothing.
 """
 
 import io
