@@ -1,1 +1,1 @@
-"""This package holds events, subjects, requests and fixes, as plain data."""
+"""This package holds events, subjects, requests, fixes and the report's fields, as plain data that needs no torch."""

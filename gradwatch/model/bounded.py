@@ -1,4 +1,4 @@
-"""This module holds the one dictionary that keeps a long run's memory flat."""
+"""This module holds a dictionary of limited size, for caches and tables that would otherwise grow with a long run."""
 
 from typing import TypeVar
 

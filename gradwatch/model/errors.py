@@ -1,5 +1,5 @@
-"""This module holds the exceptions for bad input, and `own_failure`, which keeps gradwatch from catching an exception
-that one of the program's signal handlers has raised."""
+"""This module holds the exceptions for bad input and for an unsupported torch, and `own_failure`, which keeps gradwatch
+from catching an exception that one of the program's signal handlers has raised."""
 
 import functools
 import signal

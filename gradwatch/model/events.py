@@ -1,4 +1,4 @@
-"""These are the events that the observer sends to the ledger and the rules, as frozen plain data.
+"""These are the events that the observer sends to the ledger and the rules, as plain data.
 
 Most are about many *leaves* at once. A leaf stands for a tensor to which backward gives a `.grad`, a *pass* is one
 outermost `backward()`, and a *site* is a line of the user's program. The events about graphs, traces, schedules and
@@ -16,7 +16,7 @@ from msgspec import Struct
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, NonfiniteOrigin, Optimizer, Origin, Site, TensorState
 
 Event = object
-"""An event is an instance of any of the classes below."""
+"""An event is an instance of one of the classes below, or of an event class in a neighbouring module."""
 PassNumber = int
 """Backward passes are numbered from 1."""
 Digest = int
@@ -104,7 +104,12 @@ class GradInspected(Struct, frozen=True):
 
 
 class GradEscaped(Struct, frozen=True):
-    """The program got the gradient of these leaves, or of this pass, some other way: a hook or `autograd.grad`."""
+    """The program may have got the gradient of these leaves, or of this pass, without reading `.grad`, as through a
+    hook or `autograd.grad`.
+
+    It is also sent where the gradient cannot be followed: for a pass that raised or ran in compiled code, and for
+    leaves that several threads train.
+    """
 
     leaves: Leaves = ()
     number: PassNumber = 0
@@ -149,6 +154,7 @@ class GradClipped(Struct, frozen=True):
     is_thrown_away: bool = False
     """This is an out-of-place clamp whose result nothing keeps."""
     norm: float | None = None
+    """This is the norm that the clip measured. It is set only together with `scale`."""
     scale: float | None = None
     """This is the `GradScaler`'s factor, where it may still be in the gradients."""
     given: int = 1
@@ -158,7 +164,8 @@ class GradClipped(Struct, frozen=True):
 
 
 class WeightsMoved(Struct, frozen=True):
-    """The leaves were written to outside any optimizer's step."""
+    """The leaves were written to outside any optimizer's step, or with `by_compiled_step` presumably by a step that
+    `torch.compile` ran without its hooks."""
 
     leaves: Leaves
     is_reset: bool = False
@@ -232,7 +239,8 @@ class Resumed(Struct, frozen=True):
     true now."""
 
 
-# Events that come from a probe. They change no count in the ledger.
+# Events that come from a probe, a search of the variables, or the analysis of a trace. They change no count in the
+# ledger.
 
 
 class GradsChecked(NamedTuple):
@@ -363,7 +371,8 @@ class GraphsHeld(NamedTuple):
     """These are the user's source files."""
 
 
-# PyTorch's errors. Each is sent once more, with `is_fatal`, if it ends the watch.
+# PyTorch's errors. One from a backward pass is sent at once, and again with `is_fatal` if it ends the watch. Any other
+# is sent only then.
 
 
 class GraphFreed(NamedTuple):

@@ -1,5 +1,5 @@
 """This module holds the autograd graph of one backward pass as plain data, for the rules that judge a loss and its
-labels.
+labels, and for the experiments of `gradwatch check`.
 
 `observe/plain_graph.py` makes it. *Below* an operation are those that it was computed from.
 """
@@ -19,13 +19,16 @@ RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueez
 TRANSPOSES = frozenset({"T", "Transpose", "Permute"})
 COPIES = frozenset({"Clone", "ToCopy", "Alias"})
 LAYOUT = RESHAPES | TRANSPOSES | COPIES
-"""These change no value."""
+"""These change no value, apart from the rounding of a cast."""
 RECURRENT_MODULES = frozenset({"RNN", "GRU", "LSTM"})
 
 
 class Labels(NamedTuple):
     """This is a tensor of integers that the graph has saved: a loss's labels, or the tokens that an embedding was
-    given."""
+    given.
+
+    For a binary cross entropy, `values` is empty, and `span` only tells which of the classes 0 and 1 occur.
+    """
 
     shape: Size
     values: tuple[int, ...]
@@ -46,7 +49,7 @@ class Op:
     shapes: tuple[Size, ...] = ((),)
     """These are the shapes of its results."""
     order: int = 0
-    """This is higher for an operation that ran later."""
+    """This is higher for an operation that ran later. It is -1 for a leaf."""
     site: Site = NOWHERE
     module: str = ""
     """This is the `torch.nn` class of the innermost module that ran it, if that is a recurrent or an attention
@@ -97,7 +100,7 @@ class Op:
 
 class PassGraph:
     """This is the graph of one pass. Of one with many thousands of nodes, it has those nearest the loss, and the
-    embeddings."""
+    embeddings. See `GraphRead.is_whole` for one that is cut shorter still."""
 
     def __init__(self, site: Site, roots: list[Op], ops: list[Op], leaves: Leaves) -> None:
         self.site = site
@@ -111,7 +114,8 @@ class PassGraph:
         self.has_given_gradient = False
         """This tells whether `backward()` was given the gradient to start from."""
         self.given: list[Labels] = []
-        """This holds the tokens that the model was called with. A frozen embedding leaves no other trace."""
+        """This holds the tokens that the model was called with. A frozen embedding leaves no other trace. They are
+        copied only in a run's first passes."""
         self._named: dict[str, list[Op]] = {}
         self._users: dict[Op, list[Op]] = {}
         for op in ops:

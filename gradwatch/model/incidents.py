@@ -37,7 +37,8 @@ class SampleEvidence(NamedTuple):
 
     batches: Sequence[BatchEvidence]
     row_norms: Sequence[Matrix]
-    """For each of the layers nearest the loss, this has the gradient's norm over all but the first two axes."""
+    """For each of the layers nearest the loss, this has the gradient's norm over all but the first two axes, or over
+    all but the first where it has no more than two."""
 
 
 class Suspects(NamedTuple):

@@ -1,7 +1,7 @@
 """This event tells the rules what a program has loaded from checkpoints, and what it then starts to train with.
 
-`observe/probes/loads.py` sends it, and the rule `partial-resume` compares the two. Tensors appear only as samples: a
-few evenly spaced elements of each, which are empty where a tensor could not be read.
+`observe/probes/loads.py` sends it, and the rule `partial-resume` compares the two. `wrong-schedule` hears it too.
+Tensors appear only as samples: a few evenly spaced elements of each, which are empty where a tensor could not be read.
 """
 
 from __future__ import annotations
@@ -62,7 +62,8 @@ class Checkpoints:
     optimizers: dict[int, Site] = field(default_factory=dict)
     """For each saved optimizer, this maps its number of tensors to the line that read it."""
     is_complete: bool = True
-    """This is false where weights may have been read that were not sampled, as through safetensors."""
+    """This is false where weights may have been read that were not sampled, as through safetensors. It is always false
+    after the run's first check."""
 
 
 class SchedulerState(NamedTuple):

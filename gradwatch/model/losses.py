@@ -2,7 +2,8 @@
 tokens.
 
 For a language model the label at each position is the input token some positions later, and that offset is the *shift*.
-The rule `wrong-labels` and the test for leaked labels both build on the `Alignment` that says so.
+The rule `wrong-labels` and the experiments of `gradwatch check` build on the `Alignment` that says so.
+`wrong-activation` uses the terms too, and several rules use the names of the loss functions.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ REGRESSIONS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _MOST_TERMS = 16
 _MOST_COMPARED = 1024
 _FEWEST_CHANGES = 6
+"""Labels follow the tokens only if they match them at this many places where the token changes."""
 _AGREEMENT = 0.98
+"""This share of shifted labels must equal their tokens. Without a shift, all must."""
 
 
 class ClassTerm(NamedTuple):
@@ -180,7 +183,10 @@ def alignments(
     trained: Sequence[bool] | None = None,
     test: Callable[[Alignment, Sequence[bool] | None], bool] = agrees,
 ) -> Iterator[Alignment]:
-    """For each input that the term's labels follow, give the alignment with the smallest shift that passes `test`."""
+    """For each input that the term's labels follow, give the alignment with the smallest shift that passes `test`.
+
+    Four shifts are tried, from the position of the first prediction on.
+    """
     if (labels := term.op.labels) is None:
         return
     count = math.prod(labels.shape)

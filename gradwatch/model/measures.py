@@ -1,7 +1,7 @@
 """These are the events from which a report tells what trained, and how it went. They change no count in the ledger.
 
-Probes send them. The ledger keeps the first two for the table of parameters, and the rules about the loss's course hear
-the others.
+The ledger keeps the first two for the table of parameters. `UpdateMeasured` also feeds `log`, `vanishing-grad` and
+`exploding-grad`. The others are for `flat-loss` and `nonfinite-loss`.
 """
 
 from __future__ import annotations

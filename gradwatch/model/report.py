@@ -1,8 +1,8 @@
 """This module holds what a run found, as frozen plain data. Every view renders these classes, and the saved JSON
 mirrors their fields, so a field's name must not change.
 
-A *step* counts one model's updates from 1. A *sampled* step is one of the few at which tensors' values were read. A
-*cohort* is a group of tensors that have had the same history.
+A *step* counts one model's updates from 1. A *sampled* step is one of the few at which more was read than the loss and
+the gradient's norm. A *cohort* is a group of tensors that have had the same history.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ class Finding:
     """This marks a finding that something never happened, in a run that has not ended. It may yet be withdrawn."""
     ranks: tuple[int, ...] = ()
     edits: tuple[Edit, ...] = ()
-    """This holds the patch; empty where no safe one is known."""
+    """This holds the patch. It is empty where no safe one is known, for a note, and until the run has ended."""
     last_well: int | None = None
     """Where a sampled check found the fault, this is the last step at which that check passed, or 0 if none did.
 

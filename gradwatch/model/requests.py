@@ -1,6 +1,7 @@
 """This module holds the one thing that flows back from the rules to the observer: a request for a slow measurement.
 
-`Rule.ask` makes a request, and `observe/schedule/sampling.py` grants it within a budget.
+`Rule.ask` makes a request, and `observe/schedule/sampling.py` grants it within a budget. Some probes, and the watcher,
+make requests too.
 """
 
 from __future__ import annotations

@@ -50,7 +50,8 @@ class EvalMode(NamedTuple):
 
 
 class EvalModesChecked(NamedTuple):
-    """These are all the modules that the latest pass reaches in eval mode. The event replaces the last of its kind."""
+    """These are the modules on which the program has called `eval()`, and that the latest pass reaches in that mode.
+    The event replaces the last of its kind."""
 
     modes: tuple[EvalMode, ...]
 
@@ -63,7 +64,8 @@ class BatchesCounted(NamedTuple):
 
 
 class BrokenBuffer(NamedTuple):
-    """This is a buffer that has turned NaN or infinite. `forward` is the line that calls its module."""
+    """This is a buffer that has turned NaN or infinite. `forward` is the line that calls its module, or that of
+    `backward()` where no trace shows it."""
 
     name: str
     share: float
@@ -86,7 +88,7 @@ class BrokenBuffer(NamedTuple):
 
 class BuffersChecked(NamedTuple):
     broken: tuple[BrokenBuffer, ...]
-    """These are all the buffers that are not finite now."""
+    """These are all the checked buffers that are not finite now, except those that are taken for masks."""
 
 
 class Underflow(NamedTuple):
@@ -101,7 +103,8 @@ class Underflow(NamedTuple):
 
 
 class NodesUnreached(NamedTuple):
-    """The user's lines made graph nodes that this pass does not go through, so the scalars of the next are traced."""
+    """The user's lines may have made graph nodes that this pass does not go through, so the scalars of the next are
+    traced."""
 
     backward: Site
     number: PassNumber

@@ -18,7 +18,8 @@ class Line(NamedTuple):
 
 
 class Site(NamedTuple):
-    """A site is where something happened: the user's nearest line."""
+    """A site is where something happened: the user's nearest line, or a library's where the stack has none of the
+    user's."""
 
     file: str
     line: int
@@ -45,10 +46,12 @@ class Origin(NamedTuple):
 
 
 Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero", "nonfinite"]
+"""A tensor is `reached` if it gets a finite gradient other than zero. It is `unused` if the loss's graph does not lead
+to it, and `cut` if that is because the graph was broken, as by `detach`."""
 
 
 class Cause(NamedTuple):
-    """This says why a tensor gets a gradient from a loss, or none."""
+    """This says why a tensor gets a gradient from a loss, or none. `gradwatch.why` puts it into words."""
 
     reason: Reason
     origin: Origin | None = None
@@ -162,7 +165,8 @@ class Optimizer:
     kind: str = ""
     """This is the name of its class."""
     made_after: int = 0
-    """This many tensors had been seen when it was built, so a leaf with this `serial` or a higher one is newer."""
+    """This many tensors had been seen when it was built, so a leaf with this `serial` or a higher one is newer. It is 0
+    for one that was built before the watch."""
     has_decay: bool = False
     """This tells whether some group had a `weight_decay` when its tensors were listed."""
     maximizes: bool = False

@@ -1,7 +1,8 @@
 """This module holds a forward trace: what a stretch of the program computed, as one bounded list of plain records.
 
-A rule or a probe requests a trace for a `Purpose`. `observe/tracing/recorder.py` writes the records and judges nothing.
-Each analysis is a pure function beside the rule that needs it.
+A rule or a probe requests a trace for a `Purpose`, and `gradwatch.why` makes one of its own.
+`observe/tracing/recorder.py` writes the records and judges nothing. Each analysis is a pure function beside the rule
+that needs it.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ recur."""
 ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__", "__index__", "__array__"})
 """These operations turn a tensor into a number or an array, which no trace can follow."""
 READS = ESCAPES | {"__format__", "__repr__", "__bool__"}
+"""These operations are recorded although they give no tensor, since they read a tensor's values."""
 
 
 class Purpose(str, enum.Enum):
@@ -63,9 +65,11 @@ class Value(Struct, frozen=True, gc=False):
     base: TensorId
     """This is the tensor that it is a view of, or else itself."""
     alias_of: TensorId | None = None
-    """Where no traced operation made it, as with `Variable(x)`, this is the tensor whose memory it shares."""
+    """Where no traced operation made it, as with `Variable(x)`, this is the tensor whose memory it shares. It is noted
+    only for `Purpose.CUTS`."""
     made_from: Leaves = ()
-    """Where no traced operation made it, these are the leaves of its graph."""
+    """Where no traced operation made it, these are the leaves of its graph. They are noted only for
+    `Purpose.SCALARS`."""
 
 
 class GraphExit(Struct, frozen=True):
@@ -92,7 +96,7 @@ class Addends(Struct):
     live_names: frozenset[str]
     """This holds the user's variables that hold a tensor with a gradient."""
     number: float | None = None
-    """This holds the first operand's value, where it is one number."""
+    """This holds the value of the first of those operands, where it is one number."""
 
 
 class Ancestry(Struct, frozen=True):
@@ -107,7 +111,8 @@ class Ancestry(Struct, frozen=True):
 
 
 class Operation(Struct, eq=False):
-    """This is one call of a function of PyTorch's. Only what a purpose has asked for is among the details."""
+    """This is one call of a function of PyTorch's. Of the details, `exit` is noted in every trace, and the others only
+    for the purpose that needs them."""
 
     name: str
     """A fetch of `.grad` is `_grad`, and an assignment to `.data` is `data=`."""
@@ -117,11 +122,12 @@ class Operation(Struct, eq=False):
     """For an assignment to elements, the output is the tensor that was changed."""
     is_grad_enabled: bool
     uses_values: bool
-    """This is false for calls that only fetch `.grad`, set a flag, or take a shape from their input."""
+    """This is false for calls that only fetch `.grad`, set a flag, add a hook, start a backward pass, or take a shape
+    from their input."""
     argument: float | None = None
-    """This is the first Python number that it was given."""
+    """This is the first Python number among its positional arguments."""
     result: float | None = None
-    """This is the Python number that it gave."""
+    """This is the Python float that it gave."""
     exit: GraphExit | None = None
     addends: Addends | None = None
     ancestry: Ancestry | None = None
