@@ -1,7 +1,8 @@
-"""This module implements `--capture`: it saves all that is needed to replay a step that had a spike or a NaN.
+"""This module implements `--capture`: it saves a step that had a spike or a NaN, so that it can be replayed.
 
-That is the step's batches, the weights and optimizer state from before its update, and the random state from before its
-forward pass. The flight recorder calls `request` once it has seen the spike, and the file is written before the update.
+The file has the step's batches from a `DataLoader`, the weights and optimizer state from before its update, and torch's
+random state from before its forward pass. It has no scheduler or `GradScaler`, nor Python's or NumPy's random state.
+The flight recorder calls `request` once it has seen the spike, and the file is written before the update.
 """
 
 from __future__ import annotations
@@ -104,7 +105,10 @@ class Capture(Probe):
 
 
 def plain(value: Any, convert: Callable[[Tensor], Tensor] = Tensor.detach, depth: int = 0) -> object:
-    """Rebuild a value from what `torch.load(weights_only=True)` accepts. Anything else becomes `None`."""
+    """Rebuild a value from what `torch.load(weights_only=True)` accepts, passing each tensor through `convert`.
+
+    An array becomes a tensor, and an object a dict of its attributes. What cannot be rebuilt becomes `None`.
+    """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic):

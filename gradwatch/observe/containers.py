@@ -1,6 +1,7 @@
 """This module walks the nested lists, dicts and objects in which programs keep tensors, and runs none of their code.
 
-It is used wherever tensors have to be found in a batch, a checkpoint, a module's arguments or a variable.
+It finds the tensors in a batch, a checkpoint, a module's arguments or a variable. The search for names has a walk of
+its own, in `naming/search.py`.
 """
 
 from __future__ import annotations

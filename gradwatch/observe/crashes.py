@@ -1,7 +1,9 @@
-"""This module explains autograd's own errors: a freed graph, a change in place, and a loss or `.grad` that is missing.
+"""This module explains PyTorch's errors about gradients: a freed graph, a change in place, a loss without a graph, a
+`.grad` that is `None`, and a non-leaf tensor that an optimizer refuses.
 
 It finds the tensor and the lines behind the error from the graph and the stack, and sends them to the rules as events.
-The exception itself is left untouched.
+The exception itself is left untouched. It also decides whether an exception's text may be stored in a report or a
+record.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """This module knows which devices can be read, and when one is recording a graph for replay, as in CUDA graphs.
 
-Hooks and probes ask it before they read a tensor, or report a pass or a step.
+Hooks and probes ask it before they read a tensor, or report a pass or a step. It also recognises the error of a failed
+kernel, so that gradwatch does not take that for a failure of its own.
 """
 
 from __future__ import annotations

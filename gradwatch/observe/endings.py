@@ -40,7 +40,8 @@ _LEAF_NUMBERS = 1 << 62
 
 
 class Endings:
-    """The observer calls `crashed` after an exception, and `ended` otherwise."""
+    """The observer calls `crashed` after an exception, and `ended` unless an `Exception` has ended the program. So both
+    run after `sys.exit()` and Ctrl-C."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer

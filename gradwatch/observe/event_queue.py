@@ -24,7 +24,8 @@ class EventQueue:
 
     def __init__(self, deliver: Callable[[Event], None], always_waits: bool) -> None:
         self.always_waits = always_waits
-        """This tells whether each entry waits for its numbers at once, as in a strict or a thorough watch."""
+        """This tells whether each entry waits for its numbers at once, as in a strict or a thorough watch, and under
+        `--pdb`, `--capture` and `--record`."""
         self.waiting: deque[tuple[Sequence[Pending[Any]], Callable[..., object], tuple[Any, ...]]] = deque()
         """Each entry has the values that it needs, the function to call once they are here, and its arguments."""
         self._deliver = deliver

@@ -1,4 +1,5 @@
-"""This module walks over live autograd graphs, and names their nodes alike on every device.
+"""This module walks over live autograd graphs, and names their nodes alike on every device. It also finds the terms of
+a loss, and reads the tensors that nodes have saved.
 
 A node's *children* are the nodes of its operands, so *below* means earlier in the forward pass. `plain_graph.py` copies
 a graph for the rules.
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 _LONGEST_DERIVATION = 4
 """A result counts as derived from one leaf if at most this many operations lie between them."""
 _LONGEST_SAFE_CHAIN = 2000
+"""Freeing a graph with more nodes than this may overflow the stack; see `_free_in_parts`."""
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Stack", "View", "Squeeze", "Unsqueeze", "ToCopy", "Clone"}
 )
@@ -75,6 +77,7 @@ class Graph:
         self.kinds: list[type] = list(map(type, nodes))
         """This has the class of each node, in the same order."""
         self.leaves: list[Tensor] = list(map(_variable, compress(nodes, map(is_, self.kinds, _ACCUMULATORS))))
+        """These are the tensors of the `AccumulateGrad` nodes, and any output that is itself a leaf."""
         if bare:
             self.leaves = list((bare | dict(zip(map(id, self.leaves), self.leaves))).values())
 
@@ -200,7 +203,7 @@ def sole_leaf(node: Node) -> Tensor | None:
 
 
 def spine(roots: Sequence[Node]) -> Iterator[Node]:
-    """Give the nodes that the loss depends on linearly, down to and including each term's own."""
+    """Give the nodes that the loss depends on linearly, down to and including each term's own. It stops after 2,000."""
     waiting = list(roots)
     seen: set[Node] = set()
     while waiting and len(seen) < 2000:
@@ -222,7 +225,8 @@ def sums(roots: Sequence[Node]) -> Iterator[Node]:
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
-    """Give the node's saved tensors that backward could still read."""
+    """Give the node's saved tensors, except those that were freed or changed, or that `private.saved_names` leaves
+    out."""
     for name in private.saved_names(node):
         try:
             yield from ((name, tensor) for tensor in private.unpack(node, name))

@@ -34,6 +34,7 @@ _MOST_BATCHES = 128
 _MOST_TENSORS = 16
 _MOST_STREAMS = 8
 _MOST_AHEAD = 2
+"""A first burst that is longer by more than this is not taken for reading ahead."""
 _MOST_SITES = 256
 _LARGEST_COPY = 1 << 18
 """A tensor of up to this many bytes is copied."""
@@ -232,6 +233,7 @@ def _feeding_streams(latest: list[Batch], previous: list[Batch]) -> list[Stream]
     # The loader that was asked last feeds the pass, and so does any that is asked every time, as in a `zip`.
     sites = {last.stream.site} | {batch.stream.site for batch in previous}
     streams = dict.fromkeys(batch.stream for batch in reversed(latest) if batch.stream.site in sites)
+    # But a loader that has just run out, with no pass since its batches, was an evaluation's.
     has_evaluation_ended = last.is_end and not last.stream.read_ahead.count and last.number and len(latest) > 1
     return list(islice(streams, 1 if has_evaluation_ended else 0, _MOST_STREAMS))
 

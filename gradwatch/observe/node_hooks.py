@@ -1,6 +1,7 @@
 """This module puts hooks on autograd nodes for the length of one backward pass, so that probes can read gradients.
 
-The searches for NaN, zeros, underflow and the sample behind a spike all use it.
+The searches for NaN, zeros, underflow and the sample behind a spike all use it, and so does `--record`, to measure the
+terms of a loss.
 """
 
 from __future__ import annotations

@@ -71,10 +71,13 @@ class Observer:
         self.watch, self.news = watch, watch.runner
         self.is_strict, self.is_scoped = is_strict, is_scoped
         self.measures_every_sample = is_thorough
+        """This tells whether each sampled step has its gradients' norms and its changes of weights measured, as `log`
+        needs."""
         self.depth = 0 if is_scoped else 1
         """This counts the open calls of `enter`. An observer that is not scoped is always inside."""
         self.failure: Exception | None = None
-        """This is what a function that `guard` has wrapped has raised."""
+        """This is what code of ours has raised outside the dispatcher, as under `guard`. It stops the observer at its
+        next call."""
         self.is_interrupted = False
         """This tells whether an exception, such as Ctrl-C's, may have left the books half kept."""
         self.pass_count: ev.PassNumber = 0
@@ -164,7 +167,8 @@ class Observer:
     # What the hooks and the watch call.
 
     def measure_next_update(self, is_due: bool) -> None:
-        """Have the next update's sizes measured, and its values read at once, even if it is not sampled."""
+        """With `is_due`, have the next update's sizes measured, and its values read at once, even if it is not sampled.
+        Otherwise go back to the usual sampling."""
         if self._waited_before is None:
             self._waited_before = self.queue.always_waits
         self.queue.always_waits = is_due or self._waited_before
@@ -291,7 +295,8 @@ class Observer:
             refused_labels.explain(self, error)
 
     def catch_up(self, error: BaseException | None) -> None:
-        """Check everything, as the watch or a notebook's cell ends."""
+        """Check everything, as the watch ends or pauses, or a notebook's cell ends. `error` is what has ended it, if
+        any."""
         self.changes.settle(True)
         self.changes.catch_up_all(self.registry.living())
         self.finite.judge_by_hand()

@@ -22,7 +22,8 @@ STAND_IN = "<gradwatch>"
 
 
 class Patches:
-    """This is a set of replaced attributes, which `undo` puts back in reverse order."""
+    """This is a set of replaced attributes, which `undo` puts back in reverse order. It leaves one that other code has
+    replaced again since."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []

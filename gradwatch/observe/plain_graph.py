@@ -1,8 +1,9 @@
 """This module copies an autograd graph into the plain data of `model/graph.py`, which rules can read without torch.
 
-A probe calls it just before a backward pass, while the graph still has its saved tensors. It chooses nodes with
-`all_up_to` or `near_loss`, and passes them to `read`. Reading runs no hook of the program's, and never waits for the
-device. `saved_values.py` adds what the saved tensors tell.
+`probes/graphs.py` and the experiments of `gradwatch check` call it just before a backward pass, while the graph still
+has its saved tensors. They choose nodes with `all_up_to` or `near_loss`, and pass them to `read`. Reading runs no hook
+of the program's, and never waits for the device. `saved_values.py` adds what the saved tensors tell. Under a dispatch
+mode those are not read.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
-"""This module holds every private PyTorch name that gradwatch relies on, so that a new version of torch is checked in
+"""This module gathers the private PyTorch names that gradwatch relies on, so that a new version of torch is checked in
 one place. The tests in `tests/observe/test_private*.py` pin each.
 
-A name is `required` or `optional`. An optional one is given the rules that cannot work without it, and if it is gone
-the report says that those went unchecked.
+A name that is looked up at import is `required` or `optional`. An optional one is given the rules that cannot work
+without it, and if it is gone the report says that those went unchecked. The private attributes of tensors, nodes,
+modules and loaders are read by the functions below.
 """
 
 from __future__ import annotations
@@ -170,7 +171,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_intercepted() -> bool:
-    """Would a dispatch mode, such as a FLOP counter, or a tracer see our own operations?"""
+    """Would a dispatch mode, such as a FLOP counter, `torch.jit.trace` or a `torch.func` transform see our own
+    operations?"""
     return bool(_dispatch_modes() or _is_jit_tracing() or is_in_transform())
 
 
@@ -188,7 +190,8 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Give a module's parameters, submodules and buffers, without running its `__getattr__`."""
+    """Give a module's parameters, submodules and buffers, without running its `__getattr__`. A `ScriptModule` gives no
+    buffers."""
     state = vars(module)
     if "_c" in state and isinstance(module, torch.jit.ScriptModule):
         return dict(state["_parameters"].items()), dict(state["_modules"].items()), {}
@@ -237,7 +240,10 @@ def is_custom(node: Node) -> bool:
 
 def saved_names(node: Node) -> Iterator[str]:
     """Give the names of the saved tensors that `unpack` can read without running a hook of the program's, or using them
-    up."""
+    up.
+
+    Without `CAN_SEE_SAVED_HOOKS` a hook cannot be detected, and the tensors that have one are given too.
+    """
     if getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False):
         return
     for attribute in _saved_slots(node.__class__):
@@ -250,7 +256,8 @@ def saved_names(node: Node) -> Iterator[str]:
 
 
 def unpack(node: Node, name: str) -> list[Tensor]:
-    """Raise what backward would, where the tensor was freed or changed."""
+    """Give the tensors that the node has saved under this name. Raise what backward would, where they were freed or
+    changed."""
     saved = node.saved_tensors if name == "tensors" and is_custom(node) else getattr(node, f"_saved_{name}")
     return [tensor for tensor in (saved if isinstance(saved, tuple) else (saved,)) if tensor is not None]
 
@@ -380,7 +387,11 @@ def narrows_to_half(cast: Node) -> bool:
 
 
 def plain_saved(node: Node, name: str) -> Tensor | None:
-    """Give one saved tensor, unless reading it would run a hook of the program's. Raises where it has been freed."""
+    """Give one saved tensor, or `None` if the node has no such tensor or reading it may run a hook of the program's.
+    Raises where it has been freed.
+
+    Without `CAN_SEE_SAVED_HOOKS` the result is always `None`.
+    """
     slot = getattr(node, f"_raw_saved_{name}", None)
     return getattr(node, f"_saved_{name}") if getattr(slot, "unpack_hook", True) is None else None
 

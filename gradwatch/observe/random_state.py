@@ -1,4 +1,5 @@
-"""This module keeps our own runs of the program's code from advancing its random generators."""
+"""This module keeps our own runs of the program's code from advancing the global random generators. `gradwatch.why` and
+the experiments of `gradwatch check` use it."""
 
 from __future__ import annotations
 

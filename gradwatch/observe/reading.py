@@ -1,7 +1,11 @@
 """This is the one module that brings tensors' values to the host. Call it with torch functions disabled.
 
-A read is reduced on the device, copied once without waiting, and followed by an event. The CPU is a device whose
-values are ready at once, so no caller needs to ask where a tensor lives.
+A read is reduced on the device, copied once without waiting, and followed by a `torch.Event` that tells when it has
+arrived. It gives a `Pending`. The CPU is a device whose values are ready at once, so no caller needs to ask where a
+tensor lives. The functions in the last group do wait.
+
+Samples, norms and scalars are read only from floating-point tensors that `values.readable` accepts. Any other gives
+`None`, and counts as finite and as not zero. `read` and `array` copy integers too.
 """
 
 from __future__ import annotations
@@ -128,7 +132,7 @@ def _grouped(tensors: Sequence[Tensor | None]) -> list[tuple[Sequence[int], list
 
 
 def scalars(*given: object) -> Pending[list[Any]]:
-    """Read tensors of one real element. Anything else, or a tensor that cannot be read, gives `None`."""
+    """Read tensors of one floating-point element. Anything else, or a tensor that cannot be read, gives `None`."""
     first = given[0]
     is_simple = len(given) == 1 and type(first) is Tensor and first.is_cpu and not first.ndim
     if is_simple and not private.is_intercepted():  # a loss, on every pass
@@ -246,7 +250,7 @@ def scalar_at_hand(tensor: Tensor) -> float | None:
 
 
 def scalar(tensor: object) -> float | None:
-    """Give the value of a tensor with one real element, and `None` for anything else."""
+    """Give the value of a tensor with one floating-point element, and `None` for anything else."""
     number: float | None = scalars(tensor).value()[0]
     return number
 

@@ -1,7 +1,10 @@
 """This module tells which of the tensors that a program saves hold trained values, for the rule `unsaved-param`.
 
 The wrappers round `torch.save` and safetensors call it. A saved tensor is recognised by a digest, which is a hash of a
-sample of its elements: it may equal that of a trained tensor now, or of one before training.
+sample of its elements: it may equal that of a trained tensor now, or of one before training. Once the run has saved
+trained values of every optimizer, later saves are no longer compared.
+
+It also hands each save to its `listeners`, which is how `--record` hears of it.
 """
 
 from __future__ import annotations
@@ -69,7 +72,11 @@ class Saves:
             observer.emit(self._classify(tensors, converted, frame))
 
     def _classify(self, tensors: list[Tensor], converted: list[Shape], frame: FrameType) -> WeightsSaved:
-        """Integers, masks and NumPy's arrays cannot be compared, so any of a trained tensor's size may come from it."""
+        """Sort the saved tensors into those with trained values, with first values, and that were never trained.
+
+        `converted` has the shapes of integers, masks and NumPy's arrays. Those cannot be compared, so any of a trained
+        tensor's size may come from it.
+        """
         living = self._observer.registry.living()
         trained = living.where(tracked.is_stepped or bool(tracked.updated_at) for tracked in living.tracked)
         trained = trained.where(

@@ -1,7 +1,7 @@
 """This module picks the elements of a tensor that can safely be read, and leaves them on their device.
 
 `reading.py` then brings them to the host. Call both with torch functions disabled, so that no subclass or mode sees our
-work.
+work. `version_counter` makes the empty aliases by which writes through `.data` are noticed.
 """
 
 from __future__ import annotations
@@ -32,7 +32,11 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """Give the tensor's own dense elements, or `None` where it has none or reading them is not safe."""
+    """Give the tensor's own dense elements: for a `DTensor` its shard, and for a sparse tensor its stored values.
+
+    The result is `None` where it has none, where reading them is not safe, and for a type that is not in `_DTYPES`,
+    such as an integer.
+    """
     if private.is_intercepted():
         return None
     if not is_ordinary(tensor):
@@ -60,7 +64,7 @@ def each_readable(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
 
 
 def sample(dense: Tensor, most: int) -> Tensor:
-    """Give about `most` evenly spaced elements, as a view where the layout allows."""
+    """Give at most `most` elements that are evenly spaced in memory, as a view where the layout allows."""
     if dense.numel() <= most:
         return dense
     if not dense.is_contiguous():
@@ -96,7 +100,7 @@ def evenly_among(flags: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def readable_scalar(tensor: object) -> Tensor | None:
-    """Give the value if it is a readable tensor with one real element, and otherwise `None`."""
+    """Give the value if it is a readable tensor with one floating-point element, and otherwise `None`."""
     dense = readable(tensor) if isinstance(tensor, Tensor) and tensor.numel() == 1 else None
     return None if dense is None or dense.is_complex() else dense
 

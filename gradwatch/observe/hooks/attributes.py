@@ -26,7 +26,8 @@ _set_grad, _get_data = GRAD.__set__, DATA.__get__
 
 
 class GradAttribute(property):
-    """This descriptor passes each access to `.grad` on to PyTorch's own, and reports it."""
+    """This descriptor passes each access to `.grad` on to PyTorch's own. It reports the access, unless `fetches.py` is
+    collecting them."""
 
     def __init__(self) -> None:
         super().__init__(GRAD.__get__, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)
@@ -65,7 +66,10 @@ class GradAttribute(property):
 
 
 class DataAttribute:
-    """This descriptor reports each use of `.data`, since a write through that raises no version of the tensor's."""
+    """This descriptor reports the uses of `.data`, since a write through that raises no version of the tensor's.
+
+    It leaves out those inside `zero_grad`, a clip or an optimizer's step, and the assignments of `Module.to`.
+    """
 
     @uncompiled
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
@@ -99,7 +103,11 @@ def _is_leaf(tensor: Tensor) -> bool:
 
 @unseen
 def _fetched(tensor: Tensor, is_none: bool, frame: FrameType) -> None:
-    """Report a fetch of `.grad`. Those by PyTorch's own code are only collected, and a mere test is left out."""
+    """Report a fetch of `.grad`.
+
+    Outside a backward pass, those by PyTorch's own code are only collected. A mere test is left out there too, unless
+    it finds `None` on a tensor that is no `nn.Parameter`, which may have replaced a leaf.
+    """
     try:
         access = classify(frame)
     except own_failure() as error:

@@ -1,7 +1,9 @@
-"""This module wraps the PyTorch functions that clear and scale gradients, and that build models and optimizers.
+"""This module wraps the PyTorch functions that clear and scale gradients, and that build models and optimizers. It also
+notices `Tensor.register_hook`, and each forward pass through `DistributedDataParallel`.
 
 `install.py` puts the wrappers in place, and each passes its call on to the running observers. `torch.compile` inlines
-some of them into compiled code, so they begin by asking `is_compiling`, and then do nothing.
+some of them into compiled code, so they report nothing while it traces them. `noticing` makes the simple wrappers, for
+other modules too.
 """
 
 from __future__ import annotations
@@ -82,7 +84,7 @@ def _clearing_begins(owner: object, frame: FrameType) -> MutableSequence[Any] | 
     """Prepare for a `zero_grad`, and give the list in which the tensors that it touches will be collected.
 
     That is `IGNORED` for an optimizer whose tensors are known already. It is `None` where the clear is part of a step
-    or a backward pass, whose effect is read afterwards.
+    or a backward pass, whose effect is read afterwards, and while a device graph is being captured.
     """
     if FETCHES.batch is not None:
         if any([DISPATCHER.call(other, other.steps.unfinished, frame) for other in DISPATCHER.observers]):

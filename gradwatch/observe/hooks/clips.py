@@ -48,7 +48,11 @@ def wrap_clip_by_norm(original: Function) -> Function:
 def _clip_begins(
     frame: FrameType, /, parameters: Any = None, max_norm: Any = None, total_norm: Any = None, *_: Any, **__: Any
 ) -> bool:
-    """Report a clip, or give `False` for an iterator, which is reported once the clip has gone through it."""
+    """Report a clip, and tell whether it was reported.
+
+    One that was given an iterator is reported later, by `_grouping`. One inside an optimizer's own code is not
+    reported.
+    """
     if QUIET_GRAD.is_on:
         QUIET_GRAD.end()
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters) if type(parameters) in _LISTS else None

@@ -1,7 +1,8 @@
-"""Every patch and hook reaches the observers through the one `Dispatcher` in this module.
+"""The patches and global hooks in this package reach the observers through the one `Dispatcher` in this module.
 
 A *watch* is one use of gradwatch on a program, and each running watch has one observer, which follows what PyTorch
-does. `Dispatcher.call` is also where our own failures are caught, so that they never end training.
+does. `Dispatcher.call` is also where our own failures are caught, so that training goes on, and where the debugger is
+opened under `--pdb`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """This module wraps the entry to autograd's engine, which `backward()` and `autograd.grad` both go through.
 
-The observers hear of the beginning and the end of each outermost backward pass, and briefly of all other calls.
+The observers hear of the beginning and the end of each outermost backward pass, of its error if it raises, and briefly
+of nested passes and of `autograd.grad`. They do not hear of the gradients that `gradwatch.why`, `terms` or a
+`torch.func` transform computes. A pass that is being captured into a device graph is only noted as unchecked.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 While a watch runs, each `tensor.grad` calls Python code in `attributes.py`. Inside `zero_grad`, a clip or an
 optimizer's step that would be hundreds of calls whose effect can be read afterwards. There the fetches are only
 collected (`Fetches`), or the Python code is switched off altogether (`QuietGrad`).
+
+`Fetches` also holds the flag that hides the gradients of `gradwatch.why` and `terms` from a watch.
 """
 
 from __future__ import annotations
@@ -25,7 +27,8 @@ class Fetches(threading.local):
 
     def __init__(self) -> None:
         self.batch: MutableSequence[Tensor | None] | None = None
-        """While `zero_grad` or an optimizer's own code runs, each tensor whose `.grad` is fetched is appended here."""
+        """While `zero_grad` or an optimizer's own code runs, each tensor whose `.grad` is fetched is appended here. It
+        is `IGNORED` during a clip, and `None` while the program's own code runs."""
         self.by_torch: dict[int, None] = {}
         """This holds the `id` of each other tensor whose gradient PyTorch has fetched since the last call of an
         observer."""
@@ -47,7 +50,8 @@ class QuietGrad:
 
     def __init__(self) -> None:
         self.is_allowed = True
-        """The change is for the whole process, so it is not made once several threads train."""
+        """The change is for the whole process, so it is not made once several threads train, or a second watch has
+        started."""
         self.is_on = False
         self._descriptor: Any = _PlainProperty()
         self._loud: type = _PlainProperty

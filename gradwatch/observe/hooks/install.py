@@ -1,6 +1,8 @@
-"""This module puts every patch and hook into PyTorch as the first watch starts, and takes them out after the last.
+"""This module puts the core's patches and hooks into PyTorch as the first watch starts, and takes them out after the
+last.
 
-`run/watcher.py` calls `attach` and `detach`, also round a pause.
+`run/watcher.py` calls `attach` and `detach`, also round a pause. It patches `sys.gettrace` and `sys.settrace` too, to
+hide the line tracer. Recording and the experiments put on their own hooks.
 """
 
 from __future__ import annotations

@@ -57,7 +57,8 @@ def _wrap_next(original: Function) -> Function:
 
 @unseen
 def _fetched(iterator: Any, data: object, frame: FrameType, error: BaseException | None) -> None:
-    """Report a batch with its indices, or the end of the loader. A fetch that failed is not reported."""
+    """Report a batch with its indices, or the end of the loader. A fetch that failed is not reported, nor is one on
+    another thread than the first that trained."""
     asked = _asked.get(iterator) or {}
     delivered = [asked.pop(task) for task in private.finished_tasks(iterator, list(asked))]
     indices = delivered[0] if len(delivered) == 1 and not private.is_iterable_loader(iterator) else None

@@ -1,7 +1,8 @@
 """This module holds the global hooks that run before and after every `optimizer.step()`.
 
 They also wrap the step's closure, because a closure runs the program's own forward and backward pass in the middle of
-the step. `torch.compile` inlines the hooks, so they begin by asking `is_dynamo_compiling`.
+the step. `torch.compile` inlines the hooks, so while it traces them they only note that some step has been compiled.
+Such a step then runs unheard, and `tracking/changes.py` infers it from the weights.
 """
 
 from __future__ import annotations

@@ -1,5 +1,5 @@
-"""This module lists the parameters that get no gradient, frozen ones included, so that the report can show all of a
-model.
+"""This module lists the parameters that no backward pass or optimizer has reached, such as frozen ones, so that the
+report can show all of a model.
 
 `names.py` calls it after each search of the program's variables.
 """
@@ -15,8 +15,8 @@ from gradwatch.observe.tracking.registry import Registry
 
 
 def parameters_in(survey: Survey, registry: Registry) -> ParametersFound:
-    """List the parameters of each outermost module that holds a tracked leaf, or of which some part was seen being
-    called."""
+    """List the untracked parameters of each outermost module that holds a tracked leaf, or of which some part was seen
+    being called."""
     called = {id(ref()) for ref in tracer().outermost}
     roots = {root for root, modules in survey.modules.items() if not called.isdisjoint(map(id, modules))}
     roots.update(id(sighting.root) for key, sighting in survey.tensors.items() if key in registry.leaves)

@@ -1,8 +1,10 @@
 """This module gives leaves, modules and optimizers the names that the program's variables have for them.
 
-`search.py` does the searching, which is slow, so the observer asks for it only when new tensors turn up. The same
-search also shows which module holds each leaf, and flags such as `module.requires_grad = False`, which autograd never
-reads.
+`search.py` does the searching, which is slow, so the observer asks for it seldom: at a new `backward()` line, when new
+tensors or attributes turn up, and to explain an error. The same search also shows which module holds each leaf, and
+flags such as `module.requires_grad = False`, which autograd never reads.
+
+As modules are built, it also notes the line that makes or replaces each parameter.
 """
 
 from __future__ import annotations
@@ -51,7 +53,7 @@ class Family:
         return sum(map(len, map(vars, filter(private.is_given, holders))))
 
     def has_new_attributes(self) -> bool:
-        """Tell whether an attribute has been added to a module or a parameter since the last call."""
+        """Tell whether the number of attributes on its modules and parameters has changed since the last call."""
         before, self._attributes = self._attributes, self._count_attributes()
         return before != self._attributes
 
@@ -100,6 +102,7 @@ class Names:
                     registry.note(parameter).leaf.replaced_at = replaced_at
 
     def survey(self, frame: FrameType) -> search.Survey:
+        """Search the program's variables, without naming any leaf."""
         return search.survey(stack(frame), self.given)
 
     def find(self, frame: FrameType | Sequence[FrameType], wanted: LeafGroup | None = None) -> search.Survey:

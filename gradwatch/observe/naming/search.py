@@ -2,6 +2,10 @@
 
 It searches outward from the variables on the stack, through lists, dicts, attributes and submodules, and runs none of
 the program's code. `survey` is the way in, and `names.py` gives the names that it finds to the tracked leaves.
+`gradwatch.why`, `--capture`, `--record` and the probe for `retained-graph` use the same search.
+
+The search is bounded in depth and in size, so it can miss a tensor. It also notes flags that resemble `requires_grad`.
+`look_up` follows a known path again, to see what it leads to now.
 """
 
 from __future__ import annotations
@@ -26,6 +30,7 @@ from gradwatch.observe.naming.sites import Author, author, variables
 _BY_CLASS = -1
 """This is the scope of a path through a library's private attributes, which no user would write."""
 _DEEPEST = 5
+"""The search goes through at most this many containers and plain objects in a row. Submodules do not count."""
 _MOST_OBJECTS = 5000
 _MOST_ITEMS = 64
 _MOST_TENSOR_ITEMS = 20_000

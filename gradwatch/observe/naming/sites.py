@@ -1,7 +1,8 @@
 """This module gets from a Python stack to the user's line, and to a frame's variables.
 
-A `Site` is the innermost line in the user's own files, with the user's lines that called it. Frames of torch, of
-installed libraries and of gradwatch are told from the user's by their files' paths.
+A `Site` is the innermost line in the user's own files, with the user's lines that called it. Where the stack has none
+of the user's, it is the innermost line of an installed library. Frames of torch, of installed libraries and of
+gradwatch are told from the user's by their files' paths.
 """
 
 from __future__ import annotations
@@ -64,7 +65,8 @@ def author(file: str) -> Author:
 
 
 def stack(frame: FrameType | None) -> list[FrameType]:
-    """Give the program's frames, innermost first."""
+    """Give this frame and its callers, innermost first, up to gradwatch's command line. Those of torch and of libraries
+    are included."""
     frames: list[FrameType] = []
     while frame is not None and author(frame.f_code.co_filename) is not _RUNNER:
         if frame.f_code.co_name != STAND_IN:

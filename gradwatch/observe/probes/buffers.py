@@ -2,7 +2,8 @@
 
 One bad batch can leave a NaN in BatchNorm's running statistics, even if the program skips its update. The buffers are
 surveyed on some sampled steps without waiting for the device, and read closely after a survey has found something or a
-loss was not finite.
+loss was not finite. A buffer that looks like a mask, or is very large, is left out. `statistics.py` picks its BatchNorm
+layer from the modules that are found here.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ class _Buffer:
     well_at: Moment | None
     """This marks when it was last seen to be finite."""
     is_mask: bool = False
-    """This tells whether it was not finite when first seen, or holds only `-inf`. It is not read again."""
+    """This tells whether it was not finite when first seen, or has `-inf` but neither NaN nor `inf`. Such a buffer is
+    not read again. A running statistic never counts as a mask."""
     broken: BrokenBuffer | None = None
     state: tuple[int, int] = (0, 0)
     """This holds the `id` and the version that it had when it was found broken."""
@@ -167,7 +169,8 @@ class Buffers(Probe):
             self.observer.emit(BuffersChecked(tuple(watched.broken for watched, _ in found if watched.broken)))
 
     def _forward(self, shape: GraphShape, module: nn.Module) -> tuple[Site, bool]:
-        """Give the line that calls the module, and whether that is inferred."""
+        """Give the line that calls the module, and whether that is inferred. Without a trace, give the line of
+        `backward()`."""
         traced_alike = self.observer.shapes.traced_alike(shape)
         spans = (
             span

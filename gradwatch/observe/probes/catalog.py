@@ -1,4 +1,5 @@
-"""This module lists every probe of the core, in the order in which they hear of the beginning of a pass or a step."""
+"""This module lists the probes that every watch has, in the order in which they hear of the beginning of a pass or a
+step. `--capture`, `--record` and the experiments add theirs later."""
 
 from __future__ import annotations
 

@@ -1,7 +1,10 @@
 """This probe gives the rules the graphs of a few passes as plain data, from which they judge the loss and its labels.
 
-The whole graph is read for the first passes of each `backward()` line, for a new kind of graph, and then ever more
-seldom. While a rule asks for it, the part near the loss is read on every pass.
+The whole graph, up to `_MOST_NODES` nodes, is read for the first passes of each `backward()` line, for a new kind of
+graph, and then ever more seldom. While a rule asks for it, the part near the loss is read on every pass.
+
+In a run's first passes it also copies the token ids that the model is called with. The experiments of `gradwatch check`
+use those too.
 """
 
 from __future__ import annotations

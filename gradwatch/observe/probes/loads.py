@@ -2,6 +2,7 @@
 
 Wrappers round `torch.load` and the `load_state_dict` of modules, optimizers and schedulers call it. At the next
 backward pass it sends one `LoadsChecked` event, with what was loaded and what the run is about to train with.
+`wrong-schedule` hears that too. A line that loads again and again is followed only the first few times.
 """
 
 from __future__ import annotations
@@ -67,7 +68,8 @@ class Loads(Probe):
         """These are the sites of the loads since the last check."""
         self._checks: Counter[Site] = Counter()
         self._has_unknown_weights = False
-        """This tells whether weights may have been read that are not among those sampled since the last check."""
+        """This tells whether weights may have been read that are not among those sampled since the last check. After a
+        check it stays true, since what was read before may be loaded later."""
 
     def _admit(self, frame: FrameType) -> Site | None:
         """Give the line of a load and have the next pass checked, or give `None` if this load is not to be followed.

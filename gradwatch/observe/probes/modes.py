@@ -1,9 +1,11 @@
 """This probe finds modules that are trained in eval mode, and collects the facts that tell why, for `wrong-mode`.
 
-A wrapper round `Module.train` tells it of each change of mode. After a call of `eval()` it listens, through the line
-tracer, for the module's next forward pass, and notes whether that pass went to a `backward()`. When a later backward
-pass reaches a module that is still in eval mode, it sends all that to the rules. Time is told by autograd's sequence
-numbers, which rise by one with each node that is made.
+A wrapper round `Module.train` tells it of each change of mode. After the first few calls of `eval()` from each line it
+listens, through the line tracer, for the module's next forward pass, and notes whether that pass went to a
+`backward()`. When a later backward pass reaches a module that is still in eval mode, it sends all that to the rules. If
+that line runs again, it may ask for a forward trace of what follows.
+
+Time is told by autograd's sequence numbers, which rise by one with each node that is made.
 """
 
 from __future__ import annotations

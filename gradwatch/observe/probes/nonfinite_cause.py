@@ -2,8 +2,11 @@
 
 By the time that an update applies the NaN, the graph is gone. So if the loss is not finite, the tensors that the
 forward pass saved are searched at once. Otherwise hooks are put on the *risky* nodes, those such as `sqrt` and `log`
-whose derivative can be infinite, and note on the device whether their gradients are finite. The result is kept in the
-pass's `PassSuspects`. `tracking/finite.py` reads it only if a gradient or the loss turns out not to be finite.
+whose derivative can be infinite, and note on the device whether their gradients are finite. If the loss is still on the
+device, it also notes whether the first layers' data is finite.
+
+The result is kept in the pass's `PassSuspects`. `tracking/finite.py` reads it only if a gradient or the loss turns out
+not to be finite. Nothing is checked under compiled autograd, or once a model's NaN has been reported several times.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_OPTIMIZERS = 16
+"""Only the latest this many optimizers are shown, and of those only the ones that have stepped."""
 _LONGEST_TUPLE = 16
 
 

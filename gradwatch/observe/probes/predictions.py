@@ -1,7 +1,8 @@
 """This probe measures whether a classifier's predictions fit their own labels any better than those of other samples.
 
 If they do not, the model has learnt nothing from its inputs, which the rule `flat-loss` uses as evidence. The scores
-and the labels come from the tensors that the loss function has saved for backward.
+and the labels come from the tensors that the loss function has saved for backward. It runs on some sampled steps, and
+only if exactly one term of the loss is a cross entropy, binary or not, that is reduced to a scalar.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 128
 _FEWEST_ROWS = 4
 _SMALLEST_GAP = 6
+"""At least this many passes lie between two measurements of one `backward()` line."""
 _MOST_SITES = 64
 _Losses = Pending[list[float]]
 """This is the mean loss of some rows against their own labels and against each other's, or nothing if the labels are

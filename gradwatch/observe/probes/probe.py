@@ -2,7 +2,8 @@
 
 A probe measures something that would be too slow to measure on every step, such as whether gradients are all zeros.
 `tracking/passes.py` and `tracking/steps.py` call the active probes round each backward pass and each optimizer's step.
-On an ordinary step none is active.
+On a step that is not sampled, a probe is active only if a request or the pass itself triggers it, or if it has asked to
+stay.
 """
 
 from __future__ import annotations
@@ -139,7 +140,7 @@ class Probes:
     def __init__(self, observer: Observer) -> None:
         self.all: list[Probe] = []
         self.active: tuple[Probe, ...] = ()
-        """No probe is active on an ordinary step."""
+        """These probes have a trigger that holds, or have asked to stay."""
         self.of_pass: tuple[Trigger, ...] = ()
         """This holds the triggers that the latest pass has set off."""
         self.due_at = NEVER

@@ -2,6 +2,8 @@
 
 Searching the program's variables is slow, so it is done seldom. In between, a cheap test runs: one pass's nodes are
 given a marker, and if the marker is still alive many passes later, something holds that graph, and a search follows.
+There are also a few routine searches, ever further apart. All searching ends once a variable holds so many nodes that
+it would take too long.
 """
 
 from __future__ import annotations

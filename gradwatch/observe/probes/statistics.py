@@ -36,6 +36,7 @@ _USUAL_PASSES = 2
 _FIRST_PASSES = 256
 """The counter is checked at each of this many passes, and then only on sampled steps until extra batches are found."""
 _MOST_TRACES = 3
+"""After this many traces, it no longer looks for extra batches."""
 _MOST_CALLS = 32
 """Of a longer validation, only the operations of this many calls of the model are traced."""
 _MOST_SAVING = 64

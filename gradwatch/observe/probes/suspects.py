@@ -3,6 +3,9 @@
 It has two kinds of evidence: each row's part in the gradient of the last layers, and the values of the batch beside
 those of earlier batches. `run/sample_ranking.py` ranks the samples by them. All this runs only once a step has gone
 wrong, so it may wait for the device.
+
+The rows' gradient is measured only if the loss is known to be odd before its pass runs. `norms` gives the flight
+recorder each leaf's gradient norm, from which it finds the layer whose gradient grew most.
 """
 
 from __future__ import annotations
@@ -44,7 +47,8 @@ class SuspectRows(Probe):
         self._hooks: NodeHooks[int] | None = None
         self._measured_pass = 0
         self._row_norms: dict[int, Tensor] = {}
-        """For each layer, by its distance from the loss, this holds the gradient's norm over all but two axes."""
+        """For each layer, by its distance from the loss, this holds the gradient's norm over all but the first two
+        axes, or over all but the first where it has no more than two."""
 
     def before_backward(self, running: RunningPass) -> None:
         if not private.is_autograd_compiled():  # the compiler would trace our hooks

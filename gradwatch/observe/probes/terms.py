@@ -1,4 +1,5 @@
-"""This probe has the next passes traced when a loss gains a term without a gradient, for the rule `constant-term`.
+"""This probe has the next passes traced when a loss has or gains a term without a gradient, for the rule
+`constant-term`.
 
 The graph shows that something without a gradient was added, as in `loss + penalty.item()`. Only a forward trace shows
 whether that was a plain constant, or was computed from the weights.
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _TRACED_PASSES = 2
 _LONGEST_WAIT = 32
+"""A trace waits this many passes for the loss's `backward()` line to run again."""
 _MOST_TERMS = 4
 _MOST_SITES = 64
 

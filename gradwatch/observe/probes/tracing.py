@@ -3,6 +3,9 @@
 The *line tracer* (`tracing/lines.py`) notes which line makes each autograd node, and runs for the first passes of each
 new graph. A *forward trace* (`tracing/recorder.py`) lists every operation, and runs only on request. A request names a
 `Purpose`. One trace can serve several purposes at once, and is delivered to the rules for each as that request ends.
+
+Neither runs under a debugger or a coverage tool, or through compiled code. The requests that need operations are then
+refused, and the report says what went unchecked.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """This probe measures how much of a pass's gradient is lost where it is first cast to float16, for `underflowed-grad`.
 
 It hooks the casts that are nearest the loss, and reports the share of the gradient's summed magnitude that rounds to
-zero there, with the parameters whose gradient comes through each cast. It also reports a pass that lost nothing.
+zero there, with the parameters whose gradient comes through each cast. It also reports a pass that lost nothing. It
+runs on sampled steps, but not under a `GradScaler` or compiled autograd.
 """
 
 from __future__ import annotations
@@ -59,10 +60,11 @@ class Underflows(Probe):
         self.observer.queue.later([sums], self._emit, running.shape.site, places, sums)
 
     def _emit(self, backward: Site, places: list[tuple[Site, Leaves, bool]], sums: Pending[list[Any]]) -> None:
-        """Send an event for each cast that lost some gradient, or a single empty one if none did.
+        """Send an event for each cast that lost some gradient, or a single empty one if none did. Send nothing if the
+        gradient was all zeros, or not finite.
 
-        For each cast, `places` has its line, its leaves, and whether those get their gradient through no other cast.
-        If they do get some through another, the lost share is taken of the gradient at all the casts together.
+        For each cast, `places` has its line, its leaves, and whether those get their gradient through no other cast. If
+        they do get some through another, the lost share is taken of the gradient at all the casts together.
         """
         each = list(map(reading.listed, sums.value()))
         if not math.isfinite(total := sum(whole for _, whole, _ in each)):

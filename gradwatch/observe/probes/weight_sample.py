@@ -115,7 +115,8 @@ class WeightSample:
         return found
 
     def relative_changes(self, moved: Moved) -> dict[TrackedLeaf, float]:
-        """Give ‖Δw‖/‖w‖ for each leaf that could be read both times, and has kept its size."""
+        """Give ‖Δw‖/‖w‖ for each leaf that could be read both times, and has kept its size. A move away from all zeros
+        counts as 1."""
         found, by_rows = {}, moved.by_rows.value()
         with np.errstate(all="ignore"):
             for tracked, before, after in zip(self.tracked, self.before.value(), moved.after.value()):

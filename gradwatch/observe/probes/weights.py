@@ -1,8 +1,9 @@
 """This probe compares a sample of the weights before and after each sampled update.
 
-That tells the rules which tensors moved and which were stuck. Now and then it also measures the *sizes* for the report:
-each gradient's norm, and each tensor's relative change. An update by hand has no hook, so there the weights are
-compared from one pass to the next.
+That tells the rules which tensors moved and which were stuck. Now and then it also measures the *sizes*: each
+gradient's norm, and each tensor's relative change. Those go to the report, `log`, `vanishing-grad` and
+`exploding-grad`. For `log` it also runs on updates that are not sampled. An update by hand has no hook, so there the
+weights are compared from one pass to the next.
 """
 
 from __future__ import annotations

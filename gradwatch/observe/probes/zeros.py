@@ -1,7 +1,7 @@
 """This probe tests which gradients of a sampled pass are all zeros, for the rule `dead-grad`.
 
 At that rule's request it also hooks every node, to find where the gradient turns into zeros. And where a leaf of the
-graph got no gradient at all, it looks for the custom `backward` that withheld it.
+graph got no gradient at all, it looks for the custom `backward` that withheld it, for `missing-grad`.
 """
 
 from __future__ import annotations

@@ -1,5 +1,5 @@
-"""This module computes gradients for `why` and `terms` without side effects: no `.grad` changes, the graph stays
-usable, and no watch hears of it."""
+"""This module computes gradients for `why` and `terms` so that no `.grad` changes, the graph stays usable, and no watch
+hears of it. The program's own hooks on tensors and nodes do run, as in any `autograd.grad`."""
 
 from __future__ import annotations
 

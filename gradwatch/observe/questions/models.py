@@ -48,7 +48,10 @@ def members(model: object) -> dict[str, Member]:
 
 
 def hashes(model: object, names: Sequence[str]) -> dict[str, bytes]:
-    """Hash every bit of each named tensor. A name that the model no longer has is left out."""
+    """Hash every bit of each named tensor: of a `DTensor` this rank's shard, and of a sparse one its stored values.
+
+    A name that the model no longer has is left out. Raises `UsageError` for a tensor whose values cannot be read.
+    """
     tensors = _tensors(_checked(model))
     return {name: _hash(name, tensors[name]) for name in names if name in tensors}
 

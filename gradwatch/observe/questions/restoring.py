@@ -1,5 +1,5 @@
-"""This module puts back what a forward pass changes, so that `gradwatch.why` can run one without harm to the
-program."""
+"""This module puts back the buffers and the random state that a forward pass changes, so that `gradwatch.why` can run
+one in the middle of training. Any other effect of that code stays."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """This module takes the measurements for `gradwatch.why`, which says why a tensor gets no gradient from a loss.
 
-Simple cases give a `Cause` at once. A gradient of zeros, or a graph that was cut, gives an `Unexplained`, which the
-caller hands to the same analyses that the rules use.
+Simple cases give a `Cause` at once. A gradient of zeros gives an `Unexplained`, which the caller hands to the same
+analyses that the rules use. So does a tensor outside the graph, if the loss was given as a function and so could be
+traced. `%gradwatch why` has no loss, and uses `by_its_grad`.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class Unexplained(NamedTuple):
     """This is set where its gradient is all zeros."""
     operations: Sequence[Record] = ()
     loss: Value | None = None
-    """This and `operations` are set where the loss's graph does not lead to it."""
+    """This and `operations` are set where a traced loss's graph does not lead to it."""
     has_hidden_leaves: bool = False
 
 
@@ -135,7 +136,10 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
 
 
 def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained:
-    """Compute the gradient of a tensor that the graph leads to, and explain it if it is missing, NaN or zero."""
+    """Compute the gradient of a tensor that the graph leads to, and explain it if it is missing, NaN or zero.
+
+    If autograd raises, as for a freed graph, the answer comes from `.grad`, and is "reached" where that is `None`.
+    """
     try:
         with on_the_side(graph), closing(ZeroCheck(graph, _leaf_for(tensor))) as zeros:
             [grad] = gradients(loss, [tensor])

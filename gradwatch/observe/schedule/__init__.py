@@ -1,1 +1,1 @@
-"""This package decides at which steps tensors' values are read. It has nothing to do with learning-rate schedulers."""
+"""This package decides which steps are sampled. It has nothing to do with learning-rate schedulers."""

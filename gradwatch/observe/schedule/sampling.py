@@ -1,7 +1,8 @@
 """This module decides which steps are sampled, when lines are traced, and which of the rules' requests are granted.
 
-Only a *sampled* step has tensors' values read. Each `backward()` line has its first few steps sampled, and then about
-one in 64. A rule may request more, within a budget that grows with the run.
+Every step has its loss and its gradient's norm read, but the slower checks of values run on *sampled* steps. Each
+`backward()` line has its first few steps sampled, and then about one in 64. A rule may request more, within a budget
+that grows with the run. A thorough watch samples every step.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ _FIRST_TRACES = 10
 _PASSES_PER_TRACE = 256
 """A site's lines are traced for its first few new graphs, and for one more in this many passes."""
 _LONGEST_TRACE = 16
+"""The line tracer waits this many passes for a `backward()` line to run again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +58,10 @@ class SiteSchedule:
 
 
 class Backoff:
-    """This class spaces out slow work: it is due again once the number of passes has grown by an eighth."""
+    """This class spaces out slow work: it is due again once the number of passes has grown by an eighth.
+
+    The gap doubles up to `_SHORTEST_BACKOFF` passes at first, and never exceeds `_LONGEST_BACKOFF`.
+    """
 
     def __init__(self) -> None:
         self._due_at = 0

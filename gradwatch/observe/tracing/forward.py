@@ -1,10 +1,10 @@
 """This module holds the torch function mode that hears of each operation of a traced forward pass, and hands it to a
 `Recorder`.
 
-A mode can change what a Python function of PyTorch's computes. So this one is handed only calls of compiled functions,
-which it passes on with the very objects that it got. The line tracer takes it off the stack for every Python function
-that would ask about it, and reports those calls through `follow_call`. `probes/tracing.py` uses the mode during
-training, and `questions/why.py` for `gradwatch.why`.
+A mode can change what a Python function of PyTorch's computes. So this one is handed only calls of PyTorch's C++
+functions, which it passes on with the very objects that it got. The line tracer takes it off the stack for every Python
+function that would ask about it, and reports those calls through `follow_call`. `probes/tracing.py` uses the mode
+during training, and `questions/why.py` for `gradwatch.why`.
 """
 
 from __future__ import annotations

@@ -2,11 +2,12 @@
 
 As each line starts, the `Tracer` notes autograd's sequence number, and keeps the result in `spans.py`. A trace function
 only listens: no operation is re-routed, and no lock of PyTorch's is involved. It runs for a few passes at a time, and
-gives up on a long stretch of code that makes no node.
+gives up on a long stretch of code that makes no node. It does not start under a debugger or a coverage tool, and stops
+at compiled code. Probes can listen to it for the calls of modules and the ends of lines.
 
-It has one more duty. While a forward trace runs, our torch function mode, the *follower*, must not be seen by PyTorch's
-Python functions. So the tracer takes it off the stack of modes as such a function is called, and puts it back as the
-function returns.
+It also serves the forward trace. While that runs, our torch function mode, the *follower*, must not be seen by
+PyTorch's Python functions. So the tracer takes it off the stack of modes as such a function is called, and puts it back
+as the function returns.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ from gradwatch.observe.tracing.spans import Span, Spans
 
 _T = TypeVar("_T")
 _IDLE_EVENTS = 60_000
+"""The tracer stops after this many trace events without a new node, unless a forward trace is running."""
 _MOST_EVENTS = 2_000_000
 _settrace, _gettrace = sys.settrace, sys.gettrace
 _TRACE_NOTHING: Any = ().__init__  # type: ignore[misc]
@@ -110,7 +112,8 @@ class Tracer:
                 _settrace(self._on_call)
 
     def start(self, frame: FrameType | None, after_imports: bool = False) -> bool:
-        """Trace from `frame` on, or for longer. Give `False` where a debugger or a coverage tool is tracing.
+        """Trace from `frame` on, or for longer. Give `False` where a debugger or a coverage tool is tracing, or inside
+        compiled code.
 
         With `after_imports`, an import that is running in the frames above is left to finish first.
         """
@@ -161,7 +164,8 @@ class Tracer:
         self.on_module = None
 
     def add_follower(self, follower: Follower) -> bool:
-        """Push our function mode. Give `False` where the program has a torch function mode of its own."""
+        """Push our function mode. Give `False` where the program has a torch function mode of its own, there is a
+        follower already, the tracer is off, or this torch cannot do it."""
         if not private.HAS_FUNCTION_MODES:
             return False
         if not self.is_on or self.follower or _has_other_modes():

@@ -1,7 +1,8 @@
 """This module turns the operations of a traced forward pass into the plain records of `model/trace.py`.
 
-`RecordingMode` calls it for each operation, with torch functions disabled. Details that cost time are added only if
-the trace was requested for a `Purpose` that needs them. `probes/tracing.py` and `questions/why.py` make a `Recorder`.
+`RecordingMode` calls it for each operation, with torch functions disabled. An operation that leaves the graph, such as
+`detach`, is always described. Other details that cost time are added only for a `Purpose` that needs them.
+`probes/tracing.py` and `questions/why.py` make a `Recorder`.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from gradwatch.observe.reading import Pending
 from gradwatch.observe.tracing.tensor_ids import TensorIds, node_id
 
 MOST_RECORDS = 150_000
+"""A trace ends once it has this many records. The callers check that, through `is_full`."""
 _MOST_ANCESTORS = 32
 """About this many of the autograd nodes that a scalar was computed from are recorded with it."""
 _USE_FIRST_ARGUMENT_ONLY = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})

@@ -2,8 +2,10 @@
 
 Only a few passes are traced. A graph's *shape* is the list of its nodes' classes. Where a pass has the shape of a
 traced one from the same `backward()` line, each node gets the line of the node in its place, and that line is marked as
-inferred. Probes, and the explanations of errors and NaNs, ask `Shapes` whenever a finding needs the line of an
-operation.
+inferred. Failing that, its nodes are matched with those of the traced graph that is nearest in size. Probes, and the
+explanations of errors and NaNs, ask `Shapes` whenever a finding needs the line of an operation.
+
+`Shapes` also remembers the latest passes, which tells whether one of them went through a node and freed it.
 """
 
 from __future__ import annotations
@@ -82,7 +84,7 @@ class Shapes:
         )
 
     def learn(self, shape: GraphShape, graph: Graph) -> None:
-        """Keep the lines of a pass whose forward part was traced."""
+        """Keep the lines of a pass with a new shape, if more than half of its operations were traced."""
         if self.traced_alike(shape):
             return
         spans = list(map(tracer().spans.find, shape.numbers))

@@ -1,7 +1,7 @@
 """This module measures where a backward pass turns gradient into zeros, for `dead-grad` and `gradwatch.why`.
 
-It also finds a custom `backward` that returns `None` for an input. Nodes are known by their *place*, which is their
-index in the graph.
+It also finds a custom `backward` that returns `None` for an input, for `missing-grad` and `gradwatch.why`. Nodes are
+known by their *place*, which is their index in the graph.
 """
 
 from __future__ import annotations

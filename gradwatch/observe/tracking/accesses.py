@@ -1,8 +1,11 @@
-"""This module observes what the program does with gradients between a backward pass and a step.
+"""This module observes what the program does with gradients, other than backward passes and optimizers' steps.
 
 It hears of each fetch of and assignment to `.grad`, use of `.data`, `zero_grad`, clip and unscaling. A fetch may be
 followed by a write through the fetched tensor, so its leaf is marked as touched, and `changes.py` later looks at what
 became of it.
+
+An update by hand has no hook, so it is prepared for here. The first read after a pass measures the gradient's norm and
+checks it for NaN, and a strict watch can stop the update before it is made.
 """
 
 from __future__ import annotations

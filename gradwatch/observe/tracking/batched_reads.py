@@ -2,7 +2,8 @@
 
 `changes.py` uses it to test gradients for zeros, and to hash weights so as to see whether they have changed. A *read*
 computes such numbers on the device and starts to copy them to the CPU. It gives a `Pending` (see `observe/reading.py`),
-whose value may arrive later.
+whose value may arrive later. `registry.py` and `probes/weights.py` make their own reads, and give each leaf its
+`ReadShare` of them.
 """
 
 from __future__ import annotations

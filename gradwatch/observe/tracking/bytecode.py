@@ -1,8 +1,11 @@
 """This module reads from the bytecode what the program is about to do with a `.grad` that it has just fetched.
 
 `p.grad is None`, `p.grad.zero_()` and `p -= lr * p.grad` all fetch `.grad`, but only the last uses the gradient.
-`classify` tells them apart by the instructions that follow. A few other questions about bytecode are answered here too.
-`hooks/attributes.py` calls `classify` on each fetch, and `accesses.py` acts on the answer.
+`classify` tells them apart by the instructions that follow. `hooks/attributes.py` calls `classify` on each fetch, and
+`accesses.py` acts on the answer.
+
+It also tells whether a line may repair a NaN (for a strict watch), how often a function reads a variable (for
+`unused-loss`), and whether a call stands in a loop (for `wrong-schedule`).
 """
 
 from __future__ import annotations

@@ -1,9 +1,12 @@
 """This module finds out what the program has done to leaves and their gradients since they were last seen.
 
 No hook tells of `p -= lr * p.grad` or `p.grad.zero_()`. So each leaf's version, and its gradient's identity and
-version, are compared with what was remembered, which is called *catching up*. Where no version shows a change, the
-values decide: a digest (a hash of some elements) for weights, and a test for zeros for gradients. The changes become
-events for the ledger. `passes.py`, `steps.py` and `accesses.py` have it catch up before each pass, step and access.
+version, are compared with what was remembered, which is called *catching up*. The changes become events for the ledger.
+`passes.py`, `steps.py` and `accesses.py` have it catch up before each pass, step and access.
+
+A write through an alias raises no version, so some values are compared too. Weights get a digest (a hash of some
+elements) on sampled steps and round an update by hand. A gradient is tested for zeros if it was written to, or was used
+and is still there at the next pass. A step inside `torch.compile` is also recognised here, by its write.
 """
 
 from __future__ import annotations
@@ -171,7 +174,8 @@ class Changes:
             self._send_digests()
 
     def catch_up_all(self, group: LeafGroup, before_backward: bool = False) -> list[Any]:
-        """Catch up with these leaves, and give their gradients. Where nothing has changed, this makes no call."""
+        """Catch up with these leaves, and give their gradients. Where nothing has changed and the step is not sampled,
+        this makes no call of Python code."""
         grads = list(map(get_grad, group.tensors))
         try:
             for tracked, tensor, grad in zip(group.tracked, group.tensors, grads):

@@ -2,7 +2,10 @@
 not.
 
 The check is the gradient's norm, which on a device may arrive several steps late. So each backward pass leaves a
-`PassSuspects`, in which a probe may have noted where a NaN was made, and each update in doubt leaves a `UpdateCheck`.
+`PassSuspects`, in which a probe may have noted where a NaN was made, and each update in doubt leaves an `UpdateCheck`.
+A fused step under a `GradScaler` is not checked, since its kernel skips such an update.
+
+It also tells `nonfinite-loss` where a loss turned NaN or infinite.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 _MOST_REPORTS = 8
 """Weights that are NaN stay so. After this many updates of a model, no more time goes into finding out why."""
 _MOST_BROKEN_MODELS = 8
+"""Causes are looked for in at most this many models."""
 _PASSES_AFTER_A_BAD_LOSS = 4
 """This many passes wait for their loss, so that a NaN that comes again is explained while its saved tensors are
 there."""

@@ -92,8 +92,9 @@ class TrackedLeaf:
     updated_at: Site | None = None
     """This is the read that led to its latest hand-written update."""
     owner: Optimizer | None = None
-    """This is the optimizer that holds it."""
+    """This is the optimizer that holds it. Of several, it is the one whose list of tensors changed last."""
     is_stepped = False
+    """This tells whether an optimizer that holds it has begun a step, even one that found no gradient on it."""
     is_settled = False
     """This tells whether measurements have shown if it trains."""
     is_captured = False
@@ -119,7 +120,8 @@ class TrackedLeaf:
     @property
     def is_within_reach(self) -> bool:
         """Tell whether this thread may look at the leaf. PyTorch frees a gradient without the GIL, so reading one that
-        another thread trains can crash the process."""
+        another thread trains can crash the process. Inside a backward pass any thread may, since hooks run on
+        autograd's own."""
         thread = self.thread
         is_ours = thread is None or thread.ident == threading.get_ident() or not thread.is_alive()
         return not self.is_shared and (is_ours or private.is_in_backward())

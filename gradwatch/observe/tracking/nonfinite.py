@@ -3,7 +3,7 @@
 There are four ways. `in_forward` searches the saved tensors of a loss that is known to be bad. `BackwardCheck` hooks
 the risky nodes of a pass. `BatchCheck` notes whether the first layers' data was finite. And `by_spread` guesses
 afterwards, from which leaves got the NaN. `probes/nonfinite_cause.py` and `finite.py` use them during training,
-`endings.py` after a crash, and `gradwatch.why` on request.
+`endings.py` as the program ends, and `gradwatch.why` on request.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Culprit(NamedTuple):
 
 
 def _is_harmless(node: Node) -> bool:
-    """Is it a power with a whole exponent, or a division by a plain number?"""
+    """Is it a power with a positive whole exponent, or a division by a plain number?"""
     if operation_of(type(node)) == "Div":
         return len(node.next_functions) < 2
     exponent = private.constant_exponent(node)
@@ -236,6 +236,7 @@ def by_spread(kinds: Sequence[type], traced_alike: TracedGraph | None, broken: S
     NaN.
 
     A NaN spreads to every leaf below the node that made it, so that node has the broken leaves below it and no others.
+    The result is `None` unless exactly one likely node fits.
     """
     suspects = [at for at, kind in enumerate(kinds) if operation_of(kind) in SINGULAR]
     leaves = [at for at, kind in enumerate(kinds) if kind is AccumulateGrad]

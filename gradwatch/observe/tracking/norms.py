@@ -1,7 +1,8 @@
 """This module works out the norm that each update's gradient had before clipping, for the report's curves and for
 spikes.
 
-`accesses.py` tells it of each clip, and `steps.py` asks it as it reports an update.
+`accesses.py` tells it of each clip, and `steps.py` asks it as it reports an update. For an update by hand,
+`accesses.py` asks.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""This module is the observer's one view of an optimizer: nothing else reads `param_groups`.
+"""This module is the observer's view of an optimizer: nothing else in `observe/` reads an optimizer's `param_groups`.
 
 Its functions read learning rates, options and state. `Optimizers` keeps a record of each optimizer, and tells the
 ledger which tensors it holds.
@@ -148,6 +148,7 @@ class TrackedOptimizer(weakref.ref[torch.optim.Optimizer]):
     """These are the `id`s that it last listed, and the count of dead leaves then. While both stay the same, so do its
     tensors."""
     steps = 0
+    """This counts the rounds of its steps, so a step that runs its closure three times counts as three."""
     is_primed = False
     """This tells whether its state was made by a step on zeros."""
     has_unseen_writes = False

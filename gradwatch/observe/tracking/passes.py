@@ -1,8 +1,11 @@
 """This module observes backward passes. `hooks/engine.py` has it called at the beginning and the end of each.
 
-At the beginning it walks the graph for its leaves, reads the loss and starts the probes that are due. At the end it
-reports the leaves whose `.grad` has changed. No hook is put on any tensor. This runs on every pass, so rare work is
-kept in other methods.
+At the beginning it reports what the program has done since the last pass, walks the graph for its leaves, and has new
+ones named. Then it lets the watch review or stop the program, reads the loss, and starts the probes that are due. At
+the end it reports the leaves whose `.grad` has changed, or earlier for a leaf whose gradient something uses in
+mid-pass. A nested pass counts as part of the outer one.
+
+No hook is put on any tensor. This runs on every pass, so rare work is kept in other methods.
 """
 
 from __future__ import annotations
@@ -58,6 +61,7 @@ if TYPE_CHECKING:
 _FRESH = GradStatus.FRESH
 _MOST_SITES = 512
 _FIRST_SEARCHES = 5
+"""This many passes of a line that bring unnamed leaves each get a search for names."""
 
 
 class Passes:
@@ -198,7 +202,8 @@ class Passes:
     def _name_leaves(self, state: SiteState, graph: Graph, group: LeafGroup, frame: FrameType) -> LeafGroup:
         """Find names, modules and optimizers for a pass's leaves, and give those that no other thread trains.
 
-        This runs when the pass has other leaves than the line's last one, or is sampled.
+        This runs when the pass has other leaves than the line's last one, is sampled or has its modules checked, and
+        where there are new optimizers or several threads.
         """
         observer, is_first = self._observer, state.tracked is None
         checks_modules = observer.schedule.sampled or state.due.checks_modules

@@ -3,6 +3,9 @@
 A leaf *takes part* once a backward pass or an optimizer has reached it, and from then on the ledger knows it. Other
 tensors may be merely *known*, such as frozen parameters. Both are looked up by `id`, so deaths have to be read first.
 `passes.py` and `optimizers.py` add leaves, and every other part of the observer looks them up.
+
+It also knows which thread trains each leaf. Most look-ups leave out the leaves of other threads, and a leaf that
+several threads train at once is no longer followed.
 """
 
 from __future__ import annotations
@@ -44,7 +47,6 @@ class Registry:
         self.known: dict[int, TrackedLeaf] = {}
         """This also has the tensors that have only been registered with a module, or been found by a search for
         names."""
-        # Weak references call back at any moment, where an exception such as Ctrl-C's is lost. So no Python runs there.
         self.notices: deque[KeyedRef] = deque()
         """The weak reference of each tensor that dies appends itself here. That runs no Python code, in which an
         exception such as Ctrl-C's would be lost."""

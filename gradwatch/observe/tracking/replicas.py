@@ -1,7 +1,7 @@
 """This module tells whether `DistributedDataParallel` has averaged a pass's gradients over the ranks, for
 `unsynced-grad`.
 
-It follows the wrapper's forward passes, and never talks to other ranks.
+It infers that from the wrapper's forward passes, and never talks to other ranks or compares values.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ class _Reducer:
 
     wrapper: weakref.ref[DistributedDataParallel]
     reduced: set[int]
-    """This holds the `id` of each parameter that was trainable when the wrapper was built."""
+    """This holds the `id` of each parameter that was trainable when the wrapper was built. It is empty with a single
+    rank, and where other code does the reducing, so that nothing is reported."""
     state: str = "bypassed"
     """This is "synced" or "no_sync" once a forward pass has gone through the wrapper since its last backward pass, and
     "bypassed" until then."""

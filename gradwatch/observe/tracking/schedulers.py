@@ -2,7 +2,8 @@
 `optimizer.step()` then uses.
 
 The wrappers in `hooks/loads_and_modes.py` call it. It only describes what happens, in the events of
-`model/schedule_events.py`. The rule `wrong-schedule` does the counting and the judging.
+`model/schedule_events.py`. The rule `wrong-schedule` does the counting and the judging. The probe for `partial-resume`
+asks it for an optimizer's schedulers. The learning rates are reported only while the program has some scheduler.
 """
 
 from __future__ import annotations
@@ -154,7 +155,10 @@ class Schedulers:
         return owner
 
     def _track(self, scheduler: Any, made_at: Site | None, before: Snapshot | None) -> TrackedScheduler | None:
-        """Begin to follow a scheduler, in place of any that the same line made earlier for the same optimizer."""
+        """Begin to follow a scheduler, or give `None` if it has no optimizer or too many optimizers are followed.
+
+        It takes the place of one that the same line made for the same optimizer, if that optimizer has stepped since.
+        """
         observer, given = self._observer, vars(scheduler).get("optimizer")
         if not isinstance(given, torch.optim.Optimizer):
             return None

@@ -5,6 +5,10 @@ A step is reported just before the optimizer's own code runs, which with a closu
 closure several times, as L-BFGS does, has several *rounds*. Steps inside another, as in Lookahead, report each leaf
 only once. The event of an optimizer that is not PyTorch's is *withheld* until it is seen to do something, since it may
 skip the update.
+
+Each step also has its gradient's norm read and checked for NaN, runs the active probes, and lets `--steps` or a strict
+watch stop the program. A step that a `GradScaler` skips sends no event, nor does one that only makes the optimizer's
+state.
 """
 
 from __future__ import annotations
