@@ -1,5 +1,6 @@
 """This package wires the observer, the ledger, the rules and the report together for one watched run.
 
-`watcher.py` is the way in. The other modules each do one part for it: settings, building the report, publishing
-findings, logging, and the optional experiments and records.
+`watcher.py` is the way in. Most other modules each do one part for it: settings, building the report, publishing
+findings, logging, and the optional experiments and records. `expecting.py` and `reasons.py` implement
+`gradwatch.expect`, `why` and `terms`, and `seeding.py` implements `--seed`.
 """

@@ -1,7 +1,8 @@
 """This module builds the fields of a watch's report, whenever `watcher.py` needs one.
 
 They come from the rules' results, from the ledger (the record of each tensor's passes, clears and updates), and from
-what is known of the process.
+what is known of the process. While the program runs, the watcher also calls `review` alone, to learn which findings
+stand.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ class Circumstances:
     exception: str = ""
     """This names the exception that ended the program, if one did."""
     has_failed: bool = False
-    """This is true if gradwatch itself failed, and stopped watching."""
+    """This is true if some part of gradwatch itself failed, be it one rule or the whole watch."""
     unchecked: dict[str, None] = field(default_factory=dict)
     """Each key is a sentence about something that could not be checked."""
 

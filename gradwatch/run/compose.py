@@ -2,6 +2,9 @@
 
 A *draft* is a finding as its rule states it, before names, source text, ignores and a patch are added. A *cohort* is a
 group of tensors that have had the same backward passes, clears and updates.
+
+The `# gradwatch: ignore` comments are applied here, and the other ignores in `ignoring.py`. Other modules use `locate`
+to give a site the text of its line.
 """
 
 from __future__ import annotations
@@ -48,7 +51,10 @@ def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
 
 def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is_final: bool) -> Finding | None:
     """Turn a draft into a finding, or give `None` where the user has asked to ignore it. `known` names all the tensors
-    that the watch has seen."""
+    that the watch has seen.
+
+    Only with `is_final` does an error or a warning get its patch.
+    """
     rule, draft = result.rule.name, result.draft
     lines = [(line, line.site) for line in draft.lines if line.site and line.site.line]
     everyone = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]
@@ -93,6 +99,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
 def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list[Cohort]:
     """Return the rows of the report's table of tensors, in which those with one history share a row.
 
+    Short-lived leaves, such as each step's input, share a row by their name instead. FSDP's gathered copies get none.
     If there are too many, the rows with a tensor that is `concerned` in a finding are kept first.
     """
     groups: dict[object, list[records.Cohort]] = {}

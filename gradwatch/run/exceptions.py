@@ -1,7 +1,8 @@
-"""This module reduces the program's exception to what may be saved in a report or a record: its type and its place.
+"""This module reduces the program's exception to what may be saved in a report or a record: its type and its place, and
+its text only where it is PyTorch's own and a rule explains it.
 
-Its text may hold a password, and so may the source of its line. `watcher.py` calls it as a watch ends with an
-exception.
+Any other text may hold a password, and so may the source of its line. `watcher.py` calls it as a watch ends with an
+exception, and `metrics.py` when `log` raises.
 """
 
 from __future__ import annotations

@@ -35,7 +35,8 @@ _REASONS = {
 def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Iterator[Expectation]:
     """Run the block, and raise `GradientError` unless it trained `trains` and left `frozen` unchanged.
 
-    Both are globs of names in the model. A tensor that matches both must train.
+    Both are globs of names in the model. A tensor that matches both must train. If the block raises, nothing is
+    checked.
     """
     from gradwatch.observe.questions import models
 

@@ -1,7 +1,9 @@
-"""This module adds the experiments of `gradwatch check` to a watch, and lists their outcomes in its report.
+"""This module adds the experiments of `gradwatch check` and of the `experiments` setting to a watch, and lists their
+outcomes in its report.
 
 An *experiment* is an extra test on the first backward passes, such as whether a label leaks into the input. The tests
-themselves are in `gradwatch.experiments`.
+themselves are in `gradwatch.experiments`. The checks of the loaders' data come with them, and so does the report's
+summary of that data.
 """
 
 from __future__ import annotations

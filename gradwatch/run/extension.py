@@ -1,6 +1,6 @@
 """This module defines how a watch calls its optional parts, which are the experiments and the recording.
 
-`watcher.py` knows only this interface, so a plain watch imports neither.
+`watcher.py` calls them only through this interface, and a plain watch has neither.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ class Ending:
 
 
 class Extension:
-    """A watch calls these methods in the order in which they stand. Each does nothing unless it is overridden."""
+    """A watch calls these methods in the order in which they stand, but `resume` again after each pause, and
+    `completed` for each report, also in mid-run. Each does nothing unless it is overridden."""
 
     def rules(self, others: Sequence[type[Rule]]) -> Sequence[type[Rule]]:
         """Give the rules that the watch is to run, in place of `others`."""

@@ -1,4 +1,4 @@
-"""This module keeps the list of what a watch could not check, and tells the user once of each failure of our own.
+"""This module puts each failure of our own on the report's list of what went unchecked, and tells the user of it once.
 
 `watcher.py` calls it when a rule, a probe or the observer has raised. Training goes on.
 """

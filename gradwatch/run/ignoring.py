@@ -2,7 +2,7 @@
 
 `compose.py` calls it for each finding of a report. The *baseline* is a file of findings that the user has accepted; see
 `baseline.py`. An entry of the setting or of the baseline may cover only some of a finding's tensors. The finding then
-stays, for the others.
+stays, for the others. The `# gradwatch: ignore` comments are applied in `compose.py`.
 """
 
 import re
@@ -24,7 +24,8 @@ class Filter:
 
     def __init__(self, settings: Settings, aliases: Mapping[str, str] = MappingProxyType({})) -> None:
         self.aliases = aliases
-        """This maps a tensor's name to a second one, such as `p` in `for p in params`. An entry may use either."""
+        """This maps a tensor's name through a container, such as `models[0].bias`, to its name through a loop's
+        variable, such as `model.bias`. An entry may use either."""
         self._settings = settings
         self._matched: set[str] = set()
 

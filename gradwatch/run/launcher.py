@@ -15,7 +15,10 @@ _RANK_AND_SIZE = (
 
 
 def given_rank() -> tuple[int, int] | None:
-    """Give this process's rank and the world size, or `None` where no launcher has set them."""
+    """Give this process's rank and the world size, or `None` where no launcher has set them.
+
+    A job of one process also gives `None`, unless `torchrun` started it.
+    """
     for rank_name, size_name in _RANK_AND_SIZE:
         rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
         if rank.isdecimal() and size.isdecimal():

@@ -1,6 +1,7 @@
 """This module scores the rows of a batch by how far their values lie outside those of the batches before it.
 
-`sample_ranking.py` uses it to find the sample behind a spike or a NaN.
+`sample_ranking.py` uses it to find the sample behind a spike or a NaN. Where there are few earlier rows, the range
+comes from the middle values of all rows, the batch's own included.
 """
 
 from __future__ import annotations

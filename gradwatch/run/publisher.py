@@ -1,7 +1,7 @@
 """This module tells the user of new findings and incidents while the program is still running.
 
 `watcher.py` calls it after each review of the rules. It prints the news, brings the saved report up to date, opens the
-debugger under `--pdb`, and under `strict` gives the exception to raise.
+debugger under `--pdb`, and under `strict` gives the exception to raise. Notes are saved, but not announced.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from gradwatch.run.settings import Settings
 
 
 class Publisher:
-    """A publisher remembers what it has announced and raised, so that each finding is told once."""
+    """A publisher remembers what it has announced and raised, so that each rule is told of once for each line."""
 
     def __init__(
         self,

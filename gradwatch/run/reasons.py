@@ -1,7 +1,9 @@
-"""This module words the answers of `gradwatch.why` and `gradwatch.terms`.
+"""This module words the answers of `gradwatch.why` and `%gradwatch why`, and passes on the figures of
+`gradwatch.terms`.
 
-`observe/questions/` examines the tensors, and is imported late because it needs torch. A *cut* is an operation, such as
-`detach`, that breaks the graph between a tensor and the loss.
+`observe/questions/` examines the tensors, and is imported late because it needs torch. What it leaves unexplained goes
+to the analyses of `missing-grad` and `dead-grad`. A *cut* is an operation, such as `detach`, that breaks the graph
+between a tensor and the loss.
 """
 
 from __future__ import annotations

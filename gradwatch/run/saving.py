@@ -1,7 +1,8 @@
 """This module keeps the saved report of a running job up to date, so that a job which is killed still leaves one.
 
-Saving takes at most a hundredth of the job's time. It serves `watch(save=...)`, `--json` and `--html`. `watcher.py`
-asks before each backward pass whether a save is due, and `publisher.py` saves at each new finding or incident.
+The regular saves take at most a hundredth of the job's time. It serves `watch(save=...)`, `--json` and `--html`.
+`watcher.py` asks before each backward pass whether a save is due, and `publisher.py` saves at each new finding or
+incident.
 """
 
 from __future__ import annotations
@@ -51,7 +52,10 @@ class Autosave:
 
 
 def writer_for(given: object) -> Callable[[Report], None]:
-    """Give the function that writes a report to this file, as a page if its name ends so. Raises `UsageError`."""
+    """Give the function that writes a report to this file, as a page if its name ends so. Raises `UsageError`.
+
+    A stream, such as a pipe, gets only the final report.
+    """
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"`save` is the name of a file, not {type(given).__name__}")
     is_page, rank = Path(given).suffix.lower() in (".html", ".htm"), given_rank()

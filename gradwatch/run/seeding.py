@@ -1,6 +1,7 @@
 """This module implements `--seed`: it seeds Python, NumPy and torch before the program can draw from them.
 
-NumPy and torch are seeded as the program imports them, and are never imported early.
+NumPy and torch are seeded as the program imports them, and are never imported early. The children that
+`multiprocessing` spawns get the same seed. To fix Python's hash seed too, the command may start itself again.
 """
 
 import os

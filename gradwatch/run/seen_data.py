@@ -17,7 +17,8 @@ _MOST_OF_EACH = 3
 
 
 def seen_data(passes: Sequence[LoaderPass], fields: Mapping[object, tuple[tuple[str, str], ...]]) -> list[SeenData]:
-    """Give an entry for each training set and each evaluation set. `fields` describes each source's batches."""
+    """Give an entry for each of the first few training sets and evaluation sets. `fields` describes each source's
+    batches."""
     training = {seen.source: seen for seen in reversed(passes) if seen.trains}
     evaluations = {seen.source: seen for seen in passes if seen.is_evaluation}
     found = [

@@ -1,5 +1,9 @@
-"""This module keeps the program's signals working as they would without gradwatch: our threads take none of them, and
-our file operations lose no exception that a signal handler raises."""
+"""This module keeps the program's signals working as they would without gradwatch.
+
+A lasting thread of ours, or of TensorBoard's writer, is started with signals blocked, so that it takes none of them.
+The saves of a running job's report go through `run_undisturbed`, so that they lose no exception that a signal handler
+raises.
+"""
 
 import signal
 import threading

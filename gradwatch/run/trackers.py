@@ -1,6 +1,7 @@
 """This module implements `log="wandb"` and `log="mlflow"`, which `metrics.py` logs through.
 
-Each writes to the run that the program has made active. It never starts a run, and never moves that run's step.
+Each writes to the run that the program has made active, or to the W&B run whose own `log` method was given. It never
+starts a run, and never moves that run's step.
 """
 
 from __future__ import annotations

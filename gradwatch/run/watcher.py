@@ -4,6 +4,9 @@ notebook extension all wrap one.
 It joins the observer, which turns what the program does into events, to the ledger and the rules, which count and judge
 them. Every few dozen backward passes it has the rules *review* what they have seen, and announces new findings. The
 observer is made only once the program has imported torch.
+
+It also drives the follow-up of incidents, `log`, the regular saves, the step limit and the extensions, and notes our
+own failures. A forked child abandons every watch.
 """
 
 from __future__ import annotations
@@ -62,7 +65,8 @@ class Callbacks:
     """This holds what the command line wants to hear of while the watch runs."""
 
     on_change: Callable[[Report], None] | None = None
-    """It gets the report whenever a finding or an incident comes or goes, and every half minute besides."""
+    """It gets the report whenever a finding comes or goes or an incident is announced, and at the intervals of
+    `Autosave` besides."""
     on_end: Callable[[Report], None] | None = None
     on_rank: Callable[[], None] | None = None
     """It is called once this process, as one of several ranks, has begun to train."""
@@ -125,7 +129,7 @@ class Watcher:
         self._pauses = 0
         self._step_counter = StepCounter(self._ledger, self._callbacks.on_update)
         self._review_at = self._review_by = _PASSES_BETWEEN_CLOSE_REVIEWS
-        """The next review is at the first sampled pass from `_review_at` on, or else at the pass `_review_by`."""
+        """The next review is at the first closely checked pass from `_review_at` on, or else at `_review_by`."""
 
     # What the ways in call.
 
