@@ -1,4 +1,5 @@
-"""This module compares two records from start to end. `gradwatch compare` and `gradwatch.compare` both call it.
+"""This module compares two records from start to end. `gradwatch compare` and `gradwatch.compare` both call it, and so
+does `--bisect` for each trial.
 
 It finds the step at which the runs line up, has `judge.py` go through the steps of each rank, and then checks whether
 the runs ended alike. A record may hold several *workers*, which are threads or child processes that trained on their

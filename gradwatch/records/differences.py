@@ -1,7 +1,8 @@
 """This module builds the `Difference` that describes where two runs first differ, once `judge.py` has found it.
 
-There is one `in_...` function for each stage of a step. Each names the tensors or the module, says what the difference
-looks like, such as a constant factor, and gives the source lines in both runs. All this is part of `gradwatch compare`.
+The `in_...` functions cover the stages from the weights to the update, and `evaluations_and_saves.py` describes the
+later ones. Each function names the tensors or the module, says what the difference looks like, such as a constant
+factor, and gives the source lines in both runs. All this is part of `gradwatch compare`.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ class EarlierRecord:
         self._stamps = _stamps(self._folder)
 
     def is_whole(self) -> bool:
-        """Was there an old record, and has no process replaced any of its files yet?"""
+        """Was there an old record, and has no process replaced, added or removed a file of it yet?"""
         return bool(self._stamps) and _stamps(self._folder) == self._stamps
 
     def remove(self, rank: int, world_size: int, *, of_children: bool) -> None:

@@ -1,6 +1,7 @@
 """This module compares what two runs do between their updates: their evaluations, and the weights that they save.
 
-`judge.py` calls it at each step. An evaluation or a save that only one run makes is a note, and no difference.
+`judge.py` calls it at each step. An evaluation or a save that only one run makes is a note, and no difference. So is
+one that differs between runs with unequal numbers of ranks, since ranks may share the work out.
 """
 
 from __future__ import annotations
@@ -106,7 +107,8 @@ class EvaluationAndSaveJudge:
         return max(self._tolerance, *(GRADIENT[evaluation.precision] for evaluation in both))
 
     def _sizes(self, both: _Evaluations) -> list[tuple[float, fmt.Total, fmt.Total]]:
-        """Give the relative difference of each output that can be compared. Unequal lengths give infinity."""
+        """Give the relative difference of each output that can be compared. Unequal numbers of like rows give infinity,
+        and outputs of otherwise unequal size are left out."""
         ours, theirs = (evaluation.outputs for evaluation in both)
         if self._allowed(both) > LIMIT:
             return []

@@ -1,8 +1,9 @@
 """This module defines the file format of a record, which `gradwatch run --record` writes and `compare` reads.
 
 A record is a folder with one file for each thread of each process that trained. A file is `MAGIC`, the format's
-version, and then frames: a `Header`, a `Step` for each update, and an `End` unless the run was cut off. Each frame is
-MessagePack behind its length and checksums. Sketches are rows of little-endian float32.
+version, and then frames: a `Header`, a `Step` for each update and for each backward pass before the first, and an `End`
+unless the run was cut off. Each frame is MessagePack behind its length and checksums. Sketches are rows of
+little-endian float32.
 
 A record holds no tensors, but a *sketch* of each: its elements, multiplied by fixed random signs and summed into 64
 numbers, or 16 for a module's input or output. The distance between two sketches estimates that between their tensors.
@@ -12,12 +13,13 @@ attributes. It holds no pickle. Of what may be private, it keeps only this:
 - Of a string in an attribute or an option, and of a saved file's name: a digest. Only a constructor argument of a
   `torch.nn` class, such as `padding_mode`, is kept as it is.
 - Of an exception: its type, file and line number, and its text only where it is PyTorch's own and a rule explains it.
-- Of micro-batches of fewer than 128 elements: one sketch of their sum over the update. If that is still so small, two
-  digests of 16 bits. Padding and repeated rows do not count as elements. This holds for labels, and for every input or
-  output of a module that autograd did not compute.
+- Of micro-batches of fewer than 128 elements: two digests of 16 bits, and one sketch of their sum over the update
+  unless that is still so small. Padding and repeated rows do not count as elements. This holds for labels, and for
+  every input or output of a module that autograd did not compute.
 - Of an evaluation: the norm of the model's outputs, and from 128 elements on a sketch of the sum of their rows.
 - Of a leaf of fewer than 256 elements that is never updated: the sketch of its gradient, and nothing of its values.
-- Of a save: the sketches of the tensors that have a weight's shape. A small one must also have a weight's name.
+- Of a save: the sketches of the tensors that have a weight's shape. A small one must also have a weight's name, or
+  be a parameter or a trained leaf itself.
 
 A digest lets somebody test a guess, so it protects a token and not a short password. The sketches of weights, gradients
 and the outputs that autograd computed are always kept, and one of no more elements than numbers can be read back.
@@ -159,12 +161,14 @@ class Total(msgspec.Struct, array_like=True):
     """This holds the shape without its first axis, or `None` where that changed from call to call."""
     is_integer: bool
     norm: float | None
+    """This is `None` for a small output of integers, which its norm could give away."""
     sketch: bytes
     """This is the sketch of the sum of its rows. It is empty where they have few elements."""
 
 
 class Evaluation(msgspec.Struct, array_like=True):
-    """An evaluation is all calls of one model from one line, between two updates, that led to no backward pass."""
+    """An evaluation is all calls of one model from one line, between two updates, that ran without autograd or in eval
+    mode, and led to no backward pass."""
 
     module: str
     kind: str
@@ -250,7 +254,8 @@ class Step(msgspec.Struct, tag="step"):
     age: int | None
     """This is the `step` count in the optimizer's state before the update, where it keeps one."""
     calls: bytes
-    """This is an encoded `Calls`, which is read only where the gradients differ."""
+    """This is an encoded `Calls`, which is read only where the gradients or the losses differ, or some tensors have no
+    match."""
     notes: list[str]
     """Each of these sentences tells of something that could not be recorded."""
     evaluations_and_saves: EvaluationsAndSaves = msgspec.field(default_factory=EvaluationsAndSaves, name="products")
@@ -258,7 +263,8 @@ class Step(msgspec.Struct, tag="step"):
 
 
 class End(msgspec.Struct, tag="end"):
-    """This frame closes the file of a run that was not killed."""
+    """This frame closes a file. Its ending is `killed` after Ctrl-C or SIGTERM, and a file without it is read as killed
+    too."""
 
     ending: Ending
     error: str = ""

@@ -1,8 +1,9 @@
 """This module compares the forward passes of one step in two runs, to find the first module call that differs.
 
-`judge.py` asks once the gradients or the losses differ. A record holds a *sketch* of each module's inputs and outputs
-(see `format.py`). If both runs split the batch alike, they are compared call by call. Otherwise they are *pooled*:
-summed over all samples, micro-batches and ranks, so that the order and the split drop out.
+`judge.py` asks once the gradients or the losses differ, and where some tensors have no match in the other run. A record
+holds a *sketch* of each module's inputs and outputs (see `format.py`). If both runs split the batch alike, they are
+compared call by call. Otherwise they are *pooled*: summed over all samples, micro-batches and ranks, so that the order
+and the split drop out.
 """
 
 from __future__ import annotations
@@ -341,7 +342,10 @@ class ForwardComparison:
         return max((pair.size for pair in self.value_pairs if pair.calls[0].raw.grad_enabled), default=None)
 
     def first(self, tolerance: float, is_loss_same: bool) -> tuple[ValuePair, int] | None:
-        """Return the first value that differs by more than `tolerance`, and how many calls agreed before it."""
+        """Return the first value that differs by more than `tolerance`, and how many calls agreed before it.
+
+        With `is_loss_same`, a difference that has vanished by the last value is passed over.
+        """
         same: set[int] = set()
         last = next((pair for pair in reversed(self.value_pairs) if pair.calls[0].raw.grad_enabled), None)
         for pair in self.value_pairs:

@@ -78,7 +78,8 @@ class Judge:
         self._last_agreed_at_next_step = False
 
     def run(self) -> None:
-        """Judge the common steps until one differs. The steps after it are still measured, for the page's curves."""
+        """Judge the common steps until one differs, or rounding has grown too large. The steps after it are still
+        measured, for the page's curves."""
         (a, b), start, is_judging = self._runs, self._start, True
         for index in range(min(len(a) - start.a, len(b) - start.b)):
             updates = a[start.a + index], b[start.b + index]

@@ -134,7 +134,8 @@ class Start(NamedTuple):
 def line_up(a: RecordedRun, b: RecordedRun) -> Start:
     """Find where the runs line up, by looking for each one's first weights among the steps of the other.
 
-    The index may be the length of a run, if the other was resumed from its very end.
+    The index may be the length of a run, if the other was resumed from its very end. Where neither's are found, both
+    runs start at 0.
     """
     if (at_start := _shares_of_equal_weights(Matcher(), a[0].tensors, b[0].tensors))[0] == 1:
         return Start(0, 0)

@@ -1,6 +1,7 @@
 """This module opens the files of a record (see `format.py`) for `compare.py`, and checks them.
 
-Whatever is wrong with a file, the only exception is `ReportError`.
+Whatever is wrong with a file, the only exception is `ReportError`. A file that breaks off is no error, and is read as
+that of a killed run. A record of format 1 loses the private data that later formats leave out.
 """
 
 from __future__ import annotations

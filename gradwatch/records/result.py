@@ -37,7 +37,7 @@ class Difference:
     """The first place at which two runs differ is described by its step, its stage and what differs there."""
 
     step: int
-    """This is the step in run A, from 1."""
+    """This is the step in run A, from 1. It is 0 for an evaluation or a save before the first step."""
     stage: Stage
     names: tuple[str, ...]
     """These are tensors or modules, as run A calls them, with the most specific first."""

@@ -39,7 +39,8 @@ DRIFT_GAIN = 30
 _GROWTH = 5
 """The difference of the gradients may grow by this factor from one step to the next."""
 _SMALLEST_SHARE = 0.05
-"""A small gradient is judged as if it had at least this share of the whole model's gradient norm."""
+"""A small gradient is judged as if it had at least this share of the whole model's gradient norm. For a matrix in
+float32, the share is a tenth of this."""
 _ONLY_NOISE = 0.1
 """A tensor whose gradient has ever differed by this share is mostly rounding, and is not *reliable* as evidence."""
 _IMPLEMENTATION_OPTIONS = frozenset({"foreach", "fused", "capturable", "differentiable", "initial_lr"})

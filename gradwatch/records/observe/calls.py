@@ -3,6 +3,9 @@
 `CallHooks` owns the hooks, and passes each call to the `CallLog` of its thread. Of a tensor only a *sketch* is kept, a
 few numbers that stand for its values (see `sketches.py`). `recorder.py` takes the log at each backward pass. It runs
 under `gradwatch run --record`, whose record `gradwatch compare` reads.
+
+The log also takes the labels of the loss, sketches a model's buffers before its forward pass changes them, and hands
+the calls that may be an evaluation to `evaluations.py`. No call is recorded once `torch.compile` has been used.
 """
 
 from __future__ import annotations
@@ -45,6 +48,7 @@ _MOST_WITHOUT_GRAD = 1_000
 That is enough for the teacher model in distillation, but not for a whole validation loop.
 """
 _MOST_TENSORS = 8
+"""This many tensors are sketched of a call's positional arguments, of its keyword arguments, and of its result."""
 _MOST_ITEMS = 32
 _DEEPEST = 3
 """Tensors are looked for in containers that nest this deep."""

@@ -1,8 +1,8 @@
 """This module reads the facts that a record holds beside its tensors.
 
-They are a module's attributes, an optimizer's options and step count, and the precision of a backward pass. Strings may
-be secrets, so nearly all are stored as digests (see `records/secrets.py`). It runs under `gradwatch run --record`,
-whose record `gradwatch compare` reads.
+They are a module's attributes, an optimizer's options and step count, and a backward pass's precision, its loss scale
+and whether it has a derivative that jumps. Strings may be secrets, so nearly all are stored as digests (see
+`records/secrets.py`). It runs under `gradwatch run --record`, whose record `gradwatch compare` reads.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _plain(value: Any, is_public: bool) -> Plain:
 
 
 def _entries(items: Iterable[tuple[object, Any]], public: Collection[str] = ()) -> dict[str, Plain]:
-    """Return the public items whose values are plain, or short lists of such.
+    """Return the items whose values are plain, or short lists of such, except those whose key starts with `_`.
 
     Only the keys in `public` keep their strings.
     """
@@ -87,7 +87,8 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Plain]:
 
 
 def age_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> int | None:
-    """Return the `step` count in the optimizer's state for this tensor, or `None` if it keeps none."""
+    """Return the `step` count in the optimizer's state for this tensor: 0 if that state is empty, and `None` if it has
+    no count."""
     state = vars(optimizer).get("state")
     entry = dict.get(state, tensor, {}) if isinstance(state, dict) else None
     if not isinstance(entry, dict):

@@ -1,8 +1,9 @@
 """This module collects a run's evaluations and saves between two updates, until they are written to its record.
 
-An *evaluation* is all calls of one model from one line that lead to no backward pass. Its outputs are summed over the
-batches. `calls.py` adds the calls, and `thread_recorder.py` adds the saves and takes the result. It runs under
-`gradwatch run --record`, whose record `gradwatch compare` reads.
+An *evaluation* is all calls of one model from one line that run without autograd or in eval mode, and lead to no
+backward pass. Its outputs, other than scalars, are summed over the batches. `calls.py` adds the calls, and
+`thread_recorder.py` adds the saves and takes the result. It runs under `gradwatch run --record`, whose record
+`gradwatch compare` reads.
 """
 
 from __future__ import annotations

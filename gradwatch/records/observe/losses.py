@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 _MOST_TERMS = 32
+"""A loss with more terms than this has neither its terms nor its labels recorded."""
 _WITH_LABELS = frozenset(
     """NllLoss NllLoss2D MseLoss SmoothL1Loss HuberLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits SoftMarginLoss
     MultiMarginLoss MultilabelMarginLoss CtcLoss""".split()  # noqa: SIM905
@@ -49,7 +50,8 @@ class MeasuredTerm(NamedTuple):
 class Loss:
     """The terms of one backward pass are found before it runs, and hooks measure them until `close` is called.
 
-    A graph does not keep a term's value, so it is measured by the gradient that it sends into the model.
+    A graph does not keep a term's value, so it is measured by the gradient that it sends into the model. A loss of one
+    term is not measured, nor is one inside compiled code.
     """
 
     def __init__(self, observer: Observer, running: RunningPass) -> None:

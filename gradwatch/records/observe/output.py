@@ -1,7 +1,8 @@
 """This module encodes what `thread_recorder.py` has gathered for a step, and appends it to that thread's file.
 
-`records/format.py` defines the frames. Small batches and inputs are concealed here, before anything is written. It runs
-under `gradwatch run --record`, whose record `gradwatch compare` reads.
+`records/format.py` defines the frames. Small batches and inputs are concealed here, before anything is written. It also
+decides when an old record in the folder gives way. It runs under `gradwatch run --record`, whose record `gradwatch
+compare` reads.
 """
 
 from __future__ import annotations

@@ -1,12 +1,14 @@
 """This module makes the *sketches* that a record holds in place of tensors.
 
 A sketch is a tensor's elements, multiplied by fixed random signs and summed into 64 buckets. It is linear, so the
-distance between two sketches estimates that between their tensors, and the sketches of shards add up.
+distance between two sketches estimates that between their tensors, and the sketches of shards add up. A module's input
+or output gets a shorter one from `sketch_value`, and `fingerprint_of` hashes a batch so that `batches.py` can conceal a
+small one.
 
 The elements are laid out in rows of `_WIDTH`. There are `_LANES` tables of signs and buckets for the columns, which the
 rows use in turn. An element's sign is its row's times its column's, so most of the work is a signed sum of rows. The
-width, the lanes and the random tables are part of the record's format. This module runs under
-`gradwatch run --record`, whose record `gradwatch compare` reads.
+width, the lanes and the random tables are part of the record's format. This module runs under `gradwatch run --record`,
+whose record `gradwatch compare` reads.
 """
 
 from __future__ import annotations

@@ -4,8 +4,11 @@
 `gradwatch compare` reads. A *sketch* is a few numbers that stand for a tensor's values (see `sketches.py`).
 
 An *update* is all that is applied between two backward passes, unless an optimizer steps twice there. A step that runs
-passes of its own, through a closure, is one update. Leaves that no optimizer steps are sketched after each pass, and
-count as updated by hand if they have moved by the next.
+passes of its own, through a closure, is one update, with the gradient of the closure's first call. Leaves that no
+optimizer steps are sketched after each pass, and count as updated by hand if they have moved by the next, or have been
+replaced as in `w = w - lr * w.grad`.
+
+Until the first update, each pass is written too. An update also carries the evaluations and saves that came before it.
 """
 
 from __future__ import annotations
