@@ -12,6 +12,7 @@ import pytest
 import samples
 import torch
 from pages import reading
+from programs import need_saved_tensors
 
 import gradwatch
 from gradwatch.ledger.incidents import MOST_INCIDENTS
@@ -102,6 +103,7 @@ def test_the_step_and_the_sample(run, device, loop, fault):
 @pytest.mark.parametrize("loop", ["peek", "read ahead"])
 def test_a_sample_that_only_its_gradient_betrays_is_found_in_the_right_batch(run, on_host, loop):
     """The values of every batch are alike, so they could not tell which of two batches was used."""
+    need_saved_tensors()
     fault = """
         def loss(x, y):
             weights = 1 + 1e4 * (x == X[bad]).all(1, keepdim=True)

@@ -257,3 +257,18 @@ def test_why_names_the_operation_behind_a_gradient_that_is_not_finite(model):
     assert answer.reason == "nonfinite" and "`Sqrt`" in answer.message and "sqrt" in answer.location.source
     (total := loss()).backward()
     assert gradwatch.why(model.body.weight, total).reason == "nonfinite"
+
+
+def test_why_does_not_call_a_tensor_reached_where_backward_would_raise():
+    weight = torch.ones(3, requires_grad=True)
+    result = weight.exp()
+    loss = result.sum()
+    result.add_(1)
+    with pytest.raises(gradwatch.UsageError, match="modified by an inplace operation"):
+        gradwatch.why(weight, loss)
+
+
+def test_expect_sees_a_sparse_buffer_whose_values_have_only_moved(model):
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    with pytest.raises(gradwatch.GradientError, match="edges"), gradwatch.expect(model, frozen="*"):
+        model.edges = torch.eye(3).flip(0).to_sparse()

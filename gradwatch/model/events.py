@@ -359,7 +359,7 @@ class GraphHolder(NamedTuple):
     """This is the operation that made its latest tensor."""
     passes: int
     nodes: int
-    saved_bytes: int
+    saved_bytes: int | None
 
 
 class GraphsHeld(NamedTuple):

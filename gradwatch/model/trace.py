@@ -216,8 +216,9 @@ class ExtraBatches(Struct):
     """The layer took in `batches` extra batches after this many backward passes."""
     digest: Digest | None = None
     """This is a digest of the running mean."""
-    trained_on: frozenset[Digest] = frozenset()
-    """These are digests of the data that the backward pass before the trace had saved."""
+    trained_on: frozenset[Digest] | None = None
+    """These are digests of the data that the backward pass before the trace had saved, or `None` if that is not
+    known."""
 
 
 Record = Operation | ModuleCall | Held | Backward | LossSums | StepTraced | EvalCalled | LayerState | ExtraBatches

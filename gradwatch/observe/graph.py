@@ -225,8 +225,12 @@ def sums(roots: Sequence[Node]) -> Iterator[Node]:
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[str, Tensor]]:
-    """Give the node's saved tensors, except those that were freed or changed, or that `private.saved_names` leaves
-    out."""
+    """Give the node's saved tensors that backward could still read, and whose reading runs no hook of the program's.
+
+    Torch 2.6 does not show those hooks, so there this gives none.
+    """
+    if not private.CAN_SEE_SAVED_HOOKS:
+        return
     for name in private.saved_names(node):
         try:
             yield from ((name, tensor) for tensor in private.unpack(node, name))

@@ -160,6 +160,17 @@ def local_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor.detach().values()
 
 
+def sparse_indices(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Give the tensors that say where a sparse tensor's stored values belong, and none for any other tensor."""
+    if tensor.is_sparse:
+        return (tensor._indices(),)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices()
+    return ()
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     """Tell whether it is a `DTensor`, be it sharded or replicated."""
     return hasattr(tensor, "_local_tensor")

@@ -103,8 +103,8 @@ REPAIRS = {
             schedule.step()  #+
         """),
     "window closed on zero": ("misweighted-grad", programs.SGD, """
-        for i in range(1, 33):
-            (loss() / 4).backward()
+        for i in torch.utils.data.DataLoader(range(1, 33), None):
+            loss().backward()
             if i % 4:  #-
             if i % 4 == 0:  #+
                 optimizer.step()

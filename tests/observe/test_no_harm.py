@@ -318,3 +318,26 @@ def test_a_schedulers_warning_names_the_same_line(tmp_path):
             runpy.run_path(str(path))
         places.append((caught[0].filename, caught[0].lineno))
     assert places[0] == places[1]
+
+
+def test_the_programs_unpack_hook_runs_no_more_often_under_a_watch():
+    """Validation in train mode, and losses that keep their graphs, both make the observer look at saved tensors."""
+
+    def count_unpacks():
+        model, unpacked, kept = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), [], []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: unpacked.append(1) or x):
+            for step in range(40):
+                optimizer.zero_grad()
+                output = model(torch.randn(8, 4))
+                kept.append(output.exp().sum())
+                output.square().mean().backward()
+                optimizer.step()
+                if step % 5 == 4:
+                    with torch.no_grad():
+                        model(torch.randn(8, 4)).square().mean().item()
+        return len(unpacked)
+
+    with gradwatch.watch(quiet=True):
+        watched = count_unpacks()
+    assert watched == count_unpacks()

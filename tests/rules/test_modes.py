@@ -1,6 +1,7 @@
 """`wrong-mode` and `nonfinite-buffer`."""
 
 import pytest
+from programs import need_saved_tensors
 
 LOOP = """
 import torch
@@ -79,6 +80,8 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_faults(run, name):
+    if name.startswith("validation "):
+        need_saved_tensors()
     line, text = FAULTS[name]
     finding = run(text).only("wrong-mode")
     assert finding.location.source == line and finding.evidence

@@ -27,7 +27,7 @@ def _needs_autocast(request, device):
 @pytest.mark.parametrize("name", IN_PROCESS)
 def test_the_wrong_example_gets_its_rule_and_reads_as_recorded(run, device, name):
     """Run with UPDATE_SNAPSHOTS=1 to record, and read the diff."""
-    if name in NEED_SAVED_TENSORS:
+    if name in NEED_SAVED_TENSORS or name == "retained-graph":  # whose evidence counts their bytes
         need_saved_tensors()
     outcome = run(SEEDED, RULES[name].wrong, raises=CRASHES, experiments=RULES[name] in EXPERIMENT_RULES)
     [finding] = outcome.report.findings if RULES[name].severity == "note" else [outcome.only(name)]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import samples
+import torch
 from samples import command
 
 import gradwatch
@@ -136,6 +137,7 @@ def test_the_stages_of_a_pipeline_stop_together(tmp_path):
     assert (result.returncode, report.updates, report.findings) == (0, 5, []), result.stderr
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU")
 def test_the_unsharded_copies_of_fsdp2_are_not_counted(tmp_path):
     samples.write(tmp_path, FSDP2)
     result = command(tmp_path, "run", *TORCHRUN, "train.py")

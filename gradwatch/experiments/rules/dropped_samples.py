@@ -35,8 +35,8 @@ class DroppedSamples(LoaderRule):
         +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16, drop_last=True)]
     """
     limits = """
-        It runs only in [`check`](check.md), and does not see evaluations of a compiled model. A loader of the training
-        set may drop rows. It is a note unless the evaluation is in order, has labels and only predicts.
+        It is one of the [experiments](check.md), and does not see evaluations of a compiled model. A loader of the
+        training set may drop rows. It is a note unless the evaluation is in order, has labels and only predicts.
     """
     evidence = """
         How many rows are dropped.

@@ -40,9 +40,9 @@ class LeakedSamples(LoaderRule):
         +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(50, 100)), 16)]
     """
     limits = """
-        It runs only in [`check`](check.md). Loaders over different data sets are compared only if their rows are
-        distinct and not augmented. Cross-validation gets no warning, nor does an evaluation of the whole training set.
-        It is a note if the model is also scored on held-out rows alone. A mixture that is meant, as in a test of
+        It is one of the [experiments](check.md). Loaders over different data sets are compared only if their rows
+        are distinct and not augmented. Cross-validation gets no warning, nor does an evaluation of the whole training
+        set. It is a note if the model is also scored on held-out rows alone. A mixture that is meant, as in a test of
         membership, can get the warning.
     """
     evidence = """

@@ -53,9 +53,9 @@ class RepeatedSamples(LoaderRule):
         +         return iter(self.rows)
     """
     limits = """
-        It runs only in [`check`](check.md). Ranks are compared under `DistributedDataParallel`, in their merged report,
-        where their losses must be equal too. Workers that yield bare numbers get a note. Sampling with replacement,
-        batches that hold the whole data set, and tensor parallelism are silent.
+        It is one of the [experiments](check.md). Ranks are compared under `DistributedDataParallel`, in their merged
+        report, where their losses must be equal too. Workers that yield bare numbers get a note. Sampling with
+        replacement, batches that hold the whole data set, and tensor parallelism are silent.
     """
     evidence = """
         Which batches or rows are the same.

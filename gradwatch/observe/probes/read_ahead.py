@@ -59,7 +59,7 @@ class ReadAheadCheck(Probe):
             for count in range(stream.read_ahead.count + 1)
         ]
         batches = {batch: _fingerprints([tensor for _, tensor in batch.tensors]) for batch in set().union(*guesses)}
-        ends = dict.fromkeys(nodes[:_MOST_NODES] + nodes[-_MOST_NODES:]) if private.CAN_SEE_SAVED_HOOKS else {}
+        ends = dict.fromkeys(nodes[:_MOST_NODES] + nodes[-_MOST_NODES:])
         used = _fingerprints(saved_data(ends))
         self.observer.queue.later([*batches.values(), used], _settle, stream.read_ahead, guesses, batches, used)
 

@@ -124,8 +124,11 @@ def _container(path: Path) -> Path:
     return path._replace(keys=path.keys[:first])
 
 
-def _saved_bytes(nodes: Iterable[private.Node]) -> int:
-    """Add up the memory of the tensors that the nodes have saved, leaving out the weights."""
+def _saved_bytes(nodes: Iterable[private.Node]) -> int | None:
+    """Add up the memory of the tensors that the nodes have saved, except weights. Give `None` if they cannot be
+    read."""
+    if not private.CAN_SEE_SAVED_HOOKS:
+        return None
     saved = (private.base(tensor) for node in nodes for _, tensor in graph.saved_tensors(node))
     activations = (x for x in saved if not (x.is_leaf and x.requires_grad) and values.is_ordinary(x))
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in activations}.values())

@@ -91,7 +91,8 @@ class Statistics(Probe):
             recorder.add(
                 record := ExtraBatches(self.observer.names.of_module(layer), self._extra_batches, self._period)
             )
-            recorder.fill_in(record, "trained_on", trained_on)
+            if private.CAN_SEE_SAVED_HOOKS:
+                recorder.fill_in(record, "trained_on", trained_on)
             recorder.fill_in(record, "digest", digest(mean))
             self._tracing.deliver(Purpose.STATISTICS)
 

@@ -66,9 +66,11 @@ def _hash(name: str, tensor: Tensor) -> bytes:
         raise UsageError(f"`{name}` has no values to compare yet: initialise the model before `expect`")
     if not private.is_plain(own := private.local_values(tensor)):
         raise UsageError(f"`{name}` is a {type(own).__name__}, whose values cannot be compared: leave it out")
-    own = reading.on_host(own.detach()).resolve_conj().contiguous()
-    memory = (ctypes.c_char * own.nbytes).from_address(own.data_ptr()) if own.numel() else b""
-    return hashlib.sha256(memory).digest()
+    digest = hashlib.sha256()
+    for part in (own, *private.sparse_indices(tensor)):
+        copy = reading.on_host(part.detach()).resolve_conj().contiguous()
+        digest.update((ctypes.c_char * copy.nbytes).from_address(copy.data_ptr()) if copy.numel() else b"")
+    return digest.digest()
 
 
 def compare_terms(

@@ -20,6 +20,7 @@ from gradwatch.model.subjects import NOWHERE, Cause, Leaf, Origin, Reason
 from gradwatch.model.trace import Purpose, Record, Value
 from gradwatch.model.zeros import ZerosChecked
 from gradwatch.observe import private, reading
+from gradwatch.observe.crashes import FREED
 from gradwatch.observe.graph import Graph, node_of
 from gradwatch.observe.naming import search
 from gradwatch.observe.naming.sites import stack
@@ -138,13 +139,15 @@ def _traced(tensor: Tensor, function: Callable[[], object], frame: FrameType) ->
 def _in_graph(tensor: Tensor, loss: Tensor, graph: Graph) -> Cause | Unexplained:
     """Compute the gradient of a tensor that the graph leads to, and explain it if it is missing, NaN or zero.
 
-    If autograd raises, as for a freed graph, the answer comes from `.grad`, and is "reached" where that is `None`.
+    If the graph has been freed, the answer comes from `.grad`, and is "reached" where that is `None`.
     """
     try:
         with on_the_side(graph), closing(ZeroCheck(graph, _leaf_for(tensor))) as zeros:
             [grad] = gradients(loss, [tensor])
             others = gradients(loss, graph.leaves) if grad is None else ()
-    except RuntimeError:  # `backward()` has freed what the graph saved, and has left the answer in `.grad`
+    except RuntimeError as error:
+        if FREED not in str(error) and not has_hidden_leaves(graph):  # a reentrant checkpoint refuses `autograd.grad`
+            raise UsageError(f"no gradient can be computed from this loss. PyTorch says: {error}") from error
         return Cause("reached" if (reason := by_its_grad(tensor).reason) == "unused" else reason)
     if grad is None:
         found = withheld(graph, {id(leaf) for leaf, other in zip(graph.leaves, others) if other is None}, Shapes())

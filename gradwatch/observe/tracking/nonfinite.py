@@ -138,7 +138,7 @@ class BatchCheck:
     def __init__(self, graph: Graph, indices: Sequence[int]) -> None:
         found = [
             (private.sequence_number(graph.nodes[at]), at, tensor)
-            for at in (indices if private.CAN_SEE_SAVED_HOOKS else ())
+            for at in indices
             for name, tensor in saved_tensors(graph.nodes[at])
             if name in _DATA_NAMES and not tensor.requires_grad and not tensor.is_nested
         ]
@@ -156,20 +156,19 @@ def in_forward(graph: Graph) -> Culprit | None:
     """Find where a loss that is not finite began to be so, from the tensors that the forward pass saved."""
     finite: set[Node] = set()
     broken, largest = graph.roots[0], 0.0
-    if private.CAN_SEE_SAVED_HOOKS:
-        for node in sorted(graph.nodes, key=private.sequence_number):
-            operation = operation_of(type(node))
-            for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
-                peak, maker = reading.peak(tensor) or 0.0, tensor.grad_fn
-                is_data = maker is None and not tensor.requires_grad
-                is_fault = operation in (_TAKE_DATA if is_data else _INFINITE_DERIVATIVE if maker is node else ())
-                if math.isfinite(peak):
-                    finite.add(maker)
-                    largest = max(largest, peak if tensor.requires_grad else 0.0)
-                elif math.isnan(peak) or is_fault:
-                    if maker is None:
-                        return _culprit(graph, node, ("data" if tensor.ndim else "constant") if is_data else "weights")
-                    return _below(graph, maker, finite, largest)
+    for node in sorted(graph.nodes, key=private.sequence_number):
+        operation = operation_of(type(node))
+        for _, tensor in sorted(saved_tensors(node), key=lambda saved: saved[1].grad_fn is node):
+            peak, maker = reading.peak(tensor) or 0.0, tensor.grad_fn
+            is_data = maker is None and not tensor.requires_grad
+            is_fault = operation in (_TAKE_DATA if is_data else _INFINITE_DERIVATIVE if maker is node else ())
+            if math.isfinite(peak):
+                finite.add(maker)
+                largest = max(largest, peak if tensor.requires_grad else 0.0)
+            elif math.isnan(peak) or is_fault:
+                if maker is None:
+                    return _culprit(graph, node, ("data" if tensor.ndim else "constant") if is_data else "weights")
+                return _below(graph, maker, finite, largest)
     return _below(graph, broken, finite, largest)
 
 
@@ -212,7 +211,7 @@ def _is_mean_of_nothing(node: Node) -> bool:
 
 def _is_outside_domain(node: Node) -> bool | None:
     """Tell whether the node's input lies outside its domain, or give `None` where its saved inputs do not tell."""
-    saved = {name: values.readable(x) for name, x in saved_tensors(node)} if private.CAN_SEE_SAVED_HOOKS else {}
+    saved = {name: values.readable(x) for name, x in saved_tensors(node)}
     operation = operation_of(type(node))
     operand = saved.get("other" if operation == "Div" else "self")
     if operand is None or operand.is_complex():
@@ -225,7 +224,7 @@ def _is_outside_domain(node: Node) -> bool | None:
 
 
 def _culprit(graph: Graph, node: Node, phase: Phase, is_certain: bool = True) -> Culprit:
-    saved = saved_tensors(node) if private.CAN_SEE_SAVED_HOOKS else ()
+    saved = saved_tensors(node)
     data = (x for name, x in saved if not x.requires_grad and not name.startswith("result") and not x.is_nested)
     shapes = (*private.input_shapes(node), *(tuple(tensor.shape) for tensor in data))
     return Culprit(graph.nodes.index(node), phase, shapes, is_certain)

@@ -77,8 +77,8 @@ class WrongLabels(Rule):
     """
     limits = """
         It reads the labels of PyTorch's classification losses in sampled batches, so not inside compiled code. Only
-        `check` tests the end token, and it warns only where that is masked as the pad token. A real absorbing state
-        looks like padding.
+        the experiments test the end token, and it warns only where that is masked as the pad token. A real absorbing
+        state looks like padding.
     """
     evidence = """
         What the labels are, and in how many sampled batches.

@@ -66,7 +66,7 @@ class ScoredBatches(NamedTuple):
     """This tells whether the layer also ran in eval mode before training went on, or was made to average its batches
     evenly."""
     is_trained_on: bool
-    """This tells whether each was the very batch of the last backward pass."""
+    """This tells whether each was the very batch of the last backward pass, or may have been."""
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ def find_scored_batches(trace: ForwardTrace) -> ScoredBatches | None:
         is_used=any(not batch.joined.isdisjoint(reached) for batch in untrained),
         is_changed=first.state.digest != trained_with,
         is_recomputed=any(state.is_cumulative or not state.is_training for state in states),
-        is_trained_on=all(batch.state.batch in extra.trained_on for batch in untrained),
+        is_trained_on=extra.trained_on is None or all(batch.state.batch in extra.trained_on for batch in untrained),
     )
 
 

@@ -77,8 +77,9 @@ class RetainedGraph(Rule):
             TraceLine("kept", f"`{holder.name}` takes in a tensor that has a graph", site, None, is_inferred),
             TraceLine("backward", "backward is done with that graph, yet it stays alive", event.backward),
         ]
-        nodes, size = holder.nodes / holder.passes, holder.saved_bytes / holder.passes
-        growth = f"{nodes:.0f} graph nodes and {size:,.0f} bytes of saved tensors"
+        growth = f"{holder.nodes / holder.passes:.0f} graph nodes"
+        if holder.saved_bytes is not None:
+            growth += f" and {holder.saved_bytes / holder.passes:,.0f} bytes of saved tensors"
         return Draft(
             site if site.line else event.backward,
             f"{TENSORS} keeps the graph of every step alive, so memory grows",
