@@ -12,7 +12,8 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 _MOST_SUBSETS = 16
-"""Each subset costs a run, so the subsets of one size are skipped if there are more of them than this."""
+"""Each subset costs a run, so the subsets of one size are skipped if there are more of them than this. Those
+of one item, and of all but one, are always tried."""
 
 
 class Interval:
@@ -37,6 +38,7 @@ class Interval:
 def smallest(items: Sequence[_T], is_enough: Callable[[frozenset[_T]], bool]) -> list[_T]:
     """Find a small subset of the items that is enough, given that all together are and the empty set is not.
 
+    For `--bisect`, the items are hunks, and a subset is enough if applying it makes the runs differ.
     The last item of the shortest prefix that is enough must be needed, so each needed item takes one binary search.
     `is_enough` should remember its answers, since it may be asked about a subset twice.
     """

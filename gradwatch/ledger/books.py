@@ -1,11 +1,11 @@
-"""This module holds the state of the ledger, and books which tensors and optimizers exist.
+"""This module holds the state of the ledger, and records which tensors and optimizers exist.
 
 It also tells the observer the step of a `Moment`, marks a rebound variable on the timeline, and forgets what `.grad`
 held when a watch resumes.
 
 The ledger is one object, built up in three classes. `Books` is the base. `Contributions`, in `contributions.py`, adds
 what `.grad` holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
-`rules/engine/runner.py` looks up the type of each event. Leaf tensors are booked a *cohort* at a time;
+`rules/engine/runner.py` looks up the type of each event. Leaf tensors are recorded a *cohort* at a time;
 `ledger/__init__.py` defines that and the other words.
 """
 
@@ -45,9 +45,11 @@ class Books:
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
         self.course = Course()
+        """This holds the curves of the losses, gradient norms and learning rates."""
         self.incidents = Incidents()
+        """This holds the steps whose loss or gradient norm is NaN, infinite, or a spike."""
         self.squares: Sequence[float | None] | None = None
-        """These are the squared gradient norms of the leaves in the step that is being booked, if they are known."""
+        """These are the squared gradient norms of the leaves in the step that is being recorded, if they are known."""
         self.on_new_model: Callable[[], None] | None = None
         """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
         self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
@@ -65,7 +67,8 @@ class Books:
         self._order = 0
         """This counts the reads, clears and updates since the latest pass, to order them on a timeline."""
         self._early_moments: list[ev.Moment] = []
-        """These were filled in before the latest pass had reached any leaf, and so before its model was known."""
+        """These were filled in before the latest pass had reached any leaf, and so before its model was known.
+        `Contributions._added` corrects their step once it is."""
         self._unowned: dict[Cohort, None] = {}
         """These cohorts are in no optimizer, and were reached by the passes of the current update."""
         self.handlers: dict[type, Callable[[Any], None]] = {
@@ -99,7 +102,7 @@ class Books:
         return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
 
     def _died(self, event: ev.LeavesDied) -> None:
-        """Book that these tensors have been freed."""
+        """Record that these tensors have been freed."""
         for cohort in self.cohorts.exactly(event.leaves):
             cohort.release()
             self.parameters.died(cohort)
@@ -108,7 +111,7 @@ class Books:
                 del self._unowned[cohort]
 
     def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
-        """Book that an optimizer holds these leaves from now on, and no others."""
+        """Record that an optimizer holds these leaves from now on, and no others."""
         record = self.record_of(event.optimizer)
         left = set(record.leaves).difference(event.leaves)
         for cohort in self.cohorts.exactly(tuple(leaf for leaf in left if leaf in self.cohorts.of_leaf)):

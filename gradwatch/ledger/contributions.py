@@ -3,7 +3,7 @@
 A *contribution* is what one backward pass adds to a leaf tensor's `.grad`. Each pass is also given its step here, and
 its loss goes to the curves and the search for spikes. The state is in the base class, in `books.py`, and `ledger.py`
 adds the updates that apply the contributions. `rules/engine/runner.py` calls these methods through `handlers`. Leaves
-are booked a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
+are recorded a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
 
 Most handlers run on every training step, so they repeat a few expressions where a helper would cost a call.
 """
@@ -31,7 +31,7 @@ _MOST_UNOWNED = 256
 
 
 class Contributions(Books):
-    """This class books each backward pass, and all that the program does with `.grad` short of an update."""
+    """This class records each backward pass, and all that the program does with `.grad` short of an update."""
 
     def __init__(self, judge: Callable[..., None]) -> None:
         super().__init__(judge)
@@ -51,7 +51,7 @@ class Contributions(Books):
         }
 
     def _began(self, event: ev.BackwardBegan) -> None:
-        """Open the record of a backward pass. Which leaves it reaches is booked later, by `_added`."""
+        """Open the record of a backward pass. Which leaves it reaches is recorded later, by `_added`."""
         if self.dropped.passes:
             self.dropped.settle()
         if (source := self.sites.get(event.site)) is None:
@@ -78,7 +78,7 @@ class Contributions(Books):
             self.first_loss = event.loss
 
     def _norm_measured(self, event: ev.NormMeasured) -> None:
-        """Book the gradient norm of a pass that the program is about to apply by hand."""
+        """Record the gradient norm of a pass that the program is about to apply by hand."""
         if backward := self.latest if event.number == self.backwards else self._pass(event.number):
             backward.norm, backward.is_clipped = event.norm, event.is_clipped
             if gauge := backward.source.gauge:
@@ -86,7 +86,7 @@ class Contributions(Books):
                 self.incidents.add(None, gauge.leaves, event.norm, backward.step, (event.number,), backward.site)
 
     def _added(self, event: ev.GradAdded) -> None:
-        """Book that a pass has added to these leaves' `.grad`. One pass may be reported in several parts."""
+        """Record that a pass has added to these leaves' `.grad`. One pass may be reported in several parts."""
         backward = self.latest if event.number == self.backwards else self._pass(event.number)
         if backward is None:
             return
@@ -142,7 +142,7 @@ class Contributions(Books):
             backward.samples = {**(backward.samples or {}), **event.samples}
 
     def _read(self, event: ev.GradRead) -> None:
-        """Book that the program has read `.grad`, which counts as a use of the pending passes."""
+        """Record that the program has read `.grad`, which counts as a use of the pending passes."""
         self._order += 1
         for cohort in self.cohorts.exactly(event.leaves):
             if cohort.grad.read_at is None:
@@ -179,7 +179,7 @@ class Contributions(Books):
                     backward.is_inspected = True
 
     def _escaped(self, event: ev.GradEscaped) -> None:
-        """Book that a hook or `autograd.grad` gave the program the gradient, which it may have used."""
+        """Record that a hook or `autograd.grad` gave the program the gradient, which it may have used."""
         for cohort in self.cohorts.exactly(event.leaves):
             cohort.counts.reads += 1
         if event.number and (backward := self._pass(event.number)):
@@ -199,7 +199,7 @@ class Contributions(Books):
         cohort.grad.applied_by, cohort.grad.depth = None, 0
 
     def _cleared(self, event: ev.GradCleared) -> None:
-        """Book that `.grad` was set to `None` or to zeros."""
+        """Record that `.grad` was set to `None` or to zeros."""
         self._order += 1
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in self.cohorts.exactly(event.leaves):
@@ -219,7 +219,7 @@ class Contributions(Books):
             cohort.history.add(order, self.step, "clear", event.site, 0)
 
     def _written(self, event: ev.GradWritten) -> None:
-        """Book that the program has put values of its own into `.grad`, or has changed it in place."""
+        """Record that the program has put values of its own into `.grad`, or has changed it in place."""
         for cohort in self.cohorts.exactly(event.leaves):
             if event.replaces and not cohort.grad.read_at:
                 self._drop(cohort, event.site, True)

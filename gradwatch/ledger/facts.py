@@ -1,7 +1,7 @@
 """This module defines the facts that the ledger works out from events, and that rules subscribe to with `@on`.
 
 With `Applied`, `Clipped`, `FirstRead` and `Moved`, the cohorts (sets of leaves with one history, see `records.py`)
-still show the state just before. `Skipped` and `Wasted` come after the ledger has booked them. A clip or an optimizer's
+still show the state just before. `Skipped` and `Wasted` come after they have been recorded. A clip or an optimizer's
 step is *routine* where each of its cohorts holds the gradient of exactly one pass and nothing is unusual. Rules can ask
 to skip those, which keeps an ordinary step cheap.
 """

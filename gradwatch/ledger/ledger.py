@@ -1,9 +1,9 @@
 """This module holds `Ledger`, which follows each backward pass's gradient from `.grad` to the update that applies it.
 
-The base class, in `contributions.py`, books what `.grad` holds. This class books the two ways in which weights change:
+The base class, in `contributions.py`, records what `.grad` holds. This class adds the two ways in which weights change:
 `optimizer.step()`, and writes by the program, which may be an update *by hand* such as `w -= lr * w.grad`. A step also
 adds its learning rate and gradient norm to the curves, and notes the tensors that it skips. `rules/engine/runner.py`
-owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`. Leaves are booked a
+owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`. Leaves are recorded a
 *cohort* at a time; `ledger/__init__.py` defines that and the other words.
 """
 
@@ -43,7 +43,7 @@ class Ledger(Contributions):
         self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
-        """Book a change of weights outside any observed step.
+        """Record a change of weights outside any observed step.
 
         It counts as an update by hand if `.grad` was read for it. If an optimizer is in charge of the weights, it is
         only a perturbation, unless a compiled step made it.
@@ -66,7 +66,7 @@ class Ledger(Contributions):
                 pending.is_inspected = True
 
     def _apply_after_clear(self, cohort: Cohort, backward: Pass, read_at: Site) -> None:
-        """Book an update by hand from a gradient that the program read, and cleared before it changed the weights."""
+        """Record an update by hand from a gradient that the program read, and cleared before it changed the weights."""
         update = Update(None, read_at, self._count(cohort), backward.site)
         backward.source.update = update
         backward.source.note_trained(cohort)
@@ -93,7 +93,7 @@ class Ledger(Contributions):
                 self._count_earlier_moves(cohort)
 
     def _step(self, event: ev.Step) -> None:
-        """Book an `optimizer.step()`, with the tensors that it updates and those that it skips for lack of
+        """Record an `optimizer.step()`, with the tensors that it updates and those that it skips for lack of
         a `.grad`.
         """
         record = self.optimizers.get(event.optimizer) or self.record_of(event.optimizer)
@@ -133,7 +133,7 @@ class Ledger(Contributions):
         self._apply(record, event.site, cohorts, step, event)
 
     def _skip(self, optimizer: OptimizerRecord, site: Site, skipped: list[Cohort]) -> None:
-        """Book that a step has found no gradient on these cohorts, and tell the rules."""
+        """Record that a step has found no gradient on these cohorts, and tell the rules."""
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in skipped:
             streak, updates = cohort.latest.streak, cohort.counts.updates
@@ -223,7 +223,7 @@ class Ledger(Contributions):
 
 
 def _note_perturbation(cohort: Cohort) -> None:
-    """Book a move of weights that an optimizer is in charge of, as in SAM or adversarial training, as no update.
+    """Record a move of weights that an optimizer is in charge of, as in SAM or adversarial training, as no update.
 
     Until that optimizer has stepped, remember the pass: the program may turn out to use it only for `zero_grad()`.
     """

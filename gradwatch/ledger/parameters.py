@@ -142,7 +142,7 @@ class Parameters:
                 if figures.points and figures.points[-1][0] >= step:
                     figures.points.pop()
                 if step not in figures.steps:
-                    cohort = living[leaf]  # an update by hand is measured before it is booked
+                    cohort = living[leaf]  # an update by hand is measured before it is recorded
                     figures.steps[step] = (
                         cohort.latest.backward.step if cohort.latest.backward and is_by_hand else cohort.step
                     )

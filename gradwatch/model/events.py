@@ -26,7 +26,7 @@ Sample = list[float]
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
-# Events that are sent every time that they happen. The ledger books them. A `Struct` is built without a call
+# Events that are sent every time that they happen. The ledger records them. A `Struct` is built without a call
 # of Python code, unlike a named tuple.
 
 
@@ -235,7 +235,7 @@ class Resumed(Struct, frozen=True):
     """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
 
     leaves: Leaves
-    """These are all the living leaves. An interruption can fall in the middle of booking an event, and this is what is
+    """These are all the living leaves. An interruption can fall halfway through recording an event, and this is what is
     true now."""
 
 

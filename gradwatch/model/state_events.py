@@ -34,11 +34,12 @@ class EvalMode(NamedTuple):
     site: Site
     """This is the call that changed its mode."""
     latest_site: Site
+    """This is the latest call of `eval()` on it, which may have found it in eval mode already."""
     layers: tuple[str, ...]
-    """This holds the classes of the layers that behave differently in eval mode, from the first tensor that is reached
-    on."""
+    """These are the class names of its layers that behave differently in eval mode, such as `Dropout`. Layers before
+    the first one whose parameters the pass reaches are left out."""
     next_forwards: tuple[NextForward | None, NextForward | None]
-    """For each of those two calls, this describes the forward pass that followed, if that was seen."""
+    """These describe the forward passes that followed the calls at `site` and at `latest_site`, if they were seen."""
     forwards_since: frozenset[NextForward]
     """These describe what followed each line that has been the latest to call `eval()` since the change."""
     rounds: int
@@ -57,10 +58,13 @@ class EvalModesChecked(NamedTuple):
 
 
 class BatchesCounted(NamedTuple):
-    """The count of batches of a BatchNorm layer whose extra batches have been traced was read."""
+    """A probe has read `num_batches_tracked` of a BatchNorm layer that was seen to take in batches outside training.
+
+    The rule `wrong-mode` learns from it whether the program has reset the running statistics since.
+    """
 
     forgotten: int
-    """This tells how far that count is behind the number of times that it was changed."""
+    """This is the counter's `_version` minus its value. A forward pass adds one to both, and a reset widens the gap."""
 
 
 class BrokenBuffer(NamedTuple):
@@ -69,14 +73,16 @@ class BrokenBuffer(NamedTuple):
 
     name: str
     share: float
+    """This share of its elements is not finite."""
     forward: Site
     is_inferred: bool
+    """This tells whether `forward` was taken from the trace of a pass with a graph like this one."""
     backward: Site
     leaves: Leaves
     """These are the leaves of that pass."""
     step: int
     last_well: int | None
-    """This is `None` where the pass that did it was seen."""
+    """This is the last step at which it was seen to be finite, or `None` if the pass that broke it was seen."""
     is_statistic: bool
     """This tells whether it is a running mean or variance."""
     has_nan: bool
@@ -92,7 +98,10 @@ class BuffersChecked(NamedTuple):
 
 
 class Underflow(NamedTuple):
-    """A pass cast its gradient to float16, and a share of its size became zero. Without leaves, none did."""
+    """A backward pass cast a gradient to float16, in which its smallest elements became zero.
+
+    `share` is their part of the gradient's magnitude. An event with no `leaves` says that the pass lost nothing.
+    """
 
     leaves: Leaves
     share: float
@@ -114,7 +123,7 @@ class NodesUnreached(NamedTuple):
 
 class GraphGrew(NamedTuple):
     """This `backward()` line has a larger graph than when its scalars were traced, so its loss may have gained a
-    term."""
+    term. `unused-loss` then withdraws its findings about that line."""
 
     backward: Site
 

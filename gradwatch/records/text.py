@@ -1,6 +1,7 @@
 """This module puts the result of a comparison into words, for the terminal. `page.py` uses its phrases too.
 
-To the user, runs "part" at the first place where they differ.
+To the user, runs "part" at the first place where they differ. A *sketch* is the small random summary of a tensor
+that a record keeps in place of its values.
 """
 
 from __future__ import annotations

@@ -14,7 +14,9 @@ from gradwatch.report import wording
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
-"""This stands for a space inside backticks while rich wraps, so that code to be copied stays on one line."""
+"""This stands for a space inside backticks while rich wraps, so that code to be copied stays on one line.
+`console.py` turns it back into a space afterwards."""
+_LONGEST_UNBROKEN = 70
 _CODE = r"`[^`]*`"
 
 
@@ -24,9 +26,12 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def prose(text: str, style: str = "") -> Text:
-    """Give a sentence in which each piece of code is coloured and kept on one line."""
-    text = re.sub(_CODE, lambda code: code[0].replace(" ", UNBREAKABLE_SPACE) if len(code[0]) <= 70 else code[0], text)
-    styled = plain(text, style)
+    """Give a sentence in which each piece of code is coloured, and kept on one line unless it is very long."""
+
+    def unbroken(code: re.Match[str]) -> str:
+        return code[0].replace(" ", UNBREAKABLE_SPACE) if len(code[0]) <= _LONGEST_UNBROKEN else code[0]
+
+    styled = plain(re.sub(_CODE, unbroken, text), style)
     styled.highlight_regex(_CODE, "cyan")
     return styled
 

@@ -137,13 +137,13 @@ class CustomBackwards(Probe):
         Outside a dry run there are none while another thread runs the user's code.
         """
         calls, self._calls = self._calls, []
-        for call in calls:
+        for call in calls:  # each counts as skipped until the result of its test replaces that
             self.observer.emit(NotRun(WRONG_BACKWARD, call.site, NEEDS_DRY_RUN))
         if self._rerun is Rerun.NEVER and safety.has_other_threads():
             return []
-        return [partial(self._test, call) for call in calls]
+        return [partial(self._test_and_emit, call) for call in calls]
 
-    def _test(self, call: _FunctionCall) -> None:
+    def _test_and_emit(self, call: _FunctionCall) -> None:
         with private.without_torch_function():
             self.observer.emit(_test(call, self._used.get(slopes.backward_code(call.function))))
 

@@ -2,7 +2,7 @@
 
 A *field* is one tensor of a batch, such as `input_ids`. For each it finds the range or the shares of the classes. For a
 language model it also counts the padding, the trained tokens and the end tokens. `wrong-labels` judges that last count.
-`loader_passes.py` calls it.
+A token is *trained* if its label is not -100. Only the first 512 batches count. `loader_passes.py` calls this module.
 """
 
 from __future__ import annotations
@@ -88,7 +88,8 @@ class _Field:
 class BatchFacts:
     """The facts about one dataset's batches are gathered here.
 
-    Tokens are kept until counted, and one sample to show.
+    A batch's tokens are kept until the next backward pass, when the tokenizer can be looked for and its end token
+    counted. One sequence is kept for good, for `decoded_sample`.
     """
 
     def __init__(self) -> None:
@@ -99,6 +100,8 @@ class BatchFacts:
         self._tokenizer: Any = None
         self._end_token: int | None = None
         self._tally: Counter[str] = Counter()
+        """These are the running counts. `padding` is out of `tokens`, and `trained` out of `labels`. `ends` counts the
+        end token in the inputs, and `trained_ends` in the labels. `after_trained` sums up `_lost_as_padding`."""
 
     def add(self, fields: dict[str, Any], batch: Batch, collate: object) -> None:
         """Take in one batch, given as arrays by name. The tokenizer is looked for in the `collate` function."""

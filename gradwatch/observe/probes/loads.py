@@ -74,7 +74,7 @@ class Loads(Probe):
     def _admit(self, frame: FrameType) -> Site | None:
         """Give the line of a load and have the next pass checked, or give `None` if this load is not to be followed.
 
-        Once a check is due, every load counts, since it may replace an earlier one.
+        Once a check is due (`is_staying`), every load counts, since it may replace an earlier one.
         """
         site = site_of(frame)
         if not self.is_staying and (self._checks[site] >= _CHECKS_PER_SITE or len(self._checks) >= _MOST_SITES):
@@ -87,7 +87,10 @@ class Loads(Probe):
         return site
 
     def checkpoint_read(self, content: object, frame: FrameType) -> None:
-        site, content = None, dict(enumerate(content)) if type(content) in (list, tuple) else content  # type: ignore[arg-type]
+        """Sample the weights in what `torch.load` has returned, or note that it may hold some that are not sampled."""
+        if type(content) in (list, tuple):
+            content = dict(enumerate(content))  # type: ignore[arg-type]
+        site = None
         if is_checkpoint(content) and (site := self._admit(frame)):
             self._weights.checkpoint_read(content, site)
         self._has_unknown_weights = self._has_unknown_weights or may_hide_weights(content, site is not None)
@@ -113,12 +116,14 @@ class Loads(Probe):
             tracked.loaded_at = site
 
     def before_backward(self, running: RunningPass) -> None:
+        """Send `LoadsChecked` for the loads since the last check, and then be idle until the next load."""
         loaded, self._optimizers = self._optimizers, {}
         weights, self._weights = self._weights, LoadedWeights(self.observer.registry)
         self._checks.update(set(self._sites))
         self._sites = []
         self.leave()
-        self._schedulers.review(is_over=False)  # those of the run that was saved
+        self._schedulers.review(is_over=False)  # the run that saved the checkpoint may have left schedulers to judge
+        # safetensors reads weights without `torch.load`, so they are not seen.
         weights.checkpoints.is_complete = not self._has_unknown_weights and "safetensors" not in sys.modules
         self._has_unknown_weights = True
         waiting = (record for record in (*loaded, *self.observer.optimizers.by_id.values()) if not record.steps)

@@ -96,6 +96,7 @@ class Probe:
 
     @property
     def is_staying(self) -> bool:
+        """Tell whether the probe is active because it has called `stay()`."""
         return self.runs_from <= self.observer.pass_count
 
     def before_backward(self, running: RunningPass) -> None:

@@ -91,7 +91,7 @@ class SuspectRows(Probe):
         )
 
     def norms(self, leaves: Leaves, squares: Sequence[float | None] | None) -> Mapping[Leaf, float]:
-        """Give the norm of each leaf's gradient in the update that is being booked, which came with these squares."""
+        """Give the norm of each leaf's gradient in the update that is being recorded, which came with these squares."""
         if self.observer.queue.is_delivering:  # `.grad` holds a later step's by now
             known = zip(leaves, squares) if squares and len(squares) == len(leaves) else ()
             return {leaf: math.sqrt(square) for leaf, square in known if square is not None}

@@ -61,7 +61,7 @@ class LeakedGrad(Rule):
         The size of the applied gradient against the same without the leak, and the angle between them.
     """
 
-    @on(Applied, if_routine=())
+    @on(Applied, if_routine=())  # routine updates are not passed to it
     def applied(self, fact: Applied) -> None:
         """Look for leaks wherever an optimizer applies passes of more than one kind."""
         if not (owner := fact.update.owner):
@@ -132,7 +132,12 @@ def _kind(backward: Pass) -> tuple[Site, bool]:
 
 
 def _purpose(suspect: Pass, passes: tuple[Pass, ...], owner: OptimizerRecord) -> Purpose | None:
-    """Tell what else the suspect was for, or give `None` if it may be meant for `owner` like the other passes."""
+    """Tell what else the suspect was for, or give `None` if it may be meant for `owner` like the other passes.
+
+    A *consumer* of a `backward()` line is an optimizer that has applied its gradient, or `None` if the program used the
+    gradient by hand. A pass's `owners` are the optimizers whose leaves it reached. `feeds` has a pair (a, b) if the
+    output of a's model went into b's model.
+    """
     others = [backward for backward in passes if _kind(backward) != _kind(suspect)]
     if suspect.began.is_evaluating and others and not any(other.began.is_evaluating for other in others):
         repeats = sum(_kind(backward) == _kind(suspect) for backward in passes)

@@ -3,6 +3,9 @@
 Most such scalars are metrics. The signs of a forgotten loss are that it is added to the trained loss too late or on
 the side, or that nothing can ever read it. `Scalar` and `Scalars`, from `find_scalars.py`, describe the scalars of a
 few traced passes. A scalar's *results* are itself and all the scalars that were computed from it.
+
+`scalar.below` holds the autograd nodes just before a scalar, and `trace.reached` the nodes that a backward pass went
+through. Where the two overlap, the scalar comes from the same forward pass as a trained loss.
 """
 
 from __future__ import annotations
@@ -16,19 +19,25 @@ from gradwatch.model.trace import TensorId
 from gradwatch.rules.state.find_scalars import Scalar, Scalars
 
 _NODES_OF_A_PENALTY = 4
+"""A penalty on weights, such as `weight.pow(2).sum()`, takes at most this many autograd nodes."""
 _SUMS = ("add", "sub", "radd", "iadd", "rsub", "isub")
 _LOSS_FUNCTIONS = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 
 
 class Unused(NamedTuple):
-    """This tells what became of an unused loss. `unsure` means that it may as well be a metric."""
+    """This tells what became of an unused loss.
+
+    It is `dropped` if nothing can read it, and `overwritten` if a loop keeps only its last value. It is `added late` if
+    it is added to the trained loss after `backward()`, and `added aside` if it is added in time, but `backward()` is
+    not called on that sum. `unsure` means that it may as well be a metric.
+    """
 
     fate: Literal["dropped", "overwritten", "added late", "added aside", "unsure"]
     added_at: Site | None = None
 
 
 def fate_of_unused(made: Sequence[Scalar], trace: Scalars, has_all_sites: bool) -> Unused | None:
-    """Judge the scalars that one instruction made in one step, or give `None` if they are plainly no loss.
+    """Judge the scalars that one operation in the code made in one step, or give `None` if they are plainly no loss.
 
     `has_all_sites` says that every `backward()` line ran in the trace. Otherwise one that runs only on some steps, as
     a generator's does, may take a sum that looks unused.
@@ -46,20 +55,21 @@ def fate_of_unused(made: Sequence[Scalar], trace: Scalars, has_all_sites: bool) 
         if adds_nothing or not has_whole_loss:
             return Unused("unsure")
         return Unused("added late" if total.made_in >= used_in else "added aside", total.site)
-    # What an agent computes to choose an action comes from a forward pass of its own, and so is not near.
-    is_near = is_penalty(first, trace) or not first.below.isdisjoint(trace.reached)
-    is_like_loss = not is_metric and (first.operation.endswith(_LOSS_FUNCTIONS) or (is_near and is_weighted))
+    # This leaves out a scalar from a separate forward pass, as when a reinforcement learning agent picks an action.
+    is_from_training = is_penalty(first, trace) or not first.below.isdisjoint(trace.reached)
+    is_like_loss = not is_metric and (first.operation.endswith(_LOSS_FUNCTIONS) or (is_from_training and is_weighted))
     if _is_forgotten(results, trace):
         if is_like_loss or is_penalty(first, trace):
             return Unused("dropped")
-        return Unused("unsure") if is_near else None
+        return Unused("unsure") if is_from_training else None
+    # A dictionary that holds it together with a trained loss may be a dictionary of loss terms.
     is_among_terms = any(is_used([other]) for scalar in results for other in scalar.siblings)
     return Unused("unsure") if is_like_loss or is_among_terms else None
 
 
 def fate_of_partly_used(turns: Sequence[Scalar], trace: Scalars) -> Unused | None:
-    """Judge the scalars that one instruction made in the turns of a loop. They are overwritten if only the last is
-    kept.
+    """Judge the scalars that one operation in the code made in the turns of a loop. They are overwritten if only
+    the last is kept.
     """
     is_last_only = len(turns) > 1 and not is_used(turns[:-1]) and is_used(turns[-1:])
     return Unused("overwritten") if is_last_only and _is_forgotten(with_results(turns[:-1]), trace) else None
