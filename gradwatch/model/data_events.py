@@ -30,7 +30,7 @@ class WeightsSaved(NamedTuple):
 
 
 class EndTokenCounted(NamedTuple):
-    """This counts a tokenizer's end token in all the batches of one loader that were trained on so far."""
+    """This counts a tokenizer's end token in the first few hundred batches of one loader that were trained on."""
 
     site: Site
     token: int
