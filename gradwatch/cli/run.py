@@ -1,4 +1,7 @@
-"""This module implements `gradwatch run`: it runs a program under watch, and ends as the program would have alone.
+"""This module implements `gradwatch run`: it runs a program under watch, and reports on it.
+
+If the program fails, the process ends as the program would have alone. Otherwise `--fail-on` and `--write-baseline` can
+set the exit status. A *command* is a program that is not Python's to run in this process, such as a shell script.
 
 The dry runs of `gradwatch check` come here too. They hand their report over to the parent in place of printing it.
 """
@@ -84,7 +87,8 @@ def _is_ctrl_c(error: BaseException | None, status: int) -> bool:
 
 def _replace_old_report(plan: Plan) -> None:
     """Write an empty, incomplete report at once, so that a run which is killed early leaves no old report in place."""
-    ranks, world_size = (plan.rank[:1], plan.rank[1]) if plan.rank else ((), None)
+    rank, world_size = plan.rank or (None, None)
+    ranks = () if rank is None else (rank,)
     report = Report(complete=False, ranks=ranks, world_size=world_size, root=os.getcwd())
     try:
         plan.outputs.update(report)

@@ -1,8 +1,10 @@
-"""This module manages the scratch folder, where all processes of a dry run keep what their view of the files differs
-in.
+"""This module manages the scratch folder, which holds the changes that a dry run's processes make to files.
 
 `view.py` decides what goes there. The parent process fills the folder before the run, and cleans up from it afterwards.
 The folder's JSON goes through `json`, since this package may import only the standard library.
+
+A file's *signature* is its inode, size and modification time, so it changes when the file is written. A *native* writer
+is compiled code or a shell command, which goes around Python's file functions and so writes to the real disk.
 """
 
 from __future__ import annotations
@@ -29,7 +31,8 @@ class Scratch:
     - `files/` repeats the layout of the file system, with only the files that differ from the real ones;
     - `hidden/` has a mark for each real path that the program has removed in its view;
     - `to-remove/` has a mark for each new path on the real disk, which is to be removed at the end;
-    - `journal` has notes for the parent process, such as which files were changed.
+    - `journal` has notes for the parent process, such as which files were changed;
+    - `settings.json` has the settings that the parent process gave to `create`.
     """
 
     def __init__(self, root: str) -> None:
@@ -51,6 +54,7 @@ class Scratch:
         return dict(json.loads(real.read(self._settings) or b"{}"))
 
     def created_ns(self) -> int:
+        """Return when the scratch folder was made, by the file system's clock."""
         return real.stat(self._settings).st_mtime_ns
 
     def scratch_path(self, path: str) -> str:
@@ -140,6 +144,10 @@ class Scratch:
         mark = real.read(os.path.join(self._to_remove, _digest(path)))
         return None if mark is None else str(json.loads(mark)[1])
 
+    def is_made_by_program(self, path: str) -> bool:
+        """Did the program make this real path during the run? Such a path is marked for removal without a signature."""
+        return self.removal_signature(path) == ""
+
     def removals(self) -> dict[str, str]:
         """Return each path that is to be removed at the end, with its signature."""
         marks = (real.read(os.path.join(self._to_remove, name)) for name in real.names(self._to_remove))
@@ -160,7 +168,8 @@ class Scratch:
     def remove_new_files(self) -> list[str]:
         """Remove the real paths that are marked for it, and return those that have to stay.
 
-        A file without a mark may be another job's, so it stays, and so do the folders around it.
+        A file without a mark may be another job's, so it stays, and so do the folders around it. A path is skipped if a
+        folder above it has become a symbolic link, since it may now lead to one of the user's files.
         """
         left = []
         for path, signature in sorted(self.removals().items(), reverse=True):

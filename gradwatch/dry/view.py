@@ -8,9 +8,10 @@ replaced file functions in `functions.py` and `natives.py` call `View`, which fo
 - A new folder is real, with all that goes into it, so that native code can use it. It is removed at the end.
 - Caches and gradwatch's own outputs are written for real (see `exemptions.py`).
 
-A new file that is not too large also gets a real copy when it is closed, for native readers. It is made on the real
-disk in the first place if other programs may look for it: a temporary file, a lock, or any file of one rank among
-several. Both are removed at the end.
+Native code, such as a C extension, goes around Python's file functions and sees only the real disk. So a new file that
+is not too large also gets a real copy when it is closed. A new file is made on the real disk from the start if other
+programs may look for it: when `os.open` creates it with `O_EXCL`, as for temporary files and some locks, or when this
+process is one rank among several. All these real files are removed at the end.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class View:
         return lookup.locate(self.scratch, path, dir_fd, follow=follow)
 
     def is_surely_unchanged(self, path: Any) -> bool:
-        """Can the path be read as it is? This spares the look-up to most reads, and above all to imports."""
+        """Can the path be read as it is? If so, `locate` is not needed, which keeps reads and imports quick."""
         if type(path) is str and os.pardir not in path:
             for folder, scratch_folder in self._libraries:
                 if path.startswith(folder):
@@ -63,7 +64,7 @@ class View:
     def is_in_new_folder(self, path: str) -> bool:
         """Does the path lie below a real folder that the program has made during this run?"""
         while (folder := os.path.dirname(path)) != path:
-            if self.scratch.removal_signature(folder) == "":
+            if self.scratch.is_made_by_program(folder):
                 return True
             path = folder
         return False
@@ -80,9 +81,7 @@ class View:
         if entry.status and stat.S_IFMT(entry.status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             return True
         path = entry.path
-        return (
-            self.exemptions.is_exempt(path) or self.scratch.removal_signature(path) == "" or self.is_in_new_folder(path)
-        )
+        return self.exemptions.is_exempt(path) or self.scratch.is_made_by_program(path) or self.is_in_new_folder(path)
 
     def remove_at_end(self, entry: Entry) -> None:
         """Have a real path that the program is about to make removed at the end, unless it is exempt."""

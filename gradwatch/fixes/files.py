@@ -27,7 +27,7 @@ class File:
     def read(cls, path: str) -> File | None:
         """Read a file, or return `None` unless it is the user's own.
 
-        An installed package's file or a notebook's cell is not.
+        An installed package's file or a notebook's cell is not. A file that cannot be read or decoded gives `None` too.
         """
         real = Path(path).resolve()
         if {"site-packages", "dist-packages"} & set(real.parts):
@@ -43,6 +43,7 @@ class File:
 
     @property
     def sha256(self) -> str:
+        """An edit stores this hash, so that it is not applied to a file that has changed since."""
         return hashlib.sha256(self.data).hexdigest()
 
     def rewritten(self, text: str) -> bytes | None:

@@ -22,20 +22,23 @@ _K = TypeVar("_K")
 
 
 class NodeHooks(Generic[_K]):
-    """These hooks only read. A failure in one is raised by `remove`, so that it cannot break the pass."""
+    """These hooks only read. A failure in one turns them all off, and is raised by `remove`, after the pass."""
 
     def __init__(self, nodes: Iterable[tuple[_K, Node]], check: Callable[[_K, Grads, Grads], None]) -> None:
-        """Hook each node. `check` gets the node's key, the gradients that it made, and those it was given."""
+        """Have `check(key, grad_inputs, grad_outputs)` called after each node has run.
+
+        As in `Node.register_hook`, the node received `grad_outputs` and computed `grad_inputs` from them.
+        """
         self._check: Callable[[_K, Grads, Grads], None] | None = check
         self._failure: Exception | None = None
         self._handles = [node.register_hook(functools.partial(self._run, key)) for key, node in nodes]
 
     @unseen
-    def _run(self, key: _K, made: Grads, given: Grads) -> None:
+    def _run(self, key: _K, grad_inputs: Grads, grad_outputs: Grads) -> None:
         try:
             with private.without_torch_function():
                 if self._check:
-                    self._check(key, made, given)
+                    self._check(key, grad_inputs, grad_outputs)
         except own_failure() as error:
             self._failure, self._check = error, None
 

@@ -212,6 +212,21 @@ def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return tuple(table if isinstance(table, dict) else {} for table in tables)  # type: ignore[return-value]
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Give the parameters that are registered on the module itself, by name. A value may be `None`."""
+    return members(module)[0]
+
+
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    """Give the module's direct submodules, by name. A value may be `None`."""
+    return members(module)[1]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """Give the buffers that are registered on the module itself, by name. A value may be `None`."""
+    return members(module)[2]
+
+
 def has_storage(tensor: Tensor) -> bool:
     """A zero tensor of autograd's, or one that has escaped from `vmap`, has no memory to read."""
     return bool(torch._C._has_storage(tensor)) and not tensor._is_zerotensor()

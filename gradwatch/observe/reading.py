@@ -4,8 +4,8 @@ A read is reduced on the device, copied once without waiting, and followed by a 
 arrived. It gives a `Pending`. The CPU is a device whose values are ready at once, so no caller needs to ask where a
 tensor lives. The functions in the last group do wait.
 
-Samples, norms and scalars are read only from floating-point tensors that `values.readable` accepts. Any other gives
-`None`, and counts as finite and as not zero. `read` and `array` copy integers too.
+Samples, norms and scalars are read only from floating-point or complex tensors that `values.readable` accepts. Any
+other gives `None`, and counts as finite and as not zero. `read` and `array` copy integers too.
 """
 
 from __future__ import annotations
@@ -29,11 +29,13 @@ _T = TypeVar("_T")
 _U = TypeVar("_U")
 
 _MOST_JOINED = 256
+"""`squares` concatenates up to this many small tensors into one copy."""
 _MOST_APART = 8
 """Among so few tensors, joining the small ones saves nothing."""
 _LARGEST_JOINED = 1 << 12
 """On the CPU, tensors up to this size are summed quicker in one joined copy than one by one."""
 _LARGEST_DOTTED = 1 << 31
+"""`squares` uses `torch.dot` only on tensors with fewer elements than this."""
 _LARGEST_FOR_MAX_NORM = 256
 """Above this size, the CPU's `aminmax` is several times quicker than its infinity norm."""
 _NOT_IN_NUMPY = (torch.bfloat16, torch.float16)
@@ -135,7 +137,7 @@ def scalars(*given: object) -> Pending[list[Any]]:
     """Read tensors of one floating-point element. Anything else, or a tensor that cannot be read, gives `None`."""
     first = given[0]
     is_simple = len(given) == 1 and type(first) is Tensor and first.is_cpu and not first.ndim
-    if is_simple and not private.is_intercepted():  # a loss, on every pass
+    if is_simple and not private.is_intercepted():  # a shortcut for the loss, which is read on every backward pass
         number = first.item()  # type: ignore[attr-defined]
         return Pending([number if type(number) is float else None])
     arrays = read(list(map(values.readable_scalar, given)))
@@ -152,7 +154,7 @@ def samples(tensors: Sequence[Tensor], most: int = values.SAMPLE_SIZE) -> Pendin
 class Reduced:
     """This is one norm of each of some tensors, left on their devices until it is wanted. It keeps none of them alive.
 
-    Half precision is added up in single, and no temporary is as large as a tensor.
+    The norms of float16 and bfloat16 tensors are summed in float32, and no temporary is as large as a tensor.
     """
 
     def __init__(self, tensors: Sequence[Tensor], order: float = math.inf) -> None:
@@ -188,7 +190,7 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 
 def norms(tensors: Sequence[Tensor]) -> Pending[list[Any]]:
-    """Read each tensor's 2-norm, or `None` where it cannot be read. Squares can leave the range of their type."""
+    """Read each tensor's 2-norm, or `None` where it cannot be read. It may overflow to inf or underflow to 0."""
     return Reduced(tensors, 2).read()
 
 
@@ -206,8 +208,8 @@ def are_zero(tensors: Sequence[Tensor]) -> Pending[list[bool]]:
 def squares(tensors: Sequence[Tensor]) -> Pending[list[Any]]:
     """Read numbers whose sum is the square of the tensors' joint norm, with `None` for a tensor that cannot be read.
 
-    A result that has to travel has one number for each tensor. One that is ready at once may have fewer. The numbers
-    are finite only if every element is, but finite elements can overflow too.
+    Tensors on an accelerator give one number each. On the CPU, small tensors are concatenated, so there may be fewer.
+    The numbers are finite only if every element is, but finite elements can overflow too.
     """
     if set(map(type, tensors)) == _ONLY_TENSORS and tensors[0].is_cpu and not private.is_intercepted():
         try:
@@ -242,11 +244,11 @@ def is_on_host(tensor: Tensor) -> bool:
 
 
 def scalar_at_hand(tensor: Tensor) -> float | None:
-    """Give a scalar whose value is needed now or never: `None` where it would have to come from a device."""
+    """Give the value of a scalar on the CPU. On another device, give `None` rather than wait for it."""
     return scalar(tensor) if tensor.is_cpu else None
 
 
-# The functions below wait for the device. They are for rare moments, such as a NaN, a question or a recorded step.
+# The functions below wait for the device. They are for rare moments, such as a NaN or a recorded step.
 
 
 def scalar(tensor: object) -> float | None:

@@ -36,7 +36,10 @@ class _Console(Console):
 
 
 def _segments(console: Console, report: ReportData, tensors: bool, parameters: bool) -> Iterator[Segment]:
-    """Lay the report out in the console's width, with no spaces at the ends of its lines."""
+    """Lay the report out in the console's width, with no spaces at the ends of its lines.
+
+    A pipe or a file gets 80 columns unless `COLUMNS` is set, and no report gets fewer than 40.
+    """
     if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = 80
     console.width = max(console.width, 40)
@@ -65,7 +68,7 @@ def render(report: ReportData, stream: TextIO, *, tensors: bool = False, paramet
 def render_findings(findings: Sequence[Finding], root: str, stream: TextIO) -> str:
     """Return the details of these findings alone, without the table and the closing lines."""
     console = _console(stream)
-    details = FindingText(root, console.width, console.options.ascii_only, False)
+    details = FindingText(root, console.width, console.options.ascii_only, with_internals=False)
     with console.capture() as capture:
         console.print(Group(*(line for finding in findings for line in details.lines(finding))))
     return "".join(line.rstrip() + "\n" for line in capture.get().replace(UNBREAKABLE_SPACE, " ").splitlines())
@@ -75,12 +78,16 @@ def print_to_terminal(report: ReportData, stream: TextIO, *, tensors: bool = Fal
     """Have rich write the report itself. An old Windows console takes its colours through calls, not escapes."""
     console = _console(stream)
     segments = _segments(console, report, tensors, parameters)
-    fit = [segment._replace(text=wording.encodable(segment.text, stream)) for segment in segments]
-    console.print(Segments(fit), end="", crop=False)
+    encodable = [segment._replace(text=wording.encodable(segment.text, stream)) for segment in segments]
+    console.print(Segments(encodable), end="", crop=False)
 
 
 def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool, width: int) -> RenderableType:
-    """Put together the table, each finding's details, the ledger and the tree if asked for, and the verdict."""
+    """Put the whole report together.
+
+    The table of findings and their details come first, then the ledger and the parameter tree if they are asked for.
+    The experiments, caveats and verdict follow, and last the curves, the spikes and NaNs, and the data that was seen.
+    """
     parts: list[RenderableType] = []
     findings, details = wording.by_severity(report.findings), FindingText(report.root, width, is_ascii, tensors)
     if findings:
@@ -173,13 +180,14 @@ def _cells(finding: Finding, root: str) -> dict[str, Text]:
     where = plain(wording.place(finding.location, root, brief=True))
     if finding.ranks:
         where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
+    # Only a sampled check sets `last_well`, which is the last step at which that check passed.
     is_exact = finding.last_well is None
-    is_dated = is_exact or finding.last_well == finding.first_step - 1
+    is_first_step_known = is_exact or finding.last_well == finding.first_step - 1
     return {
         "severity": Text(finding.severity, SEVERITY_STYLES[finding.severity]),
         "rule": plain(finding.rule),
         "tensors": plain(wording.tensor_label(finding), "cyan"),
-        "step": Text(f"{finding.first_step:,}" if is_dated else f"by {finding.first_step:,}"),
+        "step": Text(f"{finding.first_step:,}" if is_first_step_known else f"by {finding.first_step:,}"),
         "count": Text(f"{finding.count:,}" if is_exact else f"{finding.count:,}+"),
         "location": where,
     }

@@ -25,7 +25,10 @@ _UNKNOWN = "<unknown>"
 
 @dataclass(frozen=True, order=True)
 class Accepted:
-    """An entry accepts a rule for one tensor in one file, up to a severity. With no line number, it outlasts edits."""
+    """An entry accepts a rule for one tensor in one file, up to a severity.
+
+    It holds no line number, so it still matches after the file has been edited.
+    """
 
     rule: str
     severity: Severity
@@ -82,7 +85,7 @@ def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
     """Write a sorted line for each entry, so that a diff of the file can be reviewed. Returns how many there are."""
     folder = folder_of(path)
     placed = (replace(entry, file=entry.file and portable(entry.file, folder)) for entry in accepted)
-    # Of two entries for one rule, tensor and file, the more severe accepts both findings.
+    # Of two entries for one rule, tensor and file, the more severe accepts both findings. It comes last, and wins.
     by_severity = sorted(placed, key=lambda entry: -SEVERITIES.index(entry.severity))
     kept = sorted({str(entry): entry for entry in by_severity}.values(), key=str)
     lines = ",".join(

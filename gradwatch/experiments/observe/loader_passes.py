@@ -163,11 +163,11 @@ class LoaderPasses(Probe):
     def _calling(self, module: nn.Module, inputs: object) -> None:
         """Note that the latest pass evaluates a trained module, if that runs in eval mode or without a gradient."""
         if self._latest and not (module.training and torch.is_grad_enabled()):
-            parameters = filter(private.is_given, private.members(module)[0].values())
+            parameters = filter(private.is_given, private.own_parameters(module).values())
             for tracked in filter(None, map(self.observer.registry.find, parameters)):
                 if tracked.is_stepped or tracked.updated_at:
                     self._latest.evaluates.add(tracked.owner)
-                    adapts = module.training and private.members(module)[2].get("running_mean") is not None
+                    adapts = module.training and private.own_buffers(module).get("running_mean") is not None
                     self._latest.only_predicts &= not (adapts or torch.is_grad_enabled())
 
     def before_backward(self, running: RunningPass) -> None:

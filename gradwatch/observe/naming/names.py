@@ -49,7 +49,7 @@ class Family:
     def _count_attributes(self) -> int:
         holders: list[object] = list(modules := self.living())
         for module in modules:
-            holders += private.members(module)[0].values()
+            holders += private.own_parameters(module).values()
         return sum(map(len, map(vars, filter(private.is_given, holders))))
 
     def has_new_attributes(self) -> bool:

@@ -107,7 +107,7 @@ class Buffers(Probe):
             self._families[family] = None
             for module in family.living():
                 if len(self._buffers) < _MOST_BUFFERS:
-                    for name in private.members(module)[2]:
+                    for name in private.own_buffers(module):
                         known = self._buffers.get((id(module), name))
                         if known is None or known.module() is not module:
                             is_statistic = isinstance(module, private.NORM) and name in ("running_mean", "running_var")
@@ -120,7 +120,7 @@ class Buffers(Probe):
         for key, watched in list(self._buffers.items()):
             if (module := watched.module()) is None:
                 del self._buffers[key]
-            elif not watched.is_mask and _is_checked(tensor := private.members(module)[2].get(watched.name)):
+            elif not watched.is_mask and _is_checked(tensor := private.own_buffers(module).get(watched.name)):
                 pairs.append((watched, tensor))
         return pairs
 

@@ -124,7 +124,7 @@ class Modes(Probe):
         self._listen(known, site, frame)
 
     def _first_stepped(self, module: nn.Module) -> TrackedLeaf | None:
-        tensors = (tensor for part in private.submodules(module) for tensor in private.members(part)[0].values())
+        tensors = (tensor for part in private.submodules(module) for tensor in private.own_parameters(part).values())
         found = map(self.observer.registry.leaves.get, map(id, tensors))
         return next((tracked for tracked in found if tracked and tracked.is_stepped), None)
 
@@ -225,7 +225,7 @@ class Modes(Probe):
         tracked: dict[TrackedLeaf, None] = {}
         layers: dict[str, None] = {}
         for part in _in_order(module):
-            tracked |= {reached[key]: None for key in map(id, private.members(part)[0].values()) if key in reached}
+            tracked |= {reached[key]: None for key in map(id, private.own_parameters(part).values()) if key in reached}
             if tracked and not vars(part).get("training") and _has_modes(part):
                 layers[type(part).__name__] = None
         first, latest = (self._lines.get(site, _Line()) for site in (known.first_site, known.site))
@@ -267,7 +267,7 @@ def _in_order(module: nn.Module) -> list[nn.Module]:
     while waiting:
         if (current := waiting.pop()) is not None and id(current) not in found:
             found[id(current)] = current
-            waiting += reversed(private.members(current)[1].values())
+            waiting += reversed(private.own_children(current).values())
     return list(found.values())
 
 
@@ -279,7 +279,7 @@ def _affected_layers(module: nn.Module) -> tuple[str, ...]:
     """Name the layers that eval mode changes, or none where the module is such a layer itself, which is how one is
     frozen on purpose."""
     layers = (child for child in private.submodules(module) if vars(child).get("training") and _has_modes(child))
-    is_layer = not private.members(module)[1] and type(module).__module__.startswith("torch.")
+    is_layer = not private.own_children(module) and type(module).__module__.startswith("torch.")
     return () if is_layer else tuple(dict.fromkeys(type(layer).__name__ for layer in layers))
 
 

@@ -168,7 +168,7 @@ class Statistics(Probe):
 
 
 def _running_mean(layer: nn.Module) -> Tensor | None:
-    return private.members(layer)[2].get("running_mean")
+    return private.own_buffers(layer).get("running_mean")
 
 
 def _batches_of(graph: Graph) -> Pending[frozenset[Digest]]:

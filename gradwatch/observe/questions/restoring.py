@@ -23,7 +23,7 @@ def restoring_state() -> Iterator[None]:
         with private.without_torch_function():
             if id(called) not in saved:
                 for module in private.submodules(called):
-                    buffers = private.members(module)[2].items()
+                    buffers = private.own_buffers(module).items()
                     copies = {name: (x, _copy(x)) for name, x in buffers if not nn.parameter.is_lazy(x)}
                     saved.setdefault(id(module), (module, copies))
 
@@ -33,7 +33,7 @@ def restoring_state() -> Iterator[None]:
     finally:
         for module, copies in saved.values():
             for name, (buffer, copy) in copies.items():
-                private.members(module)[2][name] = buffer
+                private.own_buffers(module)[name] = buffer
                 if buffer is not None and copy is not None and buffer.shape == copy.shape:
                     private.DATA.__get__(buffer).copy_(copy)
 

@@ -66,10 +66,12 @@ class ZeroCheck:
                         self._saved.append((place, known.id if known else None))
                         yield tensor.logical_not() if is_filled else tensor
 
-    def _measure(self, place: int, made: Grads, given: Grads) -> None:
-        inflow = [grad for grad in given if grad is not None]
+    def _measure(self, place: int, grad_inputs: Grads, grad_outputs: Grads) -> None:
+        inflow = [grad for grad in grad_outputs if grad is not None]
         edges = [
-            (child, grad) for child, grad in zip(self._edges[place], made) if child is not None and grad is not None
+            (child, grad)
+            for child, grad in zip(self._edges[place], grad_inputs)
+            if child is not None and grad is not None
         ]
         sizes = Reduced([*inflow, *(grad for _, grad in edges)])
         self._sizes.append((place, len(inflow), [child for child, _ in edges], sizes))

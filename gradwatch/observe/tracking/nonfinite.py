@@ -93,11 +93,13 @@ class BackwardCheck:
         self._held_size = 0
         self._hooks = NodeHooks(((at, graph.nodes[at]) for at in indices), self._collect)
 
-    def _collect(self, index: int, made: Grads, given: Grads) -> None:
-        inputs, outputs = ([x for x in grads if x is not None and not x.is_nested] for grads in (given, made))
-        self._calls.append((index, len(inputs), list(map(Tensor.size, outputs))))
-        self._held += inputs + outputs
-        self._held_size += sum(map(Tensor.numel, inputs + outputs))
+    def _collect(self, index: int, grad_inputs: Grads, grad_outputs: Grads) -> None:
+        received, computed = (
+            [x for x in grads if x is not None and not x.is_nested] for grads in (grad_outputs, grad_inputs)
+        )
+        self._calls.append((index, len(received), list(map(Tensor.size, computed))))
+        self._held += received + computed
+        self._held_size += sum(map(Tensor.numel, received + computed))
         if self._held_size > _MOST_HELD:
             self._reduce()
 

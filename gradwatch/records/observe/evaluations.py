@@ -119,7 +119,7 @@ class EvaluationAndSaveLog:
         if (evaluation := self._recent.get((id(module), site))) is None:
             if not outputs or len(self._recent) >= _MOST_BETWEEN_UPDATES:
                 return
-            if not any(private.members(part)[0] for part in private.submodules(module)):
+            if not any(private.own_parameters(part) for part in private.submodules(module)):
                 return  # without weights it is no model, and its output may be a sample
             about = weakref.ref(module), type(module).__name__, site, vars(module).get("training") is True
             evaluation = self._recent[id(module), site] = _Evaluation(*about, sums=list(map(_Sum, outputs)))

@@ -26,13 +26,13 @@ class Member(NamedTuple):
     tensor: Tensor
     kind: Literal["parameter", "buffer"]
     slot: tuple[int, str]
-    """This is the `id` of its module, and its attribute."""
+    """This tells where it is registered: the `id` of its module, and its attribute's name there."""
 
 
 def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield a module's own persistent buffers. The others are caches, whose size may depend on the batches so far."""
     unsaved = private.unsaved_buffers(module)
-    for name, buffer in list(private.members(module)[2].items()):
+    for name, buffer in list(private.own_buffers(module).items()):
         if isinstance(buffer, Tensor) and name not in unsaved:
             yield name, buffer
 
@@ -48,26 +48,28 @@ class Models:
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
     def find(self, frame: FrameType, wanted: Sequence[Tensor], called: list[nn.Module], only_used: bool) -> None:
-        """Search the variables of the stack at `frame` for models, above all for the `wanted` tensors and `called`
-        modules.
+        """Search the variables of the stack at `frame` for models, and replace those found earlier.
 
-        `only_used` leaves out the models that have none of those, which another thread may be training.
+        The search widens to libraries' frames and the `called` modules while a `wanted` tensor is missing. `only_used`
+        leaves out the models with no wanted tensor and no called module, which another thread may be training. Of two
+        models with the same name, the second gets the suffix `#2`.
         """
         survey = search.survey(stack(frame), self._given, wanted, called)
         used = set(map(id, called)) | {id(held.module) for x in wanted if (held := survey.tensors.get(id(x)))}
         self._modules = {}
         roots: set[str] = set()
-        for family in survey.modules.values():
-            if only_used and used.isdisjoint(map(id, family)):
+        for model_modules in survey.modules.values():
+            if only_used and used.isdisjoint(map(id, model_modules)):
                 continue
-            root = survey.module_names[id(family[0])][1]
+            _, root = survey.module_names[id(model_modules[0])]
             unique, copies = root, 1
             while unique in roots:
                 copies += 1
                 unique = f"{root}#{copies}"
             roots.add(unique)
-            for module in family:
-                name = unique + survey.module_names[id(module)][1][len(root) :]
+            for module in model_modules:
+                _, path = survey.module_names[id(module)]
+                name = unique + path[len(root) :]
                 self._modules[id(module)] = weakref.ref(module), storable(name)
 
     @property
@@ -80,12 +82,15 @@ class Models:
         return name if ref and ref() is module else None
 
     def members(self) -> dict[int, Member]:
-        """Return all parameters and persistent buffers by the tensor's `id`, so that a tied weight comes once."""
+        """Return all parameters and persistent buffers by the tensor's `id`, so that a tied weight comes once.
+
+        The buffers of a `ScriptModule` are left out.
+        """
         found: dict[int, Member] = {}
         for key, (ref, path) in self._modules.items():
             if (module := ref()) is None:
                 continue
-            for name, tensor in list(private.members(module)[0].items()):
+            for name, tensor in list(private.own_parameters(module).items()):
                 if isinstance(tensor, Tensor):
                     found.setdefault(id(tensor), Member(f"{path}.{name}", tensor, "parameter", (key, name)))
             for name, tensor in saved_buffers(module):

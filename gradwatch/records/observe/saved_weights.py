@@ -60,7 +60,7 @@ def _items(key: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, nn.Module):
         for module in private.submodules(value):
-            yield from private.members(module)[0].items()
+            yield from private.own_parameters(module).items()
             yield from saved_buffers(module)
     elif depth and issubclass(kind, dict) and not dict.__contains__(value, "param_groups"):
         for name, member in list(islice(items_of(value) or (), _MOST_ITEMS)):

@@ -4,6 +4,10 @@
 and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A review holds back the
 drafts that are not due yet, and drops those that `causes.py` calls symptoms. A rule that raises is retired with all
 that it has found, and the others go on.
+
+The *ledger* keeps the history of each tensor's backward passes, clears and updates. From the events it derives *facts*,
+such as that an update has applied a gradient, and the rules hear those too (see `ledger/facts.py`). A fact is *routine*
+if it comes from an ordinary training step. A handler can ask to be skipped for events and for routine facts.
 """
 
 from __future__ import annotations
@@ -39,7 +43,11 @@ class Runner:
         on_request: Callable[[Request], None],
         on_failure: Callable[[Exception, str], None],
     ) -> None:
-        """`on_request` takes a rule's request for a measurement, and `on_failure` an exception with what it cost."""
+        """Make one rule of each class in `kinds`.
+
+        `on_request` is called with a rule's request for a measurement. `on_failure` is called with the exception of a
+        rule that raised, and a phrase that names the rule.
+        """
         self.ledger = Ledger(self._judge)
         self.request = on_request
         self.has_news = False
@@ -74,10 +82,11 @@ class Runner:
         """Tell the rules of an event, and then the ledger, so that the rules still see the state before it."""
         if (kind := type(event)) in self._routine:
             self._judge(event, is_routine=True)
-        if book := self.ledger.handlers.get(kind):
-            book(event)
+        if update_ledger := self.ledger.handlers.get(kind):
+            update_ledger(event)
 
     def keep_history(self, leaves: Iterable[Leaf]) -> None:
+        """Keep the history of these tensors around this moment, which a long run would otherwise drop."""
         for cohort in self.ledger.cohorts.containing(leaves):
             cohort.history.pin()
 
@@ -106,7 +115,11 @@ class Runner:
         self._on_failure(error, f"the rule `{rule.name}`")
 
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
-        """Give what to report now, or with `is_final` what to report if the run ends here."""
+        """Give what to report now, or with `is_final` what to report if the run ends here.
+
+        A draft is due once its fault has happened `draft.patience` times, or `draft.least` times at the end of the run.
+        `is_cut_short` tells that the run was stopped from outside, so that what has not happened might yet have.
+        """
         if is_final:
             self.ledger.finish()
         self.ledger.course.fold(is_final)
@@ -123,7 +136,7 @@ class Runner:
         return _results(due, due)
 
     def _all_drafts(self, is_cut_short: bool) -> list[tuple[Rule, Draft]]:
-        """Collect each rule's recorded drafts that still stand, and its verdicts."""
+        """Collect each rule's recorded drafts that still hold, and those that it works out afresh at each review."""
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:
             try:
