@@ -1,7 +1,7 @@
 """This module writes the files that `--json`, `--html`, `--sarif` and `--write-baseline` ask for, and picks the exit
 status.
 
-`run`, `check` and `show` use it, and `fix` asks it what a status means. The program's own failing status comes first.
+`run`, `check` and `show` use it, and `fix` shares its statuses. The program's own failing status comes first.
 Otherwise the status is 3 for findings at or above `--fail-on`. With `--fail-on` or in `check`, it is 4 if gradwatch
 itself failed or saw no training. With `--write-baseline` findings do not count, but a run that failed or was not
 checked in full gets no baseline, and a status other than 0.

@@ -32,15 +32,18 @@ class Purpose(str, enum.Enum):
     """This is what a forward trace is requested for. It decides how long the trace runs, and which details it has."""
 
     CUTS = "cuts"
-    """Trace one whole step of the optimizer of each of these leaves."""
+    """Find where the graph was cut, as by `detach()`, between the requested leaves and the loss. The trace covers one
+    whole step of each leaf's optimizer."""
     TERMS = "terms"
-    """Note what is added to tensors with a graph."""
+    """Find terms of the loss that have no gradient. The trace notes what is added to tensors with a graph."""
     DROPPED_UPDATES = "dropped updates"
-    """Trace through the optimizers' steps too."""
+    """Find updates that are computed but never reach a parameter. The trace covers the optimizers' steps too."""
     ZEROS = "zeros"
-    """Note which tensors, and which gradients on the way to these leaves, are all zeros."""
+    """Find why the requested leaves get zero gradients. The trace notes which tensors, and which gradients on the way
+    to those leaves, are all zeros."""
     SCALARS = "scalars"
-    """Note where each scalar with a graph comes from, and what holds it."""
+    """Find losses that no backward pass uses. The trace notes where each scalar with a graph comes from, and what holds
+    it."""
     STATISTICS = "statistics"
     """Trace the batches that go through a BatchNorm layer between two backward passes."""
     EVAL_MODE = "eval mode"
@@ -48,7 +51,7 @@ class Purpose(str, enum.Enum):
     LINES = "lines"
     """Note only the line of each node, even in a graph that looks like one whose lines are known."""
     WRITES = "writes"
-    """Note the lines that write to these leaves. It needs no operations, and is answered by `Overwritten`."""
+    """Note the lines that write to the requested leaves. It needs no operations, and is answered by `Overwritten`."""
 
 
 class Value(Struct, frozen=True, gc=False):
@@ -151,8 +154,10 @@ class Held(Struct, frozen=True):
     loads: int = 0
     """This tells how many places in the function fetch the variable."""
     returned: frozenset[TensorId] = frozenset()
+    """These are the scalars that the function returns."""
     is_in_empty_function: bool = False
-    """This tells whether the function names nothing at all, as does the logger of a rank that keeps quiet."""
+    """This tells whether the function uses no global or attribute and returns no scalar, like a logging function whose
+    body is `pass` on all ranks but one."""
 
 
 class Backward(Struct, frozen=True):
@@ -184,6 +189,7 @@ class StepTraced(Struct, frozen=True):
 
     leaves: Leaves
     skipped: frozenset[Leaf]
+    """These are the leaves that the optimizer's step skipped, or all of `leaves` if the trace ended before a step."""
 
 
 class EvalCalled(Struct, frozen=True):
@@ -213,7 +219,8 @@ class ExtraBatches(Struct):
     layer: str
     batches: int
     passes: int
-    """The layer took in `batches` extra batches after this many backward passes."""
+    """The layer took in `batches` extra batches this many backward passes after the previous extra ones. It is 0 where
+    that is not known."""
     digest: Digest | None = None
     """This is a digest of the running mean."""
     trained_on: frozenset[Digest] | None = None
@@ -230,9 +237,9 @@ class ForwardTrace(NamedTuple):
     purpose: Purpose
     records: Sequence[Record]
     start: int
-    """This is the place of the first record for this purpose. Earlier ones were made for another."""
+    """This is the index of the first record for this purpose. Earlier ones were made for another."""
     freed_at: Mapping[TensorId, int]
-    """For each tensor that has died, this has the place of the first record after its death."""
+    """For each tensor that has died, this has the index of the first record after its death."""
     asked: frozenset[Leaf]
     """These are the leaves that the request was about."""
     trained: Leaves
@@ -246,6 +253,6 @@ class ForwardTrace(NamedTuple):
     def operations(self) -> Iterator[Operation]:
         return (record for record in self.own_records() if isinstance(record, Operation))
 
-    def is_alive(self, tensor: TensorId, place: int) -> bool:
+    def is_alive(self, tensor: TensorId, index: int) -> bool:
         """Tell whether the tensor was still alive when the record at this index was made."""
-        return self.freed_at.get(tensor, place + 1) > place
+        return self.freed_at.get(tensor, index + 1) > index

@@ -14,7 +14,9 @@ import numpy as np
 _MOST_COLUMNS = 256
 """Rows of up to this many elements are compared element by element too."""
 _FEWEST_EARLIER = 32
+"""With fewer earlier rows than this, their lowest and highest values are not trusted as the range."""
 _USUALLY_FINITE = 0.9
+"""A NaN or infinity marks a row only if at least this share of the earlier rows have none."""
 
 
 class Scores(NamedTuple):
@@ -25,7 +27,10 @@ class Scores(NamedTuple):
 
 
 def scores(rows: Any, earlier: Sequence[Any]) -> Scores:
-    """Take matrices with one row for each sample. Their widths may differ, as those of padded sequences do."""
+    """Score each row of the batch `rows` against the `earlier` batches.
+
+    Each batch is a matrix with one row for each sample. Their widths may differ, as those of padded sequences do.
+    """
     by_column = rows.shape[1] <= _MOST_COLUMNS and all(other.shape[1] == rows.shape[1] for other in earlier)
     features, *before = (_features(matrix, by_column) for matrix in (rows, *earlier))
     is_finite = np.concatenate([np.isfinite(matrix).all(1) for matrix in (rows, *earlier)])
@@ -33,7 +38,7 @@ def scores(rows: Any, earlier: Sequence[Any]) -> Scores:
     if sum(map(len, before)) >= _FEWEST_EARLIER:
         reference = np.concatenate(before)
         low, high = reference.min(0), reference.max(0)
-    else:  # the batch has to be its own measure
+    else:  # take the middle 70% of all rows, and widen that range by its own width on each side
         low, high = np.quantile(np.concatenate([features, *before]), (0.15, 0.85), axis=0)
         low, high = low - (high - low), high + (high - low)
     width = np.where(high > low, high - low, np.maximum(np.abs(high), 1.0))

@@ -38,11 +38,11 @@ def restart_with_hash_seed(seed: int) -> None:
     is_script = os.path.basename(sys.argv[0]).removesuffix(".exe") == "gradwatch"
     if (env := with_hash_seed(seed)) is None or not (is_module or is_script):
         return
-    count = len(sys.argv) - 1
-    if sys.orig_argv[-count:] != sys.argv[1:]:  # another program is running the command inside itself
+    argument_count = len(sys.argv) - 1
+    if sys.orig_argv[-argument_count:] != sys.argv[1:]:  # another program is running the command inside itself
         return
     command = [sys.executable, *sys.orig_argv[1:]]
-    if sys.platform == "win32":  # It has no `exec` that keeps the process, and sends Ctrl-C to the child too.
+    if sys.platform == "win32":  # Windows cannot replace a process, so wait for a child, which gets Ctrl-C itself.
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command, env=env))
     os.execve(sys.executable, command, env)

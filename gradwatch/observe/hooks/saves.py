@@ -1,4 +1,8 @@
-"""This module wraps the functions through which `torch.save` and safetensors write, and tells `observe/saves.py`."""
+"""This module wraps the functions through which `torch.save` and safetensors write.
+
+Just before each save, it hands what is being saved to `observe/saves.py`. That serves the rule `unsaved-param`, which
+reports trained parameters that no checkpoint holds, and `--record`.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,12 @@ from gradwatch.observe.patching import Patches
 
 _SAFETENSORS = "safetensors.torch"
 _SAFETENSORS_INNER = ("_flatten", "_flatten_as_ptr")
-"""Each version's `save` and `save_file` look one of these up, so it is heard whichever way those were imported."""
+"""In each version of safetensors, `save` and `save_file` call one of these. Wrapping these catches a save even where
+the program imported `save_file` by name before the wrapping."""
 
 
 def _saving(frame: FrameType, content: object, *_: Any, **__: Any) -> None:
+    """Tell each observer that the function running in `frame` is about to write `content`."""
     for observer in DISPATCHER.observers:
         DISPATCHER.call(observer, observer.saves.saving, content, frame)
 
@@ -28,7 +34,7 @@ def install(patches: Patches) -> None:
 
 
 def follow_safetensors(patches: Patches) -> None:
-    """Wrap safetensors if the program has imported it by now."""
+    """Wrap safetensors if the program has imported it by now. It is called again after a later import."""
     module = sys.modules.get(_SAFETENSORS)
     for name in _SAFETENSORS_INNER:
         if (function := getattr(module, name, None)) and not hasattr(function, "__wrapped__"):

@@ -70,7 +70,7 @@ class LoadedWeights:
         skipped: dict[str, tuple[Leaf, Size]] = {}
         for name, tensor in parameters.items():
             self._involved[tracked := self._registry.note(tensor)] = None
-            if name in absent or _is_own(tensor, dict.get(state, name) if isinstance(state, dict) else None):
+            if name in absent or _shares_memory(tensor, dict.get(state, name) if isinstance(state, dict) else None):
                 tracked.leaf.name = tracked.leaf.name or name
                 skipped[name] = tracked.leaf, tuple(tensor.shape)
             else:
@@ -114,7 +114,10 @@ def is_checkpoint(content: object) -> TypeGuard[dict[Any, Any]]:
 
 
 def may_hide_weights(content: object, is_sampled: bool) -> bool:
-    """Tell whether what `torch.load` gave may hold weights of which no sample was taken."""
+    """Tell whether what `torch.load` gave may hold weights of which no sample was taken.
+
+    `is_sampled` says whether its tensors were sampled. An object of an unknown class may hold weights either way.
+    """
     known = (*_PLAIN, Tensor) if is_sampled else _PLAIN
     found = list(islice(_contents(content), _MOST_TENSORS))
     return len(found) == _MOST_TENSORS or not all(issubclass(type(item), known) for item in found)
@@ -167,8 +170,8 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return found
 
 
-def _is_own(tensor: Tensor, given: object) -> bool:
-    """Tell whether the tensor was loaded with itself, as from its module's own `state_dict()`."""
+def _shares_memory(tensor: Tensor, given: object) -> bool:
+    """Tell whether `given` is another tensor over the same memory, as in the module's own `state_dict()`."""
     is_comparable = isinstance(given, Tensor) and values.is_ordinary(given) and values.is_ordinary(tensor)
     return is_comparable and given is not tensor and given.data_ptr() == tensor.data_ptr() != 0  # type: ignore[attr-defined]
 

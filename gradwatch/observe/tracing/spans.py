@@ -18,6 +18,7 @@ from torch import nn
 from gradwatch.model.subjects import Site
 
 _MOST_SHARED = 1 << 17
+"""Once this many numbers are known to be used by several threads, no more are noted."""
 _FIRST_SPANS = 1024
 """This many of the earliest spans are kept for good, since a tensor that is made with the model lasts as long."""
 _start_of = attrgetter("start")
@@ -48,11 +49,14 @@ class Spans(list[Span]):
         return self[index] if is_traced and number not in self._shared else None
 
     def note_graph(self, numbers: Sequence[int]) -> None:
-        """Look for numbers that two of a graph's nodes have. Several threads have made those, so they tell no line."""
+        """Look for numbers that two of a graph's nodes have. Those come from several threads, so `find` skips them."""
         if len(self._shared) < _MOST_SHARED:
             self._shared.update(number for number, count in Counter(numbers).items() if count > 1)
 
     def forget_before(self, number: int) -> None:
-        """Drop most of the spans before this sequence number, so that memory stays flat."""
+        """Drop most of the spans before this sequence number, so that memory stays flat.
+
+        The earliest `_FIRST_SPANS` stay, and as many just before the number. The rest go once they are more than that.
+        """
         if (last := bisect.bisect_left(self, number, key=_start_of) - _FIRST_SPANS) > 2 * _FIRST_SPANS:
             del self[_FIRST_SPANS:last]

@@ -15,7 +15,8 @@ from gradwatch.rules.common.queries import percent
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
 _FROM_FINITE_VALUES = ("forward", "backward", "overflow", "empty")
-"""In these phases an operation makes a NaN of its own, and does not just pass one on."""
+"""With these kinds of cause, an operation makes a NaN of its own, and does not just pass one on. "empty" stands for the
+mean of no elements."""
 
 
 class NonfiniteGrad(Rule):
@@ -81,15 +82,15 @@ class NonfiniteGrad(Rule):
         step, cause = event.step, event.origin
         advice = "lower the learning rate" if self.ledger.clips else "lower the learning rate or clip the gradient"
         advice += ", and skip the step when it is not finite"
-        carried = "`.grad` is not finite after this pass; the operation at fault is not known"
+        backward_text = "`.grad` is not finite after this pass; the operation at fault is not known"
         lines, values = [], []
         if cause:
             lines = [made := nonfinite.made(cause, step)]
-            is_placed = bool(cause.origin.site.line)
-            carried = "backward carries that into `.grad`" if is_placed else f"{made.text}; its line is not known"
+            has_line = bool(cause.origin.site.line)
+            backward_text = "backward carries that into `.grad`" if has_line else f"{made.text}; its line is not known"
             advice, values = nonfinite.advice(cause, advice), nonfinite.values(cause)
         lines += [
-            TraceLine("backward", carried, event.backward, step),
+            TraceLine("backward", backward_text, event.backward, step),
             TraceLine("update", "the update applies it", event.site, step),
         ]
         site = next((line.site for line in lines if line.site and line.site.line), event.site)

@@ -2,6 +2,9 @@
 
 Many faults can be checked only on sampled steps. A streak tells how many checks in a row have seen one, since when, and
 the last step that was fine, which become a finding's `count`, `first_step` and `last_well`.
+
+A *moment* is any value that says when a check was made, such as the number of a backward pass. Of several checks in a
+row that give the same moment, only the first counts.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ class Streak:
     times_fine: int = 0
     """Unlike `count`, these two cover all the checks."""
     _moment: object = None
+    """This is the moment of the latest check that counted."""
 
     def mark_seen(self, step: int, moment: object = None) -> bool:
         """Note the fault, and tell whether that counted. Checks that give the same `moment` count as one."""

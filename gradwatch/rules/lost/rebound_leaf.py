@@ -62,7 +62,7 @@ class ReboundLeaf(Rule):
         +         w = w - 0.1 * w.grad
     """
     limits = """
-        It speaks once the program trips over the new tensor, since making it a trainable leaf again is a correct
+        It reports once the program trips over the new tensor, since making it a trainable leaf again is a correct
         functional update. It follows a few dozen leaves that variables, attributes, lists or dicts hold.
     """
     evidence = """

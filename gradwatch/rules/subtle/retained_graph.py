@@ -45,7 +45,7 @@ class RetainedGraph(Rule):
         +     total += loss
     """
     limits = """
-        It speaks once a few dozen passes' graphs are alive at once, and a variable that holds them is found. Passes
+        It reports when a few dozen passes' graphs are alive at once, and a variable that holds them is found. Passes
         with `retain_graph=True`, deques with a maximum length, and forward passes that no `backward()` follows are left
         alone.
     """
@@ -70,8 +70,8 @@ class RetainedGraph(Rule):
         """Describe a holder, with the memory that it gains in each pass."""
         site, is_inferred = holder.origin.site, holder.origin.is_inferred
         # A running total is kept by the line that makes it. For a list, only the source shows the line that appends.
-        is_seen = site.line and len(holder.tensor_ids) == 1
-        if not is_seen and (place := inference.keeping_line(event.files, holder.identifier)):
+        is_line_known = site.line and len(holder.tensor_ids) == 1
+        if not is_line_known and (place := inference.keeping_line(event.files, holder.identifier)):
             site, is_inferred = Site(*place), True
         lines = [
             TraceLine("kept", f"`{holder.name}` takes in a tensor that has a graph", site, None, is_inferred),
