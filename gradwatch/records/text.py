@@ -143,7 +143,7 @@ def _same(result: ComparisonData) -> list[tuple[str, str]]:
     largest = max((step.gradient or 0.0 for step in judged), default=0.0)
     tightest = min((step.tolerance or 0.0 for step in judged), default=0.0)
     tolerance = " to ".join(dict.fromkeys(map(_percent, (tightest, result.tolerance))))
-    gradients = f"differ by about {_percent(largest)} at most" if largest else "have equal sketches"
+    gradients = f"differ by about {_percent(largest)} at most" if largest else "show no difference"
     rows = [
         ("gradients", gradients if any(step.gradient is not None for step in judged) else ""),
         ("tolerance", f"{tolerance} of each tensor's gradient, for {result.precision}"),

@@ -61,6 +61,7 @@ FAULTS = {
     ),
     "the whole checkpoint as weights": ("keys do not match", "model.load_state_dict(saved, strict=False)", BUILD),
     "initialised after the load": ("overwritten before", WEIGHTS, RESET, BUILD),
+    "initialised after an assigning load": ("overwritten before", WEIGHTS[:-1] + ", assign=True)", RESET, BUILD),
     "layers replaced": ("were replaced", WEIGHTS, "model[0], model[2] = nn.Linear(8, 8), nn.Linear(8, 4)", BUILD),
     "optimizer built again": ("replaced by a new one", WEIGHTS, BUILD, OPTIMIZER, SCHEDULE, BUILD),
     "scheduler made after the load": (
@@ -80,6 +81,7 @@ FAULTS = {
     ),
 }
 RIGHT = {
+    "an assigning load": (WEIGHTS[:-1] + ", assign=True)", BUILD, OPTIMIZER, SCHEDULE),
     "everything": (WEIGHTS, BUILD, OPTIMIZER, SCHEDULE),
     "weights by hand": (
         'for p, value in zip(model.parameters(), saved["model"].values()): p.data.copy_(value.half())',

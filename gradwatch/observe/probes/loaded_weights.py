@@ -70,7 +70,9 @@ class LoadedWeights:
         skipped: dict[str, tuple[Leaf, Size]] = {}
         for name, tensor in parameters.items():
             self._involved[tracked := self._registry.note(tensor)] = None
-            if name in absent or _shares_memory(tensor, dict.get(state, name) if isinstance(state, dict) else None):
+            # With `assign=True` the load itself makes the parameter, from the memory of the tensor that it was given.
+            given = dict.get(state, name) if isinstance(state, dict) and tracked.leaf.made_at != site else None
+            if name in absent or _shares_memory(tensor, given):
                 tracked.leaf.name = tracked.leaf.name or name
                 skipped[name] = tracked.leaf, tuple(tensor.shape)
             else:
