@@ -182,7 +182,7 @@ class Changes:
                 if grad is None:
                     is_same = tracked.grad_state is NO_GRAD
                 else:
-                    is_same = tracked.grad_state == complex(id(grad), getattr(grad, VERSION))
+                    is_same = tracked.grad_state == (id(grad), getattr(grad, VERSION))
                     is_same = is_same and not (before_backward and tracked.status in _CONSUMED)
                 if not is_same or tracked.version != getattr(tensor, VERSION):
                     break
@@ -359,4 +359,4 @@ def copy_versions(everyone: Iterable[TrackedLeaf]) -> None:
     """Copy each leaf's versions for the report's table of tensors."""
     for tracked in everyone:
         tracked.leaf.version = tracked.version
-        tracked.leaf.grad_version = None if tracked.grad_state == NO_GRAD else int(tracked.grad_state.imag)
+        tracked.leaf.grad_version = None if tracked.grad_state == NO_GRAD else tracked.grad_state[1]

@@ -24,13 +24,10 @@ from gradwatch.observe.naming.paths import Path
 from gradwatch.observe.tracking.batched_reads import ReadShare
 from gradwatch.observe.tracking.bytecode import Access
 
-GradState = complex
-"""This is a gradient's `id` and version, as the two parts of a number: thousands of tuples would set off the garbage
-collector.
-
-An assignment to `.grad` is seen as it happens, so a reused `id` misleads nobody.
-"""
-NO_GRAD: GradState = complex(id(None), private.NO_VERSION)
+GradState = tuple[int, int]
+"""This is a gradient's `id` and version. An assignment to `.grad` is seen as it happens, so a reused `id` is
+harmless."""
+NO_GRAD: GradState = (id(None), private.NO_VERSION)
 NO_MODULE = SimpleNamespace(training=None)
 _exhaust = deque[Any](maxlen=0).extend
 
@@ -154,14 +151,14 @@ def grad_states(grads: Sequence[Tensor | None]) -> list[GradState]:
     states = []
     try:
         for grad in grads:
-            states.append(NO_GRAD if grad is None else complex(id(grad), getattr(grad, private.VERSION)))
+            states.append(NO_GRAD if grad is None else (id(grad), getattr(grad, private.VERSION)))
     except RuntimeError:  # a tensor that was made in inference mode has no version
         return list(map(grad_state, grads))
     return states
 
 
 def grad_state(grad: Tensor | None) -> GradState:
-    return NO_GRAD if grad is None else complex(id(grad), private.version(grad))
+    return NO_GRAD if grad is None else (id(grad), private.version(grad))
 
 
 def set_each(tracked: Iterable[TrackedLeaf], name: str, values: Iterable[object]) -> None:
