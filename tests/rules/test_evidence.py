@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from programs import MODEL, SGD
+from programs import MODEL, SGD, need_saved_tensors
 
 from gradwatch.run.catalog import RULES
 
@@ -157,6 +157,7 @@ def test_scaled(run):
 
 
 def test_retained(run):
+    need_saved_tensors()
     loop = """
         kept = []
         for _ in range(50):
