@@ -40,7 +40,8 @@ class UpdateCounter:
         `is_repeat` is true where one `step()` has run its closure again, which begins no new update. All the cohorts
         get the step number of the one that is furthest on.
         """
-        if not (is_repeat and self.count) and self.is_new(owner, cohorts):
+        # The test of `owners` only saves the call on an ordinary step.
+        if not (is_repeat and self.count) and (not self.owners or self.is_new(owner, cohorts)):
             self.owners.clear()
             self.count += 1
         self.owners.add(owner)

@@ -425,3 +425,20 @@ def test_a_nan_loss_is_not_displaced_by_the_symptom_of_another_models_fault(run)
         ("nonfinite-loss", "model"),
         ("nonfinite-grad", "other"),
     }
+
+
+def test_a_fault_in_the_graph_gets_the_step_of_its_own_model(run):
+    loop = """
+        for _ in range(10):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+        nets = [model, nn.Linear(4, 1)]
+        optimizers = [optimizer, torch.optim.SGD(nets[1].parameters(), lr=0.01)]
+        for _ in range(5):
+            for net, its_optimizer, targets in zip(nets, optimizers, (y, y.squeeze(1))):
+                its_optimizer.zero_grad()
+                (net(x) - targets).square().mean().backward()
+                its_optimizer.step()
+    """
+    assert run(SGD, loop).only("broadcast-loss").first_step == 1

@@ -29,7 +29,7 @@ class GraphFindings:
 
     def draft(self, graph: PassGraph, op: Op, message: str, advice: str, lines: Iterable[TraceLine] = ()) -> Draft:
         """Make a draft that blames the operation, or the `backward()` line if the operation's own is not known."""
-        step = self._rule.ledger.step
+        step = self._step(graph)
         shown = [*lines, TraceLine("backward", "backward trains on it", graph.site, step)]
         well_at = min(self._streak(graph).last_well, step - 1)
         return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_well=well_at)
@@ -59,7 +59,12 @@ class GraphFindings:
 
     def mark_ok(self, graph: PassGraph) -> None:
         """Note that this pass's graph has no fault."""
-        self._streak(graph).mark_fine(self._rule.ledger.step)
+        self._streak(graph).mark_fine(self._step(graph))
+
+    def _step(self, graph: PassGraph) -> int:
+        """Give the step of the graph's own model, while the ledger's latest step may still be another's."""
+        ledger = self._rule.ledger
+        return ledger.step_of_running_pass(graph.number, graph.leaves) or ledger.step
 
     def _streak(self, graph: PassGraph) -> Streak:
         return self._streaks[graph.site.place, self._rule.ledger.model_id(graph.leaves)]
