@@ -54,7 +54,7 @@ def _returns(files: Iterable[str], names: Collection[str]) -> Iterator[_Found]:
 
 def _statements_behind(site: Site, files: Collection[str]) -> Iterator[_Found]:
     """Give the statements that the values on the site's line come from, nearest first."""
-    starts = [(place.file, source.statement(place)) for place in (site.place, *site.callers)]
+    starts = [(place.file, source.statement(place)) for place in (site.file_line, *site.callers)]
     queue = deque((file, node) for file, node in starts[:1] if node)
     callers = [(file, node) for file, node in starts[1:] if node]
     seen: set[ast.stmt] = set()
@@ -109,8 +109,8 @@ def likely_cut(
         elif operation := _cut_in(node, kinds):
             suspects.append(Origin(operation, Site(file, node.lineno), True))
     ran = [source.statement(line) for line in since_node if line.file in files]
-    later = [suspect for suspect in suspects if source.statement(suspect.site.place) in ran]
-    later.sort(key=lambda suspect: ran.index(source.statement(suspect.site.place)))
+    later = [suspect for suspect in suspects if source.statement(suspect.site.file_line) in ran]
+    later.sort(key=lambda suspect: ran.index(source.statement(suspect.site.file_line)))
     return next(iter(later or suspects), None)
 
 

@@ -20,7 +20,7 @@ def add_clear(fix: fixes.AddClear, sources: Sources) -> list[Change]:
     """Add the missing `optimizer.zero_grad()`, or mend a clear that the code nearly has."""
     script, update = sources.at(fix.update)
     optimizer, previous = names.stepped_optimizer(script, update), fix.previous_update
-    require(not previous.line or (previous.place, previous.library) == (fix.update.place, fix.update.library))
+    require(not previous.line or (previous.file_line, previous.library) == (fix.update.file_line, fix.update.library))
     for uncalled in syntax.find(script.tree.scope(update), ast.Expr):
         if ast.unparse(uncalled) == f"{ast.unparse(optimizer)}.zero_grad":
             return [script.append(uncalled, "()")]

@@ -5,7 +5,7 @@ is the way in, and the rules read it through `LedgerView` in `view.py`. These wo
 
 - A *leaf* is a tensor that backward gives a `.grad`, usually a parameter.
 - A *pass* is one outermost call of `backward()`. Its *contribution* is what it adds to a leaf's `.grad`.
-- A *site* is a line of the user's program together with its callers. Its *place* is the line alone.
+- A *site* is a line of the user's program together with its callers. Its `file_line` is the line alone.
 - A *cohort* is a set of leaves to which the same things have happened, so that one record serves them all.
 - An *update* is all the changes of weights that use the same passes, by `optimizer.step()` or *by hand*, as in
   `w -= lr * w.grad`. Its *owner* is the optimizer, or `None` for an update by hand. Its *step* is its number within

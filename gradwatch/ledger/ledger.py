@@ -198,7 +198,7 @@ class Ledger(Contributions):
                 backward.is_used = backward.is_applied = True
                 source.update = update
                 if cohort.grad.read_at and owner:
-                    source.routine_reads.add(cohort.grad.read_at.place)
+                    source.routine_reads.add(cohort.grad.read_at.file_line)
                 if cohort.counts.updates < 2 or not source.trained:
                     source.note_trained(cohort)
                 if len(source.consumers) < _MOST_CONSUMERS:

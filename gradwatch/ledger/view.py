@@ -63,8 +63,8 @@ class LedgerView:
     def model_of(self, leaves: Collection[Leaf], sites: Collection[Site] = ()) -> set[Leaf]:
         """Give all that is trained together with these leaves. Without any, give what these backward sites train."""
         if not leaves:
-            places = {site.place for site in sites}
-            return {leaf for source in self.sites() if source.site.place in places for leaf in source.trained}
+            places = {site.file_line for site in sites}
+            return {leaf for source in self.sites() if source.site.file_line in places for leaf in source.trained}
         model, passes = set(leaves), {cohort.latest.backward for cohort in self.cohorts_of(leaves)}
         owners = {owner for cohort in self.cohorts_of(leaves) for owner in cohort.optimizers}
         # Leaves without an optimizer belong with whatever their latest pass reached.

@@ -29,7 +29,7 @@ class Site(NamedTuple):
     """This holds the user's lines that led there, innermost first. They tell two uses of one helper apart."""
 
     @property
-    def place(self) -> Line:
+    def file_line(self) -> Line:
         return Line(self.file, self.line)
 
 

@@ -178,7 +178,7 @@ class Crashes:
 
         A change to a tensor without a gradient leaves no node in the graph, so nothing else shows it.
         """
-        for place in (saved.place, *saved.callers):
+        for place in (saved.file_line, *saved.callers):
             parsed, saving = source.tree(place.file), source.statement(place)
             if saving:
                 for node in sorted(parsed.statements, key=lambda n: (n.lineno < place.line, n.lineno)):
@@ -215,7 +215,7 @@ class Crashes:
 
     def _none_used(self, site: Site, frames: Sequence[FrameType]) -> bool:
         """Tell of a `.grad` that was `None` where this line used it. Returns whether there is one to tell of."""
-        if self._bindings.empty_read is None or self._bindings.empty_read[1].place != site.place:
+        if self._bindings.empty_read is None or self._bindings.empty_read[1].file_line != site.file_line:
             return False
         tensor = self._bindings.empty_read[0].tensor()
         if tensor is None or not self._observer.pass_count:
@@ -260,8 +260,8 @@ def _failure(node: Node, complaint: str) -> str | None:
 
 def _assigned_names(made: Site, used: Site = NOWHERE) -> tuple[str, ...]:
     """Give the names that the line `made` assigns, preferring those that the line `used` mentions."""
-    assigned = source.targets(source.statement(made.place))
-    user = source.statement(used.place)
+    assigned = source.targets(source.statement(made.file_line))
+    user = source.statement(used.file_line)
     mentioned = [target for target in assigned if user and source.last_name(target) in source.mentions(user)]
     return tuple(ast.unparse(target) for target in mentioned or assigned)
 
@@ -287,7 +287,7 @@ def _changed_by(node: ast.AST | None) -> tuple[str, ...]:
 
 
 def _changed_names(site: Site) -> tuple[str, ...]:
-    return _changed_by(source.statement(site.place))
+    return _changed_by(source.statement(site.file_line))
 
 
 def _changed_at(entry: TracebackType | None) -> tuple[str, ...]:

@@ -62,7 +62,7 @@ class Endings:
         site, frames, _ = sites.unwound(error.__traceback__)
         message = " ".join(arg for arg in error.args if isinstance(arg, str))
         is_named = bool(_MAY_BE_NAN.search(message))
-        statement = None if site.library or is_named else source.statement(site.place)
+        statement = None if site.library or is_named else source.statement(site.file_line)
         if not (is_named or isinstance(error, SystemExit) or isinstance(statement, ast.Raise | ast.Assert)):
             return
         since, step = self._latest()[1], self._observer.now().next_step
@@ -100,7 +100,7 @@ class Endings:
             return None
         shapes, latest = self._observer.shapes, self._latest()[0]
         shape = shape_of(latest.site if latest else NOWHERE, graph)
-        origin = shapes.place(shape, culprit.node).origin
+        origin = shapes.locate(shape, culprit.node).origin
         if (origin.is_inferred or not origin.site.line) and latest and (traced_alike := shapes.traced_alike(latest)):
             # The forward pass was cut off, so its nodes are among the first that a whole one makes.
             offset = min(traced_alike.shape.numbers) - min(shape.numbers)

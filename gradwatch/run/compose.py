@@ -40,7 +40,7 @@ def locate(site: Site) -> Location:
 def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
     """Does a `# gradwatch: ignore` comment for this rule stand in the statement at any of these lines?"""
     for site in sites:
-        statement = source.statement(site.place) if "gradwatch" in "".join(source.lines(site.file)) else None
+        statement = source.statement(site.file_line) if "gradwatch" in "".join(source.lines(site.file)) else None
         is_simple = statement is not None and not hasattr(statement, "body")
         span = range(statement.lineno, (statement.end_lineno or 0) + 1) if statement and is_simple else [site.line]
         for found in filter(None, (_COMMENT.search(source.text(site.file, line)) for line in span)):

@@ -9,7 +9,7 @@ from programs import MODEL, SGD
 
 import gradwatch
 from gradwatch.observe import reading
-from gradwatch.rules.engine.rule import PATIENCE
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER
 
 pytestmark = pytest.mark.slow
 
@@ -130,12 +130,12 @@ def test_a_never_finding_is_provisional_and_can_be_withdrawn(run):
     program = f"""
         import gradwatch
         seen = []
-        for step in range({PATIENCE + 40}):
+        for step in range({PROVISIONAL_AFTER + 40}):
             optimizer.zero_grad()
             hidden = model[:2](x)
-            model[2](hidden if step > {PATIENCE + 30} else hidden.detach()).square().mean().backward()
+            model[2](hidden if step > {PROVISIONAL_AFTER + 30} else hidden.detach()).square().mean().backward()
             optimizer.step()
-            if step in ({PATIENCE - 10}, {PATIENCE + 10}):
+            if step in ({PROVISIONAL_AFTER - 10}, {PROVISIONAL_AFTER + 10}):
                 seen.append([(f.rule, f.provisional) for f in gradwatch.last_report().findings])
     """
     outcome = run(SGD, program)

@@ -70,19 +70,19 @@ class Dependence(Probe):
     def before_backward(self, running: RunningPass) -> None:
         """Count this line's passes, and run the experiments if this is one of the tested ones."""
         site = running.shape.site
-        if site.place not in self._pass_counts:
+        if site.file_line not in self._pass_counts:
             if len(self._pass_counts) >= _MOST_SITES:
                 self.observer.watch.unchecked(f"experiments ran only at the first {_MOST_SITES} calls of `backward()`")
                 return
             self._until = running.number + _LONGEST_WAIT
-        self._pass_counts[site.place] += 1
+        self._pass_counts[site.file_line] += 1
         if min(self._pass_counts.values()) < ex.TESTED_PASSES[-1] and running.number < self._until:
             self.stay()
         else:
             self.leave()
-        if self._pass_counts[site.place] in ex.TESTED_PASSES:
+        if self._pass_counts[site.file_line] in ex.TESTED_PASSES:
             with self._skipping(site, ex.ON_THE_GRAPH):
-                self._run_or_put_off(self._prepare(running), ex.TESTED_PASSES.index(self._pass_counts[site.place]))
+                self._run_or_put_off(self._prepare(running), ex.TESTED_PASSES.index(self._pass_counts[site.file_line]))
 
     def _run_or_put_off(self, prepared: _PreparedPass, trial: int) -> None:
         """Run the experiments now, unless they would run the program's own code in a run whose results count."""
@@ -94,12 +94,12 @@ class Dependence(Probe):
             self.observer.queue.drain()
             self.observer.watch.save_progress()
         else:
-            self._put_off.add(prepared.graph.site.place)
+            self._put_off.add(prepared.graph.site.file_line)
             raise CannotRun(ex.NEEDS_DRY_RUN)
 
     def stopping(self, running: RunningPass) -> None:
         """Keep the pass at which a dry run is stopped, if its line's experiments were put off."""
-        if self._rerun is ex.Rerun.AFTER_THE_END and running.shape.site.place in self._put_off:
+        if self._rerun is ex.Rerun.AFTER_THE_END and running.shape.site.file_line in self._put_off:
             with self._skipping(running.shape.site, ex.ON_THE_GRAPH):
                 self._kept = self._prepare(running)
 

@@ -48,7 +48,7 @@ class DroppedSamples(LoaderRule):
     def _drafts(self) -> Iterator[Draft]:
         """Give a draft for each iteration that had no batch, and for each evaluation that dropped rows."""
         training_sets = {seen.source for seen in self.passes if seen.trains}
-        lines_with_batches = {seen.site.place for seen in self.passes if seen.count}
+        lines_with_batches = {seen.site.file_line for seen in self.passes if seen.count}
         for seen in self.passes:
             if not seen.has_ended or seen.drawn is None or not seen.batch_size:
                 continue
@@ -57,7 +57,7 @@ class DroppedSamples(LoaderRule):
             if not seen.count and dropped:
                 advice = "set `drop_last=False`, or make the batches smaller"
                 draft = draft_for(seen, "the loader has no batch", advice, evidence)
-                yield as_note(draft, "this pass may be skipped") if seen.site.place in lines_with_batches else draft
+                yield as_note(draft, "this pass may be skipped") if seen.site.file_line in lines_with_batches else draft
             elif not seen.count and not seen.drawn:
                 advice = "check its path and its filters"
                 draft = draft_for(seen, "the loader's data set is empty", advice, "it has 0 rows")

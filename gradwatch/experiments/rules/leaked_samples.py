@@ -15,7 +15,7 @@ from gradwatch.experiments.loader_events import LoaderPass
 from gradwatch.experiments.overlap import Overlap, overlap, training_for
 from gradwatch.experiments.rules.loaders import WITH_EVALUATION, LoaderRule, as_note, draft_for, one_for_each_line
 from gradwatch.ledger.view import LedgerView
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, Draft, Outbox, TraceLine
 
 _LEAST_LEAKED, _FEWEST_LEAKED = 0.05, 3
 """At least this share of an evaluation's rows, and this many, must be training rows."""
@@ -71,7 +71,7 @@ class LeakedSamples(LoaderRule):
             draft = draft_for(
                 evaluation, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it"
             )
-            draft.severity, draft.patience = "note", PATIENCE
+            draft.severity, draft.min_count_live = "note", PROVISIONAL_AFTER
             yield draft
 
     def _leak(self, evaluation: LoaderPass, found: Overlap) -> Draft:

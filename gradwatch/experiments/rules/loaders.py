@@ -56,7 +56,7 @@ def one_for_each_line(drafts: Iterator[Draft]) -> Iterator[Draft]:
     """Keep the first draft of each line and severity, and count the later ones, as of further epochs, in it."""
     first: dict[object, Draft] = {}
     for draft in drafts:
-        if (key := (draft.site.place, draft.severity)) in first:
+        if (key := (draft.site.file_line, draft.severity)) in first:
             first[key].count += 1
         else:
             first[key] = draft

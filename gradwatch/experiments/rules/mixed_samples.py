@@ -88,24 +88,24 @@ class MixedSamples(Rule):
     @on(NotRun)
     def not_run(self, event: NotRun) -> None:
         self.outcomes.not_run(event)
-        self._trials[event.site.place] += event.experiment == self.name
+        self._trials[event.site.file_line] += event.experiment == self.name
         self._settle(event.site)
 
     def _settle(self, site: Site) -> None:
         """Make the outcome at a `backward()` line agree with its finding, which a later batch can confirm
         or withdraw.
         """
-        drafts = [draft for draft, place in self._sites.items() if place == site.place and not draft.severity]
+        drafts = [draft for draft, place in self._sites.items() if place == site.file_line and not draft.severity]
         if any(map(self.is_standing, drafts)):
             self.outcomes.add(site, "failed", "samples depend on each other")
         elif drafts:
-            self.outcomes.withdraw(site.place)
+            self.outcomes.withdraw(site.file_line)
             reason = "the samples met in only one of the tested batches"
             self.outcomes.undecided(site, NEEDS_DRY_RUN if self.outcomes.was_put_off(site) else reason)
 
     @on(SamplesTested)
     def tested(self, event: SamplesTested) -> None:
-        self._trials[event.graph.site.place] += 1
+        self._trials[event.graph.site.file_line] += 1
         self._judge(event)
         self._settle(event.graph.site)
 
@@ -143,8 +143,8 @@ class MixedSamples(Rule):
             draft.evidence = (
                 f"{split.seeded} of {split.samples:,} predictions depend on {split.reached:,} samples' inputs"
             )
-        draft.severity, draft.patience = None if mistake.is_certain else "note", 2
-        self._sites[self._findings.add(graph, draft, draft.severity)] = graph.site.place
+        draft.severity, draft.min_count_live = None if mistake.is_certain else "note", 2
+        self._sites[self._findings.add(graph, draft, draft.severity)] = graph.site.file_line
 
 
 def _is_one_sequence(split: Split) -> bool:

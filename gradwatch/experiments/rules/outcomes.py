@@ -37,7 +37,7 @@ class Outcomes:
 
     def add(self, site: Site, outcome: Outcome, detail: str, key: object = None) -> None:
         """Note a trial under its line, or under `key`, unless the outcome that is known there overrides it."""
-        key = key or site.place
+        key = key or site.file_line
         if outcome != "failed" and key in self._undecided:
             return
         if (known := self.by_place.get(key)) is None:
@@ -55,17 +55,17 @@ class Outcomes:
         """Note a trial that saw what is a fault unless it is meant. It counts as skipped, and no later pass replaces
         it.
         """
-        if site.place not in self.by_place or self.by_place[site.place].outcome != "failed":
-            self.by_place[site.place] = Tried(site, "skipped", detail)
-            self._undecided.add(site.place)
+        if site.file_line not in self.by_place or self.by_place[site.file_line].outcome != "failed":
+            self.by_place[site.file_line] = Tried(site, "skipped", detail)
+            self._undecided.add(site.file_line)
 
     def was_put_off(self, site: Site) -> bool:
         """Tell whether a trial at this line was put off, so that a further dry run could test more batches."""
-        return site.place in self._put_off
+        return site.file_line in self._put_off
 
     def not_run(self, event: NotRun) -> None:
         """Note a trial that did not run, if it is this experiment's."""
         if event.experiment == self.experiment:
             if event.reason == NEEDS_DRY_RUN:
-                self._put_off.add(event.site.place)
+                self._put_off.add(event.site.file_line)
             self.add(event.site, "skipped", event.reason)

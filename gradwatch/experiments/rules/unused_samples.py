@@ -81,22 +81,22 @@ class UnusedSamples(Rule):
     def is_standing(self, draft: Draft) -> bool:
         """Keep a finding only while every tested batch at its line has shown it, and nothing has excused it."""
         picked = self._picked[draft]
-        return draft.count == self._trials[picked.backward.place] and not picked.is_excused
+        return draft.count == self._trials[picked.backward.file_line] and not picked.is_excused
 
     def _excuse(self, picked: _Picked) -> None:
         picked.is_excused = True
-        self.outcomes.withdraw(picked.backward.place)
+        self.outcomes.withdraw(picked.backward.file_line)
         self.outcomes.add(picked.backward, "passed", "no fixed rows are dropped")
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
         """Excuse a pick whose index has moved on in a later sampled pass, as when tasks are learnt one by one."""
         for draft, picked in self._picked.items():
-            if picked.backward.place == event.graph.site.place and not picked.is_excused:
+            if picked.backward.file_line == event.graph.site.file_line and not picked.is_excused:
                 rows = {
                     _first_row(size, kept)
                     for op, size, kept in _picks(event.graph)
-                    if op.site.place == draft.site.place
+                    if op.site.file_line == draft.site.file_line
                 }
                 if rows and picked.rows not in rows:
                     self._excuse(picked)
@@ -117,8 +117,8 @@ class UnusedSamples(Rule):
     def _judge(self, event: RowsTested) -> None:
         """Look for a pick that explains one batch's rows, and replace the outcome at its `backward()` line."""
         graph = event.graph
-        self._trials[graph.site.place] += 1
-        self.outcomes.withdraw(graph.site.place)
+        self._trials[graph.site.file_line] += 1
+        self.outcomes.withdraw(graph.site.file_line)
         picks = ((op, size, kept) for op, size, kept in _picks(graph) if _explains(event, size, kept))
         if not graph.named(*_PASSES_MESSAGES) and (pick := next(picks, None)):
             self._report(graph, *pick)
@@ -137,7 +137,7 @@ class UnusedSamples(Rule):
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
         draft = self._findings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
         draft.evidence = f"{size - len(kept):,} of {size:,} samples get no loss"
-        draft.severity, draft.least, draft.patience = None if is_certain else "note", 2, 2
+        draft.severity, draft.min_count_at_end, draft.min_count_live = None if is_certain else "note", 2, 2
         rows = _first_row(size, kept)
         draft = self._findings.add(graph, draft, rows)
         self._picked.setdefault(draft, _Picked(graph.site, rows)).step = self.ledger.step

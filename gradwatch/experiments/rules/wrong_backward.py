@@ -107,7 +107,7 @@ class WrongBackward(Rule):
     @on(NotRun)
     def not_run(self, event: NotRun) -> None:
         """Note a function that could not be tested, unless an earlier test at that line has run."""
-        if all(tests[0].site.place != event.site.place for tests in self._tests.values()):
+        if all(tests[0].site.file_line != event.site.file_line for tests in self._tests.values()):
             self.outcomes.not_run(event)
 
     @on(BackwardTested)
@@ -115,7 +115,7 @@ class WrongBackward(Rule):
         """Add a test, and replace the function's draft and outcome by what all its tests now show."""
         tests = self._tests.setdefault(event.backward, [])
         tests.append(event)
-        for key in (event.backward, event.site.place):
+        for key in (event.backward, event.site.file_line):
             self.outcomes.withdraw(key)
         self._drafts.pop(event.backward, None)
         verdict = _judge(tests)

@@ -117,10 +117,10 @@ class Bindings:
         places = source.rebindings(self._names.files, path.identifier)
         # Prefer the line that made the tensor, then the nearest at or after `near` in the same file.
         places.sort(
-            key=lambda at: (at != made.place, at.file != near.file, at.line < near.line, abs(at.line - near.line))
+            key=lambda at: (at != made.file_line, at.file != near.file, at.line < near.line, abs(at.line - near.line))
         )
         site = Site(*places[0]) if places else made if made.line else near
         before = TensorState(old.leaf.id, old.version, is_leaf=True, requires_grad=True)
         after = TensorState(id(tensor), private.version(tensor), tensor.is_leaf, tensor.requires_grad)
-        is_inferred = site.place not in (made.place, near.place)
+        is_inferred = site.file_line not in (made.file_line, near.file_line)
         self._observer.emit(ev.Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))

@@ -197,7 +197,7 @@ def _parameters_of(member: nn.Module | Tensor | None) -> Iterable[Tensor]:
 
 def _by_module(kind: str, attribute: str, made_at: Site) -> str:
     """Name a parameter that no variable leads to, by the name that its module was given when made, or by its class."""
-    statement = source.statement(made_at.place)
+    statement = source.statement(made_at.file_line)
     assigned = source.targets(statement)
     is_module = len(assigned) == 1 and source.last_name(getattr(statement, "value", assigned[0])) == kind
     return f"{source.last_name(assigned[0]) if is_module else kind}.{attribute}"

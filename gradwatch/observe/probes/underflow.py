@@ -54,7 +54,7 @@ class Underflows(Probe):
         for cast in check.sums:
             below, others = _leaves_below([cast]), _leaves_below([other for other in check.casts if other is not cast])
             own = [x for key, x in below.items() if key not in others]
-            site = self.observer.shapes.place(running.shape, running.graph.nodes.index(cast)).origin.site
+            site = self.observer.shapes.locate(running.shape, running.graph.nodes.index(cast)).origin.site
             leaves = leaves_of(self.observer.registry.find_all(own or list(below.values())).tracked)
             places.append((site, leaves, bool(own)))
         self.observer.queue.later([sums], self._emit, running.shape.site, places, sums)

@@ -54,7 +54,7 @@ class TracedGraph(NamedTuple):
     children: list[list[int]]
 
 
-class Place(NamedTuple):
+class NodeLocation(NamedTuple):
     """This is the operation, the line and the innermost module that made a node."""
 
     origin: Origin
@@ -79,7 +79,11 @@ class Shapes:
     def traced_alike(self, shape: GraphShape) -> TracedGraph | None:
         """Give the traced pass from the same line that has this very shape, if there is one."""
         return next(
-            (candidate for candidate in self._traced.get(shape.site.place, ()) if candidate.shape.kinds == shape.kinds),
+            (
+                candidate
+                for candidate in self._traced.get(shape.site.file_line, ())
+                if candidate.shape.kinds == shape.kinds
+            ),
             None,
         )
 
@@ -92,9 +96,9 @@ class Shapes:
             return
         index = {node: at for at, node in enumerate(graph.nodes)}
         children = [[index[child] for child in below] for below in graph.edges.values()]
-        if shape.site.place not in self._traced:
-            self._traced[shape.site.place] = deque(maxlen=MOST_SHAPES)
-        self._traced[shape.site.place].append(TracedGraph(shape, spans, children))
+        if shape.site.file_line not in self._traced:
+            self._traced[shape.site.file_line] = deque(maxlen=MOST_SHAPES)
+        self._traced[shape.site.file_line].append(TracedGraph(shape, spans, children))
 
     def freed_by(self, node: Node) -> GraphShape | None:
         """Give the earliest of the recent passes that went through the node and freed what it had saved."""
@@ -117,23 +121,23 @@ class Shapes:
             (candidate for candidate in (*self.recent, within) if candidate and number in candidate.numbers), None
         )
         shape = shape or GraphShape(NOWHERE, [type(node)], [number])
-        return self.place(shape, shape.numbers.index(number)).origin
+        return self.locate(shape, shape.numbers.index(number)).origin
 
-    def place(self, shape: GraphShape, index: int) -> Place:
+    def locate(self, shape: GraphShape, index: int) -> NodeLocation:
         """Locate the node at this index: from its own trace, from a traced graph of the same shape, or from a similar
         one."""
         operation = operation_of(shape.kinds[index])
         tracer().flush()
         if span := tracer().spans.find(shape.numbers[index]):
-            return Place(Origin(operation, span.site), span.module)
+            return NodeLocation(Origin(operation, span.site), span.module)
         if (traced_alike := self.traced_alike(shape)) and (span := traced_alike.spans[index]):
-            return Place(Origin(operation, span.site, is_inferred=True), span.module)
-        traced = self._traced.get(shape.site.place, ())
+            return NodeLocation(Origin(operation, span.site, is_inferred=True), span.module)
+        traced = self._traced.get(shape.site.file_line, ())
         if nearest := min(traced, key=lambda candidate: abs(len(candidate.spans) - len(shape.kinds)), default=None):
             match = _counterpart(shape, index, nearest.shape)
             if match is not None and (span := nearest.spans[match]):
-                return Place(Origin(operation, span.site, is_inferred=True))
-        return Place(Origin(operation, NOWHERE))
+                return NodeLocation(Origin(operation, span.site, is_inferred=True))
+        return NodeLocation(Origin(operation, NOWHERE))
 
 
 def _counterpart(shape: GraphShape, index: int, other: GraphShape) -> int | None:

@@ -103,7 +103,7 @@ class ZeroCheck:
         operations = {self._nodes[place].operation for place in causes}
         peers = (place for place in zeroed if self._nodes[place].operation in operations)
         located = {*causes, *results, *(islice(peers, _MOST_PEERS) if shapes.traced_alike(shape) else ())}
-        origins = {place: shapes.place(shape, place).origin for place in located}
+        origins = {place: shapes.locate(shape, place).origin for place in located}
         return ZerosChecked(self._nodes, zeroed, frozenset(results), operands, frozenset(masks), origins)
 
 

@@ -23,7 +23,7 @@ from gradwatch.model.measures import LossExplained
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Site
 from gradwatch.observe import private, reading
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracing.shapes import GraphShape, Place
+from gradwatch.observe.tracing.shapes import GraphShape, NodeLocation
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.changes import Changes
 from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf, leaves_of
@@ -200,7 +200,7 @@ class FiniteChecks:
     def _origin(self, suspects: PassSuspects) -> NonfiniteOrigin | None:
         if (culprit := suspects.culprit) is None:
             return None
-        place: Place = self._observer.shapes.place(suspects.shape, culprit.node)
+        place: NodeLocation = self._observer.shapes.locate(suspects.shape, culprit.node)
         module = self._name_of(place.module()) if place.module else ""
         return NonfiniteOrigin(
             place.origin, culprit.phase, suspects.shape.site, module, culprit.shapes, culprit.is_certain

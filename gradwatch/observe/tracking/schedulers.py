@@ -208,7 +208,7 @@ class Schedulers:
             has_own_step = getattr(type(scheduler).step, "__module__", "") != lr_scheduler.__name__
             may_step_unseen = has_own_step or (position(scheduler) != tracked.first_position and not tracked.loaded_at)
         made_at = tracked.subject.made_at
-        places = (made_at.place, *made_at.callers) if made_at else ()
+        places = (made_at.file_line, *made_at.callers) if made_at else ()
         files = dict.fromkeys([*self._names.files, *(place.file for place in places)])
         self._observer.emit(ev.SchedulerReviewed(tracked.subject, is_over, may_step_unseen, tuple(files)))
 

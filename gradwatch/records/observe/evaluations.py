@@ -157,13 +157,13 @@ class EvaluationAndSaveLog:
             fmt.Evaluation(
                 name_of(found.module()) or found.kind,
                 found.kind,
-                line(*found.site.place),
+                line(*found.site.file_line),
                 found.is_training,
                 found.precision,
                 [total.stored() for total in found.sums],
             )
             for found in self._recent.values()
         ]
-        saves = [fmt.Save(save.file, line(*save.site.place), save.tensors) for save in self._saves]
+        saves = [fmt.Save(save.file, line(*save.site.file_line), save.tensors) for save in self._saves]
         self._recent, self._saves = {}, []
         return fmt.EvaluationsAndSaves(evaluations, saves)

@@ -222,7 +222,7 @@ class FrameWriter:
         for call, name, (inputs, outputs) in zip(calls, names, _storable_values(calls, names)):
             module = fmt.ModuleInfo(name, call.kind, call.attributes)
             # Inside a library's model, the user's nearest line is the same for every call.
-            line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.place)
+            line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.file_line)
             about = self._modules.index(module), line, positions.get(call.parent, -1), call.grad_enabled
             listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs), call.keywords))
         return msgspec.msgpack.encode(fmt.Calls(listed, packed(sketches)))

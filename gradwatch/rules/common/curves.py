@@ -78,7 +78,7 @@ def is_one_trial(ledger: LedgerView, curve: Curve) -> bool:
 
     def is_in_same_loop(other: Curve) -> bool:
         is_earlier_stage = other.site != curve.site and other.leaves[:1] == curve.leaves[:1]
-        return other.site.place == curve.site.place and not is_earlier_stage
+        return other.site.file_line == curve.site.file_line and not is_earlier_stage
 
     others = (other for other in ledger.losses() if other is not curve and has_improved(other))
     return any(other.first_pass > curve.last_pass or is_in_same_loop(other) for other in others)

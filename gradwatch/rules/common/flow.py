@@ -53,7 +53,7 @@ class Cut:
     def origin(self) -> Origin:
         """Give the line to blame, which for `no_grad` is the one that turned tracking off."""
         if self.operation == "no_grad":
-            for place in (self.site.place, *self.site.callers):
+            for place in (self.site.file_line, *self.site.callers):
                 if guard := source.tracking_turned_off(place):
                     return Origin("no_grad", Site(*guard))
         return Origin(self.operation, self.site)

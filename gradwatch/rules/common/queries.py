@@ -64,7 +64,7 @@ def unclaimed(ledger: LedgerView) -> Iterator[Unclaimed]:
         if not backward or counts.updates or counts.moves or cohort.optimizers or cohort.is_evaluating:
             continue
         # A line that logs or clips all the parameters' gradients reads this one too, and that is no use of it.
-        is_only_logged = read and (read.place in backward.source.routine_reads or backward.precedes_unrelated_step)
+        is_only_logged = read and (read.file_line in backward.source.routine_reads or backward.precedes_unrelated_step)
         for leaf in sorted(cohort.leaves, key=lambda leaf: leaf.order):
             if not (counts.reads or counts.writes) or (is_only_logged and leaf.is_parameter):
                 yield Unclaimed(leaf, cohort, backward)

@@ -109,8 +109,8 @@ class MisplacedClip(Rule):
             kind = "copy"
         else:
             kind = "late" if any(cohort.grad.applied_by for cohort in cohorts) else "early"
-        earlier = self._idle.get(clip.site.place)
-        self._idle[clip.site.place] = _IdleClip(clip, kind, {*clip.leaves, *(earlier.leaves if earlier else ())})
+        earlier = self._idle.get(clip.site.file_line)
+        self._idle[clip.site.file_line] = _IdleClip(clip, kind, {*clip.leaves, *(earlier.leaves if earlier else ())})
 
     def _check_accumulation(self, clip: ev.GradClipped, cohort: Cohort) -> None:
         """Set `_partial` if the same clip ran after the micro-batch before this one, and shrank the gradient then.
@@ -129,7 +129,7 @@ class MisplacedClip(Rule):
         is_same_clip = before.site == clip.site and before.leaves == clip.leaves
         if earlier.backward.source is not pending[-1].source or not is_same_clip or before.limit is None:
             return
-        if (draft := self.incidents.get(clip.site.place)) is None or draft.count < 8:
+        if (draft := self.drafts.get(clip.site.file_line)) is None or draft.count < 8:
             self._ask_for_size(clip)
         if before.size is not None and before.size > before.limit:
             self._partial = before
@@ -168,8 +168,8 @@ class MisplacedClip(Rule):
         message = f"clipping has no effect on the update of {TENSORS}: {reason}"
         repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
         fix = repairs.get(idle.kind, fixes.MoveClip(clip.site, update.backward, update.site))
-        fresh = Draft(clip.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)
-        draft = self.record(clip.site.place, leaves, lambda: fresh)
+        fresh = Draft(clip.site, message, advice, update.step, lines, fix=fix, min_count_at_end=2, min_count_live=2)
+        draft = self.record(clip.site.file_line, leaves, lambda: fresh)
         if fact.step and fact.step.norm is not None and not draft.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
             draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
@@ -188,9 +188,9 @@ class MisplacedClip(Rule):
         ]
         message = f"clipping in mid-accumulation shrinks the early micro-batches' gradient of {TENSORS}"
         advice = "clip once, after the last `backward()` of the update"
-        fresh = Draft(clip.site, message, advice, update.step, lines, least=2, patience=2)
+        fresh = Draft(clip.site, message, advice, update.step, lines, min_count_at_end=2, min_count_live=2)
         fresh.evidence = (
             f"a partial sum measured {clip.size:.3g} at step {update.step}, against a limit of {clip.limit:g}"
         )
         fresh.fix = fixes.ClipOnce(clip.site, update.site)
-        self.record(clip.site.place, clip.leaves, lambda: fresh)
+        self.record(clip.site.file_line, clip.leaves, lambda: fresh)

@@ -54,7 +54,7 @@ class NonfiniteGrad(Rule):
     @on(ev.NonfiniteUpdate)
     def applied(self, event: ev.NonfiniteUpdate) -> None:
         """Count the update, unless it is the first one sent again with the line of its cause."""
-        first = self.incidents.get(key := self._key(event))
+        first = self.drafts.get(key := self._key(event))
         if first and first.first_step == event.step and event.origin and first.site == event.backward:
             fresh = self._draft(event)
             first.site, first.lines = fresh.site, fresh.lines
@@ -66,15 +66,15 @@ class NonfiniteGrad(Rule):
 
         NaN spreads to all that a model feeds, so another model gets a draft of its own only if it made its own NaN.
         """
-        if not self.incidents:
+        if not self.drafts:
             return None
         model = self.ledger.trained_with(event.leaves).union(event.leaves)
-        for key, draft in self.incidents.items():
+        for key, draft in self.drafts.items():
             if not model.isdisjoint(draft.leaves):
                 return key
         cause = event.origin
         if cause and cause.is_certain and cause.phase in _FROM_FINITE_VALUES:
-            return cause.origin.operation, cause.backward.place
+            return cause.origin.operation, cause.backward.file_line
         return None
 
     def _draft(self, event: ev.NonfiniteUpdate) -> Draft:

@@ -63,7 +63,7 @@ class ScaledGrad(Rule):
         """
         event, scaled = fact.clip, [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
         limit, scale = event.limit, event.scale
-        is_known = event.site.place in self.incidents
+        is_known = event.site.file_line in self.drafts
         if not scaled or limit is None or not (limit * _ALLOWS_FOR_SCALE < scale if scale else is_known):
             return
         optimizers = scaled[0].optimizers
@@ -71,7 +71,7 @@ class ScaledGrad(Rule):
         harm = TraceLine("clip", "the clip sees the scaled gradient", event.site, self.ledger.step)
         advice = f"call `scaler.unscale_({name})` before the clip"
         draft = self.record(
-            event.site.place, leaves_in(scaled), lambda: self._draft(scaled[0], "clipped", harm, advice)
+            event.site.file_line, leaves_in(scaled), lambda: self._draft(scaled[0], "clipped", harm, advice)
         )
         if scale and not draft.evidence and (event.norm is None or math.isfinite(event.norm)):
             seen = "" if event.norm is None else f"the clip saw a norm of {event.norm:.3g}; "
@@ -86,7 +86,7 @@ class ScaledGrad(Rule):
             harm = TraceLine("update", "the step applies the scaled gradient", fact.update.site, fact.update.step)
             advice = f"call `scaler.step({name})` and then `scaler.update()`, instead of `{name}.step()`"
             draft = self.record(
-                fact.update.site.place,
+                fact.update.site.file_line,
                 leaves_in(scaled),
                 lambda: self._draft(scaled[0], "applied", harm, advice),
             )

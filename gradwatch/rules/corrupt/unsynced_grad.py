@@ -11,7 +11,7 @@ from __future__ import annotations
 from gradwatch.ledger.facts import Applied, Moved
 from gradwatch.ledger.records import Cohort, Update
 from gradwatch.rules.common.queries import grouped, leaves_in
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Rule, TraceLine, on
 
 _MOST_ELEMENTS_TO_WARN = 16
 """A tensor outside the wrapper with more elements than this may be the rank's own shard, and gets only a note."""
@@ -99,7 +99,7 @@ class UnsyncedGrad(Rule):
     def _record(self, cohorts: list[Cohort], update: Update) -> None:
         """Count an update of these cohorts, under the reason of the first.
 
-        The finding is shown during the run after `patience` such steps, and at the end of the run after two.
+        The finding is shown during the run after `min_count_live` such steps, and at the end of the run after two.
         """
         backward, reason = cohorts[0].grad.pending[-1], cohorts[0].grad.unsynced or ""
         text, advice = _REASONS[reason]
@@ -108,17 +108,19 @@ class UnsyncedGrad(Rule):
             TraceLine("update", "this rank steps on its own gradient", update.site, update.step),
         ]
         message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
-        patience = PATIENCE if reason == "no_sync" else _STEPS_BETWEEN_AVERAGES
-        draft = Draft(backward.site, message, advice, update.step, lines, least=2, patience=patience)
+        min_count_live = PROVISIONAL_AFTER if reason == "no_sync" else _STEPS_BETWEEN_AVERAGES
+        draft = Draft(
+            backward.site, message, advice, update.step, lines, min_count_at_end=2, min_count_live=min_count_live
+        )
         if reason == "outside":
             is_small = all(leaf.size <= _MOST_ELEMENTS_TO_WARN for leaf in leaves_in(cohorts))
             draft.severity = "warning" if is_small else "note"
-        self.record((backward.site.place, reason), leaves_in(cohorts), lambda: draft)
+        self.record((backward.site.file_line, reason), leaves_in(cohorts), lambda: draft)
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
         """Withdraw the findings about weights that the program writes to, since it may be averaging them."""
-        for key, draft in list(self.incidents.items()):
+        for key, draft in list(self.drafts.items()):
             if not draft.leaves.keys().isdisjoint(fact.cohort.leaves):
-                del self.incidents[key]
+                del self.drafts[key]
                 self.outbox.has_news = True

@@ -55,7 +55,7 @@ class FreedGraph(Rule):
     @on(ev.GraphFreed)
     def crashed(self, event: ev.GraphFreed) -> None:
         """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
-        draft = self.record(event.site.place, [], lambda: self._draft(event))
+        draft = self.record(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
@@ -72,7 +72,7 @@ class FreedGraph(Rule):
             advice = (
                 "call `backward()` once for each forward pass; for a second call, give the first `retain_graph=True`"
             )
-        elif event.freed_at.place == event.site.place and self._has_just_updated():
+        elif event.freed_at.file_line == event.site.file_line and self._has_just_updated():
             advice = f"detach {subject} before carrying it into the next step, or compute it anew in each step"
             fix = fixes.DetachState(made, event.site)
         else:

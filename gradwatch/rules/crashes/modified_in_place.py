@@ -54,7 +54,7 @@ class ModifiedInPlace(Rule):
     @on(ev.ChangedInPlace)
     def crashed(self, event: ev.ChangedInPlace) -> None:
         """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
-        draft = self.record(event.site.place, [], lambda: self._draft(event))
+        draft = self.record(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 

@@ -18,7 +18,7 @@ from gradwatch.model.data_events import Shape, WeightsSaved
 from gradwatch.model.events import LeavesDied
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_SAVES = 256
 
@@ -146,7 +146,10 @@ class UnsavedParam(Rule):
         return [leaf for leaf in missing if leaf.name.partition(".")[0] in saved]
 
     def _draft(self, save: WeightsSaved, leaves: list[Leaf], message: str) -> Draft:
-        """Make a draft that is shown only at the end of the run, since its count of 1 never reaches its patience."""
+        """Make a draft that is shown only at the end of the run, since its count of 1 never reaches its
+        `min_count_live`."""
         step = self.ledger.step
         lines = [TraceLine("save", "this save follows the last update", save.site, step)]
-        return Draft(save.site, message, "", step, lines, dict.fromkeys(leaves), count=1, patience=PATIENCE)
+        return Draft(
+            save.site, message, "", step, lines, dict.fromkeys(leaves), count=1, min_count_live=PROVISIONAL_AFTER
+        )

@@ -113,7 +113,7 @@ def _rest(ledger: LedgerView, reach: Reach, cause: Draft, symptom: Draft) -> lis
     shares_a_tensor = not (covered.isdisjoint(symptom.leaves) and covered.isdisjoint(symptom.related))
     if reach == "tensors":
         return [leaf for leaf in symptom.leaves if leaf not in covered] if shares_a_tensor else None
-    if not shares_a_tensor and reach == "finding" and cause.site.place != symptom.site.place:
+    if not shares_a_tensor and reach == "finding" and cause.site.file_line != symptom.site.file_line:
         return None
     model, symptom_model = _model(ledger, cause), _model(ledger, symptom)
     if not model or not symptom_model:  # a finding that cannot be put down to any model may be about any

@@ -24,7 +24,7 @@ from gradwatch.model.values import Severity, Value
 from gradwatch.rules.engine.examples import SHARED_PROGRAM, changed
 from gradwatch.rules.engine.streaks import Streak
 
-PATIENCE = 200
+PROVISIONAL_AFTER = 200
 """A finding that something never happens is shown, as provisional, after this many steps."""
 TENSORS = "\0"
 """Write this in a draft's text where the names of its tensors go. They are filled in last, when all are known."""
@@ -79,9 +79,9 @@ class Draft:
     """`None` stands for the rule's usual severity."""
     fix: Fix | None = None
     """This is the repair to offer as a patch. A note gets none."""
-    least: int = 1
+    min_count_at_end: int = 1
     """When the run ends, it is reported only if `count` has reached this."""
-    patience: int = 1
+    min_count_live: int = 1
     """While the run goes on, it is shown once `count` has reached this. Above 2, it is marked as provisional."""
     last_well: int | None = None
     """Where only sampled steps could see the fault, this is the last step known to be fine, or 0 if there is none. The
@@ -122,7 +122,7 @@ def on(*kinds: type, if_routine: tuple[str, ...] | None = None) -> Callable[[_M]
     """
 
     def mark(method: _M) -> _M:
-        method.hears, method.if_routine = kinds, if_routine  # type: ignore[attr-defined]
+        method.event_types, method.if_routine = kinds, if_routine  # type: ignore[attr-defined]
         return method
 
     return mark
@@ -167,7 +167,7 @@ class Rule:
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         self.ledger = ledger
         self.outbox = outbox
-        self.incidents: dict[Hashable, Draft] = {}
+        self.drafts: dict[Hashable, Draft] = {}
         """These are the drafts that `record` has made, by their keys."""
         self._later_onsets: dict[Hashable, list[Hashable]] = {}
         """For a key of `record`, this lists the further keys of models whose fault began at other steps."""
@@ -176,7 +176,7 @@ class Rule:
         """Give each method that is marked with `@on`, inherited or not, with each type that it hears."""
         methods = {name: method for base in reversed(type(self).__mro__) for name, method in vars(base).items()}
         for name, method in methods.items():
-            for kind in getattr(method, "hears", ()):
+            for kind in getattr(method, "event_types", ()):
                 yield kind, getattr(self, name)
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
@@ -212,19 +212,19 @@ class Rule:
         the whole run. Only the first `_MOST_DRAFTS` drafts are kept.
         """
         leaves = list(leaves)
-        if key is not None and leaves and key in self.incidents and leaves[0] not in self.incidents[key].leaves:
+        if key is not None and leaves and key in self.drafts and leaves[0] not in self.drafts[key].leaves:
             key = self._key_for_model(key, leaves, make)
-        if (draft := self.incidents.get(key)) is None:
+        if (draft := self.drafts.get(key)) is None:
             draft = make()
-            if len(self.incidents) < _MOST_DRAFTS:
-                self.incidents[key] = draft
+            if len(self.drafts) < _MOST_DRAFTS:
+                self.drafts[key] = draft
         if len(draft.leaves) < _MOST_LEAVES:
             draft.leaves.update(dict.fromkeys(leaves))
         if not draft.count:
             self.outbox.keep_history(draft.leaves)
         if draft.streak.mark_seen(self.ledger.step, moment or (self.ledger.backwards, self.ledger.step)):
             draft.count += 1
-            if draft.count == draft.patience:
+            if draft.count == draft.min_count_live:
                 self.outbox.has_news = True
             if draft.count % 64 == 0:
                 self.thin_out(draft.leaves)
@@ -236,12 +236,12 @@ class Rule:
             return key
         later = self._later_onsets.setdefault(key, [])
         for known in (key, *later):
-            if known in self.incidents and not model.isdisjoint(self.incidents[known].leaves):
+            if known in self.drafts and not model.isdisjoint(self.drafts[known].leaves):
                 return known
         step = make().first_step
         if (key, step) in later:
             return key, step
-        if step == self.incidents[key].first_step or len(later) >= _MOST_ONSETS or len(self.incidents) >= _MOST_DRAFTS:
+        if step == self.drafts[key].first_step or len(later) >= _MOST_ONSETS or len(self.drafts) >= _MOST_DRAFTS:
             return key
         later.append((key, step))
         return key, step

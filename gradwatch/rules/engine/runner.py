@@ -117,21 +117,22 @@ class Runner:
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
         """Give what to report now, or with `is_final` what to report if the run ends here.
 
-        A draft is due once its fault has happened `draft.patience` times, or `draft.least` times at the end of the run.
-        `is_cut_short` tells that the run was stopped from outside, so that what has not happened might yet have.
+        A draft is due once its fault has happened `draft.min_count_live` times, or `draft.min_count_at_end` times at
+        the end of the run. `is_cut_short` tells that the run was stopped from outside, so that what has not happened
+        might yet have.
         """
         if is_final:
             self.ledger.finish()
         self.ledger.course.fold(is_final)
         drafts = self._all_drafts(is_cut_short)
-        self.has_waiting_drafts = any(draft.count < draft.patience for _, draft in drafts)
+        self.has_waiting_drafts = any(draft.count < draft.min_count_live for _, draft in drafts)
         if not is_final:
             # A cause that is not due yet already hides its symptoms.
             self.undecided = set()
-            return _results([(rule, draft) for rule, draft in drafts if draft.count >= draft.patience], drafts)
-        due = [(rule, draft) for rule, draft in drafts if draft.count >= draft.least]
+            return _results([(rule, draft) for rule, draft in drafts if draft.count >= draft.min_count_live], drafts)
+        due = [(rule, draft) for rule, draft in drafts if draft.count >= draft.min_count_at_end]
         updates = self.ledger.updates.count
-        too_few = [(rule, draft) for rule, draft in drafts if max(draft.count, updates) < draft.least]
+        too_few = [(rule, draft) for rule, draft in drafts if max(draft.count, updates) < draft.min_count_at_end]
         self.undecided = {rule.name for rule, draft in too_few if unexplained(rule, draft, due)}
         return _results(due, due)
 
@@ -140,7 +141,7 @@ class Runner:
         drafts: list[tuple[Rule, Draft]] = []
         for rule in self._rules:
             try:
-                drafts += [(rule, draft) for draft in rule.incidents.values() if rule.is_standing(draft)]
+                drafts += [(rule, draft) for draft in rule.drafts.values() if rule.is_standing(draft)]
                 drafts += [(rule, draft) for draft in rule.verdicts(is_cut_short)]
             except own_failure() as error:
                 self._retire(rule, error)
@@ -152,7 +153,7 @@ def _results(due: list[tuple[Rule, Draft]], causes: list[tuple[Rule, Draft]]) ->
     left = [(rule, rest) for rule, draft in due if (rest := unexplained(rule, draft, causes))]
     results: dict[object, Result] = {}
     for rule, draft in _one_for_each_line(left):
-        is_provisional = draft.patience > 2
+        is_provisional = draft.min_count_live > 2
         key = (rule, draft.message) if _is_note(rule, draft) and draft.leaves else draft
         if first := results.get(key):
             draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)
@@ -167,7 +168,7 @@ def _one_for_each_line(drafts: list[tuple[Rule, Draft]]) -> list[tuple[Rule, Dra
     """
     kept: dict[object, tuple[Rule, Draft]] = {}
     for rule, draft in drafts:
-        key = (rule, draft.site.place) if draft.is_one_for_its_line else draft
+        key = (rule, draft.site.file_line) if draft.is_one_for_its_line else draft
         if key not in kept or _is_note(*kept[key]) or not _is_note(rule, draft):
             kept[key] = rule, draft
     return list(kept.values())

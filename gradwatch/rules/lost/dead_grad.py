@@ -27,7 +27,7 @@ from gradwatch.model.values import Severity
 from gradwatch.model.zeros import ZerosChecked
 from gradwatch.rules.common import curves
 from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak, Streaks
 from gradwatch.rules.lost.find_zeros import Zeroing, find_computed_zeros, find_zeroings
 
@@ -49,7 +49,7 @@ _LEAST_DEAD = 20
 _SMALL_SHARE = 0.1
 """A dead layer with less than this share of the model's weights is a note."""
 _MOST_PROBES = 4
-"""A leaf gets this many probes, and one more for every `PATIENCE` steps."""
+"""A leaf gets this many probes, and one more for every `PROVISIONAL_AFTER` steps."""
 _MOST_TURNS = 16
 _MOST_LEAVES = 100_000
 _DIED = "lower the learning rate, or normalise the layer's inputs; `leaky_relu` and `gelu` do not die"
@@ -171,7 +171,7 @@ class DeadGrad(Rule):
         self._take_causes(event.zero, is_all_zero=not nonzero)
         for leaf, cohort in cohorts.items():
             zeros = self._zeros[leaf]
-            may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PATIENCE
+            may_probe = not zeros.is_probed and self._probes[leaf] < _MOST_PROBES + step // PROVISIONAL_AFTER
             if may_probe and cohort.counts.updates >= zeros.updates_before + 2:
                 zeros.is_probed = True
                 to_probe.add(leaf)
@@ -229,7 +229,7 @@ class DeadGrad(Rule):
             cohort for cohort in self.ledger.cohorts() if causes and cohort.counts.writes <= cohort.counts.clears
         )
         dead = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves if leaf in causes}
-        for leaves in grouped(dead, lambda leaf: causes[leaf].origin.site.place).values():
+        for leaves in grouped(dead, lambda leaf: causes[leaf].origin.site.file_line).values():
             leaves.sort(key=lambda leaf: leaf.order)
             first, zeros = dead[leaves[0]], self._zeros[leaves[0]]
             draft = self._draft(leaves, first, causes[leaves[0]])
@@ -280,9 +280,9 @@ class DeadGrad(Rule):
             count=min(updates, streak.count),
             evidence=f"{weights} had a zero gradient in all {counted(streak.count, 'checked pass')}",
             severity=severity,
-            least=_LEAST_CHECKS,
-            # Only sampled passes raise the count, so the wait of `PATIENCE` is measured in updates.
-            patience=_LEAST_CHECKS if updates >= PATIENCE else PATIENCE,
+            min_count_at_end=_LEAST_CHECKS,
+            # Only sampled passes raise the count, so the wait of `PROVISIONAL_AFTER` is measured in updates.
+            min_count_live=_LEAST_CHECKS if updates >= PROVISIONAL_AFTER else PROVISIONAL_AFTER,
             last_well=None if was_always_checked else streak.last_well,
         )
 

@@ -71,10 +71,10 @@ class _Waste:
         if not self.is_partial and len(self.runs) > 1 and self._has_pattern(self.first, passes_since):
             return self.first, self.count
         length = latest.last - latest.first + 1
-        least = _LONG_RUN if self.is_partial else 3
+        fewest = _LONG_RUN if self.is_partial else 3
         if latest.first == 1:
-            least = 2
-        return (latest, length) if length >= least and passes_since <= 1 else None
+            fewest = 2
+        return (latest, length) if length >= fewest and passes_since <= 1 else None
 
     def _has_pattern(self, first: _Run, passes_since: int) -> bool:
         """Tell whether the runs come regularly or cover most passes, and the next one is not overdue."""
@@ -204,11 +204,11 @@ class DiscardedGrad(Rule):
         drafts: dict[Line, Draft] = {}
         for waste in self._wastes.values():
             if (waste.source.update or waste.steps > 1) and (found := waste.recurring()):
-                place, (run, count) = waste.source.site.place, found
+                place, (run, count) = waste.source.site.file_line, found
                 draft = drafts.setdefault(place, run.make())
                 draft.leaves.update(waste.leaves)
                 draft.count += count
-                total = sum(source.passes for source in self.ledger.sites() if source.site.place == place)
+                total = sum(source.passes for source in self.ledger.sites() if source.site.file_line == place)
                 draft.evidence = (
                     f"{draft.count} of {counted(max(total, draft.count), 'backward pass')} from that line went unused"
                 )
@@ -251,5 +251,5 @@ def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: U
         lines,
         severity="error" if is_error else None,
         fix=fixes.AddToGrad(site) if overwrites else fixes.MoveClear(site, backward.site, update_site),
-        patience=2 if is_error and backward.serial == 1 else _LONG_RUN,
+        min_count_live=2 if is_error and backward.serial == 1 else _LONG_RUN,
     )

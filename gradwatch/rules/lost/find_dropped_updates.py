@@ -54,6 +54,6 @@ def find_dropped_updates(trace: ForwardTrace) -> Iterator[UpdateDropped]:
             parts[result] = grad
     for tensor, (leaf, site) in reversed(unused.items()):
         if tensor in trace.freed_at:
-            statement = source.statement(site.place)
+            statement = source.statement(site.file_line)
             names = map(source.last_name, source.targets(statement))
             yield UpdateDropped(leaf, site, next((name for name in names if source.rebinds(statement, name)), None))

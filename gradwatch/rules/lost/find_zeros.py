@@ -81,7 +81,9 @@ def _explain(check: ZerosChecked, cause: int, dead_relus: set[int]) -> Zeroing:
         return Zeroing(check.origins[earliest], "flat" if cause in dead else "dead input")
     # These nodes were given a gradient, and passed zeros to none of their children.
     working = (other for index, other in check.origins.items() if check.zeroed.get(index) == ())
-    is_shared = any((other.operation, other.site.place) == (origin.operation, origin.site.place) for other in working)
+    is_shared = any(
+        (other.operation, other.site.file_line) == (origin.operation, origin.site.file_line) for other in working
+    )
     return Zeroing(origin, "flat", works_elsewhere=is_shared and bool(origin.site.line))
 
 

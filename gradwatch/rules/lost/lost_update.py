@@ -21,7 +21,7 @@ from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import trainable
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak, Streaks
 from gradwatch.rules.lost.overwrites import Overwrites
 from gradwatch.rules.lost.resets import Resets
@@ -132,8 +132,8 @@ class LostUpdate(Rule):
     def _draft_zero_lr(self, optimizer: OptimizerRecord, streak: Streak) -> Draft:
         """Describe the steps at `lr=0`. It is an error if the run's only model has never trained.
 
-        The end of the run reports them if they are a quarter of its steps and at least four. `PATIENCE` of them are
-        always enough.
+        The end of the run reports them if they are a quarter of its steps and at least four. `PROVISIONAL_AFTER` of
+        them are always enough.
         """
         step, is_late = streak.first_step, streak.count < optimizer.steps
         since, advice = "", "set a learning rate above zero"
@@ -157,6 +157,6 @@ class LostUpdate(Rule):
             count=streak.count,
             evidence=f"{streak.count} of {counted(optimizer.steps, 'step')} ran at a learning rate of zero",
             severity=None if is_late or has_other_model or self._moving else "error",
-            least=min(max(4, optimizer.steps // 4), PATIENCE),
-            patience=PATIENCE,
+            min_count_at_end=min(max(4, optimizer.steps // 4), PROVISIONAL_AFTER),
+            min_count_live=PROVISIONAL_AFTER,
         )

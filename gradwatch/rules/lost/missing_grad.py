@@ -171,7 +171,7 @@ class MissingGrad(Rule):
         """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note while the program has
         caught it.
         """
-        draft = self.record(event.site.place, [], lambda: drafts.crash(event, self.ledger.step))
+        draft = self.record(event.site.file_line, [], lambda: drafts.crash(event, self.ledger.step))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))
 
@@ -225,12 +225,12 @@ class MissingGrad(Rule):
         if trace and trace.is_only_a_choice and not is_all_skipped:
             return "choice" if _is_never(cohort, streak) else None
         if trace and trace.cut and (_is_never(cohort, streak) or _is_late(cohort, streak)):
-            return Origin("", Site(*trace.cut.site.place))  # only the line, so that its cuts make one finding
+            return Origin("", Site(*trace.cut.site.file_line))  # only the line, so that its cuts make one finding
         is_waiting_its_turn = not is_all_skipped and (leaf.is_alternative or _kind_of_leaf(leaf) in self._intermittent)
         if not _is_never(cohort, streak) or not leaf.size or is_waiting_its_turn:
             return None
         if trace and trace.dead_end and not trace.dead_end.library:
-            return Site(*trace.dead_end.place)
+            return Site(*trace.dead_end.file_line)
         if trace is None or trace.is_used is None:
             return "untraced"
         return "unreached" if trace.is_used else "unused"

@@ -16,14 +16,14 @@ from gradwatch.model import fixes
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import unmoved
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
-_LEAST = 3
+_MIN_COUNT_AT_END = 3
 """At the end of the run, a tensor that never had a gradient needs this many skipped steps, unless it has a cut."""
 _LEAST_FOR_A_CUT = 2
 """The first step skips the tensor, and the second is seen to cut it off."""
-_LATE_PATIENCE = 24
+_LATE_MIN_COUNT = 24
 """A tensor that trained at first is reported after this many steps without a gradient."""
 _OTHER_CAUSES = {
     "unused": (
@@ -75,7 +75,7 @@ def skipped_by_optimizer(
         wording.line,
         TraceLine("update", "the step finds no gradient, and skips it", optimizer.last_step, streak.first_step),
     ]
-    least = _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _LEAST
+    min_count_at_end = _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _MIN_COUNT_AT_END
     return Draft(
         wording.site,
         f"no gradient reaches {TENSORS}{' any more' if is_late else ''}: {wording.reason}",
@@ -86,8 +86,8 @@ def skipped_by_optimizer(
         count=streak.steps,
         evidence=unmoved(leaves, ledger, streak.steps),
         fix=wording.fix,
-        least=_LATE_PATIENCE if is_late else least,
-        patience=_LATE_PATIENCE if is_late else PATIENCE,
+        min_count_at_end=_LATE_MIN_COUNT if is_late else min_count_at_end,
+        min_count_live=_LATE_MIN_COUNT if is_late else PROVISIONAL_AFTER,
     )
 
 
@@ -126,8 +126,8 @@ def cut_off_by_hand(ledger: LedgerView, cut: Origin, leaves: list[Leaf], streak:
         count=steps,
         evidence=unmoved(leaves, ledger, steps),
         fix=wording.fix,
-        least=_LATE_PATIENCE,
-        patience=_LATE_PATIENCE,
+        min_count_at_end=_LATE_MIN_COUNT,
+        min_count_live=_LATE_MIN_COUNT,
     )
 
 

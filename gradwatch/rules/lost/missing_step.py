@@ -23,7 +23,7 @@ from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
 from gradwatch.model.values import Severity
 from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, trains_modules
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_TRACES = 3
 
@@ -96,7 +96,7 @@ class MissingStep(Rule):
             unchanged, lambda cohort: cohort.latest.backward and cohort.latest.backward.site
         ).values():
             first, leaves = cohorts[0], dict.fromkeys(leaves_in(cohorts))
-            site = Site(*min(self._dropped[leaf].place for leaf in leaves if leaf in self._dropped))
+            site = Site(*min(self._dropped[leaf].file_line for leaf in leaves if leaf in self._dropped))
             yield Draft(
                 site,
                 f"the update of {TENSORS} is computed and dropped",
@@ -106,8 +106,8 @@ class MissingStep(Rule):
                 leaves,
                 count=first.counts.reads,
                 evidence=_evidence(first),
-                least=2,
-                patience=8,
+                min_count_at_end=2,
+                min_count_live=8,
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
@@ -142,7 +142,7 @@ class MissingStep(Rule):
             advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
             severity = "note"
         may_be_accumulating = first.counts.clears < 2
-        patience = 10 * PATIENCE if may_be_accumulating else PATIENCE
+        min_count_live = 10 * PROVISIONAL_AFTER if may_be_accumulating else PROVISIONAL_AFTER
         return Draft(
             backward.site,
             message,
@@ -158,8 +158,8 @@ class MissingStep(Rule):
             evidence=_evidence(first),
             fix=fixes.AddStep(backward.site, optimizer.name) if optimizer else None,
             severity=severity,
-            least=patience if is_cut_short and may_be_accumulating else 4,
-            patience=patience,
+            min_count_at_end=min_count_live if is_cut_short and may_be_accumulating else 4,
+            min_count_live=min_count_live,
         )
 
     def _is_waiting(self, cohort: Cohort) -> bool:
@@ -192,5 +192,5 @@ def _holds_nothing(optimizer: OptimizerRecord, everyone: Iterable[Leaf]) -> Draf
         related=set(everyone),
         count=optimizer.steps,
         evidence=f"{counted(optimizer.steps, 'step')} changed no tensor",
-        patience=PATIENCE,
+        min_count_live=PROVISIONAL_AFTER,
     )

@@ -67,18 +67,18 @@ class NonLeafParam(Rule):
             made.names = () if event.leaf else (event.name,)
             return made
 
-        found = self.record(event.origin.site.place, [event.leaf] if event.leaf else [], draft)
+        found = self.record(event.origin.site.file_line, [event.leaf] if event.leaf else [], draft)
         if event.leaf and self.ledger.updates:
             found.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report the leaves that are hidden behind an operation, and stay as they are while the rest trains."""
-        reported = {leaf for draft in self.incidents.values() for leaf in draft.leaves}
+        reported = {leaf for draft in self.drafts.values() for leaf in draft.leaves}
         by_origin: dict[Origin, list[Unclaimed]] = {}
         for found in unclaimed(self.ledger):
             leaf = found.leaf
             if leaf.derived and leaf not in reported and looks_like_a_weight(leaf, found.backward):
-                without_callers = leaf.derived._replace(site=Site(*leaf.derived.site.place))
+                without_callers = leaf.derived._replace(site=Site(*leaf.derived.site.file_line))
                 by_origin.setdefault(without_callers, []).append(found)
         for origin, hidden in by_origin.items():
             _, cohort, backward = hidden[0]
@@ -87,14 +87,14 @@ class NonLeafParam(Rule):
                 draft = _draft(origin, harm, cohort.first_step)
                 draft.leaves = dict.fromkeys(found.leaf for found in hidden)
                 draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
-                draft.count, draft.least, draft.patience = cohort.counts.backwards, 2, 8
+                draft.count, draft.min_count_at_end, draft.min_count_live = cohort.counts.backwards, 2, 8
                 yield draft
 
 
 def _draft(origin: Origin, harm: TraceLine, step: int) -> Draft:
     """Describe the operation that hides a leaf. `harm` is the line at which that shows."""
     what = _IN_WORDS.get(origin.operation, "operation")
-    if "Parameter" in source.text(*origin.site.place):
+    if "Parameter" in source.text(*origin.site.file_line):
         advice = f"move the {what} inside `nn.Parameter(…)`, so that the parameter is made last"
     else:
         advice = f"apply the {what} first, to a plain tensor, and call `.requires_grad_()` on the result"

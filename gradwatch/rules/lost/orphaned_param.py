@@ -60,7 +60,7 @@ class OrphanedParam(Rule):
         if not unoptimized:
             return
         drafts = filter(None, (self._pair(optimizer, streaks, unoptimized) for optimizer, streaks in skipped.items()))
-        for alike in grouped(drafts, lambda draft: draft.site.place).values():
+        for alike in grouped(drafts, lambda draft: draft.site.file_line).values():
             yield self._merged(alike)
 
     def _pair(
@@ -130,8 +130,8 @@ class OrphanedParam(Rule):
             related=set(old),
             count=streak.steps,
             fix=fix,
-            least=2,  # at the end of the run, two steps that skip the old tensors are enough
-            patience=24,  # while it goes on, wait longer: the new ones may yet get an optimizer
+            min_count_at_end=2,  # at the end of the run, two steps that skip the old tensors are enough
+            min_count_live=24,  # while it goes on, wait longer: the new ones may yet get an optimizer
         )
 
 

@@ -119,7 +119,7 @@ class Overwrites:
     def locate(self, event: ev.Overwritten) -> None:
         """Take the line of a write from a trace, unless it is the optimizer's own step."""
         for optimizer, writes in self.followed.items():
-            if writes.leaf is event.leaf and event.site.place != optimizer.last_step.place:
+            if writes.leaf is event.leaf and event.site.file_line != optimizer.last_step.file_line:
                 writes.site = event.site
 
     def drafts(self) -> Iterator[Draft]:
@@ -153,7 +153,7 @@ def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> D
         dict.fromkeys(leaves),
         count=writes.streak.count,
         evidence=f"a sample of `{writes.leaf.name}` kept {percent(writes.kept)} of the distance that it had moved",
-        least=2,  # the end of the run reports two harmful writes in a row
-        patience=3,  # and three are shown while it goes on
+        min_count_at_end=2,  # the end of the run reports two harmful writes in a row
+        min_count_live=3,  # and three are shown while it goes on
         last_well=0,  # the first writes cannot be judged, so the fault may be older than `step`
     )

@@ -87,9 +87,9 @@ class ReboundLeaf(Rule):
     def _key(self, event: ev.Rebound) -> Hashable:
         """Give the key of the draft that has this leaf, or else of one from this step: `w` and `b` make one finding."""
         now = self.ledger.backwards, self.ledger.step
-        with_leaf = [key for key, draft in self.incidents.items() if event.leaf in draft.leaves]
-        of_this_step = [key for key, draft in self.incidents.items() if draft.streak.has_counted(now)]
-        return next(iter(with_leaf + of_this_step), event.site.place)
+        with_leaf = [key for key, draft in self.drafts.items() if event.leaf in draft.leaves]
+        of_this_step = [key for key, draft in self.drafts.items() if draft.streak.has_counted(now)]
+        return next(iter(with_leaf + of_this_step), event.site.file_line)
 
     def _draft(self, event: ev.Rebound) -> Draft:
         """Describe the assignment, with the properties of the tensor before it and after it."""
@@ -141,7 +141,7 @@ class ReboundLeaf(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Report those dropped updates whose leaves have still never changed."""
         for site, (name, leaves) in self._dropped.items():
-            if site.place not in self.incidents and (cohorts := read_in_vain(self.ledger, leaves)):
+            if site.file_line not in self.drafts and (cohorts := read_in_vain(self.ledger, leaves)):
                 yield Draft(
                     site,
                     f"the update makes a new tensor and leaves {TENSORS} unchanged",
@@ -152,8 +152,8 @@ class ReboundLeaf(Rule):
                     count=cohorts[0].counts.reads,
                     evidence=unmoved(leaves_in(cohorts), self.ledger, cohorts[0].counts.reads),
                     fix=fixes.UpdateInPlace(site),
-                    least=2,
-                    patience=8,
+                    min_count_at_end=2,
+                    min_count_live=8,
                 )
 
 

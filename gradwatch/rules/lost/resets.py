@@ -22,7 +22,7 @@ from gradwatch.rules.common.queries import grouped, passes_for
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak, Streaks
 
-_LEAST = 3
+_MIN_COUNT_AT_END = 3
 """At the end of the run, this many resets are enough for a finding."""
 _LONGEST_WAIT = 24
 """After a reset, at most this many steps are sampled while waiting for the next."""
@@ -89,7 +89,7 @@ class Resets:
                 resets.streak.mark_seen(update.step)
                 resets.longest_gap, resets.checks_since = max(resets.longest_gap, resets.checks_since), 0
                 resets.updates, latest = cohort.counts.updates, resets
-        if latest and latest.streak.count < _LEAST:
+        if latest and latest.streak.count < _MIN_COUNT_AT_END:
             self._wait_for_the_next(latest)
 
     def _wait_for_the_next(self, resets: _LeafResets) -> None:
@@ -111,7 +111,7 @@ class Resets:
         """Forget freed leaves, except those that are still to be reported."""
         self._swapped.difference_update(dead)
         for leaf in self._resets.keys() & dead:
-            if self._resets[leaf].streak.count < _LEAST or len(self._resets) > _MOST_KEPT:
+            if self._resets[leaf].streak.count < _MIN_COUNT_AT_END or len(self._resets) > _MOST_KEPT:
                 del self._resets[leaf]
 
     def drafts(self) -> Iterator[Draft]:
@@ -133,7 +133,7 @@ class Resets:
                 dict.fromkeys(leaves),
                 count=resets.streak.count,
                 evidence=f"after {updates}, the sampled elements were back at their first values",
-                least=_LEAST,
-                patience=8,
+                min_count_at_end=_MIN_COUNT_AT_END,
+                min_count_live=8,
                 last_well=resets.last_well or (0 if sampled.times_seen < optimizer.steps else None),
             )

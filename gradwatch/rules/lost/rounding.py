@@ -19,9 +19,9 @@ from gradwatch.rules.common.queries import grouped, passes_for, percent, trainab
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
-_LEAST = 5
+_MIN_COUNT_AT_END = 5
 """At the end of the run, this many sampled steps without a change are enough for a finding."""
-_PATIENCE = 24
+_MIN_COUNT_LIVE = 24
 """This many steps are checked before it is shown, since Kahan summation moves a 16-bit weight only now and then."""
 _MEASURED_AT = 3
 """After this many such steps, the share of the elements that keep their value is measured, as evidence."""
@@ -73,7 +73,7 @@ class Rounding:
         for leaf in event.stuck - self._moving:
             streak = self._stuck.setdefault(leaf, _Stuck(optimizer, event.digests[leaf], optimizer.steps - 1)).streak
             streak.mark_seen(self._ledger.step)
-            wants_values |= streak.count < _PATIENCE and (leaf.dtype in _HALF or not event.moved)
+            wants_values |= streak.count < _MIN_COUNT_LIVE and (leaf.dtype in _HALF or not event.moved)
             wants_changes |= streak.count == _MEASURED_AT and leaf.dtype in _HALF
         if wants_values:
             self._rule.ask(Measurement.VALUES, passes=passes_for(self._ledger, 1))
@@ -83,7 +83,7 @@ class Rounding:
     def forget(self, dead: Iterable[Leaf]) -> None:
         """Forget freed leaves, except those that are still to be reported."""
         for leaf in self._stuck.keys() & dead:
-            if self._stuck[leaf].streak.count < _LEAST or len(self._stuck) > _MOST_KEPT:
+            if self._stuck[leaf].streak.count < _MIN_COUNT_AT_END or len(self._stuck) > _MOST_KEPT:
                 del self._stuck[leaf]
 
     def drafts(self) -> Iterator[Draft]:
@@ -110,7 +110,7 @@ def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
         dict.fromkeys(leaves),
         count=streak.count,
         evidence=f"{percent(stuck.share)} of the sampled elements with a gradient kept their old value in {dtype}",
-        least=_LEAST,
-        patience=_PATIENCE,
+        min_count_at_end=_MIN_COUNT_AT_END,
+        min_count_live=_MIN_COUNT_LIVE,
         last_well=0 if streak.count < stuck.optimizer.steps - stuck.steps_before else None,
     )

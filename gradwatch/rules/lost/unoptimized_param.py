@@ -14,7 +14,7 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.common.queries import Unclaimed, grouped, leaves_in, looks_like_a_weight, unclaimed, unmoved
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Rule, TraceLine
 
 _NOTES = {
     "buffer": (
@@ -66,7 +66,7 @@ class UnoptimizedParam(Rule):
             if not (update := backward.source.update) or leaf.derived:  # a derived leaf is for `non-leaf-param`
                 continue
             if backward.step > cohort.first_step and looks_like_a_weight(leaf, backward):
-                left_out.setdefault(_blamed_site(update).place, []).append(found)
+                left_out.setdefault(_blamed_site(update).file_line, []).append(found)
             elif leaf.made_at and not cohort.is_alive and update.owner:
                 remade.setdefault(leaf.made_at, []).append(found)
         for group in left_out.values():
@@ -126,8 +126,8 @@ class UnoptimizedParam(Rule):
             count=steps,
             evidence=unmoved(leaves, self.ledger, steps),
             fix=fix,
-            least=3,
-            patience=PATIENCE,
+            min_count_at_end=3,
+            min_count_live=PROVISIONAL_AFTER,
         )
 
     def _lost_in_rebuild(self) -> Iterator[Draft]:
@@ -165,8 +165,8 @@ class UnoptimizedParam(Rule):
             count=steps,
             evidence=unmoved(leaves, self.ledger, steps),
             severity=None if is_small_loss or new.has_empty_group else "note",
-            least=3,
-            patience=PATIENCE,
+            min_count_at_end=3,
+            min_count_live=PROVISIONAL_AFTER,
         )
 
 
@@ -182,8 +182,8 @@ def _made_on_every_step(site: Site, group: list[Unclaimed]) -> Draft:
         dict.fromkeys(found.leaf for found in group if found.cohort.first_step == min(steps)),
         count=len(steps),
         evidence=f"in {counted(len(steps), 'step')}, none of these tensors got an update",
-        least=4,  # at the end of the run, four steps that each made a new layer are enough
-        patience=24,  # while it goes on, the finding waits for this many
+        min_count_at_end=4,  # at the end of the run, four steps that each made a new layer are enough
+        min_count_live=24,  # while it goes on, the finding waits for this many
     )
 
 

@@ -94,7 +94,7 @@ class BroadcastLoss(Rule):
 
     def is_standing(self, draft: Draft) -> bool:
         """Withdraw a finding whose line was square only because one batch had as many rows as the model has outputs."""
-        return draft.site.place not in self._not_square
+        return draft.site.file_line not in self._not_square
 
     @on(GraphRead)
     def read(self, event: GraphRead) -> None:
@@ -102,9 +102,9 @@ class BroadcastLoss(Rule):
         if not event.is_whole:
             return
         graph = event.graph
-        if self.incidents:
+        if self.drafts:
             located = (op for op in graph.named(*_BINARY) if op.site.line)
-            self._not_square.update(op.site.place for op in located if _broadcasts_to_non_square(op))
+            self._not_square.update(op.site.file_line for op in located if _broadcasts_to_non_square(op))
         broadcasts = [found for top, above in _reduced_squares(graph) for found in _broadcasts_below(top, above)]
         columns = {source_of(found.operand) for found in broadcasts if found.is_column}
         rows = {source_of(found.operand) for found in broadcasts if not found.is_column}

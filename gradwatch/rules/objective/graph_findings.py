@@ -40,17 +40,17 @@ class GraphFindings:
         A draft that knows its operation's line takes over from one with the same message that knew only the
         `backward()`.
         """
-        rule, key_of_backward = self._rule, (kind, graph.site.place)
-        key: Hashable = kind, draft.site.place
+        rule, key_of_backward = self._rule, (kind, graph.site.file_line)
+        key: Hashable = kind, draft.site.file_line
         if (
             key != key_of_backward
-            and (earlier := rule.incidents.get(key_of_backward))
+            and (earlier := rule.drafts.get(key_of_backward))
             and earlier.message == draft.message
         ):
-            del rule.incidents[key_of_backward]
+            del rule.drafts[key_of_backward]
             draft.first_step, draft.count, draft.last_well = earlier.first_step, earlier.count, earlier.last_well
         elif key == key_of_backward:
-            same = (known for known, other in rule.incidents.items() if other.message == draft.message)
+            same = (known for known, other in rule.drafts.items() if other.message == draft.message)
             key = next(same, key)
         kept = rule.record(key, (), lambda: draft)
         if len(kept.related) < _MOST_RELATED:  # the line may be at fault in several models
@@ -67,4 +67,4 @@ class GraphFindings:
         return ledger.step_of_running_pass(graph.number, graph.leaves) or ledger.step
 
     def _streak(self, graph: PassGraph) -> Streak:
-        return self._streaks[graph.site.place, self._rule.ledger.model_id(graph.leaves)]
+        return self._streaks[graph.site.file_line, self._rule.ledger.model_id(graph.leaves)]

@@ -32,9 +32,9 @@ class Fault(NamedTuple):
     """This names one kind of fault, and says how much evidence it needs."""
 
     name: str
-    least: int
-    patience: int
-    """It is reported at the end after `least` batches, and while the run goes on after `patience`."""
+    min_count_at_end: int
+    min_count_live: int
+    """It is reported at the end after `min_count_at_end` batches, and while the run goes on after `min_count_live`."""
     share: float
     """It must be seen in this share of the batches that could show it."""
 
@@ -80,7 +80,7 @@ def classifier(graph: PassGraph, terms: list[ClassTerm]) -> Classifier | None:
 
 def sized_at(made: Site) -> Site:
     """Give the line that chose a layer's width of 1: its own if that spells it out, and otherwise its caller's."""
-    is_literal = any(text in source.text(*made.place).replace(" ", "") for text in (",1)", ",1,", "=1)", "=1,"))
+    is_literal = any(text in source.text(*made.file_line).replace(" ", "") for text in (",1)", ",1,", "=1)", "=1,"))
     return made if is_literal or made.library or not made.callers else Site(*made.callers[0])
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from gradwatch.model.data_events import EndTokenCounted
 from gradwatch.model.graph import PassGraph
-from gradwatch.rules.engine.rule import PATIENCE, Draft, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, Draft, TraceLine
 from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _FEWEST_SEQUENCES = 16
@@ -38,7 +38,7 @@ def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
     if count.trained or count.sequences < _FEWEST_SEQUENCES:
         return None
     lines = [TraceLine("backward", "backward trains on these labels", count.site, step)]
-    draft = Draft(count.site, "", "", step, lines, count=1, patience=PATIENCE)
+    draft = Draft(count.site, "", "", step, lines, count=1, min_count_live=PROVISIONAL_AFTER)
     if 2 * count.after_trained >= count.sequences:
         draft.message = f"the end token, {count.token}, is never a trained label, so the model does not learn to stop"
         draft.help = "give the tokenizer a pad token of its own, or mask the labels by `attention_mask`"

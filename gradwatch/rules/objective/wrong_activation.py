@@ -117,7 +117,7 @@ class WrongActivation(Rule):
             blamed = fault.loss if is_library else fault.op
             draft = self._findings.draft(graph, blamed, fault.message, fault.advice, lines)
             draft.evidence, draft.fix, draft.severity = fault.evidence, fault.fix, "note" if fault.is_note else None
-            if self._findings.add(graph, draft) is draft and fault.weight and draft in self.incidents.values():
+            if self._findings.add(graph, draft) is draft and fault.weight and draft in self.drafts.values():
                 self._weights[draft] = fault.weight
 
 

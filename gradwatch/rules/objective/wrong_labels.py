@@ -114,7 +114,7 @@ class WrongLabels(Rule):
             self._findings.mark_ok(graph)
         if not terms and not found:
             return
-        key = graph.site.place, self.ledger.model_id(graph.leaves)
+        key = graph.site.file_line, self.ledger.model_id(graph.leaves)
         if (tally := self._tallies.get(key)) is None:
             if len(self._tallies) >= _MOST_KEPT:
                 return
@@ -133,8 +133,12 @@ class WrongLabels(Rule):
         streak.mark_seen(self.ledger.step)
         if draft.site == backward and new.site != backward:  # the loss's own line is known now
             draft.site, draft.lines = new.site, new.lines
-        draft.count, draft.least, draft.patience = streak.times_seen, fault.least, fault.patience
-        self.outbox.has_news |= draft.count == draft.patience
+        draft.count, draft.min_count_at_end, draft.min_count_live = (
+            streak.times_seen,
+            fault.min_count_at_end,
+            fault.min_count_live,
+        )
+        self.outbox.has_news |= draft.count == draft.min_count_live
         if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_fine:
             self.ask(Measurement.GRAPH, passes=2)
 
@@ -150,7 +154,7 @@ class WrongLabels(Rule):
     @on(EndTokenCounted)
     def counted(self, event: EndTokenCounted) -> None:
         """Replace a loader's draft about the end token, from its latest counts."""
-        self._end_tokens[event.site.place] = special_tokens.untrained_end_token(event, 1)
+        self._end_tokens[event.site.file_line] = special_tokens.untrained_end_token(event, 1)
 
     @on(LabelRefused)
     def refused(self, event: LabelRefused) -> None:
@@ -162,7 +166,7 @@ class WrongLabels(Rule):
                 TraceLine("made", "the last layer has one output", event.layer),
                 TraceLine("loss", "the loss raises `IndexError`", event.site, step),
             ]
-            self.record(site.place, (), lambda: Draft(site, message, checks.COUNT_CLASSES, step, lines))
+            self.record(site.file_line, (), lambda: Draft(site, message, checks.COUNT_CLASSES, step, lines))
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
         """Give one draft for each fault and line, if a large enough share of some model's batches has shown it."""
@@ -173,8 +177,10 @@ class WrongLabels(Rule):
                 streak = tally.streaks[fault]
                 if streak.share >= fault.share and self._is_borne_out(fault, model in predict_next):
                     draft.evidence = f"seen in {streak.times_seen:,} of {streak.checks:,} sampled batches"
-                    if (known := drafts.get((fault, draft.site.place))) is None or known.count < known.least:
-                        drafts[fault, draft.site.place] = draft
+                    if (
+                        known := drafts.get((fault, draft.site.file_line))
+                    ) is None or known.count < known.min_count_at_end:
+                        drafts[fault, draft.site.file_line] = draft
         return [*drafts.values(), *filter(None, self._end_tokens.values())]
 
     def _is_borne_out(self, fault: Fault, predicts_next: bool) -> bool:

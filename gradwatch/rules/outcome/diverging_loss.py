@@ -17,7 +17,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves
 from gradwatch.rules.common.curves import Onset, end_level, figure, has_grown, start_level
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, Draft, Outbox, Rule, TraceLine
 
 _NORM_GROWTH = 10
 """The gradient's norm must have grown by this factor, and the loss by `curves.GROWTH`."""
@@ -85,7 +85,7 @@ class DivergingLoss(Rule):
                 continue
             if curve not in self._onsets:
                 self._onsets[curve] = self._onset(curve)
-            key = curve.owner or curve.site.place
+            key = curve.owner or curve.site.file_line
             if (draft := self._judge(curve)) and (key not in drafts or draft.severity != "note"):
                 drafts[key] = draft
         yield from curves.one_for_each_line(drafts.values())
@@ -150,6 +150,6 @@ class DivergingLoss(Rule):
             values=began.values + curves.first_layers(self.ledger, curve),
             evidence=f"by step {curve.last_step:,} the gradient's norm had gone from {norms}",
             severity=None if is_certain else "note",
-            patience=PATIENCE,
+            min_count_live=PROVISIONAL_AFTER,
             last_well=began.last_well,
         )

@@ -196,7 +196,7 @@ class FlatLoss(Rule):
             values=began.values + stretch.layers,
             evidence=f"the latest sampled batches have a loss of {figure(loss)}, and of {figure(shuffled)} with their "
             "labels shuffled",
-            patience=_FEWEST_STEPS,
+            min_count_live=_FEWEST_STEPS,
             last_well=began.last_well,
             diagnosis=LR_JUMP if is_by_lr else "",
         )

@@ -33,7 +33,7 @@ _STREAK = 10
 """A run whose last losses, this many, are all NaN or infinite gets a warning too."""
 _FEWEST_SKIPPED_AT_END = 10
 """A run must end with this many forward passes that had no `backward()` before that is reported."""
-_PATIENCE = 20
+_MIN_COUNT_LIVE = 20
 """After this many such losses the finding is shown without waiting for the end of the run."""
 _MOST_CAUSES = 256
 _ADVICE = "find the first value that is not finite: test the batch, the model's output and each term of the loss"
@@ -155,7 +155,7 @@ class NonfiniteLoss(Rule):
             draft.help = _MASKED_CLASS
         fate = "updates went ahead" if is_applied else "no update followed"
         draft.evidence = f"{series.nonfinite:,} of {counted(series.size, 'loss')} were not finite, and {fate}"
-        draft.leaves, draft.count, draft.patience = dict.fromkeys(curve.leaves), series.nonfinite, _PATIENCE
+        draft.leaves, draft.count, draft.min_count_live = dict.fromkeys(curve.leaves), series.nonfinite, _MIN_COUNT_LIVE
         draft.severity = None if is_frequent and not is_expected else "note"
         return draft
 
@@ -184,9 +184,9 @@ def _is_frequent(curve: Curve, is_handled: bool) -> bool:
     series, count = curve.values, curve.values.nonfinite
     if curve.nonfinite[0].began.is_scaled and count < series.size:  # a `GradScaler` may overflow at the very start
         count -= sum(bucket.size for bucket in takewhile(lambda bucket: bucket.mean is None, series.buckets))
-    least, share = _SKIPPED if is_handled else _APPLIED
+    fewest, share = _SKIPPED if is_handled else _APPLIED
     is_stuck = series.size >= _STREAK and not any(map(math.isfinite, series.last(_STREAK)))
-    return is_stuck or count >= max(least, share * series.size)
+    return is_stuck or count >= max(fewest, share * series.size)
 
 
 def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:

@@ -82,7 +82,7 @@ class GhostUpdate(Rule):
         if not fact.step or not (idle := _idle_cohorts(fact)):
             return
         self._idle = update, idle
-        self._idle_steps[update.site.place, self.ledger.model_id(idle[0].cohort.leaves)].mark_seen(update.step)
+        self._idle_steps[update.site.file_line, self.ledger.model_id(idle[0].cohort.leaves)].mark_seen(update.step)
         if unasked := [key for cohort, _ in idle if (key := first_leaf(cohort).id) not in self._asked]:
             for key in unasked:
                 self._asked[key] = None
@@ -98,7 +98,7 @@ class GhostUpdate(Rule):
         if not moved or not (optimizer := update.owner):
             return
         leaves = [leaf for leaf in leaves_in(entry.cohort for entry in moved) if leaf in event.moved]
-        draft = self.record(update.site.place, leaves, lambda: _draft(moved[0], update, optimizer))
+        draft = self.record(update.site.file_line, leaves, lambda: _draft(moved[0], update, optimizer))
         if len(models := self._models.setdefault(draft, set())) < 256:
             models.add(self.ledger.model_id(leaves))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
@@ -109,7 +109,7 @@ class GhostUpdate(Rule):
 
     def is_standing(self, draft: Draft) -> bool:
         """The finding always stands. Where some of its models' steps were not sampled, mark its count as partial."""
-        streaks = [self._idle_steps[draft.site.place, model] for model in self._models[draft]]
+        streaks = [self._idle_steps[draft.site.file_line, model] for model in self._models[draft]]
         has_unsampled_steps = sum(streak.count for streak in streaks) > draft.count
         draft.last_well = min(streak.first_step for streak in streaks) - 1 if has_unsampled_steps else None
         return True
@@ -142,4 +142,4 @@ def _draft(idle: _Idle, update: Update, optimizer: OptimizerRecord) -> Draft:
         advice = "freeze with `requires_grad_(False)`, or set `.grad = None`: a step skips only a `.grad` of `None`"
     message = f"the optimizer moves {TENSORS}, though {state}"
     fix = None if earlier else fixes.ClearToNone(cohort.latest.clear)
-    return Draft(update.site, message, advice, update.step, lines, fix=fix, least=2, patience=2)
+    return Draft(update.site, message, advice, update.step, lines, fix=fix, min_count_at_end=2, min_count_live=2)

@@ -83,7 +83,7 @@ class LeakedGrad(Rule):
             return _kind(backward) not in leaking
 
         own = next(filter(is_meant, cohorts[0].grad.pending), leak)
-        draft = self.record(leak.site.place, leaves_in(cohorts), lambda: _draft(leak, purpose, own, update, owner))
+        draft = self.record(leak.site.file_line, leaves_in(cohorts), lambda: _draft(leak, purpose, own, update, owner))
         subject = f"the gradient applied at step {update.step}"
         angle = contamination.measure(self, draft, cohorts, subject, "what was meant", is_meant)
         if angle is not None:
@@ -112,7 +112,7 @@ def _draft(leak: Pass, purpose: Purpose, own: Pass, update: Update, owner: Optim
     else:
         advice = f"call `{owner.name}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
     message = f"the update of {TENSORS} applies gradient from a backward pass meant for {words}"
-    return Draft(leak.site, message, advice, update.step, lines, fix=_fix(leak, purpose, own, update), patience=2)
+    return Draft(leak.site, message, advice, update.step, lines, fix=_fix(leak, purpose, own, update), min_count_live=2)
 
 
 def _fix(leak: Pass, purpose: Purpose, own: Pass, update: Update) -> fixes.Fix | None:

@@ -18,7 +18,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import first_leaf
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
 
 
 class PiledUpGrad(Rule):
@@ -68,8 +68,8 @@ class PiledUpGrad(Rule):
             or (backward := cohort.grad.pending[-1]).source.update
         ):
             return
-        draft = self.record(backward.site.place, cohort.leaves, lambda: self._draft(cohort, backward, fact.site))
-        if backward.site.place in self.incidents:
+        draft = self.record(backward.site.file_line, cohort.leaves, lambda: self._draft(cohort, backward, fact.site))
+        if backward.site.file_line in self.drafts:
             self._sources[draft] = backward.source
         subject = f"the gradient of {summarise([leaf.name for leaf in cohort.leaves])} that was read"
         contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda other: other is backward)
@@ -78,10 +78,10 @@ class PiledUpGrad(Rule):
     def given_up(self, event: ev.GradCleared | ev.LeavesDied) -> None:
         """Show a draft at once when its sum is cleared or freed and no optimizer holds it: no update can come now."""
         for draft, source in self._sources.items():
-            if draft.patience > 1 and not source.update:
+            if draft.min_count_live > 1 and not source.update:
                 cohorts = self.ledger.cohorts_of(leaf for leaf in event.leaves if leaf in draft.leaves)
                 if any(not cohort.optimizers for cohort in cohorts):
-                    draft.patience, self.outbox.has_news = 1, True
+                    draft.min_count_live, self.outbox.has_news = 1, True
 
     def is_standing(self, draft: Draft) -> bool:
         """Keep the finding only as long as no update has applied that line's gradient."""
@@ -100,4 +100,13 @@ class PiledUpGrad(Rule):
         advice = f"{how} before each `backward()`, or use `torch.autograd.grad`, which adds to nothing"
         values = [Value("backward passes since the last clear", str(cohort.grad.depth))]
         fix = fixes.ClearBetweenReads(backward.site, cohort.grad.read_before, read_at)
-        return Draft(backward.site, message, advice, backward.step, lines, values=values, fix=fix, patience=PATIENCE)
+        return Draft(
+            backward.site,
+            message,
+            advice,
+            backward.step,
+            lines,
+            values=values,
+            fix=fix,
+            min_count_live=PROVISIONAL_AFTER,
+        )

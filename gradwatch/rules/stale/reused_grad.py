@@ -76,7 +76,7 @@ class ReusedGrad(Rule):
         if not first_updates:
             return
         earlier, update = next(iter(first_updates.values())), fact.update
-        draft = self.record(update.site.place, leaves_in(first_updates), lambda: _stepped_twice(earlier, update))
+        draft = self.record(update.site.file_line, leaves_in(first_updates), lambda: _stepped_twice(earlier, update))
         self._times = self._times + 1 if self._reused_pass == self.ledger.backwards else 2
         self._reused_pass = self.ledger.backwards
         draft.evidence = f"the gradient of one backward pass was applied {self._times} times"

@@ -69,7 +69,9 @@ class StaleGrad(Rule):
             self._record([cohort], Update(None, fact.site, cohort.step + 1))
 
     def _record(self, stale: list[Cohort], update: Update) -> Draft:
-        return self.record(stale[0].grad.pending[-1].site.place, leaves_in(stale), lambda: self._draft(stale, update))
+        return self.record(
+            stale[0].grad.pending[-1].site.file_line, leaves_in(stale), lambda: self._draft(stale, update)
+        )
 
     def _draft(self, stale: list[Cohort], update: Update) -> Draft:
         """Describe the fault. It is blamed on a clear that misses these tensors, if there is one, or else on

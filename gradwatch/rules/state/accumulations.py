@@ -17,7 +17,7 @@ from typing import NamedTuple
 from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common.queries import percent
-from gradwatch.rules.engine.rule import PATIENCE, Draft, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, Draft, TraceLine
 
 _MOST_LENGTHS = 64
 _NOTABLE, _LARGE = 0.05, 0.3
@@ -79,7 +79,7 @@ def _draft(series: Accumulations, site: Site, message: str, advice: str, is_warn
         TraceLine("update", "the update applies the sum", series.update),
     ]
     draft = Draft(site, message, advice, series.first_step, lines)
-    draft.severity, draft.patience = (None, PATIENCE) if is_warning else ("note", 1)
+    draft.severity, draft.min_count_live = (None, PROVISIONAL_AFTER) if is_warning else ("note", 1)
     return draft
 
 

@@ -61,7 +61,7 @@ class _OddName:
     @cached_property
     def is_read(self) -> bool:
         """Tell whether the program's source reads the name anywhere."""
-        place = self.site and self.site.place
+        place = self.site and self.site.file_line
         return uses.reads_option(self.files, self.odd.name, place, self.odd.holder == "attribute")
 
 
@@ -166,7 +166,7 @@ class IgnoredOption(Rule):
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         everyone = ((optimizer, known) for optimizer, names in self._names.items() for known in names.values())
         drafts = (self._draft(optimizer, known) for optimizer, known in everyone if self._is_ignored(known))
-        yield from {(draft.site.place, draft.message): draft for draft in drafts}.values()
+        yield from {(draft.site.file_line, draft.message): draft for draft in drafts}.values()
 
 
 def _differs(odd: OddOption) -> bool:

@@ -179,8 +179,10 @@ class MisweightedGrad(Rule):
             TraceLine("backward", "backward adds this loss's gradient", site, update.step),
             TraceLine("update", "the update applies the sum", update.site, update.step),
         ]
-        fresh = Draft(site, message, advice, update.step, lines, evidence=evidence, least=2, patience=2)
-        draft = self.record((site.place, message), (), lambda: fresh)
+        fresh = Draft(
+            site, message, advice, update.step, lines, evidence=evidence, min_count_at_end=2, min_count_live=2
+        )
+        draft = self.record((site.file_line, message), (), lambda: fresh)
         if draft.count == _WEIGHED_UPDATES - 1:
             draft.evidence = f"{draft.evidence}; only the first {_WEIGHED_UPDATES} updates were weighed"
         return draft
@@ -189,5 +191,5 @@ class MisweightedGrad(Rule):
         drafts: dict[Line, Draft] = {}
         for series in self._series.values():
             if draft := judge(series):
-                drafts.setdefault(draft.site.place, draft)
+                drafts.setdefault(draft.site.file_line, draft)
         yield from drafts.values()

@@ -66,7 +66,7 @@ class NonfiniteBuffer(Rule):
         """Rebuild the drafts. Infinity counts only in a norm layer's statistics, since elsewhere it may be a mask."""
         self.outbox.has_news |= not self._drafts
         broken = (buffer for buffer in event.broken if buffer.is_statistic or buffer.has_nan)
-        self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.place).values()]
+        self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.file_line).values()]
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         yield from self._drafts

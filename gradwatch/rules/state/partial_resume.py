@@ -130,7 +130,7 @@ class PartialResume(Rule):
                 self._check_unloaded(state, event)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
-        self.record((draft.site.place, draft.message), leaves, lambda: draft)
+        self.record((draft.site.file_line, draft.message), leaves, lambda: draft)
 
     def _draft(self, site: Site, message: str, advice: str, evidence: str, *lines: TraceLine) -> Draft:
         return Draft(site, message, advice, self.ledger.step, list(lines), evidence=evidence)
@@ -194,7 +194,7 @@ class PartialResume(Rule):
             if is_new_stage or (period and not old.steps.position % period):
                 return
             is_over = is_over or bool(length and old.steps.position >= length)
-            is_same_line = bool(made_at and scheduler.made_at and made_at.place == scheduler.made_at.place)
+            is_same_line = bool(made_at and scheduler.made_at and made_at.file_line == scheduler.made_at.file_line)
         if scheduler.kind in _BY_POSITION:
             is_certain = not keeps_lr and (not schedule.is_made_after_load or is_same_line)
         else:
@@ -265,7 +265,7 @@ class PartialResume(Rule):
     def _has_trained_before(self, optimizer: Optimizer) -> bool:
         """Tell whether another optimizer that the same line made has already stepped."""
         made = (owner.made_at for cohort in self.ledger.cohorts() for owner in cohort.optimizers if owner.steps)
-        return any(site and optimizer.made_at and site.place == optimizer.made_at.place for site in made)
+        return any(site and optimizer.made_at and site.file_line == optimizer.made_at.file_line for site in made)
 
     def _check_lr(self, state: OptimizerState) -> None:
         """Check an optimizer with no state but its `lr`, which most schedulers only multiply, and so do not restore."""
@@ -297,7 +297,7 @@ class PartialResume(Rule):
             for own, (draft, other) in self._waiting.items()
             if own in self._stepped and other not in self._stepped
         )
-        yield from {(draft.site.place, draft.message): draft for draft in drafts}.values()
+        yield from {(draft.site.file_line, draft.message): draft for draft in drafts}.values()
 
     def _is_awaited(self, optimizer: Optimizer) -> bool:
         return optimizer in self._waiting or any(other is optimizer for _, other in self._waiting.values())

@@ -118,7 +118,7 @@ class UnderflowedGrad(Rule):
     @on(Underflow)
     def measured(self, event: Underflow) -> None:
         """Count one measurement of the latest pass for its model, and report it if much of the gradient was lost."""
-        step, place, latest = self.ledger.step, event.backward.place, self.ledger.latest
+        step, place, latest = self.ledger.step, event.backward.file_line, self.ledger.latest
         loss = math.inf if latest is None or latest.loss is None else abs(latest.loss)
         if (model := self._models.get(key := (place, self.ledger.latest_model_id()))) is None:
             model = self._models[key] = _ModelUnderflow(loss)
@@ -147,4 +147,4 @@ def _draft(event: Underflow, step: int) -> Draft:
     ]
     message = f"much of the gradient of {TENSORS} underflows to zero in float16"
     advice = "scale the loss, as `torch.amp.GradScaler` does, or use bfloat16"
-    return Draft(event.backward, message, advice, step, lines, least=2, patience=2)
+    return Draft(event.backward, message, advice, step, lines, min_count_at_end=2, min_count_live=2)

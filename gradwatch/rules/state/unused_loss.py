@@ -168,4 +168,4 @@ class UnusedLoss(Rule):
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
-        yield from {draft.site.place: draft for drafts in self._drafts.values() for draft in drafts}.values()
+        yield from {draft.site.file_line: draft for drafts in self._drafts.values() for draft in drafts}.values()

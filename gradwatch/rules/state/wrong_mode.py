@@ -88,7 +88,7 @@ class WrongMode(Rule):
             self._feeding.update(record.site for record in trace.own_records() if isinstance(record, EvalCalled))
             for leaf, mode in list(self._modes.items()):
                 if mode.latest_site in self._feeding:
-                    self.incidents.pop(mode.site.place, None)
+                    self.drafts.pop(mode.site.file_line, None)
                     del self._modes[leaf]
         elif trace.purpose is Purpose.STATISTICS and not self._has_judged_statistics:
             scored = find_scored_batches(trace)
@@ -107,7 +107,7 @@ class WrongMode(Rule):
 
     def _count(self, mode: EvalMode, cohort: Cohort, fact: Applied) -> None:
         """Count the update as a note. It warns once a loop that trained in train mode has validated a second time."""
-        draft = self.record(mode.site.place, (), lambda: _left_behind(mode, fact))
+        draft = self.record(mode.site.file_line, (), lambda: _left_behind(mode, fact))
         draft.related.update(cohort.leaves)
         draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
         backward = cohort.grad.pending[0]
@@ -135,7 +135,7 @@ class WrongMode(Rule):
         batches = "1 such batch" if extra.batches == 1 else f"{extra.batches:,} such batches"
         draft.evidence = f"the statistics take in {batches} after every {extra.passes:,} trained on"
         draft.severity = "note" if scored.is_trained_on else None
-        self._rewrite = self.record(scored.forward.place, (), lambda: draft)
+        self._rewrite = self.record(scored.forward.file_line, (), lambda: draft)
 
     @on(BatchesCounted)
     def batches_counted(self, event: BatchesCounted) -> None:
@@ -176,4 +176,6 @@ def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
     message = f"`{mode.module}` is trained in an eval mode that was set {purpose}"
     advice = f"call `{mode.module}.train()` before training goes on"
     fix = fixes.RestoreTrainMode(mode.site)
-    return Draft(mode.site, message, advice, update.step, lines, severity="note", fix=fix, least=2, patience=2)
+    return Draft(
+        mode.site, message, advice, update.step, lines, severity="note", fix=fix, min_count_at_end=2, min_count_live=2
+    )

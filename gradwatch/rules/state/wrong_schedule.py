@@ -14,14 +14,14 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import schedule_events as ev
 from gradwatch.model.labels import counted
 from gradwatch.model.load_events import LoadsChecked
-from gradwatch.rules.engine.rule import PATIENCE, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state import find_schedule_faults as tests
 from gradwatch.rules.state.find_schedule_faults import LEAST_UPDATES, Fault
 from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHistories, ScheduleHistory
 
 _MOST_SCHEDULERS = 64
 _ONLY_AT_THE_END = 1 << 60
-"""No count reaches this patience, so such a draft is never shown while the run goes on."""
+"""No count reaches this, so a draft with it as its `min_count_live` is never shown while the run goes on."""
 
 
 class WrongSchedule(Rule):
@@ -111,7 +111,7 @@ class WrongSchedule(Rule):
         ran += (other.stepped_at for other in self._judged)
         # A `step()` in the source that never ran may be due in a longer run. Where the files step nothing at all, a
         # framework does the stepping.
-        may_step = not written or bool(written.difference(*((site.place, *site.callers) for site in ran)))
+        may_step = not written or bool(written.difference(*((site.file_line, *site.callers) for site in ran)))
         when = "steps only once, after the last update" if steps.count else "never steps"
         return Fault(
             f"the `{scheduler.kind}` {when}, so the rate never changes",
@@ -173,21 +173,21 @@ class WrongSchedule(Rule):
             evidence=fault.evidence,
             severity="note" if fault.is_doubtful else None,
             fix=fault.fix,
-            patience=_ONLY_AT_THE_END if fault.needs_end or fault.needs_stop else PATIENCE,
+            min_count_live=_ONLY_AT_THE_END if fault.needs_end or fault.needs_stop else PROVISIONAL_AFTER,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Give the drafts that hold for the way in which the run has ended, one for each line."""
         # A search that gives up on some trials makes all their schedulers on one line, with those of the whole trials.
         sound_lines = {
-            scheduler.made_at.place
+            scheduler.made_at.file_line
             for scheduler, history in self._judged.items()
             if scheduler not in self._drafts and scheduler.made_at and history.updates.count >= LEAST_UPDATES
         }
         drafts = []
         for scheduler, (draft, fault) in self._drafts.items():
-            is_abandoned_trial = scheduler.made_at and scheduler.made_at.place in sound_lines
+            is_abandoned_trial = scheduler.made_at and scheduler.made_at.file_line in sound_lines
             is_whole_run = not (is_cut_short or self._is_resumed or is_abandoned_trial)
             if (is_whole_run or not fault.needs_end) and (is_cut_short or not fault.needs_stop):
                 drafts.append(draft)
-        yield from {draft.site.place: draft for draft in drafts}.values()
+        yield from {draft.site.file_line: draft for draft in drafts}.values()

@@ -12,7 +12,7 @@ from gradwatch.model import fixes
 from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import leaves_in
-from gradwatch.rules.engine.rule import PATIENCE, TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Rule, TraceLine, on
 from gradwatch.rules.subtle.find_terms import CutTerm, find_terms
 
 _COMPUTE_AGAIN = "run the network that this loss trains again, and detach its input instead of its output"
@@ -80,5 +80,5 @@ class ConstantTerm(Rule):
             fix=fixes.RemoveCut(term.cut.site, term.cut.operation) if is_safe else None,
         )
         if any(cohort.streak for cohort in self.ledger.cohorts_of(term.leaves)):
-            draft.patience = PATIENCE  # `missing-grad` is about to account for it
-        self.record(term.cut.site.place, term.leaves, lambda: draft, moment=term.backward.number)
+            draft.min_count_live = PROVISIONAL_AFTER  # `missing-grad` is about to account for it
+        self.record(term.cut.site.file_line, term.leaves, lambda: draft, moment=term.backward.number)

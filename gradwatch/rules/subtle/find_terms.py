@@ -111,7 +111,7 @@ class _Terms:
                 backward,
                 loss.since.next_step,
                 is_freed=bool(best.freed_at),
-                is_only_cut=len({cut.site.place for cut in cuts}) == 1,
+                is_only_cut=len({cut.site.file_line for cut in cuts}) == 1,
             )
 
     def _cuts_of(self, term: _Term, backward: Site, trained: LeafBits) -> tuple[list[Cut], bool]:
@@ -140,6 +140,6 @@ class _Terms:
             if total and is_proportional and not cut.freed_at:
                 return [cut], False
         cuts = self._flow.cuts.values()
-        escapes: dict[Line, Cut] = {cut.site.place: cut for cut in cuts if cut.escape and not cut.freed_at}
-        place = inference.number_source(term.site.place, escapes, term.live_names)
+        escapes: dict[Line, Cut] = {cut.site.file_line: cut for cut in cuts if cut.escape and not cut.freed_at}
+        place = inference.number_source(term.site.file_line, escapes, term.live_names)
         return [escapes[place]] if place else [], True

@@ -63,8 +63,8 @@ class RetainedGraph(Rule):
                 self._report_once(self._draft(holder, event))
 
     def _report_once(self, draft: Draft) -> None:
-        if draft.site.place not in self.incidents:
-            self.record(draft.site.place, [], lambda: draft)
+        if draft.site.file_line not in self.drafts:
+            self.record(draft.site.file_line, [], lambda: draft)
 
     def _draft(self, holder: ev.GraphHolder, event: ev.GraphsHeld) -> Draft:
         """Describe a holder, with the memory that it gains in each pass."""
