@@ -29,6 +29,7 @@ from gradwatch.ledger.updates import UpdateCounter
 from gradwatch.model import events as ev
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.measures import ParametersFound, UpdateMeasured
+from gradwatch.model.probe_events import CutTraced, Rebound, UpdateDropped
 from gradwatch.model.subjects import Optimizer, Site
 
 MOST_SITES = 512
@@ -82,10 +83,10 @@ class Books:
             ev.UpdatePrevented: self.parameters.update_prevented,
             ParametersFound: self.parameters.found,
             UpdateMeasured: self.parameters.measured,
-            ev.CutTraced: self.parameters.traced,
+            CutTraced: self.parameters.traced,
             ev.Resumed: self._resumed,
-            ev.Rebound: self._rebound,
-            ev.UpdateDropped: self._rebound,
+            Rebound: self._rebound,
+            UpdateDropped: self._rebound,
         }
 
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
@@ -137,10 +138,10 @@ class Books:
         if self.latest and not self.latest.owners and len(self._early_moments) < _MOST_EARLY_MOMENTS:
             self._early_moments.append(moment)
 
-    def _rebound(self, event: ev.Rebound | ev.UpdateDropped) -> None:
+    def _rebound(self, event: Rebound | UpdateDropped) -> None:
         """Show on the timeline that the leaf's variable now names another tensor."""
         cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)
-        if cohort and (isinstance(event, ev.Rebound) or event.variable) and event.site.line:
+        if cohort and (isinstance(event, Rebound) or event.variable) and event.site.line:
             self._order += 1
             self._mark(cohort, "rebind", event.site)
 

@@ -25,6 +25,7 @@ from gradwatch.ledger.records import (
 )
 from gradwatch.ledger.updates import step_of
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import GradsSampled
 from gradwatch.model.subjects import Site
 
 _MOST_UNOWNED = 256
@@ -39,7 +40,7 @@ class Contributions(Books):
             ev.BackwardBegan: self._began,
             ev.NormMeasured: self._norm_measured,
             ev.GradAdded: self._added,
-            ev.GradsSampled: self._sampled,
+            GradsSampled: self._sampled,
             ev.GradRead: self._read,
             ev.GradInspected: self._inspected,
             ev.GradEscaped: self._escaped,
@@ -137,7 +138,7 @@ class Contributions(Books):
         for reason in set(event.unsynced.values()):
             self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
 
-    def _sampled(self, event: ev.GradsSampled) -> None:
+    def _sampled(self, event: GradsSampled) -> None:
         if backward := self._pass(event.number):
             backward.samples = {**(backward.samples or {}), **event.samples}
 

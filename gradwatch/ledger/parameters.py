@@ -18,6 +18,7 @@ from gradwatch.ledger.cohorts import Cohorts
 from gradwatch.ledger.records import Cohort
 from gradwatch.model import events as ev
 from gradwatch.model.measures import ParametersFound, UpdateMeasured
+from gradwatch.model.probe_events import CutTraced
 from gradwatch.model.report import MOST_PARAMETERS, Parameter, Point, Status
 from gradwatch.model.subjects import Leaf
 
@@ -80,7 +81,7 @@ class Parameters:
 
     def __init__(self, cohorts: Cohorts) -> None:
         self.figures: dict[Leaf, Figures] = {}
-        self.cuts: dict[Leaf, ev.CutTraced] = {}
+        self.cuts: dict[Leaf, CutTraced] = {}
         """For leaves that get no gradient, this holds what a forward trace has shown, for `gradwatch.why`."""
         self.on_measured: Callable[[UpdateMeasured], None] | None = None
         self._cohorts = cohorts
@@ -95,7 +96,7 @@ class Parameters:
         if len(self._untouched) < MOST_PARAMETERS:
             self._untouched.update((_key(leaf), (leaf, is_frozen)) for leaf, is_frozen in event.frozen.items())
 
-    def traced(self, event: ev.CutTraced) -> None:
+    def traced(self, event: CutTraced) -> None:
         self.cuts.update((leaf, event) for leaf in event.leaves if leaf in self._cohorts.of_leaf)
 
     def update_prevented(self, event: ev.UpdatePrevented) -> None:

@@ -21,7 +21,8 @@ import torch
 from torch import Tensor
 
 from gradwatch.blame import inference, source
-from gradwatch.model import events as ev
+from gradwatch.model.crash_events import ChangedInPlace, Crash, GraphFreed, NoGradient
+from gradwatch.model.probe_events import NonLeafUsed
 from gradwatch.model.subjects import NOWHERE, Line, Origin, Site
 from gradwatch.observe import graph, private
 from gradwatch.observe.graph import operation_of
@@ -49,7 +50,7 @@ class Crashes:
         self._names = names
         self._observer = observer
         self._bindings = bindings
-        self._latest: tuple[str, ev.Crash] | None = None
+        self._latest: tuple[str, Crash] | None = None
         """This is the text of the latest error in a backward pass, with the event that explained it."""
         self._explained = ""
         """This is the text of the latest error that a rule can explain."""
@@ -66,7 +67,7 @@ class Crashes:
     def in_backward(self, error: BaseException, outputs: Sequence[Any], frame: FrameType) -> None:
         """Explain an error that `backward()` has just raised, while its graph is still there."""
         message, site, frames = str(error), sites.site_of(frame), sites.stack(frame)
-        crash: ev.Crash | None = None
+        crash: Crash | None = None
         if FREED in message:
             crash = self._freed(site, graph.Graph(outputs), frames)
         elif CHANGED in message:
@@ -89,7 +90,7 @@ class Crashes:
             if self._latest and message == self._latest[0]:
                 self._observer.emit(self._latest[1]._replace(is_fatal=True))
             elif LEAF_CHANGED.search(message):
-                self._observer.emit(ev.ChangedInPlace(site, True, _changed_at(entry), changed=Origin("", site)))
+                self._observer.emit(ChangedInPlace(site, True, _changed_at(entry), changed=Origin("", site)))
             elif NON_LEAF in message:
                 self._non_leaf_given(site, frames)
             elif "NoneType" in message:
@@ -99,7 +100,7 @@ class Crashes:
             if is_explained:
                 self._explained = message
 
-    def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> ev.Crash | None:
+    def _freed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType]) -> Crash | None:
         """Find the tensor through which this pass has reached a graph that an earlier pass had freed."""
         shapes, shape = self._observer.shapes, shape_of(site, walked)
 
@@ -119,7 +120,7 @@ class Crashes:
             if child in needs_freed_node and is_old(child)
         ]
         if not entries:
-            return ev.GraphFreed(site)
+            return GraphFreed(site)
         user, node = max(entries, key=lambda entry: private.sequence_number(entry[1]))
         made, freed_by = shapes.origin(node, shape), shapes.freed_by(node)
         used_at = shapes.origin(user, shape).site if user else site
@@ -127,11 +128,11 @@ class Crashes:
         leaf = graph.sole_leaf(node)
         if leaf is not None and (tracked := self._observer.registry.find(leaf)) and tracked.leaf.derived:
             harm = "a second backward pass through that one product fails here"
-            self._observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
+            self._observer.emit(NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
             return None
         survey = self._names.find(frames)
         held = [tensor.paths[0].name for tensor in survey.tensors.values() if graph.node_of(tensor.tensor) is node]
-        return ev.GraphFreed(
+        return GraphFreed(
             site,
             names=tuple(held[:1]) or _assigned_names(made.site, used_at),
             made=made,
@@ -140,7 +141,7 @@ class Crashes:
             used_at=used_at,
         )
 
-    def _changed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType], message: str) -> ev.Crash:
+    def _changed(self, site: Site, walked: graph.Graph, frames: Sequence[FrameType], message: str) -> Crash:
         """Find the saved tensor that was changed in place, the line that saved it, and the line that changed it."""
         found = re.search(r"is at version (\d+); expected version (\d+)", message)
         versions = (int(found[2]), int(found[1])) if found else None
@@ -149,7 +150,7 @@ class Crashes:
         latest_first = sorted(walked.edges, key=private.sequence_number, reverse=True)
         node, slot = next(((n, slot) for n in latest_first if (slot := _failure(n, CHANGED))), (None, None))
         if node is None or slot is None:
-            return ev.ChangedInPlace(site, saved=Origin("", NOWHERE), versions=versions)
+            return ChangedInPlace(site, saved=Origin("", NOWHERE), versions=versions)
         origin_of = functools.partial(self._observer.shapes.origin, within=shape_of(site, walked))
         saved, registry = origin_of(node), self._observer.registry
         producers = [node] if slot == "result" else walked.edges[node]
@@ -166,12 +167,12 @@ class Crashes:
                 and versions
                 and (private.version(leaf), leaf.numel()) == (versions[1], size)
             ):
-                return ev.ChangedInPlace(site, False, (tracked.leaf.name,), tracked.leaf, saved, versions=versions)
+                return ChangedInPlace(site, False, (tracked.leaf.name,), tracked.leaf, saved, versions=versions)
         later = [n for n in reversed(latest_first) if private.sequence_number(n) > private.sequence_number(node)]
         writers = [origin_of(n) for n in later if n.next_functions and n.next_functions[0][0] in producers]
         changed = next(filter(_is_in_place, writers), None) or Origin("", self._in_place_after(saved.site), True)
         names = _changed_names(changed.site) or _assigned_names(origin_of(producers[0]).site if producers else NOWHERE)
-        return ev.ChangedInPlace(site, False, names, None, saved, changed, versions)
+        return ChangedInPlace(site, False, names, None, saved, changed, versions)
 
     def _in_place_after(self, saved: Site) -> Site:
         """Look in the source for an in-place change to a name that the line `saved` uses.
@@ -187,20 +188,20 @@ class Crashes:
                         return Site(place.file, node.lineno)
         return NOWHERE
 
-    def _no_graph(self, site: Site, frames: Sequence[FrameType]) -> ev.Crash:
+    def _no_graph(self, site: Site, frames: Sequence[FrameType]) -> Crash:
         """Explain a loss without a graph: either every parameter is frozen, or some line has cut the graph."""
         survey = self._names.find(frames)
         tensors = [tensor for tensor in survey.tensors.values() if graph.node_of(tensor.tensor) is None]
         trainable = tuple(tensor.paths[0].name for tensor in tensors if tensor.tensor.requires_grad)
         if not trainable:
             frozen = tuple(tensor.paths[0].name for tensor in tensors if tensor.is_registered)
-            return ev.NoGradient(site, names=frozen, cut=Origin("frozen", site))
+            return NoGradient(site, names=frozen, cut=Origin("frozen", site))
         tracer().flush()
         since = [Line(code.co_filename, line) for code, line in tuple(tracer().lines_since_node)]
         cut = inference.likely_cut(site, self._names.files, since)
         if cut is None and not torch.is_grad_enabled():
             cut = Origin("no_grad", site)
-        return ev.NoGradient(site, names=trainable, cut=cut)
+        return NoGradient(site, names=trainable, cut=cut)
 
     def _non_leaf_given(self, site: Site, frames: Sequence[FrameType]) -> None:
         """Explain an optimizer's refusal of a tensor that is the result of an operation."""
@@ -208,9 +209,7 @@ class Crashes:
         if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
             name = self._names.of_tensor(tensor, frames)
             self._observer.emit(
-                ev.NonLeafUsed(
-                    None, name, self._observer.shapes.origin(tensor.grad_fn), "the optimizer refuses it", site
-                )
+                NonLeafUsed(None, name, self._observer.shapes.origin(tensor.grad_fn), "the optimizer refuses it", site)
             )
 
     def _none_used(self, site: Site, frames: Sequence[FrameType]) -> bool:
@@ -226,13 +225,13 @@ class Crashes:
             tracked = None if leaf is None else registry.find(leaf)
             harm = "its `.grad` is used here, and is `None`"
             self._observer.emit(
-                ev.NonLeafUsed(
+                NonLeafUsed(
                     tracked.leaf if tracked else None, name, self._observer.shapes.origin(tensor.grad_fn), harm, site
                 )
             )
         elif registry.find(tensor) is None:
             cut = None if tensor.requires_grad else Origin("frozen", site)
-            self._observer.emit(ev.NoGradient(site, True, (name,), cut, is_read=True))
+            self._observer.emit(NoGradient(site, True, (name,), cut, is_read=True))
         else:
             return False
         return True

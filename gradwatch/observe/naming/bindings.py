@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from torch import Tensor
 
 from gradwatch.blame import source
-from gradwatch.model import events as ev
+from gradwatch.model.probe_events import NonLeafUsed, Rebound
 from gradwatch.model.subjects import NOWHERE, Site, TensorState
 from gradwatch.observe import graph, private
 from gradwatch.observe.naming.names import Names
@@ -74,7 +74,7 @@ class Bindings:
             tracked = observer.registry.find(leaf)
             if tracked and tracked.leaf.derived and private.get_grad(leaf) is not None:
                 harm = "its `.grad` is read here, and is `None`"
-                observer.emit(ev.NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
+                observer.emit(NonLeafUsed(tracked.leaf, tracked.leaf.name, tracked.leaf.derived, harm, site))
 
     def skipped(self, leaves: Iterable[TrackedLeaf], site: Site, frame: FrameType) -> None:
         """Look for a rebinding behind a step that has found no gradient on these leaves, which no module holds.
@@ -123,4 +123,4 @@ class Bindings:
         before = TensorState(old.leaf.id, old.version, is_leaf=True, requires_grad=True)
         after = TensorState(id(tensor), private.version(tensor), tensor.is_leaf, tensor.requires_grad)
         is_inferred = site.file_line not in (made.file_line, near.file_line)
-        self._observer.emit(ev.Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))
+        self._observer.emit(Rebound(old.leaf, path.name, site, before, after, harm, harm_site, is_inferred))

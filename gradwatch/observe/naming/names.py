@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from gradwatch.blame import inference, source
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import FalseFlagFound
 from gradwatch.model.report import MOST_PARAMETERS
 from gradwatch.model.subjects import FalseFlag, Leaves, Site
 from gradwatch.observe import graph, private
@@ -144,7 +145,7 @@ class Names:
         return survey
 
     def _emit_flags(self, leaves: Leaves, well_at: ev.Moment | None) -> None:
-        self._observer.emit(ev.FalseFlagFound(leaves, well_at.step if well_at else None))
+        self._observer.emit(FalseFlagFound(leaves, well_at.step if well_at else None))
 
     def _describe(self, tracked: TrackedLeaf, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
         """Copy what the search has found into a leaf. A name through a module replaces one through a variable."""

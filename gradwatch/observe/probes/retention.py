@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import GraphHolder, GraphsHeld
 from gradwatch.model.subjects import Site
 from gradwatch.observe import graph, private, values
 from gradwatch.observe.naming.paths import Path
@@ -94,9 +95,9 @@ class Retention(Probe):
                 self._is_too_slow |= len(kept) - len(kept) // passes > _MOST_OLD_NODES
                 origin, tensor_ids = shapes.origin(tensors[-1].grad_fn), frozenset(map(id, tensors))
                 sizes = passes, len(kept), _saved_bytes(kept)
-                found.append(ev.GraphHolder(path.name, path.identifier, tensor_ids, origin, *sizes))
+                found.append(GraphHolder(path.name, path.identifier, tensor_ids, origin, *sizes))
         if found:
-            self.observer.emit(ev.GraphsHeld(found, backward, tuple(self.observer.names.files)))
+            self.observer.emit(GraphsHeld(found, backward, tuple(self.observer.names.files)))
 
     def _holders(self, frame: FrameType) -> dict[Path, list[Tensor]]:
         """Give the tensors with a graph by the variable that holds them, except in a deque with a maximum length."""

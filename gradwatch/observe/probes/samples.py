@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import GradsSampled, WeightsSampled
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf
 from gradwatch.observe import reading
@@ -57,14 +58,12 @@ class Samples(Probe):
 
     def _sample_weights(self, group: LeafGroup, is_after_step: bool) -> None:
         samples = _read(group, group.tensors)
-        self.observer.queue.later(
-            [samples], lambda: self.observer.emit(ev.WeightsSampled(samples.value(), is_after_step))
-        )
+        self.observer.queue.later([samples], lambda: self.observer.emit(WeightsSampled(samples.value(), is_after_step)))
 
     def _emit_grads(self, number: ev.PassNumber, before: _Samples, after: _Samples) -> None:
         old = before.value()
         pairs = {leaf: (old[leaf] or [0.0] * len(new), new) for leaf, new in after.value().items() if leaf in old}
-        self.observer.emit(ev.GradsSampled(number, pairs))
+        self.observer.emit(GradsSampled(number, pairs))
 
 
 def _read(group: LeafGroup, tensors: list[Any]) -> _Samples:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.model.events import Change
+from gradwatch.model.probe_events import Change
 from gradwatch.observe import reading, values
 from gradwatch.observe.private import get_grad
 from gradwatch.observe.reading import Array, Pending

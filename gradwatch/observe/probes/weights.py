@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradwatch.model import events as ev
 from gradwatch.model.measures import UpdateMeasured
+from gradwatch.model.probe_events import StepChecked
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Optimizer
 from gradwatch.observe import private, reading
@@ -112,7 +113,7 @@ class Weights(Probe):
                 stuck.add(leaf)
             if leaf in asked and tracked in sample.grads.value():
                 changes[leaf] = change_of(old, sample.aligned_grad(tracked), new)
-        self.observer.emit(ev.StepChecked(optimizer, known, frozenset(changed), frozenset(stuck), changes))
+        self.observer.emit(StepChecked(optimizer, known, frozenset(changed), frozenset(stuck), changes))
 
     def _emit_sizes(
         self,

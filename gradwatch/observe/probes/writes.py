@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import Overwritten
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
@@ -100,4 +101,4 @@ class Writes(Probe):
         for value, site in reversed(firsts.items()):
             is_reset = value is not None and value == leaf.first_digest
             if is_reset or value == now.value():
-                self.observer.emit(ev.Overwritten(leaf, site, is_reset))
+                self.observer.emit(Overwritten(leaf, site, is_reset))

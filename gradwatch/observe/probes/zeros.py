@@ -9,7 +9,7 @@ from __future__ import annotations
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from gradwatch.model import events as ev
+from gradwatch.model.probe_events import CutTraced, GradsChecked
 from gradwatch.model.subjects import Leaves
 from gradwatch.model.trace import Purpose
 from gradwatch.observe import private, reading
@@ -59,7 +59,7 @@ class Zeros(Probe):
         if is_short and not (running.has_failed or running.call.is_limited):
             unreached = {id(x) for x in running.group.tensors if get_grad(x) is None}
             for tensors, origin in withheld(running.graph, unreached, observer.shapes):
-                observer.emit(ev.CutTraced(leaves_of(observer.registry.find_all(tensors).tracked), origin, True))
+                observer.emit(CutTraced(leaves_of(observer.registry.find_all(tensors).tracked), origin, True))
 
     def close(self) -> None:
         self._checks.clear()
@@ -72,4 +72,4 @@ class Zeros(Probe):
         self.observer.queue.later([are_zero], self._emit, leaves_of(group.tracked), are_zero)
 
     def _emit(self, leaves: Leaves, are_zero: Pending[list[bool]]) -> None:
-        self.observer.emit(ev.GradsChecked(leaves, frozenset(compress(leaves, are_zero.value()))))
+        self.observer.emit(GradsChecked(leaves, frozenset(compress(leaves, are_zero.value()))))

@@ -9,8 +9,8 @@ see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history
 
 from __future__ import annotations
 
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.crash_events import GraphFreed
 from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
@@ -52,14 +52,14 @@ class FreedGraph(Rule):
 
     is_standing = is_fatal_or_stops_training
 
-    @on(ev.GraphFreed)
-    def crashed(self, event: ev.GraphFreed) -> None:
+    @on(GraphFreed)
+    def crashed(self, event: GraphFreed) -> None:
         """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
         draft = self.record(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
-    def _draft(self, event: ev.GraphFreed) -> Draft:
+    def _draft(self, event: GraphFreed) -> Draft:
         """Describe the error, with the repair that suits the way in which the graph came to be used twice."""
         made = event.made.site if event.made else NOWHERE
         subject = TENSORS if event.names else "a tensor"

@@ -8,8 +8,8 @@ rule words them. `rules/engine/runner.py` calls the methods marked with `@on`. A
 
 from __future__ import annotations
 
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.crash_events import ChangedInPlace
 from gradwatch.model.subjects import Origin
 from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
@@ -51,14 +51,14 @@ class ModifiedInPlace(Rule):
 
     is_standing = is_fatal_or_stops_training
 
-    @on(ev.ChangedInPlace)
-    def crashed(self, event: ev.ChangedInPlace) -> None:
+    @on(ChangedInPlace)
+    def crashed(self, event: ChangedInPlace) -> None:
         """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
         draft = self.record(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
-    def _draft(self, event: ev.ChangedInPlace) -> Draft:
+    def _draft(self, event: ChangedInPlace) -> Draft:
         subject = TENSORS if event.names else "a tensor"
         if event.saved:
             return self._saved_tensor_changed(event, event.saved, subject)
@@ -67,7 +67,7 @@ class ModifiedInPlace(Rule):
         advice, fix = "put the change under `with torch.no_grad():`", fixes.AddNoGrad(event.site)
         return Draft(event.site, message, advice, self.ledger.step, lines, names=event.names, fix=fix)
 
-    def _saved_tensor_changed(self, event: ev.ChangedInPlace, saved: Origin, subject: str) -> Draft:
+    def _saved_tensor_changed(self, event: ChangedInPlace, saved: Origin, subject: str) -> Draft:
         """Describe a change between the forward and the backward pass. For a trained weight, its update made it."""
         cohort = self.ledger.cohort_of(event.leaf) if event.leaf else None
         if cohort and cohort.latest.update:

@@ -20,6 +20,7 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import GradsChecked
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NOWHERE, Leaf, Origin
 from gradwatch.model.trace import ForwardTrace, Purpose
@@ -154,8 +155,8 @@ class DeadGrad(Rule):
             if zeros.cause and (site := next(filter(None, map(computed.get, zeros.cause.inputs)), None)):
                 zeros.cause = zeros.cause._replace(origin=Origin("", site), kind="computed input")
 
-    @on(ev.GradsChecked)
-    def checked(self, event: ev.GradsChecked) -> None:
+    @on(GradsChecked)
+    def checked(self, event: GradsChecked) -> None:
         """Count a sampled pass for each leaf, and ask for probes and further samples while any is undecided."""
         step = self.ledger.step
         nonzero = set(event.leaves) - event.zero if event.zero else event.leaves

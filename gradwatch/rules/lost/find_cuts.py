@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradwatch.blame import inference
-from gradwatch.model.events import CutTraced
+from gradwatch.model.probe_events import CutTraced
 from gradwatch.model.subjects import Cause, Leaf, Site
 from gradwatch.model.trace import Backward, ForwardTrace, ModuleCall, Operation, Record, StepTraced, TensorId, Value
 from gradwatch.rules.common.flow import Cut, Flow, LeafBits, Sources

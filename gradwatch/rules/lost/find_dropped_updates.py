@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradwatch.blame import source
-from gradwatch.model.events import UpdateDropped
+from gradwatch.model.probe_events import UpdateDropped
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import ForwardTrace, TensorId
 

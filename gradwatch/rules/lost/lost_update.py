@@ -19,6 +19,7 @@ from gradwatch.ledger.records import OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import Overwritten, StepChecked, WeightsSampled
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import trainable
 from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -87,8 +88,8 @@ class LostUpdate(Rule):
         if optimizer in self._overwritten:
             self._overwrites.stepped(optimizer)
 
-    @on(ev.StepChecked)
-    def checked(self, event: ev.StepChecked) -> None:
+    @on(StepChecked)
+    def checked(self, event: StepChecked) -> None:
         """Take the comparison of the weights before and after a sampled step."""
         optimizer = self.ledger.record_of(event.optimizer)
         if event.moved:
@@ -97,8 +98,8 @@ class LostUpdate(Rule):
         self._resets.checked(event, optimizer)
         self._rounding.checked(event, optimizer, has_zero_lr=optimizer in self._zero_lr)
 
-    @on(ev.WeightsSampled)
-    def sampled(self, event: ev.WeightsSampled) -> None:
+    @on(WeightsSampled)
+    def sampled(self, event: WeightsSampled) -> None:
         self._overwrites.sampled(event)
 
     @on(Moved)
@@ -109,8 +110,8 @@ class LostUpdate(Rule):
         if update and update.owner and not fact.is_reset and not cohort.grad.pending:
             self._overwrites.written(cohort, update.owner)
 
-    @on(ev.Overwritten)
-    def overwritten(self, event: ev.Overwritten) -> None:
+    @on(Overwritten)
+    def overwritten(self, event: Overwritten) -> None:
         """Pass on the line of such a write, which a helper has had traced."""
         self._overwrites.locate(event)
         self._resets.locate(event)

@@ -19,6 +19,8 @@ from gradwatch.ledger.facts import FedAgain, FirstRead, Skipped
 from gradwatch.ledger.records import Cohort, MissingGradStreak, OptimizerRecord
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
+from gradwatch.model.crash_events import NoGradient
+from gradwatch.model.probe_events import CutTraced
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Origin, Site
 from gradwatch.model.trace import ForwardTrace, Purpose
@@ -76,7 +78,7 @@ class MissingGrad(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._traces: dict[Leaf, ev.CutTraced] = {}
+        self._traces: dict[Leaf, CutTraced] = {}
         """This holds what a forward trace has shown of each leaf."""
         self._untraced: set[Leaf] = set()
         """These leaves wait for a trace."""
@@ -150,8 +152,8 @@ class MissingGrad(Rule):
             for finding in find_cuts(trace):
                 self.outbox.record(finding)
 
-    @on(ev.CutTraced)
-    def traced(self, event: ev.CutTraced) -> None:
+    @on(CutTraced)
+    def traced(self, event: CutTraced) -> None:
         self._traces.update(dict.fromkeys(event.leaves, event))
         self._untraced.difference_update(event.leaves)
         self._ask_for_trace()
@@ -166,8 +168,8 @@ class MissingGrad(Rule):
                 if not (cohort := self.ledger.cohort_of(leaf)) or not cohort.streak or len(self._traces) > 50_000:
                     self._traces.pop(leaf, None)
 
-    @on(ev.NoGradient)
-    def crashed(self, event: ev.NoGradient) -> None:
+    @on(NoGradient)
+    def crashed(self, event: NoGradient) -> None:
         """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note while the program has
         caught it.
         """

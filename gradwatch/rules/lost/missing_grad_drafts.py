@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from gradwatch.ledger.records import MissingGradStreak
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.crash_events import NoGradient
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import unmoved
@@ -131,7 +131,7 @@ def cut_off_by_hand(ledger: LedgerView, cut: Origin, leaves: list[Leaf], streak:
     )
 
 
-def crash(event: ev.NoGradient, step: int) -> Draft:
+def crash(event: NoGradient, step: int) -> Draft:
     """Describe a `backward()` on a loss without a graph, or the use of a `.grad` that is `None`."""
     cut = event.cut
     if cut is None:

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 from gradwatch.ledger.facts import Applied, FirstRead
 from gradwatch.ledger.records import Cohort, OptimizerRecord
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import UpdateDropped
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
@@ -83,8 +83,8 @@ class MissingStep(Rule):
             self._asked_at.add(number)
             self.ask(Measurement.FORWARD_TRACE, self._suspects, passes=2, purpose=Purpose.DROPPED_UPDATES)
 
-    @on(ev.UpdateDropped)
-    def dropped(self, event: ev.UpdateDropped) -> None:
+    @on(UpdateDropped)
+    def dropped(self, event: UpdateDropped) -> None:
         """Note a dropped update. One that is assigned to the leaf's own variable is for `rebound-leaf`."""
         if not event.variable:
             self._dropped[event.leaf] = event.site

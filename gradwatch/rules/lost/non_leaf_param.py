@@ -12,8 +12,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradwatch.blame import source
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
+from gradwatch.model.probe_events import NonLeafUsed
 from gradwatch.model.subjects import NOWHERE, Origin, Site
 from gradwatch.rules.common.queries import Unclaimed, looks_like_a_weight, unclaimed, unmoved
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
@@ -58,8 +58,8 @@ class NonLeafParam(Rule):
         nothing to measure.
     """
 
-    @on(ev.NonLeafUsed)
-    def used(self, event: ev.NonLeafUsed) -> None:
+    @on(NonLeafUsed)
+    def used(self, event: NonLeafUsed) -> None:
         """Count a use of such a result in place of the leaf."""
 
         def draft() -> Draft:

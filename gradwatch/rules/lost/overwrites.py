@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from gradwatch.ledger.records import Cohort, OptimizerRecord
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import Overwritten, WeightsSampled
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
@@ -106,7 +107,7 @@ class Overwrites:
             if writes.streak.count and not writes.site:
                 self._rule.ask(Measurement.FORWARD_TRACE, [writes.leaf], passes=1, purpose=Purpose.WRITES)
 
-    def sampled(self, event: ev.WeightsSampled) -> None:
+    def sampled(self, event: WeightsSampled) -> None:
         """Take requested samples of the weights, from just before a write or just after it."""
         for optimizer, writes in self.followed.items():
             if not (sample := event.samples.get(writes.leaf)):
@@ -116,7 +117,7 @@ class Overwrites:
             elif event.is_after_step and writes.is_due(optimizer.steps):
                 writes.trained = sample
 
-    def locate(self, event: ev.Overwritten) -> None:
+    def locate(self, event: Overwritten) -> None:
         """Take the line of a write from a trace, unless it is the optimizer's own step."""
         for optimizer, writes in self.followed.items():
             if writes.leaf is event.leaf and event.site.file_line != optimizer.last_step.file_line:

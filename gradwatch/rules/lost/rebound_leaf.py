@@ -13,9 +13,9 @@ import dataclasses
 from collections.abc import Hashable, Iterator
 
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import Rebound, UpdateDropped
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.model.values import Value
@@ -75,8 +75,8 @@ class ReboundLeaf(Rule):
         self._dropped: dict[Site, tuple[str, dict[Leaf, None]]] = {}
         """For each line that only rebinds a loop's variable, this has the variable's name and the leaves."""
 
-    @on(ev.Rebound)
-    def rebound(self, event: ev.Rebound) -> None:
+    @on(Rebound)
+    def rebound(self, event: Rebound) -> None:
         """Count the assignment, and add its line to the draft and its patch if that is a new one."""
         draft = self.record(self._key(event), [event.leaf], lambda: self._draft(event))
         if not any(line.site == event.site for line in draft.lines) and len(draft.lines) < 12:
@@ -84,14 +84,14 @@ class ReboundLeaf(Rule):
             if isinstance(draft.fix, fixes.UpdateInPlace):
                 draft.fix = dataclasses.replace(draft.fix, others=(*draft.fix.others, event.site))
 
-    def _key(self, event: ev.Rebound) -> Hashable:
+    def _key(self, event: Rebound) -> Hashable:
         """Give the key of the draft that has this leaf, or else of one from this step: `w` and `b` make one finding."""
         now = self.ledger.backwards, self.ledger.step
         with_leaf = [key for key, draft in self.drafts.items() if event.leaf in draft.leaves]
         of_this_step = [key for key, draft in self.drafts.items() if draft.streak.has_counted(now)]
         return next(iter(with_leaf + of_this_step), event.site.file_line)
 
-    def _draft(self, event: ev.Rebound) -> Draft:
+    def _draft(self, event: Rebound) -> Draft:
         """Describe the assignment, with the properties of the tensor before it and after it."""
         cohort = next((other for other in self.ledger.cohorts() if event.leaf in other.leaves), None)
         backward = cohort.latest.backward if cohort else None
@@ -132,8 +132,8 @@ class ReboundLeaf(Rule):
             for finding in find_dropped_updates(trace):
                 self.outbox.record(finding)
 
-    @on(ev.UpdateDropped)
-    def dropped(self, event: ev.UpdateDropped) -> None:
+    @on(UpdateDropped)
+    def dropped(self, event: UpdateDropped) -> None:
         """Note an update that went to the leaf's own variable and was then freed, as a loop's variable is."""
         if event.variable and len(self._dropped) < 64:
             self._dropped.setdefault(event.site, (event.variable, {}))[1][event.leaf] = None
@@ -157,5 +157,5 @@ class ReboundLeaf(Rule):
                 )
 
 
-def _assignment(event: ev.Rebound) -> TraceLine:
+def _assignment(event: Rebound) -> TraceLine:
     return TraceLine("rebind", f"`{event.name}` now names a new tensor", event.site, is_inferred=event.is_inferred)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 from gradwatch.ledger.facts import Moved
 from gradwatch.ledger.records import OptimizerRecord
-from gradwatch.model import events as ev
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import Overwritten, StepChecked
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
@@ -62,7 +62,7 @@ class Resets:
         self._sampled = Streaks[OptimizerRecord](most=64)
         """This follows each optimizer's latest run of sampled steps. Only the steps before that run count as fine."""
 
-    def checked(self, event: ev.StepChecked, optimizer: OptimizerRecord) -> None:
+    def checked(self, event: StepChecked, optimizer: OptimizerRecord) -> None:
         """Count a sampled step."""
         sampled, step = self._sampled[optimizer], self._ledger.step
         if step > sampled.last_step + 1:
@@ -101,7 +101,7 @@ class Resets:
             unlocated = (leaf for leaf, other in self._resets.items() if not other.site)
             self._rule.ask(Measurement.FORWARD_TRACE, unlocated, passes=16, purpose=Purpose.WRITES)
 
-    def locate(self, event: ev.Overwritten) -> None:
+    def locate(self, event: Overwritten) -> None:
         """Take the line of a reset from a trace."""
         if event.is_reset and (resets := self._resets.get(event.leaf)):
             resets.site = resets.site or event.site

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from gradwatch.ledger.records import OptimizerRecord
 from gradwatch.model import events as ev
+from gradwatch.model.probe_events import StepChecked
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import grouped, passes_for, percent, trainable
@@ -49,7 +50,7 @@ class Rounding:
         self._rule, self._ledger, self._moving = rule, rule.ledger, moving
         self._stuck: dict[Leaf, _Stuck] = {}
 
-    def checked(self, event: ev.StepChecked, optimizer: OptimizerRecord, has_zero_lr: bool) -> None:
+    def checked(self, event: StepChecked, optimizer: OptimizerRecord, has_zero_lr: bool) -> None:
         """Let go of the leaves that have moved, and count this step for the others, unless its `lr` of zero explains
         it.
         """
@@ -67,7 +68,7 @@ class Rounding:
                     stuck.share = share
             self._rule.withdraw(Measurement.VALUES, purpose="changes")
 
-    def _count(self, event: ev.StepChecked, optimizer: OptimizerRecord) -> None:
+    def _count(self, event: StepChecked, optimizer: OptimizerRecord) -> None:
         """Count the step for each leaf that has never moved, and have further steps sampled while that matters."""
         wants_values = wants_changes = False
         for leaf in event.stuck - self._moving:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from gradwatch.ledger.facts import Applied
 from gradwatch.ledger.records import Cohort, OptimizerRecord, Update
 from gradwatch.ledger.view import LedgerView
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.bounded import BoundedDict
+from gradwatch.model.probe_events import StepChecked
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.model.weak import WeakTable
@@ -88,8 +88,8 @@ class GhostUpdate(Rule):
                 self._asked[key] = None
             self.ask(Measurement.VALUES, passes=4)
 
-    @on(ev.StepChecked)
-    def checked(self, event: ev.StepChecked) -> None:
+    @on(StepChecked)
+    def checked(self, event: StepChecked) -> None:
         """Report the idle tensors that this sampled step has moved, and ask for the size of the move as evidence."""
         if self._idle is None:
             return

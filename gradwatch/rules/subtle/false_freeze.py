@@ -15,6 +15,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import FalseFlagFound
 from gradwatch.model.subjects import FalseFlag, Leaf
 from gradwatch.rules.common.queries import grouped, leaves_in
 from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
@@ -55,8 +56,8 @@ class FalseFreeze(Rule):
         self._flagged: dict[Leaf, int | None] = {}
         """This has each leaf with such an attribute, and the last step at which it was seen without it."""
 
-    @on(ev.FalseFlagFound)
-    def found(self, event: ev.FalseFlagFound) -> None:
+    @on(FalseFlagFound)
+    def found(self, event: FalseFlagFound) -> None:
         self._flagged.update(dict.fromkeys(event.leaves, event.last_well))
 
     @on(ev.LeavesDied)

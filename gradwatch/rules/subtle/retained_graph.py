@@ -9,9 +9,9 @@ methods marked with `@on`. A *draft* is a finding in the making; see `rules/engi
 from __future__ import annotations
 
 from gradwatch.blame import inference
-from gradwatch.model import events as ev
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
+from gradwatch.model.probe_events import GraphHolder, GraphsHeld
 from gradwatch.model.subjects import Site
 from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
 
@@ -53,8 +53,8 @@ class RetainedGraph(Rule):
         The graph nodes and the bytes of saved tensors that are kept for each backward pass.
     """
 
-    @on(ev.GraphsHeld)
-    def searched(self, event: ev.GraphsHeld) -> None:
+    @on(GraphsHeld)
+    def searched(self, event: GraphsHeld) -> None:
         """Report the holders that have grown large enough."""
         blamed: set[int] = set()
         for holder in event.holders:
@@ -66,7 +66,7 @@ class RetainedGraph(Rule):
         if draft.site.file_line not in self.drafts:
             self.record(draft.site.file_line, [], lambda: draft)
 
-    def _draft(self, holder: ev.GraphHolder, event: ev.GraphsHeld) -> Draft:
+    def _draft(self, holder: GraphHolder, event: GraphsHeld) -> Draft:
         """Describe a holder, with the memory that it gains in each pass."""
         site, is_inferred = holder.origin.site, holder.origin.is_inferred
         # A running total is kept by the line that makes it. For a list, only the source shows the line that appends.
