@@ -94,7 +94,7 @@ def _is_saved_since(file: str, moment: float) -> bool:
     return os.path.isfile(file) and moment < os.path.getmtime(file) <= time.time()
 
 
-def forget() -> None:
+def reset_cache() -> None:
     """Drop the cached files as a new watch begins, and read the main script at once, before anyone can edit it."""
     global _watch_began
     _watch_began = time.time()

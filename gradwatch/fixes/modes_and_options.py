@@ -118,7 +118,7 @@ def step_each_epoch(fix: fixes.StepEachEpoch, sources: Sources) -> list[Change]:
 
 
 @repair.register
-def step_on_zero_remainder(fix: fixes.CloseWindowOnZero, sources: Sources) -> list[Change]:
+def step_on_zero_remainder(fix: fixes.StepOnZeroRemainder, sources: Sources) -> list[Change]:
     """Turn the `if i % n:` around an accumulating step into `if i % n == 0:`."""
     script, update = sources.at(fix.at)
     guard = expect(script.tree.parents[update], ast.If)

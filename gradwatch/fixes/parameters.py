@@ -18,7 +18,7 @@ from gradwatch.model import fixes
 @repair.register
 def rebuild_optimizer(fix: fixes.RebuildOptimizer, sources: Sources) -> list[Change]:
     """Make the optimizer hold the tensors that the model has now, mostly by constructing it after they are replaced."""
-    cause_script, cause = sources.at(fix.made)
+    cause_script, cause = sources.at(fix.made_at)
     if in_place := leaves.replace_rewrapping(cause_script, cause):
         return in_place
     script, statement = sources.at(fix.at)

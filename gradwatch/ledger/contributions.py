@@ -1,7 +1,7 @@
 """This module holds the part of the ledger that follows what `.grad` holds: passes, reads, clips, clears and writes.
 
 A *contribution* is what one backward pass adds to a leaf tensor's `.grad`. Each pass is also given its step here, and
-its loss goes to the curves and the search for spikes. The state is in the base class, in `books.py`, and `ledger.py`
+its loss goes to the curves and the search for spikes. The state is in the base class, in `state.py`, and `ledger.py`
 adds the updates that apply the contributions. `rules/engine/runner.py` calls these methods through `handlers`. Leaves
 are recorded a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
 
@@ -12,8 +12,7 @@ import sys
 from collections.abc import Callable
 
 from gradwatch.ledger import facts
-from gradwatch.ledger.books import Books
-from gradwatch.ledger.course import MOST_UNFOLDED
+from gradwatch.ledger.curves import MOST_UNFOLDED
 from gradwatch.ledger.history import ORDERS_PER_PASS
 from gradwatch.ledger.records import (
     MOST_PENDING,
@@ -23,6 +22,7 @@ from gradwatch.ledger.records import (
     GradState,
     Pass,
 )
+from gradwatch.ledger.state import LedgerState
 from gradwatch.ledger.updates import step_of
 from gradwatch.model import events as ev
 from gradwatch.model.probe_events import GradsSampled
@@ -31,7 +31,7 @@ from gradwatch.model.subjects import Site
 _MOST_UNOWNED = 256
 
 
-class Contributions(Books):
+class Contributions(LedgerState):
     """This class records each backward pass, and all that the program does with `.grad` short of an update."""
 
     def __init__(self, judge: Callable[..., None]) -> None:
@@ -68,9 +68,9 @@ class Contributions(Books):
             self.latest.unowned = ()  # or each pass would keep the one before it alive
         self.latest = Pass(source, event, source.passes, self.step, event.loss, set())
         self._recent.append(self.latest)
-        if len(self.course.passes) + len(self.course.steps) >= MOST_UNFOLDED:
-            self.course.fold()
-        self.course.passes.append(self.latest)
+        if len(self.curves.passes) + len(self.curves.steps) >= MOST_UNFOLDED:
+            self.curves.fold()
+        self.curves.passes.append(self.latest)
         gauge = source.gauge
         if event.loss is not None and not abs(event.loss) <= (gauge.limit if gauge else sys.float_info.max):
             is_known_spike = gauge and gauge.episode and not gauge.episode.since
@@ -114,7 +114,7 @@ class Contributions(Books):
             else:
                 grad.is_counted, grad.pending = bool(cohort.optimizers or cohort.counts.updates), (backward,)
             if grad.is_counted:
-                backward.open += len(cohort.leaves)
+                backward.holder_count += len(cohort.leaves)
             backward.owners.update(cohort.optimizers or (None,))
             if not cohort.optimizers:
                 backward.unowned += (cohort,)

@@ -32,7 +32,7 @@ class DroppedPasses:
         """
         for backward in list(self.passes):
             is_excused = backward.is_used or backward.is_inspected or backward.precedes_unrelated_step
-            is_gone = backward.open <= 0
+            is_gone = backward.holder_count <= 0
             if not (is_excused or is_gone or len(self.passes) > _MOST_PASSES):
                 continue
             del self.passes[backward]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gradwatch.ledger import facts
 from gradwatch.ledger.contributions import Contributions
-from gradwatch.ledger.course import MOST_UNFOLDED, Stepped
+from gradwatch.ledger.curves import MOST_UNFOLDED, Stepped
 from gradwatch.ledger.history import ORDERS_PER_PASS
 from gradwatch.ledger.records import (
     Cohort,
@@ -115,12 +115,12 @@ class Ledger(Contributions):
         step = self.updates.add(record, everyone, event.is_repeat)
         self.step = record.step = step = step if everyone else record.steps
         if not event.is_repeat:
-            course = self.course
-            if len(course.steps) >= MOST_UNFOLDED:
-                course.fold()
+            curves = self.curves
+            if len(curves.steps) >= MOST_UNFOLDED:
+                curves.fold()
             figures = event.lr, event.lowest_lr, event.unclipped, event.is_clipped
-            course.last_step = Stepped(record, event.site, step, self.backwards, *figures)
-            course.steps.append(course.last_step)
+            curves.last_step = Stepped(record, event.site, step, self.backwards, *figures)
+            curves.steps.append(curves.last_step)
             if event.unclipped is not None and cohorts and (pending := cohorts[0].grad.pending):
                 self.squares, passes = event.squares, list(map(_number_of, pending))
                 self.incidents.add(None, event.leaves, event.unclipped, step, passes, event.site)

@@ -140,7 +140,7 @@ class Pass(Struct, eq=False):
     """This tells whether a clip or a `GradScaler` looked at its gradient, or weights moved while it was held."""
     precedes_unrelated_step: bool = False
     """This tells whether the step that followed it belonged to an optimizer that it did not reach."""
-    open: int = 0
+    holder_count: int = 0
     """This counts the trained leaves whose `.grad` still holds its gradient unapplied."""
     drops: tuple[Drop, ...] = ()
     samples: Mapping[Leaf, tuple[Sample, Sample]] | None = None
@@ -201,7 +201,7 @@ class GradState:
     is_zero: bool = False
     """This tells whether it holds the zeros of a clear, as after `zero_grad(set_to_none=False)`."""
     is_counted: bool = False
-    """This tells whether the pending passes count these leaves in `Pass.open`."""
+    """This tells whether the pending passes count these leaves in `Pass.holder_count`."""
     is_scaled: bool = False
     """This tells whether it is still multiplied by a `GradScaler`'s scale."""
     is_inspected: bool = False
@@ -308,7 +308,7 @@ class Cohort:
         grad = self.grad
         if grad.is_counted:
             for backward in grad.pending:
-                backward.open -= len(self.leaves)
+                backward.holder_count -= len(self.leaves)
         grad.pending = ()
         grad.read_at = grad.read_before = grad.unsynced = None
         grad.is_foreign = grad.is_scaled = grad.is_inspected = False

@@ -1,7 +1,7 @@
 """This module stores one quantity, such as a loss, at every step of a run of any length, in bounded memory.
 
 Consecutive values are summed up in *buckets*, each with its lowest, mean and highest value. When there are
-`MOST_BUCKETS`, neighbours are joined in pairs. The curves of `course.py` are made of such series.
+`MOST_BUCKETS`, neighbours are joined in pairs. The curves of `curves.py` are made of such series.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from gradwatch.ledger.course import Curve
+from gradwatch.ledger.curves import Curve
 from gradwatch.ledger.ledger import Ledger
 from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
 from gradwatch.ledger.updates import step_of
@@ -106,11 +106,11 @@ class LedgerView:
 
     def losses(self) -> Sequence[Curve]:
         """Give the curves of the losses as of the latest review."""
-        return self._ledger.course.losses.kept
+        return self._ledger.curves.losses.kept
 
     def updates_of(self, loss: Curve) -> Curve | None:
         """Give the curve of gradient norms and learning rates that goes with a curve of losses."""
-        return self._ledger.course.updates_of(loss)
+        return self._ledger.curves.updates_of(loss)
 
     def sizes_of(self, leaf: Leaf) -> Sequence[Point]:
         """Give the leaf's gradient norms and changes on sampled steps."""

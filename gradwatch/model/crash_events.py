@@ -13,7 +13,7 @@ class GraphFreed(NamedTuple):
     site: Site
     is_fatal: bool = False
     names: tuple[str, ...] = ()
-    made: Origin | None = None
+    origin: Origin | None = None
     freed_at: Site = NOWHERE
     is_same_loss: bool = False
     used_at: Site = NOWHERE

@@ -157,7 +157,7 @@ class GradClipped(Struct, frozen=True):
     """This is the norm that the clip measured. It is set only together with `scale`."""
     scale: float | None = None
     """This is the `GradScaler`'s factor, where it may still be in the gradients."""
-    given: int = 1
+    tensor_count: int = 1
     """It was given this many tensors, tracked or not."""
     size: float | None = None
     """This holds what it compares with its limit: the norm, or on request the largest element."""

@@ -115,9 +115,9 @@ class CallRequiresGrad(Fix):
 class RebuildOptimizer(Fix):
     """Make this optimizer after the model's new tensors, and from them."""
 
-    made: Site | None
+    made_at: Site | None
     is_replacement: bool
-    """This tells whether `made` put the tensors into an existing model, rather than building a new one."""
+    """This tells whether `made_at` put the tensors into an existing model, rather than building a new one."""
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ class StepEachEpoch(Fix):
     """Move this step of a scheduler out of the loop over the batches."""
 
 
-class CloseWindowOnZero(Fix):
+class StepOnZeroRemainder(Fix):
     """Add `== 0` to the test, such as `if step % 4`, that guards this optimizer's step."""
 
 

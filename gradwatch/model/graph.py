@@ -113,7 +113,7 @@ class PassGraph:
         self.keeps_graph = False
         self.has_given_gradient = False
         """This tells whether `backward()` was given the gradient to start from."""
-        self.given: list[Labels] = []
+        self.model_tokens: list[Labels] = []
         """This holds the tokens that the model was called with. A frozen embedding leaves no other trace. They are
         copied only in a run's first passes."""
         self._named: dict[str, list[Op]] = {}

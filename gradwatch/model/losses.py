@@ -104,7 +104,7 @@ def token_inputs(graph: PassGraph) -> list[Tokens]:
     """Give the sequences of token ids that entered the model, through an embedding or as its argument."""
     embedded = [Tokens(op.labels, op) for op in graph.named("Embedding") if op.labels]
     shapes = {tokens.labels.shape for tokens in embedded}
-    found = [*embedded, *(Tokens(given, None) for given in graph.given if given.shape not in shapes)]
+    found = [*embedded, *(Tokens(given, None) for given in graph.model_tokens if given.shape not in shapes)]
     return [tokens for tokens in found if 1 <= len(tokens.labels.shape) <= 2]
 
 

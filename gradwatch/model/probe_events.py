@@ -56,7 +56,7 @@ class FalseFlagFound(NamedTuple):
     """These leaves, or their modules, have an attribute that looks like `requires_grad` and has no effect."""
 
     leaves: Leaves
-    last_well: int | None
+    last_ok_step: int | None
     """This is the step of the latest check that did not find it; `None` if the first one did."""
 
 

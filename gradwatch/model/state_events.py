@@ -81,7 +81,7 @@ class BrokenBuffer(NamedTuple):
     leaves: Leaves
     """These are the leaves of that pass."""
     step: int
-    last_well: int | None
+    last_ok_step: int | None
     """This is the last step at which it was seen to be finite, or `None` if the pass that broke it was seen."""
     is_statistic: bool
     """This tells whether it is a running mean or variance."""

@@ -178,7 +178,7 @@ class LossSums(Struct, frozen=True):
 
     sums: tuple[NodeId, ...]
     """This holds the nodes that add those terms."""
-    spine: frozenset[NodeId]
+    linear_nodes: frozenset[NodeId]
     """This holds the nodes that the loss depends on linearly."""
     since: Moment
     """This marks when the loss first had this many such terms."""

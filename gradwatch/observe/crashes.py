@@ -135,7 +135,7 @@ class Crashes:
         return GraphFreed(
             site,
             names=tuple(held[:1]) or _assigned_names(made.site, used_at),
-            made=made,
+            origin=made,
             freed_at=freed_by.site if freed_by else NOWHERE,
             is_same_loss=user is None or (was_loss and bool(used_at.library)),
             used_at=used_at,

@@ -45,7 +45,7 @@ class SavedValues:
     def gather(self, graph: PassGraph, given: Iterable[Tensor]) -> None:
         """Collect what is worth reading of each operation. `given` are the tokens that the model was called with."""
         for tokens in given:
-            self._labels(tokens, graph.given.append)
+            self._labels(tokens, graph.model_tokens.append)
         for op, node in self._nodes.items():
             name = op.name
             if name in NLL:

@@ -118,7 +118,7 @@ def details(
         "findings": findings,
         "ignored": ignored,
         "unmatched": ignores.unmatched(),
-        "history": history.history(ledger.course, findings),
+        "history": history.history(ledger.curves, findings),
         "tensors": compose.cohorts(ledger, concerned, observer.registry.names() if observer else set()),
         "parameters": parameters[:MOST_PARAMETERS],
         "too_short": tuple(sorted(too_short.difference(settings.ignore, (finding.rule for finding in findings)))),

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.ledger import series
-from gradwatch.ledger.course import KEPT_FIRST, Course, Curve
+from gradwatch.ledger.curves import KEPT_FIRST, Curve, TrainingCurves
 from gradwatch.model.report import MOST_SERIES, Finding, History, Series
 from gradwatch.run.compose import locate
 
 
-def history(course: Course, findings: Sequence[Finding]) -> History:
+def history(course: TrainingCurves, findings: Sequence[Finding]) -> History:
     """Return the curves for the report, with a count of those that were left out."""
     faulty = {name for finding in findings if finding.severity != "note" for name in finding.tensors}
     all_losses, all_updates = course.losses.kept, course.updates.kept

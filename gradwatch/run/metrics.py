@@ -59,7 +59,7 @@ class Metrics:
 
     def _note_whole(self, event: UpdateMeasured) -> None:
         """Note the figures of the whole update: the loss, `lr` and the gradient's norm before clipping."""
-        ledger, step = self._ledger, self._ledger.course.last_step
+        ledger, step = self._ledger, self._ledger.curves.last_step
         if ledger.latest and (loss := ledger.latest.whole_loss) is not None:
             self._whole["loss"] = loss
         if event.lrs:

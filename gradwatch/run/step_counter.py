@@ -44,4 +44,4 @@ class StepCounter:
     def after_step(self) -> BaseException | None:
         """Report the count if it is due, and the latest pass has left no gradient for another optimizer to apply."""
         latest = self._ledger.latest
-        return self.tell() if self._ledger.updates.count >= self.due_at and latest and not latest.open else None
+        return self.tell() if self._ledger.updates.count >= self.due_at and latest and not latest.holder_count else None

@@ -140,7 +140,7 @@ class Watcher:
         if self._is_scoped:
             importlib.import_module("torch")  # `enter` follows at once, and needs the observer
         if not _running:
-            source.forget()
+            source.reset_cache()
         _running.append(self)
         self._latest[:] = [self]
         waiting = AfterImport("torch", self._attach)

@@ -112,7 +112,7 @@ def _sizes(
 ) -> list[float]:
     """Give the gradient on each token. For a frozen embedding, the first trained layers stand in."""
     shape = match.tokens.labels.shape
-    if match.tokens.embedding is None and len(set(graph.given)) > 1:
+    if match.tokens.embedding is None and len(set(graph.model_tokens)) > 1:
         raise CannotRun("the embeddings of several inputs are frozen")
     total = np.zeros(math.prod(shape))
     for layer in first_layers:

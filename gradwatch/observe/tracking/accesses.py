@@ -234,7 +234,9 @@ class Accesses:
             peaks = reading.peaks([grad for grad in map(get_grad, group.tensors) if grad is not None])
         if group.tracked != self._clipped[0]:
             self._clipped = group.tracked, leaves_of(group.tracked)
-        event = ev.GradClipped(self._clipped[1], site_of(frame), float(limit), norm is not None, given=len(given))
+        event = ev.GradClipped(
+            self._clipped[1], site_of(frame), float(limit), norm is not None, tensor_count=len(given)
+        )
         observer.queue.later([numbers, peaks] if peaks else [numbers], self._emit_clip, event, numbers, peaks)
         observer.norms.clipping(group, float(limit), None if total is None else numbers, frame)
         if observer.news.has_news and (error := observer.watch.publish()):

@@ -1,6 +1,6 @@
 """This module answers questions about training curves: when one went wrong, and whether that may have been meant.
 
-`diverging-loss`, `flat-loss`, `nonfinite-loss` and `dead-grad` use it. A `Curve`, from `ledger/course.py`, holds one
+`diverging-loss`, `flat-loss`, `nonfinite-loss` and `dead-grad` use it. A `Curve`, from `ledger/curves.py`, holds one
 model's losses, or else its gradient norms and learning rates, which is called `updates` here. Older values are known
 only in *buckets* of several steps. A *draft* is a finding in the making; see `rules/engine/rule.py`.
 """
@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from gradwatch.ledger.course import Curve
+from gradwatch.ledger.curves import Curve
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.values import Value

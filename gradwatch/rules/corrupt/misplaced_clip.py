@@ -104,7 +104,7 @@ class MisplacedClip(Rule):
             self._check_accumulation(clip, cohorts[0])
             return
         if not cohorts:
-            kind = "elsewhere" if clip.given else "empty"
+            kind = "elsewhere" if clip.tensor_count else "empty"
         elif clip.is_thrown_away:
             kind = "copy"
         else:

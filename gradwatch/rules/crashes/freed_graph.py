@@ -61,7 +61,7 @@ class FreedGraph(Rule):
 
     def _draft(self, event: GraphFreed) -> Draft:
         """Describe the error, with the repair that suits the way in which the graph came to be used twice."""
-        made = event.made.site if event.made else NOWHERE
+        made = event.origin.site if event.origin else NOWHERE
         subject = TENSORS if event.names else "a tensor"
         site = made if made.line else event.site
         fix: fixes.Fix | None = None
@@ -82,7 +82,7 @@ class FreedGraph(Rule):
         if not made.line:
             failure += "; where the tensor was made is not known"
         lines = [
-            TraceLine("made", f"{subject} is made", made, is_inferred=bool(event.made and event.made.is_inferred)),
+            TraceLine("made", f"{subject} is made", made, is_inferred=bool(event.origin and event.origin.is_inferred)),
             TraceLine("backward", "this backward pass frees its graph", event.freed_at),
             TraceLine("used", "it is used again", None if event.is_same_loss else event.used_at),
             TraceLine("harm", failure, event.site),

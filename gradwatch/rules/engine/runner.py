@@ -123,7 +123,7 @@ class Runner:
         """
         if is_final:
             self.ledger.finish()
-        self.ledger.course.fold(is_final)
+        self.ledger.curves.fold(is_final)
         drafts = self._all_drafts(is_cut_short)
         self.has_waiting_drafts = any(draft.count < draft.min_count_live for _, draft in drafts)
         if not is_final:

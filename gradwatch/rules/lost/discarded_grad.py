@@ -146,7 +146,7 @@ class DiscardedGrad(Rule):
             return
         reached = (cohort for cohort in fact.cohorts if cohort.latest.backward is latest)
         if cleared := [cohort for cohort in reached if cohort.grad.was_dropped and cohort.latest.is_clear_by_zero_grad]:
-            site, is_partial = cleared[0].latest.clear or NOWHERE, latest.open > 0 or latest.is_applied
+            site, is_partial = cleared[0].latest.clear or NOWHERE, latest.holder_count > 0 or latest.is_applied
             self._count(latest, cleared, site, step=fact.update, is_partial=is_partial)
 
     @on(Moved)
@@ -238,7 +238,7 @@ def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: U
     ]
     if overwrites:
         advice = "add to `.grad` with `+=` instead of assigning to it"
-    elif step or backward.open or backward.source.update is None:
+    elif step or backward.holder_count or backward.source.update is None:
         advice = "clear before `backward()` or after `step()`, never between them"
     else:
         advice = "clear only after a `step()`, and make sure that a step follows every group of backward passes"

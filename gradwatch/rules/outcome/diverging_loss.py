@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from gradwatch.ledger.course import Curve
+from gradwatch.ledger.curves import Curve
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.weak import WeakTable

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradwatch.ledger.course import Curve
+from gradwatch.ledger.curves import Curve
 from gradwatch.ledger.records import Pass
 from gradwatch.ledger.series import mean_of
 from gradwatch.ledger.view import LedgerView

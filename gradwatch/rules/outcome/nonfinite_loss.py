@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
-from gradwatch.ledger.course import Curve
+from gradwatch.ledger.curves import Curve
 from gradwatch.ledger.records import Owner, Pass
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.bounded import BoundedDict

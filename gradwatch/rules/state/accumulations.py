@@ -102,7 +102,7 @@ def _inverted_test(series: Accumulations) -> Draft | None:
     draft = _draft(series, series.update, message, advice, is_warning=is_skipping or weights == {round(1 / period, 6)})
     shown = ", ".join(map(str, lengths[: min(2 * gap + 1, 12)]))
     draft.evidence = f"the passes in successive updates number {shown}, …"
-    draft.count, draft.fix = series.times.total(), fixes.CloseWindowOnZero(series.update)
+    draft.count, draft.fix = series.times.total(), fixes.StepOnZeroRemainder(series.update)
     return draft
 
 

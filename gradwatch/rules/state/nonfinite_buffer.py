@@ -73,11 +73,11 @@ class NonfiniteBuffer(Rule):
 
 
 def _draft(broken: list[BrokenBuffer]) -> Draft:
-    """Describe broken buffers by the first to break. Its `last_well` is `None` if it was found right after
+    """Describe broken buffers by the first to break. Its `last_ok_step` is `None` if it was found right after
     a NaN loss.
     """
     first = min(broken, key=lambda buffer: buffer.step)
-    is_by_batch = first.is_statistic or first.last_well is None
+    is_by_batch = first.is_statistic or first.last_ok_step is None
     written = "the forward pass writes the buffer" if is_by_batch else "its module runs here, and may write it"
     if first.forward == first.backward:
         written = "it is found near this pass; the line that writes it was not seen"
@@ -91,12 +91,12 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
         f"{TENSORS} turned NaN or infinite" + (", which spoils the model in eval mode" if first.is_statistic else ""),
         advice if is_by_batch else "write only finite values to it; a mean of no elements is NaN",
         first.step,
-        lines if first.last_well is None else lines[:1],
+        lines if first.last_ok_step is None else lines[:1],
         names=tuple(buffer.name for buffer in broken),
         related=set(first.leaves),
         count=1,
         evidence=f"{percent(first.share)} of the elements of `{first.name}` are not finite",
-        last_well=first.last_well,
+        last_well=first.last_ok_step,
         severity=None if any(map(_is_harmful, broken)) else "note",
     )
 
@@ -104,4 +104,4 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
 def _is_harmful(buffer: BrokenBuffer) -> bool:
     """Tell whether the buffer deserves a warning. A program may use NaN for "no value yet", or for an empty class."""
     is_stuck = buffer.is_rewritten and buffer.share == 1 and not buffer.was_mended
-    return buffer.is_statistic or buffer.last_well is None or is_stuck
+    return buffer.is_statistic or buffer.last_ok_step is None or is_stuck

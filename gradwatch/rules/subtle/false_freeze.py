@@ -58,7 +58,7 @@ class FalseFreeze(Rule):
 
     @on(FalseFlagFound)
     def found(self, event: FalseFlagFound) -> None:
-        self._flagged.update(dict.fromkeys(event.leaves, event.last_well))
+        self._flagged.update(dict.fromkeys(event.leaves, event.last_ok_step))
 
     @on(ev.LeavesDied)
     def died(self, event: ev.LeavesDied) -> None:

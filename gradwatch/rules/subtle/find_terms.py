@@ -98,7 +98,7 @@ class _Terms:
         for term in filter(None, map(self._by_node.get, loss.sums)):
             cuts, is_inferred = self._cuts_of(term, backward.site, trained)
             # A straight-through estimate takes the tracked value out again, so its cut covers a term of the loss.
-            if any(cut.nodes & loss.spine for cut in cuts):
+            if any(cut.nodes & loss.linear_nodes for cut in cuts):
                 return
             if not cuts:
                 continue

@@ -1,8 +1,8 @@
 """This module keeps the training curves: each model's loss, gradient norm and learning rate at every step.
 
 Together they are the *course* of the run. The ledger only appends each pass and step to a list, which is cheap.
-`Course.fold` later moves those lists into the curves, before the rules are reviewed or when a list is full. The rules
-in `rules/outcome/` and `dead-grad` read the curves, and `run/history.py` puts them into the report.
+`TrainingCurves.fold` later moves those lists into the curves, before the rules are reviewed or when a list is full. The
+rules in `rules/outcome/` and `dead-grad` read the curves, and `run/history.py` puts them into the report.
 """
 
 from __future__ import annotations
@@ -128,7 +128,7 @@ _NewPoints = dict[Series, tuple[list[int], list[float]]]
 """For each series, this holds the steps and the values that are about to be appended to it."""
 
 
-class Course:
+class TrainingCurves:
     """This holds all the curves of a run, and the passes and steps that have yet to be folded into them."""
 
     def __init__(self) -> None:

@@ -3,8 +3,8 @@
 It also tells the observer the step of a `Moment`, marks a rebound variable on the timeline, and forgets what `.grad`
 held when a watch resumes.
 
-The ledger is one object, built up in three classes. `Books` is the base. `Contributions`, in `contributions.py`, adds
-what `.grad` holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
+The ledger is one object, built up in three classes. `LedgerState` is the base. `Contributions`, in `contributions.py`,
+adds what `.grad` holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
 `rules/engine/runner.py` looks up the type of each event. Leaf tensors are recorded a *cohort* at a time;
 `ledger/__init__.py` defines that and the other words.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwatch.ledger.cohorts import Cohorts
-from gradwatch.ledger.course import Course
+from gradwatch.ledger.curves import TrainingCurves
 from gradwatch.ledger.dropped_passes import DroppedPasses
 from gradwatch.ledger.history import ORDERS_PER_PASS, Kind
 from gradwatch.ledger.incidents import Incidents
@@ -38,14 +38,14 @@ _MOST_HOLDERS = 8
 _MOST_EARLY_MOMENTS = 64
 
 
-class Books:
+class LedgerState:
     """This class keeps the ledger's records, and follows the coming and going of leaves and optimizers."""
 
     def __init__(self, judge: Callable[..., None]) -> None:
         """`judge` tells the rules a fact from `facts.py`. Its second argument says whether the fact is routine."""
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
-        self.course = Course()
+        self.curves = TrainingCurves()
         """This holds the curves of the losses, gradient norms and learning rates."""
         self.incidents = Incidents()
         """This holds the steps whose loss or gradient norm is NaN, infinite, or a spike."""
