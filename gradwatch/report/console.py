@@ -1,7 +1,9 @@
 """This module lays a report out with rich, for a terminal, a pipe or a log.
 
-Import it only through `streams.py`, which keeps rich's import from changing the program's random state. The *ledger* is
-the optional table of each tensor's backward passes, clears and updates.
+All output is as wide as `COLUMNS` says. Without that variable it is as wide as the terminal, or 80 columns for a pipe
+or a file. It is never laid out for fewer than 40.
+
+Import this module only through `streams.py`, which keeps rich's import from changing the program's random state.
 """
 
 import os
@@ -23,6 +25,8 @@ from gradwatch.report import curves, incident_text, tree, wording
 from gradwatch.report.finding_text import FindingText
 from gradwatch.report.styled import SEVERITY_STYLES, UNBREAKABLE_SPACE, hanging, labelled, plain, prose
 
+_WIDTH_WITHOUT_TERMINAL = 80
+_NARROWEST = 40
 _MOST_INCIDENTS = 5
 _OUTCOMES = {"passed": "green", "failed": "bold yellow", "skipped": "dim"}
 
@@ -36,13 +40,7 @@ class _Console(Console):
 
 
 def _segments(console: Console, report: ReportData, tensors: bool, parameters: bool) -> Iterator[Segment]:
-    """Lay the report out in the console's width, with no spaces at the ends of its lines.
-
-    A pipe or a file gets 80 columns unless `COLUMNS` is set, and no report gets fewer than 40.
-    """
-    if not console.is_terminal and "COLUMNS" not in os.environ:
-        console.width = 80
-    console.width = max(console.width, 40)
+    """Lay the report out in the console's width, with no spaces at the ends of its lines."""
     view = _view(report, tensors, parameters, console.options.ascii_only, console.width)
     for line in Segment.split_lines(console.render(view)):
         while line and not line[-1].text.strip(" "):
@@ -54,7 +52,12 @@ def _segments(console: Console, report: ReportData, tensors: bool, parameters: b
 
 
 def _console(stream: TextIO) -> Console:
-    return _Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    """Return a console for the stream, of the width that the module's docstring states."""
+    console = _Console(file=stream, force_jupyter=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = _WIDTH_WITHOUT_TERMINAL  # rich would take the width of a terminal on stdin or stdout
+    console.width = max(console.width, _NARROWEST)
+    return console
 
 
 def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:

@@ -6,6 +6,7 @@ import samples
 
 from gradwatch.model.report import Location
 from gradwatch.report.report import Report
+from gradwatch.report.streams import findings_to_stderr
 
 EXPECTED = """
 severity  rule        tensors                      step  count  location
@@ -157,3 +158,15 @@ def test_the_closing_lines_tell_how_the_run_went():
 def test_after_a_crash_the_line_begins_with_the_exception():
     text = text_of(samples.report(findings=[], crashed=True, exception="KeyError: '[red]'"))
     assert text == "gradwatch: KeyError: '[red]'; no findings in 2 tensors and 6 updates\n"
+
+
+@pytest.mark.parametrize(("columns", "terminal_width"), [(None, 200), (None, 50), ("10", 80), ("120", 80)])
+def test_findings_alone_are_as_wide_as_in_the_report(monkeypatch, capsys, columns, terminal_width):
+    monkeypatch.setattr(os, "get_terminal_size", lambda *_: os.terminal_size((terminal_width, 24)))
+    if columns:
+        monkeypatch.setenv("COLUMNS", columns)
+    report = samples.report()
+    findings_to_stderr(report.findings, report.root)
+    details = capsys.readouterr().err
+    assert "error[stale-grad]" in details
+    assert details in text_of(report)
