@@ -1,6 +1,6 @@
 """This module has the pieces of HTML that the pages of a report and of a comparison share.
 
-All text from the user's program goes through these functions, which escape it.
+Text from the user's program enters the HTML only through these functions, which escape it.
 """
 
 from __future__ import annotations
@@ -8,11 +8,12 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
-import json
 import re
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
+
+import msgspec
 
 from gradwatch.model.report import Location
 from gradwatch.report import wording
@@ -28,11 +29,13 @@ def asset(name: str) -> str:
 def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
     """Return a whole page that loads nothing from anywhere.
 
-    The scripts among `assets` run in order, and can read `data`.
+    `body` is finished HTML. `assets` names style sheets and scripts in `web/`. The scripts run in order, and can read
+    `data`. Text in `data` must have gone through `wording.printable`, since a lone surrogate cannot be encoded.
     """
-    style, script = (
-        "".join(asset(name) for name in (*_SHARED_ASSETS, *assets) if name.endswith(kind)) for kind in (".css", ".js")
-    )
+    names = (*_SHARED_ASSETS, *assets)
+    style = "".join(asset(name) for name in names if name.endswith(".css"))
+    script = "".join(asset(name) for name in names if name.endswith(".js"))
+    data_json = msgspec.json.encode(data, enc_hook=float).decode()  # the hook takes NumPy's floats
     return Template(asset("document.html")).substitute(
         title=text(title),
         body=body,
@@ -40,7 +43,7 @@ def document(title: str, body: str, data: object, assets: Sequence[str]) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         # Inside a script element only `<` can end the data early.
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        data=data_json.replace("<", "\\u003c"),
     )
 
 

@@ -1,7 +1,10 @@
-"""This module renders a report's findings as SARIF 2.1.0, which code hosts show on a pull request."""
+"""This module renders a report's findings as SARIF 2.1.0, which code hosts show on a pull request.
+
+It serves `--sarif`. Text from the report goes through `wording.printable` or is percent-encoded, so the log holds no
+control character or lone surrogate.
+"""
 
 import hashlib
-import json
 import os
 import re
 from collections import Counter
@@ -9,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+import msgspec
 
 from gradwatch.model.report import Finding, Location, ReportData
 from gradwatch.report import wording
@@ -41,7 +46,8 @@ def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> st
         ],
         "results": results,
     }
-    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+    log = msgspec.json.encode({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]})
+    return msgspec.json.format(log, indent=2).decode() + "\n"
 
 
 class _Paths:
@@ -102,7 +108,7 @@ def _fingerprint(finding: Finding, paths: _Paths) -> str:
 def _rule(name: str, rule: Any) -> _Object:
     """Return SARIF's description of a rule."""
     if rule is None:  # from a later version of gradwatch
-        return {"id": name}
+        return {"id": wording.printable(name)}
     examples = f"Wrong:\n\n```python\n{rule.wrong}\n```\n\nRight:\n\n```python\n{rule.right}\n```"
     return {
         "id": name,
@@ -125,7 +131,7 @@ def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) 
     asides = (("when", sampled), ("evidence", finding.evidence), ("help", finding.help))
     lines = [f"{label}: {text}" for label, text in asides if text]
     return {
-        "ruleId": finding.rule,
+        "ruleId": wording.printable(finding.rule),
         "ruleIndex": rule_index,
         "level": finding.severity,
         "message": _message(finding.message, *lines, links=[text for _, text in related]),

@@ -1,12 +1,10 @@
 """This module saves reports as JSON and loads them again, and replaces any file atomically.
 
 Baselines, comparisons and `gradwatch fix --write` are written through it too. A report that is being loaded may be
-damaged or hostile, so its size, depth and numbers are checked first. The text goes through `json` because msgspec can
-neither write nor parse the lone surrogates that stand for the undecodable bytes of a path; msgspec then checks the
-types.
+damaged or hostile, so its size, depth and numbers are checked first, and then msgspec checks its types.
 """
 
-import json
+import json  # msgspec can neither write nor parse the lone surrogates that stand for the undecodable bytes of a path
 import math
 import os
 import re
@@ -16,6 +14,8 @@ from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from gradwatch.model.errors import ReportError
 from gradwatch.model.report import FORMAT_VERSION, ReportData
@@ -104,8 +104,6 @@ def read(path: FilePath) -> ReportData:
 
 def _parse(data: bytearray) -> ReportData:
     """Turn a file's bytes into a report, or raise `ValueError` with the reason for the user."""
-    import msgspec  # late, since most watched runs never read a report
-
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     if _is_too_deep(data):

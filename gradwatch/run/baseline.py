@@ -1,16 +1,17 @@
 """This module reads and writes a baseline: a JSON file of the findings that a project has accepted for now.
 
-`--write-baseline` writes it, and `ignoring.py` then drops the findings that it lists. The text goes through `json`,
-because msgspec refuses the lone surrogates that stand for the undecodable bytes of a path.
+`--write-baseline` writes it, and `ignoring.py` then drops the findings that it lists.
 """
 
-import json
+import json  # msgspec can neither write nor parse the lone surrogates that stand for the undecodable bytes of a path
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
 
 from gradwatch.model.errors import UsageError
 from gradwatch.model.report import Finding
@@ -101,8 +102,6 @@ def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
 
 def read(path: FilePath) -> frozenset[Accepted]:
     """Return a baseline's entries, or raise `UsageError` for a file that is missing or is no baseline."""
-    import msgspec  # late, since most runs have no baseline
-
     try:
         file = msgspec.convert(json.loads(Path(path).read_bytes()), _File)
     except OSError as error:

@@ -5,13 +5,17 @@ import random
 import tracemalloc
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import pytest
 import samples
 from samples import sarif
 
 import gradwatch
+from gradwatch.report.file_kinds import may_replace
+from gradwatch.report.markup import document as html_document
 from gradwatch.model.errors import ReportError
-from gradwatch.model.report import Parameter
+from gradwatch.model.report import Location, Parameter
 from gradwatch.report import storage
 from gradwatch.report.merge import merge
 from gradwatch.report.page import page
@@ -46,6 +50,43 @@ def test_any_text_survives_a_round_trip(tmp_path):
     report.findings.append(samples.finding(message='\\"' + "[{" * 100 + "\\", help="é 中"))
     report.save(tmp_path / "out.json")
     assert gradwatch.load(tmp_path / "out.json") == report
+
+
+def test_msgspec_refuses_lone_surrogates():
+    """Reports and baselines go through `json` for this reason alone."""
+    with pytest.raises(UnicodeEncodeError):
+        msgspec.json.encode("\udc80")
+    with pytest.raises(msgspec.DecodeError):
+        msgspec.json.decode(rb'{"skipped": "\udc80"}', type=msgspec.defstruct("NoFields", []))
+
+
+def test_a_report_with_an_undecodable_path_opens_whole_and_may_be_replaced(tmp_path):
+    report = samples.report(findings=[samples.finding(location=Location("/project/\udc80.py", 1, "# \udcff"))])
+    report.save(tmp_path / "out.json")
+    assert rb"/project/\udc80.py" in (tmp_path / "out.json").read_bytes()
+    assert gradwatch.load(tmp_path / "out.json") == report
+    assert may_replace(str(tmp_path / "out.json"), "json", "report")
+
+
+def test_a_lone_surrogate_in_any_text_is_spelt_out_on_the_page_and_in_sarif(tmp_path):
+    document, loaded = json.loads(storage.as_json(sample())), 0
+    for node, key in list(slots(document)):
+        if not isinstance(original := node[key], str):
+            continue
+        node[key] = original + "\udc80"
+        (tmp_path / "odd.json").write_text(json.dumps(document))
+        node[key] = original
+        try:
+            report = gradwatch.load(tmp_path / "odd.json")
+        except ReportError:  # the field is one of a few fixed words
+            continue
+        loaded += 1
+        assert (page(report) + sarif(report)).encode()
+    assert loaded > 30
+
+
+def test_the_data_of_a_page_may_hold_numpy_floats():
+    assert '{"lr":0.25}' in html_document("", "", {"lr": np.float64(0.25)}, ())
 
 
 def test_saving_follows_a_link_and_leaves_nothing_else_behind(tmp_path):
