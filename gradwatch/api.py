@@ -22,12 +22,13 @@ from gradwatch.records.comparison import Comparison
 from gradwatch.report.answers import Expectation, Terms, Why
 from gradwatch.report.report import Report
 from gradwatch.run import expecting, reasons, watcher
+from gradwatch.run.coordinator import Callbacks
 from gradwatch.run.flight_recorder import checked_folder
 from gradwatch.run.recording import Recording, Records
 from gradwatch.run.saving import writer_for
 from gradwatch.run.settings import Settings, resolve
 from gradwatch.run.trackers import Log, Tracker, tracker
-from gradwatch.run.watcher import Callbacks, Watcher
+from gradwatch.run.watcher import Watcher
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -74,7 +75,7 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         ending = self._open.pop()
         self._last = ending.stop(error)
-        if error is None and (failure := ending.publisher.unraised_error(self._last)):
+        if error is None and (failure := ending.coordinator.publisher.unraised_error(self._last)):
             raise failure
 
     def __call__(self, function: Callable[_P, _R]) -> Watched[_P, _R]:
@@ -128,7 +129,7 @@ class Watched(Generic[_P, _R]):
         """End the watch and print its report. A later call of the function starts a new one."""
         ending = self._watcher
         self._finish()
-        if ending and (failure := ending.publisher.unraised_error(self._last)):
+        if ending and (failure := ending.coordinator.publisher.unraised_error(self._last)):
             raise failure
         return self._last
 

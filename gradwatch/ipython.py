@@ -111,7 +111,7 @@ class _Extension:
             raise _usage_error("`%gradwatch why` needs a tensor, as in `%gradwatch why model.head.weight`")
         tensor = self._shell.ev(expression)
         try:
-            display(reasons.for_latest_pass(tensor, name, self._watcher.books() if self._watcher else None))
+            display(reasons.for_latest_pass(tensor, name, self._watcher.ledger() if self._watcher else None))
         except UsageError as error:
             raise _usage_error(str(error)) from None
 

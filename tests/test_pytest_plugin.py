@@ -136,7 +136,7 @@ def test_what_went_unchecked_is_listed_though_the_tests_pass(tmp_path, workers):
         @pytest.mark.parametrize("number", range(3))
         def test_it(number):
             if number:
-                watcher.running()[0].unchecked("the replayed steps")
+                watcher.running()[0].coordinator.unchecked("the replayed steps")
     """
     write(tmp_path, suite, "test_light.py")
     result = python(tmp_path, "-m", "pytest", "--gradwatch", *(["-n", workers] if workers else []))

@@ -29,11 +29,12 @@ from gradwatch.report.merge import merge
 from gradwatch.report.report import Report
 from gradwatch.report.shared_folder import SharedFolder
 from gradwatch.report.streams import print_message, write_stderr
+from gradwatch.run.coordinator import Callbacks
 from gradwatch.run.experiments import Experiments
 from gradwatch.run.extension import Extension
 from gradwatch.run.recording import Records
 from gradwatch.run.tensorboard import TensorBoard
-from gradwatch.run.watcher import Callbacks, Watcher
+from gradwatch.run.watcher import Watcher
 
 _start_process = BaseProcess.start
 _RANKS_WAIT_S = 15.0

@@ -1,8 +1,8 @@
 """An `Observer` holds everything that observes the program for one watch.
 
 The patches in `hooks/` call it, or one of its parts, through the dispatcher. The parts turn those calls into events,
-which go through `queue` to the ledger and the rules. `run/watcher.py` makes the observer, and is known to it as
-`watch`.
+which go through `queue` to the ledger and the rules. `run/watcher.py` makes the observer, which reports to a
+`Coordinator` that it knows as `watch`.
 """
 
 from __future__ import annotations

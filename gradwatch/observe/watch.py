@@ -16,7 +16,7 @@ OUT_OF_MEMORY = "some measurements were left out, for want of memory"
 
 
 class Watch(Protocol):
-    """This is the type of `run.watcher.Watcher`, as far as the observer may know it."""
+    """This is the type of `run.coordinator.Coordinator`, as far as the observer may know it."""
 
     runner: Any
     """This is the rules' engine. Unless its `has_news` is set, `publish` need not be called."""

@@ -5,7 +5,7 @@ command line then cannot destroy a script or a checkpoint. `watch(save=…)` get
 accepted as it is.
 """
 
-import json  # msgspec refuses the lone surrogates that a saved report or baseline may hold, even in fields that it skips
+import json  # msgspec refuses the lone surrogates that a report or baseline may hold, even in fields it skips
 import os
 import tempfile
 from pathlib import Path

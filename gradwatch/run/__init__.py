@@ -1,6 +1,7 @@
 """This package wires the observer, the ledger, the rules and the report together for one watched run.
 
-`watcher.py` is the way in. Most other modules each do one part for it: settings, building the report, publishing
-findings, logging, and the optional experiments and records. `expecting.py` and `reasons.py` implement
-`gradwatch.expect`, `why` and `terms`, and `seeding.py` implements `--seed`.
+`watcher.py` starts and stops a watch, and `coordinator.py` does what falls due in between. Most other modules each do
+one part for them: settings, building the report, publishing findings, logging, and the optional experiments and
+records. `expecting.py` and `reasons.py` implement `gradwatch.expect`, `why` and `terms`, and `seeding.py` implements
+`--seed`.
 """

@@ -1,8 +1,9 @@
-"""This module builds the fields of a watch's report, whenever `watcher.py` needs one.
+"""This module builds the fields of a watch's report, whenever `coordinator.py` needs one.
 
 They come from the rules' results, from the ledger (the record of each tensor's passes, clears and updates), and from
-what is known of the process. While the program runs, the watcher also calls `review` alone, to learn which findings
-stand.
+what is known of the process. The `Runner` holds the rules and the ledger. The `Observer`, which knows the tensors'
+names, is `None` until the program has imported torch. While the program runs, the coordinator also calls `review`
+alone, to learn which findings stand.
 """
 
 from __future__ import annotations
@@ -25,6 +26,9 @@ from gradwatch.run.settings import Settings
 if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
+_PASSES_FOR_CONSTANT_TERM = 3
+"""The rule `constant-term` examines the first passes, so a run with fewer than this many may end before it has."""
+
 
 class Stage(NamedTuple):
     """These flags say how far the run has got when it is judged."""
@@ -44,6 +48,7 @@ class Circumstances:
     root: str = field(default_factory=os.getcwd)
     script: str = ""
     rank: tuple[int, int] | None = None
+    """This is the process's rank and the world size, or `None` outside a distributed job."""
     exception: str = ""
     """This names the exception that ended the program, if one did."""
     has_failed: bool = False
@@ -52,9 +57,10 @@ class Circumstances:
     """Each key is a sentence about something that could not be checked."""
 
     def note_process(self) -> None:
-        """Look up the script and the rank, which may be known only by now."""
+        """Look up the script and the rank, which may have become known since the last call."""
         main = getattr(sys.modules.get("__main__"), "__file__", None) or ""
-        if not self.script and not main.endswith("__main__.py") and "-packages" not in main:
+        is_tool = main.endswith("__main__.py") or "-packages" in main  # such as pytest, and not the user's script
+        if not self.script and not is_tool:
             self.script = main
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
@@ -75,15 +81,19 @@ def review(runner: Runner, observer: Observer | None, settings: Settings, stage:
     """Ask the rules what they have found, and drop what the user has asked to ignore."""
     results = runner.review(stage.is_final, stage.is_cut_short)
     ignores = ignoring.Filter(settings, observer.names.aliases if observer else {})
-    known = observer.registry.names() if observer and results else set()
-    findings = [found for result in results if (found := compose.finding(result, ignores, known, stage.is_complete))]
+    all_names = observer.registry.names() if observer and results else set()
+    findings = []
+    for result in results:
+        if finding := compose.finding(result, ignores, all_names, stage.is_complete):
+            findings.append(finding)
     findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.first_step))
     return Review(findings, len(results) - len(findings), ignores)
 
 
 def counts(runner: Runner, circumstances: Circumstances, stage: Stage) -> Report:
-    """Give the part of the report that needs no rule, and so cannot fail with one."""
-    ledger, rank = runner.ledger, circumstances.rank
+    """Return the part of the report that needs no rule, and so cannot fail with one."""
+    ledger = runner.ledger
+    rank, world_size = circumstances.rank or (None, None)
     return Report(
         tensor_count=ledger.cohorts.tensor_count,
         backwards=ledger.backwards,
@@ -92,8 +102,8 @@ def counts(runner: Runner, circumstances: Circumstances, stage: Stage) -> Report
         unchecked=tuple(circumstances.unchecked),
         first_loss=_finite(ledger.first_loss),
         last_loss=_finite(ledger.latest.loss) if ledger.latest else None,
-        ranks=rank[:1] if rank else (),
-        world_size=rank[1] if rank else None,
+        ranks=() if rank is None else (rank,),
+        world_size=world_size,
         root=circumstances.root,
         failed=circumstances.has_failed,
         script=circumstances.script,
@@ -107,12 +117,14 @@ def details(
     runner: Runner, observer: Observer | None, settings: Settings, circumstances: Circumstances, stage: Stage
 ) -> dict[str, object]:
     """Return the report's other fields by name: the findings, the curves and the tables."""
-    ledger, (findings, ignored, ignores) = runner.ledger, review(runner, observer, settings, stage)
+    ledger = runner.ledger
+    findings, ignored, ignores = review(runner, observer, settings, stage)
     concerned = {name for finding in findings for name in finding.tensors}
     if len(parameters := ledger.parameters.rows()) > MOST_PARAMETERS:
         circumstances.unchecked[f"only the first {MOST_PARAMETERS:,} parameters are listed and counted"] = None
     too_short = short_runs.unjudged(ledger, parameters, runner.undecided) if stage.is_final else set()
-    if stage.is_final and observer and Purpose.TERMS in observer.tracing.wanted() and ledger.backwards < 3:
+    is_tracing_loss_terms = stage.is_final and observer and Purpose.TERMS in observer.tracing.wanted()
+    if is_tracing_loss_terms and ledger.backwards < _PASSES_FOR_CONSTANT_TERM:
         too_short.add("constant-term")
     return {
         "findings": findings,

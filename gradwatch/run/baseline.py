@@ -52,7 +52,7 @@ class _File:
 
 
 def entries(findings: Iterable[Finding]) -> list[Accepted]:
-    """Give the entries that accept exactly these findings, for `write`."""
+    """Return the entries that accept exactly these findings, for `write`."""
     accepted = []
     for finding in findings:
         file = finding.location.file or _UNKNOWN
@@ -68,7 +68,11 @@ def folder_of(path: FilePath) -> str:
 
 
 def portable(file: str, folder: str) -> str:
-    """Spell a source file so that it is the same in every checkout: from the baseline's `folder`, with slashes."""
+    """Return a source file's path in a form that is the same in every checkout, with forward slashes.
+
+    It is relative to the baseline's `folder`, or starts at `site-packages/` for an installed file. A name such as
+    `<string>` stays as it is, and an empty one becomes `<unknown>`.
+    """
     if not file or file.startswith("<"):
         return file or _UNKNOWN
     if installed := _INSTALLED.match(file):
@@ -83,16 +87,13 @@ def portable(file: str, folder: str) -> str:
 
 
 def write(path: FilePath, accepted: Iterable[Accepted]) -> int:
-    """Write a sorted line for each entry, so that a diff of the file can be reviewed. Returns how many there are."""
+    """Write a sorted line for each entry, so that a diff of the file can be reviewed. Return how many there are."""
     folder = folder_of(path)
-    placed = (replace(entry, file=entry.file and portable(entry.file, folder)) for entry in accepted)
+    relative = (replace(entry, file=portable(entry.file, folder)) if entry.file else entry for entry in accepted)
     # Of two entries for one rule, tensor and file, the more severe accepts both findings. It comes last, and wins.
-    by_severity = sorted(placed, key=lambda entry: -SEVERITIES.index(entry.severity))
-    kept = sorted({str(entry): entry for entry in by_severity}.values(), key=str)
-    lines = ",".join(
-        "\n  " + json.dumps({key: text for key, text in vars(accepted_entry).items() if text})
-        for accepted_entry in kept
-    )
+    mildest_first = sorted(relative, key=lambda entry: SEVERITIES.index(entry.severity), reverse=True)
+    kept = sorted({str(entry): entry for entry in mildest_first}.values(), key=str)
+    lines = ",".join("\n  " + json.dumps({key: text for key, text in vars(entry).items() if text}) for entry in kept)
     try:
         write_atomically(path, f'{{"version": {_VERSION}, "accepted": [{lines}\n]}}\n')
     except OSError as error:

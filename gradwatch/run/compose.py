@@ -4,7 +4,7 @@ A *draft* is a finding as its rule states it, before names, source text, ignores
 group of tensors that have had the same backward passes, clears and updates.
 
 The `# gradwatch: ignore` comments are applied here, and the other ignores in `ignoring.py`. Other modules use `locate`
-to give a site the text of its line.
+to add the source text to a `Site`, which is a file and a line of the running program.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from operator import attrgetter
+from typing import NamedTuple
 
 from gradwatch.blame import source
 from gradwatch.ledger import records
@@ -27,8 +28,16 @@ from gradwatch.run import ignoring
 MOST_COHORTS = 200
 _LONGEST_LINE = 300
 _FIRST_NAMES = 8
+_SHORT_LIFE_PASSES = 16
 _order = attrgetter("order")
 _COMMENT = re.compile(r"#\s*gradwatch:\s*ignore(?:\[([^\]]*)\])?")
+
+
+class _Group(NamedTuple):
+    """These leaves share a row of the table, which shows the history of `cohort`."""
+
+    cohort: records.Cohort
+    leaves: list[Leaf]
 
 
 def locate(site: Site) -> Location:
@@ -38,34 +47,44 @@ def locate(site: Site) -> Location:
 
 
 def _is_silenced(rule: str, sites: Iterable[Site]) -> bool:
-    """Does a `# gradwatch: ignore` comment for this rule stand in the statement at any of these lines?"""
+    """Does a `# gradwatch: ignore` comment for this rule, or for all rules, apply to any of these lines?"""
     for site in sites:
-        statement = source.statement(site.file_line) if "gradwatch" in "".join(source.lines(site.file)) else None
-        is_simple = statement is not None and not hasattr(statement, "body")
-        span = range(statement.lineno, (statement.end_lineno or 0) + 1) if statement and is_simple else [site.line]
-        for found in filter(None, (_COMMENT.search(source.text(site.file, line)) for line in span)):
-            if found[1] is None or rule in re.split(r"[\s,]+", found[1]):
-                return True
+        for line in _lines_for_comment(site):
+            if comment := _COMMENT.search(source.text(site.file, line)):
+                listed_rules = comment[1]
+                if listed_rules is None or rule in re.split(r"[\s,]+", listed_rules):
+                    return True
     return False
 
 
-def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is_final: bool) -> Finding | None:
-    """Turn a draft into a finding, or give `None` where the user has asked to ignore it. `known` names all the tensors
-    that the watch has seen.
+def _lines_for_comment(site: Site) -> Iterable[int]:
+    """Return the lines on which a comment counts for this site: all those of a simple statement, or else its own."""
+    if "gradwatch" not in "".join(source.lines(site.file)):  # the file has no such comment, so it need not be parsed
+        return [site.line]
+    statement = source.statement(site.file_line)
+    if statement is None or hasattr(statement, "body"):
+        return [site.line]
+    return range(statement.lineno, (statement.end_lineno or 0) + 1)
 
-    Only with `is_final` does an error or a warning get its patch.
+
+def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is_final: bool) -> Finding | None:
+    """Turn a draft into a finding, or return `None` where the user has asked to ignore it.
+
+    `known` names all the tensors that the watch has seen, so that a glob in the message covers no others. Only with
+    `is_final` does an error or a warning get its patch.
     """
     rule, draft = result.rule.name, result.draft
     lines = [(line, line.site) for line in draft.lines if line.site and line.site.line]
-    everyone = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]
+    all_tensors = [*draft.names, *(leaf.name for leaf in sorted(draft.leaves, key=_order))]
     severity = draft.severity or result.rule.severity
-    names = ignores.kept(rule, severity, everyone, locate(draft.site).source, draft.site.file)
+    names = ignores.kept(rule, severity, all_tensors, locate(draft.site).source, draft.site.file)
     if names is None or _is_silenced(rule, [draft.site, *(site for _, site in lines)]):
         return None
-    label, advice = summarise(names, known), draft.help
+    label = summarise(names, known)  # it takes the place of `TENSORS` in the draft's texts
+    advice = draft.help
     if severity == "warning":
         advice += f"; {ignoring.advice(rule, draft.site.line, names, known)}"
-    found = Finding(
+    unpatched = Finding(
         rule,
         severity,
         tuple(names),
@@ -90,10 +109,10 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         label=label.replace("`", ""),
     )
     if not is_final or not draft.fix or severity == "note":
-        return found
+        return unpatched
     from gradwatch.fixes import suggest  # late, so that a healthy run never loads it
 
-    return replace(found, edits=suggest(draft.fix, tuple(ignores.aliases.get(name, name) for name in names)))
+    return replace(unpatched, edits=suggest(draft.fix, tuple(ignores.aliases.get(name, name) for name in names)))
 
 
 def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list[Cohort]:
@@ -106,19 +125,22 @@ def cohorts(ledger: Ledger, concerned: set[str], known: Collection[str]) -> list
     for cohort in ledger.cohorts:
         if (leaf := next(iter(cohort.leaves))).is_gathered:
             continue
-        is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.counts.backwards < 16
-        history = cohort.counts.backwards, cohort.counts.updates, cohort.counts.clears, _outline(cohort)
+        is_short_lived = not cohort.is_alive and not leaf.is_attribute and cohort.counts.backwards < _SHORT_LIFE_PASSES
+        history = cohort.counts.backwards, cohort.counts.updates, cohort.counts.clears, _history_hash(cohort)
         groups.setdefault(leaf.name if is_short_lived else history, []).append(cohort)
     rows = [
-        (alike[0], sorted((leaf for member in alike for leaf in member.leaves), key=_order))
+        _Group(alike[0], sorted((leaf for member in alike for leaf in member.leaves), key=_order))
         for alike in groups.values()
     ]
-    rows.sort(key=lambda row: (concerned.isdisjoint(leaf.name for leaf in row[1]), row[1][0].order))
-    return [_row(*row, concerned, known) for row in rows[:MOST_COHORTS]]
+    rows.sort(key=lambda row: (concerned.isdisjoint(leaf.name for leaf in row.leaves), row.leaves[0].order))
+    return [_row(row.cohort, row.leaves, concerned, known) for row in rows[:MOST_COHORTS]]
 
 
-def _outline(cohort: records.Cohort) -> int:
-    """Return a hash of a cohort's history without its lines, since a hand-written update has a line for each tensor."""
+def _history_hash(cohort: records.Cohort) -> int:
+    """Return a hash of a cohort's history, leaving out its reads, its rebindings and all source lines.
+
+    The lines are left out because a hand-written update has a line for each tensor.
+    """
     entries = cohort.history.entries()
     return hash(
         tuple(
@@ -133,14 +155,15 @@ def _row(cohort: records.Cohort, leaves: list[Leaf], concerned: set[str], known:
     """Make the row for `leaves`, which all have the history of `cohort`."""
     names = list(dict.fromkeys(leaf.name for leaf in leaves))
     listed = tuple(sorted(names, key=lambda name: name not in concerned)[:MOST_PARAMETERS])
-    lines: dict[Site, int] = {}
-    line_of: dict[Site, int] = {}
-    marks, previous = [], 0
+    lines: dict[Site, int] = {}  # sites that differ only in their callers share one index
+    index_of: dict[Site, int] = {}
+    marks = []
+    previous_serial = 0
     for serial, order, step, kind, site, depth, fault in cohort.history.entries():
-        if (line := line_of.get(site)) is None:
-            line = line_of[site] = lines.setdefault(site._replace(callers=()), len(lines))
-        marks.append(Mark(order, step, kind, line, depth, fault, serial != previous + 1))
-        previous = serial
+        if (index := index_of.get(site)) is None:
+            index = index_of[site] = lines.setdefault(site._replace(callers=()), len(lines))
+        marks.append(Mark(order, step, kind, index, depth, fault, gap=serial != previous_serial + 1))
+        previous_serial = serial
     return Cohort(
         name=summarise(names, known).replace("`", "").partition(" (")[0],
         count=len(leaves),

@@ -1,4 +1,4 @@
-"""This module reduces the program's exception to what may be saved in a report or a record: its type and its place, and
+"""This module reduces the program's exception to what may be saved in a report or a record: its type and its line, and
 its text only where it is PyTorch's own and a rule explains it.
 
 Any other text may hold a password, and so may the source of its line. `watcher.py` calls it as a watch ends with an
@@ -38,14 +38,19 @@ class Raised(NamedTuple):
 
 
 def raised(error: BaseException, is_explained: bool = False) -> Raised:
-    """Describe an exception, at the innermost line of the user's own code, or else of a library's."""
+    """Describe an exception, at the innermost line of the user's own code, or else of a library's.
+
+    `is_explained` means that a rule has recognised the error as one of PyTorch's, so that its text may be kept.
+    """
     system = (_OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>")
-    places = [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames = [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and isinstance(error.filename, str) and os.path.isfile(error.filename):
-        places.append((error.filename, error.lineno or 0))
-    others = [(file, line) for file, line in places if not file.startswith(_OURS)]
-    own = [(file, line) for file, line in others if not file.startswith(system) and f"-packages{os.sep}" not in file]
-    file, line = (own or others or [("", 0)])[-1]
+        frames.append((error.filename, error.lineno or 0))
+    not_ours = [(file, line) for file, line in frames if not file.startswith(_OURS)]
+    users = [
+        (file, line) for file, line in not_ours if not file.startswith(system) and f"-packages{os.sep}" not in file
+    ]
+    file, line = (users or not_ours or [("", 0)])[-1]
     text = str(error).strip().partition("\n")[0] if is_explained else ""
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT - 3]}..."

@@ -41,38 +41,42 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
     from gradwatch.observe.questions import models
 
     members = models.members(model)
-    parameters = [name for name, held in members.items() if not held.is_buffer]
+    parameters = [name for name, member in members.items() if not member.is_buffer]
     # By `id`, since a tied tensor has several names.
     trained = {members[name].id: name for name in _matching(trains, parameters, "trains")}
     fixed = {members[name].id: name for name in _matching(frozen, members, "frozen")}
-    to_train, to_stay = tuple(trained.values()), tuple(name for key, name in fixed.items() if key not in trained)
+    to_train = tuple(trained.values())
+    to_stay = tuple(name for key, name in fixed.items() if key not in trained)
     if not to_train and not to_stay:
         raise UsageError('`expect` has nothing to check: give globs, as in `trains=["head.*"], frozen=["*"]`')
-    result, before = Expectation(to_train, to_stay), models.hashes(model, to_train + to_stay)
+    result = Expectation(to_train, to_stay)
+    hashes_before = models.hashes(model, to_train + to_stay)
     watcher = Watcher(Settings(quiet=True), names={"model": model}, is_internal=True, measure_every=1)
-    nonfinite = models.nonfinite_counts(model, to_train)
+    nonfinite_before = models.nonfinite_counts(model, to_train)
     watcher.start()
     try:
         yield result
     finally:
         report = watcher.stop()
-    after, members = models.hashes(model, to_train + to_stay), models.members(model)
+
+    hashes_after = models.hashes(model, to_train + to_stay)
+    members = models.members(model)
     rows = {row.name: row for row in report.parameters}
     first_names: dict[int, str] = {}  # the report knows a tied tensor by its first name
     for name, member in members.items():
         first_names.setdefault(member.id, f"model.{name}".replace("._orig_mod", ""))
     nonfinite_after = models.nonfinite_counts(model, to_train)
-    turned_nonfinite = {name for name, count in nonfinite_after.items() if count > nonfinite[name]}
-    moved_by_hand = {
-        leaf.id for cohort in watcher.books().cohorts.living if cohort.counts.moves for leaf in cohort.leaves
-    }
-    for name in before:
-        if name not in after:
+    turned_nonfinite = {name for name, count in nonfinite_after.items() if count > nonfinite_before[name]}
+    moved_by_hand = _changed_outside_steps(watcher)
+    for name in hashes_before:
+        if name not in hashes_after:
             result.offenders[name] = "is gone from the model"
             continue
-        member, has_changed, problem = members[name], before[name] != after[name], ""
-        known_as = first_names[member.id]
-        row = rows.get(known_as)
+        member = members[name]
+        has_changed = hashes_before[name] != hashes_after[name]
+        name_in_report = first_names[member.id]
+        row = rows.get(name_in_report)
+        problem = ""
         if name in to_train and has_changed:
             problem = _why_change_is_no_training(row, name in turned_nonfinite, member.id in moved_by_hand)
         elif name in to_train:
@@ -81,10 +85,16 @@ def expect(model: object, trains: Iterable[str], frozen: Iterable[str]) -> Itera
         elif has_changed:
             problem = f"changed: {_why_changed(row.status if row else None, member.is_buffer)}"
         if problem:
-            result.offenders[name] = problem + _finding_on(known_as, report)
+            result.offenders[name] = problem + _finding_on(name_in_report, report)
     result.is_checked = True
     if result.offenders:
         raise GradientError(str(result), report)
+
+
+def _changed_outside_steps(watcher: Watcher) -> set[int]:
+    """Return the `id` of each tensor that the program changed outside any `optimizer.step()`."""
+    groups = watcher.ledger().cohorts.living
+    return {leaf.id for group in groups if group.counts.moves for leaf in group.leaves}
 
 
 def _matching(globs: Iterable[str], names: Collection[str], argument: str) -> tuple[str, ...]:
@@ -105,12 +115,11 @@ def _why_change_is_no_training(row: Parameter | None, has_new_nonfinite: bool, i
     """Say why a tensor that has changed still did not train, or return "" if it did."""
     if has_new_nonfinite or (row and row.status == "nonfinite"):
         return "turned NaN or infinite"
-    if (
-        row
-        and row.optimizer
-        and (row.history or not is_moved_by_hand)
-        and row.status in ("zero-gradient", "no-gradient")
-    ):
+    if row is None or not row.optimizer:
+        return ""
+    # If no step was measured, an update by hand may have trained it without the report's knowing.
+    is_status_reliable = bool(row.history) or not is_moved_by_hand
+    if is_status_reliable and row.status in ("zero-gradient", "no-gradient"):
         return f"did not train: {_REASONS[row.status]}, and only weight decay or the like moved it"
     return ""
 
@@ -119,7 +128,9 @@ def _why_unchanged(status: str, report: Report) -> str:
     """Explain why a tensor that should have trained did not change."""
     if status != "frozen" and not report.backwards:
         return "it got no gradient, since no backward pass ran"
-    return _REASONS[status] if status == "frozen" or report.updates else "no optimizer step or other update ran"
+    if status != "frozen" and not report.updates:
+        return "no optimizer step or other update ran"
+    return _REASONS[status]
 
 
 def _why_changed(status: str | None, is_buffer: bool) -> str:

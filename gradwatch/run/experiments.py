@@ -22,7 +22,7 @@ from gradwatch.report.streams import print_message
 from gradwatch.rules.engine.rule import Rule
 from gradwatch.run.compose import locate
 from gradwatch.run.extension import Ending, Extension
-from gradwatch.run.launcher import given_rank
+from gradwatch.run.launcher import is_first_rank
 from gradwatch.run.seen_data import seen_data
 
 if TYPE_CHECKING:
@@ -33,9 +33,10 @@ if TYPE_CHECKING:
 
 
 class Experiments(Extension):
-    """This extension brings the experiments' rules and probes.
+    """This extension adds the experiments' probes, which make the measurements, and the rules that judge those.
 
-    `rerun` says when they may run the program's code again.
+    `rerun` says when they may run the program's code again: `NEVER`, `AFTER_THE_END` of the watch, or `AT_ONCE`. The
+    last is for a second run of the program, which `check` makes for those experiments alone.
     """
 
     def __init__(self, rerun: Rerun = Rerun.NEVER, *, quiet: bool = True) -> None:
@@ -60,13 +61,15 @@ class Experiments(Extension):
 
     def resume(self) -> None:
         if self._probes:
-            self._probes[0].start()  # no probe hears of the first forward pass
+            custom_backwards, _ = self._probes
+            custom_backwards.start()  # no call would reach the probe before the first forward pass
 
     def end(self, ending: Ending) -> str:
-        """Print one decoded training sample. It goes straight to the console, so that it is in no saved report."""
-        if self._loaders and not self._quiet and not (given_rank() or (0,))[0]:
+        """On rank 0, print one decoded training sample, if there is one. It is in no saved report."""
+        if self._loaders and not self._quiet and is_first_rank():
             trained = (self._loaders.facts.get(seen.source) for seen in self._loaders.passes if seen.trains)
-            if (facts := next(filter(None, trained), None)) and (sample := facts.decoded_sample()):
+            facts = next(filter(None, trained), None)
+            if facts and (sample := facts.decoded_sample()):
                 print_message(f"a training sample, with its trained tokens in «»: {sample}")
         return ""
 
@@ -84,19 +87,21 @@ class Experiments(Extension):
         A finding about a rank's first batches counts only if all ranks have the same ones, so it is set aside for the
         merge.
         """
-        found = []
+        experiments = []
         for rule in rules:
             if isinstance(outcomes := getattr(rule, "outcomes", None), Outcomes):
                 trials = outcomes.by_place.values()
-                found += [Experiment(rule.name, trial.outcome, trial.detail, locate(trial.site)) for trial in trials]
+                experiments += [
+                    Experiment(rule.name, trial.outcome, trial.detail, locate(trial.site)) for trial in trials
+                ]
                 if not trials and is_final:
                     what = "custom Function" if rule.name == WRONG_BACKWARD else "backward pass"
-                    found.append(Experiment(rule.name, "skipped", f"no {what} was seen", Location()))
+                    experiments.append(Experiment(rule.name, "skipped", f"no {what} was seen", Location()))
         conditional = [
             finding for finding in report.findings if any(value.name == FIRST_BATCHES for value in finding.values)
         ]
         findings = [finding for finding in report.findings if finding not in conditional]
-        report = replace(report, experiments=found, findings=findings, if_ranks_agree=conditional)
+        report = replace(report, experiments=experiments, findings=findings, if_ranks_agree=conditional)
         if not (self._loaders and is_final):
             return report
         fields = {source: facts.lines() for source, facts in self._loaders.facts.items()}

@@ -1,6 +1,7 @@
 """This module defines how a watch calls its optional parts, which are the experiments and the recording.
 
-`watcher.py` calls them only through this interface, and a plain watch has neither.
+`watcher.py` and `coordinator.py` call them only through this interface, and a plain watch has neither. The *observer*
+is the part of a watch that hooks into torch, and a *probe* is one of its measuring parts.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ class Ending:
     saved_error: Raised | None
     """This is as much of the error as may be stored in a file."""
     is_cut_short: bool
+    """This is true if the run was stopped from outside, as by the step limit."""
     is_terminated: bool
     """This tells whether a SIGTERM is about to end the process."""
     has_given_up: bool
@@ -32,11 +34,14 @@ class Ending:
 
 
 class Extension:
-    """A watch calls these methods in the order in which they stand, but `resume` again after each pause, and
-    `completed` for each report, also in mid-run. Each does nothing unless it is overridden."""
+    """A watch calls these methods in the order in which they stand. Each does nothing unless it is overridden.
+
+    `resume` is called again after each pause, and `completed` for every report, also in mid-run. `attach` and `resume`
+    are never called if the program does not import torch.
+    """
 
     def rules(self, others: Sequence[type[Rule]]) -> Sequence[type[Rule]]:
-        """Give the rules that the watch is to run, in place of `others`."""
+        """Return the rules that the watch is to run, in place of `others`."""
         return others
 
     def start(self) -> None:
@@ -53,9 +58,9 @@ class Extension:
         return ""
 
     def late_work(self) -> list[Callable[[], None]]:
-        """Give what is to be run once the hooks are off and the report is safe, such as the program's own code."""
+        """Return what is to be run once the hooks are off and the report is safe, such as the program's own code."""
         return []
 
     def completed(self, report: Report, rules: Sequence[Rule], is_final: bool) -> Report:
-        """Give the report with this extension's part in it."""
+        """Return the report with this extension's part in it."""
         return report

@@ -1,6 +1,6 @@
 """This module puts each failure of our own on the report's list of what went unchecked, and tells the user of it once.
 
-`watcher.py` calls it when a rule, a probe or the observer has raised. Training goes on.
+`coordinator.py` calls it when a rule, or the code that observes the program, has raised. Training goes on.
 """
 
 from __future__ import annotations
@@ -17,7 +17,10 @@ _LONGEST_SENTENCE = 500
 
 
 def note_failure(circumstances: Circumstances, error: Exception, what: str, *, quiet: bool) -> None:
-    """Record that `what` goes unchecked because our own code raised `error`. Under test, raise that error instead."""
+    """Record that `what` goes unchecked because our own code raised `error`. Under test, raise that error instead.
+
+    Once the list is full, a failure only marks the report as failed, and is neither listed nor printed.
+    """
     if os.environ.get("GRADWATCH_TESTING"):
         raise error
     circumstances.has_failed = True

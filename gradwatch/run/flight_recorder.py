@@ -1,8 +1,9 @@
 """This module follows up an *incident*: a sudden spike, NaN or infinity in the loss or in the gradient's norm.
 
-`ledger/incidents.py` detects it, as an `Episode`, and calls back here. This module then gathers the evidence, which is
-the suspect samples and the layer whose gradient grew most. Under `--capture` it has the step saved for replay. It also
-turns episodes into the report's incidents.
+`ledger/incidents.py` detects a jump in one `Gauge` (the recent values of a loss or a norm), follows it as an `Episode`,
+and calls back here. An episode whose values stay at the new level is no incident. This module then gathers the
+evidence, which is the suspect samples and the layer whose gradient grew most. Under `--capture` it has the step saved
+for replay. It also turns episodes into the report's incidents.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from gradwatch.observe.observer import Observer
 
 MOST_CAPTURES = 3
-_BASELINE_SAMPLES = 3
-"""A tensor's usual gradient norm is the largest of this many samples before the incident."""
+_BASELINE_MEASUREMENTS = 3
+"""A tensor's usual gradient norm is the largest of its last this many measurements before the incident."""
 
 
 class FlightRecorder:
@@ -36,10 +37,13 @@ class FlightRecorder:
     def __init__(self, ledger: Ledger, folder: str | None, on_news: Callable[[], None]) -> None:
         """With a `folder`, the first few incidents are saved there."""
         self.unannounced: list[Episode] = []
-        self._ledger, self._folder, self._on_news = ledger, folder, on_news
+        self._ledger = ledger
+        self._folder = folder
+        self._on_news = on_news
         self._observer: Observer | None = None
-        incidents = ledger.incidents
-        incidents.on_jump, incidents.on_update, incidents.on_verdict = self._jumped, self._updating, self._judged
+        ledger.incidents.on_jump = self._on_jump
+        ledger.incidents.on_update = self._on_update
+        ledger.incidents.on_verdict = self._on_verdict
 
     def attach(self, observer: Observer) -> None:
         self._observer = observer
@@ -51,7 +55,7 @@ class FlightRecorder:
     def detach(self) -> None:
         self._observer = None
 
-    def _jumped(self, episode: Episode) -> None:
+    def _on_jump(self, episode: Episode) -> None:
         """Note the suspect samples of an episode that has just begun, and ask for its step to be saved."""
         if not (observer := self._observer):
             return
@@ -68,7 +72,7 @@ class FlightRecorder:
             episode.capture = _unused_path(self._folder, episode.step)
             observer.capture.request(episode.capture, episode.step, failed)
 
-    def _updating(self, episode: Episode, gauge: Gauge, norm: float) -> None:
+    def _on_update(self, episode: Episode, gauge: Gauge, norm: float) -> None:
         """Find the layer whose gradient grew most, now that the episode's update is about to be applied."""
         if self._observer and math.isfinite(norm) and (usual := gauge.usual()):
             now = self._observer.suspect_rows.norms(gauge.leaves, self._ledger.squares)
@@ -78,11 +82,14 @@ class FlightRecorder:
             self._on_news()
 
     def _earlier_norm(self, leaf: Leaf, step: int) -> float:
+        """Return a tensor's usual gradient norm before `step`, or 0 if none was measured."""
         figures = self._ledger.parameters.figures.get(leaf)
-        points = [norm for at, norm, _ in figures.points if figures.steps.get(at, 0) < step] if figures else []
-        return max((norm for norm in points[-_BASELINE_SAMPLES:] if norm and math.isfinite(norm)), default=0.0)
+        if not figures:
+            return 0.0
+        norms = [norm for update, norm, _ in figures.points if figures.steps.get(update, 0) < step]
+        return max((norm for norm in norms[-_BASELINE_MEASUREMENTS:] if norm and math.isfinite(norm)), default=0.0)
 
-    def _judged(self, episode: Episode) -> None:
+    def _on_verdict(self, episode: Episode) -> None:
         """Queue an episode that proved to be an incident, or else delete its capture."""
         if episode.is_certain:
             self.unannounced.append(episode)
@@ -91,8 +98,12 @@ class FlightRecorder:
             with suppress(OSError):
                 os.remove(episode.capture)
 
-    def news(self, is_urgent: bool) -> list[Incident]:
-        """Give the incidents that are yet to be announced. Unless it is urgent, each waits for its update."""
+    def take_unannounced(self, is_urgent: bool) -> list[Incident]:
+        """Take incidents off the queue of those to be announced, and return them.
+
+        Unless `is_urgent`, an incident stays queued until its update or a later backward pass has been seen, so that it
+        can name the layer.
+        """
         ledger = self._ledger
         ready = [
             episode
@@ -108,7 +119,7 @@ class FlightRecorder:
 
 
 def checked_folder(folder: object) -> str:
-    """Make the folder for captures and give its absolute path, or raise `UsageError`."""
+    """Make the folder for captures and return its absolute path, or raise `UsageError`."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise UsageError(f"captures need the name of a folder, not {folder!r}")
     try:
@@ -121,10 +132,15 @@ def checked_folder(folder: object) -> str:
 
 def _unused_path(folder: str, step: int) -> str:
     """Return a path for a step's capture that replaces no file of another model, process or run."""
-    rank = given_rank()
-    stem, count = os.path.join(folder, f"step{step}" + (f".rank{rank[0]}" if rank else "")), 1
-    while os.path.lexists(path := f"{stem}.pt" if count == 1 else f"{stem}-{count}.pt"):
+    stem = os.path.join(folder, f"step{step}")
+    if rank_and_size := given_rank():
+        rank, _ = rank_and_size
+        stem += f".rank{rank}"
+    path = f"{stem}.pt"
+    count = 1
+    while os.path.lexists(path):
         count += 1
+        path = f"{stem}-{count}.pt"
     return path
 
 
@@ -146,15 +162,18 @@ def _largest_growth(
     whole_before, whole_now = math.hypot(*before.values()), math.hypot(*now.values())
     growths = {}
     for layer, leaves in layers.items():
-        if whole_now and (earlier := math.hypot(*map(before.__getitem__, leaves))):
-            growths[layer] = math.hypot(*map(now.__getitem__, leaves)) / whole_now / (earlier / whole_before)
+        layer_before = math.hypot(*(before[leaf] for leaf in leaves))
+        layer_now = math.hypot(*(now[leaf] for leaf in leaves))
+        if whole_now and layer_before:
+            growths[layer] = layer_now / whole_now / (layer_before / whole_before)
     growth, layer = max(((share * total_growth, layer) for layer, share in growths.items()), default=(0.0, ""))
     return (layer, growth) if 2 <= growth < math.inf else None
 
 
 def _incident(episode: Episode) -> Incident:
     """Turn an episode into the plain data of the report."""
-    suspects, is_finite = episode.suspects, math.isfinite(episode.value)
+    suspects = episode.suspects
+    is_finite = math.isfinite(episode.value)
     layer, growth = episode.growth or ("", None)
     roots = {leaf.name.partition(".")[0] for leaf in episode.gauge.leaves if leaf.is_named}
     return Incident(

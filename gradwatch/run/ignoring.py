@@ -17,6 +17,7 @@ from gradwatch.run.baseline import Accepted, portable
 from gradwatch.run.settings import Settings, entry_covers
 
 _MOST_ADVISED = 3
+_INDEX = re.compile(r"\b\d+\b")
 
 
 class Filter:
@@ -30,7 +31,7 @@ class Filter:
         self._matched: set[str] = set()
 
     def kept(self, rule: str, severity: Severity, tensors: Iterable[str], source: str, file: str) -> list[str] | None:
-        """Give the finding's tensors that are still to be reported, or `None` if the whole finding is dropped.
+        """Return the finding's tensors that are still to be reported, or `None` if the whole finding is dropped.
 
         `source` is the text of the finding's line. A finding that names no tensors gives an empty list if it is kept.
         """
@@ -49,28 +50,30 @@ class Filter:
 
         A baseline entry covers findings of its own severity and of milder ones.
         """
-        names, levels = {tensor, self.aliases.get(tensor, tensor)}, SEVERITIES[: SEVERITIES.index(severity) + 1]
+        names = {tensor, self.aliases.get(tensor, tensor)}
         matches = [
             entry for name in names for entry in self._settings.ignore if entry_covers(entry, rule, name or None)
         ]
-        as_severe = (Accepted(rule, *parts) for parts in product(levels, names, [source], files))
-        matches += [_label(entry) for entry in as_severe if entry in self._settings.accepted]
+        at_least_as_severe = SEVERITIES[: SEVERITIES.index(severity) + 1]
+        for level, name, file in product(at_least_as_severe, names, files):
+            if (accepted := Accepted(rule, level, name, source, file)) in self._settings.accepted:
+                matches.append(_label(accepted))
         self._matched.update(matches)
         return bool(matches)
 
 
 def labels(settings: Settings) -> list[str]:
-    """Give every ignore and baseline entry, as `Report.unmatched` spells it."""
+    """Return every ignore and baseline entry, as `Report.unmatched` spells it."""
     return [*settings.ignore, *sorted(map(_label, settings.accepted))]
 
 
-def advice(rule: str, line: int, tensors: Sequence[str], known: Iterable[str]) -> str:
+def advice(rule: str, line: int, tensors: Sequence[str], all_tensors: Iterable[str]) -> str:
     """Say how to silence a finding without silencing the rule for other tensors.
 
-    The advice is a comment on the line, a few `ignore` entries, or a baseline if more entries would be needed. `known`
-    names all the tensors that gradwatch has seen in this run.
+    The advice is a comment on the line, a few `ignore` entries, or a baseline if more entries would be needed.
+    `all_tensors` names all the tensors that gradwatch has seen in this run.
     """
-    others = set(known).difference(tensors)
+    others = set(all_tensors).difference(tensors)
     if not tensors or not others:  # a pattern would then drop the rule altogether
         return f"if this is meant, add `# gradwatch: ignore[{rule}]` to line {line}"
     entries: list[str] = []
@@ -84,9 +87,9 @@ def advice(rule: str, line: int, tensors: Sequence[str], known: Iterable[str]) -
 
 
 def _widest_entry(rule: str, name: str, tensors: Sequence[str], others: set[str]) -> str:
-    """Give an entry for `name` that covers as many of `tensors` as it can, and none of `others`."""
+    """Return an entry for `name` that covers as many of `tensors` as it can, and none of `others`."""
     layer = name.rpartition(".")[0] + ".*" if "." in name else name
-    globs = (name, layer, pattern(tensors), re.sub(r"\b\d+\b", "*", name), re.sub(r"\b\d+\b", "*", layer))
+    globs = (name, layer, pattern(tensors), _INDEX.sub("*", name), _INDEX.sub("*", layer))
     exact, *wider = (f"{rule}:{glob.replace(',', '?')}" for glob in globs if glob != "*")  # a comma ends an entry
     safe = [entry for entry in wider if not any(entry_covers(entry, rule, other) for other in others)]
     return max([exact, *safe], key=lambda entry: sum(entry_covers(entry, rule, tensor) for tensor in tensors))

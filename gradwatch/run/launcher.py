@@ -15,7 +15,7 @@ _RANK_AND_SIZE = (
 
 
 def given_rank() -> tuple[int, int] | None:
-    """Give this process's rank and the world size, or `None` where no launcher has set them.
+    """Return this process's rank and the world size, or `None` where no launcher has set them.
 
     A job of one process also gives `None`, unless `torchrun` started it.
     """
@@ -27,3 +27,9 @@ def given_rank() -> tuple[int, int] | None:
             is_one_of_several = int(size) > 1 and not (rank_name == "SLURM_PROCID" and is_batch_script)
             return (int(rank), int(size)) if is_one_of_several or "TORCHELASTIC_RUN_ID" in os.environ else None
     return None
+
+
+def is_first_rank() -> bool:
+    """Tell whether this process is rank 0, or is no rank at all."""
+    rank, _ = given_rank() or (0, 1)
+    return rank == 0

@@ -1,7 +1,9 @@
 """This module calls the user's `log(metrics, step)` with the loss, `lr` and the sizes of gradients and updates.
 
-Several optimizers may take part in one update, so their measurements are collected and logged in one call. That
-function is given as `watch(log=...)` or by `--tensorboard`. `watcher.py` feeds in the ledger's measurements.
+That function is given as `watch(log=...)` or by `--tensorboard`. A `Tracker`, such as W&B, may stand in for it. The
+*ledger*, which records each backward pass and update, calls `Metrics.add` for each measured optimizer step or update by
+hand. Several optimizers may take part in one update, so their measurements are collected and logged in one call.
+`coordinator.py` calls `flush` before the next backward pass.
 """
 
 from __future__ import annotations
@@ -32,19 +34,23 @@ class Metrics:
         self.waiting: list[UpdateMeasured] = []
         """These are the measurements of the current update that have not been logged yet."""
         self._target: Log | None = None
-        self._whole: dict[str, float] = {}
+        """The waiting measurements go to this function. It is `None` if the tracker has no active run."""
+        self._loss_and_lr: dict[str, float] = {}
         self._norms: dict[object, float] = {}
+        """This has each optimizer's gradient norm before clipping."""
         self._logged_step = 0
         self._has_failed = self._has_logged = False
 
     def add(self, event: UpdateMeasured) -> None:
         """Take one optimizer's measurement. The update before is logged first, if it is still waiting."""
-        if event.step <= self._logged_step or event.step % self._every or not (event.optimizer or any(event.changes)):
+        is_due = event.step > self._logged_step and event.step % self._every == 0
+        is_update = event.optimizer or any(event.changes)  # without an optimizer, some weight must have changed
+        if not (is_due and is_update):
             return
         if self.waiting and self.waiting[0].step != event.step:
             self.flush()
         self.waiting.append(event)
-        self._note_whole(event)
+        self._note_totals(event)
         if not isinstance(self._log, Tracker):
             self._target = self._log
             return
@@ -52,19 +58,20 @@ class Metrics:
             self._target = self._log.bind()
         except own_failure() as error:
             self._failed(error, event.step)
-        # The program may end its run, or commit its own row, before the next pass.
+        # The program may end its run, or commit its own row, before the next pass. So a tracker gets the update as
+        # soon as every optimizer that the latest pass reached has stepped.
         latest = self._ledger.latest
         if event.optimizer and latest and latest.owners - {None} <= self._ledger.updates.owners:
             self.flush()
 
-    def _note_whole(self, event: UpdateMeasured) -> None:
+    def _note_totals(self, event: UpdateMeasured) -> None:
         """Note the figures of the whole update: the loss, `lr` and the gradient's norm before clipping."""
-        ledger, step = self._ledger, self._ledger.curves.last_step
+        ledger = self._ledger
         if ledger.latest and (loss := ledger.latest.whole_loss) is not None:
-            self._whole["loss"] = loss
+            self._loss_and_lr["loss"] = loss
         if event.lrs:
-            self._whole["lr"] = max(self._whole.get("lr", -math.inf), *event.lrs.values())
-        measured = step if event.optimizer else ledger.latest
+            self._loss_and_lr["lr"] = max(self._loss_and_lr.get("lr", -math.inf), *event.lrs.values())
+        measured = ledger.curves.last_step if event.optimizer else ledger.latest
         if measured and measured.norm is not None:
             self._norms[event.optimizer] = measured.norm
 
@@ -72,10 +79,15 @@ class Metrics:
         """Log the waiting measurements as one row."""
         if not self.waiting:
             return
-        metrics, self._logged_step = _flat(self.waiting) | self._whole, self.waiting[0].step
+        metrics = _flat(self.waiting) | self._loss_and_lr
+        self._logged_step = self.waiting[0].step
         if self._norms:
             metrics["grad_norm_before_clip"] = math.hypot(*self._norms.values())
-        log, self._target, self.waiting, self._whole, self._norms = self._target, None, [], {}, {}
+        log = self._target
+        self._target = None
+        self.waiting = []
+        self._loss_and_lr = {}
+        self._norms = {}
         try:
             if log is not None:
                 self._has_logged = True
@@ -105,9 +117,12 @@ def _flat(events: list[UpdateMeasured]) -> dict[str, float]:
     for event in events:
         if event.optimizer and event.lrs:
             metrics[f"lr/{_safe(event.optimizer.name or event.optimizer.kind)}"] = max(event.lrs.values())
-    for leaf, pair in sizes.items():
+    for leaf, (norm, change) in sizes.items():
         name = _safe(leaf.name if leaf.is_named else f"{leaf.name}{leaf.order}")
-        metrics.update((f"{kind}/{name}", x) for kind, x in zip(("grad_norm", "change"), pair) if x is not None)
+        if norm is not None:
+            metrics[f"grad_norm/{name}"] = norm
+        if change is not None:
+            metrics[f"change/{name}"] = change
     return metrics
 
 

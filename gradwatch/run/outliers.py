@@ -21,7 +21,9 @@ _USUALLY_FINITE = 0.9
 
 class Scores(NamedTuple):
     distances: Any
-    """For each row, this is its furthest feature's distance from the earlier range, in widths of that range."""
+    """For each row, this is its furthest feature's distance from the earlier range, in widths of that range.
+
+    It is zero or negative for a row that lies inside the range."""
     nonfinite: Any
     """For each row, whether it holds NaN or infinity where rows seldom do."""
 
@@ -34,7 +36,8 @@ def scores(rows: Any, earlier: Sequence[Any]) -> Scores:
     by_column = rows.shape[1] <= _MOST_COLUMNS and all(other.shape[1] == rows.shape[1] for other in earlier)
     features, *before = (_features(matrix, by_column) for matrix in (rows, *earlier))
     is_finite = np.concatenate([np.isfinite(matrix).all(1) for matrix in (rows, *earlier)])
-    nonfinite = ~is_finite[: len(rows)] & (not earlier or is_finite[len(rows) :].mean() >= _USUALLY_FINITE)
+    is_usually_finite = not earlier or is_finite[len(rows) :].mean() >= _USUALLY_FINITE
+    nonfinite = ~is_finite[: len(rows)] & is_usually_finite
     if sum(map(len, before)) >= _FEWEST_EARLIER:
         reference = np.concatenate(before)
         low, high = reference.min(0), reference.max(0)
@@ -46,7 +49,10 @@ def scores(rows: Any, earlier: Sequence[Any]) -> Scores:
 
 
 def _features(rows: Any, by_column: bool) -> Any:
-    """Sum each row up by its extremes, mean, spread, order of magnitude and signs, taking NaN and infinity for 0."""
+    """Sum each row up by its extremes, mean, spread, order of magnitude and signs, taking NaN and infinity for 0.
+
+    With `by_column`, each element and its sign are features too.
+    """
     rows = np.where(np.isfinite(rows), rows, 0)
     lowest, highest = rows.min(1).astype(float), rows.max(1).astype(float)
     sizes = np.maximum(-lowest, highest)

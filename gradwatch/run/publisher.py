@@ -1,7 +1,8 @@
 """This module tells the user of new findings and incidents while the program is still running.
 
-`watcher.py` calls it after each review of the rules. It prints the news, brings the saved report up to date, opens the
-debugger under `--pdb`, and under `strict` gives the exception to raise. Notes are saved, but not announced.
+`coordinator.py` calls it each time that it has asked the rules for their findings. An *incident* is a sudden spike or
+NaN. It prints the news, brings the saved report up to date, opens the debugger under `--pdb`, and under `strict` gives
+the exception to raise. Notes are saved, but not announced.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from gradwatch.run.settings import Settings
 
 
 class Publisher:
-    """A publisher remembers what it has announced and raised, so that each rule is told of once for each line."""
+    """A publisher remembers what it has announced and raised, so that it does each once for a rule and a line."""
 
     def __init__(
         self,
@@ -28,19 +29,27 @@ class Publisher:
         report: Callable[[], Report],
         open_debugger: Callable[[], None],
     ) -> None:
-        """`report` gives the report so far, which is put together only when there is something new."""
+        """`report` returns the report so far, and is called only when there is something new.
+
+        `announcer` has the methods `finding` and `incident`. `autosave` is `None` if the report is not being saved.
+        """
         self.may_debug = settings.pdb
+        """This is true under `--pdb` until the first certain error or incident."""
         self._is_strict = settings.strict
-        self._announcer, self._autosave, self._report, self._open_debugger = announcer, autosave, report, open_debugger
-        self._shown: set[tuple[Hashable, Severity]] = set()
+        self._announcer = announcer
+        self._autosave = autosave
+        self._report = report
+        self._open_debugger = open_debugger
+        self._standing: set[tuple[Hashable, Severity]] = set()
         self._announced: set[Hashable] = set()
         self._raised: set[Hashable] = set()
 
     def findings(self, findings: Sequence[Finding]) -> GradientError | None:
-        """Take all the findings that stand now, and give the exception that the program is to get, if any."""
-        if (keys := {(_key(finding), finding.severity) for finding in findings}) == self._shown:
+        """Take all the findings that stand now, and return the exception that the program is to get, if any."""
+        if (keys := {(_key(finding), finding.severity) for finding in findings}) == self._standing:
             return None
-        self._shown, report = keys, self._report()
+        self._standing = keys
+        report = self._report()
         for finding in report.findings:
             if _key(finding) not in self._announced and finding.severity != "note":
                 self._announced.add(_key(finding))
@@ -53,7 +62,7 @@ class Publisher:
         return self.unraised_error(report)
 
     def incidents(self, incidents: Sequence[Incident]) -> None:
-        """Take the incidents that have not been announced."""
+        """Announce these new incidents and save the report. Under `--pdb`, open the debugger."""
         if not incidents:
             return
         report = self._report()
@@ -65,13 +74,13 @@ class Publisher:
             self._debug()
 
     def unraised_error(self, report: Report) -> GradientError | None:
-        """In strict mode, give the exception for an error of which the program has not been told yet."""
+        """In strict mode, return the exception for the first certain error not raised yet, and count it as raised."""
         errors = _certain_errors(report) if self._is_strict else []
         if (finding := next((error for error in errors if _key(error) not in self._raised), None)) is None:
             return None
         self._raised.add(_key(finding))
-        place = f"{finding.location.file}:{finding.location.line}"
-        return GradientError(f"{finding.rule}: {finding.message}\n  at {place}\n  help: {finding.help}", report)
+        where = f"{finding.location.file}:{finding.location.line}"
+        return GradientError(f"{finding.rule}: {finding.message}\n  at {where}\n  help: {finding.help}", report)
 
     def _debug(self) -> None:
         """Open the debugger, which happens only once in a run."""
@@ -83,6 +92,7 @@ class Publisher:
 
 
 def _certain_errors(report: Report) -> list[Finding]:
+    """Return the errors, less the provisional ones, which the rest of the run may yet disprove."""
     return [finding for finding in report.findings if finding.severity == "error" and not finding.provisional]
 
 

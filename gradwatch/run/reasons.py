@@ -34,12 +34,14 @@ def for_loss(tensor: object, loss: object, frame: FrameType) -> Why:
     """Say why a tensor gets no gradient from a loss. Its name is looked for among the variables of `frame`."""
     from gradwatch.observe.questions import why
 
-    name, found = why.name_of(tensor, frame), why.cause_of(tensor, loss, frame)
-    if isinstance(found, Cause):
-        return _worded(name, found)
-    if found.loss:
-        return _worded(name, why_unreached(found.leaf, found.operations, found.loss, found.has_hidden_leaves))
-    zeroing = found.zeros and find_zeroings(found.zeros).get(found.leaf)
+    name = why.name_of(tensor, frame)
+    evidence = why.cause_of(tensor, loss, frame)
+    if isinstance(evidence, Cause):
+        return _worded(name, evidence)
+    if evidence.loss:  # the loss's graph does not reach the tensor, and the forward pass was traced
+        cause = why_unreached(evidence.leaf, evidence.operations, evidence.loss, evidence.has_hidden_leaves)
+        return _worded(name, cause)
+    zeroing = evidence.zeros and find_zeroings(evidence.zeros).get(evidence.leaf)
     return _worded(name, Cause("zero", zeroing.origin if zeroing else None))
 
 
@@ -53,7 +55,8 @@ def for_terms(terms: Mapping[str, object], model: object, depth: int) -> Terms:
 def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
     """Say why a tensor got no gradient from the latest backward pass, for `%gradwatch why`.
 
-    That pass's graph is gone, so this goes by what the watch saw of it, and without a watch by `.grad`.
+    That pass's graph is gone, so this goes by the `ledger`, a running watch's record of passes. Without one it goes by
+    `.grad`.
     """
     from gradwatch.observe.questions import why
 
@@ -62,10 +65,14 @@ def for_latest_pass(tensor: object, name: str, ledger: Ledger | None) -> Why:
         return _worded(name, cause)
     leaf = next((leaf for leaf in ledger.cohorts.of_leaf if leaf.id == id(tensor)), None)
     if leaf and (cohort := ledger.cohorts.of_leaf[leaf]).latest.backward is latest:
-        if cohort.grad.depth == 0:  # cleared since
+        if cohort.grad.depth == 0:  # the pass reached it, but `.grad` has been cleared since
             figures = ledger.parameters.figures.get(leaf)
-            cause = Cause("zero" if figures and figures.points and not figures.has_gradient else "reached")
-            cause = Cause("nonfinite") if figures and figures.is_nonfinite else cause
+            if figures and figures.is_nonfinite:
+                cause = Cause("nonfinite")
+            elif figures and figures.points and not figures.has_gradient:
+                cause = Cause("zero")
+            else:
+                cause = Cause("reached")
     elif leaf and (trace := ledger.parameters.cuts.get(leaf)):
         cause = Cause("cut", trace.cut) if trace.cut else Cause("unused", is_used=trace.is_used)
     elif not why.is_retaining(tensor):

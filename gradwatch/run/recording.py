@@ -52,6 +52,7 @@ class Records(Extension):
         self._recorder: Recorder | None = None
 
     def start(self) -> None:
+        """Look at the folder again, since another watch may have recorded into it in the meantime."""
         if multiprocessing.parent_process() is None:  # a child's siblings may be writing in the folder by now
             self._recording = replace(self._recording, earlier=_earlier(self._recording.folder))
 
@@ -59,7 +60,8 @@ class Records(Extension):
         from gradwatch.records.observe.output import Target
         from gradwatch.records.observe.recorder import Recorder
 
-        plan, on_failure = self._recording, partial(observer.watch.unchecked, tells=True)
+        plan = self._recording
+        on_failure = partial(observer.watch.unchecked, tells=True)
         target = Target(plan.folder, plan.seed, given_rank(), plan.root, plan.earlier, on_failure)
         self._recorder = observer.probes.add(Recorder(observer, target, AfterImport))
 
@@ -68,15 +70,20 @@ class Records(Extension):
             self._recorder.open()
 
     def end(self, ending: Ending) -> str:
-        """Close the record. Remove the rest of an earlier one, or give a sentence to say that it was kept."""
-        recorder, self._recorder, earlier = self._recorder, None, self._recording.earlier
+        """Close the record, and in the main process remove what is left of an earlier one.
+
+        If this run recorded nothing, the earlier record is kept, and the returned sentence says so.
+        """
+        recorder, self._recorder = self._recorder, None
+        earlier = self._recording.earlier
         if recorder and not ending.has_given_up:
             recorder.end(_kind_of(ending), ending.saved_error)
         if multiprocessing.parent_process() is None:
             with suppress(OSError):
                 if earlier.is_whole():
                     return f"no update was recorded, so {self._recording.folder} still holds an earlier run's record"
-                earlier.remove(*given_rank() or (0, 1), of_children=True)
+                rank, world_size = given_rank() or (0, 1)
+                earlier.remove(rank, world_size, of_children=True)
         return ""
 
 
@@ -91,11 +98,11 @@ def _earlier(folder: str) -> EarlierRecord:
 
 def _kind_of(ending: Ending) -> EndingKind:
     """Return the word with which a record says how its run ended."""
-    error, cut_short = ending.error, ending.is_cut_short
-    # A pool ends its workers with SIGTERM when all is well, and so does the step limit.
+    error = ending.error
+    # A pool ends its workers with SIGTERM when they have finished, and so does the step limit.
     is_killed = ending.is_terminated and multiprocessing.parent_process() is None
     if is_killed or isinstance(error, KeyboardInterrupt):
         return "killed"
     if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
         return "crashed"
-    return "stopped" if cut_short or not isinstance(error, SystemExit | None) else "finished"
+    return "stopped" if ending.is_cut_short or not isinstance(error, SystemExit | None) else "finished"

@@ -29,8 +29,9 @@ class _Ranking(NamedTuple):
     by: RankedBy
     scores: Any
     """This is an array with a score for each row. The highest is the likeliest. Where some rows are not finite, they
-    score infinity and the others score NaN, which `_suspects` reads as zero."""
+    score infinity and the others zero."""
     stands_out: bool
+    """This is true if the top rows are far ahead of the rest. Otherwise the order is a guess."""
 
 
 def rank_samples(evidence: SampleEvidence) -> Suspects:
@@ -45,9 +46,15 @@ def rank_samples(evidence: SampleEvidence) -> Suspects:
             return _suspects(_by_gradient(row_norms, len(row_norms[0]) if row_norms else 0), None)
         ranked = [(_rank(batch, row_norms if len(batches) == 1 else []), batch) for batch in batches]
         ranking, likeliest = max(ranked, key=lambda pair: _strength(pair[0]))
-        are_finite = [batch.is_finite for batch in batches]
-        is_finite = False if False in are_finite else None if None in are_finite else True
-        return _suspects(ranking, likeliest)._replace(is_batch_finite=is_finite)
+        return _suspects(ranking, likeliest)._replace(is_batch_finite=_are_finite(batches))
+
+
+def _are_finite(batches: Sequence[BatchEvidence]) -> bool | None:
+    """Tell whether all batches were finite as loaded. Return `None` if that depends on one of which it is unknown."""
+    answers = [batch.is_finite for batch in batches]
+    if False in answers:
+        return False
+    return None if None in answers else True
 
 
 def _rank(batch: BatchEvidence, row_norms: Sequence[Matrix]) -> _Ranking | None:
@@ -69,7 +76,9 @@ def _by_gradient(row_norms: Sequence[Matrix], count: int) -> _Ranking | None:
             squares = norms.astype(float) ** 2
             rows = squares if squares.ndim == 1 else squares.sum(1 if len(squares) == count else 0)
             if (broken := ~np.isfinite(rows)).any():
-                return _Ranking("gradient", broken * np.inf, True) if 2 * broken.sum() <= count else None
+                if 2 * broken.sum() > count:
+                    return None
+                return _Ranking("gradient", np.where(broken, np.inf, 0.0), stands_out=True)
             if rows.sum():
                 shares = rows / rows.sum()
                 return _Ranking("gradient", shares, count >= _FEWEST_ROWS and shares.max() >= _CLEAR_SHARE)
@@ -77,11 +86,13 @@ def _by_gradient(row_norms: Sequence[Matrix], count: int) -> _Ranking | None:
 
 
 def _by_values(batch: BatchEvidence) -> _Ranking | None:
-    if not (found := [outliers.scores(rows, earlier) for rows, earlier in batch.fields]):
+    """Rank by the batch's own tensors, each compared with earlier batches. Return `None` if none was read."""
+    by_field = [outliers.scores(rows, earlier) for rows, earlier in batch.fields]
+    if not by_field:
         return None
-    if (nonfinite := np.any([scores.nonfinite for scores in found], 0)).any():
-        return _Ranking("nonfinite", nonfinite * np.inf, True)
-    distances = np.max([scores.distances for scores in found], 0)
+    if (nonfinite := np.any([scores.nonfinite for scores in by_field], 0)).any():
+        return _Ranking("nonfinite", np.where(nonfinite, np.inf, 0.0), stands_out=True)
+    distances = np.max([scores.distances for scores in by_field], 0)
     # The worst row stands out only if at most half of the rows lie even a tenth as far out as it does.
     is_few = 2 * np.sum(distances > max(distances.max() / 10, 0)) <= max(batch.size, 2)
     return _Ranking("values", distances, distances.max() >= _CLEAR_DISTANCE and is_few)

@@ -1,7 +1,7 @@
 """This module keeps the saved report of a running job up to date, so that a job which is killed still leaves one.
 
 The regular saves take at most a hundredth of the job's time. It serves `watch(save=...)`, `--json` and `--html`.
-`watcher.py` asks before each backward pass whether a save is due, and `publisher.py` saves at each new finding or
+`coordinator.py` asks before each backward pass whether a save is due, and `publisher.py` saves at each new finding or
 incident.
 """
 
@@ -52,14 +52,16 @@ class Autosave:
 
 
 def writer_for(given: object) -> Callable[[Report], None]:
-    """Give the function that writes a report to this file, as a page if its name ends so. Raises `UsageError`.
+    """Return the function that writes a report to this file, as HTML for `.html` or `.htm` and otherwise as JSON.
 
-    A stream, such as a pipe, gets only the final report.
+    Raise `UsageError` if the file must not or cannot be written. A rank adds its number to the name. A stream, such as
+    a pipe, gets only the final report.
     """
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"`save` is the name of a file, not {type(given).__name__}")
-    is_page, rank = Path(given).suffix.lower() in (".html", ".htm"), given_rank()
-    path = checked_path(os.fspath(given), "html" if is_page else "json", {}, rank and rank[0], option="`save`")
+    is_page = Path(given).suffix.lower() in (".html", ".htm")
+    rank, _ = given_rank() or (None, None)
+    path = checked_path(os.fspath(given), "html" if is_page else "json", {}, rank, option="`save`")
 
     def write(report: Report) -> None:
         if report.complete or not is_stream(path):

@@ -18,6 +18,7 @@ from gradwatch.dry.importing import AfterImport
 def seed_everything(seed: int) -> None:
     """Seed this process, and the children that `multiprocessing` spawns from it, all with the same seed."""
     random.seed(seed)
+    # `AfterImport` registers itself. It runs its function at once if the module has been imported already.
     AfterImport("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))
     AfterImport("torch", lambda: sys.modules["torch"].manual_seed(seed))
     prepare = spawn.get_preparation_data
@@ -25,7 +26,7 @@ def seed_everything(seed: int) -> None:
 
 
 def with_hash_seed(seed: int | None) -> dict[str, str] | None:
-    """Give the environment with Python's hash seed fixed, or `None` if there is no seed or the user has fixed it."""
+    """Return the environment with Python's hash seed fixed, or `None` if there is no seed or the user has fixed it."""
     if seed is None or os.environ.get("PYTHONHASHSEED", "").isdecimal():
         return None
     return {**os.environ, "PYTHONHASHSEED": str(seed)}

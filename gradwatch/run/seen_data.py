@@ -17,37 +17,40 @@ _MOST_OF_EACH = 3
 
 
 def seen_data(passes: Sequence[LoaderPass], fields: Mapping[object, tuple[tuple[str, str], ...]]) -> list[SeenData]:
-    """Give an entry for each of the first few training sets and evaluation sets. `fields` describes each source's
-    batches."""
-    training = {seen.source: seen for seen in reversed(passes) if seen.trains}
-    evaluations = {seen.source: seen for seen in passes if seen.is_evaluation}
-    found = [
-        SeenData("training", _training(seen), fields.get(seen.source, ()), locate(seen.site))
-        for seen in list(reversed(training.values()))[:_MOST_OF_EACH]
+    """Return an entry for each of the first few training sets and evaluation sets.
+
+    `fields` has, for each source, the name and a description of each tensor of its batches. A training set is described
+    by its first pass, and an evaluation set by its last. If there is only training data, a last entry says so.
+    """
+    training = {loader_pass.source: loader_pass for loader_pass in reversed(passes) if loader_pass.trains}
+    evaluations = {loader_pass.source: loader_pass for loader_pass in passes if loader_pass.is_evaluation}
+    entries = [
+        SeenData("training", _training(loader_pass), fields.get(loader_pass.source, ()), locate(loader_pass.site))
+        for loader_pass in list(reversed(training.values()))[:_MOST_OF_EACH]
     ]
-    for seen in list(evaluations.values())[:_MOST_OF_EACH]:
-        own = () if seen.source in training else fields.get(seen.source, ())
-        found.append(SeenData("evaluation", _evaluation(seen, passes), own, locate(seen.site)))
-    return [*found, SeenData("evaluation", "none was seen")] if found and not evaluations else found
+    for loader_pass in list(evaluations.values())[:_MOST_OF_EACH]:
+        new_fields = () if loader_pass.source in training else fields.get(loader_pass.source, ())
+        entries.append(SeenData("evaluation", _evaluation(loader_pass, passes), new_fields, locate(loader_pass.site)))
+    return [*entries, SeenData("evaluation", "none was seen")] if entries and not evaluations else entries
 
 
-def _training(seen: LoaderPass) -> str:
+def _training(loader_pass: LoaderPass) -> str:
     """Describe a training set, as in "1,000 samples, 998 distinct, shuffled"."""
-    rows = seen.rows
-    parts = [] if seen.size is None else [plural(seen.size, "sample")]
+    rows = loader_pass.rows
+    parts = [] if loader_pass.size is None else [plural(loader_pass.size, "sample")]
     distinct = f"{len({row.digest for row in rows}):,} distinct"
     if rows:
-        parts.append(distinct if len(rows) == seen.size else f"{distinct} of {len(rows):,} seen")
-    if seen.is_shuffled is not None:
-        parts.append("shuffled" if seen.is_shuffled else "in order")
+        parts.append(distinct if len(rows) == loader_pass.size else f"{distinct} of {len(rows):,} seen")
+    if loader_pass.is_shuffled is not None:
+        parts.append("shuffled" if loader_pass.is_shuffled else "in order")
     return ", ".join(parts)
 
 
-def _evaluation(seen: LoaderPass, passes: Sequence[LoaderPass]) -> str:
+def _evaluation(loader_pass: LoaderPass, passes: Sequence[LoaderPass]) -> str:
     """Describe an evaluation set by its size, and by how many of its samples were trained on."""
-    size = plural(len(seen.rows) if seen.size is None else seen.size, "sample")
-    if (found := overlap(seen, training_for(seen, passes))) is None:
+    size = plural(len(loader_pass.rows) if loader_pass.size is None else loader_pass.size, "sample")
+    if (common := overlap(loader_pass, training_for(loader_pass, passes))) is None:
         return size
-    if found.is_by_index:
-        return f"{size}, {found.shared:,} of them in the training set"
-    return f"{size}, {found.shared:,} of them equal to a row that was trained on"
+    if common.is_by_index:
+        return f"{size}, {common.shared:,} of them in the training set"
+    return f"{size}, {common.shared:,} of them equal to a row that was trained on"

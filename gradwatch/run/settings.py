@@ -22,7 +22,7 @@ from gradwatch.report.wording import SEVERITIES
 from gradwatch.run import baseline
 from gradwatch.run.baseline import Accepted
 from gradwatch.run.catalog import RULES
-from gradwatch.run.launcher import given_rank
+from gradwatch.run.launcher import is_first_rank
 
 _SWITCHES = ("strict", "quiet", "thorough", "experiments")
 _KEYS = (*_SWITCHES, "ignore", "fail-on", "baseline")
@@ -42,18 +42,22 @@ class Settings:
     """The settings tell how a watch behaves. Each entry of `ignore` is `rule` or `rule:glob`."""
 
     strict: bool = False
+    """A finding of the severity "error" is raised in the program, as a `GradientError`."""
     quiet: bool = False
     ignore: tuple[str, ...] = ()
     fail_on: str | None = None
+    """A finding of this severity or a worse one makes the command or the test fail."""
     thorough: bool = False
     """Every check runs on every step, even if that means waiting for the device."""
     experiments: bool = False
     """The experiments of `check` run on the first passes of each `backward()` line."""
     pdb: bool = False
-    """The debugger opens at the first error or incident. Like `capture`, this is no key of a settings file."""
+    """The debugger opens at the first error or incident (a spike or NaN). Like `capture`, this is no key of a settings
+    file."""
     capture: str | None = None
     """This is the absolute path of a folder in which to save the first few incidents."""
     baseline: str | None = None
+    """This is the path of a file that lists the findings which the project has accepted for now."""
     accepted: frozenset[Accepted] = frozenset()
     """This holds the entries of the baseline file."""
     baseline_folder: str = field(default=".", compare=False)
@@ -72,13 +76,13 @@ def entry_covers(entry: str, rule: str, tensor: str | None) -> bool:
     return name == rule and (not glob or (tensor is not None and bool(_pattern(glob).fullmatch(tensor))))
 
 
-def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **given: object) -> Settings:
+def resolve(*, folder: Path | None = None, is_writing_baseline: bool = False, **arguments: object) -> Settings:
     """Lay the arguments over the nearest settings file at or above `folder`, by default the working folder.
 
-    `None` means "not given". Lists of ignored rules add up. Raises `UsageError` for a bad value in either layer.
+    `None` means "not given". Lists of ignored rules add up. Raise `UsageError` for a bad value in either layer.
     A run that writes a baseline has to see every finding, so it reads no baseline and is never strict.
     """
-    values = {key: bool(value) if key in _SWITCHES else value for key, value in given.items() if value is not None}
+    values = {key: bool(value) if key in _SWITCHES else value for key, value in arguments.items() if value is not None}
     settings = _overlay(_from_nearest_file(folder), values, Path())
     if is_writing_baseline:
         return replace(settings, strict=False, baseline=None)
@@ -91,7 +95,7 @@ def warn_of_unread_file(settings: Settings) -> None:
     """Print the warning about an overruled settings file, once for the whole job."""
     if settings.unread and not settings.quiet and settings.unread not in _warned:
         _warned.add(settings.unread)
-        if multiprocessing.parent_process() is None and not (given_rank() or (0,))[0]:
+        if multiprocessing.parent_process() is None and is_first_rank():
             print_message(settings.unread)
 
 
@@ -183,8 +187,9 @@ def _overruled_by(path: Path) -> str:
 
 
 def _section(path: Path) -> Mapping[str, object] | None:
-    """Give the file's settings, or `None` if it has none for gradwatch."""
+    """Return the file's settings, or `None` if it has none for gradwatch."""
     data = path.read_bytes()
+    # The search sees through UTF-16 and misspellings such as "Grad-Watch", so that those get an error below.
     if b"gradwatch" not in data.lower().translate(None, b"\0-_ "):  # then its mistakes are no reason to stop a run
         return None
     try:
@@ -194,7 +199,10 @@ def _section(path: Path) -> Mapping[str, object] | None:
         raise UsageError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise UsageError("it has NUL characters, as UTF-16 text does; save the file as UTF-8")
-    wanted, parse = ("[tool.gradwatch]", _parse_toml) if path.suffix == ".toml" else ("[gradwatch]", _parse_cfg)
+    if path.suffix == ".toml":
+        wanted, parse = "[tool.gradwatch]", _parse_toml
+    else:
+        wanted, parse = "[gradwatch]", _parse_cfg
     headers = [match[1] for match in map(_HEADER.match, text.splitlines()) if match]
     misspelt = [header for header in headers if header.replace(" ", "") != wanted]
     section = None if misspelt else parse(text)
@@ -210,8 +218,8 @@ def _parse_toml(text: str) -> Mapping[str, object] | None:
     else:
         import tomli as tomllib
 
-    if found := _LONG_KEY.search(text):
-        line = text.count("\n", 0, found.start()) + 1
+    if long_key := _LONG_KEY.search(text):
+        line = text.count("\n", 0, long_key.start()) + 1
         raise UsageError(f"line {line} has a dotted key of more than {_MOST_KEY_PARTS} parts, which is the limit")
     tool = tomllib.loads(text).get("tool")
     section = tool.get("gradwatch") if isinstance(tool, dict) else None

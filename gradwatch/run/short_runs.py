@@ -22,11 +22,13 @@ _BY_STATUS: dict[Status, tuple[str, int]] = {
 def unjudged(ledger: Ledger, parameters: Sequence[Parameter], undecided: Iterable[str]) -> set[str]:
     """Return the names of the rules that needed more steps.
 
-    `undecided` names the rules that have seen signs of a fault, but too few for a finding.
+    `undecided` names the rules that have seen signs of a fault, but too few for a finding. A run without any
+    backward pass returns none, since its report says that nothing was checked.
     """
     if not ledger.backwards:
         return set()
-    updates, rules = ledger.updates.count, set(undecided)
+    updates = ledger.updates.count
+    rules = set(undecided)
     if ledger.backwards == 1 or updates == 1:  # a missing `zero_grad()` cannot show before the second step
         rules.add("stale-grad")
     for status in {row.status for row in parameters} & _BY_STATUS.keys():

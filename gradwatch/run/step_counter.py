@@ -1,6 +1,6 @@
 """This module tells the command line how many updates a watched run has made, so that it can stop the run at `--steps`.
 
-`watcher.py` calls it before each backward pass and round each optimizer's step.
+`coordinator.py` calls it before each backward pass and round each optimizer's step.
 """
 
 from __future__ import annotations
@@ -15,22 +15,23 @@ from gradwatch.model.subjects import Optimizer
 class StepCounter:
     """This class calls `on_update` with the number of finished updates, before the next update begins.
 
-    `on_update` gives the number that it next has to hear of at once. What it raises is meant for the program, so each
-    method here returns that exception, or else `None`.
+    `on_update` returns the next count at which it must be called without delay. What it raises is meant for the
+    program, so each method here returns that exception, or else `None`.
     """
 
     def __init__(self, ledger: Ledger, on_update: Callable[[int], float] | None) -> None:
         self.due_at: float = 0 if on_update else math.inf
-        """Once the run has made this many updates, `on_update` has to be told without waiting for a device."""
+        """Once the run has made this many updates, `on_update` has to be called without waiting for a device."""
         self._ledger = ledger
         self._on_update = on_update
-        self._told = 0
+        self._reported_count = 0
 
-    def tell(self) -> BaseException | None:
+    def notify(self) -> BaseException | None:
         """Report the count, unless it has been reported already."""
-        if self._on_update and (count := self._ledger.updates.count) > self._told:
+        if self._on_update and (count := self._ledger.updates.count) > self._reported_count:
             try:
-                self._told, self.due_at = count, self._on_update(count)
+                self.due_at = self._on_update(count)
+                self._reported_count = count
             except BaseException as error:
                 return error
         return None
@@ -39,9 +40,10 @@ class StepCounter:
         """Report the count if this optimizer's step begins a new update, and is not part of the last one."""
         ledger = self._ledger
         record = ledger.record_of(optimizer)
-        return self.tell() if ledger.updates.is_new(record, ledger.cohorts.containing(record.leaves)) else None
+        return self.notify() if ledger.updates.is_new(record, ledger.cohorts.containing(record.leaves)) else None
 
     def after_step(self) -> BaseException | None:
         """Report the count if it is due, and the latest pass has left no gradient for another optimizer to apply."""
         latest = self._ledger.latest
-        return self.tell() if self._ledger.updates.count >= self.due_at and latest and not latest.holder_count else None
+        is_all_applied = latest is not None and not latest.holder_count
+        return self.notify() if is_all_applied and self._ledger.updates.count >= self.due_at else None

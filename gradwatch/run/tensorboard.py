@@ -12,16 +12,16 @@ from gradwatch.model.errors import UsageError
 from gradwatch.run.signals import blocked_for_new_threads
 
 
-def checked_folder(given: str) -> str:
-    """Give the folder's absolute path. Raises `UsageError` where nothing could be written there."""
+def checked_folder(folder: str) -> str:
+    """Return the folder's absolute path. Raise `UsageError` where nothing could be written there."""
     if importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs TensorBoard: run `pip install tensorboard`")
     try:
-        os.makedirs(given, exist_ok=True)
-        tempfile.TemporaryFile(dir=given).close()
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UsageError(f"cannot write to the folder {given or repr(given)}: {error.strerror}") from None
-    return os.path.abspath(given)
+        raise UsageError(f"cannot write to the folder {folder or repr(folder)}: {error.strerror}") from None
+    return os.path.abspath(folder)
 
 
 class TensorBoard:

@@ -24,7 +24,7 @@ class Tracker:
     name: str
 
     def bind(self) -> Log | None:
-        """Give a function that writes to the run that is active now, if there is one."""
+        """Return a function that writes to the run that is active now, if there is one."""
         raise NotImplementedError
 
 
@@ -37,6 +37,7 @@ class _Wandb(Tracker):
         """`chosen` is a run to write to, in place of the active one."""
         self._chosen = chosen
         self._run: Any = None
+        """The step metric has been defined for this run."""
 
     def bind(self) -> Log | None:
         wandb = sys.modules.get("wandb")
@@ -108,5 +109,9 @@ def _named(name: str) -> Tracker:
 
 
 def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
-    """Put `gradwatch` before each key, so that none is the program's or is the folder of another in MLflow's store."""
+    """Put `gradwatch` before each key, so that none collides with one of the program's.
+
+    MLflow stores a key as a path, so `gradwatch/lr` cannot exist beside `gradwatch/lr/adam`. A key that has a slash
+    therefore becomes `gradwatch.lr/adam`.
+    """
     return {f"gradwatch{'.' if '/' in key else '/'}{key}": value for key, value in metrics.items()}

@@ -6,8 +6,9 @@ import pytest
 from programs import SGD
 
 from gradwatch.cli.step_limit import StepLimit
+from gradwatch.run.coordinator import Callbacks
 from gradwatch.run.settings import Settings
-from gradwatch.run.watcher import Callbacks, Watcher
+from gradwatch.run.watcher import Watcher
 
 LOOPS = {
     "plain": ("optimizer.zero_grad(); loss().backward(); optimizer.step()", 1),

@@ -12,11 +12,11 @@ import samples
 from samples import sarif
 
 import gradwatch
-from gradwatch.report.file_kinds import may_replace
-from gradwatch.report.markup import document as html_document
 from gradwatch.model.errors import ReportError
 from gradwatch.model.report import Location, Parameter
 from gradwatch.report import storage
+from gradwatch.report.file_kinds import may_replace
+from gradwatch.report.markup import document as html_document
 from gradwatch.report.merge import merge
 from gradwatch.report.page import page
 

@@ -1,8 +1,8 @@
 """This module passes each event to the rules and the ledger, and collects what the rules have found.
 
-`run/watcher.py` makes one `Runner` for a watch, gives it the observer's events through `record`, and calls `review` now
-and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A review holds back the
-drafts that are not due yet, and drops those that `causes.py` calls symptoms. A rule that raises is retired with all
+`run/coordinator.py` makes one `Runner` for a watch, gives it the observer's events through `record`, and calls `review`
+now and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A review holds back
+the drafts that are not due yet, and drops those that `causes.py` calls symptoms. A rule that raises is retired with all
 that it has found, and the others go on.
 
 The *ledger* keeps the history of each tensor's backward passes, clears and updates. From the events it derives *facts*,
