@@ -1,8 +1,8 @@
 """This module prints what a watch says on stderr: a line for each finding as it appears, and the report at the end.
 
-It also prints incidents, and takes back a finding that the final report no longer has. In a distributed job the ranks
-agree on who prints, so that the user sees each finding once. `run/watcher.py`, the command line and the IPython
-extension call it.
+It also prints incidents (sudden spikes or NaNs), and takes back a finding that the final report no longer has. In a
+distributed job the ranks agree on who prints, so that the user sees each finding once. `run/watcher.py`, the command
+line and the IPython extension call it.
 """
 
 import itertools
@@ -26,6 +26,7 @@ _WIDTH = 80
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 """These environment variables together are the same in all ranks of one job, and so name its shared folder."""
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+"""The first of these variables that is set holds the number of ranks on this machine."""
 _STARTED = time.time() - 0.1  # file times come from a coarser clock
 _serials = itertools.count()
 _absent_ranks: set[str] = set()
@@ -34,7 +35,8 @@ _absent_ranks: set[str] = set()
 
 def live_line(finding: Finding, report: Report) -> str:
     """Return the finding in brief. That needs no rich, so nothing heavy is imported in the middle of training."""
-    details = [f"step {finding.first_step:,}" if finding.last_well is None else wording.onset(finding)]
+    is_step_exact = finding.last_well is None  # otherwise the fault was found by a check of occasional steps
+    details = [f"step {finding.first_step:,}" if is_step_exact else wording.onset(finding)]
     if ranks := finding.ranks or report.ranks:
         details.append(wording.rank_phrase(wording.spans(ranks)))
     if finding.provisional:
@@ -94,7 +96,10 @@ class Announcer:
             self.table(report, tensors=tensors, parameters=parameters)
 
     def withdraw(self, report: Report) -> None:
-        """Print a correction for each finding that was announced earlier, and that the final report no longer has."""
+        """Print a correction for each finding that was announced earlier, and that the final report no longer has.
+
+        A finding still stands if the report has an error or a warning of its rule, with its line or its first step.
+        """
         standing = [finding for finding in report.findings if finding.severity != "note"]
         for old in self._printed:
             alike = (other for other in standing if other.rule == old.rule)
@@ -115,6 +120,7 @@ class Announcer:
         """Return the folder that this job's ranks share, or `None` for a single process or if it cannot be had."""
         if not _is_one_of_several(report):
             return None
+        # Without a launcher's variables, the ranks of one job are taken to have the same parent process.
         job = [os.environ.get(name) for name in _JOB_VARIABLES] if "MASTER_PORT" in os.environ else os.getppid()
         try:
             return SharedFolder.find((job, self._serial), _STARTED)
@@ -132,7 +138,8 @@ def _share(report: Report, shared: SharedFolder) -> Report:
     [rank] = report.ranks
     local_size = next(filter(None, map(os.environ.get, _LOCAL_SIZES)), "")
     size = max(1, int(local_size)) if local_size.isdecimal() else report.world_size or 1
-    if rank % size:
+    is_first_on_machine = rank % size == 0
+    if not is_first_on_machine:
         with suppress(OSError):
             shared.post(str(rank), report)
         return report

@@ -27,7 +27,7 @@ class Answer:
     """A subclass yields its content from `_parts`, and gets both its text and its HTML from that."""
 
     def _parts(self) -> Iterator[str | Table]:
-        """Give sentences, with identifiers in backticks, and tables."""
+        """Return sentences, with identifiers in backticks, and tables."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -41,9 +41,11 @@ class Answer:
 
 
 def _aligned(table: Table) -> list[str]:
+    """Return a table's lines, with its first column aligned left and the others right, and then an empty line."""
     rows = [list(map(wording.printable, row)) for row in table]
-    first, *widths = (max(map(len, column)) for column in zip(*rows))
-    return [*("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows), ""]
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows))
+    lines = ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
+    return [*lines, ""]
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,10 +53,12 @@ class Why(Answer):
     """The answer of `why` says whether a tensor gets a gradient from a loss, and if not, why and at which line."""
 
     reason: Reason
+    """This is one word: `reached` if all is in order, or else such as `frozen`, `unused`, `cut` or `zero`."""
     message: str
     location: Location | None = None
     help: str = ""
     root: str = ""
+    """The location's path is shown relative to this folder."""
 
     def _parts(self) -> Iterator[str]:
         yield f"{self.reason}: {self.message}"
@@ -84,10 +88,11 @@ class Terms(Answer):
             cells = (["-" if cosine is None else f"{cosine:.2f}" for cosine in row] for row in cosines)
             yield [["cosine", *terms], *([term, *row] for term, row in zip(terms, cells))]
         yield from (f"`{term}` is absent: it gives the model no gradient" for term in terms if totals[term] == 0)
-        first, *rest = sorted(terms, key=totals.__getitem__, reverse=True)
-        if rest and totals[first] >= _DOMINANT * totals[rest[0]] > 0:
-            ratio = totals[first] / totals[rest[0]]
-            yield f"`{first}` dominates: its gradient is {ratio:,.0f} times that of `{rest[0]}`"
+        if len(terms) > 1:
+            largest, second, *_ = sorted(terms, key=totals.__getitem__, reverse=True)
+            if totals[second] > 0 and totals[largest] >= _DOMINANT * totals[second]:
+                ratio = totals[largest] / totals[second]
+                yield f"`{largest}` dominates: its gradient is {ratio:,.0f} times that of `{second}`"
         for a, b in itertools.combinations(terms, 2):
             if (self.cosines[a][b] or 0.0) <= _OPPOSED:
                 yield f"`{a}` and `{b}` are opposed"
@@ -102,6 +107,7 @@ class Expectation(Answer):
     offenders: dict[str, str] = field(default_factory=dict)
     """This has each offender's name, with what is wrong."""
     is_checked: bool = False
+    """This is false until the block has ended without an exception."""
 
     def _parts(self) -> Iterator[str]:
         trains, frozen = wording.plural(len(self.trains), "tensor"), f"{len(self.frozen):,}"

@@ -9,7 +9,6 @@ Import this module only through `streams.py`, which keeps rich's import from cha
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import TextIO
 
 from rich import box
@@ -45,8 +44,8 @@ def _segments(console: Console, report: ReportData, tensors: bool, parameters: b
     for line in Segment.split_lines(console.render(view)):
         while line and not line[-1].text.strip(" "):
             line.pop()
-        for at, segment in enumerate(line, 1):
-            text = segment.text.rstrip(" ") if at == len(line) else segment.text
+        for number, segment in enumerate(line, 1):
+            text = segment.text.rstrip(" ") if number == len(line) else segment.text
             yield Segment(text.replace(UNBREAKABLE_SPACE, " "), segment.style)
         yield Segment.line()
 
@@ -61,7 +60,7 @@ def _console(stream: TextIO) -> Console:
 
 
 def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
-    """Give the report as it should be written to `stream`: in its width, encoding and colours."""
+    """Return the report as it should be written to `stream`: in its width, encoding and colours."""
     console = _console(stream)
     with console.capture() as capture:
         console.print(Segments(list(_segments(console, report, tensors, parameters))), end="", crop=False)
@@ -88,17 +87,18 @@ def print_to_terminal(report: ReportData, stream: TextIO, *, tensors: bool = Fal
 def _view(report: ReportData, tensors: bool, parameters: bool, is_ascii: bool, width: int) -> RenderableType:
     """Put the whole report together.
 
-    The table of findings and their details come first, then the ledger and the parameter tree if they are asked for.
+    The table of findings and their details come first, then the tables of `--tensors` and `--parameters`.
     The experiments, caveats and verdict follow, and last the curves, the spikes and NaNs, and the data that was seen.
     """
     parts: list[RenderableType] = []
-    findings, details = wording.by_severity(report.findings), FindingText(report.root, width, is_ascii, tensors)
+    findings = wording.by_severity(report.findings)
+    details = FindingText(report.root, width, is_ascii, with_internals=tensors)
     if findings:
         parts += [Text(), _findings_table(findings, report.root, width), Text()]
     for finding in findings:
         parts += [*details.lines(finding), Text()]
     if tensors and report.tensors:
-        parts += [_ledger_table(report), Text()]
+        parts += [_tensors_table(report), Text()]
     if parameters:
         parts += [
             _tree_table(report, is_ascii) if report.parameters else Text("this report lists no parameters"),
@@ -136,17 +136,26 @@ def _incidents(report: ReportData) -> Iterator[RenderableType]:
 def _curve_lines(report: ReportData, is_ascii: bool, width: int) -> Iterator[RenderableType]:
     """Yield an aligned line for each curve of the run. A remark that has no room beside its line goes below it."""
     rows = list(curves.lines(report, is_ascii))
-    widths = [max((plain(row[column]).cell_len for row in rows), default=0) for column in range(3)]
+    label_width = max((plain(row.label).cell_len for row in rows), default=0)
+    span_width = max((plain(row.span).cell_len for row in rows), default=0)
+    sparkline_width = max((plain(row.sparkline).cell_len for row in rows), default=0)
+    gap = 2
+    span_column = gap + label_width + gap
+    sparkline_column = span_column + span_width + gap
+    remark_column = sparkline_column + sparkline_width + gap
     for label, span, sparkline, remark in rows:
-        line = Text.assemble("  ", plain(label, "dim"), overflow="fold")
-        for text, column in zip((span, sparkline, remark), accumulate(widths, lambda a, b: a + b + 2)):
-            if text and text is remark and column + 4 + len(remark) > width:
-                yield line
-                line = Text("    ", overflow="fold")
-            elif text:
-                line.pad_right(max(column + 4 - line.cell_len, 2))
-            line.append(prose(text))
+        line = Text.assemble(" " * gap, plain(label, "dim"), overflow="fold")
+        is_remark_below = bool(remark) and remark_column + len(remark) > width
+        cells = [(span, span_column), (sparkline, sparkline_column)]
+        if not is_remark_below:
+            cells.append((remark, remark_column))
+        for text, column in cells:
+            if text:
+                line.pad_right(max(column - line.cell_len, gap))
+                line.append(prose(text))
         yield line
+        if is_remark_below:
+            yield Text.assemble("    ", prose(remark), overflow="fold")
 
 
 def _table(*headers: str, numeric: tuple[str, ...]) -> Table:
@@ -160,15 +169,16 @@ def _findings_table(findings: list[Finding], root: str, width: int) -> Table:
     """Make the summary table of the findings. No word is broken, so the tensors' column goes if there is no room."""
     rows = [_cells(finding, root) for finding in findings]
     headers = ["severity", "rule", "tensors", "step", "count", "location"]
-    needs = {
+    least_widths = {
         header: max(Text(part).cell_len for row in rows for part in (header, *_unbroken_parts(header, row[header])))
         for header in headers
     }
-    if sum(needs.values()) + 2 * (len(headers) - 1) > width:
+    if sum(least_widths.values()) + 2 * (len(headers) - 1) > width:
         headers.remove("tensors")
+    wrapping_column = "tensors" if "tensors" in headers else "location"
     table = _table(*headers, numeric=("step", "count"))
     for column, header in zip(table.columns, headers):
-        column.no_wrap = header not in ("tensors", "location") or (header == "location" and "tensors" in headers)
+        column.no_wrap = header != wrapping_column
     for row in rows:
         table.add_row(*map(row.__getitem__, headers))
     return table
@@ -179,11 +189,11 @@ def _unbroken_parts(header: str, cell: Text) -> list[str]:
 
 
 def _cells(finding: Finding, root: str) -> dict[str, Text]:
-    """Return a finding's cells by column. One from sampled steps alone shows as "by step N" and "N+" times."""
+    """Return a finding's cells by column. One that is checked only on some steps shows "by N" and "N+"."""
     where = plain(wording.place(finding.location, root, brief=True))
     if finding.ranks:
         where.append(f"\n{wording.rank_phrase(wording.spans(finding.ranks))}")
-    # Only a sampled check sets `last_well`, which is the last step at which that check passed.
+    # Only such a check sets `last_well`, which is the last step at which that check passed.
     is_exact = finding.last_well is None
     is_first_step_known = is_exact or finding.last_well == finding.first_step - 1
     return {
@@ -220,14 +230,21 @@ def _tree_table(report: ReportData, is_ascii: bool) -> Table:
     for column in table.columns[1:]:
         column.no_wrap = True
     for line in tree.lines(report.parameters):
-        style = "bold yellow" if line.stands_out else "dim" if line.status == "frozen" else ""
+        style = ""
+        if line.stands_out:
+            style = "bold yellow"
+        elif line.status == "frozen":
+            style = "dim"
         label = Padding(_ModulePath(line.label), (0, 0, 0, min(2 * line.depth, 16)))
         table.add_row(label, *map(Text, line.cells(is_ascii)), style=style)
     return table
 
 
-def _ledger_table(report: ReportData) -> Table:
-    """Make the table for `--tensors`, with a row for each group of tensors that have the same history."""
+def _tensors_table(report: ReportData) -> Table:
+    """Make the table for `--tensors`, with a row for each group of tensors that have the same history.
+
+    "Passes held" is the number of backward passes whose gradients are summed in `.grad` at the end.
+    """
     headers = ("tensors", "_version", "passes\nheld", "backward\npasses", "clears", "updates")
     table = _table(*headers, numeric=headers[1:])
 

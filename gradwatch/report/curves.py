@@ -45,13 +45,22 @@ def lines(report: ReportData, is_ascii: bool) -> Iterator[Line]:
         names = dict(zip(map(id, filled), names_of(filled, report.root)))
         for series in shown:
             label = f"{kind}, {names[id(series)]}" if len(filled) > 1 else kind
-            after = all_series.index(series) + 1
-            for part in (series, *(low for low in all_series[after : after + 1] if low.group == "lowest")):
-                yield summary(
-                    f"{label}, {part.group}" if part.group else label, part, all_series is history.lr, is_ascii
-                )
+            is_lr = all_series is history.lr
+            for part in _with_lowest_lr(series, all_series):
+                yield summary(f"{label}, {part.group}" if part.group else label, part, is_lr, is_ascii)
         if len(shown) < len(filled):
             yield Line(kind, f"{len(filled) - len(shown)} more")
+
+
+def _with_lowest_lr(series: Series, all_series: Sequence[Series]) -> list[Series]:
+    """Return the series, and its partner if it has one.
+
+    An optimizer whose parameter groups differ has two series in a row, for its "highest" and its "lowest" `lr`.
+    """
+    after = all_series.index(series) + 1
+    if after < len(all_series) and all_series[after].group == "lowest":
+        return [series, all_series[after]]
+    return [series]
 
 
 def names_of(all_series: Sequence[Series], root: str) -> list[str]:
@@ -62,18 +71,18 @@ def names_of(all_series: Sequence[Series], root: str) -> list[str]:
         for series in all_series
     ]
     totals, seen = Counter(names), Counter[str]()
-    for at, name in enumerate(names):
+    for index, name in enumerate(names):
         seen[name] += 1
-        names[at] = name if totals[name] == 1 else f"{name} #{seen[name]}"
+        names[index] = name if totals[name] == 1 else f"{name} #{seen[name]}"
     return names
 
 
 def summary(label: str, series: Series, is_lr: bool, is_ascii: bool) -> Line:
     """Sum up one series, with a remark on its NaNs, its peak and how often it was clipped."""
     whole = functools.reduce(Bucket.joined, series.buckets)
-    remarks = (
-        [f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}"] if whole.nonfinite else []
-    )
+    remarks = []
+    if whole.nonfinite:
+        remarks.append(f"NaN or infinite {whole.nonfinite:,} of {wording.plural(whole.size, 'time')}")
     if whole.low == whole.high and not whole.nonfinite:
         span, bars = figure(whole.low), ""
     else:
@@ -85,10 +94,17 @@ def summary(label: str, series: Series, is_lr: bool, is_ascii: bool) -> Line:
         when = "at" if peak.first_step == peak.last_step else "by"
         remarks.append(f"peak {figure(whole.high)} {when} step {peak.last_step:,}")
     if series.clipped is not None and whole.size > 0:
-        share = series.clipped / whole.size
-        amount = "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
-        remarks.append(f"clipped in {amount} of updates")
+        remarks.append(f"clipped in {_percentage(series.clipped / whole.size)} of updates")
     return Line(label, span, bars, "; ".join(remarks))
+
+
+def _percentage(share: float) -> str:
+    """Format a share, without rounding it to none or all."""
+    if 0 < share < 0.01:
+        return "under 1%"
+    if 0.99 < share < 1:
+        return "over 99%"
+    return f"{share:.0%}"
 
 
 def figure(number: float | None) -> str:
@@ -104,9 +120,10 @@ def _sparkline(buckets: Sequence[Bucket], bars: str) -> str:
     parts = (buckets[len(buckets) * at // count : len(buckets) * (at + 1) // count] for at in range(count))
     cells = [functools.reduce(Bucket.joined, part) for part in parts]
     means = [cell.mean for cell in cells if cell.mean is not None] or [0.0]
-    scale = math.log if max(means) > 1000 * min(means) > 0 else lambda mean: mean / 2
+    is_logarithmic = max(means) > 1000 * min(means) > 0
+    scale = math.log if is_logarithmic else lambda mean: mean / 2  # halved, so that no difference overflows
     low, high = scale(min(means)), scale(max(means))
-    least_span = 0.0 if scale is math.log else 0.2 * abs(high)  # noise must not look like progress
+    least_span = 0.0 if is_logarithmic else 0.2 * abs(high)  # noise must not look like progress
     span = max(high - low, least_span) or 1.0
 
     def bar(cell: Bucket) -> str:

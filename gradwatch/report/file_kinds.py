@@ -13,12 +13,20 @@ from pathlib import Path
 from gradwatch.model.errors import UsageError
 from gradwatch.report.storage import MAX_BYTES, is_stream
 
-_KEYS = {"report": {"version", "findings", "tensors"}, "comparison": {"version", "same", "runs"}}
+_KEYS = {
+    "report": {"version", "findings", "tensors"},
+    "comparison": {"version", "same", "runs"},
+    "baseline": {"version", "accepted"},
+}
+"""A JSON file of each kind has at least these keys."""
 _PAGE_MARKS = (b" \xc2\xb7 gradwatch</title>", b'<main class="gradwatch">')
 
 
 def may_replace(path: str, flag: str, of: str) -> bool:
-    """Is the file absent, empty, or of the kind that this flag writes? `of` is "report" or "comparison"."""
+    """Is the file absent, empty, or of the kind that this flag writes?
+
+    `flag` is "json", "html", "sarif" or "write-baseline". `of` says what a JSON file holds: "report" or "comparison".
+    """
     if not os.path.isfile(path) or not (size := os.path.getsize(path)):
         return True
     if size > MAX_BYTES:
@@ -30,7 +38,8 @@ def may_replace(path: str, flag: str, of: str) -> bool:
         document = json.loads(content)
         if flag == "sarif":
             return {run["tool"]["driver"]["name"] for run in document["runs"]} == {"gradwatch"}
-        return bool(({"version", "accepted"} if flag == "write-baseline" else _KEYS[of]) <= document.keys())
+        expected_keys = _KEYS["baseline" if flag == "write-baseline" else of]
+        return bool(expected_keys <= document.keys())
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return False
 
@@ -38,13 +47,16 @@ def may_replace(path: str, flag: str, of: str) -> bool:
 def checked_path(
     given: str, flag: str, taken: dict[str, str], rank: int | None = None, of: str = "report", option: str = ""
 ) -> Path:
-    """Give the absolute path of the file that a flag writes a report or a comparison to, or raise `UsageError`.
+    """Return the absolute path of the file that a flag writes a report or a comparison to, or raise `UsageError`.
 
-    `taken` says what each real path is already used for, and gains this one. `option` is what errors call the flag. A
-    `rank` is added to the file's name.
+    `given` is the path as the user wrote it. `flag` and `of` are as for `may_replace`. `taken` says what each real path
+    is already used for, and gains this one. `option` is what errors call the flag. A `rank` is added to the file's
+    name.
     """
-    path, option = Path(given).absolute(), option or f"--{flag}"
-    if path.is_dir() if os.path.exists(path) else given.endswith(os.sep):
+    path = Path(given).absolute()
+    option = option or f"--{flag}"
+    is_folder = path.is_dir() if os.path.exists(path) else given.endswith(os.sep)
+    if is_folder:
         raise UsageError(f"cannot write {given or repr(given)}: it is a folder; give {option} a file's name")
     if not is_stream(path):
         path = path if rank is None else path.with_name(f"{path.stem}.rank{rank}{path.suffix}")

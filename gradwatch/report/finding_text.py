@@ -17,7 +17,10 @@ from gradwatch.report.styled import SEVERITY_STYLES, hanging, labelled, plain, p
 _INTERNALS = frozenset({"id()", "_version", "is_leaf", "requires_grad", "backward passes since the last clear"})
 """These values are shown only under `--tensors`."""
 _GUTTER = 5
+"""This is the width of the line numbers."""
+_BAR_WIDTH = len(" | ")
 _GAP = 3
+"""This many spaces separate a source line from its *caption*, which says what happened on it."""
 
 
 class FindingText:
@@ -62,15 +65,19 @@ class FindingText:
             files[finding.location.file].setdefault(finding.location.line, (finding.location, []))
         for file, lines in files.items():
             rows = [(location, _caption(events, finding)) for _, (location, events) in sorted(lines.items())]
-            beside = [len(plain(location.source)) for location, text in rows if self._fits(location.source, text)]
+            # The captions line up behind the longest source line that has room for its own.
+            lengths = [len(plain(location.source)) for location, text in rows if self._fits(location.source, text)]
+            column = max(lengths, default=0) if file else 0
             if rows:
                 yield from self._file_name(rows[0][0], finding.location.file)
             for location, text in rows:
-                yield from self._line(location, text, max(beside, default=0) if file else 0)
+                yield from self._line(location, text, column)
 
     def _fits(self, source: str, caption: str, column: int = 0) -> bool:
         """Is there room for the caption beside a source line that is padded to `column`?"""
-        return _GUTTER + 3 + max(plain(source).cell_len, column) + _GAP + plain(caption).cell_len <= self._width
+        return (
+            _GUTTER + _BAR_WIDTH + max(plain(source).cell_len, column) + _GAP + plain(caption).cell_len <= self._width
+        )
 
     def _file_name(self, location: Location, current: str) -> Iterator[RenderableType]:
         """Yield a line that names the location's file, if that is not the current one."""
@@ -101,14 +108,17 @@ class FindingText:
         """
         context = () if edit.removed else [line for line in edit.below if line.strip()] or edit.above
         is_below = bool(context) and context[0] in edit.below
-        texts = [line.rstrip("\r\n") for line in (*edit.removed, *edit.added, *context)]
+        removed = [line.rstrip("\r\n") for line in edit.removed]
+        added = [line.rstrip("\r\n") for line in edit.added]
+        unchanged = [line.rstrip("\r\n") for line in context]
+        texts = [*removed, *added, *unchanged]
         indent = min((len(text) - len(text.lstrip()) for text in texts if text.strip()), default=0)
-        rows = [(f"{edit.line + at} -", text, "red") for at, text in enumerate(texts[: len(edit.removed)])]
-        rows += [("+", text, "green") for text in texts[len(edit.removed) : len(edit.removed) + len(edit.added)]]
+        rows = [(f"{number} -", text, "red") for number, text in enumerate(removed, edit.line)]
+        rows += [("+", text, "green") for text in added]
         if is_below:
-            rows.append((str(edit.line), texts[-1], "dim"))
-        elif context:
-            rows.insert(0, (str(edit.line - 1), texts[-1], "dim"))
+            rows.append((str(edit.line), unchanged[-1], "dim"))
+        elif unchanged:
+            rows.insert(0, (str(edit.line - 1), unchanged[-1], "dim"))
         for margin, text, style in rows:
             yield self._row(margin, plain(text[indent:], style), style)
 

@@ -22,11 +22,12 @@ _WORST_FIRST = ("nonfinite", "no-gradient", "zero-gradient", "unchanged", "not-o
 
 _T = TypeVar("_T")
 Row = dict[str, Any]
-"""A `label`, a full `name` unless it is only a group, its `children`, and what the caller says of it:
+"""A `label`, a full `name` unless it is only a group, its `children`, and the fields that the caller's `describe` adds:
 
-- `status`, `count`, `figures` and the `lastStep` that they are of, for the columns, and `standsOut`;
+- `status`, `count`, `figures` and the `lastStep` that they are of, for the columns, and `standsOut`, for highlighting;
+- `isOdd`, for a numbered block that trained unlike most of its kind;
 - `samples`, each a first and a last step, a remark, and a value for each measure;
-- `nonfinite`, the first and last of each run of steps that is to be marked as such.
+- `nonfinite`, the first and last of each run of steps in which the gradient was NaN or infinite.
 """
 
 
@@ -76,13 +77,14 @@ def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
         tally: Counter[str] = Counter()
         for row in members:
             tally[row.status] += row.count
-        worst, is_odd = min(tally, key=_WORST_FIRST.index), bool(odd) and frozenset(map(id, members)) in odd
+        worst = min(tally, key=_WORST_FIRST.index)
+        is_odd = bool(odd) and frozenset(map(id, members)) in odd
         return {
             "status": worst if len(tally) == 1 else f"{tally[worst]:,} {worst}",
             "count": tally.total(),
             "isOdd": is_odd,
             "standsOut": is_odd or worst not in ("trained", "frozen"),
-            "figures": [_plain(tree.latest_norm(members)), _plain(tree.latest_change(members))],
+            "figures": [_for_json(tree.latest_norm(members)), _for_json(tree.latest_change(members))],
             "lastStep": tree.latest_step(members),
             "samples": _samples(members),
             "nonfinite": wording.joined_spans(span for row in members for span in row.nonfinite_steps),
@@ -92,13 +94,17 @@ def of_parameters(parameters: Sequence[Parameter]) -> list[Row]:
 
 
 def _samples(members: list[Parameter]) -> list[list[object]]:
-    """Return one row's cells: the joint gradient norm and the median change of its tensors at each sampled step."""
+    """Return one row's cells: the joint gradient norm and the median change of its tensors at each measured step.
+
+    The *change* of a tensor is ‖Δw‖/‖w‖ of one update. In a history, a norm of `None` was NaN or infinite.
+    """
     measured = [row for row in members if row.history]
     at_step: dict[int, list[tuple[float | None, float | None]]] = {}
     for row in measured:
-        points = {step: point[1:] for step, point in zip(row.steps, row.history)}
+        points = {step: (norm, change) for step, (_, norm, change) in zip(row.steps, row.history)}
         if row.grad_norm is not None:  # the history holds the same figure, with fewer digits
-            points[row.steps[-1]] = row.grad_norm, row.history[-1][2]
+            _, _, last_change = row.history[-1]
+            points[row.steps[-1]] = row.grad_norm, last_change
         for step, point in points.items():
             at_step.setdefault(step, []).append(point)
     samples: list[list[object]] = []
@@ -108,14 +114,16 @@ def _samples(members: list[Parameter]) -> list[list[object]]:
         norms = [math.nan if norm is None else norm for norm, _ in at_step[step]]
         changes = [change for _, change in at_step[step] if change is not None]
         norm = tree.joint_norm(norms)
-        change = (
-            math.nan if norm is not None and math.isnan(norm) else statistics.median_high(changes) if changes else None
-        )
+        change = statistics.median_high(changes) if changes else None
+        if norm is not None and math.isnan(norm):
+            change = math.nan
         remark = f"only {len(norms):,} of its {len(measured):,} tensors" if len(norms) < len(measured) else ""
-        samples.append([step, step, remark, _plain(norm), _plain(change)])
+        samples.append([step, step, remark, _for_json(norm), _for_json(change)])
     return samples
 
 
-def _plain(number: float | None) -> float | str | None:
+def _for_json(number: float | None) -> float | str | None:
     """Round a number to three digits, and spell NaN as a string, which JSON can hold."""
-    return None if number is None else "NaN" if math.isnan(number) else float(f"{number:.3g}")
+    if number is None:
+        return None
+    return "NaN" if math.isnan(number) else float(f"{number:.3g}")

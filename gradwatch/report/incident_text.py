@@ -12,7 +12,8 @@ from gradwatch.model.report import Incident, ReportData
 from gradwatch.report import wording
 from gradwatch.report.curves import figure
 
-_MOST_NAMED, _WIDTH = 3, 80
+_MOST_NAMED = 3
+_WIDTH = 80
 
 
 def title(incident: Incident) -> str:
@@ -27,7 +28,7 @@ def course(incident: Incident) -> str:
     subject = "the loss" if incident.quantity == "loss" else "the gradient's norm"
     subject += f" of `{incident.model}`" if incident.model else ""
     before = "" if incident.usual is None else f" from {figure(incident.usual)}"
-    if incident.value is None:
+    if incident.value is None:  # it was not finite
         parts = [f"{subject} went{before} to NaN or infinity" if before else f"{subject} was NaN or infinite"]
     else:
         parts = [f"{subject} went{before} to {figure(incident.value)}"]
@@ -55,7 +56,10 @@ def details(incident: Incident, root: str) -> Iterator[tuple[str, str]]:
 
 
 def _samples(incident: Incident, root: str) -> str:
-    """Name the suspect rows of the batch, with the reason for suspecting the first."""
+    """Name the suspect rows of the batch, with the reason for suspecting the first.
+
+    Where `ranked_by` is empty the rows could not be ranked, and the batch's first rows are listed without a reason.
+    """
     first, *others = incident.samples[:_MOST_NAMED]
     if incident.share is not None:
         reason = f"{min(incident.share, 0.999):.1%} of the gradient"
@@ -64,7 +68,8 @@ def _samples(incident: Incident, root: str) -> str:
         reason = reasons.get(incident.ranked_by, "its values lie furthest from earlier batches'")
     numbers = ", ".join([f"{first} ({reason})" if incident.ranked_by else str(first), *map(str, others)])
     phrase = f"{'rows' if others else 'row'} {numbers}"
-    phrase += " and more" if not incident.ranked_by and len(incident.samples) > _MOST_NAMED else ""
+    if not incident.ranked_by and len(incident.samples) > _MOST_NAMED:
+        phrase += " and more"
     where = f" from {wording.place(incident.loaded_at, root)}" if incident.loaded_at.file else ""
     phrase += f" of `{incident.dataset}`, in the batch{where}" if incident.dataset else f" of the batch{where}"
     if incident.ranked_by and incident.may_be_reordered:
@@ -73,7 +78,7 @@ def _samples(incident: Incident, root: str) -> str:
 
 
 def live_lines(incident: Incident, root: str) -> str:
-    """Give the incident as plain text. It needs no rich, so nothing heavy is imported in the middle of training."""
+    """Return the incident as plain text. It needs no rich, so nothing heavy is imported in the middle of training."""
     heads = [("gradwatch: ", f"{title(incident)}: {course(incident)}", 2)]
     heads += [(f"  {label:9}", phrase, 11) for label, phrase in details(incident, root)]
     wrapped = (
@@ -91,6 +96,6 @@ def live_lines(incident: Incident, root: str) -> str:
 
 
 def more(report: ReportData, shown: int) -> str:
-    """Count the incidents that are not among the first `shown`, or give an empty string."""
+    """Count the incidents that are not among the first `shown`, or return an empty string."""
     rest = len(report.incidents[shown:]) + report.incidents_omitted
     return f"and {wording.plural(rest, 'more incident')}" if rest else ""

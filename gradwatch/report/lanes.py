@@ -15,14 +15,18 @@ from typing import Any
 from gradwatch.model.report import Cohort, Finding, Location, Mark, Parameter
 from gradwatch.report import wording
 
-_SIGNS = {
+_MARK_OF_RULE = {
     **dict.fromkeys(("missing-grad", "orphaned-param", "unoptimized-param"), "skip"),
     **dict.fromkeys(("stale-grad", "ghost-update", "piled-up-grad", "reused-grad"), "stale"),
     **dict.fromkeys(("discarded-grad", "missing-step"), "lost"),
     "nonfinite-grad": "update",
     "rebound-leaf": "rebind",
 }
-"""For each rule, this is the `kind` or the `fault` of a mark that shows what the rule found."""
+"""For each rule, this is the `kind` or the `fault` of a mark that shows what the rule found.
+
+At a `skip`, a step left the tensor out. At a `rebind`, its variable was assigned another tensor. A `stale` gradient was
+not meant for its step, and a `lost` one was used by no update.
+"""
 
 
 class Lines:
@@ -35,20 +39,25 @@ class Lines:
         return self._numbers.setdefault(location, len(self._numbers))
 
     def texts(self) -> list[list[str]]:
-        """Return each line's place and source in the order of their numbers, and those of its library line if it has
-        one.
+        """Return each line's `file:line` and source, in the order of their numbers.
+
+        If the line only led into an installed package, the same two texts follow for the package's line.
         """
 
         def parts(location: Location | None) -> list[str]:
             return [wording.place(location, self._root), location.source] if location else []
 
-        return [list(map(wording.printable, parts(number) + parts(number.library))) for number in self._numbers]
+        return [list(map(wording.printable, parts(line) + parts(line.library))) for line in self._numbers]
 
 
 def lanes(
     cohorts: Sequence[Cohort], findings: Sequence[Finding], parameters: Sequence[Parameter], lines: Lines
 ) -> list[dict[str, Any]]:
-    """Return the data of each lane, with the faulty ones first. A lane refers to its findings by their indices."""
+    """Return the data of each lane, with the faulty ones first.
+
+    A lane's `findings` are the indices of those that name its tensors. Its `own` maps the index of a finding, which may
+    also be one without tensors, to the index of the mark that shows it.
+    """
     concerning: defaultdict[str, set[int]] = defaultdict(set)
     nonfinite: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
     for number, finding in enumerate(findings):
@@ -65,7 +74,7 @@ def lanes(
         names = _names(cohort, parameters)
         numbers = sorted({number for name in (cohort.name, *names) for number in concerning.get(name, ())})
         spans = {span for name in names for span in nonfinite.get(name, ())}
-        own = {number: _own_mark(findings[number], cohort) for number in (*numbers, *nameless)}
+        own = {number: _mark_showing(findings[number], cohort) for number in (*numbers, *nameless)}
         lane = _lane(cohort, names, spans, lines)
         lane |= {"findings": numbers, "own": {number: index for number, index in own.items() if index is not None}}
         has_only_notes = all(findings[number].severity == "note" for number in numbers)
@@ -84,23 +93,26 @@ def _names(cohort: Cohort, parameters: Sequence[Parameter]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _own_mark(finding: Finding, cohort: Cohort) -> int | None:
+def _mark_showing(finding: Finding, cohort: Cohort) -> int | None:
     """Return the index of the mark that shows a finding's fault, or is at one of its lines. `None` if there is none."""
-    sign, first, marks = _SIGNS.get(finding.rule), finding.first_step, list(enumerate(cohort.marks))
-    places = {index: (line.file, line.line) for index, line in enumerate(cohort.lines) if line.file}
+    wanted = _MARK_OF_RULE.get(finding.rule)
+    first = finding.first_step
+    marks = list(enumerate(cohort.marks))
+    file_lines = {index: (line.file, line.line) for index, line in enumerate(cohort.lines) if line.file}
 
     def is_at(mark: Mark, location: Location, step: int | None) -> bool:
-        return mark.step == (step or first) and places.get(mark.line) == (location.file, location.line)
+        return mark.step == (step or first) and file_lines.get(mark.line) == (location.file, location.line)
 
+    rebindings = [index for index, mark in marks if wanted == mark.kind == "rebind" and mark.step <= first]
+    if rebindings:  # a tensor is rebound before the step at which that is noticed
+        return rebindings[-1]
+    has_tensors = bool(finding.tensors)
     tests: list[Callable[[Mark], bool]] = [  # from the best kind of match to the weakest
-        lambda mark: mark.step == first and sign in (mark.fault, mark.kind) and bool(finding.tensors),
-        lambda mark: mark.step > first and sign == mark.kind == "skip" and bool(finding.tensors),
+        lambda mark: has_tensors and mark.step == first and wanted in (mark.fault, mark.kind),
+        lambda mark: has_tensors and mark.step > first and wanted == mark.kind == "skip",
         lambda mark: is_at(mark, finding.location, first),
-        lambda mark: bool(finding.tensors) and any(is_at(mark, event.location, event.step) for event in finding.events),
+        lambda mark: has_tensors and any(is_at(mark, event.location, event.step) for event in finding.events),
     ]
-    found = [index for index, mark in reversed(marks) if sign == mark.kind == "rebind" and mark.step <= first]
-    if found:  # a tensor is rebound before the step at which that is noticed
-        return found[0]
     return next((index for test in tests for index, mark in marks if test(mark)), None)
 
 

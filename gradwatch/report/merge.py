@@ -26,12 +26,13 @@ from gradwatch.report.storage import FilePath
 from gradwatch.report.wording import SEVERITIES, rank_phrase, relative, spans
 
 _MISSING = "there is no report from "
+_OUTCOMES = ("skipped", "passed", "failed")
 
 Identity = tuple[str, str, int, tuple[str, ...]]
 
 
 def identity(finding: Finding, root: str) -> Identity:
-    """Give a key that is equal for the same finding in two processes, even if they run in different folders."""
+    """Return a key that is equal for the same finding in two processes, even if they run in different folders."""
     return finding.rule, relative(finding.location.file, root), finding.location.line, tuple(sorted(finding.tensors))
 
 
@@ -43,16 +44,19 @@ def _total(counts: Iterable[tuple[int, Report]]) -> int:
 
 
 def _joined(copies: list[tuple[Finding, Report]]) -> Finding:
-    """Make one finding from its copies in several processes. Its first step is exact only if it was exact in each."""
-    found = [finding for finding, _ in copies]
-    is_exact = all(copy.last_well is None for copy in found)
+    """Make one finding from its copies in several processes. Its first step is exact only if it was exact in each.
+
+    `last_well` is `None` for an exact first step. Otherwise it is the last step that is known to be free of the fault.
+    """
+    findings = [finding for finding, _ in copies]
+    last_well = None
+    if any(copy.last_well is not None for copy in findings):
+        last_well = min(copy.first_step - 1 if copy.last_well is None else copy.last_well for copy in findings)
     return replace(
-        min(found, key=lambda copy: (SEVERITIES.index(copy.severity), copy.provisional, copy.first_step)),
+        min(findings, key=lambda copy: (SEVERITIES.index(copy.severity), copy.provisional, copy.first_step)),
         count=_total((finding.count, report) for finding, report in copies),
         ranks=tuple(sorted({rank for finding, report in copies for rank in finding.ranks or report.ranks})),
-        last_well=None
-        if is_exact
-        else min(copy.first_step - 1 if copy.last_well is None else copy.last_well for copy in found),
+        last_well=last_well,
     )
 
 
@@ -106,15 +110,17 @@ def merge(reports: Iterable[Report], *, name_missing: bool = True) -> Report:
     unchecked = [sentence for part in parts for sentence in part.unchecked if not sentence.startswith(_MISSING)]
     if name_missing and (gaps := _gaps(ranks, world_size)):
         unchecked.append(_MISSING + rank_phrase(gaps))
+    # Fields that are not merged come from the first part that trained, by rank.
     first = min(parts, key=lambda part: (not part.backwards, part.ranks), default=Report())
     unmatched = set(first.unmatched).intersection(*(part.unmatched for part in parts))
+    reported_rules = {rule for (rule, *_), _ in findings}
     return replace(
         first,
         findings=[*map(_joined, findings.values()), *_agreed(parts)],
         if_ranks_agree=[finding for part in parts for finding in part.if_ranks_agree] if len(ranks) < 2 else [],
         tensors=list(cohorts.values()),
         parameters=list(parameters.values())[:MOST_PARAMETERS],
-        too_short=tuple(sorted({rule for part in parts for rule in part.too_short} - {key[0][0] for key in findings})),
+        too_short=tuple(sorted({rule for part in parts for rule in part.too_short} - reported_rules)),
         experiments=_experiments(parts),
         tensor_count=max([part.tensor_count for part in parts] + [_count_tensors(cohorts.values(), parts)]),
         backwards=_total((part.backwards, part) for part in parts),
@@ -157,25 +163,38 @@ def merge_files(paths: Sequence[FilePath], on_read: Callable[[Report], Report] =
 
 def _histories(ours: History, theirs: History, are_ranks: bool) -> History:
     """Merge two reports' curves. The like curves of ranks are joined, and those of other processes stay apart."""
-    kinds = []
-    for known, new in ((ours.loss, theirs.loss), (ours.grad_norm, theirs.grad_norm), (ours.lr, theirs.lr)):
-        merged, unmatched = list(known), list(range(len(known))) if are_ranks else []
-        for series in new:
-            alike = (at for at in unmatched if (known[at].name, known[at].group) == (series.name, series.group))
-            if (at := next((at for at in alike if known[at].location.line == series.location.line), None)) is None:
-                merged.append(series)
-            else:
-                unmatched.remove(at)
-                merged[at] = _side_by_side(known[at], series)
-        kinds.append(tuple(merged))
-    omitted = ours.omitted + theirs.omitted + sum(len(kind[MOST_SERIES:]) for kind in kinds[:2])
-    loss, norm, lr = (kind[:MOST_SERIES] for kind in kinds)
-    return History(loss, norm, lr, omitted)
+    loss = _merged_series(ours.loss, theirs.loss, are_ranks)
+    norm = _merged_series(ours.grad_norm, theirs.grad_norm, are_ranks)
+    lr = _merged_series(ours.lr, theirs.lr, are_ranks)
+    omitted = ours.omitted + theirs.omitted + len(loss[MOST_SERIES:]) + len(norm[MOST_SERIES:])
+    return History(loss[:MOST_SERIES], norm[:MOST_SERIES], lr[:MOST_SERIES], omitted)
+
+
+def _merged_series(ours: Sequence[Series], theirs: Sequence[Series], are_ranks: bool) -> tuple[Series, ...]:
+    """Merge the curves of one quantity. Two ranks' curves are alike if their name, group and line number are equal."""
+    if not are_ranks:
+        return (*ours, *theirs)
+
+    def key(series: Series) -> tuple[str, str, int]:
+        return series.name, series.group, series.location.line
+
+    merged = list(ours)
+    unmatched = list(range(len(ours)))
+    for series in theirs:
+        match = next((index for index in unmatched if key(ours[index]) == key(series)), None)
+        if match is None:
+            merged.append(series)
+        else:
+            unmatched.remove(match)
+            merged[match] = _side_by_side(ours[match], series)
+    return tuple(merged)
 
 
 def _side_by_side(ours: Series, theirs: Series) -> Series:
     """Join one curve of two ranks. If their buckets of steps do not line up, the longer curve stands for both."""
-    if [bucket[:2] for bucket in ours.buckets] != [bucket[:2] for bucket in theirs.buckets]:
+    our_steps = [(bucket.first_step, bucket.last_step) for bucket in ours.buckets]
+    their_steps = [(bucket.first_step, bucket.last_step) for bucket in theirs.buckets]
+    if our_steps != their_steps:
         return max(ours, theirs, key=lambda series: series.buckets[-1].last_step if series.buckets else 0)
     return replace(
         ours,
@@ -199,34 +218,40 @@ def _agreed(parts: list[Report]) -> list[Finding]:
 def _incidents(parts: list[Report]) -> list[Incident]:
     """Merge the spikes and NaNs.
 
-    A bad gradient reaches every rank at once, so the rank whose loss showed it is kept.
+    A bad gradient reaches every rank at once, so ranks share one incident for a step and a model. The copy that is kept
+    is one that showed in the loss, and then one with a clear suspect among its samples. If nothing singles out a rank,
+    all are named. The incidents of other processes stay apart.
     """
-    found: dict[object, Incident] = {}
+    kept: dict[object, Incident] = {}
     for number, part in enumerate(parts):
         for incident in part.incidents:
             incident = replace(incident, ranks=incident.ranks or part.ranks)
-            known = found.get(key := (incident.step, incident.model, (part.ranks and "ranks") or number), incident)
-            best = max(known, incident, key=lambda candidate: (candidate.quantity == "loss", candidate.stands_out))
-            is_tie = (known.quantity, known.stands_out) == (incident.quantity, incident.stands_out)
-            shared = tuple(sorted({*known.ranks, *incident.ranks}))
-            found[key] = replace(best, ranks=shared) if is_tie and not best.stands_out else best
-    return sorted(found.values(), key=lambda incident: incident.step)
+            key = incident.step, incident.model, "ranks" if part.ranks else number
+            earlier = kept.get(key, incident)
+            best = max(earlier, incident, key=lambda candidate: (candidate.quantity == "loss", candidate.stands_out))
+            is_tie = (earlier.quantity, earlier.stands_out) == (incident.quantity, incident.stands_out)
+            if is_tie and not best.stands_out:
+                best = replace(best, ranks=tuple(sorted({*earlier.ranks, *incident.ranks})))
+            kept[key] = best
+    return sorted(kept.values(), key=lambda incident: incident.step)
 
 
 def _experiments(parts: list[Report]) -> list[Experiment]:
-    """Keep one outcome for each experiment and line: a failure before a pass, and a pass before a skip."""
-    found: dict[tuple[str, str, int, int], Experiment] = {}
+    """Keep one outcome for each experiment and line: a failure before a pass, and a pass before a skip.
+
+    An outcome without a line says that the experiment found nothing to test, and goes if another process did.
+    """
+    kept: dict[tuple[str, str, int, int], Experiment] = {}
     for part in parts:
         repeats: Counter[object] = Counter()
         for experiment in part.experiments:
-            place = experiment.rule, relative(experiment.location.file, part.root), experiment.location.line
-            repeats[place] += 1
-            known = found.get(key := (*place, repeats[place]), experiment)
-            found[key] = max(
-                known, experiment, key=lambda candidate: ("skipped", "passed", "failed").index(candidate.outcome)
-            )
-    tried = {experiment.rule for experiment in found.values() if experiment.location.file}
-    return [experiment for experiment in found.values() if experiment.location.file or experiment.rule not in tried]
+            rule_and_line = experiment.rule, relative(experiment.location.file, part.root), experiment.location.line
+            repeats[rule_and_line] += 1
+            key = (*rule_and_line, repeats[rule_and_line])
+            earlier = kept.get(key, experiment)
+            kept[key] = max(earlier, experiment, key=lambda candidate: _OUTCOMES.index(candidate.outcome))
+    tried = {experiment.rule for experiment in kept.values() if experiment.location.file}
+    return [experiment for experiment in kept.values() if experiment.location.file or experiment.rule not in tried]
 
 
 def _progress(row: Parameter) -> tuple[bool, ...]:

@@ -15,14 +15,16 @@ from gradwatch.report.markup import asset, document, labelled, place, prose, sou
 
 _ASSETS = ("timeline.css", "course.js", "timeline_columns.js", "timeline_lane.js", "timeline.js", "report.js")
 _BUTTONS = {"timeline": "Show on the timeline", "modules": "Show on the heat map", "step": "Show its step"}
+"""A finding's button gets its label from the view that it leads to. Any other view is one of the charts."""
 
 
 def fragment(report: ReportData) -> str:
-    """Give the verdict and the findings, with no script, in the colours of whatever surrounds them."""
+    """Return the verdict, experiments, findings and incidents, with no script, in the colours of whatever surrounds
+    them."""
     experiments = "".join(labelled(*line) for line in wording.experiments(report))
-    return _styled(
-        _verdict(report) + experiments + "".join((*_findings(report.findings, report.root), *_incidents(report)))
-    )
+    findings = "".join(_findings(report.findings, report.root))
+    incidents = "".join(_incidents(report))
+    return _styled(_verdict(report) + experiments + findings + incidents)
 
 
 def findings_fragment(findings: Iterable[Finding], root: str) -> str:
@@ -52,7 +54,7 @@ def page(report: ReportData) -> str:
         verdict=_verdict(report),
         findings="".join(_findings(report.findings, report.root, buttons)),
         experiments="".join(_experiments(report)),
-        samples="".join(_samples(report)),
+        samples="".join(_seen_data(report)),
         incidents="".join(_incidents(report, has_buttons=True)),
     )
     return document(wording.relative(report.script, report.root) or "Gradient report", body, data, _ASSETS)
@@ -81,7 +83,7 @@ def _incidents(report: ReportData, has_buttons: bool = False) -> Iterator[str]:
         yield f"<p>{more}</p>"
 
 
-def _samples(report: ReportData) -> Iterator[str]:
+def _seen_data(report: ReportData) -> Iterator[str]:
     """Yield the HTML on the training and evaluation data that `check` has seen."""
     for seen in report.data:
         where = f", at {place(seen.location, report.root)}" if seen.location.file else ""
@@ -102,7 +104,7 @@ def _experiments(report: ReportData) -> Iterator[str]:
 
 
 def _finding_of(experiment: Experiment, findings: Sequence[Finding]) -> int | None:
-    """Give the index of the finding that a failed experiment led to, unless that was ignored."""
+    """Return the index of the finding that a failed experiment led to, or `None` if it was ignored or is in doubt."""
     of_rule = [index for index, finding in enumerate(findings) if finding.rule == experiment.rule]
     for index in of_rule:
         if experiment.location in (findings[index].location, *(event.location for event in findings[index].events)):

@@ -26,26 +26,33 @@ _VIEWS = {
 
 def of(report: ReportData) -> dict[str, Any]:
     """Return all the data for a report's page, ready for JSON."""
-    findings, lines, history = wording.by_severity(report.findings), Lines(report.root), report.history
+    findings = wording.by_severity(report.findings)
+    lines = Lines(report.root)
+    history = report.history
     buckets = (bucket for series in (*history.loss, *history.grad_norm, *history.lr) for bucket in series.buckets)
     last = max(
         [1, *(mark.step for cohort in report.tensors for mark in cohort.marks), *(kept.last_step for kept in buckets)]
     )
-    per_step = report.updates / last if report.tensors else 1.0
-    is_estimated = per_step > 1 and any(row.history and not row.steps for row in report.parameters)
-    parameters = [_completed(row, report.version, per_step, last) for row in report.parameters]
+    # A step counts one model's updates, so a run in which several models take turns has more updates than steps.
+    updates_per_step = report.updates / last if report.tensors else 1.0
+    is_estimated = updates_per_step > 1 and any(row.history and not row.steps for row in report.parameters)
+    parameters = [_completed(row, report.version, updates_per_step, last) for row in report.parameters]
     last = max(
         [last, *(reported.first_step for reported in findings), *(step for row in parameters for step in row.steps)]
     )
-    timeline, charts = lanes(report.tensors, findings, parameters, lines), list(_charts(report))
-    marked = {number for lane in timeline for number in lane["own"]}
+    timeline = lanes(report.tensors, findings, parameters, lines)
+    charts = list(_charts(report))
+    marked = {number for lane in timeline for number in lane["own"]}  # the findings that the timeline shows
     measured = {row.name for row in parameters if row.history}
 
     def shown(number: int, finding: Finding) -> dict[str, Any]:
         """Return one finding's data, with the `view` that its button leads to."""
         tensor = next((name for name in finding.tensors if name in measured), None)
-        possible = {"step", *(chart["id"] for chart in charts), *(["modules"] if tensor is not None else [])}
-        possible.update(["timeline"] if number in marked else [])
+        possible = {"step", *(chart["id"] for chart in charts)}  # "step" only marks the step on the shared axis
+        if tensor is not None:
+            possible.add("modules")
+        if number in marked:
+            possible.add("timeline")
         wanted = (_VIEWS[finding.rule], "step") if finding.rule in _VIEWS else ("timeline", "loss", "step")
         return {
             "rule": wording.printable(finding.rule),
@@ -83,14 +90,20 @@ def of(report: ReportData) -> dict[str, Any]:
 
 
 def _completed(row: Parameter, version: int, updates_per_step: float, last: int) -> Parameter:
-    """Add what a report of an earlier release does not hold, as far as that can be inferred."""
-    if version == 1 and row.history and row.history[-1][1] is None:
-        row = replace(row, status="nonfinite")
+    """Add what a report of an earlier release does not hold, as far as that can be inferred.
+
+    That is the status "nonfinite", and `steps`: the model's own step for each point of `history`, where the points are
+    numbered by the updates of the whole run.
+    """
+    if version == 1 and row.history:
+        _, last_norm, _ = row.history[-1]
+        if last_norm is None:
+            row = replace(row, status="nonfinite")
     if len(row.steps) == len(row.history):
         return row
-    updates = [point[0] for point in row.history]
+    updates = [update for update, _, _ in row.history]
     if updates_per_step > 1 and updates:
-        # A model's first steps are all sampled, so their distance tells how many models took turns.
+        # A model's first steps are all measured, so their distance tells how many models took turns.
         turns = min([updates_per_step, *(max(after - before, 1) for before, after in pairwise(updates))])
         updates = [min(1 + round((update - updates[0]) / turns), last) for update in updates]
     return replace(row, steps=tuple(updates))
@@ -120,8 +133,11 @@ def _series(all_series: Sequence[Series], root: str, is_lr: bool) -> Iterator[di
     seen: Counter[object] = Counter()
     for series in all_series:
         where = wording.place(series.location, root, brief=True)
-        seen[series.name, where] += series.group != "lowest"
-        model = (series.name or "by hand") + (f" ({seen[series.name, where]})" if seen[series.name, where] > 1 else "")
+        if series.group != "lowest":  # an optimizer's lowest `lr` follows its highest, and is the same model
+            seen[series.name, where] += 1
+        model = series.name or "by hand"
+        if seen[series.name, where] > 1:
+            model += f" ({seen[series.name, where]})"
         shares_name = any(other.name == series.name and other.location != series.location for other in all_series)
         label = model + (f", {where}" if shares_name else "") + (f", {series.group} group" if series.group else "")
         summary = curves.summary("", series, is_lr, is_ascii=False)

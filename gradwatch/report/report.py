@@ -16,7 +16,11 @@ class Report(ReportData):
     """A report holds everything that a watch found, so far or in all."""
 
     def print(self, tensors: bool = False, file: TextIO | None = None, *, parameters: bool = False) -> None:
-        """Print the report to `file`, by default stdout. `tensors` adds the ledger, and `parameters` the tree."""
+        """Print the report to `file`, by default stdout.
+
+        `tensors` adds a table of each tensor's backward passes, clears and updates. `parameters` adds a tree of the
+        modules that shows what trained.
+        """
         if (stream := file or sys.stdout) is not None:
             streams.print_report(self, stream, tensors=tensors, parameters=parameters)
 

@@ -24,7 +24,7 @@ _Object = dict[str, Any]
 
 
 def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> str:
-    """Give the log's text. `rule_texts` has the class of each rule by its name, and `version` is gradwatch's."""
+    """Return the log's text. `rule_texts` has the class of each rule by its name, and `version` is gradwatch's."""
     paths = _Paths(report.root, report.script)
     rules = list(dict.fromkeys(finding.rule for finding in report.findings))
     indexes = {rule: index for index, rule in enumerate(rules)}
@@ -34,8 +34,10 @@ def sarif(report: ReportData, rule_texts: Mapping[str, Any], version: str) -> st
         digest = _fingerprint(finding, paths)
         repeats[digest] += 1
         results.append(_result(finding, indexes[finding.rule], f"{digest}:{repeats[digest]}", paths))
-    notices = [{"level": "warning", "message": _message(f"{a}: {b}")} for a, b in wording.caveats(report)]
-    notices += [{"level": "note", "message": _message(f"{a}: {b}")} for a, b in wording.experiments(report)]
+    notices = [{"level": "warning", "message": _message(f"{label}: {text}")} for label, text in wording.caveats(report)]
+    notices += [
+        {"level": "note", "message": _message(f"{label}: {text}")} for label, text in wording.experiments(report)
+    ]
     if not report.backwards:
         notices.append({"level": "warning", "message": _message(wording.verdict(report))})
     described = [_rule(name, rule_texts.get(name)) for name in rules]
@@ -68,7 +70,7 @@ class _Paths:
         return {"uri": uri, "uriBaseId": "%SRCROOT%"} if is_inside else {"uri": f"file:///{uri}"}
 
     def location(self, location: Location) -> _Object:
-        """Give a SARIF location, which is empty where the place is unknown."""
+        """Return a SARIF location, which is empty where the file is unknown."""
         if not location.file:
             return {}
         physical: _Object = {"artifactLocation": self.artifact(location.file)}
@@ -79,18 +81,19 @@ class _Paths:
         return {"physicalLocation": physical}
 
     def headline(self, finding: Finding) -> _Object:
-        """Return a finding's place, or else the nearest known one.
+        """Return a finding's location, or else that of a related line, of the script or of the folder.
 
         GitHub rejects a whole log for a result without any.
         """
-        places = (finding.location, *(event.location for event in finding.events), Location(self._script or "."))
-        return self.location(next(place for place in places if place.file))
+        locations = (finding.location, *(event.location for event in finding.events), Location(self._script or "."))
+        return self.location(next(location for location in locations if location.file))
 
 
 def _message(*lines: str, links: Sequence[str] = ()) -> _Object:
     """Return a SARIF message, in which the nth of `links` leads to the nth related location.
 
-    Braces are placeholders there and `[text](1)` is a link, so both are escaped in our text.
+    Braces are placeholders there and `[text](1)` is a link, so braces are always escaped in our text, and brackets
+    wherever the message has a link or something that looks like one.
     """
     texts = [wording.printable(line).replace("{", "{{").replace("}", "}}") for line in (*lines, *links)]
     if links or any("](" in text for text in texts):
@@ -122,13 +125,17 @@ def _rule(name: str, rule: Any) -> _Object:
 
 def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) -> _Object:
     """Return one finding as a SARIF result."""
-    related, step = [], finding.first_step
+    related = []
     for event in (event for event in finding.events if event.location.file):
         related.append((event.location, wording.caption(event)))
         if library := event.location.library:
             related.append((library, "the library's line that did it"))
-    sampled = finding.last_well is not None and wording.occurrence(finding)
-    asides = (("when", sampled), ("evidence", finding.evidence), ("help", finding.help))
+    when = ""
+    steps: _Object = {"firstStep": finding.first_step}
+    if finding.last_well is not None:  # the check ran only on some steps, and last passed at this one
+        when = wording.occurrence(finding)
+        steps = {"noticedAtStep": finding.first_step, "lastWellStep": finding.last_well}
+    asides = (("when", when), ("evidence", finding.evidence), ("help", finding.help))
     lines = [f"{label}: {text}" for label, text in asides if text]
     return {
         "ruleId": wording.printable(finding.rule),
@@ -137,14 +144,14 @@ def _result(finding: Finding, rule_index: int, fingerprint: str, paths: _Paths) 
         "message": _message(finding.message, *lines, links=[text for _, text in related]),
         "locations": [paths.headline(finding)],
         "relatedLocations": [
-            {"id": number, **paths.location(place), "message": _message(text)}
-            for number, (place, text) in enumerate(related, 1)
+            {"id": number, **paths.location(location), "message": _message(text)}
+            for number, (location, text) in enumerate(related, 1)
         ],
         "partialFingerprints": {"gradwatch/v1": fingerprint},
         "occurrenceCount": max(1, finding.count),
         "properties": {
             "tensors": [wording.printable(name) for name in finding.tensors],
-            **({"noticedAtStep": step, "lastWellStep": finding.last_well} if sampled else {"firstStep": step}),
+            **steps,
             "ranks": finding.ranks,
             "provisional": finding.provisional,
         },

@@ -29,19 +29,19 @@ def _digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class SharedFolder:
-    """Files in the folder that are older than the time `since` were left by an earlier job, and are ignored."""
+    """Reports and claims that are older than the time `since` were left by an earlier job, and are ignored."""
 
     path: Path
     since: float = 0.0
 
     @classmethod
     def create(cls) -> SharedFolder:
-        """Give a new folder, for processes that will be told where it is."""
+        """Return a new folder, for processes that will be told where it is."""
         return cls(Path(tempfile.mkdtemp(prefix="gradwatch-")))
 
     @classmethod
     def find(cls, job: object, since: float) -> SharedFolder:
-        """Give the folder that every process which names the same `job` gets. Raises `OSError` if it is not
+        """Return the folder that every process which names the same `job` gets. Raises `OSError` if it is not
         ours alone."""
         user = os.getuid() if hasattr(os, "getuid") else 0
         folder = Path(tempfile.gettempdir(), f"gradwatch-{_digest((user, job))}")
@@ -52,9 +52,10 @@ class SharedFolder:
         return cls(folder, since)
 
     def claim(self, finding: Finding, root: str) -> bool:
-        """Is this process the first to announce the finding? In doubt it is: better twice than never."""
-        # The key is the rule and the line. The finding's tensors are left out, since more may join as the run goes on.
-        path = self.path / f"{_digest(identity(finding, root)[:3])}.said"
+        """Claim the right to announce a finding. Return false only if another process is known to have claimed it."""
+        # The finding's tensors are left out of the key, since more may join as the run goes on.
+        rule, file, line, _ = identity(finding, root)
+        path = self.path / f"{_digest((rule, file, line))}.said"
         with suppress(OSError):
             try:
                 path.touch(exist_ok=False)

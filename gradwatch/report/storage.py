@@ -30,7 +30,7 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord('"'):
 
 
 def as_json(report: ReportData) -> str:
-    """Return the text of a saved report, with a line for each finding, cohort and parameter."""
+    """Return the text of a saved report, with a line for each finding and for each row of its tables."""
     fields = {"version": report.version, **vars(report)}
     return json_by_lines(fields, [key for key, value in fields.items() if isinstance(value, list)])
 
@@ -61,7 +61,7 @@ def write_atomically(path: FilePath, text: str) -> None:
 
 
 def replace_files(contents: Mapping[str, bytes]) -> None:
-    """Give each file, or the file that it links to, its new bytes. It keeps its mode and, if permitted, its owner.
+    """Return each file, or the file that it links to, its new bytes. It keeps its mode and, if permitted, its owner.
 
     No file is replaced before all are on the disk, so a full disk changes none of them.
     """
@@ -139,6 +139,8 @@ def _finite(text: str) -> float:
 
 def _is_too_deep(data: bytearray) -> bool:
     """Count brackets outside strings, in linear time, before the recursive parser sees them."""
+    # Drop the escapes that could hide a string's end, then all but quotes and brackets, and then the strings.
     structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     brackets = re.sub(rb'"[^"]*"?', b"", structure.replace(b'""', b""))
-    return MAX_DEPTH + 1 in accumulate(map(_DEPTH_CHANGE.__getitem__, brackets))
+    depths = accumulate(map(_DEPTH_CHANGE.__getitem__, brackets))
+    return MAX_DEPTH + 1 in depths

@@ -1,6 +1,7 @@
 """This module writes gradwatch's messages and reports to the watched program's streams, without disturbing it.
 
-If the program has closed or broken stderr, the text is lost and nothing is raised. This module also tells whether stdin
+If the program has closed or broken stderr, the text is lost and nothing is raised. Only `print_report`, which writes
+to a stream that the caller chose, lets errors through. This module also tells whether stdin
 could serve a debugger, for `--pdb`.
 """
 
@@ -32,7 +33,7 @@ def _console_view() -> ModuleType:
 
 
 def render(report: ReportData, stream: TextIO, *, tensors: bool = False, parameters: bool = False) -> str:
-    """Give the console report as text that is fit for `stream`."""
+    """Return the console report as text that is fit for `stream`."""
     return str(_console_view().render(report, stream, tensors=tensors, parameters=parameters))
 
 
@@ -64,7 +65,7 @@ def findings_to_stderr(findings: Sequence[Finding], root: str) -> None:
 def can_take_commands() -> bool:
     """Would a debugger get any input here: from a terminal, a pipe, a file, a notebook or a network?"""
     if os.environ.get("PYTHONBREAKPOINT") or sys.breakpointhook is not sys.__breakpointhook__:
-        return True
+        return True  # the user has chosen a debugger, which may not need stdin
     try:
         status = os.fstat(sys.stdin.fileno())
         return (

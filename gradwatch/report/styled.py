@@ -17,6 +17,7 @@ UNBREAKABLE_SPACE = "\N{BRAILLE PATTERN BLANK}"
 """This stands for a space inside backticks while rich wraps, so that code to be copied stays on one line.
 `console.py` turns it back into a space afterwards."""
 _LONGEST_UNBROKEN = 70
+"""Longer code would not fit on an indented line of 80 columns, so it may wrap at its spaces."""
 _CODE = r"`[^`]*`"
 
 
@@ -26,7 +27,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def prose(text: str, style: str = "") -> Text:
-    """Give a sentence in which each piece of code is coloured, and kept on one line unless it is very long."""
+    """Return a sentence in which each piece of code is coloured, and kept on one line unless it is very long."""
 
     def unbroken(code: re.Match[str]) -> str:
         return code[0].replace(" ", UNBREAKABLE_SPACE) if len(code[0]) <= _LONGEST_UNBROKEN else code[0]

@@ -1,6 +1,9 @@
 """This module has the phrases that all views of a report share, so that the console, the page and SARIF agree.
 
 It also escapes text for a terminal and shortens paths, which `compare` and the command line use too.
+
+Some rules check only occasional steps. Their findings have a `last_well`, which is the last step at which the check
+passed, or 0 if it never did. It is `None` for a rule that checks every step. An *incident* is a sudden spike or NaN.
 """
 
 import os
@@ -30,7 +33,7 @@ def printable(text: str) -> str:
 
 
 def encodable(text: str, stream: TextIO) -> str:
-    """Give `text` with an escape for each character that `stream` cannot take."""
+    """Return `text` with an escape for each character that `stream` cannot take."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -41,7 +44,7 @@ def plural(count: int, noun: str, ending: str = "s") -> str:
 
 
 def relative(file: str, root: str) -> str:
-    """Give the path from `root` if the file is under it, and otherwise as it stands."""
+    """Return the path from `root` if the file is under it, and otherwise as it stands."""
     if not root or not file:
         return file
     return os.path.normpath(file).removeprefix(root.rstrip(os.sep) + os.sep)
@@ -74,24 +77,34 @@ def tensor_label(finding: Finding) -> str:
 
 
 def spans(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """Give the first and last of each run of consecutive numbers."""
+    """Return the first and last of each run of consecutive numbers."""
     return joined_spans((number, number) for number in numbers)
 
 
-def joined_spans(given: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Sort the spans, and join those that touch or overlap."""
+def joined_spans(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sort the ranges, each a first and a last number, and join those that touch or overlap."""
     runs: list[tuple[int, int]] = []
-    for first, last in sorted(given):
-        if runs and first <= runs[-1][1] + 1:
-            first, last = runs[-1][0], max(last, runs.pop()[1])
+    for first, last in sorted(ranges):
+        if runs:
+            previous_first, previous_last = runs[-1]
+            if first <= previous_last + 1:
+                runs[-1] = previous_first, max(last, previous_last)
+                continue
         runs.append((first, last))
     return runs
 
 
 def rank_phrase(runs: list[tuple[int, int]]) -> str:
-    """Spell ranks as `rank 3`, `ranks 0, 1` or `ranks 0-7, 9`."""
-    parts = [str(a) if a == b else f"{a}, {b}" if b == a + 1 else f"{a}-{b}" for a, b in runs]
-    is_single = len(runs) == 1 and runs[0][0] == runs[0][1]
+    """Spell ranges of ranks as `rank 3`, `ranks 0, 1` or `ranks 0-7, 9`."""
+    parts = []
+    for first, last in runs:
+        if first == last:
+            parts.append(str(first))
+        elif last == first + 1:
+            parts.append(f"{first}, {last}")
+        else:
+            parts.append(f"{first}-{last}")
+    is_single = len(runs) == 1 and all(first == last for first, last in runs)
     return f"{'rank' if is_single else 'ranks'} {', '.join(parts)}"
 
 
@@ -102,11 +115,11 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 def onset(finding: Finding) -> str:
     """Say when the finding began, as far as that is known."""
-    step, well = finding.first_step, finding.last_well
-    if well is None or well + 1 == step:
+    step, last_ok = finding.first_step, finding.last_well
+    if last_ok is None or last_ok + 1 == step:
         return f"first at step {step:,}"
-    if well:
-        return f"began between steps {min(well + 1, step):,} and {step:,}"
+    if last_ok:
+        return f"began between steps {min(last_ok + 1, step):,} and {step:,}"
     return f"already there when first checked, at step {step:,}"
 
 
@@ -118,20 +131,20 @@ def occurrence(finding: Finding) -> str:
 
 
 def caption(event: RelatedLine) -> str:
-    """Give the event's text, with its step unless the text gives one."""
+    """Return the event's text, with its step unless the text gives one."""
     if event.step is None or re.search(r"\bstep \d", event.text):
         return event.text
     return f"step {event.step:,}: {event.text}"
 
 
 def diff(edit: Edit) -> list[str]:
-    """Give the edit's lines, each behind `-` or `+`."""
+    """Return the edit's lines, each behind `-` or `+`."""
     signed = (("-", edit.removed), ("+", edit.added))
     return [f"{sign} " + line.rstrip("\r\n") for sign, lines in signed for line in lines]
 
 
 def diff_in_context(edit: Edit) -> list[str]:
-    """Give the lines of `diff` between the unchanged lines above and below, each of which is behind a space."""
+    """Return the lines of `diff` between the unchanged lines above and below, each of which is behind a space."""
     return [*(f"  {line}" for line in edit.above), *diff(edit), *(f"  {line}" for line in edit.below)]
 
 
@@ -147,7 +160,7 @@ def is_clean(report: ReportData) -> bool:
 
 
 def coverage(parameters: Sequence[Parameter]) -> list[str]:
-    """Give phrases such as `16 of 16 optimized tensors changed` and `101 frozen`."""
+    """Return phrases such as `16 of 16 optimized tensors changed` and `101 frozen`."""
     tally: Counter[str] = Counter()
     for row in parameters:
         tally["unmeasured" if row.status == "trained" and row.change is None else row.status] += row.count
@@ -163,7 +176,7 @@ def coverage(parameters: Sequence[Parameter]) -> list[str]:
 
 
 def verdict(report: ReportData) -> str:
-    """Give one line: how the program ended if it crashed, what was found, in how much, and what trained."""
+    """Return one line: how the program ended if it crashed, what was found, in how much, and what trained."""
     tally: Counter[str] = Counter(finding.severity for finding in report.findings)
     found = ", ".join(plural(tally[severity], severity) for severity in SEVERITIES if tally[severity])
     parts = [printable(report.exception) or "the program raised an exception"] if report.crashed else []
@@ -173,7 +186,8 @@ def verdict(report: ReportData) -> str:
         amounts = [plural(report.tensor_count, "tensor")]
         if report.backwards != report.updates:
             amounts.append(plural(report.backwards, "backward pass", "es"))
-        found = found or "no findings" + (" so far" if not report.complete else "")
+        if not found:
+            found = "no findings" if report.complete else "no findings so far"
         line = f"{found} in {', '.join(amounts)} and {plural(report.updates, 'update')}"
     else:
         line = "no backward pass was seen, so nothing was checked"
@@ -185,32 +199,37 @@ def verdict(report: ReportData) -> str:
         line += f", but the run was too short to judge {printable(' or '.join(report.too_short))}"
     if count := len(report.incidents) + report.incidents_omitted:
         line += f"; {plural(count, 'incident')}"
-    parts += [line, ", ".join(coverage(report.parameters if report.backwards or report.updates else ()))]
-    return "; ".join(filter(None, [*parts, (f"{plural(report.ignored, 'finding')} ignored" if report.ignored else "")]))
+    parts.append(line)
+    if report.backwards or report.updates:
+        parts.append(", ".join(coverage(report.parameters)))
+    if report.ignored:
+        parts.append(f"{plural(report.ignored, 'finding')} ignored")
+    return "; ".join(filter(None, parts))
 
 
 def experiments(report: ReportData) -> list[tuple[str, str]]:
-    """Say what came of the experiments, as labels and sentences. A line is named where one experiment had several
-    outcomes."""
+    """Say what came of the extra tests of `gradwatch check`, as labels ("passed", "failed", "skipped") and sentences.
+
+    All that passed share one sentence. A source line is named where one experiment had several outcomes, except for
+    `wrong-backward`, whose outcomes name their custom Function.
+    """
     details: dict[str, dict[str, None]] = {}
     for experiment in report.experiments:
         details.setdefault(experiment.rule, {})[experiment.detail] = None
 
     def phrase(experiment: Experiment) -> str:
-        is_one_of_many = (
-            len(details[experiment.rule]) > 1 and experiment.rule != _WRONG_BACKWARD and experiment.location.file
-        )
-        return experiment.detail + (
-            f" ({place(experiment.location, report.root, brief=True)})" if is_one_of_many else ""
-        )
+        has_several_outcomes = len(details[experiment.rule]) > 1
+        if has_several_outcomes and experiment.rule != _WRONG_BACKWARD and experiment.location.file:
+            return f"{experiment.detail} ({place(experiment.location, report.root, brief=True)})"
+        return experiment.detail
 
     passed = [experiment for experiment in report.experiments if experiment.outcome == "passed"]
     backwards = [experiment for experiment in passed if experiment.rule == _WRONG_BACKWARD]
-    shown = list(
-        dict.fromkeys(phrase(experiment) for experiment in passed if len(backwards) < 2 or experiment not in backwards)
-    )
     if len(backwards) > 1:
+        shown = list(dict.fromkeys(phrase(experiment) for experiment in passed if experiment not in backwards))
         shown.append(f"{len(backwards):,} custom backwards agree")
+    else:
+        shown = list(dict.fromkeys(map(phrase, passed)))
     others: dict[tuple[str, str], dict[str, None]] = {}
     for experiment in sorted(report.experiments, key=lambda experiment: experiment.outcome):
         if experiment.outcome != "passed":
@@ -220,12 +239,16 @@ def experiments(report: ReportData) -> list[tuple[str, str]]:
 
 
 def caveats(report: ReportData) -> list[tuple[str, str]]:
-    """Give what limits the verdict, as labels and sentences."""
-    when = report.written_at.replace("T", " ")
-    running = f"the job was still running when it last wrote this report, at {when}"
-    taken = running if when else "the run had not ended when this report was taken"
-    unfinished = [] if report.complete else [("incomplete", taken)]
-    # A run that was not seen to its end says nothing about whether an entry is still needed.
+    """Return what limits the verdict, as labels and sentences."""
+    lines = []
+    if not report.complete:
+        if when := report.written_at.replace("T", " "):
+            lines.append(("incomplete", f"the job was still running when it last wrote this report, at {when}"))
+        else:
+            lines.append(("incomplete", "the run had not ended when this report was taken"))
+    lines += [("unchecked", sentence) for sentence in report.unchecked]
+    # A run that was not seen to its end says nothing about whether an ignore entry is still needed.
     is_whole = report.complete and report.backwards and not report.failed
-    unmatched = [("ignores", matched_nothing(report.unmatched))] if report.unmatched and is_whole else []
-    return unfinished + [("unchecked", sentence) for sentence in report.unchecked] + unmatched
+    if report.unmatched and is_whole:
+        lines.append(("ignores", matched_nothing(report.unmatched)))
+    return lines
