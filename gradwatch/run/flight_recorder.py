@@ -1,9 +1,9 @@
 """This module follows up an *incident*: a sudden spike, NaN or infinity in the loss or in the gradient's norm.
 
 `ledger/incidents.py` detects a jump in one `Gauge` (the recent values of a loss or a norm), follows it as an `Episode`,
-and calls back here. An episode whose values stay at the new level is no incident. This module then gathers the
-evidence, which is the suspect samples and the layer whose gradient grew most. Under `--capture` it has the step saved
-for replay. It also turns episodes into the report's incidents.
+and calls back here. This module then gathers the evidence, which is the suspect samples and the layer whose gradient
+grew most. Under `--capture` it has the step saved for replay. An episode whose values stay at the new level is no
+incident, and the others become the report's incidents.
 """
 
 from __future__ import annotations
