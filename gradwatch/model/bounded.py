@@ -7,7 +7,10 @@ _V = TypeVar("_V")
 
 
 class BoundedDict(dict[_K, _V]):
-    """Assigning to a new key makes it forget its oldest one, once it is full. Looking up runs no Python code."""
+    """Once this dictionary is full, assigning to a new key removes the key that was inserted first.
+
+    Only `d[key] = value` enforces the limit; `update` and `setdefault` do not. Looking up runs no Python code.
+    """
 
     def __init__(self, most: int) -> None:
         super().__init__()

@@ -45,7 +45,8 @@ def own_failure(kind: type[Exception] = Exception) -> tuple[type[Exception], ...
 
 
 def _is_signal_handler(frame: FrameType, caller: FrameType) -> bool:
-    """Tell whether `frame` is a signal handler that has interrupted `caller`."""
+    """Tell whether `frame` is one of the program's signal handlers, and not gradwatch's, that has interrupted
+    `caller`."""
     if frame.f_globals.get("__name__", "").partition(".")[0] == "gradwatch":
         return False
     for handler in map(signal.getsignal, signal.valid_signals()):

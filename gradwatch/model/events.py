@@ -1,8 +1,11 @@
-"""These are the events that the observer sends to the ledger and the rules, as plain data.
+"""These events report what a training loop does with its gradients: backward passes, reads, clears and updates.
 
-Most are about many *leaves* at once. A leaf stands for a tensor to which backward gives a `.grad`, a *pass* is one
-outermost `backward()`, and a *site* is a line of the user's program. The events about graphs, traces, schedules and
-loads have modules of their own.
+The observer's `observe/tracking/` sends one each time that the thing happens, in program order. The ledger receives
+them all, and keeps from them a history of every tensor's `.grad`. The rules mostly read that history, and subscribe to
+few of these events themselves. Events that only some checks need are in the neighbouring modules.
+
+A *leaf* stands for a tensor to which backward gives a `.grad`, a *pass* is one outermost `backward()`, and a *site* is
+a line of the user's program. A *sampled step* is one of the few at which the observer reads the values of weights.
 """
 
 from __future__ import annotations
@@ -26,8 +29,7 @@ Sample = list[float]
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
-# Events that are sent every time that they happen. The ledger records them. A `Struct` is built without a call
-# of Python code, unlike a named tuple.
+# The events are `Struct`s because, unlike a named tuple, a `Struct` is built without a call of Python code.
 
 
 class LeavesFound(Struct, frozen=True):
@@ -37,68 +39,77 @@ class LeavesFound(Struct, frozen=True):
 
 
 class LeavesDied(Struct, frozen=True):
-    """These leaves' tensors have been freed."""
+    """These leaves' tensors have been freed, so the ledger and the rules can drop what they keep for each."""
 
     leaves: Leaves
 
 
 class OptimizerChanged(Struct, frozen=True):
-    """These are the optimizer's leaves from now on."""
+    """An optimizer was seen for the first time, or its groups have changed. `leaves` are all that it holds now."""
 
     optimizer: Optimizer
     leaves: Leaves
     repeated: Leaves = ()
     """These are the leaves that it lists more than once."""
     has_empty_group: bool = False
+    """This tells whether a parameter group holds no tensor, as when it was given an exhausted generator."""
 
 
 class OptimizerLoaded(Struct, frozen=True):
-    """The optimizer is being built, or its state is being loaded."""
+    """The optimizer is being built, or its state is being loaded.
+
+    The ledger counts these, so that `lost-update` can tell a deliberate restart from weights that are reset by mistake.
+    """
 
     optimizer: Optimizer
 
 
 class OptimizerDied(Struct, frozen=True):
+    """The optimizer has been freed."""
+
     optimizer: Optimizer
 
 
 class BackwardBegan(Struct, frozen=True):
-    """A backward pass is about to run."""
+    """A backward pass is about to run. `GradAdded` follows with the leaves that it has reached."""
 
     number: PassNumber
     site: Site
     loss: float | None = None
-    """This is `None` where the loss is no scalar. A scaler's factor is taken out."""
+    """This is the loss without any `GradScaler`'s factor, or `None` where it is not a scalar or could not be read."""
     is_scaled: bool = False
+    """This tells whether a `GradScaler` has multiplied the loss."""
     is_evaluating: bool = False
     """This tells whether every module that it reaches is in eval mode."""
     feeds: frozenset[tuple[Optimizer | None, Optimizer | None]] = frozenset()
-    """This holds the pairs (a, b) where the forward pass fed something made from a's leaves into b's. `None` is no
-    optimizer."""
+    """This holds the pairs (a, b) where the forward pass fed a result of a's parameters into a layer of b's, as a
+    generator feeds its discriminator. `None` stands for the leaves in no optimizer. `leaked-grad` learns from it that a
+    gradient only passes through b on its way to a."""
     batch_from: Site | None = None
-    """Where a loader has given a batch since the last pass, this is the line that iterates over that loader."""
+    """This is the line that iterates over a `DataLoader`, or `None` if none has yielded a batch since the last pass."""
 
 
 class GradAdded(Struct, frozen=True):
-    """A backward pass added to these leaves' `.grad`."""
+    """The backward pass `number` has added to these leaves' `.grad`. One pass may be reported in several parts."""
 
     leaves: Leaves
     number: PassNumber
     evaluating: Leaves = ()
     """These are the leaves whose module is in eval mode."""
     unsynced: Mapping[Leaf, str] = _NOTHING
-    """Replicated leaves whose gradient was not reduced, each with the reason."""
+    """These are the leaves whose gradient `DistributedDataParallel` did not average, each with the reason."""
 
 
 class GradRead(Struct, frozen=True):
-    """The program used `.grad`."""
+    """The program's own code has used `.grad`, perhaps for logging or for an update by hand."""
 
     leaves: Leaves
     site: Site
 
 
 class GradInspected(Struct, frozen=True):
-    """PyTorch used `.grad` on the program's behalf, as in clipping or unscaling."""
+    """PyTorch has fetched `.grad` on the program's behalf without applying it, as in a step that a `GradScaler` skips.
+    To clear such a gradient does not count as discarding it."""
 
     leaves: Leaves
 
@@ -109,10 +120,13 @@ class GradEscaped(Struct, frozen=True):
 
     It is also sent where the gradient cannot be followed: for a pass that raised or ran in compiled code, and for
     leaves that several threads train.
+
+    The ledger then assumes that the gradient was used, so that no rule reports it as lost.
     """
 
     leaves: Leaves = ()
     number: PassNumber = 0
+    """This is the pass, or 0 where the event is only about `leaves`."""
 
 
 class GradCleared(Struct, frozen=True):
@@ -122,6 +136,7 @@ class GradCleared(Struct, frozen=True):
     site: Site
     to_none: bool = True
     by_zero_grad: bool = False
+    """This tells whether a `zero_grad()` did it, and not an assignment or a `zero_()` of the program's own."""
 
 
 class GradWritten(Struct, frozen=True):
@@ -129,65 +144,77 @@ class GradWritten(Struct, frozen=True):
 
     leaves: Leaves
     site: Site
+    """This is `NOWHERE` where only the result of the write was seen."""
     replaces: bool = False
+    """This is true if the old values are gone, as after `p.grad = x`, and false if they may count, as after `mul_`."""
 
 
 class GradFound(Struct, frozen=True):
-    """`.grad` holds something from before the watch."""
+    """These leaves already had a `.grad` when they were first seen, so no observed pass accounts for it."""
 
     leaves: Leaves
 
 
 class GradUnscaled(Struct, frozen=True):
-    """A `GradScaler` has taken its factor out of these gradients."""
+    """A `GradScaler` divides these gradients by its scale factor."""
 
     leaves: Leaves
 
 
 class GradClipped(Struct, frozen=True):
-    """The gradients were clipped. Unless the result is thrown away, this counts as `GradInspected` too."""
+    """The program clips these gradients. The ledger passes that on to `misplaced-clip` and `scaled-grad`.
+
+    Unless the result is thrown away, this counts as `GradInspected` too.
+    """
 
     leaves: Leaves
     site: Site
     limit: float | None
+    """This is the maximum norm or value, or `None` where it is not known."""
     is_by_norm: bool = False
     is_thrown_away: bool = False
-    """This is an out-of-place clamp whose result nothing keeps."""
+    """This marks an out-of-place clamp whose result nothing keeps, so that `.grad` is unchanged."""
     norm: float | None = None
     """This is the norm that the clip measured. It is set only together with `scale`."""
     scale: float | None = None
     """This is the `GradScaler`'s factor, where it may still be in the gradients."""
     tensor_count: int = 1
-    """It was given this many tensors, tracked or not."""
+    """The clip was given this many tensors, tracked or not. It is 0 for an exhausted generator."""
     size: float | None = None
-    """This holds what it compares with its limit: the norm, or on request the largest element."""
+    """This is what the clip compares with its limit: the norm, or for a clip by value the largest element. That element
+    is read only while a rule asks for values, and is otherwise `None`."""
 
 
 class WeightsMoved(Struct, frozen=True):
-    """The leaves were written to outside any optimizer's step, or with `by_compiled_step` presumably by a step that
-    `torch.compile` ran without its hooks."""
+    """The leaves' values were changed outside any observed `optimizer.step()`.
+
+    The ledger decides whether that was an update by hand, such as `w -= lr * w.grad`, or only a perturbation.
+    """
 
     leaves: Leaves
     is_reset: bool = False
-    """This tells whether a sampled step found them back at their first values."""
+    """This tells whether a sampled step found them back at their initial values."""
     by_compiled_step: bool = False
+    """This tells whether the writer was presumably a step that `torch.compile` ran without its hooks."""
 
 
 class Step(Struct, frozen=True):
-    """An optimizer applies the `.grad` of `leaves`, and passes over `skipped`, which have none."""
+    """An `optimizer.step()` applies the `.grad` of `leaves`, and passes over `skipped`, whose `.grad` is `None`."""
 
     optimizer: Optimizer
     site: Site
     leaves: Leaves
     skipped: Leaves = ()
     frozen: Leaves = ()
+    """These of the optimizer's leaves have `requires_grad` off. They may still have a `.grad`, and be among
+    `leaves`."""
     is_repeat: bool = False
-    """This is a further round of a step that runs its closure several times."""
+    """This marks a further round of a step that runs its closure several times, as LBFGS does."""
     lr: float | None = None
     """This is the highest of its groups' learning rates; `None` where it has none, or one lives on an accelerator."""
     lowest_lr: float | None = None
     norm: float | None = None
-    """This is the joint norm of all the gradients."""
+    """This is the joint norm of all the gradients, or `None` where it was not measured."""
     unclipped: float | None = None
     """This is that norm before any clip."""
     is_clipped: bool | None = None
@@ -197,7 +224,10 @@ class Step(Struct, frozen=True):
 
 
 class NormMeasured(Struct, frozen=True):
-    """The program reads the gradient of this pass for an update by hand. This is its norm before any clip."""
+    """The program reads the gradient of the pass `number` for an update by hand, and this is its norm before any clip.
+
+    It takes the place of `Step`'s figures in the curve of gradient norms and in the search for spikes.
+    """
 
     number: PassNumber
     norm: float
@@ -205,14 +235,18 @@ class NormMeasured(Struct, frozen=True):
 
 
 class Moment(Struct, eq=False):
-    """A moment is sent like an event, and the ledger fills it in when its turn comes. So the observer can mark a point
-    in time before the ledger has worked out which step that is."""
+    """This marks a point in the run, so that the observer can later say at which step something happened.
+
+    Only the ledger numbers the steps, and events may wait in a queue before they reach it. So the observer sends an
+    empty `Moment` like an event and keeps it, and the ledger fills in the fields when it receives it.
+    """
 
     step: int = 0
     """This is the step that the latest pass or update belongs to."""
     next_step: int = 0
     """This is the step that a pass which began here would belong to."""
     updates: int = 0
+    """This counts the updates of all models up to this point."""
 
 
 class NonfiniteUpdate(Struct, frozen=True):
@@ -228,12 +262,16 @@ class NonfiniteUpdate(Struct, frozen=True):
 
 
 class UpdatePrevented(Struct, frozen=True):
-    """A strict watch has raised, so the update of the last `NonfiniteUpdate` was never made."""
+    """A watch with `strict=True` has raised before the update of the last `NonfiniteUpdate` was made, so the ledger
+    takes back its marks on those leaves."""
 
 
 class Resumed(Struct, frozen=True):
-    """Observation starts again after a pause or an interruption. Nothing is to be blamed on what came before."""
+    """Observation starts again after `gradwatch.paused()` or an interruption such as Ctrl-C.
+
+    The ledger forgets what each `.grad` held, so that nothing is blamed on what it did not see.
+    """
 
     leaves: Leaves
-    """These are all the living leaves. An interruption can fall halfway through recording an event, and this is what is
-    true now."""
+    """These are all the living leaves. The ledger rebuilds its tables from them, since an interruption may have left an
+    event half recorded."""

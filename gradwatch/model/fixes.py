@@ -1,5 +1,8 @@
-"""This module lists the kinds of repair that a rule can ask for. `gradwatch.fixes` has one function for each, which
-makes the edit in the source.
+"""This module lists the kinds of repair that a rule can attach to a finding, for `gradwatch fix` and `show --diff`.
+
+Each class only names the source lines involved. `gradwatch.fixes` has one function for each, which works out the edit.
+"This" in a docstring is the statement at `Fix.at`. A *clear* is `zero_grad()` or the like, an *update* is an
+`optimizer.step()` or a hand-written change of the weights, and a *clip* is a call such as `clip_grad_norm_`.
 
 A site that is `None`, or has no line, is not known. If the edit needs that site, there is no patch.
 """
@@ -23,7 +26,9 @@ class AddClear(Fix):
 
     update: Site
     previous_update: Site
+    """This is the update that had already applied the gradient which `update` applies again."""
     partial_clear: Site | None = None
+    """This is the clear that misses some gradients, if there is one."""
     other_updates: tuple[Site, ...] = ()
     """This holds the steps of further optimizers that applied a stale gradient from this backward pass."""
 
@@ -37,7 +42,8 @@ class ClearByHand(Fix):
 
 @dataclass(frozen=True)
 class ClearBetweenReads(Fix):
-    """Clear the gradients that the program reads before this backward pass."""
+    """Clear the gradients before this backward pass, so that `read` does not see them added to those of
+    `first_read`."""
 
     first_read: Site | None
     read: Site
@@ -63,7 +69,7 @@ class ClearToNone(Fix):
 
 @dataclass(frozen=True)
 class MoveClear(Fix):
-    """Take this clear out from between the backward pass and the update."""
+    """Move this clear, which stands between the backward pass and the update and so discards the gradient."""
 
     backward: Site
     update: Site | None
@@ -79,7 +85,7 @@ class ListOnce(Fix):
 
 @dataclass(frozen=True)
 class RemoveSecondStep(Fix):
-    """Keep only one of this step and the first."""
+    """Keep only one of this `optimizer.step()` and `first`, which apply the same gradient."""
 
     first: Site
 
@@ -93,18 +99,19 @@ class AddStep(Fix):
 
 @dataclass(frozen=True)
 class UpdateInPlace(Fix):
-    """Make this assignment, and the others, change the leaf instead of replacing it."""
+    """Make this assignment, and those at `others`, change the leaf in place instead of replacing it."""
 
     others: tuple[Site, ...] = ()
     is_in_optimizer: bool = False
+    """This tells whether an optimizer holds the old tensor, which rules out a repair that makes a new leaf."""
 
 
 class MakeLeafLast(Fix):
-    """Make the result of this operation the leaf."""
+    """Set `requires_grad` on the result of this operation and not on its input, so that the result is the leaf."""
 
 
 class RenameFlag(Fix):
-    """Spell the attribute that this statement sets `requires_grad`."""
+    """Correct the name of the attribute that this statement sets, such as `require_grad`, to `requires_grad`."""
 
 
 class CallRequiresGrad(Fix):
@@ -113,7 +120,7 @@ class CallRequiresGrad(Fix):
 
 @dataclass(frozen=True)
 class RebuildOptimizer(Fix):
-    """Make this optimizer after the model's new tensors, and from them."""
+    """Construct this optimizer after the line `made_at` has made the model's new tensors, and from those tensors."""
 
     made_at: Site | None
     is_replacement: bool
@@ -173,11 +180,11 @@ class MoveClip(Fix):
 
 
 class ClipInPlace(Fix):
-    """Give this `clamp` its underscore."""
+    """Turn this `clamp` of a gradient into `clamp_`."""
 
 
 class KeepParameters(Fix):
-    """Make a list of the spent iterator that this clip is given."""
+    """Turn the exhausted iterator of parameters that this clip is given into a list."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +196,7 @@ class DetachState(Fix):
 
 @dataclass(frozen=True)
 class ShareGraph(Fix):
-    """Make this backward pass leave the graph that the second one needs, or join the two."""
+    """Make this backward pass retain the graph that the pass at `second` needs, or join the two passes."""
 
     second: Site
 
@@ -200,7 +207,7 @@ class AddNoGrad(Fix):
 
 @dataclass(frozen=True)
 class ComputeAfterStep(Fix):
-    """Compute this loss after the step that changes what its backward pass needs."""
+    """Move the computation of this loss below `step`, which changes weights that the pass at `backward` needs."""
 
     step: Site
     backward: Site
@@ -208,13 +215,14 @@ class ComputeAfterStep(Fix):
 
 @dataclass(frozen=True)
 class MakeOutOfPlace(Fix):
-    """Make a new tensor in this statement. Where it is not known, the one that saved the tensor is tried."""
+    """Make this in-place operation return a new tensor. If its line is not known, try the line that saved the
+    tensor."""
 
     saved: Site
 
 
 class DetachKept(Fix):
-    """Detach the tensor that this statement keeps."""
+    """Detach the tensor that this statement stores, so that it does not keep its graph alive."""
 
 
 @dataclass(frozen=True)
@@ -226,7 +234,7 @@ class ClipOnce(Fix):
 
 @dataclass(frozen=True)
 class RenameOption(Fix):
-    """Give the key `name`, in this statement's parameter groups, the name of the real option."""
+    """Rename the key `name`, in this statement's parameter groups, to the optimizer's real option `option`."""
 
     name: str
     option: str
@@ -260,7 +268,7 @@ class StepOnZeroRemainder(Fix):
 
 @dataclass(frozen=True)
 class MatchShapes(Fix):
-    """Give `method`, such as `.squeeze(1)`, to one argument of the loss that this statement calls."""
+    """Append `method`, such as `.squeeze(1)`, to the argument with this index in this statement's call of a loss."""
 
     argument: int
     method: str

@@ -1,7 +1,8 @@
 """This module holds the autograd graph of one backward pass as plain data, for the rules that judge a loss and its
 labels, and for the experiments of `gradwatch check`.
 
-`observe/plain_graph.py` makes it. *Below* an operation are those that it was computed from.
+`observe/plain_graph.py` copies it from PyTorch's nodes. The loss is at the top, so *below* an operation are those that
+it was computed from. A *leaf* stands for a tensor that gets a `.grad`, and a *site* is a line of the user's program.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ RESHAPES = frozenset({"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueez
 TRANSPOSES = frozenset({"T", "Transpose", "Permute"})
 COPIES = frozenset({"Clone", "ToCopy", "Alias"})
 LAYOUT = RESHAPES | TRANSPOSES | COPIES
-"""These change no value, apart from the rounding of a cast."""
+"""These operations change no value, apart from the rounding of a cast."""
 RECURRENT_MODULES = frozenset({"RNN", "GRU", "LSTM"})
+_REDUCE_BY_MEAN = 1
+"""Autograd saves `reduction="mean"` as this number."""
 
 
 class Labels(NamedTuple):
@@ -32,7 +35,7 @@ class Labels(NamedTuple):
 
     shape: Size
     values: tuple[int, ...]
-    """The values are flattened. Of a large tensor, only the first."""
+    """The values are flattened. Of a large tensor, only the first ones are kept."""
     ignored: int | None = None
     """This is the value that marks a label as not to be trained on."""
     span: tuple[int, int] | None = None
@@ -41,7 +44,8 @@ class Labels(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Op:
-    """This is one node. A leaf's is named `Leaf`, and one too far from the loss to be read has no name."""
+    """This is one node of the graph. A leaf's node is named `Leaf`, and one too far from the loss to be read has an
+    empty name."""
 
     name: str
     """The name is the same on every device: `LogSoftmax` for `LogSoftmaxBackward0`, and `Linear` for
@@ -51,6 +55,7 @@ class Op:
     order: int = 0
     """This is higher for an operation that ran later. It is -1 for a leaf."""
     site: Site = NOWHERE
+    """This is the line that ran it, or `NOWHERE` where the forward pass was not traced."""
     module: str = ""
     """This is the `torch.nn` class of the innermost module that ran it, if that is a recurrent or an attention
     layer."""
@@ -58,9 +63,9 @@ class Op:
     inputs: tuple[Op | None, ...] = ()
     """An operand that needs no gradient is `None`. A layer has its input first, and then its weight."""
     input_shapes: tuple[Size, ...] = ()
-    """These are in step with `inputs`, and empty where that has `None`."""
+    """This has the shape of each of `inputs`, and an empty tuple where that is `None`."""
     attributes: dict[str, Any] = field(default_factory=dict)
-    """What it saved besides tensors, such as `dim` or `reduction`, and these, where they could be read:
+    """This has what it saved besides tensors, such as `dim` or `reduction`, and these keys where they apply:
 
     `constant`: the shape of the operand without a gradient, with 1 for an axis that is only repeated.
     `number`: that operand's value, if it is one factor or divisor. `is_scale` marks a `GradScaler`'s instead.
@@ -91,7 +96,7 @@ class Op:
     @property
     def takes_mean(self) -> bool:
         """Is it a mean, or a loss function with `reduction="mean"`?"""
-        return self.name == "Mean" or self.attributes.get("reduction") == 1
+        return self.name == "Mean" or self.attributes.get("reduction") == _REDUCE_BY_MEAN
 
     @property
     def is_recurrent(self) -> bool:
@@ -99,8 +104,10 @@ class Op:
 
 
 class PassGraph:
-    """This is the graph of one pass. Of one with many thousands of nodes, it has those nearest the loss, and the
-    embeddings. See `GraphRead.is_whole` for one that is cut shorter still."""
+    """This is the graph of the `backward()` at `site`. `roots` are the nodes that it starts from, usually one loss.
+
+    A graph with many thousands of nodes is cut down to those nearest the loss, and the embeddings.
+    """
 
     def __init__(self, site: Site, roots: list[Op], ops: list[Op], leaves: Leaves) -> None:
         self.site = site
@@ -109,13 +116,14 @@ class PassGraph:
         """The operations nearest the loss come first."""
         self.leaves = leaves
         self.number = 0
-        """This is the pass's number."""
+        """Backward passes are numbered from 1 over the whole run."""
         self.keeps_graph = False
+        """This tells whether the pass retains its graph, as with `retain_graph=True`."""
         self.has_given_gradient = False
         """This tells whether `backward()` was given the gradient to start from."""
         self.model_tokens: list[Labels] = []
-        """This holds the tokens that the model was called with. A frozen embedding leaves no other trace. They are
-        copied only in a run's first passes."""
+        """These are the token ids that the model was called with, which the graph lacks if the embedding is frozen.
+        They are copied only in a run's first passes."""
         self._named: dict[str, list[Op]] = {}
         self._users: dict[Op, list[Op]] = {}
         for op in ops:
@@ -136,25 +144,32 @@ class PassGraph:
 
 
 class GraphRead(NamedTuple):
-    """This is the event by which the rules get the graph of a pass."""
+    """A probe sends this event for each new graph and now and then afterwards, or for every pass while a rule asks."""
 
     graph: PassGraph
     is_whole: bool = True
-    """If not, only a request has had it read, and it ends a few operations below the terms of the loss."""
+    """This is false for a pass that was read only because a rule asked. That graph ends a few operations below the
+    terms of the loss."""
 
 
 class LabelRefused(NamedTuple):
-    """A classification loss has ended the program, since it has no class for this label."""
+    """A classification loss has raised and ended the program, since `label` is not one of its `classes` classes.
+
+    `wrong-labels` reports it.
+    """
 
     site: Site
     label: int
     classes: int
     layer: Site | None
-    """This is the line that made the last layer."""
+    """This is the line that constructed the last layer, or `None` if that is not known."""
 
 
 def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) -> Iterator[Op]:
-    """Give the operations and what they were computed from, without going further down from one that does not pass."""
+    """Yield `tops` and all that they were computed from, breadth first.
+
+    An operation for which `passes` is false is still yielded, but the search does not go on to its operands.
+    """
     ops = list(dict.fromkeys(tops))
     seen = set(ops)
     for op in ops:
@@ -167,7 +182,7 @@ def below(tops: Iterable[Op], passes: Callable[[Op], bool] = lambda op: True) ->
 
 
 def source_of(op: Op, through: frozenset[str] = LAYOUT) -> Op:
-    """Give the operation that made these values, before any change of layout."""
+    """Follow first operands down past the operations named in `through`, and return the one that made the values."""
     while op.name in through and op.operands:
         op = op.operands[0]
     return op

@@ -1,6 +1,7 @@
-"""These records describe the samples behind an incident, which is a spike of the loss or the gradient, or a NaN.
+"""These records describe the training samples behind an *incident*: a spike of the loss or the gradient, or a NaN.
 
-`observe/probes/suspects.py` reads the evidence, and `run/sample_ranking.py` turns it into `Suspects` for the report.
+They let the report say which rows of the batch probably caused it. `observe/probes/suspects.py` reads the evidence, and
+`run/sample_ranking.py` turns it into `Suspects`.
 """
 
 from __future__ import annotations
@@ -11,23 +12,26 @@ from typing import Any, Literal, NamedTuple
 from gradwatch.model.subjects import NOWHERE, Site
 
 RankedBy = Literal["", "gradient", "nonfinite", "values"]
-"""Rows are ranked by their share of the gradient, by holding NaN or infinity, or by how far out their values lie."""
+"""Rows are ranked by their share of the gradient, by holding NaN or infinity, or by how far their values lie outside
+those of earlier batches. The empty string means that they could not be ranked."""
 Matrix = Any
 """This is a NumPy array with one row for each sample."""
 
 
 class BatchEvidence(NamedTuple):
-    """This is a batch that a step with an incident was made on, or may have been."""
+    """This is a batch that the step with the incident was trained on, or may have been."""
 
     indices: list[int] | None
     """These are its samples' indices in the data set, or `None` where the data set has none."""
     size: int
     fields: Sequence[tuple[Matrix, Sequence[Matrix]]]
-    """This has each of its tensors, with the same tensor of the batches before it."""
+    """This pairs each tensor of the batch with the same tensor of the batches before it."""
     is_finite: bool | None
     """This tells whether it was finite as the loader gave it, and is `None` where that is no longer known."""
     dataset: str
+    """This is the name of the data set's class."""
     loaded_at: Site
+    """This is the line that iterates over the loader."""
     keeps_order: bool
     """This tells whether its rows are known to be in the order of `indices`."""
 
@@ -42,7 +46,8 @@ class SampleEvidence(NamedTuple):
 
 
 class Suspects(NamedTuple):
-    """These are the samples of some backward passes, with the likeliest cause of trouble first."""
+    """These are the samples of an incident's batches, with the likeliest cause first. The default stands for no
+    evidence."""
 
     samples: tuple[int, ...] = ()
     ranked_by: RankedBy = ""

@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 _MOST_GLOBS = 3
+_MOST_CHARACTERS_IN_A_PAIR = 40
 _NUMBER = re.compile(r"\b\d+\b")
 
 
@@ -17,20 +18,23 @@ def pattern(names: Sequence[str]) -> str:
     """Give the narrowest glob that covers the names, cut at a dot or bracket: `model.encoder.*`."""
     if len(set(names)) == 1:
         return names[0]
-    first, last = min(names), max(names)
-    prefix = first[: next((at for at, (a, b) in enumerate(zip(first, last)) if a != b), len(first))]
+    prefix = os.path.commonprefix(list(names))  # noqa: RUF071
     stem = prefix[: max(prefix.rfind("."), prefix.rfind("[")) + 1]
     if not stem.endswith("["):
         return stem + "*"
+    # The names differ in an index, and may agree again after it: `layers[*].weight`.
     rest = pattern([name[len(stem) :].partition("]")[2] for name in names])
     return f"{stem}*]{rest}"
 
 
 def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:
-    """Name a few tensors in full, and many by globs that cover none of the other `known` tensors."""
-    quoted = [f"`{name}`" for name in names[:2]]
-    if len(names) <= 1 or (len(names) == 2 and sum(map(len, names)) <= 40):
-        return " and ".join(quoted)
+    """Return a label with one name or two short ones in full, and otherwise with up to three globs and the count.
+
+    `known` are the names of all the run's tensors. No glob covers one of those that is not among `names`.
+    """
+    is_short_pair = len(names) == 2 and sum(map(len, names)) <= _MOST_CHARACTERS_IN_A_PAIR
+    if len(names) <= 1 or is_short_pair:
+        return " and ".join(f"`{name}`" for name in names)
     globs: list[str] = []
     for glob in _globs(names, set(known).difference(names)):
         if glob not in globs:
@@ -38,11 +42,16 @@ def summarise(names: Sequence[str], known: Collection[str] = ()) -> str:
         if len(globs) > _MOST_GLOBS:
             break
     shown = ", ".join(f"`{glob}`" for glob in globs[:_MOST_GLOBS])
-    return f"{shown}{', …' * (len(globs) > _MOST_GLOBS)} ({len(names)} tensors)"
+    if len(globs) > _MOST_GLOBS:
+        shown += ", …"
+    return f"{shown} ({len(names)} tensors)"
 
 
 def _globs(names: Sequence[str], others: set[str]) -> Iterator[str]:
-    """Give one glob for all if that is safe, then one for each kind of layer, and at worst the names themselves."""
+    """Yield globs that cover the names and none of `others`.
+
+    If no single glob does, the names are split by their first part, else by kind of layer, and at worst one by one.
+    """
     if whole := _safe_glob(names, others):
         yield whole
         return
@@ -57,19 +66,28 @@ def _globs(names: Sequence[str], others: set[str]) -> Iterator[str]:
 
 
 def _safe_glob(names: Sequence[str], others: set[str]) -> str | None:
+    """Return one glob that covers all the names and none of `others`, or `None` if none of the usual forms does."""
     shared = pattern(names)
     if len(set(names)) == 1:
         return shared
     stem = shared.partition("*")[0]
-    ending = os.path.commonprefix([name[len(stem) :][::-1] for name in names])[::-1]  # noqa: RUF071
-    ending = ending[ending.index(".") :] if "." in ending else ""
-    numbered = {_NUMBER.sub("*", name) for name in names}
-    layers = {f"{_layer(name)}.*" for name in names}
-    for glob in (shared, f"{stem}*{ending}", *(label.pop() for label in (layers, numbered) if len(label) == 1)):
+    candidates = [shared, f"{stem}*{_common_ending([name[len(stem) :] for name in names])}"]
+    by_layer = {f"{_layer(name)}.*" for name in names}
+    without_numbers = {_NUMBER.sub("*", name) for name in names}
+    for globs in (by_layer, without_numbers):
+        if len(globs) == 1:
+            candidates += globs
+    for glob in candidates:
         covers = re.compile(".*".join(map(re.escape, glob.split("*")))).fullmatch
         if glob != "*" and all(map(covers, names)) and not any(map(covers, others)):
             return glob
     return None
+
+
+def _common_ending(names: Sequence[str]) -> str:
+    """Return the whole parts that all the names end in, such as `.norm.weight`, or an empty string."""
+    ending = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
+    return ending[ending.index(".") :] if "." in ending else ""
 
 
 def _first_part(name: str) -> str:
@@ -83,4 +101,6 @@ def _layer(name: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Give a count with its noun, such as "1 step" or "3 backward passes"."""
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    if number != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}"

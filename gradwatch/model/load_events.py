@@ -1,7 +1,11 @@
-"""This event tells the rules what a program has loaded from checkpoints, and what it then starts to train with.
+"""`LoadsChecked` tells the rules what a program has loaded from checkpoints, and what it then starts to train with.
 
-`observe/probes/loads.py` sends it, and the rule `partial-resume` compares the two. `wrong-schedule` hears it too.
-Tensors appear only as samples: a few evenly spaced elements of each, which are empty where a tensor could not be read.
+`observe/probes/loads.py` sends it just before the first backward pass after a load. The other classes are its parts.
+`partial-resume` compares the two sides, to report weights, optimizer state or a schedule that a resumed run has lost.
+`wrong-schedule` learns from it that the run was resumed.
+
+Tensors appear only as *samples*: a few evenly spaced elements of each, or an empty list where a tensor could not be
+read. A *leaf* stands for one parameter. `loaded_at` is the line of a `load_state_dict`, or `None` if there was none.
 """
 
 from __future__ import annotations
@@ -40,7 +44,7 @@ class PartialLoad(NamedTuple):
 
     site: Site
     skipped: Mapping[str, tuple[Leaf, Size]]
-    """These are the parameters that it left, by name."""
+    """These are the parameters that it did not load, by name."""
     parameter_count: int
     """The module has this many parameters in all."""
     first_keys: tuple[str, str] | None
@@ -72,8 +76,9 @@ class SchedulerState(NamedTuple):
     scheduler: Scheduler
     loaded_at: Site | None
     position: int
+    """This is the scheduler's `last_epoch`."""
     lr: float | None
-    """This is what it last gave the optimizer, or was loaded as having given it."""
+    """This is the learning rate that it last set, or that its loaded state says it last set."""
     is_made_after_load: bool
     """This tells whether it was made after its optimizer's state was loaded."""
 
@@ -85,8 +90,9 @@ class OptimizerState(NamedTuple):
     leaves: Leaves
     loaded_at: Site | None
     loaded_lr: float | None
+    """This is its learning rate just after the load, and `lr` is the one that it has now."""
     loaded_initial_lr: float | None
-    """This is `None` where the saved optimizer had no scheduler."""
+    """This is the `initial_lr` in the loaded groups, or `None` where the saved optimizer had no scheduler."""
     is_lr_rewritten: bool
     """This tells whether the program itself has set another `lr` since the load."""
     lr: float | None
@@ -102,6 +108,7 @@ class LoadsChecked(NamedTuple):
 
     checkpoints: Checkpoints
     loaded: Mapping[Leaf, LoadedWeight]
+    """These are the parameters that a `load_state_dict` has filled."""
     partial_loads: Sequence[PartialLoad]
     current: Mapping[Leaf, CurrentWeight]
     """This has every living parameter that the other fields name."""

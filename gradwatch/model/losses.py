@@ -1,16 +1,15 @@
-"""This module finds in a plain graph the terms of the loss that classify, and how their labels line up with the input
-tokens.
+"""This module finds the classification losses in an autograd graph, and how their labels line up with the input tokens.
 
 For a language model the label at each position is the input token some positions later, and that offset is the *shift*.
-The rule `wrong-labels` and the experiments of `gradwatch check` build on the `Alignment` that says so.
-`wrong-activation` uses the terms too, and several rules use the names of the loss functions.
+The rule `wrong-labels` and the experiments of `gradwatch check` build on the `Alignment` that says so, to find labels
+that are shifted twice or not at all. `wrong-activation` uses the `ClassTerm`s too. The graph is the plain data of
+`graph.py`, in which `LAYOUT` names the operations that only reshape, transpose or copy.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from gradwatch.model.graph import COPIES, LAYOUT, RESHAPES, Labels, Op, PassGraph, Size, source_of, squeezed
@@ -20,8 +19,9 @@ BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 REGRESSIONS = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _MOST_TERMS = 16
 _MOST_COMPARED = 1024
+_SHIFTS_TRIED = 4
 _FEWEST_CHANGES = 6
-"""Labels follow the tokens only if they match them at this many places where the token changes."""
+"""Labels follow the tokens only if they match them at this many positions where the token changes."""
 _AGREEMENT = 0.98
 """This share of shifted labels must equal their tokens. Without a shift, all must."""
 
@@ -35,7 +35,7 @@ class ClassTerm(NamedTuple):
     axis: int
     """This is the axis of the classes in the scores."""
     operand: int = 0
-    """This is the place of the scores among the operation's inputs."""
+    """This is the index of the scores among the operation's inputs."""
 
     @property
     def classes(self) -> int:
@@ -49,7 +49,7 @@ class ClassTerm(NamedTuple):
 
 
 def class_terms(graph: PassGraph) -> list[ClassTerm]:
-    """Find the operations that pick each label's log-probability, whether by `nll_loss` or by hand."""
+    """Return the first few operations that pick each label's log-probability, whether by `nll_loss` or by hand."""
     terms = [ClassTerm(op, op.operands[0], min(1, len(op.input_shapes[0]) - 1)) for op in graph.named(*NLL)]
     for op in graph.named("Gather", "Index"):
         if op.labels and op.inputs[0] and _is_normalised(graph, op.inputs[0]):
@@ -80,7 +80,10 @@ def is_averaged(graph: PassGraph, op: Op) -> bool:
 
 
 def output_layer(scores: Op) -> Op | None:
-    """Give the linear layer or convolution whose result this is, if nothing else was done to it."""
+    """Return the linear layer or convolution that made these scores, with or without a bias.
+
+    Return `None` if more than their layout was changed since, or if the layer's weight is not a leaf.
+    """
     op = source_of(scores)
     if op.name == "Add" and len(op.operands) == 2 and op.operands[1].leaf:  # a bias
         op = source_of(op.operands[0])
@@ -88,8 +91,12 @@ def output_layer(scores: Op) -> Op | None:
 
 
 def weight_of(layer: Op) -> Op | None:
+    """Return the leaf that is the layer's weight, or `None` if the weight is frozen or computed."""
     weight = layer.inputs[1]
-    return found if weight and (found := source_of(weight)).leaf else None
+    if weight is None:
+        return None
+    source = source_of(weight)
+    return source if source.leaf else None
 
 
 class Tokens(NamedTuple):
@@ -104,8 +111,8 @@ def token_inputs(graph: PassGraph) -> list[Tokens]:
     """Give the sequences of token ids that entered the model, through an embedding or as its argument."""
     embedded = [Tokens(op.labels, op) for op in graph.named("Embedding") if op.labels]
     shapes = {tokens.labels.shape for tokens in embedded}
-    found = [*embedded, *(Tokens(given, None) for given in graph.model_tokens if given.shape not in shapes)]
-    return [tokens for tokens in found if 1 <= len(tokens.labels.shape) <= 2]
+    unembedded = [Tokens(ids, None) for ids in graph.model_tokens if ids.shape not in shapes]
+    return [tokens for tokens in embedded + unembedded if 1 <= len(tokens.labels.shape) <= 2]
 
 
 class Alignment(NamedTuple):
@@ -119,14 +126,14 @@ class Alignment(NamedTuple):
     """This is the length of each sequence's labels."""
     is_time_first: bool
     has_one_reading: bool = True
-    """This is false for windows that slide by one token, which follow each other along both axes."""
+    """This is false where the labels fit both batch first and time first, as for windows that slide by one token."""
 
     @property
     def input_length(self) -> int:
         return math.prod(self.tokens.labels.shape) // self.sequences
 
     def label_at(self, sequence: int, position: int) -> int:
-        """Give an index into the flattened labels."""
+        """Return an index into the flattened labels, as `token_at` does into the flattened tokens."""
         return position * self.sequences + sequence if self.is_time_first else sequence * self.length + position
 
     def token_at(self, sequence: int, position: int) -> int:
@@ -143,38 +150,47 @@ class Compared(NamedTuple):
 
 
 def compared(match: Alignment, trained: Sequence[bool] | None) -> Iterator[Compared]:
-    """Give the first pairs of a label and the token that the alignment sets it against.
+    """Yield the first `_MOST_COMPARED` pairs of a label and the token that it should equal under this alignment.
 
-    `trained` tells which labels carry gradient, and the others are left out, as are negative labels.
+    Ignored and negative labels are left out. So are those without gradient, if `trained` has a flag for each label.
     """
-    labels, given = match.term.op.labels, match.tokens.labels.values
-    wanted, ignored = (labels.values, labels.ignored) if labels else ((), None)
-
-    def every() -> Iterator[Compared]:
-        for sequence in range(match.sequences):
-            previous = None
-            for position in range(min(match.length, match.input_length - match.shift)):
-                label, token = match.label_at(sequence, position), match.token_at(sequence, position + match.shift)
-                if label >= len(wanted) or token >= len(given):
-                    break
-                if ignored != wanted[label] >= 0 and (not trained or trained[label]):
-                    yield Compared(wanted[label], given[token], previous not in (None, given[token]))
-                    previous = given[token]
-
-    return islice(every(), _MOST_COMPARED)
+    labels = match.term.op.labels
+    if labels is None:
+        return
+    tokens = match.tokens.labels.values
+    count = 0
+    for sequence in range(match.sequences):
+        previous = None
+        for position in range(min(match.length, match.input_length - match.shift)):
+            label_index = match.label_at(sequence, position)
+            token_index = match.token_at(sequence, position + match.shift)
+            if label_index >= len(labels.values) or token_index >= len(tokens):
+                break  # only the start of a large tensor was copied
+            label, token = labels.values[label_index], tokens[token_index]
+            if label < 0 or label == labels.ignored or (trained and not trained[label_index]):
+                continue
+            yield Compared(label, token, is_change=previous is not None and previous != token)
+            previous = token
+            count += 1
+            if count == _MOST_COMPARED:
+                return
 
 
 def agrees(match: Alignment, trained: Sequence[bool] | None) -> bool:
     """Tell whether the labels are the input tokens at this shift. A run of one token agrees at every shift, so the
     tokens have to change often enough too."""
-    same = other = changes = 0
+    matches = mismatches = changes = 0
     for label, token, is_change in compared(match, trained):
         if label == token:
-            same, changes = same + 1, changes + is_change
-        elif (other := other + 1) > (1 - _AGREEMENT) * _MOST_COMPARED:
-            return False
+            matches += 1
+            changes += is_change
+        else:
+            mismatches += 1
+            if mismatches > (1 - _AGREEMENT) * _MOST_COMPARED:
+                return False
     # Labels that were never shifted are the input itself. Ones that nearly are belong to a corrector or a denoiser.
-    return changes >= _FEWEST_CHANGES and same >= (_AGREEMENT if match.shift else 1) * (same + other)
+    needed_share = _AGREEMENT if match.shift else 1
+    return changes >= _FEWEST_CHANGES and matches >= needed_share * (matches + mismatches)
 
 
 def alignments(
@@ -183,30 +199,51 @@ def alignments(
     trained: Sequence[bool] | None = None,
     test: Callable[[Alignment, Sequence[bool] | None], bool] = agrees,
 ) -> Iterator[Alignment]:
-    """For each input that the term's labels follow, give the alignment with the smallest shift that passes `test`.
+    """For each token input that the term's labels follow, yield the first alignment that passes `test`.
 
-    Four shifts are tried, from the position of the first prediction on.
+    Smaller shifts are tried first. `trained` is passed on to `test`; see `compared`.
     """
-    if (labels := term.op.labels) is None:
+    if term.op.labels is None:
         return
-    count = math.prod(labels.shape)
+    label_count = math.prod(term.op.labels.shape)
     for tokens in token_inputs(graph):
-        first, second = (1, *tokens.labels.shape)[-2:]
-        layouts = [
-            Alignment(term, tokens, 0, sequences, count // sequences, is_time_first)
-            for sequences, is_time_first in ((first, False), (second, True))
-            if sequences and count % sequences == 0 and 1 < count // sequences <= first * second // sequences
-        ]
-        starts = [(layout, (first_position(layout) or (0, None))[0]) for layout in layouts]
-        candidates = (layout._replace(shift=start + more) for more in range(4) for layout, start in starts)
-        if found := next((candidate for candidate in candidates if test(candidate, trained)), None):
-            others = (layout for layout in layouts if layout.is_time_first != found.is_time_first)
-            is_ambiguous = any(test(layout._replace(shift=found.shift), trained) for layout in others)
-            yield found._replace(has_one_reading=not is_ambiguous)
+        layouts = _layouts(term, tokens, label_count)
+        match = next((candidate for candidate in _shifted(layouts) if test(candidate, trained)), None)
+        if match:
+            others = (layout for layout in layouts if layout.is_time_first != match.is_time_first)
+            is_ambiguous = any(test(layout._replace(shift=match.shift), trained) for layout in others)
+            yield match._replace(has_one_reading=not is_ambiguous)
+
+
+def _layouts(term: ClassTerm, tokens: Tokens, label_count: int) -> list[Alignment]:
+    """Return unshifted alignments for the layouts, batch first and time first, that the number of labels allows."""
+    rows, columns = (1, *tokens.labels.shape)[-2:]
+    layouts = []
+    for sequences, input_length, is_time_first in ((rows, columns, False), (columns, rows, True)):
+        if sequences and label_count % sequences == 0:
+            length = label_count // sequences
+            if 1 < length <= input_length:
+                layouts.append(Alignment(term, tokens, 0, sequences, length, is_time_first))
+    return layouts
+
+
+def _shifted(layouts: Sequence[Alignment]) -> Iterator[Alignment]:
+    """Yield the layouts with growing shifts, starting from the position of each one's first prediction."""
+    starts = []
+    for layout in layouts:
+        start, _ = first_position(layout) or (0, None)
+        starts.append(start)
+    for extra in range(_SHIFTS_TRIED):
+        for layout, start in zip(layouts, starts):
+            yield layout._replace(shift=start + extra)
 
 
 def first_position(match: Alignment) -> tuple[int, Op] | None:
-    """Give the position of the input at which the first prediction is made, and the scores of all the positions."""
+    """Return the input position at which the first prediction is made, and the scores before any were sliced off.
+
+    That is 0 for `logits[:, :-1]`, and 1 for `logits[:, 1:]`. Return `None` if there are fewer labels than tokens and
+    no slice of the scores accounts for it.
+    """
     op = match.term.scores
     if match.length == match.input_length:
         return 0, op
@@ -223,7 +260,8 @@ def first_position(match: Alignment) -> tuple[int, Op] | None:
 
 
 def unflattened(term: ClassTerm) -> Size:
-    """Give the shape of the labels, or that of the scores' rows before they were flattened."""
+    """Return the labels' shape. For flat labels, return the shape that the scores had before flattening, less the class
+    axis."""
     op = term.scores
     while len(squeezed(term.rows)) == 1 and op.name in RESHAPES | COPIES | {"LogSoftmax"} and op.operands:
         shape = op.input_shapes[0]

@@ -1,4 +1,11 @@
-"""These events come from a probe, a search of the variables, or the analysis of a trace."""
+"""These events carry the results of checks that are too slow to make on every step.
+
+Most come from a *probe*, a part of the observer that reads a few values on the *sampled* steps or when a rule asks. The
+others come from a search of the program's variables, or from the analysis of a traced forward pass. Each class names
+the rule that receives it. None changes a count in the ledger, which is the history of each tensor's `.grad`.
+
+A *leaf* stands for a tensor to which backward gives a `.grad`, and a *site* is a line of the user's program.
+"""
 
 from __future__ import annotations
 
@@ -11,34 +18,43 @@ from gradwatch.model.subjects import Leaf, Leaves, Optimizer, Origin, Site, Tens
 
 
 class GradsChecked(NamedTuple):
-    """The gradients that the latest pass left were tested for being all zeros."""
+    """A probe has tested the gradients of `leaves` after a sampled backward pass, for `dead-grad`."""
 
     leaves: Leaves
     zero: frozenset[Leaf]
+    """These are the leaves whose gradient is all zeros."""
 
 
 class Change(NamedTuple):
-    """This holds what a step did to a leaf's sampled elements."""
+    """This describes what an optimizer's step did to a few sampled elements of one leaf."""
 
     unchanged: float
-    """This is the share of those with a gradient that kept their value."""
+    """Of the elements whose gradient is not zero, this share kept its value."""
     relative: float
+    """This is ‖Δw‖/‖w‖."""
 
 
 class StepChecked(NamedTuple):
-    """The weights were compared before and after a step."""
+    """A probe has compared samples of the weights before and after a sampled `optimizer.step()`.
+
+    `lost-update` looks in it for weights that do not change, and `ghost-update` for those that should not.
+    """
 
     optimizer: Optimizer
     digests: Mapping[Leaf, Digest]
+    """This has a hash of each compared leaf's values after the step."""
     moved: frozenset[Leaf] = frozenset()
     stuck: frozenset[Leaf] = frozenset()
     """These leaves had a gradient other than zero and kept their value."""
     changes: Mapping[Leaf, Change] = MappingProxyType({})
-    """The changes are measured only on request."""
+    """This has only the leaves for which a rule has requested values."""
 
 
 class GradsSampled(NamedTuple):
-    """These are some elements of the gradients that a rule has asked about."""
+    """These are a few elements of the gradients that a rule has requested, around the backward pass `number`.
+
+    The ledger stores them with that pass, where the rules use them to measure how far off a gradient is.
+    """
 
     number: PassNumber
     samples: Mapping[Leaf, tuple[Sample, Sample]]
@@ -46,14 +62,18 @@ class GradsSampled(NamedTuple):
 
 
 class WeightsSampled(NamedTuple):
-    """These are some elements of the weights that a rule has asked about, before a pass or after a step."""
+    """These are a few elements of the weights that a rule has requested, just after a step or else just before a
+    backward pass. `lost-update` compares the two, to see whether something undid the step."""
 
     samples: Mapping[Leaf, Sample]
     is_after_step: bool
 
 
 class FalseFlagFound(NamedTuple):
-    """These leaves, or their modules, have an attribute that looks like `requires_grad` and has no effect."""
+    """These leaves, or their modules, have an attribute that looks like `requires_grad` and has no effect.
+
+    The search for the tensors' names sends it to `false-freeze`. The attribute is described in `Leaf.false_flag`.
+    """
 
     leaves: Leaves
     last_ok_step: int | None
@@ -61,7 +81,10 @@ class FalseFlagFound(NamedTuple):
 
 
 class Rebound(NamedTuple):
-    """A leaf's name now refers to another tensor, and the program has tripped over that."""
+    """The variable `name` held a leaf until the line `site` assigned it another tensor, as `w = w - lr * w.grad` does.
+
+    It is sent only once that has done harm. `rebound-leaf` reports it, and the ledger marks the leaf's timeline.
+    """
 
     leaf: Leaf
     name: str
@@ -69,37 +92,53 @@ class Rebound(NamedTuple):
     before: TensorState
     after: TensorState
     harm: Literal["read", "backward", "step"]
+    """This says what went wrong at `harm_site`: a read of `.grad` gave `None`, a backward pass failed, or an
+    optimizer's step still held the old tensor."""
     harm_site: Site
     is_inferred: bool = False
+    """This tells whether `site` was guessed from the source."""
 
 
 class NonLeafUsed(NamedTuple):
-    """The result of an operation on one leaf was treated as the leaf."""
+    """The program treats the result of an operation as a leaf, as after `w = torch.randn(3, requires_grad=True) * 0.1`.
+
+    It is sent to `non-leaf-param` once that has done harm.
+    """
 
     leaf: Leaf | None
+    """This is the real leaf behind the result, or `None` where no single tracked one is known."""
     name: str
     origin: Origin
+    """This is the operation whose result the variable `name` holds."""
     harm: str
+    """This is a phrase for the report, which says what went wrong at `harm_site`."""
     harm_site: Site
 
 
 class CutTraced(NamedTuple):
-    """This tells what a traced forward pass did with leaves that get no gradient. `cut` is the operation that cut them
-    off."""
+    """This tells why some leaves get no gradient, as far as a traced forward pass or the autograd graph shows.
+
+    `missing-grad` reports it, and the ledger keeps it for `gradwatch.why`.
+    """
 
     leaves: Leaves
     cut: Origin | None
+    """This is the operation that cut them off from the loss, such as `detach`, or `None` if none was found."""
     is_used: bool | None
-    """This is `None` where the forward pass ran out of the trace's sight, as on other threads."""
+    """This tells whether the forward pass used them. It is `None` if the trace could not see that, as on other
+    threads."""
     dead_end: Site | None = None
-    """This is the line that uses them, where the result dies inside the forward that made it."""
+    """This is the line that uses them, if its result is freed unused before that `forward` returns."""
     is_only_a_choice: bool = False
     """This tells whether what was cut off reaches the loss only as indices or a mask, which pass no gradient in any
     case."""
 
 
 class Overwritten(NamedTuple):
-    """This line wrote the value that a leaf now has, or put its first value back."""
+    """The line `site` wrote the value that a leaf now has, or with `is_reset` put its initial value back.
+
+    It answers the request of `lost-update` for a trace of the writes to that leaf.
+    """
 
     leaf: Leaf
     site: Site
@@ -107,30 +146,37 @@ class Overwritten(NamedTuple):
 
 
 class UpdateDropped(NamedTuple):
-    """A leaf and its gradient were added into a new tensor, which died unused."""
+    """A trace shows that the line `site` added a leaf and its gradient into a new tensor, which was freed unused.
+
+    `rebound-leaf` reports it if there is a `variable`, and otherwise `missing-step` points at the line.
+    """
 
     leaf: Leaf
     site: Site
     variable: str | None
-    """This is the variable that held the leaf, where the result was assigned to that."""
+    """This is the variable that held the leaf, if the result was assigned to it, as in `for p in …: p = p - p.grad`."""
 
 
 class GraphHolder(NamedTuple):
     """This is a variable that keeps alive the autograd nodes of several finished backward passes."""
 
     name: str
+    """This is the whole expression, such as `self.losses`."""
     identifier: str
     """This is the last variable or attribute in `name`."""
     tensor_ids: frozenset[int]
+    """These are the `id()`s of the tensors with a graph that it holds."""
     origin: Origin
     """This is the operation that made its latest tensor."""
     passes: int
+    """The `nodes` that it keeps alive were made for this many passes."""
     nodes: int
     saved_bytes: int | None
+    """This is the size of the tensors that those nodes have saved, or `None` where it cannot be read."""
 
 
 class GraphsHeld(NamedTuple):
-    """A search of the program's variables, just before the pass at `backward`, has found these."""
+    """A search of the program's variables, just before the pass at `backward`, has found these for `retained-graph`."""
 
     holders: Sequence[GraphHolder]
     backward: Site

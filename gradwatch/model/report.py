@@ -1,8 +1,10 @@
-"""This module holds what a run found, as frozen plain data. Every view renders these classes, and the saved JSON
-mirrors their fields, so a field's name must not change.
+"""This module holds what a run found, as frozen plain data. The terminal, HTML and SARIF views render these classes,
+and the saved JSON mirrors their fields, so a field's name must not change. `ReportData` is the whole, and the others
+are its parts.
 
 A *step* counts one model's updates from 1. A *sampled* step is one of the few at which more was read than the loss and
-the gradient's norm. A *cohort* is a group of tensors that have had the same history.
+the gradient's norm. A *leaf* is a tensor that gets a `.grad`, and a *cohort* is a group of leaves that have had the
+same history. `ranks` are the processes of `torch.distributed` that something was seen on, and are empty outside it.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ Point = tuple[int, float | None, float | None]
 
 @dataclass(frozen=True)
 class Location:
-    """This is a line of the user's program. `line` is 0, and `file` empty, where the place is unknown."""
+    """This is a line of the user's program. `line` is 0, and `file` empty, where it is unknown."""
 
     file: str = ""
     line: int = 0
@@ -65,7 +67,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Finding:
-    """A finding tells of one cause. Steps count updates from 1, so the first backward pass belongs to step 1."""
+    """A finding reports one fault, however often it has happened. The first backward pass belongs to step 1."""
 
     rule: str
     severity: Severity
@@ -76,7 +78,9 @@ class Finding:
     help: str
     first_step: int
     count: int
+    """The fault was seen this many times, from `first_step` on."""
     events: tuple[RelatedLine, ...] = ()
+    """These are the lines that led to the fault."""
     values: tuple[Value, ...] = ()
     evidence: str | None = None
     """This is the measured damage; `None` where it was not measured."""
@@ -99,7 +103,7 @@ class Mark:
     """This is a point on a cohort's timeline."""
 
     order: int
-    """This is its place in the run, comparable across cohorts."""
+    """This is its position in the run, comparable across cohorts."""
     step: int
     kind: Literal["backward", "clear", "update", "read", "skip", "rebind"]
     """At a `skip`, a step found no gradient on the tensor or left it out. At a `rebind`, its variable was
@@ -118,7 +122,8 @@ class Mark:
 class Cohort:
     """This is a group of leaf tensors that have had the same backward passes, clears and updates.
 
-    `id` and the versions are those of its first leaf.
+    `count` is their number. `id` and the versions are the `id()` and the `_version` counters of the first and its
+    `.grad`.
     """
 
     name: str
@@ -162,7 +167,7 @@ class Parameter:
     """This tells how many tensors followed one another under this name, and fared alike. The figures are the latest
     one's."""
     steps: tuple[int, ...] = ()
-    """For each point of `history`, whose steps count all the run's updates, this has the step as findings count it."""
+    """`history` counts the updates of all models together. For each of its points, this has the step of this model."""
     nonfinite_steps: tuple[tuple[int, int], ...] = ()
     """This is the first and last of each run of steps that applied a NaN or infinite gradient: the first few and the
     latest."""
@@ -183,14 +188,20 @@ class Bucket(NamedTuple):
     """This many of them were NaN or infinite."""
 
     def joined(self, other: Bucket) -> Bucket:
-        low, mean, high = other[3:6] if self.mean is None else self[3:6]
-        ours, theirs = self.size - self.nonfinite, other.size - other.nonfinite
-        if self.mean is not None and other.mean is not None and min(ours, theirs) > 0:
-            known = [x for x in (*self[3:6], *other[3:6]) if x is not None]
-            low, high, share = min(known), max(known), theirs / (ours + theirs)
-            mean = min(max(self.mean * (1 - share) + other.mean * share, low), high)
-        steps = min(self.first_step, other.first_step), max(self.last_step, other.last_step)
-        return Bucket(*steps, self.size + other.size, low, mean, high, self.nonfinite + other.nonfinite)
+        """Return one bucket that holds the values of both."""
+        with_values = other if self.mean is None else self
+        low, mean, high = with_values.low, with_values.mean, with_values.high
+        own_finite = self.size - self.nonfinite
+        other_finite = other.size - other.nonfinite
+        if self.mean is not None and other.mean is not None and min(own_finite, other_finite) > 0:
+            figures = (self.low, self.mean, self.high, other.low, other.mean, other.high)
+            present = [figure for figure in figures if figure is not None]
+            low, high = min(present), max(present)
+            share = other_finite / (own_finite + other_finite)
+            mean = min(max(self.mean * (1 - share) + other.mean * share, low), high)  # rounding may leave the range
+        first_step = min(self.first_step, other.first_step)
+        last_step = max(self.last_step, other.last_step)
+        return Bucket(first_step, last_step, self.size + other.size, low, mean, high, self.nonfinite + other.nonfinite)
 
 
 @dataclass(frozen=True)
@@ -200,11 +211,11 @@ class Series:
     name: str
     """This is the optimizer's variable, or else its class. Empty where there is none, as for updates by hand."""
     location: Location
-    """This is the backward pass of a loss, and the update of a norm or a rate."""
+    """This is the `backward()` line of a loss, and the update's line for a norm or a learning rate."""
     buckets: tuple[Bucket, ...]
     first: float | None = None
     last: float | None = None
-    """This is the first and the latest value; `None` where that was not finite."""
+    """`first` and `last` are the first and the latest value, each `None` where it was not finite."""
     clipped: int | None = None
     """For a gradient's norm, this counts the updates that a clip shrank. `None` where no clip ran."""
     group: Literal["", "highest", "lowest"] = ""
@@ -213,8 +224,8 @@ class Series:
 
 @dataclass(frozen=True)
 class History:
-    """This holds the course of the run. Models with a NaN or a finding come first, and the rest in the order of
-    starting."""
+    """This holds the run's training curves. Models with a NaN or a finding come first, and the rest in the order in
+    which they started."""
 
     loss: tuple[Series, ...] = ()
     grad_norm: tuple[Series, ...] = ()
@@ -226,7 +237,7 @@ class History:
 
 @dataclass(frozen=True)
 class Experiment:
-    """This holds what came of one of the experiments of `gradwatch check`, in one place."""
+    """This is the outcome of one of the experiments of `gradwatch check`, at one line of the program."""
 
     rule: str
     outcome: Outcome
@@ -238,7 +249,8 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Incident:
-    """An incident is a run of steps whose loss or gradient was not finite, or far outside its model's recent course."""
+    """An incident is a run of steps, `step` to `last_step`, whose loss or gradient was not finite or was far above that
+    of the steps before. It is not a finding, since a correct program can have one."""
 
     kind: Literal["spike", "nonfinite"]
     step: int
@@ -251,11 +263,14 @@ class Incident:
     usual: float | None = None
     """This is the median of the values before it."""
     value: float | None = None
+    """This is the first unusual value, or `None` where it was not finite."""
     last_step: int = 0
     back_at: int | None = None
+    """This is the step at which the value was back at its usual level, or `None` if that was not seen."""
     seen_until: int = 0
     """This is the last step to which its recovery was followed."""
     nonfinite_from: int | None = None
+    """This is the first step with a value that was not finite, or `None` if all were."""
     model: str = ""
     location: Location = Location()
     layer: str = ""
@@ -273,13 +288,13 @@ class Incident:
     may_be_reordered: bool = False
     """This tells whether a `collate_fn` of the program's made the batch, and so may have sorted its rows."""
     capture: str = ""
-    """This is the file that it was saved in, if any."""
+    """This is the file in which the option `capture` saved the step for replay, or an empty string."""
     ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class SeenData:
-    """This holds what `check` saw of one loader's samples, in phrases."""
+    """This describes in phrases what `gradwatch check` saw of one loader's samples."""
 
     use: Literal["training", "evaluation"]
     summary: str

@@ -1,7 +1,8 @@
-"""These events tell the rules what the program does with its learning-rate schedulers.
+"""These events tell the rule `wrong-schedule` what the program does with its learning-rate schedulers.
 
-`observe/tracking/schedulers.py` sends them, and `rules/state/schedule_history.py` adds them up. None is sent until the
-program has a scheduler.
+`observe/tracking/schedulers.py` sends them, and `rules/state/schedule_history.py` adds them up, to find for example a
+scheduler that is never stepped, or stepped too often. None is sent until the program has a scheduler. An `lr` is the
+highest among an optimizer's groups, or `None` where that could not be read.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Scheduler:
     made_at: Site | None
     """This is `None` where it was made before the watch, or came out of a pickle."""
     made_after: PassNumber
-    """This many backward passes had begun when the watch met it."""
+    """This many backward passes had begun when it was first seen."""
     wants_metric: bool
     """This tells whether its `step` takes a metric, as that of `ReduceLROnPlateau` does."""
     first_lr: float | None = None
@@ -35,16 +36,18 @@ class Scheduler:
     settings: tuple[object, ...] = ()
     """These are the numbers that it was made with, such as `T_max` and `gamma`."""
     period: int | None = None
-    """After this many calls of `step` it goes on as a new one would, from the `lr` that it has got to."""
+    """After this many calls of `step` it goes on as a new one would from the current `lr`, as `StepLR` does after
+    `step_size`. It is `None` for a scheduler that does not repeat itself."""
     length: int | None = None
-    """Its decay is over after this many calls of `step`, where its arguments say so."""
+    """Its decay is over after this many calls of `step`. It is `None` where its arguments do not say."""
     stepped_at: Site = NOWHERE
+    """This is the line that calls its `step`, or `NOWHERE` until one has."""
     steps_in_loop: bool = True
     """This tells whether the call at `stepped_at` stands in a loop."""
 
 
 class SchedulerFound(NamedTuple):
-    """The watch has met a scheduler, as it was made or else at its first `step`."""
+    """A scheduler is seen for the first time: as its constructor returns, or else at its first `step`."""
 
     scheduler: Scheduler
     lr_before: float | None
@@ -59,10 +62,11 @@ class SchedulerStepped(Struct, frozen=True):
     passes: PassNumber
     """This many backward passes had begun by then."""
     lr: float | None
-    """This is the highest `lr` among the optimizer's groups afterwards, or `None` where that could not be read."""
+    """This is the optimizer's `lr` afterwards."""
     position: int
     """This is the scheduler's `last_epoch` afterwards."""
     has_argument: bool
+    """This tells whether `step` was given an epoch or a metric."""
     argument: float | None
     """This is the epoch or the metric that `step` was given, where that is a number."""
 
@@ -76,13 +80,14 @@ class LrUsed(Struct, frozen=True):
 
 
 class LrLoaded(NamedTuple):
-    """`load_state_dict` has set this optimizer's learning rates."""
+    """`load_state_dict` has set the learning rates of an optimizer that has a scheduler."""
 
     optimizer: Optimizer
 
 
 class SchedulerReviewed(NamedTuple):
-    """It is time to judge this scheduler on what it has done so far."""
+    """This asks the rule to judge the scheduler on what it has done so far. It is sent when the findings are reviewed,
+    and before `SchedulerDropped`."""
 
     scheduler: Scheduler
     is_over: bool
@@ -94,12 +99,12 @@ class SchedulerReviewed(NamedTuple):
 
 
 class SchedulerDropped(NamedTuple):
-    """The observer no longer follows this scheduler."""
+    """The observer has stopped following this scheduler, because it was freed or replaced, or there are too many."""
 
     scheduler: Scheduler
 
 
 class OptimizerDropped(NamedTuple):
-    """The observer no longer follows this optimizer's learning rate, nor any scheduler of it."""
+    """The observer has stopped following this optimizer's learning rate and its schedulers, because it was freed."""
 
     optimizer: Optimizer

@@ -1,5 +1,10 @@
-"""These events come from probes that look at what surrounds an update: train and eval mode, buffers, casts to float16,
-unused losses and an optimizer's options. Only the rules hear them, and the ledger's counts do not change."""
+"""These events describe what surrounds an update: train and eval mode, buffers, casts to float16, unused losses and an
+optimizer's options.
+
+They come from *probes*, the parts of the observer in `observe/probes/` that make occasional checks. Each event names
+the one rule that receives it, and the other classes are parts of events. A *pass* is one `backward()`, a *leaf* stands
+for a tensor that gets a `.grad`, and a *site* is a line of the user's program.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,10 @@ OptionValues = Mapping[str, object]
 
 
 class NextForward(NamedTuple):
-    """This describes the first forward pass after a call of `eval()`, which shows what the mode was set for."""
+    """This describes the first forward pass after a call of `eval()`, which shows what the mode was set for.
+
+    If no backward pass goes through it, `eval()` was probably meant for validation, and a `train()` is missing.
+    """
 
     is_in_train_mode: bool = False
     """This tells whether the module that was called is in train mode, so that only a part of it is not."""
@@ -43,7 +51,7 @@ class EvalMode(NamedTuple):
     forwards_since: frozenset[NextForward]
     """These describe what followed each line that has been the latest to call `eval()` since the change."""
     rounds: int
-    """Those lines have run this often, counting once between two backward passes."""
+    """Those lines have run this often, counting at most once between two backward passes."""
     has_trained: bool
     """This tells whether the program had chosen train mode for it, or had updated it in that mode."""
     is_repeated: bool
@@ -52,32 +60,36 @@ class EvalMode(NamedTuple):
 
 class EvalModesChecked(NamedTuple):
     """These are the modules on which the program has called `eval()`, and that the latest pass reaches in that mode.
-    The event replaces the last of its kind."""
+
+    `wrong-mode` receives it. Each such event replaces the one before.
+    """
 
     modes: tuple[EvalMode, ...]
 
 
 class BatchesCounted(NamedTuple):
-    """A probe has read `num_batches_tracked` of a BatchNorm layer that was seen to take in batches outside training.
+    """A probe has read `num_batches_tracked` of a BatchNorm layer that updated its statistics outside training.
 
-    The rule `wrong-mode` learns from it whether the program has reset the running statistics since.
+    `wrong-mode` learns from it whether the program has reset the running statistics since.
     """
 
     forgotten: int
-    """This is the counter's `_version` minus its value. A forward pass adds one to both, and a reset widens the gap."""
+    """This is the counter's `_version` minus its value. A forward pass adds one to both, so the difference grows only
+    when the counter is reset or loaded."""
 
 
 class BrokenBuffer(NamedTuple):
-    """This is a buffer that has turned NaN or infinite. `forward` is the line that calls its module, or that of
-    `backward()` where no trace shows it."""
+    """This is a module's buffer that has turned NaN or infinite."""
 
     name: str
     share: float
     """This share of its elements is not finite."""
     forward: Site
+    """This is the line that calls its module, or that of `backward()` where no trace shows the call."""
     is_inferred: bool
     """This tells whether `forward` was taken from the trace of a pass with a graph like this one."""
     backward: Site
+    """This is the pass at which it was found broken."""
     leaves: Leaves
     """These are the leaves of that pass."""
     step: int
@@ -93,6 +105,8 @@ class BrokenBuffer(NamedTuple):
 
 
 class BuffersChecked(NamedTuple):
+    """A probe has tested the buffers of the modules in training, for `nonfinite-buffer`."""
+
     broken: tuple[BrokenBuffer, ...]
     """These are all the checked buffers that are not finite now, except those that are taken for masks."""
 
@@ -100,11 +114,13 @@ class BuffersChecked(NamedTuple):
 class Underflow(NamedTuple):
     """A backward pass cast a gradient to float16, in which its smallest elements became zero.
 
-    `share` is their part of the gradient's magnitude. An event with no `leaves` says that the pass lost nothing.
+    `underflowed-grad` receives it. An event with no `leaves` says that the pass lost nothing.
     """
 
     leaves: Leaves
+    """These leaves get their gradient through that cast."""
     share: float
+    """The lost elements made up this share of the gradient's magnitude."""
     typical: float
     """This is the mean size of the elements that were not zero."""
     cast: Site
@@ -112,8 +128,10 @@ class Underflow(NamedTuple):
 
 
 class NodesUnreached(NamedTuple):
-    """The user's lines may have made graph nodes that this pass does not go through, so the scalars of the next are
-    traced."""
+    """The forward pass may have made graph nodes that the pass `number` does not go through, such as a forgotten loss.
+
+    The probe therefore traces the scalars of the next passes, and this tells `unused-loss` to expect that trace.
+    """
 
     backward: Site
     number: PassNumber
@@ -129,13 +147,17 @@ class GraphGrew(NamedTuple):
 
 
 class OptionsChecked(NamedTuple):
-    """These are the numbers that an optimizer holds, some time after its first step."""
+    """These are the numbers that an optimizer holds, some time after its first step.
+
+    `ignored-option` looks among them for a setting that the optimizer never reads, such as a misspelt key in a group.
+    """
 
     optimizer: Optimizer
     defaults: OptionValues
     groups: Sequence[OptionValues]
     attributes: OptionValues
+    """These are the optimizer object's own attributes, as set by `optimizer.lr = 0.1`."""
     names_in_code: frozenset[str]
-    """These are the attributes and strings that its class names, outside PyTorch's own code."""
+    """These attribute names and strings occur in the code of its class, outside PyTorch's own, so it may read them."""
     files: tuple[str, ...]
     """These are the user's source files."""

@@ -1,7 +1,9 @@
 """This module holds the things that events are about: lines of the program, leaves and optimizers. None holds a tensor.
 
-A `Leaf` or an `Optimizer` stands for one object of the program. The observer fills in its name and description as it
-learns them. What has happened to it is counted in the ledger.
+A `Leaf` stands for a tensor to which backward gives a `.grad`, usually a parameter, and an `Optimizer` for one of the
+program's optimizers. The observer, which hooks into PyTorch, fills in their names and descriptions as it learns them.
+What has happened to them is kept elsewhere, in the ledger. The smaller records describe a line, an operation or a
+cause.
 """
 
 from __future__ import annotations
@@ -34,6 +36,7 @@ class Site(NamedTuple):
 
 
 NOWHERE = Site("", 0)
+"""This stands for a line that is not known. Test for it with `not site.line`."""
 
 
 class Origin(NamedTuple):
@@ -55,6 +58,7 @@ class Cause(NamedTuple):
 
     reason: Reason
     origin: Origin | None = None
+    """This is the operation to blame, such as the one that cut the graph, or `None` where none is known."""
     is_used: bool | None = None
     """This tells whether the forward pass used it; `None` where that was not traced."""
 
@@ -94,6 +98,7 @@ class FalseFlag(NamedTuple):
     """
 
     holder: str
+    """This is the name of the module or tensor that has the attribute."""
     attribute: str
     value: bool
     site: Site
@@ -124,22 +129,25 @@ class Leaf:
     name: str
     shape: tuple[int, ...] = ()
     size: int = 1
+    """This is its number of elements."""
     dtype: str = "float32"
     is_parameter: bool = True
     id: int = 0
+    """This is the tensor's `id()`."""
     order: int = 0
-    """This is its place in a list of tensors: that of `named_parameters()`, where a module holds it."""
+    """Reports list leaves in this order, which is that of `named_parameters()` where a module holds them."""
     serial: int = 0
     """This many tensors had been seen before it. A parameter is first seen when its module registers it."""
     is_named: bool = False
-    """This is false while `name` is only a description."""
+    """This is false until a variable or attribute is found that holds it. `name` is only a description until then."""
     is_attribute: bool = False
     """This tells whether a module holds it, registered or not."""
     is_buffer: bool = False
     is_gathered: bool = False
-    """This tells whether it is the whole of a sharded parameter, and hands its gradient to the shards in each pass."""
+    """This tells whether it is FSDP's gathered copy of a sharded parameter, which hands its gradient to the shards."""
     first_digest: int | None = None
-    """This is a hash of its first values, which a copy shares; `None` where they are all alike, or were not seen."""
+    """This is a hash of its initial values, which a copy shares. It is `None` where they are all equal, or were not
+    seen."""
     is_alternative: bool = False
     """This tells whether it sits in a `ModuleDict`, whose entries a program chooses between."""
     container: str | None = None
@@ -148,6 +156,7 @@ class Leaf:
     """Where the user's name refers to the result of an operation on this leaf, this is that operation."""
     false_flag: FalseFlag | None = None
     made_at: Site | None = None
+    """This is the line that created it, or `None` where that was not seen."""
     replaced_at: Site | None = None
     """This is the line that put another parameter or submodule in its place, if one has."""
     version: int = 0

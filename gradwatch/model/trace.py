@@ -1,8 +1,11 @@
 """This module holds a forward trace: what a stretch of the program computed, as one bounded list of plain records.
 
-A rule or a probe requests a trace for a `Purpose`, and `gradwatch.why` makes one of its own.
-`observe/tracing/recorder.py` writes the records and judges nothing. Each analysis is a pure function beside the rule
-that needs it.
+Tracing is slow, so it runs only when a rule, or one of the observer's checks, requests it for a `Purpose`.
+`gradwatch.why` makes a trace of its own. `observe/tracing/recorder.py` writes the records and judges nothing. The rule
+gets them as a `ForwardTrace`, and analyses them with pure functions.
+
+A *leaf* stands for a tensor that gets a `.grad`, a *site* is a line of the user's program, and a *digest* is a hash of
+a few elements of a tensor.
 """
 
 from __future__ import annotations
@@ -61,6 +64,7 @@ class Value(Struct, frozen=True, gc=False):
     leaf: Leaf | None
     requires_grad: bool
     node: NodeId | None
+    """This is its `grad_fn`, or `None` if it has none."""
     size: int
     ndim: int
     is_discrete: bool
@@ -81,7 +85,7 @@ class GraphExit(Struct, frozen=True):
     nodes: tuple[NodeId, ...]
     """These are the nodes of its inputs, and the nodes that those were made from."""
     freed_at: Site | None
-    """This is the backward pass that had already gone through them."""
+    """This is the backward pass that had already gone through those nodes, or `None` if none had."""
     inside: Literal["sample", "checkpoint"] | None = None
     """This is the function of PyTorch's that turned tracking off, if one did."""
     caller: Site | None = None
@@ -89,7 +93,7 @@ class GraphExit(Struct, frozen=True):
 
 
 class Addends(Struct):
-    """This holds the operands without a gradient of a sum that has one."""
+    """This describes the operands without a gradient in a sum that has one, for `Purpose.TERMS`."""
 
     tensors: tuple[Value, ...]
     count: int
@@ -103,7 +107,7 @@ class Addends(Struct):
 
 
 class Ancestry(Struct, frozen=True):
-    """This tells where a scalar with a graph comes from."""
+    """This tells where a scalar with a graph comes from, for `Purpose.SCALARS`."""
 
     instruction: tuple[int, int]
     """This is the user's bytecode instruction that made it, which tells two operations on one line apart."""
@@ -146,13 +150,14 @@ class ModuleCall(Struct, frozen=True):
 
 
 class Held(Struct, frozen=True):
-    """A variable holds these scalars, as a function returns or a backward pass begins."""
+    """A variable holds these scalars, as a function returns or a backward pass begins. It is for `Purpose.SCALARS`."""
 
     tensors: tuple[TensorId, ...]
     how: Literal["variable", "dict", "sequence", "attribute"]
+    """This says whether the variable or attribute `name` is the tensor itself, or a dict or sequence with it inside."""
     name: str
     loads: int = 0
-    """This tells how many places in the function fetch the variable."""
+    """This many instructions in the function read the variable."""
     returned: frozenset[TensorId] = frozenset()
     """These are the scalars that the function returns."""
     is_in_empty_function: bool = False
@@ -166,6 +171,7 @@ class Backward(Struct, frozen=True):
     number: PassNumber
     site: Site
     moment: Moment
+    """This gives the step that the pass belongs to."""
     outputs: tuple[Value, ...]
     nodes: frozenset[NodeId]
     leaves: Leaves
@@ -174,7 +180,7 @@ class Backward(Struct, frozen=True):
 
 
 class LossSums(Struct, frozen=True):
-    """The loss of the latest `Backward` has terms without a gradient."""
+    """The loss of the latest `Backward` has terms without a gradient. It is recorded for `Purpose.TERMS`."""
 
     sums: tuple[NodeId, ...]
     """This holds the nodes that add those terms."""
@@ -185,7 +191,7 @@ class LossSums(Struct, frozen=True):
 
 
 class StepTraced(Struct, frozen=True):
-    """The trace now covers a whole step of these leaves."""
+    """The trace covers a whole step of these leaves at this point, so `Purpose.CUTS` can judge them."""
 
     leaves: Leaves
     skipped: frozenset[Leaf]
@@ -193,13 +199,14 @@ class StepTraced(Struct, frozen=True):
 
 
 class EvalCalled(Struct, frozen=True):
-    """The program has called `eval()` at this line."""
+    """The program has called `eval()` at this line, which starts a trace for `Purpose.EVAL_MODE`."""
 
     site: Site
 
 
 class LayerState(Struct):
-    """This is a BatchNorm layer, as an outermost module is called."""
+    """This is the state of the BatchNorm layer that `Purpose.STATISTICS` follows, as `site` calls an outermost
+    module."""
 
     site: Site
     mean: TensorId
@@ -214,13 +221,14 @@ class LayerState(Struct):
 
 
 class ExtraBatches(Struct):
-    """This record ends the trace of a BatchNorm layer that has lately taken in more batches than were trained on."""
+    """This ends a trace for `Purpose.STATISTICS`, of a BatchNorm layer that has seen more batches than were trained
+    on."""
 
     layer: str
     batches: int
+    """The layer's running statistics took in this many extra batches."""
     passes: int
-    """The layer took in `batches` extra batches this many backward passes after the previous extra ones. It is 0 where
-    that is not known."""
+    """This many backward passes lay between those batches and the previous extra ones, or 0 where that is not known."""
     digest: Digest | None = None
     """This is a digest of the running mean."""
     trained_on: frozenset[Digest] | None = None

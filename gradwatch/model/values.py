@@ -1,5 +1,7 @@
-"""This module holds the two types that a rule's draft and a report's finding share: a severity, and an observed
-value."""
+"""This module holds two small types of a finding: its severity, and a value that it quotes as evidence.
+
+They are apart from `report.py` because the rules use them too, while a finding is still being built.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +13,7 @@ Severity = Literal["error", "warning", "note"]
 
 @dataclass(frozen=True)
 class Value:
-    """This is an observed value. `before` is `None` unless the finding is about its change."""
+    """This is a named value, formatted for the report. `before` is `None` unless the finding is about its change."""
 
     name: str
     value: str

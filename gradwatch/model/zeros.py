@@ -1,6 +1,9 @@
-"""This event tells where the gradients of one backward pass turned into zeros. `observe/tracing/zeros.py` measures
-that, and the rule `dead-grad` and `gradwatch.why` look for the cause in it. Nodes are known by their index in
-`ZerosChecked.nodes`."""
+"""`ZerosChecked` tells where the gradients of one backward pass turned into zeros.
+
+`observe/tracing/zeros.py` measures that on request, once some tensor's gradient was found to be all zeros. The rule
+`dead-grad` and `gradwatch.why` look in it for the cause, such as a dead ReLU or a multiplication by zero. Nodes are
+referred to by their index in `ZerosChecked.nodes`.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class CheckedNode(NamedTuple):
 
 
 class ZerosChecked(NamedTuple):
-    """This is the autograd graph of one backward pass, with the places in it where all values were zero."""
+    """This is the autograd graph of one backward pass, with the nodes at which all values were zero."""
 
     nodes: Sequence[CheckedNode]
     zeroed: Mapping[int, tuple[int, ...]]
