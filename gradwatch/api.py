@@ -47,7 +47,10 @@ class Watch:
         save: Callable[[Report], None] | None = None,
     ) -> None:
         def make(is_scoped: bool = False) -> Watcher:
-            extensions = [*watcher.extensions_for(settings), *([Records(recording)] if recording else [])]
+            """Return a new watcher. With `is_scoped` it observes only between its `enter()` and `leave()`."""
+            extensions = list(watcher.extensions_for(settings))
+            if recording:
+                extensions.append(Records(recording))
             return Watcher(
                 settings,
                 names=names,
@@ -75,6 +78,7 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         ending = self._open.pop()
         self._last = ending.stop(error)
+        # With `strict`, an error that was found only as the watch ended has not been raised yet.
         if error is None and (failure := ending.coordinator.publisher.unraised_error(self._last)):
             raise failure
 
@@ -114,6 +118,7 @@ class Watched(Generic[_P, _R]):
             result = self._function(*args, **kwargs)
         except Exception as error:
             current.explain(error)
+            # Leave this wrapper's frame out of the traceback.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
@@ -198,7 +203,7 @@ def watch(
     `log` is called as `log(metrics, step)` with the loss, `lr` and the sizes of gradients and updates, at each
     sampled step or else every `log_every` updates. `"wandb"` and `"mlflow"` send those to the active run,
     and so do `wandb.log` and `mlflow.log_metrics`.
-    `record` is a folder in which to keep a sketch of every update, for `compare`.
+    `record` is a folder in which to keep a compact summary of every update, for `compare`.
     `save` is a file that is kept up to date with the report: a page if its name ends in `.html`, and otherwise JSON.
     `pdb` opens the debugger at the first error or incident. `capture` is a folder in which to save the first few
     incidents, so that they can be replayed.
@@ -215,13 +220,16 @@ def watch(
         raise UsageError(f"`log_every` is a whole number of 1 or more, not {log_every!r}")
     if log_every is not None and log is None:
         raise UsageError('`log_every` needs somewhere to log: give `log` too, as in `log="wandb"`')
-    rules = None if ignore is None else (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    if isinstance(ignore, str):
+        ignore = (ignore,)
+    rules = None if ignore is None else tuple(ignore)
     settings = resolve(strict=strict, quiet=quiet, ignore=rules, thorough=thorough, experiments=experiments)
     target = None if log is None else tracker(log)
     settings = replace(settings, pdb=bool(pdb), capture=None if capture is None else checked_folder(capture))
     recording = None if record is None else Recording.into(record)
-    made = Watch(settings, names, target, recording, log_every, None if save is None else writer_for(save))
-    return made if function is None else made(function)
+    writer = None if save is None else writer_for(save)
+    new_watch = Watch(settings, names, target, recording, log_every, writer)
+    return new_watch if function is None else new_watch(function)
 
 
 @contextlib.contextmanager
@@ -276,14 +284,14 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     """
     from gradwatch.records import compare as comparing  # late, since it imports NumPy
 
-    for given in (a, b):
-        if not isinstance(given, str | os.PathLike):
-            raise UsageError(f"`compare` takes the folders of two records, not {type(given).__name__}")
+    for folder in (a, b):
+        if not isinstance(folder, str | os.PathLike):
+            raise UsageError(f"`compare` takes the folders of two records, not {type(folder).__name__}")
     return comparing.compare(os.fspath(a), os.fspath(b))
 
 
 def last_report() -> Report:
-    """Give the report of the watch that started or ended last."""
+    """Return the report of the watch that started or ended last."""
     if (report := watcher.latest_report()) is None:
         raise UsageError("nothing has been watched yet: run the code under `with gradwatch.watch():` first")
     return report

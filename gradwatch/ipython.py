@@ -2,7 +2,7 @@
 
 Loading it starts one watch that lasts across cells, and shows each new error or warning under the cell in which it was
 found. Notes appear only in a whole report, which `%gradwatch` shows. `%gradwatch why` explains a missing gradient from
-that watch's ledger.
+what that watch has recorded. `%%gradwatch` runs one cell under a second watch, with a report of its own.
 """
 
 from __future__ import annotations
@@ -53,9 +53,9 @@ class _Output:
 
 
 class _Extension:
-    """One shell's watch and magics live here.
+    """This holds one shell's watch and magics.
 
-    This is also the watch's announcer: see `finding`, `incident` and `final`.
+    It is also the watch's announcer: the watch calls `finding` and `incident` for each new one, and `final` as it ends.
     """
 
     def __init__(self, shell: Any) -> None:
@@ -118,7 +118,8 @@ class _Extension:
     def cell_magic(self, line: str, cell: str) -> Any:
         """Watch this cell alone, and show its report. Rules to ignore may follow: `%%gradwatch missing-grad`."""
         watcher = Watcher(replace(_settings(line.partition("#")[0].split()), quiet=True))
-        self._is_live, self._has_own_report = False, True
+        self._is_live = False
+        self._has_own_report = True
         error = None
         watcher.start()
         try:
@@ -136,6 +137,7 @@ class _Extension:
             self._announcer.finding(finding, report)
 
     def incident(self, incident: Incident, report: Report) -> None:
+        """Print a line about a spike or a NaN in the loss or the gradient."""
         self._announcer.incident(incident, report)
 
     def final(self, report: Report) -> None:
@@ -173,7 +175,8 @@ class _Extension:
         return int(getattr(running, "execution_count", None) or self._shell.execution_count)
 
     def _before_cell(self, info: object) -> None:
-        self._is_live, self._has_own_report = True, False
+        self._is_live = True
+        self._has_own_report = False
 
     def _after_cell(self, result: Any) -> None:
         """Show the findings that are new since the last cell, and a line for each old one that has happened again."""
@@ -182,7 +185,8 @@ class _Extension:
             return
         report = self._watcher.review(getattr(result, "error_in_exec", None))
         faults = {identity(finding, report.root): finding for finding in report.findings if finding.severity != "note"}
-        shown, self._counts = self._counts, {key: finding.count for key, finding in faults.items()}
+        shown = self._counts
+        self._counts = {key: finding.count for key, finding in faults.items()}
         if self._settings.quiet or self._has_own_report:
             return
         # Running a cell again wipes its output, so a finding that has happened again is said again, in one line.

@@ -1,8 +1,9 @@
 """This module is the pytest plugin, which watches tests and fails those with a gradient error or warning.
 
-pytest loads it in every project, so it does nothing until one of its flags, the marker or the fixture asks. Findings do
-not fail a test that takes the fixture, or a session that writes a baseline. At the end it lists what went unchecked,
-and the ignores that matched nothing.
+pytest loads it in every project, so it watches a test only under `--gradwatch` or `--gradwatch-experiments`, or if the
+test has the `gradwatch` marker or fixture. Findings do not fail a test that takes the fixture, or a session that writes
+a *baseline*, which is a file of accepted findings. A failure of gradwatch itself fails any watched test. At the end it
+lists what could not be checked, and the ignores that matched nothing.
 """
 
 import io
@@ -14,6 +15,7 @@ import pytest
 
 from gradwatch.api import Watch
 from gradwatch.model.errors import UsageError
+from gradwatch.report.report import Report
 from gradwatch.report.streams import render
 from gradwatch.report.wording import matched_nothing, printable
 from gradwatch.run import baseline
@@ -43,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture(name="gradwatch")
 def running_watch(request: pytest.FixtureRequest) -> Iterator[Watch]:
-    """Give the running watch. Its `report` is for the test to assert on: findings do not fail a test that asks
+    """Yield the running watch. Its `report` is for the test to assert on: findings do not fail a test that asks
     for it."""
     with Watch(_settings(request.node), None) as watch:
         yield watch
@@ -57,30 +59,28 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if isinstance(fixture, Watch):
         settings = _settings(item)
         outcome = yield
-        report, problems = replace(fixture.report, findings=[]), []  # the findings are the test's own business
+        report = replace(fixture.report, findings=[])  # the test asserts on the findings itself
+        problems = []
     elif _watches_all(item.config) or item.get_closest_marker("gradwatch"):
-        watcher = Watcher(settings := _settings(item))
+        settings = _settings(item)
+        watcher = Watcher(settings)
         watcher.start()
         outcome = yield
-        report = watcher.stop(outcome.excinfo and outcome.excinfo[1], cut_short=bool(outcome.excinfo))
-        is_accepting = item.config.getoption("gradwatch_write_baseline")
+        _, error, _ = outcome.excinfo or (None, None, None)
+        report = watcher.stop(error, cut_short=error is not None)
+        is_writing_baseline = item.config.getoption("gradwatch_write_baseline")
         problems = [
             f"{finding.severity}[{finding.rule}]"
             for finding in report.findings
-            if finding.severity != "note" and not is_accepting
+            if finding.severity != "note" and not is_writing_baseline
         ]
     else:
         yield
         return
     if report.failed:
         problems.append("the watch failed")
-    vars(item)["gradwatch_summary"] = {
-        "unchecked": report.unchecked,
-        "ignores": settings.ignore,
-        "matched": sorted(set(labels(settings)).difference(report.unmatched)),
-        "found": [astuple(entry) for entry in baseline.entries(report.findings)],
-    }
-    report = replace(report, unmatched=())  # another test may need them
+    vars(item)["gradwatch_summary"] = _summary(report, settings)
+    report = replace(report, unmatched=())  # an ignore that matched nothing here may match in another test
     # A unittest case keeps its failure for later instead of raising it.
     if outcome.excinfo or getattr(item, "_excinfo", None):
         if report.findings:
@@ -88,6 +88,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     elif problems:
         headline = f"gradwatch: {problems[0]}" + (f" and {len(problems) - 1} more" if len(problems) > 1 else "")
         outcome.force_exception(pytest.fail.Exception(f"{headline}\n{render(report, io.StringIO())}", pytrace=False))
+
+
+def _summary(report: Report, settings: Settings) -> dict[str, Any]:
+    """Return what `_Totals` needs to know of one test, in types that pytest-xdist can send between processes."""
+    return {
+        "unchecked": report.unchecked,  # a sentence for each thing that could not be checked
+        "ignores": settings.ignore,
+        "matched": sorted(set(labels(settings)).difference(report.unmatched)),  # ignores and baseline entries in use
+        "found": [astuple(entry) for entry in baseline.entries(report.findings)],
+    }
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -122,7 +132,8 @@ class _Totals:
                 self._lines.append(f"wrote {path}")
             if self._summaries:
                 settings = _resolve(self._config)
-                self._lines += filter(None, [settings.unread])
+                if settings.unread:  # a warning that `pyproject.toml` overrules `setup.cfg`
+                    self._lines.append(settings.unread)
                 entries = dict.fromkeys([*self._all("ignores"), *labels(settings)])
                 if unmatched := sorted(entries.keys() - self._all("matched")):
                     self._lines.append(f"ignores: {matched_nothing(unmatched)}")
@@ -154,14 +165,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _settings(item: pytest.Item) -> Settings:
-    """Give the project's settings, plus what the markers of the test, its class and its module ignore."""
+    """Return the project's settings, plus what the markers of the test, its class and its module ignore."""
     ignore: list[Any] = []
     try:
         for marker in item.iter_markers("gradwatch"):
             if marker.args or marker.kwargs.keys() - {"ignore"}:
                 raise UsageError("the marker takes only `ignore=`, as in gradwatch(ignore=['missing-grad'])")
-            given = marker.kwargs.get("ignore") or ()
-            ignore += given if isinstance(given, list | tuple | set) else [given]
+            rules = marker.kwargs.get("ignore") or ()
+            ignore += rules if isinstance(rules, list | tuple | set) else [rules]
         return replace(_resolve(item.config, ignore), quiet=True)
     except UsageError as error:
         raise pytest.fail.Exception(f"gradwatch: {error}", pytrace=False) from None
@@ -169,10 +180,12 @@ def _settings(item: pytest.Item) -> Settings:
 
 def _resolve(config: pytest.Config, ignore: list[Any] | None = None) -> Settings:
     """Return the project's settings with pytest's flags laid over them."""
-    given, is_writing = _path(config, "gradwatch_baseline"), bool(config.getoption("gradwatch_write_baseline"))
-    experiments = config.getoption("gradwatch_experiments") or None
     return resolve(
-        folder=config.rootpath, ignore=ignore, baseline=given, experiments=experiments, is_writing_baseline=is_writing
+        folder=config.rootpath,
+        ignore=ignore,
+        baseline=_path(config, "gradwatch_baseline"),
+        experiments=config.getoption("gradwatch_experiments") or None,
+        is_writing_baseline=bool(config.getoption("gradwatch_write_baseline")),
     )
 
 
@@ -181,6 +194,7 @@ def _watches_all(config: pytest.Config) -> bool:
 
 
 def _path(config: pytest.Config, option: str) -> str | None:
-    """Give the option's file, from the folder where pytest was started, wherever a test has moved since."""
-    given = config.getoption(option)
-    return str(config.invocation_params.dir / given) if given else None
+    """Return the option's file relative to the folder where pytest was started, since a test may change the working
+    folder."""
+    path = config.getoption(option)
+    return str(config.invocation_params.dir / path) if path else None

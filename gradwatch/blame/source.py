@@ -34,7 +34,7 @@ class Tree:
         self.statements = [node for node in ast.walk(module) if isinstance(node, ast.stmt)]
 
     def statement(self, line: int) -> ast.stmt | None:
-        """Give the innermost statement that covers the line."""
+        """Return the innermost statement that covers the line."""
         covering = [node for node in self.statements if node.lineno <= line <= (node.end_lineno or 0)]
         return covering[-1] if covering else None
 
@@ -51,20 +51,24 @@ class Tree:
 
 @functools.lru_cache(maxsize=256)
 def lines(file: str) -> list[str]:
-    """Return a file's lines as they ran. It is empty if the file cannot be read, or may have been edited since."""
+    """Return a file's lines as they ran, or an empty list if it cannot be read or may have been edited since.
+
+    A file that was saved after gradwatch was imported is compared with the running code, if any of that is on the
+    stack. Otherwise it is trusted unless it was saved during the watch.
+    """
     linecache.checkcache(file)
-    found = linecache.getlines(file)
+    on_disk = linecache.getlines(file)
     if not _is_saved_since(file, _imported_at):
-        return found
+        return on_disk
     # pytest compiles a test file with its asserts rewritten, so that code never matches the text.
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if "@pytest_ar" not in frame.f_globals)
     if running := [frame.f_code for frame in frames if frame.f_code.co_filename == file]:
-        return found if _contains_code(compiled("".join(found)), running[-1]) else []
-    return [] if is_newer(file) else found
+        return on_disk if _contains_code(compiled("".join(on_disk)), running[-1]) else []
+    return [] if is_newer(file) else on_disk
 
 
 def compiled(text: str | bytes, flags: int = 0) -> Any:
-    """Give the result of `compile`, or `None` where the text is not Python."""
+    """Return the result of `compile`, or `None` where the text is not Python."""
     with warnings.catch_warnings(), suppress(SyntaxError, ValueError):
         warnings.simplefilter("ignore")  # Python has already warned about this file's escapes
         return compile(text, "<source>", "exec", flags, dont_inherit=True)
@@ -81,7 +85,7 @@ def _contains_code(outer: object, code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def tree(file: str) -> Tree:
-    """Give the file's syntax tree, which is empty where the file is not Python as it stands."""
+    """Return the file's syntax tree, which is empty where the file is not Python as it stands."""
     return Tree(compiled("".join(lines(file)), ast.PyCF_ONLY_AST) or ast.parse(""))
 
 
@@ -105,19 +109,22 @@ def reset_cache() -> None:
 
 def text(file: str, line: int) -> str:
     """Return one line without its indentation, or "" if it is not known."""
-    known = lines(file)
-    return known[line - 1].strip() if 0 < line <= len(known) else ""
+    file_lines = lines(file)
+    return file_lines[line - 1].strip() if 0 < line <= len(file_lines) else ""
 
 
-def statement(place: Line) -> ast.stmt | None:
-    return tree(place.file).statement(place.line)
+def statement(line: Line) -> ast.stmt | None:
+    return tree(line.file).statement(line.line)
 
 
 def last_name(node: ast.AST) -> str:
-    """Give the last name in an expression: `weight` for `self.weight[0]`, and `detach` for `x.detach()`."""
+    """Return the last name in an expression, or "" if it has none: `weight` for `self.weight[0]`, and `detach` for
+    `x.detach()`."""
     while isinstance(node, ast.Subscript | ast.Starred | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def mentions(node: ast.AST) -> set[str]:
@@ -126,7 +133,7 @@ def mentions(node: ast.AST) -> set[str]:
 
 
 def targets(node: ast.AST | None) -> list[ast.expr]:
-    """Give what a statement assigns to, with tuples taken apart."""
+    """Return what a statement assigns to, with tuples taken apart."""
     if isinstance(node, ast.Assign):
         whole = node.targets
     elif isinstance(node, ast.AugAssign | ast.AnnAssign):
@@ -156,16 +163,23 @@ def attribute_assignments(files: Iterable[str], attribute: str) -> Iterator[tupl
                     yield Line(file, node.lineno), target, node
 
 
-def tracking_turned_off(place: Line) -> Line | None:
-    """Give the `with` or decorator in the line's own function that turns grad mode off around it, as `no_grad` does."""
-    parsed = tree(place.file)
-    node = parsed.statement(place.line)
-    if node:
-        for above in parsed.ancestors(node):
-            guards = [item.context_expr for item in above.items] if isinstance(above, ast.With) else []
-            for guard in guards or getattr(above, "decorator_list", []):
-                if last_name(guard) in _GRAD_OFF and not ast.unparse(guard).endswith("enabled(True)"):
-                    return Line(place.file, guard.lineno)
-            if isinstance(above, Scope):
-                break
+def tracking_turned_off(line: Line) -> Line | None:
+    """Return the line of the `with` or decorator that turns grad mode off around this line, as `no_grad` does.
+
+    Only the line's own function is searched. Return `None` if there is no such line.
+    """
+    parsed = tree(line.file)
+    node = parsed.statement(line.line)
+    if node is None:
+        return None
+    for above in parsed.ancestors(node):
+        if isinstance(above, ast.With):
+            guards = [item.context_expr for item in above.items]
+        else:
+            guards = getattr(above, "decorator_list", [])
+        for guard in guards:
+            if last_name(guard) in _GRAD_OFF and not ast.unparse(guard).endswith("enabled(True)"):
+                return Line(line.file, guard.lineno)
+        if isinstance(above, Scope):
+            break
     return None

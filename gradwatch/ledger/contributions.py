@@ -1,11 +1,13 @@
 """This module holds the part of the ledger that follows what `.grad` holds: passes, reads, clips, clears and writes.
 
-A *contribution* is what one backward pass adds to a leaf tensor's `.grad`. Each pass is also given its step here, and
-its loss goes to the curves and the search for spikes. The state is in the base class, in `state.py`, and `ledger.py`
-adds the updates that apply the contributions. `rules/engine/runner.py` calls these methods through `handlers`. Leaves
-are recorded a *cohort* at a time; `ledger/__init__.py` defines that and the other words.
+The rules tell a stale or discarded gradient from these records. A *contribution* is what one backward *pass* adds to a
+leaf tensor's `.grad`. The pass is *pending* there until an update applies it or a clear drops it. Leaves with the same
+history share one record, a *cohort*. An *owner* of a pass is an optimizer whose leaves it reached, or `None` for leaves
+in none. Each pass is also given its step here, and its loss goes to the training curves and the search for spikes.
 
-Most handlers run on every training step, so they repeat a few expressions where a helper would cost a call.
+The state is in the base class, in `state.py`, and `ledger.py` adds the updates. `rules/engine/runner.py` calls these
+methods through `handlers`. Most run on every training step, so they repeat a few expressions where a helper would cost
+a call.
 """
 
 import sys
@@ -34,8 +36,8 @@ _MOST_UNOWNED = 256
 class Contributions(LedgerState):
     """This class records each backward pass, and all that the program does with `.grad` short of an update."""
 
-    def __init__(self, judge: Callable[..., None]) -> None:
-        super().__init__(judge)
+    def __init__(self, tell_rules: Callable[..., None]) -> None:
+        super().__init__(tell_rules)
         self.handlers |= {
             ev.BackwardBegan: self._began,
             ev.NormMeasured: self._norm_measured,
@@ -59,7 +61,8 @@ class Contributions(LedgerState):
             source = self.sites[event.site] = BackwardSite(event.site)
         source.passes += 1
         self._early_moments = []
-        self.backwards, self._order = event.number, 0
+        self.backwards = event.number
+        self._order = 0
         if self.updates.owners:  # an update has run since the last pass
             self.step += 1
             self._unowned = {}
@@ -71,8 +74,11 @@ class Contributions(LedgerState):
         if len(self.curves.passes) + len(self.curves.steps) >= MOST_UNFOLDED:
             self.curves.fold()
         self.curves.passes.append(self.latest)
+
+        # Tell the observer at once if the loss may be a spike, so that it can gather evidence during this pass.
         gauge = source.gauge
-        if event.loss is not None and not abs(event.loss) <= (gauge.limit if gauge else sys.float_info.max):
+        limit = gauge.limit if gauge else sys.float_info.max
+        if event.loss is not None and not abs(event.loss) <= limit:  # `not <=` is true for NaN too
             is_known_spike = gauge and gauge.episode and not gauge.episode.since
             self.incidents.odd_pass = 0 if is_known_spike else event.number
         if event.number == 1:
@@ -80,7 +86,8 @@ class Contributions(LedgerState):
 
     def _norm_measured(self, event: ev.NormMeasured) -> None:
         """Record the gradient norm of a pass that the program is about to apply by hand."""
-        if backward := self.latest if event.number == self.backwards else self._pass(event.number):
+        backward = self.latest if event.number == self.backwards else self._recent_pass(event.number)
+        if backward:
             backward.norm, backward.is_clipped = event.norm, event.is_clipped
             if gauge := backward.source.gauge:
                 self.squares = None
@@ -88,12 +95,15 @@ class Contributions(LedgerState):
 
     def _added(self, event: ev.GradAdded) -> None:
         """Record that a pass has added to these leaves' `.grad`. One pass may be reported in several parts."""
-        backward = self.latest if event.number == self.backwards else self._pass(event.number)
+        backward = self.latest if event.number == self.backwards else self._recent_pass(event.number)
         if backward is None:
             return
         if event.evaluating or event.unsynced:
             self._split_by_state(event)
-        cohorts, source = self.cohorts.exactly(event.leaves), backward.source
+        cohorts = self.cohorts.exactly(event.leaves)
+        source = backward.source
+
+        # The leaves show which model the pass is for, and so its step. `backward.owners` is empty in its first part.
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step
         if self._early_moments and backward is self.latest:
@@ -103,8 +113,9 @@ class Contributions(LedgerState):
         if backward.loss is not None and not backward.owners:
             source.gauge = self.incidents.add(source, event.leaves, backward.loss, step, (event.number,), source.site)
         source.owners = backward.owners
+
         for cohort in cohorts:
-            if cohort.latest.backward is backward:
+            if cohort.latest.backward is backward:  # an earlier part has reported it
                 continue
             grad = cohort.grad
             if not cohort.counts.backwards:
@@ -112,7 +123,8 @@ class Contributions(LedgerState):
             if grad.pending:
                 _accumulate(backward, grad)
             else:
-                grad.is_counted, grad.pending = bool(cohort.optimizers or cohort.counts.updates), (backward,)
+                grad.is_counted = bool(cohort.optimizers or cohort.counts.updates)
+                grad.pending = (backward,)
             if grad.is_counted:
                 backward.holder_count += len(cohort.leaves)
             backward.owners.update(cohort.optimizers or (None,))
@@ -139,7 +151,7 @@ class Contributions(LedgerState):
             self.cohorts.exactly(tuple(leaf for leaf, why in event.unsynced.items() if why == reason))
 
     def _sampled(self, event: GradsSampled) -> None:
-        if backward := self._pass(event.number):
+        if backward := self._recent_pass(event.number):
             backward.samples = {**(backward.samples or {}), **event.samples}
 
     def _read(self, event: ev.GradRead) -> None:
@@ -147,7 +159,7 @@ class Contributions(LedgerState):
         self._order += 1
         for cohort in self.cohorts.exactly(event.leaves):
             if cohort.grad.read_at is None:
-                self._judge(facts.FirstRead(cohort, event.site))
+                self._tell_rules(facts.FirstRead(cohort, event.site))
                 cohort.counts.reads += 1
                 self._mark(cohort, "read", event.site)
             cohort.grad.read_at = cohort.latest.read = event.site
@@ -164,13 +176,16 @@ class Contributions(LedgerState):
                 backward.is_inspected = True
 
     def _clipped(self, event: ev.GradClipped) -> None:
-        """Tell the rules of a clip, and note its limit unless it worked on a copy that nothing keeps."""
+        """Tell the rules of a clip, and note its limit unless it worked on a copy that nothing keeps.
+
+        The clip is *routine*, and most rules skip it, if it acts in place on the unscaled gradient of exactly one pass.
+        """
         cohorts = self.cohorts.exactly(event.leaves)
         is_routine = bool(cohorts) and not event.is_thrown_away
         for cohort in cohorts:
             is_routine = is_routine and len(cohort.grad.pending) == 1 and not cohort.grad.is_scaled
         self.clips += 1
-        self._judge(facts.Clipped(event, cohorts), is_routine)
+        self._tell_rules(facts.Clipped(event, cohorts), is_routine)
         if not event.is_thrown_away:
             for cohort in cohorts:
                 cohort.grad.is_inspected = True
@@ -183,11 +198,15 @@ class Contributions(LedgerState):
         """Record that a hook or `autograd.grad` gave the program the gradient, which it may have used."""
         for cohort in self.cohorts.exactly(event.leaves):
             cohort.counts.reads += 1
-        if event.number and (backward := self._pass(event.number)):
+        if event.number and (backward := self._recent_pass(event.number)):
             backward.is_used = True
 
     def _drop(self, cohort: Cohort, site: Site, overwrites: bool) -> None:
-        """Empty the cohort's gradient, and hand its unused passes to `dropped`, unless it was read or inspected."""
+        """Empty the cohort's gradient, which was cleared or overwritten at `site`.
+
+        If nothing had read or inspected it, its unused passes go to `dropped`, which later decides whether they were
+        wasted.
+        """
         if cohort.grad.pending and cohort.grad.read_at:
             cohort.grad.cleared_read = cohort.grad.read_at
         elif cohort.grad.pending:
@@ -197,25 +216,24 @@ class Contributions(LedgerState):
                     backward.drops += (Drop(cohort, tuple(cohort.leaves), site, overwrites),)
                     self.dropped.passes[backward] = None
         cohort.release()
-        cohort.grad.applied_by, cohort.grad.depth = None, 0
+        cohort.grad.applied_by = None
+        cohort.grad.depth = 0
 
     def _cleared(self, event: ev.GradCleared) -> None:
         """Record that `.grad` was set to `None` or to zeros."""
         self._order += 1
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in self.cohorts.exactly(event.leaves):
-            if (
-                cohort.grad.pending
-                or cohort.grad.is_foreign
-                or cohort.grad.read_at
-                or cohort.grad.read_before
-                or cohort.grad.is_inspected
-            ):
-                self._drop(cohort, event.site, False)
-            cohort.grad.applied_by, cohort.grad.depth = None, 0
-            cohort.grad.is_zero = not event.to_none
+            grad = cohort.grad
+            # After an update there is nothing to drop, and the test saves the call on an ordinary step.
+            if grad.pending or grad.is_foreign or grad.read_at or grad.read_before or grad.is_inspected:
+                self._drop(cohort, event.site, overwrites=False)
+            grad.applied_by = None
+            grad.depth = 0
+            grad.is_zero = not event.to_none
             cohort.counts.clears += 1
-            cohort.latest.clear, cohort.latest.clear_after_pass = event.site, self.backwards
+            cohort.latest.clear = event.site
+            cohort.latest.clear_after_pass = self.backwards
             cohort.latest.is_clear_by_zero_grad = event.by_zero_grad
             cohort.history.add(order, self.step, "clear", event.site, 0)
 
@@ -223,7 +241,7 @@ class Contributions(LedgerState):
         """Record that the program has put values of its own into `.grad`, or has changed it in place."""
         for cohort in self.cohorts.exactly(event.leaves):
             if event.replaces and not cohort.grad.read_at:
-                self._drop(cohort, event.site, True)
+                self._drop(cohort, event.site, overwrites=True)
             for backward in cohort.grad.pending:
                 backward.is_used = True
             if not cohort.grad.pending or event.replaces:
@@ -245,21 +263,29 @@ class Contributions(LedgerState):
 
 
 def _set_first_step(cohort: Cohort, backward: Pass) -> None:
-    """Start a new cohort's steps. A tensor that joins late goes on from its own optimizer's, not another model's."""
+    """Set the step count of a cohort at its first pass.
+
+    It goes on from its newest optimizer's count if it has one, and otherwise starts at the step of this pass.
+    """
     joined_at = cohort.optimizers[-1].step if cohort.optimizers else backward.step - 1
     cohort.step = cohort.step or joined_at
     cohort.first_step = cohort.step + 1
 
 
 def _accumulate(backward: Pass, grad: GradState) -> None:
-    """Add a pass to the pending ones, and sum its loss with that of the micro-batch before it from the same site."""
+    """Add a pass to those pending on a gradient.
+
+    If an earlier one came from the same line and no update has applied it, they are micro-batches, and their losses are
+    summed.
+    """
     pending = grad.pending
     for earlier in reversed(pending):
         if earlier.source is backward.source:
             if not (earlier.is_applied or earlier.is_continued) and None not in (earlier.loss, backward.loss):
                 before = earlier.loss if earlier.total is None else earlier.total
-                backward.total, earlier.is_continued = (before or 0.0) + (backward.loss or 0.0), True
+                backward.total = (before or 0.0) + (backward.loss or 0.0)
+                earlier.is_continued = True
             break
-    if len(pending) >= MOST_PENDING:
+    if len(pending) >= MOST_PENDING:  # keep the first passes and the latest
         pending = pending[: MOST_PENDING // 2] + pending[MOST_PENDING // 2 + 1 :]
     grad.pending = (*pending, backward)

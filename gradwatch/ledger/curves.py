@@ -1,8 +1,11 @@
 """This module keeps the training curves: each model's loss, gradient norm and learning rate at every step.
 
-Together they are the *course* of the run. The ledger only appends each pass and step to a list, which is cheap.
-`TrainingCurves.fold` later moves those lists into the curves, before the rules are reviewed or when a list is full. The
-rules in `rules/outcome/` and `dead-grad` read the curves, and `run/history.py` puts them into the report.
+The ledger only appends each backward pass and optimizer step to a list, which is cheap. `TrainingCurves.fold` later
+moves those lists into the curves, before findings are collected or when a list is full. The rules in `rules/outcome/`
+and `dead-grad` read the curves, and `run/history.py` puts them into the report.
+
+A model is identified by its *owner*: its optimizer, or `None` if the program updates it by hand. A *step* counts the
+updates of one model, while passes are numbered over the whole run.
 """
 
 from __future__ import annotations
@@ -25,8 +28,10 @@ KEPT_FIRST = 4
 """The first curves of a run are never dropped to make room."""
 _MOST_CURVES = 64
 _MOST_KEYS = 4096
+_MOST_NONFINITE_PASSES = 64
 _BRIEF = 4
-"""An optimizer that is replaced within this many steps hands its curve on to the next."""
+"""An optimizer that is replaced within this many steps hands its curve on to the next, as when a loop makes a new
+optimizer for every step."""
 
 
 class Stepped(Struct):
@@ -40,6 +45,7 @@ class Stepped(Struct):
     lowest_lr: float | None
     """`lr` is the highest learning rate among the parameter groups, and this is the lowest."""
     norm: float | None
+    """This is the gradient's norm before clipping."""
     is_clipped: bool | None
 
 
@@ -61,13 +67,15 @@ class Curve:
         """This counts the updates whose gradient a clip shrank, or is `None` if no clip ran."""
         self.source: BackwardSite | None = None
         """A curve of losses comes from this `backward()` call."""
-        self.nonfinite: deque[Pass] = deque(maxlen=64)
+        self.nonfinite: deque[Pass] = deque(maxlen=_MOST_NONFINITE_PASSES)
         """These are the latest passes whose loss was NaN or infinite."""
 
     @property
     def leaves(self) -> Leaves:
-        """Give the tensors of the curve's model."""
-        return self.owner.leaves if self.owner else self.source.trained if self.source else ()
+        """Return the tensors of the curve's model."""
+        if self.owner:
+            return self.owner.leaves
+        return self.source.trained if self.source else ()
 
     def overlaps(self, other: Curve) -> bool:
         """Tell whether the two curves cover a common stretch of the run."""
@@ -80,19 +88,25 @@ class Curves:
     def __init__(self) -> None:
         self.kept: list[Curve] = []
         self.omitted = 0
+        """This many curves were dropped, or never begun, for lack of room."""
         self._by_key: dict[Hashable, Curve | None] = {}
         """`None` stands for a curve that had to be dropped, so that it is not begun again."""
 
     def advance(
         self, key: Hashable, owner: Owner, site: Site, step: int, number: ev.PassNumber, is_nonfinite: bool = False
     ) -> Curve | None:
-        """Extend the curve with this key to a step, and give it, or `None` if it was dropped for lack of room.
+        """Return the curve with this key, extended to `step`, or `None` if there is no room for it.
 
-        A NaN reopens a dropped curve. Steps that start again from 1 mean that the same line now trains another model.
+        A new curve is begun for a new key, for a dropped key whose value is not finite, and where the steps of a model
+        that is updated by hand start again from 1, which means that the same line now trains another model.
         """
         curve = self._by_key.get(key)
-        is_next_model = curve is not None and step == 1 < curve.last_step and not (owner and owner.steps)
-        if is_next_model or (curve is None and (is_nonfinite or key not in self._by_key)):
+        if curve is None:
+            needs_new_curve = is_nonfinite or key not in self._by_key
+        else:
+            has_restarted = step == 1 and curve.last_step > 1
+            needs_new_curve = has_restarted and not (owner and owner.steps)
+        if needs_new_curve:
             if len(self._by_key) >= _MOST_KEYS:
                 self._by_key = {kept.key: kept for kept in self.kept}
             curve = self._by_key[key] = self._open(Curve(key, owner, site, step, number))
@@ -103,8 +117,9 @@ class Curves:
         return curve
 
     def _open(self, new: Curve) -> Curve | None:
-        """Add a curve, or let it take over that of a short-lived optimizer before it. Give `None` if there
-        is no room.
+        """Add a curve and return it, or return the curve of a short-lived optimizer before it, which it takes over.
+
+        To make room, the finite curve that has been idle longest is dropped. Return `None` if none is idle.
         """
         old = next((kept for kept in reversed(self.kept) if kept.site == new.site), None)
         if old and new.first_step == old.last_step + 1 and new.first_step - old.owned_from <= _BRIEF:
@@ -138,7 +153,7 @@ class TrainingCurves:
         self.losses, self.updates = Curves(), Curves()
 
     def updates_of(self, loss: Curve) -> Curve | None:
-        """Give the curve of gradient norms and learning rates that goes with a curve of losses."""
+        """Return the curve of gradient norms and learning rates that goes with a curve of losses."""
         return next(
             (curve for curve in reversed(self.updates.kept) if curve.owner is loss.owner and curve.overlaps(loss)), None
         )
@@ -170,11 +185,12 @@ class TrainingCurves:
     def _fold_passes(self, points: _NewPoints, passes: list[Pass]) -> None:
         """Add each pass's loss to its curve. Where the program updates by hand, the pass has the gradient norm too."""
         for backward in passes:
-            if not backward.owners:
+            if not backward.owners:  # it reached no leaf
                 continue
             source, number, loss = backward.source, backward.began.number, backward.loss
             owner = next(iter(backward.owners)) if len(backward.owners) == 1 else _main_owner(backward)
-            key, update = (source, owner), source.update
+            key = source, owner
+            update = source.update
             if loss is not None:
                 is_nonfinite = not math.isfinite(loss)
                 if curve := self.losses.advance(key, owner, source.site, backward.step, number, is_nonfinite):
@@ -184,7 +200,7 @@ class TrainingCurves:
                     if is_nonfinite:
                         curve.nonfinite.append(backward)
             if backward.norm is None or not update or update.owner or (owner and owner.steps):
-                continue
+                continue  # this is no update by hand
             if curve := self.updates.advance(key, owner, update.site, backward.step, number):
                 _add(points, curve.values, curve.last_step, backward.norm)
                 if backward.is_clipped is not None:
@@ -199,7 +215,11 @@ def _add(points: _NewPoints, series: Series, step: int, value: float | None) -> 
 
 
 def _main_owner(backward: Pass) -> Owner:
-    """Choose the optimizer that a pass through several models is for: one that applies it, and then the largest."""
+    """Choose the optimizer that a pass through several models is for.
+
+    Prefer one that has stepped since the pass, then one that has applied this line's gradients before, then the
+    largest.
+    """
     consumers, number = backward.source.consumers, backward.began.number
     optimizers = [owner for owner in backward.owners if owner]
     return max(

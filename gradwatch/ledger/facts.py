@@ -1,9 +1,11 @@
-"""This module defines the facts that the ledger works out from events, and that rules subscribe to with `@on`.
+"""This module defines *facts*: conclusions that the ledger draws from the observer's events, and sends to the rules.
 
-With `Applied`, `Clipped`, `FirstRead` and `Moved`, the cohorts (sets of leaves with one history, see `records.py`)
-still show the state just before. `Skipped` and `Wasted` come after they have been recorded. A clip or an optimizer's
-step is *routine* where each of its cohorts holds the gradient of exactly one pass and nothing is unusual. Rules can ask
-to skip those, which keeps an ordinary step cheap.
+A rule subscribes to one with `@on`, as to an event. A fact has the ledger's own records, such as *cohorts*, which are
+sets of tensors with one history. With `Skipped` and `Wasted` those records are already up to date. With the others they
+still show the state just before.
+
+An `Applied` or `Clipped` is *routine* where each of its cohorts holds the gradient of exactly one backward pass and
+nothing is unusual. Rules can ask to skip those, which keeps an ordinary step cheap.
 """
 
 from __future__ import annotations
@@ -16,35 +18,45 @@ from gradwatch.model.subjects import Site
 
 
 class Applied(Struct, frozen=True):
-    """An update is about to apply these cohorts' gradients. `step` is `None` unless an optimizer makes it."""
+    """An update is about to apply these cohorts' gradients. Most rules about stale or wrong gradients check them
+    here."""
 
     update: Update
     cohorts: list[Cohort]
     step: Step | None
+    """This is the event of the `optimizer.step()`, or `None` for an update that was seen only as a change of the
+    weights."""
 
 
 class Clipped(Struct, frozen=True):
-    """The program clips the gradients of these cohorts."""
+    """The program clips the gradients of these cohorts. `misplaced-clip` and `scaled-grad` check that it is the right
+    time."""
 
     clip: GradClipped
     cohorts: list[Cohort]
 
 
 class FedAgain(Struct, frozen=True):
-    """An update applies a gradient to cohorts that the steps before it had skipped, though they were not frozen."""
+    """An update applies a gradient to cohorts that the steps before it had skipped, though they were not frozen.
+
+    It is sent just before `Applied`, and tells `missing-grad` that their gradient is back.
+    """
 
     cohorts: list[Cohort]
 
 
 class Skipped(Struct, frozen=True):
-    """An optimizer's step finds no gradient on these cohorts."""
+    """An optimizer's step finds `.grad` to be `None` on these cohorts, for `missing-grad` and `discarded-grad`."""
 
     update: Update
     cohorts: list[Cohort]
 
 
 class FirstRead(Struct, frozen=True):
-    """The program reads a cohort's gradient, for the first time since a pass, a clear or an update."""
+    """The program reads a cohort's gradient, for the first time since a pass, a clear or an update.
+
+    Loops without an optimizer are checked here, since the read may be for an update by hand.
+    """
 
     cohort: Cohort
     site: Site
@@ -60,6 +72,7 @@ class Moved(Struct, frozen=True):
 
 
 class Wasted(Struct, frozen=True):
-    """A pass's gradient is gone from every trained leaf, and nothing had used any of it."""
+    """A pass's gradient is gone from every trained leaf, and nothing had used any of it. `discarded-grad` reports
+    it."""
 
     backward: Pass

@@ -1,13 +1,15 @@
 """This module finds *incidents*: steps whose loss or gradient norm is NaN, infinite, or a spike.
 
 The ledger gives every loss and norm to `Incidents.add`. A `Gauge` holds the recent values of one such quantity, and an
-`Episode` follows a spike until the model has recovered. `run/flight_recorder.py` listens, gathers evidence, and lists
-the incidents in the report. They are no findings: a correct program can have them.
+`Episode` follows a spike until the model has recovered. `run/flight_recorder.py` sets the callbacks, gathers evidence,
+and lists the incidents in the report. They are not findings: a correct program can have them.
 
 A value is *far out* if it is more than twice as large as any that the model has had, and lies ten times as far from the
-recent median as any recent value does. So a well-trained model may meet a hard batch, or a new task, and be as bad as
-it was at first. A jump to a level that then holds is a change of task too, which only the next value can show. NaN and
-infinity are always far out, and no other value is while a gauge warms up.
+recent median as any recent value does. So a well-trained model may meet a hard batch, and be as bad as it was at first.
+NaN and infinity are always far out, and no other value is while a gauge warms up.
+
+A far-out value opens an episode, which is not yet *certain* to be an incident. If the next step's value is about as
+high, the task has changed, and the episode is dropped. A value that is extreme or not finite is certain at once.
 """
 
 from __future__ import annotations
@@ -32,7 +34,8 @@ _SETTLING = 5
 _WARM_UP = 20
 """No finite value is far out before the gauge has had this many."""
 _RECENT = 128
-_ABOVE_HIGHEST, _OUTSIDE_RECENT = 2, 10
+_ABOVE_HIGHEST = 2
+_OUTSIDE_RECENT = 10
 _BEYOND_DOUBT = 1000
 """A value that is this many times the highest so far is an incident, whatever follows it."""
 _SAME_LEVEL = 3
@@ -52,9 +55,11 @@ class Gauge:
         self.quantity, self.leaves = quantity, leaves
         self.recent: deque[float] = deque(maxlen=_RECENT)
         self.highest = 0.0
+        """This is the largest absolute value that was accepted as normal."""
         self.limit = _ANY_FINITE
         """A value of at most this size is not far out."""
         self.episode: Episode | None = None
+        """This is the open episode that the gauge takes part in, if any."""
 
     def accept(self, value: float) -> None:
         """Take a value as part of the model's normal behaviour."""
@@ -65,7 +70,7 @@ class Gauge:
             self.limit = _ABOVE_HIGHEST * self.highest
 
     def usual(self) -> float | None:
-        """Give the median of the recent values."""
+        """Return the median of the recent values."""
         return statistics.median(self.recent) if self.recent else None
 
     def is_within(self, value: float, spreads: float) -> bool:
@@ -121,7 +126,8 @@ class Incidents:
         self.episodes: list[Episode] = []
         self.omitted = 0
         self.odd_pass = 0
-        """This is the latest backward pass whose loss may be far out."""
+        """This is the number of the latest backward pass whose loss may begin a spike, or 0. The ledger sets it as the
+        pass begins, and the observer then measures each sample's gradient in that pass."""
         self.on_jump: Callable[[Episode], None] = lambda episode: None
         """This is called as an episode opens, and may fill in its suspects."""
         self.on_update: Callable[[Episode, Gauge, float], None] = lambda episode, gauge, norm: None
@@ -136,9 +142,11 @@ class Incidents:
     ) -> Gauge:
         """Take a loss from the `backward()` line `source`, or the norm of an update's gradient if `source` is `None`.
 
-        The first leaf tells the models apart. An ordinary value is only appended to its gauge.
+        `passes` are the numbers of the backward passes behind the value. The first leaf tells the models apart. Return
+        the gauge.
         """
-        if (gauge := self._gauges.get(key := (source, leaves[0]))) is None:
+        key = source, leaves[0]
+        if (gauge := self._gauges.get(key)) is None:
             gauge = self._gauges[key] = Gauge("gradient" if source is None else "loss", leaves)
         if abs(value) <= gauge.highest and not self._open and len(gauge.recent) >= _WARM_UP:
             gauge.recent.append(value)
@@ -149,10 +157,11 @@ class Incidents:
 
     def _judge(self, gauge: Gauge, value: float, step: int, passes: Sequence[int], site: Site) -> None:
         """Let an unusual value, or any value while an episode is open, begin, extend or end an episode."""
-        is_far_out, episode = gauge.is_far_out(value), gauge.episode or self._under_way(gauge, passes[0])
+        episode = gauge.episode or self._under_way(gauge, passes[0])
         if episode and episode.gauge is gauge and not episode.is_certain and step > episode.step:
             self._decide(episode, value)
-            is_far_out, episode = gauge.is_far_out(value), gauge.episode
+            episode = gauge.episode  # `None` if the jump was a new level
+        is_far_out = gauge.is_far_out(value)
         if episode and is_far_out and _is_new_spike(episode, gauge, value, step):
             self._close(episode)
             episode = None
@@ -170,7 +179,10 @@ class Incidents:
             gauge.accept(value)
 
     def _under_way(self, gauge: Gauge, number: int) -> Episode | None:
-        """Give the episode that has just touched any of the gauge's tensors, as a bad loss does before its update."""
+        """Return an open episode that has been far out within the last few passes on any of this gauge's tensors.
+
+        So a bad loss and the large gradient norm that follows it make one incident. `number` is the current pass.
+        """
         for episode in self._open:
             is_recent = number - episode.last_pass <= len(episode.gauges) + 1
             if is_recent and any(not set(other.leaves).isdisjoint(gauge.leaves) for other in episode.gauges):
@@ -179,7 +191,18 @@ class Incidents:
 
     def _begin(self, gauge: Gauge, value: float, step: int, passes: Sequence[int], site: Site) -> Episode:
         """Open an episode. It is certain at once if the value is extreme, or if one row of the batch stands out."""
-        episode = Episode(gauge, value, gauge.usual(), step, passes, site, step, passes[-1], step, gauges=[gauge])
+        episode = Episode(
+            gauge,
+            value,
+            gauge.usual(),
+            step,
+            passes,
+            site,
+            last_step=step,
+            last_pass=passes[-1],
+            seen_until=step,
+            gauges=[gauge],
+        )
         gauge.episode = episode
         if len(self._open) >= MOST_INCIDENTS:
             self._close(self._open[0])
@@ -187,12 +210,14 @@ class Incidents:
         if len(self.episodes) < MOST_INCIDENTS:
             self.episodes.append(episode)
             self.on_jump(episode)
-        if episode.suspects.stands_out or not abs(value) <= min(_BEYOND_DOUBT * gauge.highest, _ANY_FINITE):
+        is_extreme = not abs(value) <= min(_BEYOND_DOUBT * gauge.highest, _ANY_FINITE)  # true for NaN too
+        if is_extreme or episode.suspects.stands_out:
             self._confirm(episode)
         return episode
 
     def _confirm(self, episode: Episode) -> None:
-        """Mark the episode as an incident, and announce it."""
+        """Mark the episode as an incident. Call `on_verdict` if it is among those kept, and otherwise count it as
+        omitted."""
         if not episode.is_certain:
             episode.is_certain = True
             if episode in self.episodes:
@@ -204,8 +229,10 @@ class Incidents:
         """Confirm a jump as an incident, unless the next step's value is about as far out, which makes it a
         new level.
         """
-        jump, then = (abs(value - (episode.usual or 0.0)) for value in (episode.value, following))
-        if not jump / _SAME_LEVEL <= then <= jump * _SAME_LEVEL:
+        usual = episode.usual or 0.0
+        jump = abs(episode.value - usual)
+        next_jump = abs(following - usual)
+        if not jump / _SAME_LEVEL <= next_jump <= jump * _SAME_LEVEL:
             self._confirm(episode)
             return
         self._accept_new_level(episode, [episode.value])
@@ -218,9 +245,11 @@ class Incidents:
         if gauge not in episode.gauges:
             episode.gauges.append(gauge)
             gauge.episode = episode
-        episode.last_pass, is_own = number, gauge is episode.gauge
+        episode.last_pass = number
+        is_own = gauge is episode.gauge
         if is_own and step <= episode.last_step + 1:
-            episode.last_step, episode.since = step, []
+            episode.last_step = step
+            episode.since = []
         if not math.isfinite(value):
             episode.nonfinite_from = episode.nonfinite_from or step
             self._confirm(episode)
@@ -257,7 +286,7 @@ class Incidents:
             gauge.episode = None
 
     def certain(self, is_final: bool) -> list[Episode]:
-        """Give the incidents. At the end of the run, a jump that no other step has followed is one too."""
+        """Return the incidents. At the end of the run, a jump that no other step has followed is one too."""
         return [episode for episode in self.episodes if episode.is_certain or is_final]
 
 

@@ -1,10 +1,13 @@
 """This module holds `Ledger`, which follows each backward pass's gradient from `.grad` to the update that applies it.
 
 The base class, in `contributions.py`, records what `.grad` holds. This class adds the two ways in which weights change:
-`optimizer.step()`, and writes by the program, which may be an update *by hand* such as `w -= lr * w.grad`. A step also
-adds its learning rate and gradient norm to the curves, and notes the tensors that it skips. `rules/engine/runner.py`
-owns the ledger and feeds it. The rules are told what happened through the facts of `facts.py`. Leaves are recorded a
-*cohort* at a time; `ledger/__init__.py` defines that and the other words.
+`optimizer.step()`, and writes by the program (*moves*), which may be an update *by hand* such as `w -= lr * w.grad`.
+`rules/engine/runner.py` owns the ledger and feeds it events. The ledger tells the rules what it concludes through the
+*facts* of `facts.py`, and they decide whether a gradient was stale or lost.
+
+A *cohort* is a set of leaf tensors with one history, and so one record. A pass is *pending* on it until an update
+applies that gradient or a clear drops it. The *owner* of an update is its optimizer, or `None` for one by hand. A
+*step* is the number of an update within its own model.
 """
 
 from collections.abc import Callable
@@ -29,6 +32,7 @@ from gradwatch.model.subjects import Site
 
 _number_of = attrgetter("began.number")
 _MOST_CONSUMERS = 64
+_MOST_PASSED_OVER_BY = 8
 _MOVES_BEFORE_A_STEP = 8
 """Weights that move more often than this, under an optimizer that never steps, are being updated by hand."""
 _MOVES_OF_ONE_STEP = 2
@@ -36,30 +40,34 @@ _MOVES_OF_ONE_STEP = 2
 
 
 class Ledger(Contributions):
-    """This class adds the updates of weights to the books of `Contributions`."""
+    """This class adds the updates of weights to what `Contributions` records."""
 
-    def __init__(self, judge: Callable[..., None]) -> None:
-        super().__init__(judge)
+    def __init__(self, tell_rules: Callable[..., None]) -> None:
+        super().__init__(tell_rules)
         self.handlers |= {ev.WeightsMoved: self._moved, ev.Step: self._step}
 
     def _moved(self, event: ev.WeightsMoved) -> None:
-        """Record a change of weights outside any observed step.
+        """Record a change of weights outside any observed step. The first of these that applies decides what it is:
 
-        It counts as an update by hand if `.grad` was read for it. If an optimizer is in charge of the weights, it is
-        only a perturbation, unless a compiled step made it.
+        - If a compiled step made it, it is an update by the cohort's optimizer.
+        - If an optimizer holds the weights, it is only a perturbation, unless that optimizer has never stepped and the
+          weights keep moving.
+        - If the program has read `.grad` since the last pass, it is an update by hand.
+
+        Otherwise it is only counted.
         """
         for cohort in self.cohorts.exactly(event.leaves):
-            self._judge(facts.Moved(cohort, event.is_reset))
+            self._tell_rules(facts.Moved(cohort, event.is_reset))
             grad, counts = cohort.grad, cohort.counts
             counts.moves += 1
             if cohort.moved_after and counts.moves > _MOVES_BEFORE_A_STEP:
                 self._count_earlier_moves(cohort)
             if event.by_compiled_step and grad.pending and cohort.optimizers:
-                self._apply(cohort.optimizers[-1], grad.pending[-1].site, [cohort], self._count(cohort))
+                self._apply(cohort.optimizers[-1], grad.pending[-1].site, [cohort], self._count_update(cohort))
             elif cohort.optimizers and (cohort.is_stepped or counts.moves <= _MOVES_BEFORE_A_STEP):
                 _note_perturbation(cohort)
             elif grad.pending and grad.read_at:
-                self._apply(None, grad.read_at, [cohort], self._count(cohort))
+                self._apply(None, grad.read_at, [cohort], self._count_update(cohort))
             elif grad.cleared_read and (backward := cohort.latest.backward):
                 self._apply_after_clear(cohort, backward, grad.cleared_read)
             for pending in grad.pending:
@@ -67,23 +75,26 @@ class Ledger(Contributions):
 
     def _apply_after_clear(self, cohort: Cohort, backward: Pass, read_at: Site) -> None:
         """Record an update by hand from a gradient that the program read, and cleared before it changed the weights."""
-        update = Update(None, read_at, self._count(cohort), backward.site)
+        update = Update(None, read_at, self._count_update(cohort), backward.site)
         backward.source.update = update
         backward.source.note_trained(cohort)
         cohort.counts.updates += 1
-        cohort.latest.update, cohort.grad.cleared_read = update, None
+        cohort.latest.update = update
+        cohort.grad.cleared_read = None
         self._mark(cohort, "update", read_at)
 
     def _count_earlier_moves(self, cohort: Cohort) -> None:
-        """Count the moves that were taken for perturbations as updates, since the optimizer has still not stepped."""
+        """Count the moves that were taken for perturbations as updates, unless the optimizer has stepped after all."""
         passes, cohort.moved_after = cohort.moved_after, ()
         if cohort.is_stepped:
             return
         for backward in passes:
             if not backward.is_applied:  # the tensors of one pass share its update
                 self.updates.count += 1
-            cohort.counts.updates, cohort.step = cohort.counts.updates + 1, cohort.step + 1
-            backward.is_used, backward.is_applied, backward.step = True, True, cohort.step
+            cohort.counts.updates += 1
+            cohort.step += 1
+            backward.is_used = backward.is_applied = True
+            backward.step = cohort.step
 
     def finish(self) -> None:
         """Decide what was still open, as the run ends here."""
@@ -101,9 +112,12 @@ class Ledger(Contributions):
             self.cohorts.exactly(event.frozen)  # splits the frozen leaves from the others
         skipped = self.cohorts.exactly(event.skipped) if event.skipped else []
         cohorts = self.cohorts.exactly(event.leaves)
-        everyone, frozen = cohorts + skipped, self.cohorts.containing(event.frozen) if event.frozen else ()
-        for cohort in everyone:
+        all_cohorts = cohorts + skipped
+        frozen = self.cohorts.containing(event.frozen) if event.frozen else ()
+        for cohort in all_cohorts:
             cohort.is_frozen = cohort in frozen
+
+        # Number the step.
         if event.is_repeat:  # a step such as that of LBFGS has run its closure again
             cohorts = [cohort for cohort in cohorts if cohort.grad.pending]
         else:
@@ -112,8 +126,12 @@ class Ledger(Contributions):
         if record.steps == 1:
             record.first_pass = self.backwards
         self._order += 1
-        step = self.updates.add(record, everyone, event.is_repeat)
-        self.step = record.step = step = step if everyone else record.steps
+        step = self.updates.add(record, all_cohorts, event.is_repeat)
+        if not all_cohorts:  # an optimizer without tensors has no model whose steps it could count
+            step = record.steps
+        self.step = record.step = step
+
+        # Add its figures to the curves, and its gradient norm to the search for spikes.
         if not event.is_repeat:
             curves = self.curves
             if len(curves.steps) >= MOST_UNFOLDED:
@@ -122,9 +140,12 @@ class Ledger(Contributions):
             curves.last_step = Stepped(record, event.site, step, self.backwards, *figures)
             curves.steps.append(curves.last_step)
             if event.unclipped is not None and cohorts and (pending := cohorts[0].grad.pending):
-                self.squares, passes = event.squares, list(map(_number_of, pending))
+                self.squares = event.squares
+                passes = list(map(_number_of, pending))
                 self.incidents.add(None, event.leaves, event.unclipped, step, passes, event.site)
-        if (latest := self.latest) and latest.unowned:
+
+        latest = self.latest
+        if latest and latest.unowned:
             self._mark_left_out(latest, event.site)
         if latest and not cohorts and record not in latest.owners:
             latest.precedes_unrelated_step = True
@@ -133,7 +154,11 @@ class Ledger(Contributions):
         self._apply(record, event.site, cohorts, step, event)
 
     def _skip(self, optimizer: OptimizerRecord, site: Site, skipped: list[Cohort]) -> None:
-        """Record that a step has found no gradient on these cohorts, and tell the rules."""
+        """Record that a step has found no gradient on these cohorts, and tell the rules.
+
+        Each cohort begins or continues a streak of such steps. Leaves in no optimizer that the same passes reached
+        remember this optimizer, since they may have replaced the skipped ones in the model.
+        """
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         for cohort in skipped:
             streak, updates = cohort.latest.streak, cohort.counts.updates
@@ -151,8 +176,8 @@ class Ledger(Contributions):
                     cohort.history.hold_onset()
         for cohort in self._unowned:
             if optimizer not in cohort.passed_over_by:
-                cohort.passed_over_by = (*cohort.passed_over_by[-7:], optimizer)
-        self._judge(facts.Skipped(Update(optimizer, site, self.step, None, True), skipped))
+                cohort.passed_over_by = (*cohort.passed_over_by, optimizer)[-_MOST_PASSED_OVER_BY:]
+        self._tell_rules(facts.Skipped(Update(optimizer, site, self.step, is_step=True), skipped))
 
     def _mark_left_out(self, backward: Pass, site: Site) -> None:
         """Show a step as a skip on the timelines of weights that the pass reached, and that nothing trains."""
@@ -163,8 +188,8 @@ class Ledger(Contributions):
             if cohort.grad.pending and is_weight and not (counts.reads or counts.moves or cohort.optimizers):
                 self._mark(cohort, "skip", site)
 
-    def _count(self, cohort: Cohort) -> int:
-        """Count an update that was seen as a change of the weights, and give its step."""
+    def _count_update(self, cohort: Cohort) -> int:
+        """Count an update that was seen as a change of the weights, and return its step."""
         self._order += 1
         self.step = self.updates.add(None, [cohort])
         return self.step
@@ -176,7 +201,8 @@ class Ledger(Contributions):
         unusual. This runs on every step, so it is one function: helpers would each cost a call.
         """
         is_routine = bool(event and event.lr != 0 and cohorts and owner and not owner.repeated)
-        backward_site, fed_again = None, []
+        backward_site = None
+        fed_again = []
         for cohort in cohorts:
             grad, streak = cohort.grad, cohort.latest.streak
             if backward_site is None and grad.pending:
@@ -186,9 +212,9 @@ class Ledger(Contributions):
             is_unusual = grad.applied_by or grad.is_scaled or grad.unsynced or cohort.is_frozen or cohort.is_evaluating
             if is_unusual or grad.depth > 1 or len(grad.pending) != 1:
                 is_routine = False
-        update = Update(owner, site, step, backward_site, event is not None)
+        update = Update(owner, site, step, backward_site, is_step=event is not None)
 
-        # Each pending pass, and its site, learns that this update has applied it.
+        # Record on each pending pass, and on its `backward()` line, that this update has applied it.
         for cohort in cohorts:
             for backward in cohort.grad.pending:
                 source = backward.source
@@ -205,8 +231,8 @@ class Ledger(Contributions):
                     source.consumers.add(owner)
 
         if fed_again:
-            self._judge(facts.FedAgain(fed_again))
-        self._judge(facts.Applied(update, cohorts, event), is_routine)
+            self._tell_rules(facts.FedAgain(fed_again))
+        self._tell_rules(facts.Applied(update, cohorts, event), is_routine)
 
         # The gradient stays in `.grad` until it is cleared. To apply it once more would be stale.
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
@@ -218,7 +244,8 @@ class Ledger(Contributions):
             cohort.history.add(order, self.step, "update", site, grad.depth, "stale" if grad.applied_by else "")
             cohort.release()
             cohort.counts.updates += 1
-            cohort.latest.update, grad.cleared_read = update, None
+            cohort.latest.update = update
+            grad.cleared_read = None
             grad.applied_by = None if grad.is_zero else update
 
 

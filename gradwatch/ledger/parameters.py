@@ -1,7 +1,8 @@
 """This module builds the report's table of parameters: whether each trained, its gradient norm, and how far it moved.
 
-The ledger passes on the measurements of sampled steps (the few at which values are read), and they are kept for each
-leaf as `Figures`. `run/assembly.py` calls `Parameters.rows`, which joins them with the counts of the leaf's cohort. The
+The ledger passes on the measurements of *sampled* steps, the few at which values are read, and they are kept for each
+*leaf* (a tensor that gets a `.grad`) as `Figures`. `run/assembly.py` calls `Parameters.rows`, which joins them with the
+counts of passes and updates in the leaf's *cohort*, the record that it shares with leaves of the same history. The
 rules read the same figures, to tell which layer first grew or died. The results of forward traces are kept here too,
 for `gradwatch.why`.
 """
@@ -12,7 +13,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, get_args
+from typing import Final, NamedTuple, get_args
 
 from gradwatch.ledger.cohorts import Cohorts
 from gradwatch.ledger.records import Cohort
@@ -24,12 +25,17 @@ from gradwatch.model.subjects import Leaf
 
 _POINTS = 50_000
 """The measured points of all the parameters together are thinned out to about this number."""
-_FEWEST_POINTS, _MOST_POINTS = 2, 48
+_FEWEST_POINTS = 2
+_MOST_POINTS = 48
 _MOST_SPANS = 8
+_UPDATE: Final = 0
+_GRAD_NORM: Final = 1
+"""These are indices into a `Point`."""
 Key = tuple[str, int]
-"""A leaf is known by its name, and also by its place among the tensors if that name is only a description."""
+"""A leaf is known by its name, and also by its `order` if that name is only a description."""
 RowKey = tuple[Key, Status, bool]
-"""Tensors share a row if they have the same key and status, and a change was measured for both or neither."""
+"""Tensors share a row if they have the same key and status. Trained ones must also agree on whether a change was
+measured."""
 
 
 @dataclass(slots=True)
@@ -52,11 +58,14 @@ class Figures:
 
     def mark_nonfinite(self, step: int) -> None:
         """Note that this step has applied a NaN or infinite gradient."""
-        self.is_nonfinite, spans = True, self.nonfinite_steps
-        if spans and step <= spans[-1][1] + 1:
-            spans[-1] = spans[-1][0], max(step, spans[-1][1])
-        else:
-            spans[_MOST_SPANS - 1 :] = [(step, step)]
+        self.is_nonfinite = True
+        spans = self.nonfinite_steps
+        if spans:
+            first, last = spans[-1]
+            if step <= last + 1:
+                spans[-1] = first, max(step, last)
+                return
+        spans[_MOST_SPANS - 1 :] = [(step, step)]  # appends, or replaces the last span once the list is full
 
 
 class _Row(NamedTuple):
@@ -84,12 +93,14 @@ class Parameters:
         self.cuts: dict[Leaf, CutTraced] = {}
         """For leaves that get no gradient, this holds what a forward trace has shown, for `gradwatch.why`."""
         self.on_measured: Callable[[UpdateMeasured], None] | None = None
+        """This is called with each measured update, for the option `log`."""
         self._cohorts = cohorts
         self._untouched: dict[Key, tuple[Leaf, bool]] = {}
         """These are the parameters that no pass or optimizer had touched when they were found, each with whether it was
         frozen."""
         self._dead: dict[RowKey, _Row] = {}
         self._newly_nonfinite: list[Leaf] = []
+        """These are the leaves that the last `NonfiniteUpdate` marked for the first time."""
 
     def found(self, event: ParametersFound) -> None:
         """Note a model's parameters, so that those which nothing ever touches get a row too."""
@@ -113,44 +124,51 @@ class Parameters:
             if leaf in self._cohorts.of_leaf:
                 self.figures.setdefault(leaf, Figures()).mark_nonfinite(event.step)
             elif (row := self._row_of_dead(leaf)) and row.status != "nonfinite":
-                # On an accelerator the news comes late, and the tensor was freed meanwhile.
+                # On an accelerator the event comes late, and the tensor was freed meanwhile.
                 del self._dead[row.key]
                 if row.tensors > 1:
                     self._dead[row.key] = row._replace(tensors=row.tensors - 1, leaf=copy.copy(leaf))
                 _join(self._dead, row._replace(status="nonfinite", tensors=1))
 
     def _row_of_dead(self, leaf: Leaf) -> _Row | None:
-        fates = ((_key(leaf), status, is_measured) for status in get_args(Status) for is_measured in (True, False))
-        return next((row for key in fates if (row := self._dead.get(key)) and row.leaf is leaf), None)
+        """Return the row of a freed leaf, or `None` if it has none or a later tensor has taken the row over."""
+        keys = ((_key(leaf), status, is_measured) for status in get_args(Status) for is_measured in (True, False))
+        return next((row for key in keys if (row := self._dead.get(key)) and row.leaf is leaf), None)
 
     def sizes_of(self, leaf: Leaf) -> list[Point]:
-        """Give the measured points of a leaf, living or freed."""
+        """Return the measured points of a leaf, living or freed."""
         row = None if leaf in self._cohorts.of_leaf else self._row_of_dead(leaf)
         return (row.figures if row else self.figures.get(leaf, _UNMEASURED)).points
 
     def measured(self, event: UpdateMeasured) -> None:
         """Add the measurements of one update to its leaves' figures, and thin out those that have grown too long."""
-        step, living, known = event.step, self._cohorts.of_leaf, self.figures
-        for leaf in living.keys() & {*event.leaves, *event.lrs} - known.keys():
-            known[leaf] = Figures()
-        for leaf in known.keys() & event.lrs.keys():
-            known[leaf].lr = event.lrs[leaf]
-        most, is_by_hand = _points_allowed(len(known)), event.optimizer is None
+        step = event.step
+        living = self._cohorts.of_leaf
+        for leaf in (living.keys() & {*event.leaves, *event.lrs}) - self.figures.keys():
+            self.figures[leaf] = Figures()
+        for leaf in self.figures.keys() & event.lrs.keys():
+            self.figures[leaf].lr = event.lrs[leaf]
+        most = _points_allowed(len(self.figures))
         for leaf, norm, change in zip(event.leaves, event.grad_norms, event.changes):
-            if figures := known.get(leaf):
-                figures.has_gradient |= norm != 0
-                figures.change = change if change or figures.change is None else figures.change
-                if figures.points and figures.points[-1][0] >= step:
-                    figures.points.pop()
-                if step not in figures.steps:
-                    cohort = living[leaf]  # an update by hand is measured before it is recorded
-                    figures.steps[step] = (
-                        cohort.latest.backward.step if cohort.latest.backward and is_by_hand else cohort.step
-                    )
-                figures.points.append((step, norm, change))
-                if len(figures.points) > 2 * most:
-                    figures.points = _thinned(figures.points, most)
-                    figures.steps = {point[0]: figures.steps[point[0]] for point in figures.points}
+            figures = self.figures.get(leaf)
+            if figures is None:
+                continue
+            figures.has_gradient |= norm != 0
+            if change or figures.change is None:
+                figures.change = change
+            if figures.points and figures.points[-1][_UPDATE] >= step:  # the same update was measured before
+                figures.points.pop()
+            if step not in figures.steps:
+                cohort = living[leaf]
+                if event.optimizer is None and cohort.latest.backward:
+                    # An update by hand is measured before it is recorded, so `cohort.step` is behind.
+                    figures.steps[step] = cohort.latest.backward.step
+                else:
+                    figures.steps[step] = cohort.step
+            figures.points.append((step, norm, change))
+            if len(figures.points) > 2 * most:
+                figures.points = _thinned(figures.points, most)
+                figures.steps = {update: figures.steps[update] for update, _, _ in figures.points}
         if self.on_measured:
             self.on_measured(event)
 
@@ -164,7 +182,7 @@ class Parameters:
             self.cuts.pop(leaf, None)
 
     def _rows_of(self, cohort: Cohort) -> Iterable[_Row]:
-        """Give a row for each of the cohort's leaves that is a weight, and not merely an input."""
+        """Yield a row for each of the cohort's leaves that is a weight, and not merely an input."""
         owner = (cohort.latest.update and cohort.latest.update.owner) or next(reversed(cohort.optimizers), None)
         name = (owner.optimizer.name or owner.optimizer.kind) if owner else None
         is_weight = cohort.counts.backwards > 1 or cohort.counts.updates or cohort.optimizers
@@ -174,8 +192,9 @@ class Parameters:
                 yield _Row(leaf, _status(cohort, figures), name, figures)
 
     def rows(self) -> list[Parameter]:
-        """Give a row for each parameter, with each model's in the order of its `named_parameters()`."""
-        earlier, living = dict(self._dead), []
+        """Return a row for each parameter, with each model's in the order of its `named_parameters()`."""
+        earlier = dict(self._dead)
+        living = []
         for cohort in self._cohorts.living:
             living += [_merged(earlier.pop(row.key, None), row) for row in self._rows_of(cohort)]
         rows = [*living, *earlier.values()]
@@ -207,7 +226,7 @@ def _join(rows: dict[RowKey, _Row], row: _Row) -> None:
 
 
 def _status(cohort: Cohort, figures: Figures) -> Status:
-    """Give the one word for how the cohort's leaf has fared, the worst that applies."""
+    """Return the one word for how the cohort's leaf has fared, the worst that applies."""
     if figures.is_nonfinite:
         return "nonfinite"
     if cohort.is_frozen and not cohort.counts.updates:
@@ -222,7 +241,7 @@ def _status(cohort: Cohort, figures: Figures) -> Status:
 
 
 def _points_allowed(count: int) -> int:
-    """Give the number of points that each of so many parameters may keep."""
+    """Return the number of points that each of so many parameters may keep."""
     return max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS // max(count, 1)))
 
 
@@ -230,8 +249,9 @@ def _thinned(points: list[Point], most: int) -> list[Point]:
     """Keep the first point, and the last in each of some equal stretches of the run."""
     if len(points) <= most:
         return points
-    first, length = points[0][0], max(points[-1][0] - points[0][0], 1)
-    return list({math.ceil((point[0] - first) * (most - 1) / length): point for point in points}.values())
+    first = points[0][_UPDATE]
+    length = max(points[-1][_UPDATE] - first, 1)
+    return list({math.ceil((point[_UPDATE] - first) * (most - 1) / length): point for point in points}.values())
 
 
 def _finite(number: float | None, digits: int = 7) -> float | None:
@@ -241,17 +261,18 @@ def _finite(number: float | None, digits: int = 7) -> float | None:
 
 def _parameter(row: _Row, most: int) -> Parameter:
     """Turn a row into the report's record, with at most `most` points."""
-    figures, points = row.figures, _thinned(row.figures.points, most)
+    figures = row.figures
+    points = _thinned(figures.points, most)
     return Parameter(
-        row.leaf.name,
-        row.leaf.shape,
-        row.status,
-        row.optimizer,
-        _finite(figures.lr, 17),
-        _finite(figures.points[-1][1]) if figures.points else None,
-        None if row.status == "not-optimized" else _finite(figures.change),
-        tuple((step, _finite(norm, 5), _finite(change, 3)) for step, norm, change in points),
-        row.tensors,
-        tuple(figures.steps[point[0]] for point in points),
-        tuple(figures.nonfinite_steps),
+        name=row.leaf.name,
+        shape=row.leaf.shape,
+        status=row.status,
+        optimizer=row.optimizer,
+        lr=_finite(figures.lr, digits=17),
+        grad_norm=_finite(figures.points[-1][_GRAD_NORM]) if figures.points else None,
+        change=None if row.status == "not-optimized" else _finite(figures.change),
+        history=tuple((step, _finite(norm, digits=5), _finite(change, digits=3)) for step, norm, change in points),
+        count=row.tensors,
+        steps=tuple(figures.steps[update] for update, _, _ in points),
+        nonfinite_steps=tuple(figures.nonfinite_steps),
     )

@@ -1,7 +1,11 @@
 """This module defines the records that the ledger keeps of optimizers, backward passes, updates and tensors.
 
-Only the ledger writes to them, and the rules read them. The central one is `Cohort`: a set of leaf tensors to which the
-same things have happened. `ledger/__init__.py` defines the other words, such as *pass* and *site*.
+Only the ledger writes to them. The rules read them, to tell for example that a gradient was applied twice or never. The
+central one is `Cohort`: a set of *leaves*, the tensors that get a `.grad`, to which the same things have happened.
+
+A *pass* is one `backward()`, a *site* is a line of the user's program, and a *clear* sets `.grad` to `None` or zeros.
+An *update* changes weights, by `optimizer.step()` or *by hand* as in `w -= lr * w.grad`. A *step* is the number of an
+update within its own model.
 """
 
 from __future__ import annotations
@@ -21,6 +25,7 @@ from gradwatch.model.events import BackwardBegan, Sample
 from gradwatch.model.subjects import NOWHERE, Leaf, Leaves, Line, Optimizer, Site
 
 _MOST_TRAINED = 1024
+_LOSS_DECAY = 0.95
 MOST_PENDING = 8
 """Of a longer gradient accumulation, a cohort remembers only the first four passes and the latest four."""
 
@@ -36,7 +41,7 @@ class OptimizerRecord:
     has_empty_group: bool = False
     is_alive: bool = True
     loads: int = 0
-    """This counts the calls of its `load_state_dict()`."""
+    """This goes up as the optimizer is built, and at each `load_state_dict()`."""
     steps: int = 0
     """This counts the calls of its `step()`."""
     step: int = 0
@@ -49,12 +54,12 @@ class OptimizerRecord:
 
     @property
     def name(self) -> str:
-        """Give the optimizer's variable, for use in a suggested line of code."""
+        """Return the optimizer's variable, for use in a suggested line of code."""
         return self.optimizer.name or "optimizer"
 
     @property
     def label(self) -> str:
-        """Give the words for the optimizer in a sentence."""
+        """Return the words for the optimizer in a sentence."""
         return f"`{self.optimizer.name}`" if self.optimizer.name else "the optimizer"
 
     @property
@@ -107,7 +112,7 @@ class BackwardSite:
     def note_loss(self, loss: float | None) -> None:
         """Take the loss of an applied pass into `usual_loss`."""
         if loss is not None:
-            self.usual_loss = max(self.usual_loss * 0.95, abs(loss))
+            self.usual_loss = max(self.usual_loss * _LOSS_DECAY, abs(loss))
 
 
 class Drop(NamedTuple):
@@ -124,6 +129,7 @@ class Pass(Struct, eq=False):
     """This describes one call of `backward()`, and what has become of its gradient so far."""
 
     source: BackwardSite
+    """This is the record of the line that called it."""
     began: BackwardBegan
     serial: int
     """This is its number among the passes of its own site, from 1."""
@@ -139,10 +145,12 @@ class Pass(Struct, eq=False):
     is_inspected: bool = False
     """This tells whether a clip or a `GradScaler` looked at its gradient, or weights moved while it was held."""
     precedes_unrelated_step: bool = False
-    """This tells whether the step that followed it belonged to an optimizer that it did not reach."""
+    """This tells whether the next step was by an optimizer that it did not reach, and that had no gradient to apply."""
     holder_count: int = 0
-    """This counts the trained leaves whose `.grad` still holds its gradient unapplied."""
+    """This counts the leaves whose `.grad` still holds its gradient unapplied. Only leaves that are in an optimizer, or
+    have been updated, count."""
     drops: tuple[Drop, ...] = ()
+    """These are the clears that threw its gradient away, kept until it has been decided whether it was wasted."""
     samples: Mapping[Leaf, tuple[Sample, Sample]] | None = None
     """On request, this holds for some leaves a sample of `.grad` before the pass and after it."""
     norm: float | None = None
@@ -155,7 +163,7 @@ class Pass(Struct, eq=False):
 
     @property
     def whole_loss(self) -> float | None:
-        """Give the sum over the micro-batches if this pass ended an accumulation, and otherwise its own loss."""
+        """Return the sum over the micro-batches if this pass ended an accumulation, and otherwise its own loss."""
         return self.total if self.total is not None and self.is_applied else self.loss
 
     @property
@@ -280,6 +288,7 @@ class Cohort:
     """The program moved the weights after each of these passes, before the optimizer had ever stepped."""
 
     first_step: int = 1
+    """This is the step of its first backward pass."""
     step: int = 0
     """This is the number of its latest step. Steps count the updates of its own model, and not those of others."""
     stepped_in: int = 0
@@ -287,7 +296,7 @@ class Cohort:
 
     @property
     def streak(self) -> MissingGradStreak | None:
-        """Give the series of steps that have found no gradient on it, or `None` if it has been updated since."""
+        """Return the series of steps that have found no gradient on it, or `None` if it has been updated since."""
         streak = self.latest.streak
         return streak if streak and streak.updates_before == self.counts.updates else None
 
@@ -297,7 +306,7 @@ class Cohort:
         return any(optimizer.steps for optimizer in self.optimizers)
 
     def copy_for(self, leaves: dict[Leaf, None]) -> Cohort:
-        """Give a cohort of these leaves with the same past, which can then go its own way."""
+        """Return a cohort of these leaves with the same past, which can then go its own way."""
         other = copy.copy(self)
         other.leaves, other.history = leaves, self.history.copy()
         other.grad, other.counts, other.latest = copy.copy(self.grad), copy.copy(self.counts), copy.copy(self.latest)

@@ -1,12 +1,14 @@
-"""This module holds the state of the ledger, and records which tensors and optimizers exist.
+"""This module holds `LedgerState`: all the data of the ledger, and its handling of leaves and optimizers that come and
+go.
 
-It also tells the observer the step of a `Moment`, marks a rebound variable on the timeline, and forgets what `.grad`
-held when a watch resumes.
+The ledger keeps the history of each tensor's `.grad`, from which the rules tell a stale or lost gradient. It is one
+object, built up in three classes. `LedgerState` is the base. `Contributions`, in `contributions.py`, adds what `.grad`
+holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
+`rules/engine/runner.py` looks up the type of each event.
 
-The ledger is one object, built up in three classes. `LedgerState` is the base. `Contributions`, in `contributions.py`,
-adds what `.grad` holds, and `Ledger`, in `ledger.py`, adds the updates. Each puts its methods into `handlers`, in which
-`rules/engine/runner.py` looks up the type of each event. Leaf tensors are recorded a *cohort* at a time;
-`ledger/__init__.py` defines that and the other words.
+This class also fills in the step of a `Moment`, marks a reassigned variable on the report's timeline, and forgets what
+`.grad` held when a paused watch resumes. A *leaf* is a tensor that gets a `.grad`, a *cohort* is a set of leaves with
+one history and so one record, and a *pass* is one `backward()`.
 """
 
 from collections import deque
@@ -36,15 +38,20 @@ MOST_SITES = 512
 _MOST_HOLDERS = 8
 """A cohort remembers this many earlier optimizers beside its newest."""
 _MOST_EARLY_MOMENTS = 64
+_RECENT_PASSES = 32
 
 
 class LedgerState:
     """This class keeps the ledger's records, and follows the coming and going of leaves and optimizers."""
 
-    def __init__(self, judge: Callable[..., None]) -> None:
-        """`judge` tells the rules a fact from `facts.py`. Its second argument says whether the fact is routine."""
+    def __init__(self, tell_rules: Callable[..., None]) -> None:
+        """`tell_rules(fact, is_routine=False)` passes one of the ledger's conclusions, from `facts.py`, to the rules.
+
+        `is_routine` marks a fact from an ordinary step, which most rules skip.
+        """
         self.cohorts = Cohorts()
         self.parameters = Parameters(self.cohorts)
+        """This holds the measurements for the report's table of parameters."""
         self.curves = TrainingCurves()
         """This holds the curves of the losses, gradient norms and learning rates."""
         self.incidents = Incidents()
@@ -54,6 +61,7 @@ class LedgerState:
         self.on_new_model: Callable[[], None] | None = None
         """This is called when, in mid-run, an optimizer takes on tensors that have never been updated."""
         self.sites = BoundedDict[Site, BackwardSite](MOST_SITES)
+        """This has a record for each line that calls `backward()`."""
         self.optimizers: dict[Optimizer, OptimizerRecord] = {}
         self.updates = UpdateCounter()
         self.backwards = self.clips = 0
@@ -62,9 +70,10 @@ class LedgerState:
         """This is the step that the latest pass or update belongs to."""
         self.first_loss: float | None = None
         self.latest: Pass | None = None
-        self._judge = judge
-        self._recent: deque[Pass] = deque(maxlen=32)
-        self.dropped = DroppedPasses(self.cohorts, judge)
+        self._tell_rules = tell_rules
+        self._recent: deque[Pass] = deque(maxlen=_RECENT_PASSES)
+        """These are the latest passes. Events about a pass can arrive after the next has begun."""
+        self.dropped = DroppedPasses(self.cohorts, tell_rules)
         self._order = 0
         """This counts the reads, clears and updates since the latest pass, to order them on a timeline."""
         self._early_moments: list[ev.Moment] = []
@@ -90,7 +99,7 @@ class LedgerState:
         }
 
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
-        """Give the optimizer's record, which is made on first use."""
+        """Return the optimizer's record, which is made on first use."""
         return self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, OptimizerRecord(optimizer))
 
     def _mark(self, cohort: Cohort, kind: Kind, site: Site) -> None:
@@ -98,7 +107,7 @@ class LedgerState:
         order = self.backwards * ORDERS_PER_PASS + min(self._order, ORDERS_PER_PASS - 1)
         cohort.history.add(order, self.step, kind, site, cohort.grad.depth)
 
-    def _pass(self, number: ev.PassNumber) -> Pass | None:
+    def _recent_pass(self, number: ev.PassNumber) -> Pass | None:
         """Find a recent pass by its number."""
         return next((backward for backward in reversed(self._recent) if backward.began.number == number), None)
 
@@ -114,15 +123,17 @@ class LedgerState:
     def _optimizer_changed(self, event: ev.OptimizerChanged) -> None:
         """Record that an optimizer holds these leaves from now on, and no others."""
         record = self.record_of(event.optimizer)
-        left = set(record.leaves).difference(event.leaves)
-        for cohort in self.cohorts.exactly(tuple(leaf for leaf in left if leaf in self.cohorts.of_leaf)):
+        removed = set(record.leaves).difference(event.leaves)
+        for cohort in self.cohorts.exactly(tuple(leaf for leaf in removed if leaf in self.cohorts.of_leaf)):
             cohort.optimizers = tuple(other for other in cohort.optimizers if other is not record)
         for cohort in self.cohorts.exactly(event.leaves):
             others = (other for other in cohort.optimizers[-_MOST_HOLDERS:] if other.is_alive and other is not record)
             cohort.optimizers = (*others, record)
             if self.on_new_model and self.updates.count and not cohort.counts.updates:
                 self.on_new_model()
-        record.leaves, record.repeated, record.has_empty_group = event.leaves, event.repeated, event.has_empty_group
+        record.leaves = event.leaves
+        record.repeated = event.repeated
+        record.has_empty_group = event.has_empty_group
 
     def _optimizer_loaded(self, event: ev.OptimizerLoaded) -> None:
         self.record_of(event.optimizer).loads += 1
@@ -132,16 +143,18 @@ class LedgerState:
             record.is_alive = False
 
     def _fill_in(self, moment: ev.Moment) -> None:
-        """Write the current step into a marker, by which the observer can refer to this point later."""
+        """Write the current step into a `Moment`, which the observer has kept in order to date something later."""
         moment.step, moment.updates = self.step, self.updates.count
-        moment.next_step = self.step + bool(self.updates.owners)
+        moment.next_step = self.step + 1 if self.updates.owners else self.step
         if self.latest and not self.latest.owners and len(self._early_moments) < _MOST_EARLY_MOMENTS:
             self._early_moments.append(moment)
 
     def _rebound(self, event: Rebound | UpdateDropped) -> None:
-        """Show on the timeline that the leaf's variable now names another tensor."""
+        """Show on the timeline that the leaf's variable now names another tensor, if there is such a variable and its
+        line is known."""
         cohort = next((cohort for cohort in self.cohorts if event.leaf in cohort.leaves), None)
-        if cohort and (isinstance(event, Rebound) or event.variable) and event.site.line:
+        is_reassigned = isinstance(event, Rebound) or event.variable
+        if cohort and is_reassigned and event.site.line:
             self._order += 1
             self._mark(cohort, "rebind", event.site)
 

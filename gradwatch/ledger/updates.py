@@ -1,8 +1,9 @@
-"""This module decides when a change of weights begins a new update, and numbers the steps of each model.
+"""This module decides when a change of weights begins a new update, and numbers the steps that findings quote.
 
 The ledger calls it for each `optimizer.step()`, and for each update *by hand*, such as `w -= lr * w.grad`. An *owner*
-is the optimizer, or `None` for an update by hand. The run has one count of updates, while each cohort (a set of leaves
-with one history) counts only its own as *steps*.
+is the optimizer, or `None` for an update by hand. The run has one count of updates, while each *cohort* (a set of
+tensors with one history) counts only its own as *steps*. So each of two models that are trained in turn has steps 1, 2,
+3.
 """
 
 from __future__ import annotations
@@ -28,8 +29,10 @@ class UpdateCounter:
         The first owner after a backward pass always does. A later optimizer does if it has stepped already, or if its
         gradient comes from a pass that nothing has applied yet. A later update by hand never does.
         """
-        if not self.owners or owner is None:
-            return not self.owners
+        if not self.owners:
+            return True
+        if owner is None:
+            return False
         return owner in self.owners or any(
             cohort.grad.pending and not cohort.grad.pending[-1].is_applied for cohort in cohorts
         )
@@ -40,12 +43,14 @@ class UpdateCounter:
         `is_repeat` is true where one `step()` has run its closure again, which begins no new update. All the cohorts
         get the step number of the one that is furthest on.
         """
+        is_same_step = is_repeat and self.count > 0
         # The test of `owners` only saves the call on an ordinary step.
-        if not (is_repeat and self.count) and (not self.owners or self.is_new(owner, cohorts)):
+        if not is_same_step and (not self.owners or self.is_new(owner, cohorts)):
             self.owners.clear()
             self.count += 1
         self.owners.add(owner)
-        step, count = 1, self.count
+        step = 1
+        count = self.count
         for cohort in cohorts:
             # A cohort that has already taken part in this update keeps its number.
             cohort_step = cohort.step if cohort.stepped_in == count else cohort.step + 1
@@ -57,7 +62,7 @@ class UpdateCounter:
 
 
 def step_of(backward: Pass, cohorts: list[Cohort]) -> int:
-    """Give the number of the step that a backward pass through several models belongs to.
+    """Return the number of the step that a backward pass through several models belongs to.
 
     It is the next step of the model whose optimizer last applied a gradient from the same `backward()` line. If there
     is no such model, it is the next step of the one that is furthest on.

@@ -33,7 +33,8 @@ def own_failure(kind: type[_E]) -> tuple[type[_E], ...]: ...
 
 
 def own_failure(kind: type[Exception] = Exception) -> tuple[type[Exception], ...]:
-    """Give the exception types for `except own_failure():`, which catches any `kind` unless a signal handler raised it.
+    """Return the exception types for `except own_failure():`, which catches any `kind` unless a signal handler raised
+    it.
 
     Python can run a signal handler between any two instructions, even inside gradwatch. The handler's exception, such
     as the `TimeoutError` of an alarm, is meant for the program. Python evaluates an `except` clause only once there is

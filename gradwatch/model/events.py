@@ -108,8 +108,10 @@ class GradRead(Struct, frozen=True):
 
 
 class GradInspected(Struct, frozen=True):
-    """PyTorch has fetched `.grad` on the program's behalf without applying it, as in a step that a `GradScaler` skips.
-    To clear such a gradient does not count as discarding it."""
+    """PyTorch's own code has fetched `.grad` without applying it, as in a clip or a step that a `GradScaler` skips.
+
+    To clear such a gradient afterwards does not count as discarding it.
+    """
 
     leaves: Leaves
 

@@ -90,7 +90,7 @@ class Op:
 
     @property
     def operands(self) -> list[Op]:
-        """Give the operands that need a gradient."""
+        """Return the operands that need a gradient."""
         return [operand for operand in self.inputs if operand]
 
     @property
@@ -135,11 +135,11 @@ class PassGraph:
         return [op for name in names for op in self._named.get(name, ())]
 
     def users(self, op: Op) -> list[Op]:
-        """Give the operations that take its result."""
+        """Return the operations that take its result."""
         return self._users.get(op, [])
 
     def site_of(self, op: Op) -> Site:
-        """Give its line, or that of the backward pass where the forward pass was not traced."""
+        """Return its line, or that of the backward pass where the forward pass was not traced."""
         return op.site if op.site.line else self.site
 
 

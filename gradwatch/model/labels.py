@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"\b\d+\b")
 
 
 def pattern(names: Sequence[str]) -> str:
-    """Give the narrowest glob that covers the names, cut at a dot or bracket: `model.encoder.*`."""
+    """Return the narrowest glob that covers the names, cut at a dot or bracket: `model.encoder.*`."""
     if len(set(names)) == 1:
         return names[0]
     prefix = os.path.commonprefix(list(names))  # noqa: RUF071
@@ -95,12 +95,12 @@ def _first_part(name: str) -> str:
 
 
 def _layer(name: str) -> str:
-    """Give the glob of a kind of layer, such as `model.blocks.*.norm` for `model.blocks.3.norm.weight`."""
+    """Return the glob of a kind of layer, such as `model.blocks.*.norm` for `model.blocks.3.norm.weight`."""
     return _NUMBER.sub("*", name.rpartition(".")[0] or name)
 
 
 def counted(number: int, noun: str) -> str:
-    """Give a count with its noun, such as "1 step" or "3 backward passes"."""
+    """Return a count with its noun, such as "1 step" or "3 backward passes"."""
     if number != 1:
         noun += "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}"

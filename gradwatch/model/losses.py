@@ -43,7 +43,7 @@ class ClassTerm(NamedTuple):
 
     @property
     def rows(self) -> Size:
-        """Give the shape of the labels."""
+        """Return the shape of the labels."""
         shape = self.op.input_shapes[self.operand]
         return shape[: self.axis] + shape[self.axis + 1 :]
 
@@ -108,7 +108,7 @@ class Tokens(NamedTuple):
 
 
 def token_inputs(graph: PassGraph) -> list[Tokens]:
-    """Give the sequences of token ids that entered the model, through an embedding or as its argument."""
+    """Return the sequences of token ids that entered the model, through an embedding or as its argument."""
     embedded = [Tokens(op.labels, op) for op in graph.named("Embedding") if op.labels]
     shapes = {tokens.labels.shape for tokens in embedded}
     unembedded = [Tokens(ids, None) for ids in graph.model_tokens if ids.shape not in shapes]
