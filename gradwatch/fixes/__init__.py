@@ -16,16 +16,18 @@ from gradwatch.model.report import Edit
 
 
 def suggest(fix: Fix, tensors: tuple[str, ...]) -> tuple[Edit, ...]:
-    """Give the edits that make the fix for the named tensors, or none where no safe repair is known."""
+    """Return the edits that make the fix, or an empty tuple if no safe repair is known or working it out fails.
+
+    `tensors` holds the names of the tensors that the finding is about.
+    """
     try:
         changes = repair(fix, Sources(tensors))
-        scripts = dict.fromkeys(change.script for change in changes)
-        return tuple(
-            edit
-            for script in scripts
-            for edit in script.edits([change for change in changes if change.script is script])
-        )
-    except own_failure() as error:  # our own failure costs the patch, and never the finding
+        edits: list[Edit] = []
+        for script in dict.fromkeys(change.script for change in changes):
+            edits += script.edits([change for change in changes if change.script is script])
+        return tuple(edits)
+    except own_failure() as error:  # any `Exception`, unless the program's signal handler raised it
+        # A bug in this package loses only the patch, and the finding is still reported. The tests see the error.
         if not isinstance(error, NoSafePatch) and os.environ.get("GRADWATCH_TESTING"):
             raise
         return ()

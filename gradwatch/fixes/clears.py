@@ -1,8 +1,13 @@
-"""This module makes the patches that add a *clear*, which is a `zero_grad()` or a `.grad = None`, or that change one.
+"""This module makes the patches that keep an old gradient from adding to a new one, mostly by adding a clear.
 
-One patch instead limits a `backward()` with `inputs=`, and another moves a step under the `if` that holds its clear.
-Each registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
-`only` demands, they raise `NoSafePatch`, and no patch is offered.
+A *clear* is a `zero_grad()` or a `.grad = None`, and an *update* is an `optimizer.step()` or a hand-written change of
+the weights. An *anchor* is the statement above which new lines go. One patch instead limits a `backward()` with
+`inputs=`, and another moves a step under the `if` that holds its clear.
+
+Each registered function handles one type of fix that a rule can attach to a finding (see `model/fixes.py`), and returns
+the text changes that `gradwatch fix` and `show --diff` offer. `sources.at` returns the file and the statement at a line
+that the fix names, and `sources.within` the statement at a line that must be in the same file. Those two, `require`,
+`expect` and `only` raise `NoSafePatch` if the code has another form than expected, and the finding then gets no patch.
 """
 
 import ast
@@ -11,27 +16,40 @@ from contextlib import suppress
 from gradwatch.blame.source import last_name, mentions
 from gradwatch.fixes import names, syntax
 from gradwatch.fixes.script import Change, NoSafePatch, Script, expect, only, require
-from gradwatch.fixes.sources import Sources, is_in, last_part, repair
+from gradwatch.fixes.sources import Sources, is_site_in, last_part, repair
 from gradwatch.model import fixes
 
 
 @repair.register
 def add_clear(fix: fixes.AddClear, sources: Sources) -> list[Change]:
-    """Add the missing `optimizer.zero_grad()`, or mend a clear that the code nearly has."""
+    """Repair an optimizer's step that applies a stale gradient. The first of these cases that matches decides how:
+
+    - `optimizer.zero_grad` lacks its parentheses, so they are added.
+    - A clear misses some of the optimizer's parameters, so it is widened.
+    - `step` is given a closure, so the clear goes into that.
+    - The clear is under an `if`. If that is an `if i % n ...` directly below the step, the step moves into it.
+    - Otherwise a new `optimizer.zero_grad()` is inserted.
+    """
     script, update = sources.at(fix.update)
-    optimizer, previous = names.stepped_optimizer(script, update), fix.previous_update
-    require(not previous.line or (previous.file_line, previous.library) == (fix.update.file_line, fix.update.library))
+    optimizer = names.stepped_optimizer(script, update)
+    previous = fix.previous_update
+    if previous.line:  # if another line applied the gradient first, the two may be meant to share it
+        require(previous.file_line == fix.update.file_line and previous.library == fix.update.library)
     for uncalled in syntax.find(script.tree.scope(update), ast.Expr):
         if ast.unparse(uncalled) == f"{ast.unparse(optimizer)}.zero_grad":
             return [script.append(uncalled, "()")]
-    if is_in(script, fix.partial_clear) and isinstance(clear := sources.within(script, fix.partial_clear), ast.Expr):
-        return _clear_whole_optimizer(script, clear, optimizer)
+    if is_site_in(script, fix.partial_clear):
+        clear = sources.within(script, fix.partial_clear)
+        if isinstance(clear, ast.Expr):
+            return _clear_whole_optimizer(script, clear, optimizer)
     step = only(syntax.methods(update, "step"))
-    if step.receiver is optimizer and (step.call.args or step.call.keywords):
+    is_direct_step = step.receiver is optimizer  # and not `scaler.step(optimizer)`
+    if is_direct_step and (step.call.args or step.call.keywords):
         return _clear_in_closure(script, sources.within(script, fix.at), step)
     if guard := _guard_with_clear_only(script, update, optimizer):
-        # Only every nth pass clears, so it is the step that is outside the accumulation, and it moves in.
-        require(syntax.is_periodic(guard) and guard in syntax.later(script, update)[:1] and step.receiver is optimizer)
+        # Only every nth pass clears, so the loop is meant to accumulate, and the step belongs under the same `if`.
+        require(is_direct_step and syntax.is_periodic(guard))
+        require(guard in syntax.later(script, update)[:1])
         return [script.take_out(update), script.before(guard.body[0], *script.lines_of(update))]
     return _insert_clears(fix, sources, optimizer)
 
@@ -44,7 +62,7 @@ def _clear_in_closure(script: Script, backward: ast.stmt, step: syntax.Method) -
 
 
 def _guard_with_clear_only(script: Script, update: ast.stmt, optimizer: ast.expr) -> ast.If | None:
-    """Return an `if` near the update that holds the optimizer's `zero_grad()`, and not the update itself."""
+    """Return an `if` in the update's loop or function that holds the optimizer's `zero_grad()` but not the update."""
     for clear in syntax.methods(syntax.loop_around(script, update) or script.tree.scope(update), "zero_grad"):
         guard = script.tree.parents[syntax.statement_of(script, clear.call)]
         if isinstance(guard, ast.If) and syntax.same(clear.receiver, optimizer) and not syntax.contains(guard, update):
@@ -58,9 +76,9 @@ def _insert_clears(fix: fixes.AddClear, sources: Sources, optimizer: ast.expr) -
     Other optimizers that apply the same pass, and have no clear either, get one too.
     """
     script, update = sources.at(fix.update)
-    other_lines = {site.line for site in fix.other_updates if is_in(script, site) and not site.library}
+    other_lines = {site.line for site in fix.other_updates if is_site_in(script, site) and not site.library}
     optimizers = [optimizer, *_never_cleared(script, update, optimizer, other_lines)]
-    if is_in(script, fix.at) and runs_once_for(script, backward := sources.within(script, fix.at), update):
+    if is_site_in(script, fix.at) and runs_once_for(script, backward := sources.within(script, fix.at), update):
         anchor = first_backward(script, backward)
         clears = [f"{names.text_at(script, cleared, anchor)}.zero_grad()" for cleared in optimizers]
         return [script.before(anchor, *clears), *_remove_outer_clear(script, anchor, optimizer)]
@@ -71,11 +89,16 @@ def _insert_clears(fix: fixes.AddClear, sources: Sources, optimizer: ast.expr) -
 
 @repair.register
 def clear_between_reads(fix: fixes.ClearBetweenReads, sources: Sources) -> list[Change]:
-    """Clear the gradients that the program reads from `.grad`, before the backward pass that fills them again."""
+    """Clear the gradients that the program reads from `.grad`, before the backward pass that fills them again.
+
+    If the same line reads them each time, the clear goes above all the passes that add up with this one.
+    """
     script, backward = sources.at(fix.at)
     read = sources.within(script, fix.read)
-    first_read = sources.within(script, fix.first_read) if fix.first_read and fix.first_read.line else read
-    require(syntax.beside(script, read, syntax.outside_with(script, backward)))
+    first_read = read
+    if fix.first_read and fix.first_read.line:
+        first_read = sources.within(script, fix.first_read)
+    require(syntax.sibling_containing(script, read, syntax.outside_with(script, backward)))
     anchor = first_backward(script, backward) if first_read is read else backward
     return [script.before(anchor, *_clearing_lines(sources, script, read, anchor))]
 
@@ -86,11 +109,8 @@ def clear_after_leak(fix: fixes.ClearAfterLeak, sources: Sources) -> list[Change
     script, update = sources.at(fix.update)
     backward = sources.within(script, fix.at)
     require(runs_once_for(script, backward, update))
-    return [
-        script.before(
-            backward, f"{names.text_at(script, names.stepped_optimizer(script, update), backward)}.zero_grad()"
-        )
-    ]
+    optimizer = names.text_at(script, names.stepped_optimizer(script, update), backward)
+    return [script.before(backward, f"{optimizer}.zero_grad()")]
 
 
 @repair.register
@@ -99,9 +119,10 @@ def limit_backward(fix: fixes.LimitBackward, sources: Sources) -> list[Change]:
     script, backward = sources.at(fix.at)
     call = syntax.bare_method(backward, "backward").call
     require(not call.args and {keyword.arg for keyword in call.keywords} <= {"retain_graph"})
-    given = expect(names.given_parameters(names.optimizer_construction(script, last_part(fix.optimizer))), ast.Call)
-    require(syntax.callee(given) == "parameters")
-    parameters = names.text_at(script, given, backward)
+    construction = names.optimizer_construction(script, last_part(fix.optimizer))
+    parameters_call = expect(names.parameters_argument(construction), ast.Call)
+    require(syntax.callee(parameters_call) == "parameters")
+    parameters = names.text_at(script, parameters_call, backward)
     return [script.add_argument(call, f"inputs=[p for p in {parameters} if p.requires_grad]")]
 
 
@@ -116,13 +137,9 @@ def clear_to_none(fix: fixes.ClearToNone, sources: Sources) -> list[Change]:
         return [script.replace(flag, "True")]
     gradient = expect(syntax.without_data(syntax.bare_method(clear, "zero_").receiver), ast.Attribute)
     require(gradient.attr == "grad")
-    # Whatever else computes with this `.grad` would trip over `None`.
-    require(
-        all(
-            isinstance(script.tree.parents[use], ast.Compare) or use is gradient
-            for use in _grad_accesses(script, clear)
-        )
-    )
+    # Other code that computes with `.grad` would fail on `None`. A comparison, such as `is not None`, is taken as safe.
+    for access in _grad_accesses(script, clear):
+        require(access is gradient or isinstance(script.tree.parents[access], ast.Compare))
     return [script.replace(clear, f"{script.text(gradient)} = None")]
 
 
@@ -133,7 +150,11 @@ def runs_once_for(script: Script, backward: ast.stmt, update: ast.stmt) -> bool:
 
 
 def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
-    """Return the first of the backward passes that add up to one gradient with this one."""
+    """Return the first of the backward passes in this block that add up to one gradient with this one.
+
+    The search goes upwards, and ends at a `step()`, a `zero_grad()` or a use of `.grad`. Give up if it meets a call of
+    a function that runs a backward pass.
+    """
     require(syntax.calls(backward, *syntax.BACKWARD))
     for statement in reversed(syntax.earlier(script, syntax.outside_with(script, backward))):
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -147,7 +168,10 @@ def first_backward(script: Script, backward: ast.stmt) -> ast.stmt:
 
 
 def end_of_update(script: Script, update: ast.stmt) -> ast.stmt:
-    """Give the last statement that still needs the gradient which `update` applies."""
+    """Return the last statement that still needs the gradient which `update` applies, which may be `update` itself.
+
+    That is a `step()`, a scaler's `update()` or a use of `.grad` in the same block, before the next backward pass.
+    """
     for statement in syntax.until_backward(script, update):
         if isinstance(statement, ast.Return):
             break
@@ -171,32 +195,39 @@ def _grad_accesses(script: Script, near: ast.stmt) -> list[ast.Attribute]:
 
 def _clear_whole_optimizer(script: Script, clear: ast.Expr, optimizer: ast.expr) -> list[Change]:
     """Make a `zero_grad()` that misses some parameters cover all of the optimizer's."""
-    narrow = syntax.bare_method(clear, "zero_grad").receiver
-    require(not syntax.same(narrow, optimizer))
+    cleared = syntax.bare_method(clear, "zero_grad").receiver
+    require(not syntax.same(cleared, optimizer))
     name = names.text_at(script, optimizer, clear)
     steps = syntax.methods(script.tree.module, "step")
     if all(syntax.uses(step.call, optimizer) for step in steps) and not _grad_accesses(script, clear):
-        return [script.replace(narrow, name)]
+        return [script.replace(cleared, name)]
     return [script.after(clear, f"{name}.zero_grad()")]  # the old clear may serve something else as well
 
 
-def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr, lines: set[int]) -> list[ast.expr]:
-    """Give further optimizers that apply the same backward pass, and lack a clear too. `lines` were seen to do so."""
+def _never_cleared(script: Script, update: ast.stmt, optimizer: ast.expr, stale_lines: set[int]) -> list[ast.expr]:
+    """Return the other optimizers that step below `update`, before the next backward pass.
+
+    The result is empty if the loop, or without one the function, has any `zero_grad()`. Something counts as an
+    optimizer if the file constructs it as one, or if its step is on one of `stale_lines`, which were seen to apply a
+    stale gradient.
+    """
     if syntax.methods(syntax.loop_around(script, update) or script.tree.scope(update), "zero_grad"):
         return []
-    found = []
+    others = []
     for statement in syntax.until_backward(script, update):
         if isinstance(statement, ast.Expr) and syntax.methods(statement, "step"):
             other = names.stepped_optimizer(script, statement)
-            made = syntax.assignments(script.tree.module, last_name(other))
-            is_known = any(names.is_optimizer_call(node.value) for node in made) or statement.lineno in lines
-            if not syntax.same(other, optimizer) and is_known:
-                found.append(other)
-    return found
+            assignments = syntax.assignments(script.tree.module, last_name(other))
+            is_optimizer = (
+                any(names.is_optimizer_call(node.value) for node in assignments) or statement.lineno in stale_lines
+            )
+            if not syntax.same(other, optimizer) and is_optimizer:
+                others.append(other)
+    return others
 
 
 def _remove_outer_clear(script: Script, anchor: ast.stmt, optimizer: ast.expr) -> list[Change]:
-    """Remove a clear that stood just outside the loop which now has its own."""
+    """Remove the optimizer's `zero_grad()` from just above the loop that is getting its own, if there is one."""
     loop = syntax.loop_around(script, anchor)
     if loop and anchor in loop.body:
         for statement in reversed(syntax.earlier(script, loop)):
@@ -211,24 +242,29 @@ def _remove_outer_clear(script: Script, anchor: ast.stmt, optimizer: ast.expr) -
 def clear_by_hand(fix: fixes.ClearByHand, sources: Sources) -> list[Change]:
     """Clear the gradients of an update that is written by hand: before the backward pass, or else after the update."""
     script, update = sources.at(fix.update)
-    backward = sources.within(script, fix.at) if is_in(script, fix.at) else None
-    whole = syntax.beside(script, update, syntax.outside_with(script, backward)) if backward else None
-    if backward and whole and not isinstance(whole, ast.If) and runs_once_for(script, backward, whole):
-        anchor = first_backward(script, backward)
-        with suppress(NoSafePatch):  # where the tensors have no name up there, they are cleared after the update
-            return [script.before(anchor, *_clearing_lines(sources, script, update, anchor))]
+    if is_site_in(script, fix.at):
+        backward = sources.within(script, fix.at)
+        # The update is often nested, as in `with torch.no_grad(): for p in ...`.
+        outer = syntax.sibling_containing(script, update, syntax.outside_with(script, backward))
+        if outer and not isinstance(outer, ast.If) and runs_once_for(script, backward, outer):
+            anchor = first_backward(script, backward)
+            with suppress(NoSafePatch):  # if the tensors cannot be named at the anchor, clear them after the update
+                return [script.before(anchor, *_clearing_lines(sources, script, update, anchor))]
     last = end_of_update(script, update)
     tensors = _tensor_expressions(sources, script, update, syntax.block(script, update))
     require(not syntax.attributes(syntax.rest_of_scope(script, last), "grad") and not isinstance(last, ast.Return))
-    require(not any(names.loop_source(script, tensor, inline_only=True) for tensor in tensors))
+    require(not any(names.defining_loop(script, tensor, comprehension_only=True) for tensor in tensors))
     return [script.after(last, *(f"{script.text(tensor)}.grad = None" for tensor in tensors))]
 
 
 def _clearing_lines(sources: Sources, script: Script, use: ast.stmt, anchor: ast.stmt) -> list[str]:
-    """Give statements that clear, just before `anchor`, the gradients that `use` and its neighbours read."""
+    """Return statements that clear, just before `anchor`, the gradients that `use` and its neighbours read.
+
+    A variable of a later `for p in model.parameters()` does not exist there, so it gets `model.zero_grad()`.
+    """
     lines = []
     for tensor in _tensor_expressions(sources, script, use, syntax.later(script, syntax.outside_with(script, anchor))):
-        loop = names.loop_source(script, tensor)
+        loop = names.defining_loop(script, tensor)
         if loop is None or loop in list(syntax.enclosing(script, anchor)):
             lines.append(f"{names.text_at(script, tensor, anchor)}.grad = None")
         else:
@@ -238,9 +274,14 @@ def _clearing_lines(sources: Sources, script: Script, use: ast.stmt, anchor: ast
 
 
 def _tensor_expressions(sources: Sources, script: Script, use: ast.stmt, region: list[ast.stmt]) -> list[ast.expr]:
-    """Give the finding's tensors, as the code spells them before `.grad`."""
-    named = [node for node in syntax.attributes(region, "grad") if last_name(node.value) in sources.tensor_endings]
-    tensors = list({ast.unparse(node.value): node.value for node in (*syntax.attributes(use, "grad"), *named)}.values())
-    is_all = any(names.loop_source(script, tensor) for tensor in tensors) or len(tensors) >= len(sources.tensors)
-    require(tensors and is_all and not syntax.find(tensors, ast.Call))
+    """Return each `x` whose `x.grad` is in `use`, or is in `region` and has the name of one of the finding's tensors.
+
+    Give up if they may not cover all the finding's tensors, or if one contains a call, which is not safe to repeat.
+    """
+    named = [node for node in syntax.attributes(region, "grad") if last_name(node.value) in sources.short_tensor_names]
+    by_text = {ast.unparse(node.value): node.value for node in (*syntax.attributes(use, "grad"), *named)}
+    tensors = list(by_text.values())
+    require(tensors and not syntax.find(tensors, ast.Call))
+    has_loop_variable = any(names.defining_loop(script, tensor) for tensor in tensors)  # which stands for many tensors
+    require(has_loop_variable or len(tensors) >= len(sources.tensors))
     return tensors

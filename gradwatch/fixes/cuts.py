@@ -1,7 +1,9 @@
 """This module makes the patches that remove a *cut*: an operation such as `detach()` that breaks the graph to the loss.
 
-Each registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
-`only` demands, they raise `NoSafePatch`, and no patch is offered.
+Each registered function handles one type of fix that a rule can attach to a finding (see `model/fixes.py`), and returns
+the text changes that `gradwatch fix` and `show --diff` offer. `sources.at` returns the file and the statement at a line
+that the fix names, and `sources.within` the statement at a line that must be in the same file. Those two, `require`,
+`expect` and `only` raise `NoSafePatch` if the code has another form than expected, and the finding then gets no patch.
 """
 
 import ast
@@ -21,49 +23,61 @@ _DISCRETE = {"Categorical", "OneHotCategorical", "Bernoulli", "Binomial", "Multi
 @repair.register
 def remove_cut(fix: fixes.RemoveCut, sources: Sources) -> list[Change]:
     """Remove a `.detach()`, `.item()` or `.data`, turn `sample` into `rsample`, or give `autograd.grad` a graph."""
-    (script, statement), operation = sources.at(fix.at), fix.operation
-    require(not hasattr(statement, "body"))
-    if operation == "grad":
-        call = only(syntax.calls(statement, "grad"))
-        flags = {keyword.arg: keyword for keyword in call.keywords}
-        if flag := flags.get("create_graph") or flags.get("retain_graph"):
-            require(isinstance(flag.value, ast.Constant))
-            return [script.replace(flag, "create_graph=True")]
-        return [script.add_argument(call, "create_graph=True")]
-
+    script, statement = sources.at(fix.at)
+    require(not syntax.is_compound(statement))
+    if fix.operation == "grad":
+        return [_add_create_graph(script, statement)]
     _check_single_use(script, statement)
-    if operation == "sample":
+    if fix.operation == "sample":
+        # Code that calls `log_prob` may be a policy gradient, which needs its samples detached.
         require(not mentions(script.tree.module) & _DISCRETE and not syntax.methods(script.tree.module, "log_prob"))
         return [script.rename(only(syntax.methods(statement, "sample")).attribute, "rsample")]
-    cuts: list[tuple[ast.expr, ast.Attribute]] = [(node, node) for node in syntax.attributes(statement, "data")]
-    cuts += syntax.methods(statement, "detach", "item")
-    whole, attribute = only(cut for cut in cuts if cut[1].attr == operation)
+    return [_delete_cut(script, statement, fix.operation)]
+
+
+def _add_create_graph(script: Script, statement: ast.stmt) -> Change:
+    """Pass `create_graph=True` to `autograd.grad`, in place of a literal `create_graph` or `retain_graph`."""
+    call = only(syntax.calls(statement, "grad"))
+    flags = {keyword.arg: keyword for keyword in call.keywords}
+    if flag := flags.get("create_graph") or flags.get("retain_graph"):
+        require(isinstance(flag.value, ast.Constant))
+        return script.replace(flag, "create_graph=True")
+    return script.add_argument(call, "create_graph=True")
+
+
+def _delete_cut(script: Script, statement: ast.stmt, operation: str) -> Change:
+    """Delete the statement's `.detach()`, `.item()` or `.data`. A mere `x = x.detach()` is removed as a whole."""
+    # This maps the `x.name` of each cut to its whole expression, which for a method includes the parentheses.
+    cuts: dict[ast.Attribute, ast.expr] = {node: node for node in syntax.attributes(statement, "data")}
+    cuts |= {method.attribute: method.call for method in syntax.methods(statement, "detach", "item")}
+    cut = only(attribute for attribute in cuts if attribute.attr == operation)
+    tensor = cut.value
     require(len(cuts) == 1 or operation == "item")
-    require(not any(cut[1] in ast.walk(attribute.value) for cut in cuts))
+    require(cuts.keys().isdisjoint(ast.walk(tensor)))
     for node in (statement, *_users(script, statement)):
         require(not mentions(node) & _FURTHER_CUTS and not syntax.calls(node, "float", "int", "requires_grad_"))
-    # State that outlives the step is detached on purpose.
+    # A value that is stored in an attribute or an element outlives the step, and is detached on purpose.
     require(all(isinstance(target, ast.Name) for target in syntax.stores(statement)))
-    if (
-        isinstance(statement, ast.Assign)
-        and statement.value is whole
-        and syntax.same(statement.targets[0], attribute.value)
-    ):
-        return [script.remove(statement)]
-    end = script.span(whole)[1]
-    start = script.span(attribute.value)[1]
-    return [Change(script, start + script.between(start, end).rindex("."), end, "")]
+    if isinstance(statement, ast.Assign) and statement.value is cuts[cut] and syntax.same(statement.targets[0], tensor):
+        return script.remove(statement)
+    tensor_end = script.end(tensor)
+    cut_end = script.end(cuts[cut])
+    dot = tensor_end + script.text_between(tensor_end, cut_end).rindex(".")
+    return Change(script, dot, cut_end, "")
 
 
 def _users(script: Script, statement: ast.stmt) -> list[ast.stmt]:
-    """Give the later statements of the function that read what this one assigns or appends to, other than to log it."""
+    """Return the later statements of the function that read what this one assigns or appends to.
+
+    Logging does not count: a `print`, or a read through `.item()` or `.detach()`.
+    """
 
     def is_tracked(use: ast.expr) -> bool:
         return getattr(script.tree.parents[use], "attr", "") not in ("item", "detach")
 
     results = [*syntax.stores(statement), *(method.receiver for method in syntax.methods(statement, "append"))]
     following = syntax.find(syntax.rest_of_scope(script, statement), ast.stmt)
-    simple = (node for node in following if not hasattr(node, "body") and not syntax.calls(node, "print"))
+    simple = (node for node in following if not syntax.is_compound(node) and not syntax.calls(node, "print"))
     return [node for node in simple if any(is_tracked(use) for result in results for use in syntax.uses(node, result))]
 
 
@@ -81,10 +95,9 @@ def _check_single_use(script: Script, statement: ast.stmt) -> None:
 def remove_no_grad(fix: fixes.RemoveNoGrad, sources: Sources) -> list[Change]:
     """Remove a `with torch.no_grad():` whose body only assigns to plain names, and keep that body."""
     script, statement = sources.at(fix.at)
-    guard = expect(statement, ast.With)
-    require(last_name(only(guard.items).context_expr) == "no_grad" and guard.body[0].lineno == guard.lineno + 1)
-    require(all(isinstance(node, ast.Assign) for node in guard.body) and not syntax.attributes(guard, "grad"))
-    require(
-        all(isinstance(target, ast.Name) for target in syntax.stores(guard)) and "#" not in script.lines_of(guard)[0]
-    )
-    return [script.replace_lines(guard, guard, script.lines_of(guard.body[0], guard.body[-1]))]
+    block = expect(statement, ast.With)
+    require(last_name(only(block.items).context_expr) == "no_grad" and block.body[0].lineno == block.lineno + 1)
+    require(all(isinstance(node, ast.Assign) for node in block.body) and not syntax.attributes(block, "grad"))
+    require(all(isinstance(target, ast.Name) for target in syntax.stores(block)))
+    require("#" not in script.lines_of(block)[0])  # a comment on the `with` line would be lost
+    return [script.replace_lines(block, block, script.lines_of(block.body[0], block.body[-1]))]

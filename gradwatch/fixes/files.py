@@ -1,6 +1,6 @@
 """This module reads one of the user's source files exactly, so that a patch keeps its encoding and its line endings.
 
-The suggested patches of a report, and `gradwatch fix`, are made from it.
+`script.py` reads a file through it to work out a finding's edits, and `patch.py` reads it again to apply them.
 """
 
 from __future__ import annotations
@@ -47,13 +47,15 @@ class File:
         return hashlib.sha256(self.data).hexdigest()
 
     def rewritten(self, text: str) -> bytes | None:
-        """Give `text` in this file's encoding, or `None` if that would not compile."""
+        """Return `text` in this file's encoding, or `None` if it cannot be encoded or would not compile. Nothing is
+        written.
+        """
         with suppress(UnicodeError):
             if compiled(data := text.encode(self.encoding)):
                 return data
         return None
 
 
-def split(text: str) -> list[str]:
-    """Give the lines as Python counts them, with their endings. `str.splitlines` would also break at a form feed."""
+def split_lines(text: str) -> list[str]:
+    """Return the lines as Python counts them, with their endings. `str.splitlines` would also break at a form feed."""
     return io.StringIO(text, newline="").readlines()

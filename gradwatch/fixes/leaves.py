@@ -1,8 +1,11 @@
 """This module makes the patches that keep a trained tensor a leaf, since only a leaf gets a `.grad`.
 
-They update it in place, move `requires_grad` to the last operation that makes it, or mend how that flag is set. Each
-registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
-`only` demands, they raise `NoSafePatch`, and no patch is offered.
+They update it in place, move `requires_grad` to the last operation that makes it, or mend how that flag is set.
+
+Each registered function handles one type of fix that a rule can attach to a finding (see `model/fixes.py`), and returns
+the text changes that `gradwatch fix` and `show --diff` offer. `sources.at` returns the file and the statement at a line
+that the fix names, and `sources.within` the statement at a line that must be in the same file. Those two, `require`,
+`expect` and `only` raise `NoSafePatch` if the code has another form than expected, and the finding then gets no patch.
 """
 
 import ast
@@ -16,21 +19,25 @@ from gradwatch.model import fixes
 from gradwatch.model.subjects import Line
 
 _IN_PLACE = ("clamp", "clip", "clamp_min", "clamp_max", "add", "sub", "mul", "div", "abs", "relu", "lerp")
+"""Each of these methods has an in-place form, whose name ends in `_`."""
 _SHAPE_KEEPING = (*_IN_PLACE, "normalize", "softmax", "where", "minimum", "maximum", "detach", "clone", "Parameter")
 _CONVERSIONS = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "view", "reshape", "unsqueeze")
 _DERIVATIONS = (*_CONVERSIONS, *_IN_PLACE, "squeeze", "flatten", "t", "transpose", "permute", "repeat", "clone")
+"""The result of one of these methods on a leaf is in general not a leaf."""
 
 
 @repair.register
 def update_in_place(fix: fixes.UpdateInPlace, sources: Sources) -> list[Change]:
-    """Turn `w = w - lr * w.grad` into an in-place update under `no_grad`, and add a clear if it needs one.
+    """Turn `w = w - lr * w.grad` into an in-place update under `no_grad`, and add `w.grad = None` if it needs one.
 
-    Where the new value is not a change of the old one, it is made the next step's leaf instead.
+    A comprehension, a tuple assignment, or a value that is not an elementwise change of the old one gets
+    `.detach().requires_grad_()` instead, which makes a new leaf. That is ruled out if an optimizer holds the old one.
     """
     script, statement = sources.at(fix.at)
     reported = [statement, *(sources.within(script, site) for site in fix.others if site.line)]
     first = expect(statement, ast.Assign)
-    target, value = first.targets[0], first.value
+    target = first.targets[0]
+    value = first.value
     if isinstance(value, ast.ListComp | ast.DictComp):
         member = value.elt if isinstance(value, ast.ListComp) else value.value
         require(not fix.is_in_optimizer and syntax.attributes(member, "grad"))
@@ -59,23 +66,25 @@ def _all_in_place(script: Script, updates: list[ast.Assign]) -> list[str]:
         require(len(syntax.assignments(syntax.block(script, update), source.last_name(target))) <= 1)
         lines += _in_place(script, update)
         if following:
-            start, end = script.after(update).start, script.span(following)[0]
             require(not syntax.between(script, update, following))
-            lines += [line.strip() for line in script.between(start, end).splitlines()[1:-1]]
+            gap = script.text_between(script.after(update).start, script.start(following))
+            # The gap begins with the line ending of `update`, and ends with the indentation of `following`.
+            lines += [line.strip() for line in gap.splitlines()[1:-1]]
     return lines
 
 
 def _clears_after(script: Script, updates: list[ast.Assign]) -> list[str]:
     """Return the `.grad = None` lines that these updates need once they are in place.
 
-    A new tensor came without a gradient. The old one keeps its own, which the next pass would add to.
+    Before the patch, each update made a new tensor without a gradient. A tensor that is changed in place keeps its
+    gradient, which the next backward pass would add to.
     """
     scope = script.tree.scope(updates[0])
     is_repeated = syntax.loop_around(script, updates[0]) or not isinstance(scope, ast.Module)
     if not is_repeated or syntax.methods(script.tree.module, "zero_grad"):
         return []
     uncleared = [update.targets[0] for update in updates if not is_cleared(scope, update.targets[0])]
-    if uncleared and names.loop_source(script, uncleared[0]):  # another loop may clear them under another name
+    if uncleared and names.defining_loop(script, uncleared[0]):  # another loop may clear them under another name
         require(not syntax.methods(script.tree.module, "zero_"))
     later_grads = syntax.attributes(syntax.later(script, updates[-1]), "grad")
     require(not any(syntax.uses(later_grads, tensor) for tensor in uncleared))
@@ -86,14 +95,19 @@ def _clears_after(script: Script, updates: list[ast.Assign]) -> list[str]:
 def make_leaf_last(fix: fixes.MakeLeafLast, sources: Sources) -> list[Change]:
     """Turn `torch.randn(3, requires_grad=True) * 0.1` into `(torch.randn(3) * 0.1).requires_grad_()`, and the like."""
     script, statement = sources.at(fix.at)
-    made = expect(statement, ast.Assign)
-    require(syntax.function_name(script, made) != "forward")
-    values = [value for value in _assigned_values(made) if _inner_leaf(value)]
+    assignment = expect(statement, ast.Assign)
+    require(syntax.function_name(script, assignment) != "forward")
+    values = [value for value in _assigned_values(assignment) if _inner_leaf(value)]
     if not values:
-        return _derived_later(script, made)
+        return _derived_later(script, assignment)
     # A leaf without a name can never be trained, so the lines beside this one are as wrong as it is.
-    siblings = (node for node in syntax.block(script, made) if isinstance(node, ast.Assign))
-    return [_made_last(script, value) for node in siblings for value in _assigned_values(node) if _inner_leaf(value)]
+    siblings = (node for node in syntax.block(script, assignment) if isinstance(node, ast.Assign))
+    return [
+        _make_result_the_leaf(script, value)
+        for node in siblings
+        for value in _assigned_values(node)
+        if _inner_leaf(value)
+    ]
 
 
 @repair.register
@@ -133,9 +147,9 @@ def _is_descent(node: ast.stmt) -> bool:
     """Is this `w = w - … w.grad …`?"""
     if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.BinOp):
         return False
-    return syntax.same(node.value.left, node.targets[0]) and bool(
-        syntax.uses(syntax.attributes(node.value, "grad"), node.targets[0])
-    )
+    target = node.targets[0]
+    reads_own_grad = bool(syntax.uses(syntax.attributes(node.value, "grad"), target))
+    return syntax.same(node.value.left, target) and reads_own_grad
 
 
 def _keeps_shape(value: ast.expr, target: ast.expr) -> bool:
@@ -152,16 +166,20 @@ def _keeps_shape(value: ast.expr, target: ast.expr) -> bool:
 
 def _in_place(script: Script, update: ast.Assign) -> list[str]:
     """Return an assignment's lines in their in-place form, such as `w -= x`, `w.clamp_(0)` or `w.copy_(x)`."""
-    target, value = update.targets[0], update.value
+    target = update.targets[0]
+    value = update.value
     if isinstance(value, ast.Call) and syntax.callee(value) == "Parameter":
         value = only(value.args)
     name = script.text(target)
     if isinstance(value, ast.BinOp) and syntax.same(syntax.without_data(value.left), target):
         right = script.text(value.right)
-        text = f"{name} {syntax.OPERATORS[type(value.op)]}= " + (f"({right})" if "\n" in right else right)
+        if "\n" in right:
+            right = f"({right})"
+        text = f"{name} {syntax.OPERATORS[type(value.op)]}= {right}"
     elif syntax.callee(value) in _IN_PLACE and syntax.same(_receiver(value), target):
         function = expect(value, ast.Call).func
-        text = f"{script.text(function)}_{script.between(script.span(function)[1], script.span(value)[1])}"
+        arguments = script.text_between(script.end(function), script.end(value))
+        text = f"{script.text(function)}_{arguments}"
     else:
         text = f"{name}.copy_({script.text(value)})"
     return script.lines_with(update, text)
@@ -174,10 +192,10 @@ def _receiver(node: ast.expr) -> ast.expr:
 
 def _make_leaf_again(sources: Sources, script: Script, statement: ast.Assign) -> list[Change]:
     """Add `w = w.detach().requires_grad_()` after an assignment, so that the new value is the next step's leaf."""
-    tensors = [node for node in syntax.stores(statement) if source.last_name(node) in sources.tensor_endings]
+    tensors = [node for node in syntax.stores(statement) if source.last_name(node) in sources.short_tensor_names]
     require(len(tensors) == len(sources.tensors) and syntax.loop_around(script, statement))
     for tensor in tensors:
-        require(isinstance(tensor, ast.Name) and not names.loop_source(script, tensor))
+        require(isinstance(tensor, ast.Name) and not names.defining_loop(script, tensor))
         require(not is_cleared(script.tree.scope(statement), tensor))
     return [
         script.after(statement, *(f"{name} = {name}.detach().requires_grad_()" for name in map(script.text, tensors)))
@@ -209,40 +227,46 @@ def _operands(node: ast.expr) -> list[ast.expr]:
 
 
 def _inner_leaf(node: ast.expr) -> ast.Call | None:
-    """Give the call that makes a leaf, if the node only goes on to scale, move or reshape it."""
+    """Return the call that makes a leaf, if the node only goes on to scale, move or reshape it, or else `None`.
+
+    `w.requires_grad_()` on an existing variable does not count, since that leaf can still be reached as `w`.
+    """
     for part in _operands(node):
         if isinstance(part, ast.Call) and _makes_leaf(part):
             is_named = syntax.callee(part) == "requires_grad_" and not isinstance(_receiver(part), ast.Call | ast.BinOp)
             return None if is_named else part
-        if found := _inner_leaf(part):
-            return found
+        if leaf := _inner_leaf(part):
+            return leaf
     return None
 
 
-def _made_last(script: Script, value: ast.expr) -> Change:
+def _make_result_the_leaf(script: Script, value: ast.expr) -> Change:
     """Rewrite an expression so that its result is the leaf, in place of the leaf that is made inside it."""
     leaf = expect(_inner_leaf(value), ast.Call)
     require(sum(map(_makes_leaf, syntax.find(value, ast.Call))) == 1 or syntax.callee(leaf) == "Parameter")
-    (start, end), (leaf_start, leaf_end) = script.span(value), script.span(leaf)
+    start, end = script.span(value)
+    leaf_start, leaf_end = script.span(leaf)
 
-    def around(plain: str) -> str:
-        return script.between(start, leaf_start) + plain + script.between(leaf_end, end)
+    def with_leaf_replaced(plain: str) -> str:
+        return script.text_between(start, leaf_start) + plain + script.text_between(leaf_end, end)
 
     if syntax.callee(leaf) == "Parameter":
         data = only(leaf.args[:1] or (keyword.value for keyword in leaf.keywords if keyword.arg == "data"))
-        return script.replace(value, f"{script.text(leaf.func)}({around(script.operand(data))})")
+        return script.replace(value, f"{script.text(leaf.func)}({with_leaf_replaced(script.operand(data))})")
     if syntax.callee(leaf) == "requires_grad_":
-        text = around(script.operand(_receiver(leaf)))
+        text = with_leaf_replaced(script.operand(_receiver(leaf)))
     else:
-        text = around(script.without_keyword(leaf, "requires_grad"))
-    return script.replace(value, f"{text if isinstance(value, ast.Call) else f'({text})'}.requires_grad_()")
+        text = with_leaf_replaced(script.without_keyword(leaf, "requires_grad"))
+    if not isinstance(value, ast.Call):
+        text = f"({text})"
+    return script.replace(value, f"{text}.requires_grad_()")
 
 
-def _derived_later(script: Script, made: ast.Assign) -> list[Change]:
-    """Repair `w = w.to(device)` on a line of its own after the leaf's."""
-    target = expect(only(made.targets), ast.Name)
-    require(_operands(made.value) and syntax.uses(made.value, target))
-    origin = only(syntax.assignments(syntax.earlier(script, made), target.id))
-    require(origin in syntax.block(script, made) and _makes_leaf(origin.value))
-    require(not syntax.uses(syntax.between(script, origin, made), target))
-    return [script.replace(made.value, f"{script.operand(made.value)}.detach().requires_grad_()")]
+def _derived_later(script: Script, assignment: ast.Assign) -> list[Change]:
+    """Add `.detach().requires_grad_()` to a `w = w.to(device)` that follows the line which makes the leaf `w`."""
+    target = expect(only(assignment.targets), ast.Name)
+    require(_operands(assignment.value) and syntax.uses(assignment.value, target))
+    origin = only(syntax.assignments(syntax.earlier(script, assignment), target.id))
+    require(origin in syntax.block(script, assignment) and _makes_leaf(origin.value))
+    require(not syntax.uses(syntax.between(script, origin, assignment), target))
+    return [script.replace(assignment.value, f"{script.operand(assignment.value)}.detach().requires_grad_()")]

@@ -1,7 +1,9 @@
 """This module makes the patches that give a loss function the shapes and the kind of value that it expects.
 
-Each registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
-`only` demands, they raise `NoSafePatch`, and no patch is offered.
+Each registered function handles one type of fix that a rule can attach to a finding (see `model/fixes.py`), and returns
+the text changes that `gradwatch fix` and `show --diff` offer. `sources.at` returns the file and the statement at a line
+that the fix names, and `sources.within` the statement at a line that must be in the same file. Those two, `require`,
+`expect` and `only` raise `NoSafePatch` if the code has another form than expected, and the finding then gets no patch.
 """
 
 import ast
@@ -18,14 +20,17 @@ _NAMESPACES = ("F", "torch", "functional", "nn.functional", "torch.nn.functional
 
 def _loss_call(statement: ast.stmt) -> ast.Call:
     """Return the statement's one call of a loss function, which must have two positional arguments."""
-    require(not hasattr(statement, "body"))
+    require(not syntax.is_compound(statement))
     call = only(node for node in syntax.find(statement, ast.Call) if _LOSS.search(syntax.callee(node)))
     require(len(call.args) == 2 and not syntax.find(call.args, ast.Starred))
     return call
 
 
 def _require_pytorch_loss(script: Script, call: ast.Call) -> None:
-    """Give up unless the loss is PyTorch's, since the program's own may take its arguments in any order."""
+    """Give up unless the loss looks like PyTorch's, since the program's own may take its arguments in any order.
+
+    A call such as `F.mse_loss` does. Any other does if the file has no function of that name, and calls some `...Loss`.
+    """
     name = syntax.callee(call)
     if isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) in _NAMESPACES:
         return
@@ -37,14 +42,19 @@ def _require_pytorch_loss(script: Script, call: ast.Call) -> None:
 def match_shapes(fix: fixes.MatchShapes, sources: Sources) -> list[Change]:
     """Add a method such as `.squeeze(1)` to one argument of a loss, so that the two no longer broadcast."""
     script, statement = sources.at(fix.at)
-    _require_pytorch_loss(script, call := _loss_call(statement))
+    call = _loss_call(statement)
+    _require_pytorch_loss(script, call)
     argument = call.args[fix.argument]
     return [script.replace(argument, script.operand(argument) + fix.method)]
 
 
 def _activation(script: Script, statement: ast.stmt, loss: ast.stmt, name: str) -> syntax.Method:
-    """Return the call of an activation, if only the loss gets its result. Other code may want the probabilities."""
-    method, loss_call = only(syntax.methods(statement, name)), _loss_call(loss)
+    """Return the statement's call of the activation `name`.
+
+    Give up unless its result is used only as the loss's first argument, since other code may want the probabilities.
+    """
+    method = only(syntax.methods(statement, name))
+    loss_call = _loss_call(loss)
     _require_pytorch_loss(script, loss_call)
     if statement is loss:
         require(loss_call.args[0] is method.call)
@@ -70,7 +80,7 @@ def remove_activation(fix: fixes.RemoveActivation, sources: Sources) -> list[Cha
         and statement.value is method.call
         and syntax.same(statement.targets[0], operand)
     ):
-        return [script.remove(statement)]
+        return [script.remove(statement)]  # it would become `x = x`
     return [script.replace(method.call, script.operand(operand))]
 
 
@@ -87,7 +97,7 @@ def use_cross_entropy(fix: fixes.UseCrossEntropy, sources: Sources) -> list[Chan
     """Turn an `nll_loss` that is given logits into `cross_entropy`."""
     script, statement = sources.at(fix.at)
     method = only(syntax.methods(statement, "nll_loss"))
-    require(ast.unparse(method.receiver) in _NAMESPACES and not hasattr(statement, "body"))
+    require(ast.unparse(method.receiver) in _NAMESPACES and not syntax.is_compound(statement))
     return [script.rename(method.attribute, "cross_entropy")]
 
 

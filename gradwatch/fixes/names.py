@@ -1,58 +1,69 @@
-"""This module works out how a patch must spell an optimizer, a tensor or an import at the place where it lands.
+"""This module works out how a patch must spell an optimizer, a tensor or an import on the line where it is inserted.
 
-A name that is copied to another line may mean something else there, or nothing yet. These functions then raise
-`NoSafePatch`, and no patch is offered.
+The modules of `fixes/` call it with a `Script`, which is one parsed source file. A name that is copied to another line
+may mean something else there, or nothing yet. `require`, `only` and `expect` then *give up*: they raise `NoSafePatch`,
+and no patch is offered. The module also recognises optimizers and scalers in the source.
 """
 
 import ast
 
-from gradwatch.blame.source import Scope, last_name, mentions
+from gradwatch.blame.source import Scope, mentions
 from gradwatch.fixes.script import Script, expect, only, require
-from gradwatch.fixes.syntax import assignments, callee, contains, enclosing, find, methods, same
+from gradwatch.fixes.syntax import assignments, callee, contains, enclosing, find, is_compound, methods, same
 
-_INLINE_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def text_at(script: Script, node: ast.expr, to: ast.stmt) -> str:
     """Return an expression's text for use just before the statement `to`. Give up unless it means the same there."""
     require(node in script.tree.parents and "\n" not in script.text(node))
     for name in find(node, ast.Name):
-        require(not loop_source(script, name, inline_only=True))
+        require(not defining_loop(script, name, comprehension_only=True))
         scope = _defining_scope(script, name.id, name)
         if scope is not _defining_scope(script, name.id, to):
-            require(name.id == "self" and _class(script, name) and _class(script, name) is _class(script, to))
+            # Only `self` means the same in two functions, if they are methods of one class.
+            owner = _class_around(script, name)
+            require(name.id == "self" and owner and owner is _class_around(script, to))
         elif scope is script.tree.scope(to):
             _require_same_binding(script, name, to)
         else:
-            require(not loop_source(script, name))
+            require(not defining_loop(script, name))
     return script.text(node)
 
 
-def is_defined(script: Script, name: str, at: ast.stmt) -> bool:
-    """Has this variable been assigned by the time that the statement `at` runs?"""
+def is_assigned_before(script: Script, name: str, at: ast.stmt) -> bool:
+    """Is this variable assigned above the statement `at`? For a variable of an outer scope, any line counts."""
     scope = _defining_scope(script, name, at)
     lines = _bindings(script, name, scope)
     return any(line < at.lineno for line in lines) if scope is script.tree.scope(at) else bool(lines)
 
 
-def loop_source(script: Script, name: ast.expr, *, inline_only: bool = False) -> ast.For | ast.comprehension | None:
+def defining_loop(
+    script: Script, name: ast.expr, *, comprehension_only: bool = False
+) -> ast.For | ast.comprehension | None:
     """Return the loop or comprehension whose variable this is, if any.
 
-    With `inline_only`, only a comprehension counts.
+    With `comprehension_only`, only a comprehension counts.
     """
-    if isinstance(name, ast.Name):
-        for above in script.tree.ancestors(name):
-            loops: list[ast.For | ast.comprehension] = [above] if isinstance(above, ast.For) and not inline_only else []
-            for loop in above.generators if isinstance(above, _INLINE_SCOPES) else loops:
-                if last_name(name) in mentions(loop.target):
-                    return loop
-            if isinstance(above, Scope):
-                break
+    if not isinstance(name, ast.Name):
+        return None
+    for above in script.tree.ancestors(name):
+        if isinstance(above, _COMPREHENSIONS):
+            for generator in above.generators:
+                if name.id in mentions(generator.target):
+                    return generator
+        elif isinstance(above, ast.For) and not comprehension_only and name.id in mentions(above.target):
+            return above
+        if isinstance(above, Scope):
+            break
     return None
 
 
 def imported(script: Script, dotted: str, at: ast.stmt) -> str:
-    """Spell something of torch's, such as `torch.nn.ModuleList`, as the file does."""
+    """Return the shortest spelling of a name such as `torch.nn.ModuleList` that the imports above `at` allow.
+
+    Give up if there is none, since a patch never adds an import.
+    """
     spellings = []
     for node in script.tree.statements:
         scope = script.tree.scope(node)
@@ -61,18 +72,18 @@ def imported(script: Script, dotted: str, at: ast.stmt) -> str:
         for alias in node.names:
             local = alias.asname or alias.name.partition(".")[0]
             if isinstance(node, ast.ImportFrom):
-                meant = f"{'.' * node.level}{node.module}.{alias.name}"
+                full_name = f"{'.' * node.level}{node.module}.{alias.name}"
             else:
-                meant = alias.name if alias.asname else local
-            if f"{dotted}.".startswith(f"{meant}.") and _defining_scope(script, local, at) is scope:
-                spellings.append(local + dotted.removeprefix(meant))
+                full_name = alias.name if alias.asname else local
+            if f"{dotted}.".startswith(f"{full_name}.") and _defining_scope(script, local, at) is scope:
+                spellings.append(local + dotted.removeprefix(full_name))
     require(spellings)
     return min(spellings, key=len)
 
 
 def stepped_optimizer(script: Script, statement: ast.stmt) -> ast.expr:
-    """Give the optimizer of `optimizer.step()` or `scaler.step(optimizer)`."""
-    require(not hasattr(statement, "body"))
+    """Return the optimizer of `optimizer.step()` or `scaler.step(optimizer)`."""
+    require(not is_compound(statement))
     step = only(methods(statement, "step"))
     return step.call.args[0] if step.call.args and is_scaler(script, step.receiver) else step.receiver
 
@@ -83,7 +94,7 @@ def is_scaler(script: Script, node: ast.expr) -> bool:
 
 
 def optimizer_construction(script: Script, name: str) -> ast.Call:
-    """Give the one call that makes the optimizer of this name."""
+    """Return the one call that makes the optimizer of this name."""
     value = expect(only(assignments(script.tree.module, name)).value, ast.Call)
     require(is_optimizer_call(value))
     return value
@@ -96,16 +107,17 @@ def is_optimizer_call(node: ast.expr) -> bool:
     return "optim" in mentions(node.func) or callee(node) in ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
 
 
-def given_parameters(call: ast.Call) -> ast.expr:
-    """Give the first argument of an optimizer or a clip."""
+def parameters_argument(call: ast.Call) -> ast.expr:
+    """Return the argument that gives an optimizer's constructor, or a function like `clip_grad_norm_`, its
+    parameters."""
     return only(
         call.args[:1] or (keyword.value for keyword in call.keywords if keyword.arg in ("params", "parameters"))
     )
 
 
 def _require_same_binding(script: Script, name: ast.Name, to: ast.stmt) -> None:
-    """Give up unless the variable is assigned before `to`, and not again between there and where it is written."""
-    loop = loop_source(script, name)
+    """Give up unless the variable is assigned above `to`, and not again between `to` and the line of `name`."""
+    loop = defining_loop(script, name)
     require(loop is None or loop in list(enclosing(script, to)))
     lines = _bindings(script, name.id, script.tree.scope(to))
     require(any(line < to.lineno for line in lines))
@@ -114,7 +126,7 @@ def _require_same_binding(script: Script, name: ast.Name, to: ast.stmt) -> None:
 
 
 def _bindings(script: Script, name: str, scope: Scope) -> list[int]:
-    """Give the lines that give the name a new object. `x -= …` keeps a tensor's identity, so it is not one."""
+    """Return the lines that give the name a new object. `x -= …` keeps a tensor's identity, so it is not one."""
     lines = []
     for node in ast.walk(scope):
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
@@ -129,7 +141,7 @@ def _bindings(script: Script, name: str, scope: Scope) -> list[int]:
 
 
 def _defining_scope(script: Script, name: str, at: ast.AST) -> Scope:
-    """Give the scope whose variable the name is, seen from `at`."""
+    """Return the scope whose variable the name is, seen from `at`."""
     for scope in script.tree.ancestors(at):
         if isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
             shared = [node for node in ast.walk(scope) if isinstance(node, ast.Global | ast.Nonlocal)]
@@ -139,5 +151,5 @@ def _defining_scope(script: Script, name: str, at: ast.AST) -> Scope:
     return script.tree.module
 
 
-def _class(script: Script, node: ast.AST) -> ast.ClassDef | None:
+def _class_around(script: Script, node: ast.AST) -> ast.ClassDef | None:
     return next((above for above in script.tree.ancestors(node) if isinstance(above, ast.ClassDef)), None)

@@ -1,7 +1,9 @@
 """This module makes the patches that give the optimizer the tensors which the model really uses.
 
-Each registered function handles one type of fix from `model/fixes.py`. Where the code is not as `require`, `expect` or
-`only` demands, they raise `NoSafePatch`, and no patch is offered.
+Each registered function handles one type of fix that a rule can attach to a finding (see `model/fixes.py`), and returns
+the text changes that `gradwatch fix` and `show --diff` offer. `sources.at` returns the file and the statement at a line
+that the fix names, and `sources.within` the statement at a line that must be in the same file. Those two, `require`,
+`expect` and `only` raise `NoSafePatch` if the code has another form than expected, and the finding then gets no patch.
 """
 
 import ast
@@ -17,26 +19,31 @@ from gradwatch.model import fixes
 
 @repair.register
 def rebuild_optimizer(fix: fixes.RebuildOptimizer, sources: Sources) -> list[Change]:
-    """Make the optimizer hold the tensors that the model has now, mostly by constructing it after they are replaced."""
+    """Make the optimizer hold the tensors that the model has now. The statement `cause` made those tensors.
+
+    - If it only wraps a changed tensor in a new `Parameter`, it becomes an in-place change.
+    - If it built a new model above the optimizer's construction, the optimizer is given that model.
+    - Otherwise the optimizer is constructed after the tensors have been replaced.
+    """
     cause_script, cause = sources.at(fix.made_at)
     if in_place := leaves.replace_rewrapping(cause_script, cause):
         return in_place
     script, statement = sources.at(fix.at)
-    made = expect(statement, ast.Assign)
-    call = expect(made.value, ast.Call)
-    require(len(made.targets) == 1 and names.is_optimizer_call(call))
-    listings = syntax.methods(names.given_parameters(call), "parameters", "named_parameters")
+    construction = expect(statement, ast.Assign)
+    call = expect(construction.value, ast.Call)
+    require(len(construction.targets) == 1 and names.is_optimizer_call(call))
+    listings = syntax.methods(names.parameters_argument(call), "parameters", "named_parameters")
     models = [method.receiver for method in listings]
-    if cause in syntax.earlier(script, made) and not fix.is_replacement:
-        return _other_model(sources, script, made, cause, only(models))
-    last = _last_replacement(script, made, models, cause, syntax.function_name(cause_script, cause))
-    return _construct_after(script, made, last)
+    if cause in syntax.earlier(script, construction) and not fix.is_replacement:
+        return _other_model(sources, script, construction, cause, only(models))
+    last = _last_replacement(script, construction, models, cause, syntax.function_name(cause_script, cause))
+    return _construct_after(script, construction, last)
 
 
 def _last_replacement(
-    script: Script, made: ast.Assign, models: list[ast.expr], cause: ast.stmt, function: str
+    script: Script, construction: ast.Assign, models: list[ast.expr], cause: ast.stmt, function: str
 ) -> ast.stmt:
-    """Return the last statement below the optimizer's construction, `made`, that replaces tensors of its models.
+    """Return the last statement below the optimizer's construction that replaces tensors of its models.
 
     `cause` was seen to replace one. It may lie in `function`, and then a call of that function counts.
     """
@@ -52,25 +59,27 @@ def _last_replacement(
         attributes = [target for target in node.targets if isinstance(target, ast.Attribute)]
         return any(syntax.uses(attributes, model) for model in models)
 
-    replacements = list(filter(replaces, syntax.later(script, made)))
+    replacements = list(filter(replaces, syntax.later(script, construction)))
     require(replacements)
     # Further layers are often replaced right below.
-    return [replacements[-1], *takewhile(assigns_a_layer, syntax.later(script, replacements[-1]))][-1]
+    replacements += takewhile(assigns_a_layer, syntax.later(script, replacements[-1]))
+    return replacements[-1]
 
 
-def _construct_after(script: Script, made: ast.Assign, last: ast.stmt) -> list[Change]:
+def _construct_after(script: Script, construction: ast.Assign, last: ast.stmt) -> list[Change]:
     """Move the optimizer's construction below `last`, with its schedulers. If it is used before that, repeat it."""
-    optimizer, call = made.targets[0], expect(made.value, ast.Call)
-    passed = [*syntax.between(script, made, last), last]
+    optimizer = construction.targets[0]
+    call = expect(construction.value, ast.Call)
+    moved_past = [*syntax.between(script, construction, last), last]
     require(not syntax.uses(last, optimizer))
-    require(not any(syntax.uses(call.keywords, target) for target in syntax.stores(passed)))
-    users = [node for node in passed if syntax.uses(node, optimizer)]
+    require(not any(syntax.uses(call.keywords, target) for target in syntax.stores(moved_past)))
+    users = [node for node in moved_past if syntax.uses(node, optimizer)]
     schedulers = [node for node in users if isinstance(node, ast.Assign) and _is_scheduler(node.value)]
     if users != schedulers:  # it has already trained the old tensors, so the new ones need their own
         require(not schedulers and not syntax.methods(users, "load_state_dict", "add_param_group"))
-        return [script.after(last, *script.lines_of(made))]
-    require(not any(syntax.uses(passed, target) for target in syntax.stores(schedulers)))
-    moved = [made, *schedulers]
+        return [script.after(last, *script.lines_of(construction))]
+    require(not any(syntax.uses(moved_past, target) for target in syntax.stores(schedulers)))
+    moved = [construction, *schedulers]
     lines = [line for node in moved for line in script.lines_of(node)]
     return [*map(script.take_out, moved), script.after(last, *lines)]
 
@@ -78,50 +87,58 @@ def _construct_after(script: Script, made: ast.Assign, last: ast.stmt) -> list[C
 @repair.register
 def make_parameter(fix: fixes.MakeParameter, sources: Sources) -> list[Change]:
     """Wrap a tensor that a module's `__init__` makes with `requires_grad=True` in `nn.Parameter`."""
-    script, made = sources.at(fix.at)
-    target, value = _declared_trainable(sources, made)
-    require(sources.at(fix.optimizer) and syntax.function_name(script, made) == "__init__")
+    script, statement = sources.at(fix.at)
+    target, value = _declared_trainable(sources, statement)
+    sources.at(fix.optimizer)  # this gives up unless the optimizer is constructed in the user's own code
+    require(syntax.function_name(script, statement) == "__init__")
     require(len(syntax.assignments(script.tree.module, last_name(target))) == 1)
     plain = script.without_keyword(expect(value, ast.Call), "requires_grad")
-    return [script.replace(value, f"{names.imported(script, 'torch.nn.Parameter', made)}({plain})")]
+    return [script.replace(value, f"{names.imported(script, 'torch.nn.Parameter', statement)}({plain})")]
 
 
 @repair.register
 def add_to_optimizer(fix: fixes.AddToOptimizer, sources: Sources) -> list[Change]:
     """Add one trainable tensor to the parameters that the optimizer is given."""
-    (script, made), (other, optimizer) = sources.at(fix.at), sources.at(fix.optimizer)
-    _declared_trainable(sources, made)
+    tensor_script, declaration = sources.at(fix.at)
+    script, construction = sources.at(fix.optimizer)
+    _declared_trainable(sources, declaration)
     tensor = only(sources.tensors)
-    require(re.fullmatch(r"[\w.]+", tensor) and names.is_defined(other, tensor.partition(".")[0], optimizer))
-    require(other.tree.scope(optimizer) is not script.tree.scope(made) or made.lineno < optimizer.lineno)
-    given = names.given_parameters(only(filter(names.is_optimizer_call, syntax.find(optimizer, ast.Call))))
-    require(tensor.partition(".")[0] not in mentions(given) and not syntax.find(given, ast.Dict))
-    if isinstance(given, ast.List) and given.elts and not syntax.calls(given, "dict"):
-        return [other.append(given.elts[-1], f", {tensor}")]
-    require(syntax.callee(given) == "parameters")
-    return [other.replace(given, f"[*{other.text(given)}, {tensor}]")]
+    variable = tensor.partition(".")[0]
+    require(re.fullmatch(r"[\w.]+", tensor) and names.is_assigned_before(script, variable, construction))
+    if script.tree.scope(construction) is tensor_script.tree.scope(declaration):
+        require(declaration.lineno < construction.lineno)
+    parameters = names.parameters_argument(only(filter(names.is_optimizer_call, syntax.find(construction, ast.Call))))
+    require(variable not in mentions(parameters) and not syntax.find(parameters, ast.Dict))
+    if isinstance(parameters, ast.List) and parameters.elts and not syntax.calls(parameters, "dict"):
+        return [script.append(parameters.elts[-1], f", {tensor}")]
+    require(syntax.callee(parameters) == "parameters")
+    return [script.replace(parameters, f"[*{script.text(parameters)}, {tensor}]")]
 
 
-def _declared_trainable(sources: Sources, made: ast.stmt) -> tuple[ast.expr, ast.expr]:
+def _declared_trainable(sources: Sources, statement: ast.stmt) -> tuple[ast.expr, ast.expr]:
     """Return the target and value of a statement that makes one trainable tensor, or else give up.
 
     A whole network that is left out of the optimizer may be a teacher, so it is never added.
     """
-    value = expect(made, ast.Assign).value
+    value = expect(statement, ast.Assign).value
     is_flagged = any(
         keyword.arg == "requires_grad" and syntax.is_constant(keyword.value, True)
         for keyword in syntax.find(value, ast.keyword)
     )
     require(syntax.callee(value) in ("Parameter", "requires_grad_") or is_flagged)
-    return only(node for node in syntax.stores(made) if last_name(node) == last_part(only(sources.tensors))), value
+    name = last_part(only(sources.tensors))
+    target = only(node for node in syntax.stores(statement) if last_name(node) == name)
+    return target, value
 
 
 def _is_scheduler(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and bool(re.search(r"[sS]chedule|LR$", ast.unparse(node.func)))
 
 
-def _other_model(sources: Sources, script: Script, made: ast.Assign, cause: ast.stmt, old: ast.expr) -> list[Change]:
-    """Give the optimizer the model that has just been built, where it still names the one before."""
+def _other_model(
+    sources: Sources, script: Script, construction: ast.Assign, cause: ast.stmt, old: ast.expr
+) -> list[Change]:
+    """Give the optimizer the model that has just been built, in place of the older model `old`."""
     new = expect(only(expect(cause, ast.Assign).targets), ast.Name)
     require(all(name.startswith(f"{new.id}.") for name in sources.tensors) and not syntax.same(old, new))
     require(isinstance(old, ast.Name))
@@ -131,30 +148,45 @@ def _other_model(sources: Sources, script: Script, made: ast.Assign, cause: ast.
 @repair.register
 def register_container(fix: fixes.RegisterContainer, sources: Sources) -> list[Change]:
     """Wrap a plain list or dict of layers or parameters in `nn.ModuleList`, `nn.ParameterDict` or the like."""
-    (script, made), (other, optimizer) = sources.at(fix.at), sources.at(fix.optimizer)
-    container, kind = fix.container, fix.kind
-    require(syntax.methods(other.tree.scope(optimizer), "parameters", "named_parameters"))
-    require(all(re.match(rf"{re.escape(container)}\[[^]]*\](\.|$)", name) for name in sources.tensors))
-    owner = next((node for node in script.tree.ancestors(made) if isinstance(node, ast.ClassDef)), script.tree.module)
-    assignment = only(syntax.assignments(owner, last_part(container)))
-    target, value = expect(assignment.targets[0], ast.Attribute), assignment.value
-    filled = value
-    if isinstance(value, ast.Name):
-        filled = only(syntax.assignments(script.tree.scope(assignment), value.id)).value
+    script, statement = sources.at(fix.at)
+    optimizer_script, construction = sources.at(fix.optimizer)
+    # Registering the members helps only if the optimizer gets its tensors from `parameters()`.
+    require(syntax.methods(optimizer_script.tree.scope(construction), "parameters", "named_parameters"))
+    # Each tensor must belong to a direct member, as in `layers[0].weight`, and not to a nested container.
+    require(all(re.match(rf"{re.escape(fix.container)}\[[^]]*\](\.|$)", name) for name in sources.tensors))
+    classes = (node for node in script.tree.ancestors(statement) if isinstance(node, ast.ClassDef))
+    owner = next(classes, script.tree.module)
+    assignment = only(syntax.assignments(owner, last_part(fix.container)))
+    # PyTorch's containers refuse a plain function, such as `F.relu` or a lambda.
+    for member in _members(script, owner, assignment, fix.kind):
+        require(isinstance(member, ast.Call | ast.Name) and syntax.callee(member) != "partial")
+    text = script.text(assignment.value)
+    if isinstance(assignment.value, ast.Tuple) and not text.startswith("("):
+        text = f"[{text}]"
+    container_class = names.imported(script, f"torch.nn.{fix.kind}", assignment)
+    return [script.replace(assignment.value, f"{container_class}({text})")]
+
+
+def _members(script: Script, owner: ast.AST, assignment: ast.Assign, kind: str) -> list[ast.expr]:
+    """Return what the code in `owner` puts into the container that is assigned to an attribute here.
+
+    Give up unless it starts as a literal or a comprehension that suits `kind`, such as a list for `ModuleList`.
+    """
+    target = expect(assignment.targets[0], ast.Attribute)
+    value = assignment.value
+    literal = value
+    if isinstance(value, ast.Name):  # `layers = [...]`, and later `self.layers = layers`
+        literal = only(syntax.assignments(script.tree.scope(assignment), value.id)).value
         require(not syntax.uses(syntax.rest_of_scope(script, assignment), value))
     members = [
         call.args[-1]
         for call in syntax.calls(owner, "append", "insert")
         if syntax.uses(call.func, target) or syntax.uses(call.func, value)
     ]
-    if isinstance(filled, ast.List | ast.Tuple | ast.ListComp):
-        members += [filled.elt] if isinstance(filled, ast.ListComp) else filled.elts
+    if isinstance(literal, ast.List | ast.Tuple | ast.ListComp):
         require(kind.endswith("List"))
+        members += [literal.elt] if isinstance(literal, ast.ListComp) else literal.elts
     else:
-        require(kind.endswith("Dict") and isinstance(filled, ast.Dict | ast.DictComp))
-        members += filled.values if isinstance(filled, ast.Dict) else [expect(filled, ast.DictComp).value]
-    # These containers refuse anything but modules, such as `F.relu` or a lambda.
-    require(all(isinstance(member, ast.Call | ast.Name) and syntax.callee(member) != "partial" for member in members))
-    text = script.text(value)
-    text = f"[{text}]" if isinstance(value, ast.Tuple) and not text.startswith("(") else text
-    return [script.replace(value, f"{names.imported(script, f'torch.nn.{kind}', assignment)}({text})")]
+        require(kind.endswith("Dict"))
+        members += literal.values if isinstance(literal, ast.Dict) else [expect(literal, ast.DictComp).value]
+    return members

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from gradwatch.fixes.files import File, split
+from gradwatch.fixes.files import File, split_lines
 from gradwatch.model.report import Edit, Finding
 
 
@@ -20,11 +20,13 @@ class Patch:
     def __init__(self, findings: Iterable[Finding], under: str | None = None) -> None:
         """With `under`, files outside that folder are left alone."""
         self.repaired: list[Finding] = []
+        """This holds the findings whose edits were taken. A finding without edits is neither here nor in `skipped`."""
         self.skipped: list[tuple[Finding, str]] = []
         """This holds the findings whose edits were left out, each with the reason."""
         self.old: dict[str, File] = {}
+        """This holds the files as they were read, by real path."""
         self.new: dict[str, bytes] = {}
-        """The new contents are kept by real path."""
+        """This holds the patched content of each file that changes, by real path."""
         self._under = under and os.path.join(os.path.realpath(under), "")
         self._edits: dict[str, set[Edit]] = {}
         for finding in (finding for finding in findings if finding.edits):
@@ -34,12 +36,12 @@ class Patch:
                 self.repaired.append(finding)
 
     def diff(self) -> bytes:
-        """Give the diff in each file's own encoding, with paths relative to the current folder."""
+        """Return the diff in each file's own encoding, with paths relative to the current folder."""
         return b"".join(line for path in sorted(self.new) for line in _diff(path, self.old[path].data, self.new[path]))
 
     def _add(self, edits: tuple[Edit, ...]) -> str | None:
         """Take one finding's edits and return `None`, or else return the reason why they cannot be taken."""
-        wanted: dict[str, set[Edit]] = {}
+        edits_by_path: dict[str, set[Edit]] = {}
         for edit in edits:
             if "\0" in edit.file:
                 return "its file has no valid name"
@@ -48,17 +50,17 @@ class Patch:
                 return f"{path} is outside the current folder"
             if not (file := self.old.get(path) or File.read(path)):
                 return f"{path} is gone, or is not one of the program's own files"
-            found = split(file.text)[edit.line - 1 :][: len(edit.removed)]
-            if file.sha256 != edit.sha256 or edit.line < 1 or tuple(found) != edit.removed:
+            current_lines = split_lines(file.text)[edit.line - 1 :][: len(edit.removed)]
+            if file.sha256 != edit.sha256 or edit.line < 1 or tuple(current_lines) != edit.removed:
                 return f"{path} has changed since the run"
             self.old[path] = file
-            wanted.setdefault(path, set(self._edits.get(path, ()))).add(edit)
+            edits_by_path.setdefault(path, set(self._edits.get(path, ()))).add(edit)
         new = {}
-        for path, together in wanted.items():
-            if (data := _applied(self.old[path], together)) is None:
+        for path, file_edits in edits_by_path.items():
+            if (data := _applied(self.old[path], file_edits)) is None:
                 return "it does not fit with the patch of another finding; apply that one, and run again"
             new[path] = data
-        self._edits.update(wanted)
+        self._edits.update(edits_by_path)
         self.new.update(new)
         return None
 
@@ -66,9 +68,11 @@ class Patch:
 def _applied(file: File, edits: set[Edit]) -> bytes | None:
     """Return the file with these edits made, or `None` if they overlap or the result would not compile."""
     ordered = sorted(edits, key=lambda edit: edit.line)
-    if any(earlier.line + max(len(earlier.removed), 1) > following.line for earlier, following in pairwise(ordered)):
-        return None
-    lines = split(file.text)
+    for earlier, following in pairwise(ordered):
+        lines_taken = max(len(earlier.removed), 1)  # two insertions at one line clash too
+        if earlier.line + lines_taken > following.line:
+            return None
+    lines = split_lines(file.text)
     for edit in reversed(ordered):
         lines[edit.line - 1 : edit.line - 1 + len(edit.removed)] = edit.added
     return file.rewritten("".join(lines))

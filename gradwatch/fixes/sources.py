@@ -1,6 +1,8 @@
 """This module finds the statements that a fix refers to, and picks the function that handles its type.
 
-A *site* is a line of the user's program, as the watch saw it run.
+A *fix* is a rule's description of a repair, such as "add a `zero_grad()` before this line". It refers to *sites*, which
+are lines of the user's program as gradwatch saw them run. `fixes.suggest` calls `repair`, and gets the changes to the
+text. To *give up* is to raise `NoSafePatch`, and the finding then gets no patch.
 """
 
 import ast
@@ -17,19 +19,24 @@ class Sources:
 
     def __init__(self, tensors: tuple[str, ...]) -> None:
         self.tensors = tensors
-        self.tensor_endings = set(map(last_part, tensors))
+        self.short_tensor_names = set(map(last_part, tensors))
+        """These are the names without their owners and indices, such as `weight` for `model.layers[0].weight`."""
         self._script = functools.cache(Script)
 
     def at(self, site: Site | None) -> tuple[Script, ast.stmt]:
-        """Return the file and the statement at a site, or give up on the patch if the site is unknown."""
+        """Return the file and the statement at a site.
+
+        Give up if the site is unknown, or if its file is not the user's own or has changed since it ran.
+        """
         site = expect(site, Site)
         script = self._script(site.file)
         return script, expect(script.tree.statement(site.line), ast.stmt)
 
     def within(self, script: Script, site: Site | None) -> ast.stmt:
-        """Give the statement at a site that has to be in this file."""
-        require(is_in(script, site))
-        return self.at(site)[1]
+        """Return the statement at a site, and give up unless it is in this file."""
+        require(is_site_in(script, site))
+        _, statement = self.at(site)
+        return statement
 
 
 @functools.singledispatch
@@ -38,7 +45,7 @@ def repair(fix: Fix, sources: Sources) -> list[Change]:
     raise TypeError(f"no function makes the changes for {fix!r}")
 
 
-def is_in(script: Script, site: Site | None) -> bool:
+def is_site_in(script: Script, site: Site | None) -> bool:
     """Is the site a known line of this file?"""
     return site is not None and site.file == script.path and site.line > 0
 

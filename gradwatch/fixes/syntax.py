@@ -1,7 +1,8 @@
 """This module answers the questions that the fixes ask of a syntax tree, such as which calls a statement makes.
 
-`nodes` is always one node or several, and everything inside them is searched. The *siblings* of a statement are the
-others in the same block.
+A `Script` is one parsed source file of the user's. `nodes` is always one node or several, and everything inside them is
+searched. The *siblings* of a statement are the others in the same block. `require` and `expect` *give up* on the patch,
+by raising `NoSafePatch`.
 """
 
 import ast
@@ -31,10 +32,10 @@ class Method(NamedTuple):
 
 
 def find(nodes: Nodes, kind: type[_N]) -> list[_N]:
-    """Give the nodes of this kind, in the order of the source."""
+    """Return the nodes of this kind, in the order of the source."""
     roots = [nodes] if isinstance(nodes, ast.AST) else nodes
-    found = [part for root in roots for part in ast.walk(root) if isinstance(part, kind)]
-    return sorted(found, key=lambda part: (getattr(part, "lineno", 0), getattr(part, "col_offset", 0)))
+    matches = [part for root in roots for part in ast.walk(root) if isinstance(part, kind)]
+    return sorted(matches, key=lambda part: (getattr(part, "lineno", 0), getattr(part, "col_offset", 0)))
 
 
 def calls(nodes: Nodes, *names: str) -> list[ast.Call]:
@@ -43,7 +44,7 @@ def calls(nodes: Nodes, *names: str) -> list[ast.Call]:
 
 
 def callee(node: ast.AST) -> str:
-    """Give the name that is called, such as `zeros` for `torch.zeros(3)`, or an empty string for anything else."""
+    """Return the name that is called, such as `zeros` for `torch.zeros(3)`, or an empty string for anything else."""
     return last_name(node) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute) else ""
 
 
@@ -76,19 +77,24 @@ def uses(nodes: Nodes, wanted: ast.expr) -> list[ast.expr]:
 
 
 def stores(nodes: Nodes) -> list[ast.expr]:
-    """Give the names, attributes and elements that the code assigns to."""
+    """Return the names, attributes and elements that the code assigns to."""
     written = (node for node in find(nodes, ast.expr) if isinstance(getattr(node, "ctx", None), ast.Store))
     return [node for node in written if isinstance(node, ast.Name | ast.Attribute | ast.Subscript)]
 
 
 def assignments(nodes: Nodes, name: str) -> list[ast.Assign]:
-    """Give each `name = …` and `something.name = …`."""
+    """Return each `name = …` and `something.name = …`."""
     plain = (node for node in find(nodes, ast.Assign) if isinstance(node.targets[0], ast.Name | ast.Attribute))
     return [node for node in plain if last_name(node.targets[0]) == name]
 
 
 def is_constant(node: ast.AST, value: object) -> bool:
     return isinstance(node, ast.Constant) and node.value is value
+
+
+def is_compound(statement: ast.stmt) -> bool:
+    """Does the statement have a body, as an `if`, a `for` or a `with` does?"""
+    return hasattr(statement, "body")
 
 
 def without_data(node: ast.expr) -> ast.expr:
@@ -102,7 +108,7 @@ def contains(outer: ast.stmt, inner: ast.stmt | ast.expr) -> bool:
 
 
 def enclosing(script: Script, node: ast.AST) -> Iterator[ast.stmt]:
-    """Give the statements around the node, innermost first, as far as its function."""
+    """Yield the statements around the node, innermost first, up to but without its function or class."""
     for above in script.tree.ancestors(node):
         if isinstance(above, Scope | ast.ClassDef):
             return
@@ -116,7 +122,7 @@ def statement_of(script: Script, node: ast.expr) -> ast.stmt:
 
 
 def block(script: Script, node: ast.stmt) -> list[ast.stmt]:
-    """Give the statement and its siblings."""
+    """Return the statement and its siblings."""
     fields = (value for _, value in ast.iter_fields(script.tree.parents[node]))
     return next(value for value in fields if isinstance(value, list) and node in value)
 
@@ -134,7 +140,7 @@ def later(script: Script, node: ast.stmt) -> list[ast.stmt]:
 
 
 def until_backward(script: Script, node: ast.stmt) -> list[ast.stmt]:
-    """Give the later siblings, as far as the next backward pass."""
+    """Return the later siblings, as far as the next backward pass."""
     return list(takewhile(lambda statement: not calls(statement, *BACKWARD), later(script, node)))
 
 
@@ -149,14 +155,17 @@ def rest_of_scope(script: Script, node: ast.stmt) -> list[ast.stmt]:
 
 
 def outside_with(script: Script, node: ast.stmt) -> ast.stmt:
-    """Give the statement, or the `with` around it, which runs exactly as often."""
+    """Return the outermost of the `with` statements directly around this one, or else the statement itself.
+
+    Either runs exactly as often as the statement.
+    """
     while isinstance(parent := script.tree.parents[node], ast.With):
         node = parent
     return node
 
 
-def beside(script: Script, node: ast.stmt, anchor: ast.stmt) -> ast.stmt | None:
-    """Give the sibling of `anchor` that is or contains `node`; `None` if there is none in the same function."""
+def sibling_containing(script: Script, node: ast.stmt, anchor: ast.stmt) -> ast.stmt | None:
+    """Return the sibling of `anchor` that is or contains `node`; `None` if there is none in the same function."""
     return next((level for level in (node, *enclosing(script, node)) if level in block(script, anchor)), None)
 
 
@@ -178,9 +187,5 @@ def is_periodic(node: ast.AST) -> bool:
 def hides_backward(script: Script, nodes: Nodes) -> bool:
     """Does the code call a function of this file that runs a backward pass?"""
     functions = find(script.tree.module, ast.FunctionDef)
-    return bool(
-        calls(
-            nodes,
-            *(function.name for function in functions if function.name != "backward" and calls(function, *BACKWARD)),
-        )
-    )
+    helpers = [function.name for function in functions if function.name != "backward" and calls(function, *BACKWARD)]
+    return bool(calls(nodes, *helpers))
