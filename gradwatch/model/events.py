@@ -261,6 +261,8 @@ class NonfiniteUpdate(Struct, frozen=True):
     origin: NonfiniteOrigin | None = None
     share: float | None = None
     """This is the share of the update's elements, or `None` where the gradient was gone before it could be measured."""
+    is_repeat: bool = False
+    """This marks a model's first such event when it is sent again, because the line of its `origin` has been found."""
 
 
 class UpdatePrevented(Struct, frozen=True):

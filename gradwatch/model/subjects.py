@@ -47,6 +47,11 @@ class Origin(NamedTuple):
     is_inferred: bool = False
     """This tells whether the line comes from the source or from another pass, and was not seen to run."""
 
+    @property
+    def is_traced(self) -> bool:
+        """Tell whether the line is known, and was seen to run."""
+        return bool(self.site.line) and not self.is_inferred
+
 
 Reason = Literal["reached", "frozen", "non-leaf", "unused", "cut", "zero", "nonfinite"]
 """A tensor is `reached` if it gets a finite gradient other than zero. It is `unused` if the loss's graph does not lead

@@ -1,7 +1,8 @@
 """This probe gives the rules the graphs of a few passes as plain data, from which they judge the loss and its labels.
 
 The whole graph, up to `_MOST_NODES` nodes, is read for the first passes of each `backward()` line, for a new kind of
-graph, and then ever more seldom. While a rule asks for it, the part near the loss is read on every pass.
+graph, and then ever more seldom. It is also read when a rule has had a model traced to find a line. While a rule asks
+for `Measurement.GRAPH`, the part near the loss is read on every pass.
 
 In a run's first passes it also copies the token ids that the model is called with. The experiments of `gradwatch check`
 use those too.
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from gradwatch.model.graph import GraphRead
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Site
+from gradwatch.model.trace import Purpose
 from gradwatch.observe import plain_graph, private, values
 from gradwatch.observe.probes.probe import Probe, Trigger
 from gradwatch.observe.tracing.lines import tracer
@@ -47,7 +49,7 @@ class _Reads:
 
 
 class Graphs(Probe):
-    triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.GRAPH)
+    triggers = (Trigger.SAMPLED_STEP, Trigger.NEW_GRAPH, Measurement.GRAPH, Measurement.FORWARD_TRACE)
     needed_by = ("broadcast-loss", "wrong-activation", "wrong-labels", "trained-target", "misweighted-grad")
 
     def __init__(self, observer: Observer) -> None:
@@ -87,13 +89,20 @@ class Graphs(Probe):
         if is_new or is_due:
             reads.count, reads.next_pass = reads.count + 1, _GROWTH * running.number
             reads.of_new_graphs += is_new
+        is_whole = is_new or bool(is_due) or self._is_traced_on_request(running)
+        if is_whole:
             indexes = plain_graph.all_up_to(running.graph, _MOST_NODES)
             graph, _ = plain_graph.read(observer, running, indexes, self.given)
         elif Measurement.GRAPH in observer.schedule.wanted:
             graph, _ = plain_graph.read(observer, running, plain_graph.near_loss(running.graph))
         else:
             return
-        observer.queue.later([graph], lambda: observer.emit(GraphRead(graph.value(), is_new or bool(is_due))))
+        observer.queue.later([graph], lambda: observer.emit(GraphRead(graph.value(), is_whole)))
+
+    def _is_traced_on_request(self, running: RunningPass) -> bool:
+        """Tell whether a rule wants the lines of this pass's model, and the line tracer has run for the pass."""
+        leaves = self.observer.schedule.purposes_of(Measurement.FORWARD_TRACE).get(Purpose.LINES)
+        return bool(leaves and tracer().is_on and not leaves.isdisjoint(running.state.leaves))
 
     def close(self) -> None:
         self._listeners.pop(self, None)

@@ -23,7 +23,7 @@ from gradwatch.model.measures import LossExplained
 from gradwatch.model.subjects import NOWHERE, NonfiniteOrigin, Site
 from gradwatch.observe import private, reading
 from gradwatch.observe.reading import Pending
-from gradwatch.observe.tracing.shapes import GraphShape, NodeLocation
+from gradwatch.observe.tracing.shapes import GraphShape
 from gradwatch.observe.tracking import nonfinite
 from gradwatch.observe.tracking.changes import Changes
 from gradwatch.observe.tracking.leaves import LeafGroup, TrackedLeaf, leaves_of
@@ -85,14 +85,14 @@ class FiniteChecks:
         self.latest: PassSuspects | None = None
         self.by_hand: deque[tuple[UpdateCheck, ev.Moment]] = deque()
         """This holds the checks of hand-written updates that have yet to show in the weights."""
-        self.unlocated: tuple[ev.NonfiniteUpdate, PassSuspects] | None = None
-        """This is the first report, with its pass, while the line of its cause is still unknown."""
         self.waits_until: ev.PassNumber = 0
         """Up to this pass, each loss is waited for."""
         self._observer = observer
         self._changes = changes
         self._name_of = name_of
         self._passes: deque[PassSuspects] = deque(maxlen=64)
+        self._unlocated: list[tuple[ev.NonfiniteUpdate, PassSuspects]] = []
+        """This holds each model's first report, with its pass, while the line of its cause is unknown or borrowed."""
         self._reports: Counter[TrackedLeaf | None] = Counter()
         """This counts the updates that were reported, by the first leaf of the pass that was blamed."""
 
@@ -173,8 +173,12 @@ class FiniteChecks:
     def report(self, check: UpdateCheck, broken: Sequence[TrackedLeaf], moment: ev.Moment) -> None:
         """Send the event for an update in which these leaves' gradients were not finite."""
         is_broken = set(broken).__contains__
-        passes = (one for one in (*check.passes, check.latest) if one and any(map(is_broken, one.tracked)))
-        suspects = next((one for one in passes if self.wants_cause(one) and one.find_culprit()), check.latest)
+        passes = (
+            backward for backward in (*check.passes, check.latest) if backward and any(map(is_broken, backward.tracked))
+        )
+        suspects = next(
+            (backward for backward in passes if self.wants_cause(backward) and backward.find_culprit()), check.latest
+        )
         # A loss that is not finite spoils every leaf, so their pattern would say nothing of its cause.
         if suspects and not suspects.culprit and not suspects.has_bad_loss and self.wants_cause(suspects):
             traced_alike = self._observer.shapes.traced_alike(suspects.shape)
@@ -185,23 +189,46 @@ class FiniteChecks:
         origin = self._origin(suspects) if suspects and self.wants_cause(suspects) else None
         backward = suspects.shape.site if suspects else NOWHERE
         event = ev.NonfiniteUpdate(leaves_of(broken), check.site, moment.step, backward, origin, share)
-        if not self._reports and suspects and origin and not origin.origin.site.line:
-            self.unlocated = event, suspects
         if suspects and self.wants_cause(suspects):
-            self._reports[next(iter(suspects.tracked), None)] += 1
+            model = next(iter(suspects.tracked), None)
+            if not self._reports[model] and origin and not origin.origin.is_traced:
+                self._unlocated.append((event, suspects))
+            self._reports[model] += 1
         self._observer.emit(event)
 
     def locate(self) -> None:
-        """Report the first NaN again with its line, if its graph had never been traced and now has been."""
-        if self.unlocated and (origin := self._origin(self.unlocated[1])) and origin.origin.site.line:
-            event, self.unlocated = self.unlocated[0], None
-            self._observer.emit(replace(event, origin=origin))
+        """Report a model's first NaN again if tracing has found a better line for its cause. A pass has just begun.
+
+        The line is settled once the same model has run the same graph under the tracer. Until then it is unknown, or
+        borrowed from a graph that only looks alike.
+        """
+        waiting, self._unlocated = self._unlocated, []
+        for event, suspects in waiting:
+            origin = self._origin_in_repeat(suspects)
+            is_settled = origin is not None
+            if not is_settled and event.origin and not event.origin.origin.site.line:
+                origin = self._origin(suspects)
+            if origin and origin.origin.site.line and origin != event.origin:
+                event = replace(event, origin=origin, is_repeat=True)
+                self._observer.emit(event)
+            if not is_settled:
+                self._unlocated.append((event, suspects))
+
+    def _origin_in_repeat(self, suspects: PassSuspects) -> NonfiniteOrigin | None:
+        """Locate the culprit by the latest pass, if that was traced and has the same leaves and the same graph."""
+        latest = self.latest
+        if not latest or latest.tracked != suspects.tracked or latest.shape.kinds != suspects.shape.kinds:
+            return None
+        cause = self._origin(replace(latest, culprit=suspects.culprit))
+        if cause is None or not cause.origin.is_traced:
+            return None
+        return cause._replace(origin=cause.origin._replace(is_inferred=True))
 
     def _origin(self, suspects: PassSuspects) -> NonfiniteOrigin | None:
         if (culprit := suspects.culprit) is None:
             return None
-        place: NodeLocation = self._observer.shapes.locate(suspects.shape, culprit.node)
-        module = self._name_of(place.module()) if place.module else ""
+        location = self._observer.shapes.locate(suspects.shape, culprit.node)
+        module = self._name_of(location.module()) if location.module else ""
         return NonfiniteOrigin(
-            place.origin, culprit.phase, suspects.shape.site, module, culprit.shapes, culprit.is_certain
+            location.origin, culprit.phase, suspects.shape.site, module, culprit.shapes, culprit.is_certain
         )

@@ -1,22 +1,27 @@
 """This module holds the rule `nonfinite-grad`: an update applies a gradient that is NaN or infinite.
 
-The observer checks every update, and searches for the operation at fault. This rule only groups its `NonfiniteUpdate`
-events into findings, and words them. `rules/engine/runner.py` calls the methods marked with `@on`. A *draft* is a
-finding in the making; see `rules/engine/rule.py`.
+`observe/tracking/finite.py` checks every update, searches for the operation at fault, and sends a `NonfiniteUpdate`.
+This rule groups those events into one finding for each source of NaN, and words it. NaN spreads from a model to all
+that it feeds, so when a further model breaks, the rule decides whether that made its own NaN or only caught one.
+
+`rules/engine/runner.py` calls the method marked with `@on`. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. The *ledger* knows which tensors are trained together, and how often they have been updated.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
+from gradwatch.ledger.view import LedgerView
 from gradwatch.model import events as ev
+from gradwatch.model.bounded import BoundedDict
+from gradwatch.model.subjects import Leaf, Line, NonfiniteOrigin
 from gradwatch.rules.common import nonfinite
 from gradwatch.rules.common.queries import percent
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
 
-_FROM_FINITE_VALUES = ("forward", "backward", "overflow", "empty")
-"""With these kinds of cause, an operation makes a NaN of its own, and does not just pass one on. "empty" stands for the
-mean of no elements."""
+_FROM_FINITE_VALUES = ("forward", "backward", "empty")
+"""In these phases an operation makes a NaN of its own, and does not just pass one on. "empty" stands for the mean of no
+elements."""
+_MOST_ONSETS = 256
 
 
 class NonfiniteGrad(Rule):
@@ -44,38 +49,71 @@ class NonfiniteGrad(Rule):
     """
     limits = """
         Every element of every update is checked, and steps that a `GradScaler` or the program skips are fine. On an
-        accelerator the answer comes a step or so later, and the operation may then be inferred. A model that only
-        caught the NaN from another gets no finding of its own.
+        accelerator the answer comes a step or so later, and the operation may then be inferred. A model that seems only
+        to have caught the NaN from another is named in that one's finding.
     """
     evidence = """
         The share of the gradient's elements that were NaN or infinite.
     """
 
+    def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
+        super().__init__(ledger, outbox)
+        self._latest: Draft | None = None
+        """This is the draft of the model that broke last."""
+        self._updates_then: dict[Leaf, int] = {}
+        """This holds how many updates each tensor had had when that model broke."""
+        self._by_onset = BoundedDict[tuple[Line, int], Draft](_MOST_ONSETS)
+        """This holds the draft of a model that broke at this `backward()` line and step."""
+
     @on(ev.NonfiniteUpdate)
     def applied(self, event: ev.NonfiniteUpdate) -> None:
-        """Count the update, unless it is the first one sent again with the line of its cause."""
-        first = self.drafts.get(key := self._key(event))
-        if first and first.first_step == event.step and event.origin and first.site == event.backward:
-            fresh = self._draft(event)
-            first.site, first.lines = fresh.site, fresh.lines
+        """Count the update. An event that repeats a model's first one, with the line of its cause, moves the draft."""
+        model = self.ledger.trained_with(event.leaves) | self.ledger.model_of(event.leaves)
+        draft = next((draft for draft in self.drafts.values() if not model.isdisjoint(draft.leaves)), None)
+        if event.is_repeat:
+            if draft and event.leaves[0] is next(iter(draft.leaves)):  # the draft describes its first model
+                located = self._draft(event)
+                draft.site, draft.lines[:2] = located.site, located.lines[:2]
+        elif draft:
+            self.count(draft, event.leaves, moment=event.step)
         else:
-            self.record(key, event.leaves, lambda: self._draft(event), moment=event.step)
+            self._add_model(event)
 
-    def _key(self, event: ev.NonfiniteUpdate) -> Hashable:
-        """Give the key of the draft that the update belongs to, where `None` is that of the run's first NaN.
-
-        NaN spreads to all that a model feeds, so another model gets a draft of its own only if it made its own NaN.
-        """
-        if not self.drafts:
-            return None
-        model = self.ledger.trained_with(event.leaves).union(event.leaves)
-        for key, draft in self.drafts.items():
-            if not model.isdisjoint(draft.leaves):
-                return key
+    def _add_model(self, event: ev.NonfiniteUpdate) -> None:
+        """Count the first such update of a model, in the draft of the NaN's source or in one of its own."""
         cause = event.origin
-        if cause and cause.is_certain and cause.phase in _FROM_FINITE_VALUES:
-            return cause.origin.operation, cause.backward.file_line
-        return None
+        if draft := self._source(event):
+            # A loop that makes new leaves for each update gives them the old names.
+            is_another = event.leaves[0].name not in {leaf.name for leaf in draft.leaves}
+            self.count(draft, event.leaves, moment=event.step)
+            if is_another and not any(line.kind == "spread" for line in draft.lines):
+                text = f"another model's gradient follows at its step {event.step}, probably for the same reason"
+                draft.lines.append(TraceLine("spread", text, event.backward, event.step))
+        else:
+            key = cause.origin.operation if cause else None, event.backward.file_line
+            draft = self.record(key, event.leaves, lambda: self._draft(event), moment=event.step)
+            if cause and not cause.origin.is_traced:
+                self.ask_for_lines()
+        self._latest = self._by_onset[event.backward.file_line, event.step] = draft
+        self._updates_then = {leaf: cohort.counts.updates for cohort in self.ledger.cohorts() for leaf in cohort.leaves}
+
+    def _source(self, event: ev.NonfiniteUpdate) -> Draft | None:
+        """Return the draft of the earlier NaN that this model has probably caught, or `None` if it has made its own.
+
+        A model catches NaN when another's weights are copied into it, or the first time that a broken model feeds it.
+        One that has had a sound update since the last model broke is evidently not fed by that.
+        """
+        cause = event.origin
+        if cause and _is_own(cause):
+            return None
+        if cause is None and (alike := self._by_onset.get((event.backward.file_line, event.step))):
+            return alike  # the observer looks for causes in a few models only
+        if cause and cause.phase == "weights":
+            return self._latest
+        leaf = event.leaves[0]
+        cohort = self.ledger.cohort_of(leaf)
+        updates_since = cohort.counts.updates - self._updates_then.get(leaf, 0) if cohort else 0
+        return self._latest if updates_since <= 1 else None  # the broken update is counted too
 
     def _draft(self, event: ev.NonfiniteUpdate) -> Draft:
         """Describe the first such update. It blames the operation if its line is known, and otherwise `backward()`."""
@@ -97,3 +135,8 @@ class NonfiniteGrad(Rule):
         share = event.share and f"{percent(event.share)} of the gradient's elements were NaN or infinite at step {step}"
         message = f"a NaN or infinite gradient is applied to {TENSORS}"
         return Draft(site, message, advice, step, lines, values=values, evidence=share or None)
+
+
+def _is_own(cause: NonfiniteOrigin) -> bool:
+    """Tell whether the model made the NaN from finite values. With "overflow", only the operation is a guess."""
+    return cause.phase == "overflow" or (cause.is_certain and cause.phase in _FROM_FINITE_VALUES)

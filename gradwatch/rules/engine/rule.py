@@ -20,6 +20,7 @@ from gradwatch.model.events import Event
 from gradwatch.model.fixes import Fix
 from gradwatch.model.requests import Measurement, Request
 from gradwatch.model.subjects import Leaf, Site
+from gradwatch.model.trace import Purpose
 from gradwatch.model.values import Severity, Value
 from gradwatch.rules.engine.examples import SHARED_PROGRAM, changed
 from gradwatch.rules.engine.streaks import Streak
@@ -199,6 +200,14 @@ class Rule:
         expires_at = self.ledger.backwards + passes if passes >= 0 else -1
         self.outbox.request(Request(self.name, measurement, frozenset(leaves), expires_at, purpose))
 
+    def ask_for_lines(self, leaves: Iterable[Leaf] = ()) -> None:
+        """Have the lines of every model's next forward pass traced, and the graphs that reach `leaves` sent again.
+
+        By itself the observer traces only the pass after a new graph. In a shared loop that may be another model's.
+        """
+        models = sum(1 for _ in self.ledger.optimizers())
+        self.ask(Measurement.FORWARD_TRACE, leaves, passes=models + 2, purpose=Purpose.LINES)
+
     def withdraw(self, measurement: Measurement, purpose: str = "") -> None:
         """Cancel this rule's request for a measurement."""
         self.ask(measurement, passes=-1, purpose=purpose)
@@ -218,6 +227,11 @@ class Rule:
             draft = make()
             if len(self.drafts) < _MOST_DRAFTS:
                 self.drafts[key] = draft
+        self.count(draft, leaves, moment)
+        return draft
+
+    def count(self, draft: Draft, leaves: Iterable[Leaf], moment: object = None) -> None:
+        """Add the leaves to a draft that `record` has made, and count one occurrence as `record` does."""
         if len(draft.leaves) < _MOST_LEAVES:
             draft.leaves.update(dict.fromkeys(leaves))
         if not draft.count:
@@ -228,23 +242,28 @@ class Rule:
                 self.outbox.has_news = True
             if draft.count % 64 == 0:
                 self.thin_out(draft.leaves)
-        return draft
 
     def _key_for_model(self, key: Hashable, leaves: list[Leaf], make: Callable[[], Draft]) -> Hashable:
-        """Give the key of the draft that already counts this model, or else of that for the step at which it begins."""
-        if not (model := self.ledger.trained_with(leaves)):
-            return key
+        """Return the key of the draft that already counts this model, or else of that for the step at which it begins.
+
+        Leaves that no optimizer trains, and models beyond `_MOST_ONSETS`, join the key's first draft.
+        """
+        first, model = self.drafts[key], self.ledger.trained_with(leaves)
         later = self._later_onsets.setdefault(key, [])
         for known in (key, *later):
             if known in self.drafts and not model.isdisjoint(self.drafts[known].leaves):
                 return known
+        if not model and self.ledger.step >= first.first_step:
+            return key
         step = make().first_step
         if (key, step) in later:
             return key, step
-        if step == self.drafts[key].first_step or len(later) >= _MOST_ONSETS or len(self.drafts) >= _MOST_DRAFTS:
-            return key
-        later.append((key, step))
-        return key, step
+        has_room = len(later) < _MOST_ONSETS and len(self.drafts) < _MOST_DRAFTS
+        if step != first.first_step and has_room:
+            later.append((key, step))
+            return key, step
+        first.first_step = min(first.first_step, step)
+        return key
 
     def thin_out(self, leaves: dict[Leaf, None]) -> None:
         """Drop freed leaves whose name is there already, so that a loop that makes new leaves cannot grow a draft for

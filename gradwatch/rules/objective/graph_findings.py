@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
+from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.graph import Op, PassGraph
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.engine.rule import Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak, Streaks
 
 _MOST_RELATED = 256
+_MOST_MODELS = 256
 
 
 class GraphFindings:
@@ -26,13 +28,18 @@ class GraphFindings:
         self._rule = rule
         self._streaks = Streaks[tuple[Line, Leaf | None]]()
         """This remembers the last step that was fine, for each `backward()` line and model."""
+        self._asked_for = BoundedDict[tuple[Line, Leaf | None], bool](_MOST_MODELS)
+        """For these `backward()` lines and models, a trace has been requested to find the line of an operation."""
 
     def draft(self, graph: PassGraph, op: Op, message: str, advice: str, lines: Iterable[TraceLine] = ()) -> Draft:
         """Make a draft that blames the operation, or the `backward()` line if the operation's own is not known."""
+        if not op.site.line and (model := self._model(graph)) not in self._asked_for:
+            self._asked_for[model] = True
+            self._rule.ask_for_lines(graph.leaves)
         step = self._step(graph)
         shown = [*lines, TraceLine("backward", "backward trains on it", graph.site, step)]
-        well_at = min(self._streak(graph).last_well, step - 1)
-        return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_well=well_at)
+        last_ok = min(self._streak(graph).last_well, step - 1)
+        return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_well=last_ok)
 
     def add(self, graph: PassGraph, draft: Draft, kind: Hashable = None) -> Draft:
         """Count the draft under its line and `kind`, and give the draft that is kept, which may be an earlier one.
@@ -67,4 +74,7 @@ class GraphFindings:
         return ledger.step_of_running_pass(graph.number, graph.leaves) or ledger.step
 
     def _streak(self, graph: PassGraph) -> Streak:
-        return self._streaks[graph.site.file_line, self._rule.ledger.model_id(graph.leaves)]
+        return self._streaks[self._model(graph)]
+
+    def _model(self, graph: PassGraph) -> tuple[Line, Leaf | None]:
+        return graph.site.file_line, self._rule.ledger.model_id(graph.leaves)

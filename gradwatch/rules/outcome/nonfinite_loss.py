@@ -19,9 +19,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
 from gradwatch.model.measures import LossesSkipped, LossExplained, NonfiniteCrash
-from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import NonfiniteOrigin, Site
-from gradwatch.model.trace import Purpose
 from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common import curves, nonfinite
 from gradwatch.rules.common.curves import Onset
@@ -111,8 +109,7 @@ class NonfiniteLoss(Rule):
             known = self._causes.get((cause.backward, owner))
             if known is None and cause.origin.is_inferred:
                 # The line is borrowed from a graph of the same shape, which another branch or model may have made.
-                models = sum(1 for _ in self.ledger.optimizers())
-                self.ask(Measurement.FORWARD_TRACE, passes=models + 2, purpose=Purpose.LINES)
+                self.ask_for_lines()
             if known is None or _is_better_located(cause, known):
                 self._causes[cause.backward, owner] = cause
 
@@ -193,9 +190,8 @@ def _is_better_located(new: NonfiniteOrigin, known: NonfiniteOrigin) -> bool:
     """Tell whether the known cause has no line, or only an inferred one where the new has traced the same fault."""
     if not known.origin.site.line:
         return True
-    is_traced = bool(new.origin.site.line) and not new.origin.is_inferred
     is_same_fault = (new.origin.operation, new.phase) == (known.origin.operation, known.phase)
-    return known.origin.is_inferred and is_traced and is_same_fault
+    return known.origin.is_inferred and new.origin.is_traced and is_same_fault
 
 
 def _draft(message: str, cause: NonfiniteOrigin | None, began: Onset, kind: str, text: str, site: Site) -> Draft:
