@@ -22,13 +22,14 @@ from gradwatch.ledger.records import (
     Cohort,
     Drop,
     GradState,
+    HandModel,
     Pass,
 )
 from gradwatch.ledger.state import LedgerState
 from gradwatch.ledger.updates import step_of
 from gradwatch.model import events as ev
 from gradwatch.model.probe_events import GradsSampled
-from gradwatch.model.subjects import Site
+from gradwatch.model.subjects import Leaves, Site
 
 _MOST_UNOWNED = 256
 
@@ -104,6 +105,8 @@ class Contributions(LedgerState):
         source = backward.source
 
         # The leaves show which model the pass is for, and so its step. `backward.owners` is empty in its first part.
+        if not cohorts[0].counts.backwards and not backward.owners:
+            self._continue_steps(source, event.leaves, cohorts)
         step = cohorts[0].step + 1 if len(cohorts) == 1 else step_of(backward, cohorts)
         self.step = backward.step = max(step, backward.step) if backward.owners else step
         if self._early_moments and backward is self.latest:
@@ -129,6 +132,9 @@ class Contributions(LedgerState):
                 backward.holder_count += len(cohort.leaves)
             backward.owners.update(cohort.optimizers or (None,))
             if not cohort.optimizers:
+                if cohort.hand_model is None:
+                    cohort.hand_model = self._join_hand_model(backward, cohort, cohorts)
+                backward.hand_model = backward.hand_model or cohort.hand_model
                 backward.unowned += (cohort,)
                 if len(self._unowned) < _MOST_UNOWNED:
                     self._unowned[cohort] = None
@@ -142,6 +148,42 @@ class Contributions(LedgerState):
             cohort.latest.backward = backward
             cohort.counts.backwards += 1
             cohort.history.add(event.number * ORDERS_PER_PASS, self.step, "backward", backward.began.site, grad.depth)
+
+    def _join_hand_model(self, backward: Pass, cohort: Cohort, cohorts: list[Cohort]) -> HandModel:
+        """Return the model for a new cohort that no optimizer holds, which the pass has reached among `cohorts`.
+
+        It joins the model of the others. A pass of nothing but new leaves begins another model if the line's last one
+        has been trained and is still alive, and otherwise goes on with that.
+        """
+        model = backward.hand_model or next(filter(None, (other.hand_model for other in cohorts)), None)
+        if model is None:
+            model = backward.source.hand_model
+            if model is None or (model.trained and not self._is_replaced(model)):
+                model = HandModel(cohort)
+        model.newest, model.newest_leaves = cohort, tuple(cohort.leaves)
+        backward.source.hand_model = model
+        return model
+
+    def _continue_steps(self, source: BackwardSite, leaves: Leaves, cohorts: list[Cohort]) -> None:
+        """Let new leaves go on with the steps of those that they replace, if the program makes new ones for each step.
+
+        That is so with `w = (w - lr * w.grad).detach().requires_grad_()`, where no tensor is ever seen to change.
+        """
+        model = source.hand_model
+        if model is None or any(cohort.counts.backwards or cohort.optimizers for cohort in cohorts):
+            return
+        old = model.newest
+        if not old.counts.reads or old.counts.updates > 1 or not self._is_replaced(model):
+            return
+        for cohort in cohorts:
+            cohort.step = old.first_step
+        if source.gauge:
+            self.incidents.hand_on(source, source.gauge.leaves, leaves)
+
+    def _is_replaced(self, model: HandModel) -> bool:
+        """Tell whether the model's newest leaves have all been freed, or any that is a parameter. An input may die."""
+        dead = [leaf for leaf in model.newest_leaves if leaf not in self.cohorts.of_leaf]
+        return len(dead) == len(model.newest_leaves) or any(leaf.is_parameter for leaf in dead)
 
     def _split_by_state(self, event: ev.GradAdded) -> None:
         """Split the cohorts, so that each has one train or eval mode, and one reason for not being averaged."""

@@ -17,7 +17,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from gradwatch.ledger.records import BackwardSite, OptimizerRecord, Owner, Pass
+from gradwatch.ledger.records import BackwardSite, HandModel, OptimizerRecord, Owner, Pass
 from gradwatch.ledger.series import Series
 from gradwatch.model import events as ev
 from gradwatch.model.subjects import Leaves, Site
@@ -67,15 +67,22 @@ class Curve:
         """This counts the updates whose gradient a clip shrank, or is `None` if no clip ran."""
         self.source: BackwardSite | None = None
         """A curve of losses comes from this `backward()` call."""
+        self.hand_model: HandModel | None = None
+        """This stands for the model where `owner` is `None`, because no optimizer holds its tensors."""
         self.nonfinite: deque[Pass] = deque(maxlen=_MOST_NONFINITE_PASSES)
         """These are the latest passes whose loss was NaN or infinite."""
+
+    @property
+    def model(self) -> OptimizerRecord | HandModel | None:
+        """Return what tells the curve's model from the others."""
+        return self.owner or self.hand_model
 
     @property
     def leaves(self) -> Leaves:
         """Return the tensors of the curve's model."""
         if self.owner:
             return self.owner.leaves
-        return self.source.trained if self.source else ()
+        return self.hand_model.trained if self.hand_model and self.source else ()
 
     def overlaps(self, other: Curve) -> bool:
         """Tell whether the two curves cover a common stretch of the run."""
@@ -155,7 +162,7 @@ class TrainingCurves:
     def updates_of(self, loss: Curve) -> Curve | None:
         """Return the curve of gradient norms and learning rates that goes with a curve of losses."""
         return next(
-            (curve for curve in reversed(self.updates.kept) if curve.owner is loss.owner and curve.overlaps(loss)), None
+            (curve for curve in reversed(self.updates.kept) if curve.model is loss.model and curve.overlaps(loss)), None
         )
 
     def fold(self, is_final: bool = False) -> None:
@@ -189,12 +196,13 @@ class TrainingCurves:
                 continue
             source, number, loss = backward.source, backward.began.number, backward.loss
             owner = next(iter(backward.owners)) if len(backward.owners) == 1 else _main_owner(backward)
-            key = source, owner
+            hand_model = None if owner else backward.hand_model
+            key = source, owner or hand_model
             update = source.update
             if loss is not None:
                 is_nonfinite = not math.isfinite(loss)
                 if curve := self.losses.advance(key, owner, source.site, backward.step, number, is_nonfinite):
-                    curve.source = source
+                    curve.source, curve.hand_model = source, hand_model
                     if not (backward.is_continued and (owner or update)):  # an accumulation is one point, its sum
                         _add(points, curve.values, curve.last_step, backward.whole_loss)
                     if is_nonfinite:
@@ -202,6 +210,7 @@ class TrainingCurves:
             if backward.norm is None or not update or update.owner or (owner and owner.steps):
                 continue  # this is no update by hand
             if curve := self.updates.advance(key, owner, update.site, backward.step, number):
+                curve.hand_model = hand_model
                 _add(points, curve.values, curve.last_step, backward.norm)
                 if backward.is_clipped is not None:
                     curve.clipped = (curve.clipped or 0) + backward.is_clipped

@@ -155,6 +155,14 @@ class Incidents:
             self._judge(gauge, value, step, passes, site)
         return gauge
 
+    def hand_on(self, source: Hashable, old: Leaves, new: Leaves) -> None:
+        """Let the gauges of some leaves' loss at `source`, and of their gradient, measure the leaves that replace
+        them."""
+        for measured in (source, None):
+            if gauge := self._gauges.pop((measured, old[0]), None):
+                gauge.leaves = new
+                self._gauges[measured, new[0]] = gauge
+
     def _judge(self, gauge: Gauge, value: float, step: int, passes: Sequence[int], site: Site) -> None:
         """Let an unusual value, or any value while an episode is open, begin, extend or end an episode."""
         episode = gauge.episode or self._under_way(gauge, passes[0])

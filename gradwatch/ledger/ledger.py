@@ -221,6 +221,8 @@ class Ledger(Contributions):
                 if not backward.is_applied:
                     source.note_loss(backward.loss)
                     backward.step = step  # until now, a site's first pass through several models could only guess
+                elif owner is None and step > backward.step:  # by hand, each cohort is applied apart from the others
+                    backward.step = step
                 backward.is_used = backward.is_applied = True
                 source.update = update
                 if cohort.grad.read_at and owner:

@@ -71,6 +71,20 @@ Owner = OptimizerRecord | None
 """This tells who updates a leaf; `None` stands for the program's own code."""
 
 
+@dataclass(eq=False, slots=True)
+class HandModel:
+    """This stands for leaves that no optimizer holds and that share backward passes, as an optimizer does for its own.
+
+    It tells apart models that the program updates by hand in one loop.
+    """
+
+    newest: Cohort
+    newest_leaves: Leaves = ()
+    """This cohort was the last to join it, and had these leaves then."""
+    trained: Leaves = ()
+    """These are up to `_MOST_TRAINED` of its leaves that have been updated."""
+
+
 class Update(Struct, frozen=True):
     """This describes a change of weights by one optimizer, or by the program's own code, at `site`."""
 
@@ -99,15 +113,19 @@ class BackwardSite:
     """These lines read gradients which an optimizer then applied, as logging and clipping by hand do."""
     trained: Leaves = ()
     """These are up to `_MOST_TRAINED` of the leaves that its gradient has trained."""
+    hand_model: HandModel | None = None
+    """This is the model of the latest leaves without an optimizer that it was the first to reach."""
     usual_loss: float = 0.0
     """This is a slowly decaying maximum of the absolute losses whose gradient was applied."""
     gauge: Gauge | None = None
     """This holds the recent losses of the model that its latest pass reached, to detect a spike."""
 
     def note_trained(self, cohort: Cohort) -> None:
-        """Add the cohort's leaves to `trained`, if this is one of their first updates."""
-        if cohort.counts.updates < 2 or not self.trained:
-            self.trained += tuple(islice(cohort.leaves, max(0, _MOST_TRAINED - len(self.trained))))
+        """Add the cohort's leaves to `trained`, here and in its `hand_model`, if this is one of their first updates."""
+        records: tuple[BackwardSite | HandModel | None, ...] = (self, cohort.hand_model)
+        for record in records:
+            if record and (cohort.counts.updates < 2 or not record.trained):
+                record.trained += tuple(islice(cohort.leaves, max(0, _MOST_TRAINED - len(record.trained))))
 
     def note_loss(self, loss: float | None) -> None:
         """Take the loss of an applied pass into `usual_loss`."""
@@ -139,6 +157,8 @@ class Pass(Struct, eq=False):
     """These are the optimizers of the leaves that it reached, with `None` for leaves in none. It is empty at first."""
     unowned: tuple[Cohort, ...] = ()
     """This holds the cohorts that it reached and that no optimizer holds."""
+    hand_model: HandModel | None = None
+    """This is the model of those cohorts."""
     is_used: bool = False
     """This tells whether any of its gradient was applied, or may have been taken by the program."""
     is_applied: bool = False
@@ -281,6 +301,8 @@ class Cohort:
 
     optimizers: tuple[OptimizerRecord, ...] = ()
     """These optimizers hold it, the newest last. A freed one stays until another takes the cohort on."""
+    hand_model: HandModel | None = None
+    """This is its model, if a pass has reached it while no optimizer held it."""
     passed_over_by: tuple[OptimizerRecord, ...] = ()
     """Where no optimizer holds it, these stepped after its passes, and found gradients of their own missing. Only the
     latest eight are kept."""

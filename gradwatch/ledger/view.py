@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gradwatch.ledger.curves import Curve
 from gradwatch.ledger.ledger import Ledger
-from gradwatch.ledger.records import BackwardSite, Cohort, OptimizerRecord, Pass
+from gradwatch.ledger.records import BackwardSite, Cohort, HandModel, OptimizerRecord, Pass
 from gradwatch.ledger.updates import step_of
 from gradwatch.model.report import Point
 from gradwatch.model.subjects import Leaf, Optimizer, Site
@@ -84,21 +84,35 @@ class LedgerView:
     def trained_with(self, leaves: Iterable[Leaf]) -> set[Leaf]:
         """Return the leaves of each optimizer that holds one of these, or that their latest passes reached.
 
-        Unlike `model_of`, this joins an encoder and a decoder that have an optimizer each, and has no leaf that is in
-        none.
+        Unlike `model_of`, this joins an encoder and a decoder that have an optimizer each. Of leaves that are in no
+        optimizer, it has only those that the program has updated by hand.
         """
         owners: set[OptimizerRecord | None] = set()
+        hand_models: set[HandModel] = set()
         for cohort in self.cohorts_of(leaves):
             owners.update(cohort.optimizers, cohort.latest.backward.owners if cohort.latest.backward else ())
-        return {leaf for owner in owners if owner for leaf in owner.leaves}
+            if cohort.hand_model and not cohort.optimizers:
+                hand_models.add(cohort.hand_model)
+        by_hand = {leaf for model in hand_models for leaf in model.trained}
+        return by_hand.union(*(owner.leaves for owner in owners if owner))
 
     def model_id(self, leaves: Iterable[Leaf]) -> Leaf | None:
-        """Return a key for the model of these leaves: the first leaf of their optimizer, or `None` if they are in
-        none."""
+        """Return a key for the model of these leaves: the first leaf of their optimizer, or else the first of their
+        model to be updated by hand. It is `None` if nothing trains them."""
+        by_hand = None
         for leaf in leaves:
-            if (cohort := self.cohort_of(leaf)) and cohort.optimizers:
+            if (cohort := self.cohort_of(leaf)) is None:
+                continue
+            if cohort.optimizers:
                 return next(iter(cohort.optimizers[-1].leaves), leaf)
-        return None
+            if by_hand is None and cohort.hand_model and cohort.hand_model.trained:
+                by_hand = cohort.hand_model.trained[0]
+        return by_hand
+
+    def count_models(self) -> int:
+        """Count the living optimizers, and the living models that no optimizer holds."""
+        by_hand = {cohort.hand_model for cohort in self._ledger.cohorts.living if not cohort.optimizers}
+        return len(self._ledger.optimizers) + len(by_hand - {None})
 
     def latest_model_id(self) -> Leaf | None:
         """Return the `model_id` of what the latest pass reached. Of several optimizers, the earliest stands for all."""

@@ -442,3 +442,138 @@ def test_a_fault_in_the_graph_gets_the_step_of_its_own_model(run):
                 its_optimizer.step()
     """
     assert run(SGD, loop).only("broadcast-loss").first_step == 1
+
+
+ENSEMBLE = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+x, y = torch.randn(16, 4), torch.randn(16, 1)
+nets = [nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)) for _ in range(6)]
+lrs = [{lr} for i in range(6)]
+optimizers = [] if {by_hand} else [torch.optim.SGD(net.parameters(), lr) for net, lr in zip(nets, lrs)]
+for step in range(1, 31):
+    for i, net in enumerate(nets):
+        net.zero_grad()
+        batch = x * torch.nan if {bad_batch} else x
+        loss = nn.functional.mse_loss(net(batch), y[:, 0] if {broadcast} else y)
+        if {root}:
+            loss = loss + (net[2].bias * 0).sqrt().sum()
+        if {negative_root}:
+            loss = loss + (net[2].bias * 0 - 1).sqrt().sum()
+        if {nan_loss}:
+            loss = loss + torch.nan
+        loss.backward()
+        if optimizers:
+            optimizers[i].step()
+        else:
+            for weight in net.parameters():
+                weight.data -= lrs[i] * weight.grad
+"""
+FAULTS = {
+    "lr": "50.0 if i == 4 else 0.01",
+    "bad_batch": "i == 3 and step == 16",
+    "broadcast": "i == 5",
+    "root": "i == 1 and step >= 8",
+    "negative_root": "i == 2 and step >= 12",
+    "nan_loss": "i == 0 and step >= 10",
+}
+
+
+def ensemble(run, by_hand, *faults):
+    """Give each finding's rule, line, first step and tensors."""
+    switches = {**dict.fromkeys(FAULTS, "False"), "lr": "0.01", **{fault: FAULTS[fault] for fault in faults}}
+    findings = run(ENSEMBLE.format(by_hand=by_hand, **switches)).report.findings
+    return {(found.rule, found.location.line, found.first_step, found.tensors) for found in findings}
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("by_hand", [False, True], ids=["optimizers", "by hand"])
+@pytest.mark.parametrize(
+    "faults",
+    [("lr", "root"), ("root", "negative_root"), ("root", "bad_batch"), ("root", "nan_loss"), ("lr", "broadcast")],
+    ids=" and ".join,
+)
+def test_two_members_of_an_ensemble_get_the_findings_that_each_would_alone(run, by_hand, faults):
+    first, second = (ensemble(run, by_hand, fault) for fault in faults)
+    assert len(first) == len(second) == 1
+    assert ensemble(run, by_hand, *faults) == first | second
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("by_hand", [False, True], ids=["optimizers", "by hand"])
+@pytest.mark.parametrize(
+    ("fault", "text", "step"), [("broadcast", "mse_loss", 1), ("root", "* 0).sqrt", 8), ("nan_loss", "+ torch.nan", 10)]
+)
+def test_a_fault_of_one_member_of_an_ensemble_has_its_own_line(run, on_host, by_hand, fault, text, step):
+    [(_, line, first_step, tensors)] = ensemble(run, by_hand, fault)
+    assert text in ENSEMBLE.split("\n")[line - 1] and first_step == step
+    assert len({name.split(".")[0] for name in tensors}) <= 1
+
+
+def test_a_nan_that_is_averaged_into_many_clients_is_one_finding_that_says_so(run, on_host):
+    program = """
+        nets = [nn.Linear(4, 1) for _ in range(12)]
+        optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in nets]
+        for turn in range(4):
+            for i, (net, optimizer) in enumerate(zip(nets, optimizers)):
+                for _ in range(3):
+                    optimizer.zero_grad()
+                    nn.functional.mse_loss(net(x * torch.nan if (i, turn) == (2, 1) else x), y).backward()
+                    optimizer.step()
+            mean = sum(net.weight.detach() for net in nets) / 12
+            for net in nets:
+                net.weight.data.copy_(mean)
+    """
+    finding = run(MODEL, program).only("nonfinite-grad")
+    assert (finding.first_step, len(finding.tensors)) == (4, 24)
+    assert any("follows at its step 7, probably" in event.text for event in finding.events)
+
+
+def test_models_that_are_updated_by_hand_in_one_loop_have_a_curve_each(run):
+    program = """
+        weights = [torch.zeros(4, 1, requires_grad=True) for _ in range(3)]
+        for _ in range(20):
+            for w in weights:
+                (x @ w - y).square().mean().backward()
+                w.data -= 0.01 * w.grad
+                w.grad = None
+    """
+    assert steps_of_losses(run(MODEL, program).report) == [(1, 20)] * 3
+
+
+def steps_of_losses(report):
+    return [(series.buckets[0].first_step, series.buckets[-1].last_step) for series in report.history.loss]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "w, b = [(old - 0.1 * old.grad).detach().requires_grad_() for old in (w, b)]",
+        "last = b; w, b = [nn.Parameter(old.data - 0.1 * old.grad) for old in (w, b)]",
+    ],
+    ids=["tensors", "parameters"],
+)
+def test_a_loop_that_makes_new_leaves_for_each_step_counts_its_steps(run, update):
+    program = f"""
+        w, b = nn.Parameter(torch.zeros(4, 1)), nn.Parameter(torch.zeros(1))
+        for step in range(1, 21):
+            ((x @ w + b - y).square().mean() + (torch.nan if step >= 12 else 0)).backward()
+            {update}
+    """
+    report = run(MODEL, program).report
+    assert steps_of_losses(report) == [(1, 20)]
+    assert [incident.step for incident in report.incidents] == [12]
+
+
+def test_experts_that_are_updated_by_hand_in_turns_share_their_models_steps(run):
+    program = """
+        experts = [torch.zeros(4, 1, requires_grad=True) for _ in range(3)]
+        bias = torch.zeros(1, requires_grad=True)
+        for step in range(21):
+            (x @ experts[step % 3] + bias - y).square().mean().backward()
+            for weight in (experts[step % 3], bias):
+                weight.data -= 0.01 * weight.grad
+                weight.grad = None
+    """
+    assert steps_of_losses(run(MODEL, program).report) == [(1, 21)]

@@ -205,8 +205,7 @@ class Rule:
 
         By itself the observer traces only the pass after a new graph. In a shared loop that may be another model's.
         """
-        models = sum(1 for _ in self.ledger.optimizers())
-        self.ask(Measurement.FORWARD_TRACE, leaves, passes=models + 2, purpose=Purpose.LINES)
+        self.ask(Measurement.FORWARD_TRACE, leaves, passes=self.ledger.count_models() + 2, purpose=Purpose.LINES)
 
     def withdraw(self, measurement: Measurement, purpose: str = "") -> None:
         """Cancel this rule's request for a measurement."""
@@ -246,7 +245,8 @@ class Rule:
     def _key_for_model(self, key: Hashable, leaves: list[Leaf], make: Callable[[], Draft]) -> Hashable:
         """Return the key of the draft that already counts this model, or else of that for the step at which it begins.
 
-        Leaves that no optimizer trains, and models beyond `_MOST_ONSETS`, join the key's first draft.
+        Leaves that nothing trains yet join the key's first draft, unless their step is earlier. So do models beyond
+        `_MOST_ONSETS`.
         """
         first, model = self.drafts[key], self.ledger.trained_with(leaves)
         later = self._later_onsets.setdefault(key, [])

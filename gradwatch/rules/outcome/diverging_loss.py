@@ -85,7 +85,7 @@ class DivergingLoss(Rule):
                 continue
             if curve not in self._onsets:
                 self._onsets[curve] = self._onset(curve)
-            key = curve.owner or curve.site.file_line
+            key = curve.model or curve.site.file_line
             if (draft := self._judge(curve)) and (key not in drafts or draft.severity != "note"):
                 drafts[key] = draft
         yield from curves.one_for_each_line(drafts.values())

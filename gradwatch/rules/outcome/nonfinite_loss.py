@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from gradwatch.ledger.curves import Curve
-from gradwatch.ledger.records import Owner, Pass
+from gradwatch.ledger.records import HandModel, Owner, Pass
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.labels import counted
@@ -83,8 +83,8 @@ class NonfiniteLoss(Rule):
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         super().__init__(ledger, outbox)
-        self._causes = BoundedDict[tuple[Site, Owner], NonfiniteOrigin](_MOST_CAUSES)
-        """This holds the operation at fault for each `backward()` call and optimizer."""
+        self._causes = BoundedDict[tuple[Site, Owner | HandModel], NonfiniteOrigin](_MOST_CAUSES)
+        """This holds the operation at fault for each `backward()` call and model."""
         self._latest_cause: tuple[Pass, NonfiniteOrigin] | None = None
         """A cause waits here until its pass has reached some tensors, which tells whose model it belongs to."""
         self._onsets = WeakTable[Curve, Onset]()
@@ -105,10 +105,10 @@ class NonfiniteLoss(Rule):
         backward, cause = self._latest_cause
         if backward.owners:
             self._latest_cause = None
-        for owner in backward.owners:
+        for owner in [owner or backward.hand_model for owner in backward.owners]:
             known = self._causes.get((cause.backward, owner))
-            if known is None and cause.origin.is_inferred:
-                # The line is borrowed from a graph of the same shape, which another branch or model may have made.
+            if known is None and not cause.origin.is_traced:
+                # The line is unknown, or borrowed from a like graph that another branch or model may have made.
                 self.ask_for_lines()
             if known is None or _is_better_located(cause, known):
                 self._causes[cause.backward, owner] = cause
@@ -144,7 +144,7 @@ class NonfiniteLoss(Rule):
         is_expected = is_trial and math.isfinite(series.first[0])
         kinds = {"NaN" if math.isnan(backward.loss or 0.0) else "infinite" for backward in passes}
         what = "NaN or infinite" if len(kinds) > 1 else kinds.pop()
-        owners = (curve.owner, *passes[0].owners)  # a curve may have been handed on to a newer optimizer since
+        owners = (curve.model, *passes[0].owners)  # a curve may have been handed on to a newer optimizer since
         cause = next(filter(None, (self._causes.get((curve.site, owner)) for owner in owners)), None)
         began = self._onsets[curve]
         draft = _draft(f"the loss is {what}", cause, began, "backward", "backward is called on it", curve.site)
