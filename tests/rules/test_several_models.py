@@ -577,3 +577,19 @@ def test_experts_that_are_updated_by_hand_in_turns_share_their_models_steps(run)
                 weight.grad = None
     """
     assert steps_of_losses(run(MODEL, program).report) == [(1, 21)]
+
+
+def test_a_model_that_loses_every_pass_is_reported_though_the_next_on_its_line_trains(run):
+    program = """
+        nets = [nn.Linear(4, 1) for _ in range(3)]
+        for i, net in enumerate(nets):
+            optimizer = torch.optim.SGD(net.parameters(), 0.01)
+            for _ in range(10):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(net(x), y).backward()
+                if i == 1:
+                    optimizer.zero_grad()
+                optimizer.step()
+    """
+    finding = run(MODEL, program).only("discarded-grad")
+    assert (finding.first_step, finding.count, len(finding.tensors)) == (1, 10, 2)

@@ -183,8 +183,8 @@ class DeadGrad(Rule):
             self.ask(Measurement.VALUES, passes=4 + self._other_models())
 
     def _other_models(self) -> int:
-        """Count the other optimizers, each of whose models may take a turn before this one's next pass."""
-        return min(max(sum(1 for _ in self.ledger.optimizers()) - 1, 0), _MOST_TURNS)
+        """Count the other models, each of which may take a turn before this one's next pass."""
+        return min(max(self.ledger.count_models() - 1, 0), _MOST_TURNS)
 
     def _take_causes(self, zero: frozenset[Leaf], is_all_zero: bool) -> None:
         """Keep those causes from the latest probe that deserve a finding."""
@@ -242,8 +242,8 @@ class DeadGrad(Rule):
     def _as_death(self, draft: Draft, first: Cohort) -> Draft:
         """Reword the draft for a layer that trained at first and then died, and add what changed at that time."""
         draft.message, draft.help = f"a layer of ReLUs has died, so the gradient of {TENSORS} is exactly zero", _DIED
-        owners = first.optimizers or [None]
-        curve = next((loss for loss in reversed(self.ledger.losses()) if loss.owner in owners), None)
+        models = first.optimizers or [first.hand_model]
+        curve = next((loss for loss in reversed(self.ledger.losses()) if loss.model in models), None)
         if curve:
             began = curves.onset(self.ledger, curve, draft.first_step, draft.last_well)
             draft.lines, draft.values = began.lines + draft.lines, began.values

@@ -3,10 +3,10 @@ applied.
 
 Correct programs throw a pass away now and then, in a warm-up or for a bad batch. So the rule collects the wasted passes
 of each `backward()` line, and reports them only if the waste recurs until the present: in an unbroken run, with a fixed
-period, or in most passes. A pass that `zero_grad()` takes from only some tensors before their step counts too, but only
-in an unbroken run. `rules/engine/runner.py` calls the methods marked with `@on`, and `verdicts` at each review. A
-*draft* is a finding in the making; see `rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history;
-see `ledger/__init__.py`.
+period, or in most passes. It also reports a model of which no pass was ever applied. A pass that `zero_grad()` takes
+from only some tensors before their step counts too, but only in an unbroken run. `rules/engine/runner.py` calls the
+methods marked with `@on`, and `verdicts` at each review. A *draft* is a finding in the making; see
+`rules/engine/rule.py`. A *cohort* is a set of leaf tensors with one history; see `ledger/__init__.py`.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine,
 _LONG_RUN = 24
 """This many wasted passes are needed for a finding while the run goes on, unless it is an error from the line's first
 pass. A waste that concerns only some tensors needs as many in a row, unless it began with that pass."""
+_FEWEST_IN_A_ROW = 3
 _MOST_SITES = 512
 _SMALL_SHARE = 0.1
 """To waste at most this share of a line's passes, such as the micro-batch left over in each epoch, is a note."""
@@ -71,7 +72,7 @@ class _Waste:
         if not self.is_partial and len(self.runs) > 1 and self._has_pattern(self.first, passes_since):
             return self.first, self.count
         length = latest.last - latest.first + 1
-        fewest = _LONG_RUN if self.is_partial else 3
+        fewest = _LONG_RUN if self.is_partial else _FEWEST_IN_A_ROW
         if latest.first == 1:
             fewest = 2
         return (latest, length) if length >= fewest and passes_since <= 1 else None
@@ -203,7 +204,7 @@ class DiscardedGrad(Rule):
         """Give one draft for each `backward()` line that trains, and whose waste recurs."""
         drafts: dict[Line, Draft] = {}
         for waste in self._wastes.values():
-            if (waste.source.update or waste.steps > 1) and (found := waste.recurring()):
+            if (waste.source.update or waste.steps > 1) and (found := waste.recurring() or self._whole_training(waste)):
                 place, (run, count) = waste.source.site.file_line, found
                 draft = drafts.setdefault(place, run.make())
                 draft.leaves.update(waste.leaves)
@@ -218,6 +219,18 @@ class DiscardedGrad(Rule):
                     draft.evidence += " for these tensors"
                     draft.severity = "note" if is_cut_short else None  # a warm-up that had not ended looks the same
         return iter(drafts.values())
+
+    def _whole_training(self, waste: _Waste) -> tuple[_Run, int] | None:
+        """Return the first run and the count if a model has lost every pass while its optimizer stepped, or else
+        `None`.
+
+        Other models may share the `backward()` line, and then its passes show no pattern.
+        """
+        cohorts = self.ledger.cohorts_of(waste.leaves)
+        if waste.first is None or waste.is_partial or waste.count < _FEWEST_IN_A_ROW or not cohorts:
+            return None
+        has_never_trained = all(cohort.is_stepped and not cohort.counts.updates for cohort in cohorts)
+        return (waste.first, waste.count) if has_never_trained else None
 
 
 def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: Update | None) -> Draft:
