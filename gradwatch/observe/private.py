@@ -232,6 +232,14 @@ def has_storage(tensor: Tensor) -> bool:
     return bool(torch._C._has_storage(tensor)) and not tensor._is_zerotensor()
 
 
+def scripted_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a copy of a `ScriptModule`'s own table of buffers, which `own_buffers` omits. Other modules give `{}`."""
+    state = vars(module)
+    if "_c" in state and isinstance(module, torch.jit.ScriptModule):
+        return dict(state["_buffers"].items())
+    return {}
+
+
 def unsaved_buffers(module: torch.nn.Module) -> Collection[str]:
     """Give the names of the buffers that `state_dict` leaves out."""
     return vars(module).get("_non_persistent_buffers_set") or ()

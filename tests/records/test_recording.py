@@ -181,3 +181,14 @@ def test_a_decorated_step_is_recorded(record):
     exec(edited(MLP, decorated), variables := {})
     variables["loss"].close()
     assert gradwatch.compare(record(edited(MLP)), "own").judged == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_buffers_of_a_scripted_model_are_recorded(record):
+    scripted = {"optimizer = ": "model = torch.jit.script(model)\noptimizer = "}
+    reset = r.at(3, "model.state_dict()['0.1.running_mean'].zero_()")
+    plain = record(edited(CONVNET, scripted, r.steps(4)))
+    first = gradwatch.compare(plain, record(edited(CONVNET, scripted, r.steps(4), reset))).first
+    assert (first.step, first.stage, first.names) == (3, "weights", ("model.0.1.running_mean",))
+    eager = gradwatch.compare(plain, record(edited(CONVNET, r.steps(4))))
+    assert eager.same and not eager.notes

@@ -32,7 +32,8 @@ class Member(NamedTuple):
 def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield a module's own persistent buffers. The others are caches, whose size may depend on the batches so far."""
     unsaved = private.unsaved_buffers(module)
-    for name, buffer in list(private.own_buffers(module).items()):
+    buffers = private.own_buffers(module) or private.scripted_buffers(module)
+    for name, buffer in list(buffers.items()):
         if isinstance(buffer, Tensor) and name not in unsaved:
             yield name, buffer
 
@@ -82,10 +83,7 @@ class Models:
         return name if ref and ref() is module else None
 
     def members(self) -> dict[int, Member]:
-        """Return all parameters and persistent buffers by the tensor's `id`, so that a tied weight comes once.
-
-        The buffers of a `ScriptModule` are left out.
-        """
+        """Return all parameters and persistent buffers by the tensor's `id`, so that a tied weight comes once."""
         found: dict[int, Member] = {}
         for key, (ref, path) in self._modules.items():
             if (module := ref()) is None:
