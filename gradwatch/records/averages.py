@@ -1,14 +1,17 @@
-"""This module finds a running average of the weights, such as an EMA, that only one of two compared runs updates.
+"""This module finds a running average of the weights, such as an EMA, that only one of two recorded runs updates.
 
-Such a parameter gets no gradient, so comparing gradients and updates would miss it. `judge.py` asks at each step.
+Such a parameter gets no gradient, so `gradwatch compare` would miss it by comparing gradients and updates. `judge.py`
+asks at each step. `side` is 0 for run A and 1 for run B, a *row* is a tensor's index in one run, and `weights` are
+short random projections of the tensors' values.
 """
 
 from __future__ import annotations
 
-from gradwatch.records.differences import MOST_NAMES, StepPair, and_others, lines_of
+from gradwatch.records.difference_fields import MOST_NAMES, and_others, lines_of
 from gradwatch.records.matching import Match
 from gradwatch.records.result import Difference
 from gradwatch.records.runs import Floats, Tensors, norms
+from gradwatch.records.step_pair import StepPair
 
 _LEAST_MOVE = 2e-6
 """A parameter has moved once it is this far from its first value, relative to its norm.
@@ -21,21 +24,32 @@ class Averages:
     """The parameters that do not train are followed in both runs. A plain copy of trained weights is not an average."""
 
     def __init__(self) -> None:
-        self._first: tuple[dict[str, Floats], dict[str, Floats]] = {}, {}
+        self._first_values: tuple[dict[str, Floats], dict[str, Floats]] = {}, {}
 
     def judge(self, pair: StepPair, match: Match) -> Difference | None:
-        """Return a difference if such a parameter has moved in one run, and its counterpart in the other has not."""
+        """Return a difference if such a parameter has moved in one run, and its counterpart in the other has not.
+
+        One without a counterpart counts too, unless some unmatched parameter of the other run has moved.
+        """
         moves = [self._moves(side, update.tensors) for side, update in enumerate(pair.updates)]
         for side, update in enumerate(pair.updates):
-            if not (moved := [row for row, move in moves[side].items() if move > _LEAST_MOVE]):
+            moved = [row for row, move in moves[side].items() if move > _LEAST_MOVE]
+            if not moved:
                 continue
-            tensors, partners = update.tensors, dict(zip(match.rows[side].tolist(), match.rows[1 - side].tolist()))
+            tensors = update.tensors
+            other_side = 1 - side
+            other_moves = moves[other_side]
+            counterparts = dict(zip(match.rows[side].tolist(), match.rows[other_side].tolist()))
+            has_unmatched_average = any(other_moves.get(row) for row in match.unmatched[other_side])
             trained = {weights.tobytes() for weights in tensors.weights[tensors.is_updated]}
-            is_elsewhere = any(moves[1 - side].get(row) for row in match.unmatched[1 - side])
             names = []
             for row in moved:
-                is_still = moves[1 - side].get(partners[row]) == 0 if row in partners else not is_elsewhere
-                if is_still and tensors.weights[row].tobytes() not in trained:
+                if row in counterparts:
+                    is_one_sided = other_moves.get(counterparts[row]) == 0
+                else:
+                    is_one_sided = not has_unmatched_average
+                is_copy = tensors.weights[row].tobytes() in trained
+                if is_one_sided and not is_copy:
                     names.append(tensors.infos[row].name)
             if names:
                 return Difference(
@@ -49,13 +63,16 @@ class Averages:
         return None
 
     def _moves(self, side: int, tensors: Tensors) -> dict[int, float]:
-        """Return, by row, how far each parameter without a gradient has moved since it was first seen."""
+        """Return, by row, how far each parameter without a gradient or an update has moved, relative to its norm.
+
+        The move is counted from when it was first seen, or last trained.
+        """
         moves = {}
         for row, info in enumerate(tensors.infos):
             if tensors.is_updated[row] or tensors.has_grad[row]:
-                self._first[side].pop(info.name, None)
+                self._first_values[side].pop(info.name, None)
             elif info.kind == "parameter":
-                first = self._first[side].setdefault(info.name, tensors.weights[row])
+                first = self._first_values[side].setdefault(info.name, tensors.weights[row])
                 distance = norms(tensors.weights[row] - first)
                 moves[row] = float(distance and distance / norms(tensors.weights[row]))
         return moves

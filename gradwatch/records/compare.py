@@ -1,9 +1,12 @@
-"""This module compares two records from start to end. `gradwatch compare` and `gradwatch.compare` both call it, and so
-does `--bisect` for each trial.
+"""This module compares two *records*, the folders that `gradwatch run --record` writes, from start to end.
 
-It finds the step at which the runs line up, has `judge.py` go through the steps of each rank, and then checks whether
-the runs ended alike. A record may hold several *workers*, which are threads or child processes that trained on their
-own. They are compared one by one.
+`gradwatch compare` and `gradwatch.compare` both call it, and so does `--bisect` for each trial. It finds the step at
+which the runs, A and B, line up, since one may have been resumed from a checkpoint of the other. Then it has `judge.py`
+go through the steps of each rank, and checks whether the runs ended alike. A step is *judged* if rounding was still
+small enough there for a real difference to show.
+
+A record may hold several *workers*, which are threads or child processes that trained on their own. They are compared
+one by one, and the result is that of the worker, and the rank, that differs first.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ import numpy as np
 
 from gradwatch.model.errors import UsageError
 from gradwatch.records.comparison import Comparison
-from gradwatch.records.differences import and_others, finite, lines_of
+from gradwatch.records.difference_fields import and_others, finite, lines_of
 from gradwatch.records.judge import Judge
 from gradwatch.records.matching import Start, line_up
 from gradwatch.records.reader import RecordFile, read
@@ -24,6 +27,7 @@ from gradwatch.records.runs import RecordedRun, digest_of_replicas
 from gradwatch.report.wording import plural
 
 _Labels = tuple[str, str]
+"""These are the names of runs A and B in messages."""
 
 
 def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
@@ -45,10 +49,9 @@ def compare(a: str, b: str, labels: _Labels | None = None) -> Comparison:
         return results[0]
     name = ours[chosen][0].header.worker or "the main thread"
     note = f"{len(results)} threads or processes were compared one by one; these figures are of {name}"
-    reasons = (
-        () if results[chosen].first else tuple(dict.fromkeys(why for result in results for why in result.unjudged))
-    )
-    return replace(results[chosen], notes=(*results[chosen].notes, note), unjudged=reasons)
+    result = results[chosen]
+    reasons = [] if result.first else [reason for worker in results for reason in worker.unjudged]
+    return replace(result, notes=(*result.notes, note), unjudged=tuple(dict.fromkeys(reasons)))
 
 
 def _earliness(first: Difference | None, judged: int) -> tuple[bool, int]:
@@ -64,21 +67,27 @@ def _compare_workers(ours: list[RecordFile], theirs: list[RecordFile], labels: _
     start = line_up(a, b) if len(a) and len(b) and of_updates else Start(0, 0)
     judges = {}
     for rank in _distinct_ranks(ours, theirs):
-        views = (RecordedRun(files, rank if rank < len(files) else 0, of_updates) for files in (ours, theirs))
-        judges[rank] = Judge(next(views), next(views), start, labels)
+        # A run with fewer ranks is represented by its rank 0.
+        our_rank, their_rank = (
+            RecordedRun(files, rank if rank < len(files) else 0, of_updates) for files in (ours, theirs)
+        )
+        judges[rank] = Judge(our_rank, their_rank, start, labels)
         judges[rank].run()
-    rank, judge = min(judges.items(), key=lambda entry: _earliness(entry[1].first, entry[1].judged))
+    rank = min(judges, key=lambda rank: _earliness(judges[rank].first, judges[rank].judged))
+    judge = judges[rank]
     common = min(len(a) - start.a, len(b) - start.b)
     first = replace(judge.first, rank=rank) if judge.first and rank else judge.first
-    if not first and (judge.judged == start.a + common or "crashed" in (a.end.ending, b.end.ending)):
+    is_all_judged = judge.judged == start.a + common
+    if not first and (is_all_judged or "crashed" in (a.end.ending, b.end.ending)):
         first = _in_endings((a, b), start, labels, unit)
-    if (not common and not first) or (first and first.stage == "weights" and _are_disjoint(a, b, start)):
+    is_resumed_too_late = first is not None and first.stage == "weights" and _are_disjoint(a, b, start)
+    if is_resumed_too_late or (not common and not first):
         raise UsageError(_nothing_in_common((a, b), labels, unit))
     summaries = _summary(a, labels[0], start.a), _summary(b, labels[1], start.b)
 
     reasons = () if first else tuple(_unjudged((a, b), labels, judge, start.a + common, unit))
     files = [*ours, *theirs]
-    is_format_1 = any(file.version == 1 for file in files)  # it does not tell whether the run evaluated or saved
+    is_format_1 = any(file.version == 1 for file in files)  # that old format has no evaluations or saves
     compared = judge.evaluations_and_saves.compared
     return Comparison(
         first=first,
@@ -137,10 +146,15 @@ def _unjudged(
         yield f"{steps}: rounding has grown too large, and could hide a difference; record fewer steps, or in float32"
     for label, run in zip(labels, runs):
         if run.end.ending == "killed":
-            count = plural(len(run), unit, "es" if unit.endswith("s") else "s")
+            count = _count(run, unit)
             yield f"`{label}` was killed, or its record cut off, after {count}"
         if max(file.header.world_size for file in run.files) > len(run.files):
             yield f"the ranks whose files `{label}` lacks; copy them all into its folder"
+
+
+def _count(run: RecordedRun, unit: str) -> str:
+    """Return a run's length in words, as in "3 updates" or "2 backward passes"."""
+    return plural(len(run), unit, "s" if unit == "update" else "es")
 
 
 def _distinct_ranks(ours: list[RecordFile], theirs: list[RecordFile]) -> list[int]:
@@ -153,25 +167,31 @@ def _distinct_ranks(ours: list[RecordFile], theirs: list[RecordFile]) -> list[in
 
 
 def _in_endings(runs: tuple[RecordedRun, RecordedRun], start: Start, labels: _Labels, unit: str) -> Difference | None:
-    """Return a difference if one run crashed or finished where the other went on or ended well.
+    """Return a difference if one run crashed or finished where the other went on, or crashed where the other finished.
 
-    A run that was stopped or killed says nothing about what would have come, and nor does the end of a resumed one.
+    A run that was stopped or killed says nothing about what would have come. If one run was resumed from the other,
+    only a crash counts, and only if they have a step in common.
     """
-    left = len(runs[0]) - start.a, len(runs[1]) - start.b
+    steps_left = len(runs[0]) - start.a, len(runs[1]) - start.b
     for side, other in ((0, 1), (1, 0)):
-        end, goes_on = runs[side].end, left[other] > left[side]
-        has_ended_well = left[other] == left[side] and runs[other].end.ending == "finished"
-        count = plural(len(runs[side]), unit, "es" if unit.endswith("s") else "s")
-        if end.ending == "crashed" and (goes_on or has_ended_well) and (min(left) or not start.is_resumed):
+        end = runs[side].end
+        other_goes_on = steps_left[other] > steps_left[side]
+        other_finishes_here = steps_left[other] == steps_left[side] and runs[other].end.ending == "finished"
+        count = _count(runs[side], unit)
+        if (
+            end.ending == "crashed"
+            and (other_goes_on or other_finishes_here)
+            and (min(steps_left) > 0 or not start.is_resumed)
+        ):
             likeness = f"`{labels[side]}` crashes after {count}: {end.error}"
-        elif end.ending == "finished" and goes_on and not start.is_resumed:
+        elif end.ending == "finished" and other_goes_on and not start.is_resumed:
             likeness = f"`{labels[side]}` ends after {count}, and `{labels[other]}` goes on"
         else:
             continue
-        index = (start.a, start.b)[other] + left[side]
-        lines = {side: end.line, other: runs[other][index].step_line() if goes_on else None}
-        what = f"whether there is {'an' if unit == 'update' else 'a'} {unit}" if goes_on else "how the runs end"
-        step = start.a + left[side] + 1
+        index = (start.a, start.b)[other] + steps_left[side]
+        lines = {side: end.line, other: runs[other][index].step_line() if other_goes_on else None}
+        what = f"whether there is {'an' if unit == 'update' else 'a'} {unit}" if other_goes_on else "how the runs end"
+        step = start.a + steps_left[side] + 1
         return Difference(step, "update", (), what, likeness=likeness, lines=lines_of(lines[0], lines[1]))
     return None
 
@@ -180,11 +200,12 @@ def _are_disjoint(a: RecordedRun, b: RecordedRun, start: Start) -> bool:
     """Does one run's optimizer begin with the state of more steps than the other run ever reached?"""
     if start.is_resumed:
         return False
-    ages = [[run[index].rank_steps[0][1].age for index in (0, len(run) - 1)] for run in (a, b)]
-    return any(
-        begins is not None and ends is not None and 0 < ends < begins
-        for begins, ends in ((ages[0][0], ages[1][1]), (ages[1][0], ages[0][1]))
-    )
+    for earlier, later in ((a, b), (b, a)):
+        last_count = earlier[len(earlier) - 1].frame.age
+        first_count = later[0].frame.age
+        if last_count is not None and first_count is not None and 0 < last_count < first_count:
+            return True
+    return False
 
 
 def _nothing_in_common(runs: tuple[RecordedRun, RecordedRun], labels: _Labels, unit: str) -> str:

@@ -1,4 +1,7 @@
-"""This module defines what `gradwatch.compare` returns: the data of `result.py`, with its text and its JSON."""
+"""This module defines what `gradwatch.compare` returns, and the JSON form of that.
+
+The fields are in `result.py`. This subclass is apart from them because it prints through `text.py`, which imports them.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from gradwatch.report.storage import json_by_lines
 
 
 class Comparison(ComparisonData):
-    """A comparison is true if the runs are the same. It prints as `gradwatch compare` does."""
+    """A comparison is true if no difference was found or could have been missed. It prints as the command does."""
 
     def __bool__(self) -> bool:
         return self.same

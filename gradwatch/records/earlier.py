@@ -10,10 +10,10 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from gradwatch.records.writer import files_in, is_ours, rank_of
+from gradwatch.records.writer import files_in, is_replaceable, rank_of
 
 _Stamp = tuple[int, int, int]
-"""A file's inode, time and size show whether it has been replaced."""
+"""A file's inode, modification time and size show whether it has been replaced."""
 
 
 class EarlierRecord:
@@ -28,14 +28,16 @@ class EarlierRecord:
         return bool(self._stamps) and _stamps(self._folder) == self._stamps
 
     def remove(self, rank: int, world_size: int, *, of_children: bool) -> None:
-        """Remove what is left of this rank's files. Rank 0 also removes those of ranks that the job lacks.
+        """Remove the old files of this rank that are still there. Rank 0 also removes those of ranks that the job
+        lacks.
 
-        Child processes replace their own files, so those are safe to remove only once the children have ended.
+        Child processes replace their own files, so pass `of_children=True` to include those only once the children have
+        ended.
         """
         for path, stamp in _stamps(self._folder).items():
             is_own = rank_of(path) == rank or (rank == 0 and rank_of(path) >= world_size)
             is_safe = of_children or "-process" not in path.name
-            if is_own and is_safe and stamp == self._stamps.get(path) and is_ours(path):
+            if is_own and is_safe and stamp == self._stamps.get(path) and is_replaceable(path):
                 path.unlink(missing_ok=True)
 
 

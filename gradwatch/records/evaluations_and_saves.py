@@ -1,7 +1,11 @@
-"""This module compares what two runs do between their updates: their evaluations, and the weights that they save.
+"""This module compares what two recorded runs do between their updates: their evaluations, and the weights they save.
 
-`judge.py` calls it at each step. An evaluation or a save that only one run makes is a note, and no difference. So is
-one that differs between runs with unequal numbers of ranks, since ranks may share the work out.
+`judge.py` calls it at each step of `gradwatch compare`. An *evaluation* is the calls of one model from one line,
+without autograd or in eval mode, with each output added up into a `Total`. Tensors are compared by their *sketches*,
+which are short random projections. `ours` and `side` 0 are run A, and `theirs` and `side` 1 are run B.
+
+An evaluation or a save that only one run makes is a note, and no difference. So is one that differs between runs with
+unequal numbers of ranks, since ranks may share the work out.
 """
 
 from __future__ import annotations
@@ -12,14 +16,15 @@ from collections import Counter
 import numpy as np
 
 from gradwatch.records import format as fmt
-from gradwatch.records.differences import MOST_NAMES, StepPair, and_others, finite, lines_of
+from gradwatch.records.difference_fields import MOST_NAMES, and_others, finite, lines_of
 from gradwatch.records.matching import pair_up
 from gradwatch.records.result import Difference, Setting
 from gradwatch.records.runs import Floats, norms, sketches
+from gradwatch.records.step_pair import StepPair
 from gradwatch.records.tolerance import DRIFT_GAIN, GRADIENT, LIMIT, distances, overall, sizes, stored_rounding
 from gradwatch.report.wording import plural
 
-_NAMING = ("module", "kind")
+_PAIRING_FIELDS = ("module", "kind")
 _Evaluations = tuple[fmt.Evaluation, fmt.Evaluation]
 
 
@@ -30,35 +35,40 @@ class EvaluationAndSaveJudge:
         self.compared: Counter[str] = Counter()
         """This counts the evaluations and the saves that agreed, under the names of their stages."""
         self.are_tensors_matched = True
-        self._labels, self._are_ranks_alike = labels, are_ranks_alike
+        """The caller sets this to false if both runs train tensors that have no counterpart in the other."""
+        self._labels = labels
+        self._are_ranks_alike = are_ranks_alike
         self._left_out: dict[str, list[int]] = {}
-        self._tolerance = self._drift = 0.0
-        self._apart: dict[int, float] = {}
+        """For each thing that was not compared, these are the steps after which that happened."""
+        self._tolerance = 0.0
+        """This relative allowance stays 0 while the weights are all matched and agree exactly."""
+        self._drift = 0.0
+        self._largest_distance: dict[int, float] = {}
         """This holds the largest distance so far between two weights, by their number of elements."""
 
     def track_drift(self, pair: StepPair, tolerance: float, *, with_changes: bool) -> None:
         """Note how far apart the runs' weights are: before this step's update, or after it with `with_changes`."""
         a, b = pair.a, pair.b
         ours, theirs = (a.weights + a.changes, b.weights + b.changes) if with_changes else (a.weights, b.weights)
-        apart = np.nan_to_num(distances(ours, theirs), posinf=0.0)
-        apart[np.array([info.kind == "leaf" for info in a.infos], bool) & ~a.is_updated] = 0.0
-        for row in np.flatnonzero(apart):
+        distance = np.nan_to_num(distances(ours, theirs), posinf=0.0)
+        distance[np.array([info.kind == "leaf" for info in a.infos], bool) & ~a.is_updated] = 0.0
+        for row in np.flatnonzero(distance):
             count = math.prod(a.infos[row].shape)
-            self._apart[count] = max(self._apart.get(count, 0.0), float(apart[row]))
-        self._drift = max(self._drift, overall(apart[a.is_updated], sizes(ours, theirs)[a.is_updated]))
-        if self._apart or not self.are_tensors_matched:
+            self._largest_distance[count] = max(self._largest_distance.get(count, 0.0), float(distance[row]))
+        self._drift = max(self._drift, overall(distance[a.is_updated], sizes(ours, theirs)[a.is_updated]))
+        if self._largest_distance or not self.are_tensors_matched:
             self._tolerance = max(self._tolerance, tolerance, DRIFT_GAIN * self._drift)
 
     def judge(self, step: int, ours: fmt.EvaluationsAndSaves, theirs: fmt.EvaluationsAndSaves) -> Difference | None:
         """Return the first difference in what the runs evaluated and saved after run A's `step`, which is 0 at the
         start.
         """
-        found = self._judge_evaluations(step, ours.evaluations, theirs.evaluations)
-        found = found or self._judge_saves(step, ours.saves, theirs.saves)
-        if found and not self._are_ranks_alike:
+        difference = self._judge_evaluations(step, ours.evaluations, theirs.evaluations)
+        difference = difference or self._judge_saves(step, ours.saves, theirs.saves)
+        if difference and not self._are_ranks_alike:
             self._leave_out(step, "evaluations or saves were not compared, as the ranks may share them out")
             return None
-        return found
+        return difference
 
     def notes(self) -> list[str]:
         """Return a sentence for each thing that was left out of the comparison, with when that happened."""
@@ -69,7 +79,8 @@ class EvaluationAndSaveJudge:
         return notes
 
     def _leave_out(self, step: int, what: str) -> None:
-        if step not in (steps := self._left_out.setdefault(what, []))[-1:]:
+        steps = self._left_out.setdefault(what, [])
+        if not steps or steps[-1] != step:
             steps.append(step)
 
     # Evaluations.
@@ -81,62 +92,72 @@ class EvaluationAndSaveJudge:
 
         Those that agree are paired off first, so that an extra one is not taken for another.
         """
-        left, right = [], list(theirs)
+        our_rest = []
+        their_rest = list(theirs)
         for evaluation in ours:
-            agreeing = [other for other in right if self._agree((evaluation, other))]
+            agreeing = [other for other in their_rest if self._agree((evaluation, other))]
             if agreeing:
-                right.remove(agreeing[0])
+                their_rest.remove(agreeing[0])
                 self.compared["evaluation"] += 1
             else:
-                left.append(evaluation)
-        keys = [([getattr(item, key) for item in left], [getattr(item, key) for item in right]) for key in _NAMING]
+                our_rest.append(evaluation)
+        keys = [
+            ([getattr(item, key) for item in our_rest], [getattr(item, key) for item in their_rest])
+            for key in _PAIRING_FIELDS
+        ]
         pairs = pair_up(keys)
         for index, other_index in sorted(pairs.items()):
-            if found := self._difference(step, (left[index], right[other_index])):
-                return found
+            if difference := self._difference(step, (our_rest[index], their_rest[other_index])):
+                return difference
             reason = "its outputs are laid out otherwise, or rounding could hide a difference"
-            self._leave_out(step, f"an evaluation of `{left[index].module}` was not compared, as {reason}")
-        for label, items, paired in zip(self._labels, (left, right), (set(pairs), set(pairs.values()))):
+            self._leave_out(step, f"an evaluation of `{our_rest[index].module}` was not compared, as {reason}")
+        for label, items, paired in zip(self._labels, (our_rest, their_rest), (set(pairs), set(pairs.values()))):
             for index in sorted(set(range(len(items))) - paired):
                 self._leave_out(
-                    step, f"only `{label}` evaluates `{items[index].module}` at {_place(items[index].line)}"
+                    step, f"only `{label}` evaluates `{items[index].module}` at {_location(items[index].line)}"
                 )
         return None
 
     def _allowed(self, both: _Evaluations) -> float:
         return max(self._tolerance, *(GRADIENT[evaluation.precision] for evaluation in both))
 
-    def _sizes(self, both: _Evaluations) -> list[tuple[float, fmt.Total, fmt.Total]]:
-        """Give the relative difference of each output that can be compared. Unequal numbers of like rows give infinity,
-        and outputs of otherwise unequal size are left out."""
+    def _compared_outputs(self, both: _Evaluations) -> list[tuple[float, fmt.Total, fmt.Total]]:
+        """Return the relative difference of each output that can be compared, with its two totals.
+
+        Unequal numbers of samples of one shape give infinity, and outputs of otherwise unequal size are left out.
+        Nothing can be compared once the allowance has passed `LIMIT`.
+        """
         ours, theirs = (evaluation.outputs for evaluation in both)
         if self._allowed(both) > LIMIT:
             return []
-        found = []
+        compared = []
         for index, other_index in pair_up([([x.width for x in ours], [x.width for x in theirs])]).items():
             a, b = ours[index], theirs[other_index]
             if a.elements != b.elements:
                 if a.sample is not None and a.sample == b.sample:  # else the batches may only be padded otherwise
-                    found.append((math.inf, a, b))
+                    compared.append((math.inf, a, b))
             elif a.norm is not None and b.norm is not None:
                 # Rounding can change a chosen token or class, and with it the whole of a generated text.
                 is_chaotic = a.is_integer or a.sample is None
                 size = _relative(a, b)
                 if not (is_chaotic and self._tolerance and size > self._allowed(both)):
-                    found.append((size, a, b))
-        return found
+                    compared.append((size, a, b))
+        return compared
 
     def _agree(self, both: _Evaluations) -> bool:
-        found = self._sizes(both)
-        return bool(found) and all(size <= self._allowed(both) for size, _, _ in found)
+        compared = self._compared_outputs(both)
+        return bool(compared) and all(size <= self._allowed(both) for size, _, _ in compared)
 
     def _difference(self, step: int, both: _Evaluations) -> Difference | None:
         """Describe the first output in which two evaluations differ, if any does."""
         allowed = self._allowed(both)
-        if not (differing := [entry for entry in self._sizes(both) if entry[0] > allowed]):
+        differing = [(size, a, b) for size, a, b in self._compared_outputs(both) if size > allowed]
+        if not differing:
             return None
-        (size, a, b), (ours, theirs) = differing[0], both
-        settings, likeness = [], ""
+        size, a, b = differing[0]
+        ours, theirs = both
+        settings = []
+        likeness = ""
         if a.elements != b.elements:
             counts = [f"{total.elements // math.prod(total.sample or ()):,}" for total in (a, b)]
             settings.append(Setting("rows", (counts[0], counts[1])))
@@ -174,13 +195,14 @@ class EvaluationAndSaveJudge:
                     if side == 0 and save.tensors:
                         self.compared["saved"] += 1
                     continue
+                # Its counterpart is a file of the same name, or one with unmatched tensors too, or the only one.
                 candidates = [other for other in others if other.file == save.file]
-                candidates += [other for other, own in zip(others, lacking[1 - side]) if own]
+                candidates += [other for other, unmatched in zip(others, lacking[1 - side]) if unmatched]
                 if len(saves) == len(others) == 1 and others[0].tensors:
                     candidates += others
                 if candidates:
                     return self._in_saved(step, side, save, candidates[0], tensors)
-                self._leave_out(step, f"only `{self._labels[side]}` saves the weights at {_place(save.line)}")
+                self._leave_out(step, f"only `{self._labels[side]}` saves the weights at {_location(save.line)}")
         return None
 
     def _lacking(self, save: fmt.Save, others: list[fmt.Save]) -> list[fmt.Saved]:
@@ -189,14 +211,16 @@ class EvaluationAndSaveJudge:
         for other in others:
             for tensor in other.tensors:
                 by_shape.setdefault(tensor.shape, []).append(tensor)
-        stacked = {shape: sketches(b"".join(x.sketch for x in found)) for shape, found in by_shape.items()}
+        stacked = {shape: sketches(b"".join(x.sketch for x in tensors)) for shape, tensors in by_shape.items()}
         lacking = []
         for tensor in save.tensors:
             if (theirs := stacked.get(tensor.shape)) is not None:
                 ours = np.broadcast_to(sketches(tensor.sketch), theirs.shape)
                 rounding = max(stored_rounding(x.dtype) for x in (tensor, *by_shape[tensor.shape]))
                 allowed = (rounding + self._tolerance) * sizes(ours, theirs)
-                if (distances(ours, theirs) <= allowed + 2 * self._apart.get(math.prod(tensor.shape), 0.0)).any():
+                if (
+                    distances(ours, theirs) <= allowed + 2 * self._largest_distance.get(math.prod(tensor.shape), 0.0)
+                ).any():
                     continue
             lacking.append(tensor)
         return lacking
@@ -207,7 +231,8 @@ class EvaluationAndSaveJudge:
         what = f"the saved `{names[0]}`" if tensors[0].name else f"a saved tensor ({names[0]})"
         what += and_others(len(names))
         both = (other, save) if side else (save, other)
-        likeness, settings = f"`{self._labels[1 - side]}` saves other values", []
+        likeness = f"`{self._labels[1 - side]}` saves other values"
+        settings = []
         if len(other.tensors) < len(save.tensors):
             likeness = f"`{self._labels[1 - side]}` saves " + ("fewer weights" if other.tensors else "no weights")
             settings.append(Setting("tensors", (str(len(both[0].tensors)), str(len(both[1].tensors)))))
@@ -217,7 +242,7 @@ class EvaluationAndSaveJudge:
         )
 
 
-def _place(line: fmt.Line) -> str:
+def _location(line: fmt.Line) -> str:
     return f"{line.file}:{line.line}" if line.file else "an unknown line"
 
 

@@ -6,9 +6,9 @@ unless the run was cut off. Each frame is MessagePack behind its length and chec
 little-endian float32.
 
 A record holds no tensors, but a *sketch* of each: its elements, multiplied by fixed random signs and summed into 64
-numbers, or 16 for a module's input or output. The distance between two sketches estimates that between their tensors.
-A record also holds names, the source lines of calls, passes, steps and saves, optimizer options and the modules' plain
-attributes. It holds no pickle. Of what may be private, it keeps only this:
+numbers, or 16 for a module's input or output. The distance between two sketches estimates that between their tensors. A
+record also holds names, the source lines of calls, passes, steps and saves, optimizer options and the modules' plain
+attributes. It holds no pickle. Of what may be private, it keeps only the following, where a *digest* is a short hash:
 
 - Of a string in an attribute or an option, and of a saved file's name: a digest. Only a constructor argument of a
   `torch.nn` class, such as `padding_mode`, is kept as it is.
@@ -43,7 +43,9 @@ FRAME = struct.Struct("<III")
 
 BUCKETS = 64
 """The sketch of a weight, a gradient or a change has this many numbers."""
+SKETCH_BYTES = 4 * BUCKETS
 CALL_BUCKETS = 16
+"""Each of the two sketches of a module's input or output has this many."""
 VALUE_WIDTH = 2 * CALL_BUCKETS + 1
 """A module's input or output has a sketch of its elements, a sketch of the sum of its rows, and its norm."""
 DIGESTS = 2**16
@@ -57,12 +59,16 @@ Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 PRECISIONS: tuple[Precision, ...] = ("float32", "tf32", "float16", "bfloat16")
 """These run from the finest to the coarsest."""
 Ending = Literal["finished", "stopped", "crashed", "killed"]
+"""A run is `stopped` if gradwatch ended it early, as with `--steps`."""
+TensorKind = Literal["parameter", "buffer", "leaf"]
+ValueKind = Literal["integer", "float", "graph"]
 
 
 class Line(msgspec.Struct, frozen=True, array_like=True):
     """A line of the program is stored with its text, so that a comparison needs no source files."""
 
     file: str
+    """This is empty if the line is unknown."""
     line: int
     source: str
 
@@ -73,7 +79,7 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    kind: Literal["parameter", "buffer", "leaf"]
+    kind: TensorKind
     """A `leaf` is a tensor that gets a gradient but is no parameter, such as an input."""
     is_shard: bool = False
     """This tells whether the ranks' sketches add up to that of the whole tensor."""
@@ -93,15 +99,15 @@ class Value(msgspec.Struct, frozen=True, array_like=True):
     row: int
     """This is its row in `Calls.sketches`."""
     shape: tuple[int, ...]
-    kind: Literal["integer", "float", "graph"]
+    kind: ValueKind
     """A `graph` value is a float tensor that autograd computed. The other two kinds have no `grad_fn`."""
     form: Literal["own", "summed", "hidden"] = "own"
-    """Small batches are concealed: a `summed` row is the mean of this position's rows in the step, and a `hidden` one
-    is 0.
+    """An `own` sketch is this tensor's. A small batch is concealed: its sketch is `summed`, which is the mean over the
+    step's calls of this module for the same input or output, or it is `hidden`, which is all zeros.
     """
     digests: tuple[int, int] | None = None
     """These are its digests with and without the order of the rows. Only their sum over the step's calls has a
-    meaning."""
+    meaning. A large tensor, or one that autograd computed, has none."""
 
 
 class Call(msgspec.Struct, array_like=True):
@@ -115,7 +121,7 @@ class Call(msgspec.Struct, array_like=True):
     """This tells whether autograd was on for the outermost call."""
     began: int
     ended: int
-    """These two put the entries and exits of one step in order."""
+    """These two number the entries and exits of the calls in order, from 1 again after each backward pass."""
     inputs: list[Value]
     outputs: list[Value]
     keywords: list[str] = []
@@ -145,6 +151,7 @@ class Pass(msgspec.Struct, array_like=True):
     """One backward pass is stored with its loss, its line, and the coarsest type that its graph computed in."""
 
     loss: float | None
+    """This is without a `GradScaler`'s factor. It is `None` where no scalar could be read."""
     line: int
     precision: Precision
     has_kinks: bool
@@ -205,12 +212,13 @@ class EvaluationsAndSaves(msgspec.Struct, array_like=True):
 
 
 class Group(msgspec.Struct, array_like=True):
-    """This is an optimizer's parameter group, as it stepped."""
+    """This is an optimizer's parameter group at the time of a step. `optimizer` is the name of the class."""
 
     optimizer: str
     line: int
     options: dict[str, Plain]
     rows: list[int]
+    """These are its tensors, as positions in `Step.tensors`."""
 
 
 class Header(msgspec.Struct, tag="header"):
@@ -247,7 +255,7 @@ class Step(msgspec.Struct, tag="step"):
     updated_rows: list[int]
     changes: bytes
     are_changes_known: bool
-    """This is false where the run ended before the tensors that replaced the updated ones were seen."""
+    """This is false for the last update of a run that writes `w = w - lr * w.grad`, as no pass shows the new `w`."""
     groups: list[Group]
     """An updated row that is in none of them was updated by hand."""
     passes: list[Pass]
@@ -255,7 +263,7 @@ class Step(msgspec.Struct, tag="step"):
     """This is the `step` count in the optimizer's state before the update, where it keeps one."""
     calls: bytes
     """This is an encoded `Calls`, which is read only where the gradients or the losses differ, or some tensors have no
-    match."""
+    counterpart in the other run."""
     notes: list[str]
     """Each of these sentences tells of something that could not be recorded."""
     evaluations_and_saves: EvaluationsAndSaves = msgspec.field(default_factory=EvaluationsAndSaves, name="products")

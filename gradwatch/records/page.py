@@ -1,7 +1,8 @@
-"""This module renders a comparison as one HTML file, for `compare --html`.
+"""This module renders the comparison of two recorded runs, A and B, as one HTML file, for `gradwatch compare --html`.
 
 The page has the first difference in words, both runs' losses, and the size of the difference by step and by module.
-`report/web/comparison.js` draws the charts from the data that is made here.
+`report/web/comparison.js` draws the charts from the data that is made here, in which a `Bucket` sums up the values of a
+range of steps. A run's `start` is its first step that the other has too.
 """
 
 from __future__ import annotations
@@ -13,9 +14,9 @@ from string import Template
 from typing import Any, NamedTuple
 
 from gradwatch.model.report import Bucket, Location
-from gradwatch.records.differences import module_of
 from gradwatch.records.result import ComparisonData
-from gradwatch.records.text import facts, headline, origin, remarks, search_title
+from gradwatch.records.step_pair import module_of
+from gradwatch.records.text import evidence, headline, origin, remarks, search_title
 from gradwatch.report import curves, heat_map, markup
 from gradwatch.report.wording import printable
 
@@ -27,9 +28,9 @@ Values = dict[int, float | None]
 def page(result: ComparisonData) -> str:
     """Return the whole comparison as one document that loads nothing from anywhere."""
     a, b = result.runs
-    rows = (f"<dt>{markup.text(label)}</dt><dd>{markup.prose(phrase)}</dd>" for label, phrase in facts(result))
+    rows = (f"<dt>{markup.text(label)}</dt><dd>{markup.prose(phrase)}</dd>" for label, phrase in evidence(result))
     body = Template(markup.asset("comparison.html")).substitute(
-        tone="error" if result.first else "warning" if result.unjudged else "note",
+        tone=_tone(result),
         headline=markup.prose(headline(result)),
         lines="".join(_lines(result)),
         changes="".join(_changes(result)),
@@ -38,6 +39,13 @@ def page(result: ComparisonData) -> str:
         first_run=markup.text(a.name),
     )
     return markup.document(f"{a.name} against {b.name}", body, _data(result), ("comparison.js",))
+
+
+def _tone(result: ComparisonData) -> str:
+    """Return the CSS class that colours the headline."""
+    if result.first:
+        return "error"
+    return "warning" if result.unjudged else "note"
 
 
 def _changes(result: ComparisonData) -> Iterator[str]:
@@ -49,8 +57,8 @@ def _changes(result: ComparisonData) -> Iterator[str]:
     for change in result.changes:
         tagged = (("del" if line.startswith("-") else "ins", line) for line in change.diff.expandtabs(4).split("\n"))
         diff = "".join(f"<{tag}>{markup.text(line)}</{tag}>" for tag, line in tagged)
-        place = markup.place(Location(change.file, change.line, ""), "")
-        yield f"<div>{place} {markup.text(origin(change))}<pre>{diff}</pre></div>"
+        link = markup.place(Location(change.file, change.line, ""), "")
+        yield f"<div>{link} {markup.text(origin(change))}<pre>{diff}</pre></div>"
     yield f"<p>{markup.prose(result.search.conclusion)}</p>"
 
 
@@ -68,7 +76,8 @@ def _data(result: ComparisonData) -> dict[str, Any]:
     """Return what the page's script draws: the charts' series, and the rows of the heat map."""
     first = result.first
     ends = (result.runs[0].start + run.steps - run.start for run in result.runs)
-    axis = _Axis(max(1, *ends, first.step if first else 0), first.step if first else 0)
+    differing_step = first.step if first else 0
+    axis = _Axis(max(1, *ends, differing_step), differing_step)
     charts = []
     if losses := _loss_series(result, axis):
         charts.append({"id": "loss", "title": "loss", "note": "", "scale": "", "series": losses})
@@ -120,9 +129,11 @@ def _loss_series(result: ComparisonData, axis: _Axis) -> list[dict[str, Any]]:
 def _difference_series(result: ComparisonData, axis: _Axis) -> list[dict[str, Any]]:
     """Return the curves of how far the gradients, the weights and the updates differ, and that of the tolerance."""
     kinds = ["gradient", "weights", *(["update"] if result.unit == "update" else [])]
-    found = [axis.series(kind, {compared.step: getattr(compared, kind) for compared in result.steps}) for kind in kinds]
+    series = [
+        axis.series(kind, {compared.step: getattr(compared, kind) for compared in result.steps}) for kind in kinds
+    ]
     allowed: Values = {compared.step: compared.tolerance for compared in result.steps if compared.tolerance is not None}
-    return [*found, axis.series("the gradient's tolerance", allowed)]
+    return [*series, axis.series("the gradient's tolerance", allowed)]
 
 
 def _heat_map_rows(result: ComparisonData, axis: _Axis) -> list[heat_map.Row]:
@@ -133,20 +144,20 @@ def _heat_map_rows(result: ComparisonData, axis: _Axis) -> list[heat_map.Row]:
         for name, size in compared.modules.items():
             by_module.setdefault(name, {})[compared.step] = size
     culprit = first.names[0] if first and first.names else ""
-    named = by_module.get(culprit) or by_module.get(module_of(culprit))
+    culprit_values = by_module.get(culprit) or by_module.get(module_of(culprit))
 
     def describe(modules: list[Values]) -> heat_map.Row:
         """Return the row for some modules, with the largest of their differences at each step."""
         largest: Values = {}
         for values in modules:
             for step, value in values.items():
-                known = largest.get(step, 0.0)
-                largest[step] = None if value is None or known is None else max(value, known)
+                so_far = largest.get(step, 0.0)
+                largest[step] = None if value is None or so_far is None else max(value, so_far)
         cells = axis.buckets(dict(sorted(largest.items())), _MAP_BUCKETS)
         peaks = ["NaN" if cell.nonfinite else cell.high for cell in cells]
         at_first = next((peak for cell, peak in zip(cells, peaks) if first and cell.first_step == first.step), None)
         return {
-            "standsOut": any(values is named for values in modules),
+            "standsOut": any(values is culprit_values for values in modules),
             "figures": [at_first, "NaN" if "NaN" in peaks else max(cell.high or 0.0 for cell in cells)],
             "samples": [[cell.first_step, cell.last_step, "", peak] for cell, peak in zip(cells, peaks)],
         }

@@ -1,7 +1,11 @@
-"""This module opens the files of a record (see `format.py`) for `compare.py`, and checks them.
+"""This module opens and checks the files of a *record*, which `gradwatch run --record` wrote, for `gradwatch compare`.
+
+A file is a sequence of checksummed *frames* (see `format.py`): a header, one for each step, and an end. Steps hold
+*sketches*, which are fixed-size summaries of tensors, and refer by index to tables of tensors, modules and lines that
+grow from step to step.
 
 Whatever is wrong with a file, the only exception is `ReportError`. A file that breaks off is no error, and is read as
-that of a killed run. A record of format 1 loses the private data that later formats leave out.
+that of a killed run. A record of the old format 1 loses the private data that later formats leave out.
 """
 
 from __future__ import annotations
@@ -23,7 +27,6 @@ from gradwatch.records.writer import files_in
 _FRAMES = msgspec.msgpack.Decoder(fmt.Frame)
 _CALLS = msgspec.msgpack.Decoder(fmt.Calls)
 _NO_HEADER = fmt.Header("", 0, 1, "", "", None)
-_SKETCH_BYTES = 4 * fmt.BUCKETS
 
 
 class RecordFile:
@@ -37,6 +40,7 @@ class RecordFile:
         self.modules: list[fmt.ModuleInfo] = []
         self.lines: list[fmt.Line] = []
         self.notes: dict[str, None] = {}
+        """This is an ordered set of sentences about what the record lacks."""
         self.updates: list[int] = []
         """These are the byte offsets of the frames that hold an update, to be given to `step`."""
         self.passes: list[int] = []
@@ -72,7 +76,8 @@ class RecordFile:
         """Read and check every frame, filling the tables and noting where each step lies."""
         position = file.tell()
         while (frame := self._next(file)) is not None:
-            if isinstance(frame, fmt.Header) == (self.header is not _NO_HEADER):
+            is_first = self.header is _NO_HEADER
+            if isinstance(frame, fmt.Header) != is_first:
                 raise ValueError("it is damaged: it does not have one header, at its start")
             if isinstance(frame, fmt.Header):
                 self.header = frame
@@ -99,7 +104,7 @@ class RecordFile:
     def _check(self, step: fmt.Step) -> None:
         """Raise `ValueError` unless the step's sketches have the right sizes and its indices are in range."""
         blocks = (step.tensors, step.weights), (step.grad_rows, step.grads), (step.updated_rows, step.changes)
-        if any(len(rows) * _SKETCH_BYTES != len(data) for rows, data in blocks):
+        if any(len(rows) * fmt.SKETCH_BYTES != len(data) for rows, data in blocks):
             raise ValueError("it is damaged: a step has the wrong number of sketches")
         _check_indices(step.tensors, len(self.tensors))
         for rows in (step.grad_rows, step.updated_rows, *(group.rows for group in step.groups)):
@@ -114,7 +119,7 @@ class RecordFile:
         totals = [total for evaluation in stored.evaluations for total in evaluation.outputs]
         if any(len(total.sketch) not in (0, 4 * fmt.CALL_BUCKETS) or 0 in (total.sample or ()) for total in totals):
             raise ValueError("it is damaged: an evaluation has part of a sketch, or no elements")
-        if any(len(tensor.sketch) != _SKETCH_BYTES for save in stored.saves for tensor in save.tensors):
+        if any(len(tensor.sketch) != fmt.SKETCH_BYTES for save in stored.saves for tensor in save.tensors):
             raise ValueError("it is damaged: a save has part of a sketch")
         self.has_evaluations |= bool(stored.evaluations)
         self.has_saves |= any(save.tensors for save in stored.saves)
@@ -133,15 +138,15 @@ class RecordFile:
     def calls(self, step: fmt.Step) -> fmt.Calls:
         """Decode and check the module calls of a step."""
         with self._open():
-            found = _CALLS.decode(step.calls)
-            rows, rest = divmod(len(found.sketches), 4 * fmt.VALUE_WIDTH)
-            _check_indices((call.module for call in found.calls), len(self.modules))
-            _check_indices((call.line for call in found.calls), len(self.lines))
-            _check_indices((call.parent + 1 for call in found.calls), len(found.calls) + 1)
-            _check_indices((value.row for call in found.calls for value in (*call.inputs, *call.outputs)), rows)
+            decoded = _CALLS.decode(step.calls)
+            rows, rest = divmod(len(decoded.sketches), 4 * fmt.VALUE_WIDTH)
+            _check_indices((call.module for call in decoded.calls), len(self.modules))
+            _check_indices((call.line for call in decoded.calls), len(self.lines))
+            _check_indices((call.parent + 1 for call in decoded.calls), len(decoded.calls) + 1)
+            _check_indices((value.row for call in decoded.calls for value in (*call.inputs, *call.outputs)), rows)
             if rest:
                 raise ValueError("it is damaged: a module call has part of a sketch")
-        return found
+        return decoded
 
 
 def _check_indices(indices: Iterable[int], count: int) -> None:
@@ -167,7 +172,8 @@ def _next_frame(file: BinaryIO) -> fmt.Frame | None:
 def read(folder: str) -> list[list[RecordFile]]:
     """Open a record, and return a list for each thread or child process that trained, with its file on each rank.
 
-    If none trained, the list of the first one is returned alone.
+    The main thread comes first. If none trained, the list of the first one is returned alone. Missing ranks are an
+    error if tensors are sharded, and otherwise get a note.
     """
     try:
         files = [RecordFile(path) for path in files_in(Path(folder))]
@@ -181,13 +187,13 @@ def read(folder: str) -> list[list[RecordFile]]:
             sizes.setdefault(file.header.worker, file.header.world_size)
     if not workers:
         raise ReportError(f"{folder} holds no record; make one with `gradwatch run --record {folder} train.py`")
-    names = sorted(workers, key=lambda name: (len(name), name))
-    chosen = [[file for rank, file in sorted(workers[name].items()) if rank < sizes[name]] for name in names]
-    trained = [ranks for ranks in chosen if any(file.updates or file.passes for file in ranks)]
+    names = sorted(workers, key=lambda name: (len(name), name))  # `process2` comes before `process10`
+    by_worker = [[file for rank, file in sorted(workers[name].items()) if rank < sizes[name]] for name in names]
+    trained = [ranks for ranks in by_worker if any(file.updates or file.passes for file in ranks)]
     for ranks in trained:
         if (size := max(file.header.world_size for file in ranks)) > len(ranks):
             lack = f"the files of only {len(ranks)} of its {size} ranks"
             if any(info.is_shard for file in ranks for info in file.tensors):
                 raise ReportError(f"{folder} has {lack}, and its tensors are sharded; copy them all into one folder")
             ranks[0].notes[f"it has {lack}"] = None
-    return trained or chosen[:1]
+    return trained or by_worker[:1]

@@ -1,7 +1,9 @@
-"""This module defines the result of comparing two runs, as plain data. Its fields are those of `compare --json`.
+"""This module defines the result of comparing two recorded runs, as plain data. Its fields are those of `compare
+--json`.
 
-The runs are called A and B, in the order in which the user named them, and each pair of values has A's first. Sizes are
-estimates, since a record holds only a small random projection of each tensor (a *sketch*).
+The runs are called A and B, in the order in which the user named them, and each pair of values has A's first. A step is
+*judged* if rounding errors were still small enough there for a real difference to show. Sizes are estimates, since a
+record holds only a small random projection of each tensor.
 """
 
 from __future__ import annotations
@@ -44,7 +46,7 @@ class Difference:
     what: str
     """This phrase says what differs, as in "the gradient of `model.bias`"."""
     size: float | None = None
-    """This is the distance between the two values, relative to the larger of them."""
+    """This is the distance between the two values, relative to the larger. It is `None` if unknown or infinite."""
     tolerance: float | None = None
     """This is the largest `size` that rounding alone would explain."""
     likeness: str = ""
@@ -57,6 +59,7 @@ class Difference:
     same_so_far: str = ""
     """This lists what still agreed in that step, as in "the weights, the gradient"."""
     help: str = ""
+    """This suggests what to check, or is empty."""
     rank: int | None = None
     """This is the rank on which the runs differ first, unless it is rank 0."""
     ratio: float | None = None
@@ -68,7 +71,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Change:
-    """This is a hunk that is needed to make the runs differ."""
+    """This is a hunk of a diff that `--bisect` found to be needed to make the runs differ."""
 
     commit: str | None
     """`None` stands for the working tree."""
@@ -89,6 +92,7 @@ class Search:
     hunks: int
     """This counts the hunks of the first version at which the runs differ."""
     runs: int
+    """This counts the times that the script was run."""
     remains: bool | None
     """This tells whether the runs also differ without the changes. `None` where that is not known."""
     conclusion: str
@@ -121,6 +125,7 @@ class RunSummary:
     start: int
     """This is its first step, from 1, that the other run has too. It is above 1 if the other run was resumed there."""
     ending: Literal["finished", "stopped", "crashed", "killed"]
+    """`stopped` means that gradwatch ended it early, and `killed` that a signal did, or that its record breaks off."""
     losses: list[float | None]
     """For each of its steps, this has the sum over the backward passes, averaged over the ranks."""
 
@@ -134,6 +139,7 @@ class ComparisonData:
     first: Difference | None
     runs: tuple[RunSummary, RunSummary]
     unit: Literal["update", "backward pass"]
+    """This is what counts as a step. It is a backward pass only if neither run has an update."""
     common: int
     """This counts the steps that both runs have."""
     judged: int
@@ -153,6 +159,7 @@ class ComparisonData:
     """These are the hunks that `--bisect` blames."""
     search: Search | None = None
     advice: str = ""
+    """The command line may add this hint, which is shown like `Difference.help`."""
     version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -161,4 +168,6 @@ class ComparisonData:
     @property
     def status(self) -> int:
         """Give the exit status of `gradwatch compare`: 0 for the same, 3 for different, and 4 where it cannot tell."""
-        return 3 if self.first else 4 if self.unjudged else 0
+        if self.first:
+            return 3
+        return 4 if self.unjudged else 0

@@ -1,7 +1,8 @@
-"""This module presents a record to the comparison as a sequence of updates, with the ranks' files put together.
+"""This module presents a record to `gradwatch compare` as a sequence of updates, with the ranks' files put together.
 
-Each tensor appears as a *sketch*, a row of numbers that stands for its values (see `format.py`). A *record* is what
-`gradwatch run --record` writes, and the comparison is `gradwatch compare`.
+A *record* is what `gradwatch run --record` writes: a file for each rank, with a *frame* for each update. Each tensor
+appears as a *sketch*, a short random projection of its values. Sketches are linear, so their norms and distances
+estimate those of the tensors, and the sketches of a tensor's shards add up to that of the whole.
 """
 
 from __future__ import annotations
@@ -63,7 +64,19 @@ class Update:
 
     tensors: Tensors
     rank_steps: list[tuple[RecordFile, fmt.Step]]
-    """This has each rank's file and its frame for the update. The first is the rank that is being judged."""
+    """This has each rank's file and its frame for the update. The first is the rank that is being compared."""
+
+    @property
+    def file(self) -> RecordFile:
+        """Return the file of the rank that is being compared."""
+        file, _ = self.rank_steps[0]
+        return file
+
+    @property
+    def frame(self) -> fmt.Step:
+        """Return what the rank that is being compared recorded of this update."""
+        _, step = self.rank_steps[0]
+        return step
 
     @property
     def passes(self) -> list[fmt.Pass]:
@@ -75,8 +88,8 @@ class Update:
 
     @property
     def backward_line(self) -> fmt.Line | None:
-        file, step = self.rank_steps[0]
-        return file.lines[step.passes[-1].line] if step.passes else None
+        """Return the line of the update's last `backward()`, or `None` if it had none."""
+        return self.file.lines[self.frame.passes[-1].line] if self.frame.passes else None
 
     def step_line(self, group: fmt.Group | None = None) -> fmt.Line | None:
         """Return the line of the group's `optimizer.step()`, or of the first one.
@@ -108,6 +121,8 @@ class RecordedRun:
         self._of_updates = of_updates
         ends = [file.end for file in self.files]
         self.end = min(ends, key=lambda end: ("crashed", "killed", "stopped", "finished").index(end.ending))
+        """This is the worst ending among the ranks."""
+        # With shards, an update is whole only if every rank has recorded it.
         has_shards = any(info.is_shard for info in self.files[0].tensors)
         self._length = min(map(len, self._positions)) if has_shards else len(self._positions[0])
 
@@ -115,25 +130,25 @@ class RecordedRun:
         return self._length
 
     def loss(self, index: int) -> float | None:
-        return _loss([step.passes for _, step in self._parts(index)])
+        return _loss([step.passes for _, step in self._rank_steps(index)])
 
-    def _parts(self, index: int) -> list[tuple[RecordFile, fmt.Step]]:
+    def _rank_steps(self, index: int) -> list[tuple[RecordFile, fmt.Step]]:
         ranks = zip(self.files, self._positions)
         return [(file, file.step(positions[index])) for file, positions in ranks if index < len(positions)]
 
     def __getitem__(self, index: int) -> Update:
         """Read one update from every rank's file, with the shards of each tensor added up."""
-        parts = self._parts(index)
-        tensors = _tensors(*parts[0])
-        for part in parts[1:]:
+        rank_steps = self._rank_steps(index)
+        tensors = _tensors(*rank_steps[0])
+        for part in rank_steps[1:]:
             tensors = _joined(tensors, _tensors(*part))
         if not self._of_updates:  # every gradient counts, though nothing applies it
             tensors.is_updated = tensors.has_grad
-        return Update(tensors, parts)
+        return Update(tensors, rank_steps)
 
 
 def digest_of_replicas(file: RecordFile) -> int:
-    """Give a digest that is equal for ranks whose unsharded parameters went through the same values."""
+    """Return a checksum of the history of a rank's tensors, other than shards and buffers. Replicas share it."""
     digest = 0
     for position in file.updates or file.passes:
         tensors = _tensors(file, file.step(position))
@@ -145,18 +160,21 @@ def digest_of_replicas(file: RecordFile) -> int:
 
 def _tensors(file: RecordFile, step: fmt.Step) -> Tensors:
     """Unpack the sketches of one rank's frame."""
-    weights, count = sketches(step.weights), len(step.tensors)
+    weights = sketches(step.weights)
+    count = len(step.tensors)
     grads, changes = np.zeros_like(weights), np.zeros_like(weights)
     has_grad, is_updated = np.zeros(count, bool), np.zeros(count, bool)
-    grads[step.grad_rows], has_grad[step.grad_rows] = sketches(step.grads), True
-    changes[step.updated_rows], is_updated[step.updated_rows] = sketches(step.changes), True
+    grads[step.grad_rows] = sketches(step.grads)
+    has_grad[step.grad_rows] = True
+    changes[step.updated_rows] = sketches(step.changes)
+    is_updated[step.updated_rows] = True
     groups = {row: group for group in step.groups for row in group.rows}
     infos = [file.tensors[index] for index in step.tensors]
     return Tensors(infos, weights, grads, changes, has_grad, is_updated, list(map(groups.get, range(count))))
 
 
 def _joined(ours: Tensors, theirs: Tensors) -> Tensors:
-    """Add another rank's shards, and take in the parameters that only it has, as a pipeline's stages do."""
+    """Add another rank's shards to `ours` in place, and append the updated tensors that only that rank has."""
     rows = {info.name: row for row, info in enumerate(ours.infos)}
     new = []
     for source, info in enumerate(theirs.infos):

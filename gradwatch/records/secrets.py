@@ -1,7 +1,11 @@
 """This module keeps private data out of a record: the program's strings, its exception's text and small inputs.
 
-Recording uses it before writing. Reading uses it on records of format 1, which held all that in the clear, so that they
-compare with newer ones and nothing private is printed. `format.py` lists what a record keeps.
+A *record* is what `gradwatch run --record` writes, and users may share it. It holds a *sketch* of each tensor: signed
+sums of its elements, from which a small tensor could be worked out. A *frame* is one entry in its file, for a step or
+for the end of the run.
+
+Recording uses this module before writing. Reading uses it on records of the old format 1, which held all that in the
+clear, so that they compare with newer ones and nothing private is printed. `format.py` lists what a record keeps.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from msgspec.structs import replace
 from gradwatch.records import format as fmt
 
 FEWEST_TO_HIDE = 128
-"""With fewer elements than this, the numbers of a sketch come close to giving each of them away."""
+"""A module's input needs at least this many elements for its sketch not to give them away."""
 FEWEST_IN_A_LEAF = 2 * FEWEST_TO_HIDE
 """The limit for a leaf tensor is twice as high, because its sketch has twice as many numbers."""
 _DIGEST = re.compile(r"<string [0-9a-f]{8}>")
@@ -32,12 +36,14 @@ def is_digest(value: object) -> bool:
 
 
 def without_inputs(step: fmt.Step, infos: list[fmt.TensorInfo], trained: set[str]) -> fmt.Step:
-    """Blank the values of the small leaves that no update has moved: batches that require a gradient.
+    """Zero the weight sketches of the small leaves that no update has moved, such as batches that require a gradient.
 
-    `infos` has an entry for each of the step's rows. `trained` names what has been updated so far, and is added to.
+    Their gradients' sketches stay. `infos` describes each of the step's tensors. `trained` has the names of those that
+    have been updated so far, and this step's are added to it.
     """
     trained.update(infos[row].name for row in step.updated_rows)
-    weights, width = bytearray(step.weights), 4 * fmt.BUCKETS
+    weights = bytearray(step.weights)
+    width = fmt.SKETCH_BYTES
     for row, info in enumerate(infos):
         if info.kind == "leaf" and info.name not in trained and math.prod(info.shape) < FEWEST_IN_A_LEAF:
             weights[row * width : (row + 1) * width] = bytes(width)

@@ -1,7 +1,8 @@
-"""This module finds which term differs when the losses of two compared runs do, for `differences.py`.
+"""This module finds which term of the loss differs between two recorded runs, A (`ours`) and B (`theirs`).
 
-A *term* is one of the scalars that are added up to make the loss. A record does not hold its value, so it is compared
-by the norm of the gradient that it sends into the model.
+`differences.py` uses it, so that `gradwatch compare` can point at that term's line. A *term* is one of the scalars that
+are added up to make the loss. A record does not hold its value, so it is compared by the norm of the gradient that it
+sends into the model.
 """
 
 from __future__ import annotations
@@ -20,29 +21,35 @@ class LoadedTerm(NamedTuple):
     operation: str
     line: fmt.Line
     norm: float | None
-    """This is the norm of the gradient that it sends into the model."""
+    """This is the norm of the gradient that it sends into the model, or `None` if that was not measured."""
 
 
 def terms_of(update: Update) -> list[LoadedTerm]:
-    """Give the terms of an update's loss. Those of one line, such as the parts of a smoothed loss, count as one."""
-    found: dict[object, LoadedTerm] = {}
+    """Return the terms of an update's loss, merged over its backward passes and ranks.
+
+    Those of one line, such as the parts of a smoothed loss, count as one. Without a line, they are merged by position.
+    """
+    terms: dict[fmt.Line | int, LoadedTerm] = {}
     for file, step in update.rank_steps:
         for backward in step.passes:
             for position, term in enumerate(backward.terms):
                 line = file.lines[term.line]
-                known = found.get(key := line if line.file else position, LoadedTerm(term.operation, line, 0.0))
-                norm = None if term.norm is None or known.norm is None else math.hypot(term.norm, known.norm)
-                found[key] = known._replace(norm=norm)
-    return list(found.values())
+                key = line if line.file else position
+                so_far = terms.get(key, LoadedTerm(term.operation, line, norm=0.0))
+                norm = None if term.norm is None or so_far.norm is None else math.hypot(term.norm, so_far.norm)
+                terms[key] = so_far._replace(norm=norm)
+    return list(terms.values())
 
 
 def differing_term(
     ours: list[LoadedTerm], theirs: list[LoadedTerm], tolerance: float
 ) -> tuple[LoadedTerm | None, LoadedTerm | None] | None:
-    """Return the first term that only one run has, or else the first that differs while another does not.
+    """Return the first extra term of the run that has more, or else the first that differs while another does not.
 
-    The result has A's term and B's, with `None` for a missing one. It is itself `None` if no term can be singled out.
+    The result has A's term and B's, with `None` for a missing one. It is itself `None` if no term can be singled out. A
+    term that was not measured counts as differing.
     """
+    # Terms are paired by the text of their line, then by their operation, and the rest in order.
     keys = [
         ([term.line.source for term in ours], [term.line.source for term in theirs]),
         ([term.operation for term in ours], [term.operation for term in theirs]),

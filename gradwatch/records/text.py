@@ -1,7 +1,8 @@
-"""This module puts the result of a comparison into words, for the terminal. `page.py` uses its phrases too.
+"""This module puts the result of `gradwatch compare` into words, for the terminal. `page.py` uses its phrases too.
 
-To the user, runs "part" at the first place where they differ. A *sketch* is the small random summary of a tensor
-that a record keeps in place of its values.
+To the user, runs A and B "part" at the first point where they differ. Steps are numbered as in run A. A run's `start`
+is its first step that the other has too, which is above 1 if the other was resumed there. `common` counts the shared
+steps, and `judged` is the last in which rounding was still small enough for a difference to show.
 """
 
 from __future__ import annotations
@@ -35,19 +36,21 @@ _ENDINGS = {"finished": "", "stopped": " and was stopped", "crashed": " and cras
 
 def describe(result: ComparisonData, width: int | None = None) -> str:
     """Return the whole text. With a `width`, longer lines are wrapped, and the table of losses has fewer columns."""
-    first, rows = result.first, facts(result)
+    first = result.first
+    rows = evidence(result)
     lines = [(headline(result), 2)]
     if first is None:
         lines += _rows(rows, width)
-        if result.judged < result.runs[0].start + result.common - 1:
+        last_common_step = result.runs[0].start + result.common - 1
+        if result.judged < last_common_step:
             lines += _losses(result, result.judged, width)
     else:
         lines += _search(result)
-        places = [(f"in `{run.name}`", _place(line)) for run, line in zip(result.runs, first.lines) if line]
+        source_rows = [(f"in `{run.name}`", _quoted_line(line)) for run, line in zip(result.runs, first.lines) if line]
         if first.lines[0] and first.lines[0] == first.lines[1]:
-            lines += [(f"  {places[0][1]}", 4), *_rows(rows, width)]
+            lines += [(f"  {_quoted_line(first.lines[0])}", 4), *_rows(rows, width)]
         else:
-            lines += _rows(places + rows, width)
+            lines += _rows(source_rows + rows, width)
         lines += _losses(result, first.step, width)
     lines += [(f"{label}: {text}", 2) for label, text in remarks(result)]
     return "\n".join(_wrapped(printable(text), indent, width) for text, indent in lines)
@@ -60,9 +63,9 @@ def _wrapped(text: str, indent: int, width: int | None) -> str:
 
 
 def remarks(result: ComparisonData) -> list[tuple[str, str]]:
-    """Give the labelled sentences that end each view."""
-    found = [("help", text) for text in (result.first.help if result.first else "", result.advice) if text]
-    return found + [("not judged", reason) for reason in result.unjudged] + [("note", note) for note in result.notes]
+    """Return the hints, the reasons why a difference may have been missed, and the notes, each with its label."""
+    hints = [("help", text) for text in (result.first.help if result.first else "", result.advice) if text]
+    return hints + [("not judged", reason) for reason in result.unjudged] + [("note", note) for note in result.notes]
 
 
 def where(result: ComparisonData) -> str:
@@ -116,12 +119,14 @@ def headline(result: ComparisonData) -> str:
     return f"the runs are the same in {span}"
 
 
-def facts(result: ComparisonData) -> list[tuple[str, str]]:
+def evidence(result: ComparisonData) -> list[tuple[str, str]]:
     """Give what the headline rests on, as labels and phrases."""
-    return [row for row in (_different(result, result.first) if result.first else _same(result)) if row[1]]
+    rows = _evidence_of_difference(result, result.first) if result.first else _evidence_of_same(result)
+    return [(label, phrase) for label, phrase in rows if phrase]
 
 
 def _percent(share: float) -> str:
+    """Format a share as a percentage with two digits, or a tiny one as a plain number such as 3e-07."""
     return f"{float(f'{100 * share:.2g}'):g}%" if share >= 1e-6 or not share else f"{share:.0e}"
 
 
@@ -136,8 +141,8 @@ def _count(number: int, result: ComparisonData) -> str:
     return plural(number, result.unit, "s" if result.unit == "update" else "es")
 
 
-def _same(result: ComparisonData) -> list[tuple[str, str]]:
-    """Return the labelled facts for runs in which no difference was found."""
+def _evidence_of_same(result: ComparisonData) -> list[tuple[str, str]]:
+    """Return the labelled phrases for runs in which no difference was found."""
     a, b = result.runs
     judged = [step for step in result.steps if step.tolerance is not None]
     largest = max((step.gradient or 0.0 for step in judged), default=0.0)
@@ -170,17 +175,17 @@ def _evaluations_and_saves(result: ComparisonData) -> list[tuple[str, str]]:
 def _resumption(result: ComparisonData) -> list[tuple[str, str]]:
     """Say at which step of one run the other was resumed. The phrase is empty if neither was."""
     a, b = result.runs
-    resumed, whole = (b, a) if a.start > 1 else (a, b)
-    text = f"`{resumed.name}` begins with the weights of step {whole.start} of `{whole.name}`"
-    return [("lined up", text if whole.start > 1 else "")]
+    resumed, original = (b, a) if a.start > 1 else (a, b)
+    text = f"`{resumed.name}` begins with the weights of step {original.start} of `{original.name}`"
+    return [("lined up", text if original.start > 1 else "")]
 
 
-def _place(line: SourceLine) -> str:
+def _quoted_line(line: SourceLine) -> str:
     return f"{_INSTALLED.sub('', line.file)}:{line.line}  {line.source}".rstrip()
 
 
-def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str]]:
-    """Return the labelled facts about the first difference."""
+def _evidence_of_difference(result: ComparisonData, first: Difference) -> list[tuple[str, str]]:
+    """Return the labelled phrases about the first difference."""
     a, b = result.runs
     size = ""
     if first.size is not None and first.tolerance is not None:
@@ -189,7 +194,9 @@ def _different(result: ComparisonData, first: Difference) -> list[tuple[str, str
         times, larger = (first.ratio, b) if first.ratio > 1 else (1 / first.ratio, a)
         size = f", which is {float(f'{times:.2g}'):g} times larger in `{larger.name}`"
     is_afterwards = first.stage in ("evaluation", "saved") or first.step > result.judged
-    count = min(result.judged, first.step) - a.start + is_afterwards
+    count = min(result.judged, first.step) - a.start
+    if is_afterwards:  # that step itself has agreed too
+        count += 1
     so_far = filter(None, (f"{_count(count, result)} before it" if count > 0 else "", first.same_so_far))
     rows = [*_resumption(result), ("same so far", ", then ".join(so_far)), ("differs", first.what + size)]
     rows.append(("looks like", first.likeness))
@@ -212,7 +219,10 @@ def _losses(result: ComparisonData, first: int, width: int | None) -> list[_Line
 
     def cell(run: RunSummary, step: int) -> str:
         index = step - start + run.start - 1
-        return "" if index >= run.steps else "-" if (loss := run.losses[index]) is None else f"{loss:.6g}"
+        if index >= run.steps:
+            return ""
+        loss = run.losses[index]
+        return "-" if loss is None else f"{loss:.6g}"
 
     table = [["loss at step", *map(str, steps)]]
     table += [[f"`{run.name}`", *(cell(run, step) for step in steps)] for run in result.runs]

@@ -1,9 +1,12 @@
-"""This module works out how far two runs may differ by rounding alone, for the weights, gradients and updates of a
-step.
+"""This module works out how far two recorded runs, A and B, may differ in one step by rounding alone.
 
-`judge.py` reports whatever goes beyond that. Each allowance has a part for the floating-point types, and a part for the
-*drift*: the differences that the rounding of earlier steps has left in the weights. All arrays have a row for each pair
-of matched tensors, and values are sketches (see `format.py`). All this is part of `gradwatch compare`.
+`judge.py` asks about the weights, the gradients and the updates, and `gradwatch compare` reports whatever goes beyond
+that. Each allowance has a part for the floating-point types, and a part for the *drift*: the differences that the
+rounding of earlier steps has left in the weights. The small factors in the formulas are heuristic margins.
+
+All arrays have a row for each tensor that both runs have. Weights, gradients and changes are *sketches*: short random
+projections whose norms and distances estimate those of the tensors. A tensor's *noise* is the largest relative
+difference that its gradient has had, and a *slot* is a number that it keeps from step to step.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ LIMIT = 0.5
 LAST_BIT: dict[Precision, float] = {"float32": 0.0, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 """This is the relative size of the last bit in each type. That of float32 is too small to matter here."""
 
-_STORED = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_STORED_ROUNDING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _STORED_FLOAT32 = 1e-6
 """This is the rounding of a weight, together with that of its sketch."""
 _UPDATE = 3e-4
@@ -62,7 +65,7 @@ class TensorDistances(NamedTuple):
 
 def stored_rounding(dtype: str) -> float:
     """Give the relative size of the last bit of a value that is stored in this type."""
-    return _STORED.get(dtype, _STORED_FLOAT32)
+    return _STORED_ROUNDING.get(dtype, _STORED_FLOAT32)
 
 
 def distances(a: Floats, b: Floats) -> Floats:
@@ -125,8 +128,8 @@ _PAST = np.dtype(
         ("is_seen", bool),
         ("a", float, BUCKETS),  # the weights, as the last update left them
         ("b", float, BUCKETS),
-        ("grad", float),  # the largest so far
-        ("change", float),  # likewise, but fading
+        ("grad", float),  # the largest norm of the gradient so far
+        ("change", float),  # the largest norm of the update, fading with each step
         ("noise", float),  # the largest relative difference of the gradient so far
     ]
 )
@@ -144,6 +147,7 @@ class _Traits:
     """This is equal for tensors with equally many elements."""
     is_buffer: Flags
     is_leaf: Flags
+    """This is true for a tensor that gets a gradient and is no parameter."""
     is_scalar: Flags
     is_matrix: Flags
 
@@ -157,7 +161,9 @@ class Tolerances:
         self.drift = 0.0
         """This is how far apart the weights are, relative to their norm."""
         self._past_by_slot = np.zeros(0, _PAST)
-        self._gradient_noise = self._drift_effect = 0.0
+        self._gradient_noise = 0.0
+        """This is the largest relative difference of any gradient in the recent steps."""
+        self._drift_effect = 0.0
         self._exact_steps = self._steps = 0
         self._cached_traits: _Traits | None = None
 
@@ -173,19 +179,23 @@ class Tolerances:
             self._cached_traits = _traits_of(a, b, slots)
             missing = max(int(slots.max(initial=-1)) + 1 - len(self._past_by_slot), 0)
             self._past_by_slot = np.concatenate([self._past_by_slot, np.zeros(missing, _PAST)])
-        self._a, self._b, self._traits, self._past = a, b, self._cached_traits, self._past_by_slot[slots]
-        self.is_applied = a.is_updated | b.is_updated
-        self._weights = sizes(a.weights, b.weights)
-        self._apart = np.nan_to_num(distances(a.weights, b.weights), posinf=0.0)
-        self._grads = sizes(a.grads, b.grads) * self.is_applied
-        self._grads_apart = np.where(self.is_applied, distances(a.grads, b.grads), 0.0)
-        self._grad_scale = self._scale_gradients(precision, "float16" in precisions)
+        self._a, self._b = a, b
+        self._traits = self._cached_traits
+        self._past = self._past_by_slot[slots]
+        self._is_updated = a.is_updated | b.is_updated
+        self._weight_norms = sizes(a.weights, b.weights)
+        self._weight_distance = np.nan_to_num(distances(a.weights, b.weights), posinf=0.0)
+        self._grad_norms = sizes(a.grads, b.grads) * self._is_updated
+        self._grad_distance = np.where(self._is_updated, distances(a.grads, b.grads), 0.0)
+        self._grad_scale = self._scale_gradients(precision, has_float16="float16" in precisions)
         base = GRADIENT[precision]
         # The last gradients already show what the drift until then does, so only what has come since is allowed for.
-        before, self._drift_effect = self._drift_effect, self._measure_drift()
-        drift = self._drift_effect - 0.8 * before if self._steps or precision == "float32" else 0.0
+        previous_effect = self._drift_effect
+        self._drift_effect = self._measure_drift()
+        for_drift = self._drift_effect - 0.8 * previous_effect if self._steps or precision == "float32" else 0.0
         self._previous_tolerance = max(base, self.gradient)
-        self.gradient = max(base, drift, min(_GROWTH * self._gradient_noise, 2 * self._gradient_noise + 0.1))
+        for_noise = min(_GROWTH * self._gradient_noise, 2 * self._gradient_noise + 0.1)
+        self.gradient = max(base, for_drift, for_noise)
 
     def _scale_gradients(self, precision: Precision, has_float16: bool) -> Floats:
         """Return the norm of which each gradient's tolerance is a share. It is the gradient's own, or more for a small
@@ -195,10 +205,10 @@ class Tolerances:
         tensor off nor scales its gradient cleanly, and float16's zeros are an underflow, so those get no extra room.
         """
         a, b = self._a, self._b
-        own: Floats = np.maximum(self._grads, 0.1 * self._past["grad"])
+        own: Floats = np.maximum(self._grad_norms, 0.1 * self._past["grad"])
         shares = np.where(self._traits.is_matrix & (precision == "float32"), _SMALLEST_SHARE / 10, _SMALLEST_SHARE)
-        scale: Floats = np.maximum(own, shares * norms(self._grads))
-        for row in np.flatnonzero((scale > own) & (self._grads_apart > 0.3 * own)):
+        scale: Floats = np.maximum(own, shares * norms(self._grad_norms))
+        for row in np.flatnonzero((scale > own) & (self._grad_distance > 0.3 * own)):
             counts = np.count_nonzero(a.grads[row]), np.count_nonzero(b.grads[row])
             is_flushed = self._traits.is_matrix[row] and min(counts) == 0 and has_float16
             is_scaled = min(counts) >= 8 and factor(a.grads[row], b.grads[row]) is not None
@@ -207,31 +217,44 @@ class Tolerances:
         return scale
 
     def _measure_drift(self) -> float:
-        """Say how far the gradients may be off because the weights are.
+        """Set `drift`, and return the share by which the gradients may differ because the weights do.
 
-        A bias that the loss does not depend on may wander freely, so the matrices speak for the model.
+        A bias that the loss does not depend on may wander freely, so `drift` is measured on the matrices if there are
+        any.
         """
-        is_reliable = self.is_applied & (self._past["noise"] < _ONLY_NOISE)
-        is_reliable = is_reliable if is_reliable.any() else self.is_applied
-        chosen = is_reliable & self._traits.is_matrix if (is_reliable & self._traits.is_matrix).any() else is_reliable
-        self.drift = overall(self._apart[chosen], self._weights[chosen])
+        is_reliable = self._is_updated & (self._past["noise"] < _ONLY_NOISE)
+        if not is_reliable.any():
+            is_reliable = self._is_updated
+        chosen = is_reliable & self._traits.is_matrix
+        if not chosen.any():
+            chosen = is_reliable
+        self.drift = overall(self._weight_distance[chosen], self._weight_norms[chosen])
         # The gradient of a factor such as LoRA's A is as far off as its small partner is, however large the rest.
-        each = np.sort(ratios(self._apart, self._weights)[is_reliable])
-        return max(DRIFT_GAIN * self.drift, 3 * float(each[(len(each) - 1) * 3 // 4]) if len(each) else 0.0)
+        per_tensor = np.sort(ratios(self._weight_distance, self._weight_norms)[is_reliable])
+        upper_quartile = float(per_tensor[(len(per_tensor) - 1) * 3 // 4]) if len(per_tensor) else 0.0
+        return max(DRIFT_GAIN * self.drift, 3 * upper_quartile)
 
     def weights(self) -> TensorDistances:
         """Compare the weights before the update, leaving out the differences that the earlier updates account for."""
-        a, b, past, traits = self._a, self._b, self._past, self._traits
-        is_seen, rounding = past["is_seen"], traits.rounding * self._weights
+        a, b = self._a, self._b
+        past = self._past
+        traits = self._traits
+        is_seen = past["is_seen"]
+        rounding = traits.rounding * self._weight_norms
+        # These are the changes since the last update. Weights agree if their values do, or if these changes do.
         moves = a.weights - past["a"], b.weights - past["b"]
         distance = np.minimum(distances(a.weights, b.weights), np.where(is_seen, distances(*moves), np.inf))
-        distance[np.isinf(distances(past["a"], past["b"])) | (traits.is_leaf & ~self.is_applied)] = 0.0
-        moved = np.where(is_seen, sizes(*moves), self._weights * bool(self._steps))
+        was_nonfinite_in_one = np.isinf(distances(past["a"], past["b"]))
+        is_input = traits.is_leaf & ~self._is_updated
+        distance[was_nonfinite_in_one | is_input] = 0.0
+        # A tensor that first appears after the first step counts as having moved by its whole norm.
+        moved = np.where(is_seen, sizes(*moves), self._weight_norms if self._steps else 0.0)
         # An average or a copy takes on the difference of its source, and a statistic that of the activations.
         inherited = 2 * self._largest_of_peers(np.nan_to_num(distances(past["a"], past["b"]), posinf=0.0))
-        statistic = 0.1 * self._largest_of_peers(self._weights * traits.is_buffer) * traits.is_buffer
-        outside = inherited + self._previous_tolerance * np.maximum(moved, statistic)
-        return TensorDistances(distance, rounding + outside * (moved > _STORED_FLOAT32 * self._weights), self._weights)
+        statistic = 0.1 * self._largest_of_peers(self._weight_norms * traits.is_buffer) * traits.is_buffer
+        for_moving = inherited + self._previous_tolerance * np.maximum(moved, statistic)
+        has_moved = moved > _STORED_FLOAT32 * self._weight_norms
+        return TensorDistances(distance, rounding + for_moving * has_moved, self._weight_norms)
 
     def _largest_of_peers(self, values: Floats) -> Floats:
         """Return, for each tensor, the largest value among the tensors with as many elements. One may be its source."""
@@ -242,12 +265,12 @@ class Tolerances:
     def gradients(self, tolerance: float | None = None) -> TensorDistances:
         """Compare the gradients, with this step's tolerance unless another is given."""
         a, b = self._a, self._b
-        # A gradient that is applied by hand is recorded before any clipping, so there the change has the last word.
+        # A gradient that is applied by hand is recorded before any clipping, so it is excused if the changes agree.
         is_excused = a.is_updated & b.is_updated & (a.is_by_hand != b.is_by_hand)
         if is_excused.any():
             is_excused &= distances(a.changes, b.changes) <= self._tight_update()
         allowed = (tolerance or self.gradient) * self._grad_scale
-        return TensorDistances(np.where(is_excused, 0.0, self._grads_apart), allowed, self._grads)
+        return TensorDistances(np.where(is_excused, 0.0, self._grad_distance), allowed, self._grad_norms)
 
     def with_flipped_units(self, forward: float) -> float:
         """Return the gradients' tolerance for a graph with units such as ReLU, whose activations differ by `forward`.
@@ -260,12 +283,12 @@ class Tolerances:
     def _tight_update(self) -> Floats:
         """Return how far the changes of the weights may differ if the gradients are equal."""
         scale = np.maximum(sizes(self._a.changes, self._b.changes), 0.1 * self._past["change"])
-        allowed: Floats = _UPDATE * scale + self._traits.rounding * self._weights
+        allowed: Floats = _UPDATE * scale + self._traits.rounding * self._weight_norms
         return allowed
 
     def _noise(self) -> Floats:
         """Return the largest relative difference that each tensor's gradient has had, this step included."""
-        noise: Floats = np.maximum(self._past["noise"], ratios(self._grads_apart, self._grads))
+        noise: Floats = np.maximum(self._past["noise"], ratios(self._grad_distance, self._grad_norms))
         return noise
 
     def updates(self) -> TensorDistances:
@@ -274,28 +297,31 @@ class Tolerances:
         Adam turns an element whose gradient is only rounding into a full step, in either direction. So unless a
         tensor's gradients have agreed to the bit, its change must differ in a way that this cannot explain.
         """
-        a, b, noise = self._a, self._b, self._noise()
-        distance, size, tight = distances(a.changes, b.changes), sizes(a.changes, b.changes), self._tight_update()
+        a, b = self._a, self._b
+        noise = self._noise()
+        distance = distances(a.changes, b.changes)
+        size = sizes(a.changes, b.changes)
+        # `tight` holds for equal gradients, `loose` adds drift and noise, and 2.5 times the size covers a flipped sign.
+        tight = self._tight_update()
         scale = np.maximum(size, 0.1 * self._past["change"])
-        loose = tight + 0.5 * self._apart + 10 * np.sqrt(noise) * scale
+        loose = tight + 0.5 * self._weight_distance + 10 * np.sqrt(noise) * scale
         is_reliable = (noise < _ONLY_NOISE) & (size > 0)
         # Noise does not move most of the reliable tensors at once, nor much of a matrix.
         is_widespread = np.count_nonzero((distance > loose) & is_reliable) > max(np.count_nonzero(is_reliable) / 2, 1)
         allowed = np.where((noise == 0) | is_widespread, loose, np.maximum(loose, 2.5 * size))
         allowed = np.where(self._traits.is_matrix, np.minimum(allowed, np.maximum(loose, 0.3 * size)), allowed)
-        # Other options of the optimizer are a cause, so the benefit of the doubt goes.
-        is_set_otherwise = self._have_other_options() & is_reliable
-        if np.count_nonzero((distance > tight) & is_set_otherwise) > np.count_nonzero(is_set_otherwise) / 2:
-            allowed = np.where(is_set_otherwise, tight, allowed)
+        # If the optimizer's options differ and most of those tensors' changes do too, the options are the cause.
+        has_other_options = self._have_other_options() & is_reliable
+        if np.count_nonzero((distance > tight) & has_other_options) > np.count_nonzero(has_other_options) / 2:
+            allowed = np.where(has_other_options, tight, allowed)
         # Noise does not keep a tensor still in one run alone.
         is_idle = is_reliable & (a.changes.any(1) != b.changes.any(1))
-        allowed = np.where(is_idle, np.minimum(allowed, 10 * _STORED_FLOAT32 * self._weights), allowed)
+        allowed = np.where(is_idle, np.minimum(allowed, 10 * _STORED_FLOAT32 * self._weight_norms), allowed)
         # Nor does it scale a change by a clean factor.
         clean = np.minimum(loose, 0.3 * size + tight)
         for row in np.flatnonzero(is_reliable & (clean < distance) & (distance <= allowed)):
-            if factor(a.changes[row], b.changes[row]) is not None or (
-                self._traits.is_scalar[row] and noise[row] < 1e-3
-            ):
+            is_quiet_scalar = self._traits.is_scalar[row] and noise[row] < 1e-3  # any two scalars differ by a factor
+            if is_quiet_scalar or factor(a.changes[row], b.changes[row]) is not None:
                 allowed[row] = clean[row]
         return TensorDistances(distance, allowed, size)
 
@@ -307,27 +333,31 @@ class Tolerances:
 
     def accept(self) -> None:
         """Remember this step's differences, which the later steps must allow for."""
-        a, b, past = self._a, self._b, self._past
+        a, b = self._a, self._b
+        past = self._past
         past["noise"] = self._noise()
-        past["is_seen"], past["a"], past["b"] = True, a.weights + a.changes, b.weights + b.changes
-        past["grad"] = np.maximum(past["grad"], self._grads)
+        past["is_seen"] = True
+        past["a"] = a.weights + a.changes
+        past["b"] = b.weights + b.changes
+        past["grad"] = np.maximum(past["grad"], self._grad_norms)
         past["change"] = np.maximum(0.9 * past["change"], sizes(a.changes, b.changes))
         self._past_by_slot[self._traits.slots] = past
         noise_now = float(ratios(self.gradients().distance, self._grad_scale).max(initial=0.0))
         self._gradient_noise = max(noise_now, 0.7 * self._gradient_noise)
         self._steps += 1
-        self._exact_steps += not noise_now and not self._apart.any()
+        if not noise_now and not self._weight_distance.any():
+            self._exact_steps += 1
 
 
 def _traits_of(a: Tensors, b: Tensors, slots: Rows) -> _Traits:
     rounding = [max(stored_rounding(info.dtype) for info in pair) for pair in zip(a.infos, b.infos)]
     counts: dict[int, int] = {}
     return _Traits(
-        slots,
-        np.array(rounding),
-        np.array([counts.setdefault(math.prod(info.shape), len(counts)) for info in a.infos], np.intp),
-        np.array([info.kind == "buffer" for info in a.infos], bool),
-        np.array([info.kind == "leaf" for info in a.infos], bool),
-        np.array([math.prod(info.shape) == 1 for info in a.infos], bool),
-        np.array([sum(size > 1 for size in info.shape) > 1 for info in a.infos], bool),
+        slots=slots,
+        rounding=np.array(rounding),
+        peers=np.array([counts.setdefault(math.prod(info.shape), len(counts)) for info in a.infos], np.intp),
+        is_buffer=np.array([info.kind == "buffer" for info in a.infos], bool),
+        is_leaf=np.array([info.kind == "leaf" for info in a.infos], bool),
+        is_scalar=np.array([math.prod(info.shape) == 1 for info in a.infos], bool),
+        is_matrix=np.array([sum(size > 1 for size in info.shape) > 1 for info in a.infos], bool),
     )

@@ -1,6 +1,8 @@
-"""This module writes the files of a record (see `format.py`), and checks that a folder can take one.
+"""This module writes the files of a record, and checks that a folder can take one.
 
-A *record* is what `gradwatch run --record DIR` writes, for `gradwatch compare` to read.
+A *record* is what `gradwatch run --record DIR` writes, for `gradwatch compare` to read. It has a file such as
+`rank0.gwrec` for each rank, with a further suffix for each child process or thread (*worker*) that trains. A file is a
+sequence of *frames*, which are the checksummed messages of `format.py`: a header, the steps, and an end.
 """
 
 from __future__ import annotations
@@ -23,21 +25,21 @@ _NAME = re.compile(r"rank(\d+)(?:-[\w-]+)?" + re.escape(SUFFIX))
 _MOST_IN_MEMORY = 16 * 2**20
 
 
-def checked_folder(given: object) -> str:
+def checked_folder(name: object) -> str:
     """Return the folder as an absolute path, made if need be. Raise `UsageError` if no record can be written there."""
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise UsageError(f"a record needs a folder's name, not {given!r}")
-    folder = Path(given).absolute()
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise UsageError(f"a record needs a folder's name, not {name!r}")
+    folder = Path(name).absolute()
     try:
         if os.path.lexists(folder) and not folder.is_dir():
-            raise UsageError(f"cannot record in {given}: it is not a folder")
+            raise UsageError(f"cannot record in {name}: it is not a folder")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         for path in files_in(folder):
-            if not is_ours(path):
-                raise UsageError(f"cannot record in {given}: its {path.name} is not a record, and would be overwritten")
+            if not is_replaceable(path):
+                raise UsageError(f"cannot record in {name}: its {path.name} is not a record, and would be overwritten")
     except OSError as error:
-        raise UsageError(f"cannot record in {given}: {error.strerror}") from None
+        raise UsageError(f"cannot record in {name}: {error.strerror}") from None
     return str(folder)
 
 
@@ -50,10 +52,10 @@ def rank_of(path: Path) -> int:
     return int(_NAME.findall(path.name)[0])
 
 
-def is_ours(path: Path) -> bool:
-    """Is this a record's file, and so safe to replace?
+def is_replaceable(path: Path) -> bool:
+    """Is this a record's file, and so safe to replace? A link or a user's file of the same name is not.
 
-    One that a full disk cut short, or that is gone, counts as such.
+    A file that is gone, or that a full disk cut short within its first bytes, is replaceable too.
     """
     if path.is_symlink() or (path.exists() and not path.is_file()):
         return False
@@ -68,14 +70,16 @@ def storable(text: str) -> str:
 
 
 class Writer:
-    """A writer appends frames to one file. Each reaches the system at once, so a killed run keeps all it has written.
+    """A writer appends frames to one file.
 
-    Until `publish` is called the frames go to a temporary file, and an earlier record in the folder stays whole.
+    Until `publish` is called they go to a temporary file, and an earlier record in the folder stays whole. After that,
+    each is written out at once, so a killed run keeps all that it has recorded.
     """
 
     def __init__(self, folder: str, header: Header) -> None:
         worker = re.sub(r"[^\w-]", "_", header.worker, flags=re.ASCII)[:100]
-        self._path = Path(folder, f"rank{header.rank}{worker and '-'}{worker}{SUFFIX}")
+        stem = f"rank{header.rank}-{worker}" if worker else f"rank{header.rank}"
+        self._path = Path(folder, stem + SUFFIX)
         self._pending: IO[bytes] | None = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, buffering=0)  # noqa: SIM115
         self._pending.write(MAGIC + WORD.pack(FORMAT_VERSION) + _framed(header))
 
@@ -84,9 +88,9 @@ class Writer:
         return self._pending is None
 
     def publish(self) -> None:
-        """Put the file in the place of an earlier record's."""
+        """Create the file with the frames so far. It replaces an earlier record's, and no other file."""
         if self._pending is not None:
-            if is_ours(self._path):
+            if is_replaceable(self._path):
                 self._path.unlink(missing_ok=True)
             with self._pending as pending, open(self._path, "xb") as file:
                 pending.seek(0)

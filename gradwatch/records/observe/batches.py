@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradwatch.records.format import DIGESTS, VALUE_WIDTH
+from gradwatch.records.format import DIGESTS, VALUE_WIDTH, ValueKind
 from gradwatch.records.secrets import FEWEST_TO_HIDE
 
 _Words = NDArray[np.uint64]
@@ -33,14 +33,16 @@ class Fingerprint(NamedTuple):
 
 
 class SketchedValue(NamedTuple):
-    """One input or output of a module is kept like this until it is written. `format.Value` explains the fields."""
+    """One input or output of a module is kept like this until it is written."""
 
     sketch: NDArray[np.float64]
     shape: tuple[int, ...]
-    kind: Literal["integer", "float", "graph"]
+    kind: ValueKind
+    """A `graph` value is a float tensor that autograd computed."""
     fingerprint: Fingerprint | None = None
     """This is `None` for a result of autograd, and for a large tensor that is not nearly all padding."""
     form: Literal["own", "summed", "hidden"] = "own"
+    """`concealed` sets this to `summed` if it stores the mean of several sketches, and `hidden` if it stores none."""
     digests: tuple[int, int] | None = None
 
 
@@ -56,8 +58,8 @@ def fingerprint(hashes: _Words, width: int, unpadded: int) -> Fingerprint:
 
     `unpadded` counts the elements that are not padding.
     """
-    placed: _Words = np.add(hashes, np.arange(len(hashes), dtype=np.uint64))
-    ordered, unordered = _mixed(placed).sum(), _mixed(hashes).sum()
+    with_positions: _Words = np.add(hashes, np.arange(len(hashes), dtype=np.uint64))
+    ordered, unordered = _mixed(with_positions).sum(), _mixed(hashes).sum()
     return Fingerprint(int(ordered), int(unordered), min(unpadded, len(np.unique(hashes)) * width))
 
 
@@ -75,8 +77,8 @@ def concealed(values: Sequence[SketchedValue]) -> list[SketchedValue]:
     """
     fingerprints = [value.fingerprint for value in values if value.fingerprint]
     stored = list(values)
-    if any(found.elements < FEWEST_TO_HIDE for found in fingerprints):
-        distinct = {found.unordered: found.elements for found in fingerprints}
+    if any(item.elements < FEWEST_TO_HIDE for item in fingerprints):
+        distinct = {item.unordered: item.elements for item in fingerprints}
         if len(fingerprints) == len(values) and sum(distinct.values()) < FEWEST_TO_HIDE:
             blank = np.zeros(VALUE_WIDTH)
             stored = [value._replace(sketch=blank, form="hidden") for value in values]
@@ -89,6 +91,6 @@ def concealed(values: Sequence[SketchedValue]) -> list[SketchedValue]:
     if len(fingerprints) < len(values):
         return stored
     # The digest of each micro-batch would let its samples be guessed one at a time, so the first holds their sum.
-    ordered = sum(found.ordered * (2 * index + 1) for index, found in enumerate(fingerprints))
-    digests = ordered % DIGESTS, sum(found.unordered for found in fingerprints) % DIGESTS
+    ordered = sum(item.ordered * (2 * index + 1) for index, item in enumerate(fingerprints))
+    digests = ordered % DIGESTS, sum(item.unordered for item in fingerprints) % DIGESTS
     return [value._replace(digests=(0, 0) if index else digests) for index, value in enumerate(stored)]

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,11 +30,11 @@ from gradwatch.observe.containers import members_of
 from gradwatch.observe.graph import node_of
 from gradwatch.observe.naming.sites import site_of
 from gradwatch.observe.patching import Function, Patches, drop_own_frame, uncompiled
-from gradwatch.records.format import LABELS, Plain
+from gradwatch.records.format import LABELS, Plain, ValueKind
 from gradwatch.records.observe.batches import SketchedValue
 from gradwatch.records.observe.describe import attributes_of, coarsest
 from gradwatch.records.observe.evaluations import EvaluationAndSaveLog
-from gradwatch.records.observe.models import saved_buffers
+from gradwatch.records.observe.models import persistent_buffers
 from gradwatch.records.observe.sketches import Sketch, fingerprint_of, sketch, sketch_value
 
 if TYPE_CHECKING:
@@ -59,9 +59,10 @@ OnImport = Callable[[str, Callable[[], None]], Any]
 
 @dataclass(eq=False, slots=True)
 class ModuleCall:
-    """One call of a module is kept like this until it is written. `format.Call` explains the fields."""
+    """One call of a module is kept like this until it is written. `kind` is the name of the module's class."""
 
     module: Callable[[], nn.Module | None]
+    """This is a weak reference. For the labels of a loss, it returns `None`."""
     kind: str
     attributes: tuple[tuple[str, Plain], ...]
     site: Site
@@ -71,7 +72,16 @@ class ModuleCall:
     inputs: list[SketchedValue]
     outputs: list[SketchedValue] = field(default_factory=list)
     ended: int = 0
+    """`began` and `ended` number the log's entries and exits in order, from 1. This stays 0 if the call raised."""
     keywords: list[str] = field(default_factory=list)
+    """These are the names of the last inputs, which were passed by keyword."""
+
+
+class _RunningCall(NamedTuple):
+    module_id: int
+    grad_enabled: bool
+    call: ModuleCall | None
+    """This is `None` if the log had no room for the call."""
 
 
 class CallLog:
@@ -84,18 +94,19 @@ class CallLog:
         self._evaluation_dtypes: set[torch.dtype] = set()
         self.calls: list[ModuleCall] = []
         self.dtypes: set[torch.dtype] = set()
+        """These are the types of the inputs and outputs of the calls with autograd on."""
         self.buffers: dict[tuple[int, str], Sketch | None] = {}
         """These are sketches of a model's buffers from before its first call with autograd on, which may change them.
         """
         self.ran_out_of_memory = False
         """This tells whether some tensor was left out for want of memory."""
-        self._roots: set[int] = set()
+        self._roots_with_buffers: set[int] = set()
         """These are the `id`s of the outermost modules whose buffers have been sketched."""
-        self._open: list[tuple[int, bool, ModuleCall | None]] = []
-        """The running calls are stacked here: the module's `id`, the grad mode, and the call unless it is not kept."""
+        self._running: list[_RunningCall] = []
+        """This is the stack of the calls that have not returned, with the outermost first."""
         self._calls_without_grad = 0
         self._clock = count(1)
-        self._latest: dict[int, tuple[private.Ref, int, SketchedValue]] = {}
+        self._sketch_cache: dict[int, tuple[private.Ref, int, SketchedValue]] = {}
         """The sketches are cached by the tensor's `id` and version, since one module's output is the next one's input.
         """
 
@@ -104,72 +115,101 @@ class CallLog:
 
         A nested call counts as having the grad mode of the outermost one.
         """
-        if self._open and not _is_nested(frame):  # the last outermost call has raised
-            self._open.clear()
-        _, grad_enabled, parent = self._open[-1] if self._open else (0, torch.is_grad_enabled(), None)
+        if self._running and not _is_nested(frame):  # the last outermost call has raised
+            self._running.clear()
+        if self._running:
+            _, grad_enabled, parent = self._running[-1]
+        else:
+            grad_enabled = torch.is_grad_enabled()
+            parent = None
+            self._enter_outermost(module, grad_enabled, frame)
+        if not grad_enabled:
+            self._calls_without_grad += 1
         call = None
-        if grad_enabled and not self._open and id(module) not in self._roots:
-            self._roots.add(id(module))
-            for child in private.submodules(module):
-                for name, buffer in saved_buffers(child):
-                    self.buffers.setdefault((id(child), name), self._unless_out_of_memory(sketch, buffer))
-        if not self._open:
-            is_evaluation = not grad_enabled or vars(module).get("training") is False
-            self._evaluation_site, self._evaluation_dtypes = site_of(frame) if is_evaluation else None, set()
-        self._calls_without_grad += not grad_enabled
         if len(self.calls) < MOST_CALLS and (grad_enabled or self._calls_without_grad <= _MOST_WITHOUT_GRAD):
-            identity = weakref.ref(module), type(module).__name__, attributes_of(module), site_of(frame)
-            call = ModuleCall(*identity, parent, grad_enabled, next(self._clock), self._values(args, grad_enabled))
+            call = ModuleCall(
+                module=weakref.ref(module),
+                kind=type(module).__name__,
+                attributes=attributes_of(module),
+                site=site_of(frame),
+                parent=parent,
+                grad_enabled=grad_enabled,
+                began=next(self._clock),
+                inputs=self._values(args, grad_enabled),
+            )
             self.calls.append(call)
-        self._open.append((id(module), grad_enabled, call))
+        self._running.append(_RunningCall(id(module), grad_enabled, call))
+
+    def _enter_outermost(self, module: nn.Module, grad_enabled: bool, frame: FrameType) -> None:
+        """Sketch the model's buffers at its first call with autograd on, and note whether this may be an evaluation."""
+        if grad_enabled and id(module) not in self._roots_with_buffers:
+            self._roots_with_buffers.add(id(module))
+            for child in private.submodules(module):
+                for name, buffer in persistent_buffers(child):
+                    self.buffers.setdefault((id(child), name), self._unless_out_of_memory(sketch, buffer))
+        is_evaluation = not grad_enabled or vars(module).get("training") is False
+        self._evaluation_site = site_of(frame) if is_evaluation else None
+        self._evaluation_dtypes = set()
 
     def leave(self, module: nn.Module, kwargs: dict[str, Any], result: object) -> None:
         """Record the end of a call, with its keyword inputs and its outputs.
 
         A call that raised never comes here, so it is closed along with its caller, or by the next outermost call.
         """
-        if id(module) not in [entry[0] for entry in self._open]:
+        if id(module) not in [entry.module_id for entry in self._running]:
             return
-        while (entry := self._open.pop())[0] != id(module):
-            pass
-        if call := entry[2]:
+        entry = self._running.pop()
+        while entry.module_id != id(module):
+            entry = self._running.pop()
+        if call := entry.call:
             for key in sorted(kwargs)[:_MOST_ITEMS]:
                 values = self._values([kwargs[key]], call.grad_enabled)[: _MOST_TENSORS - len(call.keywords)]
                 call.inputs += values
                 call.keywords += [key if key.isidentifier() else ""] * len(values)
-            call.outputs, call.ended = self._values(result, call.grad_enabled), next(self._clock)
+            call.outputs = self._values(result, call.grad_enabled)
+            call.ended = next(self._clock)
         if self._evaluation_site is not None:
             tensors = list(islice(_tensors_in(result, _DEEPEST), _MOST_TENSORS))
             self._evaluation_dtypes.update(tensor.dtype for tensor in tensors)
-            if not self._open:
+            if not self._running:
                 precision = coarsest(self._evaluation_dtypes, any(tensor.is_cuda for tensor in tensors))
                 node = next((private.sequence_number(node) for node in map(node_of, tensors) if node is not None), None)
-                outputs = call.outputs if call else self._values(result, False)
+                outputs = call.outputs if call else self._values(result, grad_enabled=False)
                 self._evaluations.add_call(module, self._evaluation_site, outputs, precision, node)
-        if not self._open:
-            self._latest = {}
+        if not self._running:
+            self._sketch_cache = {}
 
     def add_labels(self, labels: Tensor, site: Site) -> None:
         """Record the target of a loss function, as if it were the input of a module call."""
         if len(self.calls) < MOST_CALLS and (value := self._unless_out_of_memory(_value_of, labels)):
-            began, ended = next(self._clock), next(self._clock)
-            self.calls.append(ModuleCall(lambda: None, LABELS, (), site, None, True, began, [value], ended=ended))
+            call = ModuleCall(
+                module=lambda: None,
+                kind=LABELS,
+                attributes=(),
+                site=site,
+                parent=None,
+                grad_enabled=True,
+                began=next(self._clock),
+                inputs=[value],
+                ended=next(self._clock),
+            )
+            self.calls.append(call)
 
     def _values(self, holder: object, grad_enabled: bool) -> list[SketchedValue]:
         """Sketch the first few tensors in a call's arguments or result."""
-        found = []
+        values = []
         for tensor in islice(_tensors_in(holder, _DEEPEST), _MOST_TENSORS):
-            ref, version, value = self._latest.get(id(tensor), (None, 0, None))
+            ref, version, value = self._sketch_cache.get(id(tensor), (None, 0, None))
             is_same_tensor = ref is not None and ref.tensor() is tensor
             if not is_same_tensor or version == private.NO_VERSION or version != private.version(tensor):
                 if (value := self._unless_out_of_memory(_value_of, tensor)) is None:
                     continue
-                self._latest[id(tensor)] = private.Ref(tensor), private.version(tensor), value
+                self._sketch_cache[id(tensor)] = private.Ref(tensor), private.version(tensor), value
             if grad_enabled:
                 self.dtypes.add(tensor.dtype)
             if value:
-                found.append(value)
-        return found
+                values.append(value)
+        return values
 
     def _unless_out_of_memory(self, measure: Callable[[Tensor], _T], tensor: Tensor) -> _T | None:
         try:
@@ -186,11 +226,13 @@ def _is_nested(frame: FrameType) -> bool:
 
 
 def _value_of(tensor: Tensor) -> SketchedValue | None:
-    if (made := sketch_value(tensor)) is None:
+    """Sketch a tensor, and hash it too unless autograd computed it. Return `None` if it is empty or unreadable."""
+    if (sketched := sketch_value(tensor)) is None:
         return None
-    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-    kind: Any = "integer" if is_integer else "float" if node_of(tensor) is None else "graph"
-    return SketchedValue(made, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
+    kind: ValueKind = "integer"
+    if tensor.is_floating_point() or tensor.is_complex():
+        kind = "float" if node_of(tensor) is None else "graph"
+    return SketchedValue(sketched, tuple(tensor.shape), kind, None if kind == "graph" else fingerprint_of(tensor))
 
 
 def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
@@ -214,7 +256,9 @@ class CallHooks:
         self._observer = observer
         self._log = log
         self._on_import = on_import
-        self._patches, self._hooks = Patches(), Patches()
+        self._patches = Patches()
+        """This undoes the wrappers of `torch.compile` and of the exporter, and `_hooks` undoes the forward hooks."""
+        self._hooks = Patches()
         self._is_on = False
 
     def install(self) -> None:
@@ -292,7 +336,8 @@ class CallHooks:
         return compile
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], frame: FrameType) -> None:
-        # A module that is called during backward is being recomputed by activation checkpointing.
+        # A module that is called during backward is being recomputed by activation checkpointing. A dispatch mode,
+        # `torch.jit.trace` or a `torch.func` transform would intercept the operations that make a sketch.
         if not private.is_in_backward() and not private.is_intercepted():
             self._log().enter(module, args, frame)
 

@@ -1,8 +1,9 @@
-"""This module reads the facts that a record holds beside its tensors.
+"""This module reads what `gradwatch run --record` stores beside the tensors, for `gradwatch compare` to use.
 
-They are a module's attributes, an optimizer's options and step count, and a backward pass's precision, its loss scale
-and whether it has a derivative that jumps. Strings may be secrets, so nearly all are stored as digests (see
-`records/secrets.py`). It runs under `gradwatch run --record`, whose record `gradwatch compare` reads.
+A module's attributes and an optimizer's options and step count can explain why two runs differ. Only *plain* values are
+kept: numbers, booleans, strings and `None`. Strings may be secrets, so nearly all are stored as short hashes
+(*digests*). A backward pass's precision, and whether it has a derivative that jumps, tell how much rounding to allow
+for. Its loss scale is read so that the loss can be stored without it.
 """
 
 from __future__ import annotations
@@ -54,15 +55,15 @@ def _entries(items: Iterable[tuple[object, Any]], public: Collection[str] = ()) 
 
     Only the keys in `public` keep their strings.
     """
-    found: dict[str, Plain] = {}
+    entries: dict[str, Plain] = {}
     for key, value in items:
         if type(key) is not str or key.startswith("_") or not key.isascii():
             continue
         if _is_plain(value):
-            found[key] = _plain(value, key in public)
+            entries[key] = _plain(value, key in public)
         elif type(value) in (tuple, list) and len(value) <= _MOST_ITEMS and all(map(_is_plain, value)):
-            found |= {f"{key}[{index}]": _plain(item, key in public) for index, item in enumerate(value)}
-    return found
+            entries |= {f"{key}[{index}]": _plain(item, key in public) for index, item in enumerate(value)}
+    return entries
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,14 +87,15 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Plain]:
     return _entries((key, reading.scalar(value) if isinstance(value, Tensor) else value) for key, value in options)
 
 
-def age_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> int | None:
+def step_count_of(optimizer: torch.optim.Optimizer, tensor: Tensor) -> int | None:
     """Return the `step` count in the optimizer's state for this tensor: 0 if that state is empty, and `None` if it has
     no count."""
+    # The state is a `defaultdict`, and may be a subclass. `dict.get` neither adds to it nor runs the program's code.
     state = vars(optimizer).get("state")
     entry = dict.get(state, tensor, {}) if isinstance(state, dict) else None
     if not isinstance(entry, dict):
         return None
-    count = dict.get(entry, "step", None if entry else 0)
+    count = dict.get(entry, "step") if entry else 0
     count = reading.scalar(count) if isinstance(count, Tensor) else count
     return int(count) if isinstance(count, int | float) and 0 <= count < 2**62 else None
 

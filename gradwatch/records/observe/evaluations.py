@@ -1,9 +1,12 @@
-"""This module collects a run's evaluations and saves between two updates, until they are written to its record.
+"""This module collects a run's evaluations and saves between two updates, for `gradwatch run --record`.
 
 An *evaluation* is all calls of one model from one line that run without autograd or in eval mode, and lead to no
-backward pass. Its outputs, other than scalars, are summed over the batches. `calls.py` adds the calls, and
-`thread_recorder.py` adds the saves and takes the result. It runs under `gradwatch run --record`, whose record
-`gradwatch compare` reads.
+backward pass. Its outputs, other than scalars, are summed over the batches. A *save* is the weights in one saved file.
+`calls.py` adds the calls, and `thread_recorder.py` adds the saves and takes the result, for the record that `gradwatch
+compare` reads.
+
+An output arrives as a *sketch*: a short random projection of its elements, then one of the sum of its rows, and last
+its norm. A small one also has a `fingerprint`, a hash that shows whether the same batch has come before.
 """
 
 from __future__ import annotations
@@ -34,10 +37,12 @@ class _Sum:
     """One output of a model is summed over an evaluation's calls, so that the order and size of batches drop out."""
 
     def __init__(self, first: SketchedValue) -> None:
-        self._shape, self._is_integer = first.shape, first.kind == "integer"
+        self._shape = first.shape
+        self._is_integer = first.kind == "integer"
         self._is_ragged = False
-        self._elements, self._square = 0, 0.0
-        self._rows = np.zeros(fmt.CALL_BUCKETS)
+        self._elements = 0
+        self._squared_norm = 0.0
+        self._row_sum = np.zeros(fmt.CALL_BUCKETS)
         self._distinct: dict[int | None, int] = {}
         """This counts the unpadded elements of each distinct batch, until there are enough for a sketch to give none
         away.
@@ -48,8 +53,8 @@ class _Sum:
         self._is_ragged |= value.shape[1:] != self._shape[1:]
         self._elements += math.prod(value.shape)
         with np.errstate(all="ignore"):
-            self._square += float(np.square(value.sketch[-1]))
-            self._rows += value.sketch[fmt.CALL_BUCKETS : -1]
+            self._squared_norm += float(np.square(value.sketch[-1]))
+            self._row_sum += value.sketch[fmt.CALL_BUCKETS : -1]
         if len(self._distinct) < FEWEST_TO_HIDE:
             if value.fingerprint:
                 self._distinct[value.fingerprint.unordered] = value.fingerprint.elements
@@ -60,20 +65,20 @@ class _Sum:
         """Add another sum of the same output."""
         self._is_ragged |= other._is_ragged or other._shape[1:] != self._shape[1:]
         self._elements += other._elements
-        self._square += other._square
+        self._squared_norm += other._squared_norm
         with np.errstate(all="ignore"):
-            self._rows += other._rows
+            self._row_sum += other._row_sum
         if len(self._distinct) < FEWEST_TO_HIDE:
             self._distinct |= other._distinct
 
     def stored(self) -> fmt.Total:
         """Return the sum as it is written. A small one loses its sketch, and a small one of integers its norm too."""
         is_large = sum(self._distinct.values()) >= FEWEST_TO_HIDE
-        norm = math.sqrt(self._square) if is_large or not self._is_integer else None
+        norm = math.sqrt(self._squared_norm) if is_large or not self._is_integer else None
         width = self._shape[-1] if len(self._shape) > 1 else 1
         sample = None if self._is_ragged else self._shape[1:]
         return fmt.Total(
-            self._elements, width, sample, self._is_integer, norm, packed([self._rows] if is_large else [])
+            self._elements, width, sample, self._is_integer, norm, packed([self._row_sum] if is_large else [])
         )
 
 
@@ -88,7 +93,7 @@ class _Evaluation:
     precision: fmt.Precision = "float32"
     sums: list[_Sum] = field(default_factory=list)
     node: int | None = None
-    """This is the sequence number of its latest output, where autograd was on."""
+    """This is the sequence number of the `grad_fn` of its latest output, or `None` if that has none."""
 
 
 class _Save(NamedTuple):
@@ -121,18 +126,22 @@ class EvaluationAndSaveLog:
                 return
             if not any(private.own_parameters(part) for part in private.submodules(module)):
                 return  # without weights it is no model, and its output may be a sample
-            about = weakref.ref(module), type(module).__name__, site, vars(module).get("training") is True
-            evaluation = self._recent[id(module), site] = _Evaluation(*about, sums=list(map(_Sum, outputs)))
+            is_training = vars(module).get("training") is True
+            sums = [_Sum(output) for output in outputs]
+            evaluation = _Evaluation(weakref.ref(module), type(module).__name__, site, is_training, sums=sums)
+            self._recent[id(module), site] = evaluation
         evaluation.precision = max(evaluation.precision, precision, key=fmt.PRECISIONS.index)
         evaluation.node = node
         for total, value in zip(evaluation.sums, outputs):
             total.add(value)
 
     def drop_trained(self, graph: Graph) -> None:
-        """Forget the calls that turn out to be part of a backward pass, such as those of a model left in eval mode."""
+        """Forget the evaluations whose latest output is in this backward pass, as when a model trains in eval mode."""
         if any(evaluation.node is not None for evaluation in self._recent.values()):
             numbers = set(map(private.sequence_number, graph.nodes))
-            self._recent = {key: found for key, found in self._recent.items() if found.node not in numbers}
+            self._recent = {
+                key: evaluation for key, evaluation in self._recent.items() if evaluation.node not in numbers
+            }
 
     def add_save(self, path: str, site: Site, tensors: list[fmt.Saved]) -> None:
         if len(self._saves) < _MOST_BETWEEN_UPDATES:
@@ -155,14 +164,14 @@ class EvaluationAndSaveLog:
         """Return all that has been collected, in the record's format, and start afresh."""
         evaluations = [
             fmt.Evaluation(
-                name_of(found.module()) or found.kind,
-                found.kind,
-                line(*found.site.file_line),
-                found.is_training,
-                found.precision,
-                [total.stored() for total in found.sums],
+                name_of(evaluation.module()) or evaluation.kind,
+                evaluation.kind,
+                line(*evaluation.site.file_line),
+                evaluation.is_training,
+                evaluation.precision,
+                [total.stored() for total in evaluation.sums],
             )
-            for found in self._recent.values()
+            for evaluation in self._recent.values()
         ]
         saves = [fmt.Save(save.file, line(*save.site.file_line), save.tensors) for save in self._saves]
         self._recent, self._saves = {}, []

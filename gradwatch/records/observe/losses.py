@@ -1,7 +1,8 @@
-"""This module records what a backward pass shows of its loss: the labels it was given, and the terms it is a sum of.
+"""This module records the labels that a loss was given, and the *terms*: the scalars of which it is a weighted sum.
 
-With these, `compare` can say that the labels differ, or name the line of the one term that does. `thread_recorder.py`
-calls it before each backward pass of `gradwatch run --record`.
+With these, `gradwatch compare` can say that the labels differ, or name the line of the one term that does.
+`thread_recorder.py` calls it before each backward pass of `gradwatch run --record`. Both are read from the autograd
+graph. A `Site` is a line of the user's program.
 """
 
 from __future__ import annotations
@@ -85,8 +86,10 @@ class Loss:
             self._hooks.remove()
 
     def _site(self, node: Node) -> Site:
-        """Return the user's line that made a node, from the trace of this pass or of an earlier one with the same
-        graph.
+        """Return the user's line that made a node, or `NOWHERE`.
+
+        gradwatch traces the lines of only some forward passes. A *span* is the nodes that one line made, and it comes
+        from this pass or from an earlier one with the same graph.
         """
         lines = tracer()
         lines.flush()
@@ -97,12 +100,15 @@ class Loss:
 
 
 def _terms_by_node(roots: list[Node]) -> dict[Node, Node]:
-    """For each node that the loss depends on linearly, give the nearest scalar at or above it, which is its term."""
-    above: dict[Node, Node] = {}
+    """Map each node that the loss depends on linearly to its term: the nearest scalar at it or between it and the loss.
+
+    A node without such a scalar is mapped to the root above it.
+    """
+    term_of_parent: dict[Node, Node] = {}
     term_of: dict[Node, Node] = {}
     for node in spine(roots):
-        term_of[node] = node if private.is_scalar(node) else above.get(node, node)
-        above.update(dict.fromkeys(children(node), term_of[node]))
+        term_of[node] = node if private.is_scalar(node) else term_of_parent.get(node, node)
+        term_of_parent.update(dict.fromkeys(children(node), term_of[node]))
     return term_of
 
 

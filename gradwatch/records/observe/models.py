@@ -29,7 +29,7 @@ class Member(NamedTuple):
     """This tells where it is registered: the `id` of its module, and its attribute's name there."""
 
 
-def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield a module's own persistent buffers. The others are caches, whose size may depend on the batches so far."""
     unsaved = private.unsaved_buffers(module)
     buffers = private.own_buffers(module) or private.scripted_buffers(module)
@@ -41,11 +41,11 @@ def saved_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 class Models:
     """The modules found by the latest search are kept weakly, with their names.
 
-    `given` has those that `watch` was given.
+    `watched` has the objects that the user passed to `gradwatch.watch`, by name. They are searched too.
     """
 
-    def __init__(self, given: Mapping[str, object]) -> None:
-        self._given = given
+    def __init__(self, watched: Mapping[str, object]) -> None:
+        self._watched = watched
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
     def find(self, frame: FrameType, wanted: Sequence[Tensor], called: list[nn.Module], only_used: bool) -> None:
@@ -55,15 +55,17 @@ class Models:
         leaves out the models with no wanted tensor and no called module, which another thread may be training. Of two
         models with the same name, the second gets the suffix `#2`.
         """
-        survey = search.survey(stack(frame), self._given, wanted, called)
-        used = set(map(id, called)) | {id(held.module) for x in wanted if (held := survey.tensors.get(id(x)))}
+        survey = search.survey(stack(frame), self._watched, wanted, called)
+        holders = (survey.tensors.get(id(tensor)) for tensor in wanted)
+        used = set(map(id, called)) | {id(holder.module) for holder in holders if holder}
         self._modules = {}
         roots: set[str] = set()
         for model_modules in survey.modules.values():
             if only_used and used.isdisjoint(map(id, model_modules)):
                 continue
             _, root = survey.module_names[id(model_modules[0])]
-            unique, copies = root, 1
+            unique = root
+            copies = 1
             while unique in roots:
                 copies += 1
                 unique = f"{root}#{copies}"
@@ -74,23 +76,24 @@ class Models:
                 self._modules[id(module)] = weakref.ref(module), storable(name)
 
     @property
-    def has_lost_one(self) -> bool:
+    def has_freed_module(self) -> bool:
         """Has any of the modules been freed since the search?"""
         return any(ref() is None for ref, _ in self._modules.values())
 
     def name_of(self, module: nn.Module | None) -> str | None:
+        """Return a module's dotted name, or `None` if the latest search did not find it."""
         ref, name = self._modules.get(id(module), (None, None))
         return name if ref and ref() is module else None
 
     def members(self) -> dict[int, Member]:
         """Return all parameters and persistent buffers by the tensor's `id`, so that a tied weight comes once."""
-        found: dict[int, Member] = {}
+        members: dict[int, Member] = {}
         for key, (ref, path) in self._modules.items():
             if (module := ref()) is None:
                 continue
             for name, tensor in list(private.own_parameters(module).items()):
                 if isinstance(tensor, Tensor):
-                    found.setdefault(id(tensor), Member(f"{path}.{name}", tensor, "parameter", (key, name)))
-            for name, tensor in saved_buffers(module):
-                found.setdefault(id(tensor), Member(f"{path}.{name}", tensor, "buffer", (key, name)))
-        return found
+                    members.setdefault(id(tensor), Member(f"{path}.{name}", tensor, "parameter", (key, name)))
+            for name, tensor in persistent_buffers(module):
+                members.setdefault(id(tensor), Member(f"{path}.{name}", tensor, "buffer", (key, name)))
+        return members

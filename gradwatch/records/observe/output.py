@@ -1,8 +1,9 @@
 """This module encodes what `thread_recorder.py` has gathered for a step, and appends it to that thread's file.
 
-`records/format.py` defines the frames. Small batches and inputs are concealed here, before anything is written. It also
-decides when an old record in the folder gives way. It runs under `gradwatch run --record`, whose record `gradwatch
-compare` reads.
+The files are the *record* that `gradwatch run --record` writes and `gradwatch compare` reads. Each is a sequence of
+*frames* (see `records/format.py`), which hold *sketches*, short random projections, in place of tensors. A small batch
+could be worked out from its sketch, so it is concealed here, before anything is written. This module also decides when
+an old record in the folder gives way.
 """
 
 from __future__ import annotations
@@ -61,6 +62,10 @@ class TensorEntry:
     after: Sketch | None = None
     """This stays `None` for a tensor that was not updated."""
 
+    def has_moved_to(self, now: Sketch | None) -> bool:
+        """Does the sketch `now` differ from `weights`? `None`, for a tensor that could not be read, does not."""
+        return now is not None and not np.array_equal(now, self.weights, equal_nan=True)
+
 
 class PassEntry(NamedTuple):
     """A backward pass is kept like this until it is written as a `format.Pass`."""
@@ -90,7 +95,9 @@ class StepData:
     calls: list[ModuleCall] = field(default_factory=list)
     groups: list[GroupEntry] = field(default_factory=list)
     age: int | None = None
+    """This is the `step` count in the optimizer's state before the update, where it keeps one."""
     are_changes_known: bool = True
+    """This is false if the tensors were updated, but their new values could not be seen."""
     evaluations_and_saves: fmt.EvaluationsAndSaves = field(default_factory=fmt.EvaluationsAndSaves)
 
 
@@ -112,11 +119,11 @@ class _Table(Generic[_T]):
         return new
 
 
-def place_in_job(given: tuple[int, int] | None) -> tuple[int, int]:
+def _rank_and_world_size(from_launcher: tuple[int, int] | None) -> tuple[int, int]:
     """Return this process's rank and the world size: from the process group, or else as the launcher gave them."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return given or (0, 1)
+    return from_launcher or (0, 1)
 
 
 class FrameWriter:
@@ -131,13 +138,14 @@ class FrameWriter:
         self._lines: _Table[tuple[str, int]] = _Table()
         self._notes: _Table[str] = _Table()
         self._trained: set[str] = set()
-        rank, size = place_in_job(target.rank)
+        rank, size = _rank_and_world_size(target.rank)
         parts = []
         if multiprocessing.parent_process():  # the ranks that one loop started get the same name
-            *above, own = getattr(multiprocessing.current_process(), "_identity", ()) or (1,)
-            parts.append("process" + "_".join(map(str, (*above, max(own - rank, 0)))))
+            # `_identity` has the number of each ancestor among its siblings, and then this process's own.
+            *ancestors, number = getattr(multiprocessing.current_process(), "_identity", ()) or (1,)
+            parts.append("process" + "_".join(map(str, (*ancestors, max(number - rank, 0)))))
         if threading.current_thread() is not threading.main_thread():
-            parts.append(threading.current_thread().name.partition(" (")[0])
+            parts.append(threading.current_thread().name.partition(" (")[0])  # as in "Thread-1 (train)"
         script = self.path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
         torch_seed = torch.initial_seed() if torch.initial_seed() <= _LARGEST_SEED else None
         worker = storable("-".join(parts))
@@ -174,7 +182,7 @@ class FrameWriter:
             is_update=is_update,
             new_tensors=self._tensors.take_new(),
             new_modules=self._modules.take_new(),
-            new_lines=[self.line(*place) for place in self._lines.take_new()],
+            new_lines=[self.line(*file_line) for file_line in self._lines.take_new()],
             tensors=tensors,
             weights=packed([entry.weights for entry in entries]),
             grad_rows=list(grads),
@@ -205,14 +213,15 @@ class FrameWriter:
         rows: dict[int, int] = {}
         sketches: list[Sketch] = []
 
-        def stored(found: Iterable[SketchedValue]) -> list[fmt.Value]:
+        def stored(values: Iterable[SketchedValue]) -> list[fmt.Value]:
             """Give each value its row of sketches.
 
             One module's output is mostly the next one's input, and is stored once.
             """
             result = []
-            for value in found:
-                if rows.setdefault(id(value.sketch), len(sketches)) == len(sketches):
+            for value in values:
+                if id(value.sketch) not in rows:
+                    rows[id(value.sketch)] = len(sketches)
                     sketches.append(value.sketch)
                 result.append(fmt.Value(rows[id(value.sketch)], value.shape, value.kind, value.form, value.digests))
             return result
@@ -223,8 +232,18 @@ class FrameWriter:
             module = fmt.ModuleInfo(name, call.kind, call.attributes)
             # Inside a library's model, the user's nearest line is the same for every call.
             line = self._lines.index(call.site.library if call.parent and call.site.library else call.site.file_line)
-            about = self._modules.index(module), line, positions.get(call.parent, -1), call.grad_enabled
-            listed.append(fmt.Call(*about, call.began, call.ended, stored(inputs), stored(outputs), call.keywords))
+            encoded = fmt.Call(
+                module=self._modules.index(module),
+                line=line,
+                parent=positions.get(call.parent, -1),
+                grad_enabled=call.grad_enabled,
+                began=call.began,
+                ended=call.ended,
+                inputs=stored(inputs),
+                outputs=stored(outputs),
+                keywords=call.keywords,
+            )
+            listed.append(encoded)
         return msgspec.msgpack.encode(fmt.Calls(listed, packed(sketches)))
 
     def append(self, frame: fmt.Step | fmt.End) -> None:
@@ -245,26 +264,31 @@ class FrameWriter:
             self._target.on_failure(f"the record in {self._target.folder} ends early: {error.strerror or error}")
 
     def _replaces_earlier_record(self, frame: fmt.Step | fmt.End) -> bool:
-        """Should an old record in the folder give way now?
+        """Should this file be put in the folder now, in place of an old record's?
 
-        It does to an update, or to backward passes that ended well.
+        It should at the first update, or when a run of backward passes alone has finished, or if there is no whole old
+        record to protect.
         """
-        is_worth_it = frame.is_update if isinstance(frame, fmt.Step) else frame.ending == "finished" and self._has_steps
-        return is_worth_it or not self._target.earlier.is_whole()
+        has_trained = frame.is_update if isinstance(frame, fmt.Step) else frame.ending == "finished" and self._has_steps
+        return has_trained or not self._target.earlier.is_whole()
 
 
 def _storable_values(
     calls: list[ModuleCall], names: list[str]
 ) -> list[tuple[list[SketchedValue], list[SketchedValue]]]:
-    """Give each call's inputs and outputs, with the small batches among them summed or hidden."""
+    """Return each call's inputs and outputs, with the small batches among them summed or hidden.
+
+    The tensors that were the same input or output of one module, in one grad mode, are concealed together. Those that
+    autograd computed stay as they are.
+    """
     listed = [(list(call.inputs), list(call.outputs)) for call in calls]
-    places: dict[tuple[str, bool, int, int], list[list[SketchedValue]]] = {}
+    by_argument: dict[tuple[str, bool, int, int], list[list[SketchedValue]]] = {}
     for call, name, sides in zip(calls, names, listed):
         for side, values in enumerate(sides):
             for position, value in enumerate(values):
                 if value.kind != "graph":
-                    places.setdefault((name, call.grad_enabled, side, position), []).append(values)
-    for (*_, position), holders in places.items():
+                    by_argument.setdefault((name, call.grad_enabled, side, position), []).append(values)
+    for (*_, position), holders in by_argument.items():
         for values, value in zip(holders, concealed([values[position] for values in holders])):
             values[position] = value
     return listed

@@ -1,7 +1,8 @@
-"""This module connects the recording of a run, for `gradwatch compare`, to the observer that watches the program.
+"""This module connects `gradwatch run --record` to the observer, the part of gradwatch that hooks into the program.
 
 The observer calls `Recorder` around every backward pass and optimizer step. That passes each call on to the
-`ThreadRecorder` of the thread that trains, along with the module calls made since, and at the end closes each file.
+`ThreadRecorder` of the thread that trains, along with the module calls made since, and at the end closes each thread's
+file. The files make up the record that `gradwatch compare` reads.
 """
 
 from __future__ import annotations
@@ -36,7 +37,10 @@ class _ThreadState(threading.local):
 
 
 class Recorder(Probe):
-    """This probe (see `observe/probes/probe.py`) runs on every pass and step, and writes files in place of events."""
+    """A `Probe` is an object whose methods the observer calls. This one asks for every pass and step, not a sample.
+
+    `target` says where to write, and `on_import` lets `CallHooks` wait for a module of torch to be imported.
+    """
 
     def __init__(self, observer: Observer, target: Target, on_import: OnImport) -> None:
         super().__init__(observer)
@@ -53,7 +57,7 @@ class Recorder(Probe):
         """Put the module hooks on, as the watch begins or goes on after a pause."""
         self._thread.log = CallLog(self._thread.evaluations_and_saves)
         self._hooks.install()
-        self.stay()
+        self.stay()  # be called on every pass and step from now on
 
     def close(self) -> None:
         """Take all hooks off, as the watch pauses or ends."""
@@ -112,7 +116,8 @@ class Recorder(Probe):
             recorder.end_update(None)
 
     def end(self, ending: fmt.Ending, raised: tuple[str, str, int, str] | None) -> None:
-        """Say in each file how the run ended. A process that is no child of `multiprocessing` always gets a file.
+        """Say in each file how the run ended. A process that is no child of `multiprocessing` writes one even if it
+        never trained.
 
         `raised` has the exception's type, file and line, and what may be kept of its text.
         """
@@ -123,10 +128,7 @@ class Recorder(Probe):
             if ending == "crashed" and raised:
                 kind, file, line, text = raised
                 summary = storable(f"{kind}: {text}" if text else kind)
-                output.append(
-                    fmt.End(
-                        ending, summary, fmt.Line(output.path(file), line, "") if file else None, evaluations_and_saves
-                    )
-                )
+                source_line = fmt.Line(output.path(file), line, source="") if file else None
+                output.append(fmt.End(ending, summary, source_line, evaluations_and_saves))
             else:
                 output.append(fmt.End(ending, evaluations_and_saves=evaluations_and_saves))

@@ -60,7 +60,10 @@ _COLUMN_BUCKETS[0, :BUCKETS] = np.arange(BUCKETS)  # so a small tensor's sketch 
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
-    """Return the tensor detached, or `None` where it holds no values or reading them is not safe."""
+    """Return the tensor detached, or `None` where it holds no values or reading them is not safe.
+
+    One with an unusual layout becomes dense, or if it is large and sparse, COO.
+    """
     if private.is_intercepted() or nn.parameter.is_lazy(tensor) or not private.is_plain(tensor):
         return None
     if tensor.is_nested or tensor.dtype in _UNREADABLE or not devices.has_values(tensor):
@@ -80,10 +83,8 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         for index in range(len(tensor)):
             yield from _pieces(tensor[index])
     else:
-        rows, narrow = (
-            max(_PIECE * len(tensor) // tensor.numel(), 1),
-            torch.narrow_copy if tensor.is_sparse else torch.narrow,
-        )
+        rows = max(_PIECE * len(tensor) // tensor.numel(), 1)
+        narrow = torch.narrow_copy if tensor.is_sparse else torch.narrow
         for start in range(0, len(tensor), rows):
             yield _real(narrow(tensor, 0, start, min(rows, len(tensor) - start)))
 
@@ -95,11 +96,10 @@ def _real(piece: Tensor) -> Tensor:
 
 
 def _width(tensor: Tensor) -> int:
-    """Return the length of a tensor's last axis in real numbers.
-
-    Each element of a vector counts as a row of its own.
-    """
-    return 2 if tensor.is_complex() and tensor.ndim else tensor.shape[-1] if tensor.ndim > 1 else 1
+    """Return the length of a tensor's rows: its last axis, 1 for a vector, and 2 for the parts of a complex number."""
+    if tensor.is_complex() and tensor.ndim:
+        return 2
+    return tensor.shape[-1] if tensor.ndim > 1 else 1
 
 
 def _as_array(tensor: Tensor) -> Sketch:
@@ -124,7 +124,8 @@ def _of_flat(flat: Tensor, offset: int = 0) -> Sketch:
     row, column = divmod(offset, _WIDTH)
     if column:
         result += _of_row(flat[: _WIDTH - column], row, column)
-        flat, row = flat[_WIDTH - column :], row + 1
+        flat = flat[_WIDTH - column :]
+        row += 1
     if rows := len(flat) // _WIDTH:
         result += _of_rows(flat[: rows * _WIDTH].view(rows, _WIDTH), row)
         flat = flat[rows * _WIDTH :]
@@ -133,8 +134,8 @@ def _of_flat(flat: Tensor, offset: int = 0) -> Sketch:
 
 def _of_row(part: Tensor, row: int, column: int) -> Sketch:
     """Sketch part of one row of the layout, which starts at `column`."""
-    place = row % _LANES, slice(column, column + len(part))
-    return _in_buckets(_as_array(part), place) * float(_ROW_SIGNS[row % _ROWS])
+    table_index = row % _LANES, slice(column, column + len(part))
+    return _in_buckets(_as_array(part), table_index) * float(_ROW_SIGNS[row % _ROWS])
 
 
 def _of_rows(matrix: Tensor, first: int) -> Sketch:
@@ -151,10 +152,10 @@ def _of_rows(matrix: Tensor, first: int) -> Sketch:
     return _in_buckets(total, lanes)
 
 
-def _in_buckets(columns: Sketch, place: Any) -> Sketch:
-    """Multiply column sums by their signs and add them into their buckets. `place` indexes the two tables."""
-    signed = (columns * _COLUMN_SIGNS[place]).ravel()
-    return np.asarray(np.bincount(_COLUMN_BUCKETS[place].ravel(), signed, BUCKETS), np.float64)
+def _in_buckets(columns: Sketch, table_index: Any) -> Sketch:
+    """Multiply column sums by their signs and add them into their buckets. `table_index` indexes both tables."""
+    signed = (columns * _COLUMN_SIGNS[table_index]).ravel()
+    return np.asarray(np.bincount(_COLUMN_BUCKETS[table_index].ravel(), signed, BUCKETS), np.float64)
 
 
 def is_shard(tensor: Tensor) -> bool:
@@ -178,23 +179,25 @@ def sketch(tensor: Tensor, like: Tensor | None = None) -> Sketch | None:
 
 
 def _of_shard(tensor: Any, dense: Tensor) -> Sketch:
-    """Sketch this rank's values, `dense`, at their places in the whole tensor, so that the ranks' sketches add up."""
+    """Sketch this rank's values, `dense`, at their positions in the whole, so that the ranks' sketches add up."""
     if not dense.numel():
         return np.zeros(BUCKETS)
-    mesh, offsets = tensor.device_mesh, private.shard_offsets(tensor)
+    mesh = tensor.device_mesh
+    offsets = private.shard_offsets(tensor)
     copies = math.prod(mesh.size(axis) for axis, placement in enumerate(tensor.placements) if placement.is_replicate())
-    inner, first = tuple(tensor.shape[1:]), offsets[0] if offsets else 0
-    per_row = math.prod(inner) * (2 if dense.is_complex() else 1)
-    if dense.shape[1:] == inner:
-        return _of_tensor(dense, first * per_row) / copies
+    row_shape = tuple(tensor.shape[1:])
+    first_row = offsets[0] if offsets else 0
+    per_row = math.prod(row_shape) * (2 if dense.is_complex() else 1)
+    if dense.shape[1:] == row_shape:
+        return _of_tensor(dense, first_row * per_row) / copies
     # It is split on a later axis, so its rows have gaps.
-    own = (slice(None), *(slice(at, at + size) for at, size in zip(offsets[1:], dense.shape[1:])))
+    own_columns = (slice(None), *(slice(at, at + size) for at, size in zip(offsets[1:], dense.shape[1:])))
     result = np.zeros(BUCKETS)
     for rows in dense.split(max(_PIECE // per_row, 1)):
-        padded = rows.new_zeros(len(rows), *inner)
-        padded[own] = rows
-        result += _of_tensor(padded, first * per_row)
-        first += len(rows)
+        padded = rows.new_zeros(len(rows), *row_shape)
+        padded[own_columns] = rows
+        result += _of_tensor(padded, first_row * per_row)
+        first_row += len(rows)
     return result / copies
 
 
@@ -206,17 +209,20 @@ def sketch_value(tensor: Tensor) -> Sketch | None:
     """
     if tensor.layout is not torch.strided or (dense := _readable(tensor)) is None or not dense.numel():
         return None
-    elements, offset, square = np.zeros(BUCKETS), 0, 0.0
-    total: Tensor | None = None
+    elements = np.zeros(BUCKETS)
+    offset = 0
+    squared_norm = 0.0
+    row_sum: Tensor | None = None
     with np.errstate(all="ignore"):
         for piece in _pieces(dense):
             rows = piece.float().contiguous().view(-1, _width(dense))
             elements += _of_flat(rows.view(-1), offset)
-            total = rows.sum(0) if total is None else total.add_(rows.sum(0))
-            square += np.square(_as_array(torch.linalg.vector_norm(rows, dim=1))).sum()
+            row_sum = rows.sum(0) if row_sum is None else row_sum.add_(rows.sum(0))
+            squared_norm += np.square(_as_array(torch.linalg.vector_norm(rows, dim=1))).sum()
             offset += rows.numel()
-        assert total is not None
-        return np.append(np.stack([elements, _of_flat(total)]).reshape(2, -1, CALL_BUCKETS).sum(1), np.sqrt(square))
+        assert row_sum is not None
+        folded = np.stack([elements, _of_flat(row_sum)]).reshape(2, -1, CALL_BUCKETS).sum(1)  # into fewer buckets
+        return np.append(folded, np.sqrt(squared_norm))
 
 
 def fingerprint_of(tensor: Tensor) -> Fingerprint | None:
