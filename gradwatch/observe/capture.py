@@ -61,7 +61,7 @@ class Capture(Probe):
             self._passes, self._wanted = {}, None
         if len(self._passes) < _MOST_PASSES:
             self._passes[running.number] = self._random_now
-        oldest = min((batch.fetched_after for batch in observer.loaders.behind(list(self._passes))), default=0)
+        oldest = min((batch.fetched_after for batch in observer.loaders.used_by(list(self._passes))), default=0)
         for batch in [batch for batch in self._data if batch.fetched_after < oldest]:
             del self._data[batch]
 
@@ -81,7 +81,7 @@ class Capture(Probe):
         survey = self.observer.names.survey(frame)
         roots = (survey.module_names[key] for key in survey.modules if key in survey.module_names)
         optimizers = [(self.observer.optimizers.unwrapped(found), name) for found, name in survey.optimizers.values()]
-        batches = self.observer.loaders.behind(list(self._passes))
+        batches = self.observer.loaders.used_by(list(self._passes))
         content = {
             "step": step,
             "batches": [self._data[batch] for batch in batches if batch in self._data],
@@ -94,7 +94,7 @@ class Capture(Probe):
         }
         draft = f"{path}.partial"
         try:
-            with open(draft, "wb") as file, self.observer.saves.unheard():
+            with open(draft, "wb") as file, self.observer.saves.ignoring():
                 torch.save(plain(content, reading.on_host), file)
             os.replace(draft, path)
         except (OSError, RuntimeError) as error:  # torch's writer turns a full disk into the latter

@@ -96,7 +96,7 @@ class Graph:
     def outline(self) -> Hashable:
         """Give the graph's kinds of operation and the terms of its loss, which stay as experts or layers come and
         go."""
-        return self.operations, tuple(map(type, spine(self.roots)))
+        return self.operations, tuple(map(type, linear_part(self.roots)))
 
     def bottom_up(self) -> list[Node]:
         """List each node after all that it was computed from."""
@@ -171,7 +171,7 @@ def saved_operand(node: Node, name: str) -> Tensor | None:
     """
     try:
         found = (private.plain_saved(node, alias) for alias in _SAVED_AS.get(name, (name,)))
-        tensor = next(filter(private.is_given, found), None)
+        tensor = next(filter(private.is_not_none, found), None)
     except RuntimeError:  # freed, or changed in place: the pass itself will say so
         return None
     return tensor if tensor is not None and values.is_ordinary(tensor) else None
@@ -202,7 +202,7 @@ def sole_leaf(node: Node) -> Tensor | None:
     return None
 
 
-def spine(roots: Sequence[Node]) -> Iterator[Node]:
+def linear_part(roots: Sequence[Node]) -> Iterator[Node]:
     """Give the nodes that the loss depends on linearly, down to and including each term's own. It stops after 2,000."""
     waiting = list(roots)
     seen: set[Node] = set()
@@ -218,7 +218,7 @@ def spine(roots: Sequence[Node]) -> Iterator[Node]:
 
 def sums(roots: Sequence[Node]) -> Iterator[Node]:
     """Give the additions among the loss's terms that have an operand without a gradient."""
-    additions = (node for node in spine(roots) if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"))
+    additions = (node for node in linear_part(roots) if operation_of(type(node)) in ("Add", "Sub", "Rsub", "Stack"))
     return (
         node for node in additions if len(node.next_functions) < 2 or any(c is None for c, _ in node.next_functions)
     )

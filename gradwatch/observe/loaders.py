@@ -189,22 +189,22 @@ class Loaders:
         while len(self._with_large) > 1 + batch.stream.read_ahead.count + 2 * bool(self._observer.queue.waiting):
             _let_go_of_large(self._with_large.popleft())
 
-    def behind(self, passes: Sequence[PassNumber], ahead: Mapping[Stream, int] | None = None) -> list[Batch]:
+    def used_by(self, passes: Sequence[PassNumber], ahead: Mapping[Stream, int] | None = None) -> list[Batch]:
         """Give the batches that these backward passes were made on, as far as they are remembered.
 
         `ahead` says for some streams how far to take them to read ahead, in place of what is believed.
         """
-        return list(dict.fromkeys(batch for number in passes for batch in self._behind(number, ahead or {})))
+        return list(dict.fromkeys(batch for number in passes for batch in self._used_by_pass(number, ahead or {})))
 
-    def possibly_behind(self, passes: Sequence[PassNumber]) -> list[Batch]:
-        """Do what `behind` does, and add the batches that were used instead if a loop only seems to read ahead."""
-        found = self.behind(passes)
+    def possibly_used_by(self, passes: Sequence[PassNumber]) -> list[Batch]:
+        """Do what `used_by` does, and add the batches that were used instead if a loop only seems to read ahead."""
+        found = self.used_by(passes)
         for stream in {batch.stream for batch in found if not batch.stream.read_ahead.is_confirmed}:
             for count in range(stream.read_ahead.count):
-                found += self.behind(passes, {stream: count})
+                found += self.used_by(passes, {stream: count})
         return list(dict.fromkeys(found))
 
-    def _behind(self, number: PassNumber, ahead: Mapping[Stream, int]) -> list[Batch]:
+    def _used_by_pass(self, number: PassNumber, ahead: Mapping[Stream, int]) -> list[Batch]:
         earlier = [batch for batch in self.batches if batch.fetched_after < number]
         if not earlier:
             return []

@@ -108,7 +108,7 @@ CAN_SEE_SAVED_HOOKS = optional("torch._C._autograd.SavedTensor.unpack_hook", Non
 
 _dispatch_modes = required("torch._C._len_torch_dispatch_stack")
 _is_jit_tracing = required("torch._C._is_tracing")
-is_given: Callable[[Any], bool] = functools.partial(operator.is_not, None)
+is_not_none: Callable[[Any], bool] = functools.partial(operator.is_not, None)
 NO_VERSION = -1
 VERSION = "_version"
 _VERSION, _NONE = repeat(VERSION), repeat(NO_VERSION)
@@ -130,7 +130,7 @@ class Ref(weakref.ref[Any]):
 
 def tensors_of(refs: Sequence[Ref]) -> list[Tensor]:
     """Give those of the referenced tensors that are still alive, as `Ref.tensor` does, but with the loop in C."""
-    tensors: list[Any] = list(filter(is_given, map(weakref.ref.__call__, refs)))
+    tensors: list[Any] = list(filter(is_not_none, map(weakref.ref.__call__, refs)))
     deque(map(Tensor._fix_weakref, tensors), 0)  # type: ignore[attr-defined]
     return tensors
 

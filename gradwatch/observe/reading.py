@@ -121,7 +121,7 @@ def read(tensors: Sequence[Tensor | None]) -> Pending[list[Any]]:
 
 def _grouped(tensors: Sequence[Tensor | None]) -> list[tuple[Sequence[int], list[Tensor]]]:
     """Group the tensors by device and type, with their places in the list."""
-    given: list[Any] = list(filter(private.is_given, tensors))
+    given: list[Any] = list(filter(private.is_not_none, tensors))
     if len(given) == len(tensors) and len(set(map(_device_and_dtype, given))) == 1:
         return [(range(len(given)), given)]
     groups: dict[object, tuple[list[int], list[Tensor]]] = {}

@@ -41,7 +41,7 @@ class Saves:
         """Some file holds trained values of each of these optimizers. `None` stands for updates by hand."""
 
     @contextmanager
-    def unheard(self) -> Iterator[None]:
+    def ignoring(self) -> Iterator[None]:
         """Keep our own saves from passing for the program's."""
         self._is_ours = True
         try:

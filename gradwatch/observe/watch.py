@@ -22,7 +22,7 @@ class Watch(Protocol):
     """This is the rules' engine. Unless its `has_news` is set, `publish` need not be called."""
     incidents: Any
     """This is the ledger's record of spikes. Its `odd_pass` is the latest pass whose loss may begin one."""
-    hears_of_steps: bool
+    needs_step_callbacks: bool
     """This tells whether `before_step` and `after_step` need to be called, as under a step limit."""
 
     @property
@@ -51,8 +51,8 @@ class Watch(Protocol):
         Ranks stop here because a pipeline's stages reach their next backward pass at different times.
         """
 
-    def unchecked(self, what: str, *, tells: bool = False) -> None:
-        """Put a sentence in the report. With `tells`, print it now too."""
+    def unchecked(self, what: str, *, print_now: bool = False) -> None:
+        """Put a sentence in the report. With `print_now`, print it now too."""
 
     def save_progress(self) -> None:
         """Hand over the report as it stands, since an experiment may be about to crash the process."""

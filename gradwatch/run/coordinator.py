@@ -103,7 +103,7 @@ class Coordinator:
         # The observer reads these three directly.
         self.record = self.runner.record
         self.incidents = ledger.incidents
-        self.hears_of_steps = callbacks.on_update is not None
+        self.needs_step_callbacks = callbacks.on_update is not None
 
         on_log_failure = self.unchecked if settings.quiet else print_message
         self.metrics = None if log is None else Metrics(log, measure_every or 1, ledger, on_log_failure)
@@ -168,7 +168,7 @@ class Coordinator:
         if not is_inside_step:
             if self._measure_every and self._observer:
                 self._observer.measure_next_update((ledger.updates.count + 1) % self._measure_every == 0)
-            if self.hears_of_steps and (error := self._step_counter.notify()):
+            if self.needs_step_callbacks and (error := self._step_counter.notify()):
                 return error
         if ledger.dropped.passes:  # decide whether gradients that were cleared before any update were wasted
             ledger.dropped.settle()
@@ -189,9 +189,9 @@ class Coordinator:
         """Stop a rank at the step limit here, since a pipeline's stages reach their next pass at different times."""
         return self._step_counter.after_step() if self._is_one_of_several_ranks else None
 
-    def unchecked(self, what: str, *, tells: bool = False) -> None:
-        """Add a sentence to the report's list of what went unchecked. With `tells`, print it once too, unless quiet."""
-        if tells and what not in self.circumstances.unchecked and not self._settings.quiet:
+    def unchecked(self, what: str, *, print_now: bool = False) -> None:
+        """Add a sentence to the report's list of what went unchecked. With `print_now`, print it once too, unless quiet."""
+        if print_now and what not in self.circumstances.unchecked and not self._settings.quiet:
             write_stderr(f"gradwatch: {what}; training goes on\n")
         self.circumstances.unchecked[what] = None
 

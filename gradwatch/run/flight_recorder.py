@@ -67,7 +67,9 @@ class FlightRecorder:
 
             def failed(error: OSError) -> None:
                 episode.capture = ""
-                observer.watch.unchecked(f"step {episode.step:,} could not be captured: {error.strerror}", tells=True)
+                observer.watch.unchecked(
+                    f"step {episode.step:,} could not be captured: {error.strerror}", print_now=True
+                )
 
             episode.capture = _unused_path(self._folder, episode.step)
             observer.capture.request(episode.capture, episode.step, failed)

@@ -61,7 +61,7 @@ class Records(Extension):
         from gradwatch.records.observe.recorder import Recorder
 
         plan = self._recording
-        on_failure = partial(observer.watch.unchecked, tells=True)
+        on_failure = partial(observer.watch.unchecked, print_now=True)
         target = Target(plan.folder, plan.seed, given_rank(), plan.root, plan.earlier, on_failure)
         self._recorder = observer.probes.add(Recorder(observer, target, AfterImport))
 

@@ -163,7 +163,7 @@ class LoaderPasses(Probe):
     def _calling(self, module: nn.Module, inputs: object) -> None:
         """Note that the latest pass evaluates a trained module, if that runs in eval mode or without a gradient."""
         if self._latest and not (module.training and torch.is_grad_enabled()):
-            parameters = filter(private.is_given, private.own_parameters(module).values())
+            parameters = filter(private.is_not_none, private.own_parameters(module).values())
             for tracked in filter(None, map(self.observer.registry.find, parameters)):
                 if tracked.is_stepped or tracked.updated_at:
                     self._latest.evaluates.add(tracked.owner)
@@ -175,7 +175,7 @@ class LoaderPasses(Probe):
         self._listen(False)
         if self._has_stepped:
             self._unapplied, self._has_stepped = [], False
-        for batch in self.observer.loaders.behind([running.number]):
+        for batch in self.observer.loaders.used_by([running.number]):
             if known := self._passes.get(batch.stream):
                 seen = known[0]
                 seen.is_replicated |= any(other.reduced for other in self.observer.passes.replicas.reducers.values())

@@ -41,7 +41,7 @@ class Family:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = list(map(weakref.ref, modules))
         self._attributes = self._count_attributes()
-        self.well_at: ev.Moment | None = None
+        self.ok_at: ev.Moment | None = None
         """This marks the latest check that found no new attribute, which dates a flag that is found later."""
 
     def living(self) -> list[nn.Module]:
@@ -51,7 +51,7 @@ class Family:
         holders: list[object] = list(modules := self.living())
         for module in modules:
             holders += private.own_parameters(module).values()
-        return sum(map(len, map(vars, filter(private.is_given, holders))))
+        return sum(map(len, map(vars, filter(private.is_not_none, holders))))
 
     def has_new_attributes(self) -> bool:
         """Tell whether the number of attributes on its modules and parameters has changed since the last call."""
@@ -131,12 +131,12 @@ class Names:
                 flags[kind] = flags[kind] if kind in flags else self._false_flag(flag)
             found = flags[kind] if flag else None
             if found and not tracked.leaf.false_flag:
-                flagged.setdefault(tracked.family and tracked.family.well_at, []).append(tracked)
+                flagged.setdefault(tracked.family and tracked.family.ok_at, []).append(tracked)
             tracked.leaf.false_flag, tracked.family = found, families.get(id(sighting.root))
             self._describe(tracked, sighting, survey, order)
         observer.emit(parameters_in(survey, observer.registry))
-        for well_at, everyone in flagged.items():
-            observer.queue.later((), self._emit_flags, leaves_of(everyone), well_at)
+        for ok_at, everyone in flagged.items():
+            observer.queue.later((), self._emit_flags, leaves_of(everyone), ok_at)
         if wanted and not all(tracked.leaf.is_named for tracked in wanted.tracked):
             self._name_by_results(survey)
             for tracked in wanted.tracked:
@@ -144,8 +144,8 @@ class Names:
                     tracked.leaf.name = _by_module(*tracked.member, tracked.leaf.made_at)
         return survey
 
-    def _emit_flags(self, leaves: Leaves, well_at: ev.Moment | None) -> None:
-        self._observer.emit(FalseFlagFound(leaves, well_at.step if well_at else None))
+    def _emit_flags(self, leaves: Leaves, ok_at: ev.Moment | None) -> None:
+        self._observer.emit(FalseFlagFound(leaves, ok_at.step if ok_at else None))
 
     def _describe(self, tracked: TrackedLeaf, sighting: search.Sighting, survey: search.Survey, order: int) -> None:
         """Copy what the search has found into a leaf. A name through a module replaces one through a variable."""

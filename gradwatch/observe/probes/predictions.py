@@ -50,7 +50,9 @@ class Predictions(Probe):
         if not is_due or private.is_intercepted():
             return
         known[site] = running.number
-        terms = [top for top in graph.spine(running.graph.roots) if graph.operation_of(type(top)) in (*NLL, *BINARY)]
+        terms = [
+            top for top in graph.linear_part(running.graph.roots) if graph.operation_of(type(top)) in (*NLL, *BINARY)
+        ]
         if len(terms) != 1 or private.is_custom(terms[0]) or not private.is_scalar(terms[0]):
             return  # a loss that is weighed for each sample, as a policy's is, need not fit its labels
         if losses := _losses(terms[0]):

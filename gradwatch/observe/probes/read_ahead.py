@@ -55,7 +55,7 @@ class ReadAheadCheck(Probe):
     def _compare(self, stream: Stream, running: RunningPass) -> None:
         loaders, nodes = self.observer.loaders, sorted(running.graph.operation_nodes(), key=private.sequence_number)
         guesses = [
-            {batch for batch in loaders.behind([running.number], {stream: count}) if batch.stream is stream}
+            {batch for batch in loaders.used_by([running.number], {stream: count}) if batch.stream is stream}
             for count in range(stream.read_ahead.count + 1)
         ]
         batches = {batch: _fingerprints([tensor for _, tensor in batch.tensors]) for batch in set().union(*guesses)}

@@ -74,7 +74,7 @@ class SuspectRows(Probe):
         """Read what is known of the samples that these backward passes were made on."""
         with torch.no_grad():
             measured = sorted(self._row_norms.items()) if list(passes) == [self._measured_pass] else []
-            batches = list(map(self._describe, self.observer.loaders.possibly_behind(passes)))
+            batches = list(map(self._describe, self.observer.loaders.possibly_used_by(passes)))
             return SampleEvidence(batches, [reading.array(norms) for _, norms in measured])
 
     def _describe(self, batch: Batch) -> BatchEvidence:

@@ -65,7 +65,7 @@ class Terms(Probe):
             is_same_loss = count >= loss.count or running.state.owners == loss.owners
             if is_same_loss:
                 loss.passes_left -= 1
-                recorder.add(LossSums(sums, frozenset(map(node_id, graph.spine(roots))), loss.since))
+                recorder.add(LossSums(sums, frozenset(map(node_id, graph.linear_part(roots))), loss.since))
                 self._ask()
 
     def _ask(self) -> None:

@@ -109,7 +109,7 @@ class Accesses:
         if reached := self._passes.unchecked_by_hand:
             self._passes.unchecked_by_hand = ()
             group = observer.registry.living(member for member in reached if not member.is_stepped)
-            if (fed := group.where(map(private.is_given, map(get_grad, group.tensors)))).tracked:
+            if (fed := group.where(map(private.is_not_none, map(get_grad, group.tensors)))).tracked:
                 squares, clip = reading.squares(list(map(get_grad, fed.tensors))), observer.norms.clip_of(group.tracked)  # type: ignore[arg-type]
                 observer.queue.later([squares], self._emit_norm, observer.pass_count, squares, clip)
                 if check := finite.check(fed, squares, site):

@@ -65,7 +65,7 @@ class Norms:
                 self._clips[owner] = Clip(tracked, norm, limit)
             elif not observer.registry.is_threaded and (owner or len(owners) == 1):
                 grads = map(private.get_grad, observer.registry.living(tracked).tensors)
-                self._clips[owner] = Clip(tracked, reading.squares(list(filter(private.is_given, grads))), None)  # type: ignore[arg-type]
+                self._clips[owner] = Clip(tracked, reading.squares(list(filter(private.is_not_none, grads))), None)  # type: ignore[arg-type]
 
     def forget_clips(self) -> None:
         """Forget the clips, as the program has written to a gradient since, so that their norms are out of date."""

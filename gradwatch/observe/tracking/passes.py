@@ -224,7 +224,7 @@ class Passes:
             observer.optimizers.read_again(group)
             families = _families(group)
             state.has_module_hooks = any(any(map(private.has_backward_hooks, family.living())) for family in families)
-            set_all(families, "well_at", observer.now())
+            set_all(families, "ok_at", observer.now())
         owners = set(map(owner_of, group.tracked))
         if owners != state.owners or (observer.schedule.sampled and len(owners) > 1):
             state.owners, state.feeds = owners, feeds_of(graph, group)

@@ -184,7 +184,7 @@ class Steps:
         everyone = group = self._gather(step, optimizer, frame)
         grads = self._changes.catch_up_all(group)
         is_repeat = step.rounds > 0
-        if not (is_inner or is_repeat) and (finite.by_hand or observer.watch.hears_of_steps):
+        if not (is_inner or is_repeat) and (finite.by_hand or observer.watch.needs_step_callbacks):
             self._end_last_update(record)
 
         # Set apart the leaves that the optimizer will skip, or that are frozen.
@@ -233,7 +233,7 @@ class Steps:
         """Judge any update by hand that came before this step, and let a step limit stop the program."""
         observer = self._observer
         self._finite.judge_by_hand()
-        if observer.watch.hears_of_steps:
+        if observer.watch.needs_step_callbacks:
             if observer.queue.waiting:
                 observer.catch_up_queue()
             if not observer.queue.waiting:
@@ -350,7 +350,7 @@ class Steps:
             self._observer.schedulers.optimizer_stepped(optimizer)
         if self._observer.news.has_news and (error := self._observer.watch.publish()):
             raise ForProgram(error)
-        if self._observer.watch.hears_of_steps and not steps and not private.is_in_backward():
+        if self._observer.watch.needs_step_callbacks and not steps and not private.is_in_backward():
             self._observer.catch_up_queue()
             raise_in_program(None if self._observer.queue.waiting else self._observer.watch.after_step())
         return bool(steps) and steps[-1].members is not None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradwatch.model.subjects import NOWHERE, Site
 from gradwatch.observe import private, reading
-from gradwatch.observe.graph import children, operation_of, saved_operand, spine
+from gradwatch.observe.graph import children, linear_part, operation_of, saved_operand
 from gradwatch.observe.node_hooks import Grads, NodeHooks
 from gradwatch.observe.private import Node
 from gradwatch.observe.tracing.lines import tracer
@@ -106,7 +106,7 @@ def _terms_by_node(roots: list[Node]) -> dict[Node, Node]:
     """
     term_of_parent: dict[Node, Node] = {}
     term_of: dict[Node, Node] = {}
-    for node in spine(roots):
+    for node in linear_part(roots):
         term_of[node] = node if private.is_scalar(node) else term_of_parent.get(node, node)
         term_of_parent.update(dict.fromkeys(children(node), term_of[node]))
     return term_of
