@@ -4,7 +4,10 @@ A *dry run* is a run of the user's program that leaves the user's files as they 
 make them, through `cli/dry_run.py`. The program gets a *view* of the files: Python's file functions are replaced, so
 that its writes go to a scratch folder and it reads them back from there. `view.py` has the rules. It is no sandbox: a
 shell command, an existing SQLite database, and native code that `natives.py` does not know all write to the real disk.
-`following.py` has another job, which is to pass a watch on to child processes.
 
-Every Python child loads this package at its start, so it imports only the standard library.
+Two modules have other jobs. `following.py` gets the program's Python children watched too, and `importing.py` runs a
+callback after an import.
+
+Every Python child loads this package at its start, even one of another environment that has neither gradwatch nor its
+dependencies. So the package imports only itself and the standard library.
 """

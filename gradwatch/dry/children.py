@@ -1,8 +1,12 @@
 """This module passes a dry run's view of the files on to the child processes that the program starts.
 
-A Python child enters the view from a `sitecustomize` module (see `python_path.py`). `PYTHONPATH` is changed with
-`putenv` and not in `os.environ`, so the program does not see the change. Any other child, such as a shell command,
-reads and writes the real disk, so the new files that its command line names are copied there first.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`). `entering.py` installs `Children` in each of its processes.
+
+A Python child enters the view from a `sitecustomize` module in the scratch folder (see `python_path.py`). `PYTHONPATH`
+is changed with `putenv` and not in `os.environ`, so the program does not see the change. Any other child, such as a
+shell command, reads and writes the real disk, so the new files that its command line names are copied there first.
 """
 
 from __future__ import annotations
@@ -26,12 +30,13 @@ from gradwatch.dry.view import View
 
 _SHELL_PUNCTUATION = re.compile(r"""[\s<>|;&()'"=]+""")
 _MOST_WORDS = 200
+"""Only this many words of a command line are looked up as paths."""
 
 
 class Children:
     """`install` replaces the functions that start a process or set `PYTHONPATH`.
 
-    Each of ours gets the original first.
+    Each replacement is a method whose first argument is the original function.
     """
 
     def __init__(self, view: View) -> None:
@@ -53,8 +58,8 @@ class Children:
     def _python_path(self, value: Any) -> str:
         return with_folder_first(value, self.view.scratch.root)
 
-    def _environment(self, given: Mapping[Any, Any]) -> dict[Any, Any]:
-        return environment_with(given, self.view.scratch.root)
+    def _environment(self, environment: Mapping[Any, Any]) -> dict[Any, Any]:
+        return environment_with(environment, self.view.scratch.root)
 
     def _putenv(self, original: Original, name: Any, value: Any) -> None:
         original(name, self._python_path(value) if os.fsdecode(name) == VARIABLE else value)
@@ -76,10 +81,12 @@ class Children:
 
     def _popen(self, original: Original, process: Any, *args: Any) -> Any:
         """Give the child our `PYTHONPATH`, and the scratch path of a working folder that exists only in the view."""
-        words, arguments = args[0], list(args)
-        if not is_path(words):
+        arguments = list(args)
+        words = arguments[0]
+        if not is_path(words):  # it may be an iterator, which can be read only once
             words = arguments[0] = list(words)
-        folder, env = arguments[POPEN_CWD], arguments[POPEN_ENV]
+        folder = arguments[POPEN_CWD]
+        env = arguments[POPEN_ENV]
         self._prepare_named_files([words] if is_path(words) else words, folder)
         if env is not None:
             arguments[POPEN_ENV] = self._environment(env)
@@ -93,7 +100,8 @@ class Children:
         """Get the files that a command line names ready for a program which is not Python, and so sees only the disk.
 
         A new file in the scratch folder gets a real copy. A path in a new folder, which the command may create, is
-        marked for removal. A substituted file cannot be given to such a program, and that is noted.
+        marked for removal. A file that was given other content before the run, such as an old commit's, cannot be
+        passed on with that content. Unless it is Python source, it is noted, so that `compare --rev` can warn of it.
         """
         texts = [os.fsdecode(word) for word in command if is_path(word)]
         words = [word for text in texts for word in _SHELL_PUNCTUATION.split(text) if word]

@@ -1,7 +1,11 @@
-"""This module puts the current process inside a dry run's view of the files (see `view.py`), until it ends.
+"""This module puts the current process inside a dry run's view of the files, until the process ends.
 
-The dry run's first process calls `enter`. Its Python descendants come in through `enter_at_start`. One whose script
-exists only in the view, or differs there, is started again so that it reads that version.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`).
+
+The dry run's first process calls `enter`. Its Python descendants come in through `enter_at_start`. If a descendant's
+script exists only in the view, or differs there, the descendant is started again so that it reads that version.
 """
 
 from __future__ import annotations
@@ -10,6 +14,7 @@ import io
 import os
 import sys
 from importlib.machinery import SourceFileLoader
+from typing import NamedTuple
 
 from gradwatch.dry import python_path, real
 from gradwatch.dry.children import Children
@@ -21,8 +26,18 @@ from gradwatch.dry.view import View
 
 _RUN_SCRIPT = "__import__('sys').modules['gradwatch.dry.entering'].run_script()"
 
-_patchers: tuple[Functions, Modules, Natives, Children] | None = None
-"""These have replaced the file functions of this process. That is done once, and only their view changes later."""
+
+class _Patchers(NamedTuple):
+    """These replace Python's file functions, its bytecode cache, the libraries' native writers and process creation."""
+
+    functions: Functions
+    modules: Modules
+    natives: Natives
+    children: Children
+
+
+_patchers: _Patchers | None = None
+"""They are installed once in a process, and only their view changes later. It is `None` outside a dry run."""
 
 
 def write_sitecustomize(scratch: Scratch) -> None:
@@ -32,23 +47,23 @@ def write_sitecustomize(scratch: Scratch) -> None:
 
 
 def enter(root: str) -> View:
-    """Enter the view that is kept in this folder. It takes the place of any that the process is in."""
+    """Enter the view whose scratch folder is `root`. It replaces any view that the process is already in."""
     global _patchers
     if _patchers is None:
         view = View(Scratch(root))
-        _patchers = Functions(view), Modules(view), Natives(view), Children(view)
+        _patchers = _Patchers(Functions(view), Modules(view), Natives(view), Children(view))
         for patcher in _patchers:
             patcher.install()
-    elif (view := _patchers[0].view).scratch.root != root:
+    elif _patchers.functions.view.scratch.root != root:
         view = View(Scratch(root))
         for patcher in _patchers:
             patcher.view = view
-    _patchers[-1].export()
-    return view
+    _patchers.children.export()
+    return _patchers.functions.view
 
 
 def enter_at_start(root: str) -> None:
-    """Enter from `sitecustomize`, and leave Python as it would have been without that."""
+    """Enter the view from our `sitecustomize`, take its folder off `PYTHONPATH`, and run the one that it has hidden."""
     python_path.remove_folder(root)
     _restart_if_script_is_in_scratch(enter(root))
     python_path.run_next_sitecustomize()

@@ -1,7 +1,8 @@
 """This module decides which paths a dry run may write for real: caches, shared memory and gradwatch's own outputs.
 
-Other writes go to a scratch folder, or are removed at the end (see `view.py`). Doing that to a cache would make each
-run download or compile everything again.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+Its other writes go to a scratch folder, or are removed at the end (see `view.py`, which is the caller). Doing that to a
+cache would make each run download or compile everything again.
 """
 
 import os
@@ -38,6 +39,7 @@ class Exemptions:
 
     def __init__(self, scratch: Scratch, outputs: Sequence[str], working_folders: Sequence[str]) -> None:
         self._private = os.path.dirname(scratch.root)
+        """This is gradwatch's own temporary folder for the dry run, all of which is exempt."""
         self._began_ns = scratch.created_ns()
         self._outputs = outputs
         self._working_folders = working_folders
@@ -51,7 +53,8 @@ class Exemptions:
         """May the program change this path for real? The path must be absolute and free of links."""
         if real.is_within(path, self._private) or self._is_output(path):
             return True
-        caches, roots = self._caches = self._caches or _caches_and_roots()
+        caches, roots = self._caches or _caches_and_roots()
+        self._caches = caches, roots
         if match := _EXEMPT_TEMPORARY_FOLDERS.search(path):
             caches = [*caches, path[: match.end()]]
         if self._is_in_any(path, caches):
@@ -62,15 +65,17 @@ class Exemptions:
     def _is_in_any(self, path: str, caches: list[str]) -> bool:
         """Is the path in one of the caches? A project that lies inside a cache is not part of that cache."""
         projects = [folder for folder in self._working_folders if real.is_within(path, folder)]
-        around = (cache for cache in caches if real.is_within(path, cache))
-        return any(not any(real.is_within(project, cache) for project in projects) for cache in around)
+        for cache in caches:
+            if real.is_within(path, cache) and not any(real.is_within(project, cache) for project in projects):
+                return True
+        return False
 
     def _is_new(self, path: str) -> bool:
-        """Is this path missing, an empty folder, or a file that was made during the dry run?"""
-        found = real.status(path)
-        if real.is_folder(found):
+        """Is this path missing, an empty folder, or a file that was made or changed during the dry run?"""
+        status = real.status(path)
+        if real.is_folder(status):
             return not real.names(path)
-        return found is None or found.st_ctime_ns >= self._began_ns
+        return status is None or status.st_ctime_ns >= self._began_ns
 
     def _is_output(self, path: str) -> bool:
         """Is this one of gradwatch's outputs, or the temporary file through which one is written?"""

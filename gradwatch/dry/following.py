@@ -1,8 +1,11 @@
-"""This module passes a watch on to the Python programs that a watched process starts, such as a launcher's ranks.
+"""This module gets the Python programs that a watched process starts, such as a launcher's ranks, watched too.
 
-The parent calls `pass_on`. That puts a folder with a `sitecustomize` module on `PYTHONPATH`, only while a child is
-being started (see `python_path.py`). The child then runs `enter_at_start`, and loads little else until it imports
-torch, or starts a `multiprocessing` child. At that point `cli/descendant.py` starts its watch.
+It serves every `gradwatch run`, and not only dry runs. A *watch* is gradwatch's observation of one process.
+
+The parent (`cli/session.py`) calls `pass_on`. That puts the run's shared folder, which has a `sitecustomize` module, on
+`PYTHONPATH`, only while a child is being started (see `python_path.py`). The child then runs `enter_at_start`, and
+loads little else until it imports torch, or starts a `multiprocessing` child. At that point `cli/descendant.py` starts
+its watch.
 """
 
 from __future__ import annotations
@@ -38,7 +41,8 @@ def pass_on(get_folder: Callable[[], str | None]) -> None:
     `get_folder` is called as each child starts. It returns the module's folder, or `None` to leave the child unwatched.
     """
     global _get_folder
-    is_installed, _get_folder = _get_folder is not None, get_folder
+    is_installed = _get_folder is not None
+    _get_folder = get_folder
     if not is_installed:
         os.system = StandIn(os.system, _with_inherited_path)
         if hasattr(os, "posix_spawn"):  # `subprocess` gives it `os.environ`
@@ -46,15 +50,19 @@ def pass_on(get_folder: Callable[[], str | None]) -> None:
         AfterImport("subprocess", lambda: replace_method(sys.modules["subprocess"].Popen, "_execute_child", _popen))
 
 
-def _environment(given: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    folder = _get_folder() if _get_folder else None
-    return environment_with(given, folder) if folder else given
+def _folder_for_child() -> str | None:
+    return _get_folder() if _get_folder else None
+
+
+def _environment(environment: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    folder = _folder_for_child()
+    return environment_with(environment, folder) if folder else environment
 
 
 def _with_inherited_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function whose child inherits this process's environment, with our folder on `PYTHONPATH` meanwhile."""
     old_value = os.environ.get(VARIABLE)
-    if folder := _get_folder() if _get_folder else None:
+    if folder := _folder_for_child():
         os.putenv(VARIABLE, with_folder_first(old_value, folder))
     try:
         return original(*args, **kwargs)
@@ -76,7 +84,10 @@ def _popen(original: Callable[..., Any], process: Any, *args: Any) -> Any:
 
 
 def enter_at_start(folder: str) -> None:
-    """Get ready to be watched from the import of torch, or from the first use of `multiprocessing`."""
+    """In a new child, arrange for the watch to start at the import of torch or at its first `multiprocessing` child.
+
+    Until then it passes `folder` on to its own children, and to a program that replaces it through `exec`.
+    """
     remove_folder(folder)
     pass_on(lambda: folder if os.path.isdir(folder) else None)
     os.execv = StandIn(os.execv, _with_inherited_path)
@@ -89,7 +100,7 @@ def enter_at_start(folder: str) -> None:
 
         def start(child: Any) -> None:
             _start_watch(folder)
-            process.start(child)
+            process.start(child)  # `_start_watch` has taken this wrapper off, and the watch has put in its own
 
         process.start = start
         _cancel_triggers.append(lambda: setattr(process, "start", original))

@@ -1,7 +1,12 @@
 """This module replaces the file functions of `os` and `io` by ones that work in a dry run's view of the files.
 
-Each replacement looks its path up in the view (see `view.py`), and works on the scratch copy or on the real file, as
-the view says. `pathlib`, `shutil`, `tempfile`, `glob`, NumPy and the import system are all built on these functions.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`). `entering.py` installs `Functions` in each of its processes.
+
+Each replacement looks its path up in the view, and gets an `Entry`, whose `status` is `None` if nothing is there. It
+then works on the scratch copy or on the real file, as the view says. `pathlib`, `shutil`, `tempfile`, `glob`, NumPy and
+the import system are all built on these functions.
 """
 
 from __future__ import annotations
@@ -32,7 +37,7 @@ def is_path(value: object) -> bool:
 
 
 class Functions:
-    """Each public method but `install` replaces the functions that `install` lists, and gets the original first."""
+    """Each public method but `install` is a replacement, whose first argument is the original function."""
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -42,7 +47,8 @@ class Functions:
 
         A row of the table has some names in `os`, their replacement, and the parameters that are paths.
         """
-        path, pair = ("path",), ("src", "dst")
+        path = ("path",)
+        pair = ("src", "dst")
         table: list[tuple[str, Callable[..., Any], tuple[str, ...]]] = [
             ("stat lstat readlink access statvfs getxattr listxattr", self.inspect, path),
             ("chmod lchmod chown lchown chflags lchflags utime setxattr removexattr", self.set_metadata, path),
@@ -74,7 +80,8 @@ class Functions:
         Our opener picks the real path, so the file's `name` stays what the program gave. A program's own opener is left
         alone, since it will call `os.open`.
         """
-        if not is_path(file) or len(args) > 5 or kwargs.get("opener"):
+        has_own_opener = len(args) > 5 or kwargs.get("opener")  # it is the sixth parameter after `mode`
+        if not is_path(file) or has_own_opener:
             return original(file, mode, *args, **kwargs)
         is_reading = mode in ("r", "rb", "rt")
         if is_reading and self.view.is_surely_unchanged(file):
@@ -89,14 +96,15 @@ class Functions:
 
     def _opener(self, path: Any, flags: int) -> int:
         try:
-            return self._open(path, flags, 0o666, None, prefers_real=False)
+            return self._open(path, flags, 0o666, dir_fd=None, prefers_real=False)
         except OSError as error:
             error.filename = path
             raise
 
     def _file_class(self) -> type:
         """Return a replacement for `io.FileIO` that opens through the view. Native files count as its instances."""
-        native, default_opener = io.FileIO, self._opener
+        native = io.FileIO
+        default_opener = self._opener
 
         class FileIOType(type(native)):  # type: ignore[misc]
             def __instancecheck__(cls, instance: object) -> bool:
@@ -110,14 +118,15 @@ class Functions:
         return FileIO
 
     def _copy_when_closed(self, opened: Any, path: Any) -> None:
-        """Have a new file in the scratch folder copied to its real path once it is closed, for native readers."""
+        """Have a new file in the scratch folder copied to its real path once it is closed, for C code to read."""
         entry = self.view.locate(path)
         if not entry.is_in_scratch or real.status(entry.path):
             return
         buffered = getattr(opened, "buffer", opened)
         raw = getattr(buffered, "raw", buffered)
         # A strong reference would keep a file that the program drops from being closed at once.
-        reference, view = weakref.ref(raw), self.view
+        reference = weakref.ref(raw)
+        view = self.view
 
         def close() -> None:
             if (file := reference()) is not None and not file.closed:
@@ -130,7 +139,7 @@ class Functions:
     def open(self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         if not is_path(path) or (not flags & _WRITES and self.view.is_surely_unchanged(path)):
             return original(path, flags, mode, dir_fd=dir_fd)
-        # This is how `tempfile` and locks make their files, whose names are often meant for other programs.
+        # `O_EXCL` is how `tempfile` and locks make their files, whose names are often meant for other programs.
         return self._open(path, flags, mode, dir_fd, prefers_real=bool(flags & os.O_EXCL))
 
     def _open(self, path: Any, flags: int, mode: int, dir_fd: int | None, *, prefers_real: bool) -> int:
@@ -163,7 +172,10 @@ class Functions:
         return original(path, *args, **kwargs)
 
     def set_metadata(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Replace a function such as `os.chmod`. It changes a file's scratch copy, and leaves an old folder alone."""
+        """Replace a function such as `os.chmod`.
+
+        Where the real disk must not change, a file's scratch copy is changed instead, and for a folder nothing is done.
+        """
         if not is_path(path):
             return original(path, *args, **kwargs)
         follow = kwargs.get("follow_symlinks", True) and not original.__name__.startswith("l")
@@ -188,15 +200,22 @@ class Functions:
     def scandir(self, original: Original, path: Any = None) -> Any:
         if (folder := self._changed_folder(path)) is None:
             return original(path)
-        prefix = "" if isinstance(path, int) else os.curdir if path is None else os.fspath(path)
-        names = ((os.path.join(folder.path, name), _spelled_like(path, name)) for name in self.view.names(folder))
-        return Listing([DirEntry(seen, name, os.path.join(prefix, name)) for seen, name in names])
+        if path is None:
+            path = os.curdir
+        prefix = "" if isinstance(path, int) else os.fspath(path)  # a descriptor's entries have bare names for paths
+        entries = []
+        for name in self.view.names(folder):
+            spelled = _spelled_like(path, name)
+            entries.append(DirEntry(os.path.join(folder.path, name), spelled, os.path.join(prefix, spelled)))
+        return Listing(entries)
 
     def _changed_folder(self, path: Any) -> Entry | None:
-        """Return the folder, or `None` if the original function would list it rightly."""
+        """Return the folder's entry, or `None` if the view does not differ there, so that the original can list it."""
         if self.view.is_surely_unchanged(path):
             return None
-        name = lookup.path_of(path) if isinstance(path, int) else os.curdir if path is None else path
+        if path is None:
+            path = os.curdir
+        name = lookup.path_of(path) if isinstance(path, int) else path
         folder = self.view.locate(name)
         if folder.is_system:
             return None
@@ -230,10 +249,8 @@ class Functions:
         self, original: Original, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
     ) -> None:
         """Replace `os.rename` and `os.replace`. On Windows the first refuses a target that exists."""
-        source, target = (
-            self.view.locate(src, src_dir_fd, follow=False),
-            self.view.locate(dst, dst_dir_fd, follow=False),
-        )
+        source = self.view.locate(src, src_dir_fd, follow=False)
+        target = self.view.locate(dst, dst_dir_fd, follow=False)
         if sys.platform == "win32" and original.__name__ == "rename" and target.status:
             raise os_error(errno.EEXIST)
         self.view.rename(source, target)
@@ -281,6 +298,6 @@ class Functions:
         return entry
 
 
-def _spelled_like(given: Any, name: str) -> Any:
+def _spelled_like(program_path: Any, name: str) -> Any:
     """Return `name` as bytes if the program gave its path as bytes, as the functions of `os` do."""
-    return os.fsencode(name) if is_path(given) and isinstance(os.fspath(given), bytes) else name
+    return os.fsencode(name) if is_path(program_path) and isinstance(os.fspath(program_path), bytes) else name

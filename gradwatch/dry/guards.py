@@ -1,7 +1,8 @@
 """This module runs two small helper processes beside gradwatch, for what a process cannot do for itself.
 
-One cleans up after a dry run whose parent was killed. The other finds out who else was sent a signal. `cli/dry_run.py`
-and `cli/forwarding.py` use them for `check`, `fix`, `compare --rev` and launcher commands.
+`Janitor` cleans up if gradwatch is killed during a *dry run*, which is a run of the user's program in a child process
+whose new files are to be removed afterwards. `cli/dry_run.py` starts it for `check`, `fix` and `compare --rev`.
+`GroupSignalDetector` tells `cli/forwarding.py` whether a signal still has to be passed on to a child.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ if "done" not in lines:
     from gradwatch.dry.guards import clean_up
     clean_up(sys.argv[2], int(lines[-1]) if lines else 0)
 """
-"""This program reads pids until its stdin closes. Unless it was told "done", the parent has died, and it cleans up."""
+"""This program reads pids until its stdin closes. Unless it was told "done", the parent has died, and it cleans up.
+
+An empty stand-in for the package `gradwatch` lets it import this module without gradwatch's dependencies.
+"""
 _DETECTOR = """\
 import os, signal, time
 while asked := os.read(0, 1):
@@ -37,6 +41,7 @@ while asked := os.read(0, 1):
 """
 _PYTHON = (sys.executable, "-I", "-S", "-c")
 VIEW_FOLDER = "view"
+"""This is the name of the scratch folder (see `scratch.py`) inside a dry run's private folder."""
 
 
 class Janitor:
@@ -96,11 +101,11 @@ class GroupSignalDetector:
 
 
 def _disown(process: subprocess.Popen[bytes]) -> None:
-    """In a forked child, let go of the process, which must see its pipe close when the parent dies."""
+    """In a forked child, close the inherited pipes to a helper, which must see them close when the parent dies."""
     for pipe in (process.stdin, process.stdout):
         if pipe:
             pipe.close()
-    process.returncode = 0
+    process.returncode = 0  # or `Popen.__del__` would warn that it is still running
 
 
 def clean_up(folder: str, pid: int) -> None:
@@ -108,6 +113,6 @@ def clean_up(folder: str, pid: int) -> None:
     if pid:
         with suppress(OSError):
             os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-            time.sleep(0.05)  # for the call that it was in
+            time.sleep(0.05)  # a system call that it was in may still create a file
     Scratch(os.path.join(folder, VIEW_FOLDER)).remove_new_files()
     shutil.rmtree(folder, ignore_errors=True)

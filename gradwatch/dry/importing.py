@@ -1,8 +1,8 @@
 """This module runs a callback once the program has imported a given module, such as torch.
 
-Importing torch ourselves, earlier, would fix the thread count and the visible devices before the program sets them. A
-watch uses it to put its hooks into torch, `--seed` to seed the libraries, and a dry run to patch the libraries that
-write files.
+Importing torch ourselves, earlier, would fix the thread count and the visible devices before the program sets them. The
+watcher uses it to put its hooks into torch, `--seed` to seed the libraries, and a dry run (a run whose changes to files
+are thrown away) to patch the libraries that write files.
 """
 
 import importlib.util
@@ -23,6 +23,7 @@ class AfterImport:
         self._name = name
         self._action = action
         self._is_searching = False
+        """This is true while `find_spec` asks the finders on `sys.meta_path`, which include this one."""
         if name in sys.modules:
             action()
         else:

@@ -1,6 +1,9 @@
 """This module imitates the results of `os.scandir`, for a folder whose content a dry run has changed.
 
-`functions.py` lists the names through the dry run's view of the files, and wraps them in these classes.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`). The replacement of `os.scandir` in `functions.py` lists the names in that view, and wraps them in these
+classes.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ class DirEntry:
         """
         self.name = name
         self.path = path
-        self._seen_path = program_path
+        self._program_path = program_path
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -30,7 +33,7 @@ class DirEntry:
         return os.DirEntry
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._seen_path, follow_symlinks=follow_symlinks)
+        return os.stat(self._program_path, follow_symlinks=follow_symlinks)
 
     def inode(self) -> int:
         return self.stat(follow_symlinks=False).st_ino
@@ -42,14 +45,14 @@ class DirEntry:
         return stat.S_ISREG(self._mode(follow_symlinks))
 
     def is_symlink(self) -> bool:
-        return stat.S_ISLNK(self._mode(False))
+        return stat.S_ISLNK(self._mode(follow_symlinks=False))
 
     def is_junction(self) -> bool:
         return False
 
-    def _mode(self, follow: bool) -> int:
+    def _mode(self, follow_symlinks: bool) -> int:
         try:
-            return self.stat(follow_symlinks=follow).st_mode
+            return self.stat(follow_symlinks=follow_symlinks).st_mode
         except FileNotFoundError:
             return 0
 

@@ -1,6 +1,11 @@
 """This module finds out what a path names in a dry run: the real file, a copy in the scratch folder, or nothing.
 
-It follows the path one name at a time, links included, as the kernel does. It changes nothing; `view.py` does that.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`).
+
+`locate` follows the path one name at a time, links included, as the kernel does. It changes nothing. The module `real`
+has the original file functions, which see only the disk.
 """
 
 from __future__ import annotations
@@ -15,6 +20,7 @@ from gradwatch.dry import real
 from gradwatch.dry.scratch import Scratch
 
 _MOST_LINKS = 40
+"""Linux also gives up with `ELOOP` after this many links in one path."""
 
 
 class Entry(NamedTuple):
@@ -34,7 +40,8 @@ class Entry(NamedTuple):
     disk's.
     """
     is_system: bool = False
-    """This is true under `/dev`, `/proc` and `/sys`, which a dry run leaves to the system."""
+    """This is true under `/proc`, `/sys` and `/dev` (except `/dev/shm`), and for a Windows device. A dry run leaves
+    these to the system, and does not look them up, so `status` is `None` even if they exist."""
 
     @property
     def is_in_scratch(self) -> bool:
@@ -47,7 +54,7 @@ class Entry(NamedTuple):
 
 
 def os_error(number: int) -> OSError:
-    """Return the error that the system would raise. The caller's own spelling of the path is added later."""
+    """Return the error that the system would raise. `patching.StandIn` adds the program's spelling of the path."""
     return OSError(number, os.strerror(number))
 
 
@@ -69,24 +76,28 @@ def locate(scratch: Scratch, path: Any, dir_fd: int | None = None, *, follow: bo
     visited, names_left = _start(scratch, scratch.program_path(name))
     links = 0
     while names_left:
-        next_name, folder = names_left.pop(), visited[-1]
+        next_name = names_left.pop()
+        folder = visited[-1]
         if not folder.is_folder:
             raise os_error(errno.ENOTDIR if folder.status else errno.ENOENT)
         if next_name == os.pardir:
-            visited = visited[:-1] or visited
+            visited = visited[:-1] or visited  # the root is its own parent
         elif next_name != os.curdir:
             here = os.path.join(folder.path, next_name)
             if here in ("/proc", "/sys") or (folder.path == "/dev" and next_name != "shm"):
                 whole = os.path.join(here, *reversed(names_left))
                 return Entry(whole, whole, None, is_system=True)
             entry = _child(scratch, folder, here)
-            if entry.status and stat.S_ISLNK(entry.status.st_mode) and (names_left or follow or must_be_folder):
-                if (links := links + 1) > _MOST_LINKS:
+            is_link = entry.status and stat.S_ISLNK(entry.status.st_mode)
+            if is_link and (names_left or follow or must_be_folder):
+                links += 1
+                if links > _MOST_LINKS:
                     raise os_error(errno.ELOOP)
-                target = real.readlink(entry.disk_path).removeprefix("\\\\?\\")
-                visited, target_names = (
-                    _start(scratch, target) if os.path.isabs(target) else (visited, _names_reversed(target))
-                )
+                target = real.readlink(entry.disk_path).removeprefix("\\\\?\\")  # Windows adds this prefix
+                if os.path.isabs(target):
+                    visited, target_names = _start(scratch, target)
+                else:
+                    target_names = _names_reversed(target)
                 names_left += target_names
             else:
                 visited.append(entry)

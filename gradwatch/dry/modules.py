@@ -1,7 +1,11 @@
-"""This module makes `import` work in a dry run's view of the files (see `view.py`).
+"""This module makes `import` work in a dry run's view of the files.
 
-The import system finds its files through `os`, which is replaced already, so only the bytecode cache needs care. Where
-files are substituted, it also notes the folder that each package came from, for `compare --rev`.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`). A *substituted* file has other content there from the start, such as an old commit's.
+
+The import system finds its files through `os`, which is replaced already, so only the bytecode cache needs care. If any
+file is substituted, this also notes the folder that each package came from, for `compare --rev`.
 """
 
 import os
@@ -34,16 +38,23 @@ class Modules:
         When some files are substituted, this also notes where each package came from. `cli/revision.py` then tells
         whether the run imported an installed copy in place of them.
         """
-        if self.view.substituted and fullname and (top := fullname.partition(".")[0]) not in sys.stdlib_module_names:
-            folder = loader.path
-            for _ in range(fullname.count(".") + 1 + loader.is_package(fullname)):
-                folder = os.path.dirname(folder)
-            self.view.scratch.note("imported", top, folder)
+        if self.view.substituted and fullname:
+            self._note_origin(loader, fullname)
         # An editable install may be a link from among the libraries to a substituted file.
         may_be_in_scratch = self.view.substituted or not self.view.is_surely_unchanged(loader.path)
         if may_be_in_scratch and (entry := self.view.locate(loader.path)).is_in_scratch:
             return loader.source_to_code(real.read(entry.disk_path) or b"", loader.path)
         return original(loader, fullname)
+
+    def _note_origin(self, loader: SourceFileLoader, fullname: str) -> None:
+        """Note the module's top-level name and the folder that holds it, unless it is of the standard library."""
+        names = fullname.split(".")
+        if names[0] in sys.stdlib_module_names:
+            return
+        folder = os.path.dirname(loader.path) if loader.is_package(fullname) else loader.path
+        for _ in names:
+            folder = os.path.dirname(folder)
+        self.view.scratch.note("imported", names[0], folder)
 
     def _set_data(self, original: Original, loader: SourceFileLoader, path: str, data: bytes, **options: Any) -> None:
         """Cache the bytecode of installed packages for real, and that of the project not at all."""

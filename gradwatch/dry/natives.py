@@ -1,9 +1,13 @@
 """This module redirects library functions that open a path in native code, such as `torch.save`, in a dry run.
 
-Native code does not call Python's `open`, so it would miss the dry run's view of the files (see `view.py`). Each such
-function is wrapped to get the path in the scratch folder in place of the one that the program gave. Some keep their
-real path, since other processes may use it: a socket, a `FileStore`, and an SQLite database that exists. Changes to
-such a database are not held back.
+A *dry run*, which `check`, `fix` and `compare --rev` make, runs the user's program without changing the user's files.
+The program's *view* of the files is the real disk with a scratch folder laid over it, which takes the writes (see
+`view.py`).
+
+Native code does not call Python's `open`, so it would miss the view. Each such function is wrapped to get the path that
+the view chooses, often one in the scratch folder, in place of the one that the program gave. Some keep their real path,
+since other processes may use it: a socket, a `FileStore`, and an SQLite database that exists. Changes to such a
+database do reach the user's file.
 """
 
 from __future__ import annotations
@@ -24,6 +28,8 @@ from gradwatch.dry.view import View
 
 PathChooser = Callable[[Entry], str]
 """Such a function returns the real path that a library is to use for an entry of the view."""
+_NOT_PATHS = ("\0", ":memory:", "file:")
+"""These prefixes mark an abstract socket, an SQLite database in memory and an SQLite URI."""
 _SQLITE_SIDE_FILES = ("-journal", "-wal", "-shm")
 
 
@@ -36,7 +42,8 @@ class Natives:
     def install(self) -> None:
         """Have each library in the table patched as soon as it is imported."""
         reads, writes, shares = self._for_reading, self._for_writing, self._for_sharing
-        # By module: the function, the position and the name of its path, and what it does there.
+        # By module: the function, the position of its path argument (`self` counts), that argument's keyword or "",
+        # and what the function does with the file.
         table: dict[str, list[tuple[str, int, str, PathChooser]]] = {
             "torch": [
                 ("_C.PyTorchFileWriter.__init__", 1, "", writes),
@@ -66,23 +73,26 @@ class Natives:
                 owner = functools.reduce(getattr, owners, sys.modules[package])
                 original = getattr(owner, name)
                 if not isinstance(owner, type):
-                    setattr(owner, name, stand_in := StandIn(original, replacement))
-                    if not owners:
+                    stand_in = StandIn(original, replacement)
+                    setattr(owner, name, stand_in)
+                    if not owners:  # the package's submodules may have the function too
                         replace_everywhere({original: stand_in}, package)
+                elif position == 0:  # a static method, as no `self` comes before the path
+                    setattr(owner, name, StandIn(original, replacement))
                 else:
-                    setattr(owner, name, (MethodStandIn if position else StandIn)(original, replacement))
+                    setattr(owner, name, MethodStandIn(original, replacement))
         if package == "torch":
-            storage = sys.modules["torch"].UntypedStorage
-            storage.from_file = StandIn(storage.from_file, self._map_file)
             torch: Any = sys.modules["torch"]
+            torch.UntypedStorage.from_file = StandIn(torch.UntypedStorage.from_file, self._map_file)
             torch.from_file = StandIn(torch.from_file, self._map_file)
 
     def _call(
         self, position: int, keyword: str, choose_path: PathChooser, original: Original, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call a library's function with its path redirected. An error message gets the program's own path back."""
-        given = args[position] if position < len(args) else kwargs.get(keyword)
-        if not is_path(given) or (name := os.fsdecode(given)).startswith(("\0", ":memory:", "file:")) or not name:  # type: ignore[arg-type]
+        path: Any = args[position] if position < len(args) else kwargs.get(keyword)
+        name = os.fsdecode(path) if is_path(path) else ""
+        if not name or name.startswith(_NOT_PATHS):
             return original(*args, **kwargs)
         disk_path = self._redirected(name, choose_path)
         if disk_path is not None and position < len(args):
@@ -101,15 +111,19 @@ class Natives:
         try:
             entry = self.view.locate(name)
         except OSError:
+            # The folder is missing in the view. If the disk still has it, give a path at which the library fails too.
             if not self.view.is_surely_unchanged(name) and _is_on_disk(os.path.dirname(name)):
-                return self.view.scratch.scratch_path(os.path.abspath(name))  # It is to fail there, as it should.
+                return self.view.scratch.scratch_path(os.path.abspath(name))
             return None
         try:
             disk_path = choose_path(entry)
         except PermissionError:  # The library will say so in its own words.
             return None
-        is_plain = os.path.abspath(name) == disk_path and self.view.scratch.files_root not in real.getcwd()
-        return None if is_plain or entry.is_system or self.view.is_surely_unchanged(name) else disk_path
+        is_same_path = os.path.abspath(name) == disk_path
+        # If the real working folder is in the scratch folder, a relative path would lead the library there.
+        if is_same_path and self.view.scratch.files_root not in real.getcwd():
+            return None
+        return None if entry.is_system or self.view.is_surely_unchanged(name) else disk_path
 
     def _map_file(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         """Replace `from_file`, which writes to the file only if the mapping is shared."""

@@ -1,7 +1,8 @@
 """This module replaces built-in functions, such as `os.stat`, by stand-ins that look like the originals.
 
-A replacement keeps the original's name, `repr` and pickling, and our frames are left out of its tracebacks. A dry run
-uses it to redirect the program's file operations, and a watch to follow child processes.
+A stand-in keeps the original's name, `repr` and pickling, and our frames are left out of its tracebacks. A dry run (a
+run whose changes to files are thrown away) uses stand-ins to redirect the program's file operations, and `following.py`
+uses them to get child processes watched.
 """
 
 import functools
@@ -34,13 +35,14 @@ class StandIn:
             return self._replacement(self._original, *args, **kwargs)
         except BaseException as error:
             if isinstance(error, OSError) and error.errno is not None:
-                given = [*args, *(kwargs[name] for name in self._paths if name in kwargs)][: len(self._paths)]
-                for field, path in zip(("filename", "filename2"), given):
+                arguments = [*args, *(kwargs[name] for name in self._paths if name in kwargs)]
+                for field, path in zip(("filename", "filename2"), arguments[: len(self._paths)]):
                     setattr(error, field, os.fspath(path) if isinstance(path, os.PathLike) else path)
             _drop_our_frames(error)
             raise
 
     def __instancecheck__(self, instance: object) -> bool:
+        """Keep `isinstance` working where the original is a class, such as `safetensors.safe_open`."""
         return isinstance(instance, self._original)
 
     def __reduce__(self) -> str:
@@ -75,7 +77,10 @@ def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> No
 
 
 def replace_everywhere(stand_ins: Mapping[Any, StandIn], package: str = "") -> None:
-    """Replace functions under every name that the loaded modules, or those of one package, have for them."""
+    """Replace functions under every name that the loaded modules, or those of one package, have for them.
+
+    This package's own modules keep the originals. Sets such as `os.supports_dir_fd` gain the stand-ins.
+    """
     by_id = {id(original): stand_in for original, stand_in in stand_ins.items()}
     for name, module in list(sys.modules.items()):
         if not issubclass(type(module), ModuleType) or not name.startswith(package) or name.startswith(__package__):
@@ -85,8 +90,13 @@ def replace_everywhere(stand_ins: Mapping[Any, StandIn], package: str = "") -> N
             namespace.update({key: by_id[id(value)] for key, value in namespace.items() if id(value) in by_id})
         if name.partition(".")[0] in _MODULES_WITH_CLASSES:
             for owner in [value for value in namespace.values() if isinstance(value, type)]:
-                for key, value in list(vars(owner).items()):
-                    if stand_in := by_id.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
-                        setattr(owner, key, stand_in)
+                _replace_in_class(owner, by_id)
     for features in _FEATURE_SETS:
         features.update(stand_in for original, stand_in in stand_ins.items() if original in features)
+
+
+def _replace_in_class(owner: type, stand_ins_by_id: Mapping[int, StandIn]) -> None:
+    for name, value in list(vars(owner).items()):
+        function = value.__func__ if isinstance(value, staticmethod) else value
+        if stand_in := stand_ins_by_id.get(id(function)):
+            setattr(owner, name, stand_in)

@@ -2,7 +2,8 @@
 
 Python imports a module named `sitecustomize` as it starts. We write one into a private folder, and put that folder
 first on the child's `PYTHONPATH`. The child takes the folder off again, so that the program never sees it.
-`children.py` passes on a dry run's view of the files in this way, and `following.py` passes on a watch.
+In this way `children.py` keeps a dry run's children from changing the user's files, and `following.py` gets the
+gradients of a child watched.
 """
 
 from __future__ import annotations
@@ -73,4 +74,4 @@ def run_next_sitecustomize() -> None:
         if error.name != "sitecustomize":
             raise
     finally:
-        sys.modules.setdefault("sitecustomize", ours)
+        sys.modules.setdefault("sitecustomize", ours)  # the import of ours is still under way, and looks for it there

@@ -1,7 +1,9 @@
 """This module keeps the original file functions, from before a dry run replaced them, and a few tools made of them.
 
-The dry run's own code changes the disk only through these. A flag that switched the replacements off during our own
-calls would also switch them off for a signal handler that interrupts us, and such handlers save checkpoints.
+A *dry run* runs the user's program with Python's file functions replaced, so that its writes go to a scratch folder.
+The code of this package reaches the real disk through the originals here. A flag that switched the replacements off
+during our own calls would also switch them off for a signal handler that interrupts us, and such handlers save
+checkpoints.
 """
 
 import builtins
@@ -9,10 +11,23 @@ import os
 import stat as modes
 from contextlib import suppress
 
-open_file, open_descriptor = builtins.open, os.open
-access, getcwd, listdir, lstat, readlink, stat = os.access, os.getcwd, os.listdir, os.lstat, os.readlink, os.stat
-chmod, mkdir, replace, rmdir, symlink = os.chmod, os.mkdir, os.replace, os.rmdir, os.symlink
-link, putenv, unlink, utime = os.link, os.putenv, os.unlink, os.utime
+open_file = builtins.open
+open_descriptor = os.open
+access = os.access
+chmod = os.chmod
+getcwd = os.getcwd
+link = os.link
+listdir = os.listdir
+lstat = os.lstat
+mkdir = os.mkdir
+putenv = os.putenv
+readlink = os.readlink
+replace = os.replace
+rmdir = os.rmdir
+stat = os.stat
+symlink = os.symlink
+unlink = os.unlink
+utime = os.utime
 
 
 def status(path: str) -> os.stat_result | None:
@@ -23,8 +38,8 @@ def status(path: str) -> os.stat_result | None:
         return None
 
 
-def is_folder(found: os.stat_result | None) -> bool:
-    return found is not None and modes.S_ISDIR(found.st_mode)
+def is_folder(stats: os.stat_result | None) -> bool:
+    return stats is not None and modes.S_ISDIR(stats.st_mode)
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -35,12 +50,12 @@ def is_within(path: str, folder: str) -> bool:
 
 def signature(path: str) -> str:
     """Return a text that changes whenever the file is written or replaced. It is empty for a folder or for nothing."""
-    found = status(path)
-    return "" if found is None or is_folder(found) else f"{found.st_ino} {found.st_size} {found.st_mtime_ns}"
+    stats = status(path)
+    return "" if stats is None or is_folder(stats) else f"{stats.st_ino} {stats.st_size} {stats.st_mtime_ns}"
 
 
 def names(folder: str) -> list[str]:
-    """List a folder, or return nothing if there is no such folder."""
+    """List a folder, or return an empty list if there is no such folder."""
     try:
         return listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -57,14 +72,15 @@ def read(path: str) -> bytes | None:
 
 
 def write(path: str, content: bytes, *, append: bool = False) -> None:
+    """Write a file. An append is one unbuffered write, so that the lines of several processes do not mix."""
     with open_file(path, "ab" if append else "wb", buffering=0 if append else -1) as file:
         file.write(content)
 
 
 def copy(source: str, target: str, *, is_empty: bool = False) -> None:
-    """Copy a file or a link with its mode and times, to a name that must be free."""
-    found = lstat(source)
-    if modes.S_ISLNK(found.st_mode):
+    """Copy a link, or a file with its mode and times, to a free name. `is_empty` leaves out the content."""
+    stats = lstat(source)
+    if modes.S_ISLNK(stats.st_mode):
         symlink(readlink(source), target)
         return
     with open_file(target, "xb") as writer:
@@ -73,5 +89,5 @@ def copy(source: str, target: str, *, is_empty: bool = False) -> None:
                 while piece := reader.read(2**20):
                     writer.write(piece)
     with suppress(OSError):  # a file system without modes
-        chmod(target, modes.S_IMODE(found.st_mode))
-        utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+        chmod(target, modes.S_IMODE(stats.st_mode))
+        utime(target, ns=(stats.st_atime_ns, stats.st_mtime_ns))

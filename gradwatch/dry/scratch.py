@@ -1,7 +1,8 @@
 """This module manages the scratch folder, which holds the changes that a dry run's processes make to files.
 
-`view.py` decides what goes there. The parent process fills the folder before the run, and cleans up from it afterwards.
-The folder's JSON goes through `json`, since this package may import only the standard library.
+A *dry run* runs the user's program without changing the user's files. The program's *view* of them is the real disk
+with this folder laid over it, and `view.py` decides what goes there. The parent process, `cli/dry_run.py`, fills the
+folder before the run, and afterwards removes the new real files that are marked in it.
 
 A file's *signature* is its inode, size and modification time, so it changes when the file is written. A *native* writer
 is compiled code or a shell command, which goes around Python's file functions and so writes to the real disk.
@@ -9,6 +10,8 @@ is compiled code or a shell command, which goes around Python's file functions a
 
 from __future__ import annotations
 
+# This is `json` and not msgspec for two reasons. The program's children load this module even in a Python that lacks
+# our dependencies. And msgspec refuses the lone surrogates that stand for the undecodable bytes of a path.
 import json
 import os
 import stat
@@ -75,10 +78,7 @@ class Scratch:
         return rest or os.sep
 
     def make_scratch_folder(self, path: str) -> None:
-        """Make the scratch counterpart of a folder and of those above it.
-
-        Only inside such folders can the view differ.
-        """
+        """Make the scratch counterpart of a folder and its parents. Only inside such folders can the view differ."""
         missing = []
         disk_path = self.scratch_path(path)
         while disk_path != self.root and real.status(disk_path) is None:
@@ -102,15 +102,16 @@ class Scratch:
             real.symlink(content, self.scratch_path(path))
             return
         real.write(self.scratch_path(path), content)
-        if (found := real.status(path)) and stat.S_ISREG(found.st_mode):
-            real.chmod(self.scratch_path(path), stat.S_IMODE(found.st_mode))
+        if (status := real.status(path)) and stat.S_ISREG(status.st_mode):
+            real.chmod(self.scratch_path(path), stat.S_IMODE(status.st_mode))
 
     def hide(self, path: str) -> None:
         """Make a real file or folder look removed. The mark holds its signature, which shows a later native write."""
         folder, name = os.path.split(path)
         self.make_scratch_folder(folder)
+        marks = os.path.join(self._hidden, _digest(folder))
         with suppress(FileExistsError):
-            real.mkdir(marks := os.path.join(self._hidden, _digest(folder)))
+            real.mkdir(marks)
         real.write(os.path.join(marks, name), real.signature(path).encode())
 
     def unhide(self, path: str) -> None:
@@ -132,7 +133,8 @@ class Scratch:
 
     def remove_at_end(self, path: str, signature: str = "") -> None:
         """Have a real path removed at the end. With a signature, it goes only if nobody has changed it since."""
-        real.write(temporary := self.temporary_path(), json.dumps([path, signature]).encode())
+        temporary = self.temporary_path()
+        real.write(temporary, json.dumps([path, signature]).encode())
         real.replace(temporary, os.path.join(self._to_remove, _digest(path)))
 
     def cancel_removal(self, path: str) -> None:
@@ -142,7 +144,10 @@ class Scratch:
     def removal_signature(self, path: str) -> str | None:
         """Return the signature that `remove_at_end` was given for this path, or `None` if it is not to be removed."""
         mark = real.read(os.path.join(self._to_remove, _digest(path)))
-        return None if mark is None else str(json.loads(mark)[1])
+        if mark is None:
+            return None
+        _, signature = json.loads(mark)
+        return str(signature)
 
     def is_made_by_program(self, path: str) -> bool:
         """Did the program make this real path during the run? Such a path is marked for removal without a signature."""
@@ -172,20 +177,28 @@ class Scratch:
         folder above it has become a symbolic link, since it may now lead to one of the user's files.
         """
         left = []
-        for path, signature in sorted(self.removals().items(), reverse=True):
+        for path, signature in sorted(self.removals().items(), reverse=True):  # a folder comes after its content
             with suppress(OSError):
-                found = real.status(path)
-                if found is None or os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
-                    continue
-                left.append(path)
-                if real.is_folder(found):
-                    real.rmdir(path)
-                elif signature in ("", real.signature(path)):
-                    real.unlink(path)
-                else:
-                    continue
-                left.pop()
+                folder = os.path.dirname(path)
+                status = real.status(path)
+                if status and os.path.realpath(folder) == folder and not _try_to_remove(path, status, signature):
+                    left.append(path)
         return left
+
+
+def _try_to_remove(path: str, status: os.stat_result, signature: str) -> bool:
+    """Remove a file or an empty folder, and return whether it is gone.
+
+    A file stays if `signature` is not empty and no longer matches it.
+    """
+    with suppress(OSError):
+        if real.is_folder(status):
+            real.rmdir(path)
+            return True
+        if signature in ("", real.signature(path)):
+            real.unlink(path)
+            return True
+    return False
 
 
 def _digest(path: str) -> str:

@@ -1,7 +1,8 @@
 """This module decides what each change to a file does in a dry run, so that the user's files stay as they were.
 
-The program has a *view* of the files, which is the real disk with a scratch folder laid over it (see `scratch.py`). The
-replaced file functions in `functions.py` and `natives.py` call `View`, which follows these rules:
+`check`, `fix` and `compare --rev` run the user's program in this way. The program has a *view* of the files, which is
+the real disk with a scratch folder laid over it (see `scratch.py`). The replaced file functions in `functions.py` and
+`natives.py` call `View`, which follows these rules:
 
 - A write to an existing file goes to a copy in the scratch folder, and so does a new file in an existing folder.
 - Removing an existing file only hides it from the program.
@@ -35,7 +36,9 @@ _LARGEST_REAL_COPY = 64 * 2**20
 class View:
     """Each process of a dry run has one view, and all of them share one scratch folder.
 
-    Most methods take an `Entry`, which is a path that `locate` has looked up.
+    Most methods take an `Entry`, which is a path that `locate` has looked up. Its `path` is the one that the program
+    knows, `disk_path` is where the file really is, and `status` is `None` if nothing is there. `is_original_hidden`
+    means that the program has removed or replaced the real file, or a folder above it.
     """
 
     def __init__(self, scratch: Scratch) -> None:
@@ -49,12 +52,16 @@ class View:
         prefixes = {os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)}
         prefixes |= {folder for folder in sys.path if folder.endswith("site-packages")}
         self._libraries = [(folder + os.sep, scratch.scratch_path(os.path.realpath(folder))) for folder in prefixes]
+        """This has each folder of installed libraries, with its counterpart in the scratch folder."""
 
     def locate(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
         return lookup.locate(self.scratch, path, dir_fd, follow=follow)
 
     def is_surely_unchanged(self, path: Any) -> bool:
-        """Can the path be read as it is? If so, `locate` is not needed, which keeps reads and imports quick."""
+        """Can the path be read from the real disk, without the slower `locate`?
+
+        It can while the scratch folder has no changes at all, or, for a library's file, none among those libraries.
+        """
         if type(path) is str and os.pardir not in path:
             for folder, scratch_folder in self._libraries:
                 if path.startswith(folder):
@@ -90,12 +97,12 @@ class View:
 
     def names(self, folder: Entry) -> list[str]:
         """List a folder as the program sees it: without the hidden names, and with those in the scratch folder."""
-        found = real.listdir(folder.disk_path)
+        on_disk = real.listdir(folder.disk_path)
         if folder.is_original_hidden or not folder.has_scratch_folder:
-            return found
+            return on_disk
         hidden = self.scratch.hidden_names(folder.path)
         in_scratch = real.names(self.scratch.scratch_path(folder.path))
-        return list(dict.fromkeys([name for name in found if name not in hidden] + in_scratch))
+        return list(dict.fromkeys([name for name in on_disk if name not in hidden] + in_scratch))
 
     def path_for_writing(self, entry: Entry, *, keeps_content: bool = True) -> str:
         """Return the real path at which the program may write a file, which it may also have to create."""
@@ -111,39 +118,42 @@ class View:
         """Return the scratch copy of an existing file whose original must not change, making the copy if need be."""
         disk_path = self._prepare_scratch_path(entry)
         if not entry.is_in_scratch:
-            real.copy(entry.disk_path, temporary := self.scratch.temporary_path(), is_empty=not keeps_content)
+            temporary = self.scratch.temporary_path()
+            real.copy(entry.disk_path, temporary, is_empty=not keeps_content)
             try:  # unlike a rename, a link cannot replace the copy that another process has begun to write
                 real.link(temporary, disk_path)
             except FileExistsError:
                 pass
-            except OSError:
+            except OSError:  # a file system without hard links
                 real.replace(temporary, disk_path)
             with suppress(FileNotFoundError):
                 real.unlink(temporary)
         return disk_path
 
     def path_for_creating(self, entry: Entry, *, prefers_real: bool = False) -> str:
-        """Return the real path for a new file or link.
+        """Return the path on the disk at which to make a new file or link, which by default is in the scratch folder.
 
-        With `prefers_real` it is made in place, and removed at the end.
+        It is the program's own path where the real disk may be changed. It is also that path with `prefers_real` or on
+        one rank among several, unless the original is hidden. Such a file is removed at the end, unless it is exempt.
         """
-        if self.may_change_disk(entry) or ((prefers_real or self._makes_real_files) and not entry.is_original_hidden):
+        wants_real = prefers_real or self._makes_real_files
+        if self.may_change_disk(entry) or (wants_real and not entry.is_original_hidden):
             self.remove_at_end(entry)
             return entry.disk_path
-        self._check_folder_of(entry)
+        self._require_writable_folder(entry)
         return self._prepare_scratch_path(entry)
 
     def copy_to_real_path(self, path: str, largest: float = _LARGEST_REAL_COPY) -> None:
-        """Copy a new file from the scratch folder to its real path, where native readers and shell commands look for
-        it.
+        """Copy a new file from the scratch folder to its real path, where native code and shell commands look for it.
 
-        The copy is removed at the end. The program never writes to it, so if it has changed by then, it is someone
-        else's, and stays.
+        Nothing is copied if it has over `largest` bytes, or if the real path is taken. The copy is removed at the end.
+        The program never writes to it, so if it has changed by then, it is someone else's, and stays.
         """
         with suppress(OSError):
-            found = real.lstat(disk_path := self.scratch.scratch_path(path))
+            disk_path = self.scratch.scratch_path(path)
+            status = real.lstat(disk_path)
             self._remove_real_copy(path)
-            if found.st_size > largest or real.is_folder(found) or real.status(path) or path in self.substituted:
+            if status.st_size > largest or real.is_folder(status) or real.status(path) or path in self.substituted:
                 return
             temporary = os.path.join(os.path.dirname(path), f".gradwatch-{os.urandom(8).hex()}")
             self.scratch.remove_at_end(temporary)
@@ -220,23 +230,23 @@ class View:
 
     def _rename_file(self, source: Entry, target: Entry) -> None:
         """Move the file if this run made it. Otherwise copy it, and hide the original."""
-        self._check_folder_of(source)
+        self._require_writable_folder(source)
         if target.status is None:
             disk_path = self.path_for_creating(target)
         elif self.may_change_disk(target):
             disk_path = target.disk_path
         else:
-            self._check_folder_of(target)
+            self._require_writable_folder(target)
             disk_path = self._prepare_scratch_path(target)
+        is_in_scratch = disk_path != target.path
         if not self._move(source, disk_path):
-            is_in_scratch = disk_path != target.path
             temporary = (
                 self.scratch.temporary_path() if is_in_scratch else f"{disk_path}.gradwatch-{os.urandom(4).hex()}"
             )
             real.copy(source.disk_path, temporary)
             real.replace(temporary, disk_path)
             self.remove_file(source)
-        if disk_path != target.path:
+        if is_in_scratch:
             self.copy_to_real_path(target.path)
 
     def _move(self, source: Entry, disk_path: str) -> bool:
@@ -261,16 +271,12 @@ class View:
     def _rename_folder(self, source: Entry, target: Entry) -> None:
         """Rename a new folder for real. For any other, move what it holds piece by piece."""
         may_change_target = self.may_change_disk(target) or (target.status is None and not target.is_original_hidden)
-        if (
-            self.may_change_disk(source)
-            and may_change_target
-            and not source.has_scratch_folder
-            and not target.has_scratch_folder
-        ):
+        has_scratch_folder = source.has_scratch_folder or target.has_scratch_folder
+        if self.may_change_disk(source) and may_change_target and not has_scratch_folder:
             real.replace(source.disk_path, target.disk_path)
             self._move_removals(source.path, target.path)
             return
-        self._check_folder_of(source)
+        self._require_writable_folder(source)
         if target.status is None:
             self.make_folder(target)
         for name in self.names(source):
@@ -281,7 +287,8 @@ class View:
     def _move_removals(self, source: str, target: str) -> None:
         """Mark all that a renamed folder holds for removal: the program has put it there, whoever wrote it."""
         self.scratch.cancel_removal(source)
-        self.remove_at_end(entry := Entry(target, target, real.status(target)))
+        entry = Entry(target, target, real.status(target))
+        self.remove_at_end(entry)
         if entry.is_folder:
             for name in real.names(target):
                 self._move_removals(os.path.join(source, name), os.path.join(target, name))
@@ -296,7 +303,7 @@ class View:
         return self.scratch.scratch_path(entry.path)
 
     def _hide(self, entry: Entry) -> None:
-        self._check_folder_of(entry)
+        self._require_writable_folder(entry)
         self._prepare_scratch_path(entry)
         if real.status(entry.path):
             self.scratch.hide(entry.path)
@@ -308,7 +315,7 @@ class View:
                 real.unlink(path)
             self.scratch.cancel_removal(path)
 
-    def _check_folder_of(self, entry: Entry) -> None:
+    def _require_writable_folder(self, entry: Entry) -> None:
         """Raise `PermissionError` if the real folder is read-only, as it would be for the program on its own."""
         folder = os.path.dirname(entry.path)
         if real.is_folder(real.status(folder)) and not real.access(folder, os.W_OK):

@@ -47,9 +47,7 @@ class File:
         return hashlib.sha256(self.data).hexdigest()
 
     def rewritten(self, text: str) -> bytes | None:
-        """Return `text` in this file's encoding, or `None` if it cannot be encoded or would not compile. Nothing is
-        written.
-        """
+        """Return `text` in this file's encoding, or `None` if it cannot be encoded or would not compile."""
         with suppress(UnicodeError):
             if compiled(data := text.encode(self.encoding)):
                 return data

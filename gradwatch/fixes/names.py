@@ -108,8 +108,7 @@ def is_optimizer_call(node: ast.expr) -> bool:
 
 
 def parameters_argument(call: ast.Call) -> ast.expr:
-    """Return the argument that gives an optimizer's constructor, or a function like `clip_grad_norm_`, its
-    parameters."""
+    """Return the argument that gives an optimizer, or a function like `clip_grad_norm_`, its parameters."""
     return only(
         call.args[:1] or (keyword.value for keyword in call.keywords if keyword.arg in ("params", "parameters"))
     )

@@ -143,8 +143,10 @@ class Script:
         return Change(self, start, start, "".join(_indented(line, indent) + self._newline for line in lines))
 
     def after(self, anchor: ast.stmt, *lines: str) -> Change:
-        """Insert lines below the statement, with its indentation. The change starts just before its last line's
-        ending."""
+        """Insert lines below the statement, with its indentation.
+
+        The change starts just before the ending of the statement's last line.
+        """
         indent = self._indent(anchor)
         last = last_line(anchor)
         end = self._starts[last - 1] + len(self._lines[last - 1].rstrip("\r\n"))

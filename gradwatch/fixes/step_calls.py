@@ -84,8 +84,7 @@ def list_once(fix: fixes.ListOnce, sources: Sources) -> list[Change]:
 
 @repair.register
 def remove_second_step(fix: fixes.RemoveSecondStep, sources: Sources) -> list[Change]:
-    """Remove the later of two `step()` calls on one optimizer, or the earlier if only the later has positional
-    arguments.
+    """Remove one of two `step()` calls on the same optimizer: the last that has no positional argument.
 
     So of `optimizer.step()` and `scaler.step(optimizer)`, the scaler's stays.
     """
