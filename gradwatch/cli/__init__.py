@@ -18,14 +18,18 @@ BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command and return its exit status. `run` takes over the process, as `python` would."""
+    """Run the command and return its exit status. `run` takes over the process, as `python` would.
+
+    Without `argv`, this process is the command itself, and only then may it be restarted for `--seed`.
+    """
     try:
-        following.cancel_inherited_watch()
+        following.cancel_inherited_watch()  # under another `gradwatch run`, this process would be watched twice
         arguments = parse(list(sys.argv[1:] if argv is None else argv))
         if argv is None and getattr(arguments, "seed", None) is not None:
             import_module("gradwatch.run.seeding").restart_with_hash_seed(arguments.seed)
         command = import_module(f"gradwatch.cli.{arguments.command}")
-        with nullcontext() if arguments.command in ("run", "check") else _checked_stdout():
+        is_stdout_the_programs = arguments.command in ("run", "check")
+        with nullcontext() if is_stdout_the_programs else _checked_stdout():
             return int(command.main(arguments))
     except BrokenPipeError:  # `gradwatch show ... | head`
         return 1

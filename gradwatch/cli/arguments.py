@@ -1,4 +1,8 @@
-"""This module defines the command line of `gradwatch`: its subcommands, their flags and their help texts."""
+"""This module defines the command line of `gradwatch`: its subcommands, their flags and their help texts.
+
+`cli/__init__.py` calls `parse`, and gives the result to the subcommand's module. A flag such as `--strict` is `None`
+and not false when it is absent, so that the user's configuration can still set it.
+"""
 
 import argparse
 import re
@@ -38,7 +42,9 @@ def _with_local_rank_for_script(words: list[str]) -> list[str]:
     program = getattr(_parser().parse_args(others), "program", [])
     if not program:
         return others
-    script_at = len(others) - len(program) + (1 if program[0] == "--" else 0)
+    script_at = len(others) - len(program)
+    if program[0] == "--":
+        script_at += 1
     return [*others[: script_at + 1], local_rank, *others[script_at + 1 :]]
 
 
@@ -81,7 +87,9 @@ def _add_check_command(commands: _Commands) -> None:
         allow_abbrev=False,
     )
     _add_run_arguments(check)
-    check.add_argument("--handover", help=argparse.SUPPRESS)  # these two are for the dry runs that `check` starts
+    # `check` passes these two to the child processes that run the script. One is the folder for the child's report,
+    # and the other counts the `backward()` lines whose experiments a second run has to make.
+    check.add_argument("--handover", help=argparse.SUPPRESS)
     check.add_argument("--second-run", type=int, default=0, help=argparse.SUPPRESS)
     check.set_defaults(steps=CHECK_STEPS, thorough=True, experiments=True)
 
@@ -178,7 +186,10 @@ def _add_seed_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def _parse_records(arguments: argparse.Namespace) -> None:
-    """Parse `compare A B` again, since the main parser has taken all from `A` on for a script and its arguments."""
+    """Parse `compare A B` again, since the main parser has taken all from `A` on for a script and its arguments.
+
+    The two paths are left in `arguments.records`.
+    """
     parser = _Parser(prog="gradwatch compare", allow_abbrev=False, add_help=False)
     parser.add_argument("--json")
     parser.add_argument("--html")
@@ -187,7 +198,6 @@ def _parse_records(arguments: argparse.Namespace) -> None:
     if any(word.partition("=")[0] == "--rev" for word in arguments.program):
         parser.error("--rev goes before the script")
     parser.parse_intermixed_args(arguments.program, arguments)
-    arguments.program = arguments.records
     if arguments.bisect or arguments.steps or arguments.seed is not None or arguments.is_module:
         parser.error("--bisect, --steps, --seed and -m go with --rev")
     if len(arguments.records) != 2:

@@ -57,9 +57,10 @@ def main(arguments: argparse.Namespace) -> int:
         return run.main(arguments)
     plan = plan_from(arguments, Program.from_words(arguments.program, arguments.is_module))
     first = _dry_run(arguments.words, exempt=_own_outputs(plan))
-    if first.report is None:  # the run has said what is wrong
+    if first.report is None:  # the child has printed what is wrong
         return exit_as(first.status)
-    report, status = first.report, first.status
+    report = first.report
+    status = first.status
     if first.return_code in _STOPPED_BY_USER:
         status = first.return_code
     elif first.return_code != status:
@@ -71,15 +72,21 @@ def main(arguments: argparse.Namespace) -> int:
             )
         second = _dry_run(["--second-run", str(len(sites)), *arguments.words], **_WITHOUT_STREAMS)
         report = _with_second_run(report, second, sites)
-        status = second.return_code if second.return_code in _STOPPED_BY_USER else status
+        if second.return_code in _STOPPED_BY_USER:
+            status = second.return_code
     report = _with_reason(report, "it would run the program's own code again, and the check ended before it could")
+    return _conclude(plan, report, status, first.held_back)
+
+
+def _conclude(plan: Plan, report: Report, status: int, held_back: str) -> int:
+    """Write the output files and print the report. Return the exit status, or die of the signal that it stands for."""
+    settings = plan.settings
     failures = plan.outputs.write(report)
-    Announcer(quiet=plan.settings.quiet).final(report, **plan.tables)
-    if first.held_back and not plan.settings.quiet:
-        print_message(first.held_back)
+    Announcer(quiet=settings.quiet).final(report, **plan.tables)
+    if held_back and not settings.quiet:
+        print_message(held_back)
     for failure in failures:
         print_message(failure)
-    settings = plan.settings
     return exit_as(plan.outputs.conclude(report, settings.fail_on, status, is_check=True, quiet=settings.quiet))
 
 
@@ -90,15 +97,21 @@ def _own_outputs(plan: Plan) -> list[str]:
 
 
 def _dry_run(words: list[str], **options: Any) -> _Result:
+    """Run `gradwatch check` with these words in a child process, and collect what it hands over."""
     with DryRun() as dry:
         handover = Handover(Path(dry.folder))
         code = dry.run(["check", "--handover", str(handover.folder), *words], **options)
         status = handover.status()
-        return _Result(handover.report(), code if status is None else status, code, dry.held_back())
+        if status is None:  # the process died before the program had ended
+            status = code
+        return _Result(handover.report(), status, return_code=code, held_back=dry.held_back())
 
 
 def _unfinished_sites(report: Report) -> set[Location]:
-    """Return the `backward()` lines whose experiments were put off because they run the program's code again."""
+    """Return the `backward()` lines whose experiments were put off because they run the program's code again.
+
+    Only the experiments on leaked labels, mixed samples and unused samples count, which `ex.ON_THE_GRAPH` lists.
+    """
     on_the_graph = (experiment for experiment in report.experiments if experiment.rule in ex.ON_THE_GRAPH)
     return {experiment.location for experiment in on_the_graph if experiment.detail == ex.NEEDS_DRY_RUN}
 
@@ -113,7 +126,10 @@ def _with_reason(report: Report, reason: str) -> Report:
 
 
 def _with_second_run(report: Report, second: _Result, sites: set[Location]) -> Report:
-    """Add what the second run found at these sites. It runs no rule but those of the experiments."""
+    """Add what the second run found at these sites. It runs no rule but those of the experiments.
+
+    An ignore or a baseline entry stays `unmatched` only if it dropped no finding in either run.
+    """
     extra = second.report or Report()
     results = {(experiment.rule, experiment.location): experiment for experiment in extra.experiments}
     ending = f"crashed, with {second.ending}" if second.return_code else "did not reach it"
@@ -124,8 +140,8 @@ def _with_second_run(report: Report, second: _Result, sites: set[Location]) -> R
         result = results.get((experiment.rule, experiment.location))
         return result or replace(experiment, detail=f"the second run, for an extra pass, {ending}")
 
-    known = {(finding.rule, finding.location) for finding in report.findings}
-    new = [finding for finding in extra.findings if (finding.rule, finding.location) not in known]
+    reported = {(finding.rule, finding.location) for finding in report.findings}
+    new = [finding for finding in extra.findings if (finding.rule, finding.location) not in reported]
     return replace(
         report,
         findings=by_severity([*report.findings, *new]),

@@ -15,11 +15,15 @@ from gradwatch.cli.forwarding import SignalForwarder
 
 
 def is_command(word: str) -> bool:
-    """Tell a program on the `PATH`, or an executable file that is not Python's, from something for `python` to run."""
+    """Is this word a command to run as a child process, rather than something for `python` to run?
+
+    A name that is found on the `PATH` is, unless a folder of that name here has a `__main__.py`. An executable file is
+    a command if it is binary, or has a `#!` line that does not name Python. A `.py`, `.pyz` or `.zip` never is.
+    """
     if word.endswith((".py", ".pyz", ".zip")) or shutil.which(word) is None:
         return False
     if not os.path.isfile(word):
-        return not os.path.exists(word) or not os.path.exists(os.path.join(word, "__main__.py"))
+        return not os.path.exists(os.path.join(word, "__main__.py"))
     with open(word, "rb") as file:
         first_line = file.readline(256)
     return b"\0" in first_line or (first_line.startswith(b"#!") and b"python" not in first_line)

@@ -1,7 +1,11 @@
 """This module implements `gradwatch compare`, which says where two recorded runs first differ.
 
-Given two records, it only calls `gradwatch.records`. With `--rev` it first records the script at that commit and in the
-working tree, and with `--bisect` it goes on to find the change that causes the difference (see `bisection.py`).
+A *record* is the folder that `run --record` writes, with a small summary of every update (optimizer step). Given two
+records, this only calls `gradwatch.records`. With `--rev` it first records the script at that commit and in the working
+tree, in *dry runs*, whose changes to files are thrown away. With `--bisect` it goes on to find the change that causes
+the difference (see `bisection.py`).
+
+The status is 0 for the same, 3 for different, and 4 where no difference was found but not all could be judged.
 """
 
 import argparse
@@ -11,6 +15,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from gradwatch.cli import revision
 from gradwatch.cli.bisection import Bisection
@@ -35,14 +40,13 @@ _MOST_FILES = 10
 
 def main(arguments: argparse.Namespace) -> int:
     """Compare, write the output files, print the result and return the exit status."""
-    paths, taken = {}, dict[str, str]()
-    for flag in _FORMATS:
-        if (given := getattr(arguments, flag)) is not None:
-            if given.endswith(SUFFIX):
-                raise UsageError(f"--{flag} would overwrite {given}, which is named as part of a record")
-            paths[flag] = checked_path(given, flag, taken, of="comparison")
+    paths = _output_paths(arguments)
+    stopped = None
     try:
-        result, stopped = (compare(*arguments.program), None) if arguments.rev is None else _with_commit(arguments)
+        if arguments.rev is None:
+            result = compare(*arguments.records)
+        else:
+            result, stopped = _with_commit(arguments)
     except KeyboardInterrupt:
         return Stopped(signal.SIGINT).conclude()
     except Stopped as stop:
@@ -60,13 +64,29 @@ def main(arguments: argparse.Namespace) -> int:
     return stopped.conclude() if stopped else result.status
 
 
+def _output_paths(arguments: argparse.Namespace) -> dict[str, Path]:
+    """Return the paths of `--json` and `--html` by flag, or raise `UsageError` for one that must not be written."""
+    paths = {}
+    taken: dict[str, str] = {}
+    for flag in _FORMATS:
+        name = getattr(arguments, flag)
+        if name is None:
+            continue
+        if name.endswith(SUFFIX):
+            raise UsageError(f"--{flag} would overwrite {name}, which is named as part of a record")
+        paths[flag] = checked_path(name, flag, taken, of="comparison")
+    return paths
+
+
 def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | None]:
     """Record and compare for `--rev`. Also return the signal that cut the bisection short, if one did."""
     program = Program.from_words(arguments.program, arguments.is_module)
     script = None if program.is_module else os.path.realpath(program.target)
     if script and not os.path.exists(script):
         raise UsageError(f"cannot run {program.target}: there is no such file")
-    folder = os.path.dirname(script) if script and os.path.isfile(script) else script or "."
+    folder = script or "."  # the script may be a folder with a `__main__.py`
+    if os.path.isfile(folder):
+        folder = os.path.dirname(folder)
     commit = revision.read(arguments.rev, folder, script)
     with DryRun() as dry_run:
         trials = Trials(dry_run, program, arguments, commit.top)
@@ -93,16 +113,18 @@ def _with_commit(arguments: argparse.Namespace) -> tuple[Comparison, Stopped | N
 
 
 def _compare_with_working_tree(trials: Trials, commit: revision.Revision, label: str) -> tuple[Comparison, str, str]:
-    """Record the commit and the working tree, and give their comparison and their records."""
-    old, old_status = _record(trials, label, commit.changed), trials.status
+    """Record the commit and the working tree, and return their comparison and their records."""
+    old = _record(trials, label, commit.changed)
+    old_status = trials.status
     missed = commit.missed_files(trials.dry_run.imported, trials.dry_run.not_substituted)
-    new, new_status = _record(trials, f"the {WORKING_TREE}", {}), trials.status
+    new = _record(trials, f"the {WORKING_TREE}", files={})
+    new_status = trials.status
     result = compare(old, new, (label, WORKING_TREE))
     unjudged = list(result.unjudged)
     for reason, paths in missed.items():
         unjudged.append(f"the run of {label} may not have got its own {_listed(paths, commit.top)}: {reason}")
     for run, status in zip(result.runs, (old_status, new_status)):
-        if status < 0 and run.ending != "killed":  # it had the time to finish its record
+        if status < 0 and run.ending != "killed":  # it finished its record first, so the record does not say so
             unjudged.append(f"`{run.name}` was killed by signal {-status}")
     return replace(result, unjudged=tuple(unjudged)), old, new
 
@@ -115,7 +137,7 @@ def _record(trials: Trials, label: str, files: revision.Files) -> str:
 
 
 def _width() -> int | None:
-    """Give the terminal's width. Text for a pipe is not wrapped, unless `COLUMNS` asks for it."""
+    """Return the terminal's width. Text for a pipe is not wrapped, unless `COLUMNS` asks for it."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() or "COLUMNS" in os.environ else None
 
 

@@ -1,7 +1,9 @@
 """This module starts the child process of one dry run, and waits for it. `dry_run.py` is its only caller.
 
-The child enters the dry run's view of the files (see `gradwatch.dry`), and then runs a `gradwatch` command line. Where
-that is safe it is forked, which saves importing everything again. Otherwise it is a new Python.
+A *dry run* runs the user's program without changing the user's files. The child first enters its *view* of the files,
+in which writes go to a scratch folder (see `gradwatch.dry`), and then runs a `gradwatch` command line. Where that is
+safe it is forked, which saves importing everything again. Otherwise it is a new Python. The `Janitor` is a helper
+process that kills the child and cleans up if this process is killed.
 """
 
 from __future__ import annotations
@@ -29,7 +31,8 @@ from gradwatch.run.signals import blocked_for_new_threads
 Stream = int | IO[Any] | None
 """This is a descriptor, an open file or `subprocess.DEVNULL`. `None` is this process's own."""
 
-# This is run as a file, because since Python 3.13 the text of a `-c` would appear in the program's tracebacks.
+# A new Python runs this with the folder that holds gradwatch, the view's folder and the command's words.
+# It is run as a file, because since Python 3.13 the text of a `-c` would appear in the program's tracebacks.
 _START = """\
 import os, sys
 if os.path.realpath(sys.path[0]) == os.path.dirname(sys.argv[2]):
@@ -57,7 +60,7 @@ class Exit(NamedTuple):
     status: int
     """A negative status stands for a signal."""
     ending_signal: int | None
-    """This signal asked gradwatch itself to end while the child ran."""
+    """This signal, if any, asked gradwatch itself to end while the child ran."""
     has_timed_out: bool
 
 
@@ -67,12 +70,20 @@ def run_child(child: Child, janitor: Janitor, time_limit_s: float | None) -> Exi
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
     with SignalForwarder() as signals:
-        process = None if _can_fork() else _spawn(child)
-        pid = process.pid if process else _fork(child, janitor, signals)
+        if _can_fork():
+            process = None
+            pid = _fork(child, janitor, signals)
+        else:
+            process = _spawn(child)
+            pid = process.pid
         janitor.set_child(pid)
         signals.forward_to(pid)
         with _killed_after(time_limit_s, pid) as timed_out:
-            status = process.wait() if process else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            if process:
+                status = process.wait()
+            else:
+                _, wait_status = os.waitpid(pid, 0)
+                status = os.waitstatus_to_exitcode(wait_status)
         janitor.set_child(0)
     return Exit(status, signals.ending_signal, timed_out.is_set())
 
@@ -132,6 +143,7 @@ def _can_fork() -> bool:
     """Can a copy of this process go on as the child? That spares it the imports which are done already.
 
     The process must be the command itself: the copy of a program that calls `main` would run its exit handlers.
+    It must also have no other thread and no initialised GPU. Outside Linux, it must not have imported torch or NumPy.
     """
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     is_command = spec.name == "gradwatch.__main__" if spec else os.path.basename(sys.argv[0]) == "gradwatch"
@@ -144,7 +156,8 @@ def _can_fork() -> bool:
 
 def _go_on_as_child(child: Child, mask: Any) -> NoReturn:
     """Run the command in a forked child, and end as Python does, without returning into the parent's code."""
-    status, is_interrupted = 1, False
+    status = 1
+    is_interrupted = False
     try:
         sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
         for number, stream in enumerate(child.streams):
@@ -164,7 +177,9 @@ def _go_on_as_child(child: Child, mask: Any) -> NoReturn:
         is_interrupted = isinstance(error, KeyboardInterrupt)
         status = report_ending(error)
     finally:
-        if is_interrupted:  # Python dies of the signal after its clean-up. No Python code can run so late.
+        if is_interrupted:
+            # After Ctrl-C, Python dies of SIGINT once it has cleaned up. No Python code can run so late, so C's `raise`
+            # is registered as an exit handler.
             with suppress(AttributeError):
                 libc = ctypes.CDLL(None)
                 libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGINT), None)

@@ -2,7 +2,8 @@
 
 `check`, `fix` and `compare --rev` use it to run the user's script for their own ends. The child can also be given other
 content for some files, such as a patch or an old commit. `gradwatch.dry` explains how both work, and which writes do
-reach the disk. Afterwards `DryRun` removes the new files, and can say what was held back.
+reach the disk. Afterwards `DryRun` removes the new files, and can say which writes it *held back*, or kept
+from lasting.
 """
 
 from __future__ import annotations
@@ -32,10 +33,11 @@ class Stopped(BaseException):
         self.number = number
 
     def conclude(self) -> int:
-        """Say so, and return the exit status."""
-        print_message(
-            "interrupted" if self.number == signal.SIGINT else f"stopped by {signal.Signals(self.number).name}"
-        )
+        """Print that the command was stopped, and return the exit status that a shell gives for the signal."""
+        if self.number == signal.SIGINT:
+            print_message("interrupted")
+        else:
+            print_message(f"stopped by {signal.Signals(self.number).name}")
         return 128 + self.number
 
 
@@ -93,13 +95,13 @@ class DryRun:
         passes `time_limit_s` is killed, with its child processes.
         """
         outputs = [os.path.realpath(path) for path in exempt]
-        rank = given_rank()
+        _, world_size = given_rank() or (0, 1)
         scratch = Scratch(os.path.join(self._root, VIEW_FOLDER))
         scratch.create(
             substituted=list(self.files),
             outputs=outputs,
             working_folders=[os.getcwd(), *_script_folders(words)],
-            is_one_of_many_ranks=bool(rank and rank[1] > 1),
+            is_one_of_many_ranks=world_size > 1,
         )
         try:
             write_sitecustomize(scratch)
@@ -125,8 +127,11 @@ class DryRun:
 
     def held_back(self) -> str:
         """Return the line that says what the runs were kept from doing, or "" if there was nothing."""
-        held = [f"changes to {_listed(self._changed)}"] if self._changed else []
-        held += [f"the new {_listed(self._new)}"] if self._new else []
+        held = []
+        if self._changed:
+            held.append(f"changes to {_listed(self._changed)}")
+        if self._new:
+            held.append(f"the new {_listed(self._new)}")
         parts = [f"this dry run held back {', and '.join(held)}"] if held else []
         if self._left_behind:
             parts.append(f"left in place, as native code or another job wrote there: {_listed(self._left_behind)}")
@@ -134,13 +139,18 @@ class DryRun:
 
     def _clean_up(self, scratch: Scratch, outputs: list[str]) -> None:
         """Remove what the run made, and remember what it changed for the line that `held_back` returns."""
-        made = [path for path in scratch.removals() if real.status(path)]
+        created_on_disk = [path for path in scratch.removals() if real.status(path)]
         left = scratch.remove_new_files()
+        # The run wrote or removed these paths only in its view. Those that the disk still has existed before.
         touched = [path for (path,) in scratch.notes("changed")]
         changed = [path for path in touched if real.status(path) and path not in left]
         new = [path for path in touched if path not in changed and real.status(scratch.scratch_path(path))]
-        folder = os.getcwd()
-        new += [path for path in made if path not in left and (real.is_within(path, folder) or not _is_temporary(path))]
+        working_folder = os.getcwd()
+        for path in created_on_disk:
+            is_worth_naming = real.is_within(path, working_folder) or not _is_temporary(path)
+            if is_worth_naming and path not in left:
+                new.append(path)
+        # A new folder that holds one of our own outputs is meant to stay.
         left = [path for path in left if not any(real.is_within(output, path) for output in outputs)]
         self._changed += changed
         self._new += new

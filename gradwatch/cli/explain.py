@@ -17,7 +17,7 @@ from gradwatch.run.settings import check_rule
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Print the list of rules, or the explanation of `arguments.rule`, and give the exit status."""
+    """Print the list of rules, or the explanation of `arguments.rule`, and return the exit status."""
     width = max(40, min(shutil.get_terminal_size().columns, 100))
     if arguments.rule is None:
         text = _index(width)
@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def grouped() -> list[type[Rule]]:
-    """Give all the rules, with those of each group together, and the groups in the order in which they first appear."""
+    """Return all the rules sorted by group, with the groups in the order in which they first appear."""
     groups = [rule.group for rule in RULES.values()]
     return sorted(RULES.values(), key=lambda rule: groups.index(rule.group))
 
@@ -49,7 +49,7 @@ def _wrap(text: str, width: int, first: str = "", rest: str = "") -> str:
 
 
 def _index(width: int) -> str:
-    """Give the name and the summary of each rule, under the heading of its group."""
+    """Return the name and the summary of each rule, under the heading of its group."""
     column = max(map(len, RULES)) + 2
     blocks = []
     for group, rules in groupby(grouped(), lambda rule: rule.group):
@@ -59,7 +59,7 @@ def _index(width: int) -> str:
 
 
 def _explanation(rule: type[Rule], width: int) -> str:
-    """Give all that a rule says of itself, with its wrong and its right example as whole programs."""
+    """Return the rule's summary, its reason, a wrong and a right example, its evidence and its limits."""
     parts = [_wrap(f"{rule.severity}[{rule.name}]: {rule.summary}", width), _wrap(rule.why, width)]
     parts += ["Wrong:", textwrap.indent(rule.wrong, "    "), "Right:", textwrap.indent(rule.right, "    ")]
     parts += [_wrap(f"{title}: {text}", width) for title, text in _closing_sections(rule)]

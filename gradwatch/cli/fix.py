@@ -1,8 +1,9 @@
 """This module implements `gradwatch fix`: it runs a script, patches its findings, and runs it again to check the patch.
 
-Both are dry runs (see `dry_run.py`), and the second sees the patched source while the real files stay unchanged. Only
-`--write` changes them, and only if the patch passes: the findings that it was for are gone, and no new one has come.
-Notes are neither patched nor counted.
+Both are *dry runs*, whose changes to files are thrown away (see `dry_run.py`), and the second sees the patched source
+while the real files stay unchanged. Only `--write` changes them, and only if the patch passes: the patched script ends
+with status 0 after at least one backward pass, the findings that the patch was for are gone, and no new one has come.
+Findings whose severity is "note" are neither patched nor counted. The diff goes to stdout.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradwatch.cli import BAD_INPUT
 from gradwatch.cli.diff import label, print_diff
 from gradwatch.cli.dry_run import DryRun, Stopped
 from gradwatch.cli.outputs import FINDINGS, WATCH_FAILED, status_for
@@ -41,7 +43,7 @@ class _Run:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Patch the script's errors and warnings. Return 0 only if none is left, and the script ends well."""
+    """Patch the script's errors and warnings. Return 0 only if none is left, and the script succeeds."""
     program = Program.from_words(arguments.program, arguments.is_module)
     words = ["--steps", str(arguments.steps)] if arguments.steps else []
     if arguments.thorough:
@@ -50,29 +52,29 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         with DryRun() as dry_run:
             try:
-                return _fix(dry_run, words, arguments.write)
+                return _fix(dry_run, words, write=arguments.write)
             finally:
                 dry_run.print_held_back()
     except KeyboardInterrupt:
         return Stopped(signal.SIGINT).conclude()
     except Stopped as stop:
         return stop.conclude()
-    except subprocess.CalledProcessError as refusal:  # `run` has said what is wrong
+    except subprocess.CalledProcessError as refusal:  # the child has printed what is wrong
         return refusal.returncode
 
 
-def _fix(dry_run: DryRun, words: list[str], write: bool) -> int:
+def _fix(dry_run: DryRun, words: list[str], *, write: bool) -> int:
     """Make the two runs, print the diff and what became of each finding, and return the exit status."""
-    warn_of_unread_file(resolve())
-    before = _run(dry_run, words, {})
-    if before.report.failed and not before.problems:
+    warn_of_unread_file(resolve())  # the quiet runs would not mention a configuration file that is being ignored
+    before = _run(dry_run, words, patched={})
+    if before.report.failed and not before.problems:  # gradwatch itself has failed
         report_to_stderr(before.report)
         return WATCH_FAILED
     if not before.problems:
         print_message(verdict(before.report))
         unexplained = f"the script ended with status {before.status}, and no finding explains it"
         print_message(unexplained if before.status else "nothing to fix")
-        return int(before.status != 0)
+        return 1 if before.status else 0
     report_to_stderr(before.report)
     patch = Patch(by_severity(before.problems))
     print_diff(patch, before.report)
@@ -101,7 +103,10 @@ def _fix(dry_run: DryRun, words: list[str], write: bool) -> int:
 
 
 def _run(dry_run: DryRun, words: list[str], patched: Mapping[str, bytes]) -> _Run:
-    """Make a dry run of `gradwatch run` with these words. Its stdout goes to stderr, as ours is the diff's."""
+    """Make a dry run of `gradwatch run` with these words. Its stdout goes to stderr, as ours is the diff's.
+
+    Raise `CalledProcessError` if the child refused its input, as for a missing script.
+    """
     fail_on = resolve().fail_on
     folder = Path(dry_run.folder, "after" if patched else "before")
     folder.mkdir()
@@ -110,13 +115,15 @@ def _run(dry_run: DryRun, words: list[str], patched: Mapping[str, bytes]) -> _Ru
     status = dry_run.run_or_stop(command)
     saved = list(folder.glob("run*.json"))  # under a launcher, its name has the rank in it
     report = load(saved[0]) if saved else Report(complete=False)
-    if status == 2 and not report.complete and not report.backwards:
+    if status == BAD_INPUT and not report.complete and not report.backwards:
         raise subprocess.CalledProcessError(status, command)
-    return _Run(0 if status == status_for(report, fail_on) else status, report)
+    if status == status_for(report, fail_on):  # then it comes from a configured `fail_on`, and not from the script
+        status = 0
+    return _Run(status, report)
 
 
 def _report_outcome(patch: Patch, before: _Run, after: _Run) -> bool:
-    """Print what became of each finding. Return whether the patch removed all that it was for, and added none."""
+    """Print what became of each finding, and return whether the patch passes."""
     is_conclusive = False
     if after.status or not after.report.complete:
         print_message(f"the patched script did not run to its end (status {after.status})")

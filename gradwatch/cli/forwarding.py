@@ -1,7 +1,7 @@
 """This module passes the signals that gradwatch gets on to the child process that it is waiting for.
 
-A dry run uses it, and so does `gradwatch run torchrun ...`. Either way the child should get each signal exactly once,
-as it would without gradwatch in between.
+`check`, `fix` and `compare --rev` run the user's script in such a child, and so does `gradwatch run torchrun ...`. The
+child should get each signal exactly once, as it would without gradwatch in between.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class SignalForwarder:
         self._detector: GroupSignalDetector | None = None
 
     def __enter__(self) -> SignalForwarder:
-        """Take over each signal that is not being ignored, and start the helper that tells who else was sent one."""
+        """Take over each signal that is not being ignored, and start the helper process that detects group signals."""
         if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
             for number in _FORWARDED:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):

@@ -1,7 +1,7 @@
-"""This module passes the report of a dry run from the child process to `gradwatch check`, through files in a folder.
+"""This module passes a report from the child process that runs the user's script to `gradwatch check`, through files.
 
-The child posts its report as it goes, so that `check` still has one if an experiment crashes the child. It posts the
-program's exit status too, which tells such a crash from the program's own.
+The child posts its report as it goes, so that `check` still has one if an *experiment*, such as an extra backward pass,
+crashes the child. It posts the program's exit status too, which tells such a crash from the program's own.
 """
 
 from __future__ import annotations
@@ -31,11 +31,11 @@ class Handover:
         (self.folder / "status").write_text(str(status), "ascii")
 
     def report(self) -> Report | None:
-        """Give the latest report, or `None` if the program never began."""
+        """Return the latest report, or `None` if the program never began."""
         path = self.folder / "report.json"
         return load(path) if path.exists() else None
 
     def status(self) -> int | None:
-        """Give the program's status, or `None` if the process died before the program had ended."""
+        """Return the program's status, or `None` if the process died before the program had ended."""
         path = self.folder / "status"
         return int(path.read_text("ascii")) if path.exists() else None

@@ -1,6 +1,7 @@
 """This module gives `compare --bisect` the versions between a commit and the working tree, and the hunks between two.
 
-A *version* is a commit's hash, or `None` for the working tree. Nothing is written to the repository.
+A *version* is a commit's hash, or `None` for the working tree. A file's `Content` is its bytes, a link's target, or
+`None` if it does not exist, and `Files` maps absolute paths to contents. Nothing is written to the repository.
 """
 
 from __future__ import annotations
@@ -43,15 +44,20 @@ class History:
     """
 
     def __init__(self, old: revision.Revision, script: str | None, folder: str) -> None:
-        self.top, self._script, self._folder = old.top, script, folder
+        self.top = old.top
+        """This is the root folder of the repository."""
+        self._script = script
+        self._folder = folder
         self._files: dict[str | None, Files] = {None: {}, old.commit: old.changed}
         head = git(self.top, "rev-parse", "HEAD").decode().strip()
         span = f"{old.commit}..{head}"
         descendants = set(self._commits("--ancestry-path", span))
         commits = [commit for commit in self._commits("--first-parent", "--reverse", span) if commit in descendants]
         self.is_ancestor = bool(commits) or head == old.commit
+        """This tells whether `old` is HEAD or one of its ancestors. If not, HEAD directly follows it in `versions`."""
         self.versions: list[str | None] = [old.commit, *(commits if self.is_ancestor else [head])]
-        """The oldest version comes first. A merge stands for all that it brought in."""
+        """The oldest version comes first, and a merge stands for all that it brought in. The working tree is listed
+        only if it differs from HEAD."""
         if self.files(head):
             self.versions.append(None)
 
@@ -108,23 +114,26 @@ class Patch:
     """A patch is the hunks that lead from one version to a later one. Any of them can be applied without the others."""
 
     def __init__(self, history: History, old: str | None, new: str | None) -> None:
-        self._history, self._old, self._new = history, old, new
+        self._history = history
+        self._old = old
+        self._new = new
         paths = sorted({*history.files(old), *history.files(new)})
         self._contents = {path: (history.content(old, path), history.content(new, path)) for path in paths}
+        """This has the old and the new content of each file in which either version differs from the working tree."""
         self.hunks = [hunk for path, both in self._contents.items() for hunk in history.hunks(path, *both)]
 
     def applied(self, hunks: Collection[Hunk]) -> Files:
-        """Give the old version with these hunks, as the files in which that differs from the working tree."""
+        """Return the old version with these hunks, as the files in which that differs from the working tree."""
         files = {path: self._content_with(path, hunks) for path in self._contents}
         return {path: content for path, content in files.items() if content != _on_disk(path)}
 
     def reverted(self, hunks: Collection[Hunk]) -> Files | None:
-        """Give the working tree without these hunks, or `None` where later edits have touched their lines."""
-        others, files = set(self.hunks).difference(hunks), {}
+        """Return the working tree without these hunks, or `None` where later edits have touched their lines."""
+        others = set(self.hunks).difference(hunks)
+        files = {}
         for path in {hunk.path for hunk in hunks}:
-            is_clean, files[path] = self._history.merge(
-                _on_disk(path), self._contents[path][1], self._content_with(path, others)
-            )
+            _, new = self._contents[path]
+            is_clean, files[path] = self._history.merge(_on_disk(path), new, self._content_with(path, others))
             if not is_clean:
                 return None
         return files
@@ -134,7 +143,8 @@ class Patch:
         old, new = self._contents[path]
         if not (chosen := [hunk for hunk in self.hunks if hunk.path == path and hunk in hunks]):
             return old
-        lines, new_lines = _lines(old), _lines(new)
+        lines = _lines(old)
+        new_lines = _lines(new)
         for hunk in reversed(chosen):
             if hunk.old is None or hunk.new is None:
                 return new
@@ -142,7 +152,7 @@ class Patch:
         return b"".join(lines)
 
     def describe(self, hunk: Hunk) -> Change:
-        """Return a hunk as the result shows it, with its commit, its place and its lines as a diff."""
+        """Return a hunk as the result shows it, with its commit, its file and line, and its text as a diff."""
         name = PurePath(hunk.path).relative_to(self._history.top).as_posix()
         diff = []
         for sign, content, span in zip("-+", self._contents[hunk.path], (hunk.old, hunk.new)):
@@ -169,7 +179,7 @@ class Patch:
             blame = git(self._history.top, "blame", "-l", "-s", lines, f"{self._old}..{self._new}", "--", name)
         except UsageError:  # a filter in `.gitattributes` has given the file other lines than git stores
             return self._new
-        commits = {line.split()[0].decode() for line in blame.split(b"\n") if line[:1].isalnum()}
+        commits = {line.split()[0].decode() for line in blame.split(b"\n") if line[:1].isalnum()}  # not `^older`
         return commits.pop() if len(commits) == 1 else self._new
 
 

@@ -17,13 +17,16 @@ of one item, and of all but one, are always tried."""
 
 
 class Interval:
-    """`good` is the index of the last version known to be good, and `bad` that of the first known to be bad."""
+    """`good` is the index of the last version known to be good, and `bad` that of the first known to be bad.
+
+    At the start these are the first and the last of `count` versions, which are not tested.
+    """
 
     def __init__(self, count: int) -> None:
         self.good, self.bad = 0, count - 1
 
     def narrow(self, is_bad: Callable[[int], bool | None]) -> None:
-        """Halve it until only versions that cannot be judged, for which `is_bad` gives `None`, are left inside."""
+        """Bisect until nothing is left between the two ends but versions for which `is_bad` returns `None`."""
         skipped: set[int] = set()
         while inside := [index for index in range(self.good + 1, self.bad) if index not in skipped]:
             index = inside[len(inside) // 2]
@@ -43,22 +46,28 @@ def smallest(items: Sequence[_T], is_enough: Callable[[frozenset[_T]], bool]) ->
     `is_enough` should remember its answers, since it may be asked about a subset twice.
     """
     needed: frozenset[_T] = frozenset()
-    count = len(items)
+    count = len(items)  # `needed` and the first `count` items are always enough together
     while count and not (needed and is_enough(needed)):
         if needed and is_enough(needed | {items[count - 1]}):  # the two halves of one edit are often neighbours
             needed |= {items[count - 1]}
             break
-        low, high = 0, count
+        low, high = 0, count  # with `needed`, a prefix of `high` items is enough, and one of `low` items is not
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if is_enough(needed.union(items[:middle])) else (middle, high)
+            if is_enough(needed.union(items[:middle])):
+                high = middle
+            else:
+                low = middle
         count = high - 1
         needed |= {items[count]}
     return _without_unneeded([item for item in items if item in needed], is_enough)
 
 
 def _without_unneeded(items: list[_T], is_enough: Callable[[frozenset[_T]], bool]) -> list[_T]:
-    """Drop the items that only need one another, such as the two ends of a renaming."""
+    """Return a smaller subset that is still enough, if one is found, or else all the items.
+
+    This drops items that are needed only by one another, such as the two hunks of a renaming.
+    """
     for size in range(1, len(items)):
         if 1 < size < len(items) - 1 and comb(len(items), size) > _MOST_SUBSETS:
             continue

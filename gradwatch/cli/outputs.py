@@ -1,10 +1,13 @@
-"""This module writes the files that `--json`, `--html`, `--sarif` and `--write-baseline` ask for, and picks the exit
-status.
+"""This module writes the files of `--json`, `--html`, `--sarif` and `--write-baseline`, and picks the exit status.
 
-`run`, `check` and `show` use it, and `fix` shares its statuses. The program's own failing status comes first.
-Otherwise the status is 3 for findings at or above `--fail-on`. With `--fail-on` or in `check`, it is 4 if gradwatch
-itself failed or saw no training. With `--write-baseline` findings do not count, but a run that failed or was not
-checked in full gets no baseline, and a status other than 0.
+`run`, `check` and `show` use it, and `fix` shares its statuses. The first of these that applies is the status:
+
+- the program's own, if that is not 0;
+- 4, with `--fail-on` or in `check`, if gradwatch itself failed or saw no training;
+- 3, if there are findings at or above `--fail-on`.
+
+A *baseline* is a file of accepted findings, which later runs drop. With `--write-baseline` findings do not count, but a
+run that failed or was not checked in full gets no baseline, and a status other than 0.
 """
 
 from __future__ import annotations
@@ -44,20 +47,22 @@ class Outputs:
 
     paths: dict[str, Path]
     baseline: Path | None
+    """This is the path of `--write-baseline`, if it was given."""
 
     @classmethod
     def from_flags(
         cls, arguments: argparse.Namespace, *, rank: int | None = None, inputs: Iterable[str] = ()
     ) -> Outputs:
-        """Check the flags' paths, and raise `UsageError` for one that cannot be written or would overwrite one of
-        `inputs`. In a distributed run, `rank` is added to each file's name.
+        """Check the flags' paths, and raise `UsageError` for one that cannot be written or is among `inputs`.
+
+        In a distributed run, `rank` is added to each file's name.
         """
         paths = {}
         taken = {os.path.realpath(path): "an input" for path in inputs}
         for kind in (*_FORMATS, "write-baseline"):
-            if (given := getattr(arguments, kind.replace("-", "_"))) is None:
+            if (name := getattr(arguments, kind.replace("-", "_"))) is None:
                 continue
-            paths[kind] = checked_path(given, kind, taken, rank)
+            paths[kind] = checked_path(name, kind, taken, rank)
         baseline_path = paths.pop("write-baseline", None)
         return cls(paths, baseline_path)
 
@@ -99,7 +104,7 @@ class Outputs:
 
 
 def _why_unchecked(report: Report) -> str:
-    """Say why a lack of findings in this report would prove nothing, or give an empty string if the run was checked."""
+    """Return why a lack of findings in this report would prove nothing, or "" if the run was checked."""
     if report.failed:
         return "the watch failed, and part of the run went unchecked"
     if not (report.backwards or report.updates or report.findings):
@@ -108,8 +113,8 @@ def _why_unchecked(report: Report) -> str:
 
 
 def status_for(report: Report, fail_on: str | None) -> int:
-    """Give the exit status that `--fail-on` asks for."""
+    """Return the exit status that `--fail-on` asks for."""
     if fail_on and _why_unchecked(report):
         return WATCH_FAILED
-    failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
+    failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()  # the worst comes first
     return FINDINGS if any(finding.severity in failing for finding in report.findings) else 0

@@ -1,4 +1,9 @@
-"""This module turns the flags of `gradwatch run` and `gradwatch check` into one `Plan` for the whole run."""
+"""This module turns the flags of `gradwatch run` and `gradwatch check` into one `Plan` for the whole run.
+
+A run may have several processes, such as a launcher's ranks. The *first process* is the one that got the command line.
+`check` runs the script in a child process as a *dry run*, whose changes to files are thrown away. It may make a second
+one for the *experiments*, or extra backward passes, that the first had to put off.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +35,11 @@ class Plan:
     steps: int | None
     """The program is stopped after this many updates. With `None` it runs to its end."""
     tables: dict[str, bool]
-    """This tells which of the report's optional tables to print."""
+    """This holds the flags `tensors` and `parameters`, which ask for the report's optional tables."""
     tensorboard: str | None
+    """This is the folder of `--tensorboard`, if it was given."""
     recording: Recording | None
+    """This is set for `--record`."""
     root_pid: int
     """This is the first process, which merges the reports of all and prints the result."""
     rank: tuple[int, int] | None
@@ -40,12 +47,12 @@ class Plan:
     handover: Handover | None = None
     """This is set in a dry run for `check`, whose parent process writes the final files and prints the report."""
     second_run_sites: int = 0
-    """In the second dry run of `check`, this counts the `backward()` lines whose experiments are still to be made."""
+    """In the second dry run of `check`, this counts the `backward()` lines whose experiments are still to be made. It
+    is 0 in any other run."""
     seed: int | None = None
     main_pid: int | None = None
-    """This is the nearest ancestor that was started as a program of its own, unless that is the first process.
-
-    A step limit stops it.
+    """This is the process that the step limit stops: this one or its nearest ancestor that was started as a program of
+    its own, and not by `multiprocessing`. `None` stands for the first process.
     """
     shared: SharedFolder | None = None
     """The processes exchange their reports through this folder, which is made when the first child starts."""
@@ -54,12 +61,12 @@ class Plan:
 def plan_from(arguments: argparse.Namespace, program: Program) -> Plan:
     """Work out what the flags ask for, or raise `UsageError`."""
     keys = ("strict", "quiet", "thorough", "experiments", "ignore", "fail_on", "baseline")
-    given = {key: getattr(arguments, key) for key in keys}
-    settings = resolve(is_writing_baseline=arguments.write_baseline is not None, **given)
+    flags = {key: getattr(arguments, key) for key in keys}
+    settings = resolve(is_writing_baseline=arguments.write_baseline is not None, **flags)
     rank = given_rank()
     plan = Plan(
         settings,
-        Outputs({}, None),
+        Outputs(paths={}, baseline=None),
         arguments.steps,
         tables={},
         tensorboard=None,
@@ -72,7 +79,8 @@ def plan_from(arguments: argparse.Namespace, program: Program) -> Plan:
         settings = replace(settings, strict=False, quiet=True, thorough=False)
         return replace(plan, settings=settings, second_run_sites=arguments.second_run)
     capture = None if arguments.capture is None else flight_recorder.checked_folder(arguments.capture)
-    inputs = filter(None, (None if program.is_module else program.target, settings.baseline))
+    script = None if program.is_module else program.target
+    inputs = [path for path in (script, settings.baseline) if path]  # no output may overwrite these
     return replace(
         plan,
         settings=replace(settings, pdb=arguments.pdb, capture=capture),

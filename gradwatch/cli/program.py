@@ -1,7 +1,7 @@
 """This module runs a script or a module in this process as `python` would, from `sys.argv` to the exit status.
 
-`gradwatch run` and the dry runs of `check`, `fix` and `compare` all start the user's program through it. It also prints
-the program's traceback without our frames, and runs its exit handlers early. A command such as `torchrun` is passed to
+`gradwatch run`, and through it `check`, `fix` and `compare --rev`, start the user's program here. It also prints the
+program's traceback without our frames, and runs its exit handlers early. A command such as `torchrun` is passed to
 `command.py`, and runs as a child.
 """
 
@@ -48,7 +48,8 @@ class Program:
     @property
     def words(self) -> list[str]:
         """Return the end of a `gradwatch run` command line that runs this program."""
-        return [*(["-m"] if self.is_module else []), "--", self.target, *self.arguments]
+        words = ["--", self.target, *self.arguments]
+        return ["-m", *words] if self.is_module else words
 
     @property
     def is_command(self) -> bool:
@@ -96,7 +97,7 @@ class Program:
         namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         with io.open_code(path) as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
-        source.lines(path)  # now, before anyone can edit it
+        source.lines(path)  # cache the text for the findings to quote, before anyone can edit the file
         exec(code, namespace)
 
     def _path(self) -> str:
@@ -116,7 +117,10 @@ def _put_first_on_path(folder: str, *, always: bool = False) -> None:
 
 
 def report_ending(error: BaseException | None) -> int:
-    """Print what the interpreter prints when a program ends with `error`, and return its exit status."""
+    """Print what the interpreter prints when a program ends with `error`, and return its exit status.
+
+    Raise `UsageError` if the error only says that the module after `-m` could not be found.
+    """
     flush_streams()
     if error is None:
         return 0
@@ -144,7 +148,7 @@ def report_ending(error: BaseException | None) -> int:
 
 
 def failure_in(error: BaseException | None) -> BaseException | None:
-    """Give `error`, unless it only asks for a successful exit."""
+    """Return `error`, or `None` if it only asks for a successful exit."""
     return None if isinstance(error, SystemExit) and not error.code else error
 
 
@@ -163,9 +167,11 @@ def hide_our_frames(error: BaseException) -> None:
             if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
                 kept.append(entry)
             entry = entry.tb_next
+        traceback = None
         for outer in reversed(kept):
-            outer.tb_next, entry = entry, outer
-        current.with_traceback(entry)
+            outer.tb_next = traceback
+            traceback = outer
+        current.with_traceback(traceback)
         pending += [current.__cause__, current.__context__]
         if sys.version_info >= (3, 11) and isinstance(current, builtins.BaseExceptionGroup):
             pending += current.exceptions
@@ -193,7 +199,7 @@ def flush_streams() -> None:
 
 
 def exit_as(status: int) -> int:
-    """Give the status back, or die of the signal that a negative one stands for."""
+    """Return the status, or die of the signal that a negative one stands for."""
     if status < 0:
         flush_streams()
         if -status != getattr(signal, "SIGKILL", None):

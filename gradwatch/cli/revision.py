@@ -1,6 +1,7 @@
 """This module reads from git the files in which a commit differs from the working tree, without touching the checkout.
 
-`compare --rev` gives those files to a dry run, so that the script runs as it did at that commit.
+`compare --rev` gives those files to a *dry run*, in which Python's file functions return them in place of the real
+ones, so that the script runs as it did at that commit.
 `Revision.missed_files` names those that such a run may not have got, such as submodules and compiled code.
 """
 
@@ -22,7 +23,9 @@ Content = bytes | Link | None
 Files = dict[str, Content]
 """These are contents by real path, to be used in place of the working tree's."""
 
-_LINK, _SUBMODULE = "120000", "160000"
+_LINK = "120000"
+_SUBMODULE = "160000"
+"""These are git's file modes."""
 _NAMES_AT_ONCE = 100
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".pxd", ".rs", ".so", ".pyd", ".dll", ".dylib")
 _READ_NATIVELY = (".db", ".sqlite", ".sqlite3", ".h5", ".hdf5", ".parquet", ".arrow", ".feather", ".mdb", ".onnx")
@@ -44,7 +47,7 @@ class Revision:
 
     @cached_property
     def files(self) -> Files:
-        """Give `changed` as a dry run takes it, with a folder that was added since in the place of its files."""
+        """Return `changed` as a dry run takes it, in which a folder that was added since is hidden as a whole."""
         return with_added_folders(self.changed, self.top)
 
     def missed_files(self, imported: Iterable[Sequence[str]], named: Iterable[str]) -> dict[str, list[str]]:
@@ -66,8 +69,12 @@ class Revision:
         return {reason: paths for reason, paths in reasons.items() if paths}
 
     def _copied_to(self, name: str, folder: str) -> list[str]:
-        """Return the changed files of a package or module which was imported from outside the checkout's sources."""
-        if not self.tracked.isdisjoint(os.path.realpath(os.path.join(folder, name + end)) for end in ("", ".py")):
+        """Return the changed files of the package or module `name`, if `folder` holds only a copy of it.
+
+        That is so after a `pip install .`, and the run then imports the copy in place of the commit's files.
+        """
+        imported_paths = [os.path.realpath(os.path.join(folder, name + end)) for end in ("", ".py")]
+        if not self.tracked.isdisjoint(imported_paths):  # it came from the checkout itself
             return []
         copied = []
         for path in self.files:
@@ -83,16 +90,16 @@ class Revision:
 
 
 def read(revision: str, folder: str, script: str | None = None) -> Revision:
-    """Read the repository that holds `folder`. Raises `UsageError` with git's own complaint.
+    """Read a commit of the repository that holds `folder`, or raise `UsageError`.
 
-    The file `script` is left in sight, with its folders, even if the commit does not have it.
+    If the commit does not have the file `script`, that is not listed as added, so a dry run can still run it.
     """
     top = os.path.realpath(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
     try:
         commit = git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip().decode()
     except UsageError:
         raise UsageError(f"--rev {revision} names no commit of the repository in {top}") from None
-    tree = {}
+    tree = {}  # the mode and the hash of each of the commit's files, by name
     for line in _git_list(top, "ls-tree", "-r", "-z", commit):
         about, _, name = line.partition("\t")
         mode, _, blob = about.split()
@@ -106,7 +113,7 @@ def read(revision: str, folder: str, script: str | None = None) -> Revision:
         mode, blob = tree.get(name, ("", ""))
         if mode == _SUBMODULE or os.path.lexists(os.path.join(path, ".git")):
             submodules.append(path)
-        elif not mode:
+        elif not mode:  # it was added since
             if path != script:
                 files[path] = None
         elif mode == _LINK:
@@ -147,14 +154,18 @@ def _hashes(top: str, names: list[str]) -> dict[str, str]:
 
 
 def with_added_folders(files: Files, top: str) -> Files:
-    """Hide the folders that hold only added files, as a checkout would remove them."""
+    """Return `files` with `None` for each folder that holds only added files, in place of their own entries.
+
+    A checkout of the commit would remove such a folder, and an empty one could still be imported as a package.
+    """
     files = dict(files)
     needed = {str(folder) for path, content in files.items() if content is not None for folder in Path(path).parents}
     needed |= {str(folder) for start in (top, os.getcwd()) for folder in (Path(start), *Path(start).parents)}
     folders = {str(folder) for path in files for folder in Path(path).parents} - needed
-    for folder in sorted(folders, reverse=True):
+    for folder in sorted(folders, reverse=True):  # inner folders first
         inside = [os.path.join(folder, name) for name in os.listdir(folder)] if os.path.isdir(folder) else []
-        if all(files.get(path, b"") is None or os.path.basename(path) == "__pycache__" for path in inside):
+        staying = [path for path in inside if path not in files or files[path] is not None]
+        if all(os.path.basename(path) == "__pycache__" for path in staying):
             files.setdefault(folder, None)
     return {
         path: content

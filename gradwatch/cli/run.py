@@ -1,9 +1,11 @@
-"""This module implements `gradwatch run`: it runs a program under watch, and reports on it.
+"""This module implements `gradwatch run`: it runs a program with its gradients watched, and reports on it.
 
 If the program fails, the process ends as the program would have alone. Otherwise `--fail-on` and `--write-baseline` can
-set the exit status. A *command* is a program that is not Python's to run in this process, such as a shell script.
+set the exit status. A script or module runs in this process. A *command*, such as `torchrun` or a shell script, runs as
+a child. The `Plan` holds the options, and the `Session` does the watching and prints the report.
 
-The dry runs of `gradwatch check` come here too. They hand their report over to the parent in place of printing it.
+The child processes in which `gradwatch check` runs the script come here too. They have a `plan.handover`, through which
+they pass their report to `check` in place of printing it.
 """
 
 import argparse
@@ -33,8 +35,8 @@ def main(arguments: argparse.Namespace) -> int:
     is_command = program.is_command
     error = _execute(program, session, can_be_interrupted=not is_command)
     try:
-        status = report_ending(error)
-    except UsageError:
+        status = report_ending(error)  # this prints the traceback, as Python would
+    except UsageError:  # the module after `-m` does not exist
         session.abandon()
         if plan.handover:
             plan.handover.withdraw()
@@ -50,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
             report = session.finish(error)
             status = plan.outputs.conclude(report, plan.settings.fail_on, status, quiet=plan.settings.quiet)
     if has_stuck_threads:
-        os._exit(status)
+        os._exit(status)  # an ordinary exit would wait for them
     if is_command:
         return exit_as(status)
     if error and _is_ctrl_c(error, status):

@@ -1,11 +1,14 @@
-"""This module manages the watch of one process under `gradwatch run`, and its part in the report of the whole run.
+"""This module manages the *watch*, or observation, of one process under `gradwatch run`, and its part in the report.
 
-Every process that trains has a `Session`. A child writes its report to a shared folder, and the first process merges
-them all, writes the output files and prints the result. Children of `multiprocessing` get their session here, and other
-Python children through `dry/following.py`. A `DataLoader`'s workers are not watched.
+Every process that may train has a `Session`. A child writes its report to a shared folder, and the *first process*,
+which got the command line, merges them all, writes the output files and prints the result. Children of
+`multiprocessing` get their session here, and other Python children through `dry/following.py`. A `DataLoader`'s workers
+are not watched.
 
-The session also adds what the flags ask for to the watch: the step limit, experiments, a record and TensorBoard. In a
-dry run for `check` it hands the report over in place of printing it.
+The session also adds what the flags ask for to the watch: the limit of `--steps`, the record for `compare`,
+TensorBoard, and the *experiments* of `check`, which are extra tests such as a further backward pass. `check` runs the
+script in a child process, as a *dry run* whose changes to files are thrown away, and sometimes in a second one for
+experiments that had to be put off. There the session passes its report to `plan.handover` in place of printing it.
 """
 
 import os
@@ -43,9 +46,9 @@ _LOADER_WORKERS = "torch.utils.data._utils.worker"
 
 
 class Session:
-    """A session owns this process's `Watcher`.
+    """A session owns this process's `Watcher`, which calls `finding`, `incident` and `final` to have them printed.
 
-    It is also that watcher's announcer, through `finding`, `incident` and `final`.
+    An *incident* is an event in training, such as a NaN or a spike of the loss.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -72,8 +75,10 @@ class Session:
             plan.settings, announcer=self, callbacks=callbacks, extensions=extensions, log=self._tensorboard
         )
         self._experiments_left = plan.second_run_sites * len(TESTED_PASSES)
+        """In a second dry run, this many backward passes are still to be tested."""
         self._dropped_output = ExitStack()
         self._latest: Report | None = None
+        """This is the report that this process has published last."""
 
     def _open_tensorboard(self) -> TensorBoard | None:
         """Return this process's TensorBoard log, if one is asked for. Each child and rank gets its own subfolder."""
@@ -106,7 +111,7 @@ class Session:
             if not self._experiments_left:
                 self.limit.stop_soon()
         else:
-            self._announcer.withdraw(report)
+            self._announcer.withdraw(report)  # take back printed findings that no longer stand, while that can be seen
             self._dropped_output.enter_context(_output_dropped())
 
     @property
@@ -178,10 +183,13 @@ class Session:
     def _merged(self, report: Report) -> Report:
         """Merge this process's report with the latest ones of all the others."""
         others = list(self._plan.shared.reports(but=self._report_name)) if self._plan.shared else []
-        return self._with_own_rank(merge([report, *others], name_missing=self._plan.rank is None) if others else report)
+        if others:
+            # If the first process is itself a rank, the other ranks are not its children, and so are not missing.
+            report = merge([report, *others], name_missing=self._plan.rank is None)
+        return self._with_own_rank(report)
 
     def _publish(self, report: Report) -> None:
-        """Keep the files whole and current, for a run that ends with `kill -9`."""
+        """Pass the report so far to the shared folder, the output files and `check`, in case the process is killed."""
         self._latest = report
         if shared := self._plan.shared:
             if not shared.path.exists():  # this child has outlived the run
@@ -194,9 +202,10 @@ class Session:
                 self._plan.handover.post(so_far)
 
     def _conclude(self, error: BaseException | None, *, cut_short: bool) -> Report:
-        """Stop the watcher.
+        """Stop the watcher, and return the report.
 
-        A child leaves its report in the shared folder, and the first process ends the whole run.
+        A child leaves its report in the shared folder, and the first process ends the whole run. `cut_short` means that
+        the step limit or SIGTERM stopped the program.
         """
         BaseProcess.start = _start_process  # type: ignore[method-assign]
         with self._dropped_output:
@@ -214,7 +223,8 @@ class Session:
 
     def _conclude_whole_run(self, report: Report, *, has_failed: bool) -> Report:
         """Merge in the other processes' reports. Then write and print the result, or hand it over to `check`."""
-        if self._plan.shared and self.limit.is_rank and not has_failed and not self._watcher.is_terminated:
+        has_ended_normally = not has_failed and not self._watcher.is_terminated
+        if self._plan.shared and self.limit.is_rank and has_ended_normally:
             self._plan.shared.await_last_reports(self._report_name, _RANKS_WAIT_S)
         has_others = bool(self._plan.shared and self._plan.shared.names() - {self._report_name})
         report = self._merged(report)
@@ -225,7 +235,7 @@ class Session:
             self._announcer.withdraw(report)
             return report
         failures = self._plan.outputs.write(report)
-        if self._plan.rank is None and has_others:
+        if self._plan.rank is None and has_others:  # this report covers all ranks, so it is not left to rank 0 to print
             self._announcer.withdraw(report)
             self._announcer.table(report, **self._plan.tables)
         else:

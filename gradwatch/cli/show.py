@@ -1,6 +1,7 @@
 """This module implements `gradwatch show`, which merges saved reports and prints or converts the result.
 
-With `--fail-on`, its status is 4 if one of the reports is incomplete or cannot be read, whatever the findings.
+With `--fail-on` and without `--write-baseline`, its status is 4 if one of the reports is incomplete or cannot be read,
+whatever the findings. If none can be read, that is bad input. Otherwise `outputs.py` picks the status.
 """
 
 import argparse
@@ -27,7 +28,9 @@ def main(arguments: argparse.Namespace) -> int:
         return report
 
     report = merge_files(paths, note_script)
-    if len(names := list(dict.fromkeys(filter(None, scripts)))) > 1:
+    has_unreadable = len(scripts) < len(paths)
+    names = list(dict.fromkeys(filter(None, scripts)))
+    if len(names) > 1:
         print_message(f"these reports are of different scripts, and are merged as one run: {', '.join(names)}")
     failures = outputs.write(report)
     if arguments.diff:
@@ -36,6 +39,6 @@ def main(arguments: argparse.Namespace) -> int:
         report.print(tensors=arguments.tensors, parameters=arguments.parameters)
     if failures:
         raise UsageError("; ".join(failures))
-    if arguments.fail_on and outputs.baseline is None and (len(scripts) < len(paths) or not report.complete):
+    if arguments.fail_on and outputs.baseline is None and (has_unreadable or not report.complete):
         return WATCH_FAILED
     return outputs.conclude(report, arguments.fail_on)

@@ -25,7 +25,8 @@ _MAIN_THREAD_WAIT_S = 1.0
 _DEADLINE_S = 10.0
 """The report may take this long, and then the process dies without it."""
 
-_set_handler, _get_handler = signal.signal, signal.getsignal
+_set_handler = signal.signal
+_get_handler = signal.getsignal
 _active: SigtermHandler | None = None
 _forking = threading.local()
 
@@ -37,12 +38,12 @@ class SigtermHandler:
         self._write_report = write_report
         self._is_deferred = False
         self._is_pending = False
-        self._pipe: tuple[int, ...] = ()
+        self._read_end = -1
+        self._write_end = -1
+        """Python writes the number of each signal to this pipe, once `install` has made it."""
 
     def install(self) -> None:
-        """Take over SIGTERM if it has its default action, and patch `signal` so that the program still sees the
-        default.
-        """
+        """Take over SIGTERM if it has its default action, and patch `signal` to hide that from the program."""
         global _active
         if os.name != "posix" or os.getpid() == 1:  # the default action does not end a container's first process
             return
@@ -53,15 +54,15 @@ class SigtermHandler:
         signal.signal, signal.getsignal = _patched_signal, _patched_getsignal
         # Python runs handlers between bytecodes, so never while the main thread waits in a collective operation.
         # The wake-up descriptor is written at once. A raw thread reads it, which `threading` does not list.
-        self._pipe = os.pipe()
-        os.set_blocking(self._pipe[1], False)
-        signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
+        self._read_end, self._write_end = os.pipe()
+        os.set_blocking(self._write_end, False)
+        signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         with blocked_for_new_threads():
             _thread.start_new_thread(self._wait_for_signal, ())
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Let the ordinary final report finish before a SIGTERM takes effect, and then step aside."""
+        """Let the ordinary final report finish before a SIGTERM takes effect, and then remove the handler."""
         self._is_deferred = True
         try:
             yield
@@ -79,15 +80,15 @@ class SigtermHandler:
         signal.signal, signal.getsignal = _set_handler, _get_handler
         if _get_handler(signal.SIGTERM) is _on_sigterm:
             _set_handler(signal.SIGTERM, signal.SIG_DFL)
-        if (descriptor := signal.set_wakeup_fd(-1)) != self._pipe[1]:
+        if (descriptor := signal.set_wakeup_fd(-1)) != self._write_end:
             signal.set_wakeup_fd(descriptor)  # the program's own
         elif is_forked:
-            for end in self._pipe:
+            for end in (self._read_end, self._write_end):
                 with suppress(OSError):
                     os.close(end)
 
     def terminate(self) -> None:
-        """Write the report and die, unless a report is being written already."""
+        """Write the report and die. If a report is being written already, die only once that is done."""
         was_pending, self._is_pending = self._is_pending, True
         if was_pending or self._is_deferred:
             return
@@ -101,7 +102,7 @@ class SigtermHandler:
     def _wait_for_signal(self) -> None:
         """In a background thread, write the report if the main thread is stuck and does not run the handler in time."""
         with suppress(OSError):
-            while numbers := os.read(self._pipe[0], 64):
+            while numbers := os.read(self._read_end, 64):
                 if signal.SIGTERM in numbers and _get_handler(signal.SIGTERM) is _on_sigterm:
                     time.sleep(_MAIN_THREAD_WAIT_S)
                     _thread.start_new_thread(self.terminate, ())
@@ -117,6 +118,7 @@ def _on_sigterm(number: int, frame: object) -> None:
 
 
 def _kill_process() -> None:
+    """Restore the default action of SIGTERM, and die of that signal."""
     ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)  # `signal.signal` refuses any thread but the main one
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -136,7 +138,7 @@ def _patched_getsignal(signalnum: int) -> Any:
 # A new child has our handler and our wake-up descriptor until `_after_fork` has run. A SIGTERM in that moment
 # (`start(); terminate()`) would be lost to the child and wake the parent, so it is blocked across the fork.
 def _before_fork() -> None:
-    _forking.mask = _active and signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) if _active else None
 
 
 def _after_fork(*, in_child: bool) -> None:

@@ -1,4 +1,9 @@
-"""This module implements `--steps N`: it stops a program after N updates, with its threads and child processes."""
+"""This module implements `--steps N`: it stops a program after N updates, with its threads and child processes.
+
+An *update* is an optimizer's step, or a hand-written change of the weights. Each process's `Session` has a `StepLimit`,
+whose `on_update` the watcher calls between updates. After a stop, `run.py` and `session.py` use the functions at the
+end to clean up what the program left running.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +27,8 @@ class StepLimit:
     """The whole program stops when any of its processes or threads has made `steps` updates.
 
     Whichever gets there first raises `SystemExit`, and signals the main thread of process `main_pid` to do the same.
-    That exception passes `except Exception`, runs `finally` blocks and ends a thread quietly. A rank stops only at its
-    own count.
+    That exception passes `except Exception`, runs `finally` blocks and ends a thread quietly. A rank of a
+    distributed job stops only at its own count. If `steps` is `None`, there is no limit.
     """
 
     def __init__(self, steps: int | None, main_pid: int) -> None:
@@ -51,7 +56,8 @@ class StepLimit:
         """Raise `SystemExit` if `count` has reached the limit. Otherwise return the count at which to call again."""
         if self._steps is None or count < self._steps:
             return self._steps or math.inf
-        was_reached, self.is_reached = self.is_reached, True
+        was_reached = self.is_reached
+        self.is_reached = True
         if os.getpid() == self._main_pid and threading.current_thread() is threading.main_thread():
             self.stop_listening()
         elif not was_reached:
@@ -93,6 +99,7 @@ def end_children() -> None:
 
 
 def _children_still_running() -> list[BaseProcess]:
+    """Wait briefly for the `multiprocessing` children that are not daemons, and return those that are still alive."""
     deadline = time.monotonic() + _GRACE_S
     children = [child for child in multiprocessing.active_children() if not child.daemon]
     for child in children:

@@ -1,6 +1,7 @@
 """This module records the user's program again and again for `compare --rev`, each time with other source files.
 
-Each *trial* is a dry run of `gradwatch run --record`, in which some files have the content of another version.
+Each *trial* is a `gradwatch run --record` in a child process, in which some files have the content of another version,
+and whose own changes to files are thrown away (a *dry run*). Its *record* is a folder with a summary of every update.
 """
 
 from __future__ import annotations
@@ -24,9 +25,11 @@ class Trials:
     """All trials run the same program with the same seed. `top` is the root folder of its repository."""
 
     def __init__(self, dry_run: DryRun, program: Program, arguments: argparse.Namespace, top: str) -> None:
-        self.dry_run, self._program, self._top = dry_run, program, top
+        self.dry_run = dry_run
+        self._program = program
+        self._top = top
         self.steps: int | None = arguments.steps
-        """This is the limit that the user gave."""
+        """This is the user's `--steps`, if it was given."""
         self.seed: int | None = arguments.seed
         self.longest_s = 0.0
         """This is the duration of the slowest trial so far, in seconds."""
@@ -42,13 +45,19 @@ class Trials:
         Return the record's folder, or `None` if the run left no record or was killed at the time limit.
         """
         self.count += 1
-        os.mkdir(folder := os.path.join(self.dry_run.folder, f"run{self.count}"))
+        folder = os.path.join(self.dry_run.folder, f"run{self.count}")
+        os.mkdir(folder)
         words = ["run", "--quiet", "--record", folder]
-        words += [f"--{flag}={value}" for flag, value in (("steps", steps), ("seed", self.seed)) if value is not None]
+        if steps is not None:
+            words.append(f"--steps={steps}")
+        if self.seed is not None:
+            words.append(f"--seed={self.seed}")
         words += self._program.words
         self.dry_run.files = with_added_folders(files, self._top)
-        stdout, stderr = (subprocess.DEVNULL, subprocess.DEVNULL) if is_quiet else (2, None)
-        env, began = with_hash_seed(self.seed), time.monotonic()
+        stdout = subprocess.DEVNULL if is_quiet else 2  # to stderr, since our stdout is for the comparison
+        stderr = subprocess.DEVNULL if is_quiet else None
+        env = with_hash_seed(self.seed)
+        began = time.monotonic()
         self.status = self.dry_run.run(words, stdout=stdout, stderr=stderr, env=env, time_limit_s=time_limit_s)
         self.longest_s = max(self.longest_s, time.monotonic() - began)
         if self.dry_run.signal or self.status == -signal.SIGINT:
