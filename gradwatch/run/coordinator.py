@@ -190,7 +190,8 @@ class Coordinator:
         return self._step_counter.after_step() if self._is_one_of_several_ranks else None
 
     def unchecked(self, what: str, *, print_now: bool = False) -> None:
-        """Add a sentence to the report's list of what went unchecked. With `print_now`, print it once too, unless quiet."""
+        """Add a sentence to the report's list of what went unchecked. With `print_now`, print it once too, unless
+        quiet."""
         if print_now and what not in self.circumstances.unchecked and not self._settings.quiet:
             write_stderr(f"gradwatch: {what}; training goes on\n")
         self.circumstances.unchecked[what] = None
