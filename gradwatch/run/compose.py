@@ -105,7 +105,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         tuple(draft.values),
         draft.evidence,
         provisional=result.is_provisional and not is_final,
-        last_well=draft.last_well,
+        last_well=draft.last_ok_step,
         label=label.replace("`", ""),
     )
     if not is_final or not draft.fix or severity == "note":

@@ -40,9 +40,9 @@ def test_no_two_rules_hide_each_other():
 def test_a_fine_step_ends_a_streak_and_a_moment_counts_once():
     streak = Streak()
     streak.mark_seen(1)
-    streak.mark_fine(2)
+    streak.mark_ok(2)
     assert [streak.mark_seen(step, moment=step) for step in (3, 3, 4)] == [True, False, True]
-    assert (streak.count, streak.first_step, streak.last_well, streak.share) == (2, 3, 2, 0.75)
+    assert (streak.count, streak.first_step, streak.last_ok_step, streak.share) == (2, 3, 2, 0.75)
 
 
 def test_the_oldest_subject_is_forgotten():

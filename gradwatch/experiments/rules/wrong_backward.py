@@ -229,4 +229,6 @@ def _draft(test: BackwardTested, problem: str) -> Draft:
     lines = [TraceLine("applied", f"`{test.name}` is applied", test.site, test.step)]
     lines.append(TraceLine("made", "its backward returns the gradients", test.backward))
     advice = "derive it again, and confirm it with `torch.autograd.gradcheck`"
-    return Draft(test.site, f"the backward of `{test.name}` {problem}", advice, test.step, lines, count=1, last_well=0)
+    return Draft(
+        test.site, f"the backward of `{test.name}` {problem}", advice, test.step, lines, count=1, last_ok_step=0
+    )

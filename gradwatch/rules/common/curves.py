@@ -100,7 +100,7 @@ class Onset(NamedTuple):
     """This tells at which step a trouble began, and what changed just before it."""
 
     step: int
-    last_well: int | None
+    last_ok_step: int | None
     """Where the start is known only roughly, it lies between this step and `step`."""
     values: list[Value]
     lines: list[TraceLine]
@@ -108,13 +108,13 @@ class Onset(NamedTuple):
     has_lr_jump: bool
 
 
-def onset(ledger: LedgerView, curve: Curve, step: int, last_well: int | None = None) -> Onset:
+def onset(ledger: LedgerView, curve: Curve, step: int, last_ok_step: int | None = None) -> Onset:
     """Describe the learning rate and the gradient's norm around the step at which a loss curve's trouble began."""
     values: list[Value] = []
     lines: list[TraceLine] = []
     if (updates := ledger.updates_of(curve)) is None:
-        return Onset(step, last_well, values, lines, False)
-    start, has_jump = (step if last_well is None else last_well) - _JUST_BEFORE, False
+        return Onset(step, last_ok_step, values, lines, False)
+    start, has_jump = (step if last_ok_step is None else last_ok_step) - _JUST_BEFORE, False
     if lrs := [bucket for bucket in updates.lrs.between(start, step) if bucket.mean is not None]:
         before, after = lrs[0].low or 0.0, lrs[-1].high or 0.0
         has_jump = after >= _JUMP * before > 0 and mean_of(lrs[-1:]) >= mean_of(lrs[:1])
@@ -126,7 +126,7 @@ def onset(ledger: LedgerView, curve: Curve, step: int, last_well: int | None = N
     if peaks := [bucket.high for bucket in updates.values.between(step, step + _JUST_AFTER) if bucket.high]:
         usual = mean_of(updates.values.between(start, step - 1))
         values.append(Value("gradient norm", figure(max(peaks)), None if math.isnan(usual) else figure(usual)))
-    return Onset(step, last_well, values, lines, has_jump)
+    return Onset(step, last_ok_step, values, lines, has_jump)
 
 
 def first_layers(ledger: LedgerView, curve: Curve) -> list[Value]:

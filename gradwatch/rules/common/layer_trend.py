@@ -77,7 +77,7 @@ class LayerTrend:
             dict.fromkeys(far),
             count=streak.count,
             evidence=f"the gradient's norm goes from {norms[last]:.1e} to {norms[first]:.1e}",
-            last_well=0,
+            last_ok_step=0,
             streak=streak,
         )
 

@@ -84,7 +84,7 @@ class Draft:
     """When the run ends, it is reported only if `count` has reached this."""
     min_count_live: int = 1
     """While the run goes on, it is shown once `count` has reached this. Above 2, it is marked as provisional."""
-    last_well: int | None = None
+    last_ok_step: int | None = None
     """Where only sampled steps could see the fault, this is the last step known to be fine, or 0 if there is none. The
     report then says that the fault may have begun before `first_step`. It is `None` where `first_step` is exact.
     """

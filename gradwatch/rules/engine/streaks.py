@@ -1,7 +1,7 @@
 """This module holds `Streak`, the counter with which a rule notes at each check whether it saw a fault.
 
 Many faults can be checked only on sampled steps. A streak tells how many checks in a row have seen one, since when, and
-the last step that was fine, which become a finding's `count`, `first_step` and `last_well`.
+the last step that was fine, which become a draft's `count`, `first_step` and `last_ok_step`.
 
 A *moment* is any value that says when a check was made, such as the number of a backward pass. Of several checks in a
 row that give the same moment, only the first counts.
@@ -27,10 +27,10 @@ class Streak:
     first_step: int = 0
     last_step: int = 0
     """The first and the latest of those checks were made at these steps."""
-    last_well: int = 0
+    last_ok_step: int = 0
     """This is the latest step at which all was fine, or 0."""
     times_seen: int = 0
-    times_fine: int = 0
+    times_ok: int = 0
     """Unlike `count`, these two cover all the checks."""
     _moment: object = None
     """This is the moment of the latest check that counted."""
@@ -46,12 +46,12 @@ class Streak:
         self.last_step, self._moment = step, moment
         return True
 
-    def mark_fine(self, step: int, moment: object = None) -> None:
+    def mark_ok(self, step: int, moment: object = None) -> None:
         """End the streak, unless this `moment` has been counted already."""
         if moment is None or moment != self._moment:
             self.count = 0
-            self.times_fine += 1
-            self.last_well, self._moment = step, moment
+            self.times_ok += 1
+            self.last_ok_step, self._moment = step, moment
 
     def has_counted(self, moment: object) -> bool:
         """Tell whether the latest check was made at this `moment`."""
@@ -59,7 +59,7 @@ class Streak:
 
     @property
     def checks(self) -> int:
-        return self.times_seen + self.times_fine
+        return self.times_seen + self.times_ok
 
     @property
     def share(self) -> float:

@@ -161,7 +161,7 @@ class DeadGrad(Rule):
         step = self.ledger.step
         nonzero = set(event.leaves) - event.zero if event.zero else event.leaves
         for leaf in nonzero:
-            self._streaks[leaf].mark_fine(step)
+            self._streaks[leaf].mark_ok(step)
             self._zeros.pop(leaf, None)
         if not self._has_seen_a_gradient:
             self._has_seen_a_gradient = any(leaf.is_parameter or leaf.is_named for leaf in nonzero)
@@ -195,7 +195,7 @@ class DeadGrad(Rule):
             if leaf not in zero or (zeros := self._zeros.get(leaf)) is None:
                 continue
             is_dead_relu = cause.origin in dead_relus
-            if zeros.streak.last_well:  # it had a gradient once, so it may simply have converged
+            if zeros.streak.last_ok_step:  # it had a gradient once, so it may simply have converged
                 is_fault = is_dead_relu or cause.origin.operation in _STEP_FUNCTIONS
             else:
                 is_fault = _is_fault(cause, cause.is_direct or is_dead_relu or (is_all_zero and has_loss_left))
@@ -234,7 +234,7 @@ class DeadGrad(Rule):
             leaves.sort(key=lambda leaf: leaf.order)
             first, zeros = dead[leaves[0]], self._zeros[leaves[0]]
             draft = self._draft(leaves, first, causes[leaves[0]])
-            if not zeros.streak.last_well or causes[leaves[0]].origin.operation in _STEP_FUNCTIONS:
+            if not zeros.streak.last_ok_step or causes[leaves[0]].origin.operation in _STEP_FUNCTIONS:
                 yield draft
             elif first.counts.updates - zeros.updates_before >= _LEAST_DEAD:
                 yield self._as_death(draft, first)
@@ -245,7 +245,7 @@ class DeadGrad(Rule):
         models = first.optimizers or [first.hand_model]
         curve = next((loss for loss in reversed(self.ledger.losses()) if loss.model in models), None)
         if curve:
-            began = curves.onset(self.ledger, curve, draft.first_step, draft.last_well)
+            began = curves.onset(self.ledger, curve, draft.first_step, draft.last_ok_step)
             draft.lines, draft.values = began.lines + draft.lines, began.values
             is_small = sum(leaf.size for leaf in draft.leaves) < _SMALL_SHARE * sum(leaf.size for leaf in curve.leaves)
             draft.severity = "note" if is_small or curves.is_one_trial(self.ledger, curve) else None
@@ -264,13 +264,13 @@ class DeadGrad(Rule):
             TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, streak.first_step),
         ]
         weights = counted(sum(leaf.size for leaf in leaves), "weight")
-        message = f"the gradient of {TENSORS} is exactly zero every time" + (" now" if streak.last_well else "")
+        message = f"the gradient of {TENSORS} is exactly zero every time" + (" now" if streak.last_ok_step else "")
         severity: Severity | None = None if self._has_seen_a_gradient else "error"
         if cause.kind == "constant input" and self._has_seen_a_gradient:
             message, severity = f"the input of {TENSORS} is all zeros, so the gradient is too", "note"
         elif cause.works_elsewhere and origin.operation in _SOFTMAXES:
             advice, severity = "this line passes gradient in its other calls: freeze what this one leaves idle", "note"
-        was_always_checked = not streak.last_well and streak.count >= first.counts.backwards
+        was_always_checked = not streak.last_ok_step and streak.count >= first.counts.backwards
         return Draft(
             origin.site if origin.site.line else backward,
             message,
@@ -284,7 +284,7 @@ class DeadGrad(Rule):
             min_count_at_end=_LEAST_CHECKS,
             # Only sampled passes raise the count, so the wait of `PROVISIONAL_AFTER` is measured in updates.
             min_count_live=_LEAST_CHECKS if updates >= PROVISIONAL_AFTER else PROVISIONAL_AFTER,
-            last_well=None if was_always_checked else streak.last_well,
+            last_ok_step=None if was_always_checked else streak.last_ok_step,
         )
 
 

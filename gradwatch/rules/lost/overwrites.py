@@ -71,7 +71,7 @@ class _Writes:
                     self.kept = left / progress
                     self.streak.mark_seen(step)
                     return
-        self.streak.mark_fine(step)
+        self.streak.mark_ok(step)
 
 
 class Overwrites:
@@ -91,18 +91,18 @@ class Overwrites:
         writes = self.followed.get(optimizer)
         if not writes or writes.leaf not in cohort.leaves:
             return
-        if steps > writes.written_at and writes.streak.times_fine < _MOST_FINE:
+        if steps > writes.written_at and writes.streak.times_ok < _MOST_FINE:
             if not writes.is_due(steps):
                 writes.trained = None
             writes.period, writes.written_at, writes.awaits_sample = steps - writes.written_at, steps, True
             if writes.period < _SHORTEST_PERIOD:
-                writes.streak.mark_fine(self._ledger.step)
+                writes.streak.mark_ok(self._ledger.step)
             self._rule.ask(Measurement.VALUES, [writes.leaf], passes=1, purpose="weights")
 
     def stepped(self, optimizer: OptimizerRecord) -> None:
         """Sample the weights if a write is about to follow this step."""
         writes = self.followed[optimizer]
-        if writes.is_due(optimizer.steps) and writes.streak.times_fine < _MOST_FINE:
+        if writes.is_due(optimizer.steps) and writes.streak.times_ok < _MOST_FINE:
             self._rule.ask(Measurement.VALUES, [writes.leaf], passes=1, purpose="weights")
             if writes.streak.count and not writes.site:
                 self._rule.ask(Measurement.FORWARD_TRACE, [writes.leaf], passes=1, purpose=Purpose.WRITES)
@@ -156,5 +156,5 @@ def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> D
         evidence=f"a sample of `{writes.leaf.name}` kept {percent(writes.kept)} of the distance that it had moved",
         min_count_at_end=2,  # the end of the run reports two harmful writes in a row
         min_count_live=3,  # and three are shown while it goes on
-        last_well=0,  # the first writes cannot be judged, so the fault may be older than `step`
+        last_ok_step=0,  # the first writes cannot be judged, so the fault may be older than `step`
     )

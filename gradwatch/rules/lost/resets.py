@@ -38,7 +38,7 @@ class _LeafResets:
     optimizer: OptimizerRecord
     loads: int
     """This is the optimizer's count of `load_state_dict()` calls."""
-    last_well: int
+    last_ok_step: int
     streak: Streak = field(default_factory=Streak)
     checks_since: int = 1
     longest_gap: int = 0
@@ -66,7 +66,7 @@ class Resets:
         """Count a sampled step."""
         sampled, step = self._sampled[optimizer], self._ledger.step
         if step > sampled.last_step + 1:
-            sampled.mark_fine(sampled.last_step)
+            sampled.mark_ok(sampled.last_step)
         sampled.mark_seen(step)
         for leaf in event.digests.keys() & self._resets.keys():
             self._resets[leaf].checks_since += 1
@@ -84,7 +84,7 @@ class Resets:
         for leaf in (self._moving & cohort.leaves.keys()) - self._swapped:
             resets = self._resets.get(leaf)
             if resets is None or (resets.optimizer, resets.loads) != (optimizer, optimizer.loads):
-                resets = self._resets[leaf] = _LeafResets(optimizer, optimizer.loads, sampled.last_well)
+                resets = self._resets[leaf] = _LeafResets(optimizer, optimizer.loads, sampled.last_ok_step)
             if resets.checks_since:
                 resets.streak.mark_seen(update.step)
                 resets.longest_gap, resets.checks_since = max(resets.longest_gap, resets.checks_since), 0
@@ -135,5 +135,5 @@ class Resets:
                 evidence=f"after {updates}, the sampled elements were back at their first values",
                 min_count_at_end=_MIN_COUNT_AT_END,
                 min_count_live=8,
-                last_well=resets.last_well or (0 if sampled.times_seen < optimizer.steps else None),
+                last_ok_step=resets.last_ok_step or (0 if sampled.times_seen < optimizer.steps else None),
             )

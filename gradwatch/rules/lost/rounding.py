@@ -113,5 +113,5 @@ def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
         evidence=f"{percent(stuck.share)} of the sampled elements with a gradient kept their old value in {dtype}",
         min_count_at_end=_MIN_COUNT_AT_END,
         min_count_live=_MIN_COUNT_LIVE,
-        last_well=0 if streak.count < stuck.optimizer.steps - stuck.steps_before else None,
+        last_ok_step=0 if streak.count < stuck.optimizer.steps - stuck.steps_before else None,
     )

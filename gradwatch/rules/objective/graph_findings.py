@@ -38,8 +38,8 @@ class GraphFindings:
             self._rule.ask_for_lines(graph.leaves)
         step = self._step(graph)
         shown = [*lines, TraceLine("backward", "backward trains on it", graph.site, step)]
-        last_ok = min(self._streak(graph).last_well, step - 1)
-        return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_well=last_ok)
+        last_ok = min(self._streak(graph).last_ok_step, step - 1)
+        return Draft(graph.site_of(op), message, advice, step, shown, related=set(graph.leaves), last_ok_step=last_ok)
 
     def add(self, graph: PassGraph, draft: Draft, kind: Hashable = None) -> Draft:
         """Count the draft under its line and `kind`, and give the draft that is kept, which may be an earlier one.
@@ -55,7 +55,7 @@ class GraphFindings:
             and earlier.message == draft.message
         ):
             del rule.drafts[key_of_backward]
-            draft.first_step, draft.count, draft.last_well = earlier.first_step, earlier.count, earlier.last_well
+            draft.first_step, draft.count, draft.last_ok_step = earlier.first_step, earlier.count, earlier.last_ok_step
         elif key == key_of_backward:
             same = (known for known, other in rule.drafts.items() if other.message == draft.message)
             key = next(same, key)
@@ -66,7 +66,7 @@ class GraphFindings:
 
     def mark_ok(self, graph: PassGraph) -> None:
         """Note that this pass's graph has no fault."""
-        self._streak(graph).mark_fine(self._step(graph))
+        self._streak(graph).mark_ok(self._step(graph))
 
     def _step(self, graph: PassGraph) -> int:
         """Give the step of the graph's own model, while the ledger's latest step may still be another's."""

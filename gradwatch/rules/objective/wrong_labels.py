@@ -125,7 +125,7 @@ class WrongLabels(Rule):
             if fault in found:
                 self._count(tally, fault, found[fault], graph.site)
             else:
-                tally.streaks[fault].mark_fine(self.ledger.step)
+                tally.streaks[fault].mark_ok(self.ledger.step)
 
     def _count(self, tally: _Tally, fault: Fault, new: Draft, backward: Site) -> None:
         """Count a batch that shows a fault. While every batch has had useless labels, ask to see the next too."""
@@ -139,7 +139,7 @@ class WrongLabels(Rule):
             fault.min_count_live,
         )
         self.outbox.has_news |= draft.count == draft.min_count_live
-        if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_fine:
+        if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_ok:
             self.ask(Measurement.GRAPH, passes=2)
 
     def _note_classes(self, plain: Classifier | None, is_whole: bool) -> None:

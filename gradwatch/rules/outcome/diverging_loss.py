@@ -151,5 +151,5 @@ class DivergingLoss(Rule):
             evidence=f"by step {curve.last_step:,} the gradient's norm had gone from {norms}",
             severity=None if is_certain else "note",
             min_count_live=PROVISIONAL_AFTER,
-            last_well=began.last_well,
+            last_ok_step=began.last_ok_step,
         )

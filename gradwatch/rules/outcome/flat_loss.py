@@ -197,7 +197,7 @@ class FlatLoss(Rule):
             evidence=f"the latest sampled batches have a loss of {figure(loss)}, and of {figure(shuffled)} with their "
             "labels shuffled",
             min_count_live=_FEWEST_STEPS,
-            last_well=began.last_well,
+            last_ok_step=began.last_ok_step,
             diagnosis=LR_JUMP if is_by_lr else "",
         )
 

@@ -161,7 +161,7 @@ class NonfiniteLoss(Rule):
         latest model.
         """
         curve = max(self.ledger.losses(), key=lambda candidate: candidate.last_pass, default=None)
-        began = Onset(event.step, last_well=None, values=[], lines=[], has_lr_jump=False)
+        began = Onset(event.step, last_ok_step=None, values=[], lines=[], has_lr_jump=False)
         if curve:
             began = curves.onset(self.ledger, curve, event.step)
         if isinstance(event, NonfiniteCrash):

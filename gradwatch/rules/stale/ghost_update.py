@@ -111,7 +111,7 @@ class GhostUpdate(Rule):
         """The finding always stands. Where some of its models' steps were not sampled, mark its count as partial."""
         streaks = [self._idle_steps[draft.site.file_line, model] for model in self._models[draft]]
         has_unsampled_steps = sum(streak.count for streak in streaks) > draft.count
-        draft.last_well = min(streak.first_step for streak in streaks) - 1 if has_unsampled_steps else None
+        draft.last_ok_step = min(streak.first_step for streak in streaks) - 1 if has_unsampled_steps else None
         return True
 
 

@@ -96,7 +96,7 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
         related=set(first.leaves),
         count=1,
         evidence=f"{percent(first.share)} of the elements of `{first.name}` are not finite",
-        last_well=first.last_ok_step,
+        last_ok_step=first.last_ok_step,
         severity=None if any(map(_is_harmful, broken)) else "note",
     )
 

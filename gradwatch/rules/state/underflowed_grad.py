@@ -124,7 +124,7 @@ class UnderflowedGrad(Rule):
             model = self._models[key] = _ModelUnderflow(loss)
         if event.share < _HARMFUL or not event.leaves:
             if model.passes.times_seen:
-                model.passes.mark_fine(step, self.ledger.backwards)
+                model.passes.mark_ok(step, self.ledger.backwards)
             return
         is_solved = loss < _SOLVED * model.first_loss < math.inf
         model.has_more_to_learn |= not is_solved

@@ -76,7 +76,7 @@ class ConstantTerm(Rule):
             _COMPUTE_AGAIN if term.is_freed else mend_cut(term.cut.operation),
             step,
             lines,
-            last_well=term.first_step - 1,
+            last_ok_step=term.first_step - 1,
             fix=fixes.RemoveCut(term.cut.site, term.cut.operation) if is_safe else None,
         )
         if any(cohort.streak for cohort in self.ledger.cohorts_of(term.leaves)):

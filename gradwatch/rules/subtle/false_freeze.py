@@ -88,7 +88,7 @@ class FalseFreeze(Rule):
         )
         message = f"this does not freeze {TENSORS}, and the updates go on"
         fix = (fixes.CallRequiresGrad if flag.on_module else fixes.RenameFlag)(flag.site)
-        fresh = Draft(flag.site, message, advice, update.step, lines, fix=fix, last_well=self._flagged[leaves[0]])
+        fresh = Draft(flag.site, message, advice, update.step, lines, fix=fix, last_ok_step=self._flagged[leaves[0]])
         draft = self.record(flag.site.file_line, leaves, lambda: fresh)
         draft.evidence = (
             f"{counted(sum(leaf.size for leaf in draft.leaves), 'weight')} that were to stay fixed got updates"

@@ -87,7 +87,7 @@ class RetainedGraph(Rule):
             self.ledger.step,
             lines,
             names=(holder.name,),
-            last_well=0,
+            last_ok_step=0,
             fix=fixes.DetachKept(site),
             count=holder.passes - 1,
             evidence=f"it grows by {growth} a pass, over {counted(holder.passes, 'backward pass')}",
