@@ -10,7 +10,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import islice
-from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from gradwatch.model.graph import Labels, Op, PassGraph, Size
 from gradwatch.model.losses import BINARY, NLL, REGRESSIONS
-from gradwatch.observe import devices, private, reading, values
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import saved_operand, saved_tensors
 from gradwatch.observe.private import Node
 from gradwatch.observe.reading import Array, Pending
@@ -101,7 +100,7 @@ class SavedValues:
 
     def _labels(self, tensor: Tensor | None, keep: Callable[[Labels], object], ignored: int | None = None) -> None:
         """Read the first values of a tensor of integers, and the range of all that are not `ignored`."""
-        if not _has_values(tensor) or tensor.dtype not in _INTEGERS:
+        if not values.has_elements(tensor) or tensor.dtype not in _INTEGERS:
             return
         flat, shape = tensor.reshape(-1), tuple(tensor.shape)
 
@@ -121,7 +120,7 @@ class SavedValues:
 
     def _binary_labels(self, op: Op, target: Tensor | None) -> None:
         """Read only which of the classes 0 and 1 occur. Soft labels count as both."""
-        if _has_values(target):
+        if values.has_elements(target):
             shape = tuple(target.shape)
 
             def note(low: Array, high: Array) -> None:
@@ -135,7 +134,7 @@ class SavedValues:
         The targets come padded, with a row for each sample, or else one after another.
         """
         targets, lengths = self._saved(op, "targets"), private.attribute(node, "target_lengths")
-        if not _has_values(targets) or type(lengths) is not tuple:
+        if not values.has_elements(targets) or type(lengths) is not tuple:
             return
         blank, is_padded = private.attribute(node, "blank"), targets.ndim == 2
 
@@ -163,7 +162,7 @@ class SavedValues:
             return
         if (last := private.last_index(node, axes)) is not None and tuple(last.shape) == op.shape and axes > 1:
             self._labels(last, _labelling(op))
-        elif self._any_labels and _has_values(mask := private.last_index(node, 1)) and mask.dtype is torch.bool:
+        elif self._any_labels and values.has_elements(mask := private.last_index(node, 1)) and mask.dtype is torch.bool:
             self._later(lambda kept: op.attributes.update(kept=tuple(kept.tolist())), mask)
 
     def _first_layer(self, op: Op, node: Node) -> None:
@@ -175,7 +174,7 @@ class SavedValues:
                 op.attributes["slice_of"] = id(private.base(data)), data.storage_offset()
 
     def _number(self, op: Op, key: str, tensor: Tensor | None) -> None:
-        if _has_values(tensor) and not tensor.is_complex() and self._is_allowed(key, _MOST_NUMBERS):
+        if values.has_elements(tensor) and not tensor.is_complex() and self._is_allowed(key, _MOST_NUMBERS):
             self._later(lambda found: op.attributes.update({key: float(found[0])}), tensor)
 
     def _constant(self, op: Op) -> None:
@@ -190,7 +189,7 @@ class SavedValues:
     def _distribution(self, product: Op) -> None:
         """Test whether a product's constant operand is a probability distribution along some axis."""
         weights = self._saved(product, _constant_name(product)) if None in product.inputs else None
-        if not _has_values(weights) or not weights.is_floating_point() or weights.ndim < 2:
+        if not values.has_elements(weights) or not weights.is_floating_point() or weights.ndim < 2:
             return
 
         def note(lowest: Array, *errors: Array) -> None:
@@ -208,18 +207,12 @@ class SavedValues:
             _, first_sees_second, second_sees_first, second_sees_itself = (corners > hidden).reshape(-1, 4).T
             op.attributes["is_causal"] = bool((second_sees_itself & second_sees_first & ~first_sees_second).any())
 
-        if _has_values(weights) and weights.ndim > 1 and min(weights.shape[-2:]) > 1:
+        if values.has_elements(weights) and weights.ndim > 1 and min(weights.shape[-2:]) > 1:
             self._later(note, weights[..., :2, :2])
 
 
 def _labelling(op: Op) -> Callable[[Labels], None]:
     return lambda labels: setattr(op, "labels", labels)
-
-
-def _has_values(tensor: Tensor | None) -> TypeGuard[Tensor]:
-    if tensor is None or not tensor.numel() or not devices.has_values(tensor):
-        return False
-    return private.has_storage(tensor) and bool(tensor.data_ptr())
 
 
 def _constant_name(op: Op) -> str:

@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -29,6 +30,14 @@ _kind_of = operator.attrgetter("layout", "is_nested", "dtype", "device")
 def is_ordinary(tensor: Tensor) -> bool:
     """Tell whether this is a plain dense tensor or parameter, and no subclass, sparse or nested tensor."""
     return type(tensor) in _ORDINARY and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def has_elements(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    """Return whether a dense tensor of any dtype has at least one element in memory that can be read now."""
+    if tensor is None or not tensor.numel() or not devices.has_values(tensor) or not private.has_storage(tensor):
+        return False
+    # Sharded training frees a parameter's storage and keeps its shape.
+    return bool(tensor.data_ptr() and tensor.untyped_storage().nbytes())
 
 
 def readable(tensor: Tensor) -> Tensor | None:

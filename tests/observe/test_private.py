@@ -237,7 +237,7 @@ def test_compiled_code_is_recognised_by_what_runs():
 
     compiled = torch.compile(nn.Linear(3, 1), backend=backend)
     assert type(compiled(leaf()).grad_fn).__name__ == private.COMPILED_NODE
-    assert any(map(private.runs_compiled_code, seen)) and private.COMPILED_CHILD in private.members(compiled)[1]
+    assert any(map(private.runs_compiled_code, seen)) and private.COMPILED_CHILD in private.own_children(compiled)
     assert not private.runs_compiled_code(torch.utils.checkpoint._checkpoint_without_reentrant_generator.__code__)
     with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
         assert private.is_autograd_compiled()

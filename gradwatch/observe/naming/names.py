@@ -155,7 +155,7 @@ class Names:
             self._set_paths(tracked, () if sighting.is_registered else sighting.paths)
         if sighting.module is not None:
             tracked.module = weakref.proxy(sighting.module)
-            leaf.is_buffer = any(buffer is sighting.tensor for buffer in private.members(sighting.module)[2].values())
+            leaf.is_buffer = any(buffer is sighting.tensor for buffer in private.own_buffers(sighting.module).values())
             leaf.is_attribute, leaf.is_alternative, leaf.container = True, sighting.is_alternative, sighting.container
 
     def _set_paths(self, tracked: TrackedLeaf, paths: Sequence[Path]) -> None:

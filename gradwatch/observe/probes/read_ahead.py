@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from gradwatch.observe import devices, private, reading, values
+from gradwatch.observe import private, reading, values
 from gradwatch.observe.graph import saved_data
 from gradwatch.observe.loaders import Batch, ReadAhead, Stream
 from gradwatch.observe.probes.probe import Probe
@@ -84,5 +84,5 @@ def _fingerprints(tensors: Sequence[Tensor]) -> Pending[set[_Fingerprint]]:
         return {tuple(reading.listed(sample)) for sample in samples}
 
     plain = (x for x in tensors if values.is_ordinary(x) and not x.is_quantized and x.numel() > 1)
-    readable = (x for x in plain if devices.has_values(x) and private.has_storage(x) and x.untyped_storage().nbytes())
+    readable = filter(values.has_elements, plain)
     return reading.read([values.sample(x, values.SAMPLE_SIZE) for x in readable]).then(convert)
