@@ -175,6 +175,8 @@ MODULE_CONVERSION = code_of("torch.nn.Module._apply", ("lost-update", "ghost-upd
 """This code assigns to `.data` in `to()`, `cpu()` and the like, which is not an update of the weights."""
 COMPILED_CHILD = "_orig_mod"
 """This is the submodule in which `torch.compile` keeps the module that it was given."""
+TRACED_INNER = "_actual_script_module"
+"""A module from `torch.jit.trace`, and each of its submodules, keeps its members in a `ScriptModule` of this name."""
 
 
 class Members(NamedTuple):
@@ -192,6 +194,8 @@ def members(module: torch.nn.Module) -> Members:
     `scripted_buffers`.
     """
     state = vars(module)
+    if TRACED_INNER in state:
+        state = vars(state[TRACED_INNER])
     if "_c" in state and isinstance(module, torch.jit.ScriptModule):
         return Members(dict(state["_parameters"].items()), dict(state["_modules"].items()), {})
     tables = parameters, children, buffers = state.get("_parameters"), state.get("_modules"), state.get("_buffers")
@@ -215,6 +219,8 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 def scripted_buffers(module: torch.nn.Module) -> dict[str, Any]:
     """Return a copy of a `ScriptModule`'s own table of buffers, which `own_buffers` omits. Other modules give `{}`."""
     state = vars(module)
+    if TRACED_INNER in state:
+        state = vars(state[TRACED_INNER])
     if "_c" in state and isinstance(module, torch.jit.ScriptModule):
         return dict(state["_buffers"].items())
     return {}

@@ -157,6 +157,14 @@ def test_looking_into_tensors_modules_and_scalers():
     assert private.has_backward_hooks(model)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_the_members_of_a_traced_module():
+    model = torch.jit.trace(nn.Sequential(nn.BatchNorm1d(1)), torch.ones(2, 1))
+    norm = private.own_children(model)["0"]
+    assert list(private.own_parameters(norm)) == ["weight", "bias"]
+    assert "running_mean" in private.scripted_buffers(norm)
+
+
 def test_the_attributes_that_are_stood_in_for():
     w = leaf()
     w.sum().backward()

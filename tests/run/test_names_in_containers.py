@@ -26,6 +26,14 @@ def test_names(run, setup, loop, names):
     assert sorted(row.name for row in report.parameters) == [f"{name}.weight" for name in names]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("convert", ["torch.jit.trace(new(), x)", "torch.jit.script(new())"])
+def test_a_traced_or_scripted_model_has_the_names_of_its_state_dict(run, convert):
+    head = "import torch\ndef new():\n  return torch.nn.Sequential(torch.nn.Linear(2, 2))"
+    report = run(head, f"x = torch.ones(2)\nmodel = {convert}", "model(x).sum().backward()").report
+    assert sorted(row.name for row in report.parameters) == ["model.0.bias", "model.0.weight"]
+
+
 @pytest.mark.parametrize("glob", ["model.*", "tasks['task_0'].*"])
 def test_an_ignore_may_hold_either_name(run, glob):
     report = run(FEW, ignore=[f"stale-grad:{glob}"]).report

@@ -35,7 +35,8 @@ _MOST_OBJECTS = 5000
 _MOST_ITEMS = 64
 _MOST_TENSOR_ITEMS = 20_000
 _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_MODULE_STATE = frozenset(vars(nn.Module()))
+_MODULE_STATE = frozenset({*vars(nn.Module()), private.TRACED_INNER})
+"""These attributes of a module are PyTorch's own. What they hold is reached through `private.members`."""
 
 Found = tuple[Path, Any]
 """This is an object, with the path by which the search came to it."""
