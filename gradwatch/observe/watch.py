@@ -19,7 +19,7 @@ class Watch(Protocol):
     """This is the type of `run.coordinator.Coordinator`, as far as the observer may know it."""
 
     runner: Any
-    """This is the rules' engine. Unless its `has_news` is set, `publish` need not be called."""
+    """This is the rules' engine. Unless its `should_publish` is set, `publish` need not be called."""
     incidents: Any
     """This is the ledger's record of spikes. Its `odd_pass` is the latest pass whose loss may begin one."""
     needs_step_callbacks: bool

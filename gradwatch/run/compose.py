@@ -21,7 +21,7 @@ from gradwatch.ledger.ledger import Ledger
 from gradwatch.model.labels import summarise
 from gradwatch.model.report import MOST_PARAMETERS, Cohort, Finding, Location, Mark, RelatedLine
 from gradwatch.model.subjects import Leaf, Site
-from gradwatch.rules.engine.rule import TENSORS
+from gradwatch.rules.engine.rule import TENSOR_NAMES
 from gradwatch.rules.engine.runner import Result
 from gradwatch.run import ignoring
 
@@ -80,7 +80,7 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
     names = ignores.kept(rule, severity, all_tensors, locate(draft.site).source, draft.site.file)
     if names is None or _is_silenced(rule, [draft.site, *(site for _, site in lines)]):
         return None
-    label = summarise(names, known)  # it takes the place of `TENSORS` in the draft's texts
+    label = summarise(names, known)  # it takes the place of `TENSOR_NAMES` in the draft's texts
     advice = draft.help
     if severity == "warning":
         advice += f"; {ignoring.advice(rule, draft.site.line, names, known)}"
@@ -89,14 +89,14 @@ def finding(result: Result, ignores: ignoring.Filter, known: Collection[str], is
         severity,
         tuple(names),
         locate(draft.site),
-        draft.message.replace(TENSORS, label),
-        advice.replace(TENSORS, label),
+        draft.message.replace(TENSOR_NAMES, label),
+        advice.replace(TENSOR_NAMES, label),
         draft.first_step,
         draft.count,
         tuple(
             RelatedLine(
                 trace_line.kind,
-                trace_line.text.replace(TENSORS, label) + (" (inferred)" if trace_line.is_inferred else ""),
+                trace_line.text.replace(TENSOR_NAMES, label) + (" (inferred)" if trace_line.is_inferred else ""),
                 locate(site),
                 trace_line.step,
             )

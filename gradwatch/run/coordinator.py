@@ -101,7 +101,7 @@ class Coordinator:
         ledger.on_new_model = self._sample_next_step
 
         # The observer reads these three directly.
-        self.record = self.runner.record
+        self.record = self.runner.dispatch
         self.incidents = ledger.incidents
         self.needs_step_callbacks = callbacks.on_update is not None
 
@@ -155,7 +155,7 @@ class Coordinator:
 
     def publish(self) -> BaseException | None:
         """Hold a review now, if a rule or an incident has urgent news."""
-        return self._review() if self.runner.has_news else None
+        return self._review() if self.runner.should_publish else None
 
     def before_backward(self, is_inside_step: bool, is_checked: bool) -> BaseException | None:
         """Do whatever is due before a backward pass. This runs on every pass, so it calls nothing that is not due.
@@ -180,7 +180,7 @@ class Coordinator:
         if ledger.backwards >= review_at or not ledger.backwards:
             self._note_rank()
             return self._review()
-        return self._review() if self.runner.has_news else None
+        return self._review() if self.runner.should_publish else None
 
     def before_step(self, optimizer: Optimizer) -> BaseException | None:
         return self._step_counter.before_step(optimizer)
@@ -217,7 +217,7 @@ class Coordinator:
 
     def _review(self) -> GradientError | None:
         """Review, plan the next review, and announce what is new. Return the error that a strict watch is to raise."""
-        self.runner.has_news = False
+        self.runner.should_publish = False
         passes = self._ledger.backwards
         findings = assembly.review(self.runner, self._observer, self._settings, Stage()).findings
         if self.runner.has_waiting_drafts or passes < _LONGEST_REVIEW_GAP:
@@ -254,7 +254,7 @@ class Coordinator:
             observer.schedule.request(request)
 
     def _note_news(self) -> None:
-        self.runner.has_news = True
+        self.runner.should_publish = True
 
     def _open_debugger(self) -> None:
         if self._observer:

@@ -23,8 +23,8 @@ def play(script, count=3, reached=None):
     """`b` is a backward pass, `c` a clear, `s` a step and `r` a read. Only the first `reached` leaves take part."""
     leaves, optimizer, requests = tuple(Leaf(f"w{i}", order=i) for i in range(count)), Optimizer("opt"), []
     used, runner, has_grad = leaves[:reached], Runner(RULES.values(), requests.append, reraise), False
-    runner.record(ev.LeavesFound(leaves))
-    runner.record(ev.OptimizerChanged(optimizer, leaves))
+    runner.dispatch(ev.LeavesFound(leaves))
+    runner.dispatch(ev.OptimizerChanged(optimizer, leaves))
     for letter in script.replace(" ", ""):
         site, number, holding = SITES[letter], runner.ledger.backwards + 1, used if has_grad else ()
         events = {
@@ -34,7 +34,7 @@ def play(script, count=3, reached=None):
             "r": [ev.GradRead(holding, site)],
         }
         for event in events[letter]:
-            runner.record(event)
+            runner.dispatch(event)
         has_grad = letter == "b" or (has_grad and letter != "c")
     runner.requests = requests
     return runner

@@ -29,8 +29,9 @@ class DroppedSamples(LoaderRule):
         rows out of every score, so the score depends on the batch size. With fewer rows than one batch, the loop
         never runs.
     """
-    setup = WITH_EVALUATION
-    mistake = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = WITH_EVALUATION
+    wrong_example_diff = """
         -     errors = …
         +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16, drop_last=True)]
     """

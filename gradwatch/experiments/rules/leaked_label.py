@@ -49,7 +49,8 @@ class LeakedLabel(Rule):
         from reading the answer. If that leaks, the loss looks better than it should, and the model is useless when it
         has to generate.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + embed, head = model = nn.ModuleList([nn.Embedding(20, 8), nn.Linear(8, 20)])
@@ -60,7 +61,7 @@ class LeakedLabel(Rule):
         +     h = h + nn.functional.scaled_dot_product_attention(h, h, h, attn_mask=visible)
         +     loss = nn.functional.cross_entropy(head(h).flatten(0, 1), text[:, 1:].flatten())
     """
-    mistake = """
+    wrong_example_diff = """
         - visible = …
         + visible = torch.ones(10, 10, dtype=torch.bool).tril(diagonal=1)
     """

@@ -34,8 +34,9 @@ class LeakedSamples(LoaderRule):
         A split that is made twice, with another seed or another order, puts training rows into the test set. The score
         is then too good, and nothing else shows it.
     """
-    setup = WITH_EVALUATION
-    mistake = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = WITH_EVALUATION
+    wrong_example_diff = """
         -     errors = …
         +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(50, 100)), 16)]
     """
@@ -71,7 +72,7 @@ class LeakedSamples(LoaderRule):
             draft = draft_for(
                 evaluation, "only the training set is ever scored", advice, f"all {shared.size:,} rows are of it"
             )
-            draft.severity, draft.min_count_live = "note", PROVISIONAL_AFTER
+            draft.severity, draft.min_count_to_report_live = "note", PROVISIONAL_AFTER
             yield draft
 
     def _leak(self, evaluation: LoaderPass, found: Overlap) -> Draft:

@@ -23,7 +23,8 @@ WITH_EVALUATION = """
     + with torch.no_grad():
     +     errors = [model(x) - y for x, y in DataLoader(Subset(data, range(70, 100)), 16)]
 """
-"""As a rule's `setup`, this makes the shared program train on one part of a data set, and evaluate on the rest."""
+"""As a rule's `right_example_diff`, this makes the shared program train on one part of a data set, and evaluate on the
+rest."""
 
 
 class LoaderRule(Rule):

@@ -49,7 +49,8 @@ class MixedSamples(Rule):
         `permute` deals one sample's values out to others. The shapes still fit and the loss still falls, but each
         prediction depends on whatever else is in the batch.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + rnn, head = nn.GRU(3, 8, batch_first=True), nn.Linear(8, 2)
@@ -59,7 +60,7 @@ class MixedSamples(Rule):
         +     states, _ = rnn(x)
         +     loss = nn.functional.cross_entropy(head(states[:, -1]), y)
     """
-    mistake = """
+    wrong_example_diff = """
         - rnn, head = …
         + rnn, head = nn.GRU(3, 8, batch_first=False), nn.Linear(8, 2)
     """
@@ -143,7 +144,7 @@ class MixedSamples(Rule):
             draft.evidence = (
                 f"{split.seeded} of {split.samples:,} predictions depend on {split.reached:,} samples' inputs"
             )
-        draft.severity, draft.min_count_live = None if mistake.is_certain else "note", 2
+        draft.severity, draft.min_count_to_report_live = None if mistake.is_certain else "note", 2
         self._sites[self._findings.add(graph, draft, draft.severity)] = graph.site.file_line
 
 

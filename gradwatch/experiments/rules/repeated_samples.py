@@ -35,7 +35,8 @@ class RepeatedSamples(LoaderRule):
         between them, they all give the same samples. An epoch then repeats its rows, and more ranks make a larger batch
         of copies.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
           from torch import nn
         + from torch.utils.data import DataLoader, IterableDataset, get_worker_info
         +
@@ -48,7 +49,7 @@ class RepeatedSamples(LoaderRule):
         - for step in …
         + for x, y in DataLoader(Stream(), 8, num_workers=2, multiprocessing_context="fork"):
     """
-    mistake = """
+    wrong_example_diff = """
         -         return …
         +         return iter(self.rows)
     """

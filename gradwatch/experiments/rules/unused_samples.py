@@ -50,12 +50,13 @@ class UnusedSamples(Rule):
         An index that was meant for the time axis, or for a tuple that a function no longer returns, picks one sample
         out of the batch. The others are loaded and computed, and teach nothing.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     loss = …
         +     errors = (model(x) - y).square()
         +     loss = errors.mean()
     """
-    mistake = """
+    wrong_example_diff = """
         -     loss = …
         +     loss = errors[0].mean()
     """
@@ -137,7 +138,11 @@ class UnusedSamples(Rule):
         advice = "index the axis that was meant, as in `out[:, -1]`, or average over the whole batch"
         draft = self._findings.draft(graph, op, f"only {which} of each batch gets a gradient", advice, lines)
         draft.evidence = f"{size - len(kept):,} of {size:,} samples get no loss"
-        draft.severity, draft.min_count_at_end, draft.min_count_live = None if is_certain else "note", 2, 2
+        draft.severity, draft.min_count_to_report_at_end, draft.min_count_to_report_live = (
+            None if is_certain else "note",
+            2,
+            2,
+        )
         rows = _first_row(size, kept)
         draft = self._findings.add(graph, draft, rows)
         self._picked.setdefault(draft, _Picked(graph.site, rows)).step = self.ledger.step

@@ -69,7 +69,8 @@ class WrongBackward(Rule):
         Autograd believes whatever a custom backward returns. With a lost sign, factor or transpose, the layers before
         it follow a gradient that is not the loss's, while those after it learn well enough to hide that.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
           from torch import nn
         +
         + class Cube(torch.autograd.Function):
@@ -84,7 +85,7 @@ class WrongBackward(Rule):
         -     loss = …
         +     loss = nn.functional.mse_loss(Cube.apply(model(x)), y)
     """
-    mistake = """
+    wrong_example_diff = """
         -         return grad * 3 …
         +         return grad * 2 * ctx.saved_tensors[0] ** 2
     """

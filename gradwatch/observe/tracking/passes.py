@@ -335,7 +335,7 @@ class Passes:
             if observer.schedule.may_wait and observer.queue.waiting and not any(map(owner_of, running.group.tracked)):
                 observer.queue.drain()  # no optimizer's step will come, at which to wait
             self._probes.tell("before_forward", running.call.frame, also=running.probes)
-        if observer.news.has_news and not has_failed and (error := observer.watch.publish()):
+        if observer.news.should_publish and not has_failed and (error := observer.watch.publish()):
             raise ForProgram(error)
 
     def differentiated(self, inputs: Sequence[Any]) -> None:

@@ -224,7 +224,7 @@ class Steps:
             step.withheld, step.check = event, check
         if observer.capture:
             observer.capture.save(frame)
-        if observer.news.has_news and (error := observer.watch.publish()):
+        if observer.news.should_publish and (error := observer.watch.publish()):
             if check and record.is_pytorchs:
                 observer.emit(ev.UpdatePrevented())
             raise ForProgram(error)
@@ -348,7 +348,7 @@ class Steps:
             del self.by_thread[thread]
         if self._observer.schedulers.by_id:
             self._observer.schedulers.optimizer_stepped(optimizer)
-        if self._observer.news.has_news and (error := self._observer.watch.publish()):
+        if self._observer.news.should_publish and (error := self._observer.watch.publish()):
             raise ForProgram(error)
         if self._observer.watch.needs_step_callbacks and not steps and not private.is_in_backward():
             self._observer.catch_up_queue()

@@ -20,7 +20,7 @@ from gradwatch.model import fixes
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.rules.common.queries import leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _MEASURING = 1e6
 """A limit as high as this, usually `inf`, is only a way to get the gradient's norm."""
@@ -70,11 +70,12 @@ class MisplacedClip(Rule):
         `step()` it is too late. An iterator of parameters is empty once the optimizer has read it, and `clamp`
         without the underscore returns a copy. A clip after every micro-batch shrinks the early ones again and again.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
               loss.backward()
         +     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     """
-    mistake = """
+    wrong_example_diff = """
               optimizer.zero_grad()
         +     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         -     nn.utils.clip_grad_norm_(…
@@ -94,7 +95,7 @@ class MisplacedClip(Rule):
         self._partial: ev.GradClipped | None = None
         """This clip shrank a sum that a pass has added to since."""
 
-    @on(Clipped, if_routine=("_latest",))
+    @on(Clipped, skip_routine=True, unless_nonempty=("_latest",))
     def clipped(self, fact: Clipped) -> None:
         """Note a clip that has no effect, and check any other for being in mid-accumulation."""
         clip, cohorts = fact.clip, fact.cohorts
@@ -134,7 +135,7 @@ class MisplacedClip(Rule):
         if before.size is not None and before.size > before.limit:
             self._partial = before
 
-    @on(Applied, if_routine=("_idle",))
+    @on(Applied, skip_routine=True, unless_nonempty=("_idle",))
     def applied(self, fact: Applied) -> None:
         """Report the noted clips that were meant for this update."""
         if self._partial and not set(self._partial.leaves).isdisjoint(leaves_in(fact.cohorts)):
@@ -165,11 +166,20 @@ class MisplacedClip(Rule):
         if idle.kind not in ("early", "late"):  # these run after `backward()`, as a clip should
             lines.reverse()
         lines.append(TraceLine("update", "the update applies it unclipped", update.site, update.step))
-        message = f"clipping has no effect on the update of {TENSORS}: {reason}"
+        message = f"clipping has no effect on the update of {TENSOR_NAMES}: {reason}"
         repairs = {"copy": fixes.ClipInPlace(clip.site), "empty": fixes.KeepParameters(clip.site)}
         fix = repairs.get(idle.kind, fixes.MoveClip(clip.site, update.backward, update.site))
-        fresh = Draft(clip.site, message, advice, update.step, lines, fix=fix, min_count_at_end=2, min_count_live=2)
-        draft = self.record(clip.site.file_line, leaves, lambda: fresh)
+        fresh = Draft(
+            clip.site,
+            message,
+            advice,
+            update.step,
+            lines,
+            fix=fix,
+            min_count_to_report_at_end=2,
+            min_count_to_report_live=2,
+        )
+        draft = self.count_fault(clip.site.file_line, leaves, lambda: fresh)
         if fact.step and fact.step.norm is not None and not draft.evidence:
             limit = f", against a limit of {clip.limit:g}" if clip.is_by_norm else ""
             draft.evidence = f"the applied norm was {fact.step.norm:.3g} at step {update.step}{limit}"
@@ -186,11 +196,13 @@ class MisplacedClip(Rule):
             TraceLine("backward", "the next micro-batch adds to that", update.backward, update.step),
             TraceLine("update", "the update applies the result", update.site, update.step),
         ]
-        message = f"clipping in mid-accumulation shrinks the early micro-batches' gradient of {TENSORS}"
+        message = f"clipping in mid-accumulation shrinks the early micro-batches' gradient of {TENSOR_NAMES}"
         advice = "clip once, after the last `backward()` of the update"
-        fresh = Draft(clip.site, message, advice, update.step, lines, min_count_at_end=2, min_count_live=2)
+        fresh = Draft(
+            clip.site, message, advice, update.step, lines, min_count_to_report_at_end=2, min_count_to_report_live=2
+        )
         fresh.evidence = (
             f"a partial sum measured {clip.size:.3g} at step {update.step}, against a limit of {clip.limit:g}"
         )
         fresh.fix = fixes.ClipOnce(clip.site, update.site)
-        self.record(clip.site.file_line, clip.leaves, lambda: fresh)
+        self.count_fault(clip.site.file_line, clip.leaves, lambda: fresh)

@@ -16,7 +16,7 @@ from gradwatch.model.bounded import BoundedDict
 from gradwatch.model.subjects import Leaf, Line, NonfiniteOrigin
 from gradwatch.rules.common import nonfinite
 from gradwatch.rules.common.queries import percent
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _FROM_FINITE_VALUES = ("forward", "backward", "empty")
 """In these phases an operation makes a NaN of its own, and does not just pass one on. "empty" stands for the mean of no
@@ -38,12 +38,13 @@ class NonfiniteGrad(Rule):
         `torch.where` did not select, so an infinity there becomes NaN. One step with such a gradient makes the
         weights NaN for good.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     loss = …
         +     squared = (model(x) - model(x)).square().sum()
         +     loss = (squared + 1e-9).sqrt()
     """
-    mistake = """
+    wrong_example_diff = """
         -     loss = …
         +     loss = squared.sqrt()
     """
@@ -75,7 +76,7 @@ class NonfiniteGrad(Rule):
                 located = self._draft(event)
                 draft.site, draft.lines[:2] = located.site, located.lines[:2]
         elif draft:
-            self.count(draft, event.leaves, moment=event.step)
+            self.count_again(draft, event.leaves, moment=event.step)
         else:
             self._add_model(event)
 
@@ -85,13 +86,13 @@ class NonfiniteGrad(Rule):
         if draft := self._source(event):
             # A loop that makes new leaves for each update gives them the old names.
             is_another = event.leaves[0].name not in {leaf.name for leaf in draft.leaves}
-            self.count(draft, event.leaves, moment=event.step)
+            self.count_again(draft, event.leaves, moment=event.step)
             if is_another and not any(line.kind == "spread" for line in draft.lines):
                 text = f"another model's gradient follows at its step {event.step}, probably for the same reason"
                 draft.lines.append(TraceLine("spread", text, event.backward, event.step))
         else:
             key = cause.origin.operation if cause else None, event.backward.file_line
-            draft = self.record(key, event.leaves, lambda: self._draft(event), moment=event.step)
+            draft = self.count_fault(key, event.leaves, lambda: self._draft(event), moment=event.step)
             if cause and not cause.origin.is_traced:
                 self.ask_for_lines()
         self._latest = self._by_onset[event.backward.file_line, event.step] = draft
@@ -133,7 +134,7 @@ class NonfiniteGrad(Rule):
         ]
         site = next((line.site for line in lines if line.site and line.site.line), event.site)
         share = event.share and f"{percent(event.share)} of the gradient's elements were NaN or infinite at step {step}"
-        message = f"a NaN or infinite gradient is applied to {TENSORS}"
+        message = f"a NaN or infinite gradient is applied to {TENSOR_NAMES}"
         return Draft(site, message, advice, step, lines, values=values, evidence=share or None)
 
 

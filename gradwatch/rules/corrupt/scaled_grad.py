@@ -14,7 +14,7 @@ from gradwatch.ledger.records import Cohort
 from gradwatch.model import fixes
 from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.common.queries import leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _ALLOWS_FOR_SCALE = 20
 """A clip's limit of at least the scale divided by this is taken to have been multiplied by the scale on purpose."""
@@ -34,7 +34,8 @@ class ScaledGrad(Rule):
         `scaler.unscale_` or `scaler.step` divides that out. A clip before then shrinks the true gradient to almost
         nothing, and a plain `optimizer.step()` applies it at full size.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
           optimizer = …
         + scaler = torch.amp.GradScaler("cpu")
         -     loss.backward()
@@ -45,7 +46,7 @@ class ScaledGrad(Rule):
         +     scaler.step(optimizer)
         +     scaler.update()
     """
-    mistake = """
+    wrong_example_diff = """
         -     scaler.unscale_(optimizer)
     """
     limits = """
@@ -56,7 +57,7 @@ class ScaledGrad(Rule):
         The norm that the clip saw and the limit that it really imposed, or the norm that was applied.
     """
 
-    @on(Clipped, if_routine=())
+    @on(Clipped, skip_routine=True)
     def clipped(self, fact: Clipped) -> None:
         """Count a clip of scaled gradients. Where the scale was not read, count it only on a line that is known to be
         at fault.
@@ -70,14 +71,14 @@ class ScaledGrad(Rule):
         name = optimizers[-1].name if optimizers else "optimizer"
         harm = TraceLine("clip", "the clip sees the scaled gradient", event.site, self.ledger.step)
         advice = f"call `scaler.unscale_({name})` before the clip"
-        draft = self.record(
+        draft = self.count_fault(
             event.site.file_line, leaves_in(scaled), lambda: self._draft(scaled[0], "clipped", harm, advice)
         )
         if scale and not draft.evidence and (event.norm is None or math.isfinite(event.norm)):
             seen = "" if event.norm is None else f"the clip saw a norm of {event.norm:.3g}; "
             draft.evidence = f"{seen}at a scale of {scale:g}, its limit of {limit:g} is really {limit / scale:.3g}"
 
-    @on(Applied, if_routine=())
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         """Count an `optimizer.step()` that bypasses the scaler."""
         scaled = [cohort for cohort in fact.cohorts if cohort.grad.is_scaled and cohort.grad.pending]
@@ -85,7 +86,7 @@ class ScaledGrad(Rule):
             name = fact.update.owner.name
             harm = TraceLine("update", "the step applies the scaled gradient", fact.update.site, fact.update.step)
             advice = f"call `scaler.step({name})` and then `scaler.update()`, instead of `{name}.step()`"
-            draft = self.record(
+            draft = self.count_fault(
                 fact.update.site.file_line,
                 leaves_in(scaled),
                 lambda: self._draft(scaled[0], "applied", harm, advice),
@@ -97,6 +98,6 @@ class ScaledGrad(Rule):
         """Describe the fault. `verb` is `clipped` or `applied`, and `harm` is the line that does so."""
         backward = cohort.grad.pending[-1]
         lines = [TraceLine("backward", "backward runs on the scaled loss", backward.site, backward.step), harm]
-        message = f"the gradient of {TENSORS} is {verb} while still multiplied by the scaler's factor"
+        message = f"the gradient of {TENSOR_NAMES} is {verb} while still multiplied by the scaler's factor"
         fix = (fixes.AddUnscale if verb == "clipped" else fixes.StepThroughScaler)(harm.site, backward.site)
         return Draft(harm.site or NOWHERE, message, advice, backward.step, lines, fix=fix)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from gradwatch.ledger.facts import Applied, Moved
 from gradwatch.ledger.records import Cohort, Update
 from gradwatch.rules.common.queries import grouped, leaves_in
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _MOST_ELEMENTS_TO_WARN = 16
 """A tensor outside the wrapper with more elements than this may be the rank's own shard, and gets only a note."""
@@ -52,6 +52,7 @@ class UnsyncedGrad(Rule):
         `no_sync()`, and only for the parameters that it was built with. Otherwise each rank steps on its own batch,
         and the replicas drift apart.
     """
+    # `gradwatch explain` shows this example program, changed by the diff below it.
     program = """
         import tempfile
 
@@ -75,7 +76,7 @@ class UnsyncedGrad(Rule):
             with tempfile.TemporaryDirectory() as folder:
                 torch.multiprocessing.spawn(train, args=(f"file://{folder}/store",), nprocs=2)
     """
-    mistake = """
+    wrong_example_diff = """
         -         model(…
         +         model.module(torch.randn(8, 4)).square().mean().backward()
     """
@@ -89,7 +90,7 @@ class UnsyncedGrad(Rule):
         the job.
     """
 
-    @on(Applied, if_routine=())
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         """Count the update once for the tensors inside the wrapped module, and once for those outside it."""
         unsynced = (cohort for cohort in fact.cohorts if cohort.grad.unsynced and cohort.grad.pending)
@@ -99,7 +100,8 @@ class UnsyncedGrad(Rule):
     def _record(self, cohorts: list[Cohort], update: Update) -> None:
         """Count an update of these cohorts, under the reason of the first.
 
-        The finding is shown during the run after `min_count_live` such steps, and at the end of the run after two.
+        The finding is shown during the run after `min_count_to_report_live` such steps, and at the end of the run after
+        two.
         """
         backward, reason = cohorts[0].grad.pending[-1], cohorts[0].grad.unsynced or ""
         text, advice = _REASONS[reason]
@@ -107,15 +109,21 @@ class UnsyncedGrad(Rule):
             TraceLine("backward", text, backward.site, backward.step),
             TraceLine("update", "this rank steps on its own gradient", update.site, update.step),
         ]
-        message = f"the gradient of {TENSORS} is applied without being averaged over the ranks"
-        min_count_live = PROVISIONAL_AFTER if reason == "no_sync" else _STEPS_BETWEEN_AVERAGES
+        message = f"the gradient of {TENSOR_NAMES} is applied without being averaged over the ranks"
+        min_count_to_report_live = PROVISIONAL_AFTER if reason == "no_sync" else _STEPS_BETWEEN_AVERAGES
         draft = Draft(
-            backward.site, message, advice, update.step, lines, min_count_at_end=2, min_count_live=min_count_live
+            backward.site,
+            message,
+            advice,
+            update.step,
+            lines,
+            min_count_to_report_at_end=2,
+            min_count_to_report_live=min_count_to_report_live,
         )
         if reason == "outside":
             is_small = all(leaf.size <= _MOST_ELEMENTS_TO_WARN for leaf in leaves_in(cohorts))
             draft.severity = "warning" if is_small else "note"
-        self.record((backward.site.file_line, reason), leaves_in(cohorts), lambda: draft)
+        self.count_fault((backward.site.file_line, reason), leaves_in(cohorts), lambda: draft)
 
     @on(Moved)
     def moved(self, fact: Moved) -> None:
@@ -123,4 +131,4 @@ class UnsyncedGrad(Rule):
         for key, draft in list(self.drafts.items()):
             if not draft.leaves.keys().isdisjoint(fact.cohort.leaves):
                 del self.drafts[key]
-                self.outbox.has_news = True
+                self.outbox.should_publish = True

@@ -13,7 +13,7 @@ from gradwatch.model import fixes
 from gradwatch.model.crash_events import GraphFreed
 from gradwatch.model.subjects import NOWHERE
 from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 
 class FreedGraph(Rule):
@@ -30,7 +30,8 @@ class FreedGraph(Rule):
         a carried hidden state, a stored log-probability or a trunk shared by two losses, still points into the freed
         graph.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         + model, state = nn.RNNCell(4, 1), torch.zeros(16, 1)
         -     loss = …
@@ -39,7 +40,7 @@ class FreedGraph(Rule):
               optimizer.step()
         +     state = state.detach()
     """
-    mistake = """
+    wrong_example_diff = """
         -     state = state.detach()
     """
     limits = """
@@ -55,14 +56,14 @@ class FreedGraph(Rule):
     @on(GraphFreed)
     def crashed(self, event: GraphFreed) -> None:
         """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
-        draft = self.record(event.site.file_line, [], lambda: self._draft(event))
+        draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
     def _draft(self, event: GraphFreed) -> Draft:
         """Describe the error, with the repair that suits the way in which the graph came to be used twice."""
         made = event.origin.site if event.origin else NOWHERE
-        subject = TENSORS if event.names else "a tensor"
+        subject = TENSOR_NAMES if event.names else "a tensor"
         site = made if made.line else event.site
         fix: fixes.Fix | None = None
         if event.is_same_loss:

@@ -13,7 +13,7 @@ from gradwatch.model.crash_events import ChangedInPlace
 from gradwatch.model.subjects import Origin
 from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import is_fatal_or_stops_training, leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 
 class ModifiedInPlace(Rule):
@@ -30,13 +30,14 @@ class ModifiedInPlace(Rule):
         place, by `+=` or by an optimizer's step, the gradient would be wrong, so PyTorch raises. It also refuses to
         change a leaf in place while tracking is on.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     loss = …
         +     activation = model(x).exp()
         +     activation = activation + 1
         +     loss = nn.functional.mse_loss(activation, y)
     """
-    mistake = """
+    wrong_example_diff = """
         -     activation = activation + 1
         +     activation += 1
     """
@@ -54,12 +55,12 @@ class ModifiedInPlace(Rule):
     @on(ChangedInPlace)
     def crashed(self, event: ChangedInPlace) -> None:
         """Count the error. It is sent once more, with `is_fatal`, if it goes on to end the watch."""
-        draft = self.record(event.site.file_line, [], lambda: self._draft(event))
+        draft = self.count_fault(event.site.file_line, [], lambda: self._draft(event))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))  # so that it explains any missing update
 
     def _draft(self, event: ChangedInPlace) -> Draft:
-        subject = TENSORS if event.names else "a tensor"
+        subject = TENSOR_NAMES if event.names else "a tensor"
         if event.saved:
             return self._saved_tensor_changed(event, event.saved, subject)
         lines = [TraceLine("change", "autograd refuses to change a leaf in place while it is tracking", event.site)]

@@ -18,7 +18,7 @@ from gradwatch.model.data_events import Shape, WeightsSaved
 from gradwatch.model.events import LeavesDied
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_SAVES = 256
 
@@ -37,14 +37,15 @@ class UnsavedParam(Rule):
         copy that was made before training writes the first weights. The loss of the run shows only when the file is
         loaded.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         + import copy, io
           optimizer = …
         + best = copy.deepcopy(model)
               optimizer.step()
         + torch.save(model.state_dict(), io.BytesIO())
     """
-    mistake = """
+    wrong_example_diff = """
         - torch.save(…
         + torch.save(best.state_dict(), io.BytesIO())
     """
@@ -103,7 +104,7 @@ class UnsavedParam(Rule):
         elif unsaved := list(self._models_saved_untrained(trained)):
             yield from unsaved
         elif missing := self._missing_part(trained):
-            draft = self._draft(self._last[-1], missing, f"{TENSORS} was trained, and is in no saved file")
+            draft = self._draft(self._last[-1], missing, f"{TENSOR_NAMES} was trained, and is in no saved file")
             draft.severity, draft.help = "note", "nothing, if it is needed only for training; otherwise save it too"
             yield draft
 
@@ -127,7 +128,7 @@ class UnsavedParam(Rule):
 
     def _nothing_saved(self, save: WeightsSaved, trained: list[Leaf]) -> Draft:
         """Describe a save that holds untrained weights, only frozen ones, or none at all."""
-        draft = self._draft(save, trained, f"no saved file holds the trained values of {TENSORS}")
+        draft = self._draft(save, trained, f"no saved file holds the trained values of {TENSOR_NAMES}")
         if save.untrained:
             draft.evidence = f"the last save holds `{save.untrained[0].name}` as it was before training"
             draft.help = "save the model that the optimizer trains, or make the copy after training"
@@ -147,9 +148,16 @@ class UnsavedParam(Rule):
 
     def _draft(self, save: WeightsSaved, leaves: list[Leaf], message: str) -> Draft:
         """Make a draft that is shown only at the end of the run, since its count of 1 never reaches its
-        `min_count_live`."""
+        `min_count_to_report_live`."""
         step = self.ledger.step
         lines = [TraceLine("save", "this save follows the last update", save.site, step)]
         return Draft(
-            save.site, message, "", step, lines, dict.fromkeys(leaves), count=1, min_count_live=PROVISIONAL_AFTER
+            save.site,
+            message,
+            "",
+            step,
+            lines,
+            dict.fromkeys(leaves),
+            count=1,
+            min_count_to_report_live=PROVISIONAL_AFTER,
         )

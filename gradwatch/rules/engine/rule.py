@@ -1,8 +1,8 @@
 """This module defines `Rule`, the base class of every check, and `Draft`, a finding that a rule is still building.
 
 A rule marks methods with `@on(...)` to hear events from `model/` and facts from `ledger/facts.py`, and reads the ledger
-through `self.ledger`. It reports in one of two ways: `record` counts a fault each time that it happens, and `verdicts`
-works out at each review what has never happened. `runner.py` calls the rules and collects their drafts, and
+through `self.ledger`. It reports in one of two ways: `count_fault` counts a fault each time that it happens, and
+`verdicts` works out at each review what has never happened. `runner.py` calls the rules and collects their drafts, and
 `run/compose.py` turns those into findings. `docs/contributing.md` shows how to add a rule, and `ledger/__init__.py`
 defines words such as *leaf*, *pass* and *site*.
 """
@@ -27,10 +27,10 @@ from gradwatch.rules.engine.streaks import Streak
 
 PROVISIONAL_AFTER = 200
 """A finding that something never happens is shown, as provisional, after this many steps."""
-TENSORS = "\0"
+TENSOR_NAMES = "\0"
 """Write this in a draft's text where the names of its tensors go. They are filled in last, when all are known."""
 _MOST_DRAFTS = 50
-"""`Rule.record` keeps this many drafts for one rule. A draft for a further key is returned, and never reported."""
+"""`Rule.count_fault` keeps this many drafts for one rule. A draft for a further key is returned, and never reported."""
 _MOST_ONSETS = 4
 """Under one key, models whose fault begins at up to this many further steps get drafts of their own."""
 _MOST_LEAVES = 20_000
@@ -80,9 +80,9 @@ class Draft:
     """`None` stands for the rule's usual severity."""
     fix: Fix | None = None
     """This is the repair to offer as a patch. A note gets none."""
-    min_count_at_end: int = 1
+    min_count_to_report_at_end: int = 1
     """When the run ends, it is reported only if `count` has reached this."""
-    min_count_live: int = 1
+    min_count_to_report_live: int = 1
     """While the run goes on, it is shown once `count` has reached this. Above 2, it is marked as provisional."""
     last_ok_step: int | None = None
     """Where only sampled steps could see the fault, this is the last step known to be fine, or 0 if there is none. The
@@ -93,7 +93,7 @@ class Draft:
     is_one_for_its_line: bool = False
     """Of a rule's drafts with this flag on one line, only one is reported, as for a sweep in which many trials fail."""
     streak: Streak = field(default_factory=Streak)
-    """`Rule.record` uses this to count each step only once."""
+    """`Rule.count_fault` uses this to count each step only once."""
     measure_at: int = 0
     """`common/contamination.py` next measures its harm once `count` has reached this."""
 
@@ -101,29 +101,29 @@ class Draft:
 class Outbox(Protocol):
     """This is all that a rule can do besides reading the ledger and making drafts."""
 
-    has_news: bool
+    should_publish: bool
     """Set it to have the drafts reviewed at once."""
 
     def request(self, request: Request) -> None:
         """Ask the observer for a measurement."""
 
-    def record(self, event: Event) -> None:
+    def dispatch(self, event: Event) -> None:
         """Tell the ledger and the other rules what an analysis has found."""
 
     def keep_history(self, leaves: Iterable[Leaf]) -> None:
         """Keep the entries around this moment on the leaves' timelines, which a long run would otherwise drop."""
 
 
-def on(*kinds: type, if_routine: tuple[str, ...] | None = None) -> Callable[[_M], _M]:
+def on(*kinds: type, skip_routine: bool = False, unless_nonempty: tuple[str, ...] = ()) -> Callable[[_M], _M]:
     """Mark a rule's method to be called with each event or fact of these types.
 
-    `if_routine` keeps ordinary steps cheap. It names attributes of the rule, and the method then hears events, and
-    facts that `ledger/facts.py` calls routine, only while one of those attributes is non-empty. So with `if_routine=()`
-    the method hears only of facts that are not routine.
+    `skip_routine` keeps ordinary steps cheap. It skips the *routine* facts, which are the updates and clips of one
+    backward pass's gradient with nothing unusual about them, and also all the observer's events. `unless_nonempty`
+    names attributes of the rule: while any of them is truthy, nothing is skipped.
     """
 
     def mark(method: _M) -> _M:
-        method.event_types, method.if_routine = kinds, if_routine  # type: ignore[attr-defined]
+        vars(method).update(event_types=kinds, skip_routine=skip_routine, unless_nonempty=unless_nonempty)
         return method
 
     return mark
@@ -147,9 +147,9 @@ class Rule:
 
     program: ClassVar[str] = SHARED_PROGRAM
     """The examples start from this. A rule has its own only if its fault needs a program of another shape."""
-    setup: ClassVar[str] = ""
+    right_example_diff: ClassVar[str] = ""
     """This change to `program` gives a correct program in which the fault can happen. `examples.py` has the format."""
-    mistake: ClassVar[str]
+    wrong_example_diff: ClassVar[str]
     """This further change makes the fault."""
     right: ClassVar[str]
     wrong: ClassVar[str]
@@ -162,16 +162,16 @@ class Rule:
         for attribute in _PROSE:
             paragraphs = inspect.cleandoc(getattr(cls, attribute)).split("\n\n")
             setattr(cls, attribute, "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs))
-        cls.right = changed(textwrap.dedent(cls.program).strip("\n"), cls.setup)
-        cls.wrong = changed(cls.right, cls.mistake)
+        cls.right = changed(textwrap.dedent(cls.program).strip("\n"), cls.right_example_diff)
+        cls.wrong = changed(cls.right, cls.wrong_example_diff)
 
     def __init__(self, ledger: LedgerView, outbox: Outbox) -> None:
         self.ledger = ledger
         self.outbox = outbox
         self.drafts: dict[Hashable, Draft] = {}
-        """These are the drafts that `record` has made, by their keys."""
+        """These are the drafts that `count_fault` has made, by their keys."""
         self._later_onsets: dict[Hashable, list[Hashable]] = {}
-        """For a key of `record`, this lists the further keys of models whose fault began at other steps."""
+        """For a key of `count_fault`, this lists the further keys of models whose fault began at other steps."""
 
     def handlers(self) -> Iterable[tuple[type, Callable[[Any], None]]]:
         """Give each method that is marked with `@on`, inherited or not, with each type that it hears."""
@@ -188,7 +188,7 @@ class Rule:
         return ()
 
     def is_standing(self, draft: Draft) -> bool:
-        """Tell whether a draft that `record` made still holds, given what has happened since."""
+        """Tell whether a draft that `count_fault` made still holds, given what has happened since."""
         return True
 
     def ask(self, measurement: Measurement, leaves: Iterable[Leaf] = (), passes: int = 64, purpose: str = "") -> None:
@@ -211,7 +211,9 @@ class Rule:
         """Cancel this rule's request for a measurement."""
         self.ask(measurement, passes=-1, purpose=purpose)
 
-    def record(self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None) -> Draft:
+    def count_fault(
+        self, key: Hashable, leaves: Iterable[Leaf], make: Callable[[], Draft], moment: object = None
+    ) -> Draft:
         """Count one occurrence of the fault with this key, usually a line, and give its draft. `make` builds a new
         draft.
 
@@ -226,21 +228,21 @@ class Rule:
             draft = make()
             if len(self.drafts) < _MOST_DRAFTS:
                 self.drafts[key] = draft
-        self.count(draft, leaves, moment)
+        self.count_again(draft, leaves, moment)
         return draft
 
-    def count(self, draft: Draft, leaves: Iterable[Leaf], moment: object = None) -> None:
-        """Add the leaves to a draft that `record` has made, and count one occurrence as `record` does."""
+    def count_again(self, draft: Draft, leaves: Iterable[Leaf], moment: object = None) -> None:
+        """Add the leaves to a draft that `count_fault` has made, and count one occurrence as `count_fault` does."""
         if len(draft.leaves) < _MOST_LEAVES:
             draft.leaves.update(dict.fromkeys(leaves))
         if not draft.count:
             self.outbox.keep_history(draft.leaves)
         if draft.streak.mark_seen(self.ledger.step, moment or (self.ledger.backwards, self.ledger.step)):
             draft.count += 1
-            if draft.count == draft.min_count_live:
-                self.outbox.has_news = True
+            if draft.count == draft.min_count_to_report_live:
+                self.outbox.should_publish = True
             if draft.count % 64 == 0:
-                self.thin_out(draft.leaves)
+                self.drop_freed_duplicates(draft.leaves)
 
     def _key_for_model(self, key: Hashable, leaves: list[Leaf], make: Callable[[], Draft]) -> Hashable:
         """Return the key of the draft that already counts this model, or else of that for the step at which it begins.
@@ -265,7 +267,7 @@ class Rule:
         first.first_step = min(first.first_step, step)
         return key
 
-    def thin_out(self, leaves: dict[Leaf, None]) -> None:
+    def drop_freed_duplicates(self, leaves: dict[Leaf, None]) -> None:
         """Drop freed leaves whose name is there already, so that a loop that makes new leaves cannot grow a draft for
         ever.
         """

@@ -1,9 +1,9 @@
 """This module passes each event to the rules and the ledger, and collects what the rules have found.
 
-`run/coordinator.py` makes one `Runner` for a watch, gives it the observer's events through `record`, and calls `review`
-now and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A review holds back
-the drafts that are not due yet, and drops those that `causes.py` calls symptoms. A rule that raises is retired with all
-that it has found, and the others go on.
+`run/coordinator.py` makes one `Runner` for a watch, gives it the observer's events through `dispatch`, and calls
+`review` now and then and at the end. A *draft* is a finding that a rule is still building (see `rule.py`). A review
+holds back the drafts that are not due yet, and drops those that `causes.py` calls symptoms. A rule that raises is
+retired with all that it has found, and the others go on.
 
 The *ledger* keeps the history of each tensor's backward passes, clears and updates. From the events it derives *facts*,
 such as that an update has applied a gradient, and the rules hear those too (see `ledger/facts.py`). A fact is *routine*
@@ -50,7 +50,7 @@ class Runner:
         """
         self.ledger = Ledger(self._judge)
         self.request = on_request
-        self.has_news = False
+        self.should_publish = False
         """A rule sets this to have `review` called soon."""
         self.has_waiting_drafts = False
         """This tells whether the last review found a draft that is on its way to being reported."""
@@ -61,7 +61,7 @@ class Runner:
         self._handlers: dict[type, list[Callable[[Any], None]]] = {}
         self._routine: dict[type, list[tuple[Callable[[Any], None], Any, tuple[str, ...] | None]]] = {}
         """This lists the handlers that may want an event or a routine fact. Each comes with a getter of its rule's
-        attributes and the names from its `if_routine`, which can be tested without a call of Python code.
+        attributes and the names from its `unless_nonempty`, which can be tested without a call of Python code.
         """
         self._list_handlers()
 
@@ -70,15 +70,17 @@ class Runner:
         for rule in self._rules:
             for kind, handler in rule.handlers():
                 self._handlers.setdefault(kind, []).append(handler)
-                if (names := handler.if_routine) != ():  # type: ignore[attr-defined]
-                    self._routine.setdefault(kind, []).append((handler, vars(rule).__getitem__, names))
+                skip_routine, names = handler.skip_routine, handler.unless_nonempty  # type: ignore[attr-defined]
+                if names or not skip_routine:
+                    entry = handler, vars(rule).__getitem__, names if skip_routine else None
+                    self._routine.setdefault(kind, []).append(entry)
 
     @property
     def rules(self) -> tuple[Rule, ...]:
         """Give the rules that have not failed."""
         return tuple(self._rules)
 
-    def record(self, event: Event) -> None:
+    def dispatch(self, event: Event) -> None:
         """Tell the rules of an event, and then the ledger, so that the rules still see the state before it."""
         if (kind := type(event)) in self._routine:
             self._judge(event, is_routine=True)
@@ -91,7 +93,7 @@ class Runner:
             cohort.history.pin()
 
     def _judge(self, fact: Event, is_routine: bool = False) -> None:
-        """Call the handlers that want this event or fact. For a routine one, skip those whose `if_routine` says so."""
+        """Call the handlers that want this event or fact. For a routine one, skip those whose `@on` says so."""
         if is_routine:
             handlers = []
             for handler, attribute, names in self._routine.get(type(fact), ()):
@@ -117,22 +119,26 @@ class Runner:
     def review(self, is_final: bool, is_cut_short: bool = False) -> list[Result]:
         """Give what to report now, or with `is_final` what to report if the run ends here.
 
-        A draft is due once its fault has happened `draft.min_count_live` times, or `draft.min_count_at_end` times at
-        the end of the run. `is_cut_short` tells that the run was stopped from outside, so that what has not happened
-        might yet have.
+        A draft is due once its fault has happened `draft.min_count_to_report_live` times, or
+        `draft.min_count_to_report_at_end` times at the end of the run. `is_cut_short` tells that the run was stopped
+        from outside, so that what has not happened might yet have.
         """
         if is_final:
             self.ledger.finish()
         self.ledger.curves.fold(is_final)
         drafts = self._all_drafts(is_cut_short)
-        self.has_waiting_drafts = any(draft.count < draft.min_count_live for _, draft in drafts)
+        self.has_waiting_drafts = any(draft.count < draft.min_count_to_report_live for _, draft in drafts)
         if not is_final:
             # A cause that is not due yet already hides its symptoms.
             self.undecided = set()
-            return _results([(rule, draft) for rule, draft in drafts if draft.count >= draft.min_count_live], drafts)
-        due = [(rule, draft) for rule, draft in drafts if draft.count >= draft.min_count_at_end]
+            return _results(
+                [(rule, draft) for rule, draft in drafts if draft.count >= draft.min_count_to_report_live], drafts
+            )
+        due = [(rule, draft) for rule, draft in drafts if draft.count >= draft.min_count_to_report_at_end]
         updates = self.ledger.updates.count
-        too_few = [(rule, draft) for rule, draft in drafts if max(draft.count, updates) < draft.min_count_at_end]
+        too_few = [
+            (rule, draft) for rule, draft in drafts if max(draft.count, updates) < draft.min_count_to_report_at_end
+        ]
         self.undecided = {rule.name for rule, draft in too_few if unexplained(rule, draft, due)}
         return _results(due, due)
 
@@ -153,7 +159,7 @@ def _results(due: list[tuple[Rule, Draft]], causes: list[tuple[Rule, Draft]]) ->
     left = [(rule, rest) for rule, draft in due if (rest := unexplained(rule, draft, causes))]
     results: dict[object, Result] = {}
     for rule, draft in _one_for_each_line(left):
-        is_provisional = draft.min_count_live > 2
+        is_provisional = draft.min_count_to_report_live > 2
         key = (rule, draft.message) if _is_note(rule, draft) and draft.leaves else draft
         if first := results.get(key):
             draft = dataclasses.replace(first.draft, leaves=first.draft.leaves | draft.leaves, evidence=None)

@@ -28,7 +28,7 @@ from gradwatch.model.values import Severity
 from gradwatch.model.zeros import ZerosChecked
 from gradwatch.rules.common import curves
 from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak, Streaks
 from gradwatch.rules.lost.find_zeros import Zeroing, find_computed_zeros, find_zeroings
 
@@ -108,7 +108,8 @@ class DeadGrad(Rule):
         input of a ReLU below zero, and no gradient brings them back. Autograd reports no error, since zero is the right
         answer.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - for step in …
         + for step in range(10):
         -     loss = …
@@ -116,7 +117,7 @@ class DeadGrad(Rule):
         +     hidden = hidden + (hidden.round() - hidden).detach()
         +     loss = nn.functional.mse_loss(model[2](hidden), y)
     """
-    mistake = """
+    wrong_example_diff = """
         -     hidden = hidden + …
         +     hidden = hidden.round()
     """
@@ -241,7 +242,10 @@ class DeadGrad(Rule):
 
     def _as_death(self, draft: Draft, first: Cohort) -> Draft:
         """Reword the draft for a layer that trained at first and then died, and add what changed at that time."""
-        draft.message, draft.help = f"a layer of ReLUs has died, so the gradient of {TENSORS} is exactly zero", _DIED
+        draft.message, draft.help = (
+            f"a layer of ReLUs has died, so the gradient of {TENSOR_NAMES} is exactly zero",
+            _DIED,
+        )
         models = first.optimizers or [first.hand_model]
         curve = next((loss for loss in reversed(self.ledger.losses()) if loss.model in models), None)
         if curve:
@@ -264,10 +268,10 @@ class DeadGrad(Rule):
             TraceLine("backward", "so this pass leaves zeros in `.grad`", backward, streak.first_step),
         ]
         weights = counted(sum(leaf.size for leaf in leaves), "weight")
-        message = f"the gradient of {TENSORS} is exactly zero every time" + (" now" if streak.last_ok_step else "")
+        message = f"the gradient of {TENSOR_NAMES} is exactly zero every time" + (" now" if streak.last_ok_step else "")
         severity: Severity | None = None if self._has_seen_a_gradient else "error"
         if cause.kind == "constant input" and self._has_seen_a_gradient:
-            message, severity = f"the input of {TENSORS} is all zeros, so the gradient is too", "note"
+            message, severity = f"the input of {TENSOR_NAMES} is all zeros, so the gradient is too", "note"
         elif cause.works_elsewhere and origin.operation in _SOFTMAXES:
             advice, severity = "this line passes gradient in its other calls: freeze what this one leaves idle", "note"
         was_always_checked = not streak.last_ok_step and streak.count >= first.counts.backwards
@@ -281,9 +285,9 @@ class DeadGrad(Rule):
             count=min(updates, streak.count),
             evidence=f"{weights} had a zero gradient in all {counted(streak.count, 'checked pass')}",
             severity=severity,
-            min_count_at_end=_LEAST_CHECKS,
+            min_count_to_report_at_end=_LEAST_CHECKS,
             # Only sampled passes raise the count, so the wait of `PROVISIONAL_AFTER` is measured in updates.
-            min_count_live=_LEAST_CHECKS if updates >= PROVISIONAL_AFTER else PROVISIONAL_AFTER,
+            min_count_to_report_live=_LEAST_CHECKS if updates >= PROVISIONAL_AFTER else PROVISIONAL_AFTER,
             last_ok_step=None if was_always_checked else streak.last_ok_step,
         )
 

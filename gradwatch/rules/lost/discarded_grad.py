@@ -25,7 +25,7 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import NOWHERE, Leaf, Line, Site
 from gradwatch.rules.common.queries import leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _LONG_RUN = 24
 """This many wasted passes are needed for a finding while the run goes on, unless it is an error from the line's first
@@ -103,7 +103,8 @@ class DiscardedGrad(Rule):
         `zero_grad()` throws away whatever `.grad` holds, applied or not. Between `backward()` and `step()` it leaves
         the step nothing to apply. Before each micro-batch of an accumulation, it leaves only the last.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - for step in …
         + for batch in range(1, 13):
         -     optimizer.zero_grad()
@@ -112,7 +113,7 @@ class DiscardedGrad(Rule):
         +         optimizer.step()
         +         optimizer.zero_grad()
     """
-    mistake = """
+    wrong_example_diff = """
           for batch in …
         +     optimizer.zero_grad()
         -         optimizer.zero_grad()
@@ -196,9 +197,9 @@ class DiscardedGrad(Rule):
         ):
             waste.steps += 1
         waste.last_step = backward.step
-        self.outbox.has_news |= waste.count in (2, 3)
+        self.outbox.should_publish |= waste.count in (2, 3)
         if waste.count % 64 == 0:
-            self.thin_out(waste.leaves)
+            self.drop_freed_duplicates(waste.leaves)
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
         """Give one draft for each `backward()` line that trains, and whose waste recurs."""
@@ -258,11 +259,11 @@ def _draft(backward: Pass, cohort: Cohort, site: Site, overwrites: bool, step: U
     is_error = overwrites or step is not None
     return Draft(
         site if site.line else backward.site,
-        f"gradient of {TENSORS} is {verb} before any update uses it",
+        f"gradient of {TENSOR_NAMES} is {verb} before any update uses it",
         advice,
         backward.step,
         lines,
         severity="error" if is_error else None,
         fix=fixes.AddToGrad(site) if overwrites else fixes.MoveClear(site, backward.site, update_site),
-        min_count_live=2 if is_error and backward.serial == 1 else _LONG_RUN,
+        min_count_to_report_live=2 if is_error and backward.serial == 1 else _LONG_RUN,
     )

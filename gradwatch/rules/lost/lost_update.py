@@ -22,7 +22,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.probe_events import Overwritten, StepChecked, WeightsSampled
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import trainable
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak, Streaks
 from gradwatch.rules.lost.overwrites import Overwrites
 from gradwatch.rules.lost.resets import Resets
@@ -43,14 +43,15 @@ class LostUpdate(Rule):
         that is too short leaves the learning rate at zero. Restoring a backup after the step, or copying between
         networks the wrong way round, undoes it.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - for step in …
         + schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=12)
         + for step in range(12):
               optimizer.step()
         +     schedule.step()
     """
-    mistake = """
+    wrong_example_diff = """
         - schedule = …
         + schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=3)
     """
@@ -74,9 +75,9 @@ class LostUpdate(Rule):
         self._resets = Resets(self, self._moving)
         self._overwrites = Overwrites(self)
         self._overwritten = self._overwrites.followed
-        """`if_routine` needs this as an attribute of the rule."""
+        """`unless_nonempty` needs this as an attribute of the rule."""
 
-    @on(Applied, if_routine=("_zero_lr", "_overwritten"))
+    @on(Applied, skip_routine=True, unless_nonempty=("_zero_lr", "_overwritten"))
     def applied(self, fact: Applied) -> None:
         """Count a step at a learning rate of zero, or end that count."""
         if not fact.step or not (optimizer := fact.update.owner):
@@ -147,7 +148,7 @@ class LostUpdate(Rule):
         )
         return Draft(
             optimizer.last_step,
-            f"the learning rate is zero{since}, so steps leave {TENSORS} unchanged",
+            f"the learning rate is zero{since}, so steps leave {TENSOR_NAMES} unchanged",
             advice,
             step,
             [
@@ -158,6 +159,6 @@ class LostUpdate(Rule):
             count=streak.count,
             evidence=f"{streak.count} of {counted(optimizer.steps, 'step')} ran at a learning rate of zero",
             severity=None if is_late or has_other_model or self._moving else "error",
-            min_count_at_end=min(max(4, optimizer.steps // 4), PROVISIONAL_AFTER),
-            min_count_live=PROVISIONAL_AFTER,
+            min_count_to_report_at_end=min(max(4, optimizer.steps // 4), PROVISIONAL_AFTER),
+            min_count_to_report_live=PROVISIONAL_AFTER,
         )

@@ -58,12 +58,13 @@ class MissingGrad(Rule):
         `torch.tensor([...])`, `argmax`, `sample()` and `no_grad` all give values with no record. What lies before the
         cut keeps a `.grad` of `None`, and the optimizer skips it without a word.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     loss = …
         +     hidden = model[:2](x)
         +     loss = nn.functional.mse_loss(model[2](hidden), y)
     """
-    mistake = """
+    wrong_example_diff = """
         -     hidden = …
         +     hidden = model[:2](x).detach()
     """
@@ -150,7 +151,7 @@ class MissingGrad(Rule):
         """Find the cuts in a trace, and send the results round as events, since the ledger keeps them too."""
         if trace.purpose is Purpose.CUTS:
             for finding in find_cuts(trace):
-                self.outbox.record(finding)
+                self.outbox.dispatch(finding)
 
     @on(CutTraced)
     def traced(self, event: CutTraced) -> None:
@@ -173,7 +174,7 @@ class MissingGrad(Rule):
         """Count an error from a loss without a graph, or from a `.grad` of `None`. It is a note while the program has
         caught it.
         """
-        draft = self.record(event.site.file_line, [], lambda: drafts.crash(event, self.ledger.step))
+        draft = self.count_fault(event.site.file_line, [], lambda: drafts.crash(event, self.ledger.step))
         draft.severity = "error" if event.is_fatal else "note"
         draft.related.update(leaves_in(self.ledger.cohorts()))
 

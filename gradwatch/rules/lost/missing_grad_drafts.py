@@ -16,7 +16,7 @@ from gradwatch.model.crash_events import NoGradient
 from gradwatch.model.subjects import FalseFlag, Leaf, Origin, Site
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import unmoved
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
 _MIN_COUNT_AT_END = 3
@@ -71,14 +71,14 @@ def skipped_by_optimizer(
     optimizer = streak.optimizer
     wording = _wording(cause, min(leaves, key=lambda leaf: leaf.order), optimizer.made_at or optimizer.last_step)
     lines = [
-        TraceLine("optimizer", f"the optimizer is given {TENSORS}", optimizer.made_at),
+        TraceLine("optimizer", f"the optimizer is given {TENSOR_NAMES}", optimizer.made_at),
         wording.line,
         TraceLine("update", "the step finds no gradient, and skips it", optimizer.last_step, streak.first_step),
     ]
-    min_count_at_end = _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _MIN_COUNT_AT_END
+    min_count_to_report_at_end = _LEAST_FOR_A_CUT if isinstance(cause, Origin) else _MIN_COUNT_AT_END
     return Draft(
         wording.site,
-        f"no gradient reaches {TENSORS}{' any more' if is_late else ''}: {wording.reason}",
+        f"no gradient reaches {TENSOR_NAMES}{' any more' if is_late else ''}: {wording.reason}",
         wording.advice,
         streak.first_step,
         lines,
@@ -86,8 +86,8 @@ def skipped_by_optimizer(
         count=streak.steps,
         evidence=unmoved(leaves, ledger, streak.steps),
         fix=wording.fix,
-        min_count_at_end=_LATE_MIN_COUNT if is_late else min_count_at_end,
-        min_count_live=_LATE_MIN_COUNT if is_late else PROVISIONAL_AFTER,
+        min_count_to_report_at_end=_LATE_MIN_COUNT if is_late else min_count_to_report_at_end,
+        min_count_to_report_live=_LATE_MIN_COUNT if is_late else PROVISIONAL_AFTER,
     )
 
 
@@ -118,7 +118,7 @@ def cut_off_by_hand(ledger: LedgerView, cut: Origin, leaves: list[Leaf], streak:
     read_at = ledger.cohorts_of(leaves)[0].latest.read
     return Draft(
         cut.site,
-        f"no gradient reaches {TENSORS} any more: {wording.reason}",
+        f"no gradient reaches {TENSOR_NAMES} any more: {wording.reason}",
         wording.advice,
         streak.first_step,
         [wording.line, TraceLine("read", "the update finds only zeros", read_at, streak.first_step)],
@@ -126,8 +126,8 @@ def cut_off_by_hand(ledger: LedgerView, cut: Origin, leaves: list[Leaf], streak:
         count=steps,
         evidence=unmoved(leaves, ledger, steps),
         fix=wording.fix,
-        min_count_at_end=_LATE_MIN_COUNT,
-        min_count_live=_LATE_MIN_COUNT,
+        min_count_to_report_at_end=_LATE_MIN_COUNT,
+        min_count_to_report_live=_LATE_MIN_COUNT,
     )
 
 
@@ -146,7 +146,7 @@ def crash(event: NoGradient, step: int) -> Draft:
     if cut and cut.site != event.site:
         lines.insert(0, TraceLine("cut", reason, cut.site, is_inferred=True))
         fix = _fix(cut, has_failed=True)
-    message = f"no gradient reaches {TENSORS if event.names else 'any tensor'}: {reason}"
+    message = f"no gradient reaches {TENSOR_NAMES if event.names else 'any tensor'}: {reason}"
     return Draft(cut.site if cut else event.site, message, advice, step, lines, names=event.names, fix=fix)
 
 

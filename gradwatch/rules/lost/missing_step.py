@@ -23,7 +23,7 @@ from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
 from gradwatch.model.values import Severity
 from gradwatch.rules.common.queries import grouped, leaves_in, read_in_vain, trains_modules
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 _MOST_TRACES = 3
 
@@ -41,7 +41,8 @@ class MissingStep(Rule):
         `backward()` only fills `.grad`. The weights change when `optimizer.step()` or a hand-written update runs. A
         scheduler's `step()` changes only the learning rate.
     """
-    mistake = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` before this diff, and after it.
+    wrong_example_diff = """
         -     optimizer.step()
     """
     limits = """
@@ -63,7 +64,7 @@ class MissingStep(Rule):
         self._empty: OptimizerRecord | None = None
         """This optimizer has stepped, and holds no tensor."""
 
-    @on(Applied, if_routine=())
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         if (optimizer := fact.update.owner) and not optimizer.leaves and optimizer.has_empty_group:
             self._empty = optimizer
@@ -99,15 +100,15 @@ class MissingStep(Rule):
             site = Site(*min(self._dropped[leaf].file_line for leaf in leaves if leaf in self._dropped))
             yield Draft(
                 site,
-                f"the update of {TENSORS} is computed and dropped",
+                f"the update of {TENSOR_NAMES} is computed and dropped",
                 "update in place: `-=` under `torch.no_grad()`, or `sub_` with the underscore",
                 first.first_step,
                 [TraceLine("read", "this makes a new tensor, which nothing keeps", site)],
                 leaves,
                 count=first.counts.reads,
                 evidence=_evidence(first),
-                min_count_at_end=2,
-                min_count_live=8,
+                min_count_to_report_at_end=2,
+                min_count_to_report_live=8,
             )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:
@@ -132,17 +133,17 @@ class MissingStep(Rule):
             backward = next((source for source in unused if optimizer in source.owners), backward)
         severity: Severity | None
         if optimizer:
-            message = f"`{optimizer.name}.step()` never runs, so the gradients of {TENSORS} are never applied"
+            message = f"`{optimizer.name}.step()` never runs, so the gradients of {TENSOR_NAMES} are never applied"
             advice = (
                 f"call `{optimizer.name}.step()` after `backward()`, and check that any condition around it comes true"
             )
             severity = "warning" if backward.update else None
         else:
-            message = f"the gradients of {TENSORS} are computed again and again, and nothing uses them"
+            message = f"the gradients of {TENSOR_NAMES} are computed again and again, and nothing uses them"
             advice = "to train, update the tensors after `backward()`, with an optimizer's `step()` or by hand"
             severity = "note"
         may_be_accumulating = first.counts.clears < 2
-        min_count_live = 10 * PROVISIONAL_AFTER if may_be_accumulating else PROVISIONAL_AFTER
+        min_count_to_report_live = 10 * PROVISIONAL_AFTER if may_be_accumulating else PROVISIONAL_AFTER
         return Draft(
             backward.site,
             message,
@@ -158,8 +159,8 @@ class MissingStep(Rule):
             evidence=_evidence(first),
             fix=fixes.AddStep(backward.site, optimizer.name) if optimizer else None,
             severity=severity,
-            min_count_at_end=min_count_live if is_cut_short and may_be_accumulating else 4,
-            min_count_live=min_count_live,
+            min_count_to_report_at_end=min_count_to_report_live if is_cut_short and may_be_accumulating else 4,
+            min_count_to_report_live=min_count_to_report_live,
         )
 
     def _is_waiting(self, cohort: Cohort) -> bool:
@@ -192,5 +193,5 @@ def _holds_nothing(optimizer: OptimizerRecord, everyone: Iterable[Leaf]) -> Draf
         related=set(everyone),
         count=optimizer.steps,
         evidence=f"{counted(optimizer.steps, 'step')} changed no tensor",
-        min_count_live=PROVISIONAL_AFTER,
+        min_count_to_report_live=PROVISIONAL_AFTER,
     )

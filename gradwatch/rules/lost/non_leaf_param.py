@@ -16,7 +16,7 @@ from gradwatch.model import fixes
 from gradwatch.model.probe_events import NonLeafUsed
 from gradwatch.model.subjects import NOWHERE, Origin, Site
 from gradwatch.rules.common.queries import Unclaimed, looks_like_a_weight, unclaimed, unmoved
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _IN_WORDS = {"ToCopy": "`.to(…)`", "Mul": "factor", "Div": "divisor", "View": "`.view(…)`"}
 """This gives the advice's words for the names of some autograd nodes."""
@@ -37,7 +37,8 @@ class NonLeafParam(Rule):
         If only that result has a name, the real leaf is out of reach: a module does not register it, and no update
         finds it.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         + w = (torch.randn(4, 1) * 0.01).requires_grad_()
         - optimizer = …
@@ -45,7 +46,7 @@ class NonLeafParam(Rule):
         -     loss = …
         +     loss = nn.functional.mse_loss(x @ w, y)
     """
-    mistake = """
+    wrong_example_diff = """
         - w = …
         + w = torch.randn(4, 1, requires_grad=True) * 0.01
     """
@@ -67,7 +68,7 @@ class NonLeafParam(Rule):
             made.names = () if event.leaf else (event.name,)
             return made
 
-        found = self.record(event.origin.site.file_line, [event.leaf] if event.leaf else [], draft)
+        found = self.count_fault(event.origin.site.file_line, [event.leaf] if event.leaf else [], draft)
         if event.leaf and self.ledger.updates:
             found.evidence = unmoved([event.leaf], self.ledger, self.ledger.updates)
 
@@ -87,7 +88,11 @@ class NonLeafParam(Rule):
                 draft = _draft(origin, harm, cohort.first_step)
                 draft.leaves = dict.fromkeys(found.leaf for found in hidden)
                 draft.evidence = unmoved(draft.leaves, self.ledger, update.step - cohort.first_step + 1)
-                draft.count, draft.min_count_at_end, draft.min_count_live = cohort.counts.backwards, 2, 8
+                draft.count, draft.min_count_to_report_at_end, draft.min_count_to_report_live = (
+                    cohort.counts.backwards,
+                    2,
+                    8,
+                )
                 yield draft
 
 
@@ -99,6 +104,6 @@ def _draft(origin: Origin, harm: TraceLine, step: int) -> Draft:
     else:
         advice = f"apply the {what} first, to a plain tensor, and call `.requires_grad_()` on the result"
     lines = [TraceLine("made", f"`{origin.operation}` makes a new tensor from the leaf", origin.site), harm]
-    message = f"{TENSORS} is the result of an operation, not a leaf, so it is never trained"
+    message = f"{TENSOR_NAMES} is the result of an operation, not a leaf, so it is never trained"
     fix = fixes.MakeLeafLast(origin.site)
     return Draft(origin.site if origin.site.line else harm.site or NOWHERE, message, advice, step, lines, fix=fix)

@@ -16,7 +16,7 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted, summarise
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import Unclaimed, grouped, unclaimed, unmoved
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine
 
 
 class OrphanedParam(Rule):
@@ -33,11 +33,12 @@ class OrphanedParam(Rule):
         `load_state_dict(assign=True)` puts other tensors in the model. Those get the gradients, and the optimizer
         steps the old ones, which have none.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
           x, y = …
         + model[2] = nn.Linear(8, 1)
     """
-    mistake = """
+    wrong_example_diff = """
         - model[2] = …
           optimizer = …
         + model[2] = nn.Linear(8, 1)
@@ -115,14 +116,14 @@ class OrphanedParam(Rule):
         advice = f"create {optimizer.label} after the model's last change, from the model that is trained"
         if all(leaf.serial < optimizer.optimizer.made_after for leaf in new):
             # The tensors in use are older than the optimizer, so to build that later would be no cure.
-            advice = f"run the forward pass through the model that {optimizer.label} holds, or give it {TENSORS}"
+            advice = f"run the forward pass through the model that {optimizer.label} holds, or give it {TENSOR_NAMES}"
             fix = None
             lines[1] = TraceLine("made", "the tensors that the forward pass uses are made", made)
         elif optimizer.made_at and optimizer.made_at.library:
             advice = "make the model's last change before the trainer builds its optimizer, or build the trainer again"
         return Draft(
             replaced or optimizer.made_at or optimizer.last_step,
-            f"the gradients go to {TENSORS}, but {optimizer.label} holds other tensors",
+            f"the gradients go to {TENSOR_NAMES}, but {optimizer.label} holds other tensors",
             advice,
             streak.first_step,
             lines,
@@ -130,8 +131,8 @@ class OrphanedParam(Rule):
             related=set(old),
             count=streak.steps,
             fix=fix,
-            min_count_at_end=2,  # at the end of the run, two steps that skip the old tensors are enough
-            min_count_live=24,  # while it goes on, wait longer: the new ones may yet get an optimizer
+            min_count_to_report_at_end=2,  # at the end of the run, two steps that skip the old tensors are enough
+            min_count_to_report_live=24,  # while it goes on, wait longer: the new ones may yet get an optimizer
         )
 
 

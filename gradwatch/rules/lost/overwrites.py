@@ -20,7 +20,7 @@ from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
 from gradwatch.rules.common.queries import percent, trainable
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
 _SHORTEST_PERIOD = 4
@@ -144,7 +144,8 @@ def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> D
     step = writes.streak.first_step
     return Draft(
         writes.site or optimizer.last_step,
-        f"every {writes.period} steps, {TENSORS} are overwritten with older values, which undoes most of the training",
+        f"every {writes.period} steps, {TENSOR_NAMES} are overwritten with older values, "
+        "which undoes most of the training",
         "evaluate averaged weights in a copy of the model, or put the trained weights back afterwards",
         step,
         [
@@ -154,7 +155,7 @@ def _draft(optimizer: OptimizerRecord, leaves: list[Leaf], writes: _Writes) -> D
         dict.fromkeys(leaves),
         count=writes.streak.count,
         evidence=f"a sample of `{writes.leaf.name}` kept {percent(writes.kept)} of the distance that it had moved",
-        min_count_at_end=2,  # the end of the run reports two harmful writes in a row
-        min_count_live=3,  # and three are shown while it goes on
+        min_count_to_report_at_end=2,  # the end of the run reports two harmful writes in a row
+        min_count_to_report_live=3,  # and three are shown while it goes on
         last_ok_step=0,  # the first writes cannot be judged, so the fault may be older than `step`
     )

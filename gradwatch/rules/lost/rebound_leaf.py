@@ -20,7 +20,7 @@ from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.model.values import Value
 from gradwatch.rules.common.queries import leaves_in, read_in_vain, unmoved
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.lost.find_dropped_updates import find_dropped_updates
 
 _HARM = {
@@ -45,7 +45,8 @@ class ReboundLeaf(Rule):
         gradient at all. With tracking on it is the result of an operation, and PyTorch fills `.grad` only for leaves.
         Either way `w.grad` is `None` from then on, and an optimizer goes on holding the old tensor.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         + w = torch.zeros(4, 1, requires_grad=True)
         - optimizer = …
@@ -57,7 +58,7 @@ class ReboundLeaf(Rule):
         +         w -= 0.1 * w.grad
         +     w.grad.zero_()
     """
-    mistake = """
+    wrong_example_diff = """
         -         w -= …
         +         w = w - 0.1 * w.grad
     """
@@ -78,7 +79,7 @@ class ReboundLeaf(Rule):
     @on(Rebound)
     def rebound(self, event: Rebound) -> None:
         """Count the assignment, and add its line to the draft and its patch if that is a new one."""
-        draft = self.record(self._key(event), [event.leaf], lambda: self._draft(event))
+        draft = self.count_fault(self._key(event), [event.leaf], lambda: self._draft(event))
         if not any(line.site == event.site for line in draft.lines) and len(draft.lines) < 12:
             draft.lines.insert(-1, _assignment(event))
             if isinstance(draft.fix, fixes.UpdateInPlace):
@@ -108,7 +109,7 @@ class ReboundLeaf(Rule):
         ]
         how = f"`{event.name}.copy_(…)`" if event.harm == "step" else f"`{event.name} -= …`"
         advice = f"change the tensor in place, under `torch.no_grad()`: write {how} instead of `{event.name} = …`"
-        message = f"an assignment replaces {TENSORS} with a new tensor, which is never trained"
+        message = f"an assignment replaces {TENSOR_NAMES} with a new tensor, which is never trained"
         evidence = (
             f"the leaf had {counted(cohort.counts.updates, 'update')} in place before its name moved on"
             if cohort
@@ -130,7 +131,7 @@ class ReboundLeaf(Rule):
         """Find the dropped updates in a trace that `missing-step` has asked for, and send them round as events."""
         if trace.purpose is Purpose.DROPPED_UPDATES:
             for finding in find_dropped_updates(trace):
-                self.outbox.record(finding)
+                self.outbox.dispatch(finding)
 
     @on(UpdateDropped)
     def dropped(self, event: UpdateDropped) -> None:
@@ -144,7 +145,7 @@ class ReboundLeaf(Rule):
             if site.file_line not in self.drafts and (cohorts := read_in_vain(self.ledger, leaves)):
                 yield Draft(
                     site,
-                    f"the update makes a new tensor and leaves {TENSORS} unchanged",
+                    f"the update makes a new tensor and leaves {TENSOR_NAMES} unchanged",
                     f"change the tensor in place, under `torch.no_grad()`: write `{name} -= …` instead of `{name} = …`",
                     cohorts[0].first_step,
                     [TraceLine("rebind", f"the result goes to the loop's variable `{name}`, and is dropped", site)],
@@ -152,8 +153,8 @@ class ReboundLeaf(Rule):
                     count=cohorts[0].counts.reads,
                     evidence=unmoved(leaves_in(cohorts), self.ledger, cohorts[0].counts.reads),
                     fix=fixes.UpdateInPlace(site),
-                    min_count_at_end=2,
-                    min_count_live=8,
+                    min_count_to_report_at_end=2,
+                    min_count_to_report_live=8,
                 )
 
 

@@ -19,7 +19,7 @@ from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Purpose
 from gradwatch.rules.common.queries import grouped, passes_for
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak, Streaks
 
 _MIN_COUNT_AT_END = 3
@@ -123,7 +123,7 @@ class Resets:
             updates = counted(resets.updates, "update")
             yield Draft(
                 resets.site or optimizer.last_step,
-                f"the updates of {TENSORS} are overwritten with the starting values, again and again",
+                f"the updates of {TENSOR_NAMES} are overwritten with the starting values, again and again",
                 "restore a backup before `step()`, not after it, and check which way any copy between networks goes",
                 step,
                 [
@@ -133,7 +133,7 @@ class Resets:
                 dict.fromkeys(leaves),
                 count=resets.streak.count,
                 evidence=f"after {updates}, the sampled elements were back at their first values",
-                min_count_at_end=_MIN_COUNT_AT_END,
-                min_count_live=8,
+                min_count_to_report_at_end=_MIN_COUNT_AT_END,
+                min_count_to_report_live=8,
                 last_ok_step=resets.last_ok_step or (0 if sampled.times_seen < optimizer.steps else None),
             )

@@ -17,7 +17,7 @@ from gradwatch.model.probe_events import StepChecked
 from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf
 from gradwatch.rules.common.queries import grouped, passes_for, percent, trainable
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine
 from gradwatch.rules.engine.streaks import Streak
 
 _MIN_COUNT_AT_END = 5
@@ -104,14 +104,14 @@ def _draft(leaves: list[Leaf], stuck: _Stuck) -> Draft:
         advice = "keep the weights in float32, and use `torch.autocast` for speed"
     return Draft(
         site,
-        f"each update of {TENSORS} is too small for {dtype}, and is rounded away",
+        f"each update of {TENSOR_NAMES} is too small for {dtype}, and is rounded away",
         advice,
         streak.first_step,
         [TraceLine("update", "there is a gradient, but the step leaves the value as it was", site, streak.first_step)],
         dict.fromkeys(leaves),
         count=streak.count,
         evidence=f"{percent(stuck.share)} of the sampled elements with a gradient kept their old value in {dtype}",
-        min_count_at_end=_MIN_COUNT_AT_END,
-        min_count_live=_MIN_COUNT_LIVE,
+        min_count_to_report_at_end=_MIN_COUNT_AT_END,
+        min_count_to_report_live=_MIN_COUNT_LIVE,
         last_ok_step=0 if streak.count < stuck.optimizer.steps - stuck.steps_before else None,
     )

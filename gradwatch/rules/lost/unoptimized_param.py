@@ -14,15 +14,15 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.subjects import Leaf, Line, Site
 from gradwatch.rules.common.queries import Unclaimed, grouped, leaves_in, looks_like_a_weight, unclaimed, unmoved
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Rule, TraceLine
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Rule, TraceLine
 
 _NOTES = {
     "buffer": (
-        f"gradients reach the buffer {TENSORS}, which nothing updates",
+        f"gradients reach the buffer {TENSOR_NAMES}, which nothing updates",
         "nothing, if it is meant to stay fixed; a buffer need not require a gradient",
     ),
     "copy": (
-        f"gradients reach {TENSORS}, a copy of trained weights that nothing updates",
+        f"gradients reach {TENSOR_NAMES}, a copy of trained weights that nothing updates",
         "run a target network under `torch.no_grad()` to save the work; give it to an optimizer if it is to train",
     ),
 }
@@ -43,7 +43,8 @@ class UnoptimizedParam(Rule):
         dict, tensors that are not `nn.Parameter`s, and whatever belongs to another module, such as the loss. They
         keep their first values while the rest trains around them.
     """
-    mistake = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` before this diff, and after it.
+    wrong_example_diff = """
         - optimizer = …
         + optimizer = torch.optim.SGD(model[2].parameters(), lr=0.1)
     """
@@ -118,7 +119,7 @@ class UnoptimizedParam(Rule):
         steps = min(first.counts.backwards, max(update.step - first.first_step + 1, 1))
         return Draft(
             _blamed_site(update),
-            f"gradients reach {TENSORS}, but no update does",
+            f"gradients reach {TENSOR_NAMES}, but no update does",
             advice,
             first.first_step,
             lines,
@@ -126,8 +127,8 @@ class UnoptimizedParam(Rule):
             count=steps,
             evidence=unmoved(leaves, self.ledger, steps),
             fix=fix,
-            min_count_at_end=3,
-            min_count_live=PROVISIONAL_AFTER,
+            min_count_to_report_at_end=3,
+            min_count_to_report_live=PROVISIONAL_AFTER,
         )
 
     def _lost_in_rebuild(self) -> Iterator[Draft]:
@@ -153,7 +154,7 @@ class UnoptimizedParam(Rule):
         not_given = "the new one is not given it" + (": a group is empty" if new.has_empty_group else "")
         return Draft(
             new.made_at or new.last_step,
-            f"gradients still reach {TENSORS}, but no update has since the optimizer was rebuilt",
+            f"gradients still reach {TENSOR_NAMES}, but no update has since the optimizer was rebuilt",
             "give the new optimizer a fresh list of the parameters, or freeze what is to stay fixed",
             step,
             [
@@ -165,8 +166,8 @@ class UnoptimizedParam(Rule):
             count=steps,
             evidence=unmoved(leaves, self.ledger, steps),
             severity=None if is_small_loss or new.has_empty_group else "note",
-            min_count_at_end=3,
-            min_count_live=PROVISIONAL_AFTER,
+            min_count_to_report_at_end=3,
+            min_count_to_report_live=PROVISIONAL_AFTER,
         )
 
 
@@ -175,15 +176,15 @@ def _made_on_every_step(site: Site, group: list[Unclaimed]) -> Draft:
     steps = {found.cohort.first_step for found in group}
     return Draft(
         site,
-        f"each step makes {TENSORS} anew, so no optimizer can train them",
+        f"each step makes {TENSOR_NAMES} anew, so no optimizer can train them",
         "create the layer once, in `__init__`, before the optimizer",
         min(steps),
         [TraceLine("made", "a new layer with fresh random weights is made on every step", site)],
         dict.fromkeys(found.leaf for found in group if found.cohort.first_step == min(steps)),
         count=len(steps),
         evidence=f"in {counted(len(steps), 'step')}, none of these tensors got an update",
-        min_count_at_end=4,  # at the end of the run, four steps that each made a new layer are enough
-        min_count_live=24,  # while it goes on, the finding waits for this many
+        min_count_to_report_at_end=4,  # at the end of the run, four steps that each made a new layer are enough
+        min_count_to_report_live=24,  # while it goes on, the finding waits for this many
     )
 
 
@@ -199,7 +200,7 @@ def _repair(leaf: Leaf, update: Update) -> tuple[str, fixes.Fix]:
     if leaf.is_attribute and not leaf.is_parameter:
         advice = f"make `{leaf.name}` an `nn.Parameter`, so that `parameters()` includes it"
         return advice, fixes.MakeParameter(leaf.made_at, given_at)
-    action = f"give {TENSORS} to {update.owner.label}" if update.owner else f"update {TENSORS} too"
+    action = f"give {TENSOR_NAMES} to {update.owner.label}" if update.owner else f"update {TENSOR_NAMES} too"
     advice = f"{action}, or freeze with `requires_grad_(False)` what is to stay fixed"
     return advice, fixes.AddToOptimizer(leaf.made_at, given_at)
 

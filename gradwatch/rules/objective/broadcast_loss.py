@@ -67,13 +67,14 @@ class BroadcastLoss(Rule):
         A tensor of shape (B, 1) and one of shape (B,) broadcast to (B, B). The mean of that is still one number, and
         it still falls, but each prediction is pulled towards the average target and not towards its own.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - x, y = …
         + x, y = torch.randn(16, 4), torch.randn(16)
         -     loss = …
         +     loss = (model(x).squeeze(1) - y).square().mean()
     """
-    mistake = """
+    wrong_example_diff = """
         -     loss = …
         +     loss = (model(x) - y).square().mean()
     """

@@ -59,7 +59,7 @@ class GraphFindings:
         elif key == key_of_backward:
             same = (known for known, other in rule.drafts.items() if other.message == draft.message)
             key = next(same, key)
-        kept = rule.record(key, (), lambda: draft)
+        kept = rule.count_fault(key, (), lambda: draft)
         if len(kept.related) < _MOST_RELATED:  # the line may be at fault in several models
             kept.related.update(graph.leaves)
         return kept

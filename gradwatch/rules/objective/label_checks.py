@@ -32,9 +32,10 @@ class Fault(NamedTuple):
     """This names one kind of fault, and says how much evidence it needs."""
 
     name: str
-    min_count_at_end: int
-    min_count_live: int
-    """It is reported at the end after `min_count_at_end` batches, and while the run goes on after `min_count_live`."""
+    min_count_to_report_at_end: int
+    min_count_to_report_live: int
+    """It is reported at the end after `min_count_to_report_at_end` batches, and while the run goes on after
+    `min_count_to_report_live`."""
     share: float
     """It must be seen in this share of the batches that could show it."""
 

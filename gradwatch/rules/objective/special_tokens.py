@@ -38,7 +38,7 @@ def untrained_end_token(count: EndTokenCounted, step: int) -> Draft | None:
     if count.trained or count.sequences < _FEWEST_SEQUENCES:
         return None
     lines = [TraceLine("backward", "backward trains on these labels", count.site, step)]
-    draft = Draft(count.site, "", "", step, lines, count=1, min_count_live=PROVISIONAL_AFTER)
+    draft = Draft(count.site, "", "", step, lines, count=1, min_count_to_report_live=PROVISIONAL_AFTER)
     if 2 * count.after_trained >= count.sequences:
         draft.message = f"the end token, {count.token}, is never a trained label, so the model does not learn to stop"
         draft.help = "give the tokenizer a pad token of its own, or mask the labels by `attention_mask`"

@@ -14,7 +14,7 @@ from itertools import islice
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.graph import LAYOUT, GraphRead, Op, PassGraph, below, leaves_below, source_of
 from gradwatch.model.losses import REGRESSIONS
-from gradwatch.rules.engine.rule import TENSORS, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Outbox, Rule, TraceLine, on
 from gradwatch.rules.objective.graph_findings import GraphFindings
 
 _MOST_TERMS = 4
@@ -34,14 +34,15 @@ class TrainedTarget(Rule):
         A bootstrapped target, such as a reward plus the value of the next state, is meant to stand still while the
         prediction moves. If it keeps its graph, the loss also falls by moving the target towards the prediction.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - x, y = …
         + state, following, reward = torch.randn(16, 4), torch.randn(16, 4), torch.randn(16, 1)
         -     loss = …
         +     target = reward + 0.9 * model(following).detach()
         +     loss = nn.functional.mse_loss(model(state), target)
     """
-    mistake = """
+    wrong_example_diff = """
         -     target = …
         +     target = reward + 0.9 * model(following)
     """
@@ -68,7 +69,7 @@ class TrainedTarget(Rule):
             shared = [leaf for leaf in leaves_below(target) if leaf in of_prediction]
             if shared and not source_of(prediction).leaf and not source_of(target).leaf:
                 lines = [TraceLine("made", "the target is made here, with a graph", target.site)]
-                message = f"the target of a regression carries gradient into {TENSORS}"
+                message = f"the target of a regression carries gradient into {TENSOR_NAMES}"
                 advice = "if the target is meant to stand still, `detach()` it"
                 draft = self._findings.draft(graph, loss, message, advice, lines)
                 self._findings.add(graph, draft).leaves.update(dict.fromkeys(shared))

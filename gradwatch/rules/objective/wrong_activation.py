@@ -65,7 +65,8 @@ class WrongActivation(Rule):
         and accept anything else without a word. A softmax over the wrong axis makes the samples compete, and not the
         classes.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + model = nn.Linear(4, 3)
@@ -74,7 +75,7 @@ class WrongActivation(Rule):
         +     scores = model(x)
         +     loss = nn.functional.cross_entropy(scores, y)
     """
-    mistake = """
+    wrong_example_diff = """
         -     scores = …
         +     scores = model(x).softmax(dim=1)
     """

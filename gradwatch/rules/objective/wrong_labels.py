@@ -60,7 +60,8 @@ class WrongLabels(Rule):
         look good, and teaches the model to pad. A model never stops if its end token is never a label, and CTC cannot
         learn a letter that is also its blank.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + model = nn.ModuleList([nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)])
@@ -71,7 +72,7 @@ class WrongLabels(Rule):
         +     logits = head(rnn(embed(inputs))[0])
         +     loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
     """
-    mistake = """
+    wrong_example_diff = """
         -     inputs, labels = …
         +     inputs, labels = text[:, :-1], text[:, :-1]
     """
@@ -133,12 +134,12 @@ class WrongLabels(Rule):
         streak.mark_seen(self.ledger.step)
         if draft.site == backward and new.site != backward:  # the loss's own line is known now
             draft.site, draft.lines = new.site, new.lines
-        draft.count, draft.min_count_at_end, draft.min_count_live = (
+        draft.count, draft.min_count_to_report_at_end, draft.min_count_to_report_live = (
             streak.times_seen,
-            fault.min_count_at_end,
-            fault.min_count_live,
+            fault.min_count_to_report_at_end,
+            fault.min_count_to_report_live,
         )
-        self.outbox.has_news |= draft.count == draft.min_count_live
+        self.outbox.should_publish |= draft.count == draft.min_count_to_report_live
         if fault in (checks.CONSTANT, checks.IGNORED) and not streak.times_ok:
             self.ask(Measurement.GRAPH, passes=2)
 
@@ -166,7 +167,7 @@ class WrongLabels(Rule):
                 TraceLine("made", "the last layer has one output", event.layer),
                 TraceLine("loss", "the loss raises `IndexError`", event.site, step),
             ]
-            self.record(site.file_line, (), lambda: Draft(site, message, checks.COUNT_CLASSES, step, lines))
+            self.count_fault(site.file_line, (), lambda: Draft(site, message, checks.COUNT_CLASSES, step, lines))
 
     def verdicts(self, is_cut_short: bool) -> Iterable[Draft]:
         """Give one draft for each fault and line, if a large enough share of some model's batches has shown it."""
@@ -179,7 +180,7 @@ class WrongLabels(Rule):
                     draft.evidence = f"seen in {streak.times_seen:,} of {streak.checks:,} sampled batches"
                     if (
                         known := drafts.get((fault, draft.site.file_line))
-                    ) is None or known.count < known.min_count_at_end:
+                    ) is None or known.count < known.min_count_to_report_at_end:
                         drafts[fault, draft.site.file_line] = draft
         return [*drafts.values(), *filter(None, self._end_tokens.values())]
 

@@ -47,7 +47,8 @@ class DivergingLoss(Rule):
         and the next step longer still. Every value can stay finite for hours. A loss that is summed at a rate meant for
         its mean does this, and so do inputs that are not normalised, and an update with the wrong sign.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         - optimizer = …
@@ -57,7 +58,7 @@ class DivergingLoss(Rule):
         + optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
         + for step in range(30):
     """
-    mistake = """
+    wrong_example_diff = """
         - optimizer = …
         + optimizer = torch.optim.SGD(model.parameters(), lr=0.012)
     """
@@ -150,6 +151,6 @@ class DivergingLoss(Rule):
             values=began.values + curves.first_layers(self.ledger, curve),
             evidence=f"by step {curve.last_step:,} the gradient's norm had gone from {norms}",
             severity=None if is_certain else "note",
-            min_count_live=PROVISIONAL_AFTER,
+            min_count_to_report_live=PROVISIONAL_AFTER,
             last_ok_step=began.last_ok_step,
         )

@@ -66,7 +66,8 @@ class FlatLoss(Rule):
         then sits at that level, which is log 10 = 2.3 for ten even classes. Labels that have come apart from their
         inputs do this, and so does a learning rate that is far too high or too low.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + model = nn.Linear(4, 4)
@@ -77,7 +78,7 @@ class FlatLoss(Rule):
         -     loss = …
         +     loss = nn.functional.cross_entropy(model(x[order]), y[order])
     """
-    mistake = """
+    wrong_example_diff = """
         -     loss = …
         +     loss = nn.functional.cross_entropy(model(x[order]), y)
     """
@@ -196,7 +197,7 @@ class FlatLoss(Rule):
             values=began.values + stretch.layers,
             evidence=f"the latest sampled batches have a loss of {figure(loss)}, and of {figure(shuffled)} with their "
             "labels shuffled",
-            min_count_live=_FEWEST_STEPS,
+            min_count_to_report_live=_FEWEST_STEPS,
             last_ok_step=began.last_ok_step,
             diagnosis=LR_JUMP if is_by_lr else "",
         )

@@ -58,7 +58,8 @@ class NonfiniteLoss(Rule):
         if that is all of them. And a NaN often ends a program far from its source, with a complaint about a value's
         range.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + model = nn.Linear(4, 6)
@@ -67,7 +68,7 @@ class NonfiniteLoss(Rule):
         -     loss = …
         +     loss = nn.functional.cross_entropy(model(x).masked_fill(hidden, -torch.inf), y)
     """
-    mistake = """
+    wrong_example_diff = """
         - hidden = …
         + hidden = torch.ones(6, 6, dtype=torch.bool).triu()
     """
@@ -152,7 +153,11 @@ class NonfiniteLoss(Rule):
             draft.help = _MASKED_CLASS
         fate = "updates went ahead" if is_applied else "no update followed"
         draft.evidence = f"{series.nonfinite:,} of {counted(series.size, 'loss')} were not finite, and {fate}"
-        draft.leaves, draft.count, draft.min_count_live = dict.fromkeys(curve.leaves), series.nonfinite, _MIN_COUNT_LIVE
+        draft.leaves, draft.count, draft.min_count_to_report_live = (
+            dict.fromkeys(curve.leaves),
+            series.nonfinite,
+            _MIN_COUNT_LIVE,
+        )
         draft.severity = None if is_frequent and not is_expected else "note"
         return draft
 

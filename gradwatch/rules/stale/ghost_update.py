@@ -20,7 +20,7 @@ from gradwatch.model.requests import Measurement
 from gradwatch.model.subjects import Leaf, Line
 from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common.queries import first_leaf, leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streaks
 
 
@@ -46,13 +46,14 @@ class GhostUpdate(Rule):
         An optimizer skips a tensor only if its `.grad` is `None`. It does not look at `requires_grad`. Zeros count as
         a gradient, so momentum and weight decay go on moving the tensor.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - optimizer = …
         + optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
           for step in …
         +     model[0].requires_grad_(step < 2)
     """
-    mistake = """
+    wrong_example_diff = """
         -     optimizer.zero_grad()
         +     optimizer.zero_grad(set_to_none=False)
     """
@@ -75,7 +76,7 @@ class GhostUpdate(Rule):
         self._asked = BoundedDict[int, None](4096)
         """A sampled step has been requested for the cohorts whose first leaves have these ids."""
 
-    @on(Applied, if_routine=("_idle",))
+    @on(Applied, skip_routine=True, unless_nonempty=("_idle",))
     def applied(self, fact: Applied) -> None:
         """Note the step's idle cohorts, and ask for a sampled step when one is idle for the first time."""
         self._idle, update = None, fact.update
@@ -98,7 +99,7 @@ class GhostUpdate(Rule):
         if not moved or not (optimizer := update.owner):
             return
         leaves = [leaf for leaf in leaves_in(entry.cohort for entry in moved) if leaf in event.moved]
-        draft = self.record(update.site.file_line, leaves, lambda: _draft(moved[0], update, optimizer))
+        draft = self.count_fault(update.site.file_line, leaves, lambda: _draft(moved[0], update, optimizer))
         if len(models := self._models.setdefault(draft, set())) < 256:
             models.add(self.ledger.model_id(leaves))
         if changes := [event.changes[leaf].relative for leaf in leaves if leaf in event.changes]:
@@ -140,6 +141,15 @@ def _draft(idle: _Idle, update: Update, optimizer: OptimizerRecord) -> Draft:
         advice = f"clear with `{optimizer.name}.zero_grad(set_to_none=True)`: a step skips only a `.grad` of `None`"
     else:
         advice = "freeze with `requires_grad_(False)`, or set `.grad = None`: a step skips only a `.grad` of `None`"
-    message = f"the optimizer moves {TENSORS}, though {state}"
+    message = f"the optimizer moves {TENSOR_NAMES}, though {state}"
     fix = None if earlier else fixes.ClearToNone(cohort.latest.clear)
-    return Draft(update.site, message, advice, update.step, lines, fix=fix, min_count_at_end=2, min_count_live=2)
+    return Draft(
+        update.site,
+        message,
+        advice,
+        update.step,
+        lines,
+        fix=fix,
+        min_count_to_report_at_end=2,
+        min_count_to_report_live=2,
+    )

@@ -15,7 +15,7 @@ from gradwatch.model import fixes
 from gradwatch.model.subjects import Site
 from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import grouped, leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _SMALL_DEGREES = 5
 """A leak that turns the gradient by less than this is a note."""
@@ -38,7 +38,8 @@ class LeakedGrad(Rule):
         generator's loss passes through the discriminator, and an attack's through the model. What they leave there is
         applied by the next step, unless it is cleared first.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     optimizer.zero_grad()
         +     probe = x.clone().requires_grad_()
         +     nn.functional.mse_loss(model(probe), y).backward()
@@ -47,7 +48,7 @@ class LeakedGrad(Rule):
         -     loss = …
         +     loss = nn.functional.mse_loss(model(attacked), y)
     """
-    mistake = """
+    wrong_example_diff = """
           for step in …
         +     optimizer.zero_grad()
         -     optimizer.zero_grad()
@@ -61,7 +62,7 @@ class LeakedGrad(Rule):
         The size of the applied gradient against the same without the leak, and the angle between them.
     """
 
-    @on(Applied, if_routine=())  # routine updates are not passed to it
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         """Look for leaks wherever an optimizer applies passes of more than one kind."""
         if not (owner := fact.update.owner):
@@ -83,11 +84,13 @@ class LeakedGrad(Rule):
             return _kind(backward) not in leaking
 
         own = next(filter(is_meant, cohorts[0].grad.pending), leak)
-        draft = self.record(leak.site.file_line, leaves_in(cohorts), lambda: _draft(leak, purpose, own, update, owner))
+        draft = self.count_fault(
+            leak.site.file_line, leaves_in(cohorts), lambda: _draft(leak, purpose, own, update, owner)
+        )
         subject = f"the gradient applied at step {update.step}"
         angle = contamination.measure(self, draft, cohorts, subject, "what was meant", is_meant)
         if angle is not None:
-            self.outbox.has_news |= angle >= _SMALL_DEGREES
+            self.outbox.should_publish |= angle >= _SMALL_DEGREES
             draft.severity = "note" if angle < _SMALL_DEGREES else None
 
 
@@ -98,7 +101,7 @@ def _draft(leak: Pass, purpose: Purpose, own: Pass, update: Update, owner: Optim
     else:
         words = f"`{purpose.name}`" if purpose.optimizer.name else "another optimizer"
     lines = [
-        TraceLine("backward", f"this backward pass is for {words}, but reaches {TENSORS}", leak.site, leak.step),
+        TraceLine("backward", f"this backward pass is for {words}, but reaches {TENSOR_NAMES}", leak.site, leak.step),
         TraceLine("own-backward", "this one is for the update", own.site, own.step),
     ]
     if own.number < leak.number:
@@ -111,8 +114,10 @@ def _draft(leak: Pass, purpose: Purpose, own: Pass, update: Update, owner: Optim
         advice = f"call `{owner.name}.zero_grad()` after this pass, just before {before}"
     else:
         advice = f"call `{owner.name}.step()` before this pass, or limit the pass with `backward(inputs=…)`"
-    message = f"the update of {TENSORS} applies gradient from a backward pass meant for {words}"
-    return Draft(leak.site, message, advice, update.step, lines, fix=_fix(leak, purpose, own, update), min_count_live=2)
+    message = f"the update of {TENSOR_NAMES} applies gradient from a backward pass meant for {words}"
+    return Draft(
+        leak.site, message, advice, update.step, lines, fix=_fix(leak, purpose, own, update), min_count_to_report_live=2
+    )
 
 
 def _fix(leak: Pass, purpose: Purpose, own: Pass, update: Update) -> fixes.Fix | None:

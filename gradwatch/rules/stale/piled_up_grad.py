@@ -18,7 +18,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import first_leaf
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 
 class PiledUpGrad(Rule):
@@ -35,14 +35,15 @@ class PiledUpGrad(Rule):
         `backward()` adds to `.grad` and never replaces it. A second saliency map, Jacobian row or run of a notebook
         cell therefore shows the sum of all the gradients so far.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - optimizer = …
         -     optimizer.zero_grad()
         +     model.zero_grad()
         -     optimizer.step()
         +     print(model[2].bias.grad)
     """
-    mistake = """
+    wrong_example_diff = """
         -     model.zero_grad()
     """
     limits = """
@@ -68,20 +69,22 @@ class PiledUpGrad(Rule):
             or (backward := cohort.grad.pending[-1]).source.update
         ):
             return
-        draft = self.record(backward.site.file_line, cohort.leaves, lambda: self._draft(cohort, backward, fact.site))
+        draft = self.count_fault(
+            backward.site.file_line, cohort.leaves, lambda: self._draft(cohort, backward, fact.site)
+        )
         if backward.site.file_line in self.drafts:
             self._sources[draft] = backward.source
         subject = f"the gradient of {summarise([leaf.name for leaf in cohort.leaves])} that was read"
         contamination.measure(self, draft, [cohort], subject, "the latest pass's own", lambda other: other is backward)
 
-    @on(ev.GradCleared, ev.LeavesDied, if_routine=("_sources",))
+    @on(ev.GradCleared, ev.LeavesDied, skip_routine=True, unless_nonempty=("_sources",))
     def given_up(self, event: ev.GradCleared | ev.LeavesDied) -> None:
         """Show a draft at once when its sum is cleared or freed and no optimizer holds it: no update can come now."""
         for draft, source in self._sources.items():
-            if draft.min_count_live > 1 and not source.update:
+            if draft.min_count_to_report_live > 1 and not source.update:
                 cohorts = self.ledger.cohorts_of(leaf for leaf in event.leaves if leaf in draft.leaves)
                 if any(not cohort.optimizers for cohort in cohorts):
-                    draft.min_count_live, self.outbox.has_news = 1, True
+                    draft.min_count_to_report_live, self.outbox.should_publish = 1, True
 
     def is_standing(self, draft: Draft) -> bool:
         """Keep the finding only as long as no update has applied that line's gradient."""
@@ -95,7 +98,7 @@ class PiledUpGrad(Rule):
             TraceLine("backward", "backward adds to it, with no clear in between", backward.site),
             TraceLine("read", "the sum is read", read_at),
         ]
-        message = f"the gradient of {TENSORS} adds up over backward passes, but is read as if it were fresh"
+        message = f"the gradient of {TENSOR_NAMES} adds up over backward passes, but is read as if it were fresh"
         how = "call `zero_grad()` on the model" if first_leaf(cohort).is_attribute else f"set `{clear}`"
         advice = f"{how} before each `backward()`, or use `torch.autograd.grad`, which adds to nothing"
         values = [Value("backward passes since the last clear", str(cohort.grad.depth))]
@@ -108,5 +111,5 @@ class PiledUpGrad(Rule):
             lines,
             values=values,
             fix=fix,
-            min_count_live=PROVISIONAL_AFTER,
+            min_count_to_report_live=PROVISIONAL_AFTER,
         )

@@ -14,7 +14,7 @@ from gradwatch.ledger.view import LedgerView
 from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.rules.common.queries import leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 
 class ReusedGrad(Rule):
@@ -31,7 +31,8 @@ class ReusedGrad(Rule):
         `step()` applies whatever `.grad` holds and leaves it there. Nothing records that it has been used, so a
         second step, or a second entry for the same tensor, moves the weights again.
     """
-    mistake = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` before this diff, and after it.
+    wrong_example_diff = """
               optimizer.step()
         +     optimizer.step()
     """
@@ -48,7 +49,7 @@ class ReusedGrad(Rule):
         self._reused_pass = self._times = 0
         """These are the number of the latest pass whose gradient was applied again, and how often it was applied."""
 
-    @on(Applied, if_routine=())
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         """Check an optimizer's step for tensors that it lists twice, and for gradients that were applied before."""
         if fact.step and (optimizer := fact.update.owner):
@@ -60,7 +61,7 @@ class ReusedGrad(Rule):
             return
         updated = leaves_in(cohort for cohort in fact.cohorts if cohort.grad.pending)
         if repeated := [leaf for leaf in updated if leaf in optimizer.repeated]:
-            self.record(("listed", optimizer.made_at), repeated, lambda: _listed_twice(optimizer, fact.update))
+            self.count_fault(("listed", optimizer.made_at), repeated, lambda: _listed_twice(optimizer, fact.update))
 
     def _check_second_step(self, fact: Applied, optimizer: OptimizerRecord) -> None:
         """Count a step on gradients that an optimizer has applied already, and that no pass has added to since."""
@@ -76,7 +77,9 @@ class ReusedGrad(Rule):
         if not first_updates:
             return
         earlier, update = next(iter(first_updates.values())), fact.update
-        draft = self.record(update.site.file_line, leaves_in(first_updates), lambda: _stepped_twice(earlier, update))
+        draft = self.count_fault(
+            update.site.file_line, leaves_in(first_updates), lambda: _stepped_twice(earlier, update)
+        )
         self._times = self._times + 1 if self._reused_pass == self.ledger.backwards else 2
         self._reused_pass = self.ledger.backwards
         draft.evidence = f"the gradient of one backward pass was applied {self._times} times"
@@ -88,7 +91,7 @@ def _listed_twice(optimizer: OptimizerRecord, update: Update) -> Draft:
         TraceLine("optimizer", "the optimizer is given the same tensor more than once", optimizer.made_at),
         TraceLine("update", "each entry gets an update of its own", update.site, update.step),
     ]
-    message = f"{optimizer.label} lists {TENSORS} twice, so each gradient is applied twice"
+    message = f"{optimizer.label} lists {TENSOR_NAMES} twice, so each gradient is applied twice"
     advice = "list each shared tensor once: `nn.ModuleList([…]).parameters()` leaves out repeats"
     evidence = (
         f"{len(optimizer.repeated)} of {counted(len(optimizer.leaves), 'tensor')} had more than one update a step"
@@ -104,7 +107,7 @@ def _stepped_twice(first: Update, second: Update) -> Draft:
         TraceLine("update", "this step applies it", first.site, first.step),
         TraceLine("update", "this step applies it again", second.site, first.step),
     ]
-    message = f"one gradient of {TENSORS} is applied by two steps"
+    message = f"one gradient of {TENSOR_NAMES} is applied by two steps"
     fix = fixes.RemoveSecondStep(second.site, first.site)
     if first.owner is second.owner or not first.owner or not second.owner:
         advice = "remove the second step, or run a new `backward()` before it"

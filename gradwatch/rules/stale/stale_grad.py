@@ -17,7 +17,7 @@ from gradwatch.model.subjects import Site
 from gradwatch.model.values import Value
 from gradwatch.rules.common import contamination
 from gradwatch.rules.common.queries import first_leaf, leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 
 class StaleGrad(Rule):
@@ -34,7 +34,8 @@ class StaleGrad(Rule):
         `backward()` adds to `.grad`, so that several batches or losses can be summed. Neither `backward()` nor
         `step()` ever empties it. Without a clear, update 10 applies the sum of the gradients of steps 1 to 10.
     """
-    mistake = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` before this diff, and after it.
+    wrong_example_diff = """
         -     optimizer.zero_grad()
     """
     limits = """
@@ -45,7 +46,7 @@ class StaleGrad(Rule):
         The size of the applied gradient against that of the step's own, and the angle between them.
     """
 
-    @on(Applied, if_routine=())
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         """Count an update of stale gradients, and have its harm measured."""
         update = fact.update
@@ -69,7 +70,7 @@ class StaleGrad(Rule):
             self._record([cohort], Update(None, fact.site, cohort.step + 1))
 
     def _record(self, stale: list[Cohort], update: Update) -> Draft:
-        return self.record(
+        return self.count_fault(
             stale[0].grad.pending[-1].site.file_line, leaves_in(stale), lambda: self._draft(stale, update)
         )
 
@@ -90,11 +91,11 @@ class StaleGrad(Rule):
         earlier_site = None if earlier.site == update.site else earlier.site
         lines = [
             TraceLine("update", "applies the gradient", earlier_site, earlier.step),
-            TraceLine("clear", f"this clear misses {TENSORS}", partial_clear, backward.step),
+            TraceLine("clear", f"this clear misses {TENSOR_NAMES}", partial_clear, backward.step),
             TraceLine("backward", "adds to the gradient of the step before", backward.site, backward.step),
             TraceLine("update", "applies both", update.site, update.step),
         ]
-        message = f"the gradient of {TENSORS} is applied again"
+        message = f"the gradient of {TENSOR_NAMES} is applied again"
         values = [Value("backward passes since the last clear", str(first.grad.depth))]
         fix: fixes.Fix = fixes.ClearByHand(backward.site, update.site)
         if update.owner:

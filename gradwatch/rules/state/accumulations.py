@@ -79,7 +79,7 @@ def _draft(series: Accumulations, site: Site, message: str, advice: str, is_warn
         TraceLine("update", "the update applies the sum", series.update),
     ]
     draft = Draft(site, message, advice, series.first_step, lines)
-    draft.severity, draft.min_count_live = (None, PROVISIONAL_AFTER) if is_warning else ("note", 1)
+    draft.severity, draft.min_count_to_report_live = (None, PROVISIONAL_AFTER) if is_warning else ("note", 1)
     return draft
 
 

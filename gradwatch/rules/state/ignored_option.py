@@ -79,11 +79,12 @@ class IgnoredOption(Rule):
         and only from the groups. A misspelt `weight_decay` leaves the default in force, and `optimizer.lr = …` changes
         the log and not the learning rate.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - optimizer = …
         + optimizer = torch.optim.AdamW([{"params": model.parameters(), "weight_decay": 0.3}])
     """
-    mistake = """
+    wrong_example_diff = """
         - optimizer = …
         + optimizer = torch.optim.AdamW([{"params": model.parameters(), "weight_decay_rate": 0.3}])
     """

@@ -48,14 +48,15 @@ class MisweightedGrad(Rule):
         branch lacks, a test of the counter that is the wrong way round, or a mean of means over unequal numbers of
         tokens each tilt the sum.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     loss = …
         -     loss.backward()
         +     for inputs, targets in zip(x.chunk(4), y.chunk(4)):
         +         loss = nn.functional.mse_loss(model(inputs), targets) / 4
         +         loss.backward()
     """
-    mistake = """
+    wrong_example_diff = """
               optimizer.zero_grad()
         +     total = 0
         -         loss.backward()
@@ -88,7 +89,7 @@ class MisweightedGrad(Rule):
         if len(self._losses) > _MOST_PASSES:
             del self._losses[list(self._losses)[_MOST_PASSES // 2]]
 
-    @on(Applied, if_routine=("_series",))
+    @on(Applied, skip_routine=True, unless_nonempty=("_series",))
     def applied(self, fact: Applied) -> None:
         """Add an update to its line's series, going by the cohort that has had the most passes since its clear."""
         cohort, update = max(fact.cohorts, key=_depth, default=None), fact.update
@@ -180,9 +181,16 @@ class MisweightedGrad(Rule):
             TraceLine("update", "the update applies the sum", update.site, update.step),
         ]
         fresh = Draft(
-            site, message, advice, update.step, lines, evidence=evidence, min_count_at_end=2, min_count_live=2
+            site,
+            message,
+            advice,
+            update.step,
+            lines,
+            evidence=evidence,
+            min_count_to_report_at_end=2,
+            min_count_to_report_live=2,
         )
-        draft = self.record((site.file_line, message), (), lambda: fresh)
+        draft = self.count_fault((site.file_line, message), (), lambda: fresh)
         if draft.count == _WEIGHED_UPDATES - 1:
             draft.evidence = f"{draft.evidence}; only the first {_WEIGHED_UPDATES} updates were weighed"
         return draft

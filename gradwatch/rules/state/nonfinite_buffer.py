@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from gradwatch.ledger.view import LedgerView
 from gradwatch.model.state_events import BrokenBuffer, BuffersChecked
 from gradwatch.rules.common.queries import grouped, percent
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 
 class NonfiniteBuffer(Rule):
@@ -30,7 +30,8 @@ class NonfiniteBuffer(Rule):
         protects the weights and not the buffers. A running average never recovers from NaN, and training does not use
         it, so the damage shows only in eval mode.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         + model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
@@ -41,7 +42,7 @@ class NonfiniteBuffer(Rule):
         +     if not x.isfinite().all():
         +         continue
     """
-    mistake = """
+    wrong_example_diff = """
         -     if not …
         -         continue
               loss = …
@@ -64,7 +65,7 @@ class NonfiniteBuffer(Rule):
     @on(BuffersChecked)
     def checked(self, event: BuffersChecked) -> None:
         """Rebuild the drafts. Infinity counts only in a norm layer's statistics, since elsewhere it may be a mask."""
-        self.outbox.has_news |= not self._drafts
+        self.outbox.should_publish |= not self._drafts
         broken = (buffer for buffer in event.broken if buffer.is_statistic or buffer.has_nan)
         self._drafts = [_draft(alike) for alike in grouped(broken, lambda buffer: buffer.backward.file_line).values()]
 
@@ -88,7 +89,8 @@ def _draft(broken: list[BrokenBuffer]) -> Draft:
     ]
     return Draft(
         first.forward,
-        f"{TENSORS} turned NaN or infinite" + (", which spoils the model in eval mode" if first.is_statistic else ""),
+        f"{TENSOR_NAMES} turned NaN or infinite"
+        + (", which spoils the model in eval mode" if first.is_statistic else ""),
         advice if is_by_batch else "write only finite values to it; a mean of no elements is NaN",
         first.step,
         lines if first.last_ok_step is None else lines[:1],

@@ -19,7 +19,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.load_events import LoadsChecked, OptimizerState, SchedulerState
 from gradwatch.model.subjects import Leaves, Optimizer, Site
 from gradwatch.model.values import Severity
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_lost_weights import LostWeights, find_lost_weights, were_saved_with_an_optimizer
 from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHistory
 
@@ -32,19 +32,19 @@ _MOST_REPLACED = 0.75
 """Replacing a head, or a few last layers, is an idiom. Losing this share of the weight matrices is not."""
 _LOST = {
     "unmatched": (
-        f"loading left {TENSORS} as they were: the checkpoint's keys do not match",
+        f"loading left {TENSOR_NAMES} as they were: the checkpoint's keys do not match",
         "rename the keys to those of the module, and load with `strict=True`",
     ),
     "overwritten": (
-        f"{TENSORS} were loaded, and were overwritten before training began",
+        f"{TENSOR_NAMES} were loaded, and were overwritten before training began",
         "initialise the weights before loading them, not after",
     ),
     "replaced": (
-        f"training starts from new weights in {TENSORS}: the loaded ones were replaced",
+        f"training starts from new weights in {TENSOR_NAMES}: the loaded ones were replaced",
         "go on with the tensors that were loaded, or load after building the new ones",
     ),
     "not loaded": (
-        f"the optimizer's state was loaded, but {TENSORS} do not have the checkpoint's values",
+        f"the optimizer's state was loaded, but {TENSOR_NAMES} do not have the checkpoint's values",
         "load the model's weights from the same checkpoint, into the model that is trained",
     ),
 }
@@ -65,6 +65,7 @@ class PartialResume(Rule):
         its warm-up, and an optimizer from empty moments. With `strict=False`, keys that match nothing load nothing.
         The run goes on, and ends elsewhere than an unbroken one.
     """
+    # `gradwatch explain` shows this example program, changed by the diff below it.
     program = """
         import torch
         from torch import nn
@@ -90,7 +91,7 @@ class PartialResume(Rule):
 
         train(train())
     """
-    mistake = """
+    wrong_example_diff = """
         -         schedule.load_state_dict(…
     """
     limits = """
@@ -130,7 +131,7 @@ class PartialResume(Rule):
                 self._check_unloaded(state, event)
 
     def _report(self, draft: Draft, leaves: Leaves = ()) -> None:
-        self.record((draft.site.file_line, draft.message), leaves, lambda: draft)
+        self.count_fault((draft.site.file_line, draft.message), leaves, lambda: draft)
 
     def _draft(self, site: Site, message: str, advice: str, evidence: str, *lines: TraceLine) -> Draft:
         return Draft(site, message, advice, self.ledger.step, list(lines), evidence=evidence)

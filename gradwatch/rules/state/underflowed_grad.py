@@ -17,7 +17,7 @@ from gradwatch.model.state_events import Underflow
 from gradwatch.model.subjects import Leaf, Leaves, Line
 from gradwatch.model.weak import WeakTable
 from gradwatch.rules.common.queries import percent
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.engine.streaks import Streak
 
 _MOST_MODELS = 512
@@ -73,7 +73,8 @@ class UnderflowedGrad(Rule):
         gives each element a gradient below that. A `GradScaler` multiplies the loss so that they survive, and bfloat16
         has the range of float32.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
           optimizer = …
         + scaler = torch.amp.GradScaler(x.device.type)
         -     loss = …
@@ -86,7 +87,7 @@ class UnderflowedGrad(Rule):
         +     scaler.step(optimizer)
         +     scaler.update()
     """
-    mistake = """
+    wrong_example_diff = """
         - scaler = …
         -     scaler.scale(…
         -     scaler.step(optimizer)
@@ -129,7 +130,7 @@ class UnderflowedGrad(Rule):
         is_solved = loss < _SOLVED * model.first_loss < math.inf
         model.has_more_to_learn |= not is_solved
         model.note_harm(event.leaves, step, self.ledger.backwards)
-        draft = self.record(place, event.leaves, lambda: _draft(event, step))
+        draft = self.count_fault(place, event.leaves, lambda: _draft(event, step))
         if len(models := self._models_of.setdefault(draft, set())) < _MOST_MODELS:
             models.add(model)
         if event.share > self._worst_share.get(draft, 0.0):
@@ -145,6 +146,6 @@ def _draft(event: Underflow, step: int) -> Draft:
         TraceLine("cast", "the output leaves float16 here, so its gradient enters it", event.cast),
         TraceLine("backward", "backward runs with no loss scaling, or too little", event.backward, step),
     ]
-    message = f"much of the gradient of {TENSORS} underflows to zero in float16"
+    message = f"much of the gradient of {TENSOR_NAMES} underflows to zero in float16"
     advice = "scale the loss, as `torch.amp.GradScaler` does, or use bfloat16"
-    return Draft(event.backward, message, advice, step, lines, min_count_at_end=2, min_count_live=2)
+    return Draft(event.backward, message, advice, step, lines, min_count_to_report_at_end=2, min_count_to_report_live=2)

@@ -18,7 +18,7 @@ from gradwatch.model.state_events import GraphGrew, NodesUnreached
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import Backward, ForwardTrace, Purpose
 from gradwatch.rules.common.queries import grouped
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_scalars import Scalar, Scalars
 from gradwatch.rules.state.scalar_fates import (
     Unused,
@@ -54,13 +54,14 @@ class UnusedLoss(Rule):
         Only what the argument of `backward()` was computed from trains anything. A penalty that is never added, is
         added afterwards, or is added to a total that only the log sees costs its time and changes no weight.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - for step in …
         + for step in range(8):
               loss = …
         +     loss = loss + 0.1 * model[0].weight.abs().sum()
     """
-    mistake = """
+    wrong_example_diff = """
         -     loss = loss + …
               loss.backward()
         +     loss = loss + 0.1 * model[0].weight.abs().sum()
@@ -156,7 +157,7 @@ class UnusedLoss(Rule):
         ]
         return Draft(
             backward if found.fate == "added aside" else found.added_at or site,
-            f"a loss that is computed from {TENSORS} {fate}",
+            f"a loss that is computed from {TENSOR_NAMES} {fate}",
             advice,
             self.ledger.step,
             lines,

@@ -20,7 +20,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.state_events import BatchesCounted, EvalMode, EvalModesChecked, NextForward
 from gradwatch.model.subjects import Leaf, Site
 from gradwatch.model.trace import EvalCalled, ForwardTrace, Purpose
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 from gradwatch.rules.state.find_idle_passes import ScoredBatches, feeds_training, find_scored_batches
 
 
@@ -38,7 +38,8 @@ class WrongMode(Rule):
         no longer follow the weights. `no_grad()` sets no mode, so a validation in train mode writes held-out data into
         those statistics, and reports a loss that the deployed model will not have.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         + model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
         - for step in …
@@ -50,7 +51,7 @@ class WrongMode(Rule):
         +             error = nn.functional.mse_loss(model(x), y)
         +         model.train()
     """
-    mistake = """
+    wrong_example_diff = """
         -         model.train()
     """
     limits = """
@@ -96,7 +97,7 @@ class WrongMode(Rule):
             if scored:
                 self._judge_statistics(scored)
 
-    @on(Applied, if_routine=())
+    @on(Applied, skip_routine=True)
     def applied(self, fact: Applied) -> None:
         """Count an update of tensors whose modules were left in eval mode."""
         if not self._modes:
@@ -107,7 +108,7 @@ class WrongMode(Rule):
 
     def _count(self, mode: EvalMode, cohort: Cohort, fact: Applied) -> None:
         """Count the update as a note. It warns once a loop that trained in train mode has validated a second time."""
-        draft = self.record(mode.site.file_line, (), lambda: _left_behind(mode, fact))
+        draft = self.count_fault(mode.site.file_line, (), lambda: _left_behind(mode, fact))
         draft.related.update(cohort.leaves)
         draft.evidence = f"{counted(draft.count, 'update')} ran with {', '.join(mode.layers[:3])} in eval mode"
         backward = cohort.grad.pending[0]
@@ -115,7 +116,7 @@ class WrongMode(Rule):
             self._new_stages.add(draft)
         is_certain = _is_idle(mode.next_forwards[0]) and mode.has_trained and mode.rounds > 1
         if is_certain and draft.severity is not None and draft not in self._new_stages:
-            draft.severity, self.outbox.has_news = None, True
+            draft.severity, self.outbox.should_publish = None, True
 
     def _judge_statistics(self, scored: ScoredBatches) -> None:
         """Report scored batches that have changed the statistics, unless they feed training or the statistics are
@@ -128,14 +129,14 @@ class WrongMode(Rule):
             TraceLine("forward", "the model runs in train mode", scored.forward),
             TraceLine("read", "its score is read, and nothing is trained on it", scored.read),
         ]
-        message = f"a pass that only reports a score runs in train mode, and rewrites {TENSORS}"
+        message = f"a pass that only reports a score runs in train mode, and rewrites {TENSOR_NAMES}"
         advice = "call `eval()` on the model before this pass, and `train()` after it"
         names = f"{extra.layer}.running_mean", f"{extra.layer}.running_var"
         draft = Draft(scored.forward, message, advice, self.ledger.step, lines, names=names)
         batches = "1 such batch" if extra.batches == 1 else f"{extra.batches:,} such batches"
         draft.evidence = f"the statistics take in {batches} after every {extra.passes:,} trained on"
         draft.severity = "note" if scored.is_trained_on else None
-        self._rewrite = self.record(scored.forward.file_line, (), lambda: draft)
+        self._rewrite = self.count_fault(scored.forward.file_line, (), lambda: draft)
 
     @on(BatchesCounted)
     def batches_counted(self, event: BatchesCounted) -> None:
@@ -177,5 +178,13 @@ def _left_behind(mode: EvalMode, fact: Applied) -> Draft:
     advice = f"call `{mode.module}.train()` before training goes on"
     fix = fixes.RestoreTrainMode(mode.site)
     return Draft(
-        mode.site, message, advice, update.step, lines, severity="note", fix=fix, min_count_at_end=2, min_count_live=2
+        mode.site,
+        message,
+        advice,
+        update.step,
+        lines,
+        severity="note",
+        fix=fix,
+        min_count_to_report_at_end=2,
+        min_count_to_report_live=2,
     )

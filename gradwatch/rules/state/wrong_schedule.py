@@ -21,7 +21,7 @@ from gradwatch.rules.state.schedule_history import ScheduleChecked, ScheduleHist
 
 _MOST_SCHEDULERS = 64
 _ONLY_AT_THE_END = 1 << 60
-"""No count reaches this, so a draft with it as its `min_count_live` is never shown while the run goes on."""
+"""No count reaches this, so a draft with it as its `min_count_to_report_live` is never shown while the run goes on."""
 
 
 class WrongSchedule(Rule):
@@ -38,7 +38,8 @@ class WrongSchedule(Rule):
         stepped on every batch, it is spent at once. It writes the rate into the one optimizer that it was given, where
         any later assignment overwrites it.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - for step in …
         + schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones=[2, 3])  # in epochs of 10 steps
         + for step in range(40):
@@ -46,7 +47,7 @@ class WrongSchedule(Rule):
         +     if step % 10 == 9:
         +         schedule.step()
     """
-    mistake = """
+    wrong_example_diff = """
         -     if step % 10 …
         -         schedule.step()
         +     schedule.step()
@@ -83,7 +84,7 @@ class WrongSchedule(Rule):
         """Judge one scheduler afresh, and replace or withdraw its draft."""
         if (history := self._histories.to_judge(event)) is None:
             return
-        self.outbox.record(ScheduleChecked(history))
+        self.outbox.dispatch(ScheduleChecked(history))
         scheduler = event.scheduler
         if len(self._judged) < _MOST_SCHEDULERS:
             self._judged[scheduler] = history
@@ -173,7 +174,7 @@ class WrongSchedule(Rule):
             evidence=fault.evidence,
             severity="note" if fault.is_doubtful else None,
             fix=fault.fix,
-            min_count_live=_ONLY_AT_THE_END if fault.needs_end or fault.needs_stop else PROVISIONAL_AFTER,
+            min_count_to_report_live=_ONLY_AT_THE_END if fault.needs_end or fault.needs_stop else PROVISIONAL_AFTER,
         )
 
     def verdicts(self, is_cut_short: bool) -> Iterator[Draft]:

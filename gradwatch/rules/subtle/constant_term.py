@@ -12,7 +12,7 @@ from gradwatch.model import fixes
 from gradwatch.model.trace import ForwardTrace, Purpose
 from gradwatch.rules.common.cuts import describe_cut, mend_cut
 from gradwatch.rules.common.queries import leaves_in
-from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import PROVISIONAL_AFTER, TENSOR_NAMES, Draft, Rule, TraceLine, on
 from gradwatch.rules.subtle.find_terms import CutTerm, find_terms
 
 _COMPUTE_AGAIN = "run the network that this loss trains again, and detach its input instead of its output"
@@ -31,12 +31,13 @@ class ConstantTerm(Rule):
         The gradient of a constant is zero. A penalty that has passed through `item()`, `detach()`, `argmax` or
         `autograd.grad` without `create_graph=True` still shows in the logged loss, while the weights never feel it.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         -     loss = …
         +     penalty = model[0].weight.abs().sum()
         +     loss = nn.functional.mse_loss(model(x), y) + 0.1 * penalty
     """
-    mistake = """
+    wrong_example_diff = """
         -     penalty = …
         +     penalty = model[0].weight.abs().sum().item()
     """
@@ -68,7 +69,7 @@ class ConstantTerm(Rule):
             TraceLine("added", "the result is added to the loss", term.added_at),
             TraceLine("backward", "backward treats it as a constant", term.backward.site, step),
         ]
-        message = f"a term of the loss is computed from {TENSORS}, but trains nothing: {reason}"
+        message = f"a term of the loss is computed from {TENSOR_NAMES}, but trains nothing: {reason}"
         is_safe = term.is_only_cut and not term.is_freed
         draft = Draft(
             term.cut.site,
@@ -80,5 +81,5 @@ class ConstantTerm(Rule):
             fix=fixes.RemoveCut(term.cut.site, term.cut.operation) if is_safe else None,
         )
         if any(cohort.streak for cohort in self.ledger.cohorts_of(term.leaves)):
-            draft.min_count_live = PROVISIONAL_AFTER  # `missing-grad` is about to account for it
-        self.record(term.cut.site.file_line, term.leaves, lambda: draft, moment=term.backward.number)
+            draft.min_count_to_report_live = PROVISIONAL_AFTER  # `missing-grad` is about to account for it
+        self.count_fault(term.cut.site.file_line, term.leaves, lambda: draft, moment=term.backward.number)

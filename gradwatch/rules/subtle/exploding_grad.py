@@ -29,7 +29,8 @@ class ExplodingGrad(Rule):
         Each layer multiplies the gradient on its way back. With large weights the factors are above one, and no
         learning rate suits both the first layers and the last.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         - optimizer = …
@@ -39,7 +40,7 @@ class ExplodingGrad(Rule):
         + x, y = torch.randn(16, 16), torch.randn(16, 16)
         + optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     """
-    mistake = """
+    wrong_example_diff = """
         -     nn.init.kaiming_normal_(…
         +     nn.init.normal_(block[0].weight)
     """

@@ -18,7 +18,7 @@ from gradwatch.model.labels import counted
 from gradwatch.model.probe_events import FalseFlagFound
 from gradwatch.model.subjects import FalseFlag, Leaf
 from gradwatch.rules.common.queries import grouped, leaves_in
-from gradwatch.rules.engine.rule import TENSORS, Draft, Outbox, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Outbox, Rule, TraceLine, on
 
 
 class FalseFreeze(Rule):
@@ -34,11 +34,12 @@ class FalseFreeze(Rule):
         Python lets you set any attribute on a module or a tensor. Autograd reads only a tensor's `requires_grad`. So
         `module.requires_grad = False` and the misspelt `p.require_grad = False` raise no error and freeze nothing.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
           x, y = …
         + model[0].requires_grad_(False)
     """
-    mistake = """
+    wrong_example_diff = """
         - model[0].requires_grad_(False)
         + model[0].requires_grad = False
     """
@@ -65,7 +66,7 @@ class FalseFreeze(Rule):
         for leaf in self._flagged.keys() & event.leaves:
             del self._flagged[leaf]
 
-    @on(Applied, if_routine=("_flagged",))
+    @on(Applied, skip_routine=True, unless_nonempty=("_flagged",))
     def applied(self, fact: Applied) -> None:
         """Count the update once for each line that was meant to freeze some of its tensors."""
         if not self._flagged:
@@ -86,10 +87,10 @@ class FalseFreeze(Rule):
             if flag.on_module
             else f"write `requires_grad`, not `{flag.attribute}`"
         )
-        message = f"this does not freeze {TENSORS}, and the updates go on"
+        message = f"this does not freeze {TENSOR_NAMES}, and the updates go on"
         fix = (fixes.CallRequiresGrad if flag.on_module else fixes.RenameFlag)(flag.site)
         fresh = Draft(flag.site, message, advice, update.step, lines, fix=fix, last_ok_step=self._flagged[leaves[0]])
-        draft = self.record(flag.site.file_line, leaves, lambda: fresh)
+        draft = self.count_fault(flag.site.file_line, leaves, lambda: fresh)
         draft.evidence = (
             f"{counted(sum(leaf.size for leaf in draft.leaves), 'weight')} that were to stay fixed got updates"
         )

@@ -13,7 +13,7 @@ from gradwatch.model import fixes
 from gradwatch.model.labels import counted
 from gradwatch.model.probe_events import GraphHolder, GraphsHeld
 from gradwatch.model.subjects import Site
-from gradwatch.rules.engine.rule import TENSORS, Draft, Rule, TraceLine, on
+from gradwatch.rules.engine.rule import TENSOR_NAMES, Draft, Rule, TraceLine, on
 
 _LEAST_PASSES = 30
 """The graphs of this many passes must be alive at once before it counts as growth."""
@@ -33,14 +33,15 @@ class RetainedGraph(Rule):
         through, but not the nodes, nor side branches. A running total, a list of losses or a moving average therefore
         grows with every step.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - for step in …
         + total = 0
         + for step in range(60):
               optimizer.step()
         +     total += loss.detach()
     """
-    mistake = """
+    wrong_example_diff = """
         -     total += …
         +     total += loss
     """
@@ -64,7 +65,7 @@ class RetainedGraph(Rule):
 
     def _report_once(self, draft: Draft) -> None:
         if draft.site.file_line not in self.drafts:
-            self.record(draft.site.file_line, [], lambda: draft)
+            self.count_fault(draft.site.file_line, [], lambda: draft)
 
     def _draft(self, holder: GraphHolder, event: GraphsHeld) -> Draft:
         """Describe a holder, with the memory that it gains in each pass."""
@@ -82,7 +83,7 @@ class RetainedGraph(Rule):
             growth += f" and {holder.saved_bytes / holder.passes:,.0f} bytes of saved tensors"
         return Draft(
             site if site.line else event.backward,
-            f"{TENSORS} keeps the graph of every step alive, so memory grows",
+            f"{TENSOR_NAMES} keeps the graph of every step alive, so memory grows",
             "keep only the value: use `.detach()` or `.item()` on what goes into it",
             self.ledger.step,
             lines,

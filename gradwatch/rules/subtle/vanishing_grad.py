@@ -29,7 +29,8 @@ class VanishingGrad(Rule):
         Each layer multiplies the gradient on its way back. With saturating activations or small weights the factors
         are below one, and the first layers learn next to nothing.
     """
-    setup = """
+    # `gradwatch explain` shows the program in `rules/engine/examples.py` after the first diff, and after both.
+    right_example_diff = """
         - model = …
         - x, y = …
         - optimizer = …
@@ -37,7 +38,7 @@ class VanishingGrad(Rule):
         + x, y = torch.randn(16, 16), torch.randn(16, 16)
         + optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     """
-    mistake = """
+    wrong_example_diff = """
         - model = …
         + model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Sigmoid()) for _ in range(8)))
     """
